@@ -1,0 +1,1 @@
+"""An online click-model trainer for Kafka."""

@@ -1,0 +1,133 @@
+"""The column batches that stages hand to each other. All times are epoch milliseconds."""
+
+from collections.abc import Sequence
+from enum import IntEnum
+from typing import Any, NamedTuple, Self, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+Bools: TypeAlias = NDArray[np.bool_]
+Bytes: TypeAlias = NDArray[np.uint8]
+Ints: TypeAlias = NDArray[np.int64]
+Hashes: TypeAlias = NDArray[np.uint64]
+Floats: TypeAlias = NDArray[np.float32]
+State: TypeAlias = dict[str, NDArray[Any]]
+"""A stage's memory as named arrays: what a checkpoint stores."""
+
+NO_TIMESTAMP = -1
+NO_REQUEST = 0
+
+
+class Side(IntEnum):
+    IMPRESSIONS = 0
+    CLICKS = 1
+
+
+class Span(NamedTuple):
+    """Event time from `start` up to, and without, `stop`. The default is all of time."""
+
+    start: int = -(2**62)
+    stop: int = 2**62
+
+
+class Blobs(NamedTuple):
+    """Byte strings as slices of one buffer. The buffer is read-only, so kernels compile once."""
+
+    data: Bytes
+    starts: Ints
+    ends: Ints
+
+    @classmethod
+    def of(cls, items: Sequence[bytes]) -> Self:
+        lengths = np.fromiter(map(len, items), np.int64, len(items))
+        ends = np.cumsum(lengths)
+        return cls(np.frombuffer(b"".join(items), np.uint8), ends - lengths, ends)
+
+    @classmethod
+    def blank(cls, size: int) -> Self:
+        return cls(np.frombuffer(b"", np.uint8), np.zeros(size, np.int64), np.zeros(size, np.int64))
+
+    @property
+    def size(self) -> int:
+        return len(self.starts)
+
+    def item(self, row: int) -> bytes:
+        return self.data[self.starts[row] : self.ends[row]].tobytes()
+
+    def take(self, rows: Ints | Bools | slice) -> "Blobs":
+        return Blobs(self.data, self.starts[rows], self.ends[rows])
+
+
+class Records(NamedTuple):
+    """Raw records of one topic, in offset order within each partition. A tombstone is empty."""
+
+    partitions: Ints
+    offsets: Ints
+    timestamps: Ints
+    keys: Blobs
+    values: Blobs
+
+    @property
+    def size(self) -> int:
+        return len(self.offsets)
+
+
+class Events(NamedTuple):
+    """What the join needs of each record, row for row. Only `faults` is valid in a faulty row."""
+
+    ids: Hashes
+    requests: Hashes
+    times: Ints
+    faults: Bytes
+    """0 for a sound record, else the reason that it is malformed."""
+
+
+class Examples(NamedTuple):
+    """Labelled, sampled impressions in learning order, with their records still raw."""
+
+    partitions: Ints
+    offsets: Ints
+    clocks: Ints
+    labels: Bools
+    weights: Floats
+    keys: Blobs
+    values: Blobs
+
+    @property
+    def size(self) -> int:
+        return len(self.offsets)
+
+    def take(self, rows: Ints | Bools | slice) -> "Examples":
+        return Examples(
+            self.partitions[rows],
+            self.offsets[rows],
+            self.clocks[rows],
+            self.labels[rows],
+            self.weights[rows],
+            self.keys.take(rows),
+            self.values.take(rows),
+        )
+
+
+class Features(NamedTuple):
+    """Sparse rows: example i owns entries `starts[i]` to `starts[i + 1]`, each key at most once."""
+
+    starts: Ints
+    keys: Hashes
+    values: Floats
+    interacts: Bools
+    """False for an entry of a linear-only field."""
+
+    @property
+    def size(self) -> int:
+        return len(self.starts) - 1
+
+
+def nest(prefix: str, state: State) -> State:
+    return {f"{prefix}.{name}": array for name, array in state.items()}
+
+
+def unnest(prefix: str, state: State) -> State:
+    head = f"{prefix}."
+    return {name.removeprefix(head): a for name, a in state.items() if name.startswith(head)}

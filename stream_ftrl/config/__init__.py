@@ -1,0 +1,1 @@
+"""Settings: one module for each part of the YAML file."""

@@ -1,0 +1,61 @@
+"""The whole settings file."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator, Field
+
+from stream_ftrl.config.base import Section
+from stream_ftrl.config.checkpoints import CheckpointSettings
+from stream_ftrl.config.events import ClickSettings, FeatureSettings, ImpressionSettings
+from stream_ftrl.config.join import JoinSettings, SamplingSettings
+from stream_ftrl.config.model import ModelSettings
+from stream_ftrl.config.monitoring import LogSettings, MetricsSettings
+from stream_ftrl.config.weights import WeightsSettings
+
+NAME_PATTERN = r"^[A-Za-z0-9][A-Za-z0-9._-]{0,199}$"  # it becomes part of topic names
+
+
+def _property_text(value: object) -> object:
+    return str(value).lower() if isinstance(value, bool) else value
+
+
+Properties = dict[str, Annotated[str, BeforeValidator(_property_text)]]
+
+
+class ExamplesSettings(Section):
+    topic: str | None = None
+    """Where `join` writes and `train` reads. Defaults to `NAME.examples`."""
+
+
+class DeadLetterSettings(Section):
+    topic: str | None = None
+    """Where malformed records are copied. Without it they are only counted and logged."""
+
+
+class Settings(Section):
+    name: str = Field(pattern=NAME_PATTERN)
+    """The model's name. It has one writer, and names the model's topics."""
+    kafka: Properties = Field({"bootstrap.servers": "localhost:9092"}, repr=False)
+    """librdkafka properties, passed to every client."""
+    schema_registry: Properties = Field({}, repr=False)
+    """Properties of Confluent's Schema Registry client, such as `url`."""
+    impressions: ImpressionSettings = ImpressionSettings()
+    clicks: ClickSettings = ClickSettings()
+    features: dict[str, FeatureSettings] = Field(min_length=1)
+    """The allow-list of features, by name."""
+    join: JoinSettings = JoinSettings()
+    sampling: SamplingSettings = SamplingSettings()
+    model: ModelSettings = ModelSettings()
+    checkpoints: CheckpointSettings = CheckpointSettings()
+    weights: WeightsSettings = WeightsSettings()
+    examples: ExamplesSettings = ExamplesSettings()
+    dead_letters: DeadLetterSettings = DeadLetterSettings()
+    metrics: MetricsSettings = MetricsSettings()
+    logs: LogSettings = LogSettings()
+
+    def topic(self, kind: Literal["checkpoints", "weights", "examples"]) -> str:
+        return getattr(self, kind).topic or f"{self.name}.{kind}"
+
+    def without_secrets(self) -> dict[str, Any]:
+        """The settings as plain data, less the client properties, which hold credentials."""
+        return self.model_dump(mode="json", exclude={"kafka", "schema_registry"})

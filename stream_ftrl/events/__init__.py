@@ -1,0 +1,1 @@
+"""From bytes to ids, times and hashed features."""

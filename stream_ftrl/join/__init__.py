@@ -1,0 +1,1 @@
+"""Labels impressions with their clicks and samples the negatives."""

@@ -1,0 +1,1 @@
+"""Topics as sources of records and as snapshot logs."""

@@ -1,0 +1,55 @@
+"""What every compiled kernel shares: the decorators, a bit mixer and a prefetch hint."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
+import numba
+import numpy as np
+from llvmlite import ir
+from numba.core import cgutils, types
+from numba.extending import intrinsic
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+def kernel(function: Function) -> Function:
+    """Compile on first call, cache on disk, and run without the GIL."""
+    return cast(Function, numba.njit(cache=True, nogil=True, error_model="numpy")(function))
+
+
+def inline(function: Function) -> Function:
+    """A small step of a kernel. LLVM inlines it, which compiles faster than Numba's inlining."""
+    compile_step = numba.njit(
+        nogil=True, error_model="numpy", forceinline=True, no_cpython_wrapper=True
+    )
+    return cast(Function, compile_step(function))
+
+
+@inline
+def mix64(bits: np.uint64) -> np.uint64:
+    """SplitMix64's finaliser: a bijection in which every input bit moves every output bit."""
+    bits = (bits ^ (bits >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    bits = (bits ^ (bits >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    return bits ^ (bits >> np.uint64(31))
+
+
+@inline
+def unit_interval(bits: np.uint64) -> float:
+    """Read well-mixed bits as a uniform draw from [0, 1)."""
+    return float(bits >> np.uint64(11)) * 2.0**-53
+
+
+def _prefetch(_typing: Any, array: Any, index: Any) -> Any:
+    def generate(context: Any, builder: Any, _signature: Any, arguments: Any) -> None:
+        data = context.make_array(array)(context, builder, arguments[0]).data
+        address = builder.bitcast(builder.gep(data, [arguments[1]]), cgutils.voidptr_t)
+        int32 = ir.IntType(32)
+        signature = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, int32, int32, int32])
+        hint = cgutils.get_or_insert_function(builder.module, signature, "llvm.prefetch.p0")
+        builder.call(hint, [address, int32(0), int32(3), int32(1)])  # read, keep, data
+
+    return types.void(array, index), generate
+
+
+prefetch: Callable[[Any, Any], None] = intrinsic(_prefetch)
+"""`prefetch(array, i)` starts loading element i of a contiguous array, counted flat."""

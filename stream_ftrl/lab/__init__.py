@@ -1,0 +1,1 @@
+"""Synthetic traffic, baseline optimisers and comparisons."""

@@ -1,0 +1,1 @@
+"""The FTRL factorization machine, its table and its evaluation."""

@@ -1,0 +1,1 @@
+"""Metrics, health checks, logs and the terminal view."""

@@ -1,0 +1,1 @@
+"""The loops that drive the pipeline with clocks, threads and I/O."""

@@ -1,0 +1,1 @@
+"""Checkpoints for restarts and weights for serving."""
