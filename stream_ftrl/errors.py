@@ -17,3 +17,13 @@ class FencedError(StreamFtrlError):
     """A newer writer has taken over this model's name."""
 
     exit_code = 3
+
+
+class GapError(StreamFtrlError):
+    """The input no longer holds the records that a checkpoint continues from."""
+
+    exit_code = 4
+
+    def __init__(self, gap: str) -> None:
+        super().__init__(f"{gap}. Pass --accept-gap to keep the model and go on with what is left.")
+        self.gap = gap

@@ -1,5 +1,6 @@
 """The whole settings file."""
 
+import re
 from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field
@@ -11,8 +12,10 @@ from stream_ftrl.config.join import JoinSettings, SamplingSettings
 from stream_ftrl.config.model import ModelSettings
 from stream_ftrl.config.monitoring import LogSettings, MetricsSettings
 from stream_ftrl.config.weights import WeightsSettings
+from stream_ftrl.errors import SettingsError
 
 NAME_PATTERN = r"^[A-Za-z0-9][A-Za-z0-9._-]{0,199}$"  # it becomes part of topic names
+CLIENT_SECTIONS = ("kafka", "schema_registry")  # these hold credentials
 
 
 def _property_text(value: object) -> object:
@@ -30,6 +33,8 @@ class ExamplesSettings(Section):
 class DeadLetterSettings(Section):
     topic: str | None = None
     """Where malformed records are copied. Without it they are only counted and logged."""
+    stop_at: float | None = Field(0.95, gt=0, le=1)
+    """Stop when this share of a topic's recent records is malformed. `null` never stops."""
 
 
 class Settings(Section):
@@ -56,6 +61,18 @@ class Settings(Section):
     def topic(self, kind: Literal["checkpoints", "weights", "examples"]) -> str:
         return getattr(self, kind).topic or f"{self.name}.{kind}"
 
+    def renamed(self, name: str) -> "Settings":
+        """The same settings for another model, with the snapshot topics that its name implies."""
+        if name == self.name:
+            return self
+        if not re.match(NAME_PATTERN, name):
+            raise SettingsError(f"{name!r} is not a model name: use letters, digits and . _ -")
+        sections = {
+            "checkpoints": self.checkpoints.model_copy(update={"topic": None}),
+            "weights": self.weights.model_copy(update={"topic": None}),
+        }
+        return self.model_copy(update={"name": name, **sections})
+
     def without_secrets(self) -> dict[str, Any]:
-        """The settings as plain data, less the client properties, which hold credentials."""
-        return self.model_dump(mode="json", exclude={"kafka", "schema_registry"})
+        """The settings as plain data, less the client properties."""
+        return self.model_dump(mode="json", exclude=set(CLIENT_SECTIONS))

@@ -1,0 +1,3 @@
+from stream_ftrl.cli import main
+
+main()

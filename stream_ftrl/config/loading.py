@@ -1,0 +1,122 @@
+"""From a YAML file, the environment and `--set` to checked settings."""
+
+import difflib
+import os
+import re
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, ClassVar
+
+import yaml
+from pydantic import BaseModel, ValidationError
+
+from stream_ftrl.config.settings import CLIENT_SECTIONS, Settings
+from stream_ftrl.errors import SettingsError
+
+_VARIABLE = re.compile(r"\$\{(\w+)(?::-([^}]*))?\}")
+
+
+class _TextLoader(yaml.SafeLoader):
+    """Leaves scalars as text for the schema to type: YAML would misread `no` or a password `007`."""
+
+    yaml_implicit_resolvers: ClassVar[dict[Any, Any]] = {  # type: ignore[misc]
+        first: [(tag, pattern) for tag, pattern in resolvers if tag.endswith((":null", ":merge"))]
+        for first, resolvers in yaml.SafeLoader.yaml_implicit_resolvers.items()
+    }
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Hashable, Any]:
+        seen = set()
+        for key, _ in node.value:
+            if str(key.value) in seen:
+                raise yaml.MarkedYAMLError(
+                    None, None, f"{key.value!r} is set twice", key.start_mark
+                )
+            seen.add(str(key.value))
+        return super().construct_mapping(node, deep)
+
+
+def load_settings(path: Path, overrides: Sequence[str] | None = None) -> Settings:
+    try:
+        tree = _parse(path.read_bytes(), str(path))
+    except OSError as error:
+        raise SettingsError(f"cannot read {path}: {error.strerror}") from None
+    if not isinstance(tree, dict):
+        raise SettingsError(f"{path} must hold settings as `key: value` lines")
+    return build_settings(tree, overrides)
+
+
+def build_settings(tree: Mapping[str, Any], overrides: Sequence[str] | None = None) -> Settings:
+    """Check plain data as settings, with `KEY=VALUE` overrides and `${VAR:-default}` applied."""
+    # A section whose lines are all commented out reads as null.
+    tree = {key: value for key, value in tree.items() if value is not None}
+    for override in overrides or ():
+        key, equals, text = override.partition("=")
+        if not equals:
+            raise SettingsError(f"--set {key!r}: expected KEY=VALUE, as in join.window=5m")
+        section, _, rest = key.partition(".")
+        if section in CLIENT_SECTIONS and rest:  # property names have dots, and values any text
+            tree = _replace(tree, [section, rest], text)
+        else:
+            tree = _replace(tree, key.split("."), _parse(text, f"--set {key}"))
+    try:
+        return Settings.model_validate(_expand(tree))
+    except ValidationError as error:
+        problems = (_describe(problem) for problem in error.errors())
+        raise SettingsError("wrong settings:\n  " + "\n  ".join(problems)) from None
+
+
+def _parse(source: bytes | str, origin: str) -> Any:
+    try:
+        return yaml.load(source, _TextLoader)
+    except yaml.MarkedYAMLError as error:
+        # The error's own text quotes the line, which may hold a password.
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise SettingsError(f"{origin}{line}: not valid YAML: {error.problem}") from None
+    except yaml.reader.ReaderError as error:
+        raise SettingsError(f"{origin} is not UTF-8 text: {error.reason}") from None
+
+
+def _replace(tree: Any, path: list[str], value: Any) -> Any:
+    if not path:
+        return value
+    branch = tree if isinstance(tree, Mapping) else {}
+    return {**branch, path[0]: _replace(branch.get(path[0]), path[1:], value)}
+
+
+def _expand(node: Any) -> Any:
+    """Substitute variables after parsing, so that their values are never read as YAML."""
+    if isinstance(node, Mapping):
+        return {key: _expand(value) for key, value in node.items()}
+    if isinstance(node, list):
+        return [_expand(value) for value in node]
+    return _VARIABLE.sub(_look_up, node) if isinstance(node, str) else node
+
+
+def _look_up(match: re.Match[str]) -> str:
+    name, default = match.groups()
+    if default is not None:
+        return os.environ.get(name) or default
+    if name not in os.environ:
+        raise SettingsError(f"the environment variable {name} is not set, and has no default")
+    return os.environ[name]
+
+
+def _describe(problem: Mapping[str, Any]) -> str:
+    location = [str(part) for part in problem["loc"]]
+    key = ".".join(location)
+    if problem["type"] == "extra_forbidden":
+        close = difflib.get_close_matches(location[-1], _keys_at(location[:-1]), n=1)
+        return f"{key}: no such setting" + "".join(f"; did you mean {name}?" for name in close)
+    message = f"{key}: {problem['msg'].removeprefix('Value error, ')}".removeprefix(": ")
+    quotable = isinstance(problem["input"], str) and not key.startswith(CLIENT_SECTIONS)
+    return f"{message} (got {problem['input']!r})" if quotable else message
+
+
+def _keys_at(location: list[str]) -> Iterable[str]:
+    section: type[BaseModel] = Settings
+    for part in location:
+        inner = section.model_fields[part].annotation
+        if not (isinstance(inner, type) and issubclass(inner, BaseModel)):
+            return ()
+        section = inner
+    return section.model_fields

@@ -1,0 +1,46 @@
+"""Points and spans of event time as people type and read them."""
+
+from datetime import UTC, datetime, timedelta
+
+from stream_ftrl.batches import Span
+from stream_ftrl.config.base import parse_duration
+from stream_ftrl.errors import SettingsError
+
+_EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
+_MILLISECOND = timedelta(milliseconds=1)
+
+
+def parse_time(text: str, now: int) -> int:
+    """Epoch milliseconds of an ISO 8601 time (UTC unless it says otherwise), or of `3d` ago."""
+    try:
+        if text[-1:] in "dhms":
+            return now - parse_duration(text)
+        moment = datetime.fromisoformat(text)
+    except ValueError:
+        raise SettingsError(
+            f"{text!r} is not a time: write ISO 8601 (2026-03-01T12:00Z) or an age (3d, 90m)"
+        ) from None
+    return (moment.replace(tzinfo=moment.tzinfo or UTC) - _EPOCH) // _MILLISECOND
+
+
+def parse_bounds(start: str | None, stop: str | None, now: int) -> Span:
+    """The span between two times, open at an end that is not given."""
+    span = Span(
+        parse_time(start, now) if start else Span().start,
+        parse_time(stop, now) if stop else Span().stop,
+    )
+    if span.start >= span.stop:
+        raise SettingsError(f"the span from {start} to {stop} ends before it starts")
+    return span
+
+
+def parse_span(text: str, now: int) -> Span:
+    """The span written `FROM..TO`."""
+    start, _, stop = text.partition("..")
+    if not (start and stop):
+        raise SettingsError(f"{text!r} is not a span: write FROM..TO, as in 3h..2h")
+    return parse_bounds(start, stop, now)
+
+
+def format_time(milliseconds: int) -> str:
+    return f"{_EPOCH + milliseconds * _MILLISECOND:%Y-%m-%dT%H:%M:%SZ}"
