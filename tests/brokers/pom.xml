@@ -1,0 +1,19 @@
+<!-- Names the jars of the test broker; apache.py has Maven copy them to .kafka/. -->
+<project>
+  <modelVersion>4.0.0</modelVersion>
+  <groupId>stream-ftrl</groupId>
+  <artifactId>test-broker</artifactId>
+  <version>1</version>
+  <dependencies>
+    <dependency>
+      <groupId>org.apache.kafka</groupId>
+      <artifactId>kafka_2.13</artifactId>
+      <version>4.1.0</version>
+    </dependency>
+    <dependency>
+      <groupId>org.slf4j</groupId>
+      <artifactId>slf4j-simple</artifactId>
+      <version>1.7.36</version>
+    </dependency>
+  </dependencies>
+</project>

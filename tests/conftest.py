@@ -1,0 +1,75 @@
+import os
+import re
+import shutil
+import uuid
+from contextlib import ExitStack
+from pathlib import Path
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from tests.brokers import ADDRESS_VARIABLE, any_broker
+from tests.brokers.apache import apache_kafka
+from tests.brokers.base import NoBroker
+
+# The same examples on every run, and no verdict that depends on the machine's speed.
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, suppress_health_check=[HealthCheck.too_slow]
+)
+settings.load_profile("seeded")
+
+
+def unavailable(reason):
+    """Skip a test that this machine cannot run. CI must run them all."""
+    if os.environ.get("CI") == "true":
+        pytest.fail(reason, pytrace=False)
+    pytest.skip(reason)
+
+
+@pytest.fixture(scope="session")
+def broker():
+    """Real Kafka, shared by all tests: use unique topic names and leave it running."""
+    with ExitStack() as stack:
+        try:
+            running = stack.enter_context(any_broker())
+        except NoBroker as reason:
+            unavailable(f"no Kafka: {ADDRESS_VARIABLE} is unset, Docker does not run, and {reason}")
+        yield running
+
+
+@pytest.fixture(scope="module")
+def private_broker():
+    with ExitStack() as stack:
+        try:
+            running = stack.enter_context(apache_kafka())
+        except NoBroker as reason:
+            unavailable(f"no private broker: {reason}")
+        yield running
+
+
+@pytest.fixture
+def own_broker(private_broker):
+    """Kafka with passwords and ACLs, to stop and freeze. The tests of one file take turns."""
+    private_broker.revive()
+    return private_broker
+
+
+@pytest.fixture
+def unique_name(request):
+    """A name for topics and models that no other test has."""
+    return f"{re.sub(r'[^a-z0-9]+', '-', request.node.name.lower())[:40]}-{uuid.uuid4().hex[:8]}"
+
+
+@pytest.fixture(scope="session")
+def program():
+    """Look up a program on PATH that the test cannot do without."""
+    return lambda name: shutil.which(name) or unavailable(f"{name} is not on PATH")
+
+
+@pytest.fixture(scope="session")
+def shared_data():
+    """Real click logs, which are not ours to distribute."""
+    directory = Path(__file__).parents[2] / "shared" / "data"
+    if not directory.is_dir():
+        pytest.skip("the real click logs are not in ../shared/data")
+    return directory
