@@ -1,0 +1,152 @@
+"""Every metric, once. Both /metrics and the tables in docs/metrics.md come from this list."""
+
+import time
+from importlib.metadata import version
+from typing import Any
+
+from stream_ftrl.batches import Side
+from stream_ftrl.events.faults import Fault
+from stream_ftrl.join.joiner import JoinStats
+from stream_ftrl.model.evaluation import Quality
+from stream_ftrl.model.learner import ModelStats
+from stream_ftrl.monitoring.metric import Buckets, Group, Metric
+from stream_ftrl.monitoring.status import Phase, Status
+from stream_ftrl.snapshot.publisher import PublishStats
+
+VERSION = version("stream-ftrl")
+
+
+def _settled(outcomes: dict[str, int]) -> dict[str, int]:
+    """Held records get their outcome later, so their number is no counter."""
+    return {outcome: count for outcome, count in outcomes.items() if outcome != "held"}
+
+
+def _malformed(join: JoinStats) -> dict[tuple[str, str], int]:
+    """Every reason is there from zero: Prometheus misses the step that creates a series."""
+    return {
+        (side.name.lower(), fault.name.lower()): join.malformed.get((side, fault), 0)
+        for side in Side
+        for fault in Fault
+        if fault
+    }
+
+
+def _click_delays(join: JoinStats) -> Buckets:
+    bounds = [bound / 1000 for bound in join.delay_bounds_ms]
+    return Buckets(bounds, join.delay_counts, join.delay_sum_ms / 1000)
+
+
+def _age(milliseconds: int) -> float:
+    return time.time() - milliseconds / 1000
+
+
+def _snapshots(status: Status) -> dict[str, tuple[int, int, int, float]]:
+    """Number, wall time, bytes and seconds of the newest snapshot of each kind."""
+    newest: dict[str, tuple[int, int, int, float]] = {}
+    if status.checkpoint:
+        newest["checkpoint"] = status.checkpoint
+    if (w := status.weights) and w.version is not None and w.published_at is not None:
+        newest["weights"] = (w.version, w.published_at, w.last_bytes, w.last_seconds)
+    return newest
+
+
+# fmt: off
+HEALTH = Group[Status]("Health", lambda status: status, [
+    Metric("gauge", "info", "Always 1. The labels give the command and the release.",
+           lambda s: {(s.role, VERSION): 1}, ("role", "version")),
+    Metric("gauge", "state", "1 for the current state and 0 for the others.",
+           lambda s: {phase: phase == s.phase for phase in Phase}, ("state",)),
+    Metric("gauge", "delay_seconds", "How far learning is behind, beyond window plus grace.",
+           lambda s: s.delay_seconds),
+    Metric("gauge", "lag_records", "Records not read yet. A healthy trainer lags by a window.",
+           lambda s: s.lag, ("input",)),
+    Metric("gauge", "retention_headroom_seconds",
+           "How long the reader could stand still before retention deletes what it needs.",
+           lambda s: s.retention_headroom_seconds),
+    Metric("gauge", "backfill_remaining_seconds", "Estimated time until a backfill is caught up.",
+           lambda s: s.eta_seconds),
+])
+
+QUALITY = Group[Quality]("Quality", lambda status: status.quality, [
+    Metric("gauge", "log_loss", "Log loss of the predictions made before learning.",
+           lambda q: q.log_loss),
+    Metric("gauge", "normalized_entropy",
+           "Log loss over that of always predicting the click rate. Under 1 is better than that.",
+           lambda q: q.normalized_entropy),
+    Metric("gauge", "auc", "Area under the ROC curve.", lambda q: q.auc),
+    Metric("gauge", "calibration_ratio", "Predicted clicks over observed clicks. 1 is right.",
+           lambda q: q.calibration),
+    Metric("gauge", "click_ratio", "The share of impressions that were clicked.",
+           lambda q: q.click_rate),
+    Metric("gauge", "evaluated_clicks", "Clicks behind these figures. With few, they are noise.",
+           lambda q: q.clicks),
+])
+
+MODEL = Group[ModelStats]("Model", lambda status: status.model, [
+    Metric("counter", "examples_total", "Examples learnt.", lambda m: m.examples),
+    Metric("gauge", "features", "Features held.", lambda m: m.features),
+    Metric("gauge", "nonzero_linear_weights", "Features whose linear weight is not zero.",
+           lambda m: m.nonzero_linear),
+    Metric("gauge", "factor_vectors", "Features that have earned a factor vector.",
+           lambda m: m.factor_vectors),
+    Metric("gauge", "nonzero_factor_vectors", "Factor vectors that are not zero.",
+           lambda m: m.nonzero_factors),
+    Metric("gauge", "model_bytes", "Memory that the model takes.", lambda m: m.bytes),
+    Metric("gauge", "model_budget_bytes", "Memory that the model may take.",
+           lambda m: m.budget_bytes),
+    Metric("counter", "features_removed_total", "Features `evicted` for room or `expired` as idle.",
+           lambda m: {"evicted": m.evicted, "expired": m.expired}, ("reason",)),
+])
+
+JOIN = Group[JoinStats]("Join", lambda status: status.join, [
+    Metric("counter", "impressions_total", "Impressions by outcome.",
+           lambda j: _settled(j.impressions), ("outcome",)),
+    Metric("counter", "clicks_total", "Clicks by outcome.",
+           lambda j: _settled(j.clicks), ("outcome",)),
+    Metric("gauge", "held_records", "Records that are read and wait for their outcome.",
+           lambda j: {"impressions": j.impressions["held"], "clicks": j.clicks["held"]},
+           ("input",)),
+    Metric("counter", "malformed_total", "Malformed records by reason.",
+           _malformed, ("input", "reason")),
+    Metric("counter", "clicks_due_total", "Clicks whose time the join has passed.",
+           lambda j: j.clicks_due),
+    Metric("counter", "clicks_covered_total",
+           "Due clicks that had found their impression. Covered over due is the click coverage.",
+           lambda j: j.clicks_covered),
+    Metric("histogram", "click_delay_seconds", "Time from an impression to its matched click.",
+           _click_delays),
+    Metric("gauge", "join_bytes", "Memory that the join takes.", lambda j: j.bytes),
+])
+
+SNAPSHOTS = Group[Status]("Snapshots", lambda status: status if status.weights else None, [
+    Metric("gauge", "snapshot_version",
+           "Generation of the newest `checkpoint`, and version of the served `weights`.",
+           lambda s: {kind: n for kind, (n, _, _, _) in _snapshots(s).items()}, ("kind",)),
+    Metric("gauge", "snapshot_age_seconds", "Time since it was written.",
+           lambda s: {kind: _age(at) for kind, (_, at, _, _) in _snapshots(s).items()}, ("kind",)),
+    Metric("gauge", "snapshot_size_bytes", "Its size on the topic.",
+           lambda s: {kind: size for kind, (_, _, size, _) in _snapshots(s).items()}, ("kind",)),
+    Metric("gauge", "snapshot_duration_seconds", "How long it took to write.",
+           lambda s: {kind: took for kind, (_, _, _, took) in _snapshots(s).items()}, ("kind",)),
+    Metric("gauge", "snapshot_interval_seconds", "How often one is due, from the settings.",
+           lambda s: {"checkpoint": s.settings.checkpoints.interval / 1000,
+                      "weights": s.settings.weights.interval / 1000}, ("kind",)),
+])
+
+SERVING = Group[PublishStats]("Serving", lambda status: status.weights, [
+    Metric("counter", "published_bytes_total", "Bytes of weights published as `full` or `delta`.",
+           lambda w: w.bytes_by_kind, ("kind",)),
+    Metric("gauge", "served_weights", "Non-zero weights in the served version.",
+           lambda w: w.nonzero),
+    Metric("gauge", "clipped_weights", "Served weights that were outside the range of q2.13.",
+           lambda w: w.clipped),
+    Metric("counter", "gate_refusals_total", "Versions that the gate held back.",
+           lambda w: w.refusals, ("reason",)),
+    Metric("gauge", "gate_shut", "1 for the reason that the newest version is held back, if it is.",
+           lambda w: {reason: reason == w.refusal for reason in w.refusals}, ("reason",)),
+    Metric("gauge", "frozen", "1 while `snapshots freeze` or `pin` stops publishing.",
+           lambda w: w.frozen),
+])
+# fmt: on
+
+CATALOGUE: list[Group[Any]] = [HEALTH, QUALITY, MODEL, JOIN, SNAPSHOTS, SERVING]

@@ -1,0 +1,76 @@
+"""What a running loop says about itself. Metrics, probes, logs and the terminal all read this."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from enum import StrEnum, auto
+from typing import TYPE_CHECKING, NamedTuple
+
+if TYPE_CHECKING:
+    from stream_ftrl.config.settings import Settings
+    from stream_ftrl.join.joiner import JoinStats
+    from stream_ftrl.model.evaluation import Quality
+    from stream_ftrl.model.learner import ModelStats
+    from stream_ftrl.snapshot.publisher import PublishStats
+
+STUCK_SECONDS = 300
+
+
+class Phase(StrEnum):
+    STARTING = auto()
+    RESTORING = auto()
+    BACKFILLING = auto()
+    LEARNING = auto()
+    HOLDING = auto()
+    DISCONNECTED = auto()
+    STOPPING = auto()
+
+
+class CheckpointStats(NamedTuple):
+    generation: int
+    written_at: int
+    size: int
+    seconds: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class Status:
+    """The loop replaces the whole value about once a second, so other threads need no lock."""
+
+    settings: Settings
+    role: str
+    """The command that is running."""
+    phase: Phase = Phase.STARTING
+    join: JoinStats | None = None
+    model: ModelStats | None = None
+    quality: Quality | None = None
+    weights: PublishStats | None = None
+    checkpoint: CheckpointStats | None = None
+    delay_seconds: float | None = None
+    """How far learning is behind the wall clock, beyond window plus grace."""
+    lag: Mapping[str, int] = field(default_factory=dict)
+    """Unread records of each input."""
+    retention_headroom_seconds: float | None = None
+    progress: float | None = None
+    eta_seconds: float | None = None
+    events_per_second: float = 0.0
+    heartbeat: float = field(default_factory=time.monotonic)
+    origin: Status | None = None
+    """The status just after the last restore.
+
+    Restored totals step back to the checkpoint's. Prometheus takes any step back for a reset to
+    zero and would count the whole history again, so exported counters start from here.
+    """
+
+    @property
+    def alive(self) -> bool:
+        """False only if a restart could help: the loop ought to be turning, and is not."""
+        turning = self.phase in (Phase.BACKFILLING, Phase.LEARNING, Phase.HOLDING)
+        return not turning or time.monotonic() - self.heartbeat < STUCK_SECONDS
+
+    @property
+    def ready(self) -> bool:
+        """Connected to Kafka and at work. Restoring and holding are work."""
+        return self.alive and self.phase not in (Phase.STARTING, Phase.DISCONNECTED, Phase.STOPPING)

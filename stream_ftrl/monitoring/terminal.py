@@ -1,0 +1,148 @@
+"""What a person at a terminal sees: the demo's live view, and replay's bar and summary.
+
+Where the output is a pipe or a file, the moving displays become plain lines.
+"""
+
+import math
+import time
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+
+from rich.console import Console, Group
+from rich.filesize import decimal
+from rich.live import Live
+from rich.panel import Panel
+from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
+from rich.table import Table
+from rich.text import Text
+
+from stream_ftrl.monitoring.chart import loss_chart
+from stream_ftrl.monitoring.logs import clock_time, log_progress, progress_line
+from stream_ftrl.monitoring.status import Status
+
+DEMO_LINE_SECONDS = 2
+DEMO_WIDTH = 100
+
+
+@contextmanager
+def live_view() -> Iterator[Callable[[Status, float], None]]:
+    """Yields `show(status, floor)`, where the floor is the loss of the true probabilities."""
+    console = Console()
+    if not console.is_interactive:
+        pace = _Pace()
+
+        def print_line(status: Status, floor: float) -> None:
+            if _loss(status) is not None and pace.due(DEMO_LINE_SECONDS):
+                print(f"{progress_line(status)}, floor {floor:.4f}", flush=True)
+
+        yield print_line
+        return
+
+    losses: dict[int, float] = {}  # by examples learnt, so a pause draws nothing
+    with Live(console=console, auto_refresh=False) as live:
+
+        def draw(status: Status, floor: float) -> None:
+            if status.model and (loss := _loss(status)) is not None:
+                losses[status.model.examples] = loss
+            width = min(console.width, DEMO_WIDTH)
+            chart = loss_chart(losses, floor, width=width - 4)
+            title = Text(f"{status.settings.name}: {status.phase}", "bold")
+            body = Group(chart, "", _figures(status, floor))
+            live.update(Panel(body, title=title, width=width), refresh=True)
+
+        yield draw
+
+
+@contextmanager
+def progress_bar() -> Iterator[Callable[[Status], None]]:
+    """Yields `show(status)`. The bar is on standard error, and is gone when the work is done."""
+    console = Console(stderr=True)
+    if not console.is_interactive:
+        pace = _Pace()
+
+        def log_line(status: Status) -> None:
+            if pace.due(status.settings.logs.interval / 1000):
+                log_progress(status)
+
+        yield log_line
+        return
+
+    columns = (BarColumn(24), TaskProgressColumn(), TextColumn("{task.description}"))
+    with Progress(*columns, console=console, transient=True, redirect_stdout=False) as bar:
+        task = bar.add_task("starting", total=1)
+
+        def advance(status: Status) -> None:
+            parts = [f"{status.events_per_second:,.0f} events/s"]
+            if status.eta_seconds is not None:
+                parts.insert(0, f"{clock_time(status.eta_seconds)} left")
+            if (loss := _loss(status)) is not None:
+                parts.append(f"log loss {loss:.4f}")
+            bar.update(task, completed=status.progress, description=", ".join(parts))
+
+        yield advance
+
+
+def print_summary(status: Status, digest: str, seconds: float) -> None:
+    """What a replay read and learnt, on standard output."""
+    table = _figures(status)
+    table.add_row("digest", digest)
+    table.add_row("time", f"{seconds:,.1f} s")
+    Console(highlight=False).print(table)
+
+
+def _figures(status: Status, floor: float | None = None) -> Table:
+    table = Table.grid(padding=(0, 2))
+    table.add_column(style="bold", no_wrap=True)
+    table.add_column(overflow="fold")
+    if join := status.join:
+        table.add_row("impressions", _outcomes(join.impressions))
+        table.add_row("clicks", _outcomes(join.clicks))
+    if quality := status.quality:
+        target = "" if floor is None else f" (floor {floor:.4f})"
+        table.add_row("log loss", _number(quality.log_loss, 4) + target)
+        table.add_row(
+            "quality",
+            f"AUC {_number(quality.auc, 3)}, calibration {_number(quality.calibration, 3)}, "
+            f"normalised entropy {_number(quality.normalized_entropy, 3)}",
+        )
+    if model := status.model:
+        table.add_row("model", f"{model.features:,} features in {decimal(model.bytes)}")
+        table.add_row(
+            "non-zero",
+            f"{model.nonzero_linear:,} linear weights "
+            f"({model.nonzero_linear / max(model.features, 1):.0%}), "
+            f"{model.nonzero_factors:,} factor vectors "
+            f"({model.nonzero_factors / max(model.features, 1):.0%})",
+        )
+    if checkpoint := status.checkpoint:
+        table.add_row("checkpoint", f"{checkpoint.generation}, {decimal(checkpoint.size)}")
+    if (weights := status.weights) and weights.version is not None:
+        table.add_row("serving", f"version {weights.version}, {weights.nonzero:,} weights")
+    return table
+
+
+def _outcomes(counts: Mapping[str, int]) -> str:
+    parts = [f"{count:,} {outcome.replace('_', ' ')}" for outcome, count in counts.items() if count]
+    return f"{sum(counts.values()):,}: {', '.join(parts)}" if parts else "0"
+
+
+def _number(value: float, digits: int) -> str:
+    return f"{value:.{digits}f}" if math.isfinite(value) else "undefined"
+
+
+def _loss(status: Status) -> float | None:
+    quality = status.quality
+    return quality.log_loss if quality and math.isfinite(quality.log_loss) else None
+
+
+class _Pace:
+    def __init__(self) -> None:
+        self._last = time.monotonic()
+
+    def due(self, seconds: float) -> bool:
+        """True at most once in so many seconds."""
+        now = time.monotonic()
+        if now - self._last < seconds:
+            return False
+        self._last = now
+        return True
