@@ -1,0 +1,159 @@
+"""One version of the weights as a safetensors file, on disk or cut up in the weights topic."""
+
+import math
+import zlib
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import msgspec
+import numpy as np
+import safetensors.numpy
+
+from stream_ftrl.batches import Bytes, State
+from stream_ftrl.config.weights import Encoding
+from stream_ftrl.errors import StreamFtrlError
+from stream_ftrl.events.features import FeatureSpec
+from stream_ftrl.model import fixed_point
+from stream_ftrl.model.weights import Weights
+from stream_ftrl.snapshot.weights_rows import Rows, SortedWeights, is_finite, rounded
+
+FORMAT = 1
+_HEADER_KEY = "stream_ftrl.weights"
+_DTYPES = {"U64": "<u8", "U32": "<u4", "F32": "<f4", "I16": "<i2"}
+_CHECKED = ("bias", "linear_keys", "linear", "factor_keys", "factors")
+
+
+class DamagedWeightsError(StreamFtrlError):
+    """The bytes are not what was written."""
+
+
+class Header(msgspec.Struct, frozen=True, kw_only=True):
+    format: int = FORMAT
+    version: int
+    """0 for weights that were written to a file and never published."""
+    parent: int | None = None
+    """The version that a delta changes. None in a full version."""
+    published_at: int
+    clock: int | None
+    """The event time that learning had reached."""
+    examples: int
+    encoding: Encoding
+    spec: dict[str, Any]
+
+
+class Version(NamedTuple):
+    header: Header
+    weights: SortedWeights
+
+
+class _Stamp(msgspec.Struct):
+    format: int
+
+
+def refuse_newer(document: bytes | str) -> None:
+    """Look at a JSON document's format number before anything else in it."""
+    found = msgspec.json.decode(document, type=_Stamp).format
+    if found > FORMAT:
+        raise StreamFtrlError(
+            f"The weights are in format {found}, and this release reads up to format {FORMAT}. "
+            "Upgrade stream-ftrl."
+        )
+
+
+def encode(version: Version) -> bytes:
+    """For q2.13 the weights must have been `rounded`, which makes storing them exact."""
+    header, weights = version
+    tensors: State = {
+        "bias": np.array([weights.bias], np.float32),
+        "linear_keys": weights.linear.keys,
+        "linear": weights.linear.values.ravel(),
+        "factor_keys": weights.factors.keys,
+        "factors": weights.factors.values,
+    }
+    if header.encoding == "q2.13":
+        for name in ("linear", "factors"):
+            tensors[name] = (tensors[name] / fixed_point.STEP).astype(np.int16)
+    text = msgspec.json.encode(header).decode()
+    tensors["crc32"] = np.array([_checksum(text, tensors)], np.uint32)
+    return safetensors.numpy.save(tensors, {_HEADER_KEY: text})
+
+
+def decode(data: Bytes) -> Version:
+    try:
+        text, tensors = _views(data)
+        refuse_newer(text)
+        if _checksum(text, tensors) != tensors["crc32"][0]:
+            raise DamagedWeightsError("the checksum does not match")
+        header = msgspec.json.decode(text, type=Header)
+    except (ValueError, LookupError, TypeError, msgspec.DecodeError) as error:
+        raise DamagedWeightsError("the layout is not that of stream-ftrl's weights") from error
+    linear, factors = tensors["linear"].reshape(-1, 1), tensors["factors"]
+    if header.encoding == "q2.13":
+        linear, factors = fixed_point.decode(linear), fixed_point.decode(factors)
+    weights = SortedWeights(
+        float(tensors["bias"][0]),
+        Rows(tensors["linear_keys"], linear),
+        Rows(tensors["factor_keys"], factors),
+    )
+    return Version(header, weights)
+
+
+def _views(data: Bytes) -> tuple[str, State]:
+    """The library's loader copies under the GIL, which would stall an ad server's threads."""
+    body = 8 + int.from_bytes(data[:8].tobytes(), "little")
+    layout = msgspec.json.decode(data[8 : min(body, len(data))].data, type=dict[str, Any])
+    text = layout.pop("__metadata__")[_HEADER_KEY]
+    tensors = {}
+    for name, tensor in layout.items():
+        shape, start = tensor["shape"], body + tensor["data_offsets"][0]
+        flat = np.frombuffer(data.data, _DTYPES[tensor["dtype"]], math.prod(shape), start)
+        tensors[name] = flat.reshape(shape)
+    return text, tensors
+
+
+def _checksum(header: str, tensors: State) -> int:
+    crc = zlib.crc32(header.encode())
+    for name in _CHECKED:
+        crc = zlib.crc32(tensors[name].ravel().data, crc)
+    return crc
+
+
+def write_weights(
+    path: Path,
+    weights: Weights,
+    spec: FeatureSpec,
+    *,
+    clock: int | None,
+    examples: int,
+    now: int,
+    encoding: Encoding = "float32",
+) -> None:
+    """Write a file that `Scorer.load` reads."""
+    if not is_finite(weights):
+        raise StreamFtrlError(f"Some weights are not finite, so {path} was not written.")
+    rows = SortedWeights.of(weights)
+    header = Header(
+        version=0,
+        published_at=now,
+        clock=clock,
+        examples=examples,
+        encoding=encoding,
+        spec=spec.model_dump(mode="json"),
+    )
+    data = encode(Version(header, rounded(rows)[0] if encoding == "q2.13" else rows))
+    try:
+        path.write_bytes(data)
+    except OSError as error:
+        raise StreamFtrlError(f"Cannot write {path}: {error.strerror}.") from error
+
+
+def read_weights(path: Path) -> Version:
+    try:
+        version = decode(np.frombuffer(bytearray(path.read_bytes()), np.uint8))
+    except OSError as error:
+        raise StreamFtrlError(f"Cannot read {path}: {error.strerror}.") from error
+    except DamagedWeightsError as error:
+        raise DamagedWeightsError(f"Cannot read {path}: {error}.") from error
+    if version.header.parent is not None:
+        raise StreamFtrlError(f"{path} holds a delta, and only a full version can be loaded.")
+    return version
