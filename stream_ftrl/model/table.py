@@ -1,0 +1,177 @@
+"""Where features live.
+
+One block of memory is reserved for the whole budget; the system backs it as it is touched. Rows
+fill it from the bottom, one for each feature, and factor vectors from the top:
+
+    | row 0 | row 1 | ... ->                 <- ... | vector 2 | vector 1 |
+
+Both stay dense and in order of arrival. So nothing is copied to grow, any mix of the two fits the
+same budget, a checkpoint is a plain copy, and the bytes depend only on the examples learnt.
+"""
+
+from functools import cache
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from stream_ftrl.batches import Features, Ints
+from stream_ftrl.config.base import format_size
+from stream_ftrl.config.model import ModelSettings
+from stream_ftrl.errors import SettingsError
+from stream_ftrl.kernels import inline, kernel
+from stream_ftrl.model.admission import Admission, admits
+from stream_ftrl.model.index import ABSENT, Index, find, insert, insert_all
+
+ROW = np.dtype(
+    [
+        ("key", "<u8"),
+        ("z", "<f8"),  # in float32, a busy feature's z would round small gradients away
+        ("root_n", "<f4"),
+        ("seen", "<u4"),  # event time, in seconds
+        ("vector", "<i4"),  # its vector's number from 1, or minus its count toward earning one
+    ]
+)
+COUNTS = np.dtype(
+    [
+        (name, "<i8")
+        for name in (
+            "examples",
+            "clock",
+            "rows",
+            "vectors",
+            "nonzero_rows",
+            "nonzero_vectors",
+            "evicted",
+            "expired",
+        )
+    ]
+)
+_CACHE_LINE = 64
+_INDEX_BYTES_A_ROW = 6  # a 4-byte cell, with the index at its fullest: two thirds
+
+
+@cache
+def vector_dtype(factors: int) -> np.dtype[np.void]:
+    """With 8 factors, exactly one cache line. A linear model has the type but never a vector."""
+    shape = (max(factors, 1),)
+    return np.dtype([("z", "<f4", shape), ("root_n", "<f4", shape)])
+
+
+class Store(NamedTuple):
+    """The table as kernels see it. `rows` and `vectors` each span the whole block."""
+
+    lookup: Index
+    rows: Any
+    vectors: Any
+    counts: Any
+    """One record of COUNTS."""
+    admission: Admission
+    block_bytes: int
+
+
+class Table:
+    def __init__(self, settings: ModelSettings) -> None:
+        room = settings.memory_budget - settings.admission.filter_bytes - _CACHE_LINE
+        vector = vector_dtype(settings.factors)
+        size = room * ROW.itemsize // (ROW.itemsize + _INDEX_BYTES_A_ROW)
+        size -= size % vector.itemsize
+        try:
+            block = np.zeros(size + _CACHE_LINE, np.uint8)
+        except MemoryError:
+            budget = format_size(settings.memory_budget)
+            raise SettingsError(f"model.memory_budget: cannot reserve {budget} here") from None
+        block = block[-block.ctypes.data % _CACHE_LINE :][:size]
+        self.store = Store(
+            Index.empty(1),
+            block[: size - size % ROW.itemsize].view(ROW),
+            block.view(vector),
+            np.zeros(1, COUNTS),
+            Admission.of(settings.admission),
+            size,
+        )
+        self.counts = self.store.counts[0]
+
+    @property
+    def size(self) -> int:
+        return int(self.counts["rows"])
+
+    @property
+    def rows(self) -> NDArray[np.void]:
+        rows: NDArray[np.void] = self.store.rows
+        return rows[: self.size]
+
+    @property
+    def vectors(self) -> NDArray[np.void]:
+        """The vectors in use, newest first: vector number j is `vectors[-j]`."""
+        vectors: NDArray[np.void] = self.store.vectors
+        return vectors[len(vectors) - self.counts["vectors"] :]
+
+    @property
+    def used_bytes(self) -> int:
+        """How much of the block is taken."""
+        return self.rows.nbytes + self.vectors.nbytes
+
+    @property
+    def total_bytes(self) -> int:
+        return (
+            self.used_bytes + self.store.lookup.cells.nbytes + self.store.admission.counters.nbytes
+        )
+
+    def reindex(self, extra: int = 0) -> None:
+        """Build the index afresh, with room for at least `extra` more rows."""
+        size = min(5 * (self.size + extra) // 2, 3 * len(self.store.rows) // 2) + 2
+        self.store = self.store._replace(lookup=Index.empty(size))  # frees the old one first
+        insert_all(self.store.lookup, self.rows)
+
+    def reserve(self, extra: int) -> None:
+        """Make sure that the index has room for `extra` more rows."""
+        if 3 * min(self.size + extra, len(self.store.rows)) > 2 * len(self.store.lookup.cells):
+            self.reindex(extra)
+
+    def locate(self, features: Features) -> Ints:
+        """Each entry's row number, or ABSENT, for learners that keep their own coefficients.
+
+        New features are admitted while there is room, and no row ever moves.
+        """
+        self.reserve(len(features.keys))
+        rows = np.empty(len(features.keys), np.int64)
+        _locate(self.store, features, rows)
+        return rows
+
+
+@inline
+def used_bytes(store: Store) -> int:
+    counts = store.counts[0]
+    return int(counts.rows * store.rows.itemsize + counts.vectors * store.vectors.itemsize)
+
+
+@inline
+def index_has_room(store: Store, extra: int) -> bool:
+    rows = min(store.counts[0].rows + extra, len(store.rows))
+    return bool(3 * rows <= 2 * len(store.lookup.cells))
+
+
+@inline
+def find_or_admit(store: Store, key: np.uint64) -> int:
+    """The key's row, which is new if the feature is admitted now, or ABSENT."""
+    number = find(store.lookup, store.rows, key)
+    if number != ABSENT or used_bytes(store) + store.rows.itemsize > store.block_bytes:
+        return number
+    if not admits(store.admission, key, store.counts[0].examples):
+        return ABSENT
+    number = store.counts[0].rows
+    store.counts[0].rows += 1
+    row = store.rows[number]
+    row.key, row.z, row.root_n, row.seen, row.vector = key, 0.0, 0.0, 0, 0
+    insert(store.lookup, key, number)
+    return number
+
+
+@kernel
+def _locate(store: Store, features: Features, rows: Ints) -> None:
+    counts = store.counts[0]
+    for example in range(len(features.starts) - 1):
+        for entry in range(features.starts[example], features.starts[example + 1]):
+            rows[entry] = find_or_admit(store, features.keys[entry])
+        counts.examples += 1

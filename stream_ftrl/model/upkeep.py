@@ -1,0 +1,126 @@
+"""Passes over the whole table: forgetting features, and reading out the weights."""
+
+from typing import Any
+
+import numpy as np
+
+from stream_ftrl.batches import Bools, Floats, Hashes, Ints
+from stream_ftrl.kernels import inline, kernel
+from stream_ftrl.model import ftrl, lanes
+from stream_ftrl.model.machine import Rules
+from stream_ftrl.model.table import Store, Table
+
+_GRADES = 2**15
+
+
+def expire(table: Table, before: int) -> int:
+    """Forget the features last seen before this event time. Returns how many."""
+    return _remove(table, table.rows["seen"] < max(before // 1000, 0))
+
+
+def evict(table: Table, target_bytes: int) -> int:
+    """Forget the least useful features until the rest fit the target. Returns how many.
+
+    A feature's use is sqrt(n) / (1 + idle seconds): how much it has learnt, and how lately.
+    """
+    doomed = np.zeros(table.size, np.bool_)
+    _mark_least_useful(
+        table.store, table.used_bytes - target_bytes, np.zeros(_GRADES, np.int64), doomed
+    )
+    return _remove(table, doomed)
+
+
+def _remove(table: Table, doomed: Bools) -> int:
+    removed = int(np.count_nonzero(doomed))
+    if removed:
+        _compact(table.store, doomed, np.zeros(len(table.vectors) + 1, np.int32))
+        table.reindex()
+    return removed
+
+
+@inline
+def _grade(row: Any, second: int) -> int:
+    """The top bits of a positive float32, which sort as it does."""
+    use = np.float32(row.root_n / (1 + second - row.seen))
+    return int(use.view(np.uint32) >> 16)
+
+
+@inline
+def _bytes_of(store: Store, row: Any) -> int:
+    return int(store.rows.itemsize + (row.vector > 0) * store.vectors.itemsize)
+
+
+@kernel
+def _mark_least_useful(store: Store, excess: int, bytes_by_grade: Ints, doomed: Bools) -> None:
+    second = store.counts[0].clock // 1000
+    for number in range(len(doomed)):
+        row = store.rows[number]
+        bytes_by_grade[_grade(row, second)] += _bytes_of(store, row)
+    cut = 0
+    while bytes_by_grade[cut] < excess:
+        excess -= bytes_by_grade[cut]
+        cut += 1
+    for number in range(len(doomed)):
+        row = store.rows[number]
+        grade = _grade(row, second)
+        doomed[number] = grade < cut
+        if grade == cut and excess > 0:  # among equals, the oldest go
+            doomed[number] = True
+            excess -= _bytes_of(store, row)
+
+
+@kernel
+def _compact(store: Store, doomed: Bools, renumbered: Any) -> None:
+    """Close the gaps, keeping rows and vectors in order."""
+    rows, vectors, counts = store.rows, store.vectors, store.counts[0]
+    for number in range(len(doomed)):
+        if not doomed[number] and rows[number].vector > 0:
+            renumbered[rows[number].vector] = 1
+    counts.vectors = 0
+    for number in range(1, len(renumbered)):
+        if renumbered[number]:
+            counts.vectors += 1
+            renumbered[number] = counts.vectors
+            vectors[-counts.vectors] = vectors[-number]
+    counts.rows = 0
+    for number in range(len(doomed)):
+        if not doomed[number]:
+            if rows[number].vector > 0:
+                rows[number].vector = renumbered[rows[number].vector]
+            rows[counts.rows] = rows[number]
+            counts.rows += 1
+
+
+@kernel
+def count_nonzero(store: Store, rules: Rules) -> None:
+    """Learning keeps these two counts as it goes; anything else that changes the table recounts."""
+    counts = store.counts[0]
+    counts.nonzero_rows = counts.nonzero_vectors = 0
+    for number in range(counts.rows):
+        counts.nonzero_rows += ftrl.is_nonzero(store.rows[number], rules.linear)
+    for number in range(1, counts.vectors + 1):
+        counts.nonzero_vectors += ftrl.has_nonzero_factors(store.vectors[-number], rules.factors)
+
+
+@kernel
+def read_weights(
+    store: Store,
+    bias: Any,
+    rules: Rules,
+    linear_keys: Hashes,
+    linear: Floats,
+    factor_keys: Hashes,
+    factors: Any,
+) -> float:
+    """Fill the arrays with the non-zero weights, and return the bias."""
+    weights = vectors = 0
+    for number in range(store.counts[0].rows):
+        row = store.rows[number]
+        if ftrl.is_nonzero(row, rules.linear):
+            linear_keys[weights], linear[weights] = row.key, ftrl.weight(row, rules.linear)
+            weights += 1
+        if row.vector > 0 and ftrl.has_nonzero_factors(store.vectors[-row.vector], rules.factors):
+            factor_keys[vectors] = row.key
+            lanes.store(factors[vectors].v, ftrl.factors(store.vectors[-row.vector], rules.factors))
+            vectors += 1
+    return float(ftrl.weight(bias[0], rules.bias))
