@@ -17,11 +17,16 @@ State: TypeAlias = dict[str, NDArray[Any]]
 
 NO_TIMESTAMP = -1
 NO_REQUEST = 0
+EXEMPT = -1.0
 
 
 class Side(IntEnum):
     IMPRESSIONS = 0
     CLICKS = 1
+
+    @property
+    def label(self) -> str:
+        return self.name.lower()
 
 
 class Span(NamedTuple):
@@ -29,6 +34,9 @@ class Span(NamedTuple):
 
     start: int = -(2**62)
     stop: int = 2**62
+
+
+ALL_TIME = Span()
 
 
 class Blobs(NamedTuple):
@@ -68,9 +76,18 @@ class Records(NamedTuple):
     keys: Blobs
     values: Blobs
 
+    @classmethod
+    def none(cls) -> Self:
+        empty = np.empty(0, np.int64)
+        return cls(empty, empty, empty, Blobs.blank(0), Blobs.blank(0))
+
     @property
     def size(self) -> int:
         return len(self.offsets)
+
+    def take(self, rows: Ints | Bools | slice) -> "Records":
+        columns = (self.partitions[rows], self.offsets[rows], self.timestamps[rows])
+        return Records(*columns, self.keys.take(rows), self.values.take(rows))
 
 
 class Events(NamedTuple):
@@ -82,6 +99,11 @@ class Events(NamedTuple):
     faults: Bytes
     """0 for a sound record, else the reason that it is malformed."""
 
+    @classmethod
+    def blank(cls, size: int) -> Self:
+        ids, requests = np.zeros(size, np.uint64), np.zeros(size, np.uint64)
+        return cls(ids, requests, np.zeros(size, np.int64), np.zeros(size, np.uint8))
+
 
 class Examples(NamedTuple):
     """Labelled, sampled impressions in learning order, with their records still raw."""
@@ -91,6 +113,8 @@ class Examples(NamedTuple):
     clocks: Ints
     labels: Bools
     weights: Floats
+    lots: NDArray[np.float64]
+    """The draw that sampling went by, from 0 to 1. EXEMPT for what is kept at any rate."""
     keys: Blobs
     values: Blobs
 
@@ -105,6 +129,7 @@ class Examples(NamedTuple):
             self.clocks[rows],
             self.labels[rows],
             self.weights[rows],
+            self.lots[rows],
             self.keys.take(rows),
             self.values.take(rows),
         )

@@ -13,6 +13,14 @@ class SettingsError(StreamFtrlError):
     exit_code = 2
 
 
+class NewerFormatError(StreamFtrlError):
+    def __init__(self, what: str, found: int, known: int) -> None:
+        super().__init__(
+            f"found {what} in format {found}, and this release reads up to format {known}. "
+            "Upgrade stream-ftrl."
+        )
+
+
 class FencedError(StreamFtrlError):
     """A newer writer has taken over this model's name."""
 

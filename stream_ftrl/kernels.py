@@ -10,6 +10,7 @@ from numba.core import cgutils, types
 from numba.extending import intrinsic
 
 Function = TypeVar("Function", bound=Callable[..., Any])
+_STEP = {"nogil": True, "error_model": "numpy", "no_cpython_wrapper": True, "_nrt": False}
 
 
 def kernel(function: Function) -> Function:
@@ -17,12 +18,14 @@ def kernel(function: Function) -> Function:
     return cast(Function, numba.njit(cache=True, nogil=True, error_model="numpy")(function))
 
 
+def subroutine(function: Function) -> Function:
+    """A step of a kernel. It cannot allocate, and so need not count references to its arrays."""
+    return cast(Function, numba.njit(**_STEP)(function))
+
+
 def inline(function: Function) -> Function:
-    """A small step of a kernel. LLVM inlines it, which compiles faster than Numba's inlining."""
-    compile_step = numba.njit(
-        nogil=True, error_model="numpy", forceinline=True, no_cpython_wrapper=True
-    )
-    return cast(Function, compile_step(function))
+    """A small subroutine. LLVM inlines it, which compiles faster than Numba's inlining."""
+    return cast(Function, numba.njit(**_STEP, forceinline=True)(function))
 
 
 @inline

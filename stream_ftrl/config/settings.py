@@ -1,9 +1,9 @@
 """The whole settings file."""
 
 import re
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field
+from pydantic import BeforeValidator, Field, model_validator
 
 from stream_ftrl.config.base import Section
 from stream_ftrl.config.checkpoints import CheckpointSettings
@@ -57,6 +57,24 @@ class Settings(Section):
     dead_letters: DeadLetterSettings = DeadLetterSettings()
     metrics: MetricsSettings = MetricsSettings()
     logs: LogSettings = LogSettings()
+
+    @model_validator(mode="after")
+    def _sections_agree(self) -> Self:
+        for name, feature in self.features.items():
+            if name == "*" and feature.kind == "cross":
+                raise ValueError('features: "*" cannot be a cross')
+            for part in feature.of:
+                if not self.features.get(part, FeatureSettings()).has_one_category:
+                    raise ValueError(f"features.{name}: {part} must be a category or have buckets")
+        formats = {self.impressions.format, self.clicks.format}
+        if formats != {"json"} and "url" not in self.schema_registry:
+            raise ValueError("Avro and Protobuf need schema_registry.url")
+        kinds = ("checkpoints", "weights", "examples")
+        topics = [self.impressions.topic, self.clicks.topic, self.dead_letters.topic]
+        topics += [self.topic(kind) for kind in kinds]
+        if shared := {topic for topic in topics if topic and topics.count(topic) > 1}:
+            raise ValueError(f"the topic {shared.pop()} is named for two purposes")
+        return self
 
     def topic(self, kind: Literal["checkpoints", "weights", "examples"]) -> str:
         return getattr(self, kind).topic or f"{self.name}.{kind}"

@@ -15,11 +15,15 @@ def parse_time(text: str, now: int) -> int:
     try:
         if text[-1:] in "dhms":
             return now - parse_duration(text)
-        moment = datetime.fromisoformat(text)
+        return iso_milliseconds(text)
     except ValueError:
         raise SettingsError(
             f"{text!r} is not a time: write ISO 8601 (2026-03-01T12:00Z) or an age (3d, 90m)"
         ) from None
+
+
+def iso_milliseconds(text: str) -> int:
+    moment = datetime.fromisoformat(text)
     return (moment.replace(tzinfo=moment.tzinfo or UTC) - _EPOCH) // _MILLISECOND
 
 

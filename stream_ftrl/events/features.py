@@ -1,0 +1,83 @@
+"""The feature spec, which travels with the weights, and the table that the hasher reads it from."""
+
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+
+from stream_ftrl.batches import Bytes, Floats, Ints
+from stream_ftrl.config.base import Section
+from stream_ftrl.config.events import WHOLE_EVENT, FeatureSettings
+from stream_ftrl.config.settings import Settings
+from stream_ftrl.events.xxh64 import hash_text
+
+ALL_OTHERS = "*"
+IGNORE, CATEGORY, NUMBER, LOG, BUCKETS, CROSS = range(6)
+RULE = np.dtype(
+    [("name", "u8"), ("kind", "i4"), ("max_items", "i4"), ("first", "i4"), ("stop", "i4")]
+    + [(flag, "?") for flag in ("emits", "interacts", "crossed", "listed")],
+    align=True,
+)
+"""`first` and `stop` mark a rule's share of the bounds, or of the parts if it is a cross."""
+
+
+class FeatureSpec(Section):
+    id: str
+    """Dotted path of the impression's id."""
+    path: str
+    """Dotted path of the object that holds the features."""
+    fields: dict[str, FeatureSettings]
+
+    @classmethod
+    def of(cls, settings: Settings) -> Self:
+        events, fields = settings.impressions, settings.features
+        if events.features == WHOLE_EVENT:
+            own = (events.id, events.time, events.request_id)
+            ignored = [path for path in own if path and not path.startswith("$")]
+            fields = dict.fromkeys(ignored, FeatureSettings(kind="ignore")) | fields
+        return cls(id=events.id, path=events.features, fields=fields)
+
+
+class Rules(NamedTuple):
+    rules: Any
+    """Rule 0 is for all other fields. Crosses come last."""
+    slots: Ints
+    """Finds a rule by its name's hash, with linear probing. 0 is an empty slot."""
+    bounds: Floats
+    parts: Ints
+    path: Bytes
+
+    @classmethod
+    def of(cls, spec: FeatureSpec) -> Self:
+        others = spec.fields.get(ALL_OTHERS, FeatureSettings(kind="ignore"))
+        # Sorted, since the order of features decides how their sum is rounded.
+        crosses = {name: f for name, f in sorted(spec.fields.items()) if f.kind == "cross"}
+        crossed = {part for cross in crosses.values() for part in cross.of}
+        plain = {name: field for name, field in spec.fields.items() if name not in crosses}
+        fields = {ALL_OTHERS: others} | dict.fromkeys(sorted(crossed), others) | plain | crosses
+
+        names, rules = list(fields), np.zeros(len(fields), RULE)
+        slots = np.zeros(4 << len(fields).bit_length(), np.int64)
+        bounds: list[float] = []
+        parts: list[int] = []
+        for number, (name, field) in enumerate(fields.items()):
+            shared = parts if field.of else bounds
+            first = len(shared)
+            bounds += field.buckets
+            parts += map(names.index, field.of)
+            kind = CATEGORY if name in crossed and not field.buckets else _kind(field)
+            emits = _kind(field) == kind != IGNORE
+            flags = (emits, not field.linear_only, name in crossed, number > 0)
+            rules[number] = (hash_text(name), kind, field.max_items, first, len(shared), *flags)
+            if number and kind != CROSS:
+                slot = hash_text(name) % len(slots)
+                while slots[slot]:
+                    slot = (slot + 1) % len(slots)
+                slots[slot] = number
+        path = np.frombuffer(b"" if spec.path == WHOLE_EVENT else spec.path.encode(), np.uint8)
+        return cls(rules, slots, np.array(bounds, np.float32), np.array(parts, np.int64), path)
+
+
+def _kind(field: FeatureSettings) -> int:
+    if field.kind == "number":
+        return BUCKETS if field.buckets else LOG if field.transform == "log" else NUMBER
+    return {"ignore": IGNORE, "cross": CROSS}.get(field.kind, CATEGORY)

@@ -1,0 +1,236 @@
+"""From JSON records to sparse rows of hashed keys, with no Python object for a feature.
+
+A key is XXH64 of a value's spelling, seeded with XXH64 of its field's dotted name.
+"""
+
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from stream_ftrl.batches import Blobs, Bools, Bytes, Features, Floats, Hashes, Ints
+from stream_ftrl.events import features as kinds
+from stream_ftrl.events.faults import MAX_DEPTH, MAX_FEATURES, MAX_NAME_BYTES, MAX_NUMBER, Fault
+from stream_ftrl.events.features import FeatureSpec, Rules
+from stream_ftrl.events.scanner import ARRAY, NULL, OBJECT, POINT, ZERO, Tape, new_tape, scan
+from stream_ftrl.events.spelling import (
+    NOWHERE,
+    decimal_of,
+    find,
+    hash_value,
+    new_text,
+    to_float,
+    unescape,
+)
+from stream_ftrl.events.xxh64 import NO_SEED, xxh64
+from stream_ftrl.kernels import inline, kernel, subroutine
+
+
+class Hasher:
+    """Keeps nothing between calls, so threads may share it."""
+
+    def __init__(self, spec: FeatureSpec) -> None:
+        self._rules = Rules.of(spec)
+
+    def hash(self, values: Blobs) -> tuple[Features, Bytes]:
+        """The features of the sound records, and the fault of every record."""
+        *columns, faults = _hash(*values, *self._rules)
+        return Features(*columns), faults
+
+
+class _Row(NamedTuple):
+    """The row being built, and the buffers that building takes."""
+
+    keys: Hashes
+    values: Floats
+    interacts: Bools
+    places: NDArray[np.int16]
+    """Where in the row a key might be already. Stale places do no harm, so it is never cleared."""
+    part_keys: Hashes
+    """For each rule: the key that a cross takes from it, or 0."""
+    text: Bytes
+    name: Bytes
+    enclosing: Ints
+    """For each open object: the node after it, and the length of the name that leads into it."""
+
+
+@kernel
+def _hash(
+    data: Bytes,
+    starts: Ints,
+    ends: Ints,
+    table: Any,
+    slots: Ints,
+    bounds: Floats,
+    parts: Ints,
+    path: Bytes,
+) -> tuple[Ints, Hashes, Floats, Bools, Bytes]:
+    rules, lengths = Rules(table, slots, bounds, parts, path), ends - starts
+    longest = lengths.max() if len(starts) else 0
+    tape, row = new_tape(longest), _new_row(longest, len(table))
+    room = np.minimum(lengths // 2 + len(table), MAX_FEATURES).sum()  # little of it is touched
+    keys, values = np.empty(room, np.uint64), np.empty(room, np.float32)
+    interacts, faults = np.empty(room, np.bool_), np.empty(len(starts), np.uint8)
+    row_starts, rows, used = np.zeros(len(starts) + 1, np.int64), 0, 0
+    for record in range(len(starts)):
+        size = -scan(data, starts[record], ends[record], tape)
+        if size == 0:
+            size = _read_fields(data, tape, rules, row)
+        faults[record] = max(-size, 0)
+        if size >= 0:
+            for entry in range(size):
+                at = np.uint64(used + entry)
+                keys[at], values[at] = row.keys[entry], row.values[entry]
+                interacts[at] = row.interacts[entry]
+            used, rows = used + size, rows + 1
+            row_starts[rows] = used
+    kept = keys[:used].copy(), values[:used].copy(), interacts[:used].copy()
+    return row_starts[: rows + 1], kept[0], kept[1], kept[2], faults
+
+
+@kernel
+def _new_row(longest: int, rules: int) -> _Row:
+    most = MAX_FEATURES + 1
+    return _Row(
+        np.empty(most, np.uint64),
+        np.empty(most, np.float32),
+        np.empty(most, np.bool_),
+        np.zeros(2048, np.int16),
+        np.empty(rules, np.uint64),
+        new_text(longest + 64),
+        np.empty(MAX_NAME_BYTES + 1, np.uint8),
+        np.empty((MAX_DEPTH + 1, 2), np.int64),
+    )
+
+
+@subroutine
+def _read_fields(data: Bytes, tape: Tape, rules: Rules, row: _Row) -> int:
+    """Returns the row's size, or a fault, negated. So do the steps that it takes."""
+    root = find(data, tape, rules.path, row.text)
+    if root == NOWHERE or tape[root].kind != OBJECT:
+        return -Fault.MISSING_FEATURES.value
+    for part in rules.parts:
+        row.part_keys[part] = 0
+    at, size, depth, stop, prefix = root + 1, 0, 0, np.int64(tape[root].after), 0
+    while at < tape[root].after and 0 <= size <= MAX_FEATURES:
+        while at == stop:
+            depth -= 1
+            stop, prefix = row.enclosing[depth, 0], row.enclosing[depth, 1]
+        node = tape[np.uint64(at)]
+        if prefix + node.name_end - node.name_start > MAX_NAME_BYTES:
+            return -Fault.TOO_LARGE.value
+        if prefix or node.name_escaped or node.kind == OBJECT:
+            length = unescape(data, node.name_start, node.name_end, row.name, prefix)
+            name = _hash_buffer(row.name, length, NO_SEED)
+        else:
+            length, name = 0, xxh64(data, node.name_start, node.name_end, NO_SEED)
+        number = _rule_of(rules, name)
+        rule = rules.rules[np.uint64(number)]
+        if node.kind == OBJECT and not rule.listed:
+            row.enclosing[depth, 0], row.enclosing[depth, 1] = stop, prefix
+            row.name[length] = POINT
+            at, depth, stop, prefix = at + 1, depth + 1, np.int64(node.after), length + 1
+            continue
+        if node.kind == NULL or rule.kind == kinds.IGNORE:
+            pass
+        elif rule.kind == kinds.CATEGORY and node.kind < ARRAY:
+            key = row.part_keys[np.uint64(number)] = hash_value(data, node, row.text, name)
+            size = _add(row, size, key, 1.0, rule)
+        elif rule.kind == kinds.CATEGORY and node.kind == ARRAY and not rule.crossed:
+            size = _add_list(data, tape, at, name, rule, row, size)
+        elif node.kind < ARRAY:
+            size = _add_number(data, node, name, rules, number, row, size)
+        else:
+            size = -Fault.BAD_FEATURE.value
+        at = node.after
+    if len(rules.parts) and size >= 0:
+        size = _add_crosses(rules, row, size)
+    return size if size <= MAX_FEATURES else -Fault.TOO_MANY_FEATURES.value
+
+
+@inline
+def _rule_of(rules: Rules, name: np.uint64) -> int:
+    slot, mask = name, np.uint64(len(rules.slots) - 1)
+    while rules.slots[slot & mask] and rules.rules[rules.slots[slot & mask]].name != name:
+        slot += np.uint64(1)
+    return int(rules.slots[slot & mask])
+
+
+@inline
+def _add(row: _Row, size: int, key: np.uint64, value: float, rule: Any) -> int:
+    """Append a feature, unless the row has its key."""
+    if not rule.emits or size > MAX_FEATURES:
+        return size
+    cell = key >> np.uint64(53)
+    place = np.uint64(row.places[cell])
+    if place < size and row.keys[place] >> np.uint64(53) == cell:
+        for entry in range(size):
+            if row.keys[entry] == key:
+                return size
+    at = np.uint64(size)
+    row.places[cell] = size
+    row.keys[at], row.values[at], row.interacts[at] = key, value, rule.interacts
+    return size + 1
+
+
+@subroutine
+def _add_list(
+    data: Bytes, tape: Tape, at: int, name: np.uint64, rule: Any, row: _Row, size: int
+) -> int:
+    """Each of n items has the value 1 / sqrt(n), so a list weighs as much as a category."""
+    first = size
+    for item in range(at + 1, tape[at].after):
+        if tape[item].kind >= ARRAY:
+            return -Fault.BAD_FEATURE.value
+        if tape[item].kind != NULL and size - first < rule.max_items:
+            size = _add(row, size, hash_value(data, tape[item], row.text, name), 1.0, rule)
+    for entry in range(first, size):
+        row.values[entry] = 1 / math.sqrt(size - first)
+    return size
+
+
+@subroutine
+def _add_number(
+    data: Bytes, node: Any, name: np.uint64, rules: Rules, number: int, row: _Row, size: int
+) -> int:
+    rule, digits = rules.rules[number], decimal_of(data, node, row.text)
+    if not digits:
+        return size if node.start == node.end else -Fault.BAD_FEATURE.value
+    value = to_float(row.text, digits)
+    if not abs(value) <= MAX_NUMBER:
+        return -Fault.BAD_NUMBER.value
+    if rule.kind == kinds.BUCKETS:
+        bucket = 0
+        for bound in range(rule.first, rule.stop):
+            bucket += rules.bounds[bound] <= np.float32(value)
+        digits = 1 + (bucket >= 10) + (bucket >= 100) + (bucket >= 1000)
+        for place in range(digits):
+            row.text[digits - 1 - place] = ZERO + bucket // 10**place % 10
+        key = row.part_keys[number] = _hash_buffer(row.text, digits, name)
+        return _add(row, size, key, 1.0, rule)
+    if rule.kind == kinds.LOG:
+        value = math.copysign(math.log1p(abs(value)), value)
+    return _add(row, size, _hash_buffer(row.text, 0, name), value, rule) if value else size
+
+
+@subroutine
+def _add_crosses(rules: Rules, row: _Row, size: int) -> int:
+    """A cross's spelling is its parts' keys, 8 little-endian bytes each. It needs all its parts."""
+    for number in range(len(rules.rules)):
+        rule, whole = rules.rules[number], True
+        if rule.kind == kinds.CROSS:
+            for part in range(rule.stop - rule.first):
+                key = row.part_keys[rules.parts[rule.first + part]]
+                whole &= key != 0
+                for place in range(8):
+                    row.text[8 * part + place] = key >> np.uint64(8 * place) & np.uint64(0xFF)
+            if whole:
+                key = _hash_buffer(row.text, 8 * (rule.stop - rule.first), rule.name)
+                size = _add(row, size, key, 1.0, rule)
+    return size
+
+
+@subroutine
+def _hash_buffer(buffer: Bytes, size: int, seed: np.uint64) -> np.uint64:
+    return xxh64(buffer, 0, size, seed)

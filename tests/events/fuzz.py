@@ -1,0 +1,58 @@
+"""Mutates records and feeds them to the kernels: `NUMBA_BOUNDSCHECK=1 python -m tests.events.fuzz N`.
+
+Each record has a buffer to itself, so a read past its end is out of bounds.
+"""
+
+import json
+import random
+import sys
+
+from stream_ftrl.config.events import ImpressionSettings
+from stream_ftrl.events.decoder import Decoder
+from stream_ftrl.events.faults import Fault
+from tests.events.reference import hasher, records
+
+SEEDS = [
+    b'{"impression_id":"a","timestamp":1700000000.5,"features":{"n":-1.5e3,"b":7,"l":[1,"x",null]}}',
+    '{"impression_id":1e3,"timestamp":"2024-01-01T00:00Z","features":{"é":{"😀":true}}}'.encode(),
+    rb'{"features":{"c":"\ud83d\ude00\n\u00e9","\u006e":"0.25","o":{"p":{}}},"request_id":false}',
+    b'{"":[0,0,0,0,0,0,0,0,0,0,0,0,[],[],[[[[]]]]]}',
+    b"{}",
+]
+PIECES = [bytes([symbol]) for symbol in b'{}[]",:\\.-+eE09u tfn\x00\xed\xa0\xf4\x90\xc2']
+PIECES += [b"\\ud83d", b"e999", b"e-999", b"0" * 500, b"[" * 70, b"null", b'"n":', b"NaN"]
+SYNTAX = {Fault.EMPTY, Fault.NOT_JSON, Fault.NOT_UTF8, Fault.TOO_DEEP, Fault.BAD_NUMBER}
+
+
+def mutated(rng):
+    text = rng.choice(SEEDS)
+    for _ in range(rng.randrange(4)):
+        at = rng.randrange(len(text) + 1)
+        text = text[:at] + rng.choice([b"", *PIECES]) + text[at + rng.choice([0, 0, 1, 5, 999]) :]
+    return text
+
+
+def is_json_object(text):
+    try:
+        return isinstance(json.loads(text.decode(), parse_constant=int), dict)
+    except ValueError:
+        return False
+
+
+def main(count):
+    rng, decoder, sound = random.Random(0), Decoder(ImpressionSettings()), 0
+    features = {"*": "category", "n": "number", "b": {"kind": "number", "buckets": [1, 9]}}
+    hashing = hasher(features | {"x": {"kind": "cross", "of": ["b", "c"]}})
+    for _ in range(count):
+        text = mutated(rng)
+        batch = records(text)
+        hashing.hash(batch.values)
+        decoder.ids(batch.keys, batch.values)
+        accepted = decoder.decode(batch).faults[0] not in SYNTAX
+        assert accepted == is_json_object(text), text
+        sound += accepted
+    print(sound, count - sound)
+
+
+if __name__ == "__main__":
+    main(int(sys.argv[1]))

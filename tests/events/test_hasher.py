@@ -1,0 +1,144 @@
+import json
+import math
+import os
+import subprocess
+import sys
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from stream_ftrl.batches import Blobs
+from stream_ftrl.events.faults import MAX_DEPTH, MAX_FEATURES, MAX_RECORD_BYTES, Fault
+from tests.events.reference import as_bytes, categories, cross, hasher, key
+
+ALL = {"*": "category"}
+
+
+def row(features, event, /, **impressions):
+    """{key: value} of one event, or its fault."""
+    rows, [fault] = hasher(features, **impressions).hash(Blobs.of([as_bytes(event)]))
+    assert len(set(rows.keys)) == len(rows.keys)
+    return Fault(fault) or dict(zip(rows.keys.tolist(), rows.values.tolist(), strict=True))
+
+
+numbers = st.integers() | st.floats(allow_nan=False, allow_infinity=False)
+scalars = st.none() | st.booleans() | numbers | st.text(max_size=80)
+names = st.text(st.characters(codec="utf-8", exclude_characters="."), max_size=40)
+members = st.dictionaries(
+    names, st.recursive(scalars | st.lists(scalars, max_size=5), lambda v: st.dictionaries(names, v))
+)
+
+
+@settings(max_examples=300)
+@given(members, st.booleans(), st.sampled_from([None, 0, 2]))
+def test_keys_equal_those_from_pythons_parser_and_xxhash(features, escape, indent):
+    text = json.dumps({"a": [{}], "features": features}, ensure_ascii=escape, indent=indent)
+    assert row(ALL, text.encode()) == pytest.approx(categories(text))
+
+
+@given(st.from_regex(r"-?(0|[1-9][0-9]{0,25})(\.[0-9]{1,25})?([eE][-+]?[0-9]{1,2})?", fullmatch=True))
+def test_any_spelling_of_a_number_gives_its_key_and_its_value(number):
+    text = f'{{"features":{{"x":{number}}}}}'
+    assert row(ALL, text.encode()) == categories(text)
+    if 1e-30 < abs(float(number)) < 1e14:
+        assert row({"x": "number"}, text.encode()) == {key("x"): pytest.approx(float(number))}
+
+
+@pytest.mark.parametrize("value", ["7", "7.0", '"7"', "70e-1", '"\\u0037"', "[7]"])
+def test_seven_is_seven(value):
+    assert row(ALL, f'{{"features":{{"x":{value}}}}}'.encode()) == {key("x", "7"): 1}
+
+
+def test_half_a_surrogate_pair_is_the_replacement_character():
+    assert row(ALL, rb'{"features":{"x":"a\ud83d"}}') == {key("x", "a\ufffd"): 1}
+
+
+def test_each_kind():
+    features = {
+        "site": "category",
+        "user.city": "category",
+        "price": "number",
+        "views": {"kind": "number", "transform": "log"},
+        "age": {"kind": "number", "buckets": [0.3, 18, 65]},
+        "tags": {"kind": "list", "max_items": 2},
+        "pair": {"kind": "cross", "of": ["age", "unlisted"]},
+        "half": {"kind": "cross", "of": ["site", "absent"]},
+    }
+    fields = {"site": "a", "user": {"city": "Köln", "mail": "x"}, "price": "-2.5", "views": 9}
+    fields |= {"age": 18, "tags": ["p", "p", None, "q", "r"], "unlisted": "u", "clicked": True}
+    assert row(features, {"features": fields}) == pytest.approx(
+        {
+            key("site", "a"): 1,
+            key("user.city", "Köln"): 1,
+            key("price"): -2.5,
+            key("views"): math.log(10),
+            key("age", "2"): 1,
+            key("tags", "p"): 0.5**0.5,
+            key("tags", "q"): 0.5**0.5,
+            cross("pair", key("age", "2"), key("unlisted", "u")): 1,
+        }
+    )
+
+
+def test_a_cross_takes_nothing_from_the_record_before():
+    events = [{"features": {"a": 1, "b": 2}}, {"features": {"a": 1}}]
+    rows, _ = hasher({"ab": {"kind": "cross", "of": ["a", "b"]}}).hash(Blobs.of([*map(as_bytes, events)]))
+    assert rows.starts.tolist() == [0, 1, 1]
+
+
+def test_a_linear_only_field_does_not_interact():
+    event = as_bytes({"features": {"position": 1, "ad": 2}})
+    rows, _ = hasher({"position": {"linear_only": True}, **ALL}).hash(Blobs.of([event]))
+    assert rows.interacts.tolist() == [False, True]
+
+
+def test_flat_events_leave_out_their_id_their_time_and_what_is_ignored():
+    event = {"meta": {"id": 5}, "timestamp": 1, "request_id": 2, "debug": {"a": [{}]}, "ad": 3}
+    found = row({"debug": "ignore", **ALL}, event, features="$", id="meta.id")
+    assert found == {key("ad", "3"): 1}
+
+
+def test_a_repeated_member_is_one_feature():
+    assert row(ALL, b'{"features":{"a.b":1,"a":{"b":1},"a.b":1}}') == {key("a.b", "1"): 1}
+
+
+@pytest.mark.parametrize(
+    ("text", "fault"),
+    [
+        (b"", Fault.EMPTY),
+        (b"[]", Fault.NOT_JSON),
+        (b'{"features":{"a":1,}}', Fault.NOT_JSON),
+        (b'{"features":{}} x', Fault.NOT_JSON),
+        (b'{"features":{"a":"caf\xe9"}}', Fault.NOT_UTF8),
+        (b'{"features":null}', Fault.MISSING_FEATURES),
+        (b'{"features":{"n":NaN}}', Fault.BAD_NUMBER),
+        (b'{"features":{"n":-Infinity}}', Fault.BAD_NUMBER),
+        (b'{"features":{"n":1e30}}', Fault.BAD_NUMBER),
+        (b'{"features":{"n":1e99999999999999999999}}', Fault.BAD_NUMBER),
+        (b'{"features":{"n":"many"}}', Fault.BAD_FEATURE),
+        (b'{"features":{"n":[1]}}', Fault.BAD_FEATURE),
+        (b'{"features":{"a":[[1]]}}', Fault.BAD_FEATURE),
+        (b'{"a":' * (MAX_DEPTH + 1), Fault.TOO_DEEP),
+        (b'{"features":{"a":"%s"}}' % (b"x" * MAX_RECORD_BYTES), Fault.TOO_LARGE),
+        (b'{"features":{"%s":1}}' % (b"x" * 2000), Fault.TOO_LARGE),
+        (as_bytes({"features": dict.fromkeys(range(MAX_FEATURES + 1), 1)}), Fault.TOO_MANY_FEATURES),
+    ],
+    ids=lambda value: value.name if isinstance(value, Fault) else "",
+)
+def test_a_bad_record_gets_its_reason_and_spares_the_next(text, fault):
+    rows, faults = hasher({"n": "number", **ALL}).hash(Blobs.of([text, b'{"features":{"a":1}}']))
+    assert faults.tolist() == [fault, Fault.NONE]
+    assert (rows.starts.tolist(), rows.keys.tolist()) == ([0, 1], [key("a", "1")])
+
+
+def test_the_limit_itself_is_allowed():
+    assert len(row(ALL, {"features": dict.fromkeys(range(MAX_FEATURES), 1)})) == MAX_FEATURES
+
+
+def test_fuzzed_records_stay_in_bounds_and_are_judged_as_pythons_parser_does(tmp_path):
+    checked = {**os.environ, "NUMBA_BOUNDSCHECK": "1", "NUMBA_CACHE_DIR": str(tmp_path)}
+    fuzz = [sys.executable, "-m", "tests.events.fuzz", "30000"]
+    result = subprocess.run(fuzz, env=checked, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+    assert min(map(int, result.stdout.split())) > 1000, "both sound and broken records"

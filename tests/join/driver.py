@@ -1,0 +1,83 @@
+"""Feeds logs of plain events to a joiner, as a reader would."""
+
+import numpy as np
+
+from stream_ftrl.batches import ALL_TIME, Blobs, Events, Records, Side
+from stream_ftrl.config.join import JoinSettings, SamplingSettings
+from stream_ftrl.join.joiner import Joiner
+
+WINDOW, GRACE = 200, 100
+
+
+class Driver:
+    def __init__(self, impressions, clicks, rate=1.0, guard=True, span=ALL_TIME, starts=None):
+        self.logs, self.span = (impressions, clicks), span
+        join = JoinSettings(window=f"{WINDOW}ms", grace=f"{GRACE}ms", outage_guard=guard)
+        self.settings = join, SamplingSettings(negative_rate=rate)
+        self.joiner = Joiner(*self.settings, span)
+        self.examples = []
+        self._open(starts or [[0] * len(log) for log in self.logs])
+
+    def restart(self):
+        self.joiner = Joiner(*self.settings, self.span, self.joiner.state())
+        self._open([[], []])
+
+    def read(self, side, partition, most=10**9):
+        first = self.positions[side][partition]
+        events = self.logs[side][partition][first : first + most]
+        offsets = np.arange(first, first + len(events))
+        values = Blobs.of([b"%d/%d" % (partition, offset) for offset in offsets])
+        records = Records(np.full_like(offsets, partition), offsets, offsets, values, values)
+        kinds = {"id": np.uint64, "request": np.uint64, "time": np.int64, "malformed": np.uint8}
+        columns = [np.array([getattr(e, name) for e in events], kinds[name]) for name in kinds]
+        self.joiner.add(side, records, Events(*columns))
+        self.positions[side][partition] += len(events)
+
+    def read_all(self):
+        for side in Side:
+            for partition in range(len(self.logs[side])):
+                self.read(side, partition)
+        return self.release()
+
+    def unread(self):
+        return [
+            (side, partition)
+            for side in Side
+            for partition, events in enumerate(self.logs[side])
+            if self.positions[side][partition] < len(events)
+        ]
+
+    def probe(self, wall_time):
+        ends = tuple(np.array([len(events) for events in log]) for log in self.logs)
+        self.joiner.observe_ends(ends, wall_time)
+
+    def flush(self):
+        """Finish the partitions that are read to their end."""
+        for side, log in zip(Side, self.logs, strict=True):
+            self.joiner.finish(side, np.array(self.positions[side]) == [len(p) for p in log])
+        return self.release()
+
+    def release(self):
+        out = self.joiner.release()
+        for row in range(out.size):
+            place = int(out.partitions[row]), int(out.offsets[row])
+            assert out.values.item(row) == out.keys.item(row) == b"%d/%d" % place
+            self.examples.append((*place, bool(out.labels[row]), round(float(out.weights[row]), 4)))
+        return self
+
+    def counts(self):
+        return {name: count for name, count in self.joiner.stats().impressions.items() if count}
+
+    def _open(self, starts):
+        for side in Side:
+            self.joiner.open(side, np.array(starts[side], np.int64))
+        self.positions = [self.joiner.offsets(side).tolist() for side in Side]
+
+
+def as_examples(results):
+    """The oracle's results as `Driver.examples` has them."""
+    return [
+        (shown.partition, shown.offset, outcome == "positive", round(weight, 4))
+        for shown, outcome, weight in results
+        if outcome in ("positive", "negative")
+    ]

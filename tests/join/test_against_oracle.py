@@ -1,0 +1,137 @@
+import random
+from collections import Counter
+
+import pytest
+
+from stream_ftrl.batches import Side, Span
+from tests.join import oracle
+from tests.join.driver import GRACE, WINDOW, Driver, as_examples
+from tests.join.oracle import Event
+
+SEEDS = range(60)
+
+
+def arrivals(rng, wild):
+    """(arrival, side, partition, event) of a random stream. A wild one has all that can go wrong."""
+    widths = rng.randint(1, 4), rng.randint(1, 3)
+    pace, click_rate = rng.choice([2, 5, 150]), rng.choice([0.1, 0.9])
+    silence = rng.choice([range(0), range(500, 800)])
+    records, now, ids = [], 0, []
+
+    def send(side, event):
+        delay = rng.randrange(GRACE // 2)
+        if wild and rng.random() < 0.05:
+            delay = rng.randrange(-5 * GRACE, 5 * GRACE)
+        event = event._replace(malformed=rng.random() < 0.03)
+        records.append((event.time + delay, side, rng.randrange(widths[side]), event))
+
+    for number in range(rng.randrange(400)):
+        now += rng.randrange(2 * pace)
+        repeat = ids and rng.random() < 0.1
+        ids.append(rng.choice(ids[-60:]) if repeat else rng.getrandbits(64))
+        request = rng.choice([0, 1 + number // 3])
+        send(Side.IMPRESSIONS, Event(ids[-1], now, request))
+        while rng.random() < click_rate * 0.8:
+            edge = rng.choice([-GRACE - 1, -GRACE, WINDOW, WINDOW + 1])
+            time = now + (edge if rng.random() < 0.1 else rng.randrange(WINDOW // 2))
+            if time not in silence:
+                send(Side.CLICKS, Event(ids[-1], time, request))
+    return widths, sorted(records, key=lambda record: record[0])
+
+
+def logs_of(widths, records):
+    logs = [[[] for _ in range(width)] for width in widths]
+    for _, side, partition, event in records:
+        logs[side][partition].append(event)
+    return logs
+
+
+def read_at_random(driver, rng):
+    while unread := driver.unread():
+        driver.read(*rng.choice(unread), rng.choice([1, 3, 40, 500]))
+        if rng.random() < 0.6:
+            driver.release()
+        if rng.random() < 0.03:
+            driver.restart()
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_any_interleaving_batch_size_and_restore_gives_the_oracles_result(seed):
+    rng = random.Random(seed)
+    logs = logs_of(*arrivals(rng, wild=True))
+    rate, guard = rng.choice([1.0, 0.3]), rng.random() < 0.8
+    expected = oracle.join(*logs, WINDOW, GRACE, rate, guard)
+    driver = Driver(*logs, rate, guard)
+
+    read_at_random(driver, rng)
+    stats = driver.release().joiner.stats()
+    assert sum(stats.impressions.values()) == sum(map(len, logs[0]))
+    assert sum(stats.clicks.values()) == sum(map(len, logs[1]))
+
+    driver.flush()
+    assert driver.examples == as_examples(expected)
+    broken = Counter("malformed" for events in logs[0] for event in events if event.malformed)
+    assert driver.counts() == Counter(outcome for _, outcome, _ in expected) + broken
+    clicks = driver.joiner.stats().clicks
+    assert (sum(clicks.values()), clicks["held"]) == (sum(map(len, logs[1])), 0)
+
+
+def test_the_random_logs_reach_every_outcome():
+    reached = set()
+    for seed in SEEDS:
+        logs = logs_of(*arrivals(random.Random(seed), wild=True))
+        reached |= {outcome for _, outcome, _ in oracle.join(*logs, WINDOW, GRACE, 0.3)}
+    assert len(reached) == 7
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_reading_only_hungry_partitions_never_stalls(seed):
+    logs = logs_of(*arrivals(random.Random(seed), wild=True))
+    driver = Driver(*logs).flush()
+    while driver.unread():
+        hungry = driver.joiner.wait().hungry
+        side, partition = next((s, p) for s, p in driver.unread() if hungry[s][p])
+        driver.read(side, partition, 5)
+        driver.flush()
+    assert driver.examples == as_examples(oracle.join(*logs, WINDOW, GRACE))
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_live_equals_replay_unless_a_record_is_counted_as_after_quiet(seed):
+    rng = random.Random(seed)
+    widths, records = arrivals(rng, wild=False)
+    records = [record for record in records if record[0] >= record[3].time]
+    logs = logs_of(widths, [])
+    driver, probed = Driver(*logs), -1000
+    for arrival, side, partition, event in records:
+        while probed + 30 < arrival:
+            probed += 30
+            driver.probe(probed)
+            driver.release()
+        logs[side][partition].append(event)
+        if rng.random() < 0.7:
+            driver.read(*rng.choice(driver.unread()), rng.choice([1, 50]))
+        if rng.random() < 0.01:
+            driver.restart()
+    driver.read_all().flush()
+    assert driver.joiner.stats().after_quiet == 0
+    assert driver.examples == as_examples(oracle.join(*logs, WINDOW, GRACE))
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_a_span_from_mid_log_has_the_labels_of_the_whole_log(seed):
+    rng = random.Random(seed)
+    logs = logs_of(*arrivals(rng, wild=False))
+    span = Span(*sorted(rng.sample(range(1500), 2)))
+
+    def seek(events, back):
+        later = (at for at, event in enumerate(events) if event.time >= span.start - 2 * GRACE)
+        return max(next(later, len(events)) - back, 0)
+
+    starts = [[seek(events, back) for events in log] for log, back in zip(logs, (0, 64), strict=True)]
+    driver = Driver(*logs, span=span, starts=starts)
+    read_at_random(driver, rng)
+    whole = oracle.join(*logs, WINDOW, GRACE)
+    within = [result for result in whole if span.start <= result[0].clock < span.stop]
+    assert driver.flush().examples == as_examples(within)
+    assert driver.joiner.done
