@@ -14,9 +14,9 @@ class EventSettings(Section):
     """The topic to read."""
     format: Literal["json", "avro", "protobuf"] = "json"
     """How values are encoded. Avro and Protobuf need `schema_registry`."""
-    id: str = Field("impression_id", pattern=r"^(\$key|[^$].*)$")
+    id: str = Field(default="impression_id", pattern=r"^(\$key|[^$].*)$")
     """Dotted path of the impression's id, or `$key` for the record's key."""
-    time: str = Field("timestamp", pattern=r"^(\$timestamp|[^$].*)$")
+    time: str = Field(default="timestamp", pattern=r"^(\$timestamp|[^$].*)$")
     """Dotted path of the event's time, or `$timestamp` for the Kafka timestamp."""
     request_id: str | None = "request_id"
     """Dotted path of the request's id, which events may lack. `null` does not look for one."""
@@ -41,11 +41,11 @@ class FeatureSettings(Section):
     """Keep the field out of the interactions, as suits an ad's position."""
     transform: Literal["none", "log"] = "none"
     """With `number`: `log` takes sign(x) log(1 + abs(x))."""
-    buckets: tuple[float, ...] = Field((), max_length=1000)
+    buckets: tuple[float, ...] = Field(default=(), max_length=1000)
     """With `number`: ascending bounds. The number becomes a category: how many it has reached."""
-    max_items: int = Field(32, ge=1, le=1000)
+    max_items: int = Field(default=32, ge=1, le=1000)
     """With `list`: how many distinct items count, from the front."""
-    of: tuple[str, ...] = Field((), max_length=8)
+    of: tuple[str, ...] = Field(default=(), max_length=8)
     """With `cross`: the fields whose values together make one category."""
 
     @model_validator(mode="before")

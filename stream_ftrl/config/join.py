@@ -6,16 +6,16 @@ from stream_ftrl.config.base import MINUTE, SECOND, Duration, Section
 
 
 class JoinSettings(Section):
-    window: Duration = Field(10 * MINUTE, gt=0)
+    window: Duration = Field(default=10 * MINUTE, gt=0)
     """How long after an impression a click still counts."""
-    grace: Duration = Field(5 * MINUTE, gt=0)
+    grace: Duration = Field(default=5 * MINUTE, gt=0)
     """How far out of order records may arrive."""
-    idle_timeout: Duration = Field(30 * SECOND, gt=0)
+    idle_timeout: Duration = Field(default=30 * SECOND, gt=0)
     """How often to ask the broker whether partitions are quiet."""
     outage_guard: bool = True
     """Hold training when a busy click partition stops, and skip the span if its clicks are lost."""
 
 
 class SamplingSettings(Section):
-    negative_rate: float = Field(1.0, gt=0, le=1)
+    negative_rate: float = Field(default=1.0, gt=0, le=1)
     """The share of unclicked impressions to keep. Each gets the inverse as its weight."""

@@ -17,7 +17,7 @@ _VARIABLE = re.compile(r"\$\{(\w+)(?::-([^}]*))?\}")
 
 
 class _TextLoader(yaml.SafeLoader):
-    """Leaves scalars as text for the schema to type: YAML would misread `no` or a password `007`."""
+    """Leaves scalars as text for the schema to type: YAML would misread `no` or a PIN `007`."""
 
     yaml_implicit_resolvers: ClassVar[dict[Any, Any]] = {  # type: ignore[misc]
         first: [(tag, pattern) for tag, pattern in resolvers if tag.endswith((":null", ":merge"))]

@@ -10,41 +10,41 @@ _MIB, _GIB = 2**20, 2**30
 
 
 class LinearSettings(Section):
-    alpha: float = Field(0.1, ge=1e-6, le=100)
+    alpha: float = Field(default=0.1, ge=1e-6, le=100)
     """Scale of the linear weights' learning rate."""
-    beta: float = Field(1.0, ge=1e-6, le=1e6)
+    beta: float = Field(default=1.0, ge=1e-6, le=1e6)
     """Damps a linear weight's first steps."""
-    l1: float = Field(0.1, ge=0, le=1e9)
+    l1: float = Field(default=0.1, ge=0, le=1e9)
     """L1 penalty. More gives fewer non-zero linear weights."""
-    l2: float = Field(1.0, ge=0, le=1e9)
+    l2: float = Field(default=1.0, ge=0, le=1e9)
     """L2 penalty on the linear weights."""
 
 
 class InteractionSettings(Section):
-    alpha: float = Field(0.4, ge=1e-6, le=100)
+    alpha: float = Field(default=0.4, ge=1e-6, le=100)
     """Scale of the factors' learning rate."""
-    beta: float = Field(0.1, ge=1e-6, le=1e6)
+    beta: float = Field(default=0.1, ge=1e-6, le=1e6)
     """Damps a factor's first steps."""
-    l1: float = Field(0.01, ge=0, le=1e9)
+    l1: float = Field(default=0.01, ge=0, le=1e9)
     """Penalty on a vector's length. More sends more vectors to zero, each as a whole."""
-    l2: float = Field(0.1, ge=0, le=1e9)
+    l2: float = Field(default=0.1, ge=0, le=1e9)
     """L2 penalty on the factors."""
-    deviation: float = Field(0.05, ge=1e-6, le=1)
+    deviation: float = Field(default=0.05, ge=1e-6, le=1)
     """Standard deviation of a new vector's random start."""
-    min_count: int = Field(10, ge=1, le=10**9)
+    min_count: int = Field(default=10, ge=1, le=10**9)
     """How many examples a feature must be learnt from before it gets a vector."""
-    dropout: float = Field(0.0, ge=0, le=0.9)
+    dropout: float = Field(default=0.0, ge=0, le=0.9)
     """The chance that a feature sits out the interactions of a training step."""
 
 
 class AdmissionSettings(Section):
     kind: Literal["all", "bloom", "poisson"] = "all"
     """Which new features enter the model: all, those seen often enough, or a random share."""
-    min_count: int = Field(3, ge=1, le=255)
+    min_count: int = Field(default=3, ge=1, le=255)
     """With `bloom`: the sighting at which a feature enters."""
-    filter_size: Size = Field(8 * _MIB, ge=1024, le=4 * _GIB)
+    filter_size: Size = Field(default=8 * _MIB, ge=1024, le=4 * _GIB)
     """With `bloom`: the filter's size. It remembers about one recent feature for every 12 bytes."""
-    probability: float = Field(0.1, gt=0, le=1)
+    probability: float = Field(default=0.1, gt=0, le=1)
     """With `poisson`: the chance that a sighting lets a feature enter."""
 
     @property
@@ -53,16 +53,16 @@ class AdmissionSettings(Section):
 
 
 class ModelSettings(Section):
-    factors: int = Field(8, ge=0, le=64)
+    factors: int = Field(default=8, ge=0, le=64)
     """Length of a feature's factor vector. 0 gives logistic regression."""
     linear: LinearSettings = LinearSettings()
     interactions: InteractionSettings = InteractionSettings()
     admission: AdmissionSettings = AdmissionSettings()
-    memory_budget: Size = Field(_GIB, ge=_MIB, le=64 * _GIB)
+    memory_budget: Size = Field(default=_GIB, ge=_MIB, le=64 * _GIB)
     """The most that the model may take. Near it, the least useful features are evicted."""
-    expiry: Duration | None = Field(30 * DAY, ge=MINUTE)
+    expiry: Duration | None = Field(default=30 * DAY, ge=MINUTE)
     """Forget a feature that has not been seen for this long in event time. `null`: never."""
-    half_life: Duration | None = Field(None, ge=MINUTE)
+    half_life: Duration | None = Field(default=None, ge=MINUTE)
     """Event time in which past gradients lose half their hold on learning rates. `null`: never."""
 
     @model_validator(mode="after")

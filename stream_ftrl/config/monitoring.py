@@ -10,14 +10,14 @@ from stream_ftrl.config.base import SECOND, Duration, Section
 class MetricsSettings(Section):
     host: str = "127.0.0.1"
     """The address to serve /metrics, /healthz and /readyz on. Use `0.0.0.0` in a container."""
-    port: int | None = Field(8000, ge=0, le=65535)
+    port: int | None = Field(default=8000, ge=0, le=65535)
     """The port to serve on. 0 takes any free port, and `null` serves nothing."""
-    window: int = Field(100_000, ge=100)
+    window: int = Field(default=100_000, ge=100)
     """How many recent examples the quality metrics cover."""
 
 
 class LogSettings(Section):
     format: Literal["text", "json"] = "text"
     """One line of text or one JSON object for each message."""
-    interval: Duration = Field(30 * SECOND, gt=0)
+    interval: Duration = Field(default=30 * SECOND, gt=0)
     """Wall time between progress lines."""

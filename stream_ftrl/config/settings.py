@@ -5,9 +5,15 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
+from stream_ftrl.batches import Side
 from stream_ftrl.config.base import Section
 from stream_ftrl.config.checkpoints import CheckpointSettings
-from stream_ftrl.config.events import ClickSettings, FeatureSettings, ImpressionSettings
+from stream_ftrl.config.events import (
+    ClickSettings,
+    EventSettings,
+    FeatureSettings,
+    ImpressionSettings,
+)
 from stream_ftrl.config.join import JoinSettings, SamplingSettings
 from stream_ftrl.config.model import ModelSettings
 from stream_ftrl.config.monitoring import LogSettings, MetricsSettings
@@ -33,16 +39,16 @@ class ExamplesSettings(Section):
 class DeadLetterSettings(Section):
     topic: str | None = None
     """Where malformed records are copied. Without it they are only counted and logged."""
-    stop_at: float | None = Field(0.95, gt=0, le=1)
+    stop_at: float | None = Field(default=0.95, gt=0, le=1)
     """Stop when this share of a topic's recent records is malformed. `null` never stops."""
 
 
 class Settings(Section):
     name: str = Field(pattern=NAME_PATTERN)
     """The model's name. It has one writer, and names the model's topics."""
-    kafka: Properties = Field({"bootstrap.servers": "localhost:9092"}, repr=False)
+    kafka: Properties = Field(default={"bootstrap.servers": "localhost:9092"}, repr=False)
     """librdkafka properties, passed to every client."""
-    schema_registry: Properties = Field({}, repr=False)
+    schema_registry: Properties = Field(default={}, repr=False)
     """Properties of Confluent's Schema Registry client, such as `url`."""
     impressions: ImpressionSettings = ImpressionSettings()
     clicks: ClickSettings = ClickSettings()
@@ -69,12 +75,14 @@ class Settings(Section):
         formats = {self.impressions.format, self.clicks.format}
         if formats != {"json"} and "url" not in self.schema_registry:
             raise ValueError("Avro and Protobuf need schema_registry.url")
-        kinds = ("checkpoints", "weights", "examples")
         topics = [self.impressions.topic, self.clicks.topic, self.dead_letters.topic]
-        topics += [self.topic(kind) for kind in kinds]
+        topics += [self.topic("checkpoints"), self.topic("weights"), self.topic("examples")]
         if shared := {topic for topic in topics if topic and topics.count(topic) > 1}:
             raise ValueError(f"the topic {shared.pop()} is named for two purposes")
         return self
+
+    def events(self, side: Side) -> EventSettings:
+        return self.impressions if side is Side.IMPRESSIONS else self.clicks
 
     def topic(self, kind: Literal["checkpoints", "weights", "examples"]) -> str:
         return getattr(self, kind).topic or f"{self.name}.{kind}"

@@ -10,6 +10,10 @@ _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 _MILLISECOND = timedelta(milliseconds=1)
 
 
+def wall_time() -> int:
+    return (datetime.now(UTC) - _EPOCH) // _MILLISECOND
+
+
 def parse_time(text: str, now: int) -> int:
     """Epoch milliseconds of an ISO 8601 time (UTC unless it says otherwise), or of `3d` ago."""
     try:

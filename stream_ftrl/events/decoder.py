@@ -30,12 +30,13 @@ class _Field(NamedTuple):
 
 class Decoder:
     def __init__(self, settings: EventSettings) -> None:
-        self._fields = tuple(map(_Field.of, (settings.id, settings.request_id, settings.time)))
+        self._id, self._time = _Field.of(settings.id), _Field.of(settings.time)
+        self._request = _Field.of(settings.request_id)
 
     def decode(self, records: Records) -> Events:
         events = Events.blank(records.size)
         texts = Blobs.blank(records.size)._replace(data=records.values.data)
-        _decode(records, *self._fields, events, texts)
+        _decode(records, self._id, self._request, self._time, events, texts)
         for row in np.flatnonzero(texts.ends).tolist():
             try:
                 time = iso_milliseconds(msgspec.json.decode(texts.item(row)))
@@ -49,10 +50,11 @@ class Decoder:
 
     def ids(self, keys: Blobs, values: Blobs) -> list[Any]:
         """Each record's id as it was written, to be put into JSON. None where there is none."""
-        if self._fields[0].place == _ON_RECORD:
-            return [keys.item(row).decode(errors="backslashreplace") for row in range(keys.size)]
+        if self._id.place == _ON_RECORD:
+            texts = map(keys.item, range(keys.size))
+            return [text.decode(errors="backslashreplace") or None for text in texts]
         ids = Blobs.blank(values.size)._replace(data=values.data)
-        _locate(values, self._fields[0].path, ids)
+        _locate(values, self._id.path, ids)
         return [msgspec.Raw(text) if text else None for text in map(ids.item, range(ids.size))]
 
 

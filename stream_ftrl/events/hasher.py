@@ -3,7 +3,9 @@
 A key is XXH64 of a value's spelling, seeded with XXH64 of its field's dotted name.
 """
 
+import json
 import math
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -23,7 +25,7 @@ from stream_ftrl.events.spelling import (
     to_float,
     unescape,
 )
-from stream_ftrl.events.xxh64 import NO_SEED, xxh64
+from stream_ftrl.events.xxh64 import NO_SEED, hash_text, xxh64
 from stream_ftrl.kernels import inline, kernel, subroutine
 
 
@@ -31,12 +33,33 @@ class Hasher:
     """Keeps nothing between calls, so threads may share it."""
 
     def __init__(self, spec: FeatureSpec) -> None:
-        self._rules = Rules.of(spec)
+        self._rules, self._listed = Rules.of(spec), list(spec.fields)
 
     def hash(self, values: Blobs) -> tuple[Features, Bytes]:
         """The features of the sound records, and the fault of every record."""
-        *columns, faults = _hash(*values, *self._rules)
-        return Features(*columns), faults
+        return self._hash(values)[:2]
+
+    def hash_with_names(self, event: bytes) -> tuple[Features, list[str]]:
+        """The features of one sound record, and the name of each one's field."""
+        features, _, fields = self._hash(Blobs.of([event]))
+        candidates = [*self._listed, *_dotted_names(json.loads(event))]
+        names = {hash_text(name): name for name in candidates}
+        return features, [names.get(field, "?") for field in fields[: len(features.keys)].tolist()]
+
+    def _hash(self, values: Blobs) -> tuple[Features, Bytes, Hashes]:
+        """Plain arrays cross into a kernel faster than tuples do, which one event would feel."""
+        arrays: tuple[Any, ...] = (*values, *self._rules)
+        starts, keys, numbers, interacts, faults, fields = _hash(*arrays)
+        return Features(starts, keys, numbers, interacts), faults, fields
+
+
+def _dotted_names(members: dict[str, Any], prefixes: tuple[str, ...] = ("",)) -> Iterator[str]:
+    """Each value's name as seen from every object above it, since any may hold the features."""
+    for name, value in members.items():
+        if isinstance(value, dict):
+            yield from _dotted_names(value, ("", *(f"{prefix}{name}." for prefix in prefixes)))
+        else:
+            yield from (prefix + name for prefix in prefixes)
 
 
 class _Row(NamedTuple):
@@ -45,6 +68,7 @@ class _Row(NamedTuple):
     keys: Hashes
     values: Floats
     interacts: Bools
+    fields: Hashes
     places: NDArray[np.int16]
     """Where in the row a key might be already. Stale places do no harm, so it is never cleared."""
     part_keys: Hashes
@@ -65,7 +89,8 @@ def _hash(
     bounds: Floats,
     parts: Ints,
     path: Bytes,
-) -> tuple[Ints, Hashes, Floats, Bools, Bytes]:
+) -> tuple[Ints, Hashes, Floats, Bools, Bytes, Hashes]:
+    """Also returns the fields of the last row, as hashes of their names."""
     rules, lengths = Rules(table, slots, bounds, parts, path), ends - starts
     longest = lengths.max() if len(starts) else 0
     tape, row = new_tape(longest), _new_row(longest, len(table))
@@ -86,7 +111,7 @@ def _hash(
             used, rows = used + size, rows + 1
             row_starts[rows] = used
     kept = keys[:used].copy(), values[:used].copy(), interacts[:used].copy()
-    return row_starts[: rows + 1], kept[0], kept[1], kept[2], faults
+    return row_starts[: rows + 1], kept[0], kept[1], kept[2], faults, row.fields
 
 
 @kernel
@@ -96,6 +121,7 @@ def _new_row(longest: int, rules: int) -> _Row:
         np.empty(most, np.uint64),
         np.empty(most, np.float32),
         np.empty(most, np.bool_),
+        np.empty(most, np.uint64),
         np.zeros(2048, np.int16),
         np.empty(rules, np.uint64),
         new_text(longest + 64),
@@ -136,7 +162,7 @@ def _read_fields(data: Bytes, tape: Tape, rules: Rules, row: _Row) -> int:
             pass
         elif rule.kind == kinds.CATEGORY and node.kind < ARRAY:
             key = row.part_keys[np.uint64(number)] = hash_value(data, node, row.text, name)
-            size = _add(row, size, key, 1.0, rule)
+            size = _add(row, size, name, key, 1.0, rule)
         elif rule.kind == kinds.CATEGORY and node.kind == ARRAY and not rule.crossed:
             size = _add_list(data, tape, at, name, rule, row, size)
         elif node.kind < ARRAY:
@@ -158,7 +184,7 @@ def _rule_of(rules: Rules, name: np.uint64) -> int:
 
 
 @inline
-def _add(row: _Row, size: int, key: np.uint64, value: float, rule: Any) -> int:
+def _add(row: _Row, size: int, name: np.uint64, key: np.uint64, value: float, rule: Any) -> int:
     """Append a feature, unless the row has its key."""
     if not rule.emits or size > MAX_FEATURES:
         return size
@@ -169,7 +195,7 @@ def _add(row: _Row, size: int, key: np.uint64, value: float, rule: Any) -> int:
             if row.keys[entry] == key:
                 return size
     at = np.uint64(size)
-    row.places[cell] = size
+    row.places[cell], row.fields[at] = size, name
     row.keys[at], row.values[at], row.interacts[at] = key, value, rule.interacts
     return size + 1
 
@@ -184,7 +210,7 @@ def _add_list(
         if tape[item].kind >= ARRAY:
             return -Fault.BAD_FEATURE.value
         if tape[item].kind != NULL and size - first < rule.max_items:
-            size = _add(row, size, hash_value(data, tape[item], row.text, name), 1.0, rule)
+            size = _add(row, size, name, hash_value(data, tape[item], row.text, name), 1.0, rule)
     for entry in range(first, size):
         row.values[entry] = 1 / math.sqrt(size - first)
     return size
@@ -208,10 +234,10 @@ def _add_number(
         for place in range(digits):
             row.text[digits - 1 - place] = ZERO + bucket // 10**place % 10
         key = row.part_keys[number] = _hash_buffer(row.text, digits, name)
-        return _add(row, size, key, 1.0, rule)
+        return _add(row, size, name, key, 1.0, rule)
     if rule.kind == kinds.LOG:
         value = math.copysign(math.log1p(abs(value)), value)
-    return _add(row, size, _hash_buffer(row.text, 0, name), value, rule) if value else size
+    return _add(row, size, name, _hash_buffer(row.text, 0, name), value, rule) if value else size
 
 
 @subroutine
@@ -227,7 +253,7 @@ def _add_crosses(rules: Rules, row: _Row, size: int) -> int:
                     row.text[8 * part + place] = key >> np.uint64(8 * place) & np.uint64(0xFF)
             if whole:
                 key = _hash_buffer(row.text, 8 * (rule.stop - rule.first), rule.name)
-                size = _add(row, size, key, 1.0, rule)
+                size = _add(row, size, rule.name, key, 1.0, rule)
     return size
 
 

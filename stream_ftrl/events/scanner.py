@@ -26,12 +26,17 @@ _COMMA, _COLON, _OPEN_ARRAY, _OPEN_OBJECT, _SMALL_E, _SMALL_U = b",:[{eu"
 _LOWER_CASE = 0x20
 _BYTE_ORDER_MARK = np.uint64(0xBFBBEF)
 _TRUE, _FALS, _NULL, _NAN, _INF = (
-    np.uint64(int.from_bytes(text, "little")) for text in (b"true", b"fals", b"null", b"NaN", b"Inf")
+    np.uint64(int.from_bytes(text, "little"))
+    for text in (b"true", b"fals", b"null", b"NaN", b"Inf")
 )
 _SHORT_ESCAPES = tuple(b'"\\/bfnrt')
 _EACH_BYTE = np.uint64(0x0101010101010101)
 # A step gives the place after what it read, or else a fault, negated.
-_NOT_JSON, _NOT_UTF8, _BAD_NUMBER = -int(Fault.NOT_JSON), -int(Fault.NOT_UTF8), -int(Fault.BAD_NUMBER)
+_NOT_JSON, _NOT_UTF8, _BAD_NUMBER = (
+    -int(Fault.NOT_JSON),
+    -int(Fault.NOT_UTF8),
+    -int(Fault.BAD_NUMBER),
+)
 
 
 @kernel

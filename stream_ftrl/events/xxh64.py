@@ -71,4 +71,4 @@ def _hash_all(data: Bytes) -> np.uint64:
 
 
 def hash_text(text: str) -> int:
-    return int(_hash_all(np.frombuffer(text.encode(), np.uint8)))
+    return int(_hash_all(np.frombuffer(text.encode(errors="replace"), np.uint8)))

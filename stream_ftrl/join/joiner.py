@@ -7,7 +7,18 @@ impressions can wait in the log. However these calls are interleaved, the exampl
 
 import numpy as np
 
-from stream_ftrl.batches import ALL_TIME, Blobs, Bools, Events, Examples, Ints, Records, Side, Span, State
+from stream_ftrl.batches import (
+    ALL_TIME,
+    Blobs,
+    Bools,
+    Events,
+    Examples,
+    Ints,
+    Records,
+    Side,
+    Span,
+    State,
+)
 from stream_ftrl.config.join import JoinSettings, SamplingSettings
 from stream_ftrl.join import rules
 from stream_ftrl.join.partitions import FOREVER, NEVER, NONE, Partitions
@@ -40,6 +51,7 @@ class Joiner:
         self._forgotten_clicks = np.zeros(5, np.int64)
         self._malformed = np.zeros((len(Side), _FAULTS), np.int64)
         self._after_quiet = np.zeros(1, np.int64)
+        self._started_at = start
         self._quiet_until = self._waiting_for = NEVER
         if state:
             self._restore(state)
@@ -58,10 +70,11 @@ class Joiner:
         """Say where each partition starts. Those that the joiner has already are left alone."""
         self._sides[side].extend(offsets)
 
-    def emit_from(self, offsets: Ints) -> None:
-        """Impressions before these offsets have had their outcome, and only set the scene."""
+    def take_over(self, offsets: Ints, clock: int) -> None:
+        """Go on where another joiner got to. Impressions before its offsets only set the scene."""
         table = self._sides[Side.IMPRESSIONS].table
         table["emit_from"] = table["counted_to"] = offsets
+        self._started_at = clock
 
     def lose_clicks(self, until: int) -> None:
         """Say that clicks before this time are gone, so that their impressions are skipped."""
@@ -121,7 +134,7 @@ class Joiner:
         if self._horizon() == FOREVER:
             rules.absorb_all(clicks.lists, memory)
         nodes = impressions.lists.nodes.take(out.nodes[:size])
-        places = (nodes[name].copy() for name in ("partition", "offset", "clock"))
+        places = nodes["partition"].copy(), nodes["offset"].copy(), nodes["clock"].copy()
         labels, lots = out.labels[:size], out.lots[:size]
         weights = importance(lots, self._terms.negative_rate)
         return Examples(*places, labels, weights, lots, *impressions.blobs(nodes))
@@ -163,7 +176,9 @@ class Joiner:
             clicks_covered=covered,
             delay_counts=tuple(totals["delays"].tolist()),
             delay_sum_ms=int(totals["delay_sum"]),
-            bytes=sum(part.bytes for part in (*self._sides, self._clicks, self._requests, self._ids)),
+            bytes=sum(
+                part.bytes for part in (*self._sides, self._clicks, self._requests, self._ids)
+            ),
         )
 
     def state(self) -> State:
@@ -204,8 +219,8 @@ class Joiner:
         return FOREVER if self._sides[Side.IMPRESSIONS].next_clock() == FOREVER else self.clock
 
     def _tally(self, rows: np.ndarray) -> Ints:
-        # Clicks at the start of a span belong to impressions that came before it.
-        due_from = self._terms.start + self._terms.window
+        # Clicks just after a start in mid-log belong to impressions that came before it.
+        due_from = self._started_at + self._terms.window
         return tally_clicks(rows, self._horizon(), self._terms.grace, due_from)
 
     def _make_room(self) -> None:

@@ -41,7 +41,9 @@ class JoinStats:
     def plus(self, impressions: dict[str, int], clicks: dict[str, int]) -> Self:
         return replace(
             self,
-            impressions={name: n + impressions.get(name, 0) for name, n in self.impressions.items()},
+            impressions={
+                name: n + impressions.get(name, 0) for name, n in self.impressions.items()
+            },
             clicks={name: n + clicks.get(name, 0) for name, n in self.clicks.items()},
         )
 

@@ -113,6 +113,11 @@ def is_outage(error: KafkaError) -> bool:
     return error.code() in _OUTAGE or error.retriable()
 
 
+def is_refusal(error: KafkaError) -> bool:
+    """Whether asking again would get the same answer."""
+    return error.code() in {*_BAD_LOGIN, *_PERMISSIONS, KafkaError.MSG_SIZE_TOO_LARGE}
+
+
 def explain(error: KafkaError, resource: str | None = None, needs: str = "") -> StreamFtrlError:
     """The error to raise. `resource` names the topic or id in use, and `needs` its ACLs."""
     code = error.code()

@@ -30,7 +30,7 @@ from stream_ftrl.kafka.client import (
     producer,
 )
 from stream_ftrl.kafka.log import CALL_SECONDS, TopicLog
-from stream_ftrl.kafka.topics import ensure_topic
+from stream_ftrl.kafka.topics import Cluster
 from stream_ftrl.snapshot.log import WritableLog
 
 log = logging.getLogger(__name__)
@@ -80,7 +80,7 @@ class Writer:
     def log(self, topic: str) -> WritableLog:
         """The topic's log. A missing topic is created."""
         if topic not in self._logs:
-            ensure_topic(self._properties, topic)
+            Cluster(self._properties).ensure_topic(topic)
             self._logs[topic] = _WrittenLog(self._properties, topic, self._transact)
         return self._logs[topic]
 

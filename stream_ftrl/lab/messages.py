@@ -37,12 +37,15 @@ class Stretch(Protocol):
     def clicks(self) -> Messages: ...
 
 
-def write_lines(stretches: Iterable[Stretch], impressions: Path, clicks: Path) -> None:
-    """Write both streams as JSON Lines, compressed where the name ends in `.gz`."""
+def write_lines(stretches: Iterable[Stretch], impressions: Path, clicks: Path) -> tuple[int, int]:
+    """Write both streams as JSON Lines, gzipped if the name ends in `.gz`. Returns their sizes."""
+    shown = clicked = 0
     with _create(impressions) as impression_file, _create(clicks) as click_file:
         for stretch in stretches:
             impression_file.write(b"\n".join([*stretch.impressions.values, b""]))
             click_file.write(b"\n".join([*stretch.clicks.values, b""]))
+            shown, clicked = shown + stretch.impressions.size, clicked + stretch.clicks.size
+    return shown, clicked
 
 
 def _create(path: Path) -> BufferedIOBase:

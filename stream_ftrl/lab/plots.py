@@ -6,13 +6,18 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeAlias
 
+import numpy as np
+
+from stream_ftrl.batches import Bools, Floats
 from stream_ftrl.errors import SettingsError
+from stream_ftrl.pipeline import Lesson
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 Points: TypeAlias = Sequence[tuple[float, float]]
 FORMATS = (".png", ".svg", ".pdf")
+_STEPS = 64
 _MARKERS = "os^Dv<>P"
 
 
@@ -22,13 +27,32 @@ def check_plot(path: Path) -> None:
         raise SettingsError("plots need matplotlib: pip install 'stream-ftrl[plot]'")
     if path.suffix not in FORMATS:
         raise SettingsError(f"cannot plot to {path}: its name must end in {', '.join(FORMATS)}")
-    if not path.parent.is_dir():
-        raise SettingsError(f"cannot plot to {path}: {path.parent} is not a directory")
 
 
-def learning_curve(points: Points, path: Path) -> None:
-    """Plot one model's (examples learnt, recent log loss)."""
-    learning_curves({"model": points}, path)
+class Curve:
+    """Log loss by examples learnt, in a bounded number of ever wider steps."""
+
+    def __init__(self) -> None:
+        self._sums = np.zeros((2, _STEPS))  # of weighted loss, and of weight
+        self._width, self._seen = 64, 0
+
+    def observe(self, lesson: Lesson) -> None:
+        self.add(lesson.learnt.labels, lesson.learnt.weights, lesson.predictions)
+
+    def add(self, labels: Bools, weights: Floats, predictions: Floats) -> None:
+        numbers = np.arange(self._seen, self._seen + len(labels))
+        self._seen += len(labels)
+        while self._seen > self._width * _STEPS:
+            halved = self._sums.reshape(2, -1, 2).sum(axis=2)
+            self._sums, self._width = np.pad(halved, ((0, 0), (0, _STEPS // 2))), 2 * self._width
+        losses = -np.log(np.where(labels, predictions, 1 - predictions).clip(1e-7))
+        for sums, column in zip(self._sums, (weights * losses, weights), strict=True):
+            sums += np.bincount(numbers // self._width, column, _STEPS)
+
+    def points(self) -> list[tuple[float, float]]:
+        """Of whole steps alone: the last few examples would only add noise."""
+        losses, weights = self._sums[:, : self._seen // self._width]
+        return [((n + 1) * self._width, float(loss)) for n, loss in enumerate(losses / weights)]
 
 
 def learning_curves(curves: Mapping[str, Points], path: Path) -> None:

@@ -87,13 +87,17 @@ class Traffic:
         elapsed = np.multiply(indices, SECOND) / self.events_per_second
         return np.asarray(elapsed).astype(np.int64) + self.start
 
-    def next(self, size: int) -> "Batch":
-        """The next impressions, and the clicks that come before the impression after them."""
+    @property
+    def clicks_to_come(self) -> int:
+        return int(self._unsent.shape[1])
+
+    def next(self, size: int, clicks_before: int | None = None) -> "Batch":
+        """The next impressions, and the clicks before a time: by default, the next impression's."""
         indices = np.arange(self.position, self.position + size)
         rows, times = self._advance(size), self.time_of(indices)
         clicks = np.stack([indices, times + rows.delays])[:, rows.delays != _NEVER]
         unsent = np.concatenate([self._unsent, clicks], axis=1)
-        due = unsent[1] < self.time_of(self.position)
+        due = unsent[1] < (self.time_of(self.position) if clicks_before is None else clicks_before)
         self._unsent = unsent[:, ~due]
         return Batch(
             self, indices, times, rows.labels, rows.probabilities, rows.codes, unsent[:, due]
@@ -208,7 +212,7 @@ class Batch:
         if self.traffic.request_size:
             requests = self._id_digits(~(indices // self.traffic.request_size))
             parts += [b',"request_id":"', requests[:, :16], b'"']
-        columns = [
+        columns: list[Any] = [
             np.broadcast_to(np.frombuffer(part, np.uint8), (len(ids), len(part)))
             if isinstance(part, bytes)
             else part

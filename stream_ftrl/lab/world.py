@@ -108,4 +108,4 @@ def _bias_for(click_rate: float, effects: Floats) -> float:
 
 def _sigmoid(logits: Floats) -> Floats:
     # Beyond 16, float32 rounds the result to 1, and the floor's log loss would be undefined.
-    return (1 / (1 + np.exp(-logits.clip(-60, 16)))).astype(np.float32, copy=False)
+    return np.asarray(1 / (1 + np.exp(-logits.clip(-60, 16))), np.float32)

@@ -5,7 +5,7 @@ histogram of the predicted odds, with bins under 1% wide, and counts a shared bi
 """
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -39,7 +39,7 @@ class Evaluator:
 
     def __init__(self, window: int, state: State | None = None) -> None:
         self._sums, self._histogram = _blank_totals()
-        self._ring = (
+        self._ring: tuple[NDArray[Any], ...] = (
             np.zeros(window, np.bool_),
             np.zeros(window, np.float32),
             np.zeros(window, np.float32),
@@ -114,7 +114,7 @@ def _accumulate(
         sums[_CLICKS] += clicked
         sums[_LOSS] -= weight * math.log(p if clicked else 1 - p)
         sums[_PREDICTED] += weight * p
-        odds_bin = (np.float32(p / (1 - p)).view(np.uint32) >> 16) - _FIRST_BIN
+        odds_bin = int(np.float32(p / (1 - p)).view(np.uint32) >> 16) - _FIRST_BIN
         histogram[int(clicked), min(odds_bin, _BINS - 1)] += weight
 
 

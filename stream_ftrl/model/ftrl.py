@@ -52,7 +52,7 @@ def is_nonzero(row: Any, rates: Rates) -> bool:
 
 
 @inline
-def update(row: Any, w: np.float32, gradient: float, rates: Rates) -> None:
+def update(row: Any, w: np.float32, gradient: Any, rates: Rates) -> None:
     g = np.float32(min(max(gradient, -MAX_GRADIENT), MAX_GRADIENT))
     root_n = np.sqrt(row.root_n * row.root_n + g * g)
     row.z += g - (root_n - row.root_n) * rates.slope * w

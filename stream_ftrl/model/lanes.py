@@ -19,7 +19,7 @@ Lanes: TypeAlias = Any
 _FLOAT, _INT32 = ir.FloatType(), ir.IntType(32)
 
 
-class _LanesType(types.Type):  # type: ignore[misc]
+class _LanesType(types.Type):
     def __init__(self, width: int) -> None:
         self.width = width
         super().__init__(name=f"Lanes{width}")

@@ -12,17 +12,15 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from stream_ftrl.batches import Bools, Features, Floats, Ints, Span, State
-from stream_ftrl.config.model import LinearSettings, ModelSettings
-from stream_ftrl.errors import SettingsError, StreamFtrlError
+from stream_ftrl.config.model import ModelSettings
+from stream_ftrl.errors import SettingsError
 from stream_ftrl.model import ftrl, machine, upkeep
 from stream_ftrl.model.ftrl import Rates
 from stream_ftrl.model.machine import Batch, Limits, Rules, Scratch
 from stream_ftrl.model.table import ROW, Table
 from stream_ftrl.model.weights import Weights
 
-STATE_VERSION = 1
 _BIAS = np.dtype([("z", "<f8"), ("root_n", "<f8")])
-_BIAS_SPEED = 1.0
 _SWEEPS_A_PERIOD = 16
 _EVICT_ABOVE, _EVICT_DOWN_TO = 0.98, 0.88
 _RETUNE_CHUNK = 2**15  # bounds NumPy's temporaries
@@ -110,11 +108,6 @@ class Model:
     @classmethod
     def restore(cls, settings: ModelSettings, state: State, saved: ModelSettings) -> Self:
         """Continue under `settings` from a state that was taken under `saved`."""
-        if (version := int(state["version"][0])) > STATE_VERSION:
-            raise StreamFtrlError(
-                f"the saved model has format {version}, and this release reads up to "
-                f"{STATE_VERSION}: upgrade stream-ftrl"
-            )
         if settings.factors != saved.factors:
             raise SettingsError(
                 f"model.factors is {settings.factors}, but the saved model has {saved.factors}. "
@@ -142,7 +135,6 @@ class Model:
     def _views(self) -> State:
         table = self._table
         return {
-            "version": np.array([STATE_VERSION], np.int64),
             "counts": table.store.counts.view(np.int64),
             "bias": self._bias.view(np.float64),
             "rows": table.rows.view(np.uint8).reshape(-1, ROW.itemsize),
@@ -208,9 +200,7 @@ def digest(state: State) -> str:
 
 def _rules(settings: ModelSettings) -> Rules:
     linear, interactions = settings.linear, settings.interactions
-    bias = LinearSettings.model_construct(
-        alpha=linear.alpha * _BIAS_SPEED, beta=linear.beta, l1=0, l2=0
-    )
+    bias = linear.model_copy(update={"l1": 0, "l2": 0})
     return Rules(
         Rates.of(bias),
         Rates.of(linear),

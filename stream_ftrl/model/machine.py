@@ -142,7 +142,7 @@ def _enrol(store: Store, rules: Rules, batch: Batch, scratch: Scratch, example: 
     counts.clock = max(counts.clock, batch.clocks[example])
     second = min(counts.clock // 1000, 2**32 - 1)
     for entry in _entries(features, example):
-        key, found, place = features.keys[entry], np.int64(scratch.rows[entry]), ABSENT
+        key, found, place = features.keys[entry], int(np.int64(scratch.rows[entry])), ABSENT
         if found == ABSENT or store.rows[np.uint64(found)].key != key:
             found = scratch.rows[entry] = find_or_admit(store, key)
         if found != ABSENT:
@@ -217,7 +217,8 @@ def _gather(
     linear, interacting, count = 0.0, 0, 0
     for slot, entry in enumerate(_entries(features, example)):
         prefetch(
-            store.vectors, scratch.vectors[np.uint64(min(np.int64(entry) + LOOKAHEAD, end - 1))]
+            store.vectors,
+            scratch.vectors[np.uint64(min(int(np.int64(entry)) + LOOKAHEAD, end - 1))],
         )
         interacting += features.interacts[entry]
         if scratch.rows[entry] != ABSENT:
@@ -244,7 +245,7 @@ def _interact(store: Store, terms: Any, count: int) -> tuple[float, Lanes]:
 
 
 @inline
-def _drop_out(terms: Any, count: int, dropout: float, salt: int) -> None:
+def _drop_out(terms: Any, count: int, dropout: float, salt: Any) -> None:
     """The salt is the bias's z: new at every step, and the same in every replay."""
     for slot in range(count):
         kept = draw(np.uint64(slot), salt) >= dropout
@@ -258,6 +259,6 @@ def _entries(features: Features, example: int) -> range:
 
 
 @inline
-def _sigmoid(logit: float) -> float:
+def _sigmoid(logit: Any) -> float:
     bounded = 0.0 if math.isnan(logit) else min(max(logit, -MAX_LOGIT), MAX_LOGIT)
     return 1 / (1 + math.exp(-bounded))

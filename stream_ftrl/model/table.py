@@ -155,12 +155,12 @@ def index_has_room(store: Store, extra: int) -> bool:
 @inline
 def find_or_admit(store: Store, key: np.uint64) -> int:
     """The key's row, which is new if the feature is admitted now, or ABSENT."""
-    number = find(store.lookup, store.rows, key)
+    number: int = find(store.lookup, store.rows, key)
     if number != ABSENT or used_bytes(store) + store.rows.itemsize > store.block_bytes:
         return number
     if not admits(store.admission, key, store.counts[0].examples):
         return ABSENT
-    number = store.counts[0].rows
+    number = int(store.counts[0].rows)
     store.counts[0].rows += 1
     row = store.rows[number]
     row.key, row.z, row.root_n, row.seen, row.vector = key, 0.0, 0.0, 0, 0

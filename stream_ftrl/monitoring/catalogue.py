@@ -6,7 +6,8 @@ from typing import Any
 
 from stream_ftrl.batches import Side
 from stream_ftrl.events.faults import Fault
-from stream_ftrl.join.joiner import JoinStats
+from stream_ftrl.join.rules import DELAY_BOUNDS
+from stream_ftrl.join.stats import JoinStats
 from stream_ftrl.model.evaluation import Quality
 from stream_ftrl.model.learner import ModelStats
 from stream_ftrl.monitoring.metric import Buckets, Group, Metric
@@ -24,7 +25,7 @@ def _settled(outcomes: dict[str, int]) -> dict[str, int]:
 def _malformed(join: JoinStats) -> dict[tuple[str, str], int]:
     """Every reason is there from zero: Prometheus misses the step that creates a series."""
     return {
-        (side.name.lower(), fault.name.lower()): join.malformed.get((side, fault), 0)
+        (side.label, fault.name.lower()): join.malformed.get((side, fault), 0)
         for side in Side
         for fault in Fault
         if fault
@@ -32,7 +33,7 @@ def _malformed(join: JoinStats) -> dict[tuple[str, str], int]:
 
 
 def _click_delays(join: JoinStats) -> Buckets:
-    bounds = [bound / 1000 for bound in join.delay_bounds_ms]
+    bounds = (DELAY_BOUNDS / 1000).tolist()
     return Buckets(bounds, join.delay_counts, join.delay_sum_ms / 1000)
 
 
@@ -65,6 +66,8 @@ HEALTH = Group[Status]("Health", lambda status: status, [
            lambda s: s.retention_headroom_seconds),
     Metric("gauge", "backfill_remaining_seconds", "Estimated time until a backfill is caught up.",
            lambda s: s.eta_seconds),
+    Metric("counter", "malformed_total", "Malformed records by reason.",
+           lambda s: _malformed(s.join) if s.join else None, ("input", "reason")),
 ])
 
 QUALITY = Group[Quality]("Quality", lambda status: status.quality, [
@@ -98,7 +101,8 @@ MODEL = Group[ModelStats]("Model", lambda status: status.model, [
            lambda m: {"evicted": m.evicted, "expired": m.expired}, ("reason",)),
 ])
 
-JOIN = Group[JoinStats]("Join", lambda status: status.join, [
+# The workers export these, and a sum over a model's processes must not count them twice.
+JOIN = Group[JoinStats]("Join", lambda status: None if status.role == "train" else status.join, [
     Metric("counter", "impressions_total", "Impressions by outcome.",
            lambda j: _settled(j.impressions), ("outcome",)),
     Metric("counter", "clicks_total", "Clicks by outcome.",
@@ -106,8 +110,9 @@ JOIN = Group[JoinStats]("Join", lambda status: status.join, [
     Metric("gauge", "held_records", "Records that are read and wait for their outcome.",
            lambda j: {"impressions": j.impressions["held"], "clicks": j.clicks["held"]},
            ("input",)),
-    Metric("counter", "malformed_total", "Malformed records by reason.",
-           _malformed, ("input", "reason")),
+    Metric("counter", "after_quiet_total",
+           "Records dated before a time at which their partition was taken to be quiet.",
+           lambda j: j.after_quiet),
     Metric("counter", "clicks_due_total", "Clicks whose time the join has passed.",
            lambda j: j.clicks_due),
     Metric("counter", "clicks_covered_total",

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 if TYPE_CHECKING:
     from stream_ftrl.config.settings import Settings
-    from stream_ftrl.join.joiner import JoinStats
+    from stream_ftrl.join.stats import JoinStats
     from stream_ftrl.model.evaluation import Quality
     from stream_ftrl.model.learner import ModelStats
     from stream_ftrl.snapshot.publisher import PublishStats
@@ -25,7 +25,24 @@ class Phase(StrEnum):
     LEARNING = auto()
     HOLDING = auto()
     DISCONNECTED = auto()
+    STANDBY = auto()
     STOPPING = auto()
+
+    @property
+    def meaning(self) -> str:
+        return _MEANINGS[self]
+
+
+_MEANINGS = {
+    Phase.STARTING: "connecting to Kafka",
+    Phase.RESTORING: "loading the newest checkpoint",
+    Phase.BACKFILLING: "catching up with the log; weights are published once that is done",
+    Phase.LEARNING: "caught up with the log",
+    Phase.HOLDING: "an input that was busy has stopped; nothing is labelled until it is back",
+    Phase.DISCONNECTED: "Kafka does not answer; nothing is labelled until it does",
+    Phase.STANDBY: "a worker that has no partitions just now",
+    Phase.STOPPING: "writing the last checkpoint",
+}
 
 
 class CheckpointStats(NamedTuple):

@@ -5,7 +5,7 @@ Where the output is a pipe or a file, the moving displays become plain lines.
 
 import math
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
 from rich.console import Console, Group
@@ -88,6 +88,29 @@ def print_summary(status: Status, digest: str, seconds: float) -> None:
     table.add_row("digest", digest)
     table.add_row("time", f"{seconds:,.1f} s")
     Console(highlight=False).print(table)
+
+
+def print_table(rows: Sequence[Mapping[str, object]], otherwise: str = "") -> None:
+    """Rows that share their keys, as aligned columns. No terminal's width cuts them."""
+    if not rows:
+        print(otherwise)
+        return
+    table = Table(box=None, pad_edge=False)
+    for name in rows[0]:
+        numeric = any(isinstance(row[name], int | float) for row in rows)
+        table.add_column(Text(name.replace("_", " ")), justify="right" if numeric else "left")
+    for row in rows:
+        table.add_row(*map(_cell, row.values()))
+    Console(width=1000).print(table)
+
+
+def _cell(value: object) -> Text:
+    if isinstance(value, float):
+        return Text(_number(value, 4))
+    if isinstance(value, int):
+        return Text(f"{value:,}")
+    text = "-" if value is None else str(value)
+    return Text(text if text.isprintable() else ascii(text))
 
 
 def _figures(status: Status, floor: float | None = None) -> Table:

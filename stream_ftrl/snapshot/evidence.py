@@ -55,7 +55,7 @@ class Evidence:
         if not len(labels):
             return
         batches = list(self._batches)
-        new = Batch(self.seen, np.count_nonzero(labels), features, labels, weights, predictions)
+        new = Batch(self.seen, int(labels.sum()), features, labels, weights, predictions)
         last = batches[-1] if batches else None
         if last and last.first >= self._forgotten and new.stop - last.first <= _SMALL_BATCH:
             new = _joined([batches.pop(), new])

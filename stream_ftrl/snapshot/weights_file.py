@@ -1,6 +1,5 @@
 """One version of the weights as a safetensors file, on disk or cut up in the weights topic."""
 
-import math
 import zlib
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -14,12 +13,12 @@ from stream_ftrl.config.weights import Encoding
 from stream_ftrl.errors import StreamFtrlError
 from stream_ftrl.events.features import FeatureSpec
 from stream_ftrl.model import fixed_point
-from stream_ftrl.model.weights import Weights
+from stream_ftrl.model.learner import Model
+from stream_ftrl.snapshot.formats import refuse_newer, views
 from stream_ftrl.snapshot.weights_rows import Rows, SortedWeights, is_finite, rounded
 
 FORMAT = 1
 _HEADER_KEY = "stream_ftrl.weights"
-_DTYPES = {"U64": "<u8", "U32": "<u4", "F32": "<f4", "I16": "<i2"}
 _CHECKED = ("bias", "linear_keys", "linear", "factor_keys", "factors")
 
 
@@ -46,20 +45,6 @@ class Version(NamedTuple):
     weights: SortedWeights
 
 
-class _Stamp(msgspec.Struct):
-    format: int
-
-
-def refuse_newer(document: bytes | str) -> None:
-    """Look at a JSON document's format number before anything else in it."""
-    found = msgspec.json.decode(document, type=_Stamp).format
-    if found > FORMAT:
-        raise StreamFtrlError(
-            f"The weights are in format {found}, and this release reads up to format {FORMAT}. "
-            "Upgrade stream-ftrl."
-        )
-
-
 def encode(version: Version) -> bytes:
     """For q2.13 the weights must have been `rounded`, which makes storing them exact."""
     header, weights = version
@@ -80,8 +65,9 @@ def encode(version: Version) -> bytes:
 
 def decode(data: Bytes) -> Version:
     try:
-        text, tensors = _views(data)
-        refuse_newer(text)
+        metadata, tensors = views(data)
+        text = metadata[_HEADER_KEY]
+        refuse_newer(text, FORMAT, "weights")
         if _checksum(text, tensors) != tensors["crc32"][0]:
             raise DamagedWeightsError("the checksum does not match")
         header = msgspec.json.decode(text, type=Header)
@@ -98,19 +84,6 @@ def decode(data: Bytes) -> Version:
     return Version(header, weights)
 
 
-def _views(data: Bytes) -> tuple[str, State]:
-    """The library's loader copies under the GIL, which would stall an ad server's threads."""
-    body = 8 + int.from_bytes(data[:8].tobytes(), "little")
-    layout = msgspec.json.decode(data[8 : min(body, len(data))].data, type=dict[str, Any])
-    text = layout.pop("__metadata__")[_HEADER_KEY]
-    tensors = {}
-    for name, tensor in layout.items():
-        shape, start = tensor["shape"], body + tensor["data_offsets"][0]
-        flat = np.frombuffer(data.data, _DTYPES[tensor["dtype"]], math.prod(shape), start)
-        tensors[name] = flat.reshape(shape)
-    return text, tensors
-
-
 def _checksum(header: str, tensors: State) -> int:
     crc = zlib.crc32(header.encode())
     for name in _CHECKED:
@@ -119,16 +92,10 @@ def _checksum(header: str, tensors: State) -> int:
 
 
 def write_weights(
-    path: Path,
-    weights: Weights,
-    spec: FeatureSpec,
-    *,
-    clock: int | None,
-    examples: int,
-    now: int,
-    encoding: Encoding = "float32",
+    path: Path, model: Model, spec: FeatureSpec, encoding: Encoding, clock: int | None, now: int
 ) -> None:
     """Write a file that `Scorer.load` reads."""
+    weights = model.weights()
     if not is_finite(weights):
         raise StreamFtrlError(f"Some weights are not finite, so {path} was not written.")
     rows = SortedWeights.of(weights)
@@ -136,7 +103,7 @@ def write_weights(
         version=0,
         published_at=now,
         clock=clock,
-        examples=examples,
+        examples=model.stats().examples,
         encoding=encoding,
         spec=spec.model_dump(mode="json"),
     )

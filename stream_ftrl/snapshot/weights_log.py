@@ -15,19 +15,18 @@ from typing import NamedTuple
 import msgspec
 import numpy as np
 
-from stream_ftrl.snapshot.log import Entry, Log
+from stream_ftrl.snapshot.formats import refuse_newer
+from stream_ftrl.snapshot.log import CHUNK_BYTES, Entry, Log, backwards
 from stream_ftrl.snapshot.weights_file import (
     FORMAT,
     DamagedWeightsError,
     Version,
     decode,
-    refuse_newer,
 )
 from stream_ftrl.snapshot.weights_rows import SortedWeights
 
 logger = logging.getLogger(__name__)
 
-CHUNK_BYTES = 512 * 1024
 _MANIFEST, _CHUNK = b"version/", b"chunk/"
 
 
@@ -81,7 +80,7 @@ def _manifest_in(entry: Entry) -> Manifest | None:
     if entry.value is None or not entry.key.startswith(_MANIFEST):
         return None
     try:
-        refuse_newer(entry.value)
+        refuse_newer(entry.value, FORMAT, "weights")
         return msgspec.json.decode(entry.value, type=Manifest)
     except (msgspec.DecodeError, UnicodeDecodeError):
         logger.warning("The weights topic has a damaged manifest at offset %d.", entry.offset)
@@ -104,14 +103,7 @@ def list_versions(log: Log) -> list[Manifest]:
 
 
 def newest_manifest(log: Log, first: int, stop: int) -> Manifest | None:
-    step = 4
-    while stop > first:
-        start = max(first, stop - step)
-        manifests = [m for entry in log.read(start, stop) if (m := _manifest_in(entry))]
-        if manifests:
-            return manifests[-1]
-        stop, step = start, step * 4
-    return None
+    return next(filter(None, map(_manifest_in, backwards(log, first, stop))), None)
 
 
 class WeightsReader:

@@ -6,12 +6,12 @@ whole. Of older chains, the first full version of each of the last few hours sta
 """
 
 import zlib
-from itertools import groupby, islice
+from itertools import groupby
 
 import msgspec
 
 from stream_ftrl.config.base import HOUR
-from stream_ftrl.snapshot.log import WritableLog
+from stream_ftrl.snapshot.log import WritableLog, append_chunks
 from stream_ftrl.snapshot.weights_file import Header, Version, encode
 from stream_ftrl.snapshot.weights_log import (
     Manifest,
@@ -24,8 +24,6 @@ from stream_ftrl.snapshot.weights_log import (
     take_stock,
 )
 from stream_ftrl.snapshot.weights_rows import SortedWeights
-
-_CHUNKS_A_COMMIT = 64  # keeps each transaction far from its timeout, whatever the model's size
 
 
 class WeightsWriter:
@@ -52,10 +50,7 @@ class WeightsWriter:
         """Publish `version`. `delta` is its difference from the served one, if it may be used."""
         parent, data = self._encode(version, delta)
         header = version.header
-        chunks = chunks_of(header.version, data)
-        offsets: list[int] = []
-        while group := list(islice(chunks, _CHUNKS_A_COMMIT)):
-            offsets += self._log.append(group)
+        offsets = append_chunks(self._log, chunks_of(header.version, data))
         manifest = Manifest(
             version=header.version,
             parent=parent.version if parent else None,

@@ -13,19 +13,28 @@ from tests.brokers import ADDRESS_VARIABLE, any_broker
 from tests.brokers.base import NoBroker
 
 
-def main(command):
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
-    with any_broker(port=None if command else 9092) as broker:
-        if command:
+def serve():
+    try:
+        with any_broker(port=9092) as broker:
+            print(
+                f"Kafka is at {broker.address}. Ctrl-C stops it and deletes its data.", flush=True
+            )
+            while True:
+                signal.pause()
+    except NoBroker as reason:
+        return f"No Kafka: Docker does not run, and {reason}."
+
+
+def run(command):
+    try:
+        with any_broker() as broker:
             return subprocess.call(command, env={**os.environ, ADDRESS_VARIABLE: broker.address})
-        print(f"Kafka is at {broker.address}. Ctrl-C stops it and deletes its data.", flush=True)
-        while True:
-            signal.pause()
+    except NoBroker:
+        return subprocess.call(command)  # the tests that need Kafka skip, and say why
 
 
+signal.signal(signal.SIGTERM, signal.default_int_handler)
 try:
-    sys.exit(main(sys.argv[1:]))
-except NoBroker as reason:
-    sys.exit(f"No Kafka: Docker does not run, and {reason}.")
+    sys.exit(run(sys.argv[1:]) if sys.argv[1:] else serve())
 except KeyboardInterrupt:
     sys.exit(130)

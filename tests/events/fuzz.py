@@ -1,4 +1,4 @@
-"""Mutates records and feeds them to the kernels: `NUMBA_BOUNDSCHECK=1 python -m tests.events.fuzz N`.
+"""Feeds mutated records to the kernels: `NUMBA_BOUNDSCHECK=1 python -m tests.events.fuzz N`.
 
 Each record has a buffer to itself, so a read past its end is out of bounds.
 """

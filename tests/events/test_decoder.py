@@ -48,7 +48,9 @@ def test_an_id_is_the_same_as_number_text_or_key():
     by_key = Decoder(ClickSettings(id="$key", time="$timestamp", request_id=None))
     found = {*DEFAULT.decode(batch).ids.tolist(), *by_key.decode(keyed).ids.tolist()}
     assert found == {xxhash.xxh64_intdigest(ids[0].encode())}
-    assert msgspec.json.encode(DEFAULT.ids(batch.keys, batch.values)).decode() == f"[{','.join(ids)}]"
+    assert (
+        msgspec.json.encode(DEFAULT.ids(batch.keys, batch.values)).decode() == f"[{','.join(ids)}]"
+    )
     assert by_key.ids(keyed.keys, keyed.values) == ids[:1]
 
 
@@ -73,7 +75,12 @@ def test_the_time_is_the_earlier_of_payload_and_record():
 def test_a_request_id_may_be_absent_null_or_empty():
     base = {"impression_id": 1, "timestamp": MOMENT}
     events = [base, *({**base, "request_id": value} for value in (None, "", "r"))]
-    assert DEFAULT.decode(records(*events)).requests.tolist() == [0, 0, 0, xxhash.xxh64_intdigest(b"r")]
+    assert DEFAULT.decode(records(*events)).requests.tolist() == [
+        0,
+        0,
+        0,
+        xxhash.xxh64_intdigest(b"r"),
+    ]
 
 
 @pytest.mark.parametrize(

@@ -26,7 +26,8 @@ numbers = st.integers() | st.floats(allow_nan=False, allow_infinity=False)
 scalars = st.none() | st.booleans() | numbers | st.text(max_size=80)
 names = st.text(st.characters(codec="utf-8", exclude_characters="."), max_size=40)
 members = st.dictionaries(
-    names, st.recursive(scalars | st.lists(scalars, max_size=5), lambda v: st.dictionaries(names, v))
+    names,
+    st.recursive(scalars | st.lists(scalars, max_size=5), lambda v: st.dictionaries(names, v)),
 )
 
 
@@ -37,7 +38,9 @@ def test_keys_equal_those_from_pythons_parser_and_xxhash(features, escape, inden
     assert row(ALL, text.encode()) == pytest.approx(categories(text))
 
 
-@given(st.from_regex(r"-?(0|[1-9][0-9]{0,25})(\.[0-9]{1,25})?([eE][-+]?[0-9]{1,2})?", fullmatch=True))
+@given(
+    st.from_regex(r"-?(0|[1-9][0-9]{0,25})(\.[0-9]{1,25})?([eE][-+]?[0-9]{1,2})?", fullmatch=True)
+)
 def test_any_spelling_of_a_number_gives_its_key_and_its_value(number):
     text = f'{{"features":{{"x":{number}}}}}'
     assert row(ALL, text.encode()) == categories(text)
@@ -83,7 +86,9 @@ def test_each_kind():
 
 def test_a_cross_takes_nothing_from_the_record_before():
     events = [{"features": {"a": 1, "b": 2}}, {"features": {"a": 1}}]
-    rows, _ = hasher({"ab": {"kind": "cross", "of": ["a", "b"]}}).hash(Blobs.of([*map(as_bytes, events)]))
+    rows, _ = hasher({"ab": {"kind": "cross", "of": ["a", "b"]}}).hash(
+        Blobs.of([*map(as_bytes, events)])
+    )
     assert rows.starts.tolist() == [0, 1, 1]
 
 
@@ -122,7 +127,10 @@ def test_a_repeated_member_is_one_feature():
         (b'{"a":' * (MAX_DEPTH + 1), Fault.TOO_DEEP),
         (b'{"features":{"a":"%s"}}' % (b"x" * MAX_RECORD_BYTES), Fault.TOO_LARGE),
         (b'{"features":{"%s":1}}' % (b"x" * 2000), Fault.TOO_LARGE),
-        (as_bytes({"features": dict.fromkeys(range(MAX_FEATURES + 1), 1)}), Fault.TOO_MANY_FEATURES),
+        (
+            as_bytes({"features": dict.fromkeys(range(MAX_FEATURES + 1), 1)}),
+            Fault.TOO_MANY_FEATURES,
+        ),
     ],
     ids=lambda value: value.name if isinstance(value, Fault) else "",
 )

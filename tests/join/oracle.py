@@ -1,6 +1,7 @@
 """The join's rules over whole logs, in plain Python. It shares no code with the joiner."""
 
 from collections import namedtuple
+from itertools import pairwise
 
 Event = namedtuple("Event", "id time request malformed", defaults=(0, False))
 Stamped = namedtuple("Stamped", "clock partition offset event")
@@ -22,7 +23,7 @@ def stamp(log):
 
 def outages(clicks, grace):
     for partition in clicks:
-        steps = [(a.clock, b.clock) for a, b in zip(partition, partition[1:], strict=False)]
+        steps = [(a.clock, b.clock) for a, b in pairwise(partition)]
         for place, (began, ended) in enumerate(steps):
             small = [10 * (b - a) <= grace for a, b in steps[max(place - 32, 0) : place]]
             if ended - began > grace and sum(small) >= 24:

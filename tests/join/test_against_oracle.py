@@ -12,7 +12,7 @@ SEEDS = range(60)
 
 
 def arrivals(rng, wild):
-    """(arrival, side, partition, event) of a random stream. A wild one has all that can go wrong."""
+    """(arrival, side, partition, event) of a random stream. A wild one breaks the grace."""
     widths = rng.randint(1, 4), rng.randint(1, 3)
     pace, click_rate = rng.choice([2, 5, 150]), rng.choice([0.1, 0.9])
     silence = rng.choice([range(0), range(500, 800)])
@@ -128,7 +128,9 @@ def test_a_span_from_mid_log_has_the_labels_of_the_whole_log(seed):
         later = (at for at, event in enumerate(events) if event.time >= span.start - 2 * GRACE)
         return max(next(later, len(events)) - back, 0)
 
-    starts = [[seek(events, back) for events in log] for log, back in zip(logs, (0, 64), strict=True)]
+    starts = [
+        [seek(events, back) for events in log] for log, back in zip(logs, (0, 64), strict=True)
+    ]
     driver = Driver(*logs, span=span, starts=starts)
     read_at_random(driver, rng)
     whole = oracle.join(*logs, WINDOW, GRACE)

@@ -13,7 +13,12 @@ def steady(start, stop):
 
 @pytest.mark.parametrize(
     ("delay", "outcome"),
-    [(-GRACE - 1, "negative"), (-GRACE, "positive"), (WINDOW, "positive"), (WINDOW + 1, "negative")],
+    [
+        (-GRACE - 1, "negative"),
+        (-GRACE, "positive"),
+        (WINDOW, "positive"),
+        (WINDOW + 1, "negative"),
+    ],
 )
 def test_the_window_includes_both_its_edges(delay, outcome):
     driver = Driver([[Event(1, 1000)]], [[Event(1, 1000 + delay)]])

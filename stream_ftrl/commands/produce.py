@@ -1,0 +1,76 @@
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from stream_ftrl.commands import options
+
+_SIMULATED_RATE = 1000
+
+
+def produce(
+    config: options.ConfigFile,
+    overrides: options.Overrides = None,
+    events: Annotated[
+        int | None,
+        typer.Option(min=1, help="Write this many impressions, dated in the past, and end."),
+    ] = None,
+    start: options.From = None,
+    rate: Annotated[
+        float, typer.Option(min=0.01, help="Impressions a second of event time.")
+    ] = _SIMULATED_RATE,
+    seed: Annotated[int, typer.Option(min=0, help="Chooses the simulated world.")] = 0,
+    csv: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", help="A labelled log in place of simulated traffic."),
+    ] = None,
+    label: Annotated[str, typer.Option(metavar="COLUMN", help="Its column of 0 and 1.")] = "click",
+    id_column: Annotated[
+        str | None, typer.Option("--id", metavar="COLUMN", help="Its ids, if any.")
+    ] = None,
+    time: Annotated[str | None, typer.Option(metavar="COLUMN", help="Its times, if any.")] = None,
+    impressions: options.ImpressionsFile = None,
+    clicks: options.ClicksFile = None,
+) -> None:
+    """Write simulated traffic, live until stopped, or a labelled CSV log."""
+    from collections.abc import Iterable
+
+    from stream_ftrl.config.loading import load_settings
+    from stream_ftrl.config.times import parse_time, wall_time
+    from stream_ftrl.errors import SettingsError
+    from stream_ftrl.files.labelled_csv import Columns, LabelledCsv
+    from stream_ftrl.files.outputs import check_outputs
+    from stream_ftrl.kafka import traffic as topics
+    from stream_ftrl.kafka.client import connect
+    from stream_ftrl.lab.messages import Stretch, write_lines
+    from stream_ftrl.lab.pacing import paced
+    from stream_ftrl.lab.traffic import LATEST_CLICK, Traffic
+    from stream_ftrl.monitoring import logs
+    from stream_ftrl.runtime.process import stop_on_signals
+
+    settings, now = load_settings(config, overrides), wall_time()
+    logs.configure(settings.logs)
+    if bool(impressions) != bool(clicks) or (impressions and not (csv or events)):
+        raise SettingsError("files need --impressions and --clicks, and --events or --csv")
+    if csv and (events or start):
+        raise SettingsError("--events and --from are for simulated traffic, not for --csv")
+    check_outputs([impressions, clicks], inputs=[config, csv])
+
+    with stop_on_signals() as stop:
+        stretches: Iterable[Stretch]
+        if csv:
+            stretches = LabelledCsv(csv, Columns(label, id_column, time), settings.join, rate, now)
+        else:
+            lasts = events * 1000 / rate + settings.join.window * LATEST_CLICK + 1 if events else 0
+            first = parse_time(start, now) if start else now - int(lasts)
+            traffic = Traffic(
+                events_per_second=rate, start=first, window=settings.join.window, seed=seed
+            )
+            stretches = paced(traffic, events, stop)
+        if impressions and clicks:
+            counts = write_lines(stretches, impressions, clicks)
+        else:
+            connect(settings.kafka)
+            pair = topics.Topic(settings.impressions.topic), topics.Topic(settings.clicks.topic)
+            counts = topics.produce(settings.kafka, stretches, *pair)
+    print("Wrote {:,} impressions and {:,} clicks.".format(*counts))

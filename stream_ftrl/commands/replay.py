@@ -1,0 +1,91 @@
+import json
+import time
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from stream_ftrl.commands import options
+from stream_ftrl.commands.options import output
+
+
+def replay(
+    config: options.ConfigFile,
+    overrides: options.Overrides = None,
+    start: options.From = None,
+    stop: options.To = None,
+    impressions: options.ImpressionsFile = None,
+    clicks: options.ClicksFile = None,
+    examples: options.FromExamples = False,
+    flush: options.Flush = False,
+    skips: options.Skips = None,
+    report: Annotated[Path | None, output("--report", "Write counts and quality as JSON.")] = None,
+    predictions: Annotated[
+        Path | None, output("--predictions", "Write them as JSON Lines.")
+    ] = None,
+    weights_out: Annotated[
+        Path | None, output("--weights-out", "Write a file to score with.")
+    ] = None,
+    plot: Annotated[Path | None, output("--plot", "Draw the learning curve.")] = None,
+    name: Annotated[
+        str | None, typer.Option("--as", metavar="NAME", help="Save a new model for `run`.")
+    ] = None,
+) -> None:
+    """Learn from a span of the topics, or from files, and report."""
+    from stream_ftrl.config.loading import load_settings
+    from stream_ftrl.config.times import parse_bounds, parse_span, wall_time
+    from stream_ftrl.errors import StreamFtrlError
+    from stream_ftrl.files.outputs import check_outputs
+    from stream_ftrl.lab import plots
+    from stream_ftrl.monitoring import logs, terminal
+    from stream_ftrl.runtime import replay as replaying
+    from stream_ftrl.runtime.opening import bounded_feed
+    from stream_ftrl.runtime.process import stop_on_signals
+    from stream_ftrl.runtime.session import Observer
+    from stream_ftrl.snapshot.weights_file import write_weights
+
+    settings, now, started = load_settings(config, overrides), wall_time(), time.monotonic()
+    logs.configure(settings.logs)
+    span = parse_bounds(start, stop, now)
+    scope = replaying.Scope(span, flush, [parse_span(text, now) for text in skips or ()])
+    check_outputs([report, predictions, weights_out, plot], inputs=[config, impressions, clicks])
+    curve = plots.Curve()
+    observers: list[Observer] = []
+    if plot:
+        plots.check_plot(plot)
+        observers.append(curve.observe)
+    if name:
+        settings = settings.renamed(name)
+        replaying.check_name_is_free(settings)
+
+    feed = bounded_feed(settings, span, impressions, clicks, examples)
+    with ExitStack() as stack:
+        if predictions:
+            file = stack.enter_context(predictions.open("wb"))
+            observers.append(replaying.prediction_writer(settings, file))
+        show = stack.enter_context(terminal.progress_bar())
+        stopped = stack.enter_context(stop_on_signals())
+        session, status = replaying.replay(settings, feed, scope, observers, show, stopped)
+    if stopped.is_set():
+        raise StreamFtrlError("stopped before the end, so there is no result.")
+
+    learner = session.settled()
+    digest = learner.model.digest()
+    if report:
+        report.write_text(json.dumps(replaying.report(status, digest), indent=2) + "\n")
+    if weights_out:
+        write_weights(
+            weights_out,
+            learner.model,
+            learner.spec,
+            settings.weights.encoding,
+            session.clock,
+            wall_time(),
+        )
+    if plot:
+        plots.learning_curves({settings.name: curve.points()}, plot)
+    terminal.print_summary(status, digest, time.monotonic() - started)
+    if name:
+        replaying.save_as(settings, session)
+        print(f"Saved. To continue: stream-ftrl run -c {config} --set name={name}")

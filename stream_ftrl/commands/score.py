@@ -1,0 +1,38 @@
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from stream_ftrl.commands import options
+
+
+def score(
+    weights: Annotated[Path | None, typer.Option(metavar="FILE", help="A weights file.")] = None,
+    config: Annotated[
+        Path | None,
+        typer.Option("--config", "-c", metavar="FILE", help="Follow this model's weights topic."),
+    ] = None,
+    overrides: options.Overrides = None,
+    explain: Annotated[
+        bool, typer.Option("--explain", help="Add what each field and pair adds.")
+    ] = False,
+) -> None:
+    """Predict clicks for JSON Lines of impressions on standard input."""
+    from stream_ftrl.config.loading import load_settings
+    from stream_ftrl.errors import SettingsError
+    from stream_ftrl.files.source import LineSource
+    from stream_ftrl.runtime.scoring import score_lines
+    from stream_ftrl.scorer import Scorer
+
+    if config and not weights:
+        settings = load_settings(config, overrides)
+        scorer = Scorer.follow(settings.topic("weights"), settings.kafka, timeout=0)
+    elif weights and not config:
+        scorer = Scorer.load(weights)
+    else:
+        raise SettingsError("give either --weights FILE or -c FILE")
+    with scorer:
+        lines = LineSource("standard input", sys.stdin.buffer, eager=True)  # type: ignore[arg-type]
+        if malformed := score_lines(scorer, lines, sys.stdout.buffer, explain):
+            print(f"{malformed:,} lines were malformed, and have an `error`.", file=sys.stderr)

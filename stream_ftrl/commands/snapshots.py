@@ -1,0 +1,118 @@
+"""`snapshots`: look at what a model has stored, and steer its running writer."""
+
+import json
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from stream_ftrl.commands.options import AsJson, ConfigFile, Overrides, Skips
+
+if TYPE_CHECKING:
+    from stream_ftrl.config.settings import Settings
+
+app = typer.Typer(
+    help="List, export, pin and roll back.", no_args_is_help=True, rich_markup_mode=None
+)
+
+
+def _load(config: Path, overrides: list[str] | None) -> "Settings":
+    from stream_ftrl.config.loading import load_settings
+    from stream_ftrl.monitoring import logs
+
+    settings = load_settings(config, overrides)
+    logs.configure(settings.logs)
+    return settings
+
+
+def _ask(settings: "Settings", **request: Any) -> None:
+    from stream_ftrl.runtime.operating import ask_writer
+    from stream_ftrl.snapshot.manifests import Request
+
+    print(ask_writer(settings, Request(**request)))
+
+
+@app.command("list")
+def list_snapshots(
+    config: ConfigFile,
+    overrides: Overrides = None,
+    weights: Annotated[
+        bool, typer.Option("--weights", help="List published versions instead.")
+    ] = False,
+    as_json: AsJson = False,
+) -> None:
+    """List the checkpoints, oldest first."""
+    from stream_ftrl.monitoring.terminal import print_table
+    from stream_ftrl.runtime import operating
+
+    settings = _load(config, overrides)
+    rows = operating.list_weights(settings) if weights else operating.list_checkpoints(settings)
+    if as_json:
+        print(json.dumps(rows, indent=2))
+    else:
+        print_table(rows, f"The model {settings.name} has none yet.")
+
+
+@app.command()
+def show(
+    config: ConfigFile,
+    generation: Annotated[int | None, typer.Argument(help="By default, the newest.")] = None,
+    overrides: Overrides = None,
+) -> None:
+    """Print all about a checkpoint, and what is being served, as JSON."""
+    from stream_ftrl.runtime.operating import describe
+
+    print(json.dumps(describe(_load(config, overrides), generation), indent=2))
+
+
+@app.command()
+def export(
+    config: ConfigFile,
+    file: Annotated[Path, typer.Argument(help="The safetensors file to write.")],
+    generation: Annotated[
+        int | None, typer.Option(help="Take a checkpoint's weights instead.")
+    ] = None,
+    overrides: Overrides = None,
+) -> None:
+    """Write the weights that are being served to a file."""
+    from stream_ftrl.files.outputs import check_outputs
+    from stream_ftrl.runtime.operating import export_weights
+
+    check_outputs([file], inputs=[config])
+    print(export_weights(_load(config, overrides), file, generation))
+
+
+@app.command()
+def pin(
+    config: ConfigFile,
+    version: Annotated[int, typer.Argument(help="From `snapshots list --weights`.")],
+    overrides: Overrides = None,
+) -> None:
+    """Serve an earlier version of the weights, and freeze."""
+    _ask(_load(config, overrides), action="pin", target=version)
+
+
+@app.command()
+def freeze(config: ConfigFile, overrides: Overrides = None) -> None:
+    """Stop publishing. Learning goes on."""
+    _ask(_load(config, overrides), action="freeze")
+
+
+@app.command()
+def resume(config: ConfigFile, overrides: Overrides = None) -> None:
+    """End a freeze. If there is none, make the gate accept today's traffic."""
+    _ask(_load(config, overrides), action="resume")
+
+
+@app.command()
+def rollback(
+    config: ConfigFile,
+    generation: Annotated[int, typer.Argument(help="From `snapshots list`.")],
+    skips: Skips = None,
+    overrides: Overrides = None,
+) -> None:
+    """Go back to a checkpoint, serve it, and learn on from there."""
+    from stream_ftrl.config.times import parse_span, wall_time
+
+    spans = [parse_span(text, wall_time()) for text in skips or ()]
+    _ask(_load(config, overrides), action="rollback", target=generation, skips=spans)

@@ -1,0 +1,79 @@
+"""What the brokers say of a topic: its offsets, their times, its id and its retention."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+from confluent_kafka import IsolationLevel, KafkaError, KafkaException, TopicPartition
+from confluent_kafka.admin import OffsetSpec
+
+from stream_ftrl.batches import NO_TIMESTAMP, Ints
+from stream_ftrl.errors import StreamFtrlError
+from stream_ftrl.kafka.client import explain
+from stream_ftrl.kafka.topics import Cluster
+
+
+class MissingTopicError(StreamFtrlError):
+    pass
+
+
+class Extent(NamedTuple):
+    """Offsets, one for each partition."""
+
+    topic: str
+    id: str | None
+    firsts: Ints
+    ends: Ints
+
+
+def extent(cluster: Cluster, topic: str, stable: bool = False) -> Extent:
+    """Stable ends stop at open transactions. The others are the high watermarks."""
+    if not (count := cluster.partition_count(topic)):
+        raise MissingTopicError(str(explain(KafkaError(KafkaError.UNKNOWN_TOPIC_OR_PART), topic)))
+    firsts, _ = _look_up(cluster, topic, count, OffsetSpec.earliest())  # type: ignore[no-untyped-call]
+    ends, _ = _look_up(cluster, topic, count, OffsetSpec.latest(), stable)  # type: ignore[no-untyped-call]
+    return Extent(topic, cluster.topic_id(topic), firsts, ends)
+
+
+def offsets_at(cluster: Cluster, extent: Extent, time: int) -> Ints:
+    """Each partition's first record with a timestamp from `time` on, or else its end."""
+    spec = OffsetSpec.for_timestamp(max(time, 0))
+    offsets, _ = _look_up(cluster, extent.topic, len(extent.ends), spec)
+    return np.where(offsets < 0, extent.ends, np.minimum(offsets, extent.ends))
+
+
+def oldest_times(cluster: Cluster, extent: Extent) -> Ints:
+    """The timestamp of each partition's first record, or NO_TIMESTAMP if it is empty."""
+    offsets, times = _look_up(cluster, extent.topic, len(extent.ends), OffsetSpec.for_timestamp(0))
+    return np.where(offsets < 0, NO_TIMESTAMP, times)
+
+
+def newest_times(cluster: Cluster, extent: Extent) -> Ints:
+    """Each partition's highest timestamp, or NO_TIMESTAMP if it is empty."""
+    spec = OffsetSpec.max_timestamp()  # type: ignore[no-untyped-call]
+    offsets, times = _look_up(cluster, extent.topic, len(extent.ends), spec)
+    return np.where(offsets < 0, NO_TIMESTAMP, times)
+
+
+def retention(cluster: Cluster, topic: str) -> int | None:
+    """Milliseconds for which records stay. None if they stay for ever, or we may not know."""
+    config = cluster.config(topic)
+    limit = int(config.get("retention.ms", -1))
+    return limit if limit >= 0 and "delete" in config.get("cleanup.policy", "delete") else None
+
+
+def _look_up(
+    cluster: Cluster, topic: str, count: int, spec: Any, stable: bool = False
+) -> tuple[Ints, Ints]:
+    partitions = [TopicPartition(topic, number) for number in range(count)]
+    try:
+        answers = cluster.client.list_offsets(
+            dict.fromkeys(partitions, spec),
+            isolation_level=IsolationLevel.READ_COMMITTED
+            if stable
+            else IsolationLevel.READ_UNCOMMITTED,
+            request_timeout=cluster.timeout,
+        )
+        found = [answers[partition].result() for partition in partitions]
+    except KafkaException as failure:
+        raise explain(failure.args[0], topic, "Describe") from None
+    return np.array([each.offset for each in found]), np.array([each.timestamp for each in found])

@@ -1,0 +1,141 @@
+"""Reads chosen partitions of one topic from chosen offsets, in batches."""
+
+from collections.abc import Sequence
+from operator import itemgetter
+from typing import Any
+
+import numpy as np
+from confluent_kafka import KafkaError, KafkaException, Message, TopicPartition
+
+from stream_ftrl.batches import Blobs, Bools, Ints, Records
+from stream_ftrl.errors import GapError
+from stream_ftrl.kafka.client import Properties, consumer, explain, is_outage
+
+BATCH = 8192
+_QUEUED, _QUEUED_EACH = 65_536, 4096  # a partition with more than its share in memory is paused
+_DEFAULTS = {"fetch.wait.max.ms": 50, "queued.max.messages.kbytes": 32_768}
+_PASSING = {
+    KafkaError.GROUP_AUTHORIZATION_FAILED,  # reading needs no group
+    # A broker that has just started denies its topics for a moment. The watch finds a real loss.
+    KafkaError.UNKNOWN_TOPIC_OR_PART,
+    KafkaError.UNKNOWN_TOPIC_ID,
+    KafkaError._UNKNOWN_PARTITION,
+    KafkaError._UNKNOWN_TOPIC,
+}
+
+
+class TopicSource:
+    """Its partitions are counted from 0, in the order in which they were added."""
+
+    def __init__(self, properties: Properties, topic: str, keys: bool, bounded: bool) -> None:
+        """A bounded source gives nothing from `ends` on. Keys are read only if asked for."""
+        self.name, self._keys, self._bounded = topic, keys, bounded
+        self._consumer = consumer(
+            {**_DEFAULTS, **properties}, enable_partition_eof=True, auto_offset_reset="error"
+        )
+        self.numbers: Ints = np.zeros(0, np.int64)
+        """What Kafka calls each partition."""
+        self.positions, self.ends, self._starts = (np.zeros(0, np.int64) for _ in range(3))
+        self.goals: Ints | None = None
+        """The offsets that progress is measured to, if not `ends`."""
+        self._reading = np.zeros(0, np.bool_)
+        self._places = np.zeros(0, np.int64)
+
+    @property
+    def exhausted(self) -> Bools:
+        return self.positions >= self.ends
+
+    @property
+    def lag(self) -> int:
+        return int(np.maximum(self.ends - self.positions, 0).sum())
+
+    @property
+    def progress(self) -> float | None:
+        goals = self.ends if self.goals is None else self.goals
+        total = (goals - self._starts).sum()
+        done = (np.minimum(self.positions, goals) - self._starts).sum()
+        return float(done / total) if total > 0 else None
+
+    def place(self, partition: int, offset: int) -> str:
+        return f"{self.name}, partition {self.numbers[partition]}, offset {offset}"
+
+    def add(self, numbers: Sequence[int] | Ints, offsets: Ints, ends: Ints) -> None:
+        self.numbers = np.append(self.numbers, numbers).astype(np.int64)
+        self.positions = np.append(self.positions, offsets)
+        self._starts, self.ends = np.append(self._starts, offsets), np.append(self.ends, ends)
+        self._reading = np.append(self._reading, np.zeros(len(offsets), np.bool_))
+        self._places = np.zeros(self.numbers.max(initial=0) + 1, np.int64)
+        self._places[self.numbers] = np.arange(len(self.numbers))
+        self._read_only(np.ones_like(self._reading))
+
+    def throttle(self, queued: Ints, hungry: Bools) -> None:
+        """Pausing throws away what was fetched ahead, so a partition stays paused for a while."""
+        most = max(_QUEUED // len(queued), _QUEUED_EACH)
+        self._read_only(hungry | (queued < np.where(self._reading, most, most // 4)))
+
+    def read(self, patience: float) -> Records:
+        messages = self._consumer.consume(BATCH, patience)
+        notices = []
+        if any(map(Message.error, messages)):
+            notices = [message for message in messages if message.error()]
+            messages = [message for message in messages if not message.error()]
+        records = Records(
+            self._places[_column(map(Message.partition, messages), messages)],
+            _column(map(Message.offset, messages), messages),
+            _column(map(itemgetter(1), map(Message.timestamp, messages)), messages),
+            _blobs(Message.key, messages) if self._keys else Blobs.blank(len(messages)),
+            _blobs(Message.value, messages),
+        )
+        wanted = records.offsets >= self.positions[records.partitions]
+        np.maximum.at(self.positions, records.partitions, records.offsets + 1)
+        for notice in notices:
+            self._heed(notice)
+        if self._bounded:
+            wanted &= records.offsets < self.ends[records.partitions]
+            np.minimum(self.positions, self.ends, out=self.positions)
+        return records if wanted.all() else records.take(wanted)
+
+    def commit(self, offsets: Ints) -> None:
+        """For lag tools alone, so a failure is of no consequence."""
+        partitions = self._at(np.ones(len(offsets), np.bool_), offsets)
+        self._consumer.commit(offsets=partitions, asynchronous=True)
+
+    def close(self) -> None:
+        self._consumer.close()
+
+    def _read_only(self, wanted: Bools) -> None:
+        if self._bounded:
+            wanted = wanted & ~self.exhausted
+        try:
+            if stopped := self._at(self._reading & ~wanted, self.positions):
+                self._consumer.incremental_unassign(stopped)
+            if started := self._at(wanted & ~self._reading, self.positions):
+                self._consumer.incremental_assign(started)
+        except KafkaException as failure:
+            raise explain(failure.args[0], self.name, "Read") from None
+        self._reading = wanted
+
+    def _at(self, chosen: Bools, offsets: Ints) -> list[TopicPartition]:
+        places = np.flatnonzero(chosen).tolist()
+        return [TopicPartition(self.name, int(self.numbers[p]), int(offsets[p])) for p in places]
+
+    def _heed(self, notice: Message) -> None:
+        error, number = notice.error(), notice.partition() or 0
+        assert error
+        if error.code() == KafkaError._PARTITION_EOF:  # only this steps over transaction markers
+            place = self._places[number]
+            self.positions[place] = max(self.positions[place], notice.offset() or 0)
+        elif error.code() == KafkaError._AUTO_OFFSET_RESET:
+            offset = self.positions[self._places[number]]
+            raise GapError(f"partition {number} of {self.name} no longer holds offset {offset}")
+        elif not is_outage(error) and error.code() not in _PASSING:
+            raise explain(error, self.name, "Read")
+
+
+def _column(values: Any, messages: list[Message]) -> Ints:
+    return np.fromiter(values, np.int64, len(messages))
+
+
+def _blobs(part: Any, messages: list[Message]) -> Blobs:
+    items = list(map(part, messages))
+    return Blobs.of(items if all(items) else [item or b"" for item in items])

@@ -1,0 +1,1 @@
+"""The linear optimisers that FTRL is measured against."""

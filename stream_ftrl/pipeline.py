@@ -1,0 +1,93 @@
+"""The whole flow, as state machines over batches:
+
+    records -> Decoder -> Joiner -> examples -> Hasher -> Model -> Evaluator
+               '---- on the reading thread ----'  '---------- Learner ----------'
+
+Nothing here or below knows of Kafka or the wall clock, and nothing depends on where a batch ends.
+"""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from stream_ftrl.batches import Bytes, Examples, Features, Floats, Side, Span, State, nest, unnest
+from stream_ftrl.config.model import ModelSettings
+from stream_ftrl.config.settings import Settings
+from stream_ftrl.events.features import FeatureSpec
+from stream_ftrl.events.hasher import Hasher
+from stream_ftrl.join.stats import JoinStats
+from stream_ftrl.model.evaluation import Evaluator
+from stream_ftrl.model.learner import Model
+
+_SKIPPED = 255  # in place of a fault
+
+
+class Lesson(NamedTuple):
+    """What became of a batch of examples."""
+
+    learnt: Examples
+    features: Features
+    predictions: Floats
+    """Each made before its example was learnt."""
+    rejected: Examples
+    faults: Bytes
+
+
+class Learner:
+    def __init__(
+        self,
+        settings: Settings,
+        skips: Sequence[Span] = (),
+        saved: tuple[State, ModelSettings] | None = None,
+    ) -> None:
+        """`saved` is a state, and the settings under which it was taken."""
+        self.spec, self.skips = FeatureSpec.of(settings), sorted(set(skips))
+        self._hasher = Hasher(self.spec)
+        if saved:
+            state, before = saved
+            self.model = Model.restore(settings.model, unnest("model", state), before)
+            self.evaluator = Evaluator(settings.metrics.window, unnest("evaluator", state))
+            self._dropped = state["dropped"].copy()
+        else:
+            self.model, self.evaluator = Model(settings.model), Evaluator(settings.metrics.window)
+            self._dropped = np.zeros((2, 256), np.int64)  # by label and fault
+
+    def learn(self, examples: Examples) -> Lesson:
+        for start, stop in self.skips:
+            skipped = (start <= examples.clocks) & (examples.clocks < stop)
+            self._dropped[:, _SKIPPED] += np.bincount(examples.labels[skipped], minlength=2)
+            examples = examples.take(~skipped)
+        features, faults = self._hasher.hash(examples.values)
+        bad = np.flatnonzero(faults)
+        rejected = examples.take(bad)
+        if rejected.size:
+            np.add.at(self._dropped, (rejected.labels.astype(int), faults[bad]), 1)
+            examples = examples.take(faults == 0)
+        predictions = self.model.learn(features, examples.labels, examples.weights, examples.clocks)
+        self.evaluator.add(examples.labels, examples.weights, predictions)
+        return Lesson(examples, features, predictions, rejected, faults[bad])
+
+    def forget_counts(self) -> None:
+        """For a join that starts its own account anew."""
+        self._dropped[:] = 0
+
+    def amend(self, join: JoinStats) -> JoinStats:
+        """The join's account, with what was labelled but not learnt under its last outcome."""
+        negative, positive = self._dropped.sum(axis=1).tolist()
+        *by_fault, skipped = self._dropped.sum(axis=0).tolist()
+        moved = {"skipped": skipped, "malformed": sum(by_fault)}
+        malformed = dict(join.malformed)
+        for fault in np.flatnonzero(by_fault).tolist():
+            reason = Side.IMPRESSIONS, fault
+            malformed[reason] = malformed.get(reason, 0) + by_fault[fault]
+        join = join.plus({"positive": -positive, "negative": -negative, **moved}, {})
+        return replace(join, malformed=malformed)
+
+    def state(self) -> State:
+        return {
+            **nest("model", self.model.state()),
+            **nest("evaluator", self.evaluator.state()),
+            "dropped": self._dropped.copy(),
+        }

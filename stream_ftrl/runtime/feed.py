@@ -1,0 +1,120 @@
+"""Reads the inputs as far as the join needs them, and hands out examples in learning order."""
+
+import logging
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple, TypeAlias
+
+import numpy as np
+
+from stream_ftrl.batches import ALL_TIME, Examples, Side, Span
+from stream_ftrl.join.joiner import Joiner
+from stream_ftrl.join.merger import Merger
+from stream_ftrl.join.stats import JoinStats
+from stream_ftrl.runtime.inputs import Input
+from stream_ftrl.runtime.rejects import Rejects
+
+log = logging.getLogger(__name__)
+
+Order: TypeAlias = Joiner | Merger
+PATIENCE_SECONDS = 0.05
+_FEW = 1000  # records: with fewer queued an input is read ahead, and with fewer read a turn waits
+
+
+class Topics(NamedTuple):
+    """What a checkpoint records of a feed's topics."""
+
+    ids: list[tuple[str, str | None]]
+    continued: bool
+    """Whether the feed goes on from a checkpoint's own state."""
+
+
+class Feed:
+    """Reads to the end of its inputs, or of its span. `LiveFeed` has no end."""
+
+    def __init__(
+        self, order: Order, inputs: Sequence[Input], rejects: Rejects, topics: Topics | None = None
+    ) -> None:
+        self.order, self.inputs, self.rejects = order, inputs, rejects
+        self.topics = topics or Topics([], continued=False)
+        self._wait = order.wait()
+        self._last_read = 0
+        self._leftovers: list[dict[str, int]] = [{}, {}]
+
+    def next(self) -> Examples:
+        patience = PATIENCE_SECONDS if self._last_read < _FEW else 0.0
+        self._last_read = 0
+        for side, hungry in zip(Side, self._wait.hungry, strict=False):
+            queued = self.order.queued(side)
+            if hungry.any() or queued.sum() < _FEW:
+                self.inputs[side].source.throttle(queued, hungry)
+                self._read(side, patience if hungry.any() else 0.0)
+        examples = self.order.release()
+        self._wait = self.order.wait()
+        return examples
+
+    def batches(self, span: Span = ALL_TIME, flush: bool = False) -> Iterator[Examples]:
+        """Every batch there is. `flush` says that nothing more will ever be added to the inputs."""
+        while True:
+            for side, each in zip(Side, self.inputs, strict=False):
+                self.order.finish(side, each.source.exhausted & flush)
+            starved = self._starved()
+            yield self.next()
+            if self.order.done and span.stop != ALL_TIME.stop:
+                break
+            if starved and self._starved() and (self.order.done or not flush):
+                self._count_leftovers(span)
+                break
+
+    def stats(self) -> JoinStats:
+        return self.order.stats().plus(*self._leftovers)
+
+    @property
+    def progress(self) -> float | None:
+        return self.inputs[0].source.progress
+
+    def close(self) -> None:
+        for each in self.inputs:
+            each.source.close()
+
+    def _read(self, side: Side, patience: float) -> None:
+        subject, source, decode = self.inputs[side]
+        records = source.read(patience)
+        if records.size:
+            self._last_read += records.size
+            records, events = decode(records)
+            new = self.order.add(side, records, events)
+            bad = np.flatnonzero(new & (events.faults != 0))
+            sound = np.count_nonzero(new) - len(bad)
+            self.rejects.note(
+                subject, int(sound), records.take(bad), events.faults[bad], source.place
+            )
+        self.order.advance(side, source.positions)
+
+    def _starved(self) -> bool:
+        """Whether all that the join is hungry for has been read to its end."""
+        pairs = zip(self._wait.hungry, self.inputs, strict=True)
+        return not any((hungry & ~each.source.exhausted).any() for hungry, each in pairs)
+
+    def _count_leftovers(self, span: Span) -> None:
+        """Count what lies behind the wait as held, without keeping it."""
+        for (_, source, decode), counts in zip(self.inputs, self._leftovers, strict=False):
+            source.throttle(np.zeros_like(source.positions), ~source.exhausted)
+            while isinstance(self.order, Joiner) and not source.exhausted.all():
+                _, events = decode(source.read(PATIENCE_SECONDS))
+                sound = events.faults == 0
+                within = sound & (span.start <= events.times) & (events.times < span.stop)
+                for outcome, rows in (("held", within), ("malformed", ~sound)):
+                    counts[outcome] = counts.get(outcome, 0) + int(np.count_nonzero(rows))
+        if held := self.stats().impressions["held"]:
+            ended = [
+                each.source.place(partition, int(each.source.positions[partition]))
+                for each, hungry in zip(self.inputs, self._wait.hungry, strict=True)
+                for partition in np.flatnonzero(hungry).tolist()
+            ]
+            log.warning(
+                "%s impressions are held: their labels need records past the end of %s%s. "
+                "If the input is complete, or that partition is empty or unused, pass --flush.",
+                f"{held:,}",
+                ended[0],
+                f" (and of {len(ended) - 1} more partitions)" if ended[1:] else "",
+            )

@@ -1,0 +1,70 @@
+"""Where in its topics a feed starts: where a checkpoint left off, or at a time."""
+
+import logging
+from collections.abc import Sequence
+
+import numpy as np
+
+from stream_ftrl.batches import ALL_TIME, Ints, Side
+from stream_ftrl.config.times import format_time
+from stream_ftrl.errors import GapError, SettingsError
+from stream_ftrl.join.partitions import REMEMBERED_STEPS
+from stream_ftrl.kafka.extents import Extent, newest_times, offsets_at, oldest_times
+from stream_ftrl.kafka.topics import Cluster
+
+log = logging.getLogger(__name__)
+
+
+def check_same_topics(saved: Sequence[tuple[str, str | None]], extents: Sequence[Extent]) -> None:
+    before, now = [name for name, _ in saved], [extent.topic for extent in extents]
+    if before != now:
+        raise GapError(f"the checkpoint read {' and '.join(before)}, not {' and '.join(now)}")
+    for (name, saved_id), extent in zip(saved, extents, strict=True):
+        if saved_id and extent.id and saved_id != extent.id:
+            raise GapError(f"the topic {name} was deleted and made again since the checkpoint")
+
+
+def check_offsets(extent: Extent, numbers: Sequence[int] | Ints, offsets: Ints) -> None:
+    """Raise `GapError` unless the topic can be read on from these offsets."""
+    for number, offset in zip(numbers, offsets.tolist(), strict=True):
+        where = f"partition {number} of {extent.topic}"
+        if number >= len(extent.ends) or offset > extent.ends[number]:
+            raise GapError(f"{where} ends before offset {offset}, to which it had been read")
+        if offset < extent.firsts[number]:
+            lost = f"offsets {offset} to {extent.firsts[number] - 1} of {where}"
+            raise GapError(f"retention has deleted {lost}, which had not been learnt")
+
+
+def seek(cluster: Cluster, extent: Extent, side: Side, start: int, grace: int) -> Ints:
+    """The offsets from which the join gives what it would give in mid-log at `start`."""
+    if start == ALL_TIME.start:
+        return extent.firsts
+    offsets = offsets_at(cluster, extent, start - 2 * grace)
+    history = 2 * REMEMBERED_STEPS if side is Side.CLICKS else 0  # shows whether it is busy
+    return np.maximum(offsets - history, extent.firsts)
+
+
+def clicks_lost_until(cluster: Cluster, clicks: Extent) -> int | None:
+    """The time before which retention may have deleted clicks."""
+    if not clicks.firsts.any():
+        return None
+    return int(oldest_times(cluster, clicks)[clicks.firsts > 0].max())
+
+
+def remark_on_start(cluster: Cluster, extent: Extent, start: int, must_have_records: bool) -> None:
+    """Say so if a start that the user chose lies outside what the topic holds."""
+    oldest, newest = oldest_times(cluster, extent), int(newest_times(cluster, extent).max())
+    if newest < start:
+        held = f"its newest record is from {format_time(newest)}" if newest >= 0 else "it is empty"
+        message = f"{extent.topic} has nothing from {format_time(start)} on: {held}"
+        if must_have_records:
+            raise SettingsError(message)
+        log.warning("%s. Waiting for later records.", message)
+    elif (first := int(oldest[oldest >= 0].min())) > start:
+        cause = (
+            "retention has deleted what came before" if extent.firsts.any() else "it starts later"
+        )
+        log.warning(
+            "%s has no records from %s: %s. Starting at its oldest, from %s.",
+            *(extent.topic, format_time(start), cause, format_time(first)),
+        )
