@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from stream_ftrl.commands import demo, join, produce, replay, run, score, snapshots
+from stream_ftrl.commands import check, compare, demo, join, produce, replay, run, score, snapshots
 from stream_ftrl.errors import StreamFtrlError
 
 app = typer.Typer(
@@ -14,15 +14,8 @@ app = typer.Typer(
     rich_markup_mode=None,  # plain help starts faster, and leaves users' text alone
     pretty_exceptions_enable=False,  # these would print local variables, credentials among them
 )
-for command in (
-    demo.demo,
-    run.run,
-    replay.replay,
-    score.score,
-    produce.produce,
-    join.join,
-    run.train,
-):
+_EVERYDAY = demo.demo, check.check, run.run, replay.replay, compare.compare, score.score
+for command in (*_EVERYDAY, produce.produce, join.join, run.train):
     app.command()(command)
 app.add_typer(snapshots.app, name="snapshots")
 

@@ -35,13 +35,11 @@ def replay(
     """Learn from a span of the topics, or from files, and report."""
     from stream_ftrl.config.loading import load_settings
     from stream_ftrl.config.times import parse_bounds, parse_span, wall_time
-    from stream_ftrl.errors import StreamFtrlError
     from stream_ftrl.files.outputs import check_outputs
     from stream_ftrl.lab import plots
     from stream_ftrl.monitoring import logs, terminal
     from stream_ftrl.runtime import replay as replaying
     from stream_ftrl.runtime.opening import bounded_feed
-    from stream_ftrl.runtime.process import stop_on_signals
     from stream_ftrl.runtime.session import Observer
     from stream_ftrl.snapshot.weights_file import write_weights
 
@@ -64,11 +62,7 @@ def replay(
         if predictions:
             file = stack.enter_context(predictions.open("wb"))
             observers.append(replaying.prediction_writer(settings, file))
-        show = stack.enter_context(terminal.progress_bar())
-        stopped = stack.enter_context(stop_on_signals())
-        session, status = replaying.replay(settings, feed, scope, observers, show, stopped)
-    if stopped.is_set():
-        raise StreamFtrlError("stopped before the end, so there is no result.")
+        session, status = replaying.replay(settings, feed, scope, observers)
 
     learner = session.settled()
     digest = learner.model.digest()

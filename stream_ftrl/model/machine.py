@@ -104,7 +104,7 @@ def predict(
     for example in range(len(out)):
         linear, scale, count = _gather(store, rules, features, scratch, example, len(features.keys))
         pairs, _ = _interact(store, scratch.terms, count)
-        out[example] = _sigmoid(ftrl.weight(bias[0], rules.bias) + linear + scale * pairs)
+        out[example] = sigmoid(ftrl.weight(bias[0], rules.bias) + linear + scale * pairs)
 
 
 @inline
@@ -179,13 +179,13 @@ def _step(
     intercept = ftrl.weight(bias, rules.bias)
     linear, scale, count = _gather(store, rules, features, scratch, example, end)
     pairs, total = _interact(store, terms, count)
-    prediction = batch.predictions[example] = _sigmoid(intercept + linear + scale * pairs)
+    prediction = batch.predictions[example] = sigmoid(intercept + linear + scale * pairs)
     if batch.weights[example] == 0:
         return
     if rules.dropout > 0:
         _drop_out(terms, count, rules.dropout, np.float64(bias.z).view(np.int64))
         pairs, total = _interact(store, terms, count)
-        prediction = _sigmoid(intercept + linear + scale * pairs)
+        prediction = sigmoid(intercept + linear + scale * pairs)
 
     error = np.float32(batch.weights[example] * (prediction - batch.labels[example]))
     ftrl.update(bias, intercept, error, rules.bias)
@@ -259,6 +259,6 @@ def _entries(features: Features, example: int) -> range:
 
 
 @inline
-def _sigmoid(logit: Any) -> float:
+def sigmoid(logit: Any) -> float:
     bounded = 0.0 if math.isnan(logit) else min(max(logit, -MAX_LOGIT), MAX_LOGIT)
     return 1 / (1 + math.exp(-bounded))

@@ -1,8 +1,8 @@
 """One pass over a span of the log, with the stages of a live run and none of its writes."""
 
 import math
-import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from contextlib import closing
 from dataclasses import replace
 from typing import Any, BinaryIO, NamedTuple
 
@@ -19,6 +19,7 @@ from stream_ftrl.kafka.log import TopicLog
 from stream_ftrl.kafka.topics import Cluster
 from stream_ftrl.kafka.writer import Writer
 from stream_ftrl.monitoring.status import Phase, Status
+from stream_ftrl.monitoring.terminal import progress_bar
 from stream_ftrl.pipeline import Learner, Lesson
 from stream_ftrl.runtime.feed import Feed
 from stream_ftrl.runtime.process import Timer
@@ -39,23 +40,17 @@ def replay(
     feed: Feed,
     scope: Scope,
     observers: Sequence[Observer],
-    show: Callable[[Status], None],
-    stop: threading.Event,
 ) -> tuple[Session, Status]:
     """Returns the finished session, and a status with the quality of the whole pass."""
     session = Session(settings, feed, Learner(settings, scope.skips), observers)
     status, timer = Status(settings=settings, role="replay", phase=Phase.BACKFILLING), Timer(SECOND)
-    try:
+    with closing(session), progress_bar() as show:
         for examples in feed.batches(scope.span, scope.flush):
             session.learn(examples)
             if timer.due():
                 show(session.describe(status))
-            if stop.is_set():
-                break
         status = session.describe(status)
         feed.rejects.finish()
-    finally:
-        session.close()
     return session, replace(status, quality=session.settled().evaluator.overall())
 
 

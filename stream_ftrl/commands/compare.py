@@ -1,0 +1,72 @@
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from stream_ftrl.commands import options
+from stream_ftrl.commands.options import output
+
+
+def compare(
+    config: options.ConfigFile,
+    overrides: options.Overrides = None,
+    vary: Annotated[
+        list[str] | None,
+        typer.Option(metavar="KEY=A,B,C", help="An axis of a grid, as in model.factors=0,4,8."),
+    ] = None,
+    start: options.From = None,
+    stop: options.To = None,
+    impressions: options.ImpressionsFile = None,
+    clicks: options.ClicksFile = None,
+    examples: options.FromExamples = False,
+    flush: options.Flush = False,
+    report: Annotated[Path | None, output("--report", "Write the table as JSON.")] = None,
+    plot: Annotated[Path | None, output("--plot", "Draw loss against non-zero weights.")] = None,
+    curves: Annotated[Path | None, output("--curves", "Draw learning curves.")] = None,
+) -> None:
+    """Train many variants in one pass: optimisers, or a grid of settings."""
+    import msgspec
+
+    from stream_ftrl.config.loading import load_settings
+    from stream_ftrl.config.times import parse_bounds, wall_time
+    from stream_ftrl.errors import StreamFtrlError
+    from stream_ftrl.files.outputs import check_outputs
+    from stream_ftrl.lab import plots, variants
+    from stream_ftrl.lab.comparison import NEAR, Comparison, size_to_reach, sweeps
+    from stream_ftrl.monitoring import logs, terminal
+    from stream_ftrl.runtime.opening import bounded_feed
+    from stream_ftrl.runtime.replay import Scope, replay
+
+    fixed, span = overrides or [], parse_bounds(start, stop, wall_time())
+    settings = load_settings(config, fixed)
+    logs.configure(settings.logs)
+    check_outputs([report, plot, curves], inputs=[config, impressions, clicks])
+    for path in filter(None, (plot, curves)):
+        plots.check_plot(path)
+    if vary:
+        entrants = variants.grid(vary, lambda more: load_settings(config, fixed + more))
+    else:
+        entrants = variants.optimisers(settings)
+    highest = max(variant.negative_rate for variant in entrants)
+    settings = load_settings(config, [*fixed, f"sampling.negative_rate={highest}"])
+
+    comparison = Comparison(entrants, settings.model)
+    feed = bounded_feed(settings, span, impressions, clicks, examples)
+    _, status = replay(settings, feed, Scope(span, flush, []), [comparison.observe])
+    if not (status.model and status.model.examples):
+        raise StreamFtrlError("no impression got a label, so there is nothing to compare.")
+
+    results = comparison.results()
+    terminal.print_table(results)
+    if not vary:
+        lines = sweeps(results)
+        target = NEAR * min(loss for _, loss in lines[variants.FTRL])
+        print(f"\nTo come within {NEAR - 1:.1%} of FTRL's best log loss ({target:.4f}):")
+        needs = {family: size_to_reach(points, target) for family, points in lines.items()}
+        terminal.print_table([{"family": f, "nonzero_weights": n} for f, n in needs.items()])
+    if report:
+        report.write_bytes(msgspec.json.format(msgspec.json.encode(results)) + b"\n")
+    if plot:
+        plots.loss_against_size(sweeps(results), plot)
+    if curves:
+        plots.learning_curves(comparison.curves(), curves)
