@@ -2,7 +2,7 @@ import os
 import re
 import shutil
 import uuid
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from pathlib import Path
 
 import pytest
@@ -11,6 +11,7 @@ from hypothesis import HealthCheck, settings
 from tests.brokers import ADDRESS_VARIABLE, any_broker
 from tests.brokers.apache import apache_kafka
 from tests.brokers.base import NoBroker
+from tests.harness import Deployment
 
 # The same examples on every run, and no verdict that depends on the machine's speed.
 settings.register_profile(
@@ -73,3 +74,15 @@ def shared_data():
     if not directory.is_dir():
         pytest.skip("the real click logs are not in ../shared/data")
     return directory
+
+
+@pytest.fixture
+def deployment(broker, unique_name, tmp_path):
+    with closing(Deployment(broker, unique_name, tmp_path)) as made:
+        yield made
+
+
+@pytest.fixture
+def private_deployment(own_broker, unique_name, tmp_path):
+    with closing(Deployment(own_broker, unique_name, tmp_path)) as made:
+        yield made

@@ -10,24 +10,24 @@ _MIB, _GIB = 2**20, 2**30
 
 
 class LinearSettings(Section):
-    alpha: float = Field(default=0.1, ge=1e-6, le=100)
+    alpha: float = Field(default=0.08, ge=1e-6, le=100)
     """Scale of the linear weights' learning rate."""
-    beta: float = Field(default=1.0, ge=1e-6, le=1e6)
+    beta: float = Field(default=0.5, ge=1e-6, le=1e6)
     """Damps a linear weight's first steps."""
     l1: float = Field(default=0.1, ge=0, le=1e9)
     """L1 penalty. More gives fewer non-zero linear weights."""
-    l2: float = Field(default=1.0, ge=0, le=1e9)
+    l2: float = Field(default=0.1, ge=0, le=1e9)
     """L2 penalty on the linear weights."""
 
 
 class InteractionSettings(Section):
-    alpha: float = Field(default=0.4, ge=1e-6, le=100)
+    alpha: float = Field(default=0.3, ge=1e-6, le=100)
     """Scale of the factors' learning rate."""
     beta: float = Field(default=0.1, ge=1e-6, le=1e6)
     """Damps a factor's first steps."""
     l1: float = Field(default=0.01, ge=0, le=1e9)
     """Penalty on a vector's length. More sends more vectors to zero, each as a whole."""
-    l2: float = Field(default=0.1, ge=0, le=1e9)
+    l2: float = Field(default=0.7, ge=0, le=1e9)
     """L2 penalty on the factors."""
     deviation: float = Field(default=0.05, ge=1e-6, le=1)
     """Standard deviation of a new vector's random start."""

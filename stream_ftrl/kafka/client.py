@@ -61,6 +61,7 @@ _OUTAGE = {
 }
 
 _library_log = logging.getLogger("stream_ftrl.librdkafka")
+_library_log.setLevel(logging.WARNING)
 # One set of properties serves all clients, so each would warn of those meant for the others.
 _library_log.addFilter(lambda record: not record.getMessage().startswith("CONFWARN"))
 
@@ -116,6 +117,18 @@ def is_outage(error: KafkaError) -> bool:
 def is_refusal(error: KafkaError) -> bool:
     """Whether asking again would get the same answer."""
     return error.code() in {*_BAD_LOGIN, *_PERMISSIONS, KafkaError.MSG_SIZE_TOO_LARGE}
+
+
+def is_moving(error: KafkaError) -> bool:
+    """A broker that has just started, or a client with old metadata, denies partitions briefly."""
+    unknown = KafkaError._UNKNOWN_PARTITION, KafkaError.UNKNOWN_TOPIC_ID
+    return error.code() in (*_NO_TOPIC, *unknown)
+
+
+def is_passing(error: KafkaError) -> bool:
+    """Whether a reader of chosen partitions, which needs no group, can simply read on."""
+    no_group = error.code() == KafkaError.GROUP_AUTHORIZATION_FAILED
+    return no_group or is_outage(error) or is_moving(error)
 
 
 def explain(error: KafkaError, resource: str | None = None, needs: str = "") -> StreamFtrlError:

@@ -1,5 +1,6 @@
 """What the brokers say of a topic: its offsets, their times, its id and its retention."""
 
+import time
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -8,7 +9,7 @@ from confluent_kafka.admin import OffsetSpec
 
 from stream_ftrl.batches import NO_TIMESTAMP, Ints
 from stream_ftrl.errors import StreamFtrlError
-from stream_ftrl.kafka.client import explain
+from stream_ftrl.kafka.client import explain, is_moving, is_outage
 from stream_ftrl.kafka.topics import Cluster
 
 
@@ -34,9 +35,9 @@ def extent(cluster: Cluster, topic: str, stable: bool = False) -> Extent:
     return Extent(topic, cluster.topic_id(topic), firsts, ends)
 
 
-def offsets_at(cluster: Cluster, extent: Extent, time: int) -> Ints:
-    """Each partition's first record with a timestamp from `time` on, or else its end."""
-    spec = OffsetSpec.for_timestamp(max(time, 0))
+def offsets_at(cluster: Cluster, extent: Extent, since: int) -> Ints:
+    """Each partition's first record with a timestamp from `since` on, or else its end."""
+    spec = OffsetSpec.for_timestamp(max(since, 0))
     offsets, _ = _look_up(cluster, extent.topic, len(extent.ends), spec)
     return np.where(offsets < 0, extent.ends, np.minimum(offsets, extent.ends))
 
@@ -64,16 +65,19 @@ def retention(cluster: Cluster, topic: str) -> int | None:
 def _look_up(
     cluster: Cluster, topic: str, count: int, spec: Any, stable: bool = False
 ) -> tuple[Ints, Ints]:
-    partitions = [TopicPartition(topic, number) for number in range(count)]
-    try:
-        answers = cluster.client.list_offsets(
-            dict.fromkeys(partitions, spec),
-            isolation_level=IsolationLevel.READ_COMMITTED
-            if stable
-            else IsolationLevel.READ_UNCOMMITTED,
-            request_timeout=cluster.timeout,
-        )
-        found = [answers[partition].result() for partition in partitions]
-    except KafkaException as failure:
-        raise explain(failure.args[0], topic, "Describe") from None
-    return np.array([each.offset for each in found]), np.array([each.timestamp for each in found])
+    wanted = dict.fromkeys((TopicPartition(topic, number) for number in range(count)), spec)
+    level = IsolationLevel.READ_COMMITTED if stable else IsolationLevel.READ_UNCOMMITTED
+    deadline = time.monotonic() + cluster.timeout
+    while True:
+        try:
+            answers = cluster.client.list_offsets(
+                wanted, isolation_level=level, request_timeout=cluster.timeout
+            )
+            found = [answers[partition].result() for partition in wanted]
+            return np.array([f.offset for f in found]), np.array([f.timestamp for f in found])
+        except KafkaException as failure:
+            error = failure.args[0]
+        if not (is_moving(error) or is_outage(error)) or time.monotonic() > deadline:
+            raise explain(error, topic, "Describe")
+        time.sleep(0.1)
+        cluster.partition_count(topic)  # renews the client's metadata

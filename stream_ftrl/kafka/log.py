@@ -7,12 +7,18 @@ from typing import Self
 
 from confluent_kafka import KafkaError, KafkaException, TopicPartition
 
-from stream_ftrl.kafka.client import Properties, UnreachableError, consumer, explain, is_outage
+from stream_ftrl.kafka.client import (
+    Properties,
+    UnreachableError,
+    consumer,
+    explain,
+    is_moving,
+    is_outage,
+    is_passing,
+)
 from stream_ftrl.snapshot.log import Entry
 
 CALL_SECONDS = 2.0  # no call blocks for longer, so that `close` is heard
-# A leader that has just started can deny its partition for a moment.
-_MOVING = {KafkaError.UNKNOWN_TOPIC_OR_PART, KafkaError._UNKNOWN_PARTITION}
 
 
 class TopicLog:
@@ -46,7 +52,7 @@ class TopicLog:
                     return first, self._end
                 except KafkaException as failure:
                     error = failure.args[0]
-            if error.code() in _MOVING:
+            if is_moving(error):
                 missing_since = missing_since or time.monotonic()
                 if time.monotonic() - missing_since > min(self._patience / 10, 30.0):
                     raise explain(KafkaError(KafkaError.UNKNOWN_TOPIC_OR_PART), self.topic)
@@ -110,7 +116,7 @@ class TopicLog:
                 if error.code() == KafkaError._PARTITION_EOF:
                     self._position = offset
                     return None, offset
-                if not is_outage(error) and error.code() != KafkaError.GROUP_AUTHORIZATION_FAILED:
+                if not is_passing(error):
                     raise explain(error, self.topic, "Read")
 
     def _rest(self) -> None:

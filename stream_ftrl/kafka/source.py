@@ -9,19 +9,11 @@ from confluent_kafka import KafkaError, KafkaException, Message, TopicPartition
 
 from stream_ftrl.batches import Blobs, Bools, Ints, Records
 from stream_ftrl.errors import GapError
-from stream_ftrl.kafka.client import Properties, consumer, explain, is_outage
+from stream_ftrl.kafka.client import Properties, consumer, explain, is_passing
 
 BATCH = 8192
 _QUEUED, _QUEUED_EACH = 65_536, 4096  # a partition with more than its share in memory is paused
 _DEFAULTS = {"fetch.wait.max.ms": 50, "queued.max.messages.kbytes": 32_768}
-_PASSING = {
-    KafkaError.GROUP_AUTHORIZATION_FAILED,  # reading needs no group
-    # A broker that has just started denies its topics for a moment. The watch finds a real loss.
-    KafkaError.UNKNOWN_TOPIC_OR_PART,
-    KafkaError.UNKNOWN_TOPIC_ID,
-    KafkaError._UNKNOWN_PARTITION,
-    KafkaError._UNKNOWN_TOPIC,
-}
 
 
 class TopicSource:
@@ -128,7 +120,7 @@ class TopicSource:
         elif error.code() == KafkaError._AUTO_OFFSET_RESET:
             offset = self.positions[self._places[number]]
             raise GapError(f"partition {number} of {self.name} no longer holds offset {offset}")
-        elif not is_outage(error) and error.code() not in _PASSING:
+        elif not is_passing(error):  # the watch finds a topic that is really gone
             raise explain(error, self.name, "Read")
 
 

@@ -27,6 +27,7 @@ from stream_ftrl.kafka.client import (
     consumer,
     explain,
     is_outage,
+    is_refusal,
     producer,
 )
 from stream_ftrl.kafka.log import CALL_SECONDS, TopicLog
@@ -71,6 +72,9 @@ class Writer:
         self._claims = consumer(properties, group_id=f"{self._id}.writer")
         try:
             self.log(self._topic)
+            self._ask_group(
+                self._read_claim
+            )  # names a missing permission, where a commit would wait
             self._claim()
             self._transact(self._topic, [])
         except BaseException:
@@ -183,7 +187,9 @@ class Writer:
         self._ask_group(lambda: self._claims.commit(offsets=[claim], asynchronous=False))
 
     def _read_claim(self) -> str | None:
-        self._claims.poll(0)  # hands librdkafka's log lines on
+        notice = self._claims.poll(0)
+        if notice is not None and (error := notice.error()) and is_refusal(error):
+            raise KafkaException(error)
         [claim] = self._claims.committed([TopicPartition(self._topic, 0)], CALL_SECONDS)
         if claim.error:
             raise KafkaException(claim.error)

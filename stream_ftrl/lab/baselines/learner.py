@@ -12,6 +12,7 @@ from pydantic import Field
 
 from stream_ftrl.batches import Bools, Features, Floats, Ints
 from stream_ftrl.config.base import Section
+from stream_ftrl.config.model import LinearSettings
 from stream_ftrl.config.weights import Encoding
 from stream_ftrl.kernels import inline, kernel, mix64
 from stream_ftrl.lab.baselines import descent, proximal, truncation
@@ -29,8 +30,8 @@ _BIAS = 0  # a feature's cell is its row plus one
 
 class BaselineSettings(Section):
     kind: Kind = "adaptive-sgd"
-    alpha: float = Field(default=0.1, gt=0)
-    beta: float = Field(default=1.0, gt=0)
+    alpha: float = Field(default=LinearSettings().alpha, gt=0)
+    beta: float = Field(default=LinearSettings().beta, gt=0)
     l1: float = Field(default=0.0, ge=0)
     """Lambda: the penalty for each example."""
     period: int = Field(default=10, ge=1)

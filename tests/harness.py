@@ -1,0 +1,200 @@
+"""Runs the real command, as a process, against a real broker."""
+
+import json
+import re
+import signal
+import subprocess
+import sys
+import time
+import urllib.request
+from contextlib import closing
+
+import numpy as np
+import yaml
+from confluent_kafka import Consumer, KafkaError, Producer, TopicPartition
+from prometheus_client.parser import text_string_to_metric_families
+
+from stream_ftrl.config.base import MINUTE, SECOND
+from stream_ftrl.config.loading import load_settings
+from stream_ftrl.kafka.topics import Cluster
+from stream_ftrl.kafka.traffic import Topic, produce
+from stream_ftrl.lab.traffic import Traffic
+from stream_ftrl.runtime import operating
+
+COMMAND = [sys.executable, "-m", "stream_ftrl"]
+
+
+def cli(*arguments, code=0, stdin=None):
+    result = subprocess.run(
+        [*COMMAND, *map(str, arguments)], input=stdin, capture_output=True, text=True, timeout=180
+    )
+    assert result.returncode == code and "Traceback" not in result.stderr, result.stderr
+    return result
+
+
+def until(condition, seconds=120):
+    """The first true value of `condition()`."""
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "the condition never held"
+        time.sleep(0.1)
+    return value
+
+
+class Process:
+    def __init__(self, arguments, log_path):
+        self._log_path = log_path
+        with log_path.open("w") as log:
+            self.child = subprocess.Popen([*COMMAND, *map(str, arguments)], stdout=log, stderr=log)
+
+    @property
+    def log(self):
+        return self._log_path.read_text()
+
+    def until(self, condition, seconds=120):
+        def checked():
+            ended = self.child.poll() is not None
+            value = condition()
+            assert value or not ended, f"the process ended:\n{self.log}"
+            return value
+
+        return until(checked, seconds)
+
+    def says(self, pattern):
+        return self.until(lambda: re.search(pattern, self.log))
+
+    @property
+    def address(self):
+        return self.says(r"serving http://(\S+)/metrics")[1]
+
+    def get(self, path):
+        with urllib.request.urlopen(f"http://{self.address}{path}", timeout=30) as response:
+            return response.read().decode()
+
+    def metric(self, name, **labels):
+        """The sum of the matching samples, or None if there are none."""
+        values = [
+            sample.value
+            for family in text_string_to_metric_families(self.get("/metrics"))
+            for sample in family.samples
+            if sample.name == f"stream_ftrl_{name}" and labels.items() <= sample.labels.items()
+        ]
+        return sum(values) if values else None
+
+    def reaches(self, state):
+        self.until(lambda: self.metric("state", state=state))
+        return self
+
+    def stop(self):
+        self.child.send_signal(signal.SIGTERM)
+        return self.ends(0)
+
+    def kill(self):
+        self.child.kill()
+        self.child.wait()
+
+    def ends(self, code):
+        assert self.child.wait(120) == code and "Traceback" not in self.log, self.log
+        return self.log
+
+
+class Deployment:
+    """One model's settings, topics and processes."""
+
+    def __init__(self, broker, name, directory):
+        self.broker, self.name, self.directory = broker, name, directory
+        self.impressions = Topic(f"{name}.impressions", "murmur2", 3)
+        self.clicks = Topic(f"{name}.clicks", "crc32", 2)
+        self.config, self.processes = directory / f"{name}.yaml", []
+        self.cluster = Cluster(broker.properties)
+        self._tree = {
+            "name": name,
+            "kafka": broker.properties,
+            "impressions": {"topic": self.impressions.name},
+            "clicks": {"topic": self.clicks.name},
+            "features": {"*": "category"},
+            "join": {"idle_timeout": "1s"},
+            "checkpoints": {"interval": "1s"},
+            "weights": {"interval": "500ms"},
+            "metrics": {"port": 0},
+        }
+        self.configure()
+
+    def configure(self, **sections):
+        for name, values in sections.items():
+            self._tree[name] = {**self._tree.get(name, {}), **values}
+        self.config.write_text(yaml.safe_dump(self._tree))
+        self.settings = load_settings(self.config)
+
+    def write(self, stretches):
+        return produce(self.broker.properties, stretches, self.impressions, self.clicks)
+
+    def load(self, events, **options):
+        """A complete log: a live run can label all of it."""
+        traffic = Traffic(6, **options)
+        self.write(traffic.batches(events))
+        self.close_clicks(int(traffic.time_of(events)))
+        return traffic
+
+    def close_clicks(self, start, length=20 * MINUTE, step=10 * SECOND):
+        """Clicks of no impression, so that the last windows close while clicks are busy."""
+        times = np.arange(start, start + length, step).tolist()
+        self.send(
+            self.clicks.name,
+            [
+                ({"impression_id": "none", "timestamp": t}, p)
+                for t in times
+                for p in range(self.clicks.partitions)
+            ],
+        )
+
+    def send(self, topic, records):
+        """(event or bytes, partition) each. An event's time is its timestamp too."""
+        producer = Producer(self.broker.properties)
+        producer.list_topics(topic, timeout=30)
+        for event, partition in records:
+            if isinstance(event, dict):
+                producer.produce(
+                    topic, json.dumps(event), partition=partition, timestamp=event["timestamp"]
+                )
+            else:
+                producer.produce(topic, event, partition=partition)
+        assert producer.flush(60) == 0
+
+    def read(self, topic):
+        """All the committed messages of partition 0."""
+        properties = {"group.id": "test", "enable.partition.eof": True, "enable.auto.commit": False}
+        with closing(Consumer(self.broker.properties | properties)) as consumer:
+            consumer.assign([TopicPartition(topic, 0, -2)])
+            messages = []
+            while not (message := consumer.poll(60)).error():
+                messages.append(message)
+            assert message.error().code() == KafkaError._PARTITION_EOF
+            return messages
+
+    def cli(self, *arguments, **options):
+        return cli(*arguments, "-c", self.config, **options)
+
+    def start(self, *arguments):
+        log_path = self.directory / f"{len(self.processes)}.log"
+        self.processes.append(Process([*(arguments or ["run"]), "-c", self.config], log_path))
+        return self.processes[-1]
+
+    def replay(self, *arguments):
+        self.cli("replay", "--report", self.directory / "report.json", *arguments)
+        return json.loads((self.directory / "report.json").read_text())
+
+    def newest(self, name=None):
+        return [{}, *operating.list_checkpoints(self.settings.renamed(name or self.name))][-1]
+
+    def learns_all_of(self, process, report, name=None):
+        """Wait for a checkpoint with as many examples as a replay's, and compare the models."""
+        wanted = report["impressions"]["positive"] + report["impressions"]["negative"]
+        process.until(lambda: self.newest(name).get("examples", -1) >= wanted)
+        newest = self.newest(name)
+        assert (newest["examples"], newest["model_digest"]) == (wanted, report["model_digest"])
+
+    def close(self):
+        for process in self.processes:
+            process.kill()
+            print(process.log)

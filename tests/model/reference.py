@@ -1,0 +1,105 @@
+"""McMahan et al. 2013, Algorithm 1, with Rendle's pairs written out. Plain NumPy, in float64."""
+
+import math
+from collections import Counter, defaultdict
+from itertools import combinations
+
+import numpy as np
+
+from stream_ftrl.batches import Features
+from stream_ftrl.config.model import ModelSettings
+from stream_ftrl.model.learner import Model
+
+MASK = 2**64 - 1
+
+
+class Coordinates:
+    """One weight, or one vector whose L1 penalty is on its length."""
+
+    def __init__(self, alpha, beta, l1, l2, start=(0.0,), **_):
+        self.alpha, self.beta, self.l1, self.l2 = alpha, beta, l1, l2
+        self.z, self.n = -np.array(start) * (beta / alpha + l2), np.zeros(len(start))
+        if self.z.any():
+            self.z *= 1 + l1 / np.linalg.norm(self.z)
+
+    @property
+    def w(self):
+        if (length := np.linalg.norm(self.z)) <= self.l1:
+            return np.zeros_like(self.z)
+        return -(self.z - self.l1 * self.z / length) / (
+            (self.beta + np.sqrt(self.n)) / self.alpha + self.l2
+        )
+
+    def update(self, g):
+        sigma = (np.sqrt(self.n + g**2) - np.sqrt(self.n)) / self.alpha
+        self.z, self.n = self.z + g - sigma * self.w, self.n + g**2
+
+
+def start_of(key, factors, deviation):
+    for _ in range(factors):
+        key = key + 0x9E3779B97F4A7C15 & MASK
+        key = (key ^ key >> 30) * 0xBF58476D1CE4E5B9 & MASK
+        key = (key ^ key >> 27) * 0x94D049BB133111EB & MASK
+        key ^= key >> 31
+        yield ((key >> 11) / 2**53 - 0.5) * math.sqrt(12) * deviation
+
+
+def progressive(settings, rows, labels, weights):
+    """Each row is a list of (key, value, interacts)."""
+    rates, pairing = dict(settings.linear), dict(settings.interactions)
+    bias = Coordinates(**rates | {"l1": 0, "l2": 0})
+    linear, vectors, counts = defaultdict(lambda: Coordinates(**rates)), {}, Counter()
+    for row, label, weight in zip(rows, labels, weights, strict=True):
+        active = max(sum(interacts for _, _, interacts in row), 1)
+        terms = {
+            key: vectors[key].w * x for key, x, interacts in row if interacts and key in vectors
+        }
+        logit = bias.w[0] + sum(linear[key].w[0] * x for key, x, _ in row)
+        logit += sum(a @ b for a, b in combinations(terms.values(), 2)) / active
+        yield (prediction := 1 / (1 + math.exp(-logit)))
+
+        error = weight * (prediction - label)
+        bias.update(error)
+        for key, x, interacts in row:
+            linear[key].update(error * x)
+            counts[key] += interacts
+            if key in terms:
+                others = sum(term for other, term in terms.items() if other != key)
+                vectors[key].update(error * x * others / active)
+            elif settings.factors and interacts and counts[key] == pairing["min_count"]:
+                start = list(start_of(key, settings.factors, pairing["deviation"]))
+                vectors[key] = Coordinates(**pairing, start=start)
+
+
+def as_features(rows):
+    keys, values, interacts = zip(*(entry for row in rows for entry in row), strict=True)
+    starts = np.cumsum([0, *map(len, rows)])
+    return Features(
+        starts, np.array(keys, np.uint64), np.array(values, np.float32), np.array(interacts)
+    )
+
+
+def random_rows(seed, size=600):
+    rng = np.random.default_rng(seed)
+    rows = [
+        [
+            (int(100 * field + rng.integers(6)), float(rng.choice([1, 1, 0.5, -2])), field > 0)
+            for field in range(rng.integers(1, 6))
+        ]
+        for _ in range(size)
+    ]
+    labels = np.array([rng.random() < 0.2 + 0.5 * (row[0][0] % 2) for row in rows])
+    return rows, labels, np.where(labels, 1, rng.choice([1, 4], size)).astype(np.float32)
+
+
+def model(**settings):
+    return Model(ModelSettings.model_validate(settings))
+
+
+def teach(learner, batch, weights=None):
+    weights = np.ones(batch.size, np.float32) if weights is None else weights
+    return learner.learn(batch.features(), batch.labels, weights, batch.times)
+
+
+def log_loss(labels, predictions):
+    return -np.log(np.where(labels, predictions, 1 - predictions).astype(float)).mean()

@@ -1,0 +1,129 @@
+import numpy as np
+import pytest
+
+from stream_ftrl.batches import Features
+from stream_ftrl.config.base import HOUR
+from stream_ftrl.errors import SettingsError
+from stream_ftrl.lab.traffic import Traffic
+from stream_ftrl.model import fixed_point
+from stream_ftrl.model.learner import Model
+from tests.model.reference import model, teach
+
+EVERYTHING_ON = {
+    "admission": {"kind": "bloom", "min_count": 2, "filter_size": "64KiB"},
+    "interactions": {"dropout": 0.1, "min_count": 3},
+    "memory_budget": "1MiB",
+    "expiry": "10m",
+    "half_life": "30m",
+}
+
+
+def see(learner, keys, clock=0):
+    """One unclicked example for each key."""
+    keys = np.array(keys, np.uint64) * np.uint64(0x9E3779B97F4A7C15)
+    size = len(keys)
+    ones, yes = np.ones(size, np.float32), np.ones(size, bool)
+    learner.learn(Features(np.arange(size + 1), keys, ones, yes), ~yes, ones, np.full(size, clock))
+    return learner.stats()
+
+
+@pytest.mark.parametrize(
+    "admission", [EVERYTHING_ON["admission"], {"kind": "poisson", "probability": 0.5}]
+)
+def test_batch_sizes_and_restores_do_not_change_the_model(admission):
+    settings = EVERYTHING_ON | {"admission": admission}
+    whole, pieces = model(**settings), model(**settings)
+    teach(whole, Traffic(id_lifetime=5000, events_per_second=40).next(60_000))
+    traffic, rng = Traffic(id_lifetime=5000, events_per_second=40), np.random.default_rng(0)
+    while left := 60_000 - traffic.position:
+        teach(pieces, traffic.next(min(left, rng.choice([1, 70, 3000]))))
+        pieces = Model.restore(pieces.settings, pieces.state(), pieces.settings)
+    assert pieces.digest() == whole.digest()
+    assert whole.stats().evicted and whole.stats().bytes <= 2**20
+
+
+def test_bloom_admits_at_the_set_count_and_never_fills_up():
+    learner = model(admission={"kind": "bloom", "min_count": 3, "filter_size": "64KiB"})
+    assert [see(learner, [5]).features for _ in range(3)] == [0, 0, 1]
+    assert see(learner, range(10, 2_000_000)).features < 2_000_000 * 0.01
+
+
+def test_poisson_admits_its_share_of_features_seen_once():
+    learner = model(admission={"kind": "poisson", "probability": 0.1})
+    assert see(learner, range(50_000)).features == pytest.approx(5000, rel=0.05)
+
+
+def test_a_vector_is_earned_and_can_be_zero_as_a_whole():
+    learner = model(interactions={"min_count": 4})
+    assert [see(learner, [1]).factor_vectors for _ in range(4)] == [0, 0, 0, 1]
+    penalised = model(interactions={"l1": 1})
+    teach(penalised, Traffic(6).next(50_000))
+    stats, weights = penalised.stats(), penalised.weights()
+    assert 0 < stats.nonzero_factors == len(weights.factors) < stats.factor_vectors
+    assert weights.factors.all()
+
+
+def test_idle_features_expire_by_event_time():
+    learner = model(expiry="2h")
+    see(learner, [1, 2], clock=10 * HOUR)
+    see(learner, [2], clock=11 * HOUR)
+    stats = see(learner, [3], clock=12 * HOUR + HOUR // 2)
+    assert (stats.features, stats.expired) == (2, 1)
+
+
+def test_the_budget_evicts_rare_features_and_keeps_busy_ones():
+    learner = model(memory_budget="1MiB", linear={"l1": 0})
+    for start in range(100, 200_000, 1000):
+        stats = see(learner, [1] * 5 + [*range(start, start + 1000)], clock=start * 10)
+        assert stats.bytes <= 2**20
+    assert stats.evicted > 150_000
+    assert learner.state()["rows"][0, :8].view(np.uint64) == 0x9E3779B97F4A7C15
+
+
+def test_decay_keeps_the_rates_up_so_that_a_drift_is_learnt_sooner():
+    batch = Traffic(6, drift_at=300_000, events_per_second=10).next(320_000)
+    errors = [
+        np.abs(teach(model(**settings), batch) - batch.probabilities)[-10_000:].mean()
+        for settings in ({"half_life": "20m"}, {})
+    ]
+    assert errors[0] < 0.9 * errors[1]
+
+
+def test_new_rates_keep_the_weights_and_a_new_factor_count_is_refused():
+    old = model()
+    teach(old, Traffic(6).next(20_000))
+    faster = model(linear={"alpha": 0.5}, interactions={"alpha": 0.05, "beta": 1}).settings
+    new = Model.restore(faster, old.state(), old.settings)
+    for before, after in zip(old.weights(), new.weights(), strict=True):
+        np.testing.assert_allclose(after, before, rtol=1e-3, atol=1e-6)
+    with pytest.raises(SettingsError, match=r"model\.factors is 4, but the saved model has 8"):
+        Model.restore(model(factors=4).settings, old.state(), old.settings)
+
+
+def test_a_smaller_budget_at_restart_evicts_down_to_it():
+    old = model()
+    see(old, range(100_000))
+    stats = Model.restore(model(memory_budget="1MiB").settings, old.state(), old.settings).stats()
+    assert 20_000 < stats.features == 100_000 - stats.evicted and stats.bytes <= 2**20
+
+
+def test_a_model_without_vectors_can_decay_and_change_its_rates():
+    learner = model(half_life="1h", factors=0)
+    see(learner, [1], clock=HOUR)
+    assert see(learner, [1], clock=3 * HOUR).examples == 2
+    empty = model()
+    assert (
+        Model.restore(model(linear={"alpha": 1}).settings, empty.state(), empty.settings)
+        .stats()
+        .features
+        == 0
+    )
+
+
+def test_q2_13_rounds_without_bias_and_counts_what_it_clips():
+    value = np.full(100_000, 0.3 * fixed_point.STEP - 1, np.float32)
+    codes, clipped = fixed_point.encode(value, np.arange(100_000, dtype=np.uint64))
+    assert (set(codes.tolist()), clipped) == ({-8192, -8191}, 0)
+    assert codes.mean() == pytest.approx(-8191.7, abs=0.01)
+    codes, clipped = fixed_point.encode(np.float32([-9, 3.5, 4]), np.zeros(3, np.uint64))
+    assert (codes.tolist(), clipped) == ([-32768, 28672, 32767], 2)

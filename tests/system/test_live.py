@@ -1,0 +1,50 @@
+"""`run` on real Kafka, with traffic that happens now."""
+
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+
+import pytest
+
+from stream_ftrl import Scorer
+from stream_ftrl.config.base import SECOND
+from stream_ftrl.config.times import wall_time
+from stream_ftrl.lab.pacing import paced
+from stream_ftrl.lab.traffic import Traffic
+
+
+@contextmanager
+def live_traffic(deployment, idle_timeout="1s"):
+    """On leaving, the log is complete."""
+    deployment.configure(join={"window": "2s", "grace": "2s", "idle_timeout": idle_timeout})
+    deployment.write([])
+    traffic = Traffic(6, events_per_second=1000, start=wall_time(), window=2 * SECOND)
+    stop = threading.Event()
+    with ThreadPoolExecutor() as threads:
+        writing = threads.submit(deployment.write, paced(traffic, stop=stop))
+        try:
+            yield traffic
+        finally:
+            stop.set()
+        writing.result()
+    deployment.close_clicks(int(traffic.time_of(traffic.position)), 8 * SECOND, step=50)
+
+
+def test_it_learns_publishes_stops_cleanly_and_continues(deployment):
+    with live_traffic(deployment):
+        first = deployment.start().reaches("learning")
+        first.until(lambda: first.metric("snapshot_version", kind="weights"))
+        assert first.get("/healthz") == first.get("/readyz") == "learning\n"
+        first.until(lambda: first.metric("normalized_entropy") < 0.99)
+        assert "stopped cleanly" in first.stop()
+        stopped = deployment.newest()
+
+        second = deployment.start()
+        second.says(f"restored checkpoint {stopped['generation']} .* {stopped['model_digest']}")
+        with Scorer.follow(f"{deployment.name}.weights", deployment.broker.properties) as scorer:
+            version = scorer.version
+            second.until(lambda: scorer.version > version)
+    report = deployment.replay("--flush")
+    deployment.learns_all_of(second, report)
+    assert second.metric("after_quiet_total") == 0
+    assert report["calibration"] == pytest.approx(1, abs=0.15)
