@@ -1,6 +1,7 @@
 import os
 import re
 import shutil
+import subprocess
 import uuid
 from contextlib import ExitStack, closing
 from pathlib import Path
@@ -9,7 +10,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from tests.brokers import ADDRESS_VARIABLE, any_broker
-from tests.brokers.apache import apache_kafka
+from tests.brokers.apache import JAVA, apache_kafka, jars
 from tests.brokers.base import NoBroker
 from tests.harness import Deployment
 
@@ -80,9 +81,24 @@ def shared_data():
 def deployment(broker, unique_name, tmp_path):
     with closing(Deployment(broker, unique_name, tmp_path)) as made:
         yield made
+        print(*(process.log for process in made.processes), sep="\n")
 
 
 @pytest.fixture
 def private_deployment(own_broker, unique_name, tmp_path):
     with closing(Deployment(own_broker, unique_name, tmp_path)) as made:
         yield made
+        print(*(process.log for process in made.processes), sep="\n")
+
+
+@pytest.fixture(scope="session")
+def java_scorer(program, tmp_path_factory):
+    """The command of the Java example. The broker's jars hold all that it needs."""
+    javac, classes = program("javac"), tmp_path_factory.mktemp("classes")
+    try:
+        classpath = f"{jars()}/*{os.pathsep}{classes}"
+    except NoBroker as reason:
+        unavailable(str(reason))
+    sources = (Path(__file__).parents[1] / "deploy/java").glob("*.java")
+    subprocess.run([javac, "-proc:none", "-cp", classpath, "-d", classes, *sources], check=True)
+    return [*JAVA, "-cp", classpath, "Score"]

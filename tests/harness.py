@@ -197,4 +197,3 @@ class Deployment:
     def close(self):
         for process in self.processes:
             process.kill()
-            print(process.log)

@@ -49,8 +49,7 @@ class Rules(NamedTuple):
     @classmethod
     def of(cls, spec: FeatureSpec) -> Self:
         others = spec.fields.get(ALL_OTHERS, FeatureSettings(kind="ignore"))
-        # Sorted, since the order of features decides how their sum is rounded.
-        crosses = {name: f for name, f in sorted(spec.fields.items()) if f.kind == "cross"}
+        crosses = {name: f for name, f in spec.fields.items() if f.kind == "cross"}
         crossed = {part for cross in crosses.values() for part in cross.of}
         plain = {name: field for name, field in spec.fields.items() if name not in crosses}
         fields = {ALL_OTHERS: others} | dict.fromkeys(sorted(crossed), others) | plain | crosses

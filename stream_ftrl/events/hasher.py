@@ -1,6 +1,7 @@
 """From JSON records to sparse rows of hashed keys, with no Python object for a feature.
 
-A key is XXH64 of a value's spelling, seeded with XXH64 of its field's dotted name.
+A key is XXH64 of a value's spelling, seeded with XXH64 of its field's dotted name. A row is
+sorted by that seed, so the order of an event's members changes no sum's rounding.
 """
 
 import json
@@ -44,7 +45,7 @@ class Hasher:
         features, _, fields = self._hash(Blobs.of([event]))
         candidates = [*self._listed, *_dotted_names(json.loads(event))]
         names = {hash_text(name): name for name in candidates}
-        return features, [names.get(field, "?") for field in fields[: len(features.keys)].tolist()]
+        return features, [names.get(field, "?") for field in fields.tolist()]
 
     def _hash(self, values: Blobs) -> tuple[Features, Bytes, Hashes]:
         """Plain arrays cross into a kernel faster than tuples do, which one event would feel."""
@@ -98,20 +99,32 @@ def _hash(
     keys, values = np.empty(room, np.uint64), np.empty(room, np.float32)
     interacts, faults = np.empty(room, np.bool_), np.empty(len(starts), np.uint8)
     row_starts, rows, used = np.zeros(len(starts) + 1, np.int64), 0, 0
+    fields, order = np.empty(0, np.uint64), np.empty(0, np.int64)
     for record in range(len(starts)):
         size = -scan(data, starts[record], ends[record], tape)
         if size == 0:
             size = _read_fields(data, tape, rules, row)
         faults[record] = max(-size, 0)
         if size >= 0:
-            for entry in range(size):
-                at = np.uint64(used + entry)
+            if not _are_equal(row.fields[:size], fields):  # most events are like the one before
+                fields = row.fields[:size].copy()
+                order = np.argsort(fields, kind="mergesort")
+            for place in range(size):
+                at, entry = np.uint64(used + place), np.uint64(order[place])
                 keys[at], values[at] = row.keys[entry], row.values[entry]
                 interacts[at] = row.interacts[entry]
             used, rows = used + size, rows + 1
             row_starts[rows] = used
     kept = keys[:used].copy(), values[:used].copy(), interacts[:used].copy()
-    return row_starts[: rows + 1], kept[0], kept[1], kept[2], faults, row.fields
+    return row_starts[: rows + 1], kept[0], kept[1], kept[2], faults, fields[order]
+
+
+@inline
+def _are_equal(these: Hashes, those: Hashes) -> bool:
+    differences = np.uint64(len(these) != len(those))
+    for at in range(min(len(these), len(those))):
+        differences |= these[np.uint64(at)] ^ those[np.uint64(at)]
+    return not differences
 
 
 @kernel

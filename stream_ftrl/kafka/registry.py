@@ -26,7 +26,7 @@ class Transcoder:
         try:
             from confluent_kafka.schema_registry import SchemaRegistryClient
 
-            self._registry = SchemaRegistryClient.new_client(dict(properties))
+            self._registry = SchemaRegistryClient.new_client(dict(map(_typed, properties.items())))
             self._read = _avro(self._registry) if format == "avro" else _protobuf(self._registry)
         except ImportError:
             raise SettingsError(f"{format} needs: pip install 'stream-ftrl[{format}]'") from None
@@ -59,6 +59,13 @@ class Transcoder:
                 _raise_if_from_registry(error)
                 self._known[schema_id] = False
         return self._known[schema_id]
+
+
+def _typed(setting: tuple[str, str]) -> tuple[str, str | int]:
+    """Settings are text, and this client wants its numbers as numbers."""
+    name, value = setting
+    numeric = name.endswith(("retries", ".ms", ".sec", "timeout", "capacity")) and value.isdecimal()
+    return name, int(value) if numeric else value
 
 
 def _raise_if_from_registry(error: Exception) -> None:

@@ -42,14 +42,14 @@ class ApacheKafka(Broker):
     password = "trainer-test-password"
     principal = f"User:{user}"
 
-    def __init__(self, directory, port=None):
+    def __init__(self, directory, port, java):
         plain, sasl, controller = free_ports(3)
         super().__init__(f"127.0.0.1:{port or plain}")
         self.sasl_address = f"127.0.0.1:{sasl}"
         self._classpath = f"{jars()}/*"
         self._config = directory / "server.properties"
         self._log = directory / "server.log"
-        self._process = None
+        self._process, self._java_command = None, java
 
         settings = self._settings(directory / "data", f"127.0.0.1:{controller}")
         self._config.write_text("".join(f"{key}={value}\n" for key, value in settings.items()))
@@ -101,7 +101,7 @@ class ApacheKafka(Broker):
     def _java(self, *arguments):
         with self._log.open("a") as log:
             return subprocess.Popen(
-                [*JAVA, "-cp", self._classpath, *arguments], stdout=log, stderr=log
+                [*self._java_command, "-cp", self._classpath, *arguments], stdout=log, stderr=log
             )
 
     def _settings(self, data, controller):
@@ -132,9 +132,9 @@ class ApacheKafka(Broker):
 
 
 @contextmanager
-def apache_kafka(port=None):
+def apache_kafka(port=None, java=JAVA):
     with TemporaryDirectory(prefix="kafka-") as directory:
-        broker = ApacheKafka(Path(directory), port)
+        broker = ApacheKafka(Path(directory), port, java)
         try:
             broker.start()
             yield broker

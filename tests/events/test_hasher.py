@@ -95,7 +95,8 @@ def test_a_cross_takes_nothing_from_the_record_before():
 def test_a_linear_only_field_does_not_interact():
     event = as_bytes({"features": {"position": 1, "ad": 2}})
     rows, _ = hasher({"position": {"linear_only": True}, **ALL}).hash(Blobs.of([event]))
-    assert rows.interacts.tolist() == [False, True]
+    found = dict(zip(rows.keys.tolist(), rows.interacts.tolist(), strict=True))
+    assert found == {key("position", "1"): False, key("ad", "2"): True}
 
 
 def test_flat_events_leave_out_their_id_their_time_and_what_is_ignored():

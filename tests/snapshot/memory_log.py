@@ -1,15 +1,13 @@
 """A log in memory that behaves as a compacted topic under transactions does."""
 
-from stream_ftrl.errors import FencedError
 from stream_ftrl.snapshot.log import Entry
 
 
 class MemoryLog:
-    def __init__(self):
-        self.entries = []
-        self.fenced = False
+    def __init__(self, entries=()):
+        self.entries = list(entries)
         self.bytes_read = 0
-        self._first = self._end = 0
+        self._first, self._end = 0, entries[-1].offset + 1 if entries else 0
 
     def bounds(self):
         return self._first, self._end
@@ -20,8 +18,6 @@ class MemoryLog:
             yield entry
 
     def append(self, entries):
-        if self.fenced:
-            raise FencedError("a newer instance has taken over")
         added = [Entry(self._end + i, key, value) for i, (key, value) in enumerate(entries)]
         if added:
             self.entries += added

@@ -86,7 +86,5 @@ def test_starts_outside_the_log_and_empty_partitions_get_a_clear_answer(deployme
 
     deployment.cluster.grow_topic(deployment.clicks.name, 3)
     warning = deployment.cli("replay").stderr
-    assert (
-        f"6,000 impressions are held: their labels need records past the end of {deployment.clicks.name}, partition 2"
-        in warning
-    )
+    assert "6,000 impressions are held" in warning
+    assert f"past the end of {deployment.clicks.name}, partition 2" in warning

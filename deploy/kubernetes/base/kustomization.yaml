@@ -1,0 +1,7 @@
+apiVersion: kustomize.config.k8s.io/v1beta1
+kind: Kustomization
+resources: [trainer.yaml]
+configMapGenerator:
+  - {name: stream-ftrl, files: [config.yaml]}
+images:
+  - {name: stream-ftrl, newName: registry.example.com/stream-ftrl, newTag: 0.1.0}

@@ -1,0 +1,152 @@
+# A healthy trainer lags by a whole window plus grace, so nothing here looks at consumer lag.
+groups:
+  - name: stream-ftrl
+    rules:
+      # Each worker sees all the clicks, and covers those of its own impressions.
+      - record: model:stream_ftrl_click_coverage:ratio15m
+        expr: |
+          sum by (model) (rate(stream_ftrl_clicks_covered_total[15m]))
+          / (max by (model) (rate(stream_ftrl_clicks_due_total[15m])) > 0)
+
+      - alert: StreamFtrlDown
+        expr: |
+          up{job="stream-ftrl"} == 0 or absent(up{job="stream-ftrl"})
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: A stream-ftrl process cannot be scraped.
+          runbook: docs/operations.md#streamftrldown
+
+      - alert: StreamFtrlDisconnected
+        expr: |
+          stream_ftrl_state{state="disconnected"} == 1
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: Kafka does not answer.
+          runbook: docs/operations.md#streamftrldisconnected
+
+      - alert: StreamFtrlFallingBehind
+        expr: |
+          stream_ftrl_delay_seconds > 900
+          and deriv(stream_ftrl_delay_seconds[15m]) > -0.1
+          unless ignoring (state) stream_ftrl_state{state=~"holding|disconnected"} == 1
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: Learning is over 15 minutes behind window plus grace, and is not catching up.
+          runbook: docs/operations.md#streamftrlfallingbehind
+
+      - alert: StreamFtrlHoldingForClicks
+        expr: |
+          stream_ftrl_state{state="holding"} == 1
+        for: 10m
+        labels: {severity: critical}
+        annotations:
+          summary: A busy input has stopped, so nothing is learnt.
+          runbook: docs/operations.md#streamftrlholdingforclicks
+
+      - alert: StreamFtrlLateRecords
+        expr: |
+          sum by (model) (rate(stream_ftrl_impressions_total{outcome=~"late|early|skipped"}[15m]))
+          / sum by (model) (rate(stream_ftrl_impressions_total[15m])) > 0.01
+          or sum by (model) (rate(stream_ftrl_clicks_total{outcome="late"}[15m]))
+          / sum by (model) (rate(stream_ftrl_clicks_total{outcome=~"matched|late"}[15m])) > 0.1
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: Over 1% of impressions or 10% of clicks come too late to be used.
+          runbook: docs/operations.md#streamftrllaterecords
+
+      - alert: StreamFtrlRecordsAfterQuiet
+        expr: |
+          sum by (model) (increase(stream_ftrl_after_quiet_total[15m])) > 0
+        for: 0m
+        labels: {severity: warning}
+        annotations:
+          summary: Records came after their partition was taken to be quiet, so labels may be wrong.
+          runbook: docs/operations.md#streamftrlrecordsafterquiet
+
+      - alert: StreamFtrlMalformedRecords
+        expr: |
+          sum by (model) (rate(stream_ftrl_malformed_total[15m]))
+          / sum by (model) (rate(stream_ftrl_impressions_total[15m])) > 0.001
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: Over 0.1% of records are malformed.
+          runbook: docs/operations.md#streamftrlmalformedrecords
+
+      - alert: StreamFtrlCoverageFalling
+        expr: |
+          model:stream_ftrl_click_coverage:ratio15m
+          < clamp_min(0.8 * avg_over_time(model:stream_ftrl_click_coverage:ratio15m[1d]), 0.1)
+        for: 15m
+        labels: {severity: critical}
+        annotations:
+          summary: Fewer clicks than usual find their impression.
+          runbook: docs/operations.md#streamftrlcoveragefalling
+
+      - alert: StreamFtrlCalibrationOff
+        expr: |
+          (stream_ftrl_calibration_ratio < 0.85 or stream_ftrl_calibration_ratio > 1.15)
+          and stream_ftrl_evaluated_clicks >= 500
+        for: 30m
+        labels: {severity: warning}
+        annotations:
+          summary: Predicted clicks differ from observed ones by over 15%.
+          runbook: docs/operations.md#streamftrlcalibrationoff
+
+      - alert: StreamFtrlWorseThanConstant
+        expr: |
+          stream_ftrl_normalized_entropy > 1 and stream_ftrl_evaluated_clicks >= 500
+        for: 30m
+        labels: {severity: critical}
+        annotations:
+          summary: The model predicts worse than the constant click rate.
+          runbook: docs/operations.md#streamftrlworsethanconstant
+
+      - alert: StreamFtrlGateShut
+        expr: |
+          sum by (model) (stream_ftrl_gate_shut) > 0
+        for: 15m
+        labels: {severity: critical}
+        annotations:
+          summary: The gate holds new weights back.
+          runbook: docs/operations.md#streamftrlgateshut
+
+      - alert: StreamFtrlStaleCheckpoint
+        expr: |
+          stream_ftrl_snapshot_age_seconds{kind="checkpoint"} > 3 * stream_ftrl_snapshot_interval_seconds + 300
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: Checkpoints are not being written.
+          runbook: docs/operations.md#streamftrlstalecheckpoint
+
+      - alert: StreamFtrlStaleWeights
+        expr: |
+          stream_ftrl_snapshot_age_seconds{kind="weights"} > 3 * stream_ftrl_snapshot_interval_seconds + 1800
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: The served weights are old.
+          runbook: docs/operations.md#streamftrlstaleweights
+
+      - alert: StreamFtrlRetentionClose
+        expr: |
+          stream_ftrl_retention_headroom_seconds < 3600
+        for: 10m
+        labels: {severity: critical}
+        annotations:
+          summary: Within an hour, retention could delete records that have not been learnt.
+          runbook: docs/operations.md#streamftrlretentionclose
+
+      - alert: StreamFtrlMemoryNearBudget
+        expr: |
+          stream_ftrl_model_bytes / stream_ftrl_model_budget_bytes > 0.75
+        for: 30m
+        labels: {severity: info}
+        annotations:
+          summary: The model is near its memory budget, where it evicts features.
+          runbook: docs/operations.md#streamftrlmemorynearbudget

@@ -1,0 +1,162 @@
+import csv
+import gzip
+import json
+from datetime import UTC, datetime
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+from stream_ftrl import Scorer
+from stream_ftrl.batches import Blobs
+from stream_ftrl.files import source
+from stream_ftrl.lab.messages import Messages
+from tests.harness import cli
+from tests.test_formats import GOLDEN
+
+AVAZU_COUNTS = {"positive": 9615, "negative": 46_047, "duplicate": 299}
+
+
+def replay(directory, impressions, clicks, *arguments, config=GOLDEN / "config.yaml"):
+    report = directory / "report.json"
+    cli(
+        "replay",
+        "-c",
+        config,
+        "--impressions",
+        impressions,
+        "--clicks",
+        clicks,
+        "--report",
+        report,
+        *arguments,
+    )
+    return json.loads(report.read_text())
+
+
+def nonzero(counts):
+    return {name: count for name, count in counts.items() if count}
+
+
+@pytest.fixture(scope="module")
+def avazu(shared_data, tmp_path_factory):
+    """Replays the real log, and gives its report and its output's directory."""
+    data, out = shared_data / "avazu", tmp_path_factory.mktemp("avazu")
+
+    def run(*arguments):
+        files = data / "impressions.jsonl.gz", data / "clicks.jsonl.gz"
+        return replay(out, *files, "--flush", *arguments, config=data / "config.yaml")
+
+    report = run("--predictions", out / "predictions")
+    return SimpleNamespace(data=data, out=out, run=run, report=report)
+
+
+def test_avazu_from_files_gives_its_own_labels_and_the_best_peers_loss(avazu):
+    assert nonzero(avazu.report["impressions"]) == AVAZU_COUNTS
+    assert avazu.report["log_loss"] < 0.4154 * 1.005
+    with gzip.open(avazu.data / "train.csv.gz", "rt") as file:
+        truth = {row["id"]: int(row["click"]) for row in csv.DictReader(file)}
+    rows = map(json.loads, (avazu.out / "predictions").read_text().splitlines())
+    assert {row["impression_id"]: row["label"] for row in rows} == truth
+
+
+def test_avazu_through_kafka_with_unlike_partitions(avazu, deployment):
+    def messages(name):
+        values = gzip.decompress((avazu.data / f"{name}.jsonl.gz").read_bytes()).splitlines()
+        events = list(map(json.loads, values))
+        return Messages(
+            [e["impression_id"].encode() for e in events],
+            values,
+            np.array([e["timestamp"] for e in events]),
+        )
+
+    deployment.impressions = deployment.impressions._replace(partitions=6)
+    deployment.clicks = deployment.clicks._replace(partitions=4)
+    deployment.write(
+        [SimpleNamespace(impressions=messages("impressions"), clicks=messages("clicks"))]
+    )
+    report = deployment.replay("--flush")
+    assert nonzero(report["impressions"]) == AVAZU_COUNTS and report["log_loss"] < 0.42
+
+
+def test_bloom_admission_on_avazu_holds_a_third_of_the_features(avazu):
+    bloom = avazu.run("--set", "model.admission.kind=bloom")
+    assert bloom["features"] < 0.34 * avazu.report["features"]
+    assert bloom["log_loss"] < 1.005 * avazu.report["log_loss"]
+
+
+def test_the_same_events_spelt_otherwise_give_the_same_model(tmp_path):
+    def respelt(name, number, time):
+        lines = []
+        for event in map(json.loads, (GOLDEN / f"{name}.jsonl").read_bytes().splitlines()):
+            event |= {
+                "timestamp": time(event["timestamp"]),
+                "impression_id": number(event["impression_id"]),
+            }
+            lines += [json.dumps(event, sort_keys=True), " \t"]
+        (tmp_path / f"{name}.gz").write_bytes(gzip.compress("\r\n".join(lines).encode("utf-8-sig")))
+        return tmp_path / f"{name}.gz"
+
+    files = (
+        respelt("impressions", str, lambda ms: datetime.fromtimestamp(ms / 1000, UTC).isoformat()),
+        respelt("clicks", float, lambda ms: str(ms * 10**6)),
+    )
+    plain = replay(tmp_path, GOLDEN / "impressions.jsonl", GOLDEN / "clicks.jsonl", "--flush")
+    assert replay(tmp_path, *files, "--flush") == plain
+
+
+def test_outputs_and_what_is_held_without_flush(tmp_path):
+    weights, plot, predictions = tmp_path / "w", tmp_path / "curve.png", tmp_path / "p"
+    outputs = "--weights-out", weights, "--plot", plot, "--predictions", predictions
+    report = replay(tmp_path, GOLDEN / "impressions.jsonl", GOLDEN / "clicks.jsonl", *outputs)
+    assert report["impressions"]["held"] > 0 and sum(report["impressions"].values()) == 120
+    rows = [json.loads(line) for line in predictions.read_text().splitlines()]
+    losses = [-np.log(abs(1 - row["label"] - row["prediction"])) for row in rows]
+    assert np.average(losses, weights=[row["weight"] for row in rows]) == pytest.approx(
+        report["log_loss"]
+    )
+    assert Scorer.load(weights).to_csr()[1].nnz == report["nonzero_weights"]
+    assert plot.read_bytes().startswith(b"\x89PNG")
+
+
+def test_empty_files_give_a_report_in_valid_json(tmp_path):
+    (empty := tmp_path / "empty").touch()
+    report = replay(tmp_path, empty, empty, "--flush", "--weights-out", tmp_path / "w")
+    assert (report["log_loss"], nonzero(report["impressions"])) == (None, {})
+
+
+@pytest.mark.parametrize(
+    ("content", "name", "message"),
+    [
+        ('[\n{"a": 1}\n]'.encode("utf-16"), "events", "malformed, most because"),
+        (gzip.compress(b"{}\n" * 1000)[:-20], "events.gz", "cannot read"),
+    ],
+    ids=["UTF-16", "cut short"],
+)
+def test_a_file_that_cannot_be_read_is_an_error(tmp_path, content, name, message):
+    (tmp_path / name).write_bytes(content)
+    files = "--impressions", tmp_path / name, "--clicks", GOLDEN / "clicks.jsonl"
+    assert message in cli("replay", "-c", GOLDEN / "config.yaml", *files, code=1).stderr
+
+
+def test_an_output_never_overwrites_an_input(tmp_path):
+    (events := tmp_path / "events").write_text("precious")
+    files = "--impressions", events, "--clicks", events, "--predictions", events
+    assert "something else" in cli("replay", "-c", GOLDEN / "config.yaml", *files, code=2).stderr
+    assert events.read_text() == "precious"
+
+
+@pytest.mark.parametrize("block", [1, 7, 64])
+def test_lines_do_not_depend_on_where_blocks_end(block, tmp_path, monkeypatch):
+    monkeypatch.setattr(source, "BLOCK_BYTES", block)
+    monkeypatch.setattr(source, "MAX_RECORD_BYTES", 100)
+    (tmp_path / "lines").write_bytes(b"{a}\n\n" + b"x" * 5000 + b"\n {b}\n{c}")
+    lines, found = source.FileSource(tmp_path / "lines"), {}
+    while not lines.exhausted.all():
+        batch = lines.read(0)
+        found |= {
+            line: Blobs.item(batch.values, row) for row, line in enumerate(batch.offsets.tolist())
+        }
+    lines.close()
+    assert 100 < len(found.pop(3)) < 200
+    assert found == {1: b"{a}", 4: b" {b}", 5: b"{c}"}

@@ -1,0 +1,169 @@
+"""`produce`, `compare`, `check` and `demo`."""
+
+import json
+import re
+import subprocess
+import sys
+
+import pytest
+import yaml
+
+from stream_ftrl.config.base import MINUTE
+from stream_ftrl.config.join import JoinSettings
+from stream_ftrl.errors import SettingsError
+from stream_ftrl.files.labelled_csv import Columns, LabelledCsv
+from stream_ftrl.lab.traffic import Traffic
+from tests.commands.test_replay import replay
+from tests.harness import cli
+from tests.test_formats import GOLDEN
+
+MINIMAL = GOLDEN.parents[1] / "config/minimal.yaml"
+
+
+def test_help_loads_no_heavy_library():
+    code = "import sys, stream_ftrl.cli; print(*sys.modules)"
+    loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
+    assert not {"numpy", "numba", "pydantic", "confluent_kafka"} & set(loaded)
+    assert "snapshots" in cli("--help").stdout
+
+
+def test_the_demo_learns_restores_and_scores():
+    printed = cli("demo").stdout
+    figures = r"Restored ([\d,]+) examples.* is (\S+): a constant guess gives (\S+), .* is (\S+)\."
+    restored, *losses = re.search(figures, printed).groups()
+    loss, constant, floor = map(float, losses)
+    assert restored != "0" and loss - floor < 0.5 * (constant - floor)
+    assert "A Scorer on version" in printed and "\x1b" not in printed
+
+
+def test_a_csv_log_goes_through_kafka_with_its_labels(deployment):
+    rows = [
+        f'{n},2024-01-01 00:{n // 60:02}:{n % 60:02},"é,{n % 3}",{int(n % 7 == 0)}'
+        for n in range(700)
+    ]
+    (log := deployment.directory / "log.csv").write_text(
+        "\r\n".join([",at,ad,click", *rows, ""]), "utf-8-sig"
+    )
+    assert (
+        "700 impressions and 100 clicks"
+        in deployment.cli("produce", "--csv", log, "--time", "at").stdout
+    )
+    report = deployment.replay("--flush")
+    assert (
+        report["impressions"]["positive"],
+        report["impressions"]["negative"],
+        report["features"],
+    ) == (100, 600, 3)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (
+            b"click;t\n1;1700000000",
+            "no column 'click'. Split at commas, its first line has 'click;t'",
+        ),
+        (b"click,t\nyes,1700000000", "line 2: the label 'yes' is not 0 or 1"),
+        (b"click,t\n1,1700000000\n1", "line 3: it has 1 cells"),
+        (b"click,t\n1,14102100", "line 2: the time is not ISO 8601"),
+        (b"click,t\n1,1700009000\n0,1700000000", "line 3: the time goes back"),
+        (b"click,t,a\n1,1700000000,caf\xe9", "not UTF-8"),
+    ],
+)
+def test_a_bad_csv_is_refused_before_anything_is_written(text, message, tmp_path):
+    (tmp_path / "log.csv").write_bytes(text)
+    with pytest.raises(SettingsError, match=message):
+        LabelledCsv(tmp_path / "log.csv", Columns("click", None, "t"), JoinSettings(), 1, 0)
+
+
+@pytest.fixture(scope="module")
+def simulated(tmp_path_factory):
+    directory = tmp_path_factory.mktemp("simulated")
+    files = "--impressions", directory / "impressions", "--clicks", directory / "clicks"
+    cli("produce", "-c", MINIMAL, "--events", 20_000, *files)
+    return files
+
+
+def compare(files, directory, *arguments):
+    cli(
+        "compare",
+        "-c",
+        MINIMAL,
+        *files,
+        "--flush",
+        "--report",
+        directory / "table.json",
+        *arguments,
+    )
+    return json.loads((directory / "table.json").read_text())
+
+
+def test_a_variant_of_a_grid_is_the_model_that_a_replay_gives(simulated, tmp_path):
+    grid = "--vary", "sampling.negative_rate=1,0.2", "--vary", "model.factors=0,8"
+    rows = compare(simulated, tmp_path, *grid, "--curves", tmp_path / "curves.svg")
+    for row, rate in ((rows[1], 1), (rows[3], 0.2)):
+        report = replay(
+            tmp_path,
+            *simulated[1::2],
+            "--flush",
+            "--set",
+            f"sampling.negative_rate={rate}",
+            config=MINIMAL,
+        )
+        assert (row["features"], row["nonzero_weights"]) == (
+            report["features"],
+            report["nonzero_weights"],
+        )
+    assert "sampling.negative_rate=0.2 model.factors=8" in (tmp_path / "curves.svg").read_text()
+
+
+def test_the_sweep_makes_each_optimiser_sparser(simulated, tmp_path):
+    rows = compare(simulated, tmp_path, "--plot", tmp_path / "sweep.png")
+    for family in ("ftrl", "rda", "fobos", "truncated-gradient", "truncation", "count-threshold"):
+        sizes = [row["nonzero_weights"] for row in rows if row["family"] == family]
+        assert sizes[0] > 5 * sizes[-1]
+    assert (tmp_path / "sweep.png").stat().st_size > 10_000
+
+
+def test_check_reports_on_sound_topics_and_writes_nothing(deployment):
+    deployment.clicks = deployment.clicks._replace(retention_ms=10**13)
+    deployment.write(
+        Traffic(6, events_per_second=10, window=4 * MINUTE, late_clicks=0).batches(20_000)
+    )
+    printed = deployment.cli("check").stdout
+    for expected in (
+        "epoch milliseconds",
+        "match an impression: 100.0%",
+        "Suggested: 5m",
+        "transactional id",
+    ):
+        assert expected in printed
+    assert re.search(r"features\.field_02 +text +100% +8\b", printed)
+    made = [
+        name
+        for name in deployment.cluster.client.list_topics(timeout=30).topics
+        if deployment.name in name
+    ]
+    assert len(made) == 2
+
+
+def test_check_drafts_settings_that_fit_events_of_another_shape(deployment):
+    deployment.write([])
+    times = range(1_700_000_000, 1_700_003_000)
+    shown = [
+        {"meta": {"uuid": f"u{t}", "at": t}, "ad": t % 9, "price": t % 7 / 2 + 0.1, "tags": ["a"]}
+        for t in times
+    ]
+    clicked = [{"when": t + 20, "shown": f"u{t}"} for t in times[::10]]
+    for topic, events in ((deployment.impressions, shown), (deployment.clicks, clicked)):
+        deployment.send(topic.name, [(json.dumps(event).encode(), 0) for event in events])
+    assert "seem to be 'meta.uuid' and 'meta.at'" in deployment.cli("check", code=1).stderr
+
+    draft = deployment.cli("check", "--draft").stdout
+    assert yaml.safe_load(draft)["features"] == {
+        "ad": "category",
+        "price": "number",
+        "tags": "list",
+    }
+    deployment.config.write_text(draft)
+    assert deployment.replay("--flush")["impressions"]["positive"] == 300

@@ -1,0 +1,78 @@
+import pytest
+
+from stream_ftrl.config.loading import load_settings
+from stream_ftrl.config.times import parse_span, parse_time
+from stream_ftrl.errors import SettingsError
+
+BASE = 'name: m\nfeatures: {"*": category}\n'
+
+
+@pytest.fixture
+def load(tmp_path):
+    def load(text, *overrides):
+        (tmp_path / "config.yaml").write_bytes(text if isinstance(text, bytes) else text.encode())
+        return load_settings(tmp_path / "config.yaml", overrides)
+
+    return load
+
+
+def test_variables_units_and_overrides(load, monkeypatch):
+    monkeypatch.setenv("SECRET", "007: #no")
+    text = (
+        BASE
+        + "kafka: {sasl.password: '${SECRET}', client.id: '${UNSET:-no}'}\njoin: {window: 1h30m}"
+    )
+    settings = load(
+        text, "kafka.fetch.wait.max.ms=5", "model.memory_budget=2GiB", "metrics.port=null"
+    )
+    assert settings.kafka == {
+        "sasl.password": "007: #no",
+        "client.id": "no",
+        "fetch.wait.max.ms": "5",
+    }
+    assert (settings.join.window, settings.model.memory_budget) == (5_400_000, 2**31)
+    assert (settings.metrics.port, settings.topic("weights")) == (None, "m.weights")
+    assert "007" not in repr(settings) + str(settings.without_secrets())
+
+
+def test_a_byte_order_mark_and_crlf_change_nothing(load):
+    assert load(b"\xef\xbb\xbf" + BASE.replace("\n", "\r\n").encode()) == load(BASE)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (BASE + "join: {windw: 5m}", r"join\.windw: no such setting; did you mean window"),
+        (BASE + "join: {window: 600}", r"join\.window: expected a number with a unit"),
+        (BASE + "sampling: {negative_rate: 0}", r"sampling\.negative_rate: .*greater than 0"),
+        (BASE + "name: again", "line 3.*'name' is set twice"),
+        (BASE + "kafka: {a: '${NOT_SET_ANYWHERE}'}", "NOT_SET_ANYWHERE is not set"),
+        (BASE + "clicks: {topic: impressions}", "named for two purposes"),
+        (BASE + "clicks: {format: avro}", r"need schema_registry\.url"),
+        ("name: m", "features: Field required"),
+        ("name: m\nfeatures: {a: text}", r"features\.a\.kind: .*'category'"),
+        ("name: m\nfeatures: {a: {buckets: [1]}}", "buckets needs `kind: number`"),
+        ("name: m\nfeatures: {a: list, x: {kind: cross, of: [a, b]}}", "a must be a category"),
+        ("- a list", "must hold settings"),
+        (b"name: caf\xe9", "not UTF-8"),
+    ],
+)
+def test_a_wrong_setting_is_named(load, text, message):
+    with pytest.raises(SettingsError, match=message):
+        load(text)
+
+
+def test_broken_yaml_is_not_quoted_since_it_may_hold_a_password(load):
+    with pytest.raises(SettingsError, match="line 3") as caught:
+        load(BASE + "kafka: sasl.password: hunter2")
+    assert "hunter2" not in str(caught.value)
+
+
+def test_times_are_iso_8601_or_ages():
+    assert parse_time("1970-01-02T01:00+01:00", 0) == parse_time("1970-01-02", 0) == 86_400_000
+    assert parse_span("3d..90m", 10**9) == (10**9 - 259_200_000, 10**9 - 5_400_000)
+    for text in ("yesterday", "1700000000"):
+        with pytest.raises(SettingsError, match="is not a time"):
+            parse_time(text, 0)
+    with pytest.raises(SettingsError, match="ends before it starts"):
+        parse_span("1h..2h", 0)

@@ -1,0 +1,121 @@
+"""Each alert fires on one set of series and is silent on a close one, as `promtool` judges."""
+
+import re
+import subprocess
+from pathlib import Path
+
+import pytest
+import yaml
+
+from stream_ftrl.monitoring.catalogue import CATALOGUE
+
+ROOT = Path(__file__).parents[2]
+RULES = ROOT / "deploy/prometheus/alerts.yaml"
+ALERTS = {
+    rule["alert"]: rule
+    for rule in yaml.safe_load(RULES.read_text())["groups"][0]["rules"]
+    if "alert" in rule
+}
+KEPT = 'impressions_total{outcome="negative"}'
+
+# The labels of the alert, and series as (name, values when it fires, values when it is silent).
+CASES = {
+    "Down": ({"job": "stream-ftrl"}, [("up", "0x120", "1x120")]),
+    "Disconnected": (
+        {"state": "disconnected"},
+        [('state{state="disconnected"}', "1x120", "0x117 1x3")],
+    ),
+    "FallingBehind": ({}, [("delay_seconds", "1000+10x120", "90000-300x120")]),
+    "HoldingForClicks": ({"state": "holding"}, [('state{state="holding"}', "1x120", "0x120")]),
+    "LateRecords": (
+        {},
+        [
+            (KEPT, "0+1000x120", "0+1000x120"),
+            ('impressions_total{outcome="late"}', "0+20x120", "0+5x120"),
+        ],
+    ),
+    "RecordsAfterQuiet": ({}, [("after_quiet_total", "0x110 3x10", "3x120")]),
+    "MalformedRecords": (
+        {},
+        [(KEPT, "0+10000x120", "0+10000x120"), ("malformed_total", "0+20x120", "0+5x120")],
+    ),
+    "CoverageFalling": (
+        {},
+        [
+            ("clicks_due_total", "0+100x120", "0+100x120"),
+            ("clicks_covered_total", "0+90x85 7690+40x35", "0+60x120"),
+        ],
+    ),
+    "CalibrationOff": (
+        {},
+        [("calibration_ratio", "1.3x120", "1.3x120"), ("evaluated_clicks", "900x120", "20x120")],
+    ),
+    "WorseThanConstant": (
+        {},
+        [("normalized_entropy", "1.1x120", "0.9x120"), ("evaluated_clicks", "900x120", "900x120")],
+    ),
+    "GateShut": ({}, [('gate_shut{reason="worse"}', "1x120", "0x115 1x5")]),
+    "StaleCheckpoint": (
+        {"kind": "checkpoint"},
+        [
+            ('snapshot_age_seconds{kind="checkpoint"}', "0+60x120", "290x120"),
+            ('snapshot_interval_seconds{kind="checkpoint"}', "300x120", "300x120"),
+        ],
+    ),
+    "StaleWeights": (
+        {"kind": "weights"},
+        [
+            ('snapshot_age_seconds{kind="weights"}', "0+60x120", "25x120"),
+            ('snapshot_interval_seconds{kind="weights"}', "30x120", "30x120"),
+        ],
+    ),
+    "RetentionClose": ({}, [("retention_headroom_seconds", "9000-60x120", "86400x120")]),
+    "MemoryNearBudget": (
+        {},
+        [("model_bytes", "80x120", "50x120"), ("model_budget_bytes", "100x120", "100x120")],
+    ),
+}
+
+
+def series(name):
+    metric, _, labels = name.rstrip("}").partition("{")
+    return (
+        'up{job="stream-ftrl",model="m"}'
+        if name == "up"
+        else f'stream_ftrl_{metric}{{model="m",{labels}}}'
+    )
+
+
+@pytest.mark.parametrize("alert", ALERTS)
+def test_it_fires_and_stays_silent(alert, program, tmp_path):
+    (labels, inputs), rule = CASES[alert.removeprefix("StreamFtrl")], ALERTS[alert]
+    firing = {
+        "exp_labels": {"model": "m", **labels, **rule["labels"]},
+        "exp_annotations": rule["annotations"],
+    }
+    tests = [
+        {
+            "interval": "1m",
+            "input_series": [{"series": series(row[0]), "values": row[column]} for row in inputs],
+            "alert_rule_test": [{"eval_time": "2h", "alertname": alert, "exp_alerts": expected}],
+        }
+        for column, expected in ((1, [firing]), (2, []))
+    ]
+    path = tmp_path / "test.yaml"
+    path.write_text(yaml.safe_dump({"rule_files": [str(RULES)], "tests": tests}))
+    result = subprocess.run(
+        [program("promtool"), "test", "rules", path], capture_output=True, text=True
+    )
+    assert result.returncode == 0, result.stdout + result.stderr
+
+
+def test_promtool_accepts_the_configuration_and_the_rules(program):
+    command = [program("promtool"), "check", "config", RULES.with_name("prometheus.yml")]
+    assert "SUCCESS: 16 rules found" in subprocess.check_output(command, text=True)
+
+
+def test_the_rules_use_real_metrics_and_each_has_a_runbook_entry():
+    known = {metric.name for group in CATALOGUE for metric in group.metrics}
+    assert set(re.findall(r"(?<!:)stream_ftrl_(\w+)", RULES.read_text())) <= known
+    runbook = (ROOT / "docs/operations.md").read_text()
+    assert set(re.findall(r"### (StreamFtrl\w+)", runbook)) == set(ALERTS)

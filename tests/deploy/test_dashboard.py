@@ -1,0 +1,62 @@
+import json
+import subprocess
+import urllib.error
+import urllib.parse
+import urllib.request
+from pathlib import Path
+
+import yaml
+
+from stream_ftrl.config.base import DAY
+from tests.brokers.apache import free_ports
+from tests.harness import until
+from tests.system.test_live import live_traffic
+
+DASHBOARD = json.loads((Path(__file__).parents[2] / "deploy/grafana/dashboard.json").read_text())
+QUERIES = [target["expr"] for panel in DASHBOARD["panels"] for target in panel.get("targets", ())]
+
+
+def has_data(address, query):
+    try:
+        url = f"http://{address}/api/v1/query?{urllib.parse.urlencode({'query': query})}"
+        with urllib.request.urlopen(url, timeout=30) as response:
+            return any(row["value"][1] != "NaN" for row in json.load(response)["data"]["result"])
+    except urllib.error.URLError:
+        return False
+
+
+def test_prometheus_scrapes_a_trainer_and_every_query_has_data(deployment, program, tmp_path):
+    deployment.clicks = deployment.clicks._replace(retention_ms=DAY)
+    address, config = f"127.0.0.1:{free_ports(1)[0]}", tmp_path / "prometheus.yml"
+    variables = {"$model": deployment.name, "$__rate_interval": "1m"}
+    waiting = set(QUERIES)
+    for variable, value in variables.items():
+        waiting = {query.replace(variable, value) for query in waiting}
+    assert len(waiting) > 20
+
+    def all_answered():
+        waiting.difference_update([query for query in waiting if has_data(address, query)])
+        return not waiting
+
+    with live_traffic(deployment):
+        trainer = deployment.start().reaches("learning")
+        job = {
+            "job_name": "stream-ftrl",
+            "scrape_interval": "1s",
+            "static_configs": [{"targets": [trainer.address]}],
+        }
+        config.write_text(yaml.safe_dump({"scrape_configs": [job]}))
+        flags = [
+            f"--config.file={config}",
+            f"--web.listen-address={address}",
+            f"--storage.tsdb.path={tmp_path}/data",
+        ]
+        with subprocess.Popen([program("prometheus"), *flags], stderr=subprocess.DEVNULL) as server:
+            try:
+                until(all_answered)
+            finally:
+                server.kill()
+                print("without data:", *waiting, sep="\n")
+        lint = [program("promtool"), "check", "metrics"]
+        result = subprocess.run(lint, input=trainer.get("/metrics"), capture_output=True, text=True)
+    assert (result.returncode, result.stderr.strip()) == (0, "")

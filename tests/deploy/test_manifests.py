@@ -1,0 +1,64 @@
+import subprocess
+import sys
+from pathlib import Path
+
+import kubernetes_validate
+import pytest
+import yaml
+
+from stream_ftrl.config.loading import load_settings
+
+ROOT = Path(__file__).parents[2]
+
+
+def test_the_compose_file_fits_its_schema_and_keeps_its_ports_on_loopback():
+    path = ROOT / "deploy/compose.yaml"
+    check = ["-m", "check_jsonschema", "--builtin-schema", "vendor.compose-spec", path]
+    subprocess.run([sys.executable, *check], check=True)
+    services = yaml.safe_load(path.read_text())["services"].values()
+    assert {port.split(":")[0] for each in services for port in each.get("ports", ())} == {
+        "127.0.0.1"
+    }
+    assert all(
+        (path.parent / v.split(":")[0]).exists()
+        for each in services
+        for v in each.get("volumes", ())
+    )
+
+
+@pytest.mark.parametrize(
+    ("overlay", "expected"),
+    [
+        ("base", {("run", 1, "Recreate")}),
+        ("scale-out", {("train", 1, "Recreate"), ("join", 3, "RollingUpdate")}),
+    ],
+)
+def test_kustomize_builds_valid_objects(overlay, expected, program):
+    built = subprocess.check_output(
+        [program("kustomize"), "build", ROOT / "deploy/kubernetes" / overlay]
+    )
+    objects, found = list(yaml.safe_load_all(built)), set()
+    for each in objects:
+        kubernetes_validate.validate(each, kubernetes_validate.latest_version(), strict=True)
+        if each["kind"] == "Deployment":
+            spec, pod = each["spec"], each["spec"]["template"]["spec"]
+            found.add((pod["containers"][0]["args"][0], spec["replicas"], spec["strategy"]["type"]))
+            assert pod["volumes"][0]["configMap"]["name"] in [
+                o["metadata"]["name"] for o in objects
+            ]
+    assert found == expected
+
+
+@pytest.mark.parametrize(
+    "path",
+    [
+        "config/minimal.yaml",
+        "config/production.yaml",
+        "deploy/compose-config.yaml",
+        "deploy/kubernetes/base/config.yaml",
+    ],
+)
+def test_the_shipped_settings_load(path, monkeypatch):
+    for name in ("BOOTSTRAP_SERVERS", "USERNAME", "PASSWORD"):
+        monkeypatch.setenv(f"KAFKA_{name}", "from-the-environment")
+    assert "from-the-environment" not in str(load_settings(ROOT / path).without_secrets())

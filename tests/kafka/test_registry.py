@@ -1,0 +1,166 @@
+"""Avro and Protobuf through Confluent's client, against a small registry on loopback."""
+
+import json
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import pytest
+from confluent_kafka.schema_registry import SchemaRegistryClient
+from confluent_kafka.schema_registry.avro import AvroSerializer
+from confluent_kafka.schema_registry.protobuf import ProtobufSerializer
+from confluent_kafka.serialization import MessageField, SerializationContext
+from google.protobuf import (
+    descriptor_pb2,
+    descriptor_pool,
+    json_format,
+    message_factory,
+    text_format,
+)
+
+from stream_ftrl.errors import StreamFtrlError
+from stream_ftrl.kafka.registry import Transcoder
+from stream_ftrl.lab.traffic import Traffic
+from tests.events.reference import records
+
+FIELDS = [
+    ("ad", "long"),
+    ("city", "string"),
+    ("price", "double"),
+    ("tags", {"type": "array", "items": "string"}),
+]
+AVRO = {
+    "type": "record",
+    "name": "Impression",
+    "fields": [
+        {"name": "impression_id", "type": "string"},
+        {"name": "timestamp", "type": {"type": "long", "logicalType": "timestamp-millis"}},
+        {
+            "name": "features",
+            "type": {
+                "type": "record",
+                "name": "Features",
+                "fields": [{"name": n, "type": t} for n, t in FIELDS],
+            },
+        },
+    ],
+}
+PROTO = """
+name: "impression.proto" package: "ads" syntax: "proto3" dependency: "google/protobuf/timestamp.proto"
+message_type { name: "Features"
+  field { name: "ad" number: 1 type: TYPE_INT64 } field { name: "city" number: 2 type: TYPE_STRING }
+  field { name: "price" number: 3 type: TYPE_DOUBLE }
+  field { name: "tags" number: 4 type: TYPE_STRING label: LABEL_REPEATED } }
+message_type { name: "Impression"
+  field { name: "impression_id" number: 1 type: TYPE_STRING }
+  field { name: "timestamp" number: 2 type_name: ".google.protobuf.Timestamp" }
+  field { name: "features" number: 3 type_name: ".ads.Features" } }
+"""
+
+
+class Registry(BaseHTTPRequestHandler):
+    def do_POST(self):
+        schema = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        self.server.schemas.append(schema)
+        self._answer(200, {**schema, "id": len(self.server.schemas), "version": 1, "subject": "s"})
+
+    def do_GET(self):
+        number = self.path.partition("?")[0].rpartition("/")[2]
+        if self.server.failure:
+            self._answer(self.server.failure, {"error_code": 1, "message": "failed"})
+        elif number.isdigit() and 0 < int(number) <= len(self.server.schemas):
+            self._answer(200, self.server.schemas[int(number) - 1])
+        else:
+            self._answer(404, {"error_code": 40403, "message": "not found"})
+
+    def _answer(self, status, body):
+        self.send_response(status)
+        self.end_headers()
+        self.wfile.write(json.dumps(body).encode())
+
+    def log_message(self, *_):
+        pass
+
+
+@pytest.fixture
+def registry():
+    with ThreadingHTTPServer(("127.0.0.1", 0), Registry) as server:
+        server.schemas, server.failure = [], None
+        server.properties = {"url": f"http://127.0.0.1:{server.server_port}"}
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        yield server
+        server.shutdown()
+
+
+def serializer(format, registry):
+    client, context = (
+        SchemaRegistryClient(registry.properties),
+        SerializationContext("t", MessageField.VALUE),
+    )
+    options = {"subject.name.strategy": lambda *_: "s"}
+    if format == "avro":
+        avro = AvroSerializer(client, json.dumps(AVRO), conf=options)
+        return lambda event: avro(event, context)
+    file = descriptor_pool.Default().Add(
+        text_format.Parse(PROTO, descriptor_pb2.FileDescriptorProto())
+    )
+    kind = message_factory.GetMessageClass(file.message_types_by_name["Impression"])
+    protobuf = ProtobufSerializer(kind, client, options)
+
+    def serialize(event):
+        message = json_format.ParseDict({**event, "timestamp": None}, kind())
+        message.timestamp.FromMilliseconds(event["timestamp"])
+        return protobuf(message, context)
+
+    return serialize
+
+
+@pytest.mark.parametrize("format", ["avro", "protobuf"])
+def test_the_model_is_that_of_the_same_events_in_json(format, registry, deployment):
+    batch, serialize = Traffic(2).next(300), serializer(format, registry)
+    events = [
+        {
+            "impression_id": name,
+            "timestamp": time,
+            "features": {
+                "ad": n % 5,
+                "city": "Köln",
+                "price": n % 3 / 2,
+                "tags": ["a", str(n % 2)],
+            },
+        }
+        for n, (name, time) in enumerate(zip(batch.ids, batch.times.tolist(), strict=True))
+    ]
+    deployment.configure(features={"price": "number"}, schema_registry=registry.properties)
+    deployment.write([batch.traffic.drain()])
+    deployment.send(deployment.impressions.name, [(event, 0) for event in events])
+    plain = deployment.replay("--flush")
+
+    topic, values = f"{deployment.name}.{format}", [serialize(event) for event in events]
+    deployment.cluster.ensure_topic(topic, config={})
+    broken = [b"{}", values[0][:12], b"\0\0\0\0\x63 an unknown schema"]
+    deployment.send(topic, [(value, 0) for value in broken + values])
+    deployment.configure(impressions={"topic": topic, "format": format})
+    report = deployment.replay("--flush")
+    assert (report["model_digest"], report["impressions"]["malformed"]) == (
+        plain["model_digest"],
+        3,
+    )
+    assert plain["impressions"]["positive"] > 0
+
+
+@pytest.mark.parametrize("failure", [401, 503, "closed"])
+def test_a_registry_that_fails_makes_no_record_malformed(registry, failure):
+    value = serializer("avro", registry)(
+        {
+            "impression_id": "a",
+            "timestamp": 0,
+            "features": {"ad": 1, "city": "", "price": 0, "tags": []},
+        }
+    )
+    registry.failure = failure
+    if failure == "closed":
+        registry.shutdown()
+        registry.server_close()
+    transcoder = Transcoder("avro", registry.properties | {"max.retries": "0"})
+    with pytest.raises(StreamFtrlError, match="the Schema Registry failed"):
+        transcoder.to_json(records(value))

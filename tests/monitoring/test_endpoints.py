@@ -1,0 +1,68 @@
+import json
+import logging
+import time
+import urllib.error
+import urllib.request
+from dataclasses import replace
+
+import pytest
+
+from stream_ftrl.config.loading import build_settings
+from stream_ftrl.config.monitoring import LogSettings
+from stream_ftrl.errors import SettingsError
+from stream_ftrl.join.stats import JoinStats
+from stream_ftrl.monitoring import logs
+from stream_ftrl.monitoring.server import serve
+from stream_ftrl.monitoring.status import STUCK_SECONDS, Phase, Status
+
+SETTINGS = build_settings({"name": "m", "features": {"*": "category"}, "metrics": {"port": 0}})
+STATUS = Status(settings=SETTINGS, role="run")
+
+
+def get(port, path):
+    try:
+        with urllib.request.urlopen(f"http://127.0.0.1:{port}{path}") as response:
+            return response.status, response.read().decode()
+    except urllib.error.HTTPError as error:
+        return error.code, ""
+
+
+@pytest.mark.parametrize(
+    ("phase", "stalled", "codes"),
+    [
+        (Phase.STARTING, False, [200, 503]),
+        (Phase.RESTORING, True, [200, 200]),
+        (Phase.HOLDING, False, [200, 200]),
+        (Phase.DISCONNECTED, True, [200, 503]),
+        (Phase.LEARNING, True, [503, 503]),
+    ],
+)
+def test_only_a_stuck_loop_fails_the_health_check(phase, stalled, codes):
+    status = replace(STATUS, phase=phase, heartbeat=time.monotonic() - stalled * 2 * STUCK_SECONDS)
+    with serve(SETTINGS.metrics, lambda: status) as port:
+        assert [get(port, path)[0] for path in ("/healthz", "/readyz")] == codes
+
+
+def test_counters_start_at_the_restore():
+    origin = replace(STATUS, join=JoinStats().plus({"positive": 1000}, {}))
+    status = replace(origin, join=origin.join.plus({"positive": 7}, {}), origin=origin)
+    with serve(SETTINGS.metrics, lambda: status) as port:
+        assert 'impressions_total{model="m",outcome="positive"} 7.0' in get(port, "/metrics")[1]
+
+
+def test_a_port_that_is_taken_is_named():
+    with (
+        serve(SETTINGS.metrics, lambda: STATUS) as port,
+        pytest.raises(SettingsError, match=r"metrics\.port"),
+    ):
+        serve(SETTINGS.metrics.model_copy(update={"port": port}), lambda: STATUS).__enter__()
+
+
+@pytest.mark.parametrize("format", ["text", "json"])
+def test_users_text_cannot_forge_a_log_line(format, capsys, monkeypatch):
+    monkeypatch.setattr(logging.root, "handlers", [])
+    logs.configure(LogSettings(format=format))
+    logging.getLogger("stream_ftrl.test").warning("%s", "a\nERROR b\x1b[2J")
+    [line] = capsys.readouterr().err.splitlines()
+    assert "\x1b" not in line
+    assert format == "text" or json.loads(line)["message"] == "a\nERROR b\x1b[2J"

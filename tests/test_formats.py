@@ -1,0 +1,116 @@
+"""What a release has stored, every later release opens. See golden/README.md."""
+
+import base64
+import json
+import subprocess
+import zlib
+from pathlib import Path
+
+import numpy as np
+import pytest
+import safetensors.numpy
+
+from stream_ftrl import Scorer
+from stream_ftrl.batches import ALL_TIME, Blobs, Side, Span, unnest
+from stream_ftrl.config.loading import load_settings
+from stream_ftrl.errors import NewerFormatError
+from stream_ftrl.events.features import FeatureSpec
+from stream_ftrl.events.hasher import Hasher
+from stream_ftrl.files.source import FileSource
+from stream_ftrl.join.joiner import Joiner
+from stream_ftrl.join.merger import Merger
+from stream_ftrl.runtime.inputs import event_input, examples_input
+from stream_ftrl.runtime.restoring import restore_learner
+from stream_ftrl.snapshot.checkpoints import Checkpoints
+from stream_ftrl.snapshot.log import Entry
+from stream_ftrl.snapshot.manifests import Request, decode_request
+from stream_ftrl.snapshot.weights_log import WeightsReader
+from tests.events.reference import records
+from tests.snapshot.memory_log import MemoryLog
+
+GOLDEN = Path(__file__).with_name("golden")
+SETTINGS = load_settings(GOLDEN / "config.yaml")
+VECTORS = [json.loads(line) for line in (GOLDEN / "vectors.jsonl").read_bytes().splitlines()]
+EVENTS = [vector["event"] for vector in VECTORS]
+START = 1_700_000_000_000
+
+
+def expected(encoding="float32"):
+    return pytest.approx([vector["prediction"][encoding] for vector in VECTORS], abs=1e-6)
+
+
+def golden_log(name):
+    rows = [json.loads(line) for line in (GOLDEN / name).read_text().splitlines()]
+    return MemoryLog(
+        [Entry(at, key.encode(), zlib.decompress(base64.b64decode(text))) for at, key, text in rows]
+    )
+
+
+@pytest.mark.parametrize("vector", VECTORS)
+def test_feature_keys_never_change(vector):
+    features, _ = Hasher(FeatureSpec.of(SETTINGS)).hash(records(vector["event"]).values)
+    assert [f"{key:016x}" for key in features.keys.tolist()] == vector["keys"]
+    assert features.values.tolist() == pytest.approx(vector["values"], abs=1e-6)
+
+
+@pytest.mark.parametrize("encoding", ["float32", "q2.13"])
+def test_a_weights_file_in_python_and_in_java(encoding, java_scorer):
+    path = GOLDEN / f"weights-1-{encoding}.safetensors"
+    assert Scorer.load(path).predict_batch(EVENTS).tolist() == expected(encoding)
+    assert safetensors.numpy.load_file(path)["factors"].shape[1] == 8
+    lines = "".join(json.dumps(event) + "\n" for event in EVENTS)
+    printed = subprocess.check_output([*java_scorer, path], input=lines, text=True)
+    assert list(map(float, printed.split())) == expected(encoding)
+
+
+def test_a_weights_topic_with_a_delta():
+    served = WeightsReader(golden_log("weights-1.log")).poll()
+    assert served.manifest.parent == 1
+    assert Scorer(served.version).predict_batch(EVENTS).tolist() == expected()
+
+
+def test_a_checkpoint_opens_whole_and_goes_on_with_the_rest_of_its_input():
+    log = golden_log("checkpoints-1.log")
+    checkpoint = Checkpoints(log).load_newest()
+    learner = restore_learner(SETTINGS, checkpoint, ())
+    assert learner.model.digest() == checkpoint.manifest.model_digest
+    assert learner.evaluator.overall().examples == checkpoint.manifest.info.examples > 0
+    features, _ = Hasher(learner.spec).hash(records(*EVENTS).values)
+    assert learner.model.predict(features).tolist() == expected()
+    assert decode_request(log.entries[-1].value) == Request("rollback", 1, [Span(START, START + 5)])
+
+    joiner = Joiner(SETTINGS.join, SETTINGS.sampling, state=unnest("join", checkpoint.state))
+    for side in Side:
+        _, source, decode = event_input(
+            SETTINGS, side, FileSource(GOLDEN / f"{side.label}.jsonl"), False
+        )
+        lines = source.read(0)
+        joiner.add(side, *decode(lines.take(lines.offsets >= joiner.offsets(side))))
+        joiner.finish(side, np.array([True]))
+        source.close()
+    assert joiner.release().size
+    stats, clicks = joiner.stats(), len((GOLDEN / "clicks.jsonl").read_text().splitlines())
+    assert (sum(stats.impressions.values()), stats.impressions["positive"]) == (120, clicks)
+
+
+def test_examples_and_a_mark():
+    frames = [entry.value for entry in golden_log("examples-1.log").entries]
+    merger, decode = Merger(ALL_TIME), examples_input(None).decode
+    merger.open(Side.IMPRESSIONS, np.zeros(1, int))
+    merger.add(Side.IMPRESSIONS, *decode(records(*frames)))
+    examples, lines = merger.release(), (GOLDEN / "impressions.jsonl").read_bytes().splitlines()
+    clicked = {
+        json.loads(line)["impression_id"]
+        for line in (GOLDEN / "clicks.jsonl").read_text().splitlines()
+    }
+    assert (examples.size, merger.wait().clock) == (3, START + 9000)
+    for row, line in enumerate((examples.offsets - 1).tolist()):
+        assert examples.values.item(row) == lines[line]
+        assert (examples.clocks[row], examples.labels[row]) == (
+            START + 1000 * line,
+            line in clicked,
+        )
+        assert examples.weights[row] == (1 if examples.lots[row] < 0 else 2)
+
+    with pytest.raises(NewerFormatError, match="examples in format 2"):
+        decode(records(b"")._replace(values=Blobs.of([b"sftx\x02" + frames[0][5:]])))
