@@ -53,6 +53,13 @@ class Blobs(NamedTuple):
         return cls(np.frombuffer(b"".join(items), np.uint8), ends - lengths, ends)
 
     @classmethod
+    def joined(cls, parts: Sequence["Blobs"]) -> Self:
+        data, starts, ends = zip(*parts, strict=True)
+        shifts = np.repeat(np.cumsum([0, *map(len, data[:-1])]), list(map(len, starts)))
+        buffer = np.frombuffer(b"".join(data), np.uint8)
+        return cls(buffer, np.concatenate(starts) + shifts, np.concatenate(ends) + shifts)
+
+    @classmethod
     def blank(cls, size: int) -> Self:
         return cls(np.frombuffer(b"", np.uint8), np.zeros(size, np.int64), np.zeros(size, np.int64))
 
@@ -75,6 +82,12 @@ class Records(NamedTuple):
     timestamps: Ints
     keys: Blobs
     values: Blobs
+
+    @classmethod
+    def joined(cls, parts: Sequence["Records"]) -> Self:
+        partitions, offsets, timestamps, keys, values = zip(*parts, strict=True)
+        numbers = np.concatenate(partitions), np.concatenate(offsets), np.concatenate(timestamps)
+        return cls(*numbers, Blobs.joined(keys), Blobs.joined(values))
 
     @classmethod
     def none(cls) -> Self:

@@ -1,5 +1,7 @@
 """The `stream-ftrl` command."""
 
+import gc
+import os
 import sys
 
 import typer
@@ -21,8 +23,14 @@ app.add_typer(snapshots.app, name="snapshots")
 
 
 def main() -> None:
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # unused here, and they spin at start-up
+    # Imports and Kafka messages come in great numbers, and hardly ever form cycles.
+    gc.set_threshold(200_000)
+    sys.setswitchinterval(0.0005)  # a thread that returns from a kernel soon gets the GIL back
     try:
         app(prog_name="stream-ftrl")
     except (StreamFtrlError, OSError) as error:
         print(f"error: {error}", file=sys.stderr)
         sys.exit(getattr(error, "exit_code", 1))
+    finally:
+        gc.freeze()  # spares the exit a walk through all of Numba

@@ -1,7 +1,7 @@
 """The whole flow, as state machines over batches:
 
     records -> Decoder -> Joiner -> examples -> Hasher -> Model -> Evaluator
-               '---- on the reading thread ----'  '---------- Learner ----------'
+               '------------- Feed -------------'  '---------- Learner --------'
 
 Nothing here or below knows of Kafka or the wall clock, and nothing depends on where a batch ends.
 """
@@ -12,7 +12,18 @@ from typing import NamedTuple
 
 import numpy as np
 
-from stream_ftrl.batches import Bytes, Examples, Features, Floats, Side, Span, State, nest, unnest
+from stream_ftrl.batches import (
+    Bools,
+    Bytes,
+    Examples,
+    Features,
+    Floats,
+    Side,
+    Span,
+    State,
+    nest,
+    unnest,
+)
 from stream_ftrl.config.model import ModelSettings
 from stream_ftrl.config.settings import Settings
 from stream_ftrl.events.features import FeatureSpec
@@ -22,6 +33,14 @@ from stream_ftrl.model.evaluation import Evaluator
 from stream_ftrl.model.learner import Model
 
 _SKIPPED = 255  # in place of a fault
+
+
+class Material(NamedTuple):
+    examples: Examples
+    features: Features
+    """Of the sound examples."""
+    faults: Bytes
+    skipped_labels: Bools
 
 
 class Lesson(NamedTuple):
@@ -54,12 +73,19 @@ class Learner:
             self.model, self.evaluator = Model(settings.model), Evaluator(settings.metrics.window)
             self._dropped = np.zeros((2, 256), np.int64)  # by label and fault
 
-    def learn(self, examples: Examples) -> Lesson:
+    def prepare(self, examples: Examples) -> Material:
+        """Changes nothing, so it may run ahead of `learn`, on another thread."""
+        skipped = np.zeros(examples.size, np.bool_)
         for start, stop in self.skips:
-            skipped = (start <= examples.clocks) & (examples.clocks < stop)
-            self._dropped[:, _SKIPPED] += np.bincount(examples.labels[skipped], minlength=2)
+            skipped |= (start <= examples.clocks) & (examples.clocks < stop)
+        skipped_labels = examples.labels[skipped]
+        if len(skipped_labels):
             examples = examples.take(~skipped)
-        features, faults = self._hasher.hash(examples.values)
+        return Material(examples, *self._hasher.hash(examples.values), skipped_labels)
+
+    def learn(self, material: Material) -> Lesson:
+        examples, features, faults, skipped_labels = material
+        self._dropped[:, _SKIPPED] += np.bincount(skipped_labels, minlength=2)
         bad = np.flatnonzero(faults)
         rejected = examples.take(bad)
         if rejected.size:

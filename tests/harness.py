@@ -155,7 +155,11 @@ class Deployment:
         for event, partition in records:
             if isinstance(event, dict):
                 producer.produce(
-                    topic, json.dumps(event), partition=partition, timestamp=event["timestamp"]
+                    topic,
+                    json.dumps(event),
+                    event["impression_id"],
+                    partition=partition,
+                    timestamp=event["timestamp"],
                 )
             else:
                 producer.produce(topic, event, partition=partition)

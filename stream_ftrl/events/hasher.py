@@ -95,9 +95,8 @@ def _hash(
     rules, lengths = Rules(table, slots, bounds, parts, path), ends - starts
     longest = lengths.max() if len(starts) else 0
     tape, row = new_tape(longest), _new_row(longest, len(table))
-    room = np.minimum(lengths // 2 + len(table), MAX_FEATURES).sum()  # little of it is touched
-    keys, values = np.empty(room, np.uint64), np.empty(room, np.float32)
-    interacts, faults = np.empty(room, np.bool_), np.empty(len(starts), np.uint8)
+    keys, values = np.empty(0, np.uint64), np.empty(0, np.float32)
+    interacts, faults = np.empty(0, np.bool_), np.empty(len(starts), np.uint8)
     row_starts, rows, used = np.zeros(len(starts) + 1, np.int64), 0, 0
     fields, order = np.empty(0, np.uint64), np.empty(0, np.int64)
     for record in range(len(starts)):
@@ -109,14 +108,32 @@ def _hash(
             if not _are_equal(row.fields[:size], fields):  # most events are like the one before
                 fields = row.fields[:size].copy()
                 order = np.argsort(fields, kind="mergesort")
+            if used + size > len(keys):
+                room = 2 * used + min(size, 64) * (len(starts) - record) + size
+                keys, values = _grown(keys, room), _grown(values, room)
+                interacts = _grown(interacts, room)
             for place in range(size):
                 at, entry = np.uint64(used + place), np.uint64(order[place])
                 keys[at], values[at] = row.keys[entry], row.values[entry]
                 interacts[at] = row.interacts[entry]
             used, rows = used + size, rows + 1
             row_starts[rows] = used
-    kept = keys[:used].copy(), values[:used].copy(), interacts[:used].copy()
-    return row_starts[: rows + 1], kept[0], kept[1], kept[2], faults, fields[order]
+    return (
+        row_starts[: rows + 1],
+        keys[:used],
+        values[:used],
+        interacts[:used],
+        faults,
+        fields[order],
+    )
+
+
+@kernel
+def _grown(old: NDArray[Any], size: int) -> NDArray[Any]:
+    new = np.empty(size, old.dtype)
+    for at in range(len(old)):
+        new[at] = old[at]
+    return new
 
 
 @inline

@@ -7,10 +7,10 @@ A container's first member follows it directly, and `after` leads from any node 
 from typing import Any, TypeAlias
 
 import numpy as np
-from numba.cpython.unsafe.numbers import trailing_zeros
 
 from stream_ftrl.batches import Bytes
 from stream_ftrl.events.faults import MAX_DEPTH, MAX_RECORD_BYTES, Fault
+from stream_ftrl.events.plain_run import WIDTH, plain_run
 from stream_ftrl.events.xxh64 import byte, word
 from stream_ftrl.kernels import inline, kernel, subroutine
 
@@ -30,7 +30,6 @@ _TRUE, _FALS, _NULL, _NAN, _INF = (
     for text in (b"true", b"fals", b"null", b"NaN", b"Inf")
 )
 _SHORT_ESCAPES = tuple(b'"\\/bfnrt')
-_EACH_BYTE = np.uint64(0x0101010101010101)
 # A step gives the place after what it read, or else a fault, negated.
 _NOT_JSON, _NOT_UTF8, _BAD_NUMBER = (
     -int(Fault.NOT_JSON),
@@ -173,10 +172,10 @@ def _string_end(data: Bytes, at: int, end: int) -> tuple[int, bool]:
     """The place after the closing quote, and whether there were escapes."""
     escaped = False
     while at >= 0:
-        if at + 8 <= end:
-            plain = _plain_bytes(word(data, at, 8))
+        if at + WIDTH <= end:
+            plain = plain_run(data, at)
             at += plain
-            if plain == 8:
+            if plain == WIDTH:
                 continue
         symbol = peek(data, at, end)
         if symbol == QUOTE:
@@ -188,16 +187,6 @@ def _string_end(data: Bytes, at: int, end: int) -> tuple[int, bool]:
         else:
             at = at + 1 if symbol >= 0x20 else _NOT_JSON
     return at, escaped
-
-
-@inline
-def _plain_bytes(bits: np.uint64) -> int:
-    """How many of eight bytes come before a quote, backslash, control or non-ASCII byte."""
-    quotes = (bits ^ _EACH_BYTE * np.uint64(QUOTE)) - _EACH_BYTE
-    backslashes = (bits ^ _EACH_BYTE * np.uint64(BACKSLASH)) - _EACH_BYTE
-    controls = bits - _EACH_BYTE * np.uint64(0x20)
-    marks = (quotes | backslashes | controls | bits) & _EACH_BYTE * np.uint64(0x80)
-    return int(np.int64(trailing_zeros(marks))) >> 3
 
 
 @inline

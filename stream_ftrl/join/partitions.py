@@ -97,7 +97,8 @@ class Partitions:
         self.note_outages(outages[:found])
 
     def advance(self, positions: Ints) -> None:
-        self.table["position"] = np.maximum(self.table["position"], positions)
+        known = self.table["position"][: len(positions)]  # a partition may have been added since
+        np.maximum(known, positions, out=known)
 
     def refresh(self, quiet_until: int) -> None:
         """Settle what quiet and finished partitions allow, and set every frontier."""

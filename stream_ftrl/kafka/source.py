@@ -11,9 +11,13 @@ from stream_ftrl.batches import Blobs, Bools, Ints, Records
 from stream_ftrl.errors import GapError
 from stream_ftrl.kafka.client import Properties, consumer, explain, is_passing
 
-BATCH = 8192
+_PARTS, _PART = 16, 1024  # messages are taken apart a few at a time, while they are in the cache
 _QUEUED, _QUEUED_EACH = 65_536, 4096  # a partition with more than its share in memory is paused
-_DEFAULTS = {"fetch.wait.max.ms": 50, "queued.max.messages.kbytes": 32_768}
+_DEFAULTS = {
+    "fetch.wait.max.ms": 50,
+    "queued.max.messages.kbytes": 32_768,
+    "max.partition.fetch.bytes": 4 * 2**20,
+}
 
 
 class TopicSource:
@@ -66,18 +70,18 @@ class TopicSource:
         self._read_only(hungry | (queued < np.where(self._reading, most, most // 4)))
 
     def read(self, patience: float) -> Records:
-        messages = self._consumer.consume(BATCH, patience)
+        parts: list[Records] = []
         notices = []
-        if any(map(Message.error, messages)):
-            notices = [message for message in messages if message.error()]
-            messages = [message for message in messages if not message.error()]
-        records = Records(
-            self._places[_column(map(Message.partition, messages), messages)],
-            _column(map(Message.offset, messages), messages),
-            _column(map(itemgetter(1), map(Message.timestamp, messages)), messages),
-            _blobs(Message.key, messages) if self._keys else Blobs.blank(len(messages)),
-            _blobs(Message.value, messages),
-        )
+        while len(parts) < _PARTS:
+            messages = self._consumer.consume(_PART, 0 if parts else patience)
+            more = len(messages) == _PART
+            if any(map(Message.error, messages)):
+                notices += [message for message in messages if message.error()]
+                messages = [message for message in messages if not message.error()]
+            parts.append(self._columns(messages))
+            if not more:
+                break
+        records = Records.joined(parts)
         wanted = records.offsets >= self.positions[records.partitions]
         np.maximum.at(self.positions, records.partitions, records.offsets + 1)
         for notice in notices:
@@ -94,6 +98,15 @@ class TopicSource:
 
     def close(self) -> None:
         self._consumer.close()
+
+    def _columns(self, messages: list[Message]) -> Records:
+        return Records(
+            self._places[_column(map(Message.partition, messages), messages)],
+            _column(map(Message.offset, messages), messages),
+            _column(map(itemgetter(1), map(Message.timestamp, messages)), messages),
+            _blobs(Message.key, messages) if self._keys else Blobs.blank(len(messages)),
+            _blobs(Message.value, messages),
+        )
 
     def _read_only(self, wanted: Bools) -> None:
         if self._bounded:

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from stream_ftrl.batches import Blobs, Events, Ints, Records, Side
+from stream_ftrl.batches import Events, Ints, Records, Side
 from stream_ftrl.config.base import HOUR, format_duration
 from stream_ftrl.config.events import WHOLE_EVENT
 from stream_ftrl.config.settings import Settings
@@ -100,7 +100,7 @@ def _sample(
         source.add(range(len(starts)), starts, ends)
         while not source.exhausted.all():
             batches.append(source.read(0.1))
-    raw = _joined(batches)
+    raw = Records.joined(batches)
     records, events = event_input(settings, side, source, in_kafka=True).decode(raw)
     head = records.take(np.argsort(records.timestamps, kind="stable")[:_PROFILED])
     retention = extents.retention(cluster, extent.topic)
@@ -127,12 +127,3 @@ def _with_guessed_fields(settings: Settings, samples: list[Sample]) -> Settings:
 
 def _decode(settings: Settings, side: Side, records: Records) -> Events:
     return Decoder(settings.events(side)).decode(records)
-
-
-def _joined(batches: list[Records]) -> Records:
-    partitions, offsets, timestamps, keys, values = zip(*batches, strict=True)
-    numbers = np.concatenate(partitions), np.concatenate(offsets), np.concatenate(timestamps)
-    texts = [
-        [each.item(row) for each in column for row in range(each.size)] for column in (keys, values)
-    ]
-    return Records(*numbers, Blobs.of(texts[0]), Blobs.of(texts[1]))

@@ -32,7 +32,7 @@ class LiveFeed(Feed):
     ) -> None:
         """In a `shared` feed, a consumer group says which impression partitions are read."""
         super().__init__(feed.order, feed.inputs, feed.rejects, feed.topics)
-        self.sources, self._watch, self._join, self._shared = sources, watch, join, shared
+        self.sources, self._watch, self._settings, self._shared = sources, watch, join, shared
         self._sighting: Sighting | None = None
         self._probe: Sighting | None = None
         self._moved_at = time.monotonic()
@@ -58,14 +58,14 @@ class LiveFeed(Feed):
             self._moved_at = time.monotonic()
         if not self.caught_up and self._starved():
             # A quiet partition vouches for a time one grace and up to two probes ago.
-            slack = self._join.grace + 2 * self._join.idle_timeout + 2 * SECOND
+            slack = self._settings.grace + 2 * self._settings.idle_timeout + 2 * SECOND
             self.caught_up = self._is_awaiting() or self._delay() <= slack
         return examples
 
     def describe(self, status: Status) -> Status:
         """The status with this feed's part filled in."""
         known, limit = self.clock != NEVER, self._sighting and self._sighting.retention
-        needed_since = self.clock - 2 * self._join.grace
+        needed_since = self.clock - 2 * self._settings.grace
         return replace(
             status,
             phase=self._phase(),
@@ -100,6 +100,7 @@ class LiveFeed(Feed):
                 source.add(new, extent.firsts[new], extent.ends[new])
                 self.order.open(side, source.positions)
                 self._wait = self.order.wait()
+                self._ended[side] = np.pad(self._ended[side], (0, len(new)))
             known = source.numbers < len(extent.ends)  # brokers learn of partitions one by one
             source.ends[known] = extent.ends[source.numbers[known]]
 
@@ -108,22 +109,22 @@ class LiveFeed(Feed):
             return
         if self._probe is None or self._probe.stretch != sighting.stretch:
             self.order.forget_ends()
-        elif sighting.asked_at - self._probe.asked_at < self._join.idle_timeout:
+        elif sighting.asked_at - self._probe.asked_at < self._settings.idle_timeout:
             return
         self.order.observe_ends(tuple(source.ends for source in self.sources), sighting.asked_at)
         self._probe = sighting
 
     def _is_awaiting(self) -> bool:
-        pairs = zip(self._wait.awaited, self.sources, strict=True)
-        return any((awaited & source.exhausted).any() for awaited, source in pairs)
+        pairs = zip(self._wait.awaited, self._ended, strict=True)
+        return any((awaited & ended).any() for awaited, ended in pairs)
 
     def _delay(self) -> int:
-        return max(wall_time() - self.clock - self._join.window - self._join.grace, 0)
+        return max(wall_time() - self.clock - self._settings.window - self._settings.grace, 0)
 
     def _phase(self) -> Phase:
         if not self.connected:
             return Phase.DISCONNECTED
-        stood_still = time.monotonic() - self._moved_at > 2 * self._join.idle_timeout / SECOND
+        stood_still = time.monotonic() - self._moved_at > 2 * self._settings.idle_timeout / SECOND
         if stood_still and self._is_awaiting():
             return Phase.HOLDING
         return Phase.LEARNING if self.caught_up else Phase.BACKFILLING

@@ -1,4 +1,4 @@
-"""A feed and a learner at work. Learning has its own thread, so reading goes on meanwhile."""
+"""A feed and a learner at work. Hashing and learning each have a thread."""
 
 import time
 from collections import deque
@@ -16,7 +16,7 @@ from stream_ftrl.runtime.feed import Feed
 from stream_ftrl.snapshot.manifests import Info
 
 Observer: TypeAlias = Callable[[Lesson], None]
-_IN_FLIGHT = 3
+_IN_FLIGHT = 4
 
 
 class Speedometer:
@@ -49,7 +49,8 @@ class Session:
     ) -> None:
         self._settings, self._feed, self._observers = settings, feed, observers
         self._learner = learner
-        self._thread = ThreadPoolExecutor(1, "learner")
+        self._hashing = ThreadPoolExecutor(1, "hasher")
+        self._learning = ThreadPoolExecutor(1, "learner")
         self._lessons: deque[Future[Lesson]] = deque()
         self._speedometer = Speedometer()
         if not feed.topics.continued:
@@ -57,7 +58,9 @@ class Session:
 
     def learn(self, examples: Examples) -> None:
         if examples.size:
-            self._lessons.append(self._thread.submit(self._learner.learn, examples))
+            material = self._hashing.submit(self._learner.prepare, examples)
+            lesson = self._learning.submit(lambda: self._learner.learn(material.result()))
+            self._lessons.append(lesson)
         while self._lessons and (self._lessons[0].done() or len(self._lessons) > _IN_FLIGHT):
             self._collect()
 
@@ -93,7 +96,8 @@ class Session:
         return {**learner.state(), **nest("join", self._feed.order.state())}, info
 
     def close(self) -> None:
-        self._thread.shutdown(cancel_futures=True)
+        self._learning.shutdown(cancel_futures=True)
+        self._hashing.shutdown()
         self._feed.close()
 
     def _collect(self) -> None:

@@ -45,9 +45,11 @@ AVRO = {
     ],
 }
 PROTO = """
-name: "impression.proto" package: "ads" syntax: "proto3" dependency: "google/protobuf/timestamp.proto"
+name: "impression.proto" package: "ads" syntax: "proto3"
+dependency: "google/protobuf/timestamp.proto"
 message_type { name: "Features"
-  field { name: "ad" number: 1 type: TYPE_INT64 } field { name: "city" number: 2 type: TYPE_STRING }
+  field { name: "ad" number: 1 type: TYPE_INT64 }
+  field { name: "city" number: 2 type: TYPE_STRING }
   field { name: "price" number: 3 type: TYPE_DOUBLE }
   field { name: "tags" number: 4 type: TYPE_STRING label: LABEL_REPEATED } }
 message_type { name: "Impression"

@@ -1,0 +1,44 @@
+"""The join's memory in a replay from real Kafka, as the backlog grows and as the window does."""
+
+import multiprocessing
+from pathlib import Path
+
+from benchmarks.common import deployed, kafka, memory
+from stream_ftrl.batches import ALL_TIME
+from stream_ftrl.config.loading import load_settings
+from stream_ftrl.lab.traffic import Traffic
+from stream_ftrl.runtime.opening import bounded_feed
+
+EVENTS = 400_000
+
+
+def measure(config: Path, events: int, window: str) -> None:
+    settings = load_settings(config, [f"join.window={window}", "join.grace=30s"])
+    feed, size, clicks = bounded_feed(settings, ALL_TIME, None, None, False), 0, 0
+    for _ in feed.batches(flush=True):
+        stats = feed.stats()
+        size, clicks = max(size, stats.bytes), max(clicks, stats.clicks["held"])
+    feed.close()
+    print(
+        f"backlog {events:>9,}, window {window:>3}: join at most {size / 2**20:.0f} MiB, "
+        f"{clicks:,} clicks held, process at most {memory('VmHWM') >> 20} MiB",
+        flush=True,
+    )
+
+
+def main() -> None:
+    with kafka() as broker:
+        for events, windows in ((EVENTS, ["2m"]), (10 * EVENTS, ["2m", "20m"])):
+            with deployed(broker) as deployment:
+                deployment.write(Traffic(events_per_second=1000, window=120_000).batches(events))
+                for window in windows:
+                    arguments = deployment.config, events, window
+                    process = multiprocessing.get_context("spawn").Process(
+                        target=measure, args=arguments
+                    )
+                    process.start()
+                    process.join()
+
+
+if __name__ == "__main__":
+    main()

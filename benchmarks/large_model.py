@@ -1,0 +1,85 @@
+"""A table of 10 million features: the cost of an event, and of a checkpoint on real Kafka."""
+
+import statistics
+import time
+from pathlib import Path
+
+import numpy as np
+
+from benchmarks.common import deployed, kafka, memory, scratch
+from stream_ftrl.batches import ALL_TIME
+from stream_ftrl.config.settings import Settings
+from stream_ftrl.lab.messages import write_lines
+from stream_ftrl.lab.traffic import Traffic
+from stream_ftrl.pipeline import Learner
+from stream_ftrl.runtime.opening import bounded_feed
+from stream_ftrl.runtime.restoring import restore_learner
+from stream_ftrl.runtime.session import Session
+from stream_ftrl.runtime.snapshots import Snapshots
+
+EVENTS, FIELDS, SIZES = 2_000_000, 22, (100_000, 10_000_000)
+
+
+def uniform_files(directory: Path, features: int) -> tuple[Path, Path]:
+    """Every id is equally likely, so no cache helps: the table's worst case."""
+    rng, traffic = np.random.default_rng(0), Traffic(FIELDS)
+    traffic.widths = [8] * FIELDS
+
+    def batches():
+        for batch in traffic.batches(EVENTS):
+            batch.codes[:] = rng.integers(features // FIELDS, size=batch.codes.shape)
+            yield batch
+
+    paths = directory / f"{features}.impressions", directory / f"{features}.clicks"
+    write_lines(batches(), *paths)
+    return paths
+
+
+def learn_files(
+    settings: Settings, learner: Learner, files: tuple[Path, Path]
+) -> tuple[Session, float]:
+    started, feed = time.perf_counter(), bounded_feed(settings, ALL_TIME, *files, False)
+    session = Session(settings, feed, learner, [])
+    for examples in feed.batches(flush=True):
+        session.learn(examples)
+    session.settled()
+    return session, time.perf_counter() - started
+
+
+def main() -> None:
+    with kafka() as broker, deployed(broker) as deployment, scratch() as directory:
+        deployment.configure(model={"memory_budget": "4GiB"})
+        settings = deployment.settings
+        files = {size: uniform_files(directory, size) for size in SIZES}
+        learners, seconds = (
+            {size: Learner(settings) for size in SIZES},
+            {size: [] for size in SIZES},
+        )
+        for _ in range(4):  # the first pass fills the table
+            for size in SIZES:
+                session, took = learn_files(settings, learners[size], files[size])
+                seconds[size].append(took)
+        small, large = (statistics.median(seconds[size][1:]) for size in SIZES)
+        stats = learners[SIZES[1]].model.stats()
+        print(f"{stats.features:,} features in {stats.bytes >> 20} MiB")
+        print(
+            f"an event: {1e6 * large / EVENTS:.2f} µs, {large / small:.2f} times the small table's"
+        )
+
+        snapshots = Snapshots(settings)
+        Path("/proc/self/clear_refs").write_text("5")  # resets the peak
+        before, started = memory("VmRSS"), time.perf_counter()
+        snapshot = session.snapshot()
+        print(f"a checkpoint stalls learning for {time.perf_counter() - started:.2f} s")
+        snapshots.save(*snapshot)
+        peak = 1 + (memory("VmHWM") - before) / stats.bytes
+        print(f"written in {snapshots.newest.seconds:.1f} s, at a peak of {peak:.2f} models")
+        started = time.perf_counter()
+        restored = restore_learner(settings, snapshots.look_again().load_newest(), ())
+        print(f"it is restored in {time.perf_counter() - started:.1f} s")
+        assert restored.model.digest() == learners[SIZES[1]].model.digest()
+        snapshots.close()
+
+
+if __name__ == "__main__":
+    main()

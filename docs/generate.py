@@ -1,0 +1,72 @@
+"""Writes the two reference pages that come from the code: `make docs`."""
+
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Literal, get_args, get_origin
+
+from pydantic import BaseModel
+
+from stream_ftrl.config.events import FeatureSettings
+from stream_ftrl.config.loading import build_settings
+from stream_ftrl.monitoring.catalogue import CATALOGUE
+from stream_ftrl.monitoring.metric import PREFIX
+from stream_ftrl.monitoring.status import Phase
+
+SETTINGS_HEAD = """# Settings
+
+Settings are a YAML file, given with `-c`. `--set a.b=value` overrides one, and may be repeated.
+`${VAR}` and `${VAR:-default}` come from the environment. Durations are written as `90s` or `1h30m`,
+and sizes as `512MiB`. [Checkpoints](checkpoints.md#changed-settings) says which may change for a
+model that exists. `make docs` writes this page from the code.
+"""
+METRICS_HEAD = f"""# Metrics
+
+`run`, `train` and `join` serve `/metrics`. Every name starts with `{PREFIX}`, and every series has
+the label `model`. Counters start from zero at each start. Quality covers the last `metrics.window`
+examples, importance-weighted, each predicted before it was learnt. With workers, the join's metrics
+come from them. `make docs` writes this page from the code.
+"""
+
+
+def table(columns: list[str], rows: list[list[str]]) -> str:
+    return "".join(f"| {' | '.join(row)} |\n" for row in [columns, ["---"] * len(columns), *rows])
+
+
+def setting_rows(section: BaseModel, prefix: str = "") -> Iterator[list[str]]:
+    section.model_rebuild()
+    defaults = section.model_dump(mode="json")
+    for name, field in type(section).model_fields.items():
+        if isinstance(inner := getattr(section, name), BaseModel):
+            yield from setting_rows(inner, f"{prefix}{name}.")
+            continue
+        default = json.dumps(defaults[name]).strip('"')
+        choices = get_args(field.annotation) if get_origin(field.annotation) is Literal else ()
+        meaning = field.description + (f" One of `{'`, `'.join(choices)}`." if choices else "")
+        yield [f"`{prefix}{name}`", "required" if field.is_required() else f"`{default}`", meaning]
+
+
+def settings_page() -> str:
+    columns, defaults = (
+        ["key", "default", "meaning"],
+        build_settings({"name": "x", "features": {"x": "category"}}),
+    )
+    feature = table(columns, list(setting_rows(FeatureSettings())))
+    keys = table(columns, list(setting_rows(defaults)))
+    return f"{SETTINGS_HEAD}\n{keys}\n## An entry of `features`\n\n{feature}"
+
+
+def metrics_page() -> str:
+    page = METRICS_HEAD
+    for group in CATALOGUE:
+        rows = [[f"`{m.name}`", m.kind, ", ".join(m.labels), m.meaning] for m in group.metrics]
+        page += f"\n## {group.title}\n\n{table(['name', 'type', 'labels', 'meaning'], rows)}"
+    states = [[f"`{phase}`", phase.meaning] for phase in Phase]
+    return f"{page}\n## States\n\n{table(['state', 'meaning'], states)}"
+
+
+PAGES = {"settings.md": settings_page, "metrics.md": metrics_page}
+
+if __name__ == "__main__":
+    for file_name, write in PAGES.items():
+        Path(__file__).with_name(file_name).write_text(write())
