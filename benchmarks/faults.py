@@ -7,7 +7,7 @@ import time
 from benchmarks.common import deployed
 from tests.brokers.apache import apache_kafka
 
-KILLS, BROKER_KILLS, EVENTS = 100, 5, 8_000_000
+KILLS, BROKER_KILLS, EVENTS = 100, 5, 12_000_000
 
 
 def main() -> None:
@@ -24,7 +24,9 @@ def main() -> None:
         for kill in range(KILLS):
             trainer = deployment.start()
             trainer.says("restored checkpoint|starts from nothing")
-            time.sleep(rng.random() * 0.5)
+            if kill % 4:  # the others fall before its first checkpoint
+                trainer.until(lambda: trainer.has_progressed() or "learning: " in trainer.log, 0.01)  # noqa: B023
+            time.sleep(rng.random() / 10)
             if kill % (KILLS // BROKER_KILLS) == 3:
                 broker.stop()
                 broker.start()

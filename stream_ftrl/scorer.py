@@ -17,6 +17,7 @@ from stream_ftrl.errors import StreamFtrlError
 from stream_ftrl.events.faults import Fault
 from stream_ftrl.kafka.client import connect
 from stream_ftrl.kafka.log import TopicLog
+from stream_ftrl.kafka.topics import Cluster
 from stream_ftrl.snapshot.served import ServedModel
 from stream_ftrl.snapshot.weights_file import Version, read_weights
 from stream_ftrl.snapshot.weights_log import WeightsReader
@@ -54,9 +55,9 @@ class Scorer:
         """
         connect(kafka)
         topic_log, deadline = TopicLog(kafka, topic), time.monotonic() + timeout
-        reader = WeightsReader(topic_log)
+        reader, cluster = WeightsReader(topic_log), Cluster(kafka)
         try:
-            while not (served := reader.poll()):
+            while not (cluster.partition_count(topic) and (served := reader.poll())):
                 if time.monotonic() > deadline:
                     raise StreamFtrlError(f"no weights have been published to {topic} yet.")
                 time.sleep(_POLL_SECONDS)

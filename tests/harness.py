@@ -32,12 +32,12 @@ def cli(*arguments, code=0, stdin=None):
     return result
 
 
-def until(condition, seconds=120):
+def until(condition, seconds=120, poll=0.1):
     """The first true value of `condition()`."""
     deadline = time.monotonic() + seconds
     while not (value := condition()):
         assert time.monotonic() < deadline, "the condition never held"
-        time.sleep(0.1)
+        time.sleep(poll)
     return value
 
 
@@ -51,14 +51,14 @@ class Process:
     def log(self):
         return self._log_path.read_text()
 
-    def until(self, condition, seconds=120):
+    def until(self, condition, poll=0.1):
         def checked():
             ended = self.child.poll() is not None
             value = condition()
             assert value or not ended, f"the process ended:\n{self.log}"
             return value
 
-        return until(checked, seconds)
+        return until(checked, poll=poll)
 
     def says(self, pattern):
         return self.until(lambda: re.search(pattern, self.log))
@@ -84,6 +84,11 @@ class Process:
     def reaches(self, state):
         self.until(lambda: self.metric("state", state=state))
         return self
+
+    def has_progressed(self):
+        """Whether it has written a checkpoint with more examples than it started with."""
+        counts = re.findall(r"checkpoint \d+[^:]*: ([\d,]+) examples", self.log)
+        return len({*counts} - {"0"}) > ("restored" in self.log)
 
     def stop(self):
         self.child.send_signal(signal.SIGTERM)

@@ -78,6 +78,11 @@ def test_the_csr_view_has_the_weights_that_explain_names(scorer):
     )
 
 
+def test_following_a_topic_that_never_appears_ends_at_the_timeout(broker, unique_name):
+    with pytest.raises(StreamFtrlError, match=f"no weights have been published to {unique_name}"):
+        Scorer.follow(unique_name, broker.properties, timeout=0.3)
+
+
 def test_score_answers_every_line_even_a_broken_one():
     lines = [
         json.dumps({"impression_id": "é\n", **EVENTS[0]}),

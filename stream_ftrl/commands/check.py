@@ -8,6 +8,7 @@ from stream_ftrl.commands.options import Overrides
 _DRAFT_HEAD = """\
 # A draft. Keep only the features that your ad server has when it scores:
 # a field that is filled in after the click would leak the label.
+# Of the client properties only the address is copied, so add any credentials again.
 """
 
 

@@ -54,10 +54,10 @@ def replay(
         plots.check_plot(plot)
         observers.append(curve.observe)
     if name:
-        settings = settings.renamed(name)
-        replaying.check_name_is_free(settings)
+        replaying.check_name_is_free(settings.renamed(name))
 
     feed = bounded_feed(settings, span, impressions, clicks, examples)
+    source, settings = settings.topic("examples"), settings.renamed(name or settings.name)
     with ExitStack() as stack:
         if predictions:
             file = stack.enter_context(predictions.open("wb"))
@@ -82,4 +82,5 @@ def replay(
     terminal.print_summary(status, digest, time.monotonic() - started)
     if name:
         replaying.save_as(settings, session)
-        print(f"Saved. To continue: stream-ftrl run -c {config} --set name={name}")
+        command = f"train --set examples.topic={source}" if examples else "run"
+        print(f"Saved. Continue with your settings and: stream-ftrl {command} --set name={name}")

@@ -77,8 +77,8 @@ class Joiner:
         self._started_at = clock
 
     def lose_clicks(self, until: int) -> None:
-        """Say that clicks before this time are gone, so that their impressions are skipped."""
-        self._sides[Side.CLICKS].note_outages(np.array([[NEVER, until]]))
+        """Say that clicks before this time are gone, so that impressions up to it are skipped."""
+        self._sides[Side.CLICKS].note_outages(np.array([[NEVER, until - self._terms.grace]]))
 
     def offsets(self, side: Side) -> Ints:
         """Where a joiner made from `state()` reads on. What waits is read again."""

@@ -20,6 +20,7 @@ class Merger:
         self._live = np.zeros(0, np.bool_)
         self._totals = state["totals"].copy() if state else np.zeros(4)
         self.clock = int(state["clock"][0]) if state else NEVER
+        self._held = self._malformed = 0
         if state:
             offsets, clocks = state["partitions"]
             self.open(Side.IMPRESSIONS, offsets)
@@ -45,6 +46,9 @@ class Merger:
         kinds = frames.read_headers(records.values)[0]["kind"]
         marks = kinds >= frames.MARK
         self._live[records.partitions[marks]] = kinds[marks] == frames.LIVE_MARK
+        within = (self._span.start <= events.times) & (events.times < self._span.stop)
+        self._held += int(np.count_nonzero(within & ~marks & (events.faults == 0)))
+        self._malformed += int(np.count_nonzero(events.faults))
         self._queue.push(records, events)
         return np.ones(records.size, np.bool_)
 
@@ -66,6 +70,7 @@ class Merger:
         headers, _ = frames.read_headers(values)
         kinds, marks = headers["kind"], headers[headers["kind"] >= frames.MARK]
         labelled = [np.count_nonzero(kinds == kind) for kind in (frames.POSITIVE, frames.NEGATIVE)]
+        self._held = max(self._held - int(sum(labelled)), 0)
         self._totals += [*labelled, marks["first"].sum(), marks["second"].sum()]
         return Examples(
             nodes["partition"],
@@ -85,7 +90,8 @@ class Merger:
     def stats(self) -> JoinStats:
         positive, negative, due, covered = map(round, self._totals.tolist())
         stats = JoinStats(clicks_due=due, clicks_covered=covered, bytes=self._queue.bytes)
-        return stats.plus({"positive": positive, "negative": negative}, {})
+        counts = {"held": self._held, "malformed": self._malformed}
+        return stats.plus({"positive": positive, "negative": negative, **counts}, {})
 
     def state(self) -> State:
         offsets = self._queue.resume_offsets()

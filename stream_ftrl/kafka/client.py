@@ -37,7 +37,14 @@ _PERMISSIONS = {
     KafkaError.CLUSTER_AUTHORIZATION_FAILED: "cluster",
 }
 _NO_TOPIC = {KafkaError.UNKNOWN_TOPIC_OR_PART, KafkaError._UNKNOWN_TOPIC}
+_UNACCEPTABLE = {
+    KafkaError.MSG_SIZE_TOO_LARGE,
+    KafkaError.RECORD_LIST_TOO_LARGE,
+    KafkaError.INVALID_RECORD,
+    KafkaError.INVALID_TRANSACTION_TIMEOUT,
+}
 _OUTAGE = {
+    KafkaError.UNKNOWN,  # what a broker that has just thawed can answer
     KafkaError._TRANSPORT,
     KafkaError._ALL_BROKERS_DOWN,
     KafkaError._RESOLVE,
@@ -116,7 +123,7 @@ def is_outage(error: KafkaError) -> bool:
 
 def is_refusal(error: KafkaError) -> bool:
     """Whether asking again would get the same answer."""
-    return error.code() in {*_BAD_LOGIN, *_PERMISSIONS, KafkaError.MSG_SIZE_TOO_LARGE}
+    return error.code() in {*_BAD_LOGIN, *_PERMISSIONS, *_UNACCEPTABLE}
 
 
 def is_moving(error: KafkaError) -> bool:

@@ -1,4 +1,4 @@
-"""Partition 0 of a topic, read as a snapshot log. Reading joins no group and fences nobody."""
+"""One partition of a topic, read as a snapshot log. Reading joins no group and fences nobody."""
 
 import threading
 import time
@@ -24,8 +24,10 @@ CALL_SECONDS = 2.0  # no call blocks for longer, so that `close` is heard
 class TopicLog:
     """Thread-safe. Raises `UnreachableError` after `patience` seconds with no answer."""
 
-    def __init__(self, properties: Properties, topic: str, patience: float = 30.0) -> None:
-        self.topic = topic
+    def __init__(
+        self, properties: Properties, topic: str, patience: float = 30.0, partition: int = 0
+    ) -> None:
+        self.topic, self._partition = topic, partition
         self._patience = patience
         self._consumer = consumer(
             properties,
@@ -89,7 +91,7 @@ class TopicLog:
     def _watermarks(self) -> tuple[int, int]:
         if self._position is None:
             self._consumer.poll(0)  # hands librdkafka's log lines on
-        partition = TopicPartition(self.topic, 0)
+        partition = TopicPartition(self.topic, self._partition)
         marks = self._consumer.get_watermark_offsets(partition, timeout=CALL_SECONDS)
         if marks is None:
             raise KafkaException(KafkaError(KafkaError._TIMED_OUT))
@@ -102,7 +104,7 @@ class TopicLog:
             with self._lock:
                 self._check_patience(started)
                 if self._position != position:
-                    self._consumer.assign([TopicPartition(self.topic, 0, position)])
+                    self._consumer.assign([TopicPartition(self.topic, self._partition, position)])
                     self._position = position
                 message = self._consumer.poll(0.2)
                 if message is None:

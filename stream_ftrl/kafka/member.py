@@ -24,6 +24,8 @@ _WRITING = {"compression.type": "lz4", "linger.ms": 20, "queue.buffering.max.kby
 class Progress(NamedTuple):
     offset: int
     clock: int
+    topic_ids: str = ""
+    """Of the inputs, where they are known."""
 
 
 class ShareLostError(Exception):
@@ -62,8 +64,8 @@ class Member:
             for found in self._consumer.committed(wanted, _CALL_SECONDS):
                 if found.error:
                     raise KafkaException(found.error)
-                clock = found.metadata
-                share[found.partition] = Progress(found.offset, int(clock)) if clock else None
+                clock, _, ids = (found.metadata or "").partition(" ")
+                share[found.partition] = Progress(found.offset, int(clock), ids) if clock else None
             return dict(sorted(share.items()))
 
     def check_share(self) -> None:
@@ -90,7 +92,8 @@ class Member:
     def commit(self, progress: dict[int, Progress]) -> None:
         assert self._producer is not None and self._taken
         offsets = [
-            TopicPartition(self._source, n, at.offset, str(at.clock)) for n, at in progress.items()
+            TopicPartition(self._source, n, at.offset, f"{at.clock} {at.topic_ids}")
+            for n, at in progress.items()
         ]
         with self._failures():
             self._producer.send_offsets_to_transaction(offsets, self._taken[1], _CALL_SECONDS)

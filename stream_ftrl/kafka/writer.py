@@ -26,6 +26,7 @@ from stream_ftrl.kafka.client import (
     UnreachableError,
     consumer,
     explain,
+    is_moving,
     is_outage,
     is_refusal,
     producer,
@@ -39,18 +40,6 @@ _Result = TypeVar("_Result")
 _Pairs = list[tuple[bytes, bytes | None]]
 
 _DEFAULTS = {"compression.type": "lz4", "linger.ms": 1, "retry.backoff.ms": 20}
-_LOST_TRANSACTION = {
-    KafkaError._FENCED,
-    KafkaError._STATE,
-    KafkaError._FATAL,
-    KafkaError._INCONSISTENT,
-    KafkaError.PRODUCER_FENCED,
-    KafkaError.INVALID_PRODUCER_EPOCH,
-    KafkaError.INVALID_PRODUCER_ID_MAPPING,
-    KafkaError.INVALID_TXN_STATE,
-    KafkaError.UNKNOWN_PRODUCER_ID,
-    KafkaError.OUT_OF_ORDER_SEQUENCE_NUMBER,
-}
 
 
 class Writer:
@@ -171,10 +160,10 @@ class Writer:
         self.verify()
         if error.code() == KafkaError.TRANSACTIONAL_ID_AUTHORIZATION_FAILED:
             raise explain(error, self._id, "Describe and Write") from None
-        if error.code() not in _LOST_TRANSACTION and not is_outage(error):
+        if is_refusal(error) or is_moving(error):  # by now, a topic that is denied is gone
             raise explain(error, topic, "Write") from None
         log.warning("a write to %s failed and is tried again: %s", topic, error.str())
-        self._closed.wait(0.2)
+        self._closed.wait(0.5)
 
     def _drop_producer(self) -> None:
         if self._producer is not None:

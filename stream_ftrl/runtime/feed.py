@@ -125,10 +125,15 @@ class Feed:
         self._join(self._ahead)
         for (_, source, decode), counts in zip(self.inputs, self._leftovers, strict=False):
             source.throttle(np.zeros_like(source.positions), ~source.exhausted)
-            while isinstance(self.order, Joiner) and not source.exhausted.all():
+            while not source.exhausted.all():
                 _, events = decode(source.read(PATIENCE_SECONDS))
                 sound = events.faults == 0
-                within = sound & (span.start <= events.times) & (events.times < span.stop)
+                within = (
+                    sound
+                    & (events.ids != 0)
+                    & (span.start <= events.times)
+                    & (events.times < span.stop)
+                )
                 for outcome, rows in (("held", within), ("malformed", ~sound)):
                     counts[outcome] = counts.get(outcome, 0) + int(np.count_nonzero(rows))
         if held := self.stats().impressions["held"]:

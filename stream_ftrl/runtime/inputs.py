@@ -63,6 +63,7 @@ def examples_input(source: Source) -> Input:
         headers, framed = frames.read_headers(records.values)
         events = Events.blank(records.size)
         events.times[:], events.faults[~framed] = headers["clock"], Fault.UNDECODABLE
+        events.ids[:] = framed & (headers["kind"] < frames.MARK)  # a mark has none
         return records, events
 
     return Input("examples", source, decode)

@@ -90,7 +90,8 @@ class TopicFeeds:
             seeking.remark_on_start(self._cluster, self.extents()[0], span.start, not self._live)
         return self.plan_at(span)
 
-    def plan_at(self, span: Span, share: Share | None = None) -> Plan:
+    def plan_at(self, span: Span, share: Share | None = None, new_clicks: bool = False) -> Plan:
+        """`new_clicks` says that the clicks topic is not the one that was read before."""
         extents, order = self.extents(), self._order(span, None)
         start = share.clock if share else span.start
         for side, each in zip(Side, extents, strict=False):
@@ -102,15 +103,15 @@ class TopicFeeds:
         if isinstance(order, Joiner):
             if share:
                 order.take_over(share.offsets, share.clock)
-            if until := seeking.clicks_lost_until(self._cluster, extents[Side.CLICKS]):
+            if until := seeking.clicks_lost_until(self._cluster, extents[Side.CLICKS], new_clicks):
                 order.lose_clicks(until)
         return Plan(order, extents, share=share)
 
     def plan_from(self, info: Info, state: State, accept_gap: bool) -> Plan:
         """Go on from a checkpoint: exactly, or else from the time that it had reached."""
+        extents = self.extents()
         if info.inputs:
             try:
-                extents = self.extents()
                 seeking.check_same_topics(info.inputs, extents)
                 order = self._order(ALL_TIME, state)
                 for side, each in zip(Side, extents, strict=False):
@@ -123,7 +124,9 @@ class TopicFeeds:
                 if not accept_gap:
                     raise
                 log.warning("%s. Going on with what is left.", error.gap)
-        return self.plan_at(ALL_TIME if info.clock is None else Span(info.clock + 1))
+        new_clicks = bool(info.inputs) and (extents[-1].topic, extents[-1].id) not in info.inputs
+        span = ALL_TIME if info.clock is None else Span(info.clock + 1)
+        return self.plan_at(span, new_clicks=new_clicks)
 
     def bounded(self, span: Span) -> Feed:
         """Reads no further than the topics reach now."""

@@ -25,7 +25,7 @@ class Rejects:
         self._sender = None
         if copy and (topic := settings.dead_letters.topic):
             Cluster(settings.kafka).ensure_topic(topic, config={})
-            self._sender = Sender(settings.kafka, topic)
+            self._sender = Sender(settings.kafka, topic, message_timeout_ms=0)  # outlasts outages
         self._samples: defaultdict[str, Counter[int]] = defaultdict(Counter)
         self._proven: set[str] = set()
         self._timers: dict[tuple[str, int], Timer] = {}

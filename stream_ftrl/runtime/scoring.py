@@ -4,7 +4,7 @@ from typing import Any, BinaryIO
 
 import msgspec
 
-from stream_ftrl.config.events import ImpressionSettings
+from stream_ftrl.config.events import KEY, ImpressionSettings
 from stream_ftrl.events.decoder import Decoder
 from stream_ftrl.events.faults import Fault
 from stream_ftrl.files.source import LineSource
@@ -18,7 +18,10 @@ def score_lines(scorer: Scorer, lines: LineSource, out: BinaryIO, explain: bool)
         records = lines.read(0)
         model = scorer._model  # one version for the whole batch
         predictions, faults = model.predict(records.values)
-        ids = Decoder(ImpressionSettings(id=model.spec.id)).ids(records.keys, records.values)
+        fields = (
+            ImpressionSettings() if model.spec.id == KEY else ImpressionSettings(id=model.spec.id)
+        )
+        ids = Decoder(fields).ids(records.keys, records.values)
         sound, results = iter(predictions.tolist()), []
         for row, fault in enumerate(faults.tolist()):
             result: dict[str, Any] = {"impression_id": ids[row], "prediction": None}

@@ -5,11 +5,11 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from stream_ftrl.batches import ALL_TIME, Ints, Side
-from stream_ftrl.config.times import format_time
+from stream_ftrl.batches import ALL_TIME, NO_TIMESTAMP, Ints, Side
+from stream_ftrl.config.times import format_time, wall_time
 from stream_ftrl.errors import GapError, SettingsError
 from stream_ftrl.join.partitions import REMEMBERED_STEPS
-from stream_ftrl.kafka.extents import Extent, newest_times, offsets_at, oldest_times
+from stream_ftrl.kafka.extents import Extent, newest_times, offsets_at, oldest_times, retention
 from stream_ftrl.kafka.topics import Cluster
 
 log = logging.getLogger(__name__)
@@ -44,11 +44,17 @@ def seek(cluster: Cluster, extent: Extent, side: Side, start: int, grace: int) -
     return np.maximum(offsets - history, extent.firsts)
 
 
-def clicks_lost_until(cluster: Cluster, clicks: Extent) -> int | None:
-    """The time before which retention may have deleted clicks."""
-    if not clicks.firsts.any():
+def clicks_lost_until(cluster: Cluster, clicks: Extent, made_again: bool) -> int | None:
+    """The time before which clicks may have gone, with retention or with an earlier topic."""
+    if not (made_again or clicks.firsts.any()):
         return None
-    return int(oldest_times(cluster, clicks)[clicks.firsts > 0].max())
+    oldest = oldest_times(cluster, clicks)
+    filled = oldest != NO_TIMESTAMP
+    if (cut := filled & (clicks.firsts > 0)).any():
+        return int(oldest[cut].max())
+    if filled.any():
+        return int(oldest[filled].min())
+    return wall_time() - (0 if made_again else retention(cluster, clicks.topic) or 0)
 
 
 def remark_on_start(cluster: Cluster, extent: Extent, start: int, must_have_records: bool) -> None:

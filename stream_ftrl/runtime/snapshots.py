@@ -9,6 +9,7 @@ from typing import Any
 from stream_ftrl.batches import State
 from stream_ftrl.config.settings import Settings
 from stream_ftrl.config.times import wall_time
+from stream_ftrl.errors import SettingsError
 from stream_ftrl.events.features import FeatureSpec
 from stream_ftrl.kafka.writer import Writer
 from stream_ftrl.monitoring.status import CheckpointStats
@@ -58,6 +59,12 @@ class Snapshots:
             self._log = self._writer.log(topic)
             self._log.append([(WRITER_KEY, b"")])  # tells `replay --as` that the name is in use
             self.found = Checkpoints(self._log)
+            owner = self.found.newest.info.settings["name"] if self.found.newest else settings.name
+            if owner != settings.name:
+                raise SettingsError(
+                    f"the topic {topic} belongs to the model {owner}. Give {settings.name} a "
+                    "checkpoints.topic and a weights.topic of its own."
+                )
             self._checkpoints = CheckpointWriter(self._log, self.found, settings.checkpoints.keep)
             weights = self._writer.log(settings.topic("weights"))
             self.publisher = Publisher(

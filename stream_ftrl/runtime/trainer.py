@@ -85,9 +85,10 @@ class Trainer:
 
     def run(self, stop: threading.Event) -> None:
         checkpointing, publishing = self._snapshots.checkpointing, self._snapshots.publishing
-        status_timer, request_timer = Timer(SECOND // 2), Timer(SECOND, due_at_once=True)
+        status_timer, request_timer = Timer(SECOND // 2), Timer(SECOND)
         checkpoint_timer = Timer(self._settings.checkpoints.interval)
         publish_timer = Timer(self._settings.weights.interval, due_at_once=True)
+        polled = False
         try:
             while not stop.is_set():
                 self._session.learn(self._feed.next())
@@ -98,9 +99,11 @@ class Trainer:
                 if checkpointing.idle():
                     if self._inbox:
                         self._obey()
-                    elif checkpoint_timer.due():
+                    elif polled and checkpoint_timer.due():
+                        polled = False  # slow checkpoints must not crowd requests out
                         self._checkpoint()
-                    elif request_timer.due():
+                    elif not polled or request_timer.due():
+                        polled = True
                         checkpointing.start(self._snapshots.requests, self._receive)
             self._stop()
         finally:

@@ -12,21 +12,20 @@ from itertools import repeat
 
 import numpy as np
 
-from stream_ftrl.batches import NO_TIMESTAMP, Examples, Side, Span
+from stream_ftrl.batches import Examples, Side
 from stream_ftrl.config.base import SECOND
 from stream_ftrl.config.settings import Settings
-from stream_ftrl.errors import GapError
+from stream_ftrl.errors import SettingsError
 from stream_ftrl.join import frames
 from stream_ftrl.kafka.client import UnreachableError, connect
-from stream_ftrl.kafka.extents import Extent, oldest_times
 from stream_ftrl.kafka.member import Member, Progress, ShareLostError
 from stream_ftrl.kafka.topics import Cluster
 from stream_ftrl.monitoring.status import Phase
-from stream_ftrl.runtime import seeking
 from stream_ftrl.runtime.live_feed import LiveFeed
-from stream_ftrl.runtime.opening import Plan, Share, TopicFeeds
+from stream_ftrl.runtime.opening import TopicFeeds
 from stream_ftrl.runtime.process import Board, Timer
 from stream_ftrl.runtime.session import Speedometer
+from stream_ftrl.runtime.takeover import Takeover
 
 log = logging.getLogger(__name__)
 
@@ -37,23 +36,30 @@ _COMMIT_INTERVAL = SECOND // 2
 class Worker:
     def __init__(self, settings: Settings, start: int, accept_gap: bool, board: Board) -> None:
         connect(settings.kafka)
-        self._settings, self._start, self._accept_gap = settings, start, accept_gap
-        self._board, self._cluster = board, Cluster(settings.kafka)
+        self._settings, self._board, self._cluster = settings, board, Cluster(settings.kafka)
         self._feeds = TopicFeeds(settings, from_examples=False, live=True)
+        self._takeover = Takeover(settings, self._feeds, start, accept_gap)
         self._match_partitions()
         topics = settings.impressions.topic, settings.topic("examples")
         self._member = Member(settings.kafka, f"stream-ftrl.{settings.name}.join", *topics)
 
     def run(self, stop: threading.Event) -> None:
-        standby = replace(self._board.status, phase=Phase.STANDBY)
+        standby, probe = replace(self._board.status, phase=Phase.STANDBY), Timer(5 * SECOND)
+        self._board.show(standby)
         try:
             while not stop.is_set():
-                self._board.show(standby)
                 try:
                     if share := self._member.take_share(stop):
                         self._work(share, stop)
+                    elif probe.due():
+                        self._feeds.extents()  # a member that is cut off has no partitions either
+                        self._board.show(standby)
                 except (ShareLostError, UnreachableError) as error:
-                    log.info("going back to the last commit: %s", error)
+                    log.warning("going back to the last commit: %s", error)
+                    cut_off = isinstance(error, UnreachableError)
+                    self._board.show(
+                        replace(standby, phase=Phase.DISCONNECTED) if cut_off else standby
+                    )
                     self._member.abandon()
         finally:
             self._member.close()
@@ -61,7 +67,7 @@ class Worker:
     def _work(self, share: dict[int, Progress | None], stop: threading.Event) -> None:
         log.info("joining the partitions %s", ", ".join(map(str, share)))
         partitions = self._match_partitions()
-        progress, plan = self._plan(share)
+        progress, plan = self._takeover.plan(share)
         feed = self._feeds.following(plan)
         speedometer, timer, clicks = Speedometer(), Timer(_COMMIT_INTERVAL), np.zeros(2)
         committed = None
@@ -93,39 +99,14 @@ class Worker:
         feed.rejects.flush()
         self._member.commit(progress)
 
-    def _plan(self, share: dict[int, Progress | None]) -> tuple[dict[int, Progress], Plan]:
-        """Each partition's progress, or else its start, and a join from there."""
-        extent, grace = self._feeds.extents()[Side.IMPRESSIONS], self._settings.join.grace
-        starts = seeking.seek(self._cluster, extent, Side.IMPRESSIONS, self._start, grace)
-        # A partition that was added late must not send the others back to the log's start.
-        since = oldest_times(self._cluster, extent) if any(share.values()) else None
-        progress, times = {}, []
-        for number, at in share.items():
-            if at and not self._can_continue(extent, number, at):
-                at = Progress(int(extent.firsts[number]), at.clock)
-            progress[number] = at or Progress(int(starts[number]), self._start)
-            if at or since is None:
-                times.append(progress[number].clock)
-            elif since[number] != NO_TIMESTAMP:
-                times.append(max(int(since[number]) - grace, self._start))
-        offsets = np.array([at.offset for at in progress.values()])
-        return progress, self._feeds.plan_at(
-            Span(self._start), Share(list(share), offsets, min(times))
-        )
-
-    def _can_continue(self, extent: Extent, number: int, at: Progress) -> bool:
-        try:
-            seeking.check_offsets(extent, [number], np.array([at.offset]))
-        except GapError as error:
-            if not self._accept_gap:
-                raise
-            log.warning("%s. Going on with what is left.", error.gap)
-            return False
-        return True
-
     def _match_partitions(self) -> int:
         topic, count = self._settings.topic("examples"), len(self._feeds.extents()[0].ends)
-        if self._cluster.ensure_topic(topic, count, _ARCHIVE) < count:
+        if (found := self._cluster.ensure_topic(topic, count, _ARCHIVE)) > count:
+            raise SettingsError(
+                f"{topic} has {found} partitions, and needs exactly the {count} of the "
+                "impressions: `train` would wait for ever on the others."
+            )
+        if found < count:
             self._cluster.grow_topic(topic, count)
         return count
 
@@ -134,7 +115,7 @@ def _advanced(progress: dict[int, Progress], feed: LiveFeed) -> dict[int, Progre
     """While a new owner reads the log again, the join is behind what was committed."""
     offsets = feed.order.offsets(Side.IMPRESSIONS).tolist()
     return {
-        number: Progress(max(at.offset, offset), max(at.clock, feed.clock))
+        number: at._replace(offset=max(at.offset, offset), clock=max(at.clock, feed.clock))
         for (number, at), offset in zip(progress.items(), offsets, strict=True)
     }
 

@@ -56,6 +56,8 @@ def test_replay_as_leaves_a_model_that_run_continues_and_a_fork_copies(deploymen
     shadow.says(f"restored checkpoint 1 of {saved}: 18,000 examples")
     deployment.learns_all_of(shadow, report, fork)
     continued.stop()
+    borrowed = "--set", f"checkpoints.topic={saved}.checkpoints"
+    assert f"belongs to the model {saved}" in deployment.cli("run", *borrowed, code=2).stderr
 
 
 def test_changed_settings_apply_are_recorded_or_are_refused_by_their_kind(deployment):

@@ -58,6 +58,11 @@ def test_a_topic_made_again_is_noticed_live_and_at_restart(deployment):
     assert topic in trainer.ends(4)
     assert f"{topic} was deleted and made again" in deployment.cli("run", code=4).stderr
 
+    before, trainer = deployment.newest()["examples"], deployment.start("run", "--accept-gap")
+    trainer.until(lambda: trainer.metric("impressions_total") == 72_000 - before)
+    lost = trainer.metric("impressions_total", outcome="skipped")
+    assert 0 <= lost - (36_000 - before) < 100, "the first hour's clicks went with the topic"
+
 
 def test_added_partitions_are_read_from_their_first_record(deployment):
     traffic = halfway(deployment)

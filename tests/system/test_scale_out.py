@@ -67,7 +67,7 @@ def test_workers_added_killed_and_frozen_give_the_model_of_a_single_run(deployme
     assert json.loads(table.read_text())[1]["log_loss"] == pytest.approx(report["log_loss"])
 
 
-def test_workers_and_trainer_follow_added_partitions(deployment):
+def test_workers_follow_added_partitions_and_outlive_their_group(deployment):
     traffic = Traffic(6, events_per_second=10)
     deployment.write(traffic.batches(20_000, drain=False))
     worker = deployment.start("join").reaches("holding")
@@ -75,8 +75,21 @@ def test_workers_and_trainer_follow_added_partitions(deployment):
     deployment.cluster.grow_topic(deployment.impressions.name, 4)
     worker.says("joining the partitions 0, 1, 2, 3")
     trainer.says("now has 4 partitions")
-    worker.stop()
+    worker.reaches("holding").stop()
     deployment.write(traffic.batches(20_000))
     deployment.close_clicks(int(traffic.time_of(traffic.position)))
-    deployment.start("join")
-    deployment.learns_all_of(trainer, deployment.replay("--flush"))
+    group = f"stream-ftrl.{deployment.name}.join"
+    deployment.cluster.client.delete_consumer_groups([group])[group].result()
+    deployment.start("join", "--from", "1m")  # begun partitions go on from their last marks
+    report = deployment.replay("--flush")
+    deployment.learns_all_of(trainer, report)
+
+    archived = deployment.replay("--examples", "--as", f"{deployment.name}-again")
+    assert archived["model_digest"] == deployment.newest(f"{deployment.name}-again")["model_digest"]
+    assert sum(archived["impressions"].values()) == 40_000
+
+
+def test_an_examples_topic_with_too_many_partitions_is_refused(deployment):
+    deployment.write([])
+    deployment.cluster.ensure_topic(f"{deployment.name}.examples", 5, {})
+    assert "needs exactly the 3" in deployment.cli("join", code=2).stderr
