@@ -10,7 +10,7 @@ import numpy as np
 
 from stream_ftrl.batches import Bytes
 from stream_ftrl.events.faults import MAX_DEPTH, MAX_RECORD_BYTES, Fault
-from stream_ftrl.events.plain_run import WIDTH, plain_run
+from stream_ftrl.events.masks import WIDTH, first, specials
 from stream_ftrl.events.xxh64 import byte, word
 from stream_ftrl.kernels import inline, kernel, subroutine
 
@@ -22,7 +22,7 @@ NODE = np.dtype(
 )
 NULL, BOOLEAN, NUMBER, STRING, ARRAY, OBJECT = range(6)
 QUOTE, BACKSLASH, MINUS, PLUS, POINT, ZERO = b'"\\-+.0'
-_COMMA, _COLON, _OPEN_ARRAY, _OPEN_OBJECT, _SMALL_E, _SMALL_U = b",:[{eu"
+_SPACE, _COMMA, _COLON, _OPEN_ARRAY, _OPEN_OBJECT, _SMALL_E, _SMALL_U = b" ,:[{eu"
 _LOWER_CASE = 0x20
 _BYTE_ORDER_MARK = np.uint64(0xBFBBEF)
 _TRUE, _FALS, _NULL, _NAN, _INF = (
@@ -54,6 +54,8 @@ def scan(data: Bytes, start: int, end: int, tape: Tape) -> int:
         return Fault.EMPTY.value if at == end else Fault.NOT_JSON.value
     count, parent, depth, in_object = 0, 0, 0, False
     while True:
+        if in_object and symbol == QUOTE:
+            at, count = _plain_members(data, at, end, tape, count)
         node = tape[np.uint64(count)]
         if in_object:
             at = _name(data, at, end, node)
@@ -108,8 +110,8 @@ def hex_digit(symbol: int) -> int:
 
 @inline
 def number_end(data: Bytes, at: int, end: int) -> int:
-    first = at + (peek(data, at, end) == MINUS)
-    at = first + 1 if peek(data, first, end) == ZERO else _digits_end(data, first, end)
+    at += peek(data, at, end) == MINUS
+    at = at + 1 if peek(data, at, end) == ZERO else _digits_end(data, at, end)
     if at >= 0 and peek(data, at, end) == POINT:
         at = _digits_end(data, at + 1, end)
     if at >= 0 and peek(data, at, end) | _LOWER_CASE == _SMALL_E:
@@ -129,10 +131,38 @@ def _digits_end(data: Bytes, start: int, end: int) -> int:
 def _symbol(data: Bytes, at: int, end: int) -> tuple[int, int]:
     """The next byte that is not white space, and its place."""
     symbol = peek(data, at, end)
-    while symbol <= 0x20 and symbol in (0x20, 0x09, 0x0A, 0x0D):
+    while symbol <= _SPACE and symbol in (_SPACE, 0x09, 0x0A, 0x0D):
         at += 1
         symbol = peek(data, at, end)
     return at, symbol
+
+
+@inline
+def _plain_members(data: Bytes, at: int, end: int, tape: Tape, count: int) -> tuple[int, int]:
+    """A short cut through members such as `"site":"news",`: one mask finds all their quotes."""
+    while at + WIDTH + 5 <= end:
+        marks = specials(data, at + 1)
+        name_end = at + 1 + first(marks)
+        marks &= marks - 1
+        marks &= marks - 1
+        start, stop = _next_quote(data, name_end, _COLON) + 1, at + 1 + first(marks)
+        following = _next_quote(data, stop, _COMMA)
+        if not (marks and start and following >= 0):
+            break
+        node = tape[np.uint64(count)]
+        node.name_start, node.name_end, node.start, node.end = at + 1, name_end, start, stop
+        node.after, node.kind, node.escaped, node.name_escaped = count + 1, STRING, False, False
+        at, count = following, count + 1
+    return at, count
+
+
+@inline
+def _next_quote(data: Bytes, at: int, separator: int) -> int:
+    """Where a string opens, if one closes here and only the separator and a space come between."""
+    letters, closing = np.int64(word(data, at, 4)), QUOTE | separator << 8
+    if letters & 0xFFFFFF == closing | QUOTE << 16:
+        return at + 2
+    return at + 3 if letters == closing | _SPACE << 16 | QUOTE << 24 else -1
 
 
 @inline
@@ -173,7 +203,7 @@ def _string_end(data: Bytes, at: int, end: int) -> tuple[int, bool]:
     escaped = False
     while at >= 0:
         if at + WIDTH <= end:
-            plain = plain_run(data, at)
+            plain = first(specials(data, at))
             at += plain
             if plain == WIDTH:
                 continue

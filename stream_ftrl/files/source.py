@@ -7,9 +7,11 @@ from pathlib import Path
 
 import numpy as np
 
-from stream_ftrl.batches import NO_TIMESTAMP, Blobs, Bools, Ints, Records
+from stream_ftrl.batches import NO_TIMESTAMP, Blobs, Bools, Bytes, Ints, Records
 from stream_ftrl.errors import SettingsError, StreamFtrlError
 from stream_ftrl.events.faults import MAX_RECORD_BYTES
+from stream_ftrl.events.masks import WIDTH, first, newlines
+from stream_ftrl.kernels import kernel
 
 BLOCK_BYTES = 4 * 2**20
 _BLANK = b" \t\r\xef\xbb\xbf"  # a byte-order mark too
@@ -38,7 +40,7 @@ class LineSource:
         if not block:
             return Records.none()
         data = np.frombuffer(block, np.uint8)
-        ends = np.flatnonzero(data == ord("\n"))
+        ends = _line_ends(data)
         starts = np.concatenate([[0], ends[:-1] + 1])
         numbers = self.positions + np.arange(len(ends))
         self.positions += len(ends)
@@ -79,3 +81,15 @@ class FileSource(LineSource):
 
     def close(self) -> None:
         self._file.close()
+
+
+@kernel
+def _line_ends(data: Bytes) -> Ints:
+    ends, whole = [], len(data) - len(data) % WIDTH
+    for at in range(0, whole, WIDTH):
+        marks = newlines(data, at)
+        while marks:
+            ends.append(at + first(marks))
+            marks &= marks - 1
+    ends.extend([at for at in range(whole, len(data)) if data[at] == ord("\n")])
+    return np.array(ends)

@@ -42,6 +42,8 @@ class Board:
         self.status = replace(self.status, phase=phase)
 
     def show(self, status: Status) -> None:
+        if self.status.phase is Phase.STOPPING:  # there is no way back
+            status = replace(status, phase=Phase.STOPPING)
         if status.phase != self.status.phase and self._progress_line:
             trouble = status.phase in (Phase.HOLDING, Phase.DISCONNECTED)
             log.log(

@@ -6,6 +6,7 @@
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from io import BytesIO
 
 import numpy as np
 
@@ -14,6 +15,7 @@ from stream_ftrl.config.loading import build_settings
 from stream_ftrl.events.decoder import Decoder
 from stream_ftrl.events.features import FeatureSpec
 from stream_ftrl.events.hasher import Hasher
+from stream_ftrl.files.source import LineSource
 from stream_ftrl.join.joiner import Joiner
 from stream_ftrl.lab.traffic import Traffic
 from stream_ftrl.model.learner import Model
@@ -36,6 +38,7 @@ def _run(stage: str) -> None:
     records = batch.impressions.records()
     if stage == "decode":
         Decoder(settings.impressions).decode(records)
+        LineSource("warming", BytesIO(b"{}\n")).read(0)
     elif stage == "hash":
         Hasher(FeatureSpec.of(settings)).hash(records.values)
     elif stage == "join":

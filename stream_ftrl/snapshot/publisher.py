@@ -125,7 +125,7 @@ class Publisher:
         if self.frozen:
             self._stats = replace(self._stats, frozen=False)
         else:
-            logger.info("The next version is judged as a first one, on traffic from now on.")
+            logger.info("the next version is judged as a first one, on traffic from now on")
             self._baseline = None
             self._evidence.forget()
 
@@ -173,7 +173,7 @@ class Publisher:
         if now - self._logged_at.get(reason, now - _REMINDER) >= _REMINDER:
             self._logged_at[reason] = now
             level = logging.INFO if reason is Reason.TOO_FEW_CLICKS else logging.WARNING
-            logger.log(level, "The gate held the weights back (%s): %s.", reason, refusal.detail)
+            logger.log(level, "the gate held the weights back (%s): %s", reason, refusal.detail)
         counts = counts | {reason.value: counts[reason] + 1}
         self._stats = replace(self._stats, refusals=counts, refusal=reason.value)
 
@@ -185,7 +185,7 @@ class Publisher:
         manifest, totals = self._writer.served.manifest, self._stats.bytes_by_kind
         kind = "full" if manifest.parent is None else "delta"
         level = logging.INFO if self._stats.refusal or not totals["full"] else logging.DEBUG
-        logger.log(level, "Published version %d of the weights.", manifest.version)
+        logger.log(level, "published version %d of the weights", manifest.version)
         self._stats = replace(
             self._stats,
             bytes_by_kind=totals | {kind: totals[kind] + manifest.size},

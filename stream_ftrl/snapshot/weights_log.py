@@ -83,7 +83,7 @@ def _manifest_in(entry: Entry) -> Manifest | None:
         refuse_newer(entry.value, FORMAT, "weights")
         return msgspec.json.decode(entry.value, type=Manifest)
     except (msgspec.DecodeError, UnicodeDecodeError):
-        logger.warning("The weights topic has a damaged manifest at offset %d.", entry.offset)
+        logger.warning("the weights topic has a damaged manifest at offset %d", entry.offset)
         return None
 
 
@@ -151,7 +151,7 @@ class WeightsReader:
             self.served = max(had, self.served, key=lambda served: served.manifest.published_at)
         if newest and self._is_behind():
             logger.error(
-                "Version %d of the weights cannot be read: its chain is damaged or incomplete. "
+                "version %d of the weights cannot be read: its chain is damaged or incomplete. "
                 "Keeping %s until the next full version.",
                 newest.version,
                 f"version {self.served.manifest.version}" if self.served else "none",
@@ -191,5 +191,5 @@ class WeightsReader:
                 raise DamagedWeightsError("the checksum does not match")
             return decode(data)
         except DamagedWeightsError as error:
-            logger.warning("Version %d of the weights is damaged: %s.", manifest.version, error)
+            logger.warning("version %d of the weights is damaged: %s", manifest.version, error)
             return None

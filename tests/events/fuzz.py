@@ -18,6 +18,8 @@ SEEDS = [
     rb'{"features":{"c":"\ud83d\ude00\n\u00e9","\u006e":"0.25","o":{"p":{}}},"request_id":false}',
     b'{"":[0,0,0,0,0,0,0,0,0,0,0,0,[],[],[[[[]]]]]}',
     b"{}",
+    b'{"a":"b","":"","c": "d", "features":{"e":"f", "g": "","exactly":"thirty-two bytes of it",'
+    b'"h":"i","j":"k"},"request_id":"far enough from the end for a whole mask"}',
 ]
 PIECES = [bytes([symbol]) for symbol in b'{}[]",:\\.-+eE09u tfn\x00\xed\xa0\xf4\x90\xc2']
 PIECES += [b"\\ud83d", b"e999", b"e-999", b"0" * 500, b"[" * 70, b"null", b'"n":', b"NaN"]

@@ -38,6 +38,14 @@ def test_keys_equal_those_from_pythons_parser_and_xxhash(features, escape, inden
     assert row(ALL, text.encode()) == pytest.approx(categories(text))
 
 
+@pytest.mark.parametrize("separators", [(",", ":"), (", ", ": "), (" ,", " :")])
+def test_plain_members_of_any_length_are_read_whole(separators):
+    for length in range(40):
+        features = {"n" * size: "v" * length for size in range(40)}
+        text = json.dumps({"features": features}, separators=separators)
+        assert row(ALL, text.encode()) == categories(text)
+
+
 @given(
     st.from_regex(r"-?(0|[1-9][0-9]{0,25})(\.[0-9]{1,25})?([eE][-+]?[0-9]{1,2})?", fullmatch=True)
 )

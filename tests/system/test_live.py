@@ -37,6 +37,7 @@ def test_it_learns_publishes_stops_cleanly_and_continues(deployment):
         assert first.get("/healthz") == first.get("/readyz") == "learning\n"
         first.until(lambda: first.metric("normalized_entropy") < 0.99)
         assert "stopped cleanly" in first.stop()
+        assert "learning:" not in first.log.rpartition("wrote checkpoint")[2]
         stopped = deployment.newest()
 
         second = deployment.start()

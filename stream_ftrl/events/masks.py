@@ -1,0 +1,50 @@
+"""Tests WIDTH bytes at once, in SIMD registers. Bit i of a mask stands for byte `at + i`.
+
+All WIDTH bytes must exist.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+from llvmlite import ir
+from numba.core import types
+from numba.extending import intrinsic
+
+from stream_ftrl.batches import Bytes
+
+WIDTH = 32
+_BYTES, _MASK = ir.VectorType(ir.IntType(8), WIDTH), ir.IntType(WIDTH)
+
+
+def _mask_of(*tests: tuple[str, int]) -> Callable[[Bytes, int], int]:
+    """Marks the bytes that pass any of the comparisons. They are signed: non-ASCII is negative."""
+
+    def mask(_typing: Any, data: Any, at: Any) -> Any:
+        def generate(context: Any, builder: Any, _signature: Any, arguments: Any) -> Any:
+            start = context.make_array(data)(context, builder, arguments[0]).data
+            first = builder.bitcast(builder.gep(start, [arguments[1]]), _BYTES.as_pointer())
+            run, marks = builder.load(first, align=1), _MASK(0)
+            for relation, symbol in tests:
+                passed = builder.icmp_signed(relation, run, _BYTES([symbol] * WIDTH))
+                marks = builder.or_(marks, builder.bitcast(passed, _MASK))
+            return builder.zext(marks, ir.IntType(64))
+
+        return types.int64(data, types.int64), generate
+
+    compiled: Callable[[Bytes, int], int] = intrinsic(mask)
+    return compiled
+
+
+def _first(_typing: Any, mask: Any) -> Any:
+    def generate(_context: Any, builder: Any, _signature: Any, arguments: Any) -> Any:
+        count = builder.cttz(builder.trunc(arguments[0], _MASK), ir.IntType(1)(0))
+        return builder.zext(count, ir.IntType(64))
+
+    return types.int64(types.int64), generate
+
+
+specials = _mask_of(("==", ord('"')), ("==", ord("\\")), ("<", 0x20))
+"""`specials(data, at)`: what is not plain in a JSON string, non-ASCII bytes included."""
+newlines = _mask_of(("==", ord("\n")))
+first: Callable[[int], int] = intrinsic(_first)
+"""The place of a mask's first mark, or WIDTH."""
