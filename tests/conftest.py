@@ -92,13 +92,18 @@ def private_deployment(own_broker, unique_name, tmp_path):
 
 
 @pytest.fixture(scope="session")
-def java_scorer(program, tmp_path_factory):
-    """The command of the Java example. The broker's jars hold all that it needs."""
-    javac, classes = program("javac"), tmp_path_factory.mktemp("classes")
+def kafka_classpath():
     try:
-        classpath = f"{jars()}/*{os.pathsep}{classes}"
+        return f"{jars()}/*"
     except NoBroker as reason:
         unavailable(str(reason))
+
+
+@pytest.fixture(scope="session")
+def java_scorer(program, kafka_classpath, tmp_path_factory):
+    """The command of the Java example. The broker's jars hold all that it needs."""
+    javac, classes = program("javac"), tmp_path_factory.mktemp("classes")
+    classpath = f"{kafka_classpath}{os.pathsep}{classes}"
     sources = (Path(__file__).parents[1] / "deploy/java").glob("*.java")
     subprocess.run([javac, "-proc:none", "-cp", classpath, "-d", classes, *sources], check=True)
     return [*JAVA, "-cp", classpath, "Score"]

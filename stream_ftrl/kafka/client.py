@@ -1,4 +1,4 @@
-"""Kafka clients built from the user's properties, and their errors in the user's terms."""
+"""Kafka clients built from the user's properties."""
 
 import logging
 import re
@@ -9,7 +9,8 @@ from typing import Any, TypeAlias, TypeVar
 from confluent_kafka import Consumer, KafkaError, KafkaException, Producer
 from confluent_kafka.admin import AdminClient
 
-from stream_ftrl.errors import SettingsError, StreamFtrlError
+from stream_ftrl.errors import SettingsError
+from stream_ftrl.kafka.failures import BAD_LOGIN, UnreachableError, explain
 
 Properties: TypeAlias = Mapping[str, Any]
 _Client = TypeVar("_Client")
@@ -29,52 +30,11 @@ _CONSUMER_RULES = {
     "isolation.level": "read_committed",
 }
 _SECRET_NAME = re.compile(r"password|passphrase|secret|\.pem$|\.config$")
-_BAD_LOGIN = {KafkaError._AUTHENTICATION, KafkaError.SASL_AUTHENTICATION_FAILED}
-_PERMISSIONS = {
-    KafkaError.TOPIC_AUTHORIZATION_FAILED: "topic",
-    KafkaError.GROUP_AUTHORIZATION_FAILED: "group",
-    KafkaError.TRANSACTIONAL_ID_AUTHORIZATION_FAILED: "transactional id",
-    KafkaError.CLUSTER_AUTHORIZATION_FAILED: "cluster",
-}
-_NO_TOPIC = {KafkaError.UNKNOWN_TOPIC_OR_PART, KafkaError._UNKNOWN_TOPIC}
-_UNACCEPTABLE = {
-    KafkaError.MSG_SIZE_TOO_LARGE,
-    KafkaError.RECORD_LIST_TOO_LARGE,
-    KafkaError.INVALID_RECORD,
-    KafkaError.INVALID_TRANSACTION_TIMEOUT,
-}
-_OUTAGE = {
-    KafkaError.UNKNOWN,  # what a broker that has just thawed can answer
-    KafkaError._TRANSPORT,
-    KafkaError._ALL_BROKERS_DOWN,
-    KafkaError._RESOLVE,
-    KafkaError._TIMED_OUT,
-    KafkaError._TIMED_OUT_QUEUE,
-    KafkaError._MSG_TIMED_OUT,
-    KafkaError._WAIT_COORD,
-    KafkaError._PURGE_QUEUE,
-    KafkaError._PURGE_INFLIGHT,
-    KafkaError.REQUEST_TIMED_OUT,
-    KafkaError.NETWORK_EXCEPTION,
-    KafkaError.BROKER_NOT_AVAILABLE,
-    KafkaError.LEADER_NOT_AVAILABLE,
-    KafkaError.NOT_LEADER_FOR_PARTITION,
-    KafkaError.NOT_COORDINATOR,
-    KafkaError.COORDINATOR_NOT_AVAILABLE,
-    KafkaError.COORDINATOR_LOAD_IN_PROGRESS,
-    KafkaError.NOT_ENOUGH_REPLICAS,
-    KafkaError.NOT_ENOUGH_REPLICAS_AFTER_APPEND,
-    KafkaError.KAFKA_STORAGE_ERROR,
-}
 
 _library_log = logging.getLogger("stream_ftrl.librdkafka")
 _library_log.setLevel(logging.WARNING)
 # One set of properties serves all clients, so each would warn of those meant for the others.
 _library_log.addFilter(lambda record: not record.getMessage().startswith("CONFWARN"))
-
-
-class UnreachableError(StreamFtrlError):
-    """No broker answers. Trying again later may help."""
 
 
 def consumer(properties: Properties, **overrides: Any) -> Consumer:
@@ -104,7 +64,7 @@ def connect(properties: Properties) -> None:
         else:
             return
         for error in errors:
-            if error.code() in _BAD_LOGIN:
+            if error.code() in BAD_LOGIN:
                 raise explain(error)
         causes = [e.str() for e in errors if e.code() != KafkaError._ALL_BROKERS_DOWN]
         if time.monotonic() - started > (REFUSED_SECONDS if causes else SILENT_SECONDS):
@@ -114,45 +74,6 @@ def connect(properties: Properties) -> None:
                 "Check bootstrap.servers and security.protocol under `kafka`."
             )
         wait *= 2
-
-
-def is_outage(error: KafkaError) -> bool:
-    """Whether the error can pass by itself, once the brokers are back."""
-    return error.code() in _OUTAGE or error.retriable()
-
-
-def is_refusal(error: KafkaError) -> bool:
-    """Whether asking again would get the same answer."""
-    return error.code() in {*_BAD_LOGIN, *_PERMISSIONS, *_UNACCEPTABLE}
-
-
-def is_moving(error: KafkaError) -> bool:
-    """A broker that has just started, or a client with old metadata, denies partitions briefly."""
-    unknown = KafkaError._UNKNOWN_PARTITION, KafkaError.UNKNOWN_TOPIC_ID
-    return error.code() in (*_NO_TOPIC, *unknown)
-
-
-def is_passing(error: KafkaError) -> bool:
-    """Whether a reader of chosen partitions, which needs no group, can simply read on."""
-    no_group = error.code() == KafkaError.GROUP_AUTHORIZATION_FAILED
-    return no_group or is_outage(error) or is_moving(error)
-
-
-def explain(error: KafkaError, resource: str | None = None, needs: str = "") -> StreamFtrlError:
-    """The error to raise. `resource` names the topic or id in use, and `needs` its ACLs."""
-    code = error.code()
-    if code in _BAD_LOGIN:
-        return StreamFtrlError(
-            f"Kafka refused the login: {error.str()}. "
-            "Check sasl.username, sasl.password and sasl.mechanism under `kafka`."
-        )
-    if kind := _PERMISSIONS.get(code):
-        denied = f"Kafka denies permission on the {kind} {resource or 'in use'}"
-        return StreamFtrlError(f"{denied}: it needs {needs or 'an ACL'} for this user.")
-    if code in _NO_TOPIC:
-        return StreamFtrlError(f"the topic {resource} does not exist.")
-    message = f"Kafka failed{f' on {resource}' if resource else ''}: {error.str()}"
-    return UnreachableError(message) if is_outage(error) else StreamFtrlError(message)
 
 
 def _build(

@@ -9,7 +9,7 @@ from confluent_kafka.admin import OffsetSpec
 
 from stream_ftrl.batches import NO_TIMESTAMP, Ints
 from stream_ftrl.errors import StreamFtrlError
-from stream_ftrl.kafka.client import explain, is_moving, is_outage
+from stream_ftrl.kafka.failures import explain, is_moving, is_outage
 from stream_ftrl.kafka.topics import Cluster
 
 

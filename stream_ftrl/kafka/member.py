@@ -13,7 +13,8 @@ from typing import Any, NamedTuple
 
 from confluent_kafka import KafkaException, Producer, TopicPartition
 
-from stream_ftrl.kafka.client import Properties, consumer, explain, is_refusal, producer
+from stream_ftrl.kafka.client import Properties, consumer, producer
+from stream_ftrl.kafka.failures import explain, is_refusal
 
 _CALL_SECONDS = 10.0
 # A dead worker holds up its partitions, and its open transaction the trainer, for this long.

@@ -6,6 +6,7 @@ from confluent_kafka import KafkaError, KafkaException, Message
 
 from stream_ftrl.kafka import client
 from stream_ftrl.kafka.client import Properties
+from stream_ftrl.kafka.failures import explain
 
 _DEFAULTS = {
     "enable.idempotence": True,  # a retry neither repeats nor reorders records
@@ -34,12 +35,12 @@ class Sender:
             except BufferError:
                 self.poll(0.01)
             except KafkaException as failure:
-                raise client.explain(failure.args[0], self._topic, "Write") from None
+                raise explain(failure.args[0], self._topic, "Write") from None
 
     def poll(self, seconds: float = 0) -> None:
         self._producer.poll(seconds)
         if self._failure is not None:
-            raise client.explain(self._failure, self._topic, "Write")
+            raise explain(self._failure, self._topic, "Write")
 
     def flush(self) -> None:
         """Return once the broker has all that was sent."""

@@ -9,7 +9,8 @@ from confluent_kafka import KafkaError, KafkaException, Message, TopicPartition
 
 from stream_ftrl.batches import Blobs, Bools, Ints, Records
 from stream_ftrl.errors import GapError
-from stream_ftrl.kafka.client import Properties, consumer, explain, is_passing
+from stream_ftrl.kafka.client import Properties, consumer
+from stream_ftrl.kafka.failures import explain, is_passing
 
 _PARTS, _PART = 16, 1024  # messages are taken apart a few at a time, while they are in the cache
 _QUEUED, _QUEUED_EACH = 65_536, 4096  # a partition with more than its share in memory is paused

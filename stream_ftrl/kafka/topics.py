@@ -10,7 +10,8 @@ from confluent_kafka.admin import ClusterMetadata, ConfigResource, ResourceType
 from confluent_kafka.cimpl import NewPartitions, NewTopic
 
 from stream_ftrl.errors import StreamFtrlError
-from stream_ftrl.kafka.client import Properties, UnreachableError, admin, explain
+from stream_ftrl.kafka.client import Properties, admin
+from stream_ftrl.kafka.failures import UnreachableError, explain
 
 log = logging.getLogger(__name__)
 

@@ -21,16 +21,8 @@ from typing import Self, TypeVar
 from confluent_kafka import KafkaError, KafkaException, Message, Producer, TopicPartition
 
 from stream_ftrl.errors import FencedError
-from stream_ftrl.kafka.client import (
-    Properties,
-    UnreachableError,
-    consumer,
-    explain,
-    is_moving,
-    is_outage,
-    is_refusal,
-    producer,
-)
+from stream_ftrl.kafka.client import Properties, consumer, producer
+from stream_ftrl.kafka.failures import UnreachableError, explain, is_moving, is_outage, is_refusal
 from stream_ftrl.kafka.log import CALL_SECONDS, TopicLog
 from stream_ftrl.kafka.topics import Cluster
 from stream_ftrl.snapshot.log import WritableLog

@@ -15,7 +15,8 @@ from stream_ftrl.config.base import SECOND
 from stream_ftrl.config.settings import Settings
 from stream_ftrl.config.times import wall_time
 from stream_ftrl.errors import FencedError, StreamFtrlError
-from stream_ftrl.kafka.client import UnreachableError, connect
+from stream_ftrl.kafka.client import connect
+from stream_ftrl.kafka.failures import UnreachableError
 from stream_ftrl.monitoring.status import Phase
 from stream_ftrl.pipeline import Learner, Lesson
 from stream_ftrl.runtime import restoring

@@ -17,7 +17,8 @@ from stream_ftrl.config.base import SECOND
 from stream_ftrl.config.settings import Settings
 from stream_ftrl.errors import SettingsError
 from stream_ftrl.join import frames
-from stream_ftrl.kafka.client import UnreachableError, connect
+from stream_ftrl.kafka.client import connect
+from stream_ftrl.kafka.failures import UnreachableError
 from stream_ftrl.kafka.member import Member, Progress, ShareLostError
 from stream_ftrl.kafka.topics import Cluster
 from stream_ftrl.monitoring.status import Phase
