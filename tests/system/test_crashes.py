@@ -1,10 +1,25 @@
 import random
+import signal
+import sys
 import time
 
 from confluent_kafka import Producer
 
 from stream_ftrl.kafka.topics import COMPACTED
 from tests.harness import until
+
+# Random kills seldom fall between a checkpoint's chunks and its manifest.
+DIES_BEFORE_ITS_SECOND_MANIFEST = """
+import signal
+from stream_ftrl.cli import main
+from stream_ftrl.snapshot import checkpoint_writer as writer
+
+encode = writer.encode_manifest
+writer.encode_manifest = lambda manifest: (
+    encode(manifest) if manifest.generation == 1 else signal.raise_signal(signal.SIGKILL)
+)
+main()
+"""
 
 
 def test_kill_9_at_any_moment_ends_in_the_model_of_a_clean_replay(deployment):
@@ -19,6 +34,21 @@ def test_kill_9_at_any_moment_ends_in_the_model_of_a_clean_replay(deployment):
         reached.add(deployment.newest()["examples"])
     assert len(reached) > 1, "the kills fell at different places"
     deployment.learns_all_of(deployment.start(), report)
+
+
+def test_kill_9_in_mid_checkpoint_falls_back_loudly_and_loses_nothing(deployment, monkeypatch):
+    deployment.load(20_000)
+    report = deployment.replay("--flush")
+    with monkeypatch.context() as patch:
+        patch.setattr(
+            "tests.harness.COMMAND", [sys.executable, "-c", DIES_BEFORE_ITS_SECOND_MANIFEST]
+        )
+        deployment.start().ends(-signal.SIGKILL)
+
+    trainer = deployment.start()
+    trainer.says("WARNING +checkpoint 2 is incomplete")
+    trainer.says("restored checkpoint 1 ")
+    deployment.learns_all_of(trainer, report)
 
 
 def test_a_second_instance_fences_the_first_and_a_replay_fences_nobody(deployment):
