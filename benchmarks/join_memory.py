@@ -2,6 +2,7 @@
 
 import multiprocessing
 from pathlib import Path
+from statistics import median
 
 from benchmarks.common import deployed, kafka, memory
 from stream_ftrl.batches import ALL_TIME
@@ -9,19 +10,21 @@ from stream_ftrl.config.loading import load_settings
 from stream_ftrl.lab.traffic import Traffic
 from stream_ftrl.runtime.opening import bounded_feed
 
-EVENTS = 400_000
+EVENTS = 1_500_000
 
 
 def measure(config: Path, events: int, window: str) -> None:
     settings = load_settings(config, [f"join.window={window}", "join.grace=30s"])
-    feed, size, clicks = bounded_feed(settings, ALL_TIME, None, None, False), 0, 0
-    for _ in feed.batches(flush=True):
-        stats = feed.stats()
-        size, clicks = max(size, stats.bytes), max(clicks, stats.clicks["held"])
+    feed = bounded_feed(settings, ALL_TIME, None, None, False)
+    stats = [feed.stats() for _ in feed.batches(flush=True)]
     feed.close()
+    # The read-ahead comes in bursts, so a longer run has a higher peak: the median shows a trend.
+    sizes = [each.bytes / 2**20 for each in stats]
     print(
-        f"backlog {events:>9,}, window {window:>3}: join at most {size / 2**20:.0f} MiB, "
-        f"{clicks:,} clicks held, process at most {memory('VmHWM') >> 20} MiB",
+        f"backlog {events:>10,}, window {window:>3}: "
+        f"join {median(sizes):.0f} MiB, at most {max(sizes):.0f}; "
+        f"{median(each.clicks['held'] for each in stats):,.0f} clicks held; "
+        f"process at most {memory('VmHWM') >> 20} MiB",
         flush=True,
     )
 
