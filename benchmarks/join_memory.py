@@ -2,7 +2,8 @@
 
 import multiprocessing
 from pathlib import Path
-from statistics import median
+
+import numpy as np
 
 from benchmarks.common import deployed, kafka, memory
 from stream_ftrl.batches import ALL_TIME
@@ -19,11 +20,12 @@ def measure(config: Path, events: int, window: str) -> None:
     stats = [feed.stats() for _ in feed.batches(flush=True)]
     feed.close()
     # The read-ahead comes in bursts, so a longer run has a higher peak: the median shows a trend.
-    sizes = [each.bytes / 2**20 for each in stats]
+    sizes = np.array([each.bytes for each in stats]) / 2**20
+    thirds = ", ".join(f"{np.median(third):.0f}" for third in np.array_split(sizes, 3))
     print(
         f"backlog {events:>10,}, window {window:>3}: "
-        f"join {median(sizes):.0f} MiB, at most {max(sizes):.0f}; "
-        f"{median(each.clicks['held'] for each in stats):,.0f} clicks held; "
+        f"join {thirds} MiB by thirds of the run, at most {sizes.max():.0f}; "
+        f"{np.median([each.clicks['held'] for each in stats]):,.0f} clicks held; "
         f"process at most {memory('VmHWM') >> 20} MiB",
         flush=True,
     )
