@@ -155,7 +155,7 @@ class Deployment:
 
     def send(self, topic, records):
         """(event or bytes, partition) each. An event's time is its timestamp too."""
-        producer = Producer(self.broker.properties)
+        producer = Producer(self.broker.properties | {"queue.buffering.max.messages": 0})
         producer.list_topics(topic, timeout=30)
         for event, partition in records:
             if isinstance(event, dict):
