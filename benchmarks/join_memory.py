@@ -19,7 +19,7 @@ def measure(config: Path, events: int, window: str) -> None:
     feed = bounded_feed(settings, ALL_TIME, None, None, False)
     stats = [feed.stats() for _ in feed.batches(flush=True)]
     feed.close()
-    # The read-ahead comes in bursts, so a longer run has a higher peak: the median shows a trend.
+    # The size swings from read to read, so only medians show whether it grows.
     sizes = np.array([each.bytes for each in stats]) / 2**20
     thirds = ", ".join(f"{np.median(third):.0f}" for third in np.array_split(sizes, 3))
     print(
