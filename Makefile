@@ -16,7 +16,7 @@ demo: .venv/.core .venv/.kernels
 
 # make test ARGS="tests/join -x"
 test: .venv/.dev .venv/.kernels
-	.venv/bin/python -m stream_ftrl.runtime.warming
+	.venv/bin/python -m stream_ftrl.simulate.warmup
 	.venv/bin/python -m tests.brokers .venv/bin/pytest -n $(TEST_WORKERS) $(ARGS)
 
 kafka: .venv/.dev

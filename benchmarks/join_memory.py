@@ -6,18 +6,18 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.common import deployed, kafka, memory
-from stream_ftrl.batches import ALL_TIME
 from stream_ftrl.config.loading import load_settings
-from stream_ftrl.lab.traffic import Traffic
-from stream_ftrl.runtime.opening import bounded_feed
+from stream_ftrl.feed.log_feed import Bounds
+from stream_ftrl.feed.replayed import bounded_feed
+from stream_ftrl.simulate.traffic import Traffic
 
 EVENTS = 1_500_000
 
 
 def measure(config: Path, events: int, window: str) -> None:
     settings = load_settings(config, [f"join.window={window}", "join.grace=30s"])
-    feed = bounded_feed(settings, ALL_TIME, None, None, False)
-    stats = [feed.stats() for _ in feed.batches(flush=True)]
+    feed = bounded_feed(settings, Bounds(flush=True))
+    stats = [feed.stats() for _ in iter(feed.next, None)]
     feed.close()
     # The size swings from read to read, so only medians show whether it grows.
     sizes = np.array([each.bytes for each in stats]) / 2**20

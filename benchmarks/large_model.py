@@ -7,15 +7,17 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.common import deployed, kafka, memory, scratch
-from stream_ftrl.batches import ALL_TIME
+from stream_ftrl.clock import SYSTEM_CLOCK
 from stream_ftrl.config.settings import Settings
-from stream_ftrl.lab.messages import write_lines
-from stream_ftrl.lab.traffic import Traffic
-from stream_ftrl.pipeline import Learner
-from stream_ftrl.runtime.opening import bounded_feed
-from stream_ftrl.runtime.restoring import restore_learner
-from stream_ftrl.runtime.session import Session
-from stream_ftrl.runtime.snapshots import Snapshots
+from stream_ftrl.feed.log_feed import Bounds
+from stream_ftrl.feed.replayed import bounded_feed
+from stream_ftrl.kafka.writer import Writer
+from stream_ftrl.simulate.messages import write_lines
+from stream_ftrl.simulate.traffic import Traffic
+from stream_ftrl.training.learner import Learner
+from stream_ftrl.training.outputs import Outputs
+from stream_ftrl.training.pipeline import Pipeline
+from stream_ftrl.training.restoring import restore_learner
 
 EVENTS, FIELDS, SIZES = 2_000_000, 22, (100_000, 10_000_000)
 
@@ -37,13 +39,13 @@ def uniform_files(directory: Path, features: int) -> tuple[Path, Path]:
 
 def learn_files(
     settings: Settings, learner: Learner, files: tuple[Path, Path]
-) -> tuple[Session, float]:
-    started, feed = time.perf_counter(), bounded_feed(settings, ALL_TIME, *files, False)
-    session = Session(settings, feed, learner, [])
-    for examples in feed.batches(flush=True):
-        session.learn(examples)
-    session.settled()
-    return session, time.perf_counter() - started
+) -> tuple[Pipeline, float]:
+    started, feed = time.perf_counter(), bounded_feed(settings, Bounds(flush=True), *files)
+    pipeline = Pipeline(feed, learner)
+    while pipeline.step():
+        pass
+    pipeline.settled()
+    return pipeline, time.perf_counter() - started
 
 
 def main() -> None:
@@ -57,7 +59,7 @@ def main() -> None:
         )
         for _ in range(4):  # the first pass fills the table
             for size in SIZES:
-                session, took = learn_files(settings, learners[size], files[size])
+                pipeline, took = learn_files(settings, learners[size], files[size])
                 seconds[size].append(took)
         small, large = (statistics.median(seconds[size][1:]) for size in SIZES)
         stats = learners[SIZES[1]].model.stats()
@@ -66,10 +68,10 @@ def main() -> None:
             f"an event: {1e6 * large / EVENTS:.2f} µs, {large / small:.2f} times the small table's"
         )
 
-        snapshots = Snapshots(settings)
+        snapshots = Outputs(settings, Writer(settings.kafka, settings.name), SYSTEM_CLOCK)
         Path("/proc/self/clear_refs").write_text("5")  # resets the peak
         before, started = memory("VmRSS"), time.perf_counter()
-        snapshot = session.snapshot()
+        snapshot = pipeline.snapshot(settings)
         print(f"a checkpoint stalls learning for {time.perf_counter() - started:.2f} s")
         snapshots.save(*snapshot)
         peak = 1 + (memory("VmHWM") - before) / stats.bytes

@@ -3,17 +3,18 @@
 import numpy as np
 
 from benchmarks.common import ROOT
-from stream_ftrl.batches import ALL_TIME, EXEMPT
+from stream_ftrl.batches import EXEMPT
 from stream_ftrl.config.loading import load_settings
 from stream_ftrl.config.model import ModelSettings
+from stream_ftrl.feed.log_feed import Bounds
+from stream_ftrl.feed.replayed import bounded_feed
 from stream_ftrl.join.sampling import importance
-from stream_ftrl.lab.traffic import Traffic
 from stream_ftrl.model.evaluation import Evaluator, evaluate
-from stream_ftrl.model.learner import Model
-from stream_ftrl.runtime.opening import bounded_feed
-from stream_ftrl.runtime.replay import Scope, replay
-from stream_ftrl.snapshot.predictor import Predictor
-from stream_ftrl.snapshot.weights_rows import SortedWeights, rounded
+from stream_ftrl.model.model import Model
+from stream_ftrl.serving.predictor import Predictor
+from stream_ftrl.serving.weights_rows import SortedWeights, rounded
+from stream_ftrl.simulate.traffic import Traffic
+from stream_ftrl.training.replay import replay
 
 EVENTS = 2_000_000
 AVAZU = ROOT.parent / "shared/data/avazu"
@@ -28,10 +29,10 @@ def simulated(fields: int, interactions: float) -> None:
     }
     rng, floor = np.random.default_rng(0), 0.0
     for batch in Traffic(fields, interactions=interactions).batches(EVENTS, drain=False):
-        features, lots = batch.features(), np.where(batch.labels, EXEMPT, rng.random(batch.size))
+        features, draws = batch.features(), np.where(batch.labels, EXEMPT, rng.random(batch.size))
         floor += batch.losses().sum() / EVENTS
         for (rate, _), (model, evaluator) in runs.items():
-            predictions = model.learn(features, batch.labels, importance(lots, rate), batch.times)
+            predictions = model.learn(features, batch.labels, importance(draws, rate), batch.times)
             evaluator.add(batch.labels, np.ones(batch.size, np.float32), predictions)
     for rate in (1.0, 0.1):
         linear, paired = (runs[rate, factors][1].overall() for factors in (0, 8))
@@ -50,18 +51,18 @@ def simulated(fields: int, interactions: float) -> None:
 
 
 def avazu(*overrides: str) -> None:
-    settings, lessons = load_settings(AVAZU / "config.yaml", overrides), []
+    settings, batches = load_settings(AVAZU / "config.yaml", overrides), []
     files = AVAZU / "impressions.jsonl.gz", AVAZU / "clicks.jsonl.gz"
-    feed = bounded_feed(settings, ALL_TIME, *files, False)
-    session, status = replay(settings, feed, Scope(ALL_TIME, True, []), [lessons.append])
+    feed = bounded_feed(settings, Bounds(flush=True), *files)
+    pipeline, status = replay(settings, feed, [batches.append])
     loss, features = status.quality.log_loss, status.model.features
     print(f"Avazu {' '.join(overrides) or 'defaults'}: {loss:.4f} with {features:,} features")
     if not overrides:
-        weights = SortedWeights.of(session.settled().model.weights())
-        labels = np.concatenate([lesson.learnt.labels for lesson in lessons])
+        weights = SortedWeights.of(pipeline.settled().model.weights())
+        labels = np.concatenate([batch.learnt.labels for batch in batches])
         losses = []
         for predictor in map(Predictor, (weights, rounded(weights)[0])):
-            predictions = np.concatenate([predictor.predict(lesson.features) for lesson in lessons])
+            predictions = np.concatenate([predictor.predict(batch.features) for batch in batches])
             losses.append(
                 evaluate(
                     labels, np.ones(len(labels), np.float32), predictions.astype(np.float32)

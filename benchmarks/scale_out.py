@@ -1,7 +1,7 @@
 """CPU an event of a `join` worker and of `train`, on real Kafka: 2% clicked, r = 0.1."""
 
 from benchmarks.common import cpu_seconds, deployed, kafka
-from stream_ftrl.lab.traffic import Traffic
+from stream_ftrl.simulate.traffic import Traffic
 
 EVENTS = 4_000_000
 

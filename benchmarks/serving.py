@@ -13,9 +13,9 @@ from stream_ftrl.config.settings import Settings
 from stream_ftrl.events.decoder import Decoder
 from stream_ftrl.events.features import FeatureSpec
 from stream_ftrl.events.hasher import Hasher
-from stream_ftrl.lab.traffic import Traffic
-from stream_ftrl.model.learner import Model
-from stream_ftrl.runtime import operating
+from stream_ftrl.model.model import Model
+from stream_ftrl.simulate.traffic import Traffic
+from stream_ftrl.training import operations
 from tests.brokers.base import Broker
 
 BACKLOG, STEP = 1_000_000, 2000
@@ -38,7 +38,7 @@ def freshness(broker: Broker, encoding: str) -> None:
                     time.sleep(0.005)
                 delays.append(time.perf_counter() - started)
             trainer.stop()
-            versions = operating.list_weights(deployment.settings)
+            versions = operations.list_weights(deployment.settings)
             full, delta = (
                 statistics.median(v["bytes"] for v in versions if v["kind"] == k)
                 for k in ("full", "delta")

@@ -20,9 +20,9 @@ from benchmarks.common import (
     run,
     scratch,
 )
-from stream_ftrl.lab.messages import write_lines
-from stream_ftrl.lab.traffic import Traffic
-from stream_ftrl.runtime.warming import compile_kernels
+from stream_ftrl.simulate.messages import write_lines
+from stream_ftrl.simulate.traffic import Traffic
+from stream_ftrl.simulate.warmup import compile_kernels
 from tests.brokers.base import Broker
 from tests.harness import Deployment
 

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from stream_ftrl.errors import StreamFtrlError
 
 if TYPE_CHECKING:
-    from stream_ftrl.scorer import Scorer
+    from stream_ftrl.serving.scorer import Scorer
 
 __all__ = ["Scorer", "StreamFtrlError"]
 
@@ -16,7 +16,7 @@ __all__ = ["Scorer", "StreamFtrlError"]
 def __getattr__(name: str) -> Any:
     """Numba takes a while to load, and `--help` should not wait for it."""
     if name == "Scorer":
-        from stream_ftrl.scorer import Scorer
+        from stream_ftrl.serving.scorer import Scorer
 
         return Scorer
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -35,6 +35,9 @@ class Span(NamedTuple):
     start: int = -(2**62)
     stop: int = 2**62
 
+    def holds(self, times: Ints) -> Bools:
+        return (self.start <= times) & (times < self.stop)
+
 
 ALL_TIME = Span()
 
@@ -126,7 +129,7 @@ class Examples(NamedTuple):
     clocks: Ints
     labels: Bools
     weights: Floats
-    lots: NDArray[np.float64]
+    draws: NDArray[np.float64]
     """The draw that sampling went by, from 0 to 1. EXEMPT for what is kept at any rate."""
     keys: Blobs
     values: Blobs
@@ -142,7 +145,7 @@ class Examples(NamedTuple):
             self.clocks[rows],
             self.labels[rows],
             self.weights[rows],
-            self.lots[rows],
+            self.draws[rows],
             self.keys.take(rows),
             self.values.take(rows),
         )
@@ -160,6 +163,15 @@ class Features(NamedTuple):
     @property
     def size(self) -> int:
         return len(self.starts) - 1
+
+
+class Entry(NamedTuple):
+    """One record of a keyed log."""
+
+    offset: int
+    key: bytes
+    value: bytes | None
+    """None is a tombstone. Compaction may remove any entry that a later one shares a key with."""
 
 
 def nest(prefix: str, state: State) -> State:

@@ -21,6 +21,10 @@ class NewerFormatError(StreamFtrlError):
         )
 
 
+class DamagedError(StreamFtrlError):
+    """Stored bytes are not what was written."""
+
+
 class FencedError(StreamFtrlError):
     """A newer writer has taken over this model's name."""
 

@@ -16,10 +16,10 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from stream_ftrl.config.base import MINUTE, SECOND
 from stream_ftrl.config.loading import load_settings
-from stream_ftrl.kafka.topics import Cluster
-from stream_ftrl.kafka.traffic import Topic, produce
-from stream_ftrl.lab.traffic import Traffic
-from stream_ftrl.runtime import operating
+from stream_ftrl.kafka.inputs import InputTopics
+from stream_ftrl.simulate.producer import Topic, produce
+from stream_ftrl.simulate.traffic import Traffic
+from stream_ftrl.training import operations
 
 COMMAND = [sys.executable, "-m", "stream_ftrl"]
 
@@ -111,7 +111,7 @@ class Deployment:
         self.impressions = Topic(f"{name}.impressions", "murmur2", 3)
         self.clicks = Topic(f"{name}.clicks", "crc32", 2)
         self.config, self.processes = directory / f"{name}.yaml", []
-        self.cluster = Cluster(broker.properties)
+        self.cluster = InputTopics(broker.properties)
         self._tree = {
             "name": name,
             "kafka": broker.properties,
@@ -131,8 +131,8 @@ class Deployment:
         self.config.write_text(yaml.safe_dump(self._tree))
         self.settings = load_settings(self.config)
 
-    def write(self, stretches):
-        return produce(self.broker.properties, stretches, self.impressions, self.clicks)
+    def write(self, batches):
+        return produce(self.broker.properties, batches, self.impressions, self.clicks)
 
     def load(self, events, **options):
         """A complete log: a live run can label all of it."""
@@ -194,7 +194,7 @@ class Deployment:
         return json.loads((self.directory / "report.json").read_text())
 
     def newest(self, name=None):
-        return [{}, *operating.list_checkpoints(self.settings.renamed(name or self.name))][-1]
+        return [{}, *operations.list_checkpoints(self.settings.renamed(name or self.name))][-1]
 
     def learns_all_of(self, process, report, name=None):
         """Wait for a checkpoint with as many examples as a replay's, and compare the models."""

@@ -11,22 +11,21 @@ import pytest
 import safetensors.numpy
 
 from stream_ftrl import Scorer
-from stream_ftrl.batches import ALL_TIME, Blobs, Side, Span, unnest
+from stream_ftrl.batches import ALL_TIME, Blobs, Entry, Side, Span, unnest
 from stream_ftrl.config.loading import load_settings
 from stream_ftrl.errors import NewerFormatError
 from stream_ftrl.events.features import FeatureSpec
 from stream_ftrl.events.hasher import Hasher
+from stream_ftrl.feed.decoding import json_decoder
 from stream_ftrl.files.source import FileSource
 from stream_ftrl.join.joiner import Joiner
 from stream_ftrl.join.merger import Merger
-from stream_ftrl.runtime.inputs import event_input, examples_input
-from stream_ftrl.runtime.restoring import restore_learner
-from stream_ftrl.snapshot.checkpoints import Checkpoints
-from stream_ftrl.snapshot.log import Entry
-from stream_ftrl.snapshot.manifests import Request, decode_request
-from stream_ftrl.snapshot.weights_log import WeightsReader
+from stream_ftrl.serving.weights_log import WeightsReader
+from stream_ftrl.store.checkpoints import Checkpoints
+from stream_ftrl.store.manifests import Request, decode_request
+from stream_ftrl.training.restoring import restore_learner
 from tests.events.reference import records
-from tests.snapshot.memory_log import MemoryLog
+from tests.store.memory_log import MemoryLog
 
 GOLDEN = Path(__file__).with_name("golden")
 SETTINGS = load_settings(GOLDEN / "config.yaml")
@@ -81,12 +80,10 @@ def test_a_checkpoint_opens_whole_and_goes_on_with_the_rest_of_its_input():
 
     joiner = Joiner(SETTINGS.join, SETTINGS.sampling, state=unnest("join", checkpoint.state))
     for side in Side:
-        _, source, decode = event_input(
-            SETTINGS, side, FileSource(GOLDEN / f"{side.label}.jsonl"), False
-        )
+        source, decode = FileSource(GOLDEN / f"{side.label}.jsonl"), json_decoder(SETTINGS, side)
         lines = source.read(0)
-        joiner.add(side, *decode(lines.take(lines.offsets >= joiner.offsets(side))))
-        joiner.finish(side, np.array([True]))
+        joiner.add(side, *decode(lines.take(lines.offsets >= joiner.queues[side].resume_offsets())))
+        joiner.queues[side].finish(np.array([True]))
         source.close()
     assert joiner.release().size
     stats, clicks = joiner.stats(), len((GOLDEN / "clicks.jsonl").read_text().splitlines())
@@ -95,9 +92,9 @@ def test_a_checkpoint_opens_whole_and_goes_on_with_the_rest_of_its_input():
 
 def test_examples_and_a_mark():
     frames = [entry.value for entry in golden_log("examples-1.log").entries]
-    merger, decode = Merger(ALL_TIME), examples_input(None).decode
-    merger.open(Side.IMPRESSIONS, np.zeros(1, int))
-    merger.add(Side.IMPRESSIONS, *decode(records(*frames)))
+    merger = Merger(ALL_TIME)
+    merger.queue.extend(np.zeros(1, int))
+    merger.add(records(*frames))
     examples, lines = merger.release(), (GOLDEN / "impressions.jsonl").read_bytes().splitlines()
     clicked = {
         json.loads(line)["impression_id"]
@@ -110,7 +107,7 @@ def test_examples_and_a_mark():
             START + 1000 * line,
             line in clicked,
         )
-        assert examples.weights[row] == (1 if examples.lots[row] < 0 else 2)
+        assert examples.weights[row] == (1 if examples.draws[row] < 0 else 2)
 
     with pytest.raises(NewerFormatError, match="examples in format 2"):
-        decode(records(b"")._replace(values=Blobs.of([b"sftx\x02" + frames[0][5:]])))
+        merger.add(records(b"")._replace(values=Blobs.of([b"sftx\x02" + frames[0][5:]])))

@@ -25,17 +25,17 @@ def check(
     """Sample your topics and say what is in them. Writes nothing."""
     import yaml
 
+    from stream_ftrl.check import sampling
+    from stream_ftrl.check.report import print_findings
     from stream_ftrl.config.loading import build_settings, load_settings
     from stream_ftrl.errors import StreamFtrlError
     from stream_ftrl.monitoring import logs
-    from stream_ftrl.runtime import checking
-    from stream_ftrl.runtime.check_report import print_findings
 
     defaults = {"name": "clicks", "features": {"*": "category"}}
     settings = load_settings(config, overrides) if config else build_settings(defaults, overrides)
     logs.configure(settings.logs)
-    findings = checking.examine(settings)
+    findings = sampling.examine(settings)
     if draft:
-        print(_DRAFT_HEAD + yaml.safe_dump(checking.draft(findings), sort_keys=False), end="")
+        print(_DRAFT_HEAD + yaml.safe_dump(sampling.draft(findings), sort_keys=False), end="")
     elif problems := print_findings(settings, findings):
         raise StreamFtrlError("; ".join(problems) + ".")

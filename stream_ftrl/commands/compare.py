@@ -27,15 +27,16 @@ def compare(
     """Train many variants in one pass: optimisers, or a grid of settings."""
     import msgspec
 
+    from stream_ftrl.compare import plots, variants
+    from stream_ftrl.compare.comparison import NEAR, Comparison, size_to_reach, sweeps
     from stream_ftrl.config.loading import load_settings
     from stream_ftrl.config.times import parse_bounds, wall_time
     from stream_ftrl.errors import StreamFtrlError
+    from stream_ftrl.feed.log_feed import Bounds
+    from stream_ftrl.feed.replayed import bounded_feed
     from stream_ftrl.files.outputs import check_outputs
-    from stream_ftrl.lab import plots, variants
-    from stream_ftrl.lab.comparison import NEAR, Comparison, size_to_reach, sweeps
     from stream_ftrl.monitoring import logs, terminal
-    from stream_ftrl.runtime.opening import bounded_feed
-    from stream_ftrl.runtime.replay import Scope, replay
+    from stream_ftrl.training.replay import replay
 
     fixed, span = overrides or [], parse_bounds(start, stop, wall_time())
     settings = load_settings(config, fixed)
@@ -44,15 +45,15 @@ def compare(
     for path in filter(None, (plot, curves)):
         plots.check_plot(path)
     if vary:
-        entrants = variants.grid(vary, lambda more: load_settings(config, fixed + more))
+        chosen = variants.grid(vary, lambda more: load_settings(config, fixed + more))
     else:
-        entrants = variants.optimisers(settings)
-    highest = max(variant.negative_rate for variant in entrants)
+        chosen = variants.optimisers(settings)
+    highest = max(variant.negative_rate for variant in chosen)
     settings = load_settings(config, [*fixed, f"sampling.negative_rate={highest}"])
 
-    comparison = Comparison(entrants, settings.model)
-    feed = bounded_feed(settings, span, impressions, clicks, examples)
-    _, status = replay(settings, feed, Scope(span, flush, []), [comparison.observe])
+    comparison = Comparison(chosen, settings.model)
+    feed = bounded_feed(settings, Bounds(span, flush), impressions, clicks, examples)
+    _, status = replay(settings, feed, [comparison.observe])
     if not (status.model and status.model.examples):
         raise StreamFtrlError("no impression got a label, so there is nothing to compare.")
 

@@ -10,9 +10,9 @@ def join(
     """Be one of any number of workers that write examples for `train`."""
     from stream_ftrl.config.loading import load_settings
     from stream_ftrl.config.times import parse_bounds, wall_time
-    from stream_ftrl.runtime.process import service
-    from stream_ftrl.runtime.worker import Worker
+    from stream_ftrl.monitoring.service import service
+    from stream_ftrl.workers.worker import Worker
 
     settings, span = load_settings(config, overrides), parse_bounds(start, None, wall_time())
-    with service(settings, "join") as (board, stop):
-        Worker(settings, span.start, accept_gap, board).run(stop)
+    with service(settings, "join") as (holder, stop):
+        Worker(settings, span.start, accept_gap, holder).run(stop)

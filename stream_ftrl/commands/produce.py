@@ -38,15 +38,15 @@ def produce(
     from stream_ftrl.config.loading import load_settings
     from stream_ftrl.config.times import parse_time, wall_time
     from stream_ftrl.errors import SettingsError
-    from stream_ftrl.files.labelled_csv import Columns, LabelledCsv
     from stream_ftrl.files.outputs import check_outputs
-    from stream_ftrl.kafka import traffic as topics
     from stream_ftrl.kafka.client import connect
-    from stream_ftrl.lab.messages import Stretch, write_lines
-    from stream_ftrl.lab.pacing import paced
-    from stream_ftrl.lab.traffic import LATEST_CLICK, Traffic
     from stream_ftrl.monitoring import logs
-    from stream_ftrl.runtime.process import stop_on_signals
+    from stream_ftrl.monitoring.service import stop_on_signals
+    from stream_ftrl.simulate import producer as topics
+    from stream_ftrl.simulate.labelled_csv import Columns, LabelledCsv
+    from stream_ftrl.simulate.messages import EventBatch, write_lines
+    from stream_ftrl.simulate.pacing import paced
+    from stream_ftrl.simulate.traffic import LATEST_CLICK, Traffic
 
     settings, now = load_settings(config, overrides), wall_time()
     logs.configure(settings.logs)
@@ -57,20 +57,20 @@ def produce(
     check_outputs([impressions, clicks], inputs=[config, csv])
 
     with stop_on_signals() as stop:
-        stretches: Iterable[Stretch]
+        batches: Iterable[EventBatch]
         if csv:
-            stretches = LabelledCsv(csv, Columns(label, id_column, time), settings.join, rate, now)
+            batches = LabelledCsv(csv, Columns(label, id_column, time), settings.join, rate, now)
         else:
             lasts = events * 1000 / rate + settings.join.window * LATEST_CLICK + 1 if events else 0
             first = parse_time(start, now) if start else now - int(lasts)
             traffic = Traffic(
                 events_per_second=rate, start=first, window=settings.join.window, seed=seed
             )
-            stretches = paced(traffic, events, stop)
+            batches = paced(traffic, events, stop)
         if impressions and clicks:
-            counts = write_lines(stretches, impressions, clicks)
+            counts = write_lines(batches, impressions, clicks)
         else:
             connect(settings.kafka)
             pair = topics.Topic(settings.impressions.topic), topics.Topic(settings.clicks.topic)
-            counts = topics.produce(settings.kafka, stretches, *pair)
+            counts = topics.produce(settings.kafka, batches, *pair)
     print("Wrote {:,} impressions and {:,} clicks.".format(*counts))

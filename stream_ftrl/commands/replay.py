@@ -33,20 +33,21 @@ def replay(
     ] = None,
 ) -> None:
     """Learn from a span of the topics, or from files, and report."""
+    from stream_ftrl.compare import plots
     from stream_ftrl.config.loading import load_settings
     from stream_ftrl.config.times import parse_bounds, parse_span, wall_time
+    from stream_ftrl.feed.log_feed import Bounds
+    from stream_ftrl.feed.replayed import bounded_feed
     from stream_ftrl.files.outputs import check_outputs
-    from stream_ftrl.lab import plots
     from stream_ftrl.monitoring import logs, terminal
-    from stream_ftrl.runtime import replay as replaying
-    from stream_ftrl.runtime.opening import bounded_feed
-    from stream_ftrl.runtime.session import Observer
-    from stream_ftrl.snapshot.weights_file import write_weights
+    from stream_ftrl.serving.weights_file import write_weights
+    from stream_ftrl.training import replay as replaying
+    from stream_ftrl.training.pipeline import Observer
 
     settings, now, started = load_settings(config, overrides), wall_time(), time.monotonic()
     logs.configure(settings.logs)
-    span = parse_bounds(start, stop, now)
-    scope = replaying.Scope(span, flush, [parse_span(text, now) for text in skips or ()])
+    bounds = Bounds(parse_bounds(start, stop, now), flush)
+    skipped = [parse_span(text, now) for text in skips or ()]
     check_outputs([report, predictions, weights_out, plot], inputs=[config, impressions, clicks])
     curve = plots.Curve()
     observers: list[Observer] = []
@@ -56,31 +57,25 @@ def replay(
     if name:
         replaying.check_name_is_free(settings.renamed(name))
 
-    feed = bounded_feed(settings, span, impressions, clicks, examples)
+    feed = bounded_feed(settings, bounds, impressions, clicks, examples)
     source, settings = settings.topic("examples"), settings.renamed(name or settings.name)
     with ExitStack() as stack:
         if predictions:
             file = stack.enter_context(predictions.open("wb"))
             observers.append(replaying.prediction_writer(settings, file))
-        session, status = replaying.replay(settings, feed, scope, observers)
+        pipeline, status = replaying.replay(settings, feed, observers, skipped)
 
-    learner = session.settled()
+    learner = pipeline.settled()
     digest = learner.model.digest()
     if report:
         report.write_text(json.dumps(replaying.report(status, digest), indent=2) + "\n")
     if weights_out:
-        write_weights(
-            weights_out,
-            learner.model,
-            learner.spec,
-            settings.weights.encoding,
-            session.clock,
-            wall_time(),
-        )
+        encoding = settings.weights.encoding
+        write_weights(weights_out, learner.model, learner.spec, encoding, feed.clock, wall_time())
     if plot:
         plots.learning_curves({settings.name: curve.points()}, plot)
     terminal.print_summary(status, digest, time.monotonic() - started)
     if name:
-        replaying.save_as(settings, session)
+        replaying.save_as(settings, pipeline)
         command = f"train --set examples.topic={source}" if examples else "run"
         print(f"Saved. Continue with your settings and: stream-ftrl {command} --set name={name}")

@@ -23,12 +23,15 @@ def _trainer(role: str, summary: str) -> Callable[..., None]:
     ) -> None:
         from stream_ftrl.config.loading import load_settings
         from stream_ftrl.config.times import parse_bounds, wall_time
-        from stream_ftrl.runtime.process import service
-        from stream_ftrl.runtime.trainer import Start, train
+        from stream_ftrl.feed.topics import JoinedTopics, MergedTopics
+        from stream_ftrl.monitoring.service import service
+        from stream_ftrl.training.live import train
+        from stream_ftrl.training.trainer import Start
 
         settings, span = load_settings(config, overrides), parse_bounds(start, None, wall_time())
-        with service(settings, role) as (board, stop):
-            train(settings, Start(span.start, fork_from, accept_gap), board, stop)
+        with service(settings, role) as (holder, stop):
+            feeds = MergedTopics if role == "train" else JoinedTopics
+            train(settings, feeds, Start(span.start, fork_from, accept_gap), holder, stop)
 
     command.__name__, command.__doc__ = role, summary
     return command

@@ -26,8 +26,8 @@ def _load(config: Path, overrides: list[str] | None) -> "Settings":
 
 
 def _ask(settings: "Settings", **request: Any) -> None:
-    from stream_ftrl.runtime.operating import ask_writer
-    from stream_ftrl.snapshot.manifests import Request
+    from stream_ftrl.store.manifests import Request
+    from stream_ftrl.training.operations import ask_writer
 
     print(ask_writer(settings, Request(**request)))
 
@@ -43,10 +43,10 @@ def list_snapshots(
 ) -> None:
     """List the checkpoints, oldest first."""
     from stream_ftrl.monitoring.terminal import print_table
-    from stream_ftrl.runtime import operating
+    from stream_ftrl.training import operations
 
     settings = _load(config, overrides)
-    rows = operating.list_weights(settings) if weights else operating.list_checkpoints(settings)
+    rows = operations.list_weights(settings) if weights else operations.list_checkpoints(settings)
     if as_json:
         print(json.dumps(rows, indent=2))
     else:
@@ -60,7 +60,7 @@ def show(
     overrides: Overrides = None,
 ) -> None:
     """Print all about a checkpoint, and what is being served, as JSON."""
-    from stream_ftrl.runtime.operating import describe
+    from stream_ftrl.training.operations import describe
 
     print(json.dumps(describe(_load(config, overrides), generation), indent=2))
 
@@ -76,7 +76,7 @@ def export(
 ) -> None:
     """Write the weights that are being served to a file."""
     from stream_ftrl.files.outputs import check_outputs
-    from stream_ftrl.runtime.operating import export_weights
+    from stream_ftrl.training.operations import export_weights
 
     check_outputs([file], inputs=[config])
     print(export_weights(_load(config, overrides), file, generation))

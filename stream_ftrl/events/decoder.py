@@ -18,7 +18,7 @@ _UNUSED, _IN_VALUE, _ON_RECORD = range(3)
 _LATEST = 253_402_300_799_999  # the last millisecond that ISO 8601 can spell
 
 
-class _Field(NamedTuple):
+class _Locator(NamedTuple):
     place: int
     path: Bytes
 
@@ -30,8 +30,8 @@ class _Field(NamedTuple):
 
 class Decoder:
     def __init__(self, settings: EventSettings) -> None:
-        self._id, self._time = _Field.of(settings.id), _Field.of(settings.time)
-        self._request = _Field.of(settings.request_id)
+        self._id, self._time = _Locator.of(settings.id), _Locator.of(settings.time)
+        self._request = _Locator.of(settings.request_id)
 
     def decode(self, records: Records) -> Events:
         events = Events.blank(records.size)
@@ -60,7 +60,12 @@ class Decoder:
 
 @kernel
 def _decode(
-    records: Records, id_field: _Field, request: _Field, time: _Field, events: Events, texts: Blobs
+    records: Records,
+    id_field: _Locator,
+    request: _Locator,
+    time: _Locator,
+    events: Events,
+    texts: Blobs,
 ) -> None:
     """Times that are text and no number are left in `texts`, quotes included."""
     data, starts, ends = records.values
@@ -105,7 +110,7 @@ def _read_time(node: Any, text: Bytes, events: Events, texts: Blobs, row: int) -
 
 
 @inline
-def _identify(field: _Field, keys: Blobs, row: int, data: Bytes, tape: Any, text: Bytes) -> Any:
+def _identify(field: _Locator, keys: Blobs, row: int, data: Bytes, tape: Any, text: Bytes) -> Any:
     """The hash of an id, or 0 if there is none."""
     if field.place == _ON_RECORD and keys.ends[row] > keys.starts[row]:
         return xxh64(keys.data, keys.starts[row], keys.ends[row], NO_SEED)

@@ -37,7 +37,7 @@ class FeatureSpec(Section):
         return cls(id=events.id, path=events.features, fields=fields)
 
 
-class Rules(NamedTuple):
+class FieldRules(NamedTuple):
     rules: Any
     """Rule 0 is for all other fields. Crosses come last."""
     slots: Ints

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from stream_ftrl.batches import Blobs, Bools, Bytes, Features, Floats, Hashes, Ints
 from stream_ftrl.events import features as kinds
 from stream_ftrl.events.faults import MAX_DEPTH, MAX_FEATURES, MAX_NAME_BYTES, MAX_NUMBER, Fault
-from stream_ftrl.events.features import FeatureSpec, Rules
+from stream_ftrl.events.features import FeatureSpec, FieldRules
 from stream_ftrl.events.scanner import ARRAY, NULL, OBJECT, POINT, ZERO, Tape, new_tape, scan
 from stream_ftrl.events.spelling import (
     NOWHERE,
@@ -34,7 +34,7 @@ class Hasher:
     """Keeps nothing between calls, so threads may share it."""
 
     def __init__(self, spec: FeatureSpec) -> None:
-        self._rules, self._listed = Rules.of(spec), list(spec.fields)
+        self._rules, self._listed = FieldRules.of(spec), list(spec.fields)
 
     def hash(self, values: Blobs) -> tuple[Features, Bytes]:
         """The features of the sound records, and the fault of every record."""
@@ -92,7 +92,7 @@ def _hash(
     path: Bytes,
 ) -> tuple[Ints, Hashes, Floats, Bools, Bytes, Hashes]:
     """Also returns the fields of the last row, as hashes of their names."""
-    rules, lengths = Rules(table, slots, bounds, parts, path), ends - starts
+    rules, lengths = FieldRules(table, slots, bounds, parts, path), ends - starts
     longest = lengths.max() if len(starts) else 0
     tape, row = new_tape(longest), _new_row(longest, len(table))
     keys, values = np.empty(0, np.uint64), np.empty(0, np.float32)
@@ -161,7 +161,7 @@ def _new_row(longest: int, rules: int) -> _Row:
 
 
 @subroutine
-def _read_fields(data: Bytes, tape: Tape, rules: Rules, row: _Row) -> int:
+def _read_fields(data: Bytes, tape: Tape, rules: FieldRules, row: _Row) -> int:
     """Returns the row's size, or a fault, negated. So do the steps that it takes."""
     root = find(data, tape, rules.path, row.text)
     if root == NOWHERE or tape[root].kind != OBJECT:
@@ -206,7 +206,7 @@ def _read_fields(data: Bytes, tape: Tape, rules: Rules, row: _Row) -> int:
 
 
 @inline
-def _rule_of(rules: Rules, name: np.uint64) -> int:
+def _rule_of(rules: FieldRules, name: np.uint64) -> int:
     slot, mask = name, np.uint64(len(rules.slots) - 1)
     while rules.slots[slot & mask] and rules.rules[rules.slots[slot & mask]].name != name:
         slot += np.uint64(1)
@@ -248,7 +248,7 @@ def _add_list(
 
 @subroutine
 def _add_number(
-    data: Bytes, node: Any, name: np.uint64, rules: Rules, number: int, row: _Row, size: int
+    data: Bytes, node: Any, name: np.uint64, rules: FieldRules, number: int, row: _Row, size: int
 ) -> int:
     rule, digits = rules.rules[number], decimal_of(data, node, row.text)
     if not digits:
@@ -271,7 +271,7 @@ def _add_number(
 
 
 @subroutine
-def _add_crosses(rules: Rules, row: _Row, size: int) -> int:
+def _add_crosses(rules: FieldRules, row: _Row, size: int) -> int:
     """A cross's spelling is its parts' keys, 8 little-endian bytes each. It needs all its parts."""
     for number in range(len(rules.rules)):
         rule, whole = rules.rules[number], True

@@ -20,13 +20,13 @@ HEADER = np.dtype(
         ("clock", "<i8"),
         ("offset", "<i8"),  # in the impressions topic
         ("first", "<f8"),  # an example's weight, or a mark's share of the clicks newly due
-        ("second", "<f8"),  # an example's lot, or a mark's share of the clicks newly covered
+        ("second", "<f8"),  # an example's draw, or a mark's share of the clicks newly covered
     ]
 )
 
 
 def example_frames(examples: Examples) -> Iterator[bytes]:
-    columns = (examples.clocks, examples.offsets, examples.weights, examples.lots)
+    columns = (examples.clocks, examples.offsets, examples.weights, examples.draws)
     heads, size = _headers(examples.size, examples.labels, *columns), HEADER.itemsize
     data, starts, ends = examples.values
     for row, (start, end) in enumerate(zip(starts.tolist(), ends.tolist(), strict=True)):

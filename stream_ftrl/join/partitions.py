@@ -37,7 +37,7 @@ PARTITION = np.dtype(
             "taken_clock",  # these two as they were at the last record that left
             "taken_steps",
             "frontier",  # no record to come has a clock before it
-            "granted",  # the highest frontier that quietness has given
+            "granted",  # the highest frontier that idleness has given
             "older_end",
             "newer_end",
             "counted_to",  # records before this offset were read once before a restart
@@ -96,14 +96,19 @@ class Partitions:
         )
         self.note_outages(outages[:found])
 
+    def finish(self, complete: Bools) -> None:
+        """Say which partitions have no more to come, ever."""
+        self.table["finished"] |= complete
+
     def advance(self, positions: Ints) -> None:
+        """Say how far each partition is read. Transaction markers take offsets too."""
         known = self.table["position"][: len(positions)]  # a partition may have been added since
         np.maximum(known, positions, out=known)
 
-    def refresh(self, quiet_until: int) -> None:
-        """Settle what quiet and finished partitions allow, and set every frontier."""
+    def refresh(self, idle_until: int) -> None:
+        """Settle what idle and finished partitions allow, and set every frontier."""
         outages = np.empty((self.lists.lookahead * len(self.table), 2), np.int64)
-        self.note_outages(outages[: _refresh(self.lists, quiet_until, outages)])
+        self.note_outages(outages[: _refresh(self.lists, idle_until, outages)])
 
     def busy(self) -> Bools:
         busy: Bools = np.bitwise_count(self.table["steps"]) >= BUSY_STEPS
@@ -120,6 +125,7 @@ class Partitions:
         return short
 
     def resume_offsets(self) -> Ints:
+        """Where reading goes on after a restore. What waits is read again."""
         return self._heads("offset", self.table["size"] > 0, self.table["position"])
 
     def count_within(self, span: Span) -> int:
@@ -247,7 +253,7 @@ def _push(
 
 
 @kernel
-def _refresh(lists: Lists, quiet_until: int, outages: Ints) -> int:
+def _refresh(lists: Lists, idle_until: int, outages: Ints) -> int:
     found = 0
     for partition in lists.partitions:
         still = 0 <= partition.older_end == partition.newer_end <= partition.position
@@ -256,14 +262,14 @@ def _refresh(lists: Lists, quiet_until: int, outages: Ints) -> int:
             or (
                 still
                 and not _is_busy(lists, partition)
-                and _least_pending(lists, partition) <= quiet_until
+                and _least_pending(lists, partition) <= idle_until
             )
         ):
             found = _settle(lists, partition, outages, found)
         partition.frontier = FOREVER if partition.finished else partition.clock
         if still and not _is_busy(lists, partition):
-            partition.frontier = max(partition.frontier, quiet_until)
-            partition.granted = max(partition.granted, quiet_until)
+            partition.frontier = max(partition.frontier, idle_until)
+            partition.granted = max(partition.granted, idle_until)
     return found
 
 

@@ -42,7 +42,7 @@ TOTALS = np.dtype(
 )
 
 
-class Terms(NamedTuple):
+class JoinLimits(NamedTuple):
     window: int
     grace: int
     negative_rate: float
@@ -50,7 +50,7 @@ class Terms(NamedTuple):
     stop: int
 
 
-class Memory(NamedTuple):
+class JoinMemory(NamedTuple):
     clicks: Chains
     clicked_requests: Chains
     kept_ids: Chains
@@ -61,12 +61,12 @@ class Memory(NamedTuple):
 class Released(NamedTuple):
     nodes: Ints
     labels: Bools
-    lots: NDArray[np.float64]
+    draws: NDArray[np.float64]
 
 
 @kernel
 def release(
-    impressions: Lists, clicks: Lists, memory: Memory, terms: Terms, out: Released
+    impressions: Lists, clicks: Lists, memory: JoinMemory, limits: JoinLimits, out: Released
 ) -> tuple[int, int]:
     """Returns how many examples are in `out`, and the H that waits for clicks, or else NEVER."""
     shown, firmly_shown = _frontiers(impressions)
@@ -78,42 +78,42 @@ def release(
             break
         partition = impressions.partitions[number]
         at, node = partition.head, impressions.nodes[partition.head]
-        # Quietness vouches only for records that were in the log before it was observed.
+        # An idle partition is trusted only for records that were in the log before the probe.
         vouched = node.offset < partition.older_end
-        if node.clock >= min(terms.stop, shown if vouched else firmly_shown):
+        if node.clock >= min(limits.stop, shown if vouched else firmly_shown):
             break
         totals.clock = max(totals.clock, node.clock)
-        outcome = LATE if node.time < totals.clock - terms.grace else EARLY
-        lot = EXEMPT
-        if totals.clock - terms.grace <= node.time <= node.clock + terms.grace:
-            closes = node.time + terms.window + terms.grace
+        outcome = LATE if node.time < totals.clock - limits.grace else EARLY
+        draw = EXEMPT
+        if totals.clock - limits.grace <= node.time <= node.clock + limits.grace:
+            closes = node.time + limits.window + limits.grace
             if closes >= next_click:
                 next_click = _absorb(clicks, memory, closes)
             if closes >= (clicked if vouched else firmly_clicked):
                 return size, closes
-            outcome, lot = _judge(node, memory, terms)
+            outcome, draw = _judge(node, memory, limits)
         take(impressions, partition)
         if partition.size:
             coming = impressions.nodes[partition.head].id
             prefetch(memory.kept_ids.heads, recent.cell(memory.kept_ids, coming))
             prefetch(memory.clicks.heads, recent.cell(memory.clicks, coming))
-        if node.clock >= terms.start and node.offset >= partition.emit_from:
+        if node.clock >= limits.start and node.offset >= partition.emit_from:
             totals.outcomes[outcome] += 1
             if outcome in (POSITIVE, NEGATIVE):
-                out.nodes[size], out.lots[size] = at, lot
+                out.nodes[size], out.draws[size] = at, draw
                 out.labels[size] = outcome == POSITIVE
                 size += 1
     return size, NEVER
 
 
 @kernel
-def absorb_all(clicks: Lists, memory: Memory) -> None:
+def absorb_all(clicks: Lists, memory: JoinMemory) -> None:
     _absorb(clicks, memory, FOREVER)
 
 
 @inline
 def _frontiers(lists: Lists) -> tuple[int, int]:
-    """The least frontier, with the help of quietness and without."""
+    """The least frontier, with the help of idle partitions and without."""
     helped = firm = FOREVER
     for partition in lists.partitions:
         helped = min(helped, partition.frontier)
@@ -122,7 +122,7 @@ def _frontiers(lists: Lists) -> tuple[int, int]:
 
 
 @inline
-def _absorb(clicks: Lists, memory: Memory, until: int) -> int:
+def _absorb(clicks: Lists, memory: JoinMemory, until: int) -> int:
     """Index the clicks up to a clock, and return the clock of the next."""
     coming = FOREVER
     for partition in clicks.partitions:
@@ -138,50 +138,50 @@ def _absorb(clicks: Lists, memory: Memory, until: int) -> int:
 
 
 @inline
-def _judge(node: Any, memory: Memory, terms: Terms) -> tuple[int, float]:
-    time, grace, lot = node.time, terms.grace, EXEMPT
+def _judge(node: Any, memory: JoinMemory, limits: JoinLimits) -> tuple[int, float]:
+    time, grace, draw = node.time, limits.grace, EXEMPT
     seen = recent.first(memory.kept_ids, node.id)
     if seen != NONE and memory.kept_ids.rows[seen].time >= memory.totals[0].clock - grace:
         outcome = DUPLICATE
     else:
-        outcome = POSITIVE if _match_clicks(node, memory, terms) else NEGATIVE
+        outcome = POSITIVE if _match_clicks(node, memory, limits) else NEGATIVE
         for outage in range(len(memory.outages)):
             began, ended = memory.outages[outage, 0], memory.outages[outage, 1]
-            if began <= time + terms.window + grace and ended >= time - grace:
+            if began <= time + limits.window + grace and ended >= time - grace:
                 outcome = SKIPPED
-    if outcome == NEGATIVE and not _request_was_clicked(node, memory.clicked_requests, terms):
-        lot = unit_interval(mix64(node.id if node.request == NO_REQUEST else node.request))
-        if lot >= terms.negative_rate:
-            return SAMPLED_OUT, lot
+    if outcome == NEGATIVE and not _request_was_clicked(node, memory.clicked_requests, limits):
+        draw = unit_interval(mix64(node.id if node.request == NO_REQUEST else node.request))
+        if draw >= limits.negative_rate:
+            return SAMPLED_OUT, draw
     if seen == NONE:
         recent.insert(memory.kept_ids, node.id, time, node.clock, 0)
     else:
         memory.kept_ids.rows[seen].time = max(memory.kept_ids.rows[seen].time, time)
-    return outcome, lot
+    return outcome, draw
 
 
 @inline
-def _counts_for(click: Any, time: int, terms: Terms) -> bool:
-    in_window = time - terms.grace <= click.time <= time + terms.window
-    return bool(in_window and click.clock <= time + terms.window + terms.grace)
+def _counts_for(click: Any, time: int, limits: JoinLimits) -> bool:
+    in_window = time - limits.grace <= click.time <= time + limits.window
+    return bool(in_window and click.clock <= time + limits.window + limits.grace)
 
 
 @inline
-def _request_was_clicked(node: Any, requests: Chains, terms: Terms) -> bool:
+def _request_was_clicked(node: Any, requests: Chains, limits: JoinLimits) -> bool:
     at = NONE if node.request == NO_REQUEST else recent.first(requests, node.request)
-    while at != NONE and not _counts_for(requests.rows[at], node.time, terms):
+    while at != NONE and not _counts_for(requests.rows[at], node.time, limits):
         at = recent.following(requests, at)
     return at != NONE
 
 
 @inline
-def _match_clicks(node: Any, memory: Memory, terms: Terms) -> bool:
+def _match_clicks(node: Any, memory: JoinMemory, limits: JoinLimits) -> bool:
     """Whether the impression was clicked. Its earliest click is the match, and others repeat it."""
     rows, totals = memory.clicks.rows, memory.totals[0]
     at, clicked, match = recent.first(memory.clicks, node.id), False, NONE
     while at != NONE:
         click = rows[at]
-        if _counts_for(click, node.time, terms):
+        if _counts_for(click, node.time, limits):
             clicked = True
             if click.outcome in (UNUSED_CLICK, LATE_CLICK):
                 click.outcome = REPEATED_CLICK

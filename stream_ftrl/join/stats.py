@@ -1,4 +1,4 @@
-"""The join's account of what it has read."""
+"""Counts of what the join has read, by outcome."""
 
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, Self
@@ -16,10 +16,10 @@ class Wait(NamedTuple):
 
     clock: int
     """The least clock that an example still to come can have."""
-    hungry: tuple[Bools, ...]
+    blocking: tuple[Bools, ...]
     """It needs more of these."""
     awaited: tuple[Bools, ...]
-    """Of the hungry ones, those that it will wait for however long they are silent."""
+    """Of the blocking ones, those that it will wait for however long they are silent."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,7 +31,7 @@ class JoinStats:
     malformed: dict[tuple[Side, int], int] = field(default_factory=dict)
     """By side and fault."""
     after_quiet: int = 0
-    """Records dated before a time that their partition's quietness had already vouched for."""
+    """Records that arrived more than a grace late on a partition that was marked idle."""
     clicks_due: int = 0
     clicks_covered: int = 0
     delay_counts: tuple[int, ...] = (0,) * (len(DELAY_BOUNDS) + 1)

@@ -7,9 +7,9 @@ from typing import Self
 
 from confluent_kafka import KafkaError, KafkaException, TopicPartition
 
+from stream_ftrl.batches import Entry
 from stream_ftrl.kafka.client import Properties, consumer
 from stream_ftrl.kafka.failures import UnreachableError, explain, is_moving, is_outage, is_passing
-from stream_ftrl.snapshot.log import Entry
 
 CALL_SECONDS = 2.0  # no call blocks for longer, so that `close` is heard
 

@@ -29,11 +29,11 @@ class Progress(NamedTuple):
     """Of the inputs, where they are known."""
 
 
-class ShareLostError(Exception):
+class AssignmentLostError(Exception):
     """What was done since the last commit does not count."""
 
 
-class Member:
+class GroupMember:
     def __init__(self, properties: Properties, group: str, source: str, target: str) -> None:
         self._properties, self._source, self._target = {**_DEFAULTS, **properties}, source, target
         self._id = f"{group}.{secrets.token_hex(6)}"
@@ -49,7 +49,7 @@ class Member:
         self._taken: tuple[list[int], Any] | None = None
         self._consumer.subscribe([source], self._on_assign, self._on_revoke, self._on_revoke)
 
-    def take_share(self, stop: threading.Event) -> dict[int, Progress | None]:
+    def take_assignment(self, stop: threading.Event) -> dict[int, Progress | None]:
         """This member's partitions, with their committed progress. Empty if it has none now."""
         with self._failures():
             self._poll(0.2)
@@ -61,19 +61,21 @@ class Member:
                 started.init_transactions(_CALL_SECONDS)
                 self._producer = started
             wanted = [TopicPartition(self._source, number) for number in self._taken[0]]
-            share = {}
+            assigned = {}
             for found in self._consumer.committed(wanted, _CALL_SECONDS):
                 if found.error:
                     raise KafkaException(found.error)
                 clock, _, ids = (found.metadata or "").partition(" ")
-                share[found.partition] = Progress(found.offset, int(clock), ids) if clock else None
-            return dict(sorted(share.items()))
+                assigned[found.partition] = (
+                    Progress(found.offset, int(clock), ids) if clock else None
+                )
+            return dict(sorted(assigned.items()))
 
-    def check_share(self) -> None:
+    def check_assignment(self) -> None:
         with self._failures():
             self._poll(0)
         if self._dealt is not self._taken:
-            raise ShareLostError("the group has dealt the partitions anew")
+            raise AssignmentLostError("the group has reassigned the partitions")
 
     def send(self, records: Iterator[tuple[int, bytes | None, bytes]]) -> None:
         """Add (partition, key, value) to the transaction."""
@@ -134,4 +136,4 @@ class Member:
             if is_refusal(error):
                 needs = "the ACLs that `stream-ftrl check` lists"
                 raise explain(error, f"{self._id} or {self._target}", needs) from None
-            raise ShareLostError(error.str()) from None
+            raise AssignmentLostError(error.str()) from None

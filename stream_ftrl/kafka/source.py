@@ -65,10 +65,10 @@ class TopicSource:
         self._places[self.numbers] = np.arange(len(self.numbers))
         self._read_only(np.ones_like(self._reading))
 
-    def throttle(self, queued: Ints, hungry: Bools) -> None:
+    def throttle(self, queued: Ints, blocking: Bools) -> None:
         """Pausing throws away what was fetched ahead, so a partition stays paused for a while."""
         most = max(_QUEUED // len(queued), _QUEUED_EACH)
-        self._read_only(hungry | (queued < np.where(self._reading, most, most // 4)))
+        self._read_only(blocking | (queued < np.where(self._reading, most, most // 4)))
 
     def read(self, patience: float) -> Records:
         parts: list[Records] = []

@@ -4,13 +4,14 @@ import logging
 import time
 from collections.abc import Mapping
 from functools import cached_property
+from typing import Self
 
 from confluent_kafka import KafkaError, KafkaException, TopicCollection
 from confluent_kafka.admin import ClusterMetadata, ConfigResource, ResourceType
 from confluent_kafka.cimpl import NewPartitions, NewTopic
 
 from stream_ftrl.errors import StreamFtrlError
-from stream_ftrl.kafka.client import Properties, admin
+from stream_ftrl.kafka.client import Properties, admin, connect
 from stream_ftrl.kafka.failures import UnreachableError, explain
 
 log = logging.getLogger(__name__)
@@ -28,8 +29,13 @@ COMPACTED = {
 
 class Cluster:
     def __init__(self, properties: Properties, timeout: float = 15.0) -> None:
-        self._properties, self.timeout = properties, timeout
+        self.properties, self.timeout = properties, timeout
         self.client = admin(properties)
+
+    @classmethod
+    def connect(cls, properties: Properties) -> Self:
+        connect(properties)
+        return cls(properties)
 
     def partition_count(self, name: str) -> int:
         """0 if there is no such topic."""
@@ -77,7 +83,7 @@ class Cluster:
                 self._warn_unless_compacted(name)
             return found
         if self._is_built_in:  # it makes a topic only when one is asked about
-            admin(self._properties, allow_auto_create_topics=True).list_topics(name, self.timeout)
+            admin(self.properties, allow_auto_create_topics=True).list_topics(name, self.timeout)
         else:
             self._create(name, partitions, config)
         return self._await_partitions(name, 1)

@@ -9,33 +9,32 @@ from typing import NamedTuple
 from stream_ftrl.config.times import wall_time
 from stream_ftrl.errors import GapError, StreamFtrlError
 from stream_ftrl.kafka.client import Properties
-from stream_ftrl.kafka.extents import Extent, MissingTopicError, extent, retention
-from stream_ftrl.kafka.topics import Cluster
+from stream_ftrl.kafka.inputs import InputTopics, MissingTopicError, TopicOffsets
 
 log = logging.getLogger(__name__)
 
-BREAK_SECONDS = (
-    3.0  # a longer gap between answers means that a broker, or this process, stood still
-)
+BREAK_SECONDS = 3.0  # a longer gap between answers: a broker, or this process, stood still
 _MISSING_SECONDS = 20.0  # a broker that has just started denies its topics for a moment
 _RETENTION_SECONDS = 300.0
 
 
-class Sighting(NamedTuple):
+class TopicsProbe(NamedTuple):
     asked_at: int
     """Wall time. It is noted before asking, so the ends hold all that was written by then."""
-    stretch: int
-    """Equal for two sightings only if Kafka kept answering between them."""
-    extents: list[Extent]
+    epoch: int
+    """Equal for two probes only if Kafka kept answering between them."""
+    extents: list[TopicOffsets]
     retention: int | None
     """The shortest of the topics', in milliseconds."""
 
 
-class Watch:
-    def __init__(self, properties: Properties, extents: Sequence[Extent], period: float) -> None:
-        self._cluster, self._period = Cluster(properties, BREAK_SECONDS), period
-        self._first = list(extents)
-        self._sighting: Sighting | None = None
+class TopicWatch:
+    def __init__(
+        self, properties: Properties, topics: Sequence[tuple[str, str | None]], idle_timeout: int
+    ) -> None:
+        self._cluster, self._topics = InputTopics(properties, BREAK_SECONDS), topics
+        self._period = min(1.0, idle_timeout / 2000)
+        self._probe: TopicsProbe | None = None
         self._failure: Exception | None = None
         self._answered_at = time.monotonic()
         self._closed = threading.Event()
@@ -46,11 +45,11 @@ class Watch:
     def connected(self) -> bool:
         return time.monotonic() - self._answered_at < 2 * BREAK_SECONDS
 
-    def latest(self) -> Sighting | None:
+    def latest(self) -> TopicsProbe | None:
         """Raises `GapError` if a topic is no longer the one that it was."""
         if self._failure:
             raise self._failure
-        return self._sighting
+        return self._probe
 
     def close(self) -> None:
         self._closed.set()
@@ -63,13 +62,13 @@ class Watch:
             self._failure = failure
 
     def _watch(self) -> None:
-        stretch, failing, missing_since = 0, False, None
+        epoch, failing, missing_since = 0, False, None
         limits: list[int | None] = []
         limits_at = -_RETENTION_SECONDS + time.monotonic()
         while not self._closed.is_set():
             asked_at = wall_time()
             try:
-                extents = [self._look_again(first) for first in self._first]
+                extents = [self._look_again(*topic) for topic in self._topics]
             except GapError:
                 raise
             except StreamFtrlError as error:
@@ -84,17 +83,17 @@ class Watch:
                 now = time.monotonic()
                 if failing:
                     log.info("Kafka answers again")
-                stretch += failing or now - self._answered_at > BREAK_SECONDS
+                epoch += failing or now - self._answered_at > BREAK_SECONDS
                 failing, missing_since, self._answered_at = False, None, now
                 if now - limits_at >= _RETENTION_SECONDS:
-                    limits = [retention(self._cluster, each.topic) for each in extents]
+                    limits = [self._cluster.retention(each.topic) for each in extents]
                     limits_at = now
                 shortest = min((limit for limit in limits if limit is not None), default=None)
-                self._sighting = Sighting(asked_at, stretch, extents, shortest)
+                self._probe = TopicsProbe(asked_at, epoch, extents, shortest)
             self._closed.wait(self._period)
 
-    def _look_again(self, first: Extent) -> Extent:
-        now = extent(self._cluster, first.topic)
-        if now.id and first.id and now.id != first.id:
-            raise GapError(f"the topic {first.topic} was deleted and made again")
+    def _look_again(self, topic: str, first_id: str | None) -> TopicOffsets:
+        now = self._cluster.extent(topic)
+        if now.id and first_id and now.id != first_id:
+            raise GapError(f"the topic {topic} was deleted and made again")
         return now

@@ -25,7 +25,6 @@ from stream_ftrl.kafka.client import Properties, consumer, producer
 from stream_ftrl.kafka.failures import UnreachableError, explain, is_moving, is_outage, is_refusal
 from stream_ftrl.kafka.log import CALL_SECONDS, TopicLog
 from stream_ftrl.kafka.topics import Cluster
-from stream_ftrl.snapshot.log import WritableLog
 
 log = logging.getLogger(__name__)
 _Result = TypeVar("_Result")
@@ -62,7 +61,7 @@ class Writer:
             self.close()
             raise
 
-    def log(self, topic: str) -> WritableLog:
+    def log(self, topic: str) -> "_WrittenLog":
         """The topic's log. A missing topic is created."""
         if topic not in self._logs:
             Cluster(self._properties).ensure_topic(topic)

@@ -7,7 +7,7 @@ import numpy as np
 from stream_ftrl.batches import Bools, Floats, Hashes, Ints
 from stream_ftrl.kernels import inline, kernel
 from stream_ftrl.model import ftrl, lanes
-from stream_ftrl.model.machine import Rules
+from stream_ftrl.model.fm import Hyperparameters
 from stream_ftrl.model.table import Store, Table
 
 _GRADES = 2**15
@@ -92,7 +92,7 @@ def _compact(store: Store, doomed: Bools, renumbered: Any) -> None:
 
 
 @kernel
-def count_nonzero(store: Store, rules: Rules) -> None:
+def count_nonzero(store: Store, rules: Hyperparameters) -> None:
     """Learning keeps these two counts as it goes; anything else that changes the table recounts."""
     counts = store.counts[0]
     counts.nonzero_rows = counts.nonzero_vectors = 0
@@ -106,7 +106,7 @@ def count_nonzero(store: Store, rules: Rules) -> None:
 def read_weights(
     store: Store,
     bias: Any,
-    rules: Rules,
+    rules: Hyperparameters,
     linear_keys: Hashes,
     linear: Floats,
     factor_keys: Hashes,

@@ -9,10 +9,9 @@ from stream_ftrl.events.faults import Fault
 from stream_ftrl.join.rules import DELAY_BOUNDS
 from stream_ftrl.join.stats import JoinStats
 from stream_ftrl.model.evaluation import Quality
-from stream_ftrl.model.learner import ModelStats
+from stream_ftrl.model.model import ModelStats
 from stream_ftrl.monitoring.metric import Buckets, Group, Metric
-from stream_ftrl.monitoring.status import Phase, Status
-from stream_ftrl.snapshot.publisher import PublishStats
+from stream_ftrl.monitoring.status import Phase, PublishStats, Status
 
 VERSION = version("stream-ftrl")
 

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import time
+from collections import deque
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import StrEnum, auto
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -12,8 +13,7 @@ if TYPE_CHECKING:
     from stream_ftrl.config.settings import Settings
     from stream_ftrl.join.stats import JoinStats
     from stream_ftrl.model.evaluation import Quality
-    from stream_ftrl.model.learner import ModelStats
-    from stream_ftrl.snapshot.publisher import PublishStats
+    from stream_ftrl.model.model import ModelStats
 
 STUCK_SECONDS = 300
 
@@ -50,6 +50,22 @@ class CheckpointStats(NamedTuple):
     written_at: int
     size: int
     seconds: float
+
+
+@dataclass(frozen=True)
+class PublishStats:
+    version: int | None = None
+    published_at: int | None = None
+    bytes_by_kind: dict[str, int] = field(default_factory=lambda: {"full": 0, "delta": 0})
+    last_bytes: int = 0
+    last_seconds: float = 0.0
+    nonzero: int = 0
+    clipped: int = 0
+    """How many weights of the last version did not fit in q2.13."""
+    refusals: dict[str, int] = field(default_factory=dict)
+    refusal: str | None = None
+    """Why the gate is shut now."""
+    frozen: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -91,3 +107,23 @@ class Status:
     def ready(self) -> bool:
         """Connected to Kafka and at work. Restoring and holding are work."""
         return self.alive and self.phase not in (Phase.STARTING, Phase.DISCONNECTED, Phase.STOPPING)
+
+
+class Speedometer:
+    """Adds speed and time remaining to a status."""
+
+    def __init__(self) -> None:
+        self._readings: deque[tuple[float, int, float]] = deque(maxlen=30)
+
+    def read(self, status: Status, progress: float | None) -> Status:
+        now, events = time.monotonic(), sum(status.join.impressions.values()) if status.join else 0
+        self._readings.append((now, events, progress or 0))
+        then, earlier_events, earlier_progress = self._readings[0]
+        gained = (progress or 0) - earlier_progress
+        return replace(
+            status,
+            progress=progress,
+            eta_seconds=(1 - progress) * (now - then) / gained if progress and gained > 0 else None,
+            events_per_second=(events - earlier_events) / (now - then) if now > then else 0.0,
+            heartbeat=now,
+        )

@@ -4,7 +4,6 @@ Where the output is a pipe or a file, the moving displays become plain lines.
 """
 
 import math
-import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
@@ -16,6 +15,7 @@ from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
 from rich.table import Table
 from rich.text import Text
 
+from stream_ftrl.clock import Timer
 from stream_ftrl.monitoring.chart import loss_chart
 from stream_ftrl.monitoring.logs import clock_time, log_progress, progress_line
 from stream_ftrl.monitoring.status import Status
@@ -29,10 +29,10 @@ def live_view() -> Iterator[Callable[[Status, float], None]]:
     """Yields `show(status, floor)`, where the floor is the loss of the true probabilities."""
     console = Console()
     if not console.is_interactive:
-        pace = _Pace()
+        timer = Timer(DEMO_LINE_SECONDS * 1000)
 
         def print_line(status: Status, floor: float) -> None:
-            if _loss(status) is not None and pace.due(DEMO_LINE_SECONDS):
+            if _loss(status) is not None and timer.due():
                 print(f"{progress_line(status)}, floor {floor:.4f}", flush=True)
 
         yield print_line
@@ -54,14 +54,14 @@ def live_view() -> Iterator[Callable[[Status, float], None]]:
 
 
 @contextmanager
-def progress_bar() -> Iterator[Callable[[Status], None]]:
+def progress_bar(log_interval: int) -> Iterator[Callable[[Status], None]]:
     """Yields `show(status)`. The bar is on standard error, and is gone when the work is done."""
     console = Console(stderr=True)
     if not console.is_interactive:
-        pace = _Pace()
+        timer = Timer(log_interval)
 
         def log_line(status: Status) -> None:
-            if pace.due(status.settings.logs.interval / 1000):
+            if timer.due():
                 log_progress(status)
 
         yield log_line
@@ -156,16 +156,3 @@ def _number(value: float, digits: int) -> str:
 def _loss(status: Status) -> float | None:
     quality = status.quality
     return quality.log_loss if quality and math.isfinite(quality.log_loss) else None
-
-
-class _Pace:
-    def __init__(self) -> None:
-        self._last = time.monotonic()
-
-    def due(self, seconds: float) -> bool:
-        """True at most once in so many seconds."""
-        now = time.monotonic()
-        if now - self._last < seconds:
-            return False
-        self._last = now
-        return True

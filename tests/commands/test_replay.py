@@ -10,7 +10,7 @@ import pytest
 from stream_ftrl import Scorer
 from stream_ftrl.batches import Blobs
 from stream_ftrl.files import source
-from stream_ftrl.lab.messages import Messages
+from stream_ftrl.simulate.messages import Messages
 from tests.harness import cli
 from tests.test_formats import GOLDEN
 

@@ -11,8 +11,8 @@ import yaml
 from stream_ftrl.config.base import MINUTE
 from stream_ftrl.config.join import JoinSettings
 from stream_ftrl.errors import SettingsError
-from stream_ftrl.files.labelled_csv import Columns, LabelledCsv
-from stream_ftrl.lab.traffic import Traffic
+from stream_ftrl.simulate.labelled_csv import Columns, LabelledCsv
+from stream_ftrl.simulate.traffic import Traffic
 from tests.commands.test_replay import replay
 from tests.harness import cli
 from tests.test_formats import GOLDEN

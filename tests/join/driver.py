@@ -54,7 +54,7 @@ class Driver:
     def flush(self):
         """Finish the partitions that are read to their end."""
         for side, log in zip(Side, self.logs, strict=True):
-            self.joiner.finish(side, np.array(self.positions[side]) == [len(p) for p in log])
+            self.joiner.queues[side].finish(np.array(self.positions[side]) == [len(p) for p in log])
         return self.release()
 
     def release(self):
@@ -70,8 +70,8 @@ class Driver:
 
     def _open(self, starts):
         for side in Side:
-            self.joiner.open(side, np.array(starts[side], np.int64))
-        self.positions = [self.joiner.offsets(side).tolist() for side in Side]
+            self.joiner.queues[side].extend(np.array(starts[side], np.int64))
+        self.positions = [self.joiner.queues[side].resume_offsets().tolist() for side in Side]
 
 
 def as_examples(results):

@@ -30,7 +30,7 @@ def outages(clicks, grace):
                 yield began, ended
 
 
-def lot(bits):
+def draw(bits):
     bits = (bits ^ bits >> 30) * 0xBF58476D1CE4E5B9 & MASK
     bits = (bits ^ bits >> 27) * 0x94D049BB133111EB & MASK
     return ((bits ^ bits >> 31) >> 11) / 2**53
@@ -63,7 +63,7 @@ def join(impressions, clicks, window, grace, rate=1.0, guard=True):
             outcome = "positive"
         elif event.request and any(click.request == event.request for click in timely):
             outcome = "negative"
-        elif lot(event.request or event.id) < rate:
+        elif draw(event.request or event.id) < rate:
             outcome, weight = "negative", 1 / rate
         else:
             outcome = "sampled_out"

@@ -85,12 +85,12 @@ def test_the_random_logs_reach_every_outcome():
 
 
 @pytest.mark.parametrize("seed", SEEDS)
-def test_reading_only_hungry_partitions_never_stalls(seed):
+def test_reading_only_blocking_partitions_never_stalls(seed):
     logs = logs_of(*arrivals(random.Random(seed), wild=True))
     driver = Driver(*logs).flush()
     while driver.unread():
-        hungry = driver.joiner.wait().hungry
-        side, partition = next((s, p) for s, p in driver.unread() if hungry[s][p])
+        blocking = driver.joiner.wait().blocking
+        side, partition = next((s, p) for s, p in driver.unread() if blocking[s][p])
         driver.read(side, partition, 5)
         driver.flush()
     assert driver.examples == as_examples(oracle.join(*logs, WINDOW, GRACE))
@@ -136,4 +136,4 @@ def test_a_span_from_mid_log_has_the_labels_of_the_whole_log(seed):
     whole = oracle.join(*logs, WINDOW, GRACE)
     within = [result for result in whole if span.start <= result[0].clock < span.stop]
     assert driver.flush().examples == as_examples(within)
-    assert driver.joiner.done
+    assert driver.joiner.wait().clock >= span.stop

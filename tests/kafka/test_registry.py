@@ -19,7 +19,7 @@ from google.protobuf import (
 
 from stream_ftrl.errors import StreamFtrlError
 from stream_ftrl.kafka.registry import Transcoder
-from stream_ftrl.lab.traffic import Traffic
+from stream_ftrl.simulate.traffic import Traffic
 from tests.events.reference import records
 
 FIELDS = [

@@ -8,7 +8,7 @@ import numpy as np
 
 from stream_ftrl.batches import Features
 from stream_ftrl.config.model import ModelSettings
-from stream_ftrl.model.learner import Model
+from stream_ftrl.model.model import Model
 
 MASK = 2**64 - 1
 

@@ -2,7 +2,7 @@ import json
 
 from stream_ftrl.config.base import HOUR, MINUTE
 from stream_ftrl.config.times import format_time, wall_time
-from stream_ftrl.runtime import operating
+from stream_ftrl.training import operations
 from tests.system.test_inputs import delete_records
 
 START = 1_700_000_000_000
@@ -33,8 +33,8 @@ def test_run_from_backfills_and_publishes_only_once_caught_up(deployment):
         deployment.start("run", "--from", since),
     )
     deployment.learns_all_of(trainer, report)
-    trainer.until(lambda: operating.list_weights(deployment.settings))
-    assert operating.list_weights(deployment.settings)[0]["examples"] > 599_000
+    trainer.until(lambda: operations.list_weights(deployment.settings))
+    assert operations.list_weights(deployment.settings)[0]["examples"] > 599_000
     lines = [json.loads(line) for line in trainer.stop().splitlines()]
     assert any(line.get("state") == "backfilling" and "eta_seconds" in line for line in lines)
 

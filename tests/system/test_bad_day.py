@@ -9,9 +9,9 @@ import pytest
 from stream_ftrl import Scorer
 from stream_ftrl.config.base import HOUR, MINUTE
 from stream_ftrl.config.times import format_time
-from stream_ftrl.lab.messages import Messages
-from stream_ftrl.lab.traffic import Traffic
-from stream_ftrl.runtime import operating
+from stream_ftrl.simulate.messages import Messages
+from stream_ftrl.simulate.traffic import Traffic
+from stream_ftrl.training import operations
 
 AN_HOUR = 36_000
 
@@ -48,12 +48,12 @@ def test_the_gate_holds_a_bad_hour_back_and_a_rollback_skips_it(deployment, spoi
     trainer = deployment.start().reaches("holding")
     trainer.until(lambda: trainer.metric("snapshot_version", kind="weights"))
     trainer.stop()
-    good, served = deployment.newest(), operating.list_weights(deployment.settings)[-1]
+    good, served = deployment.newest(), operations.list_weights(deployment.settings)[-1]
 
     deployment.write([spoil(traffic.next(AN_HOUR))])
     trainer = deployment.start()
     trainer.until(lambda: trainer.metric("gate_shut", reason=reason))
-    assert operating.list_weights(deployment.settings)[-1] == served
+    assert operations.list_weights(deployment.settings)[-1] == served
     trainer.stop()
 
     deployment.write([sound(traffic.next(AN_HOUR))])
@@ -66,7 +66,7 @@ def test_the_gate_holds_a_bad_hour_back_and_a_rollback_skips_it(deployment, spoi
     )
     deployment.learns_all_of(trainer, report)
     trainer.until(
-        lambda: operating.list_weights(deployment.settings)[-1]["examples"] == 3 * AN_HOUR
+        lambda: operations.list_weights(deployment.settings)[-1]["examples"] == 3 * AN_HOUR
     )
     trainer.kill()
 

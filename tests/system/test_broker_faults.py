@@ -11,7 +11,7 @@ from confluent_kafka.admin import (
     ResourceType,
 )
 
-from stream_ftrl.runtime.check_report import acls
+from stream_ftrl.check.report import acls
 from tests.brokers.apache import free_ports
 from tests.harness import until
 from tests.system.test_live import live_traffic

@@ -12,7 +12,7 @@ from tests.harness import until
 DIES_BEFORE_ITS_SECOND_MANIFEST = """
 import signal
 from stream_ftrl.cli import main
-from stream_ftrl.snapshot import checkpoint_writer as writer
+from stream_ftrl.store import checkpoint_writer as writer
 
 encode = writer.encode_manifest
 writer.encode_manifest = lambda manifest: (

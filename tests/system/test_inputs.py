@@ -6,9 +6,8 @@ from contextlib import closing
 from confluent_kafka import Consumer, Producer, TopicPartition
 
 from stream_ftrl.config.base import HOUR
-from stream_ftrl.kafka.extents import extent
-from stream_ftrl.lab.messages import Messages
-from stream_ftrl.lab.traffic import Traffic
+from stream_ftrl.simulate.messages import Messages
+from stream_ftrl.simulate.traffic import Traffic
 from tests.harness import until
 
 
@@ -26,7 +25,7 @@ def finish(deployment, traffic):
 
 
 def delete_records(deployment, topic):
-    ends = extent(deployment.cluster, topic).ends.tolist()
+    ends = deployment.cluster.extent(topic).ends.tolist()
     doomed = [TopicPartition(topic, number, end) for number, end in enumerate(ends)]
     for answer in deployment.cluster.client.delete_records(doomed).values():
         answer.result()
@@ -83,12 +82,14 @@ def test_clicks_that_stop_for_an_hour_hold_training_and_their_backlog_changes_no
     deployment.write(traffic.batches(36_000, drain=False))
     hour = traffic.next(36_000)
     none = Messages([], [], hour.times[:0])
-    deployment.write([type("Stretch", (), {"impressions": hour.impressions, "clicks": none})])
+    deployment.write([type("EventBatch", (), {"impressions": hour.impressions, "clicks": none})])
     trainer = deployment.start().reaches("holding")
     assert trainer.metric("examples_total") < 30_000
 
     late = hour.clicks._replace(times=hour.clicks.times + HOUR)
-    deployment.write([type("Stretch", (), {"impressions": none, "clicks": late}), traffic.drain()])
+    deployment.write(
+        [type("EventBatch", (), {"impressions": none, "clicks": late}), traffic.drain()]
+    )
     deployment.close_clicks(int(traffic.time_of(72_000)))
     files = [deployment.directory / name for name in ("impressions", "clicks")]
     deployment.cli("replay", "--flush", "--predictions", files[0])
@@ -122,7 +123,7 @@ def test_transactional_input_leaves_out_aborted_records_and_its_lag_reaches_zero
     group = {"group.id": f"stream-ftrl.{deployment.name}"}
     with closing(Consumer(deployment.broker.properties | group)) as consumer:
         for topic in (deployment.impressions, deployment.clicks):
-            ends = extent(deployment.cluster, topic.name).ends.tolist()
+            ends = deployment.cluster.extent(topic.name).ends.tolist()
             wanted = [TopicPartition(topic.name, number) for number in range(len(ends))]
             until(lambda: [each.offset for each in consumer.committed(wanted, 30)] == ends)  # noqa: B023
 

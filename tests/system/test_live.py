@@ -9,8 +9,8 @@ import pytest
 from stream_ftrl import Scorer
 from stream_ftrl.config.base import SECOND
 from stream_ftrl.config.times import wall_time
-from stream_ftrl.lab.pacing import paced
-from stream_ftrl.lab.traffic import Traffic
+from stream_ftrl.simulate.pacing import paced
+from stream_ftrl.simulate.traffic import Traffic
 
 
 @contextmanager

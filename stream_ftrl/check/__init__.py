@@ -1,0 +1,1 @@
+"""`check`: samples a user's topics, reports on them, and drafts settings."""

@@ -1,0 +1,30 @@
+"""The time of day and the time elapsed. Loops are handed a clock, so that tests can drive it."""
+
+import time
+
+from stream_ftrl.config.times import wall_time
+
+
+class Clock:
+    now = staticmethod(wall_time)
+    """Epoch milliseconds."""
+    monotonic = staticmethod(time.monotonic)
+    """Seconds."""
+
+
+SYSTEM_CLOCK = Clock()
+
+
+class Timer:
+    def __init__(
+        self, milliseconds: int, clock: Clock = SYSTEM_CLOCK, due_at_once: bool = False
+    ) -> None:
+        self._seconds, self._clock = milliseconds / 1000, clock
+        self._next = clock.monotonic() + (0 if due_at_once else self._seconds)
+
+    def due(self) -> bool:
+        """True once in each period."""
+        if self._clock.monotonic() < self._next:
+            return False
+        self._next = self._clock.monotonic() + self._seconds
+        return True

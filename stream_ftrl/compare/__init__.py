@@ -1,0 +1,1 @@
+"""`compare`: variants, baseline optimisers and plots."""

@@ -1,0 +1,105 @@
+"""Trains many variants on one pass of examples. All are judged on the same ones."""
+
+import math
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+
+from stream_ftrl.batches import Examples, Features, Ints
+from stream_ftrl.compare.baselines.learner import Baseline
+from stream_ftrl.compare.plots import Curve
+from stream_ftrl.compare.variants import Variant
+from stream_ftrl.config.model import ModelSettings
+from stream_ftrl.join.sampling import importance
+from stream_ftrl.model.evaluation import Evaluator
+from stream_ftrl.model.model import Model
+from stream_ftrl.model.table import Table
+from stream_ftrl.training.learner import LearntBatch
+
+NEAR = 1.005  # a loss within this factor of the best counts as reaching it
+
+
+class _TrainedVariant:
+    def __init__(self, variant: Variant) -> None:
+        self.variant, self.curve, self._evaluator = variant, Curve(), Evaluator(1)
+        settings = variant.learner
+        self.learner = (
+            Model(settings) if isinstance(settings, ModelSettings) else Baseline(settings)
+        )
+
+    def learn(self, examples: Examples, features: Features, rows: Ints) -> None:
+        weights = importance(examples.draws, self.variant.negative_rate)
+        if isinstance(self.learner, Model):
+            predictions = self.learner.learn(features, examples.labels, weights, examples.clocks)
+        else:
+            predictions = self.learner.learn(rows, features, examples.labels, weights)
+        self._evaluator.add(examples.labels, examples.weights, predictions)
+        self.curve.add(examples.labels, examples.weights, predictions)
+
+    def result(self) -> dict[str, Any]:
+        if isinstance(self.learner, Model):
+            stats = self.learner.stats()
+            features, nonzero, clipped = stats.features, stats.nonzero_weights, 0
+        else:
+            weights, clipped = self.learner.weights(), self.learner.clipped
+            features, nonzero = len(weights), int(np.count_nonzero(weights))
+        quality = self._evaluator.overall()
+        return {
+            "family": self.variant.family,
+            "setting": self.variant.setting,
+            "log_loss": quality.log_loss,
+            "auc": quality.auc,
+            "calibration": quality.calibration,
+            "features": features,
+            "nonzero_weights": nonzero,
+            "clipped": clipped,
+        }
+
+
+class Comparison:
+    def __init__(self, variants: Sequence[Variant], table: ModelSettings) -> None:
+        self._trained = [_TrainedVariant(variant) for variant in variants]
+        baselines = any(isinstance(each.learner, Baseline) for each in self._trained)
+        self._table = Table(table) if baselines else None
+
+    def observe(self, batch: LearntBatch) -> None:
+        examples, features = batch.learnt, batch.features
+        rows = self._table.locate(features) if self._table else np.empty(0, np.int64)
+        with ThreadPoolExecutor(4) as threads:
+            list(threads.map(lambda each: each.learn(examples, features, rows), self._trained))
+
+    def results(self) -> list[dict[str, Any]]:
+        return [each.result() for each in self._trained]
+
+    def curves(self, most: int = 10) -> dict[str, list[tuple[float, float]]]:
+        """Every variant's learning curve, or if there are too many, that of each family's best."""
+        shown = self._trained
+        if len(shown) > most:
+            worst_first = sorted(shown, key=lambda each: -each.result()["log_loss"])
+            shown = list({each.variant.family: each for each in worst_first}.values())[-most:]
+        return {
+            f"{each.variant.family} {each.variant.setting}": each.curve.points() for each in shown
+        }
+
+
+def sweeps(results: Sequence[dict[str, Any]]) -> dict[str, list[tuple[float, float]]]:
+    """Each family's (non-zero weights, log loss), from the sparsest up."""
+    families: dict[str, list[tuple[float, float]]] = {}
+    for result in results:
+        point = result["nonzero_weights"], result["log_loss"]
+        families.setdefault(result["family"], []).append(point)
+    return {family: sorted(points) for family, points in families.items()}
+
+
+def size_to_reach(points: Sequence[tuple[float, float]], loss: float) -> int | None:
+    """The fewest non-zero weights at which a sweep has this loss, read off its line in the plot."""
+    if points[0][1] <= loss:
+        return round(points[0][0])
+    for (small, worse), (large, better) in pairwise(points):
+        if better <= loss:
+            share, small = (worse - loss) / (worse - better), max(small, 1)
+            return round(small * math.exp(share * math.log(max(large, 1) / small)))
+    return None

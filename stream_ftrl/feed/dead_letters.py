@@ -1,0 +1,96 @@
+"""Malformed records get a log line and a copy. If nearly all are malformed, the work stops."""
+
+import logging
+from collections import Counter, defaultdict
+from collections.abc import Callable
+
+from stream_ftrl.batches import Bytes, Examples, Records
+from stream_ftrl.clock import Timer
+from stream_ftrl.config.base import MINUTE
+from stream_ftrl.config.settings import Settings
+from stream_ftrl.errors import StreamFtrlError
+from stream_ftrl.events.faults import MAX_RECORD_BYTES, Fault
+from stream_ftrl.kafka.sender import Sender
+from stream_ftrl.kafka.topics import Cluster
+
+log = logging.getLogger(__name__)
+
+# Wrong settings show at once. In a stream that has been sound, it takes more than a burst.
+FIRST_SAMPLE, LATER_SAMPLE = 1000, 50_000
+
+
+class DeadLetters:
+    def __init__(self, settings: Settings, copy: bool) -> None:
+        self._stop_at = settings.dead_letters.stop_at
+        self._sender = None
+        if copy and (topic := settings.dead_letters.topic):
+            Cluster(settings.kafka).ensure_topic(topic, config={})
+            self._sender = Sender(settings.kafka, topic, message_timeout_ms=0)  # outlasts outages
+        self._samples: defaultdict[str, Counter[int]] = defaultdict(Counter)
+        self._proven: set[str] = set()
+        self._timers: dict[tuple[str, int], Timer] = {}
+        self._unlogged: Counter[tuple[str, int]] = Counter()
+        self.trusting = False
+        """Set for a model that has learnt from these inputs before."""
+
+    @property
+    def copies(self) -> bool:
+        return self._sender is not None
+
+    def note(
+        self,
+        subject: str,
+        sound: int,
+        bad: Records | Examples,
+        faults: Bytes,
+        place: Callable[[int, int], str],
+    ) -> None:
+        """Take the outcome of one batch: how many were sound, and the others with their faults."""
+        sample = self._samples[subject]
+        sample[Fault.NONE] += sound
+        for row, fault in enumerate(map(Fault, faults.tolist())):
+            sample[fault] += 1
+            where = place(int(bad.partitions[row]), int(bad.offsets[row]))
+            self._log(subject, fault, where)
+            if self._sender:
+                key = bad.keys.item(row)[: MAX_RECORD_BYTES // 8] or None
+                headers = {"reason": fault.name.lower(), "source": where}
+                value = bad.values.item(row)[:MAX_RECORD_BYTES] or None
+                self._sender.send(key, value, headers=headers)
+        if self._sender and bad.size:
+            self._sender.poll()
+        proven = self.trusting or subject in self._proven
+        if sample.total() >= (LATER_SAMPLE if proven else FIRST_SAMPLE):
+            self._judge(subject)
+
+    def flush(self) -> None:
+        if self._sender:
+            self._sender.flush()
+
+    def finish(self) -> None:
+        """Judge an input that has ended before its first sample was full."""
+        for subject in set(self._samples) - self._proven:
+            self._judge(subject)
+
+    def _log(self, subject: str, fault: Fault, where: str) -> None:
+        kind = subject, fault
+        if kind not in self._timers:
+            self._timers[kind] = Timer(MINUTE, due_at_once=True)
+        if not self._timers[kind].due():
+            self._unlogged[kind] += 1
+            return
+        others = self._unlogged.pop(kind, 0)
+        more = f" {others:,} more since the last such line." if others else ""
+        log.warning("malformed (%s) at %s: %s.%s", fault.name.lower(), where, fault.cause, more)
+
+    def _judge(self, subject: str) -> None:
+        sample = self._samples.pop(subject)
+        total, sound = sample.total(), sample.pop(Fault.NONE)
+        if self._stop_at and sample and total - sound >= self._stop_at * total:
+            self.flush()
+            raise StreamFtrlError(
+                f"{total - sound:,} of the last {total:,} {subject} are malformed, most because "
+                f"{Fault(sample.most_common(1)[0][0]).cause}. Check the format and the field paths "
+                "in the settings: `stream-ftrl check` helps. dead_letters.stop_at=null goes on."
+            )
+        self._proven.add(subject)

@@ -1,0 +1,99 @@
+"""Keeps a live feed in step with its topics: new partitions, idle ones, and its delay."""
+
+import logging
+from dataclasses import replace
+
+import numpy as np
+
+from stream_ftrl.batches import Ints
+from stream_ftrl.clock import Clock
+from stream_ftrl.config.base import SECOND
+from stream_ftrl.config.join import JoinSettings
+from stream_ftrl.feed.topics import TopicFeed
+from stream_ftrl.join.partitions import NEVER
+from stream_ftrl.kafka.watch import TopicsProbe, TopicWatch
+from stream_ftrl.monitoring.status import Phase, Status
+
+log = logging.getLogger(__name__)
+
+
+class Follower:
+    def __init__(
+        self, feed: TopicFeed, watch: TopicWatch, join: JoinSettings, clock: Clock, fixed: int = 0
+    ) -> None:
+        """The first `fixed` inputs keep their partitions: a consumer group deals those out."""
+        self.feed, self.watch, self._settings, self._clock = feed, watch, join, clock
+        self._fixed = fixed
+        self._probe: TopicsProbe | None = None
+        self._idle_probe: TopicsProbe | None = None
+        self._reached, self._moved_at = feed.wait.clock, clock.monotonic()
+        self.caught_up = False
+        """Whether the feed has, at some time, had nothing to do but wait for new records."""
+
+    def update(self) -> None:
+        """Call it after each of the feed's batches."""
+        if self.feed.wait.clock != self._reached:
+            self._reached, self._moved_at = self.feed.wait.clock, self._clock.monotonic()
+        if not self.caught_up and self.feed.starved:
+            # An idle partition counts as complete up to one grace and two probes ago.
+            slack = self._settings.grace + 2 * self._settings.idle_timeout + 2 * SECOND
+            self.caught_up = self._is_awaiting() or self._delay() <= slack
+        if (probe := self.watch.latest()) and probe is not self._probe:
+            self._probe = probe
+            self._follow(probe)
+            self._find_idle(probe)
+
+    def describe(self, status: Status) -> Status:
+        """The status with this feed's part filled in."""
+        known, limit = self._reached != NEVER, self._probe and self._probe.retention
+        needed_since = self._reached - 2 * self._settings.grace
+        return replace(
+            status,
+            phase=self._phase(),
+            delay_seconds=self._delay() / SECOND if known else None,
+            lag={each.name: each.source.lag for each in self.feed.inputs},
+            retention_headroom_seconds=(
+                (needed_since + limit - self._clock.now()) / SECOND if known and limit else None
+            ),
+            progress=None if self.caught_up else status.progress,
+            eta_seconds=None if self.caught_up else status.eta_seconds,
+        )
+
+    def commit(self, offsets: list[Ints]) -> None:
+        for each, reached in zip(self.feed.inputs, offsets, strict=True):
+            each.source.commit(reached)
+
+    def _follow(self, probe: TopicsProbe) -> None:
+        for number, (each, extent) in enumerate(zip(self.feed.inputs, probe.extents, strict=True)):
+            source = each.source
+            new = np.arange(len(source.numbers), len(extent.ends))
+            if len(new) and number >= self._fixed:
+                log.info("%s now has %d partitions", source.name, len(extent.ends))
+                source.add(new, extent.firsts[new], extent.ends[new])
+                self.feed.extend(each)
+            known = source.numbers < len(extent.ends)  # brokers learn of partitions one by one
+            source.ends[known] = extent.ends[source.numbers[known]]
+
+    def _find_idle(self, probe: TopicsProbe) -> None:
+        last = self._idle_probe
+        unbroken = last is not None and last.epoch == probe.epoch
+        if not (last and unbroken) or probe.asked_at - last.asked_at >= self._settings.idle_timeout:
+            ends = [each.source.ends for each in self.feed.inputs]
+            self.feed.observe_ends(ends, probe.asked_at, unbroken)
+            self._idle_probe = probe
+
+    def _is_awaiting(self) -> bool:
+        pairs = zip(self.feed.wait.awaited, self.feed.inputs, strict=True)
+        return any((awaited & each.ended).any() for awaited, each in pairs)
+
+    def _delay(self) -> int:
+        due = self._reached + self._settings.window + self._settings.grace
+        return max(self._clock.now() - due, 0)
+
+    def _phase(self) -> Phase:
+        if not self.watch.connected:
+            return Phase.DISCONNECTED
+        still_for = (self._clock.monotonic() - self._moved_at) * SECOND
+        if still_for > 2 * self._settings.idle_timeout and self._is_awaiting():
+            return Phase.HOLDING
+        return Phase.LEARNING if self.caught_up else Phase.BACKFILLING

@@ -1,0 +1,65 @@
+"""The feed that joins impressions with clicks."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from stream_ftrl.batches import Examples, Ints, Records, Side, State
+from stream_ftrl.feed.dead_letters import DeadLetters
+from stream_ftrl.feed.decoding import Decode
+from stream_ftrl.feed.log_feed import AnySource, Bounds, Input, LogFeed
+from stream_ftrl.join.joiner import Joiner
+from stream_ftrl.join.stats import JoinStats, Wait
+
+
+class JoinedFeed(LogFeed[AnySource]):
+    def __init__(
+        self,
+        joiner: Joiner,
+        sources: Sequence[AnySource],
+        decoders: Sequence[Decode],
+        dead_letters: DeadLetters,
+        bounds: Bounds | None,
+    ) -> None:
+        self._joiner, self._decoders = joiner, decoders
+        inputs = [Input(side.label, sources[side], joiner.queues[side]) for side in Side]
+        super().__init__(inputs, dead_letters, bounds)
+
+    def _add(self, number: int, records: Records) -> None:
+        records, events = self._decoders[number](records)
+        new, each = self._joiner.add(Side(number), records, events), self.inputs[number]
+        bad = np.flatnonzero(new & (events.faults != 0))
+        sound, place = int(np.count_nonzero(new)) - len(bad), each.source.place
+        self.dead_letters.note(each.name, sound, records.take(bad), events.faults[bad], place)
+
+    def _release(self) -> Examples:
+        return self._joiner.release()
+
+    def _wait(self) -> Wait:
+        return self._joiner.wait()
+
+    def _times(self, number: int, records: Records) -> tuple[Ints, int]:
+        _, events = self._decoders[number](records)
+        return events.times[events.faults == 0], int(np.count_nonzero(events.faults))
+
+    def _clock(self) -> int:
+        return self._joiner.clock
+
+    def place(self, partition: int, offset: int) -> str:
+        return self.inputs[Side.IMPRESSIONS].source.place(partition, offset)
+
+    def stats(self) -> JoinStats:
+        return self._joiner.stats().plus(*(each.left_over for each in self.inputs))
+
+    def state(self) -> State:
+        return self._joiner.state()
+
+    def observe_ends(self, ends: Sequence[Ints], asked_at: int, unbroken: bool) -> None:
+        if not unbroken:
+            self._joiner.forget_ends()
+        self._joiner.observe_ends(tuple(ends), asked_at)
+
+    def group_offsets(self) -> list[Ints]:
+        """An impression counts once it has its outcome, and a click once it is read."""
+        impressions, clicks = self.inputs
+        return [impressions.queue.resume_offsets(), clicks.source.positions.copy()]

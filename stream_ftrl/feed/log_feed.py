@@ -1,0 +1,179 @@
+"""Reads partitioned logs into queues, only as far as the next example needs them."""
+
+import logging
+from abc import abstractmethod
+from collections import Counter
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Generic, NamedTuple, TypeVar
+
+import numpy as np
+
+from stream_ftrl.batches import ALL_TIME, Bools, Examples, Ints, Records, Span
+from stream_ftrl.feed.dead_letters import DeadLetters
+from stream_ftrl.feed.protocol import Feed, Source
+from stream_ftrl.join.partitions import NEVER, Partitions
+from stream_ftrl.join.stats import Wait
+
+log = logging.getLogger(__name__)
+
+AnySource = TypeVar("AnySource", bound=Source)
+PATIENCE_SECONDS = 0.05
+_FEW = 1000  # records: with fewer queued an input is read ahead, and with fewer read a turn waits
+
+
+class Bounds(NamedTuple):
+    """Where a replay ends."""
+
+    span: Span = ALL_TIME
+    flush: bool = False
+    """Says that nothing more will ever be added to the inputs."""
+
+
+class Input(Generic[AnySource]):
+    def __init__(self, name: str, source: AnySource, queue: Partitions) -> None:
+        self.name, self.source, self.queue = name, source, queue
+        self.ended = np.zeros(len(queue.table), np.bool_)
+        """The partitions whose last record is in the queue."""
+        self.left_over: Counter[str] = Counter()
+
+
+class _Fetch(NamedTuple):
+    """What one read gave, and where it left its source."""
+
+    number: int
+    records: Records
+    positions: Ints
+    exhausted: Bools
+
+
+class LogFeed(Feed, Generic[AnySource]):
+    """Without bounds it has no end."""
+
+    topics: Sequence[tuple[str, str | None]] = ()
+    restored = False
+
+    def __init__(
+        self, inputs: list[Input[AnySource]], dead_letters: DeadLetters, bounds: Bounds | None
+    ) -> None:
+        self.inputs, self.dead_letters, self._bounds = inputs, dead_letters, bounds
+        self.wait = self._wait()
+        self._ahead: list[_Fetch] = []
+        self._joining = ThreadPoolExecutor(1, "joiner")
+        self._finished = False
+
+    @abstractmethod
+    def _add(self, number: int, records: Records) -> None: ...
+
+    @abstractmethod
+    def _release(self) -> Examples: ...
+
+    @abstractmethod
+    def _wait(self) -> Wait: ...
+
+    @abstractmethod
+    def _times(self, number: int, records: Records) -> tuple[Ints, int]:
+        """The times of the records that would get an outcome, and how many are malformed."""
+
+    @abstractmethod
+    def _clock(self) -> int: ...
+
+    def observe_ends(self, ends: Sequence[Ints], asked_at: int, unbroken: bool) -> None:
+        """Take end offsets, and whether Kafka has kept answering since the last."""
+
+    def group_offsets(self) -> list[Ints]:
+        """What lag tools are told."""
+        return [each.source.positions.copy() for each in self.inputs]
+
+    @property
+    def clock(self) -> int | None:
+        return None if self._clock() == NEVER else self._clock()
+
+    @property
+    def progress(self) -> float | None:
+        return self.inputs[0].source.progress
+
+    @property
+    def starved(self) -> bool:
+        """Whether every partition that holds things up is read to its end."""
+        pairs = zip(self.wait.blocking, self.inputs, strict=True)
+        return not any((blocking & ~each.ended).any() for blocking, each in pairs)
+
+    def next(self) -> Examples | None:
+        if self._bounds is None:
+            return self._turn()
+        if self._finished:
+            return None
+        span, flush = self._bounds
+        for each in self.inputs:
+            each.queue.finish(each.ended & flush)
+        starved, examples = self.starved, self._turn()
+        done = self.wait.clock >= span.stop
+        self._finished = done and span.stop != ALL_TIME.stop
+        if not self._finished and starved and self.starved and (done or not flush):
+            self._count_left_over(span)
+            self._finished = True
+        return examples
+
+    def extend(self, grown: Input[AnySource]) -> None:
+        """Take in the partitions that have been added to an input's source."""
+        grown.queue.extend(grown.source.positions)
+        grown.ended = np.pad(grown.ended, (0, len(grown.queue.table) - len(grown.ended)))
+        self.wait = self._wait()
+
+    def close(self) -> None:
+        self._joining.shutdown()
+        for each in self.inputs:
+            each.source.close()
+
+    def _turn(self) -> Examples:
+        """Joins what the last turn read, while it reads on. Between turns nothing is running."""
+        flowing = sum(fetch.records.size for fetch in self._ahead) >= _FEW
+        sizes = [each.queue.table["size"].copy() for each in self.inputs]
+        joined = self._joining.submit(self._join, self._ahead)
+        self._ahead = []
+        try:
+            for number, (blocking, queued) in enumerate(
+                zip(self.wait.blocking, sizes, strict=True)
+            ):
+                if blocking.any() or queued.sum() < _FEW:
+                    source = self.inputs[number].source
+                    source.throttle(queued, blocking)
+                    idle = not flowing and blocking.any()
+                    records = source.read(PATIENCE_SECONDS if idle else 0.0)
+                    reached = source.positions.copy(), source.exhausted.copy()
+                    self._ahead.append(_Fetch(number, records, *reached))
+        finally:
+            examples = joined.result()
+        self.wait = self._wait()
+        return examples
+
+    def _join(self, fetches: list[_Fetch]) -> Examples:
+        for number, records, positions, exhausted in fetches:
+            if records.size:
+                self._add(number, records)
+            self.inputs[number].queue.advance(positions)
+            self.inputs[number].ended[: len(exhausted)] = exhausted
+        return self._release()
+
+    def _count_left_over(self, span: Span) -> None:
+        """Count what lies behind the wait as held, without keeping it."""
+        self._join(self._ahead)
+        for number, each in enumerate(self.inputs):
+            each.source.throttle(np.zeros_like(each.source.positions), ~each.source.exhausted)
+            while not each.source.exhausted.all():
+                times, malformed = self._times(number, each.source.read(PATIENCE_SECONDS))
+                each.left_over.update(held=int(span.holds(times).sum()), malformed=malformed)
+        if held := self.stats().impressions["held"]:
+            ended = [
+                each.source.place(partition, int(each.source.positions[partition]))
+                for each, blocking in zip(self.inputs, self.wait.blocking, strict=True)
+                for partition in np.flatnonzero(blocking).tolist()
+            ]
+            log.warning(
+                "%s impressions are held: their labels need records past the end of %s%s. "
+                "If the input is complete, or that partition is empty or unused, pass --flush.",
+                f"{held:,}",
+                ended[0],
+                f" (and of {len(ended) - 1} more partitions)" if ended[1:] else "",
+            )

@@ -1,0 +1,51 @@
+"""The feed that merges the examples that workers have written."""
+
+import numpy as np
+
+from stream_ftrl.batches import Examples, Ints, Records, State
+from stream_ftrl.events.faults import Fault
+from stream_ftrl.feed.dead_letters import DeadLetters
+from stream_ftrl.feed.log_feed import AnySource, Bounds, Input, LogFeed
+from stream_ftrl.join import frames
+from stream_ftrl.join.merger import Merger
+from stream_ftrl.join.stats import JoinStats, Wait
+
+
+class MergedFeed(LogFeed[AnySource]):
+    def __init__(
+        self,
+        merger: Merger,
+        source: AnySource,
+        impressions_topic: str,
+        dead_letters: DeadLetters,
+        bounds: Bounds | None,
+    ) -> None:
+        self._merger, self._impressions_topic = merger, impressions_topic
+        super().__init__([Input("examples", source, merger.queue)], dead_letters, bounds)
+
+    def _add(self, number: int, records: Records) -> None:
+        bad, each = records.take(~self._merger.add(records)), self.inputs[number]
+        faults = np.full(bad.size, Fault.UNDECODABLE, np.uint8)
+        self.dead_letters.note(each.name, records.size - bad.size, bad, faults, each.source.place)
+
+    def _release(self) -> Examples:
+        return self._merger.release()
+
+    def _wait(self) -> Wait:
+        return self._merger.wait()
+
+    def _times(self, number: int, records: Records) -> tuple[Ints, int]:
+        headers, framed = frames.read_headers(records.values)
+        return headers["clock"][framed & (headers["kind"] < frames.MARK)], int((~framed).sum())
+
+    def _clock(self) -> int:
+        return self._merger.clock
+
+    def place(self, partition: int, offset: int) -> str:
+        return f"{self._impressions_topic}, partition {partition}, offset {offset}"
+
+    def stats(self) -> JoinStats:
+        return self._merger.stats().plus(self.inputs[0].left_over, {})
+
+    def state(self) -> State:
+        return self._merger.state()

@@ -1,0 +1,86 @@
+"""Where in its topics a feed starts: where a checkpoint left off, or at a time."""
+
+import logging
+from collections.abc import Sequence
+
+import numpy as np
+
+from stream_ftrl.batches import ALL_TIME, NO_TIMESTAMP, Ints, Side
+from stream_ftrl.config.times import format_time, wall_time
+from stream_ftrl.errors import GapError, SettingsError
+from stream_ftrl.join.partitions import REMEMBERED_STEPS, Partitions
+from stream_ftrl.kafka.inputs import InputTopics, TopicOffsets
+
+log = logging.getLogger(__name__)
+
+
+def check_same_topics(
+    saved: Sequence[tuple[str, str | None]], extents: Sequence[TopicOffsets]
+) -> None:
+    before, now = [name for name, _ in saved], [extent.topic for extent in extents]
+    if before != now:
+        raise GapError(f"the checkpoint read {' and '.join(before)}, not {' and '.join(now)}")
+    for (name, saved_id), extent in zip(saved, extents, strict=True):
+        if saved_id and extent.id and saved_id != extent.id:
+            raise GapError(f"the topic {name} was deleted and made again since the checkpoint")
+
+
+def check_offsets(extent: TopicOffsets, numbers: Sequence[int] | Ints, offsets: Ints) -> None:
+    """Raise `GapError` unless the topic can be read on from these offsets."""
+    for number, offset in zip(numbers, offsets.tolist(), strict=True):
+        where = f"partition {number} of {extent.topic}"
+        if number >= len(extent.ends) or offset > extent.ends[number]:
+            raise GapError(f"{where} ends before offset {offset}, to which it had been read")
+        if offset < extent.firsts[number]:
+            lost = f"offsets {offset} to {extent.firsts[number] - 1} of {where}"
+            raise GapError(f"retention has deleted {lost}, which had not been learnt")
+
+
+def continue_in(queue: Partitions, extent: TopicOffsets) -> None:
+    """Check a restored queue against its topic, and give it the partitions that are new."""
+    offsets = queue.resume_offsets()
+    check_offsets(extent, range(len(offsets)), offsets)
+    queue.extend(extent.firsts)
+
+
+def seek(cluster: InputTopics, extent: TopicOffsets, side: Side, start: int, grace: int) -> Ints:
+    """The offsets from which the join gives what it would give in mid-log at `start`."""
+    if start == ALL_TIME.start:
+        return extent.firsts
+    offsets = cluster.offsets_at(extent, start - 2 * grace)
+    history = 2 * REMEMBERED_STEPS if side is Side.CLICKS else 0  # shows whether it is busy
+    return np.maximum(offsets - history, extent.firsts)
+
+
+def clicks_lost_until(cluster: InputTopics, clicks: TopicOffsets, made_again: bool) -> int | None:
+    """The time before which clicks may have gone, with retention or with an earlier topic."""
+    if not (made_again or clicks.firsts.any()):
+        return None
+    oldest = cluster.oldest_times(clicks)
+    filled = oldest != NO_TIMESTAMP
+    if (cut := filled & (clicks.firsts > 0)).any():
+        return int(oldest[cut].max())
+    if filled.any():
+        return int(oldest[filled].min())
+    return wall_time() - (0 if made_again else cluster.retention(clicks.topic) or 0)
+
+
+def remark_on_start(
+    cluster: InputTopics, extent: TopicOffsets, start: int, must_have_records: bool
+) -> None:
+    """Say so if a start that the user chose lies outside what the topic holds."""
+    oldest, newest = cluster.oldest_times(extent), int(cluster.newest_times(extent).max())
+    if newest < start:
+        held = f"its newest record is from {format_time(newest)}" if newest >= 0 else "it is empty"
+        message = f"{extent.topic} has nothing from {format_time(start)} on: {held}"
+        if must_have_records:
+            raise SettingsError(message)
+        log.warning("%s. Waiting for later records.", message)
+    elif (first := int(oldest[oldest >= 0].min())) > start:
+        cause = (
+            "retention has deleted what came before" if extent.firsts.any() else "it starts later"
+        )
+        log.warning(
+            "%s has no records from %s: %s. Starting at its oldest, from %s.",
+            *(extent.topic, format_time(start), cause, format_time(first)),
+        )

@@ -1,0 +1,157 @@
+"""Opens feeds over topics: at a time, or where a checkpoint left off."""
+
+import logging
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import NamedTuple, TypeAlias
+
+import numpy as np
+
+from stream_ftrl.batches import ALL_TIME, Ints, Side, Span, State
+from stream_ftrl.config.events import KEY
+from stream_ftrl.config.settings import Settings
+from stream_ftrl.errors import GapError
+from stream_ftrl.feed import seeking
+from stream_ftrl.feed.dead_letters import DeadLetters
+from stream_ftrl.feed.decoding import topic_decoder
+from stream_ftrl.feed.joined import JoinedFeed
+from stream_ftrl.feed.log_feed import Bounds, LogFeed
+from stream_ftrl.feed.merged import MergedFeed
+from stream_ftrl.join.joiner import Joiner
+from stream_ftrl.join.merger import Merger
+from stream_ftrl.kafka.inputs import InputTopics, TopicOffsets
+from stream_ftrl.kafka.source import TopicSource
+from stream_ftrl.store.manifests import CheckpointInfo
+
+log = logging.getLogger(__name__)
+
+TopicFeed: TypeAlias = LogFeed[TopicSource]
+
+
+class Assignment(NamedTuple):
+    """A worker's impression partitions, and the first offset of each that has no outcome yet."""
+
+    numbers: list[int]
+    offsets: Ints
+    clock: int
+    """The least that they had reached."""
+
+
+class TopicFeeds(ABC):
+    def __init__(self, settings: Settings, cluster: InputTopics, bounds: Bounds | None = None):
+        """Raises if a topic is missing. Only live feeds, without bounds, write dead letters."""
+        self._settings, self.cluster, self._bounds = settings, cluster, bounds
+        self.extents()
+        self._dead_letters = DeadLetters(settings, copy=bounds is None)
+
+    @abstractmethod
+    def _names(self) -> list[str]: ...
+
+    @abstractmethod
+    def _restore(self, state: State, extents: list[TopicOffsets]) -> TopicFeed: ...
+
+    @abstractmethod
+    def at(self, span: Span, new_clicks: bool = False) -> TopicFeed:
+        """`new_clicks` says that the clicks topic is not the one that was read before."""
+
+    def extents(self) -> list[TopicOffsets]:
+        return [self.cluster.extent(name, self._bounds is not None) for name in self._names()]
+
+    def start(self, span: Span) -> TopicFeed:
+        """A start that the user chose."""
+        return self.at(span)
+
+    def resume(self, info: CheckpointInfo, state: State, accept_gap: bool) -> TopicFeed:
+        """Go on from a checkpoint: exactly, or else from the time that it had reached."""
+        extents = self.extents()
+        if info.inputs:
+            try:
+                seeking.check_same_topics(info.inputs, extents)
+                feed = self._restore(state, extents)
+                feed.restored, self._dead_letters.trusting = True, info.examples > 0
+                return feed
+            except GapError as error:
+                if not accept_gap:
+                    raise
+                log.warning("%s. Going on with what is left.", error.gap)
+        new_clicks = bool(info.inputs) and (extents[-1].topic, extents[-1].id) not in info.inputs
+        return self.at(ALL_TIME if info.clock is None else Span(info.clock + 1), new_clicks)
+
+    def _source(
+        self, extent: TopicOffsets, offsets: Ints, keys: bool, numbers: Sequence[int] = ()
+    ) -> TopicSource:
+        group, keys = f"stream-ftrl.{self._settings.name}", keys or self._dead_letters.copies
+        source = self.cluster.source(extent.topic, group, keys, self._bounds is not None)
+        chosen = list(numbers or range(len(extent.ends)))
+        source.add(chosen, offsets, extent.ends[chosen])
+        return source
+
+
+class JoinedTopics(TopicFeeds):
+    def _names(self) -> list[str]:
+        return [self._settings.events(side).topic for side in Side]
+
+    def start(self, span: Span) -> TopicFeed:
+        shown = self.extents()[Side.IMPRESSIONS]
+        if span.start != ALL_TIME.start:
+            seeking.remark_on_start(self.cluster, shown, span.start, self._bounds is not None)
+        feed = self.at(span)
+        if span.stop != ALL_TIME.stop:
+            feed.inputs[Side.IMPRESSIONS].source.goals = self.cluster.offsets_at(shown, span.stop)
+        return feed
+
+    def at(self, span: Span, new_clicks: bool = False, own: Assignment | None = None) -> TopicFeed:
+        join, extents = self._settings.join, self.extents()
+        joiner, start = (
+            Joiner(join, self._settings.sampling, span),
+            own.clock if own else span.start,
+        )
+        for side in Side:
+            offsets = seeking.seek(self.cluster, extents[side], side, start, join.grace)
+            if own and side is Side.IMPRESSIONS:
+                offsets = np.minimum(offsets[own.numbers], own.offsets)
+            joiner.queues[side].extend(offsets)
+        if own:
+            joiner.take_over(own.offsets, own.clock)
+        if until := seeking.clicks_lost_until(self.cluster, extents[Side.CLICKS], new_clicks):
+            joiner.lose_clicks(until)
+        return self._open(joiner, extents, own.numbers if own else ())
+
+    def _restore(self, state: State, extents: list[TopicOffsets]) -> TopicFeed:
+        joiner = Joiner(self._settings.join, self._settings.sampling, state=state)
+        for queue, extent in zip(joiner.queues, extents, strict=True):
+            seeking.continue_in(queue, extent)
+        return self._open(joiner, extents, ())
+
+    def _open(self, joiner: Joiner, extents: list[TopicOffsets], own: Sequence[int]) -> TopicFeed:
+        decoders, sources = [topic_decoder(self._settings, side) for side in Side], []
+        for side, numbers in zip(Side, (own, ()), strict=True):
+            events, offsets = self._settings.events(side), joiner.queues[side].resume_offsets()
+            keys = KEY in (events.id, events.request_id)
+            sources.append(self._source(extents[side], offsets, keys, numbers))
+        feed = JoinedFeed(joiner, sources, decoders, self._dead_letters, self._bounds)
+        feed.topics = [(each.topic, each.id) for each in extents]
+        return feed
+
+
+class MergedTopics(TopicFeeds):
+    def _names(self) -> list[str]:
+        return [self._settings.topic("examples")]
+
+    def at(self, span: Span, new_clicks: bool = False) -> TopicFeed:
+        [extent], merger, grace = self.extents(), Merger(span), self._settings.join.grace
+        # An example is stamped when it is written, which is after its clock.
+        merger.queue.extend(seeking.seek(self.cluster, extent, Side.IMPRESSIONS, span.start, grace))
+        return self._open(merger, extent)
+
+    def _restore(self, state: State, extents: list[TopicOffsets]) -> TopicFeed:
+        merger = Merger(ALL_TIME, state)
+        seeking.continue_in(merger.queue, extents[0])
+        return self._open(merger, extents[0])
+
+    def _open(self, merger: Merger, extent: TopicOffsets) -> TopicFeed:
+        source = self._source(extent, merger.queue.resume_offsets(), keys=False)
+        origin = self._settings.impressions.topic
+        feed = MergedFeed(merger, source, origin, self._dead_letters, self._bounds)
+        feed.topics = [(extent.topic, extent.id)]
+        return feed

@@ -1,0 +1,85 @@
+"""What the brokers say of a topic: its offsets, their times, its id and its retention."""
+
+import time
+from typing import Any, NamedTuple
+
+import numpy as np
+from confluent_kafka import IsolationLevel, KafkaError, KafkaException, TopicPartition
+from confluent_kafka.admin import OffsetSpec
+
+from stream_ftrl.batches import NO_TIMESTAMP, Ints
+from stream_ftrl.errors import StreamFtrlError
+from stream_ftrl.kafka.failures import explain, is_moving, is_outage
+from stream_ftrl.kafka.source import TopicSource
+from stream_ftrl.kafka.topics import Cluster
+
+
+class MissingTopicError(StreamFtrlError):
+    pass
+
+
+class TopicOffsets(NamedTuple):
+    """Offsets, one for each partition."""
+
+    topic: str
+    id: str | None
+    firsts: Ints
+    ends: Ints
+
+
+class InputTopics(Cluster):
+    def source(self, topic: str, group: str, keys: bool, bounded: bool) -> TopicSource:
+        return TopicSource({"group.id": group, **self.properties}, topic, keys, bounded)
+
+    def extent(self, topic: str, stable: bool = False) -> TopicOffsets:
+        """Stable ends stop at open transactions. The others are the high watermarks."""
+        if not (count := self.partition_count(topic)):
+            raise MissingTopicError(
+                str(explain(KafkaError(KafkaError.UNKNOWN_TOPIC_OR_PART), topic))
+            )
+        firsts, _ = self._look_up(topic, count, OffsetSpec.earliest())  # type: ignore[no-untyped-call]
+        ends, _ = self._look_up(topic, count, OffsetSpec.latest(), stable)  # type: ignore[no-untyped-call]
+        return TopicOffsets(topic, self.topic_id(topic), firsts, ends)
+
+    def offsets_at(self, extent: TopicOffsets, since: int) -> Ints:
+        """Each partition's first record with a timestamp from `since` on, or else its end."""
+        spec = OffsetSpec.for_timestamp(max(since, 0))
+        offsets, _ = self._look_up(extent.topic, len(extent.ends), spec)
+        return np.where(offsets < 0, extent.ends, np.minimum(offsets, extent.ends))
+
+    def oldest_times(self, extent: TopicOffsets) -> Ints:
+        """The timestamp of each partition's first record, or NO_TIMESTAMP if it is empty."""
+        offsets, times = self._look_up(extent.topic, len(extent.ends), OffsetSpec.for_timestamp(0))
+        return np.where(offsets < 0, NO_TIMESTAMP, times)
+
+    def newest_times(self, extent: TopicOffsets) -> Ints:
+        """Each partition's highest timestamp, or NO_TIMESTAMP if it is empty."""
+        spec = OffsetSpec.max_timestamp()  # type: ignore[no-untyped-call]
+        offsets, times = self._look_up(extent.topic, len(extent.ends), spec)
+        return np.where(offsets < 0, NO_TIMESTAMP, times)
+
+    def retention(self, topic: str) -> int | None:
+        """Milliseconds for which records stay. None if they stay for ever, or we may not know."""
+        config = self.config(topic)
+        limit = int(config.get("retention.ms", -1))
+        return limit if limit >= 0 and "delete" in config.get("cleanup.policy", "delete") else None
+
+    def _look_up(
+        self, topic: str, count: int, spec: Any, stable: bool = False
+    ) -> tuple[Ints, Ints]:
+        wanted = dict.fromkeys((TopicPartition(topic, number) for number in range(count)), spec)
+        level = IsolationLevel.READ_COMMITTED if stable else IsolationLevel.READ_UNCOMMITTED
+        deadline = time.monotonic() + self.timeout
+        while True:
+            try:
+                answers = self.client.list_offsets(
+                    wanted, isolation_level=level, request_timeout=self.timeout
+                )
+                found = [answers[partition].result() for partition in wanted]
+                return np.array([f.offset for f in found]), np.array([f.timestamp for f in found])
+            except KafkaException as failure:
+                error = failure.args[0]
+            if not (is_moving(error) or is_outage(error)) or time.monotonic() > deadline:
+                raise explain(error, topic, "Describe")
+            time.sleep(0.1)
+            self.partition_count(topic)  # renews the client's metadata

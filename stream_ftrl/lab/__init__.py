@@ -1,1 +1,0 @@
-"""Synthetic traffic, baseline optimisers and comparisons."""

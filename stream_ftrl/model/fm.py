@@ -1,0 +1,282 @@
+"""The factorization machine's kernels (Rendle 2010, "Factorization Machines").
+
+    logit = bias + sum_i w_i x_i + (1 / m) sum_{i<j} <v_i, v_j> x_i x_j
+
+The pairs are those of the m entries that interact. A running sum s of v_i x_i gives them in one
+pass over the entries, and the gradient for v_i is x_i (s - v_i x_i) / m.
+
+Examples are taken in short runs, in three passes: guess each key's row from the index, confirm it
+(admitting features and granting vectors), then predict and update. Each pass asks for memory well
+before it needs it. The first two never look at a weight, so where a run ends changes nothing.
+"""
+
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from stream_ftrl.batches import Bools, Features, Floats, Ints
+from stream_ftrl.kernels import inline, kernel, prefetch
+from stream_ftrl.model import ftrl, lanes
+from stream_ftrl.model.admission import draw
+from stream_ftrl.model.ftrl import Rates
+from stream_ftrl.model.index import ABSENT, LOOKAHEAD, expect, find, guess
+from stream_ftrl.model.lanes import Lanes
+from stream_ftrl.model.table import Store, find_or_admit, index_has_room, used_bytes
+
+MAX_LOGIT = 16.0
+"""Keeps a float32 prediction strictly between 0 and 1."""
+_RUN = 64
+
+
+class Hyperparameters(NamedTuple):
+    """The settings as kernels see them."""
+
+    bias: Rates
+    linear: Rates
+    factors: Rates
+    deviation: float
+    min_count: int
+    """Examples that earn a feature its vector; 0 in a linear model."""
+    dropout: float
+
+
+class TrainingBatch(NamedTuple):
+    features: Features
+    labels: Bools
+    weights: Floats
+    clocks: Ints
+    predictions: Floats
+
+
+class UpkeepLimits(NamedTuple):
+    """Learning stops for upkeep at this event time, or above this many bytes in use."""
+
+    clock: int
+    used_bytes: int
+
+
+class Scratch(NamedTuple):
+    rows: NDArray[np.int32]
+    """For each entry of the batch: its row, or ABSENT."""
+    vectors: NDArray[np.int32]
+    """For each entry of the batch: its vector's place, or ABSENT."""
+    terms: Any
+    """For each entry of one example: what the prediction found and the update needs again."""
+
+
+@kernel
+def learn(
+    store: Store,
+    bias: Any,
+    rules: Hyperparameters,
+    batch: TrainingBatch,
+    scratch: Scratch,
+    limits: UpkeepLimits,
+    first: int,
+) -> int:
+    """Predict and learn examples from `first` on. Returns the first that must wait for upkeep."""
+    starts = batch.features.starts
+    while first < len(batch.labels):
+        last = min(first + _RUN, len(batch.labels))
+        _guess_rows(store, batch.features.keys, scratch.rows, starts[first], starts[last])
+        stop = first
+        while stop < last and _may_learn(store, batch, limits, stop):
+            if batch.weights[stop] > 0:
+                _enrol(store, rules, batch, scratch, stop)
+            else:
+                _look_up(store, batch.features, scratch, starts[stop], starts[stop + 1])
+            stop += 1
+        for example in range(first, stop):
+            _step(store, bias[0], rules, batch, scratch, example, starts[stop])
+        if stop < last:
+            return stop
+        first = stop
+    return first
+
+
+@kernel
+def predict(
+    store: Store,
+    bias: Any,
+    rules: Hyperparameters,
+    features: Features,
+    scratch: Scratch,
+    out: Floats,
+) -> None:
+    _look_up(store, features, scratch, features.starts[0], features.starts[-1])
+    for example in range(len(out)):
+        linear, scale, count = _gather(store, rules, features, scratch, example, len(features.keys))
+        pairs, _ = _interact(store, scratch.terms, count)
+        out[example] = sigmoid(ftrl.weight(bias[0], rules.bias) + linear + scale * pairs)
+
+
+@inline
+def _guess_rows(store: Store, keys: Any, rows: Any, start: int, stop: int) -> None:
+    for entry in range(start, stop):
+        expect(store.lookup, keys[np.uint64(min(entry + LOOKAHEAD, len(keys) - 1))])
+        row = guess(store.lookup, keys[np.uint64(entry)])
+        prefetch(store.rows, row)
+        rows[np.uint64(entry)] = row
+
+
+@inline
+def _look_up(store: Store, features: Features, scratch: Scratch, start: int, stop: int) -> None:
+    for entry in range(start, stop):
+        row = find(store.lookup, store.rows, features.keys[entry])
+        number = store.rows[row].vector if row != ABSENT and features.interacts[entry] else 0
+        scratch.rows[entry] = row
+        scratch.vectors[entry] = len(store.vectors) - number if number > 0 else ABSENT
+
+
+@inline
+def _may_learn(store: Store, batch: TrainingBatch, limits: UpkeepLimits, example: int) -> bool:
+    entries = batch.features.starts[example + 1] - batch.features.starts[example]
+    return (
+        batch.clocks[example] < limits.clock
+        and used_bytes(store) <= limits.used_bytes
+        and index_has_room(store, entries)
+    )
+
+
+@inline
+def _enrol(
+    store: Store, rules: Hyperparameters, batch: TrainingBatch, scratch: Scratch, example: int
+) -> None:
+    """Settle the row and the vector of each entry, and mark the rows as seen."""
+    features, counts = batch.features, store.counts[0]
+    counts.clock = max(counts.clock, batch.clocks[example])
+    second = min(counts.clock // 1000, 2**32 - 1)
+    for entry in _entries(features, example):
+        key, found, place = features.keys[entry], int(np.int64(scratch.rows[entry])), ABSENT
+        if found == ABSENT or store.rows[np.uint64(found)].key != key:
+            found = scratch.rows[entry] = find_or_admit(store, key)
+        if found != ABSENT:
+            row = store.rows[np.uint64(found)]
+            row.seen = second
+            if features.interacts[entry]:
+                if row.vector > 0:
+                    place = len(store.vectors) - row.vector
+                elif rules.min_count > 0:
+                    _count_toward_vector(store, rules, row)
+        scratch.vectors[entry] = place
+    counts.examples += 1
+
+
+@inline
+def _count_toward_vector(store: Store, rules: Hyperparameters, row: Any) -> None:
+    """A vector granted now takes part from the feature's next example on."""
+    if 1 - row.vector < rules.min_count:
+        row.vector -= 1
+    elif used_bytes(store) + store.vectors.itemsize <= store.block_bytes:
+        counts = store.counts[0]
+        counts.vectors += 1
+        row.vector = counts.vectors
+        vector = store.vectors[len(store.vectors) - row.vector]
+        ftrl.seed_factors(vector, row.key, rules.deviation, rules.factors)
+        counts.nonzero_vectors += ftrl.has_nonzero_factors(vector, rules.factors)
+
+
+@inline
+def _step(
+    store: Store,
+    bias: Any,
+    rules: Hyperparameters,
+    batch: TrainingBatch,
+    scratch: Scratch,
+    example: int,
+    end: int,
+) -> None:
+    features, terms, counts = batch.features, scratch.terms, store.counts[0]
+    intercept = ftrl.weight(bias, rules.bias)
+    linear, scale, count = _gather(store, rules, features, scratch, example, end)
+    pairs, total = _interact(store, terms, count)
+    prediction = batch.predictions[example] = sigmoid(intercept + linear + scale * pairs)
+    if batch.weights[example] == 0:
+        return
+    if rules.dropout > 0:
+        _drop_out(terms, count, rules.dropout, np.float64(bias.z).view(np.int64))
+        pairs, total = _interact(store, terms, count)
+        prediction = sigmoid(intercept + linear + scale * pairs)
+
+    error = np.float32(batch.weights[example] * (prediction - batch.labels[example]))
+    ftrl.update(bias, intercept, error, rules.bias)
+    change = 0
+    for slot, entry in enumerate(_entries(features, example)):
+        if scratch.rows[entry] != ABSENT:
+            row = store.rows[np.uint32(scratch.rows[entry])]
+            change -= ftrl.is_nonzero(row, rules.linear)
+            ftrl.update(row, terms[slot].w, error * features.values[entry], rules.linear)
+            change += ftrl.is_nonzero(row, rules.linear)
+    counts.nonzero_rows += change
+
+    change = 0
+    for slot in range(count):
+        term = terms[slot]
+        vector, v = store.vectors[term.place], lanes.load(term.v)
+        change -= ftrl.has_nonzero_factors(vector, rules.factors)
+        gradient = (total - v * term.x) * (error * scale * term.x)
+        ftrl.update_factors(vector, v, gradient, rules.factors)
+        change += ftrl.has_nonzero_factors(vector, rules.factors)
+    counts.nonzero_vectors += change
+
+
+@inline
+def _gather(
+    store: Store,
+    rules: Hyperparameters,
+    features: Features,
+    scratch: Scratch,
+    example: int,
+    end: int,
+) -> tuple[float, np.float32, int]:
+    """Derive an example's weights into `terms`. Returns sum(w x), 1 / m and the vector count."""
+    linear, interacting, count = 0.0, 0, 0
+    for slot, entry in enumerate(_entries(features, example)):
+        prefetch(
+            store.vectors,
+            scratch.vectors[np.uint64(min(int(np.int64(entry)) + LOOKAHEAD, end - 1))],
+        )
+        interacting += features.interacts[entry]
+        if scratch.rows[entry] != ABSENT:
+            w = ftrl.weight(store.rows[np.uint32(scratch.rows[entry])], rules.linear)
+            scratch.terms[slot].w = w
+            linear += w * features.values[entry]
+        if scratch.vectors[entry] != ABSENT:
+            term = scratch.terms[np.uint64(count)]
+            term.place, term.x = scratch.vectors[entry], features.values[entry]
+            lanes.store(term.v, ftrl.factors(store.vectors[term.place], rules.factors))
+            count += 1
+    return linear, np.float32(1 / max(interacting, 1)), count
+
+
+@inline
+def _interact(store: Store, terms: Any, count: int) -> tuple[float, Lanes]:
+    """The sum over pairs, and s. Adding each term against those before it cancels nothing."""
+    total = pairs = lanes.zeros_like(store.vectors[0].z)
+    for slot in range(count):
+        product = lanes.load(terms[slot].v) * terms[slot].x
+        pairs = pairs + total * product
+        total = total + product
+    return lanes.total(pairs), total
+
+
+@inline
+def _drop_out(terms: Any, count: int, dropout: float, salt: Any) -> None:
+    """The salt is the bias's z: new at every step, and the same in every replay."""
+    for slot in range(count):
+        kept = draw(np.uint64(slot), salt) >= dropout
+        terms[slot].x *= kept / (1 - dropout)
+
+
+@inline
+def _entries(features: Features, example: int) -> range:
+    """Unsigned, which spares every array access a test for a negative index."""
+    return range(np.uint64(features.starts[example]), np.uint64(features.starts[example + 1]))
+
+
+@inline
+def sigmoid(logit: Any) -> float:
+    bounded = 0.0 if math.isnan(logit) else min(max(logit, -MAX_LOGIT), MAX_LOGIT)
+    return 1 / (1 + math.exp(-bounded))

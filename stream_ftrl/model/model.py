@@ -1,0 +1,223 @@
+"""The model: learns batches, keeps within its memory, and is saved and restored exactly.
+
+The kernel learns until an example needs upkeep first: event time has reached the next sweep, the
+table is nearly full, or the index must grow. The first two follow from the examples alone and the
+third changes no result, so the model does not depend on how examples are batched.
+"""
+
+import hashlib
+from functools import cache
+from typing import NamedTuple, Self
+
+import numpy as np
+
+from stream_ftrl.batches import Bools, Features, Floats, Ints, Span, State
+from stream_ftrl.config.model import ModelSettings
+from stream_ftrl.errors import SettingsError
+from stream_ftrl.model import fm, ftrl, upkeep
+from stream_ftrl.model.fm import Hyperparameters, Scratch, TrainingBatch, UpkeepLimits
+from stream_ftrl.model.ftrl import Rates
+from stream_ftrl.model.table import ROW, Table
+from stream_ftrl.model.weights import Weights
+
+_BIAS = np.dtype([("z", "<f8"), ("root_n", "<f8")])
+_SWEEPS_A_PERIOD = 16
+_EVICT_ABOVE, _EVICT_DOWN_TO = 0.98, 0.88
+_RETUNE_CHUNK = 2**15  # bounds NumPy's temporaries
+
+
+class ModelStats(NamedTuple):
+    examples: int
+    features: int
+    factor_vectors: int
+    nonzero_linear: int
+    nonzero_factors: int
+    """Vectors, not their elements."""
+    nonzero_weights: int
+    """Linear weights and the elements of vectors."""
+    bytes: int
+    budget_bytes: int
+    evicted: int
+    expired: int
+
+
+class Model:
+    def __init__(self, settings: ModelSettings) -> None:
+        self.settings = settings
+        self._rules = _rules(settings)
+        self._table = Table(settings)
+        self._bias = np.zeros(1, _BIAS)
+        periods = [period for period in (settings.expiry, settings.half_life) if period]
+        self._sweep_interval = min(periods) // _SWEEPS_A_PERIOD if periods else Span().stop
+
+    def learn(self, features: Features, labels: Bools, weights: Floats, clocks: Ints) -> Floats:
+        """Learn the examples in order. Returns what was predicted for each before it was learnt.
+
+        An example of weight 0 is only predicted.
+        """
+        if not features.size == len(labels) == len(weights) == len(clocks):
+            raise ValueError("every example needs one label, one weight and one clock")
+        table, scratch = self._table, self._scratch(features)
+        batch = TrainingBatch(
+            features, labels, weights, clocks, np.empty(features.size, np.float32)
+        )
+        done = 0
+        while done < features.size:
+            limits = self._keep_up(int(clocks[done]))
+            table.reserve(len(scratch.terms))
+            done = fm.learn(table.store, self._bias, self._rules, batch, scratch, limits, done)
+        return batch.predictions
+
+    def predict(self, features: Features) -> Floats:
+        out, scratch = np.empty(features.size, np.float32), self._scratch(features)
+        fm.predict(self._table.store, self._bias, self._rules, features, scratch, out)
+        return out
+
+    def weights(self) -> Weights:
+        stats, width = self.stats(), self.settings.factors
+        linear_keys = np.empty(stats.nonzero_linear, np.uint64)
+        linear = np.empty(stats.nonzero_linear, np.float32)
+        factor_keys = np.empty(stats.nonzero_factors, np.uint64)
+        factors = np.empty(stats.nonzero_factors, _factors_dtype(width))
+        bias = upkeep.read_weights(
+            self._table.store, self._bias, self._rules, linear_keys, linear, factor_keys, factors
+        )
+        matrix = factors.view(np.float32).reshape(len(factors), width)
+        return Weights(bias, linear_keys, linear, factor_keys, matrix)
+
+    def stats(self) -> ModelStats:
+        counts = self._table.counts
+        linear, vectors = int(counts["nonzero_rows"]), int(counts["nonzero_vectors"])
+        return ModelStats(
+            examples=int(counts["examples"]),
+            features=int(counts["rows"]),
+            factor_vectors=int(counts["vectors"]),
+            nonzero_linear=linear,
+            nonzero_factors=vectors,
+            nonzero_weights=linear + vectors * self.settings.factors,
+            bytes=self._table.total_bytes,
+            budget_bytes=self.settings.memory_budget,
+            evicted=int(counts["evicted"]),
+            expired=int(counts["expired"]),
+        )
+
+    def digest(self) -> str:
+        return digest(self._views())
+
+    def state(self) -> State:
+        return {name: array.copy() for name, array in self._views().items()}
+
+    @classmethod
+    def restore(cls, settings: ModelSettings, state: State, saved: ModelSettings) -> Self:
+        """Continue under `settings` from a state that was taken under `saved`."""
+        if settings.factors != saved.factors:
+            raise SettingsError(
+                f"model.factors is {settings.factors}, but the saved model has {saved.factors}. "
+                "It cannot change: set it back, or train a model under a new name"
+            )
+        model = cls(settings)
+        table = model._table
+        if state["rows"].nbytes + state["vectors"].nbytes > table.store.block_bytes:
+            roomy = cls.restore(saved, state, saved)
+            roomy._evict(int(table.store.block_bytes * _EVICT_DOWN_TO))
+            state = roomy._views()
+        model._load(state)
+        # New learning rates must not move the weights. New penalties are meant to.
+        paced = {
+            name: getattr(saved, name).model_copy(
+                update=getattr(settings, name).model_dump(include={"alpha", "beta"})
+            )
+            for name in ("linear", "interactions")
+        }
+        model._retune(_rules(saved), _rules(saved.model_copy(update=paced)))
+        table.reindex()
+        upkeep.count_nonzero(table.store, model._rules)
+        return model
+
+    def _views(self) -> State:
+        table = self._table
+        return {
+            "counts": table.store.counts.view(np.int64),
+            "bias": self._bias.view(np.float64),
+            "rows": table.rows.view(np.uint8).reshape(-1, ROW.itemsize),
+            "vectors": table.vectors.view(np.float32),
+            "filter": table.store.admission.counters,
+            "filter_raised": table.store.admission.raised,
+        }
+
+    def _load(self, state: State) -> None:
+        self._views()["counts"][:] = state["counts"]  # which gives the other views their sizes
+        views, names = self._views(), ["bias", "rows", "vectors"]
+        if len(views["filter"]) == len(state["filter"]):  # one of another size starts empty
+            names += ["filter", "filter_raised"]
+        for name in names:
+            views[name][:] = state[name]
+
+    def _scratch(self, features: Features) -> Scratch:
+        entries, longest = len(features.keys), np.diff(features.starts).max(initial=0)
+        terms = np.empty(longest, _term_dtype(self.settings.factors))
+        return Scratch(np.empty(entries, np.int32), np.empty(entries, np.int32), terms)
+
+    def _keep_up(self, clock: int) -> UpkeepLimits:
+        """Do what is due before an example of this time, and say when more will be."""
+        table, interval = self._table, self._sweep_interval
+        before = int(table.counts["clock"])
+        now = table.counts["clock"] = max(before, clock)
+        if (sweeps := now // interval - before // interval) and table.counts["examples"]:
+            if self.settings.expiry:
+                table.counts["expired"] += upkeep.expire(
+                    table, now - now % interval - self.settings.expiry
+                )
+            if self.settings.half_life:
+                decay = 0.5 ** (sweeps * interval / self.settings.half_life)
+                self._retune(self._rules, self._rules, decay)
+            upkeep.count_nonzero(table.store, self._rules)
+        full = int(table.store.block_bytes * _EVICT_ABOVE)
+        if table.used_bytes > full:
+            self._evict(int(table.store.block_bytes * _EVICT_DOWN_TO))
+        return UpkeepLimits((now // interval + 1) * interval, full)
+
+    def _evict(self, target_bytes: int) -> None:
+        self._table.counts["evicted"] += upkeep.evict(self._table, target_bytes)
+        upkeep.count_nonzero(self._table.store, self._rules)
+
+    def _retune(self, old: Hyperparameters, new: Hyperparameters, decay: float = 1.0) -> None:
+        for cells, before, after in (
+            (self._bias, old.bias, new.bias),
+            (self._table.rows, old.linear, new.linear),
+            (self._table.vectors, old.factors, new.factors),
+        ):
+            if before != after or decay < 1:
+                for start in range(0, len(cells), _RETUNE_CHUNK):
+                    ftrl.retune(cells[start : start + _RETUNE_CHUNK], before, after, decay)
+
+
+def digest(state: State) -> str:
+    """A fingerprint of all that a model has learnt: equal for models that will go on alike."""
+    fingerprint = hashlib.sha256()
+    for name in ("counts", "bias", "rows", "vectors", "filter", "filter_raised"):
+        fingerprint.update(state[name].reshape(-1).data)
+    return fingerprint.hexdigest()[:32]
+
+
+def _rules(settings: ModelSettings) -> Hyperparameters:
+    linear, interactions = settings.linear, settings.interactions
+    bias = linear.model_copy(update={"l1": 0, "l2": 0})
+    return Hyperparameters(
+        Rates.of(bias),
+        Rates.of(linear),
+        Rates.of(interactions),
+        interactions.deviation,
+        interactions.min_count if settings.factors else 0,
+        interactions.dropout,
+    )
+
+
+@cache
+def _factors_dtype(factors: int) -> np.dtype[np.void]:
+    return np.dtype([("v", "f4", (max(factors, 1),))])
+
+
+@cache
+def _term_dtype(factors: int) -> np.dtype[np.void]:
+    return np.dtype([*_factors_dtype(factors).descr, ("x", "f4"), ("place", "u4"), ("w", "f4")])

@@ -1,1 +1,0 @@
-"""The loops that drive the pipeline with clocks, threads and I/O."""

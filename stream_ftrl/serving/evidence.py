@@ -1,0 +1,114 @@
+"""The recent examples and click counts that the gate judges by.
+
+One thread adds while another reads. There is no lock: what is shared is a tuple that is replaced
+and never changed, and each attribute has one thread that writes it.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from stream_ftrl.batches import Bools, Features, Floats
+
+_CLICKS = 1000  # enough to compare two losses to about a percent
+_MOST_EXAMPLES = 250_000
+_SMALL_BATCH = 512  # smaller ones are joined, so that a trickle does not leave a long list
+_COVERAGE_CLICKS = 200
+_FEWEST_COVERAGE_CLICKS = 50
+
+
+class EvidenceBatch(NamedTuple):
+    first: int
+    """How many examples had been added before this batch."""
+    clicks: int
+    features: Features
+    labels: Bools
+    weights: Floats
+    predictions: Floats
+    """Progressive: each was made before its example was learnt."""
+
+    @property
+    def stop(self) -> int:
+        return self.first + len(self.labels)
+
+
+class _Counts(NamedTuple):
+    due: int
+    covered: int
+
+
+class Evidence:
+    def __init__(self, min_clicks: int) -> None:
+        self._wanted_clicks = max(_CLICKS, min_clicks)
+        self._batches: tuple[EvidenceBatch, ...] = ()
+        self._counts: tuple[_Counts, ...] = ()
+        self._forgotten = 0
+        self._forgotten_counts: tuple[_Counts, ...] = ()
+
+    @property
+    def seen(self) -> int:
+        batches = self._batches
+        return batches[-1].stop if batches else 0
+
+    def add(self, features: Features, labels: Bools, weights: Floats, predictions: Floats) -> None:
+        if not len(labels):
+            return
+        batches = list(self._batches)
+        new = EvidenceBatch(self.seen, int(labels.sum()), features, labels, weights, predictions)
+        last = batches[-1] if batches else None
+        if last and last.first >= self._forgotten and new.stop - last.first <= _SMALL_BATCH:
+            new = _joined([batches.pop(), new])
+        kept, clicks = [new], new.clicks
+        while batches and self._wants_more(clicks, new.stop - kept[-1].first):
+            kept.append(batches.pop())
+            clicks += kept[-1].clicks
+        self._batches = tuple(reversed(kept))
+
+    def _wants_more(self, clicks: int, examples: int) -> bool:
+        return clicks < self._wanted_clicks and examples < _MOST_EXAMPLES
+
+    def add_clicks(self, due: int, covered: int) -> None:
+        """Take the join's cumulative counts. They fall only when a rollback replaces the join."""
+        counts = self._counts
+        if counts and due == counts[-1].due:
+            return
+        if counts and due < counts[-1].due:
+            counts = ()
+        while len(counts) > 1 and due - counts[1].due >= _COVERAGE_CLICKS:
+            counts = counts[1:]
+        self._counts = (*counts, _Counts(due, covered))
+
+    def forget(self) -> None:
+        """Judge only by what is added from now on."""
+        self._forgotten, self._forgotten_counts = self.seen, self._counts[:-1]
+
+    def batches(self) -> list[EvidenceBatch]:
+        return [batch for batch in self._batches if batch.first >= self._forgotten]
+
+    def coverage(self) -> float | None:
+        """The share of the latest clicks that found their impression, if there are enough."""
+        forgotten = set(map(id, self._forgotten_counts))
+        counts = [count for count in self._counts if id(count) not in forgotten]
+        if not counts or counts[-1].due - counts[0].due < _FEWEST_COVERAGE_CLICKS:
+            return None
+        return (counts[-1].covered - counts[0].covered) / (counts[-1].due - counts[0].due)
+
+
+def _joined(batches: Sequence[EvidenceBatch]) -> EvidenceBatch:
+    rows = [batch.features for batch in batches]
+    entries = [slice(row.starts[0], row.starts[-1]) for row in rows]
+    features = Features(
+        np.cumsum(np.concatenate([[0], *(np.diff(row.starts) for row in rows)])),
+        np.concatenate([row.keys[own] for row, own in zip(rows, entries, strict=True)]),
+        np.concatenate([row.values[own] for row, own in zip(rows, entries, strict=True)]),
+        np.concatenate([row.interacts[own] for row, own in zip(rows, entries, strict=True)]),
+    )
+    return EvidenceBatch(
+        batches[0].first,
+        sum(batch.clicks for batch in batches),
+        features,
+        np.concatenate([batch.labels for batch in batches]),
+        np.concatenate([batch.weights for batch in batches]),
+        np.concatenate([batch.predictions for batch in batches]),
+    )

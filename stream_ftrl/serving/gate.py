@@ -1,0 +1,195 @@
+"""Decides whether a version may be served.
+
+An online learner fits whatever it is fed. After an hour of wrong labels it is well calibrated on
+them and beats the served version, so judging the new version alone is not enough. The gate first
+asks whether the *labels* can be trusted: do clicks still find their impressions, and does the
+served version, which has not learnt them, still recognise them? All that this needs from the past
+is in the weights topic, so a restart does not open the gate. Only then is the new version judged.
+
+A check fails when the fault is both large and beyond chance. It looks at all the recent examples,
+then their newest quarter, and so on, so that a fault that has just begun is not averaged away.
+"""
+
+import math
+from collections.abc import Iterator
+from enum import StrEnum, auto
+from typing import NamedTuple, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from stream_ftrl.config.weights import GateSettings
+from stream_ftrl.serving.evidence import EvidenceBatch
+from stream_ftrl.serving.predictor import Predictor
+from stream_ftrl.serving.weights_log import TrafficProfile
+
+Column: TypeAlias = NDArray[np.float64]
+
+_SIGMAS = 4.0  # by chance about once in 30,000 looks
+_SHIFT = 2.0  # the factor by which coverage must fall, or the odds of a click move
+_FEWEST_EXAMPLES = 50
+_EPSILON = 1e-7
+
+
+class Reason(StrEnum):
+    NOT_FINITE = auto()
+    CLICK_COVERAGE = auto()
+    LABEL_SHIFT = auto()
+    TOO_FEW_CLICKS = auto()
+    CALIBRATION = auto()
+    WORSE = auto()
+
+
+class Refusal(NamedTuple):
+    reason: Reason
+    detail: str
+
+
+class Incumbent(NamedTuple):
+    """The served version, to judge against."""
+
+    predictor: Predictor
+    traffic: TrafficProfile
+    learnt: int
+    """Examples before this position may have been learnt by it, which would flatter it."""
+
+
+class _LabelSample(NamedTuple):
+    labels: Column
+    weights: Column
+
+    def newest(self, size: int) -> "_LabelSample":
+        return _LabelSample(self.labels[-size:], self.weights[-size:])
+
+    def mean(self, column: Column) -> float:
+        return float(np.average(column, weights=self.weights))
+
+    @property
+    def click_rate(self) -> float:
+        return self.mean(self.labels)
+
+    def losses(self, predictions: Column) -> Column:
+        likelihoods = np.where(self.labels, predictions, 1 - predictions)
+        return -np.log(np.maximum(likelihoods, _EPSILON))
+
+    def is_clearly_positive(self, column: Column) -> bool:
+        """A one-sided z-test of the weighted mean."""
+        deviations = self.weights * (column - self.mean(column))
+        return bool((self.weights * column).sum() > _SIGMAS * np.sqrt((deviations**2).sum()))
+
+    def is_miscalibrated(self, predictions: Column, factor: float) -> bool:
+        errors = self.weights * (predictions - self.labels)
+        # The errors' variance as predicted or as seen, whichever is more: either alone is too
+        # small when clicks, or their absence, are rare.
+        predicted = self.weights * predictions * (1 - predictions * (2 - self.weights))
+        variance = max(predicted.sum(), (errors**2).sum())
+        beyond_chance = abs(errors.sum()) > _SIGMAS * math.sqrt(variance)
+        return beyond_chance and _odds_apart(self.mean(predictions), self.click_rate) > factor
+
+
+def judge(
+    settings: GateSettings,
+    candidate: Predictor,
+    incumbent: Incumbent | None,
+    batches: list[EvidenceBatch],
+    coverage: float | None,
+) -> Refusal | TrafficProfile:
+    """Why the candidate is refused, or else the traffic on which it passed."""
+    usual = incumbent.traffic if incumbent else TrafficProfile()
+    least = max(settings.min_coverage, (usual.coverage or 0) / _SHIFT)
+    if coverage is not None and coverage < least:
+        detail = f"{coverage:.1%} of recent clicks found their impression, and {least:.1%} must"
+        return Refusal(Reason.CLICK_COVERAGE, detail)
+    if not batches:
+        return _too_few_clicks(settings, 0)
+
+    sample = _LabelSample(
+        np.concatenate([batch.labels for batch in batches], dtype=np.float64),
+        np.concatenate([batch.weights for batch in batches], dtype=np.float64),
+    )
+    size = len(sample.labels)
+    if incumbent:
+        rival, rival_name = _predict(incumbent.predictor, batches), "the served version"
+        unseen = min(size, batches[-1].stop - incumbent.learnt)
+        if refusal := _label_shift(sample, rival, usual, max(_SHIFT, settings.max_miscalibration)):
+            return refusal
+    else:
+        rival, rival_name = np.full(size, sample.click_rate), "a constant click rate"
+        unseen = size // 2  # the older half may hold the model's first steps
+    if (clicks := sum(batch.clicks for batch in batches)) < settings.min_clicks:
+        return _too_few_clicks(settings, clicks)
+
+    predictions = _predict(candidate, batches)
+    progressive = np.concatenate([batch.predictions for batch in batches], dtype=np.float64)
+    return (
+        _miscalibration(sample, predictions, settings.max_miscalibration)
+        # The weights as they would be served, and the learner on examples that neither had seen.
+        or _worse(sample, predictions, rival, size, rival_name, settings.max_loss_increase)
+        or _worse(sample, progressive, rival, unseen, rival_name, settings.max_loss_increase)
+        or TrafficProfile(sample.click_rate, usual.coverage if coverage is None else coverage)
+    )
+
+
+def _too_few_clicks(settings: GateSettings, clicks: int) -> Refusal:
+    detail = f"the recent examples hold {clicks} clicks, and {settings.min_clicks} are needed"
+    return Refusal(Reason.TOO_FEW_CLICKS, detail)
+
+
+def _label_shift(
+    whole: _LabelSample, served: Column, usual: TrafficProfile, factor: float
+) -> Refusal | None:
+    for size in _scales(len(served)):
+        sample, expected = whole.newest(size), served[-size:]
+        rate, mean = sample.click_rate, sample.mean(expected)
+        # At an unchanged click rate the fault is the served version's, and it should be replaced.
+        moved = usual.click_rate is None or _odds_apart(rate, usual.click_rate) > factor
+        if moved and sample.is_miscalibrated(expected, factor):
+            detail = f"the click rate is {rate:.2%} where the served version expects {mean:.2%}"
+            return Refusal(Reason.LABEL_SHIFT, detail)
+        # Near a click rate of one half, flipped labels show only in the ranking.
+        testable = _SIGMAS**2 < sample.labels.sum() < size - _SIGMAS**2 and np.ptp(expected) > 0
+        if testable and sample.is_clearly_positive((rate - sample.labels) * (expected - mean)):
+            detail = "the clicks fall on the impressions that the served version ranks low"
+            return Refusal(Reason.LABEL_SHIFT, detail)
+    return None
+
+
+def _miscalibration(whole: _LabelSample, predictions: Column, factor: float) -> Refusal | None:
+    for size in _scales(len(predictions)):
+        sample, expected = whole.newest(size), predictions[-size:]
+        if sample.is_miscalibrated(expected, factor):
+            mean, rate = sample.mean(expected), sample.click_rate
+            detail = f"it predicts a click rate of {mean:.2%} where {rate:.2%} is observed"
+            return Refusal(Reason.CALIBRATION, detail)
+    return None
+
+
+def _worse(
+    whole: _LabelSample, ours: Column, theirs: Column, newest: int, rival: str, tolerance: float
+) -> Refusal | None:
+    our_losses, their_losses = whole.losses(ours), whole.losses(theirs)
+    for size in _scales(newest):
+        sample, our, their = whole.newest(size), our_losses[-size:], their_losses[-size:]
+        if sample.labels.sum() < _SIGMAS**2:  # the test needs clicks to know the variance
+            break
+        loss, rival_loss = sample.mean(our), sample.mean(their)
+        if loss > rival_loss * (1 + tolerance) and sample.is_clearly_positive(our - their):
+            detail = f"its log loss is {loss:.4f}, and that of {rival} is {rival_loss:.4f}"
+            return Refusal(Reason.WORSE, detail)
+    return None
+
+
+def _predict(predictor: Predictor, batches: list[EvidenceBatch]) -> Column:
+    return np.concatenate([predictor.predict(batch.features) for batch in batches])
+
+
+def _scales(size: int) -> Iterator[int]:
+    while size >= _FEWEST_EXAMPLES:
+        yield size
+        size //= 4
+
+
+def _odds_apart(one: float, other: float) -> float:
+    """The factor, 1 or more, between the odds of two rates."""
+    odds = [(rate + _EPSILON) / (1 - rate + _EPSILON) for rate in (one, other)]
+    return max(odds) / min(odds)

@@ -1,0 +1,168 @@
+"""Predictions from published weights, for the ad server."""
+
+import logging
+import os
+import threading
+import time
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any, Self, TypeAlias
+
+import msgspec
+import numpy as np
+from numpy.typing import NDArray
+
+from stream_ftrl.batches import Blobs, Hashes
+from stream_ftrl.errors import StreamFtrlError
+from stream_ftrl.events.faults import Fault
+from stream_ftrl.kafka.client import connect
+from stream_ftrl.kafka.log import TopicLog
+from stream_ftrl.kafka.topics import Cluster
+from stream_ftrl.serving.served_model import ServedModel
+from stream_ftrl.serving.weights_file import Version, read_weights
+from stream_ftrl.serving.weights_log import WeightsReader
+
+log = logging.getLogger(__name__)
+
+_Event: TypeAlias = Mapping[str, Any] | bytes | str
+_POLL_SECONDS = 0.1
+_ONE_START = np.zeros(1, np.int64)
+
+
+class Scorer:
+    """Predicts clicks for impressions, given as dicts or as JSON, in the shape that was learnt.
+
+    Make one with `load` or `follow`. Any number of threads may call it, and each call uses one
+    version of the weights from start to end. A malformed event raises `StreamFtrlError`.
+    """
+
+    def __init__(self, _version: Version, /) -> None:
+        self._model = ServedModel(_version)
+        self._model.predict(Blobs.of([b"{}"]))  # loads the kernels before the first request does
+        self._closed = threading.Event()
+        self._following: tuple[TopicLog, threading.Thread] | None = None
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> Self:
+        """Read a file from `snapshots export` or `replay --weights-out`."""
+        return cls(read_weights(Path(path)))
+
+    @classmethod
+    def follow(cls, topic: str, kafka: Mapping[str, Any], *, timeout: float = 60.0) -> Self:
+        """Wait up to `timeout` seconds for a version, then follow the topic in the background.
+
+        `kafka` holds librdkafka properties. While Kafka is away, the last version stays in use.
+        """
+        connect(kafka)
+        topic_log, deadline = TopicLog(kafka, topic), time.monotonic() + timeout
+        reader, cluster = WeightsReader(topic_log), Cluster(kafka)
+        try:
+            while not (cluster.partition_count(topic) and (served := reader.poll())):
+                if time.monotonic() > deadline:
+                    raise StreamFtrlError(f"no weights have been published to {topic} yet.")
+                time.sleep(_POLL_SECONDS)
+        except BaseException:
+            topic_log.close()
+            raise
+        scorer = cls(served.version)
+        thread = threading.Thread(
+            target=scorer._keep_up, args=(reader,), name="scorer", daemon=True
+        )
+        scorer._following = topic_log, thread
+        thread.start()
+        return scorer
+
+    @property
+    def version(self) -> int:
+        """The number under which the weights were published, or 0 if they never were."""
+        return self._model.header.version
+
+    @property
+    def age(self) -> float:
+        """Seconds since the weights were published or exported."""
+        return time.time() - self._model.header.published_at / 1000
+
+    def predict(self, event: _Event) -> float:
+        """The chance of a click."""
+        text = _as_json(event)
+        events = Blobs(np.frombuffer(text, np.uint8), _ONE_START, np.array([len(text)]))
+        predictions, faults = self._model.predict(events)
+        if not len(predictions):
+            raise StreamFtrlError(f"cannot score the event: {Fault(faults[0]).cause}.")
+        return float(predictions[0])
+
+    def predict_batch(self, events: Iterable[_Event]) -> NDArray[np.float64]:
+        """The chance of a click for each event, in order."""
+        predictions, faults = self._model.predict(Blobs.of(list(map(_as_json, events))))
+        if len(predictions) < len(faults):
+            row = int(np.flatnonzero(faults)[0])
+            raise StreamFtrlError(f"cannot score event {row}: {Fault(faults[row]).cause}.")
+        return predictions
+
+    def explain(self, event: _Event) -> dict[str, Any]:
+        """The terms whose sum is the logit: `bias`, and by name those of `fields` and `pairs`."""
+        self.predict(event)
+        return self._model.explain(_as_json(event))
+
+    def to_csr(self) -> tuple[Hashes, Any]:
+        """Feature keys, ascending, and a SciPy CSR array with a row for each.
+
+        Column 0 is the linear weight, and the others are the factors. Needs the `scipy` extra.
+        """
+        from scipy.sparse import coo_array
+
+        _, linear, factors = self._model.weights
+        keys, width = np.union1d(linear.keys, factors.keys), factors.values.shape[1]
+        rows = np.searchsorted(keys, np.concatenate([linear.keys, factors.keys.repeat(width)]))
+        columns = np.zeros(len(rows), np.int64)
+        columns[len(linear.keys) :] = np.tile(np.arange(1, width + 1), len(factors.keys))
+        values = np.concatenate([linear.values.ravel(), factors.values.ravel()])
+        return keys, coo_array((values, (rows, columns)), shape=(len(keys), width + 1)).tocsr()
+
+    def close(self) -> None:
+        """Stop following. The last version can still be used."""
+        self._closed.set()
+        if self._following:
+            topic_log, thread = self._following
+            topic_log.close()
+            thread.join()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _keep_up(self, reader: WeightsReader) -> None:
+        failing = False
+        while not self._closed.wait(1.0 if failing else _POLL_SECONDS):
+            try:
+                served = reader.poll()
+                if served and served.version.header is not self._model.header:
+                    self._model = ServedModel(served.version)
+                failing = False
+            except Exception as error:  # serving must go on, whatever has failed
+                if not (failing or self._closed.is_set()):
+                    log.warning("keeping version %d of the weights: %s", self.version, error)
+                failing = True
+
+
+def _as_json(event: _Event) -> bytes:
+    if isinstance(event, bytes):
+        return event
+    try:
+        return (
+            event.encode()
+            if isinstance(event, str)
+            else msgspec.json.encode(event, enc_hook=_plain)
+        )
+    except (TypeError, UnicodeError) as error:
+        raise StreamFtrlError(f"cannot score the event: {error}.") from None
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, np.generic | np.ndarray):
+        return value.tolist()
+    if isinstance(value, Mapping):
+        return dict(value)
+    raise TypeError(f"a {type(value).__name__} has no form in JSON")

@@ -1,0 +1,1 @@
+"""Simulated traffic whose truth is known, and the demo that learns it."""

@@ -1,0 +1,35 @@
+"""Simulated traffic that happens now."""
+
+import math
+from collections.abc import Callable, Iterator
+from threading import Event
+
+from stream_ftrl.config.base import SECOND
+from stream_ftrl.config.times import wall_time
+from stream_ftrl.simulate.traffic import BLOCK, Traffic, TrafficBatch
+
+TICK_SECONDS = 0.05
+
+
+def paced(
+    traffic: Traffic,
+    events: int | None = None,
+    stop: Event | None = None,
+    clock: Callable[[], int] = wall_time,
+) -> Iterator[TrafficBatch]:
+    """Hand out each impression and click once the clock has passed its time.
+
+    What is already due comes at full speed, so traffic that starts in the past is a backlog that
+    goes on live. It ends when `stop` is set, or after `events` impressions and all their clicks.
+    """
+    stop = stop or Event()
+    last = math.inf if events is None else traffic.position + events
+    while not stop.is_set() and (traffic.position < last or traffic.clicks_to_come):
+        now = clock()
+        due = math.ceil((now - traffic.start) * traffic.events_per_second / SECOND)
+        size = int(max(0, min(due, last, traffic.position + BLOCK) - traffic.position))
+        # Clicks must not overtake impressions that are due and have not been handed out.
+        behind = traffic.position + size < min(due, last)
+        yield traffic.next(size, clicks_before=None if behind else now)
+        if not behind:
+            stop.wait(TICK_SECONDS)

@@ -1,0 +1,60 @@
+"""Compiles the kernels into Numba's disk cache, on several cores, by running the stages once.
+
+`python -m stream_ftrl.simulate.warmup` does it ahead of time, as the Dockerfile does.
+"""
+
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from io import BytesIO
+
+import numpy as np
+
+from stream_ftrl.batches import Events, Side
+from stream_ftrl.config.loading import build_settings
+from stream_ftrl.events.decoder import Decoder
+from stream_ftrl.events.features import FeatureSpec
+from stream_ftrl.events.hasher import Hasher
+from stream_ftrl.files.source import LineSource
+from stream_ftrl.join.joiner import Joiner
+from stream_ftrl.model.model import Model
+from stream_ftrl.serving.predictor import Predictor
+from stream_ftrl.serving.weights_rows import SortedWeights
+from stream_ftrl.simulate.traffic import Traffic
+
+_STAGES = ("decode", "hash", "join", "learn")
+
+
+def compile_kernels() -> None:
+    print("Loading the kernels. The first time, they take a while to compile.", flush=True)
+    with ThreadPoolExecutor(len(_STAGES)) as threads:
+        commands = [[sys.executable, "-m", __spec__.name, stage] for stage in _STAGES]
+        list(threads.map(subprocess.check_call, commands))
+
+
+def _run(stage: str) -> None:
+    settings = build_settings({"name": "warming", "features": {"*": "category"}})
+    batch = Traffic(1).next(100)
+    records = batch.impressions.records()
+    if stage == "decode":
+        Decoder(settings.impressions).decode(records)
+        LineSource("warming", BytesIO(b"{}\n")).read(0)
+    elif stage == "hash":
+        Hasher(FeatureSpec.of(settings)).hash(records.values)
+    elif stage == "join":
+        joiner = Joiner(settings.join, settings.sampling)
+        for side in Side:
+            joiner.queues[side].extend(np.zeros(1, np.int64))
+            joiner.add(side, records, Events.blank(records.size))
+        joiner.release()
+        joiner.stats()
+    else:
+        model, features = Model(settings.model), batch.features()
+        model.learn(features, batch.labels, np.ones(batch.size, np.float32), batch.times)
+        Model.restore(settings.model, model.state(), settings.model)
+        weights = SortedWeights.of(model.weights())
+        Predictor(weights.updated([weights.changes_since(weights)])).predict(features)
+
+
+if __name__ == "__main__":
+    _run(sys.argv[1]) if sys.argv[1:] else compile_kernels()

@@ -1,1 +1,0 @@
-"""Checkpoints for restarts and weights for serving."""

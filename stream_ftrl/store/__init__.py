@@ -1,0 +1,1 @@
+"""A chunked, checksummed log, and the checkpoints that are kept in it."""

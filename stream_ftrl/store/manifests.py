@@ -1,0 +1,122 @@
+"""The small entries of a checkpoints log: manifests, and the operator's requests."""
+
+import zlib
+from typing import Any, Literal
+
+import msgspec
+
+from stream_ftrl.batches import Span
+from stream_ftrl.store.formats import refuse_newer
+
+FORMAT = 1
+MANIFEST, CHUNK, REQUEST = b"manifest/", b"chunk/", b"request/"
+
+
+class Change(msgspec.Struct, frozen=True):
+    """Settings that differed at a restart, and from where the new ones applied."""
+
+    clock: int | None
+    examples: int
+    settings: dict[str, tuple[Any, Any]]
+
+
+class CheckpointInfo(msgspec.Struct, frozen=True, kw_only=True):
+    """What a checkpoint holds beside its arrays."""
+
+    clock: int | None
+    examples: int
+    features: int
+    settings: dict[str, Any]
+    inputs: list[tuple[str, str | None]]
+    """Name and id of each topic that was read. Empty if the input was files."""
+    skips: list[Span] = []
+    changes: list[Change] = []
+    frozen: bool = False
+    requests_done: int = 0
+    """The requests before this offset of the log have been applied."""
+    refusals: dict[int, str] = {}
+    """Why a recent request could not be applied, by its offset."""
+
+
+class Chunks(msgspec.Struct, frozen=True):
+    """The keys `chunk/WRITER/GENERATION/INDEX`. No key is ever written twice."""
+
+    writer: str
+    generation: int
+    count: int
+
+    def key(self, index: int) -> bytes:
+        return b"%s%s/%d/%d" % (CHUNK, self.writer.encode(), self.generation, index)
+
+    def keys(self) -> list[bytes]:
+        return [self.key(index) for index in range(self.count)]
+
+
+class KeptCheckpoint(msgspec.Struct, frozen=True):
+    """Where an earlier checkpoint's manifest is."""
+
+    offset: int
+    written_at: int
+    chunks: Chunks
+
+
+class CheckpointManifest(msgspec.Struct, frozen=True, kw_only=True):
+    written_at: int
+    chunks: Chunks
+    offsets: list[int]
+    size: int
+    crc32: int
+    model_digest: str
+    info: CheckpointInfo
+    kept: list[KeptCheckpoint]
+    """The earlier checkpoints that stay, so that listing them needs no scan of the log."""
+    retired: list[Chunks]
+    """Chunks that lost their manifest with this checkpoint, and go with the next."""
+
+    @property
+    def generation(self) -> int:
+        return self.chunks.generation
+
+
+class Request(msgspec.Struct, frozen=True):
+    action: Literal["pin", "freeze", "resume", "rollback"]
+    target: int = 0
+    """The version to pin, or the generation to go back to."""
+    skips: list[Span] = []
+    format: int = FORMAT
+
+
+class _Envelope(msgspec.Struct):
+    format: int
+    crc32: int
+    manifest: msgspec.Raw
+
+
+def manifest_key(generation: int) -> bytes:
+    return b"%s%d" % (MANIFEST, generation)
+
+
+def encode_manifest(manifest: CheckpointManifest) -> bytes:
+    body = msgspec.json.encode(manifest)
+    return msgspec.json.encode(_Envelope(FORMAT, zlib.crc32(body), msgspec.Raw(body)))
+
+
+def decode_manifest(value: bytes) -> CheckpointManifest | None:
+    """None if it is damaged."""
+    try:
+        refuse_newer(value, FORMAT, "a checkpoint")
+        envelope = msgspec.json.decode(value, type=_Envelope)
+        if zlib.crc32(envelope.manifest) == envelope.crc32:
+            return msgspec.json.decode(envelope.manifest, type=CheckpointManifest)
+    except (msgspec.DecodeError, UnicodeDecodeError):
+        pass
+    return None
+
+
+def decode_request(value: bytes) -> Request | None:
+    """None if this release does not understand it."""
+    try:
+        request = msgspec.json.decode(value, type=Request)
+    except (msgspec.DecodeError, UnicodeDecodeError):
+        return None
+    return request if request.format <= FORMAT else None

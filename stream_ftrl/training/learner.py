@@ -1,0 +1,113 @@
+"""Hashes examples, learns them, and keeps the score."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from stream_ftrl.batches import (
+    Bools,
+    Bytes,
+    Examples,
+    Features,
+    Floats,
+    Side,
+    Span,
+    State,
+    nest,
+    unnest,
+)
+from stream_ftrl.config.model import ModelSettings
+from stream_ftrl.config.settings import Settings
+from stream_ftrl.events.features import FeatureSpec
+from stream_ftrl.events.hasher import Hasher
+from stream_ftrl.join.stats import JoinStats
+from stream_ftrl.model.evaluation import Evaluator
+from stream_ftrl.model.model import Model
+
+_SKIPPED = 255  # in place of a fault
+
+
+class HashedBatch(NamedTuple):
+    examples: Examples
+    features: Features
+    """Of the sound examples."""
+    faults: Bytes
+    skipped_labels: Bools
+
+
+class LearntBatch(NamedTuple):
+    """What became of a batch of examples."""
+
+    learnt: Examples
+    features: Features
+    predictions: Floats
+    """Each made before its example was learnt."""
+    rejected: Examples
+    faults: Bytes
+
+
+class Learner:
+    def __init__(
+        self,
+        settings: Settings,
+        skips: Sequence[Span] = (),
+        saved: tuple[State, ModelSettings] | None = None,
+    ) -> None:
+        """`saved` is a state, and the settings under which it was taken."""
+        self.spec, self.skips = FeatureSpec.of(settings), sorted(set(skips))
+        self._hasher = Hasher(self.spec)
+        if saved:
+            state, before = saved
+            self.model = Model.restore(settings.model, unnest("model", state), before)
+            self.evaluator = Evaluator(settings.metrics.window, unnest("evaluator", state))
+            self._dropped = state["dropped"].copy()
+        else:
+            self.model, self.evaluator = Model(settings.model), Evaluator(settings.metrics.window)
+            self._dropped = np.zeros((2, 256), np.int64)  # by label and fault
+
+    def hash(self, examples: Examples) -> HashedBatch:
+        """Changes nothing, so it may run ahead of `learn`, on another thread."""
+        skipped = np.zeros(examples.size, np.bool_)
+        for span in self.skips:
+            skipped |= span.holds(examples.clocks)
+        skipped_labels = examples.labels[skipped]
+        if len(skipped_labels):
+            examples = examples.take(~skipped)
+        return HashedBatch(examples, *self._hasher.hash(examples.values), skipped_labels)
+
+    def learn(self, hashed: HashedBatch) -> LearntBatch:
+        examples, features, faults, skipped_labels = hashed
+        self._dropped[:, _SKIPPED] += np.bincount(skipped_labels, minlength=2)
+        bad = np.flatnonzero(faults)
+        rejected = examples.take(bad)
+        if rejected.size:
+            np.add.at(self._dropped, (rejected.labels.astype(int), faults[bad]), 1)
+            examples = examples.take(faults == 0)
+        predictions = self.model.learn(features, examples.labels, examples.weights, examples.clocks)
+        self.evaluator.add(examples.labels, examples.weights, predictions)
+        return LearntBatch(examples, features, predictions, rejected, faults[bad])
+
+    def forget_counts(self) -> None:
+        """For a feed whose own counts start from zero."""
+        self._dropped[:] = 0
+
+    def with_dropped(self, join: JoinStats) -> JoinStats:
+        """The join's counts, with the examples dropped here moved to `skipped` or `malformed`."""
+        negative, positive = self._dropped.sum(axis=1).tolist()
+        *by_fault, skipped = self._dropped.sum(axis=0).tolist()
+        moved = {"skipped": skipped, "malformed": sum(by_fault)}
+        malformed = dict(join.malformed)
+        for fault in np.flatnonzero(by_fault).tolist():
+            reason = Side.IMPRESSIONS, fault
+            malformed[reason] = malformed.get(reason, 0) + by_fault[fault]
+        join = join.plus({"positive": -positive, "negative": -negative, **moved}, {})
+        return replace(join, malformed=malformed)
+
+    def state(self) -> State:
+        return {
+            **nest("model", self.model.state()),
+            **nest("evaluator", self.evaluator.state()),
+            "dropped": self._dropped.copy(),
+        }

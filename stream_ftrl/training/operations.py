@@ -1,0 +1,141 @@
+"""What an operator does from outside the writer. None of it fences the writer."""
+
+import secrets
+import time
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from stream_ftrl.config.settings import Settings
+from stream_ftrl.config.times import format_time, wall_time
+from stream_ftrl.errors import StreamFtrlError
+from stream_ftrl.kafka.log import TopicLog
+from stream_ftrl.kafka.sender import Sender
+from stream_ftrl.kafka.topics import Cluster
+from stream_ftrl.serving import weights_log
+from stream_ftrl.serving.weights_file import Version, encode, write_weights
+from stream_ftrl.store.checkpoints import Checkpoints
+from stream_ftrl.store.manifests import REQUEST, CheckpointManifest, Request
+from stream_ftrl.training.restoring import checkpoints_log, restore_learner
+
+ANSWER_SECONDS = 30
+
+
+def list_checkpoints(settings: Settings) -> list[dict[str, Any]]:
+    if not _exists(settings, settings.topic("checkpoints")):
+        return []
+    with checkpoints_log(settings) as topic_log:
+        return [_checkpoint_row(manifest) for manifest in Checkpoints(topic_log).manifests()]
+
+
+def list_weights(settings: Settings) -> list[dict[str, Any]]:
+    if not _exists(settings, settings.topic("weights")):
+        return []
+    with TopicLog(settings.kafka, settings.topic("weights")) as topic_log:
+        return [_weights_row(manifest) for manifest in weights_log.list_versions(topic_log)]
+
+
+def describe(settings: Settings, generation: int | None) -> dict[str, Any]:
+    with checkpoints_log(settings) as topic_log:
+        manifest = Checkpoints(topic_log).find(generation)
+    info, served = manifest.info, None
+    if _exists(settings, settings.topic("weights")):
+        with TopicLog(settings.kafka, settings.topic("weights")) as topic_log:
+            served = weights_log.newest_manifest(topic_log, *topic_log.bounds())
+    return {
+        **_checkpoint_row(manifest),
+        "frozen": info.frozen,
+        "serving": served and _weights_row(served),
+        "topics": dict(info.inputs),
+        "skips": ["..".join(map(format_time, span)) for span in info.skips],
+        "changes": [
+            {"clock": _time(change.clock), "examples": change.examples, "settings": change.settings}
+            for change in info.changes
+        ],
+        "settings": info.settings,
+    }
+
+
+def export_weights(settings: Settings, path: Path, generation: int | None) -> str:
+    topic = settings.topic("weights")
+    if generation is None and _exists(settings, topic):
+        with TopicLog(settings.kafka, topic) as topic_log:
+            if served := weights_log.WeightsReader(topic_log).poll():
+                header, weights = served.version
+                path.write_bytes(
+                    encode(Version(msgspec.structs.replace(header, parent=None), weights))
+                )
+                return f"Wrote version {header.version} to {path}."
+    if generation is None:
+        raise StreamFtrlError(
+            f"nothing is published in {topic}. --generation exports a checkpoint."
+        )
+    with checkpoints_log(settings) as topic_log:
+        found = Checkpoints(topic_log)
+        checkpoint = found.load(found.find(generation))
+    info = checkpoint.manifest.info
+    saved = Settings.model_validate({**info.settings, "schema_registry": {"url": ""}})
+    learner = restore_learner(saved, checkpoint, ())
+    write_weights(
+        path, learner.model, learner.spec, settings.weights.encoding, info.clock, wall_time()
+    )
+    return f"Wrote the weights of checkpoint {generation} to {path}."
+
+
+def ask_writer(settings: Settings, request: Request) -> str:
+    """Leave a request in the checkpoints topic, and wait for the checkpoint that answers it."""
+    key = REQUEST + secrets.token_hex(8).encode()
+    with checkpoints_log(settings) as topic_log:
+        if request.action == "rollback":
+            Checkpoints(topic_log).find(request.target)
+        if request.action == "pin" and request.target not in [
+            row["version"] for row in list_weights(settings)
+        ]:
+            raise StreamFtrlError(
+                f"there is no version {request.target}: see `snapshots list --weights`."
+            )
+        sender = Sender(settings.kafka, topic_log.topic, delivery_report_only_error=False)
+        sender.send(key, msgspec.json.encode(request), partition=0)
+        sender.flush()
+        deadline = time.monotonic() + ANSWER_SECONDS
+        while time.monotonic() < deadline:
+            newest = Checkpoints(topic_log).newest
+            if newest and newest.info.requests_done > sender.last_offset:
+                if refusal := newest.info.refusals.get(sender.last_offset):
+                    raise StreamFtrlError(f"the writer refused the request: {refusal}")
+                return f"Done. Checkpoint {newest.generation} records it."
+            time.sleep(0.3)
+    return f"No answer in {ANSWER_SECONDS}s. The writer applies the request when it next runs."
+
+
+def _exists(settings: Settings, topic: str) -> bool:
+    return Cluster.connect(settings.kafka).partition_count(topic) > 0
+
+
+def _time(milliseconds: int | None) -> str | None:
+    return None if milliseconds is None else format_time(milliseconds)
+
+
+def _checkpoint_row(manifest: CheckpointManifest) -> dict[str, Any]:
+    return {
+        "generation": manifest.generation,
+        "written_at": _time(manifest.written_at),
+        "clock": _time(manifest.info.clock),
+        "examples": manifest.info.examples,
+        "features": manifest.info.features,
+        "bytes": manifest.size,
+        "model_digest": manifest.model_digest,
+    }
+
+
+def _weights_row(manifest: weights_log.WeightsManifest) -> dict[str, Any]:
+    return {
+        "version": manifest.version,
+        "kind": "full" if manifest.parent is None else "delta",
+        "published_at": _time(manifest.published_at),
+        "clock": _time(manifest.clock),
+        "examples": manifest.examples,
+        "bytes": manifest.size,
+        "copy_of": manifest.pinned,
+    }

@@ -1,0 +1,79 @@
+"""The whole flow. `run`, `train`, `replay`, `compare` and `demo` differ only in the feed that they
+hand in, and in who observes. Each stage has a thread, and no result depends on where a batch ends.
+"""
+
+from collections import deque
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import replace
+from typing import TypeAlias
+
+from stream_ftrl.batches import State, nest
+from stream_ftrl.config.settings import Settings
+from stream_ftrl.feed.protocol import Feed
+from stream_ftrl.monitoring.status import Speedometer, Status
+from stream_ftrl.store.manifests import CheckpointInfo
+from stream_ftrl.training.learner import Learner, LearntBatch
+
+Observer: TypeAlias = Callable[[LearntBatch], None]
+_IN_FLIGHT = 4
+
+
+class Pipeline:
+    def __init__(self, feed: Feed, learner: Learner, observers: Sequence[Observer] = ()) -> None:
+        self.feed, self._learner, self._observers = feed, learner, observers
+        self._hashing = ThreadPoolExecutor(1, "hasher")
+        self._learning = ThreadPoolExecutor(1, "learner")
+        self._in_flight: deque[Future[LearntBatch]] = deque()
+        self._speedometer = Speedometer()
+        if not feed.restored:
+            learner.forget_counts()
+
+    def step(self) -> bool:
+        """Send one batch on its way. False once the feed has ended."""
+        examples = self.feed.next()  # read, decode, join and sample
+        if examples is not None and examples.size:
+            hashed = self._hashing.submit(self._learner.hash, examples)  # features from JSON
+            learnt = self._learning.submit(lambda: self._learner.learn(hashed.result()))
+            self._in_flight.append(learnt)
+        while self._in_flight and (self._in_flight[0].done() or len(self._in_flight) > _IN_FLIGHT):
+            self._deliver()
+        return examples is not None
+
+    def _deliver(self) -> None:
+        batch, feed = self._in_flight.popleft().result(), self.feed
+        sound, bad = batch.learnt.size, batch.rejected
+        feed.dead_letters.note("examples' features", sound, bad, batch.faults, feed.place)
+        for observe in self._observers:  # the gate, a file of predictions, a comparison
+            observe(batch)
+
+    def settled(self) -> Learner:
+        """The learner, once it has learnt all that the feed has released."""
+        while self._in_flight:
+            self._deliver()
+        return self._learner
+
+    def describe(self, status: Status) -> Status:
+        learner = self.settled()
+        join, model = learner.with_dropped(self.feed.stats()), learner.model.stats()
+        status = replace(status, join=join, model=model, quality=learner.evaluator.recent())
+        return self._speedometer.read(status, self.feed.progress)
+
+    def snapshot(self, settings: Settings) -> tuple[State, CheckpointInfo]:
+        """A copy of everything, all of one instant."""
+        learner = self.settled()
+        stats = learner.model.stats()
+        info = CheckpointInfo(
+            clock=self.feed.clock,
+            examples=stats.examples,
+            features=stats.features,
+            settings=settings.without_secrets(),
+            inputs=list(self.feed.topics),
+            skips=learner.skips,
+        )
+        return {**learner.state(), **nest("join", self.feed.state())}, info
+
+    def close(self) -> None:
+        self._learning.shutdown(cancel_futures=True)
+        self._hashing.shutdown()
+        self.feed.close()

@@ -1,0 +1,244 @@
+"""The live loop of `run` and `train`: learn, checkpoint, publish, and obey the operator."""
+
+import logging
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import NamedTuple
+
+from msgspec import structs
+
+from stream_ftrl.batches import ALL_TIME, Ints, Span, unnest
+from stream_ftrl.clock import Clock, Timer
+from stream_ftrl.config.base import SECOND
+from stream_ftrl.config.settings import Settings
+from stream_ftrl.errors import FencedError, StreamFtrlError
+from stream_ftrl.feed.follower import Follower
+from stream_ftrl.feed.topics import TopicFeed, TopicFeeds
+from stream_ftrl.kafka.failures import UnreachableError
+from stream_ftrl.kafka.watch import TopicWatch
+from stream_ftrl.monitoring.service import StatusHolder
+from stream_ftrl.monitoring.status import Phase
+from stream_ftrl.store.checkpoints import Checkpoint
+from stream_ftrl.store.manifests import Change, Request
+from stream_ftrl.training import restoring
+from stream_ftrl.training.learner import Learner, LearntBatch
+from stream_ftrl.training.outputs import Outputs
+from stream_ftrl.training.pipeline import Pipeline
+
+log = logging.getLogger(__name__)
+
+_STOP_PATIENCE_SECONDS = 20  # for a broker that is away when the last checkpoint is due
+_REMEMBERED_REFUSALS = 10
+
+
+class Start(NamedTuple):
+    """The first two apply only to a model that has no checkpoint of its own."""
+
+    time: int = ALL_TIME.start
+    fork_from: str | None = None
+    accept_gap: bool = False
+
+
+class Surroundings(NamedTuple):
+    """All that the trainer touches. Tests hand in memory and a clock of their own."""
+
+    feeds: TopicFeeds
+    watch: Callable[[Sequence[tuple[str, str | None]]], TopicWatch]
+    outputs: Outputs
+    holder: StatusHolder
+    clock: Clock
+
+
+class Trainer:
+    def __init__(self, settings: Settings, start: Start, surroundings: Surroundings) -> None:
+        self._feeds, self._watch, self._outputs, self._holder, self._clock = surroundings
+        self._settings, self._start, self._publisher = settings, start, self._outputs.publisher
+        self._status_timer = Timer(SECOND // 2, self._clock)
+        self._coverage_timer = Timer(SECOND // 2, self._clock)
+        self._request_timer = Timer(SECOND, self._clock)
+        self._checkpoint_timer = Timer(settings.checkpoints.interval, self._clock)
+        self._publish_timer = Timer(settings.weights.interval, self._clock, due_at_once=True)
+        self._polled = False
+        self._changes: list[Change] = []
+        self._inbox: dict[int, Request | None] = {}
+        self._refusals: dict[int, str] = {}
+        newest = self._outputs.found.newest
+        self._requests_done = self._requests_read = newest.info.requests_done if newest else 0
+        if newest and newest.info.frozen:
+            log.warning("publishing is frozen until `snapshots resume`")
+            self._publisher.freeze()
+
+        if checkpoint := self._outputs.found.load_newest():
+            if start.time != ALL_TIME.start or start.fork_from:
+                log.info("the model has a checkpoint, so --from and --fork-from do not apply")
+            self._begin(*self._restore(checkpoint, newest.info.skips if newest else ()))
+        elif start.fork_from:
+            checkpoint = restoring.load_fork(settings, start.fork_from)
+            self._begin(*self._restore(checkpoint, (), start.time))
+        else:
+            log.info("the model %s has no checkpoint, and starts from nothing", settings.name)
+            self._begin(Learner(settings), self._feeds.start(Span(start.time)))
+
+    def step(self) -> None:
+        self._pipeline.step()
+        self._follower.update()
+        if self._coverage_timer.due():
+            self._count_clicks()
+        if self._outputs.publishing.idle() and self._may_publish() and self._publish_timer.due():
+            self._publish()
+        if self._outputs.checkpointing.idle():
+            if self._inbox:
+                self._obey()
+            elif self._polled and self._checkpoint_timer.due():
+                self._polled = False  # slow checkpoints must not crowd requests out
+                self._checkpoint()
+            elif not self._polled or self._request_timer.due():
+                self._polled = True
+                self._outputs.checkpointing.start(self._outputs.requests, self._receive)
+        if self._status_timer.due():
+            self._show()
+
+    def stop(self) -> None:
+        self._await_writes()
+        if self._may_publish():
+            self._publish()
+        self._holder.enter(Phase.STOPPING)
+        self._checkpoint()
+        self._await_writes()
+        self._show()
+
+    def close(self) -> None:
+        self._follower.watch.close()
+        self._pipeline.close()
+
+    def _restore(
+        self, checkpoint: Checkpoint, skips: Sequence[Span], start: int = ALL_TIME.start
+    ) -> tuple[Learner, TopicFeed]:
+        manifest, state = checkpoint
+        learner = restoring.restore_learner(self._settings, checkpoint, skips)
+        if start == ALL_TIME.start:
+            feed = self._feeds.resume(manifest.info, unnest("join", state), self._start.accept_gap)
+        else:
+            feed = self._feeds.start(Span(start))
+        self._changes = restoring.changes_since(manifest.info, self._settings)
+        log.info(
+            "restored checkpoint %d of %s: %s examples, digest %s",
+            *(manifest.generation, manifest.info.settings["name"]),
+            *(f"{manifest.info.examples:,}", manifest.model_digest),
+        )
+        return learner, feed
+
+    def _begin(self, learner: Learner, feed: TopicFeed) -> None:
+        self._follower = Follower(feed, self._watch(feed.topics), self._settings.join, self._clock)
+        self._pipeline = Pipeline(feed, learner, [self._observe])
+        self._count_clicks()
+        self._origin = self._pipeline.describe(
+            replace(self._holder.status, origin=None, weights=None)
+        )
+        self._show()
+
+    def _observe(self, batch: LearntBatch) -> None:
+        labels, weights = batch.learnt.labels, batch.learnt.weights
+        self._publisher.observe(batch.features, labels, weights, batch.predictions)
+
+    def _count_clicks(self) -> None:
+        stats = self._pipeline.feed.stats()
+        self._publisher.observe_clicks(stats.clicks_due, stats.clicks_covered)
+
+    def _show(self) -> None:
+        status = self._follower.describe(self._pipeline.describe(self._holder.status))
+        weights, checkpoint = self._publisher.stats(), self._outputs.newest
+        self._holder.show(
+            replace(status, weights=weights, checkpoint=checkpoint, origin=self._origin)
+        )
+
+    def _may_publish(self) -> bool:
+        return (
+            self._follower.caught_up
+            and not self._publisher.frozen
+            and self._pipeline.feed.clock is not None
+        )
+
+    def _publish(self, past_the_gate: bool = False) -> None:
+        self._count_clicks()
+        model = self._pipeline.settled().model
+        publish = self._publisher.force if past_the_gate else self._publisher.offer
+        version = (
+            model.weights(),
+            self._pipeline.feed.clock,
+            model.stats().examples,
+            self._clock.now(),
+        )
+        self._outputs.publishing.start(partial(publish, *version))
+
+    def _checkpoint(self) -> None:
+        state, info = self._pipeline.snapshot(self._settings)
+        info = structs.replace(
+            info,
+            changes=self._changes,
+            frozen=self._publisher.frozen,
+            requests_done=self._requests_done,
+            refusals=dict(list(self._refusals.items())[-_REMEMBERED_REFUSALS:]),
+        )
+        follower, offsets = self._follower, self._follower.feed.group_offsets()
+
+        def save() -> list[Ints]:
+            follower.feed.dead_letters.flush()  # they will not be read again
+            self._outputs.save(state, info)
+            state.clear()
+            return offsets
+
+        self._outputs.checkpointing.start(save, follower.commit)
+
+    def _receive(self, found: tuple[dict[int, Request | None], int]) -> None:
+        self._inbox, self._requests_read = found
+        if not self._inbox:
+            self._requests_done = self._requests_read
+
+    def _obey(self) -> None:
+        """The checkpoint that follows records the requests as done, so each is applied once."""
+        for offset, request in self._inbox.items():
+            self._outputs.publishing.wait()
+            try:
+                self._apply(request)
+            except (FencedError, UnreachableError):
+                raise
+            except StreamFtrlError as error:
+                log.error("a request was refused: %s", error)
+                self._refusals[offset] = str(error)
+        self._outputs.publishing.wait()
+        self._inbox, self._requests_done = {}, self._requests_read
+        self._checkpoint()
+
+    def _apply(self, request: Request | None) -> None:
+        if request is None:
+            raise StreamFtrlError("the running release does not understand it.")
+        log.info("applying the request to %s", request.action)
+        match request.action:
+            case "freeze":
+                self._publisher.freeze()
+            case "resume":
+                self._publisher.resume()
+            case "pin":
+                self._publisher.pin(request.target, self._clock.now())
+            case "rollback":
+                found, skips = self._outputs.look_again(), self._pipeline.settled().skips
+                checkpoint = found.load(found.find(request.target))
+                restored = self._restore(checkpoint, [*skips, *request.skips])
+                self.close()
+                self._begin(*restored)
+                self._publish(past_the_gate=True)
+
+    def _await_writes(self) -> None:
+        seen_at = self._clock.monotonic()
+        while not (self._outputs.checkpointing.idle() and self._outputs.publishing.idle()):
+            time.sleep(0.01)
+            if self._follower.watch.connected:
+                seen_at = self._clock.monotonic()
+            elif self._clock.monotonic() - seen_at > _STOP_PATIENCE_SECONDS:
+                raise UnreachableError(
+                    "stopped without a last checkpoint, since Kafka does not answer. "
+                    "Nothing is lost: the next start learns on from the one before."
+                )

@@ -1,0 +1,1 @@
+"""Join workers in a consumer group."""

@@ -1,0 +1,79 @@
+"""Where a worker goes on in the partitions that it has been assigned."""
+
+import logging
+
+import numpy as np
+
+from stream_ftrl.batches import NO_TIMESTAMP, Blobs, Side, Span
+from stream_ftrl.config.settings import Settings
+from stream_ftrl.errors import GapError
+from stream_ftrl.feed import seeking
+from stream_ftrl.feed.topics import Assignment, JoinedTopics, TopicFeed
+from stream_ftrl.join import frames
+from stream_ftrl.kafka.inputs import TopicOffsets
+from stream_ftrl.kafka.log import TopicLog
+from stream_ftrl.kafka.member import Progress
+from stream_ftrl.store.log import backwards
+
+log = logging.getLogger(__name__)
+
+
+class Takeover:
+    def __init__(
+        self, settings: Settings, feeds: JoinedTopics, start: int, accept_gap: bool
+    ) -> None:
+        self._settings, self._feeds, self._cluster = settings, feeds, feeds.cluster
+        self._start, self._accept_gap = start, accept_gap
+
+    def open(self, committed: dict[int, Progress | None]) -> tuple[dict[int, Progress], TopicFeed]:
+        """Each partition's progress, or else its start, and a join from there."""
+        assigned = {number: at or self._last_mark(number) for number, at in committed.items()}
+        (shown, clicked), grace = self._feeds.extents(), self._settings.join.grace
+        starts = seeking.seek(self._cluster, shown, Side.IMPRESSIONS, self._start, grace)
+        # A partition that was added late must not send the others back to the log's start.
+        since = self._cluster.oldest_times(shown) if any(assigned.values()) else None
+        ids, progress, times = f"{shown.id} {clicked.id}", {}, []
+        for number, at in assigned.items():
+            if at is None:
+                progress[number] = Progress(int(starts[number]), self._start, ids)
+            else:
+                progress[number] = Progress(self._resume(shown, clicked, number, at), at.clock, ids)
+            if at or since is None:
+                times.append(progress[number].clock)
+            elif since[number] != NO_TIMESTAMP:
+                times.append(max(int(since[number]) - grace, self._start))
+        span = Span(min(at.clock for at in progress.values()))
+        offsets = np.array([at.offset for at in progress.values()])
+        new_clicks = any(at and _is_new(clicked, at) for at in assigned.values())
+        return progress, self._feeds.at(
+            span, new_clicks, Assignment(list(assigned), offsets, min(times))
+        )
+
+    def _last_mark(self, number: int) -> Progress | None:
+        """Kafka forgets an idle group, and starting over would write every example again."""
+        topic = self._settings.topic("examples")
+        with TopicLog(self._settings.kafka, topic, partition=number) as examples:
+            for entry in backwards(examples, *examples.bounds()):
+                [header], [framed] = frames.read_headers(Blobs.of([entry.value or b""]))
+                if framed and header["kind"] >= frames.MARK:
+                    return Progress(int(header["offset"]), int(header["clock"]))
+        return None
+
+    def _resume(self, shown: TopicOffsets, clicked: TopicOffsets, number: int, at: Progress) -> int:
+        offset = int(shown.firsts[number])
+        try:
+            if not _is_new(shown, at):
+                seeking.check_offsets(shown, [number], np.array([at.offset]))
+                offset = at.offset
+            for extent in (shown, clicked):
+                if _is_new(extent, at):
+                    raise GapError(f"the topic {extent.topic} is not the one that was read before")
+        except GapError as error:
+            if not self._accept_gap:
+                raise
+            log.warning("%s. Going on with what is left.", error.gap)
+        return offset
+
+
+def _is_new(extent: TopicOffsets, at: Progress) -> bool:
+    return bool(at.topic_ids) and str(extent.id) not in at.topic_ids.split()

@@ -1,0 +1,136 @@
+"""The loop of `join`: a share of the impression partitions in, labelled examples out.
+
+A worker keeps no state of its own. Beside each partition's offset, its group holds the clock that
+the partition had reached, and a new owner reads the log again from two graces before that.
+"""
+
+import logging
+import threading
+from collections.abc import Iterator
+from dataclasses import replace
+from itertools import repeat
+
+import numpy as np
+
+from stream_ftrl.batches import Examples, Side
+from stream_ftrl.clock import SYSTEM_CLOCK, Timer
+from stream_ftrl.config.base import SECOND
+from stream_ftrl.config.settings import Settings
+from stream_ftrl.errors import SettingsError
+from stream_ftrl.feed.follower import Follower
+from stream_ftrl.feed.topics import JoinedTopics, TopicFeed
+from stream_ftrl.join import frames
+from stream_ftrl.kafka.failures import UnreachableError
+from stream_ftrl.kafka.inputs import InputTopics
+from stream_ftrl.kafka.member import AssignmentLostError, GroupMember, Progress
+from stream_ftrl.kafka.watch import TopicWatch
+from stream_ftrl.monitoring.service import StatusHolder
+from stream_ftrl.monitoring.status import Phase, Speedometer
+from stream_ftrl.workers.takeover import Takeover
+
+log = logging.getLogger(__name__)
+
+_ARCHIVE = {"retention.ms": str(90 * 86_400_000), "message.timestamp.type": "CreateTime"}
+_COMMIT_INTERVAL = SECOND // 2
+
+
+class Worker:
+    def __init__(
+        self, settings: Settings, start: int, accept_gap: bool, holder: StatusHolder
+    ) -> None:
+        self._cluster = InputTopics.connect(settings.kafka)
+        self._settings, self._holder = settings, holder
+        self._feeds = JoinedTopics(settings, self._cluster)
+        self._takeover = Takeover(settings, self._feeds, start, accept_gap)
+        self._match_partitions()
+        topics = settings.impressions.topic, settings.topic("examples")
+        self._member = GroupMember(settings.kafka, f"stream-ftrl.{settings.name}.join", *topics)
+
+    def run(self, stop: threading.Event) -> None:
+        standby, probe = replace(self._holder.status, phase=Phase.STANDBY), Timer(5 * SECOND)
+        self._holder.show(standby)
+        try:
+            while not stop.is_set():
+                try:
+                    if share := self._member.take_assignment(stop):
+                        self._work(share, stop)
+                    elif probe.due():
+                        self._feeds.extents()  # a member that is cut off has no partitions either
+                        self._holder.show(standby)
+                except (AssignmentLostError, UnreachableError) as error:
+                    log.warning("going back to the last commit: %s", error)
+                    cut_off = isinstance(error, UnreachableError)
+                    self._holder.show(
+                        replace(standby, phase=Phase.DISCONNECTED) if cut_off else standby
+                    )
+                    self._member.abandon()
+        finally:
+            self._member.close()
+
+    def _work(self, share: dict[int, Progress | None], stop: threading.Event) -> None:
+        log.info("joining the partitions %s", ", ".join(map(str, share)))
+        partitions = self._match_partitions()
+        (progress, feed), join = self._takeover.open(share), self._settings.join
+        watch = TopicWatch(self._settings.kafka, feed.topics, join.idle_timeout)
+        follower = Follower(feed, watch, join, SYSTEM_CLOCK, fixed=1)
+        speedometer, timer, clicks = Speedometer(), Timer(_COMMIT_INTERVAL), np.zeros(2)
+        committed = None
+        try:
+            while not stop.is_set() and (examples := feed.next()) is not None:
+                follower.update()
+                self._member.send(_example_records(examples, list(share)))
+                self._member.check_assignment()
+                if timer.due():
+                    stats, progress = feed.stats(), _advanced(progress, feed)
+                    if committed != (progress, follower.caught_up):
+                        # Every worker sees all the clicks, but covers only its own impressions'.
+                        totals = np.array([stats.clicks_due, stats.clicks_covered])
+                        new = (totals - clicks) / [partitions, len(share)]
+                        self._commit(progress, follower, *new)
+                        committed, clicks = (progress, follower.caught_up), totals
+                    status = speedometer.read(
+                        replace(self._holder.status, join=stats), feed.progress
+                    )
+                    self._holder.show(follower.describe(status))
+        finally:
+            watch.close()
+            feed.close()
+
+    def _commit(
+        self, progress: dict[int, Progress], follower: Follower, due: float, covered: float
+    ) -> None:
+        self._member.send(
+            (number, None, frames.mark_frame(at.clock, at.offset, due, covered, follower.caught_up))
+            for number, at in progress.items()
+        )
+        follower.feed.dead_letters.flush()
+        self._member.commit(progress)
+
+    def _match_partitions(self) -> int:
+        topic, count = self._settings.topic("examples"), len(self._feeds.extents()[0].ends)
+        if (found := self._cluster.ensure_topic(topic, count, _ARCHIVE)) > count:
+            raise SettingsError(
+                f"{topic} has {found} partitions, and needs exactly the {count} of the "
+                "impressions: `train` would wait for ever on the others."
+            )
+        if found < count:
+            self._cluster.grow_topic(topic, count)
+        return count
+
+
+def _advanced(progress: dict[int, Progress], feed: TopicFeed) -> dict[int, Progress]:
+    """While a new owner reads the log again, the join is behind what was committed."""
+    offsets = feed.inputs[Side.IMPRESSIONS].queue.resume_offsets().tolist()
+    return {
+        number: at._replace(offset=max(at.offset, offset), clock=max(at.clock, feed.wait.clock))
+        for (number, at), offset in zip(progress.items(), offsets, strict=True)
+    }
+
+
+def _example_records(
+    examples: Examples, numbers: list[int]
+) -> Iterator[tuple[int, bytes | None, bytes]]:
+    partitions = np.take(numbers, examples.partitions).tolist()
+    keyed = (examples.keys.ends > examples.keys.starts).any()
+    keys = map(examples.keys.item, range(examples.size)) if keyed else repeat(None)
+    return zip(partitions, keys, frames.example_frames(examples), strict=False)
