@@ -1,85 +1,144 @@
-"""Progressive log loss of the default settings on simulated traffic, and on Avazu if present."""
+"""Log loss of the defaults: beside Vowpal Wabbit's grid on real logs, and beside a grid of fixed
+rates on simulated traffic. `python -m benchmarks.quality [real] [grid] [slates] [cost]`"""
 
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+from itertools import product
+
+import duckdb
+import msgspec
 import numpy as np
+from vowpalwabbit import Workspace
 
-from benchmarks.common import ROOT
-from stream_ftrl.batches import EXEMPT
-from stream_ftrl.config.loading import load_settings
-from stream_ftrl.config.model import ModelSettings
-from stream_ftrl.feed.log_feed import Bounds
-from stream_ftrl.feed.replayed import bounded_feed
+from benchmarks.common import ROOT, scratch
+from stream_ftrl.batches import EXEMPT, Blobs
+from stream_ftrl.config.loading import build_settings
+from stream_ftrl.events.features import FeatureSpec
+from stream_ftrl.events.hasher import Hasher
 from stream_ftrl.join.sampling import importance
-from stream_ftrl.model.evaluation import Evaluator, evaluate
+from stream_ftrl.model.evaluation import evaluate
 from stream_ftrl.model.model import Model
-from stream_ftrl.serving.predictor import Predictor
-from stream_ftrl.serving.weights_rows import SortedWeights, rounded
 from stream_ftrl.simulate.traffic import Traffic
-from stream_ftrl.training.replay import replay
+from stream_ftrl.training.served import LabelledRows, ServedLoss
 
-EVENTS = 2_000_000
-AVAZU = ROOT.parent / "shared/data/avazu"
+DATA = ROOT.parent / "shared/data"
+EVENTS = 1_000_000
+LOGS = {
+    "Avazu": "SELECT click = '1', 0, * EXCLUDE (click, id) REPLACE (hour[-2:] AS hour) "
+    f"FROM read_csv('{DATA}/avazu/train.csv.gz', all_varchar = true)",
+    "KuaiRand": f"SELECT click = 1, epoch_ms(time), * EXCLUDE (click, time) "
+    f"FROM '{DATA}/kuairand/log.parquet'",
+}
+VOWPAL_WABBIT = [
+    *(f"--ftrl --ftrl_alpha {a} --ftrl_beta {b}" for a, b in product((0.03, 0.1, 0.3), (0.1, 1))),
+    *(f"-l {rate}" for rate in (0.1, 0.25, 0.5, 1)),
+]
+FIXED_RATES = [
+    (f"model.linear.alpha={linear}", *factors)
+    for linear in (0.02, 0.05, 0.12)
+    for factors in (
+        ["model.factors=0"],
+        *([f"model.interactions.alpha={a}"] for a in (0.1, 0.3, 1)),
+    )
+]
+FIXED = "model.self_tuning=false"
 
 
-def simulated(fields: int, interactions: float) -> None:
+def settings(*overrides: str):
+    return build_settings({"name": "quality", "features": {"*": "category"}}, overrides)
+
+
+def loss_of(labels, predictions) -> float:
+    return evaluate(labels, np.ones(len(labels), np.float32), predictions).log_loss
+
+
+def progressive(rows: LabelledRows, *overrides: str) -> float:
     """Sampled-out examples are predicted too, so every loss is over all the traffic."""
-    runs = {
-        (rate, factors): (Model(ModelSettings(factors=factors)), Evaluator(1))
-        for rate in (1.0, 0.1)
-        for factors in (0, 8)
-    }
-    rng, floor = np.random.default_rng(0), 0.0
-    for batch in Traffic(fields, interactions=interactions).batches(EVENTS, drain=False):
-        features, draws = batch.features(), np.where(batch.labels, EXEMPT, rng.random(batch.size))
-        floor += batch.losses().sum() / EVENTS
-        for (rate, _), (model, evaluator) in runs.items():
-            predictions = model.learn(features, batch.labels, importance(draws, rate), batch.times)
-            evaluator.add(batch.labels, np.ones(batch.size, np.float32), predictions)
-    for rate in (1.0, 0.1):
-        linear, paired = (runs[rate, factors][1].overall() for factors in (0, 8))
-        gain = linear.log_loss - paired.log_loss
-        closed, cost = gain / (linear.log_loss - floor), -gain / linear.log_loss
+    return loss_of(rows.labels, Model(settings(*overrides).model).learn(*rows[:5]))
+
+
+def served(rows: LabelledRows, *overrides: str) -> float:
+    return loss_of(rows.labels, ServedLoss(settings(*overrides)).add(rows))
+
+
+def simulated(traffic: Traffic, rate: float = 1.0) -> LabelledRows:
+    batch = traffic.next(EVENTS)
+    draws = np.where(batch.labels, EXEMPT, np.random.default_rng(0).random(batch.size))
+    columns = batch.labels, importance(draws, rate), batch.times, batch.requests(), draws
+    return LabelledRows(batch.features(), *columns)
+
+
+def real_log(name: str) -> tuple[LabelledRows, list[dict]]:
+    table = duckdb.sql(LOGS[name])
+    labels, times, *columns = zip(*table.fetchall(), strict=True)
+    events = [dict(zip(table.columns[2:], row, strict=True)) for row in zip(*columns, strict=True)]
+    texts = Blobs.of([msgspec.json.encode({"features": event}) for event in events])
+    features, ones = Hasher(FeatureSpec.of(settings())).hash(texts)[0], np.ones(len(labels))
+    columns = np.array(labels), ones.astype("f4"), np.array(times), (0 * ones).astype("u8"), ones
+    return LabelledRows(features, *columns), events
+
+
+def vowpal_wabbit(labels, events: list[dict]) -> tuple[float, str]:
+    losses, clean = [], str.maketrans(" |:", "___")
+    with scratch() as directory:
+        with (directory / "rows").open("w") as file:
+            for label, event in zip(labels, events, strict=True):
+                words = (f"{name}={value}".translate(clean) for name, value in event.items())
+                print(1 if label else -1, "|", *words, file=file)
+        for options in VOWPAL_WABBIT:
+            common = f"--loss_function logistic -b 24 --quiet --holdout_off -d {directory}/rows"
+            with Workspace(f"{options} {common}") as workspace:
+                losses.append((workspace.get_sum_loss() / len(events), options))
+    return min(losses)
+
+
+def real() -> None:
+    for name in LOGS if DATA.is_dir() else ():
+        rows, events = real_log(name)
         print(
-            f"{fields} fields, r = {rate}: floor {floor:.4f}, linear {linear.log_loss:.4f}, "
-            f"8 factors {paired.log_loss:.4f}, calibration {paired.calibration:.3f}, "
-            + (
-                f"planted gap closed by {closed:.0%}"
-                if interactions
-                else f"none planted {cost:+.2%}"
-            ),
-            flush=True,
+            "{}: Vowpal Wabbit's best {:.4f} ({})".format(name, *vowpal_wabbit(rows.labels, events))
         )
+        for more in ([], [FIXED], ["model.factors=0"], ["model.admission.kind=bloom"]):
+            late = f", served {served(rows, *more):.4f}" if rows.clocks.any() else ""
+            print(f"  {' '.join(more) or 'defaults'}: {progressive(rows, *more):.4f}{late}")
 
 
-def avazu(*overrides: str) -> None:
-    settings, batches = load_settings(AVAZU / "config.yaml", overrides), []
-    files = AVAZU / "impressions.jsonl.gz", AVAZU / "clicks.jsonl.gz"
-    feed = bounded_feed(settings, Bounds(flush=True), *files)
-    pipeline, status = replay(settings, feed, [batches.append])
-    loss, features = status.quality.log_loss, status.model.features
-    print(f"Avazu {' '.join(overrides) or 'defaults'}: {loss:.4f} with {features:,} features")
-    if not overrides:
-        weights = SortedWeights.of(pipeline.settled().model.weights())
-        labels = np.concatenate([batch.learnt.labels for batch in batches])
-        losses = []
-        for predictor in map(Predictor, (weights, rounded(weights)[0])):
-            predictions = np.concatenate([predictor.predict(batch.features) for batch in batches])
-            losses.append(
-                evaluate(
-                    labels, np.ones(len(labels), np.float32), predictions.astype(np.float32)
-                ).log_loss
+def grid() -> None:
+    for fields, clicked, planted in product((6, 22, 40), (0.005, 0.1), (1.0, 0.0)):
+        for rate in (1.0, 0.1):
+            traffic = Traffic(fields, click_rate=clicked, interactions=planted, uneven=fields == 22)
+            rows, runs = simulated(traffic, rate), [(), *((FIXED, *r) for r in FIXED_RATES)]
+            with ThreadPoolExecutor(2) as threads:
+                ours, *fixed = threads.map(lambda more, rows=rows: progressive(rows, *more), runs)
+            print(
+                f"{fields} fields, {clicked:.1%} clicked, interactions {planted}, r = {rate}: "
+                f"{ours:.5f}, {ours / min(fixed) - 1:+.2%} against the best fixed rates",
+                flush=True,
             )
+
+
+def slates() -> None:
+    for size in (5, 20, 100):
+        rows = simulated(Traffic(12, request_size=size, slates=True, item_lifetime=300_000))
+        blind = served(rows._replace(requests=0 * rows.requests))
         print(
-            f"Avazu, the final weights in q2.13 against float32: {losses[1] / losses[0] - 1:+.5%}"
+            f"slates of {size}: served loss {served(rows):.4f}, with fixed rates "
+            f"{served(rows, FIXED):.4f}, tuned with no request id {blind:.4f}"
         )
+
+
+def cost() -> None:
+    rows, seconds = simulated(Traffic()), {}
+    for more in [(), (FIXED,), (FIXED, "model.interactions.min_count=10")] * 5:
+        started = time.perf_counter()
+        progressive(rows, *more)
+        seconds[more] = min(seconds.get(more, 1e9), time.perf_counter() - started)
+    for more, least in seconds.items():
+        print(f"{' '.join(more) or 'defaults'}: {1e6 * least / EVENTS:.3f} µs an example")
 
 
 if __name__ == "__main__":
-    if AVAZU.is_dir():
-        avazu()
-        avazu("model.factors=0")
-        avazu("model.admission.kind=bloom")
-        avazu("model.admission.kind=bloom", "model.admission.min_count=2")
-        avazu("model.admission.kind=poisson")
-    for planted in (1.0, 0.0):
-        for count in (6, 22, 40):
-            simulated(count, planted)
+    for part in (real, grid, slates, cost):
+        if part.__name__ in sys.argv[1:] or not sys.argv[1:]:
+            part()

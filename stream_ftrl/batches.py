@@ -131,6 +131,7 @@ class Examples(NamedTuple):
     weights: Floats
     draws: NDArray[np.float64]
     """The draw that sampling went by, from 0 to 1. EXEMPT for what is kept at any rate."""
+    requests: Hashes
     keys: Blobs
     values: Blobs
 
@@ -146,6 +147,7 @@ class Examples(NamedTuple):
             self.labels[rows],
             self.weights[rows],
             self.draws[rows],
+            self.requests[rows],
             self.keys.take(rows),
             self.values.take(rows),
         )
@@ -159,10 +161,31 @@ class Features(NamedTuple):
     values: Floats
     interacts: Bools
     """False for an entry of a linear-only field."""
+    fields: NDArray[np.uint32]
+    """The low half of the hash of the field's name. A field's entries stand together."""
+
+    @classmethod
+    def joined(cls, parts: Sequence["Features"]) -> Self:
+        sizes = np.concatenate([[0], *(np.diff(part.starts) for part in parts)])
+        entries = [[each[p.starts[0] : p.starts[-1]] for each in p[1:]] for p in parts]
+        return cls(np.cumsum(sizes), *map(np.concatenate, zip(*entries, strict=True)))
 
     @property
     def size(self) -> int:
         return len(self.starts) - 1
+
+    def between(self, start: int, stop: int) -> "Features":
+        """These rows, with no copy of their entries."""
+        starts = self.starts[start : stop + 1]
+        entries: list[Any] = [column[starts[0] : starts[-1]] for column in self[1:]]
+        return Features(starts - starts[0], *entries)
+
+    def take(self, rows: Ints) -> "Features":
+        sizes = np.diff(self.starts)[rows]
+        starts = np.concatenate([[0], np.cumsum(sizes)])
+        places = np.repeat(self.starts[rows] - starts[:-1], sizes) + np.arange(starts[-1])
+        entries: list[Any] = [column[places] for column in self[1:]]
+        return Features(starts, *entries)
 
 
 class Entry(NamedTuple):

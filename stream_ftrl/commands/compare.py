@@ -20,6 +20,7 @@ def compare(
     clicks: options.ClicksFile = None,
     examples: options.FromExamples = False,
     flush: options.Flush = False,
+    served: options.Served = False,
     report: Annotated[Path | None, output("--report", "Write the table as JSON.")] = None,
     plot: Annotated[Path | None, output("--plot", "Draw loss against non-zero weights.")] = None,
     curves: Annotated[Path | None, output("--curves", "Draw learning curves.")] = None,
@@ -51,13 +52,17 @@ def compare(
     highest = max(variant.negative_rate for variant in chosen)
     settings = load_settings(config, [*fixed, f"sampling.negative_rate={highest}"])
 
-    comparison = Comparison(chosen, settings.model)
+    comparison, lag = Comparison(chosen, settings.model), settings.join.window + settings.join.grace
+    delayed = Comparison(chosen if served else [], settings.model, lag)
+    observers = [comparison.observe, delayed.observe] if served else [comparison.observe]
     feed = bounded_feed(settings, Bounds(span, flush), impressions, clicks, examples)
-    _, status = replay(settings, feed, [comparison.observe])
+    _, status = replay(settings, feed, observers)
     if not (status.model and status.model.examples):
         raise StreamFtrlError("no impression got a label, so there is nothing to compare.")
 
     results = comparison.results()
+    for result, late in zip(results, delayed.results(), strict=False):
+        result["served_log_loss"] = late["log_loss"]
     terminal.print_table(results)
     if not vary:
         lines = sweeps(results)

@@ -40,6 +40,9 @@ Skips = Annotated[
     list[str] | None,
     typer.Option("--skip", metavar="FROM..TO", help="Do not learn this span of event time."),
 ]
+Served = Annotated[
+    bool, typer.Option("--served", help="Add the loss of what could have been served at the time.")
+]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 

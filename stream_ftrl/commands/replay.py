@@ -1,6 +1,7 @@
 import json
 import time
 from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
@@ -20,6 +21,7 @@ def replay(
     examples: options.FromExamples = False,
     flush: options.Flush = False,
     skips: options.Skips = None,
+    served: options.Served = False,
     report: Annotated[Path | None, output("--report", "Write counts and quality as JSON.")] = None,
     predictions: Annotated[
         Path | None, output("--predictions", "Write them as JSON Lines.")
@@ -43,6 +45,7 @@ def replay(
     from stream_ftrl.serving.weights_file import write_weights
     from stream_ftrl.training import replay as replaying
     from stream_ftrl.training.pipeline import Observer
+    from stream_ftrl.training.served import ServedLoss
 
     settings, now, started = load_settings(config, overrides), wall_time(), time.monotonic()
     logs.configure(settings.logs)
@@ -54,6 +57,8 @@ def replay(
     if plot:
         plots.check_plot(plot)
         observers.append(curve.observe)
+    if serving := ServedLoss(settings) if served else None:
+        observers.append(serving.observe)
     if name:
         replaying.check_name_is_free(settings.renamed(name))
 
@@ -66,6 +71,8 @@ def replay(
         pipeline, status = replaying.replay(settings, feed, observers, skipped)
 
     learner = pipeline.settled()
+    if serving:
+        status = replace(status, served=serving.evaluator.overall())
     digest = learner.model.digest()
     if report:
         report.write_text(json.dumps(replaying.report(status, digest), indent=2) + "\n")

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from stream_ftrl.batches import Examples, Features, Ints
+from stream_ftrl.batches import Bools, Ints
 from stream_ftrl.compare.baselines.learner import Baseline
 from stream_ftrl.compare.plots import Curve
 from stream_ftrl.compare.variants import Variant
@@ -18,6 +18,7 @@ from stream_ftrl.model.evaluation import Evaluator
 from stream_ftrl.model.model import Model
 from stream_ftrl.model.table import Table
 from stream_ftrl.training.learner import LearntBatch
+from stream_ftrl.training.served import LabelDelay, LabelledRows
 
 NEAR = 1.005  # a loss within this factor of the best counts as reaching it
 
@@ -30,14 +31,20 @@ class _TrainedVariant:
             Model(settings) if isinstance(settings, ModelSettings) else Baseline(settings)
         )
 
-    def learn(self, examples: Examples, features: Features, rows: Ints) -> None:
-        weights = importance(examples.draws, self.variant.negative_rate)
+    def learn(self, rows: LabelledRows, places: Ints, asked: Bools | None) -> None:
+        """The rows that are `asked` are judged and not learnt. Without any, all are both."""
+        weights = importance(rows.draws, self.variant.negative_rate)
+        if asked is not None:
+            weights[asked] = 0
         if isinstance(self.learner, Model):
-            predictions = self.learner.learn(features, examples.labels, weights, examples.clocks)
+            predictions = self.learner.learn(
+                rows.features, rows.labels, weights, rows.clocks, rows.requests
+            )
         else:
-            predictions = self.learner.learn(rows, features, examples.labels, weights)
-        self._evaluator.add(examples.labels, examples.weights, predictions)
-        self.curve.add(examples.labels, examples.weights, predictions)
+            predictions = self.learner.learn(places, rows.features, rows.labels, weights)
+        judged = slice(None) if asked is None else asked
+        for score in (self._evaluator, self.curve):
+            score.add(rows.labels[judged], rows.weights[judged], predictions[judged])
 
     def result(self) -> dict[str, Any]:
         if isinstance(self.learner, Model):
@@ -60,16 +67,23 @@ class _TrainedVariant:
 
 
 class Comparison:
-    def __init__(self, variants: Sequence[Variant], table: ModelSettings) -> None:
+    def __init__(self, variants: Sequence[Variant], table: ModelSettings, lag: int = 0) -> None:
+        """With a `lag`, labels are learnt that much later, and losses are served losses."""
+        self._delay = LabelDelay(lag) if lag else None
         self._trained = [_TrainedVariant(variant) for variant in variants]
         baselines = any(isinstance(each.learner, Baseline) for each in self._trained)
         self._table = Table(table) if baselines else None
 
     def observe(self, batch: LearntBatch) -> None:
-        examples, features = batch.learnt, batch.features
-        rows = self._table.locate(features) if self._table else np.empty(0, np.int64)
+        if not batch.learnt.size:
+            return
+        rows, asked = LabelledRows.of(batch), None
+        if self._delay:
+            rows, asked = self._delay.interleave(rows)
+        learnt = np.ones_like(rows.labels) if asked is None else ~asked
+        places = self._table.locate(rows.features, learnt) if self._table else np.empty(0, np.int64)
         with ThreadPoolExecutor(4) as threads:
-            list(threads.map(lambda each: each.learn(examples, features, rows), self._trained))
+            list(threads.map(lambda each: each.learn(rows, places, asked), self._trained))
 
     def results(self) -> list[dict[str, Any]]:
         return [each.result() for each in self._trained]

@@ -39,7 +39,8 @@ def optimisers(settings: Settings) -> list[Variant]:
     """Linear models with the same learning rates, each swept over what makes it sparse."""
     rate, linear, variants = settings.sampling.negative_rate, settings.model.linear, []
     for l1 in _FTRL_L1:
-        changes = {"factors": 0, "linear": linear.model_copy(update={"l1": l1, "l2": 0})}
+        penalised = linear.model_copy(update={"l1": l1, "l2": 0})
+        changes = {"factors": 0, "self_tuning": False, "linear": penalised}
         variants.append(Variant(FTRL, f"l1={l1}", rate, settings.model.model_copy(update=changes)))
     for kind, (key, values) in _SWEEPS.items():
         shared = {"kind": kind, "alpha": linear.alpha, "beta": linear.beta}

@@ -31,7 +31,7 @@ class InteractionSettings(Section):
     """L2 penalty on the factors."""
     deviation: float = Field(default=0.05, ge=1e-6, le=1)
     """Standard deviation of a new vector's random start."""
-    min_count: int = Field(default=10, ge=1, le=10**9)
+    min_count: int = Field(default=2, ge=1, le=10**9)
     """How many examples a feature must be learnt from before it gets a vector."""
     dropout: float = Field(default=0.0, ge=0, le=0.9)
     """The chance that a feature sits out the interactions of a training step."""
@@ -55,6 +55,8 @@ class AdmissionSettings(Section):
 class ModelSettings(Section):
     factors: int = Field(default=8, ge=0, le=64)
     """Length of a feature's factor vector. 0 gives logistic regression."""
+    self_tuning: bool = True
+    """Let each field learn a scale for its linear weights and one for its factors."""
     linear: LinearSettings = LinearSettings()
     interactions: InteractionSettings = InteractionSettings()
     admission: AdmissionSettings = AdmissionSettings()

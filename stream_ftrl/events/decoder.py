@@ -5,7 +5,16 @@ from typing import Any, NamedTuple, Self
 import msgspec
 import numpy as np
 
-from stream_ftrl.batches import NO_REQUEST, NO_TIMESTAMP, Blobs, Bytes, Events, Ints, Records
+from stream_ftrl.batches import (
+    NO_REQUEST,
+    NO_TIMESTAMP,
+    Blobs,
+    Bytes,
+    Events,
+    Hashes,
+    Ints,
+    Records,
+)
 from stream_ftrl.config.events import KEY, TIMESTAMP, EventSettings
 from stream_ftrl.config.times import iso_milliseconds
 from stream_ftrl.events.faults import MAX_RECORD_BYTES, Fault
@@ -47,6 +56,14 @@ class Decoder:
         stamped = records.timestamps != NO_TIMESTAMP
         np.minimum(events.times, records.timestamps, out=events.times, where=stamped)
         return events
+
+    def requests(self, keys: Blobs, values: Blobs) -> Hashes:
+        """The request of each record that was found sound before."""
+        events, zeros = Events.blank(values.size), np.zeros(values.size, np.int64)
+        if self._request.place != _UNUSED:
+            unused, records = _Locator.of(None), Records(zeros, zeros, zeros, keys, values)
+            _decode(records, unused, self._request, unused, events, Blobs.blank(0))
+        return events.requests
 
     def ids(self, keys: Blobs, values: Blobs) -> list[Any]:
         """Each record's id as it was written, to be put into JSON. None where there is none."""

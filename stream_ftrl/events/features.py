@@ -20,6 +20,11 @@ RULE = np.dtype(
 """`first` and `stop` mark a rule's share of the bounds, or of the parts if it is a cross."""
 
 
+def field_id(name: str) -> int:
+    """What `Features.fields` holds for a field."""
+    return hash_text(name) & 0xFFFFFFFF
+
+
 class FeatureSpec(Section):
     id: str
     """Dotted path of the impression's id."""
@@ -35,6 +40,11 @@ class FeatureSpec(Section):
             ignored = [path for path in own if path and not path.startswith("$")]
             fields = dict.fromkeys(ignored, FeatureSettings(kind="ignore")) | fields
         return cls(id=events.id, path=events.features, fields=fields)
+
+    @property
+    def listed(self) -> list[str]:
+        """The fields that are features by their own name."""
+        return [n for n, f in self.fields.items() if n != ALL_OTHERS and f.kind != "ignore"]
 
 
 class FieldRules(NamedTuple):

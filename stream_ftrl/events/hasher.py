@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from stream_ftrl.batches import Blobs, Bools, Bytes, Features, Floats, Hashes, Ints
 from stream_ftrl.events import features as kinds
 from stream_ftrl.events.faults import MAX_DEPTH, MAX_FEATURES, MAX_NAME_BYTES, MAX_NUMBER, Fault
-from stream_ftrl.events.features import FeatureSpec, FieldRules
+from stream_ftrl.events.features import FeatureSpec, FieldRules, field_id
 from stream_ftrl.events.scanner import ARRAY, NULL, OBJECT, POINT, ZERO, Tape, new_tape, scan
 from stream_ftrl.events.spelling import (
     NOWHERE,
@@ -26,7 +26,7 @@ from stream_ftrl.events.spelling import (
     to_float,
     unescape,
 )
-from stream_ftrl.events.xxh64 import NO_SEED, hash_text, xxh64
+from stream_ftrl.events.xxh64 import NO_SEED, xxh64
 from stream_ftrl.kernels import inline, kernel, subroutine
 
 
@@ -38,20 +38,17 @@ class Hasher:
 
     def hash(self, values: Blobs) -> tuple[Features, Bytes]:
         """The features of the sound records, and the fault of every record."""
-        return self._hash(values)[:2]
+        # Plain arrays cross into a kernel faster than tuples do, which one event would feel.
+        arrays: tuple[Any, ...] = (*values, *self._rules)
+        starts, keys, numbers, interacts, fields, faults = _hash(*arrays)
+        return Features(starts, keys, numbers, interacts, fields), faults
 
     def hash_with_names(self, event: bytes) -> tuple[Features, list[str]]:
         """The features of one sound record, and the name of each one's field."""
-        features, _, fields = self._hash(Blobs.of([event]))
-        candidates = [*self._listed, *_dotted_names(json.loads(event))]
-        names = {hash_text(name): name for name in candidates}
-        return features, [names.get(field, "?") for field in fields.tolist()]
-
-    def _hash(self, values: Blobs) -> tuple[Features, Bytes, Hashes]:
-        """Plain arrays cross into a kernel faster than tuples do, which one event would feel."""
-        arrays: tuple[Any, ...] = (*values, *self._rules)
-        starts, keys, numbers, interacts, faults, fields = _hash(*arrays)
-        return Features(starts, keys, numbers, interacts), faults, fields
+        features, _ = self.hash(Blobs.of([event]))
+        candidates = [*self._listed, *_dotted_names(json.loads(event, parse_int=str))]
+        names = {field_id(name): name for name in candidates}
+        return features, [names.get(field, f"#{field:08x}") for field in features.fields.tolist()]
 
 
 def _dotted_names(members: dict[str, Any], prefixes: tuple[str, ...] = ("",)) -> Iterator[str]:
@@ -90,32 +87,31 @@ def _hash(
     bounds: Floats,
     parts: Ints,
     path: Bytes,
-) -> tuple[Ints, Hashes, Floats, Bools, Bytes, Hashes]:
-    """Also returns the fields of the last row, as hashes of their names."""
+) -> tuple[Ints, Hashes, Floats, Bools, NDArray[np.uint32], Bytes]:
     rules, lengths = FieldRules(table, slots, bounds, parts, path), ends - starts
     longest = lengths.max() if len(starts) else 0
     tape, row = new_tape(longest), _new_row(longest, len(table))
     keys, values = np.empty(0, np.uint64), np.empty(0, np.float32)
     interacts, faults = np.empty(0, np.bool_), np.empty(len(starts), np.uint8)
     row_starts, rows, used = np.zeros(len(starts) + 1, np.int64), 0, 0
-    fields, order = np.empty(0, np.uint64), np.empty(0, np.int64)
+    names, order, fields = np.empty(0, np.uint64), np.empty(0, np.int64), np.empty(0, np.uint32)
     for record in range(len(starts)):
         size = -scan(data, starts[record], ends[record], tape)
         if size == 0:
             size = _read_fields(data, tape, rules, row)
         faults[record] = max(-size, 0)
         if size >= 0:
-            if not _are_equal(row.fields[:size], fields):  # most events are like the one before
-                fields = row.fields[:size].copy()
-                order = np.argsort(fields, kind="mergesort")
+            if not _are_equal(row.fields[:size], names):  # most events are like the one before
+                names = row.fields[:size].copy()
+                order = np.argsort(names, kind="mergesort")
             if used + size > len(keys):
                 room = 2 * used + min(size, 64) * (len(starts) - record) + size
                 keys, values = _grown(keys, room), _grown(values, room)
-                interacts = _grown(interacts, room)
+                interacts, fields = _grown(interacts, room), _grown(fields, room)
             for place in range(size):
                 at, entry = np.uint64(used + place), np.uint64(order[place])
                 keys[at], values[at] = row.keys[entry], row.values[entry]
-                interacts[at] = row.interacts[entry]
+                interacts[at], fields[at] = row.interacts[entry], row.fields[entry]
             used, rows = used + size, rows + 1
             row_starts[rows] = used
     return (
@@ -123,8 +119,8 @@ def _hash(
         keys[:used],
         values[:used],
         interacts[:used],
+        fields[:used],
         faults,
-        fields[order],
     )
 
 

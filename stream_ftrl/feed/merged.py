@@ -3,6 +3,8 @@
 import numpy as np
 
 from stream_ftrl.batches import Examples, Ints, Records, State
+from stream_ftrl.config.events import ImpressionSettings
+from stream_ftrl.events.decoder import Decoder
 from stream_ftrl.events.faults import Fault
 from stream_ftrl.feed.dead_letters import DeadLetters
 from stream_ftrl.feed.log_feed import AnySource, Bounds, Input, LogFeed
@@ -16,11 +18,12 @@ class MergedFeed(LogFeed[AnySource]):
         self,
         merger: Merger,
         source: AnySource,
-        impressions_topic: str,
+        impressions: ImpressionSettings,
         dead_letters: DeadLetters,
         bounds: Bounds | None,
     ) -> None:
-        self._merger, self._impressions_topic = merger, impressions_topic
+        self._merger, self._impressions_topic = merger, impressions.topic
+        self._decoder = Decoder(impressions)
         super().__init__([Input("examples", source, merger.queue)], dead_letters, bounds)
 
     def _add(self, number: int, records: Records) -> None:
@@ -29,7 +32,8 @@ class MergedFeed(LogFeed[AnySource]):
         self.dead_letters.note(each.name, records.size - bad.size, bad, faults, each.source.place)
 
     def _release(self) -> Examples:
-        return self._merger.release()
+        examples = self._merger.release()
+        return examples._replace(requests=self._decoder.requests(examples.keys, examples.values))
 
     def _wait(self) -> Wait:
         return self._merger.wait()

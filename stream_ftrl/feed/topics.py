@@ -150,8 +150,9 @@ class MergedTopics(TopicFeeds):
         return self._open(merger, extents[0])
 
     def _open(self, merger: Merger, extent: TopicOffsets) -> TopicFeed:
-        source = self._source(extent, merger.queue.resume_offsets(), keys=False)
-        origin = self._settings.impressions.topic
-        feed = MergedFeed(merger, source, origin, self._dead_letters, self._bounds)
+        events = self._settings.impressions
+        keys = KEY in (events.id, events.request_id)
+        source = self._source(extent, merger.queue.resume_offsets(), keys)
+        feed = MergedFeed(merger, source, events, self._dead_letters, self._bounds)
         feed.topics = [(extent.topic, extent.id)]
         return feed

@@ -112,7 +112,8 @@ class Joiner:
         places = nodes["partition"].copy(), nodes["offset"].copy(), nodes["clock"].copy()
         labels, draws = out.labels[:size], out.draws[:size]
         weights = importance(draws, self._limits.negative_rate)
-        return Examples(*places, labels, weights, draws, *impressions.blobs(nodes))
+        requests = nodes["request"].copy()
+        return Examples(*places, labels, weights, draws, requests, *impressions.blobs(nodes))
 
     def wait(self) -> Wait:
         impressions, clicks = self.queues

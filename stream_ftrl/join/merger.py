@@ -61,6 +61,7 @@ class Merger:
             kinds == frames.POSITIVE,
             headers["first"].astype(np.float32),
             headers["second"],
+            np.zeros(len(nodes), np.uint64),  # a frame has none: the feed reads it from the event
             keys,
             Blobs(values.data, values.starts + frames.HEADER.itemsize, values.ends),
         ).take(kinds < frames.MARK)

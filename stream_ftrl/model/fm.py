@@ -1,9 +1,10 @@
 """The factorization machine's kernels (Rendle 2010, "Factorization Machines").
 
-    logit = bias + sum_i w_i x_i + (1 / m) sum_{i<j} <v_i, v_j> x_i x_j
+    logit = bias + sum_i a_i w_i x_i + (1 / m) sum_{i<j} <c_i v_i, c_j v_j> x_i x_j
 
-The pairs are those of the m entries that interact. A running sum s of v_i x_i gives them in one
-pass over the entries, and the gradient for v_i is x_i (s - v_i x_i) / m.
+a and c are the scales of the entry's field, and the pairs are those of the m entries that interact.
+A running sum s of c_i v_i x_i gives them in one pass over the entries, and the gradient for v_i is
+c_i x_i (s - c_i v_i x_i) / m. That for w_i leaves a_i out, which makes a_i the field's own alpha.
 
 Examples are taken in short runs, in three passes: guess each key's row from the index, confirm it
 (admitting features and granting vectors), then predict and update. Each pass asks for memory well
@@ -16,14 +17,16 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from stream_ftrl.batches import Bools, Features, Floats, Ints
+from stream_ftrl.batches import Bools, Features, Floats, Hashes, Ints
 from stream_ftrl.kernels import inline, kernel, prefetch
-from stream_ftrl.model import ftrl, lanes
+from stream_ftrl.model import ftrl, lanes, tuning
 from stream_ftrl.model.admission import draw
+from stream_ftrl.model.bias import intercept, update_bias
 from stream_ftrl.model.ftrl import Rates
 from stream_ftrl.model.index import ABSENT, LOOKAHEAD, expect, find, guess
 from stream_ftrl.model.lanes import Lanes
 from stream_ftrl.model.table import Store, find_or_admit, index_has_room, used_bytes
+from stream_ftrl.model.tuning import FACTORS, LINEAR, UNKNOWN_FIELD
 
 MAX_LOGIT = 16.0
 """Keeps a float32 prediction strictly between 0 and 1."""
@@ -40,6 +43,7 @@ class Hyperparameters(NamedTuple):
     min_count: int
     """Examples that earn a feature its vector; 0 in a linear model."""
     dropout: float
+    self_tuning: bool
 
 
 class TrainingBatch(NamedTuple):
@@ -47,6 +51,7 @@ class TrainingBatch(NamedTuple):
     labels: Bools
     weights: Floats
     clocks: Ints
+    requests: Hashes
     predictions: Floats
 
 
@@ -109,7 +114,7 @@ def predict(
     for example in range(len(out)):
         linear, scale, count = _gather(store, rules, features, scratch, example, len(features.keys))
         pairs, _ = _interact(store, scratch.terms, count)
-        out[example] = sigmoid(ftrl.weight(bias[0], rules.bias) + linear + scale * pairs)
+        out[example] = sigmoid(intercept(bias[0], rules.bias) + linear + scale * pairs)
 
 
 @inline
@@ -155,6 +160,8 @@ def _enrol(
         if found != ABSENT:
             row = store.rows[np.uint64(found)]
             row.seen = second
+            if row.field == UNKNOWN_FIELD:
+                row.field = tuning.number_of(store.tuner, features.fields[entry])
             if features.interacts[entry]:
                 if row.vector > 0:
                     place = len(store.vectors) - row.vector
@@ -188,38 +195,76 @@ def _step(
     example: int,
     end: int,
 ) -> None:
-    features, terms, counts = batch.features, scratch.terms, store.counts[0]
-    intercept = ftrl.weight(bias, rules.bias)
+    features, terms, weight = batch.features, scratch.terms, batch.weights[example]
     linear, scale, count = _gather(store, rules, features, scratch, example, end)
+    linear += intercept(bias, rules.bias)
     pairs, total = _interact(store, terms, count)
-    prediction = batch.predictions[example] = sigmoid(intercept + linear + scale * pairs)
-    if batch.weights[example] == 0:
+    prediction = batch.predictions[example] = sigmoid(linear + scale * pairs)
+    if weight == 0:
         return
     if rules.dropout > 0:
         _drop_out(terms, count, rules.dropout, np.float64(bias.z).view(np.int64))
         pairs, total = _interact(store, terms, count)
-        prediction = sigmoid(intercept + linear + scale * pairs)
+        prediction = sigmoid(linear + scale * pairs)
 
-    error = np.float32(batch.weights[example] * (prediction - batch.labels[example]))
-    ftrl.update(bias, intercept, error, rules.bias)
-    change = 0
+    error = np.float32(weight * (prediction - batch.labels[example]))
+    tunes = rules.self_tuning and tuning.is_first_of_its_request(
+        store.tuner, batch.requests[example]
+    )
+    update_bias(bias, batch.labels[example], weight, error, rules.bias)
+    _update_linear(store, rules, features, scratch, example, error, tunes)
+    _update_factors(store, rules, terms, count, total, error * scale, tunes)
+    tuning.count_example(store.tuner, batch.clocks[example])
+
+
+@inline
+def _update_linear(
+    store: Store,
+    rules: Hyperparameters,
+    features: Features,
+    scratch: Scratch,
+    example: int,
+    error: np.float32,
+    tunes: bool,
+) -> None:
+    change, field, signal = 0, np.uint8(UNKNOWN_FIELD), 0.0
     for slot, entry in enumerate(_entries(features, example)):
         if scratch.rows[entry] != ABSENT:
-            row = store.rows[np.uint32(scratch.rows[entry])]
+            row, w = store.rows[np.uint32(scratch.rows[entry])], scratch.terms[slot].w
+            gradient = error * features.values[entry]
             change -= ftrl.is_nonzero(row, rules.linear)
-            ftrl.update(row, terms[slot].w, error * features.values[entry], rules.linear)
+            ftrl.update(row, w, gradient, rules.linear)
             change += ftrl.is_nonzero(row, rules.linear)
-    counts.nonzero_rows += change
+            if tunes:
+                earlier, field = signal if row.field == field else 0.0, row.field
+                scale = store.tuner.scales[field, LINEAR]
+                signal = tuning.add_signal(scale, -scale.value * w * gradient, earlier)
+    store.counts[0].nonzero_rows += change
 
-    change = 0
+
+@inline
+def _update_factors(
+    store: Store,
+    rules: Hyperparameters,
+    terms: Any,
+    count: int,
+    total: Lanes,
+    error: np.float32,
+    tunes: bool,
+) -> None:
+    change, field, signal = 0, np.uint8(UNKNOWN_FIELD), 0.0
     for slot in range(count):
         term = terms[slot]
         vector, v = store.vectors[term.place], lanes.load(term.v)
+        gradient = (total - v * term.x) * (error * term.x)
         change -= ftrl.has_nonzero_factors(vector, rules.factors)
-        gradient = (total - v * term.x) * (error * scale * term.x)
         ftrl.update_factors(vector, v, gradient, rules.factors)
         change += ftrl.has_nonzero_factors(vector, rules.factors)
-    counts.nonzero_vectors += change
+        if tunes:
+            earlier, field = signal if term.field == field else 0.0, term.field
+            scale = store.tuner.scales[field, FACTORS]
+            signal = tuning.add_signal(scale, -lanes.total(v * gradient), earlier)
+    store.counts[0].nonzero_vectors += change
 
 
 @inline
@@ -231,21 +276,21 @@ def _gather(
     example: int,
     end: int,
 ) -> tuple[float, np.float32, int]:
-    """Derive an example's weights into `terms`. Returns sum(w x), 1 / m and the vector count."""
-    linear, interacting, count = 0.0, 0, 0
+    """Derive an example's weights into `terms`. Returns sum(a w x), 1 / m and the vector count."""
+    linear, interacting, count, scales = 0.0, 0, 0, store.tuner.scales
     for slot, entry in enumerate(_entries(features, example)):
-        prefetch(
-            store.vectors,
-            scratch.vectors[np.uint64(min(int(np.int64(entry)) + LOOKAHEAD, end - 1))],
-        )
+        coming = np.uint64(min(int(np.int64(entry)) + LOOKAHEAD, end - 1))
+        prefetch(store.vectors, scratch.vectors[coming])
         interacting += features.interacts[entry]
-        if scratch.rows[entry] != ABSENT:
-            w = ftrl.weight(store.rows[np.uint32(scratch.rows[entry])], rules.linear)
-            scratch.terms[slot].w = w
-            linear += w * features.values[entry]
+        if scratch.rows[entry] == ABSENT:
+            continue
+        row, x = store.rows[np.uint32(scratch.rows[entry])], features.values[entry]
+        w = scratch.terms[slot].w = ftrl.weight(row, rules.linear)
+        linear += scales[row.field, LINEAR].value * (w * x)
         if scratch.vectors[entry] != ABSENT:
             term = scratch.terms[np.uint64(count)]
-            term.place, term.x = scratch.vectors[entry], features.values[entry]
+            term.place, term.field = scratch.vectors[entry], row.field
+            term.x = scales[row.field, FACTORS].value * x
             lanes.store(term.v, ftrl.factors(store.vectors[term.place], rules.factors))
             count += 1
     return linear, np.float32(1 / max(interacting, 1)), count

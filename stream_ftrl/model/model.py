@@ -5,22 +5,24 @@ table is nearly full, or the index must grow. The first two follow from the exam
 third changes no result, so the model does not depend on how examples are batched.
 """
 
-import hashlib
+from collections.abc import Iterable
 from functools import cache
 from typing import NamedTuple, Self
 
 import numpy as np
 
-from stream_ftrl.batches import Bools, Features, Floats, Ints, Span, State
+from stream_ftrl.batches import Bools, Features, Floats, Hashes, Ints, Span, State
 from stream_ftrl.config.model import ModelSettings
 from stream_ftrl.errors import SettingsError
-from stream_ftrl.model import fm, ftrl, upkeep
+from stream_ftrl.model import fm, ftrl, tuning, upkeep
+from stream_ftrl.model.bias import BIAS
 from stream_ftrl.model.fm import Hyperparameters, Scratch, TrainingBatch, UpkeepLimits
 from stream_ftrl.model.ftrl import Rates
+from stream_ftrl.model.state import digest, upgraded
 from stream_ftrl.model.table import ROW, Table
+from stream_ftrl.model.tuning import OTHER_FIELDS
 from stream_ftrl.model.weights import Weights
 
-_BIAS = np.dtype([("z", "<f8"), ("root_n", "<f8")])
 _SWEEPS_A_PERIOD = 16
 _EVICT_ABOVE, _EVICT_DOWN_TO = 0.98, 0.88
 _RETUNE_CHUNK = 2**15  # bounds NumPy's temporaries
@@ -46,27 +48,34 @@ class Model:
         self.settings = settings
         self._rules = _rules(settings)
         self._table = Table(settings)
-        self._bias = np.zeros(1, _BIAS)
+        self._bias = np.zeros(1, BIAS)
         periods = [period for period in (settings.expiry, settings.half_life) if period]
         self._sweep_interval = min(periods) // _SWEEPS_A_PERIOD if periods else Span().stop
 
-    def learn(self, features: Features, labels: Bools, weights: Floats, clocks: Ints) -> Floats:
+    def learn(
+        self,
+        features: Features,
+        labels: Bools,
+        weights: Floats,
+        clocks: Ints,
+        requests: Hashes | None = None,
+    ) -> Floats:
         """Learn the examples in order. Returns what was predicted for each before it was learnt.
 
         An example of weight 0 is only predicted.
         """
-        if not features.size == len(labels) == len(weights) == len(clocks):
-            raise ValueError("every example needs one label, one weight and one clock")
+        requests = np.zeros(features.size, np.uint64) if requests is None else requests
+        if not features.size == len(labels) == len(weights) == len(clocks) == len(requests):
+            raise ValueError("every example needs one label, weight, clock and request")
+        predictions = np.empty(features.size, np.float32)
         table, scratch = self._table, self._scratch(features)
-        batch = TrainingBatch(
-            features, labels, weights, clocks, np.empty(features.size, np.float32)
-        )
+        batch = TrainingBatch(features, labels, weights, clocks, requests, predictions)
         done = 0
         while done < features.size:
             limits = self._keep_up(int(clocks[done]))
             table.reserve(len(scratch.terms))
             done = fm.learn(table.store, self._bias, self._rules, batch, scratch, limits, done)
-        return batch.predictions
+        return predictions
 
     def predict(self, features: Features) -> Floats:
         out, scratch = np.empty(features.size, np.float32), self._scratch(features)
@@ -101,6 +110,18 @@ class Model:
             expired=int(counts["expired"]),
         )
 
+    def reserve_fields(self, field_ids: Iterable[int]) -> None:
+        """Give these fields scales of their own before any that merely turn up."""
+        for field_id in field_ids:
+            tuning.register(self._table.store.tuner, field_id)
+
+    def scales(self) -> dict[int | None, tuple[float, float]]:
+        """Of linear weights and of factors, by the field's id. None: the fields past the limit."""
+        tuner = self._table.store.tuner
+        ids = [*tuner.field_ids[:OTHER_FIELDS].tolist(), None]
+        values = tuner.scales["value"][: tuner.progress["fields"][0] + 1].tolist()
+        return {ids[number]: tuple(pair) for number, pair in enumerate(values) if number}
+
     def digest(self) -> str:
         return digest(self._views())
 
@@ -115,7 +136,7 @@ class Model:
                 f"model.factors is {settings.factors}, but the saved model has {saved.factors}. "
                 "It cannot change: set it back, or train a model under a new name"
             )
-        model = cls(settings)
+        model, state = cls(settings), upgraded(state)
         table = model._table
         if state["rows"].nbytes + state["vectors"].nbytes > table.store.block_bytes:
             roomy = cls.restore(saved, state, saved)
@@ -143,11 +164,12 @@ class Model:
             "vectors": table.vectors.view(np.float32),
             "filter": table.store.admission.counters,
             "filter_raised": table.store.admission.raised,
+            **table.store.tuner.views(),
         }
 
     def _load(self, state: State) -> None:
         self._views()["counts"][:] = state["counts"]  # which gives the other views their sizes
-        views, names = self._views(), ["bias", "rows", "vectors"]
+        views, names = self._views(), ["bias", "rows", "vectors", *self._table.store.tuner.views()]
         if len(views["filter"]) == len(state["filter"]):  # one of another size starts empty
             names += ["filter", "filter_raised"]
         for name in names:
@@ -192,14 +214,6 @@ class Model:
                     ftrl.retune(cells[start : start + _RETUNE_CHUNK], before, after, decay)
 
 
-def digest(state: State) -> str:
-    """A fingerprint of all that a model has learnt: equal for models that will go on alike."""
-    fingerprint = hashlib.sha256()
-    for name in ("counts", "bias", "rows", "vectors", "filter", "filter_raised"):
-        fingerprint.update(state[name].reshape(-1).data)
-    return fingerprint.hexdigest()[:32]
-
-
 def _rules(settings: ModelSettings) -> Hyperparameters:
     linear, interactions = settings.linear, settings.interactions
     bias = linear.model_copy(update={"l1": 0, "l2": 0})
@@ -210,6 +224,7 @@ def _rules(settings: ModelSettings) -> Hyperparameters:
         interactions.deviation,
         interactions.min_count if settings.factors else 0,
         interactions.dropout,
+        settings.self_tuning,
     )
 
 
@@ -220,4 +235,5 @@ def _factors_dtype(factors: int) -> np.dtype[np.void]:
 
 @cache
 def _term_dtype(factors: int) -> np.dtype[np.void]:
-    return np.dtype([*_factors_dtype(factors).descr, ("x", "f4"), ("place", "u4"), ("w", "f4")])
+    rest = [("x", "f4"), ("place", "u4"), ("w", "f4"), ("field", "u1")]
+    return np.dtype([*_factors_dtype(factors).descr, *rest], align=True)

@@ -15,13 +15,14 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from stream_ftrl.batches import Features, Ints
+from stream_ftrl.batches import Bools, Features, Ints
 from stream_ftrl.config.base import format_size
 from stream_ftrl.config.model import ModelSettings
 from stream_ftrl.errors import SettingsError
 from stream_ftrl.kernels import inline, kernel
 from stream_ftrl.model.admission import Admission, admits
 from stream_ftrl.model.index import ABSENT, Index, find, insert, insert_all
+from stream_ftrl.model.tuning import Tuner
 
 ROW = np.dtype(
     [
@@ -30,6 +31,7 @@ ROW = np.dtype(
         ("root_n", "<f4"),
         ("seen", "<u4"),  # event time, in seconds
         ("vector", "<i4"),  # its vector's number from 1, or minus its count toward earning one
+        ("field", "u1"),  # its field's number in the tuner
     ]
 )
 COUNTS = np.dtype(
@@ -48,7 +50,9 @@ COUNTS = np.dtype(
     ]
 )
 _CACHE_LINE = 64
-_INDEX_BYTES_A_ROW = 6  # a 4-byte cell, with the index at its fullest: two thirds
+_INDEX_BYTES_A_ROW = (
+    5  # a 4-byte cell. The index grows at two thirds full, until the budget stops it
+)
 
 
 @cache
@@ -67,6 +71,7 @@ class Store(NamedTuple):
     counts: Any
     """One record of COUNTS."""
     admission: Admission
+    tuner: Tuner
     block_bytes: int
 
 
@@ -88,6 +93,7 @@ class Table:
             block.view(vector),
             np.zeros(1, COUNTS),
             Admission.of(settings.admission),
+            Tuner.new(),
             size,
         )
         self.counts = self.store.counts[0]
@@ -120,23 +126,24 @@ class Table:
 
     def reindex(self, extra: int = 0) -> None:
         """Build the index afresh, with room for at least `extra` more rows."""
-        size = min(5 * (self.size + extra) // 2, 3 * len(self.store.rows) // 2) + 2
+        size = min(5 * (self.size + extra) // 2, 5 * len(self.store.rows) // 4) + 2
         self.store = self.store._replace(lookup=Index.empty(size))  # frees the old one first
         insert_all(self.store.lookup, self.rows)
 
     def reserve(self, extra: int) -> None:
         """Make sure that the index has room for `extra` more rows."""
-        if 3 * min(self.size + extra, len(self.store.rows)) > 2 * len(self.store.lookup.cells):
+        cells = len(self.store.lookup.cells)
+        if 3 * (self.size + extra) > 2 * cells and 4 * cells < 5 * len(self.store.rows):
             self.reindex(extra)
 
-    def locate(self, features: Features) -> Ints:
+    def locate(self, features: Features, learnt: Bools) -> Ints:
         """Each entry's row number, or ABSENT, for learners that keep their own coefficients.
 
-        New features are admitted while there is room, and no row ever moves.
+        New features of `learnt` examples are admitted while there is room, and no row ever moves.
         """
         self.reserve(len(features.keys))
         rows = np.empty(len(features.keys), np.int64)
-        _locate(self.store, features, rows)
+        _locate(self.store, features, learnt, rows)
         return rows
 
 
@@ -148,8 +155,8 @@ def used_bytes(store: Store) -> int:
 
 @inline
 def index_has_room(store: Store, extra: int) -> bool:
-    rows = min(store.counts[0].rows + extra, len(store.rows))
-    return bool(3 * rows <= 2 * len(store.lookup.cells))
+    cells = len(store.lookup.cells)
+    return bool(3 * (store.counts[0].rows + extra) <= 2 * cells or 4 * cells >= 5 * len(store.rows))
 
 
 @inline
@@ -163,15 +170,20 @@ def find_or_admit(store: Store, key: np.uint64) -> int:
     number = int(store.counts[0].rows)
     store.counts[0].rows += 1
     row = store.rows[number]
-    row.key, row.z, row.root_n, row.seen, row.vector = key, 0.0, 0.0, 0, 0
+    row.key, row.z, row.root_n, row.seen, row.vector, row.field = key, 0.0, 0.0, 0, 0, 0
     insert(store.lookup, key, number)
     return number
 
 
 @kernel
-def _locate(store: Store, features: Features, rows: Ints) -> None:
+def _locate(store: Store, features: Features, learnt: Bools, rows: Ints) -> None:
     counts = store.counts[0]
     for example in range(len(features.starts) - 1):
         for entry in range(features.starts[example], features.starts[example + 1]):
-            rows[entry] = find_or_admit(store, features.keys[entry])
-        counts.examples += 1
+            key = features.keys[entry]
+            rows[entry] = (
+                find_or_admit(store, key)
+                if learnt[example]
+                else find(store.lookup, store.rows, key)
+            )
+        counts.examples += learnt[example]

@@ -7,8 +7,10 @@ import numpy as np
 from stream_ftrl.batches import Bools, Floats, Hashes, Ints
 from stream_ftrl.kernels import inline, kernel
 from stream_ftrl.model import ftrl, lanes
+from stream_ftrl.model.bias import intercept
 from stream_ftrl.model.fm import Hyperparameters
 from stream_ftrl.model.table import Store, Table
+from stream_ftrl.model.tuning import FACTORS, LINEAR
 
 _GRADES = 2**15
 
@@ -112,15 +114,17 @@ def read_weights(
     factor_keys: Hashes,
     factors: Any,
 ) -> float:
-    """Fill the arrays with the non-zero weights, and return the bias."""
-    weights = vectors = 0
+    """Fill the arrays with the non-zero weights, times their scales, and return the bias."""
+    weights, vectors, scales = 0, 0, store.tuner.scales
     for number in range(store.counts[0].rows):
         row = store.rows[number]
         if ftrl.is_nonzero(row, rules.linear):
-            linear_keys[weights], linear[weights] = row.key, ftrl.weight(row, rules.linear)
+            linear_keys[weights] = row.key
+            linear[weights] = scales[row.field, LINEAR].value * ftrl.weight(row, rules.linear)
             weights += 1
         if row.vector > 0 and ftrl.has_nonzero_factors(store.vectors[-row.vector], rules.factors):
             factor_keys[vectors] = row.key
-            lanes.store(factors[vectors].v, ftrl.factors(store.vectors[-row.vector], rules.factors))
+            v = ftrl.factors(store.vectors[-row.vector], rules.factors)
+            lanes.store(factors[vectors].v, v * scales[row.field, FACTORS].value)
             vectors += 1
-    return float(ftrl.weight(bias[0], rules.bias))
+    return intercept(bias[0], rules.bias)

@@ -36,6 +36,14 @@ def _click_delays(join: JoinStats) -> Buckets:
     return Buckets(bounds, join.delay_counts, join.delay_sum_ms / 1000)
 
 
+def _scales(status: Status) -> dict[tuple[str, str], float]:
+    return {
+        (field, kind): scale
+        for field, pair in (status.scales or {}).items()
+        for kind, scale in zip(("linear", "factors"), pair, strict=True)
+    }
+
+
 def _age(milliseconds: int) -> float:
     return time.time() - milliseconds / 1000
 
@@ -100,6 +108,12 @@ MODEL = Group[ModelStats]("Model", lambda status: status.model, [
            lambda m: {"evicted": m.evicted, "expired": m.expired}, ("reason",)),
 ])
 
+FIELDS = Group[Status]("Fields", lambda status: status if status.scales else None, [
+    Metric("gauge", "field_scale",
+           "What a field's `linear` weights or `factors` are multiplied by. It starts at 1.",
+           _scales, ("field", "kind")),
+])
+
 # The workers export these, and a sum over a model's processes must not count them twice.
 JOIN = Group[JoinStats]("Join", lambda status: None if status.role == "train" else status.join, [
     Metric("counter", "impressions_total", "Impressions by outcome.",
@@ -153,4 +167,4 @@ SERVING = Group[PublishStats]("Serving", lambda status: status.weights, [
 ])
 # fmt: on
 
-CATALOGUE: list[Group[Any]] = [HEALTH, QUALITY, MODEL, JOIN, SNAPSHOTS, SERVING]
+CATALOGUE: list[Group[Any]] = [HEALTH, QUALITY, MODEL, FIELDS, JOIN, SNAPSHOTS, SERVING]

@@ -79,6 +79,10 @@ class Status:
     join: JoinStats | None = None
     model: ModelStats | None = None
     quality: Quality | None = None
+    served: Quality | None = None
+    """In a replay: of what could have been served at each impression's own time."""
+    scales: Mapping[str, tuple[float, float]] | None = None
+    """Of each field's linear weights and factors."""
     weights: PublishStats | None = None
     checkpoint: CheckpointStats | None = None
     delay_seconds: float | None = None

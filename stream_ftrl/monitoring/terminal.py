@@ -128,6 +128,9 @@ def _figures(status: Status, floor: float | None = None) -> Table:
             f"AUC {_number(quality.auc, 3)}, calibration {_number(quality.calibration, 3)}, "
             f"normalised entropy {_number(quality.normalized_entropy, 3)}",
         )
+    if served := status.served:
+        loss, calibration = _number(served.log_loss, 4), _number(served.calibration, 3)
+        table.add_row("served", f"log loss {loss}, calibration {calibration}")
     if model := status.model:
         table.add_row("model", f"{model.features:,} features in {decimal(model.bytes)}")
         table.add_row(

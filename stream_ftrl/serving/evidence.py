@@ -96,18 +96,10 @@ class Evidence:
 
 
 def _joined(batches: Sequence[EvidenceBatch]) -> EvidenceBatch:
-    rows = [batch.features for batch in batches]
-    entries = [slice(row.starts[0], row.starts[-1]) for row in rows]
-    features = Features(
-        np.cumsum(np.concatenate([[0], *(np.diff(row.starts) for row in rows)])),
-        np.concatenate([row.keys[own] for row, own in zip(rows, entries, strict=True)]),
-        np.concatenate([row.values[own] for row, own in zip(rows, entries, strict=True)]),
-        np.concatenate([row.interacts[own] for row, own in zip(rows, entries, strict=True)]),
-    )
     return EvidenceBatch(
         batches[0].first,
         sum(batch.clicks for batch in batches),
-        features,
+        Features.joined([batch.features for batch in batches]),
         np.concatenate([batch.labels for batch in batches]),
         np.concatenate([batch.weights for batch in batches]),
         np.concatenate([batch.predictions for batch in batches]),

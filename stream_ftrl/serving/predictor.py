@@ -32,7 +32,7 @@ class Predictor:
         _fill(self._slots, *weights.linear, weights.factors.keys)
 
     def predict(self, features: Features) -> NDArray[np.float64]:
-        return _predict(self._bias, self._slots, self._factors, *features)
+        return _predict(self._bias, self._slots, self._factors, *features[:4])
 
 
 @inline

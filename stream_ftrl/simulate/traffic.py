@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 
 from stream_ftrl.batches import Bools, Features, Floats, Hashes, Ints
 from stream_ftrl.config.base import MINUTE, SECOND
+from stream_ftrl.simulate import world
 from stream_ftrl.simulate.messages import Messages
 from stream_ftrl.simulate.world import FIELD_CYCLE, Ranks, World, draw_ranks
 
@@ -23,6 +24,8 @@ LATEST_CLICK = 1.25
 """The longest delay of a late click, in windows."""
 _NEVER = -1
 _CHURNING_CARDINALITY = 1000
+_ITEMS = 200
+_MOOD, _APPEAL, _NOVELTY = 1.0, 0.5, 1.0  # in the logit
 _SCATTER = np.uint32(0x9E3779B1)  # odd, so distinct numbers stay distinct, in the low 16 bits too
 
 
@@ -47,6 +50,10 @@ class Traffic:
     window: the longest delay of a click that counts. Half come within an eighth of it.
     late_clicks: clicks that come after the window, for each one that counts.
     request_size: impressions in a row that share a request id. 0 leaves request ids out.
+    slates: a request's impressions share every other field, and a mood that no field shows.
+    uneven: fields are of very unequal worth, half are noise, and three pairs interact strongly.
+    item_lifetime: adds a field of 200 items, each replaced after so many events. An item has an
+        appeal of its own, and is clicked most while it is new.
     id_lifetime: events after which each id of the large fields gives way to a new one.
     drift_at: the event from which all effects are drawn anew.
     """
@@ -62,6 +69,9 @@ class Traffic:
         window: int = 10 * MINUTE,
         late_clicks: float = 0.02,
         request_size: int = 0,
+        slates: bool = False,
+        uneven: bool = False,
+        item_lifetime: int | None = None,
         id_lifetime: int | None = None,
         drift_at: int | None = None,
         seed: int = 0,
@@ -71,6 +81,9 @@ class Traffic:
         self.position = 0
         """How many impressions have been handed out."""
         self._fields = list(islice(cycle(FIELD_CYCLE), fields))
+        if uneven:
+            self._fields = world.uneven(self._fields)
+        self._slates, self._item_lifetime = slates and request_size > 0, item_lifetime
         self._late_chance = late_clicks * click_rate / (1 - click_rate)
         self._id_lifetime, self._drift_at = id_lifetime, drift_at
         self._worlds = [
@@ -81,6 +94,7 @@ class Traffic:
         self._unsent = np.empty((2, 0), np.int64)  # each coming click's impression, and its time
         self.widths = [4 if field.cardinality < 100 else 8 for field in self._fields]
         """Hex digits in each field's values."""
+        self.widths += [8] * (len(self._block.codes) - fields)
 
     def time_of(self, indices: Ints | int) -> Ints:
         elapsed = np.multiply(indices, SECOND) / self.events_per_second
@@ -131,10 +145,28 @@ class Traffic:
     def _draw(self, first: int) -> _Block:
         rng = np.random.default_rng([self.seed, 1, first])
         indices = np.arange(first, first + BLOCK)
-        ranks = draw_ranks(self._fields, BLOCK, rng)
+        draws, shifts = (
+            rng.random((len(self._fields), BLOCK), np.float32),
+            np.zeros(BLOCK, np.float32),
+        )
+        if self._slates:
+            requests = indices // self.request_size
+            for field in range(0, len(draws), 2):
+                draws[field] = self._uniform(requests, field)
+            shifts += _MOOD * self._bell(requests, -1)
+        ranks = draw_ranks(self._fields, draws)
+        codes = self._codes(ranks, indices)
+        if self._item_lifetime:
+            places = np.random.default_rng([self.seed, 2, first]).integers(_ITEMS, size=BLOCK)
+            lives, ages = np.divmod(indices / self._item_lifetime + places / _ITEMS, 1)
+            items = (places + _ITEMS * lives).astype(np.uint32)
+            shifts += _APPEAL * self._bell(items, -2) + _NOVELTY * (np.exp(-3 * ages) - 1 / 3)
+            codes = np.vstack([codes, (items + 1) * _SCATTER])
         drifted = BLOCK if self._drift_at is None else max(0, self._drift_at - first)
-        eras = zip(self._worlds, (ranks[:, :drifted], ranks[:, drifted:]), strict=False)
-        probabilities = np.concatenate([world.probabilities(part) for world, part in eras])
+        eras = zip(self._worlds, (slice(drifted), slice(drifted, None)), strict=False)
+        probabilities = np.concatenate(
+            [w.probabilities(ranks[:, at], shifts[at]) for w, at in eras]
+        )
         click, lateness, wait = rng.random((3, BLOCK))
         labels = click < probabilities
         # Late clicks fall on unclicked impressions, so `probabilities` stays the labels' truth.
@@ -142,7 +174,18 @@ class Traffic:
         delays = np.select(
             [labels, lateness < self._late_chance], [self.window * wait**3, late_delays], _NEVER
         )
-        return _Block(self._codes(ranks, indices), probabilities, labels, delays.astype(np.int64))
+        return _Block(codes, probabilities, labels, delays.astype(np.int64))
+
+    def _uniform(self, numbers: NDArray[Any], purpose: int) -> Floats:
+        """A draw that belongs to each number, in whichever block it turns up."""
+        salt = np.uint64(hash((self.seed, purpose, 0)) % 2**64)
+        bits = _scramble(_scramble(numbers.astype(np.uint64) + salt))
+        return ((bits >> np.uint64(40)) * 2.0**-24).astype(np.float32)
+
+    def _bell(self, numbers: NDArray[Any], purpose: int) -> Floats:
+        """Such a draw with mean 0 and deviation 1, and nearly normal."""
+        draws = [self._uniform(numbers, 10 * purpose - part) for part in range(3)]
+        return np.asarray(2 * np.sum(draws, axis=0) - 3, np.float32)
 
     def _codes(self, ranks: Ranks, indices: Ints) -> NDArray[np.uint32]:
         """The id that holds each rank. A new id takes over the effects of the one it replaces."""
@@ -189,7 +232,12 @@ class TrafficBatch:
         keys |= np.arange(1, fields + 1, dtype=np.uint64) << 32
         starts = np.arange(self.size + 1) * fields
         ones = np.ones(keys.size, np.float32)
-        return Features(starts, _scramble(keys.ravel()), ones, np.ones(keys.size, np.bool_))
+        names = np.tile(np.arange(fields, dtype=np.uint32), self.size)
+        return Features(starts, _scramble(keys.ravel()), ones, np.ones(keys.size, np.bool_), names)
+
+    def requests(self) -> Hashes:
+        size = self.traffic.request_size
+        return _scramble((self.indices // size + 1 if size else 0 * self.indices).astype(np.uint64))
 
     @cached_property
     def impressions(self) -> Messages:

@@ -44,10 +44,20 @@ FIELD_CYCLE = (
 )
 
 
-def draw_ranks(fields: list[WorldField], size: int, rng: np.random.Generator) -> Ranks:
-    """Rank r comes with chance log((r + 2) / (r + 1)) / log(cardinality + 1)."""
+def uneven(fields: list[WorldField]) -> list[WorldField]:
+    """As in real logs: each useful field is worth half as much as the one before, the later half
+    of the fields are noise, and only the first three that can interact do."""
+    useful = [at for at, field in enumerate(fields[: len(fields) // 2 + 1]) if field.strength]
+    paired = [at for at, field in enumerate(fields) if field.interacts][:3]
+    return [
+        WorldField(field.cardinality, 0.5 ** useful.index(at) if at in useful else 0, at in paired)
+        for at, field in enumerate(fields)
+    ]
+
+
+def draw_ranks(fields: list[WorldField], draws: Floats) -> Ranks:
+    """From uniform draws. Rank r has the chance log((r + 2) / (r + 1)) / log(cardinality + 1)."""
     cardinalities = np.array([[field.cardinality] for field in fields], np.int32)
-    draws = rng.random((len(fields), size), np.float32)
     draws *= np.log1p(cardinalities, dtype=np.float32)
     ranks: Ranks = np.minimum(np.exp(draws).astype(np.int32), cardinalities) - 1
     return ranks
@@ -73,10 +83,12 @@ class World:
         terms = max(1, RANK * len(paired) * (len(paired) - 1) // 2)
         scale = (interactions**2 / terms) ** 0.25
         self._vectors = {index: _effects(fields[index], RANK, scale, rng) for index in paired}
-        self._bias = _bias_for(click_rate, self._effect(draw_ranks(fields, _CALIBRATION_ROWS, rng)))
+        ranks = draw_ranks(fields, rng.random((len(fields), _CALIBRATION_ROWS), np.float32))
+        self._bias = _bias_for(click_rate, self._effect(ranks))
 
-    def probabilities(self, ranks: Ranks) -> Floats:
-        return _sigmoid(self._effect(ranks) + self._bias)
+    def probabilities(self, ranks: Ranks, shifts: Floats) -> Floats:
+        """`shifts` are added to the logits."""
+        return _sigmoid(self._effect(ranks) + self._bias + shifts)
 
     def _effect(self, ranks: Ranks) -> Floats:
         effect = np.zeros(ranks.shape[1], np.float32)

@@ -5,7 +5,7 @@ import secrets
 from stream_ftrl.batches import State, unnest
 from stream_ftrl.config.base import DAY, HOUR
 from stream_ftrl.config.checkpoints import KeepSettings
-from stream_ftrl.model.model import digest
+from stream_ftrl.model.state import digest
 from stream_ftrl.store.checkpoints import Checkpoints
 from stream_ftrl.store.chunks import write_chunks
 from stream_ftrl.store.formats import pieces

@@ -8,7 +8,7 @@ import msgspec
 from stream_ftrl.batches import Span
 from stream_ftrl.store.formats import refuse_newer
 
-FORMAT = 1
+FORMAT, REQUEST_FORMAT = 2, 1
 MANIFEST, CHUNK, REQUEST = b"manifest/", b"chunk/", b"request/"
 
 
@@ -29,6 +29,8 @@ class CheckpointInfo(msgspec.Struct, frozen=True, kw_only=True):
     settings: dict[str, Any]
     inputs: list[tuple[str, str | None]]
     """Name and id of each topic that was read. Empty if the input was files."""
+    scales: dict[str, tuple[float, float]] = {}
+    """Of each field's linear weights and factors, by its name."""
     skips: list[Span] = []
     changes: list[Change] = []
     frozen: bool = False
@@ -83,7 +85,7 @@ class Request(msgspec.Struct, frozen=True):
     target: int = 0
     """The version to pin, or the generation to go back to."""
     skips: list[Span] = []
-    format: int = FORMAT
+    format: int = REQUEST_FORMAT
 
 
 class _Envelope(msgspec.Struct):
@@ -119,4 +121,4 @@ def decode_request(value: bytes) -> Request | None:
         request = msgspec.json.decode(value, type=Request)
     except (msgspec.DecodeError, UnicodeDecodeError):
         return None
-    return request if request.format <= FORMAT else None
+    return request if request.format <= REQUEST_FORMAT else None

@@ -1,6 +1,7 @@
 """Hashes examples, learns them, and keeps the score."""
 
-from collections.abc import Sequence
+import logging
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -20,12 +21,15 @@ from stream_ftrl.batches import (
 )
 from stream_ftrl.config.model import ModelSettings
 from stream_ftrl.config.settings import Settings
-from stream_ftrl.events.features import FeatureSpec
+from stream_ftrl.events.features import FeatureSpec, field_id
 from stream_ftrl.events.hasher import Hasher
 from stream_ftrl.join.stats import JoinStats
 from stream_ftrl.model.evaluation import Evaluator
 from stream_ftrl.model.model import Model
 
+log = logging.getLogger(__name__)
+
+OTHERS = "*"
 _SKIPPED = 255  # in place of a fault
 
 
@@ -54,10 +58,11 @@ class Learner:
         settings: Settings,
         skips: Sequence[Span] = (),
         saved: tuple[State, ModelSettings] | None = None,
+        fields: Iterable[str] = (),
     ) -> None:
-        """`saved` is a state, and the settings under which it was taken."""
+        """`saved` is a state, and the settings under which it was taken. `fields` are its."""
         self.spec, self.skips = FeatureSpec.of(settings), sorted(set(skips))
-        self._hasher = Hasher(self.spec)
+        self._hasher, self._warned = Hasher(self.spec), False
         if saved:
             state, before = saved
             self.model = Model.restore(settings.model, unnest("model", state), before)
@@ -66,6 +71,10 @@ class Learner:
         else:
             self.model, self.evaluator = Model(settings.model), Evaluator(settings.metrics.window)
             self._dropped = np.zeros((2, 256), np.int64)  # by label and fault
+        self.model.reserve_fields(map(field_id, self.spec.listed))
+        names = [*fields, *self.spec.listed]
+        self._field_names: dict[int | None, str] = {field_id(name): name for name in names}
+        self._field_names[None] = OTHERS
 
     def hash(self, examples: Examples) -> HashedBatch:
         """Changes nothing, so it may run ahead of `learn`, on another thread."""
@@ -85,9 +94,33 @@ class Learner:
         if rejected.size:
             np.add.at(self._dropped, (rejected.labels.astype(int), faults[bad]), 1)
             examples = examples.take(faults == 0)
-        predictions = self.model.learn(features, examples.labels, examples.weights, examples.clocks)
+        predictions = self.model.learn(
+            features, examples.labels, examples.weights, examples.clocks, examples.requests
+        )
+        self._name_new_fields(examples, features)
         self.evaluator.add(examples.labels, examples.weights, predictions)
         return LearntBatch(examples, features, predictions, rejected, faults[bad])
+
+    def scales(self) -> dict[str, tuple[float, float]]:
+        return dict(sorted((self.name_of(n), pair) for n, pair in self.model.scales().items()))
+
+    def name_of(self, field: int | None) -> str:
+        return self._field_names.get(field) or f"#{field:08x}"
+
+    def _name_new_fields(self, examples: Examples, features: Features) -> None:
+        """Kernels know fields by hash alone, so one event that has the field is read in Python."""
+        ids = self.model.scales().keys()
+        for new in ids - self._field_names.keys() if examples.size else ():
+            row = np.searchsorted(features.starts, np.argmax(features.fields == new), "right") - 1
+            own, names = self._hasher.hash_with_names(examples.values.item(int(row)))
+            self._field_names[new] = dict(zip(own.fields.tolist(), names, strict=True)).get(new, "")
+        if None in ids and not self._warned:
+            self._warned = True
+            log.warning(
+                "there are more than %d fields, so the later ones share their scales. "
+                "List the fields that matter under `features`.",
+                len(ids) - 1,
+            )
 
     def forget_counts(self) -> None:
         """For a feed whose own counts start from zero."""

@@ -47,6 +47,7 @@ def describe(settings: Settings, generation: int | None) -> dict[str, Any]:
         **_checkpoint_row(manifest),
         "frozen": info.frozen,
         "serving": served and _weights_row(served),
+        "scales": {name: {"linear": a, "factors": c} for name, (a, c) in info.scales.items()},
         "topics": dict(info.inputs),
         "skips": ["..".join(map(format_time, span)) for span in info.skips],
         "changes": [

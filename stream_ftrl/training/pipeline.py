@@ -56,7 +56,8 @@ class Pipeline:
     def describe(self, status: Status) -> Status:
         learner = self.settled()
         join, model = learner.with_dropped(self.feed.stats()), learner.model.stats()
-        status = replace(status, join=join, model=model, quality=learner.evaluator.recent())
+        quality, scales = learner.evaluator.recent(), learner.scales()
+        status = replace(status, join=join, model=model, quality=quality, scales=scales)
         return self._speedometer.read(status, self.feed.progress)
 
     def snapshot(self, settings: Settings) -> tuple[State, CheckpointInfo]:
@@ -69,6 +70,7 @@ class Pipeline:
             features=stats.features,
             settings=settings.without_secrets(),
             inputs=list(self.feed.topics),
+            scales=learner.scales(),
             skips=learner.skips,
         )
         return {**learner.state(), **nest("join", self.feed.state())}, info

@@ -46,7 +46,10 @@ def replay(
 def report(status: Status, digest: str) -> dict[str, Any]:
     assert status.join and status.model and status.quality
     quality = status.quality._asdict()
-    figures = ("log_loss", "auc", "normalized_entropy", "calibration")
+    figures = ["log_loss", "auc", "normalized_entropy", "calibration"]
+    if status.served:
+        quality |= {f"served_{name}": value for name, value in status.served._asdict().items()}
+        figures += ["served_log_loss", "served_calibration"]
     return {
         "impressions": status.join.impressions,
         "clicks": status.join.clicks,

@@ -25,7 +25,7 @@ _REMEMBERED_CHANGES = 100
 def restore_learner(settings: Settings, checkpoint: Checkpoint, skips: Sequence[Span]) -> Learner:
     info = checkpoint.manifest.info
     saved = ModelSettings.model_validate(info.settings["model"])
-    return Learner(settings, [*info.skips, *skips], (checkpoint.state, saved))
+    return Learner(settings, [*info.skips, *skips], (checkpoint.state, saved), info.scales)
 
 
 def changes_since(info: CheckpointInfo, settings: Settings) -> list[Change]:
@@ -35,6 +35,7 @@ def changes_since(info: CheckpointInfo, settings: Settings) -> list[Change]:
         key: (before.get(key), now.get(key))
         for key in sorted(before | now)
         if before.get(key) != now.get(key) and key not in _OPERATIONAL
+        if key in before or now[key]  # a setting that is new in this release, and off
     }
     for key, (old, new) in changed.items():
         log.info("%s has changed from %s to %s, and applies from here on", key, old, new)

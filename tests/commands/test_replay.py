@@ -53,7 +53,7 @@ def avazu(shared_data, tmp_path_factory):
 
 def test_avazu_from_files_gives_its_own_labels_and_the_best_peers_loss(avazu):
     assert nonzero(avazu.report["impressions"]) == AVAZU_COUNTS
-    assert avazu.report["log_loss"] < 0.4154 * 1.005
+    assert avazu.report["log_loss"] <= 0.4148
     with gzip.open(avazu.data / "train.csv.gz", "rt") as file:
         truth = {row["id"]: int(row["click"]) for row in csv.DictReader(file)}
     rows = map(json.loads, (avazu.out / "predictions").read_text().splitlines())
@@ -160,3 +160,14 @@ def test_lines_do_not_depend_on_where_blocks_end(block, tmp_path, monkeypatch):
     lines.close()
     assert 100 < len(found.pop(3)) < 200
     assert found == {1: b"{a}", 4: b" {b}", 5: b"{c}"}
+
+
+def test_served_loss_is_the_same_in_replay_and_compare_and_leaves_the_model_alone(tmp_path):
+    files = GOLDEN / "impressions.jsonl", GOLDEN / "clicks.jsonl"
+    plain, served = (replay(tmp_path, *files, "--flush", *more) for more in ([], ["--served"]))
+    assert plain.items() < served.items() and served["served_log_loss"] != served["log_loss"]
+    inputs = "-c", GOLDEN / "config.yaml", "--impressions", files[0], "--clicks", files[1]
+    table = tmp_path / "table.json"
+    cli("compare", *inputs, "--flush", "--served", "--vary", "model.factors=8", "--report", table)
+    [row] = json.loads(table.read_text())
+    assert row["served_log_loss"] == pytest.approx(served["served_log_loss"])

@@ -16,7 +16,11 @@ def compiled(rows=ROWS, **settings):
     baseline, table, parts = Baseline(BaselineSettings(**settings)), Table(ModelSettings()), []
     for part in (slice(0, 7), slice(7, None)):
         features = as_features(rows[part])
-        parts += [*baseline.learn(table.locate(features), features, LABELS[part], WEIGHTS[part])]
+        parts += [
+            *baseline.learn(
+                table.locate(features, WEIGHTS[part] >= 0), features, LABELS[part], WEIGHTS[part]
+            )
+        ]
     return np.array(parts), baseline
 
 

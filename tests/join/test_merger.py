@@ -12,7 +12,7 @@ from stream_ftrl.join.merger import Merger
 
 def frame(clock, offset, label):
     one, value = np.ones(1), Blobs.of([b"%d" % offset])
-    columns = one, one * offset, one * clock, one * label > 0, one, one, value, value
+    columns = one, one * offset, one * clock, one * label > 0, one, one, one, value, value
     return next(frames.example_frames(Examples(*columns)))
 
 

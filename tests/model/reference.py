@@ -44,39 +44,74 @@ def start_of(key, factors, deviation):
         yield ((key >> 11) / 2**53 - 0.5) * math.sqrt(12) * deviation
 
 
-def progressive(settings, rows, labels, weights):
-    """Each row is a list of (key, value, interacts)."""
+class Scale:
+    def __init__(self, highest):
+        self.log, self.q, self.signals, self.highest = 0.0, 0.01, [], highest
+
+    @property
+    def value(self):
+        return math.exp(self.log)
+
+    def end_period(self):
+        if squares := sum(signal**2 for signal in self.signals):
+            self.q += squares
+            step = 0.25 * sum(self.signals) / (math.sqrt(self.q) + 0.5 * squares)
+            self.log, self.q = np.clip(self.log + step, -4, self.highest), 0.98 * self.q
+        self.signals = []
+
+
+def progressive(settings, rows, labels, weights, requests=None):
+    """Each row is a list of (key, value, interacts). A key's field is its hundreds."""
     rates, pairing = dict(settings.linear), dict(settings.interactions)
-    bias = Coordinates(**rates | {"l1": 0, "l2": 0})
+    bias, seen, start = Coordinates(**rates | {"l1": 0, "l2": 0}), [0, 0], 0
     linear, vectors, counts = defaultdict(lambda: Coordinates(**rates)), {}, Counter()
-    for row, label, weight in zip(rows, labels, weights, strict=True):
+    a, c = defaultdict(lambda: Scale(4)), defaultdict(lambda: Scale(2.3))
+    period_start = 0
+    for number, (row, label, weight) in enumerate(zip(rows, labels, weights, strict=True)):
         active = max(sum(interacts for _, _, interacts in row), 1)
+        shares = {key: a[key // 100].value * linear[key].w[0] * x for key, x, _ in row}
         terms = {
-            key: vectors[key].w * x for key, x, interacts in row if interacts and key in vectors
+            key: c[key // 100].value * vectors[key].w * x
+            for key, x, interacts in row
+            if interacts and key in vectors
         }
-        logit = bias.w[0] + sum(linear[key].w[0] * x for key, x, _ in row)
-        logit += sum(a @ b for a, b in combinations(terms.values(), 2)) / active
+        logit = start + bias.w[0] + sum(shares.values())
+        logit += sum(one @ other for one, other in combinations(terms.values(), 2)) / active
         yield (prediction := 1 / (1 + math.exp(-logit)))
 
         error = weight * (prediction - label)
         bias.update(error)
+        if min(seen) < 100:
+            seen[int(label)] += weight
+            start = math.log((seen[1] + 0.5) / (seen[0] + 0.5))
+        signals = Counter()
         for key, x, interacts in row:
             linear[key].update(error * x)
+            signals[a[key // 100]] -= error * shares[key]
             counts[key] += interacts
             if key in terms:
                 others = sum(term for other, term in terms.items() if other != key)
-                vectors[key].update(error * x * others / active)
+                vectors[key].update(error * x * c[key // 100].value * others / active)
+                signals[c[key // 100]] -= error * np.sum(terms[key] * others) / active
             elif settings.factors and interacts and counts[key] == pairing["min_count"]:
-                start = list(start_of(key, settings.factors, pairing["deviation"]))
-                vectors[key] = Coordinates(**pairing, start=start)
+                random = list(start_of(key, settings.factors, pairing["deviation"]))
+                vectors[key] = Coordinates(**pairing, start=random)
+
+        sibling = requests is not None and 0 < requests[number] in requests[:number]
+        if settings.self_tuning and not sibling:
+            for scale, signal in signals.items():
+                scale.signals.append(signal)
+        if number + 1 - period_start >= max(256, 0.02 * (number + 1)):
+            period_start = number + 1
+            for scale in (*a.values(), *c.values()):
+                scale.end_period()
 
 
 def as_features(rows):
     keys, values, interacts = zip(*(entry for row in rows for entry in row), strict=True)
     starts = np.cumsum([0, *map(len, rows)])
-    return Features(
-        starts, np.array(keys, np.uint64), np.array(values, np.float32), np.array(interacts)
-    )
+    columns = np.array(keys, np.uint64), np.array(values, np.float32), np.array(interacts)
+    return Features(starts, *columns, np.array(keys, np.uint32) // 100)
 
 
 def random_rows(seed, size=600):
@@ -98,7 +133,7 @@ def model(**settings):
 
 def teach(learner, batch, weights=None):
     weights = np.ones(batch.size, np.float32) if weights is None else weights
-    return learner.learn(batch.features(), batch.labels, weights, batch.times)
+    return learner.learn(batch.features(), batch.labels, weights, batch.times, batch.requests())
 
 
 def log_loss(labels, predictions):

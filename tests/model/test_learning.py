@@ -30,19 +30,19 @@ def test_three_steps_worked_out_on_paper():
     """One feature with x = 1, alpha = beta = l2 = 1, l1 = 0.25, and the labels 1, 1, 0.
 
     1. p = 1/2 and g = -1/2. For both the bias and the weight, z = -0.5 and sqrt(n) = 0.5.
-       b = 0.5 / 1.5 = 0.33333 and w = (0.5 - 0.25) / 2.5 = 0.1.
-    2. p = sigmoid(0.43333) = 0.60667 and g = -0.39333. sqrt(n) = 0.63617, so sigma = 0.13617.
-       Bias: z = -0.89333 - 0.04539 = -0.93872, b = 0.57373.
-       Weight: z = -0.89333 - 0.01362 = -0.90695, w = 0.65695 / 2.63617 = 0.24921.
-    3. p = sigmoid(0.82294) = 0.69486 = g. sqrt(n) = 0.94209, so sigma = 0.30592.
-       Bias: z = -0.24386 - 0.17552 = -0.41938, b = 0.21594.
-       Weight: z = -0.21209 - 0.07624 = -0.28833, w = 0.03833 / 2.94209 = 0.01303.
+       b = 0.5 / 1.5 = 0.33333 and w = (0.5 - 0.25) / 2.5 = 0.1. The log odds are ln 3 = 1.09861.
+    2. p = sigmoid(1.53194) = 0.82229 and g = -0.17771. sqrt(n) = 0.53064, so sigma = 0.03064.
+       Bias: z = -0.67771 - 0.01021 = -0.68792, b = 0.44943. The log odds are ln 5 = 1.60944.
+       Weight: z = -0.67771 - 0.00306 = -0.68077, w = 0.43077 / 2.53064 = 0.17022.
+    3. p = sigmoid(2.22909) = 0.90283 = g. sqrt(n) = 1.04723, so sigma = 0.51659.
+       Bias: z = 0.21491 - 0.23217 = -0.01726, b = 0.00843. The log odds are ln 5/3 = 0.51083.
+       Weight: z = 0.22206 - 0.08793 = 0.13413, which is within l1, so w = 0.
     """
     learner = model(factors=0, linear={"alpha": 1, "beta": 1, "l1": 0.25, "l2": 1})
     predictions = learn(learner, [[(7, 1, True)]] * 3, [1, 1, 0])
-    assert predictions == pytest.approx([0.5, 0.60667, 0.69486], abs=1e-5)
+    assert predictions == pytest.approx([0.5, 0.82229, 0.90283], abs=1e-5)
     weights = learner.weights()
-    assert [weights.bias, *weights.linear] == pytest.approx([0.21594, 0.01303], abs=1e-5)
+    assert [weights.bias, *weights.linear] == pytest.approx([0.51926], abs=1e-5)
 
 
 def test_factors_learn_xor_with_l1_on_and_a_linear_model_cannot():

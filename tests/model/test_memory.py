@@ -9,6 +9,7 @@ from stream_ftrl.model.model import Model
 from stream_ftrl.simulate.traffic import Traffic
 from tests.model.reference import model, teach
 
+VARIED = {"id_lifetime": 5000, "events_per_second": 40, "request_size": 5, "slates": True}
 EVERYTHING_ON = {
     "admission": {"kind": "bloom", "min_count": 2, "filter_size": "64KiB"},
     "interactions": {"dropout": 0.1, "min_count": 3},
@@ -23,7 +24,12 @@ def see(learner, keys, clock=0):
     keys = np.array(keys, np.uint64) * np.uint64(0x9E3779B97F4A7C15)
     size = len(keys)
     ones, yes = np.ones(size, np.float32), np.ones(size, bool)
-    learner.learn(Features(np.arange(size + 1), keys, ones, yes), ~yes, ones, np.full(size, clock))
+    learner.learn(
+        Features(np.arange(size + 1), keys, ones, yes, np.zeros(size, np.uint32)),
+        ~yes,
+        ones,
+        np.full(size, clock),
+    )
     return learner.stats()
 
 
@@ -33,8 +39,8 @@ def see(learner, keys, clock=0):
 def test_batch_sizes_and_restores_do_not_change_the_model(admission):
     settings = EVERYTHING_ON | {"admission": admission}
     whole, pieces = model(**settings), model(**settings)
-    teach(whole, Traffic(id_lifetime=5000, events_per_second=40).next(60_000))
-    traffic, rng = Traffic(id_lifetime=5000, events_per_second=40), np.random.default_rng(0)
+    teach(whole, Traffic(**VARIED).next(60_000))
+    traffic, rng = Traffic(**VARIED), np.random.default_rng(0)
     while left := 60_000 - traffic.position:
         teach(pieces, traffic.next(min(left, rng.choice([1, 70, 3000]))))
         pieces = Model.restore(pieces.settings, pieces.state(), pieces.settings)
@@ -83,7 +89,9 @@ def test_the_budget_evicts_rare_features_and_keeps_busy_ones():
 def test_decay_keeps_the_rates_up_so_that_a_drift_is_learnt_sooner():
     batch = Traffic(6, drift_at=300_000, events_per_second=10).next(320_000)
     errors = [
-        np.abs(teach(model(**settings), batch) - batch.probabilities)[-10_000:].mean()
+        np.abs(teach(model(**settings, self_tuning=False), batch) - batch.probabilities)[
+            -10_000:
+        ].mean()
         for settings in ({"half_life": "20m"}, {})
     ]
     assert errors[0] < 0.9 * errors[1]

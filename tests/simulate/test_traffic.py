@@ -98,3 +98,13 @@ def test_files_hold_both_streams(tmp_path):
     impressions, clicks = streams(Traffic(3).batches(500))
     assert (tmp_path / "i.jsonl").read_bytes().splitlines() == impressions
     assert gzip.decompress((tmp_path / "c.jsonl.gz").read_bytes()).splitlines() == clicks
+
+
+def test_slates_share_their_context_and_items_appear_and_age():
+    batch = Traffic(6, request_size=10, slates=True, item_lifetime=20_000).next(100_000)
+    by_request = batch.codes.reshape(7, -1, 10)
+    assert (by_request == by_request[..., :1]).all(axis=(1, 2)).tolist() == [1, 0, 1, 0, 1, 0, 0]
+    _, first, item = np.unique(batch.codes[-1], return_index=True, return_inverse=True)
+    ages = np.arange(batch.size) - first[item]
+    assert len(first) > 1000
+    assert batch.labels[ages < 2000].mean() > 1.3 * batch.labels[ages > 15_000].mean()

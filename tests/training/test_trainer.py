@@ -46,7 +46,7 @@ def test_crashes_change_nothing():
 def test_a_freeze_outlasts_a_restart_and_a_pin_serves_the_old_version():
     rig = Rig().start().run(80)
     old, served = rig.scorer.version, predictions(rig)
-    assert predictions(rig.run(20)) != served
+    assert predictions(rig.run(10)) != served
     assert "lacks it" in rig.ask("pin", 999)
     assert rig.ask("pin", old) is None
     assert predictions(rig.start().run(30)) == served and rig.status.weights.frozen

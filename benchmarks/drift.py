@@ -1,0 +1,55 @@
+"""Self-tuning over 50 million simulated events with one drift: scales, calibration and deltas."""
+
+import numpy as np
+
+from stream_ftrl.config.model import ModelSettings
+from stream_ftrl.model.evaluation import Evaluator
+from stream_ftrl.model.model import Model
+from stream_ftrl.serving.weights_rows import SortedWeights
+from stream_ftrl.simulate.traffic import Traffic
+
+EVENTS, STEP, RATE = 50_000_000, 2_500_000, 1000
+VERSION = 25 * RATE  # events between published versions
+
+
+class Run:
+    def __init__(self, self_tuning: bool) -> None:
+        self.model = Model(ModelSettings(self_tuning=self_tuning))
+        self.evaluator, self.delta_rows, self._measured = Evaluator(STEP), [], 0
+
+    def learn(self, batch, features, number: int) -> None:
+        """Sorting a model is slow, so ordinary deltas are measured at every 50th version."""
+        scales, ones = self.model.scales(), np.ones(batch.size, np.float32)
+        before = SortedWeights.of(self.model.weights()) if number % 50 == 0 else None
+        predictions = self.model.learn(features, batch.labels, ones, batch.times)
+        self.evaluator.add(batch.labels, ones, predictions)
+        if number and self.model.scales() != scales:  # every weight has changed
+            stats = self.model.stats()
+            self.delta_rows.append(stats.nonzero_linear + stats.nonzero_factors)
+            return
+        if before:
+            self._measured = SortedWeights.of(self.model.weights()).changes_since(before).size
+        self.delta_rows.append(self._measured)
+
+
+def main() -> None:
+    traffic = Traffic(11, events_per_second=RATE, drift_at=EVENTS // 2)
+    tuned, fixed = Run(True), Run(False)
+    for number, batch in enumerate(traffic.batches(EVENTS, VERSION, drain=False)):
+        features = batch.features()
+        for run in (tuned, fixed):
+            run.learn(batch, features, number)
+        if traffic.position % STEP == 0:
+            ours, theirs = tuned.evaluator.recent(), fixed.evaluator.recent()
+            scales = " ".join(f"{a:.2f}/{c:.2f}" for a, c in tuned.model.scales().values())
+            print(
+                f"{traffic.position / 1e6:4.1f}M: loss {ours.log_loss:.4f} (fixed "
+                f"{theirs.log_loss:.4f}), calibration {ours.calibration:.3f}, scales {scales}",
+                flush=True,
+            )
+    ratio = np.mean(tuned.delta_rows) / np.mean(fixed.delta_rows)
+    print(f"The mean delta has {ratio:.2f} times the rows that it has with fixed rates.")
+
+
+if __name__ == "__main__":
+    main()

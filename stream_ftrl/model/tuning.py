@@ -1,0 +1,119 @@
+"""Self-tuning: each field learns a scale for its linear weights, and one for its factors.
+
+A scale's *signal* is the example's error times the field's share of the logit, which is the slope
+of the likelihood in the scale's logarithm. Over a period, T sums the signals and B their squares.
+Q, which starts at 0.01, gains the squares too. At the period's end
+
+    log scale += 0.25 T / (sqrt(Q) + 0.5 B);    Q *= 0.98
+
+Scales stand still within a period, so that published weights change only where examples touch them.
+"""
+
+import math
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from stream_ftrl.batches import NO_REQUEST, State
+from stream_ftrl.config.base import HOUR
+from stream_ftrl.kernels import inline, kernel, subroutine
+
+UNKNOWN_FIELD, OTHER_FIELDS = 0, 255
+"""Numbers of fields. A row from a checkpoint of format 1 has the first until it is next learnt,
+and those scales stay 1. Once the numbers between are taken, new fields share the last."""
+LINEAR, FACTORS = 0, 1
+
+_SCALE = np.dtype([(name, "<f8") for name in ("value", "signals", "squares", "history")])
+_PROGRESS = np.dtype([(n, "<i8") for n in ("fields", "examples", "period_start", "period_clock")])
+_LOWEST, _HIGHEST = math.exp(-4), (math.exp(4), math.exp(2.3))
+_SHORTEST_PERIOD = 256
+_REMEMBERED_REQUESTS = 2**16
+
+
+class Tuner(NamedTuple):
+    field_ids: NDArray[np.uint32]
+    """By the field's number."""
+    scales: Any
+    """By the field's number, then LINEAR or FACTORS."""
+    progress: Any
+    requests: NDArray[np.uint32]
+    """Half of the hash of each recent request, placed by the other half."""
+
+    @classmethod
+    def new(cls) -> Self:
+        scales = np.zeros((OTHER_FIELDS + 1, 2), _SCALE)
+        scales["value"], scales["history"] = 1, 0.01
+        requests = np.zeros(_REMEMBERED_REQUESTS, np.uint32)
+        return cls(np.zeros(len(scales), np.uint32), scales, np.zeros(1, _PROGRESS), requests)
+
+    def views(self) -> State:
+        return {
+            "field_ids": self.field_ids,
+            "scales": self.scales.view(np.float64),
+            "tuning": self.progress.view(np.int64),
+            "requests": self.requests,
+        }
+
+
+@subroutine
+def number_of(tuner: Tuner, field_id: int) -> int:
+    progress = tuner.progress[0]
+    for number in range(1, progress.fields + 1):
+        if tuner.field_ids[number] == field_id:
+            return number
+    if progress.fields < OTHER_FIELDS:
+        progress.fields += 1
+        tuner.field_ids[progress.fields] = field_id
+    return int(progress.fields)
+
+
+@kernel
+def register(tuner: Tuner, field_id: int) -> int:
+    return number_of(tuner, field_id)
+
+
+@inline
+def is_first_of_its_request(tuner: Tuner, request: np.uint64) -> bool:
+    """Later items of a slate would teach the scales to chase their siblings' labels."""
+    if request == NO_REQUEST:
+        return True
+    place, tag = request % np.uint64(_REMEMBERED_REQUESTS), np.uint32(request >> np.uint64(32))
+    first, tuner.requests[place] = tuner.requests[place] != tag, tag
+    return bool(first)
+
+
+@inline
+def add_signal(scale: Any, signal: float, earlier: float) -> float:
+    """`earlier` sums the field's other entries in this example: a list gives one signal in all."""
+    scale.signals += signal
+    scale.squares += signal * (signal + 2 * earlier)
+    return earlier + signal
+
+
+@inline
+def count_example(tuner: Tuner, clock: int) -> None:
+    """A period is 2% of all examples, or an hour of event time, and at least 256 examples."""
+    progress = tuner.progress[0]
+    if progress.examples == progress.period_start:
+        progress.period_clock = clock
+    progress.examples += 1
+    length = progress.examples - progress.period_start
+    if length >= _SHORTEST_PERIOD and (
+        50 * length >= progress.examples or clock - progress.period_clock >= HOUR
+    ):
+        _end_period(tuner)
+        progress.period_start = progress.examples
+
+
+@subroutine
+def _end_period(tuner: Tuner) -> None:
+    for number in range(1, tuner.progress[0].fields + 1):
+        for kind in (LINEAR, FACTORS):
+            scale = tuner.scales[number, kind]
+            if 0 < scale.squares < math.inf:
+                scale.history += scale.squares
+                step = 0.25 * scale.signals / (math.sqrt(scale.history) + 0.5 * scale.squares)
+                scale.value = min(max(scale.value * math.exp(step), _LOWEST), _HIGHEST[kind])
+                scale.history *= 0.98
+            scale.signals = scale.squares = 0.0
