@@ -15,21 +15,23 @@ VERSION = 25 * RATE  # events between published versions
 class Run:
     def __init__(self, self_tuning: bool) -> None:
         self.model = Model(ModelSettings(self_tuning=self_tuning))
-        self.evaluator, self.delta_rows, self._measured = Evaluator(STEP), [], 0
+        self.evaluator, self.delta_rows, self._usual = Evaluator(STEP), [], 0
 
     def learn(self, batch, features, number: int) -> None:
-        """Sorting a model is slow, so ordinary deltas are measured at every 50th version."""
+        """Sorting a model is slow, so where no scale moves, only every 50th delta is measured."""
         scales, ones = self.model.scales(), np.ones(batch.size, np.float32)
-        before = SortedWeights.of(self.model.weights()) if number % 50 == 0 else None
+        before = (
+            self.model.weights() if self.model.settings.self_tuning or not number % 50 else None
+        )
         predictions = self.model.learn(features, batch.labels, ones, batch.times)
         self.evaluator.add(batch.labels, ones, predictions)
-        if number and self.model.scales() != scales:  # every weight has changed
-            stats = self.model.stats()
-            self.delta_rows.append(stats.nonzero_linear + stats.nonzero_factors)
-            return
-        if before:
-            self._measured = SortedWeights.of(self.model.weights()).changes_since(before).size
-        self.delta_rows.append(self._measured)
+        size, moved = self._usual, self.model.scales() != scales
+        if moved or not number % 50:
+            size = (
+                SortedWeights.of(self.model.weights()).changes_since(SortedWeights.of(before)).size
+            )
+        self._usual = self._usual if moved and number else size
+        self.delta_rows.append(size)
 
 
 def main() -> None:

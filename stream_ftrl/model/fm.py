@@ -257,9 +257,8 @@ def _update_factors(
         term = terms[slot]
         vector, v = store.vectors[term.place], lanes.load(term.v)
         gradient = (total - v * term.x) * (error * term.x)
-        change -= ftrl.has_nonzero_factors(vector, rules.factors)
         ftrl.update_factors(vector, v, gradient, rules.factors)
-        change += ftrl.has_nonzero_factors(vector, rules.factors)
+        change += ftrl.has_nonzero_factors(vector, rules.factors) - term.nonzero
         if tunes:
             earlier, field = signal if term.field == field else 0.0, term.field
             scale = store.tuner.scales[field, FACTORS]
@@ -291,7 +290,9 @@ def _gather(
             term = scratch.terms[np.uint64(count)]
             term.place, term.field = scratch.vectors[entry], row.field
             term.x = scales[row.field, FACTORS].value * x
-            lanes.store(term.v, ftrl.factors(store.vectors[term.place], rules.factors))
+            length = ftrl.length_of(store.vectors[term.place])
+            term.nonzero = length > rules.factors.l1
+            lanes.store(term.v, ftrl.factors(store.vectors[term.place], length, rules.factors))
             count += 1
     return linear, np.float32(1 / max(interacting, 1)), count
 

@@ -60,17 +60,20 @@ def update(row: Any, w: np.float32, gradient: Any, rates: Rates) -> None:
 
 
 @inline
-def factors(vector: Any, rates: Rates) -> Lanes:
+def length_of(vector: Any) -> Any:
     z = lanes.load(vector.z)
-    length = np.sqrt(lanes.total(z * z))
+    return np.sqrt(lanes.total(z * z))
+
+
+@inline
+def factors(vector: Any, length: Any, rates: Rates) -> Lanes:
     kept = rates.l1 / length - np.float32(1) if length > rates.l1 else np.float32(0)
-    return z * kept / (rates.base + rates.slope * lanes.load(vector.root_n))
+    return lanes.load(vector.z) * kept / (rates.base + rates.slope * lanes.load(vector.root_n))
 
 
 @inline
 def has_nonzero_factors(vector: Any, rates: Rates) -> bool:
-    z = lanes.load(vector.z)
-    return bool(np.sqrt(lanes.total(z * z)) > rates.l1)
+    return bool(length_of(vector) > rates.l1)
 
 
 @inline

@@ -235,5 +235,5 @@ def _factors_dtype(factors: int) -> np.dtype[np.void]:
 
 @cache
 def _term_dtype(factors: int) -> np.dtype[np.void]:
-    rest = [("x", "f4"), ("place", "u4"), ("w", "f4"), ("field", "u1")]
+    rest = [("x", "f4"), ("place", "u4"), ("w", "f4"), ("field", "u1"), ("nonzero", "i1")]
     return np.dtype([*_factors_dtype(factors).descr, *rest], align=True)

@@ -6,7 +6,8 @@ Q, which starts at 0.01, gains the squares too. At the period's end
 
     log scale += 0.25 T / (sqrt(Q) + 0.5 B);    Q *= 0.98
 
-Scales stand still within a period, so that published weights change only where examples touch them.
+A scale that moves changes every published weight of its field. So it stands still within a period,
+and takes its steps only once they add up to 5%.
 """
 
 import math
@@ -24,9 +25,10 @@ UNKNOWN_FIELD, OTHER_FIELDS = 0, 255
 and those scales stay 1. Once the numbers between are taken, new fields share the last."""
 LINEAR, FACTORS = 0, 1
 
-_SCALE = np.dtype([(name, "<f8") for name in ("value", "signals", "squares", "history")])
+_SCALE = np.dtype([(name, "<f8") for name in ("value", "target", "signals", "squares", "history")])
 _PROGRESS = np.dtype([(n, "<i8") for n in ("fields", "examples", "period_start", "period_clock")])
 _LOWEST, _HIGHEST = math.exp(-4), (math.exp(4), math.exp(2.3))
+_LEAST_MOVE = 0.05
 _SHORTEST_PERIOD = 256
 _REMEMBERED_REQUESTS = 2**16
 
@@ -43,7 +45,7 @@ class Tuner(NamedTuple):
     @classmethod
     def new(cls) -> Self:
         scales = np.zeros((OTHER_FIELDS + 1, 2), _SCALE)
-        scales["value"], scales["history"] = 1, 0.01
+        scales["value"], scales["target"], scales["history"] = 1, 1, 0.01
         requests = np.zeros(_REMEMBERED_REQUESTS, np.uint32)
         return cls(np.zeros(len(scales), np.uint32), scales, np.zeros(1, _PROGRESS), requests)
 
@@ -114,6 +116,8 @@ def _end_period(tuner: Tuner) -> None:
             if 0 < scale.squares < math.inf:
                 scale.history += scale.squares
                 step = 0.25 * scale.signals / (math.sqrt(scale.history) + 0.5 * scale.squares)
-                scale.value = min(max(scale.value * math.exp(step), _LOWEST), _HIGHEST[kind])
+                scale.target = min(max(scale.target * math.exp(step), _LOWEST), _HIGHEST[kind])
+                if abs(math.log(scale.target / scale.value)) > _LEAST_MOVE:
+                    scale.value = scale.target
                 scale.history *= 0.98
             scale.signals = scale.squares = 0.0

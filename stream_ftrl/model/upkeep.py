@@ -124,7 +124,8 @@ def read_weights(
             weights += 1
         if row.vector > 0 and ftrl.has_nonzero_factors(store.vectors[-row.vector], rules.factors):
             factor_keys[vectors] = row.key
-            v = ftrl.factors(store.vectors[-row.vector], rules.factors)
+            vector = store.vectors[-row.vector]
+            v = ftrl.factors(vector, ftrl.length_of(vector), rules.factors)
             lanes.store(factors[vectors].v, v * scales[row.field, FACTORS].value)
             vectors += 1
     return intercept(bias[0], rules.bias)

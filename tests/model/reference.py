@@ -47,16 +47,15 @@ def start_of(key, factors, deviation):
 class Scale:
     def __init__(self, highest):
         self.log, self.q, self.signals, self.highest = 0.0, 0.01, [], highest
-
-    @property
-    def value(self):
-        return math.exp(self.log)
+        self.value = 1.0
 
     def end_period(self):
         if squares := sum(signal**2 for signal in self.signals):
             self.q += squares
             step = 0.25 * sum(self.signals) / (math.sqrt(self.q) + 0.5 * squares)
             self.log, self.q = np.clip(self.log + step, -4, self.highest), 0.98 * self.q
+            if abs(self.log - math.log(self.value)) > 0.05:
+                self.value = math.exp(self.log)
         self.signals = []
 
 

@@ -43,7 +43,7 @@ def test_scales_stand_still_within_a_period_which_an_hour_ends():
         for _ in range(4):
             traffic.start += HOUR * (hours > 1)
             teach(learner, traffic.next(130))
-            seen.append(tuple(learner.scales().values()))
+            seen.append(learner.state()["scales"].reshape(-1, 5)[:, :2].tobytes())
     assert len(set(seen[:8])) <= 2 and len(set(seen[8:])) >= 4
 
 
