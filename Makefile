@@ -7,15 +7,19 @@ PYTHON ?= $(shell for python in python3 python3.14 python3.13 python3.12 python3
 TEST_WORKERS ?= 3
 
 export PATH := $(CURDIR)/.venv/bin:$(PATH)
-INSTALL = .venv/bin/python -m pip install --quiet --disable-pip-version-check
+INSTALL = .venv/bin/python -m pip install --quiet --disable-pip-version-check --prefer-binary
+# The pinned versions have no wheels for Intel Macs or past Python 3.14, so there pip chooses.
+PINS = $(shell .venv/bin/python -c 'import sys, platform; \
+	intel_mac = (sys.platform, platform.machine()) == ("darwin", "x86_64"); \
+	intel_mac or sys.version_info >= (3, 15) or print("--constraint constraints.txt")')
 
 .PHONY: demo test kafka lint docs bench constraints
 
-demo: .venv/.core .venv/.kernels
+demo: .venv/.core
 	.venv/bin/stream-ftrl demo
 
 # make test ARGS="tests/join -x"
-test: .venv/.dev .venv/.kernels
+test: .venv/.dev
 	.venv/bin/python -m stream_ftrl.simulate.warmup
 	.venv/bin/python -m tests.brokers .venv/bin/pytest -n $(TEST_WORKERS) $(ARGS)
 
@@ -31,7 +35,7 @@ lint: .venv/.dev
 docs: .venv/.dev
 	.venv/bin/python -m docs.generate
 
-bench: .venv/.dev .venv/.bench .venv/.kernels
+bench: .venv/.dev .venv/.bench
 	.venv/bin/python -m benchmarks.throughput $(ARGS)
 
 # Pins the newest versions. Use the oldest supported Python, so that they install on all.
@@ -43,17 +47,12 @@ constraints:
 .venv/bin/pip:
 	$(or $(PYTHON),$(error Python 3.11 or newer is needed. Name one with PYTHON=...)) -m venv .venv
 
-# Numba's cache misses a change in a step that a kernel calls from another file.
-.venv/.kernels: $(shell find stream_ftrl -name '*.py') | .venv/bin/pip
-	@find stream_ftrl -name '*.nb[ic]' -delete
-	@touch $@
-
 .venv/.core: pyproject.toml constraints.txt | .venv/bin/pip
 	@echo "Installing stream-ftrl into .venv"
-	@$(INSTALL) --constraint constraints.txt --editable .
+	@$(INSTALL) $(PINS) --editable .
 	@touch $@
 
 .venv/.dev .venv/.bench: .venv/.%: pyproject.toml constraints.txt | .venv/bin/pip
 	@echo "Installing stream-ftrl[$*] into .venv"
-	@$(INSTALL) --constraint constraints.txt --editable '.[$*]'
+	@$(INSTALL) $(PINS) --editable '.[$*]'
 	@touch $@

@@ -4,7 +4,7 @@ WORKDIR /source
 COPY pyproject.toml constraints.txt README.md ./
 COPY stream_ftrl stream_ftrl
 RUN python -m venv /opt/stream-ftrl \
-    && /opt/stream-ftrl/bin/pip install --no-cache-dir --constraint constraints.txt .
+    && /opt/stream-ftrl/bin/pip install --no-cache-dir --constraint constraints.txt '.[avro,msk,protobuf]'
 RUN cd /opt/stream-ftrl \
     && NUMBA_CACHE_DIR=/opt/stream-ftrl/kernels bin/python -m stream_ftrl.simulate.warmup
 COPY --chmod=755 deploy/start /opt/stream-ftrl/bin/start

@@ -1,6 +1,11 @@
 """What every compiled kernel shares: the decorators, a bit mixer and a prefetch hint."""
 
+import hashlib
+import re
 from collections.abc import Callable
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
 from typing import Any, TypeVar, cast
 
 import numba
@@ -9,13 +14,36 @@ from llvmlite import ir
 from numba.core import cgutils, types
 from numba.extending import intrinsic
 
+_IMPORT = re.compile(r"^from (stream_ftrl[\w.]*) import (\([^)]*|.*)", re.MULTILINE)
 Function = TypeVar("Function", bound=Callable[..., Any])
 _STEP = {"nogil": True, "error_model": "numpy", "no_cpython_wrapper": True, "_nrt": False}
 
 
 def kernel(function: Function) -> Function:
-    """Compile on first call, cache on disk, and run without the GIL."""
-    return cast(Function, numba.njit(cache=True, nogil=True, error_model="numpy")(function))
+    """Compile on first call, cache on disk if a folder is writable, and run without the GIL."""
+    compiled = numba.njit(nogil=True, error_model="numpy")(function)
+    with suppress(RuntimeError):  # no such folder
+        compiled.enable_caching()
+        # Numba would look only at the kernel's own file, and miss the steps inlined from others.
+        compiled._cache._cache_file._source_stamp = _fingerprint(function.__module__)
+    return cast(Function, compiled)
+
+
+@cache
+def _fingerprint(module: str) -> bytes:
+    """Of a module's source, and that of all it imports from this package, however indirectly."""
+    modules = [module]
+    for each in modules:
+        for parent, names in _IMPORT.findall(_source(each)):
+            imported = [parent, *(f"{parent}.{name}" for name in re.findall(r"\w+", names))]
+            modules += [name for name in imported if name not in modules and _source(name)]
+    return hashlib.sha256("".join(map(_source, modules)).encode()).digest()
+
+
+@cache
+def _source(module: str) -> str:
+    path = Path(__file__).parents[1] / f"{module.replace('.', '/')}.py"
+    return path.read_text("utf-8") if path.is_file() else ""
 
 
 def subroutine(function: Function) -> Function:

@@ -77,6 +77,24 @@ groups:
           summary: Over 0.1% of records are malformed.
           runbook: docs/operations.md#streamftrlmalformedrecords
 
+      - alert: StreamFtrlFeatureMissing
+        expr: |
+          stream_ftrl_feature_missing == 1
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: A listed feature never occurs, or has stopped occurring.
+          runbook: docs/operations.md#streamftrlfeaturemissing
+
+      - alert: StreamFtrlSkipping
+        expr: |
+          stream_ftrl_state{state="skipping"} == 1
+        for: 30m
+        labels: {severity: warning}
+        annotations:
+          summary: Live traffic falls in a skip, so nothing is learnt.
+          runbook: docs/operations.md#streamftrlskipping
+
       - alert: StreamFtrlCoverageFalling
         expr: |
           model:stream_ftrl_click_coverage:ratio15m

@@ -41,9 +41,9 @@ class Findings(NamedTuple):
 
 
 def examine(settings: Settings) -> Findings:
-    cluster = InputTopics.connect(settings.kafka)
+    cluster = InputTopics.connect(settings.client)
     both = [cluster.extent(settings.events(side).topic, stable=True) for side in Side]
-    if (newest := int(cluster.newest_times(both[0]).max())) < 0:
+    if (newest := cluster.newest_time(both[0])) < 0:
         raise StreamFtrlError(f"the topic {both[0].topic} is empty, so there is nothing to check.")
     since = newest - max(LOOK_BACK, 3 * settings.join.window)
     starts = [cluster.offsets_at(each, since) for each in both]
@@ -93,7 +93,7 @@ def _sample(
     share = min(_MOST[side] / max((extent.ends - starts).sum(), 1), 1)
     ends = starts + np.ceil((extent.ends - starts) * share).astype(np.int64)
     batches = [Records.none()]
-    with closing(TopicSource(settings.kafka, extent.topic, keys=True, bounded=True)) as source:
+    with closing(TopicSource(settings.client, extent.topic, keys=True, bounded=True)) as source:
         source.add(range(len(starts)), starts, ends)
         while not source.exhausted.all():
             batches.append(source.read(0.1))

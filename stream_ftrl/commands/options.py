@@ -40,6 +40,7 @@ Skips = Annotated[
     list[str] | None,
     typer.Option("--skip", metavar="FROM..TO", help="Do not learn this span of event time."),
 ]
+Force = Annotated[bool, typer.Option("--force", help="Allow a skip that ends in the future.")]
 Served = Annotated[
     bool, typer.Option("--served", help="Add the loss of what could have been served at the time.")
 ]

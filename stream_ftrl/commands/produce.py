@@ -70,7 +70,7 @@ def produce(
         if impressions and clicks:
             counts = write_lines(batches, impressions, clicks)
         else:
-            connect(settings.kafka)
+            connect(settings.client)
             pair = topics.Topic(settings.impressions.topic), topics.Topic(settings.clicks.topic)
-            counts = topics.produce(settings.kafka, batches, *pair)
+            counts = topics.produce(settings.client, batches, *pair)
     print("Wrote {:,} impressions and {:,} clicks.".format(*counts))

@@ -21,6 +21,7 @@ def replay(
     examples: options.FromExamples = False,
     flush: options.Flush = False,
     skips: options.Skips = None,
+    force: options.Force = False,
     served: options.Served = False,
     report: Annotated[Path | None, output("--report", "Write counts and quality as JSON.")] = None,
     predictions: Annotated[
@@ -46,6 +47,7 @@ def replay(
     from stream_ftrl.training import replay as replaying
     from stream_ftrl.training.pipeline import Observer
     from stream_ftrl.training.served import ServedLoss
+    from stream_ftrl.training.skips import check_over
 
     settings, now, started = load_settings(config, overrides), wall_time(), time.monotonic()
     logs.configure(settings.logs)
@@ -60,6 +62,7 @@ def replay(
     if serving := ServedLoss(settings) if served else None:
         observers.append(serving.observe)
     if name:
+        check_over([] if force else skipped, now)
         replaying.check_name_is_free(settings.renamed(name))
 
     feed = bounded_feed(settings, bounds, impressions, clicks, examples)

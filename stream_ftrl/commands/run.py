@@ -26,7 +26,7 @@ def _trainer(role: str, summary: str) -> Callable[..., None]:
         from stream_ftrl.feed.topics import JoinedTopics, MergedTopics
         from stream_ftrl.monitoring.service import service
         from stream_ftrl.training.live import train
-        from stream_ftrl.training.trainer import Start
+        from stream_ftrl.training.restoring import Start
 
         settings, span = load_settings(config, overrides), parse_bounds(start, None, wall_time())
         with service(settings, role) as (holder, stop):

@@ -27,7 +27,7 @@ def score(
 
     if config and not weights:
         settings = load_settings(config, overrides)
-        scorer = Scorer.follow(settings.topic("weights"), settings.kafka, timeout=0)
+        scorer = Scorer.follow(settings.topic("weights"), settings.client, timeout=0)
     elif weights and not config:
         scorer = Scorer.load(weights)
     else:

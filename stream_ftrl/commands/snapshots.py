@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from stream_ftrl.commands.options import AsJson, ConfigFile, Overrides, Skips
+from stream_ftrl.commands.options import AsJson, ConfigFile, Force, Overrides, Skips
 
 if TYPE_CHECKING:
     from stream_ftrl.config.settings import Settings
@@ -110,9 +110,24 @@ def rollback(
     generation: Annotated[int, typer.Argument(help="From `snapshots list`.")],
     skips: Skips = None,
     overrides: Overrides = None,
+    force: Force = False,
 ) -> None:
     """Go back to a checkpoint, serve it, and learn on from there."""
     from stream_ftrl.config.times import parse_span, wall_time
+    from stream_ftrl.training.skips import check_over
 
     spans = [parse_span(text, wall_time()) for text in skips or ()]
+    check_over([] if force else spans, wall_time())
     _ask(_load(config, overrides), action="rollback", target=generation, skips=spans)
+
+
+@app.command()
+def unskip(
+    config: ConfigFile,
+    span: Annotated[str, typer.Argument(metavar="FROM..TO", help="From `snapshots show`.")],
+    overrides: Overrides = None,
+) -> None:
+    """Remove the skips that overlap a span. A rollback then learns what they left out."""
+    from stream_ftrl.config.times import parse_span, wall_time
+
+    _ask(_load(config, overrides), action="unskip", skips=[parse_span(span, wall_time())])

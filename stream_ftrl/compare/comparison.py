@@ -1,5 +1,6 @@
 """Trains many variants on one pass of examples. All are judged on the same ones."""
 
+import logging
 import math
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -20,12 +21,16 @@ from stream_ftrl.model.table import Table
 from stream_ftrl.training.learner import LearntBatch
 from stream_ftrl.training.served import LabelDelay, LabelledRows
 
+log = logging.getLogger(__name__)
+
 NEAR = 1.005  # a loss within this factor of the best counts as reaching it
 
 
 class _TrainedVariant:
     def __init__(self, variant: Variant) -> None:
         self.variant, self.curve, self._evaluator = variant, Curve(), Evaluator(1)
+        self.stored_rate: float | None = None
+        """Set if the examples were sampled at a lower rate than this variant's."""
         settings = variant.learner
         self.learner = (
             Model(settings) if isinstance(settings, ModelSettings) else Baseline(settings)
@@ -33,7 +38,12 @@ class _TrainedVariant:
 
     def learn(self, rows: LabelledRows, places: Ints, asked: Bools | None) -> None:
         """The rows that are `asked` are judged and not learnt. Without any, all are both."""
+        # Stored examples may have been sampled more thinly than this variant would.
         weights = importance(rows.draws, self.variant.negative_rate)
+        thinner = (weights > 0) & (rows.weights > weights)
+        weights[thinner] = rows.weights[thinner]
+        if thinner.any() and self.stored_rate is None:
+            self.stored_rate = 1 / float(rows.weights[thinner][0])
         if asked is not None:
             weights[asked] = 0
         if isinstance(self.learner, Model):
@@ -86,6 +96,12 @@ class Comparison:
             list(threads.map(lambda each: each.learn(rows, places, asked), self._trained))
 
     def results(self) -> list[dict[str, Any]]:
+        if rates := [each.stored_rate for each in self._trained if each.stored_rate]:
+            log.warning(
+                "the examples were stored at sampling.negative_rate=%.3g, so %d variants with a "
+                "higher rate have learnt at that one",
+                *(rates[0], len(rates)),
+            )
         return [each.result() for each in self._trained]
 
     def curves(self, most: int = 10) -> dict[str, list[tuple[float, float]]]:

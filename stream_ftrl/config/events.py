@@ -7,6 +7,7 @@ from pydantic import Field, model_validator
 from stream_ftrl.config.base import Section
 
 KEY, TIMESTAMP, WHOLE_EVENT = "$key", "$timestamp", "$"
+MOST_BUCKETS = 1000
 
 
 class EventSettings(Section):
@@ -41,7 +42,7 @@ class FeatureSettings(Section):
     """Keep the field out of the interactions, as suits an ad's position."""
     transform: Literal["none", "log"] = "none"
     """With `number`: `log` takes sign(x) log(1 + abs(x))."""
-    buckets: tuple[float, ...] = Field(default=(), max_length=1000)
+    buckets: tuple[float, ...] = Field(default=(), max_length=MOST_BUCKETS)
     """With `number`: ascending bounds. The number becomes a category: how many it has reached."""
     max_items: int = Field(default=32, ge=1, le=1000)
     """With `list`: how many distinct items count, from the front."""

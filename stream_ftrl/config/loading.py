@@ -14,6 +14,8 @@ from stream_ftrl.config.settings import CLIENT_SECTIONS, Settings
 from stream_ftrl.errors import SettingsError
 
 _VARIABLE = re.compile(r"\$\{(\w+)(?::-([^}]*))?\}")
+_MOST_NODES, _DEEPEST = 200_000, 32
+_TOO_DEEP = f"it refers to itself, or is nested more than {_DEEPEST} deep"
 
 
 class _TextLoader(yaml.SafeLoader):
@@ -23,6 +25,23 @@ class _TextLoader(yaml.SafeLoader):
         first: [(tag, pattern) for tag, pattern in resolvers if tag.endswith((":null", ":merge"))]
         for first, resolvers in yaml.SafeLoader.yaml_implicit_resolvers.items()
     }
+
+    def construct_document(self, node: yaml.Node) -> Any:
+        """An alias may lead into itself or multiply without end, so nodes are counted first."""
+        waiting = [(node, 0)]
+        for _ in range(_MOST_NODES):
+            if not waiting:
+                return super().construct_document(node)
+            inner, depth = waiting.pop()
+            if depth > _DEEPEST:
+                raise yaml.MarkedYAMLError(None, None, _TOO_DEEP, inner.start_mark)
+            if isinstance(inner, yaml.MappingNode):
+                waiting += [(part, depth + 1) for pair in inner.value for part in pair]
+            elif isinstance(inner, yaml.SequenceNode):
+                waiting += [(part, depth + 1) for part in inner.value]
+        raise yaml.MarkedYAMLError(
+            None, None, f"with its aliases it has over {_MOST_NODES:,} values"
+        )
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Hashable, Any]:
         seen = set()
@@ -72,6 +91,8 @@ def _parse(source: bytes | str, origin: str) -> Any:
         # The error's own text quotes the line, which may hold a password.
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         raise SettingsError(f"{origin}{line}: not valid YAML: {error.problem}") from None
+    except RecursionError:
+        raise SettingsError(f"{origin}: not valid YAML: {_TOO_DEEP}") from None
     except yaml.reader.ReaderError as error:
         raise SettingsError(f"{origin} is not UTF-8 text: {error.reason}") from None
 

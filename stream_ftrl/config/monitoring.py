@@ -9,7 +9,7 @@ from stream_ftrl.config.base import SECOND, Duration, Section
 
 class MetricsSettings(Section):
     host: str = "127.0.0.1"
-    """The address to serve /metrics, /healthz and /readyz on. Use `0.0.0.0` in a container."""
+    """The address of /metrics, /healthz and /readyz. In a container, use `0.0.0.0` or `::`."""
     port: int | None = Field(default=8000, ge=0, le=65535)
     """The port to serve on. 0 takes any free port, and `null` serves nothing."""
     window: int = Field(default=100_000, ge=100)

@@ -81,6 +81,11 @@ class Settings(Section):
             raise ValueError(f"the topic {shared.pop()} is named for two purposes")
         return self
 
+    @property
+    def client(self) -> dict[str, str]:
+        """`kafka`, with a group under the prefix that the documented ACLs name."""
+        return {"group.id": f"stream-ftrl.{self.name}", **self.kafka}
+
     def events(self, side: Side) -> EventSettings:
         return self.impressions if side is Side.IMPRESSIONS else self.clicks
 

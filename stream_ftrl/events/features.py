@@ -25,6 +25,11 @@ def field_id(name: str) -> int:
     return hash_text(name) & 0xFFFFFFFF
 
 
+def numeric_keys(name: str, buckets: int) -> list[int]:
+    """The keys that a field can have as a number, or with so many bounds."""
+    return [hash_text(str(text), hash_text(name)) for text in ("", *range(buckets + 1))]
+
+
 class FeatureSpec(Section):
     id: str
     """Dotted path of the impression's id."""
@@ -40,6 +45,18 @@ class FeatureSpec(Section):
             ignored = [path for path in own if path and not path.startswith("$")]
             fields = dict.fromkeys(ignored, FeatureSettings(kind="ignore")) | fields
         return cls(id=events.id, path=events.features, fields=fields)
+
+    def reading(self, name: str) -> str:
+        """What gives a field's keys and values their meaning. Empty if it is no feature."""
+        field = self.fields.get(name) or self.fields.get(ALL_OTHERS)
+        if field is None or field.kind == "ignore":
+            return ""
+        if field.kind == "cross":
+            parts = (f"{part}: {self.reading(part) or 'category'}" for part in field.of)
+            return f"cross of {', '.join(parts)}"
+        if field.buckets:
+            return f"buckets {list(field.buckets)}"
+        return f"number, transform {field.transform}" if field.kind == "number" else "category"
 
     @property
     def listed(self) -> list[str]:

@@ -66,9 +66,9 @@ def xxh64(data: Bytes, start: int, end: int, seed: np.uint64) -> np.uint64:
 
 
 @kernel
-def _hash_all(data: Bytes) -> np.uint64:
-    return xxh64(data, 0, len(data), NO_SEED)
+def _hash_all(data: Bytes, seed: np.uint64) -> np.uint64:
+    return xxh64(data, 0, len(data), seed)
 
 
-def hash_text(text: str) -> int:
-    return int(_hash_all(np.frombuffer(text.encode(errors="replace"), np.uint8)))
+def hash_text(text: str, seed: int = 0) -> int:
+    return int(_hash_all(np.frombuffer(text.encode(errors="replace"), np.uint8), np.uint64(seed)))

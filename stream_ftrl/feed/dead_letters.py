@@ -21,11 +21,11 @@ FIRST_SAMPLE, LATER_SAMPLE = 1000, 50_000
 
 class DeadLetters:
     def __init__(self, settings: Settings, copy: bool) -> None:
-        self._stop_at = settings.dead_letters.stop_at
+        self._stop_at, self._model = settings.dead_letters.stop_at, settings.name
         self._sender = None
         if copy and (topic := settings.dead_letters.topic):
-            Cluster(settings.kafka).ensure_topic(topic, config={})
-            self._sender = Sender(settings.kafka, topic, message_timeout_ms=0)  # outlasts outages
+            Cluster(settings.client).ensure_topic(topic, config={})
+            self._sender = Sender(settings.client, topic, message_timeout_ms=0)  # outlasts outages
         self._samples: defaultdict[str, Counter[int]] = defaultdict(Counter)
         self._proven: set[str] = set()
         self._timers: dict[tuple[str, int], Timer] = {}
@@ -53,8 +53,9 @@ class DeadLetters:
             where = place(int(bad.partitions[row]), int(bad.offsets[row]))
             self._log(subject, fault, where)
             if self._sender:
-                key = bad.keys.item(row)[: MAX_RECORD_BYTES // 8] or None
-                headers = {"reason": fault.name.lower(), "source": where}
+                # A compacted topic refuses a record without a key.
+                key = bad.keys.item(row)[: MAX_RECORD_BYTES // 8] or where.encode()
+                headers = {"reason": fault.name.lower(), "source": where, "model": self._model}
                 value = bad.values.item(row)[:MAX_RECORD_BYTES] or None
                 self._sender.send(key, value, headers=headers)
         if self._sender and bad.size:

@@ -26,7 +26,7 @@ def bounded_feed(
 ) -> Feed:
     if not (impressions or clicks):
         topics = MergedTopics if examples else JoinedTopics
-        return topics(settings, InputTopics.connect(settings.kafka), bounds).start(bounds.span)
+        return topics(settings, InputTopics.connect(settings.client), bounds).start(bounds.span)
     if not (impressions and clicks) or examples:
         raise SettingsError("give both --impressions and --clicks, and not --examples with them")
     if any(each.id == KEY or each.time == TIMESTAMP for each in map(settings.events, Side)):

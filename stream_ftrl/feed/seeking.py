@@ -69,7 +69,7 @@ def remark_on_start(
     cluster: InputTopics, extent: TopicOffsets, start: int, must_have_records: bool
 ) -> None:
     """Say so if a start that the user chose lies outside what the topic holds."""
-    oldest, newest = cluster.oldest_times(extent), int(cluster.newest_times(extent).max())
+    oldest, newest = cluster.oldest_times(extent), cluster.newest_time(extent)
     if newest < start:
         held = f"its newest record is from {format_time(newest)}" if newest >= 0 else "it is empty"
         message = f"{extent.topic} has nothing from {format_time(start)} on: {held}"

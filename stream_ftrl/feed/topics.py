@@ -61,7 +61,9 @@ class TopicFeeds(ABC):
         """A start that the user chose."""
         return self.at(span)
 
-    def resume(self, info: CheckpointInfo, state: State, accept_gap: bool) -> TopicFeed:
+    def resume(
+        self, info: CheckpointInfo, state: State, accept_gap: bool, quiet: bool = False
+    ) -> TopicFeed:
         """Go on from a checkpoint: exactly, or else from the time that it had reached."""
         extents = self.extents()
         if info.inputs:
@@ -73,15 +75,16 @@ class TopicFeeds(ABC):
             except GapError as error:
                 if not accept_gap:
                     raise
-                log.warning("%s. Going on with what is left.", error.gap)
+                if not quiet:
+                    log.warning("%s. Going on with what is left.", error.gap)
         new_clicks = bool(info.inputs) and (extents[-1].topic, extents[-1].id) not in info.inputs
         return self.at(ALL_TIME if info.clock is None else Span(info.clock + 1), new_clicks)
 
     def _source(
         self, extent: TopicOffsets, offsets: Ints, keys: bool, numbers: Sequence[int] = ()
     ) -> TopicSource:
-        group, keys = f"stream-ftrl.{self._settings.name}", keys or self._dead_letters.copies
-        source = self.cluster.source(extent.topic, group, keys, self._bounds is not None)
+        keys = keys or self._dead_letters.copies
+        source = self.cluster.source(extent.topic, keys, self._bounds is not None)
         chosen = list(numbers or range(len(extent.ends)))
         source.add(chosen, offsets, extent.ends[chosen])
         return source

@@ -1,6 +1,5 @@
 """Refuses an output file before the work that would fill it is done."""
 
-import os
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -8,12 +7,23 @@ from stream_ftrl.errors import SettingsError
 
 
 def check_outputs(outputs: Sequence[Path | None], inputs: Sequence[Path | None]) -> None:
-    taken = {path.resolve() for path in inputs if path}
-    for path in filter(None, outputs):
-        if path.resolve() in taken and not path.is_char_device():
-            raise SettingsError(
-                f"cannot write {path}: the command uses that file for something else"
-            )
-        if path.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):
-            raise SettingsError(f"cannot write {path}: it is not a file in a writable directory")
-        taken.add(path.resolve())
+    taken, made = [path for path in inputs if path and path.exists()], []
+    try:
+        for path in filter(None, outputs):
+            if path.is_char_device() or path.is_fifo():
+                continue
+            existed = path.exists()
+            path.open("ab").close()  # only trying tells: `os.access` says yes to root
+            made += [] if existed else [path.resolve()]
+            if any(map(path.samefile, taken)):
+                raise SettingsError(
+                    f"cannot write {path}: the command uses that file for something else"
+                )
+            taken.append(path)
+    except OSError as error:
+        raise SettingsError(
+            f"cannot write {path}: it is not a file in a writable directory ({error.strerror})"
+        ) from None
+    finally:
+        for path in made:
+            path.unlink()

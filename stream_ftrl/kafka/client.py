@@ -11,6 +11,7 @@ from confluent_kafka.admin import AdminClient
 
 from stream_ftrl.errors import SettingsError
 from stream_ftrl.kafka.failures import BAD_LOGIN, UnreachableError, explain
+from stream_ftrl.kafka.msk import with_msk_login
 
 Properties: TypeAlias = Mapping[str, Any]
 _Client = TypeVar("_Client")
@@ -80,6 +81,7 @@ def _build(
     kind: Callable[[dict[str, Any]], _Client], properties: Properties, overrides: Properties
 ) -> _Client:
     dotted = {k if k.endswith("_cb") else k.replace("_", "."): v for k, v in overrides.items()}
+    properties = with_msk_login(properties)
     try:
         return kind({**_DEFAULTS, **properties, **dotted, "logger": _library_log})
     except KafkaException as failure:

@@ -28,8 +28,8 @@ class TopicOffsets(NamedTuple):
 
 
 class InputTopics(Cluster):
-    def source(self, topic: str, group: str, keys: bool, bounded: bool) -> TopicSource:
-        return TopicSource({"group.id": group, **self.properties}, topic, keys, bounded)
+    def source(self, topic: str, keys: bool, bounded: bool) -> TopicSource:
+        return TopicSource(self.properties, topic, keys, bounded)
 
     def extent(self, topic: str, stable: bool = False) -> TopicOffsets:
         """Stable ends stop at open transactions. The others are the high watermarks."""
@@ -52,11 +52,19 @@ class InputTopics(Cluster):
         offsets, times = self._look_up(extent.topic, len(extent.ends), OffsetSpec.for_timestamp(0))
         return np.where(offsets < 0, NO_TIMESTAMP, times)
 
-    def newest_times(self, extent: TopicOffsets) -> Ints:
-        """Each partition's highest timestamp, or NO_TIMESTAMP if it is empty."""
-        spec = OffsetSpec.max_timestamp()  # type: ignore[no-untyped-call]
-        offsets, times = self._look_up(extent.topic, len(extent.ends), spec)
-        return np.where(offsets < 0, NO_TIMESTAMP, times)
+    def newest_time(self, extent: TopicOffsets) -> int:
+        """The highest timestamp, or NO_TIMESTAMP. It is found by bisection, since asking for it
+        needs ListOffsets v7, without which some brokers answer with the oldest."""
+        found, beyond = NO_TIMESTAMP, 2**44
+        while beyond - found > 1:
+            middle = (found + beyond) // 2
+            spec = OffsetSpec.for_timestamp(middle)
+            offsets, times = self._look_up(extent.topic, len(extent.ends), spec)
+            if len(later := times[(offsets >= 0) & (times >= middle)]):
+                found = int(later.max())
+            else:
+                beyond = middle
+        return found
 
     def retention(self, topic: str) -> int | None:
         """Milliseconds for which records stay. None if they stay for ever, or we may not know."""

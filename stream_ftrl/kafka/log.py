@@ -23,7 +23,7 @@ class TopicLog:
         self.topic, self._partition = topic, partition
         self._patience = patience
         self._consumer = consumer(
-            properties,
+            {"group.id": f"stream-ftrl.{topic}", **properties},
             enable_partition_eof=True,
             auto_offset_reset="earliest",
             # Reads are short and jump about, so little is fetched ahead.

@@ -25,6 +25,7 @@ COMPACTED = {
     "max.message.bytes": str(2**20),
 }
 """Settings of a snapshot topic: records go when the writer retires them, and never by age."""
+_SETTING_REFUSED = (KafkaError.POLICY_VIOLATION, KafkaError.INVALID_CONFIG)  # by managed Kafka
 
 
 class Cluster:
@@ -126,7 +127,12 @@ class Cluster:
             self.client.create_topics([topic], request_timeout=self.timeout)[name].result()
         except KafkaException as failure:
             error = failure.args[0]
-            if error.code() != KafkaError.TOPIC_ALREADY_EXISTS:
+            policy = {key: config[key] for key in config if key == "cleanup.policy"}
+            if error.code() in _SETTING_REFUSED and config != policy:
+                left_out = ", ".join(key for key in config if key not in policy)
+                log.warning("making %s without %s: %s", name, left_out, error.str())
+                self._create(name, partitions, policy)
+            elif error.code() != KafkaError.TOPIC_ALREADY_EXISTS:
                 wanted = "".join(f", {key}={value}" for key, value in config.items())
                 raise StreamFtrlError(
                     f"the topic {name} does not exist and cannot be created ({error.str()}). "
@@ -136,6 +142,10 @@ class Cluster:
 
     def _warn_unless_compacted(self, name: str) -> None:
         config = self.config(name)
+        if not (config or self._is_built_in):
+            log.warning(
+                "cannot tell whether %s is compacted: this user lacks DescribeConfigs", name
+            )
         policy = config.get("cleanup.policy", "compact")
         expires = (config.get("retention.ms"), config.get("retention.bytes")) != ("-1", "-1")
         if "delete" in policy and expires:

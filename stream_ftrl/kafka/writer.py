@@ -20,7 +20,7 @@ from typing import Self, TypeVar
 
 from confluent_kafka import KafkaError, KafkaException, Message, Producer, TopicPartition
 
-from stream_ftrl.errors import FencedError
+from stream_ftrl.errors import FencedError, StreamFtrlError
 from stream_ftrl.kafka.client import Properties, consumer, producer
 from stream_ftrl.kafka.failures import UnreachableError, explain, is_moving, is_outage, is_refusal
 from stream_ftrl.kafka.log import CALL_SECONDS, TopicLog
@@ -30,6 +30,7 @@ log = logging.getLogger(__name__)
 _Result = TypeVar("_Result")
 _Pairs = list[tuple[bytes, bytes | None]]
 
+_MISSING_SECONDS = 5.0
 _DEFAULTS = {"compression.type": "lz4", "linger.ms": 1, "retry.backoff.ms": 20}
 
 
@@ -39,8 +40,11 @@ class Writer:
     `topic` is the model's checkpoints topic, on which the claim is kept.
     """
 
-    def __init__(self, properties: Properties, name: str, topic: str | None = None) -> None:
-        self._properties = properties
+    def __init__(
+        self, properties: Properties, name: str, topic: str | None = None, *others: str
+    ) -> None:
+        self._properties, self._cluster = properties, Cluster(properties, CALL_SECONDS * 5)
+        self._topic_ids: dict[str, str | None] = {}
         self._name = name
         self._id = f"stream-ftrl.{name}"
         self._topic = topic or f"{name}.checkpoints"
@@ -52,9 +56,8 @@ class Writer:
         self._claims = consumer(properties, group_id=f"{self._id}.writer")
         try:
             self.log(self._topic)
-            self._ask_group(
-                self._read_claim
-            )  # names a missing permission, where a commit would wait
+            self._ask_group(self._read_claim)  # names a missing ACL, where a commit would wait
+            self._rehearse([self._topic, *others])
             self._claim()
             self._transact(self._topic, [])
         except BaseException:
@@ -64,9 +67,30 @@ class Writer:
     def log(self, topic: str) -> "_WrittenLog":
         """The topic's log. A missing topic is created."""
         if topic not in self._logs:
-            Cluster(self._properties).ensure_topic(topic)
+            if not self._cluster.partition_count(topic):
+                self._cluster.ensure_topic(topic)
+            self._topic_ids[topic] = self._cluster.topic_id(topic)
             self._logs[topic] = _WrittenLog(self._properties, topic, self._transact)
         return self._logs[topic]
+
+    def replaced(self) -> list[str]:
+        """The topics that were deleted, and perhaps made again, since their logs were opened."""
+        try:
+            return [
+                topic
+                for topic, known in self._topic_ids.items()
+                if self._is_gone(topic) or self._cluster.topic_id(topic) != known
+            ]
+        except UnreachableError:
+            return []
+
+    def reopen(self, topics: Iterable[str]) -> None:
+        """Forget all about these topics, and make those that are gone."""
+        with self._turn:
+            self._drop_producer()
+        for topic in topics:
+            self._logs.pop(topic).close()
+            self.log(topic)
 
     def verify(self) -> None:
         """Raise `FencedError` if a newer writer has taken over. It costs one request."""
@@ -95,6 +119,32 @@ class Writer:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    def _is_gone(self, topic: str) -> bool:
+        """A broker that has just started denies its topics for a moment."""
+        deadline = time.monotonic() + _MISSING_SECONDS
+        while not self._cluster.partition_count(topic):
+            if time.monotonic() > deadline or self._closed.wait(0.2):
+                return True
+        return False
+
+    def _rehearse(self, topics: list[str]) -> None:
+        """Try the permissions under another id, in a transaction that is aborted."""
+        trial = producer({**_DEFAULTS, **self._properties}, transactional_id=f"{self._id}.check")
+        errors: list[KafkaError | None] = []
+        try:
+            self._persist(trial.init_transactions)
+            trial.begin_transaction()
+            for topic in topics:
+                trial.produce(topic, None, b"check", 0, on_delivery=lambda e, _: errors.append(e))
+            trial.flush(5 * CALL_SECONDS)
+            self._persist(trial.abort_transaction)
+        except KafkaException as failure:
+            errors.append(failure.args[0])
+        for error in filter(is_refusal, filter(None, errors)):
+            on_id = error.code() == KafkaError.TRANSACTIONAL_ID_AUTHORIZATION_FAILED
+            resource = f"{self._id} (prefixed)" if on_id else " or ".join(topics)
+            raise explain(error, resource, "Describe and Write")
 
     def _transact(self, topic: str, entries: _Pairs) -> list[int]:
         # A waiting thread holds the door, so one that appends in a loop cannot overtake it.
@@ -212,12 +262,16 @@ class _WrittenLog(TopicLog):
 
     def append(self, entries: Iterable[tuple[bytes, bytes | None]]) -> list[int]:
         offsets = self._transact(self.topic, list(entries))
+        if offsets and offsets[0] <= self._written:
+            raise StreamFtrlError(f"the topic {self.topic} has lost what was written to it.")
         self._written = max([self._written, *offsets])
         return offsets
 
     def bounds(self) -> tuple[int, int]:
         # A commit returns a moment before its marker lets readers see the entries.
-        written = self._written
+        written, tries = self._written, 0
         while (bounds := super().bounds())[1] <= written:
+            if (tries := tries + 1) > 2000:  # not the time: a broker may stand still for any time
+                raise StreamFtrlError(f"the topic {self.topic} has lost what was written to it.")
             time.sleep(0.005)
         return bounds

@@ -115,6 +115,10 @@ class Model:
         for field_id in field_ids:
             tuning.register(self._table.store.tuner, field_id)
 
+    def forget_field(self, field_id: int, keys: Iterable[int]) -> None:
+        upkeep.forget_field(self._table, field_id, np.fromiter(keys, np.uint64))
+        upkeep.count_nonzero(self._table.store, self._rules)
+
     def scales(self) -> dict[int | None, tuple[float, float]]:
         """Of linear weights and of factors, by the field's id. None: the fields past the limit."""
         tuner = self._table.store.tuner
@@ -131,11 +135,7 @@ class Model:
     @classmethod
     def restore(cls, settings: ModelSettings, state: State, saved: ModelSettings) -> Self:
         """Continue under `settings` from a state that was taken under `saved`."""
-        if settings.factors != saved.factors:
-            raise SettingsError(
-                f"model.factors is {settings.factors}, but the saved model has {saved.factors}. "
-                "It cannot change: set it back, or train a model under a new name"
-            )
+        check_compatible(settings, saved)
         model, state = cls(settings), upgraded(state)
         table = model._table
         if state["rows"].nbytes + state["vectors"].nbytes > table.store.block_bytes:
@@ -212,6 +212,14 @@ class Model:
             if before != after or decay < 1:
                 for start in range(0, len(cells), _RETUNE_CHUNK):
                     ftrl.retune(cells[start : start + _RETUNE_CHUNK], before, after, decay)
+
+
+def check_compatible(settings: ModelSettings, saved: ModelSettings) -> None:
+    if settings.factors != saved.factors:
+        raise SettingsError(
+            f"model.factors is {settings.factors}, but the saved model has {saved.factors}. "
+            "It cannot change: set it back, or train a model under a new name"
+        )
 
 
 def _rules(settings: ModelSettings) -> Hyperparameters:

@@ -10,7 +10,7 @@ from stream_ftrl.model import ftrl, lanes
 from stream_ftrl.model.bias import intercept
 from stream_ftrl.model.fm import Hyperparameters
 from stream_ftrl.model.table import Store, Table
-from stream_ftrl.model.tuning import FACTORS, LINEAR
+from stream_ftrl.model.tuning import FACTORS, LINEAR, OTHER_FIELDS
 
 _GRADES = 2**15
 
@@ -18,6 +18,16 @@ _GRADES = 2**15
 def expire(table: Table, before: int) -> int:
     """Forget the features last seen before this event time. Returns how many."""
     return _remove(table, table.rows["seen"] < max(before // 1000, 0))
+
+
+def forget_field(table: Table, field_id: int, keys: Hashes) -> int:
+    """Start a field afresh. `keys` finds its rows that do not know their field."""
+    tuner, rows = table.store.tuner, table.rows
+    doomed = np.isin(rows["key"], keys)
+    for number in np.flatnonzero(tuner.field_ids[1:OTHER_FIELDS] == field_id) + 1:
+        doomed |= rows["field"] == number
+        tuner.scales[number] = tuner.new().scales[number]
+    return _remove(table, doomed)
 
 
 def evict(table: Table, target_bytes: int) -> int:

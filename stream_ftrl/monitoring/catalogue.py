@@ -112,6 +112,8 @@ FIELDS = Group[Status]("Fields", lambda status: status if status.scales else Non
     Metric("gauge", "field_scale",
            "What a field's `linear` weights or `factors` are multiplied by. It starts at 1.",
            _scales, ("field", "kind")),
+    Metric("gauge", "feature_missing", "1 for a listed feature that recent examples never have.",
+           lambda s: s.missing, ("field",)),
 ])
 
 # The workers export these, and a sum over a model's processes must not count them twice.

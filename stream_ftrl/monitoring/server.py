@@ -1,6 +1,7 @@
 """The HTTP endpoints: /metrics, /healthz and /readyz."""
 
 import logging
+import socket
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -33,9 +34,8 @@ def serve(settings: MetricsSettings, status: Callable[[], Status]) -> Iterator[i
     registry.register(StatusCollector(CATALOGUE, status))
     ProcessCollector(registry=registry)
     try:
-        server = ThreadingHTTPServer(
-            (settings.host, settings.port), partial(_Handler, registry, status)
-        )
+        kind = _IPv6Server if ":" in settings.host else ThreadingHTTPServer
+        server = kind((settings.host, settings.port), partial(_Handler, registry, status))
     except OSError as error:
         raise SettingsError(
             f"cannot serve metrics on {settings.host}:{settings.port}: {error.strerror}. "
@@ -44,11 +44,16 @@ def serve(settings: MetricsSettings, status: Callable[[], Status]) -> Iterator[i
 
     with server:
         Thread(target=server.serve_forever, args=(0.1,), name="metrics", daemon=True).start()
-        log.info("serving http://%s:%d/metrics", settings.host, server.server_port)
+        host = f"[{settings.host}]" if kind is _IPv6Server else settings.host
+        log.info("serving http://%s:%d/metrics", host, server.server_port)
         try:
             yield server.server_port
         finally:
             server.shutdown()
+
+
+class _IPv6Server(ThreadingHTTPServer):
+    address_family = socket.AF_INET6
 
 
 class _Handler(BaseHTTPRequestHandler):

@@ -1,6 +1,7 @@
 """What every long-running command needs of its process: signals, and a status to show."""
 
 import logging
+import os
 import signal
 import threading
 from collections.abc import Iterator
@@ -15,6 +16,7 @@ from stream_ftrl.monitoring.status import Phase, Status
 
 log = logging.getLogger(__name__)
 
+STOP_SECONDS = 100
 _SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 
@@ -32,7 +34,7 @@ class StatusHolder:
         if self.status.phase is Phase.STOPPING:  # there is no way back
             status = replace(status, phase=Phase.STOPPING)
         if status.phase != self.status.phase and self._progress_line:
-            trouble = status.phase in (Phase.HOLDING, Phase.DISCONNECTED)
+            trouble = status.phase in (Phase.HOLDING, Phase.DISCONNECTED, Phase.SKIPPING)
             log.log(
                 logging.WARNING if trouble else logging.INFO,
                 "%s: %s",
@@ -62,14 +64,23 @@ def stop_on_signals() -> Iterator[threading.Event]:
     """
     stop = threading.Event()
 
-    def handle(*_: object) -> None:
-        for number in _SIGNALS:
-            signal.signal(number, signal.SIG_DFL)
+    def give_up() -> None:
+        log.error("not stopped after %ds, so ending at once. Nothing is lost.", STOP_SECONDS)
+        os._exit(1)
+
+    deadline = threading.Timer(STOP_SECONDS, give_up)
+    deadline.daemon = True
+
+    def handle(number: int, _frame: object) -> None:
+        if stop.is_set():
+            os._exit(128 + number)  # as PID 1, the process would ignore the default action
         stop.set()
+        deadline.start()
 
     before = [signal.signal(number, handle) for number in _SIGNALS]
     try:
         yield stop
     finally:
+        deadline.cancel()
         for number, handler in zip(_SIGNALS, before, strict=True):
             signal.signal(number, handler)

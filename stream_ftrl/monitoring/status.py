@@ -9,6 +9,8 @@ from dataclasses import dataclass, field, replace
 from enum import StrEnum, auto
 from typing import TYPE_CHECKING, NamedTuple
 
+from stream_ftrl.clock import SYSTEM_CLOCK, Clock
+
 if TYPE_CHECKING:
     from stream_ftrl.config.settings import Settings
     from stream_ftrl.join.stats import JoinStats
@@ -24,6 +26,7 @@ class Phase(StrEnum):
     BACKFILLING = auto()
     LEARNING = auto()
     HOLDING = auto()
+    SKIPPING = auto()
     DISCONNECTED = auto()
     STANDBY = auto()
     STOPPING = auto()
@@ -39,6 +42,7 @@ _MEANINGS = {
     Phase.BACKFILLING: "catching up with the log; weights are published once that is done",
     Phase.LEARNING: "caught up with the log",
     Phase.HOLDING: "an input that was busy has stopped; nothing is labelled until it is back",
+    Phase.SKIPPING: "event time is in a skip, so nothing is learnt; `snapshots unskip` removes one",
     Phase.DISCONNECTED: "Kafka does not answer; nothing is labelled until it does",
     Phase.STANDBY: "a worker that has no partitions just now",
     Phase.STOPPING: "writing the last checkpoint",
@@ -83,6 +87,8 @@ class Status:
     """In a replay: of what could have been served at each impression's own time."""
     scales: Mapping[str, tuple[float, float]] | None = None
     """Of each field's linear weights and factors."""
+    missing: Mapping[str, bool] | None = None
+    """For each listed feature: whether recent examples lack it."""
     weights: PublishStats | None = None
     checkpoint: CheckpointStats | None = None
     delay_seconds: float | None = None
@@ -104,7 +110,7 @@ class Status:
     @property
     def alive(self) -> bool:
         """False only if a restart could help: the loop ought to be turning, and is not."""
-        turning = self.phase in (Phase.BACKFILLING, Phase.LEARNING, Phase.HOLDING)
+        turning = self.phase in (Phase.BACKFILLING, Phase.LEARNING, Phase.HOLDING, Phase.SKIPPING)
         return not turning or time.monotonic() - self.heartbeat < STUCK_SECONDS
 
     @property
@@ -116,11 +122,14 @@ class Status:
 class Speedometer:
     """Adds speed and time remaining to a status."""
 
-    def __init__(self) -> None:
-        self._readings: deque[tuple[float, int, float]] = deque(maxlen=30)
+    def __init__(self, clock: Clock = SYSTEM_CLOCK) -> None:
+        self._clock = clock
+        self._readings: deque[tuple[float, int, float]] = deque(maxlen=240)
 
     def read(self, status: Status, progress: float | None) -> Status:
-        now, events = time.monotonic(), sum(status.join.impressions.values()) if status.join else 0
+        # Reading comes in bursts, so the impressions that are read and still held do not count.
+        outcomes = status.join.impressions if status.join else {"held": 0}
+        now, events = self._clock.monotonic(), sum(outcomes.values()) - outcomes["held"]
         self._readings.append((now, events, progress or 0))
         then, earlier_events, earlier_progress = self._readings[0]
         gained = (progress or 0) - earlier_progress
@@ -129,5 +138,5 @@ class Speedometer:
             progress=progress,
             eta_seconds=(1 - progress) * (now - then) / gained if progress and gained > 0 else None,
             events_per_second=(events - earlier_events) / (now - then) if now > then else 0.0,
-            heartbeat=now,
+            heartbeat=time.monotonic(),
         )

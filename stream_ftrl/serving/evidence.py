@@ -4,6 +4,7 @@ One thread adds while another reads. There is no lock: what is shared is a tuple
 and never changed, and each attribute has one thread that writes it.
 """
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -13,6 +14,7 @@ from stream_ftrl.batches import Bools, Features, Floats
 
 _CLICKS = 1000  # enough to compare two losses to about a percent
 _MOST_EXAMPLES = 250_000
+_EXAMPLES_A_CLICK = _MOST_EXAMPLES // _CLICKS
 _SMALL_BATCH = 512  # smaller ones are joined, so that a trickle does not leave a long list
 _COVERAGE_CLICKS = 200
 _FEWEST_COVERAGE_CLICKS = 50
@@ -23,6 +25,8 @@ class EvidenceBatch(NamedTuple):
     """How many examples had been added before this batch."""
     clicks: int
     features: Features
+    as_served: Features
+    """The same examples, hashed as the served version hashes them."""
     labels: Bools
     weights: Floats
     predictions: Floats
@@ -43,6 +47,8 @@ class Evidence:
         self._wanted_clicks = max(_CLICKS, min_clicks)
         self._batches: tuple[EvidenceBatch, ...] = ()
         self._counts: tuple[_Counts, ...] = ()
+        self._totals, self._random = np.zeros(2), np.random.default_rng(0)
+        """Recent clicks and examples."""
         self._forgotten = 0
         self._forgotten_counts: tuple[_Counts, ...] = ()
 
@@ -51,11 +57,26 @@ class Evidence:
         batches = self._batches
         return batches[-1].stop if batches else 0
 
-    def add(self, features: Features, labels: Bools, weights: Floats, predictions: Floats) -> None:
+    def add(
+        self,
+        features: Features,
+        as_served: Features,
+        labels: Bools,
+        weights: Floats,
+        predictions: Floats,
+    ) -> None:
+        clicks = int(labels.sum())
+        self._totals = self._totals * math.exp(-clicks / _CLICKS) + (clicks, len(labels))
+        if (thinning := int(self._totals[1] / (self._totals[0] + 1) / _EXAMPLES_A_CLICK)) > 1:
+            # Where clicks are this rare, a sample of the others lets enough of them fit.
+            rows = np.flatnonzero(labels | (self._random.random(len(labels)) * thinning < 1))
+            features, as_served = features.take(rows), as_served.take(rows)
+            weights = (np.where(labels, 1, thinning) * weights)[rows].astype(np.float32)
+            labels, predictions = labels[rows], predictions[rows]
         if not len(labels):
             return
         batches = list(self._batches)
-        new = EvidenceBatch(self.seen, int(labels.sum()), features, labels, weights, predictions)
+        new = EvidenceBatch(self.seen, clicks, features, as_served, labels, weights, predictions)
         last = batches[-1] if batches else None
         if last and last.first >= self._forgotten and new.stop - last.first <= _SMALL_BATCH:
             new = _joined([batches.pop(), new])
@@ -100,6 +121,7 @@ def _joined(batches: Sequence[EvidenceBatch]) -> EvidenceBatch:
         batches[0].first,
         sum(batch.clicks for batch in batches),
         Features.joined([batch.features for batch in batches]),
+        Features.joined([batch.as_served for batch in batches]),
         np.concatenate([batch.labels for batch in batches]),
         np.concatenate([batch.weights for batch in batches]),
         np.concatenate([batch.predictions for batch in batches]),

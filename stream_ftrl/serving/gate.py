@@ -18,6 +18,7 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
+from stream_ftrl.batches import Features
 from stream_ftrl.config.weights import GateSettings
 from stream_ftrl.serving.evidence import EvidenceBatch
 from stream_ftrl.serving.predictor import Predictor
@@ -28,11 +29,13 @@ Column: TypeAlias = NDArray[np.float64]
 _SIGMAS = 4.0  # by chance about once in 30,000 looks
 _SHIFT = 2.0  # the factor by which coverage must fall, or the odds of a click move
 _FEWEST_EXAMPLES = 50
+_FEWER_CLICKS = 1.2  # the factor from which low coverage means lost clicks, not just stray ones
 _EPSILON = 1e-7
 
 
 class Reason(StrEnum):
     NOT_FINITE = auto()
+    NO_FEATURES = auto()
     CLICK_COVERAGE = auto()
     LABEL_SHIFT = auto()
     TOO_FEW_CLICKS = auto()
@@ -52,6 +55,9 @@ class Incumbent(NamedTuple):
     traffic: TrafficProfile
     learnt: int
     """Examples before this position may have been learnt by it, which would flatter it."""
+    same_features: bool
+    related: bool
+    """Whether the candidate is this model after more learning, and not a new one."""
 
 
 class _LabelSample(NamedTuple):
@@ -93,15 +99,16 @@ def judge(
     incumbent: Incumbent | None,
     batches: list[EvidenceBatch],
     coverage: float | None,
+    accepting: bool,
 ) -> Refusal | TrafficProfile:
-    """Why the candidate is refused, or else the traffic on which it passed."""
+    """Why the candidate is refused, or else the traffic on which it passed.
+
+    `accepting` is the operator's word that the traffic is as it should be.
+    """
     usual = incumbent.traffic if incumbent else TrafficProfile()
-    least = max(settings.min_coverage, (usual.coverage or 0) / _SHIFT)
-    if coverage is not None and coverage < least:
-        detail = f"{coverage:.1%} of recent clicks found their impression, and {least:.1%} must"
-        return Refusal(Reason.CLICK_COVERAGE, detail)
-    if not batches:
-        return _too_few_clicks(settings, 0)
+    uncovered = None if accepting else _low_coverage(settings, usual, coverage)
+    if not batches or (uncovered and not incumbent):
+        return uncovered or _too_few_clicks(settings, 0)
 
     sample = _LabelSample(
         np.concatenate([batch.labels for batch in batches], dtype=np.float64),
@@ -109,7 +116,10 @@ def judge(
     )
     size = len(sample.labels)
     if incumbent:
-        rival, rival_name = _predict(incumbent.predictor, batches), "the served version"
+        own = [batch.features if incumbent.same_features else batch.as_served for batch in batches]
+        rival, rival_name = _predict(incumbent.predictor, own), "the served version"
+        if uncovered and _lacks_clicks(sample, rival):
+            return uncovered
         unseen = min(size, batches[-1].stop - incumbent.learnt)
         if refusal := _label_shift(sample, rival, usual, max(_SHIFT, settings.max_miscalibration)):
             return refusal
@@ -117,17 +127,47 @@ def judge(
         rival, rival_name = np.full(size, sample.click_rate), "a constant click rate"
         unseen = size // 2  # the older half may hold the model's first steps
     if (clicks := sum(batch.clicks for batch in batches)) < settings.min_clicks:
-        return _too_few_clicks(settings, clicks)
+        return uncovered or _too_few_clicks(settings, clicks)
 
-    predictions = _predict(candidate, batches)
+    predictions = _predict(candidate, [batch.features for batch in batches])
     progressive = np.concatenate([batch.predictions for batch in batches], dtype=np.float64)
     return (
         _miscalibration(sample, predictions, settings.max_miscalibration)
         # The weights as they would be served, and the learner on examples that neither had seen.
         or _worse(sample, predictions, rival, size, rival_name, settings.max_loss_increase)
         or _worse(sample, progressive, rival, unseen, rival_name, settings.max_loss_increase)
+        or (_no_better(sample, progressive, rival) if incumbent and not incumbent.related else None)
         or TrafficProfile(sample.click_rate, usual.coverage if coverage is None else coverage)
     )
+
+
+def _low_coverage(
+    settings: GateSettings, usual: TrafficProfile, coverage: float | None
+) -> Refusal | None:
+    least = max(settings.min_coverage, (usual.coverage or 0) / _SHIFT)
+    if coverage is None or coverage >= least:
+        return None
+    detail = f"{coverage:.1%} of recent clicks found their impression, and {least:.1%} must"
+    return Refusal(Reason.CLICK_COVERAGE, detail)
+
+
+def _lacks_clicks(whole: _LabelSample, served: Column) -> bool:
+    """A flood of clicks with unknown ids lowers coverage too, but leaves the labels right."""
+    return any(
+        sample.click_rate < sample.mean(expected)
+        and sample.is_miscalibrated(expected, _FEWER_CLICKS)
+        for size in _scales(len(served))
+        for sample, expected in [(whole.newest(size), served[-size:])]
+    )
+
+
+def _no_better(sample: _LabelSample, ours: Column, served: Column) -> Refusal | None:
+    """A new model, or one with other features, gets no benefit of the doubt."""
+    loss, rival_loss = sample.mean(sample.losses(ours)), sample.mean(sample.losses(served))
+    detail = (
+        f"it is a new model with the log loss {loss:.4f}, and the served one has {rival_loss:.4f}"
+    )
+    return Refusal(Reason.WORSE, detail) if loss > rival_loss else None
 
 
 def _too_few_clicks(settings: GateSettings, clicks: int) -> Refusal:
@@ -179,8 +219,8 @@ def _worse(
     return None
 
 
-def _predict(predictor: Predictor, batches: list[EvidenceBatch]) -> Column:
-    return np.concatenate([predictor.predict(batch.features) for batch in batches])
+def _predict(predictor: Predictor, batches: list[Features]) -> Column:
+    return np.concatenate(list(map(predictor.predict, batches)))
 
 
 def _scales(size: int) -> Iterator[int]:

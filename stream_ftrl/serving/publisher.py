@@ -7,53 +7,70 @@ thread calls the rest, which block.
 import logging
 from collections.abc import Callable
 from dataclasses import replace
+from typing import Any
 
 import msgspec
+import numpy as np
 
-from stream_ftrl.batches import Bools, Features, Floats
+from stream_ftrl.batches import Blobs, Bools, Features, Floats
 from stream_ftrl.config.base import MINUTE
-from stream_ftrl.config.weights import WeightsSettings
+from stream_ftrl.config.settings import Settings
 from stream_ftrl.errors import StreamFtrlError
 from stream_ftrl.events.features import FeatureSpec
+from stream_ftrl.events.hasher import Hasher
 from stream_ftrl.model.weights import Weights
 from stream_ftrl.monitoring.status import PublishStats
 from stream_ftrl.serving.evidence import Evidence
 from stream_ftrl.serving.gate import Incumbent, Reason, Refusal, judge
 from stream_ftrl.serving.predictor import Predictor
 from stream_ftrl.serving.weights_file import Header, Version
-from stream_ftrl.serving.weights_log import TrafficProfile, WeightsReader, list_versions
+from stream_ftrl.serving.weights_log import (
+    TrafficProfile,
+    WeightsReader,
+    list_versions,
+    weights_owner,
+)
 from stream_ftrl.serving.weights_rows import SortedWeights, is_finite, rounded
 from stream_ftrl.serving.weights_writer import WeightsWriter
 from stream_ftrl.store.log import WritableLog
+from stream_ftrl.store.owner import foreign_topic
 
 logger = logging.getLogger(__name__)
 
 _REMINDER = MINUTE  # between log lines about one reason
+_NO_FEATURES = Refusal(
+    Reason.NO_FEATURES, "it would predict a constant. Check `features` with `stream-ftrl check`"
+)
 _NOT_FINITE = Refusal(Reason.NOT_FINITE, "some weights are not finite")
 
 
 class Publisher:
-    def __init__(
-        self,
-        log: WritableLog,
-        settings: WeightsSettings,
-        spec: FeatureSpec,
-        timer: Callable[[], float],
-    ) -> None:
-        self._log, self._settings, self._timer = log, settings, timer
-        self._spec = spec.model_dump(mode="json")
-        self._writer = WeightsWriter(log, settings.keep)
-        self._evidence = Evidence(settings.gate.min_clicks)
+    def __init__(self, log: WritableLog, settings: Settings, timer: Callable[[], float]) -> None:
+        self._log, self._settings, self._timer = log, settings.weights, timer
+        self._name, self._topic = settings.name, settings.topic("weights")
+        self._spec = FeatureSpec.of(settings).model_dump(mode="json")
+        self._writer = WeightsWriter(log, settings.weights.keep, settings.name)
+        self._evidence = Evidence(settings.weights.gate.min_clicks)
+        self._served_hasher: Hasher | None = None
+        """Set while the served version has other features than ours."""
+        self.accepting = False
+        """Whether the next version is judged as a first one."""
+        self.is_new = False
+        """Set for a model that did not learn the served version."""
         self._stats = PublishStats(refusals={reason.value: 0 for reason in Reason})
         self._logged_at: dict[Reason, int] = {}
         self._incumbent: Incumbent | None = None
         self._adopt_served(learnt=0)
 
     def observe(
-        self, features: Features, labels: Bools, weights: Floats, predictions: Floats
+        self, events: Blobs, features: Features, labels: Bools, weights: Floats, predictions: Floats
     ) -> None:
         """Take a batch that was learnt. The arrays are kept, so they must not be reused."""
-        self._evidence.add(features, labels, weights, predictions)
+        as_served = features
+        if hasher := self._served_hasher:
+            sound, faults = hasher.hash(events)
+            as_served = sound._replace(starts=sound.starts[np.cumsum(np.append(0, faults == 0))])
+        self._evidence.add(features, as_served, labels, weights, predictions)
 
     def observe_clicks(self, due: int, covered: int) -> None:
         self._evidence.add_clicks(due, covered)
@@ -74,17 +91,20 @@ class Publisher:
             self._refuse(_NOT_FINITE, now)
             return
         version, clipped = self._version(weights, clock, examples, now)
+        if self._has_no_features(version):
+            self._refuse(_NO_FEATURES, now)
+            return
         delta = None
         if (served := self._writer.served) and _same_kind(served.version, version):
             delta = version.weights.changes_since(served.version.weights)
             if not delta.size and delta.bias == served.version.weights.bias:
                 return
         predictor = Predictor(version.weights)
-        verdict = self._judge(predictor)
+        verdict = self._judge(predictor, examples)
         if isinstance(verdict, Refusal):
             self._refuse(verdict, now)
             return
-        self._writer.write(version, verdict, delta)
+        self._write(version, verdict, delta)
         self._published(started, learnt, clipped, predictor)
 
     def force(self, weights: Weights, clock: int | None, examples: int, now: int) -> None:
@@ -96,8 +116,23 @@ class Publisher:
             return
         learnt = self._evidence.seen
         version, clipped = self._version(weights, clock, examples, now)
-        self._writer.write(version, TrafficProfile())
+        if not version.weights.size:
+            self._refuse(_NO_FEATURES, now)
+            return
+        self._write(version, TrafficProfile())
         self._published(started, learnt, clipped)
+
+    def reopen(self, log: WritableLog) -> None:
+        """Go on in a new, empty log, and first put back what was being served."""
+        served, number = self._writer.served, self._writer.next_version
+        self._log, self._writer = (
+            log,
+            WeightsWriter(log, self._settings.keep, self._name, number - 1),
+        )
+        if served:
+            header = msgspec.structs.replace(served.version.header, version=number, parent=None)
+            self._write(Version(header, served.version.weights), served.manifest.traffic)
+            self._adopt_served(self._evidence.seen)
 
     def freeze(self) -> None:
         self._stats = replace(self._stats, frozen=True, refusal=None)
@@ -111,7 +146,7 @@ class Publisher:
             self._stats = replace(self._stats, frozen=False)
         else:
             logger.info("the next version is judged as a first one, on traffic from now on")
-            self._incumbent = None
+            self.accepting = True
             self._evidence.forget()
 
     def pin(self, version: int, now: int) -> None:
@@ -127,7 +162,7 @@ class Publisher:
                 old.version.header, version=self._writer.next_version, parent=None, published_at=now
             )
             copy = Version(header, old.version.weights)
-            self._writer.write(copy, old.manifest.traffic, pinned=version)
+            self._write(copy, old.manifest.traffic, pinned=version)
             self._published(started, self._evidence.seen, clipped=0)
         self.freeze()
 
@@ -147,11 +182,32 @@ class Publisher:
         )
         return Version(header, rows), clipped
 
-    def _judge(self, candidate: Predictor) -> Refusal | TrafficProfile:
+    def _write(
+        self,
+        version: Version,
+        traffic: TrafficProfile,
+        delta: SortedWeights | None = None,
+        pinned: int | None = None,
+    ) -> None:
+        if (owner := weights_owner(self._log)) not in (None, "", self._name):
+            raise foreign_topic(self._topic, owner or "", self._name)
+        self._writer.write(version, traffic, delta, pinned)
+
+    def _has_no_features(self, version: Version) -> bool:
+        recent = self._evidence.batches()
+        return not version.weights.size or (
+            bool(recent) and not any(len(batch.features.keys) for batch in recent)
+        )
+
+    def _judge(self, candidate: Predictor, examples: int) -> Refusal | TrafficProfile:
         gate, evidence = self._settings.gate, self._evidence
         if not gate.enabled:
             return TrafficProfile()
-        return judge(gate, candidate, self._incumbent, evidence.batches(), evidence.coverage())
+        incumbent, served = None if self.accepting else self._incumbent, self._writer.served
+        if incumbent and served and (self.is_new or examples < served.manifest.examples):
+            incumbent = incumbent._replace(related=False)
+        batches, coverage = evidence.batches(), evidence.coverage()
+        return judge(gate, candidate, incumbent, batches, coverage, self.accepting)
 
     def _refuse(self, refusal: Refusal, now: int) -> None:
         reason, counts = refusal.reason, self._stats.refusals
@@ -166,6 +222,7 @@ class Publisher:
         self, started: float, learnt: int, clipped: int, predictor: Predictor | None = None
     ) -> None:
         self._adopt_served(learnt, predictor)
+        self.accepting = self.is_new = False
         assert self._writer.served
         manifest, totals = self._writer.served.manifest, self._stats.bytes_by_kind
         kind = "full" if manifest.parent is None else "delta"
@@ -181,8 +238,15 @@ class Publisher:
 
     def _adopt_served(self, learnt: int, predictor: Predictor | None = None) -> None:
         if self._writer.served:
-            manifest, (_, weights) = self._writer.served
-            self._incumbent = Incumbent(predictor or Predictor(weights), manifest.traffic, learnt)
+            manifest, (header, weights) = self._writer.served
+            same, predictor = (
+                _same_features(header.spec, self._spec),
+                predictor or Predictor(weights),
+            )
+            self._incumbent = Incumbent(predictor, manifest.traffic, learnt, same, related=same)
+            self._served_hasher = None if same else Hasher(FeatureSpec.model_validate(header.spec))
+            if not same:
+                self._evidence.forget()
             self._stats = replace(
                 self._stats,
                 version=manifest.version,
@@ -190,6 +254,10 @@ class Publisher:
                 last_bytes=manifest.size,
                 nonzero=weights.nonzero(),
             )
+
+
+def _same_features(one: dict[str, Any], other: dict[str, Any]) -> bool:
+    return FeatureSpec.model_validate(one) == FeatureSpec.model_validate(other)
 
 
 def _same_kind(old: Version, new: Version) -> bool:

@@ -25,7 +25,7 @@ from stream_ftrl.serving.weights_log import WeightsReader
 log = logging.getLogger(__name__)
 
 _Event: TypeAlias = Mapping[str, Any] | bytes | str
-_POLL_SECONDS = 0.1
+_POLL_SECONDS = 0.5  # a look costs the broker two requests, for each of many scorers
 _ONE_START = np.zeros(1, np.int64)
 
 

@@ -23,6 +23,7 @@ from stream_ftrl.serving.weights_rows import SortedWeights
 from stream_ftrl.store.chunks import read_chunks
 from stream_ftrl.store.formats import refuse_newer
 from stream_ftrl.store.log import Log, backwards
+from stream_ftrl.store.owner import owner_of
 
 logger = logging.getLogger(__name__)
 
@@ -53,6 +54,8 @@ class WeightsManifest(msgspec.Struct, frozen=True, kw_only=True):
     pinned: int | None = None
     """The earlier version that this one is a copy of."""
     traffic: TrafficProfile = TrafficProfile()
+    owner: str = ""
+    """The model's name. The first release wrote none."""
 
 
 class PublishedVersion(NamedTuple):
@@ -79,6 +82,11 @@ def _manifest_in(entry: Entry) -> WeightsManifest | None:
     except (msgspec.DecodeError, UnicodeDecodeError):
         logger.warning("the weights topic has a damaged manifest at offset %d", entry.offset)
         return None
+
+
+def weights_owner(log: Log) -> str | None:
+    """Empty if the log has versions that name nobody, and None if it has nothing."""
+    return owner_of(log, lambda entry: found.owner if (found := _manifest_in(entry)) else None)
 
 
 def take_stock(log: Log) -> tuple[list[WeightsManifest], set[bytes]]:

@@ -27,11 +27,12 @@ from stream_ftrl.store.log import WritableLog
 
 
 class WeightsWriter:
-    def __init__(self, log: WritableLog, keep: int) -> None:
-        self._log, self._keep = log, keep
+    def __init__(self, log: WritableLog, keep: int, owner: str, after: int = 0) -> None:
+        """Versions are numbered on from the log's newest, or from `after` if that is higher."""
+        self._log, self._keep, self._owner = log, keep, owner
         reader = WeightsReader(log)
         self.served = reader.poll()
-        self._last_version = reader.newest.version if reader.newest else 0
+        self._last_version = max(reader.newest.version if reader.newest else 0, after)
         # Empty until this writer has written a full version. Starting with one heals any damage.
         self._chain: list[WeightsManifest] = []
         self._stock: list[WeightsManifest] | None = None
@@ -65,6 +66,7 @@ class WeightsWriter:
             examples=header.examples,
             pinned=pinned,
             traffic=traffic,
+            owner=self._owner,
         )
         self._log.append([(manifest_key(manifest.version), msgspec.json.encode(manifest))])
         self.served, self._last_version = PublishedVersion(manifest, version), manifest.version

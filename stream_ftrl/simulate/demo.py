@@ -26,7 +26,7 @@ from stream_ftrl.simulate.producer import Topic, produce
 from stream_ftrl.simulate.traffic import Traffic, TrafficBatch
 from stream_ftrl.simulate.warmup import compile_kernels
 from stream_ftrl.training.live import train
-from stream_ftrl.training.trainer import Start
+from stream_ftrl.training.restoring import Start
 
 EVENTS_PER_SECOND = 12_000  # the cluster keeps 5 MiB a partition: about 7 seconds of these
 ACTS = (14, 8)  # seconds before and after the restart
@@ -74,7 +74,7 @@ def run_demo() -> None:
         logging.getLogger("stream_ftrl").setLevel(logging.WARNING)
         topics = Topic(settings.impressions.topic), Topic(settings.clicks.topic)
         for topic in topics:
-            Cluster(settings.kafka).ensure_topic(topic.name)
+            Cluster(settings.client).ensure_topic(topic.name)
         truth, holder, finished = (
             _Truth(settings),
             StatusHolder(settings, "run", logged=False),
@@ -88,7 +88,7 @@ def run_demo() -> None:
                 f"Simulated traffic: {EVENTS_PER_SECOND:,} impressions a second, with late clicks."
             )
             print(f"Metrics: http://127.0.0.1:{port}/metrics", flush=True)
-            traffic = threads.submit(produce, settings.kafka, truth.batches(finished), *topics)
+            traffic = threads.submit(produce, settings.client, truth.batches(finished), *topics)
             try:
                 with terminal.live_view() as show:
                     for act, seconds in enumerate(ACTS):
@@ -131,7 +131,7 @@ def _conclude(settings: Settings, status: Status, truth: _Truth) -> None:
         f"{quality.log_loss:.4f}: a constant guess gives "
         f"{quality.log_loss / quality.normalized_entropy:.4f}, and the floor is {truth.floor:.4f}."
     )
-    with Scorer.follow(settings.topic("weights"), settings.kafka, timeout=5) as scorer:
+    with Scorer.follow(settings.topic("weights"), settings.client, timeout=5) as scorer:
         predictions = scorer.predict_batch(truth.first.impressions.values[:3])
     pairs = zip(predictions, truth.first.probabilities, strict=False)
     guesses = ", ".join(f"{guess:.2f} (truly {true:.2f})" for guess, true in pairs)

@@ -6,6 +6,7 @@ others, so only the log's tail is scanned.
 
 import logging
 import re
+from collections.abc import Callable
 from typing import NamedTuple
 
 from stream_ftrl.batches import State
@@ -80,19 +81,26 @@ class Checkpoints:
             raise DamagedError(f"checkpoint {manifest.generation} is damaged: {error}") from None
         return Checkpoint(manifest, views(data)[1])
 
-    def load_newest(self) -> Checkpoint | None:
-        """The newest that is sound. None only if there has never been one."""
+    def load_newest(
+        self, loaded: Checkpoint | None = None, quiet: bool = False
+    ) -> Checkpoint | None:
+        """The newest that is sound, which may be `loaded`. None only if there never was one."""
+        say: Callable[..., None] = (lambda *_: None) if quiet else logger.log
         sound = self.newest.generation if self.newest else 0
         if self.last_generation > sound:
-            logger.error("checkpoint %d is damaged: its manifest is lost", self.last_generation)
+            say(
+                logging.ERROR,
+                "checkpoint %d is damaged: its manifest is lost",
+                self.last_generation,
+            )
         elif any(self.strays.values()):
-            logger.warning("checkpoint %d is incomplete: its writer stopped early", sound + 1)
+            say(logging.WARNING, "checkpoint %d is incomplete: its writer stopped early", sound + 1)
         for kept in self.kept[::-1]:
             try:
                 if manifest := self._manifest(kept):
-                    return self.load(manifest)
+                    return loaded if loaded and loaded.manifest == manifest else self.load(manifest)
             except DamagedError as error:
-                logger.error("%s. Falling back to the one before.", error)
+                say(logging.ERROR, "%s. Falling back to the one before.", error)
         if self.last_generation or self._truncated:
             raise DamagedError(
                 "the checkpoints topic has held checkpoints, but none can be read. To start from "

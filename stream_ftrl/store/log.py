@@ -24,6 +24,11 @@ class LogWriter(Protocol):
 
     def log(self, topic: str) -> WritableLog: ...
 
+    def replaced(self) -> list[str]:
+        """The topics that have been deleted since their logs were opened."""
+
+    def reopen(self, topics: Iterable[str]) -> None: ...
+
     def verify(self) -> None:
         """Raise `FencedError` if a newer writer has taken over."""
 

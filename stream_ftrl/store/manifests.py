@@ -31,9 +31,13 @@ class CheckpointInfo(msgspec.Struct, frozen=True, kw_only=True):
     """Name and id of each topic that was read. Empty if the input was files."""
     scales: dict[str, tuple[float, float]] = {}
     """Of each field's linear weights and factors, by its name."""
+    readings: dict[str, str] = {}
+    """How each field was last read, those that are left out just now too."""
     skips: list[Span] = []
     changes: list[Change] = []
     frozen: bool = False
+    accepting: bool = False
+    """`snapshots resume` has told the gate to accept the traffic, and no version has followed."""
     requests_done: int = 0
     """The requests before this offset of the log have been applied."""
     refusals: dict[int, str] = {}
@@ -81,7 +85,7 @@ class CheckpointManifest(msgspec.Struct, frozen=True, kw_only=True):
 
 
 class Request(msgspec.Struct, frozen=True):
-    action: Literal["pin", "freeze", "resume", "rollback"]
+    action: Literal["pin", "freeze", "resume", "rollback", "unskip"]
     target: int = 0
     """The version to pin, or the generation to go back to."""
     skips: list[Span] = []

@@ -26,6 +26,7 @@ from stream_ftrl.events.hasher import Hasher
 from stream_ftrl.join.stats import JoinStats
 from stream_ftrl.model.evaluation import Evaluator
 from stream_ftrl.model.model import Model
+from stream_ftrl.training.presence import Presence
 
 log = logging.getLogger(__name__)
 
@@ -71,6 +72,9 @@ class Learner:
         else:
             self.model, self.evaluator = Model(settings.model), Evaluator(settings.metrics.window)
             self._dropped = np.zeros((2, 256), np.int64)  # by label and fault
+        self.presence = Presence(self.spec.listed)
+        self.readings = {name: self.spec.reading(name) for name in self.spec.fields}
+        """How each field was last read. Weights are of no use under another reading."""
         self.model.reserve_fields(map(field_id, self.spec.listed))
         names = [*fields, *self.spec.listed]
         self._field_names: dict[int | None, str] = {field_id(name): name for name in names}
@@ -98,6 +102,7 @@ class Learner:
             features, examples.labels, examples.weights, examples.clocks, examples.requests
         )
         self._name_new_fields(examples, features)
+        self.presence.observe(features)
         self.evaluator.add(examples.labels, examples.weights, predictions)
         return LearntBatch(examples, features, predictions, rejected, faults[bad])
 
@@ -121,6 +126,9 @@ class Learner:
                 "List the fields that matter under `features`.",
                 len(ids) - 1,
             )
+
+    def forget_quality(self, window: int) -> None:
+        self.evaluator = Evaluator(window)
 
     def forget_counts(self) -> None:
         """For a feed whose own counts start from zero."""

@@ -8,12 +8,15 @@ from stream_ftrl.clock import SYSTEM_CLOCK
 from stream_ftrl.config.settings import Settings
 from stream_ftrl.feed.topics import TopicFeeds
 from stream_ftrl.kafka.inputs import InputTopics
+from stream_ftrl.kafka.log import TopicLog
 from stream_ftrl.kafka.watch import TopicWatch
 from stream_ftrl.kafka.writer import Writer
 from stream_ftrl.monitoring.service import StatusHolder
 from stream_ftrl.monitoring.status import Phase
 from stream_ftrl.training.outputs import Outputs
-from stream_ftrl.training.trainer import Start, Surroundings, Trainer
+from stream_ftrl.training.preflight import preflight
+from stream_ftrl.training.restoring import Start
+from stream_ftrl.training.trainer import Surroundings, Trainer
 
 
 def train(
@@ -23,14 +26,25 @@ def train(
     holder: StatusHolder,
     stop: threading.Event,
 ) -> None:
-    # Before fencing, so that an instance with a wrong topic leaves the running one alone.
-    feeds = topics(settings, InputTopics.connect(settings.kafka))
-    writer = Writer(settings.kafka, settings.name, settings.topic("checkpoints"))
-    watch = partial(TopicWatch, settings.kafka, idle_timeout=settings.join.idle_timeout)
-    with closing(Outputs(settings, writer, SYSTEM_CLOCK)) as outputs:
-        holder.enter(Phase.RESTORING)
-        surroundings = Surroundings(feeds, watch, outputs, holder, SYSTEM_CLOCK)
-        with closing(Trainer(settings, start, surroundings)) as trainer:
+    cluster, clock = InputTopics.connect(settings.client), SYSTEM_CLOCK
+    feeds, names = (
+        topics(settings, cluster),
+        (settings.topic("checkpoints"), settings.topic("weights")),
+    )
+    for name in names:
+        cluster.ensure_topic(name)
+    holder.enter(Phase.RESTORING)
+    with (
+        TopicLog(settings.client, names[0]) as first,
+        TopicLog(settings.client, names[1]) as second,
+    ):
+        loaded = [preflight(settings, start, feeds, first, second)]
+    writer = Writer(settings.client, settings.name, *names)  # fences the trainer that is running
+    watch = partial(TopicWatch, settings.client, idle_timeout=settings.join.idle_timeout)
+    with closing(Outputs(settings, writer, clock)) as outputs:
+        surroundings = Surroundings(feeds, watch, outputs, holder, clock)
+        # Handed over, not shared: a checkpoint is as large as the model.
+        with closing(Trainer(settings, start, surroundings, loaded.pop())) as trainer:
             while not stop.is_set():
                 trainer.step()
             trainer.stop()

@@ -17,7 +17,8 @@ from stream_ftrl.serving import weights_log
 from stream_ftrl.serving.weights_file import Version, encode, write_weights
 from stream_ftrl.store.checkpoints import Checkpoints
 from stream_ftrl.store.manifests import REQUEST, CheckpointManifest, Request
-from stream_ftrl.training.restoring import checkpoints_log, restore_learner
+from stream_ftrl.training.restoring import checkpoints_log, restore_learner, saved_settings
+from stream_ftrl.training.skips import check_unlearnt, format_span
 
 ANSWER_SECONDS = 30
 
@@ -32,7 +33,7 @@ def list_checkpoints(settings: Settings) -> list[dict[str, Any]]:
 def list_weights(settings: Settings) -> list[dict[str, Any]]:
     if not _exists(settings, settings.topic("weights")):
         return []
-    with TopicLog(settings.kafka, settings.topic("weights")) as topic_log:
+    with TopicLog(settings.client, settings.topic("weights")) as topic_log:
         return [_weights_row(manifest) for manifest in weights_log.list_versions(topic_log)]
 
 
@@ -41,7 +42,7 @@ def describe(settings: Settings, generation: int | None) -> dict[str, Any]:
         manifest = Checkpoints(topic_log).find(generation)
     info, served = manifest.info, None
     if _exists(settings, settings.topic("weights")):
-        with TopicLog(settings.kafka, settings.topic("weights")) as topic_log:
+        with TopicLog(settings.client, settings.topic("weights")) as topic_log:
             served = weights_log.newest_manifest(topic_log, *topic_log.bounds())
     return {
         **_checkpoint_row(manifest),
@@ -49,7 +50,7 @@ def describe(settings: Settings, generation: int | None) -> dict[str, Any]:
         "serving": served and _weights_row(served),
         "scales": {name: {"linear": a, "factors": c} for name, (a, c) in info.scales.items()},
         "topics": dict(info.inputs),
-        "skips": ["..".join(map(format_time, span)) for span in info.skips],
+        "skips": list(map(format_span, info.skips)),
         "changes": [
             {"clock": _time(change.clock), "examples": change.examples, "settings": change.settings}
             for change in info.changes
@@ -61,7 +62,7 @@ def describe(settings: Settings, generation: int | None) -> dict[str, Any]:
 def export_weights(settings: Settings, path: Path, generation: int | None) -> str:
     topic = settings.topic("weights")
     if generation is None and _exists(settings, topic):
-        with TopicLog(settings.kafka, topic) as topic_log:
+        with TopicLog(settings.client, topic) as topic_log:
             if served := weights_log.WeightsReader(topic_log).poll():
                 header, weights = served.version
                 path.write_bytes(
@@ -76,8 +77,7 @@ def export_weights(settings: Settings, path: Path, generation: int | None) -> st
         found = Checkpoints(topic_log)
         checkpoint = found.load(found.find(generation))
     info = checkpoint.manifest.info
-    saved = Settings.model_validate({**info.settings, "schema_registry": {"url": ""}})
-    learner = restore_learner(saved, checkpoint, ())
+    learner = restore_learner(saved_settings(info), checkpoint, ())
     write_weights(
         path, learner.model, learner.spec, settings.weights.encoding, info.clock, wall_time()
     )
@@ -89,14 +89,14 @@ def ask_writer(settings: Settings, request: Request) -> str:
     key = REQUEST + secrets.token_hex(8).encode()
     with checkpoints_log(settings) as topic_log:
         if request.action == "rollback":
-            Checkpoints(topic_log).find(request.target)
+            check_unlearnt(request.skips, Checkpoints(topic_log).find(request.target))
         if request.action == "pin" and request.target not in [
             row["version"] for row in list_weights(settings)
         ]:
             raise StreamFtrlError(
                 f"there is no version {request.target}: see `snapshots list --weights`."
             )
-        sender = Sender(settings.kafka, topic_log.topic, delivery_report_only_error=False)
+        sender = Sender(settings.client, topic_log.topic, delivery_report_only_error=False)
         sender.send(key, msgspec.json.encode(request), partition=0)
         sender.flush()
         deadline = time.monotonic() + ANSWER_SECONDS
@@ -111,7 +111,7 @@ def ask_writer(settings: Settings, request: Request) -> str:
 
 
 def _exists(settings: Settings, topic: str) -> bool:
-    return Cluster.connect(settings.kafka).partition_count(topic) > 0
+    return Cluster.connect(settings.client).partition_count(topic) > 0
 
 
 def _time(milliseconds: int | None) -> str | None:

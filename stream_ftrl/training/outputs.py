@@ -3,23 +3,23 @@
 import logging
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any
+from contextlib import suppress
+from typing import Any, Literal
 
 from stream_ftrl.batches import State
-from stream_ftrl.clock import Clock
+from stream_ftrl.clock import Clock, Timer
+from stream_ftrl.config.base import SECOND
 from stream_ftrl.config.settings import Settings
-from stream_ftrl.errors import SettingsError
-from stream_ftrl.events.features import FeatureSpec
+from stream_ftrl.errors import StreamFtrlError
 from stream_ftrl.monitoring.status import CheckpointStats
 from stream_ftrl.serving.publisher import Publisher
 from stream_ftrl.store.checkpoint_writer import CheckpointWriter
 from stream_ftrl.store.checkpoints import Checkpoints
-from stream_ftrl.store.log import LogWriter
+from stream_ftrl.store.log import LogWriter, WritableLog
 from stream_ftrl.store.manifests import CheckpointInfo, Request
+from stream_ftrl.store.owner import OWNER_KEY
 
 log = logging.getLogger(__name__)
-
-WRITER_KEY = b"writer"
 
 
 class Background:
@@ -49,24 +49,12 @@ class Background:
 
 class Outputs:
     def __init__(self, settings: Settings, writer: LogWriter, clock: Clock) -> None:
-        topic = settings.topic("checkpoints")
-        self._writer, self._clock = writer, clock
+        self._settings, self._writer, self._clock = settings, writer, clock
         self.checkpointing, self.publishing = Background("checkpoints"), Background("weights")
+        self._replacement_timer = Timer(5 * SECOND, clock)
         try:
-            self._log = self._writer.log(topic)
-            self._log.append([(WRITER_KEY, b"")])  # tells `replay --as` that the name is in use
-            self.found = Checkpoints(self._log)
-            owner = self.found.newest.info.settings["name"] if self.found.newest else settings.name
-            if owner != settings.name:
-                raise SettingsError(
-                    f"the topic {topic} belongs to the model {owner}. Give {settings.name} a "
-                    "checkpoints.topic and a weights.topic of its own."
-                )
-            self._checkpoints = CheckpointWriter(self._log, self.found, settings.checkpoints.keep)
-            weights = self._writer.log(settings.topic("weights"))
-            self.publisher = Publisher(
-                weights, settings.weights, FeatureSpec.of(settings), clock.monotonic
-            )
+            self._open_checkpoints()
+            self.publisher = Publisher(self._claim("weights"), settings, clock.monotonic)
         except BaseException:
             self.close()
             raise
@@ -75,6 +63,30 @@ class Outputs:
             self.newest = CheckpointStats(
                 manifest.generation, manifest.written_at, manifest.size, 0
             )
+
+    def _claim(self, kind: Literal["checkpoints", "weights"]) -> WritableLog:
+        claimed = self._writer.log(self._settings.topic(kind))
+        claimed.append([(OWNER_KEY, self._settings.name.encode())])
+        return claimed
+
+    def _open_checkpoints(self) -> None:
+        self._log = self._claim("checkpoints")
+        self.found = Checkpoints(self._log)
+        self._checkpoints = CheckpointWriter(self._log, self.found, self._settings.checkpoints.keep)
+
+    def recover(self) -> list[str]:
+        """After a write has failed: begin again in the topics that were deleted, and name them."""
+        if replaced := self._writer.replaced():
+            for job in (self.checkpointing, self.publishing):
+                with suppress(StreamFtrlError):
+                    job.wait()
+            log.error("%s was deleted, and is written again", " and ".join(replaced))
+            self._writer.reopen(replaced)
+            if self._settings.topic("checkpoints") in replaced:
+                self._open_checkpoints()
+            if self._settings.topic("weights") in replaced:
+                self.publisher.reopen(self._claim("weights"))
+        return replaced
 
     def look_again(self) -> Checkpoints:
         self.checkpointing.wait()
@@ -92,6 +104,8 @@ class Outputs:
     def requests(self) -> tuple[dict[int, Request | None], int]:
         """Also the way in which a writer with nothing to write learns that it is fenced."""
         self._writer.verify()
+        if self._replacement_timer.due() and (replaced := self._writer.replaced()):
+            raise StreamFtrlError(f"the topic {replaced[0]} was deleted.")
         return self._checkpoints.requests()
 
     def close(self) -> None:

@@ -9,6 +9,7 @@ from dataclasses import replace
 from typing import TypeAlias
 
 from stream_ftrl.batches import State, nest
+from stream_ftrl.clock import SYSTEM_CLOCK, Clock
 from stream_ftrl.config.settings import Settings
 from stream_ftrl.feed.protocol import Feed
 from stream_ftrl.monitoring.status import Speedometer, Status
@@ -20,12 +21,18 @@ _IN_FLIGHT = 4
 
 
 class Pipeline:
-    def __init__(self, feed: Feed, learner: Learner, observers: Sequence[Observer] = ()) -> None:
+    def __init__(
+        self,
+        feed: Feed,
+        learner: Learner,
+        observers: Sequence[Observer] = (),
+        clock: Clock = SYSTEM_CLOCK,
+    ) -> None:
         self.feed, self._learner, self._observers = feed, learner, observers
         self._hashing = ThreadPoolExecutor(1, "hasher")
         self._learning = ThreadPoolExecutor(1, "learner")
         self._in_flight: deque[Future[LearntBatch]] = deque()
-        self._speedometer = Speedometer()
+        self._speedometer = Speedometer(clock)
         if not feed.restored:
             learner.forget_counts()
 
@@ -58,6 +65,7 @@ class Pipeline:
         join, model = learner.with_dropped(self.feed.stats()), learner.model.stats()
         quality, scales = learner.evaluator.recent(), learner.scales()
         status = replace(status, join=join, model=model, quality=quality, scales=scales)
+        status = replace(status, missing=learner.presence.missing())
         return self._speedometer.read(status, self.feed.progress)
 
     def snapshot(self, settings: Settings) -> tuple[State, CheckpointInfo]:
@@ -71,11 +79,14 @@ class Pipeline:
             settings=settings.without_secrets(),
             inputs=list(self.feed.topics),
             scales=learner.scales(),
+            readings=learner.readings,
             skips=learner.skips,
         )
         return {**learner.state(), **nest("join", self.feed.state())}, info
 
-    def close(self) -> None:
+    def close(self, keep_learner: bool = True) -> None:
         self._learning.shutdown(cancel_futures=True)
         self._hashing.shutdown()
         self.feed.close()
+        if not keep_learner:
+            del self._learner

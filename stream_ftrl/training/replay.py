@@ -40,6 +40,7 @@ def replay(
                 show(pipeline.describe(status))
         status = pipeline.describe(status)
         feed.dead_letters.finish()
+        pipeline.settled().presence.finish()
     return pipeline, replace(status, quality=pipeline.settled().evaluator.overall())
 
 
@@ -84,8 +85,8 @@ def prediction_writer(settings: Settings, file: BinaryIO) -> Observer:
 def check_name_is_free(settings: Settings) -> None:
     """A replay must never fence a live model, or bury its checkpoints."""
     topic = settings.topic("checkpoints")
-    Cluster.connect(settings.kafka).ensure_topic(topic)
-    with TopicLog(settings.kafka, topic) as topic_log:
+    Cluster.connect(settings.client).ensure_topic(topic)
+    with TopicLog(settings.client, topic) as topic_log:
         if topic_log.bounds()[1]:
             raise SettingsError(
                 f"--as needs a new name: the model {settings.name} exists, in the topic {topic}."
@@ -95,7 +96,7 @@ def check_name_is_free(settings: Settings) -> None:
 def save_as(settings: Settings, pipeline: Pipeline) -> CheckpointManifest:
     check_name_is_free(settings)
     topic = settings.topic("checkpoints")
-    with Writer(settings.kafka, settings.name, topic) as writer:
+    with Writer(settings.client, settings.name, topic) as writer:
         topic_log = writer.log(topic)
         checkpoints = CheckpointWriter(topic_log, Checkpoints(topic_log), settings.checkpoints.keep)
         return checkpoints.save(*pipeline.snapshot(settings), wall_time())

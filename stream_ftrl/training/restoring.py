@@ -3,12 +3,13 @@
 import logging
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
-from stream_ftrl.batches import Span
-from stream_ftrl.config.model import ModelSettings
+from stream_ftrl.batches import ALL_TIME, Span
+from stream_ftrl.config.events import MOST_BUCKETS
 from stream_ftrl.config.settings import Settings
 from stream_ftrl.errors import SettingsError, StreamFtrlError
+from stream_ftrl.events.features import ALL_OTHERS, FeatureSpec, field_id, numeric_keys
 from stream_ftrl.kafka.log import TopicLog
 from stream_ftrl.kafka.topics import Cluster
 from stream_ftrl.store.checkpoints import Checkpoint, Checkpoints
@@ -22,10 +23,36 @@ _OPERATIONAL = ("join.idle_timeout",)
 _REMEMBERED_CHANGES = 100
 
 
+class Start(NamedTuple):
+    """The first two apply only to a model that has no checkpoint of its own."""
+
+    time: int = ALL_TIME.start
+    fork_from: str | None = None
+    accept_gap: bool = False
+
+
+def saved_settings(info: CheckpointInfo) -> Settings:
+    return Settings.model_validate({**info.settings, "schema_registry": {"url": ""}})
+
+
 def restore_learner(settings: Settings, checkpoint: Checkpoint, skips: Sequence[Span]) -> Learner:
     info = checkpoint.manifest.info
-    saved = ModelSettings.model_validate(info.settings["model"])
-    return Learner(settings, [*info.skips, *skips], (checkpoint.state, saved), info.scales)
+    saved = saved_settings(info)
+    learner = Learner(settings, skips, (checkpoint.state, saved.model), info.scales)
+    _forget_reread_fields(learner, FeatureSpec.of(saved), info)
+    return learner
+
+
+def _forget_reread_fields(learner: Learner, old: FeatureSpec, info: CheckpointInfo) -> None:
+    """A field that is only left out keeps its weights, since that may be a slip."""
+    for name in sorted({*info.scales, *info.readings, *old.fields, *learner.spec.fields}):
+        was, now = old.reading(name) or info.readings.get(name), learner.spec.reading(name)
+        learner.readings[name] = now or was or ""
+        if was and now and was != now and name != ALL_OTHERS:
+            log.warning(
+                "%s starts afresh: it was read as %s, and is now read as %s", name, was, now
+            )
+            learner.model.forget_field(field_id(name), numeric_keys(name, MOST_BUCKETS))
 
 
 def changes_since(info: CheckpointInfo, settings: Settings) -> list[Change]:
@@ -47,11 +74,11 @@ def changes_since(info: CheckpointInfo, settings: Settings) -> list[Change]:
 def checkpoints_log(settings: Settings) -> Iterator[TopicLog]:
     """A model's checkpoints, read without disturbing its writer."""
     topic = settings.topic("checkpoints")
-    if not Cluster.connect(settings.kafka).partition_count(topic):
+    if not Cluster.connect(settings.client).partition_count(topic):
         raise StreamFtrlError(
             f"there is no model {settings.name}: the topic {topic} does not exist."
         )
-    with TopicLog(settings.kafka, topic) as topic_log:
+    with TopicLog(settings.client, topic) as topic_log:
         yield topic_log
 
 

@@ -26,19 +26,13 @@ from stream_ftrl.training import restoring
 from stream_ftrl.training.learner import Learner, LearntBatch
 from stream_ftrl.training.outputs import Outputs
 from stream_ftrl.training.pipeline import Pipeline
+from stream_ftrl.training.restoring import Start
+from stream_ftrl.training.skips import check_unlearnt, without
 
 log = logging.getLogger(__name__)
 
 _STOP_PATIENCE_SECONDS = 20  # for a broker that is away when the last checkpoint is due
 _REMEMBERED_REFUSALS = 10
-
-
-class Start(NamedTuple):
-    """The first two apply only to a model that has no checkpoint of its own."""
-
-    time: int = ALL_TIME.start
-    fork_from: str | None = None
-    accept_gap: bool = False
 
 
 class Surroundings(NamedTuple):
@@ -52,7 +46,14 @@ class Surroundings(NamedTuple):
 
 
 class Trainer:
-    def __init__(self, settings: Settings, start: Start, surroundings: Surroundings) -> None:
+    def __init__(
+        self,
+        settings: Settings,
+        start: Start,
+        surroundings: Surroundings,
+        loaded: Checkpoint | None = None,
+    ) -> None:
+        """`loaded` is the checkpoint that it will most likely start from."""
         self._feeds, self._watch, self._outputs, self._holder, self._clock = surroundings
         self._settings, self._start, self._publisher = settings, start, self._outputs.publisher
         self._status_timer = Timer(SECOND // 2, self._clock)
@@ -70,15 +71,24 @@ class Trainer:
             log.warning("publishing is frozen until `snapshots resume`")
             self._publisher.freeze()
 
-        if checkpoint := self._outputs.found.load_newest():
+        self._publisher.accepting = bool(newest and newest.info.accepting)
+
+        if checkpoint := self._outputs.found.load_newest(loaded):
             if start.time != ALL_TIME.start or start.fork_from:
                 log.info("the model has a checkpoint, so --from and --fork-from do not apply")
-            self._begin(*self._restore(checkpoint, newest.info.skips if newest else ()))
+            feed = self._feed_from(checkpoint)
+            self._begin(self._restore(checkpoint, newest.info.skips if newest else ()), feed)
         elif start.fork_from:
-            checkpoint = restoring.load_fork(settings, start.fork_from)
-            self._begin(*self._restore(checkpoint, (), start.time))
+            checkpoint = loaded or restoring.load_fork(settings, start.fork_from)
+            at_time = start.time != ALL_TIME.start
+            feed = self._feeds.start(Span(start.time)) if at_time else self._feed_from(checkpoint)
+            learner = self._restore(checkpoint, checkpoint.manifest.info.skips)
+            learner.forget_quality(settings.metrics.window)
+            self._publisher.is_new = True
+            self._begin(learner, feed)
         else:
             log.info("the model %s has no checkpoint, and starts from nothing", settings.name)
+            self._publisher.is_new = True
             self._begin(Learner(settings), self._feeds.start(Span(start.time)))
 
     def step(self) -> None:
@@ -86,6 +96,35 @@ class Trainer:
         self._follower.update()
         if self._coverage_timer.due():
             self._count_clicks()
+        self._recovering(self._write)
+        if self._status_timer.due():
+            self._show()
+
+    def stop(self) -> None:
+        while not self._recovering(self._write_last):
+            pass
+        self._show()
+
+    def close(self) -> None:
+        self._follower.watch.close()
+        self._pipeline.close()
+
+    def _recovering(self, write: Callable[[], None]) -> bool:
+        """False if an output topic was deleted meanwhile, and has been written again."""
+        try:
+            write()
+        except (FencedError, UnreachableError):
+            raise
+        except StreamFtrlError:
+            if not (replaced := self._outputs.recover()):
+                raise
+            if self._settings.topic("checkpoints") in replaced:
+                self._inbox, self._refusals, self._requests_done = {}, {}, 0
+                self._checkpoint()
+            return False
+        return True
+
+    def _write(self) -> None:
         if self._outputs.publishing.idle() and self._may_publish() and self._publish_timer.due():
             self._publish()
         if self._outputs.checkpointing.idle():
@@ -97,42 +136,33 @@ class Trainer:
             elif not self._polled or self._request_timer.due():
                 self._polled = True
                 self._outputs.checkpointing.start(self._outputs.requests, self._receive)
-        if self._status_timer.due():
-            self._show()
 
-    def stop(self) -> None:
+    def _write_last(self) -> None:
         self._await_writes()
         if self._may_publish():
             self._publish()
         self._holder.enter(Phase.STOPPING)
         self._checkpoint()
         self._await_writes()
-        self._show()
 
-    def close(self) -> None:
-        self._follower.watch.close()
-        self._pipeline.close()
+    def _feed_from(self, checkpoint: Checkpoint) -> TopicFeed:
+        info, state = checkpoint.manifest.info, unnest("join", checkpoint.state)
+        return self._feeds.resume(info, state, self._start.accept_gap)
 
-    def _restore(
-        self, checkpoint: Checkpoint, skips: Sequence[Span], start: int = ALL_TIME.start
-    ) -> tuple[Learner, TopicFeed]:
-        manifest, state = checkpoint
+    def _restore(self, checkpoint: Checkpoint, skips: Sequence[Span]) -> Learner:
+        manifest = checkpoint.manifest
         learner = restoring.restore_learner(self._settings, checkpoint, skips)
-        if start == ALL_TIME.start:
-            feed = self._feeds.resume(manifest.info, unnest("join", state), self._start.accept_gap)
-        else:
-            feed = self._feeds.start(Span(start))
         self._changes = restoring.changes_since(manifest.info, self._settings)
         log.info(
             "restored checkpoint %d of %s: %s examples, digest %s",
             *(manifest.generation, manifest.info.settings["name"]),
             *(f"{manifest.info.examples:,}", manifest.model_digest),
         )
-        return learner, feed
+        return learner
 
     def _begin(self, learner: Learner, feed: TopicFeed) -> None:
         self._follower = Follower(feed, self._watch(feed.topics), self._settings.join, self._clock)
-        self._pipeline = Pipeline(feed, learner, [self._observe])
+        self._pipeline = Pipeline(feed, learner, [self._observe], self._clock)
         self._count_clicks()
         self._origin = self._pipeline.describe(
             replace(self._holder.status, origin=None, weights=None)
@@ -141,7 +171,9 @@ class Trainer:
 
     def _observe(self, batch: LearntBatch) -> None:
         labels, weights = batch.learnt.labels, batch.learnt.weights
-        self._publisher.observe(batch.features, labels, weights, batch.predictions)
+        self._publisher.observe(
+            batch.learnt.values, batch.features, labels, weights, batch.predictions
+        )
 
     def _count_clicks(self) -> None:
         stats = self._pipeline.feed.stats()
@@ -149,6 +181,9 @@ class Trainer:
 
     def _show(self) -> None:
         status = self._follower.describe(self._pipeline.describe(self._holder.status))
+        clock, skips = self._pipeline.feed.clock or 0, self._pipeline.settled().skips
+        if status.phase is Phase.LEARNING and any(start <= clock < stop for start, stop in skips):
+            status = replace(status, phase=Phase.SKIPPING)
         weights, checkpoint = self._publisher.stats(), self._outputs.newest
         self._holder.show(
             replace(status, weights=weights, checkpoint=checkpoint, origin=self._origin)
@@ -179,6 +214,7 @@ class Trainer:
             info,
             changes=self._changes,
             frozen=self._publisher.frozen,
+            accepting=self._publisher.accepting,
             requests_done=self._requests_done,
             refusals=dict(list(self._refusals.items())[-_REMEMBERED_REFUSALS:]),
         )
@@ -223,13 +259,22 @@ class Trainer:
                 self._publisher.resume()
             case "pin":
                 self._publisher.pin(request.target, self._clock.now())
+            case "unskip":
+                learner = self._pipeline.settled()
+                learner.skips = without(learner.skips, request.skips)
             case "rollback":
-                found, skips = self._outputs.look_again(), self._pipeline.settled().skips
-                checkpoint = found.load(found.find(request.target))
-                restored = self._restore(checkpoint, [*skips, *request.skips])
-                self.close()
-                self._begin(*restored)
+                self._roll_back(request.target, [*self._pipeline.settled().skips, *request.skips])
                 self._publish(past_the_gate=True)
+
+    def _roll_back(self, generation: int, skips: list[Span]) -> None:
+        found = self._outputs.look_again()
+        manifest = found.find(generation)
+        check_unlearnt(skips, manifest)
+        checkpoint = found.load(manifest)
+        feed = self._feed_from(checkpoint)
+        self._pipeline.close(keep_learner=False)  # three models at once might not fit in memory
+        self._follower.watch.close()
+        self._begin(self._restore(checkpoint, skips), feed)
 
     def _await_writes(self) -> None:
         seen_at = self._clock.monotonic()

@@ -4,7 +4,7 @@ import logging
 
 import numpy as np
 
-from stream_ftrl.batches import NO_TIMESTAMP, Blobs, Side, Span
+from stream_ftrl.batches import NO_TIMESTAMP, Blobs, Entry, Side, Span
 from stream_ftrl.config.settings import Settings
 from stream_ftrl.errors import GapError
 from stream_ftrl.feed import seeking
@@ -14,6 +14,7 @@ from stream_ftrl.kafka.inputs import TopicOffsets
 from stream_ftrl.kafka.log import TopicLog
 from stream_ftrl.kafka.member import Progress
 from stream_ftrl.store.log import backwards
+from stream_ftrl.store.owner import foreign_topic
 
 log = logging.getLogger(__name__)
 
@@ -49,14 +50,26 @@ class Takeover:
             span, new_clicks, Assignment(list(assigned), offsets, min(times))
         )
 
+    def check_owner(self) -> None:
+        """A mark's key is its model's name. The first release wrote none."""
+        entry, name = self._last_mark_entry(0), self._settings.name
+        if entry and entry.key and (owner := entry.key.decode(errors="replace")) != name:
+            raise foreign_topic(self._settings.topic("examples"), owner, name)
+
     def _last_mark(self, number: int) -> Progress | None:
         """Kafka forgets an idle group, and starting over would write every example again."""
+        if entry := self._last_mark_entry(number):
+            [header], _ = frames.read_headers(Blobs.of([entry.value or b""]))
+            return Progress(int(header["offset"]), int(header["clock"]))
+        return None
+
+    def _last_mark_entry(self, number: int) -> Entry | None:
         topic = self._settings.topic("examples")
-        with TopicLog(self._settings.kafka, topic, partition=number) as examples:
+        with TopicLog(self._settings.client, topic, partition=number) as examples:
             for entry in backwards(examples, *examples.bounds()):
                 [header], [framed] = frames.read_headers(Blobs.of([entry.value or b""]))
                 if framed and header["kind"] >= frames.MARK:
-                    return Progress(int(header["offset"]), int(header["clock"]))
+                    return entry
         return None
 
     def _resume(self, shown: TopicOffsets, clicked: TopicOffsets, number: int, at: Progress) -> int:

@@ -16,7 +16,7 @@ from stream_ftrl.batches import Examples, Side
 from stream_ftrl.clock import SYSTEM_CLOCK, Timer
 from stream_ftrl.config.base import SECOND
 from stream_ftrl.config.settings import Settings
-from stream_ftrl.errors import SettingsError
+from stream_ftrl.errors import SettingsError, StreamFtrlError
 from stream_ftrl.feed.follower import Follower
 from stream_ftrl.feed.topics import JoinedTopics, TopicFeed
 from stream_ftrl.join import frames
@@ -31,6 +31,10 @@ from stream_ftrl.workers.takeover import Takeover
 log = logging.getLogger(__name__)
 
 _ARCHIVE = {"retention.ms": str(90 * 86_400_000), "message.timestamp.type": "CreateTime"}
+_REPLACED = (
+    "the topic {} was deleted and made again, so it lacks the examples written so far. "
+    "A restarted worker goes on where it was, and `train` then needs --accept-gap."
+)
 _COMMIT_INTERVAL = SECOND // 2
 
 
@@ -38,13 +42,15 @@ class Worker:
     def __init__(
         self, settings: Settings, start: int, accept_gap: bool, holder: StatusHolder
     ) -> None:
-        self._cluster = InputTopics.connect(settings.kafka)
+        self._cluster = InputTopics.connect(settings.client)
         self._settings, self._holder = settings, holder
         self._feeds = JoinedTopics(settings, self._cluster)
         self._takeover = Takeover(settings, self._feeds, start, accept_gap)
         self._match_partitions()
+        self._takeover.check_owner()
+        self._examples_id = self._examples_topic_id()
         topics = settings.impressions.topic, settings.topic("examples")
-        self._member = GroupMember(settings.kafka, f"stream-ftrl.{settings.name}.join", *topics)
+        self._member = GroupMember(settings.client, f"stream-ftrl.{settings.name}.join", *topics)
 
     def run(self, stop: threading.Event) -> None:
         standby, probe = replace(self._holder.status, phase=Phase.STANDBY), Timer(5 * SECOND)
@@ -71,16 +77,18 @@ class Worker:
         log.info("joining the partitions %s", ", ".join(map(str, share)))
         partitions = self._match_partitions()
         (progress, feed), join = self._takeover.open(share), self._settings.join
-        watch = TopicWatch(self._settings.kafka, feed.topics, join.idle_timeout)
+        watch = TopicWatch(self._settings.client, feed.topics, join.idle_timeout)
         follower = Follower(feed, watch, join, SYSTEM_CLOCK, fixed=1)
         speedometer, timer, clicks = Speedometer(), Timer(_COMMIT_INTERVAL), np.zeros(2)
-        committed = None
+        committed, replaced = None, Timer(5 * SECOND)
         try:
             while not stop.is_set() and (examples := feed.next()) is not None:
                 follower.update()
                 self._member.send(_example_records(examples, list(share)))
                 self._member.check_assignment()
                 if timer.due():
+                    if replaced.due() and self._examples_topic_id() != self._examples_id:
+                        raise StreamFtrlError(_REPLACED.format(self._settings.topic("examples")))
                     stats, progress = feed.stats(), _advanced(progress, feed)
                     if committed != (progress, follower.caught_up):
                         # Every worker sees all the clicks, but covers only its own impressions'.
@@ -99,12 +107,16 @@ class Worker:
     def _commit(
         self, progress: dict[int, Progress], follower: Follower, due: float, covered: float
     ) -> None:
+        name = self._settings.name.encode()
         self._member.send(
-            (number, None, frames.mark_frame(at.clock, at.offset, due, covered, follower.caught_up))
+            (number, name, frames.mark_frame(at.clock, at.offset, due, covered, follower.caught_up))
             for number, at in progress.items()
         )
         follower.feed.dead_letters.flush()
         self._member.commit(progress)
+
+    def _examples_topic_id(self) -> str | None:
+        return self._cluster.topic_id(self._settings.topic("examples"))
 
     def _match_partitions(self) -> int:
         topic, count = self._settings.topic("examples"), len(self._feeds.extents()[0].ends)

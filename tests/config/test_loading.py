@@ -76,3 +76,17 @@ def test_times_are_iso_8601_or_ages():
             parse_time(text, 0)
     with pytest.raises(SettingsError, match="ends before it starts"):
         parse_span("1h..2h", 0)
+
+
+BOMB = "a0: &a0 {x: 1}\n" + "".join(
+    f"a{n + 1}: &a{n + 1} {{<<: [{f'*a{n}, ' * 9}]}}\n" for n in range(9)
+)
+
+
+@pytest.mark.parametrize(
+    "text", ["a: " + "[" * 5000 + "]" * 5000, "a: &a [*a]", "&a {*a : 1}", BOMB]
+)
+def test_yaml_that_has_no_end_is_refused(text, tmp_path):
+    (tmp_path / "c.yaml").write_text(text)
+    with pytest.raises(SettingsError, match=r"refers to itself|over 200,000 values"):
+        load_settings(tmp_path / "c.yaml")

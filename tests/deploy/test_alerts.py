@@ -54,6 +54,8 @@ CASES = {
         {},
         [("normalized_entropy", "1.1x120", "0.9x120"), ("evaluated_clicks", "900x120", "900x120")],
     ),
+    "FeatureMissing": ({"field": "a"}, [('feature_missing{field="a"}', "1x120", "0x120")]),
+    "Skipping": ({"state": "skipping"}, [('state{state="skipping"}', "1x120", "0x100 1x20")]),
     "GateShut": ({}, [('gate_shut{reason="worse"}', "1x120", "0x115 1x5")]),
     "StaleCheckpoint": (
         {"kind": "checkpoint"},
@@ -111,7 +113,7 @@ def test_it_fires_and_stays_silent(alert, program, tmp_path):
 
 def test_promtool_accepts_the_configuration_and_the_rules(program):
     command = [program("promtool"), "check", "config", RULES.with_name("prometheus.yml")]
-    assert "SUCCESS: 16 rules found" in subprocess.check_output(command, text=True)
+    assert f"SUCCESS: {len(ALERTS) + 1} rules found" in subprocess.check_output(command, text=True)
 
 
 def test_the_rules_use_real_metrics_and_each_has_a_runbook_entry():

@@ -1,3 +1,4 @@
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -62,3 +63,30 @@ def test_the_shipped_settings_load(path, monkeypatch):
     for name in ("BOOTSTRAP_SERVERS", "USERNAME", "PASSWORD"):
         monkeypatch.setenv(f"KAFKA_{name}", "from-the-environment")
     assert "from-the-environment" not in str(load_settings(ROOT / path).without_secrets())
+
+
+def test_the_pod_monitor_gives_the_job_name_that_the_alerts_need():
+    monitor, trainer = (
+        yaml.safe_load((ROOT / "deploy/kubernetes" / name).read_text())["spec"]
+        for name in ("pod-monitor.yaml", "base/trainer.yaml")
+    )
+    labels, pod = trainer["template"]["metadata"]["labels"], trainer["template"]["spec"]
+    assert monitor["selector"]["matchLabels"].items() <= labels.items()
+    assert monitor["podMetricsEndpoints"][0]["port"] == pod["containers"][0]["ports"][0]["name"]
+    alerts = (ROOT / "deploy/prometheus/alerts.yaml").read_text()
+    assert f'job="{labels[monitor["jobLabel"]]}"' in alerts
+
+
+def test_the_image_has_the_extras_that_settings_can_ask_for():
+    [extras] = re.findall(r"\.\[(.*)\]", (ROOT / "deploy/Dockerfile").read_text())
+    assert {"avro", "protobuf", "msk"} <= set(extras.split(","))
+
+
+def test_plain_prometheus_finds_the_same_pods_under_the_same_name():
+    [job] = yaml.safe_load((ROOT / "deploy/prometheus/kubernetes.yml").read_text())[
+        "scrape_configs"
+    ]
+    assert (job["job_name"], job["relabel_configs"][0]["regex"]) == (
+        "stream-ftrl",
+        "stream-ftrl;metrics",
+    )

@@ -1,6 +1,8 @@
 """Avro and Protobuf through Confluent's client, against a small registry on loopback."""
 
+import base64
 import json
+import socket
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
@@ -67,7 +69,9 @@ class Registry(BaseHTTPRequestHandler):
 
     def do_GET(self):
         number = self.path.partition("?")[0].rpartition("/")[2]
-        if self.server.failure:
+        if isinstance(self.server.failure, list):
+            self._answer(*(self.server.failure.pop() or [200, self.server.schemas[0]]))
+        elif self.server.failure:
             self._answer(self.server.failure, {"error_code": 1, "message": "failed"})
         elif number.isdigit() and 0 < int(number) <= len(self.server.schemas):
             self._answer(200, self.server.schemas[int(number) - 1])
@@ -77,7 +81,7 @@ class Registry(BaseHTTPRequestHandler):
     def _answer(self, status, body):
         self.send_response(status)
         self.end_headers()
-        self.wfile.write(json.dumps(body).encode())
+        self.wfile.write(body if isinstance(body, bytes) else json.dumps(body).encode())
 
     def log_message(self, *_):
         pass
@@ -150,7 +154,7 @@ def test_the_model_is_that_of_the_same_events_in_json(format, registry, deployme
     assert plain["impressions"]["positive"] > 0
 
 
-@pytest.mark.parametrize("failure", [401, 503, "closed"])
+@pytest.mark.parametrize("failure", [401, 404, 503, "closed", [(200, b"<html>")], [(200, {})]])
 def test_a_registry_that_fails_makes_no_record_malformed(registry, failure):
     value = serializer("avro", registry)(
         {
@@ -166,3 +170,60 @@ def test_a_registry_that_fails_makes_no_record_malformed(registry, failure):
     transcoder = Transcoder("avro", registry.properties | {"max.retries": "0"})
     with pytest.raises(StreamFtrlError, match="the Schema Registry failed"):
         transcoder.to_json(records(value))
+
+
+EVENT = {
+    "impression_id": "a",
+    "timestamp": 0,
+    "features": {"ad": 1, "city": "", "price": 0, "tags": []},
+}
+UNKNOWN = 404, {"error_code": 40403, "message": "not found"}
+
+
+def test_a_replica_may_lag_and_an_unknown_schema_is_asked_for_again(registry, monkeypatch):
+    batch = records(serializer("avro", registry)(EVENT))
+    registry.failure = [None, UNKNOWN]
+    assert not Transcoder("avro", registry.properties).to_json(batch)[1].any()
+
+    monkeypatch.setattr("stream_ftrl.kafka.registry._LAG_SECONDS", 0)
+    registry.failure, transcoder = [None, UNKNOWN], Transcoder("avro", registry.properties)
+    assert transcoder.to_json(batch)[1].all() and transcoder.to_json(batch)[1].all()
+    monkeypatch.setattr("stream_ftrl.kafka.registry._UNKNOWN_SECONDS", 0)
+    assert not transcoder.to_json(batch)[1].any()
+
+
+def test_a_token_endpoint_that_fails_and_a_registry_that_is_silent_are_failures(
+    registry, monkeypatch
+):
+    batch, url = records(serializer("avro", registry)(EVENT)), registry.properties["url"]
+    monkeypatch.setattr(Registry, "do_POST", lambda self: self._answer(503, b"busy"))
+    login = {"credentials.source": "OAUTHBEARER", "issuer.endpoint.url": url}
+    login |= dict.fromkeys(["client.id", "client.secret", "scope", "logical.cluster"], "x")
+    oauth = {"url": url, **{f"bearer.auth.{key}": value for key, value in login.items()}}
+    monkeypatch.setattr("stream_ftrl.kafka.registry._TIMEOUT_SECONDS", 1)
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        for properties in (oauth, {"url": f"http://127.0.0.1:{silent.getsockname()[1]}"}):
+            with pytest.raises(StreamFtrlError, match="the Schema Registry failed"):
+                Transcoder("avro", properties | {"max.retries": "0"}).to_json(batch)
+
+
+def test_protobuf_imports_come_from_the_references_and_text_schemas_are_named(registry):
+    def schema(text, **more):
+        file = text_format.Parse(text, descriptor_pb2.FileDescriptorProto()).SerializeToString()
+        return {"schemaType": "PROTOBUF", "schema": base64.b64encode(file).decode(), **more}
+
+    own = 'message_type { name: "Own" field { name: "n" number: 1 type: TYPE_INT32 } }'
+    event = 'message_type { name: "E" field { name: "own" number: 1 type_name: ".Own" } }'
+    reference = {"name": "google/ads/own.proto", "subject": "s", "version": 2}
+    registry.schemas += [
+        schema(f'dependency: "google/ads/own.proto" {event}', references=[reference]),
+        schema(own, id=2, subject="s", version=2),
+        {"schemaType": "PROTOBUF", "schema": 'syntax = "proto3"; message E {}'},
+    ]
+    transcoder = Transcoder("protobuf", registry.properties)
+    assert (
+        transcoder.to_json(records(b"\0\0\0\0\1\0\n\2\x08\7"))[0].values.item(0)
+        == b'{"own":{"n":7}}'
+    )
+    with pytest.raises(StreamFtrlError, match="ignores format=serialized"):
+        transcoder.to_json(records(b"\0\0\0\0\3\0"))

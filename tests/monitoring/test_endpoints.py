@@ -1,5 +1,8 @@
 import json
 import logging
+import socket
+import subprocess
+import sys
 import time
 import urllib.error
 import urllib.request
@@ -66,3 +69,30 @@ def test_users_text_cannot_forge_a_log_line(format, capsys, monkeypatch):
     [line] = capsys.readouterr().err.splitlines()
     assert "\x1b" not in line
     assert format == "text" or json.loads(line)["message"] == "a\nERROR b\x1b[2J"
+
+
+def test_the_server_binds_ipv6():
+    try:
+        socket.create_server(("::1", 0), family=socket.AF_INET6).close()
+    except OSError:
+        pytest.skip("this machine has no IPv6 loopback")
+    with serve(SETTINGS.metrics.model_copy(update={"host": "::1"}), lambda: STATUS) as port:
+        assert urllib.request.urlopen(f"http://[::1]:{port}/healthz").status == 200
+
+
+STUCK = """
+import os, signal, sys, time
+from stream_ftrl.monitoring import service
+service.STOP_SECONDS = 1
+with service.stop_on_signals():
+    for _ in range(int(sys.argv[1])):
+        signal.raise_signal(signal.SIGTERM)
+    time.sleep(60)
+"""
+
+
+@pytest.mark.parametrize(("signals", "code"), [(1, 1), (2, 143)])
+def test_a_stop_that_hangs_ends_by_itself_or_at_a_second_signal(signals, code):
+    assert (
+        subprocess.run([sys.executable, "-c", STUCK, str(signals)], timeout=50).returncode == code
+    )

@@ -6,7 +6,6 @@ import pytest
 from stream_ftrl.config.base import HOUR, SECOND
 from stream_ftrl.config.loading import build_settings
 from stream_ftrl.errors import NewerFormatError
-from stream_ftrl.events.features import FeatureSpec
 from stream_ftrl.model.model import Model
 from stream_ftrl.serving.predictor import Predictor
 from stream_ftrl.serving.publisher import Publisher
@@ -25,8 +24,7 @@ class Rig:
         self.restart()
 
     def restart(self):
-        spec = FeatureSpec.of(self.settings)
-        self.publisher = Publisher(self.log, self.settings.weights, spec, time.monotonic)
+        self.publisher = Publisher(self.log, self.settings, time.monotonic)
         self.publisher.observe_clicks(*self.clicks.tolist())
 
     def step(self, size=5000, relabel=lambda labels: labels, covered=1.0, seconds=30):
@@ -34,7 +32,7 @@ class Rig:
         batch, weights = self.traffic.next(size), np.ones(size, np.float32)
         self.features, labels = batch.features(), relabel(batch.labels)
         predictions = self.model.learn(self.features, labels, weights, batch.times)
-        self.publisher.observe(self.features, labels, weights, predictions)
+        self.publisher.observe(None, self.features, labels, weights, predictions)
         self.clicks += [batch.labels.sum(), int(batch.labels.sum() * covered)]
         self.publisher.observe_clicks(*self.clicks.tolist())
         self.now += seconds * SECOND
@@ -168,3 +166,8 @@ def test_a_newer_format_is_refused_by_name():
     log.append([(b"version/1", b'{"format": 2}')])
     with pytest.raises(NewerFormatError, match="weights in format 2"):
         WeightsReader(log).poll()
+
+
+def test_the_gate_opens_where_one_impression_in_six_thousand_is_clicked():
+    rig = Rig(click_rate=0.00016)
+    assert [rig.step(100_000) for _ in range(8)][-1] is None

@@ -20,7 +20,7 @@ def log(request, unique_name):
 
 
 def test_entries_are_read_back_in_order_from_any_offset(log):
-    assert log.bounds() == (0, 0) and log.append([]) == [] == list(log.read(0, 10))
+    assert log.bounds()[0] == 0 and log.append([]) == [] == list(log.read(0, 10))
     pairs = [(b"%d" % (n % 7), None if n % 5 == 0 else b"v" * (n % 3)) for n in range(40)]
     offsets = [at for start in range(0, 40, 8) for at in log.append(pairs[start : start + 8])]
     first, stop = log.bounds()

@@ -46,7 +46,10 @@ def allow(deployment, rows):
             name.removesuffix(" (prefixed)"),
             ResourcePatternType.PREFIXED if "prefixed" in name else ResourcePatternType.LITERAL,
             *(deployment.broker.principal, "*"),
-            *(AclOperation[operation.upper()], AclPermissionType.ALLOW),
+            *(
+                AclOperation[operation.upper().replace("CONFIGS", "_CONFIGS")],
+                AclPermissionType.ALLOW,
+            ),
         )
         for resource, name, operations, _ in rows
         for operation in operations.split(", ")

@@ -130,6 +130,7 @@ def test_transactional_input_leaves_out_aborted_records_and_its_lag_reaches_zero
 
 def test_bad_records_are_counted_logged_and_copied_once_and_the_stream_goes_on(deployment):
     dead = f"{deployment.name}.dead"
+    deployment.cluster.ensure_topic(dead)  # compacted, and the bad records have no key
     deployment.configure(features={"price": "number"}, dead_letters={"topic": dead})
     traffic = Traffic(6, events_per_second=10)
     deployment.write(traffic.batches(20_000, drain=False))

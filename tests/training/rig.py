@@ -21,7 +21,9 @@ from stream_ftrl.simulate.traffic import Traffic
 from stream_ftrl.store.checkpoints import Checkpoints
 from stream_ftrl.store.manifests import Request
 from stream_ftrl.training.outputs import Outputs
-from stream_ftrl.training.trainer import Start, Surroundings, Trainer
+from stream_ftrl.training.preflight import preflight
+from stream_ftrl.training.restoring import Start
+from stream_ftrl.training.trainer import Surroundings, Trainer
 from tests.store.memory_log import MemoryLog
 
 START = 1_700_000_000_000
@@ -103,10 +105,10 @@ class MemoryTopics:
     def oldest_times(self, extent):
         return np.array([p[0][0] if p else NO_TIMESTAMP for p in self.topics[extent.topic]])
 
-    def newest_times(self, extent):
-        return np.array([max(p)[0] if p else NO_TIMESTAMP for p in self.topics[extent.topic]])
+    def newest_time(self, extent):
+        return max(max(p)[0] if p else NO_TIMESTAMP for p in self.topics[extent.topic])
 
-    def source(self, topic, _group, _keys, bounded):
+    def source(self, topic, _keys, bounded):
         return MemorySource(topic, self.topics[topic], bounded)
 
     def watch(self, topics):
@@ -124,6 +126,9 @@ class MemoryWriter:
     def __init__(self, logs, claims):
         self.log, self._claims = logs.__getitem__, claims
         claims.append(self)
+
+    def replaced(self):
+        return []
 
     def verify(self):
         if self._claims[-1] is not self:
@@ -145,11 +150,13 @@ class Rig:
         """A trainer that is running dies without a word, as in a crash."""
         settings = settings or build_settings(SETTINGS, [*self.overrides, *overrides])
         feeds, holder = JoinedTopics(settings, self.cluster), StatusHolder(settings, "run")
+        logs = [self.logs[settings.topic(kind)] for kind in ("checkpoints", "weights")]
+        loaded = preflight(settings, Start(**start), feeds, *logs)
         self.crash()
         self.settings, self.holder = settings, holder
         self.outputs = Outputs(settings, MemoryWriter(self.logs, self.claims), self.clock)
         surroundings = Surroundings(feeds, self.cluster.watch, self.outputs, holder, self.clock)
-        self.trainer = Trainer(settings, Start(**start), surroundings)
+        self.trainer = Trainer(settings, Start(**start), surroundings, loaded)
         return self
 
     def crash(self):

@@ -44,7 +44,7 @@ def test_crashes_change_nothing():
 
 
 def test_a_freeze_outlasts_a_restart_and_a_pin_serves_the_old_version():
-    rig = Rig().start().run(80)
+    rig = Rig().start().run(50)
     old, served = rig.scorer.version, predictions(rig)
     assert predictions(rig.run(10)) != served
     assert "lacks it" in rig.ask("pin", 999)

@@ -61,9 +61,9 @@ def test_workers_added_killed_and_frozen_give_the_model_of_a_single_run(deployme
         == deployment.replay(*span)["model_digest"]
     )
     table = deployment.directory / "table.json"
-    deployment.cli(
-        "compare", "--examples", "--flush", "--vary", "model.factors=0,8", "--report", table
-    )
+    grid = "--vary", "model.factors=0,8", "--set", "sampling.negative_rate=1"
+    said = deployment.cli("compare", "--examples", "--flush", *grid, "--report", table).stderr
+    assert "stored at sampling.negative_rate=0.3" in said
     assert json.loads(table.read_text())[1]["log_loss"] == pytest.approx(report["log_loss"])
 
 

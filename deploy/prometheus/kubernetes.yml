@@ -1,0 +1,12 @@
+# For a Prometheus without the Operator: scrapes every pod under the job name that the alerts expect.
+rule_files: [alerts.yaml]
+scrape_configs:
+  - job_name: stream-ftrl
+    kubernetes_sd_configs:
+      - role: pod
+    relabel_configs:
+      - source_labels:
+          - __meta_kubernetes_pod_label_app_kubernetes_io_name
+          - __meta_kubernetes_pod_container_port_name
+        regex: stream-ftrl;metrics
+        action: keep
