@@ -1,49 +1,47 @@
-"""The join's memory in a replay from real Kafka, as the backlog grows and as the window does."""
+"""Peak memory of a replay: a backlog on 200 partitions, ten times that, and one timestamp."""
 
-import multiprocessing
-from pathlib import Path
+import subprocess
+import sys
 
-import numpy as np
-
-from benchmarks.common import deployed, kafka, memory
-from stream_ftrl.config.loading import load_settings
-from stream_ftrl.feed.log_feed import Bounds
-from stream_ftrl.feed.replayed import bounded_feed
+from benchmarks.common import MINIMAL, ROOT, deployed, kafka, scratch
+from stream_ftrl.simulate.messages import write_lines
 from stream_ftrl.simulate.traffic import Traffic
 
-EVENTS = 1_500_000
+EVENTS, PARTITIONS, AT_ONCE = 1_000_000, 200, 10_000_000
+MEASURED = """
+from benchmarks.common import memory
+from stream_ftrl.cli import main
+try:
+    main()
+finally:
+    print(memory("VmHWM") >> 20)
+"""
+SMALL_MODEL = "--set=model.memory_budget=16MiB", "--set=sampling.negative_rate=0.1"
 
 
-def measure(config: Path, events: int, window: str) -> None:
-    settings = load_settings(config, [f"join.window={window}", "join.grace=30s"])
-    feed = bounded_feed(settings, Bounds(flush=True))
-    stats = [feed.stats() for _ in iter(feed.next, None)]
-    feed.close()
-    # The size swings from read to read, so only medians show whether it grows.
-    sizes = np.array([each.bytes for each in stats]) / 2**20
-    thirds = ", ".join(f"{np.median(third):.0f}" for third in np.array_split(sizes, 3))
-    print(
-        f"backlog {events:>10,}, window {window:>3}: "
-        f"join {thirds} MiB by thirds of the run, at most {sizes.max():.0f}; "
-        f"{np.median([each.clicks['held'] for each in stats]):,.0f} clicks held; "
-        f"process at most {memory('VmHWM') >> 20} MiB",
-        flush=True,
-    )
+def peak(*arguments: object) -> str:
+    command = [sys.executable, "-c", MEASURED, "replay", "--flush", *map(str, arguments)]
+    return f"{subprocess.check_output(command, text=True, cwd=ROOT).split()[-1]} MiB"
 
 
-def main() -> None:
-    with kafka() as broker:
-        for events, windows in ((EVENTS, ["2m"]), (10 * EVENTS, ["2m", "20m"])):
-            with deployed(broker) as deployment:
-                deployment.write(Traffic(events_per_second=1000, window=120_000).batches(events))
-                for window in windows:
-                    arguments = deployment.config, events, window
-                    process = multiprocessing.get_context("spawn").Process(
-                        target=measure, args=arguments
-                    )
-                    process.start()
-                    process.join()
+def backlog() -> None:
+    with kafka() as broker, deployed(broker) as deployment:
+        deployment.impressions = deployment.impressions._replace(partitions=PARTITIONS)
+        deployment.clicks = deployment.clicks._replace(partitions=PARTITIONS)
+        traffic = Traffic(events_per_second=1000, click_rate=0.02)
+        for events in (EVENTS, 9 * EVENTS):
+            deployment.write(traffic.batches(events, drain=False))
+            print(f"{traffic.position:,} impressions:", peak("-c", deployment.config, *SMALL_MODEL))
+
+
+def one_timestamp() -> None:
+    with scratch() as directory:
+        files = directory / "impressions", directory / "clicks"
+        write_lines(Traffic(2, events_per_second=1e12).batches(AT_ONCE), *files)
+        inputs = "--impressions", files[0], "--clicks", files[1]
+        print(f"{AT_ONCE:,} at one time:", peak("-c", MINIMAL, *inputs, SMALL_MODEL[0]))
 
 
 if __name__ == "__main__":
-    main()
+    backlog()
+    one_timestamp()

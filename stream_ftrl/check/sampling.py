@@ -14,7 +14,6 @@ from stream_ftrl.errors import StreamFtrlError
 from stream_ftrl.events.decoder import Decoder
 from stream_ftrl.feed.decoding import topic_decoder
 from stream_ftrl.kafka.inputs import InputTopics, TopicOffsets
-from stream_ftrl.kafka.source import TopicSource
 
 LOOK_BACK = 2 * HOUR
 _MOST = (100_000, 1_000_000)  # records of each side
@@ -93,7 +92,7 @@ def _sample(
     share = min(_MOST[side] / max((extent.ends - starts).sum(), 1), 1)
     ends = starts + np.ceil((extent.ends - starts) * share).astype(np.int64)
     batches = [Records.none()]
-    with closing(TopicSource(settings.client, extent.topic, keys=True, bounded=True)) as source:
+    with closing(cluster.source(extent.topic, len(starts), keys=True, bounded=True)) as source:
         source.add(range(len(starts)), starts, ends)
         while not source.exhausted.all():
             batches.append(source.read(0.1))

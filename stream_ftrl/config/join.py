@@ -11,9 +11,9 @@ class JoinSettings(Section):
     grace: Duration = Field(default=5 * MINUTE, gt=0)
     """How far out of order records may arrive."""
     idle_timeout: Duration = Field(default=30 * SECOND, gt=0)
-    """How often to ask the broker whether partitions are quiet."""
+    """How often to ask the broker whether partitions are idle."""
     outage_guard: bool = True
-    """Hold training when a busy click partition stops, and skip the span if its clicks are lost."""
+    """Hold training in an outage of clicks, and skip the span if they are lost."""
 
 
 class SamplingSettings(Section):

@@ -37,7 +37,7 @@ class Follower:
         if not self.caught_up and self.feed.starved:
             # An idle partition counts as complete up to one grace and two probes ago.
             slack = self._settings.grace + 2 * self._settings.idle_timeout + 2 * SECOND
-            self.caught_up = self._is_awaiting() or self._delay() <= slack
+            self.caught_up = self._is_awaiting() or self._delay() - self.feed.wait.lag <= slack
         if (probe := self.watch.latest()) and probe is not self._probe:
             self._probe = probe
             self._follow(probe)
@@ -47,9 +47,12 @@ class Follower:
         """The status with this feed's part filled in."""
         known, limit = self._reached != NEVER, self._probe and self._probe.retention
         needed_since = self._reached - 2 * self._settings.grace
+        phase = self._phase()
+        if phase is Phase.HOLDING and status.phase is not phase:
+            log.warning("waiting for %s", self.feed.blocked_at())
         return replace(
             status,
-            phase=self._phase(),
+            phase=phase,
             delay_seconds=self._delay() / SECOND if known else None,
             lag={each.name: each.source.lag for each in self.feed.inputs},
             retention_headroom_seconds=(
@@ -95,5 +98,7 @@ class Follower:
             return Phase.DISCONNECTED
         still_for = (self._clock.monotonic() - self._moved_at) * SECOND
         if still_for > 2 * self._settings.idle_timeout and self._is_awaiting():
+            return Phase.HOLDING
+        if self.caught_up and still_for > 2 * (self._settings.grace + self._settings.idle_timeout):
             return Phase.HOLDING
         return Phase.LEARNING if self.caught_up else Phase.BACKFILLING

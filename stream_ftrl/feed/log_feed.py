@@ -10,6 +10,7 @@ from typing import Generic, NamedTuple, TypeVar
 import numpy as np
 
 from stream_ftrl.batches import ALL_TIME, Bools, Examples, Ints, Records, Span
+from stream_ftrl.config.times import wall_time
 from stream_ftrl.feed.dead_letters import DeadLetters
 from stream_ftrl.feed.protocol import Feed, Source
 from stream_ftrl.join.partitions import NEVER, Partitions
@@ -107,6 +108,7 @@ class LogFeed(Feed, Generic[AnySource]):
         span, flush = self._bounds
         for each in self.inputs:
             each.queue.finish(each.ended & flush)
+            each.queue.believe(each.ended, wall_time())
         starved, examples = self.starved, self._turn()
         done = self.wait.clock >= span.stop
         self._finished = done and span.stop != ALL_TIME.stop
@@ -114,6 +116,14 @@ class LogFeed(Feed, Generic[AnySource]):
             self._count_left_over(span)
             self._finished = True
         return examples
+
+    def blocked_at(self) -> str:
+        places = [
+            each.source.place(partition, int(each.source.positions[partition]))
+            for each, blocking in zip(self.inputs, self.wait.blocking, strict=True)
+            for partition in np.flatnonzero(blocking).tolist()
+        ] or ["the input"]
+        return places[0] + (f" (and {len(places) - 1} more partitions)" if places[1:] else "")
 
     def extend(self, grown: Input[AnySource]) -> None:
         """Take in the partitions that have been added to an input's source."""
@@ -165,15 +175,9 @@ class LogFeed(Feed, Generic[AnySource]):
                 times, malformed = self._times(number, each.source.read(PATIENCE_SECONDS))
                 each.left_over.update(held=int(span.holds(times).sum()), malformed=malformed)
         if held := self.stats().impressions["held"]:
-            ended = [
-                each.source.place(partition, int(each.source.positions[partition]))
-                for each, blocking in zip(self.inputs, self.wait.blocking, strict=True)
-                for partition in np.flatnonzero(blocking).tolist()
-            ]
             log.warning(
-                "%s impressions are held: their labels need records past the end of %s%s. "
+                "%s impressions are held: their labels need records past the end of %s. "
                 "If the input is complete, or that partition is empty or unused, pass --flush.",
                 f"{held:,}",
-                ended[0],
-                f" (and of {len(ended) - 1} more partitions)" if ended[1:] else "",
+                self.blocked_at(),
             )

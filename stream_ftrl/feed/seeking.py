@@ -8,7 +8,8 @@ import numpy as np
 from stream_ftrl.batches import ALL_TIME, NO_TIMESTAMP, Ints, Side
 from stream_ftrl.config.times import format_time, wall_time
 from stream_ftrl.errors import GapError, SettingsError
-from stream_ftrl.join.partitions import REMEMBERED_STEPS, Partitions
+from stream_ftrl.join.outages import MARKS
+from stream_ftrl.join.partitions import Partitions
 from stream_ftrl.kafka.inputs import InputTopics, TopicOffsets
 
 log = logging.getLogger(__name__)
@@ -48,8 +49,21 @@ def seek(cluster: InputTopics, extent: TopicOffsets, side: Side, start: int, gra
     if start == ALL_TIME.start:
         return extent.firsts
     offsets = cluster.offsets_at(extent, start - 2 * grace)
-    history = 2 * REMEMBERED_STEPS if side is Side.CLICKS else 0  # shows whether it is busy
-    return np.maximum(offsets - history, extent.firsts)
+    if side is Side.IMPRESSIONS:
+        return offsets
+    # The start may lie in an outage, so go back to each partition's last clicks and their rate.
+    found, back, wanted = (
+        np.full_like(offsets, -1),
+        grace,
+        np.maximum(offsets - MARKS, extent.firsts),
+    )
+    while (found < 0).any():
+        earlier = cluster.offsets_at(extent, start - 2 * grace - back)
+        further = cluster.offsets_at(extent, start - 3 * grace - back)
+        found, back = np.where((found < 0) & (earlier <= wanted), further, found), 2 * back
+        if back > 2 * start:  # the first offsets are not records
+            return np.where(found < 0, extent.firsts, found)
+    return found
 
 
 def clicks_lost_until(cluster: InputTopics, clicks: TopicOffsets, made_again: bool) -> int | None:

@@ -84,8 +84,8 @@ class TopicFeeds(ABC):
         self, extent: TopicOffsets, offsets: Ints, keys: bool, numbers: Sequence[int] = ()
     ) -> TopicSource:
         keys = keys or self._dead_letters.copies
-        source = self.cluster.source(extent.topic, keys, self._bounds is not None)
         chosen = list(numbers or range(len(extent.ends)))
+        source = self.cluster.source(extent.topic, len(chosen), keys, self._bounds is not None)
         source.add(chosen, offsets, extent.ends[chosen])
         return source
 
@@ -130,7 +130,7 @@ class JoinedTopics(TopicFeeds):
         decoders, sources = [topic_decoder(self._settings, side) for side in Side], []
         for side, numbers in zip(Side, (own, ()), strict=True):
             events, offsets = self._settings.events(side), joiner.queues[side].resume_offsets()
-            keys = KEY in (events.id, events.request_id)
+            keys = KEY in (events.id, events.request_id) or side is Side.CLICKS
             sources.append(self._source(extents[side], offsets, keys, numbers))
         feed = JoinedFeed(joiner, sources, decoders, self._dead_letters, self._bounds)
         feed.topics = [(each.topic, each.id) for each in extents]

@@ -21,15 +21,35 @@ from stream_ftrl.batches import (
 )
 from stream_ftrl.config.join import JoinSettings, SamplingSettings
 from stream_ftrl.join import rules
+from stream_ftrl.join.outages import (
+    HOLD,
+    HOLD_FOR_BOTH,
+    NEEDS_IMPRESSIONS,
+    OUTAGE,
+    SOUND,
+    STREAM,
+    Verdict,
+    streams_of_format_1,
+)
 from stream_ftrl.join.partitions import FOREVER, NEVER, NONE, Partitions
 from stream_ftrl.join.recent import Recent
-from stream_ftrl.join.rules import OUTCOMES, TOTALS, JoinLimits, JoinMemory, Released
+from stream_ftrl.join.rules import (
+    HISTORY,
+    MOST_IDS,
+    OUTCOMES,
+    TOTALS,
+    JoinLimits,
+    JoinMemory,
+    Released,
+)
 from stream_ftrl.join.sampling import importance
 from stream_ftrl.join.stats import JoinStats, Wait, tally_clicks
+from stream_ftrl.join.stream_time import StreamTime
 
 LOOKAHEAD = 4
+_RUNS = 400_000, 2_000_000  # of impressions, and of clicks, which are queued without their bytes
 _FAULTS = 256
-_SAVED_COLUMNS = ("clock", "steps", "granted", "counted_to")
+_SAVED_COLUMNS = ("clock", "frozen_to", "granted", "counted_to")
 
 
 class Joiner:
@@ -41,8 +61,13 @@ class Joiner:
         state: State | None = None,
     ) -> None:
         start = int(state["start"][0]) if state else span.start
-        self._limits = JoinLimits(join.window, join.grace, sampling.negative_rate, start, span.stop)
-        self.queues = (Partitions(LOOKAHEAD), Partitions(LOOKAHEAD, join.grace, join.outage_guard))
+        rate, guarded = sampling.negative_rate, join.outage_guard
+        self._limits = JoinLimits(join.window, join.grace, rate, start, span.stop, guarded)
+        seek = FOREVER if start == NEVER else start - 2 * join.grace
+        self.queues = tuple(Partitions(LOOKAHEAD, join.grace, runs, seek) for runs in _RUNS)
+        self._outages, self._streams = np.empty((0, 2), np.int64), np.zeros(0, STREAM)
+        self._history = np.array([(FOREVER, 0)], HISTORY)
+        self._stream_time = StreamTime(join.grace)
         self._clicks, self._requests, self._ids = (
             Recent(state[name] if state else None) for name in ("clicks", "requests", "ids")
         )
@@ -52,7 +77,7 @@ class Joiner:
         self._malformed = np.zeros((len(Side), _FAULTS), np.int64)
         self._after_quiet = np.zeros(1, np.int64)
         self._started_at = start
-        self._idle_until = self._waiting_for = NEVER
+        self._halt = Verdict(SOUND, NEVER)
         if state:
             self._restore(state)
 
@@ -69,17 +94,27 @@ class Joiner:
 
     def lose_clicks(self, until: int) -> None:
         """Say that clicks before this time are gone, so that impressions up to it are skipped."""
-        self.queues[Side.CLICKS].note_outages(np.array([[NEVER, until - self._limits.grace]]))
+        self._note_outage(NEVER, until - self._limits.grace)
 
     def add(self, side: Side, records: Records, events: Events) -> Bools:
         """Returns which records are new: the others were counted before a restart."""
         table, sound = self.queues[side].table, events.faults == 0
         new: Bools = records.offsets >= table["counted_to"][records.partitions]
         self._malformed[side] += np.bincount(events.faults[new & ~sound], minlength=_FAULTS)
-        overdue = events.times < table["granted"][records.partitions]
-        self._after_quiet += np.count_nonzero(new & sound & overdue)
+        overdue = new & sound & (events.times < table["granted"][records.partitions])
+        self._stream_time.see(
+            int(events.times.max(initial=NEVER, where=sound)), side is Side.CLICKS
+        )
         if side is Side.CLICKS:
-            records = records._replace(keys=(none := Blobs.blank(records.size)), values=none)
+            if overdue.any() and self._halt.kind in (HOLD, HOLD_FOR_BOTH):
+                self.forget_ends()  # a backlog has begun to flow, and may reach other partitions
+            overdue &= events.times < self.clock + self._limits.window
+            data, starts, ends = records.keys
+            keyed = Blobs(
+                data, starts, np.minimum(ends, starts + 1)
+            )  # whether it has one is enough
+            records = records._replace(keys=keyed, values=Blobs.blank(records.size))
+        self._after_quiet += np.count_nonzero(overdue)
         self.queues[side].push(records, events)
         return new
 
@@ -88,7 +123,7 @@ class Joiner:
         for partitions, newest in zip(self.queues, ends, strict=True):
             partitions.table["older_end"] = partitions.table["newer_end"]
             partitions.table["newer_end"] = newest
-        self._idle_until = wall_time - self._limits.grace
+        self._stream_time.tick(wall_time)
 
     def forget_ends(self) -> None:
         """After a break in the watch, equal end offsets would prove nothing."""
@@ -97,15 +132,23 @@ class Joiner:
 
     def release(self) -> Examples:
         impressions, clicks = self.queues
+        backlog = (clicks.table["position"] < clicks.table["newer_end"]).any()
         for partitions in self.queues:
-            partitions.refresh(self._idle_until)
+            partitions.refresh(self._stream_time.idle_until(backlog))
         self._make_room()
-        indexes = (self._clicks.chains, self._requests.chains, self._ids.chains)
-        memory, room = JoinMemory(*indexes, clicks.outages, self._totals), impressions.size
-        out = Released(np.empty(room, np.int64), np.empty(room, bool), np.empty(room))
-        size, self._waiting_for = rules.release(
-            impressions.lists, clicks.lists, memory, self._limits, out
+        indexes, room = (
+            (self._clicks.chains, self._requests.chains, self._ids.chains),
+            impressions.size,
         )
+        out, size = Released(np.empty(room, np.int64), np.empty(room, bool), np.empty(room)), 0
+        while True:
+            memory = JoinMemory(*indexes, self._outages, self._streams, self._totals, self._history)
+            size, (self._halt, began) = rules.release(
+                impressions.lists, clicks.lists, memory, self._limits, out, size
+            )
+            if self._halt.kind != OUTAGE:
+                break
+            self._note_outage(began, self._halt.time)
         if self._horizon() == FOREVER:
             rules.absorb_all(clicks.lists, memory)
         nodes = impressions.lists.nodes.take(out.nodes[:size])
@@ -117,12 +160,22 @@ class Joiner:
 
     def wait(self) -> Wait:
         impressions, clicks = self.queues
-        clock = impressions.next_clock()
-        short = impressions.short() & (self._waiting_for == NEVER)
-        needed = FOREVER if clock == FOREVER else self._waiting_for
-        behind = (clicks.table["clock"] <= needed) & (needed != NEVER)
-        behind &= clicks.table["finished"] == 0
-        return Wait(clock, (short, behind), (np.zeros_like(short), behind & clicks.busy()))
+        clock, (kind, until) = impressions.next_clock(), self._halt
+
+        def before(queue: Partitions, time: int) -> Bools:
+            behind: Bools = (queue.table["clock"] <= time) & (queue.table["finished"] == 0)
+            return behind & (time != NEVER)
+
+        holding, ahead = kind in (HOLD, HOLD_FOR_BOTH), kind in (NEEDS_IMPRESSIONS, HOLD_FOR_BOTH)
+        short = (
+            impressions.short() if kind == SOUND else before(impressions, until if ahead else NEVER)
+        )
+        needed = FOREVER if clock == FOREVER else NEVER if kind == NEEDS_IMPRESSIONS else until
+        behind = before(clicks, needed)
+        if holding:  # the others have clicks in hand, and would be read on without end
+            behind &= clicks.table["size"] - clicks.table["pending"] <= 1
+        awaited = np.zeros_like(short), behind & holding
+        return Wait(clock, (short, behind), awaited, self._stream_time.lag)
 
     def stats(self) -> JoinStats:
         (impressions, clicks), totals = self.queues, self._totals[0]
@@ -152,9 +205,8 @@ class Joiner:
             clicks_covered=covered,
             delay_counts=tuple(totals["delays"].tolist()),
             delay_sum_ms=int(totals["delay_sum"]),
-            bytes=sum(
-                part.bytes for part in (*self.queues, self._clicks, self._requests, self._ids)
-            ),
+            bytes=sum(part.bytes for part in (self._clicks, self._requests, self._ids))
+            + sum(queue.bytes for queue in self.queues),
         )
 
     def state(self) -> State:
@@ -168,12 +220,14 @@ class Joiner:
             "clicks": self._clicks.state(since),
             "requests": self._requests.state(since),
             "ids": self._ids.state(since + self._limits.grace),
-            "outages": self.queues[Side.CLICKS].outages.copy(),
+            "outages": self._outages.copy(),
+            "streams": self._streams.view(np.int64).copy(),
+            "history": self._history.view(np.int64).copy(),
         }
         for side, partitions in zip(Side, self.queues, strict=True):
             table = partitions.table
             counted = np.maximum(table["counted_to"], table["position"])
-            columns = [table["taken_clock"], table["taken_steps"], table["granted"], counted]
+            columns = [table["taken_clock"], table["taken_frozen_to"], table["granted"], counted]
             state[f"{side.label}.partitions"] = np.stack([partitions.resume_offsets(), *columns])
         return state
 
@@ -181,14 +235,28 @@ class Joiner:
         self._totals.view(np.int64)[:] = state["totals"]
         self._forgotten_clicks[:] = state["forgotten_clicks"]
         self._malformed[:], self._after_quiet[:] = state["malformed"], state["after_quiet"]
-        self.queues[Side.CLICKS].outages = state["outages"].copy()
+        self._outages = state["outages"].copy()
         for side, partitions in zip(Side, self.queues, strict=True):
             offsets, *columns = state[f"{side.label}.partitions"]
             partitions.extend(offsets)
             table = partitions.table
             for name, column in zip(_SAVED_COLUMNS, columns, strict=True):
                 table[name] = column
-            table["taken_clock"], table["taken_steps"] = table["clock"], table["steps"]
+            table["taken_clock"], table["taken_frozen_to"] = table["clock"], table["frozen_to"]
+            self._stream_time.see(int(table["clock"].max(initial=NEVER)), side is Side.CLICKS)
+        if "streams" in state:
+            self._streams = state["streams"].copy().view(STREAM)
+            self._history.view(np.int64)[:] = state["history"]
+        else:  # format 1 has other things in place of `frozen_to`
+            table, self._history["first_clock"] = self.queues[Side.CLICKS].table, 0
+            self._streams = streams_of_format_1(
+                table["clock"], table["frozen_to"], self._limits.grace
+            )
+            for partitions in self.queues:
+                partitions.table[["frozen_to", "taken_frozen_to"]] = 0
+
+    def _note_outage(self, began: int, ended: int) -> None:
+        self._outages = np.append(self._outages, [[began, ended]], axis=0)
 
     def _horizon(self) -> int:
         """M, or FOREVER once no impression is left for any click."""
@@ -205,6 +273,7 @@ class Joiner:
         if len(forgotten := self._clicks.reserve(clicks.size, since)):
             self._forgotten_clicks += self._tally(forgotten)
         self._requests.reserve(clicks.size, since)
-        self._ids.reserve(impressions.size, since + grace)
-        if len(clicks.outages):
-            clicks.outages = clicks.outages[clicks.outages[:, 1] >= since]
+        self._ids.reserve(impressions.size, since + grace, self._history["kept"][0] - MOST_IDS)
+        self._outages = self._outages[self._outages[:, 1] >= since]
+        if (new := len(clicks.table) + 1 - len(self._streams)) > 0:
+            self._streams = np.append(self._streams, np.zeros(new, STREAM))

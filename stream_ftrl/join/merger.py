@@ -1,13 +1,21 @@
 """Merges the partitions of the examples topic into the order of a single joiner.
 
-An example leaves once every partition has shown a later clock, in an example or in a mark.
+An example leaves once the examples and marks of every partition show that none can come before it.
 """
 
 import numpy as np
 
 from stream_ftrl.batches import Blobs, Bools, Events, Examples, Ints, Records, Span, State
 from stream_ftrl.join import frames
-from stream_ftrl.join.partitions import FOREVER, NEVER, NONE, Lists, Partitions, earliest, take
+from stream_ftrl.join.partitions import (
+    NEVER,
+    NONE,
+    Lists,
+    Partitions,
+    earliest,
+    least_frontier,
+    take,
+)
 from stream_ftrl.join.stats import JoinStats, Wait
 from stream_ftrl.kernels import kernel
 
@@ -44,8 +52,7 @@ class Merger:
         queue = self.queue
         queue.refresh(NEVER)
         order = np.empty(queue.size, np.int64)
-        until = min(int(queue.table["frontier"].min(initial=FOREVER)), self._span.stop)
-        nodes = queue.lists.nodes.take(order[: _merge(queue.lists, until, order)])
+        nodes = queue.lists.nodes.take(order[: _merge(queue.lists, self._span.stop, order)])
         self.clock = int(nodes["clock"].max(initial=self.clock))
         nodes = nodes[nodes["clock"] >= self._span.start]
         keys, values = queue.blobs(nodes)
@@ -88,10 +95,11 @@ class Merger:
 
 
 @kernel
-def _merge(lists: Lists, until: int, order: Ints) -> int:
-    size = 0
+def _merge(lists: Lists, stop: int, order: Ints) -> int:
+    size, (frontier, first_there) = 0, least_frontier(lists, False)
     while True:
         number = earliest(lists)
+        until = min(stop, frontier + (number <= first_there))
         if number == NONE or lists.nodes[lists.partitions[number].head].clock >= until:
             return size
         order[size] = lists.partitions[number].head

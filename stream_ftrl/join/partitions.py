@@ -3,7 +3,10 @@
     clock[i] = max(clock[i - 1], min(t[i], ..., t[i + 3]))
 
 So a record is *pending* until three more follow it, and up to three records that are dated ahead
-move nothing. Records are nodes of one linked list for each partition, and leave from its head.
+move nothing. A *jump*, by more than the grace, stays pending for a whole run of records. If four in
+a row among them return to the old time, the clock stands still until the first of those.
+
+Records are nodes of one linked list for each partition, and leave from its head.
 """
 
 from typing import Any, NamedTuple
@@ -11,15 +14,15 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from stream_ftrl.batches import Blobs, Bools, Bytes, Events, Ints, Records, Span
-from stream_ftrl.kernels import inline, kernel
+from stream_ftrl.kernels import inline, kernel, subroutine
 
 NEVER, FOREVER = Span()
 NONE = -1
-BUSY_STEPS, REMEMBERED_STEPS = 24, 32
+LONGEST_RUN = 12_000
 
 NODE = np.dtype(
     [("id", "u8"), ("request", "u8")]
-    + [(name, "i8") for name in ("partition", "offset", "time", "clock", "steps", "next")]
+    + [(name, "i8") for name in ("partition", "offset", "time", "clock", "frozen_to", "next")]
     + [(name, "i8") for name in ("key_start", "value_start", "value_end")]
 )
 PARTITION = np.dtype(
@@ -33,9 +36,14 @@ PARTITION = np.dtype(
             "pending",
             "position",  # the next offset to read
             "clock",
-            "steps",  # one bit for each recent clock step, set if it was small
+            "frozen_to",  # the clock stands still before this offset
             "taken_clock",  # these two as they were at the last record that left
-            "taken_steps",
+            "taken_frozen_to",
+            "searched",  # pending records that were searched for a return from a jump
+            "last_searched",
+            "returning",  # how many of the last of them have returned
+            "return_offset",
+            "believed",  # a jump to no later than this time needs no run
             "frontier",  # no record to come has a clock before it
             "granted",  # the highest frontier that idleness has given
             "older_end",
@@ -55,14 +63,17 @@ class Lists(NamedTuple):
     partitions: Any
     lookahead: int
     grace: int
-    guarded: bool
-    """Whether partitions can be busy."""
+    run: int
+    """How many records must stay after a jump. With 0, every jump is believed."""
+    start: int
+    """What a partition's first record jumps from."""
 
 
 class Partitions:
-    def __init__(self, lookahead: int, grace: int = 0, guarded: bool = False) -> None:
-        self.lists = Lists(np.empty(0, NODE), np.zeros(0, PARTITION), lookahead, grace, guarded)
-        self.outages = np.empty((0, 2), np.int64)
+    def __init__(self, lookahead: int, grace: int = 0, runs: int = 0, start: int = FOREVER) -> None:
+        """`runs` is how many records all partitions together may read ahead after jumps."""
+        self.lists = Lists(np.empty(0, NODE), np.zeros(0, PARTITION), lookahead, grace, 0, start)
+        self._runs = runs
         self._bytes = np.empty(0, np.uint8)
         self._nodes_used = self._bytes_used = 0
 
@@ -82,23 +93,27 @@ class Partitions:
         """Add the partitions that are new. `offsets` has a start for every partition."""
         new = np.zeros(max(len(offsets) - len(self.table), 0), PARTITION)
         new[["head", "tail", "first_pending", "older_end", "newer_end"]] = NONE
-        new[["clock", "taken_clock", "frontier", "granted"]] = NEVER
+        new[["clock", "taken_clock", "frontier", "granted", "believed"]] = NEVER
         new["position"] = offsets[len(self.table) :]
-        self.lists = self.lists._replace(partitions=np.concatenate([self.table, new]))
+        table = np.concatenate([self.table, new])
+        run = min(LONGEST_RUN, self._runs // max(len(table), 1))
+        self.lists = self.lists._replace(partitions=table, run=run)
 
     def push(self, records: Records, events: Events) -> None:
         """Queue the sound records. Their bytes are copied, so a batch is not kept alive."""
         sizes = ((blobs.ends - blobs.starts).sum() for blobs in (records.keys, records.values))
         self._make_room(records.size, int(sum(sizes)))
-        outages = np.empty((records.size, 2), np.int64)
-        self._nodes_used, self._bytes_used, found = _push(
-            self.lists, self._bytes, self._nodes_used, self._bytes_used, records, events, outages
+        self._nodes_used, self._bytes_used = _push(
+            self.lists, self._bytes, self._nodes_used, self._bytes_used, records, events
         )
-        self.note_outages(outages[:found])
 
     def finish(self, complete: Bools) -> None:
         """Say which partitions have no more to come, ever."""
         self.table["finished"] |= complete
+
+    def believe(self, read_through: Bools, now: int) -> None:
+        """Say which partitions have no more for now. Their jumps to the past are then believed."""
+        self.table["believed"][read_through] = now
 
     def advance(self, positions: Ints) -> None:
         """Say how far each partition is read. Transaction markers take offsets too."""
@@ -107,12 +122,7 @@ class Partitions:
 
     def refresh(self, idle_until: int) -> None:
         """Settle what idle and finished partitions allow, and set every frontier."""
-        outages = np.empty((self.lists.lookahead * len(self.table), 2), np.int64)
-        self.note_outages(outages[: _refresh(self.lists, idle_until, outages)])
-
-    def busy(self) -> Bools:
-        busy: Bools = np.bitwise_count(self.table["steps"]) >= BUSY_STEPS
-        return busy & self.lists.guarded
+        _refresh(self.lists, idle_until)
 
     def next_clock(self) -> int:
         """The least clock that a record not yet taken can have."""
@@ -120,8 +130,9 @@ class Partitions:
 
     def short(self) -> Bools:
         """The partitions that are not read far enough for the earliest record to leave."""
-        table, oldest = self.table, self._settled_clocks(FOREVER).min(initial=FOREVER)
-        short: Bools = (table["clock"] <= oldest) & (table["finished"] == 0)
+        table, heads = self.table, np.append(self._settled_clocks(FOREVER), FOREVER)
+        oldest, among_equals = heads.min(), np.arange(len(table)) < heads.argmin()
+        short: Bools = (table["clock"] < oldest + among_equals) & (table["finished"] == 0)
         return short
 
     def resume_offsets(self) -> Ints:
@@ -138,10 +149,6 @@ class Partitions:
         keys = Blobs(data, nodes["key_start"].copy(), middle)
         return keys, Blobs(data, middle, nodes["value_end"].copy())
 
-    def note_outages(self, outages: Ints) -> None:
-        if len(outages):  # a restart finds some of them again
-            self.outages = np.unique(np.concatenate([self.outages, outages]), axis=0)
-
     def _settled_clocks(self, otherwise: Ints | int) -> Ints:
         return self._heads("clock", self.table["size"] > self.table["pending"], otherwise)
 
@@ -153,8 +160,8 @@ class Partitions:
     def _make_room(self, nodes: int, size: int) -> None:
         old, old_bytes = self.lists, self._bytes
         if self._nodes_used + nodes > len(old.nodes) or self._bytes_used + size > len(old_bytes):
-            self.lists = old._replace(nodes=np.empty(2 * self.size + 3 * nodes + 64, NODE))
-            self._bytes = np.empty(2 * _live_bytes(old) + 3 * size + 4096, np.uint8)
+            self.lists = old._replace(nodes=np.empty(3 * self.size // 2 + 3 * nodes + 64, NODE))
+            self._bytes = np.empty(3 * _live_bytes(old) // 2 + 3 * size + 4096, np.uint8)
             self._nodes_used, self._bytes_used = _move(old, old_bytes, self.lists, self._bytes)
 
 
@@ -177,41 +184,70 @@ def earliest(lists: Lists) -> int:
 @inline
 def take(lists: Lists, partition: Any) -> None:
     node = lists.nodes[partition.head]
-    partition.taken_clock, partition.taken_steps = node.clock, node.steps
+    partition.taken_clock, partition.taken_frozen_to = node.clock, node.frozen_to
     partition.head, partition.size = node.next, partition.size - 1
 
 
 @inline
-def _is_busy(lists: Lists, partition: Any) -> bool:
-    small = 0
-    for step in range(REMEMBERED_STEPS):
-        small += partition.steps >> step & 1
-    return lists.guarded and small >= BUSY_STEPS
+def frontier_of(partition: Any, trust_idle: bool) -> int:
+    return int(partition.frontier if trust_idle or partition.finished else partition.clock)
 
 
 @inline
-def _least_pending(lists: Lists, partition: Any) -> int:
+def least_frontier(lists: Lists, trust_idle: bool) -> tuple[int, int]:
+    """With the first partition that has it. No record to come sorts before this pair."""
+    least, first = FOREVER, 0
+    for number in range(len(lists.partitions)):
+        if frontier_of(lists.partitions[number], trust_idle) < least:
+            least, first = frontier_of(lists.partitions[number], trust_idle), number
+    return least, first
+
+
+@inline
+def _least_pending(lists: Lists, partition: Any, most: int) -> int:
     least, at = FOREVER, partition.first_pending
-    for _ in range(partition.pending):
+    for _ in range(min(partition.pending, most)):
         least, at = min(least, lists.nodes[at].time), lists.nodes[at].next
     return least
 
 
+@subroutine
+def _returns(lists: Lists, partition: Any, jump: int) -> bool:
+    """Whether the run after a jump comes back. The search goes on where the last call left it."""
+    while partition.searched < min(partition.pending, lists.run):
+        at = (
+            lists.nodes[partition.last_searched].next
+            if partition.searched
+            else partition.first_pending
+        )
+        node = lists.nodes[at]
+        back = partition.clock - lists.grace <= node.time < jump - lists.grace
+        partition.returning = partition.returning + 1 if back and partition.searched else int(back)
+        partition.last_searched, partition.searched = at, partition.searched + 1
+        if partition.returning == 1:
+            partition.return_offset = node.offset
+        if partition.returning == lists.lookahead:
+            return True
+    return False
+
+
 @inline
-def _settle(lists: Lists, partition: Any, outages: Ints, found: int) -> int:
-    """Give the oldest pending record its clock. A long step of a busy partition is an outage."""
-    clock = max(partition.clock, _least_pending(lists, partition))
-    if partition.clock != NEVER:
-        step = clock - partition.clock
-        if step > lists.grace and _is_busy(lists, partition):
-            outages[found, 0], outages[found, 1] = partition.clock, clock
-            found += 1
-        small = step <= lists.grace // 10
-        partition.steps = (partition.steps << 1 | small) & (2**REMEMBERED_STEPS - 1)
+def _settle(lists: Lists, partition: Any, believed: int) -> bool:
+    """Give the oldest pending record its clock, unless it is a jump that is still in doubt."""
     node = lists.nodes[partition.first_pending]
-    node.clock, node.steps, partition.clock = clock, partition.steps, clock
+    clock = max(partition.clock, _least_pending(lists, partition, lists.lookahead))
+    before = lists.start if partition.clock == NEVER else partition.clock
+    if node.offset >= partition.frozen_to and lists.run and clock - lists.grace > before:
+        if _returns(lists, partition, clock):
+            partition.frozen_to = partition.return_offset
+        elif partition.pending < lists.run and clock > believed:
+            return False
+        partition.searched = 0
+    if node.offset >= partition.frozen_to:
+        partition.clock = clock
+    node.clock, node.frozen_to = partition.clock, partition.frozen_to
     partition.first_pending, partition.pending = node.next, partition.pending - 1
-    return found
+    return True
 
 
 @inline
@@ -223,9 +259,9 @@ def _copy(source: Bytes, start: int, end: int, target: Bytes, at: int) -> int:
 
 @kernel
 def _push(
-    lists: Lists, data: Bytes, used: int, size: int, records: Records, events: Events, outages: Ints
-) -> tuple[int, int, int]:
-    keys, values, found = records.keys, records.values, 0
+    lists: Lists, data: Bytes, used: int, size: int, records: Records, events: Events
+) -> tuple[int, int]:
+    keys, values = records.keys, records.values
     for row in range(len(records.offsets)):
         partition = lists.partitions[records.partitions[row]]
         partition.position = records.offsets[row] + 1
@@ -247,30 +283,29 @@ def _push(
         partition.tail, used = used, used + 1
         partition.size += 1
         partition.pending += 1
-        if partition.pending == lists.lookahead:
-            found = _settle(lists, partition, outages, found)
-    return used, size, found
+        while partition.pending >= lists.lookahead and _settle(lists, partition, NEVER):
+            pass
+    return used, size
 
 
 @kernel
-def _refresh(lists: Lists, idle_until: int, outages: Ints) -> int:
-    found = 0
+def _refresh(lists: Lists, idle_until: int) -> None:
     for partition in lists.partitions:
-        still = 0 <= partition.older_end == partition.newer_end <= partition.position
+        read_through = 0 <= partition.newer_end <= partition.position
+        idle = read_through and partition.older_end == partition.newer_end
+        believed = max(partition.believed, idle_until + lists.grace if read_through else NEVER)
         while partition.pending and (
             partition.finished
-            or (
-                still
-                and not _is_busy(lists, partition)
-                and _least_pending(lists, partition) <= idle_until
-            )
+            or partition.pending >= lists.lookahead
+            or (idle and _least_pending(lists, partition, lists.lookahead) <= idle_until)
         ):
-            found = _settle(lists, partition, outages, found)
+            if not _settle(lists, partition, FOREVER if partition.finished else believed):
+                break
         partition.frontier = FOREVER if partition.finished else partition.clock
-        if still and not _is_busy(lists, partition):
-            partition.frontier = max(partition.frontier, idle_until)
-            partition.granted = max(partition.granted, idle_until)
-    return found
+        if idle:
+            until = min(idle_until, _least_pending(lists, partition, partition.pending))
+            partition.frontier = max(partition.frontier, until)
+            partition.granted = max(partition.granted, until)
 
 
 @kernel
@@ -309,4 +344,5 @@ def _move(old: Lists, old_data: Bytes, new: Lists, data: Bytes) -> tuple[int, in
             node.value_start += shift
             node.value_end, node.next = size, used
         partition.tail, partition.first_pending = used - 1, used - partition.pending
+        partition.last_searched = partition.first_pending + partition.searched - 1
     return used, size

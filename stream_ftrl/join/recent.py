@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from stream_ftrl.join.partitions import NONE
+from stream_ftrl.join.partitions import NEVER, NONE
 from stream_ftrl.kernels import inline, kernel
 
 ROW = np.dtype(
@@ -36,17 +36,17 @@ class Recent:
         saved: NDArray[np.uint8] = self.rows[self.rows["time"] >= since].view(np.uint8)
         return saved
 
-    def reserve(self, extra: int, since: int) -> Any:
-        """Make room for more rows. Returns those that it forgot: all are older than `since`."""
+    def reserve(self, extra: int, since: int, least_clock: int = NEVER) -> Any:
+        """Make room for more rows. Returns those that it forgot: all are before these bounds."""
         rows = self.rows
         if len(rows) + extra <= len(self.chains.rows):
             return rows[:0]
-        kept = rows["time"] >= since
+        kept = (rows["time"] >= since) & (rows["clock"] >= least_clock)
         self._rebuild(rows.compress(kept), extra)
         return rows.compress(~kept)
 
     def _rebuild(self, rows: Any, extra: int) -> None:
-        room = 2 * len(rows) + 4 * extra + 16
+        room = 3 * len(rows) // 2 + 4 * extra + 16
         heads = np.full(1 << room.bit_length(), NONE, np.int32)
         self.chains = Chains(np.empty(room, ROW), heads, np.zeros(1, np.int64))
         _insert_all(self.chains, rows)

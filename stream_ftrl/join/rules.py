@@ -1,12 +1,12 @@
 """Releases impressions in the order (clock, partition, offset), and gives each its outcome.
 
 W is the window and G the grace. An impression of time t closes at H = t + W + G. It waits until
-every impression frontier is past its clock, and every click frontier past H. With M the highest
+no impression can come before it, and every click frontier is past H. With M the highest
 clock released, the first outcome that fits is its own:
 
     late        t < M - G
     early       t > clock + G
-    duplicate   a kept impression of a time from M - G on had its id
+    duplicate   a kept impression of a time from M - G on had its id, among the last MOST_IDS
     skipped     an outage (a, b) has a <= H and b >= t - G
     positive    a click has its id, t - G <= click.t <= t + W, and click.clock <= H
     negative    otherwise, if sampling keeps it
@@ -20,15 +20,18 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stream_ftrl.batches import EXEMPT, NO_REQUEST, Bools, Ints
-from stream_ftrl.join import recent
-from stream_ftrl.join.partitions import FOREVER, NEVER, NONE, Lists, earliest, has_settled, take
+from stream_ftrl.join import outages, recent
+from stream_ftrl.join.outages import NEEDS_CLICKS, OUTAGE, SOUND, Scene, Verdict
+from stream_ftrl.join.partitions import FOREVER, NEVER, NONE, Lists, earliest, least_frontier, take
 from stream_ftrl.join.recent import Chains
-from stream_ftrl.kernels import inline, kernel, mix64, prefetch, unit_interval
+from stream_ftrl.kernels import inline, kernel, mix64, prefetch, subroutine, unit_interval
 
 OUTCOMES = ("positive", "negative", "sampled_out", "duplicate", "late", "early", "skipped")
 POSITIVE, NEGATIVE, SAMPLED_OUT, DUPLICATE, LATE, EARLY, SKIPPED = range(len(OUTCOMES))
 UNUSED_CLICK, MATCHED_CLICK, REPEATED_CLICK, LATE_CLICK = range(4)
 DELAY_BOUNDS = 1000 * np.array([1, 2, 5, 10, 30, 60, 120, 300, 600, 1200, 1800, 3600, 21600, 86400])
+
+MOST_IDS = 2**22
 
 TOTALS = np.dtype(
     [
@@ -40,6 +43,7 @@ TOTALS = np.dtype(
         ("delays", "<i8", len(DELAY_BOUNDS) + 1),
     ]
 )
+HISTORY = np.dtype([("first_clock", "<i8"), ("kept", "<i8")])
 
 
 class JoinLimits(NamedTuple):
@@ -48,6 +52,7 @@ class JoinLimits(NamedTuple):
     negative_rate: float
     start: int
     stop: int
+    guarded: bool
 
 
 class JoinMemory(NamedTuple):
@@ -55,7 +60,9 @@ class JoinMemory(NamedTuple):
     clicked_requests: Chains
     kept_ids: Chains
     outages: Ints
+    streams: Any
     totals: Any
+    history: Any
 
 
 class Released(NamedTuple):
@@ -64,14 +71,27 @@ class Released(NamedTuple):
     draws: NDArray[np.float64]
 
 
+class Halt(NamedTuple):
+    """Why no more is released. SOUND: it is up to the impressions."""
+
+    verdict: Verdict
+    click_clock: int
+    """Of the click that a verdict is about."""
+
+
 @kernel
 def release(
-    impressions: Lists, clicks: Lists, memory: JoinMemory, limits: JoinLimits, out: Released
-) -> tuple[int, int]:
-    """Returns how many examples are in `out`, and the H that waits for clicks, or else NEVER."""
-    shown, firmly_shown = _frontiers(impressions)
-    clicked, firmly_clicked = _frontiers(clicks)
-    totals, size, next_click = memory.totals[0], 0, NEVER
+    impressions: Lists,
+    clicks: Lists,
+    memory: JoinMemory,
+    limits: JoinLimits,
+    out: Released,
+    size: int,
+) -> tuple[int, Halt]:
+    """Adds to the `size` examples in `out`, and returns how many there are then."""
+    shown, firmly_shown = least_frontier(impressions, True), least_frontier(impressions, False)
+    clicked, firmly_clicked = least_frontier(clicks, True)[0], least_frontier(clicks, False)[0]
+    totals, history, next_click = memory.totals[0], memory.history[0], NEVER
     while True:
         number = earliest(impressions)
         if number == NONE:
@@ -79,18 +99,24 @@ def release(
         partition = impressions.partitions[number]
         at, node = partition.head, impressions.nodes[partition.head]
         # An idle partition is trusted only for records that were in the log before the probe.
-        vouched = node.offset < partition.older_end
-        if node.clock >= min(limits.stop, shown if vouched else firmly_shown):
+        trust_idle = node.offset < partition.older_end
+        frontier, first_there = shown if trust_idle else firmly_shown
+        if node.clock >= min(limits.stop, frontier + (number <= first_there)):
             break
         totals.clock = max(totals.clock, node.clock)
         outcome = LATE if node.time < totals.clock - limits.grace else EARLY
         draw = EXEMPT
         if totals.clock - limits.grace <= node.time <= node.clock + limits.grace:
             closes = node.time + limits.window + limits.grace
+            if closes >= (clicked if trust_idle else firmly_clicked):
+                return size, Halt(Verdict(NEEDS_CLICKS, closes), NEVER)
             if closes >= next_click:
-                next_click = _absorb(clicks, memory, closes)
-            if closes >= (clicked if vouched else firmly_clicked):
-                return size, closes
+                history.first_clock = min(history.first_clock, node.clock)
+                times = limits.window, limits.grace, history.first_clock
+                scene = Scene(impressions, clicks, memory.streams, *times, trust_idle)
+                verdict, next_click = _absorb(scene, memory, closes, limits.guarded)
+                if verdict.kind != SOUND:
+                    return size, Halt(verdict, next_click)
             outcome, draw = _judge(node, memory, limits)
         take(impressions, partition)
         if partition.size:
@@ -103,45 +129,47 @@ def release(
                 out.nodes[size], out.draws[size] = at, draw
                 out.labels[size] = outcome == POSITIVE
                 size += 1
-    return size, NEVER
+    return size, Halt(Verdict(SOUND, NEVER), NEVER)
 
 
 @kernel
 def absorb_all(clicks: Lists, memory: JoinMemory) -> None:
-    _absorb(clicks, memory, FOREVER)
+    _absorb(Scene(clicks, clicks, memory.streams, 0, 0, 0, False), memory, FOREVER, False)
 
 
-@inline
-def _frontiers(lists: Lists) -> tuple[int, int]:
-    """The least frontier, with the help of idle partitions and without."""
-    helped = firm = FOREVER
-    for partition in lists.partitions:
-        helped = min(helped, partition.frontier)
-        firm = firm if partition.finished else min(firm, partition.clock)
-    return helped, firm
-
-
-@inline
-def _absorb(clicks: Lists, memory: JoinMemory, until: int) -> int:
-    """Index the clicks up to a clock, and return the clock of the next."""
-    coming = FOREVER
-    for partition in clicks.partitions:
-        while has_settled(partition) and clicks.nodes[partition.head].clock <= until:
-            click = clicks.nodes[partition.head]
-            recent.insert(memory.clicks, click.id, click.time, click.clock, UNUSED_CLICK)
-            if click.request != NO_REQUEST:
-                recent.insert(memory.clicked_requests, click.request, click.time, click.clock, 0)
-            take(clicks, partition)
-        if has_settled(partition):
-            coming = min(coming, clicks.nodes[partition.head].clock)
-    return coming
+@subroutine
+def _absorb(scene: Scene, memory: JoinMemory, until: int, guarded: bool) -> tuple[Verdict, int]:
+    """Index the clicks up to a clock, and return the clock of the next. Or else stop at a click
+    that an outage follows, or may follow, and return the verdict and that click's clock."""
+    clicks, verdict = scene.clicks, Verdict(SOUND, NEVER)
+    while True:
+        number = earliest(clicks)
+        if number == NONE:
+            return verdict, FOREVER
+        click = clicks.nodes[clicks.partitions[number].head]
+        if click.clock > until:
+            return verdict, click.clock
+        if guarded:
+            verdict = outages.judge_silence(scene, number)
+            if verdict.kind > OUTAGE:
+                return verdict, click.clock
+            outages.note_click(memory.streams, number, click, scene.grace)
+        recent.insert(memory.clicks, click.id, click.time, click.clock, UNUSED_CLICK)
+        if click.request != NO_REQUEST:
+            recent.insert(memory.clicked_requests, click.request, click.time, click.clock, 0)
+        take(clicks, clicks.partitions[number])
+        if verdict.kind == OUTAGE:
+            return verdict, click.clock
 
 
 @inline
 def _judge(node: Any, memory: JoinMemory, limits: JoinLimits) -> tuple[int, float]:
     time, grace, draw = node.time, limits.grace, EXEMPT
     seen = recent.first(memory.kept_ids, node.id)
-    if seen != NONE and memory.kept_ids.rows[seen].time >= memory.totals[0].clock - grace:
+    history, kept = memory.history[0], memory.kept_ids.rows
+    if seen != NONE and kept[seen].clock <= history.kept - MOST_IDS:  # its serial number
+        kept[seen].time = NEVER
+    if seen != NONE and kept[seen].time >= memory.totals[0].clock - grace:
         outcome = DUPLICATE
     else:
         outcome = POSITIVE if _match_clicks(node, memory, limits) else NEGATIVE
@@ -153,10 +181,11 @@ def _judge(node: Any, memory: JoinMemory, limits: JoinLimits) -> tuple[int, floa
         draw = unit_interval(mix64(node.id if node.request == NO_REQUEST else node.request))
         if draw >= limits.negative_rate:
             return SAMPLED_OUT, draw
+    history.kept += 1
     if seen == NONE:
-        recent.insert(memory.kept_ids, node.id, time, node.clock, 0)
+        recent.insert(memory.kept_ids, node.id, time, history.kept, 0)
     else:
-        memory.kept_ids.rows[seen].time = max(memory.kept_ids.rows[seen].time, time)
+        kept[seen].time, kept[seen].clock = max(kept[seen].time, time), history.kept
     return outcome, draw
 
 

@@ -20,6 +20,8 @@ class Wait(NamedTuple):
     """It needs more of these."""
     awaited: tuple[Bools, ...]
     """Of the blocking ones, those that it will wait for however long they are silent."""
+    lag: int = 0
+    """How far the head of the log is behind the wall clock."""
 
 
 @dataclass(frozen=True, kw_only=True)

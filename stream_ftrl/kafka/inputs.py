@@ -28,8 +28,8 @@ class TopicOffsets(NamedTuple):
 
 
 class InputTopics(Cluster):
-    def source(self, topic: str, keys: bool, bounded: bool) -> TopicSource:
-        return TopicSource(self.properties, topic, keys, bounded)
+    def source(self, topic: str, partitions: int, keys: bool, bounded: bool) -> TopicSource:
+        return TopicSource(self.properties, topic, partitions, keys, bounded)
 
     def extent(self, topic: str, stable: bool = False) -> TopicOffsets:
         """Stable ends stop at open transactions. The others are the high watermarks."""

@@ -13,22 +13,24 @@ from stream_ftrl.kafka.client import Properties, consumer
 from stream_ftrl.kafka.failures import explain, is_passing
 
 _PARTS, _PART = 16, 1024  # messages are taken apart a few at a time, while they are in the cache
-_QUEUED, _QUEUED_EACH = 65_536, 4096  # a partition with more than its share in memory is paused
-_DEFAULTS = {
-    "fetch.wait.max.ms": 50,
-    "queued.max.messages.kbytes": 32_768,
-    "max.partition.fetch.bytes": 4 * 2**20,
-}
+_QUEUED = 65_536  # records in all: a partition with more than its share in memory is paused
+_FETCH_BYTES = 24 * 2**20  # of all partitions together
+_DEFAULTS = {"fetch.wait.max.ms": 50, "queued.max.messages.kbytes": 32_768}
 
 
 class TopicSource:
     """Its partitions are counted from 0, in the order in which they were added."""
 
-    def __init__(self, properties: Properties, topic: str, keys: bool, bounded: bool) -> None:
+    def __init__(
+        self, properties: Properties, topic: str, partitions: int, keys: bool, bounded: bool
+    ) -> None:
         """A bounded source gives nothing from `ends` on. Keys are read only if asked for."""
         self.name, self._keys, self._bounded = topic, keys, bounded
+        share = {"max.partition.fetch.bytes": min(_FETCH_BYTES // partitions, 4 * 2**20)}
         self._consumer = consumer(
-            {**_DEFAULTS, **properties}, enable_partition_eof=True, auto_offset_reset="error"
+            {**_DEFAULTS, **share, **properties},
+            enable_partition_eof=True,
+            auto_offset_reset="error",
         )
         self.numbers: Ints = np.zeros(0, np.int64)
         """What Kafka calls each partition."""
@@ -67,7 +69,7 @@ class TopicSource:
 
     def throttle(self, queued: Ints, blocking: Bools) -> None:
         """Pausing throws away what was fetched ahead, so a partition stays paused for a while."""
-        most = max(_QUEUED // len(queued), _QUEUED_EACH)
+        most = _QUEUED // len(queued) + 1
         self._read_only(blocking | (queued < np.where(self._reading, most, most // 4)))
 
     def read(self, patience: float) -> Records:

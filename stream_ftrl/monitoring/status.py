@@ -41,7 +41,7 @@ _MEANINGS = {
     Phase.RESTORING: "loading the newest checkpoint",
     Phase.BACKFILLING: "catching up with the log; weights are published once that is done",
     Phase.LEARNING: "caught up with the log",
-    Phase.HOLDING: "an input that was busy has stopped; nothing is labelled until it is back",
+    Phase.HOLDING: "an input has stopped or stalled; nothing is labelled until it is back",
     Phase.SKIPPING: "event time is in a skip, so nothing is learnt; `snapshots unskip` removes one",
     Phase.DISCONNECTED: "Kafka does not answer; nothing is labelled until it does",
     Phase.STANDBY: "a worker that has no partitions just now",

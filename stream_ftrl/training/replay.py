@@ -13,9 +13,11 @@ from stream_ftrl.clock import Timer
 from stream_ftrl.config.base import SECOND
 from stream_ftrl.config.settings import Settings
 from stream_ftrl.config.times import wall_time
-from stream_ftrl.errors import SettingsError
+from stream_ftrl.errors import SettingsError, StreamFtrlError
 from stream_ftrl.events.decoder import Decoder
+from stream_ftrl.feed.diagnosis import Diagnosis, discarded_all
 from stream_ftrl.feed.protocol import Feed
+from stream_ftrl.join.stats import JoinStats
 from stream_ftrl.kafka.log import TopicLog
 from stream_ftrl.kafka.topics import Cluster
 from stream_ftrl.kafka.writer import Writer
@@ -34,13 +36,21 @@ def replay(
     """Returns the finished pipeline, and a status with the quality of the whole pass."""
     pipeline = Pipeline(feed, Learner(settings, skips), observers)
     status, timer = Status(settings=settings, role="replay", phase=Phase.BACKFILLING), Timer(SECOND)
+    diagnosis = Diagnosis(JoinStats())
     with closing(pipeline), progress_bar(settings.logs.interval) as show:
         while pipeline.step():
             if timer.due():
-                show(pipeline.describe(status))
+                show(status := pipeline.describe(status))
+                diagnosis.review(status.join or JoinStats())
         status = pipeline.describe(status)
+        assert status.join
+        diagnosis.review(status.join, final=True)
         feed.dead_letters.finish()
         pipeline.settled().presence.finish()
+    if outcomes := discarded_all(status.join):
+        raise StreamFtrlError(
+            f"nothing was learnt, since every impression was discarded: {outcomes}."
+        )
     return pipeline, replace(status, quality=pipeline.settled().evaluator.overall())
 
 

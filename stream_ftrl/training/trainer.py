@@ -14,6 +14,7 @@ from stream_ftrl.clock import Clock, Timer
 from stream_ftrl.config.base import SECOND
 from stream_ftrl.config.settings import Settings
 from stream_ftrl.errors import FencedError, StreamFtrlError
+from stream_ftrl.feed.diagnosis import Diagnosis
 from stream_ftrl.feed.follower import Follower
 from stream_ftrl.feed.topics import TopicFeed, TopicFeeds
 from stream_ftrl.kafka.failures import UnreachableError
@@ -163,6 +164,7 @@ class Trainer:
     def _begin(self, learner: Learner, feed: TopicFeed) -> None:
         self._follower = Follower(feed, self._watch(feed.topics), self._settings.join, self._clock)
         self._pipeline = Pipeline(feed, learner, [self._observe], self._clock)
+        self._diagnosis = Diagnosis(feed.stats())
         self._count_clicks()
         self._origin = self._pipeline.describe(
             replace(self._holder.status, origin=None, weights=None)
@@ -178,6 +180,7 @@ class Trainer:
     def _count_clicks(self) -> None:
         stats = self._pipeline.feed.stats()
         self._publisher.observe_clicks(stats.clicks_due, stats.clicks_covered)
+        self._diagnosis.review(stats)
 
     def _show(self) -> None:
         status = self._follower.describe(self._pipeline.describe(self._holder.status))

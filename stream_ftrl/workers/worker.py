@@ -17,6 +17,7 @@ from stream_ftrl.clock import SYSTEM_CLOCK, Timer
 from stream_ftrl.config.base import SECOND
 from stream_ftrl.config.settings import Settings
 from stream_ftrl.errors import SettingsError, StreamFtrlError
+from stream_ftrl.feed.diagnosis import Diagnosis
 from stream_ftrl.feed.follower import Follower
 from stream_ftrl.feed.topics import JoinedTopics, TopicFeed
 from stream_ftrl.join import frames
@@ -80,6 +81,7 @@ class Worker:
         watch = TopicWatch(self._settings.client, feed.topics, join.idle_timeout)
         follower = Follower(feed, watch, join, SYSTEM_CLOCK, fixed=1)
         speedometer, timer, clicks = Speedometer(), Timer(_COMMIT_INTERVAL), np.zeros(2)
+        diagnosis = Diagnosis(feed.stats())
         committed, replaced = None, Timer(5 * SECOND)
         try:
             while not stop.is_set() and (examples := feed.next()) is not None:
@@ -90,6 +92,7 @@ class Worker:
                     if replaced.due() and self._examples_topic_id() != self._examples_id:
                         raise StreamFtrlError(_REPLACED.format(self._settings.topic("examples")))
                     stats, progress = feed.stats(), _advanced(progress, feed)
+                    diagnosis.review(stats)
                     if committed != (progress, follower.caught_up):
                         # Every worker sees all the clicks, but covers only its own impressions'.
                         totals = np.array([stats.clicks_due, stats.clicks_covered])

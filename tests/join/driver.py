@@ -10,9 +10,19 @@ WINDOW, GRACE = 200, 100
 
 
 class Driver:
-    def __init__(self, impressions, clicks, rate=1.0, guard=True, span=ALL_TIME, starts=None):
-        self.logs, self.span = (impressions, clicks), span
-        join = JoinSettings(window=f"{WINDOW}ms", grace=f"{GRACE}ms", outage_guard=guard)
+    def __init__(
+        self,
+        impressions,
+        clicks,
+        rate=1.0,
+        guard=True,
+        span=ALL_TIME,
+        starts=None,
+        keyed=True,
+        times=(WINDOW, GRACE),
+    ):
+        self.logs, self.span, self.keyed = (impressions, clicks), span, keyed
+        join = JoinSettings(window=f"{times[0]}ms", grace=f"{times[1]}ms", outage_guard=guard)
         self.settings = join, SamplingSettings(negative_rate=rate)
         self.joiner = Joiner(*self.settings, span)
         self.examples = []
@@ -27,7 +37,8 @@ class Driver:
         events = self.logs[side][partition][first : first + most]
         offsets = np.arange(first, first + len(events))
         values = Blobs.of([b"%d/%d" % (partition, offset) for offset in offsets])
-        records = Records(np.full_like(offsets, partition), offsets, offsets, values, values)
+        keys = values if self.keyed or side is Side.IMPRESSIONS else Blobs.blank(len(events))
+        records = Records(np.full_like(offsets, partition), offsets, offsets, keys, values)
         kinds = {"id": np.uint64, "request": np.uint64, "time": np.int64, "malformed": np.uint8}
         columns = [np.array([getattr(e, name) for e in events], kinds[name]) for name in kinds]
         self.joiner.add(side, records, Events(*columns))

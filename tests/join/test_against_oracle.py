@@ -8,7 +8,7 @@ from tests.join import oracle
 from tests.join.driver import GRACE, WINDOW, Driver, as_examples
 from tests.join.oracle import Event
 
-SEEDS = range(60)
+SEEDS = range(120)
 
 
 def arrivals(rng, wild):
@@ -17,16 +17,33 @@ def arrivals(rng, wild):
     pace, click_rate = rng.choice([2, 5, 150]), rng.choice([0.1, 0.9])
     silence = rng.choice([range(0), range(500, 800)])
     records, now, ids = [], 0, []
+    quirk = rng.choice(
+        ["none", "repeats", "night", "sticky", "one partition"] + wild * ["rounded", "wrong clock"]
+    )
+    wrong_side, wrong = rng.choice(list(Side)), range(300, rng.randrange(330, 500))
 
     def send(side, event):
         delay = rng.randrange(GRACE // 2)
         if wild and rng.random() < 0.05:
             delay = rng.randrange(-5 * GRACE, 5 * GRACE)
         event = event._replace(malformed=rng.random() < 0.03)
-        records.append((event.time + delay, side, rng.randrange(widths[side]), event))
+        arrival, partition = event.time + delay, rng.randrange(widths[side])
+        if quirk == "sticky" and side is Side.CLICKS:
+            partition = arrival // 250 % widths[side]
+        elif quirk == "rounded":
+            event = event._replace(time=event.time - event.time % (4 * GRACE))
+        elif quirk == "wrong clock" and side is wrong_side and arrival in wrong:
+            event = event._replace(time=event.time + 12 * GRACE)
+        if (
+            side is Side.IMPRESSIONS
+            or event.time not in silence
+            or (quirk == "one partition" and partition)
+        ):
+            copies = 30 if quirk == "repeats" and side is Side.CLICKS and rng.random() < 0.05 else 1
+            records.extend([(arrival, side, partition, event)] * copies)
 
     for number in range(rng.randrange(400)):
-        now += rng.randrange(2 * pace)
+        now += rng.randrange(2 * pace) * (40 if quirk == "night" and 400 < now < 2000 else 1)
         repeat = ids and rng.random() < 0.1
         ids.append(rng.choice(ids[-60:]) if repeat else rng.getrandbits(64))
         request = rng.choice([0, 1 + number // 3])
@@ -34,8 +51,7 @@ def arrivals(rng, wild):
         while rng.random() < click_rate * 0.8:
             edge = rng.choice([-GRACE - 1, -GRACE, WINDOW, WINDOW + 1])
             time = now + (edge if rng.random() < 0.1 else rng.randrange(WINDOW // 2))
-            if time not in silence:
-                send(Side.CLICKS, Event(ids[-1], time, request))
+            send(Side.CLICKS, Event(ids[-1], time, request))
     return widths, sorted(records, key=lambda record: record[0])
 
 
@@ -60,8 +76,8 @@ def test_any_interleaving_batch_size_and_restore_gives_the_oracles_result(seed):
     rng = random.Random(seed)
     logs = logs_of(*arrivals(rng, wild=True))
     rate, guard = rng.choice([1.0, 0.3]), rng.random() < 0.8
-    expected = oracle.join(*logs, WINDOW, GRACE, rate, guard)
-    driver = Driver(*logs, rate, guard)
+    expected = oracle.join(*logs, WINDOW, GRACE, rate, guard, keyed := rng.random() < 0.7)
+    driver = Driver(*logs, rate, guard, keyed=keyed)
 
     read_at_random(driver, rng)
     stats = driver.release().joiner.stats()
@@ -96,7 +112,7 @@ def test_reading_only_blocking_partitions_never_stalls(seed):
     assert driver.examples == as_examples(oracle.join(*logs, WINDOW, GRACE))
 
 
-@pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.parametrize("seed", SEEDS[:60])
 def test_live_equals_replay_unless_a_record_is_counted_as_after_quiet(seed):
     rng = random.Random(seed)
     widths, records = arrivals(rng, wild=False)
@@ -131,9 +147,9 @@ def test_a_span_from_mid_log_has_the_labels_of_the_whole_log(seed):
     starts = [
         [seek(events, back) for events in log] for log, back in zip(logs, (0, 64), strict=True)
     ]
-    driver = Driver(*logs, span=span, starts=starts)
+    driver = Driver(*logs, guard=False, span=span, starts=starts)
     read_at_random(driver, rng)
-    whole = oracle.join(*logs, WINDOW, GRACE)
+    whole = oracle.join(*logs, WINDOW, GRACE, guard=False)
     within = [result for result in whole if span.start <= result[0].clock < span.stop]
     assert driver.flush().examples == as_examples(within)
     assert driver.joiner.wait().clock >= span.stop

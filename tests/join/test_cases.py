@@ -45,7 +45,7 @@ def test_records_dated_far_ahead_leave_their_neighbours_alone():
 def test_busy_clicks_that_stop_hold_the_join_until_their_backlog_arrives():
     clicks = steady(0, 1000)
     driver = Driver([steady(0, 5000)], [clicks]).read_all()
-    for wall_time in (9000, 9030):
+    for wall_time in (9000, 9500):
         driver.probe(wall_time)
     assert set(driver.release().counts()) == {"positive", "held"}
     assert driver.joiner.wait().awaited[Side.CLICKS].all()
@@ -65,7 +65,7 @@ def test_quiet_partitions_release_a_sparse_stream_after_two_equal_probes():
     driver = Driver([[Event(1, 0), Event(2, 10)], []], [[Event(2, 50)], []]).read_all()
     driver.probe(5000)
     assert driver.release().counts() == {"held": 2}
-    driver.probe(5030)
+    driver.probe(5400)
     assert driver.release().counts() == {"positive": 1, "negative": 1}
 
 
@@ -80,7 +80,7 @@ def test_a_break_in_the_watch_is_no_quietness():
 def test_a_record_dated_before_granted_quietness_is_counted():
     clicks = []
     driver = Driver([[Event(1, 0)]], [clicks]).read_all()
-    for wall_time in (5000, 5030):
+    for wall_time in (5000, 5500):
         driver.probe(wall_time)
     driver.release()
     clicks.append(Event(1, 20))

@@ -108,7 +108,7 @@ class MemoryTopics:
     def newest_time(self, extent):
         return max(max(p)[0] if p else NO_TIMESTAMP for p in self.topics[extent.topic])
 
-    def source(self, topic, _keys, bounded):
+    def source(self, topic, _partitions, _keys, bounded):
         return MemorySource(topic, self.topics[topic], bounded)
 
     def watch(self, topics):

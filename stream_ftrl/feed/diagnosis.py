@@ -1,0 +1,64 @@
+"""Says once, with a cause and a remedy, when the join discards much or matches nothing."""
+
+import logging
+
+from stream_ftrl.join.stats import JoinStats
+
+log = logging.getLogger(__name__)
+
+_MUCH, _SAMPLE = 0.05, 2000
+_CAUSES = {
+    "skipped": "Their clicks seem to be lost, or an operator's skip covers them. Check the click "
+    "pipeline. If long silences of clicks are normal, set join.outage_guard=false.",
+    "late": "They are more than join.grace older than impressions before them. Raise join.grace, "
+    "or mend the clock or the delay of their producer. Files must be sorted by time.",
+    "early": "They are dated more than join.grace after the impressions around them. Mend the "
+    "clock of their producer, or raise join.grace.",
+    "duplicate": "Their id has been seen before. If they are different impressions, impressions.id "
+    "names a request or a user: `stream-ftrl check --draft` looks for the right one.",
+}
+_NO_MATCH = (
+    "none of %s clicks matches an impression, so every label is negative. Check that clicks.id and "
+    "impressions.id name the same thing, spelt the same way, and that both times have one zone."
+)
+
+
+class Diagnosis:
+    def __init__(self, origin: JoinStats) -> None:
+        self._impressions, self._clicks = origin.impressions, origin.clicks
+        self._said: set[str] = set()
+
+    def review(self, stats: JoinStats, final: bool = False) -> None:
+        """Looks at what has happened since the last look, once that is enough to judge by."""
+        shown, clicked = (
+            _since(stats.impressions, self._impressions),
+            _since(stats.clicks, self._clicks),
+        )
+        if (total := sum(shown.values())) >= (1 if final else _SAMPLE):
+            self._impressions = stats.impressions
+            for outcome, cause in _CAUSES.items():
+                if shown[outcome] > _MUCH * total:
+                    counts = f"{shown[outcome]:,} of {total:,}"
+                    self._say(outcome, "%s recent impressions are %s. %s", counts, outcome, cause)
+        if (total := sum(clicked.values())) >= (1 if final else _SAMPLE // 10):
+            self._clicks = stats.clicks
+            lost = clicked["unmatched"] + clicked["late"]
+            if lost and not (stats.clicks["matched"] if final else clicked["matched"]):
+                self._say("no match", _NO_MATCH, f"{lost:,}")
+
+    def _say(self, kind: str, message: str, *details: str) -> None:
+        if kind not in self._said:
+            self._said.add(kind)
+            log.warning(message, *details)
+
+
+def discarded_all(stats: JoinStats) -> str | None:
+    """What became of the impressions, if there were some and none could be used."""
+    counts = {outcome: count for outcome, count in stats.impressions.items() if count}
+    if not counts or counts.keys() & {"positive", "negative", "sampled_out", "held"}:
+        return None
+    return ", ".join(f"{count:,} {outcome}" for outcome, count in counts.items())
+
+
+def _since(now: dict[str, int], before: dict[str, int]) -> dict[str, int]:
+    return {name: count - before[name] for name, count in now.items() if name != "held"}

@@ -1,0 +1,130 @@
+"""Traffic that people really have, with the default window and grace."""
+
+import random
+
+import pytest
+
+from stream_ftrl.batches import Side, Span
+from stream_ftrl.config.base import DAY, HOUR, MINUTE, SECOND
+from stream_ftrl.join.joiner import Joiner
+from tests.join.driver import Driver
+from tests.join.oracle import Event
+
+TIMES = 10 * MINUTE, 5 * MINUTE
+
+
+def traffic(hours, click_rate, pace=lambda _: SECOND):
+    """Impressions, and their clicks, each in time order."""
+    rng, now, shown, clicks = random.Random(1), DAY, [], []
+    while now < DAY + hours * HOUR:
+        shown.append(Event(rng.getrandbits(64), now := now + pace(now - DAY)))
+        if rng.random() < click_rate:
+            clicks.append(Event(shown[-1].id, now + int(TIMES[0] * rng.random() ** 3)))
+    return shown, sorted(clicks, key=lambda click: click.time)
+
+
+def by_key(events, partitions):
+    return [[event for event in events if event.id % partitions == n] for n in range(partitions)]
+
+
+def joined(impressions, clicks, truth, **options):
+    """The outcomes. Every label must be the truth."""
+    driver = Driver(impressions, clicks, times=TIMES, **options).read_all().flush()
+    clicked = {click.id for click in truth}
+    assert all((impressions[p][at].id in clicked) == label for p, at, label, _ in driver.examples)
+    counts = driver.counts()
+    return {"learnt": counts.pop("positive", 0) + counts.pop("negative", 0), **counts}
+
+
+def test_sparse_clicks_of_which_some_are_repeated_30_times():
+    shown, clicks = traffic(48, 1 / 18, lambda _: 10 * SECOND)
+    repeated = [
+        click._replace(time=click.time + 50 * n)
+        for click in clicks
+        for n in range(30 if click.id % 20 == 0 else 1)
+    ]
+    assert joined([shown], [repeated], clicks) == {"learnt": len(shown)}
+
+
+@pytest.mark.parametrize("partitions", [1, 3])
+def test_traffic_that_falls_abruptly_for_the_night(partitions):
+    shown, clicks = traffic(12, 0.05, lambda time: 60_000 if 2 < time / HOUR < 10 else 300)
+    assert joined([shown], by_key(clicks, partitions), clicks) == {"learnt": len(shown)}
+
+
+@pytest.mark.parametrize(("producers", "keyed"), [(1, False), (1, True), (4, False)])
+def test_producers_that_stay_on_one_partition_for_230_clicks(producers, keyed):
+    (shown, clicks), rng = traffic(12, 0.2), random.Random(0)
+    partitions = [[] for _ in range(6)]
+    places = [[rng.randrange(6) for _ in range(99)] for _ in range(producers)]
+    for number, click in enumerate(clicks):
+        partitions[places[number % producers][number // producers // 230]].append(click)
+    assert joined([shown], partitions, clicks, keyed=keyed) == {"learnt": len(shown)}
+
+
+@pytest.mark.parametrize("unit", [HOUR, DAY])
+def test_times_rounded_to_the_hour_or_the_day(unit):
+    shown, clicks = traffic(60, 0.2, lambda _: 10 * SECOND)
+    shown, clicked = (
+        [event._replace(time=event.time // unit * unit) for event in shown],
+        {c.id for c in clicks},
+    )
+    clicks = [event for event in shown if event.id in clicked]
+    assert joined(by_key(shown, 3), by_key(clicks, 2), clicks) == {"learnt": len(shown)}
+
+
+@pytest.mark.parametrize("side", Side)
+@pytest.mark.parametrize("length", [4, 10_000])
+@pytest.mark.parametrize("click_rate", [0.2, 0.005])
+def test_a_run_of_records_dated_an_hour_ahead_harms_no_other(side, length, click_rate):
+    shown, clicks = traffic(4, click_rate)
+    logs = [list(shown), list(clicks)]
+    at = len(logs[side]) // 3
+    logs[side][at:at] = [Event(n + 1, logs[side][at].time + HOUR + n) for n in range(length)]
+    early = {"early": length} if side is Side.IMPRESSIONS else {}
+    assert joined([logs[0]], [logs[1]], clicks) == {"learnt": len(shown), **early}
+
+    start = logs[side][at].time - 10 * MINUTE  # seeking by time then lands on the run
+    starts = [[next(n for n, e in enumerate(log) if e.time >= start - 10 * MINUTE)] for log in logs]
+    later = sum(event.time >= start for event in shown)
+    assert joined([logs[0]], [logs[1]], clicks, span=Span(start), starts=starts) == {
+        "learnt": later
+    }
+
+
+@pytest.mark.parametrize("lost", [range(6), [2]], ids=["all partitions", "one of six"])
+@pytest.mark.parametrize("clicks_a_minute", [30, 600])
+def test_an_hours_loss_of_clicks_gives_no_false_negative(lost, clicks_a_minute):
+    shown, clicks = traffic(3, 0.5, lambda _: 30_000 // clicks_a_minute)
+    hour = range(DAY + HOUR, DAY + 2 * HOUR)
+    left = [click for click in clicks if click.id % 6 not in lost or click.time not in hour]
+    counts = joined([shown], by_key(left, 6), clicks)
+    assert counts["skipped"] / len(shown) == pytest.approx(80 / 180, abs=0.02)
+
+
+def test_impressions_of_one_timestamp_leave_as_they_are_read():
+    shown = [Event(n + 1, DAY) for n in range(3000)]
+    driver = Driver([shown[:2000], shown[2000:]], [[]], times=TIMES).flush()
+    driver.read(Side.IMPRESSIONS, 1, 10)
+    for _ in range(10):
+        driver.read(Side.IMPRESSIONS, 0, 100)
+        assert driver.release().counts()["held"] == 13
+        assert driver.joiner.wait().blocking[Side.IMPRESSIONS].tolist() == [True, False]
+
+
+def test_a_released_checkpoint_in_an_outage_goes_on_holding():
+    shown, clicks = traffic(3, 0.2)
+    left = [click for click in clicks if not HOUR < click.time - DAY < 2 * HOUR]
+    driver = Driver([shown], [left], times=TIMES)
+    driver.read(Side.IMPRESSIONS, 0)
+    driver.read(Side.CLICKS, 0, sum(click.time < DAY + HOUR for click in left))
+    state = driver.release().joiner.state()
+    del state["streams"], state["history"]
+    for side in Side:
+        state[f"{side.label}.partitions"][2] = 2**32 - 1  # every recent step was small
+    driver.joiner = Joiner(*driver.settings, state=state)
+    driver._open([[], []])
+    labels = [label for _, _, label, _ in driver.read_all().flush().examples]
+    clicked = {click.id for click in clicks}
+    assert labels == [shown[at].id in clicked for _, at, _, _ in driver.examples]
+    assert driver.counts()["skipped"] > 3600
