@@ -16,6 +16,7 @@ import socket
 import threading
 import time
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from typing import Self, TypeVar
 
 from confluent_kafka import KafkaError, KafkaException, Message, Producer, TopicPartition
@@ -208,8 +209,9 @@ class Writer:
 
     def _drop_producer(self) -> None:
         if self._producer is not None:
-            self._producer.purge(blocking=False)
-            self._producer.poll(0)
+            with suppress(KafkaException):  # a fatal error that it has reported already
+                self._producer.purge(blocking=False)
+                self._producer.poll(0)
             self._producer = None
 
     def _claim(self) -> None:

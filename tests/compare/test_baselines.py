@@ -66,7 +66,8 @@ def test_each_optimiser_matches_its_plain_reference(settings):
 
 
 def test_ftrl_without_regularisation_is_per_coordinate_sgd():
-    ftrl = model(factors=0, linear={"l1": 0, "l2": 0})
+    ftrl = model(factors=0, linear={"l1": 0, "l2": 0}, self_tuning=False)
+    ftrl._bias[["clicked", "unclicked"]] = 100  # so that it starts at zero, as the baseline's does
     predictions = ftrl.learn(as_features(ROWS), LABELS, WEIGHTS, np.zeros(len(ROWS), int))
     assert predictions == pytest.approx(compiled(kind="adaptive-sgd")[0], abs=1e-5)
 

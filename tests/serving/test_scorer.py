@@ -109,7 +109,8 @@ def test_following_through_restarts_evictions_and_compaction(
     quick = {"segment.ms": "300", "min.cleanable.dirty.ratio": "0.01"}
     deployment.cluster.ensure_topic(topic, config=COMPACTED | quick)
     weights = {"encoding": encoding, "interval": "100ms", "keep": 0, "gate": {"enabled": False}}
-    deployment.configure(weights=weights, model={"memory_budget": "1MiB"})
+    # The scales of so young a model would move at every step, and leave no deltas to follow.
+    deployment.configure(weights=weights, model={"memory_budget": "1MiB", "self_tuning": False})
     traffic = Traffic(6, events_per_second=5, id_lifetime=20)
     deployment.write(traffic.batches(20_000, drain=False))
     events, trainer = Traffic(6).next(200).impressions.values, deployment.start().reaches("holding")
