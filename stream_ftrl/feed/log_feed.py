@@ -117,6 +117,15 @@ class LogFeed(Feed, Generic[AnySource]):
             self._finished = True
         return examples
 
+    def try_reading(self) -> None:
+        """Raise now what reading and decoding would raise. The feed is of no use afterwards."""
+        for number, each in enumerate(self.inputs):
+            for _ in range(100):
+                records = each.source.read(PATIENCE_SECONDS)
+                if records.size or each.source.exhausted.all():
+                    self._times(number, records.take(slice(10)))
+                    break
+
     def blocked_at(self) -> str:
         places = [
             each.source.place(partition, int(each.source.positions[partition]))

@@ -5,9 +5,11 @@ at least G / 128 apart. A silence of more than G after a click at the clock a is
 
   1. the stream was *dense*: its marks span at most 2.5 G, so a silence of G is not chance; and
   2. it is the whole topic, or a partition of a keyed topic that did not have it to itself; and
-  3. the impressions of (a, a + G] lead one to expect at least 10 clicks, at the stream's rate.
+  3. the impressions of (a, a + G] lead one to expect at least 10 clicks at the stream's rate, or
+     those of the next G that has any do, and the silence outlasts that too.
 
 The impressions for 3 are read ahead. Where there are too many for that, 1 and 2 are enough.
+An outage moves the marks on by its length, so that one stray click does not end it.
 Clicks are taken in the order of their clocks, and the silence after each is judged before it is.
 """
 
@@ -47,25 +49,39 @@ class Verdict(NamedTuple):
 
 
 @subroutine
-def judge_silence(scene: Scene, partition: int) -> Verdict:
-    """Of the silence that may follow a partition's first click."""
-    own, topic = scene.clicks.partitions[partition], scene.streams[0]
-    click, verdict = scene.clicks.nodes[own.head], Verdict(SOUND, NEVER)
-    if (
-        own.size - own.pending > 1
-        and scene.clicks.nodes[click.next].clock <= click.clock + scene.grace
-    ):
-        return verdict
-    stream = scene.streams[partition + 1]
-    oldest = stream.marks % MARKS
-    shared = (
-        topic.clicks - stream.topic_clicks_then[oldest] > stream.clicks - stream.clicks_then[oldest]
+def pass_click(scene: Scene, partition: int) -> Verdict:
+    """Judge the silence after a partition's first click and, unless that must wait, note it."""
+    queue, topic, stream = (
+        scene.clicks.partitions[partition],
+        scene.streams[0],
+        scene.streams[partition + 1],
     )
-    if shared and click.value_start > click.key_start:
-        verdict = _judge(scene, stream, partition, partition, partition + 1)
-    if verdict.kind == SOUND:
-        verdict = _judge(scene, topic, partition, 0, len(scene.clicks.partitions))
-    return verdict
+    click, oldest = scene.clicks.nodes[queue.head], stream.marks % MARKS
+    own = of_topic = Verdict(SOUND, NEVER)
+    followed = queue.size - queue.pending > 1
+    if not (followed and scene.clicks.nodes[click.next].clock <= click.clock + scene.grace):
+        others = (
+            topic.clicks
+            - stream.topic_clicks_then[oldest]
+            - (stream.clicks - stream.clicks_then[oldest])
+        )
+        if others > 0 and click.value_start > click.key_start:
+            own = _judge(scene, stream, partition, partition, partition + 1)
+        of_topic = _judge(scene, topic, partition, 0, len(scene.clicks.partitions))
+        if max(own.kind, of_topic.kind) > OUTAGE:
+            return own if own.kind > OUTAGE else of_topic
+    if click.time <= click.clock + scene.grace:
+        _note(topic, topic, click, scene.grace)
+        _note(stream, topic, click, scene.grace)
+    _bridge(topic, of_topic, click.clock)
+    _bridge(stream, own, click.clock)
+    return own if own.kind == OUTAGE else of_topic
+
+
+@inline
+def _bridge(stream: Any, verdict: Verdict, began: int) -> None:
+    for mark in range(MARKS if verdict.kind == OUTAGE else 0):
+        stream.clocks[mark] += verdict.time - began
 
 
 @subroutine
@@ -81,15 +97,28 @@ def _judge(scene: Scene, stream: Any, partition: int, first: int, stop: int) -> 
         return Verdict(SOUND, NEVER)
     if unread <= until:
         return Verdict(NEEDS_CLICKS, until)
-    ahead, usual, after, frontier, alive = _count_impressions(scene, began)
+    ahead, resumed, frontier = _impressions_after(scene, began)
+    if ahead >= MOST_READ_AHEAD and coming == unread == FOREVER:  # most likely the log's plain end
+        return Verdict(SOUND, NEVER)
     if began >= scene.first_clock and ahead < MOST_READ_AHEAD:
         if frontier <= until:
             return Verdict(NEEDS_IMPRESSIONS, until)
-        if not alive and coming > unread:  # both inputs have stopped, and may bring a backlog
+        stopped = resumed == FOREVER and frontier < FOREVER
+        if stopped and coming > unread:  # both inputs have, and may bring a backlog
             return Verdict(HOLD_FOR_BOTH, until)
+        # Clicks outlast their impressions by up to a window.
+        usual = max(_count(scene, began), _count(scene, began - scene.window), 1)
         clicks = (stream.clicks - stream.clicks_then[oldest]) * scene.grace / max(span, 1)
-        if clicks * after < EXPECTED_CLICKS * max(usual, 1):
-            return Verdict(SOUND, NEVER)
+        if clicks * _count(scene, until) < EXPECTED_CLICKS * usual:
+            until = min(resumed, frontier) - 1 + scene.grace  # the impressions may only have paused
+            if coming <= until:
+                return Verdict(SOUND, NEVER)
+            if frontier <= until:
+                return Verdict(NEEDS_IMPRESSIONS, until)
+            if clicks * _count(scene, until) < EXPECTED_CLICKS * usual:
+                return Verdict(SOUND, NEVER)
+            if unread <= until:
+                return Verdict(NEEDS_CLICKS, until)
     return Verdict(OUTAGE, coming) if coming <= unread else Verdict(HOLD, coming - 1)
 
 
@@ -108,31 +137,29 @@ def _next_click(scene: Scene, partition: int, first: int, stop: int) -> tuple[in
 
 
 @inline
-def _count_impressions(scene: Scene, began: int) -> tuple[int, int, int, int, bool]:
-    """How many there are up to a grace after the time, in a usual grace, and in that grace; how far
-    they are known; and whether there are later ones, or the input is complete."""
-    nodes, grace, frontier, alive = scene.impressions.nodes, scene.grace, FOREVER, False
-    ahead = a_window_before = just_before = after = 0
+def _impressions_after(scene: Scene, began: int) -> tuple[int, int, int]:
+    """How many there are up to a grace after the time, the first after that, and their frontier."""
+    nodes, ahead, resumed, frontier = scene.impressions.nodes, 0, FOREVER, FOREVER
     for partition in scene.impressions.partitions:
         frontier, at = min(frontier, frontier_of(partition, scene.trust_idle)), partition.head
-        alive |= partition.clock > began + grace
         for _ in range(partition.size - partition.pending):
-            age, at = began - max(nodes[at].clock, 0), nodes[at].next
-            if age < -grace:
+            clock, at = nodes[at].clock, nodes[at].next
+            if clock > began + scene.grace:
+                resumed = min(resumed, clock)
                 break
             ahead += 1
-            # Clicks outlast their impressions by up to a window.
-            a_window_before += scene.window <= age < scene.window + grace
-            just_before += 0 <= age < grace
-            after += age < 0
-    return ahead, max(a_window_before, just_before), after, frontier, alive or frontier == FOREVER
+    return ahead, resumed, frontier
 
 
-@inline
-def note_click(streams: Any, partition: int, click: Any, grace: int) -> None:
-    if click.time <= click.clock + grace:
-        _note(streams[0], streams[0], click, grace)
-        _note(streams[partition + 1], streams[0], click, grace)
+@subroutine
+def _count(scene: Scene, until: int) -> int:
+    """The impressions of the grace that ends at this time."""
+    nodes, count = scene.impressions.nodes, 0
+    for partition in scene.impressions.partitions:
+        at = partition.head
+        for _ in range(partition.size - partition.pending):
+            count, at = count + (until - scene.grace < nodes[at].clock <= until), nodes[at].next
+    return count
 
 
 @inline

@@ -232,13 +232,17 @@ def _returns(lists: Lists, partition: Any, jump: int) -> bool:
 
 
 @inline
-def _settle(lists: Lists, partition: Any, believed: int) -> bool:
-    """Give the oldest pending record its clock, unless it is a jump that is still in doubt."""
+def _settle(lists: Lists, partition: Any, believed: int, ended: bool) -> bool:
+    """Give the oldest pending record its clock, unless it is a jump that is still in doubt.
+
+    A partition that has `ended`, if only for now, has returned if its very last record has.
+    """
     node = lists.nodes[partition.first_pending]
     clock = max(partition.clock, _least_pending(lists, partition, lists.lookahead))
     before = lists.start if partition.clock == NEVER else partition.clock
     if node.offset >= partition.frozen_to and lists.run and clock - lists.grace > before:
-        if _returns(lists, partition, clock):
+        returned = _returns(lists, partition, clock)
+        if returned or (ended and partition.returning and partition.pending < lists.run):
             partition.frozen_to = partition.return_offset
         elif partition.pending < lists.run and clock > believed:
             return False
@@ -283,7 +287,7 @@ def _push(
         partition.tail, used = used, used + 1
         partition.size += 1
         partition.pending += 1
-        while partition.pending >= lists.lookahead and _settle(lists, partition, NEVER):
+        while partition.pending >= lists.lookahead and _settle(lists, partition, NEVER, False):
             pass
     return used, size
 
@@ -294,12 +298,13 @@ def _refresh(lists: Lists, idle_until: int) -> None:
         read_through = 0 <= partition.newer_end <= partition.position
         idle = read_through and partition.older_end == partition.newer_end
         believed = max(partition.believed, idle_until + lists.grace if read_through else NEVER)
+        believed = FOREVER if partition.finished else believed
         while partition.pending and (
             partition.finished
             or partition.pending >= lists.lookahead
             or (idle and _least_pending(lists, partition, lists.lookahead) <= idle_until)
         ):
-            if not _settle(lists, partition, FOREVER if partition.finished else believed):
+            if not _settle(lists, partition, believed, idle or partition.finished > 0):
                 break
         partition.frontier = FOREVER if partition.finished else partition.clock
         if idle:

@@ -150,10 +150,9 @@ def _absorb(scene: Scene, memory: JoinMemory, until: int, guarded: bool) -> tupl
         if click.clock > until:
             return verdict, click.clock
         if guarded:
-            verdict = outages.judge_silence(scene, number)
+            verdict = outages.pass_click(scene, number)
             if verdict.kind > OUTAGE:
                 return verdict, click.clock
-            outages.note_click(memory.streams, number, click, scene.grace)
         recent.insert(memory.clicks, click.id, click.time, click.clock, UNUSED_CLICK)
         if click.request != NO_REQUEST:
             recent.insert(memory.clicked_requests, click.request, click.time, click.clock, 0)

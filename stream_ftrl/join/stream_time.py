@@ -11,25 +11,29 @@ from stream_ftrl.join.partitions import NEVER
 class StreamTime:
     def __init__(self, grace: int) -> None:
         self._grace = grace
-        self._newest_click = self._newest = self._time = self._wall = NEVER
+        self._newest_click = self._newest_impression = self._time = self._wall = NEVER
         self._new_click = False
 
     def see(self, time: int, is_click: bool) -> None:
-        """Impressions are read late, so only a click can show that the log has fallen behind."""
-        self._newest = max(self._newest, time)
-        if is_click and time > self._newest_click:
+        if not is_click:
+            self._newest_impression = max(self._newest_impression, time)
+        elif time >= self._newest_click and time != NEVER:
             self._newest_click, self._new_click = time, True
 
     def tick(self, wall: int) -> None:
-        self._newest, self._newest_click = min(self._newest, wall), min(self._newest_click, wall)
-        known = self._wall != NEVER and not self._new_click
-        self._time = max(self._time + wall - self._wall if known else NEVER, self._newest)
+        """Impressions are read late, and may lag otherwise, so they count only without clicks."""
+        self._newest_click = min(self._newest_click, wall)
+        self._time += wall - self._wall if NEVER not in (self._time, self._wall) else 0
+        if self._new_click:
+            self._time = self._newest_click
+        elif self._newest_click == NEVER:
+            self._time = max(self._time, self._newest_impression)
         self._wall, self._new_click = wall, False
 
     @property
     def lag(self) -> int:
         """Behind the wall clock. A log that is over a day old is an archive, not a slow mirror."""
-        lag = max(self._wall - max(self._time, self._newest), 0)
+        lag = max(self._wall - max(self._time, self._newest_click), 0)
         return lag if lag < DAY else 0
 
     def idle_until(self, backlog: bool) -> int:

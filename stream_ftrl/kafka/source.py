@@ -38,7 +38,7 @@ class TopicSource:
         self.goals: Ints | None = None
         """The offsets that progress is measured to, if not `ends`."""
         self._reading = np.zeros(0, np.bool_)
-        self._places = np.zeros(0, np.int64)
+        self._places, self._room = np.zeros(0, np.int64), _QUEUED
 
     @property
     def exhausted(self) -> Bools:
@@ -70,13 +70,15 @@ class TopicSource:
     def throttle(self, queued: Ints, blocking: Bools) -> None:
         """Pausing throws away what was fetched ahead, so a partition stays paused for a while."""
         most = _QUEUED // len(queued) + 1
-        self._read_only(blocking | (queued < np.where(self._reading, most, most // 4)))
+        self._read_only(blocking | (queued < np.where(self._reading, most, most // 2)))
+        # A partition that is read alone would otherwise take a whole batch for itself.
+        self._room = max(most * int(self._reading.sum()), 1)
 
     def read(self, patience: float) -> Records:
         parts: list[Records] = []
         notices = []
-        while len(parts) < _PARTS:
-            messages = self._consumer.consume(_PART, 0 if parts else patience)
+        while len(parts) < _PARTS and (room := self._room - _PART * len(parts)) > 0:
+            messages = self._consumer.consume(min(room, _PART), 0 if parts else patience)
             more = len(messages) == _PART
             if any(map(Message.error, messages)):
                 notices += [message for message in messages if message.error()]

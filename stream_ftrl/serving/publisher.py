@@ -53,10 +53,9 @@ class Publisher:
         self._evidence = Evidence(settings.weights.gate.min_clicks)
         self._served_hasher: Hasher | None = None
         """Set while the served version has other features than ours."""
-        self.accepting = False
-        """Whether the next version is judged as a first one."""
-        self.is_new = False
-        """Set for a model that did not learn the served version."""
+        self.accepted_at: int | None = None
+        self.new_at: int | None = None
+        """These two are as in a checkpoint's info."""
         self._stats = PublishStats(refusals={reason.value: 0 for reason in Reason})
         self._logged_at: dict[Reason, int] = {}
         self._incumbent: Incumbent | None = None
@@ -77,6 +76,11 @@ class Publisher:
 
     def stats(self) -> PublishStats:
         return self._stats
+
+    @property
+    def version(self) -> int:
+        """The served one, or 0."""
+        return self._stats.version or 0
 
     @property
     def frozen(self) -> bool:
@@ -107,8 +111,13 @@ class Publisher:
         self._write(version, verdict, delta)
         self._published(started, learnt, clipped, predictor)
 
-    def force(self, weights: Weights, clock: int | None, examples: int, now: int) -> None:
-        """Publish a model that was rolled back: past the gate and past a freeze."""
+    def force(
+        self, weights: Weights, clock: int | None, examples: int, now: int, saved: Settings
+    ) -> None:
+        """Publish a model that was rolled back: past the gate and past a freeze.
+
+        It goes out with the features that it was `saved` with, since today's may be the slip.
+        """
         started = self._timer()
         self._evidence.forget()
         if not is_finite(weights):
@@ -116,6 +125,8 @@ class Publisher:
             return
         learnt = self._evidence.seen
         version, clipped = self._version(weights, clock, examples, now)
+        spec = FeatureSpec.of(saved).model_dump(mode="json")
+        version = version._replace(header=msgspec.structs.replace(version.header, spec=spec))
         if not version.weights.size:
             self._refuse(_NO_FEATURES, now)
             return
@@ -146,7 +157,7 @@ class Publisher:
             self._stats = replace(self._stats, frozen=False)
         else:
             logger.info("the next version is judged as a first one, on traffic from now on")
-            self.accepting = True
+            self.accepted_at = self.version
             self._evidence.forget()
 
     def pin(self, version: int, now: int) -> None:
@@ -203,11 +214,12 @@ class Publisher:
         gate, evidence = self._settings.gate, self._evidence
         if not gate.enabled:
             return TrafficProfile()
-        incumbent, served = None if self.accepting else self._incumbent, self._writer.served
-        if incumbent and served and (self.is_new or examples < served.manifest.examples):
+        accepting, is_new = self.accepted_at == self.version, self.new_at == self.version
+        incumbent, served = None if accepting else self._incumbent, self._writer.served
+        if incumbent and served and (is_new or examples < served.manifest.examples):
             incumbent = incumbent._replace(related=False)
         batches, coverage = evidence.batches(), evidence.coverage()
-        return judge(gate, candidate, incumbent, batches, coverage, self.accepting)
+        return judge(gate, candidate, incumbent, batches, coverage, accepting)
 
     def _refuse(self, refusal: Refusal, now: int) -> None:
         reason, counts = refusal.reason, self._stats.refusals
@@ -222,7 +234,6 @@ class Publisher:
         self, started: float, learnt: int, clipped: int, predictor: Predictor | None = None
     ) -> None:
         self._adopt_served(learnt, predictor)
-        self.accepting = self.is_new = False
         assert self._writer.served
         manifest, totals = self._writer.served.manifest, self._stats.bytes_by_kind
         kind = "full" if manifest.parent is None else "delta"

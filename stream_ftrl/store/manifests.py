@@ -36,8 +36,10 @@ class CheckpointInfo(msgspec.Struct, frozen=True, kw_only=True):
     skips: list[Span] = []
     changes: list[Change] = []
     frozen: bool = False
-    accepting: bool = False
-    """`snapshots resume` has told the gate to accept the traffic, and no version has followed."""
+    accepted_at: int | None = None
+    """The version that was served at `snapshots resume`. Until the next, the gate is to accept."""
+    new_at: int | None = None
+    """The version that was served when this model was new. Until the next, it must be no worse."""
     requests_done: int = 0
     """The requests before this offset of the log have been applied."""
     refusals: dict[int, str] = {}

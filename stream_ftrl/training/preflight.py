@@ -31,7 +31,8 @@ def preflight(
     else:
         feed = feeds.at(ALL_TIME)
     with closing(feed):
-        return checkpoint
+        feed.try_reading()
+    return checkpoint
 
 
 def _check_owners(settings: Settings, found: Checkpoints, checkpoints: Log, weights: Log) -> None:

@@ -72,7 +72,9 @@ class Trainer:
             log.warning("publishing is frozen until `snapshots resume`")
             self._publisher.freeze()
 
-        self._publisher.accepting = bool(newest and newest.info.accepting)
+        if newest:
+            self._publisher.accepted_at = newest.info.accepted_at
+            self._publisher.new_at = newest.info.new_at
 
         if checkpoint := self._outputs.found.load_newest(loaded):
             if start.time != ALL_TIME.start or start.fork_from:
@@ -85,11 +87,11 @@ class Trainer:
             feed = self._feeds.start(Span(start.time)) if at_time else self._feed_from(checkpoint)
             learner = self._restore(checkpoint, checkpoint.manifest.info.skips)
             learner.forget_quality(settings.metrics.window)
-            self._publisher.is_new = True
+            self._publisher.new_at = self._publisher.version
             self._begin(learner, feed)
         else:
             log.info("the model %s has no checkpoint, and starts from nothing", settings.name)
-            self._publisher.is_new = True
+            self._publisher.new_at = self._publisher.version
             self._begin(Learner(settings), self._feeds.start(Span(start.time)))
 
     def step(self) -> None:
@@ -199,17 +201,16 @@ class Trainer:
             and self._pipeline.feed.clock is not None
         )
 
-    def _publish(self, past_the_gate: bool = False) -> None:
+    def _publish(self) -> None:
         self._count_clicks()
         model = self._pipeline.settled().model
-        publish = self._publisher.force if past_the_gate else self._publisher.offer
         version = (
             model.weights(),
             self._pipeline.feed.clock,
             model.stats().examples,
             self._clock.now(),
         )
-        self._outputs.publishing.start(partial(publish, *version))
+        self._outputs.publishing.start(partial(self._publisher.offer, *version))
 
     def _checkpoint(self) -> None:
         state, info = self._pipeline.snapshot(self._settings)
@@ -217,7 +218,8 @@ class Trainer:
             info,
             changes=self._changes,
             frozen=self._publisher.frozen,
-            accepting=self._publisher.accepting,
+            accepted_at=self._publisher.accepted_at,
+            new_at=self._publisher.new_at,
             requests_done=self._requests_done,
             refusals=dict(list(self._refusals.items())[-_REMEMBERED_REFUSALS:]),
         )
@@ -267,7 +269,6 @@ class Trainer:
                 learner.skips = without(learner.skips, request.skips)
             case "rollback":
                 self._roll_back(request.target, [*self._pipeline.settled().skips, *request.skips])
-                self._publish(past_the_gate=True)
 
     def _roll_back(self, generation: int, skips: list[Span]) -> None:
         found = self._outputs.look_again()
@@ -277,7 +278,11 @@ class Trainer:
         feed = self._feed_from(checkpoint)
         self._pipeline.close(keep_learner=False)  # three models at once might not fit in memory
         self._follower.watch.close()
+        info, saved = manifest.info, restoring.saved_settings(manifest.info)
+        weights = restoring.restore_learner(saved, checkpoint, ()).model.weights()
         self._begin(self._restore(checkpoint, skips), feed)
+        del checkpoint
+        self._publisher.force(weights, info.clock, info.examples, self._clock.now(), saved)
 
     def _await_writes(self) -> None:
         seen_at = self._clock.monotonic()

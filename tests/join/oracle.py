@@ -2,6 +2,7 @@
 
 import math
 from collections import namedtuple
+from itertools import pairwise
 
 Event = namedtuple("Event", "id time request malformed", defaults=(0, False))
 Stamped = namedtuple("Stamped", "clock partition offset event")
@@ -22,55 +23,64 @@ def stamp(log, grace):
                     "<" if clock - grace <= t < least - grace else "."
                     for t in times[place:][:12_000]
                 )
-                frozen_to = place + run.find("<<<<")
+                frozen_to = place + (run + "<<<" * (len(run) < 12_000)).find("<<<<")
             if place >= frozen_to:
                 clock = least if clock is None else max(least, clock)
             stamped[-1].append(Stamped(clock, number, offset, event))
     return stamped
 
 
-def marks_before(stream, grace):
-    """(id, clock, distinct clicks so far, place) of the marks, and the count, before each click."""
-    marks, count, last, result = [], 0, None, []
-    for place, click in enumerate(stream):
-        result.append((marks[-32:], count))
-        if click.event.time <= click.clock + grace:
-            if click.event.id != last and click.event.id not in [mark[0] for mark in marks[-32:]]:
-                count += 1
-                if not marks or 128 * (click.clock - marks[-1][1]) >= grace:
-                    marks.append((click.event.id, click.clock, count, place))
-            last = click.event.id
-    return [*result, (marks[-32:], count)]
+class Stream:
+    """The whole clicks topic, or one partition."""
+
+    def __init__(self, clicks):
+        self.ends = {click: after.clock for click, after in pairwise(clicks)}
+        self.marks, self.count, self.last = [], 0, None
+
+    def note(self, click, topic, grace):
+        if click.event.id not in [self.last, *(mark["id"] for mark in self.marks)]:
+            self.count += 1
+            if not self.marks or 128 * (click.clock - self.marks[-1]["clock"]) >= grace:
+                mark = {"id": click.event.id, "clock": click.clock, "count": self.count}
+                self.marks = [*self.marks, mark | {"others": topic.count - self.count}][-32:]
+        self.last = click.event.id
+
+    def outage_after(self, click, unreleased, first_clock, window, grace):
+        """The outage's end, or None."""
+        began, ended = click.clock, self.ends.get(click, math.inf)
+        if ended <= began + grace or len(self.marks) < 32:
+            return None
+        if (span := began - self.marks[0]["clock"]) > 2.5 * grace:
+            return None
+        if began < first_clock:
+            return ended
+
+        def in_grace_to(stop):
+            return sum(stop - grace < shown.clock <= stop for shown in unreleased)
+
+        later = [shown.clock for shown in unreleased if shown.clock > began + grace]
+        clicks = (self.count - self.marks[0]["count"]) * grace / max(span, 1)
+        usual = max(in_grace_to(began), in_grace_to(began - window), 1)
+        for until in (began + grace, min(later, default=math.inf) - 1 + grace):
+            if ended > until and clicks * in_grace_to(until) >= 10 * usual:
+                return ended
+        return None
 
 
-def silences(clicks, grace, keyed):
-    """(began, ended, clicks in a usual grace) of each long silence of a dense stream."""
-    topic = sorted(click for partition in clicks for click in partition)
-    places = {click: place for place, click in enumerate(topic)}
-    counts = [count for _, count in marks_before(topic, grace)]
-    for stream in [topic, *(clicks if keyed else [])]:
-        ends = [click.clock for click in stream[1:]] + [math.inf]
-        for click, ended, (marks, count) in zip(
-            stream, ends, marks_before(stream, grace), strict=False
-        ):
-            if ended - click.clock > grace and len(marks) == 32:
-                _, since, count_then, place = marks[0]
-                of_all = counts[places[click]] - counts[places[stream[place]] + 1]
-                shared = stream is topic or of_all > count - count_then
-                if shared and click.clock - since <= 2.5 * grace:
-                    yield (
-                        click.clock,
-                        ended,
-                        (count - count_then) * grace / max(click.clock - since, 1),
-                    )
-
-
-def is_outage(began, usual_clicks, unreleased, window, grace):
-    def between(start, stop):
-        return sum(start < shown.clock <= stop for shown in unreleased)
-
-    usual = max(between(began - window - grace, began - window), between(began - grace, began), 1)
-    return usual_clicks * between(began, began + grace) >= 10 * usual
+def outages_after(click, topic, own, keyed, *scene):
+    grace = scene[-1]
+    shared = keyed and own.marks and topic.count - own.count > own.marks[0]["others"]
+    ends = {
+        stream: stream.outage_after(click, *scene) for stream in [topic, own][: 1 + bool(shared)]
+    }
+    for stream in (topic, own) if click.event.time <= click.clock + grace else ():
+        stream.note(click, topic, grace)
+    for stream, ended in ends.items():
+        if ended:
+            stream.marks = [
+                mark | {"clock": mark["clock"] + ended - click.clock} for mark in stream.marks
+            ]
+            yield click.clock, ended
 
 
 def draw(bits):
@@ -82,8 +92,8 @@ def draw(bits):
 def join(impressions, clicks, window, grace, rate=1.0, guard=True, keyed=True):
     """(stamped impression, outcome, weight) in release order, for a log that is complete."""
     clicks = stamp(clicks, grace)
-    doubts = list(silences(clicks, grace, keyed)) if guard else []
-    clicks = [click for partition in clicks for click in partition]
+    streams, clicks = list(map(Stream, clicks)), sorted(click for each in clicks for click in each)
+    topic, unseen = Stream(clicks), clicks[::-1] if guard else []
     results, kept, gaps, first_clock = [], [], [], math.inf
     ordered = sorted(record for partition in stamp(impressions, grace) for record in partition)
     for place, shown in enumerate(ordered):
@@ -97,10 +107,9 @@ def join(impressions, clicks, window, grace, rate=1.0, guard=True, keyed=True):
         weight = 1.0
         if abs(event.time - shown.clock) <= grace:
             first_clock = min(first_clock, shown.clock)
-            for began, ended, usual in [doubt for doubt in doubts if doubt[0] <= closes]:
-                doubts.remove((began, ended, usual))
-                if began < first_clock or is_outage(began, usual, ordered[place:], window, grace):
-                    gaps.append((began, ended))
+            while unseen and unseen[-1].clock <= closes:
+                click, scene = unseen.pop(), (ordered[place:], first_clock, window, grace)
+                gaps += outages_after(click, topic, streams[click.partition], keyed, *scene)
         if event.time < shown.clock - grace:
             outcome = "late"
         elif event.time > shown.clock + grace:

@@ -128,3 +128,25 @@ def test_a_released_checkpoint_in_an_outage_goes_on_holding():
     clicked = {click.id for click in clicks}
     assert labels == [shown[at].id in clicked for _, at, _, _ in driver.examples]
     assert driver.counts()["skipped"] > 3600
+
+
+@pytest.mark.parametrize("twist", ["a stray click", "impressions pause too"])
+def test_an_outage_is_one_to_its_end(twist):
+    shown, clicks = traffic(3, 0.2)
+    left = [click for click in clicks if not HOUR < click.time - DAY < 2 * HOUR]
+    if twist == "a stray click":
+        left = sorted([*left, Event(1, DAY + 90 * MINUTE)], key=lambda click: click.time)
+    else:
+        shown = [event for event in shown if not HOUR < event.time - DAY < 70 * MINUTE]
+    assert joined([shown], [left], clicks)["skipped"] > 3600
+
+
+def test_the_plain_end_of_heavy_traffic_is_no_outage():
+    shown, clicks = traffic(0.07, 0.01, lambda _: 1)
+    assert joined([shown], by_key(clicks, 2), clicks) == {"learnt": len(shown)}
+
+
+def test_a_wrong_run_near_the_end_of_a_sparse_partition_harms_no_other():
+    shown = [Event(n + 1, DAY + n * 10 * MINUTE) for n in range(6)]
+    wrong = [Event(99, DAY + 3 * HOUR)] * 4
+    assert joined([shown], [[*shown[:4], *wrong, *shown[4:]]], shown) == {"learnt": 6}

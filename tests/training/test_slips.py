@@ -68,6 +68,8 @@ def test_a_mistyped_allow_list_is_named_and_never_served(names, reason, caplog):
     assert rig.status.missing == {name: name == "feild_00" for name in names}
     assert caplog.text.count("the feature 'feild_00' is in none") == 1
     assert predictions(rig.start().run(60)) != served
+    rig.start(listing(*names)).ask("rollback", 1)
+    assert len(set(predictions(rig))) == len(served), "a rollback serves its own features"
 
 
 def test_a_model_with_no_features_is_not_published_even_with_the_gate_off():
@@ -80,6 +82,8 @@ def test_a_new_model_does_not_replace_a_better_one_until_the_operator_says_so():
     served = predictions(rig)
     rig.start("checkpoints.topic=new", time=rig.clock.time).run(80)
     assert (predictions(rig), rig.status.weights.refusal) == (served, "worse")
+    rig.start("checkpoints.topic=new")
+    assert rig.outputs.publisher.new_at == rig.scorer.version
     rig.ask("resume")
     assert predictions(rig.start("checkpoints.topic=new").run(60)) != served, "after a restart too"
 
@@ -109,8 +113,9 @@ def test_a_field_that_is_read_in_a_new_way_starts_afresh(before, after, detour):
         return batch.impressions._replace(values=values), batch.clicks
 
     def price_weight(rig):
-        rig.trainer._publish(past_the_gate=True)
-        rig.turn(1)
+        rig.outputs.publisher.force(
+            rig.trainer._pipeline.settled().model.weights(), 0, 0, 0, rig.settings
+        )
         terms = rig.scorer.explain({"features": {"price": 3, "field_00": "b179"}})["fields"]
         return terms["price"], terms["field_00"]
 
@@ -153,7 +158,7 @@ def test_a_rollback_lets_go_of_the_old_model_first(monkeypatch):
     monkeypatch.setattr(Model, "restore", lambda *given: alive.append(old()) or restore(*given))
     gc.disable()
     try:
-        assert rig.ask("rollback", 1) is None and alive == [None]
+        assert rig.ask("rollback", 1) is None and set(alive) == {None}
     finally:
         gc.enable()
 
