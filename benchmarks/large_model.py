@@ -40,7 +40,10 @@ def uniform_files(directory: Path, features: int) -> tuple[Path, Path]:
 def learn_files(
     settings: Settings, learner: Learner, files: tuple[Path, Path]
 ) -> tuple[Pipeline, float]:
-    started, feed = time.perf_counter(), bounded_feed(settings, Bounds(flush=True), *files)
+    started, feed = (
+        time.perf_counter(),
+        bounded_feed(settings, Bounds(flush=True), files[:1], files[1:]),
+    )
     pipeline = Pipeline(feed, learner)
     while pipeline.step():
         pass

@@ -40,7 +40,7 @@ def setting_rows(section: BaseModel, prefix: str = "") -> Iterator[list[str]]:
         if isinstance(inner := getattr(section, name), BaseModel):
             yield from setting_rows(inner, f"{prefix}{name}.")
             continue
-        default = json.dumps(defaults[name]).strip('"')
+        default = json.dumps(defaults.get(name)).strip('"')
         choices = get_args(field.annotation) if get_origin(field.annotation) is Literal else ()
         meaning = field.description + (f" One of `{'`, `'.join(choices)}`." if choices else "")
         yield [f"`{prefix}{name}`", "required" if field.is_required() else f"`{default}`", meaning]

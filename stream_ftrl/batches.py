@@ -18,6 +18,8 @@ State: TypeAlias = dict[str, NDArray[Any]]
 NO_TIMESTAMP = -1
 NO_REQUEST = 0
 EXEMPT = -1.0
+FILTERED = 254
+"""In place of a fault: `where` leaves the event out, or its slate is empty."""
 
 
 class Side(IntEnum):
@@ -93,6 +95,12 @@ class Records(NamedTuple):
         return cls(*numbers, Blobs.joined(keys), Blobs.joined(values))
 
     @classmethod
+    def of(cls, values: Blobs) -> Self:
+        """Values that come from no log."""
+        rows = np.arange(values.size)
+        return cls(0 * rows, rows, 0 * rows + NO_TIMESTAMP, Blobs.blank(values.size), values)
+
+    @classmethod
     def none(cls) -> Self:
         empty = np.empty(0, np.int64)
         return cls(empty, empty, empty, Blobs.blank(0), Blobs.blank(0))
@@ -113,12 +121,15 @@ class Events(NamedTuple):
     requests: Hashes
     times: Ints
     faults: Bytes
-    """0 for a sound record, else the reason that it is malformed."""
+    """0 for a sound record, else the reason that it is malformed, or that it is filtered."""
+    items: Ints
+    """The place in its slate. A slate's items share one offset."""
 
     @classmethod
     def blank(cls, size: int) -> Self:
         ids, requests = np.zeros(size, np.uint64), np.zeros(size, np.uint64)
-        return cls(ids, requests, np.zeros(size, np.int64), np.zeros(size, np.uint8))
+        times, items = np.zeros((2, size), np.int64)
+        return cls(ids, requests, times, np.zeros(size, np.uint8), items)
 
 
 class Examples(NamedTuple):

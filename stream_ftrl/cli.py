@@ -7,6 +7,7 @@ import sys
 import typer
 
 from stream_ftrl.commands import check, compare, demo, join, produce, replay, run, score, snapshots
+from stream_ftrl.commands.options import Command
 from stream_ftrl.errors import StreamFtrlError
 
 app = typer.Typer(
@@ -18,7 +19,7 @@ app = typer.Typer(
 )
 _EVERYDAY = demo.demo, check.check, run.run, replay.replay, compare.compare, score.score
 for command in (*_EVERYDAY, produce.produce, join.join, run.train):
-    app.command()(command)
+    app.command(cls=Command)(command)
 app.add_typer(snapshots.app, name="snapshots")
 
 

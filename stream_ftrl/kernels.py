@@ -70,6 +70,22 @@ def unit_interval(bits: np.uint64) -> float:
     return float(bits >> np.uint64(11)) * 2.0**-53
 
 
+@inline
+def copy_bytes(source: Any, start: int, end: int, target: Any, at: int) -> int:
+    """Returns the place after the copy."""
+    for step in range(end - start):
+        target[np.uint64(at + step)] = source[np.uint64(start + step)]
+    return at + end - start
+
+
+@kernel
+def grown(old: Any, size: int) -> Any:
+    new = np.empty(size, old.dtype)
+    for at in range(len(old)):
+        new[at] = old[at]
+    return new
+
+
 def _prefetch(_typing: Any, array: Any, index: Any) -> Any:
     def generate(context: Any, builder: Any, _signature: Any, arguments: Any) -> None:
         data = context.make_array(array)(context, builder, arguments[0]).data

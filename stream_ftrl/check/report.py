@@ -40,7 +40,7 @@ def print_findings(settings: Settings, findings: Findings) -> list[str]:
 
 def acls(settings: Settings) -> list[tuple[str, str, str, str]]:
     prefix, reading = f"stream-ftrl.{settings.name}", "Describe, DescribeConfigs, Read"
-    rows = [("topic", settings.events(side).topic, reading, "run, join, replay") for side in Side]
+    rows = [("topic", settings.events(side).topics, reading, "run, join, replay") for side in Side]
     rows += [
         ("topic", settings.topic("checkpoints"), f"{reading}, Write", "run, train, snapshots"),
         ("topic", settings.topic("weights"), f"{reading}, Write", "run, train; scorers only read"),

@@ -41,7 +41,7 @@ class Findings(NamedTuple):
 
 def examine(settings: Settings) -> Findings:
     cluster = InputTopics.connect(settings.client)
-    both = [cluster.extent(settings.events(side).topic, stable=True) for side in Side]
+    both = [cluster.extent(settings.events(side).topics, stable=True) for side in Side]
     if (newest := cluster.newest_time(both[0])) < 0:
         raise StreamFtrlError(f"the topic {both[0].topic} is empty, so there is nothing to check.")
     since = newest - max(LOOK_BACK, 3 * settings.join.window)

@@ -35,6 +35,7 @@ def compare(
     from stream_ftrl.errors import StreamFtrlError
     from stream_ftrl.feed.log_feed import Bounds
     from stream_ftrl.feed.replayed import bounded_feed
+    from stream_ftrl.files.opening import expand
     from stream_ftrl.files.outputs import check_outputs
     from stream_ftrl.monitoring import logs, terminal
     from stream_ftrl.training.replay import replay
@@ -42,7 +43,9 @@ def compare(
     fixed, span = overrides or [], parse_bounds(start, stop, wall_time())
     settings = load_settings(config, fixed)
     logs.configure(settings.logs)
-    check_outputs([report, plot, curves], inputs=[config, impressions, clicks])
+    check_outputs(
+        [report, plot, curves], inputs=[config, *expand((impressions or []) + (clicks or []))]
+    )
     for path in filter(None, (plot, curves)):
         plots.check_plot(path)
     if vary:

@@ -4,6 +4,9 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import typer
+from typer.core import TyperCommand
+
+from stream_ftrl.errors import SettingsError
 
 ConfigFile = Annotated[
     Path, typer.Option("--config", "-c", metavar="FILE", help="The settings file.")
@@ -20,16 +23,11 @@ To = Annotated[str | None, typer.Option("--to", metavar="TIME", help="Stop befor
 AcceptGap = Annotated[
     bool, typer.Option("--accept-gap", help="Keep the model and go on, though input was lost.")
 ]
+_FILES = "JSON Lines (or .gz, .zst) in place of the topic: a file, a glob or a folder. Repeatable."
 ImpressionsFile = Annotated[
-    Path | None,
-    typer.Option(
-        "--impressions", metavar="FILE", help="JSON Lines (or .gz) in place of the topic."
-    ),
+    list[Path] | None, typer.Option("--impressions", metavar="FILE", help=_FILES)
 ]
-ClicksFile = Annotated[
-    Path | None,
-    typer.Option("--clicks", metavar="FILE", help="JSON Lines (or .gz) in place of the topic."),
-]
+ClicksFile = Annotated[list[Path] | None, typer.Option("--clicks", metavar="FILE", help=_FILES)]
 FromExamples = Annotated[
     bool, typer.Option("--examples", help="Read the examples topic that `join` writes.")
 ]
@@ -49,3 +47,16 @@ AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 def output(flag: str, meaning: str) -> Any:
     return typer.Option(flag, metavar="FILE", help=meaning)
+
+
+class Command(TyperCommand):
+    """Refuses an option that is given twice, of which only the last would count."""
+
+    def parse_args(self, context: Any, arguments: list[str]) -> list[str]:
+        given = self.make_parser(context).parse_args(list(arguments))[2]
+        for option in given:
+            if given.count(option) > 1 and not (
+                option.multiple or getattr(option, "is_flag", False)
+            ):
+                raise SettingsError(f"{option.opts[0]} is given twice, and takes one value")
+        return super().parse_args(context, arguments)

@@ -4,6 +4,7 @@ from typing import Annotated
 import typer
 
 from stream_ftrl.commands import options
+from stream_ftrl.commands.options import output
 
 _SIMULATED_RATE = 1000
 
@@ -29,12 +30,18 @@ def produce(
         str | None, typer.Option("--id", metavar="COLUMN", help="Its ids, if any.")
     ] = None,
     time: Annotated[str | None, typer.Option(metavar="COLUMN", help="Its times, if any.")] = None,
-    impressions: options.ImpressionsFile = None,
-    clicks: options.ClicksFile = None,
+    impressions: Annotated[
+        Path | None, output("--impressions", "Write JSON Lines in place of the topic.")
+    ] = None,
+    clicks: Annotated[
+        Path | None, output("--clicks", "Write JSON Lines in place of the topic.")
+    ] = None,
 ) -> None:
     """Write simulated traffic, live until stopped, or a labelled CSV log."""
     from collections.abc import Iterable
 
+    from stream_ftrl.batches import Side
+    from stream_ftrl.config.events import as_tuple
     from stream_ftrl.config.loading import load_settings
     from stream_ftrl.config.times import parse_time, wall_time
     from stream_ftrl.errors import SettingsError
@@ -71,6 +78,6 @@ def produce(
             counts = write_lines(batches, impressions, clicks)
         else:
             connect(settings.client)
-            pair = topics.Topic(settings.impressions.topic), topics.Topic(settings.clicks.topic)
+            pair = (topics.Topic(as_tuple(settings.events(side).topic)[0]) for side in Side)
             counts = topics.produce(settings.client, batches, *pair)
     print("Wrote {:,} impressions and {:,} clicks.".format(*counts))

@@ -41,6 +41,7 @@ def replay(
     from stream_ftrl.config.times import parse_bounds, parse_span, wall_time
     from stream_ftrl.feed.log_feed import Bounds
     from stream_ftrl.feed.replayed import bounded_feed
+    from stream_ftrl.files.opening import expand
     from stream_ftrl.files.outputs import check_outputs
     from stream_ftrl.monitoring import logs, terminal
     from stream_ftrl.serving.weights_file import write_weights
@@ -53,7 +54,10 @@ def replay(
     logs.configure(settings.logs)
     bounds = Bounds(parse_bounds(start, stop, now), flush)
     skipped = [parse_span(text, now) for text in skips or ()]
-    check_outputs([report, predictions, weights_out, plot], inputs=[config, impressions, clicks])
+    check_outputs(
+        [report, predictions, weights_out, plot],
+        inputs=[config, *expand((impressions or []) + (clicks or []))],
+    )
     curve = plots.Curve()
     observers: list[Observer] = []
     if plot:
@@ -80,8 +84,7 @@ def replay(
     if report:
         report.write_text(json.dumps(replaying.report(status, digest), indent=2) + "\n")
     if weights_out:
-        encoding = settings.weights.encoding
-        write_weights(weights_out, learner.model, learner.spec, encoding, feed.clock, wall_time())
+        write_weights(weights_out, learner.model, settings, feed.clock, wall_time())
     if plot:
         plots.learning_curves({settings.name: curve.points()}, plot)
     terminal.print_summary(status, digest, time.monotonic() - started)

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from stream_ftrl.commands.options import AsJson, ConfigFile, Force, Overrides, Skips
+from stream_ftrl.commands.options import AsJson, Command, ConfigFile, Force, Overrides, Skips
 
 if TYPE_CHECKING:
     from stream_ftrl.config.settings import Settings
@@ -32,7 +32,7 @@ def _ask(settings: "Settings", **request: Any) -> None:
     print(ask_writer(settings, Request(**request)))
 
 
-@app.command("list")
+@app.command("list", cls=Command)
 def list_snapshots(
     config: ConfigFile,
     overrides: Overrides = None,
@@ -53,7 +53,7 @@ def list_snapshots(
         print_table(rows, f"The model {settings.name} has none yet.")
 
 
-@app.command()
+@app.command(cls=Command)
 def show(
     config: ConfigFile,
     generation: Annotated[int | None, typer.Argument(help="By default, the newest.")] = None,
@@ -65,7 +65,7 @@ def show(
     print(json.dumps(describe(_load(config, overrides), generation), indent=2))
 
 
-@app.command()
+@app.command(cls=Command)
 def export(
     config: ConfigFile,
     file: Annotated[Path, typer.Argument(help="The safetensors file to write.")],
@@ -82,7 +82,7 @@ def export(
     print(export_weights(_load(config, overrides), file, generation))
 
 
-@app.command()
+@app.command(cls=Command)
 def pin(
     config: ConfigFile,
     version: Annotated[int, typer.Argument(help="From `snapshots list --weights`.")],
@@ -92,19 +92,19 @@ def pin(
     _ask(_load(config, overrides), action="pin", target=version)
 
 
-@app.command()
+@app.command(cls=Command)
 def freeze(config: ConfigFile, overrides: Overrides = None) -> None:
     """Stop publishing. Learning goes on."""
     _ask(_load(config, overrides), action="freeze")
 
 
-@app.command()
+@app.command(cls=Command)
 def resume(config: ConfigFile, overrides: Overrides = None) -> None:
     """End a freeze. If there is none, make the gate accept today's traffic."""
     _ask(_load(config, overrides), action="resume")
 
 
-@app.command()
+@app.command(cls=Command)
 def rollback(
     config: ConfigFile,
     generation: Annotated[int, typer.Argument(help="From `snapshots list`.")],
@@ -121,7 +121,7 @@ def rollback(
     _ask(_load(config, overrides), action="rollback", target=generation, skips=spans)
 
 
-@app.command()
+@app.command(cls=Command)
 def unskip(
     config: ConfigFile,
     span: Annotated[str, typer.Argument(metavar="FROM..TO", help="From `snapshots show`.")],

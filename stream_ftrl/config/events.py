@@ -1,8 +1,17 @@
 """Where events are, and which of their fields are features."""
 
-from typing import Any, Literal, Self
+import re
+from datetime import UTC, datetime
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import (
+    BeforeValidator,
+    Field,
+    SerializerFunctionWrapHandler,
+    field_validator,
+    model_serializer,
+    model_validator,
+)
 
 from stream_ftrl.config.base import Section
 
@@ -10,29 +19,85 @@ KEY, TIMESTAMP, WHOLE_EVENT = "$key", "$timestamp", "$"
 MOST_BUCKETS = 1000
 
 
+POSITION = "$position"
+
+
+def _as_text(value: object) -> object:
+    """A value in `where`, spelt as a category."""
+    if isinstance(value, list | tuple):
+        return list(map(_as_text, value))
+    if value is None:
+        raise ValueError("null matches nothing: an absent field passes only `not`")
+    return str(value).lower() if isinstance(value, bool) else value
+
+
+Values = Annotated[str | tuple[str, ...], BeforeValidator(_as_text)]
+IdPath = Annotated[str, Field(pattern=r"^(\$key|[^$].*)$")]
+TopicName = Annotated[str, Field(pattern=r"^[A-Za-z0-9._-]+$")]
+Topics = TopicName | Annotated[tuple[TopicName, ...], Field(min_length=1)]
+
+
+def as_tuple(value: str | tuple[str, ...]) -> tuple[str, ...]:
+    return (value,) if isinstance(value, str) else value
+
+
 class EventSettings(Section):
-    topic: str
-    """The topic to read."""
+    topic: Topics
+    """The topic to read, or a list of them."""
     format: Literal["json", "avro", "protobuf"] = "json"
     """How values are encoded. Avro and Protobuf need `schema_registry`."""
-    id: str = Field(default="impression_id", pattern=r"^(\$key|[^$].*)$")
-    """Dotted path of the impression's id, or `$key` for the record's key."""
+    where: dict[str, Values | dict[Literal["not"], Values]] = Field(default={})
+    """Use only events with `{path: value}`, `{path: [values]}` or `{path: {not: values}}`."""
+    id: IdPath | Annotated[tuple[IdPath, ...], Field(min_length=1, max_length=8)] = "impression_id"
+    """Path of the impression's id, a list of paths to its parts, or `$key` for the record's key."""
     time: str = Field(default="timestamp", pattern=r"^(\$timestamp|[^$].*)$")
-    """Dotted path of the event's time, or `$timestamp` for the Kafka timestamp."""
+    """Path of the event's time, or `$timestamp` for the Kafka timestamp."""
+    time_format: str | None = None
+    """A `strptime` pattern for the time, such as `%Y%m%d%H`. UTC unless it has `%z`."""
     request_id: str | None = "request_id"
-    """Dotted path of the request's id, which events may lack. `null` does not look for one."""
+    """Path of the request's id, which events may lack. `null` does not look for one."""
+
+    @field_validator("time_format")
+    @classmethod
+    def _gives_a_date(cls, pattern: str | None) -> str | None:
+        moment = datetime(2021, 2, 3, tzinfo=UTC)
+        if pattern and datetime.strptime(moment.strftime(pattern), pattern).date() != moment.date():
+            raise ValueError("the pattern must give a year, a month and a day")
+        return pattern
+
+    @property
+    def topics(self) -> str:
+        """All as one name, which a comma cannot be part of."""
+        return ",".join(as_tuple(self.topic))
+
+    @property
+    def id_parts(self) -> tuple[str, ...]:
+        return as_tuple(self.id)
+
+    @property
+    def uses_key(self) -> bool:
+        return KEY in (*self.id_parts, self.request_id)
 
 
 class ClickSettings(EventSettings):
-    topic: str = "clicks"
-    """The topic to read."""
+    topic: Topics = "clicks"
+    """The topic to read, or a list of them."""
 
 
 class ImpressionSettings(EventSettings):
-    topic: str = "impressions"
-    """The topic to read."""
+    topic: Topics = "impressions"
+    """The topic to read, or a list of them."""
+    each: str | None = Field(default=None, pattern=r"^[^$].*$")
+    """Path of an array. The record counts once for each element, which takes the array's place."""
     features: str = "features"
-    """Dotted path of the object that holds the features, or `$` for the event itself."""
+    """Path of the object that holds the features, or `$` for the event itself."""
+
+    @field_validator("each")
+    @classmethod
+    def _ends_in_a_name(cls, path: str | None) -> str | None:
+        if path and re.search(r"(\]|\.\d+|\*)$", path):
+            raise ValueError("give the path of the array itself, ending in its name")
+        return path
 
 
 class FeatureSettings(Section):
@@ -46,6 +111,8 @@ class FeatureSettings(Section):
     """With `number`: ascending bounds. The number becomes a category: how many it has reached."""
     max_items: int = Field(default=32, ge=1, le=1000)
     """With `list`: how many distinct items count, from the front."""
+    separator: str | None = Field(default=None, pattern=r"^[ -~]$")
+    """With `list`: the character between the items, where the list is one text."""
     of: tuple[str, ...] = Field(default=(), max_length=8)
     """With `cross`: the fields whose values together make one category."""
 
@@ -57,6 +124,7 @@ class FeatureSettings(Section):
     @model_validator(mode="after")
     def _options_fit_the_kind(self) -> Self:
         owners = {"transform": "number", "buckets": "number", "max_items": "list", "of": "cross"}
+        owners["separator"] = "list"
         for option in self.model_dump(exclude_defaults=True):
             if owners.get(option, self.kind) != self.kind:
                 raise ValueError(f"{option} needs `kind: {owners[option]}`")
@@ -67,6 +135,11 @@ class FeatureSettings(Section):
         if self.buckets and self.transform != "none":
             raise ValueError("choose either buckets or a transform")
         return self
+
+    @model_serializer(mode="wrap")
+    def _as_format_1_has_it(self, dump: SerializerFunctionWrapHandler) -> Any:
+        """Scorers of the first release refuse a key that they do not know."""
+        return {key: value for key, value in dump(self).items() if value is not None}
 
     @property
     def has_one_category(self) -> bool:

@@ -123,7 +123,10 @@ def _look_up(match: re.Match[str]) -> str:
 
 
 def _describe(problem: Mapping[str, Any]) -> str:
-    location = [str(part) for part in problem["loc"]]
+    # The alternatives of a union have names such as `tuple[str, ...]`, which mean nothing to users.
+    location = [
+        str(part) for part in problem["loc"] if not re.search(r"\[|^constrained-", str(part))
+    ]
     key = ".".join(location)
     if problem["type"] == "extra_forbidden":
         close = difflib.get_close_matches(location[-1], _keys_at(location[:-1]), n=1)

@@ -13,6 +13,7 @@ from stream_ftrl.config.events import (
     EventSettings,
     FeatureSettings,
     ImpressionSettings,
+    as_tuple,
 )
 from stream_ftrl.config.join import JoinSettings, SamplingSettings
 from stream_ftrl.config.model import ModelSettings
@@ -75,7 +76,10 @@ class Settings(Section):
         formats = {self.impressions.format, self.clicks.format}
         if formats != {"json"} and "url" not in self.schema_registry:
             raise ValueError("Avro and Protobuf need schema_registry.url")
-        topics = [self.impressions.topic, self.clicks.topic, self.dead_letters.topic]
+        if len(self.impressions.id_parts) != len(self.clicks.id_parts):
+            raise ValueError("impressions.id and clicks.id must have the same number of parts")
+        shown, clicked = as_tuple(self.impressions.topic), as_tuple(self.clicks.topic)
+        topics = [*shown, *(name for name in clicked if name not in shown), self.dead_letters.topic]
         topics += [self.topic("checkpoints"), self.topic("weights"), self.topic("examples")]
         if shared := {topic for topic in topics if topic and topics.count(topic) > 1}:
             raise ValueError(f"the topic {shared.pop()} is named for two purposes")
@@ -88,6 +92,14 @@ class Settings(Section):
 
     def events(self, side: Side) -> EventSettings:
         return self.impressions if side is Side.IMPRESSIONS else self.clicks
+
+    def check_sides_differ(self, source: str) -> None:
+        """For a topic or a file that is on both sides."""
+        if not (self.impressions.where and self.clicks.where):
+            raise SettingsError(
+                f"{source} holds both impressions and clicks, so impressions.where and "
+                "clicks.where must tell them apart. `stream-ftrl check --draft` writes them."
+            )
 
     def topic(self, kind: Literal["checkpoints", "weights", "examples"]) -> str:
         return getattr(self, kind).topic or f"{self.name}.{kind}"

@@ -1,6 +1,8 @@
 """Points and spans of event time as people type and read them."""
 
+import re
 from datetime import UTC, datetime, timedelta
+from zoneinfo import ZoneInfo
 
 from stream_ftrl.batches import Span
 from stream_ftrl.config.base import parse_duration
@@ -26,9 +28,19 @@ def parse_time(text: str, now: int) -> int:
         ) from None
 
 
-def iso_milliseconds(text: str) -> int:
-    moment = datetime.fromisoformat(text)
-    return (moment.replace(tzinfo=moment.tzinfo or UTC) - _EPOCH) // _MILLISECOND
+def iso_milliseconds(text: str, pattern: str | None = None) -> int:
+    """Of ISO 8601, with the endings that warehouses and Java add, or of a `strptime` pattern."""
+    zone = None
+    if pattern:
+        moment = datetime.strptime(text, pattern)
+    else:
+        text, _, zone = text.removesuffix("]").partition("[")
+        moment = datetime.fromisoformat(re.sub(r" ?UTC$| (?=[+-][\d:]+$)", "", text))
+    try:
+        home = moment.tzinfo or (ZoneInfo(zone) if zone else UTC)
+    except (KeyError, OSError):
+        raise ValueError(f"there is no time zone {zone}") from None
+    return (moment.replace(tzinfo=home) - _EPOCH) // _MILLISECOND
 
 
 def parse_bounds(start: str | None, stop: str | None, now: int) -> Span:

@@ -1,11 +1,13 @@
-"""Reads of each record what the join needs: its id, its request and its time."""
+"""Reads of each record what the join needs: whether it counts, its id, its request and its time."""
 
-from typing import Any, NamedTuple, Self
+from functools import lru_cache
+from typing import Any, NamedTuple
 
 import msgspec
 import numpy as np
 
 from stream_ftrl.batches import (
+    FILTERED,
     NO_REQUEST,
     NO_TIMESTAMP,
     Blobs,
@@ -15,143 +17,257 @@ from stream_ftrl.batches import (
     Ints,
     Records,
 )
-from stream_ftrl.config.events import KEY, TIMESTAMP, EventSettings
-from stream_ftrl.config.times import iso_milliseconds
+from stream_ftrl.config.base import DAY
+from stream_ftrl.config.events import KEY, POSITION, TIMESTAMP, EventSettings
+from stream_ftrl.config.times import iso_milliseconds, wall_time
+from stream_ftrl.events import slates, times
 from stream_ftrl.events.faults import MAX_RECORD_BYTES, Fault
-from stream_ftrl.events.scanner import MINUS, NULL, NUMBER, POINT, STRING, ZERO, new_tape, scan
-from stream_ftrl.events.spelling import NOWHERE, decimal_of, find, hash_value, new_text
-from stream_ftrl.events.xxh64 import NO_SEED, byte, xxh64
-from stream_ftrl.kernels import inline, kernel
+from stream_ftrl.events.filters import Filter, passes
+from stream_ftrl.events.paths import find, find_nth, packed
+from stream_ftrl.events.scanner import ALIAS, ARRAY, NULL, NUMBER, STRING, Tape, new_tape, scan
+from stream_ftrl.events.slates import Slate
+from stream_ftrl.events.spelling import (
+    NOWHERE,
+    decimal_of,
+    hash_buffer,
+    hash_value,
+    new_text,
+    spell_count,
+)
+from stream_ftrl.events.xxh64 import NO_SEED, xxh64
+from stream_ftrl.kernels import copy_bytes, grown, inline, kernel, subroutine
 
-_UNUSED, _IN_VALUE, _ON_RECORD = range(3)
+_UNUSED, _IN_VALUE, _ON_RECORD, _PLACE = range(4)
+_REQUEST, _TIME, _FIRST_ID = range(3)
 _LATEST = 253_402_300_799_999  # the last millisecond that ISO 8601 can spell
+_EVENT = np.dtype(
+    [("id", "u8"), ("request", "u8")]
+    + [(name, "i8") for name in ("time", "row", "item", "start", "end", "text_start", "text_end")]
+    + [("fault", "u1")],
+    align=True,
+)
+"""`start` and `end` are of an item's own record. The text is a time that is left to Python."""
 
 
-class _Locator(NamedTuple):
-    place: int
-    path: Bytes
-
-    @classmethod
-    def of(cls, path: str | None) -> Self:
-        place = _UNUSED if path is None else _ON_RECORD if path in (KEY, TIMESTAMP) else _IN_VALUE
-        return cls(place, np.frombuffer((path or "").encode(), np.uint8))
+class _Shape(NamedTuple):
+    paths: Blobs
+    """Of the request, the time, and the parts of the id."""
+    places: Ints
+    time_format: Bytes
+    where: Filter
+    slate: Slate
+    parsed: bool
+    """False if nothing is needed of the value."""
 
 
 class Decoder:
-    def __init__(self, settings: EventSettings) -> None:
-        self._id, self._time = _Locator.of(settings.id), _Locator.of(settings.time)
-        self._request = _Locator.of(settings.request_id)
+    def __init__(self, settings: EventSettings, numbered: bool = False) -> None:
+        """`numbered` says that a slate's items need their `$position` as a feature."""
+        each, self._format = getattr(settings, "each", None), settings.time_format
+        paths = [settings.request_id, settings.time, *settings.id_parts]
+        special = {None: _UNUSED, KEY: _ON_RECORD, TIMESTAMP: _ON_RECORD}
+        special |= {f"{each}.{POSITION}": _PLACE} if each else {}
+        places = np.array([special.get(path, _IN_VALUE) for path in paths])
+        self._shape = _Shape(
+            packed([path or "" for path in paths]),
+            places,
+            np.frombuffer((self._format or "").encode(), np.uint8),
+            Filter.of(settings),
+            Slate.of(each, numbered or _PLACE in places),
+            bool(_IN_VALUE in places or settings.where or each),
+        )
+        self._no_filter = Filter.of(settings.model_copy(update={"where": {}}))
 
     def decode(self, records: Records) -> Events:
-        events = Events.blank(records.size)
-        texts = Blobs.blank(records.size)._replace(data=records.values.data)
-        _decode(records, self._id, self._request, self._time, events, texts)
-        for row in np.flatnonzero(texts.ends).tolist():
-            try:
-                time = iso_milliseconds(msgspec.json.decode(texts.item(row)))
-            except (ValueError, msgspec.DecodeError):
-                time = -1
-            events.times[row] = time
+        return self.split(records)[1]
+
+    def split(self, records: Records) -> tuple[Records, Events]:
+        """A record and an event for each impression, or for each click."""
+        found, written = _decode(records, self._shape, wall_time() + DAY)
+        events = Events(
+            *(found[name].copy() for name in ("id", "request", "time", "fault", "item"))
+        )
+        for row in np.flatnonzero(found["text_end"]).tolist():
+            text = records.values.data[found["text_start"][row] : found["text_end"][row]]
+            events.times[row] = time = _parse_time(text.tobytes(), self._format)
             events.faults[row] = Fault.NONE if 0 <= time <= _LATEST else Fault.BAD_TIME
+        if len(self._shape.slate.path):
+            written.flags.writeable = False
+            values = Blobs(written, found["start"].copy(), found["end"].copy())
+            records = records.take(found["row"])._replace(values=values)
         stamped = records.timestamps != NO_TIMESTAMP
         np.minimum(events.times, records.timestamps, out=events.times, where=stamped)
-        return events
+        return records, events
 
     def requests(self, keys: Blobs, values: Blobs) -> Hashes:
-        """The request of each record that was found sound before."""
-        events, zeros = Events.blank(values.size), np.zeros(values.size, np.int64)
-        if self._request.place != _UNUSED:
-            unused, records = _Locator.of(None), Records(zeros, zeros, zeros, keys, values)
-            _decode(records, unused, self._request, unused, events, Blobs.blank(0))
-        return events.requests
+        """The request of each example."""
+        zeros, places = np.zeros(values.size, np.int64), self._shape.places.copy()
+        if places[_REQUEST] == _UNUSED:
+            return zeros.view(np.uint64)
+        places[_TIME:] = _UNUSED
+        shape = self._shape._replace(
+            places=places, where=self._no_filter, slate=Slate.of(None, False)
+        )
+        requests: Hashes = _decode(Records(zeros, zeros, zeros, keys, values), shape, 0)[0][
+            "request"
+        ]
+        return requests.copy()
 
     def ids(self, keys: Blobs, values: Blobs) -> list[Any]:
-        """Each record's id as it was written, to be put into JSON. None where there is none."""
-        if self._id.place == _ON_RECORD:
+        """Each example's id as it was written, to be put into JSON. None where there is none."""
+        parts = [self._id_part(n, keys, values) for n in range(_FIRST_ID, len(self._shape.places))]
+        return parts[0] if len(parts) == 1 else list(map(list, zip(*parts, strict=True)))
+
+    def _id_part(self, number: int, keys: Blobs, values: Blobs) -> list[Any]:
+        if self._shape.places[number] == _ON_RECORD:
             texts = map(keys.item, range(keys.size))
             return [text.decode(errors="backslashreplace") or None for text in texts]
-        ids = Blobs.blank(values.size)._replace(data=values.data)
-        _locate(values, self._id.path, ids)
-        return [msgspec.Raw(text) if text else None for text in map(ids.item, range(ids.size))]
+        return values_at(values, self._shape.paths.item(number).decode())
+
+
+def values_at(values: Blobs, path: str) -> list[Any]:
+    """Each record's number or text at a path, as raw JSON, or None."""
+    found = Blobs.blank(values.size)._replace(data=values.data)
+    _locate(values, np.frombuffer(path.encode(), np.uint8), found)
+    return [msgspec.Raw(text) if text else None for text in map(found.item, range(found.size))]
+
+
+@lru_cache(4096)
+def _parse_time(text: bytes, pattern: str | None) -> int:
+    try:
+        return iso_milliseconds(str(msgspec.json.decode(text)), pattern)
+    except (ValueError, msgspec.DecodeError):
+        return -1
 
 
 @kernel
-def _decode(
-    records: Records,
-    id_field: _Locator,
-    request: _Locator,
-    time: _Locator,
-    events: Events,
-    texts: Blobs,
-) -> None:
-    """Times that are text and no number are left in `texts`, quotes included."""
+def _decode(records: Records, shape: _Shape, now: int) -> tuple[Any, Bytes]:
+    """The events, and for slates the bytes of their records."""
     data, starts, ends = records.values
     longest = (ends - starts).max() if len(starts) else 0
-    tape, text = new_tape(longest), new_text(longest)
-    parse = _IN_VALUE in (id_field.place, request.place, time.place)
+    tape, text, is_slate = new_tape(longest), new_text(longest), len(shape.slate.path) > 0
+    events, out, count, used = np.empty(len(starts), _EVENT), np.empty(0, np.uint8), 0, 0
     for row in range(len(starts)):
-        size = ends[row] - starts[row]
-        if size + records.keys.ends[row] - records.keys.starts[row] > MAX_RECORD_BYTES:
-            events.faults[row] = Fault.TOO_LARGE.value
-        elif parse:
-            events.faults[row] = scan(data, starts[row], ends[row], tape)
-        elif size == 0:
-            events.faults[row] = Fault.EMPTY.value
-        if events.faults[row]:
+        fault, array = _scan(records, row, shape, tape, text)
+        items, room = 0, ends[row] - starts[row]
+        if array != NOWHERE:
+            items, needed = slates.measure(tape, array, room)
+            fault = Fault.TOO_MANY_ITEMS.value if not needed else 0 if items else FILTERED
+            room = max(room, needed)
+        if count + items + len(starts) - row > len(events):
+            events = grown(events, (count + items + 1) * (len(starts) + row + 1) // (row + 1))
+        if is_slate and used + room > len(out):
+            out = grown(out, (used + room) * min((len(starts) + row + 1) // (row + 1), 16))
+        if fault or array == NOWHERE:
+            _read(records, row, 0, fault, shape, tape, text, now, events[count])
+            if is_slate:
+                events[count].start = used
+                used = events[count].end = copy_bytes(data, starts[row], ends[row], out, used)
+            count += 1
             continue
-        events.ids[row] = _identify(id_field, records.keys, row, data, tape, text)
-        events.requests[row] = _identify(request, records.keys, row, data, tape, text)
-        if events.ids[row] == NO_REQUEST:
-            events.faults[row] = Fault.BAD_ID.value
-        elif time.place == _ON_RECORD:
-            events.times[row] = records.timestamps[row]
-            if records.timestamps[row] == NO_TIMESTAMP:
-                events.faults[row] = Fault.MISSING_TIME.value
-        else:
-            found = find(data, tape, time.path, text)
-            if found == NOWHERE or tape[found].kind == NULL:
-                events.faults[row] = Fault.MISSING_TIME.value
-            else:
-                _read_time(tape[found], text, events, texts, row)
+        node, element = tape[array], array + 1
+        bounds = starts[row], node.start, node.end, ends[row]
+        for item in range(items):
+            node.kind, node.start, event = ALIAS, element, events[count]
+            _read(records, row, item, 0, shape, tape, text, now, event)
+            event.start, place = used, item if shape.slate.numbered else -1
+            if event.fault != FILTERED:
+                used = slates.write_item(data, bounds, tape, array, place, out, used)
+            event.end, count, element = used, count + 1, tape[element].after
+    return events[:count], out[:used]
 
 
 @inline
-def _read_time(node: Any, text: Bytes, events: Events, texts: Blobs, row: int) -> None:
-    digits = decimal_of(texts.data, node, text) if node.kind in (NUMBER, STRING) else 0
-    if node.kind == STRING and not digits:
-        texts.starts[row], texts.ends[row] = node.start - 1, node.end + 1
+def _scan(records: Records, row: int, shape: _Shape, tape: Tape, text: Bytes) -> tuple[int, int]:
+    """The record's fault, and the node of its slate's array."""
+    data, start, end = records.values.data, records.values.starts[row], records.values.ends[row]
+    if end - start + records.keys.ends[row] - records.keys.starts[row] > MAX_RECORD_BYTES:
+        return Fault.TOO_LARGE.value, NOWHERE
+    if start == end:  # a tombstone has no field, so only `not` would let it pass
+        wanted = False
+        for negated in shape.where.negated:
+            wanted |= not negated
+        return FILTERED if wanted else Fault.EMPTY.value, NOWHERE
+    fault = scan(data, start, end, tape) if shape.parsed else 0
+    if fault or not len(shape.slate.path):
+        return fault, NOWHERE
+    array = find(data, tape, 0, shape.slate.path, text)
+    if array == NOWHERE or tape[array].kind == NULL:
+        return Fault.MISSING_ITEMS.value if passes(
+            shape.where, data, tape, text
+        ) else FILTERED, NOWHERE
+    return 0, array if tape[array].kind == ARRAY else NOWHERE  # anything else is one item
+
+
+@subroutine
+def _read(
+    records: Records,
+    row: int,
+    item: int,
+    fault: int,
+    shape: _Shape,
+    tape: Tape,
+    text: Bytes,
+    now: int,
+    event: Any,
+) -> None:
+    data = records.values.data
+    event.id = event.request = event.time = event.start = event.end = event.text_end = 0
+    event.row, event.item, event.fault = row, item, fault
+    if fault:
         return
-    events.times[row] = _epoch_milliseconds(text, digits)
-    if events.times[row] < 0:
-        events.faults[row] = Fault.BAD_TIME.value
+    if len(shape.where.negated) and not passes(shape.where, data, tape, text):
+        event.fault = FILTERED
+        return
+    event.request = _identify(records, event, shape, _REQUEST, tape, text, NO_SEED)
+    for part in range(_FIRST_ID, len(shape.places)):
+        event.id = _identify(records, event, shape, part, tape, text, event.id)
+        if event.id == NO_REQUEST:
+            event.fault = Fault.BAD_ID.value
+            return
+    if shape.places[_TIME] == _ON_RECORD:
+        event.time = records.timestamps[row]
+        event.fault = Fault.MISSING_TIME.value if event.time == NO_TIMESTAMP else 0
+        return
+    found = find_nth(data, tape, shape.paths, _TIME, text)
+    if found == NOWHERE or tape[found].kind == NULL:
+        event.fault = Fault.MISSING_TIME.value
+    else:
+        _read_time(data, tape[found], shape.time_format, text, now, event)
 
 
 @inline
-def _identify(field: _Locator, keys: Blobs, row: int, data: Bytes, tape: Any, text: Bytes) -> Any:
-    """The hash of an id, or 0 if there is none."""
-    if field.place == _ON_RECORD and keys.ends[row] > keys.starts[row]:
-        return xxh64(keys.data, keys.starts[row], keys.ends[row], NO_SEED)
-    found = find(data, tape, field.path, text) if field.place == _IN_VALUE else NOWHERE
+def _read_time(data: Bytes, node: Any, pattern: Bytes, text: Bytes, now: int, event: Any) -> None:
+    event.time, quote = times.UNKNOWN, node.kind == STRING
+    if node.kind in (NUMBER, STRING):
+        digits = 0 if len(pattern) else decimal_of(data, node, text)
+        if digits:
+            event.time = times.epoch_time(text, digits, now)
+        elif len(pattern):
+            event.time = times.formatted_time(data, node.start, node.end, pattern)
+        else:
+            event.time = times.iso_time(data, node.start, node.end)
+        if event.time == times.UNKNOWN and not digits:
+            event.text_start, event.text_end = node.start - quote, node.end + quote
+    event.fault = Fault.BAD_TIME.value if event.time == times.UNKNOWN else 0
+
+
+@subroutine
+def _identify(
+    records: Records, event: Any, shape: _Shape, number: int, tape: Tape, text: Bytes, seed: Any
+) -> Any:
+    """The hash of an id, or 0 if there is none. That of the part before is its seed."""
+    data, keys, row, place = records.values.data, records.keys, event.row, shape.places[number]
+    if place == _ON_RECORD and keys.ends[row] > keys.starts[row]:
+        return xxh64(keys.data, keys.starts[row], keys.ends[row], seed)
+    if place == _PLACE:
+        return hash_buffer(text, spell_count(event.item, text), seed)
+    found = find_nth(data, tape, shape.paths, number, text) if place == _IN_VALUE else NOWHERE
     if found != NOWHERE:
         node = tape[found]
         if node.kind in (NUMBER, STRING) and node.end > node.start:
-            return hash_value(data, node, text, NO_SEED)
+            return hash_value(data, node, text, seed)
     return np.uint64(NO_REQUEST)
-
-
-@inline
-def _epoch_milliseconds(text: Bytes, size: int) -> int:
-    """From 1973 to 2286, seconds have 9 or 10 digits, milliseconds 12 or 13, and so on. Else -1."""
-    whole = 0
-    while whole < size and byte(text, whole) != POINT:
-        whole += 1
-    if not 9 <= whole <= 19 or whole % 3 == 2 or byte(text, 0) == MINUS:
-        return -1
-    time = 0
-    for digit in range(12 + whole % 3):
-        at = digit + (digit >= whole)
-        time = 10 * time + (byte(text, at) - ZERO if at < size else 0)
-    return time
 
 
 @kernel
@@ -161,7 +277,7 @@ def _locate(values: Blobs, path: Bytes, found: Blobs) -> None:
     tape, text = new_tape(longest), new_text(longest)
     for row in range(len(starts)):
         if scan(values.data, starts[row], values.ends[row], tape) == 0:
-            at = find(values.data, tape, path, text)
+            at = find(values.data, tape, 0, path, text)
             if at != NOWHERE and tape[at].kind in (NUMBER, STRING):
                 quote = tape[at].kind == STRING
                 found.starts[row], found.ends[row] = tape[at].start - quote, tape[at].end + quote

@@ -7,6 +7,7 @@ MAX_DEPTH = 64
 MAX_NAME_BYTES = 1024
 MAX_FEATURES = 4096
 MAX_NUMBER = 1e15
+MAX_ITEMS, MAX_SLATE_BYTES = 1000, 16 * 2**20
 
 
 class Fault(IntEnum):
@@ -26,6 +27,8 @@ class Fault(IntEnum):
     BAD_FEATURE = 11
     BAD_NUMBER = 12
     TOO_MANY_FEATURES = 13
+    MISSING_ITEMS = 14
+    TOO_MANY_ITEMS = 15
 
     @property
     def cause(self) -> str:
@@ -45,10 +48,16 @@ _CAUSES = {
     Fault.BAD_ID: "the id is missing, empty, or neither text nor a number",
     Fault.MISSING_TIME: "the time is missing",
     Fault.BAD_TIME: (
-        "the time is not ISO 8601, nor an epoch time from 1973 to 2286, whose size tells its unit"
+        "the time is not ISO 8601, nor an epoch time from 1973 to 2286, whose size tells its unit, "
+        "nor what time_format says"
     ),
-    Fault.MISSING_FEATURES: "the object that holds the features is missing",
+    Fault.MISSING_FEATURES: "the object that holds the features is missing, or is no object",
     Fault.BAD_FEATURE: "a feature's value does not fit its kind",
-    Fault.BAD_NUMBER: f"a number is NaN, infinite or beyond {MAX_NUMBER:g}",
+    Fault.BAD_NUMBER: f"a number is beyond {MAX_NUMBER:g}",
     Fault.TOO_MANY_FEATURES: f"the event has more than {MAX_FEATURES} features",
+    Fault.MISSING_ITEMS: "the array that `each` names is missing",
+    Fault.TOO_MANY_ITEMS: (
+        f"the slate has more than {MAX_ITEMS} items, "
+        f"or over {MAX_SLATE_BYTES >> 20} MiB with its context counted for each"
+    ),
 }

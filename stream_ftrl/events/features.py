@@ -6,18 +6,23 @@ import numpy as np
 
 from stream_ftrl.batches import Bytes, Floats, Ints
 from stream_ftrl.config.base import Section
-from stream_ftrl.config.events import WHOLE_EVENT, FeatureSettings
+from stream_ftrl.config.events import POSITION, WHOLE_EVENT, FeatureSettings
 from stream_ftrl.config.settings import Settings
+from stream_ftrl.events.paths import array_in, split_at_all
 from stream_ftrl.events.xxh64 import hash_text
 
 ALL_OTHERS = "*"
 IGNORE, CATEGORY, NUMBER, LOG, BUCKETS, CROSS = range(6)
 RULE = np.dtype(
     [("name", "u8"), ("kind", "i4"), ("max_items", "i4"), ("first", "i4"), ("stop", "i4")]
-    + [(flag, "?") for flag in ("emits", "interacts", "crossed", "listed")],
+    + [("separator", "u1")]
+    + [(flag, "?") for flag in ("emits", "interacts", "crossed", "listed", "entered")],
     align=True,
 )
-"""`first` and `stop` mark a rule's share of the bounds, or of the parts if it is a cross."""
+"""`first` and `stop` mark a rule's share of the bounds, or of the parts if it is a cross. An array
+is `entered` if paths go into it, and is then no feature itself unless it is listed."""
+REACH = np.dtype([(name, "i8") for name in ("rule", "start", "split", "end")])
+"""A rule whose name goes into an array. Its path is `split` where it takes all the elements."""
 
 
 def field_id(name: str) -> int:
@@ -41,10 +46,23 @@ class FeatureSpec(Section):
     def of(cls, settings: Settings) -> Self:
         events, fields = settings.impressions, settings.features
         if events.features == WHOLE_EVENT:
-            own = (events.id, events.time, events.request_id)
+            constant = [path for path, test in events.where.items() if isinstance(test, str)]
+            own = (*events.id_parts, events.time, events.request_id, *constant)
             ignored = [path for path in own if path and not path.startswith("$")]
             fields = dict.fromkeys(ignored, FeatureSettings(kind="ignore")) | fields
-        return cls(id=events.id, path=events.features, fields=fields)
+        return cls(id=events.id_parts[-1], path=events.features, fields=fields)
+
+    @property
+    def format(self) -> int:
+        """The first format of weights whose scorers can compute these features."""
+        read = self.fields if ALL_OTHERS in self.fields else self.listed
+        paths = [self.path, *read, *(part for field in self.fields.values() for part in field.of)]
+        return 1 + (any(map(array_in, paths)) or any(f.separator for f in self.fields.values()))
+
+    @property
+    def needs_positions(self) -> bool:
+        names = [*self.listed, *(part for field in self.fields.values() for part in field.of)]
+        return any(name.endswith(POSITION) for name in names)
 
     def reading(self, name: str) -> str:
         """What gives a field's keys and values their meaning. Empty if it is no feature."""
@@ -72,6 +90,8 @@ class FieldRules(NamedTuple):
     bounds: Floats
     parts: Ints
     path: Bytes
+    reaches: Any
+    reach_paths: Bytes
 
     @classmethod
     def of(cls, spec: FeatureSpec) -> Self:
@@ -79,7 +99,9 @@ class FieldRules(NamedTuple):
         crosses = {name: f for name, f in spec.fields.items() if f.kind == "cross"}
         crossed = {part for cross in crosses.values() for part in cross.of}
         plain = {name: field for name, field in spec.fields.items() if name not in crosses}
-        fields = {ALL_OTHERS: others} | dict.fromkeys(sorted(crossed), others) | plain | crosses
+        fields = dict.fromkeys(sorted(crossed), others) | plain
+        entered = {array for name in fields if (array := array_in(name))} - fields.keys()
+        fields = {ALL_OTHERS: others} | dict.fromkeys(sorted(entered), others) | fields | crosses
 
         names, rules = list(fields), np.zeros(len(fields), RULE)
         slots = np.zeros(4 << len(fields).bit_length(), np.int64)
@@ -92,7 +114,15 @@ class FieldRules(NamedTuple):
             parts += map(names.index, field.of)
             kind = CATEGORY if name in crossed and not field.buckets else _kind(field)
             emits = _kind(field) == kind != IGNORE
-            flags = (emits, not field.linear_only, name in crossed, number > 0)
+            listed, separator = number > 0 and name not in entered, ord(field.separator or "\0")
+            flags = (
+                separator,
+                emits,
+                not field.linear_only,
+                name in crossed,
+                listed,
+                name in entered,
+            )
             rules[number] = (hash_text(name), kind, field.max_items, first, len(shared), *flags)
             if number and kind != CROSS:
                 slot = hash_text(name) % len(slots)
@@ -100,7 +130,18 @@ class FieldRules(NamedTuple):
                     slot = (slot + 1) % len(slots)
                 slots[slot] = number
         path = np.frombuffer(b"" if spec.path == WHOLE_EVENT else spec.path.encode(), np.uint8)
-        return cls(rules, slots, np.array(bounds, np.float32), np.array(parts, np.int64), path)
+        numbers = np.array(bounds, np.float32), np.array(parts, np.int64)
+        return cls(rules, slots, *numbers, path, *_reaches(names, rules))
+
+
+def _reaches(names: list[str], rules: Any) -> tuple[Any, Bytes]:
+    reaches, paths = [], b""
+    for number, name in enumerate(names):
+        if array_in(name) and rules[number]["kind"] not in (IGNORE, CROSS):
+            first, *rest = (part.encode() for part in split_at_all(name))
+            start, paths = len(paths), b"".join([paths, first, *rest])
+            reaches.append((number, start, start + len(first) if rest else -1, len(paths)))
+    return np.array(reaches, REACH), np.frombuffer(paths, np.uint8)
 
 
 def _kind(field: FeatureSettings) -> int:

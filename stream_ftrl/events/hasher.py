@@ -7,6 +7,7 @@ sorted by that seed, so the order of an event's members changes no sum's roundin
 import json
 import math
 from collections.abc import Iterator
+from decimal import Decimal
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,18 +17,31 @@ from stream_ftrl.batches import Blobs, Bools, Bytes, Features, Floats, Hashes, I
 from stream_ftrl.events import features as kinds
 from stream_ftrl.events.faults import MAX_DEPTH, MAX_FEATURES, MAX_NAME_BYTES, MAX_NUMBER, Fault
 from stream_ftrl.events.features import FeatureSpec, FieldRules, field_id
-from stream_ftrl.events.scanner import ARRAY, NULL, OBJECT, POINT, ZERO, Tape, new_tape, scan
+from stream_ftrl.events.paths import find
+from stream_ftrl.events.scanner import (
+    ARRAY,
+    NULL,
+    OBJECT,
+    POINT,
+    STRING,
+    Tape,
+    new_tape,
+    scan,
+)
 from stream_ftrl.events.spelling import (
     NOWHERE,
     decimal_of,
-    find,
+    hash_buffer,
     hash_value,
     new_text,
+    spell_count,
     to_float,
     unescape,
 )
-from stream_ftrl.events.xxh64 import NO_SEED, xxh64
-from stream_ftrl.kernels import inline, kernel, subroutine
+from stream_ftrl.events.xxh64 import NO_SEED, word, xxh64
+from stream_ftrl.kernels import grown, inline, kernel, subroutine
+
+_SPACE, _NAN = ord(" "), np.uint64(int.from_bytes(b"NaN", "little"))
 
 
 class Hasher:
@@ -46,9 +60,15 @@ class Hasher:
     def hash_with_names(self, event: bytes) -> tuple[Features, list[str]]:
         """The features of one sound record, and the name of each one's field."""
         features, _ = self.hash(Blobs.of([event]))
-        candidates = [*self._listed, *_dotted_names(json.loads(event, parse_int=str))]
+        candidates = [*self._listed, *_dotted_names(parse_event(event))]
         names = {field_id(name): name for name in candidates}
         return features, [names.get(field, f"#{field:08x}") for field in features.fields.tolist()]
+
+
+def parse_event(event: bytes) -> Any:
+    """A sound record in Python, as the scanner reads it."""
+    text = event[5:] if event.startswith(b"\0") else event
+    return json.loads(text, parse_int=Decimal, parse_float=Decimal, parse_constant=lambda _: None)
 
 
 def _dotted_names(members: dict[str, Any], prefixes: tuple[str, ...] = ("",)) -> Iterator[str]:
@@ -87,8 +107,13 @@ def _hash(
     bounds: Floats,
     parts: Ints,
     path: Bytes,
+    reaches: Any,
+    reach_paths: Bytes,
 ) -> tuple[Ints, Hashes, Floats, Bools, NDArray[np.uint32], Bytes]:
-    rules, lengths = FieldRules(table, slots, bounds, parts, path), ends - starts
+    rules, lengths = (
+        FieldRules(table, slots, bounds, parts, path, reaches, reach_paths),
+        ends - starts,
+    )
     longest = lengths.max() if len(starts) else 0
     tape, row = new_tape(longest), _new_row(longest, len(table))
     keys, values = np.empty(0, np.uint64), np.empty(0, np.float32)
@@ -106,8 +131,8 @@ def _hash(
                 order = np.argsort(names, kind="mergesort")
             if used + size > len(keys):
                 room = 2 * used + min(size, 64) * (len(starts) - record) + size
-                keys, values = _grown(keys, room), _grown(values, room)
-                interacts, fields = _grown(interacts, room), _grown(fields, room)
+                keys, values = grown(keys, room), grown(values, room)
+                interacts, fields = grown(interacts, room), grown(fields, room)
             for place in range(size):
                 at, entry = np.uint64(used + place), np.uint64(order[place])
                 keys[at], values[at] = row.keys[entry], row.values[entry]
@@ -122,14 +147,6 @@ def _hash(
         fields[:used],
         faults,
     )
-
-
-@kernel
-def _grown(old: NDArray[Any], size: int) -> NDArray[Any]:
-    new = np.empty(size, old.dtype)
-    for at in range(len(old)):
-        new[at] = old[at]
-    return new
 
 
 @inline
@@ -159,7 +176,7 @@ def _new_row(longest: int, rules: int) -> _Row:
 @subroutine
 def _read_fields(data: Bytes, tape: Tape, rules: FieldRules, row: _Row) -> int:
     """Returns the row's size, or a fault, negated. So do the steps that it takes."""
-    root = find(data, tape, rules.path, row.text)
+    root = find(data, tape, 0, rules.path, row.text)
     if root == NOWHERE or tape[root].kind != OBJECT:
         return -Fault.MISSING_FEATURES.value
     for part in rules.parts:
@@ -174,7 +191,7 @@ def _read_fields(data: Bytes, tape: Tape, rules: FieldRules, row: _Row) -> int:
             return -Fault.TOO_LARGE.value
         if prefix or node.name_escaped or node.kind == OBJECT:
             length = unescape(data, node.name_start, node.name_end, row.name, prefix)
-            name = _hash_buffer(row.name, length, NO_SEED)
+            name = hash_buffer(row.name, length, NO_SEED)
         else:
             length, name = 0, xxh64(data, node.name_start, node.name_end, NO_SEED)
         number = _rule_of(rules, name)
@@ -184,18 +201,15 @@ def _read_fields(data: Bytes, tape: Tape, rules: FieldRules, row: _Row) -> int:
             row.name[length] = POINT
             at, depth, stop, prefix = at + 1, depth + 1, np.int64(node.after), length + 1
             continue
-        if node.kind == NULL or rule.kind == kinds.IGNORE:
-            pass
-        elif rule.kind == kinds.CATEGORY and node.kind < ARRAY:
+        if rule.kind == kinds.CATEGORY and NULL < node.kind < ARRAY and not rule.separator:
             key = row.part_keys[np.uint64(number)] = hash_value(data, node, row.text, name)
             size = _add(row, size, name, key, 1.0, rule)
-        elif rule.kind == kinds.CATEGORY and node.kind == ARRAY and not rule.crossed:
-            size = _add_list(data, tape, at, name, rule, row, size)
-        elif node.kind < ARRAY:
-            size = _add_number(data, node, name, rules, number, row, size)
-        else:
-            size = -Fault.BAD_FEATURE.value
+        elif rule.kind != kinds.IGNORE and not (rule.entered and node.kind == ARRAY):
+            size = _add_value(data, tape, at, name, rules, number, row, size)
         at = node.after
+    for reach in rules.reaches:
+        if 0 <= size <= MAX_FEATURES:
+            size = _add_reached(data, tape, root, reach, rules, row, size)
     if len(rules.parts) and size >= 0:
         size = _add_crosses(rules, row, size)
     return size if size <= MAX_FEATURES else -Fault.TOO_MANY_FEATURES.value
@@ -227,16 +241,91 @@ def _add(row: _Row, size: int, name: np.uint64, key: np.uint64, value: float, ru
 
 
 @subroutine
-def _add_list(
-    data: Bytes, tape: Tape, at: int, name: np.uint64, rule: Any, row: _Row, size: int
+def _add_reached(
+    data: Bytes, tape: Tape, root: int, reach: Any, rules: FieldRules, row: _Row, size: int
 ) -> int:
-    """Each of n items has the value 1 / sqrt(n), so a list weighs as much as a category."""
-    first = size
-    for item in range(at + 1, tape[at].after):
-        if tape[item].kind >= ARRAY:
+    paths, rule = rules.reach_paths, rules.rules[reach.rule]
+    at = find(
+        data,
+        tape,
+        root,
+        paths[reach.start : reach.end if reach.split < 0 else reach.split],
+        row.text,
+    )
+    if at == NOWHERE:
+        return size
+    if reach.split < 0:
+        return _add_value(data, tape, at, rule.name, rules, reach.rule, row, size)
+    if tape[at].kind != ARRAY:
+        return size
+    if rule.kind != kinds.CATEGORY or rule.crossed:
+        return -Fault.BAD_FEATURE.value
+    return _add_list(data, tape, at, paths[reach.split : reach.end], rule.name, rule, row, size)
+
+
+@subroutine
+def _add_value(
+    data: Bytes,
+    tape: Tape,
+    at: int,
+    name: np.uint64,
+    rules: FieldRules,
+    number: int,
+    row: _Row,
+    size: int,
+) -> int:
+    node, rule = tape[at], rules.rules[number]
+    if node.kind == NULL:
+        return size
+    if rule.kind != kinds.CATEGORY and node.kind < ARRAY:
+        return _add_number(data, node, name, rules, number, row, size)
+    if rule.separator and node.kind == STRING:
+        return _add_separated(data, node, name, rule, row, size)
+    if node.kind < ARRAY:
+        key = row.part_keys[number] = hash_value(data, node, row.text, name)
+        return _add(row, size, name, key, 1.0, rule)
+    if rule.kind == kinds.CATEGORY and node.kind == ARRAY and not rule.crossed:
+        return _add_list(data, tape, at, rules.reach_paths[:0], name, rule, row, size)
+    return -Fault.BAD_FEATURE.value
+
+
+@subroutine
+def _add_list(
+    data: Bytes, tape: Tape, at: int, inner: Bytes, name: np.uint64, rule: Any, row: _Row, size: int
+) -> int:
+    """The items are the values at the path `inner` in the array's elements."""
+    first, element = size, at + 1
+    while element < tape[at].after:
+        item, element = find(data, tape, element, inner, row.text), tape[element].after
+        if item != NOWHERE and tape[item].kind >= ARRAY:
             return -Fault.BAD_FEATURE.value
-        if tape[item].kind != NULL and size - first < rule.max_items:
+        if item != NOWHERE and tape[item].kind != NULL and size - first < rule.max_items:
             size = _add(row, size, name, hash_value(data, tape[item], row.text, name), 1.0, rule)
+    return _share_weight(row, first, size)
+
+
+@subroutine
+def _add_separated(data: Bytes, node: Any, name: np.uint64, rule: Any, row: _Row, size: int) -> int:
+    """Spaces around an item are dropped, and so are empty items."""
+    first, length, text = size, unescape(data, node.start, node.end, row.text, 0), row.text
+    start = end = 0
+    for at in range(length + 1):
+        if at == length or text[at] == rule.separator:
+            if end > start and size - first < rule.max_items:
+                size = _add(
+                    row, size, name, hash_buffer(text[start:], end - start, name), 1.0, rule
+                )
+            start = end = at + 1
+        elif text[at] != _SPACE:
+            end = at + 1
+        elif start == at:
+            start = end = at + 1
+    return _share_weight(row, first, size)
+
+
+@inline
+def _share_weight(row: _Row, first: int, size: int) -> int:
+    """Each of n items has the value 1 / sqrt(n), so a list weighs as much as a category."""
     for entry in range(first, size):
         row.values[entry] = 1 / math.sqrt(size - first)
     return size
@@ -248,7 +337,8 @@ def _add_number(
 ) -> int:
     rule, digits = rules.rules[number], decimal_of(data, node, row.text)
     if not digits:
-        return size if node.start == node.end else -Fault.BAD_FEATURE.value
+        nan = node.end - node.start == 3 and word(data, node.start, 3) == _NAN
+        return size if node.start == node.end or nan else -Fault.BAD_FEATURE.value
     value = to_float(row.text, digits)
     if not abs(value) <= MAX_NUMBER:
         return -Fault.BAD_NUMBER.value
@@ -256,14 +346,11 @@ def _add_number(
         bucket = 0
         for bound in range(rule.first, rule.stop):
             bucket += rules.bounds[bound] <= np.float32(value)
-        digits = 1 + (bucket >= 10) + (bucket >= 100) + (bucket >= 1000)
-        for place in range(digits):
-            row.text[digits - 1 - place] = ZERO + bucket // 10**place % 10
-        key = row.part_keys[number] = _hash_buffer(row.text, digits, name)
+        key = row.part_keys[number] = hash_buffer(row.text, spell_count(bucket, row.text), name)
         return _add(row, size, name, key, 1.0, rule)
     if rule.kind == kinds.LOG:
         value = math.copysign(math.log1p(abs(value)), value)
-    return _add(row, size, name, _hash_buffer(row.text, 0, name), value, rule) if value else size
+    return _add(row, size, name, hash_buffer(row.text, 0, name), value, rule) if value else size
 
 
 @subroutine
@@ -278,11 +365,6 @@ def _add_crosses(rules: FieldRules, row: _Row, size: int) -> int:
                 for place in range(8):
                     row.text[8 * part + place] = key >> np.uint64(8 * place) & np.uint64(0xFF)
             if whole:
-                key = _hash_buffer(row.text, 8 * (rule.stop - rule.first), rule.name)
+                key = hash_buffer(row.text, 8 * (rule.stop - rule.first), rule.name)
                 size = _add(row, size, rule.name, key, 1.0, rule)
     return size
-
-
-@subroutine
-def _hash_buffer(buffer: Bytes, size: int, seed: np.uint64) -> np.uint64:
-    return xxh64(buffer, 0, size, seed)

@@ -2,6 +2,7 @@
 
 The notes go on a *tape*: one node for each value, in the order of the text. Node 0 is the record.
 A container's first member follows it directly, and `after` leads from any node to its sibling.
+NaN and Infinity, which some producers write, are read as null.
 """
 
 from typing import Any, TypeAlias
@@ -20,22 +21,19 @@ NODE = np.dtype(
     + [("after", "i4"), ("kind", "u1"), ("escaped", "?"), ("name_escaped", "?")],
     align=True,
 )
-NULL, BOOLEAN, NUMBER, STRING, ARRAY, OBJECT = range(6)
+NULL, BOOLEAN, NUMBER, STRING, ARRAY, OBJECT, ALIAS = range(7)
+"""An ALIAS is an array that stands for one of its elements, whose node is its `start`."""
 QUOTE, BACKSLASH, MINUS, PLUS, POINT, ZERO = b'"\\-+.0'
 _SPACE, _COMMA, _COLON, _OPEN_ARRAY, _OPEN_OBJECT, _SMALL_E, _SMALL_U = b" ,:[{eu"
 _LOWER_CASE = 0x20
 _BYTE_ORDER_MARK = np.uint64(0xBFBBEF)
-_TRUE, _FALS, _NULL, _NAN, _INF = (
+_TRUE, _FALS, _NULL, _NAN, _INFINITY = (
     np.uint64(int.from_bytes(text, "little"))
-    for text in (b"true", b"fals", b"null", b"NaN", b"Inf")
+    for text in (b"true", b"fals", b"null", b"NaN", b"Infinity")
 )
 _SHORT_ESCAPES = tuple(b'"\\/bfnrt')
 # A step gives the place after what it read, or else a fault, negated.
-_NOT_JSON, _NOT_UTF8, _BAD_NUMBER = (
-    -int(Fault.NOT_JSON),
-    -int(Fault.NOT_UTF8),
-    -int(Fault.BAD_NUMBER),
-)
+_NOT_JSON, _NOT_UTF8 = -int(Fault.NOT_JSON), -int(Fault.NOT_UTF8)
 
 
 @kernel
@@ -49,6 +47,8 @@ def scan(data: Bytes, start: int, end: int, tape: Tape) -> int:
     if end - start > MAX_RECORD_BYTES:
         return Fault.TOO_LARGE.value
     at = start + 3 if end - start >= 3 and word(data, start, 3) == _BYTE_ORDER_MARK else start
+    if end - start > 5 and byte(data, start) == 0:  # Confluent's framing: a zero and a schema id
+        at = start + 5
     at, symbol = _symbol(data, at, end)
     if symbol != _OPEN_OBJECT:
         return Fault.EMPTY.value if at == end else Fault.NOT_JSON.value
@@ -67,7 +67,7 @@ def scan(data: Bytes, start: int, end: int, tape: Tape) -> int:
             if depth == MAX_DEPTH:
                 return Fault.TOO_DEEP.value
             in_object = symbol == _OPEN_OBJECT
-            node.kind = OBJECT if in_object else ARRAY
+            node.kind, node.start = OBJECT if in_object else ARRAY, at
             node.after, parent, depth = parent, count - 1, depth + 1  # the way out, until it closes
             closing = symbol + 2
             at, symbol = _symbol(data, at + 1, end)
@@ -83,7 +83,7 @@ def scan(data: Bytes, start: int, end: int, tape: Tape) -> int:
             if symbol != (_OPEN_OBJECT if in_object else _OPEN_ARRAY) + 2:
                 return Fault.NOT_JSON.value
             closed = tape[np.uint64(parent)]
-            parent, closed.after, depth = closed.after, count, depth - 1
+            parent, closed.after, closed.end, depth = closed.after, count, at + 1, depth - 1
             at, symbol = _symbol(data, at + 1, end)
             if depth == 0:
                 return Fault.NONE.value if at == end else Fault.NOT_JSON.value
@@ -189,8 +189,10 @@ def _scalar(data: Bytes, at: int, end: int, symbol: int, node: Any) -> int:
         node.kind, stop = NULL if letters == _NULL else BOOLEAN, at + 4
     elif letters == _FALS and peek(data, at + 4, end) == _SMALL_E:
         node.kind, stop = BOOLEAN, at + 5
-    elif letters & np.uint64(0xFFFFFF) in (_NAN, _INF) or letters >> np.uint64(8) == _INF:
-        stop = _BAD_NUMBER
+    elif at + 3 <= end and word(data, at, 3) == _NAN:
+        node.kind, stop = NULL, at + 3
+    elif at + 8 + (symbol == MINUS) <= end and word(data, at + (symbol == MINUS), 8) == _INFINITY:
+        node.kind, stop = NULL, at + 8 + (symbol == MINUS)
     else:
         node.kind, stop = NUMBER, number_end(data, at, end)
     node.start, node.end, node.escaped = at, stop, False

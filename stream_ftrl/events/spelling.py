@@ -14,10 +14,8 @@ from stream_ftrl.events.scanner import (
     BACKSLASH,
     MINUS,
     NUMBER,
-    OBJECT,
     POINT,
     ZERO,
-    Tape,
     hex_digit,
     is_digit,
     number_end,
@@ -50,6 +48,20 @@ def _hash_spelling(data: Bytes, node: Any, text: Bytes, seed: np.uint64) -> np.u
     if node.kind == NUMBER:
         return xxh64(text, 0, plain_decimal(data, node.start, node.end, text), seed)
     return xxh64(text, 0, unescape(data, node.start, node.end, text, 0), seed)
+
+
+@inline
+def spell_count(count: int, text: Bytes) -> int:
+    """Spell a number from 0 to 9999, and return its length."""
+    digits = 1 + (count >= 10) + (count >= 100) + (count >= 1000)
+    for place in range(digits):
+        text[digits - 1 - place] = ZERO + count // 10**place % 10
+    return digits
+
+
+@subroutine
+def hash_buffer(buffer: Bytes, size: int, seed: np.uint64) -> np.uint64:
+    return xxh64(buffer, 0, size, seed)
 
 
 @subroutine
@@ -149,37 +161,3 @@ def _append_utf8(code: int, text: Bytes, size: int) -> int:
     for place in range(1, tail + 1):
         text[size + place] = 0x80 | code >> 6 * (tail - place) & 0x3F
     return size + tail + 1
-
-
-@subroutine
-def find(data: Bytes, tape: Tape, path: Bytes, text: Bytes) -> int:
-    """The node at a dotted path, or NOWHERE. Dots may also be part of a member's name."""
-    found, done = 0, 0
-    while done < len(path):
-        if tape[found].kind != OBJECT:
-            return NOWHERE
-        member, stop, longest = found + 1, tape[found].after, NOWHERE
-        while member < stop:
-            size = _leading_name(data, tape[member], path, done, text)
-            if size >= max(longest, 0):
-                found, longest = member, size
-            member = tape[member].after
-        if longest == NOWHERE:
-            return NOWHERE
-        done += longest + 1
-    return found
-
-
-@inline
-def _leading_name(data: Bytes, node: Any, path: Bytes, done: int, text: Bytes) -> int:
-    """The length of the node's name if the rest of the path starts with it, else NOWHERE."""
-    size: int = node.name_end - node.name_start
-    if node.name_escaped:
-        size = unescape(data, node.name_start, node.name_end, text, 0)
-    if done + size != len(path) and peek(path, done + size, len(path)) != POINT:
-        return NOWHERE
-    for at in range(size):
-        symbol = byte(text, at) if node.name_escaped else byte(data, node.name_start + at)
-        if symbol != byte(path, done + at):
-            return NOWHERE
-    return size

@@ -9,7 +9,9 @@ from stream_ftrl.clock import Timer
 from stream_ftrl.config.base import MINUTE
 from stream_ftrl.config.settings import Settings
 from stream_ftrl.errors import StreamFtrlError
+from stream_ftrl.events.explaining import explain_fault
 from stream_ftrl.events.faults import MAX_RECORD_BYTES, Fault
+from stream_ftrl.events.features import FeatureSpec
 from stream_ftrl.kafka.sender import Sender
 from stream_ftrl.kafka.topics import Cluster
 
@@ -21,7 +23,8 @@ FIRST_SAMPLE, LATER_SAMPLE = 1000, 50_000
 
 class DeadLetters:
     def __init__(self, settings: Settings, copy: bool) -> None:
-        self._stop_at, self._model = settings.dead_letters.stop_at, settings.name
+        self._stop_at, self._settings = settings.dead_letters.stop_at, settings
+        self._causes: dict[tuple[str, int], str] = {}
         self._sender = None
         if copy and (topic := settings.dead_letters.topic):
             Cluster(settings.client).ensure_topic(topic, config={})
@@ -51,11 +54,15 @@ class DeadLetters:
         for row, fault in enumerate(map(Fault, faults.tolist())):
             sample[fault] += 1
             where = place(int(bad.partitions[row]), int(bad.offsets[row]))
-            self._log(subject, fault, where)
+            self._log(subject, fault, where, bad.values.item(row))
             if self._sender:
                 # A compacted topic refuses a record without a key.
                 key = bad.keys.item(row)[: MAX_RECORD_BYTES // 8] or where.encode()
-                headers = {"reason": fault.name.lower(), "source": where, "model": self._model}
+                headers = {
+                    "reason": fault.name.lower(),
+                    "source": where,
+                    "model": self._settings.name,
+                }
                 value = bad.values.item(row)[:MAX_RECORD_BYTES] or None
                 self._sender.send(key, value, headers=headers)
         if self._sender and bad.size:
@@ -73,7 +80,7 @@ class DeadLetters:
         for subject in set(self._samples) - self._proven:
             self._judge(subject)
 
-    def _log(self, subject: str, fault: Fault, where: str) -> None:
+    def _log(self, subject: str, fault: Fault, where: str, record: bytes) -> None:
         kind = subject, fault
         if kind not in self._timers:
             self._timers[kind] = Timer(MINUTE, due_at_once=True)
@@ -82,7 +89,11 @@ class DeadLetters:
             return
         others = self._unlogged.pop(kind, 0)
         more = f" {others:,} more since the last such line." if others else ""
-        log.warning("malformed (%s) at %s: %s.%s", fault.name.lower(), where, fault.cause, more)
+        events = self._settings.clicks if subject == "clicks" else self._settings.impressions
+        cause = self._causes[kind] = explain_fault(
+            fault, record, FeatureSpec.of(self._settings), events
+        )
+        log.warning("malformed (%s) at %s: %s.%s", fault.name.lower(), where, cause, more)
 
     def _judge(self, subject: str) -> None:
         sample = self._samples.pop(subject)
@@ -91,7 +102,8 @@ class DeadLetters:
             self.flush()
             raise StreamFtrlError(
                 f"{total - sound:,} of the last {total:,} {subject} are malformed, most because "
-                f"{Fault(sample.most_common(1)[0][0]).cause}. Check the format and the field paths "
+                f"{self._causes[subject, sample.most_common(1)[0][0]]}. "
+                "Check the format and the field paths "
                 "in the settings: `stream-ftrl check` helps. dead_letters.stop_at=null goes on."
             )
         self._proven.add(subject)

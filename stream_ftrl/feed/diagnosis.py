@@ -2,6 +2,7 @@
 
 import logging
 
+from stream_ftrl.errors import StreamFtrlError
 from stream_ftrl.join.stats import JoinStats
 
 log = logging.getLogger(__name__)
@@ -17,6 +18,7 @@ _CAUSES = {
     "duplicate": "Their id has been seen before. If they are different impressions, impressions.id "
     "names a request or a user: `stream-ftrl check --draft` looks for the right one.",
 }
+_ALL_FILTERED = "every record of the %s is filtered. Check %s.where with `stream-ftrl check`."
 _NO_MATCH = (
     "none of %s clicks matches an impression, so every label is negative. Check that clicks.id and "
     "impressions.id name the same thing, spelt the same way, and that both times have one zone."
@@ -36,11 +38,16 @@ class Diagnosis:
         )
         if (total := sum(shown.values())) >= (1 if final else _SAMPLE):
             self._impressions = stats.impressions
+            total -= shown["filtered"]
+            if not total and sum(stats.impressions.values()) == stats.impressions["filtered"]:
+                self._say("impressions", _ALL_FILTERED, "impressions", "impressions")
             for outcome, cause in _CAUSES.items():
                 if shown[outcome] > _MUCH * total:
                     counts = f"{shown[outcome]:,} of {total:,}"
                     self._say(outcome, "%s recent impressions are %s. %s", counts, outcome, cause)
-        if (total := sum(clicked.values())) >= (1 if final else _SAMPLE // 10):
+        if stats.clicks["filtered"] == sum(stats.clicks.values()) >= (1 if final else 50 * _SAMPLE):
+            self._say("clicks", _ALL_FILTERED, "clicks", "clicks")
+        if sum(clicked.values()) - clicked["filtered"] >= (1 if final else _SAMPLE // 10):
             self._clicks = stats.clicks
             lost = clicked["unmatched"] + clicked["late"]
             if lost and not (stats.clicks["matched"] if final else clicked["matched"]):
@@ -52,12 +59,32 @@ class Diagnosis:
             log.warning(message, *details)
 
 
-def discarded_all(stats: JoinStats) -> str | None:
-    """What became of the impressions, if there were some and none could be used."""
-    counts = {outcome: count for outcome, count in stats.impressions.items() if count}
-    if not counts or counts.keys() & {"positive", "negative", "sampled_out", "held"}:
-        return None
-    return ", ".join(f"{count:,} {outcome}" for outcome, count in counts.items())
+def refuse_useless(stats: JoinStats, from_files: bool) -> None:
+    """Raise if a replay has learnt nothing, or labels that are plainly wrong."""
+    shown = {outcome: count for outcome, count in stats.impressions.items() if count}
+    if shown and not shown.keys() & {"positive", "negative", "sampled_out", "held"}:
+        outcomes = ", ".join(f"{count:,} {outcome}" for outcome, count in shown.items())
+        raise StreamFtrlError(
+            f"nothing was learnt, since every impression was discarded: {outcomes}."
+        )
+    unclicked = shown.keys() & {"negative", "sampled_out"}
+    if shown.get("positive", 0) >= 10 and not (unclicked or stats.delay_sum_ms):
+        raise StreamFtrlError(
+            "every impression is its own click, so both inputs hold the same events. Tell them "
+            "apart with impressions.where and clicks.where, as `stream-ftrl check --draft` does."
+        )
+    # A late impression is only lost, but a late click leaves a wrong label.
+    for side, counts, disordered, tolerated in (
+        ("impressions", stats.impressions, stats.impressions["late"], 0.4),
+        ("clicks", stats.clicks, stats.clicks_out_of_order, 0.02),
+    ):
+        if from_files and disordered > tolerated * (
+            total := sum(counts.values()) - counts["filtered"]
+        ):
+            raise StreamFtrlError(
+                f"{disordered:,} of {total:,} {side} are out of order by more than join.grace. "
+                "Sort each file by time, as `jq -sc 'sort_by(.timestamp)[]'` does."
+            )
 
 
 def _since(now: dict[str, int], before: dict[str, int]) -> dict[str, int]:

@@ -63,15 +63,16 @@ class Follower:
         )
 
     def commit(self, offsets: list[Ints]) -> None:
-        for each, reached in zip(self.feed.inputs, offsets, strict=True):
+        # On a topic that has both sides, the impressions' offsets are to stand.
+        for each, reached in reversed(list(zip(self.feed.inputs, offsets, strict=True))):
             each.source.commit(reached)
 
     def _follow(self, probe: TopicsProbe) -> None:
         for number, (each, extent) in enumerate(zip(self.feed.inputs, probe.extents, strict=True)):
             source = each.source
-            new = np.arange(len(source.numbers), len(extent.ends))
+            new = np.setdiff1d(extent.slots, source.numbers)
             if len(new) and number >= self._fixed:
-                log.info("%s now has %d partitions", source.name, len(extent.ends))
+                log.info("%s now has %d partitions", source.name, len(extent.slots))
                 source.add(new, extent.firsts[new], extent.ends[new])
                 self.feed.extend(each)
             known = source.numbers < len(extent.ends)  # brokers learn of partitions one by one

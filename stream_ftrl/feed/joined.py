@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from stream_ftrl.batches import Examples, Ints, Records, Side, State
+from stream_ftrl.batches import FILTERED, Examples, Ints, Records, Side, State
 from stream_ftrl.feed.dead_letters import DeadLetters
 from stream_ftrl.feed.decoding import Decode
 from stream_ftrl.feed.log_feed import AnySource, Bounds, Input, LogFeed
@@ -28,8 +28,8 @@ class JoinedFeed(LogFeed[AnySource]):
     def _add(self, number: int, records: Records) -> None:
         records, events = self._decoders[number](records)
         new, each = self._joiner.add(Side(number), records, events), self.inputs[number]
-        bad = np.flatnonzero(new & (events.faults != 0))
-        sound, place = int(np.count_nonzero(new)) - len(bad), each.source.place
+        bad = np.flatnonzero(new & (events.faults != 0) & (events.faults != FILTERED))
+        sound, place = int(np.count_nonzero(new & (events.faults == 0))), each.source.place
         self.dead_letters.note(each.name, sound, records.take(bad), events.faults[bad], place)
 
     def _release(self) -> Examples:
@@ -38,9 +38,11 @@ class JoinedFeed(LogFeed[AnySource]):
     def _wait(self) -> Wait:
         return self._joiner.wait()
 
-    def _times(self, number: int, records: Records) -> tuple[Ints, int]:
+    def _times(self, number: int, records: Records) -> tuple[Ints, dict[str, int]]:
         _, events = self._decoders[number](records)
-        return events.times[events.faults == 0], int(np.count_nonzero(events.faults))
+        filtered = int(np.count_nonzero(events.faults == FILTERED))
+        malformed = int(np.count_nonzero(events.faults)) - filtered
+        return events.times[events.faults == 0], {"malformed": malformed, "filtered": filtered}
 
     def _clock(self) -> int:
         return self._joiner.clock
@@ -52,7 +54,8 @@ class JoinedFeed(LogFeed[AnySource]):
         return self._joiner.stats().plus(*(each.left_over for each in self.inputs))
 
     def state(self) -> State:
-        return self._joiner.state()
+        slots = {f"{each.name}.slots": each.source.numbers.copy() for each in self.inputs}
+        return self._joiner.state() | slots
 
     def observe_ends(self, ends: Sequence[Ints], asked_at: int, unbroken: bool) -> None:
         if not unbroken:

@@ -73,8 +73,8 @@ class LogFeed(Feed, Generic[AnySource]):
     def _wait(self) -> Wait: ...
 
     @abstractmethod
-    def _times(self, number: int, records: Records) -> tuple[Ints, int]:
-        """The times of the records that would get an outcome, and how many are malformed."""
+    def _times(self, number: int, records: Records) -> tuple[Ints, dict[str, int]]:
+        """The times of the records that would get an outcome, and the counts of the others."""
 
     @abstractmethod
     def _clock(self) -> int: ...
@@ -181,8 +181,8 @@ class LogFeed(Feed, Generic[AnySource]):
         for number, each in enumerate(self.inputs):
             each.source.throttle(np.zeros_like(each.source.positions), ~each.source.exhausted)
             while not each.source.exhausted.all():
-                times, malformed = self._times(number, each.source.read(PATIENCE_SECONDS))
-                each.left_over.update(held=int(span.holds(times).sum()), malformed=malformed)
+                times, others = self._times(number, each.source.read(PATIENCE_SECONDS))
+                each.left_over.update(others, held=int(span.holds(times).sum()))
         if held := self.stats().impressions["held"]:
             log.warning(
                 "%s impressions are held: their labels need records past the end of %s. "

@@ -11,6 +11,7 @@ from stream_ftrl.feed.log_feed import AnySource, Bounds, Input, LogFeed
 from stream_ftrl.join import frames
 from stream_ftrl.join.merger import Merger
 from stream_ftrl.join.stats import JoinStats, Wait
+from stream_ftrl.kafka.slots import partition_at
 
 
 class MergedFeed(LogFeed[AnySource]):
@@ -22,7 +23,7 @@ class MergedFeed(LogFeed[AnySource]):
         dead_letters: DeadLetters,
         bounds: Bounds | None,
     ) -> None:
-        self._merger, self._impressions_topic = merger, impressions.topic
+        self._merger, self._impressions_topic = merger, impressions.topics
         self._decoder = Decoder(impressions)
         super().__init__([Input("examples", source, merger.queue)], dead_letters, bounds)
 
@@ -38,15 +39,17 @@ class MergedFeed(LogFeed[AnySource]):
     def _wait(self) -> Wait:
         return self._merger.wait()
 
-    def _times(self, number: int, records: Records) -> tuple[Ints, int]:
+    def _times(self, number: int, records: Records) -> tuple[Ints, dict[str, int]]:
         headers, framed = frames.read_headers(records.values)
-        return headers["clock"][framed & (headers["kind"] < frames.MARK)], int((~framed).sum())
+        examples = framed & (headers["kind"] < frames.MARK)
+        return headers["clock"][examples], {"malformed": int((~framed).sum())}
 
     def _clock(self) -> int:
         return self._merger.clock
 
     def place(self, partition: int, offset: int) -> str:
-        return f"{self._impressions_topic}, partition {partition}, offset {offset}"
+        topic, number = partition_at(self._impressions_topic, partition)
+        return f"{topic}, partition {number}, offset {offset}"
 
     def stats(self) -> JoinStats:
         return self._merger.stats().plus(self.inputs[0].left_over, {})

@@ -41,6 +41,7 @@ class Source(Protocol):
     """A file or a topic. Arrays have one element for each partition."""
 
     name: str
+    numbers: Ints
     positions: Ints
 
     @property

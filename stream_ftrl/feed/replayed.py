@@ -1,5 +1,6 @@
-"""The feed of a replay: two files if they are given, and else topics."""
+"""The feed of a replay: files if they are given, and else topics."""
 
+from collections.abc import Sequence
 from pathlib import Path
 
 from stream_ftrl.batches import Side
@@ -12,6 +13,7 @@ from stream_ftrl.feed.joined import JoinedFeed
 from stream_ftrl.feed.log_feed import Bounds
 from stream_ftrl.feed.protocol import Feed
 from stream_ftrl.feed.topics import JoinedTopics, MergedTopics
+from stream_ftrl.files.opening import expand
 from stream_ftrl.files.source import FileSource
 from stream_ftrl.join.joiner import Joiner
 from stream_ftrl.kafka.inputs import InputTopics
@@ -20,8 +22,8 @@ from stream_ftrl.kafka.inputs import InputTopics
 def bounded_feed(
     settings: Settings,
     bounds: Bounds,
-    impressions: Path | None = None,
-    clicks: Path | None = None,
+    impressions: Sequence[Path] | None = None,
+    clicks: Sequence[Path] | None = None,
     examples: bool = False,
 ) -> Feed:
     if not (impressions or clicks):
@@ -29,10 +31,13 @@ def bounded_feed(
         return topics(settings, InputTopics.connect(settings.client), bounds).start(bounds.span)
     if not (impressions and clicks) or examples:
         raise SettingsError("give both --impressions and --clicks, and not --examples with them")
-    if any(each.id == KEY or each.time == TIMESTAMP for each in map(settings.events, Side)):
+    if any(KEY in each.id_parts or each.time == TIMESTAMP for each in map(settings.events, Side)):
         raise SettingsError(f"files have no {KEY} or {TIMESTAMP}: set `id` and `time` to fields")
     joiner = Joiner(settings.join, settings.sampling, bounds.span)
-    sources = FileSource(impressions), FileSource(clicks)
+    shown, clicked = expand(impressions), expand(clicks)
+    for path in set(map(Path.resolve, shown)) & set(map(Path.resolve, clicked)):
+        settings.check_sides_differ(str(path))
+    sources = FileSource(*shown), FileSource(*clicked)
     for queue, source in zip(joiner.queues, sources, strict=True):
         queue.extend(source.positions)
     decoders = [json_decoder(settings, side) for side in Side]

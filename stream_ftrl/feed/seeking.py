@@ -11,6 +11,7 @@ from stream_ftrl.errors import GapError, SettingsError
 from stream_ftrl.join.outages import MARKS
 from stream_ftrl.join.partitions import Partitions
 from stream_ftrl.kafka.inputs import InputTopics, TopicOffsets
+from stream_ftrl.kafka.slots import partition_at
 
 log = logging.getLogger(__name__)
 
@@ -29,7 +30,7 @@ def check_same_topics(
 def check_offsets(extent: TopicOffsets, numbers: Sequence[int] | Ints, offsets: Ints) -> None:
     """Raise `GapError` unless the topic can be read on from these offsets."""
     for number, offset in zip(numbers, offsets.tolist(), strict=True):
-        where = f"partition {number} of {extent.topic}"
+        where = "partition {1} of {0}".format(*partition_at(extent.topic, number))
         if number >= len(extent.ends) or offset > extent.ends[number]:
             raise GapError(f"{where} ends before offset {offset}, to which it had been read")
         if offset < extent.firsts[number]:
@@ -37,11 +38,17 @@ def check_offsets(extent: TopicOffsets, numbers: Sequence[int] | Ints, offsets: 
             raise GapError(f"retention has deleted {lost}, which had not been learnt")
 
 
-def continue_in(queue: Partitions, extent: TopicOffsets) -> None:
-    """Check a restored queue against its topic, and give it the partitions that are new."""
+def continue_in(queue: Partitions, extent: TopicOffsets, saved: Ints | None = None) -> Ints:
+    """Check a restored queue against its topic, and give it the partitions that are new.
+
+    Returns their slots. Without `saved` ones, the queue's are the first.
+    """
     offsets = queue.resume_offsets()
-    check_offsets(extent, range(len(offsets)), offsets)
-    queue.extend(extent.firsts)
+    slots = np.arange(len(offsets)) if saved is None else saved
+    check_offsets(extent, slots, offsets)
+    slots = np.append(slots, np.setdiff1d(extent.slots, slots))
+    queue.extend(extent.firsts[slots])
+    return slots
 
 
 def seek(cluster: InputTopics, extent: TopicOffsets, side: Side, start: int, grace: int) -> Ints:

@@ -2,13 +2,12 @@
 
 import logging
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
 from stream_ftrl.batches import ALL_TIME, Ints, Side, Span, State
-from stream_ftrl.config.events import KEY
+from stream_ftrl.config.events import as_tuple
 from stream_ftrl.config.settings import Settings
 from stream_ftrl.errors import GapError
 from stream_ftrl.feed import seeking
@@ -31,8 +30,9 @@ TopicFeed: TypeAlias = LogFeed[TopicSource]
 class Assignment(NamedTuple):
     """A worker's impression partitions, and the first offset of each that has no outcome yet."""
 
-    numbers: list[int]
+    slots: Ints
     offsets: Ints
+    items: Ints
     clock: int
     """The least that they had reached."""
 
@@ -80,19 +80,19 @@ class TopicFeeds(ABC):
         new_clicks = bool(info.inputs) and (extents[-1].topic, extents[-1].id) not in info.inputs
         return self.at(ALL_TIME if info.clock is None else Span(info.clock + 1), new_clicks)
 
-    def _source(
-        self, extent: TopicOffsets, offsets: Ints, keys: bool, numbers: Sequence[int] = ()
-    ) -> TopicSource:
+    def _source(self, extent: TopicOffsets, offsets: Ints, keys: bool, slots: Ints) -> TopicSource:
         keys = keys or self._dead_letters.copies
-        chosen = list(numbers or range(len(extent.ends)))
-        source = self.cluster.source(extent.topic, len(chosen), keys, self._bounds is not None)
-        source.add(chosen, offsets, extent.ends[chosen])
+        source = self.cluster.source(extent.topic, len(slots), keys, self._bounds is not None)
+        source.add(slots, offsets, extent.ends[slots])
         return source
 
 
 class JoinedTopics(TopicFeeds):
     def _names(self) -> list[str]:
-        return [self._settings.events(side).topic for side in Side]
+        shown, clicked = (as_tuple(self._settings.events(side).topic) for side in Side)
+        for name in set(shown) & set(clicked):
+            self._settings.check_sides_differ(f"the topic {name}")
+        return [self._settings.events(side).topics for side in Side]
 
     def start(self, span: Span) -> TopicFeed:
         shown = self.extents()[Side.IMPRESSIONS]
@@ -100,7 +100,8 @@ class JoinedTopics(TopicFeeds):
             seeking.remark_on_start(self.cluster, shown, span.start, self._bounds is not None)
         feed = self.at(span)
         if span.stop != ALL_TIME.stop:
-            feed.inputs[Side.IMPRESSIONS].source.goals = self.cluster.offsets_at(shown, span.stop)
+            source = feed.inputs[Side.IMPRESSIONS].source
+            source.goals = self.cluster.offsets_at(self.extents()[0], span.stop)[source.numbers]
         return feed
 
     def at(self, span: Span, new_clicks: bool = False, own: Assignment | None = None) -> TopicFeed:
@@ -109,29 +110,38 @@ class JoinedTopics(TopicFeeds):
             Joiner(join, self._settings.sampling, span),
             own.clock if own else span.start,
         )
+        slots = [own.slots if own else extents[Side.IMPRESSIONS].slots, extents[Side.CLICKS].slots]
         for side in Side:
-            offsets = seeking.seek(self.cluster, extents[side], side, start, join.grace)
+            offsets = seeking.seek(self.cluster, extents[side], side, start, join.grace)[
+                slots[side]
+            ]
             if own and side is Side.IMPRESSIONS:
-                offsets = np.minimum(offsets[own.numbers], own.offsets)
+                offsets = np.minimum(offsets, own.offsets)
             joiner.queues[side].extend(offsets)
         if own:
-            joiner.take_over(own.offsets, own.clock)
+            joiner.take_over(own.offsets, own.items, own.clock)
         if until := seeking.clicks_lost_until(self.cluster, extents[Side.CLICKS], new_clicks):
             joiner.lose_clicks(until)
-        return self._open(joiner, extents, own.numbers if own else ())
+        return self._open(joiner, extents, slots)
 
     def _restore(self, state: State, extents: list[TopicOffsets]) -> TopicFeed:
         joiner = Joiner(self._settings.join, self._settings.sampling, state=state)
-        for queue, extent in zip(joiner.queues, extents, strict=True):
-            seeking.continue_in(queue, extent)
-        return self._open(joiner, extents, ())
+        slots = [
+            seeking.continue_in(
+                joiner.queues[side], extents[side], state.get(f"{side.label}.slots")
+            )
+            for side in Side
+        ]
+        return self._open(joiner, extents, slots)
 
-    def _open(self, joiner: Joiner, extents: list[TopicOffsets], own: Sequence[int]) -> TopicFeed:
+    def _open(self, joiner: Joiner, extents: list[TopicOffsets], slots: list[Ints]) -> TopicFeed:
         decoders, sources = [topic_decoder(self._settings, side) for side in Side], []
-        for side, numbers in zip(Side, (own, ()), strict=True):
-            events, offsets = self._settings.events(side), joiner.queues[side].resume_offsets()
-            keys = KEY in (events.id, events.request_id) or side is Side.CLICKS
-            sources.append(self._source(extents[side], offsets, keys, numbers))
+        for side in Side:
+            keys = self._settings.events(side).uses_key or side is Side.CLICKS  # see `outages`
+            offsets = joiner.queues[side].resume_offsets()
+            sources.append(self._source(extents[side], offsets, keys, slots[side]))
+        if self._settings.impressions.each:
+            sources[Side.IMPRESSIONS].parts = 2  # each record becomes many
         feed = JoinedFeed(joiner, sources, decoders, self._dead_letters, self._bounds)
         feed.topics = [(each.topic, each.id) for each in extents]
         return feed
@@ -154,8 +164,7 @@ class MergedTopics(TopicFeeds):
 
     def _open(self, merger: Merger, extent: TopicOffsets) -> TopicFeed:
         events = self._settings.impressions
-        keys = KEY in (events.id, events.request_id)
-        source = self._source(extent, merger.queue.resume_offsets(), keys)
+        source = self._source(extent, merger.queue.resume_offsets(), events.uses_key, extent.slots)
         feed = MergedFeed(merger, source, events, self._dead_letters, self._bounds)
         feed.topics = [(extent.topic, extent.id)]
         return feed

@@ -1,16 +1,16 @@
-"""A JSON Lines file as a topic of one partition, whose offsets are line numbers."""
+"""JSON Lines files as a topic: each file is a partition, whose offsets are line numbers."""
 
-import gzip
-import zlib
+from contextlib import ExitStack
 from io import BufferedIOBase
 from pathlib import Path
 
 import numpy as np
 
 from stream_ftrl.batches import NO_TIMESTAMP, Blobs, Bools, Bytes, Ints, Records
-from stream_ftrl.errors import SettingsError, StreamFtrlError
+from stream_ftrl.errors import StreamFtrlError
 from stream_ftrl.events.faults import MAX_RECORD_BYTES
 from stream_ftrl.events.masks import WIDTH, first, newlines
+from stream_ftrl.files.opening import READ_ERRORS, open_lines
 from stream_ftrl.kernels import kernel
 
 BLOCK_BYTES = 4 * 2**20
@@ -18,23 +18,19 @@ _BLANK = b" \t\r\xef\xbb\xbf"  # a byte-order mark too
 
 
 class LineSource:
-    def __init__(self, name: str, lines: BufferedIOBase, eager: bool = False) -> None:
+    def __init__(
+        self, name: str, lines: BufferedIOBase, eager: bool = False, block: int = BLOCK_BYTES
+    ) -> None:
         """An eager source gives what has arrived, as suits a pipe, and does not wait for more."""
-        self.name, self._lines = name, lines
+        self.name, self._lines, self._block_bytes = name, lines, block
         self._read = lines.read1 if eager else lines.read
         self.positions: Ints = np.ones(1, np.int64)
         self.exhausted: Bools = np.zeros(1, np.bool_)
 
-    def place(self, _partition: int, offset: int) -> str:
-        return f"{self.name}, line {offset}"
-
-    def throttle(self, _queued: Ints, _hungry: Bools) -> None:
-        """One partition is read or it is not."""
-
-    def read(self, _patience: float) -> Records:
+    def read(self) -> Records:
         try:
             block = self._block()
-        except (OSError, EOFError, zlib.error) as error:
+        except READ_ERRORS as error:
             raise StreamFtrlError(f"cannot read {self.name}: {error}") from None
         self.exhausted[0] = not block
         if not block:
@@ -49,13 +45,13 @@ class LineSource:
             filled[row] = bool(block[starts[row] : ends[row]].strip(_BLANK))
         zeros = np.zeros_like(numbers)
         lines = Blobs(data, starts, ends)
-        return Records(zeros, numbers, zeros + NO_TIMESTAMP, Blobs.blank(len(ends)), lines).take(
-            filled
-        )
+        return Records(
+            zeros.copy(), numbers, zeros + NO_TIMESTAMP, Blobs.blank(len(ends)), lines
+        ).take(filled)
 
     def _block(self) -> bytes:
         """Whole lines. Of one that is far too long, only enough is kept to refuse it."""
-        head = self._read(BLOCK_BYTES)
+        head = self._read(self._block_bytes)
         if not head or head.endswith(b"\n"):
             return head
         tail = rest = self._lines.readline(MAX_RECORD_BYTES + 1)
@@ -64,23 +60,47 @@ class LineSource:
         return b"".join((head, tail.removesuffix(b"\n"), b"\n"))
 
 
-class FileSource(LineSource):
-    def __init__(self, path: Path) -> None:
-        try:
-            self._file = path.open("rb")
-        except OSError as error:
-            raise SettingsError(f"cannot read {path}: {error.strerror}") from None
-        self._size = path.stat().st_size
-        super().__init__(
-            str(path), gzip.GzipFile(fileobj=self._file) if path.suffix == ".gz" else self._file
+class FileSource:
+    def __init__(self, *paths: Path) -> None:
+        self.name, self._closing = ", ".join(map(str, paths)), ExitStack()
+        self._files, self._sources, block = [], [], max(BLOCK_BYTES // len(paths), 2**16)
+        with ExitStack() as stack:
+            for path in paths:
+                raw, lines = open_lines(path, stack)
+                self._files.append(raw)
+                self._sources.append(LineSource(str(path), lines, block=block))
+            self._closing = stack.pop_all()
+        self.numbers, self._size = np.arange(len(paths)), sum(path.stat().st_size for path in paths)
+        self.positions, self.exhausted = (
+            np.ones(len(paths), np.int64),
+            np.zeros(len(paths), np.bool_),
         )
+        self._wanted = ~self.exhausted
 
     @property
     def progress(self) -> float | None:
-        return self._file.tell() / self._size if self._size else None
+        return sum(file.tell() for file in self._files) / self._size if self._size else None
+
+    def place(self, partition: int, offset: int) -> str:
+        return f"{self._sources[partition].name}, line {offset}"
+
+    def throttle(self, queued: Ints, blocking: Bools) -> None:
+        self._wanted = blocking | (queued < 1000 // len(queued))
+
+    def read(self, _patience: float) -> Records:
+        parts = []
+        for number in np.flatnonzero(self._wanted & ~self.exhausted).tolist():
+            source = self._sources[number]
+            parts.append(source.read())
+            parts[-1].partitions[:] = number
+            self.positions[number], self.exhausted[number] = (
+                source.positions[0],
+                source.exhausted[0],
+            )
+        return parts[0] if len(parts) == 1 else Records.joined([Records.none(), *parts])
 
     def close(self) -> None:
-        self._file.close()
+        self._closing.close()
 
 
 @kernel

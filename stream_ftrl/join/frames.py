@@ -16,7 +16,7 @@ HEADER = np.dtype(
         ("magic", "S4"),
         ("format", "u1"),
         ("kind", "u1"),
-        ("unused", "u2"),
+        ("item", "<u2"),  # in a mark: how many items of the slate at its offset are done
         ("clock", "<i8"),
         ("offset", "<i8"),  # in the impressions topic
         ("first", "<f8"),  # an example's weight, or a mark's share of the clicks newly due
@@ -33,9 +33,9 @@ def example_frames(examples: Examples) -> Iterator[bytes]:
         yield heads[row * size : (row + 1) * size] + data.data[start:end]
 
 
-def mark_frame(clock: int, offset: int, due: float, covered: float, live: bool) -> bytes:
+def mark_frame(clock: int, offset: int, item: int, due: float, covered: float, live: bool) -> bytes:
     """No later example of the partition has a clock before `clock`."""
-    return _headers(1, LIVE_MARK if live else MARK, clock, offset, due, covered)
+    return _headers(1, LIVE_MARK if live else MARK, clock, offset, due, covered, item)
 
 
 def read_headers(values: Blobs) -> tuple[Any, Bools]:
@@ -54,6 +54,8 @@ def read_headers(values: Blobs) -> tuple[Any, Bools]:
 def _headers(size: int, *columns: Any) -> bytes:
     headers = np.zeros(size, HEADER)
     headers["magic"], headers["format"] = MAGIC, FORMAT
-    for name, column in zip(("kind", "clock", "offset", "first", "second"), columns, strict=True):
+    for name, column in zip(
+        ("kind", "clock", "offset", "first", "second", "item"), columns, strict=False
+    ):
         headers[name] = column
     return headers.tobytes()

@@ -9,6 +9,7 @@ import numpy as np
 
 from stream_ftrl.batches import (
     ALL_TIME,
+    FILTERED,
     Blobs,
     Bools,
     Events,
@@ -49,7 +50,7 @@ from stream_ftrl.join.stream_time import StreamTime
 LOOKAHEAD = 4
 _RUNS = 400_000, 2_000_000  # of impressions, and of clicks, which are queued without their bytes
 _FAULTS = 256
-_SAVED_COLUMNS = ("clock", "frozen_to", "granted", "counted_to")
+_SAVED_COLUMNS = ("clock", "frozen_to", "granted", "counted_to", "resume_item")
 
 
 class Joiner:
@@ -73,7 +74,7 @@ class Joiner:
         )
         self._totals = np.zeros(1, TOTALS)
         self._totals["clock"] = NEVER
-        self._forgotten_clicks = np.zeros(5, np.int64)
+        self._forgotten_clicks = np.zeros(6, np.int64)
         self._malformed = np.zeros((len(Side), _FAULTS), np.int64)
         self._after_quiet = np.zeros(1, np.int64)
         self._started_at = start
@@ -86,11 +87,11 @@ class Joiner:
         """No example to come has a clock before it."""
         return int(self._totals["clock"][0])
 
-    def take_over(self, offsets: Ints, clock: int) -> None:
+    def take_over(self, offsets: Ints, items: Ints, clock: int) -> None:
         """Go on where another joiner got to. Earlier impressions are read, and not released."""
         table = self.queues[Side.IMPRESSIONS].table
         table["emit_from"] = table["counted_to"] = offsets
-        self._started_at = clock
+        table["emit_from_item"], self._started_at = items, clock
 
     def lose_clicks(self, until: int) -> None:
         """Say that clicks before this time are gone, so that impressions up to it are skipped."""
@@ -180,12 +181,14 @@ class Joiner:
     def stats(self) -> JoinStats:
         (impressions, clicks), totals = self.queues, self._totals[0]
         tally = self._forgotten_clicks + self._tally(self._clicks.rows)
-        late, unmatched, held, due, covered = tally.tolist()
-        malformed = self._malformed.sum(axis=1).tolist()
+        late, unmatched, held, due, covered, disordered = tally.tolist()
+        malformed = self._malformed[:, :FILTERED].sum(axis=1).tolist()
+        filtered = self._malformed[:, FILTERED].tolist()
         return JoinStats(
             impressions={
                 **dict(zip(OUTCOMES, totals["outcomes"].tolist(), strict=True)),
                 "malformed": malformed[Side.IMPRESSIONS],
+                "filtered": filtered[Side.IMPRESSIONS],
                 "held": impressions.count_within(Span(self._limits.start, self._limits.stop)),
             },
             clicks={
@@ -194,13 +197,15 @@ class Joiner:
                 "late": late,
                 "unmatched": unmatched,
                 "malformed": malformed[Side.CLICKS],
+                "filtered": filtered[Side.CLICKS],
                 "held": held + clicks.size,
             },
             malformed={
                 (Side(side), fault): int(self._malformed[side, fault])
-                for side, fault in np.argwhere(self._malformed).tolist()
+                for side, fault in np.argwhere(self._malformed[:, :FILTERED]).tolist()
             },
             after_quiet=int(self._after_quiet[0]),
+            clicks_out_of_order=disordered,
             clicks_due=due,
             clicks_covered=covered,
             delay_counts=tuple(totals["delays"].tolist()),
@@ -228,20 +233,22 @@ class Joiner:
             table = partitions.table
             counted = np.maximum(table["counted_to"], table["position"])
             columns = [table["taken_clock"], table["taken_frozen_to"], table["granted"], counted]
+            columns.append(partitions.resume_items())
             state[f"{side.label}.partitions"] = np.stack([partitions.resume_offsets(), *columns])
         return state
 
     def _restore(self, state: State) -> None:
         self._totals.view(np.int64)[:] = state["totals"]
-        self._forgotten_clicks[:] = state["forgotten_clicks"]
+        self._forgotten_clicks[: len(state["forgotten_clicks"])] = state["forgotten_clicks"]
         self._malformed[:], self._after_quiet[:] = state["malformed"], state["after_quiet"]
         self._outages = state["outages"].copy()
         for side, partitions in zip(Side, self.queues, strict=True):
             offsets, *columns = state[f"{side.label}.partitions"]
             partitions.extend(offsets)
             table = partitions.table
-            for name, column in zip(_SAVED_COLUMNS, columns, strict=True):
+            for name, column in zip(_SAVED_COLUMNS, columns, strict=False):
                 table[name] = column
+            table["resume_offset"] = offsets
             table["taken_clock"], table["taken_frozen_to"] = table["clock"], table["frozen_to"]
             self._stream_time.see(int(table["clock"].max(initial=NEVER)), side is Side.CLICKS)
         if "streams" in state:

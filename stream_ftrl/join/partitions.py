@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from stream_ftrl.batches import Blobs, Bools, Bytes, Events, Ints, Records, Span
-from stream_ftrl.kernels import inline, kernel, subroutine
+from stream_ftrl.kernels import copy_bytes, inline, kernel, subroutine
 
 NEVER, FOREVER = Span()
 NONE = -1
@@ -22,7 +22,10 @@ LONGEST_RUN = 12_000
 
 NODE = np.dtype(
     [("id", "u8"), ("request", "u8")]
-    + [(name, "i8") for name in ("partition", "offset", "time", "clock", "frozen_to", "next")]
+    + [
+        (name, "i8")
+        for name in ("partition", "offset", "item", "time", "clock", "frozen_to", "next")
+    ]
     + [(name, "i8") for name in ("key_start", "value_start", "value_end")]
 )
 PARTITION = np.dtype(
@@ -50,6 +53,10 @@ PARTITION = np.dtype(
             "newer_end",
             "counted_to",  # records before this offset were read once before a restart
             "emit_from",  # those before this one were released by another process
+            "emit_from_item",
+            "resume_offset",  # before a restart, this slate was taken up to the next field
+            "resume_item",
+            "last_queued",  # the offset of the last record that was neither malformed nor filtered
             "finished",
         )
     ]
@@ -92,7 +99,7 @@ class Partitions:
     def extend(self, offsets: Ints) -> None:
         """Add the partitions that are new. `offsets` has a start for every partition."""
         new = np.zeros(max(len(offsets) - len(self.table), 0), PARTITION)
-        new[["head", "tail", "first_pending", "older_end", "newer_end"]] = NONE
+        new[["head", "tail", "first_pending", "older_end", "newer_end", "last_queued"]] = NONE
         new[["clock", "taken_clock", "frontier", "granted", "believed"]] = NEVER
         new["position"] = offsets[len(self.table) :]
         table = np.concatenate([self.table, new])
@@ -138,6 +145,11 @@ class Partitions:
     def resume_offsets(self) -> Ints:
         """Where reading goes on after a restore. What waits is read again."""
         return self._heads("offset", self.table["size"] > 0, self.table["position"])
+
+    def resume_items(self) -> Ints:
+        """How many items of the slate at each of those offsets have left."""
+        unread = self.table["resume_item"] * (self.table["position"] <= self.table["resume_offset"])
+        return self._heads("item", self.table["size"] > 0, unread)
 
     def count_within(self, span: Span) -> int:
         return _count_within(self.lists, *span)
@@ -254,13 +266,6 @@ def _settle(lists: Lists, partition: Any, believed: int, ended: bool) -> bool:
     return True
 
 
-@inline
-def _copy(source: Bytes, start: int, end: int, target: Bytes, at: int) -> int:
-    for step in range(end - start):
-        target[np.uint64(at + step)] = source[np.uint64(start + step)]
-    return at + end - start
-
-
 @kernel
 def _push(
     lists: Lists, data: Bytes, used: int, size: int, records: Records, events: Events
@@ -269,14 +274,18 @@ def _push(
     for row in range(len(records.offsets)):
         partition = lists.partitions[records.partitions[row]]
         partition.position = records.offsets[row] + 1
-        if events.faults[row]:
+        if events.faults[row] or (
+            records.offsets[row] == partition.resume_offset
+            and events.items[row] < partition.resume_item
+        ):
             continue
         node = lists.nodes[used]
+        node.item, partition.last_queued = events.items[row], records.offsets[row]
         node.id, node.request, node.time = events.ids[row], events.requests[row], events.times[row]
         node.partition, node.offset = records.partitions[row], records.offsets[row]
         node.clock, node.next, node.key_start = node.time, NONE, size
-        node.value_start = _copy(keys.data, keys.starts[row], keys.ends[row], data, size)
-        size = _copy(values.data, values.starts[row], values.ends[row], data, node.value_start)
+        node.value_start = copy_bytes(keys.data, keys.starts[row], keys.ends[row], data, size)
+        size = copy_bytes(values.data, values.starts[row], values.ends[row], data, node.value_start)
         node.value_end = size
         if partition.size:
             lists.nodes[partition.tail].next = used
@@ -296,7 +305,8 @@ def _push(
 def _refresh(lists: Lists, idle_until: int) -> None:
     for partition in lists.partitions:
         read_through = 0 <= partition.newer_end <= partition.position
-        idle = read_through and partition.older_end == partition.newer_end
+        unused = partition.last_queued < partition.older_end  # it has grown by no record of ours
+        idle = read_through and (partition.older_end == partition.newer_end or unused)
         believed = max(partition.believed, idle_until + lists.grace if read_through else NEVER)
         believed = FOREVER if partition.finished else believed
         while partition.pending and (
@@ -344,7 +354,7 @@ def _move(old: Lists, old_data: Bytes, new: Lists, data: Bytes) -> tuple[int, in
             new.nodes[used] = old.nodes[at]
             node, at = new.nodes[used], old.nodes[at].next
             shift, used = size - node.key_start, used + 1
-            size = _copy(old_data, node.key_start, node.value_end, data, size)
+            size = copy_bytes(old_data, node.key_start, node.value_end, data, size)
             node.key_start += shift
             node.value_start += shift
             node.value_end, node.next = size, used

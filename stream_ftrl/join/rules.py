@@ -123,7 +123,8 @@ def release(
             coming = impressions.nodes[partition.head].id
             prefetch(memory.kept_ids.heads, recent.cell(memory.kept_ids, coming))
             prefetch(memory.clicks.heads, recent.cell(memory.clicks, coming))
-        if node.clock >= limits.start and node.offset >= partition.emit_from:
+        new = node.offset + (node.item >= partition.emit_from_item) > partition.emit_from
+        if node.clock >= limits.start and new:
             totals.outcomes[outcome] += 1
             if outcome in (POSITIVE, NEGATIVE):
                 out.nodes[size], out.draws[size] = at, draw

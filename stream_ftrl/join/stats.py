@@ -8,7 +8,7 @@ import numpy as np
 from stream_ftrl.batches import Bools, Ints, Side
 from stream_ftrl.join.rules import DELAY_BOUNDS, LATE_CLICK, MATCHED_CLICK, OUTCOMES, REPEATED_CLICK
 
-CLICK_OUTCOMES = ("matched", "duplicate", "late", "unmatched", "malformed", "held")
+CLICK_OUTCOMES = ("matched", "duplicate", "late", "unmatched", "malformed", "filtered", "held")
 
 
 class Wait(NamedTuple):
@@ -27,13 +27,15 @@ class Wait(NamedTuple):
 @dataclass(frozen=True, kw_only=True)
 class JoinStats:
     impressions: dict[str, int] = field(
-        default_factory=lambda: dict.fromkeys((*OUTCOMES, "malformed", "held"), 0)
+        default_factory=lambda: dict.fromkeys((*OUTCOMES, "malformed", "filtered", "held"), 0)
     )
     clicks: dict[str, int] = field(default_factory=lambda: dict.fromkeys(CLICK_OUTCOMES, 0))
     malformed: dict[tuple[Side, int], int] = field(default_factory=dict)
     """By side and fault."""
     after_quiet: int = 0
     """Records that arrived more than a grace late on a partition that was marked idle."""
+    clicks_out_of_order: int = 0
+    """By more than the grace."""
     clicks_due: int = 0
     clicks_covered: int = 0
     delay_counts: tuple[int, ...] = (0,) * (len(DELAY_BOUNDS) + 1)
@@ -51,7 +53,7 @@ class JoinStats:
 
 
 def tally_clicks(rows: Any, clock: int, grace: int, due_from: int) -> Ints:
-    """How many of these clicks are late, unmatched, still held, due, and covered.
+    """How many of these clicks are late, unmatched, still held, due, covered, and out of order.
 
     A click is *due* once the join has passed its time, and *covered* if it has found its
     impression. One that has not can still do so for two graces.
@@ -59,7 +61,8 @@ def tally_clicks(rows: Any, clock: int, grace: int, due_from: int) -> Ints:
     time, outcome = rows["time"], rows["outcome"]
     used = (outcome == MATCHED_CLICK) | (outcome == REPEATED_CLICK)
     lost = ~used & (time < clock - 2 * grace)
-    late = lost & ((outcome == LATE_CLICK) | (time < rows["clock"] - grace))
+    out_of_order = time < rows["clock"] - grace
+    late = lost & ((outcome == LATE_CLICK) | out_of_order)
     due = (due_from <= time) & (time < clock)
-    masks = (late, lost & ~late, ~used & ~lost, due, due & used)
+    masks = (late, lost & ~late, ~used & ~lost, due, due & used, out_of_order & ~used)
     return np.array([np.count_nonzero(mask) for mask in masks])

@@ -15,6 +15,7 @@ from confluent_kafka import KafkaException, Producer, TopicPartition
 
 from stream_ftrl.kafka.client import Properties, consumer, producer
 from stream_ftrl.kafka.failures import explain, is_refusal
+from stream_ftrl.kafka.slots import partition_at, slot_of
 
 _CALL_SECONDS = 10.0
 # A dead worker holds up its partitions, and its open transaction the trainer, for this long.
@@ -27,6 +28,8 @@ class Progress(NamedTuple):
     clock: int
     topic_ids: str = ""
     """Of the inputs, where they are known."""
+    item: int = 0
+    """How many items of the slate at the offset are done."""
 
 
 class AssignmentLostError(Exception):
@@ -47,7 +50,9 @@ class GroupMember:
         self._in_transaction = False
         self._dealt: tuple[list[int], Any] | None = None
         self._taken: tuple[list[int], Any] | None = None
-        self._consumer.subscribe([source], self._on_assign, self._on_revoke, self._on_revoke)
+        self._consumer.subscribe(
+            source.split(","), self._on_assign, self._on_revoke, self._on_revoke
+        )
 
     def take_assignment(self, stop: threading.Event) -> dict[int, Progress | None]:
         """This member's partitions, with their committed progress. Empty if it has none now."""
@@ -60,15 +65,17 @@ class GroupMember:
                 started = producer({**_WRITING, **self._properties}, transactional_id=self._id)
                 started.init_transactions(_CALL_SECONDS)
                 self._producer = started
-            wanted = [TopicPartition(self._source, number) for number in self._taken[0]]
+            wanted = [
+                TopicPartition(*partition_at(self._source, number)) for number in self._taken[0]
+            ]
             assigned = {}
             for found in self._consumer.committed(wanted, _CALL_SECONDS):
                 if found.error:
                     raise KafkaException(found.error)
                 clock, _, ids = (found.metadata or "").partition(" ")
-                assigned[found.partition] = (
-                    Progress(found.offset, int(clock), ids) if clock else None
-                )
+                clock, _, item = clock.partition("#")
+                at = Progress(found.offset, int(clock), ids, int(item or 0)) if clock else None
+                assigned[slot_of(self._source, found.topic, found.partition)] = at
             return dict(sorted(assigned.items()))
 
     def check_assignment(self) -> None:
@@ -95,7 +102,11 @@ class GroupMember:
     def commit(self, progress: dict[int, Progress]) -> None:
         assert self._producer is not None and self._taken
         offsets = [
-            TopicPartition(self._source, n, at.offset, f"{at.clock} {at.topic_ids}")
+            TopicPartition(
+                *partition_at(self._source, n),
+                at.offset,
+                f"{at.clock}{f'#{at.item}' if at.item else ''} {at.topic_ids}",
+            )
             for n, at in progress.items()
         ]
         with self._failures():
@@ -122,7 +133,8 @@ class GroupMember:
 
     def _on_assign(self, client: Any, partitions: list[TopicPartition]) -> None:
         client.assign([])
-        self._dealt = [each.partition for each in partitions], client.consumer_group_metadata()
+        slots = [slot_of(self._source, each.topic, each.partition) for each in partitions]
+        self._dealt = slots, client.consumer_group_metadata()
 
     def _on_revoke(self, _client: Any, _partitions: list[TopicPartition]) -> None:
         self._dealt = None

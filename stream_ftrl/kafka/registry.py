@@ -3,11 +3,8 @@
 The rest of the pipeline sees only JSON, so every format gives the same feature keys.
 """
 
-import base64
-import io
 import time
-from collections.abc import Callable
-from functools import cache
+from importlib import import_module
 from typing import Any
 
 import msgspec
@@ -18,6 +15,7 @@ from stream_ftrl.errors import SettingsError, StreamFtrlError
 from stream_ftrl.events.faults import MAX_RECORD_BYTES
 from stream_ftrl.kafka.client import Properties
 
+_JSON = msgspec.json.Encoder(decimal_format="number")
 _SCHEMA_ID = slice(1, 5)
 _NO_SUCH_SCHEMA = 40403
 _TIMEOUT_SECONDS = 10
@@ -36,7 +34,7 @@ class Transcoder:
 
             typed = {"timeout": _TIMEOUT_SECONDS, **dict(map(_typed, properties.items()))}
             self._registry = _Registry(SchemaRegistryClient.new_client(typed))
-            self._read = _avro(self._registry) if format == "avro" else _protobuf(self._registry)
+            self._read = import_module(f"stream_ftrl.kafka.{format}").reader(self._registry)
         except ImportError:
             raise SettingsError(f"{format} needs: pip install 'stream-ftrl[{format}]'") from None
         except (TypeError, ValueError) as error:
@@ -57,7 +55,7 @@ class Transcoder:
                 failed[row] = True
                 if value[0] == 0 and len(value) >= 5 and self._has_schema(value[_SCHEMA_ID]):
                     try:
-                        values[row], failed[row] = msgspec.json.encode(self._read(value)), False
+                        values[row], failed[row] = _JSON.encode(self._read(value)), False
                     except RegistryError:
                         raise
                     except Exception:  # the parsers raise all kinds on broken bytes
@@ -116,71 +114,3 @@ def _typed(setting: tuple[str, str]) -> tuple[str, str | int]:
     name, value = setting
     numeric = name.endswith(("retries", ".ms", ".sec", "timeout", "capacity")) and value.isdecimal()
     return name, int(value) if numeric else value
-
-
-def _avro(registry: Any) -> Callable[[bytes], Any]:
-    from confluent_kafka.schema_registry.avro import AvroDeserializer
-
-    reader: Callable[[bytes], Any] = AvroDeserializer(registry)
-    return reader
-
-
-def _protobuf(registry: Any) -> Callable[[bytes], Any]:
-    """Confluent's deserializer needs a generated class. This makes one from the schema."""
-    from confluent_kafka.schema_registry.serde import SchemaId
-    from google.protobuf import descriptor_pb2, descriptor_pool, json_format, message_factory
-
-    def add_file(pool: Any, name: str, schema: Any) -> Any:
-        if schema.schema_type != "PROTOBUF":
-            raise ValueError("the record names a schema of another format")
-        try:
-            serialized = base64.b64decode(schema.schema_str, validate=True)
-        except ValueError:
-            raise RegistryError(
-                "the Schema Registry ignores format=serialized, and gives Protobuf schemas as "
-                "text. Use one that can serialize them, as Confluent's does."
-            ) from None
-        file = descriptor_pb2.FileDescriptorProto.FromString(serialized)
-        file.name, references = name, {each.name: each for each in schema.references or ()}
-        for path in file.dependency:
-            if each := references.get(path):
-                found = registry.get_version(each.subject, each.version, True, "serialized")
-                add_file(pool, path, found.schema)
-            else:
-                add_built_in(pool, path)
-        pool.Add(file)
-        return file
-
-    def add_built_in(pool: Any, path: str) -> None:
-        try:
-            file = descriptor_pool.Default().FindFileByName(path)
-        except KeyError:
-            raise RegistryError(
-                f"a Protobuf schema imports {path!r}. Register it among the schema's references."
-            ) from None
-        for dependency in file.dependencies:
-            add_built_in(pool, dependency.name)
-        pool.AddSerializedFile(file.serialized_pb)
-
-    @cache
-    def message_class(schema_id: int, indexes: tuple[int, ...]) -> Any:
-        pool = descriptor_pool.DescriptorPool()
-        file = add_file(pool, "event.proto", registry.get_schema(schema_id, fmt="serialized"))
-        names, types = [file.package], file.message_type
-        for index in indexes:
-            names, types = [*names, types[index].name], types[index].nested_type
-        return message_factory.GetMessageClass(
-            pool.FindMessageTypeByName(".".join(filter(None, names)))
-        )
-
-    def read(value: bytes) -> Any:
-        header = SchemaId("PROTOBUF")
-        body = header.from_bytes(io.BytesIO(value)).read()
-        message = message_class(header.id, tuple(header.message_indexes or ())).FromString(body)
-        return json_format.MessageToDict(
-            message, preserving_proto_field_name=True, always_print_fields_with_no_presence=True
-        )
-
-    import confluent_kafka.schema_registry.protobuf  # noqa: F401 - registers the well-known types
-
-    return read

@@ -11,6 +11,7 @@ from stream_ftrl.batches import Blobs, Bools, Ints, Records
 from stream_ftrl.errors import GapError
 from stream_ftrl.kafka.client import Properties, consumer
 from stream_ftrl.kafka.failures import explain, is_passing
+from stream_ftrl.kafka.slots import partition_at, slot_of
 
 _PARTS, _PART = 16, 1024  # messages are taken apart a few at a time, while they are in the cache
 _QUEUED = 65_536  # records in all: a partition with more than its share in memory is paused
@@ -26,6 +27,9 @@ class TopicSource:
     ) -> None:
         """A bounded source gives nothing from `ends` on. Keys are read only if asked for."""
         self.name, self._keys, self._bounded = topic, keys, bounded
+        self._topics: dict[Any, int] = {name: at for at, name in enumerate(topic.split(","))}
+        self.parts = _PARTS
+        """How many times 1,024 records one read may give."""
         share = {"max.partition.fetch.bytes": min(_FETCH_BYTES // partitions, 4 * 2**20)}
         self._consumer = consumer(
             {**_DEFAULTS, **share, **properties},
@@ -33,12 +37,13 @@ class TopicSource:
             auto_offset_reset="error",
         )
         self.numbers: Ints = np.zeros(0, np.int64)
-        """What Kafka calls each partition."""
+        """The slot of each partition."""
         self.positions, self.ends, self._starts = (np.zeros(0, np.int64) for _ in range(3))
         self.goals: Ints | None = None
         """The offsets that progress is measured to, if not `ends`."""
         self._reading = np.zeros(0, np.bool_)
-        self._places, self._room = np.zeros(0, np.int64), _QUEUED
+        self._places, self._last_read = np.zeros((2, 0), np.int64)
+        self._share = _QUEUED
 
     @property
     def exhausted(self) -> Bools:
@@ -56,7 +61,9 @@ class TopicSource:
         return float(done / total) if total > 0 else None
 
     def place(self, partition: int, offset: int) -> str:
-        return f"{self.name}, partition {self.numbers[partition]}, offset {offset}"
+        return "{}, partition {}, offset {}".format(
+            *partition_at(self.name, self.numbers[partition]), offset
+        )
 
     def add(self, numbers: Sequence[int] | Ints, offsets: Ints, ends: Ints) -> None:
         self.numbers = np.append(self.numbers, numbers).astype(np.int64)
@@ -70,20 +77,24 @@ class TopicSource:
     def throttle(self, queued: Ints, blocking: Bools) -> None:
         """Pausing throws away what was fetched ahead, so a partition stays paused for a while."""
         most = _QUEUED // len(queued) + 1
-        self._read_only(blocking | (queued < np.where(self._reading, most, most // 2)))
-        # A partition that is read alone would otherwise take a whole batch for itself.
-        self._room = max(most * int(self._reading.sum()), 1)
+        # `queued` and `blocking` do not know of the last read yet.
+        fresh = np.pad(self._last_read, (0, len(queued) - len(self._last_read)))
+        room = np.where(self._reading, most, most // 2) > queued + fresh
+        self._read_only(room | (blocking & (fresh < most)))
+        self._share, self._last_read = most, fresh[:0]
 
     def read(self, patience: float) -> Records:
         parts: list[Records] = []
         notices = []
-        while len(parts) < _PARTS and (room := self._room - _PART * len(parts)) > 0:
-            messages = self._consumer.consume(min(room, _PART), 0 if parts else patience)
+        counts = self._last_read = np.zeros_like(self.positions)
+        while len(parts) < self.parts and counts.max(initial=0) < 2 * self._share:
+            messages = self._consumer.consume(_PART, 0 if parts else patience)
             more = len(messages) == _PART
             if any(map(Message.error, messages)):
                 notices += [message for message in messages if message.error()]
                 messages = [message for message in messages if not message.error()]
             parts.append(self._columns(messages))
+            counts += np.bincount(parts[-1].partitions, minlength=len(counts))
             if not more:
                 break
         records = Records.joined(parts)
@@ -105,8 +116,12 @@ class TopicSource:
         self._consumer.close()
 
     def _columns(self, messages: list[Message]) -> Records:
+        slots = _column(map(Message.partition, messages), messages)
+        if len(self._topics) > 1:
+            topics = map(self._topics.__getitem__, map(Message.topic, messages))
+            slots = slots * len(self._topics) + _column(topics, messages)
         return Records(
-            self._places[_column(map(Message.partition, messages), messages)],
+            self._places[slots],
             _column(map(Message.offset, messages), messages),
             _column(map(itemgetter(1), map(Message.timestamp, messages)), messages),
             _blobs(Message.key, messages) if self._keys else Blobs.blank(len(messages)),
@@ -127,17 +142,20 @@ class TopicSource:
 
     def _at(self, chosen: Bools, offsets: Ints) -> list[TopicPartition]:
         places = np.flatnonzero(chosen).tolist()
-        return [TopicPartition(self.name, int(self.numbers[p]), int(offsets[p])) for p in places]
+        return [
+            TopicPartition(*partition_at(self.name, self.numbers[p]), int(offsets[p]))
+            for p in places
+        ]
 
     def _heed(self, notice: Message) -> None:
-        error, number = notice.error(), notice.partition() or 0
+        error, number, topic = notice.error(), notice.partition() or 0, notice.topic() or ""
         assert error
         if error.code() == KafkaError._PARTITION_EOF:  # only this steps over transaction markers
-            place = self._places[number]
+            place = self._places[slot_of(self.name, topic, number)]
             self.positions[place] = max(self.positions[place], notice.offset() or 0)
         elif error.code() == KafkaError._AUTO_OFFSET_RESET:
-            offset = self.positions[self._places[number]]
-            raise GapError(f"partition {number} of {self.name} no longer holds offset {offset}")
+            offset = self.positions[self._places[slot_of(self.name, topic, number)]]
+            raise GapError(f"partition {number} of {topic} no longer holds offset {offset}")
         elif not is_passing(error):  # the watch finds a topic that is really gone
             raise explain(error, self.name, "Read")
 

@@ -47,6 +47,7 @@ _NOT_FINITE = Refusal(Reason.NOT_FINITE, "some weights are not finite")
 class Publisher:
     def __init__(self, log: WritableLog, settings: Settings, timer: Callable[[], float]) -> None:
         self._log, self._settings, self._timer = log, settings.weights, timer
+        self._all_settings = settings
         self._name, self._topic = settings.name, settings.topic("weights")
         self._spec = FeatureSpec.of(settings).model_dump(mode="json")
         self._writer = WeightsWriter(log, settings.weights.keep, settings.name)
@@ -183,14 +184,7 @@ class Publisher:
         rows, clipped = SortedWeights.of(weights), 0
         if self._settings.encoding == "q2.13":
             rows, clipped = rounded(rows)
-        header = Header(
-            version=self._writer.next_version,
-            published_at=now,
-            clock=clock,
-            examples=examples,
-            encoding=self._settings.encoding,
-            spec=self._spec,
-        )
+        header = Header.of(self._all_settings, self._writer.next_version, clock, examples, now)
         return Version(header, rows), clipped
 
     def _write(
@@ -275,6 +269,6 @@ def _same_kind(old: Version, new: Version) -> bool:
     """Whether a delta can lead from one to the other."""
     return (
         old.header.encoding == new.header.encoding
-        and old.header.spec == new.header.spec
+        and (old.header.spec, old.header.each) == (new.header.spec, new.header.each)
         and old.weights.factor_count == new.weights.factor_count
     )

@@ -4,9 +4,6 @@ from typing import Any, BinaryIO
 
 import msgspec
 
-from stream_ftrl.config.events import KEY, ImpressionSettings
-from stream_ftrl.events.decoder import Decoder
-from stream_ftrl.events.faults import Fault
 from stream_ftrl.files.source import LineSource
 from stream_ftrl.serving.scorer import Scorer
 
@@ -15,18 +12,16 @@ def score_lines(scorer: Scorer, lines: LineSource, out: BinaryIO, explain: bool)
     """Returns how many lines were malformed."""
     malformed, encoder = 0, msgspec.json.Encoder()
     while not lines.exhausted.all():
-        records = lines.read(0)
         model = scorer._model  # one version for the whole batch
-        predictions, faults = model.predict(records.values)
-        fields = (
-            ImpressionSettings() if model.spec.id == KEY else ImpressionSettings(id=model.spec.id)
-        )
-        ids = Decoder(fields).ids(records.keys, records.values)
-        sound, results = iter(predictions.tolist()), []
+        records, faults = model.items(lines.read())
+        predictions, unhashed = model.predict(records.values.take(faults == 0))
+        faults[faults == 0] = unhashed
+        sound, results, ids = iter(predictions.tolist()), [], model.ids(records)
         for row, fault in enumerate(faults.tolist()):
             result: dict[str, Any] = {"impression_id": ids[row], "prediction": None}
             if fault:
-                result["error"] = f"line {records.offsets[row]}: {Fault(fault).cause}"
+                cause = model.cause(fault, records.values.item(row))
+                result["error"] = f"line {records.offsets[row]}: {cause}"
             else:
                 result["prediction"] = next(sound)
                 result |= model.explain(records.values.item(row)) if explain else {}

@@ -12,7 +12,7 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from stream_ftrl.batches import Blobs, Hashes
+from stream_ftrl.batches import Blobs, Hashes, Records
 from stream_ftrl.errors import StreamFtrlError
 from stream_ftrl.events.faults import Fault
 from stream_ftrl.kafka.client import connect
@@ -84,25 +84,21 @@ class Scorer:
 
     def predict(self, event: _Event) -> float:
         """The chance of a click."""
-        text = _as_json(event)
+        model, text = self._model, _as_json(event)
         events = Blobs(np.frombuffer(text, np.uint8), _ONE_START, np.array([len(text)]))
-        predictions, faults = self._model.predict(events)
-        if not len(predictions):
-            raise StreamFtrlError(f"cannot score the event: {Fault(faults[0]).cause}.")
-        return float(predictions[0])
+        return float(_predict(model, _one_item(model, events), "the event")[0])
 
     def predict_batch(self, events: Iterable[_Event]) -> NDArray[np.float64]:
-        """The chance of a click for each event, in order."""
-        predictions, faults = self._model.predict(Blobs.of(list(map(_as_json, events))))
-        if len(predictions) < len(faults):
-            row = int(np.flatnonzero(faults)[0])
-            raise StreamFtrlError(f"cannot score event {row}: {Fault(faults[row]).cause}.")
-        return predictions
+        """The chance of a click for each event, in order. A slate gives one for each item."""
+        model = self._model
+        return _predict(model, _items(model, Blobs.of(list(map(_as_json, events)))), "event {}")
 
     def explain(self, event: _Event) -> dict[str, Any]:
         """The terms whose sum is the logit: `bias`, and by name those of `fields` and `pairs`."""
-        self.predict(event)
-        return self._model.explain(_as_json(event))
+        model = self._model
+        item = _one_item(model, Blobs.of([_as_json(event)]))
+        _predict(model, item, "the event")
+        return model.explain(item.item(0))
 
     def to_csr(self) -> tuple[Hashes, Any]:
         """Feature keys, ascending, and a SciPy CSR array with a row for each.
@@ -145,6 +141,30 @@ class Scorer:
                 if not (failing or self._closed.is_set()):
                     log.warning("keeping version %d of the weights: %s", self.version, error)
                 failing = True
+
+
+def _items(model: ServedModel, events: Blobs) -> Blobs:
+    if not model.header.each:
+        return events
+    records, faults = model.items(Records.of(events))
+    if Fault.TOO_MANY_ITEMS in faults:
+        raise StreamFtrlError(f"cannot score the event: {Fault.TOO_MANY_ITEMS.cause}.")
+    return records.values.take(faults == 0)
+
+
+def _one_item(model: ServedModel, event: Blobs) -> Blobs:
+    if (items := _items(model, event)).size != 1:
+        raise StreamFtrlError(f"the event is a slate of {items.size} items: use predict_batch.")
+    return items
+
+
+def _predict(model: ServedModel, events: Blobs, name: str) -> NDArray[np.float64]:
+    predictions, faults = model.predict(events)
+    if len(predictions) < len(faults):
+        row = int(np.flatnonzero(faults)[0])
+        cause = model.cause(faults[row], events.item(row))
+        raise StreamFtrlError(f"cannot score {name.format(row)}: {cause}.")
+    return predictions
 
 
 def _as_json(event: _Event) -> bytes:

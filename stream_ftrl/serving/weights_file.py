@@ -2,13 +2,14 @@
 
 import zlib
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import msgspec
 import numpy as np
 import safetensors.numpy
 
 from stream_ftrl.batches import Bytes, State
+from stream_ftrl.config.settings import Settings
 from stream_ftrl.config.weights import Encoding
 from stream_ftrl.errors import DamagedError, StreamFtrlError
 from stream_ftrl.events.features import FeatureSpec
@@ -17,13 +18,14 @@ from stream_ftrl.model.model import Model
 from stream_ftrl.serving.weights_rows import Rows, SortedWeights, is_finite, rounded
 from stream_ftrl.store.formats import refuse_newer, views
 
-FORMAT = 1
+FORMAT = 2
+"""The newest that can be read. A model is written in the first that can express its features."""
 _HEADER_KEY = "stream_ftrl.weights"
 _CHECKED = ("bias", "linear_keys", "linear", "factor_keys", "factors")
 
 
 class Header(msgspec.Struct, frozen=True, kw_only=True):
-    format: int = FORMAT
+    format: int = 1
     version: int
     """0 for weights that were written to a file and never published."""
     parent: int | None = None
@@ -34,6 +36,27 @@ class Header(msgspec.Struct, frozen=True, kw_only=True):
     examples: int
     encoding: Encoding
     spec: dict[str, Any]
+    each: str | None = None
+    """The path of a slate's array. A scorer that ignores it can still score one item at a time."""
+    id: tuple[str, ...] = ()
+    """The paths of the id's parts."""
+
+    @classmethod
+    def of(
+        cls, settings: Settings, version: int, clock: int | None, examples: int, now: int
+    ) -> Self:
+        spec, events = FeatureSpec.of(settings), settings.impressions
+        return cls(
+            format=spec.format,
+            version=version,
+            published_at=now,
+            clock=clock,
+            examples=examples,
+            encoding=settings.weights.encoding,
+            spec=spec.model_dump(mode="json"),
+            each=events.each,
+            id=events.id_parts,
+        )
 
 
 class Version(NamedTuple):
@@ -88,22 +111,15 @@ def _checksum(header: str, tensors: State) -> int:
 
 
 def write_weights(
-    path: Path, model: Model, spec: FeatureSpec, encoding: Encoding, clock: int | None, now: int
+    path: Path, model: Model, settings: Settings, clock: int | None, now: int
 ) -> None:
     """Write a file that `Scorer.load` reads."""
     weights = model.weights()
     if not is_finite(weights):
         raise StreamFtrlError(f"Some weights are not finite, so {path} was not written.")
     rows = SortedWeights.of(weights)
-    header = Header(
-        version=0,
-        published_at=now,
-        clock=clock,
-        examples=model.stats().examples,
-        encoding=encoding,
-        spec=spec.model_dump(mode="json"),
-    )
-    data = encode(Version(header, rounded(rows)[0] if encoding == "q2.13" else rows))
+    header = Header.of(settings, 0, clock, model.stats().examples, now)
+    data = encode(Version(header, rounded(rows)[0] if header.encoding == "q2.13" else rows))
     try:
         path.write_bytes(data)
     except OSError as error:

@@ -38,7 +38,7 @@ class TrafficProfile(msgspec.Struct, frozen=True):
 
 
 class WeightsManifest(msgspec.Struct, frozen=True, kw_only=True):
-    format: int = FORMAT
+    format: int = 1
     version: int
     parent: int | None
     parent_crc32: int | None

@@ -72,7 +72,7 @@ def run_demo() -> None:
         )
         logs.configure(settings.logs)
         logging.getLogger("stream_ftrl").setLevel(logging.WARNING)
-        topics = Topic(settings.impressions.topic), Topic(settings.clicks.topic)
+        topics = Topic(settings.impressions.topics), Topic(settings.clicks.topics)
         for topic in topics:
             Cluster(settings.client).ensure_topic(topic.name)
         truth, holder, finished = (

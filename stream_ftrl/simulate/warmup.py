@@ -38,7 +38,7 @@ def _run(stage: str) -> None:
     records = batch.impressions.records()
     if stage == "decode":
         Decoder(settings.impressions).decode(records)
-        LineSource("warming", BytesIO(b"{}\n")).read(0)
+        LineSource("warming", BytesIO(b"{}\n")).read()
     elif stage == "hash":
         Hasher(FeatureSpec.of(settings)).hash(records.values)
     elif stage == "join":

@@ -77,9 +77,9 @@ def export_weights(settings: Settings, path: Path, generation: int | None) -> st
         found = Checkpoints(topic_log)
         checkpoint = found.load(found.find(generation))
     info = checkpoint.manifest.info
-    learner = restore_learner(saved_settings(info), checkpoint, ())
+    saved = saved_settings(info).model_copy(update={"weights": settings.weights})
     write_weights(
-        path, learner.model, learner.spec, settings.weights.encoding, info.clock, wall_time()
+        path, restore_learner(saved, checkpoint, ()).model, saved, info.clock, wall_time()
     )
     return f"Wrote the weights of checkpoint {generation} to {path}."
 

@@ -13,9 +13,9 @@ from stream_ftrl.clock import Timer
 from stream_ftrl.config.base import SECOND
 from stream_ftrl.config.settings import Settings
 from stream_ftrl.config.times import wall_time
-from stream_ftrl.errors import SettingsError, StreamFtrlError
+from stream_ftrl.errors import SettingsError
 from stream_ftrl.events.decoder import Decoder
-from stream_ftrl.feed.diagnosis import Diagnosis, discarded_all
+from stream_ftrl.feed.diagnosis import Diagnosis, refuse_useless
 from stream_ftrl.feed.protocol import Feed
 from stream_ftrl.join.stats import JoinStats
 from stream_ftrl.kafka.log import TopicLog
@@ -47,10 +47,7 @@ def replay(
         diagnosis.review(status.join, final=True)
         feed.dead_letters.finish()
         pipeline.settled().presence.finish()
-    if outcomes := discarded_all(status.join):
-        raise StreamFtrlError(
-            f"nothing was learnt, since every impression was discarded: {outcomes}."
-        )
+    refuse_useless(status.join, from_files=not feed.topics)
     return pipeline, replace(status, quality=pipeline.settled().evaluator.overall())
 
 

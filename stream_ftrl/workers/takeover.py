@@ -38,16 +38,17 @@ class Takeover:
             if at is None:
                 progress[number] = Progress(int(starts[number]), self._start, ids)
             else:
-                progress[number] = Progress(self._resume(shown, clicked, number, at), at.clock, ids)
+                offset = self._resume(shown, clicked, number, at)
+                progress[number] = Progress(offset, at.clock, ids, at.item * (offset == at.offset))
             if at or since is None:
                 times.append(progress[number].clock)
             elif since[number] != NO_TIMESTAMP:
                 times.append(max(int(since[number]) - grace, self._start))
         span = Span(min(at.clock for at in progress.values()))
-        offsets = np.array([at.offset for at in progress.values()])
+        own = np.array([(slot, at.offset, at.item) for slot, at in progress.items()]).T
         new_clicks = any(at and _is_new(clicked, at) for at in assigned.values())
         return progress, self._feeds.at(
-            span, new_clicks, Assignment(list(assigned), offsets, min(times))
+            span, new_clicks, Assignment(own[0], own[1], own[2], min(times))
         )
 
     def check_owner(self) -> None:
@@ -60,7 +61,7 @@ class Takeover:
         """Kafka forgets an idle group, and starting over would write every example again."""
         if entry := self._last_mark_entry(number):
             [header], _ = frames.read_headers(Blobs.of([entry.value or b""]))
-            return Progress(int(header["offset"]), int(header["clock"]))
+            return Progress(int(header["offset"]), int(header["clock"]), item=int(header["item"]))
         return None
 
     def _last_mark_entry(self, number: int) -> Entry | None:

@@ -50,7 +50,7 @@ class Worker:
         self._match_partitions()
         self._takeover.check_owner()
         self._examples_id = self._examples_topic_id()
-        topics = settings.impressions.topic, settings.topic("examples")
+        topics = settings.impressions.topics, settings.topic("examples")
         self._member = GroupMember(settings.client, f"stream-ftrl.{settings.name}.join", *topics)
 
     def run(self, stop: threading.Event) -> None:
@@ -111,10 +111,14 @@ class Worker:
         self, progress: dict[int, Progress], follower: Follower, due: float, covered: float
     ) -> None:
         name = self._settings.name.encode()
-        self._member.send(
-            (number, name, frames.mark_frame(at.clock, at.offset, due, covered, follower.caught_up))
-            for number, at in progress.items()
-        )
+        marks = {
+            slot: frames.mark_frame(at.clock, at.offset, at.item, due, covered, follower.caught_up)
+            for slot, at in progress.items()
+        }
+        if first := progress.get(0):  # `train` must not wait for the slots that have no partition
+            blank = frames.mark_frame(first.clock, 0, 0, 0, 0, follower.caught_up)
+            marks |= dict.fromkeys(self._empty_slots, blank)
+        self._member.send((slot, name, mark) for slot, mark in marks.items())
         follower.feed.dead_letters.flush()
         self._member.commit(progress)
 
@@ -122,7 +126,9 @@ class Worker:
         return self._cluster.topic_id(self._settings.topic("examples"))
 
     def _match_partitions(self) -> int:
-        topic, count = self._settings.topic("examples"), len(self._feeds.extents()[0].ends)
+        shown = self._feeds.extents()[0]
+        topic, count = self._settings.topic("examples"), len(shown.ends)
+        self._empty_slots = sorted(set(range(count)) - set(shown.slots.tolist()))
         if (found := self._cluster.ensure_topic(topic, count, _ARCHIVE)) > count:
             raise SettingsError(
                 f"{topic} has {found} partitions, and needs exactly the {count} of the "
@@ -130,16 +136,17 @@ class Worker:
             )
         if found < count:
             self._cluster.grow_topic(topic, count)
-        return count
+        return len(shown.slots)
 
 
 def _advanced(progress: dict[int, Progress], feed: TopicFeed) -> dict[int, Progress]:
     """While a new owner reads the log again, the join is behind what was committed."""
-    offsets = feed.inputs[Side.IMPRESSIONS].queue.resume_offsets().tolist()
-    return {
-        number: at._replace(offset=max(at.offset, offset), clock=max(at.clock, feed.wait.clock))
-        for (number, at), offset in zip(progress.items(), offsets, strict=True)
-    }
+    queue, advanced = feed.inputs[Side.IMPRESSIONS].queue, {}
+    reached = zip(queue.resume_offsets().tolist(), queue.resume_items().tolist(), strict=True)
+    for (slot, at), place in zip(progress.items(), reached, strict=True):
+        offset, item = max((at.offset, at.item), place)
+        advanced[slot] = at._replace(offset=offset, item=item, clock=max(at.clock, feed.wait.clock))
+    return advanced
 
 
 def _example_records(

@@ -7,6 +7,8 @@ import json
 import random
 import sys
 
+import numpy as np
+
 from stream_ftrl.config.events import ImpressionSettings
 from stream_ftrl.events.decoder import Decoder
 from stream_ftrl.events.faults import Fault
@@ -18,12 +20,16 @@ SEEDS = [
     rb'{"features":{"c":"\ud83d\ude00\n\u00e9","\u006e":"0.25","o":{"p":{}}},"request_id":false}',
     b'{"":[0,0,0,0,0,0,0,0,0,0,0,0,[],[],[[[[]]]]]}',
     b"{}",
+    b'\0\0\0\0\1{"timestamp":"2024-01-01 00:00:00.5 +01:00[X]",'
+    b'"s":[{"k":"v","t":"a| b|"},{},1,"x",[]],'
+    b'"features":{"s":[{"k":"v","t":[1]},{"t":"a|b"}],"t":" a| b|","n":-Infinity},'
+    b'"impression_id":1}',
     b'{"a":"b","":"","c": "d", "features":{"e":"f", "g": "","exactly":"thirty-two bytes of it",'
     b'"h":"i","j":"k"},"request_id":"far enough from the end for a whole mask"}',
 ]
 PIECES = [bytes([symbol]) for symbol in b'{}[]",:\\.-+eE09u tfn\x00\xed\xa0\xf4\x90\xc2']
 PIECES += [b"\\ud83d", b"e999", b"e-999", b"0" * 500, b"[" * 70, b"null", b'"n":', b"NaN"]
-SYNTAX = {Fault.EMPTY, Fault.NOT_JSON, Fault.NOT_UTF8, Fault.TOO_DEEP, Fault.BAD_NUMBER}
+SYNTAX = {Fault.EMPTY, Fault.NOT_JSON, Fault.NOT_UTF8, Fault.TOO_DEEP}
 
 
 def mutated(rng):
@@ -36,7 +42,7 @@ def mutated(rng):
 
 def is_json_object(text):
     try:
-        return isinstance(json.loads(text.decode(), parse_constant=int), dict)
+        return isinstance(json.loads(text[5 * (len(text) > 5 and not text[0]) :].decode()), dict)
     except ValueError:
         return False
 
@@ -45,12 +51,19 @@ def main(count):
     rng, decoder, sound = random.Random(0), Decoder(ImpressionSettings()), 0
     features = {"*": "category", "n": "number", "b": {"kind": "number", "buckets": [1, 9]}}
     hashing = hasher(features | {"x": {"kind": "cross", "of": ["b", "c"]}})
+    into = {"s.0.k": "category", "s[k=v].t": "category", "s[*].t": "list", "s[1": "category"}
+    reaching = hasher(into | {"t": {"kind": "list", "separator": "|"}, "s[9].n": "number"})
+    shape = {"each": "s", "id": ["impression_id", "s.$position"], "where": {"s.k": {"not": "w"}}}
+    splitting = Decoder(ImpressionSettings(**shape, time_format="%Y-%m-%d %H:%M:%S.%f %z[X]"))
     for _ in range(count):
         text = mutated(rng)
         batch = records(text)
         hashing.hash(batch.values)
         decoder.ids(batch.keys, batch.values)
         accepted = decoder.decode(batch).faults[0] not in SYNTAX
+        reaching.hash(batch.values)
+        items, events = splitting.split(batch)
+        assert all(is_json_object(items.values.item(n)) for n in np.flatnonzero(events.faults == 0))
         assert accepted == is_json_object(text), text
         sound += accepted
     print(sound, count - sound)

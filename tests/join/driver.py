@@ -41,7 +41,7 @@ class Driver:
         records = Records(np.full_like(offsets, partition), offsets, offsets, keys, values)
         kinds = {"id": np.uint64, "request": np.uint64, "time": np.int64, "malformed": np.uint8}
         columns = [np.array([getattr(e, name) for e in events], kinds[name]) for name in kinds]
-        self.joiner.add(side, records, Events(*columns))
+        self.joiner.add(side, records, Events(*columns, np.zeros_like(offsets)))
         self.positions[side][partition] += len(events)
 
     def read_all(self):

@@ -30,7 +30,7 @@ def test_clicks_are_matched_repeated_late_or_unmatched():
     driver = Driver([[Event(1, 1000), Event(2, 1000)]], [clicks]).read_all().flush()
     stats = driver.joiner.stats()
     once = dict.fromkeys(["matched", "duplicate", "late", "unmatched"], 1)
-    assert stats.clicks == {**once, "malformed": 0, "held": 0}
+    assert stats.clicks == {**once, "malformed": 0, "filtered": 0, "held": 0}
     assert (stats.clicks_due, stats.clicks_covered, stats.delay_sum_ms) == (4, 2, 30)
 
 

@@ -25,7 +25,7 @@ def random_partition(rng, number):
         if kind < 0.7:
             records.append((frame(clock, offset, label), (clock, number, offset, label)))
         else:
-            mark = frames.mark_frame(clock, offset, 2, 1, rng.random() < 0.5)
+            mark = frames.mark_frame(clock, offset, 0, 2, 1, rng.random() < 0.5)
             records.append((mark if kind < 0.95 else b"garbage", None))
     return records
 

@@ -1,11 +1,14 @@
 """Avro and Protobuf through Confluent's client, against a small registry on loopback."""
 
 import base64
+import io
 import json
 import socket
 import threading
+from decimal import Decimal
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
+import fastavro
 import pytest
 from confluent_kafka.schema_registry import SchemaRegistryClient
 from confluent_kafka.schema_registry.avro import AvroSerializer
@@ -227,3 +230,59 @@ def test_protobuf_imports_come_from_the_references_and_text_schemas_are_named(re
     )
     with pytest.raises(StreamFtrlError, match="ignores format=serialized"):
         transcoder.to_json(records(b"\0\0\0\0\3\0"))
+
+
+def test_avro_numbers_are_spelt_as_in_json_and_no_unread_member_costs_the_record(registry):
+    kinds = {
+        "floor": ["null", "float"],
+        "floors": {"type": "array", "items": {"type": "float"}},
+        "price": {"type": "bytes", "logicalType": "decimal", "precision": 9, "scale": 2},
+        "far": {"type": "long", "logicalType": "timestamp-millis"},
+        "day": {"type": "int", "logicalType": "date"},
+        "inner": "Inner",
+    }
+    inner = {"type": "record", "name": "Inner", "fields": [{"name": "nan", "type": "double"}]}
+    outer = {
+        "type": "record",
+        "name": "E",
+        "fields": [{"name": n, "type": t} for n, t in kinds.items()],
+    }
+    reference = {"name": "Inner", "subject": "s", "version": 2}
+    registry.schemas += [
+        {"schema": json.dumps(outer), "references": [reference]},
+        {"schema": json.dumps(inner), "id": 2, "subject": "s", "version": 2},
+    ]
+    event = {"floor": 0.1, "floors": [0.3], "price": Decimal("19.90"), "far": 2**63 - 1, "day": 1}
+    outer["fields"][-1]["type"], body = inner, io.BytesIO()
+    fastavro.schemaless_writer(body, outer, event | {"inner": {"nan": float("nan")}})
+    read = Transcoder("avro", registry.properties).to_json(records(b"\0\0\0\0\1" + body.getvalue()))
+    spelt = {"price": 19.9, "day": "1970-01-02", "inner": {"nan": None}}
+    assert json.loads(read[0].values.item(0)) == event | spelt
+
+
+def test_protobuf_is_read_as_its_own_json_but_for_nan_and_any(registry):
+    text = """name: "e.proto" syntax: "proto3" dependency: "google/protobuf/any.proto"
+    enum_type { name: "Kind" value { name: "A" number: 0 } value { name: "B" number: 1 } }
+    message_type { name: "E"
+      nested_type { name: "MEntry" options { map_entry: true }
+        field { name: "key" number: 1 type: TYPE_BOOL }
+        field { name: "value" number: 2 type: TYPE_FLOAT } }
+      field { name: "m" number: 1 type_name: ".E.MEntry" label: LABEL_REPEATED }
+      field { name: "kinds" number: 2 type_name: ".Kind" label: LABEL_REPEATED }
+      field { name: "raw" number: 3 type: TYPE_BYTES }
+      field { name: "zero" number: 4 type: TYPE_INT32 }
+      field { name: "price" number: 5 type: TYPE_DOUBLE }
+      field { name: "debug" number: 6 type_name: ".google.protobuf.Any" } }"""
+    file = text_format.Parse(text, descriptor_pb2.FileDescriptorProto())
+    registry.schemas.append(
+        {"schemaType": "PROTOBUF", "schema": base64.b64encode(file.SerializeToString()).decode()}
+    )
+    kind = message_factory.GetMessageClass(
+        descriptor_pool.Default().Add(file).message_types_by_name["E"]
+    )
+    message = kind(m={True: 0.1}, kinds=[1, 9], raw=b"\xff")
+    expected = json_format.MessageToDict(message, always_print_fields_with_no_presence=True)
+    message.price, message.debug.type_url = float("nan"), "type.example/ads.Debug"
+    value = b"\0\0\0\0\1\0" + message.SerializeToString()
+    read = Transcoder("protobuf", registry.properties).to_json(records(value))[0]
+    assert json.loads(read.values.item(0)) == expected | {"price": None, "debug": None}

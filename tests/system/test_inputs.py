@@ -136,7 +136,7 @@ def test_bad_records_are_counted_logged_and_copied_once_and_the_stream_goes_on(d
     deployment.write(traffic.batches(20_000, drain=False))
     now = int(traffic.time_of(20_000))
     huge = {"impression_id": "huge", "timestamp": now, "features": {"price": 1e30}}
-    bad = [b"{broken\n"] * 50 + [None, b'{"timestamp":1}', b'{"features":{"price":NaN}}', huge]
+    bad = [b"{broken\n"] * 50 + [None, b'{"timestamp":1}', b'{"impression_id":NaN}', huge]
     deployment.send(deployment.impressions.name, [(value, 0) for value in bad])
     first = deployment.start().reaches("holding")
     assert first.metric("malformed_total", input="impressions", reason="not_json") == 50
@@ -153,7 +153,7 @@ def test_bad_records_are_counted_logged_and_copied_once_and_the_stream_goes_on(d
     assert [reason for reason, _ in letters[50:]] == [
         b"empty",
         b"bad_id",
-        b"bad_number",
+        b"bad_id",
         b"bad_number",
     ]
 

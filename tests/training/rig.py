@@ -52,7 +52,7 @@ class MemorySource(TopicSource):
     def __init__(self, name, partitions, bounded):
         self.name, self._partitions, self._bounded, self.goals = name, partitions, bounded, None
         self.numbers, self.positions, self.ends, self._starts = np.zeros((4, 0), np.int64)
-        self._reading, self.committed = np.zeros(0, bool), None
+        self._reading, self.committed, self._last_read = np.zeros(0, bool), None, self.ends
 
     def read(self, _patience):
         rows = []
@@ -92,7 +92,7 @@ class MemoryTopics:
 
     def extent(self, topic, _stable=False):
         ends = np.array(list(map(len, self.topics[topic])))
-        return TopicOffsets(topic, None, np.zeros_like(ends), ends)
+        return TopicOffsets(topic, None, np.zeros_like(ends), ends, np.arange(len(ends)))
 
     def offsets_at(self, extent, since):
         return np.array(

@@ -115,7 +115,9 @@ def replay_of(tmp_path, times, *arguments, ids=None, **options):
 
 
 def test_replay_names_the_cause_and_fails_if_it_discarded_everything(tmp_path):
-    assert "are duplicate. Their id" in replay_of(tmp_path, range(100), ids=[1] * 100)
+    assert "are duplicate. Their id" in replay_of(
+        tmp_path, range(100), "--set=sampling.negative_rate=1", ids=[1] * 100
+    )
     assert "are late. They are more" in replay_of(tmp_path, [*range(500, 600), *range(50)])
     said = replay_of(tmp_path, range(100), "--skip", "2023-01-01..2024-01-01", code=1)
     assert "every impression was discarded: 100 skipped" in said

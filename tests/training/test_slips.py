@@ -70,6 +70,7 @@ def test_a_mistyped_allow_list_is_named_and_never_served(names, reason, caplog):
     assert predictions(rig.start().run(60)) != served
     rig.start(listing(*names)).ask("rollback", 1)
     assert len(set(predictions(rig))) == len(served), "a rollback serves its own features"
+    rig.crash()
 
 
 def test_a_model_with_no_features_is_not_published_even_with_the_gate_off():
