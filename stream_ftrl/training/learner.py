@@ -75,7 +75,7 @@ class Learner:
         self.presence = Presence(self.spec.listed)
         self.readings = {name: self.spec.reading(name) for name in self.spec.fields}
         """How each field was last read. Weights are of no use under another reading."""
-        self.model.reserve_fields(map(field_id, self.spec.listed))
+        self.model.reserve_fields(map(field_id, sorted(self.spec.listed)))
         names = [*fields, *self.spec.listed]
         self._field_names: dict[int | None, str] = {field_id(name): name for name in names}
         self._field_names[None] = OTHERS
