@@ -1,10 +1,12 @@
 import com.fasterxml.jackson.databind.DeserializationFeature;
 import com.fasterxml.jackson.databind.JsonNode;
 import com.fasterxml.jackson.databind.ObjectMapper;
+import com.fasterxml.jackson.databind.node.ArrayNode;
 import java.nio.ByteBuffer;
 import java.nio.ByteOrder;
 import java.nio.charset.StandardCharsets;
 import java.util.*;
+import java.util.regex.Pattern;
 import net.jpountz.xxhash.XXHashFactory;
 
 /** Turns a sound event into the keys that the trainer learnt, as docs/formats.md describes. */
@@ -17,7 +19,12 @@ final class Features {
     JsonNode fields = spec.get("fields");
     String path = spec.get("path").asText();
     Map<String, JsonNode> values = new LinkedHashMap<>();
-    flatten(path.equals("$") ? event : event.at("/" + path.replace('.', '/')), "", fields, values);
+    JsonNode root = path.equals("$") ? event : Paths.find(event, path);
+    flatten(root, "", fields, values);
+    for (Map.Entry<String, JsonNode> field : fields.properties()) {
+      reach(root, field.getKey(), fields, values);
+      for (JsonNode part : field.getValue().get("of")) reach(root, part.asText(), fields, values);
+    }
 
     List<Entry> entries = new ArrayList<>();
     values.forEach((name, value) -> add(entries, name, value, rule(fields, name)));
@@ -33,6 +40,15 @@ final class Features {
       }
     }
     return entries;
+  }
+
+  /** An array that a path goes into is no feature itself, unless it is listed. */
+  private static void reach(JsonNode root, String name, JsonNode fields, Map<String, JsonNode> values) {
+    String array = Paths.arrayIn(name);
+    if (array == null) return;
+    if (!fields.has(array) && values.getOrDefault(array, root).isArray()) values.remove(array);
+    JsonNode value = Paths.findAll(root, name);
+    if (!value.isMissingNode() && !value.isNull()) values.put(name, value);
   }
 
   private static void flatten(JsonNode object, String prefix, JsonNode fields, Map<String, JsonNode> values) {
@@ -53,11 +69,21 @@ final class Features {
       if (x != 0) entries.add(new Entry(key(name, new byte[0]), x, interacts(rule)));
       return;
     }
+    if (rule.has("separator") && value.isTextual()) value = split(value.asText(), rule.get("separator").asText());
     Set<Long> keys = new LinkedHashSet<>();
     for (JsonNode item : value.isArray() ? value : List.of(value)) {
       if (!item.isNull() && keys.size() < rule.get("max_items").asInt()) keys.add(category(name, item, rule));
     }
     for (long key : keys) entries.add(new Entry(key, 1 / Math.sqrt(keys.size()), interacts(rule)));
+  }
+
+  private static JsonNode split(String text, String separator) {
+    ArrayNode items = JSON.createArrayNode();
+    for (String piece : text.split(Pattern.quote(separator))) {
+      String item = piece.replaceAll("^ +| +\\z", "");
+      if (!item.isEmpty()) items.add(item);
+    }
+    return items;
   }
 
   private static long category(String name, JsonNode value, JsonNode rule) {
@@ -67,7 +93,7 @@ final class Features {
     return key(name, text.getBytes(StandardCharsets.UTF_8));
   }
 
-  private static String text(JsonNode value) {
+  static String text(JsonNode value) {
     return value.isNumber() ? value.decimalValue().stripTrailingZeros().toPlainString() : value.asText();
   }
 

@@ -18,7 +18,7 @@ final class Weights {
     int layoutSize = (int) data.getLong();
     JsonNode layout = Features.JSON.readTree(file, 8, layoutSize);
     JsonNode header = Features.JSON.readTree(layout.at("/__metadata__/stream_ftrl.weights").asText());
-    if (header.get("format").asInt() > 1) throw new IOException("the weights have a newer format");
+    if (header.get("format").asInt() > 2) throw new IOException("the weights have a newer format");
     ByteBuffer body = data.position(8 + layoutSize).slice();
     version = header.get("version").asLong();
     spec = header.get("spec");
