@@ -62,7 +62,7 @@ class Diagnosis:
 def refuse_useless(stats: JoinStats, from_files: bool) -> None:
     """Raise if a replay has learnt nothing, or labels that are plainly wrong."""
     shown = {outcome: count for outcome, count in stats.impressions.items() if count}
-    if shown and not shown.keys() & {"positive", "negative", "sampled_out", "held"}:
+    if shown.keys() - {"sampled_out"} and not shown.keys() & {"positive", "negative", "held"}:
         outcomes = ", ".join(f"{count:,} {outcome}" for outcome, count in shown.items())
         raise StreamFtrlError(
             f"nothing was learnt, since every impression was discarded: {outcomes}."

@@ -36,7 +36,8 @@ def bounded_feed(
     joiner = Joiner(settings.join, settings.sampling, bounds.span)
     shown, clicked = expand(impressions), expand(clicks)
     for path in set(map(Path.resolve, shown)) & set(map(Path.resolve, clicked)):
-        settings.check_sides_differ(str(path))
+        if path.stat().st_size:
+            settings.check_sides_differ(str(path))
     sources = FileSource(*shown), FileSource(*clicked)
     for queue, source in zip(joiner.queues, sources, strict=True):
         queue.extend(source.positions)

@@ -10,7 +10,7 @@ from io import BufferedReader
 from pathlib import Path
 from typing import Any
 
-from stream_ftrl.errors import SettingsError
+from stream_ftrl.errors import SettingsError, StreamFtrlError
 
 if sys.version_info >= (3, 14):
     from compression import zstd
@@ -68,13 +68,14 @@ def open_lines(path: Path, stack: ExitStack) -> tuple[BufferedReader, Any]:
     """The file, and its unpacked content."""
     try:
         raw = stack.enter_context(path.open("rb"))
+    except OSError as error:
+        raise SettingsError(f"cannot read {path}: {error.strerror}") from None
+    try:
         lines = stack.enter_context(_OPENERS[path.suffix](raw)) if path.suffix in _OPENERS else raw
         head = lines.peek(64).removeprefix(b"\xef\xbb\xbf").lstrip()
     except READ_ERRORS as error:
-        raise SettingsError(
-            f"cannot read {path}: {getattr(error, 'strerror', None) or error}"
-        ) from None
+        raise StreamFtrlError(f"cannot read {path}: {error}") from None
     for start, (form, remedy) in _FORMS.items():
         if head.startswith(start):
-            raise SettingsError(f"{path} is {form}, not JSON Lines. {remedy}.")
+            raise StreamFtrlError(f"{path} is {form}, not JSON Lines. {remedy}.")
     return raw, lines

@@ -2,6 +2,7 @@ import csv
 import gzip
 import json
 from datetime import UTC, datetime
+from io import BytesIO
 from types import SimpleNamespace
 
 import numpy as np
@@ -128,7 +129,7 @@ def test_empty_files_give_a_report_in_valid_json(tmp_path):
 @pytest.mark.parametrize(
     ("content", "name", "message"),
     [
-        ('[\n{"a": 1}\n]'.encode("utf-16"), "events", "malformed, most because"),
+        ('[\n{"a": 1}\n]'.encode("utf-16"), "events", "is UTF-16"),
         (gzip.compress(b"{}\n" * 1000)[:-20], "events.gz", "cannot read"),
     ],
     ids=["UTF-16", "cut short"],
@@ -147,17 +148,15 @@ def test_an_output_never_overwrites_an_input(tmp_path):
 
 
 @pytest.mark.parametrize("block", [1, 7, 64])
-def test_lines_do_not_depend_on_where_blocks_end(block, tmp_path, monkeypatch):
-    monkeypatch.setattr(source, "BLOCK_BYTES", block)
+def test_lines_do_not_depend_on_where_blocks_end(block, monkeypatch):
     monkeypatch.setattr(source, "MAX_RECORD_BYTES", 100)
-    (tmp_path / "lines").write_bytes(b"{a}\n\n" + b"x" * 5000 + b"\n {b}\n{c}")
-    lines, found = source.FileSource(tmp_path / "lines"), {}
+    text = BytesIO(b"{a}\n\n" + b"x" * 5000 + b"\n {b}\n{c}")
+    lines, found = source.LineSource("lines", text, block=block), {}
     while not lines.exhausted.all():
-        batch = lines.read(0)
+        batch = lines.read()
         found |= {
             line: Blobs.item(batch.values, row) for row, line in enumerate(batch.offsets.tolist())
         }
-    lines.close()
     assert 100 < len(found.pop(3)) < 200
     assert found == {1: b"{a}", 4: b" {b}", 5: b"{c}"}
 

@@ -47,7 +47,7 @@ def test_a_byte_order_mark_and_crlf_change_nothing(load):
         (BASE + "sampling: {negative_rate: 0}", r"sampling\.negative_rate: .*greater than 0"),
         (BASE + "name: again", "line 3.*'name' is set twice"),
         (BASE + "kafka: {a: '${NOT_SET_ANYWHERE}'}", "NOT_SET_ANYWHERE is not set"),
-        (BASE + "clicks: {topic: impressions}", "named for two purposes"),
+        (BASE + "weights: {topic: impressions}", "named for two purposes"),
         (BASE + "clicks: {format: avro}", r"need schema_registry\.url"),
         ("name: m", "features: Field required"),
         ("name: m\nfeatures: {a: text}", r"features\.a\.kind: .*'category'"),

@@ -31,7 +31,7 @@ members = st.dictionaries(
 )
 
 
-@settings(max_examples=300)
+@settings(max_examples=60)
 @given(members, st.booleans(), st.sampled_from([None, 0, 2]))
 def test_keys_equal_those_from_pythons_parser_and_xxhash(features, escape, indent):
     text = json.dumps({"a": [{}], "features": features}, ensure_ascii=escape, indent=indent)

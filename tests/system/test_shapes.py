@@ -146,7 +146,7 @@ def test_two_shared_topics_with_kills_give_the_twins_model(deployment, commands)
 def test_a_file_in_another_form_is_named(content, message, tmp_path):
     (tmp_path / "a").write_bytes(content), (tmp_path / "b").touch()
     files = "--impressions", tmp_path / "a", "--clicks", tmp_path / "b"
-    assert message in cli("replay", "-c", config(tmp_path, "c"), *files, code=2).stderr
+    assert message in cli("replay", "-c", config(tmp_path, "c"), *files, code=1).stderr
 
 
 def test_inputs_that_would_be_mislabelled_are_refused(tmp_path):

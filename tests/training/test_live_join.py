@@ -120,4 +120,4 @@ def test_replay_names_the_cause_and_fails_if_it_discarded_everything(tmp_path):
     )
     assert "are late. They are more" in replay_of(tmp_path, [*range(500, 600), *range(50)])
     said = replay_of(tmp_path, range(100), "--skip", "2023-01-01..2024-01-01", code=1)
-    assert "every impression was discarded: 100 skipped" in said
+    assert "every impression was discarded: 46 sampled_out, 54 skipped" in said
