@@ -1,46 +1,51 @@
 """What `check` prints."""
 
-from collections import Counter
-
 import numpy as np
 
-from stream_ftrl.batches import Side
-from stream_ftrl.check import survey
-from stream_ftrl.check.sampling import Findings, TopicSample
+from stream_ftrl.batches import FILTERED, Side
+from stream_ftrl.check.fields import FieldProfile, profile, with_sole_elements
+from stream_ftrl.check.findings import SideReading, examine, malformed, restart_needs
+from stream_ftrl.check.matching import Matching
+from stream_ftrl.check.sampling import Samples, SourceSample
+from stream_ftrl.check.shape import guess_shape
+from stream_ftrl.check.timing import time_unit
 from stream_ftrl.config.base import format_duration
+from stream_ftrl.config.events import TIMESTAMP, EventSettings, as_tuple
 from stream_ftrl.config.settings import Settings
-from stream_ftrl.events.faults import Fault
-from stream_ftrl.events.features import FeatureSpec
-from stream_ftrl.events.hasher import Hasher
 from stream_ftrl.monitoring.terminal import print_table
 
 
-def print_findings(settings: Settings, findings: Findings) -> list[str]:
+def print_findings(settings: Settings, samples: Samples) -> list[str]:
     """Returns the problems that would keep a model from learning."""
-    problems = []
-    for side, sample in zip(Side, findings.samples, strict=True):
-        print(
-            f"{side.label}: {sample.records.size:,} records "
-            f"from {sample.partitions} partitions of {sample.topic}"
-        )
-        _print_fields(sample)
-        problems += _print_reading(settings, findings.drafted, side, sample)
-        problems += _print_retention(settings, sample)
+    findings = examine(settings, samples)
+    guessed = guess_shape(settings, samples).settings if findings.misshapen else settings
+    hints = []
+    for side, sample, reading in zip(Side, samples.sides, findings.readings, strict=True):
+        parts = f"{sample.partitions} partitions of " if sample.partitions else ""
+        print(f"{side.label}: {sample.records.size:,} records from {parts}{sample.name}")
+        ours, theirs = settings.events(side), guessed.events(side)
+        _print_reading(theirs, _print_fields(reading))
+        _print_counts(settings, side, reading)
+        if sample.partitions:
+            _print_retention(settings, sample)
+        if (ours.id, ours.time) != (theirs.id, theirs.time):
+            hints.append(
+                f"the {side.label}' id and time seem to be {theirs.id!r} and {theirs.time!r}"
+            )
         print()
-    problems += _print_matching(settings, findings.matching)
-    print("\nACLs, where the cluster has them:")
-    print_table(
-        [
-            dict(zip(("resource", "name", "operations", "for"), row, strict=True))
-            for row in acls(settings)
-        ]
-    )
-    return problems
+    as_guessed = findings if guessed is settings else examine(guessed, samples)
+    _print_matching(settings, as_guessed.matching)
+    if samples.sides[0].partitions:
+        print("\nACLs, where the cluster has them:")
+        heads = ("resource", "name", "operations", "for")
+        print_table([dict(zip(heads, row, strict=True)) for row in acls(settings)])
+    return findings.problems + ([f"{', and '.join(hints)} (see --draft)"] if hints else [])
 
 
 def acls(settings: Settings) -> list[tuple[str, str, str, str]]:
     prefix, reading = f"stream-ftrl.{settings.name}", "Describe, DescribeConfigs, Read"
-    rows = [("topic", settings.events(side).topics, reading, "run, join, replay") for side in Side]
+    inputs = dict.fromkeys(name for side in Side for name in as_tuple(settings.events(side).topic))
+    rows = [("topic", name, reading, "run, join, replay") for name in inputs]
     rows += [
         ("topic", settings.topic("checkpoints"), f"{reading}, Write", "run, train, snapshots"),
         ("topic", settings.topic("weights"), f"{reading}, Write", "run, train; scorers only read"),
@@ -53,60 +58,57 @@ def acls(settings: Settings) -> list[tuple[str, str, str, str]]:
     return rows
 
 
-def _print_fields(sample: TopicSample) -> None:
+def _print_fields(reading: SideReading) -> dict[str, FieldProfile]:
+    events = with_sole_elements(reading.rows())
+    fields = profile(events)
     rows = [
         {
             "field": path,
             "type": ", ".join(found.types),
-            "present": f"{found.types.total() / sample.profiled:.0%}",
-            f"distinct in {sample.profiled:,}": len(found.values),
+            "present": f"{found.types.total() / len(events):.0%}",
+            f"distinct in {len(events):,}": len(found.values) or None,
         }
-        for path, found in list(sample.fields.items())[:500]
+        for path, found in list(fields.items())[:500]
     ]
     print_table(rows, "no fields could be read")
+    return fields
 
 
-def _print_reading(
-    settings: Settings, drafted: Settings, side: Side, sample: TopicSample
-) -> list[str]:
-    ours, theirs, faults = settings.events(side), drafted.events(side), sample.events.faults
-    if side is Side.IMPRESSIONS:
-        faults = np.where(
-            faults, faults, Hasher(FeatureSpec.of(settings)).hash(sample.records.values)[1]
-        )
-    time = sample.fields.get(theirs.time)
-    unit = survey.time_unit(time.values) if time else "the Kafka timestamp"
-    print(f"id: {theirs.id!r}. time: {theirs.time!r}, {unit}.")
-    for fault, count in Counter(map(Fault, faults[faults != 0].tolist())).most_common():
-        print(f"malformed under these settings: {count:,}, as {fault.cause}")
-    if np.count_nonzero(faults) <= len(faults) / 2:
-        return []
-    hint = (
-        f"the id and time seem to be {theirs.id!r} and {theirs.time!r}; " if ours != theirs else ""
-    )
-    return [f"most {side.label} are malformed under these settings ({hint}see --draft)"]
+def _print_reading(events: EventSettings, fields: dict[str, FieldProfile]) -> None:
+    if events.time == TIMESTAMP:
+        unit = "the Kafka timestamp"
+    elif events.time not in fields:
+        unit = "which is absent"
+    else:
+        unit = events.time_format or time_unit(fields[events.time].values)
+    print(f"id: {events.id!r}. time: {events.time!r}, {unit}.")
 
 
-def _print_retention(settings: Settings, sample: TopicSample) -> list[str]:
-    needed = settings.join.window + 3 * settings.join.grace + settings.checkpoints.interval
+def _print_counts(settings: Settings, side: Side, reading: SideReading) -> None:
+    filtered = np.count_nonzero(reading.faults == FILTERED)
+    if filtered or settings.events(side).where or getattr(settings.events(side), "each", None):
+        print(f"usable: {np.count_nonzero(reading.faults == 0):,}. filtered: {filtered:,}.")
+    for count, cause in malformed(settings, side, reading):
+        print(f"malformed under these settings: {count:,}, as {cause}")
+
+
+def _print_retention(settings: Settings, sample: SourceSample) -> None:
+    needed = format_duration(restart_needs(settings))
     kept = format_duration(sample.retention) if sample.retention else "unlimited, or not visible"
-    print(
-        f"retention: {kept}. A restart needs {format_duration(needed)}, plus the time it was down."
-    )
-    short = sample.retention is not None and sample.retention <= needed
-    return [f"the retention of {sample.topic} is too short for the window"] if short else []
+    print(f"retention: {kept}. A restart needs {needed}, plus the time it was down.")
 
 
-def _print_matching(settings: Settings, matching: survey.Matching) -> list[str]:
+def _print_matching(settings: Settings, matching: Matching) -> None:
     if not len(delays := matching.delays):
-        return ["no sampled click matches a sampled impression"]
+        return
     about = "about " if matching.estimated else ""
     print(f"clicks that match an impression: {about}{matching.share:.1%}")
     marks = zip((50, 90, 99), np.percentile(delays, (50, 90, 99)) / 1000, strict=True)
     print("click delay: " + ", ".join(f"p{mark} {seconds:,.1f}s" for mark, seconds in marks))
+    advice = f"No window is suggested, since the sample is {matching.shortfall}"
+    if matching.window:
+        advice = f"Suggested: {format_duration(matching.window)}"
     print(
         f"window: {format_duration(settings.join.window)} takes in "
-        f"{np.mean(delays <= settings.join.window):.1%} of them. "
-        f"Suggested: {format_duration(survey.suggest_window(delays))}."
+        f"{np.mean(delays <= settings.join.window):.1%} of them. {advice}."
     )
-    return []

@@ -1,125 +1,121 @@
-"""Samples the two topics for `check`, and drafts settings for them. It writes nothing."""
+"""Takes a sample of both sides, from topics or from files. It writes nothing."""
 
+from collections.abc import Sequence
 from contextlib import closing
-from typing import Any, NamedTuple
+from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
-from stream_ftrl.batches import Events, Ints, Records, Side
-from stream_ftrl.check import survey
-from stream_ftrl.config.base import HOUR, format_duration
-from stream_ftrl.config.events import WHOLE_EVENT
+from stream_ftrl.batches import Bools, Ints, Records, Side
+from stream_ftrl.config.base import HOUR
+from stream_ftrl.config.events import as_tuple
 from stream_ftrl.config.settings import Settings
-from stream_ftrl.errors import StreamFtrlError
-from stream_ftrl.events.decoder import Decoder
-from stream_ftrl.feed.decoding import topic_decoder
+from stream_ftrl.errors import SettingsError, StreamFtrlError
+from stream_ftrl.files.opening import expand
+from stream_ftrl.files.source import FileSource
 from stream_ftrl.kafka.inputs import InputTopics, TopicOffsets
+from stream_ftrl.kafka.registry import Transcoder
 
 LOOK_BACK = 2 * HOUR
 _MOST = (100_000, 1_000_000)  # records of each side
-_PROFILED = 5000
+_MOST_SHARED, _MOST_FILE_BYTES, _COMPARED = 300_000, 2**28, 5000
 
 
-class TopicSample(NamedTuple):
-    topic: str
-    partitions: int
+class SourceSample(NamedTuple):
+    name: str
+    partitions: int | None
+    """None for files."""
     retention: int | None
     records: Records
-    """As JSON."""
-    events: Events
-    """Under the user's settings."""
-    fields: dict[str, survey.FieldProfile]
-    profiled: int
+    """As JSON, the oldest first."""
+    undecodable: Bools
+    whole: bool
+    """Whether it runs to the end of the source."""
 
 
-class Findings(NamedTuple):
-    samples: list[TopicSample]
-    drafted: Settings
-    """The user's settings, with the id and time fields that the samples suggest."""
-    matching: survey.Matching
+class Samples(NamedTuple):
+    sides: list[SourceSample]
+    shared: str | None
+    """A topic or file that is on both sides."""
+    from_start: bool
 
 
-def examine(settings: Settings) -> Findings:
+def sample_topics(settings: Settings) -> Samples:
     cluster = InputTopics.connect(settings.client)
     both = [cluster.extent(settings.events(side).topics, stable=True) for side in Side]
     if (newest := cluster.newest_time(both[0])) < 0:
         raise StreamFtrlError(f"the topic {both[0].topic} is empty, so there is nothing to check.")
     since = newest - max(LOOK_BACK, 3 * settings.join.window)
     starts = [cluster.offsets_at(each, since) for each in both]
-    samples = [_sample(settings, cluster, side, both[side], starts[side]) for side in Side]
+    formats = [settings.events(side).format for side in Side]
 
-    drafted = settings
-    if any(np.count_nonzero(sample.events.faults) > sample.records.size / 2 for sample in samples):
-        drafted = _with_guessed_fields(settings, samples)
-    shown, clicked = (_decode(drafted, side, samples[side].records) for side in Side)
-    whole = (both[0].ends - starts[0]).sum() <= _MOST[0]
-    from_start = not both[0].firsts.any() and not starts[0].any()
-    return Findings(samples, drafted, survey.match(shown, clicked, bool(whole), from_start))
+    def read(side: Side, most: int) -> SourceSample:
+        sample = _read_topic(cluster, both[side], starts[side], most)
+        if formats[side] == "json":
+            return sample
+        transcoder = Transcoder(formats[side], settings.schema_registry)
+        records, failed = transcoder.to_json(sample.records)
+        return sample._replace(records=records, undecodable=failed)
 
-
-def draft(findings: Findings) -> dict[str, Any]:
-    """Settings as plain data. Client properties are left out: they may hold secrets."""
-    settings, fields = findings.drafted, findings.samples[Side.IMPRESSIONS].fields
-    events = settings.impressions
-    inner = f"{events.features}."
-    nested = any(path.startswith(inner) for path in fields)
-    features = {
-        path.removeprefix(inner): found.kind
-        for path, found in fields.items()
-        if (
-            path.startswith(inner)
-            if nested
-            else path not in (events.id, events.time, events.request_id)
-        )
-    }
-    tree: dict[str, Any] = {"name": settings.name}
-    tree["kafka"] = {"bootstrap.servers": settings.kafka.get("bootstrap.servers")}
-    for side in Side:
-        tree[side.label] = settings.events(side).model_dump(
-            include={"topic", "format", "id", "time"}
-        )
-    tree["impressions"]["features"] = events.features if nested else WHOLE_EVENT
-    tree["features"] = features or {"*": "category"}
-    if len(delays := findings.matching.delays):
-        tree["join"] = {"window": format_duration(survey.suggest_window(delays))}
-    return tree
+    if both[0].topic == both[1].topic and formats[0] == formats[1]:
+        sides = [read(Side.IMPRESSIONS, _MOST_SHARED)] * 2
+    else:
+        sides = [read(side, _MOST[side]) for side in Side]
+    common = set(as_tuple(settings.impressions.topic)) & set(as_tuple(settings.clicks.topic))
+    shared = f"the topic {min(common)}" if common else _copied(sides)
+    return Samples(sides, shared, not both[0].firsts.any() and not starts[0].any())
 
 
-def _sample(
-    settings: Settings, cluster: InputTopics, side: Side, extent: TopicOffsets, starts: Ints
-) -> TopicSample:
+def sample_files(impressions: Sequence[Path], clicks: Sequence[Path]) -> Samples:
+    if not (impressions and clicks):
+        raise SettingsError("give both --impressions and --clicks. One file may be on both sides.")
+    paths = [expand(impressions), expand(clicks)]
+    shown, clicked = ({path.resolve(): path for path in each} for each in paths)
+    if shown.keys() == clicked.keys():
+        sides = [_read_files(paths[0], _MOST_SHARED)] * 2
+    else:
+        sides = [_read_files(paths[side], _MOST[side]) for side in Side]
+    if not sides[0].records.size:
+        raise StreamFtrlError(f"{sides[0].name} is empty, so there is nothing to check.")
+    common = (str(path) for real, path in shown.items() if real in clicked)
+    return Samples(sides, next(common, None) or _copied(sides), True)
+
+
+def _read_topic(
+    cluster: InputTopics, extent: TopicOffsets, starts: Ints, most: int
+) -> SourceSample:
     """Every partition gives the same share of its records, so all reach about the same time."""
-    share = min(_MOST[side] / max((extent.ends - starts).sum(), 1), 1)
-    ends = starts + np.ceil((extent.ends - starts) * share).astype(np.int64)
+    starts, ends = starts[extent.slots], extent.ends[extent.slots]
+    share = min(most / max((ends - starts).sum(), 1), 1)
     batches = [Records.none()]
     with closing(cluster.source(extent.topic, len(starts), keys=True, bounded=True)) as source:
-        source.add(range(len(starts)), starts, ends)
+        source.add(extent.slots, starts, starts + np.ceil((ends - starts) * share).astype(np.int64))
         while not source.exhausted.all():
             batches.append(source.read(0.1))
-    raw = Records.joined(batches)
-    records, events = topic_decoder(settings, side)(raw)
-    head = records.take(np.argsort(records.timestamps, kind="stable")[:_PROFILED])
-    retention = cluster.retention(extent.topic)
-    return TopicSample(
-        extent.topic, len(starts), retention, records, events, survey.profile(head), head.size
+    records = Records.joined(batches)
+    records = records.take(np.argsort(records.timestamps, kind="stable"))
+    sound, retention = np.zeros(records.size, np.bool_), cluster.retention(extent.topic)
+    return SourceSample(extent.topic, len(starts), retention, records, sound, bool(share == 1))
+
+
+def _read_files(paths: list[Path], most: int) -> SourceSample:
+    """The head of each file."""
+    batches, count, size = [Records.none()], 0, 0
+    with closing(FileSource(*paths)) as source:
+        while not source.exhausted.all() and count < most and size < _MOST_FILE_BYTES:
+            batches.append(source.read(0))
+            count, size = count + batches[-1].size, size + len(batches[-1].values.data)
+        whole = bool(source.exhausted.all())
+    name = str(paths[0]) + (f" and {len(paths) - 1:,} more" if paths[1:] else "")
+    return SourceSample(name, None, None, Records.joined(batches), np.zeros(count, np.bool_), whole)
+
+
+def _copied(sides: list[SourceSample]) -> str | None:
+    """Two copies of one stream are one source too."""
+    shown, clicked = (
+        set(map(side.records.values.item, range(min(side.records.size, _COMPARED))))
+        for side in sides
     )
-
-
-def _with_guessed_fields(settings: Settings, samples: list[TopicSample]) -> Settings:
-    shown, clicked = samples
-    first, second = (
-        survey.guess_time(
-            sample.records.take(slice(500)), sample.fields, settings.events(side).time
-        )
-        for side, sample in zip(Side, samples, strict=True)
-    )
-    ids = survey.guess_ids(shown.fields, clicked.fields, (first, second))
-    sections = {
-        side.label: settings.events(side).model_copy(update={"id": ids[side], "time": time})
-        for side, time in zip(Side, (first, second), strict=True)
-    }
-    return settings.model_copy(update=sections)
-
-
-def _decode(settings: Settings, side: Side, records: Records) -> Events:
-    return Decoder(settings.events(side)).decode(records)
+    same = len(shown & clicked) > max(len(shown), len(clicked)) / 2
+    return f"{sides[0].name}, which has the same records as {sides[1].name}," if same else None

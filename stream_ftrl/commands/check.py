@@ -3,13 +3,7 @@ from typing import Annotated
 
 import typer
 
-from stream_ftrl.commands.options import Overrides
-
-_DRAFT_HEAD = """\
-# A draft. Keep only the features that your ad server has when it scores:
-# a field that is filled in after the click would leak the label.
-# Of the client properties only the address is copied, so add any credentials again.
-"""
+from stream_ftrl.commands.options import ClicksFile, ImpressionsFile, Overrides
 
 
 def check(
@@ -18,15 +12,14 @@ def check(
         typer.Option("--config", "-c", metavar="FILE", help="Without one, the defaults apply."),
     ] = None,
     overrides: Overrides = None,
+    impressions: ImpressionsFile = None,
+    clicks: ClicksFile = None,
     draft: Annotated[
-        bool, typer.Option("--draft", help="Print settings that fit the topics.")
+        bool, typer.Option("--draft", help="Print settings that fit the events.")
     ] = False,
 ) -> None:
-    """Sample your topics and say what is in them. Writes nothing."""
-    import yaml
-
-    from stream_ftrl.check import sampling
-    from stream_ftrl.check.report import print_findings
+    """Sample your topics or files and say what is in them. Writes nothing."""
+    from stream_ftrl.check import drafting, report, sampling
     from stream_ftrl.config.loading import build_settings, load_settings
     from stream_ftrl.errors import StreamFtrlError
     from stream_ftrl.monitoring import logs
@@ -34,8 +27,15 @@ def check(
     defaults = {"name": "clicks", "features": {"*": "category"}}
     settings = load_settings(config, overrides) if config else build_settings(defaults, overrides)
     logs.configure(settings.logs)
-    findings = sampling.examine(settings)
+    if impressions or clicks:
+        samples = sampling.sample_files(impressions or [], clicks or [])
+    else:
+        samples = sampling.sample_topics(settings)
     if draft:
-        print(_DRAFT_HEAD + yaml.safe_dump(sampling.draft(findings), sort_keys=False), end="")
-    elif problems := print_findings(settings, findings):
-        raise StreamFtrlError("; ".join(problems) + ".")
+        text, problems = drafting.draft(settings, samples)
+        print(text, end="")
+    else:
+        problems = report.print_findings(settings, samples)
+    if problems:
+        lead = "the draft needs an edit: " if draft else ""
+        raise StreamFtrlError(lead + ";\n  ".join(problems) + ".")

@@ -1,0 +1,105 @@
+"""Which fields of the impressions make features, and of what kind."""
+
+from typing import Any
+
+import numpy as np
+
+from stream_ftrl.check.fields import RECORD, Flat, ObjectArray, columns, named, spell, words
+from stream_ftrl.check.linking import POSITION_WORDS
+from stream_ftrl.check.timing import holds_times
+from stream_ftrl.config.events import POSITION, WHOLE_EVENT, FeatureSettings, ImpressionSettings
+from stream_ftrl.events.faults import MAX_NUMBER
+
+_ID_WORDS = r"id|uid|uuid|guid|userid|sessionid|token"
+_OWNERS = r"user\w*|anonymous|session\w*|visitor|cookie|message|event|request|trace|view(er)?"
+_PERSONAL = r"ip|ipv|ipaddress|email|phone|ifa|idfa|gaid|password|secret|token"
+_AMOUNTS = (
+    r"count|num|total|price|cost|amount|cents|micros|age|score|duration|seconds|ms|msec|days"
+    r"|length|views|visits|clicks|likes|followers|quantity|revenue|distance|floor|bid"
+)
+_LABELS = (["click"], ["clicked"], ["is", "click"], ["is", "clicked"], ["was", "clicked"])
+_FEW, _SMALL, _BUCKETS, _MOST = 12, 10, 8, 200
+
+
+def features_path(rows: list[Flat], events: ImpressionSettings) -> str:
+    """The configured object if the events have it, and it leaves no slate's items outside."""
+    inner = f"{events.features}."
+    present = sum(any(path.startswith(inner) for path in row) for row in rows) > len(rows) / 2
+    each = f"{events.each}."
+    holds_items = not events.each or each.startswith(inner) or inner.startswith(each)
+    return events.features if present and holds_items else WHOLE_EVENT
+
+
+def choose_features(
+    rows: list[Flat], events: ImpressionSettings, around: int
+) -> dict[str, FeatureSettings]:
+    """`rows` are impressions, one for each item, from `around` that time."""
+    inner = "" if events.features == WHOLE_EVENT else f"{events.features}."
+    # Of an id with several parts, the later ones name the item, which is worth learning.
+    own = {events.id_parts[0], events.time, events.request_id}
+    chosen = {}
+    for path, values in columns(rows).items():
+        if not path.startswith(inner) or path in own or holds_times(path, values, around):
+            continue
+        if feature := _feature(path, values, rows):
+            is_place = feature.kind == "category" and named(path, POSITION_WORDS)
+            chosen[path] = feature.model_copy(update={"linear_only": is_place})
+    place = f"{events.each}.{POSITION}"
+    if any(
+        f.linear_only and p != place and p.startswith(f"{events.each}.") for p, f in chosen.items()
+    ):
+        chosen.pop(place, None)  # the items say it themselves
+    return {path.removeprefix(inner): feature for path, feature in list(chosen.items())[:_MOST]}
+
+
+def _feature(path: str, values: list[Any], rows: list[Flat]) -> FeatureSettings | None:
+    if any(isinstance(value, ObjectArray) for value in values):
+        return None
+    if words(path) in _LABELS or named(path, _PERSONAL):
+        return None
+    is_id = named(path, _ID_WORDS)
+    if is_id and named(path.replace(".", "_") if words(path) == ["id"] else path, _OWNERS):
+        return None
+    if any(isinstance(value, list) for value in values):
+        items = [spell(item) for v in values for item in (v if isinstance(v, list) else [v])]
+        return FeatureSettings(kind="list") if len(set(items)) <= 0.8 * len(items) else None
+    distinct = set(map(spell, values))
+    if len(distinct) == 1 and len(values) > 0.98 * len(rows):
+        return None
+    if not is_id and all(type(value) in (int, float) for value in values):
+        whole = all(isinstance(value, int) or value.is_integer() for value in values)
+        if not whole or (named(path, _AMOUNTS) and len(distinct) > _FEW):
+            return _number(values, whole)
+    if separator := _separator(values):
+        return FeatureSettings(kind="list", separator=separator)
+    # A slate repeats its context for each item, which must not pass for a value that recurs.
+    uses = len({(row[RECORD], spell(row[path])) for row in rows if path in row})
+    return FeatureSettings() if len(distinct) <= (0.5 if is_id else 0.8) * uses else None
+
+
+def _number(values: list[float], whole: bool) -> FeatureSettings | None:
+    """Small numbers stay as they are, long tails take the logarithm, and the rest buckets."""
+    if max(map(abs, values)) > MAX_NUMBER:
+        return None
+    sizes = np.abs(np.array(values, np.float64))
+    if sizes.max() <= _SMALL:
+        return FeatureSettings(kind="number")
+    if sizes.max() > 10 * max(float(np.median(sizes)), 1):
+        return FeatureSettings(kind="number", transform="log")
+    marks = np.quantile(values, np.arange(1, _BUCKETS) / _BUCKETS)
+    bounds = {float(round(mark)) if whole else float(f"{mark:.3g}") for mark in marks}
+    return FeatureSettings(kind="number", buckets=tuple(sorted(bounds)))
+
+
+def _separator(values: list[Any]) -> str | None:
+    """That of a text whose pieces are short and recur in other company."""
+    if not all(isinstance(value, str) for value in values):
+        return None
+    texts = set(values)
+    for separator in ",|;":
+        lists = [text.split(separator) for text in texts]
+        pieces = {piece.strip() for each in lists for piece in each}
+        several = sum(len(each) > 1 for each in lists) > len(lists) / 3
+        if several and len(pieces) < len(texts) and all(len(piece) <= 40 for piece in pieces):
+            return separator
+    return None

@@ -1,0 +1,120 @@
+"""`check --draft`: settings that fit a sample, which are then checked as a user's would be."""
+
+from typing import Any, NamedTuple
+from urllib.parse import urlsplit
+
+import numpy as np
+import yaml
+
+from stream_ftrl.batches import Side
+from stream_ftrl.check.choosing import choose_features, features_path
+from stream_ftrl.check.fields import RECORD, Flat, flat_rows, slate_paths, with_sole_elements
+from stream_ftrl.check.findings import PROFILED, Findings, examine
+from stream_ftrl.check.sampling import Samples
+from stream_ftrl.check.shape import Guess, guess_shape
+from stream_ftrl.config.base import format_duration
+from stream_ftrl.config.events import POSITION, FeatureSettings
+from stream_ftrl.config.loading import build_settings
+from stream_ftrl.config.settings import CLIENT_SECTIONS, Settings
+from stream_ftrl.events.features import ALL_OTHERS
+
+_HEAD = """\
+# A draft. Keep only the features that your ad server has when it scores:
+# a field that is filled in after the click would leak the label.
+# Of the client properties only the address is copied, so add any credentials again.
+"""
+_ALWAYS_SHOWN = {"topic", "format", "id", "time", "features"}
+
+
+class Draft(NamedTuple):
+    text: str
+    problems: list[str]
+    """Empty if the draft passes `check`."""
+
+
+def draft(settings: Settings, samples: Samples) -> Draft:
+    shaped, doubts = _shaped(settings, samples)
+    drafted, found = _with_features(shaped, samples)
+    if not found and not doubts:
+        doubts.append("any feature, since each field is an id, a time or a constant: list some")
+    matching = examine(drafted, samples).matching
+    notes = ""
+    if matching.shortfall:
+        notes = f"# No window is suggested, since the sample is {matching.shortfall}.\n"
+    chosen = "window" in settings.join.model_fields_set and len(matching.delays) > 0
+    keep = chosen and np.mean(matching.delays <= settings.join.window) >= 0.99
+    tree = _tree(drafted, None if keep else matching.window)
+    if settings.schema_registry and "schema_registry" not in tree:
+        notes += "# Add schema_registry.url again. It is left out, since it may hold a secret.\n"
+    clients = {name: getattr(settings, name) for name in CLIENT_SECTIONS}
+    problems = [f"could not work out {doubt}" for doubt in doubts]
+    problems = problems or examine(build_settings(tree | clients), samples).problems
+    text = yaml.safe_dump(tree, sort_keys=False, allow_unicode=True, width=100)
+    return Draft(_HEAD + notes + text, problems)
+
+
+def _tree(settings: Settings, window: int | None) -> dict[str, Any]:
+    """Settings as plain data. Client properties are left out: they may hold secrets."""
+    rest = settings.model_dump(mode="json", exclude_defaults=True, exclude=set(CLIENT_SECTIONS))
+    tree: dict[str, Any] = {"name": rest.pop("name")}
+    if servers := settings.kafka.get("bootstrap.servers"):
+        tree["kafka"] = {"bootstrap.servers": servers}
+    if url := _public_url(settings.schema_registry.get("url", "")):
+        tree["schema_registry"] = {"url": url}
+    for side in Side:
+        shown = _ALWAYS_SHOWN | rest.pop(side.label, {}).keys()
+        tree[side.label] = settings.events(side).model_dump(mode="json", include=shown)
+    tree["features"] = {name: _short(field) for name, field in rest.pop("features").items()}
+    if window:
+        rest["join"] = rest.get("join", {}) | {"window": format_duration(window)}
+    return tree | rest
+
+
+def _short(field: dict[str, Any]) -> Any:
+    return field if field.keys() - {"kind"} else field.get("kind", "category")
+
+
+def _public_url(url: str) -> str | None:
+    try:
+        parts = urlsplit(url)
+    except ValueError:
+        return None
+    return None if "@" in url or parts.query or parts.fragment else url
+
+
+def _shaped(settings: Settings, samples: Samples) -> Guess:
+    """A shape that works is kept, unless it takes a whole slate for one impression."""
+    findings = examine(settings, samples)
+    if findings.misshapen:
+        return guess_shape(settings, samples)
+    if not settings.impressions.each and slate_paths(findings.readings[0].rows()):
+        guess = guess_shape(settings, samples)
+        if guess.settings.impressions.each and not guess.doubts:
+            return guess
+    return Guess(settings, [])
+
+
+def _with_features(settings: Settings, samples: Samples) -> tuple[Settings, bool]:
+    """Listed features that occur are kept. Others are drafted, unless the list is whole."""
+    findings = examine(settings, samples)
+    rows, events = _impressions(findings, settings.impressions.each), settings.impressions
+    listed = {n: f for n, f in settings.features.items() if n not in (*findings.absent, ALL_OTHERS)}
+    used = any(field.kind != "ignore" for field in listed.values())
+    if used and listed == settings.features:
+        return settings, True
+    if not used:
+        events = events.model_copy(update={"features": features_path(rows, events)})
+    around = int(findings.readings[0].events.times.max(initial=0))
+    features = choose_features(rows, events, around) | listed
+    update = {"impressions": events, "features": features or {ALL_OTHERS: FeatureSettings()}}
+    return settings.model_copy(update=update), bool(features)
+
+
+def _impressions(findings: Findings, each: str | None) -> list[Flat]:
+    records, events, _ = findings.readings[Side.IMPRESSIONS]
+    sound = np.flatnonzero(events.faults == 0)[: 4 * PROFILED]
+    rows, slates = flat_rows(records.take(sound)), np.cumsum(events.items == 0)
+    for row in rows if each else ():
+        at = sound[row[RECORD]]
+        row |= {RECORD: int(slates[at]), f"{each}.{POSITION}": int(events.items[at])}
+    return with_sole_elements(rows)

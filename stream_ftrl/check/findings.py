@@ -1,0 +1,163 @@
+"""Reads a sample under some settings, as training would, and finds what is wrong."""
+
+import difflib
+from collections import Counter
+from typing import NamedTuple
+
+import numpy as np
+
+from stream_ftrl.batches import FILTERED, Bytes, Events, Features, Records, Side
+from stream_ftrl.check.fields import Flat, columns, flat_rows
+from stream_ftrl.check.matching import Matching, match
+from stream_ftrl.check.sampling import Samples, SourceSample
+from stream_ftrl.config.settings import Settings
+from stream_ftrl.errors import SettingsError
+from stream_ftrl.events.explaining import explain_fault
+from stream_ftrl.events.faults import Fault
+from stream_ftrl.events.features import FeatureSpec, field_id
+from stream_ftrl.events.hasher import Hasher
+from stream_ftrl.feed.decoding import json_decoder
+
+PROFILED = 5000
+# Shares of the impressions. A few retries differ, and many may differ in when they were sent.
+_OTHER_FEATURES, _OTHER_CONTENT = 0.02, 0.25
+
+
+class SideReading(NamedTuple):
+    records: Records
+    """One for each impression or click."""
+    events: Events
+    faults: Bytes
+    """The events' own, and those of their features."""
+
+    def rows(self) -> list[Flat]:
+        """The first that are not filtered."""
+        return flat_rows(self.records.take(np.flatnonzero(self.faults != FILTERED)[:PROFILED]))
+
+
+class Findings(NamedTuple):
+    readings: list[SideReading]
+    matching: Matching
+    absent: list[str]
+    """The listed features that never occur."""
+    misshapen: bool
+    """Whether a problem lies in `where`, `each`, the id or the time."""
+    problems: list[str]
+    """What would keep a model from learning, each with its remedy."""
+
+
+def examine(settings: Settings, samples: Samples) -> Findings:
+    spec = FeatureSpec.of(settings)
+    shown, clicked = (_read(settings, side, samples.sides[side]) for side in Side)
+    sound = np.flatnonzero(shown.faults == 0)
+    features, faults = Hasher(spec).hash(shown.records.values.take(sound))
+    shown.faults[sound] = faults
+    matching = match(shown.events, clicked.events, samples.sides[0].whole, samples.from_start)
+
+    shape = _overlap(settings, samples, shown, clicked) or _shared_ids(settings, shown, features)
+    if not len(matching.delays):
+        shape.append("no sampled click matches a sampled impression (see --draft)")
+    problems, misshapen = [], bool(shape)
+    for side, reading in zip(Side, (shown, clicked), strict=True):
+        misshapen |= _mostly_malformed(reading.events.faults)
+        if len(reading.faults) and (reading.faults == FILTERED).all():
+            problems.append(f"{side.label}.where leaves out every sampled record (see --draft)")
+        elif _mostly_malformed(reading.faults):
+            cause = malformed(settings, side, reading)[0][1]
+            problems.append(f"most {side.label} are malformed under these settings, as {cause}")
+    present = set(np.unique(features.fields).tolist())
+    absent = [name for name in spec.listed if field_id(name) not in present]
+    if absent and features.size:
+        problems.append(_never_occur(absent, spec, shown))
+    problems += shape + _short_retention(settings, samples)
+    return Findings([shown, clicked], matching, absent, misshapen, problems)
+
+
+def malformed(settings: Settings, side: Side, reading: SideReading) -> list[tuple[int, str]]:
+    """A count and a cause for each fault, the most common first."""
+    faults, spec = reading.faults, FeatureSpec.of(settings)
+    causes = []
+    for fault, count in Counter(faults[(faults != 0) & (faults != FILTERED)].tolist()).items():
+        record = reading.records.values.item(int(np.argmax(faults == fault)))
+        causes.append((count, explain_fault(Fault(fault), record, spec, settings.events(side))))
+    return sorted(causes, reverse=True)
+
+
+def restart_needs(settings: Settings) -> int:
+    return settings.join.window + 3 * settings.join.grace + settings.checkpoints.interval
+
+
+def _read(settings: Settings, side: Side, sample: SourceSample) -> SideReading:
+    records, events = json_decoder(settings, side)(sample.records)
+    events.faults[sample.undecodable[np.cumsum(events.items == 0) - 1]] = Fault.UNDECODABLE
+    return SideReading(records, events, events.faults.copy())
+
+
+def _mostly_malformed(faults: Bytes) -> bool:
+    kept = faults[faults != FILTERED]
+    return bool(np.count_nonzero(kept) > len(kept) / 2)
+
+
+def _overlap(
+    settings: Settings, samples: Samples, shown: SideReading, clicked: SideReading
+) -> list[str]:
+    if not samples.shared:
+        return []
+    try:
+        settings.check_sides_differ(samples.shared)
+    except SettingsError as error:
+        return [str(error).removesuffix(".")]
+    if samples.sides[0] is not samples.sides[1]:
+        return []
+    ours, theirs = (
+        np.unique((np.cumsum(side.events.items == 0) - 1)[side.events.faults == 0])
+        for side in (shown, clicked)
+    )
+    if both := len(np.intersect1d(ours, theirs)):
+        return [
+            f"{both:,} records pass both impressions.where and clicks.where, so each would be "
+            "its own click. Make the conditions exclude each other"
+        ]
+    return []
+
+
+def _shared_ids(settings: Settings, shown: SideReading, features: Features) -> list[str]:
+    """The join keeps the first impression of an id, which is right only for a redelivery."""
+    sound = np.flatnonzero(shown.faults == 0)
+    _, firsts, groups = np.unique(shown.events.ids[sound], return_index=True, return_inverse=True)
+    first, values = firsts[groups], shown.records.values.take(sound)
+    entries = features.keys * (features.values.view(np.uint32).astype(np.uint64) * 2 + 1)
+    digests = np.diff(np.concatenate([np.zeros(1, np.uint64), np.cumsum(entries)])[features.starts])
+    count = int((digests != digests[first]).sum())
+    if count <= _OTHER_FEATURES * len(sound):
+        repeats = np.flatnonzero(first != np.arange(len(sound))).tolist()
+        count = sum(values.item(row) != values.item(first[row]) for row in repeats)
+        if count <= _OTHER_CONTENT * len(sound):
+            return []
+    return [
+        f"the id {settings.impressions.id!r} is shared by impressions that differ, so "
+        f"{count / len(sound):.0%} of them would be dropped as duplicates. Give an id of several "
+        "parts, such as the request and the item, or leave out repeats with `where` (see --draft)"
+    ]
+
+
+def _never_occur(absent: list[str], spec: FeatureSpec, shown: SideReading) -> str:
+    paths = (path.removeprefix(f"{spec.path}.") for path in columns(shown.rows()))
+    known = {path.lower(): path for path in paths}
+
+    def described(name: str) -> str:
+        close = [known[key] for key in difflib.get_close_matches(name.lower(), known, n=1)]
+        return repr(name) + "".join(f" (events have {p!r})" for p in close if p != name)
+
+    return (
+        f"a listed feature never occurs: {', '.join(map(described, absent))}. "
+        "Correct the name under `features`, or remove it"
+    )
+
+
+def _short_retention(settings: Settings, samples: Samples) -> list[str]:
+    return [
+        f"the retention of {name} is too short for the window"
+        for name, retention in {side.name: side.retention for side in samples.sides}.items()
+        if retention is not None and retention <= restart_needs(settings)
+    ]

@@ -1,0 +1,185 @@
+"""Finds the id by which clicks name their impressions, and the array of items that it needs.
+
+An id is one or more pairs of fields, one of each side. It must tell impressions apart, and the
+clicks must follow the impressions that they match. Names only settle ties.
+"""
+
+import math
+from collections import Counter
+from collections.abc import Iterator
+from typing import NamedTuple, TypeAlias
+
+import numpy as np
+
+from stream_ftrl.check.fields import Flat, columns, item_rows, named, slate_paths, spell, words
+from stream_ftrl.check.fields import with_sole_elements as unwrapped
+from stream_ftrl.check.timing import TimeField, holds_times, times_of
+from stream_ftrl.config.base import SECOND
+from stream_ftrl.config.events import KEY, POSITION, TIMESTAMP
+
+FieldPair: TypeAlias = tuple[str, str]
+POSITION_WORDS = r"pos|position|rank|index|idx|slot"
+_ANCHORS, _PARTNERS, _MOST_PARTS, _MOST_CLICKS = 5, 30, 3, 1000
+_ENOUGH_CLICKS = 30
+_SKEW = 5 * SECOND  # by which a click may seem to come before its impression
+
+
+class Link(NamedTuple):
+    each: str | None
+    parts: tuple[FieldPair, ...]
+    request: FieldPair | None
+    matched: int
+    promptness: float
+    """The matched clicks, of which those that come late or too early count for less."""
+    uniqueness: float
+
+
+def timed(rows: list[Flat], field: TimeField) -> list[Flat]:
+    """The rows that have a time, with it in the place of the record's timestamp."""
+    times = times_of(rows, field).tolist()
+    return [row | {TIMESTAMP: time} for row, time in zip(rows, times, strict=True) if time >= 0]
+
+
+def find_link(shown: list[Flat], clicked: list[Flat], given: set[str]) -> Link | None:
+    """The rows are `timed`. Fields that the user has `given` as the id win a tie."""
+    if not (shown and clicked):
+        return None
+    # Later clicks are of impressions beyond the sample, so only a wrong id could match them.
+    end = max(row[TIMESTAMP] for row in shown)
+    within = [row for row in clicked if row[TIMESTAMP] <= end]
+    clicked = unwrapped(within if len(within) >= _ENOUGH_CLICKS else clicked)
+    theirs = _id_values(clicked)
+    links = [
+        link
+        for each in (None, *slate_paths(shown))
+        for link in _links(unwrapped(item_rows(shown, each)), clicked, theirs, each)
+    ]
+    best = max((link.promptness for link in links), default=0)
+
+    def merit(link: Link) -> tuple[float, ...]:
+        return (
+            link.each is not None,
+            round(link.uniqueness * 20),
+            -len(link.parts),
+            sum(path in given for pair in link.parts for path in pair),
+            sum(map(_likeness, link.parts)),
+            link.promptness,
+        )
+
+    return max((link for link in links if link.promptness > 0.9 * best), key=merit, default=None)
+
+
+def _id_values(rows: list[Flat]) -> dict[str, set[str]]:
+    """The values of each field that could be part of an id."""
+    fields = columns(rows) | {KEY: [row[KEY] for row in rows if KEY in row]}
+    return {
+        path: set(map(spell, values))
+        for path, values in fields.items()
+        if len(values) > len(rows) / 2
+        and type(values[0]) in (str, int)
+        and (named(path, r"\w*id") or not holds_times(path, values, rows[0][TIMESTAMP]))
+    }
+
+
+def _links(
+    shown: list[Flat], clicked: list[Flat], theirs: dict[str, set[str]], each: str | None
+) -> Iterator[Link]:
+    ours = _id_values(shown) if shown else {}
+    common = {(a, b): len(ours[a] & theirs[b]) for a in ours for b in theirs}
+    pairs = [pair for pair in common if common[pair] and _may_pair(pair, theirs[pair[1]])]
+    pairs.sort(key=lambda pair: (common[pair], _likeness(pair)), reverse=True)
+    partners = [pair for pair in pairs if common[pair] > 1]
+    partners.sort(
+        key=lambda pair: (_is_of(each, pair[0]), common[pair] / len(theirs[pair[1]])), reverse=True
+    )
+    for anchor in [pair for pair in pairs if len(ours[pair[0]]) > len(shown) / 1000][:_ANCHORS]:
+        hits = [row for row in clicked if spell(row.get(anchor[1])) in ours[anchor[0]]]
+        wanted = {spell(row[anchor[1]]) for row in hits[:_MOST_CLICKS] if anchor[1] in row}
+        near = [row for row in shown if spell(row.get(anchor[0])) in wanted]
+        link = _completed(near, hits[:_MOST_CLICKS], anchor, partners[:_PARTNERS], each)
+        scale = max(len(hits) / _MOST_CLICKS, 1)
+        needs_items = not each or any(_is_of(each, path) for path, _ in link.parts)
+        if needs_items and link.uniqueness > 0.9 and link.promptness * scale > len(clicked) / 50:
+            request = anchor if link.parts[1:] else _request(near, hits, anchor, pairs)
+            matched, promptness = round(link.matched * scale), link.promptness * scale
+            yield link._replace(request=request, matched=matched, promptness=promptness)
+
+
+def _completed(
+    shown: list[Flat],
+    clicked: list[Flat],
+    anchor: FieldPair,
+    partners: list[FieldPair],
+    each: str | None,
+) -> Link:
+    """Adds parts while they tell more impressions apart and lose hardly any click."""
+    link = _measure(shown, clicked, (anchor,), each)
+    while link.uniqueness < 0.98 and len(link.parts) < _MOST_PARTS:
+        used = [{pair[side] for pair in link.parts} for side in (0, 1)]
+        longer = [
+            _measure(shown, clicked, (*link.parts, pair), each)
+            for pair in partners
+            if pair[0] not in used[0] and pair[1] not in used[1]
+        ]
+        better = [
+            other
+            for other in longer
+            if other.matched > 0.9 * link.matched and other.uniqueness > link.uniqueness + 0.02
+        ]
+        if not better:
+            break
+        link = max(
+            better, key=lambda o: (round(o.uniqueness * 20), o.matched, _likeness(o.parts[-1]))
+        )
+    return link
+
+
+def _measure(
+    shown: list[Flat], clicked: list[Flat], parts: tuple[FieldPair, ...], each: str | None
+) -> Link:
+    def id_of(row: Flat, side: int) -> tuple[str, ...]:
+        return tuple(spell(row.get(pair[side], f"absent from {side}")) for pair in parts)
+
+    times = {id_of(row, 0): row[TIMESTAMP] for row in reversed(shown)}
+    hits = [(id_, row[TIMESTAMP]) for row in clicked if (id_ := id_of(row, 1)) in times]
+    delays = [time - times[id_] for id_, time in hits]
+    worth = sum(
+        0 if delay < -_SKEW else 1 / (1 + math.log10(1 + abs(delay) / SECOND) / 5)
+        for delay in delays
+    )
+    # A code that all clicks repeat may equal some serial id by chance.
+    varied = len({id_ for id_, _ in hits}) > len(hits) / 4
+    return Link(each, parts, None, len(hits), worth * varied, len(times) / max(len(shown), 1))
+
+
+def _request(
+    shown: list[Flat], clicked: list[Flat], id_: FieldPair, pairs: list[FieldPair]
+) -> FieldPair | None:
+    """A pair that is named as a request is, and agrees wherever the id does."""
+    rows = {spell(row.get(id_[0])): row for row in shown}
+    joined = [(rows[key], row) for row in clicked if (key := spell(row.get(id_[1]))) in rows]
+    for a, b in pairs:
+        if (a, b) != id_ and named(a, r"req|request\w*|auction\w*") and named(a, r"\w*id"):
+            agree = [spell(first.get(a)) == spell(second.get(b)) for first, second in joined]
+            if np.mean(agree) > 0.95:
+                return a, b
+    return None
+
+
+def _may_pair(pair: FieldPair, clicked_values: set[str]) -> bool:
+    """Any small number matches some place in a list, and places that count from 1 match wrongly."""
+    by_place = pair[0].endswith(POSITION)
+    return not by_place or (named(pair[1], POSITION_WORDS) and "0" in clicked_values)
+
+
+def _is_of(each: str | None, path: str) -> bool:
+    return bool(each) and (path == each or path.startswith(f"{each}."))
+
+
+def _likeness(pair: FieldPair) -> int:
+    """How much the names of a pair speak for it."""
+    ours, theirs = (Counter(words(path.replace(".", "_"))) for path in pair)
+    hints = {r"\w*id|sku": 2, r"imp|impression\w*|req|request\w*|auction\w*": 2}
+    hints |= {r"user\w*|anonymous|session\w*|device|visitor": -3}
+    hinted = sum(worth for hint, worth in hints.items() for path in pair if named(path, hint))
+    return hinted + min((ours & theirs).total(), 2) - (KEY in pair)
