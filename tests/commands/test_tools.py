@@ -6,13 +6,10 @@ import subprocess
 import sys
 
 import pytest
-import yaml
 
-from stream_ftrl.config.base import MINUTE
 from stream_ftrl.config.join import JoinSettings
 from stream_ftrl.errors import SettingsError
 from stream_ftrl.simulate.labelled_csv import Columns, LabelledCsv
-from stream_ftrl.simulate.traffic import Traffic
 from tests.commands.test_replay import replay
 from tests.harness import cli
 from tests.test_formats import GOLDEN
@@ -123,47 +120,3 @@ def test_the_sweep_makes_each_optimiser_sparser(simulated, tmp_path):
         sizes = [row["nonzero_weights"] for row in rows if row["family"] == family]
         assert sizes[0] > 5 * sizes[-1]
     assert (tmp_path / "sweep.png").stat().st_size > 10_000
-
-
-def test_check_reports_on_sound_topics_and_writes_nothing(deployment):
-    deployment.clicks = deployment.clicks._replace(retention_ms=10**13)
-    deployment.write(
-        Traffic(6, events_per_second=10, window=4 * MINUTE, late_clicks=0).batches(20_000)
-    )
-    printed = deployment.cli("check").stdout
-    for expected in (
-        "epoch milliseconds",
-        "match an impression: 100.0%",
-        "Suggested: 5m",
-        "transactional id",
-    ):
-        assert expected in printed
-    assert re.search(r"features\.field_02 +text +100% +8\b", printed)
-    made = [
-        name
-        for name in deployment.cluster.client.list_topics(timeout=30).topics
-        if deployment.name in name
-    ]
-    assert len(made) == 2
-
-
-def test_check_drafts_settings_that_fit_events_of_another_shape(deployment):
-    deployment.write([])
-    times = range(1_700_000_000, 1_700_003_000)
-    shown = [
-        {"meta": {"uuid": f"u{t}", "at": t}, "ad": t % 9, "price": t % 7 / 2 + 0.1, "tags": ["a"]}
-        for t in times
-    ]
-    clicked = [{"when": t + 20, "shown": f"u{t}"} for t in times[::10]]
-    for topic, events in ((deployment.impressions, shown), (deployment.clicks, clicked)):
-        deployment.send(topic.name, [(json.dumps(event).encode(), 0) for event in events])
-    assert "seem to be 'meta.uuid' and 'meta.at'" in deployment.cli("check", code=1).stderr
-
-    draft = deployment.cli("check", "--draft").stdout
-    assert yaml.safe_load(draft)["features"] == {
-        "ad": "category",
-        "price": "number",
-        "tags": "list",
-    }
-    deployment.config.write_text(draft)
-    assert deployment.replay("--flush")["impressions"]["positive"] == 300

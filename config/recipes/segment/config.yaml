@@ -1,0 +1,22 @@
+# Segment's calls, all on one topic. The sample beside this file is simulated.
+# Segment has no id that ties a click to a view, so send your own as a property of both.
+name: segment
+impressions:
+  topic: segment
+  where: {type: track, event: Promotion Viewed}
+  id: properties.impression_id
+  time: timestamp
+  features: $
+clicks:
+  topic: segment
+  where: {type: track, event: Promotion Clicked}
+  id: properties.impression_id
+  time: timestamp
+features:
+  properties.promotion_id: category
+  properties.name: category
+  properties.position: {linear_only: true}
+  context.locale: category
+  context.device.type: category
+join:
+  window: 1m # the simulated clicks are quick; `check` suggests one for yours

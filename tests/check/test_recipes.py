@@ -1,0 +1,68 @@
+"""Each recipe learns its planted signal, from its own settings and from a draft."""
+
+import gzip
+import json
+
+import pytest
+import yaml
+
+from stream_ftrl.commands.check import check
+from stream_ftrl.commands.replay import replay
+from tests.check.samples import RECIPES, SHAPES, simulate
+from tests.harness import cli
+
+
+def files_of(name):
+    files = sorted((RECIPES / name).glob("*.gz"))
+    return {"impressions": files[-1:], "clicks": files[:1]}
+
+
+def assert_learns(name, config, tmp_path):
+    check(config, **files_of(name))
+    replay(config, **files_of(name), flush=True, report=tmp_path / "report.json")
+    report = json.loads((tmp_path / "report.json").read_text())
+    counts = report["impressions"]
+    assert (counts["positive"], counts["negative"]) == simulate(name)[1:]
+    assert report["normalized_entropy"] < 0.85
+
+
+def test_every_recipe_is_tested():
+    assert {path.name for path in RECIPES.iterdir()} == set(SHAPES)
+
+
+@pytest.mark.parametrize("name", SHAPES)
+def test_the_sample_is_small_and_is_what_the_generator_writes(name):
+    files = {path.name: path.read_bytes() for path in (RECIPES / name).glob("*.gz")}
+    assert sum(map(len, files.values())) < 60_000
+    assert {file: gzip.decompress(data) for file, data in files.items()} == simulate(name)[0]
+
+
+@pytest.mark.parametrize("name", SHAPES)
+def test_the_recipe_learns_the_planted_signal(name, tmp_path):
+    assert_learns(name, RECIPES / name / "config.yaml", tmp_path)
+
+
+@pytest.mark.parametrize("name", SHAPES)
+def test_a_draft_from_the_bare_files_learns_it_too(name, tmp_path, capsys):
+    check(**files_of(name), draft=True)
+    (config := tmp_path / "draft.yaml").write_text(capsys.readouterr().out)
+    assert_learns(name, config, tmp_path)
+    drafted, shipped = (
+        yaml.safe_load(path.read_text()) for path in (config, RECIPES / name / "config.yaml")
+    )
+    for side in ("impressions", "clicks"):
+        for key in ("each", "id", "request_id", "time"):
+            assert drafted[side].get(key) == shipped[side].get(key)
+    assert len(drafted["features"]) <= len(shipped["features"]) + 1
+
+
+def test_serial_ids_do_not_win_where_the_impressions_are_cut_short(monkeypatch, capsys):
+    monkeypatch.setattr("stream_ftrl.check.shape.SEARCHED", 400)
+    check(**files_of("debezium"), draft=True)
+    assert yaml.safe_load(capsys.readouterr().out)["clicks"]["id"] == "after.impression_id"
+
+
+def test_the_command_takes_files():
+    events = RECIPES / "segment/events.jsonl.gz"
+    result = cli("check", "--impressions", events, "--clicks", events, code=1)
+    assert "impressions.where and clicks.where must tell them apart" in result.stderr
