@@ -30,6 +30,9 @@ features:
 join:
   window: 10m  # `stream-ftrl check` suggests one from your click delays
   grace: 5m    # learning runs window + grace behind the clock
+fresh:
+  enabled: true  # corrections from early clicks reach the ad server within a minute
+  window: 30s
 sampling:
   negative_rate: 0.1
 

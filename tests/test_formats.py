@@ -64,7 +64,9 @@ def test_a_weights_file_in_python_and_in_java(encoding, java_scorer):
 
 def test_weights_with_paths_into_arrays_in_python_and_in_java(java_scorer):
     path, lines = GOLDEN / "weights-2.safetensors", (GOLDEN / "weights-2.jsonl").read_text()
-    wanted = pytest.approx([json.loads(line)["prediction"] for line in lines.splitlines()], abs=1e-6)
+    wanted = pytest.approx(
+        [json.loads(line)["prediction"] for line in lines.splitlines()], abs=1e-6
+    )
     assert Scorer.load(path).predict_batch(lines.splitlines()).tolist() == wanted
     printed = subprocess.check_output([*java_scorer, path], input=lines, text=True)
     assert list(map(float, printed.split())) == wanted

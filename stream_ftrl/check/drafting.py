@@ -44,6 +44,10 @@ def draft(settings: Settings, samples: Samples) -> Draft:
     chosen = "window" in settings.join.model_fields_set and len(matching.delays) > 0
     keep = chosen and np.mean(matching.delays <= settings.join.window) >= 0.99
     tree = _tree(drafted, None if keep else matching.window)
+    early = matching.fresh_window or settings.fresh.window
+    window = settings.join.window if keep or not matching.window else matching.window
+    if "fresh" not in tree and early < window:
+        tree["fresh"] = {"enabled": True, "window": format_duration(early)}
     if settings.schema_registry and "schema_registry" not in tree:
         notes += "# Add schema_registry.url again. It is left out, since it may hold a secret.\n"
     clients = {name: getattr(settings, name) for name in CLIENT_SECTIONS}

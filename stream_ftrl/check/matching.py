@@ -31,6 +31,14 @@ class Matching(NamedTuple):
         return None
 
     @property
+    def fresh_window(self) -> int | None:
+        """The shortest round window that takes in a fifth of the clicks."""
+        if not self.window:
+            return None
+        needed = np.quantile(self.delays, 0.2)
+        return next((w for w in (30_000, *_WINDOWS) if needed <= w < self.window), None)
+
+    @property
     def window(self) -> int | None:
         """The shortest round window that takes in 99% of the clicks."""
         if self.shortfall:

@@ -108,6 +108,8 @@ def _print_matching(settings: Settings, matching: Matching) -> None:
     advice = f"No window is suggested, since the sample is {matching.shortfall}"
     if matching.window:
         advice = f"Suggested: {format_duration(matching.window)}"
+    if matching.fresh_window:
+        advice += f", and fresh.window: {format_duration(matching.fresh_window)}"
     print(
         f"window: {format_duration(settings.join.window)} takes in "
         f"{np.mean(delays <= settings.join.window):.1%} of them. {advice}."

@@ -46,8 +46,9 @@ def replay(
     from stream_ftrl.monitoring import logs, terminal
     from stream_ftrl.serving.weights_file import write_weights
     from stream_ftrl.training import replay as replaying
+    from stream_ftrl.training.learner import Learner
     from stream_ftrl.training.pipeline import Observer
-    from stream_ftrl.training.served import ServedLoss
+    from stream_ftrl.training.served import ServedLoss, early_rows
     from stream_ftrl.training.skips import check_over
 
     settings, now, started = load_settings(config, overrides), wall_time(), time.monotonic()
@@ -63,7 +64,11 @@ def replay(
     if plot:
         plots.check_plot(plot)
         observers.append(curve.observe)
-    if serving := ServedLoss(settings) if served else None:
+    early = None
+    if served and settings.fresh.enabled:
+        short = bounded_feed(settings.early(), bounds, impressions, clicks)
+        early = early_rows(short, Learner(settings, skipped))
+    if serving := ServedLoss(settings, early) if served else None:
         observers.append(serving.observe)
     if name:
         check_over([] if force else skipped, now)

@@ -15,6 +15,7 @@ from stream_ftrl.compare.plots import Curve
 from stream_ftrl.compare.variants import Variant
 from stream_ftrl.config.model import ModelSettings
 from stream_ftrl.join.sampling import importance
+from stream_ftrl.model.corrections import ASKED
 from stream_ftrl.model.evaluation import Evaluator
 from stream_ftrl.model.model import Model
 from stream_ftrl.model.table import Table
@@ -89,7 +90,8 @@ class Comparison:
             return
         rows, asked = LabelledRows.of(batch), None
         if self._delay:
-            rows, asked = self._delay.interleave(rows)
+            rows, roles = self._delay.interleave(rows)
+            asked = roles == ASKED
         learnt = np.ones_like(rows.labels) if asked is None else ~asked
         places = self._table.locate(rows.features, learnt) if self._table else np.empty(0, np.int64)
         with ThreadPoolExecutor(4) as threads:

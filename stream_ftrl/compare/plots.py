@@ -57,7 +57,11 @@ class Curve:
 
 def learning_curves(curves: Mapping[str, Points], path: Path) -> None:
     """Plot each model's (examples learnt, recent log loss)."""
-    with _axes(path, "examples", "progressive log loss") as axes:
+    lines(curves, path, "examples", "progressive log loss")
+
+
+def lines(curves: Mapping[str, Points], path: Path, across: str, up: str) -> None:
+    with _axes(path, across, up) as axes:
         for label, points in curves.items():
             axes.plot([x for x, _ in points], [y for _, y in points], label=label)
 

@@ -15,6 +15,7 @@ from stream_ftrl.config.events import (
     ImpressionSettings,
     as_tuple,
 )
+from stream_ftrl.config.fresh import FreshSettings
 from stream_ftrl.config.join import JoinSettings, SamplingSettings
 from stream_ftrl.config.model import ModelSettings
 from stream_ftrl.config.monitoring import LogSettings, MetricsSettings
@@ -56,6 +57,7 @@ class Settings(Section):
     features: dict[str, FeatureSettings] = Field(min_length=1)
     """The allow-list of features, by name."""
     join: JoinSettings = JoinSettings()
+    fresh: FreshSettings = FreshSettings()
     sampling: SamplingSettings = SamplingSettings()
     model: ModelSettings = ModelSettings()
     checkpoints: CheckpointSettings = CheckpointSettings()
@@ -73,6 +75,8 @@ class Settings(Section):
             for part in feature.of:
                 if not self.features.get(part, FeatureSettings()).has_one_category:
                     raise ValueError(f"features.{name}: {part} must be a category or have buckets")
+        if self.fresh.enabled and self.fresh.window >= self.join.window:
+            raise ValueError("fresh.window must be shorter than join.window")
         formats = {self.impressions.format, self.clicks.format}
         if formats != {"json"} and "url" not in self.schema_registry:
             raise ValueError("Avro and Protobuf need schema_registry.url")
@@ -103,6 +107,19 @@ class Settings(Section):
 
     def topic(self, kind: Literal["checkpoints", "weights", "examples"]) -> str:
         return getattr(self, kind).topic or f"{self.name}.{kind}"
+
+    def early(self) -> "Settings":
+        """For the fresh layer's join. Malformed records are the main join's concern."""
+        idle_timeout = min(self.join.idle_timeout, max(self.fresh.grace // 2, 1))
+        short = {
+            "window": self.fresh.window,
+            "grace": self.fresh.grace,
+            "idle_timeout": idle_timeout,
+        }
+        join = self.join.model_copy(update=short)
+        return self.model_copy(
+            update={"join": join, "dead_letters": DeadLetterSettings(stop_at=None)}
+        )
 
     def renamed(self, name: str) -> "Settings":
         """The same settings for another model, with the snapshot topics that its name implies."""

@@ -24,20 +24,30 @@ class Follower:
         """The first `fixed` inputs keep their partitions: a consumer group deals those out."""
         self.feed, self.watch, self._settings, self._clock = feed, watch, join, clock
         self._fixed = fixed
+        # An idle partition counts as complete up to one grace and two probes ago.
+        self._slack = join.grace + 2 * join.idle_timeout + 2 * SECOND
         self._probe: TopicsProbe | None = None
         self._idle_probe: TopicsProbe | None = None
         self._reached, self._moved_at = feed.wait.clock, clock.monotonic()
         self.caught_up = False
         """Whether the feed has, at some time, had nothing to do but wait for new records."""
 
+    @property
+    def is_holding(self) -> bool:
+        return self._phase() in (Phase.HOLDING, Phase.DISCONNECTED)
+
+    @property
+    def is_behind(self) -> bool:
+        return self.is_holding or self._delay() - self.feed.wait.lag > 2 * self._slack
+
     def update(self) -> None:
         """Call it after each of the feed's batches."""
         if self.feed.wait.clock != self._reached:
             self._reached, self._moved_at = self.feed.wait.clock, self._clock.monotonic()
         if not self.caught_up and self.feed.starved:
-            # An idle partition counts as complete up to one grace and two probes ago.
-            slack = self._settings.grace + 2 * self._settings.idle_timeout + 2 * SECOND
-            self.caught_up = self._is_awaiting() or self._delay() - self.feed.wait.lag <= slack
+            self.caught_up = (
+                self._is_awaiting() or self._delay() - self.feed.wait.lag <= self._slack
+            )
         if (probe := self.watch.latest()) and probe is not self._probe:
             self._probe = probe
             self._follow(probe)
@@ -91,7 +101,7 @@ class Follower:
         return any((awaited & each.ended).any() for awaited, each in pairs)
 
     def _delay(self) -> int:
-        due = self._reached + self._settings.window + self._settings.grace
+        due = self._reached + self._settings.lag
         return max(self._clock.now() - due, 0)
 
     def _phase(self) -> Phase:

@@ -3,8 +3,8 @@
 import logging
 import threading
 import time
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, TypeAlias
 
 from stream_ftrl.config.times import wall_time
 from stream_ftrl.errors import GapError, StreamFtrlError
@@ -97,3 +97,7 @@ class TopicWatch:
         if now.id and first_id and now.id != first_id:
             raise GapError(f"the topic {topic} was deleted and made again")
         return now
+
+
+Watch: TypeAlias = Callable[[Sequence[tuple[str, str | None]], int], TopicWatch]
+"""Starts watching topics, given by name and id, for a join with this idle timeout."""

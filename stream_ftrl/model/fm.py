@@ -31,6 +31,8 @@ from stream_ftrl.model.tuning import FACTORS, LINEAR, UNKNOWN_FIELD
 MAX_LOGIT = 16.0
 """Keeps a float32 prediction strictly between 0 and 1."""
 _RUN = 64
+STANDING = np.dtype([("w", "f4"), ("n", "f4")])
+"""A feature's linear weight as it would be published, and the evidence behind it."""
 
 
 class Hyperparameters(NamedTuple):
@@ -69,6 +71,8 @@ class Scratch(NamedTuple):
     """For each entry of the batch: its vector's place, or ABSENT."""
     terms: Any
     """For each entry of one example: what the prediction found and the update needs again."""
+    standings: Any
+    """Empty, or a STANDING for each entry of the examples that are only predicted."""
 
 
 @kernel
@@ -115,6 +119,16 @@ def predict(
         linear, scale, count = _gather(store, rules, features, scratch, example, len(features.keys))
         pairs, _ = _interact(store, scratch.terms, count)
         out[example] = sigmoid(intercept(bias[0], rules.bias) + linear + scale * pairs)
+        _note_standings(store, features, scratch, example)
+
+
+@inline
+def _note_standings(store: Store, features: Features, scratch: Scratch, example: int) -> None:
+    for slot, entry in enumerate(_entries(features, example)):
+        if len(scratch.standings) and scratch.rows[entry] != ABSENT:
+            row, standing = store.rows[scratch.rows[entry]], scratch.standings[entry]
+            standing.w = store.tuner.scales[row.field, LINEAR].value * scratch.terms[slot].w
+            standing.n = row.root_n * row.root_n
 
 
 @inline
@@ -201,6 +215,7 @@ def _step(
     pairs, total = _interact(store, terms, count)
     prediction = batch.predictions[example] = sigmoid(linear + scale * pairs)
     if weight == 0:
+        _note_standings(store, features, scratch, example)
         return
     if rules.dropout > 0:
         _drop_out(terms, count, rules.dropout, np.float64(bias.z).view(np.int64))

@@ -7,7 +7,7 @@ third changes no result, so the model does not depend on how examples are batche
 
 from collections.abc import Iterable
 from functools import cache
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
@@ -23,6 +23,7 @@ from stream_ftrl.model.table import ROW, Table
 from stream_ftrl.model.tuning import OTHER_FIELDS
 from stream_ftrl.model.weights import Weights
 
+_NO_STANDINGS = np.zeros(0, fm.STANDING)
 _SWEEPS_A_PERIOD = 16
 _EVICT_ABOVE, _EVICT_DOWN_TO = 0.98, 0.88
 _RETUNE_CHUNK = 2**15  # bounds NumPy's temporaries
@@ -59,16 +60,17 @@ class Model:
         weights: Floats,
         clocks: Ints,
         requests: Hashes | None = None,
+        standings: Any = _NO_STANDINGS,
     ) -> Floats:
         """Learn the examples in order. Returns what was predicted for each before it was learnt.
 
-        An example of weight 0 is only predicted.
+        An example of weight 0 is only predicted, and fills its entries of `standings`.
         """
         requests = np.zeros(features.size, np.uint64) if requests is None else requests
         if not features.size == len(labels) == len(weights) == len(clocks) == len(requests):
             raise ValueError("every example needs one label, weight, clock and request")
         predictions = np.empty(features.size, np.float32)
-        table, scratch = self._table, self._scratch(features)
+        table, scratch = self._table, self._scratch(features, standings)
         batch = TrainingBatch(features, labels, weights, clocks, requests, predictions)
         done = 0
         while done < features.size:
@@ -77,8 +79,8 @@ class Model:
             done = fm.learn(table.store, self._bias, self._rules, batch, scratch, limits, done)
         return predictions
 
-    def predict(self, features: Features) -> Floats:
-        out, scratch = np.empty(features.size, np.float32), self._scratch(features)
+    def predict(self, features: Features, standings: Any = _NO_STANDINGS) -> Floats:
+        out, scratch = np.empty(features.size, np.float32), self._scratch(features, standings)
         fm.predict(self._table.store, self._bias, self._rules, features, scratch, out)
         return out
 
@@ -175,10 +177,10 @@ class Model:
         for name in names:
             views[name][:] = state[name]
 
-    def _scratch(self, features: Features) -> Scratch:
+    def _scratch(self, features: Features, standings: Any) -> Scratch:
         entries, longest = len(features.keys), np.diff(features.starts).max(initial=0)
         terms = np.empty(longest, _term_dtype(self.settings.factors))
-        return Scratch(np.empty(entries, np.int32), np.empty(entries, np.int32), terms)
+        return Scratch(np.empty(entries, np.int32), np.empty(entries, np.int32), terms, standings)
 
     def _keep_up(self, clock: int) -> UpkeepLimits:
         """Do what is due before an example of this time, and say when more will be."""

@@ -11,7 +11,7 @@ from stream_ftrl.join.stats import JoinStats
 from stream_ftrl.model.evaluation import Quality
 from stream_ftrl.model.model import ModelStats
 from stream_ftrl.monitoring.metric import Buckets, Group, Metric
-from stream_ftrl.monitoring.status import Phase, PublishStats, Status
+from stream_ftrl.monitoring.status import FreshState, FreshStats, Phase, PublishStats, Status
 
 VERSION = version("stream-ftrl")
 
@@ -167,6 +167,19 @@ SERVING = Group[PublishStats]("Serving", lambda status: status.weights, [
     Metric("gauge", "frozen", "1 while `snapshots freeze` or `pin` stops publishing.",
            lambda w: w.frozen),
 ])
+
+FRESH = Group[FreshStats]("Fresh layer", lambda status: status.fresh, [
+    Metric("gauge", "fresh_state", "1 for `on`, or for the reason that the layer is not served.",
+           lambda f: {state: state == f.state for state in FreshState}, ("state",)),
+    Metric("gauge", "fresh_age_seconds", "Age of the newest impression that it has learnt.",
+           lambda f: f.age_seconds),
+    Metric("gauge", "fresh_corrections", "Weights that it corrected in the last version offered.",
+           lambda f: f.corrections),
+    Metric("gauge", "fresh_early_click_ratio", "The share of clicks that come in `fresh.window`.",
+           lambda f: f.early_share),
+    Metric("gauge", "fresh_gain_ratio", "The share of the loss on early labels that it saves.",
+           lambda f: f.gain),
+])
 # fmt: on
 
-CATALOGUE: list[Group[Any]] = [HEALTH, QUALITY, MODEL, FIELDS, JOIN, SNAPSHOTS, SERVING]
+CATALOGUE: list[Group[Any]] = [HEALTH, QUALITY, MODEL, FIELDS, JOIN, SNAPSHOTS, SERVING, FRESH]

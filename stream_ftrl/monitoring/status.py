@@ -49,6 +49,37 @@ _MEANINGS = {
 }
 
 
+class FreshState(StrEnum):
+    ON = auto()
+    REBUILDING = auto()
+    WARMING = auto()
+    LATE = auto()
+    IMPLAUSIBLE = auto()
+    NO_GAIN = auto()
+
+    @property
+    def meaning(self) -> str:
+        return _FRESH_MEANINGS[self]
+
+
+_FRESH_MEANINGS = {
+    FreshState.ON: "its corrections go out with the weights",
+    FreshState.REBUILDING: "it is being rebuilt from the log",
+    FreshState.WARMING: "it has seen too few early clicks. If that lasts, raise fresh.window",
+    FreshState.LATE: "its inputs are held or late. If that lasts, raise fresh.grace",
+    FreshState.IMPLAUSIBLE: "early clicks are far fewer or more than expected. Check the clicks",
+    FreshState.NO_GAIN: "the model alone predicts the early labels as well",
+}
+
+
+class FreshStats(NamedTuple):
+    state: FreshState
+    age_seconds: float | None
+    corrections: int
+    early_share: float
+    gain: float
+
+
 class CheckpointStats(NamedTuple):
     generation: int
     written_at: int
@@ -89,6 +120,7 @@ class Status:
     """Of each field's linear weights and factors."""
     missing: Mapping[str, bool] | None = None
     """For each listed feature: whether recent examples lack it."""
+    fresh: FreshStats | None = None
     weights: PublishStats | None = None
     checkpoint: CheckpointStats | None = None
     delay_seconds: float | None = None

@@ -58,6 +58,8 @@ class Incumbent(NamedTuple):
     same_features: bool
     related: bool
     """Whether the candidate is this model after more learning, and not a new one."""
+    fresh: bool = False
+    """Its predictor has the fresh layer in it, which has seen the labels to come."""
 
 
 class _LabelSample(NamedTuple):
@@ -131,11 +133,12 @@ def judge(
 
     predictions = _predict(candidate, [batch.features for batch in batches])
     progressive = np.concatenate([batch.predictions for batch in batches], dtype=np.float64)
+    tolerance = math.inf if incumbent and incumbent.fresh else settings.max_loss_increase
     return (
         _miscalibration(sample, predictions, settings.max_miscalibration)
         # The weights as they would be served, and the learner on examples that neither had seen.
-        or _worse(sample, predictions, rival, size, rival_name, settings.max_loss_increase)
-        or _worse(sample, progressive, rival, unseen, rival_name, settings.max_loss_increase)
+        or _worse(sample, predictions, rival, size, rival_name, tolerance)
+        or _worse(sample, progressive, rival, unseen, rival_name, tolerance)
         or (_no_better(sample, progressive, rival) if incumbent and not incumbent.related else None)
         or TrafficProfile(sample.click_rate, usual.coverage if coverage is None else coverage)
     )

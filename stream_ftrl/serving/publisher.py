@@ -18,6 +18,7 @@ from stream_ftrl.config.settings import Settings
 from stream_ftrl.errors import StreamFtrlError
 from stream_ftrl.events.features import FeatureSpec
 from stream_ftrl.events.hasher import Hasher
+from stream_ftrl.model.corrections import Correction
 from stream_ftrl.model.weights import Weights
 from stream_ftrl.monitoring.status import PublishStats
 from stream_ftrl.serving.evidence import Evidence
@@ -60,6 +61,8 @@ class Publisher:
         self._stats = PublishStats(refusals={reason.value: 0 for reason in Reason})
         self._logged_at: dict[Reason, int] = {}
         self._incumbent: Incumbent | None = None
+        self._undo: SortedWeights | None = None
+        """The delta that takes the fresh layer out of the served version."""
         self._adopt_served(learnt=0)
 
     def observe(
@@ -87,8 +90,15 @@ class Publisher:
     def frozen(self) -> bool:
         return self._stats.frozen
 
-    def offer(self, weights: Weights, clock: int | None, examples: int, now: int) -> None:
-        """Publish the weights if they have changed and the gate lets them through."""
+    def offer(
+        self,
+        weights: Weights,
+        clock: int | None,
+        examples: int,
+        now: int,
+        correction: Correction | None = None,
+    ) -> None:
+        """Publish the weights if they have changed, and pass the gate without the `correction`."""
         if self.frozen:
             return
         started, learnt = self._timer(), self._evidence.seen
@@ -99,17 +109,21 @@ class Publisher:
         if self._has_no_features(version):
             self._refuse(_NO_FEATURES, now)
             return
-        delta = None
+        bare, delta, undo = version.weights, None, None
+        if correction and len(correction.keys):
+            corrected, undo = bare.corrected(*correction, self._settings.encoding == "q2.13")
+            version = version._replace(weights=corrected)
         if (served := self._writer.served) and _same_kind(served.version, version):
             delta = version.weights.changes_since(served.version.weights)
             if not delta.size and delta.bias == served.version.weights.bias:
                 return
-        predictor = Predictor(version.weights)
+        predictor = Predictor(bare)
         verdict = self._judge(predictor, examples)
         if isinstance(verdict, Refusal):
             self._refuse(verdict, now)
             return
-        self._write(version, verdict, delta)
+        self._write(version, verdict, delta, fresh=undo is not None)
+        self._undo = undo
         self._published(started, learnt, clipped, predictor)
 
     def force(
@@ -143,7 +157,11 @@ class Publisher:
         )
         if served:
             header = msgspec.structs.replace(served.version.header, version=number, parent=None)
-            self._write(Version(header, served.version.weights), served.manifest.traffic)
+            self._write(
+                Version(header, served.version.weights),
+                served.manifest.traffic,
+                fresh=served.manifest.fresh,
+            )
             self._adopt_served(self._evidence.seen)
 
     def freeze(self) -> None:
@@ -174,7 +192,7 @@ class Publisher:
                 old.version.header, version=self._writer.next_version, parent=None, published_at=now
             )
             copy = Version(header, old.version.weights)
-            self._write(copy, old.manifest.traffic, pinned=version)
+            self._write(copy, old.manifest.traffic, pinned=version, fresh=old.manifest.fresh)
             self._published(started, self._evidence.seen, clipped=0)
         self.freeze()
 
@@ -193,10 +211,12 @@ class Publisher:
         traffic: TrafficProfile,
         delta: SortedWeights | None = None,
         pinned: int | None = None,
+        fresh: bool = False,
     ) -> None:
         if (owner := weights_owner(self._log)) not in (None, "", self._name):
             raise foreign_topic(self._topic, owner or "", self._name)
-        self._writer.write(version, traffic, delta, pinned)
+        self._writer.write(version, traffic, delta, pinned, fresh)
+        self._undo = None
 
     def _has_no_features(self, version: Version) -> bool:
         recent = self._evidence.batches()
@@ -223,6 +243,17 @@ class Publisher:
             logger.log(level, "the gate held the weights back (%s): %s", reason, refusal.detail)
         counts = counts | {reason.value: counts[reason] + 1}
         self._stats = replace(self._stats, refusals=counts, refusal=reason.value)
+        self._withdraw_fresh_layer(now)
+
+    def _withdraw_fresh_layer(self, now: int) -> None:
+        """It has learnt the labels that the gate doubts, and behind a shut gate it cannot fade."""
+        if (undo := self._undo) and (served := self._writer.served) and self._incumbent:
+            header, weights = served.version
+            header = msgspec.structs.replace(
+                header, version=self._writer.next_version, parent=None, published_at=now
+            )
+            self._write(Version(header, weights.updated([undo])), served.manifest.traffic, undo)
+            self._adopt_served(self._incumbent.learnt, self._incumbent.predictor)
 
     def _published(
         self, started: float, learnt: int, clipped: int, predictor: Predictor | None = None
@@ -244,11 +275,9 @@ class Publisher:
     def _adopt_served(self, learnt: int, predictor: Predictor | None = None) -> None:
         if self._writer.served:
             manifest, (header, weights) = self._writer.served
-            same, predictor = (
-                _same_features(header.spec, self._spec),
-                predictor or Predictor(weights),
-            )
-            self._incumbent = Incumbent(predictor, manifest.traffic, learnt, same, related=same)
+            same, fresh = _same_features(header.spec, self._spec), manifest.fresh and not predictor
+            predictor = predictor or Predictor(weights)
+            self._incumbent = Incumbent(predictor, manifest.traffic, learnt, same, same, fresh)
             self._served_hasher = None if same else Hasher(FeatureSpec.model_validate(header.spec))
             if not same:
                 self._evidence.forget()

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from stream_ftrl.batches import FILTERED, Blobs, Bytes, Floats, Hashes, Records
+from stream_ftrl.batches import FILTERED, Blobs, Bytes, Records
 from stream_ftrl.config.events import KEY, ImpressionSettings
 from stream_ftrl.events.decoder import Decoder
 from stream_ftrl.events.explaining import explain_fault
@@ -17,7 +17,6 @@ from stream_ftrl.events.features import FeatureSpec
 from stream_ftrl.events.hasher import Hasher
 from stream_ftrl.serving.predictor import Predictor
 from stream_ftrl.serving.weights_file import Version
-from stream_ftrl.serving.weights_rows import Rows
 
 _NO_SLATE = FILTERED, Fault.TOO_MANY_ITEMS
 
@@ -61,8 +60,8 @@ class ServedModel:
     def explain(self, event: bytes) -> dict[str, Any]:
         """What each part of a sound event adds to its logit, the largest first."""
         features, names = self._hasher.hash_with_names(event)
-        linear = _look_up(self.weights.linear, features.keys)[:, 0] * features.values
-        vectors = _look_up(self.weights.factors, features.keys) * features.values[:, None]
+        linear = self.weights.linear.look_up(features.keys)[:, 0] * features.values
+        vectors = self.weights.factors.look_up(features.keys) * features.values[:, None]
         fields: defaultdict[str, float] = defaultdict(float)
         pairs: defaultdict[str, float] = defaultdict(float)
         for name, term in zip(names, linear.tolist(), strict=True):
@@ -71,14 +70,6 @@ class ServedModel:
             pair = " * ".join(sorted((names[i], names[j])))
             pairs[pair] += float(vectors[i] @ vectors[j] / features.interacts.sum())
         return {"bias": self.weights.bias, "fields": _by_size(fields), "pairs": _by_size(pairs)}
-
-
-def _look_up(rows: Rows, keys: Hashes) -> Floats:
-    values = np.zeros((len(keys), rows.values.shape[1]), np.float32)
-    for entry, at in enumerate(np.searchsorted(rows.keys, keys).tolist()):
-        if at < len(rows.keys) and rows.keys[at] == keys[entry]:
-            values[entry] = rows.values[at]
-    return values
 
 
 def _by_size(terms: dict[str, float]) -> dict[str, float]:

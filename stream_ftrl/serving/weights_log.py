@@ -56,6 +56,8 @@ class WeightsManifest(msgspec.Struct, frozen=True, kw_only=True):
     traffic: TrafficProfile = TrafficProfile()
     owner: str = ""
     """The model's name. The first release wrote none."""
+    fresh: bool = False
+    """Whether the fresh layer is added into it."""
 
 
 class PublishedVersion(NamedTuple):

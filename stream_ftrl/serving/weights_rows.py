@@ -28,6 +28,15 @@ class Rows(NamedTuple):
         order = np.argsort(keys)
         return cls(keys[order], values.take(order, axis=0))
 
+    def look_up(self, keys: Hashes) -> Floats:
+        """A row for each key, with zeros for one that is absent."""
+        values = np.zeros((len(keys), self.values.shape[1]), np.float32)
+        if len(self.keys):
+            places = np.searchsorted(self.keys, keys).clip(max=len(self.keys) - 1)
+            found = self.keys[places] == keys
+            values[found] = self.values[places[found]]
+        return values
+
 
 class SortedWeights(NamedTuple):
     """A whole model or a delta."""
@@ -62,6 +71,17 @@ class SortedWeights(NamedTuple):
             Rows(*_changes(*old.linear, *self.linear)),
             Rows(*_changes(*old.factors, *self.factors)),
         )
+
+    def corrected(
+        self, keys: Hashes, additions: Floats, fixed: bool
+    ) -> tuple["SortedWeights", "SortedWeights"]:
+        """With these added to linear weights, within q2.13 if `fixed`. And the delta back."""
+        before, none = self.linear.look_up(keys), Rows(keys[:0], self.factors.values[:0])
+        after = before + additions[:, None]
+        if fixed:
+            after = fixed_point.decode(fixed_point.encode(after, _salts(keys, 1))[0])
+        there, back = (SortedWeights(self.bias, Rows(keys, rows), none) for rows in (after, before))
+        return self.updated([there]), back
 
     def updated(self, deltas: Sequence["SortedWeights"]) -> "SortedWeights":
         """Apply deltas, oldest first. They are folded together, so the model is copied once."""

@@ -47,6 +47,7 @@ class WeightsWriter:
         traffic: TrafficProfile,
         delta: SortedWeights | None = None,
         pinned: int | None = None,
+        fresh: bool = False,
     ) -> WeightsManifest:
         """Publish `version`. `delta` is its difference from the served one, if it may be used."""
         parent, data = self._encode(version, delta)
@@ -68,6 +69,7 @@ class WeightsWriter:
             pinned=pinned,
             traffic=traffic,
             owner=self._owner,
+            fresh=fresh,
         )
         self._log.append([(manifest_key(manifest.version), msgspec.json.encode(manifest))])
         self.served, self._last_version = PublishedVersion(manifest, version), manifest.version

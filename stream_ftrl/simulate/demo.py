@@ -4,13 +4,15 @@ import logging
 import socket
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 
 import numpy as np
 from confluent_kafka import Producer
 
+from stream_ftrl.clock import Timer
+from stream_ftrl.config.base import SECOND
 from stream_ftrl.config.loading import build_settings
 from stream_ftrl.config.settings import Settings
 from stream_ftrl.config.times import wall_time
@@ -28,15 +30,16 @@ from stream_ftrl.simulate.warmup import compile_kernels
 from stream_ftrl.training.live import train
 from stream_ftrl.training.restoring import Start
 
-EVENTS_PER_SECOND = 12_000  # the cluster keeps 5 MiB a partition: about 7 seconds of these
-ACTS = (14, 8)  # seconds before and after the restart
+EVENTS_PER_SECOND = 6000  # the cluster keeps 5 MiB a partition: about 12 seconds of these
+ACTS, LAUNCH = (14, 12), 20  # seconds before and after the restart, and until a campaign starts
 SETTINGS = {
     "name": "demo",
     "features": {"*": "category"},
-    "join": {"window": "1s", "grace": "500ms", "idle_timeout": "1s"},
+    "join": {"window": "3s", "grace": "500ms", "idle_timeout": "1s"},
+    "fresh": {"enabled": True, "window": "300ms", "grace": "300ms"},
     "sampling": {"negative_rate": 0.5},
     "checkpoints": {"interval": "5s"},
-    "weights": {"interval": "2s"},
+    "weights": {"interval": "500ms"},
     "metrics": {"window": 15_000},
 }
 
@@ -48,8 +51,10 @@ class _Truth:
         self.traffic = Traffic(
             6, click_rate=0.2, interactions=1.5, events_per_second=EVENTS_PER_SECOND,
             start=wall_time(), window=settings.join.window,
+            launches={LAUNCH * EVENTS_PER_SECOND: 2},
         )  # fmt: skip
         self.first: TrafficBatch | None = None
+        self.campaign: TrafficBatch | None = None
         self._losses = np.zeros(2)
 
     @property
@@ -60,6 +65,8 @@ class _Truth:
         for batch in paced(self.traffic, stop=stop):
             self._losses += [batch.losses().sum(), batch.size]
             self.first = self.first if self.first and self.first.size >= 3 else batch
+            if not self.campaign and batch.of_launch(0).sum() >= 20:
+                self.campaign = batch
             yield batch
 
 
@@ -89,8 +96,9 @@ def run_demo() -> None:
             )
             print(f"Metrics: http://127.0.0.1:{port}/metrics", flush=True)
             traffic = threads.submit(produce, settings.client, truth.batches(finished), *topics)
+            watching = _watch_campaign(settings, holder, truth)
             try:
-                with terminal.live_view() as show:
+                with terminal.live_view() as show, closing(watching):
                     for act, seconds in enumerate(ACTS):
                         if act and not interrupted.is_set():
                             print(_restart_line(holder.status), flush=True)
@@ -100,6 +108,7 @@ def run_demo() -> None:
                         )
                         while time.monotonic() < ends and _running(trainer, traffic):
                             show(holder.status, truth.floor)
+                            next(watching)
                             if interrupted.wait(0.25):
                                 break
                         stop.set()
@@ -109,6 +118,30 @@ def run_demo() -> None:
             traffic.result()
         if not interrupted.is_set():
             _conclude(settings, holder.status, truth)
+
+
+def _watch_campaign(
+    settings: Settings, holder: StatusHolder, truth: _Truth
+) -> Generator[None, None, None]:
+    """Once the campaign has begun, says each second what an ad server predicts for it."""
+    while not (truth.campaign and holder.status.weights and holder.status.weights.version):
+        yield
+    rows, timer = np.flatnonzero(truth.campaign.of_launch(0)), Timer(SECOND, due_at_once=True)
+    events = [truth.campaign.impressions.values[row] for row in rows.tolist()]
+    print(
+        f"A new campaign is clicked at {truth.campaign.probabilities[rows].mean():.0%}. "
+        f"Its exact labels take {settings.join.lag / SECOND} s, and the fresh layer does not wait."
+    )
+    with Scorer.follow(settings.topic("weights"), settings.client) as scorer:
+        while True:
+            if timer.due():
+                rate = scorer.predict_batch(events).mean()
+                age = (wall_time() - truth.campaign.times[0]) / SECOND
+                print(
+                    f"  after {age:.1f} s it is served at {rate:.0%}",
+                    flush=True,
+                )
+            yield
 
 
 def _running(*jobs: Future[None] | Future[tuple[int, int]]) -> bool:

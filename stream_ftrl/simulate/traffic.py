@@ -4,7 +4,8 @@ Events are drawn in fixed blocks, each from its own seed, so the stream does not
 is cut into batches. `world` says what is planted in it.
 """
 
-from collections.abc import Iterator
+import math
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import cycle, islice
@@ -24,7 +25,7 @@ LATEST_CLICK = 1.25
 """The longest delay of a late click, in windows."""
 _NEVER = -1
 _CHURNING_CARDINALITY = 1000
-_ITEMS = 200
+_ITEMS, _CAMPAIGNS = 200, 10
 _MOOD, _APPEAL, _NOVELTY = 1.0, 0.5, 1.0  # in the logit
 _SCATTER = np.uint32(0x9E3779B1)  # odd, so distinct numbers stay distinct, in the low 16 bits too
 
@@ -55,6 +56,9 @@ class Traffic:
     item_lifetime: adds a field of 200 items, each replaced after so many events. An item has an
         appeal of its own, and is clicked most while it is new.
     id_lifetime: events after which each id of the large fields gives way to a new one.
+    launches: adds a field of ten campaigns. From each of these events on, one of them is new, and
+        is clicked so many times as often as usual.
+    median_delay: of the clicks that count, in place of an eighth of the window.
     drift_at: the event from which all effects are drawn anew.
     """
 
@@ -73,6 +77,8 @@ class Traffic:
         uneven: bool = False,
         item_lifetime: int | None = None,
         id_lifetime: int | None = None,
+        launches: Mapping[int, float] | None = None,
+        median_delay: int | None = None,
         drift_at: int | None = None,
         seed: int = 0,
     ) -> None:
@@ -86,6 +92,8 @@ class Traffic:
         self._slates, self._item_lifetime = slates and request_size > 0, item_lifetime
         self._late_chance = late_clicks * click_rate / (1 - click_rate)
         self._id_lifetime, self._drift_at = id_lifetime, drift_at
+        self._launches = launches or {}
+        self._delay_power = math.log2(window / median_delay) if median_delay else 3
         self._worlds = [
             World(self._fields, click_rate, interactions, np.random.default_rng([seed, 0, era]))
             for era in range(1 if drift_at is None else 2)
@@ -167,12 +175,22 @@ class Traffic:
         probabilities = np.concatenate(
             [w.probabilities(ranks[:, at], shifts[at]) for w, at in eras]
         )
+        if self._launches:
+            places = np.random.default_rng([self.seed, 3, first]).integers(_CAMPAIGNS, size=BLOCK)
+            campaigns, factors = places.astype(np.uint32), np.ones(BLOCK, np.float32)
+            for number, (event, factor) in enumerate(sorted(self._launches.items())):
+                own = (places == number % _CAMPAIGNS) & (indices >= event)
+                campaigns[own], factors[own] = _CAMPAIGNS + number, factor
+            probabilities = np.minimum(probabilities * factors, 0.99)
+            codes = np.vstack([codes, (campaigns + 1) * _SCATTER])
         click, lateness, wait = rng.random((3, BLOCK))
         labels = click < probabilities
         # Late clicks fall on unclicked impressions, so `probabilities` stays the labels' truth.
         late_delays = 1 + self.window * (1 + wait * (LATEST_CLICK - 1))
         delays = np.select(
-            [labels, lateness < self._late_chance], [self.window * wait**3, late_delays], _NEVER
+            [labels, lateness < self._late_chance],
+            [self.window * wait**self._delay_power, late_delays],
+            _NEVER,
         )
         return _Block(codes, probabilities, labels, delays.astype(np.int64))
 
@@ -219,6 +237,12 @@ class TrafficBatch:
     @property
     def ids(self) -> list[str]:
         return [key.decode() for key in _rows(self._id_digits(self.indices))]
+
+    def of_launch(self, number: int) -> Bools:
+        """Which impressions are of the campaign that was launched as this one, counted from 0."""
+        return np.asarray(
+            self.codes[-1] == (np.array([_CAMPAIGNS + number + 1], np.uint32) * _SCATTER)
+        )
 
     def losses(self) -> NDArray[np.float64]:
         """Each impression's log loss under the true probabilities."""

@@ -17,12 +17,15 @@ from stream_ftrl.events.features import FeatureSpec
 from stream_ftrl.events.hasher import Hasher
 from stream_ftrl.files.source import LineSource
 from stream_ftrl.join.joiner import Joiner
+from stream_ftrl.model.corrections import Corrections
+from stream_ftrl.model.fm import STANDING
 from stream_ftrl.model.model import Model
 from stream_ftrl.serving.predictor import Predictor
 from stream_ftrl.serving.weights_rows import SortedWeights
 from stream_ftrl.simulate.traffic import Traffic
+from stream_ftrl.training.served import LabelledRows
 
-_STAGES = ("decode", "hash", "join", "learn")
+_STAGES = ("decode", "hash", "join", "learn", "fresh")
 
 
 def compile_kernels() -> None:
@@ -48,9 +51,16 @@ def _run(stage: str) -> None:
             joiner.add(side, records, Events.blank(records.size))
         joiner.release()
         joiner.stats()
+    elif stage == "fresh":
+        ones, layer = np.ones(batch.size, np.float32), Corrections(settings.join.lag)
+        rows = LabelledRows(
+            batch.features(), batch.labels, ones, batch.times, batch.requests(), np.ones(batch.size)
+        )
+        layer.take(rows.in_roles(np.zeros(batch.size, np.uint8), ones, np.zeros(0, STANDING)))
     else:
         model, features = Model(settings.model), batch.features()
         model.learn(features, batch.labels, np.ones(batch.size, np.float32), batch.times)
+        Corrections(settings.join.lag).of(model)
         Model.restore(settings.model, model.state(), settings.model)
         weights = SortedWeights.of(model.weights())
         Predictor(weights.updated([weights.changes_since(weights)])).predict(features)

@@ -6,7 +6,7 @@ from functools import partial
 
 from stream_ftrl.clock import SYSTEM_CLOCK
 from stream_ftrl.config.settings import Settings
-from stream_ftrl.feed.topics import TopicFeeds
+from stream_ftrl.feed.topics import JoinedTopics, TopicFeeds
 from stream_ftrl.kafka.inputs import InputTopics
 from stream_ftrl.kafka.log import TopicLog
 from stream_ftrl.kafka.watch import TopicWatch
@@ -31,6 +31,7 @@ def train(
         topics(settings, cluster),
         (settings.topic("checkpoints"), settings.topic("weights")),
     )
+    early = JoinedTopics(settings.early(), cluster) if settings.fresh.enabled else None
     for name in names:
         cluster.ensure_topic(name)
     holder.enter(Phase.RESTORING)
@@ -40,9 +41,9 @@ def train(
     ):
         loaded = [preflight(settings, start, feeds, first, second)]
     writer = Writer(settings.client, settings.name, *names)  # fences the trainer that is running
-    watch = partial(TopicWatch, settings.client, idle_timeout=settings.join.idle_timeout)
+    watch = partial(TopicWatch, settings.client)
     with closing(Outputs(settings, writer, clock)) as outputs:
-        surroundings = Surroundings(feeds, watch, outputs, holder, clock)
+        surroundings = Surroundings(feeds, watch, outputs, holder, clock, early)
         # Handed over, not shared: a checkpoint is as large as the model.
         with closing(Trainer(settings, start, surroundings, loaded.pop())) as trainer:
             while not stop.is_set():

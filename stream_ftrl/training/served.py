@@ -5,17 +5,21 @@ go through a second model twice: to be predicted, and that much later to be lear
 """
 
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import closing
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
-from stream_ftrl.batches import Bools, Features, Floats, Hashes, Ints
+from stream_ftrl.batches import ALL_TIME, Bools, Bytes, Examples, Features, Floats, Hashes, Ints
 from stream_ftrl.config.settings import Settings
+from stream_ftrl.feed.protocol import Feed
+from stream_ftrl.model.corrections import ASKED, EARLY, EXACT, Corrections, RowsInRoles
 from stream_ftrl.model.evaluation import Evaluator
+from stream_ftrl.model.fm import STANDING
 from stream_ftrl.model.model import Model
-from stream_ftrl.training.learner import LearntBatch
+from stream_ftrl.training.learner import Learner, LearntBatch
 
 
 class LabelledRows(NamedTuple):
@@ -33,6 +37,15 @@ class LabelledRows(NamedTuple):
         return cls(batch.features, *(getattr(batch.learnt, name) for name in cls._fields[1:]))
 
     @classmethod
+    def hashed(cls, examples: Examples, learner: Learner) -> Self:
+        """Those that the learner would learn."""
+        examples, features, faults, _ = learner.hash(examples)
+        return cls(features, *(getattr(examples, name)[faults == 0] for name in cls._fields[1:]))
+
+    def in_roles(self, roles: Bytes, predictions: Floats, standings: Any) -> RowsInRoles:
+        return RowsInRoles._make((*self[:5], roles, predictions, standings))
+
+    @classmethod
     def joined(cls, parts: Sequence["LabelledRows"]) -> Self:
         features, *columns = zip(*parts, strict=True)
         return cls(Features.joined(features), *map(np.concatenate, columns))
@@ -47,29 +60,50 @@ class LabelledRows(NamedTuple):
 
 
 class LabelDelay:
-    """Holds examples for as long as their labels take to be final."""
+    """Holds examples for as long as their labels take to be known."""
 
     def __init__(self, milliseconds: int) -> None:
-        self._lag, self._waiting = milliseconds, deque[LabelledRows]()
+        self.lag, self._waiting = milliseconds, deque[LabelledRows]()
 
-    def interleave(self, new: LabelledRows) -> tuple[LabelledRows, Bools]:
-        """The new rows among the older ones that are now due, and which are the new ones."""
-        self._waiting.append(new)
-        parts, until = [], new.clocks.max() - self._lag
-        while due := int(np.searchsorted(self._waiting[0].clocks, until)):
+    def hold(self, rows: LabelledRows) -> None:
+        self._waiting.append(rows)
+
+    def due(self, now: int) -> list[LabelledRows]:
+        parts = []
+        while self._waiting and (due := np.searchsorted(self._waiting[0].clocks, now - self.lag)):
             oldest = self._waiting.popleft()
-            parts.append(oldest.between(0, due))
+            parts.append(oldest.between(0, int(due)))
             if due < len(oldest.labels):
-                self._waiting.appendleft(oldest.between(due, len(oldest.labels)))
-        both = LabelledRows.joined([new._replace(clocks=new.clocks - self._lag), *parts])
-        order = np.argsort(both.clocks, kind="stable")
-        return both.take(order), order < len(new.labels)
+                self._waiting.appendleft(oldest.between(int(due), len(oldest.labels)))
+        return parts
+
+    def interleave(self, new: LabelledRows, *early: "LabelDelay") -> tuple[LabelledRows, Bytes]:
+        """The new rows among the older ones that are now due, and the role of each.
+
+        New and early rows are dated by the clock that the model has at their turn.
+        """
+        self.hold(new)
+        now, parts = int(new.clocks.max()), [(new, ASKED, 0)]
+        parts += [(rows, EXACT, self.lag) for rows in self.due(now)]
+        parts += [(rows, EARLY, delay.lag) for delay in early for rows in delay.due(now)]
+        dated = [rows._replace(clocks=rows.clocks + lag - self.lag) for rows, _, lag in parts]
+        roles = np.concatenate(
+            [np.full(len(rows.labels), role, np.uint8) for rows, role, _ in parts]
+        )
+        together = LabelledRows.joined(dated)
+        order = np.argsort(together.clocks, kind="stable")
+        return together.take(order), roles[order]
 
 
 class ServedLoss:
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, early: Iterator[LabelledRows] | None = None) -> None:
+        """`early` gives the same impressions with their early labels, for the fresh layer."""
         self._model, self.evaluator = Model(settings.model), Evaluator(1)
-        self._delay = LabelDelay(settings.join.window + settings.join.grace)
+        self._delay, self._early_delay = (
+            LabelDelay(s.join.lag) for s in (settings, settings.early())
+        )
+        self._early, self._early_clock = early or iter(()), ALL_TIME.start
+        self._corrections = Corrections(settings.join.lag) if early else None
 
     def observe(self, batch: LearntBatch) -> None:
         if batch.learnt.size:
@@ -77,8 +111,25 @@ class ServedLoss:
 
     def add(self, new: LabelledRows) -> Floats:
         """Returns what was served for each row."""
-        rows, asked = self._delay.interleave(new)
-        weights = rows.weights * ~asked
-        served = self._model.learn(rows.features, rows.labels, weights, rows.clocks, rows.requests)
-        self.evaluator.add(new.labels, new.weights, served[asked])
-        return served[asked]
+        while self._early_clock < new.clocks.max() and (more := next(self._early, None)):
+            self._early_delay.hold(more)
+            self._early_clock = int(more.clocks[-1])
+        rows, roles = self._delay.interleave(new, self._early_delay)
+        standings = np.zeros(len(rows.features.keys) if self._corrections else 0, STANDING)
+        weights = rows.weights * (roles == EXACT)
+        served = self._model.learn(
+            rows.features, rows.labels, weights, rows.clocks, rows.requests, standings
+        )
+        if self._corrections:
+            clocks = rows.clocks + (self._delay.lag - self._early_delay.lag) * (roles == EARLY)
+            self._corrections.take(rows._replace(clocks=clocks).in_roles(roles, served, standings))
+        asked: Floats = served[roles == ASKED]
+        self.evaluator.add(new.labels, new.weights, asked)
+        return asked
+
+
+def early_rows(feed: Feed, learner: Learner) -> Iterator[LabelledRows]:
+    with closing(feed):
+        while (examples := feed.next()) is not None:
+            if examples.size and len((rows := LabelledRows.hashed(examples, learner)).labels):
+                yield rows

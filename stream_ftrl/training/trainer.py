@@ -18,12 +18,13 @@ from stream_ftrl.feed.diagnosis import Diagnosis
 from stream_ftrl.feed.follower import Follower
 from stream_ftrl.feed.topics import TopicFeed, TopicFeeds
 from stream_ftrl.kafka.failures import UnreachableError
-from stream_ftrl.kafka.watch import TopicWatch
+from stream_ftrl.kafka.watch import Watch
 from stream_ftrl.monitoring.service import StatusHolder
 from stream_ftrl.monitoring.status import Phase
 from stream_ftrl.store.checkpoints import Checkpoint
 from stream_ftrl.store.manifests import Change, Request
 from stream_ftrl.training import restoring
+from stream_ftrl.training.fresh import FreshLayer
 from stream_ftrl.training.learner import Learner, LearntBatch
 from stream_ftrl.training.outputs import Outputs
 from stream_ftrl.training.pipeline import Pipeline
@@ -40,10 +41,12 @@ class Surroundings(NamedTuple):
     """All that the trainer touches. Tests hand in memory and a clock of their own."""
 
     feeds: TopicFeeds
-    watch: Callable[[Sequence[tuple[str, str | None]]], TopicWatch]
+    watch: Watch
     outputs: Outputs
     holder: StatusHolder
     clock: Clock
+    early_feeds: TopicFeeds | None
+    """For the fresh layer."""
 
 
 class Trainer:
@@ -55,7 +58,8 @@ class Trainer:
         loaded: Checkpoint | None = None,
     ) -> None:
         """`loaded` is the checkpoint that it will most likely start from."""
-        self._feeds, self._watch, self._outputs, self._holder, self._clock = surroundings
+        self._feeds, self._watch, self._outputs, self._holder, self._clock = surroundings[:5]
+        self._early_feeds = surroundings.early_feeds
         self._settings, self._start, self._publisher = settings, start, self._outputs.publisher
         self._status_timer = Timer(SECOND // 2, self._clock)
         self._coverage_timer = Timer(SECOND // 2, self._clock)
@@ -97,6 +101,8 @@ class Trainer:
     def step(self) -> None:
         self._pipeline.step()
         self._follower.update()
+        if self._fresh:
+            self._fresh.step(self._pipeline.settled)
         if self._coverage_timer.due():
             self._count_clicks()
         self._recovering(self._write)
@@ -108,9 +114,11 @@ class Trainer:
             pass
         self._show()
 
-    def close(self) -> None:
+    def close(self, keep_learner: bool = True) -> None:
         self._follower.watch.close()
-        self._pipeline.close()
+        self._pipeline.close(keep_learner)
+        if self._fresh:
+            self._fresh.close()
 
     def _recovering(self, write: Callable[[], None]) -> bool:
         """False if an output topic was deleted meanwhile, and has been written again."""
@@ -143,7 +151,7 @@ class Trainer:
     def _write_last(self) -> None:
         self._await_writes()
         if self._may_publish():
-            self._publish()
+            self._publish(last=True)
         self._holder.enter(Phase.STOPPING)
         self._checkpoint()
         self._await_writes()
@@ -164,7 +172,13 @@ class Trainer:
         return learner
 
     def _begin(self, learner: Learner, feed: TopicFeed) -> None:
-        self._follower = Follower(feed, self._watch(feed.topics), self._settings.join, self._clock)
+        settings, watch, clock = self._settings, self._watch, self._clock
+        self._follower = Follower(
+            feed, watch(feed.topics, settings.join.idle_timeout), settings.join, clock
+        )
+        self._fresh = self._early_feeds and FreshLayer(
+            settings, self._early_feeds, watch, self._follower, clock
+        )
         self._pipeline = Pipeline(feed, learner, [self._observe], self._clock)
         self._diagnosis = Diagnosis(feed.stats())
         self._count_clicks()
@@ -178,6 +192,8 @@ class Trainer:
         self._publisher.observe(
             batch.learnt.values, batch.features, labels, weights, batch.predictions
         )
+        if self._fresh:
+            self._fresh.observe(batch)
 
     def _count_clicks(self) -> None:
         stats = self._pipeline.feed.stats()
@@ -190,6 +206,7 @@ class Trainer:
         if status.phase is Phase.LEARNING and any(start <= clock < stop for start, stop in skips):
             status = replace(status, phase=Phase.SKIPPING)
         weights, checkpoint = self._publisher.stats(), self._outputs.newest
+        status = replace(status, fresh=self._fresh.stats() if self._fresh else None)
         self._holder.show(
             replace(status, weights=weights, checkpoint=checkpoint, origin=self._origin)
         )
@@ -201,7 +218,8 @@ class Trainer:
             and self._pipeline.feed.clock is not None
         )
 
-    def _publish(self) -> None:
+    def _publish(self, last: bool = False) -> None:
+        """The `last` version has no corrections, since nobody would be there to fade them."""
         self._count_clicks()
         model = self._pipeline.settled().model
         version = (
@@ -209,6 +227,7 @@ class Trainer:
             self._pipeline.feed.clock,
             model.stats().examples,
             self._clock.now(),
+            self._fresh.correction(model) if self._fresh and not last else None,
         )
         self._outputs.publishing.start(partial(self._publisher.offer, *version))
 
@@ -276,8 +295,7 @@ class Trainer:
         check_unlearnt(skips, manifest)
         checkpoint = found.load(manifest)
         feed = self._feed_from(checkpoint)
-        self._pipeline.close(keep_learner=False)  # three models at once might not fit in memory
-        self._follower.watch.close()
+        self.close(keep_learner=False)  # three models at once might not fit in memory
         info, saved = manifest.info, restoring.saved_settings(manifest.info)
         weights = restoring.restore_learner(saved, checkpoint, ()).model.weights()
         self._begin(self._restore(checkpoint, skips), feed)

@@ -30,6 +30,8 @@ def test_the_demo_learns_restores_and_scores():
     restored, *losses = re.search(figures, printed).groups()
     loss, constant, floor = map(float, losses)
     assert restored != "0" and loss - floor < 0.5 * (constant - floor)
+    first, *_, last = map(int, re.findall(r"it is served at (\d+)%", printed))
+    assert last > 1.3 * first
     assert "A Scorer on version" in printed and "\x1b" not in printed
 
 

@@ -10,7 +10,7 @@ import yaml
 from stream_ftrl.config.base import DAY
 from tests.brokers.apache import free_ports
 from tests.harness import until
-from tests.system.test_live import live_traffic
+from tests.system.test_live import FRESH, live_traffic
 
 DASHBOARD = json.loads((Path(__file__).parents[2] / "deploy/grafana/dashboard.json").read_text())
 QUERIES = [target["expr"] for panel in DASHBOARD["panels"] for target in panel.get("targets", ())]
@@ -39,6 +39,7 @@ def test_prometheus_scrapes_a_trainer_and_every_query_has_data(deployment, progr
         return not waiting
 
     with live_traffic(deployment):
+        deployment.configure(fresh=FRESH)
         trainer = deployment.start().reaches("learning")
         job = {
             "job_name": "stream-ftrl",

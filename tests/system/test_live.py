@@ -12,13 +12,15 @@ from stream_ftrl.config.times import wall_time
 from stream_ftrl.simulate.pacing import paced
 from stream_ftrl.simulate.traffic import Traffic
 
+FRESH = {"enabled": True, "window": "500ms", "grace": "500ms"}
+
 
 @contextmanager
-def live_traffic(deployment, idle_timeout="1s"):
+def live_traffic(deployment, idle_timeout="1s", **shape):
     """On leaving, the log is complete."""
     deployment.configure(join={"window": "2s", "grace": "2s", "idle_timeout": idle_timeout})
     deployment.write([])
-    traffic = Traffic(6, events_per_second=1000, start=wall_time(), window=2 * SECOND)
+    traffic = Traffic(6, events_per_second=1000, start=wall_time(), window=2 * SECOND, **shape)
     stop = threading.Event()
     with ThreadPoolExecutor() as threads:
         writing = threads.submit(deployment.write, paced(traffic, stop=stop))
@@ -49,3 +51,12 @@ def test_it_learns_publishes_stops_cleanly_and_continues(deployment):
     deployment.learns_all_of(second, report)
     assert second.metric("after_quiet_total") == 0
     assert report["calibration"] == pytest.approx(1, abs=0.15)
+
+
+def test_the_fresh_layer_works_behind_workers(deployment):
+    with live_traffic(deployment, item_lifetime=20_000):
+        deployment.configure(fresh=FRESH, sampling={"negative_rate": 0.5})
+        deployment.start("join").says("joining the")
+        trainer = deployment.start("train")
+        trainer.until(lambda: trainer.metric("fresh_corrections"))
+        assert 0.3 < trainer.metric("fresh_early_click_ratio") < 0.9

@@ -111,7 +111,7 @@ class MemoryTopics:
     def source(self, topic, _partitions, _keys, bounded):
         return MemorySource(topic, self.topics[topic], bounded)
 
-    def watch(self, topics):
+    def watch(self, topics, _idle_timeout):
         self._watched = [name for name, _ in topics]
         return self
 
@@ -119,7 +119,7 @@ class MemoryTopics:
         return TopicsProbe(self._clock.now(), 0, list(map(self.extent, self._watched)), None)
 
     def close(self):
-        self._watched = []
+        """All watches are this one object, so it goes on."""
 
 
 class MemoryWriter:
@@ -155,7 +155,10 @@ class Rig:
         self.crash()
         self.settings, self.holder = settings, holder
         self.outputs = Outputs(settings, MemoryWriter(self.logs, self.claims), self.clock)
-        surroundings = Surroundings(feeds, self.cluster.watch, self.outputs, holder, self.clock)
+        early = JoinedTopics(settings.early(), self.cluster) if settings.fresh.enabled else None
+        surroundings = Surroundings(
+            feeds, self.cluster.watch, self.outputs, holder, self.clock, early
+        )
         self.trainer = Trainer(settings, Start(**start), surroundings, loaded)
         return self
 

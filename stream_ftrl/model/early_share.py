@@ -1,0 +1,89 @@
+"""F, the share of clicks that come inside the fresh window, and whether early clicks are plausible.
+
+F is early clicks over exact clicks, in the stretches of time that both joins have labelled. Until
+there are some, early clicks over the model's predicted clicks stand in.
+"""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from stream_ftrl.kernels import inline
+
+STRETCHES = 256
+"""They cover twice the time that an exact label takes."""
+STRETCH = np.dtype([("number", "i8"), ("early", "i8"), ("doubted", "?")], align=True)
+SHARE = np.dtype(
+    [(name, "i8") for name in ("width", "number", "clicks")]  # of the stretch being labelled
+    + [(name, "f8") for name in ("early", "exact", "seen", "predicted")]
+    + [(name, "f8") for name in ("recent", "expected", "unaided")]
+)
+_FEWEST_CLICKS = 30
+_STAND_IN_CLICKS = 200
+_LONG, _SHORT = 20_000, 100  # clicks that are remembered
+_FEWER, _MORE, _SIGMAS = 0.7, 2.0, 4.0
+
+
+@inline
+def early_share(share: Any) -> float:
+    """0 while it is not known."""
+    if share.seen < _FEWEST_CLICKS:
+        return 0.0
+    stand_in = _STAND_IN_CLICKS * share.seen / share.predicted
+    return float(min((share.early + stand_in) / (share.exact + _STAND_IN_CLICKS), 1.0))
+
+
+@inline
+def is_implausible(share: Any) -> bool:
+    """Lost clicks are judged by the model alone, since the layer soon expects them."""
+    return _exceeds(share.unaided, share.recent, 1 / _FEWER) or _exceeds(
+        share.recent, share.expected, _MORE
+    )
+
+
+@inline
+def _exceeds(one: float, other: float, factor: float) -> bool:
+    # Sums that decay have half the variance of counts.
+    return one > factor * other and one - other > _SIGMAS * math.sqrt(one / 2)
+
+
+@inline
+def count_early(share: Any, stretches: Any, clock: int, clicked: bool) -> None:
+    number = clock // share.width
+    stretch = stretches[number % STRETCHES]
+    if stretch.number != number:
+        stretch.number, stretch.early, stretch.doubted = number, 0, False
+    stretch.early += clicked
+    stretch.doubted |= is_implausible(share)
+
+
+@inline
+def compare_early(share: Any, clicked: bool, predicted: float, expected: float) -> None:
+    """`predicted` clicks are the model's, and `expected` ones are early ones, with the layer."""
+    if expected > 0:
+        kept = math.exp(-(expected + clicked) / (2 * _SHORT))
+        share.unaided = kept * share.unaided + early_share(share) * predicted
+        share.recent, share.expected = (
+            kept * share.recent + clicked,
+            kept * share.expected + expected,
+        )
+    if not is_implausible(share):
+        kept = 1 - clicked / _LONG
+        share.seen, share.predicted = (
+            kept * share.seen + clicked,
+            kept * share.predicted + predicted,
+        )
+
+
+@inline
+def count_exact(share: Any, stretches: Any, clock: int, clicked: bool) -> None:
+    if clock // share.width > share.number:
+        stretch = stretches[share.number % STRETCHES]
+        # A doubt that has passed was a fault. One that lasts is how clicks now come.
+        if stretch.number == share.number and (not stretch.doubted or is_implausible(share)):
+            kept = math.exp(-share.clicks / (_STAND_IN_CLICKS if stretch.doubted else _LONG))
+            share.early = kept * share.early + stretch.early
+            share.exact = kept * share.exact + share.clicks
+        share.number, share.clicks = clock // share.width, 0
+    share.clicks += clicked
