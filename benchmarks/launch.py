@@ -16,7 +16,7 @@ from stream_ftrl.config.times import wall_time
 from stream_ftrl.simulate.pacing import paced
 from stream_ftrl.simulate.traffic import Traffic
 
-RATE, BACKLOG, LEAD, WATCHED = 200, 3 * 3600, 60, 20 * 60  # a second, then seconds
+RATE, BACKLOG, LEAD, WATCHED = 200, 3 * 3600, 120, 20 * 60  # a second, then seconds
 LAUNCH = RATE * (BACKLOG + LEAD)
 EARLIER = {LAUNCH - RATE * 1800 * n: factor for n, factor in enumerate((0.6, 1.5, 0.9, 1.2), 1)}
 
@@ -37,8 +37,8 @@ def main(plot: Path) -> None:
     )
     with kafka() as broker, deployed(broker) as deployment, ThreadPoolExecutor() as threads:
         deployment.configure(checkpoints={"interval": "5m"}, weights={"interval": "10s"})
-        deployment.write([])
         live, stop = traffic(wall_time() - BACKLOG * SECOND), threading.Event()
+        deployment.write(live.batches(RATE * BACKLOG, drain=False))
         threads.submit(deployment.write, paced(live, stop=stop))
         try:
             trainers = {
@@ -46,7 +46,7 @@ def main(plot: Path) -> None:
                 for name, on in (("fresh", "true"), ("alone", "false"))
             }
             scorers = {
-                name: Scorer.follow(f"{name}.weights", broker.properties, timeout=300)
+                name: Scorer.follow(f"{name}.weights", broker.properties, timeout=100)
                 for name in trainers
             }
             curves, before = {name: [] for name in trainers}, {}
@@ -58,6 +58,7 @@ def main(plot: Path) -> None:
                 time.sleep(2)
         finally:
             stop.set()
+            print(*(each.log[-2000:] for each in deployment.processes), file=sys.stderr)
         for name, points in curves.items():
             found = next((60 * age for age, ratio in points if age > 0 and ratio > 0.8), np.inf)
             cpu, size, versions = costs(trainers[name], scorers[name]) - before[name]

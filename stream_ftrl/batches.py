@@ -185,6 +185,15 @@ class Features(NamedTuple):
     def size(self) -> int:
         return len(self.starts) - 1
 
+    def of_field(self, field: int) -> tuple[Ints, Ints]:
+        """The field's entries, and the row of each."""
+        entries = np.flatnonzero(self.fields == field)
+        return entries, np.searchsorted(self.starts, entries, "right") - 1
+
+    def with_blanks(self, faults: Bytes) -> "Features":
+        """With an empty row for each record that had a fault."""
+        return self._replace(starts=self.starts[np.cumsum(np.append(0, faults == 0))])
+
     def between(self, start: int, stop: int) -> "Features":
         """These rows, with no copy of their entries."""
         starts = self.starts[start : stop + 1]

@@ -168,3 +168,20 @@ groups:
         annotations:
           summary: The model is near its memory budget, where it evicts features.
           runbook: docs/operations.md#streamftrlmemorynearbudget
+
+      - alert: StreamFtrlSliceMiscalibrated
+        expr: |
+          abs(ln(stream_ftrl_slice_calibration_ratio)) > 0.26 and stream_ftrl_slice_clicks > 200
+        for: 30m
+        labels: {severity: warning}
+        annotations:
+          summary: A slice's predicted clicks are far from its observed clicks.
+          runbook: docs/operations.md#streamftrlslicemiscalibrated
+
+      - alert: StreamFtrlSliceShifted
+        expr: |
+          stream_ftrl_slice_shifted == 1
+        labels: {severity: critical}
+        annotations:
+          summary: A slice's click rate has jumped, as in a flood of bots.
+          runbook: docs/operations.md#streamftrlsliceshifted

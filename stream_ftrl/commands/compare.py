@@ -55,7 +55,7 @@ def compare(
     highest = max(variant.negative_rate for variant in chosen)
     settings = load_settings(config, [*fixed, f"sampling.negative_rate={highest}"])
 
-    comparison, lag = Comparison(chosen, settings.model), settings.join.window + settings.join.grace
+    comparison, lag = Comparison(chosen, settings.model), settings.join.lag
     delayed = Comparison(chosen if served else [], settings.model, lag)
     observers = [comparison.observe, delayed.observe] if served else [comparison.observe]
     feed = bounded_feed(settings, Bounds(span, flush), impressions, clicks, examples)
@@ -66,6 +66,12 @@ def compare(
     results = comparison.results()
     for result, late in zip(results, delayed.results(), strict=False):
         result["served_log_loss"] = late["log_loss"]
+    for result, difference in zip(
+        results, (delayed if served else comparison).differences(), strict=True
+    ):
+        result |= (
+            difference._asdict() if result is not results[0] else dict.fromkeys(difference._fields)
+        )
     terminal.print_table(results)
     if not vary:
         lines = sweeps(results)

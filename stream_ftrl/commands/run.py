@@ -11,6 +11,10 @@ ForkFrom = Annotated[
     str | None,
     typer.Option(metavar="NAME[@GENERATION]", help="Start as a copy of another model."),
 ]
+Promote = Annotated[
+    str | None,
+    typer.Option(metavar="NAME[@GENERATION]", help="Put that model in this one's place, once."),
+]
 
 
 def _trainer(role: str, summary: str) -> Callable[..., None]:
@@ -20,6 +24,7 @@ def _trainer(role: str, summary: str) -> Callable[..., None]:
         start: From = None,
         fork_from: ForkFrom = None,
         accept_gap: AcceptGap = False,
+        promote: Promote = None,
     ) -> None:
         from stream_ftrl.config.loading import load_settings
         from stream_ftrl.config.times import parse_bounds, wall_time
@@ -31,7 +36,7 @@ def _trainer(role: str, summary: str) -> Callable[..., None]:
         settings, span = load_settings(config, overrides), parse_bounds(start, None, wall_time())
         with service(settings, role) as (holder, stop):
             feeds = MergedTopics if role == "train" else JoinedTopics
-            train(settings, feeds, Start(span.start, fork_from, accept_gap), holder, stop)
+            train(settings, feeds, Start(span.start, fork_from, accept_gap, promote), holder, stop)
 
     command.__name__, command.__doc__ = role, summary
     return command

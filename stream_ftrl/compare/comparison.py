@@ -13,7 +13,10 @@ from stream_ftrl.batches import Bools, Ints
 from stream_ftrl.compare.baselines.learner import Baseline
 from stream_ftrl.compare.plots import Curve
 from stream_ftrl.compare.variants import Variant
+from stream_ftrl.compare.verdict import Difference, difference
 from stream_ftrl.config.model import ModelSettings
+from stream_ftrl.events.features import FeatureSpec
+from stream_ftrl.events.hasher import Hasher
 from stream_ftrl.join.sampling import importance
 from stream_ftrl.model.corrections import ASKED
 from stream_ftrl.model.evaluation import Evaluator
@@ -77,18 +80,27 @@ class _TrainedVariant:
         }
 
 
-class Comparison:
-    def __init__(self, variants: Sequence[Variant], table: ModelSettings, lag: int = 0) -> None:
-        """With a `lag`, labels are learnt that much later, and losses are served losses."""
+class _SameFeatures:
+    """Variants that share their hashed rows."""
+
+    def __init__(
+        self,
+        spec: FeatureSpec | None,
+        trained: list[_TrainedVariant],
+        table: ModelSettings,
+        lag: int,
+    ) -> None:
+        self._trained, self._hasher = trained, Hasher(spec) if spec else None
         self._delay = LabelDelay(lag) if lag else None
-        self._trained = [_TrainedVariant(variant) for variant in variants]
-        baselines = any(isinstance(each.learner, Baseline) for each in self._trained)
-        self._table = Table(table) if baselines else None
+        baselines = any(isinstance(each.learner, Baseline) for each in trained)
+        self._table, self.unreadable = Table(table) if baselines else None, 0
 
     def observe(self, batch: LearntBatch) -> None:
-        if not batch.learnt.size:
-            return
         rows, asked = LabelledRows.of(batch), None
+        if self._hasher:
+            features, faults = self._hasher.hash(batch.learnt.values)
+            rows = rows._replace(features=features.with_blanks(faults))
+            self.unreadable += int(np.count_nonzero(faults))
         if self._delay:
             rows, roles = self._delay.interleave(rows)
             asked = roles == ASKED
@@ -97,12 +109,37 @@ class Comparison:
         with ThreadPoolExecutor(4) as threads:
             list(threads.map(lambda each: each.learn(rows, places, asked), self._trained))
 
+
+class Comparison:
+    def __init__(self, variants: Sequence[Variant], table: ModelSettings, lag: int = 0) -> None:
+        """With a `lag`, labels are learnt that much later, and losses are served losses."""
+        self._trained = [_TrainedVariant(variant) for variant in variants]
+        specs = [variant.spec for variant in variants]
+        self._groups = [
+            _SameFeatures(spec, [t for t in self._trained if t.variant.spec == spec], table, lag)
+            for at, spec in enumerate(specs)
+            if specs.index(spec) == at
+        ]
+
+    def observe(self, batch: LearntBatch) -> None:
+        for group in self._groups if batch.learnt.size else ():
+            group.observe(batch)
+
+    def differences(self) -> list[Difference]:
+        """Each variant's from the first."""
+        return [difference(each.curve, self._trained[0].curve) for each in self._trained]
+
     def results(self) -> list[dict[str, Any]]:
         if rates := [each.stored_rate for each in self._trained if each.stored_rate]:
             log.warning(
                 "the examples were stored at sampling.negative_rate=%.3g, so %d variants with a "
                 "higher rate have learnt at that one",
                 *(rates[0], len(rates)),
+            )
+        if unreadable := max((group.unreadable for group in self._groups), default=0):
+            log.warning(
+                "%d examples do not fit a variant's kinds of features, and had none there",
+                unreadable,
             )
         return [each.result() for each in self._trained]
 

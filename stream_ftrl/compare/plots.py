@@ -7,9 +7,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING, TypeAlias
 
 import numpy as np
+from numpy.typing import NDArray
 
 from stream_ftrl.batches import Bools, Floats
 from stream_ftrl.errors import SettingsError
+from stream_ftrl.model.evaluation import losses
 from stream_ftrl.training.learner import LearntBatch
 
 if TYPE_CHECKING:
@@ -45,14 +47,20 @@ class Curve:
         while self._seen > self._width * _STEPS:
             halved = self._sums.reshape(2, -1, 2).sum(axis=2)
             self._sums, self._width = np.pad(halved, ((0, 0), (0, _STEPS // 2))), 2 * self._width
-        losses = -np.log(np.where(labels, predictions, 1 - predictions).clip(1e-7))
-        for sums, column in zip(self._sums, (weights * losses, weights), strict=True):
-            sums += np.bincount(numbers // self._width, column, _STEPS)
+        self._sums[0] += np.bincount(
+            numbers // self._width, weights * losses(labels, predictions), _STEPS
+        )
+        self._sums[1] += np.bincount(numbers // self._width, weights, _STEPS)
+
+    def blocks(self) -> NDArray[np.float64]:
+        """The sums of loss and of weight in up to 32 stretches of the stream."""
+        pairs: NDArray[np.float64] = self._sums.reshape(2, -1, 2).sum(axis=2)
+        return pairs[:, pairs[1] > 0]
 
     def points(self) -> list[tuple[float, float]]:
         """Of whole steps alone: the last few examples would only add noise."""
-        losses, weights = self._sums[:, : self._seen // self._width]
-        return [((n + 1) * self._width, float(loss)) for n, loss in enumerate(losses / weights)]
+        sums, weights = self._sums[:, : self._seen // self._width]
+        return [((n + 1) * self._width, float(loss)) for n, loss in enumerate(sums / weights)]
 
 
 def learning_curves(curves: Mapping[str, Points], path: Path) -> None:
@@ -71,8 +79,16 @@ def loss_against_size(sweeps: Mapping[str, Points], path: Path) -> None:
     with _axes(path, "non-zero weights", "progressive log loss", "log") as axes:
         for index, (label, points) in enumerate(sweeps.items()):
             marker = _MARKERS[index % len(_MARKERS)]
-            sizes, losses = [max(x, 1) for x, _ in points], [y for _, y in points]
-            axes.plot(sizes, losses, marker=marker, markersize=4, linewidth=1.2, label=label)
+            sizes, heights = [max(x, 1) for x, _ in points], [y for _, y in points]
+            axes.plot(sizes, heights, marker=marker, markersize=4, linewidth=1.2, label=label)
+
+
+def field_bars(added: Mapping[str, float], path: Path) -> None:
+    """Plot the loss that is added by leaving each of the 30 most useful fields out."""
+    shown = list(added.items())[:30][::-1]
+    with _axes(path, "log loss added without the field", "") as axes:
+        axes.barh(range(len(shown)), [loss for _, loss in shown], label="field")
+        axes.set_yticks(range(len(shown)), [name for name, _ in shown], parse_math=False)
 
 
 @contextmanager

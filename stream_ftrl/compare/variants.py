@@ -10,10 +10,11 @@ from stream_ftrl.compare.baselines.learner import BaselineSettings
 from stream_ftrl.config.model import ModelSettings
 from stream_ftrl.config.settings import Settings
 from stream_ftrl.errors import SettingsError
+from stream_ftrl.events.features import FeatureSpec
 
 FTRL = "ftrl"
 _BASELINE = "baseline."
-_VARIABLE = ("model.", "sampling.", _BASELINE)
+_VARIABLE = ("model.", "sampling.", "features.", _BASELINE)
 _LAMBDAS = [1e-8, 1e-7, 3e-7, 1e-6, 3e-6, 1e-5, 3e-5, 1e-4, 3e-4, 1e-3]
 _SWEEPS: dict[str, tuple[str, Sequence[float]]] = {
     "sgd": ("alpha", [0.1, 0.3, 1, 3]),
@@ -33,6 +34,8 @@ class Variant(NamedTuple):
     setting: str
     negative_rate: float
     learner: ModelSettings | BaselineSettings
+    spec: FeatureSpec | None = None
+    """Set if its features are not those of the settings."""
 
 
 def optimisers(settings: Settings) -> list[Variant]:
@@ -61,15 +64,27 @@ def grid(axes: Sequence[str], load: Callable[[list[str]], Settings]) -> list[Var
                 f"--vary {axis!r}: expected KEY=A,B,C with a key that starts with "
                 f"{' or '.join(_VARIABLE)}, as in model.factors=0,4,8"
             )
-        choices.append([f"{key}={value}" for value in values.split(",")])
+        choices.append([f"{key}={value}" for value in _split(values)])
     variants = []
     for chosen in product(*choices):
         settings = load([each for each in chosen if not each.startswith(_BASELINE)])
         own = [each.removeprefix(_BASELINE) for each in chosen if each.startswith(_BASELINE)]
         learner = _baseline(own) if own else settings.model
         family = " ".join(chosen[:-1]) or ("baseline" if own else FTRL)
-        variants.append(Variant(family, chosen[-1], settings.sampling.negative_rate, learner))
+        spec = FeatureSpec.of(settings) if settings.features != load([]).features else None
+        variants.append(Variant(family, chosen[-1], settings.sampling.negative_rate, learner, spec))
     return variants
+
+
+def _split(values: str) -> list[str]:
+    """At the commas that are outside brackets."""
+    parts: list[str] = []
+    for piece in values.split(","):
+        if parts and sum(map(parts[-1].count, "[{")) > sum(map(parts[-1].count, "]}")):
+            parts[-1] += f",{piece}"
+        else:
+            parts.append(piece)
+    return parts
 
 
 def _baseline(overrides: list[str]) -> BaselineSettings:

@@ -91,6 +91,8 @@ class ImpressionSettings(EventSettings):
     """Path of an array. The record counts once for each element, which takes the array's place."""
     features: str = "features"
     """Path of the object that holds the features, or `$` for the event itself."""
+    logged_prediction: str | None = Field(default=None, pattern=r"^[^$].*$")
+    """Path of the prediction that was served, to be judged beside ours. It is never a feature."""
 
     @field_validator("each")
     @classmethod

@@ -14,6 +14,8 @@ class MetricsSettings(Section):
     """The port to serve on. 0 takes any free port, and `null` serves nothing."""
     window: int = Field(default=100_000, ge=100)
     """How many recent examples the quality metrics cover."""
+    slices: tuple[str, ...] = Field(default=(), max_length=10)
+    """Features whose commonest values get figures of their own, and are watched by the gate."""
 
 
 class LogSettings(Section):

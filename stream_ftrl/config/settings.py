@@ -77,6 +77,10 @@ class Settings(Section):
                     raise ValueError(f"features.{name}: {part} must be a category or have buckets")
         if self.fresh.enabled and self.fresh.window >= self.join.window:
             raise ValueError("fresh.window must be shorter than join.window")
+        for name in self.metrics.slices:
+            field = self.features.get(name) or self.features.get("*")
+            if not field or not (field.kind in ("category", "list") or field.buckets):
+                raise ValueError(f"metrics.slices: {name} must be a feature with categories")
         formats = {self.impressions.format, self.clicks.format}
         if formats != {"json"} and "url" not in self.schema_registry:
             raise ValueError("Avro and Protobuf need schema_registry.url")

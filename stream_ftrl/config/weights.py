@@ -20,6 +20,8 @@ class GateSettings(Section):
     """The largest factor between predicted and observed clicks, in either direction."""
     max_loss_increase: float = Field(default=0.05, ge=0)
     """By what share a version's log loss may exceed that of the served one."""
+    slices: Literal["hold", "warn", "shut"] = "hold"
+    """When a slice's click rate jumps: `hold` its served rate, only `warn`, or `shut` the gate."""
 
 
 class WeightsSettings(Section):

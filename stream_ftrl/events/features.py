@@ -50,6 +50,9 @@ class FeatureSpec(Section):
             own = (*events.id_parts, events.time, events.request_id, *constant)
             ignored = [path for path in own if path and not path.startswith("$")]
             fields = dict.fromkeys(ignored, FeatureSettings(kind="ignore")) | fields
+        prefix = "" if events.features == WHOLE_EVENT else f"{events.features}."
+        if (logged := events.logged_prediction) and logged.startswith(prefix):
+            fields = fields | {logged.removeprefix(prefix): FeatureSettings(kind="ignore")}
         return cls(id=events.id_parts[-1], path=events.features, fields=fields)
 
     @property

@@ -34,6 +34,20 @@ class Quality(NamedTuple):
     click_rate: float
 
 
+class SliceQuality(NamedTuple):
+    impressions: float
+    clicks: float
+    log_loss: float
+    calibration: float
+    shifted: bool
+    """Whether the gate has found a jump in its click rate."""
+
+
+def losses(labels: NDArray[Any], predictions: NDArray[Any]) -> NDArray[np.float64]:
+    likelihoods = np.where(labels, predictions, 1 - predictions.astype(np.float64))
+    return np.asarray(-np.log(np.maximum(likelihoods, _EPSILON)))
+
+
 class Evaluator:
     """Keeps totals of all examples, and the last `window` examples themselves."""
 

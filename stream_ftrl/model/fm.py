@@ -18,7 +18,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stream_ftrl.batches import Bools, Features, Floats, Hashes, Ints
-from stream_ftrl.kernels import inline, kernel, prefetch
+from stream_ftrl.kernels import inline, kernel, prefetch, subroutine
 from stream_ftrl.model import ftrl, lanes, tuning
 from stream_ftrl.model.admission import draw
 from stream_ftrl.model.bias import intercept, update_bias
@@ -31,6 +31,7 @@ from stream_ftrl.model.tuning import FACTORS, LINEAR, UNKNOWN_FIELD
 MAX_LOGIT = 16.0
 """Keeps a float32 prediction strictly between 0 and 1."""
 _RUN = 64
+_PROBES = 2**16  # fields are left out of this many examples, then of every second, and so on
 STANDING = np.dtype([("w", "f4"), ("n", "f4")])
 """A feature's linear weight as it would be published, and the evidence behind it."""
 
@@ -73,6 +74,8 @@ class Scratch(NamedTuple):
     """For each entry of one example: what the prediction found and the update needs again."""
     standings: Any
     """Empty, or a STANDING for each entry of the examples that are only predicted."""
+    left_out: NDArray[np.float64]
+    """By the field's number: the loss added without it. Place 0 has the weight of all examples."""
 
 
 @kernel
@@ -217,6 +220,10 @@ def _step(
     if weight == 0:
         _note_standings(store, features, scratch, example)
         return
+    number = store.tuner.progress[0].examples
+    stride = 1 + number // _PROBES
+    if number % stride == 0:
+        _leave_fields_out(store, batch, scratch, example, count, linear, stride * weight)
     if rules.dropout > 0:
         _drop_out(terms, count, rules.dropout, np.float64(bias.z).view(np.int64))
         pairs, total = _interact(store, terms, count)
@@ -230,6 +237,44 @@ def _step(
     _update_linear(store, rules, features, scratch, example, error, tunes)
     _update_factors(store, rules, terms, count, total, error * scale, tunes)
     tuning.count_example(store.tuner, batch.clocks[example])
+
+
+@subroutine
+def _leave_fields_out(
+    store: Store,
+    batch: TrainingBatch,
+    scratch: Scratch,
+    example: int,
+    count: int,
+    linear: float,
+    weight: float,
+) -> None:
+    """Predict as a scorer would for an event that lacks the field, for each field in turn."""
+    features, terms, clicked = batch.features, scratch.terms, batch.labels[example]
+    first, stop = features.starts[example], features.starts[example + 1]
+    pairs, total = _interact(store, terms, count)
+    interacting, entry, vector = 0, first, 0
+    for each in range(first, stop):
+        interacting += features.interacts[each]
+    whole = batch.predictions[example] if clicked else 1 - batch.predictions[example]
+    scratch.left_out[UNKNOWN_FIELD] += weight
+    while entry < stop:
+        field, number, own_linear, others = features.fields[entry], 0, 0.0, interacting
+        rest, own_pairs = total, 0.0
+        while entry < stop and features.fields[entry] == field:
+            others -= features.interacts[entry]
+            if scratch.rows[entry] != ABSENT:
+                number = int(store.rows[scratch.rows[entry]].field)
+                w = store.tuner.scales[number, LINEAR].value * terms[entry - first].w
+                own_linear += w * features.values[entry]
+                if scratch.vectors[entry] != ABSENT:
+                    product = lanes.load(terms[vector].v) * terms[vector].x
+                    rest, vector = rest - product, vector + 1
+                    own_pairs += lanes.total(rest * product)
+            entry += 1
+        if number:
+            p = sigmoid(linear - own_linear + (pairs - own_pairs) / max(others, 1))
+            scratch.left_out[number] += weight * math.log(whole / (p if clicked else 1 - p))
 
 
 @inline

@@ -50,6 +50,7 @@ class Model:
         self._rules = _rules(settings)
         self._table = Table(settings)
         self._bias = np.zeros(1, BIAS)
+        self._left_out = np.zeros(OTHER_FIELDS + 1)
         periods = [period for period in (settings.expiry, settings.half_life) if period]
         self._sweep_interval = min(periods) // _SWEEPS_A_PERIOD if periods else Span().stop
 
@@ -123,10 +124,16 @@ class Model:
 
     def scales(self) -> dict[int | None, tuple[float, float]]:
         """Of linear weights and of factors, by the field's id. None: the fields past the limit."""
+        return self._by_field(list(map(tuple, self._table.store.tuner.scales["value"].tolist())))
+
+    def importance(self) -> dict[int | None, float]:
+        """The log loss that leaving each field out has added, since this object was made."""
+        return self._by_field((self._left_out / max(self._left_out[0], 1)).tolist())
+
+    def _by_field(self, values: list[Any]) -> dict[int | None, Any]:
         tuner = self._table.store.tuner
         ids = [*tuner.field_ids[:OTHER_FIELDS].tolist(), None]
-        values = tuner.scales["value"][: tuner.progress["fields"][0] + 1].tolist()
-        return {ids[number]: tuple(pair) for number, pair in enumerate(values) if number}
+        return {ids[number]: values[number] for number in range(1, tuner.progress["fields"][0] + 1)}
 
     def digest(self) -> str:
         return digest(self._views())
@@ -180,7 +187,13 @@ class Model:
     def _scratch(self, features: Features, standings: Any) -> Scratch:
         entries, longest = len(features.keys), np.diff(features.starts).max(initial=0)
         terms = np.empty(longest, _term_dtype(self.settings.factors))
-        return Scratch(np.empty(entries, np.int32), np.empty(entries, np.int32), terms, standings)
+        return Scratch(
+            np.empty(entries, np.int32),
+            np.empty(entries, np.int32),
+            terms,
+            standings,
+            self._left_out,
+        )
 
     def _keep_up(self, clock: int) -> UpkeepLimits:
         """Do what is due before an example of this time, and say when more will be."""

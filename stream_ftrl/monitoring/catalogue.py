@@ -1,6 +1,7 @@
 """Every metric, once. Both /metrics and the tables in docs/metrics.md come from this list."""
 
 import time
+from collections.abc import Callable, Mapping
 from importlib.metadata import version
 from typing import Any
 
@@ -41,6 +42,14 @@ def _scales(status: Status) -> dict[tuple[str, str], float]:
         (field, kind): scale
         for field, pair in (status.scales or {}).items()
         for kind, scale in zip(("linear", "factors"), pair, strict=True)
+    }
+
+
+def _by_slice(figure: str) -> Callable[[Status], dict[tuple[str, str], float]]:
+    return lambda status: {
+        (field, value): getattr(quality, figure)
+        for field, values in status.slices.items()
+        for value, quality in values.items()
     }
 
 
@@ -116,6 +125,24 @@ FIELDS = Group[Status]("Fields", lambda status: status if status.scales else Non
            lambda s: s.missing, ("field",)),
 ])
 
+SLICES = Group[Status]("Slices", lambda status: status, [
+    Metric("gauge", "slice_impressions", "Recent impressions of one of the 20 commonest values.",
+           _by_slice("impressions"), ("field", "value")),
+    Metric("gauge", "slice_clicks", "Their clicks.", _by_slice("clicks"), ("field", "value")),
+    Metric("gauge", "slice_log_loss", "Their log loss.", _by_slice("log_loss"), ("field", "value")),
+    Metric("gauge", "slice_calibration_ratio", "Their predicted clicks over observed clicks.",
+           _by_slice("calibration"), ("field", "value")),
+    Metric("gauge", "slice_shifted", "1 while the gate finds that their click rate has jumped.",
+           _by_slice("shifted"), ("field", "value")),
+])
+
+LOGGED = Group[Mapping[str, Quality]]("Logged predictions", lambda status: status.logged, [
+    Metric("gauge", "compared_log_loss", "Of `logged` predictions and `ours`, on the same events.",
+           lambda both: {name: q.log_loss for name, q in both.items()}, ("source",)),
+    Metric("gauge", "compared_calibration_ratio", "Likewise, predicted over observed clicks.",
+           lambda both: {name: q.calibration for name, q in both.items()}, ("source",)),
+])
+
 # The workers export these, and a sum over a model's processes must not count them twice.
 JOIN = Group[JoinStats]("Join", lambda status: None if status.role == "train" else status.join, [
     Metric("counter", "impressions_total", "Impressions by outcome.",
@@ -182,4 +209,15 @@ FRESH = Group[FreshStats]("Fresh layer", lambda status: status.fresh, [
 ])
 # fmt: on
 
-CATALOGUE: list[Group[Any]] = [HEALTH, QUALITY, MODEL, FIELDS, JOIN, SNAPSHOTS, SERVING, FRESH]
+CATALOGUE: list[Group[Any]] = [
+    HEALTH,
+    QUALITY,
+    SLICES,
+    LOGGED,
+    MODEL,
+    FIELDS,
+    JOIN,
+    SNAPSHOTS,
+    SERVING,
+    FRESH,
+]

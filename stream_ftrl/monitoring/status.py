@@ -14,7 +14,7 @@ from stream_ftrl.clock import SYSTEM_CLOCK, Clock
 if TYPE_CHECKING:
     from stream_ftrl.config.settings import Settings
     from stream_ftrl.join.stats import JoinStats
-    from stream_ftrl.model.evaluation import Quality
+    from stream_ftrl.model.evaluation import Quality, SliceQuality
     from stream_ftrl.model.model import ModelStats
 
 STUCK_SECONDS = 300
@@ -101,6 +101,8 @@ class PublishStats:
     refusal: str | None = None
     """Why the gate is shut now."""
     frozen: bool = False
+    shifted: tuple[int, ...] = ()
+    """The keys of the slices whose click rate has jumped."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -116,6 +118,12 @@ class Status:
     quality: Quality | None = None
     served: Quality | None = None
     """In a replay: of what could have been served at each impression's own time."""
+    slices: Mapping[str, Mapping[str, SliceQuality]] = field(default_factory=dict)
+    """By field, then value."""
+    logged: Mapping[str, Quality] | None = None
+    """Of the `logged` predictions and of `ours`, on the examples that have both."""
+    importance: Mapping[str, float] = field(default_factory=dict)
+    """In a replay: the loss added by leaving each field out, the most first."""
     scales: Mapping[str, tuple[float, float]] | None = None
     """Of each field's linear weights and factors."""
     missing: Mapping[str, bool] | None = None

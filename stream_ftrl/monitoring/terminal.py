@@ -131,6 +131,11 @@ def _figures(status: Status, floor: float | None = None) -> Table:
     if served := status.served:
         loss, calibration = _number(served.log_loss, 4), _number(served.calibration, 3)
         table.add_row("served", f"log loss {loss}, calibration {calibration}")
+    if logged := status.logged:
+        pair = (f"{_number(each.log_loss, 4)} {name}" for name, each in logged.items())
+        table.add_row(
+            "compared", f"log loss {', '.join(pair)}, on {logged['ours'].examples:,} examples"
+        )
     if model := status.model:
         table.add_row("model", f"{model.features:,} features in {decimal(model.bytes)}")
         table.add_row(

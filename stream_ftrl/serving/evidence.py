@@ -36,6 +36,14 @@ class EvidenceBatch(NamedTuple):
     def stop(self) -> int:
         return self.first + len(self.labels)
 
+    def only(self, kept: Bools) -> "EvidenceBatch":
+        if kept.all():
+            return self
+        rows, labels = np.flatnonzero(kept), self.labels[kept]
+        ours, as_served = self.features.take(rows), self.as_served.take(rows)
+        columns = labels, self.weights[kept], self.predictions[kept]
+        return EvidenceBatch(self.stop - len(rows), int(labels.sum()), ours, as_served, *columns)
+
 
 class _Counts(NamedTuple):
     due: int

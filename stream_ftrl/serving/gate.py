@@ -11,26 +11,26 @@ then their newest quarter, and so on, so that a fault that has just begun is not
 """
 
 import math
-from collections.abc import Iterator
 from enum import StrEnum, auto
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
-from stream_ftrl.batches import Features
 from stream_ftrl.config.weights import GateSettings
 from stream_ftrl.serving.evidence import EvidenceBatch
+from stream_ftrl.serving.label_sample import (
+    SIGMAS,
+    Column,
+    LabelSample,
+    odds_apart,
+    predict_all,
+    scales,
+)
 from stream_ftrl.serving.predictor import Predictor
 from stream_ftrl.serving.weights_log import TrafficProfile
 
-Column: TypeAlias = NDArray[np.float64]
-
-_SIGMAS = 4.0  # by chance about once in 30,000 looks
 _SHIFT = 2.0  # the factor by which coverage must fall, or the odds of a click move
-_FEWEST_EXAMPLES = 50
 _FEWER_CLICKS = 1.2  # the factor from which low coverage means lost clicks, not just stray ones
-_EPSILON = 1e-7
 
 
 class Reason(StrEnum):
@@ -62,39 +62,6 @@ class Incumbent(NamedTuple):
     """Its predictor has the fresh layer in it, which has seen the labels to come."""
 
 
-class _LabelSample(NamedTuple):
-    labels: Column
-    weights: Column
-
-    def newest(self, size: int) -> "_LabelSample":
-        return _LabelSample(self.labels[-size:], self.weights[-size:])
-
-    def mean(self, column: Column) -> float:
-        return float(np.average(column, weights=self.weights))
-
-    @property
-    def click_rate(self) -> float:
-        return self.mean(self.labels)
-
-    def losses(self, predictions: Column) -> Column:
-        likelihoods = np.where(self.labels, predictions, 1 - predictions)
-        return -np.log(np.maximum(likelihoods, _EPSILON))
-
-    def is_clearly_positive(self, column: Column) -> bool:
-        """A one-sided z-test of the weighted mean."""
-        deviations = self.weights * (column - self.mean(column))
-        return bool((self.weights * column).sum() > _SIGMAS * np.sqrt((deviations**2).sum()))
-
-    def is_miscalibrated(self, predictions: Column, factor: float) -> bool:
-        errors = self.weights * (predictions - self.labels)
-        # The errors' variance as predicted or as seen, whichever is more: either alone is too
-        # small when clicks, or their absence, are rare.
-        predicted = self.weights * predictions * (1 - predictions * (2 - self.weights))
-        variance = max(predicted.sum(), (errors**2).sum())
-        beyond_chance = abs(errors.sum()) > _SIGMAS * math.sqrt(variance)
-        return beyond_chance and _odds_apart(self.mean(predictions), self.click_rate) > factor
-
-
 def judge(
     settings: GateSettings,
     candidate: Predictor,
@@ -112,14 +79,11 @@ def judge(
     if not batches or (uncovered and not incumbent):
         return uncovered or _too_few_clicks(settings, 0)
 
-    sample = _LabelSample(
-        np.concatenate([batch.labels for batch in batches], dtype=np.float64),
-        np.concatenate([batch.weights for batch in batches], dtype=np.float64),
-    )
+    sample = LabelSample.of(batches)
     size = len(sample.labels)
     if incumbent:
         own = [batch.features if incumbent.same_features else batch.as_served for batch in batches]
-        rival, rival_name = _predict(incumbent.predictor, own), "the served version"
+        rival, rival_name = predict_all(incumbent.predictor, own), "the served version"
         if uncovered and _lacks_clicks(sample, rival):
             return uncovered
         unseen = min(size, batches[-1].stop - incumbent.learnt)
@@ -131,7 +95,7 @@ def judge(
     if (clicks := sum(batch.clicks for batch in batches)) < settings.min_clicks:
         return uncovered or _too_few_clicks(settings, clicks)
 
-    predictions = _predict(candidate, [batch.features for batch in batches])
+    predictions = predict_all(candidate, [batch.features for batch in batches])
     progressive = np.concatenate([batch.predictions for batch in batches], dtype=np.float64)
     tolerance = math.inf if incumbent and incumbent.fresh else settings.max_loss_increase
     return (
@@ -154,17 +118,17 @@ def _low_coverage(
     return Refusal(Reason.CLICK_COVERAGE, detail)
 
 
-def _lacks_clicks(whole: _LabelSample, served: Column) -> bool:
+def _lacks_clicks(whole: LabelSample, served: Column) -> bool:
     """A flood of clicks with unknown ids lowers coverage too, but leaves the labels right."""
     return any(
         sample.click_rate < sample.mean(expected)
         and sample.is_miscalibrated(expected, _FEWER_CLICKS)
-        for size in _scales(len(served))
+        for size in scales(len(served))
         for sample, expected in [(whole.newest(size), served[-size:])]
     )
 
 
-def _no_better(sample: _LabelSample, ours: Column, served: Column) -> Refusal | None:
+def _no_better(sample: LabelSample, ours: Column, served: Column) -> Refusal | None:
     """A new model, or one with other features, gets no benefit of the doubt."""
     loss, rival_loss = sample.mean(sample.losses(ours)), sample.mean(sample.losses(served))
     detail = (
@@ -179,26 +143,26 @@ def _too_few_clicks(settings: GateSettings, clicks: int) -> Refusal:
 
 
 def _label_shift(
-    whole: _LabelSample, served: Column, usual: TrafficProfile, factor: float
+    whole: LabelSample, served: Column, usual: TrafficProfile, factor: float
 ) -> Refusal | None:
-    for size in _scales(len(served)):
+    for size in scales(len(served)):
         sample, expected = whole.newest(size), served[-size:]
         rate, mean = sample.click_rate, sample.mean(expected)
         # At an unchanged click rate the fault is the served version's, and it should be replaced.
-        moved = usual.click_rate is None or _odds_apart(rate, usual.click_rate) > factor
+        moved = usual.click_rate is None or odds_apart(rate, usual.click_rate) > factor
         if moved and sample.is_miscalibrated(expected, factor):
             detail = f"the click rate is {rate:.2%} where the served version expects {mean:.2%}"
             return Refusal(Reason.LABEL_SHIFT, detail)
         # Near a click rate of one half, flipped labels show only in the ranking.
-        testable = _SIGMAS**2 < sample.labels.sum() < size - _SIGMAS**2 and np.ptp(expected) > 0
+        testable = SIGMAS**2 < sample.labels.sum() < size - SIGMAS**2 and np.ptp(expected) > 0
         if testable and sample.is_clearly_positive((rate - sample.labels) * (expected - mean)):
             detail = "the clicks fall on the impressions that the served version ranks low"
             return Refusal(Reason.LABEL_SHIFT, detail)
     return None
 
 
-def _miscalibration(whole: _LabelSample, predictions: Column, factor: float) -> Refusal | None:
-    for size in _scales(len(predictions)):
+def _miscalibration(whole: LabelSample, predictions: Column, factor: float) -> Refusal | None:
+    for size in scales(len(predictions)):
         sample, expected = whole.newest(size), predictions[-size:]
         if sample.is_miscalibrated(expected, factor):
             mean, rate = sample.mean(expected), sample.click_rate
@@ -208,31 +172,15 @@ def _miscalibration(whole: _LabelSample, predictions: Column, factor: float) -> 
 
 
 def _worse(
-    whole: _LabelSample, ours: Column, theirs: Column, newest: int, rival: str, tolerance: float
+    whole: LabelSample, ours: Column, theirs: Column, newest: int, rival: str, tolerance: float
 ) -> Refusal | None:
     our_losses, their_losses = whole.losses(ours), whole.losses(theirs)
-    for size in _scales(newest):
+    for size in scales(newest):
         sample, our, their = whole.newest(size), our_losses[-size:], their_losses[-size:]
-        if sample.labels.sum() < _SIGMAS**2:  # the test needs clicks to know the variance
+        if sample.labels.sum() < SIGMAS**2:  # the test needs clicks to know the variance
             break
         loss, rival_loss = sample.mean(our), sample.mean(their)
         if loss > rival_loss * (1 + tolerance) and sample.is_clearly_positive(our - their):
             detail = f"its log loss is {loss:.4f}, and that of {rival} is {rival_loss:.4f}"
             return Refusal(Reason.WORSE, detail)
     return None
-
-
-def _predict(predictor: Predictor, batches: list[Features]) -> Column:
-    return np.concatenate(list(map(predictor.predict, batches)))
-
-
-def _scales(size: int) -> Iterator[int]:
-    while size >= _FEWEST_EXAMPLES:
-        yield size
-        size //= 4
-
-
-def _odds_apart(one: float, other: float) -> float:
-    """The factor, 1 or more, between the odds of two rates."""
-    odds = [(rate + _EPSILON) / (1 - rate + _EPSILON) for rate in (one, other)]
-    return max(odds) / min(odds)

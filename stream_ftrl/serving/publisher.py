@@ -10,13 +10,12 @@ from dataclasses import replace
 from typing import Any
 
 import msgspec
-import numpy as np
 
 from stream_ftrl.batches import Blobs, Bools, Features, Floats
 from stream_ftrl.config.base import MINUTE
 from stream_ftrl.config.settings import Settings
 from stream_ftrl.errors import StreamFtrlError
-from stream_ftrl.events.features import FeatureSpec
+from stream_ftrl.events.features import FeatureSpec, field_id
 from stream_ftrl.events.hasher import Hasher
 from stream_ftrl.model.corrections import Correction
 from stream_ftrl.model.weights import Weights
@@ -24,6 +23,7 @@ from stream_ftrl.monitoring.status import PublishStats
 from stream_ftrl.serving.evidence import Evidence
 from stream_ftrl.serving.gate import Incumbent, Reason, Refusal, judge
 from stream_ftrl.serving.predictor import Predictor
+from stream_ftrl.serving.slice_watch import SliceFindings, watch_slices
 from stream_ftrl.serving.weights_file import Header, Version
 from stream_ftrl.serving.weights_log import (
     TrafficProfile,
@@ -53,6 +53,7 @@ class Publisher:
         self._spec = FeatureSpec.of(settings).model_dump(mode="json")
         self._writer = WeightsWriter(log, settings.weights.keep, settings.name)
         self._evidence = Evidence(settings.weights.gate.min_clicks)
+        self._slices = list(map(field_id, settings.metrics.slices))
         self._served_hasher: Hasher | None = None
         """Set while the served version has other features than ours."""
         self.accepted_at: int | None = None
@@ -72,7 +73,7 @@ class Publisher:
         as_served = features
         if hasher := self._served_hasher:
             sound, faults = hasher.hash(events)
-            as_served = sound._replace(starts=sound.starts[np.cumsum(np.append(0, faults == 0))])
+            as_served = sound.with_blanks(faults)
         self._evidence.add(features, as_served, labels, weights, predictions)
 
     def observe_clicks(self, due: int, covered: int) -> None:
@@ -109,20 +110,28 @@ class Publisher:
         if self._has_no_features(version):
             self._refuse(_NO_FEATURES, now)
             return
-        bare, delta, undo = version.weights, None, None
+        predictor, fixed = Predictor(version.weights), self._settings.encoding == "q2.13"
+        found = self._watch_slices(predictor)
+        held = found.shifted if self._settings.gate.slices == "hold" else {}
+        if held:
+            version = version._replace(
+                weights=version.weights.corrected(*found.holding(), fixed)[0]
+            )
+            predictor = Predictor(version.weights)
+        delta = undo = None
         if correction and len(correction.keys):
-            corrected, undo = bare.corrected(*correction, self._settings.encoding == "q2.13")
+            corrected, undo = version.weights.corrected(*found.restrain(correction), fixed)
             version = version._replace(weights=corrected)
         if (served := self._writer.served) and _same_kind(served.version, version):
             delta = version.weights.changes_since(served.version.weights)
             if not delta.size and delta.bias == served.version.weights.bias:
                 return
-        predictor = Predictor(bare)
-        verdict = self._judge(predictor, examples)
+        verdict = self._judge(predictor, examples, found)
         if isinstance(verdict, Refusal):
             self._refuse(verdict, now)
             return
-        self._write(version, verdict, delta, fresh=undo is not None)
+        traffic = msgspec.structs.replace(verdict, steady=found.steady, held=held)
+        self._write(version, traffic, delta, fresh=undo is not None)
         self._undo = undo
         self._published(started, learnt, clipped, predictor)
 
@@ -224,7 +233,17 @@ class Publisher:
             bool(recent) and not any(len(batch.features.keys) for batch in recent)
         )
 
-    def _judge(self, candidate: Predictor, examples: int) -> Refusal | TrafficProfile:
+    def _watch_slices(self, candidate: Predictor) -> SliceFindings:
+        found, incumbent = SliceFindings((), {}, self._evidence.batches()), self._incumbent
+        watching = self._slices and self._settings.gate.enabled and self.accepted_at != self.version
+        if watching and incumbent and incumbent.same_features:
+            found = watch_slices(self._slices, candidate, incumbent, found.others)
+        self._stats = replace(self._stats, shifted=tuple(found.shifted))
+        return found
+
+    def _judge(
+        self, candidate: Predictor, examples: int, found: SliceFindings
+    ) -> Refusal | TrafficProfile:
         gate, evidence = self._settings.gate, self._evidence
         if not gate.enabled:
             return TrafficProfile()
@@ -232,8 +251,9 @@ class Publisher:
         incumbent, served = None if accepting else self._incumbent, self._writer.served
         if incumbent and served and (is_new or examples < served.manifest.examples):
             incumbent = incumbent._replace(related=False)
-        batches, coverage = evidence.batches(), evidence.coverage()
-        return judge(gate, candidate, incumbent, batches, coverage, accepting)
+        if found.shifted and gate.slices == "shut":
+            return Refusal(Reason.LABEL_SHIFT, "the click rate of a slice has jumped")
+        return judge(gate, candidate, incumbent, found.others, evidence.coverage(), accepting)
 
     def _refuse(self, refusal: Refusal, now: int) -> None:
         reason, counts = refusal.reason, self._stats.refusals

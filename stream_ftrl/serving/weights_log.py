@@ -35,6 +35,10 @@ class TrafficProfile(msgspec.Struct, frozen=True):
 
     click_rate: float | None = None
     coverage: float | None = None
+    steady: tuple[int, ...] = ()
+    """The keys of the slices whose click rate the model has known."""
+    held: dict[int, float] = {}
+    """By a slice's key: what was added to its linear weight, to hold its rate."""
 
 
 class WeightsManifest(msgspec.Struct, frozen=True, kw_only=True):

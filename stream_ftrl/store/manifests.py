@@ -40,6 +40,8 @@ class CheckpointInfo(msgspec.Struct, frozen=True, kw_only=True):
     """The version that was served at `snapshots resume`. Until the next, the gate is to accept."""
     new_at: int | None = None
     """The version that was served when this model was new. Until the next, it must be no worse."""
+    promoted: str | None = None
+    """What `--promote` last named, so that a restart with the same flag does not repeat it."""
     requests_done: int = 0
     """The requests before this offset of the log have been applied."""
     refusals: dict[int, str] = {}

@@ -21,12 +21,14 @@ from stream_ftrl.batches import (
 )
 from stream_ftrl.config.model import ModelSettings
 from stream_ftrl.config.settings import Settings
-from stream_ftrl.events.features import FeatureSpec, field_id
+from stream_ftrl.events.features import ALL_OTHERS, FeatureSpec, field_id
 from stream_ftrl.events.hasher import Hasher
 from stream_ftrl.join.stats import JoinStats
 from stream_ftrl.model.evaluation import Evaluator
 from stream_ftrl.model.model import Model
+from stream_ftrl.training.logged import LoggedPredictions
 from stream_ftrl.training.presence import Presence
+from stream_ftrl.training.slices import Slices
 
 log = logging.getLogger(__name__)
 
@@ -72,7 +74,17 @@ class Learner:
         else:
             self.model, self.evaluator = Model(settings.model), Evaluator(settings.metrics.window)
             self._dropped = np.zeros((2, 256), np.int64)  # by label and fault
-        self.presence = Presence(self.spec.listed)
+        self.presence, fields_of, window = (
+            Presence(self.spec.listed),
+            self.spec.fields,
+            settings.metrics.window,
+        )
+        self.slices = {
+            name: Slices(name, fields_of.get(name) or fields_of[ALL_OTHERS], window)
+            for name in settings.metrics.slices
+        }
+        path = settings.impressions.logged_prediction
+        self.logged = LoggedPredictions(path, window) if path else None
         self.readings = {name: self.spec.reading(name) for name in self.spec.fields}
         """How each field was last read. Weights are of no use under another reading."""
         self.model.reserve_fields(map(field_id, sorted(self.spec.listed)))
@@ -104,10 +116,18 @@ class Learner:
         self._name_new_fields(examples, features)
         self.presence.observe(features)
         self.evaluator.add(examples.labels, examples.weights, predictions)
+        for slices in self.slices.values():
+            slices.add(examples, features, predictions)
+        if self.logged:
+            self.logged.add(examples, predictions)
         return LearntBatch(examples, features, predictions, rejected, faults[bad])
 
     def scales(self) -> dict[str, tuple[float, float]]:
         return dict(sorted((self.name_of(n), pair) for n, pair in self.model.scales().items()))
+
+    def importance(self) -> dict[str, float]:
+        added = sorted(self.model.importance().items(), key=lambda item: -item[1])
+        return {self.name_of(field): loss for field, loss in added}
 
     def name_of(self, field: int | None) -> str:
         return self._field_names.get(field) or f"#{field:08x}"

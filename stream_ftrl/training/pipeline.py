@@ -66,6 +66,11 @@ class Pipeline:
         quality, scales = learner.evaluator.recent(), learner.scales()
         status = replace(status, join=join, model=model, quality=quality, scales=scales)
         status = replace(status, missing=learner.presence.missing())
+        shifted = status.weights.shifted if status.weights else ()
+        slices = {name: each.recent(shifted) for name, each in learner.slices.items()}
+        status = replace(
+            status, slices=slices, logged=learner.logged.recent() if learner.logged else None
+        )
         return self._speedometer.read(status, self.feed.progress)
 
     def snapshot(self, settings: Settings) -> tuple[State, CheckpointInfo]:

@@ -11,7 +11,7 @@ from stream_ftrl.store.checkpoints import Checkpoint, Checkpoints
 from stream_ftrl.store.log import Log
 from stream_ftrl.store.manifests import MANIFEST, decode_manifest
 from stream_ftrl.store.owner import foreign_topic, owner_of
-from stream_ftrl.training.restoring import Start, load_fork, saved_settings
+from stream_ftrl.training.restoring import Start, load_fork, load_named, saved_settings
 
 
 def preflight(
@@ -21,7 +21,8 @@ def preflight(
     found = Checkpoints(checkpoints)
     _check_owners(settings, found, checkpoints, weights)
     Model(settings.model)  # reserves the budget
-    own = found.load_newest(quiet=True)
+    source = start.promotes(found.newest)
+    own = load_named(settings, source) if source else found.load_newest(quiet=True)
     checkpoint = own or (load_fork(settings, start.fork_from) if start.fork_from else None)
     if checkpoint:
         info, state = checkpoint.manifest.info, unnest("join", checkpoint.state)

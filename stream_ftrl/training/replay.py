@@ -48,24 +48,49 @@ def replay(
         feed.dead_letters.finish()
         pipeline.settled().presence.finish()
     refuse_useless(status.join, from_files=not feed.topics)
-    return pipeline, replace(status, quality=pipeline.settled().evaluator.overall())
+    learner = pipeline.settled()
+    return pipeline, replace(
+        status,
+        quality=learner.evaluator.overall(),
+        slices={name: each.overall() for name, each in learner.slices.items()},
+        logged=learner.logged.overall() if learner.logged else None,
+        importance=learner.importance(),
+    )
 
 
 def report(status: Status, digest: str) -> dict[str, Any]:
     assert status.join and status.model and status.quality
-    quality = status.quality._asdict()
-    figures = ["log_loss", "auc", "normalized_entropy", "calibration"]
+    extras: dict[str, Any] = {}
     if status.served:
-        quality |= {f"served_{name}": value for name, value in status.served._asdict().items()}
-        figures += ["served_log_loss", "served_calibration"]
+        served = _figures(status.served, "log_loss", "calibration")
+        extras |= {f"served_{name}": figure for name, figure in served.items()}
+    if status.logged:
+        extras["logged_prediction"] = {
+            name: _figures(each, "examples", "log_loss", "calibration")
+            for name, each in status.logged.items()
+        }
+    if status.slices:
+        names = "impressions", "clicks", "log_loss", "calibration"
+        extras["slices"] = {
+            field: {value: _figures(each, *names) for value, each in values.items()}
+            for field, values in status.slices.items()
+        }
     return {
         "impressions": status.join.impressions,
         "clicks": status.join.clicks,
-        **{name: quality[name] if math.isfinite(quality[name]) else None for name in figures},
+        **_figures(status.quality, "log_loss", "auc", "normalized_entropy", "calibration"),
         "features": status.model.features,
         "nonzero_weights": status.model.nonzero_weights,
         "model_digest": digest,
+        "field_importance": status.importance,
+        **extras,
     }
+
+
+def _figures(quality: object, *names: str) -> dict[str, float | None]:
+    """JSON has no NaN."""
+    values = {name: getattr(quality, name) for name in names}
+    return {name: value if math.isfinite(value) else None for name, value in values.items()}
 
 
 class _Prediction(msgspec.Struct):

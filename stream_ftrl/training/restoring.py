@@ -13,7 +13,7 @@ from stream_ftrl.events.features import ALL_OTHERS, FeatureSpec, field_id, numer
 from stream_ftrl.kafka.log import TopicLog
 from stream_ftrl.kafka.topics import Cluster
 from stream_ftrl.store.checkpoints import Checkpoint, Checkpoints
-from stream_ftrl.store.manifests import Change, CheckpointInfo
+from stream_ftrl.store.manifests import Change, CheckpointInfo, CheckpointManifest
 from stream_ftrl.training.learner import Learner
 
 log = logging.getLogger(__name__)
@@ -29,6 +29,10 @@ class Start(NamedTuple):
     time: int = ALL_TIME.start
     fork_from: str | None = None
     accept_gap: bool = False
+    promote: str | None = None
+
+    def promotes(self, newest: CheckpointManifest | None) -> str | None:
+        return None if newest and newest.info.promoted == self.promote else self.promote
 
 
 def saved_settings(info: CheckpointInfo) -> Settings:
@@ -83,10 +87,16 @@ def checkpoints_log(settings: Settings) -> Iterator[TopicLog]:
 
 
 def load_fork(settings: Settings, source: str) -> Checkpoint:
+    if source.partition("@")[0] == settings.name:
+        raise SettingsError("--fork-from takes another model's name, as NAME or NAME@GENERATION")
+    return load_named(settings, source)
+
+
+def load_named(settings: Settings, source: str) -> Checkpoint:
     """The checkpoint that `NAME` or `NAME@GENERATION` stands for."""
     name, at, generation = source.partition("@")
-    if name == settings.name or (at and not generation.isdecimal()):
-        raise SettingsError("--fork-from takes another model's name, as NAME or NAME@GENERATION")
+    if at and not generation.isdecimal():
+        raise SettingsError(f"{source!r} is neither NAME nor NAME@GENERATION")
     with checkpoints_log(settings.renamed(name)) as topic_log:
         found = Checkpoints(topic_log)
         newest = None if at else found.load_newest()

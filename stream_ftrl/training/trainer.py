@@ -20,7 +20,7 @@ from stream_ftrl.feed.topics import TopicFeed, TopicFeeds
 from stream_ftrl.kafka.failures import UnreachableError
 from stream_ftrl.kafka.watch import Watch
 from stream_ftrl.monitoring.service import StatusHolder
-from stream_ftrl.monitoring.status import Phase
+from stream_ftrl.monitoring.status import Phase, Status
 from stream_ftrl.store.checkpoints import Checkpoint
 from stream_ftrl.store.manifests import Change, Request
 from stream_ftrl.training import restoring
@@ -80,7 +80,17 @@ class Trainer:
             self._publisher.accepted_at = newest.info.accepted_at
             self._publisher.new_at = newest.info.new_at
 
-        if checkpoint := self._outputs.found.load_newest(loaded):
+        self._promoted = start.promote or (newest.info.promoted if newest else None)
+        if source := start.promotes(newest):
+            promoted = loaded or restoring.load_named(settings, source)
+            log.info("%s is promoted, and takes this model's place", source)
+            self._publisher.accepted_at = self._publisher.version
+            self._begin(
+                self._restore(promoted, promoted.manifest.info.skips), self._feed_from(promoted)
+            )
+        elif checkpoint := self._outputs.found.load_newest(loaded):
+            if start.promote:
+                log.info("%s has been promoted before, so --promote does not apply", start.promote)
             if start.time != ALL_TIME.start or start.fork_from:
                 log.info("the model has a checkpoint, so --from and --fork-from do not apply")
             feed = self._feed_from(checkpoint)
@@ -202,6 +212,12 @@ class Trainer:
 
     def _show(self) -> None:
         status = self._follower.describe(self._pipeline.describe(self._holder.status))
+        for field, value in _shifted(status) - _shifted(self._holder.status):
+            log.warning(
+                "the click rate of %s = %r has jumped (response: %s). If that is real, accept it "
+                "with `snapshots resume`. If not, stop the cause and roll back.",
+                *(field, value, self._settings.weights.gate.slices),
+            )
         clock, skips = self._pipeline.feed.clock or 0, self._pipeline.settled().skips
         if status.phase is Phase.LEARNING and any(start <= clock < stop for start, stop in skips):
             status = replace(status, phase=Phase.SKIPPING)
@@ -239,6 +255,7 @@ class Trainer:
             frozen=self._publisher.frozen,
             accepted_at=self._publisher.accepted_at,
             new_at=self._publisher.new_at,
+            promoted=self._promoted,
             requests_done=self._requests_done,
             refusals=dict(list(self._refusals.items())[-_REMEMBERED_REFUSALS:]),
         )
@@ -313,3 +330,8 @@ class Trainer:
                     "stopped without a last checkpoint, since Kafka does not answer. "
                     "Nothing is lost: the next start learns on from the one before."
                 )
+
+
+def _shifted(status: Status) -> set[tuple[str, str]]:
+    fields = status.slices.items()
+    return {(field, value) for field, each in fields for value in each if each[value].shifted}

@@ -71,6 +71,11 @@ CASES = {
             ('snapshot_interval_seconds{kind="weights"}', "30x120", "30x120"),
         ],
     ),
+    "SliceMiscalibrated": (
+        {},
+        [("slice_calibration_ratio", "0.7x120", "0.7x120"), ("slice_clicks", "900x120", "20x120")],
+    ),
+    "SliceShifted": ({}, [("slice_shifted", "1x120", "0x120")]),
     "RetentionClose": ({}, [("retention_headroom_seconds", "9000-60x120", "86400x120")]),
     "MemoryNearBudget": (
         {},

@@ -8,6 +8,7 @@ from pathlib import Path
 import yaml
 
 from stream_ftrl.config.base import DAY
+from stream_ftrl.config.times import wall_time
 from tests.brokers.apache import free_ports
 from tests.harness import until
 from tests.system.test_live import FRESH, live_traffic
@@ -39,7 +40,14 @@ def test_prometheus_scrapes_a_trainer_and_every_query_has_data(deployment, progr
         return not waiting
 
     with live_traffic(deployment):
-        deployment.configure(fresh=FRESH)
+        now = wall_time()
+        logged = {"impression_id": "a", "timestamp": now, "served": 0.1, "features": {}}
+        deployment.send(deployment.impressions.name, [(logged, 0)])
+        deployment.configure(
+            fresh=FRESH,
+            metrics={"slices": ["field_02"]},
+            impressions={"logged_prediction": "served"},
+        )
         trainer = deployment.start().reaches("learning")
         job = {
             "job_name": "stream-ftrl",
