@@ -4,7 +4,7 @@ WORKDIR /source
 COPY pyproject.toml constraints.txt README.md ./
 COPY stream_ftrl stream_ftrl
 RUN python -m venv /opt/stream-ftrl \
-    && /opt/stream-ftrl/bin/pip install --no-cache-dir --constraint constraints.txt '.[avro,msk,protobuf]'
+    && /opt/stream-ftrl/bin/pip install --no-cache-dir --constraint constraints.txt '.[avro,msk,protobuf,serve]'
 RUN cd /opt/stream-ftrl \
     && NUMBA_CACHE_DIR=/opt/stream-ftrl/kernels bin/python -m stream_ftrl.simulate.warmup
 COPY --chmod=755 deploy/start /opt/stream-ftrl/bin/start
@@ -13,6 +13,6 @@ FROM python:3.12-slim
 COPY --from=build /opt/stream-ftrl /opt/stream-ftrl
 ENV PATH=/opt/stream-ftrl/bin:$PATH NUMBA_CACHE_DIR=/tmp/kernels PYTHONUNBUFFERED=1
 USER 10001:10001
-EXPOSE 8000
+EXPOSE 8000 8080
 ENTRYPOINT ["start"]
 CMD ["run", "-c", "/etc/stream-ftrl/config.yaml"]

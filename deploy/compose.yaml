@@ -42,6 +42,11 @@ services:
     ports: ["127.0.0.1:8000:8000"]
     stop_grace_period: 1m
 
+  server:
+    <<: *stream-ftrl
+    command: [serve, -c, /etc/stream-ftrl/config.yaml, --host, 0.0.0.0]
+    ports: ["127.0.0.1:8080:8080"]
+
   prometheus:
     image: prom/prometheus:v3.5.0
     ports: ["127.0.0.1:9090:9090"]

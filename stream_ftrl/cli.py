@@ -6,7 +6,18 @@ import sys
 
 import typer
 
-from stream_ftrl.commands import check, compare, demo, join, produce, replay, run, score, snapshots
+from stream_ftrl.commands import (
+    check,
+    compare,
+    demo,
+    join,
+    produce,
+    replay,
+    run,
+    score,
+    serve,
+    snapshots,
+)
 from stream_ftrl.commands.options import Command
 from stream_ftrl.errors import StreamFtrlError
 
@@ -18,7 +29,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,  # these would print local variables, credentials among them
 )
 _EVERYDAY = demo.demo, check.check, run.run, replay.replay, compare.compare, score.score
-for command in (*_EVERYDAY, produce.produce, join.join, run.train):
+for command in (*_EVERYDAY, serve.serve, produce.produce, join.join, run.train):
     app.command(cls=Command)(command)
 app.add_typer(snapshots.app, name="snapshots")
 

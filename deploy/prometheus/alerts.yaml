@@ -185,3 +185,26 @@ groups:
         annotations:
           summary: A slice's click rate has jumped, as in a flood of bots.
           runbook: docs/operations.md#streamftrlsliceshifted
+
+      - alert: StreamFtrlServerErrors
+        expr: |
+          sum by (model) (rate(stream_ftrl_serve_requests_total{code!="200"}[10m]))
+          / sum by (model) (rate(stream_ftrl_serve_requests_total[10m])) > 0.01
+          or
+          sum by (model) (rate(stream_ftrl_serve_events_total{outcome="bad"}[10m]))
+          / sum by (model) (rate(stream_ftrl_serve_events_total[10m])) > 0.01
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: Over 1% of requests or candidates get no prediction.
+          runbook: docs/operations.md#streamftrlservererrors
+
+      - alert: StreamFtrlServerBehind
+        expr: |
+          min by (model) (stream_ftrl_serve_version)
+          < max by (model) (stream_ftrl_snapshot_version{kind="weights"} offset 5m)
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: A server has stopped following the weights.
+          runbook: docs/operations.md#streamftrlserverbehind

@@ -5,4 +5,4 @@ rule_files: [alerts.yaml]
 scrape_configs:
   - job_name: stream-ftrl
     static_configs:
-      - targets: ["trainer:8000"]
+      - targets: ["trainer:8000", "server:8080"]

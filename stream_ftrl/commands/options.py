@@ -11,6 +11,13 @@ from stream_ftrl.errors import SettingsError
 ConfigFile = Annotated[
     Path, typer.Option("--config", "-c", metavar="FILE", help="The settings file.")
 ]
+WeightsFile = Annotated[
+    Path | None, typer.Option("--weights", metavar="FILE", help="A weights file.")
+]
+FollowedConfig = Annotated[
+    Path | None,
+    typer.Option("--config", "-c", metavar="FILE", help="Follow this model's weights topic."),
+]
 Overrides = Annotated[
     list[str] | None,
     typer.Option("--set", metavar="KEY=VALUE", help="Override a setting, as in join.window=5m."),

@@ -1,5 +1,4 @@
 import sys
-from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -8,11 +7,8 @@ from stream_ftrl.commands import options
 
 
 def score(
-    weights: Annotated[Path | None, typer.Option(metavar="FILE", help="A weights file.")] = None,
-    config: Annotated[
-        Path | None,
-        typer.Option("--config", "-c", metavar="FILE", help="Follow this model's weights topic."),
-    ] = None,
+    weights: options.WeightsFile = None,
+    config: options.FollowedConfig = None,
     overrides: options.Overrides = None,
     explain: Annotated[
         bool, typer.Option("--explain", help="Add what each field and pair adds.")

@@ -48,12 +48,12 @@ class Hasher:
     """Keeps nothing between calls, so threads may share it."""
 
     def __init__(self, spec: FeatureSpec) -> None:
-        self._rules, self._listed = FieldRules.of(spec), list(spec.fields)
+        self.rules, self._listed = FieldRules.of(spec), list(spec.fields)
 
     def hash(self, values: Blobs) -> tuple[Features, Bytes]:
         """The features of the sound records, and the fault of every record."""
         # Plain arrays cross into a kernel faster than tuples do, which one event would feel.
-        arrays: tuple[Any, ...] = (*values, *self._rules)
+        arrays: tuple[Any, ...] = (*values, *self.rules)
         starts, keys, numbers, interacts, fields, faults = _hash(*arrays)
         return Features(starts, keys, numbers, interacts, fields), faults
 
@@ -80,7 +80,7 @@ def _dotted_names(members: dict[str, Any], prefixes: tuple[str, ...] = ("",)) ->
             yield from (prefix + name for prefix in prefixes)
 
 
-class _Row(NamedTuple):
+class Row(NamedTuple):
     """The row being built, and the buffers that building takes."""
 
     keys: Hashes
@@ -115,7 +115,7 @@ def _hash(
         ends - starts,
     )
     longest = lengths.max() if len(starts) else 0
-    tape, row = new_tape(longest), _new_row(longest, len(table))
+    tape, row = new_tape(longest), new_row(longest, len(table))
     keys, values = np.empty(0, np.uint64), np.empty(0, np.float32)
     interacts, faults = np.empty(0, np.bool_), np.empty(len(starts), np.uint8)
     row_starts, rows, used = np.zeros(len(starts) + 1, np.int64), 0, 0
@@ -123,7 +123,7 @@ def _hash(
     for record in range(len(starts)):
         size = -scan(data, starts[record], ends[record], tape)
         if size == 0:
-            size = _read_fields(data, tape, rules, row)
+            size = read_fields(data, tape, rules, row)
         faults[record] = max(-size, 0)
         if size >= 0:
             if not _are_equal(row.fields[:size], names):  # most events are like the one before
@@ -158,9 +158,9 @@ def _are_equal(these: Hashes, those: Hashes) -> bool:
 
 
 @kernel
-def _new_row(longest: int, rules: int) -> _Row:
+def new_row(longest: int, rules: int) -> Row:
     most = MAX_FEATURES + 1
-    return _Row(
+    return Row(
         np.empty(most, np.uint64),
         np.empty(most, np.float32),
         np.empty(most, np.bool_),
@@ -174,7 +174,7 @@ def _new_row(longest: int, rules: int) -> _Row:
 
 
 @subroutine
-def _read_fields(data: Bytes, tape: Tape, rules: FieldRules, row: _Row) -> int:
+def read_fields(data: Bytes, tape: Tape, rules: FieldRules, row: Row) -> int:
     """Returns the row's size, or a fault, negated. So do the steps that it takes."""
     root = find(data, tape, 0, rules.path, row.text)
     if root == NOWHERE or tape[root].kind != OBJECT:
@@ -211,7 +211,7 @@ def _read_fields(data: Bytes, tape: Tape, rules: FieldRules, row: _Row) -> int:
         if 0 <= size <= MAX_FEATURES:
             size = _add_reached(data, tape, root, reach, rules, row, size)
     if len(rules.parts) and size >= 0:
-        size = _add_crosses(rules, row, size)
+        size = add_crosses(rules, row, size)
     return size if size <= MAX_FEATURES else -Fault.TOO_MANY_FEATURES.value
 
 
@@ -224,7 +224,7 @@ def _rule_of(rules: FieldRules, name: np.uint64) -> int:
 
 
 @inline
-def _add(row: _Row, size: int, name: np.uint64, key: np.uint64, value: float, rule: Any) -> int:
+def _add(row: Row, size: int, name: np.uint64, key: np.uint64, value: float, rule: Any) -> int:
     """Append a feature, unless the row has its key."""
     if not rule.emits or size > MAX_FEATURES:
         return size
@@ -242,7 +242,7 @@ def _add(row: _Row, size: int, name: np.uint64, key: np.uint64, value: float, ru
 
 @subroutine
 def _add_reached(
-    data: Bytes, tape: Tape, root: int, reach: Any, rules: FieldRules, row: _Row, size: int
+    data: Bytes, tape: Tape, root: int, reach: Any, rules: FieldRules, row: Row, size: int
 ) -> int:
     paths, rule = rules.reach_paths, rules.rules[reach.rule]
     at = find(
@@ -271,7 +271,7 @@ def _add_value(
     name: np.uint64,
     rules: FieldRules,
     number: int,
-    row: _Row,
+    row: Row,
     size: int,
 ) -> int:
     node, rule = tape[at], rules.rules[number]
@@ -291,7 +291,7 @@ def _add_value(
 
 @subroutine
 def _add_list(
-    data: Bytes, tape: Tape, at: int, inner: Bytes, name: np.uint64, rule: Any, row: _Row, size: int
+    data: Bytes, tape: Tape, at: int, inner: Bytes, name: np.uint64, rule: Any, row: Row, size: int
 ) -> int:
     """The items are the values at the path `inner` in the array's elements."""
     first, element = size, at + 1
@@ -305,7 +305,7 @@ def _add_list(
 
 
 @subroutine
-def _add_separated(data: Bytes, node: Any, name: np.uint64, rule: Any, row: _Row, size: int) -> int:
+def _add_separated(data: Bytes, node: Any, name: np.uint64, rule: Any, row: Row, size: int) -> int:
     """Spaces around an item are dropped, and so are empty items."""
     first, length, text = size, unescape(data, node.start, node.end, row.text, 0), row.text
     start = end = 0
@@ -324,7 +324,7 @@ def _add_separated(data: Bytes, node: Any, name: np.uint64, rule: Any, row: _Row
 
 
 @inline
-def _share_weight(row: _Row, first: int, size: int) -> int:
+def _share_weight(row: Row, first: int, size: int) -> int:
     """Each of n items has the value 1 / sqrt(n), so a list weighs as much as a category."""
     for entry in range(first, size):
         row.values[entry] = 1 / math.sqrt(size - first)
@@ -333,7 +333,7 @@ def _share_weight(row: _Row, first: int, size: int) -> int:
 
 @subroutine
 def _add_number(
-    data: Bytes, node: Any, name: np.uint64, rules: FieldRules, number: int, row: _Row, size: int
+    data: Bytes, node: Any, name: np.uint64, rules: FieldRules, number: int, row: Row, size: int
 ) -> int:
     rule, digits = rules.rules[number], decimal_of(data, node, row.text)
     if not digits:
@@ -354,7 +354,7 @@ def _add_number(
 
 
 @subroutine
-def _add_crosses(rules: FieldRules, row: _Row, size: int) -> int:
+def add_crosses(rules: FieldRules, row: Row, size: int) -> int:
     """A cross's spelling is its parts' keys, 8 little-endian bytes each. It needs all its parts."""
     for number in range(len(rules.rules)):
         rule, whole = rules.rules[number], True

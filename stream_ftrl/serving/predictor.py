@@ -26,13 +26,15 @@ class Predictor:
     """Immutable, so any number of threads may share it."""
 
     def __init__(self, weights: SortedWeights) -> None:
-        self._bias, self._factors = weights.bias, weights.factors.values
-        most = max(len(weights.linear.keys), len(weights.factors.keys))
+        linear, factors = weights.linear.read_only(), weights.factors.read_only()
+        self._bias, self._factors = weights.bias, factors.values
+        most = max(len(linear.keys), len(factors.keys))
         self._slots = np.zeros(weights.size + most + 1, _SLOT)  # at most two thirds full
-        _fill(self._slots, *weights.linear, weights.factors.keys)
+        _fill(self._slots, *linear, factors.keys)
 
-    def predict(self, features: Features) -> NDArray[np.float64]:
-        return _predict(self._bias, self._slots, self._factors, *features[:4])
+    def predict(self, features: Features, shared: bool = False) -> NDArray[np.float64]:
+        """If `shared`, the first row is part of all the others, and is summed only once."""
+        return _predict(self._bias, self._slots, self._factors, *features[:4], shared)
 
 
 @inline
@@ -71,11 +73,13 @@ def _predict(
     keys: Hashes,
     values: Floats,
     interacts: Bools,
+    shared: bool,
 ) -> NDArray[np.float64]:
     size, width = len(starts) - 1, factors.shape[1]
     predictions = np.empty(size)
     found = np.empty(len(keys), np.int64)
     sums, squares = np.empty(width), np.empty(width)
+    base_sums, base_squares, base_active = np.zeros(width), np.zeros(width), 0
     for first in range(0, size, _BLOCK):
         last = min(first + _BLOCK, size)
         for entry in range(starts[first], starts[last]):
@@ -84,9 +88,9 @@ def _predict(
             found[entry] = _find(slots, keys[entry])
             prefetch(factors, (slots[found[entry]]["row"] - 1) * width)
         for example in range(first, last):
-            logit, active = bias, 0
+            logit, active = bias, base_active
             for k in range(width):
-                sums[k] = squares[k] = 0.0
+                sums[k], squares[k] = base_sums[k], base_squares[k]
             for entry in range(starts[example], starts[example + 1]):
                 slot, value = slots[found[entry]], np.float64(values[entry])
                 logit += slot["linear"] * value
@@ -97,6 +101,10 @@ def _predict(
                         term = factors[row, k] * value
                         sums[k] += term
                         squares[k] += term * term
+            if shared and example == 0:
+                bias, base_active = logit, active
+                for k in range(width):
+                    base_sums[k], base_squares[k] = sums[k], squares[k]
             pairs = 0.0
             for k in range(width):
                 pairs += sums[k] * sums[k] - squares[k]

@@ -6,25 +6,25 @@ import threading
 import time
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any, Self, TypeAlias
+from typing import Any, Self
 
-import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
 from stream_ftrl.batches import Blobs, Hashes, Records
 from stream_ftrl.errors import StreamFtrlError
+from stream_ftrl.events.candidates import MEMBERS
 from stream_ftrl.events.faults import Fault
 from stream_ftrl.kafka.client import connect
 from stream_ftrl.kafka.log import TopicLog
 from stream_ftrl.kafka.topics import Cluster
-from stream_ftrl.serving.served_model import ServedModel
+from stream_ftrl.serving.requests import Event, as_blobs, as_json
+from stream_ftrl.serving.served_model import Ranking, ServedModel
 from stream_ftrl.serving.weights_file import Version, read_weights
 from stream_ftrl.serving.weights_log import WeightsReader
 
 log = logging.getLogger(__name__)
 
-_Event: TypeAlias = Mapping[str, Any] | bytes | str
 _POLL_SECONDS = 0.5  # a look costs the broker two requests, for each of many scorers
 _ONE_START = np.zeros(1, np.int64)
 
@@ -64,7 +64,8 @@ class Scorer:
         except BaseException:
             topic_log.close()
             raise
-        scorer = cls(served.version)
+        scorer, weights = cls(served.version), served.version.weights
+        weights.updated([weights])  # or the first delta would compile a kernel among requests
         thread = threading.Thread(
             target=scorer._keep_up, args=(reader,), name="scorer", daemon=True
         )
@@ -82,21 +83,36 @@ class Scorer:
         """Seconds since the weights were published or exported."""
         return time.time() - self._model.header.published_at / 1000
 
-    def predict(self, event: _Event) -> float:
+    def predict(self, event: Event) -> float:
         """The chance of a click."""
-        model, text = self._model, _as_json(event)
+        model, text = self._model, as_json(event)
         events = Blobs(np.frombuffer(text, np.uint8), _ONE_START, np.array([len(text)]))
         return float(_predict(model, _one_item(model, events), "the event")[0])
 
-    def predict_batch(self, events: Iterable[_Event]) -> NDArray[np.float64]:
+    def predict_batch(self, events: Iterable[Event]) -> NDArray[np.float64]:
         """The chance of a click for each event, in order. A slate gives one for each item."""
         model = self._model
-        return _predict(model, _items(model, Blobs.of(list(map(_as_json, events)))), "event {}")
+        return _predict(model, _items(model, as_blobs(list(events))), "event {}")
 
-    def explain(self, event: _Event) -> dict[str, Any]:
+    def rank(self, context: Event, candidates: Iterable[Event] | None = None) -> Ranking:
+        """The chance of a click for each candidate, merged over the context object by object.
+
+        It is an array, with NaN for a bad candidate, whose reason is in its `errors`. Without
+        candidates, the context is a slate as it is logged.
+        """
+        if candidates is None:
+            return self._model.rank_logged(as_json(context))
+        events = as_blobs([context, *candidates], strict=False)
+        try:
+            MEMBERS.decode(events.item(0))
+        except (ValueError, RecursionError):
+            raise StreamFtrlError("cannot rank: the context is not a JSON object.") from None
+        return self._model.rank(events)
+
+    def explain(self, event: Event) -> dict[str, Any]:
         """The terms whose sum is the logit: `bias`, and by name those of `fields` and `pairs`."""
         model = self._model
-        item = _one_item(model, Blobs.of([_as_json(event)]))
+        item = _one_item(model, Blobs.of([as_json(event)]))
         _predict(model, item, "the event")
         return model.explain(item.item(0))
 
@@ -165,24 +181,3 @@ def _predict(model: ServedModel, events: Blobs, name: str) -> NDArray[np.float64
         cause = model.cause(faults[row], events.item(row))
         raise StreamFtrlError(f"cannot score {name.format(row)}: {cause}.")
     return predictions
-
-
-def _as_json(event: _Event) -> bytes:
-    if isinstance(event, bytes):
-        return event
-    try:
-        return (
-            event.encode()
-            if isinstance(event, str)
-            else msgspec.json.encode(event, enc_hook=_plain)
-        )
-    except (TypeError, UnicodeError) as error:
-        raise StreamFtrlError(f"cannot score the event: {error}.") from None
-
-
-def _plain(value: Any) -> Any:
-    if isinstance(value, np.generic | np.ndarray):
-        return value.tolist()
-    if isinstance(value, Mapping):
-        return dict(value)
-    raise TypeError(f"a {type(value).__name__} has no form in JSON")

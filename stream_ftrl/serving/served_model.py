@@ -1,8 +1,10 @@
 """One version of the weights, ready to score events. Immutable, so threads may share it."""
 
 from collections import defaultdict
+from collections.abc import Mapping
 from functools import cached_property
 from itertools import combinations
+from types import MappingProxyType
 from typing import Any
 
 import numpy as np
@@ -10,6 +12,7 @@ from numpy.typing import NDArray
 
 from stream_ftrl.batches import FILTERED, Blobs, Bytes, Records
 from stream_ftrl.config.events import KEY, ImpressionSettings
+from stream_ftrl.events.candidates import hash_apart, merged
 from stream_ftrl.events.decoder import Decoder
 from stream_ftrl.events.explaining import explain_fault
 from stream_ftrl.events.faults import Fault
@@ -19,6 +22,15 @@ from stream_ftrl.serving.predictor import Predictor
 from stream_ftrl.serving.weights_file import Version
 
 _NO_SLATE = FILTERED, Fault.TOO_MANY_ITEMS
+_EXPLAINED = 3  # finding the field at fault takes far longer than a prediction
+
+
+class Ranking(np.ndarray[tuple[int], np.dtype[np.float64]]):
+    """The chance of a click for each candidate, in order. NaN for one that cannot be scored."""
+
+    errors: Mapping[int, str] = MappingProxyType({})
+    """By a candidate's place: why it has no prediction."""
+    version: int = 0
 
 
 class ServedModel:
@@ -26,6 +38,7 @@ class ServedModel:
         self.header, self.weights = version
         self.spec = FeatureSpec.model_validate(self.header.spec)
         self._hasher, self._predictor = Hasher(self.spec), Predictor(self.weights)
+        self._each = np.frombuffer((self.header.each or "").encode(), np.uint8)
         parts = self.header.id or (self.spec.id,)
         self._events = ImpressionSettings(id=parts, each=self.header.each, request_id=None)
 
@@ -56,6 +69,54 @@ class ServedModel:
         """The predictions of the sound events, and the fault of every event."""
         features, faults = self._hasher.hash(events)
         return self._predictor.predict(features), faults
+
+    def rank_logged(self, event: bytes) -> Ranking:
+        """The items of a slate, or else the one event."""
+        records, faults = self.items(Records.of(Blobs.of([event])))
+        if faults[0] == Fault.TOO_MANY_ITEMS:
+            return self._ranking(np.full(1, np.nan), {0: Fault.TOO_MANY_ITEMS.cause})
+        return self._ranking(*self._predict_each(records.values.take(faults == 0)))
+
+    def rank(self, events: Blobs) -> Ranking:
+        """The first event is the context, and the others are its candidates."""
+        features, whole = hash_apart(self._hasher.rules, events, self._each)
+        predictions, errors = self._predictor.predict(features, shared=True)[1:], {}
+        if len(rows := np.flatnonzero(whole[1:]).tolist()):
+            together = Blobs.of([merged(events.item(0), events.item(row + 1)) for row in rows])
+            predictions[rows], found = self._predict_each(together)
+            errors = {rows[place]: cause for place, cause in found.items()}
+        return self._ranking(predictions, errors)
+
+    def _ranking(self, predictions: NDArray[np.float64], errors: dict[int, str]) -> Ranking:
+        ranking = predictions.view(Ranking)
+        ranking.errors, ranking.version = errors, self.header.version
+        return ranking
+
+    def _predict_each(self, events: Blobs) -> tuple[NDArray[np.float64], dict[int, str]]:
+        """One prediction or one cause for each event."""
+        items, _ = self.items(Records.of(events))
+        counts = np.bincount(items.offsets, minlength=events.size)
+        firsts = items.values.take(np.cumsum(counts) - counts)
+        predictions, (sound, faults) = np.full(events.size, np.nan), self.predict(firsts)
+        predictions[faults == 0] = sound
+        errors = {
+            row: self.cause(faults[row], firsts.item(row))
+            if number < _EXPLAINED
+            else Fault(faults[row]).cause
+            for number, row in enumerate(np.flatnonzero(faults).tolist())
+        }
+        for row in np.flatnonzero(counts > 1).tolist():
+            predictions[row], errors[row] = np.nan, f"it is a slate of {counts[row]} items"
+        return predictions, errors
+
+    def known(self, event: bytes) -> list[tuple[str, bool]]:
+        """The field of each feature of a sound event, and whether the weights have that feature."""
+        features, names = self._hasher.hash_with_names(event)
+        linear, factors = (
+            rows.look_up(features.keys).any(axis=1)
+            for rows in (self.weights.linear, self.weights.factors)
+        )
+        return list(zip(names, np.logical_or(linear, factors).tolist(), strict=True))
 
     def explain(self, event: bytes) -> dict[str, Any]:
         """What each part of a sound event adds to its logit, the largest first."""

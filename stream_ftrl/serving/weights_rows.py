@@ -28,6 +28,12 @@ class Rows(NamedTuple):
         order = np.argsort(keys)
         return cls(keys[order], values.take(order, axis=0))
 
+    def read_only(self) -> "Rows":
+        """As rows from a file are. Kernels would otherwise be compiled for each mix of the two."""
+        rows = Rows(self.keys.view(), self.values.view())
+        rows.keys.flags.writeable = rows.values.flags.writeable = False
+        return rows
+
     def look_up(self, keys: Hashes) -> Floats:
         """A row for each key, with zeros for one that is absent."""
         values = np.zeros((len(keys), self.values.shape[1]), np.float32)
@@ -121,8 +127,8 @@ def _folded(deltas: Sequence[SortedWeights]) -> SortedWeights:
 def _overlaid(old: SortedWeights, new: SortedWeights, keep_zeros: bool) -> SortedWeights:
     return SortedWeights(
         new.bias,
-        Rows(*_overlay(*old.linear, *new.linear, keep_zeros)),
-        Rows(*_overlay(*old.factors, *new.factors, keep_zeros)),
+        Rows(*_overlay(*old.linear.read_only(), *new.linear.read_only(), keep_zeros)),
+        Rows(*_overlay(*old.factors.read_only(), *new.factors.read_only(), keep_zeros)),
     )
 
 

@@ -8,6 +8,7 @@ import pytest
 import yaml
 
 from stream_ftrl.monitoring.catalogue import CATALOGUE
+from stream_ftrl.serving.http.metrics import ServerMetrics
 
 ROOT = Path(__file__).parents[2]
 RULES = ROOT / "deploy/prometheus/alerts.yaml"
@@ -76,6 +77,20 @@ CASES = {
         [("slice_calibration_ratio", "0.7x120", "0.7x120"), ("slice_clicks", "900x120", "20x120")],
     ),
     "SliceShifted": ({}, [("slice_shifted", "1x120", "0x120")]),
+    "ServerErrors": (
+        {},
+        [
+            ('serve_requests_total{code="200"}', "0+1000x120", "0+1000x120"),
+            ('serve_requests_total{code="413"}', "0+20x120", "0+5x120"),
+        ],
+    ),
+    "ServerBehind": (
+        {},
+        [
+            ("serve_version", "9x120", "0+1x120"),
+            ('snapshot_version{kind="weights"}', "1+1x120", "1+1x120"),
+        ],
+    ),
     "RetentionClose": ({}, [("retention_headroom_seconds", "9000-60x120", "86400x120")]),
     "MemoryNearBudget": (
         {},
@@ -123,6 +138,7 @@ def test_promtool_accepts_the_configuration_and_the_rules(program):
 
 def test_the_rules_use_real_metrics_and_each_has_a_runbook_entry():
     known = {metric.name for group in CATALOGUE for metric in group.metrics}
+    known |= set(re.findall(r"TYPE stream_ftrl_(\w+)", ServerMetrics("m").page(1, 1).decode()))
     assert set(re.findall(r"(?<!:)stream_ftrl_(\w+)", RULES.read_text())) <= known
     runbook = (ROOT / "docs/operations.md").read_text()
     assert set(re.findall(r"### (StreamFtrl\w+)", runbook)) == set(ALERTS)

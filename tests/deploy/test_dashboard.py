@@ -11,6 +11,7 @@ from stream_ftrl.config.base import DAY
 from stream_ftrl.config.times import wall_time
 from tests.brokers.apache import free_ports
 from tests.harness import until
+from tests.serving.test_http import serving
 from tests.system.test_live import FRESH, live_traffic
 
 DASHBOARD = json.loads((Path(__file__).parents[2] / "deploy/grafana/dashboard.json").read_text())
@@ -36,10 +37,11 @@ def test_prometheus_scrapes_a_trainer_and_every_query_has_data(deployment, progr
     assert len(waiting) > 20
 
     def all_answered():
+        ranker.post("/v1/predict", {"features": {"field_00": "unheard of"}})
         waiting.difference_update([query for query in waiting if has_data(address, query)])
         return not waiting
 
-    with live_traffic(deployment):
+    with live_traffic(deployment), serving(tmp_path, "-c", deployment.config) as ranker:
         now = wall_time()
         logged = {"impression_id": "a", "timestamp": now, "served": 0.1, "features": {}}
         deployment.send(deployment.impressions.name, [(logged, 0)])
@@ -52,7 +54,7 @@ def test_prometheus_scrapes_a_trainer_and_every_query_has_data(deployment, progr
         job = {
             "job_name": "stream-ftrl",
             "scrape_interval": "1s",
-            "static_configs": [{"targets": [trainer.address]}],
+            "static_configs": [{"targets": [trainer.address, ranker.address]}],
         }
         config.write_text(yaml.safe_dump({"scrape_configs": [job]}))
         flags = [

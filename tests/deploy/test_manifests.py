@@ -47,7 +47,7 @@ def test_kustomize_builds_valid_objects(overlay, expected, program):
             assert pod["volumes"][0]["configMap"]["name"] in [
                 o["metadata"]["name"] for o in objects
             ]
-    assert found == expected
+    assert found == expected | {("serve", 2, "RollingUpdate")}
 
 
 @pytest.mark.parametrize(
@@ -79,7 +79,7 @@ def test_the_pod_monitor_gives_the_job_name_that_the_alerts_need():
 
 def test_the_image_has_the_extras_that_settings_can_ask_for():
     [extras] = re.findall(r"\.\[(.*)\]", (ROOT / "deploy/Dockerfile").read_text())
-    assert {"avro", "protobuf", "msk"} <= set(extras.split(","))
+    assert {"avro", "protobuf", "msk", "serve"} <= set(extras.split(","))
 
 
 def test_plain_prometheus_finds_the_same_pods_under_the_same_name():

@@ -1,6 +1,6 @@
 apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
-resources: [trainer.yaml]
+resources: [trainer.yaml, server.yaml]
 configMapGenerator:
   - {name: stream-ftrl, files: [config.yaml]}
 images:

@@ -4,6 +4,10 @@ kind: Kustomization
 resources: [../../base]
 nameSuffix: -join
 patches:
+  - target: {name: "stream-ftrl-server", kind: Deployment}
+    patch: "{$patch: delete, apiVersion: apps/v1, kind: Deployment, metadata: {name: any}}"
+  - target: {kind: Service}
+    patch: "{$patch: delete, apiVersion: v1, kind: Service, metadata: {name: any}}"
   - target: {kind: Deployment}
     options: {allowNameChange: true}
     patch: |

@@ -1,0 +1,117 @@
+"""200 candidates of 8 fields with a context of 14: in process, and through HTTP with `wrk`.
+
+The server has one core and a million weights, first still and then with a new version each second.
+"""
+
+import json
+import os
+import re
+import subprocess
+import threading
+import timeit
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+
+from benchmarks.common import deployed, kafka, memory
+from stream_ftrl import Scorer
+from stream_ftrl.config.times import wall_time
+from stream_ftrl.events.features import FeatureSpec
+from stream_ftrl.events.hasher import Hasher
+from stream_ftrl.kafka.writer import Writer
+from stream_ftrl.model.weights import Weights
+from stream_ftrl.serving.weights_file import Header, Version
+from stream_ftrl.serving.weights_log import TrafficProfile
+from stream_ftrl.serving.weights_rows import Rows, SortedWeights
+from stream_ftrl.serving.weights_writer import WeightsWriter
+from stream_ftrl.simulate.traffic import Traffic
+from tests.serving.test_http import serving
+
+SECONDS, CONNECTIONS, FEATURES = 10, 4, 111_112  # of 9 weights each
+SCRIPT = """wrk.method, wrk.body = "POST", [[%s]]
+function delay() return math.random(0, %d) end
+function response(status, headers, body) assert(status == 200 and not body:find("null")) end
+"""
+
+
+def wrk(server, directory, request: str, pause: float) -> tuple[float, str]:
+    """Each connection waits `pause` ms, on average, between its requests."""
+    (directory / "request.lua").write_text(SCRIPT % (request, round(2 * pause)))
+    options = f"-t1 -c{CONNECTIONS} -d{SECONDS}s --latency -s {directory}/request.lua"
+    printed = subprocess.check_output(
+        ["wrk", *options.split(), f"http://{server.address}/v1/rank"], text=True
+    )
+    assert "errors" not in printed and "Non-2xx" not in printed, printed
+    return float(re.search(r"Requests/sec:\s+(\S+)", printed)[1]), re.search(
+        r"99%\s+(\S+)", printed
+    )[1]
+
+
+def main() -> None:
+    batch, rng = Traffic().next(200), np.random.default_rng(0)
+    rows = [list(json.loads(value)["features"].items()) for value in batch.impressions.values]
+    context, candidates = (
+        {"features": dict(rows[0][:14])},
+        [{"features": dict(row[14:])} for row in rows],
+    )
+    merged = [{"features": context["features"] | each["features"]} for each in candidates]
+    request = json.dumps({"context": context, "candidates": candidates})
+    with kafka() as broker, deployed(broker) as deployment, ThreadPoolExecutor() as threads:
+        settings, stop = deployment.settings, threading.Event()
+        used = Hasher(FeatureSpec.of(settings)).hash(batch.impressions.records().values)[0].keys
+        keys = np.union1d(used, rng.integers(2**64, size=FEATURES, dtype=np.uint64))
+        values = rng.normal(0, 0.1, (len(keys), 8)).astype(np.float32)
+        weights = SortedWeights.of(Weights(-2.0, keys, values[:, 0].copy(), keys, values))
+        with Writer(settings.client, settings.name) as kafka_writer:
+            writer = WeightsWriter(kafka_writer.log(settings.topic("weights")), 0, settings.name)
+
+            def publish(weights: SortedWeights, delta: SortedWeights | None = None) -> None:
+                header = Header.of(settings, writer.next_version, None, 0, wall_time())
+                writer.write(Version(header, weights), TrafficProfile(), delta)
+
+            def keep_publishing() -> None:
+                while not stop.wait(1):
+                    changed = (
+                        Rows(keys[::30].copy(), each.values[::30] * rng.uniform(0.9, 1.1))
+                        for each in weights[1:]
+                    )
+                    delta = SortedWeights(weights.bias, *changed)
+                    publish(weights.updated([delta]), delta)
+
+            publish(weights)
+            with Scorer.follow(settings.topic("weights"), settings.client) as scorer:
+                calls = (
+                    lambda: scorer.rank(context, candidates),
+                    lambda: scorer.predict_batch(merged),
+                )
+                rank, whole = (
+                    min(timeit.repeat(call, number=200, repeat=7)) / 200 for call in calls
+                )
+            print(f"rank takes {1e6 * rank:.0f} µs: {whole / rank:.1f} times predict_batch's speed")
+
+            cores = sorted(os.sched_getaffinity(0))
+            os.sched_setaffinity(0, cores[:1])
+            with serving(deployment.directory, "-c", deployment.config) as server:
+                os.sched_setaffinity(0, cores[1:])
+                greatest, _ = wrk(server, deployment.directory, request, 0)
+                pause = 1000 * (2 * CONNECTIONS - 1.5) / greatest
+                print(f"at most {greatest:,.0f} requests a second")
+                print(
+                    "at {:,.0f}: p99 {}".format(*wrk(server, deployment.directory, request, pause))
+                )
+                publishing = threads.submit(keep_publishing)
+                try:
+                    for _ in range(3):
+                        rate, p99 = wrk(server, deployment.directory, request, pause)
+                        version, size = (
+                            server.metric("serve_version"),
+                            memory("VmRSS", server.child.pid) >> 20,
+                        )
+                        print(f"up to version {version:.0f}, at {rate:,.0f}: p99 {p99}, {size} MiB")
+                finally:
+                    stop.set()
+                publishing.result()
+
+
+if __name__ == "__main__":
+    main()

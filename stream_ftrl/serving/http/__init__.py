@@ -1,0 +1,1 @@
+"""`serve`: a scorer behind HTTP. It needs the `serve` extra."""

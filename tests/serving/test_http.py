@@ -1,0 +1,156 @@
+"""`serve`, as a client in another language meets it."""
+
+import json
+import signal
+import socket
+import subprocess
+import sys
+from contextlib import contextmanager
+from http.client import HTTPConnection
+
+import pytest
+
+from stream_ftrl import Scorer
+from tests.harness import Process, until
+from tests.system.test_live import live_traffic
+from tests.test_formats import EVENTS, GOLDEN
+
+WEIGHTS = GOLDEN / "weights-1-float32.safetensors"
+
+
+class Server(Process):
+    @property
+    def address(self):
+        return self.says(r"serving http://(\S+)/v1/rank")[1]
+
+    def post(self, path, body, **headers):
+        connection = HTTPConnection(self.address, timeout=60)
+        connection.request(
+            "POST", path, json.dumps(body) if isinstance(body, dict) else body, headers
+        )
+        with connection.getresponse() as response:
+            answer = response.status, json.load(response)
+        connection.close()
+        return answer
+
+    def begin(self, length):
+        """A request whose body is still to come."""
+        host, port = self.address.split(":")
+        connection = socket.create_connection((host, int(port)), 30)
+        connection.sendall(
+            b"POST /v1/predict HTTP/1.1\r\nHost: a\r\nContent-Length: %d\r\n\r\n" % length
+        )
+        return connection
+
+
+@contextmanager
+def serving(directory, *arguments):
+    server = Server(["serve", "--port", 0, *arguments], directory / "server.log")
+    try:
+        yield server
+    finally:
+        server.child.terminate()  # so that it ends its workers
+        server.child.wait(60)
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    with serving(
+        tmp_path_factory.mktemp("serve"), "--weights", WEIGHTS, "--max-candidates", 50
+    ) as server:
+        yield server
+
+
+def test_answers_through_curl_equal_the_python_scorers(server, program):
+    scorer, request = Scorer.load(WEIGHTS), {"context": EVENTS[0], "candidates": [*EVENTS, 7]}
+    curl = [
+        program("curl"),
+        "-sS",
+        "--noproxy",
+        "*",
+        "-d",
+        json.dumps(request),
+        f"{server.address}/v1/rank",
+    ]
+    assert json.loads(subprocess.check_output(curl)) == {
+        "predictions": [*scorer.rank(EVENTS[0], EVENTS).tolist(), None],
+        "version": scorer.version,
+        "errors": [{"index": len(EVENTS), "error": "the record is not one JSON object"}],
+    }
+    one = {"prediction": scorer.predict(EVENTS[1]), "version": scorer.version}
+    assert server.post("/v1/predict", EVENTS[1]) == (200, one)
+    assert server.post("/v1/explain", EVENTS[1]) == (200, one | scorer.explain(EVENTS[1]))
+    assert server.metric("serve_events_total", outcome="bad") == 1
+
+
+def test_values_that_the_model_does_not_know_are_counted(server):
+    event = {"features": dict.fromkeys(EVENTS[0]["features"], "77")}
+    until(
+        lambda: (
+            server.post("/v1/predict", event)
+            and server.metric("serve_values_total", kind="unknown")
+        ),
+        10,
+    )
+    assert server.metric("serve_age_seconds") > 0
+
+
+def test_requests_past_the_limits_are_refused_at_once(server):
+    with server.begin(2**30) as connection:
+        assert connection.recv(100).startswith(b"HTTP/1.1 413")
+    assert server.post("/v1/rank", {"context": {}, "candidates": [{}] * 51})[0] == 422
+    for body in (
+        "{",
+        "[" * 10**5,
+        {"context": 1},
+        {"context": {}, "candidate": []},
+        b'{"\xff": 1}',
+    ):
+        assert server.post("/v1/rank", body)[0] == 400
+
+
+def test_schemathesis_finds_nothing(server, tmp_path):
+    command = [
+        sys.executable,
+        "-m",
+        "schemathesis.cli",
+        "run",
+        f"http://{server.address}/openapi.json",
+    ]
+    options = "--checks=all", "--max-examples=40", "--seed=1"
+    result = subprocess.run([*command, *options], cwd=tmp_path, capture_output=True, text=True)
+    assert result.returncode == 0 and "Tested: 6" in result.stdout, result.stdout
+
+
+def test_a_token_is_required_and_sigterm_drains(tmp_path, monkeypatch):
+    monkeypatch.setenv("STREAM_FTRL_TOKEN", "s3cret")
+    with serving(tmp_path, "--weights", WEIGHTS, "--workers", 2) as server:
+        codes = [
+            server.post("/v1/predict", EVENTS[0], Authorization=each)[0]
+            for each in ("", "Bearer é", "Bearer s3cret") * 4
+        ]
+        assert codes == [401, 401, 200] * 4 and server.get("/readyz")
+        assert server.metric("serve_requests_total") == 12 and "s3cret" not in server.stop()
+    monkeypatch.delenv("STREAM_FTRL_TOKEN")
+    with serving(tmp_path, "--weights", WEIGHTS) as server, server.begin(2) as connection:
+        server.get("/healthz")
+        server.child.send_signal(signal.SIGTERM)
+        until(lambda: _is_refused(server))
+        connection.sendall(b"{}")
+        assert connection.recv(100).startswith(b"HTTP/1.1 200")
+        server.ends(0)
+
+
+def _is_refused(server):
+    try:
+        return not server.get("/healthz")
+    except OSError:
+        return True
+
+
+def test_it_waits_for_weights_and_follows_them(deployment):
+    with live_traffic(deployment), serving(deployment.directory, "-c", deployment.config) as server:
+        server.says("waiting for weights")
+        deployment.start()
+        first = server.post("/v1/predict", {"features": {}})[1]["version"]
+        server.until(lambda: server.post("/v1/predict", {"features": {}})[1]["version"] > first)
