@@ -1,115 +1,108 @@
-import com.fasterxml.jackson.databind.DeserializationFeature;
+package streamftrl;
+
+import static java.nio.charset.StandardCharsets.UTF_8;
+
 import com.fasterxml.jackson.databind.JsonNode;
-import com.fasterxml.jackson.databind.ObjectMapper;
-import com.fasterxml.jackson.databind.node.ArrayNode;
 import java.nio.ByteBuffer;
 import java.nio.ByteOrder;
-import java.nio.charset.StandardCharsets;
 import java.util.*;
 import java.util.regex.Pattern;
+import net.jpountz.xxhash.XXHash64;
 import net.jpountz.xxhash.XXHashFactory;
 
-/** Turns a sound event into the keys that the trainer learnt, as docs/formats.md describes. */
-final class Features {
-  record Entry(long key, double value, boolean interacts) {}
+/** What one field gives: the keys that the trainer learnt, all with one value. See docs/formats.md. */
+record Features(double value, long... keys) {
+  private static final Features NONE = new Features(0);
+  private static final XXHash64 XXH64 = XXHashFactory.safeInstance().hash64();
+  private static final Pattern DECIMAL = Pattern.compile("-?(?:0|[1-9]\\d*+)(?:\\.\\d++)?(?:[eE][+-]?\\d++)?");
+  private static final double MAX_NUMBER = 1e15;
 
-  static final ObjectMapper JSON = new ObjectMapper().enable(DeserializationFeature.USE_BIG_DECIMAL_FOR_FLOATS);
-
-  static List<Entry> of(JsonNode event, JsonNode spec) {
-    JsonNode fields = spec.get("fields");
-    String path = spec.get("path").asText();
-    Map<String, JsonNode> values = new LinkedHashMap<>();
-    JsonNode root = path.equals("$") ? event : Paths.find(event, path);
-    flatten(root, "", fields, values);
-    for (Map.Entry<String, JsonNode> field : fields.properties()) {
-      reach(root, field.getKey(), fields, values);
-      for (JsonNode part : field.getValue().get("of")) reach(root, part.asText(), fields, values);
-    }
-
-    List<Entry> entries = new ArrayList<>();
-    values.forEach((name, value) -> add(entries, name, value, rule(fields, name)));
-    for (Map.Entry<String, JsonNode> field : fields.properties()) {
-      JsonNode parts = field.getValue().get("of");
-      ByteBuffer keys = ByteBuffer.allocate(8 * parts.size()).order(ByteOrder.LITTLE_ENDIAN);
-      for (JsonNode part : parts) {
-        String name = part.asText();
-        if (values.containsKey(name)) keys.putLong(category(name, values.get(name), rule(fields, name)));
-      }
-      if (!parts.isEmpty() && !keys.hasRemaining()) {
-        entries.add(new Entry(key(field.getKey(), keys.array()), 1, interacts(field.getValue())));
-      }
-    }
-    return entries;
+  static Features of(Spec.Field field, Spec spec) {
+    String name = field.name();
+    Rule rule = field.rule();
+    JsonNode value = field.value();
+    if (rule.is("cross")) return cross(name, rule, value, spec);
+    if (value.isObject() || value.isArray() && (rule.is("number") || spec.isCrossed(name))) throw misfit(name);
+    if (rule.is("ignore")) return NONE; // it is read for a cross alone
+    if (rule.is("number") && rule.bounds.length == 0) return number(name, rule, value);
+    if (value.isArray()) return list(name, rule, items(name, value));
+    if (value.isTextual() && !rule.separator.isEmpty()) return list(name, rule, split(value.asText(), rule.separator));
+    return category(name, rule, value);
   }
 
-  /** An array that a path goes into is no feature itself, unless it is listed. */
-  private static void reach(JsonNode root, String name, JsonNode fields, Map<String, JsonNode> values) {
-    String array = Paths.arrayIn(name);
-    if (array == null) return;
-    if (!fields.has(array) && values.getOrDefault(array, root).isArray()) values.remove(array);
-    JsonNode value = Paths.findAll(root, name);
-    if (!value.isMissingNode() && !value.isNull()) values.put(name, value);
+  private static Features category(String name, Rule rule, JsonNode value) {
+    if (rule.bounds.length == 0) return new Features(1, key(name, Json.spelling(value)));
+    float x = (float) parse(name, value);
+    int reached = 0;
+    for (float bound : rule.bounds) if (bound <= x) reached++;
+    return Float.isNaN(x) ? NONE : new Features(1, key(name, Integer.toString(reached)));
   }
 
-  private static void flatten(JsonNode object, String prefix, JsonNode fields, Map<String, JsonNode> values) {
-    for (Map.Entry<String, JsonNode> member : object.properties()) {
-      String name = prefix + member.getKey();
-      JsonNode value = member.getValue();
-      if (value.isObject() && !fields.has(name)) flatten(value, name + ".", fields, values);
-      else if (!value.isNull()) values.put(name, value);
-    }
+  private static Features number(String name, Rule rule, JsonNode value) {
+    double x = parse(name, value);
+    if (rule.log) x = Math.copySign(Math.log1p(Math.abs(x)), x);
+    return x == 0 || Double.isNaN(x) ? NONE : new Features(x, key(name, ""));
   }
 
-  private static void add(List<Entry> entries, String name, JsonNode value, JsonNode rule) {
-    String kind = rule.path("kind").asText("ignore");
-    if (kind.equals("ignore") || kind.equals("cross") || kind.equals("number") && text(value).isEmpty()) return;
-    if (kind.equals("number") && rule.get("buckets").isEmpty()) {
-      double x = value.asDouble();
-      if (rule.get("transform").asText().equals("log")) x = Math.copySign(Math.log1p(Math.abs(x)), x);
-      if (x != 0) entries.add(new Entry(key(name, new byte[0]), x, interacts(rule)));
-      return;
-    }
-    if (rule.has("separator") && value.isTextual()) value = split(value.asText(), rule.get("separator").asText());
-    Set<Long> keys = new LinkedHashSet<>();
-    for (JsonNode item : value.isArray() ? value : List.of(value)) {
-      if (!item.isNull() && keys.size() < rule.get("max_items").asInt()) keys.add(category(name, item, rule));
-    }
-    for (long key : keys) entries.add(new Entry(key, 1 / Math.sqrt(keys.size()), interacts(rule)));
+  private static Features list(String name, Rule rule, List<String> items) {
+    long[] keys = items.stream().distinct().limit(rule.maxItems).mapToLong(item -> key(name, item)).toArray();
+    return new Features(1 / Math.sqrt(keys.length), keys);
   }
 
-  private static JsonNode split(String text, String separator) {
-    ArrayNode items = JSON.createArrayNode();
-    for (String piece : text.split(Pattern.quote(separator))) {
-      String item = piece.replaceAll("^ +| +\\z", "");
-      if (!item.isEmpty()) items.add(item);
+  private static Features cross(String name, Rule rule, JsonNode values, Spec spec) {
+    ByteBuffer keys = ByteBuffer.allocate(8 * values.size()).order(ByteOrder.LITTLE_ENDIAN);
+    for (int at = 0; at < values.size(); at++) {
+      String part = rule.parts.get(at);
+      long[] key = category(part, spec.rule(part), values.get(at)).keys;
+      if (key.length == 0) return NONE;
+      keys.putLong(key[0]);
+    }
+    return new Features(1, key(name, keys.array()));
+  }
+
+  /** NaN if the text says that there is no number. */
+  private static double parse(String name, JsonNode value) {
+    if (!value.isNumber()) {
+      String text = value.asText();
+      if (text.isEmpty() || text.equals("NaN")) return Double.NaN;
+      if (!DECIMAL.matcher(text).matches()) throw misfit(name);
+    }
+    double x = value.asDouble();
+    if (Math.abs(x) > MAX_NUMBER) throw new BadEventException("the number in " + name + " is beyond 1e+15");
+    return x;
+  }
+
+  private static List<String> items(String name, JsonNode array) {
+    List<String> items = new ArrayList<>();
+    for (JsonNode item : array) {
+      if (item.isContainerNode()) throw misfit(name);
+      if (!Json.isAbsent(item)) items.add(Json.spelling(item));
     }
     return items;
   }
 
-  private static long category(String name, JsonNode value, JsonNode rule) {
-    int reached = 0;
-    for (JsonNode bound : rule.path("buckets")) if (bound.floatValue() <= (float) value.asDouble()) reached++;
-    String text = rule.path("buckets").isEmpty() ? text(value) : Integer.toString(reached);
-    return key(name, text.getBytes(StandardCharsets.UTF_8));
+  private static List<String> split(String text, String separator) {
+    List<String> items = new ArrayList<>();
+    for (StringTokenizer pieces = new StringTokenizer(text, separator); pieces.hasMoreTokens(); ) {
+      String piece = pieces.nextToken();
+      int start = 0, end = piece.length(); // trim() would take tabs too, which the trainer keeps
+      while (start < end && piece.charAt(start) == ' ') start++;
+      while (start < end && piece.charAt(end - 1) == ' ') end--;
+      if (start < end) items.add(piece.substring(start, end));
+    }
+    return items;
   }
 
-  static String text(JsonNode value) {
-    return value.isNumber() ? value.decimalValue().stripTrailingZeros().toPlainString() : value.asText();
+  private static BadEventException misfit(String name) {
+    return new BadEventException("the value of " + name + " does not fit its kind");
   }
 
-  private static JsonNode rule(JsonNode fields, String name) {
-    return fields.has(name) ? fields.get(name) : fields.path("*");
+  private static long key(String name, String spelling) {
+    return key(name, spelling.getBytes(UTF_8));
   }
 
-  private static boolean interacts(JsonNode rule) {
-    return !rule.get("linear_only").asBoolean();
-  }
-
-  private static long key(String name, byte[] value) {
-    return xxh64(value, xxh64(name.getBytes(StandardCharsets.UTF_8), 0));
-  }
-
-  private static long xxh64(byte[] bytes, long seed) {
-    return XXHashFactory.safeInstance().hash64().hash(bytes, 0, bytes.length, seed);
+  private static long key(String name, byte[] spelling) {
+    byte[] seed = name.getBytes(UTF_8);
+    return XXH64.hash(spelling, 0, spelling.length, XXH64.hash(seed, 0, seed.length, 0));
   }
 }

@@ -1,35 +1,69 @@
+import com.fasterxml.jackson.core.JsonProcessingException;
+import com.fasterxml.jackson.databind.DeserializationFeature;
+import com.fasterxml.jackson.databind.JsonNode;
+import com.fasterxml.jackson.databind.ObjectMapper;
 import java.io.*;
 import java.nio.charset.StandardCharsets;
-import java.nio.file.Files;
 import java.nio.file.Path;
-import java.util.function.Supplier;
+import java.util.*;
+import streamftrl.BadEventException;
+import streamftrl.Ranking;
+import streamftrl.Scorer;
 
-/** Prints a prediction for each JSON line of standard input: {@code Score FILE | SERVERS TOPIC}. */
+/** Answers each JSON line of standard input with a line: {@code Score [--rank] FILE | SERVERS TOPIC}. */
 public final class Score {
-  public static void main(String[] arguments) throws IOException {
-    Supplier<Weights> weights = arguments.length == 1 ? load(arguments[0]) : follow(arguments[0], arguments[1]);
-    BufferedReader lines = new BufferedReader(new InputStreamReader(System.in, StandardCharsets.UTF_8));
-    for (String line = lines.readLine(); line != null; line = lines.readLine()) {
-      System.out.println(weights.get().predict(Features.JSON.readTree(line)));
+  private static final ObjectMapper JSON = new ObjectMapper().enable(DeserializationFeature.USE_BIG_DECIMAL_FOR_FLOATS);
+
+  public static void main(String[] arguments) {
+    List<String> source = new ArrayList<>(List.of(arguments));
+    boolean ranks = source.remove("--rank");
+    if (source.isEmpty() || source.size() > 2) {
+      System.err.println("usage: Score [--rank] FILE | SERVERS TOPIC");
+      System.exit(2);
+    }
+    try (Scorer scorer = source.size() == 1
+        ? Scorer.load(Path.of(source.get(0)))
+        : Scorer.follow(source.get(1), Map.of("bootstrap.servers", source.get(0)))) {
+      BufferedReader lines = new BufferedReader(new InputStreamReader(System.in, StandardCharsets.UTF_8));
+      for (String line = lines.readLine(); line != null; line = lines.readLine()) {
+        System.out.println(ranks ? rank(scorer, line) : predict(scorer, line));
+      }
+    } catch (IOException error) {
+      System.err.println(error);
+      System.exit(1);
     }
   }
 
-  private static Supplier<Weights> load(String path) throws IOException {
-    Weights weights = new Weights(Files.readAllBytes(Path.of(path)), null);
-    return () -> weights;
+  private static double predict(Scorer scorer, String line) {
+    try {
+      return scorer.predict(line);
+    } catch (BadEventException error) {
+      System.err.println(error.getMessage());
+      return Double.NaN;
+    }
   }
 
-  private static Supplier<Weights> follow(String servers, String topic) throws IOException {
-    Follower follower = new Follower(servers, topic);
-    Thread thread = new Thread(() -> {
-      try {
-        while (true) follower.poll();
-      } catch (IOException error) {
-        throw new UncheckedIOException(error);
-      }
-    });
-    thread.setDaemon(true);
-    thread.start();
-    return () -> follower.served;
+  /** A line has a {@code context} and its {@code candidates}, or else is a slate. */
+  private static JsonNode rank(Scorer scorer, String line) {
+    try {
+      JsonNode request = JSON.readTree(line);
+      if (!request.has("context") || !request.path("candidates").isArray()) return answer(scorer.rank(request));
+      List<JsonNode> candidates = new ArrayList<>();
+      request.get("candidates").forEach(candidates::add);
+      return answer(scorer.rank(request.get("context"), candidates));
+    } catch (JsonProcessingException | BadEventException error) {
+      return JSON.createObjectNode().put("error", error.getMessage());
+    }
+  }
+
+  private static JsonNode answer(Ranking ranking) {
+    var answer = JSON.createObjectNode().put("version", ranking.version());
+    var predictions = answer.putArray("predictions");
+    var reasons = answer.putArray("reasons");
+    for (int at = 0; at < ranking.size(); at++) {
+      predictions.add(ranking.prediction(at)); // NaN is written as text
+      reasons.add(ranking.reason(at));
+    }
+    return answer;
   }
 }

@@ -1,0 +1,30 @@
+package streamftrl;
+
+import com.fasterxml.jackson.databind.JsonNode;
+import java.util.ArrayList;
+import java.util.List;
+
+/** One entry of the settings' {@code features}: how a field is read. */
+final class Rule {
+  final String kind, separator;
+  final boolean interacts, log;
+  final int maxItems;
+  final float[] bounds;
+  final List<String> parts = new ArrayList<>();
+
+  /** A missing entry ignores its field. */
+  Rule(JsonNode entry) {
+    kind = entry.path("kind").asText("ignore");
+    separator = entry.path("separator").asText("");
+    interacts = !entry.path("linear_only").asBoolean();
+    log = entry.path("transform").asText().equals("log");
+    maxItems = entry.path("max_items").asInt();
+    bounds = new float[entry.path("buckets").size()];
+    for (int at = 0; at < bounds.length; at++) bounds[at] = (float) entry.get("buckets").get(at).asDouble();
+    entry.path("of").forEach(part -> parts.add(part.asText()));
+  }
+
+  boolean is(String kind) {
+    return this.kind.equals(kind);
+  }
+}

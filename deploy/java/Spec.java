@@ -1,0 +1,85 @@
+package streamftrl;
+
+import com.fasterxml.jackson.databind.JsonNode;
+import com.fasterxml.jackson.databind.node.ArrayNode;
+import java.util.*;
+
+/** The feature spec that travels with the weights. Picks an event's fields, and hashes nothing. */
+final class Spec {
+  /** Equal fields give equal features. A cross's value is the array of its parts' values. */
+  record Field(String name, Rule rule, JsonNode value) {}
+
+  private static final int MAX_NAME = 1024;
+
+  private final String path;
+  private final Rule others;
+  private final Map<String, Rule> listed = new LinkedHashMap<>(), crosses = new LinkedHashMap<>();
+  private final Set<String> crossed = new HashSet<>(), intoArrays = new LinkedHashSet<>(), entered = new HashSet<>();
+
+  Spec(JsonNode spec) {
+    path = spec.get("path").asText().equals("$") ? "" : spec.get("path").asText();
+    others = new Rule(spec.get("fields").path("*"));
+    for (Map.Entry<String, JsonNode> entry : spec.get("fields").properties()) {
+      Rule rule = new Rule(entry.getValue());
+      if (!entry.getKey().equals("*")) (rule.is("cross") ? crosses : listed).put(entry.getKey(), rule);
+      crossed.addAll(rule.parts);
+    }
+    crossed.forEach(part -> listed.putIfAbsent(part, others));
+    for (String name : listed.keySet()) {
+      String array = Paths.arrayIn(name);
+      if (array != null) intoArrays.add(name);
+      if (array != null && !listed.containsKey(array)) entered.add(array);
+    }
+  }
+
+  Rule rule(String name) {
+    return listed.getOrDefault(name, others);
+  }
+
+  boolean isCrossed(String name) {
+    return crossed.contains(name);
+  }
+
+  boolean readsAny(String suffix) {
+    return listed.keySet().stream().anyMatch(name -> name.endsWith(suffix) && isRead(name));
+  }
+
+  Set<Field> fields(JsonNode event) {
+    JsonNode root = Paths.find(event, path);
+    if (!root.isObject()) throw new BadEventException("the object that holds the features is missing, or is no object");
+    Set<Field> fields = new LinkedHashSet<>();
+    flatten(root, "", fields);
+    for (String name : intoArrays) add(name, Paths.findAll(root, name), fields);
+    if (!crosses.isEmpty()) addCrosses(fields);
+    return fields;
+  }
+
+  private void flatten(JsonNode object, String prefix, Set<Field> fields) {
+    for (Map.Entry<String, JsonNode> member : object.properties()) {
+      String name = prefix.isEmpty() ? member.getKey() : prefix + member.getKey();
+      JsonNode value = member.getValue();
+      if (name.length() > MAX_NAME) throw new BadEventException("a field's name is over " + MAX_NAME + " characters");
+      if (value.isObject() && !listed.containsKey(name)) flatten(value, name + ".", fields);
+      // An array that a path goes into is no feature itself, unless it is listed.
+      else if (!(value.isArray() && entered.contains(name))) add(name, value, fields);
+    }
+  }
+
+  private void add(String name, JsonNode value, Set<Field> fields) {
+    if (!Json.isAbsent(value) && isRead(name)) fields.add(new Field(name, rule(name), value));
+  }
+
+  private boolean isRead(String name) {
+    return !rule(name).is("ignore") || isCrossed(name);
+  }
+
+  private void addCrosses(Set<Field> fields) {
+    Map<String, JsonNode> values = new HashMap<>();
+    for (Field field : fields) if (isCrossed(field.name)) values.put(field.name, field.value);
+    crosses.forEach((name, rule) -> {
+      ArrayNode parts = Json.TEXT.createArrayNode();
+      for (String part : rule.parts) if (values.containsKey(part)) parts.add(values.get(part));
+      if (parts.size() == rule.parts.size()) fields.add(new Field(name, rule, parts));
+    });
+  }
+}
