@@ -1,6 +1,7 @@
 """An online click-model trainer for Kafka.
 
-The public API is `Scorer` and `StreamFtrlError`. Every module is internal, and may change.
+The public API is `fit`, `replay`, `Scorer` and `StreamFtrlError`.
+Every module is internal, and may change.
 """
 
 from typing import TYPE_CHECKING, Any
@@ -8,9 +9,10 @@ from typing import TYPE_CHECKING, Any
 from stream_ftrl.errors import StreamFtrlError
 
 if TYPE_CHECKING:
+    from stream_ftrl.offline.api import fit, replay
     from stream_ftrl.serving.scorer import Scorer
 
-__all__ = ["Scorer", "StreamFtrlError"]
+__all__ = ["Scorer", "StreamFtrlError", "fit", "replay"]
 
 
 def __getattr__(name: str) -> Any:
@@ -19,4 +21,8 @@ def __getattr__(name: str) -> Any:
         from stream_ftrl.serving.scorer import Scorer
 
         return Scorer
+    if name in ("fit", "replay"):
+        from stream_ftrl.offline import api
+
+        return getattr(api, name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

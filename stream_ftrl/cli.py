@@ -10,6 +10,7 @@ from stream_ftrl.commands import (
     check,
     compare,
     demo,
+    fit,
     join,
     produce,
     replay,
@@ -28,7 +29,7 @@ app = typer.Typer(
     rich_markup_mode=None,  # plain help starts faster, and leaves users' text alone
     pretty_exceptions_enable=False,  # these would print local variables, credentials among them
 )
-_EVERYDAY = demo.demo, check.check, run.run, replay.replay, compare.compare, score.score
+_EVERYDAY = demo.demo, check.check, run.run, fit.fit, replay.replay, compare.compare, score.score
 for command in (*_EVERYDAY, serve.serve, produce.produce, join.join, run.train):
     app.command(cls=Command)(command)
 app.add_typer(snapshots.app, name="snapshots")

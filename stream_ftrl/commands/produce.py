@@ -39,6 +39,7 @@ def produce(
 ) -> None:
     """Write simulated traffic, live until stopped, or a labelled CSV log."""
     from collections.abc import Iterable
+    from contextlib import ExitStack, closing
 
     from stream_ftrl.batches import Side
     from stream_ftrl.config.events import as_tuple
@@ -50,10 +51,12 @@ def produce(
     from stream_ftrl.monitoring import logs
     from stream_ftrl.monitoring.service import stop_on_signals
     from stream_ftrl.simulate import producer as topics
-    from stream_ftrl.simulate.labelled_csv import Columns, LabelledCsv
+    from stream_ftrl.simulate.labelled_csv import LabelledCsv
     from stream_ftrl.simulate.messages import EventBatch, write_lines
     from stream_ftrl.simulate.pacing import paced
     from stream_ftrl.simulate.traffic import LATEST_CLICK, Traffic
+    from stream_ftrl.tables.labelled import Columns
+    from stream_ftrl.tables.table import Table
 
     settings, now = load_settings(config, overrides), wall_time()
     logs.configure(settings.logs)
@@ -63,10 +66,12 @@ def produce(
         raise SettingsError("--events and --from are for simulated traffic, not for --csv")
     check_outputs([impressions, clicks], inputs=[config, csv])
 
-    with stop_on_signals() as stop:
+    with stop_on_signals() as stop, ExitStack() as stack:
         batches: Iterable[EventBatch]
         if csv:
-            batches = LabelledCsv(csv, Columns(label, id_column, time), settings.join, rate, now)
+            table = stack.enter_context(closing(Table(csv)))
+            columns = Columns(label, time, id=(id_column,) if id_column else ())
+            batches = LabelledCsv(table, columns, settings, rate, now)
         else:
             lasts = events * 1000 / rate + settings.join.window * LATEST_CLICK + 1 if events else 0
             first = parse_time(start, now) if start else now - int(lasts)

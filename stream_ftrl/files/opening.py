@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from io import BufferedReader
 from pathlib import Path
-from typing import Any
+from typing import Any, TextIO
 
 from stream_ftrl.errors import SettingsError, StreamFtrlError
 
@@ -62,6 +62,11 @@ def _files_in(path: Path) -> list[Path]:
         return [path]
     entries = (entry for entry in sorted(path.iterdir()) if not entry.name.startswith((".", "_")))
     return [file for entry in entries for file in _files_in(entry)]
+
+
+def open_text(path: Path) -> TextIO:
+    file: TextIO = _OPENERS.get(path.suffix, open)(path, "rt", encoding="utf-8-sig", newline="")
+    return file
 
 
 def open_lines(path: Path, stack: ExitStack) -> tuple[BufferedReader, Any]:

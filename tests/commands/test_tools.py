@@ -7,9 +7,11 @@ import sys
 
 import pytest
 
-from stream_ftrl.config.join import JoinSettings
+from stream_ftrl.config.loading import load_settings
 from stream_ftrl.errors import SettingsError
-from stream_ftrl.simulate.labelled_csv import Columns, LabelledCsv
+from stream_ftrl.simulate.labelled_csv import LabelledCsv
+from stream_ftrl.tables.labelled import Columns
+from stream_ftrl.tables.table import Table
 from tests.commands.test_replay import replay
 from tests.harness import cli
 from tests.test_formats import GOLDEN
@@ -62,17 +64,26 @@ def test_a_csv_log_goes_through_kafka_with_its_labels(deployment):
             b"click;t\n1;1700000000",
             "no column 'click'. Split at commas, its first line has 'click;t'",
         ),
-        (b"click,t\nyes,1700000000", "line 2: the label 'yes' is not 0 or 1"),
-        (b"click,t\n1,1700000000\n1", "line 3: it has 1 cells"),
-        (b"click,t\n1,14102100", "line 2: the time is not ISO 8601"),
-        (b"click,t\n1,1700009000\n0,1700000000", "line 3: the time goes back"),
+        (b"click,t\nyes,1700000000", "row 1: the label 'yes' is not 0 or 1"),
+        (b"click,t\n1,1700000000\n1", "Line: 3 Expected Number of Columns: 2 Found: 1"),
+        (b"click,t\n1,14102100", "row 1: the time is not ISO 8601"),
+        (b"click,t\n1,1700009000\n0,1700000000", "row 2: the time goes back"),
         (b"click,t,a\n1,1700000000,caf\xe9", "not UTF-8"),
     ],
 )
 def test_a_bad_csv_is_refused_before_anything_is_written(text, message, tmp_path):
     (tmp_path / "log.csv").write_bytes(text)
     with pytest.raises(SettingsError, match=message):
-        LabelledCsv(tmp_path / "log.csv", Columns("click", None, "t"), JoinSettings(), 1, 0)
+        LabelledCsv(
+            Table(tmp_path / "log.csv"), Columns("click", "t"), load_settings(MINIMAL), 1, 0
+        )
+
+
+def test_a_csv_whose_ids_repeat_is_refused(tmp_path):
+    (log := tmp_path / "log.csv").write_text("id,click\na,0\nb,0\na,1\n")
+    files = "--impressions", tmp_path / "i", "--clicks", tmp_path / "c"
+    refused = cli("produce", "-c", MINIMAL, "--csv", log, "--id", "id", *files, code=2)
+    assert "row 3: the id 'a' repeats" in refused.stderr
 
 
 @pytest.fixture(scope="module")

@@ -1,0 +1,44 @@
+from pathlib import Path
+from time import monotonic
+from typing import Annotated
+
+import typer
+
+from stream_ftrl.commands import options, passes
+
+_TABLES = "Parquet, CSV, TSV or JSON Lines (or .gz, .zst): files, globs or folders."
+
+
+def fit(
+    config: options.ConfigFile,
+    tables: Annotated[list[Path], typer.Argument(metavar="TABLE...", help=_TABLES)],
+    label: Annotated[str, typer.Option(metavar="COLUMN", help="The column of 0 and 1.")],
+    time: Annotated[
+        str | None, typer.Option(metavar="COLUMN", help="Learn in the order of these times.")
+    ] = None,
+    request: Annotated[
+        str | None, typer.Option(metavar="COLUMN", help="The id of rows that were shown together.")
+    ] = None,
+    overrides: options.Overrides = None,
+    report: passes.ReportFile = None,
+    predictions: passes.PredictionsFile = None,
+    weights_out: passes.WeightsFile = None,
+    plot: passes.PlotFile = None,
+    name: passes.SaveAs = None,
+) -> None:
+    """Learn from a table of labelled rows, and report."""
+    from stream_ftrl.config.loading import load_settings
+    from stream_ftrl.monitoring import logs
+    from stream_ftrl.offline.passes import PassOutputs, fit_table
+
+    settings, started = load_settings(config, overrides), monotonic()
+    logs.configure(settings.logs)
+    outputs = PassOutputs(
+        report=report,
+        predictions=predictions,
+        weights=weights_out,
+        plot=plot,
+        name=name,
+        config=config,
+    )
+    passes.conclude(fit_table(settings, tables, label, time, request, outputs), started, name)

@@ -1,0 +1,29 @@
+"""The flags and the last words that `fit` and `replay` share."""
+
+import time
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from stream_ftrl.commands.options import output
+
+if TYPE_CHECKING:
+    from stream_ftrl.offline.passes import FinishedPass
+
+ReportFile = Annotated[Path | None, output("--report", "Write counts and quality as JSON.")]
+PredictionsFile = Annotated[Path | None, output("--predictions", "Write them as JSON Lines.")]
+WeightsFile = Annotated[Path | None, output("--weights-out", "Write a file to score with.")]
+PlotFile = Annotated[Path | None, output("--plot", "Draw the learning curve.")]
+SaveAs = Annotated[
+    str | None, typer.Option("--as", metavar="NAME", help="Save a new model for `run`.")
+]
+
+
+def conclude(done: "FinishedPass", started: float, name: str | None, command: str = "run") -> None:
+    from stream_ftrl.monitoring import terminal
+
+    terminal.print_summary(done.status, done.digest, time.monotonic() - started)
+    if name:
+        done.save()
+        print(f"Saved. Continue with your settings and: stream-ftrl {command} --set name={name}")

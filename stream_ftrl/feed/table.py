@@ -1,0 +1,142 @@
+"""The feed of rows that have their labels already. It samples as the join does."""
+
+import logging
+from collections.abc import Sequence
+from contextlib import ExitStack
+from typing import Any
+
+import numpy as np
+
+from stream_ftrl.batches import EXEMPT, NO_REQUEST, Blobs, Examples, State
+from stream_ftrl.config.events import FeatureSettings
+from stream_ftrl.config.settings import Settings
+from stream_ftrl.errors import SettingsError
+from stream_ftrl.events.features import FeatureSpec
+from stream_ftrl.feed.dead_letters import DeadLetters
+from stream_ftrl.join.sampling import importance
+from stream_ftrl.join.stats import JoinStats
+from stream_ftrl.tables.labelled import Columns, LabelledTable
+from stream_ftrl.tables.layout import event_sql, feature_columns
+from stream_ftrl.tables.leaks import leaking_columns
+from stream_ftrl.tables.table import Table
+
+log = logging.getLogger(__name__)
+
+
+def slice_names(settings: Settings) -> tuple[str, ...]:
+    return getattr(settings.metrics, "slices", ())
+
+
+def table_feed(
+    settings: Settings,
+    data: Any,
+    label: str,
+    time: str | None = None,
+    request: str | None = None,
+    variants: Sequence[Settings] = (),
+) -> "TableFeed":
+    """`data` is paths or a data frame. Events have the features of the `variants` too."""
+    with ExitStack() as stack:
+        table, events = Table(data), settings.impressions
+        stack.callback(table.close)
+        # A column that is named as the settings name an event's own field is that field.
+        time = time or (events.time if events.time in table.cells else None)
+        request = request or (events.request_id if events.request_id in table.cells else None)
+        ids = events.id_parts if table.cells.keys() >= set(events.id_parts) else ()
+        rows = LabelledTable(table, Columns(label, time, request, ids), events.time_format)
+        feed = TableFeed(settings, rows, _event(settings, rows, variants))
+        if (repeat := rows.first_repeat()) is not None:
+            cause = "the id {} repeats. Every row is learnt, though `run` drops duplicates."
+            log.warning("%s", table.refusal(repeat, cause, table.cell(ids[-1])))
+        stack.pop_all()
+    return feed
+
+
+def _event(settings: Settings, rows: LabelledTable, variants: Sequence[Settings]) -> str:
+    table, columns, events = rows.table, rows.columns, settings.impressions
+    specs = [FeatureSpec.of(each) for each in (settings, *variants)]
+    fields = feature_columns(table, specs, [*columns.names, events.time])
+    if columns.label in fields:
+        raise SettingsError(f"{columns.label} is the label, so it cannot be under `features`")
+    for name in leaking_columns(table, columns.label, list(fields)):
+        log.warning(
+            "the column %s gives the label away. Unless it is known before the impression is "
+            "shown, add `%s: ignore` under `features`.",
+            *(name, name),
+        )
+    sliced = {name: FeatureSettings() for name in slice_names(settings) if name in table.cells}
+    ids = {name: table.cell(name).category() for name in columns.id}
+    if not ids and len(events.id_parts) == 1 and events.id_parts[0] not in specs[0].listed:
+        ids = {part: "(number + 1)::VARCHAR" for part in events.id_parts if part[0] != "$"}
+    return event_sql(table, events.features, sliced | fields, ids)
+
+
+class TableFeed:
+    topics: Sequence[tuple[str, str | None]] = ()
+    restored = False
+
+    def __init__(self, settings: Settings, rows: LabelledTable, event: str) -> None:
+        self.dead_letters = DeadLetters(settings, copy=False)
+        self._rows, self._rate = rows, settings.sampling.negative_rate
+        heads, exempt = "heads", "label"
+        if rows.columns.request:
+            # A click is taken to come at once, so its time is its row's.
+            near = f"""RANGE BETWEEN {settings.join.grace} PRECEDING
+                AND {settings.join.window} FOLLOWING"""
+            rows.table.rows(
+                f"""CREATE TABLE marked AS SELECT *, false AS clicked FROM heads
+                WHERE request = {NO_REQUEST} UNION ALL
+                SELECT *, bool_or(label) OVER (
+                    PARTITION BY request {f"ORDER BY time {near}" if rows.columns.time else ""}
+                ) FROM heads WHERE request <> {NO_REQUEST} ORDER BY number"""
+            )
+            heads, exempt = "marked", "label OR clicked"
+        draw = f"CASE WHEN {exempt} THEN {EXEMPT} ELSE draw END"
+        kept = f"{draw} < {self._rate}::DOUBLE"
+        self._kept: int = rows.table.rows(f"SELECT count(*) FROM {heads} WHERE {kept}")[0][0]
+        select = f"number, time, label, {draw}, request, encode({event})"
+        self._batches = rows.batches(select, kept, heads)
+        self._positive = self._released = self._reached = 0
+
+    @property
+    def last_time(self) -> int | None:
+        """Of the whole table, if it has times."""
+        return self._rows.last_time if self._rows.columns.time else None
+
+    @property
+    def clock(self) -> int | None:
+        # The last rows may be sampled out, and `run` must not count them again.
+        ended = self._released == self._kept
+        return self.last_time if ended or self.last_time is None else self._reached
+
+    @property
+    def progress(self) -> float:
+        return self._released / self._kept if self._kept else 1.0
+
+    def next(self) -> Examples | None:
+        if not (batch := next(self._batches, None)):
+            return None
+        types = np.int64, np.int64, np.bool_, np.float64, np.uint64
+        numbers, times, labels, draws, requests = map(np.array, batch, types)
+        self._released += len(labels)
+        self._positive += int(labels.sum())
+        self._reached = int(times[-1])
+        sampled = labels, importance(draws, self._rate), draws
+        blobs = Blobs.blank(len(labels)), Blobs.of(batch[-1])
+        return Examples(0 * numbers, numbers, times, *sampled, requests, *blobs)
+
+    def place(self, partition: int, offset: int) -> str:
+        return f"row {offset + 1} of {self._rows.table.name}"
+
+    def stats(self) -> JoinStats:
+        """Rows that sampling drops are never fetched, so they are counted in step with the rest."""
+        shown = {"positive": self._positive, "negative": self._released - self._positive}
+        shown["sampled_out"] = round((self._rows.size - self._kept) * self.progress)
+        return JoinStats().plus(shown, {"matched": self._positive})
+
+    def state(self) -> State:
+        """None: a checkpoint without inputs goes on from its clock."""
+        return {}
+
+    def close(self) -> None:
+        self._rows.table.close()

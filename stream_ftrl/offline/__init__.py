@@ -1,0 +1,1 @@
+"""`fit` and `replay`, for Python and for the commands."""

@@ -1,0 +1,1 @@
+"""Files and data frames of rows, read with DuckDB and turned into events."""

@@ -1,0 +1,80 @@
+"""Puts a row's cells where the settings look for an event's features.
+
+Events are flat: the hasher reads a member named `user.country` as it reads a nested one. A row is
+one impression, so with `each` it is an item, and is not split again.
+"""
+
+import json
+from collections.abc import Collection, Mapping, Sequence
+from contextlib import closing
+from typing import Any
+
+from stream_ftrl.batches import Blobs
+from stream_ftrl.config.events import WHOLE_EVENT, FeatureSettings
+from stream_ftrl.errors import SettingsError
+from stream_ftrl.events.features import ALL_OTHERS, FeatureSpec
+from stream_ftrl.tables.sql import literal
+from stream_ftrl.tables.table import Table
+
+
+def table_events(data: Any, spec: FeatureSpec) -> Blobs:
+    """An event for each row, in order, without the columns that are no features."""
+    with closing(Table(data)) as table:
+        event = event_sql(table, spec.path, feature_columns(table, [spec]), {})
+        batches = table.batches(f"SELECT encode({event}) FROM source")
+        return Blobs.of([event for (events,) in batches for event in events])
+
+
+def feature_columns(
+    table: Table, specs: Sequence[FeatureSpec], reserved: Collection[str] = ()
+) -> dict[str, FeatureSettings]:
+    """The columns that any spec reads. `"*"` does not take the `reserved` ones."""
+    found = {
+        name: field
+        for spec in reversed(specs)
+        for name in table.cells
+        if (field := _field_of(name, spec, name in reserved))
+    }
+    if not found:
+        raise SettingsError(
+            f"no column of {table.name} is under `features`. {table.describe_columns()}"
+        )
+    return found
+
+
+def _field_of(name: str, spec: FeatureSpec, reserved: bool) -> FeatureSettings | None:
+    own, others = spec.fields.get(name), spec.fields.get(ALL_OTHERS)
+    if own and own.kind != "ignore":
+        return own
+    read = [*spec.listed, *(part for field in spec.fields.values() for part in field.of)]
+    if name == spec.path or any(path == name or _is_beneath(path, name) for path in read):
+        return FeatureSettings()
+    ignored = (path for path, field in spec.fields.items() if field.kind == "ignore")
+    if own or reserved or any(_is_beneath(name, path) for path in ignored):
+        return None
+    return others if others and others.kind != "ignore" else None
+
+
+def _is_beneath(path: str, parent: str) -> bool:
+    return path.startswith((f"{parent}.", f"{parent}["))
+
+
+def event_sql(
+    table: Table, path: str, fields: Mapping[str, FeatureSettings], beside: Mapping[str, str]
+) -> str:
+    """`beside` has the SQL of members that are no features, by their path."""
+    features = {name: table.cells[name].feature(field) for name, field in fields.items()}
+    # A column that is the features' own object comes from an export of whole events.
+    whole = path in fields and table.cells[path].type.startswith(("STRUCT", "MAP", "JSON"))
+    if path == WHOLE_EVENT or whole:
+        return object_sql({**beside, **features})
+    return object_sql({**beside, path: object_sql(features)})
+
+
+def object_sql(members: Mapping[str, str]) -> str:
+    """A JSON object of the members that are not NULL."""
+    pairs = (
+        f"{literal(json.dumps(name, ensure_ascii=False) + ':')} || ({value})"
+        for name, value in members.items()
+    )
+    return f"concat('{{', concat_ws(',', {', '.join(pairs)}), '}}')"

@@ -1,0 +1,109 @@
+"""Files or a data frame as the view `source`, in a DuckDB of bounded memory that spills to disk."""
+
+import os
+import re
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+from stream_ftrl.errors import SettingsError, StreamFtrlError
+from stream_ftrl.files.opening import expand
+from stream_ftrl.tables.cells import Cell
+from stream_ftrl.tables.formats import scan_files, scan_typed
+
+MEMORY_LIMIT = "512MB"
+_BATCH_ROWS = 8192
+# After the cause, DuckDB quotes the row and advises on options that users cannot set.
+_ADVICE = re.compile(r"Original Line:.*\n|\n\s*(Possible |file = |LINE \d|Try )(?s:.*)")
+
+
+def is_frame(value: object) -> bool:
+    """Whether it is a table of pandas, Polars or Arrow, none of which need be installed."""
+    return hasattr(value, "__arrow_c_stream__") and hasattr(value, "columns")
+
+
+def table_files(data: Any) -> list[Path]:
+    """The files of a path, a glob or a folder, or of a list of them. A data frame has none."""
+    if is_frame(data):
+        return []
+    given = data if isinstance(data, list | tuple) else [data]
+    if not given or not all(isinstance(each, str | os.PathLike) for each in given):
+        raise SettingsError(
+            "a table is a path, a list of paths, or a table of pandas, Polars or Arrow, "
+            f"and not this {type(data).__name__}"
+        )
+    return expand(list(map(Path, given)))
+
+
+class Table:
+    def __init__(self, data: Any) -> None:
+        import duckdb  # scorers that see no table do not wait for it
+
+        paths = table_files(data)
+        self.name = str(paths[0]) if len(paths) == 1 else "the table"
+        with ExitStack() as stack, self.reading():
+            config: dict[str, Any] = {
+                "autoinstall_known_extensions": False,
+                "autoload_known_extensions": False,
+                "memory_limit": MEMORY_LIMIT,
+                "threads": 2,  # each needs memory of its own, and learning sets the pace
+                "temp_directory": stack.enter_context(TemporaryDirectory(prefix="stream-ftrl-")),
+            }
+            self.database = stack.enter_context(duckdb.connect(config=config))
+            self.database.execute("SET TimeZone = 'UTC'; SET enable_progress_bar = false")
+            if paths:
+                scan = scan_files(self.database, paths)
+            else:
+                self.database.register("frame", data)
+                scan = scan_typed(self.database, "frame")
+            self.database.execute(f"CREATE TEMP VIEW source AS {scan.query}")
+            self._stack = stack.pop_all()
+        self._hint = scan.hint or "It"
+        self.cells = {name: Cell(f"c{n}", t) for n, (name, t) in enumerate(scan.types.items())}
+
+    def cell(self, name: str) -> Cell:
+        if name not in self.cells:
+            raise SettingsError(f"{self.name} has no column {name!r}. {self.describe_columns()}")
+        return self.cells[name]
+
+    def describe_columns(self) -> str:
+        return f"{self._hint} has {', '.join(map(repr, list(self.cells)[:30]))[:600]}."
+
+    def batches(self, query: str) -> Iterator[list[tuple[Any, ...]]]:
+        """The result's columns, a batch at a time. Another query on `database` ends it."""
+        with self.reading():
+            result = self.database.execute(query)
+            while rows := result.fetchmany(_BATCH_ROWS):
+                yield list(zip(*rows, strict=True))
+
+    def rows(self, query: str) -> list[tuple[Any, ...]]:
+        with self.reading():
+            return self.database.execute(query).fetchall()
+
+    def refusal(self, row: int, cause: str, cell: Cell) -> SettingsError:
+        """Names the file, the row in it, and the cell's value in place of `{}`."""
+        [(file, text)] = self.rows(f"SELECT file, {cell.text} FROM source LIMIT 1 OFFSET {row}")
+        counts = self.rows(f"SELECT file, count(*) FROM (FROM source LIMIT {row + 1}) GROUP BY 1")
+        value = repr((text or "")[:80])
+        return SettingsError(
+            f"{file or self.name}, row {dict(counts)[file]}: {cause.replace('{}', value, 1)}"
+        )
+
+    @contextmanager
+    def reading(self) -> Iterator[None]:
+        import duckdb
+
+        try:
+            yield
+        except duckdb.OutOfMemoryException as error:
+            cause = str(error).partition("\n")[0]
+            raise StreamFtrlError(f"no room to sort {self.name}: {cause}. Check TMPDIR.") from None
+        except duckdb.Error as error:
+            cause = " ".join(_ADVICE.sub("", str(error)).rpartition("Input Error: ")[2].split())
+            file = re.search(r"\n\s*file = (.*)", str(error))
+            raise SettingsError(f"cannot read {file[1] if file else self.name}: {cause}") from None
+
+    def close(self) -> None:
+        self._stack.close()
