@@ -117,7 +117,8 @@ class TableFeed:
         if not (batch := next(self._batches, None)):
             return None
         types = np.int64, np.int64, np.bool_, np.float64, np.uint64
-        numbers, times, labels, draws, requests = map(np.array, batch, types)
+        columns: list[Any] = list(map(np.array, batch, types))
+        numbers, times, labels, draws, requests = columns
         self._released += len(labels)
         self._positive += int(labels.sum())
         self._reached = int(times[-1])

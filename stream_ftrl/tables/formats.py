@@ -30,6 +30,8 @@ class Scan(NamedTuple):
     """By the columns' own names, in order."""
     hint: str = ""
     """How the names were found, for one who misses a column."""
+    united: bool = False
+    """Whether the query is a UNION of several."""
 
 
 def scan_files(database: "DuckDBPyConnection", paths: Sequence[Path]) -> Scan:
@@ -83,7 +85,9 @@ def _scan_json(database: "DuckDBPyConnection", paths: Sequence[Path]) -> Scan:
     pointers = literals("/" + name.replace("~", "~0").replace("/", "~1") for name in names)
     cells = ", ".join(f"cells[{n + 1}] AS c{n}" for n in range(len(names)))
     rows = f"SELECT file, json_extract(json, [{pointers}]) AS cells FROM ({lines})"
-    return Scan(f"SELECT file, {cells} FROM ({rows})", dict.fromkeys(names, "JSON"))
+    return Scan(
+        f"SELECT file, {cells} FROM ({rows})", dict.fromkeys(names, "JSON"), united=len(sources) > 1
+    )
 
 
 def _scan_text(paths: Sequence[Path], delimiter: str) -> Scan:
@@ -104,7 +108,7 @@ def _scan_text(paths: Sequence[Path], delimiter: str) -> Scan:
             WHERE {" OR ".join(f"{text} <> ''" for text in texts)}"""
         )
     hint = f"Split at {'commas' if delimiter == ',' else 'tabs'}, its first line"
-    return Scan(" UNION ALL ".join(queries), dict.fromkeys(names, UNTYPED), hint)
+    return Scan(" UNION ALL ".join(queries), dict.fromkeys(names, UNTYPED), hint, len(queries) > 1)
 
 
 def _header(path: Path, delimiter: str) -> tuple[int, list[str]]:

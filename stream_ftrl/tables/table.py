@@ -1,4 +1,4 @@
-"""Files or a data frame as the view `source`, in a DuckDB of bounded memory that spills to disk."""
+"""Files or a data frame as `source`, in a DuckDB of bounded memory that spills to disk."""
 
 import os
 import re
@@ -58,7 +58,9 @@ class Table:
             else:
                 self.database.register("frame", data)
                 scan = scan_typed(self.database, "frame")
-            self.database.execute(f"CREATE TEMP VIEW source AS {scan.query}")
+            # A join by position may take the parts of a UNION in another order, so it is stored.
+            kind = "TABLE" if scan.united else "VIEW"
+            self.database.execute(f"CREATE TEMP {kind} source AS {scan.query}")
             self._stack = stack.pop_all()
         self._hint = scan.hint or "It"
         self.cells = {name: Cell(f"c{n}", t) for n, (name, t) in enumerate(scan.types.items())}

@@ -1,0 +1,120 @@
+import json
+import runpy
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+
+import stream_ftrl
+from stream_ftrl.config.base import MINUTE
+from stream_ftrl.config.times import wall_time
+from stream_ftrl.errors import SettingsError
+
+START = 1_700_000_000_000
+SETTINGS = {"name": "t", "features": {"*": "category"}, "sampling": {"negative_rate": 0.3}}
+
+
+def simulated(size=3000):
+    rng, rows = np.random.default_rng(0), np.arange(size)
+    site = rng.integers(0, 9, size)
+    return pd.DataFrame(
+        {
+            "impression_id": [f"i{n}" for n in rows],
+            "request_id": [f"r{n // 3}" if n % 30 < 21 else None for n in rows],
+            "timestamp": START + rows // 3 * 1000,
+            "site": site,
+            "click": rng.random(size) < 0.03 * site,
+        }
+    )
+
+
+def streams(frame):
+    """The impressions and the clicks that would give these rows."""
+    events = json.loads(frame.to_json(orient="records"))
+    for event in events:
+        event["features"] = {"site": event.pop("site")}
+    return events, [event for event in events if event["click"]]
+
+
+def test_a_table_gives_the_model_that_its_rows_give_through_the_join(tmp_path):
+    frame, files = simulated(), {}
+    for side, events in zip(("impressions", "clicks"), streams(frame), strict=True):
+        files[side] = tmp_path / side
+        files[side].write_text("\n".join(map(json.dumps, events)))
+    joined = stream_ftrl.replay(SETTINGS, **files, flush=True)
+    fitted = stream_ftrl.fit(SETTINGS, frame, label="click")
+    assert fitted.report == joined.report and fitted.report["impressions"]["sampled_out"] > 1000
+    pd.testing.assert_frame_equal(*(pd.DataFrame(each.predictions) for each in (fitted, joined)))
+    low, high = fitted.scorer.predict_batch({"features": {"site": site}} for site in (0, 8))
+    assert high > 2 * low
+
+
+def test_files_in_any_order_are_sorted_and_ties_keep_their_order(tmp_path):
+    frame = simulated(21_000)
+    frame[9000:].to_csv(tmp_path / "a.csv.gz", index=False)
+    frame[:9000].iloc[:, ::-1].to_csv(tmp_path / "b.csv", index=False)
+    shuffled, ordered = (stream_ftrl.fit(SETTINGS, t, label="click") for t in (tmp_path, frame))
+    assert shuffled.report == ordered.report
+
+
+@pytest.mark.parametrize(
+    ("time", "pattern"),
+    [
+        (1767225600, None),
+        ("2026-01-01 01:00:00+01:00", None),
+        (26010100, "%y%m%d%H"),
+        (pd.Timestamp("2026-01-01 01:00", tz="Europe/Paris"), "%y%m%d%H"),
+        (pd.Timestamp("2026-01-01").date(), None),
+    ],
+)
+def test_spellings_of_time(time, pattern):
+    frame = pd.DataFrame({"at": [time], "site": ["a"], "y": [1]})
+    settings = SETTINGS | {"impressions": {"time_format": pattern}}
+    result = stream_ftrl.fit(settings, frame, label="y", time="at")
+    assert result.predictions["time"][0] == np.datetime64("2026-01-01")
+
+
+def test_a_bad_row_is_named_with_its_file(tmp_path):
+    (tmp_path / "a.csv").write_text("y,site\n1,a\n0,a\n")
+    (tmp_path / "b.csv").write_text("y,site\n1,a\n2,a\n")
+    with pytest.raises(SettingsError, match=r"b\.csv, row 2: the label '2' is not 0 or 1"):
+        stream_ftrl.fit(SETTINGS, tmp_path, label="y")
+
+
+def test_only_a_column_that_gives_the_label_away_is_warned_of(caplog):
+    frame = simulated()
+    frame["dwell"], frame["user"] = frame.click * (frame.index + 0.5), frame.index
+    stream_ftrl.fit(SETTINGS, frame, label="click")
+    assert [line.split()[2] for line in caplog.messages if "label away" in line] == ["dwell"]
+
+
+def test_run_goes_on_from_the_last_row_with_no_gap_and_nothing_twice(deployment):
+    deployment.configure(sampling={"negative_rate": 0.3})
+    deployment.write([])
+    frame, saved = simulated(), f"{deployment.name}-warm"
+    for topic, events in zip(
+        (deployment.impressions, deployment.clicks), streams(frame), strict=True
+    ):
+        deployment.send(topic.name, [(event, 0) for event in events])
+    deployment.close_clicks(START + 1000 * 1000)
+    whole = deployment.replay("--flush")
+    frame[:1500].to_parquet(table := deployment.directory / "table.parquet")
+    assert "Saved." in deployment.cli("fit", table, "--label", "click", "--as", saved).stdout
+    deployment.learns_all_of(deployment.start("run", "--set", f"name={saved}"), whole, saved)
+
+
+def test_a_model_is_saved_only_with_a_time_to_go_on_from(deployment):
+    frame, options = simulated(30), {"label": "click", "save_as": deployment.name}
+    with pytest.raises(SettingsError, match="needs --time"):
+        stream_ftrl.fit(deployment.config, frame.drop(columns="timestamp"), **options)
+    with pytest.raises(SettingsError, match="ends in the future"):
+        stream_ftrl.fit(
+            deployment.config, frame.assign(timestamp=wall_time() + 60 * MINUTE), **options
+        )
+
+
+def test_the_example_runs(capsys):
+    runpy.run_path(str(Path(__file__).parents[2] / "examples/warm_start.py"), run_name="__main__")
+    learnt, constant = map(float, capsys.readouterr().out.split()[2:7:4])
+    assert learnt < constant
