@@ -60,7 +60,7 @@ def main() -> None:
             {size: Learner(settings) for size in SIZES},
             {size: [] for size in SIZES},
         )
-        for _ in range(4):  # the first pass fills the table
+        for _ in range(3):  # the first pass fills the table
             for size in SIZES:
                 pipeline, took = learn_files(settings, learners[size], files[size])
                 seconds[size].append(took)
@@ -73,8 +73,11 @@ def main() -> None:
 
         snapshots = Outputs(settings, Writer(settings.kafka, settings.name), SYSTEM_CLOCK)
         Path("/proc/self/clear_refs").write_text("5")  # resets the peak
-        before, started = memory("VmRSS"), time.perf_counter()
-        snapshot = pipeline.snapshot(settings)
+        before = memory("VmRSS")
+        snapshots.make_room(stats.bytes)  # as the trainer does, while it learns on
+        snapshots.checkpointing.wait()
+        started = time.perf_counter()
+        snapshot = pipeline.snapshot(settings, snapshots.take_room())
         print(f"a checkpoint stalls learning for {time.perf_counter() - started:.2f} s")
         snapshots.save(*snapshot)
         peak = 1 + (memory("VmHWM") - before) / stats.bytes

@@ -2,14 +2,18 @@
 
 import argparse
 import json
+import re
 import statistics
 import subprocess
 import sys
 import time
+from datetime import UTC, datetime
 from pathlib import Path
 
+from benchmarks import large_model
 from benchmarks.common import (
     MINIMAL,
+    ROOT,
     STREAM_FTRL,
     Cost,
     cpu_seconds,
@@ -20,6 +24,7 @@ from benchmarks.common import (
     run,
     scratch,
 )
+from benchmarks.formats import avro_against_json
 from stream_ftrl.simulate.messages import write_lines
 from stream_ftrl.simulate.traffic import Traffic
 from stream_ftrl.simulate.warmup import compile_kernels
@@ -70,16 +75,39 @@ def write_joined_rows(path: Path, events: int) -> None:
                 file.write(f"{1 if label else -1} | {' '.join(words)}\n")
 
 
+def with_iso_times(command: list[object]) -> list[object]:
+    def as_text(found: re.Match[bytes]) -> bytes:
+        moment = datetime.fromtimestamp(int(found[1]) / 1000, UTC)
+        return b'"timestamp":"%s"' % moment.isoformat(timespec="milliseconds").encode()
+
+    copies = {path: Path(f"{path}.iso") for path in (command[-3], command[-1])}
+    for path, copy in copies.items():
+        copy.write_bytes(re.sub(rb'"timestamp":(\d+)', as_text, Path(path).read_bytes()))
+    return [copies.get(part, part) for part in command]
+
+
+def cold_scorer() -> None:
+    program = (
+        "import sys, stream_ftrl; stream_ftrl.Scorer.load(sys.argv[1]).predict({'features': {}})"
+    )
+    weights = ROOT / "tests/golden/weights-1-float32.safetensors"
+    with scratch() as cache:
+        cost = run(["env", f"NUMBA_CACHE_DIR={cache}", sys.executable, "-c", program, weights])
+    print(f"A scorer's first prediction with a cold cache: {cost.seconds:.1f} s")
+
+
 def files(events: int, repeats: int) -> None:
     with scratch() as directory:
         ours = replay_of(directory, "base", Traffic(), events)
         write_joined_rows(directory / "rows", events)
         theirs = [*PEER, "vowpal_wabbit", str(directory / "rows")]
         assert float(subprocess.check_output(theirs)) == events
-        costs = race({"ours": ours, "theirs": theirs}, repeats)
+        costs = race({"ours": ours, "theirs": theirs, "ISO": with_iso_times(ours)}, repeats)
         show("Vowpal Wabbit --ftrl, linear", costs["theirs"], events)
         ratio = costs["theirs"].seconds / costs["ours"].seconds
         show("file replay, 8 factors", costs["ours"], events, f"{ratio:.2f} times its speed")
+        ratio = costs["ISO"].seconds / costs["ours"].seconds
+        show("the same with ISO times", costs["ISO"], events, f"{ratio:.2f} times as long")
         river = [*PEER, "river", str(ours[-3]), str(ours[-1]), str(RIVER_SLICE)]
         slow = statistics.median(float(subprocess.check_output(river)) for _ in range(repeats))
         ratio = slow * events / costs["ours"].seconds
@@ -168,9 +196,9 @@ def through_kafka(broker: Broker, events: int, repeats: int, partitions: int) ->
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="*", default=["files", "kafka", "growth"])
+    parser.add_argument("parts", nargs="*", default=["files", "kafka", "checkpoint", "cold"])
     parser.add_argument("--events", type=int, default=2_000_000)
-    parser.add_argument("--kafka-events", type=int, default=8_000_000)
+    parser.add_argument("--kafka-events", type=int, default=4_000_000)
     parser.add_argument("--repeats", type=int, default=3)
     arguments = parser.parse_args()
     compile_kernels()
@@ -178,10 +206,18 @@ def main() -> None:
         files(arguments.events, arguments.repeats)
     if "kafka" in arguments.parts:
         with kafka() as broker:
-            few, many = (
-                through_kafka(broker, arguments.kafka_events, arguments.repeats, n) for n in (1, 10)
-            )
-        print(f"10 times the partitions: cost an event {many.seconds / few.seconds - 1:+.0%}")
+            few = through_kafka(broker, arguments.kafka_events, arguments.repeats, 1)
+            share = avro_against_json(broker, arguments.events // 4, arguments.repeats)
+            print(f"A replay of Avro from Kafka: {share:.0%} of the speed of the same as JSON")
+            if "growth" in arguments.parts:
+                many = through_kafka(broker, arguments.kafka_events, arguments.repeats, 10)
+                print(
+                    f"10 times the partitions: cost an event {many.seconds / few.seconds - 1:+.0%}"
+                )
+    if "checkpoint" in arguments.parts:
+        large_model.main()
+    if "cold" in arguments.parts:
+        cold_scorer()
     if "growth" in arguments.parts:
         growth(arguments.events, arguments.repeats)
 

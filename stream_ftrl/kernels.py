@@ -48,12 +48,19 @@ def _source(module: str) -> str:
 
 def subroutine(function: Function) -> Function:
     """A step of a kernel. It cannot allocate, and so need not count references to its arrays."""
-    return cast(Function, numba.njit(**_STEP)(function))
+    return cast(Function, _for_all_constants(numba.njit(**_STEP)(function)))
 
 
 def inline(function: Function) -> Function:
     """A small subroutine. LLVM inlines it, which compiles faster than Numba's inlining."""
-    return cast(Function, numba.njit(**_STEP, forceinline=True)(function))
+    return cast(Function, _for_all_constants(numba.njit(**_STEP, forceinline=True)(function)))
+
+
+def _for_all_constants(step: Any) -> Any:
+    """Numba would compile a step again for each constant that is passed to it."""
+    resolve = step.get_call_template
+    step.get_call_template = lambda kinds, named: resolve(tuple(map(types.unliteral, kinds)), named)
+    return step
 
 
 @inline

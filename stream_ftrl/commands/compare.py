@@ -9,6 +9,15 @@ from stream_ftrl.commands.options import output
 
 def compare(
     config: options.ConfigFile,
+    tables: Annotated[
+        list[Path] | None,
+        typer.Argument(metavar="[TABLE]...", help="Labelled rows, as `fit` takes them."),
+    ] = None,
+    label: Annotated[
+        str, typer.Option(metavar="COLUMN", help="A table's column of 0 and 1.")
+    ] = "click",
+    time: options.TimeColumn = None,
+    request: options.RequestColumn = None,
     overrides: options.Overrides = None,
     vary: Annotated[
         list[str] | None,
@@ -32,9 +41,11 @@ def compare(
     from stream_ftrl.compare.comparison import NEAR, Comparison, size_to_reach, sweeps
     from stream_ftrl.config.loading import load_settings
     from stream_ftrl.config.times import parse_bounds, wall_time
-    from stream_ftrl.errors import StreamFtrlError
+    from stream_ftrl.errors import SettingsError, StreamFtrlError
     from stream_ftrl.feed.log_feed import Bounds
+    from stream_ftrl.feed.protocol import Feed
     from stream_ftrl.feed.replayed import bounded_feed
+    from stream_ftrl.feed.table import table_feed
     from stream_ftrl.files.opening import expand
     from stream_ftrl.files.outputs import check_outputs
     from stream_ftrl.monitoring import logs, terminal
@@ -44,7 +55,8 @@ def compare(
     settings = load_settings(config, fixed)
     logs.configure(settings.logs)
     check_outputs(
-        [report, plot, curves], inputs=[config, *expand((impressions or []) + (clicks or []))]
+        [report, plot, curves],
+        inputs=[config, *expand((impressions or []) + (clicks or []) + (tables or []))],
     )
     for path in filter(None, (plot, curves)):
         plots.check_plot(path)
@@ -58,7 +70,17 @@ def compare(
     comparison, lag = Comparison(chosen, settings.model), settings.join.lag
     delayed = Comparison(chosen if served else [], settings.model, lag)
     observers = [comparison.observe, delayed.observe] if served else [comparison.observe]
-    feed = bounded_feed(settings, Bounds(span, flush), impressions, clicks, examples)
+    feed: Feed
+    if tables:
+        if start or stop or impressions or clicks or examples:
+            raise SettingsError("a table is read whole, and in place of impressions and clicks")
+        feed = table_feed(
+            settings, tables, label, time, request, [v.spec for v in chosen if v.spec]
+        )
+        if served and feed.last_time is None:
+            raise SettingsError("--served needs --time")
+    else:
+        feed = bounded_feed(settings, Bounds(span, flush), impressions, clicks, examples)
     _, status = replay(settings, feed, observers)
     if not (status.model and status.model.examples):
         raise StreamFtrlError("no impression got a label, so there is nothing to compare.")

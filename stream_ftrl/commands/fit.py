@@ -13,17 +13,14 @@ def fit(
     config: options.ConfigFile,
     tables: Annotated[list[Path], typer.Argument(metavar="TABLE...", help=_TABLES)],
     label: Annotated[str, typer.Option(metavar="COLUMN", help="The column of 0 and 1.")],
-    time: Annotated[
-        str | None, typer.Option(metavar="COLUMN", help="Learn in the order of these times.")
-    ] = None,
-    request: Annotated[
-        str | None, typer.Option(metavar="COLUMN", help="The id of rows that were shown together.")
-    ] = None,
+    time: options.TimeColumn = None,
+    request: options.RequestColumn = None,
     overrides: options.Overrides = None,
     report: passes.ReportFile = None,
     predictions: passes.PredictionsFile = None,
     weights_out: passes.WeightsFile = None,
     plot: passes.PlotFile = None,
+    fields_plot: passes.FieldsPlotFile = None,
     name: passes.SaveAs = None,
 ) -> None:
     """Learn from a table of labelled rows, and report."""
@@ -38,6 +35,7 @@ def fit(
         predictions=predictions,
         weights=weights_out,
         plot=plot,
+        fields_plot=fields_plot,
         name=name,
         config=config,
     )

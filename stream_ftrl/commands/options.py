@@ -49,6 +49,13 @@ Force = Annotated[bool, typer.Option("--force", help="Allow a skip that ends in 
 Served = Annotated[
     bool, typer.Option("--served", help="Add the loss of what could have been served at the time.")
 ]
+TimeColumn = Annotated[
+    str | None, typer.Option("--time", metavar="COLUMN", help="Learn in the order of these times.")
+]
+RequestColumn = Annotated[
+    str | None,
+    typer.Option("--request", metavar="COLUMN", help="The id of rows that were shown together."),
+]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 

@@ -15,6 +15,7 @@ ReportFile = Annotated[Path | None, output("--report", "Write counts and quality
 PredictionsFile = Annotated[Path | None, output("--predictions", "Write them as JSON Lines.")]
 WeightsFile = Annotated[Path | None, output("--weights-out", "Write a file to score with.")]
 PlotFile = Annotated[Path | None, output("--plot", "Draw the learning curve.")]
+FieldsPlotFile = Annotated[Path | None, output("--fields-plot", "Draw which fields matter.")]
 SaveAs = Annotated[
     str | None, typer.Option("--as", metavar="NAME", help="Save a new model for `run`.")
 ]

@@ -19,6 +19,7 @@ def replay(
     predictions: passes.PredictionsFile = None,
     weights_out: passes.WeightsFile = None,
     plot: passes.PlotFile = None,
+    fields_plot: passes.FieldsPlotFile = None,
     name: passes.SaveAs = None,
 ) -> None:
     """Learn from a span of the topics, or from files, and report."""
@@ -43,6 +44,7 @@ def replay(
         predictions=predictions,
         weights=weights_out,
         plot=plot,
+        fields_plot=fields_plot,
         name=name,
         config=config,
     )

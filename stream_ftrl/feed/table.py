@@ -23,17 +23,13 @@ from stream_ftrl.tables.table import Table
 log = logging.getLogger(__name__)
 
 
-def slice_names(settings: Settings) -> tuple[str, ...]:
-    return getattr(settings.metrics, "slices", ())
-
-
 def table_feed(
     settings: Settings,
     data: Any,
     label: str,
     time: str | None = None,
     request: str | None = None,
-    variants: Sequence[Settings] = (),
+    variants: Sequence[FeatureSpec] = (),
 ) -> "TableFeed":
     """`data` is paths or a data frame. Events have the features of the `variants` too."""
     with ExitStack() as stack:
@@ -52,10 +48,11 @@ def table_feed(
     return feed
 
 
-def _event(settings: Settings, rows: LabelledTable, variants: Sequence[Settings]) -> str:
+def _event(settings: Settings, rows: LabelledTable, variants: Sequence[FeatureSpec]) -> str:
     table, columns, events = rows.table, rows.columns, settings.impressions
-    specs = [FeatureSpec.of(each) for each in (settings, *variants)]
-    fields = feature_columns(table, specs, [*columns.names, events.time])
+    logged = events.logged_prediction or ""
+    specs = [FeatureSpec.of(settings), *variants]
+    fields = feature_columns(table, specs, [*columns.names, events.time, logged])
     if columns.label in fields:
         raise SettingsError(f"{columns.label} is the label, so it cannot be under `features`")
     for name in leaking_columns(table, columns.label, list(fields)):
@@ -64,10 +61,12 @@ def _event(settings: Settings, rows: LabelledTable, variants: Sequence[Settings]
             "shown, add `%s: ignore` under `features`.",
             *(name, name),
         )
-    sliced = {name: FeatureSettings() for name in slice_names(settings) if name in table.cells}
+    sliced = {name: FeatureSettings() for name in settings.metrics.slices if name in table.cells}
     ids = {name: table.cell(name).category() for name in columns.id}
     if not ids and len(events.id_parts) == 1 and events.id_parts[0] not in specs[0].listed:
         ids = {part: "(number + 1)::VARCHAR" for part in events.id_parts if part[0] != "$"}
+    if logged in table.cells:
+        ids[logged] = table.cell(logged).feature(FeatureSettings(kind="number"))
     return event_sql(table, events.features, sliced | fields, ids)
 
 

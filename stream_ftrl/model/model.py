@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from stream_ftrl.batches import Bools, Features, Floats, Hashes, Ints, Span, State
+from stream_ftrl.batches import Bools, Bytes, Features, Floats, Hashes, Ints, Span, State
 from stream_ftrl.config.model import ModelSettings
 from stream_ftrl.errors import SettingsError
 from stream_ftrl.model import fm, ftrl, tuning, upkeep
@@ -138,8 +138,19 @@ class Model:
     def digest(self) -> str:
         return digest(self._views())
 
-    def state(self) -> State:
-        return {name: array.copy() for name, array in self._views().items()}
+    def state(self, room: Bytes | None = None) -> State:
+        """A copy, in `room` as far as that goes."""
+        state, used = {}, 0
+        for name, array in self._views().items():
+            if room is not None and used + array.nbytes <= len(room):
+                state[name] = (
+                    room[used : used + array.nbytes].view(array.dtype).reshape(array.shape)
+                )
+                state[name][...] = array
+                used += array.nbytes + -array.nbytes % 8
+            else:
+                state[name] = array.copy()
+        return state
 
     @classmethod
     def restore(cls, settings: ModelSettings, state: State, saved: ModelSettings) -> Self:

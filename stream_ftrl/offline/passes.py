@@ -34,6 +34,7 @@ class PassOutputs:
     predictions: Path | None = None
     weights: Path | None = None
     plot: Path | None = None
+    fields_plot: Path | None = None
     name: str | None = None
     """Of the model that will be saved."""
     observers: Sequence[Observer] = ()
@@ -41,10 +42,10 @@ class PassOutputs:
     """The settings file, which no output may replace."""
 
     def check(self, settings: Settings, inputs: Sequence[Path]) -> None:
-        files = [self.report, self.predictions, self.weights, self.plot]
+        files = [self.report, self.predictions, self.weights, self.plot, self.fields_plot]
         check_outputs(files, [self.config, *inputs])
-        if self.plot:
-            plots.check_plot(self.plot)
+        for path in filter(None, (self.plot, self.fields_plot)):
+            plots.check_plot(path)
         if self.name:
             replaying.check_name_is_free(settings.renamed(self.name))
 
@@ -150,4 +151,6 @@ def _learn(
         done.write_weights(outputs.weights)
     if outputs.plot:
         plots.learning_curves({settings.name: curve.points()}, outputs.plot)
+    if outputs.fields_plot:
+        plots.field_bars(status.importance, outputs.fields_plot)
     return done

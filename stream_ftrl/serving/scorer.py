@@ -22,6 +22,8 @@ from stream_ftrl.serving.requests import Event, as_blobs, as_json
 from stream_ftrl.serving.served_model import Ranking, ServedModel
 from stream_ftrl.serving.weights_file import Version, read_weights
 from stream_ftrl.serving.weights_log import WeightsReader
+from stream_ftrl.tables.layout import table_events
+from stream_ftrl.tables.table import is_frame
 
 log = logging.getLogger(__name__)
 
@@ -89,9 +91,14 @@ class Scorer:
         events = Blobs(np.frombuffer(text, np.uint8), _ONE_START, np.array([len(text)]))
         return float(_predict(model, _one_item(model, events), "the event")[0])
 
-    def predict_batch(self, events: Iterable[Event]) -> NDArray[np.float64]:
-        """The chance of a click for each event, in order. A slate gives one for each item."""
+    def predict_batch(self, events: Iterable[Event] | Any) -> NDArray[np.float64]:
+        """The chance of a click for each event, in order. A slate gives one for each item.
+
+        It also takes a table of pandas, Polars or Arrow, whose columns are the features.
+        """
         model = self._model
+        if is_frame(events):
+            return _predict(model, table_events(events, model.spec), "row {}")
         return _predict(model, _items(model, as_blobs(list(events))), "event {}")
 
     def rank(self, context: Event, candidates: Iterable[Event] | None = None) -> Ranking:

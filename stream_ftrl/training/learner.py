@@ -166,9 +166,9 @@ class Learner:
         join = join.plus({"positive": -positive, "negative": -negative, **moved}, {})
         return replace(join, malformed=malformed)
 
-    def state(self) -> State:
+    def state(self, room: Bytes | None = None) -> State:
         return {
-            **nest("model", self.model.state()),
+            **nest("model", self.model.state(room)),
             **nest("evaluator", self.evaluator.state()),
             "dropped": self._dropped.copy(),
         }

@@ -4,9 +4,12 @@ import logging
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
+from functools import partial
 from typing import Any, Literal
 
-from stream_ftrl.batches import State
+import numpy as np
+
+from stream_ftrl.batches import Bytes, State
 from stream_ftrl.clock import Clock, Timer
 from stream_ftrl.config.base import SECOND
 from stream_ftrl.config.settings import Settings
@@ -51,6 +54,7 @@ class Outputs:
     def __init__(self, settings: Settings, writer: LogWriter, clock: Clock) -> None:
         self._settings, self._writer, self._clock = settings, writer, clock
         self.checkpointing, self.publishing = Background("checkpoints"), Background("weights")
+        self._rooms: list[Bytes] = []
         self._replacement_timer = Timer(5 * SECOND, clock)
         try:
             self._open_checkpoints()
@@ -91,6 +95,18 @@ class Outputs:
     def look_again(self) -> Checkpoints:
         self.checkpointing.wait()
         return Checkpoints(self._log)
+
+    def make_room(self, model_bytes: int) -> None:
+        """Most of a copy's time goes to the system's finding pages, so that is done beforehand."""
+        size = model_bytes + model_bytes // 50 + 2**20  # the model grows meanwhile
+        self.checkpointing.start(partial(np.ones, size, np.uint8), self._rooms.append)
+
+    @property
+    def has_room(self) -> bool:
+        return bool(self._rooms)
+
+    def take_room(self) -> Bytes | None:
+        return self._rooms.pop() if self._rooms else None
 
     def save(self, state: State, info: CheckpointInfo) -> None:
         started = self._clock.monotonic()

@@ -8,7 +8,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
 from typing import TypeAlias
 
-from stream_ftrl.batches import State, nest
+from stream_ftrl.batches import Bytes, State, nest
 from stream_ftrl.clock import SYSTEM_CLOCK, Clock
 from stream_ftrl.config.settings import Settings
 from stream_ftrl.feed.protocol import Feed
@@ -73,7 +73,9 @@ class Pipeline:
         )
         return self._speedometer.read(status, self.feed.progress)
 
-    def snapshot(self, settings: Settings) -> tuple[State, CheckpointInfo]:
+    def snapshot(
+        self, settings: Settings, room: Bytes | None = None
+    ) -> tuple[State, CheckpointInfo]:
         """A copy of everything, all of one instant."""
         learner = self.settled()
         stats = learner.model.stats()
@@ -87,7 +89,7 @@ class Pipeline:
             readings=learner.readings,
             skips=learner.skips,
         )
-        return {**learner.state(), **nest("join", self.feed.state())}, info
+        return {**learner.state(room), **nest("join", self.feed.state())}, info
 
     def close(self, keep_learner: bool = True) -> None:
         self._learning.shutdown(cancel_futures=True)

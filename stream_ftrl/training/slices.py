@@ -1,9 +1,7 @@
 """Loss, calibration and volume for the commonest values of a feature."""
 
 import math
-from collections.abc import Collection, Iterator
-from decimal import Decimal
-from itertools import pairwise
+from collections.abc import Collection
 from typing import Any
 
 import numpy as np
@@ -11,9 +9,8 @@ import numpy as np
 from stream_ftrl.batches import Examples, Features, Floats
 from stream_ftrl.config.events import FeatureSettings
 from stream_ftrl.events.features import field_id
-from stream_ftrl.events.hasher import parse_event
-from stream_ftrl.events.xxh64 import hash_text
 from stream_ftrl.model.evaluation import SliceQuality, losses
+from stream_ftrl.training.slice_names import SliceNames
 
 SHOWN, _NAMED, _TRACKED, _LONGEST_NAME = 20, 100, 5000, 100
 _OVERALL, _RECENT = range(2)
@@ -23,7 +20,7 @@ class Slices:
     """Sums are exact unless a value was once rarer than `_TRACKED` others, and so forgotten."""
 
     def __init__(self, name: str, field: FeatureSettings, window: int) -> None:
-        self._name, self._field, self._window = name, field, window
+        self._name, self._names, self._window = name, SliceNames(name, field), window
         self._keys = np.zeros(0, np.uint64)
         self._sums = np.zeros((2, 4, 0))  # of impressions, clicks, loss and predictions, by key
         self._values: dict[int, str] = {}
@@ -48,7 +45,7 @@ class Slices:
         for place in np.intersect1d(self._commonest(_NAMED), new).tolist():
             if (key := int(keys[place])) not in self._values:
                 record = examples.values.item(int(rows[np.argmax(new == place)]))
-                self._values[key] = self._value_in(record, key)
+                self._values[key] = self._names.value_in(record, key)
         if len(keys) > 3 * _TRACKED:
             kept = self._commonest(_TRACKED)
             self._keys, self._sums = keys[kept], sums[:, :, kept]
@@ -82,27 +79,3 @@ class Slices:
 
     def _commonest(self, count: int) -> Any:
         return np.unique(np.argsort(-self._sums[:, 0], kind="stable")[:, :count])
-
-    def _value_in(self, record: bytes, key: int) -> str:
-        """A key is a hash, so this looks for the text in the record that gives it."""
-        bounds = ["", *(f"{bound:g}" for bound in self._field.buckets), ""]
-        names = {str(n): "..".join(pair) for n, pair in enumerate(pairwise(bounds))}
-        if not self._field.buckets:
-            names = {text: text for text in self._spellings(parse_event(record))}
-        seed = hash_text(self._name)
-        return next(
-            (name for text, name in names.items() if hash_text(text, seed) == key), f"#{key:016x}"
-        )
-
-    def _spellings(self, value: Any) -> Iterator[str]:
-        if isinstance(value, dict | list):
-            for inner in value.values() if isinstance(value, dict) else value:
-                yield from self._spellings(inner)
-        elif isinstance(value, Decimal) and abs(value.adjusted()) < _LONGEST_NAME:
-            text = f"{value:f}"
-            yield text.rstrip("0").removesuffix(".") if "." in text else text
-        elif isinstance(value, str):
-            text, separator = value.encode(errors="replace").decode(), self._field.separator
-            yield from (item.strip(" ") for item in text.split(separator)) if separator else [text]
-        elif isinstance(value, bool):
-            yield str(value).lower()

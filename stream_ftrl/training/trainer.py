@@ -151,9 +151,11 @@ class Trainer:
         if self._outputs.checkpointing.idle():
             if self._inbox:
                 self._obey()
+            elif self._outputs.has_room:
+                self._checkpoint()
             elif self._polled and self._checkpoint_timer.due():
                 self._polled = False  # slow checkpoints must not crowd requests out
-                self._checkpoint()
+                self._outputs.make_room(self._pipeline.settled().model.stats().bytes)
             elif not self._polled or self._request_timer.due():
                 self._polled = True
                 self._outputs.checkpointing.start(self._outputs.requests, self._receive)
@@ -248,7 +250,7 @@ class Trainer:
         self._outputs.publishing.start(partial(self._publisher.offer, *version))
 
     def _checkpoint(self) -> None:
-        state, info = self._pipeline.snapshot(self._settings)
+        state, info = self._pipeline.snapshot(self._settings, self._outputs.take_room())
         info = structs.replace(
             info,
             changes=self._changes,

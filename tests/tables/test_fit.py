@@ -10,6 +10,7 @@ import stream_ftrl
 from stream_ftrl.config.base import MINUTE
 from stream_ftrl.config.times import wall_time
 from stream_ftrl.errors import SettingsError
+from tests.harness import cli
 
 START = 1_700_000_000_000
 SETTINGS = {"name": "t", "features": {"*": "category"}, "sampling": {"negative_rate": 0.3}}
@@ -118,3 +119,38 @@ def test_the_example_runs(capsys):
     runpy.run_path(str(Path(__file__).parents[2] / "examples/warm_start.py"), run_name="__main__")
     learnt, constant = map(float, capsys.readouterr().out.split()[2:7:4])
     assert learnt < constant
+
+
+def test_a_frame_gives_slices_and_logged_predictions_and_is_scored_as_its_events(tmp_path):
+    rng = np.random.default_rng(0)
+    frame = pd.DataFrame(
+        {"app": rng.random(3000) < 0.5, "ad": rng.integers(5, size=3000) * 1.0, "old": 0.3}
+    )
+    frame["click"] = rng.random(3000) < 0.1 + 0.4 * frame["app"]
+    settings = {
+        "name": "m",
+        "features": {"*": "category"},
+        "metrics": {"slices": ["app", "ad"]},
+        "impressions": {"logged_prediction": "old"},
+    }
+    result = stream_ftrl.fit(settings, frame, label="click")
+    assert result.predictions["app"].tolist() == [str(each).lower() for each in frame["app"]]
+    assert result.report["slices"]["ad"].keys() == set(result.predictions["ad"]) == set("01234")
+    assert result.report["logged_prediction"]["logged"]["examples"] == 3000
+    assert list(result.report["field_importance"]) == ["app", "ad"]
+    events = [{"features": row} for row in frame[["app", "ad"]].to_dict("records")]
+    scored = result.scorer.predict_batch(frame[["ad", "app"]].assign(click=1))
+    assert scored == pytest.approx(result.scorer.predict_batch(events), abs=0.02)
+
+    frame.to_csv(tmp_path / "t.csv"), (tmp_path / "c").write_text(json.dumps(settings))
+    cli(
+        "fit",
+        "-c",
+        tmp_path / "c",
+        tmp_path / "t.csv",
+        "--label",
+        "click",
+        "--fields-plot",
+        tmp_path / "f.svg",
+    )
+    assert "app" in (tmp_path / "f.svg").read_text()

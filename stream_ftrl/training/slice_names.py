@@ -1,0 +1,61 @@
+"""The values behind a feature's keys, as text."""
+
+from collections.abc import Iterator
+from decimal import Decimal
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from stream_ftrl.batches import Blobs, Features
+from stream_ftrl.config.events import FeatureSettings
+from stream_ftrl.events.features import field_id
+from stream_ftrl.events.hasher import parse_event
+from stream_ftrl.events.xxh64 import hash_text
+
+_MOST_DIGITS = 100
+
+
+class SliceNames:
+    def __init__(self, name: str, field: FeatureSettings) -> None:
+        self._name, self._field = name, field
+        self._known: dict[int, str] = {}
+
+    def column(self, records: Blobs, features: Features) -> NDArray[np.object_]:
+        """Each example's value or None. Of a list, its first item."""
+        entries, rows = features.of_field(field_id(self._name))
+        rows, firsts = np.unique(rows, return_index=True)
+        keys, seen_at, places = np.unique(
+            features.keys[entries[firsts]], return_index=True, return_inverse=True
+        )
+        for key, row in zip(keys.tolist(), rows[seen_at].tolist(), strict=True):
+            if key not in self._known:
+                self._known[key] = self.value_in(records.item(row), key)
+        column = np.full(features.size, None, object)
+        column[rows] = np.array([self._known[key] for key in keys.tolist()], object)[places]
+        return column
+
+    def value_in(self, record: bytes, key: int) -> str:
+        """A key is a hash, so this looks for the text in the record that gives it."""
+        bounds = ["", *(f"{bound:g}" for bound in self._field.buckets), ""]
+        names = {str(n): "..".join(pair) for n, pair in enumerate(pairwise(bounds))}
+        if not self._field.buckets:
+            names = {text: text for text in self._spellings(parse_event(record))}
+        seed = hash_text(self._name)
+        return next(
+            (name for text, name in names.items() if hash_text(text, seed) == key), f"#{key:016x}"
+        )
+
+    def _spellings(self, value: Any) -> Iterator[str]:
+        if isinstance(value, dict | list):
+            for inner in value.values() if isinstance(value, dict) else value:
+                yield from self._spellings(inner)
+        elif isinstance(value, Decimal) and abs(value.adjusted()) < _MOST_DIGITS:
+            text = f"{value:f}"
+            yield text.rstrip("0").removesuffix(".") if "." in text else text
+        elif isinstance(value, str):
+            text, separator = value.encode(errors="replace").decode(), self._field.separator
+            yield from (item.strip(" ") for item in text.split(separator)) if separator else [text]
+        elif isinstance(value, bool):
+            yield str(value).lower()
