@@ -78,15 +78,20 @@ def test_a_weights_topic_with_a_delta():
     assert Scorer(served.version).predict_batch(EVENTS).tolist() == expected()
 
 
-def test_a_checkpoint_opens_whole_and_goes_on_with_the_rest_of_its_input():
-    log = golden_log("checkpoints-1.log")
-    checkpoint = Checkpoints(log).load_newest()
+def test_a_request():
+    request = decode_request(golden_log("checkpoints-1.log").entries[-1].value)
+    assert request == Request("rollback", 1, [Span(START, START + 5)])
+
+
+@pytest.mark.parametrize("format", [1, 2])
+def test_a_checkpoint_opens_whole_and_goes_on_with_the_rest_of_its_input(format):
+    checkpoint = Checkpoints(golden_log(f"checkpoints-{format}.log")).load_newest()
+    second = pytest.approx(json.loads((GOLDEN / "checkpoints-2.json").read_text()), abs=1e-6)
     learner = restore_learner(SETTINGS, checkpoint, ())
     assert learner.model.digest() == checkpoint.manifest.model_digest
     assert learner.evaluator.overall().examples == checkpoint.manifest.info.examples > 0
     features, _ = Hasher(learner.spec).hash(records(*EVENTS).values)
-    assert learner.model.predict(features).tolist() == expected()
-    assert decode_request(log.entries[-1].value) == Request("rollback", 1, [Span(START, START + 5)])
+    assert learner.model.predict(features).tolist() == (expected() if format == 1 else second)
 
     joiner = Joiner(SETTINGS.join, SETTINGS.sampling, state=unnest("join", checkpoint.state))
     for side in Side:
