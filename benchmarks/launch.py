@@ -58,9 +58,9 @@ def main(plot: Path) -> None:
                 time.sleep(2)
         finally:
             stop.set()
-            print(*(each.log[-2000:] for each in deployment.processes), file=sys.stderr)
         for name, points in curves.items():
             found = next((60 * age for age, ratio in points if age > 0 and ratio > 0.8), np.inf)
+            scorers[name].close()
             cpu, size, versions = costs(trainers[name], scorers[name]) - before[name]
             print(
                 f"{name}: within a fifth after {found:.0f} s, "

@@ -12,6 +12,7 @@ import numba
 import numpy as np
 from llvmlite import ir
 from numba.core import cgutils, types
+from numba.core.types.misc import unliteral
 from numba.extending import intrinsic
 
 _IMPORT = re.compile(r"^from (stream_ftrl[\w.]*) import (\([^)]*|.*)", re.MULTILINE)
@@ -59,7 +60,7 @@ def inline(function: Function) -> Function:
 def _for_all_constants(step: Any) -> Any:
     """Numba would compile a step again for each constant that is passed to it."""
     resolve = step.get_call_template
-    step.get_call_template = lambda kinds, named: resolve(tuple(map(types.unliteral, kinds)), named)
+    step.get_call_template = lambda kinds, named: resolve(tuple(map(unliteral, kinds)), named)
     return step
 
 

@@ -64,7 +64,7 @@ groups:
         for: 0m
         labels: {severity: warning}
         annotations:
-          summary: Records came after their partition was taken to be quiet, so labels may be wrong.
+          summary: Records came after their partition was taken to be idle, so labels may be wrong.
           runbook: docs/operations.md#streamftrlrecordsafterquiet
 
       - alert: StreamFtrlMalformedRecords

@@ -56,7 +56,7 @@ def produce(
     from stream_ftrl.simulate.pacing import paced
     from stream_ftrl.simulate.traffic import LATEST_CLICK, Traffic
     from stream_ftrl.tables.labelled import Columns
-    from stream_ftrl.tables.table import Table
+    from stream_ftrl.tables.table import SqlTable
 
     settings, now = load_settings(config, overrides), wall_time()
     logs.configure(settings.logs)
@@ -69,7 +69,7 @@ def produce(
     with stop_on_signals() as stop, ExitStack() as stack:
         batches: Iterable[EventBatch]
         if csv:
-            table = stack.enter_context(closing(Table(csv)))
+            table = stack.enter_context(closing(SqlTable(csv)))
             columns = Columns(label, time, id=(id_column,) if id_column else ())
             batches = LabelledCsv(table, columns, settings, rate, now)
         else:

@@ -92,7 +92,7 @@ class ImpressionSettings(EventSettings):
     features: str = "features"
     """Path of the object that holds the features, or `$` for the event itself."""
     logged_prediction: str | None = Field(default=None, pattern=r"^[^$].*$")
-    """Path of the prediction that was served, to be judged beside ours. It is never a feature."""
+    """Path of the prediction that was served, to be judged beside ours. `"*"` leaves it out."""
 
     @field_validator("each")
     @classmethod

@@ -52,7 +52,7 @@ class FeatureSpec(Section):
             fields = dict.fromkeys(ignored, FeatureSettings(kind="ignore")) | fields
         prefix = "" if events.features == WHOLE_EVENT else f"{events.features}."
         if (logged := events.logged_prediction) and logged.startswith(prefix):
-            fields = fields | {logged.removeprefix(prefix): FeatureSettings(kind="ignore")}
+            fields = {logged.removeprefix(prefix): FeatureSettings(kind="ignore")} | fields
         return cls(id=events.id_parts[-1], path=events.features, fields=fields)
 
     @property

@@ -68,7 +68,14 @@ class Hasher:
 def parse_event(event: bytes) -> Any:
     """A sound record in Python, as the scanner reads it."""
     text = event[5:] if event.startswith(b"\0") else event
-    return json.loads(text, parse_int=Decimal, parse_float=Decimal, parse_constant=lambda _: None)
+    return json.loads(text, parse_int=Decimal, parse_float=_decimal, parse_constant=lambda _: None)
+
+
+def _decimal(text: str) -> Decimal | None:
+    try:
+        return Decimal(text)
+    except ArithmeticError:  # an exponent of 19 digits
+        return None
 
 
 def _dotted_names(members: dict[str, Any], prefixes: tuple[str, ...] = ("",)) -> Iterator[str]:

@@ -18,7 +18,7 @@ from stream_ftrl.join.stats import JoinStats
 from stream_ftrl.tables.labelled import Columns, LabelledTable
 from stream_ftrl.tables.layout import event_sql, feature_columns
 from stream_ftrl.tables.leaks import leaking_columns
-from stream_ftrl.tables.table import Table
+from stream_ftrl.tables.table import SqlTable
 
 log = logging.getLogger(__name__)
 
@@ -33,7 +33,7 @@ def table_feed(
 ) -> "TableFeed":
     """`data` is paths or a data frame. Events have the features of the `variants` too."""
     with ExitStack() as stack:
-        table, events = Table(data), settings.impressions
+        table, events = SqlTable(data), settings.impressions
         stack.callback(table.close)
         # A column that is named as the settings name an event's own field is that field.
         time = time or (events.time if events.time in table.cells else None)
@@ -96,6 +96,11 @@ class TableFeed:
         select = f"number, time, label, {draw}, request, encode({event})"
         self._batches = rows.batches(select, kept, heads)
         self._positive = self._released = self._reached = 0
+
+    @property
+    def reserved(self) -> list[str]:
+        """The columns that hold the label, the time and the ids."""
+        return self._rows.columns.names
 
     @property
     def last_time(self) -> int | None:

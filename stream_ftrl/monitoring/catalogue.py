@@ -153,7 +153,7 @@ JOIN = Group[JoinStats]("Join", lambda status: None if status.role == "train" el
            lambda j: {"impressions": j.impressions["held"], "clicks": j.clicks["held"]},
            ("input",)),
     Metric("counter", "after_quiet_total",
-           "Records dated before a time at which their partition was taken to be quiet.",
+           "Records dated before a time at which their partition was taken to be idle.",
            lambda j: j.after_quiet),
     Metric("counter", "clicks_due_total", "Clicks whose time the join has passed.",
            lambda j: j.clicks_due),

@@ -9,9 +9,11 @@ from typing import Any, NamedTuple
 
 from stream_ftrl.batches import Span
 from stream_ftrl.compare import plots
+from stream_ftrl.config.events import FeatureSettings
 from stream_ftrl.config.settings import Settings
 from stream_ftrl.config.times import format_time, parse_bounds, parse_span, wall_time
 from stream_ftrl.errors import SettingsError
+from stream_ftrl.events.features import ALL_OTHERS
 from stream_ftrl.feed.log_feed import Bounds
 from stream_ftrl.feed.protocol import Feed
 from stream_ftrl.feed.replayed import bounded_feed
@@ -71,10 +73,17 @@ class FinishedPass(NamedTuple):
     status: Status
     digest: str
     report: dict[str, Any]
+    unread: Sequence[str]
+    """Columns that the weights are to ignore."""
 
     def write_weights(self, path: Path) -> None:
         model, clock = self.pipeline.settled().model, self.pipeline.feed.clock
-        write_weights(path, model, self.settings, clock, wall_time())
+        features = (
+            dict.fromkeys(self.unread, FeatureSettings(kind="ignore")) | self.settings.features
+        )
+        write_weights(
+            path, model, self.settings.model_copy(update={"features": features}), clock, wall_time()
+        )
 
     def save(self) -> None:
         replaying.save_as(self.settings, self.pipeline)
@@ -92,7 +101,9 @@ def fit_table(
     with closing(table_feed(settings, data, label, time, request)) as feed:
         if outputs.name:
             _check_run_can_go_on(feed.last_time, settings)
-        return _learn(settings, feed, outputs)
+        # Under "*", a scorer that is handed the same table would take these for features.
+        unread = feed.reserved if ALL_OTHERS in settings.features else []
+        return _learn(settings, feed, outputs, unread=unread)
 
 
 def _check_run_can_go_on(last: int | None, settings: Settings) -> None:
@@ -128,6 +139,7 @@ def _learn(
     outputs: PassOutputs,
     skips: Sequence[Span] = (),
     serving: ServedLoss | None = None,
+    unread: Sequence[str] = (),
 ) -> FinishedPass:
     settings, curve = settings.renamed(outputs.name or settings.name), plots.Curve()
     observers = list(outputs.observers)
@@ -144,7 +156,9 @@ def _learn(
     if serving:
         status = replace(status, served=serving.evaluator.overall())
     digest = pipeline.settled().model.digest()
-    done = FinishedPass(settings, pipeline, status, digest, replaying.report(status, digest))
+    done = FinishedPass(
+        settings, pipeline, status, digest, replaying.report(status, digest), unread
+    )
     if outputs.report:
         outputs.report.write_text(json.dumps(done.report, indent=2) + "\n")
     if outputs.weights:

@@ -10,12 +10,12 @@ A check fails when the fault is both large and beyond chance. It looks at all th
 then their newest quarter, and so on, so that a fault that has just begun is not averaged away.
 """
 
-import math
 from enum import StrEnum, auto
 from typing import NamedTuple
 
 import numpy as np
 
+from stream_ftrl.batches import Features
 from stream_ftrl.config.weights import GateSettings
 from stream_ftrl.serving.evidence import EvidenceBatch
 from stream_ftrl.serving.label_sample import (
@@ -29,6 +29,7 @@ from stream_ftrl.serving.label_sample import (
 from stream_ftrl.serving.predictor import Predictor
 from stream_ftrl.serving.weights_log import TrafficProfile
 
+_HINDSIGHT = 0.1  # the share of the loss that having seen the early labels may be worth
 _SHIFT = 2.0  # the factor by which coverage must fall, or the odds of a click move
 _FEWER_CLICKS = 1.2  # the factor from which low coverage means lost clicks, not just stray ones
 
@@ -61,6 +62,9 @@ class Incumbent(NamedTuple):
     fresh: bool = False
     """Its predictor has the fresh layer in it, which has seen the labels to come."""
 
+    def rows_of(self, batches: list[EvidenceBatch]) -> list[Features]:
+        return [batch.features if self.same_features else batch.as_served for batch in batches]
+
 
 def judge(
     settings: GateSettings,
@@ -82,7 +86,7 @@ def judge(
     sample = LabelSample.of(batches)
     size = len(sample.labels)
     if incumbent:
-        own = [batch.features if incumbent.same_features else batch.as_served for batch in batches]
+        own = incumbent.rows_of(batches)
         rival, rival_name = predict_all(incumbent.predictor, own), "the served version"
         if uncovered and _lacks_clicks(sample, rival):
             return uncovered
@@ -97,7 +101,7 @@ def judge(
 
     predictions = predict_all(candidate, [batch.features for batch in batches])
     progressive = np.concatenate([batch.predictions for batch in batches], dtype=np.float64)
-    tolerance = math.inf if incumbent and incumbent.fresh else settings.max_loss_increase
+    tolerance = settings.max_loss_increase + (_HINDSIGHT if incumbent and incumbent.fresh else 0)
     return (
         _miscalibration(sample, predictions, settings.max_miscalibration)
         # The weights as they would be served, and the learner on examples that neither had seen.

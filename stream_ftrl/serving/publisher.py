@@ -171,6 +171,7 @@ class Publisher:
                 served.manifest.traffic,
                 fresh=served.manifest.fresh,
             )
+            self._renumber(served.manifest.version, number)
             self._adopt_served(self._evidence.seen)
 
     def freeze(self) -> None:
@@ -236,7 +237,7 @@ class Publisher:
     def _watch_slices(self, candidate: Predictor) -> SliceFindings:
         found, incumbent = SliceFindings((), {}, self._evidence.batches()), self._incumbent
         watching = self._slices and self._settings.gate.enabled and self.accepted_at != self.version
-        if watching and incumbent and incumbent.same_features:
+        if watching and incumbent:
             found = watch_slices(self._slices, candidate, incumbent, found.others)
         self._stats = replace(self._stats, shifted=tuple(found.shifted))
         return found
@@ -273,7 +274,13 @@ class Publisher:
                 header, version=self._writer.next_version, parent=None, published_at=now
             )
             self._write(Version(header, weights.updated([undo])), served.manifest.traffic, undo)
+            self._renumber(served.manifest.version, header.version)
             self._adopt_served(self._incumbent.learnt, self._incumbent.predictor)
+
+    def _renumber(self, old: int, new: int) -> None:
+        """The same model is now served under another number."""
+        self.accepted_at = new if self.accepted_at == old else self.accepted_at
+        self.new_at = new if self.new_at == old else self.new_at
 
     def _published(
         self, started: float, learnt: int, clipped: int, predictor: Predictor | None = None

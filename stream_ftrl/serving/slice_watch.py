@@ -55,8 +55,11 @@ def watch_slices(
         Features.joined([batch.features for batch in batches]),
         LabelSample.of(batches),
     )
-    ours, served = (predict_all(each, [features]) for each in (candidate, incumbent.predictor))
-    kept = np.ones(features.size, np.bool_)
+    ours, served = (
+        candidate.predict(features),
+        predict_all(incumbent.predictor, incumbent.rows_of(batches)),
+    )
+    kept, odds = np.ones(features.size, np.bool_), ours / (1 - ours)
     for key, rows, value in _slices(fields, features, list(shifted)):
         sample, expected = LabelSample(whole.labels[rows], whole.weights[rows]), served[rows]
         moved = odds_apart(sample.mean(ours[rows]), sample.mean(expected))
@@ -66,10 +69,9 @@ def watch_slices(
                 sample.newest(n).is_miscalibrated(expected[-n:], JUMP) for n in scales(len(rows))
             )
         ):
-            shifted[key], kept[rows] = (
-                _offset(sample, ours[rows], sample.mean(expected)) / value,
-                False,
-            )
+            offset = _offset(sample, odds[rows], sample.mean(expected))
+            shifted[key], kept[rows] = offset / value, False
+            odds[rows] *= math.exp(offset)  # another slice may have the same rows
         else:
             shifted.pop(key, None)
         known = (
@@ -101,9 +103,9 @@ def _slices(
             yield int(key), rows[own], float(features.values[entries[own]].mean())
 
 
-def _offset(sample: LabelSample, predictions: Column, rate: float) -> float:
+def _offset(sample: LabelSample, odds: Column, rate: float) -> float:
     """What to add to the logits, so that the mean prediction is `rate`."""
-    odds, factor = predictions / (1 - predictions), 1.0
+    factor = 1.0
     for _ in range(8):
         mean = sample.mean(factor * odds / (1 + factor * odds))
         factor *= rate / (1 - rate) * (1 - mean) / mean

@@ -12,7 +12,7 @@ from stream_ftrl.events.features import ALL_OTHERS
 from stream_ftrl.simulate.messages import Messages
 from stream_ftrl.tables.labelled import Columns, LabelledTable
 from stream_ftrl.tables.layout import object_sql
-from stream_ftrl.tables.table import Table
+from stream_ftrl.tables.table import SqlTable
 
 
 class CsvBatch(NamedTuple):
@@ -24,7 +24,7 @@ class LabelledCsv:
     """Reads the whole file once when it is made, so that a bad one is refused before any write."""
 
     def __init__(
-        self, table: Table, columns: Columns, settings: Settings, rate: float, now: int
+        self, table: SqlTable, columns: Columns, settings: Settings, rate: float, now: int
     ) -> None:
         self._rows, self._join, self._rate = LabelledTable(table, columns), settings.join, rate
         # Without a time column, the last row's window has just closed.

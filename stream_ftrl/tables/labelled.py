@@ -17,7 +17,7 @@ from stream_ftrl.events.decoder import Decoder
 from stream_ftrl.events.faults import Fault
 from stream_ftrl.kernels import mix64
 from stream_ftrl.tables.layout import object_sql
-from stream_ftrl.tables.table import Table
+from stream_ftrl.tables.table import SqlTable
 
 _ANY_TIME = "1000000000"
 
@@ -37,7 +37,7 @@ class LabelledTable:
     """`heads` has `number`, `label`, `time`, `id`, `request` and `draw`. Without a column of times
     or of ids, a row's number stands in."""
 
-    def __init__(self, table: Table, columns: Columns, time_format: str | None = None) -> None:
+    def __init__(self, table: SqlTable, columns: Columns, time_format: str | None = None) -> None:
         self.table, self.columns, self.size = table, columns, 0
         self._in_order, self.last_time = True, 0
         for name in columns.names:

@@ -14,19 +14,19 @@ from stream_ftrl.config.events import WHOLE_EVENT, FeatureSettings
 from stream_ftrl.errors import SettingsError
 from stream_ftrl.events.features import ALL_OTHERS, FeatureSpec
 from stream_ftrl.tables.sql import literal
-from stream_ftrl.tables.table import Table
+from stream_ftrl.tables.table import SqlTable
 
 
 def table_events(data: Any, spec: FeatureSpec) -> Blobs:
     """An event for each row, in order, without the columns that are no features."""
-    with closing(Table(data)) as table:
+    with closing(SqlTable(data)) as table:
         event = event_sql(table, spec.path, feature_columns(table, [spec]), {})
         batches = table.batches(f"SELECT encode({event}) FROM source")
         return Blobs.of([event for (events,) in batches for event in events])
 
 
 def feature_columns(
-    table: Table, specs: Sequence[FeatureSpec], reserved: Collection[str] = ()
+    table: SqlTable, specs: Sequence[FeatureSpec], reserved: Collection[str] = ()
 ) -> dict[str, FeatureSettings]:
     """The columns that any spec reads. `"*"` does not take the `reserved` ones."""
     found = {
@@ -60,7 +60,7 @@ def _is_beneath(path: str, parent: str) -> bool:
 
 
 def event_sql(
-    table: Table, path: str, fields: Mapping[str, FeatureSettings], beside: Mapping[str, str]
+    table: SqlTable, path: str, fields: Mapping[str, FeatureSettings], beside: Mapping[str, str]
 ) -> str:
     """`beside` has the SQL of members that are no features, by their path."""
     features = {name: table.cells[name].feature(field) for name, field in fields.items()}

@@ -2,12 +2,12 @@
 
 from collections.abc import Sequence
 
-from stream_ftrl.tables.table import Table
+from stream_ftrl.tables.table import SqlTable
 
 _ROWS, _FEWEST, _LEFT = 10_000, 10, 0.1
 
 
-def leaking_columns(table: Table, label: str, names: Sequence[str]) -> list[str]:
+def leaking_columns(table: SqlTable, label: str, names: Sequence[str]) -> list[str]:
     """Those that leave under a tenth of the label's entropy, in the first rows.
 
     Rare values count as one, so an id explains nothing, and a number that only clicks have does.

@@ -37,7 +37,7 @@ def table_files(data: Any) -> list[Path]:
     return expand(list(map(Path, given)))
 
 
-class Table:
+class SqlTable:
     def __init__(self, data: Any) -> None:
         import duckdb  # scorers that see no table do not wait for it
 

@@ -4,6 +4,7 @@ import threading
 from contextlib import closing
 from functools import partial
 
+from stream_ftrl.batches import ALL_TIME
 from stream_ftrl.clock import SYSTEM_CLOCK
 from stream_ftrl.config.settings import Settings
 from stream_ftrl.feed.topics import JoinedTopics, TopicFeeds
@@ -40,6 +41,9 @@ def train(
         TopicLog(settings.client, names[1]) as second,
     ):
         loaded = [preflight(settings, start, feeds, first, second)]
+    if early:
+        with closing(early.at(ALL_TIME)) as feed:
+            feed.try_reading()
     writer = Writer(settings.client, settings.name, *names)  # fences the trainer that is running
     watch = partial(TopicWatch, settings.client)
     with closing(Outputs(settings, writer, clock)) as outputs:

@@ -19,6 +19,7 @@ from stream_ftrl.feed.follower import Follower
 from stream_ftrl.feed.topics import TopicFeed, TopicFeeds
 from stream_ftrl.kafka.failures import UnreachableError
 from stream_ftrl.kafka.watch import Watch
+from stream_ftrl.model.model import check_compatible
 from stream_ftrl.monitoring.service import StatusHolder
 from stream_ftrl.monitoring.status import Phase, Status
 from stream_ftrl.store.checkpoints import Checkpoint
@@ -90,7 +91,11 @@ class Trainer:
             )
         elif checkpoint := self._outputs.found.load_newest(loaded):
             if start.promote:
-                log.info("%s has been promoted before, so --promote does not apply", start.promote)
+                log.warning(
+                    "%s has been promoted before, so --promote does not apply. "
+                    "To promote it again, name it as NAME@GENERATION.",
+                    start.promote,
+                )
             if start.time != ALL_TIME.start or start.fork_from:
                 log.info("the model has a checkpoint, so --from and --fork-from do not apply")
             feed = self._feed_from(checkpoint)
@@ -312,10 +317,11 @@ class Trainer:
         found = self._outputs.look_again()
         manifest = found.find(generation)
         check_unlearnt(skips, manifest)
+        info, saved = manifest.info, restoring.saved_settings(manifest.info)
+        check_compatible(self._settings.model, saved.model)
         checkpoint = found.load(manifest)
         feed = self._feed_from(checkpoint)
         self.close(keep_learner=False)  # three models at once might not fit in memory
-        info, saved = manifest.info, restoring.saved_settings(manifest.info)
         weights = restoring.restore_learner(saved, checkpoint, ()).model.weights()
         self._begin(self._restore(checkpoint, skips), feed)
         del checkpoint

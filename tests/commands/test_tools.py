@@ -11,7 +11,7 @@ from stream_ftrl.config.loading import load_settings
 from stream_ftrl.errors import SettingsError
 from stream_ftrl.simulate.labelled_csv import LabelledCsv
 from stream_ftrl.tables.labelled import Columns
-from stream_ftrl.tables.table import Table
+from stream_ftrl.tables.table import SqlTable
 from tests.commands.test_replay import replay
 from tests.harness import cli
 from tests.test_formats import GOLDEN
@@ -75,7 +75,7 @@ def test_a_bad_csv_is_refused_before_anything_is_written(text, message, tmp_path
     (tmp_path / "log.csv").write_bytes(text)
     with pytest.raises(SettingsError, match=message):
         LabelledCsv(
-            Table(tmp_path / "log.csv"), Columns("click", "t"), load_settings(MINIMAL), 1, 0
+            SqlTable(tmp_path / "log.csv"), Columns("click", "t"), load_settings(MINIMAL), 1, 0
         )
 
 

@@ -140,7 +140,7 @@ def test_a_frame_gives_slices_and_logged_predictions_and_is_scored_as_its_events
     assert list(result.report["field_importance"]) == ["app", "ad"]
     events = [{"features": row} for row in frame[["app", "ad"]].to_dict("records")]
     scored = result.scorer.predict_batch(frame[["ad", "app"]].assign(click=1))
-    assert scored == pytest.approx(result.scorer.predict_batch(events), abs=0.02)
+    assert scored == pytest.approx(result.scorer.predict_batch(events), abs=1e-9)
 
     frame.to_csv(tmp_path / "t.csv"), (tmp_path / "c").write_text(json.dumps(settings))
     cli(

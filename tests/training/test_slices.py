@@ -7,8 +7,16 @@ import numpy as np
 import pytest
 from sklearn.metrics import log_loss
 
+from stream_ftrl.batches import Features
 from stream_ftrl.config.loading import build_settings
 from stream_ftrl.errors import SettingsError
+from stream_ftrl.model.weights import Weights
+from stream_ftrl.serving.evidence import EvidenceBatch
+from stream_ftrl.serving.gate import Incumbent
+from stream_ftrl.serving.predictor import Predictor
+from stream_ftrl.serving.slice_watch import watch_slices
+from stream_ftrl.serving.weights_log import TrafficProfile
+from stream_ftrl.serving.weights_rows import SortedWeights
 from stream_ftrl.simulate.traffic import Traffic
 from tests.commands.test_replay import replay
 from tests.model.reference import model
@@ -137,3 +145,32 @@ def test_a_flooded_slice_can_shut_the_gate_and_be_accepted():
     assert flood.rig.run(100, flood.send).status.weights.refusal == "label_shift"
     flood.rig.ask("resume")
     assert flood.rig.run(60, flood.send).status.weights.refusal is None and flood.rates()[0] > 0.4
+
+
+def test_two_slices_with_the_same_rows_are_held_once():
+    ones, keys = np.ones(400, np.float32), np.array([1, 2], np.uint64)
+    features = Features(
+        np.arange(0, 401, 2),
+        np.tile(keys, 200),
+        ones,
+        ones > 0,
+        np.tile(keys, 200).astype(np.uint32),
+    )
+    served, flooded = (
+        Predictor(
+            SortedWeights.of(Weights(-3.0, keys, w * ones[:2], keys, np.zeros((2, 1), np.float32)))
+        )
+        for w in (0, 1.5)
+    )
+    batch = EvidenceBatch(
+        0, 100, features, features, np.arange(200) % 2 == 0, ones[:200], ones[:200] / 2
+    )
+    incumbent = Incumbent(served, TrafficProfile(steady=(1, 2)), 0, True, True)
+    shifted = watch_slices([1, 2], flooded, incumbent, [batch]).shifted
+    assert len(shifted) == 2 and sum(shifted.values()) == pytest.approx(-3)
+
+
+def test_a_hold_outlasts_a_change_of_features():
+    flood = Flood("hold")
+    flood.rig.run(100, flood.send).start("features.field_05=ignore").run(80, flood.send)
+    assert flood.rig.status.weights.shifted and flood.rates()[0] < 1.5 * flood.usual[0]

@@ -2,6 +2,7 @@
 
 import gc
 import weakref
+from contextlib import nullcontext
 
 import msgspec
 import numpy as np
@@ -14,6 +15,7 @@ from stream_ftrl.model.model import Model
 from stream_ftrl.simulate.messages import Messages
 from stream_ftrl.store.checkpoints import Checkpoints
 from stream_ftrl.store.owner import OWNER_KEY
+from stream_ftrl.training import restoring
 from tests.harness import cli
 from tests.test_formats import GOLDEN
 from tests.training.rig import START, Rig
@@ -198,3 +200,16 @@ def test_a_healthy_trainer_reports_the_rate_of_its_traffic():
     rig.run(100).start().run(10)
     rates = [rig.run(10).status.events_per_second for _ in range(60)]
     assert min(rates) > 40 and rates[-1] == pytest.approx(50, rel=0.1)
+
+
+def test_a_rollback_across_a_promotion_to_other_factors_is_refused(monkeypatch):
+    rig = Rig().start().run(70)
+    monkeypatch.setattr(
+        restoring, "checkpoints_log", lambda s: nullcontext(rig.logs[s.topic("checkpoints")])
+    )
+    before = rig.checkpoint.generation
+    rig.start("name=shadow", "model.factors=2").run(70).start(
+        "model.factors=2", promote="shadow"
+    ).run(10)
+    assert "model.factors is 2" in rig.ask("rollback", before)
+    assert rig.run(10).status.phase == "learning"
