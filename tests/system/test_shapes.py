@@ -164,5 +164,5 @@ def test_inputs_that_would_be_mislabelled_are_refused(tmp_path):
     assert "clicks are out of order" in refusal(shown, clicked[::-1])
     assert "impressions are out of order" in refusal(shown[::-1], clicked)
     assert "every impression is its own click" in refusal(shown, shown)
-    assert "must tell them apart" in refusal([], [], "--clicks", tmp_path / "a", code=2)
+    assert "must tell them apart" in refusal(shown, [], "--clicks", tmp_path / "a", code=2)
     assert "--from is given twice" in refusal([], [], "--from=1d", "--from", "2d", code=2)
