@@ -9,6 +9,7 @@ from stream_ftrl.batches import Span
 from stream_ftrl.clock import Clock, Timer
 from stream_ftrl.config.base import MINUTE, SECOND
 from stream_ftrl.config.settings import Settings
+from stream_ftrl.errors import GapError
 from stream_ftrl.feed.follower import Follower
 from stream_ftrl.feed.topics import TopicFeeds
 from stream_ftrl.kafka.watch import Watch
@@ -48,6 +49,14 @@ class FreshLayer:
         """It begins where the model stands, once that has caught up."""
         if not (self._main.caught_up and self._timer.due()):
             return
+        try:
+            self._read_on(settled)
+        except GapError as error:  # the model may have lost nothing, and must go on
+            log.warning("the fresh layer is rebuilt, since %s", error.gap)
+            self.close()
+            self._follower, self._corrections = None, Corrections(self._exact_lag)
+
+    def _read_on(self, settled: Callable[[], Learner]) -> None:
         if not self._follower:
             start = max(self._main.feed.clock or 0, self._clock.now() - 4 * self._exact_lag)
             feed = self._feeds.at(Span(start))

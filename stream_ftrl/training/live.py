@@ -1,12 +1,13 @@
 """`run` and `train`: a trainer on Kafka and the system's clock."""
 
 import threading
-from contextlib import closing
+from contextlib import closing, suppress
 from functools import partial
 
 from stream_ftrl.batches import ALL_TIME
 from stream_ftrl.clock import SYSTEM_CLOCK
 from stream_ftrl.config.settings import Settings
+from stream_ftrl.errors import GapError
 from stream_ftrl.feed.topics import JoinedTopics, TopicFeeds
 from stream_ftrl.kafka.inputs import InputTopics
 from stream_ftrl.kafka.log import TopicLog
@@ -42,7 +43,8 @@ def train(
     ):
         loaded = [preflight(settings, start, feeds, first, second)]
     if early:
-        with closing(early.at(ALL_TIME)) as feed:
+        # Retention may delete the oldest records meanwhile, which the layer does not need.
+        with suppress(GapError), closing(early.at(ALL_TIME)) as feed:
             feed.try_reading()
     writer = Writer(settings.client, settings.name, *names)  # fences the trainer that is running
     watch = partial(TopicWatch, settings.client)

@@ -8,7 +8,7 @@ import pytest
 
 from stream_ftrl.config.base import HOUR, MINUTE
 from stream_ftrl.config.loading import load_settings
-from stream_ftrl.errors import SettingsError
+from stream_ftrl.errors import GapError, SettingsError
 from stream_ftrl.simulate.messages import write_lines
 from stream_ftrl.simulate.traffic import Traffic
 from tests.commands.test_replay import replay
@@ -142,3 +142,12 @@ def test_the_shipped_settings_turn_it_on(monkeypatch):
         assert load_settings(Path(__file__).parents[2] / f"config/{name}.yaml").fresh.enabled
     with pytest.raises(SettingsError, match="must be shorter"):
         Rig(ON)
+
+
+def test_records_that_retention_takes_from_it_do_not_stop_the_trainer(caplog):
+    def gone():
+        raise GapError("partition 0 no longer holds offset 7")
+
+    rig = Rig(*LIVE, ON, events_per_second=10).start().run(10)
+    rig.trainer._fresh._follower.feed.next = gone
+    assert rig.run(40).status.fresh.age_seconds < 30 and "layer is rebuilt" in caplog.text
