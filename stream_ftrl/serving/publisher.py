@@ -42,6 +42,7 @@ _REMINDER = MINUTE  # between log lines about one reason
 _NO_FEATURES = Refusal(
     Reason.NO_FEATURES, "it would predict a constant. Check `features` with `stream-ftrl check`"
 )
+_NOTHING_YET = Refusal(Reason.TOO_FEW_CLICKS, "nothing has been learnt yet")
 _NOT_FINITE = Refusal(Reason.NOT_FINITE, "some weights are not finite")
 
 
@@ -108,7 +109,7 @@ class Publisher:
             return
         version, clipped = self._version(weights, clock, examples, now)
         if self._has_no_features(version):
-            self._refuse(_NO_FEATURES, now)
+            self._refuse(_NO_FEATURES if examples else _NOTHING_YET, now)
             return
         predictor, fixed = Predictor(version.weights), self._settings.encoding == "q2.13"
         found = self._watch_slices(predictor)
