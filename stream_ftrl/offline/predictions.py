@@ -38,8 +38,9 @@ class PredictionColumns:
         ids = msgspec.json.decode(
             msgspec.json.encode(self._decoder.ids(learnt.keys, learnt.values))
         )
-        own = np.fromiter(ids, object), learnt.clocks, learnt.labels, learnt.weights
-        for (name, kind), column in zip(_TYPES.items(), (*own, batch.predictions), strict=True):
+        own: list[NDArray[Any]] = [np.fromiter(ids, object), learnt.clocks, learnt.labels]
+        own += [learnt.weights, batch.predictions]
+        for (name, kind), column in zip(_TYPES.items(), own, strict=True):
             self._parts[name].append(column.astype(kind))
         for name, names in self._slices.items():
             self._parts[name].append(names.column(learnt.values, batch.features))
