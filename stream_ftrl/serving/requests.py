@@ -9,6 +9,7 @@ import numpy as np
 
 from stream_ftrl.batches import Blobs
 from stream_ftrl.errors import StreamFtrlError
+from stream_ftrl.events.candidates import MEMBERS
 
 Event: TypeAlias = Mapping[str, Any] | bytes | str
 
@@ -30,6 +31,17 @@ def as_blobs(events: list[Event], strict: bool = True) -> Blobs:
             if len(ends := np.flatnonzero(data == ord("\n"))) == len(events):
                 return Blobs(data, np.concatenate(([0], ends[:-1] + 1)), ends)
     return Blobs.of(list(map(as_json if strict else _as_json_or_null, events)))
+
+
+def check_context(context: bytes) -> None:
+    decoded(MEMBERS, context, "cannot rank: the context is not a JSON object")
+
+
+def decoded(decoder: msgspec.json.Decoder[Any], text: bytes, refusal: str) -> Any:
+    try:
+        return decoder.decode(text)
+    except (ValueError, RecursionError) as error:
+        raise StreamFtrlError(f"{refusal}: {error}") from None
 
 
 def _as_json_or_null(event: Event) -> bytes:

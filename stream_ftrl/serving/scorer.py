@@ -13,12 +13,11 @@ from numpy.typing import NDArray
 
 from stream_ftrl.batches import Blobs, Hashes, Records
 from stream_ftrl.errors import StreamFtrlError
-from stream_ftrl.events.candidates import MEMBERS
 from stream_ftrl.events.faults import Fault
 from stream_ftrl.kafka.client import connect
 from stream_ftrl.kafka.log import TopicLog
 from stream_ftrl.kafka.topics import Cluster
-from stream_ftrl.serving.requests import Event, as_blobs, as_json
+from stream_ftrl.serving.requests import Event, as_blobs, as_json, check_context
 from stream_ftrl.serving.served_model import Ranking, ServedModel
 from stream_ftrl.serving.weights_file import Version, read_weights
 from stream_ftrl.serving.weights_log import WeightsReader
@@ -110,10 +109,7 @@ class Scorer:
         if candidates is None:
             return self._model.rank_logged(as_json(context))
         events = as_blobs([context, *candidates], strict=False)
-        try:
-            MEMBERS.decode(events.item(0))
-        except (ValueError, RecursionError):
-            raise StreamFtrlError("cannot rank: the context is not a JSON object.") from None
+        check_context(events.item(0))
         return self._model.rank(events)
 
     def explain(self, event: Event) -> dict[str, Any]:

@@ -15,7 +15,7 @@ from stream_ftrl.config.events import KEY, ImpressionSettings
 from stream_ftrl.events.candidates import hash_apart, merged
 from stream_ftrl.events.decoder import Decoder
 from stream_ftrl.events.explaining import explain_fault
-from stream_ftrl.events.faults import Fault
+from stream_ftrl.events.faults import MAX_FEATURES, Fault
 from stream_ftrl.events.features import FeatureSpec
 from stream_ftrl.events.hasher import Hasher
 from stream_ftrl.serving.predictor import Predictor
@@ -75,7 +75,7 @@ class ServedModel:
         records, faults = self.items(Records.of(Blobs.of([event])))
         if faults[0] == Fault.TOO_MANY_ITEMS:
             return self._ranking(np.full(1, np.nan), {0: Fault.TOO_MANY_ITEMS.cause})
-        return self._ranking(*self._predict_each(records.values.take(faults == 0)))
+        return self._ranking(*self._predict_items(records.values.take(faults == 0)))
 
     def rank(self, events: Blobs) -> Ranking:
         """The first event is the context, and the others are its candidates."""
@@ -83,7 +83,7 @@ class ServedModel:
         predictions, errors = self._predictor.predict(features, shared=True)[1:], {}
         if len(rows := np.flatnonzero(whole[1:]).tolist()):
             together = Blobs.of([merged(events.item(0), events.item(row + 1)) for row in rows])
-            predictions[rows], found = self._predict_each(together)
+            predictions[rows], found = self._predict_merged(together)
             errors = {rows[place]: cause for place, cause in found.items()}
         return self._ranking(predictions, errors)
 
@@ -92,21 +92,31 @@ class ServedModel:
         ranking.errors, ranking.version = errors, self.header.version
         return ranking
 
-    def _predict_each(self, events: Blobs) -> tuple[NDArray[np.float64], dict[int, str]]:
-        """One prediction or one cause for each event."""
-        items, _ = self.items(Records.of(events))
+    def _predict_merged(self, events: Blobs) -> tuple[NDArray[np.float64], dict[int, str]]:
+        """One prediction or one cause for each event. A slate must have exactly one item."""
+        items, faults = self.items(Records.of(events))
         counts = np.bincount(items.offsets, minlength=events.size)
-        firsts = items.values.take(np.cumsum(counts) - counts)
-        predictions, (sound, faults) = np.full(events.size, np.nan), self.predict(firsts)
+        firsts = np.cumsum(counts) - counts
+        rows = np.flatnonzero((counts == 1) & (faults[firsts] == 0))
+        predictions = np.full(events.size, np.nan)
+        predictions[rows], found = self._predict_items(items.values.take(firsts[rows]))
+        errors = {int(rows[place]): cause for place, cause in found.items()}
+        for row in np.flatnonzero(faults[firsts]).tolist():
+            errors[row] = self.cause(faults[firsts[row]], events.item(row))
+        for row in np.flatnonzero(counts > 1).tolist():
+            errors[row] = f"it is a slate of {counts[row]} items"
+        return predictions, dict(sorted(errors.items()))
+
+    def _predict_items(self, items: Blobs) -> tuple[NDArray[np.float64], dict[int, str]]:
+        """One prediction or one cause for each item."""
+        predictions, (sound, faults) = np.full(items.size, np.nan), self.predict(items)
         predictions[faults == 0] = sound
         errors = {
-            row: self.cause(faults[row], firsts.item(row))
+            row: self.cause(faults[row], items.item(row))
             if number < _EXPLAINED
             else Fault(faults[row]).cause
             for number, row in enumerate(np.flatnonzero(faults).tolist())
         }
-        for row in np.flatnonzero(counts > 1).tolist():
-            predictions[row], errors[row] = np.nan, f"it is a slate of {counts[row]} items"
         return predictions, errors
 
     def known(self, event: bytes) -> list[tuple[str, bool]]:
@@ -118,9 +128,14 @@ class ServedModel:
         )
         return list(zip(names, np.logical_or(linear, factors).tolist(), strict=True))
 
-    def explain(self, event: bytes) -> dict[str, Any]:
-        """What each part of a sound event adds to its logit, the largest first."""
+    def explain(self, event: bytes, most: int = MAX_FEATURES) -> dict[str, Any]:
+        """What each part of a sound event adds to its logit, the largest first.
+
+        An event with over `most` features gets an `error` instead.
+        """
         features, names = self._hasher.hash_with_names(event)
+        if len(names) > most:
+            return {"error": f"it has too many features to explain: over {most}"}
         linear = self.weights.linear.look_up(features.keys)[:, 0] * features.values
         vectors = self.weights.factors.look_up(features.keys) * features.values[:, None]
         fields: defaultdict[str, float] = defaultdict(float)

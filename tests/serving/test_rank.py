@@ -95,3 +95,22 @@ def test_a_slate_is_scored_as_it_is_logged():
     assert scorer.rank(slate).tolist() == pytest.approx([first, math.nan, second], nan_ok=True)
     ranking = scorer.rank(context, [*items, slate])
     assert ranking[:2].tolist() == pytest.approx([first, second]) and list(ranking.errors) == [2]
+
+
+def test_a_candidate_that_is_no_slate_of_one_item_gets_a_reason():
+    context, sound = {"features": {"a": "x"}}, {"features": {"i": ["p"]}}
+    scorer = scorer_knowing(
+        [{"features": {"a": "x", "i": "p"}}], impressions={"each": "features.i"}
+    )
+    slates = [{"features": {"i": ["p"] * size}} for size in (0, 1001, 2)]
+    ranking = scorer.rank(context, [*slates, sound])
+    expected = [math.nan] * 3 + [scorer.predict(merge(context, sound))]
+    assert ranking.tolist() == pytest.approx(expected, nan_ok=True)
+    for place, cause in enumerate(["is empty", "more than 1000 items", "a slate of 2 items"]):
+        assert cause in ranking.errors[place]
+
+
+def test_an_item_that_is_a_list_is_not_split_again():
+    slate = {"features": {"i": [["p", "q"], ["q"], []]}}
+    scorer = scorer_knowing([{"features": {"i": ["p", "q"]}}], impressions={"each": "features.i"})
+    assert scorer.rank(slate).tolist() == scorer.predict_batch([slate]).tolist()

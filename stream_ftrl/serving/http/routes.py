@@ -15,14 +15,17 @@ from starlette.routing import Route
 
 from stream_ftrl.batches import Blobs, Records
 from stream_ftrl.clock import Timer
+from stream_ftrl.errors import StreamFtrlError
 from stream_ftrl.events.candidates import MEMBERS, merged
 from stream_ftrl.serving.http.description import description
 from stream_ftrl.serving.http.metrics import ServerMetrics
+from stream_ftrl.serving.requests import check_context, decoded
 from stream_ftrl.serving.scorer import Scorer
 from stream_ftrl.serving.served_model import Ranking, ServedModel
 
 _SAMPLE_MILLISECONDS = 250  # between the events whose values are looked up by name
 _MOST_EXPLAINED = 300  # features: their pairs are many
+_UNFIT = "the body does not fit"
 
 
 class Guards(NamedTuple):
@@ -46,10 +49,8 @@ class Routes:
         self._sample_timer = Timer(_SAMPLE_MILLISECONDS, due_at_once=True)
 
     def application(self) -> Starlette:
-        scorer, described = (
-            self._scorer,
-            description(self._guards.max_candidates, bool(self._guards.token)),
-        )
+        scorer = self._scorer
+        described = description(self._guards.max_candidates, bool(self._guards.token))
         return Starlette(
             routes=[
                 self._post("/v1/rank", self._rank),
@@ -74,6 +75,8 @@ class Routes:
             except HTTPException as refusal:
                 code = refusal.status_code
                 response = _json({"error": refusal.detail}, code, refusal.headers)
+            except StreamFtrlError as error:
+                response = _json({"error": str(error)}, code := 400)
             except ClientDisconnect:
                 response = Response(status_code=(code := 400))
             finally:
@@ -104,23 +107,21 @@ class Routes:
         )
 
     def _rank(self, model: ServedModel, body: bytes) -> dict[str, Any]:
-        request, most = _decoded(_RANK, body), self._guards.max_candidates
-        _decoded(MEMBERS, context := bytes(request.context), "the context")
+        request, most = decoded(_RANK, body, _UNFIT), self._guards.max_candidates
+        check_context(context := bytes(request.context))
         candidates = None if request.candidates is msgspec.UNSET else request.candidates
         if len(candidates or ()) > most:
             raise HTTPException(422, f"there are over {most} candidates: see --max-candidates")
         ranking = self._counted(model, context, candidates)
-        answer = {
-            "predictions": ranking.tolist(),
-            "version": ranking.version,
-        }  # NaN is written as null
+        # NaN is written as null.
+        answer = {"predictions": ranking.tolist(), "version": ranking.version}
         errors = [
             {"index": index, "error": cause} for index, cause in sorted(ranking.errors.items())
         ]
         return answer | {"errors": errors} if errors else answer
 
     def _predict(self, model: ServedModel, body: bytes) -> dict[str, Any]:
-        _decoded(MEMBERS, body)
+        decoded(MEMBERS, body, _UNFIT)
         ranking = self._counted(model, body, None)
         error = (
             ranking.errors.get(0)
@@ -136,11 +137,7 @@ class Routes:
         answer = self._predict(model, body)
         if "error" in answer:
             return answer
-        if len(model.known(event := _item(model, body, 0))) > _MOST_EXPLAINED:
-            return answer | {
-                "error": f"it has too many features to explain: over {_MOST_EXPLAINED}"
-            }
-        return answer | model.explain(event)
+        return answer | model.explain(_item(model, body, 0), _MOST_EXPLAINED)
 
     def _counted(self, model: ServedModel, context: bytes, candidates: list[Any] | None) -> Ranking:
         ranking = (
@@ -165,13 +162,6 @@ class Routes:
 
 def _item(model: ServedModel, event: bytes, place: int) -> bytes:
     return model.items(Records.of(Blobs.of([event])))[0].values.item(place)
-
-
-def _decoded(decoder: msgspec.json.Decoder[Any], text: bytes, name: str = "the body") -> Any:
-    try:
-        return decoder.decode(text)
-    except (ValueError, RecursionError) as error:
-        raise HTTPException(400, f"{name} does not fit: {error}") from None
 
 
 def _json(content: Any, code: int = 200, headers: Any = None) -> Response:
