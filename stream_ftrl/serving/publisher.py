@@ -26,6 +26,7 @@ from stream_ftrl.serving.predictor import Predictor
 from stream_ftrl.serving.slice_watch import SliceFindings, watch_slices
 from stream_ftrl.serving.weights_file import Header, Version
 from stream_ftrl.serving.weights_log import (
+    PublishedVersion,
     TrafficProfile,
     WeightsReader,
     list_versions,
@@ -48,9 +49,7 @@ _NOT_FINITE = Refusal(Reason.NOT_FINITE, "some weights are not finite")
 
 class Publisher:
     def __init__(self, log: WritableLog, settings: Settings, timer: Callable[[], float]) -> None:
-        self._log, self._settings, self._timer = log, settings.weights, timer
-        self._all_settings = settings
-        self._name, self._topic = settings.name, settings.topic("weights")
+        self._log, self._settings, self._timer = log, settings, timer
         self._spec = FeatureSpec.of(settings).model_dump(mode="json")
         self._writer = WeightsWriter(log, settings.weights.keep, settings.name)
         self._evidence = Evidence(settings.weights.gate.min_clicks)
@@ -111,22 +110,23 @@ class Publisher:
         if self._has_no_features(version):
             self._refuse(_NO_FEATURES if examples else _NOTHING_YET, now)
             return
-        predictor, fixed = Predictor(version.weights), self._settings.encoding == "q2.13"
-        found = self._watch_slices(predictor)
-        held = found.shifted if self._settings.gate.slices == "hold" else {}
+        # A predictor takes long to build, so that waits until one is needed.
+        predictor = Predictor(version.weights) if self._watches_slices() else None
+        found, fixed = self._watch_slices(predictor), self._settings.weights.encoding == "q2.13"
+        held = found.shifted if self._settings.weights.gate.slices == "hold" else {}
+        judged = version.weights
         if held:
-            version = version._replace(
-                weights=version.weights.corrected(*found.holding(), fixed)[0]
-            )
-            predictor = Predictor(version.weights)
+            judged, predictor = judged.corrected(*found.holding(), fixed)[0], None
+            version = version._replace(weights=judged)
         delta = undo = None
         if correction and len(correction.keys):
-            corrected, undo = version.weights.corrected(*found.restrain(correction), fixed)
+            corrected, undo = judged.corrected(*found.restrain(correction), fixed)
             version = version._replace(weights=corrected)
         if (served := self._writer.served) and _same_kind(served.version, version):
             delta = version.weights.changes_since(served.version.weights)
             if not delta.size and delta.bias == served.version.weights.bias:
                 return
+        predictor = predictor or Predictor(judged)
         verdict = self._judge(predictor, examples, found)
         if isinstance(verdict, Refusal):
             self._refuse(verdict, now)
@@ -160,19 +160,13 @@ class Publisher:
 
     def reopen(self, log: WritableLog) -> None:
         """Go on in a new, empty log, and first put back what was being served."""
-        served, number = self._writer.served, self._writer.next_version
+        served, last, settings = self._writer.served, self._writer.next_version - 1, self._settings
         self._log, self._writer = (
             log,
-            WeightsWriter(log, self._settings.keep, self._name, number - 1),
+            WeightsWriter(log, settings.weights.keep, settings.name, last),
         )
         if served:
-            header = msgspec.structs.replace(served.version.header, version=number, parent=None)
-            self._write(
-                Version(header, served.version.weights),
-                served.manifest.traffic,
-                fresh=served.manifest.fresh,
-            )
-            self._renumber(served.manifest.version, number)
+            self._republish(served, served.version.header.published_at)
             self._adopt_served(self._evidence.seen)
 
     def freeze(self) -> None:
@@ -199,11 +193,7 @@ class Publisher:
             old = version in manifests and WeightsReader(self._log).load(manifests[version])
             if not old:
                 raise StreamFtrlError(f"Cannot pin version {version}: the weights topic lacks it.")
-            header = msgspec.structs.replace(
-                old.version.header, version=self._writer.next_version, parent=None, published_at=now
-            )
-            copy = Version(header, old.version.weights)
-            self._write(copy, old.manifest.traffic, pinned=version, fresh=old.manifest.fresh)
+            self._republish(old, now, pinned=version)
             self._published(started, self._evidence.seen, clipped=0)
         self.freeze()
 
@@ -211,9 +201,9 @@ class Publisher:
         self, weights: Weights, clock: int | None, examples: int, now: int
     ) -> tuple[Version, int]:
         rows, clipped = SortedWeights.of(weights), 0
-        if self._settings.encoding == "q2.13":
+        if self._settings.weights.encoding == "q2.13":
             rows, clipped = rounded(rows)
-        header = Header.of(self._all_settings, self._writer.next_version, clock, examples, now)
+        header = Header.of(self._settings, self._writer.next_version, clock, examples, now)
         return Version(header, rows), clipped
 
     def _write(
@@ -224,10 +214,29 @@ class Publisher:
         pinned: int | None = None,
         fresh: bool = False,
     ) -> None:
-        if (owner := weights_owner(self._log)) not in (None, "", self._name):
-            raise foreign_topic(self._topic, owner or "", self._name)
+        name = self._settings.name
+        if (owner := weights_owner(self._log)) not in (None, "", name):
+            raise foreign_topic(self._settings.topic("weights"), owner or "", name)
         self._writer.write(version, traffic, delta, pinned, fresh)
         self._undo = None
+
+    def _republish(
+        self,
+        old: PublishedVersion,
+        published_at: int,
+        undo: SortedWeights | None = None,
+        pinned: int | None = None,
+    ) -> None:
+        """Write a version again under a new number. `undo` takes its fresh layer out."""
+        (manifest, (header, weights)), number = old, self._writer.next_version
+        header = msgspec.structs.replace(
+            header, version=number, parent=None, published_at=published_at
+        )
+        version = Version(header, weights.updated([undo]) if undo else weights)
+        self._write(version, manifest.traffic, undo, pinned, fresh=manifest.fresh and not undo)
+        if pinned is None:  # the same model is served, so what held for its number still holds
+            self.accepted_at = number if self.accepted_at == manifest.version else self.accepted_at
+            self.new_at = number if self.new_at == manifest.version else self.new_at
 
     def _has_no_features(self, version: Version) -> bool:
         recent = self._evidence.batches()
@@ -235,10 +244,13 @@ class Publisher:
             bool(recent) and not any(len(batch.features.keys) for batch in recent)
         )
 
-    def _watch_slices(self, candidate: Predictor) -> SliceFindings:
+    def _watches_slices(self) -> bool:
+        wanted = self._slices and self._settings.weights.gate.enabled
+        return bool(wanted and self._incumbent and self.accepted_at != self.version)
+
+    def _watch_slices(self, candidate: Predictor | None) -> SliceFindings:
         found, incumbent = SliceFindings((), {}, self._evidence.batches()), self._incumbent
-        watching = self._slices and self._settings.gate.enabled and self.accepted_at != self.version
-        if watching and incumbent:
+        if candidate and incumbent:
             found = watch_slices(self._slices, candidate, incumbent, found.others)
         self._stats = replace(self._stats, shifted=tuple(found.shifted))
         return found
@@ -246,7 +258,7 @@ class Publisher:
     def _judge(
         self, candidate: Predictor, examples: int, found: SliceFindings
     ) -> Refusal | TrafficProfile:
-        gate, evidence = self._settings.gate, self._evidence
+        gate, evidence = self._settings.weights.gate, self._evidence
         if not gate.enabled:
             return TrafficProfile()
         accepting, is_new = self.accepted_at == self.version, self.new_at == self.version
@@ -269,19 +281,9 @@ class Publisher:
 
     def _withdraw_fresh_layer(self, now: int) -> None:
         """It has learnt the labels that the gate doubts, and behind a shut gate it cannot fade."""
-        if (undo := self._undo) and (served := self._writer.served) and self._incumbent:
-            header, weights = served.version
-            header = msgspec.structs.replace(
-                header, version=self._writer.next_version, parent=None, published_at=now
-            )
-            self._write(Version(header, weights.updated([undo])), served.manifest.traffic, undo)
-            self._renumber(served.manifest.version, header.version)
+        if self._undo and (served := self._writer.served) and self._incumbent:
+            self._republish(served, now, self._undo)
             self._adopt_served(self._incumbent.learnt, self._incumbent.predictor)
-
-    def _renumber(self, old: int, new: int) -> None:
-        """The same model is now served under another number."""
-        self.accepted_at = new if self.accepted_at == old else self.accepted_at
-        self.new_at = new if self.new_at == old else self.new_at
 
     def _published(
         self, started: float, learnt: int, clipped: int, predictor: Predictor | None = None

@@ -126,10 +126,11 @@ def test_a_shut_gate_takes_it_out_of_the_served_weights_and_a_rollback_publishes
     launch = Launch(ON)
     rig, generation = launch.rig.run(100), launch.rig.checkpoint.generation
     assert launch.ratio() > 0.8
-    gate, publisher = rig.settings.weights.gate, rig.outputs.publisher
-    publisher._settings = rig.settings.weights.model_copy(
-        update={"gate": gate.model_copy(update={"min_clicks": 10**9})}
+    weights = rig.settings.weights
+    shut = weights.model_copy(
+        update={"gate": weights.gate.model_copy(update={"min_clicks": 10**9})}
     )
+    rig.outputs.publisher._settings = rig.settings.model_copy(update={"weights": shut})
     version = rig.run(10).scorer.version
     assert launch.ratio() < 0.5 and rig.run(10).scorer.version == version
     assert rig.ask("rollback", generation) is None and launch.ratio() < 0.5
