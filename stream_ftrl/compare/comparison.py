@@ -102,8 +102,8 @@ class _SameFeatures:
             rows = rows._replace(features=features.with_blanks(faults))
             self.unreadable += int(np.count_nonzero(faults))
         if self._delay:
-            rows, roles = self._delay.interleave(rows)
-            asked = roles == ASKED
+            rows, roles, clocks = self._delay.interleave(rows)
+            rows, asked = rows._replace(clocks=clocks), roles == ASKED
         learnt = np.ones_like(rows.labels) if asked is None else ~asked
         places = self._table.locate(rows.features, learnt) if self._table else np.empty(0, np.int64)
         with ThreadPoolExecutor(4) as threads:

@@ -77,22 +77,26 @@ class LabelDelay:
                 self._waiting.appendleft(oldest.between(int(due), len(oldest.labels)))
         return parts
 
-    def interleave(self, new: LabelledRows, *early: "LabelDelay") -> tuple[LabelledRows, Bytes]:
-        """The new rows among the older ones that are now due, and the role of each.
+    def interleave(
+        self, new: LabelledRows, *early: "LabelDelay"
+    ) -> tuple[LabelledRows, Bytes, Ints]:
+        """The new rows among the older ones that are now due, in the order of their turns.
 
-        New and early rows are dated by the clock that the model has at their turn.
+        With them come the role of each, and the clock that the model has at its turn.
         """
         self.hold(new)
         now, parts = int(new.clocks.max()), [(new, ASKED, 0)]
         parts += [(rows, EXACT, self.lag) for rows in self.due(now)]
         parts += [(rows, EARLY, delay.lag) for delay in early for rows in delay.due(now)]
-        dated = [rows._replace(clocks=rows.clocks + lag - self.lag) for rows, _, lag in parts]
-        roles = np.concatenate(
-            [np.full(len(rows.labels), role, np.uint8) for rows, role, _ in parts]
+        batches, roles, lags = zip(*parts, strict=True)
+        together, sizes = LabelledRows.joined(batches), [len(rows.labels) for rows in batches]
+        clocks = together.clocks + np.repeat(lags, sizes) - self.lag
+        order = np.argsort(clocks, kind="stable")
+        return (
+            together.take(order),
+            np.repeat(np.array(roles, np.uint8), sizes)[order],
+            clocks[order],
         )
-        together = LabelledRows.joined(dated)
-        order = np.argsort(together.clocks, kind="stable")
-        return together.take(order), roles[order]
 
 
 class ServedLoss:
@@ -114,15 +118,14 @@ class ServedLoss:
         while self._early_clock < new.clocks.max() and (more := next(self._early, None)):
             self._early_delay.hold(more)
             self._early_clock = int(more.clocks[-1])
-        rows, roles = self._delay.interleave(new, self._early_delay)
+        rows, roles, clocks = self._delay.interleave(new, self._early_delay)
         standings = np.zeros(len(rows.features.keys) if self._corrections else 0, STANDING)
         weights = rows.weights * (roles == EXACT)
         served = self._model.learn(
-            rows.features, rows.labels, weights, rows.clocks, rows.requests, standings
+            rows.features, rows.labels, weights, clocks, rows.requests, standings
         )
         if self._corrections:
-            clocks = rows.clocks + (self._delay.lag - self._early_delay.lag) * (roles == EARLY)
-            self._corrections.take(rows._replace(clocks=clocks).in_roles(roles, served, standings))
+            self._corrections.take(rows.in_roles(roles, served, standings))
         asked: Floats = served[roles == ASKED]
         self.evaluator.add(new.labels, new.weights, asked)
         return asked
