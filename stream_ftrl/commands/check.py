@@ -1,3 +1,4 @@
+import sys
 from pathlib import Path
 from typing import Annotated
 
@@ -33,7 +34,7 @@ def check(
         samples = sampling.sample_topics(settings)
     if draft:
         text, problems = drafting.draft(settings, samples)
-        print(text, end="")
+        sys.stdout.buffer.write(text.encode())  # settings are UTF-8 in every locale
     else:
         problems = report.print_findings(settings, samples)
     if problems:

@@ -1,11 +1,14 @@
 """Options that several commands share. Imports stay light here, so that `--help` is quick."""
 
+import io
+import sys
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 from typer.core import TyperCommand
 
+from stream_ftrl.config.encoding import check_encoding
 from stream_ftrl.errors import SettingsError
 
 ConfigFile = Annotated[
@@ -64,7 +67,7 @@ def output(flag: str, meaning: str) -> Any:
 
 
 class Command(TyperCommand):
-    """Refuses an option that is given twice, of which only the last would count."""
+    """Refuses options that would be misread: one given twice, or one that is not text."""
 
     def parse_args(self, context: Any, arguments: list[str]) -> list[str]:
         given = self.make_parser(context).parse_args(list(arguments))[2]
@@ -74,3 +77,13 @@ class Command(TyperCommand):
             ):
                 raise SettingsError(f"{option.opts[0]} is given twice, and takes one value")
         return super().parse_args(context, arguments)
+
+    def invoke(self, context: Any) -> Any:
+        for option in self.params:
+            value = context.params.get(option.name)
+            for text in value if isinstance(value, list | tuple) else [value]:
+                if isinstance(text, str):  # a path may be any bytes, and is no str
+                    check_encoding(text, option.opts[0])
+        if isinstance(sys.stdout, io.TextIOWrapper):  # the locale may not spell a field's name
+            sys.stdout.reconfigure(errors="backslashreplace")
+        return super().invoke(context)

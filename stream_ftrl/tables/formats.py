@@ -2,11 +2,13 @@
 
 import csv
 import glob
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import groupby
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
+from stream_ftrl.config.encoding import check_encoding
 from stream_ftrl.errors import SettingsError
 from stream_ftrl.files.opening import READ_ERRORS, open_text
 from stream_ftrl.tables.cells import UNTYPED
@@ -39,14 +41,54 @@ def scan_files(database: "DuckDBPyConnection", paths: Sequence[Path]) -> Scan:
     if others:
         raise SettingsError(f"the files mix {form} and {others[0]}: give files of one format")
     if form == "Parquet":
+        _check_case(_parquet_names(database, paths))
         options = f"union_by_name = true, hive_types_autocast = false, filename = '{_FILE}'"
-        return scan_typed(database, f"read_parquet({_listed(paths)}, {options})", _FILE)
+        return _scan_typed(database, f"read_parquet({_listed(paths)}, {options})", _FILE)
     if form == "JSON Lines":
         return _scan_json(database, paths)
     return _scan_text(paths, "\t" if form == "TSV" else ",")
 
 
-def scan_typed(database: "DuckDBPyConnection", source: str, file: str = "NULL") -> Scan:
+def scan_frame(database: "DuckDBPyConnection", frame: Any) -> Scan:
+    # Arrow's `columns` are the data, and those of pandas and Polars are the names.
+    names = list(
+        map(str, frame.column_names if hasattr(type(frame), "column_names") else frame.columns)
+    )
+    _check_repeats(names, "the table")
+    _check_case(names)
+    database.register("frame", frame)
+    return _scan_typed(database, "frame")
+
+
+def _check_case(names: Iterable[str]) -> None:
+    """DuckDB would rename one of two such columns, or read them as one."""
+    seen: dict[str, str] = {}
+    for name in names:
+        if (other := seen.setdefault(name.lower(), name)) != name:
+            raise SettingsError(
+                f"the columns {other!r} and {name!r} differ only in case, which is not told apart "
+                "in Parquet and data frames. Rename one."
+            )
+
+
+def _check_repeats(names: list[str], table: object) -> None:
+    if repeated := [name for name, count in Counter(names).items() if name and count > 1]:
+        raise SettingsError(f"{table} has two columns named {repeated[0]!r}")
+
+
+def _parquet_names(database: "DuckDBPyConnection", paths: Sequence[Path]) -> Iterator[str]:
+    """As the files spell them, with dots for nested ones. A schema lists its tree depth first."""
+    prefixes: list[str] = []  # one for each child that is still to come
+    query = f"SELECT name, coalesce(num_children, 0) FROM parquet_schema({_listed(paths)})"
+    for name, children in database.sql(query).fetchall():
+        if prefixes:
+            yield (path := prefixes.pop() + name)
+            prefixes += [f"{path}."] * children
+        else:  # the root of the next file
+            prefixes = [""] * children
+
+
+def _scan_typed(database: "DuckDBPyConnection", source: str, file: str = "NULL") -> Scan:
     found = database.sql(f"FROM {source}")
     types = {n: str(t) for n, t in zip(found.columns, found.types, strict=True) if n != _FILE}
     cells = ", ".join(f"{identifier(name)} AS c{n}" for n, name in enumerate(types))
@@ -56,6 +98,7 @@ def scan_typed(database: "DuckDBPyConnection", source: str, file: str = "NULL") 
 def _format(path: Path) -> str:
     if not path.is_file():
         raise SettingsError(f"{path} is not a regular file, and a table is read twice")
+    check_encoding(str(path.absolute()), f"the path {path.absolute()}")
     suffix = Path(path.stem if path.suffix in _PACKED else path).suffix.lower()
     if suffix in _UNREAD:
         raise SettingsError(
@@ -123,6 +166,5 @@ def _header(path: Path, delimiter: str) -> tuple[int, list[str]]:
         raise SettingsError(f"cannot read {path}: {error}") from None
     if not (names := [name.strip() for name in cells]):
         raise SettingsError(f"{path} is empty")
-    if repeated := [name for name in names if name and names.count(name) > 1]:
-        raise SettingsError(f"{path} has two columns named {repeated[0]!r}")
+    _check_repeats(names, path)
     return skip, names

@@ -11,12 +11,21 @@ from typing import Any
 from stream_ftrl.errors import SettingsError, StreamFtrlError
 from stream_ftrl.files.opening import expand
 from stream_ftrl.tables.cells import Cell
-from stream_ftrl.tables.formats import scan_files, scan_typed
+from stream_ftrl.tables.formats import scan_files, scan_frame
 
 MEMORY_LIMIT = "512MB"
 _BATCH_ROWS = 8192
 # After the cause, DuckDB quotes the row and advises on options that users cannot set.
 _ADVICE = re.compile(r"Original Line:.*\n|\n\s*(Possible |file = |LINE \d|Try )(?s:.*)")
+_ONE_ENDING = "Give every line the same end, as dos2unix does."
+_CSV_CAUSES = {
+    r"state machine reached an invalid state": f"its line ends are mixed. {_ONE_ENDING}",
+    r"Line: (\d+)\nOriginal Line:\s*\nExpected Number": r"line \1 has only spaces. Remove it.",
+    r"Line: (\d+)\n(?s:.*)unterminated quote": (
+        r"line \1 has a quote that does not end its cell, or the line ends are mixed. "
+        f'Write a quote within a quoted cell as "". {_ONE_ENDING}'
+    ),
+}
 
 
 def is_frame(value: object) -> bool:
@@ -53,11 +62,7 @@ class SqlTable:
             }
             self.database = stack.enter_context(duckdb.connect(config=config))
             self.database.execute("SET TimeZone = 'UTC'; SET enable_progress_bar = false")
-            if paths:
-                scan = scan_files(self.database, paths)
-            else:
-                self.database.register("frame", data)
-                scan = scan_typed(self.database, "frame")
+            scan = scan_files(self.database, paths) if paths else scan_frame(self.database, data)
             # A join by position may take the parts of a UNION in another order, so it is stored.
             kind = "TABLE" if scan.united else "VIEW"
             self.database.execute(f"CREATE TEMP {kind} source AS {scan.query}")
@@ -103,9 +108,16 @@ class SqlTable:
             cause = str(error).partition("\n")[0]
             raise StreamFtrlError(f"no room to sort {self.name}: {cause}. Check TMPDIR.") from None
         except duckdb.Error as error:
-            cause = " ".join(_ADVICE.sub("", str(error)).rpartition("Input Error: ")[2].split())
+            cause = _cause(str(error))
             file = re.search(r"\n\s*file = (.*)", str(error))
             raise SettingsError(f"cannot read {file[1] if file else self.name}: {cause}") from None
 
     def close(self) -> None:
         self._stack.close()
+
+
+def _cause(message: str) -> str:
+    for pattern, plain in _CSV_CAUSES.items():
+        if found := re.search(pattern, message):
+            return found.expand(plain)
+    return " ".join(_ADVICE.sub("", message).rpartition("Input Error: ")[2].split())

@@ -96,6 +96,10 @@ def test_every_format_gives_the_same_events(tmp_path):
         ({"a.csv": "y\n1"}, "no column of .* is under `features`"),
         ({"a.csv": "x\n1", "b.csv": "x,y\n1,2"}, "only one of .* has a column 'y'"),
         ({"a.csv": "x\n1", "b.jsonl": "{}"}, "mix CSV and JSON Lines"),
+        ({"a.csv": "x,y\r\n1,2\n3,4\r\n"}, "a.csv: its line ends are mixed. .*dos2unix"),
+        ({"a.csv": 'x,y\n1,"2"\r\n3,4\n'}, "line 2 has a quote .* line ends are mixed"),
+        ({"a.csv": "x,y\n1,2\n \t \n3,4\n"}, "a.csv: line 3 has only spaces. Remove it"),
+        ({"a.csv": "x,y\r\n1,2\r\n  \r\n"}, "a.csv: line 3 has only spaces. Remove it"),
         ({"a.jsonl": '{"x": 1}\n{"x'}, "Malformed JSON"),
         ({"a.parquet": "x\n1"}, "cannot read .*a.parquet"),
     ],
@@ -105,3 +109,29 @@ def test_refusals_name_their_cause(files, message, tmp_path):
         (tmp_path / name).write_text(text)
     with pytest.raises(SettingsError, match=message):
         table_events(tmp_path, spec_of({"x": "category"}))
+
+
+@pytest.mark.parametrize("make", [pd.DataFrame, pl.DataFrame, pa.table])
+def test_a_frame_whose_names_differ_only_in_case_is_refused(make):
+    with pytest.raises(SettingsError, match=r"'ad' and 'Ad' differ only in case.*Rename one"):
+        table_events(make({"ad": [1], "Ad": [2]}), spec_of({"*": "category"}))
+
+
+def test_a_frame_with_a_repeated_name_is_refused():
+    with pytest.raises(SettingsError, match="two columns named 'ad'"):
+        table_events(pd.DataFrame([[1, 2]], columns=["ad", "ad"]), spec_of({"*": "category"}))
+
+
+@pytest.mark.parametrize(
+    ("rows", "names"),
+    [
+        ([{"ad": 1, "Ad": 2}], "'ad' and 'Ad'"),
+        ([{"ad": 1}, {"Ad": 2}], "'ad' and 'Ad'"),
+        ([{"ID": 0, "user": {"tags": [1], "id": 1, "Id": 2}}], "'user.id' and 'user.Id'"),
+    ],
+)
+def test_parquet_whose_names_differ_only_in_case_is_refused(rows, names, tmp_path):
+    for number, row in enumerate(rows):
+        pq.write_table(pa.Table.from_pylist([row]), tmp_path / f"{number}.parquet")
+    with pytest.raises(SettingsError, match=f"{names} differ only in case"):
+        table_events(tmp_path, spec_of({"*": "category"}))
