@@ -31,8 +31,9 @@ class SideReading(NamedTuple):
     """The events' own, and those of their features."""
 
     def rows(self) -> list[Flat]:
-        """The first that are not filtered."""
-        return flat_rows(self.records.take(np.flatnonzero(self.faults != FILTERED)[:PROFILED]))
+        """The first that are in the topic's format, and not filtered."""
+        kept = ~np.isin(self.faults, (FILTERED, Fault.UNDECODABLE))
+        return flat_rows(self.records.take(np.flatnonzero(kept)[:PROFILED]))
 
 
 class Findings(NamedTuple):

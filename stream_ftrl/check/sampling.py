@@ -33,6 +33,9 @@ class SourceSample(NamedTuple):
     whole: bool
     """Whether it runs to the end of the source."""
 
+    def decoded(self) -> Records:
+        return self.records.take(np.flatnonzero(~self.undecodable))
+
 
 class Samples(NamedTuple):
     sides: list[SourceSample]

@@ -10,7 +10,7 @@ from stream_ftrl.check import kinds
 from stream_ftrl.check.fields import Flat, flat_rows
 from stream_ftrl.check.kinds import EventKind
 from stream_ftrl.check.linking import Link, find_link, timed
-from stream_ftrl.check.sampling import Samples
+from stream_ftrl.check.sampling import Samples, SourceSample
 from stream_ftrl.check.timing import TimeField, find_time
 from stream_ftrl.config.events import EventSettings
 from stream_ftrl.config.settings import Settings
@@ -32,10 +32,10 @@ class _Pairing(NamedTuple):
 
 
 def guess_shape(settings: Settings, samples: Samples) -> Guess:
-    bases = [_passing(settings.events(side), samples.sides[side].records) for side in Side]
+    bases = [_passing(settings.events(side), samples.sides[side].decoded()) for side in Side]
     for side in Side:
         if not bases[side].rows:
-            return Guess(settings, [f"the {side.label}: none of the sample is a JSON object"])
+            return Guess(settings, [f"the {side.label}: {_unread(side, samples.sides[side])}"])
     shown, clicked = (base.rows for base in bases)
     mixed = bool(samples.shared) and not _apart(shown, clicked, bases)
     if mixed:
@@ -48,6 +48,15 @@ def guess_shape(settings: Settings, samples: Samples) -> Guess:
             best = _best(pairings)
             return Guess(_applied(settings, bases, best), _doubts(best, pairings))
     return _without_link(settings, bases, mixed)
+
+
+def _unread(side: Side, sample: SourceSample) -> str:
+    if not sample.records.size:
+        return f"{sample.name} has no records in the sampled span"
+    if sample.undecodable.any():
+        return f"none of the sample fits a schema of the registry: check {side.label}.format"
+    remedy = f": for Avro or Protobuf, set {side.label}.format and schema_registry.url"
+    return "none of the sample is a JSON object" + (remedy if sample.partitions else "")
 
 
 def _passing(events: EventSettings, records: Records) -> EventKind:

@@ -10,6 +10,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import fastavro
 import pytest
+import yaml
 from confluent_kafka.schema_registry import SchemaRegistryClient
 from confluent_kafka.schema_registry.avro import AvroSerializer
 from confluent_kafka.schema_registry.protobuf import ProtobufSerializer
@@ -22,6 +23,9 @@ from google.protobuf import (
     text_format,
 )
 
+from stream_ftrl.check.drafting import draft
+from stream_ftrl.check.sampling import sample_topics
+from stream_ftrl.config.times import wall_time
 from stream_ftrl.errors import StreamFtrlError
 from stream_ftrl.kafka.registry import Transcoder
 from stream_ftrl.simulate.traffic import Traffic
@@ -155,6 +159,39 @@ def test_the_model_is_that_of_the_same_events_in_json(format, registry, deployme
         3,
     )
     assert plain["impressions"]["positive"] > 0
+
+
+def test_check_reads_an_avro_topic(registry, deployment):
+    serialize, start = serializer("avro", registry), wall_time() - 600_000
+    clicks = [{"impression_id": f"i{n}", "timestamp": start + n * 1000} for n in range(300)]
+    features = [
+        {"ad": n % 5, "city": "Köln", "price": n % 7 / 3, "tags": ["a", str(n % 2)]}
+        for n in range(300)
+    ]
+    values = [serialize(c | {"features": f}) for c, f in zip(clicks, features, strict=True)]
+    deployment.write([])
+    deployment.send(deployment.impressions.name, [(value, 0) for value in values])
+
+    def drafted():
+        return draft(deployment.settings, sample_topics(deployment.settings))
+
+    assert "set impressions.format" in drafted().problems[0]
+    deployment.configure(impressions={"format": "avro"}, schema_registry=registry.properties)
+    assert f"{deployment.clicks.name} has no records" in drafted().problems[0]
+
+    deployment.send(deployment.clicks.name, [(click, 0) for click in clicks[::10]])
+    deployment.send(deployment.impressions.name, [(b'{"stray": 1}', 0), (values[0][:8], 0)])
+    printed = deployment.cli("check").stdout
+    assert "match an impression: 100.0%" in printed and "features.price" in printed
+    assert "2, as the record does not match an Avro" in printed and "stray" not in printed
+    text, problems = drafted()
+    tree = yaml.safe_load(text)
+    assert not problems and tree["impressions"]["format"] == "avro"
+    assert tree["schema_registry"] == registry.properties
+    assert tree["features"] == {"ad": "category", "price": "number", "tags": "list"}
+
+    deployment.configure(clicks={"format": "avro"})
+    assert "check clicks.format" in drafted().problems[0]
 
 
 @pytest.mark.parametrize("failure", [401, 404, 503, "closed", [(200, b"<html>")], [(200, {})]])
