@@ -1,10 +1,14 @@
 """What a release made public, every later release keeps. `golden/released.json` only ever grows."""
 
+import dataclasses
 import inspect
 import json
+import re
 
 import pytest
 import typer
+import yaml
+from prometheus_client.parser import text_string_to_metric_families
 from pydantic import BaseModel
 
 import stream_ftrl
@@ -14,7 +18,10 @@ from stream_ftrl.config.events import FeatureSettings
 from stream_ftrl.config.loading import build_settings
 from stream_ftrl.monitoring.catalogue import CATALOGUE
 from stream_ftrl.monitoring.status import Phase
-from tests.commands.test_replay import replay
+from stream_ftrl.serving.http.description import description
+from stream_ftrl.serving.http.launch import TOKEN
+from stream_ftrl.serving.http.metrics import ServerMetrics
+from stream_ftrl.serving.http.routes import Guards, Routes
 from tests.test_formats import GOLDEN
 
 
@@ -35,18 +42,85 @@ def setting_keys(section, prefix=""):
             yield prefix + name
 
 
+def parameters(name, function):
+    for at, each in enumerate(inspect.signature(function).parameters.values()):
+        yield f"{name}: {each.name}, {each.kind.description}, at {at}"
+
+
 def scorer_members():
     for name, member in inspect.getmembers(Scorer):
         if not name.startswith("_") or name in ("__enter__", "__exit__"):
             yield name
             if callable(member):
-                for at, each in enumerate(inspect.signature(member).parameters.values()):
-                    yield f"{name}: {each.name}, {each.kind.description}, at {at}"
+                yield from parameters(name, member)
 
 
-def surface(directory):
+def functions():
+    for name in ("fit", "replay"):
+        for each in parameters(name, getattr(stream_ftrl, name)):
+            yield re.sub(r"(keyword-only), at \d+", r"\1", each)  # their order is free
+
+
+def results(result):
+    ranking = result.scorer.rank({}, [])
+    yield from (f"result.{field.name}" for field in dataclasses.fields(result))
+    yield from (f"result.predictions.{name}" for name in result.predictions)
+    yield from (f"ranking.{name}" for name in vars(ranking))
+
+
+def report_keys(report):
+    yield from report
+    for name in ("impressions", "clicks"):
+        yield from (f"{name}.{key}" for key in report[name])
+    for name, figures in report["logged_prediction"].items():
+        yield from (f"logged_prediction.{name}.{key}" for key in figures)
+    for figures in report["slices"]["site"].values():
+        yield from (f"slices.*.*.{key}" for key in figures)
+
+
+def json_keys(body):
+    def keys(schema):
+        for name, inner in schema.get("items", schema).get("properties", {}).items():
+            yield name
+            yield from (f"{name}.{key}" for key in keys(inner))
+
+    return keys(body.get("content", {}).get("application/json", {}).get("schema", {}))
+
+
+def routes(scorer):
+    for route in Routes(scorer, "x", Guards("", 1, 1)).application().routes:
+        yield from (f"{method} {route.path}" for method in sorted(route.methods - {"HEAD"}))
+    for path, methods in description(1, guarded=True)["paths"].items():
+        if post := methods.get("post"):
+            yield from (f"{path} takes {key}" for key in json_keys(post["requestBody"]))
+            for code, answer in post["responses"].items():
+                yield from (f"{path} answers {code} with {key}" for key in json_keys(answer))
+
+
+def server_metrics():
+    metrics = ServerMetrics("x")
+    metrics.count_request("/v1/rank", 200, 0)
+    metrics.count_values([("site", True), ("site", False)])
+    for family in text_string_to_metric_families(metrics.page(1, 0).decode()):
+        for name, labels, *_ in family.samples:
+            if not name.endswith("_created"):
+                shown = (f"{k}={v}" if k in ("outcome", "kind") else k for k, v in labels.items())
+                yield f"{family.type} {name}{{{','.join(shown)}}}"
+
+
+def replay_with_every_figure():
+    tree = yaml.safe_load((GOLDEN / "config.yaml").read_bytes())
+    tree |= {
+        "metrics": {"slices": ["site"]},
+        "impressions": {"logged_prediction": "features.score"},
+    }
+    files = {side: GOLDEN / f"{side}.jsonl" for side in ("impressions", "clicks")}
+    return stream_ftrl.replay(tree, **files, flush=True, served=True)
+
+
+def surface():
     settings = build_settings({"name": "x", "features": {"x": "category"}})
-    report = replay(directory, GOLDEN / "impressions.jsonl", GOLDEN / "clicks.jsonl")
+    result = replay_with_every_figure()
     metrics = [metric for group in CATALOGUE for metric in group.metrics]
     failures = [kind for kind in vars(errors).values() if hasattr(kind, "exit_code")]
     return {
@@ -54,16 +128,21 @@ def surface(directory):
         "settings": [*setting_keys(settings), *setting_keys(FeatureSettings(), "features.*.")],
         "metrics": [f"{m.kind} {m.name}{{{','.join(m.labels)}}}" for m in metrics],
         "states": list(Phase),
-        "report": [*report, *(f"{s}.{k}" for s in ("impressions", "clicks") for k in report[s])],
+        "report": list(report_keys(result.report)),
         "exit codes": [f"{kind.__name__} {kind.exit_code}" for kind in failures],
         "package": stream_ftrl.__all__,
         "Scorer": list(scorer_members()),
+        "functions": list(functions()),
+        "results": list(results(result)),
+        "server routes": list(routes(result.scorer)),
+        "server metrics": list(server_metrics()),
+        "environment": [TOKEN],
     }
 
 
 @pytest.fixture(scope="module")
-def today(tmp_path_factory):
-    return surface(tmp_path_factory.mktemp("surface"))
+def today():
+    return surface()
 
 
 RELEASED = json.loads((GOLDEN / "released.json").read_text())
