@@ -82,6 +82,8 @@ def test_answers_through_curl_equal_the_python_scorers(server, program):
     assert server.post("/v1/explain", EVENTS[1]) == (200, one | scorer.explain(EVENTS[1]))
     assert server.metric("serve_events_total", outcome="bad") == 1
     assert server.post("/v1/explain", '{"x": 1e9999999999999999999, "features": {}}')[0] == 200
+    wide = server.post("/v1/explain", {"features": {f"f{n}": "a" for n in range(301)}})[1]
+    assert wide["prediction"] and "too many features" in wide["error"] and "pairs" not in wide
 
 
 def test_values_that_the_model_does_not_know_are_counted(server):
