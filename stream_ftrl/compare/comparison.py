@@ -28,6 +28,7 @@ from stream_ftrl.training.served import LabelDelay, LabelledRows
 log = logging.getLogger(__name__)
 
 NEAR = 1.005  # a loss within this factor of the best counts as reaching it
+_MOST_CURVES = 10
 
 
 class _TrainedVariant:
@@ -143,12 +144,14 @@ class Comparison:
             )
         return [each.result() for each in self._trained]
 
-    def curves(self, most: int = 10) -> dict[str, list[tuple[float, float]]]:
+    def curves(self) -> dict[str, list[tuple[float, float]]]:
         """Every variant's learning curve, or if there are too many, that of each family's best."""
         shown = self._trained
-        if len(shown) > most:
+        if len(shown) > _MOST_CURVES:
             worst_first = sorted(shown, key=lambda each: -each.result()["log_loss"])
-            shown = list({each.variant.family: each for each in worst_first}.values())[-most:]
+            shown = list({each.variant.family: each for each in worst_first}.values())[
+                -_MOST_CURVES:
+            ]
         return {
             f"{each.variant.family} {each.variant.setting}": each.curve.points() for each in shown
         }

@@ -2,6 +2,7 @@
 
 import secrets
 import time
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -24,26 +25,21 @@ ANSWER_SECONDS = 30
 
 
 def list_checkpoints(settings: Settings) -> list[dict[str, Any]]:
-    if not _exists(settings, settings.topic("checkpoints")):
-        return []
-    with checkpoints_log(settings) as topic_log:
-        return [_checkpoint_row(manifest) for manifest in Checkpoints(topic_log).manifests()]
+    with _log_if_any(settings, settings.topic("checkpoints")) as topic_log:
+        return list(map(_checkpoint_row, Checkpoints(topic_log).manifests())) if topic_log else []
 
 
 def list_weights(settings: Settings) -> list[dict[str, Any]]:
-    if not _exists(settings, settings.topic("weights")):
-        return []
-    with TopicLog(settings.client, settings.topic("weights")) as topic_log:
-        return [_weights_row(manifest) for manifest in weights_log.list_versions(topic_log)]
+    with _log_if_any(settings, settings.topic("weights")) as topic_log:
+        return list(map(_weights_row, weights_log.list_versions(topic_log))) if topic_log else []
 
 
 def describe(settings: Settings, generation: int | None) -> dict[str, Any]:
     with checkpoints_log(settings) as topic_log:
         manifest = Checkpoints(topic_log).find(generation)
-    info, served = manifest.info, None
-    if _exists(settings, settings.topic("weights")):
-        with TopicLog(settings.client, settings.topic("weights")) as topic_log:
-            served = weights_log.newest_manifest(topic_log, *topic_log.bounds())
+    with _log_if_any(settings, settings.topic("weights")) as weights:
+        served = weights_log.newest_manifest(weights, *weights.bounds()) if weights else None
+    info = manifest.info
     return {
         **_checkpoint_row(manifest),
         "frozen": info.frozen,
@@ -60,19 +56,8 @@ def describe(settings: Settings, generation: int | None) -> dict[str, Any]:
 
 
 def export_weights(settings: Settings, path: Path, generation: int | None) -> str:
-    topic = settings.topic("weights")
-    if generation is None and _exists(settings, topic):
-        with TopicLog(settings.client, topic) as topic_log:
-            if served := weights_log.WeightsReader(topic_log).poll():
-                header, weights = served.version
-                path.write_bytes(
-                    encode(Version(msgspec.structs.replace(header, parent=None), weights))
-                )
-                return f"Wrote version {header.version} to {path}."
     if generation is None:
-        raise StreamFtrlError(
-            f"nothing is published in {topic}. --generation exports a checkpoint."
-        )
+        return _export_served(settings, path)
     with checkpoints_log(settings) as topic_log:
         found = Checkpoints(topic_log)
         checkpoint = found.load(found.find(generation))
@@ -82,6 +67,18 @@ def export_weights(settings: Settings, path: Path, generation: int | None) -> st
         path, restore_learner(saved, checkpoint, ()).model, saved, info.clock, wall_time()
     )
     return f"Wrote the weights of checkpoint {generation} to {path}."
+
+
+def _export_served(settings: Settings, path: Path) -> str:
+    with _log_if_any(settings, topic := settings.topic("weights")) as topic_log:
+        served = weights_log.WeightsReader(topic_log).poll() if topic_log else None
+    if not served:
+        raise StreamFtrlError(
+            f"nothing is published in {topic}. --generation exports a checkpoint."
+        )
+    header, weights = served.version
+    path.write_bytes(encode(Version(msgspec.structs.replace(header, parent=None), weights)))
+    return f"Wrote version {header.version} to {path}."
 
 
 def ask_writer(settings: Settings, request: Request) -> str:
@@ -110,8 +107,9 @@ def ask_writer(settings: Settings, request: Request) -> str:
     return f"No answer in {ANSWER_SECONDS}s. The writer applies the request when it next runs."
 
 
-def _exists(settings: Settings, topic: str) -> bool:
-    return Cluster.connect(settings.client).partition_count(topic) > 0
+def _log_if_any(settings: Settings, topic: str) -> AbstractContextManager[TopicLog | None]:
+    exists = Cluster.connect(settings.client).partition_count(topic)
+    return TopicLog(settings.client, topic) if exists else nullcontext()
 
 
 def _time(milliseconds: int | None) -> str | None:

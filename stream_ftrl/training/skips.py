@@ -24,8 +24,9 @@ def check_over(skips: Sequence[Span], now: int) -> None:
 def check_unlearnt(skips: Sequence[Span], manifest: CheckpointManifest) -> None:
     """Going back to a checkpoint cannot take out what it holds."""
     clock, left_out = manifest.info.clock, manifest.info.skips
-    for span in skips if clock is not None and manifest.info.examples else ():
-        assert clock is not None
+    if clock is None or not manifest.info.examples:
+        return
+    for span in skips:
         learnt = Span(span.start, min(span.stop, clock + 1))
         covered = any(old.start <= learnt.start and learnt.stop <= old.stop for old in left_out)
         if span.start <= clock and not covered:
