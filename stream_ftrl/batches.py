@@ -72,6 +72,10 @@ class Blobs(NamedTuple):
     def size(self) -> int:
         return len(self.starts)
 
+    @property
+    def longest(self) -> int:
+        return int((self.ends - self.starts).max(initial=0))
+
     def item(self, row: int) -> bytes:
         return self.data[self.starts[row] : self.ends[row]].tobytes()
 
@@ -181,9 +185,21 @@ class Features(NamedTuple):
         entries = [[each[p.starts[0] : p.starts[-1]] for each in p[1:]] for p in parts]
         return cls(np.cumsum(sizes), *map(np.concatenate, zip(*entries, strict=True)))
 
+    @classmethod
+    def empty(cls, rows: int, entries: int) -> Self:
+        """Room for a kernel to fill."""
+        keys, values = np.empty(entries, np.uint64), np.empty(entries, np.float32)
+        interacts, fields = np.empty(entries, np.bool_), np.empty(entries, np.uint32)
+        return cls(np.empty(rows + 1, np.int64), keys, values, interacts, fields)
+
     @property
     def size(self) -> int:
         return len(self.starts) - 1
+
+    def first(self, rows: int) -> "Features":
+        starts, keys, values, interacts, fields = self
+        end = starts[rows]
+        return Features(starts[: rows + 1], keys[:end], values[:end], interacts[:end], fields[:end])
 
     def of_field(self, field: int) -> tuple[Ints, Ints]:
         """The field's entries, and the row of each."""

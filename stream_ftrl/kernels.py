@@ -1,67 +1,38 @@
-"""What every compiled kernel shares: the decorators, a bit mixer and a prefetch hint."""
+"""What every compiled kernel shares: the decorators, a bit mixer and raw access to memory."""
 
-import hashlib
-import re
 from collections.abc import Callable
-from contextlib import suppress
-from functools import cache
-from pathlib import Path
 from typing import Any, TypeVar, cast
 
 import numba
 import numpy as np
 from llvmlite import ir
 from numba.core import cgutils, types
-from numba.core.types.misc import unliteral
 from numba.extending import intrinsic
 
-_IMPORT = re.compile(r"^from (stream_ftrl[\w.]*) import (\([^)]*|.*)", re.MULTILINE)
+from stream_ftrl.compiling import KernelCompiler, StepCompiler, cached, for_all_constants
+
 Function = TypeVar("Function", bound=Callable[..., Any])
-_STEP = {"nogil": True, "error_model": "numpy", "no_cpython_wrapper": True, "_nrt": False}
+_OPTIONS = {"nogil": True, "_nrt": False, "error_model": "numpy", "no_cfunc_wrapper": True}
+_INT64 = ir.IntType(64)
+_STEP = {**_OPTIONS, "no_cpython_wrapper": True, "pipeline_class": StepCompiler}
 
 
 def kernel(function: Function) -> Function:
-    """Compile on first call, cache on disk if a folder is writable, and run without the GIL."""
-    compiled = numba.njit(nogil=True, error_model="numpy")(function)
-    with suppress(RuntimeError):  # no such folder
-        compiled.enable_caching()
-        # Numba would look only at the kernel's own file, and miss the steps inlined from others.
-        compiled._cache._cache_file._source_stamp = _fingerprint(function.__module__)
-    return cast(Function, compiled)
+    """Compile on first call, cache on disk if a folder is writable, and run without the GIL.
 
-
-@cache
-def _fingerprint(module: str) -> bytes:
-    """Of a module's source, and that of all it imports from this package, however indirectly."""
-    modules = [module]
-    for each in modules:
-        for parent, names in _IMPORT.findall(_source(each)):
-            imported = [parent, *(f"{parent}.{name}" for name in re.findall(r"\w+", names))]
-            modules += [name for name in imported if name not in modules and _source(name)]
-    return hashlib.sha256("".join(map(_source, modules)).encode()).digest()
-
-
-@cache
-def _source(module: str) -> str:
-    path = Path(__file__).parents[1] / f"{module.replace('.', '/')}.py"
-    return path.read_text("utf-8") if path.is_file() else ""
+    It cannot make an array, so it counts no references. Its caller hands it all the room it needs.
+    """
+    return cast(Function, cached(numba.njit(**_OPTIONS, pipeline_class=KernelCompiler)(function)))
 
 
 def subroutine(function: Function) -> Function:
-    """A step of a kernel. It cannot allocate, and so need not count references to its arrays."""
-    return cast(Function, _for_all_constants(numba.njit(**_STEP)(function)))
+    """A step of a kernel."""
+    return cast(Function, for_all_constants(numba.njit(**_STEP)(function)))
 
 
 def inline(function: Function) -> Function:
     """A small subroutine. LLVM inlines it, which compiles faster than Numba's inlining."""
-    return cast(Function, _for_all_constants(numba.njit(**_STEP, forceinline=True)(function)))
-
-
-def _for_all_constants(step: Any) -> Any:
-    """Numba would compile a step again for each constant that is passed to it."""
-    resolve = step.get_call_template
-    step.get_call_template = lambda kinds, named: resolve(tuple(map(unliteral, kinds)), named)
-    return step
+    return cast(Function, for_all_constants(numba.njit(**_STEP, forceinline=True)(function)))
 
 
 @inline
@@ -78,27 +49,42 @@ def unit_interval(bits: np.uint64) -> float:
     return float(bits >> np.uint64(11)) * 2.0**-53
 
 
-@inline
-def copy_bytes(source: Any, start: int, end: int, target: Any, at: int) -> int:
-    """Returns the place after the copy."""
-    for step in range(end - start):
-        target[np.uint64(at + step)] = source[np.uint64(start + step)]
-    return at + end - start
+def _address(context: Any, builder: Any, kind: Any, array: Any, index: Any) -> Any:
+    data = context.make_array(kind)(context, builder, array).data
+    return builder.bitcast(builder.gep(data, [index]), cgutils.voidptr_t)
 
 
-@kernel
-def grown(old: Any, size: int) -> Any:
-    new = np.empty(size, old.dtype)
-    for at in range(len(old)):
-        new[at] = old[at]
-    return new
+def _byte(_typing: Any, data: Any, at: Any) -> Any:
+    def generate(context: Any, builder: Any, _signature: Any, arguments: Any) -> Any:
+        return builder.zext(builder.load(_address(context, builder, data, *arguments)), _INT64)
+
+    return types.int64(data, types.int64), generate
+
+
+def _word(_typing: Any, data: Any, at: Any, size: Any) -> Any:
+    def generate(context: Any, builder: Any, _signature: Any, arguments: Any) -> Any:
+        address = _address(context, builder, data, *arguments[:2])
+        pointer = builder.bitcast(address, ir.IntType(8 * size.literal_value).as_pointer())
+        return builder.zext(builder.load(pointer, align=1), _INT64)
+
+    return types.uint64(data, types.int64, size), generate
+
+
+def _copy_bytes(_typing: Any, source: Any, start: Any, end: Any, target: Any, at: Any) -> Any:
+    def generate(context: Any, builder: Any, _signature: Any, arguments: Any) -> Any:
+        size = builder.sub(arguments[2], arguments[1])
+        size = builder.select(cgutils.is_neg_int(builder, size), _INT64(0), size)
+        origin = _address(context, builder, source, *arguments[:2])
+        place = _address(context, builder, target, *arguments[3:])
+        cgutils.raw_memcpy(builder, place, origin, size, 1)
+        return builder.add(arguments[4], size)
+
+    return types.int64(source, types.int64, types.int64, target, types.int64), generate
 
 
 def _prefetch(_typing: Any, array: Any, index: Any) -> Any:
     def generate(context: Any, builder: Any, _signature: Any, arguments: Any) -> None:
-        data = context.make_array(array)(context, builder, arguments[0]).data
-        address = builder.bitcast(builder.gep(data, [arguments[1]]), cgutils.voidptr_t)
-        int32 = ir.IntType(32)
+        address, int32 = _address(context, builder, array, *arguments), ir.IntType(32)
         signature = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, int32, int32, int32])
         hint = cgutils.get_or_insert_function(builder.module, signature, "llvm.prefetch.p0")
         builder.call(hint, [address, int32(0), int32(3), int32(1)])  # read, keep, data
@@ -106,5 +92,11 @@ def _prefetch(_typing: Any, array: Any, index: Any) -> Any:
     return types.void(array, index), generate
 
 
+byte: Callable[[Any, int], int] = intrinsic(_byte)
+"""`byte(data, at)`, with no test for a negative place."""
+word: Callable[[Any, int, int], np.uint64] = intrinsic(prefer_literal=True)(_word)
+"""`word(data, at, size)`: a constant number of bytes, as a little-endian number."""
+copy_bytes: Callable[[Any, int, int, Any, int], int] = intrinsic(_copy_bytes)
+"""`copy_bytes(source, start, end, target, at)` returns the place after the copy."""
 prefetch: Callable[[Any, Any], None] = intrinsic(_prefetch)
 """`prefetch(array, i)` starts loading element i of a contiguous array, counted flat."""

@@ -4,24 +4,24 @@ That is exact only where the two do not touch. A candidate that replaces a membe
 has a fault, is marked to be merged and hashed whole.
 """
 
-from typing import Any
+from typing import Any, NamedTuple, Self
 
 import msgspec
 import numpy as np
-from numpy.typing import NDArray
 
-from stream_ftrl.batches import Blobs, Bools, Bytes, Features, Floats, Hashes, Ints
+from stream_ftrl.batches import Blobs, Bools, Bytes, Features, Hashes
 from stream_ftrl.events import features as kinds
 from stream_ftrl.events.faults import MAX_FEATURES, MAX_RECORD_BYTES
 from stream_ftrl.events.features import FieldRules
-from stream_ftrl.events.hasher import Row, add_crosses, new_row, read_fields
 from stream_ftrl.events.paths import find
+from stream_ftrl.events.row import Row, add_crosses, put, read_fields
 from stream_ftrl.events.scanner import ARRAY, OBJECT, Tape, new_tape, scan
 from stream_ftrl.events.spelling import NOWHERE
-from stream_ftrl.events.xxh64 import NO_SEED, byte, xxh64
-from stream_ftrl.kernels import grown, inline, kernel, subroutine
+from stream_ftrl.events.xxh64 import NO_SEED, xxh64
+from stream_ftrl.kernels import inline, kernel, subroutine
 
 MEMBERS = msgspec.json.Decoder(dict[str, msgspec.Raw])
+_SKETCH_MASK = np.uint64(2047)
 
 
 def merged(context: bytes, candidate: bytes) -> bytes:
@@ -36,67 +36,66 @@ def merged(context: bytes, candidate: bytes) -> bytes:
     return msgspec.json.encode(members)
 
 
-def hash_apart(rules: FieldRules, events: Blobs, each: Bytes) -> tuple[Features, Bools]:
-    """The first event is the context. Returns a row for each, and which must be merged."""
-    arrays: tuple[Any, ...] = (*events, each, *rules)
-    starts, keys, values, interacts, whole = _hash_apart(*arrays)
-    return Features(starts, keys, values, interacts, np.zeros(0, np.uint32)), whole
+class Context(NamedTuple):
+    """What each candidate is checked against."""
+
+    tape: Tape
+    part_keys: Hashes
+    sketch: Bools
+    """Marks its names and fields by the low bits of their hashes, which clears most others."""
+
+    @classmethod
+    def new(cls, size: int, rules: FieldRules) -> Self:
+        part_keys = np.empty(len(rules.rules), np.uint64)
+        return cls(new_tape(size), part_keys, np.zeros(_SKETCH_MASK + 1, np.bool_))
 
 
 @kernel
-def _hash_apart(
-    data: Bytes,
-    starts: Ints,
-    ends: Ints,
+def hash_apart(
+    events: Blobs,
+    rules: FieldRules,
+    tape: Tape,
+    row: Row,
+    out: Features,
+    whole: Bools,
     each: Bytes,
-    table: Any,
-    slots: Ints,
-    bounds: Floats,
-    parts: Ints,
-    path: Bytes,
-    reaches: Any,
-    reach_paths: Bytes,
-) -> tuple[Ints, Hashes, Floats, Bools, NDArray[np.bool_]]:
-    rules, longest = (
-        FieldRules(table, slots, bounds, parts, path, reaches, reach_paths),
-        (ends - starts).max(),
-    )
-    shared, own, row = (
-        new_tape(ends[0] - starts[0]),
-        new_tape(longest),
-        new_row(longest, len(table)),
-    )
-    row_starts, whole = np.zeros(len(starts) + 1, np.int64), np.ones(len(starts), np.bool_)
-    size = _read(data, starts[0], ends[0], each, shared, rules, row)
-    used = max(size, 0) - _crosses_in(rules, row, size)  # each candidate gets all of its own
-    keys, values, interacts = (
-        row.keys[:used].copy(),
-        row.values[:used].copy(),
-        row.interacts[:used].copy(),
-    )
-    shared_parts, shared_fields = row.part_keys.copy(), row.fields[:used].copy()
-    row_starts[1:], whole[0], sketch = used, size < 0, np.uint64(0)
-    for field in shared_fields:
-        sketch |= _bit(field)
-    for record in range(1, 1 if whole[0] else len(starts)):
-        size = _read(data, starts[record], ends[record], each, own, rules, row)
-        if size >= 0 and ends[record] - starts[record] + ends[0] - starts[0] <= MAX_RECORD_BYTES:
-            size = _complete(rules, row, size, shared_parts, shared_fields, sketch)
-            whole[record] = size < 0 or _touch(data, shared, own)
-        if not whole[record]:
-            if used + size > len(keys):
-                room = 2 * used + min(size, 64) * (len(starts) - record) + size
-                keys, values, interacts = (
-                    grown(keys, room),
-                    grown(values, room),
-                    grown(interacts, room),
-                )
-            for at in range(size):
-                keys[used + at], values[used + at] = row.keys[at], row.values[at]
-                interacts[used + at] = row.interacts[at]
-            used += size
-        row_starts[record + 1] = used
-    return row_starts, keys[:used], values[:used], interacts[:used], whole
+    context: Context,
+) -> tuple[int, int]:
+    data, starts, ends = events
+    used = out.starts[0] = 0
+    for record in range(len(starts)):
+        size, own = -1, tape if record else context.tape
+        if record == 0 or not whole[0]:
+            size = _read(data, starts[record], ends[record], each, own, rules, row)
+        if size >= 0 and record == 0:
+            size -= _crosses_in(rules, row, size)  # each candidate gets all of its own
+            _remember(data, rules, row, size, context)
+        elif size >= 0:
+            size = _complete(rules, row, size, context, out.fields[: out.starts[1]])
+            large = ends[record] - starts[record] + ends[0] - starts[0] > MAX_RECORD_BYTES
+            size = -1 if large or _touch(data, context, tape) else size
+        whole[record] = size < 0
+        for at in range(size if used + size <= len(out.keys) else 0):
+            put(row, at, out, used + at)
+        used = out.starts[record + 1] = used + max(size, 0)
+    return len(starts), used
+
+
+@subroutine
+def _remember(data: Bytes, rules: FieldRules, row: Row, size: int, context: Context) -> None:
+    tape, part_keys, sketch = context
+    for part in rules.parts:
+        part_keys[part] = row.part_keys[part]
+    for at in range(size):
+        sketch[row.fields[at] & _SKETCH_MASK] = True
+    escapes = False
+    for parent in range(tape[0].after):
+        member = parent + 1
+        while tape[parent].kind == OBJECT and member < tape[parent].after:
+            sketch[_name_hash(data, tape[member]) & _SKETCH_MASK] = True
+            escapes, member = escapes or tape[member].name_escaped, tape[member].after
+    for at in range(len(sketch) if escapes else 0):  # such a name might be any other
+        sketch[at] = True
 
 
 @inline
@@ -115,11 +114,6 @@ def _read(
 
 
 @inline
-def _bit(field: np.uint64) -> np.uint64:
-    return np.uint64(1) << (field & np.uint64(63))
-
-
-@inline
 def _crosses_in(rules: FieldRules, row: Row, size: int) -> int:
     """They stand last in a row."""
     count = 0
@@ -130,29 +124,29 @@ def _crosses_in(rules: FieldRules, row: Row, size: int) -> int:
 
 
 @inline
-def _complete(
-    rules: FieldRules, row: Row, size: int, parts: Hashes, fields: Hashes, sketch: np.uint64
-) -> int:
+def _complete(rules: FieldRules, row: Row, size: int, context: Context, fields: Any) -> int:
     """Adds the crosses that need the context. Negative if both have the same field."""
     for at in range(size):
-        for other in range(len(fields) if sketch & _bit(row.fields[at]) else 0):
-            if fields[other] == row.fields[at]:
+        for other in range(len(fields) if context.sketch[row.fields[at] & _SKETCH_MASK] else 0):
+            if fields[other] == np.uint32(row.fields[at]):
                 return -1
     for part in rules.parts:
-        row.part_keys[part] = row.part_keys[part] or parts[part]
+        row.part_keys[part] = row.part_keys[part] or context.part_keys[part]
     size = add_crosses(rules, row, size) if len(rules.parts) else size
     return size if size + len(fields) <= MAX_FEATURES else -1
 
 
 @subroutine
-def _touch(data: Bytes, shared: Tape, own: Tape) -> bool:
+def _touch(data: Bytes, context: Context, own: Tape) -> bool:
     """Whether the candidate replaces a member of the context."""
     theirs = ours = 0  # two objects at one path
-    member = 1
+    member, shared = 1, context.tape
     while member < own[0].after:
         if member == own[ours].after:  # back out, by looking for the way down again
             theirs, ours = _parents(data, shared, own, member)
-        twin = _twin(data, shared, theirs, own[member])
+        node, twin = own[member], NOWHERE
+        if node.name_escaped or context.sketch[_name_hash(data, node) & _SKETCH_MASK]:
+            twin = _twin(data, shared, theirs, node)
         if twin == NOWHERE:
             member = own[member].after
         elif twin and shared[twin].kind == own[member].kind == OBJECT:
@@ -173,24 +167,21 @@ def _parents(data: Bytes, shared: Tape, own: Tape, member: int) -> tuple[int, in
     return theirs, ours
 
 
-@inline
+@subroutine
 def _twin(data: Bytes, tape: Tape, parent: int, node: Any) -> int:
     """The parent's member with the node's name, NOWHERE, or 0 if escapes might hide one."""
-    at, length = parent + 1, node.name_end - node.name_start
-    last = byte(data, node.name_end - 1)  # with the length, it tells most names apart
+    at, name = parent + 1, _name_hash(data, node)
     while at < tape[parent].after:
         other = tape[np.uint64(at)]
         if other.name_escaped or node.name_escaped:
             return 0
-        alike = (
-            other.name_end - other.name_start == length and byte(data, other.name_end - 1) == last
-        )
-        if alike and _name_hash(data, other) == _name_hash(data, node):
+        alike = other.name_end - other.name_start == node.name_end - node.name_start
+        if alike and _name_hash(data, other) == name:
             return at
         at = other.after
     return NOWHERE
 
 
-@subroutine
+@inline
 def _name_hash(data: Bytes, node: Any) -> np.uint64:
     return xxh64(data, node.name_start, node.name_end, NO_SEED)

@@ -34,11 +34,11 @@ from stream_ftrl.events.spelling import (
     new_text,
     spell_count,
 )
-from stream_ftrl.events.xxh64 import NO_SEED, xxh64
-from stream_ftrl.kernels import copy_bytes, grown, inline, kernel, subroutine
+from stream_ftrl.events.xxh64 import xxh64
+from stream_ftrl.kernels import copy_bytes, inline, kernel, subroutine
 
 _UNUSED, _IN_VALUE, _ON_RECORD, _PLACE = range(4)
-_REQUEST, _TIME, _FIRST_ID = range(3)
+_TIME, _REQUEST, _FIRST_ID = range(3)
 _LATEST = 253_402_300_799_999  # the last millisecond that ISO 8601 can spell
 _EVENT = np.dtype(
     [("id", "u8"), ("request", "u8")]
@@ -51,7 +51,7 @@ _EVENT = np.dtype(
 
 class _Shape(NamedTuple):
     paths: Blobs
-    """Of the request, the time, and the parts of the id."""
+    """Of the time, the request, and the parts of the id."""
     places: Ints
     time_format: Bytes
     where: Filter
@@ -60,11 +60,17 @@ class _Shape(NamedTuple):
     """False if nothing is needed of the value."""
 
 
+class _Work(NamedTuple):
+    tape: Tape
+    text: Bytes
+    now: int
+
+
 class Decoder:
     def __init__(self, settings: EventSettings, numbered: bool = False) -> None:
         """`numbered` says that a slate's items need their `$position` as a feature."""
         each, self._format = getattr(settings, "each", None), settings.time_format
-        paths = [settings.request_id, settings.time, *settings.id_parts]
+        paths = [settings.time, settings.request_id, *settings.id_parts]
         special = {None: _UNUSED, KEY: _ON_RECORD, TIMESTAMP: _ON_RECORD}
         special |= {f"{each}.{POSITION}": _PLACE} if each else {}
         places = np.array([special.get(path, _IN_VALUE) for path in paths])
@@ -104,7 +110,7 @@ class Decoder:
         zeros, places = np.zeros(values.size, np.int64), self._shape.places.copy()
         if places[_REQUEST] == _UNUSED:
             return zeros.view(np.uint64)
-        places[_TIME:] = _UNUSED
+        places[_TIME] = places[_FIRST_ID:] = _UNUSED
         shape = self._shape._replace(
             places=places, where=self._no_filter, slate=Slate.of(None, False)
         )
@@ -128,7 +134,8 @@ class Decoder:
 def values_at(values: Blobs, path: str) -> list[Any]:
     """Each record's number or text at a path, as raw JSON, or None."""
     found = Blobs.blank(values.size)._replace(data=values.data)
-    _locate(values, np.frombuffer(path.encode(), np.uint8), found)
+    buffers = new_tape(values.longest), new_text(values.longest)
+    _locate(values, np.frombuffer(path.encode(), np.uint8), *buffers, found)
     return [msgspec.Raw(text) if text else None for text in map(found.item, range(found.size))]
 
 
@@ -140,41 +147,67 @@ def _parse_time(text: bytes, pattern: str | None) -> int:
         return -1
 
 
-@kernel
 def _decode(records: Records, shape: _Shape, now: int) -> tuple[Any, Bytes]:
     """The events, and for slates the bytes of their records."""
-    data, starts, ends = records.values
-    longest = (ends - starts).max() if len(starts) else 0
-    tape, text, is_slate = new_tape(longest), new_text(longest), len(shape.slate.path) > 0
-    events, out, count, used = np.empty(len(starts), _EVENT), np.empty(0, np.uint8), 0, 0
-    for row in range(len(starts)):
+    longest = records.values.longest
+    work = _Work(new_tape(longest), new_text(longest), now)
+    events, out = np.empty(records.size, _EVENT), np.empty(0, np.uint8)
+    row = count = used = 0
+    while True:
+        row, count, used, items, room = _fill(records, shape, work, events, out, row, count, used)
+        if row == records.size:
+            return events[:count], out[:used]
+        growth = min((records.size + row + 1) / (row + 1), 16)  # as if the rest were alike
+        if count + items > len(events):
+            events = _grown(events[:count], int((count + items) * growth))
+        if used + room > len(out):
+            out = _grown(out[:used], int((used + room) * growth))
+
+
+def _grown(filled: Any, size: int) -> Any:
+    larger = np.empty(size, filled.dtype)
+    larger[: len(filled)] = filled
+    return larger
+
+
+@kernel
+def _fill(
+    records: Records,
+    shape: _Shape,
+    work: _Work,
+    events: Any,
+    out: Bytes,
+    first: int,
+    count: int,
+    used: int,
+) -> tuple[int, int, int, int, int]:
+    """Stops at a record that does not fit, and says how many events and bytes it needs."""
+    (data, starts, ends), (tape, text, now) = records.values, work
+    is_slate = len(shape.slate.path) > 0
+    for row in range(first, len(starts)):
         fault, array = _scan(records, row, shape, tape, text)
-        items, room = 0, ends[row] - starts[row]
+        items, room = 1, ends[row] - starts[row] if is_slate else 0
         if array != NOWHERE:
             items, needed = slates.measure(tape, array, room)
             fault = Fault.TOO_MANY_ITEMS.value if not needed else 0 if items else FILTERED
-            room = max(room, needed)
-        if count + items + len(starts) - row > len(events):
-            events = grown(events, (count + items + 1) * (len(starts) + row + 1) // (row + 1))
-        if is_slate and used + room > len(out):
-            out = grown(out, (used + room) * min((len(starts) + row + 1) // (row + 1), 16))
-        if fault or array == NOWHERE:
-            _read(records, row, 0, fault, shape, tape, text, now, events[count])
-            if is_slate:
-                events[count].start = used
-                used = events[count].end = copy_bytes(data, starts[row], ends[row], out, used)
-            count += 1
-            continue
-        node, element = tape[array], array + 1
+            items, room, array = (1, room, NOWHERE) if fault else (items, needed, array)
+        if count + items > len(events) or used + room > len(out):
+            return row, count, used, items, room
+        node, element = tape[max(array, 0)], array + 1
         bounds = starts[row], node.start, node.end, ends[row]
         for item in range(items):
-            node.kind, node.start, event = ALIAS, element, events[count]
-            _read(records, row, item, 0, shape, tape, text, now, event)
-            event.start, place = used, item if shape.slate.numbered else -1
-            if event.fault != FILTERED:
+            event, count = events[count], count + 1
+            if array != NOWHERE:
+                node.kind, node.start, element = ALIAS, element, tape[element].after
+            _read(records, row, item, fault, shape, tape, text, now, event)
+            event.start = used
+            if array == NOWHERE and is_slate:
+                used = copy_bytes(data, starts[row], ends[row], out, used)
+            elif array != NOWHERE and event.fault != FILTERED:
+                place = item if shape.slate.numbered else -1
                 used = slates.write_item(data, bounds, tape, array, place, out, used)
-            event.end, count, element = used, count + 1, tape[element].after
-    return events[:count], out[:used]
+            event.end = used
+    return len(starts), count, used, 0, 0
 
 
 @inline
@@ -212,19 +245,22 @@ def _read(
     event: Any,
 ) -> None:
     data = records.values.data
-    event.id = event.request = event.time = event.start = event.end = event.text_end = 0
+    event.id = event.request = event.time = event.text_end = 0
     event.row, event.item, event.fault = row, item, fault
     if fault:
         return
     if len(shape.where.negated) and not passes(shape.where, data, tape, text):
         event.fault = FILTERED
         return
-    event.request = _identify(records, event, shape, _REQUEST, tape, text, NO_SEED)
-    for part in range(_FIRST_ID, len(shape.places)):
-        event.id = _identify(records, event, shape, part, tape, text, event.id)
-        if event.id == NO_REQUEST:
+    for part in range(_REQUEST, len(shape.places)):
+        hashed = _identify(records, event, shape, part, tape, text, event.id)
+        if part == _REQUEST:
+            event.request = hashed
+        elif hashed == NO_REQUEST:
             event.fault = Fault.BAD_ID.value
             return
+        else:
+            event.id = hashed
     if shape.places[_TIME] == _ON_RECORD:
         event.time = records.timestamps[row]
         event.fault = Fault.MISSING_TIME.value if event.time == NO_TIMESTAMP else 0
@@ -252,7 +288,7 @@ def _read_time(data: Bytes, node: Any, pattern: Bytes, text: Bytes, now: int, ev
     event.fault = Fault.BAD_TIME.value if event.time == times.UNKNOWN else 0
 
 
-@subroutine
+@inline
 def _identify(
     records: Records, event: Any, shape: _Shape, number: int, tape: Tape, text: Bytes, seed: Any
 ) -> Any:
@@ -271,12 +307,9 @@ def _identify(
 
 
 @kernel
-def _locate(values: Blobs, path: Bytes, found: Blobs) -> None:
-    starts: Ints = values.starts
-    longest = (values.ends - starts).max() if len(starts) else 0
-    tape, text = new_tape(longest), new_text(longest)
-    for row in range(len(starts)):
-        if scan(values.data, starts[row], values.ends[row], tape) == 0:
+def _locate(values: Blobs, path: Bytes, tape: Tape, text: Bytes, found: Blobs) -> None:
+    for row in range(len(values.starts)):
+        if scan(values.data, values.starts[row], values.ends[row], tape) == 0:
             at = find(values.data, tape, 0, path, text)
             if at != NOWHERE and tape[at].kind in (NUMBER, STRING):
                 quote = tape[at].kind == STRING

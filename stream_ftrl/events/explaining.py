@@ -46,9 +46,8 @@ def explain_fault(
 
 
 def _found(record: bytes, path: str) -> str:
-    kind, inner, size = _kind_at(
-        np.frombuffer(record, np.uint8), np.frombuffer(path.encode(), np.uint8)
-    )
+    data, steps = np.frombuffer(record, np.uint8), np.frombuffer(path.encode(), np.uint8)
+    kind, inner, size = _kind_at(data, steps, new_tape(len(data)), new_text(len(data)))
     found = "absent" if kind == NOWHERE else _KINDS[kind]
     if kind == ARRAY and inner >= ARRAY:
         found = "a list of objects or lists: name a path into it, or set `each`"
@@ -87,14 +86,9 @@ def _leaves(members: dict[str, Any], prefix: str = "") -> Iterator[str]:
 
 
 @kernel
-def _kind_at(data: Any, path: Any) -> tuple[int, int, int]:
+def _kind_at(data: Any, path: Any, tape: Any, text: Any) -> tuple[int, int, int]:
     """The kind of the value, the widest kind within it, and its length."""
-    tape = new_tape(len(data))
-    at = (
-        NOWHERE
-        if scan(data, 0, len(data), tape)
-        else find(data, tape, 0, path, new_text(len(data)))
-    )
+    at = NOWHERE if scan(data, 0, len(data), tape) else find(data, tape, 0, path, text)
     if at == NOWHERE:
         return NOWHERE, NULL, 0
     inner = NULL

@@ -1,61 +1,58 @@
 """From JSON records to sparse rows of hashed keys, with no Python object for a feature.
 
-A key is XXH64 of a value's spelling, seeded with XXH64 of its field's dotted name. A row is
-sorted by that seed, so the order of an event's members changes no sum's rounding.
+A row is sorted by field, so the order of an event's members changes no sum's rounding.
 """
 
 import json
-import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from decimal import Decimal
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
-from stream_ftrl.batches import Blobs, Bools, Bytes, Features, Floats, Hashes, Ints
-from stream_ftrl.events import features as kinds
-from stream_ftrl.events.faults import MAX_DEPTH, MAX_FEATURES, MAX_NAME_BYTES, MAX_NUMBER, Fault
+from stream_ftrl.batches import Blobs, Bools, Bytes, Features
+from stream_ftrl.events.candidates import Context, hash_apart
+from stream_ftrl.events.faults import MAX_FEATURES, MAX_RECORD_BYTES
 from stream_ftrl.events.features import FeatureSpec, FieldRules, field_id
-from stream_ftrl.events.paths import find
-from stream_ftrl.events.scanner import (
-    ARRAY,
-    NULL,
-    OBJECT,
-    POINT,
-    STRING,
-    Tape,
-    new_tape,
-    scan,
-)
-from stream_ftrl.events.spelling import (
-    NOWHERE,
-    decimal_of,
-    hash_buffer,
-    hash_value,
-    new_text,
-    spell_count,
-    to_float,
-    unescape,
-)
-from stream_ftrl.events.xxh64 import NO_SEED, word, xxh64
-from stream_ftrl.kernels import grown, inline, kernel, subroutine
-
-_SPACE, _NAN = ord(" "), np.uint64(int.from_bytes(b"NaN", "little"))
+from stream_ftrl.events.row import Row, put, read_fields
+from stream_ftrl.events.scanner import Tape, new_tape, scan
+from stream_ftrl.kernels import inline, kernel, subroutine
 
 
 class Hasher:
-    """Keeps nothing between calls, so threads may share it."""
+    """No result depends on an earlier call, so threads may share it."""
 
     def __init__(self, spec: FeatureSpec) -> None:
-        self.rules, self._listed = FieldRules.of(spec), list(spec.fields)
+        self._rules, self._listed = FieldRules.of(spec), list(spec.fields)
+        self._spare: list[tuple[Tape, Row]] = []  # making them takes longer than one event does
+        self._width = 64  # entries that are made room for, for each event
 
     def hash(self, values: Blobs) -> tuple[Features, Bytes]:
         """The features of the sound records, and the fault of every record."""
-        # Plain arrays cross into a kernel faster than tuples do, which one event would feel.
-        arrays: tuple[Any, ...] = (*values, *self.rules)
-        starts, keys, numbers, interacts, fields, faults = _hash(*arrays)
-        return Features(starts, keys, numbers, interacts, fields), faults
+        faults = np.empty(values.size, np.uint8)
+        return self._filled(_hash, values, faults), faults
+
+    def hash_apart(self, events: Blobs, each: Bytes) -> tuple[Features, Bools]:
+        """The first event is the context. Returns a row for each, and which must be merged."""
+        whole = np.empty(events.size, np.bool_)
+        context = Context.new(events.ends[0] - events.starts[0], self._rules)
+        return self._filled(hash_apart, events, whole, each, context), whole
+
+    def _filled(self, fill: Callable[..., tuple[int, int]], events: Blobs, *rest: Any) -> Features:
+        """`fill` returns how many rows and entries there are, even if it has no room for them."""
+        try:
+            tape, row = self._spare.pop()
+        except IndexError:
+            tape, row = new_tape(MAX_RECORD_BYTES), Row.new(self._rules)
+        size = events.size
+        room = MAX_FEATURES + self._width * size
+        while True:
+            out = Features.empty(size, room)
+            rows, entries = fill(events, self._rules, tape, row, out, *rest)
+            if entries <= room:
+                self._spare.append((tape, row))
+                return out.first(rows)
+            room, self._width = entries, 5 * entries // (4 * size)
 
     def hash_with_names(self, event: bytes) -> tuple[Features, list[str]]:
         """The features of one sound record, and the name of each one's field."""
@@ -87,291 +84,49 @@ def _dotted_names(members: dict[str, Any], prefixes: tuple[str, ...] = ("",)) ->
             yield from (prefix + name for prefix in prefixes)
 
 
-class Row(NamedTuple):
-    """The row being built, and the buffers that building takes."""
-
-    keys: Hashes
-    values: Floats
-    interacts: Bools
-    fields: Hashes
-    places: NDArray[np.int16]
-    """Where in the row a key might be already. Stale places do no harm, so it is never cleared."""
-    part_keys: Hashes
-    """For each rule: the key that a cross takes from it, or 0."""
-    text: Bytes
-    name: Bytes
-    enclosing: Ints
-    """For each open object: the node after it, and the length of the name that leads into it."""
-
-
 @kernel
 def _hash(
-    data: Bytes,
-    starts: Ints,
-    ends: Ints,
-    table: Any,
-    slots: Ints,
-    bounds: Floats,
-    parts: Ints,
-    path: Bytes,
-    reaches: Any,
-    reach_paths: Bytes,
-) -> tuple[Ints, Hashes, Floats, Bools, NDArray[np.uint32], Bytes]:
-    rules, lengths = (
-        FieldRules(table, slots, bounds, parts, path, reaches, reach_paths),
-        ends - starts,
-    )
-    longest = lengths.max() if len(starts) else 0
-    tape, row = new_tape(longest), new_row(longest, len(table))
-    keys, values = np.empty(0, np.uint64), np.empty(0, np.float32)
-    interacts, faults = np.empty(0, np.bool_), np.empty(len(starts), np.uint8)
-    row_starts, rows, used = np.zeros(len(starts) + 1, np.int64), 0, 0
-    names, order, fields = np.empty(0, np.uint64), np.empty(0, np.int64), np.empty(0, np.uint32)
+    events: Blobs, rules: FieldRules, tape: Tape, row: Row, out: Features, faults: Bytes
+) -> tuple[int, int]:
+    data, starts, ends = events
+    rows = used = out.starts[0] = 0
+    sorted_size = -1
     for record in range(len(starts)):
         size = -scan(data, starts[record], ends[record], tape)
         if size == 0:
             size = read_fields(data, tape, rules, row)
         faults[record] = max(-size, 0)
         if size >= 0:
-            if not _are_equal(row.fields[:size], names):  # most events are like the one before
-                names = row.fields[:size].copy()
-                order = np.argsort(names, kind="mergesort")
-            if used + size > len(keys):
-                room = 2 * used + min(size, 64) * (len(starts) - record) + size
-                keys, values = grown(keys, room), grown(values, room)
-                interacts, fields = grown(interacts, room), grown(fields, room)
-            for place in range(size):
-                at, entry = np.uint64(used + place), np.uint64(order[place])
-                keys[at], values[at] = row.keys[entry], row.values[entry]
-                interacts[at], fields[at] = row.interacts[entry], row.fields[entry]
+            if size != sorted_size or _has_other_fields(row, size):
+                sorted_size = _sort(row, size)
+            for place in range(size if used + size <= len(out.keys) else 0):
+                put(row, row.order[place, 0], out, used + place)
             used, rows = used + size, rows + 1
-            row_starts[rows] = used
-    return (
-        row_starts[: rows + 1],
-        keys[:used],
-        values[:used],
-        interacts[:used],
-        fields[:used],
-        faults,
-    )
+            out.starts[rows] = used
+    return rows, used
 
 
 @inline
-def _are_equal(these: Hashes, those: Hashes) -> bool:
-    differences = np.uint64(len(these) != len(those))
-    for at in range(min(len(these), len(those))):
-        differences |= these[np.uint64(at)] ^ those[np.uint64(at)]
-    return not differences
-
-
-@kernel
-def new_row(longest: int, rules: int) -> Row:
-    most = MAX_FEATURES + 1
-    return Row(
-        np.empty(most, np.uint64),
-        np.empty(most, np.float32),
-        np.empty(most, np.bool_),
-        np.empty(most, np.uint64),
-        np.zeros(2048, np.int16),
-        np.empty(rules, np.uint64),
-        new_text(longest + 64),
-        np.empty(MAX_NAME_BYTES + 1, np.uint8),
-        np.empty((MAX_DEPTH + 1, 2), np.int64),
-    )
+def _has_other_fields(row: Row, size: int) -> bool:
+    """Than the row that was last sorted. Most events are like the one before."""
+    differences = np.uint64(0)
+    for at in range(size):
+        differences |= row.fields[np.uint64(row.order[at, 0])] ^ row.order[at, 1]
+    return bool(differences)
 
 
 @subroutine
-def read_fields(data: Bytes, tape: Tape, rules: FieldRules, row: Row) -> int:
-    """Returns the row's size, or a fault, negated. So do the steps that it takes."""
-    root = find(data, tape, 0, rules.path, row.text)
-    if root == NOWHERE or tape[root].kind != OBJECT:
-        return -Fault.MISSING_FEATURES.value
-    for part in rules.parts:
-        row.part_keys[part] = 0
-    at, size, depth, stop, prefix = root + 1, 0, 0, np.int64(tape[root].after), 0
-    while at < tape[root].after and 0 <= size <= MAX_FEATURES:
-        while at == stop:
-            depth -= 1
-            stop, prefix = row.enclosing[depth, 0], row.enclosing[depth, 1]
-        node = tape[np.uint64(at)]
-        if prefix + node.name_end - node.name_start > MAX_NAME_BYTES:
-            return -Fault.TOO_LARGE.value
-        if prefix or node.name_escaped or node.kind == OBJECT:
-            length = unescape(data, node.name_start, node.name_end, row.name, prefix)
-            name = hash_buffer(row.name, length, NO_SEED)
-        else:
-            length, name = 0, xxh64(data, node.name_start, node.name_end, NO_SEED)
-        number = _rule_of(rules, name)
-        rule = rules.rules[np.uint64(number)]
-        if node.kind == OBJECT and not rule.listed:
-            row.enclosing[depth, 0], row.enclosing[depth, 1] = stop, prefix
-            row.name[length] = POINT
-            at, depth, stop, prefix = at + 1, depth + 1, np.int64(node.after), length + 1
-            continue
-        if rule.kind == kinds.CATEGORY and NULL < node.kind < ARRAY and not rule.separator:
-            key = row.part_keys[np.uint64(number)] = hash_value(data, node, row.text, name)
-            size = _add(row, size, name, key, 1.0, rule)
-        elif rule.kind != kinds.IGNORE and not (rule.entered and node.kind == ARRAY):
-            size = _add_value(data, tape, at, name, rules, number, row, size)
-        at = node.after
-    for reach in rules.reaches:
-        if 0 <= size <= MAX_FEATURES:
-            size = _add_reached(data, tape, root, reach, rules, row, size)
-    if len(rules.parts) and size >= 0:
-        size = add_crosses(rules, row, size)
-    return size if size <= MAX_FEATURES else -Fault.TOO_MANY_FEATURES.value
-
-
-@inline
-def _rule_of(rules: FieldRules, name: np.uint64) -> int:
-    slot, mask = name, np.uint64(len(rules.slots) - 1)
-    while rules.slots[slot & mask] and rules.rules[rules.slots[slot & mask]].name != name:
-        slot += np.uint64(1)
-    return int(rules.slots[slot & mask])
-
-
-@inline
-def _add(row: Row, size: int, name: np.uint64, key: np.uint64, value: float, rule: Any) -> int:
-    """Append a feature, unless the row has its key."""
-    if not rule.emits or size > MAX_FEATURES:
-        return size
-    cell = key >> np.uint64(53)
-    place = np.uint64(row.places[cell])
-    if place < size and row.keys[place] >> np.uint64(53) == cell:
-        for entry in range(size):
-            if row.keys[entry] == key:
-                return size
-    at = np.uint64(size)
-    row.places[cell], row.fields[at] = size, name
-    row.keys[at], row.values[at], row.interacts[at] = key, value, rule.interacts
-    return size + 1
-
-
-@subroutine
-def _add_reached(
-    data: Bytes, tape: Tape, root: int, reach: Any, rules: FieldRules, row: Row, size: int
-) -> int:
-    paths, rule = rules.reach_paths, rules.rules[reach.rule]
-    at = find(
-        data,
-        tape,
-        root,
-        paths[reach.start : reach.end if reach.split < 0 else reach.split],
-        row.text,
-    )
-    if at == NOWHERE:
-        return size
-    if reach.split < 0:
-        return _add_value(data, tape, at, rule.name, rules, reach.rule, row, size)
-    if tape[at].kind != ARRAY:
-        return size
-    if rule.kind != kinds.CATEGORY or rule.crossed:
-        return -Fault.BAD_FEATURE.value
-    return _add_list(data, tape, at, paths[reach.split : reach.end], rule.name, rule, row, size)
-
-
-@subroutine
-def _add_value(
-    data: Bytes,
-    tape: Tape,
-    at: int,
-    name: np.uint64,
-    rules: FieldRules,
-    number: int,
-    row: Row,
-    size: int,
-) -> int:
-    node, rule = tape[at], rules.rules[number]
-    if node.kind == NULL:
-        return size
-    if rule.kind != kinds.CATEGORY and node.kind < ARRAY:
-        return _add_number(data, node, name, rules, number, row, size)
-    if rule.separator and node.kind == STRING:
-        return _add_separated(data, node, name, rule, row, size)
-    if node.kind < ARRAY:
-        key = row.part_keys[number] = hash_value(data, node, row.text, name)
-        return _add(row, size, name, key, 1.0, rule)
-    if rule.kind == kinds.CATEGORY and node.kind == ARRAY and not rule.crossed:
-        return _add_list(data, tape, at, rules.reach_paths[:0], name, rule, row, size)
-    return -Fault.BAD_FEATURE.value
-
-
-@subroutine
-def _add_list(
-    data: Bytes, tape: Tape, at: int, inner: Bytes, name: np.uint64, rule: Any, row: Row, size: int
-) -> int:
-    """The items are the values at the path `inner` in the array's elements."""
-    first, element = size, at + 1
-    while element < tape[at].after:
-        item, element = find(data, tape, element, inner, row.text), tape[element].after
-        if item != NOWHERE and tape[item].kind >= ARRAY:
-            return -Fault.BAD_FEATURE.value
-        if item != NOWHERE and tape[item].kind != NULL and size - first < rule.max_items:
-            size = _add(row, size, name, hash_value(data, tape[item], row.text, name), 1.0, rule)
-    return _share_weight(row, first, size)
-
-
-@subroutine
-def _add_separated(data: Bytes, node: Any, name: np.uint64, rule: Any, row: Row, size: int) -> int:
-    """Spaces around an item are dropped, and so are empty items."""
-    first, length, text = size, unescape(data, node.start, node.end, row.text, 0), row.text
-    start = end = 0
-    for at in range(length + 1):
-        if at == length or text[at] == rule.separator:
-            if end > start and size - first < rule.max_items:
-                size = _add(
-                    row, size, name, hash_buffer(text[start:], end - start, name), 1.0, rule
-                )
-            start = end = at + 1
-        elif text[at] != _SPACE:
-            end = at + 1
-        elif start == at:
-            start = end = at + 1
-    return _share_weight(row, first, size)
-
-
-@inline
-def _share_weight(row: Row, first: int, size: int) -> int:
-    """Each of n items has the value 1 / sqrt(n), so a list weighs as much as a category."""
-    for entry in range(first, size):
-        row.values[entry] = 1 / math.sqrt(size - first)
-    return size
-
-
-@subroutine
-def _add_number(
-    data: Bytes, node: Any, name: np.uint64, rules: FieldRules, number: int, row: Row, size: int
-) -> int:
-    rule, digits = rules.rules[number], decimal_of(data, node, row.text)
-    if not digits:
-        nan = node.end - node.start == 3 and word(data, node.start, 3) == _NAN
-        return size if node.start == node.end or nan else -Fault.BAD_FEATURE.value
-    value = to_float(row.text, digits)
-    if not abs(value) <= MAX_NUMBER:
-        return -Fault.BAD_NUMBER.value
-    if rule.kind == kinds.BUCKETS:
-        bucket = 0
-        for bound in range(rule.first, rule.stop):
-            bucket += rules.bounds[bound] <= np.float32(value)
-        key = row.part_keys[number] = hash_buffer(row.text, spell_count(bucket, row.text), name)
-        return _add(row, size, name, key, 1.0, rule)
-    if rule.kind == kinds.LOG:
-        value = math.copysign(math.log1p(abs(value)), value)
-    return _add(row, size, name, hash_buffer(row.text, 0, name), value, rule) if value else size
-
-
-@subroutine
-def add_crosses(rules: FieldRules, row: Row, size: int) -> int:
-    """A cross's spelling is its parts' keys, 8 little-endian bytes each. It needs all its parts."""
-    for number in range(len(rules.rules)):
-        rule, whole = rules.rules[number], True
-        if rule.kind == kinds.CROSS:
-            for part in range(rule.stop - rule.first):
-                key = row.part_keys[rules.parts[rule.first + part]]
-                whole &= key != 0
-                for place in range(8):
-                    row.text[8 * part + place] = key >> np.uint64(8 * place) & np.uint64(0xFF)
-            if whole:
-                key = hash_buffer(row.text, 8 * (rule.stop - rule.first), rule.name)
-                size = _add(row, size, rule.name, key, 1.0, rule)
+def _sort(row: Row, size: int) -> int:
+    """By field, then by place. Shellsort, since Numba's own sorts take seconds to compile."""
+    order, gap = row.order, size
+    for at in range(size):
+        order[at, 0], order[at, 1] = at, row.fields[at]
+    while gap > 1:
+        gap = gap // 3 | 1
+        for last in range(gap, size):
+            at, entry, field = last, order[last, 0], order[last, 1]
+            while at >= gap and (field, entry) < (order[at - gap, 1], order[at - gap, 0]):
+                order[at, 0], order[at, 1] = order[at - gap, 0], order[at - gap, 1]
+                at -= gap
+            order[at, 0], order[at, 1] = entry, field
     return size

@@ -13,8 +13,8 @@ from typing import Any
 from stream_ftrl.batches import Blobs, Bytes
 from stream_ftrl.events.scanner import ALIAS, ARRAY, OBJECT, POINT, ZERO, Tape, is_digit, peek
 from stream_ftrl.events.spelling import NOWHERE, hash_value, unescape
-from stream_ftrl.events.xxh64 import NO_SEED, byte, xxh64
-from stream_ftrl.kernels import inline, subroutine
+from stream_ftrl.events.xxh64 import NO_SEED, xxh64
+from stream_ftrl.kernels import byte, inline, subroutine
 
 _INTO_ARRAY = re.compile(r"\[(\d+|\*|[^]=]+=[^]]*)\]|\.(\d+|\*)(?=[.[]|$)")
 _ALL_ELEMENTS = re.compile(r"(?:\[\*\]|\.\*)(?:\.|(?=\[)|$)")

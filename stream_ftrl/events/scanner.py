@@ -12,8 +12,7 @@ import numpy as np
 from stream_ftrl.batches import Bytes
 from stream_ftrl.events.faults import MAX_DEPTH, MAX_RECORD_BYTES, Fault
 from stream_ftrl.events.masks import WIDTH, first, specials
-from stream_ftrl.events.xxh64 import byte, word
-from stream_ftrl.kernels import inline, kernel, subroutine
+from stream_ftrl.kernels import byte, inline, subroutine, word
 
 Tape: TypeAlias = Any
 NODE = np.dtype(
@@ -36,7 +35,6 @@ _SHORT_ESCAPES = tuple(b'"\\/bfnrt')
 _NOT_JSON, _NOT_UTF8 = -int(Fault.NOT_JSON), -int(Fault.NOT_UTF8)
 
 
-@kernel
 def new_tape(longest: int) -> Tape:
     return np.empty(min(longest, MAX_RECORD_BYTES) // 2 + MAX_DEPTH + 2, NODE)
 

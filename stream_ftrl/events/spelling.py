@@ -21,8 +21,8 @@ from stream_ftrl.events.scanner import (
     number_end,
     peek,
 )
-from stream_ftrl.events.xxh64 import byte, xxh64
-from stream_ftrl.kernels import inline, kernel, subroutine
+from stream_ftrl.events.xxh64 import xxh64
+from stream_ftrl.kernels import byte, inline, subroutine
 
 NOWHERE = -1
 _MAX_EXPONENT = 400
@@ -31,7 +31,6 @@ _REPLACEMENT = 0xFFFD
 _UNESCAPED = np.frombuffer(bytes.maketrans(b"bfnrt", b"\b\f\n\r\t"), np.uint8)
 
 
-@kernel
 def new_text(longest: int) -> Bytes:
     return np.empty(min(longest, MAX_RECORD_BYTES) + _MAX_EXPONENT + 8, np.uint8)
 

@@ -2,8 +2,7 @@
 
 from stream_ftrl.batches import Bytes
 from stream_ftrl.events.scanner import MINUS, PLUS, POINT, ZERO, is_digit, peek
-from stream_ftrl.events.xxh64 import byte
-from stream_ftrl.kernels import inline, subroutine
+from stream_ftrl.kernels import byte, inline, subroutine
 
 UNKNOWN = -1
 _SPACE, _COLON, _COMMA, _PERCENT, _BRACKET = b" :,%["

@@ -3,7 +3,7 @@
 import numpy as np
 
 from stream_ftrl.batches import Bytes
-from stream_ftrl.kernels import inline, kernel
+from stream_ftrl.kernels import inline, kernel, subroutine, word
 
 _PRIME_1 = np.uint64(0x9E3779B185EBCA87)
 _PRIME_2 = np.uint64(0xC2B2AE3D27D4EB4F)
@@ -11,21 +11,6 @@ _PRIME_3 = np.uint64(0x165667B19E3779F9)
 _PRIME_4 = np.uint64(0x85EBCA77C2B2AE63)
 _PRIME_5 = np.uint64(0x27D4EB2F165667C5)
 NO_SEED = np.uint64(0)
-
-
-@inline
-def byte(data: Bytes, at: int) -> int:
-    """An unsigned index spares the test for a negative one."""
-    return int(np.int64(data[np.uint64(at)]))
-
-
-@inline
-def word(data: Bytes, at: int, size: int) -> np.uint64:
-    """`size` bytes as a little-endian number. LLVM makes one load of this."""
-    bits = np.uint64(0)
-    for place in range(size):
-        bits |= np.uint64(data[np.uint64(at + place)]) << np.uint64(8 * place)
-    return bits
 
 
 @inline
@@ -38,18 +23,23 @@ def _round(accumulator: np.uint64, lane: np.uint64) -> np.uint64:
     return _rotate(accumulator + lane * _PRIME_2, 31) * _PRIME_1
 
 
+@subroutine
+def _stripes(data: Bytes, at: int, end: int, seed: np.uint64) -> np.uint64:
+    a, b, c, d = seed + _PRIME_1 + _PRIME_2, seed + _PRIME_2, seed, seed - _PRIME_1
+    while at + 32 <= end:
+        a, b = _round(a, word(data, at, 8)), _round(b, word(data, at + 8, 8))
+        c, d = _round(c, word(data, at + 16, 8)), _round(d, word(data, at + 24, 8))
+        at += 32
+    bits = _rotate(a, 1) + _rotate(b, 7) + _rotate(c, 12) + _rotate(d, 18)
+    for accumulator in (a, b, c, d):
+        bits = (bits ^ _round(NO_SEED, accumulator)) * _PRIME_1 + _PRIME_4
+    return bits
+
+
 @inline
 def xxh64(data: Bytes, start: int, end: int, seed: np.uint64) -> np.uint64:
-    at, bits = start, seed + _PRIME_5
-    if end - start >= 32:
-        a, b, c, d = seed + _PRIME_1 + _PRIME_2, seed + _PRIME_2, seed, seed - _PRIME_1
-        while at + 32 <= end:
-            a, b = _round(a, word(data, at, 8)), _round(b, word(data, at + 8, 8))
-            c, d = _round(c, word(data, at + 16, 8)), _round(d, word(data, at + 24, 8))
-            at += 32
-        bits = _rotate(a, 1) + _rotate(b, 7) + _rotate(c, 12) + _rotate(d, 18)
-        for accumulator in (a, b, c, d):
-            bits = (bits ^ _round(NO_SEED, accumulator)) * _PRIME_1 + _PRIME_4
+    at = end - ((end - start) & 31)
+    bits = _stripes(data, start, end, seed) if at > start else seed + _PRIME_5
     bits += np.uint64(end - start)
     while at + 8 <= end:
         bits = _rotate(bits ^ _round(NO_SEED, word(data, at, 8)), 27) * _PRIME_1 + _PRIME_4

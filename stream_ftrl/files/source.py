@@ -14,6 +14,7 @@ from stream_ftrl.files.opening import READ_ERRORS, open_lines
 from stream_ftrl.kernels import kernel
 
 BLOCK_BYTES = 4 * 2**20
+_NEWLINE = ord("\n")
 _BLANK = b" \t\r\xef\xbb\xbf"  # a byte-order mark too
 
 
@@ -103,13 +104,23 @@ class FileSource:
         self._closing.close()
 
 
-@kernel
 def _line_ends(data: Bytes) -> Ints:
-    ends, whole = [], len(data) - len(data) % WIDTH
-    for at in range(0, whole, WIDTH):
-        marks = newlines(data, at)
+    ends = np.empty(len(data) // 32, np.int64)
+    if (count := _find_line_ends(data, ends)) > len(ends):
+        _find_line_ends(data, ends := np.empty(count, np.int64))
+    return ends[:count]
+
+
+@kernel
+def _find_line_ends(data: Bytes, ends: Ints) -> int:
+    """Returns how many there are, even if `ends` has no room for them."""
+    count = 0
+    for at in range(0, len(data), WIDTH):
+        marks = newlines(data, at) if at + WIDTH <= len(data) else 0
+        for place in range(len(data) - at if at + WIDTH > len(data) else 0):
+            marks |= (data[at + place] == _NEWLINE) << place
         while marks:
-            ends.append(at + first(marks))
-            marks &= marks - 1
-    ends.extend([at for at in range(whole, len(data)) if data[at] == ord("\n")])
-    return np.array(ends)
+            if count < len(ends):
+                ends[count] = at + first(marks)
+            count, marks = count + 1, marks & marks - 1
+    return count

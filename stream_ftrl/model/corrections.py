@@ -121,7 +121,8 @@ class Corrections:
         ones, standings = np.ones(size, np.float32), np.zeros(size, STANDING)
         alone = Features(np.arange(size + 1), keys, ones, ones == 0, slots["field"].copy())
         model.predict(alone, standings)
-        values = _served(self._memory, slots, standings)
+        values = np.empty(size, np.float32)
+        _serve(self._memory, slots, standings, values)
         order = np.flatnonzero(values)[np.argsort(keys[values != 0])]
         return Correction(keys[order], values[order])
 
@@ -132,11 +133,9 @@ def _summary(memory: _Memory) -> tuple[int, float]:
 
 
 @kernel
-def _served(memory: _Memory, slots: Any, standings: Any) -> Floats:
-    values = np.empty(len(slots), np.float32)
+def _serve(memory: _Memory, slots: Any, standings: Any, values: Floats) -> None:
     for at in range(len(slots)):
         values[at] = _in_steps(_correction(memory, slots[at], standings[at])[0])
-    return values
 
 
 @kernel

@@ -34,7 +34,10 @@ class Predictor:
 
     def predict(self, features: Features, shared: bool = False) -> NDArray[np.float64]:
         """If `shared`, the first row is part of all the others, and is summed only once."""
-        return _predict(self._bias, self._slots, self._factors, *features[:4], shared)
+        found, out = np.empty(len(features.keys), np.int64), np.empty(features.size)
+        sums = np.zeros((4, self._factors.shape[1]))
+        _predict(self._bias, self._slots, self._factors, *features[:4], shared, found, sums, out)
+        return out
 
 
 @inline
@@ -74,12 +77,12 @@ def _predict(
     values: Floats,
     interacts: Bools,
     shared: bool,
-) -> NDArray[np.float64]:
-    size, width = len(starts) - 1, factors.shape[1]
-    predictions = np.empty(size)
-    found = np.empty(len(keys), np.int64)
-    sums, squares = np.empty(width), np.empty(width)
-    base_sums, base_squares, base_active = np.zeros(width), np.zeros(width), 0
+    found: Ints,
+    all_sums: NDArray[np.float64],
+    predictions: NDArray[np.float64],
+) -> None:
+    size, width, base_active = len(predictions), factors.shape[1], 0
+    sums, squares, base_sums, base_squares = all_sums[0], all_sums[1], all_sums[2], all_sums[3]
     for first in range(0, size, _BLOCK):
         last = min(first + _BLOCK, size)
         for entry in range(starts[first], starts[last]):
@@ -110,4 +113,3 @@ def _predict(
                 pairs += sums[k] * sums[k] - squares[k]
             logit += pairs / (2 * max(active, 1))
             predictions[example] = 1 / (1 + math.exp(-min(max(logit, -MAX_LOGIT), MAX_LOGIT)))
-    return predictions

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from stream_ftrl.batches import FILTERED, Blobs, Bytes, Records
 from stream_ftrl.config.events import KEY, ImpressionSettings
-from stream_ftrl.events.candidates import hash_apart, merged
+from stream_ftrl.events.candidates import merged
 from stream_ftrl.events.decoder import Decoder
 from stream_ftrl.events.explaining import explain_fault
 from stream_ftrl.events.faults import MAX_FEATURES, Fault
@@ -79,7 +79,7 @@ class ServedModel:
 
     def rank(self, events: Blobs) -> Ranking:
         """The first event is the context, and the others are its candidates."""
-        features, whole = hash_apart(self._hasher.rules, events, self._each)
+        features, whole = self._hasher.hash_apart(events, self._each)
         predictions, errors = self._predictor.predict(features, shared=True)[1:], {}
         if len(rows := np.flatnonzero(whole[1:]).tolist()):
             together = Blobs.of([merged(events.item(0), events.item(row + 1)) for row in rows])

@@ -4,7 +4,7 @@ An absent key and a row of zeros mean the same to a prediction. A delta therefor
 a model: it holds the new value of each row that changed, and zeros for each that was removed.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -74,8 +74,8 @@ class SortedWeights(NamedTuple):
     def changes_since(self, old: "SortedWeights") -> "SortedWeights":
         return SortedWeights(
             self.bias,
-            Rows(*_changes(*old.linear, *self.linear)),
-            Rows(*_changes(*old.factors, *self.factors)),
+            _merged(_changes, old.linear, self.linear),
+            _merged(_changes, old.factors, self.factors),
         )
 
     def corrected(
@@ -127,19 +127,29 @@ def _folded(deltas: Sequence[SortedWeights]) -> SortedWeights:
 def _overlaid(old: SortedWeights, new: SortedWeights, keep_zeros: bool) -> SortedWeights:
     return SortedWeights(
         new.bias,
-        Rows(*_overlay(*old.linear.read_only(), *new.linear.read_only(), keep_zeros)),
-        Rows(*_overlay(*old.factors.read_only(), *new.factors.read_only(), keep_zeros)),
+        _merged(_overlay, old.linear, new.linear, keep_zeros),
+        _merged(_overlay, old.factors, new.factors, keep_zeros),
     )
 
 
-@kernel
+def _merged(merge: Callable[..., int], old: Rows, new: Rows, *options: bool) -> Rows:
+    most = len(old.keys) + len(new.keys)  # unused pages take no memory
+    out = Rows(np.empty(most, np.uint64), np.empty((most, new.values.shape[1]), np.float32))
+    size = merge(old.read_only(), new.read_only(), out, *options)
+    return Rows(out.keys[:size], out.values[:size])
+
+
 def _salts(keys: Hashes, width: int) -> Hashes:
     """A weight's salt never changes, so an unchanged weight rounds the same way every time."""
-    salts = np.empty((len(keys), width), np.uint64)
-    for row in range(len(keys)):
-        for column in range(width):
-            salts[row, column] = mix64(keys[row] + np.uint64(width + column))
+    salts: Hashes = np.add.outer(keys, np.arange(width, 2 * width, dtype=np.uint64))
+    _mix_all(salts.reshape(-1))
     return salts
+
+
+@kernel
+def _mix_all(bits: Hashes) -> None:
+    for at in range(len(bits)):
+        bits[at] = mix64(bits[at])
 
 
 @inline
@@ -148,19 +158,15 @@ def _comes_first(keys: Hashes, at: int, others: Hashes, other_at: int) -> bool:
 
 
 @kernel
-def _changes(
-    old_keys: Hashes, old_values: Floats, new_keys: Hashes, new_values: Floats
-) -> tuple[Hashes, Floats]:
-    width = new_values.shape[1]
-    keys = np.empty(len(old_keys) + len(new_keys), np.uint64)  # unused pages take no memory
-    values = np.empty((len(keys), width), np.float32)
+def _changes(older: Rows, newer: Rows, out: Rows) -> int:
+    (old_keys, old_values), (new_keys, new_values), (keys, values) = older, newer, out
     old = new = size = 0
     while old < len(old_keys) or new < len(new_keys):
         removed = _comes_first(old_keys, old, new_keys, new)
         added = _comes_first(new_keys, new, old_keys, old)
         keys[size] = old_keys[old] if removed else new_keys[new]
         changed = False
-        for column in range(width):
+        for column in range(values.shape[1]):
             before = np.float32(0) if added else old_values[old, column]
             after = np.float32(0) if removed else new_values[new, column]
             values[size, column] = after
@@ -168,27 +174,23 @@ def _changes(
         size += changed
         old += not added
         new += not removed
-    return keys[:size], values[:size]
+    return size
 
 
 @kernel
-def _overlay(
-    old_keys: Hashes, old_values: Floats, new_keys: Hashes, new_values: Floats, keep_zeros: bool
-) -> tuple[Hashes, Floats]:
-    width = new_values.shape[1]
-    keys = np.empty(len(old_keys) + len(new_keys), np.uint64)
-    values = np.empty((len(keys), width), np.float32)
+def _overlay(older: Rows, newer: Rows, out: Rows, keep_zeros: bool) -> int:
+    (old_keys, old_values), (new_keys, new_values), (keys, values) = older, newer, out
     old = new = size = 0
     while old < len(old_keys) or new < len(new_keys):
         untouched = _comes_first(old_keys, old, new_keys, new)
         added = _comes_first(new_keys, new, old_keys, old)
         keys[size] = old_keys[old] if untouched else new_keys[new]
         kept = keep_zeros
-        for column in range(width):
+        for column in range(values.shape[1]):
             value = old_values[old, column] if untouched else new_values[new, column]
             values[size, column] = value
             kept |= value != 0
         size += kept
         old += not added
         new += not untouched
-    return keys[:size], values[:size]
+    return size

@@ -12,7 +12,6 @@ import numpy as np
 
 from stream_ftrl.batches import Events, Side
 from stream_ftrl.config.loading import build_settings
-from stream_ftrl.events.candidates import hash_apart
 from stream_ftrl.events.decoder import Decoder
 from stream_ftrl.events.features import FeatureSpec
 from stream_ftrl.events.hasher import Hasher
@@ -45,7 +44,7 @@ def _run(stage: str) -> None:
         LineSource("warming", BytesIO(b"{}\n")).read()
     elif stage == "hash":
         (hasher := Hasher(FeatureSpec.of(settings))).hash(records.values)
-        hash_apart(hasher.rules, records.values, np.frombuffer(b"", np.uint8))
+        hasher.hash_apart(records.values, np.frombuffer(b"", np.uint8))
     elif stage == "join":
         joiner = Joiner(settings.join, settings.sampling)
         for side in Side:

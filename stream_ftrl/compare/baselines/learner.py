@@ -92,9 +92,9 @@ class Baseline:
 
     def weights(self) -> NDArray[np.float64]:
         """One for each row, without the bias."""
-        return _read_all(self._optimiser, self._memory, min(self._size, len(self._memory.cells)))[
-            1:
-        ]
+        weights = np.empty(min(self._size, len(self._memory.cells)))
+        _read_all(self._optimiser, self._memory, weights)
+        return weights[1:]
 
 
 @kernel
@@ -123,11 +123,9 @@ def _learn(
 
 
 @kernel
-def _read_all(optimiser: _Optimiser, memory: _Coefficients, size: int) -> NDArray[np.float64]:
-    weights = np.empty(size)
-    for at in range(size):
+def _read_all(optimiser: _Optimiser, memory: _Coefficients, weights: NDArray[np.float64]) -> None:
+    for at in range(len(weights)):
         weights[at] = _weight(optimiser, memory, at)
-    return weights
 
 
 @inline

@@ -1,0 +1,277 @@
+"""Reads the features of one scanned record into a row.
+
+A key is XXH64 of a value's spelling, seeded with XXH64 of its field's dotted name.
+"""
+
+import math
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from stream_ftrl.batches import Bools, Bytes, Features, Floats, Hashes, Ints
+from stream_ftrl.events import features as kinds
+from stream_ftrl.events.faults import (
+    MAX_DEPTH,
+    MAX_FEATURES,
+    MAX_NAME_BYTES,
+    MAX_NUMBER,
+    MAX_RECORD_BYTES,
+    Fault,
+)
+from stream_ftrl.events.features import FieldRules
+from stream_ftrl.events.paths import find
+from stream_ftrl.events.scanner import ARRAY, NULL, OBJECT, POINT, STRING, Tape
+from stream_ftrl.events.spelling import (
+    NOWHERE,
+    decimal_of,
+    hash_buffer,
+    hash_value,
+    new_text,
+    spell_count,
+    to_float,
+    unescape,
+)
+from stream_ftrl.events.xxh64 import NO_SEED, xxh64
+from stream_ftrl.kernels import inline, subroutine, word
+
+_SPACE, _NAN = ord(" "), np.uint64(int.from_bytes(b"NaN", "little"))
+
+
+class Row(NamedTuple):
+    """The row being built, and the buffers that building takes."""
+
+    keys: Hashes
+    values: Floats
+    interacts: Bools
+    fields: Hashes
+    places: NDArray[np.int16]
+    """Where in the row a key might be already. Stale places do no harm, so it is never cleared."""
+    part_keys: Hashes
+    """For each rule: the key that a cross takes from it, or 0."""
+    text: Bytes
+    name: Bytes
+    enclosing: Ints
+    """For each open object: the node after it, and the length of the name that leads into it."""
+    order: Hashes
+    """The place and the field of each entry, once they are sorted."""
+
+    @classmethod
+    def new(cls, rules: FieldRules) -> Self:
+        most = MAX_FEATURES + 1
+        return cls(
+            np.empty(most, np.uint64),
+            np.empty(most, np.float32),
+            np.empty(most, np.bool_),
+            np.empty(most, np.uint64),
+            np.empty(2048, np.int16),
+            np.empty(len(rules.rules), np.uint64),
+            new_text(MAX_RECORD_BYTES),
+            np.empty(MAX_NAME_BYTES + 1, np.uint8),
+            np.empty((MAX_DEPTH + 1, 2), np.int64),
+            np.empty((most, 2), np.uint64),
+        )
+
+
+@inline
+def put(row: Row, entry: int, out: Features, at: int) -> None:
+    source, target = np.uint64(entry), np.uint64(at)
+    out.keys[target], out.values[target] = row.keys[source], row.values[source]
+    out.interacts[target], out.fields[target] = row.interacts[source], row.fields[source]
+
+
+@subroutine
+def read_fields(data: Bytes, tape: Tape, rules: FieldRules, row: Row) -> int:
+    """Returns the row's size, or a fault, negated. So do the steps that it takes."""
+    root = find(data, tape, 0, rules.path, row.text)
+    if root == NOWHERE or tape[root].kind != OBJECT:
+        return -Fault.MISSING_FEATURES.value
+    for part in rules.parts:
+        row.part_keys[part] = 0
+    at, size, depth, stop, prefix = root + 1, 0, 0, np.int64(tape[root].after), 0
+    while at < tape[root].after and 0 <= size <= MAX_FEATURES:
+        while at == stop:
+            depth -= 1
+            stop, prefix = row.enclosing[depth, 0], row.enclosing[depth, 1]
+        node = tape[np.uint64(at)]
+        if prefix + node.name_end - node.name_start > MAX_NAME_BYTES:
+            return -Fault.TOO_LARGE.value
+        if prefix or node.name_escaped or node.kind == OBJECT:
+            length = unescape(data, node.name_start, node.name_end, row.name, prefix)
+            name = hash_buffer(row.name, length, NO_SEED)
+        else:
+            length, name = 0, xxh64(data, node.name_start, node.name_end, NO_SEED)
+        number = _rule_of(rules, name)
+        rule = rules.rules[np.uint64(number)]
+        if node.kind == OBJECT and not rule.listed:
+            row.enclosing[depth, 0], row.enclosing[depth, 1] = stop, prefix
+            row.name[length] = POINT
+            at, depth, stop, prefix = at + 1, depth + 1, np.int64(node.after), length + 1
+            continue
+        if rule.kind == kinds.CATEGORY and NULL < node.kind < ARRAY and not rule.separator:
+            key = row.part_keys[np.uint64(number)] = hash_value(data, node, row.text, name)
+            size = _add(row, size, name, key, 1.0, rule)
+        elif rule.kind != kinds.IGNORE and not (rule.entered and node.kind == ARRAY):
+            size = _add_value(data, tape, at, name, rules, number, row, size)
+        at = node.after
+    for reach in rules.reaches:
+        if 0 <= size <= MAX_FEATURES:
+            size = _add_reached(data, tape, root, reach, rules, row, size)
+    if len(rules.parts) and size >= 0:
+        size = add_crosses(rules, row, size)
+    return size if size <= MAX_FEATURES else -Fault.TOO_MANY_FEATURES.value
+
+
+@inline
+def _rule_of(rules: FieldRules, name: np.uint64) -> int:
+    slot, mask = name, np.uint64(len(rules.slots) - 1)
+    while rules.slots[slot & mask] and rules.rules[rules.slots[slot & mask]].name != name:
+        slot += np.uint64(1)
+    return int(rules.slots[slot & mask])
+
+
+@inline
+def _add(row: Row, size: int, name: np.uint64, key: np.uint64, value: float, rule: Any) -> int:
+    """Append a feature, unless the row has its key."""
+    if not rule.emits or size > MAX_FEATURES:
+        return size
+    cell = key >> np.uint64(53)
+    place = np.uint64(row.places[cell])
+    if place < size and row.keys[place] >> np.uint64(53) == cell:
+        for entry in range(size):
+            if row.keys[entry] == key:
+                return size
+    at = np.uint64(size)
+    row.places[cell], row.fields[at] = size, name
+    row.keys[at], row.values[at], row.interacts[at] = key, value, rule.interacts
+    return size + 1
+
+
+@subroutine
+def _add_reached(
+    data: Bytes, tape: Tape, root: int, reach: Any, rules: FieldRules, row: Row, size: int
+) -> int:
+    paths, rule = rules.reach_paths, rules.rules[reach.rule]
+    at = find(
+        data,
+        tape,
+        root,
+        paths[reach.start : reach.end if reach.split < 0 else reach.split],
+        row.text,
+    )
+    if at == NOWHERE:
+        return size
+    if reach.split < 0:
+        return _add_value(data, tape, at, rule.name, rules, reach.rule, row, size)
+    if tape[at].kind != ARRAY:
+        return size
+    if rule.kind != kinds.CATEGORY or rule.crossed:
+        return -Fault.BAD_FEATURE.value
+    return _add_list(data, tape, at, paths[reach.split : reach.end], rule.name, rule, row, size)
+
+
+@subroutine
+def _add_value(
+    data: Bytes,
+    tape: Tape,
+    at: int,
+    name: np.uint64,
+    rules: FieldRules,
+    number: int,
+    row: Row,
+    size: int,
+) -> int:
+    node, rule = tape[at], rules.rules[number]
+    if node.kind == NULL:
+        return size
+    if rule.kind != kinds.CATEGORY and node.kind < ARRAY:
+        return _add_number(data, node, name, rules, number, row, size)
+    if rule.separator and node.kind == STRING:
+        return _add_separated(data, node, name, rule, row, size)
+    if node.kind < ARRAY:
+        key = row.part_keys[number] = hash_value(data, node, row.text, name)
+        return _add(row, size, name, key, 1.0, rule)
+    if rule.kind == kinds.CATEGORY and node.kind == ARRAY and not rule.crossed:
+        return _add_list(data, tape, at, rules.reach_paths[:0], name, rule, row, size)
+    return -Fault.BAD_FEATURE.value
+
+
+@subroutine
+def _add_list(
+    data: Bytes, tape: Tape, at: int, inner: Bytes, name: np.uint64, rule: Any, row: Row, size: int
+) -> int:
+    """The items are the values at the path `inner` in the array's elements."""
+    first, element = size, at + 1
+    while element < tape[at].after:
+        item, element = find(data, tape, element, inner, row.text), tape[element].after
+        if item != NOWHERE and tape[item].kind >= ARRAY:
+            return -Fault.BAD_FEATURE.value
+        if item != NOWHERE and tape[item].kind != NULL and size - first < rule.max_items:
+            size = _add(row, size, name, hash_value(data, tape[item], row.text, name), 1.0, rule)
+    return _share_weight(row, first, size)
+
+
+@subroutine
+def _add_separated(data: Bytes, node: Any, name: np.uint64, rule: Any, row: Row, size: int) -> int:
+    """Spaces around an item are dropped, and so are empty items."""
+    first, length, text = size, unescape(data, node.start, node.end, row.text, 0), row.text
+    start = end = 0
+    for at in range(length + 1):
+        if at == length or text[at] == rule.separator:
+            if end > start and size - first < rule.max_items:
+                size = _add(
+                    row, size, name, hash_buffer(text[start:], end - start, name), 1.0, rule
+                )
+            start = end = at + 1
+        elif text[at] != _SPACE:
+            end = at + 1
+        elif start == at:
+            start = end = at + 1
+    return _share_weight(row, first, size)
+
+
+@inline
+def _share_weight(row: Row, first: int, size: int) -> int:
+    """Each of n items has the value 1 / sqrt(n), so a list weighs as much as a category."""
+    for entry in range(first, size):
+        row.values[entry] = 1 / math.sqrt(size - first)
+    return size
+
+
+@subroutine
+def _add_number(
+    data: Bytes, node: Any, name: np.uint64, rules: FieldRules, number: int, row: Row, size: int
+) -> int:
+    rule, digits = rules.rules[number], decimal_of(data, node, row.text)
+    if not digits:
+        nan = node.end - node.start == 3 and word(data, node.start, 3) == _NAN
+        return size if node.start == node.end or nan else -Fault.BAD_FEATURE.value
+    value = to_float(row.text, digits)
+    if not abs(value) <= MAX_NUMBER:
+        return -Fault.BAD_NUMBER.value
+    if rule.kind == kinds.BUCKETS:
+        bucket = 0
+        for bound in range(rule.first, rule.stop):
+            bucket += rules.bounds[bound] <= np.float32(value)
+        key = row.part_keys[number] = hash_buffer(row.text, spell_count(bucket, row.text), name)
+        return _add(row, size, name, key, 1.0, rule)
+    if rule.kind == kinds.LOG:
+        value = math.copysign(math.log1p(abs(value)), value)
+    return _add(row, size, name, hash_buffer(row.text, 0, name), value, rule) if value else size
+
+
+@subroutine
+def add_crosses(rules: FieldRules, row: Row, size: int) -> int:
+    """A cross's spelling is its parts' keys, 8 little-endian bytes each. It needs all its parts."""
+    for number in range(len(rules.rules)):
+        rule, whole = rules.rules[number], True
+        if rule.kind == kinds.CROSS:
+            for part in range(rule.stop - rule.first):
+                key = row.part_keys[rules.parts[rule.first + part]]
+                whole &= key != 0
+                for place in range(8):
+                    row.text[8 * part + place] = key >> np.uint64(8 * place) & np.uint64(0xFF)
+            if whole:
+                key = hash_buffer(row.text, 8 * (rule.stop - rule.first), rule.name)
+                size = _add(row, size, rule.name, key, 1.0, rule)
+    return size
