@@ -12,7 +12,7 @@ from numba.extending import intrinsic
 
 from stream_ftrl.batches import Bytes
 
-WIDTH = 32
+WIDTH = 64
 _BYTES, _MASK = ir.VectorType(ir.IntType(8), WIDTH), ir.IntType(WIDTH)
 
 
@@ -27,7 +27,7 @@ def _mask_of(*tests: tuple[str, int]) -> Callable[[Bytes, int], int]:
             for relation, symbol in tests:
                 passed = builder.icmp_signed(relation, run, _BYTES([symbol] * WIDTH))
                 marks = builder.or_(marks, builder.bitcast(passed, _MASK))
-            return builder.zext(marks, ir.IntType(64))
+            return marks
 
         return types.int64(data, types.int64), generate
 
@@ -37,8 +37,7 @@ def _mask_of(*tests: tuple[str, int]) -> Callable[[Bytes, int], int]:
 
 def _first(_typing: Any, mask: Any) -> Any:
     def generate(_context: Any, builder: Any, _signature: Any, arguments: Any) -> Any:
-        count = builder.cttz(builder.trunc(arguments[0], _MASK), ir.IntType(1)(0))
-        return builder.zext(count, ir.IntType(64))
+        return builder.cttz(arguments[0], ir.IntType(1)(0))
 
     return types.int64(types.int64), generate
 

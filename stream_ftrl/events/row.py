@@ -35,6 +35,7 @@ from stream_ftrl.events.spelling import (
 from stream_ftrl.events.xxh64 import NO_SEED, xxh64
 from stream_ftrl.kernels import inline, subroutine, word
 
+_CELLS, _CELL_SHIFT = 2**11, np.uint64(64 - 11)
 _SPACE, _NAN = ord(" "), np.uint64(int.from_bytes(b"NaN", "little"))
 
 
@@ -45,8 +46,8 @@ class Row(NamedTuple):
     values: Floats
     interacts: Bools
     fields: Hashes
-    places: NDArray[np.int16]
-    """Where in the row a key might be already. Stale places do no harm, so it is never cleared."""
+    stamps: NDArray[np.uint16]
+    """By a key's high bits: the last row that had such a key. The last stamp is this row's."""
     part_keys: Hashes
     """For each rule: the key that a cross takes from it, or 0."""
     text: Bytes
@@ -64,7 +65,7 @@ class Row(NamedTuple):
             np.empty(most, np.float32),
             np.empty(most, np.bool_),
             np.empty(most, np.uint64),
-            np.empty(2048, np.int16),
+            np.zeros(_CELLS + 1, np.uint16),
             np.empty(len(rules.rules), np.uint64),
             new_text(MAX_RECORD_BYTES),
             np.empty(MAX_NAME_BYTES + 1, np.uint8),
@@ -86,6 +87,7 @@ def read_fields(data: Bytes, tape: Tape, rules: FieldRules, row: Row) -> int:
     root = find(data, tape, 0, rules.path, row.text)
     if root == NOWHERE or tape[root].kind != OBJECT:
         return -Fault.MISSING_FEATURES.value
+    row.stamps[_CELLS] += 1
     for part in rules.parts:
         row.part_keys[part] = 0
     at, size, depth, stop, prefix = root + 1, 0, 0, np.int64(tape[root].after), 0
@@ -135,14 +137,13 @@ def _add(row: Row, size: int, name: np.uint64, key: np.uint64, value: float, rul
     """Append a feature, unless the row has its key."""
     if not rule.emits or size > MAX_FEATURES:
         return size
-    cell = key >> np.uint64(53)
-    place = np.uint64(row.places[cell])
-    if place < size and row.keys[place] >> np.uint64(53) == cell:
+    cell, stamp = key >> _CELL_SHIFT, row.stamps[_CELLS]
+    if row.stamps[cell] == stamp:
         for entry in range(size):
             if row.keys[entry] == key:
                 return size
     at = np.uint64(size)
-    row.places[cell], row.fields[at] = size, name
+    row.stamps[cell], row.fields[at] = stamp, name
     row.keys[at], row.values[at], row.interacts[at] = key, value, rule.interacts
     return size + 1
 

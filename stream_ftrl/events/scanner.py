@@ -14,6 +14,11 @@ from stream_ftrl.events.faults import MAX_DEPTH, MAX_RECORD_BYTES, Fault
 from stream_ftrl.events.masks import WIDTH, first, specials
 from stream_ftrl.kernels import byte, inline, subroutine, word
 
+
+def _words(*texts: bytes) -> tuple[np.uint64, ...]:
+    return tuple(np.uint64(int.from_bytes(text, "little")) for text in texts)
+
+
 Tape: TypeAlias = Any
 NODE = np.dtype(
     [(name, "i8") for name in ("name_start", "name_end", "start", "end")]
@@ -26,10 +31,8 @@ QUOTE, BACKSLASH, MINUS, PLUS, POINT, ZERO = b'"\\-+.0'
 _SPACE, _COMMA, _COLON, _OPEN_ARRAY, _OPEN_OBJECT, _SMALL_E, _SMALL_U = b" ,:[{eu"
 _LOWER_CASE = 0x20
 _BYTE_ORDER_MARK = np.uint64(0xBFBBEF)
-_TRUE, _FALS, _NULL, _NAN, _INFINITY = (
-    np.uint64(int.from_bytes(text, "little"))
-    for text in (b"true", b"fals", b"null", b"NaN", b"Infinity")
-)
+_TRUE, _FALS, _NULL, _NAN, _INFINITY = _words(b"true", b"fals", b"null", b"NaN", b"Infinity")
+_GAPS, _SPACED_GAPS = _words(b'":"', b'","'), _words(b'": "', b'", "')
 _SHORT_ESCAPES = tuple(b'"\\/bfnrt')
 # A step gives the place after what it read, or else a fault, negated.
 _NOT_JSON, _NOT_UTF8 = -int(Fault.NOT_JSON), -int(Fault.NOT_UTF8)
@@ -137,30 +140,38 @@ def _symbol(data: Bytes, at: int, end: int) -> tuple[int, int]:
 
 @inline
 def _plain_members(data: Bytes, at: int, end: int, tape: Tape, count: int) -> tuple[int, int]:
-    """A short cut through members such as `"site":"news",`: one mask finds all their quotes."""
-    while at + WIDTH + 5 <= end:
-        marks = specials(data, at + 1)
-        name_end = at + 1 + first(marks)
-        marks &= marks - 1
-        marks &= marks - 1
-        start, stop = _next_quote(data, name_end, _COLON) + 1, at + 1 + first(marks)
-        following = _next_quote(data, stop, _COMMA)
-        if not (marks and start and following >= 0):
-            break
-        node = tape[np.uint64(count)]
-        node.name_start, node.name_end, node.start, node.end = at + 1, name_end, start, stop
-        node.after, node.kind, node.escaped, node.name_escaped = count + 1, STRING, False, False
-        at, count = following, count + 1
+    """A short cut through members such as `"site":"news",`: one mask finds the quotes of two."""
+    spaced = byte(data, at - 1) == _SPACE  # as some producers write after each comma and colon
+    gap, kept = 3 + spaced, np.uint64(0xFFFFFFFF if spaced else 0xFFFFFF)
+    colon, comma = _SPACED_GAPS if spaced else _GAPS
+    while at + WIDTH + 5 <= len(data):
+        window, marks = at + 1, specials(data, at + 1)
+        for member in range(2):
+            name_end = window + first(marks)
+            marks &= marks - 1
+            marks &= marks - 1
+            stop = window + first(marks)
+            whole = marks != 0 and stop + gap <= end
+            if not (
+                whole
+                and word(data, name_end, 4) & kept == colon
+                and word(data, stop, 4) & kept == comma
+            ):
+                if member == 0:
+                    return at, count
+                break
+            node = tape[np.uint64(count)]
+            node.name_start, node.name_end, node.start, node.end = (
+                at + 1,
+                name_end,
+                name_end + gap,
+                stop,
+            )
+            node.after, node.kind, node.escaped, node.name_escaped = count + 1, STRING, False, False
+            at, count = stop + gap - 1, count + 1
+            marks &= marks - 1
+            marks &= marks - 1
     return at, count
-
-
-@inline
-def _next_quote(data: Bytes, at: int, separator: int) -> int:
-    """Where a string opens, if one closes here and only the separator and a space come between."""
-    letters, closing = np.int64(word(data, at, 4)), QUOTE | separator << 8
-    if letters & 0xFFFFFF == closing | QUOTE << 16:
-        return at + 2
-    return at + 3 if letters == closing | _SPACE << 16 | QUOTE << 24 else -1
 
 
 @inline
@@ -202,7 +213,7 @@ def _string_end(data: Bytes, at: int, end: int) -> tuple[int, bool]:
     """The place after the closing quote, and whether there were escapes."""
     escaped = False
     while at >= 0:
-        if at + WIDTH <= end:
+        if at + WIDTH <= len(data):  # past `end`, the string is found to be unclosed
             plain = first(specials(data, at))
             at += plain
             if plain == WIDTH:

@@ -32,6 +32,7 @@ UNUSED_CLICK, MATCHED_CLICK, REPEATED_CLICK, LATE_CLICK = range(4)
 DELAY_BOUNDS = 1000 * np.array([1, 2, 5, 10, 30, 60, 120, 300, 600, 1200, 1800, 3600, 21600, 86400])
 
 MOST_IDS = 2**22
+_AHEAD = 6
 
 TOTALS = np.dtype(
     [
@@ -119,10 +120,8 @@ def release(
                     return size, Halt(verdict, next_click)
             outcome, draw = _judge(node, memory, limits)
         take(impressions, partition)
-        if partition.size:
-            coming = impressions.nodes[partition.head].id
-            prefetch(memory.kept_ids.heads, recent.cell(memory.kept_ids, coming))
-            prefetch(memory.clicks.heads, recent.cell(memory.clicks, coming))
+        _expect(impressions.nodes, at, memory.kept_ids)
+        _expect(impressions.nodes, at, memory.clicks)
         new = node.offset + (node.item >= partition.emit_from_item) > partition.emit_from
         if node.clock >= limits.start and new:
             totals.outcomes[outcome] += 1
@@ -131,6 +130,14 @@ def release(
                 out.labels[size] = outcome == POSITIVE
                 size += 1
     return size, Halt(Verdict(SOUND, NEVER), NEVER)
+
+
+@inline
+def _expect(nodes: Any, at: int, chains: Chains) -> None:
+    """Start loading for the nodes that lie ahead in memory, which most often come next."""
+    if at + 2 * _AHEAD < len(nodes):
+        prefetch(chains.heads, recent.cell(chains, nodes[at + 2 * _AHEAD].id))
+        prefetch(chains.rows, chains.heads[recent.cell(chains, nodes[at + _AHEAD].id)])
 
 
 @kernel

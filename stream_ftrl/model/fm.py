@@ -140,6 +140,7 @@ def _guess_rows(store: Store, keys: Any, rows: Any, start: int, stop: int) -> No
         expect(store.lookup, keys[np.uint64(min(entry + LOOKAHEAD, len(keys) - 1))])
         row = guess(store.lookup, keys[np.uint64(entry)])
         prefetch(store.rows, row)
+        prefetch(store.rows, row + 1)  # a row may end in the next cache line
         rows[np.uint64(entry)] = row
 
 
