@@ -1,7 +1,7 @@
 # Slow conversions: exact labels after a day, and corrections after minutes. See docs/freshness.md.
 name: conversions
 kafka:
-  bootstrap.servers: ${KAFKA_BOOTSTRAP_SERVERS}
+  bootstrap.servers: ${KAFKA_BOOTSTRAP_SERVERS:-localhost:9092}
 impressions:
   topic: ad-clicks      # what may convert. Keep it, and the conversions, for three days or more.
 clicks:
