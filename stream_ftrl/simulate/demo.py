@@ -21,7 +21,7 @@ from stream_ftrl.kafka.topics import Cluster
 from stream_ftrl.monitoring import logs, terminal
 from stream_ftrl.monitoring.server import serve
 from stream_ftrl.monitoring.service import StatusHolder, stop_on_signals
-from stream_ftrl.monitoring.status import Status
+from stream_ftrl.monitoring.status import Phase, Status
 from stream_ftrl.serving.scorer import Scorer
 from stream_ftrl.simulate.pacing import paced
 from stream_ftrl.simulate.producer import Topic, produce
@@ -94,6 +94,7 @@ def run_demo() -> None:
             print(
                 f"Simulated traffic: {EVENTS_PER_SECOND:,} impressions a second, with late clicks."
             )
+            print("The floor is the log loss of its true click rates, which no model can beat.")
             print(f"Metrics: http://127.0.0.1:{port}/metrics", flush=True)
             traffic = threads.submit(produce, settings.client, truth.batches(finished), *topics)
             watching = _watch_campaign(settings, holder, truth)
@@ -107,7 +108,8 @@ def run_demo() -> None:
                             train, settings, JoinedTopics, Start(), holder, stop
                         )
                         while time.monotonic() < ends and _running(trainer, traffic):
-                            show(holder.status, truth.floor)
+                            if holder.status.phase is not Phase.STOPPING:  # of the trainer before
+                                show(holder.status, truth.floor)
                             next(watching)
                             if interrupted.wait(0.25):
                                 break
