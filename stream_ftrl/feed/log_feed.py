@@ -106,9 +106,6 @@ class LogFeed(Feed, Generic[AnySource]):
         if self._finished:
             return None
         span, flush = self._bounds
-        for each in self.inputs:
-            each.queue.finish(each.ended & flush)
-            each.queue.believe(each.ended, wall_time())
         starved, examples = self.starved, self._turn()
         done = self.wait.clock >= span.stop
         self._finished = done and span.stop != ALL_TIME.stop
@@ -171,8 +168,13 @@ class LogFeed(Feed, Generic[AnySource]):
         for number, records, positions, exhausted in fetches:
             if records.size:
                 self._add(number, records)
-            self.inputs[number].queue.advance(positions)
-            self.inputs[number].ended[: len(exhausted)] = exhausted
+            each = self.inputs[number]
+            each.queue.advance(positions)
+            each.ended[: len(exhausted)] = exhausted
+        if self._bounds:
+            for each in self.inputs:
+                each.queue.finish(each.ended & self._bounds.flush)
+                each.queue.believe(each.ended, wall_time())
         return self._release()
 
     def _count_left_over(self, span: Span) -> None:
