@@ -37,6 +37,9 @@ _REPLACED = (
     "A restarted worker goes on where it was, and `train` then needs --accept-gap."
 )
 _COMMIT_INTERVAL = SECOND // 2
+_HEARTBEAT = (
+    10 * SECOND
+)  # a `train` that starts at the end learns from a mark that it has caught up
 
 
 class Worker:
@@ -82,7 +85,7 @@ class Worker:
         follower = Follower(feed, watch, join, SYSTEM_CLOCK, fixed=1)
         speedometer, timer, clicks = Speedometer(), Timer(_COMMIT_INTERVAL), np.zeros(2)
         diagnosis = Diagnosis(feed.stats())
-        committed, replaced = None, Timer(5 * SECOND)
+        committed, replaced, heartbeat = None, Timer(5 * SECOND), Timer(_HEARTBEAT)
         try:
             while not stop.is_set() and (examples := feed.next()) is not None:
                 follower.update()
@@ -93,7 +96,7 @@ class Worker:
                         raise StreamFtrlError(_REPLACED.format(self._settings.topic("examples")))
                     stats, progress = feed.stats(), _advanced(progress, feed)
                     diagnosis.review(stats)
-                    if committed != (progress, follower.caught_up):
+                    if committed != (progress, follower.caught_up) or heartbeat.due():
                         # Every worker sees all the clicks, but covers only its own impressions'.
                         totals = np.array([stats.clicks_due, stats.clicks_covered])
                         new = (totals - clicks) / [partitions, len(share)]

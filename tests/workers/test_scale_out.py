@@ -87,6 +87,11 @@ def test_workers_follow_added_partitions_and_outlive_their_group(deployment):
     archived = deployment.replay("--examples", "--as", f"{deployment.name}-again")
     assert archived["model_digest"] == deployment.newest(f"{deployment.name}-again")["model_digest"]
     assert sum(archived["impressions"].values()) == 40_000
+    again = (
+        f"--set=name={deployment.name}-again",
+        f"--set=examples.topic={deployment.name}.examples",
+    )
+    deployment.start("train", *again).says("published version 1")  # though nothing new comes
 
 
 def test_an_examples_topic_with_too_many_partitions_is_refused(deployment):
