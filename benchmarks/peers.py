@@ -38,7 +38,7 @@ def bare_loop(servers: str, count: str, *topics: str) -> None:
     tuned = {
         "fetch.queue.backoff.ms": 10,
         "fetch.wait.max.ms": 50,
-        "max.partition.fetch.bytes": 4 * 2**20,
+        "max.partition.fetch.bytes": 2**20,
     }
     consumer = Consumer(
         {"bootstrap.servers": servers, "group.id": "bare", "enable.auto.commit": False, **tuned}

@@ -1,6 +1,7 @@
 """Events a second beside the peers, as whole processes on simulated traffic: `make bench`."""
 
 import argparse
+import compileall
 import json
 import re
 import statistics
@@ -24,7 +25,7 @@ from benchmarks.common import (
     run,
     scratch,
 )
-from benchmarks.formats import avro_against_json
+from benchmarks.formats import replay_formats
 from stream_ftrl.simulate.messages import write_lines
 from stream_ftrl.simulate.traffic import Traffic
 from stream_ftrl.simulate.warmup import compile_kernels
@@ -201,14 +202,17 @@ def main() -> None:
     parser.add_argument("--kafka-events", type=int, default=4_000_000)
     parser.add_argument("--repeats", type=int, default=3)
     arguments = parser.parse_args()
+    compileall.compile_dir(ROOT / "stream_ftrl", quiet=1)  # as installing it does
     compile_kernels()
     if "files" in arguments.parts:
         files(arguments.events, arguments.repeats)
     if "kafka" in arguments.parts:
         with kafka() as broker:
             few = through_kafka(broker, arguments.kafka_events, arguments.repeats, 1)
-            share = avro_against_json(broker, arguments.events // 4, arguments.repeats)
-            print(f"A replay of Avro from Kafka: {share:.0%} of the speed of the same as JSON")
+            costs = replay_formats(broker, arguments.events // 4, arguments.repeats)
+            for name, cost in costs.items():
+                share = f"{costs['json'].seconds / cost.seconds:.0%} of the speed with JSON"
+                show(f"replay from Kafka, {name}", cost, arguments.events // 4, share)
             if "growth" in arguments.parts:
                 many = through_kafka(broker, arguments.kafka_events, arguments.repeats, 10)
                 print(

@@ -4,7 +4,7 @@ import base64
 import io
 from collections.abc import Callable
 from functools import cache
-from typing import Any
+from typing import Any, TypeAlias
 
 import confluent_kafka.schema_registry.protobuf  # noqa: F401 - registers the well-known types
 import numpy as np
@@ -12,6 +12,9 @@ from confluent_kafka.schema_registry.serde import SchemaId
 from google.protobuf import descriptor_pb2, descriptor_pool, json_format, message_factory
 
 from stream_ftrl.kafka.registry import RegistryError
+
+_Converter: TypeAlias = Callable[[Any], Any] | None
+"""None for a value that is plain as it is."""
 
 
 def reader(registry: Any) -> Callable[[bytes], Any]:
@@ -60,11 +63,16 @@ def reader(registry: Any) -> Callable[[bytes], Any]:
             pool.FindMessageTypeByName(".".join(filter(None, names)))
         )
 
+    last_header, parse = b"none", None
+
     def read(value: bytes) -> Any:
-        header = SchemaId("PROTOBUF")
-        body = header.from_bytes(io.BytesIO(value)).read()
-        kind = message_class(header.id, tuple(header.message_indexes or ()))
-        return _plain(kind.FromString(body))
+        nonlocal last_header, parse
+        if not (parse and value.startswith(last_header)):
+            header = SchemaId("PROTOBUF")
+            size = header.from_bytes(io.BytesIO(value)).tell()
+            kind = message_class(header.id, tuple(header.message_indexes or ()))
+            last_header, parse = value[:size], kind.FromString
+        return _plain(parse(value[len(last_header) :]))
 
     return read
 
@@ -79,26 +87,28 @@ def _plain(message: Any) -> Any:
         floating = message.DESCRIPTOR.name in ("DoubleValue", "FloatValue")
         return None if floating and isinstance(value, str) else value
     return {
-        name: convert(getattr(message, name))
+        name: convert(getattr(message, name)) if convert else getattr(message, name)
         for name, optional, convert in _fields(message.DESCRIPTOR)
         if not optional or message.HasField(name)
     }
 
 
 @cache
-def _fields(descriptor: Any) -> list[tuple[str, bool, Callable[[Any], Any]]]:
+def _fields(descriptor: Any) -> list[tuple[str, bool, _Converter]]:
     return [(field.name, field.has_presence, _converter(field)) for field in descriptor.fields]
 
 
-def _converter(field: Any) -> Callable[[Any], Any]:
+def _converter(field: Any) -> _Converter:
     if field.message_type and field.message_type.GetOptions().map_entry:
-        value = _converter(field.message_type.fields_by_name["value"])
+        value = _converter(field.message_type.fields_by_name["value"]) or (lambda same: same)
         return lambda entries: {_map_key(key): value(entries[key]) for key in entries}
     one = _element_converter(field)
-    return (lambda items: list(map(one, items))) if field.is_repeated else one
+    if field.is_repeated:
+        return (lambda items: list(map(one, items))) if one else list
+    return one
 
 
-def _element_converter(field: Any) -> Callable[[Any], Any]:
+def _element_converter(field: Any) -> _Converter:
     if field.message_type:
         return _plain
     if field.enum_type:
@@ -106,7 +116,7 @@ def _element_converter(field: Any) -> Callable[[Any], Any]:
         return lambda number: names.get(number, number)
     if field.type == field.TYPE_FLOAT:
         return lambda number: float(str(np.float32(number)))
-    return lambda value: value
+    return None
 
 
 def _map_key(key: object) -> str:

@@ -46,8 +46,9 @@ class Transcoder:
 
     def to_json(self, records: Records) -> tuple[Records, Bools]:
         """The records with JSON values, and which could not be read. Those keep their bytes."""
-        values = list(map(records.values.item, range(records.size)))
-        failed = np.zeros(records.size, np.bool_)
+        data, starts, ends = records.values
+        values = list(map(data.tobytes().__getitem__, map(slice, starts.tolist(), ends.tolist())))
+        failed = [False] * records.size
         if time.monotonic() - self._unknown_since > _UNKNOWN_SECONDS:
             self._unknown.clear()
         for row, value in enumerate(values):
@@ -60,7 +61,7 @@ class Transcoder:
                         raise
                     except Exception:  # the parsers raise all kinds on broken bytes
                         continue
-        return records._replace(values=Blobs.of(values)), failed
+        return records._replace(values=Blobs.of(values)), np.array(failed, np.bool_)
 
     def _has_schema(self, schema_id: bytes) -> bool:
         if schema_id in self._known or schema_id in self._unknown:

@@ -16,6 +16,7 @@ from stream_ftrl.kafka.slots import partition_at, slot_of
 _PARTS, _PART = 16, 1024  # messages are taken apart a few at a time, while they are in the cache
 _QUEUED = 65_536  # records in all: a partition with more than its share in memory is paused
 _FETCH_BYTES = 24 * 2**20  # of all partitions together
+_PARTITION_FETCH_BYTES = 2**20  # well below a share of the queue, so that pauses are rare
 _DEFAULTS = {"fetch.wait.max.ms": 50, "queued.max.messages.kbytes": 32_768}
 
 
@@ -30,7 +31,9 @@ class TopicSource:
         self._topics: dict[Any, int] = {name: at for at, name in enumerate(topic.split(","))}
         self.parts = _PARTS
         """How many times 1,024 records one read may give."""
-        share = {"max.partition.fetch.bytes": min(_FETCH_BYTES // partitions, 4 * 2**20)}
+        share = {
+            "max.partition.fetch.bytes": min(_FETCH_BYTES // partitions, _PARTITION_FETCH_BYTES)
+        }
         self._consumer = consumer(
             {**_DEFAULTS, **share, **properties},
             enable_partition_eof=True,
