@@ -191,7 +191,7 @@ groups:
           sum by (model) (rate(stream_ftrl_serve_requests_total{code!="200"}[10m]))
           / sum by (model) (rate(stream_ftrl_serve_requests_total[10m])) > 0.01
           or
-          sum by (model) (rate(stream_ftrl_serve_events_total{outcome="bad"}[10m]))
+          sum by (model) (rate(stream_ftrl_serve_events_total{outcome="malformed"}[10m]))
           / sum by (model) (rate(stream_ftrl_serve_events_total[10m])) > 0.01
         for: 5m
         labels: {severity: warning}

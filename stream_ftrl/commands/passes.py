@@ -27,4 +27,4 @@ def conclude(done: "FinishedPass", started: float, name: str | None, command: st
     terminal.print_summary(done.status, done.digest, time.monotonic() - started)
     if name:
         done.save()
-        print(f"Saved. Continue with your settings and: stream-ftrl {command} --set name={name}")
+        print(f"Saved. Continue with: stream-ftrl {command} -c YOUR_SETTINGS --set name={name}")

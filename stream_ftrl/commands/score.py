@@ -31,4 +31,4 @@ def score(
     with scorer:
         lines = LineSource("standard input", sys.stdin.buffer, eager=True)  # type: ignore[arg-type]
         if malformed := score_lines(scorer, lines, sys.stdout.buffer, explain):
-            print(f"{malformed:,} lines were malformed, and have an `error`.", file=sys.stderr)
+            print(f"Malformed lines, which have an `error`: {malformed:,}", file=sys.stderr)

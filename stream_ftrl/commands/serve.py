@@ -14,7 +14,7 @@ def serve(
     host: Annotated[str, typer.Option(help="In a container, use 0.0.0.0.")] = "127.0.0.1",
     port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes any free port.")] = 8080,
     workers: Annotated[int, typer.Option(min=1, help="Processes, each with its own weights.")] = 1,
-    max_bytes: Annotated[int, typer.Option(min=1, help="Of a request's body.")] = 2**20,
+    max_body_bytes: Annotated[int, typer.Option(min=1, help="Of a request's body.")] = 2**20,
     max_candidates: Annotated[int, typer.Option(min=1, help="In a request.")] = 2000,
 ) -> None:
     """Rank candidates over HTTP. Set STREAM_FTRL_TOKEN to require it as a bearer token."""
@@ -25,5 +25,5 @@ def serve(
     from stream_ftrl.serving.http import launch
 
     file, settings = (str(path) if path else None for path in (weights, config))
-    plan = launch.Plan(file, settings, overrides or [], max_bytes, max_candidates)
+    plan = launch.Plan(file, settings, overrides or [], max_body_bytes, max_candidates)
     launch.serve(plan, host, port, workers)

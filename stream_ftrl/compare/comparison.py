@@ -2,9 +2,10 @@
 
 import logging
 import math
+import zlib
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from itertools import pairwise
+from itertools import combinations, pairwise
 from typing import Any
 
 import numpy as np
@@ -95,6 +96,7 @@ class _SameFeatures:
         self._delay = LabelDelay(lag) if lag else None
         baselines = any(isinstance(each.learner, Baseline) for each in trained)
         self._table, self.unreadable = Table(table) if baselines else None, 0
+        self.name, self.checksum = trained[0].variant.setting, 0
 
     def observe(self, batch: LearntBatch) -> None:
         rows, asked = LabelledRows.of(batch), None
@@ -102,6 +104,8 @@ class _SameFeatures:
             features, faults = self._hasher.hash(batch.learnt.values)
             rows = rows._replace(features=features.with_blanks(faults))
             self.unreadable += int(np.count_nonzero(faults))
+        for column in (rows.features.keys, rows.features.values, rows.features.interacts):
+            self.checksum = zlib.crc32(column.data, self.checksum)
         if self._delay:
             rows, roles, clocks = self._delay.interleave(rows)
             rows, asked = rows._replace(clocks=clocks), roles == ASKED
@@ -142,6 +146,13 @@ class Comparison:
                 "%d examples do not fit a variant's kinds of features, and had none there",
                 unreadable,
             )
+        for one, other in combinations(self._groups, 2):
+            if one.checksum == other.checksum != 0:
+                log.warning(
+                    "%s and %s give the same features on these events. "
+                    "Check the field's name: `stream-ftrl check` lists those that events have.",
+                    *(one.name, other.name),
+                )
         return [each.result() for each in self._trained]
 
     def curves(self) -> dict[str, list[tuple[float, float]]]:

@@ -52,7 +52,7 @@ def _found(record: bytes, path: str) -> str:
     if kind == ARRAY and inner >= ARRAY:
         found = "a list of objects or lists: name a path into it, or set `each`"
     elif NULL < kind <= STRING:
-        found += f" of {size} characters"
+        found += f" of {size} character{'s' * (size != 1)}"
     return f"{path!r} is {found}"
 
 

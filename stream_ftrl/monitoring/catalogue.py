@@ -137,9 +137,11 @@ SLICES = Group[Status]("Slices", lambda status: status, [
 ])
 
 LOGGED = Group[Mapping[str, Quality]]("Logged predictions", lambda status: status.logged, [
-    Metric("gauge", "compared_log_loss", "Of `logged` predictions and `ours`, on the same events.",
+    Metric("gauge", "logged_prediction_log_loss",
+           "Of `logged` predictions and `ours`, on the same events.",
            lambda both: {name: q.log_loss for name, q in both.items()}, ("source",)),
-    Metric("gauge", "compared_calibration_ratio", "Likewise, predicted over observed clicks.",
+    Metric("gauge", "logged_prediction_calibration_ratio",
+           "Likewise, predicted over observed clicks.",
            lambda both: {name: q.calibration for name, q in both.items()}, ("source",)),
 ])
 

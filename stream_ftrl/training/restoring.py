@@ -99,6 +99,10 @@ def load_named(settings: Settings, source: str) -> Checkpoint:
         raise SettingsError(f"{source!r} is neither NAME nor NAME@GENERATION")
     with checkpoints_log(settings.renamed(name)) as topic_log:
         found = Checkpoints(topic_log)
+        if not found.newest:
+            raise StreamFtrlError(
+                f"the model {name} has no checkpoint yet. Check its name, or wait for its first."
+            )
         newest = None if at else found.load_newest()
         return newest or found.load(found.find(int(generation) if at else None))
 

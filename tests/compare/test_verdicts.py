@@ -37,7 +37,8 @@ def test_compare_varies_features_and_gives_verdicts(tmp_path):
     (config := tmp_path / "c").write_text('name: m\nfeatures: {"*": category}')
     axis = "features.field_02=category,ignore,{kind: list, max_items: 3}"
     inputs = "-c", config, "--impressions", files[0], "--clicks", files[1], "--flush"
-    cli("compare", *inputs, "--vary", axis, "--report", tmp_path / "r")
+    said = cli("compare", *inputs, "--vary", axis, "--report", tmp_path / "r").stderr
+    assert said.count("give the same features") == 1 and "ignore" not in said
     first, without, same = json.loads((tmp_path / "r").read_text())
     assert [each["verdict"] for each in (first, without, same)] == [None, "worse", "cannot tell"]
     assert without["low"] < without["log_loss"] - first["log_loss"] < without["high"]

@@ -80,7 +80,7 @@ def test_answers_through_curl_equal_the_python_scorers(server, program):
     one = {"prediction": scorer.predict(EVENTS[1]), "version": scorer.version}
     assert server.post("/v1/predict", EVENTS[1]) == (200, one)
     assert server.post("/v1/explain", EVENTS[1]) == (200, one | scorer.explain(EVENTS[1]))
-    assert server.metric("serve_events_total", outcome="bad") == 1
+    assert server.metric("serve_events_total", outcome="malformed") == 1
     assert server.post("/v1/explain", '{"x": 1e9999999999999999999, "features": {}}')[0] == 200
     wide = server.post("/v1/explain", {"features": {f"f{n}": "a" for n in range(301)}})[1]
     assert wide["prediction"] and "too many features" in wide["error"] and "pairs" not in wide

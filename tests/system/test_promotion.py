@@ -41,6 +41,9 @@ def test_fit_go_live_shadow_verdict_promote_and_go_back(deployment):
             shadow.until(lambda: deployment.newest(f"{name}-shadow").get("examples", 0) > 21_000)
             assert not serves_the_challenger()
             generation = deployment.newest()["generation"]
+            deployment.cluster.ensure_topic(f"{name}-young.checkpoints")
+            refusal = deployment.cli("run", "--promote", f"{name}-young", code=1).stderr
+            assert f"the model {name}-young has no checkpoint yet" in refusal
             promoted = deployment.start("run", "--promote", f"{name}-shadow")
             promoted.until(serves_the_challenger)
             champion.says("is fenced")

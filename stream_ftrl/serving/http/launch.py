@@ -35,7 +35,7 @@ class Plan(msgspec.Struct):
     weights: str | None
     config: str | None
     overrides: list[str]
-    max_bytes: int
+    max_body_bytes: int
     max_candidates: int
 
     def open(self) -> tuple[Scorer, str]:
@@ -43,7 +43,10 @@ class Plan(msgspec.Struct):
         if self.config:
             settings = load_settings(Path(self.config), self.overrides)
             logs.configure(settings.logs)
-            log.info("waiting for weights in %s", settings.topic("weights"))
+            log.info(
+                "waiting for weights in %s. A first start then compiles for a while.",
+                settings.topic("weights"),
+            )
             scorer, name = (
                 Scorer.follow(settings.topic("weights"), settings.client, timeout=math.inf),
                 settings.name,
@@ -57,7 +60,7 @@ class Plan(msgspec.Struct):
         return scorer, name
 
     def application(self, scorer: Scorer, name: str) -> Starlette:
-        guards = Guards(os.environ.get(TOKEN, ""), self.max_bytes, self.max_candidates)
+        guards = Guards(os.environ.get(TOKEN, ""), self.max_body_bytes, self.max_candidates)
         gc.freeze()  # a walk through all of Numba would stall a request
         sys.setswitchinterval(0.0005)
         return Routes(scorer, name, guards).application()

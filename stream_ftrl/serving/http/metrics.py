@@ -16,7 +16,9 @@ class ServerMetrics:
         self._model, self._registry = model, CollectorRegistry()
         self._fields: set[str] = set()
         self._requests = self._counter("requests", "Requests by answer.", "route", "code")
-        self._events = self._counter("events", "Events that were `scored` or `bad`.", "outcome")
+        self._events = self._counter(
+            "events", "Events that were `scored` or `malformed`.", "outcome"
+        )
         self._values = self._counter(
             "values", "Sampled values, `known` or `unknown`.", "field", "kind"
         )
@@ -37,7 +39,7 @@ class ServerMetrics:
 
     def count_events(self, scored: int, bad: int) -> None:
         self._events.labels(self._model, "scored").inc(scored)
-        self._events.labels(self._model, "bad").inc(bad)
+        self._events.labels(self._model, "malformed").inc(bad)
 
     def count_values(self, values: Iterable[tuple[str, bool]]) -> None:
         for name, known in values:

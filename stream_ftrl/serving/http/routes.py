@@ -31,7 +31,7 @@ _UNFIT = "the body does not fit"
 class Guards(NamedTuple):
     token: str
     """Empty if none is needed."""
-    max_bytes: int
+    max_body_bytes: int
     max_candidates: int
 
 
@@ -86,7 +86,7 @@ class Routes:
         return Route(path, endpoint, methods=["POST"])
 
     async def _body(self, request: Request) -> bytes:
-        token, most = self._guards.token, self._guards.max_bytes
+        token, most = self._guards.token, self._guards.max_body_bytes
         scheme, _, given = request.headers.get("authorization", "").partition(" ")
         if token and not (
             compare_digest(given.encode("latin-1"), token.encode()) and scheme.lower() == "bearer"
@@ -103,7 +103,7 @@ class Routes:
             else:
                 return b"".join(chunks)
         raise HTTPException(
-            413, f"the body is over {most} bytes: see --max-bytes", {"connection": "close"}
+            413, f"the body is over {most} bytes: see --max-body-bytes", {"connection": "close"}
         )
 
     def _rank(self, model: ServedModel, body: bytes) -> dict[str, Any]:
