@@ -4,7 +4,7 @@ PYTHON ?= $(shell for python in python3 python3.14 python3.13 python3.12 python3
 	$$python -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null \
 	&& echo $$python && break; done)
 # Many tests wait for Kafka, so more workers than cores pay.
-TEST_WORKERS ?= 3
+TEST_WORKERS ?= 4
 
 export PATH := $(CURDIR)/.venv/bin:$(PATH)
 INSTALL = .venv/bin/python -m pip install --quiet --disable-pip-version-check --prefer-binary

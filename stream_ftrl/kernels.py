@@ -49,21 +49,28 @@ def unit_interval(bits: np.uint64) -> float:
     return float(bits >> np.uint64(11)) * 2.0**-53
 
 
-def _address(context: Any, builder: Any, kind: Any, array: Any, index: Any) -> Any:
-    data = context.make_array(kind)(context, builder, array).data
-    return builder.bitcast(builder.gep(data, [index]), cgutils.voidptr_t)
+def address_of(context: Any, builder: Any, kind: Any, array: Any, at: Any, size: Any = None) -> Any:
+    """For intrinsics. Under NUMBA_BOUNDSCHECK, `size` elements must exist there."""
+    found = context.make_array(kind)(context, builder, array)
+    if context.enable_boundscheck and size is not None:
+        for place in (at, builder.add(at, size)):
+            cgutils.do_boundscheck(context, builder, place, builder.add(found.nitems, _INT64(1)))
+    return builder.bitcast(builder.gep(found.data, [at]), cgutils.voidptr_t)
 
 
 def _byte(_typing: Any, data: Any, at: Any) -> Any:
     def generate(context: Any, builder: Any, _signature: Any, arguments: Any) -> Any:
-        return builder.zext(builder.load(_address(context, builder, data, *arguments)), _INT64)
+        address = address_of(context, builder, data, arguments[0], arguments[1], _INT64(1))
+        return builder.zext(builder.load(address), _INT64)
 
     return types.int64(data, types.int64), generate
 
 
 def _word(_typing: Any, data: Any, at: Any, size: Any) -> Any:
     def generate(context: Any, builder: Any, _signature: Any, arguments: Any) -> Any:
-        address = _address(context, builder, data, *arguments[:2])
+        address = address_of(
+            context, builder, data, arguments[0], arguments[1], _INT64(size.literal_value)
+        )
         pointer = builder.bitcast(address, ir.IntType(8 * size.literal_value).as_pointer())
         return builder.zext(builder.load(pointer, align=1), _INT64)
 
@@ -74,8 +81,8 @@ def _copy_bytes(_typing: Any, source: Any, start: Any, end: Any, target: Any, at
     def generate(context: Any, builder: Any, _signature: Any, arguments: Any) -> Any:
         size = builder.sub(arguments[2], arguments[1])
         size = builder.select(cgutils.is_neg_int(builder, size), _INT64(0), size)
-        origin = _address(context, builder, source, *arguments[:2])
-        place = _address(context, builder, target, *arguments[3:])
+        origin = address_of(context, builder, source, arguments[0], arguments[1], size)
+        place = address_of(context, builder, target, arguments[3], arguments[4], size)
         cgutils.raw_memcpy(builder, place, origin, size, 1)
         return builder.add(arguments[4], size)
 
@@ -84,7 +91,7 @@ def _copy_bytes(_typing: Any, source: Any, start: Any, end: Any, target: Any, at
 
 def _prefetch(_typing: Any, array: Any, index: Any) -> Any:
     def generate(context: Any, builder: Any, _signature: Any, arguments: Any) -> None:
-        address, int32 = _address(context, builder, array, *arguments), ir.IntType(32)
+        address, int32 = address_of(context, builder, array, *arguments), ir.IntType(32)
         signature = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, int32, int32, int32])
         hint = cgutils.get_or_insert_function(builder.module, signature, "llvm.prefetch.p0")
         builder.call(hint, [address, int32(0), int32(3), int32(1)])  # read, keep, data

@@ -13,8 +13,27 @@ import stream_ftrl
 SALT = """
 import numpy as np
 from stream_ftrl import Scorer
-from stream_ftrl.serving.weights_rows import _salts
-print(_salts(np.ones(1, np.uint64), 1)[0, 0], len(_salts.stats.cache_hits))
+from stream_ftrl.serving.weights_rows import _mix_all, _salts
+print(_salts(np.ones(1, np.uint64), 1)[0, 0], len(_mix_all.stats.cache_hits))
+"""
+READS = """
+import numpy as np
+from stream_ftrl.events.masks import specials
+from stream_ftrl.kernels import byte, copy_bytes, kernel, word
+
+@kernel
+def read(data, one, eight, mask, copy):
+    found = byte(data, one) + word(data, eight, 8) + specials(data, mask)
+    return found + copy_bytes(data, 0, 10, data, copy)
+
+for step, at in [(0, 99), (0, 100), (0, -1), (1, 92), (1, 93), (2, 36), (2, 37), (3, 90), (3, 91)]:
+    places = [10] * 4
+    places[step] = at
+    try:
+        read(np.zeros(100, np.uint8), *places)
+        print("ok")
+    except IndexError:
+        print("bad")
 """
 
 
@@ -45,3 +64,11 @@ def test_the_scorer_loads_where_no_cache_folder_is_writable(package):
         (folder / "__pycache__").touch()  # a file in its place stops root too
     nowhere = str(package / "__pycache__")
     assert salt(package, HOME=nowhere, XDG_CACHE_HOME=nowhere)[1] == "0"
+
+
+def test_raw_reads_are_checked_when_bounds_are(tmp_path):
+    """The fuzzer relies on it."""
+    (tmp_path / "reads.py").write_text(READS)
+    checked = os.environ | {"NUMBA_BOUNDSCHECK": "1"}
+    printed = subprocess.check_output([sys.executable, tmp_path / "reads.py"], env=checked)
+    assert printed.split() == b"ok bad bad ok bad ok bad ok bad".split()

@@ -11,6 +11,7 @@ from numba.core import types
 from numba.extending import intrinsic
 
 from stream_ftrl.batches import Bytes
+from stream_ftrl.kernels import address_of
 
 WIDTH = 64
 _BYTES, _MASK = ir.VectorType(ir.IntType(8), WIDTH), ir.IntType(WIDTH)
@@ -21,8 +22,10 @@ def _mask_of(*tests: tuple[str, int]) -> Callable[[Bytes, int], int]:
 
     def mask(_typing: Any, data: Any, at: Any) -> Any:
         def generate(context: Any, builder: Any, _signature: Any, arguments: Any) -> Any:
-            start = context.make_array(data)(context, builder, arguments[0]).data
-            first = builder.bitcast(builder.gep(start, [arguments[1]]), _BYTES.as_pointer())
+            start = address_of(
+                context, builder, data, arguments[0], arguments[1], ir.IntType(64)(WIDTH)
+            )
+            first = builder.bitcast(start, _BYTES.as_pointer())
             run, marks = builder.load(first, align=1), _MASK(0)
             for relation, symbol in tests:
                 passed = builder.icmp_signed(relation, run, _BYTES([symbol] * WIDTH))

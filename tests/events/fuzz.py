@@ -9,6 +9,7 @@ import sys
 
 import numpy as np
 
+from stream_ftrl.batches import Blobs
 from stream_ftrl.config.events import ImpressionSettings
 from stream_ftrl.events.decoder import Decoder
 from stream_ftrl.events.faults import Fault
@@ -26,6 +27,7 @@ SEEDS = [
     b'"impression_id":1}',
     b'{"a":"b","":"","c": "d", "features":{"e":"f", "g": "","exactly":"thirty-two bytes of it",'
     b'"h":"i","j":"k"},"request_id":"far enough from the end for a whole mask"}',
+    b'{"features": {"a": "b", "c": "", "": "d", "long": "' + b"x" * 52 + b'", "e": "f", "g": "h"}}',
 ]
 PIECES = [bytes([symbol]) for symbol in b'{}[]",:\\.-+eE09u tfn\x00\xed\xa0\xf4\x90\xc2']
 PIECES += [b"\\ud83d", b"e999", b"e-999", b"0" * 500, b"[" * 70, b"null", b'"n":', b"NaN"]
@@ -65,6 +67,12 @@ def main(count):
         items, events = splitting.split(batch)
         assert all(is_json_object(items.values.item(n)) for n in np.flatnonzero(events.faults == 0))
         assert accepted == is_json_object(text), text
+        # Masks look past a record's end, where the rest of a cut record fits best.
+        data, starts, ends = records(text + rng.choice(SEEDS) + b" " * 70).values
+        ends = np.array([rng.choice([len(text), rng.randrange(len(text) + 1)])])
+        among = hashing.hash(Blobs(data, starts, ends))
+        alone = hashing.hash(Blobs.of([text[: ends[0]]]))
+        assert all(map(np.array_equal, (*among[0], among[1]), (*alone[0], alone[1]))), text
         sound += accepted
     print(sound, count - sound)
 

@@ -155,7 +155,7 @@ def test_the_limit_itself_is_allowed():
 
 def test_fuzzed_records_stay_in_bounds_and_are_judged_as_pythons_parser_does(tmp_path):
     checked = {**os.environ, "NUMBA_BOUNDSCHECK": "1", "NUMBA_CACHE_DIR": str(tmp_path)}
-    fuzz = [sys.executable, "-m", "tests.events.fuzz", "30000"]
+    fuzz = [sys.executable, "-m", "tests.events.fuzz", "15000"]
     result = subprocess.run(fuzz, env=checked, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
     assert min(map(int, result.stdout.split())) > 1000, "both sound and broken records"

@@ -13,6 +13,8 @@ def test_deleted_topics_are_written_again_and_a_refused_start_disturbs_nobody(
 ):
     traffic, admin = Traffic(6, events_per_second=10), deployment.cluster.client
     deployment.write(traffic.batches(30_000, drain=False))
+    # By default a write to a topic that is gone takes a minute to fail.
+    deployment.configure(kafka={"transaction.timeout.ms": 10_000})
     trainer = deployment.start().reaches("holding")
     trainer.says("wrote checkpoint 2")
     topics = [f"{deployment.name}.{kind}" for kind in ("checkpoints", "weights")]

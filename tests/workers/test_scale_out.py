@@ -72,6 +72,9 @@ def test_workers_follow_added_partitions_and_outlive_their_group(deployment):
     deployment.write(traffic.batches(20_000, drain=False))
     worker = deployment.start("join").reaches("holding")
     trainer = deployment.start("train").reaches("holding")
+    deployment.replay("--examples", "--flush", "--as", fork := f"{deployment.name}-fork")
+    at_the_end = f"--set=name={fork}", f"--set=examples.topic={deployment.name}.examples"
+    deployment.start("train", *at_the_end).reaches("holding").stop()  # not `backfilling`
     deployment.cluster.grow_topic(deployment.impressions.name, 4)
     worker.says("joining the partitions 0, 1, 2, 3")
     trainer.says("now has 4 partitions")
@@ -87,11 +90,6 @@ def test_workers_follow_added_partitions_and_outlive_their_group(deployment):
     archived = deployment.replay("--examples", "--as", f"{deployment.name}-again")
     assert archived["model_digest"] == deployment.newest(f"{deployment.name}-again")["model_digest"]
     assert sum(archived["impressions"].values()) == 40_000
-    again = (
-        f"--set=name={deployment.name}-again",
-        f"--set=examples.topic={deployment.name}.examples",
-    )
-    deployment.start("train", *again).says("published version 1")  # though nothing new comes
 
 
 def test_an_examples_topic_with_too_many_partitions_is_refused(deployment):
