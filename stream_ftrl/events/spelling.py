@@ -22,7 +22,7 @@ from stream_ftrl.events.scanner import (
     peek,
 )
 from stream_ftrl.events.xxh64 import xxh64
-from stream_ftrl.kernels import byte, inline, subroutine
+from stream_ftrl.kernels import byte, copy_bytes, inline, subroutine
 
 NOWHERE = -1
 _MAX_EXPONENT = 400
@@ -85,6 +85,8 @@ def plain_decimal(data: Bytes, start: int, end: int, text: Bytes) -> int:
     if first == NOWHERE:
         text[0] = ZERO
         return 1
+    if at == end and point == NOWHERE:  # a whole number is plain as it is
+        return copy_bytes(data, start, end, text, 0)
     point = at if point == NOWHERE else point
     whole = point - first + (first > point) + _exponent(data, at, end)  # digits before the point
     digits = last - first + 1 - (first < point < last)
