@@ -1,4 +1,4 @@
-"""Cuts what Numba does twice, when it compiles kernels and when it loads them from disk.
+"""Spares Numba needless work, when it compiles kernels and when it loads them from disk.
 
 This leans on Numba's internals, which is why its version has an upper bound.
 """
@@ -32,6 +32,14 @@ class StepCompiler(Compiler):  # type: ignore[misc]
 
 
 class _StepLibrary(JITCodeLibrary):  # type: ignore[misc]
+    def add_ir_module(self, module: Any) -> None:
+        """LLVM would copy subroutines into their callers, which only makes compiling slow."""
+        for function in module.functions:
+            own = not function.is_declaration and __package__ in function.name
+            if own and "alwaysinline" not in function.attributes:
+                function.attributes.add("noinline")
+        super().add_ir_module(module)
+
     def _optimize_final_module(self) -> None:
         pass
 
@@ -61,15 +69,10 @@ class KernelCompiler(Compiler):  # type: ignore[misc]
 
 class _KernelLibrary(JITCodeLibrary):  # type: ignore[misc]
     def _optimize_final_module(self) -> None:
-        """An array is passed as seven numbers, and LLVM drops the unused ones of a private step.
-
-        It would also copy subroutines into their callers, which only makes compiling slow.
-        """
+        """An array is passed as seven numbers, and LLVM drops the unused ones of a private step."""
         for function in self._final_module.functions:
             if function.linkage == Linkage.linkonce_odr and __package__ in function.name:
                 function.linkage = Linkage.internal
-                if b"alwaysinline" not in b" ".join(function.attributes):
-                    function.add_function_attribute("noinline")
         super()._optimize_final_module()
 
 
