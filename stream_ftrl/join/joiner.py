@@ -144,7 +144,7 @@ class Joiner:
         out, size = Released(np.empty(room, np.int64), np.empty(room, bool), np.empty(room)), 0
         while True:
             memory = JoinMemory(*indexes, self._outages, self._streams, self._totals, self._history)
-            size, (self._halt, began) = rules.release(
+            size, self._halt, began = rules.release(
                 impressions.lists, clicks.lists, memory, self._limits, out, size
             )
             if self._halt.kind != OUTAGE:

@@ -72,14 +72,6 @@ class Released(NamedTuple):
     draws: NDArray[np.float64]
 
 
-class Halt(NamedTuple):
-    """Why no more is released. SOUND: it is up to the impressions."""
-
-    verdict: Verdict
-    click_clock: int
-    """Of the click that a verdict is about."""
-
-
 @kernel
 def release(
     impressions: Lists,
@@ -88,8 +80,12 @@ def release(
     limits: JoinLimits,
     out: Released,
     size: int,
-) -> tuple[int, Halt]:
-    """Adds to the `size` examples in `out`, and returns how many there are then."""
+) -> tuple[int, Verdict, int]:
+    """Adds to the `size` examples in `out`.
+
+    Returns how many there are then, why no more is released (SOUND: it is up to the impressions),
+    and the clock of the click which that verdict is about.
+    """
     shown, firmly_shown = least_frontier(impressions, True), least_frontier(impressions, False)
     clicked, firmly_clicked = least_frontier(clicks, True)[0], least_frontier(clicks, False)[0]
     totals, history, next_click = memory.totals[0], memory.history[0], NEVER
@@ -110,14 +106,14 @@ def release(
         if totals.clock - limits.grace <= node.time <= node.clock + limits.grace:
             closes = node.time + limits.window + limits.grace
             if closes >= (clicked if trust_idle else firmly_clicked):
-                return size, Halt(Verdict(NEEDS_CLICKS, closes), NEVER)
+                return size, Verdict(NEEDS_CLICKS, closes), NEVER
             if closes >= next_click:
                 history.first_clock = min(history.first_clock, node.clock)
                 times = limits.window, limits.grace, history.first_clock
                 scene = Scene(impressions, clicks, memory.streams, *times, trust_idle)
                 verdict, next_click = _absorb(scene, memory, closes, limits.guarded)
                 if verdict.kind != SOUND:
-                    return size, Halt(verdict, next_click)
+                    return size, verdict, next_click
             outcome, draw = _judge(node, memory, limits)
         take(impressions, partition)
         _expect(impressions.nodes, at, memory.kept_ids)
@@ -129,7 +125,7 @@ def release(
                 out.nodes[size], out.draws[size] = at, draw
                 out.labels[size] = outcome == POSITIVE
                 size += 1
-    return size, Halt(Verdict(SOUND, NEVER), NEVER)
+    return size, Verdict(SOUND, NEVER), NEVER
 
 
 @inline
