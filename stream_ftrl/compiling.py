@@ -1,4 +1,4 @@
-"""Spares Numba needless work, when it compiles kernels and when it loads them from disk.
+"""How Numba compiles and caches kernels: with no needless work, and never from stale code.
 
 This leans on Numba's internals, which is why its version has an upper bound.
 """
@@ -48,7 +48,7 @@ class _StepLibrary(JITCodeLibrary):  # type: ignore[misc]
 
 
 def _no_entry(library: Any, *_: Any) -> Any:
-    """Numba knows compiled code by a built-in function. This one refuses calls from Python."""
+    """Numba needs a distinct built-in function to know a step by. This one takes no arguments."""
     library.finalize()
     return object().__sizeof__
 

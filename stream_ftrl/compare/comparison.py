@@ -160,9 +160,8 @@ class Comparison:
         shown = self._trained
         if len(shown) > _MOST_CURVES:
             worst_first = sorted(shown, key=lambda each: -each.result()["log_loss"])
-            shown = list({each.variant.family: each for each in worst_first}.values())[
-                -_MOST_CURVES:
-            ]
+            best = {each.variant.family: each for each in worst_first}
+            shown = list(best.values())[-_MOST_CURVES:]
         return {
             f"{each.variant.family} {each.variant.setting}": each.curve.points() for each in shown
         }

@@ -68,7 +68,7 @@ def hash_apart(
         if record == 0 or not whole[0]:
             size = _read(data, starts[record], ends[record], each, own, rules, row)
         if size >= 0 and record == 0:
-            size -= _crosses_in(rules, row, size)  # each candidate gets all of its own
+            size -= _crosses_in(rules, row, size)  # they stand last, and candidates get their own
             _remember(data, rules, row, size, context)
         elif size >= 0:
             size = _complete(rules, row, size, context, out.fields[: out.starts[1]])
@@ -115,7 +115,6 @@ def _read(
 
 @inline
 def _crosses_in(rules: FieldRules, row: Row, size: int) -> int:
-    """They stand last in a row."""
     count = 0
     for rule in rules.rules:
         for at in range(size if rule.kind == kinds.CROSS else 0):

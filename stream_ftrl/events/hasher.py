@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from stream_ftrl.batches import Blobs, Bools, Bytes, Features
-from stream_ftrl.events.candidates import Context, hash_apart
+from stream_ftrl.events import candidates
 from stream_ftrl.events.faults import MAX_FEATURES, MAX_RECORD_BYTES
 from stream_ftrl.events.features import FeatureSpec, FieldRules, field_id
 from stream_ftrl.events.row import Row, put, read_fields
@@ -25,7 +25,7 @@ class Hasher:
     def __init__(self, spec: FeatureSpec) -> None:
         self._rules, self._listed = FieldRules.of(spec), list(spec.fields)
         self._spare: list[tuple[Tape, Row]] = []  # making them takes longer than one event does
-        self._width = 64  # entries that are made room for, for each event
+        self._width = 64  # entries to make room for in each event, going by the last call
 
     def hash(self, values: Blobs) -> tuple[Features, Bytes]:
         """The features of the sound records, and the fault of every record."""
@@ -35,8 +35,8 @@ class Hasher:
     def hash_apart(self, events: Blobs, each: Bytes) -> tuple[Features, Bools]:
         """The first event is the context. Returns a row for each, and which must be merged."""
         whole = np.empty(events.size, np.bool_)
-        context = Context.new(events.ends[0] - events.starts[0], self._rules)
-        return self._filled(hash_apart, events, whole, each, context), whole
+        context = candidates.Context.new(events.ends[0] - events.starts[0], self._rules)
+        return self._filled(candidates.hash_apart, events, whole, each, context), whole
 
     def _filled(self, fill: Callable[..., tuple[int, int]], events: Blobs, *rest: Any) -> Features:
         """`fill` returns how many rows and entries there are, even if it has no room for them."""
@@ -45,20 +45,21 @@ class Hasher:
         except IndexError:
             tape, row = new_tape(MAX_RECORD_BYTES), Row.new(self._rules)
         size = events.size
-        room = MAX_FEATURES + self._width * size
+        room = MAX_FEATURES + min(self._width * size, len(events.data) // 2)
         while True:
             out = Features.empty(size, room)
             rows, entries = fill(events, self._rules, tape, row, out, *rest)
             if entries <= room:
                 self._spare.append((tape, row))
+                self._width = 64 + 5 * entries // (4 * size + 1)
                 return out.first(rows)
-            room, self._width = entries, 5 * entries // (4 * size)
+            room = entries
 
     def hash_with_names(self, event: bytes) -> tuple[Features, list[str]]:
         """The features of one sound record, and the name of each one's field."""
         features, _ = self.hash(Blobs.of([event]))
-        candidates = [*self._listed, *_dotted_names(parse_event(event))]
-        names = {field_id(name): name for name in candidates}
+        possible = [*self._listed, *_dotted_names(parse_event(event))]
+        names = {field_id(name): name for name in possible}
         return features, [names.get(field, f"#{field:08x}") for field in features.fields.tolist()]
 
 

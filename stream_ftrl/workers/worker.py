@@ -37,9 +37,8 @@ _REPLACED = (
     "A restarted worker goes on where it was, and `train` then needs --accept-gap."
 )
 _COMMIT_INTERVAL = SECOND // 2
-_HEARTBEAT = (
-    10 * SECOND
-)  # a `train` that starts at the end learns from a mark that it has caught up
+# A `train` that starts at the end of the topic needs a mark to learn that it has caught up.
+_HEARTBEAT = 10 * SECOND
 
 
 class Worker:

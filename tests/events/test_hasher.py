@@ -159,3 +159,12 @@ def test_fuzzed_records_stay_in_bounds_and_are_judged_as_pythons_parser_does(tmp
     result = subprocess.run(fuzz, env=checked, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
     assert min(map(int, result.stdout.split())) > 1000, "both sound and broken records"
+
+
+def test_wide_events_fit_and_do_not_inflate_the_batches_after_them():
+    hashing, narrow = hasher({"*": "category"}), [b'{"features":{"a":1}}'] * 10_000
+    wide = json.dumps({"features": {f"f{n}": n for n in range(4000)}}).encode()
+    features, _ = hashing.hash(Blobs.of([wide] * 3))
+    assert features.starts.tolist() == [0, 4000, 8000, 12_000]
+    assert len(set(features.keys.tolist())) == 4000
+    assert len(hashing.hash(Blobs.of(narrow))[0].keys.base) < 20 * len(narrow)
