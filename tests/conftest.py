@@ -21,6 +21,11 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+def pytest_collection_modifyitems(items):
+    """Tests that mostly wait go first, so that quick ones fill the workers up to the end."""
+    items.sort(key=lambda item: item.path.parent.name not in ("system", "workers", "serving"))
+
+
 def unavailable(reason):
     """Skip a test that this machine cannot run. CI must run them all."""
     if os.environ.get("CI") == "true":
