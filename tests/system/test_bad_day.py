@@ -77,6 +77,7 @@ def test_the_gate_holds_a_bad_hour_back_and_a_rollback_skips_it(deployment, spoi
 
 
 def test_freeze_pin_resume_and_export(deployment):
+    deployment.configure(checkpoints={"keep": {"recent": 200}})  # one must outlast its export
     traffic, events = Traffic(6, events_per_second=10), Traffic(6).next(50).impressions.values
     deployment.write(traffic.batches(AN_HOUR, drain=False))
     trainer = deployment.start().reaches("holding")
