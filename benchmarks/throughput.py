@@ -87,13 +87,16 @@ def with_iso_times(command: list[object]) -> list[object]:
     return [copies.get(part, part) for part in command]
 
 
-def cold_scorer() -> None:
+def cold_scorer(repeats: int) -> None:
     program = (
         "import sys, stream_ftrl; stream_ftrl.Scorer.load(sys.argv[1]).predict({'features': {}})"
     )
     weights = ROOT / "tests/golden/weights-1-float32.safetensors"
-    with scratch() as cache:
-        cost = run(["env", f"NUMBA_CACHE_DIR={cache}", sys.executable, "-c", program, weights])
+    with scratch() as caches:
+        command = sys.executable, "-c", program, weights
+        cost = median(
+            [run(["env", f"NUMBA_CACHE_DIR={caches}/{n}", *command]) for n in range(repeats)]
+        )
     print(f"A scorer's first prediction with a cold cache: {cost.seconds:.1f} s")
 
 
@@ -221,7 +224,7 @@ def main() -> None:
     if "checkpoint" in arguments.parts:
         large_model.main()
     if "cold" in arguments.parts:
-        cold_scorer()
+        cold_scorer(arguments.repeats)
     if "growth" in arguments.parts:
         growth(arguments.events, arguments.repeats)
 
