@@ -8,6 +8,7 @@ at least G / 128 apart. A silence of more than G after a click at the clock a is
   3. the impressions of (a, a + G] lead one to expect at least 10 clicks at the stream's rate, or
      those of the next G that has any do, and the silence outlasts that too.
 
+A silence that runs to the end of a complete log must also have lasted as long as 10 clicks take.
 The impressions for 3 are read ahead. Where there are too many for that, 1 and 2 are enough.
 An outage moves the marks on by its length, so that one stray click does not end it.
 Clicks are taken in the order of their clocks, and the silence after each is judged before it is.
@@ -109,6 +110,10 @@ def _judge(scene: Scene, stream: Any, partition: int, first: int, stop: int) -> 
         # Clicks outlast their impressions by up to a window.
         usual = max(_count(scene, began), _count(scene, began - scene.window), 1)
         clicks = (stream.clicks - stream.clicks_then[oldest]) * scene.grace / max(span, 1)
+        if coming == unread == FOREVER:
+            end, complete = _end_of_log(scene)
+            if clicks * (end - began) < EXPECTED_CLICKS * scene.grace:
+                return Verdict(SOUND, NEVER) if complete else Verdict(NEEDS_CLICKS, until)
         if clicks * _count(scene, until) < EXPECTED_CLICKS * usual:
             until = min(resumed, frontier) - 1 + scene.grace  # the impressions may only have paused
             if coming <= until:
@@ -149,6 +154,16 @@ def _impressions_after(scene: Scene, began: int) -> tuple[int, int, int]:
                 break
             ahead += 1
     return ahead, resumed, frontier
+
+
+@inline
+def _end_of_log(scene: Scene) -> tuple[int, bool]:
+    """The highest clock that is read on either side, and whether no more can come."""
+    end, complete = NEVER, True
+    for lists in (scene.impressions, scene.clicks):
+        for partition in lists.partitions:
+            end, complete = max(end, partition.clock), complete and partition.frontier == FOREVER
+    return end, complete
 
 
 @subroutine

@@ -45,7 +45,7 @@ class Stream:
                 self.marks = [*self.marks, mark | {"others": topic.count - self.count}][-32:]
         self.last = click.event.id
 
-    def outage_after(self, click, unreleased, first_clock, window, grace):
+    def outage_after(self, click, unreleased, first_clock, last_clock, window, grace):
         """The outage's end, or None."""
         began, ended = click.clock, self.ends.get(click, math.inf)
         if ended <= began + grace or len(self.marks) < 32:
@@ -60,6 +60,8 @@ class Stream:
 
         later = [shown.clock for shown in unreleased if shown.clock > began + grace]
         clicks = (self.count - self.marks[0]["count"]) * grace / max(span, 1)
+        if ended == math.inf and clicks * (last_clock - began) < 10 * grace:
+            return None
         usual = max(in_grace_to(began), in_grace_to(began - window), 1)
         for until in (began + grace, min(later, default=math.inf) - 1 + grace):
             if ended > until and clicks * in_grace_to(until) >= 10 * usual:
@@ -96,6 +98,7 @@ def join(impressions, clicks, window, grace, rate=1.0, guard=True, keyed=True):
     topic, unseen = Stream(clicks), clicks[::-1] if guard else []
     results, kept, gaps, first_clock = [], [], [], math.inf
     ordered = sorted(record for partition in stamp(impressions, grace) for record in partition)
+    last_clock = max((record.clock for record in [*ordered, *clicks]), default=None)
     for place, shown in enumerate(ordered):
         event, closes = shown.event, shown.event.time + window + grace
         timely = [
@@ -108,7 +111,8 @@ def join(impressions, clicks, window, grace, rate=1.0, guard=True, keyed=True):
         if abs(event.time - shown.clock) <= grace:
             first_clock = min(first_clock, shown.clock)
             while unseen and unseen[-1].clock <= closes:
-                click, scene = unseen.pop(), (ordered[place:], first_clock, window, grace)
+                click = unseen.pop()
+                scene = ordered[place:], first_clock, last_clock, window, grace
                 gaps += outages_after(click, topic, streams[click.partition], keyed, *scene)
         if event.time < shown.clock - grace:
             outcome = "late"

@@ -146,6 +146,14 @@ def test_the_plain_end_of_heavy_traffic_is_no_outage():
     assert joined([shown], by_key(clicks, 2), clicks) == {"learnt": len(shown)}
 
 
+@pytest.mark.parametrize(("seconds", "outcome"), [(6, "learnt"), (20, "skipped")])
+def test_a_silence_lasts_only_until_the_log_ends(seconds, outcome):
+    """Two minutes after traffic has begun, a partition of one click a second falls silent."""
+    shown = [Event(n + 1, DAY + 10 * n) for n in range(100 * (120 + seconds))]
+    clicks = [shown[:12_001:100], shown[5::10]]
+    assert joined([shown], clicks, [*clicks[0], *clicks[1]]) == {"learnt": 0, outcome: len(shown)}
+
+
 def test_a_wrong_run_near_the_end_of_a_sparse_partition_harms_no_other():
     shown = [Event(n + 1, DAY + n * 10 * MINUTE) for n in range(6)]
     wrong = [Event(99, DAY + 3 * HOUR)] * 4
