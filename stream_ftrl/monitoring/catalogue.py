@@ -121,7 +121,7 @@ FIELDS = Group[Status]("Fields", lambda status: status if status.scales else Non
     Metric("gauge", "field_scale",
            "What a field's `linear` weights or `factors` are multiplied by. It starts at 1.",
            _scales, ("field", "kind")),
-    Metric("gauge", "feature_missing", "1 for a listed feature that recent examples never have.",
+    Metric("gauge", "feature_missing", "1 for a listed feature or slice that recent examples lack.",
            lambda s: s.missing, ("field",)),
 ])
 

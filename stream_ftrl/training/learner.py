@@ -74,11 +74,8 @@ class Learner:
         else:
             self.model, self.evaluator = Model(settings.model), Evaluator(settings.metrics.window)
             self._dropped = np.zeros((2, 256), np.int64)  # by label and fault
-        self.presence, fields_of, window = (
-            Presence(self.spec.listed),
-            self.spec.fields,
-            settings.metrics.window,
-        )
+        self.presence = Presence(list(dict.fromkeys([*self.spec.listed, *settings.metrics.slices])))
+        fields_of, window = self.spec.fields, settings.metrics.window
         self.slices = {
             name: Slices(name, fields_of.get(name) or fields_of[ALL_OTHERS], window)
             for name in settings.metrics.slices

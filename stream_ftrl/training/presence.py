@@ -1,4 +1,4 @@
-"""Notices a listed feature that never occurs, or has stopped: most often a mistyped name."""
+"""Notices a listed feature or a slice that never occurs, or has stopped: often a mistyped name."""
 
 import logging
 from collections.abc import Sequence
@@ -43,7 +43,7 @@ class Presence:
 
     def _warn(self, number: int) -> None:
         log.warning(
-            "the feature %r is in none of the last %s examples. Check its name under `features`, "
+            "the feature %r is in none of the last %s examples. Check its name in the settings, "
             "and its producer: `stream-ftrl check` lists the fields that events have.",
             *(self._names[number], f"{self._absent[number]:,}"),
         )

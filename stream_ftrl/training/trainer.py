@@ -68,6 +68,8 @@ class Trainer:
         self._checkpoint_timer = Timer(settings.checkpoints.interval, self._clock)
         self._publish_timer = Timer(settings.weights.interval, self._clock, due_at_once=True)
         self._polled = False
+        self._reached: int | None = None
+        """What the feed was opened after. Its own clock starts earlier, or not at all."""
         self._changes: list[Change] = []
         self._inbox: dict[int, Request | None] = {}
         self._refusals: dict[int, str] = {}
@@ -103,7 +105,7 @@ class Trainer:
         elif start.fork_from:
             checkpoint = loaded or restoring.load_fork(settings, start.fork_from)
             at_time = start.time != ALL_TIME.start
-            feed = self._feeds.start(Span(start.time)) if at_time else self._feed_from(checkpoint)
+            feed = self._feed_at(start.time) if at_time else self._feed_from(checkpoint)
             learner = self._restore(checkpoint, checkpoint.manifest.info.skips)
             learner.forget_quality(settings.metrics.window)
             self._publisher.new_at = self._publisher.version
@@ -111,7 +113,7 @@ class Trainer:
         else:
             log.info("the model %s has no checkpoint, and starts from nothing", settings.name)
             self._publisher.new_at = self._publisher.version
-            self._begin(Learner(settings), self._feeds.start(Span(start.time)))
+            self._begin(Learner(settings), self._feed_at(start.time))
 
     def step(self) -> None:
         self._pipeline.step()
@@ -175,7 +177,12 @@ class Trainer:
 
     def _feed_from(self, checkpoint: Checkpoint) -> TopicFeed:
         info, state = checkpoint.manifest.info, unnest("join", checkpoint.state)
-        return self._feeds.resume(info, state, self._start.accept_gap)
+        feed, self._reached = self._feeds.resume(info, state, self._start.accept_gap), info.clock
+        return feed
+
+    def _feed_at(self, time: int) -> TopicFeed:
+        self._reached = None if time == ALL_TIME.start else time - 1
+        return self._feeds.start(Span(time))
 
     def _restore(self, checkpoint: Checkpoint, skips: Sequence[Span]) -> Learner:
         manifest = checkpoint.manifest
@@ -256,8 +263,10 @@ class Trainer:
 
     def _checkpoint(self) -> None:
         state, info = self._pipeline.snapshot(self._settings, self._outputs.take_room())
+        clocks = [clock for clock in (info.clock, self._reached) if clock is not None]
         info = structs.replace(
             info,
+            clock=max(clocks, default=None),
             changes=self._changes,
             frozen=self._publisher.frozen,
             accepted_at=self._publisher.accepted_at,

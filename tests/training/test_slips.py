@@ -101,6 +101,11 @@ def test_a_feature_that_stops_occurring_is_named():
     assert rig.run(70, renamed).status.missing == {"field_00": False, "field_01": True}
 
 
+def test_a_slice_that_never_occurs_is_named():
+    rig = Rig("metrics.slices=[field_00, feild_01]").start().run(100)
+    assert rig.status.missing == {"field_00": False, "feild_01": True}
+
+
 @pytest.mark.parametrize(
     ("before", "after"),
     [
@@ -153,6 +158,20 @@ def test_a_rollback_to_a_checkpoint_that_holds_part_of_the_skip_is_refused():
     assert "Choose one with an earlier clock" in rig.ask("rollback", 2, [span])
     assert rig.scorer.version == version and rig.ask("rollback", 1, [span]) is None
     assert "earlier clock" in rig.ask("rollback", 3), "nor later, with the skip in force"
+
+
+@pytest.mark.parametrize("early_traffic", [0, 1])
+def test_a_warm_start_keeps_its_clock_until_the_log_has_passed_it(early_traffic, monkeypatch):
+    rig = Rig().start().run(130)
+    learnt = Checkpoints(rig.logs["m.checkpoints"]).load_newest()
+    info = msgspec.structs.replace(learnt.manifest.info, inputs=[], clock=rig.clock.time)
+    fitted = learnt._replace(manifest=msgspec.structs.replace(learnt.manifest, info=info))
+    monkeypatch.setattr("stream_ftrl.training.preflight.load_fork", lambda *_: fitted)
+    rig.start("name=warm", fork_from="m").run(20 * early_traffic).ask("freeze")
+    assert rig.checkpoint.info.clock == info.clock
+    rig.start("name=warm").ask("resume")
+    span = Span(info.clock - SECOND, info.clock)
+    assert "earlier clock" in rig.ask("rollback", rig.checkpoint.generation, [span])
 
 
 def test_a_rollback_lets_go_of_the_old_model_first(monkeypatch):
