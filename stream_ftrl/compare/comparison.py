@@ -93,7 +93,7 @@ class _SameFeatures:
         lag: int,
     ) -> None:
         self._trained, self._hasher = trained, Hasher(spec) if spec else None
-        self._delay = LabelDelay(lag) if lag else None
+        self.delay = LabelDelay(lag) if lag else None
         baselines = any(isinstance(each.learner, Baseline) for each in trained)
         self._table, self.unreadable = Table(table) if baselines else None, 0
         self.name, self.checksum = trained[0].variant.setting, 0
@@ -106,8 +106,8 @@ class _SameFeatures:
             self.unreadable += int(np.count_nonzero(faults))
         for column in (rows.features.keys, rows.features.values, rows.features.interacts):
             self.checksum = zlib.crc32(column.data, self.checksum)
-        if self._delay:
-            rows, roles, clocks = self._delay.interleave(rows)
+        if self.delay:
+            rows, roles, clocks = self.delay.interleave(rows)
             rows, asked = rows._replace(clocks=clocks), roles == ASKED
         learnt = np.ones_like(rows.labels) if asked is None else ~asked
         places = self._table.locate(rows.features, learnt) if self._table else np.empty(0, np.int64)
@@ -146,6 +146,8 @@ class Comparison:
                 "%d examples do not fit a variant's kinds of features, and had none there",
                 unreadable,
             )
+        if self._groups and (delay := self._groups[0].delay):
+            delay.warn_if_short()
         for one, other in combinations(self._groups, 2):
             if one.checksum == other.checksum != 0:
                 log.warning(

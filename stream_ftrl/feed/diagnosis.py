@@ -19,6 +19,10 @@ _CAUSES = {
     "names a request or a user: `stream-ftrl check --draft` looks for the right one.",
 }
 _ALL_FILTERED = "every record of the %s is filtered. Check %s.where with `stream-ftrl check`."
+_NO_IMPRESSION = (
+    "there is no impression in the input, or between --from and --to, so nothing is learnt. "
+    "`stream-ftrl check` shows what the input holds."
+)
 _NO_MATCH = (
     "none of %s clicks matches an impression, so every label is negative. Check that clicks.id and "
     "impressions.id name the same thing, spelt the same way, and that both times have one zone."
@@ -45,6 +49,8 @@ class Diagnosis:
                 if shown[outcome] > _MUCH * total:
                     counts = f"{shown[outcome]:,} of {total:,}"
                     self._say(outcome, "%s recent impressions are %s. %s", counts, outcome, cause)
+        if final and not any(stats.impressions.values()):
+            self._say("no impression", _NO_IMPRESSION)
         if stats.clicks["filtered"] == sum(stats.clicks.values()) >= (1 if final else 50 * _SAMPLE):
             self._say("clicks", _ALL_FILTERED, "clicks", "clicks")
         if sum(clicked.values()) - clicked["filtered"] >= (1 if final else _SAMPLE // 10):

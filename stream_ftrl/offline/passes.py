@@ -154,7 +154,7 @@ def _learn(
         pipeline, status = replaying.replay(settings, feed, observers, skips)
 
     if serving:
-        status = replace(status, served=serving.evaluator.overall())
+        status = replace(status, served=serving.result())
     digest = pipeline.settled().model.digest()
     done = FinishedPass(
         settings, pipeline, status, digest, replaying.report(status, digest), unread

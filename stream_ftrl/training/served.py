@@ -4,6 +4,7 @@ That model has learnt only the labels that were final, a window and a grace earl
 go through a second model twice: to be predicted, and that much later to be learnt.
 """
 
+import logging
 from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import closing
@@ -16,10 +17,14 @@ from stream_ftrl.batches import ALL_TIME, Bools, Bytes, Examples, Features, Floa
 from stream_ftrl.config.settings import Settings
 from stream_ftrl.feed.protocol import Feed
 from stream_ftrl.model.corrections import ASKED, EARLY, EXACT, Corrections, RowsInRoles
-from stream_ftrl.model.evaluation import Evaluator
+from stream_ftrl.model.evaluation import Evaluator, Quality
 from stream_ftrl.model.fm import STANDING
 from stream_ftrl.model.model import Model
 from stream_ftrl.training.learner import Learner, LearntBatch
+
+log = logging.getLogger(__name__)
+
+_MOST_BLIND = 0.05
 
 
 class LabelledRows(NamedTuple):
@@ -64,6 +69,7 @@ class LabelDelay:
 
     def __init__(self, milliseconds: int) -> None:
         self.lag, self._waiting = milliseconds, deque[LabelledRows]()
+        self._first_due, self._asked, self._blind = ALL_TIME.stop, 0, 0
 
     def hold(self, rows: LabelledRows) -> None:
         self._waiting.append(rows)
@@ -85,6 +91,9 @@ class LabelDelay:
         With them come the role of each, and the clock that the model has at its turn.
         """
         self.hold(new)
+        self._first_due = min(self._first_due, int(new.clocks.min()) + self.lag)
+        self._asked += len(new.clocks)
+        self._blind += int(np.count_nonzero(new.clocks <= self._first_due))
         now, parts = int(new.clocks.max()), [(new, ASKED, 0)]
         parts += [(rows, EXACT, self.lag) for rows in self.due(now)]
         parts += [(rows, EARLY, delay.lag) for delay in early for rows in delay.due(now)]
@@ -97,6 +106,14 @@ class LabelDelay:
             np.repeat(np.array(roles, np.uint8), sizes)[order],
             clocks[order],
         )
+
+    def warn_if_short(self) -> None:
+        if self._blind > _MOST_BLIND * self._asked:
+            log.warning(
+                "%.0f%% of the examples came before any label was final, so they had no model and "
+                "raise the served loss. Use a span that is far longer than a window and a grace.",
+                100 * self._blind / self._asked,
+            )
 
 
 class ServedLoss:
@@ -112,6 +129,10 @@ class ServedLoss:
     def observe(self, batch: LearntBatch) -> None:
         if batch.learnt.size:
             self.add(LabelledRows.of(batch))
+
+    def result(self) -> Quality:
+        self._delay.warn_if_short()
+        return self.evaluator.overall()
 
     def add(self, new: LabelledRows) -> Floats:
         """Returns what was served for each row."""

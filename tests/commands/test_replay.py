@@ -11,7 +11,8 @@ import pytest
 from stream_ftrl import Scorer
 from stream_ftrl.batches import Blobs
 from stream_ftrl.files import source
-from stream_ftrl.simulate.messages import Messages
+from stream_ftrl.simulate.messages import Messages, write_lines
+from stream_ftrl.simulate.traffic import Traffic
 from tests.harness import cli
 from tests.test_formats import GOLDEN
 
@@ -170,3 +171,22 @@ def test_served_loss_is_the_same_in_replay_and_compare_and_leaves_the_model_alon
     cli("compare", *inputs, "--flush", "--served", "--vary", "model.factors=8", "--report", table)
     [row] = json.loads(table.read_text())
     assert row["served_log_loss"] == pytest.approx(served["served_log_loss"])
+
+
+def test_a_replay_of_no_impression_says_so(tmp_path):
+    files = tmp_path / "shown", tmp_path / "clicked"
+    write_lines(Traffic(3).batches(1000), *files)
+    (config := tmp_path / "c").write_text('name: m\nfeatures: {"*": category}')
+    replay = "replay", "-c", config, "--impressions", files[0], "--clicks", files[1], "--flush"
+    assert "there is no impression" in cli(*replay, "--to", "2001-01-01").stderr
+    assert "there is no impression" not in cli(*replay).stderr
+
+
+@pytest.mark.parametrize("command", [["replay"], ["compare", "--vary", "model.factors=0,8"]])
+def test_served_loss_on_a_short_span_comes_with_a_warning(command, tmp_path):
+    files = tmp_path / "shown", tmp_path / "clicked"
+    (config := tmp_path / "c").write_text('name: m\nfeatures: {"*": category}')
+    inputs = "-c", config, "--impressions", files[0], "--clicks", files[1], "--flush", "--served"
+    for seconds, warnings in ((3600, 1), (36_000, 0)):
+        write_lines(Traffic(3, events_per_second=1).batches(seconds), *files)
+        assert cli(*command, *inputs).stderr.count("came before any label") == warnings
