@@ -36,6 +36,8 @@ _library_log = logging.getLogger("stream_ftrl.librdkafka")
 _library_log.setLevel(logging.WARNING)
 # One set of properties serves all clients, so each would warn of those meant for the others.
 _library_log.addFilter(lambda record: not record.getMessage().startswith("CONFWARN"))
+# A new cluster says this to its first producer, which tries again by itself.
+_library_log.addFilter(lambda record: "Coordinator load in progress" not in record.getMessage())
 
 
 def consumer(properties: Properties, **overrides: Any) -> Consumer:

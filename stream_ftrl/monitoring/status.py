@@ -39,7 +39,7 @@ class Phase(StrEnum):
 _MEANINGS = {
     Phase.STARTING: "connecting to Kafka",
     Phase.RESTORING: "loading the newest checkpoint",
-    Phase.BACKFILLING: "catching up with the log; weights are published once that is done",
+    Phase.BACKFILLING: "catching up with the log; a trainer publishes once that is done",
     Phase.LEARNING: "caught up with the log",
     Phase.HOLDING: "an input has stopped or stalled; nothing is labelled until it is back",
     Phase.SKIPPING: "event time is in a skip, so nothing is learnt; `snapshots unskip` removes one",
