@@ -1,6 +1,7 @@
 """One pass over a table or a log, with the files and the saved model that it leaves."""
 
 import json
+import logging
 from collections.abc import Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
@@ -20,6 +21,7 @@ from stream_ftrl.feed.replayed import bounded_feed
 from stream_ftrl.feed.table import table_feed
 from stream_ftrl.files.opening import expand
 from stream_ftrl.files.outputs import check_outputs
+from stream_ftrl.model.evaluation import Quality
 from stream_ftrl.monitoring.status import Status
 from stream_ftrl.serving.weights_file import write_weights
 from stream_ftrl.tables.table import table_files
@@ -28,6 +30,8 @@ from stream_ftrl.training.learner import Learner
 from stream_ftrl.training.pipeline import Observer, Pipeline
 from stream_ftrl.training.served import ServedLoss, early_rows
 from stream_ftrl.training.skips import check_over
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -153,6 +157,7 @@ def _learn(
             observers.append(replaying.prediction_writer(settings, file))
         pipeline, status = replaying.replay(settings, feed, observers, skips)
 
+    _warn_if_worse_than_constant(settings, status.quality)
     if serving:
         status = replace(status, served=serving.result())
     digest = pipeline.settled().model.digest()
@@ -168,3 +173,18 @@ def _learn(
     if outputs.fields_plot:
         plots.field_bars(status.importance, outputs.fields_plot)
     return done
+
+
+def _warn_if_worse_than_constant(settings: Settings, quality: Quality | None) -> None:
+    if quality and quality.normalized_entropy > 1:
+        raw = ", ".join(
+            repr(name)
+            for name, each in settings.features.items()
+            if each.kind == "number" and each.transform == "none" and not each.buckets
+        )
+        scale = f"If the numbers in {raw} are large, give them `transform: log` or `buckets`. "
+        log.warning(
+            "the model predicts worse than a constant click rate: its normalised entropy is %.3f. "
+            "%sIt may need more than these %s clicks, or features that say more about them.",
+            *(quality.normalized_entropy, scale if raw else "", f"{quality.clicks:,}"),
+        )

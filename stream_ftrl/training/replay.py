@@ -1,6 +1,5 @@
 """One pass over a span of the log, with the stages of a live run and none of its writes."""
 
-import logging
 import math
 from collections.abc import Sequence
 from contextlib import closing
@@ -22,7 +21,6 @@ from stream_ftrl.join.stats import JoinStats
 from stream_ftrl.kafka.log import TopicLog
 from stream_ftrl.kafka.topics import Cluster
 from stream_ftrl.kafka.writer import Writer
-from stream_ftrl.model.evaluation import Quality
 from stream_ftrl.monitoring.status import Phase, Status
 from stream_ftrl.monitoring.terminal import progress_bar
 from stream_ftrl.store.checkpoint_writer import CheckpointWriter
@@ -30,8 +28,6 @@ from stream_ftrl.store.checkpoints import Checkpoints
 from stream_ftrl.store.manifests import CheckpointManifest
 from stream_ftrl.training.learner import Learner, LearntBatch
 from stream_ftrl.training.pipeline import Observer, Pipeline
-
-log = logging.getLogger(__name__)
 
 
 def replay(
@@ -53,29 +49,13 @@ def replay(
         pipeline.settled().presence.finish()
     refuse_useless(status.join, from_files=not feed.topics)
     learner = pipeline.settled()
-    _warn_if_worse_than_constant(settings, quality := learner.evaluator.overall())
     return pipeline, replace(
         status,
-        quality=quality,
+        quality=learner.evaluator.overall(),
         slices={name: each.overall() for name, each in learner.slices.items()},
         logged=learner.logged.overall() if learner.logged else None,
         importance=learner.importance(),
     )
-
-
-def _warn_if_worse_than_constant(settings: Settings, quality: Quality) -> None:
-    if quality.normalized_entropy > 1:
-        raw = ", ".join(
-            repr(name)
-            for name, each in settings.features.items()
-            if each.kind == "number" and each.transform == "none" and not each.buckets
-        )
-        scale = f"If the numbers in {raw} are large, give them `transform: log` or `buckets`. "
-        log.warning(
-            "the model predicts worse than a constant click rate: its normalised entropy is %.3f. "
-            "%sIt may need more than these %s clicks, or features that say more about them.",
-            *(quality.normalized_entropy, scale if raw else "", f"{quality.clicks:,}"),
-        )
 
 
 def report(status: Status, digest: str) -> dict[str, Any]:
