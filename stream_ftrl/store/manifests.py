@@ -33,6 +33,8 @@ class CheckpointInfo(msgspec.Struct, frozen=True, kw_only=True):
     """Of each field's linear weights and factors, by its name."""
     readings: dict[str, str] = {}
     """How each field was last read, those that are left out just now too."""
+    rewound_from: int | None = None
+    """A later time than `clock` that the model has learnt up to, before `--from` took it back."""
     skips: list[Span] = []
     changes: list[Change] = []
     frozen: bool = False
@@ -46,6 +48,14 @@ class CheckpointInfo(msgspec.Struct, frozen=True, kw_only=True):
     """The requests before this offset of the log have been applied."""
     refusals: dict[int, str] = {}
     """Why a recent request could not be applied, by its offset."""
+
+    @property
+    def learnt_until(self) -> int | None:
+        return latest(self.clock, self.rewound_from)
+
+
+def latest(*clocks: int | None) -> int | None:
+    return max((clock for clock in clocks if clock is not None), default=None)
 
 
 class Chunks(msgspec.Struct, frozen=True):

@@ -23,7 +23,7 @@ def check_over(skips: Sequence[Span], now: int) -> None:
 
 def check_unlearnt(skips: Sequence[Span], manifest: CheckpointManifest) -> None:
     """Going back to a checkpoint cannot take out what it holds."""
-    clock, left_out = manifest.info.clock, manifest.info.skips
+    clock, left_out = manifest.info.learnt_until, manifest.info.skips
     if clock is None or not manifest.info.examples:
         return
     for span in skips:

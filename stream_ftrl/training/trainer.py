@@ -13,6 +13,7 @@ from stream_ftrl.batches import ALL_TIME, Ints, Span, unnest
 from stream_ftrl.clock import Clock, Timer
 from stream_ftrl.config.base import SECOND
 from stream_ftrl.config.settings import Settings
+from stream_ftrl.config.times import format_time
 from stream_ftrl.errors import FencedError, StreamFtrlError
 from stream_ftrl.feed.diagnosis import Diagnosis
 from stream_ftrl.feed.follower import Follower
@@ -23,7 +24,7 @@ from stream_ftrl.model.model import check_compatible
 from stream_ftrl.monitoring.service import StatusHolder
 from stream_ftrl.monitoring.status import Phase, Status
 from stream_ftrl.store.checkpoints import Checkpoint
-from stream_ftrl.store.manifests import Change, Request
+from stream_ftrl.store.manifests import Change, Request, latest
 from stream_ftrl.training import restoring
 from stream_ftrl.training.fresh import FreshLayer
 from stream_ftrl.training.learner import Learner, LearntBatch
@@ -70,6 +71,8 @@ class Trainer:
         self._polled = False
         self._reached: int | None = None
         """What the feed was opened after. Its own clock starts earlier, or not at all."""
+        self._learnt_until: int | None = None
+        """How far the model had got when it was restored."""
         self._changes: list[Change] = []
         self._inbox: dict[int, Request | None] = {}
         self._refusals: dict[int, str] = {}
@@ -107,6 +110,12 @@ class Trainer:
             at_time = start.time != ALL_TIME.start
             feed = self._feed_at(start.time) if at_time else self._feed_from(checkpoint)
             learner = self._restore(checkpoint, checkpoint.manifest.info.skips)
+            if at_time and self._learnt_until and start.time <= self._learnt_until:
+                log.warning(
+                    "%s has learnt up to %s, so what lies between --from and then is learnt twice. "
+                    "Leave --from out to go on from there.",
+                    *(start.fork_from, format_time(self._learnt_until)),
+                )
             learner.forget_quality(settings.metrics.window)
             self._publisher.new_at = self._publisher.version
             self._begin(learner, feed)
@@ -188,6 +197,7 @@ class Trainer:
         manifest = checkpoint.manifest
         learner = restoring.restore_learner(self._settings, checkpoint, skips)
         self._changes = restoring.changes_since(manifest.info, self._settings)
+        self._learnt_until = manifest.info.learnt_until
         log.info(
             "restored checkpoint %d of %s: %s examples, digest %s",
             *(manifest.generation, manifest.info.settings["name"]),
@@ -254,7 +264,7 @@ class Trainer:
         model = self._pipeline.settled().model
         version = (
             model.weights(),
-            self._pipeline.feed.clock,
+            latest(self._pipeline.feed.clock, self._reached),
             model.stats().examples,
             self._clock.now(),
             self._fresh.correction(model) if self._fresh and not last else None,
@@ -263,10 +273,11 @@ class Trainer:
 
     def _checkpoint(self) -> None:
         state, info = self._pipeline.snapshot(self._settings, self._outputs.take_room())
-        clocks = [clock for clock in (info.clock, self._reached) if clock is not None]
+        clock = latest(info.clock, self._reached)
         info = structs.replace(
             info,
-            clock=max(clocks, default=None),
+            clock=clock,
+            rewound_from=None if latest(clock, self._learnt_until) == clock else self._learnt_until,
             changes=self._changes,
             frozen=self._publisher.frozen,
             accepted_at=self._publisher.accepted_at,

@@ -174,6 +174,20 @@ def test_a_warm_start_keeps_its_clock_until_the_log_has_passed_it(early_traffic,
     assert "earlier clock" in rig.ask("rollback", rig.checkpoint.generation, [span])
 
 
+def test_a_fork_that_is_taken_back_in_time_remembers_what_it_has_learnt(caplog, monkeypatch):
+    rig = Rig().start().run(130)
+    parent = Checkpoints(rig.logs["m.checkpoints"]).load_newest()
+    monkeypatch.setattr("stream_ftrl.training.preflight.load_fork", lambda *_: parent)
+    learnt = parent.manifest.info.clock
+    rig.cluster.topics.clear()
+    rig.start("name=fork", fork_from="m", time=START + SECOND).ask("freeze")
+    assert "learnt twice" in caplog.text
+    rig.start("name=fork").ask("resume")
+    assert rig.checkpoint.info.clock < learnt - SECOND
+    span = Span(learnt - SECOND, learnt)
+    assert "earlier clock" in rig.ask("rollback", rig.checkpoint.generation, [span])
+
+
 def test_a_rollback_lets_go_of_the_old_model_first(monkeypatch):
     rig, restore, alive = Rig().start().run(70), Model.restore, []
     old = weakref.ref(rig.trainer._pipeline.settled().model)
