@@ -83,7 +83,7 @@ groups:
         for: 10m
         labels: {severity: warning}
         annotations:
-          summary: A listed feature never occurs, or has stopped occurring.
+          summary: A listed feature or slice never occurs, or has stopped occurring.
           runbook: docs/operations.md#streamftrlfeaturemissing
 
       - alert: StreamFtrlSkipping

@@ -110,7 +110,7 @@ def _judge(scene: Scene, stream: Any, partition: int, first: int, stop: int) -> 
         # Clicks outlast their impressions by up to a window.
         usual = max(_count(scene, began), _count(scene, began - scene.window), 1)
         clicks = (stream.clicks - stream.clicks_then[oldest]) * scene.grace / max(span, 1)
-        if coming == unread == FOREVER:
+        if coming == unread == FOREVER:  # a dense stream has over 12 clicks in G, so the wait ends
             end, complete = _end_of_log(scene)
             if clicks * (end - began) < EXPECTED_CLICKS * scene.grace:
                 return Verdict(SOUND, NEVER) if complete else Verdict(NEEDS_CLICKS, until)
