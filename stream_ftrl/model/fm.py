@@ -34,6 +34,8 @@ _RUN = 64
 _PROBES = 2**16  # fields are left out of this many examples, then of every second, and so on
 STANDING = np.dtype([("w", "f4"), ("n", "f4")])
 """A feature's linear weight as it would be published, and the evidence behind it."""
+PROBE = np.dtype([("field", "u4"), ("wrong", "f4")])
+"""A field's number, and the log odds of the wrong label without it, which become the odds."""
 
 
 class Hyperparameters(NamedTuple):
@@ -74,6 +76,8 @@ class Scratch(NamedTuple):
     """For each entry of one example: what the prediction found and the update needs again."""
     standings: Any
     """Empty, or a STANDING for each entry of the examples that are only predicted."""
+    probes: Any
+    """A PROBE for each field of one example."""
     left_out: NDArray[np.float64]
     """By the field's number: the loss added without it. Place 0 has the weight of all examples."""
 
@@ -251,14 +255,13 @@ def _leave_fields_out(
     weight: float,
 ) -> None:
     """Predict as a scorer would for an event that lacks the field, for each field in turn."""
-    features, terms, clicked = batch.features, scratch.terms, batch.labels[example]
+    features, clicked = batch.features, batch.labels[example]
+    terms, probes = scratch.terms, scratch.probes
     first, stop = features.starts[example], features.starts[example + 1]
     pairs, total = _interact(store, terms, count)
-    interacting, entry, vector = 0, first, 0
+    interacting, entry, vector, found = 0, first, 0, 0
     for each in range(first, stop):
         interacting += features.interacts[each]
-    whole = batch.predictions[example] if clicked else 1 - batch.predictions[example]
-    scratch.left_out[UNKNOWN_FIELD] += weight
     while entry < stop:
         field, number, own_linear, others = features.fields[entry], 0, 0.0, interacting
         rest, own_pairs = total, 0.0
@@ -274,8 +277,23 @@ def _leave_fields_out(
                     own_pairs += lanes.total(rest * product)
             entry += 1
         if number:
-            p = sigmoid(linear - own_linear + (pairs - own_pairs) / max(others, 1))
-            scratch.left_out[number] += weight * math.log(whole / (p if clicked else 1 - p))
+            logit = _bounded(linear - own_linear + (pairs - own_pairs) / max(others, 1))
+            probes[found].field, probes[found].wrong = number, -logit if clicked else logit
+            found += 1
+    whole = np.float32(batch.predictions[example] if clicked else 1 - batch.predictions[example])
+    _add_losses(scratch, found, whole, weight)
+
+
+@inline
+def _add_losses(scratch: Scratch, count: int, whole: np.float32, weight: float) -> None:
+    """`whole` is the label's chance with all fields. Calls overlap only in loops this short."""
+    probes = scratch.probes
+    for at in range(count):
+        probes[at].wrong = np.exp(probes[at].wrong)
+    for at in range(count):
+        added = np.log(whole * (np.float32(1) + probes[at].wrong))
+        scratch.left_out[probes[at].field] += weight * added
+    scratch.left_out[UNKNOWN_FIELD] += weight
 
 
 @inline
@@ -385,5 +403,9 @@ def _entries(features: Features, example: int) -> range:
 
 @inline
 def sigmoid(logit: Any) -> float:
-    bounded = 0.0 if math.isnan(logit) else min(max(logit, -MAX_LOGIT), MAX_LOGIT)
-    return 1 / (1 + math.exp(-bounded))
+    return 1 / (1 + math.exp(-_bounded(logit)))
+
+
+@inline
+def _bounded(logit: Any) -> float:
+    return 0.0 if math.isnan(logit) else float(min(max(logit, -MAX_LOGIT), MAX_LOGIT))

@@ -203,6 +203,7 @@ class Model:
             np.empty(entries, np.int32),
             terms,
             standings,
+            np.empty(longest, fm.PROBE),
             self._left_out,
         )
 
