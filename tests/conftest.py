@@ -22,8 +22,9 @@ settings.load_profile("seeded")
 
 
 def pytest_collection_modifyitems(items):
-    """Tests that mostly wait go first, so that quick ones fill the workers up to the end."""
-    items.sort(key=lambda item: item.path.parent.name not in ("system", "workers", "serving"))
+    """Long tests go first, so that quick ones fill the workers up to the end."""
+    long = "system", "workers", "serving", "test_hasher.py", "test_fresh.py"
+    items.sort(key=lambda item: set(item.path.parts[-2:]).isdisjoint(long))
 
 
 def unavailable(reason):

@@ -73,9 +73,10 @@ class Process:
 
     def metric(self, name, **labels):
         """The sum of the matching samples, or None if there are none."""
+        lines = [line for line in self.get("/metrics").splitlines() if name in line]
         values = [
             sample.value
-            for family in text_string_to_metric_families(self.get("/metrics"))
+            for family in text_string_to_metric_families("\n".join(lines))
             for sample in family.samples
             if sample.name == f"stream_ftrl_{name}" and labels.items() <= sample.labels.items()
         ]
@@ -85,10 +86,14 @@ class Process:
         self.until(lambda: self.metric("state", state=state))
         return self
 
+    def checkpointed_examples(self):
+        """How many examples each checkpoint had that it restored or wrote."""
+        counts = re.findall(r"checkpoint \d+[^:]*: ([\d,]+) examples", self.log)
+        return {int(count.replace(",", "")) for count in counts}
+
     def has_progressed(self):
         """Whether it has written a checkpoint with more examples than it started with."""
-        counts = re.findall(r"checkpoint \d+[^:]*: ([\d,]+) examples", self.log)
-        return len({*counts} - {"0"}) > ("restored" in self.log)
+        return len(self.checkpointed_examples() - {0}) > ("restored" in self.log)
 
     def stop(self):
         self.child.send_signal(signal.SIGTERM)
@@ -131,8 +136,9 @@ class Deployment:
         self.config.write_text(yaml.safe_dump(self._tree))
         self.settings = load_settings(self.config)
 
-    def write(self, batches):
-        return produce(self.broker.properties, batches, self.impressions, self.clicks)
+    def write(self, batches, properties=None):
+        properties = self.broker.properties | (properties or {})
+        return produce(properties, batches, self.impressions, self.clicks)
 
     def load(self, events, **options):
         """A complete log: a live run can label all of it."""
@@ -199,6 +205,8 @@ class Deployment:
     def learns_all_of(self, process, report, name=None):
         """Wait for a checkpoint with as many examples as a replay's, and compare the models."""
         wanted = report["impressions"]["positive"] + report["impressions"]["negative"]
+        # Asking the broker costs a connection each time, so the log is watched first.
+        process.until(lambda: max(process.checkpointed_examples(), default=-1) >= wanted)
         process.until(lambda: self.newest(name).get("examples", -1) >= wanted)
         newest = self.newest(name)
         assert (newest["examples"], newest["model_digest"]) == (wanted, report["model_digest"])

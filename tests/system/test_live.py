@@ -13,6 +13,8 @@ from stream_ftrl.simulate.pacing import paced
 from stream_ftrl.simulate.traffic import Traffic
 
 FRESH = {"enabled": True, "window": "500ms", "grace": "500ms"}
+# An idempotent producer would keep a core busy for as long as the broker is frozen.
+IN_ORDER = {"enable.idempotence": False, "max.in.flight": 1}
 
 
 @contextmanager
@@ -23,7 +25,7 @@ def live_traffic(deployment, idle_timeout="1s", **shape):
     traffic = Traffic(6, events_per_second=1000, start=wall_time(), window=2 * SECOND, **shape)
     stop = threading.Event()
     with ThreadPoolExecutor() as threads:
-        writing = threads.submit(deployment.write, paced(traffic, stop=stop))
+        writing = threads.submit(deployment.write, paced(traffic, stop=stop), IN_ORDER)
         try:
             yield traffic
         finally:
