@@ -58,6 +58,7 @@ def _run(stage: str) -> None:
             batch.features(), batch.labels, ones, batch.times, batch.requests(), np.ones(batch.size)
         )
         layer.take(rows.in_roles(np.zeros(batch.size, np.uint8), ones, np.zeros(0, STANDING)))
+        _ = layer.fitness
     else:
         model, features = Model(settings.model), batch.features()
         model.learn(features, batch.labels, np.ones(batch.size, np.float32), batch.times)

@@ -26,14 +26,16 @@ def test_help_loads_no_heavy_library():
     assert "snapshots" in cli("--help").stdout
 
 
+@pytest.mark.new_interpreter
 def test_the_demo_learns_restores_and_scores():
     printed = cli("demo").stdout
     figures = r"Restored ([\d,]+) examples.* is (\S+): a constant guess gives (\S+), .* is (\S+)\."
     restored, *losses = re.search(figures, printed).groups()
     loss, constant, floor = map(float, losses)
     assert restored != "0" and loss - floor < 0.5 * (constant - floor)
-    first, *_, last = map(int, re.findall(r"it is served at (\d+)%", printed))
-    assert last > 1.3 * first
+    # The campaign is clicked twice as often as the rest. When each reading falls varies with load.
+    true_rate = int(re.search(r"is clicked at (\d+)%", printed)[1])
+    assert 0.7 < max(map(int, re.findall(r"it is served at (\d+)%", printed))) / true_rate < 1.3
     assert "A Scorer on version" in printed and "\x1b" not in printed
 
 
