@@ -12,6 +12,7 @@ from hypothesis import HealthCheck, settings
 from tests.brokers import ADDRESS_VARIABLE, any_broker
 from tests.brokers.apache import JAVA, apache_kafka, jars
 from tests.brokers.base import NoBroker
+from tests.forks import Fork
 from tests.harness import Deployment
 
 # The same examples on every run, and no verdict that depends on the machine's speed.
@@ -25,6 +26,14 @@ def pytest_collection_modifyitems(items):
     """Long tests go first, so that quick ones fill the workers up to the end."""
     long = "system", "workers", "serving", "test_hasher.py", "test_fresh.py"
     items.sort(key=lambda item: set(item.path.parts[-2:]).isdisjoint(long))
+
+
+@pytest.fixture(autouse=True)
+def quick_starts(request):
+    with pytest.MonkeyPatch.context() as patch:
+        if not request.node.get_closest_marker("new_interpreter"):
+            patch.setattr("tests.harness.launch", Fork)
+        yield
 
 
 def unavailable(reason):

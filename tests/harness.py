@@ -8,6 +8,8 @@ import sys
 import time
 import urllib.request
 from contextlib import closing
+from pathlib import Path
+from tempfile import NamedTemporaryFile
 
 import numpy as np
 import yaml
@@ -24,12 +26,33 @@ from stream_ftrl.training import operations
 COMMAND = [sys.executable, "-m", "stream_ftrl"]
 
 
+def launch(arguments, stdout, stderr):
+    """In most tests, `conftest.py` puts the quicker `Fork` in its place."""
+    return subprocess.Popen([*COMMAND, *arguments], stdout=stdout, stderr=stderr)
+
+
 def cli(*arguments, code=0, stdin=None):
-    result = subprocess.run(
-        [*COMMAND, *map(str, arguments)], input=stdin, capture_output=True, text=True, timeout=180
-    )
+    words = list(map(str, arguments))
+    result = _run(words) if stdin is None else _run_piped(words, stdin)
     assert result.returncode == code and "Traceback" not in result.stderr, result.stderr
     return result
+
+
+def _run(arguments):
+    with NamedTemporaryFile("w+") as stdout, NamedTemporaryFile("w+") as stderr:
+        child = launch(arguments, stdout, stderr)
+        try:
+            code = child.wait(180)
+        finally:
+            child.kill()
+        printed = (Path(file.name).read_text() for file in (stdout, stderr))
+        return subprocess.CompletedProcess(arguments, code, *printed)
+
+
+def _run_piped(arguments, stdin):
+    return subprocess.run(
+        [*COMMAND, *arguments], input=stdin, capture_output=True, text=True, timeout=180
+    )
 
 
 def until(condition, seconds=120, poll=0.1):
@@ -45,7 +68,7 @@ class Process:
     def __init__(self, arguments, log_path):
         self._log_path = log_path
         with log_path.open("w") as log:
-            self.child = subprocess.Popen([*COMMAND, *map(str, arguments)], stdout=log, stderr=log)
+            self.child = launch(list(map(str, arguments)), log, log)
 
     @property
     def log(self):

@@ -8,6 +8,8 @@ import yaml
 from tests.harness import cli
 from tests.test_formats import GOLDEN
 
+pytestmark = pytest.mark.new_interpreter
+
 FIT = "fit", "-c", GOLDEN / "config.yaml"
 
 

@@ -15,6 +15,8 @@ from tests.harness import Process, until
 from tests.system.test_live import live_traffic
 from tests.test_formats import EVENTS, GOLDEN
 
+pytestmark = pytest.mark.new_interpreter
+
 WEIGHTS = GOLDEN / "weights-1-float32.safetensors"
 
 

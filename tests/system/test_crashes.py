@@ -3,6 +3,7 @@ import signal
 import sys
 import time
 
+import pytest
 from confluent_kafka import Producer
 
 from stream_ftrl.kafka.topics import COMPACTED
@@ -22,6 +23,7 @@ main()
 """
 
 
+@pytest.mark.new_interpreter
 def test_kill_9_at_any_moment_ends_in_the_model_of_a_clean_replay(deployment):
     deployment.configure(checkpoints={"interval": "20ms"}, sampling={"negative_rate": 0.5})
     deployment.load(1_000_000)
@@ -36,6 +38,7 @@ def test_kill_9_at_any_moment_ends_in_the_model_of_a_clean_replay(deployment):
     deployment.learns_all_of(deployment.start(), report)
 
 
+@pytest.mark.new_interpreter
 def test_kill_9_in_mid_checkpoint_falls_back_loudly_and_loses_nothing(deployment, monkeypatch):
     deployment.load(20_000)
     report = deployment.replay("--flush")

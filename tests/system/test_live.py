@@ -34,6 +34,7 @@ def live_traffic(deployment, idle_timeout="1s", **shape):
     deployment.close_clicks(int(traffic.time_of(traffic.position)), 8 * SECOND, step=50)
 
 
+@pytest.mark.new_interpreter
 def test_it_learns_publishes_stops_cleanly_and_continues(deployment):
     with live_traffic(deployment):
         first = deployment.start().reaches("learning")

@@ -241,8 +241,8 @@ def test_a_rollback_across_a_promotion_to_other_factors_is_refused(monkeypatch):
         restoring, "checkpoints_log", lambda s: nullcontext(rig.logs[s.topic("checkpoints")])
     )
     before = rig.checkpoint.generation
-    rig.start("name=shadow", "model.factors=2").run(70).start(
-        "model.factors=2", promote="shadow"
+    rig.start("name=shadow", "model.factors=0").run(70).start(
+        "model.factors=0", promote="shadow"
     ).run(10)
-    assert "model.factors is 2" in rig.ask("rollback", before)
+    assert "model.factors is 0" in rig.ask("rollback", before)
     assert rig.run(10).status.phase == "learning"
