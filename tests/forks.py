@@ -36,6 +36,9 @@ class Fork:
         if self.poll() is None:
             os.kill(self._process.pid, number)
 
+    def terminate(self):
+        self.send_signal(signal.SIGTERM)
+
     def kill(self):
         self.send_signal(signal.SIGKILL)
 
