@@ -11,6 +11,7 @@ import pytest
 from stream_ftrl import Scorer, StreamFtrlError
 from stream_ftrl.batches import Blobs
 from stream_ftrl.events.hasher import Hasher
+from stream_ftrl.kafka.log import TopicLog
 from stream_ftrl.kafka.topics import COMPACTED
 from stream_ftrl.simulate.traffic import Traffic
 from stream_ftrl.store.checkpoints import Checkpoints
@@ -81,6 +82,23 @@ def test_the_csr_view_has_the_weights_that_explain_names(scorer):
 def test_following_a_topic_that_never_appears_ends_at_the_timeout(broker, unique_name):
     with pytest.raises(StreamFtrlError, match=f"no weights have been published to {unique_name}"):
         Scorer.follow(unique_name, broker.properties, timeout=0.3)
+
+
+def test_a_scorer_asks_for_offsets_at_most_twice_a_second(deployment, monkeypatch):
+    topic, asked, bounds = f"{deployment.name}.weights", [], TopicLog.bounds
+    deployment.configure(weights={"interval": "100ms", "gate": {"enabled": False}})
+    deployment.load(2000, events_per_second=1)
+    trainer = deployment.start()
+
+    def noted(log):
+        asked.append(time.monotonic())
+        return bounds(log)
+
+    with Scorer.follow(topic, deployment.broker.properties):
+        trainer.stop()
+        monkeypatch.setattr(TopicLog, "bounds", noted)
+        until(lambda: len(asked) >= 3)
+    assert np.diff(asked).min() > 0.49  # a slow machine only widens the gaps
 
 
 def test_score_answers_every_line_even_a_broken_one():

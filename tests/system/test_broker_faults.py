@@ -12,6 +12,7 @@ from confluent_kafka.admin import (
 )
 
 from stream_ftrl.check.report import acls
+from stream_ftrl.kafka.topics import Cluster
 from tests.brokers.apache import free_ports
 from tests.harness import until
 from tests.system.test_live import live_traffic
@@ -85,6 +86,14 @@ def test_each_missing_permission_is_named_and_the_listed_ones_suffice(private_de
         for m in deployment.read(f"{name}.{kind}")
     ]
     assert deployment.broker.password.encode() not in b"".join([*stored, trainer.stop().encode()])
+
+
+def test_a_user_who_may_not_see_a_topics_settings_is_told(private_deployment, caplog):
+    deployment, topic = private_deployment, f"{private_deployment.name}.checkpoints"
+    allow(deployment, [("topic", topic, "Describe", "")])
+    deployment.cluster.ensure_topic(topic)
+    Cluster(deployment.broker.login()).ensure_topic(topic)
+    assert f"whether {topic} is compacted: this user lacks DescribeConfigs" in caplog.text
 
 
 @pytest.mark.parametrize("wrong", ["password", "address", "protocol"])
