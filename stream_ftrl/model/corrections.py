@@ -28,8 +28,9 @@ from stream_ftrl.model.early_share import (
     early_share,
     is_implausible,
 )
-from stream_ftrl.model.fm import STANDING, sigmoid
+from stream_ftrl.model.logit import sigmoid
 from stream_ftrl.model.model import Model
+from stream_ftrl.model.workspace import STANDING
 
 EXACT, EARLY, ASKED = range(3)
 """A row's role: the model has learnt it, the layer learns it, or it is to be predicted."""

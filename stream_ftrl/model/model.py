@@ -16,14 +16,21 @@ from stream_ftrl.config.model import ModelSettings
 from stream_ftrl.errors import SettingsError
 from stream_ftrl.model import fm, ftrl, tuning, upkeep
 from stream_ftrl.model.bias import BIAS
-from stream_ftrl.model.fm import Hyperparameters, Scratch, TrainingBatch, UpkeepLimits
 from stream_ftrl.model.ftrl import Rates
 from stream_ftrl.model.state import digest, upgraded
 from stream_ftrl.model.table import ROW, Table
 from stream_ftrl.model.tuning import OTHER_FIELDS
 from stream_ftrl.model.weights import Weights
+from stream_ftrl.model.workspace import (
+    PROBE,
+    STANDING,
+    Hyperparameters,
+    Scratch,
+    TrainingBatch,
+    UpkeepLimits,
+)
 
-_NO_STANDINGS = np.zeros(0, fm.STANDING)
+_NO_STANDINGS = np.zeros(0, STANDING)
 _SWEEPS_A_PERIOD = 16
 _EVICT_ABOVE, _EVICT_DOWN_TO = 0.98, 0.88
 _RETUNE_CHUNK = 2**15  # bounds NumPy's temporaries
@@ -203,7 +210,7 @@ class Model:
             np.empty(entries, np.int32),
             terms,
             standings,
-            np.empty(longest, fm.PROBE),
+            np.empty(longest, PROBE),
             self._left_out,
         )
 

@@ -8,9 +8,9 @@ from stream_ftrl.batches import Bools, Floats, Hashes, Ints
 from stream_ftrl.kernels import inline, kernel
 from stream_ftrl.model import ftrl, lanes
 from stream_ftrl.model.bias import intercept
-from stream_ftrl.model.fm import Hyperparameters
 from stream_ftrl.model.table import Store, Table
 from stream_ftrl.model.tuning import FACTORS, LINEAR, OTHER_FIELDS
+from stream_ftrl.model.workspace import Hyperparameters
 
 _GRADES = 2**15
 

@@ -18,8 +18,8 @@ from stream_ftrl.events.hasher import Hasher
 from stream_ftrl.files.source import LineSource
 from stream_ftrl.join.joiner import Joiner
 from stream_ftrl.model.corrections import Corrections
-from stream_ftrl.model.fm import STANDING
 from stream_ftrl.model.model import Model
+from stream_ftrl.model.workspace import STANDING
 from stream_ftrl.serving.predictor import Predictor
 from stream_ftrl.serving.weights_rows import SortedWeights
 from stream_ftrl.simulate.traffic import Traffic

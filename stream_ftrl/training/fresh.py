@@ -14,8 +14,8 @@ from stream_ftrl.feed.follower import Follower
 from stream_ftrl.feed.topics import TopicFeeds
 from stream_ftrl.kafka.watch import Watch
 from stream_ftrl.model.corrections import EARLY, EXACT, Correction, Corrections
-from stream_ftrl.model.fm import STANDING
 from stream_ftrl.model.model import Model
+from stream_ftrl.model.workspace import STANDING
 from stream_ftrl.monitoring.status import FreshState, FreshStats
 from stream_ftrl.training.learner import Learner, LearntBatch
 from stream_ftrl.training.served import LabelledRows

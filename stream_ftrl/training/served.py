@@ -18,8 +18,8 @@ from stream_ftrl.config.settings import Settings
 from stream_ftrl.feed.protocol import Feed
 from stream_ftrl.model.corrections import ASKED, EARLY, EXACT, Corrections, RowsInRoles
 from stream_ftrl.model.evaluation import Evaluator, Quality
-from stream_ftrl.model.fm import STANDING
 from stream_ftrl.model.model import Model
+from stream_ftrl.model.workspace import STANDING
 from stream_ftrl.training.learner import Learner, LearntBatch
 
 log = logging.getLogger(__name__)

@@ -1,0 +1,72 @@
+"""Finding each entry's row and vector, admitting features and granting vectors."""
+
+from typing import Any
+
+import numpy as np
+
+from stream_ftrl.batches import Features
+from stream_ftrl.kernels import inline, prefetch
+from stream_ftrl.model import ftrl, tuning
+from stream_ftrl.model.index import ABSENT, LOOKAHEAD, expect, find, guess
+from stream_ftrl.model.table import Store, find_or_admit, used_bytes
+from stream_ftrl.model.tuning import UNKNOWN_FIELD
+from stream_ftrl.model.workspace import Hyperparameters, Scratch, TrainingBatch, entries_of
+
+
+@inline
+def guess_rows(store: Store, keys: Any, rows: Any, start: int, stop: int) -> None:
+    for entry in range(start, stop):
+        expect(store.lookup, keys[np.uint64(min(entry + LOOKAHEAD, len(keys) - 1))])
+        row = guess(store.lookup, keys[np.uint64(entry)])
+        prefetch(store.rows, row)
+        prefetch(store.rows, row + 1)  # a row may end in the next cache line
+        rows[np.uint64(entry)] = row
+
+
+@inline
+def look_up(store: Store, features: Features, scratch: Scratch, start: int, stop: int) -> None:
+    for entry in range(start, stop):
+        row = find(store.lookup, store.rows, features.keys[entry])
+        number = store.rows[row].vector if row != ABSENT and features.interacts[entry] else 0
+        scratch.rows[entry] = row
+        scratch.vectors[entry] = len(store.vectors) - number if number > 0 else ABSENT
+
+
+@inline
+def enrol(
+    store: Store, rules: Hyperparameters, batch: TrainingBatch, scratch: Scratch, example: int
+) -> None:
+    """Settle the row and the vector of each entry, and mark the rows as seen."""
+    features, counts = batch.features, store.counts[0]
+    counts.clock = max(counts.clock, batch.clocks[example])
+    second = min(counts.clock // 1000, 2**32 - 1)
+    for entry in entries_of(features, example):
+        key, found, place = features.keys[entry], int(np.int64(scratch.rows[entry])), ABSENT
+        if found == ABSENT or store.rows[np.uint64(found)].key != key:
+            found = scratch.rows[entry] = find_or_admit(store, key)
+        if found != ABSENT:
+            row = store.rows[np.uint64(found)]
+            row.seen = second
+            if row.field == UNKNOWN_FIELD:
+                row.field = tuning.number_of(store.tuner, features.fields[entry])
+            if features.interacts[entry]:
+                if row.vector > 0:
+                    place = len(store.vectors) - row.vector
+                elif rules.min_count > 0:
+                    _count_toward_vector(store, rules, row)
+        scratch.vectors[entry] = place
+    counts.examples += 1
+
+
+@inline
+def _count_toward_vector(store: Store, rules: Hyperparameters, row: Any) -> None:
+    """A vector granted now takes part from the feature's next example on."""
+    if 1 - row.vector < rules.min_count:
+        row.vector -= 1
+    elif used_bytes(store) + store.vectors.itemsize <= store.block_bytes:
+        counts = store.counts[0]
+        counts.vectors += 1
+        row.vector = counts.vectors
+        vector = store.vectors[len(store.vectors) - row.vector]
+        ftrl.seed_factors(vector, row.key, rules.deviation, rules.factors)
+        counts.nonzero_vectors += ftrl.has_nonzero_factors(vector, rules.factors)

@@ -1,0 +1,63 @@
+"""What each field is worth: the loss that an example would add without it."""
+
+import numpy as np
+
+from stream_ftrl.kernels import inline, subroutine
+from stream_ftrl.model import lanes
+from stream_ftrl.model.index import ABSENT
+from stream_ftrl.model.logit import bounded, interact
+from stream_ftrl.model.table import Store
+from stream_ftrl.model.tuning import LINEAR, UNKNOWN_FIELD
+from stream_ftrl.model.workspace import Scratch, TrainingBatch
+
+
+@subroutine
+def leave_fields_out(
+    store: Store,
+    batch: TrainingBatch,
+    scratch: Scratch,
+    example: int,
+    count: int,
+    linear: float,
+    weight: float,
+) -> None:
+    """Predict as a scorer would for an event that lacks the field, for each field in turn."""
+    features, clicked = batch.features, batch.labels[example]
+    terms, probes = scratch.terms, scratch.probes
+    first, stop = features.starts[example], features.starts[example + 1]
+    pairs, total = interact(store, terms, count)
+    interacting, entry, vector, found = 0, first, 0, 0
+    for each in range(first, stop):
+        interacting += features.interacts[each]
+    while entry < stop:
+        field, number, own_linear, others = features.fields[entry], 0, 0.0, interacting
+        rest, own_pairs = total, 0.0
+        while entry < stop and features.fields[entry] == field:
+            others -= features.interacts[entry]
+            if scratch.rows[entry] != ABSENT:
+                number = int(store.rows[scratch.rows[entry]].field)
+                w = store.tuner.scales[number, LINEAR].value * terms[entry - first].w
+                own_linear += w * features.values[entry]
+                if scratch.vectors[entry] != ABSENT:
+                    product = lanes.load(terms[vector].v) * terms[vector].x
+                    rest, vector = rest - product, vector + 1
+                    own_pairs += lanes.total(rest * product)
+            entry += 1
+        if number:
+            logit = bounded(linear - own_linear + (pairs - own_pairs) / max(others, 1))
+            probes[found].field, probes[found].wrong = number, -logit if clicked else logit
+            found += 1
+    whole = np.float32(batch.predictions[example] if clicked else 1 - batch.predictions[example])
+    _add_losses(scratch, found, whole, weight)
+
+
+@inline
+def _add_losses(scratch: Scratch, count: int, whole: np.float32, weight: float) -> None:
+    """`whole` is the label's chance with all fields. Calls overlap only in loops this short."""
+    probes = scratch.probes
+    for at in range(count):
+        probes[at].wrong = np.exp(probes[at].wrong)
+    for at in range(count):
+        added = np.log(whole * (np.float32(1) + probes[at].wrong))
+        scratch.left_out[probes[at].field] += weight * added
+    scratch.left_out[UNKNOWN_FIELD] += weight

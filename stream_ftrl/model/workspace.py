@@ -1,0 +1,65 @@
+"""What the model's kernels are handed: the settings, a batch and room to work in."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from stream_ftrl.batches import Bools, Features, Floats, Hashes, Ints
+from stream_ftrl.kernels import inline
+from stream_ftrl.model.ftrl import Rates
+
+STANDING = np.dtype([("w", "f4"), ("n", "f4")])
+"""A feature's linear weight as it would be published, and the evidence behind it."""
+PROBE = np.dtype([("field", "u4"), ("wrong", "f4")])
+"""A field's number, and the log odds of the wrong label without it, which become the odds."""
+
+
+class Hyperparameters(NamedTuple):
+    """The settings as kernels see them."""
+
+    bias: Rates
+    linear: Rates
+    factors: Rates
+    deviation: float
+    min_count: int
+    """Examples that earn a feature its vector; 0 in a linear model."""
+    dropout: float
+    self_tuning: bool
+
+
+class TrainingBatch(NamedTuple):
+    features: Features
+    labels: Bools
+    weights: Floats
+    clocks: Ints
+    requests: Hashes
+    predictions: Floats
+
+
+class UpkeepLimits(NamedTuple):
+    """Learning stops for upkeep at this event time, or above this many bytes in use."""
+
+    clock: int
+    used_bytes: int
+
+
+class Scratch(NamedTuple):
+    rows: NDArray[np.int32]
+    """For each entry of the batch: its row, or ABSENT."""
+    vectors: NDArray[np.int32]
+    """For each entry of the batch: its vector's place, or ABSENT."""
+    terms: Any
+    """For each entry of one example: what the prediction found and the update needs again."""
+    standings: Any
+    """Empty, or a STANDING for each entry of the examples that are only predicted."""
+    probes: Any
+    """A PROBE for each field of one example."""
+    left_out: NDArray[np.float64]
+    """By the field's number: the loss added without it. Place 0 has the weight of all examples."""
+
+
+@inline
+def entries_of(features: Features, example: int) -> range:
+    """Unsigned, which spares every array access a test for a negative index."""
+    return range(np.uint64(features.starts[example]), np.uint64(features.starts[example + 1]))
