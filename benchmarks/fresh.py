@@ -7,7 +7,7 @@ import numpy as np
 from benchmarks.quality import DATA, real_log
 from stream_ftrl.config.base import HOUR, MINUTE, SECOND
 from stream_ftrl.simulate.traffic import Traffic
-from tests.training.early import Log, served
+from tests.fresh.early import Log, served
 
 PERFECT = "join.window=50s", "join.grace=10s"
 

@@ -12,10 +12,10 @@ from stream_ftrl.config.settings import Settings
 from stream_ftrl.feed.log_feed import Bounds
 from stream_ftrl.feed.replayed import bounded_feed
 from stream_ftrl.kafka.writer import Writer
+from stream_ftrl.live.outputs import Outputs
 from stream_ftrl.simulate.messages import write_lines
 from stream_ftrl.simulate.traffic import Traffic
 from stream_ftrl.training.learner import Learner
-from stream_ftrl.training.outputs import Outputs
 from stream_ftrl.training.pipeline import Pipeline
 from stream_ftrl.training.restoring import restore_learner
 

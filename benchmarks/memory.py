@@ -4,7 +4,7 @@ import numpy as np
 
 from benchmarks.common import memory
 from stream_ftrl.config.model import ModelSettings
-from stream_ftrl.model.evaluation import evaluate
+from stream_ftrl.evaluation.quality import evaluate
 from stream_ftrl.model.model import Model
 from stream_ftrl.simulate.traffic import Traffic
 

@@ -14,13 +14,13 @@ from vowpalwabbit import Workspace
 from benchmarks.common import ROOT, scratch
 from stream_ftrl.batches import EXEMPT, Blobs
 from stream_ftrl.config.loading import build_settings
+from stream_ftrl.evaluation.quality import evaluate
+from stream_ftrl.evaluation.served import LabelledRows, ServedLoss
 from stream_ftrl.events.features import FeatureSpec
 from stream_ftrl.events.hasher import Hasher
 from stream_ftrl.join.sampling import importance
-from stream_ftrl.model.evaluation import evaluate
 from stream_ftrl.model.model import Model
 from stream_ftrl.simulate.traffic import Traffic
-from stream_ftrl.training.served import LabelledRows, ServedLoss
 
 DATA = ROOT.parent / "shared/data"
 EVENTS = 1_000_000

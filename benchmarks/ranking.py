@@ -20,12 +20,12 @@ from stream_ftrl.events.features import FeatureSpec
 from stream_ftrl.events.hasher import Hasher
 from stream_ftrl.kafka.writer import Writer
 from stream_ftrl.model.weights import Weights
-from stream_ftrl.serving.weights_file import Header, Version
-from stream_ftrl.serving.weights_log import TrafficProfile
-from stream_ftrl.serving.weights_rows import Rows, SortedWeights
-from stream_ftrl.serving.weights_writer import WeightsWriter
 from stream_ftrl.simulate.traffic import Traffic
-from tests.serving.test_http import serving
+from stream_ftrl.weights.file import Header, Version
+from stream_ftrl.weights.log import TrafficProfile
+from stream_ftrl.weights.rows import Rows, SortedWeights
+from stream_ftrl.weights.writer import WeightsWriter
+from tests.scoring.test_http import serving
 
 SECONDS, CONNECTIONS, FEATURES = 10, 4, 111_112  # of 9 weights each
 SCRIPT = """wrk.method, wrk.body = "POST", [[%s]]

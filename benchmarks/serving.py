@@ -13,9 +13,9 @@ from stream_ftrl.config.settings import Settings
 from stream_ftrl.events.decoder import Decoder
 from stream_ftrl.events.features import FeatureSpec
 from stream_ftrl.events.hasher import Hasher
+from stream_ftrl.live import operations
 from stream_ftrl.model.model import Model
 from stream_ftrl.simulate.traffic import Traffic
-from stream_ftrl.training import operations
 from tests.brokers.base import Broker
 
 BACKLOG, STEP = 1_000_000, 2000

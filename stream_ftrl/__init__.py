@@ -10,7 +10,7 @@ from stream_ftrl.errors import StreamFtrlError
 
 if TYPE_CHECKING:
     from stream_ftrl.offline.api import fit, replay
-    from stream_ftrl.serving.scorer import Scorer
+    from stream_ftrl.scoring.scorer import Scorer
 
 __all__ = ["Scorer", "StreamFtrlError", "fit", "replay"]
 
@@ -18,7 +18,7 @@ __all__ = ["Scorer", "StreamFtrlError", "fit", "replay"]
 def __getattr__(name: str) -> Any:
     """Numba takes a while to load, and `--help` should not wait for it."""
     if name == "Scorer":
-        from stream_ftrl.serving.scorer import Scorer
+        from stream_ftrl.scoring.scorer import Scorer
 
         return Scorer
     if name in ("fit", "replay"):

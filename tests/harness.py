@@ -19,9 +19,9 @@ from prometheus_client.parser import text_string_to_metric_families
 from stream_ftrl.config.base import MINUTE, SECOND
 from stream_ftrl.config.loading import load_settings
 from stream_ftrl.kafka.inputs import InputTopics
+from stream_ftrl.live import operations
 from stream_ftrl.simulate.producer import Topic, produce
 from stream_ftrl.simulate.traffic import Traffic
-from stream_ftrl.training import operations
 
 COMMAND = [sys.executable, "-m", "stream_ftrl"]
 

@@ -5,7 +5,7 @@ import pytest
 
 from docs.generate import PAGES
 from stream_ftrl.events.faults import Fault
-from stream_ftrl.serving.gate import Reason
+from stream_ftrl.publishing.gate import Reason
 
 ROOT = Path(__file__).parents[1]
 

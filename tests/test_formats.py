@@ -20,10 +20,10 @@ from stream_ftrl.feed.decoding import json_decoder
 from stream_ftrl.files.source import FileSource
 from stream_ftrl.join.joiner import Joiner
 from stream_ftrl.join.merger import Merger
-from stream_ftrl.serving.weights_log import WeightsReader
 from stream_ftrl.store.checkpoints import Checkpoints
 from stream_ftrl.store.manifests import Request, decode_request
 from stream_ftrl.training.restoring import restore_learner
+from stream_ftrl.weights.log import WeightsReader
 from tests.events.reference import records
 from tests.store.memory_log import MemoryLog
 

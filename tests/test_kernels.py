@@ -13,7 +13,7 @@ import stream_ftrl
 SALT = """
 import numpy as np
 from stream_ftrl import Scorer
-from stream_ftrl.serving.weights_rows import _mix_all, _salts
+from stream_ftrl.weights.rows import _mix_all, _salts
 print(_salts(np.ones(1, np.uint64), 1)[0, 0], len(_mix_all.stats.cache_hits))
 """
 READS = """

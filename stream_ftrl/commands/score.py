@@ -18,8 +18,8 @@ def score(
     from stream_ftrl.config.loading import load_settings
     from stream_ftrl.errors import SettingsError
     from stream_ftrl.files.source import LineSource
-    from stream_ftrl.serving.score_lines import score_lines
-    from stream_ftrl.serving.scorer import Scorer
+    from stream_ftrl.scoring.score_lines import score_lines
+    from stream_ftrl.scoring.scorer import Scorer
 
     if config and not weights:
         settings = load_settings(config, overrides)

@@ -22,7 +22,7 @@ def serve(
         raise SettingsError("give either --weights FILE or -c FILE")
     if not (find_spec("uvicorn") and find_spec("starlette")):
         raise SettingsError("serve needs its extra: pip install 'stream-ftrl[serve]'")
-    from stream_ftrl.serving.http import launch
+    from stream_ftrl.scoring.http import launch
 
     file, settings = (str(path) if path else None for path in (weights, config))
     plan = launch.Plan(file, settings, overrides or [], max_body_bytes, max_candidates)

@@ -26,8 +26,8 @@ def _load(config: Path, overrides: list[str] | None) -> "Settings":
 
 
 def _ask(settings: "Settings", **request: Any) -> None:
+    from stream_ftrl.live.operations import ask_writer
     from stream_ftrl.store.manifests import Request
-    from stream_ftrl.training.operations import ask_writer
 
     print(ask_writer(settings, Request(**request)))
 
@@ -42,8 +42,8 @@ def list_snapshots(
     as_json: AsJson = False,
 ) -> None:
     """List the checkpoints, oldest first."""
+    from stream_ftrl.live import operations
     from stream_ftrl.monitoring.terminal import print_table
-    from stream_ftrl.training import operations
 
     settings = _load(config, overrides)
     rows = operations.list_weights(settings) if weights else operations.list_checkpoints(settings)
@@ -60,7 +60,7 @@ def show(
     overrides: Overrides = None,
 ) -> None:
     """Print all about a checkpoint, and what is being served, as JSON."""
-    from stream_ftrl.training.operations import describe
+    from stream_ftrl.live.operations import describe
 
     print(json.dumps(describe(_load(config, overrides), generation), indent=2))
 
@@ -76,7 +76,7 @@ def export(
 ) -> None:
     """Write the weights that are being served to a file."""
     from stream_ftrl.files.outputs import check_outputs
-    from stream_ftrl.training.operations import export_weights
+    from stream_ftrl.live.operations import export_weights
 
     check_outputs([file], inputs=[config])
     print(export_weights(_load(config, overrides), file, generation))

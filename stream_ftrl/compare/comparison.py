@@ -16,15 +16,15 @@ from stream_ftrl.compare.plots import Curve
 from stream_ftrl.compare.variants import Variant
 from stream_ftrl.compare.verdict import Difference, difference
 from stream_ftrl.config.model import ModelSettings
+from stream_ftrl.evaluation.quality import Evaluator
+from stream_ftrl.evaluation.served import LabelDelay, LabelledRows
 from stream_ftrl.events.features import FeatureSpec
 from stream_ftrl.events.hasher import Hasher
+from stream_ftrl.fresh.corrections import ASKED
 from stream_ftrl.join.sampling import importance
-from stream_ftrl.model.corrections import ASKED
-from stream_ftrl.model.evaluation import Evaluator
 from stream_ftrl.model.model import Model
 from stream_ftrl.model.table import Table
 from stream_ftrl.training.learner import LearntBatch
-from stream_ftrl.training.served import LabelDelay, LabelledRows
 
 log = logging.getLogger(__name__)
 

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from stream_ftrl.batches import Bools, Floats
 from stream_ftrl.errors import SettingsError
-from stream_ftrl.model.evaluation import losses
+from stream_ftrl.evaluation.quality import losses
 from stream_ftrl.training.learner import LearntBatch
 
 if TYPE_CHECKING:

@@ -1,1 +1,1 @@
-"""The FTRL factorization machine, its table and its evaluation."""
+"""The FTRL factorization machine and its table."""

@@ -6,10 +6,10 @@ from importlib.metadata import version
 from typing import Any
 
 from stream_ftrl.batches import Side
+from stream_ftrl.evaluation.quality import Quality
 from stream_ftrl.events.faults import Fault
 from stream_ftrl.join.rules import DELAY_BOUNDS
 from stream_ftrl.join.stats import JoinStats
-from stream_ftrl.model.evaluation import Quality
 from stream_ftrl.model.model import ModelStats
 from stream_ftrl.monitoring.metric import Buckets, Group, Metric
 from stream_ftrl.monitoring.status import FreshState, FreshStats, Phase, PublishStats, Status

@@ -13,8 +13,8 @@ from stream_ftrl.clock import SYSTEM_CLOCK, Clock
 
 if TYPE_CHECKING:
     from stream_ftrl.config.settings import Settings
+    from stream_ftrl.evaluation.quality import Quality, SliceQuality
     from stream_ftrl.join.stats import JoinStats
-    from stream_ftrl.model.evaluation import Quality, SliceQuality
     from stream_ftrl.model.model import ModelStats
 
 STUCK_SECONDS = 300

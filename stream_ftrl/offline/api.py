@@ -13,7 +13,7 @@ from stream_ftrl.config.loading import build_settings, load_settings
 from stream_ftrl.config.settings import Settings
 from stream_ftrl.offline.passes import FinishedPass, LogSpan, PassOutputs, fit_table, replay_log
 from stream_ftrl.offline.predictions import PredictionColumns
-from stream_ftrl.serving.scorer import Scorer
+from stream_ftrl.scoring.scorer import Scorer
 
 _Path: TypeAlias = str | os.PathLike[str]
 

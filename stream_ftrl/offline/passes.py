@@ -14,6 +14,8 @@ from stream_ftrl.config.events import FeatureSettings
 from stream_ftrl.config.settings import Settings
 from stream_ftrl.config.times import format_time, parse_bounds, parse_span, wall_time
 from stream_ftrl.errors import SettingsError
+from stream_ftrl.evaluation.quality import Quality
+from stream_ftrl.evaluation.served import ServedLoss, early_rows
 from stream_ftrl.events.features import ALL_OTHERS
 from stream_ftrl.feed.log_feed import Bounds
 from stream_ftrl.feed.protocol import Feed
@@ -21,15 +23,13 @@ from stream_ftrl.feed.replayed import bounded_feed
 from stream_ftrl.feed.table import table_feed
 from stream_ftrl.files.opening import expand
 from stream_ftrl.files.outputs import check_outputs
-from stream_ftrl.model.evaluation import Quality
 from stream_ftrl.monitoring.status import Status
-from stream_ftrl.serving.weights_file import write_weights
 from stream_ftrl.tables.table import table_files
 from stream_ftrl.training import replay as replaying
 from stream_ftrl.training.learner import Learner
 from stream_ftrl.training.pipeline import Observer, Pipeline
-from stream_ftrl.training.served import ServedLoss, early_rows
 from stream_ftrl.training.skips import check_over
+from stream_ftrl.weights.file import write_weights
 
 log = logging.getLogger(__name__)
 

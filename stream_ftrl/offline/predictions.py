@@ -8,10 +8,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stream_ftrl.config.settings import Settings
+from stream_ftrl.evaluation.slice_names import SliceNames
 from stream_ftrl.events.decoder import Decoder
 from stream_ftrl.events.features import ALL_OTHERS
 from stream_ftrl.training.learner import LearntBatch
-from stream_ftrl.training.slice_names import SliceNames
 
 _TYPES = {
     "impression_id": "O",

@@ -12,18 +12,18 @@ import numpy as np
 
 from stream_ftrl.batches import Events, Side
 from stream_ftrl.config.loading import build_settings
+from stream_ftrl.evaluation.served import LabelledRows
 from stream_ftrl.events.decoder import Decoder
 from stream_ftrl.events.features import FeatureSpec
 from stream_ftrl.events.hasher import Hasher
 from stream_ftrl.files.source import LineSource
+from stream_ftrl.fresh.corrections import Corrections
 from stream_ftrl.join.joiner import Joiner
-from stream_ftrl.model.corrections import Corrections
 from stream_ftrl.model.model import Model
 from stream_ftrl.model.workspace import STANDING
-from stream_ftrl.serving.predictor import Predictor
-from stream_ftrl.serving.weights_rows import SortedWeights
+from stream_ftrl.scoring.predictor import Predictor
 from stream_ftrl.simulate.traffic import Traffic
-from stream_ftrl.training.served import LabelledRows
+from stream_ftrl.weights.rows import SortedWeights
 
 _STAGES = ("decode", "hash", "join", "learn", "fresh")
 

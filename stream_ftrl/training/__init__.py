@@ -1,1 +1,1 @@
-"""From a feed to a model: the pipeline, the live loop, replays and operators' requests."""
+"""From a feed to a model: the pipeline and the learner."""

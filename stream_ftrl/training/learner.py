@@ -21,14 +21,14 @@ from stream_ftrl.batches import (
 )
 from stream_ftrl.config.model import ModelSettings
 from stream_ftrl.config.settings import Settings
+from stream_ftrl.evaluation.logged import LoggedPredictions
+from stream_ftrl.evaluation.quality import Evaluator
+from stream_ftrl.evaluation.slices import Slices
 from stream_ftrl.events.features import ALL_OTHERS, FeatureSpec, field_id
 from stream_ftrl.events.hasher import Hasher
 from stream_ftrl.join.stats import JoinStats
-from stream_ftrl.model.evaluation import Evaluator
 from stream_ftrl.model.model import Model
-from stream_ftrl.training.logged import LoggedPredictions
 from stream_ftrl.training.presence import Presence
-from stream_ftrl.training.slices import Slices
 
 log = logging.getLogger(__name__)
 

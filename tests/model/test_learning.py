@@ -3,8 +3,8 @@ import pytest
 from sklearn import metrics
 
 from stream_ftrl.batches import EXEMPT
+from stream_ftrl.evaluation.quality import Evaluator
 from stream_ftrl.join.sampling import importance
-from stream_ftrl.model.evaluation import Evaluator
 from stream_ftrl.simulate.traffic import Traffic
 from tests.model.reference import as_features, log_loss, model, progressive, random_rows, teach
 

@@ -4,9 +4,9 @@ import pytest
 from stream_ftrl.batches import Features
 from stream_ftrl.config.base import HOUR
 from stream_ftrl.errors import SettingsError
-from stream_ftrl.model import fixed_point
 from stream_ftrl.model.model import Model
 from stream_ftrl.simulate.traffic import Traffic
+from stream_ftrl.weights import fixed_point
 from tests.model.reference import model, teach
 
 VARIED = {"id_lifetime": 5000, "events_per_second": 40, "request_size": 5, "slates": True}

@@ -3,9 +3,9 @@ import pytest
 
 from stream_ftrl.config.base import HOUR
 from stream_ftrl.model.model import Model
-from stream_ftrl.serving.predictor import Predictor
-from stream_ftrl.serving.weights_rows import SortedWeights
+from stream_ftrl.scoring.predictor import Predictor
 from stream_ftrl.simulate.traffic import Traffic
+from stream_ftrl.weights.rows import SortedWeights
 from tests.model.reference import as_features, log_loss, model, progressive, random_rows, teach
 
 

@@ -9,9 +9,9 @@ import pytest
 from stream_ftrl import Scorer
 from stream_ftrl.config.base import HOUR, MINUTE
 from stream_ftrl.config.times import format_time
+from stream_ftrl.live import operations
 from stream_ftrl.simulate.messages import Messages
 from stream_ftrl.simulate.traffic import Traffic
-from stream_ftrl.training import operations
 
 AN_HOUR = 36_000
 

@@ -16,9 +16,9 @@ from stream_ftrl.config.base import Section
 from stream_ftrl.config.model import LinearSettings
 from stream_ftrl.config.weights import Encoding
 from stream_ftrl.kernels import inline, kernel, mix64
-from stream_ftrl.model import fixed_point
 from stream_ftrl.model.index import ABSENT
 from stream_ftrl.model.logit import sigmoid
+from stream_ftrl.weights import fixed_point
 
 Kind = Literal[
     "sgd", "adaptive-sgd", "count-threshold", "truncation", "truncated-gradient", "fobos", "rda"

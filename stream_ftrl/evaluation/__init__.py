@@ -1,0 +1,1 @@
+"""How good predictions are: quality, the served loss, slices and verdicts."""

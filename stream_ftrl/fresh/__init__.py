@@ -1,0 +1,1 @@
+"""The fresh layer: corrections from early labels, until the model has the exact ones."""

@@ -1,0 +1,106 @@
+"""The fresh layer in a live run: a second join at the head of the topics, with a short window."""
+
+import logging
+from collections.abc import Callable
+
+import numpy as np
+
+from stream_ftrl.batches import Span
+from stream_ftrl.clock import Clock, Timer
+from stream_ftrl.config.base import MINUTE, SECOND
+from stream_ftrl.config.settings import Settings
+from stream_ftrl.errors import GapError
+from stream_ftrl.evaluation.served import LabelledRows
+from stream_ftrl.feed.follower import Follower
+from stream_ftrl.feed.topics import TopicFeeds
+from stream_ftrl.fresh.corrections import EARLY, EXACT, Correction, Corrections
+from stream_ftrl.kafka.watch import Watch
+from stream_ftrl.model.model import Model
+from stream_ftrl.model.workspace import STANDING
+from stream_ftrl.monitoring.status import FreshState, FreshStats
+from stream_ftrl.training.learner import Learner, LearntBatch
+
+log = logging.getLogger(__name__)
+
+_MOST_TURNS = 64  # in a row, so that a rebuild does not hold the model up
+
+
+class FreshLayer:
+    def __init__(
+        self, settings: Settings, feeds: TopicFeeds, watch: Watch, main: Follower, clock: Clock
+    ) -> None:
+        self._feeds, self._watch, self._main, self._clock = feeds, watch, main, clock
+        self._join, self._exact_lag = settings.early().join, settings.join.lag
+        self._corrections, self._size = Corrections(settings.join.lag), 0
+        self._follower: Follower | None = None
+        self._timer = Timer(min(SECOND, self._join.grace), clock)
+        self._log_timer, self._logged = (
+            Timer(MINUTE, clock, due_at_once=True),
+            FreshState.REBUILDING,
+        )
+
+    def observe(self, batch: LearntBatch) -> None:
+        """Take what the model has learnt."""
+        if self._follower:
+            roles, none = np.full(batch.learnt.size, EXACT, np.uint8), np.zeros(0, STANDING)
+            self._corrections.take(LabelledRows.of(batch).in_roles(roles, batch.predictions, none))
+
+    def step(self, settled: Callable[[], Learner]) -> None:
+        """It begins where the model stands, once that has caught up."""
+        if not (self._main.caught_up and self._timer.due()):
+            return
+        try:
+            self._read_on(settled)
+        except GapError as error:  # the model may have lost nothing, and must go on
+            log.warning("the fresh layer is rebuilt, since %s", error.gap)
+            self.close()
+            self._follower, self._corrections = None, Corrections(self._exact_lag)
+
+    def _read_on(self, settled: Callable[[], Learner]) -> None:
+        if not self._follower:
+            start = max(self._main.feed.clock or 0, self._clock.now() - 4 * self._exact_lag)
+            feed = self._feeds.at(Span(start))
+            watch = self._watch(feed.topics, self._join.idle_timeout)
+            self._follower = Follower(feed, watch, self._join, self._clock)
+        for turn in range(_MOST_TURNS):
+            examples = self._follower.feed.next()
+            self._follower.update()
+            if examples and examples.size:
+                self._learn(LabelledRows.hashed(examples, settled()), settled().model)
+            if turn and self._follower.feed.starved:
+                break
+        if (state := self._state()) != self._logged and self._log_timer.due():
+            log.info(
+                "the fresh layer is %s: %s",
+                "on" if state is FreshState.ON else "off",
+                state.meaning,
+            )
+            self._logged = state
+
+    def correction(self, model: Model) -> Correction | None:
+        correction = self._corrections.of(model) if self._state() is FreshState.ON else None
+        self._size = len(correction.keys) if correction else 0
+        return correction
+
+    def stats(self) -> FreshStats:
+        clock, layer = self._follower.feed.clock if self._follower else None, self._corrections
+        age = None if clock is None else (self._clock.now() - clock) / SECOND
+        return FreshStats(self._state(), age, self._size, layer.early_share, layer.gain)
+
+    def close(self) -> None:
+        if self._follower:
+            self._follower.watch.close()
+            self._follower.feed.close()
+
+    def _learn(self, rows: LabelledRows, model: Model) -> None:
+        standings = np.zeros(len(rows.features.keys), STANDING)
+        predictions = model.predict(rows.features, standings)
+        roles = np.full(len(predictions), EARLY, np.uint8)
+        self._corrections.take(rows.in_roles(roles, predictions, standings))
+
+    def _state(self) -> FreshState:
+        if not (self._follower and self._follower.caught_up):
+            return FreshState.REBUILDING
+        if self._follower.is_behind or self._main.is_holding:
+            return FreshState.LATE
+        return FreshState[self._corrections.fitness.name]

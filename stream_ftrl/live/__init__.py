@@ -1,0 +1,1 @@
+"""The trainer's loop, how it starts, and operators' requests."""

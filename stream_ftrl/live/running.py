@@ -1,0 +1,57 @@
+"""`run` and `train`: a trainer on Kafka and the system's clock."""
+
+import threading
+from contextlib import closing, suppress
+from functools import partial
+
+from stream_ftrl.batches import ALL_TIME
+from stream_ftrl.clock import SYSTEM_CLOCK
+from stream_ftrl.config.settings import Settings
+from stream_ftrl.errors import GapError
+from stream_ftrl.feed.topics import JoinedTopics, TopicFeeds
+from stream_ftrl.kafka.inputs import InputTopics
+from stream_ftrl.kafka.log import TopicLog
+from stream_ftrl.kafka.watch import TopicWatch
+from stream_ftrl.kafka.writer import Writer
+from stream_ftrl.live.outputs import Outputs
+from stream_ftrl.live.plan import preflight
+from stream_ftrl.live.trainer import Surroundings, Trainer
+from stream_ftrl.monitoring.service import StatusHolder
+from stream_ftrl.monitoring.status import Phase
+from stream_ftrl.training.restoring import Start
+
+
+def train(
+    settings: Settings,
+    topics: type[TopicFeeds],
+    start: Start,
+    holder: StatusHolder,
+    stop: threading.Event,
+) -> None:
+    cluster, clock = InputTopics.connect(settings.client), SYSTEM_CLOCK
+    feeds, names = (
+        topics(settings, cluster),
+        (settings.topic("checkpoints"), settings.topic("weights")),
+    )
+    early = JoinedTopics(settings.early(), cluster) if settings.fresh.enabled else None
+    for name in names:
+        cluster.ensure_topic(name)
+    holder.enter(Phase.RESTORING)
+    with (
+        TopicLog(settings.client, names[0]) as first,
+        TopicLog(settings.client, names[1]) as second,
+    ):
+        loaded = [preflight(settings, start, feeds, first, second)]
+    if early:
+        # Retention may delete the oldest records meanwhile, which the layer does not need.
+        with suppress(GapError), closing(early.at(ALL_TIME)) as feed:
+            feed.try_reading()
+    writer = Writer(settings.client, settings.name, *names)  # fences the trainer that is running
+    watch = partial(TopicWatch, settings.client)
+    with closing(Outputs(settings, writer, clock)) as outputs:
+        surroundings = Surroundings(feeds, watch, outputs, holder, clock, early)
+        # Handed over, not shared: a checkpoint is as large as the model.
+        with closing(Trainer(settings, start, surroundings, loaded.pop())) as trainer:
+            while not stop.is_set():
+                trainer.step()
+            trainer.stop()

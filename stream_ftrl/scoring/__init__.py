@@ -1,0 +1,1 @@
+"""Predictions from published weights. Nothing here learns."""

@@ -1,0 +1,168 @@
+"""The ASGI application. A request takes well under a millisecond, so it runs on the event loop."""
+
+import random
+import time
+from collections.abc import Callable
+from hmac import compare_digest
+from typing import Any, NamedTuple
+
+import msgspec
+from starlette.applications import Starlette
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import PlainTextResponse, Response
+from starlette.routing import Route
+
+from stream_ftrl.batches import Blobs, Records
+from stream_ftrl.clock import Timer
+from stream_ftrl.errors import StreamFtrlError
+from stream_ftrl.events.candidates import MEMBERS, merged
+from stream_ftrl.scoring.http.description import description
+from stream_ftrl.scoring.http.metrics import ServerMetrics
+from stream_ftrl.scoring.requests import check_context, decoded
+from stream_ftrl.scoring.scorer import Scorer
+from stream_ftrl.scoring.served_model import Ranking, ServedModel
+
+_SAMPLE_MILLISECONDS = 250  # between the events whose values are looked up by name
+_MOST_EXPLAINED = 300  # features: their pairs are many
+_UNFIT = "the body does not fit"
+
+
+class Guards(NamedTuple):
+    token: str
+    """Empty if none is needed."""
+    max_body_bytes: int
+    max_candidates: int
+
+
+class _RankRequest(msgspec.Struct, forbid_unknown_fields=True):
+    context: msgspec.Raw
+    candidates: list[msgspec.Raw] | msgspec.UnsetType = msgspec.UNSET
+
+
+_RANK = msgspec.json.Decoder(_RankRequest)
+
+
+class Routes:
+    def __init__(self, scorer: Scorer, name: str, guards: Guards) -> None:
+        self._scorer, self._guards, self._metrics = scorer, guards, ServerMetrics(name)
+        self._sample_timer = Timer(_SAMPLE_MILLISECONDS, due_at_once=True)
+
+    def application(self) -> Starlette:
+        scorer = self._scorer
+        described = description(self._guards.max_candidates, bool(self._guards.token))
+        return Starlette(
+            routes=[
+                self._post("/v1/rank", self._rank),
+                self._post("/v1/predict", self._predict),
+                self._post("/v1/explain", self._explain),
+                Route("/healthz", lambda _: PlainTextResponse("serving\n")),
+                Route("/readyz", lambda _: PlainTextResponse("serving\n")),
+                Route(
+                    "/metrics",
+                    lambda _: PlainTextResponse(self._metrics.page(scorer.version, scorer.age)),
+                ),
+                Route("/openapi.json", lambda _: _json(described)),
+            ]
+        )
+
+    def _post(self, path: str, answer: Callable[[ServedModel, bytes], Any]) -> Route:
+        async def endpoint(request: Request) -> Response:
+            started, code = time.perf_counter(), 500
+            try:
+                body = await self._body(request)
+                response, code = _json(answer(self._scorer._model, body)), 200
+            except HTTPException as refusal:
+                code = refusal.status_code
+                response = _json({"error": refusal.detail}, code, refusal.headers)
+            except StreamFtrlError as error:
+                response = _json({"error": str(error)}, code := 400)
+            except ClientDisconnect:
+                response = Response(status_code=(code := 400))
+            finally:
+                self._metrics.count_request(path, code, time.perf_counter() - started)
+            return response
+
+        return Route(path, endpoint, methods=["POST"])
+
+    async def _body(self, request: Request) -> bytes:
+        token, most = self._guards.token, self._guards.max_body_bytes
+        scheme, _, given = request.headers.get("authorization", "").partition(" ")
+        if token and not (
+            compare_digest(given.encode("latin-1"), token.encode()) and scheme.lower() == "bearer"
+        ):
+            raise HTTPException(
+                401, "the bearer token is missing or wrong", {"www-authenticate": "Bearer"}
+            )
+        chunks, size = [], 0
+        if int(request.headers.get("content-length", 0)) <= most:
+            async for chunk in request.stream():
+                chunks.append(chunk)
+                if (size := size + len(chunk)) > most:
+                    break
+            else:
+                return b"".join(chunks)
+        raise HTTPException(
+            413, f"the body is over {most} bytes: see --max-body-bytes", {"connection": "close"}
+        )
+
+    def _rank(self, model: ServedModel, body: bytes) -> dict[str, Any]:
+        request, most = decoded(_RANK, body, _UNFIT), self._guards.max_candidates
+        check_context(context := bytes(request.context))
+        candidates = None if request.candidates is msgspec.UNSET else request.candidates
+        if len(candidates or ()) > most:
+            raise HTTPException(422, f"there are over {most} candidates: see --max-candidates")
+        ranking = self._counted(model, context, candidates)
+        # NaN is written as null.
+        answer = {"predictions": ranking.tolist(), "version": ranking.version}
+        errors = [
+            {"index": index, "error": cause} for index, cause in sorted(ranking.errors.items())
+        ]
+        return answer | {"errors": errors} if errors else answer
+
+    def _predict(self, model: ServedModel, body: bytes) -> dict[str, Any]:
+        decoded(MEMBERS, body, _UNFIT)
+        ranking = self._counted(model, body, None)
+        error = (
+            ranking.errors.get(0)
+            if len(ranking) == 1
+            else f"it is a slate of {len(ranking)} items: use /v1/rank"
+        )
+        answer = (
+            {"prediction": None, "error": error} if error else {"prediction": float(ranking[0])}
+        )
+        return answer | {"version": ranking.version}
+
+    def _explain(self, model: ServedModel, body: bytes) -> dict[str, Any]:
+        answer = self._predict(model, body)
+        if "error" in answer:
+            return answer
+        return answer | model.explain(_item(model, body, 0), _MOST_EXPLAINED)
+
+    def _counted(self, model: ServedModel, context: bytes, candidates: list[Any] | None) -> Ranking:
+        ranking = (
+            model.rank_logged(context)
+            if candidates is None
+            else model.rank(Blobs.of([context, *candidates]))
+        )
+        self._metrics.count_events(len(ranking) - len(ranking.errors), len(ranking.errors))
+        if (
+            len(ranking)
+            and self._sample_timer.due()
+            and (row := random.randrange(len(ranking))) not in ranking.errors
+        ):
+            event = (
+                _item(model, merged(context, bytes(candidates[row])), 0)
+                if candidates
+                else _item(model, context, row)
+            )
+            self._metrics.count_values(model.known(event))
+        return ranking
+
+
+def _item(model: ServedModel, event: bytes, place: int) -> bytes:
+    return model.items(Records.of(Blobs.of([event])))[0].values.item(place)
+
+
+def _json(content: Any, code: int = 200, headers: Any = None) -> Response:
+    return Response(msgspec.json.encode(content), code, headers, "application/json")

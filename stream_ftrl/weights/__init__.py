@@ -1,0 +1,1 @@
+"""The weights as they are served: their format, deltas and log."""

@@ -1,0 +1,202 @@
+"""Versions of the weights as entries of a log, and the reader that follows them.
+
+A version is a weights file cut into chunks, keyed `chunk/VERSION/INDEX`, and after them a manifest,
+keyed `version/VERSION`. Chunks mean nothing without their manifest. A *chain* is a full version
+and the deltas that follow it. Every manifest holds the offset at which its chain starts, and the
+last manifest in the log is what is being served. So a reader that is new, or has missed a delta,
+looks at the end of the log and reads one chain.
+"""
+
+import logging
+from typing import NamedTuple
+
+import msgspec
+
+from stream_ftrl.batches import Entry
+from stream_ftrl.errors import DamagedError
+from stream_ftrl.store.chunks import read_chunks
+from stream_ftrl.store.formats import refuse_newer
+from stream_ftrl.store.log import Log, backwards
+from stream_ftrl.store.owner import owner_of
+from stream_ftrl.weights.file import (
+    FORMAT,
+    Version,
+    decode,
+)
+from stream_ftrl.weights.rows import SortedWeights
+
+logger = logging.getLogger(__name__)
+
+_MANIFEST, _CHUNK = b"version/", b"chunk/"
+
+
+class TrafficProfile(msgspec.Struct, frozen=True):
+    """What the traffic was like when a version passed the gate. None is unknown."""
+
+    click_rate: float | None = None
+    coverage: float | None = None
+    steady: tuple[int, ...] = ()
+    """The keys of the slices whose click rate the model has known."""
+    held: dict[int, float] = {}
+    """By a slice's key: what was added to its linear weight, to hold its rate."""
+
+
+class WeightsManifest(msgspec.Struct, frozen=True, kw_only=True):
+    format: int = 1
+    version: int
+    parent: int | None
+    parent_crc32: int | None
+    """Tells the parent from a version of the same number in a topic that was made again."""
+    start: int
+    """The offset of the first chunk of the chain's full version."""
+    chunks: int
+    size: int
+    crc32: int
+    published_at: int
+    clock: int | None
+    examples: int
+    pinned: int | None = None
+    """The earlier version that this one is a copy of."""
+    traffic: TrafficProfile = TrafficProfile()
+    owner: str = ""
+    """The model's name. The first release wrote none."""
+    fresh: bool = False
+    """Whether the fresh layer is added into it."""
+
+
+class PublishedVersion(NamedTuple):
+    """A version with its deltas applied."""
+
+    manifest: WeightsManifest
+    version: Version
+
+
+def manifest_key(version: int) -> bytes:
+    return b"%s%d" % (_MANIFEST, version)
+
+
+def chunk_key(version: int, index: int) -> bytes:
+    return b"%s%d/%d" % (_CHUNK, version, index)
+
+
+def _manifest_in(entry: Entry) -> WeightsManifest | None:
+    if entry.value is None or not entry.key.startswith(_MANIFEST):
+        return None
+    try:
+        refuse_newer(entry.value, FORMAT, "weights")
+        return msgspec.json.decode(entry.value, type=WeightsManifest)
+    except (msgspec.DecodeError, UnicodeDecodeError):
+        logger.warning("the weights topic has a damaged manifest at offset %d", entry.offset)
+        return None
+
+
+def weights_owner(log: Log) -> str | None:
+    """Empty if the log has versions that name nobody, and None if it has nothing."""
+    return owner_of(log, lambda entry: found.owner if (found := _manifest_in(entry)) else None)
+
+
+def take_stock(log: Log) -> tuple[list[WeightsManifest], set[bytes]]:
+    """Read the whole log for its manifests, oldest first, and the keys that have no tombstone."""
+    live: dict[bytes, WeightsManifest | None] = {}
+    for entry in log.read(*log.bounds()):
+        live.pop(entry.key, None)
+        if entry.value is not None and entry.key.startswith((_MANIFEST, _CHUNK)):
+            live[entry.key] = _manifest_in(entry)
+    return [manifest for manifest in live.values() if manifest], set(live)
+
+
+def list_versions(log: Log) -> list[WeightsManifest]:
+    """The versions that can be pinned, oldest first. The last is being served."""
+    return take_stock(log)[0]
+
+
+def newest_manifest(log: Log, first: int, stop: int) -> WeightsManifest | None:
+    return next(filter(None, map(_manifest_in, backwards(log, first, stop))), None)
+
+
+class WeightsReader:
+    """Keeps up with a log. `served` only ever moves to a version that is whole."""
+
+    def __init__(self, log: Log) -> None:
+        self._log = log
+        self._position: int | None = None
+        self._chunks: dict[bytes, bytes] = {}
+        self.served: PublishedVersion | None = None
+        self.newest: WeightsManifest | None = None
+        """The last manifest read. It differs from the served one while its chain is damaged."""
+
+    def poll(self) -> PublishedVersion | None:
+        """Read what is new, and return the served version."""
+        first, stop = self._log.bounds()
+        if self._position is not None and first <= self._position <= stop:
+            before = self.newest
+            self._read(self._position, stop)
+            if self.newest != before and self._is_behind():
+                self._find_chain(first, stop)
+        else:
+            self._find_chain(first, stop)
+        self._position = stop
+        return self.served
+
+    def load(self, manifest: WeightsManifest) -> PublishedVersion | None:
+        """An earlier version, or None if its chain is no longer whole."""
+        first, stop = self._log.bounds()
+        self._read(max(first, manifest.start), stop, until=manifest)
+        return self.served if self.served and self.served.manifest == manifest else None
+
+    def _is_behind(self) -> bool:
+        return self.newest != (self.served and self.served.manifest)
+
+    def _find_chain(self, first: int, stop: int) -> None:
+        self._chunks.clear()
+        newest = newest_manifest(self._log, first, stop)
+        had = self.served
+        # Without a manifest, the chunks of a first version may be on their way.
+        self._read(max(first, newest.start) if newest else first, stop)
+        if newest and self.served is None:
+            self._read(first, stop)
+        if had and self.served and self._is_behind():
+            self.served = max(had, self.served, key=lambda served: served.manifest.published_at)
+        if newest and self._is_behind():
+            logger.error(
+                "version %d of the weights cannot be read: its chain is damaged or incomplete. "
+                "Keeping %s until the next full version.",
+                newest.version,
+                f"version {self.served.manifest.version}" if self.served else "none",
+            )
+
+    def _read(self, start: int, stop: int, until: WeightsManifest | None = None) -> None:
+        tip, newest = self.served, self.newest  # kept aside, so that a failed read can be repeated
+        base = tip.version.weights if tip else None
+        deltas: list[SortedWeights] = []
+        for entry in self._log.read(start, stop) if start < stop else ():
+            if entry.value is not None and entry.key.startswith(_CHUNK):
+                self._chunks[entry.key] = entry.value
+            elif manifest := _manifest_in(entry):
+                newest = manifest
+                if version := self._assemble(manifest, tip and tip.manifest):
+                    tip = PublishedVersion(manifest, version)
+                    if manifest.parent is None:
+                        base, deltas = version.weights, []
+                    else:
+                        deltas.append(version.weights)
+                if manifest == until:
+                    break
+        self.newest = newest
+        if tip and base and tip is not self.served:
+            self.served = PublishedVersion(
+                tip.manifest, Version(tip.version.header, base.updated(deltas))
+            )
+
+    def _assemble(self, manifest: WeightsManifest, tip: WeightsManifest | None) -> Version | None:
+        """The manifest's file, if it is whole and can follow `tip`."""
+        chunks, self._chunks = self._chunks, {}
+        follows = tip and (tip.version, tip.crc32) == (manifest.parent, manifest.parent_crc32)
+        if not (manifest.parent is None or follows):
+            return None
+        keys = [chunk_key(manifest.version, index) for index in range(manifest.chunks)]
+        try:
+            return decode(read_chunks(chunks.items(), keys, manifest.size, manifest.crc32))
+        except DamagedError as error:
+            logger.warning("version %d of the weights is damaged: %s", manifest.version, error)
+            return None

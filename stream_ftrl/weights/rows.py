@@ -1,0 +1,196 @@
+"""Weights sorted by key, so that a delta is found, and applied, in one pass.
+
+An absent key and a row of zeros mean the same to a prediction. A delta therefore has the shape of
+a model: it holds the new value of each row that changed, and zeros for each that was removed.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, Self
+
+import numpy as np
+
+from stream_ftrl.batches import Floats, Hashes
+from stream_ftrl.kernels import inline, kernel, mix64
+from stream_ftrl.model.weights import Weights
+from stream_ftrl.weights import fixed_point
+
+_ROUNDING_BLOCK = 1 << 16  # rows at a time: salts take twice the room of the weights
+
+
+class Rows(NamedTuple):
+    """One row of `values` for each of `keys`, which ascend."""
+
+    keys: Hashes
+    values: Floats
+
+    @classmethod
+    def sort(cls, keys: Hashes, values: Floats) -> Self:
+        order = np.argsort(keys)
+        return cls(keys[order], values.take(order, axis=0))
+
+    def read_only(self) -> "Rows":
+        """As rows from a file are. Kernels would otherwise be compiled for each mix of the two."""
+        rows = Rows(self.keys.view(), self.values.view())
+        rows.keys.flags.writeable = rows.values.flags.writeable = False
+        return rows
+
+    def look_up(self, keys: Hashes) -> Floats:
+        """A row for each key, with zeros for one that is absent."""
+        values = np.zeros((len(keys), self.values.shape[1]), np.float32)
+        if len(self.keys):
+            places = np.searchsorted(self.keys, keys).clip(max=len(self.keys) - 1)
+            found = self.keys[places] == keys
+            values[found] = self.values[places[found]]
+        return values
+
+
+class SortedWeights(NamedTuple):
+    """A whole model or a delta."""
+
+    bias: float
+    linear: Rows
+    factors: Rows
+
+    @classmethod
+    def of(cls, weights: Weights) -> Self:
+        return cls(
+            float(np.float32(weights.bias)),
+            Rows.sort(weights.linear_keys, weights.linear.reshape(-1, 1)),
+            Rows.sort(weights.factor_keys, weights.factors),
+        )
+
+    @property
+    def factor_count(self) -> int:
+        return int(self.factors.values.shape[1])
+
+    @property
+    def size(self) -> int:
+        """How many rows there are."""
+        return len(self.linear.keys) + len(self.factors.keys)
+
+    def nonzero(self) -> int:
+        return int(np.count_nonzero(self.linear.values) + np.count_nonzero(self.factors.values))
+
+    def changes_since(self, old: "SortedWeights") -> "SortedWeights":
+        return SortedWeights(
+            self.bias,
+            _merged(_changes, old.linear, self.linear),
+            _merged(_changes, old.factors, self.factors),
+        )
+
+    def corrected(
+        self, keys: Hashes, additions: Floats, fixed: bool
+    ) -> tuple["SortedWeights", "SortedWeights"]:
+        """With these added to linear weights, within q2.13 if `fixed`. And the delta back."""
+        before, none = self.linear.look_up(keys), Rows(keys[:0], self.factors.values[:0])
+        after = before + additions[:, None]
+        if fixed:
+            after = fixed_point.decode(fixed_point.encode(after, _salts(keys, 1))[0])
+        there, back = (SortedWeights(self.bias, Rows(keys, rows), none) for rows in (after, before))
+        return self.updated([there]), back
+
+    def updated(self, deltas: Sequence["SortedWeights"]) -> "SortedWeights":
+        """Apply deltas, oldest first. They are folded together, so the model is copied once."""
+        return _overlaid(self, _folded(deltas), keep_zeros=False) if deltas else self
+
+
+def is_finite(weights: Weights) -> bool:
+    return all(np.isfinite(part).all() for part in (weights.bias, weights.linear, weights.factors))
+
+
+def rounded(weights: SortedWeights) -> tuple[SortedWeights, int]:
+    """The weights as q2.13 holds them, and how many were clipped. The bias stays as it is."""
+    linear, clipped_linear = _rounded(weights.linear)
+    factors, clipped_factors = _rounded(weights.factors)
+    return SortedWeights(weights.bias, linear, factors), clipped_linear + clipped_factors
+
+
+def _rounded(rows: Rows) -> tuple[Rows, int]:
+    width = rows.values.shape[1]
+    values, clipped = np.empty_like(rows.values), 0
+    for start in range(0, len(rows.keys), _ROUNDING_BLOCK):
+        block = slice(start, start + _ROUNDING_BLOCK)
+        codes, count = fixed_point.encode(rows.values[block], _salts(rows.keys[block], width))
+        values[block] = fixed_point.decode(codes)
+        clipped += count
+    kept = values.any(axis=1)
+    return Rows(rows.keys[kept], values.compress(kept, axis=0)), clipped
+
+
+def _folded(deltas: Sequence[SortedWeights]) -> SortedWeights:
+    if len(deltas) == 1:
+        return deltas[0]
+    middle = len(deltas) // 2
+    return _overlaid(_folded(deltas[:middle]), _folded(deltas[middle:]), keep_zeros=True)
+
+
+def _overlaid(old: SortedWeights, new: SortedWeights, keep_zeros: bool) -> SortedWeights:
+    return SortedWeights(
+        new.bias,
+        _merged(_overlay, old.linear, new.linear, keep_zeros),
+        _merged(_overlay, old.factors, new.factors, keep_zeros),
+    )
+
+
+def _merged(merge: Callable[..., int], old: Rows, new: Rows, *options: bool) -> Rows:
+    most = len(old.keys) + len(new.keys)  # unused pages take no memory
+    out = Rows(np.empty(most, np.uint64), np.empty((most, new.values.shape[1]), np.float32))
+    size = merge(old.read_only(), new.read_only(), out, *options)
+    return Rows(out.keys[:size], out.values[:size])
+
+
+def _salts(keys: Hashes, width: int) -> Hashes:
+    """A weight's salt never changes, so an unchanged weight rounds the same way every time."""
+    salts: Hashes = np.add.outer(keys, np.arange(width, 2 * width, dtype=np.uint64))
+    _mix_all(salts.reshape(-1))
+    return salts
+
+
+@kernel
+def _mix_all(bits: Hashes) -> None:
+    for at in range(len(bits)):
+        bits[at] = mix64(bits[at])
+
+
+@inline
+def _comes_first(keys: Hashes, at: int, others: Hashes, other_at: int) -> bool:
+    return at < len(keys) and (other_at == len(others) or keys[at] < others[other_at])
+
+
+@kernel
+def _changes(older: Rows, newer: Rows, out: Rows) -> int:
+    (old_keys, old_values), (new_keys, new_values), (keys, values) = older, newer, out
+    old = new = size = 0
+    while old < len(old_keys) or new < len(new_keys):
+        removed = _comes_first(old_keys, old, new_keys, new)
+        added = _comes_first(new_keys, new, old_keys, old)
+        keys[size] = old_keys[old] if removed else new_keys[new]
+        changed = False
+        for column in range(values.shape[1]):
+            before = np.float32(0) if added else old_values[old, column]
+            after = np.float32(0) if removed else new_values[new, column]
+            values[size, column] = after
+            changed |= before != after
+        size += changed
+        old += not added
+        new += not removed
+    return size
+
+
+@kernel
+def _overlay(older: Rows, newer: Rows, out: Rows, keep_zeros: bool) -> int:
+    (old_keys, old_values), (new_keys, new_values), (keys, values) = older, newer, out
+    old = new = size = 0
+    while old < len(old_keys) or new < len(new_keys):
+        untouched = _comes_first(old_keys, old, new_keys, new)
+        added = _comes_first(new_keys, new, old_keys, old)
+        keys[size] = old_keys[old] if untouched else new_keys[new]
+        kept = keep_zeros
+        for column in range(values.shape[1]):
+            value = old_values[old, column] if untouched else new_values[new, column]
+            values[size, column] = value
+            kept |= value != 0
+        size += kept
+        old += not added
+        new += not untouched
+    return size

@@ -1,0 +1,173 @@
+import time
+
+import numpy as np
+import pytest
+
+from stream_ftrl.config.base import HOUR, SECOND
+from stream_ftrl.config.loading import build_settings
+from stream_ftrl.errors import NewerFormatError
+from stream_ftrl.model.model import Model
+from stream_ftrl.publishing.publisher import Publisher
+from stream_ftrl.scoring.predictor import Predictor
+from stream_ftrl.simulate.traffic import Traffic
+from stream_ftrl.weights.log import WeightsReader, list_versions
+from tests.store.memory_log import MemoryLog
+
+
+class Rig:
+    """A model that learns simulated traffic and offers its weights."""
+
+    def __init__(self, *overrides, **traffic):
+        self.settings = build_settings({"name": "rig", "features": {"*": "category"}}, overrides)
+        self.log, self.model = MemoryLog(), Model(self.settings.model)
+        self.traffic, self.now, self.clicks = Traffic(6, **traffic), 0, np.zeros(2, int)
+        self.restart()
+
+    def restart(self):
+        self.publisher = Publisher(self.log, self.settings, time.monotonic)
+        self.publisher.observe_clicks(*self.clicks.tolist())
+
+    def step(self, size=5000, relabel=lambda labels: labels, covered=1.0, seconds=30):
+        """Returns why the gate is shut, if it is."""
+        batch, weights = self.traffic.next(size), np.ones(size, np.float32)
+        self.features, labels = batch.features(), relabel(batch.labels)
+        predictions = self.model.learn(self.features, labels, weights, batch.times)
+        self.publisher.observe(None, self.features, labels, weights, predictions)
+        self.clicks += [batch.labels.sum(), int(batch.labels.sum() * covered)]
+        self.publisher.observe_clicks(*self.clicks.tolist())
+        self.now += seconds * SECOND
+        self.offer(self.model.weights())
+        return self.publisher.stats().refusal
+
+    def offer(self, weights):
+        self.publisher.offer(weights, 0, self.model.stats().examples, self.now)
+
+    def warm(self):
+        for _ in range(8):
+            self.step()
+        return self
+
+
+def arrays(served):
+    weights = served.version.weights
+    return [[weights.bias], *(part.tolist() for part in (*weights.linear, *weights.factors))]
+
+
+@pytest.mark.parametrize(("encoding", "tolerance"), [("float32", 1e-6), ("q2.13", 1e-3)])
+def test_a_follower_equals_a_late_reader_and_the_trainer(encoding, tolerance):
+    overrides = (
+        f"weights.encoding={encoding}",
+        "weights.gate.enabled=false",
+        "model.memory_budget=1MiB",
+    )
+    rig = Rig(*overrides, id_lifetime=3000)
+    follower, dozer, kinds = WeightsReader(rig.log), WeightsReader(rig.log), set()
+    for step in range(60):
+        rig.step(2000)
+        served = follower.poll()
+        kinds.add(served.manifest.parent is None)
+        assert arrays(served) == arrays(WeightsReader(rig.log).poll())
+        predictions = Predictor(served.version.weights).predict(rig.features)
+        assert predictions == pytest.approx(rig.model.predict(rig.features), abs=tolerance)
+        if step % 25 == 0:
+            rig.log.compact()
+            rig.restart()
+            assert arrays(dozer.poll()) == arrays(served)
+    assert kinds == {True, False} and rig.model.stats().evicted
+
+
+def test_a_reader_that_misses_a_delta_keeps_its_version_until_the_next_full_one():
+    rig = Rig("weights.gate.enabled=false")
+    rig.step(50_000)
+    reader = WeightsReader(rig.log)
+    before = reader.poll().manifest.version
+    rig.step(100)
+    del rig.log.entries[-2]
+    rig.step(100)
+    assert reader.poll().manifest.version == before
+    rig.step(100, seconds=HOUR // SECOND)
+    assert reader.poll().manifest.version == before + 3
+
+
+def test_the_log_stays_bounded():
+    rig = Rig("weights.gate.enabled=false", "weights.keep=2")
+    for _ in range(60):
+        rig.step(500, seconds=900)
+    rig.log.compact()
+    versions = list_versions(rig.log)
+    assert sum(version.parent is None for version in versions) == 4
+    assert len(rig.log.entries) == 2 * len(versions) <= 20
+
+
+def test_a_first_version_needs_clicks_and_then_sound_traffic_always_passes():
+    rig = Rig()
+    assert rig.step(100) == "too_few_clicks"
+    rig.step(10_000)
+    assert {rig.step(size) for size in [200, 3000] * 25} == {None}
+
+
+def test_a_drift_passes_the_gate_in_the_end():
+    rig = Rig(drift_at=60_000).warm()
+    assert [rig.step() for _ in range(20)][-3:] == [None] * 3
+
+
+@pytest.mark.parametrize(
+    ("fault", "reason"),
+    [
+        ({"relabel": np.logical_not}, "label_shift"),
+        ({"relabel": np.zeros_like, "covered": 0}, "click_coverage"),
+    ],
+)
+def test_bad_labels_are_held_back_however_well_they_are_learnt(fault, reason, caplog):
+    rig = Rig().warm()
+    served = rig.publisher.stats().version
+    for _ in range(3):
+        assert {rig.step(**fault) for _ in range(6)} == {reason}
+        rig.restart()
+    assert WeightsReader(rig.log).poll().manifest.version == served
+    assert f"held the weights back ({reason})" in caplog.text
+
+
+def test_bad_weights_are_held_back():
+    rig = Rig().warm()
+    good = rig.model.weights()
+    for weights, reason in [
+        (good._replace(bias=np.nan), "not_finite"),
+        (good._replace(bias=good.bias + 1), "calibration"),
+        (good._replace(linear=good.linear * 0, factors=good.factors * 0, bias=-2.2), "worse"),
+    ]:
+        rig.offer(weights)
+        assert rig.publisher.stats().refusal == reason
+
+
+def test_resume_accepts_a_real_change_of_the_click_rate():
+    rig = Rig().warm()
+    rig.traffic = Traffic(6, click_rate=0.4)
+    assert {rig.step() for _ in range(5)} == {"label_shift"}
+    rig.publisher.resume()
+    assert rig.step() is None
+
+
+def test_a_pin_serves_an_old_version_until_resumed():
+    rig = Rig().warm()
+    reader = WeightsReader(rig.log)
+    old = reader.poll()
+    rig.step()
+    rig.publisher.pin(old.manifest.version, rig.now)
+    rig.step()
+    assert arrays(reader.poll()) == arrays(old)
+    rig.publisher.resume()
+    rig.step()
+    assert arrays(reader.poll()) != arrays(old)
+
+
+def test_a_newer_format_is_refused_by_name():
+    log = MemoryLog()
+    log.append([(b"version/1", b'{"format": 3}')])
+    with pytest.raises(NewerFormatError, match="weights in format 3"):
+        WeightsReader(log).poll()
+
+
+def test_the_gate_opens_where_one_impression_in_six_thousand_is_clicked():
+    rig = Rig(click_rate=0.00016)
+    assert [rig.step(100_000) for _ in range(8)][-1] is None

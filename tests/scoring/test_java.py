@@ -1,0 +1,268 @@
+"""The Java library, through its command line, against the Python scorer's `predict`."""
+
+import json
+import subprocess
+from contextlib import contextmanager
+
+import msgspec
+import numpy as np
+import pytest
+from confluent_kafka import Producer
+
+from stream_ftrl import Scorer, StreamFtrlError
+from stream_ftrl.config.loading import build_settings
+from stream_ftrl.events.features import FeatureSpec
+from stream_ftrl.events.hasher import Hasher
+from stream_ftrl.kafka.topics import Cluster
+from stream_ftrl.weights.file import Header, Version, encode
+from stream_ftrl.weights.log import TrafficProfile
+from stream_ftrl.weights.rows import Rows, SortedWeights
+from stream_ftrl.weights.writer import WeightsWriter
+from tests.events.reference import records
+from tests.harness import until
+from tests.store.memory_log import MemoryLog
+
+FEATURES = {
+    "*": "category",
+    "price": "number",
+    "bid": {"kind": "number", "transform": "log"},
+    "user.age": {"kind": "number", "buckets": [18, 35]},
+    "tags": {"kind": "list", "max_items": 3, "separator": ","},
+    "slot": {"kind": "category", "linear_only": True},
+    "debug": "ignore",
+    "hidden": "ignore",
+    "seen[*].sku": "list",
+    "site_by_ad": {"kind": "cross", "of": ["site", "ad.id"]},
+    "site_by_age": {"kind": "cross", "of": ["site", "user.age"]},
+    "hidden_by_ad": {"kind": "cross", "of": ["hidden", "ad.id"]},
+}
+CONTEXT = {
+    "site": "Köln",
+    "user": {"age": 30, "country": "de", "device": {"os": "ios"}},
+    "price": 0.5,
+    "tags": ["a", "b"],
+    "hidden": "h",
+    "seen": [{"sku": 1}, {"sku": 2}],
+}
+SOUND = [
+    {},
+    {"ad": {"id": 1}, "slot": 0, "bid": -3},
+    {"ad": {"id": 2.0}, "slot": 1, "bid": "12.5"},
+    {"ad": {"id": 1}, "site": "news"},
+    {"ad": {"id": 1}, "site": None},
+    {"site": "Köln", "price": 0},
+    {"user": {"age": 40, "device": {"make": "x"}}},
+    {"user": {"age": ""}, "price": "NaN"},
+    {"user": {"country": None}},
+    {"user": None},
+    {"user": "anonymous"},
+    {"tags": " c, d,,c,e,f"},
+    {"tags": [7, "7", None, True]},
+    {"seen": [{"sku": 3}, {}]},
+    {"debug": {"any": [{}]}},
+]
+MISFITS = [
+    {"price": "dear"},
+    {"price": True},
+    {"price": 1e16},
+    {"price": [1]},
+    {"user": {"age": "old"}},
+    {"tags": [{}]},
+    {"site": {"name": "news"}},
+    {"site": ["crossed", "twice"]},
+    {"hidden": ["crossed", "twice"]},
+    {f"f{n}": n for n in range(4097)},
+]
+
+
+def merged(context, candidate):
+    if not (isinstance(context, dict) and isinstance(candidate, dict)):
+        return candidate
+    return context | {name: merged(context.get(name), over) for name, over in candidate.items()}
+
+
+def model(events, fields=FEATURES, factors=4, **impressions):
+    """A version with a random weight and vector for every feature of these events."""
+    settings = build_settings({"name": "test", "features": fields, "impressions": impressions})
+    hashed, _ = Hasher(FeatureSpec.of(settings)).hash(records(*events).values)
+    keys, random = np.unique(hashed.keys), np.random.default_rng(0)
+    rows = [random.normal(0, 0.3, (len(keys), n)).astype(np.float32) for n in (1, factors)]
+    header = msgspec.structs.replace(Header.of(settings, 1, None, 0, 0), encoding="float32")
+    return Version(header, SortedWeights(-1.0, *(Rows(keys, values) for values in rows)))
+
+
+def expected(version, events):
+    """What Java prints for each event: Python's prediction, or NaN where Python refuses it."""
+    scorer, predictions = Scorer(version), []
+    for event in events:
+        try:
+            predictions.append(pytest.approx(scorer.predict(json.dumps(event)), abs=1e-6))
+        except StreamFtrlError:
+            predictions.append("NaN")
+    return predictions
+
+
+@contextmanager
+def asking(command):
+    """Yields a function that sends one line and reads its answer, and the process."""
+    pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+    with subprocess.Popen(command, text=True, **pipes) as java:
+
+        def ask(request):
+            print(json.dumps(request), file=java.stdin, flush=True)
+            return json.loads(java.stdout.readline() or pytest.fail(java.stderr.read()))
+
+        try:
+            yield ask, java
+        finally:
+            java.kill()
+
+
+@pytest.fixture
+def ranking(java_scorer, tmp_path):
+    def answers(version, *requests):
+        (path := tmp_path / "weights").write_bytes(encode(version))
+        with asking([*java_scorer, "--rank", path]) as (ask, _):
+            return list(map(ask, requests))
+
+    return answers
+
+
+def request(context, candidates):
+    """A line for Java, and the events that it stands for."""
+    line = {"context": context, "candidates": candidates}
+    return line, [merged(context, candidate) for candidate in candidates]
+
+
+def wrapped(*features):
+    return [{"features": each} for each in features]
+
+
+@pytest.mark.parametrize("factors", [0, 4])
+def test_rank_is_predict_on_the_merged_events(ranking, factors):
+    line, events = request({"features": CONTEXT}, [{}, *wrapped(*SOUND, *SOUND)])
+    version = model(events, factors=factors)
+    (answer,) = ranking(version, line)
+    assert answer == {
+        "version": 1,
+        "predictions": expected(version, events),
+        "reasons": [None] * len(events),
+    }
+    assert len(set(answer["predictions"])) >= len(SOUND) - 1
+
+
+def test_a_bad_candidate_gets_a_reason_and_the_others_an_answer(ranking):
+    bad = [7, None, [], {"features": None}, {"features": "text"}, *wrapped(*MISFITS)]
+    line, events = request({"features": CONTEXT}, [*wrapped(SOUND[1]), *bad, *wrapped(SOUND[2])])
+    version = model(events)
+    answer, refusal = ranking(version, line, {"context": 7, "candidates": [{}]})
+    assert answer["predictions"] == expected(version, events)
+    assert [bool(reason) for reason in answer["reasons"]] == [False, *[True] * len(bad), False]
+    assert "not one JSON object" in answer["reasons"][1]
+    assert "holds the features is missing" in answer["reasons"][4]
+    assert answer["reasons"][6] == "the value of price does not fit its kind"
+    assert refusal == {"error": "the event is not one JSON object"}
+
+
+def test_what_a_candidate_overrides_leaves_no_trace(ranking):
+    contexts = [{}, *wrapped(CONTEXT | {"price": "dear"}, CONTEXT | {"price": 1e15})]
+    asked = [request(context, [*wrapped({"price": 2}), {}]) for context in contexts]
+    version = model([event for _, events in asked for event in events])
+    answers = ranking(version, *(line for line, _ in asked))
+    assert [a["predictions"] for a in answers] == [expected(version, e) for _, e in asked]
+    assert [answer["reasons"][0] for answer in answers] == [None] * 3
+
+
+@pytest.mark.parametrize("plain", [False, True])
+def test_a_slate_is_scored_as_it_is_logged(ranking, plain):
+    sku, place = "page.items" if plain else "page.items.sku", "page.items.$position"
+    fields = {
+        "site": "category",
+        sku: "category",
+        place: {"kind": "category", "linear_only": True},
+        "sku_by_place": {"kind": "cross", "of": [sku, place]},
+    }
+    skus = ["a", "b", [["bad"]], "a"]
+    items = skus if plain else [{"sku": each} for each in skus]
+    events = [{"site": "news", "page": {"items": item}, place: at} for at, item in enumerate(items)]
+    version = model(events, fields, features="$", each="page.items", id=sku)
+    slates = [{"site": "news", "page": {"items": each}} for each in (items, [], ["a"] * 1001)]
+    answer, empty, long = ranking(version, *slates)
+    assert answer["predictions"] == expected(version, events)
+    assert len(set(answer["predictions"])) == 4 and answer["predictions"][2] == "NaN"
+    assert answer["predictions"][:2] == pytest.approx(
+        Scorer(version).predict_batch([{"site": "news", "page": {"items": items[:2]}}]), abs=1e-6
+    )
+    assert empty["predictions"] == []
+    assert long == {"error": "the slate has more than 1000 items"}
+
+
+def test_a_file_that_cannot_be_served_is_refused(java_scorer, tmp_path):
+    header, weights = version = model(wrapped(CONTEXT))
+    whole, path = encode(version), tmp_path / "weights"
+    files = {
+        "format 3": encode(Version(msgspec.structs.replace(header, format=3), weights)),
+        "holds a delta": encode(Version(msgspec.structs.replace(header, parent=1), weights)),
+        "checksum": whole[:-9] + bytes([whole[-9] ^ 1]) + whole[-8:],
+        "layout": whole[:-9],
+    }
+    for reason, data in files.items():
+        path.write_bytes(data)
+        java = subprocess.run([*java_scorer, path], input="", capture_output=True, text=True)
+        assert java.returncode == 1 and reason in java.stderr
+
+
+def changed(rows, random):
+    """A few rows get new values, and a few are removed."""
+    values, places = rows.values.copy(), random.choice(len(rows.keys), 12, replace=False)
+    values[places[:4]] = random.normal(0, 0.3, values[:4].shape)
+    values[places[4:]] = 0
+    return Rows(rows.keys, values)
+
+
+def test_following_deltas_past_damage_and_a_newer_format(java_scorer, broker, unique_name):
+    line, events = request({"features": CONTEXT}, wrapped(*({"ad": {"id": n}} for n in range(60))))
+    log, random, version = MemoryLog(), np.random.default_rng(1), model(events)
+    writer, producer = WeightsWriter(log, 0, "test"), Producer(broker.properties)
+    Cluster(broker.properties).ensure_topic(unique_name)
+
+    def publish(full=False, damaged=False, format=2):
+        nonlocal version
+        old, written = version.weights, len(log.entries)
+        new = SortedWeights(old.bias, changed(old.linear, random), changed(old.factors, random))
+        header = msgspec.structs.replace(version.header, version=writer.next_version, format=format)
+        version = Version(header, new)
+        manifest = writer.write(version, TrafficProfile(), None if full else new.changes_since(old))
+        for _, key, value in log.entries[written + damaged :]:
+            producer.produce(unique_name, value, key)
+        producer.flush()
+        return manifest
+
+    def catch_up():
+        until(lambda: ask(line)["version"] == version.header.version, 20, 0.02)
+        answer = ask(line)
+        assert answer["predictions"] == expected(version, events)
+        return answer
+
+    def warning():
+        return next(text for text in java.stderr if "keeping version" in text)
+
+    publish(full=True)
+    command = [*java_scorer, "--rank", broker.address, unique_name]
+    with asking(command) as (ask, java):
+        catch_up()
+        for _ in range(3):  # enough to outgrow the overlay, an eighth of some 190 rows
+            assert publish().parent
+            catch_up()
+        publish(full=True)
+        kept = catch_up()
+        publish(damaged=True)
+        assert "a chunk is missing" in warning() and ask(line) == kept
+        publish()
+        assert "its parent was not read" in warning() and ask(line) == kept
+        publish(full=True)
+        kept = catch_up()
+        publish(full=True, format=3)
+        assert "format 3" in warning() and ask(line) == kept
+    late = subprocess.run(command, input="", capture_output=True, text=True)
+    assert late.returncode == 1 and "format 3" in late.stderr
