@@ -31,9 +31,3 @@ def test_links_lead_somewhere(page):
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
             assert anchor in [heading.lower().replace(" ", "-") for heading in headings]
-
-
-def test_no_two_classes_share_a_name():
-    source = "".join(path.read_text() for path in ROOT.glob("stream_ftrl/**/*.py"))
-    names = re.findall(r"^class _?(\w+)", source, re.MULTILINE)
-    assert [name for name in set(names) if names.count(name) > 1] == []

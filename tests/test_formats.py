@@ -1,18 +1,14 @@
 """What a release has stored, every later release opens. See golden/README.md."""
 
-import base64
 import json
 import subprocess
-import zlib
-from pathlib import Path
 
 import numpy as np
 import pytest
 import safetensors.numpy
 
 from stream_ftrl import Scorer
-from stream_ftrl.batches import ALL_TIME, Blobs, Entry, Side, Span, unnest
-from stream_ftrl.config.loading import load_settings
+from stream_ftrl.batches import ALL_TIME, Blobs, Side, Span, unnest
 from stream_ftrl.errors import NewerFormatError
 from stream_ftrl.events.features import FeatureSpec
 from stream_ftrl.events.hasher import Hasher
@@ -25,24 +21,13 @@ from stream_ftrl.store.manifests import Request, decode_request
 from stream_ftrl.training.restoring import restore_learner
 from stream_ftrl.weights.log import WeightsReader
 from tests.events.reference import records
-from tests.store.memory_log import MemoryLog
+from tests.golden import EVENTS, GOLDEN, SETTINGS, VECTORS, expected, golden_log, json_lines
 
-GOLDEN = Path(__file__).with_name("golden")
-SETTINGS = load_settings(GOLDEN / "config.yaml")
-VECTORS = [json.loads(line) for line in (GOLDEN / "vectors.jsonl").read_bytes().splitlines()]
-EVENTS = [vector["event"] for vector in VECTORS]
 START = 1_700_000_000_000
 
 
-def expected(encoding="float32"):
-    return pytest.approx([vector["prediction"][encoding] for vector in VECTORS], abs=1e-6)
-
-
-def golden_log(name):
-    rows = [json.loads(line) for line in (GOLDEN / name).read_text().splitlines()]
-    return MemoryLog(
-        [Entry(at, key.encode(), zlib.decompress(base64.b64decode(text))) for at, key, text in rows]
-    )
+def predictions(name):
+    return pytest.approx([event["prediction"] for event in json_lines(f"{name}.jsonl")], abs=1e-6)
 
 
 @pytest.mark.parametrize("vector", VECTORS)
@@ -62,14 +47,28 @@ def test_a_weights_file_in_python_and_in_java(encoding, java_scorer):
     assert list(map(float, printed.split())) == expected(encoding)
 
 
-def test_weights_with_paths_into_arrays_in_python_and_in_java(java_scorer):
-    path, lines = GOLDEN / "weights-2.safetensors", (GOLDEN / "weights-2.jsonl").read_text()
-    wanted = pytest.approx(
-        [json.loads(line)["prediction"] for line in lines.splitlines()], abs=1e-6
-    )
-    assert Scorer.load(path).predict_batch(lines.splitlines()).tolist() == wanted
+@pytest.mark.parametrize(
+    "name",
+    [
+        path.stem
+        for path in sorted(GOLDEN.glob("weights-*.jsonl"))
+        if path.with_suffix(".safetensors").exists()
+    ],
+)
+def test_a_weights_file_gives_the_predictions_beside_it_in_python_and_in_java(name, java_scorer):
+    path, lines = GOLDEN / f"{name}.safetensors", (GOLDEN / f"{name}.jsonl").read_text()
+    assert Scorer.load(path).predict_batch(lines.splitlines()).tolist() == predictions(name)
     printed = subprocess.check_output([*java_scorer, path], input=lines, text=True)
-    assert list(map(float, printed.split())) == wanted
+    assert list(map(float, printed.split())) == predictions(name)
+
+
+@pytest.mark.parametrize("name", ["weights-2-numbers"])
+def test_a_weights_topic_gives_the_predictions_beside_it(name):
+    served = WeightsReader(golden_log(f"{name}.log")).poll()
+    assert served.manifest.parent is not None
+    assert Scorer(served.version).predict_batch(
+        json_lines(f"{name}.jsonl")
+    ).tolist() == predictions(name)
 
 
 def test_a_weights_topic_with_a_delta():

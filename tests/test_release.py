@@ -1,9 +1,11 @@
-"""What a release made public, every later release keeps. `golden/released.json` only ever grows."""
+"""What a release made public stays, unless CHANGELOG.md gives the upgrade step."""
 
 import dataclasses
 import inspect
 import json
 import re
+import zlib
+from xml.etree import ElementTree
 
 import pytest
 import typer
@@ -22,7 +24,10 @@ from stream_ftrl.scoring.http.description import description
 from stream_ftrl.scoring.http.launch import TOKEN
 from stream_ftrl.scoring.http.metrics import ServerMetrics
 from stream_ftrl.scoring.http.routes import Guards, Routes
-from tests.test_formats import GOLDEN
+from tests.golden import GOLDEN
+
+ROOT = GOLDEN.parents[1]
+JAVA = ROOT / "deploy/java"
 
 
 def commands(command=None, prefix="stream-ftrl"):
@@ -108,6 +113,36 @@ def server_metrics():
                 yield f"{family.type} {name}{{{','.join(shown)}}}"
 
 
+def java_members():
+    for path in sorted(JAVA.glob("**/*.java")):
+        source = path.read_text()
+        if re.search(rf"^public .*(class|record) {path.stem}\b", source, re.MULTILINE):
+            name = ".".join([*re.findall(r"^package (.+);", source, re.MULTILINE), path.stem])
+            yield name
+            yield from (
+                f"{name} is {base}"
+                for base in re.findall(rf"{path.stem} (?:extends|implements) (\w+)", source)
+            )
+            for result, method, listed in re.findall(
+                r"public ((?:static )?\S+) (\w+)\((.*?)\)", source
+            ):
+                if method != "main":
+                    types = re.sub(r" \w+(,|$)", r"\1", listed)
+                    yield f"{result} {name}.{method}({types})"
+        yield from (f"logger {name}" for name in re.findall(r'getLogger\("(.+?)"', source))
+
+
+def java_command():
+    """The words of its usage, and the keys of its JSON."""
+    texts = re.findall(r'"(.*?)"', next(JAVA.glob("**/Score.java")).read_text())
+    return re.findall(r"[-\w]+", " ".join(texts))
+
+
+def maven_coordinates():
+    project = ElementTree.parse(JAVA / "pom.xml")
+    return [":".join(project.findtext(f"{{*}}{part}") for part in ("groupId", "artifactId"))]
+
+
 def replay_with_every_figure():
     tree = yaml.safe_load((GOLDEN / "config.yaml").read_bytes())
     tree |= {
@@ -137,6 +172,9 @@ def surface():
         "server routes": list(routes(result.scorer)),
         "server metrics": list(server_metrics()),
         "environment": [TOKEN],
+        "Java": list(java_members()),
+        "Java command": java_command(),
+        "Maven": maven_coordinates(),
     }
 
 
@@ -149,5 +187,13 @@ RELEASED = json.loads((GOLDEN / "released.json").read_text())
 
 
 @pytest.mark.parametrize("part", RELEASED)
-def test_nothing_that_was_released_is_gone(today, part):
-    assert [name for name in RELEASED[part] if name not in today[part]] == []
+def test_a_released_name_goes_only_with_its_upgrade_step(today, part):
+    retired = re.findall(
+        r"^- `(.+?)` is gone\.\s+\w", (ROOT / "CHANGELOG.md").read_text(), re.MULTILINE
+    )
+    assert [name for name in RELEASED[part] if name not in (*today[part], *retired)] == []
+
+
+def test_no_name_is_struck_from_the_record():
+    """Only a release changes this number, when it adds its names."""
+    assert zlib.crc32(json.dumps(RELEASED).encode()) == 1685072913

@@ -5,8 +5,8 @@ import json
 import pytest
 import yaml
 
+from tests.golden import GOLDEN
 from tests.harness import cli
-from tests.test_formats import GOLDEN
 
 pytestmark = pytest.mark.new_interpreter
 

@@ -13,8 +13,8 @@ from stream_ftrl.batches import Blobs
 from stream_ftrl.files import source
 from stream_ftrl.simulate.messages import Messages, write_lines
 from stream_ftrl.simulate.traffic import Traffic
+from tests.golden import GOLDEN
 from tests.harness import cli
-from tests.test_formats import GOLDEN
 
 AVAZU_COUNTS = {"positive": 9615, "negative": 46_047, "duplicate": 299}
 

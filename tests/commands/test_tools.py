@@ -13,8 +13,8 @@ from stream_ftrl.simulate.labelled_csv import LabelledCsv
 from stream_ftrl.tables.labelled import Columns
 from stream_ftrl.tables.table import SqlTable
 from tests.commands.test_replay import replay
+from tests.golden import GOLDEN
 from tests.harness import cli
-from tests.test_formats import GOLDEN
 
 MINIMAL = GOLDEN.parents[1] / "config/minimal.yaml"
 

@@ -8,9 +8,9 @@ import pytest
 
 from stream_ftrl.config.base import HOUR, MINUTE
 from stream_ftrl.simulate.messages import Messages
+from tests.golden import GOLDEN
 from tests.harness import cli
 from tests.live.rig import Rig
-from tests.test_formats import GOLDEN
 
 DEFAULTS = "join={idle_timeout: 30s}", "checkpoints.interval=1h", "weights.interval=5m"
 NONE = Messages([], [], np.zeros(0, int))

@@ -16,10 +16,10 @@ from stream_ftrl.simulate.messages import Messages
 from stream_ftrl.store.checkpoints import Checkpoints
 from stream_ftrl.store.owner import OWNER_KEY
 from stream_ftrl.training import restoring
+from tests.golden import GOLDEN
 from tests.harness import cli
 from tests.live.rig import START, Rig
 from tests.live.test_trainer import predictions
-from tests.test_formats import GOLDEN
 
 
 def listing(*names):

@@ -11,9 +11,9 @@ from stream_ftrl.errors import FencedError
 from stream_ftrl.monitoring.service import StatusHolder
 from stream_ftrl.simulate.messages import Messages
 from stream_ftrl.simulate.traffic import Traffic
+from tests.golden import EVENTS, GOLDEN, expected, golden_log
+from tests.golden import SETTINGS as GOLDEN_SETTINGS
 from tests.live.rig import START, MemoryWriter, Rig
-from tests.test_formats import EVENTS, GOLDEN, expected, golden_log
-from tests.test_formats import SETTINGS as GOLDEN_SETTINGS
 
 SAMPLE = Traffic(6).next(20).impressions.values
 

@@ -11,9 +11,9 @@ from http.client import HTTPConnection
 import pytest
 
 from stream_ftrl import Scorer
+from tests.golden import EVENTS, GOLDEN
 from tests.harness import Process, until
 from tests.system.test_live import live_traffic
-from tests.test_formats import EVENTS, GOLDEN
 
 pytestmark = pytest.mark.new_interpreter
 

@@ -17,8 +17,8 @@ from stream_ftrl.simulate.traffic import Traffic
 from stream_ftrl.store.checkpoints import Checkpoints
 from stream_ftrl.training import restoring
 from tests.events.reference import key
+from tests.golden import EVENTS, GOLDEN, VECTORS
 from tests.harness import cli, until
-from tests.test_formats import EVENTS, GOLDEN, VECTORS
 
 WEIGHTS = GOLDEN / "weights-1-float32.safetensors"
 

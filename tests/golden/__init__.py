@@ -1,0 +1,34 @@
+"""The golden files, as tests read them. See README.md."""
+
+import base64
+import json
+import zlib
+from pathlib import Path
+
+import pytest
+
+from stream_ftrl.batches import Entry
+from stream_ftrl.config.loading import load_settings
+from tests.store.memory_log import MemoryLog
+
+GOLDEN = Path(__file__).parent
+
+
+def json_lines(name):
+    return [json.loads(line) for line in (GOLDEN / name).read_bytes().splitlines()]
+
+
+SETTINGS = load_settings(GOLDEN / "config.yaml")
+VECTORS = json_lines("vectors.jsonl")
+EVENTS = [vector["event"] for vector in VECTORS]
+
+
+def expected(encoding="float32"):
+    return pytest.approx([vector["prediction"][encoding] for vector in VECTORS], abs=1e-6)
+
+
+def golden_log(name):
+    rows = json_lines(name)
+    return MemoryLog(
+        [Entry(at, key.encode(), zlib.decompress(base64.b64decode(text))) for at, key, text in rows]
+    )
