@@ -116,9 +116,9 @@ def kafka_classpath():
 
 @pytest.fixture(scope="session")
 def java_scorer(program, kafka_classpath, tmp_path_factory):
-    """The command of the Java example. The broker's jars hold all that it needs."""
+    """The Java scorer's command line. The broker's jars hold all that it needs."""
     javac, classes = program("javac"), tmp_path_factory.mktemp("classes")
     classpath = f"{kafka_classpath}{os.pathsep}{classes}"
-    sources = (Path(__file__).parents[1] / "deploy/java").glob("*.java")
+    sources = (Path(__file__).parents[1] / "deploy/java/src/main/java").rglob("*.java")
     subprocess.run([javac, "-proc:none", "-cp", classpath, "-d", classes, *sources], check=True)
-    return [*JAVA, "-cp", classpath, "Score"]
+    return [*JAVA, "-cp", classpath, "streamftrl.Score"]

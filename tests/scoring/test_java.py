@@ -201,7 +201,7 @@ def test_a_file_that_cannot_be_served_is_refused(java_scorer, tmp_path):
     header, weights = version = model(wrapped(CONTEXT))
     whole, path = encode(version), tmp_path / "weights"
     files = {
-        "format 3": encode(Version(msgspec.structs.replace(header, format=3), weights)),
+        "format 4": encode(Version(msgspec.structs.replace(header, format=4), weights)),
         "holds a delta": encode(Version(msgspec.structs.replace(header, parent=1), weights)),
         "checksum": whole[:-9] + bytes([whole[-9] ^ 1]) + whole[-8:],
         "layout": whole[:-9],
@@ -262,7 +262,7 @@ def test_following_deltas_past_damage_and_a_newer_format(java_scorer, broker, un
         assert "its parent was not read" in warning() and ask(line) == kept
         publish(full=True)
         kept = catch_up()
-        publish(full=True, format=3)
-        assert "format 3" in warning() and ask(line) == kept
+        publish(full=True, format=4)
+        assert "format 4" in warning() and ask(line) == kept
     late = subprocess.run(command, input="", capture_output=True, text=True)
-    assert late.returncode == 1 and "format 3" in late.stderr
+    assert late.returncode == 1 and "format 4" in late.stderr

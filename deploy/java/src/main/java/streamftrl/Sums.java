@@ -21,7 +21,9 @@ final class Sums {
     float[] row = new float[Math.max(vector.length, 1)];
     for (long key : features.keys()) {
       count++;
-      if (weights.linear().read(key, row)) linear += row[0] * x;
+      float weight = weights.linear().read(key, row) ? row[0] : 0;
+      if (weights.corrections().read(key, row)) weight += row[0]; // the format adds them as floats
+      linear += weight * x;
       if (!field.rule().interacts) continue;
       interacting++;
       if (!weights.factors().read(key, row)) continue;

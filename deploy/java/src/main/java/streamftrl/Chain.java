@@ -12,7 +12,7 @@ final class Chain {
   Weights tip;
   /** Why the last manifest did not give the tip, or null if it did. */
   String problem;
-  /** Whether that is a newer format, which no later version is likely to mend. */
+  /** Whether that is a newer format or an unknown requirement, which no later version is likely to mend. */
   boolean tooNew;
 
   private final Map<String, byte[]> chunks = new HashMap<>();
@@ -22,32 +22,39 @@ final class Chain {
     if (key == null || value == null) return;
     if (key.startsWith("chunk/")) chunks.put(key, value);
     if (!key.startsWith("version/")) return;
-    tooNew = false;
     try {
       JsonNode manifest = Json.TEXT.readTree(value);
-      tooNew = WeightsFile.isNewer(manifest);
       WeightsFile.refuseNewer(manifest);
-      apply(manifest);
-      problem = null;
+      // A delta of a refused version keeps that reason, which says more than a missing parent.
+      if (!tooNew || isFull(manifest) || followsTip(manifest)) apply(manifest);
     } catch (IOException | RuntimeException error) {
+      tooNew = error instanceof NewerWeightsException;
       problem = key + " cannot be read: " + error.getMessage();
     }
     chunks.clear();
   }
 
-  private void apply(JsonNode manifest) throws IOException {
-    boolean full = manifest.required("parent").isNull();
-    boolean follows = tip != null
+  private static boolean isFull(JsonNode manifest) {
+    return manifest.required("parent").isNull();
+  }
+
+  private boolean followsTip(JsonNode manifest) {
+    return tip != null
         && manifest.path("parent").asLong() == tip.version()
         && manifest.path("parent_crc32").asLong() == tipChecksum;
-    if (!full && !follows) throw new IOException("its parent was not read");
+  }
+
+  private void apply(JsonNode manifest) throws IOException {
+    if (!isFull(manifest) && !followsTip(manifest)) throw new IOException("its parent was not read");
     byte[] bytes = join(manifest);
     CRC32 checksum = new CRC32();
     checksum.update(bytes);
     if (checksum.getValue() != manifest.required("crc32").asLong()) throw new IOException("its checksum is wrong");
     WeightsFile file = WeightsFile.read(bytes);
-    tip = full ? Weights.of(file) : tip.with(file);
+    tip = isFull(manifest) ? Weights.of(file) : tip.with(file);
     tipChecksum = checksum.getValue();
+    problem = null;
+    tooNew = false;
   }
 
   private byte[] join(JsonNode manifest) throws IOException {

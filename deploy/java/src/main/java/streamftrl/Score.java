@@ -1,3 +1,5 @@
+package streamftrl;
+
 import com.fasterxml.jackson.core.JsonProcessingException;
 import com.fasterxml.jackson.databind.DeserializationFeature;
 import com.fasterxml.jackson.databind.JsonNode;
@@ -6,19 +8,18 @@ import java.io.*;
 import java.nio.charset.StandardCharsets;
 import java.nio.file.Path;
 import java.util.*;
-import streamftrl.BadEventException;
-import streamftrl.Ranking;
-import streamftrl.Scorer;
 
 /** Answers each JSON line of standard input with a line: {@code Score [--rank] FILE | SERVERS TOPIC}. */
 public final class Score {
   private static final ObjectMapper JSON = new ObjectMapper().enable(DeserializationFeature.USE_BIG_DECIMAL_FOR_FLOATS);
 
+  private Score() {}
+
   public static void main(String[] arguments) {
     List<String> source = new ArrayList<>(List.of(arguments));
     boolean ranks = source.remove("--rank");
     if (source.isEmpty() || source.size() > 2) {
-      System.err.println("usage: Score [--rank] FILE | SERVERS TOPIC");
+      System.err.println("usage: streamftrl.Score [--rank] FILE | SERVERS TOPIC");
       System.exit(2);
     }
     try (Scorer scorer = source.size() == 1
