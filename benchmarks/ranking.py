@@ -15,11 +15,11 @@ import numpy as np
 
 from benchmarks.common import deployed, kafka, memory
 from stream_ftrl import Scorer
+from stream_ftrl.batches import Weights
 from stream_ftrl.config.times import wall_time
 from stream_ftrl.events.features import FeatureSpec
 from stream_ftrl.events.hasher import Hasher
 from stream_ftrl.kafka.writer import Writer
-from stream_ftrl.model.weights import Weights
 from stream_ftrl.simulate.traffic import Traffic
 from stream_ftrl.weights.file import Header, Version
 from stream_ftrl.weights.log import TrafficProfile

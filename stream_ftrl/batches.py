@@ -44,6 +44,17 @@ class Span(NamedTuple):
 ALL_TIME = Span()
 
 
+class Weights(NamedTuple):
+    """A model's non-zero weights, in no particular order."""
+
+    bias: float
+    linear_keys: Hashes
+    linear: Floats
+    factor_keys: Hashes
+    factors: Floats
+    """One row for each of `factor_keys`, one column for each factor."""
+
+
 class Blobs(NamedTuple):
     """Byte strings as slices of one buffer. The buffer is read-only, so kernels compile once."""
 

@@ -1,5 +1,6 @@
 """What a release has stored, every later release opens. See golden/README.md."""
 
+import hashlib
 import json
 import subprocess
 
@@ -62,7 +63,7 @@ def test_a_weights_file_gives_the_predictions_beside_it_in_python_and_in_java(na
     assert list(map(float, printed.split())) == predictions(name)
 
 
-@pytest.mark.parametrize("name", ["weights-2-numbers"])
+@pytest.mark.parametrize("name", ["weights-2-numbers", "weights-3-float32"])
 def test_a_weights_topic_gives_the_predictions_beside_it(name):
     served = WeightsReader(golden_log(f"{name}.log")).poll()
     assert served.manifest.parent is not None
@@ -82,12 +83,20 @@ def test_a_request():
     assert request == Request("rollback", 1, [Span(START, START + 5)])
 
 
+def digest_of_format_1(state):
+    """Over the arrays that it stored, without what an upgrade has added to them."""
+    stored = state | {"bias": state["bias"][:2], "rows": state["rows"][:, :-1]}
+    names = "counts", "bias", "rows", "vectors", "filter", "filter_raised"
+    return hashlib.sha256(b"".join(stored[name].tobytes() for name in names)).hexdigest()[:32]
+
+
 @pytest.mark.parametrize("format", [1, 2])
 def test_a_checkpoint_opens_whole_and_goes_on_with_the_rest_of_its_input(format):
     checkpoint = Checkpoints(golden_log(f"checkpoints-{format}.log")).load_newest()
     second = pytest.approx(json.loads((GOLDEN / "checkpoints-2.json").read_text()), abs=1e-6)
     learner = restore_learner(SETTINGS, checkpoint, ())
-    assert learner.model.digest() == checkpoint.manifest.model_digest
+    digest = digest_of_format_1(learner.model.state()) if format == 1 else learner.model.digest()
+    assert digest == checkpoint.manifest.model_digest
     assert learner.evaluator.overall().examples == checkpoint.manifest.info.examples > 0
     features, _ = Hasher(learner.spec).hash(records(*EVENTS).values)
     assert learner.model.predict(features).tolist() == (expected() if format == 1 else second)

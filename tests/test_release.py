@@ -92,8 +92,8 @@ def json_keys(body):
     return keys(body.get("content", {}).get("application/json", {}).get("schema", {}))
 
 
-def routes(scorer):
-    for route in Routes(scorer, "x", Guards("", 1, 1)).application().routes:
+def routes():
+    for route in Routes(None, "x", Guards("", 1, 1)).application().routes:
         yield from (f"{method} {route.path}" for method in sorted(route.methods - {"HEAD"}))
     for path, methods in description(1, guarded=True)["paths"].items():
         if post := methods.get("post"):
@@ -169,7 +169,7 @@ def surface():
         "Scorer": list(scorer_members()),
         "functions": list(functions()),
         "results": list(results(result)),
-        "server routes": list(routes(result.scorer)),
+        "server routes": list(routes()),
         "server metrics": list(server_metrics()),
         "environment": [TOKEN],
         "Java": list(java_members()),

@@ -1,4 +1,5 @@
 import sys
+from contextlib import closing
 from typing import Annotated
 
 import typer
@@ -19,16 +20,17 @@ def score(
     from stream_ftrl.errors import SettingsError
     from stream_ftrl.files.source import LineSource
     from stream_ftrl.scoring.score_lines import score_lines
-    from stream_ftrl.scoring.scorer import Scorer
+    from stream_ftrl.scoring.source import ModelSource, TopicSource
+    from stream_ftrl.weights.file import read_weights
 
     if config and not weights:
         settings = load_settings(config, overrides)
-        scorer = Scorer.follow(settings.topic("weights"), settings.client, timeout=0)
+        source: ModelSource = TopicSource(settings.topic("weights"), settings.client, timeout=0)
     elif weights and not config:
-        scorer = Scorer.load(weights)
+        source = ModelSource(read_weights(weights))
     else:
         raise SettingsError("give either --weights FILE or -c FILE")
-    with scorer:
+    with closing(source):
         lines = LineSource("standard input", sys.stdin.buffer, eager=True)  # type: ignore[arg-type]
-        if malformed := score_lines(scorer, lines, sys.stdout.buffer, explain):
+        if malformed := score_lines(source, lines, sys.stdout.buffer, explain):
             print(f"Malformed lines, which have an `error`: {malformed:,}", file=sys.stderr)

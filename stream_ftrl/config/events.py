@@ -4,14 +4,7 @@ import re
 from datetime import UTC, datetime
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import (
-    BeforeValidator,
-    Field,
-    SerializerFunctionWrapHandler,
-    field_validator,
-    model_serializer,
-    model_validator,
-)
+from pydantic import BeforeValidator, Field, field_validator, model_validator
 
 from stream_ftrl.config.base import Section
 
@@ -137,11 +130,6 @@ class FeatureSettings(Section):
         if self.buckets and self.transform != "none":
             raise ValueError("choose either buckets or a transform")
         return self
-
-    @model_serializer(mode="wrap")
-    def _as_format_1_has_it(self, dump: SerializerFunctionWrapHandler) -> Any:
-        """Scorers of the first release refuse a key that they do not know."""
-        return {key: value for key, value in dump(self).items() if value is not None}
 
     @property
     def has_one_category(self) -> bool:

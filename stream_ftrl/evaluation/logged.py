@@ -18,7 +18,7 @@ _FIRST_SAMPLE = 100
 class LoggedPredictions:
     def __init__(self, path: str, window: int) -> None:
         number = {path: FeatureSettings(kind="number")}
-        self._path, self._hasher = path, Hasher(FeatureSpec(id="", path=WHOLE_EVENT, fields=number))
+        self._path, self._hasher = path, Hasher(FeatureSpec(path=WHOLE_EVENT, fields=number))
         self._evaluators = {"logged": Evaluator(window), "ours": Evaluator(window)}
         self._seen = self._usable = 0
         self._warned = False

@@ -36,8 +36,10 @@ def numeric_keys(name: str, buckets: int) -> list[int]:
 
 
 class FeatureSpec(Section):
-    id: str
-    """Dotted path of the impression's id."""
+    id: tuple[str, ...] = ()
+    """The paths of the id's parts."""
+    each: str | None = None
+    """The path of a slate's array."""
     path: str
     """Dotted path of the object that holds the features."""
     fields: dict[str, FeatureSettings]
@@ -53,14 +55,7 @@ class FeatureSpec(Section):
         prefix = "" if events.features == WHOLE_EVENT else f"{events.features}."
         if (logged := events.logged_prediction) and logged.startswith(prefix):
             fields = {logged.removeprefix(prefix): FeatureSettings(kind="ignore")} | fields
-        return cls(id=events.id_parts[-1], path=events.features, fields=fields)
-
-    @property
-    def format(self) -> int:
-        """The first format of weights whose scorers can compute these features."""
-        read = self.fields if ALL_OTHERS in self.fields else self.listed
-        paths = [self.path, *read, *(part for field in self.fields.values() for part in field.of)]
-        return 1 + (any(map(array_in, paths)) or any(f.separator for f in self.fields.values()))
+        return cls(id=events.id_parts, each=events.each, path=events.features, fields=fields)
 
     @property
     def needs_positions(self) -> bool:

@@ -19,7 +19,7 @@ from stream_ftrl.store.manifests import REQUEST, CheckpointManifest, Request
 from stream_ftrl.training.restoring import checkpoints_log, restore_learner, saved_settings
 from stream_ftrl.training.skips import check_unlearnt, format_span
 from stream_ftrl.weights import log as weights_log
-from stream_ftrl.weights.file import Version, encode, write_weights
+from stream_ftrl.weights.file import Header, Version, encode, write_weights
 
 ANSWER_SECONDS = 30
 
@@ -63,9 +63,8 @@ def export_weights(settings: Settings, path: Path, generation: int | None) -> st
         checkpoint = found.load(found.find(generation))
     info = checkpoint.manifest.info
     saved = saved_settings(info).model_copy(update={"weights": settings.weights})
-    write_weights(
-        path, restore_learner(saved, checkpoint, ()).model, saved, info.clock, wall_time()
-    )
+    header = Header.of(saved, 0, info.clock, info.examples, wall_time())
+    write_weights(path, header, restore_learner(saved, checkpoint, ()).model.weights())
     return f"Wrote the weights of checkpoint {generation} to {path}."
 
 

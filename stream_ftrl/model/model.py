@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from stream_ftrl.batches import Bools, Bytes, Features, Floats, Hashes, Ints, Span, State
+from stream_ftrl.batches import Bools, Bytes, Features, Floats, Hashes, Ints, Span, State, Weights
 from stream_ftrl.config.model import ModelSettings
 from stream_ftrl.errors import SettingsError
 from stream_ftrl.model import fm, ftrl, tuning, upkeep
@@ -20,7 +20,6 @@ from stream_ftrl.model.ftrl import Rates
 from stream_ftrl.model.state import digest, upgraded
 from stream_ftrl.model.table import ROW, Table
 from stream_ftrl.model.tuning import OTHER_FIELDS
-from stream_ftrl.model.weights import Weights
 from stream_ftrl.model.workspace import (
     PROBE,
     STANDING,

@@ -8,8 +8,6 @@ from stream_ftrl.batches import State
 from stream_ftrl.model.bias import ENOUGH
 from stream_ftrl.model.tuning import Tuner
 
-_FIRST_ARRAYS = ("counts", "bias", "rows", "vectors", "filter", "filter_raised")
-
 
 def upgraded(state: State) -> State:
     """Format 1 has no fields. All scales start at 1, so every prediction is what it was."""
@@ -26,12 +24,7 @@ def upgraded(state: State) -> State:
 
 def digest(state: State) -> str:
     """A fingerprint of all that a model has learnt: equal for models that will go on alike."""
-    if state["tuning"][1]:
-        names = sorted(state)
-    else:  # it has learnt nothing since an upgrade, and so keeps the digest that it had
-        names = list(_FIRST_ARRAYS)
-        state = state | {"bias": state["bias"][:2], "rows": state["rows"][:, :-1]}
     fingerprint = hashlib.sha256()
-    for name in names:
+    for name in sorted(state):
         fingerprint.update(state[name].ravel().data)
     return fingerprint.hexdigest()[:32]

@@ -29,7 +29,7 @@ from stream_ftrl.training import replay as replaying
 from stream_ftrl.training.learner import Learner
 from stream_ftrl.training.pipeline import Observer, Pipeline
 from stream_ftrl.training.skips import check_over
-from stream_ftrl.weights.file import write_weights
+from stream_ftrl.weights.file import Header, write_weights
 
 log = logging.getLogger(__name__)
 
@@ -85,9 +85,9 @@ class FinishedPass(NamedTuple):
         features = (
             dict.fromkeys(self.unread, FeatureSettings(kind="ignore")) | self.settings.features
         )
-        write_weights(
-            path, model, self.settings.model_copy(update={"features": features}), clock, wall_time()
-        )
+        settings = self.settings.model_copy(update={"features": features})
+        header = Header.of(settings, 0, clock, model.stats().examples, wall_time())
+        write_weights(path, header, model.weights())
 
     def save(self) -> None:
         replaying.save_as(self.settings, self.pipeline)

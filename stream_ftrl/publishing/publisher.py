@@ -7,18 +7,17 @@ thread calls the rest, which block.
 import logging
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
 
 import msgspec
+import numpy as np
 
-from stream_ftrl.batches import Blobs, Bools, Features, Floats
+from stream_ftrl.batches import Blobs, Bools, Features, Floats, Weights
 from stream_ftrl.config.base import MINUTE
 from stream_ftrl.config.settings import Settings
 from stream_ftrl.errors import StreamFtrlError
 from stream_ftrl.events.features import FeatureSpec, field_id
 from stream_ftrl.events.hasher import Hasher
 from stream_ftrl.fresh.corrections import Correction
-from stream_ftrl.model.weights import Weights
 from stream_ftrl.monitoring.status import PublishStats
 from stream_ftrl.publishing.evidence import Evidence
 from stream_ftrl.publishing.gate import Incumbent, Reason, Refusal, judge
@@ -50,7 +49,7 @@ _NOT_FINITE = Refusal(Reason.NOT_FINITE, "some weights are not finite")
 class Publisher:
     def __init__(self, log: WritableLog, settings: Settings, timer: Callable[[], float]) -> None:
         self._log, self._settings, self._timer = log, settings, timer
-        self._spec = FeatureSpec.of(settings).model_dump(mode="json")
+        self._spec = FeatureSpec.of(settings)
         self._writer = WeightsWriter(log, settings.weights.keep, settings.name)
         self._evidence = Evidence(settings.weights.gate.min_clicks)
         self._slices = list(map(field_id, settings.metrics.slices))
@@ -112,15 +111,19 @@ class Publisher:
             return
         # A predictor takes long to build, so that waits until one is needed.
         predictor = Predictor(version.weights) if self._watches_slices() else None
-        found, fixed = self._watch_slices(predictor), self._settings.weights.encoding == "q2.13"
+        found = self._watch_slices(predictor)
         held = found.shifted if self._settings.weights.gate.slices == "hold" else {}
         judged = version.weights
         if held:
-            judged, predictor = judged.corrected(*found.holding(), fixed)[0], None
+            judged, predictor = judged.with_corrections(*found.holding()), None
             version = version._replace(weights=judged)
         delta = undo = None
         if correction and len(correction.keys):
-            corrected, undo = judged.corrected(*found.restrain(correction), fixed)
+            fresh = judged.with_corrections(*found.restrain(correction)).corrections
+            keys = np.union1d(fresh.keys, judged.corrections.keys)
+            both = fresh.look_up(keys) + judged.corrections.look_up(keys)
+            corrected = judged.with_corrections(keys, both[:, 0])
+            undo = judged.changes_since(corrected)
             version = version._replace(weights=corrected)
         if (served := self._writer.served) and _same_kind(served.version, version):
             delta = version.weights.changes_since(served.version.weights)
@@ -150,7 +153,7 @@ class Publisher:
             return
         learnt = self._evidence.seen
         version, clipped = self._version(weights, clock, examples, now)
-        spec = FeatureSpec.of(saved).model_dump(mode="json")
+        spec = FeatureSpec.of(saved)
         version = version._replace(header=msgspec.structs.replace(version.header, spec=spec))
         if not version.weights.size:
             self._refuse(_NO_FEATURES, now)
@@ -305,10 +308,10 @@ class Publisher:
     def _adopt_served(self, learnt: int, predictor: Predictor | None = None) -> None:
         if self._writer.served:
             manifest, (header, weights) = self._writer.served
-            same, fresh = _same_features(header.spec, self._spec), manifest.fresh and not predictor
+            same, fresh = header.spec == self._spec, manifest.fresh and not predictor
             predictor = predictor or Predictor(weights)
             self._incumbent = Incumbent(predictor, manifest.traffic, learnt, same, same, fresh)
-            self._served_hasher = None if same else Hasher(FeatureSpec.model_validate(header.spec))
+            self._served_hasher = None if same else Hasher(header.spec)
             if not same:
                 self._evidence.forget()
             self._stats = replace(
@@ -320,14 +323,10 @@ class Publisher:
             )
 
 
-def _same_features(one: dict[str, Any], other: dict[str, Any]) -> bool:
-    return FeatureSpec.model_validate(one) == FeatureSpec.model_validate(other)
-
-
 def _same_kind(old: Version, new: Version) -> bool:
     """Whether a delta can lead from one to the other."""
     return (
         old.header.encoding == new.header.encoding
-        and (old.header.spec, old.header.each) == (new.header.spec, new.header.each)
+        and old.header.spec == new.header.spec
         and old.weights.factor_count == new.weights.factor_count
     )

@@ -28,9 +28,11 @@ class Predictor:
     def __init__(self, weights: SortedWeights) -> None:
         linear, factors = weights.linear.read_only(), weights.factors.read_only()
         self._bias, self._factors = weights.bias, factors.values
-        most = max(len(linear.keys), len(factors.keys))
+        most = max(len(linear.keys) + len(weights.corrections.keys), len(factors.keys))
         self._slots = np.zeros(weights.size + most + 1, _SLOT)  # at most two thirds full
-        _fill(self._slots, *linear, factors.keys)
+        _add_linear(self._slots, *linear)
+        _add_linear(self._slots, *weights.corrections.read_only())
+        _add_factors(self._slots, factors.keys)
 
     def predict(self, features: Features, shared: bool = False) -> NDArray[np.float64]:
         """If `shared`, the first row is part of all the others, and is summed only once."""
@@ -56,13 +58,16 @@ def _find(slots: NDArray[np.void], key: np.uint64) -> int:
 
 
 @kernel
-def _fill(
-    slots: NDArray[np.void], linear_keys: Hashes, linear: Floats, factor_keys: Hashes
-) -> None:
-    for row, key in enumerate(linear_keys):
+def _add_linear(slots: NDArray[np.void], keys: Hashes, values: Floats) -> None:
+    for row, key in enumerate(keys):
         slot = slots[_find(slots, key)]
-        slot["key"], slot["linear"], slot["row"] = key, linear[row, 0], _LINEAR_ONLY
-    for row, key in enumerate(factor_keys):
+        slot["key"], slot["row"] = key, _LINEAR_ONLY
+        slot["linear"] += values[row, 0]
+
+
+@kernel
+def _add_factors(slots: NDArray[np.void], keys: Hashes) -> None:
+    for row, key in enumerate(keys):
         slot = slots[_find(slots, key)]
         slot["key"], slot["row"] = key, row + 1
 

@@ -5,14 +5,14 @@ from typing import Any, BinaryIO
 import msgspec
 
 from stream_ftrl.files.source import LineSource
-from stream_ftrl.scoring.scorer import Scorer
+from stream_ftrl.scoring.source import ModelSource
 
 
-def score_lines(scorer: Scorer, lines: LineSource, out: BinaryIO, explain: bool) -> int:
+def score_lines(source: ModelSource, lines: LineSource, out: BinaryIO, explain: bool) -> int:
     """Returns how many lines were malformed."""
     malformed, encoder = 0, msgspec.json.Encoder()
     while not lines.exhausted.all():
-        model = scorer._model  # one version for the whole batch
+        model = source.model  # one version for the whole batch
         records, faults = model.items(lines.read())
         predictions, unhashed = model.predict(records.values.take(faults == 0))
         faults[faults == 0] = unhashed

@@ -1,9 +1,6 @@
 """Predictions from published weights, for the ad server."""
 
-import logging
 import os
-import threading
-import time
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, Self
@@ -14,19 +11,13 @@ from numpy.typing import NDArray
 from stream_ftrl.batches import Blobs, Hashes, Records
 from stream_ftrl.errors import StreamFtrlError
 from stream_ftrl.events.faults import Fault
-from stream_ftrl.kafka.client import connect
-from stream_ftrl.kafka.log import TopicLog
-from stream_ftrl.kafka.topics import Cluster
 from stream_ftrl.scoring.requests import Event, as_blobs, as_json, check_context
 from stream_ftrl.scoring.served_model import Ranking, ServedModel
+from stream_ftrl.scoring.source import ModelSource, TopicSource
 from stream_ftrl.tables.layout import table_events
 from stream_ftrl.tables.table import is_frame
 from stream_ftrl.weights.file import Version, read_weights
-from stream_ftrl.weights.log import WeightsReader
 
-log = logging.getLogger(__name__)
-
-_POLL_SECONDS = 0.5  # a look costs the broker two requests, for each of many scorers
 _ONE_START = np.zeros(1, np.int64)
 
 
@@ -37,11 +28,8 @@ class Scorer:
     version of the weights from start to end. A malformed event raises `StreamFtrlError`.
     """
 
-    def __init__(self, _version: Version, /) -> None:
-        self._model = ServedModel(_version)
-        self._model.predict(Blobs.of([b"{}"]))  # loads the kernels before the first request does
-        self._closed = threading.Event()
-        self._following: tuple[TopicLog, threading.Thread] | None = None
+    def __init__(self, _source: ModelSource | Version, /) -> None:
+        self._source = ModelSource(_source) if isinstance(_source, Version) else _source
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Self:
@@ -54,39 +42,21 @@ class Scorer:
 
         `kafka` holds librdkafka properties. While Kafka is away, the last version stays in use.
         """
-        connect(kafka)
-        topic_log, deadline = TopicLog(kafka, topic), time.monotonic() + timeout
-        reader, cluster = WeightsReader(topic_log), Cluster(kafka)
-        try:
-            while not (cluster.partition_count(topic) and (served := reader.poll())):
-                if time.monotonic() > deadline:
-                    raise StreamFtrlError(f"no weights have been published to {topic} yet.")
-                time.sleep(_POLL_SECONDS)
-        except BaseException:
-            topic_log.close()
-            raise
-        scorer, weights = cls(served.version), served.version.weights
-        weights.updated([weights])  # or the first delta would compile a kernel among requests
-        thread = threading.Thread(
-            target=scorer._keep_up, args=(reader,), name="scorer", daemon=True
-        )
-        scorer._following = topic_log, thread
-        thread.start()
-        return scorer
+        return cls(TopicSource(topic, kafka, timeout))
 
     @property
     def version(self) -> int:
         """The number under which the weights were published, or 0 if they never were."""
-        return self._model.header.version
+        return self._source.model.header.version
 
     @property
     def age(self) -> float:
         """Seconds since the weights were published or exported."""
-        return time.time() - self._model.header.published_at / 1000
+        return self._source.age
 
     def predict(self, event: Event) -> float:
         """The chance of a click."""
-        model, text = self._model, as_json(event)
+        model, text = self._source.model, as_json(event)
         events = Blobs(np.frombuffer(text, np.uint8), _ONE_START, np.array([len(text)]))
         return float(_predict(model, _one_item(model, events), "the event")[0])
 
@@ -95,7 +65,7 @@ class Scorer:
 
         It also takes a table of pandas, Polars or Arrow, whose columns are the features.
         """
-        model = self._model
+        model = self._source.model
         if is_frame(events):
             return _predict(model, table_events(events, model.spec), "row {}")
         return _predict(model, _items(model, as_blobs(list(events))), "event {}")
@@ -107,14 +77,14 @@ class Scorer:
         candidates, the context is a slate as it is logged.
         """
         if candidates is None:
-            return self._model.rank_logged(as_json(context))
+            return self._source.model.rank_logged(as_json(context))
         events = as_blobs([context, *candidates], strict=False)
         check_context(events.item(0))
-        return self._model.rank(events)
+        return self._source.model.rank(events)
 
     def explain(self, event: Event) -> dict[str, Any]:
         """The terms whose sum is the logit: `bias`, and by name those of `fields` and `pairs`."""
-        model = self._model
+        model = self._source.model
         item = _one_item(model, Blobs.of([as_json(event)]))
         _predict(model, item, "the event")
         return model.explain(item.item(0))
@@ -126,21 +96,19 @@ class Scorer:
         """
         from scipy.sparse import coo_array
 
-        _, linear, factors = self._model.weights
-        keys, width = np.union1d(linear.keys, factors.keys), factors.values.shape[1]
-        rows = np.searchsorted(keys, np.concatenate([linear.keys, factors.keys.repeat(width)]))
+        _, linear, factors, corrections = self._source.model.weights
+        width = factors.values.shape[1]
+        owners = np.concatenate([factors.keys.repeat(width), linear.keys, corrections.keys])
+        keys, rows = np.unique(owners, return_inverse=True)
         columns = np.zeros(len(rows), np.int64)
-        columns[len(linear.keys) :] = np.tile(np.arange(1, width + 1), len(factors.keys))
-        values = np.concatenate([linear.values.ravel(), factors.values.ravel()])
+        columns[: factors.values.size] = np.tile(np.arange(1, width + 1), len(factors.keys))
+        # SciPy sums the entries of one cell: a linear weight and its correction.
+        values = np.concatenate([part.values.ravel() for part in (factors, linear, corrections)])
         return keys, coo_array((values, (rows, columns)), shape=(len(keys), width + 1)).tocsr()
 
     def close(self) -> None:
         """Stop following. The last version can still be used."""
-        self._closed.set()
-        if self._following:
-            topic_log, thread = self._following
-            topic_log.close()
-            thread.join()
+        self._source.close()
 
     def __enter__(self) -> Self:
         return self
@@ -148,22 +116,9 @@ class Scorer:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _keep_up(self, reader: WeightsReader) -> None:
-        failing = False
-        while not self._closed.wait(1.0 if failing else _POLL_SECONDS):
-            try:
-                served = reader.poll()
-                if served and served.version.header is not self._model.header:
-                    self._model = ServedModel(served.version)
-                failing = False
-            except Exception as error:  # serving must go on, whatever has failed
-                if not (failing or self._closed.is_set()):
-                    log.warning("keeping version %d of the weights: %s", self.version, error)
-                failing = True
-
 
 def _items(model: ServedModel, events: Blobs) -> Blobs:
-    if not model.header.each:
+    if not model.spec.each:
         return events
     records, faults = model.items(Records.of(events))
     if Fault.TOO_MANY_ITEMS in faults:

@@ -16,7 +16,6 @@ from stream_ftrl.events.candidates import merged
 from stream_ftrl.events.decoder import Decoder
 from stream_ftrl.events.explaining import explain_fault
 from stream_ftrl.events.faults import MAX_FEATURES, Fault
-from stream_ftrl.events.features import FeatureSpec
 from stream_ftrl.events.hasher import Hasher
 from stream_ftrl.scoring.predictor import Predictor
 from stream_ftrl.weights.file import Version
@@ -36,11 +35,10 @@ class Ranking(np.ndarray[tuple[int], np.dtype[np.float64]]):
 class ServedModel:
     def __init__(self, version: Version) -> None:
         self.header, self.weights = version
-        self.spec = FeatureSpec.model_validate(self.header.spec)
+        self.spec = self.header.spec
         self._hasher, self._predictor = Hasher(self.spec), Predictor(self.weights)
-        self._each = np.frombuffer((self.header.each or "").encode(), np.uint8)
-        parts = self.header.id or (self.spec.id,)
-        self._events = ImpressionSettings(id=parts, each=self.header.each, request_id=None)
+        self._each = np.frombuffer((self.spec.each or "").encode(), np.uint8)
+        self._events = ImpressionSettings(id=self.spec.id, each=self.spec.each, request_id=None)
 
     @cached_property
     def _decoder(self) -> Decoder:
@@ -48,7 +46,7 @@ class ServedModel:
 
     def items(self, records: Records) -> tuple[Records, Bytes]:
         """A record for each item of each slate, and the faults of those that are no slates."""
-        if not self.header.each:
+        if not self.spec.each:
             return records, np.zeros(records.size, np.uint8)
         records, events = self._decoder.split(records)
         return records, events.faults * np.isin(events.faults, _NO_SLATE)
@@ -122,10 +120,8 @@ class ServedModel:
     def known(self, event: bytes) -> list[tuple[str, bool]]:
         """The field of each feature of a sound event, and whether the weights have that feature."""
         features, names = self._hasher.hash_with_names(event)
-        linear, factors = (
-            rows.look_up(features.keys).any(axis=1)
-            for rows in (self.weights.linear, self.weights.factors)
-        )
+        linear = self.weights.served_linear(features.keys)
+        factors = self.weights.factors.look_up(features.keys).any(axis=1)
         return list(zip(names, np.logical_or(linear, factors).tolist(), strict=True))
 
     def explain(self, event: bytes, most: int = MAX_FEATURES) -> dict[str, Any]:
@@ -136,7 +132,7 @@ class ServedModel:
         features, names = self._hasher.hash_with_names(event)
         if len(names) > most:
             return {"error": f"it has too many features to explain: over {most}"}
-        linear = self.weights.linear.look_up(features.keys)[:, 0] * features.values
+        linear = self.weights.served_linear(features.keys) * features.values
         vectors = self.weights.factors.look_up(features.keys) * features.values[:, None]
         fields: defaultdict[str, float] = defaultdict(float)
         pairs: defaultdict[str, float] = defaultdict(float)

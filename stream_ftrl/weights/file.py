@@ -2,61 +2,22 @@
 
 import zlib
 from pathlib import Path
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
 import msgspec
 import numpy as np
 import safetensors.numpy
 
-from stream_ftrl.batches import Bytes, State
-from stream_ftrl.config.settings import Settings
-from stream_ftrl.config.weights import Encoding
+from stream_ftrl.batches import Bytes, State, Weights
 from stream_ftrl.errors import DamagedError, StreamFtrlError
-from stream_ftrl.events.features import FeatureSpec
-from stream_ftrl.model.model import Model
-from stream_ftrl.store.formats import refuse_newer, views
+from stream_ftrl.store.formats import refuse_newer
 from stream_ftrl.weights import fixed_point
-from stream_ftrl.weights.rows import Rows, SortedWeights, is_finite, rounded
+from stream_ftrl.weights.header import FORMAT
+from stream_ftrl.weights.header import Header as Header
+from stream_ftrl.weights.old_formats import OLD_CHECKED, upgraded
+from stream_ftrl.weights.rows import NO_ROWS, Rows, SortedWeights, is_finite, rounded
 
-FORMAT = 2
-"""The newest that can be read. A model is written in the first that can express its features."""
 _HEADER_KEY = "stream_ftrl.weights"
-_CHECKED = ("bias", "linear_keys", "linear", "factor_keys", "factors")
-
-
-class Header(msgspec.Struct, frozen=True, kw_only=True):
-    format: int = 1
-    version: int
-    """0 for weights that were written to a file and never published."""
-    parent: int | None = None
-    """The version that a delta changes. None in a full version."""
-    published_at: int
-    clock: int | None
-    """The event time that learning had reached."""
-    examples: int
-    encoding: Encoding
-    spec: dict[str, Any]
-    each: str | None = None
-    """The path of a slate's array. A scorer that ignores it can still score one item at a time."""
-    id: tuple[str, ...] = ()
-    """The paths of the id's parts."""
-
-    @classmethod
-    def of(
-        cls, settings: Settings, version: int, clock: int | None, examples: int, now: int
-    ) -> Self:
-        spec, events = FeatureSpec.of(settings), settings.impressions
-        return cls(
-            format=spec.format,
-            version=version,
-            published_at=now,
-            clock=clock,
-            examples=examples,
-            encoding=settings.weights.encoding,
-            spec=spec.model_dump(mode="json"),
-            each=events.each,
-            id=events.id_parts,
-        )
 
 
 class Version(NamedTuple):
@@ -77,48 +38,61 @@ def encode(version: Version) -> bytes:
     if header.encoding == "q2.13":
         for name in ("linear", "factors"):
             tensors[name] = (tensors[name] / fixed_point.STEP).astype(np.int16)
-    text = msgspec.json.encode(header).decode()
+    keys, corrections = weights.corrections
+    if len(keys):
+        tensors |= {"correction_keys": keys, "corrections": corrections.ravel()}
+    text = header.text(has_corrections=len(keys) > 0).decode()
     tensors["crc32"] = np.array([_checksum(text, tensors)], np.uint32)
     return safetensors.numpy.save(tensors, {_HEADER_KEY: text})
 
 
 def decode(data: Bytes) -> Version:
     try:
-        metadata, tensors = views(data)
-        text = metadata[_HEADER_KEY]
-        refuse_newer(text, FORMAT, "weights")
-        if _checksum(text, tensors) != tensors["crc32"][0]:
-            raise DamagedError("the checksum does not match")
-        header = msgspec.json.decode(text, type=Header)
+        return _decode(data)
     except (ValueError, LookupError, TypeError, msgspec.DecodeError) as error:
         raise DamagedError("the layout is not that of stream-ftrl's weights") from error
-    linear, factors = tensors["linear"].reshape(-1, 1), tensors["factors"]
-    if header.encoding == "q2.13":
-        linear, factors = fixed_point.decode(linear), fixed_point.decode(factors)
+
+
+def _decode(data: Bytes) -> Version:
+    """Tensors are views of `data`, and plain bytes at first, since some may be of unknown types."""
+    body = 8 + int.from_bytes(data[:8].tobytes(), "little")
+    layout = msgspec.json.decode(data[8:body].data, type=dict[str, Any])
+    text = layout.pop("__metadata__")[_HEADER_KEY]
+    refuse_newer(text, FORMAT, "weights")
+    stored = msgspec.json.decode(text)
+    tensors = {name: data[body:][slice(*each["data_offsets"])] for name, each in layout.items()}
+    old = stored["format"] < FORMAT
+    if tensors.pop("crc32").view(np.uint32)[0] != _checksum(text, tensors, old):
+        raise DamagedError("the checksum does not match")
+    header = Header.parse(upgraded(stored) if old else stored)
+
+    def rows(keys_name: str, name: str, width: int, fixed: bool) -> Rows:
+        keys, raw = tensors[keys_name].view(np.uint64), tensors[name]
+        values = fixed_point.decode(raw.view(np.int16)) if fixed else raw.view(np.float32)
+        return Rows(keys, values.reshape(len(keys), width))
+
+    fixed = header.encoding == "q2.13"
     weights = SortedWeights(
-        float(tensors["bias"][0]),
-        Rows(tensors["linear_keys"], linear),
-        Rows(tensors["factor_keys"], factors),
+        float(tensors["bias"].view(np.float32)[0]),
+        rows("linear_keys", "linear", 1, fixed),
+        rows("factor_keys", "factors", layout["factors"]["shape"][1], fixed),
+        rows("correction_keys", "corrections", 1, False) if "corrections" in tensors else NO_ROWS,
     )
     return Version(header, weights)
 
 
-def _checksum(header: str, tensors: State) -> int:
+def _checksum(header: str, tensors: State, old: bool = False) -> int:
     crc = zlib.crc32(header.encode())
-    for name in _CHECKED:
-        crc = zlib.crc32(tensors[name].ravel().data, crc)
+    for name in OLD_CHECKED if old else sorted(tensors):
+        crc = zlib.crc32(tensors[name].ravel().data, crc if old else zlib.crc32(name.encode(), crc))
     return crc
 
 
-def write_weights(
-    path: Path, model: Model, settings: Settings, clock: int | None, now: int
-) -> None:
+def write_weights(path: Path, header: Header, weights: Weights) -> None:
     """Write a file that `Scorer.load` reads."""
-    weights = model.weights()
     if not is_finite(weights):
         raise StreamFtrlError(f"Some weights are not finite, so {path} was not written.")
     rows = SortedWeights.of(weights)
-    header = Header.of(settings, 0, clock, model.stats().examples, now)
     data = encode(Version(header, rounded(rows)[0] if header.encoding == "q2.13" else rows))
     try:
         path.write_bytes(data)

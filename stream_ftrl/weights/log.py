@@ -13,21 +13,19 @@ from typing import NamedTuple
 import msgspec
 
 from stream_ftrl.batches import Entry
-from stream_ftrl.errors import DamagedError
+from stream_ftrl.errors import DamagedError, NewerFormatError
 from stream_ftrl.store.chunks import read_chunks
 from stream_ftrl.store.formats import refuse_newer
 from stream_ftrl.store.log import Log, backwards
 from stream_ftrl.store.owner import owner_of
-from stream_ftrl.weights.file import (
-    FORMAT,
-    Version,
-    decode,
-)
+from stream_ftrl.weights.file import Version, decode
+from stream_ftrl.weights.header import FORMAT, UnknownRequirementError
 from stream_ftrl.weights.rows import SortedWeights
 
 logger = logging.getLogger(__name__)
 
 _MANIFEST, _CHUNK = b"version/", b"chunk/"
+_TOO_NEW = NewerFormatError, UnknownRequirementError
 
 
 class TrafficProfile(msgspec.Struct, frozen=True):
@@ -42,7 +40,7 @@ class TrafficProfile(msgspec.Struct, frozen=True):
 
 
 class WeightsManifest(msgspec.Struct, frozen=True, kw_only=True):
-    format: int = 1
+    format: int = FORMAT
     version: int
     parent: int | None
     parent_crc32: int | None
@@ -128,13 +126,12 @@ class WeightsReader:
     def poll(self) -> PublishedVersion | None:
         """Read what is new, and return the served version."""
         first, stop = self._log.bounds()
-        if self._position is not None and first <= self._position <= stop:
-            before = self.newest
-            self._read(self._position, stop)
-            if self.newest != before and self._is_behind():
+        try:
+            if not self._read_on(first, stop):
                 self._find_chain(first, stop)
-        else:
-            self._find_chain(first, stop)
+        except _TOO_NEW:
+            self._position = stop  # or every poll would fetch that version again
+            raise
         self._position = stop
         return self.served
 
@@ -143,6 +140,17 @@ class WeightsReader:
         first, stop = self._log.bounds()
         self._read(max(first, manifest.start), stop, until=manifest)
         return self.served if self.served and self.served.manifest == manifest else None
+
+    def _read_on(self, first: int, stop: int) -> bool:
+        """Read on from the last poll. False if the newest chain must be looked for instead."""
+        if self._position is None or not first <= self._position <= stop:
+            return False
+        before = self.newest
+        try:
+            self._read(self._position, stop)
+        except _TOO_NEW:
+            return False  # a later chain may do without what is new
+        return self.newest == before or not self._is_behind()
 
     def _is_behind(self) -> bool:
         return self.newest != (self.served and self.served.manifest)

@@ -9,9 +9,8 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from stream_ftrl.batches import Floats, Hashes
+from stream_ftrl.batches import Floats, Hashes, Weights
 from stream_ftrl.kernels import inline, kernel, mix64
-from stream_ftrl.model.weights import Weights
 from stream_ftrl.weights import fixed_point
 
 _ROUNDING_BLOCK = 1 << 16  # rows at a time: salts take twice the room of the weights
@@ -44,12 +43,17 @@ class Rows(NamedTuple):
         return values
 
 
+NO_ROWS = Rows(np.empty(0, np.uint64), np.empty((0, 1), np.float32))
+
+
 class SortedWeights(NamedTuple):
     """A whole model or a delta."""
 
     bias: float
     linear: Rows
     factors: Rows
+    corrections: Rows = NO_ROWS
+    """Added to the linear weights when they are served. Never rounded."""
 
     @classmethod
     def of(cls, weights: Weights) -> Self:
@@ -66,28 +70,31 @@ class SortedWeights(NamedTuple):
     @property
     def size(self) -> int:
         """How many rows there are."""
-        return len(self.linear.keys) + len(self.factors.keys)
+        return len(self.linear.keys) + len(self.factors.keys) + len(self.corrections.keys)
 
     def nonzero(self) -> int:
-        return int(np.count_nonzero(self.linear.values) + np.count_nonzero(self.factors.values))
+        only_corrected = self.linear.look_up(self.corrections.keys) == 0
+        parts = self.linear.values, self.factors.values, only_corrected
+        return sum(int(np.count_nonzero(part)) for part in parts)
+
+    def served_linear(self, keys: Hashes) -> Floats:
+        return (self.linear.look_up(keys) + self.corrections.look_up(keys))[:, 0]
 
     def changes_since(self, old: "SortedWeights") -> "SortedWeights":
         return SortedWeights(
             self.bias,
             _merged(_changes, old.linear, self.linear),
             _merged(_changes, old.factors, self.factors),
+            _merged(_changes, old.corrections, self.corrections),
         )
 
-    def corrected(
-        self, keys: Hashes, additions: Floats, fixed: bool
-    ) -> tuple["SortedWeights", "SortedWeights"]:
-        """With these added to linear weights, within q2.13 if `fixed`. And the delta back."""
-        before, none = self.linear.look_up(keys), Rows(keys[:0], self.factors.values[:0])
-        after = before + additions[:, None]
-        if fixed:
-            after = fixed_point.decode(fixed_point.encode(after, _salts(keys, 1))[0])
-        there, back = (SortedWeights(self.bias, Rows(keys, rows), none) for rows in (after, before))
-        return self.updated([there]), back
+    def with_corrections(self, keys: Hashes, values: Floats) -> Self:
+        """In place of any that it has. The keys must ascend."""
+        kept = values != 0
+        return self._replace(corrections=Rows(keys[kept], values[kept, None].astype(np.float32)))
+
+    def plain(self) -> Self:
+        return self._replace(corrections=NO_ROWS)
 
     def updated(self, deltas: Sequence["SortedWeights"]) -> "SortedWeights":
         """Apply deltas, oldest first. They are folded together, so the model is copied once."""
@@ -102,7 +109,7 @@ def rounded(weights: SortedWeights) -> tuple[SortedWeights, int]:
     """The weights as q2.13 holds them, and how many were clipped. The bias stays as it is."""
     linear, clipped_linear = _rounded(weights.linear)
     factors, clipped_factors = _rounded(weights.factors)
-    return SortedWeights(weights.bias, linear, factors), clipped_linear + clipped_factors
+    return weights._replace(linear=linear, factors=factors), clipped_linear + clipped_factors
 
 
 def _rounded(rows: Rows) -> tuple[Rows, int]:
@@ -129,6 +136,7 @@ def _overlaid(old: SortedWeights, new: SortedWeights, keep_zeros: bool) -> Sorte
         new.bias,
         _merged(_overlay, old.linear, new.linear, keep_zeros),
         _merged(_overlay, old.factors, new.factors, keep_zeros),
+        _merged(_overlay, old.corrections, new.corrections, keep_zeros),
     )
 
 

@@ -55,7 +55,6 @@ class WeightsWriter:
         key = partial(chunk_key, header.version)
         offsets, size, crc = write_chunks(self._log, key, [memoryview(data)])
         manifest = WeightsManifest(
-            format=header.format,
             version=header.version,
             parent=parent.version if parent else None,
             parent_crc32=parent.crc32 if parent else None,

@@ -7,10 +7,9 @@ import numpy as np
 import pytest
 from sklearn.metrics import log_loss
 
-from stream_ftrl.batches import Features
+from stream_ftrl.batches import Features, Weights
 from stream_ftrl.config.loading import build_settings
 from stream_ftrl.errors import SettingsError
-from stream_ftrl.model.weights import Weights
 from stream_ftrl.publishing.evidence import EvidenceBatch
 from stream_ftrl.publishing.gate import Incumbent
 from stream_ftrl.publishing.slice_watch import watch_slices

@@ -81,7 +81,6 @@ def test_files_in_many_parts_give_the_twins_model_and_the_scorer_takes_the_slate
     }
 
     scorer = Scorer.load(weights)
-    assert scorer._model.header.format == 1
     each = scorer.predict_batch(shaped[:1]).tolist()
     assert each == [scorer.predict(event) for event in shown[:5]] and len(set(each)) == 5
     with pytest.raises(StreamFtrlError, match="a slate of 5 items"):

@@ -7,6 +7,7 @@ import os
 import signal
 import socket
 import sys
+from contextlib import closing
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -15,13 +16,15 @@ import uvicorn
 from starlette.applications import Starlette
 from uvicorn.supervisors import Multiprocess
 
+from stream_ftrl.batches import Blobs
 from stream_ftrl.config.loading import load_settings
 from stream_ftrl.config.monitoring import LogSettings
 from stream_ftrl.events.faults import Fault
 from stream_ftrl.monitoring import logs
 from stream_ftrl.scoring.http.metrics import SHARED_FOLDER
 from stream_ftrl.scoring.http.routes import Guards, Routes
-from stream_ftrl.scoring.scorer import Scorer
+from stream_ftrl.scoring.source import ModelSource, TopicSource
+from stream_ftrl.weights.file import read_weights
 
 log = logging.getLogger(__name__)
 
@@ -38,8 +41,8 @@ class Plan(msgspec.Struct):
     max_body_bytes: int
     max_candidates: int
 
-    def open(self) -> tuple[Scorer, str]:
-        """A scorer that is ready, and the model's name."""
+    def open(self) -> tuple[ModelSource, str]:
+        """A source that is ready, and the model's name."""
         if self.config:
             settings = load_settings(Path(self.config), self.overrides)
             logs.configure(settings.logs)
@@ -47,33 +50,36 @@ class Plan(msgspec.Struct):
                 "waiting for weights in %s. A first start then compiles for a while.",
                 settings.topic("weights"),
             )
-            scorer, name = (
-                Scorer.follow(settings.topic("weights"), settings.client, timeout=math.inf),
-                settings.name,
-            )
+            source: ModelSource = TopicSource(settings.topic("weights"), settings.client, math.inf)
+            name = settings.name
         else:
             logs.configure(LogSettings())
-            scorer, name = Scorer.load(self.weights or ""), Path(self.weights or "").stem
-        scorer.rank("{}", ["[]", "{}"])  # with its faults, so that no request compiles a kernel
-        scorer.rank("{}")
-        scorer._model.cause(Fault.MISSING_FEATURES, b"{}")
-        return scorer, name
+            path = Path(self.weights or "")
+            source, name = ModelSource(read_weights(path)), path.stem
+        model = source.model
+        model.rank(Blobs.of([b"{}", b"[]", b"{}"]))  # with faults, so no request compiles a kernel
+        model.rank_logged(b"{}")
+        model.cause(Fault.MISSING_FEATURES, b"{}")
+        return source, name
 
-    def application(self, scorer: Scorer, name: str) -> Starlette:
+    def application(self, source: ModelSource, name: str) -> Starlette:
         guards = Guards(os.environ.get(TOKEN, ""), self.max_body_bytes, self.max_candidates)
         gc.freeze()  # a walk through all of Numba would stall a request
         sys.setswitchinterval(0.0005)
-        return Routes(scorer, name, guards).application()
+        return Routes(source, name, guards).application()
 
 
 def serve(plan: Plan, host: str, port: int, workers: int) -> None:
     # Uvicorn drains, and then passes the signal on to this handler.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
-    scorer, name = plan.open()
+    source, name = plan.open()
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
-    with scorer, socket.create_server((host, port), family=family, backlog=2048) as listener:
+    with (
+        closing(source),
+        socket.create_server((host, port), family=family, backlog=2048) as listener,
+    ):
         config = uvicorn.Config(
-            f"{__name__}:worker" if workers > 1 else lambda: plan.application(scorer, name),
+            f"{__name__}:worker" if workers > 1 else lambda: plan.application(source, name),
             factory=True,
             workers=workers,
             log_config=None,
@@ -88,7 +94,7 @@ def serve(plan: Plan, host: str, port: int, workers: int) -> None:
         if workers == 1:
             uvicorn.Server(config).run([listener])
             return
-        scorer.close()
+        source.close()
         with TemporaryDirectory(prefix="stream-ftrl-") as folder:
             os.environ |= {SHARED_FOLDER: folder, _PLAN: msgspec.json.encode(plan).decode()}
             Multiprocess(config, sockets=[listener]).run()

@@ -20,8 +20,8 @@ from stream_ftrl.events.candidates import MEMBERS, merged
 from stream_ftrl.scoring.http.description import description
 from stream_ftrl.scoring.http.metrics import ServerMetrics
 from stream_ftrl.scoring.requests import check_context, decoded
-from stream_ftrl.scoring.scorer import Scorer
 from stream_ftrl.scoring.served_model import Ranking, ServedModel
+from stream_ftrl.scoring.source import ModelSource
 
 _SAMPLE_MILLISECONDS = 250  # between the events whose values are looked up by name
 _MOST_EXPLAINED = 300  # features: their pairs are many
@@ -44,12 +44,11 @@ _RANK = msgspec.json.Decoder(_RankRequest)
 
 
 class Routes:
-    def __init__(self, scorer: Scorer, name: str, guards: Guards) -> None:
-        self._scorer, self._guards, self._metrics = scorer, guards, ServerMetrics(name)
+    def __init__(self, source: ModelSource, name: str, guards: Guards) -> None:
+        self._source, self._guards, self._metrics = source, guards, ServerMetrics(name)
         self._sample_timer = Timer(_SAMPLE_MILLISECONDS, due_at_once=True)
 
     def application(self) -> Starlette:
-        scorer = self._scorer
         described = description(self._guards.max_candidates, bool(self._guards.token))
         return Starlette(
             routes=[
@@ -58,20 +57,21 @@ class Routes:
                 self._post("/v1/explain", self._explain),
                 Route("/healthz", lambda _: PlainTextResponse("serving\n")),
                 Route("/readyz", lambda _: PlainTextResponse("serving\n")),
-                Route(
-                    "/metrics",
-                    lambda _: PlainTextResponse(self._metrics.page(scorer.version, scorer.age)),
-                ),
+                Route("/metrics", self._metrics_page),
                 Route("/openapi.json", lambda _: _json(described)),
             ]
         )
+
+    def _metrics_page(self, _: Request) -> Response:
+        source = self._source
+        return PlainTextResponse(self._metrics.page(source.model.header.version, source.age))
 
     def _post(self, path: str, answer: Callable[[ServedModel, bytes], Any]) -> Route:
         async def endpoint(request: Request) -> Response:
             started, code = time.perf_counter(), 500
             try:
                 body = await self._body(request)
-                response, code = _json(answer(self._scorer._model, body)), 200
+                response, code = _json(answer(self._source.model, body)), 200
             except HTTPException as refusal:
                 code = refusal.status_code
                 response = _json({"error": refusal.detail}, code, refusal.headers)

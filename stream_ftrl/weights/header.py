@@ -1,0 +1,87 @@
+"""What a version of the weights says about itself, and what a reader needs to compute it."""
+
+from typing import Any, Self
+
+import msgspec
+
+from stream_ftrl.config.events import FeatureSettings
+from stream_ftrl.config.settings import Settings
+from stream_ftrl.config.weights import Encoding
+from stream_ftrl.errors import StreamFtrlError
+from stream_ftrl.events.features import ALL_OTHERS, FeatureSpec
+from stream_ftrl.events.paths import array_in
+
+FORMAT = 3
+_KINDS = ("category", "number", "list", "cross")
+_OPTIONS = ("buckets", "separator", "linear_only")
+_KNOWN = (*_KINDS, *_OPTIONS, "log", "array_paths", "slates", "q2.13", "corrections")
+
+
+class UnknownRequirementError(StreamFtrlError):
+    """The weights are whole, but a later release wrote them."""
+
+
+class Header(msgspec.Struct, frozen=True, kw_only=True):
+    version: int
+    """0 for weights that were written to a file and never published."""
+    parent: int | None = None
+    """The version that a delta changes. None in a full version."""
+    published_at: int
+    clock: int | None
+    """The event time that learning had reached."""
+    examples: int
+    encoding: Encoding
+    spec: FeatureSpec
+
+    @classmethod
+    def of(
+        cls, settings: Settings, version: int, clock: int | None, examples: int, now: int
+    ) -> Self:
+        return cls(
+            version=version,
+            published_at=now,
+            clock=clock,
+            examples=examples,
+            encoding=settings.weights.encoding,
+            spec=FeatureSpec.of(settings),
+        )
+
+    @classmethod
+    def parse(cls, stored: dict[str, Any]) -> Self:
+        """Unknown keys are ignored, since whatever changes a prediction is in `requires`."""
+        if unknown := [name for name in stored["requires"] if name not in _KNOWN]:
+            names = msgspec.json.encode(unknown).decode()[1:-1]
+            raise UnknownRequirementError(
+                f"these weights need {names}, which this release cannot compute. "
+                "Upgrade stream-ftrl."
+            )
+        spec = FeatureSpec.model_validate(stored["spec"], extra="ignore")
+        return msgspec.convert(stored | {"spec": spec}, cls)
+
+    def text(self, has_corrections: bool) -> bytes:
+        fields = {name: _options(field) for name, field in self.spec.fields.items()}
+        spec = self.spec.model_dump(exclude={"fields"}) | {"fields": fields}
+        stamp = {"format": FORMAT, "requires": self._requires(has_corrections)}
+        return msgspec.json.encode(stamp | msgspec.structs.asdict(self) | {"spec": spec})
+
+    def _requires(self, has_corrections: bool) -> list[str]:
+        spec = self.spec
+        fields = [field for field in spec.fields.values() if field.kind != "ignore"]
+        read = spec.fields if ALL_OTHERS in spec.fields else spec.listed
+        paths = [spec.path, *read, *(part for field in fields for part in field.of)]
+        uses = {
+            **{kind: any(field.kind == kind for field in fields) for kind in _KINDS},
+            **{name: any(getattr(field, name) for field in fields) for name in _OPTIONS},
+            "log": any(field.transform == "log" for field in fields),
+            "array_paths": any(map(array_in, paths)),
+            "slates": spec.each,
+            "q2.13": self.encoding == "q2.13",
+            "corrections": has_corrections,
+        }
+        return sorted(name for name, used in uses.items() if used)
+
+
+def _options(field: FeatureSettings) -> dict[str, Any]:
+    """The kind and the transform are spelt out, so that a file does not hang on their defaults."""
+    always = {"kind", "transform"} if field.kind == "number" else {"kind"}
+    return field.model_dump(include=always) | field.model_dump(exclude_defaults=True)
