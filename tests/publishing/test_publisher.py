@@ -163,8 +163,8 @@ def test_a_pin_serves_an_old_version_until_resumed():
 
 def test_a_newer_format_is_refused_by_name():
     log = MemoryLog()
-    log.append([(b"version/1", b'{"format": 3}')])
-    with pytest.raises(NewerFormatError, match="weights in format 3"):
+    log.append([(b"version/1", b'{"format": 4}')])
+    with pytest.raises(NewerFormatError, match="weights in format 4"):
         WeightsReader(log).poll()
 
 
