@@ -1,8 +1,10 @@
-"""The Java library, through its command line, against the Python scorer's `predict`."""
+"""The Java library: its own tests, and its command line against the Python scorer's `predict`."""
 
 import json
+import os
 import subprocess
 from contextlib import contextmanager
+from pathlib import Path
 
 import msgspec
 import numpy as np
@@ -73,6 +75,14 @@ MISFITS = [
     {"hidden": ["crossed", "twice"]},
     {f"f{n}": n for n in range(4097)},
 ]
+
+
+def test_junit(program):
+    program("javac")
+    project = Path(__file__).parents[2] / "deploy/java"
+    quick = {"JAVA_TOOL_OPTIONS": "-XX:TieredStopAtLevel=1 -XX:+UseSerialGC"}
+    command = [program("mvn"), "--batch-mode", "--quiet", "--file", project, "test"]
+    assert subprocess.run(command, env=os.environ | quick).returncode == 0
 
 
 def merged(context, candidate):
@@ -189,27 +199,13 @@ def test_a_slate_is_scored_as_it_is_logged(ranking, plain):
     slates = [{"site": "news", "page": {"items": each}} for each in (items, [], ["a"] * 1001)]
     answer, empty, long = ranking(version, *slates)
     assert answer["predictions"] == expected(version, events)
-    assert len(set(answer["predictions"])) == 4 and answer["predictions"][2] == "NaN"
+    assert len(set(answer["predictions"])) == 4
+    assert answer["predictions"][2] == "NaN"
     assert answer["predictions"][:2] == pytest.approx(
         Scorer(version).predict_batch([{"site": "news", "page": {"items": items[:2]}}]), abs=1e-6
     )
     assert empty["predictions"] == []
     assert long == {"error": "the slate has more than 1000 items"}
-
-
-def test_a_file_that_cannot_be_served_is_refused(java_scorer, tmp_path):
-    header, weights = version = model(wrapped(CONTEXT))
-    whole, path = encode(version), tmp_path / "weights"
-    files = {
-        "format 4": encode(Version(msgspec.structs.replace(header, format=4), weights)),
-        "holds a delta": encode(Version(msgspec.structs.replace(header, parent=1), weights)),
-        "checksum": whole[:-9] + bytes([whole[-9] ^ 1]) + whole[-8:],
-        "layout": whole[:-9],
-    }
-    for reason, data in files.items():
-        path.write_bytes(data)
-        java = subprocess.run([*java_scorer, path], input="", capture_output=True, text=True)
-        assert java.returncode == 1 and reason in java.stderr
 
 
 def changed(rows, random):
@@ -257,12 +253,16 @@ def test_following_deltas_past_damage_and_a_newer_format(java_scorer, broker, un
         publish(full=True)
         kept = catch_up()
         publish(damaged=True)
-        assert "a chunk is missing" in warning() and ask(line) == kept
+        assert "a chunk is missing" in warning()
+        assert ask(line) == kept
         publish()
-        assert "its parent was not read" in warning() and ask(line) == kept
+        assert "its parent was not read" in warning()
+        assert ask(line) == kept
         publish(full=True)
         kept = catch_up()
         publish(full=True, format=4)
-        assert "format 4" in warning() and ask(line) == kept
+        assert "format 4" in warning()
+        assert ask(line) == kept
     late = subprocess.run(command, input="", capture_output=True, text=True)
-    assert late.returncode == 1 and "format 4" in late.stderr
+    assert late.returncode == 1
+    assert "format 4" in late.stderr

@@ -30,7 +30,10 @@ public final class Scorer implements AutoCloseable {
   public static Scorer load(Path path) throws IOException {
     WeightsFile file = WeightsFile.read(Files.readAllBytes(path));
     if (file.isDelta()) throw new IOException(path + " holds a delta, and only a full version can be loaded");
-    Weights weights = Weights.of(file);
+    return of(Weights.of(file));
+  }
+
+  static Scorer of(Weights weights) {
     return new Scorer(() -> weights, () -> {});
   }
 
