@@ -25,7 +25,7 @@ from stream_ftrl.weights.file import Header, Version
 from stream_ftrl.weights.log import TrafficProfile
 from stream_ftrl.weights.rows import Rows, SortedWeights
 from stream_ftrl.weights.writer import WeightsWriter
-from tests.scoring.test_http import serving
+from tests.scoring.server import serving
 
 SECONDS, CONNECTIONS, FEATURES = 10, 4, 111_112  # of 9 weights each
 SCRIPT = """wrk.method, wrk.body = "POST", [[%s]]

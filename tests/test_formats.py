@@ -19,7 +19,7 @@ from stream_ftrl.join.joiner import Joiner
 from stream_ftrl.join.merger import Merger
 from stream_ftrl.store.checkpoints import Checkpoints
 from stream_ftrl.store.manifests import Request, decode_request
-from stream_ftrl.training.restoring import restore_learner
+from stream_ftrl.training.restoring import changes_since, restore_learner
 from stream_ftrl.weights.log import WeightsReader
 from tests.events.reference import records
 from tests.golden import EVENTS, GOLDEN, SETTINGS, VECTORS, expected, golden_log, json_lines
@@ -97,7 +97,8 @@ def test_a_checkpoint_opens_whole_and_goes_on_with_the_rest_of_its_input(format)
     learner = restore_learner(SETTINGS, checkpoint, ())
     digest = digest_of_format_1(learner.model.state()) if format == 1 else learner.model.digest()
     assert digest == checkpoint.manifest.model_digest
-    assert learner.evaluator.overall().examples == checkpoint.manifest.info.examples > 0
+    assert learner.evaluator.overall().examples == checkpoint.manifest.info.examples
+    assert checkpoint.manifest.info.examples > 0
     features, _ = Hasher(learner.spec).hash(records(*EVENTS).values)
     assert learner.model.predict(features).tolist() == (expected() if format == 1 else second)
 
@@ -134,3 +135,10 @@ def test_examples_and_a_mark():
 
     with pytest.raises(NewerFormatError, match="examples in format 2"):
         merger.add(records(b"")._replace(values=Blobs.of([b"sftx\x02" + frames[0][5:]])))
+
+
+@pytest.mark.parametrize("format", [1, 2])
+def test_an_upgrade_is_no_change_of_features(format):
+    info = Checkpoints(golden_log(f"checkpoints-{format}.log")).load_newest().manifest.info
+    changes = str(changes_since(info, SETTINGS))
+    assert "features." not in changes

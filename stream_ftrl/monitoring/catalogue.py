@@ -3,16 +3,18 @@
 import time
 from collections.abc import Callable, Mapping
 from importlib.metadata import version
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from stream_ftrl.batches import Side
-from stream_ftrl.evaluation.quality import Quality
 from stream_ftrl.events.faults import Fault
 from stream_ftrl.join.rules import DELAY_BOUNDS
 from stream_ftrl.join.stats import JoinStats
 from stream_ftrl.model.model import ModelStats
 from stream_ftrl.monitoring.metric import Buckets, Group, Metric
 from stream_ftrl.monitoring.status import FreshState, FreshStats, Phase, PublishStats, Status
+
+if TYPE_CHECKING:
+    from stream_ftrl.evaluation.quality import Quality
 
 VERSION = version("stream-ftrl")
 
@@ -86,7 +88,7 @@ HEALTH = Group[Status]("Health", lambda status: status, [
            lambda s: _malformed(s.join) if s.join else None, ("input", "reason")),
 ])
 
-QUALITY = Group[Quality]("Quality", lambda status: status.quality, [
+QUALITY = Group["Quality"]("Quality", lambda status: status.quality, [
     Metric("gauge", "log_loss", "Log loss of the predictions made before learning.",
            lambda q: q.log_loss),
     Metric("gauge", "normalized_entropy",
@@ -136,7 +138,7 @@ SLICES = Group[Status]("Slices", lambda status: status, [
            _by_slice("shifted"), ("field", "value")),
 ])
 
-LOGGED = Group[Mapping[str, Quality]]("Logged predictions", lambda status: status.logged, [
+LOGGED = Group[Mapping[str, "Quality"]]("Logged predictions", lambda status: status.logged, [
     Metric("gauge", "logged_prediction_log_loss",
            "Of `logged` predictions and `ours`, on the same events.",
            lambda both: {name: q.log_loss for name, q in both.items()}, ("source",)),

@@ -2,57 +2,20 @@
 
 import json
 import signal
-import socket
 import subprocess
 import sys
-from contextlib import contextmanager
-from http.client import HTTPConnection
 
 import pytest
 
 from stream_ftrl import Scorer
 from tests.golden import EVENTS, GOLDEN
-from tests.harness import Process, until
+from tests.harness import until
+from tests.scoring.server import serving
 from tests.system.test_live import live_traffic
 
 pytestmark = pytest.mark.new_interpreter
 
 WEIGHTS = GOLDEN / "weights-1-float32.safetensors"
-
-
-class Server(Process):
-    @property
-    def address(self):
-        return self.says(r"serving http://(\S+)/v1/rank")[1]
-
-    def post(self, path, body, **headers):
-        connection = HTTPConnection(self.address, timeout=60)
-        connection.request(
-            "POST", path, json.dumps(body) if isinstance(body, dict) else body, headers
-        )
-        with connection.getresponse() as response:
-            answer = response.status, json.load(response)
-        connection.close()
-        return answer
-
-    def begin(self, length):
-        """A request whose body is still to come."""
-        host, port = self.address.split(":")
-        connection = socket.create_connection((host, int(port)), 30)
-        connection.sendall(
-            b"POST /v1/predict HTTP/1.1\r\nHost: a\r\nContent-Length: %d\r\n\r\n" % length
-        )
-        return connection
-
-
-@contextmanager
-def serving(directory, *arguments):
-    server = Server(["serve", "--port", 0, *arguments], directory / "server.log")
-    try:
-        yield server
-    finally:
-        server.child.terminate()  # so that it ends its workers
-        server.child.wait(60)
 
 
 @pytest.fixture(scope="module")
@@ -85,7 +48,9 @@ def test_answers_through_curl_equal_the_python_scorers(server, program):
     assert server.metric("serve_events_total", outcome="malformed") == 1
     assert server.post("/v1/explain", '{"x": 1e9999999999999999999, "features": {}}')[0] == 200
     wide = server.post("/v1/explain", {"features": {f"f{n}": "a" for n in range(301)}})[1]
-    assert wide["prediction"] and "too many features" in wide["error"] and "pairs" not in wide
+    assert wide["prediction"]
+    assert "too many features" in wide["error"]
+    assert "pairs" not in wide
 
 
 def test_values_that_the_model_does_not_know_are_counted(server):
@@ -124,7 +89,8 @@ def test_schemathesis_finds_nothing(server, tmp_path):
     ]
     options = "--checks=all", "--max-examples=40", "--seed=1"
     result = subprocess.run([*command, *options], cwd=tmp_path, capture_output=True, text=True)
-    assert result.returncode == 0 and "Tested: 6" in result.stdout, result.stdout
+    assert result.returncode == 0, result.stdout
+    assert "Tested: 6" in result.stdout, result.stdout
 
 
 def test_a_token_is_required_and_sigterm_drains(tmp_path, monkeypatch):
@@ -134,8 +100,10 @@ def test_a_token_is_required_and_sigterm_drains(tmp_path, monkeypatch):
             server.post("/v1/predict", EVENTS[0], Authorization=each)[0]
             for each in ("", "Bearer é", "Bearer s3cret") * 4
         ]
-        assert codes == [401, 401, 200] * 4 and server.get("/readyz")
-        assert server.metric("serve_requests_total") == 12 and "s3cret" not in server.stop()
+        assert codes == [401, 401, 200] * 4
+        assert server.get("/readyz")
+        assert server.metric("serve_requests_total") == 12
+        assert "s3cret" not in server.stop()
     monkeypatch.delenv("STREAM_FTRL_TOKEN")
     with serving(tmp_path, "--weights", WEIGHTS) as server, server.begin(2) as connection:
         server.get("/healthz")

@@ -80,8 +80,10 @@ def test_bad_candidates_get_reasons_and_the_others_are_answered():
     scorer = scorer_knowing([merge(context, sound)])
     ranking = scorer.rank(context, [{"features": {"n": "many"}}, sound, "[", {"a": object()}])
     assert ranking[1] == pytest.approx(scorer.predict(merge(context, sound)))
-    assert list(ranking.errors) == [0, 2, 3] and "'features.n' is text" in ranking.errors[0]
-    assert ranking.version == 7 and len(scorer.rank(context, [])) == 0
+    assert list(ranking.errors) == [0, 2, 3]
+    assert "'features.n' is text" in ranking.errors[0]
+    assert ranking.version == 7
+    assert len(scorer.rank(context, [])) == 0
     with pytest.raises(StreamFtrlError, match="context is not a JSON object"):
         scorer.rank("[]", [sound])
 
@@ -94,7 +96,8 @@ def test_a_slate_is_scored_as_it_is_logged():
     first, second = scorer.predict_batch(events)
     assert scorer.rank(slate).tolist() == pytest.approx([first, math.nan, second], nan_ok=True)
     ranking = scorer.rank(context, [*items, slate])
-    assert ranking[:2].tolist() == pytest.approx([first, second]) and list(ranking.errors) == [2]
+    assert ranking[:2].tolist() == pytest.approx([first, second])
+    assert list(ranking.errors) == [2]
 
 
 def test_a_candidate_that_is_no_slate_of_one_item_gets_a_reason():

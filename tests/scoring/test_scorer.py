@@ -69,14 +69,11 @@ def test_the_csr_view_has_the_weights_that_explain_names(scorer):
         "position",
         "site_by_age",
     }
-    assert "site * tags" in terms["pairs"] and not any(
-        "position" in pair for pair in terms["pairs"]
-    )
+    assert "site * tags" in terms["pairs"]
+    assert not any("position" in pair for pair in terms["pairs"])
     row = keys.tolist().index(key("site", "Köln 😀"))
-    assert (matrix.shape, matrix[row, 0]) == (
-        (len(keys), 9),
-        pytest.approx(terms["fields"]["site"]),
-    )
+    assert matrix.shape == (len(keys), 9)
+    assert matrix[row, 0] == pytest.approx(terms["fields"]["site"])
 
 
 def test_following_a_topic_that_never_appears_ends_at_the_timeout(broker, unique_name):
