@@ -92,11 +92,11 @@ def merged(context, candidate):
 
 
 def model(events, fields=FEATURES, factors=4, **impressions):
-    """A version with a random weight and vector for every feature of these events."""
+    """A version with a random weight, vector and correction for every feature of these events."""
     settings = build_settings({"name": "test", "features": fields, "impressions": impressions})
     hashed, _ = Hasher(FeatureSpec.of(settings)).hash(records(*events).values)
     keys, random = np.unique(hashed.keys), np.random.default_rng(0)
-    rows = [random.normal(0, 0.3, (len(keys), n)).astype(np.float32) for n in (1, factors)]
+    rows = [random.normal(0, 0.3, (len(keys), n)).astype(np.float32) for n in (1, factors, 1)]
     header = msgspec.structs.replace(Header.of(settings, 1, None, 0, 0), encoding="float32")
     return Version(header, SortedWeights(-1.0, *(Rows(keys, values) for values in rows)))
 
@@ -216,17 +216,20 @@ def changed(rows, random):
     return Rows(rows.keys, values)
 
 
-def test_following_deltas_past_damage_and_a_newer_format(java_scorer, broker, unique_name):
+def test_following_deltas_past_damage_and_newer_weights(
+    java_scorer, broker, unique_name, monkeypatch
+):
     line, events = request({"features": CONTEXT}, wrapped(*({"ad": {"id": n}} for n in range(60))))
     log, random, version = MemoryLog(), np.random.default_rng(1), model(events)
     writer, producer = WeightsWriter(log, 0, "test"), Producer(broker.properties)
     Cluster(broker.properties).ensure_topic(unique_name)
 
-    def publish(full=False, damaged=False, format=2):
+    def publish(full=False, damaged=False):
         nonlocal version
         old, written = version.weights, len(log.entries)
-        new = SortedWeights(old.bias, changed(old.linear, random), changed(old.factors, random))
-        header = msgspec.structs.replace(version.header, version=writer.next_version, format=format)
+        tables = old.linear, old.factors, old.corrections
+        new = SortedWeights(old.bias, *(changed(rows, random) for rows in tables))
+        header = msgspec.structs.replace(version.header, version=writer.next_version)
         version = Version(header, new)
         manifest = writer.write(version, TrafficProfile(), None if full else new.changes_since(old))
         for _, key, value in log.entries[written + damaged :]:
@@ -242,6 +245,11 @@ def test_following_deltas_past_damage_and_a_newer_format(java_scorer, broker, un
 
     def warning():
         return next(text for text in java.stderr if "keeping version" in text)
+
+    def refusal():
+        late = subprocess.run(command, input="", capture_output=True, text=True)
+        assert late.returncode == 1
+        return late.stderr
 
     publish(full=True)
     command = [*java_scorer, "--rank", broker.address, unique_name]
@@ -260,9 +268,14 @@ def test_following_deltas_past_damage_and_a_newer_format(java_scorer, broker, un
         assert ask(line) == kept
         publish(full=True)
         kept = catch_up()
-        publish(full=True, format=4)
+        monkeypatch.setattr(Header, "_requires", lambda *_: ["telepathy"])
+        publish(full=True)
+        assert 'need "telepathy"' in warning()
+        assert ask(line) == kept
+        assert publish().parent
+        assert 'need "telepathy"' in refusal()
+        monkeypatch.setattr("stream_ftrl.weights.header.FORMAT", 4)
+        publish(full=True)
         assert "format 4" in warning()
         assert ask(line) == kept
-    late = subprocess.run(command, input="", capture_output=True, text=True)
-    assert late.returncode == 1
-    assert "format 4" in late.stderr
+    assert "format 4" in refusal()
