@@ -3,9 +3,12 @@
 This leans on Numba's internals, which is why its version has an upper bound.
 """
 
+import ast
 import gc
 import hashlib
+import inspect
 import re
+from collections.abc import Iterator
 from contextlib import ExitStack, suppress
 from functools import cache
 from pathlib import Path
@@ -17,7 +20,8 @@ from numba.core.codegen import JITCodeLibrary
 from numba.core.compiler import Compiler
 from numba.core.types.misc import unliteral
 
-_IMPORT = re.compile(r"^from (stream_ftrl[\w.]*) import (\([^)]*|.*)", re.MULTILINE)
+_PACKAGE = Path(__file__).parent
+_DEFINITION = re.compile(rb"\n\n\n(?:def |class |@)")
 
 
 class StepCompiler(Compiler):  # type: ignore[misc]
@@ -93,7 +97,7 @@ class _KernelCache(FunctionCache):  # type: ignore[misc]
     def __init__(self, function: Any) -> None:
         super().__init__(function)
         # Numba would look only at the kernel's own file, and miss the steps inlined from others.
-        self._cache_file._source_stamp = _fingerprint(function.__module__)
+        self._cache_file._source_stamp = _fingerprint(Path(inspect.getfile(function)))
 
     def load_overload(self, signature: Any, target: Any) -> Any:
         """Numba would first import all that it can compile, which takes half a second."""
@@ -101,23 +105,41 @@ class _KernelCache(FunctionCache):  # type: ignore[misc]
 
 
 @cache
-def _fingerprint(module: str) -> bytes:
+def _fingerprint(file: Path) -> bytes:
     """Of a module's source, and that of all it imports from this package, however indirectly."""
-    modules = [module]
-    for each in modules:
-        modules += [name for name in _imports(each) if name not in modules]
-    return hashlib.sha256("".join(map(_source, modules)).encode()).digest()
+    files = {file}
+    while new := {imported for each in files for imported in _imports(each)} - files:
+        files |= new
+    return hashlib.sha256(b"\0".join(each.read_bytes() for each in sorted(files))).digest()
 
 
 @cache
-def _imports(module: str) -> list[str]:
-    imported = []
-    for parent, names in _IMPORT.findall(_source(module)):
-        imported += [parent, *(f"{parent}.{name}" for name in re.findall(r"\w+", names))]
-    return list(filter(_source, dict.fromkeys(imported)))
+def _imports(file: Path) -> list[Path]:
+    modules = []
+    for node in _statements(_parse_imports(file.read_bytes())):
+        if isinstance(node, ast.Import):  # `import a.b` also binds `a`
+            for parts in (alias.name.split(".") for alias in node.names):
+                modules += [_PACKAGE.parent.joinpath(*parts[: n + 1]) for n in range(len(parts))]
+        elif isinstance(node, ast.ImportFrom):
+            base = file.parents[node.level - 1] if node.level else _PACKAGE.parent
+            parent = base.joinpath(*(node.module or "").split("."))
+            modules += [parent, *(parent / alias.name for alias in node.names if parent.is_dir())]
+    own = (module for module in modules if module.is_relative_to(_PACKAGE))
+    files = (file for module in own for file in (module.with_suffix(".py"), module / "__init__.py"))
+    return list(filter(Path.is_file, files))
 
 
-@cache
-def _source(module: str) -> str:
-    path = Path(__file__).parents[1] / f"{module.replace('.', '/')}.py"
-    return path.read_text("utf-8") if path.is_file() else ""
+def _parse_imports(source: bytes) -> ast.AST:
+    """The definitions after the last `import` have none, and would take most of the time."""
+    if rest := _DEFINITION.search(source, source.rfind(b"import")):
+        with suppress(SyntaxError):  # the cut fell inside a string
+            return ast.parse(source[: rest.start()])
+    return ast.parse(source)
+
+
+def _statements(node: ast.AST) -> Iterator[ast.AST]:
+    """At any depth. `ast.walk` would spend most of its time in expressions."""
+    for block in ("body", "orelse", "finalbody", "handlers", "cases"):
+        for statement in getattr(node, block, ()):
+            yield statement
+            yield from _statements(statement)

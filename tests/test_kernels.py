@@ -16,6 +16,13 @@ from stream_ftrl import Scorer
 from stream_ftrl.weights.rows import _mix_all, _salts
 print(_salts(np.ones(1, np.uint64), 1)[0, 0], len(_mix_all.stats.cache_hits))
 """
+USER = """
+@kernel
+def read():
+    return STEP
+
+print(read())
+"""
 READS = """
 import numpy as np
 from stream_ftrl.events.masks import specials
@@ -72,3 +79,26 @@ def test_raw_reads_are_checked_when_bounds_are(tmp_path):
     checked = os.environ | {"NUMBA_BOUNDSCHECK": "1"}
     printed = subprocess.check_output([sys.executable, tmp_path / "reads.py"], env=checked)
     assert printed.split() == b"ok bad bad ok bad ok bad ok bad".split()
+
+
+@pytest.mark.parametrize(
+    ("imports", "file"),
+    [
+        ("import stream_ftrl.extra.step\nSTEP = stream_ftrl.extra.step.STEP", "step.py"),
+        ("import os, stream_ftrl.extra.step as step\nSTEP = step.STEP", "step.py"),
+        ("if True:\n    from stream_ftrl.extra.step import STEP", "step.py"),
+        ("def f():\n    pass\n\n\ndef g():\n    from . import step\n    return step.STEP\n"
+         "STEP = g()", "step.py"),
+        ("from ..extra.step import STEP\nTEXT = '''\n\n\ndef f(): ...'''", "step.py"),
+        ("from stream_ftrl.extra import STEP", "__init__.py"),
+    ],
+    ids=["plain", "renamed", "indented", "in a function", "relative", "from a package"],
+)  # fmt: skip
+def test_no_form_of_import_lets_a_stale_kernel_load(package, imports, file):
+    (extra := package / "extra").mkdir()
+    (extra / "user.py").write_text(f"from stream_ftrl.kernels import kernel\n{imports}\n{USER}")
+    command = [sys.executable, "-B", "-m", "stream_ftrl.extra.user"]
+    environment = os.environ | {"NUMBA_CACHE_DIR": ""}
+    for step in (1, 2):
+        (extra / file).write_text(f"STEP = {step}")
+        assert int(subprocess.check_output(command, cwd=package.parent, env=environment)) == step
