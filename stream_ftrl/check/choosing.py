@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from stream_ftrl.check.fields import RECORD, Flat, ObjectArray, columns, named, spell, words
+from stream_ftrl.check.fields import RECORD, Flat, ObjectArray, Real, columns, named, spell, words
 from stream_ftrl.check.linking import POSITION_WORDS
 from stream_ftrl.check.timing import holds_times
 from stream_ftrl.config.events import POSITION, WHOLE_EVENT, FeatureSettings, ImpressionSettings
@@ -66,7 +66,7 @@ def _feature(path: str, values: list[Any], rows: list[Flat]) -> FeatureSettings 
     distinct = set(map(spell, values))
     if len(distinct) == 1 and len(values) > 0.98 * len(rows):
         return None
-    if not is_id and all(type(value) in (int, float) for value in values):
+    if not is_id and all(type(value) in (int, Real) for value in values):
         whole = all(isinstance(value, int) or value.is_integer() for value in values)
         if not whole or (named(path, _AMOUNTS) and len(distinct) > _FEW):
             return _number(values, whole)

@@ -1,6 +1,5 @@
 """Events as flat rows, from path to value, and what each field of a sample holds."""
 
-import json
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
@@ -9,14 +8,29 @@ from typing import Any, TypeAlias
 
 from stream_ftrl.batches import Records
 from stream_ftrl.config.events import KEY, POSITION, TIMESTAMP
-from stream_ftrl.events.faults import MAX_DEPTH, MAX_ITEMS, MAX_RECORD_BYTES
+from stream_ftrl.events.faults import MAX_ITEMS
+from stream_ftrl.events.listing import Value, value_at
+from stream_ftrl.events.scanner import ARRAY, BOOLEAN, NULL, NUMBER, STRING
 
 Flat: TypeAlias = dict[str, Any]
 RECORD = "$record"
 """In a row: the number of its record, which the items of a slate share."""
 
-_TYPES = {str: "text", int: "integer", float: "number", bool: "boolean", list: "list"}
-_KEY_NAMES, _MOST_ITEM_ROWS = ("key", "name", "k"), 60_000
+_KEY_NAMES, _MOST_ITEM_ROWS = ("key", "Key", "name", "Name", "k", "K"), 60_000
+_MOST_DIGITS = 100
+
+
+class Real(float):
+    """A number that keeps the scanner's spelling."""
+
+    def __init__(self, spelling: str) -> None:
+        self._spelling = spelling
+
+    def __str__(self) -> str:
+        return self._spelling
+
+
+_TYPES = {str: "text", int: "integer", Real: "number", bool: "boolean", list: "list"}
 
 
 class ObjectArray(list[Flat]):
@@ -34,15 +48,9 @@ def flat_rows(records: Records) -> list[Flat]:
     rows, seen = [], set()
     for number in range(records.size):
         text, key = records.values.item(number), records.keys.item(number)
-        if (key, text) in seen or len(text) > MAX_RECORD_BYTES:
-            continue
-        seen.add((key, text))
-        try:
-            event = json.loads(text[5:] if text[:1] == b"\0" else text, parse_constant=_absent)
-        except (ValueError, RecursionError):
-            continue
-        if isinstance(event, dict):
-            row = {path: value for path, value in _leaves(event, "", 0) if path[:1] not in "$"}
+        if (key, text) not in seen and (event := value_at(text)):
+            seen.add((key, text))
+            row = {path: value for path, value in _cells(event, "") if path[:1] not in "$"}
             row |= {RECORD: number, TIMESTAMP: int(records.timestamps[number])}
             rows.append(row | {KEY: key.decode(errors="replace")} if key else row)
     return rows
@@ -50,9 +58,7 @@ def flat_rows(records: Records) -> list[Flat]:
 
 def spell(value: Any) -> str:
     """As categories are compared: 7, 7.0 and "7" are one value."""
-    if isinstance(value, bool):
-        return str(value).lower()
-    return str(int(value) if isinstance(value, float) and value.is_integer() else value)
+    return str(value).lower() if isinstance(value, bool) else str(value)
 
 
 def columns(rows: Iterable[Flat]) -> dict[str, list[Any]]:
@@ -132,36 +138,41 @@ def named(path: str, pattern: str) -> bool:
     return any(re.fullmatch(pattern, word) for word in words(path))
 
 
-def _absent(_: str) -> None:
-    return None
-
-
-def _leaves(members: dict[str, Any], prefix: str, depth: int) -> Iterator[tuple[str, Any]]:
-    for name, value in members.items() if depth < MAX_DEPTH else ():
-        path = prefix + name
-        if isinstance(value, dict):
-            yield from _leaves(value, f"{path}.", depth + 1)
-        elif not isinstance(value, list):
-            yield from [] if value is None else [(path, value)]
-        elif not any(isinstance(element, dict | list) for element in value):
-            yield from [(path, value)] if value else []
-        elif key := _key_of_pairs(value):
-            for pair in reversed(value):  # a path finds the first of a key
-                rest = {name: inner for name, inner in pair.items() if name != key}
-                yield from _leaves(rest, f"{path}[{key}={pair[key]}].", depth + 1)
+def _cells(parent: Value, prefix: str) -> Iterator[tuple[str, Any]]:
+    for path, value in parent.fields(prefix):
+        if value.kind != ARRAY:
+            if value.kind != NULL:
+                yield path, _scalar(value)
+            continue
+        elements = list(value.inner())
+        if all(element.kind < ARRAY for element in elements):
+            if elements:
+                yield path, list(map(_scalar, elements))
+        elif key := _key_of_pairs(elements):
+            for pair in reversed(elements):  # a path finds the first of a key
+                inside = f"{path}[{key}={dict(pair.members())[key].text}]."
+                yield from (cell for cell in _cells(pair, inside) if cell[0] != inside + key)
         else:
-            objects = (element if isinstance(element, dict) else {} for element in value)
-            yield path, ObjectArray(dict(_leaves(o, f"{path}.", depth + 1)) for o in objects)
+            yield path, ObjectArray(dict(_cells(element, f"{path}.")) for element in elements)
 
 
-def _key_of_pairs(array: list[Any]) -> str | None:
+def _scalar(value: Value) -> Any:
+    if value.kind == NULL:
+        return None
+    text = value.text
+    if value.kind == NUMBER:
+        return Real(text) if "." in text or len(text) > _MOST_DIGITS else int(text)
+    return text == "true" if value.kind == BOOLEAN else text
+
+
+def _key_of_pairs(elements: list[Value]) -> str | None:
     """The member that names each element, if the others only hold its value."""
 
-    def is_pair(pair: Any, key: str) -> bool:
-        if not (isinstance(pair, dict) and isinstance(pair.get(key), str)) or "]" in pair[key]:
+    def is_pair(pair: dict[str, Value], key: str) -> bool:
+        if key not in pair or pair[key].kind != STRING or "]" in pair[key].text:
             return False
         return all(name in (key, "v", "val") or name.lower().endswith("value") for name in pair)
 
-    keys = (key for name in _KEY_NAMES for key in (name, name.title()))
-    valued = any(isinstance(pair, dict) and len(pair) > 1 for pair in array)
-    return next((key for key in keys if valued and all(is_pair(p, key) for p in array)), None)
+    pairs = [dict(element.members()) for element in elements]
+    keys = _KEY_NAMES if any(len(pair) > 1 for pair in pairs) else ()
+    return next((key for key in keys if all(is_pair(pair, key) for pair in pairs)), None)

@@ -1,9 +1,7 @@
 """The values behind a feature's keys, as text."""
 
 from collections.abc import Iterator
-from decimal import Decimal
 from itertools import pairwise
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,10 +9,8 @@ from numpy.typing import NDArray
 from stream_ftrl.batches import Blobs, Features
 from stream_ftrl.config.events import FeatureSettings
 from stream_ftrl.events.features import field_id
-from stream_ftrl.events.hasher import parse_event
+from stream_ftrl.events.listing import value_at
 from stream_ftrl.events.xxh64 import hash_text
-
-_MOST_DIGITS = 100
 
 
 class SliceNames:
@@ -41,21 +37,15 @@ class SliceNames:
         bounds = ["", *(f"{bound:g}" for bound in self._field.buckets), ""]
         names = {str(n): "..".join(pair) for n, pair in enumerate(pairwise(bounds))}
         if not self._field.buckets:
-            names = {text: text for text in self._spellings(parse_event(record))}
+            names = {text: text for text in self._spellings(record)}
         seed = hash_text(self._name)
         return next(
             (name for text, name in names.items() if hash_text(text, seed) == key), f"#{key:016x}"
         )
 
-    def _spellings(self, value: Any) -> Iterator[str]:
-        if isinstance(value, dict | list):
-            for inner in value.values() if isinstance(value, dict) else value:
-                yield from self._spellings(inner)
-        elif isinstance(value, Decimal) and abs(value.adjusted()) < _MOST_DIGITS:
-            text = f"{value:f}"
-            yield text.rstrip("0").removesuffix(".") if "." in text else text
-        elif isinstance(value, str):
-            text, separator = value.encode(errors="replace").decode(), self._field.separator
-            yield from (item.strip(" ") for item in text.split(separator)) if separator else [text]
-        elif isinstance(value, bool):
-            yield str(value).lower()
+    def _spellings(self, record: bytes) -> Iterator[str]:
+        event, separator = value_at(record), self._field.separator
+        for value in event.scalars() if event else ():
+            yield (text := value.text)
+            if separator:
+                yield from (item.strip(" ") for item in text.split(separator))

@@ -1,19 +1,12 @@
 """Says which field makes a record malformed, and what was found there. Never the content itself."""
 
-from collections.abc import Iterator
-from typing import Any
-
-import numpy as np
-
 from stream_ftrl.batches import Blobs
 from stream_ftrl.config.events import WHOLE_EVENT, EventSettings, FeatureSettings
 from stream_ftrl.events.faults import Fault
 from stream_ftrl.events.features import FeatureSpec
-from stream_ftrl.events.hasher import Hasher, parse_event
-from stream_ftrl.events.paths import find
-from stream_ftrl.events.scanner import ARRAY, NULL, STRING, new_tape, scan
-from stream_ftrl.events.spelling import NOWHERE, new_text
-from stream_ftrl.kernels import kernel
+from stream_ftrl.events.hasher import Hasher
+from stream_ftrl.events.listing import fields_at, value_at
+from stream_ftrl.events.scanner import ARRAY, NULL, STRING
 
 _KINDS = ("null", "true or false", "a number", "text", "a list", "an object")
 _FORMS = {
@@ -46,27 +39,20 @@ def explain_fault(
 
 
 def _found(record: bytes, path: str) -> str:
-    data, steps = np.frombuffer(record, np.uint8), np.frombuffer(path.encode(), np.uint8)
-    kind, inner, size = _kind_at(data, steps, new_tape(len(data)), new_text(len(data)))
-    found = "absent" if kind == NOWHERE else _KINDS[kind]
-    if kind == ARRAY and inner >= ARRAY:
+    if not (value := value_at(record, path)):
+        return f"{path!r} is absent"
+    found = _KINDS[value.kind]
+    if value.kind == ARRAY and any(element.kind >= ARRAY for element in value.inner()):
         found = "a list of objects or lists: name a path into it, or set `each`"
-    elif NULL < kind <= STRING:
-        found += f" of {size} character{'s' * (size != 1)}"
+    elif NULL < value.kind <= STRING:
+        found += f" of {value.size} character{'s' * (value.size != 1)}"
     return f"{path!r} is {found}"
 
 
 def _bad_feature(record: bytes, spec: FeatureSpec) -> str | None:
     """Tries the fields one at a time."""
-    prefix, ignored = (
-        "" if spec.path == WHOLE_EVENT else f"{spec.path}.",
-        FeatureSettings(kind="ignore"),
-    )
-    present = [
-        name.removeprefix(prefix)
-        for name in _leaves(parse_event(record))
-        if name.startswith(prefix)
-    ]
+    prefix = "" if spec.path == WHOLE_EVENT else f"{spec.path}."
+    present, ignored = dict(fields_at(record, prefix[:-1])), FeatureSettings(kind="ignore")
     for name in list(dict.fromkeys([*spec.listed, *present]))[:_MOST_TRIED]:
         covered = (
             any(name.startswith(f"{listed}.") for listed in spec.fields) and name not in spec.fields
@@ -76,22 +62,3 @@ def _bad_feature(record: bytes, spec: FeatureSpec) -> str | None:
         if not covered and Hasher(alone).hash(Blobs.of([record]))[1][0]:
             return f"{_found(record, prefix + name)}, and its kind is {field.kind}"
     return None
-
-
-def _leaves(members: dict[str, Any], prefix: str = "") -> Iterator[str]:
-    for name, value in members.items():
-        yield from (
-            _leaves(value, f"{prefix}{name}.") if isinstance(value, dict) else [prefix + name]
-        )
-
-
-@kernel
-def _kind_at(data: Any, path: Any, tape: Any, text: Any) -> tuple[int, int, int]:
-    """The kind of the value, the widest kind within it, and its length."""
-    at = NOWHERE if scan(data, 0, len(data), tape) else find(data, tape, 0, path, text)
-    if at == NOWHERE:
-        return NOWHERE, NULL, 0
-    inner = NULL
-    for node in range(at + 1, tape[at].after):
-        inner = max(inner, tape[node].kind)
-    return tape[at].kind, inner, tape[at].end - tape[at].start

@@ -3,9 +3,7 @@
 A row is sorted by field, so the order of an event's members changes no sum's rounding.
 """
 
-import json
-from collections.abc import Callable, Iterator
-from decimal import Decimal
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -14,6 +12,7 @@ from stream_ftrl.batches import Blobs, Bools, Bytes, Features
 from stream_ftrl.events import candidates
 from stream_ftrl.events.faults import MAX_FEATURES, MAX_RECORD_BYTES
 from stream_ftrl.events.features import FeatureSpec, FieldRules, field_id
+from stream_ftrl.events.listing import fields_at
 from stream_ftrl.events.row import Row, put, read_fields
 from stream_ftrl.events.scanner import Tape, new_tape, scan
 from stream_ftrl.kernels import inline, kernel, subroutine
@@ -58,31 +57,9 @@ class Hasher:
     def hash_with_names(self, event: bytes) -> tuple[Features, list[str]]:
         """The features of one sound record, and the name of each one's field."""
         features, _ = self.hash(Blobs.of([event]))
-        possible = [*self._listed, *_dotted_names(parse_event(event))]
-        names = {field_id(name): name for name in possible}
+        present = dict(fields_at(event, self._rules.path.tobytes().decode()))
+        names = {field_id(name): name for name in (*self._listed, *present)}
         return features, [names.get(field, f"#{field:08x}") for field in features.fields.tolist()]
-
-
-def parse_event(event: bytes) -> Any:
-    """A sound record in Python, as the scanner reads it."""
-    text = event[5:] if event.startswith(b"\0") else event
-    return json.loads(text, parse_int=Decimal, parse_float=_decimal, parse_constant=lambda _: None)
-
-
-def _decimal(text: str) -> Decimal | None:
-    try:
-        return Decimal(text)
-    except ArithmeticError:  # an exponent of 19 digits
-        return None
-
-
-def _dotted_names(members: dict[str, Any], prefixes: tuple[str, ...] = ("",)) -> Iterator[str]:
-    """Each value's name as seen from every object above it, since any may hold the features."""
-    for name, value in members.items():
-        if isinstance(value, dict):
-            yield from _dotted_names(value, ("", *(f"{prefix}{name}." for prefix in prefixes)))
-        else:
-            yield from (prefix + name for prefix in prefixes)
 
 
 @kernel
