@@ -33,12 +33,15 @@ class DeadLetters:
         self._proven: set[str] = set()
         self._timers: dict[tuple[str, int], Timer] = {}
         self._unlogged: Counter[tuple[str, int]] = Counter()
-        self.trusting = False
-        """Set for a model that has learnt from these inputs before."""
+        self._trusting = False
 
     @property
     def copies(self) -> bool:
         return self._sender is not None
+
+    def trust(self) -> None:
+        """For a model that has learnt from these inputs before."""
+        self._trusting = True
 
     def note(
         self,
@@ -67,7 +70,7 @@ class DeadLetters:
                 self._sender.send(key, value, headers=headers)
         if self._sender and bad.size:
             self._sender.poll()
-        proven = self.trusting or subject in self._proven
+        proven = self._trusting or subject in self._proven
         if sample.total() >= (LATER_SAMPLE if proven else FIRST_SAMPLE):
             self._judge(subject)
 

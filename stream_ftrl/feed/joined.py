@@ -7,7 +7,7 @@ import numpy as np
 from stream_ftrl.batches import FILTERED, Examples, Ints, Records, Side, State
 from stream_ftrl.feed.dead_letters import DeadLetters
 from stream_ftrl.feed.decoding import Decode
-from stream_ftrl.feed.log_feed import AnySource, Bounds, Input, LogFeed
+from stream_ftrl.feed.log_feed import AnySource, Bounds, Input, LogFeed, Origin
 from stream_ftrl.join.joiner import Joiner
 from stream_ftrl.join.stats import JoinStats, Wait
 
@@ -20,10 +20,11 @@ class JoinedFeed(LogFeed[AnySource]):
         decoders: Sequence[Decode],
         dead_letters: DeadLetters,
         bounds: Bounds | None,
+        origin: Origin,
     ) -> None:
         self._joiner, self._decoders = joiner, decoders
         inputs = [Input(side.label, sources[side], joiner.queues[side]) for side in Side]
-        super().__init__(inputs, dead_letters, bounds)
+        super().__init__(inputs, dead_letters, bounds, origin)
 
     def _add(self, number: int, records: Records) -> None:
         records, events = self._decoders[number](records)

@@ -31,12 +31,22 @@ class Bounds(NamedTuple):
     """Says that nothing more will ever be added to the inputs."""
 
 
+class Origin(NamedTuple):
+    topics: Sequence[tuple[str, str | None]] = ()
+    """The name and id of each input. Files have none."""
+    restored: bool = False
+
+
 class Input(Generic[AnySource]):
     def __init__(self, name: str, source: AnySource, queue: Partitions) -> None:
         self.name, self.source, self.queue = name, source, queue
         self.ended = np.zeros(len(queue.table), np.bool_)
         """The partitions whose last record is in the queue."""
         self.left_over: Counter[str] = Counter()
+
+    def extend(self) -> None:
+        self.queue.extend(self.source.positions)
+        self.ended = np.pad(self.ended, (0, len(self.queue.table) - len(self.ended)))
 
 
 class _Fetch(NamedTuple):
@@ -51,12 +61,14 @@ class _Fetch(NamedTuple):
 class LogFeed(Feed, Generic[AnySource]):
     """Without bounds it has no end."""
 
-    topics: Sequence[tuple[str, str | None]] = ()
-    restored = False
-
     def __init__(
-        self, inputs: list[Input[AnySource]], dead_letters: DeadLetters, bounds: Bounds | None
+        self,
+        inputs: list[Input[AnySource]],
+        dead_letters: DeadLetters,
+        bounds: Bounds | None,
+        origin: Origin,
     ) -> None:
+        self.topics, self.restored = origin
         self.inputs, self.dead_letters, self._bounds = inputs, dead_letters, bounds
         self.wait = self._wait()
         self._ahead: list[_Fetch] = []
@@ -133,8 +145,7 @@ class LogFeed(Feed, Generic[AnySource]):
 
     def extend(self, grown: Input[AnySource]) -> None:
         """Take in the partitions that have been added to an input's source."""
-        grown.queue.extend(grown.source.positions)
-        grown.ended = np.pad(grown.ended, (0, len(grown.queue.table) - len(grown.ended)))
+        grown.extend()
         self.wait = self._wait()
 
     def close(self) -> None:

@@ -7,7 +7,7 @@ from stream_ftrl.config.events import ImpressionSettings
 from stream_ftrl.events.decoder import Decoder
 from stream_ftrl.events.faults import Fault
 from stream_ftrl.feed.dead_letters import DeadLetters
-from stream_ftrl.feed.log_feed import AnySource, Bounds, Input, LogFeed
+from stream_ftrl.feed.log_feed import AnySource, Bounds, Input, LogFeed, Origin
 from stream_ftrl.join import frames
 from stream_ftrl.join.merger import Merger
 from stream_ftrl.join.stats import JoinStats, Wait
@@ -22,10 +22,11 @@ class MergedFeed(LogFeed[AnySource]):
         impressions: ImpressionSettings,
         dead_letters: DeadLetters,
         bounds: Bounds | None,
+        origin: Origin,
     ) -> None:
         self._merger, self._impressions_topic = merger, impressions.topics
         self._decoder = Decoder(impressions)
-        super().__init__([Input("examples", source, merger.queue)], dead_letters, bounds)
+        super().__init__([Input("examples", source, merger.queue)], dead_letters, bounds, origin)
 
     def _add(self, number: int, records: Records) -> None:
         bad, each = records.take(~self._merger.add(records)), self.inputs[number]

@@ -10,7 +10,7 @@ from stream_ftrl.errors import SettingsError
 from stream_ftrl.feed.dead_letters import DeadLetters
 from stream_ftrl.feed.decoding import json_decoder
 from stream_ftrl.feed.joined import JoinedFeed
-from stream_ftrl.feed.log_feed import Bounds
+from stream_ftrl.feed.log_feed import Bounds, Origin
 from stream_ftrl.feed.protocol import Feed
 from stream_ftrl.feed.topics import JoinedTopics, MergedTopics
 from stream_ftrl.files.opening import expand
@@ -42,4 +42,6 @@ def bounded_feed(
     for queue, source in zip(joiner.queues, sources, strict=True):
         queue.extend(source.positions)
     decoders = [json_decoder(settings, side) for side in Side]
-    return JoinedFeed(joiner, sources, decoders, DeadLetters(settings, copy=False), bounds)
+    return JoinedFeed(
+        joiner, sources, decoders, DeadLetters(settings, copy=False), bounds, Origin()
+    )

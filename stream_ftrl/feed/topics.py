@@ -14,7 +14,7 @@ from stream_ftrl.feed import seeking
 from stream_ftrl.feed.dead_letters import DeadLetters
 from stream_ftrl.feed.decoding import topic_decoder
 from stream_ftrl.feed.joined import JoinedFeed
-from stream_ftrl.feed.log_feed import Bounds, LogFeed
+from stream_ftrl.feed.log_feed import Bounds, LogFeed, Origin
 from stream_ftrl.feed.merged import MergedFeed
 from stream_ftrl.join.joiner import Joiner
 from stream_ftrl.join.merger import Merger
@@ -70,7 +70,8 @@ class TopicFeeds(ABC):
             try:
                 seeking.check_same_topics(info.inputs, extents)
                 feed = self._restore(state, extents)
-                feed.restored, self._dead_letters.trusting = True, info.examples > 0
+                if info.examples:
+                    self._dead_letters.trust()
                 return feed
             except GapError as error:
                 if not accept_gap:
@@ -101,7 +102,7 @@ class JoinedTopics(TopicFeeds):
         feed = self.at(span)
         if span.stop != ALL_TIME.stop:
             source = feed.inputs[Side.IMPRESSIONS].source
-            source.goals = self.cluster.offsets_at(self.extents()[0], span.stop)[source.numbers]
+            source.aim_at(self.cluster.offsets_at(self.extents()[0], span.stop)[source.numbers])
         return feed
 
     def at(self, span: Span, new_clicks: bool = False, own: Assignment | None = None) -> TopicFeed:
@@ -132,19 +133,20 @@ class JoinedTopics(TopicFeeds):
             )
             for side in Side
         ]
-        return self._open(joiner, extents, slots)
+        return self._open(joiner, extents, slots, restored=True)
 
-    def _open(self, joiner: Joiner, extents: list[TopicOffsets], slots: list[Ints]) -> TopicFeed:
+    def _open(
+        self, joiner: Joiner, extents: list[TopicOffsets], slots: list[Ints], restored: bool = False
+    ) -> TopicFeed:
         decoders, sources = [topic_decoder(self._settings, side) for side in Side], []
         for side in Side:
             keys = self._settings.events(side).uses_key or side is Side.CLICKS  # see `outages`
             offsets = joiner.queues[side].resume_offsets()
             sources.append(self._source(extents[side], offsets, keys, slots[side]))
         if self._settings.impressions.each:
-            sources[Side.IMPRESSIONS].parts = 2  # each record becomes many
-        feed = JoinedFeed(joiner, sources, decoders, self._dead_letters, self._bounds)
-        feed.topics = [(each.topic, each.id) for each in extents]
-        return feed
+            sources[Side.IMPRESSIONS].read_less()  # each record becomes many
+        origin = Origin([(each.topic, each.id) for each in extents], restored)
+        return JoinedFeed(joiner, sources, decoders, self._dead_letters, self._bounds, origin)
 
 
 class MergedTopics(TopicFeeds):
@@ -160,11 +162,10 @@ class MergedTopics(TopicFeeds):
     def _restore(self, state: State, extents: list[TopicOffsets]) -> TopicFeed:
         merger = Merger(ALL_TIME, state)
         seeking.continue_in(merger.queue, extents[0])
-        return self._open(merger, extents[0])
+        return self._open(merger, extents[0], restored=True)
 
-    def _open(self, merger: Merger, extent: TopicOffsets) -> TopicFeed:
+    def _open(self, merger: Merger, extent: TopicOffsets, restored: bool = False) -> TopicFeed:
         events = self._settings.impressions
         source = self._source(extent, merger.queue.resume_offsets(), events.uses_key, extent.slots)
-        feed = MergedFeed(merger, source, events, self._dead_letters, self._bounds)
-        feed.topics = [(extent.topic, extent.id)]
-        return feed
+        origin = Origin([(extent.topic, extent.id)], restored)
+        return MergedFeed(merger, source, events, self._dead_letters, self._bounds, origin)

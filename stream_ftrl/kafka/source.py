@@ -29,7 +29,7 @@ class TopicSource:
         """A bounded source gives nothing from `ends` on. Keys are read only if asked for."""
         self.name, self._keys, self._bounded = topic, keys, bounded
         self._topics: dict[Any, int] = {name: at for at, name in enumerate(topic.split(","))}
-        self.parts = _PARTS
+        self._parts = _PARTS
         """How many times 1,024 records one read may give."""
         share = {
             "max.partition.fetch.bytes": min(_FETCH_BYTES // partitions, _PARTITION_FETCH_BYTES)
@@ -63,6 +63,12 @@ class TopicSource:
         done = (np.minimum(self.positions, goals) - self._starts).sum()
         return float(done / total) if total > 0 else None
 
+    def aim_at(self, goals: Ints) -> None:
+        self.goals = goals
+
+    def read_less(self) -> None:
+        self._parts = 2
+
     def place(self, partition: int, offset: int) -> str:
         return "{}, partition {}, offset {}".format(
             *partition_at(self.name, self.numbers[partition]), offset
@@ -90,7 +96,7 @@ class TopicSource:
         parts: list[Records] = []
         notices = []
         counts = self._last_read = np.zeros_like(self.positions)
-        while len(parts) < self.parts and counts.max(initial=0) < 2 * self._share:
+        while len(parts) < self._parts and counts.max(initial=0) < 2 * self._share:
             messages = self._consumer.consume(_PART, 0 if parts else patience)
             more = len(messages) == _PART
             if any(map(Message.error, messages)):
