@@ -10,6 +10,7 @@ import numpy as np
 from benchmarks.common import deployed, kafka
 from stream_ftrl import Scorer
 from stream_ftrl.config.settings import Settings
+from stream_ftrl.config.times import wall_time
 from stream_ftrl.events.decoder import Decoder
 from stream_ftrl.events.features import FeatureSpec
 from stream_ftrl.events.hasher import Hasher
@@ -65,7 +66,7 @@ def speed(scorer: Scorer, settings: Settings, traffic: Traffic) -> None:
         dicts = list(map(json.loads, texts[:200]))
 
         def train(batch=batch, records=records) -> None:
-            decoder.decode(records)
+            decoder.decode(records, wall_time())
             model.learn(
                 hasher.hash(records.values)[0],
                 batch.labels,

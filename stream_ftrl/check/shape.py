@@ -14,6 +14,7 @@ from stream_ftrl.check.sampling import Samples, SourceSample
 from stream_ftrl.check.timing import TimeField, find_time
 from stream_ftrl.config.events import EventSettings
 from stream_ftrl.config.settings import Settings
+from stream_ftrl.config.times import wall_time
 from stream_ftrl.events.decoder import Decoder
 
 SEARCHED = 20_000  # records of each side
@@ -63,7 +64,7 @@ def _passing(events: EventSettings, records: Records) -> EventKind:
     """The records that the user's `where` lets through, unless that is none."""
     head, where = records.take(slice(SEARCHED)), {}
     if events.where:
-        found = Decoder(events).decode(records)
+        found = Decoder(events).decode(records, wall_time())
         kept = np.unique((np.cumsum(found.items == 0) - 1)[found.faults != FILTERED])
         if len(kept):
             head, where = records.take(kept[:SEARCHED]), events.where

@@ -13,6 +13,7 @@ from stream_ftrl.batches import Blobs, Ints, Records
 from stream_ftrl.check.fields import Flat, columns, named
 from stream_ftrl.config.base import DAY
 from stream_ftrl.config.events import TIMESTAMP, ClickSettings, EventSettings
+from stream_ftrl.config.times import wall_time
 from stream_ftrl.events.decoder import Decoder
 
 _UNITS = {3: "seconds", 4: "milliseconds", 5: "microseconds", 6: "nanoseconds"}
@@ -41,7 +42,7 @@ def read_times(values: list[Any], pattern: str | None) -> Ints:
     """Epoch milliseconds, or -1."""
     texts = [json.dumps({"id": 1, "t": value}).encode() for value in values]
     decoder = Decoder(ClickSettings(id="id", time="t", time_format=pattern))
-    events = decoder.decode(Records.of(Blobs.of(texts)))
+    events = decoder.decode(Records.of(Blobs.of(texts)), wall_time())
     return np.where(events.faults == 0, events.times, -1)
 
 

@@ -19,7 +19,7 @@ from stream_ftrl.batches import (
 )
 from stream_ftrl.config.base import DAY
 from stream_ftrl.config.events import KEY, POSITION, TIMESTAMP, EventSettings
-from stream_ftrl.config.times import iso_milliseconds, wall_time
+from stream_ftrl.config.times import iso_milliseconds
 from stream_ftrl.events import slates, times
 from stream_ftrl.events.faults import MAX_RECORD_BYTES, Fault
 from stream_ftrl.events.filters import Filter, passes
@@ -84,12 +84,15 @@ class Decoder:
         )
         self._no_filter = Filter.of(settings.model_copy(update={"where": {}}))
 
-    def decode(self, records: Records) -> Events:
-        return self.split(records)[1]
+    def decode(self, records: Records, now: int) -> Events:
+        return self.split(records, now)[1]
 
-    def split(self, records: Records) -> tuple[Records, Events]:
-        """A record and an event for each impression, or for each click."""
-        found, written = _decode(records, self._shape, wall_time() + DAY)
+    def split(self, records: Records, now: int) -> tuple[Records, Events]:
+        """A record and an event for each impression, or for each click.
+
+        `now` is the wall time, which tells an hour such as 2026010103 from an epoch time.
+        """
+        found, written = _decode(records, self._shape, now + DAY)
         events = Events(
             *(found[name].copy() for name in ("id", "request", "time", "fault", "item"))
         )

@@ -7,6 +7,7 @@ import numpy as np
 
 from stream_ftrl.batches import Events, Records, Side
 from stream_ftrl.config.settings import Settings
+from stream_ftrl.config.times import wall_time
 from stream_ftrl.events.decoder import Decoder
 from stream_ftrl.events.faults import Fault
 from stream_ftrl.events.features import FeatureSpec
@@ -16,7 +17,8 @@ Decode: TypeAlias = Callable[[Records], tuple[Records, Events]]
 
 
 def json_decoder(settings: Settings, side: Side) -> Decode:
-    return Decoder(settings.events(side), FeatureSpec.of(settings).needs_positions).split
+    decoder = Decoder(settings.events(side), FeatureSpec.of(settings).needs_positions)
+    return lambda records: decoder.split(records, wall_time())
 
 
 def topic_decoder(settings: Settings, side: Side) -> Decode:

@@ -48,7 +48,7 @@ class ServedModel:
         """A record for each item of each slate, and the faults of those that are no slates."""
         if not self.spec.each:
             return records, np.zeros(records.size, np.uint8)
-        records, events = self._decoder.split(records)
+        records, events = self._decoder.split(records, now=0)  # a scorer uses no times
         return records, events.faults * np.isin(events.faults, _NO_SLATE)
 
     def ids(self, records: Records) -> list[Any]:

@@ -40,10 +40,11 @@ def _run(stage: str) -> None:
     batch = Traffic(1).next(100)
     records = batch.impressions.records()
     if stage == "decode":
-        Decoder(settings.impressions).decode(records)
+        Decoder(settings.impressions).decode(records, now=0)
         LineSource("warming", BytesIO(b"{}\n")).read()
     elif stage == "hash":
         (hasher := Hasher(FeatureSpec.of(settings))).hash(records.values)
+        hasher.hash_with_names(rb'{"features": {"\u00e9": 1}}')
         hasher.hash_apart(records.values, np.frombuffer(b"", np.uint8))
     elif stage == "join":
         joiner = Joiner(settings.join, settings.sampling)

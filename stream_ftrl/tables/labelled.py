@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from stream_ftrl.batches import NO_REQUEST, Blobs, Hashes, Records
 from stream_ftrl.config.events import ClickSettings
+from stream_ftrl.config.times import wall_time
 from stream_ftrl.errors import SettingsError
 from stream_ftrl.events.decoder import Decoder
 from stream_ftrl.events.faults import Fault
@@ -79,7 +80,10 @@ class LabelledTable:
         decoder = Decoder(ClickSettings(id=tuple(parts), time_format=pattern))
         query = f"SELECT {table.cell(label).label()}, encode({object_sql(members)}) FROM source"
         for marks, texts in table.batches(query):
-            labels, events = np.array(marks), decoder.decode(Records.of(Blobs.of(texts)))
+            labels, events = (
+                np.array(marks),
+                decoder.decode(Records.of(Blobs.of(texts)), wall_time()),
+            )
             numbers = self.size + np.arange(len(labels))
             for row in np.flatnonzero((labels < 0) | (events.faults != 0)):
                 raise self._refusal(numbers[row], Fault(events.faults[row]), pattern)

@@ -14,6 +14,7 @@ from stream_ftrl.config.events import ImpressionSettings
 from stream_ftrl.events.decoder import Decoder
 from stream_ftrl.events.faults import Fault
 from tests.events.reference import hasher, records
+from tests.events.times import NOW
 
 SEEDS = [
     b'{"impression_id":"a","timestamp":1700000000.5,"features":{"n":-1.5e3,"b":7,"l":[1,"x",null]}}',
@@ -62,9 +63,9 @@ def main(count):
         batch = records(text)
         hashing.hash(batch.values)
         decoder.ids(batch.keys, batch.values)
-        accepted = decoder.decode(batch).faults[0] not in SYNTAX
+        accepted = decoder.decode(batch, NOW).faults[0] not in SYNTAX
         reaching.hash(batch.values)
-        items, events = splitting.split(batch)
+        items, events = splitting.split(batch, NOW)
         assert all(is_json_object(items.values.item(n)) for n in np.flatnonzero(events.faults == 0))
         assert accepted == is_json_object(text), text
         # Masks look past a record's end, where the rest of a cut record fits best.

@@ -6,6 +6,7 @@ from stream_ftrl.config.events import ClickSettings
 from stream_ftrl.events.decoder import Decoder
 from stream_ftrl.events.faults import Fault
 from tests.events.reference import records
+from tests.events.times import NOW
 
 MOMENT = 1_700_000_000_250
 DEFAULT = Decoder(ClickSettings())
@@ -30,7 +31,7 @@ DEFAULT = Decoder(ClickSettings())
     ],
 )
 def test_every_spelling_of_a_time_is_the_same_moment(time):
-    events = DEFAULT.decode(records(f'{{"impression_id":1,"timestamp":{time}}}'.encode()))
+    events = DEFAULT.decode(records(f'{{"impression_id":1,"timestamp":{time}}}'.encode()), NOW)
     assert (events.faults[0], events.times[0]) == (Fault.NONE, MOMENT)
 
 
@@ -38,7 +39,10 @@ def test_every_spelling_of_a_time_is_the_same_moment(time):
     "time", [0, -MOMENT, 20231114, 20231114221320, 1e30, "", "11/12/2023", True, [MOMENT], {}]
 )
 def test_a_time_whose_meaning_would_be_a_guess_is_refused(time):
-    assert DEFAULT.decode(records({"impression_id": 1, "timestamp": time})).faults == Fault.BAD_TIME
+    assert (
+        DEFAULT.decode(records({"impression_id": 1, "timestamp": time}), NOW).faults
+        == Fault.BAD_TIME
+    )
 
 
 def test_an_id_is_the_same_as_number_text_or_key():
@@ -46,7 +50,7 @@ def test_an_id_is_the_same_as_number_text_or_key():
     batch = records(*(f'{{"impression_id":{id},"timestamp":{MOMENT}}}'.encode() for id in ids))
     keyed = records(b"not even JSON", keys=[ids[0].encode()], timestamp=MOMENT)
     by_key = Decoder(ClickSettings(id="$key", time="$timestamp", request_id=None))
-    found = {*DEFAULT.decode(batch).ids.tolist(), *by_key.decode(keyed).ids.tolist()}
+    found = {*DEFAULT.decode(batch, NOW).ids.tolist(), *by_key.decode(keyed, NOW).ids.tolist()}
     assert found == {xxhash.xxh64_intdigest(ids[0].encode())}
     assert (
         msgspec.json.encode(DEFAULT.ids(batch.keys, batch.values)).decode() == f"[{','.join(ids)}]"
@@ -63,19 +67,22 @@ def test_an_id_is_the_same_as_number_text_or_key():
     ],
 )
 def test_paths_are_nested_or_flat(text):
-    events = Decoder(ClickSettings(id="a.b.id", time="t")).decode(records(text))
+    events = Decoder(ClickSettings(id="a.b.id", time="t")).decode(records(text), NOW)
     assert (events.ids[0], events.times[0]) == (xxhash.xxh64_intdigest(b"x"), MOMENT)
 
 
 def test_the_time_is_the_earlier_of_payload_and_record():
     events = [{"impression_id": 1, "timestamp": MOMENT + shift} for shift in (-5, 5)]
-    assert DEFAULT.decode(records(*events, timestamp=MOMENT)).times.tolist() == [MOMENT - 5, MOMENT]
+    assert DEFAULT.decode(records(*events, timestamp=MOMENT), NOW).times.tolist() == [
+        MOMENT - 5,
+        MOMENT,
+    ]
 
 
 def test_a_request_id_may_be_absent_null_or_empty():
     base = {"impression_id": 1, "timestamp": MOMENT}
     events = [base, *({**base, "request_id": value} for value in (None, "", "r"))]
-    assert DEFAULT.decode(records(*events)).requests.tolist() == [
+    assert DEFAULT.decode(records(*events), NOW).requests.tolist() == [
         0,
         0,
         0,
@@ -95,4 +102,10 @@ def test_a_request_id_may_be_absent_null_or_empty():
     ],
 )
 def test_what_is_missing_is_named(event, fault):
-    assert DEFAULT.decode(records(event)).faults.tolist() == [fault]
+    assert DEFAULT.decode(records(event), NOW).faults.tolist() == [fault]
+
+
+@pytest.mark.parametrize(("now", "fault"), [(NOW, Fault.BAD_TIME), (2_026_010_103_000, Fault.NONE)])
+def test_the_time_handed_in_tells_an_hour_from_an_epoch_second(now, fault):
+    events = DEFAULT.decode(records({"impression_id": 1, "timestamp": 2026010103}), now)
+    assert events.faults.tolist() == [fault]

@@ -15,6 +15,7 @@ from stream_ftrl.events.explaining import explain_fault
 from stream_ftrl.events.faults import MAX_ITEMS, Fault
 from stream_ftrl.events.features import FeatureSpec
 from tests.events.reference import as_bytes, hasher, key, records
+from tests.events.times import NOW
 
 MOMENT = 1_700_000_000_000
 BASE = {"impression_id": 1, "timestamp": MOMENT}
@@ -34,14 +35,14 @@ BASE = {"impression_id": 1, "timestamp": MOMENT}
 def test_where_compares_as_categories_do(where, passing):
     values = ["x", "y", 7, 7.0, "7", True, ["y", "x"], None, "absent", {"b": "x"}]
     events = [BASE if value == "absent" else BASE | {"a": value} for value in values]
-    faults = Decoder(ClickSettings(where=where)).decode(records(*events)).faults.tolist()
+    faults = Decoder(ClickSettings(where=where)).decode(records(*events), NOW).faults.tolist()
     assert faults == [0 if repr(v) in map(repr, passing) else FILTERED for v in values]
 
 
 def test_what_is_filtered_needs_no_id_time_or_slate():
     decoder = Decoder(ImpressionSettings(where={"type": "view"}, each="items"))
     batch = records({"type": "page"}, b"", {"type": "view", "items": []}, {"type": "view"}, b"{")
-    assert decoder.decode(batch).faults.tolist() == [FILTERED] * 3 + [
+    assert decoder.decode(batch, NOW).faults.tolist() == [FILTERED] * 3 + [
         Fault.MISSING_ITEMS,
         Fault.NOT_JSON,
     ]
@@ -68,28 +69,29 @@ def test_a_slate_gives_the_records_and_events_of_its_flattened_twin(seed, number
             twins.append(slates[-1] | {"list": inner | {"z": 1}})
     shape = {"id": ["request_id", "list.items.$position" if numbered else "list.items.sku"]}
     texts = [json.dumps(slate, indent=rng.choice([None, 1])).encode() for slate in slates]
-    split, events = Decoder(ImpressionSettings(each="list.items", **shape)).split(records(*texts))
+    split, events = Decoder(ImpressionSettings(each="list.items", **shape)).split(
+        records(*texts), NOW
+    )
     assert [json.loads(split.values.item(row)) for row in range(split.size)] == twins
     assert split.offsets.tolist() == [twin["request_id"] for twin in twins]
-    flat = Decoder(ImpressionSettings(**shape)).decode(records(*twins))
+    flat = Decoder(ImpressionSettings(**shape)).decode(records(*twins), NOW)
     assert all((ours == theirs).all() for ours, theirs in zip(events[:4], flat[:4], strict=True))
 
 
 def test_a_slate_has_a_stated_limit():
     slates = [BASE | {"items": [0] * size} for size in (MAX_ITEMS, MAX_ITEMS + 1)]
     slates.append(slates[0] | {"context": "x" * 20_000})
-    faults = Decoder(ImpressionSettings(each="items")).decode(records(*slates)).faults
+    faults = Decoder(ImpressionSettings(each="items")).decode(records(*slates), NOW).faults
     assert faults.tolist() == [0] * MAX_ITEMS + [Fault.TOO_MANY_ITEMS] * 2
 
 
 def test_the_parts_of_an_id_are_matched_one_by_one():
     pairs = [("a", "bc"), ("ab", "c"), ("bc", "a"), (7, "x"), ("7", "x"), ("a", None)]
     events = Decoder(ClickSettings(id=["p", "q"])).decode(
-        records(*(BASE | {"p": p, "q": q} for p, q in pairs))
+        records(*(BASE | {"p": p, "q": q} for p, q in pairs)), NOW
     )
-    assert len(set(events.ids[:5].tolist())) == 4 and events.faults.tolist() == [0] * 5 + [
-        Fault.BAD_ID
-    ]
+    assert len(set(events.ids[:5].tolist())) == 4
+    assert events.faults.tolist() == [0] * 5 + [Fault.BAD_ID]
 
 
 EVENT = {
@@ -123,9 +125,8 @@ EVENT = {
 def test_paths_into_arrays(name, rule, values):
     rows, faults = hasher({name: rule}).hash(Blobs.of([as_bytes({"features": EVENT})]))
     expected = {key(name, value): 1 / math.sqrt(len(values)) for value in values}
-    assert not faults and dict(zip(rows.keys.tolist(), rows.values, strict=True)) == pytest.approx(
-        expected
-    )
+    assert not faults
+    assert dict(zip(rows.keys.tolist(), rows.values, strict=True)) == pytest.approx(expected)
 
 
 def test_an_array_that_paths_enter_is_no_fault_under_the_star_and_can_be_crossed():
@@ -137,7 +138,8 @@ def test_an_array_that_paths_enter_is_no_fault_under_the_star_and_can_be_crossed
     rows, faults = hasher(features).hash(
         Blobs.of([as_bytes({"features": {"imp": EVENT["imp"], "a": 1}})])
     )
-    assert not faults and sorted(rows.values) == [1, 1, 1, 2]
+    assert not faults
+    assert sorted(rows.values) == [1, 1, 1, 2]
 
 
 @pytest.mark.parametrize("value", ["NaN", '"NaN"', "Infinity", "-Infinity"])
@@ -149,7 +151,7 @@ def test_a_number_that_is_none_is_absent_and_costs_no_record(value):
 
 def time_of(value, pattern=None):
     events = Decoder(ClickSettings(time_format=pattern)).decode(
-        records(BASE | {"timestamp": value})
+        records(BASE | {"timestamp": value}), NOW
     )
     return Fault(events.faults[0]) or int(events.times[0])
 
