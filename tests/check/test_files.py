@@ -102,7 +102,8 @@ def test_types_are_found_by_their_ids_but_not_guessed(run):
 )
 def test_a_poor_sample_suggests_no_window(run, events, why):
     printed = run(*events)
-    assert why in printed and "Suggested" not in printed
+    assert why in printed
+    assert "Suggested" not in printed
     assert "join" not in run(*events, draft=True)
 
 

@@ -36,7 +36,8 @@ def test_check_prints_every_name_and_its_draft_is_utf_8(tmp_path):
 )
 def test_an_option_that_cannot_be_read_is_refused(arguments):
     refusal = cli(*FIT, "t.csv", *arguments, code=2).stderr
-    assert f"{arguments[-2]} is not ascii" in refusal and "PYTHONUTF8=1" in refusal
+    assert f"{arguments[-2]} is not ascii" in refusal
+    assert "PYTHONUTF8=1" in refusal
 
 
 def test_a_table_whose_path_cannot_be_read_is_refused(tmp_path):

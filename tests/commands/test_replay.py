@@ -13,31 +13,11 @@ from stream_ftrl.batches import Blobs
 from stream_ftrl.files import source
 from stream_ftrl.simulate.messages import Messages, write_lines
 from stream_ftrl.simulate.traffic import Traffic
+from tests.commands.replaying import nonzero, replay
 from tests.golden import GOLDEN
 from tests.harness import cli
 
 AVAZU_COUNTS = {"positive": 9615, "negative": 46_047, "duplicate": 299}
-
-
-def replay(directory, impressions, clicks, *arguments, config=GOLDEN / "config.yaml"):
-    report = directory / "report.json"
-    cli(
-        "replay",
-        "-c",
-        config,
-        "--impressions",
-        impressions,
-        "--clicks",
-        clicks,
-        "--report",
-        report,
-        *arguments,
-    )
-    return json.loads(report.read_text())
-
-
-def nonzero(counts):
-    return {name: count for name, count in counts.items() if count}
 
 
 @pytest.fixture(scope="module")
@@ -78,7 +58,8 @@ def test_avazu_through_kafka_with_unlike_partitions(avazu, deployment):
         [SimpleNamespace(impressions=messages("impressions"), clicks=messages("clicks"))]
     )
     report = deployment.replay("--flush")
-    assert nonzero(report["impressions"]) == AVAZU_COUNTS and report["log_loss"] < 0.42
+    assert nonzero(report["impressions"]) == AVAZU_COUNTS
+    assert report["log_loss"] < 0.42
 
 
 def test_bloom_admission_on_avazu_holds_a_third_of_the_features(avazu):
@@ -111,7 +92,8 @@ def test_outputs_and_what_is_held_without_flush(tmp_path):
     weights, plot, predictions = tmp_path / "w", tmp_path / "curve.png", tmp_path / "p"
     outputs = "--weights-out", weights, "--plot", plot, "--predictions", predictions
     report = replay(tmp_path, GOLDEN / "impressions.jsonl", GOLDEN / "clicks.jsonl", *outputs)
-    assert report["impressions"]["held"] > 0 and sum(report["impressions"].values()) == 120
+    assert report["impressions"]["held"] > 0
+    assert sum(report["impressions"].values()) == 120
     rows = [json.loads(line) for line in predictions.read_text().splitlines()]
     losses = [-np.log(abs(1 - row["label"] - row["prediction"])) for row in rows]
     assert np.average(losses, weights=[row["weight"] for row in rows]) == pytest.approx(
@@ -165,7 +147,8 @@ def test_lines_do_not_depend_on_where_blocks_end(block, monkeypatch):
 def test_served_loss_is_the_same_in_replay_and_compare_and_leaves_the_model_alone(tmp_path):
     files = GOLDEN / "impressions.jsonl", GOLDEN / "clicks.jsonl"
     plain, served = (replay(tmp_path, *files, "--flush", *more) for more in ([], ["--served"]))
-    assert plain.items() < served.items() and served["served_log_loss"] != served["log_loss"]
+    assert plain.items() < served.items()
+    assert served["served_log_loss"] != served["log_loss"]
     inputs = "-c", GOLDEN / "config.yaml", "--impressions", files[0], "--clicks", files[1]
     table = tmp_path / "table.json"
     cli("compare", *inputs, "--flush", "--served", "--vary", "model.factors=8", "--report", table)

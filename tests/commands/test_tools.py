@@ -12,7 +12,7 @@ from stream_ftrl.errors import SettingsError
 from stream_ftrl.simulate.labelled_csv import LabelledCsv
 from stream_ftrl.tables.labelled import Columns
 from stream_ftrl.tables.table import SqlTable
-from tests.commands.test_replay import replay
+from tests.commands.replaying import replay
 from tests.golden import GOLDEN
 from tests.harness import cli
 
@@ -32,11 +32,13 @@ def test_the_demo_learns_restores_and_scores():
     figures = r"Restored ([\d,]+) examples.* is (\S+): a constant guess gives (\S+), .* is (\S+)\."
     restored, *losses = re.search(figures, printed).groups()
     loss, constant, floor = map(float, losses)
-    assert restored != "0" and loss - floor < 0.5 * (constant - floor)
+    assert restored != "0"
+    assert loss - floor < 0.5 * (constant - floor)
     # The campaign is clicked twice as often as the rest. When each reading falls varies with load.
     true_rate = int(re.search(r"is clicked at (\d+)%", printed)[1])
     assert 0.7 < max(map(int, re.findall(r"it is served at (\d+)%", printed))) / true_rate < 1.3
-    assert "A Scorer on version" in printed and "\x1b" not in printed
+    assert "A Scorer on version" in printed
+    assert "\x1b" not in printed
 
 
 def test_a_csv_log_goes_through_kafka_with_its_labels(deployment):

@@ -69,7 +69,8 @@ def test_broken_yaml_is_not_quoted_since_it_may_hold_a_password(load):
 
 
 def test_times_are_iso_8601_or_ages():
-    assert parse_time("1970-01-02T01:00+01:00", 0) == parse_time("1970-01-02", 0) == 86_400_000
+    assert parse_time("1970-01-02T01:00+01:00", 0) == 86_400_000
+    assert parse_time("1970-01-02", 0) == 86_400_000
     assert parse_span("3d..90m", 10**9) == (10**9 - 259_200_000, 10**9 - 5_400_000)
     for text in ("yesterday", "1700000000"):
         with pytest.raises(SettingsError, match="is not a time"):

@@ -12,7 +12,7 @@ from stream_ftrl.config.times import wall_time
 from tests.brokers.apache import free_ports
 from tests.harness import until
 from tests.scoring.server import serving
-from tests.system.test_live import FRESH, live_traffic
+from tests.system.topics import FRESH, live_traffic
 
 DASHBOARD = json.loads((Path(__file__).parents[2] / "deploy/grafana/dashboard.json").read_text())
 QUERIES = [target["expr"] for panel in DASHBOARD["panels"] for target in panel.get("targets", ())]

@@ -22,4 +22,5 @@ def test_a_partition_that_is_ahead_queues_at_most_its_share_and_two_reads(deploy
         queues = [feed.inputs[0].queue.table["size"].max() for _ in iter(feed.next, None)]
         impressions = feed.stats().impressions
     assert max(queues) <= SHARE + 2 * READ
-    assert sum(impressions.values()) == 2 * EACH + 10 and impressions["held"] == 0
+    assert sum(impressions.values()) == 2 * EACH + 10
+    assert impressions["held"] == 0

@@ -37,5 +37,6 @@ def test_a_sparse_log_is_labelled_as_far_whatever_the_size_of_the_reads(
         with closing(bounded_feed(SETTINGS, Bounds(), *files)) as feed:
             list(iter(feed.next, None))
             counts.append(feed.stats().impressions)
-    assert counts[0] == counts[1] == counts[2]
+    assert counts[0] == counts[2]
+    assert counts[1] == counts[2]
     assert counts[0]["held"] < 0.1 * sum(counts[0].values())

@@ -12,4 +12,5 @@ def test_an_output_may_be_no_input_under_any_name_and_must_be_writable(tmp_path)
         with pytest.raises(SettingsError, match="cannot write"):
             check_outputs(outputs, [source])
     check_outputs([new], [source])
-    assert source.read_text() == "precious" and not new.exists()
+    assert source.read_text() == "precious"
+    assert not new.exists()

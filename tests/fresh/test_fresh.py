@@ -11,7 +11,7 @@ from stream_ftrl.config.loading import load_settings
 from stream_ftrl.errors import GapError, SettingsError
 from stream_ftrl.simulate.messages import write_lines
 from stream_ftrl.simulate.traffic import Traffic
-from tests.commands.test_replay import replay
+from tests.commands.replaying import replay
 from tests.fresh.early import Log, served
 from tests.live.rig import Rig
 

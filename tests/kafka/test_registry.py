@@ -182,11 +182,14 @@ def test_check_reads_an_avro_topic(registry, deployment):
     deployment.send(deployment.clicks.name, [(click, 0) for click in clicks[::10]])
     deployment.send(deployment.impressions.name, [(b'{"stray": 1}', 0), (values[0][:8], 0)])
     printed = deployment.cli("check").stdout
-    assert "match an impression: 100.0%" in printed and "features.price" in printed
-    assert "2, as the record does not match an Avro" in printed and "stray" not in printed
+    assert "match an impression: 100.0%" in printed
+    assert "features.price" in printed
+    assert "2, as the record does not match an Avro" in printed
+    assert "stray" not in printed
     text, problems = drafted()
     tree = yaml.safe_load(text)
-    assert not problems and tree["impressions"]["format"] == "avro"
+    assert not problems
+    assert tree["impressions"]["format"] == "avro"
     assert tree["schema_registry"] == registry.properties
     assert tree["features"] == {"ad": "category", "price": "number", "tags": "list"}
 
@@ -227,7 +230,8 @@ def test_a_replica_may_lag_and_an_unknown_schema_is_asked_for_again(registry, mo
 
     monkeypatch.setattr("stream_ftrl.kafka.registry._LAG_SECONDS", 0)
     registry.failure, transcoder = [None, UNKNOWN], Transcoder("avro", registry.properties)
-    assert transcoder.to_json(batch)[1].all() and transcoder.to_json(batch)[1].all()
+    assert transcoder.to_json(batch)[1].all()
+    assert transcoder.to_json(batch)[1].all()
     monkeypatch.setattr("stream_ftrl.kafka.registry._UNKNOWN_SECONDS", 0)
     assert not transcoder.to_json(batch)[1].any()
 

@@ -17,7 +17,7 @@ from stream_ftrl.scoring.predictor import Predictor
 from stream_ftrl.simulate.traffic import Traffic
 from stream_ftrl.weights.log import TrafficProfile
 from stream_ftrl.weights.rows import SortedWeights
-from tests.commands.test_replay import replay
+from tests.commands.replaying import replay
 from tests.live.rig import Rig
 from tests.model.reference import model
 

@@ -11,7 +11,7 @@ from stream_ftrl import Scorer
 from tests.golden import EVENTS, GOLDEN
 from tests.harness import until
 from tests.scoring.server import serving
-from tests.system.test_live import live_traffic
+from tests.system.topics import live_traffic
 
 pytestmark = pytest.mark.new_interpreter
 

@@ -32,7 +32,8 @@ def assert_holds(messages, written):
     for message in messages:
         event = json.loads(message.value())
         assert message.key().decode() == event["impression_id"]
-        assert message.timestamp()[1] == event["timestamp"] >= latest.get(message.partition(), 0)
+        assert message.timestamp()[1] == event["timestamp"]
+        assert event["timestamp"] >= latest.get(message.partition(), 0)
         latest[message.partition()] = event["timestamp"]
 
 

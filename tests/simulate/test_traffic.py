@@ -21,7 +21,8 @@ def test_batch_size_changes_nothing():
         traffic = Traffic(12, request_size=3, id_lifetime=5000, drift_at=9000, window=20_000)
         return streams(traffic.batches(20_000, size))
 
-    assert run(20_000) == run(8192) == run(777)
+    assert run(20_000) == run(777)
+    assert run(8192) == run(777)
 
 
 def test_seeds_share_no_ids():
@@ -44,7 +45,8 @@ def test_labels_are_what_a_join_of_the_json_gives(start):
     assert labels.tolist() == [0 <= delays.get(name, -1) <= 5000 for name in shown]
     assert len(clicks) / labels.sum() == pytest.approx(1.3, abs=0.07)
     times = [click["timestamp"] for click in clicks]
-    assert times == sorted(times) == np.concatenate([b.clicks.times for b in batches]).tolist()
+    assert times == np.concatenate([b.clicks.times for b in batches]).tolist()
+    assert sorted(times) == np.concatenate([b.clicks.times for b in batches]).tolist()
     assert all(
         click["request_id"] == shown[click["impression_id"]]["request_id"] for click in clicks
     )
@@ -55,7 +57,8 @@ def test_direct_features_name_the_same_values_as_the_json():
     batch = Traffic(id_lifetime=500).next(2000)
     values = [item for v in batch.impressions.values for item in json.loads(v)["features"].items()]
     keys = batch.features().keys.tolist()
-    assert len(set(zip(values, keys, strict=True))) == len(set(values)) == len(set(keys))
+    assert len(set(zip(values, keys, strict=True))) == len(set(keys))
+    assert len(set(values)) == len(set(keys))
     assert 520 < len(batch.impressions.values[0]) < 560
 
 

@@ -44,7 +44,8 @@ def test_the_chunks_are_a_safetensors_file():
     log, manifests = three()
     data = b"".join(entry.value for entry in log.entries if entry.offset in manifests[1].offsets)
     ours, theirs = Checkpoints(log).load(manifests[1]).state, safetensors.numpy.load(data)
-    assert set(ours) == set(theirs) and len(manifests[1].offsets) == 3
+    assert set(ours) == set(theirs)
+    assert len(manifests[1].offsets) == 3
     assert all(np.array_equal(ours[name], theirs[name]) for name in ours)
 
 
@@ -113,10 +114,12 @@ def test_a_request_is_handed_out_until_a_checkpoint_records_it():
     [offset] = log.append([(b"request/a", msgspec.json.encode(Request("freeze")))])
     saver = writer(log)
     found, read_to = saver.requests()
-    assert found == writer(log).requests()[0] == {offset: Request("freeze")}
+    assert found == {offset: Request("freeze")}
+    assert writer(log).requests()[0] == {offset: Request("freeze")}
     save(saver, 4, requests_done=read_to)
     log.bytes_read = 0
-    assert saver.requests()[0] == {} and log.bytes_read < 10_000
+    assert saver.requests()[0] == {}
+    assert log.bytes_read < 10_000
     assert writer(log).requests()[0] == {}
 
 

@@ -20,11 +20,14 @@ def log(request, unique_name):
 
 
 def test_entries_are_read_back_in_order_from_any_offset(log):
-    assert log.bounds()[0] == 0 and log.append([]) == [] == list(log.read(0, 10))
+    assert log.bounds()[0] == 0
+    assert log.append([]) == []
+    assert list(log.read(0, 10)) == []
     pairs = [(b"%d" % (n % 7), None if n % 5 == 0 else b"v" * (n % 3)) for n in range(40)]
     offsets = [at for start in range(0, 40, 8) for at in log.append(pairs[start : start + 8])]
     first, stop = log.bounds()
-    assert offsets == sorted(set(offsets)) and first <= offsets[0] <= offsets[-1] < stop
+    assert offsets == sorted(set(offsets))
+    assert first <= offsets[0] <= offsets[-1] < stop
     entries = [(at, *pair) for at, pair in zip(offsets, pairs, strict=True)]
     assert list(log.read(first, stop + 100)) == entries
     assert list(log.read(offsets[7] + 1, offsets[20])) == entries[8:20]

@@ -3,7 +3,7 @@ import json
 from stream_ftrl.config.base import HOUR, MINUTE
 from stream_ftrl.config.times import format_time, wall_time
 from stream_ftrl.live import operations
-from tests.system.test_inputs import delete_records
+from tests.system.topics import delete_records
 
 START = 1_700_000_000_000
 

@@ -72,7 +72,8 @@ def test_the_gate_holds_a_bad_hour_back_and_a_rollback_skips_it(deployment, spoi
 
     again = deployment.start()
     again.says("wrote checkpoint")
-    assert "applying" not in again.log and trainer.log.count("applying the request") == 1
+    assert "applying" not in again.log
+    assert trainer.log.count("applying the request") == 1
     assert json.loads(deployment.cli("snapshots", "show").stdout)["skips"] == [span]
 
 

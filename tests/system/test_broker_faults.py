@@ -15,7 +15,7 @@ from stream_ftrl.check.report import acls
 from stream_ftrl.kafka.topics import Cluster
 from tests.brokers.apache import free_ports
 from tests.harness import until
-from tests.system.test_live import live_traffic
+from tests.system.topics import live_traffic
 
 
 def test_a_frozen_and_a_restarted_broker_lead_to_no_false_label(private_deployment):

@@ -9,6 +9,7 @@ from stream_ftrl.config.base import HOUR
 from stream_ftrl.simulate.messages import Messages
 from stream_ftrl.simulate.traffic import Traffic
 from tests.harness import until
+from tests.system.topics import delete_records
 
 
 def halfway(deployment):
@@ -24,13 +25,6 @@ def finish(deployment, traffic):
     deployment.close_clicks(int(traffic.time_of(traffic.position)))
 
 
-def delete_records(deployment, topic):
-    ends = deployment.cluster.extent(topic).ends.tolist()
-    doomed = [TopicPartition(topic, number, end) for number, end in enumerate(ends)]
-    for answer in deployment.cluster.client.delete_records(doomed).values():
-        answer.result()
-
-
 def test_offsets_lost_to_retention_stop_the_trainer_until_the_gap_is_accepted(deployment):
     traffic = halfway(deployment)
     before = deployment.newest()["examples"]
@@ -38,7 +32,8 @@ def test_offsets_lost_to_retention_stop_the_trainer_until_the_gap_is_accepted(de
         delete_records(deployment, topic.name)
     finish(deployment, traffic)
     error = deployment.cli("run", code=4).stderr
-    assert "retention has deleted offsets" in error and "--accept-gap" in error
+    assert "retention has deleted offsets" in error
+    assert "--accept-gap" in error
 
     trainer = deployment.start("run", "--accept-gap")
     trainer.until(lambda: trainer.metric("impressions_total") == 36_000)
@@ -140,11 +135,13 @@ def test_bad_records_are_counted_logged_and_copied_once_and_the_stream_goes_on(d
     deployment.send(deployment.impressions.name, [(value, 0) for value in bad])
     first = deployment.start().reaches("holding")
     assert first.metric("malformed_total", input="impressions", reason="not_json") == 50
-    assert first.stop().count("malformed (not_json)") == 1 and "partition 0, offset" in first.log
+    assert first.stop().count("malformed (not_json)") == 1
+    assert "partition 0, offset" in first.log
 
     finish(deployment, traffic)
     report, second = deployment.replay("--flush"), deployment.start()
-    assert report["impressions"]["malformed"] == 54 == sum(report["impressions"].values()) - 56_000
+    assert report["impressions"]["malformed"] == 54
+    assert sum(report["impressions"].values()) - 56_000 == 54
     deployment.learns_all_of(second, report)
     letters = [
         (dict(message.headers())["reason"], message.value()) for message in deployment.read(dead)

@@ -1,37 +1,9 @@
 """`run` on real Kafka, with traffic that happens now."""
 
-import threading
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
-
 import pytest
 
 from stream_ftrl import Scorer
-from stream_ftrl.config.base import SECOND
-from stream_ftrl.config.times import wall_time
-from stream_ftrl.simulate.pacing import paced
-from stream_ftrl.simulate.traffic import Traffic
-
-FRESH = {"enabled": True, "window": "500ms", "grace": "500ms"}
-# An idempotent producer would keep a core busy for as long as the broker is frozen.
-IN_ORDER = {"enable.idempotence": False, "max.in.flight": 1}
-
-
-@contextmanager
-def live_traffic(deployment, idle_timeout="1s", **shape):
-    """On leaving, the log is complete."""
-    deployment.configure(join={"window": "2s", "grace": "2s", "idle_timeout": idle_timeout})
-    deployment.write([])
-    traffic = Traffic(6, events_per_second=1000, start=wall_time(), window=2 * SECOND, **shape)
-    stop = threading.Event()
-    with ThreadPoolExecutor() as threads:
-        writing = threads.submit(deployment.write, paced(traffic, stop=stop), IN_ORDER)
-        try:
-            yield traffic
-        finally:
-            stop.set()
-        writing.result()
-    deployment.close_clicks(int(traffic.time_of(traffic.position)), 8 * SECOND, step=50)
+from tests.system.topics import FRESH, live_traffic
 
 
 @pytest.mark.new_interpreter
@@ -39,7 +11,8 @@ def test_it_learns_publishes_stops_cleanly_and_continues(deployment):
     with live_traffic(deployment):
         first = deployment.start().reaches("learning")
         first.until(lambda: first.metric("snapshot_version", kind="weights"))
-        assert first.get("/healthz") == first.get("/readyz") == "learning\n"
+        assert first.get("/healthz") == "learning\n"
+        assert first.get("/readyz") == "learning\n"
         first.until(lambda: first.metric("normalized_entropy") < 0.99)
         assert "stopped cleanly" in first.stop()
         assert "learning:" not in first.log.rpartition("wrote checkpoint")[2]

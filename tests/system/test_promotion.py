@@ -4,7 +4,7 @@ import json
 
 from stream_ftrl import Scorer
 from stream_ftrl.simulate.traffic import Traffic
-from tests.system.test_live import live_traffic
+from tests.system.topics import live_traffic
 
 WITHOUT = "--set=features.field_02=ignore"
 

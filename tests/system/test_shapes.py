@@ -11,7 +11,7 @@ from stream_ftrl import Scorer
 from stream_ftrl.errors import StreamFtrlError
 from stream_ftrl.files.opening import zstd
 from stream_ftrl.simulate.traffic import Traffic
-from tests.commands.test_replay import nonzero, replay
+from tests.commands.replaying import nonzero, replay
 from tests.harness import cli
 
 FEATURES = {"user": "category", "items.sku": "category", "items.$position": "category"}
@@ -82,7 +82,8 @@ def test_files_in_many_parts_give_the_twins_model_and_the_scorer_takes_the_slate
 
     scorer = Scorer.load(weights)
     each = scorer.predict_batch(shaped[:1]).tolist()
-    assert each == [scorer.predict(event) for event in shown[:5]] and len(set(each)) == 5
+    assert each == [scorer.predict(event) for event in shown[:5]]
+    assert len(set(each)) == 5
     with pytest.raises(StreamFtrlError, match="a slate of 5 items"):
         scorer.predict(shaped[0])
     scored = cli("score", "--weights", weights, stdin=json.dumps(shaped[0])).stdout.splitlines()

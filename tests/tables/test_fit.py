@@ -45,7 +45,8 @@ def test_a_table_gives_the_model_that_its_rows_give_through_the_join(tmp_path):
         files[side].write_text("\n".join(map(json.dumps, events)))
     joined = stream_ftrl.replay(SETTINGS, **files, flush=True)
     fitted = stream_ftrl.fit(SETTINGS, frame, label="click")
-    assert fitted.report == joined.report and fitted.report["impressions"]["sampled_out"] > 1000
+    assert fitted.report == joined.report
+    assert fitted.report["impressions"]["sampled_out"] > 1000
     pd.testing.assert_frame_equal(*(pd.DataFrame(each.predictions) for each in (fitted, joined)))
     low, high = fitted.scorer.predict_batch({"features": {"site": site}} for site in (0, 8))
     assert high > 2 * low
@@ -57,7 +58,8 @@ def test_a_model_that_is_worse_than_a_constant_is_named_with_its_raw_numbers(tra
     features = {"site": "category", "price": {"kind": "number", "transform": transform}}
     report = stream_ftrl.fit({"name": "t", "features": features}, frame, label="click").report
     raw = transform == "none"
-    assert (report["normalized_entropy"] > 1) == ("worse than a constant" in caplog.text) == raw
+    assert (report["normalized_entropy"] > 1) == raw
+    assert ("worse than a constant" in caplog.text) == raw
     assert ("numbers in 'price'" in caplog.text) == raw
 
 
@@ -145,7 +147,8 @@ def test_a_frame_gives_slices_and_logged_predictions_and_is_scored_as_its_events
     }
     result = stream_ftrl.fit(settings, frame, label="click")
     assert result.predictions["app"].tolist() == [str(each).lower() for each in frame["app"]]
-    assert result.report["slices"]["ad"].keys() == set(result.predictions["ad"]) == set("01234")
+    assert result.report["slices"]["ad"].keys() == set("01234")
+    assert set(result.predictions["ad"]) == set("01234")
     assert result.report["logged_prediction"]["logged"]["examples"] == 3000
     assert list(result.report["field_importance"]) == ["app", "ad"]
     events = [{"features": row} for row in frame[["app", "ad"]].to_dict("records")]
