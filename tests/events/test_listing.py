@@ -14,7 +14,7 @@ from stream_ftrl.events.hasher import Hasher
 from stream_ftrl.events.listing import fields_at, value_at
 from stream_ftrl.events.xxh64 import hash_text
 
-HASHER = Hasher(FeatureSpec(id="id", path="f", fields={"*": FeatureSettings()}))
+HASHER = Hasher(FeatureSpec(id=("id",), path="f", fields={"*": FeatureSettings()}))
 
 
 def nested(rng, prefix, expected):

@@ -20,6 +20,7 @@ from stream_ftrl.batches import Blobs
 from stream_ftrl.config.loading import load_settings
 from stream_ftrl.config.monitoring import LogSettings
 from stream_ftrl.events.faults import Fault
+from stream_ftrl.events.listing import fields_at
 from stream_ftrl.monitoring import logs
 from stream_ftrl.scoring.http.metrics import SHARED_FOLDER
 from stream_ftrl.scoring.http.routes import Guards, Routes
@@ -60,6 +61,7 @@ class Plan(msgspec.Struct):
         model.rank(Blobs.of([b"{}", b"[]", b"{}"]))  # with faults, so no request compiles a kernel
         model.rank_logged(b"{}")
         model.cause(Fault.MISSING_FEATURES, b"{}")
+        dict(fields_at(rb'{"\n": 0}'))  # an escape, as a sampled event may have
         return source, name
 
     def application(self, source: ModelSource, name: str) -> Starlette:
