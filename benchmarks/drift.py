@@ -17,14 +17,14 @@ class Run:
         self.model = Model(ModelSettings(self_tuning=self_tuning))
         self.evaluator, self.delta_rows, self._usual = Evaluator(STEP), [], 0
 
-    def learn(self, batch, features, number: int) -> None:
+    def learn(self, rows, number: int) -> None:
         """Sorting a model is slow, so where no scale moves, only every 50th delta is measured."""
-        scales, ones = self.model.scales(), np.ones(batch.size, np.float32)
+        scales = self.model.scales()
         before = (
             self.model.weights() if self.model.settings.self_tuning or not number % 50 else None
         )
-        predictions = self.model.learn(features, batch.labels, ones, batch.times)
-        self.evaluator.add(batch.labels, ones, predictions)
+        predictions = self.model.learn(rows)
+        self.evaluator.add(rows.labels, rows.weights, predictions)
         size, moved = self._usual, self.model.scales() != scales
         if moved or not number % 50:
             size = (
@@ -38,9 +38,9 @@ def main() -> None:
     traffic = Traffic(11, events_per_second=RATE, drift_at=EVENTS // 2)
     tuned, fixed = Run(True), Run(False)
     for number, batch in enumerate(traffic.batches(EVENTS, VERSION, drain=False)):
-        features = batch.features()
+        rows = batch.rows()
         for run in (tuned, fixed):
-            run.learn(batch, features, number)
+            run.learn(rows, number)
         if traffic.position % STEP == 0:
             ours, theirs = tuned.evaluator.recent(), fixed.evaluator.recent()
             scales = " ".join(f"{a:.2f}/{c:.2f}" for a, c in tuned.model.scales().values())

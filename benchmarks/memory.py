@@ -19,7 +19,7 @@ def bytes_a_feature(factors: int) -> float:
     )
     most = 0.0
     for batch in Traffic(id_lifetime=2000).batches(500_000, BATCH, drain=False):
-        model.learn(batch.features(), batch.labels, np.ones(BATCH, np.float32), batch.times)
+        model.learn(batch.rows())
         most = max(most, model.stats().bytes / model.stats().features)
     return most
 
@@ -34,7 +34,7 @@ def main() -> None:
     while traffic.position < EVENTS:
         excess = 0.0
         for batch in traffic.batches(STEP, BATCH, drain=False):
-            predictions = model.learn(batch.features(), batch.labels, ones, batch.times)
+            predictions = model.learn(batch.rows())
             excess += evaluate(batch.labels, ones, predictions).log_loss - batch.losses().mean()
             before = before or memory("VmRSS")
         stats = model.stats()

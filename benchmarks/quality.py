@@ -12,15 +12,16 @@ import numpy as np
 from vowpalwabbit import Workspace
 
 from benchmarks.common import ROOT, scratch
-from stream_ftrl.batches import EXEMPT, Blobs
+from stream_ftrl.batches import EXEMPT, Blobs, LabelledRows
 from stream_ftrl.config.loading import build_settings
 from stream_ftrl.evaluation.quality import evaluate
-from stream_ftrl.evaluation.served import LabelledRows, ServedLoss
+from stream_ftrl.evaluation.served import ServedLoss
 from stream_ftrl.events.features import FeatureSpec
 from stream_ftrl.events.hasher import Hasher
 from stream_ftrl.join.sampling import importance
 from stream_ftrl.model.model import Model
 from stream_ftrl.simulate.traffic import Traffic
+from tests.model.reference import progressively
 
 DATA = ROOT.parent / "shared/data"
 EVENTS = 1_000_000
@@ -55,7 +56,7 @@ def loss_of(labels, predictions) -> float:
 
 def progressive(rows: LabelledRows, *overrides: str) -> float:
     """Sampled-out examples are predicted too, so every loss is over all the traffic."""
-    return loss_of(rows.labels, Model(settings(*overrides).model).learn(*rows[:5]))
+    return loss_of(rows.labels, progressively(Model(settings(*overrides).model), rows))
 
 
 def served(rows: LabelledRows, *overrides: str) -> float:

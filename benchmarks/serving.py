@@ -63,16 +63,11 @@ def speed(scorer: Scorer, settings: Settings, traffic: Traffic) -> None:
     costs = []
     for batch in traffic.batches(BACKLOG, drain=False):
         texts, records = batch.impressions.values, batch.impressions.records()
-        dicts = list(map(json.loads, texts[:200]))
+        dicts, rows = list(map(json.loads, texts[:200])), batch.rows()
 
-        def train(batch=batch, records=records) -> None:
+        def train(rows=rows, records=records) -> None:
             decoder.decode(records, wall_time())
-            model.learn(
-                hasher.hash(records.values)[0],
-                batch.labels,
-                np.ones(batch.size, np.float32),
-                batch.times,
-            )
+            model.learn(rows._replace(features=hasher.hash(records.values)[0]))
 
         costs.append(
             [

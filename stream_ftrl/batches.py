@@ -166,17 +166,8 @@ class Examples(NamedTuple):
         return len(self.offsets)
 
     def take(self, rows: Ints | Bools | slice) -> "Examples":
-        return Examples(
-            self.partitions[rows],
-            self.offsets[rows],
-            self.clocks[rows],
-            self.labels[rows],
-            self.weights[rows],
-            self.draws[rows],
-            self.requests[rows],
-            self.keys.take(rows),
-            self.values.take(rows),
-        )
+        columns: list[Any] = [column[rows] for column in self[:-2]]
+        return Examples._make((*columns, self.keys.take(rows), self.values.take(rows)))
 
 
 class Features(NamedTuple):
@@ -233,6 +224,50 @@ class Features(NamedTuple):
         places = np.repeat(self.starts[rows] - starts[:-1], sizes) + np.arange(starts[-1])
         entries: list[Any] = [column[places] for column in self[1:]]
         return Features(starts, *entries)
+
+
+class LabelledRows(NamedTuple):
+    """Hashed examples in learning order, without their records. Columns are as in `Examples`."""
+
+    features: Features
+    labels: Bools
+    weights: Floats
+    clocks: Ints
+    requests: Hashes
+    draws: NDArray[np.float64]
+
+    @classmethod
+    def of(cls, examples: Examples, features: Features) -> Self:
+        return cls(features, *(getattr(examples, name) for name in cls._fields[1:]))
+
+    @classmethod
+    def unlabelled(cls, features: Features) -> Self:
+        """Rows that are only to be predicted."""
+        kinds = np.bool_, np.float32, np.int64, np.uint64, np.float64
+        columns: list[Any] = [np.zeros(features.size, kind) for kind in kinds]
+        return cls(features, *columns)
+
+    @classmethod
+    def joined(cls, parts: Sequence["LabelledRows"]) -> "LabelledRows":
+        if len(parts) < 2:
+            return parts[0] if parts else NO_ROWS
+        features, *columns = zip(*parts, strict=True)
+        return cls(Features.joined(features), *map(np.concatenate, columns))
+
+    @property
+    def size(self) -> int:
+        return len(self.labels)
+
+    def between(self, start: int, stop: int) -> "LabelledRows":
+        columns: list[Any] = [column[start:stop] for column in self[1:]]
+        return LabelledRows(self.features.between(start, stop), *columns)
+
+    def take(self, rows: Ints) -> "LabelledRows":
+        columns: list[Any] = [column[rows] for column in self[1:]]
+        return LabelledRows(self.features.take(rows), *columns)
+
+
+NO_ROWS = LabelledRows.unlabelled(Features.empty(0, 0)._replace(starts=np.zeros(1, np.int64)))
 
 
 class Entry(NamedTuple):

@@ -30,13 +30,5 @@ def fit(
 
     settings, started = load_settings(config, overrides), monotonic()
     logs.configure(settings.logs)
-    outputs = PassOutputs(
-        report=report,
-        predictions=predictions,
-        weights=weights_out,
-        plot=plot,
-        fields_plot=fields_plot,
-        name=name,
-        config=config,
-    )
+    outputs = PassOutputs(report, predictions, weights_out, plot, fields_plot, name, config)
     passes.conclude(fit_table(settings, tables, label, time, request, outputs), started, name)

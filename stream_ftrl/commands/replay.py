@@ -39,14 +39,6 @@ def replay(
         skips=skips or (),
         force=force,
     )
-    outputs = PassOutputs(
-        report=report,
-        predictions=predictions,
-        weights=weights_out,
-        plot=plot,
-        fields_plot=fields_plot,
-        name=name,
-        config=config,
-    )
+    outputs = PassOutputs(report, predictions, weights_out, plot, fields_plot, name, config)
     command = f"train --set examples.topic={settings.topic('examples')}" if examples else "run"
     passes.conclude(replay_log(settings, span, served, outputs), started, name, command)

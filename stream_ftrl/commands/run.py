@@ -29,9 +29,9 @@ def _trainer(role: str, summary: str) -> Callable[..., None]:
         from stream_ftrl.config.loading import load_settings
         from stream_ftrl.config.times import parse_bounds, wall_time
         from stream_ftrl.feed.topics import JoinedTopics, MergedTopics
+        from stream_ftrl.live.plan import Start
         from stream_ftrl.live.running import train
         from stream_ftrl.monitoring.service import service
-        from stream_ftrl.training.restoring import Start
 
         settings, span = load_settings(config, overrides), parse_bounds(start, None, wall_time())
         with service(settings, role) as (holder, stop):

@@ -10,20 +10,19 @@ from typing import Any
 
 import numpy as np
 
-from stream_ftrl.batches import Bools, Ints
+from stream_ftrl.batches import LabelledRows
 from stream_ftrl.compare.baselines.learner import Baseline
 from stream_ftrl.compare.plots import Curve
 from stream_ftrl.compare.variants import Variant
 from stream_ftrl.compare.verdict import Difference, difference
 from stream_ftrl.config.model import ModelSettings
 from stream_ftrl.evaluation.quality import Evaluator
-from stream_ftrl.evaluation.served import LabelDelay, LabelledRows
+from stream_ftrl.evaluation.served import LabelDelay
 from stream_ftrl.events.features import FeatureSpec
 from stream_ftrl.events.hasher import Hasher
-from stream_ftrl.fresh.corrections import ASKED
 from stream_ftrl.join.sampling import importance
 from stream_ftrl.model.model import Model
-from stream_ftrl.model.table import Table
+from stream_ftrl.model.workspace import Questions
 from stream_ftrl.training.learner import LearntBatch
 
 log = logging.getLogger(__name__)
@@ -33,34 +32,29 @@ _MOST_CURVES = 10
 
 
 class _TrainedVariant:
-    def __init__(self, variant: Variant) -> None:
+    def __init__(self, variant: Variant, table: ModelSettings) -> None:
         self.variant, self.curve, self._evaluator = variant, Curve(), Evaluator(1)
         self.stored_rate: float | None = None
         """Set if the examples were sampled at a lower rate than this variant's."""
         settings = variant.learner
         self.learner = (
-            Model(settings) if isinstance(settings, ModelSettings) else Baseline(settings)
+            Model(settings) if isinstance(settings, ModelSettings) else Baseline(settings, table)
         )
 
-    def learn(self, rows: LabelledRows, places: Ints, asked: Bools | None) -> None:
-        """The rows that are `asked` are judged and not learnt. Without any, all are both."""
+    def learn(self, rows: LabelledRows, asked: Questions) -> None:
+        """It learns its own sample of the rows, and is judged on all that are asked."""
         # Stored examples may have been sampled more thinly than this variant would.
         weights = importance(rows.draws, self.variant.negative_rate)
         thinner = (weights > 0) & (rows.weights > weights)
         weights[thinner] = rows.weights[thinner]
         if thinner.any() and self.stored_rate is None:
             self.stored_rate = 1 / float(rows.weights[thinner][0])
-        if asked is not None:
-            weights[asked] = 0
-        if isinstance(self.learner, Model):
-            predictions = self.learner.learn(
-                rows.features, rows.labels, weights, rows.clocks, rows.requests
-            )
-        else:
-            predictions = self.learner.learn(places, rows.features, rows.labels, weights)
-        judged = slice(None) if asked is None else asked
+        rows = rows._replace(weights=weights)
+        if len(kept := np.flatnonzero(weights)) < rows.size:
+            rows, asked = rows.take(kept), asked._replace(turns=kept.searchsorted(asked.turns))
+        predictions = self.learner.learn_and_answer(rows, asked)[1].predictions
         for score in (self._evaluator, self.curve):
-            score.add(rows.labels[judged], rows.weights[judged], predictions[judged])
+            score.add(asked.rows.labels, asked.rows.weights, predictions)
 
     def result(self) -> dict[str, Any]:
         if isinstance(self.learner, Model):
@@ -85,43 +79,33 @@ class _TrainedVariant:
 class _SameFeatures:
     """Variants that share their hashed rows."""
 
-    def __init__(
-        self,
-        spec: FeatureSpec | None,
-        trained: list[_TrainedVariant],
-        table: ModelSettings,
-        lag: int,
-    ) -> None:
+    def __init__(self, spec: FeatureSpec | None, trained: list[_TrainedVariant], lag: int) -> None:
         self._trained, self._hasher = trained, Hasher(spec) if spec else None
         self.delay = LabelDelay(lag) if lag else None
-        baselines = any(isinstance(each.learner, Baseline) for each in trained)
-        self._table, self.unreadable = Table(table) if baselines else None, 0
-        self.name, self.checksum = trained[0].variant.setting, 0
+        self.name, self.checksum, self.unreadable = trained[0].variant.setting, 0, 0
 
     def observe(self, batch: LearntBatch) -> None:
-        rows, asked = LabelledRows.of(batch), None
+        rows = batch.rows
         if self._hasher:
             features, faults = self._hasher.hash(batch.learnt.values)
             rows = rows._replace(features=features.with_blanks(faults))
             self.unreadable += int(np.count_nonzero(faults))
         for column in (rows.features.keys, rows.features.values, rows.features.interacts):
             self.checksum = zlib.crc32(column.data, self.checksum)
+        asked = Questions(rows, np.arange(rows.size))
         if self.delay:
-            rows, roles, clocks = self.delay.interleave(rows)
-            rows, asked = rows._replace(clocks=clocks), roles == ASKED
-        learnt = np.ones_like(rows.labels) if asked is None else ~asked
-        places = self._table.locate(rows.features, learnt) if self._table else np.empty(0, np.int64)
+            rows, asked = self.delay.exchange(rows)
         with ThreadPoolExecutor(4) as threads:
-            list(threads.map(lambda each: each.learn(rows, places, asked), self._trained))
+            list(threads.map(lambda each: each.learn(rows, asked), self._trained))
 
 
 class Comparison:
     def __init__(self, variants: Sequence[Variant], table: ModelSettings, lag: int = 0) -> None:
         """With a `lag`, labels are learnt that much later, and losses are served losses."""
-        self._trained = [_TrainedVariant(variant) for variant in variants]
+        self._trained = [_TrainedVariant(variant, table) for variant in variants]
         specs = [variant.spec for variant in variants]
         self._groups = [
-            _SameFeatures(spec, [t for t in self._trained if t.variant.spec == spec], table, lag)
+            _SameFeatures(spec, [t for t in self._trained if t.variant.spec == spec], lag)
             for at, spec in enumerate(specs)
             if specs.index(spec) == at
         ]

@@ -11,12 +11,13 @@ FTRL takes small steps, so its weight is worth much less than its evidence.
 """
 
 import math
+from collections.abc import Mapping
 from enum import IntEnum
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from stream_ftrl.batches import NO_REQUEST, Bools, Bytes, Features, Floats, Hashes, Ints
+from stream_ftrl.batches import NO_REQUEST, NO_ROWS, Bools, Features, Floats, Hashes, LabelledRows
 from stream_ftrl.fresh.early_share import (
     SHARE,
     STRETCH,
@@ -30,10 +31,8 @@ from stream_ftrl.fresh.early_share import (
 from stream_ftrl.kernels import inline, kernel, prefetch
 from stream_ftrl.model.logit import sigmoid
 from stream_ftrl.model.model import Model
-from stream_ftrl.model.workspace import STANDING
+from stream_ftrl.model.workspace import NO_QUESTIONS, Answers, Questions
 
-EXACT, EARLY, ASKED = range(3)
-"""A row's role: the model has learnt it, the layer learns it, or it is to be predicted."""
 MOST_CORRECTION = 2.0
 _IGNORANCE = 0.5  # what a model predicts that has learnt nothing
 _STEP = 1 / 128  # corrections move in steps, so that deltas stay small
@@ -62,6 +61,16 @@ class Correction(NamedTuple):
     """Ascending."""
     values: Floats
 
+    @classmethod
+    def of(cls, by_key: Mapping[int, float]) -> Self:
+        keys = sorted(by_key)
+        return cls(np.array(keys, np.uint64), np.array([by_key[key] for key in keys], np.float32))
+
+    def beside(self, other: "Correction") -> "Correction":
+        """For two that share no key."""
+        order = np.argsort(keys := np.append(self.keys, other.keys))
+        return Correction(keys[order], np.append(self.values, other.values)[order])
+
 
 class _Memory(NamedTuple):
     slots: Any
@@ -70,18 +79,6 @@ class _Memory(NamedTuple):
     share: Any
     stretches: Any
     score: Any
-
-
-class RowsInRoles(NamedTuple):
-    features: Features
-    labels: Bools
-    weights: Floats
-    clocks: Ints
-    requests: Hashes
-    roles: Bytes
-    predictions: Floats
-    """The model's. Those of ASKED rows are corrected in place."""
-    standings: Any
 
 
 class Corrections:
@@ -111,19 +108,34 @@ class Corrections:
         score = self._memory.score[0]
         return float(score["gain"] / score["loss"]) if score["loss"] else 0.0
 
-    def take(self, rows: RowsInRoles) -> None:
-        longest = np.diff(rows.features.starts).max(initial=0)
-        _take(self._memory, rows, np.empty(longest, _TERM))
+    def learn_exact(self, rows: LabelledRows) -> None:
+        """Take rows that the model has learnt."""
+        self.follow(rows, NO_QUESTIONS, np.zeros(0, np.bool_), Answers.room(NO_ROWS.features))
+
+    def learn_early(self, rows: LabelledRows, model: Model) -> None:
+        answers = model.answer(rows, with_linear=True)
+        self.follow(NO_ROWS, Questions.at_once(rows), np.ones(rows.size, np.bool_), answers)
+
+    def follow(
+        self, exact: LabelledRows, questions: Questions, early: Bools, answers: Answers
+    ) -> Floats:
+        """Go through what the model has just learnt and answered, in the same order.
+
+        The `early` questions are learnt. Returns the predictions, with the others corrected.
+        """
+        corrected = answers._replace(predictions=answers.predictions.copy())
+        terms = np.empty(np.diff(questions.rows.features.starts).max(initial=0), _TERM)
+        _follow(self._memory, exact, questions, early, corrected, terms)
+        return corrected.predictions
 
     def of(self, model: Model) -> Correction:
         """What is to be added to the model's linear weights now."""
         slots = self._memory.slots[self._memory.slots["h"] > 0]
         size, keys = len(slots), slots["key"].copy()
-        ones, standings = np.ones(size, np.float32), np.zeros(size, STANDING)
+        ones, values = np.ones(size, np.float32), np.empty(size, np.float32)
         alone = Features(np.arange(size + 1), keys, ones, ones == 0, slots["field"].copy())
-        model.predict(alone, standings)
-        values = np.empty(size, np.float32)
-        _serve(self._memory, slots, standings, values)
+        linear = model.answer(LabelledRows.unlabelled(alone), with_linear=True).linear
+        _serve(self._memory, slots, linear, values)
         order = np.flatnonzero(values)[np.argsort(keys[values != 0])]
         return Correction(keys[order], values[order])
 
@@ -134,28 +146,44 @@ def _summary(memory: _Memory) -> tuple[int, float]:
 
 
 @kernel
-def _serve(memory: _Memory, slots: Any, standings: Any, values: Floats) -> None:
+def _serve(memory: _Memory, slots: Any, linear: Any, values: Floats) -> None:
     for at in range(len(slots)):
-        values[at] = _in_steps(_correction(memory, slots[at], standings[at])[0])
+        values[at] = _in_steps(_correction(memory, slots[at], linear[at])[0])
 
 
 @kernel
-def _take(memory: _Memory, rows: RowsInRoles, terms: Any) -> None:
-    for row in range(len(rows.roles)):
-        if rows.roles[row] == EXACT:
-            count_exact(memory.share[0], memory.stretches, rows.clocks[row], rows.labels[row])
-        elif rows.roles[row] == EARLY:
-            count_early(memory.share[0], memory.stretches, rows.clocks[row], rows.labels[row])
-            if rows.predictions[row] != _IGNORANCE:
-                _learn(memory, rows, row, terms)
+def _follow(
+    memory: _Memory,
+    exact: LabelledRows,
+    questions: Questions,
+    early: Bools,
+    answers: Answers,
+    terms: Any,
+) -> None:
+    (rows, turns), share, counted = questions, memory.share[0], 0
+    for row in range(len(turns) + 1):
+        while counted < (turns[row] if row < len(turns) else len(exact.labels)):
+            count_exact(share, memory.stretches, exact.clocks[counted], exact.labels[counted])
+            counted += 1
+        if row == len(turns):
+            break
+        if early[row]:
+            count_early(share, memory.stretches, rows.clocks[row], rows.labels[row])
+            if answers.predictions[row] != _IGNORANCE:
+                _learn(memory, rows, answers, row, terms)
         elif _fitness(memory) == Fitness.ON.value:
-            logit = _logit(rows.predictions[row])
-            for entry in range(rows.features.starts[row], rows.features.starts[row + 1]):
-                slot = memory.slots[_place(memory, rows.features.keys[entry])]
-                if slot.key == rows.features.keys[entry]:
-                    d = _correction(memory, slot, rows.standings[entry])[0]
-                    logit += _in_steps(d) * rows.features.values[entry]
-            rows.predictions[row] = sigmoid(logit)
+            answers.predictions[row] = _corrected(memory, rows.features, answers, row)
+
+
+@inline
+def _corrected(memory: _Memory, features: Features, answers: Answers, row: int) -> float:
+    logit = _logit(answers.predictions[row])
+    for entry in range(features.starts[row], features.starts[row + 1]):
+        slot = memory.slots[_place(memory, features.keys[entry])]
+        if slot.key == features.keys[entry]:
+            d = _correction(memory, slot, answers.linear[entry])[0]
+            logit += _in_steps(d) * features.values[entry]
+    return sigmoid(logit)
 
 
 @inline
@@ -168,11 +196,11 @@ def _fitness(memory: _Memory) -> int:
 
 
 @inline
-def _learn(memory: _Memory, rows: RowsInRoles, row: int, terms: Any) -> None:
+def _learn(memory: _Memory, rows: LabelledRows, answers: Answers, row: int, terms: Any) -> None:
     """One step of Newton's method on the early label, whose chance is q = F p."""
     features, score, share = rows.features, memory.score[0], early_share(memory.share[0])
     first, stop = features.starts[row], features.starts[row + 1]
-    clicked, weight, alone = rows.labels[row], rows.weights[row], rows.predictions[row]
+    clicked, weight, alone = rows.labels[row], rows.weights[row], answers.predictions[row]
     if rows.clocks[row] > score.clock:
         kept = math.exp((score.clock - rows.clocks[row]) / score.tau)
         score.gain, score.loss, score.clock = kept * score.gain, kept * score.loss, rows.clocks[row]
@@ -184,7 +212,7 @@ def _learn(memory: _Memory, rows: RowsInRoles, row: int, terms: Any) -> None:
         term, x = terms[entry - first], features.values[entry]
         term.slot = _claim(memory, features.keys[entry], features.fields[entry], stop - first)
         slot = memory.slots[term.slot]
-        term.d, term.stiffness, term.kind = _correction(memory, slot, rows.standings[entry])
+        term.d, term.stiffness, term.kind = _correction(memory, slot, answers.linear[entry])
         logit, spread = logit + term.d * x, spread + x * x / term.stiffness
     p = sigmoid(logit)
     q = share * p
@@ -207,7 +235,7 @@ def _learn(memory: _Memory, rows: RowsInRoles, row: int, terms: Any) -> None:
         slot = memory.slots[term.slot]
         if judges and term.d:
             _tune(memory, slot.field, term, g * term.d * x)
-        slot.z += (g * x + u * x * x * (term.d + rows.standings[entry].w)) / damping
+        slot.z += (g * x + u * x * x * (term.d + answers.linear[entry].w)) / damping
         slot.h += u * x * x / damping
 
 
@@ -221,12 +249,12 @@ def _tune(memory: _Memory, field: int, term: Any, benefit: float) -> None:
 
 
 @inline
-def _correction(memory: _Memory, slot: Any, standing: Any) -> tuple[float, float, int]:
+def _correction(memory: _Memory, slot: Any, weight: Any) -> tuple[float, float, int]:
     """d, lambda + h, and which of the field's lambdas applies."""
     kept, lambdas = _kept(memory, slot), memory.lambdas[slot.field % _FIELDS]
-    usual, newcomer = lambdas[_USUAL].value, lambdas[_NEWCOMER].value + standing.n / 8
+    usual, newcomer = lambdas[_USUAL].value, lambdas[_NEWCOMER].value + weight.n / 8
     stiffness = min(usual, newcomer) + kept * slot.h
-    d = kept * (slot.z - slot.h * standing.w) / stiffness
+    d = kept * (slot.z - slot.h * weight.w) / stiffness
     kind = _NEWCOMER if newcomer < usual else _USUAL
     return min(max(d, -MOST_CORRECTION), MOST_CORRECTION), stiffness, kind
 

@@ -2,27 +2,29 @@
 
 import logging
 from collections.abc import Callable
+from typing import Protocol
 
-import numpy as np
-
-from stream_ftrl.batches import Span
+from stream_ftrl.batches import Examples, LabelledRows, Span
 from stream_ftrl.clock import Clock, Timer
 from stream_ftrl.config.base import MINUTE, SECOND
 from stream_ftrl.config.settings import Settings
 from stream_ftrl.errors import GapError
-from stream_ftrl.evaluation.served import LabelledRows
 from stream_ftrl.feed.follower import Follower
 from stream_ftrl.feed.topics import TopicFeeds
-from stream_ftrl.fresh.corrections import EARLY, EXACT, Correction, Corrections
+from stream_ftrl.fresh.corrections import Correction, Corrections
 from stream_ftrl.kafka.watch import Watch
 from stream_ftrl.model.model import Model
-from stream_ftrl.model.workspace import STANDING
 from stream_ftrl.monitoring.status import FreshState, FreshStats
-from stream_ftrl.training.learner import Learner, LearntBatch
 
 log = logging.getLogger(__name__)
 
 _MOST_TURNS = 64  # in a row, so that a rebuild does not hold the model up
+
+
+class Learner(Protocol):
+    model: Model
+
+    def rows_of(self, examples: Examples) -> LabelledRows: ...
 
 
 class FreshLayer:
@@ -39,11 +41,10 @@ class FreshLayer:
             FreshState.REBUILDING,
         )
 
-    def observe(self, batch: LearntBatch) -> None:
+    def observe(self, rows: LabelledRows) -> None:
         """Take what the model has learnt."""
         if self._follower:
-            roles, none = np.full(batch.learnt.size, EXACT, np.uint8), np.zeros(0, STANDING)
-            self._corrections.take(LabelledRows.of(batch).in_roles(roles, batch.predictions, none))
+            self._corrections.learn_exact(rows)
 
     def step(self, settled: Callable[[], Learner]) -> None:
         """It begins where the model stands, once that has caught up."""
@@ -66,7 +67,7 @@ class FreshLayer:
             examples = self._follower.feed.next()
             self._follower.update()
             if examples and examples.size:
-                self._learn(LabelledRows.hashed(examples, settled()), settled().model)
+                self._corrections.learn_early(settled().rows_of(examples), settled().model)
             if turn and self._follower.feed.starved:
                 break
         if (state := self._state()) != self._logged and self._log_timer.due():
@@ -91,12 +92,6 @@ class FreshLayer:
         if self._follower:
             self._follower.watch.close()
             self._follower.feed.close()
-
-    def _learn(self, rows: LabelledRows, model: Model) -> None:
-        standings = np.zeros(len(rows.features.keys), STANDING)
-        predictions = model.predict(rows.features, standings)
-        roles = np.full(len(predictions), EARLY, np.uint8)
-        self._corrections.take(rows.in_roles(roles, predictions, standings))
 
     def _state(self) -> FreshState:
         if not (self._follower and self._follower.caught_up):

@@ -15,6 +15,7 @@ from stream_ftrl.config.base import SECOND
 from stream_ftrl.config.settings import Settings
 from stream_ftrl.errors import StreamFtrlError
 from stream_ftrl.monitoring.status import CheckpointStats
+from stream_ftrl.publishing.gate import GateState
 from stream_ftrl.publishing.publisher import Publisher
 from stream_ftrl.store.checkpoint_writer import CheckpointWriter
 from stream_ftrl.store.checkpoints import Checkpoints
@@ -58,7 +59,8 @@ class Outputs:
         self._replacement_timer = Timer(5 * SECOND, clock)
         try:
             self._open_checkpoints()
-            self.publisher = Publisher(self._claim("weights"), settings, clock.monotonic)
+            gate = GateState.of(self.found.newest.info) if self.found.newest else GateState()
+            self.publisher = Publisher(self._claim("weights"), settings, clock.monotonic, gate)
         except BaseException:
             self.close()
             raise

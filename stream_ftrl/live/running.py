@@ -14,11 +14,11 @@ from stream_ftrl.kafka.log import TopicLog
 from stream_ftrl.kafka.watch import TopicWatch
 from stream_ftrl.kafka.writer import Writer
 from stream_ftrl.live.outputs import Outputs
-from stream_ftrl.live.plan import preflight
-from stream_ftrl.live.trainer import Surroundings, Trainer
+from stream_ftrl.live.plan import Start, preflight
+from stream_ftrl.live.stages import Surroundings
+from stream_ftrl.live.trainer import Trainer
 from stream_ftrl.monitoring.service import StatusHolder
 from stream_ftrl.monitoring.status import Phase
-from stream_ftrl.training.restoring import Start
 
 
 def train(

@@ -4,13 +4,13 @@ from typing import Any
 
 import numpy as np
 
-from stream_ftrl.batches import Features
+from stream_ftrl.batches import Features, LabelledRows
 from stream_ftrl.kernels import inline, prefetch
 from stream_ftrl.model import ftrl, tuning
 from stream_ftrl.model.index import ABSENT, LOOKAHEAD, expect, find, guess
 from stream_ftrl.model.table import Store, find_or_admit, used_bytes
 from stream_ftrl.model.tuning import UNKNOWN_FIELD
-from stream_ftrl.model.workspace import Hyperparameters, Scratch, TrainingBatch, entries_of
+from stream_ftrl.model.workspace import Hyperparameters, Scratch, entries_of
 
 
 @inline
@@ -34,7 +34,7 @@ def look_up(store: Store, features: Features, scratch: Scratch, start: int, stop
 
 @inline
 def enrol(
-    store: Store, rules: Hyperparameters, batch: TrainingBatch, scratch: Scratch, example: int
+    store: Store, rules: Hyperparameters, batch: LabelledRows, scratch: Scratch, example: int
 ) -> None:
     """Settle the row and the vector of each entry, and mark the rows as seen."""
     features, counts = batch.features, store.counts[0]

@@ -15,8 +15,8 @@ from typing import Any
 
 import numpy as np
 
-from stream_ftrl.batches import Features, Floats
-from stream_ftrl.kernels import inline, kernel
+from stream_ftrl.batches import Features, Floats, LabelledRows
+from stream_ftrl.kernels import inline, kernel, subroutine
 from stream_ftrl.model import ftrl, lanes, tuning
 from stream_ftrl.model.admission import draw
 from stream_ftrl.model.bias import intercept, update_bias
@@ -28,9 +28,10 @@ from stream_ftrl.model.probes import leave_fields_out
 from stream_ftrl.model.table import Store, index_has_room, used_bytes
 from stream_ftrl.model.tuning import FACTORS, LINEAR, UNKNOWN_FIELD
 from stream_ftrl.model.workspace import (
+    Answers,
     Hyperparameters,
+    Questions,
     Scratch,
-    TrainingBatch,
     UpkeepLimits,
     entries_of,
 )
@@ -44,59 +45,69 @@ def learn(
     store: Store,
     bias: Any,
     rules: Hyperparameters,
-    batch: TrainingBatch,
-    scratch: Scratch,
+    learning: tuple[LabelledRows, Scratch, Floats],
+    asking: tuple[Questions, Scratch, Answers],
     limits: UpkeepLimits,
-    first: int,
-) -> int:
-    """Predict and learn examples from `first` on. Returns the first that must wait for upkeep."""
-    starts = batch.features.starts
-    while first < len(batch.labels):
-        last = min(first + _RUN, len(batch.labels))
+    done: tuple[int, int],
+) -> tuple[int, int]:
+    """Go on after `done` examples and questions. Returns both counts when upkeep is due."""
+    (batch, scratch, predictions), (questions, _, _), (first, answered) = learning, asking, done
+    starts, turns = batch.features.starts, questions.turns
+    while True:
+        while answered < len(turns) and turns[answered] <= first:
+            answered = _answer_run(store, bias[0], rules, asking, answered)
+        last = min(first + _RUN, turns[answered] if answered < len(turns) else len(batch.labels))
         guess_rows(store, batch.features.keys, scratch.rows, starts[first], starts[last])
         stop = first
         while stop < last and _may_learn(store, batch, limits, stop):
-            if batch.weights[stop] > 0:
-                enrol(store, rules, batch, scratch, stop)
-            else:
-                look_up(store, batch.features, scratch, starts[stop], starts[stop + 1])
+            enrol(store, rules, batch, scratch, stop)
             stop += 1
         for example in range(first, stop):
-            _step(store, bias[0], rules, batch, scratch, example, starts[stop])
-        if stop < last:
-            return stop
+            predictions[example] = _step(
+                store, bias[0], rules, batch, scratch, example, starts[stop]
+            )
+        if stop == first:
+            return stop, answered
         first = stop
-    return first
 
 
-@kernel
-def predict(
+@subroutine
+def _answer_run(
     store: Store,
     bias: Any,
     rules: Hyperparameters,
-    features: Features,
-    scratch: Scratch,
-    out: Floats,
-) -> None:
-    look_up(store, features, scratch, features.starts[0], features.starts[-1])
-    for example in range(len(out)):
-        linear, scale, count = gather(store, rules, features, scratch, example, len(features.keys))
+    asking: tuple[Questions, Scratch, Answers],
+    first: int,
+) -> int:
+    """Predict some questions that share a turn, and return the next."""
+    (rows, turns), scratch, answers = asking
+    features, stop = rows.features, first + 1
+    while stop < min(first + _RUN, len(turns)) and turns[stop] == turns[first]:
+        stop += 1
+    end = features.starts[stop]
+    look_up(store, features, scratch, features.starts[first], end)
+    for example in range(first, stop):
+        linear, scale, count = gather(store, rules, features, scratch, example, end)
         pairs, _ = interact(store, scratch.terms, count)
-        out[example] = sigmoid(intercept(bias[0], rules.bias) + linear + scale * pairs)
-        _note_standings(store, features, scratch, example)
+        answers.predictions[example] = sigmoid(intercept(bias, rules.bias) + linear + scale * pairs)
+        if len(answers.linear):
+            _read_linear(store, features, scratch, example, answers.linear)
+    return stop
 
 
 @inline
-def _note_standings(store: Store, features: Features, scratch: Scratch, example: int) -> None:
+def _read_linear(
+    store: Store, features: Features, scratch: Scratch, example: int, linear: Any
+) -> None:
     for slot, entry in enumerate(entries_of(features, example)):
-        if len(scratch.standings) and scratch.rows[entry] != ABSENT:
-            row, standing = store.rows[scratch.rows[entry]], scratch.standings[entry]
-            standing.w = store.tuner.scales[row.field, LINEAR].value * scratch.terms[slot].w
-            standing.n = row.root_n * row.root_n
+        if scratch.rows[entry] != ABSENT:
+            row = store.rows[scratch.rows[entry]]
+            linear[entry].w = store.tuner.scales[row.field, LINEAR].value * scratch.terms[slot].w
+            linear[entry].n = row.root_n * row.root_n
 
 
 @inline
-def _may_learn(store: Store, batch: TrainingBatch, limits: UpkeepLimits, example: int) -> bool:
+def _may_learn(store: Store, batch: LabelledRows, limits: UpkeepLimits, example: int) -> bool:
     entries = batch.features.starts[example + 1] - batch.features.starts[example]
     return (
         batch.clocks[example] < limits.clock
@@ -110,19 +121,16 @@ def _step(
     store: Store,
     bias: Any,
     rules: Hyperparameters,
-    batch: TrainingBatch,
+    batch: LabelledRows,
     scratch: Scratch,
     example: int,
     end: int,
-) -> None:
+) -> float:
     features, terms, weight = batch.features, scratch.terms, batch.weights[example]
     linear, scale, count = gather(store, rules, features, scratch, example, end)
     linear += intercept(bias, rules.bias)
     pairs, total = interact(store, terms, count)
-    prediction = batch.predictions[example] = sigmoid(linear + scale * pairs)
-    if weight == 0:
-        _note_standings(store, features, scratch, example)
-        return
+    prediction = progressive = sigmoid(linear + scale * pairs)
     number = store.tuner.progress[0].examples
     stride = 1 + number // _PROBES
     if number % stride == 0:
@@ -140,6 +148,7 @@ def _step(
     _update_linear(store, rules, features, scratch, example, error, tunes)
     _update_factors(store, rules, terms, count, total, error * scale, tunes)
     tuning.count_example(store.tuner, batch.clocks[example])
+    return progressive
 
 
 @inline

@@ -11,7 +11,16 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from stream_ftrl.batches import Bools, Bytes, Features, Floats, Hashes, Ints, Span, State, Weights
+from stream_ftrl.batches import (
+    NO_ROWS,
+    Bytes,
+    Features,
+    Floats,
+    LabelledRows,
+    Span,
+    State,
+    Weights,
+)
 from stream_ftrl.config.model import ModelSettings
 from stream_ftrl.errors import SettingsError
 from stream_ftrl.model import fm, ftrl, tuning, upkeep
@@ -21,15 +30,15 @@ from stream_ftrl.model.state import digest, upgraded
 from stream_ftrl.model.table import ROW, Table
 from stream_ftrl.model.tuning import OTHER_FIELDS
 from stream_ftrl.model.workspace import (
+    NO_QUESTIONS,
     PROBE,
-    STANDING,
+    Answers,
     Hyperparameters,
+    Questions,
     Scratch,
-    TrainingBatch,
     UpkeepLimits,
 )
 
-_NO_STANDINGS = np.zeros(0, STANDING)
 _SWEEPS_A_PERIOD = 16
 _EVICT_ABOVE, _EVICT_DOWN_TO = 0.98, 0.88
 _RETUNE_CHUNK = 2**15  # bounds NumPy's temporaries
@@ -60,36 +69,35 @@ class Model:
         periods = [period for period in (settings.expiry, settings.half_life) if period]
         self._sweep_interval = min(periods) // _SWEEPS_A_PERIOD if periods else Span().stop
 
-    def learn(
-        self,
-        features: Features,
-        labels: Bools,
-        weights: Floats,
-        clocks: Ints,
-        requests: Hashes | None = None,
-        standings: Any = _NO_STANDINGS,
-    ) -> Floats:
-        """Learn the examples in order. Returns what was predicted for each before it was learnt.
+    def learn(self, rows: LabelledRows) -> Floats:
+        """Learn the rows in order. Returns what was predicted for each before it was learnt."""
+        return self.learn_and_answer(rows, NO_QUESTIONS)[0]
 
-        An example of weight 0 is only predicted, and fills its entries of `standings`.
-        """
-        requests = np.zeros(features.size, np.uint64) if requests is None else requests
-        if not features.size == len(labels) == len(weights) == len(clocks) == len(requests):
+    def predict(self, features: Features) -> Floats:
+        return self.answer(LabelledRows.unlabelled(features)).predictions
+
+    def answer(self, rows: LabelledRows, with_linear: bool = False) -> Answers:
+        return self.learn_and_answer(NO_ROWS, Questions.at_once(rows), with_linear)[1]
+
+    def learn_and_answer(
+        self, rows: LabelledRows, questions: Questions, with_linear: bool = False
+    ) -> tuple[Floats, Answers]:
+        """Learn the rows, and predict each question at its turn among them."""
+        asked, table = questions.rows.features, self._table
+        if {len(column) for column in rows[1:]} != {rows.features.size}:
             raise ValueError("every example needs one label, weight, clock and request")
-        predictions = np.empty(features.size, np.float32)
-        table, scratch = self._table, self._scratch(features, standings)
-        batch = TrainingBatch(features, labels, weights, clocks, requests, predictions)
-        done = 0
-        while done < features.size:
-            limits = self._keep_up(int(clocks[done]))
-            table.reserve(len(scratch.terms))
-            done = fm.learn(table.store, self._bias, self._rules, batch, scratch, limits, done)
-        return predictions
-
-    def predict(self, features: Features, standings: Any = _NO_STANDINGS) -> Floats:
-        out, scratch = np.empty(features.size, np.float32), self._scratch(features, standings)
-        fm.predict(self._table.store, self._bias, self._rules, features, scratch, out)
-        return out
+        if len(questions.turns) != asked.size or questions.turns.max(initial=0) > rows.size:
+            raise ValueError("every question needs one turn among the rows")
+        predictions, scratch = np.empty(rows.size, np.float32), self._scratch(rows.features)
+        answers = Answers.room(asked, with_linear)
+        work = (rows, scratch, predictions), (questions, self._scratch(asked), answers)
+        done, limits = (0, 0), UpkeepLimits(0, 0)
+        while done != (rows.size, asked.size):
+            if done[0] < rows.size:
+                limits = self._keep_up(int(rows.clocks[done[0]]))
+                table.reserve(len(scratch.terms))
+            done = fm.learn(table.store, self._bias, self._rules, *work, limits, done)
+        return predictions, answers
 
     def weights(self) -> Weights:
         stats, width = self.stats(), self.settings.factors
@@ -201,17 +209,11 @@ class Model:
         for name in names:
             views[name][:] = state[name]
 
-    def _scratch(self, features: Features, standings: Any) -> Scratch:
-        entries, longest = len(features.keys), np.diff(features.starts).max(initial=0)
+    def _scratch(self, features: Features) -> Scratch:
+        rows, vectors = np.empty((2, len(features.keys)), np.int32)
+        longest = np.diff(features.starts).max(initial=0)
         terms = np.empty(longest, _term_dtype(self.settings.factors))
-        return Scratch(
-            np.empty(entries, np.int32),
-            np.empty(entries, np.int32),
-            terms,
-            standings,
-            np.empty(longest, PROBE),
-            self._left_out,
-        )
+        return Scratch(rows, vectors, terms, np.empty(longest, PROBE), self._left_out)
 
     def _keep_up(self, clock: int) -> UpkeepLimits:
         """Do what is due before an example of this time, and say when more will be."""

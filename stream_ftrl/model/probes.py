@@ -2,19 +2,20 @@
 
 import numpy as np
 
+from stream_ftrl.batches import LabelledRows
 from stream_ftrl.kernels import inline, subroutine
 from stream_ftrl.model import lanes
 from stream_ftrl.model.index import ABSENT
-from stream_ftrl.model.logit import bounded, interact
+from stream_ftrl.model.logit import bounded, interact, sigmoid
 from stream_ftrl.model.table import Store
 from stream_ftrl.model.tuning import LINEAR, UNKNOWN_FIELD
-from stream_ftrl.model.workspace import Scratch, TrainingBatch
+from stream_ftrl.model.workspace import Scratch
 
 
 @subroutine
 def leave_fields_out(
     store: Store,
-    batch: TrainingBatch,
+    batch: LabelledRows,
     scratch: Scratch,
     example: int,
     count: int,
@@ -47,7 +48,8 @@ def leave_fields_out(
             logit = bounded(linear - own_linear + (pairs - own_pairs) / max(others, 1))
             probes[found].field, probes[found].wrong = number, -logit if clicked else logit
             found += 1
-    whole = np.float32(batch.predictions[example] if clicked else 1 - batch.predictions[example])
+    prediction = np.float32(sigmoid(linear + pairs / max(interacting, 1)))
+    whole = np.float32(prediction if clicked else 1 - prediction)
     _add_losses(scratch, found, whole, weight)
 
 

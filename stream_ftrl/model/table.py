@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from stream_ftrl.batches import Bools, Features, Ints
+from stream_ftrl.batches import Features, Ints
 from stream_ftrl.config.base import format_size
 from stream_ftrl.config.model import ModelSettings
 from stream_ftrl.errors import SettingsError
@@ -136,10 +136,10 @@ class Table:
         if 3 * (self.size + extra) > 2 * cells and 4 * cells < 5 * len(self.store.rows):
             self.reindex(extra)
 
-    def locate(self, features: Features, learnt: Bools) -> Ints:
+    def locate(self, features: Features, learnt: bool) -> Ints:
         """Each entry's row number, or ABSENT, for learners that keep their own coefficients.
 
-        New features of `learnt` examples are admitted while there is room, and no row ever moves.
+        New features of examples that are `learnt` enter while there is room, and no row ever moves.
         """
         self.reserve(len(features.keys))
         rows = np.empty(len(features.keys), np.int64)
@@ -176,14 +176,12 @@ def find_or_admit(store: Store, key: np.uint64) -> int:
 
 
 @kernel
-def _locate(store: Store, features: Features, learnt: Bools, rows: Ints) -> None:
+def _locate(store: Store, features: Features, learnt: bool, rows: Ints) -> None:
     counts = store.counts[0]
     for example in range(len(features.starts) - 1):
         for entry in range(features.starts[example], features.starts[example + 1]):
             key = features.keys[entry]
             rows[entry] = (
-                find_or_admit(store, key)
-                if learnt[example]
-                else find(store.lookup, store.rows, key)
+                find_or_admit(store, key) if learnt else find(store.lookup, store.rows, key)
             )
-        counts.examples += learnt[example]
+        counts.examples += learnt

@@ -1,15 +1,15 @@
 """What the model's kernels are handed: the settings, a batch and room to work in."""
 
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
-from stream_ftrl.batches import Bools, Features, Floats, Hashes, Ints
+from stream_ftrl.batches import NO_ROWS, Features, Floats, Ints, LabelledRows
 from stream_ftrl.kernels import inline
 from stream_ftrl.model.ftrl import Rates
 
-STANDING = np.dtype([("w", "f4"), ("n", "f4")])
+LINEAR_WEIGHT = np.dtype([("w", "f4"), ("n", "f4")])
 """A feature's linear weight as it would be published, and the evidence behind it."""
 PROBE = np.dtype([("field", "u4"), ("wrong", "f4")])
 """A field's number, and the log odds of the wrong label without it, which become the odds."""
@@ -28,13 +28,30 @@ class Hyperparameters(NamedTuple):
     self_tuning: bool
 
 
-class TrainingBatch(NamedTuple):
-    features: Features
-    labels: Bools
-    weights: Floats
-    clocks: Ints
-    requests: Hashes
+class Questions(NamedTuple):
+    """Rows that are predicted while others are learnt."""
+
+    rows: LabelledRows
+    turns: Ints
+    """For each, how many of the others are learnt before it. They ascend."""
+
+    @classmethod
+    def at_once(cls, rows: LabelledRows) -> Self:
+        return cls(rows, np.zeros(rows.size, np.int64))
+
+
+NO_QUESTIONS = Questions.at_once(NO_ROWS)
+
+
+class Answers(NamedTuple):
     predictions: Floats
+    linear: Any
+    """A LINEAR_WEIGHT for each entry, as it was at its row's turn. Empty unless asked for."""
+
+    @classmethod
+    def room(cls, asked: Features, with_linear: bool = False) -> Self:
+        linear = np.zeros(len(asked.keys) if with_linear else 0, LINEAR_WEIGHT)
+        return cls(np.empty(asked.size, np.float32), linear)
 
 
 class UpkeepLimits(NamedTuple):
@@ -51,8 +68,6 @@ class Scratch(NamedTuple):
     """For each entry of the batch: its vector's place, or ABSENT."""
     terms: Any
     """For each entry of one example: what the prediction found and the update needs again."""
-    standings: Any
-    """Empty, or a STANDING for each entry of the examples that are only predicted."""
     probes: Any
     """A PROBE for each field of one example."""
     left_out: NDArray[np.float64]

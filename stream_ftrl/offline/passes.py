@@ -2,20 +2,20 @@
 
 import json
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from stream_ftrl.batches import Span
+from stream_ftrl.batches import LabelledRows, Span
 from stream_ftrl.compare import plots
 from stream_ftrl.config.events import FeatureSettings
 from stream_ftrl.config.settings import Settings
 from stream_ftrl.config.times import format_time, parse_bounds, parse_span, wall_time
 from stream_ftrl.errors import SettingsError
 from stream_ftrl.evaluation.quality import Quality
-from stream_ftrl.evaluation.served import ServedLoss, early_rows
+from stream_ftrl.evaluation.served import ServedLoss
 from stream_ftrl.events.features import ALL_OTHERS
 from stream_ftrl.feed.log_feed import Bounds
 from stream_ftrl.feed.protocol import Feed
@@ -34,7 +34,7 @@ from stream_ftrl.weights.file import Header, write_weights
 log = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class PassOutputs:
     report: Path | None = None
     predictions: Path | None = None
@@ -43,9 +43,9 @@ class PassOutputs:
     fields_plot: Path | None = None
     name: str | None = None
     """Of the model that will be saved."""
-    observers: Sequence[Observer] = ()
     config: Path | None = None
     """The settings file, which no output may replace."""
+    observers: Sequence[Observer] = ()
 
     def check(self, settings: Settings, inputs: Sequence[Path]) -> None:
         files = [self.report, self.predictions, self.weights, self.plot, self.fields_plot]
@@ -131,10 +131,19 @@ def replay_log(
     outputs.check(settings, expand([*span.impressions, *span.clicks]))
     early = None
     if served and settings.fresh.enabled:
-        early = early_rows(bounded_feed(settings.early(), bounds, *files), Learner(settings, skips))
+        early = _early_rows(
+            bounded_feed(settings.early(), bounds, *files), Learner(settings, skips)
+        )
     serving = ServedLoss(settings, early) if served else None
     feed = bounded_feed(settings, bounds, *files, span.examples)
     return _learn(settings, feed, outputs, skips, serving)
+
+
+def _early_rows(feed: Feed, learner: Learner) -> Iterator[LabelledRows]:
+    with closing(feed):
+        while (examples := feed.next()) is not None:
+            if examples.size and (rows := learner.rows_of(examples)).size:
+                yield rows
 
 
 def _learn(
@@ -150,7 +159,7 @@ def _learn(
     if outputs.plot:
         observers.append(curve.observe)
     if serving:
-        observers.append(serving.observe)
+        observers.append(lambda batch: serving.observe(batch.rows))
     with ExitStack() as stack:
         if outputs.predictions:
             file = stack.enter_context(outputs.predictions.open("wb"))

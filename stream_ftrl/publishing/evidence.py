@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from stream_ftrl.batches import Bools, Features, Floats
+from stream_ftrl.batches import Bools, Features, Floats, LabelledRows
 
 _CLICKS = 1000  # enough to compare two losses to about a percent
 _MOST_EXAMPLES = 250_000
@@ -24,25 +24,22 @@ class EvidenceBatch(NamedTuple):
     first: int
     """How many examples had been added before this batch."""
     clicks: int
-    features: Features
+    rows: LabelledRows
     as_served: Features
     """The same examples, hashed as the served version hashes them."""
-    labels: Bools
-    weights: Floats
     predictions: Floats
     """Progressive: each was made before its example was learnt."""
 
     @property
     def stop(self) -> int:
-        return self.first + len(self.labels)
+        return self.first + self.rows.size
 
     def only(self, kept: Bools) -> "EvidenceBatch":
         if kept.all():
             return self
-        rows, labels = np.flatnonzero(kept), self.labels[kept]
-        ours, as_served = self.features.take(rows), self.as_served.take(rows)
-        columns = labels, self.weights[kept], self.predictions[kept]
-        return EvidenceBatch(self.stop - len(rows), int(labels.sum()), ours, as_served, *columns)
+        rows = self.rows.take(places := np.flatnonzero(kept))
+        columns = rows, self.as_served.take(places), self.predictions[kept]
+        return EvidenceBatch(self.stop - rows.size, int(rows.labels.sum()), *columns)
 
 
 class _Counts(NamedTuple):
@@ -65,26 +62,22 @@ class Evidence:
         batches = self._batches
         return batches[-1].stop if batches else 0
 
-    def add(
-        self,
-        features: Features,
-        as_served: Features,
-        labels: Bools,
-        weights: Floats,
-        predictions: Floats,
-    ) -> None:
-        clicks = int(labels.sum())
-        self._totals = self._totals * math.exp(-clicks / _CLICKS) + (clicks, len(labels))
+    def add(self, rows: LabelledRows, as_served: Features, predictions: Floats) -> None:
+        clicks = int(rows.labels.sum())
+        new = EvidenceBatch(self.seen, clicks, rows, as_served, predictions)
+        self._totals = self._totals * math.exp(-clicks / _CLICKS) + (clicks, rows.size)
         if (thinning := int(self._totals[1] / (self._totals[0] + 1) / _EXAMPLES_A_CLICK)) > 1:
             # Where clicks are this rare, a sample of the others lets enough of them fit.
-            rows = np.flatnonzero(labels | (self._random.random(len(labels)) * thinning < 1))
-            features, as_served = features.take(rows), as_served.take(rows)
-            weights = (np.where(labels, 1, thinning) * weights)[rows].astype(np.float32)
-            labels, predictions = labels[rows], predictions[rows]
-        if not len(labels):
+            weights = (np.where(rows.labels, 1, thinning) * rows.weights).astype(np.float32)
+            drawn = rows.labels | (self._random.random(rows.size) * thinning < 1)
+            new = (
+                new._replace(rows=rows._replace(weights=weights))
+                .only(drawn)
+                ._replace(first=new.first)
+            )
+        if not new.rows.size:
             return
         batches = list(self._batches)
-        new = EvidenceBatch(self.seen, clicks, features, as_served, labels, weights, predictions)
         last = batches[-1] if batches else None
         if last and last.first >= self._forgotten and new.stop - last.first <= _SMALL_BATCH:
             new = _joined([batches.pop(), new])
@@ -128,9 +121,7 @@ def _joined(batches: Sequence[EvidenceBatch]) -> EvidenceBatch:
     return EvidenceBatch(
         batches[0].first,
         sum(batch.clicks for batch in batches),
-        Features.joined([batch.features for batch in batches]),
+        LabelledRows.joined([batch.rows for batch in batches]),
         Features.joined([batch.as_served for batch in batches]),
-        np.concatenate([batch.labels for batch in batches]),
-        np.concatenate([batch.weights for batch in batches]),
         np.concatenate([batch.predictions for batch in batches]),
     )

@@ -1,190 +1,158 @@
-"""Decides whether a version may be served.
+"""Decides whether a version may be served, and what is held in it.
 
-An online learner fits whatever it is fed. After an hour of wrong labels it is well calibrated on
-them and beats the served version, so judging the new version alone is not enough. The gate first
-asks whether the *labels* can be trusted: do clicks still find their impressions, and does the
-served version, which has not learnt them, still recognise them? All that this needs from the past
-is in the weights topic, so a restart does not open the gate. Only then is the new version judged.
-
-A check fails when the fault is both large and beyond chance. It looks at all the recent examples,
-then their newest quarter, and so on, so that a fault that has just begun is not averaged away.
+`observe` and `observe_clicks` are quick, and may run on the learning thread while one other thread
+calls the rest.
 """
 
-from enum import StrEnum, auto
-from typing import NamedTuple
+import logging
+from typing import NamedTuple, Self
 
-import numpy as np
+import msgspec
 
-from stream_ftrl.batches import Features
-from stream_ftrl.config.weights import GateSettings
-from stream_ftrl.publishing.evidence import EvidenceBatch
-from stream_ftrl.publishing.label_sample import (
-    SIGMAS,
-    Column,
-    LabelSample,
-    odds_apart,
-    predict_all,
-    scales,
-)
+from stream_ftrl.batches import Blobs, Floats, LabelledRows
+from stream_ftrl.config.settings import Settings
+from stream_ftrl.events.features import FeatureSpec, field_id
+from stream_ftrl.events.hasher import Hasher
+from stream_ftrl.fresh.corrections import Correction
+from stream_ftrl.publishing.checks import Incumbent, Reason, Refusal, judge
+from stream_ftrl.publishing.evidence import Evidence
+from stream_ftrl.publishing.slice_watch import SliceFindings, watch_slices
 from stream_ftrl.scoring.predictor import Predictor
-from stream_ftrl.weights.log import TrafficProfile
+from stream_ftrl.store.manifests import CheckpointInfo
+from stream_ftrl.weights.log import PublishedVersion, TrafficProfile
+from stream_ftrl.weights.rows import SortedWeights
 
-_HINDSIGHT = 0.1  # the share of the loss that having seen the early labels may be worth
-_SHIFT = 2.0  # the factor by which coverage must fall, or the odds of a click move
-_FEWER_CLICKS = 1.2  # the factor from which low coverage means lost clicks, not just stray ones
+logger = logging.getLogger(__name__)
 
-
-class Reason(StrEnum):
-    NOT_FINITE = auto()
-    NO_FEATURES = auto()
-    CLICK_COVERAGE = auto()
-    LABEL_SHIFT = auto()
-    TOO_FEW_CLICKS = auto()
-    CALIBRATION = auto()
-    WORSE = auto()
+NO_FEATURES = Refusal(
+    Reason.NO_FEATURES, "it would predict a constant. Check `features` with `stream-ftrl check`"
+)
+_NOTHING_YET = Refusal(Reason.TOO_FEW_CLICKS, "nothing has been learnt yet")
 
 
-class Refusal(NamedTuple):
-    reason: Reason
-    detail: str
+class GateState(NamedTuple):
+    """What a checkpoint keeps of the gate. Its info says what each means."""
+
+    frozen: bool = False
+    accepted_at: int | None = None
+    new_at: int | None = None
+
+    @classmethod
+    def of(cls, info: CheckpointInfo) -> Self:
+        return cls._make(getattr(info, name) for name in cls._fields)
 
 
-class Incumbent(NamedTuple):
-    """The served version, to judge against."""
+class Clearance(NamedTuple):
+    """A version has passed."""
 
-    predictor: Predictor
     traffic: TrafficProfile
+    slices: SliceFindings
+    predictor: Predictor
+    """Of the version with its slices held."""
     learnt: int
-    """Examples before this position may have been learnt by it, which would flatter it."""
-    same_features: bool
-    related: bool
-    """Whether the candidate is this model after more learning, and not a new one."""
-    fresh: bool = False
-    """Its predictor has the fresh layer in it, which has seen the labels to come."""
+    """How many examples had been observed when it was offered."""
 
-    def rows_of(self, batches: list[EvidenceBatch]) -> list[Features]:
-        return [batch.features if self.same_features else batch.as_served for batch in batches]
+    def corrections(self, fresh: Correction | None) -> Correction:
+        held = Correction.of(self.traffic.held)
+        return held.beside(self.slices.restrain(fresh)) if fresh else held
 
 
-def judge(
-    settings: GateSettings,
-    candidate: Predictor,
-    incumbent: Incumbent | None,
-    batches: list[EvidenceBatch],
-    coverage: float | None,
-    accepting: bool,
-) -> Refusal | TrafficProfile:
-    """Why the candidate is refused, or else the traffic on which it passed.
+class Gate:
+    def __init__(
+        self, settings: Settings, state: GateState, served: PublishedVersion | None
+    ) -> None:
+        self._settings, self._spec = settings.weights.gate, FeatureSpec.of(settings)
+        self._slices = list(map(field_id, settings.metrics.slices))
+        self._evidence = Evidence(self._settings.min_clicks)
+        self.state = state
+        self.shifted: tuple[int, ...] = ()
+        """The keys of the slices whose click rate has jumped."""
+        self._version, self._examples = 0, 0
+        """Of what is served."""
+        self._incumbent: Incumbent | None = None
+        self._served_hasher: Hasher | None = None
+        """Set while the served version has other features than ours."""
+        if served:
+            self.now_serving(served)
 
-    `accepting` is the operator's word that the traffic is as it should be.
-    """
-    usual = incumbent.traffic if incumbent else TrafficProfile()
-    uncovered = None if accepting else _low_coverage(settings, usual, coverage)
-    if not batches or (uncovered and not incumbent):
-        return uncovered or _too_few_clicks(settings, 0)
+    def observe(self, events: Blobs, rows: LabelledRows, predictions: Floats) -> None:
+        """Take a batch that was learnt. The arrays are kept, so they must not be reused."""
+        as_served = rows.features
+        if hasher := self._served_hasher:
+            sound, faults = hasher.hash(events)
+            as_served = sound.with_blanks(faults)
+        self._evidence.add(rows, as_served, predictions)
 
-    sample = LabelSample.of(batches)
-    size = len(sample.labels)
-    if incumbent:
-        own = incumbent.rows_of(batches)
-        rival, rival_name = predict_all(incumbent.predictor, own), "the served version"
-        if uncovered and _lacks_clicks(sample, rival):
-            return uncovered
-        unseen = min(size, batches[-1].stop - incumbent.learnt)
-        if refusal := _label_shift(sample, rival, usual, max(_SHIFT, settings.max_miscalibration)):
-            return refusal
-    else:
-        rival, rival_name = np.full(size, sample.click_rate), "a constant click rate"
-        unseen = size // 2  # the older half may hold the model's first steps
-    if (clicks := sum(batch.clicks for batch in batches)) < settings.min_clicks:
-        return uncovered or _too_few_clicks(settings, clicks)
+    def observe_clicks(self, due: int, covered: int) -> None:
+        self._evidence.add_clicks(due, covered)
 
-    predictions = predict_all(candidate, [batch.features for batch in batches])
-    progressive = np.concatenate([batch.predictions for batch in batches], dtype=np.float64)
-    tolerance = settings.max_loss_increase + (_HINDSIGHT if incumbent and incumbent.fresh else 0)
-    return (
-        _miscalibration(sample, predictions, settings.max_miscalibration)
-        # The weights as they would be served, and the learner on examples that neither had seen.
-        or _worse(sample, predictions, rival, size, rival_name, tolerance)
-        or _worse(sample, progressive, rival, unseen, rival_name, tolerance)
-        or (_no_better(sample, progressive, rival) if incumbent and not incumbent.related else None)
-        or TrafficProfile(sample.click_rate, usual.coverage if coverage is None else coverage)
-    )
+    def freeze(self) -> None:
+        self.state = self.state._replace(frozen=True)
 
+    def resume(self) -> None:
+        """Lift a freeze. If there is none, accept the traffic as it now is.
 
-def _low_coverage(
-    settings: GateSettings, usual: TrafficProfile, coverage: float | None
-) -> Refusal | None:
-    least = max(settings.min_coverage, (usual.coverage or 0) / _SHIFT)
-    if coverage is None or coverage >= least:
-        return None
-    detail = f"{coverage:.1%} of recent clicks found their impression, and {least:.1%} must"
-    return Refusal(Reason.CLICK_COVERAGE, detail)
+        These are two steps so that ending a freeze cannot by accident wave bad labels through.
+        """
+        if self.state.frozen:
+            self.state = self.state._replace(frozen=False)
+        else:
+            logger.info("the next version is judged as a first one, on traffic from now on")
+            self.accept()
 
+    def accept(self) -> None:
+        self.state = self.state._replace(accepted_at=self._version)
+        self.forget()
 
-def _lacks_clicks(whole: LabelSample, served: Column) -> bool:
-    """A flood of clicks with unknown ids lowers coverage too, but leaves the labels right."""
-    return any(
-        sample.click_rate < sample.mean(expected)
-        and sample.is_miscalibrated(expected, _FEWER_CLICKS)
-        for size in scales(len(served))
-        for sample, expected in [(whole.newest(size), served[-size:])]
-    )
+    def expect_new_model(self) -> None:
+        self.state = self.state._replace(new_at=self._version)
 
+    def forget(self) -> None:
+        """Judge only by what is observed from now on."""
+        self._evidence.forget()
 
-def _no_better(sample: LabelSample, ours: Column, served: Column) -> Refusal | None:
-    """A new model, or one with other features, gets no benefit of the doubt."""
-    loss, rival_loss = sample.mean(sample.losses(ours)), sample.mean(sample.losses(served))
-    detail = (
-        f"it is a new model with the log loss {loss:.4f}, and the served one has {rival_loss:.4f}"
-    )
-    return Refusal(Reason.WORSE, detail) if loss > rival_loss else None
+    def review(self, plain: SortedWeights, examples: int) -> Refusal | Clearance:
+        learnt, batches, settings = self._evidence.seen, self._evidence.batches(), self._settings
+        featureless = batches and not any(len(batch.rows.features.keys) for batch in batches)
+        if featureless or not plain.size:
+            return NO_FEATURES if examples else _NOTHING_YET
+        accepting, predictor = self.state.accepted_at == self._version, Predictor(plain)
+        incumbent, found = None if accepting else self._incumbent, SliceFindings((), {}, batches)
+        if settings.enabled and self._slices and incumbent:
+            found = watch_slices(self._slices, predictor, incumbent, batches)
+        self.shifted = tuple(found.shifted)
+        if not settings.enabled:
+            return Clearance(TrafficProfile(), found, predictor, learnt)
+        if found.shifted and settings.slices == "shut":
+            return Refusal(Reason.LABEL_SHIFT, "the click rate of a slice has jumped")
+        if held := found.shifted if settings.slices == "hold" else {}:
+            predictor = Predictor(plain.with_corrections(*Correction.of(held)))
+        if incumbent and (self.state.new_at == self._version or examples < self._examples):
+            incumbent = incumbent._replace(related=False)
+        coverage = self._evidence.coverage()
+        verdict = judge(settings, predictor, incumbent, found.others, coverage, accepting)
+        if isinstance(verdict, Refusal):
+            return verdict
+        traffic = msgspec.structs.replace(verdict, steady=found.steady, held=held)
+        return Clearance(traffic, found, predictor, learnt)
 
+    def now_serving(self, served: PublishedVersion, cleared: Clearance | None = None) -> None:
+        manifest, (header, _) = served
+        same = header.spec == self._spec
+        predictor = cleared.predictor if cleared else Predictor(without_fresh_layer(served))
+        learnt = cleared.learnt if cleared else self._evidence.seen
+        self._incumbent = Incumbent(predictor, manifest.traffic, learnt, same, same)
+        self._version, self._examples = manifest.version, manifest.examples
+        self._served_hasher = None if same else Hasher(header.spec)
+        if not same:
+            self.forget()
 
-def _too_few_clicks(settings: GateSettings, clicks: int) -> Refusal:
-    detail = f"the recent examples hold {clicks} clicks, and {settings.min_clicks} are needed"
-    return Refusal(Reason.TOO_FEW_CLICKS, detail)
-
-
-def _label_shift(
-    whole: LabelSample, served: Column, usual: TrafficProfile, factor: float
-) -> Refusal | None:
-    for size in scales(len(served)):
-        sample, expected = whole.newest(size), served[-size:]
-        rate, mean = sample.click_rate, sample.mean(expected)
-        # At an unchanged click rate the fault is the served version's, and it should be replaced.
-        moved = usual.click_rate is None or odds_apart(rate, usual.click_rate) > factor
-        if moved and sample.is_miscalibrated(expected, factor):
-            detail = f"the click rate is {rate:.2%} where the served version expects {mean:.2%}"
-            return Refusal(Reason.LABEL_SHIFT, detail)
-        # Near a click rate of one half, flipped labels show only in the ranking.
-        testable = SIGMAS**2 < sample.labels.sum() < size - SIGMAS**2 and np.ptp(expected) > 0
-        if testable and sample.is_clearly_positive((rate - sample.labels) * (expected - mean)):
-            detail = "the clicks fall on the impressions that the served version ranks low"
-            return Refusal(Reason.LABEL_SHIFT, detail)
-    return None
+    def renumber(self, version: int) -> None:
+        """The same model is served under a new number, so what held for the old one still holds."""
+        accepted_at, new_at = (version if at == self._version else at for at in self.state[1:])
+        self.state, self._version = GateState(self.state.frozen, accepted_at, new_at), version
 
 
-def _miscalibration(whole: LabelSample, predictions: Column, factor: float) -> Refusal | None:
-    for size in scales(len(predictions)):
-        sample, expected = whole.newest(size), predictions[-size:]
-        if sample.is_miscalibrated(expected, factor):
-            mean, rate = sample.mean(expected), sample.click_rate
-            detail = f"it predicts a click rate of {mean:.2%} where {rate:.2%} is observed"
-            return Refusal(Reason.CALIBRATION, detail)
-    return None
-
-
-def _worse(
-    whole: LabelSample, ours: Column, theirs: Column, newest: int, rival: str, tolerance: float
-) -> Refusal | None:
-    our_losses, their_losses = whole.losses(ours), whole.losses(theirs)
-    for size in scales(newest):
-        sample, our, their = whole.newest(size), our_losses[-size:], their_losses[-size:]
-        if sample.labels.sum() < SIGMAS**2:  # the test needs clicks to know the variance
-            break
-        loss, rival_loss = sample.mean(our), sample.mean(their)
-        if loss > rival_loss * (1 + tolerance) and sample.is_clearly_positive(our - their):
-            detail = f"its log loss is {loss:.4f}, and that of {rival} is {rival_loss:.4f}"
-            return Refusal(Reason.WORSE, detail)
-    return None
+def without_fresh_layer(served: PublishedVersion) -> SortedWeights:
+    weights, held = served.version.weights, Correction.of(served.manifest.traffic.held).keys
+    return weights.with_corrections(held, weights.corrections.look_up(held)[:, 0])

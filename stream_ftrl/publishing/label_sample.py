@@ -25,7 +25,9 @@ class LabelSample(NamedTuple):
 
     @classmethod
     def of(cls, batches: list[EvidenceBatch]) -> Self:
-        labels, weights = zip(*((batch.labels, batch.weights) for batch in batches), strict=True)
+        labels, weights = zip(
+            *((batch.rows.labels, batch.rows.weights) for batch in batches), strict=True
+        )
         return cls(
             np.concatenate(labels, dtype=np.float64), np.concatenate(weights, dtype=np.float64)
         )

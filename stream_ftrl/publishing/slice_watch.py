@@ -13,8 +13,8 @@ import numpy as np
 
 from stream_ftrl.batches import Features, Ints
 from stream_ftrl.fresh.corrections import Correction
+from stream_ftrl.publishing.checks import Incumbent
 from stream_ftrl.publishing.evidence import EvidenceBatch
-from stream_ftrl.publishing.gate import Incumbent
 from stream_ftrl.publishing.label_sample import Column, LabelSample, odds_apart, predict_all, scales
 from stream_ftrl.scoring.predictor import Predictor
 
@@ -29,20 +29,15 @@ class SliceFindings(NamedTuple):
     others: list[EvidenceBatch]
     """The evidence without the shifted slices."""
 
-    def holding(self) -> Correction:
-        keys = sorted(self.shifted)
-        return Correction(
-            np.array(keys, np.uint64), np.array([self.shifted[key] for key in keys], np.float32)
-        )
-
     def restrain(self, fresh: Correction) -> Correction:
         """The fresh layer meets a flood long before the gate does."""
         steady, shifted = (
             np.isin(fresh.keys, np.fromiter(keys, np.uint64))
             for keys in (self.steady, self.shifted)
         )
-        most = np.select([shifted, steady], [0, math.log(JUMP)], np.inf)
-        return Correction(fresh.keys, fresh.values.clip(-most, most).astype(np.float32))
+        most = np.where(steady, math.log(JUMP), np.inf)
+        values = fresh.values.clip(-most, most).astype(np.float32)
+        return Correction(fresh.keys[~shifted], values[~shifted])
 
 
 def watch_slices(
@@ -52,7 +47,7 @@ def watch_slices(
     if not batches:
         return SliceFindings(tuple(steady), shifted, batches)
     features, whole = (
-        Features.joined([batch.features for batch in batches]),
+        Features.joined([batch.rows.features for batch in batches]),
         LabelSample.of(batches),
     )
     ours, served = (
@@ -80,7 +75,7 @@ def watch_slices(
         )
         if known or key in steady:
             steady[key] = steady.pop(key, None)  # the least recently seen go first
-    starts = np.cumsum([len(batch.labels) for batch in batches])[:-1]
+    starts = np.cumsum([batch.rows.size for batch in batches])[:-1]
     others = [
         batch.only(own)
         for batch, own in zip(batches, np.split(kept, starts), strict=True)

@@ -18,6 +18,7 @@ from stream_ftrl.config.settings import Settings
 from stream_ftrl.config.times import wall_time
 from stream_ftrl.feed.topics import JoinedTopics
 from stream_ftrl.kafka.topics import Cluster
+from stream_ftrl.live.plan import Start
 from stream_ftrl.live.running import train
 from stream_ftrl.monitoring import logs, terminal
 from stream_ftrl.monitoring.server import serve
@@ -28,7 +29,6 @@ from stream_ftrl.simulate.pacing import paced
 from stream_ftrl.simulate.producer import Topic, produce
 from stream_ftrl.simulate.traffic import Traffic, TrafficBatch
 from stream_ftrl.simulate.warmup import compile_kernels
-from stream_ftrl.training.restoring import Start
 
 EVENTS_PER_SECOND = 6000  # the cluster keeps 5 MiB a partition: about 12 seconds of these
 ACTS, LAUNCH = (14, 12), 20  # seconds before and after the restart, and until a campaign starts

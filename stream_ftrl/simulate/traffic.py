@@ -14,8 +14,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from stream_ftrl.batches import Bools, Features, Floats, Hashes, Ints
+from stream_ftrl.batches import EXEMPT, Bools, Features, Floats, Hashes, Ints, LabelledRows
 from stream_ftrl.config.base import MINUTE, SECOND
+from stream_ftrl.join.sampling import importance
 from stream_ftrl.simulate import world
 from stream_ftrl.simulate.messages import Messages
 from stream_ftrl.simulate.world import FIELD_CYCLE, Ranks, World, draw_ranks
@@ -258,6 +259,15 @@ class TrafficBatch:
         ones = np.ones(keys.size, np.float32)
         names = np.tile(np.arange(fields, dtype=np.uint32), self.size)
         return Features(starts, _scramble(keys.ravel()), ones, np.ones(keys.size, np.bool_), names)
+
+    def rows(self, rate: float = 1.0) -> LabelledRows:
+        """The examples that a join would make, with this share of the negatives."""
+        draws = np.where(
+            self.labels, EXEMPT, np.random.default_rng(self.indices[:1]).random(self.size)
+        )
+        columns = self.labels, importance(draws, rate), self.times, self.requests(), draws
+        rows = LabelledRows(self.features(), *columns)
+        return rows if rate == 1 else rows.take(np.flatnonzero(rows.weights))
 
     def requests(self) -> Hashes:
         size = self.traffic.request_size

@@ -12,7 +12,6 @@ import numpy as np
 
 from stream_ftrl.batches import Events, Side
 from stream_ftrl.config.loading import build_settings
-from stream_ftrl.evaluation.served import LabelledRows
 from stream_ftrl.events.decoder import Decoder
 from stream_ftrl.events.features import FeatureSpec
 from stream_ftrl.events.hasher import Hasher
@@ -20,7 +19,6 @@ from stream_ftrl.files.source import LineSource
 from stream_ftrl.fresh.corrections import Corrections
 from stream_ftrl.join.joiner import Joiner
 from stream_ftrl.model.model import Model
-from stream_ftrl.model.workspace import STANDING
 from stream_ftrl.scoring.predictor import Predictor
 from stream_ftrl.simulate.traffic import Traffic
 from stream_ftrl.weights.rows import SortedWeights
@@ -54,15 +52,11 @@ def _run(stage: str) -> None:
         joiner.release()
         joiner.stats()
     elif stage == "fresh":
-        ones, layer = np.ones(batch.size, np.float32), Corrections(settings.join.lag)
-        rows = LabelledRows(
-            batch.features(), batch.labels, ones, batch.times, batch.requests(), np.ones(batch.size)
-        )
-        layer.take(rows.in_roles(np.zeros(batch.size, np.uint8), ones, np.zeros(0, STANDING)))
+        (layer := Corrections(settings.join.lag)).learn_exact(batch.rows())
         _ = layer.fitness
     else:
         model, features = Model(settings.model), batch.features()
-        model.learn(features, batch.labels, np.ones(batch.size, np.float32), batch.times)
+        model.learn(batch.rows())
         Corrections(settings.join.lag).of(model)
         Model.restore(settings.model, model.state(), settings.model)
         weights = SortedWeights.of(model.weights())

@@ -1,7 +1,7 @@
 """Hashes examples, learns them, and keeps the score."""
 
 import logging
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -13,13 +13,13 @@ from stream_ftrl.batches import (
     Examples,
     Features,
     Floats,
+    Ints,
+    LabelledRows,
     Side,
     Span,
     State,
     nest,
-    unnest,
 )
-from stream_ftrl.config.model import ModelSettings
 from stream_ftrl.config.settings import Settings
 from stream_ftrl.evaluation.logged import LoggedPredictions
 from stream_ftrl.evaluation.quality import Evaluator
@@ -29,6 +29,7 @@ from stream_ftrl.events.hasher import Hasher
 from stream_ftrl.join.stats import JoinStats
 from stream_ftrl.model.model import Model
 from stream_ftrl.training.presence import Presence
+from stream_ftrl.training.skips import without
 
 log = logging.getLogger(__name__)
 
@@ -54,26 +55,35 @@ class LearntBatch(NamedTuple):
     rejected: Examples
     faults: Bytes
 
+    @property
+    def rows(self) -> LabelledRows:
+        return LabelledRows.of(self.learnt, self.features)
+
+
+class Restored(NamedTuple):
+    """What a learner goes on from."""
+
+    model: Model
+    evaluator: State | None
+    dropped: Ints
+    """By label and fault."""
+    readings: dict[str, str]
+    """How each field was last read. Weights are of no use under another reading."""
+
 
 class Learner:
     def __init__(
-        self,
-        settings: Settings,
-        skips: Sequence[Span] = (),
-        saved: tuple[State, ModelSettings] | None = None,
-        fields: Iterable[str] = (),
+        self, settings: Settings, skips: Sequence[Span] = (), restored: Restored | None = None
     ) -> None:
-        """`saved` is a state, and the settings under which it was taken. `fields` are its."""
         self.spec, self.skips = FeatureSpec.of(settings), sorted(set(skips))
         self._hasher, self._warned = Hasher(self.spec), False
-        if saved:
-            state, before = saved
-            self.model = Model.restore(settings.model, unnest("model", state), before)
-            self.evaluator = Evaluator(settings.metrics.window, unnest("evaluator", state))
-            self._dropped = state["dropped"].copy()
-        else:
-            self.model, self.evaluator = Model(settings.model), Evaluator(settings.metrics.window)
-            self._dropped = np.zeros((2, 256), np.int64)  # by label and fault
+        self.model, evaluated, self._dropped, self.readings = restored or Restored(
+            Model(settings.model),
+            None,
+            np.zeros((2, 256), np.int64),
+            {name: self.spec.reading(name) for name in self.spec.fields},
+        )
+        self.evaluator = Evaluator(settings.metrics.window, evaluated)
         self.presence = Presence(list(dict.fromkeys([*self.spec.listed, *settings.metrics.slices])))
         fields_of, window = self.spec.fields, settings.metrics.window
         self.slices = {
@@ -82,10 +92,8 @@ class Learner:
         }
         path = settings.impressions.logged_prediction
         self.logged = LoggedPredictions(path, window) if path else None
-        self.readings = {name: self.spec.reading(name) for name in self.spec.fields}
-        """How each field was last read. Weights are of no use under another reading."""
         self.model.reserve_fields(map(field_id, sorted(self.spec.listed)))
-        names = [*fields, *self.spec.listed]
+        names = [*self.readings, *self.spec.listed]
         self._field_names: dict[int | None, str] = {field_id(name): name for name in names}
         self._field_names[None] = OTHERS
 
@@ -99,6 +107,14 @@ class Learner:
             examples = examples.take(~skipped)
         return HashedBatch(examples, *self._hasher.hash(examples.values), skipped_labels)
 
+    def rows_of(self, examples: Examples) -> LabelledRows:
+        """Those that it would learn."""
+        examples, features, faults, _ = self.hash(examples)
+        return LabelledRows.of(examples.take(faults == 0), features)
+
+    def unskip(self, spans: Sequence[Span]) -> None:
+        self.skips = without(self.skips, spans)
+
     def learn(self, hashed: HashedBatch) -> LearntBatch:
         examples, features, faults, skipped_labels = hashed
         self._dropped[:, _SKIPPED] += np.bincount(skipped_labels, minlength=2)
@@ -107,9 +123,7 @@ class Learner:
         if rejected.size:
             np.add.at(self._dropped, (rejected.labels.astype(int), faults[bad]), 1)
             examples = examples.take(faults == 0)
-        predictions = self.model.learn(
-            features, examples.labels, examples.weights, examples.clocks, examples.requests
-        )
+        predictions = self.model.learn(LabelledRows.of(examples, features))
         self._name_new_fields(examples, features)
         self.presence.observe(features)
         self.evaluator.add(examples.labels, examples.weights, predictions)
@@ -143,9 +157,6 @@ class Learner:
                 "List the fields that matter under `features`.",
                 len(ids) - 1,
             )
-
-    def forget_quality(self, window: int) -> None:
-        self.evaluator = Evaluator(window)
 
     def forget_counts(self) -> None:
         """For a feed whose own counts start from zero."""

@@ -3,18 +3,19 @@
 import logging
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from typing import Any
 
-from stream_ftrl.batches import ALL_TIME, Span
+from stream_ftrl.batches import Span, unnest
 from stream_ftrl.config.events import MOST_BUCKETS
 from stream_ftrl.config.settings import Settings
 from stream_ftrl.errors import SettingsError, StreamFtrlError
 from stream_ftrl.events.features import ALL_OTHERS, FeatureSpec, field_id, numeric_keys
 from stream_ftrl.kafka.log import TopicLog
 from stream_ftrl.kafka.topics import Cluster
+from stream_ftrl.model.model import Model
 from stream_ftrl.store.checkpoints import Checkpoint, Checkpoints
-from stream_ftrl.store.manifests import Change, CheckpointInfo, CheckpointManifest
-from stream_ftrl.training.learner import Learner
+from stream_ftrl.store.manifests import Change, CheckpointInfo
+from stream_ftrl.training.learner import Learner, Restored
 
 log = logging.getLogger(__name__)
 
@@ -23,40 +24,36 @@ _OPERATIONAL = ("join.idle_timeout",)
 _REMEMBERED_CHANGES = 100
 
 
-class Start(NamedTuple):
-    """The first two apply only to a model that has no checkpoint of its own."""
-
-    time: int = ALL_TIME.start
-    fork_from: str | None = None
-    accept_gap: bool = False
-    promote: str | None = None
-
-    def promotes(self, newest: CheckpointManifest | None) -> str | None:
-        return None if newest and newest.info.promoted == self.promote else self.promote
-
-
 def saved_settings(info: CheckpointInfo) -> Settings:
     return Settings.model_validate({**info.settings, "schema_registry": {"url": ""}})
 
 
-def restore_learner(settings: Settings, checkpoint: Checkpoint, skips: Sequence[Span]) -> Learner:
-    info = checkpoint.manifest.info
-    saved = saved_settings(info)
-    learner = Learner(settings, skips, (checkpoint.state, saved.model), info.scales)
-    _forget_reread_fields(learner, FeatureSpec.of(saved), info)
-    return learner
+def restore_learner(
+    settings: Settings, checkpoint: Checkpoint, skips: Sequence[Span], own_quality: bool = True
+) -> Learner:
+    """Without `own_quality`, the figures of recent examples start afresh."""
+    (manifest, state), spec = checkpoint, FeatureSpec.of(settings)
+    saved = saved_settings(manifest.info)
+    model = Model.restore(settings.model, unnest("model", state), saved.model)
+    readings = _reread_fields(model, FeatureSpec.of(saved), spec, manifest.info)
+    evaluated = unnest("evaluator", state) if own_quality else None
+    return Learner(settings, skips, Restored(model, evaluated, state["dropped"].copy(), readings))
 
 
-def _forget_reread_fields(learner: Learner, old: FeatureSpec, info: CheckpointInfo) -> None:
+def _reread_fields(
+    model: Model, old: FeatureSpec, new: FeatureSpec, info: CheckpointInfo
+) -> dict[str, str]:
     """A field that is only left out keeps its weights, since that may be a slip."""
-    for name in sorted({*info.scales, *info.readings, *old.fields, *learner.spec.fields}):
-        was, now = old.reading(name) or info.readings.get(name), learner.spec.reading(name)
-        learner.readings[name] = now or was or ""
+    readings = {}
+    for name in sorted({*info.scales, *info.readings, *old.fields, *new.fields}):
+        was, now = old.reading(name) or info.readings.get(name), new.reading(name)
+        readings[name] = now or was or ""
         if was and now and was != now and name != ALL_OTHERS:
             log.warning(
                 "%s starts afresh: it was read as %s, and is now read as %s", name, was, now
             )
-            learner.model.forget_field(field_id(name), numeric_keys(name, MOST_BUCKETS))
+            model.forget_field(field_id(name), numeric_keys(name, MOST_BUCKETS))
+    return readings
 
 
 def changes_since(info: CheckpointInfo, settings: Settings) -> list[Change]:

@@ -6,21 +6,16 @@ import pytest
 from stream_ftrl.compare.baselines.learner import Baseline, BaselineSettings
 from stream_ftrl.compare.comparison import size_to_reach
 from stream_ftrl.config.model import ModelSettings
-from stream_ftrl.model.table import Table
-from tests.model.reference import as_features, model, random_rows
+from tests.model.reference import as_features, labelled, model, progressively, random_rows
 
 ROWS, LABELS, WEIGHTS = random_rows(1)
 
 
 def compiled(rows=ROWS, **settings):
-    baseline, table, parts = Baseline(BaselineSettings(**settings)), Table(ModelSettings()), []
+    baseline, parts = Baseline(BaselineSettings(**settings), ModelSettings()), []
     for part in (slice(0, 7), slice(7, None)):
-        features = as_features(rows[part])
-        parts += [
-            *baseline.learn(
-                table.locate(features, WEIGHTS[part] >= 0), features, LABELS[part], WEIGHTS[part]
-            )
-        ]
+        batch = labelled(as_features(rows[part]), LABELS[part], WEIGHTS[part])
+        parts += [*progressively(baseline, batch)]
     return np.array(parts), baseline
 
 
@@ -68,7 +63,7 @@ def test_each_optimiser_matches_its_plain_reference(settings):
 def test_ftrl_without_regularisation_is_per_coordinate_sgd():
     ftrl = model(factors=0, linear={"l1": 0, "l2": 0}, self_tuning=False)
     ftrl._bias[["clicked", "unclicked"]] = 100  # so that it starts at zero, as the baseline's does
-    predictions = ftrl.learn(as_features(ROWS), LABELS, WEIGHTS, np.zeros(len(ROWS), int))
+    predictions = ftrl.learn(labelled(as_features(ROWS), LABELS, WEIGHTS))
     assert predictions == pytest.approx(compiled(kind="adaptive-sgd")[0], abs=1e-5)
 
 

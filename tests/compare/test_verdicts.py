@@ -9,7 +9,7 @@ from stream_ftrl.compare.verdict import difference
 from stream_ftrl.simulate.messages import write_lines
 from stream_ftrl.simulate.traffic import Traffic
 from tests.harness import cli
-from tests.model.reference import model
+from tests.model.reference import labelled, model
 
 
 def verdict_on_twins(seed, size=20_000):
@@ -21,7 +21,7 @@ def verdict_on_twins(seed, size=20_000):
         keys, fields = (own + 1).astype(np.uint64), np.zeros(size, np.uint32)
         features = Features(np.arange(size + 1), keys, ones, ones > 0, fields)
         curves.append(Curve())
-        curves[-1].add(labels, ones, model().learn(features, labels, ones, np.arange(size)))
+        curves[-1].add(labels, ones, model().learn(labelled(features, labels)))
     return difference(*curves).verdict
 
 

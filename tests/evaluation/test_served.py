@@ -2,24 +2,19 @@ import numpy as np
 import pytest
 
 from stream_ftrl.config.loading import build_settings
-from stream_ftrl.evaluation.served import LabelledRows, ServedLoss
+from stream_ftrl.evaluation.served import ServedLoss
 from stream_ftrl.simulate.traffic import Traffic
 from tests.live.rig import SETTINGS, Rig
 from tests.model.reference import model
 
 
-def rows_of(batch):
-    ones = np.ones(batch.size, np.float32)
-    return LabelledRows(batch.features(), batch.labels, ones, batch.times, batch.requests(), ones)
-
-
 @pytest.mark.parametrize("size", [7, 450, 2000])
 def test_each_impression_is_predicted_by_the_model_of_a_window_and_a_grace_before(size):
-    rows = rows_of(Traffic(6, events_per_second=10, request_size=3).next(2000))
+    rows = Traffic(6, events_per_second=10, request_size=3).next(2000).rows()
     plain, learnt, expected = model(), 0, []
     for row, clock in enumerate(rows.clocks):
         while rows.clocks[learnt] + 30_000 < clock:
-            plain.learn(*rows.between(learnt, learnt := learnt + 1)[:5])
+            plain.learn(rows.between(learnt, learnt := learnt + 1))
         expected += plain.predict(rows.features.between(row, row + 1)).tolist()
     served = ServedLoss(build_settings(SETTINGS))
     parts = [served.add(rows.between(start, start + size)) for start in range(0, 2000, size)]

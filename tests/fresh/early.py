@@ -5,10 +5,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from stream_ftrl.batches import Features
+from stream_ftrl.batches import Features, LabelledRows
 from stream_ftrl.config.loading import build_settings
 from stream_ftrl.evaluation.quality import evaluate
-from stream_ftrl.evaluation.served import LabelledRows, ServedLoss
+from stream_ftrl.evaluation.served import ServedLoss
 
 
 class Log(NamedTuple):

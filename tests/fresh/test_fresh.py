@@ -8,6 +8,7 @@ import pytest
 
 from stream_ftrl.config.base import HOUR, MINUTE
 from stream_ftrl.config.loading import load_settings
+from stream_ftrl.config.weights import GateSettings
 from stream_ftrl.errors import GapError, SettingsError
 from stream_ftrl.simulate.messages import write_lines
 from stream_ftrl.simulate.traffic import Traffic
@@ -35,7 +36,8 @@ def test_it_closes_half_the_gap_to_perfect_labels_on_items_that_age(rate):
     perfect = served(
         log._replace(delays=0 * log.delays), sampled, "join.window=50s", "join.grace=10s"
     )
-    assert alone.loss - fresh.loss > 0.5 * (alone.loss - perfect.loss) > 0.002
+    assert alone.loss - perfect.loss > 0.004
+    assert alone.loss - fresh.loss > 0.5 * (alone.loss - perfect.loss)
     assert fresh.calibration == pytest.approx(1, abs=0.04)  # the model has had 15 minutes
 
 
@@ -126,11 +128,7 @@ def test_a_shut_gate_takes_it_out_of_the_served_weights_and_a_rollback_publishes
     launch = Launch(ON)
     rig, generation = launch.rig.run(100), launch.rig.checkpoint.generation
     assert launch.ratio() > 0.8
-    weights = rig.settings.weights
-    shut = weights.model_copy(
-        update={"gate": weights.gate.model_copy(update={"min_clicks": 10**9})}
-    )
-    rig.outputs.publisher._settings = rig.settings.model_copy(update={"weights": shut})
+    rig.outputs.publisher.gate._settings = GateSettings(min_clicks=10**9)
     version = rig.run(10).scorer.version
     assert launch.ratio() < 0.5 and rig.run(10).scorer.version == version
     assert rig.ask("rollback", generation) is None and launch.ratio() < 0.5
@@ -150,5 +148,5 @@ def test_records_that_retention_takes_from_it_do_not_stop_the_trainer(caplog):
         raise GapError("partition 0 no longer holds offset 7")
 
     rig = Rig(*LIVE, ON, events_per_second=10).start().run(10)
-    rig.trainer._fresh._follower.feed.next = gone
+    rig.trainer._stages.fresh._follower.feed.next = gone
     assert rig.run(40).status.fresh.age_seconds < 40 and "layer is rebuilt" in caplog.text

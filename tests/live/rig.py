@@ -16,13 +16,13 @@ from stream_ftrl.kafka.inputs import TopicOffsets
 from stream_ftrl.kafka.source import TopicSource
 from stream_ftrl.kafka.watch import TopicsProbe
 from stream_ftrl.live.outputs import Outputs
-from stream_ftrl.live.plan import preflight
-from stream_ftrl.live.trainer import Surroundings, Trainer
+from stream_ftrl.live.plan import Start, preflight
+from stream_ftrl.live.stages import Surroundings
+from stream_ftrl.live.trainer import Trainer
 from stream_ftrl.monitoring.service import StatusHolder
 from stream_ftrl.simulate.traffic import Traffic
 from stream_ftrl.store.checkpoints import Checkpoints
 from stream_ftrl.store.manifests import Request
-from stream_ftrl.training.restoring import Start
 from stream_ftrl.weights.log import WeightsReader
 from tests.store.memory_log import MemoryLog
 

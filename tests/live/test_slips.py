@@ -18,8 +18,8 @@ from stream_ftrl.store.owner import OWNER_KEY
 from stream_ftrl.training import restoring
 from tests.golden import GOLDEN
 from tests.harness import cli
+from tests.live.readings import predictions
 from tests.live.rig import START, Rig
-from tests.live.test_trainer import predictions
 
 
 def listing(*names):
@@ -86,7 +86,7 @@ def test_a_new_model_does_not_replace_a_better_one_until_the_operator_says_so():
     rig.start("checkpoints.topic=new", time=rig.clock.time).run(80)
     assert (predictions(rig), rig.status.weights.refusal) == (served, "worse")
     rig.start("checkpoints.topic=new")
-    assert rig.outputs.publisher.new_at == rig.scorer.version
+    assert rig.outputs.publisher.gate.state.new_at == rig.scorer.version
     rig.ask("resume")
     assert predictions(rig.start("checkpoints.topic=new").run(60)) != served, "after a restart too"
 
@@ -122,7 +122,7 @@ def test_a_field_that_is_read_in_a_new_way_starts_afresh(before, after, detour):
 
     def price_weight(rig):
         rig.outputs.publisher.force(
-            rig.trainer._pipeline.settled().model.weights(), 0, 0, 0, rig.settings
+            rig.trainer._stages.pipeline.settled().model.weights(), 0, 0, 0, rig.settings
         )
         terms = rig.scorer.explain({"features": {"price": 3, "field_00": "b179"}})["fields"]
         return terms["price"], terms["field_00"]
@@ -132,7 +132,9 @@ def test_a_field_that_is_read_in_a_new_way_starts_afresh(before, after, detour):
     if detour:
         rig.start("features.price=ignore").ask("freeze")
     rig.start(f"features.price={after}")
-    assert price and other and price_weight(rig)[0] == 0 != price_weight(rig)[1]
+    assert price and other
+    assert price_weight(rig)[0] == 0
+    assert price_weight(rig)[1] != 0
 
 
 def test_a_skip_shows_in_the_state_and_can_be_removed():
@@ -141,7 +143,8 @@ def test_a_skip_shows_in_the_state_and_can_be_removed():
     assert rig.ask("rollback", 1, [span]) is None
     assert rig.run(20).status.phase == "skipping"
     assert "no skip overlaps" in rig.ask("unskip", skips=[Span(0, 1)])
-    assert rig.ask("unskip", skips=[span]) is None is rig.ask("rollback", 2)
+    assert rig.ask("unskip", skips=[span]) is None
+    assert rig.ask("rollback", 2) is None
     assert rig.run(20).status.phase == "learning" and not rig.checkpoint.info.skips
     rig.ask("rollback", 1)
     assert rig.run(10).status.join.impressions["skipped"] == 0
@@ -190,7 +193,7 @@ def test_a_fork_that_is_taken_back_in_time_remembers_what_it_has_learnt(caplog, 
 
 def test_a_rollback_lets_go_of_the_old_model_first(monkeypatch):
     rig, restore, alive = Rig().start().run(70), Model.restore, []
-    old = weakref.ref(rig.trainer._pipeline.settled().model)
+    old = weakref.ref(rig.trainer._stages.pipeline.settled().model)
     monkeypatch.setattr(Model, "restore", lambda *given: alive.append(old()) or restore(*given))
     gc.disable()
     try:
@@ -225,7 +228,8 @@ def test_a_fork_starts_its_own_quality_window(monkeypatch):
     parent = Checkpoints(rig.logs["m.checkpoints"]).load_newest()
     monkeypatch.setattr("stream_ftrl.live.plan.load_fork", lambda *_: parent)
     status = rig.start("name=fork", fork_from="m").status
-    assert status.model.examples > 0 == status.quality.examples
+    assert status.model.examples > 0
+    assert status.quality.examples == 0
 
 
 def test_a_healthy_trainer_reports_the_rate_of_its_traffic():

@@ -10,16 +10,10 @@ from stream_ftrl.config.base import SECOND
 from stream_ftrl.errors import FencedError
 from stream_ftrl.monitoring.service import StatusHolder
 from stream_ftrl.simulate.messages import Messages
-from stream_ftrl.simulate.traffic import Traffic
 from tests.golden import EVENTS, GOLDEN, expected, golden_log
 from tests.golden import SETTINGS as GOLDEN_SETTINGS
+from tests.live.readings import predictions
 from tests.live.rig import START, MemoryWriter, Rig
-
-SAMPLE = Traffic(6).next(20).impressions.values
-
-
-def predictions(rig):
-    return rig.scorer.predict_batch(SAMPLE).tolist()
 
 
 def final_digest(rig):

@@ -6,9 +6,10 @@ from itertools import combinations
 
 import numpy as np
 
-from stream_ftrl.batches import Features
+from stream_ftrl.batches import Features, LabelledRows
 from stream_ftrl.config.model import ModelSettings
 from stream_ftrl.model.model import Model
+from stream_ftrl.model.workspace import Questions
 
 MASK = 2**64 - 1
 
@@ -130,9 +131,23 @@ def model(**settings):
     return Model(ModelSettings.model_validate(settings))
 
 
+def labelled(features, labels, weights=1, clocks=0, requests=0):
+    kinds = bool, np.float32, np.int64, np.uint64, np.float64
+    given = zip((labels, weights, clocks, requests, 0), kinds, strict=True)
+    return LabelledRows(features, *(np.full(features.size, each, kind) for each, kind in given))
+
+
+def progressively(learner, rows):
+    """Predicts every row, and learns those that have a weight."""
+    kept = np.flatnonzero(rows.weights)
+    asked = Questions(rows, kept.searchsorted(np.arange(rows.size)))
+    return learner.learn_and_answer(rows.take(kept), asked)[1].predictions
+
+
 def teach(learner, batch, weights=None):
-    weights = np.ones(batch.size, np.float32) if weights is None else weights
-    return learner.learn(batch.features(), batch.labels, weights, batch.times, batch.requests())
+    if weights is None:
+        return learner.learn(batch.rows())
+    return progressively(learner, batch.rows()._replace(weights=weights))
 
 
 def log_loss(labels, predictions):

@@ -6,14 +6,19 @@ from stream_ftrl.batches import EXEMPT
 from stream_ftrl.evaluation.quality import Evaluator
 from stream_ftrl.join.sampling import importance
 from stream_ftrl.simulate.traffic import Traffic
-from tests.model.reference import as_features, log_loss, model, progressive, random_rows, teach
+from tests.model.reference import (
+    as_features,
+    labelled,
+    log_loss,
+    model,
+    progressive,
+    random_rows,
+    teach,
+)
 
 
-def learn(learner, rows, labels, weights=None):
-    weights = np.ones(len(rows), np.float32) if weights is None else weights
-    return learner.learn(
-        as_features(rows), np.array(labels, bool), weights, np.zeros(len(rows), int)
-    )
+def learn(learner, rows, labels, weights=1):
+    return learner.learn(labelled(as_features(rows), labels, weights))
 
 
 @pytest.mark.parametrize("factors", [0, 3, 8])

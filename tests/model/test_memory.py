@@ -7,7 +7,7 @@ from stream_ftrl.errors import SettingsError
 from stream_ftrl.model.model import Model
 from stream_ftrl.simulate.traffic import Traffic
 from stream_ftrl.weights import fixed_point
-from tests.model.reference import model, teach
+from tests.model.reference import labelled, model, teach
 
 VARIED = {"id_lifetime": 5000, "events_per_second": 40, "request_size": 5, "slates": True}
 EVERYTHING_ON = {
@@ -24,12 +24,8 @@ def see(learner, keys, clock=0):
     keys = np.array(keys, np.uint64) * np.uint64(0x9E3779B97F4A7C15)
     size = len(keys)
     ones, yes = np.ones(size, np.float32), np.ones(size, bool)
-    learner.learn(
-        Features(np.arange(size + 1), keys, ones, yes, np.zeros(size, np.uint32)),
-        ~yes,
-        ones,
-        np.full(size, clock),
-    )
+    features = Features(np.arange(size + 1), keys, ones, yes, np.zeros(size, np.uint32))
+    learner.learn(labelled(features, labels=False, clocks=clock))
     return learner.stats()
 
 

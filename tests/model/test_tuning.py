@@ -6,7 +6,15 @@ from stream_ftrl.model.model import Model
 from stream_ftrl.scoring.predictor import Predictor
 from stream_ftrl.simulate.traffic import Traffic
 from stream_ftrl.weights.rows import SortedWeights
-from tests.model.reference import as_features, log_loss, model, progressive, random_rows, teach
+from tests.model.reference import (
+    as_features,
+    labelled,
+    log_loss,
+    model,
+    progressive,
+    random_rows,
+    teach,
+)
 
 
 @pytest.mark.parametrize("tuning", [True, False])
@@ -20,7 +28,7 @@ def test_the_kernel_matches_the_plain_algorithm_with_lists_and_slates(seed, tuni
     requests = np.random.default_rng(seed).integers(900, size=2000).astype(np.uint64)
     hashes, clocks = requests * np.uint64(2**32 + 1), np.zeros(2000, int)
     expected = list(progressive(learner.settings, rows, labels, weights, requests.tolist()))
-    predicted = learner.learn(as_features(rows), labels, weights, clocks, hashes)
+    predicted = learner.learn(labelled(as_features(rows), labels, weights, clocks, hashes))
     assert predicted == pytest.approx(expected, abs=1e-4)
     assert (set(learner.scales().values()) != {(1, 1)}) == tuning
 
@@ -51,7 +59,7 @@ def test_fields_past_the_limit_share_their_scales():
     learner, ones = model(), np.ones(600, np.float32)
     learner.reserve_fields([299])
     rows = [[(100 * field, 1, True) for field in range(300)]] * 600
-    learner.learn(as_features(rows), np.arange(600) % 3 == 0, ones, np.zeros(600, int))
+    learner.learn(labelled(as_features(rows), np.arange(600) % 3 == 0, ones))
     assert list(learner.scales()) == [299, *range(253), None]
     assert learner.stats().features == 300
 

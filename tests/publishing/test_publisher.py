@@ -7,6 +7,7 @@ from stream_ftrl.config.base import HOUR, SECOND
 from stream_ftrl.config.loading import build_settings
 from stream_ftrl.errors import NewerFormatError
 from stream_ftrl.model.model import Model
+from stream_ftrl.publishing.gate import GateState
 from stream_ftrl.publishing.publisher import Publisher
 from stream_ftrl.scoring.predictor import Predictor
 from stream_ftrl.simulate.traffic import Traffic
@@ -24,17 +25,17 @@ class Rig:
         self.restart()
 
     def restart(self):
-        self.publisher = Publisher(self.log, self.settings, time.monotonic)
-        self.publisher.observe_clicks(*self.clicks.tolist())
+        self.publisher = Publisher(self.log, self.settings, time.monotonic, GateState())
+        self.publisher.gate.observe_clicks(*self.clicks.tolist())
 
     def step(self, size=5000, relabel=lambda labels: labels, covered=1.0, seconds=30):
         """Returns why the gate is shut, if it is."""
-        batch, weights = self.traffic.next(size), np.ones(size, np.float32)
-        self.features, labels = batch.features(), relabel(batch.labels)
-        predictions = self.model.learn(self.features, labels, weights, batch.times)
-        self.publisher.observe(None, self.features, labels, weights, predictions)
+        batch = self.traffic.next(size)
+        rows = batch.rows()._replace(labels=relabel(batch.labels))
+        self.features = rows.features
+        self.publisher.gate.observe(None, rows, self.model.learn(rows))
         self.clicks += [batch.labels.sum(), int(batch.labels.sum() * covered)]
-        self.publisher.observe_clicks(*self.clicks.tolist())
+        self.publisher.gate.observe_clicks(*self.clicks.tolist())
         self.now += seconds * SECOND
         self.offer(self.model.weights())
         return self.publisher.stats().refusal
@@ -73,7 +74,8 @@ def test_a_follower_equals_a_late_reader_and_the_trainer(encoding, tolerance):
             rig.log.compact()
             rig.restart()
             assert arrays(dozer.poll()) == arrays(served)
-    assert kinds == {True, False} and rig.model.stats().evicted
+    assert kinds == {True, False}
+    assert rig.model.stats().evicted
 
 
 def test_a_reader_that_misses_a_delta_keeps_its_version_until_the_next_full_one():
@@ -96,7 +98,8 @@ def test_the_log_stays_bounded():
     rig.log.compact()
     versions = list_versions(rig.log)
     assert sum(version.parent is None for version in versions) == 4
-    assert len(rig.log.entries) == 2 * len(versions) <= 20
+    assert len(rig.log.entries) == 2 * len(versions)
+    assert len(versions) <= 10
 
 
 def test_a_first_version_needs_clicks_and_then_sound_traffic_always_passes():
@@ -144,7 +147,7 @@ def test_resume_accepts_a_real_change_of_the_click_rate():
     rig = Rig().warm()
     rig.traffic = Traffic(6, click_rate=0.4)
     assert {rig.step() for _ in range(5)} == {"label_shift"}
-    rig.publisher.resume()
+    rig.publisher.gate.resume()
     assert rig.step() is None
 
 
@@ -156,7 +159,7 @@ def test_a_pin_serves_an_old_version_until_resumed():
     rig.publisher.pin(old.manifest.version, rig.now)
     rig.step()
     assert arrays(reader.poll()) == arrays(old)
-    rig.publisher.resume()
+    rig.publisher.gate.resume()
     rig.step()
     assert arrays(reader.poll()) != arrays(old)
 

@@ -10,8 +10,8 @@ from sklearn.metrics import log_loss
 from stream_ftrl.batches import Features, Weights
 from stream_ftrl.config.loading import build_settings
 from stream_ftrl.errors import SettingsError
+from stream_ftrl.publishing.checks import Incumbent
 from stream_ftrl.publishing.evidence import EvidenceBatch
-from stream_ftrl.publishing.gate import Incumbent
 from stream_ftrl.publishing.slice_watch import watch_slices
 from stream_ftrl.scoring.predictor import Predictor
 from stream_ftrl.simulate.traffic import Traffic
@@ -19,7 +19,7 @@ from stream_ftrl.weights.log import TrafficProfile
 from stream_ftrl.weights.rows import SortedWeights
 from tests.commands.replaying import replay
 from tests.live.rig import Rig
-from tests.model.reference import model
+from tests.model.reference import labelled, model
 
 APPS = ['a "b"\n', "007", 7.50, True]
 SPELT = ['a "b"\n', "007", "7.5", "true"]
@@ -85,13 +85,13 @@ def test_a_slice_must_have_categories():
 def test_importance_is_the_loss_added_by_predicting_without_the_field():
     batch, learner, added = Traffic(3, interactions=2).next(1500), model(), np.zeros(3)
     for row in range(batch.size):
-        one, rest = batch.features().between(row, row + 1), slice(row, row + 1)
+        one = batch.features().between(row, row + 1)
         one = one._replace(fields=np.array([5, 5, 6], np.uint32))
         for at, kept in enumerate(([0, 1, 2], [2], [0, 1])):
             less = one._make((np.array([0, len(kept)]), *(column[kept] for column in one[1:])))
             p = learner.predict(less)[0]
             added[at] -= np.log(p if batch.labels[row] else 1 - p)
-        learner.learn(one, batch.labels[rest], np.ones(1, np.float32), batch.times[rest])
+        learner.learn(labelled(one, batch.labels[row]))
     assert list(learner.importance().values()) == pytest.approx(
         (added[1:] - added[0]) / 1500, abs=1e-6
     )
@@ -162,7 +162,7 @@ def test_two_slices_with_the_same_rows_are_held_once():
         for w in (0, 1.5)
     )
     batch = EvidenceBatch(
-        0, 100, features, features, np.arange(200) % 2 == 0, ones[:200], ones[:200] / 2
+        0, 100, labelled(features, np.arange(200) % 2 == 0), features, ones[:200] / 2
     )
     incumbent = Incumbent(served, TrafficProfile(steady=(1, 2)), 0, True, True)
     shifted = watch_slices([1, 2], flooded, incumbent, [batch]).shifted

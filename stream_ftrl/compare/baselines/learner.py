@@ -1,4 +1,4 @@
-"""Logistic regression by each of the baseline optimisers, on the rows of the model's own table.
+"""Logistic regression by each of the baseline optimisers, with the model's kind of table.
 
 A penalty is due on every weight at every step. It is applied when the weight is next read.
 """
@@ -10,14 +10,16 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import Field
 
-from stream_ftrl.batches import Bools, Features, Floats, Ints
+from stream_ftrl.batches import Features, Floats, Ints, LabelledRows
 from stream_ftrl.compare.baselines import descent, proximal, truncation
 from stream_ftrl.config.base import Section
-from stream_ftrl.config.model import LinearSettings
+from stream_ftrl.config.model import LinearSettings, ModelSettings
 from stream_ftrl.config.weights import Encoding
 from stream_ftrl.kernels import inline, kernel, mix64
 from stream_ftrl.model.index import ABSENT
 from stream_ftrl.model.logit import sigmoid
+from stream_ftrl.model.table import Table
+from stream_ftrl.model.workspace import Answers, Questions
 from stream_ftrl.weights import fixed_point
 
 Kind = Literal[
@@ -63,7 +65,8 @@ class _Coefficients(NamedTuple):
 
 
 class Baseline:
-    def __init__(self, settings: BaselineSettings) -> None:
+    def __init__(self, settings: BaselineSettings, table: ModelSettings) -> None:
+        self._table = Table(table)
         kind, coded = get_args(Kind).index(settings.kind), settings.encoding == "q2.13"
         numbers = settings.model_dump(exclude={"kind", "encoding"})
         self._optimiser = _Optimiser(kind=kind, coded=coded, **numbers)
@@ -75,9 +78,10 @@ class Baseline:
     def clipped(self) -> int:
         return int(self._memory.totals[1])
 
-    def learn(self, rows: Ints, features: Features, labels: Bools, weights: Floats) -> Floats:
-        """`rows` is from `Table.locate`. An example of weight 0 is only predicted."""
-        self._size = max(self._size, int(rows.max(initial=ABSENT)) + 2)
+    def learn_and_answer(self, rows: LabelledRows, asked: Questions) -> tuple[Floats, Answers]:
+        """As the model does."""
+        places = self._table.locate(rows.features, learnt=True)
+        self._size = max(self._size, int(places.max(initial=ABSENT)) + 2)
         if (short := self._size - len(self._memory.cells)) > 0:
             grown: dict[str, Any] = {
                 name: np.append(
@@ -86,9 +90,10 @@ class Baseline:
                 for name in ("cells", "codes" if self._optimiser.coded else "floats")
             }
             self._memory = self._memory._replace(**grown)
-        predictions = np.empty(features.size, np.float32)
-        _learn(self._optimiser, self._memory, rows + 1, features, labels, weights, predictions)
-        return predictions
+        cells = places + 1, self._table.locate(asked.rows.features, learnt=False) + 1
+        progressive, answers = np.empty(rows.size, np.float32), Answers.room(asked.rows.features)
+        _learn(self._optimiser, self._memory, rows, asked, *cells, progressive, answers.predictions)
+        return progressive, answers
 
     def weights(self) -> NDArray[np.float64]:
         """One for each row, without the bias."""
@@ -101,25 +106,41 @@ class Baseline:
 def _learn(
     optimiser: _Optimiser,
     memory: _Coefficients,
+    rows: LabelledRows,
+    asked: Questions,
     cells: Ints,
-    features: Features,
-    labels: Bools,
-    weights: Floats,
+    asked_cells: Ints,
+    progressive: Floats,
     predictions: Floats,
 ) -> None:
-    for example in range(len(labels)):
-        logit = _weight(optimiser, memory, _BIAS)
-        for entry in range(features.starts[example], features.starts[example + 1]):
-            if cells[entry] != _BIAS:  # which is what ABSENT has become
-                logit += _weight(optimiser, memory, cells[entry]) * features.values[entry]
-        predictions[example] = prediction = sigmoid(logit)
-        if weights[example] > 0:
-            error = weights[example] * (prediction - labels[example])
+    features, answered = rows.features, 0
+    for example in range(len(rows.labels) + 1):
+        while answered < len(predictions) and asked.turns[answered] == example:
+            predictions[answered] = _predict(
+                optimiser, memory, asked.rows.features, asked_cells, answered
+            )
+            answered += 1
+        if example < len(rows.labels):
+            prediction = progressive[example] = _predict(
+                optimiser, memory, features, cells, example
+            )
+            error = rows.weights[example] * (prediction - rows.labels[example])
             _descend(optimiser, memory, _BIAS, error)
             for entry in range(features.starts[example], features.starts[example + 1]):
                 if cells[entry] != _BIAS:
                     _descend(optimiser, memory, cells[entry], error * features.values[entry])
             memory.totals[0] += 1
+
+
+@inline
+def _predict(
+    optimiser: _Optimiser, memory: _Coefficients, features: Features, cells: Ints, example: int
+) -> float:
+    logit = _weight(optimiser, memory, _BIAS)
+    for entry in range(features.starts[example], features.starts[example + 1]):
+        if cells[entry] != _BIAS:  # which is what ABSENT has become
+            logit += _weight(optimiser, memory, cells[entry]) * features.values[entry]
+    return sigmoid(logit)
 
 
 @kernel

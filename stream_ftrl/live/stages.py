@@ -1,0 +1,97 @@
+"""The stages that read and learn, from one start or rollback to the next."""
+
+from dataclasses import replace
+from typing import NamedTuple
+
+from msgspec import structs
+
+from stream_ftrl.batches import Bytes, State
+from stream_ftrl.clock import Clock
+from stream_ftrl.config.settings import Settings
+from stream_ftrl.feed.diagnosis import Diagnosis
+from stream_ftrl.feed.follower import Follower
+from stream_ftrl.feed.topics import TopicFeed, TopicFeeds
+from stream_ftrl.fresh.layer import FreshLayer
+from stream_ftrl.kafka.watch import Watch
+from stream_ftrl.live.outputs import Outputs
+from stream_ftrl.live.plan import Plan
+from stream_ftrl.monitoring.service import StatusHolder
+from stream_ftrl.monitoring.status import Phase, Status
+from stream_ftrl.store.manifests import CheckpointInfo, latest
+from stream_ftrl.training.learner import LearntBatch
+from stream_ftrl.training.pipeline import Pipeline
+from stream_ftrl.training.restoring import changes_since
+
+
+class Surroundings(NamedTuple):
+    """All that the trainer touches. Tests hand in memory and a clock of their own."""
+
+    feeds: TopicFeeds
+    watch: Watch
+    outputs: Outputs
+    holder: StatusHolder
+    clock: Clock
+    early_feeds: TopicFeeds | None
+    """For the fresh layer."""
+
+
+class Stages:
+    def __init__(
+        self, settings: Settings, plan: Plan, feed: TopicFeed, around: Surroundings
+    ) -> None:
+        _, watch, outputs, holder, clock, early_feeds = around
+        learner, info, join = plan.learner(settings), plan.info, settings.join
+        self._settings, self._gate = settings, outputs.publisher.gate
+        self._changes = changes_since(info, settings) if info else []
+        self._learnt_until = info.learnt_until if info else None
+        self._resumed_at = plan.time - 1 if plan.time is not None else info.clock if info else None
+        """The event time at which reading resumed. The feed's own clock starts earlier."""
+        self.follower = Follower(feed, watch(feed.topics, join.idle_timeout), join, clock)
+        self.pipeline = Pipeline(feed, learner, [self._observe], clock)
+        self.fresh = early_feeds and FreshLayer(settings, early_feeds, watch, self.follower, clock)
+        self._diagnosis = Diagnosis(feed.stats())
+        self._origin = self.pipeline.describe(replace(holder.status, origin=None, weights=None))
+        self.count_clicks()
+
+    @property
+    def clock(self) -> int | None:
+        return latest(self.pipeline.feed.clock, self._resumed_at)
+
+    def step(self) -> None:
+        self.pipeline.step()
+        self.follower.update()
+        if self.fresh:
+            self.fresh.step(self.pipeline.settled)
+
+    def count_clicks(self) -> None:
+        stats = self.pipeline.feed.stats()
+        self._gate.observe_clicks(stats.clicks_due, stats.clicks_covered)
+        self._diagnosis.review(stats)
+
+    def describe(self, status: Status) -> Status:
+        status = self.follower.describe(self.pipeline.describe(status))
+        clock, skips = self.pipeline.feed.clock or 0, self.pipeline.settled().skips
+        if status.phase is Phase.LEARNING and any(start <= clock < stop for start, stop in skips):
+            status = replace(status, phase=Phase.SKIPPING)
+        fresh = self.fresh.stats() if self.fresh else None
+        return replace(status, fresh=fresh, origin=self._origin)
+
+    def snapshot(self, room: Bytes | None) -> tuple[State, CheckpointInfo]:
+        state, info = self.pipeline.snapshot(self._settings, room)
+        rewound = (
+            None if latest(self.clock, self._learnt_until) == self.clock else self._learnt_until
+        )
+        return state, structs.replace(
+            info, clock=self.clock, rewound_from=rewound, changes=self._changes
+        )
+
+    def close(self, keep_learner: bool = True) -> None:
+        self.follower.watch.close()
+        self.pipeline.close(keep_learner)
+        if self.fresh:
+            self.fresh.close()
+
+    def _observe(self, batch: LearntBatch) -> None:
+        self._gate.observe(batch.learnt.values, batch.rows, batch.predictions)
+        if self.fresh:
+            self.fresh.observe(batch.rows)
