@@ -21,7 +21,8 @@ from stream_ftrl.events.features import FeatureSpec
 from stream_ftrl.events.hasher import Hasher
 from stream_ftrl.kafka.writer import Writer
 from stream_ftrl.simulate.traffic import Traffic
-from stream_ftrl.weights.file import Header, Version
+from stream_ftrl.weights.file import Version
+from stream_ftrl.weights.header import Header
 from stream_ftrl.weights.log import TrafficProfile
 from stream_ftrl.weights.rows import Rows, SortedWeights
 from stream_ftrl.weights.writer import WeightsWriter

@@ -20,12 +20,12 @@ def score(
     from stream_ftrl.errors import SettingsError
     from stream_ftrl.files.source import LineSource
     from stream_ftrl.scoring.score_lines import score_lines
-    from stream_ftrl.scoring.source import ModelSource, TopicSource
+    from stream_ftrl.scoring.source import FollowingSource, ModelSource
     from stream_ftrl.weights.file import read_weights
 
     if config and not weights:
         settings = load_settings(config, overrides)
-        source: ModelSource = TopicSource(settings.topic("weights"), settings.client, timeout=0)
+        source: ModelSource = FollowingSource(settings.topic("weights"), settings.client, timeout=0)
     elif weights and not config:
         source = ModelSource(read_weights(weights))
     else:

@@ -19,7 +19,8 @@ from stream_ftrl.store.manifests import REQUEST, CheckpointManifest, Request
 from stream_ftrl.training.restoring import checkpoints_log, restore_learner, saved_settings
 from stream_ftrl.training.skips import check_unlearnt, format_span
 from stream_ftrl.weights import log as weights_log
-from stream_ftrl.weights.file import Header, Version, encode, write_weights
+from stream_ftrl.weights.file import Version, encode, write_weights
+from stream_ftrl.weights.header import Header
 
 ANSWER_SECONDS = 30
 

@@ -157,7 +157,7 @@ class Trainer:
         publisher, settled = self._outputs.publisher, self._stages.pipeline.settled
         match request.action:
             case "freeze":
-                publisher.gate.freeze()
+                publisher.freeze()
             case "resume":
                 publisher.gate.resume()
             case "pin":

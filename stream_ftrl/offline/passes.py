@@ -29,7 +29,8 @@ from stream_ftrl.training import replay as replaying
 from stream_ftrl.training.learner import Learner
 from stream_ftrl.training.pipeline import Observer, Pipeline
 from stream_ftrl.training.skips import check_over
-from stream_ftrl.weights.file import Header, write_weights
+from stream_ftrl.weights.file import write_weights
+from stream_ftrl.weights.header import Header
 
 log = logging.getLogger(__name__)
 

@@ -20,7 +20,8 @@ from stream_ftrl.publishing.checks import Reason, Refusal
 from stream_ftrl.publishing.gate import NO_FEATURES, Clearance, Gate, GateState, without_fresh_layer
 from stream_ftrl.store.log import WritableLog
 from stream_ftrl.store.owner import foreign_topic
-from stream_ftrl.weights.file import Header, Version
+from stream_ftrl.weights.file import Version
+from stream_ftrl.weights.header import Header
 from stream_ftrl.weights.log import (
     PublishedVersion,
     TrafficProfile,
@@ -52,9 +53,11 @@ class Publisher:
             self._count_served(self._writer.served)
 
     def stats(self) -> PublishStats:
-        frozen = self.gate.state.frozen
-        refusal = None if frozen else self._stats.refusal
-        return replace(self._stats, frozen=frozen, refusal=refusal, shifted=self.gate.shifted)
+        return replace(self._stats, frozen=self.gate.state.frozen, shifted=self.gate.shifted)
+
+    def freeze(self) -> None:
+        self.gate.freeze()
+        self._stats = replace(self._stats, refusal=None)
 
     def offer(
         self,
@@ -72,7 +75,7 @@ class Publisher:
             return
         started, served = self._timer(), self._writer.served
         plain, clipped = self._plain(weights, self._settings, clock, examples, now)
-        if served and not (fresh or served.manifest.fresh) and _is_unchanged(served.version, plain):
+        if served and not fresh and _is_served(served, plain):
             return
         verdict = self.gate.review(plain.weights, examples)
         if isinstance(verdict, Refusal):
@@ -80,6 +83,8 @@ class Publisher:
             return
         corrections = verdict.corrections(fresh)
         version = Version(plain.header, plain.weights.with_corrections(*corrections))
+        if served and _is_served(served, version):
+            return
         is_fresh = len(corrections.keys) > len(verdict.traffic.held)
         written = self._write(version, verdict.traffic, fresh=is_fresh)
         self._published(written, started, clipped, verdict)
@@ -112,7 +117,7 @@ class Publisher:
             if not old:
                 raise StreamFtrlError(f"Cannot pin version {version}: the weights topic lacks it.")
             self._published(self._copy(old, now, pinned=version), started, clipped=0)
-        self.gate.freeze()
+        self.freeze()
 
     def reopen(self, log: WritableLog) -> None:
         """Go on in a new, empty log, and first put back what was being served."""
@@ -211,8 +216,8 @@ def _same_kind(old: Version, new: Version) -> bool:
     return kinds[0] == kinds[1]
 
 
-def _is_unchanged(old: Version, new: Version) -> bool:
-    if old.header.examples != new.header.examples or not _same_kind(old, new):
+def _is_served(served: PublishedVersion, new: Version) -> bool:
+    if served.manifest.examples != new.header.examples or not _same_kind(served.version, new):
         return False
-    delta = new.weights.changes_since(old.weights.plain())
-    return not delta.size and delta.bias == old.weights.bias
+    delta = new.weights.changes_since(old := served.version.weights)
+    return not delta.size and delta.bias == old.bias

@@ -13,7 +13,7 @@ from stream_ftrl.errors import StreamFtrlError
 from stream_ftrl.events.faults import Fault
 from stream_ftrl.scoring.requests import Event, as_blobs, as_json, check_context
 from stream_ftrl.scoring.served_model import Ranking, ServedModel
-from stream_ftrl.scoring.source import ModelSource, TopicSource
+from stream_ftrl.scoring.source import FollowingSource, ModelSource
 from stream_ftrl.tables.layout import table_events
 from stream_ftrl.tables.table import is_frame
 from stream_ftrl.weights.file import Version, read_weights
@@ -42,7 +42,7 @@ class Scorer:
 
         `kafka` holds librdkafka properties. While Kafka is away, the last version stays in use.
         """
-        return cls(TopicSource(topic, kafka, timeout))
+        return cls(FollowingSource(topic, kafka, timeout))
 
     @property
     def version(self) -> int:

@@ -35,7 +35,7 @@ class ModelSource:
         """The last model can still be used."""
 
 
-class TopicSource(ModelSource):
+class FollowingSource(ModelSource):
     """Waits up to `timeout` seconds for a version, then keeps up in a thread."""
 
     def __init__(self, topic: str, kafka: Mapping[str, Any], timeout: float) -> None:

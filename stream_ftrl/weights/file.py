@@ -12,10 +12,9 @@ from stream_ftrl.batches import Bytes, State, Weights
 from stream_ftrl.errors import DamagedError, StreamFtrlError
 from stream_ftrl.store.formats import refuse_newer
 from stream_ftrl.weights import fixed_point
-from stream_ftrl.weights.header import FORMAT
-from stream_ftrl.weights.header import Header as Header
+from stream_ftrl.weights.header import FORMAT, Header
 from stream_ftrl.weights.old_formats import OLD_CHECKED, upgraded
-from stream_ftrl.weights.rows import NO_ROWS, Rows, SortedWeights, is_finite, rounded
+from stream_ftrl.weights.rows import EMPTY, Rows, SortedWeights, is_finite, rounded
 
 _HEADER_KEY = "stream_ftrl.weights"
 
@@ -76,7 +75,7 @@ def _decode(data: Bytes) -> Version:
         float(tensors["bias"].view(np.float32)[0]),
         rows("linear_keys", "linear", 1, fixed),
         rows("factor_keys", "factors", layout["factors"]["shape"][1], fixed),
-        rows("correction_keys", "corrections", 1, False) if "corrections" in tensors else NO_ROWS,
+        rows("correction_keys", "corrections", 1, False) if "corrections" in tensors else EMPTY,
     )
     return Version(header, weights)
 

@@ -36,7 +36,7 @@ class TrafficProfile(msgspec.Struct, frozen=True):
     steady: tuple[int, ...] = ()
     """The keys of the slices whose click rate the model has known."""
     held: dict[int, float] = {}
-    """By a slice's key: what was added to its linear weight, to hold its rate."""
+    """By a slice's key: the correction that holds its rate."""
 
 
 class WeightsManifest(msgspec.Struct, frozen=True, kw_only=True):
@@ -59,7 +59,7 @@ class WeightsManifest(msgspec.Struct, frozen=True, kw_only=True):
     owner: str = ""
     """The model's name. The first release wrote none."""
     fresh: bool = False
-    """Whether the fresh layer is added into it."""
+    """Whether its corrections include the fresh layer's."""
 
 
 class PublishedVersion(NamedTuple):

@@ -43,7 +43,7 @@ class Rows(NamedTuple):
         return values
 
 
-NO_ROWS = Rows(np.empty(0, np.uint64), np.empty((0, 1), np.float32))
+EMPTY = Rows(np.empty(0, np.uint64), np.empty((0, 1), np.float32))
 
 
 class SortedWeights(NamedTuple):
@@ -52,7 +52,7 @@ class SortedWeights(NamedTuple):
     bias: float
     linear: Rows
     factors: Rows
-    corrections: Rows = NO_ROWS
+    corrections: Rows = EMPTY
     """Added to the linear weights when they are served. Never rounded."""
 
     @classmethod
@@ -92,9 +92,6 @@ class SortedWeights(NamedTuple):
         """In place of any that it has. The keys must ascend."""
         kept = values != 0
         return self._replace(corrections=Rows(keys[kept], values[kept, None].astype(np.float32)))
-
-    def plain(self) -> Self:
-        return self._replace(corrections=NO_ROWS)
 
     def updated(self, deltas: Sequence["SortedWeights"]) -> "SortedWeights":
         """Apply deltas, oldest first. They are folded together, so the model is copied once."""

@@ -13,7 +13,8 @@ import msgspec
 from stream_ftrl.config.base import HOUR
 from stream_ftrl.store.chunks import write_chunks
 from stream_ftrl.store.log import WritableLog
-from stream_ftrl.weights.file import Header, Version, encode
+from stream_ftrl.weights.file import Version, encode
+from stream_ftrl.weights.header import Header
 from stream_ftrl.weights.log import (
     PublishedVersion,
     TrafficProfile,

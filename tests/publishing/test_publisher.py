@@ -6,6 +6,7 @@ import pytest
 from stream_ftrl.config.base import HOUR, SECOND
 from stream_ftrl.config.loading import build_settings
 from stream_ftrl.errors import NewerFormatError
+from stream_ftrl.fresh.corrections import Correction
 from stream_ftrl.model.model import Model
 from stream_ftrl.publishing.gate import GateState
 from stream_ftrl.publishing.publisher import Publisher
@@ -174,3 +175,11 @@ def test_a_newer_format_is_refused_by_name():
 def test_the_gate_opens_where_one_impression_in_six_thousand_is_clicked():
     rig = Rig(click_rate=0.00016)
     assert [rig.step(100_000) for _ in range(8)][-1] is None
+
+
+def test_nothing_is_published_while_the_weights_and_their_corrections_stay_the_same():
+    rig, fresh = Rig().warm(), Correction.of({7: 0.5})
+    version, examples = rig.publisher.stats().version, rig.model.stats().examples
+    for correction, added in [(None, 0), (fresh, 1), (fresh, 1), (None, 2), (None, 2)]:
+        rig.publisher.offer(rig.model.weights(), 0, examples, rig.now, correction)
+        assert rig.publisher.stats().version == version + added

@@ -16,7 +16,8 @@ from stream_ftrl.config.loading import build_settings
 from stream_ftrl.events.features import FeatureSpec
 from stream_ftrl.events.hasher import Hasher
 from stream_ftrl.kafka.topics import Cluster
-from stream_ftrl.weights.file import Header, Version, encode
+from stream_ftrl.weights.file import Version, encode
+from stream_ftrl.weights.header import Header
 from stream_ftrl.weights.log import TrafficProfile
 from stream_ftrl.weights.rows import Rows, SortedWeights
 from stream_ftrl.weights.writer import WeightsWriter

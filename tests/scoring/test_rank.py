@@ -12,7 +12,8 @@ from stream_ftrl.batches import Weights
 from stream_ftrl.config.loading import build_settings
 from stream_ftrl.events.features import FeatureSpec
 from stream_ftrl.events.hasher import Hasher
-from stream_ftrl.weights.file import Header, Version
+from stream_ftrl.weights.file import Version
+from stream_ftrl.weights.header import Header
 from stream_ftrl.weights.rows import SortedWeights
 from tests.events.reference import records
 

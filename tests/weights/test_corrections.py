@@ -8,7 +8,7 @@ import pytest
 from stream_ftrl import Scorer
 from stream_ftrl.scoring.served_model import ServedModel
 from stream_ftrl.weights.file import Version, read_weights
-from stream_ftrl.weights.rows import Rows
+from stream_ftrl.weights.rows import EMPTY, Rows
 from tests.golden import GOLDEN, json_lines
 
 HEADER, WEIGHTS = read_weights(GOLDEN / "weights-3-float32.safetensors")
@@ -24,7 +24,7 @@ def added_up(weights):
     for key, value in as_dict(weights.corrections).items():
         linear[key] = linear.get(key, np.float32(0)) + value
     rows = Rows.sort(np.array(list(linear), np.uint64), np.float32(list(linear.values()))[:, None])
-    return weights.plain()._replace(linear=rows)
+    return weights._replace(corrections=EMPTY)._replace(linear=rows)
 
 
 def test_every_view_of_a_model_has_its_corrections():
@@ -49,4 +49,7 @@ def test_deltas_add_change_and_remove_corrections_and_leave_the_plain_weights(se
     deltas = [new.changes_since(old) for old, new in pairwise(versions)]
     last = WEIGHTS.updated(deltas)
     assert as_dict(last.corrections) == {k: v for k, v in zip(keys, values, strict=True) if v}
-    assert last.plain().changes_since(WEIGHTS.plain()).size == 0
+    assert (
+        last._replace(corrections=EMPTY).changes_since(WEIGHTS._replace(corrections=EMPTY)).size
+        == 0
+    )

@@ -10,8 +10,9 @@ import safetensors.numpy
 from stream_ftrl import Scorer, StreamFtrlError
 from stream_ftrl.config.loading import build_settings
 from stream_ftrl.errors import DamagedError, NewerFormatError
-from stream_ftrl.weights.file import Header, Version, encode, read_weights
-from stream_ftrl.weights.rows import NO_ROWS, SortedWeights
+from stream_ftrl.weights.file import Version, encode, read_weights
+from stream_ftrl.weights.header import Header
+from stream_ftrl.weights.rows import EMPTY, SortedWeights
 from tests.golden import GOLDEN, json_lines
 
 SOUND, EVENTS = GOLDEN / "weights-3-float32.safetensors", json_lines("weights-3-float32.jsonl")
@@ -53,7 +54,7 @@ def save(path, header, tensors):
 )
 def test_a_file_requires_what_its_model_uses_and_keeps_its_header(path, tree, names):
     header = Header.of(build_settings({"name": "m", **tree}), 1, None, 0, 0)
-    path.write_bytes(encode(Version(header, SortedWeights(0.0, NO_ROWS, NO_ROWS))))
+    path.write_bytes(encode(Version(header, SortedWeights(0.0, EMPTY, EMPTY))))
     stored, _ = opened(path)
     assert stored["format"] == 3
     assert stored["requires"] == names.split()
@@ -64,7 +65,7 @@ def test_corrections_are_required_and_stored_only_if_there_are_some(path):
     header, weights = read_weights(SOUND)
     path.write_bytes(encode(Version(header, weights)))
     assert "corrections" in opened(path)[0]["requires"]
-    path.write_bytes(encode(Version(header, weights.plain())))
+    path.write_bytes(encode(Version(header, weights._replace(corrections=EMPTY))))
     assert "corrections" not in opened(path)[0]["requires"]
     assert "corrections" not in opened(path)[1]
 

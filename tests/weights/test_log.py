@@ -1,7 +1,8 @@
 import pytest
 
 from stream_ftrl import StreamFtrlError
-from stream_ftrl.weights.file import Header, Version
+from stream_ftrl.weights.file import Version
+from stream_ftrl.weights.header import Header
 from stream_ftrl.weights.log import TrafficProfile, WeightsReader
 from stream_ftrl.weights.writer import WeightsWriter
 from tests.golden import SETTINGS, golden_log

@@ -24,7 +24,7 @@ from stream_ftrl.events.listing import fields_at
 from stream_ftrl.monitoring import logs
 from stream_ftrl.scoring.http.metrics import SHARED_FOLDER
 from stream_ftrl.scoring.http.routes import Guards, Routes
-from stream_ftrl.scoring.source import ModelSource, TopicSource
+from stream_ftrl.scoring.source import FollowingSource, ModelSource
 from stream_ftrl.weights.file import read_weights
 
 log = logging.getLogger(__name__)
@@ -51,7 +51,9 @@ class Plan(msgspec.Struct):
                 "waiting for weights in %s. A first start then compiles for a while.",
                 settings.topic("weights"),
             )
-            source: ModelSource = TopicSource(settings.topic("weights"), settings.client, math.inf)
+            source: ModelSource = FollowingSource(
+                settings.topic("weights"), settings.client, math.inf
+            )
             name = settings.name
         else:
             logs.configure(LogSettings())
