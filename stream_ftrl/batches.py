@@ -53,6 +53,8 @@ class Weights(NamedTuple):
     factor_keys: Hashes
     factors: Floats
     """One row for each of `factor_keys`, one column for each factor."""
+    shift: float = 0.0
+    """The part of `bias` that recentring added."""
 
 
 class Blobs(NamedTuple):
