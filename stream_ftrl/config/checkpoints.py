@@ -12,6 +12,8 @@ class KeepSettings(Section):
     """For how many of the last hours the hour's first checkpoint stays."""
     daily: int = Field(default=3, ge=0)
     """For how many of the last days the day's first checkpoint stays."""
+    promotions: int = Field(default=3, ge=0)
+    """For how many of the last promotions the checkpoint that was replaced stays."""
 
 
 class CheckpointSettings(Section):

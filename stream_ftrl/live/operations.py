@@ -27,7 +27,14 @@ ANSWER_SECONDS = 30
 
 def list_checkpoints(settings: Settings) -> list[dict[str, Any]]:
     with _log_if_any(settings, settings.topic("checkpoints")) as topic_log:
-        return list(map(_checkpoint_row, Checkpoints(topic_log).manifests())) if topic_log else []
+        if not topic_log:
+            return []
+        found = Checkpoints(topic_log)
+        replaced_by = {kept.chunks.generation: kept.replaced_by for kept in found.kept}
+        return [
+            _checkpoint_row(manifest) | {"replaced_by": replaced_by[manifest.generation]}
+            for manifest in found.manifests()
+        ]
 
 
 def list_weights(settings: Settings) -> list[dict[str, Any]]:

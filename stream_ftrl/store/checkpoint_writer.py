@@ -2,6 +2,8 @@
 
 import secrets
 
+from msgspec import structs
+
 from stream_ftrl.batches import State, unnest
 from stream_ftrl.config.base import DAY, HOUR
 from stream_ftrl.config.checkpoints import KeepSettings
@@ -29,8 +31,9 @@ class CheckpointWriter:
     def __init__(self, log: WritableLog, found: Checkpoints, keep: KeepSettings) -> None:
         self._log, self._keep = log, keep
         self._writer = secrets.token_hex(4)
-        self._generation, self._kept = found.last_generation, found.kept
+        self._generation, self._kept = found.last_generation, list(found.kept)
         newest = found.newest
+        self._promoted = newest.info.promoted if newest else None
         self._doomed = [key for key, has_value in found.strays.items() if has_value]
         self._doomed += _keys(newest.retired if newest else [])
         self._read_to = newest.info.requests_done if newest else 0
@@ -41,6 +44,8 @@ class CheckpointWriter:
         chunks = Chunks(self._writer, self._generation + 1, 0)
         offsets, size, crc = write_chunks(self._log, chunks.key, pieces(state))
         self._chunk_offsets += offsets
+        if self._kept and info.promoted not in (None, self._promoted):
+            self._kept[-1] = structs.replace(self._kept[-1], replaced_by=info.promoted)
         kept = retained(self._kept, self._keep, now)
         manifest = CheckpointManifest(
             written_at=now,
@@ -60,6 +65,7 @@ class CheckpointWriter:
         *_, offset = self._log.append([*((key, None) for key in gone), entry])
         self._generation, self._doomed = manifest.generation, _keys(manifest.retired)
         self._kept = [*kept, KeptCheckpoint(offset, now, manifest.chunks)]
+        self._promoted = info.promoted
         return manifest
 
     def requests(self) -> tuple[dict[int, Request | None], int]:
@@ -81,6 +87,8 @@ class CheckpointWriter:
 def retained(earlier: list[KeptCheckpoint], keep: KeepSettings, now: int) -> list[KeptCheckpoint]:
     """Which checkpoints stay beside a new one."""
     staying = set(earlier[1 - keep.recent :])
+    replaced = [kept for kept in reversed(earlier) if kept.replaced_by]
+    staying |= set(replaced[: keep.promotions])
     for period, count in ((HOUR, keep.hourly), (DAY, keep.daily)):
         firsts = {kept.written_at // period: kept for kept in reversed(earlier)}
         staying |= {kept for number, kept in firsts.items() if number >= now // period - count + 1}

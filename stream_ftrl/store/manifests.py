@@ -78,6 +78,8 @@ class KeptCheckpoint(msgspec.Struct, frozen=True):
     offset: int
     written_at: int
     chunks: Chunks
+    replaced_by: str | None = None
+    """What `--promote` named, if this was the last checkpoint before a promotion."""
 
 
 class CheckpointManifest(msgspec.Struct, frozen=True, kw_only=True):

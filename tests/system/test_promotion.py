@@ -22,7 +22,7 @@ def test_fit_go_live_shadow_verdict_promote_and_go_back(deployment):
     ]
     table.write_text("\n".join(map(json.dumps, rows)))
     columns, report = (table, "--label", "click", "--time", "time"), deployment.directory / "r.json"
-    deployment.configure(checkpoints={"keep": {"recent": 100}})
+    deployment.configure(checkpoints={"keep": {"hourly": 0, "daily": 0}})
     deployment.cli("fit", *columns, WITHOUT, "--as", name)
     deployment.cli(
         "compare", *columns, "--vary", "features.field_02=ignore,category", "--report", report
@@ -40,7 +40,6 @@ def test_fit_go_live_shadow_verdict_promote_and_go_back(deployment):
 
             shadow.until(lambda: deployment.newest(f"{name}-shadow").get("examples", 0) > 21_000)
             assert not serves_the_challenger()
-            generation = deployment.newest()["generation"]
             deployment.cluster.ensure_topic(f"{name}-young.checkpoints")
             refusal = deployment.cli("run", "--promote", f"{name}-young", code=1).stderr
             assert f"the model {name}-young has no checkpoint yet" in refusal
@@ -50,5 +49,9 @@ def test_fit_go_live_shadow_verdict_promote_and_go_back(deployment):
             promoted.stop()
             again = deployment.start("run", "--promote", f"{name}-shadow")
             again.says("has been promoted before")
+            restarted = deployment.newest()["generation"]
+            again.until(lambda: deployment.newest()["generation"] > restarted + 2)
+            rows = json.loads(deployment.cli("snapshots", "list", "--json").stdout)
+            [generation] = [r["generation"] for r in rows if r["replaced_by"] == f"{name}-shadow"]
             back = deployment.start("run", WITHOUT, "--promote", f"{name}@{generation}")
             back.until(lambda: not serves_the_challenger())
