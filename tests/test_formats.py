@@ -63,7 +63,7 @@ def test_a_weights_file_gives_the_predictions_beside_it_in_python_and_in_java(na
     assert list(map(float, printed.split())) == predictions(name)
 
 
-@pytest.mark.parametrize("name", ["weights-2-numbers", "weights-3-float32"])
+@pytest.mark.parametrize("name", ["weights-2-numbers", "weights-3-float32", "weights-3-overflow"])
 def test_a_weights_topic_gives_the_predictions_beside_it(name):
     served = WeightsReader(golden_log(f"{name}.log")).poll()
     assert served.manifest.parent is not None

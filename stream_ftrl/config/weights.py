@@ -30,7 +30,7 @@ class WeightsSettings(Section):
     interval: Duration = Field(default=30 * SECOND, gt=0)
     """Wall time between published versions."""
     encoding: Encoding = "float32"
-    """`q2.13` stores a weight in 2 bytes, clipped to between -4 and 4."""
+    """`q2.13` stores a weight in 2 bytes, if it is between -4 and 4."""
     keep: int = Field(default=3, ge=0)
     """How many earlier full versions, one for each hour, stay in the topic for `snapshots pin`."""
     gate: GateSettings = GateSettings()

@@ -189,7 +189,7 @@ SERVING = Group[PublishStats]("Serving", lambda status: status.weights, [
            lambda w: w.bytes_by_kind, ("kind",)),
     Metric("gauge", "served_weights", "Non-zero weights in the served version.",
            lambda w: w.nonzero),
-    Metric("gauge", "clipped_weights", "Served weights that were outside the range of q2.13.",
+    Metric("gauge", "clipped_weights", "Served weights that q2.13 cannot hold, and so are float32.",
            lambda w: w.clipped),
     Metric("counter", "gate_refusals_total", "Versions that the gate held back.",
            lambda w: w.refusals, ("reason",)),

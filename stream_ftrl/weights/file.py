@@ -17,6 +17,7 @@ from stream_ftrl.weights.old_formats import OLD_CHECKED, upgraded
 from stream_ftrl.weights.rows import EMPTY, Rows, SortedWeights, is_finite, rounded
 
 _HEADER_KEY = "stream_ftrl.weights"
+_OVERFLOW = "overflow_"
 
 
 class Version(NamedTuple):
@@ -35,14 +36,26 @@ def encode(version: Version) -> bytes:
         "factors": weights.factors.values,
     }
     if header.encoding == "q2.13":
-        for name in ("linear", "factors"):
-            tensors[name] = (tensors[name] / fixed_point.STEP).astype(np.int16)
+        tensors |= _in_fixed_point("linear", "linear_keys", tensors)
+        tensors |= _in_fixed_point("factors", "factor_keys", tensors)
     keys, corrections = weights.corrections
     if len(keys):
         tensors |= {"correction_keys": keys, "corrections": corrections.ravel()}
-    text = header.text(has_corrections=len(keys) > 0).decode()
+    has_overflow = any(name.startswith(_OVERFLOW) for name in tensors)
+    text = header.text(has_corrections=len(keys) > 0, has_overflow=has_overflow).decode()
     tensors["crc32"] = np.array([_checksum(text, tensors)], np.uint32)
     return safetensors.numpy.save(tensors, {_HEADER_KEY: text})
+
+
+def _in_fixed_point(name: str, keys_name: str, tensors: State) -> State:
+    """A row with a weight that does not fit is stored again, in float32."""
+    values = tensors[name]
+    clipped = values.clip(fixed_point.LOWEST, fixed_point.HIGHEST)
+    clipped /= fixed_point.STEP
+    stored: State = {name: clipped.astype(np.int16)}
+    if len(rows := np.unique(fixed_point.overflows(values).nonzero()[0])):
+        stored |= {_OVERFLOW + each: tensors[each][rows] for each in (keys_name, name)}
+    return stored
 
 
 def decode(data: Bytes) -> Version:
@@ -68,7 +81,11 @@ def _decode(data: Bytes) -> Version:
     def rows(keys_name: str, name: str, width: int, fixed: bool) -> Rows:
         keys, raw = tensors[keys_name].view(np.uint64), tensors[name]
         values = fixed_point.decode(raw.view(np.int16)) if fixed else raw.view(np.float32)
-        return Rows(keys, values.reshape(len(keys), width))
+        values = values.reshape(len(keys), width)
+        if fixed and _OVERFLOW + name in tensors:
+            exact = rows(_OVERFLOW + keys_name, _OVERFLOW + name, width, False)
+            values[np.searchsorted(keys, exact.keys)] = exact.values
+        return Rows(keys, values)
 
     fixed = header.encoding == "q2.13"
     weights = SortedWeights(

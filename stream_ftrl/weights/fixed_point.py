@@ -10,7 +10,7 @@ so its error has mean zero. R is drawn from a salt, and the same value and salt 
 import numpy as np
 from numpy.typing import NDArray
 
-from stream_ftrl.batches import Floats, Hashes
+from stream_ftrl.batches import Bools, Floats, Hashes
 from stream_ftrl.kernels import inline, kernel, mix64, unit_interval
 
 STEP = 2.0**-13
@@ -27,6 +27,10 @@ def encode(values: Floats, salts: Hashes) -> tuple[NDArray[np.int16], int]:
 
 def decode(codes: NDArray[np.int16]) -> Floats:
     return codes.astype(np.float32) * np.float32(STEP)
+
+
+def overflows(values: Floats) -> Bools:
+    return (values < LOWEST) | (values > HIGHEST)
 
 
 @inline

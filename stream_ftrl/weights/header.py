@@ -14,7 +14,7 @@ from stream_ftrl.events.paths import array_in
 FORMAT = 3
 _KINDS = ("category", "number", "list", "cross")
 _OPTIONS = ("buckets", "separator", "linear_only")
-_KNOWN = (*_KINDS, *_OPTIONS, "log", "array_paths", "slates", "q2.13", "corrections")
+_KNOWN = (*_KINDS, *_OPTIONS, "log", "array_paths", "slates", "q2.13", "overflow", "corrections")
 
 
 class UnknownRequirementError(StreamFtrlError):
@@ -58,13 +58,13 @@ class Header(msgspec.Struct, frozen=True, kw_only=True):
         spec = FeatureSpec.model_validate(stored["spec"], extra="ignore")
         return msgspec.convert(stored | {"spec": spec}, cls)
 
-    def text(self, has_corrections: bool) -> bytes:
+    def text(self, has_corrections: bool, has_overflow: bool) -> bytes:
         fields = {name: _options(field) for name, field in self.spec.fields.items()}
         spec = self.spec.model_dump(exclude={"fields"}) | {"fields": fields}
-        stamp = {"format": FORMAT, "requires": self._requires(has_corrections)}
+        stamp = {"format": FORMAT, "requires": self._requires(has_corrections, has_overflow)}
         return msgspec.json.encode(stamp | msgspec.structs.asdict(self) | {"spec": spec})
 
-    def _requires(self, has_corrections: bool) -> list[str]:
+    def _requires(self, has_corrections: bool, has_overflow: bool) -> list[str]:
         spec = self.spec
         fields = [field for field in spec.fields.values() if field.kind != "ignore"]
         read = spec.fields if ALL_OTHERS in spec.fields else spec.listed
@@ -76,6 +76,7 @@ class Header(msgspec.Struct, frozen=True, kw_only=True):
             "array_paths": any(map(array_in, paths)),
             "slates": spec.each,
             "q2.13": self.encoding == "q2.13",
+            "overflow": has_overflow,
             "corrections": has_corrections,
         }
         return sorted(name for name, used in uses.items() if used)

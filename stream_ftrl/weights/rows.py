@@ -103,7 +103,7 @@ def is_finite(weights: Weights) -> bool:
 
 
 def rounded(weights: SortedWeights) -> tuple[SortedWeights, int]:
-    """The weights as q2.13 holds them, and how many were clipped. The bias stays as it is."""
+    """The weights as q2.13 holds them, and how many do not fit. Those and the bias stay exact."""
     linear, clipped_linear = _rounded(weights.linear)
     factors, clipped_factors = _rounded(weights.factors)
     return weights._replace(linear=linear, factors=factors), clipped_linear + clipped_factors
@@ -115,7 +115,8 @@ def _rounded(rows: Rows) -> tuple[Rows, int]:
     for start in range(0, len(rows.keys), _ROUNDING_BLOCK):
         block = slice(start, start + _ROUNDING_BLOCK)
         codes, count = fixed_point.encode(rows.values[block], _salts(rows.keys[block], width))
-        values[block] = fixed_point.decode(codes)
+        exact = rows.values[block]
+        values[block] = np.where(fixed_point.overflows(exact), exact, fixed_point.decode(codes))
         clipped += count
     kept = values.any(axis=1)
     return Rows(rows.keys[kept], values.compress(kept, axis=0)), clipped

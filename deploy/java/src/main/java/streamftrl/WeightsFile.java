@@ -17,7 +17,7 @@ record WeightsFile(JsonNode header, float bias, Rows linear, Rows factors, Rows 
   /** The names in a header's {@code requires} that this release implements. */
   private static final Set<String> COMPUTED = Set.of(
       "category", "number", "list", "cross",
-      "log", "buckets", "separator", "array_paths", "slates", "linear_only", "q2.13", "corrections");
+      "log", "buckets", "separator", "array_paths", "slates", "linear_only", "q2.13", "overflow", "corrections");
 
   static WeightsFile read(byte[] file) throws IOException {
     try {
@@ -27,8 +27,8 @@ record WeightsFile(JsonNode header, float bias, Rows linear, Rows factors, Rows 
       return new WeightsFile(
           header,
           tensors.bytes("bias").getFloat(),
-          tensors.rows("linear_keys", "linear"),
-          tensors.rows("factor_keys", "factors"),
+          withOverflow(tensors, "linear_keys", "linear"),
+          withOverflow(tensors, "factor_keys", "factors"),
           tensors.layout().has("corrections") ? tensors.rows("correction_keys", "corrections") : Rows.empty(1));
     } catch (JsonProcessingException | RuntimeException error) {
       throw new IOException("the layout is not that of stream-ftrl's weights", error);
@@ -45,6 +45,12 @@ record WeightsFile(JsonNode header, float bias, Rows linear, Rows factors, Rows 
 
   boolean isDelta() {
     return header.hasNonNull("parent");
+  }
+
+  /** Rows that do not fit in q2.13 are stored again as floats. Zeros stay, since a delta removes with them. */
+  private static Rows withOverflow(Tensors tensors, String keys, String values) throws IOException {
+    Rows rows = tensors.rows(keys, values);
+    return tensors.layout().has("overflow_" + values) ? rows.with(tensors.rows("overflow_" + keys, "overflow_" + values), true) : rows;
   }
 
   private static JsonNode verifiedHeader(Tensors tensors) throws IOException {
