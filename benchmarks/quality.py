@@ -15,12 +15,12 @@ from benchmarks.common import ROOT, scratch
 from stream_ftrl.batches import EXEMPT, Blobs, LabelledRows
 from stream_ftrl.config.loading import build_settings
 from stream_ftrl.evaluation.quality import evaluate
-from stream_ftrl.evaluation.served import ServedLoss
 from stream_ftrl.events.features import FeatureSpec
 from stream_ftrl.events.hasher import Hasher
 from stream_ftrl.join.sampling import importance
 from stream_ftrl.model.model import Model
 from stream_ftrl.simulate.traffic import Traffic
+from tests.evaluation.serving import serve
 from tests.model.reference import progressively
 
 DATA = ROOT.parent / "shared/data"
@@ -60,7 +60,7 @@ def progressive(rows: LabelledRows, *overrides: str) -> float:
 
 
 def served(rows: LabelledRows, *overrides: str) -> float:
-    return loss_of(rows.labels, ServedLoss(settings(*overrides)).add(rows))
+    return loss_of(rows.labels, serve(settings(*overrides), [rows]))
 
 
 def simulated(traffic: Traffic, rate: float = 1.0) -> LabelledRows:

@@ -163,6 +163,12 @@ class Examples(NamedTuple):
     keys: Blobs
     values: Blobs
 
+    @classmethod
+    def none(cls) -> Self:
+        rows, blobs = NO_ROWS, Blobs.blank(0)
+        sampled = rows.labels, rows.weights, rows.draws, rows.requests
+        return cls(rows.clocks, rows.clocks, rows.clocks, *sampled, blobs, blobs)
+
     @property
     def size(self) -> int:
         return len(self.offsets)

@@ -29,7 +29,8 @@ def compare(
     clicks: options.ClicksFile = None,
     examples: options.FromExamples = False,
     flush: options.Flush = False,
-    served: options.Served = False,
+    served: options.Served = True,
+    fork_from: options.ForkFrom = None,
     report: Annotated[Path | None, output("--report", "Write the table as JSON.")] = None,
     plot: Annotated[Path | None, output("--plot", "Draw loss against non-zero weights.")] = None,
     curves: Annotated[Path | None, output("--curves", "Draw learning curves.")] = None,
@@ -38,65 +39,41 @@ def compare(
     import msgspec
 
     from stream_ftrl.compare import plots, variants
-    from stream_ftrl.compare.comparison import NEAR, Comparison, size_to_reach, sweeps
+    from stream_ftrl.compare.comparison import NEAR, size_to_reach
     from stream_ftrl.config.loading import load_settings
-    from stream_ftrl.config.times import parse_bounds, wall_time
-    from stream_ftrl.errors import SettingsError, StreamFtrlError
-    from stream_ftrl.feed.log_feed import Bounds
-    from stream_ftrl.feed.protocol import Feed
-    from stream_ftrl.feed.replayed import bounded_feed
-    from stream_ftrl.feed.table import table_feed
+    from stream_ftrl.errors import SettingsError
     from stream_ftrl.files.opening import expand
     from stream_ftrl.files.outputs import check_outputs
     from stream_ftrl.monitoring import logs, terminal
-    from stream_ftrl.training.replay import replay
+    from stream_ftrl.offline.comparing import compare_variants
+    from stream_ftrl.offline.inputs import LogSpan, TableRows
 
-    fixed, span = overrides or [], parse_bounds(start, stop, wall_time())
+    fixed = overrides or []
     settings = load_settings(config, fixed)
     logs.configure(settings.logs)
-    check_outputs(
-        [report, plot, curves],
-        inputs=[config, *expand((impressions or []) + (clicks or []) + (tables or []))],
+    span = LogSpan(
+        start=start,
+        stop=stop,
+        impressions=impressions or (),
+        clicks=clicks or (),
+        examples=examples,
+        flush=flush,
     )
+    check_outputs([report, plot, curves], inputs=[config, *span.files, *expand(tables or [])])
     for path in filter(None, (plot, curves)):
         plots.check_plot(path)
+    if tables and (start or stop or impressions or clicks or examples):
+        raise SettingsError("a table is read whole, and in place of impressions and clicks")
     if vary:
         chosen = variants.grid(vary, lambda more: load_settings(config, fixed + more))
     else:
         chosen = variants.optimisers(settings)
-    highest = max(variant.negative_rate for variant in chosen)
-    settings = load_settings(config, [*fixed, f"sampling.negative_rate={highest}"])
+    source = TableRows(tables, label, time, request) if tables else span
+    comparison = compare_variants(settings, chosen, source, served, fork_from)
 
-    comparison, lag = Comparison(chosen, settings.model), settings.join.lag
-    delayed = Comparison(chosen if served else [], settings.model, lag)
-    observers = [comparison.observe, delayed.observe] if served else [comparison.observe]
-    feed: Feed
-    if tables:
-        if start or stop or impressions or clicks or examples:
-            raise SettingsError("a table is read whole, and in place of impressions and clicks")
-        feed = table_feed(
-            settings, tables, label, time, request, [v.spec for v in chosen if v.spec]
-        )
-        if served and feed.last_time is None:
-            raise SettingsError("--served needs --time")
-    else:
-        feed = bounded_feed(settings, Bounds(span, flush), impressions, clicks, examples)
-    _, status = replay(settings, feed, observers)
-    if not (status.model and status.model.examples):
-        raise StreamFtrlError("no impression got a label, so there is nothing to compare.")
-
-    results = comparison.results()
-    for result, late in zip(results, delayed.results(), strict=False):
-        result["served_log_loss"] = late["log_loss"]
-    for result, difference in zip(
-        results, (delayed if served else comparison).differences(), strict=True
-    ):
-        result |= (
-            difference._asdict() if result is not results[0] else dict.fromkeys(difference._fields)
-        )
-    terminal.print_table(results)
+    terminal.print_table(results := comparison.results())
     if not vary:
-        lines = sweeps(results)
+        lines = comparison.sweeps()
         target = NEAR * min(loss for _, loss in lines[variants.FTRL])
         print(f"\nTo come within {NEAR - 1:.1%} of FTRL's best log loss ({target:.4f}):")
         needs = {family: size_to_reach(points, target) for family, points in lines.items()}
@@ -104,6 +81,6 @@ def compare(
     if report:
         report.write_bytes(msgspec.json.format(msgspec.json.encode(results)) + b"\n")
     if plot:
-        plots.loss_against_size(sweeps(results), plot)
+        plots.loss_against_size(comparison.sweeps(), plot, comparison.served)
     if curves:
-        plots.learning_curves(comparison.curves(), curves)
+        plots.learning_curves(comparison.curves(), curves, comparison.served)

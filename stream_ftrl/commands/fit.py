@@ -16,6 +16,7 @@ def fit(
     time: options.TimeColumn = None,
     request: options.RequestColumn = None,
     overrides: options.Overrides = None,
+    served: options.Served = True,
     report: passes.ReportFile = None,
     predictions: passes.PredictionsFile = None,
     weights_out: passes.WeightsFile = None,
@@ -26,9 +27,11 @@ def fit(
     """Learn from a table of labelled rows, and report."""
     from stream_ftrl.config.loading import load_settings
     from stream_ftrl.monitoring import logs
+    from stream_ftrl.offline.inputs import TableRows
     from stream_ftrl.offline.passes import PassOutputs, fit_table
 
     settings, started = load_settings(config, overrides), monotonic()
     logs.configure(settings.logs)
     outputs = PassOutputs(report, predictions, weights_out, plot, fields_plot, name, config)
-    passes.conclude(fit_table(settings, tables, label, time, request, outputs), started, name)
+    rows = TableRows(tables, label, time, request)
+    passes.conclude(fit_table(settings, rows, served, outputs), started, name)

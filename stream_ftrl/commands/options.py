@@ -50,7 +50,11 @@ Skips = Annotated[
 ]
 Force = Annotated[bool, typer.Option("--force", help="Allow a skip that ends in the future.")]
 Served = Annotated[
-    bool, typer.Option("--served", help="Add the loss of what could have been served at the time.")
+    bool, typer.Option("--served/--no-served", help="Judge by what could have been served.")
+]
+ForkFrom = Annotated[
+    str | None,
+    typer.Option(metavar="NAME[@GENERATION]", help="Start as a copy of a saved model."),
 ]
 TimeColumn = Annotated[
     str | None, typer.Option("--time", metavar="COLUMN", help="Learn in the order of these times.")

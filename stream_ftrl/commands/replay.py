@@ -14,7 +14,8 @@ def replay(
     flush: options.Flush = False,
     skips: options.Skips = None,
     force: options.Force = False,
-    served: options.Served = False,
+    served: options.Served = True,
+    fork_from: options.ForkFrom = None,
     report: passes.ReportFile = None,
     predictions: passes.PredictionsFile = None,
     weights_out: passes.WeightsFile = None,
@@ -25,7 +26,8 @@ def replay(
     """Learn from a span of the topics, or from files, and report."""
     from stream_ftrl.config.loading import load_settings
     from stream_ftrl.monitoring import logs
-    from stream_ftrl.offline.passes import LogSpan, PassOutputs, replay_log
+    from stream_ftrl.offline.inputs import LogSpan
+    from stream_ftrl.offline.passes import PassOutputs, replay_log
 
     settings, started = load_settings(config, overrides), time.monotonic()
     logs.configure(settings.logs)
@@ -41,4 +43,4 @@ def replay(
     )
     outputs = PassOutputs(report, predictions, weights_out, plot, fields_plot, name, config)
     command = f"train --set examples.topic={settings.topic('examples')}" if examples else "run"
-    passes.conclude(replay_log(settings, span, served, outputs), started, name, command)
+    passes.conclude(replay_log(settings, span, served, fork_from, outputs), started, name, command)

@@ -5,12 +5,8 @@ from typing import Annotated
 
 import typer
 
-from stream_ftrl.commands.options import AcceptGap, ConfigFile, From, Overrides
+from stream_ftrl.commands.options import AcceptGap, ConfigFile, ForkFrom, From, Overrides
 
-ForkFrom = Annotated[
-    str | None,
-    typer.Option(metavar="NAME[@GENERATION]", help="Start as a copy of another model."),
-]
 Promote = Annotated[
     str | None,
     typer.Option(metavar="NAME[@GENERATION]", help="Put that model in this one's place, once."),

@@ -3,27 +3,22 @@
 import logging
 import math
 import zlib
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from itertools import combinations, pairwise
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
-from stream_ftrl.batches import LabelledRows
-from stream_ftrl.compare.baselines.learner import Baseline
-from stream_ftrl.compare.plots import Curve
+from stream_ftrl.compare.trained import TrainedVariant
 from stream_ftrl.compare.variants import Variant
-from stream_ftrl.compare.verdict import Difference, difference
-from stream_ftrl.config.model import ModelSettings
-from stream_ftrl.evaluation.quality import Evaluator
-from stream_ftrl.evaluation.served import LabelDelay
+from stream_ftrl.config.settings import Settings
+from stream_ftrl.evaluation.timetable import Round, Timetable
+from stream_ftrl.evaluation.verdict import Difference, difference
 from stream_ftrl.events.features import FeatureSpec
 from stream_ftrl.events.hasher import Hasher
-from stream_ftrl.join.sampling import importance
-from stream_ftrl.model.model import Model
 from stream_ftrl.model.workspace import Questions
-from stream_ftrl.training.learner import LearntBatch
+from stream_ftrl.training.learner import LearntBatch, Restored
 
 log = logging.getLogger(__name__)
 
@@ -31,57 +26,19 @@ NEAR = 1.005  # a loss within this factor of the best counts as reaching it
 _MOST_CURVES = 10
 
 
-class _TrainedVariant:
-    def __init__(self, variant: Variant, table: ModelSettings) -> None:
-        self.variant, self.curve, self._evaluator = variant, Curve(), Evaluator(1)
-        self.stored_rate: float | None = None
-        """Set if the examples were sampled at a lower rate than this variant's."""
-        settings = variant.learner
-        self.learner = (
-            Model(settings) if isinstance(settings, ModelSettings) else Baseline(settings, table)
-        )
+class Start(Protocol):
+    def restored(self, settings: Settings) -> Restored | None: ...
 
-    def learn(self, rows: LabelledRows, asked: Questions) -> None:
-        """It learns its own sample of the rows, and is judged on all that are asked."""
-        # Stored examples may have been sampled more thinly than this variant would.
-        weights = importance(rows.draws, self.variant.negative_rate)
-        thinner = (weights > 0) & (rows.weights > weights)
-        weights[thinner] = rows.weights[thinner]
-        if thinner.any() and self.stored_rate is None:
-            self.stored_rate = 1 / float(rows.weights[thinner][0])
-        rows = rows._replace(weights=weights)
-        if len(kept := np.flatnonzero(weights)) < rows.size:
-            rows, asked = rows.take(kept), asked._replace(turns=kept.searchsorted(asked.turns))
-        predictions = self.learner.learn_and_answer(rows, asked)[1].predictions
-        for score in (self._evaluator, self.curve):
-            score.add(asked.rows.labels, asked.rows.weights, predictions)
-
-    def result(self) -> dict[str, Any]:
-        if isinstance(self.learner, Model):
-            stats = self.learner.stats()
-            features, nonzero, clipped = stats.features, stats.nonzero_weights, 0
-        else:
-            weights, clipped = self.learner.weights(), self.learner.clipped
-            features, nonzero = len(weights), int(np.count_nonzero(weights))
-        quality = self._evaluator.overall()
-        return {
-            "family": self.variant.family,
-            "setting": self.variant.setting,
-            "log_loss": quality.log_loss,
-            "auc": quality.auc,
-            "calibration": quality.calibration,
-            "features": features,
-            "nonzero_weights": nonzero,
-            "clipped": clipped,
-        }
+    def timetable(self, settings: Settings, with_layer: bool) -> Timetable | None: ...
 
 
 class _SameFeatures:
     """Variants that share their hashed rows."""
 
-    def __init__(self, spec: FeatureSpec | None, trained: list[_TrainedVariant], lag: int) -> None:
-        self._trained, self._hasher = trained, Hasher(spec) if spec else None
-        self.delay = LabelDelay(lag) if lag else None
+    def __init__(
+        self, trained: list[TrainedVariant], hasher: Hasher | None, timetable: Timetable | None
+    ) -> None:
+        self._trained, self._hasher, self._timetable = trained, hasher, timetable
         self.name, self.checksum, self.unreadable = trained[0].variant.setting, 0, 0
 
     def observe(self, batch: LearntBatch) -> None:
@@ -92,33 +49,55 @@ class _SameFeatures:
             self.unreadable += int(np.count_nonzero(faults))
         for column in (rows.features.keys, rows.features.values, rows.features.interacts):
             self.checksum = zlib.crc32(column.data, self.checksum)
-        asked = Questions(rows, np.arange(rows.size))
-        if self.delay:
-            rows, asked = self.delay.exchange(rows)
+        if self._timetable:
+            self._play(self._timetable.rounds(rows))
+        else:
+            each = np.ones(rows.size, np.bool_)
+            self._play([Round(rows, Questions(rows, np.arange(rows.size)), ~each, each)])
+
+    def finish(self) -> None:
+        self._play(self._timetable.last_rounds() if self._timetable else ())
+
+    def _play(self, rounds: Iterable[Round]) -> None:
         with ThreadPoolExecutor(4) as threads:
-            list(threads.map(lambda each: each.learn(rows, asked), self._trained))
+            for each in rounds:
+                list(threads.map(TrainedVariant.play, self._trained, [each] * len(self._trained)))
 
 
 class Comparison:
-    def __init__(self, variants: Sequence[Variant], table: ModelSettings, lag: int = 0) -> None:
-        """With a `lag`, labels are learnt that much later, and losses are served losses."""
-        self._trained = [_TrainedVariant(variant, table) for variant in variants]
-        specs = [variant.spec for variant in variants]
-        self._groups = [
-            _SameFeatures(spec, [t for t in self._trained if t.variant.spec == spec], lag)
-            for at, spec in enumerate(specs)
-            if specs.index(spec) == at
-        ]
+    def __init__(self, settings: Settings, variants: Sequence[Variant], start: Start) -> None:
+        # A baseline has neither recentring nor a fresh layer, so beside one nobody gets them.
+        whole = not any(variant.baseline for variant in variants)
+        specs = [FeatureSpec.of(variant.settings) for variant in variants]
+        trained: dict[int, TrainedVariant] = {}
+        self._groups = []
+        for first in sorted(set(map(specs.index, specs))):
+            spec, timetable = specs[first], start.timetable(variants[first].settings, whole)
+            own = {
+                at: TrainedVariant(variant, start.restored(variant.settings), timetable, whole)
+                for at, variant in enumerate(variants)
+                if specs[at] == spec
+            }
+            hasher = None if spec == FeatureSpec.of(settings) else Hasher(spec)
+            self._groups.append(_SameFeatures(list(own.values()), hasher, timetable))
+            trained |= own
+        self._trained = [trained[at] for at in range(len(variants))]
+
+    @property
+    def served(self) -> bool:
+        """Whether variants are judged by the served loss."""
+        return self._trained[0].was_served
 
     def observe(self, batch: LearntBatch) -> None:
         for group in self._groups if batch.learnt.size else ():
             group.observe(batch)
 
-    def differences(self) -> list[Difference]:
-        """Each variant's from the first."""
-        return [difference(each.curve, self._trained[0].curve) for each in self._trained]
+    def finish(self) -> None:
+        for group in self._groups:
+            group.finish()
+        self._warn()
 
-    def results(self) -> list[dict[str, Any]]:
+    def _warn(self) -> None:
         if rates := [each.stored_rate for each in self._trained if each.stored_rate]:
             log.warning(
                 "the examples were stored at sampling.negative_rate=%.3g, so %d variants with a "
@@ -130,8 +109,6 @@ class Comparison:
                 "%d examples do not fit a variant's kinds of features, and had none there",
                 unreadable,
             )
-        if self._groups and (delay := self._groups[0].delay):
-            delay.warn_if_short()
         for one, other in combinations(self._groups, 2):
             if one.checksum == other.checksum != 0:
                 log.warning(
@@ -139,27 +116,33 @@ class Comparison:
                     "Check the field's name: `stream-ftrl check` lists those that events have.",
                     *(one.name, other.name),
                 )
-        return [each.result() for each in self._trained]
+
+    def results(self) -> list[dict[str, Any]]:
+        """Each variant's figures, and its difference from the first."""
+        first, *others = self._trained
+        return [
+            first.result() | dict.fromkeys(Difference._fields),
+            *(each.result() | difference(each.curve, first.curve)._asdict() for each in others),
+        ]
 
     def curves(self) -> dict[str, list[tuple[float, float]]]:
         """Every variant's learning curve, or if there are too many, that of each family's best."""
         shown = self._trained
         if len(shown) > _MOST_CURVES:
-            worst_first = sorted(shown, key=lambda each: -each.result()["log_loss"])
+            worst_first = sorted(shown, key=lambda each: -each.loss)
             best = {each.variant.family: each for each in worst_first}
             shown = list(best.values())[-_MOST_CURVES:]
         return {
             f"{each.variant.family} {each.variant.setting}": each.curve.points() for each in shown
         }
 
-
-def sweeps(results: Sequence[dict[str, Any]]) -> dict[str, list[tuple[float, float]]]:
-    """Each family's (non-zero weights, log loss), from the sparsest up."""
-    families: dict[str, list[tuple[float, float]]] = {}
-    for result in results:
-        point = result["nonzero_weights"], result["log_loss"]
-        families.setdefault(result["family"], []).append(point)
-    return {family: sorted(points) for family, points in families.items()}
+    def sweeps(self) -> dict[str, list[tuple[float, float]]]:
+        """Each family's (non-zero weights, log loss), from the sparsest up."""
+        families: dict[str, list[tuple[float, float]]] = {}
+        for each in self._trained:
+            point = each.result()["nonzero_weights"], each.loss
+            families.setdefault(each.variant.family, []).append(point)
+        return {family: sorted(points) for family, points in families.items()}
 
 
 def size_to_reach(points: Sequence[tuple[float, float]], loss: float) -> int | None:

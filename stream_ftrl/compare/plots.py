@@ -6,20 +6,13 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeAlias
 
-import numpy as np
-from numpy.typing import NDArray
-
-from stream_ftrl.batches import Bools, Floats
 from stream_ftrl.errors import SettingsError
-from stream_ftrl.evaluation.quality import losses
-from stream_ftrl.training.learner import LearntBatch
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 Points: TypeAlias = Sequence[tuple[float, float]]
 FORMATS = (".png", ".svg", ".pdf")
-_STEPS = 64
 _MARKERS = "os^Dv<>P"
 
 
@@ -31,41 +24,13 @@ def check_plot(path: Path) -> None:
         raise SettingsError(f"cannot plot to {path}: its name must end in {', '.join(FORMATS)}")
 
 
-class Curve:
-    """Log loss by examples learnt, in a bounded number of ever wider steps."""
-
-    def __init__(self) -> None:
-        self._sums = np.zeros((2, _STEPS))  # of weighted loss, and of weight
-        self._width, self._seen = 64, 0
-
-    def observe(self, batch: LearntBatch) -> None:
-        self.add(batch.learnt.labels, batch.learnt.weights, batch.predictions)
-
-    def add(self, labels: Bools, weights: Floats, predictions: Floats) -> None:
-        numbers = np.arange(self._seen, self._seen + len(labels))
-        self._seen += len(labels)
-        while self._seen > self._width * _STEPS:
-            halved = self._sums.reshape(2, -1, 2).sum(axis=2)
-            self._sums, self._width = np.pad(halved, ((0, 0), (0, _STEPS // 2))), 2 * self._width
-        self._sums[0] += np.bincount(
-            numbers // self._width, weights * losses(labels, predictions), _STEPS
-        )
-        self._sums[1] += np.bincount(numbers // self._width, weights, _STEPS)
-
-    def blocks(self) -> NDArray[np.float64]:
-        """The sums of loss and of weight in up to 32 stretches of the stream."""
-        pairs: NDArray[np.float64] = self._sums.reshape(2, -1, 2).sum(axis=2)
-        return pairs[:, pairs[1] > 0]
-
-    def points(self) -> list[tuple[float, float]]:
-        """Of whole steps alone: the last few examples would only add noise."""
-        sums, weights = self._sums[:, : self._seen // self._width]
-        return [((n + 1) * self._width, float(loss)) for n, loss in enumerate(sums / weights)]
+def learning_curves(curves: Mapping[str, Points], path: Path, served: bool) -> None:
+    """Plot each model's (examples, recent log loss)."""
+    lines(curves, path, "examples", _loss_name(served))
 
 
-def learning_curves(curves: Mapping[str, Points], path: Path) -> None:
-    """Plot each model's (examples learnt, recent log loss)."""
-    lines(curves, path, "examples", "progressive log loss")
+def _loss_name(served: bool) -> str:
+    return "served log loss" if served else "progressive log loss"
 
 
 def lines(curves: Mapping[str, Points], path: Path, across: str, up: str) -> None:
@@ -74,9 +39,9 @@ def lines(curves: Mapping[str, Points], path: Path, across: str, up: str) -> Non
             axes.plot([x for x, _ in points], [y for _, y in points], label=label)
 
 
-def loss_against_size(sweeps: Mapping[str, Points], path: Path) -> None:
+def loss_against_size(sweeps: Mapping[str, Points], path: Path, served: bool) -> None:
     """Plot each sweep's (non-zero weights, log loss). Lower and further left is better."""
-    with _axes(path, "non-zero weights", "progressive log loss", "log") as axes:
+    with _axes(path, "non-zero weights", _loss_name(served), "log") as axes:
         for index, (label, points) in enumerate(sweeps.items()):
             marker = _MARKERS[index % len(_MARKERS)]
             sizes, heights = [max(x, 1) for x, _ in points], [y for _, y in points]

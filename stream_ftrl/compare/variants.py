@@ -7,10 +7,8 @@ from typing import NamedTuple
 from pydantic import ValidationError
 
 from stream_ftrl.compare.baselines.learner import BaselineSettings
-from stream_ftrl.config.model import ModelSettings
 from stream_ftrl.config.settings import Settings
 from stream_ftrl.errors import SettingsError
-from stream_ftrl.events.features import FeatureSpec
 
 FTRL = "ftrl"
 _BASELINE = "baseline."
@@ -32,25 +30,25 @@ class Variant(NamedTuple):
     family: str
     """Variants of one family are joined by a line in the plot."""
     setting: str
-    negative_rate: float
-    learner: ModelSettings | BaselineSettings
-    spec: FeatureSpec | None = None
-    """Set if its features are not those of the settings."""
+    settings: Settings
+    baseline: BaselineSettings | None = None
+    """Set if it learns by that optimiser."""
 
 
 def optimisers(settings: Settings) -> list[Variant]:
     """Linear models with the same learning rates, each swept over what makes it sparse."""
-    rate, linear, variants = settings.sampling.negative_rate, settings.model.linear, []
+    linear, variants = settings.model.linear, []
     for l1 in _FTRL_L1:
         penalised = linear.model_copy(update={"l1": l1, "l2": 0})
         changes = {"factors": 0, "self_tuning": False, "linear": penalised}
-        variants.append(Variant(FTRL, f"l1={l1}", rate, settings.model.model_copy(update=changes)))
+        own = settings.model_copy(update={"model": settings.model.model_copy(update=changes)})
+        variants.append(Variant(FTRL, f"l1={l1}", own))
     for kind, (key, values) in _SWEEPS.items():
         shared = {"kind": kind, "alpha": linear.alpha, "beta": linear.beta}
         shared |= {"theta": 0.2} if kind == "truncated-gradient" else {}
         for value in values:
             baseline = BaselineSettings.model_validate({**shared, key: value})
-            variants.append(Variant(kind, f"{key}={value}", rate, baseline))
+            variants.append(Variant(kind, f"{key}={value}", settings, baseline))
     return variants
 
 
@@ -69,10 +67,8 @@ def grid(axes: Sequence[str], load: Callable[[list[str]], Settings]) -> list[Var
     for chosen in product(*choices):
         settings = load([each for each in chosen if not each.startswith(_BASELINE)])
         own = [each.removeprefix(_BASELINE) for each in chosen if each.startswith(_BASELINE)]
-        learner = _baseline(own) if own else settings.model
         family = " ".join(chosen[:-1]) or ("baseline" if own else FTRL)
-        spec = FeatureSpec.of(settings) if settings.features != load([]).features else None
-        variants.append(Variant(family, chosen[-1], settings.sampling.negative_rate, learner, spec))
+        variants.append(Variant(family, chosen[-1], settings, _baseline(own) if own else None))
     return variants
 
 

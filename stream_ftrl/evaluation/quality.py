@@ -1,4 +1,4 @@
-"""Progressive validation: the quality of predictions made before their labels were learnt.
+"""The quality of predictions that were made before their labels were learnt.
 
 Every figure is importance-weighted, so it estimates the traffic before sampling. AUC comes from a
 histogram of the predicted odds, with bins under 1% wide, and counts a shared bin as a tie.
@@ -73,10 +73,10 @@ class Evaluator:
         return _quality(self._sums, self._histogram)
 
     def recent(self) -> Quality:
-        return evaluate(*self._window())
+        return evaluate(*self.window())
 
     def state(self) -> State:
-        labels, weights, predictions = self._window()
+        labels, weights, predictions = self.window()
         return {
             "sums": self._sums.copy(),
             "histogram": self._histogram.copy(),
@@ -94,7 +94,7 @@ class Evaluator:
             ring[at : at + head], ring[: size - head] = newest[:head], newest[head:]
         self._written += size
 
-    def _window(self) -> tuple[Bools, Floats, Floats]:
+    def window(self) -> tuple[Bools, Floats, Floats]:
         """Copies of the recent examples, oldest first."""
         labels, weights, predictions = (
             np.roll(ring[: self._written], -self._written) for ring in self._ring

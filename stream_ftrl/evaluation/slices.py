@@ -27,6 +27,7 @@ class Slices:
 
     def add(self, examples: Examples, features: Features, predictions: Floats) -> None:
         entries, rows = features.of_field(field_id(self._name))
+        entries, rows = entries[judged := ~np.isnan(predictions[rows])], rows[judged]
         labels, weights, predicted = (
             examples.labels[rows],
             examples.weights[rows],

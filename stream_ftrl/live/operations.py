@@ -72,7 +72,7 @@ def export_weights(settings: Settings, path: Path, generation: int | None) -> st
     info = checkpoint.manifest.info
     saved = saved_settings(info).model_copy(update={"weights": settings.weights})
     header = Header.of(saved, 0, info.clock, info.examples, wall_time())
-    write_weights(path, header, restore_learner(saved, checkpoint, ()).model.weights())
+    write_weights(path, header, restore_learner(saved, checkpoint, ()).weights())
     return f"Wrote the weights of checkpoint {generation} to {path}."
 
 

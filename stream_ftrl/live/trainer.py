@@ -130,10 +130,11 @@ class Trainer:
     def _publish(self, last: bool = False) -> None:
         """The `last` version has no corrections, since nobody would be there to fade them."""
         stages = self._stages
-        model = stages.pipeline.settled().model
+        learner = stages.pipeline.settled()
+        weights, model = learner.weights(), learner.model
         stages.count_clicks()
         correction = stages.fresh.correction(model) if stages.fresh and not last else None
-        version = model.weights(), stages.clock, model.stats().examples, self._around.clock.now()
+        version = weights, stages.clock, model.stats().examples, self._around.clock.now()
         self._outputs.publishing.start(partial(self._outputs.publisher.offer, *version, correction))
 
     def _checkpoint(self) -> None:
@@ -176,7 +177,7 @@ class Trainer:
         plan = Plan(Origin.RESUMED, checkpoint := found.load(manifest), skips, self._start)
         feed = plan.feed(around.feeds)
         self._stages.close(keep_learner=False)  # three models at once might not fit in memory
-        weights = restore_learner(saved, checkpoint, ()).model.weights()
+        weights = restore_learner(saved, checkpoint, ()).weights()
         self._stages = Stages(self._settings, plan, feed, around)
         del plan, checkpoint
         self._outputs.publisher.force(weights, info.clock, info.examples, around.clock.now(), saved)

@@ -11,6 +11,7 @@ Examples are taken in short runs, in three passes: guess each key's row from the
 before it needs it. The first two never look at a weight, so where a run ends changes nothing.
 """
 
+import math
 from typing import Any
 
 import numpy as np
@@ -24,20 +25,19 @@ from stream_ftrl.model.enrolment import enrol, guess_rows, look_up
 from stream_ftrl.model.index import ABSENT
 from stream_ftrl.model.lanes import Lanes
 from stream_ftrl.model.logit import gather, interact, sigmoid
-from stream_ftrl.model.probes import leave_fields_out
+from stream_ftrl.model.probes import is_probed, leave_fields_out
 from stream_ftrl.model.table import Store, index_has_room, used_bytes
 from stream_ftrl.model.tuning import FACTORS, LINEAR, UNKNOWN_FIELD
 from stream_ftrl.model.workspace import (
-    Answers,
+    Asking,
+    Centre,
     Hyperparameters,
-    Questions,
     Scratch,
     UpkeepLimits,
     entries_of,
 )
 
 _RUN = 64
-_PROBES = 2**16  # fields are left out of this many examples, then of every second, and so on
 
 
 @kernel
@@ -46,7 +46,8 @@ def learn(
     bias: Any,
     rules: Hyperparameters,
     learning: tuple[LabelledRows, Scratch, Floats],
-    asking: tuple[Questions, Scratch, Answers],
+    asking: Asking,
+    centre: Centre,
     limits: UpkeepLimits,
     done: tuple[int, int],
 ) -> tuple[int, int]:
@@ -54,8 +55,10 @@ def learn(
     (batch, scratch, predictions), (questions, _, _), (first, answered) = learning, asking, done
     starts, turns = batch.features.starts, questions.turns
     while True:
-        while answered < len(turns) and turns[answered] <= first:
-            answered = _answer_run(store, bias[0], rules, asking, answered)
+        if answered < len(turns) and turns[answered] <= first:
+            base = _centred(store, intercept(bias[0], rules.bias), rules, centre)
+            while answered < len(turns) and turns[answered] <= first:
+                answered = _answer_run(store, base, rules, asking, answered)
         last = min(first + _RUN, turns[answered] if answered < len(turns) else len(batch.labels))
         guess_rows(store, batch.features.keys, scratch.rows, starts[first], starts[last])
         stop = first
@@ -72,12 +75,19 @@ def learn(
 
 
 @subroutine
+def _centred(store: Store, base: float, rules: Hyperparameters, centre: Centre) -> float:
+    """The intercept that keeps the anchors at their level, however the weights have wandered."""
+    predictions, answered, total = centre.anchors[2].predictions, 0, 0.0
+    while answered < len(predictions):
+        answered = _answer_run(store, base, rules, centre.anchors, answered)
+    for p in predictions:
+        total += math.log(p / (1.0 - p))
+    return base + centre.level - total / answered if answered else base
+
+
+@subroutine
 def _answer_run(
-    store: Store,
-    bias: Any,
-    rules: Hyperparameters,
-    asking: tuple[Questions, Scratch, Answers],
-    first: int,
+    store: Store, base: float, rules: Hyperparameters, asking: Asking, first: int
 ) -> int:
     """Predict some questions that share a turn, and return the next."""
     (rows, turns), scratch, answers = asking
@@ -89,7 +99,9 @@ def _answer_run(
     for example in range(first, stop):
         linear, scale, count = gather(store, rules, features, scratch, example, end)
         pairs, _ = interact(store, scratch.terms, count)
-        answers.predictions[example] = sigmoid(intercept(bias, rules.bias) + linear + scale * pairs)
+        answers.predictions[example] = sigmoid(base + linear + scale * pairs)
+        if is_probed(scratch, example):
+            leave_fields_out(store, rows, scratch, example, count, base + linear)
         if len(answers.linear):
             _read_linear(store, features, scratch, example, answers.linear)
     return stop
@@ -131,10 +143,8 @@ def _step(
     linear += intercept(bias, rules.bias)
     pairs, total = interact(store, terms, count)
     prediction = progressive = sigmoid(linear + scale * pairs)
-    number = store.tuner.progress[0].examples
-    stride = 1 + number // _PROBES
-    if number % stride == 0:
-        leave_fields_out(store, batch, scratch, example, count, linear, stride * weight)
+    if is_probed(scratch, example):
+        leave_fields_out(store, batch, scratch, example, count, linear)
     if rules.dropout > 0:
         _drop_out(terms, count, rules.dropout, np.float64(bias.z).view(np.int64))
         pairs, total = interact(store, terms, count)

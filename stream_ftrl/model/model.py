@@ -26,6 +26,7 @@ from stream_ftrl.errors import SettingsError
 from stream_ftrl.model import fm, ftrl, tuning, upkeep
 from stream_ftrl.model.bias import BIAS
 from stream_ftrl.model.ftrl import Rates
+from stream_ftrl.model.probes import NO_PROBES
 from stream_ftrl.model.state import digest, upgraded
 from stream_ftrl.model.table import ROW, Table
 from stream_ftrl.model.tuning import OTHER_FIELDS
@@ -33,6 +34,8 @@ from stream_ftrl.model.workspace import (
     NO_QUESTIONS,
     PROBE,
     Answers,
+    Asking,
+    Centre,
     Hyperparameters,
     Questions,
     Scratch,
@@ -68,36 +71,60 @@ class Model:
         self._left_out = np.zeros(OTHER_FIELDS + 1)
         periods = [period for period in (settings.expiry, settings.half_life) if period]
         self._sweep_interval = min(periods) // _SWEEPS_A_PERIOD if periods else Span().stop
+        self._nothing = self._asking(NO_QUESTIONS)
+        self._centre = self._plain = Centre(self._nothing, 0.0)
 
-    def learn(self, rows: LabelledRows) -> Floats:
+    def learn(self, rows: LabelledRows, probed: Floats = NO_PROBES) -> Floats:
         """Learn the rows in order. Returns what was predicted for each before it was learnt."""
-        return self.learn_and_answer(rows, NO_QUESTIONS)[0]
+        return self._run(rows, probed, self._nothing, self._plain)
 
     def predict(self, features: Features) -> Floats:
-        return self.answer(LabelledRows.unlabelled(features)).predictions
+        """By the weights as they are, without recentring."""
+        asking = self._asking(Questions.at_once(LabelledRows.unlabelled(features)))
+        self._run(NO_ROWS, NO_PROBES, asking, self._plain)
+        return asking[2].predictions
 
     def answer(self, rows: LabelledRows, with_linear: bool = False) -> Answers:
         return self.learn_and_answer(NO_ROWS, Questions.at_once(rows), with_linear)[1]
 
     def learn_and_answer(
-        self, rows: LabelledRows, questions: Questions, with_linear: bool = False
+        self,
+        rows: LabelledRows,
+        questions: Questions,
+        with_linear: bool = False,
+        probed: Floats = NO_PROBES,
     ) -> tuple[Floats, Answers]:
-        """Learn the rows, and predict each question at its turn among them."""
-        asked, table = questions.rows.features, self._table
+        """Learn the rows, and predict each question at its turn, as a version would."""
+        turns = questions.turns
+        if len(turns) != questions.rows.size or turns.max(initial=0) > rows.size:
+            raise ValueError("every question needs one turn among the rows")
+        asking = self._asking(questions, with_linear, probed)
+        return self._run(rows, NO_PROBES, asking, self._centre), asking[2]
+
+    def recentre(self, anchors: Features, level: float) -> None:
+        """From now on, shift the answers so that the anchors have this mean logit."""
+        questions = Questions.at_once(LabelledRows.unlabelled(anchors))
+        self._centre = Centre(self._asking(questions), level)
+
+    def _asking(
+        self, questions: Questions, with_linear: bool = False, probed: Floats = NO_PROBES
+    ) -> Asking:
+        asked = questions.rows.features
+        return questions, self._scratch(asked, probed), Answers.room(asked, with_linear)
+
+    def _run(self, rows: LabelledRows, probed: Floats, asking: Asking, centre: Centre) -> Floats:
         if {len(column) for column in rows[1:]} != {rows.features.size}:
             raise ValueError("every example needs one label, weight, clock and request")
-        if len(questions.turns) != asked.size or questions.turns.max(initial=0) > rows.size:
-            raise ValueError("every question needs one turn among the rows")
-        predictions, scratch = np.empty(rows.size, np.float32), self._scratch(rows.features)
-        answers = Answers.room(asked, with_linear)
-        work = (rows, scratch, predictions), (questions, self._scratch(asked), answers)
+        predictions = np.empty(rows.size, np.float32)
+        scratch, table = self._scratch(rows.features, probed), self._table
+        work = (rows, scratch, predictions), asking, centre
         done, limits = (0, 0), UpkeepLimits(0, 0)
-        while done != (rows.size, asked.size):
+        while done != (rows.size, asking[0].rows.size):
             if done[0] < rows.size:
                 limits = self._keep_up(int(rows.clocks[done[0]]))
                 table.reserve(len(scratch.terms))
             done = fm.learn(table.store, self._bias, self._rules, *work, limits, done)
-        return predictions, answers
+        return predictions
 
     def weights(self) -> Weights:
         stats, width = self.stats(), self.settings.factors
@@ -141,7 +168,7 @@ class Model:
         return self._by_field(list(map(tuple, self._table.store.tuner.scales["value"].tolist())))
 
     def importance(self) -> dict[int | None, float]:
-        """The log loss that leaving each field out has added, since this object was made."""
+        """The log loss that leaving each field out has added, on the rows that were probed."""
         return self._by_field((self._left_out / max(self._left_out[0], 1)).tolist())
 
     def _by_field(self, values: list[Any]) -> dict[int | None, Any]:
@@ -209,11 +236,13 @@ class Model:
         for name in names:
             views[name][:] = state[name]
 
-    def _scratch(self, features: Features) -> Scratch:
+    def _scratch(self, features: Features, probed: Floats) -> Scratch:
+        if len(probed) not in (0, features.size):
+            raise ValueError("every row needs one weight for its probes")
         rows, vectors = np.empty((2, len(features.keys)), np.int32)
         longest = np.diff(features.starts).max(initial=0)
         terms = np.empty(longest, _term_dtype(self.settings.factors))
-        return Scratch(rows, vectors, terms, np.empty(longest, PROBE), self._left_out)
+        return Scratch(rows, vectors, terms, np.empty(longest, PROBE), probed, self._left_out)
 
     def _keep_up(self, clock: int) -> UpkeepLimits:
         """Do what is due before an example of this time, and say when more will be."""

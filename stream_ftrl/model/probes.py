@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from stream_ftrl.batches import LabelledRows
+from stream_ftrl.batches import Floats, LabelledRows
 from stream_ftrl.kernels import inline, subroutine
 from stream_ftrl.model import lanes
 from stream_ftrl.model.index import ABSENT
@@ -10,6 +10,21 @@ from stream_ftrl.model.logit import bounded, interact, sigmoid
 from stream_ftrl.model.table import Store
 from stream_ftrl.model.tuning import LINEAR, UNKNOWN_FIELD
 from stream_ftrl.model.workspace import Scratch
+
+NO_PROBES = np.zeros(0, np.float32)
+_PROBES = 2**16  # fields are left out of this many examples, then of every second, and so on
+
+
+def probe_weights(before: int, weights: Floats) -> Floats:
+    """What each example stands for, after `before` others. 0 for one that is not probed."""
+    numbers = np.arange(before, before + len(weights))
+    strides = 1 + numbers // _PROBES
+    return np.where(numbers % strides, 0, strides * weights).astype(np.float32)
+
+
+@inline
+def is_probed(scratch: Scratch, example: int) -> bool:
+    return len(scratch.probed) > 0 and scratch.probed[example] > 0
 
 
 @subroutine
@@ -20,7 +35,6 @@ def leave_fields_out(
     example: int,
     count: int,
     linear: float,
-    weight: float,
 ) -> None:
     """Predict as a scorer would for an event that lacks the field, for each field in turn."""
     features, clicked = batch.features, batch.labels[example]
@@ -50,7 +64,7 @@ def leave_fields_out(
             found += 1
     prediction = np.float32(sigmoid(linear + pairs / max(interacting, 1)))
     whole = np.float32(prediction if clicked else 1 - prediction)
-    _add_losses(scratch, found, whole, weight)
+    _add_losses(scratch, found, whole, scratch.probed[example])
 
 
 @inline

@@ -1,6 +1,6 @@
 """What the model's kernels are handed: the settings, a batch and room to work in."""
 
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple, Self, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -70,8 +70,20 @@ class Scratch(NamedTuple):
     """For each entry of one example: what the prediction found and the update needs again."""
     probes: Any
     """A PROBE for each field of one example."""
+    probed: Floats
+    """For each row: the weight with which its fields are left out. Empty if no row's are."""
     left_out: NDArray[np.float64]
     """By the field's number: the loss added without it. Place 0 has the weight of all examples."""
+
+
+Asking: TypeAlias = tuple[Questions, Scratch, Answers]
+
+
+class Centre(NamedTuple):
+    """Answers are shifted so that the mean logit of the anchors is `level`, if there are any."""
+
+    anchors: Asking
+    level: float
 
 
 @inline

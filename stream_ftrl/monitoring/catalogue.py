@@ -1,7 +1,7 @@
 """Every metric, once. Both /metrics and the tables in docs/metrics.md come from this list."""
 
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from importlib.metadata import version
 from typing import TYPE_CHECKING, Any
 
@@ -14,7 +14,7 @@ from stream_ftrl.monitoring.metric import Buckets, Group, Metric
 from stream_ftrl.monitoring.status import FreshState, FreshStats, Phase, PublishStats, Status
 
 if TYPE_CHECKING:
-    from stream_ftrl.evaluation.quality import Quality
+    pass
 
 VERSION = version("stream-ftrl")
 
@@ -138,13 +138,14 @@ SLICES = Group[Status]("Slices", lambda status: status, [
            _by_slice("shifted"), ("field", "value")),
 ])
 
-LOGGED = Group[Mapping[str, "Quality"]]("Logged predictions", lambda status: status.logged, [
+LOGGED = Group["Contest"]("Logged predictions", lambda status: status.logged, [
     Metric("gauge", "logged_prediction_log_loss",
            "Of `logged` predictions and `ours`, on the same events.",
-           lambda both: {name: q.log_loss for name, q in both.items()}, ("source",)),
+           lambda both: {name: q.log_loss for name, q in both.qualities.items()}, ("source",)),
     Metric("gauge", "logged_prediction_calibration_ratio",
            "Likewise, predicted over observed clicks.",
-           lambda both: {name: q.calibration for name, q in both.items()}, ("source",)),
+           lambda both: {name: q.calibration for name, q in both.qualities.items()},
+           ("source",)),
 ])
 
 # The workers export these, and a sum over a model's processes must not count them twice.

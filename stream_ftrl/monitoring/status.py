@@ -13,6 +13,7 @@ from stream_ftrl.clock import SYSTEM_CLOCK, Clock
 
 if TYPE_CHECKING:
     from stream_ftrl.config.settings import Settings
+    from stream_ftrl.evaluation.logged import Contest
     from stream_ftrl.evaluation.quality import Quality, SliceQuality
     from stream_ftrl.join.stats import JoinStats
     from stream_ftrl.model.model import ModelStats
@@ -120,8 +121,7 @@ class Status:
     """In a replay: of what could have been served at each impression's own time."""
     slices: Mapping[str, Mapping[str, SliceQuality]] = field(default_factory=dict)
     """By field, then value."""
-    logged: Mapping[str, Quality] | None = None
-    """Of the `logged` predictions and of `ours`, on the examples that have both."""
+    logged: Contest | None = None
     importance: Mapping[str, float] = field(default_factory=dict)
     """In a replay: the loss added by leaving each field out, the most first."""
     scales: Mapping[str, tuple[float, float]] | None = None

@@ -6,6 +6,7 @@ Where the output is a pipe or a file, the moving displays become plain lines.
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from typing import TYPE_CHECKING
 
 from rich.console import Console, Group
 from rich.filesize import decimal
@@ -19,6 +20,10 @@ from stream_ftrl.clock import Timer
 from stream_ftrl.monitoring.chart import loss_chart
 from stream_ftrl.monitoring.logs import clock_time, log_progress, progress_line
 from stream_ftrl.monitoring.status import Status
+
+if TYPE_CHECKING:
+    from stream_ftrl.evaluation.logged import Contest
+    from stream_ftrl.evaluation.quality import Quality
 
 DEMO_LINE_SECONDS = 2
 DEMO_WIDTH = 100
@@ -120,22 +125,14 @@ def _figures(status: Status, floor: float | None = None) -> Table:
     if join := status.join:
         table.add_row("impressions", _outcomes(join.impressions))
         table.add_row("clicks", _outcomes(join.clicks))
+    if (served := status.served) and served.examples:
+        table.add_row("served", f"log loss {_number(served.log_loss, 4)}, {_quality(served)}")
     if quality := status.quality:
         target = "" if floor is None else f" (floor {floor:.4f})"
-        table.add_row("log loss", _number(quality.log_loss, 4) + target)
-        table.add_row(
-            "quality",
-            f"AUC {_number(quality.auc, 3)}, calibration {_number(quality.calibration, 3)}, "
-            f"normalised entropy {_number(quality.normalized_entropy, 3)}",
-        )
-    if served := status.served:
-        loss, calibration = _number(served.log_loss, 4), _number(served.calibration, 3)
-        table.add_row("served", f"log loss {loss}, calibration {calibration}")
-    if logged := status.logged:
-        pair = (f"{_number(each.log_loss, 4)} {name}" for name, each in logged.items())
-        table.add_row(
-            "compared", f"log loss {', '.join(pair)}, on {logged['ours'].examples:,} examples"
-        )
+        loss = f"log loss {_number(quality.log_loss, 4)}{target}"
+        table.add_row("progressive", f"{loss}, {_quality(quality)}")
+    if status.logged:
+        table.add_row("compared", _contest(status.logged))
     if model := status.model:
         table.add_row("model", f"{model.features:,} features in {decimal(model.bytes)}")
         table.add_row(
@@ -150,6 +147,20 @@ def _figures(status: Status, floor: float | None = None) -> Table:
     if (weights := status.weights) and weights.version is not None:
         table.add_row("serving", f"version {weights.version}, {weights.nonzero:,} weights")
     return table
+
+
+def _quality(quality: "Quality") -> str:
+    return (
+        f"AUC {_number(quality.auc, 3)}, calibration {_number(quality.calibration, 3)}, "
+        f"normalised entropy {_number(quality.normalized_entropy, 3)}"
+    )
+
+
+def _contest(contest: "Contest") -> str:
+    qualities, (_, low, high, verdict) = contest
+    pair = ", ".join(f"{_number(each.log_loss, 4)} {name}" for name, each in qualities.items())
+    interval = "" if low is None else f" ({low:+.4f} to {high:+.4f})"
+    return f"log loss {pair}, on {qualities['ours'].examples:,} examples: {verdict}{interval}"
 
 
 def _outcomes(counts: Mapping[str, int]) -> str:

@@ -11,7 +11,8 @@ from numpy.typing import NDArray
 
 from stream_ftrl.config.loading import build_settings, load_settings
 from stream_ftrl.config.settings import Settings
-from stream_ftrl.offline.passes import FinishedPass, LogSpan, PassOutputs, fit_table, replay_log
+from stream_ftrl.offline.inputs import LogSpan, TableRows
+from stream_ftrl.offline.passes import FinishedPass, PassOutputs, fit_table, replay_log
 from stream_ftrl.offline.predictions import PredictionColumns
 from stream_ftrl.scoring.scorer import Scorer
 
@@ -23,7 +24,7 @@ class Result:
     report: dict[str, Any]
     """What `--report` writes."""
     predictions: dict[str, NDArray[Any]] = field(repr=False)
-    """Columns with a row for each example learnt, each predicted before it was learnt.
+    """Columns with a row for each example learnt, with its progressive and served prediction.
     `pandas.DataFrame`, `polars.DataFrame` and `pyarrow.table` take them as they are."""
     scorer: Scorer = field(repr=False)
     """With the final weights, rounded as published ones are."""
@@ -36,6 +37,7 @@ def fit(
     label: str,
     time: str | None = None,
     request: str | None = None,
+    served: bool = True,
     save_as: str | None = None,
 ) -> Result:
     """Learn labelled rows in time order, as `stream-ftrl fit` does.
@@ -46,7 +48,8 @@ def fit(
     checked = _settings(settings)
     kept = PredictionColumns(checked)
     outputs = PassOutputs(name=save_as, observers=[kept.observe])
-    return _result(fit_table(checked, table, label, time, request, outputs), kept, save_as)
+    rows = TableRows(table, label, time, request)
+    return _result(fit_table(checked, rows, served, outputs), kept, save_as)
 
 
 def replay(
@@ -57,12 +60,14 @@ def replay(
     start: str | None = None,
     stop: str | None = None,
     flush: bool = False,
-    served: bool = False,
+    served: bool = True,
+    fork_from: str | None = None,
     save_as: str | None = None,
 ) -> Result:
     """Join and learn a span of the topics, or files of events, as `stream-ftrl replay` does.
 
     `start` and `stop` are ISO 8601, or ages such as `3d`. `flush` says that the input is complete.
+    `fork_from` names a saved model to start from.
     """
     checked = _settings(settings)
     kept = PredictionColumns(checked)
@@ -70,7 +75,7 @@ def replay(
         start=start, stop=stop, impressions=_paths(impressions), clicks=_paths(clicks), flush=flush
     )
     outputs = PassOutputs(name=save_as, observers=[kept.observe])
-    return _result(replay_log(checked, span, served, outputs), kept, save_as)
+    return _result(replay_log(checked, span, served, fork_from, outputs), kept, save_as)
 
 
 def _settings(given: _Path | Mapping[str, Any]) -> Settings:
@@ -87,4 +92,5 @@ def _result(done: FinishedPass, kept: PredictionColumns, save_as: str | None) ->
         scorer = Scorer.load(path)
     if save_as:
         done.save()
-    return Result(done.report, kept.columns(done.pipeline.feed.clock is not None), scorer)
+    timed, served = done.pipeline.feed.clock is not None, done.status.served is not None
+    return Result(done.report, kept.columns(timed, served), scorer)

@@ -2,32 +2,29 @@
 
 import json
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import ExitStack, closing
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from stream_ftrl.batches import LabelledRows, Span
 from stream_ftrl.compare import plots
 from stream_ftrl.config.events import FeatureSettings
 from stream_ftrl.config.settings import Settings
-from stream_ftrl.config.times import format_time, parse_bounds, parse_span, wall_time
+from stream_ftrl.config.times import format_time, parse_span, wall_time
 from stream_ftrl.errors import SettingsError
+from stream_ftrl.evaluation.curve import Curve
 from stream_ftrl.evaluation.quality import Quality
-from stream_ftrl.evaluation.served import ServedLoss
 from stream_ftrl.events.features import ALL_OTHERS
-from stream_ftrl.feed.log_feed import Bounds
-from stream_ftrl.feed.protocol import Feed
-from stream_ftrl.feed.replayed import bounded_feed
-from stream_ftrl.feed.table import table_feed
-from stream_ftrl.files.opening import expand
 from stream_ftrl.files.outputs import check_outputs
 from stream_ftrl.monitoring.status import Status
+from stream_ftrl.offline.inputs import LogSpan, PassInput, TableRows, open_log, open_table
+from stream_ftrl.offline.predictions import PredictionLines
+from stream_ftrl.offline.report import report
 from stream_ftrl.tables.table import table_files
-from stream_ftrl.training import replay as replaying
-from stream_ftrl.training.learner import Learner
+from stream_ftrl.training.pass_learner import PassLearner
 from stream_ftrl.training.pipeline import Observer, Pipeline
+from stream_ftrl.training.replay import check_name_is_free, replay, save_as
 from stream_ftrl.training.skips import check_over
 from stream_ftrl.weights.file import write_weights
 from stream_ftrl.weights.header import Header
@@ -54,21 +51,7 @@ class PassOutputs:
         for path in filter(None, (self.plot, self.fields_plot)):
             plots.check_plot(path)
         if self.name:
-            replaying.check_name_is_free(settings.renamed(self.name))
-
-
-@dataclass(frozen=True, kw_only=True)
-class LogSpan:
-    """What a replay reads: files if they are given, and else topics."""
-
-    start: str | None = None
-    stop: str | None = None
-    impressions: Sequence[Path] = ()
-    clicks: Sequence[Path] = ()
-    examples: bool = False
-    flush: bool = False
-    skips: Sequence[str] = ()
-    force: bool = False
+            check_name_is_free(settings.renamed(self.name))
 
 
 class FinishedPass(NamedTuple):
@@ -82,33 +65,29 @@ class FinishedPass(NamedTuple):
     """Columns that the weights are to ignore."""
 
     def write_weights(self, path: Path) -> None:
-        model, clock = self.pipeline.settled().model, self.pipeline.feed.clock
+        learner, clock = self.pipeline.settled(), self.pipeline.feed.clock
         features = (
             dict.fromkeys(self.unread, FeatureSettings(kind="ignore")) | self.settings.features
         )
         settings = self.settings.model_copy(update={"features": features})
-        header = Header.of(settings, 0, clock, model.stats().examples, wall_time())
-        write_weights(path, header, model.weights())
+        header = Header.of(settings, 0, clock, learner.model.stats().examples, wall_time())
+        write_weights(path, header, learner.weights())
 
     def save(self) -> None:
-        replaying.save_as(self.settings, self.pipeline)
+        save_as(self.settings, self.pipeline)
 
 
 def fit_table(
-    settings: Settings,
-    data: Any,
-    label: str,
-    time: str | None,
-    request: str | None,
-    outputs: PassOutputs,
+    settings: Settings, rows: TableRows, served: bool, outputs: PassOutputs
 ) -> FinishedPass:
-    outputs.check(settings, table_files(data))
-    with closing(table_feed(settings, data, label, time, request)) as feed:
+    outputs.check(settings, table_files(rows.data))
+    feed, source = open_table(settings, rows, served)
+    with closing(feed):
         if outputs.name:
             _check_run_can_go_on(feed.last_time, settings)
         # Under "*", a scorer that is handed the same table would take these for features.
         unread = feed.reserved if ALL_OTHERS in settings.features else []
-        return _learn(settings, feed, outputs, unread=unread)
+        return _learn(settings, source, outputs, unread)
 
 
 def _check_run_can_go_on(last: int | None, settings: Settings) -> None:
@@ -122,67 +101,53 @@ def _check_run_can_go_on(last: int | None, settings: Settings) -> None:
 
 
 def replay_log(
-    settings: Settings, span: LogSpan, served: bool, outputs: PassOutputs
+    settings: Settings, span: LogSpan, served: bool, fork_from: str | None, outputs: PassOutputs
 ) -> FinishedPass:
-    now, files = wall_time(), (span.impressions, span.clicks)
-    bounds = Bounds(parse_bounds(span.start, span.stop, now), span.flush)
-    skips = [parse_span(text, now) for text in span.skips]
     if outputs.name and not span.force:
-        check_over(skips, now)
-    outputs.check(settings, expand([*span.impressions, *span.clicks]))
-    early = None
-    if served and settings.fresh.enabled:
-        early = _early_rows(
-            bounded_feed(settings.early(), bounds, *files), Learner(settings, skips)
-        )
-    serving = ServedLoss(settings, early) if served else None
-    feed = bounded_feed(settings, bounds, *files, span.examples)
-    return _learn(settings, feed, outputs, skips, serving)
-
-
-def _early_rows(feed: Feed, learner: Learner) -> Iterator[LabelledRows]:
-    with closing(feed):
-        while (examples := feed.next()) is not None:
-            if examples.size and (rows := learner.rows_of(examples)).size:
-                yield rows
+        check_over([parse_span(text, wall_time()) for text in span.skips], wall_time())
+    outputs.check(settings, span.files)
+    return _learn(settings, open_log(settings, span, served, fork_from), outputs)
 
 
 def _learn(
-    settings: Settings,
-    feed: Feed,
-    outputs: PassOutputs,
-    skips: Sequence[Span] = (),
-    serving: ServedLoss | None = None,
-    unread: Sequence[str] = (),
+    settings: Settings, source: PassInput, outputs: PassOutputs, unread: Sequence[str] = ()
 ) -> FinishedPass:
-    settings, curve = settings.renamed(outputs.name or settings.name), plots.Curve()
+    settings, curve = settings.renamed(outputs.name or settings.name), Curve()
+    start, timetable = source.restored(settings), source.timetable(settings)
+    learner = PassLearner(settings, source.skips, start, timetable)
     observers = list(outputs.observers)
     if outputs.plot:
-        observers.append(curve.observe)
-    if serving:
-        observers.append(lambda batch: serving.observe(batch.rows))
+        observers.append(lambda batch: curve.add(*batch.judged))
     with ExitStack() as stack:
         if outputs.predictions:
             file = stack.enter_context(outputs.predictions.open("wb"))
-            observers.append(replaying.prediction_writer(settings, file))
-        pipeline, status = replaying.replay(settings, feed, observers, skips)
+            observers.append(PredictionLines(settings, file, source.served).observe)
+        pipeline, status = replay(settings, source.feed, learner, observers)
 
-    _warn_if_worse_than_constant(settings, status.quality)
-    if serving:
-        status = replace(status, served=serving.result())
-    digest = pipeline.settled().model.digest()
-    done = FinishedPass(
-        settings, pipeline, status, digest, replaying.report(status, digest), unread
-    )
+    served = status.served if status.served and status.served.examples else None
+    if status.served and not served:
+        warn_nothing_served(settings)
+    _warn_if_worse_than_constant(settings, served or status.quality)
+    digest = learner.model.digest()
+    done = FinishedPass(settings, pipeline, status, digest, report(status, digest), unread)
     if outputs.report:
         outputs.report.write_text(json.dumps(done.report, indent=2) + "\n")
     if outputs.weights:
         done.write_weights(outputs.weights)
     if outputs.plot:
-        plots.learning_curves({settings.name: curve.points()}, outputs.plot)
+        plots.learning_curves({settings.name: curve.points()}, outputs.plot, source.served)
     if outputs.fields_plot:
         plots.field_bars(status.importance, outputs.fields_plot)
     return done
+
+
+def warn_nothing_served(settings: Settings) -> None:
+    log.warning(
+        "no version could have been published within this span, so nothing has a served loss. "
+        "That takes %d clicks, and then a window and a grace. --no-served judges by the "
+        "progressive loss.",
+        settings.weights.gate.min_clicks,
+    )
 
 
 def _warn_if_worse_than_constant(settings: Settings, quality: Quality | None) -> None:

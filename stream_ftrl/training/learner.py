@@ -18,22 +18,24 @@ from stream_ftrl.batches import (
     Side,
     Span,
     State,
+    Weights,
     nest,
 )
 from stream_ftrl.config.settings import Settings
-from stream_ftrl.evaluation.logged import LoggedPredictions
 from stream_ftrl.evaluation.quality import Evaluator
 from stream_ftrl.evaluation.slices import Slices
 from stream_ftrl.events.features import ALL_OTHERS, FeatureSpec, field_id
 from stream_ftrl.events.hasher import Hasher
 from stream_ftrl.join.stats import JoinStats
+from stream_ftrl.model.centring import Centring
 from stream_ftrl.model.model import Model
+from stream_ftrl.model.probes import NO_PROBES
+from stream_ftrl.training.field_names import FieldNames
 from stream_ftrl.training.presence import Presence
 from stream_ftrl.training.skips import without
 
 log = logging.getLogger(__name__)
 
-OTHERS = "*"
 _SKIPPED = 255  # in place of a fault
 
 
@@ -51,19 +53,28 @@ class LearntBatch(NamedTuple):
     learnt: Examples
     features: Features
     predictions: Floats
-    """Each made before its example was learnt."""
+    """What each example is judged by: progressive, or else served, and NaN before any version."""
     rejected: Examples
     faults: Bytes
+    progressive: Floats
+    """Each made just before its example was learnt. They lag behind served predictions."""
 
     @property
     def rows(self) -> LabelledRows:
         return LabelledRows.of(self.learnt, self.features)
+
+    @property
+    def judged(self) -> tuple[Bools, Floats, Floats]:
+        """The labels, weights and predictions of the examples that have a prediction."""
+        own = ~np.isnan(self.predictions)
+        return self.learnt.labels[own], self.learnt.weights[own], self.predictions[own]
 
 
 class Restored(NamedTuple):
     """What a learner goes on from."""
 
     model: Model
+    centring: State | None
     evaluator: State | None
     dropped: Ints
     """By label and fault."""
@@ -77,12 +88,14 @@ class Learner:
     ) -> None:
         self.spec, self.skips = FeatureSpec.of(settings), sorted(set(skips))
         self._hasher, self._warned = Hasher(self.spec), False
-        self.model, evaluated, self._dropped, self.readings = restored or Restored(
+        self.model, centred, evaluated, self._dropped, self.readings = restored or Restored(
             Model(settings.model),
+            None,
             None,
             np.zeros((2, 256), np.int64),
             {name: self.spec.reading(name) for name in self.spec.fields},
         )
+        self.centring = Centring(centred)
         self.evaluator = Evaluator(settings.metrics.window, evaluated)
         self.presence = Presence(list(dict.fromkeys([*self.spec.listed, *settings.metrics.slices])))
         fields_of, window = self.spec.fields, settings.metrics.window
@@ -90,12 +103,8 @@ class Learner:
             name: Slices(name, fields_of.get(name) or fields_of[ALL_OTHERS], window)
             for name in settings.metrics.slices
         }
-        path = settings.impressions.logged_prediction
-        self.logged = LoggedPredictions(path, window) if path else None
         self.model.reserve_fields(map(field_id, sorted(self.spec.listed)))
-        names = [*self.readings, *self.spec.listed]
-        self._field_names: dict[int | None, str] = {field_id(name): name for name in names}
-        self._field_names[None] = OTHERS
+        self._names = FieldNames(self._hasher, [*self.readings, *self.spec.listed])
 
     def hash(self, examples: Examples) -> HashedBatch:
         """Changes nothing, so it may run ahead of `learn`, on another thread."""
@@ -123,33 +132,38 @@ class Learner:
         if rejected.size:
             np.add.at(self._dropped, (rejected.labels.astype(int), faults[bad]), 1)
             examples = examples.take(faults == 0)
-        predictions = self.model.learn(LabelledRows.of(examples, features))
-        self._name_new_fields(examples, features)
+        predictions, progressive = self._predict_and_learn(LabelledRows.of(examples, features))
+        self._names.observe(examples.values, features)
+        self._warn_of_many_fields()
         self.presence.observe(features)
-        self.evaluator.add(examples.labels, examples.weights, predictions)
         for slices in self.slices.values():
             slices.add(examples, features, predictions)
-        if self.logged:
-            self.logged.add(examples, predictions)
-        return LearntBatch(examples, features, predictions, rejected, faults[bad])
+        return LearntBatch(examples, features, predictions, rejected, faults[bad], progressive)
+
+    def _predict_and_learn(self, rows: LabelledRows) -> tuple[Floats, Floats]:
+        """The `predictions` and `progressive` of the batch."""
+        progressive = self._learn_now(rows)
+        return progressive, progressive
+
+    def _learn_now(self, rows: LabelledRows, probed: Floats = NO_PROBES) -> Floats:
+        progressive = self.model.learn(rows, probed)
+        self.centring.add(rows, progressive)
+        self.evaluator.add(rows.labels, rows.weights, progressive)
+        return progressive
+
+    def weights(self) -> Weights:
+        """As they are to be served: recentred."""
+        shift, plain = self.centring.recentre(self.model), self.model.weights()
+        return plain._replace(bias=plain.bias + shift, shift=shift)
 
     def scales(self) -> dict[str, tuple[float, float]]:
         return dict(sorted((self.name_of(n), pair) for n, pair in self.model.scales().items()))
 
-    def importance(self) -> dict[str, float]:
-        added = sorted(self.model.importance().items(), key=lambda item: -item[1])
-        return {self.name_of(field): loss for field, loss in added}
-
     def name_of(self, field: int | None) -> str:
-        return self._field_names.get(field) or f"#{field:08x}"
+        return self._names.of(field)
 
-    def _name_new_fields(self, examples: Examples, features: Features) -> None:
-        """Kernels know fields by hash alone, so one event that has the field is read in Python."""
+    def _warn_of_many_fields(self) -> None:
         ids = self.model.scales().keys()
-        for new in ids - self._field_names.keys() if examples.size else ():
-            row = np.searchsorted(features.starts, np.argmax(features.fields == new), "right") - 1
-            own, names = self._hasher.hash_with_names(examples.values.item(int(row)))
-            self._field_names[new] = dict(zip(own.fields.tolist(), names, strict=True)).get(new, "")
         if None in ids and not self._warned:
             self._warned = True
             log.warning(
@@ -177,6 +191,7 @@ class Learner:
     def state(self, room: Bytes | None = None) -> State:
         return {
             **nest("model", self.model.state(room)),
+            **nest("centring", self.centring.state()),
             **nest("evaluator", self.evaluator.state()),
             "dropped": self._dropped.copy(),
         }

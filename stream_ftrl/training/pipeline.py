@@ -68,10 +68,7 @@ class Pipeline:
         status = replace(status, missing=learner.presence.missing())
         shifted = status.weights.shifted if status.weights else ()
         slices = {name: each.recent(shifted) for name, each in learner.slices.items()}
-        status = replace(
-            status, slices=slices, logged=learner.logged.recent() if learner.logged else None
-        )
-        return self._speedometer.read(status, self.feed.progress)
+        return self._speedometer.read(replace(status, slices=slices), self.feed.progress)
 
     def snapshot(
         self, settings: Settings, room: Bytes | None = None

@@ -1,20 +1,15 @@
 """One pass over a span of the log, with the stages of a live run and none of its writes."""
 
-import math
 from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import replace
-from typing import Any, BinaryIO
 
-import msgspec
-
-from stream_ftrl.batches import Span
 from stream_ftrl.clock import Timer
 from stream_ftrl.config.base import SECOND
 from stream_ftrl.config.settings import Settings
 from stream_ftrl.config.times import wall_time
 from stream_ftrl.errors import SettingsError
-from stream_ftrl.events.decoder import Decoder
+from stream_ftrl.evaluation.logged import LoggedPredictions
 from stream_ftrl.feed.diagnosis import Diagnosis, refuse_useless
 from stream_ftrl.feed.protocol import Feed
 from stream_ftrl.join.stats import JoinStats
@@ -26,15 +21,18 @@ from stream_ftrl.monitoring.terminal import progress_bar
 from stream_ftrl.store.checkpoint_writer import CheckpointWriter
 from stream_ftrl.store.checkpoints import Checkpoints
 from stream_ftrl.store.manifests import CheckpointManifest
-from stream_ftrl.training.learner import Learner, LearntBatch
+from stream_ftrl.training.pass_learner import PassLearner
 from stream_ftrl.training.pipeline import Observer, Pipeline
 
 
 def replay(
-    settings: Settings, feed: Feed, observers: Sequence[Observer] = (), skips: Sequence[Span] = ()
+    settings: Settings, feed: Feed, learner: PassLearner, observers: Sequence[Observer] = ()
 ) -> tuple[Pipeline, Status]:
     """Returns the finished pipeline, and a status with the quality of the whole pass."""
-    pipeline = Pipeline(feed, Learner(settings, skips), observers)
+    path = settings.impressions.logged_prediction
+    if logged := LoggedPredictions(path, 1) if path else None:
+        observers = [*observers, lambda batch: logged.add(batch.learnt, batch.predictions)]
+    pipeline = Pipeline(feed, learner, observers)
     status, timer = Status(settings=settings, role="replay", phase=Phase.BACKFILLING), Timer(SECOND)
     diagnosis = Diagnosis(JoinStats())
     with closing(pipeline), progress_bar(settings.logs.interval) as show:
@@ -42,76 +40,24 @@ def replay(
             if timer.due():
                 show(status := pipeline.describe(status))
                 diagnosis.review(status.join or JoinStats())
+        pipeline.settled()
+        last = learner.finish()
+        for observe in observers:
+            observe(last)
         status = pipeline.describe(status)
         assert status.join
         diagnosis.review(status.join, final=True)
         feed.dead_letters.finish()
-        pipeline.settled().presence.finish()
+        learner.presence.finish()
     refuse_useless(status.join, from_files=not feed.topics)
-    learner = pipeline.settled()
     return pipeline, replace(
         status,
         quality=learner.evaluator.overall(),
         slices={name: each.overall() for name, each in learner.slices.items()},
-        logged=learner.logged.overall() if learner.logged else None,
+        served=learner.served(),
+        logged=logged.overall() if logged else None,
         importance=learner.importance(),
     )
-
-
-def report(status: Status, digest: str) -> dict[str, Any]:
-    assert status.join and status.model and status.quality
-    extras: dict[str, Any] = {}
-    if status.served:
-        served = _figures(status.served, "log_loss", "calibration")
-        extras |= {f"served_{name}": figure for name, figure in served.items()}
-    if status.logged:
-        extras["logged_prediction"] = {
-            name: _figures(each, "examples", "log_loss", "calibration")
-            for name, each in status.logged.items()
-        }
-    if status.slices:
-        names = "impressions", "clicks", "log_loss", "calibration"
-        extras["slices"] = {
-            field: {value: _figures(each, *names) for value, each in values.items()}
-            for field, values in status.slices.items()
-        }
-    return {
-        "impressions": status.join.impressions,
-        "clicks": status.join.clicks,
-        **_figures(status.quality, "log_loss", "auc", "normalized_entropy", "calibration"),
-        "features": status.model.features,
-        "nonzero_weights": status.model.nonzero_weights,
-        "model_digest": digest,
-        "field_importance": status.importance,
-        **extras,
-    }
-
-
-def _figures(quality: object, *names: str) -> dict[str, float | None]:
-    """JSON has no NaN."""
-    values = {name: getattr(quality, name) for name in names}
-    return {name: value if math.isfinite(value) else None for name, value in values.items()}
-
-
-class _Prediction(msgspec.Struct):
-    impression_id: Any
-    label: int
-    weight: float
-    prediction: float
-
-
-def prediction_writer(settings: Settings, file: BinaryIO) -> Observer:
-    decoder, encoder = Decoder(settings.impressions), msgspec.json.Encoder()
-
-    def write(batch: LearntBatch) -> None:
-        learnt = batch.learnt
-        columns = (learnt.labels.astype(int), learnt.weights, batch.predictions)
-        ids = decoder.ids(learnt.keys, learnt.values)
-        file.write(
-            encoder.encode_lines(map(_Prediction, ids, *(each.tolist() for each in columns)))
-        )
-
-    return write
 
 
 def check_name_is_free(settings: Settings) -> None:

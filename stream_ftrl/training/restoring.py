@@ -31,13 +31,18 @@ def saved_settings(info: CheckpointInfo) -> Settings:
 def restore_learner(
     settings: Settings, checkpoint: Checkpoint, skips: Sequence[Span], own_quality: bool = True
 ) -> Learner:
+    return Learner(settings, skips, restored(settings, checkpoint, own_quality))
+
+
+def restored(settings: Settings, checkpoint: Checkpoint, own_quality: bool) -> Restored:
     """Without `own_quality`, the figures of recent examples start afresh."""
-    (manifest, state), spec = checkpoint, FeatureSpec.of(settings)
-    saved = saved_settings(manifest.info)
+    (manifest, state), saved = checkpoint, saved_settings(checkpoint.manifest.info)
+    old, new = FeatureSpec.of(saved), FeatureSpec.of(settings)
     model = Model.restore(settings.model, unnest("model", state), saved.model)
-    readings = _reread_fields(model, FeatureSpec.of(saved), spec, manifest.info)
+    readings = _reread_fields(model, old, new, manifest.info)
+    centred = unnest("centring", state) if old == new else None  # its examples are hashed
     evaluated = unnest("evaluator", state) if own_quality else None
-    return Learner(settings, skips, Restored(model, evaluated, state["dropped"].copy(), readings))
+    return Restored(model, centred, evaluated, state["dropped"].copy(), readings)
 
 
 def _reread_fields(

@@ -4,8 +4,8 @@ from collections import Counter
 import numpy as np
 
 from stream_ftrl.batches import Features
-from stream_ftrl.compare.plots import Curve
-from stream_ftrl.compare.verdict import difference
+from stream_ftrl.evaluation.curve import Curve
+from stream_ftrl.evaluation.verdict import difference
 from stream_ftrl.simulate.messages import write_lines
 from stream_ftrl.simulate.traffic import Traffic
 from tests.harness import cli

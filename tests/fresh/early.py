@@ -8,7 +8,7 @@ import numpy as np
 from stream_ftrl.batches import Features, LabelledRows
 from stream_ftrl.config.loading import build_settings
 from stream_ftrl.evaluation.quality import evaluate
-from stream_ftrl.evaluation.served import ServedLoss
+from tests.evaluation.serving import serve
 
 
 class Log(NamedTuple):
@@ -47,8 +47,7 @@ def served(log, *overrides, size=20_000):
     settings = build_settings({"name": "m", "features": {"*": "category"}}, overrides)
     rate, started = settings.sampling.negative_rate, time.process_time()
     early = log.rows(settings.fresh.window, rate, size) if settings.fresh.enabled else None
-    serving = ServedLoss(settings, early)
-    predictions = np.concatenate(list(map(serving.add, log.rows(settings.join.window, rate, size))))
+    predictions = serve(settings, log.rows(settings.join.window, rate, size), early)
     cpu = time.process_time() - started
     [truth] = log.rows(np.inf, rate, len(log.labels))
     quality = evaluate(*(each[len(each) // 3 :] for each in (*truth[1:3], predictions)))

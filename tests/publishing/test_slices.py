@@ -52,7 +52,9 @@ def test_figures_match_a_plain_computation(tmp_path):
 
     rows = defaultdict(list)
     for line in (tmp_path / "p").read_text().splitlines():
-        n, label, weight, ours = json.loads(line).values()
+        n, label, weight, _, ours = json.loads(line).values()
+        if ours is None:
+            continue
         for each in slices[n]:
             rows[each].append((label, weight, ours))
         if theirs := events[n]["features"]["theirs"]:
@@ -60,6 +62,8 @@ def test_figures_match_a_plain_computation(tmp_path):
             rows["ours"].append((label, weight, ours))
     found = {(f, v): q for f, each in report["slices"].items() for v, q in each.items()}
     found |= report["logged_prediction"]
+    for name in ("difference", "low", "high", "verdict"):
+        del found["ours"][name]
     assert found.keys() == rows.keys()
     for name, figures in found.items():
         labels, weights, predictions = np.transpose(rows[name])
@@ -91,7 +95,7 @@ def test_importance_is_the_loss_added_by_predicting_without_the_field():
             less = one._make((np.array([0, len(kept)]), *(column[kept] for column in one[1:])))
             p = learner.predict(less)[0]
             added[at] -= np.log(p if batch.labels[row] else 1 - p)
-        learner.learn(labelled(one, batch.labels[row]))
+        learner.learn(labelled(one, batch.labels[row]), np.ones(1, np.float32))
     assert list(learner.importance().values()) == pytest.approx(
         (added[1:] - added[0]) / 1500, abs=1e-6
     )

@@ -1,4 +1,4 @@
-"""Whether one variant's loss differs from another's, on the same examples.
+"""Whether one model's loss differs from another's, on the same examples.
 
 Neighbouring examples share users and a model, so the interval treats only whole stretches of the
 stream as independent. It is Student's, for the ratio of summed differences to summed weights.
@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from stream_ftrl.compare.plots import Curve
+from stream_ftrl.evaluation.curve import Curve
 
 _FEWEST_BLOCKS = 8
 
@@ -25,6 +25,8 @@ class Difference(NamedTuple):
 
 def difference(variant: Curve, first: Curve) -> Difference:
     (own, weights), (theirs, _) = variant.blocks(), first.blocks()
+    if not len(weights):
+        return Difference(math.nan, None, None, "cannot tell")
     mean, freedom = float((own - theirs).sum() / weights.sum()), len(weights) - 1
     if len(weights) < _FEWEST_BLOCKS:
         return Difference(mean, None, None, "cannot tell")
