@@ -14,7 +14,8 @@ from stream_ftrl.monitoring.metric import Buckets, Group, Metric
 from stream_ftrl.monitoring.status import FreshState, FreshStats, Phase, PublishStats, Status
 
 if TYPE_CHECKING:
-    pass
+    from stream_ftrl.evaluation.logged import Contest  # noqa: F401
+    from stream_ftrl.evaluation.quality import Quality  # noqa: F401
 
 VERSION = version("stream-ftrl")
 

@@ -25,7 +25,9 @@ class Uncentred(Centring):
 
 
 def in_batches(rows, size):
-    return [rows.between(start, min(start + size, rows.size)) for start in range(0, rows.size, size)]
+    return [
+        rows.between(start, min(start + size, rows.size)) for start in range(0, rows.size, size)
+    ]
 
 
 @pytest.mark.parametrize("size", [7, 450, 2000])
@@ -116,11 +118,14 @@ def test_compare_serves_the_fresh_layer_as_a_replay_does(tmp_path):
     cli("compare", *inputs, *more, "--report", tmp_path / "r")
     full, half = (each["served_log_loss"] for each in json.loads((tmp_path / "r").read_text()))
     plain, fresh = (
-        stream_ftrl.replay({**PLAIN, "fresh": {"enabled": on}}, impressions=files[0], clicks=files[1]).report["served_log_loss"]
+        stream_ftrl.replay(
+            {**PLAIN, "fresh": {"enabled": on}}, impressions=files[0], clicks=files[1]
+        ).report["served_log_loss"]
         for on in (False, True)
     )
     assert full == pytest.approx(fresh)
-    assert max(full, half) < plain
+    assert full < plain
+    assert full < half < 1.01 * full
 
 
 def test_fields_under_the_star_are_named_and_keep_their_names_over_a_restart():

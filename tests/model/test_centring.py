@@ -33,7 +33,9 @@ def versions(rows, truth, moments):
         coming = np.arange(moment, moment + 45_000, 15)
         plain = learner.predict(rows.features.take(coming))
         odds = plain / (1 - plain) * np.exp(centring.recentre(learner))
-        assert learner.answer(rows.take(coming)).predictions == pytest.approx(odds / (1 + odds), 1e-4)
+        assert learner.answer(rows.take(coming)).predictions == pytest.approx(
+            odds / (1 + odds), 1e-4
+        )
         ratios.append(np.array([plain.sum(), (odds / (1 + odds)).sum()]) / truth[coming].sum())
     return np.transpose(ratios)
 
