@@ -48,8 +48,11 @@ def train(
             feed.try_reading()
     writer = Writer(settings.client, settings.name, *names)  # fences the trainer that is running
     watch = partial(TopicWatch, settings.client)
-    with closing(Outputs(settings, writer, clock)) as outputs:
-        surroundings = Surroundings(feeds, watch, outputs, holder, clock, early)
+    with (
+        closing(Outputs(settings, writer, clock)) as outputs,
+        TopicLog(settings.client, names[1]) as published,
+    ):
+        surroundings = Surroundings(feeds, watch, outputs, holder, clock, early, published)
         # Handed over, not shared: a checkpoint is as large as the model.
         with closing(Trainer(settings, start, surroundings, loaded.pop())) as trainer:
             while not stop.is_set():

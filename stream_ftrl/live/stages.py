@@ -13,10 +13,12 @@ from stream_ftrl.feed.follower import Follower
 from stream_ftrl.feed.topics import TopicFeed, TopicFeeds
 from stream_ftrl.fresh.layer import FreshLayer
 from stream_ftrl.kafka.watch import Watch
+from stream_ftrl.live.incumbent import IncumbentComparison
 from stream_ftrl.live.outputs import Outputs
 from stream_ftrl.live.plan import Plan
 from stream_ftrl.monitoring.service import StatusHolder
 from stream_ftrl.monitoring.status import Phase, Status
+from stream_ftrl.store.log import Log
 from stream_ftrl.store.manifests import CheckpointInfo, latest
 from stream_ftrl.training.learner import LearntBatch
 from stream_ftrl.training.pipeline import Pipeline
@@ -33,13 +35,15 @@ class Surroundings(NamedTuple):
     clock: Clock
     early_feeds: TopicFeeds | None
     """For the fresh layer."""
+    published: Log
+    """The weights log, for a reader that lags behind."""
 
 
 class Stages:
     def __init__(
         self, settings: Settings, plan: Plan, feed: TopicFeed, around: Surroundings
     ) -> None:
-        _, watch, outputs, holder, clock, early_feeds = around
+        _, watch, outputs, holder, clock, early_feeds, published = around
         learner, info, join = plan.learner(settings), plan.info, settings.join
         self._settings, self._gate = settings, outputs.publisher.gate
         self._changes = changes_since(info, settings) if info else []
@@ -49,6 +53,7 @@ class Stages:
         self.follower = Follower(feed, watch(feed.topics, join.idle_timeout), join, clock)
         self.pipeline = Pipeline(feed, learner, [self._observe], clock)
         self.fresh = early_feeds and FreshLayer(settings, early_feeds, watch, self.follower, clock)
+        self.incumbent = IncumbentComparison.of(settings, published)
         self._diagnosis = Diagnosis(feed.stats())
         self._origin = self.pipeline.describe(replace(holder.status, origin=None, weights=None))
         self.count_clicks()
@@ -74,7 +79,8 @@ class Stages:
         if status.phase is Phase.LEARNING and any(start <= clock < stop for start, stop in skips):
             status = replace(status, phase=Phase.SKIPPING)
         fresh = self.fresh.stats() if self.fresh else None
-        return replace(status, fresh=fresh, origin=self._origin)
+        logged = self.incumbent.recent() if self.incumbent else None
+        return replace(status, fresh=fresh, logged=logged, origin=self._origin)
 
     def snapshot(self, room: Bytes | None) -> tuple[State, CheckpointInfo]:
         state, info = self.pipeline.snapshot(self._settings, room)
@@ -90,8 +96,12 @@ class Stages:
         self.pipeline.close(keep_learner)
         if self.fresh:
             self.fresh.close()
+        if self.incumbent:
+            self.incumbent.close()
 
     def _observe(self, batch: LearntBatch) -> None:
         self._gate.observe(batch.learnt.values, batch.rows, batch.predictions)
         if self.fresh:
             self.fresh.observe(batch.rows)
+        if self.incumbent:
+            self.incumbent.observe(batch.learnt)

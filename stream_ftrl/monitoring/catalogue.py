@@ -14,10 +14,11 @@ from stream_ftrl.monitoring.metric import Buckets, Group, Metric
 from stream_ftrl.monitoring.status import FreshState, FreshStats, Phase, PublishStats, Status
 
 if TYPE_CHECKING:
-    from stream_ftrl.evaluation.logged import Contest  # noqa: F401
+    from stream_ftrl.evaluation.logged import Contest
     from stream_ftrl.evaluation.quality import Quality  # noqa: F401
 
 VERSION = version("stream-ftrl")
+_VERDICTS = "better", "worse", "cannot tell"
 
 
 def _settled(outcomes: dict[str, int]) -> dict[str, int]:
@@ -54,6 +55,12 @@ def _by_slice(figure: str) -> Callable[[Status], dict[tuple[str, str], float]]:
         for field, values in status.slices.items()
         for value, quality in values.items()
     }
+
+
+def _difference(contest: "Contest") -> dict[str, float]:
+    mean, low, high, _ = contest.difference
+    figures = {"mean": mean, "low": low, "high": high}
+    return {name: figure for name, figure in figures.items() if figure is not None}
 
 
 def _age(milliseconds: int) -> float:
@@ -147,6 +154,15 @@ LOGGED = Group["Contest"]("Logged predictions", lambda status: status.logged, [
            "Likewise, predicted over observed clicks.",
            lambda both: {name: q.calibration for name, q in both.qualities.items()},
            ("source",)),
+    Metric("gauge", "logged_prediction_examples", "How many recent examples have both.",
+           lambda both: both.qualities["ours"].examples),
+    Metric("gauge", "logged_prediction_difference",
+           "Our served log loss minus theirs: its `mean`, and a 95% interval, `low` to `high`.",
+           _difference, ("bound",)),
+    Metric("gauge", "logged_prediction_verdict",
+           "1 for what ours is: `better`, `worse` or `cannot tell`.",
+           lambda both: {each: each == both.difference.verdict for each in _VERDICTS},
+           ("verdict",)),
 ])
 
 # The workers export these, and a sum over a model's processes must not count them twice.

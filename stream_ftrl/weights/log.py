@@ -77,7 +77,7 @@ def chunk_key(version: int, index: int) -> bytes:
     return b"%s%d/%d" % (_CHUNK, version, index)
 
 
-def _manifest_in(entry: Entry) -> WeightsManifest | None:
+def manifest_in(entry: Entry) -> WeightsManifest | None:
     if entry.value is None or not entry.key.startswith(_MANIFEST):
         return None
     try:
@@ -90,7 +90,7 @@ def _manifest_in(entry: Entry) -> WeightsManifest | None:
 
 def weights_owner(log: Log) -> str | None:
     """Empty if the log has versions that name nobody, and None if it has nothing."""
-    return owner_of(log, lambda entry: found.owner if (found := _manifest_in(entry)) else None)
+    return owner_of(log, lambda entry: found.owner if (found := manifest_in(entry)) else None)
 
 
 def take_stock(log: Log) -> tuple[list[WeightsManifest], set[bytes]]:
@@ -99,7 +99,7 @@ def take_stock(log: Log) -> tuple[list[WeightsManifest], set[bytes]]:
     for entry in log.read(*log.bounds()):
         live.pop(entry.key, None)
         if entry.value is not None and entry.key.startswith((_MANIFEST, _CHUNK)):
-            live[entry.key] = _manifest_in(entry)
+            live[entry.key] = manifest_in(entry)
     return [manifest for manifest in live.values() if manifest], set(live)
 
 
@@ -109,7 +109,7 @@ def list_versions(log: Log) -> list[WeightsManifest]:
 
 
 def newest_manifest(log: Log, first: int, stop: int) -> WeightsManifest | None:
-    return next(filter(None, map(_manifest_in, backwards(log, first, stop))), None)
+    return next(filter(None, map(manifest_in, backwards(log, first, stop))), None)
 
 
 class WeightsReader:
@@ -123,9 +123,10 @@ class WeightsReader:
         self.newest: WeightsManifest | None = None
         """The last manifest read. It differs from the served one while its chain is damaged."""
 
-    def poll(self) -> PublishedVersion | None:
-        """Read what is new, and return the served version."""
+    def poll(self, until: int | None = None) -> PublishedVersion | None:
+        """Read what is new, or as much as lies before an offset, and return the served version."""
         first, stop = self._log.bounds()
+        stop = stop if until is None else min(stop, until)
         try:
             if not self._read_on(first, stop):
                 self._find_chain(first, stop)
@@ -180,7 +181,7 @@ class WeightsReader:
         for entry in self._log.read(start, stop) if start < stop else ():
             if entry.value is not None and entry.key.startswith(_CHUNK):
                 self._chunks[entry.key] = entry.value
-            elif manifest := _manifest_in(entry):
+            elif manifest := manifest_in(entry):
                 newest = manifest
                 if version := self._assemble(manifest, tip and tip.manifest):
                     tip = PublishedVersion(manifest, version)

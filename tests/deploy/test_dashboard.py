@@ -4,6 +4,7 @@ import urllib.error
 import urllib.parse
 import urllib.request
 from pathlib import Path
+from uuid import uuid4
 
 import yaml
 
@@ -37,14 +38,14 @@ def test_prometheus_scrapes_a_trainer_and_every_query_has_data(deployment, progr
     assert len(waiting) > 20
 
     def all_answered():
+        logged = {"timestamp": wall_time(), "served": 0.1, "features": {}}
+        events = [(logged | {"impression_id": uuid4().hex}, 0) for _ in range(100)]
+        deployment.send(deployment.impressions.name, events)
         ranker.post("/v1/predict", {"features": {"field_00": "unheard of"}})
         waiting.difference_update([query for query in waiting if has_data(address, query)])
         return not waiting
 
     with live_traffic(deployment), serving(tmp_path, "-c", deployment.config) as ranker:
-        now = wall_time()
-        logged = {"impression_id": "a", "timestamp": now, "served": 0.1, "features": {}}
-        deployment.send(deployment.impressions.name, [(logged, 0)])
         deployment.configure(
             fresh=FRESH,
             metrics={"slices": ["field_02"]},

@@ -157,7 +157,7 @@ class Rig:
         self.outputs = Outputs(settings, MemoryWriter(self.logs, self.claims), self.clock)
         early = JoinedTopics(settings.early(), self.cluster) if settings.fresh.enabled else None
         surroundings = Surroundings(
-            feeds, self.cluster.watch, self.outputs, holder, self.clock, early
+            feeds, self.cluster.watch, self.outputs, holder, self.clock, early, logs[1]
         )
         self.trainer = Trainer(settings, Start(**start), surroundings, loaded)
         return self
