@@ -6,7 +6,7 @@ the weights log, which is read that far behind, so only one of them is in memory
 
 import logging
 from collections import deque
-from concurrent.futures import Future, ThreadPoolExecutor, wait
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -113,7 +113,7 @@ class IncumbentComparison:
         return self._recent
 
     def wait(self) -> None:
-        wait([*self._waiting, self._summary])
+        self._thread.submit(bool).result()  # jobs run in order
 
     def close(self) -> None:
         self._thread.shutdown(wait=False, cancel_futures=True)
