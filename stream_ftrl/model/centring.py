@@ -1,7 +1,7 @@
 """Recentring: the shift of the bias with which a version predicts the clicks that were seen.
 
 Every step moves the weights that all examples share, so the level of the predictions wanders, and
-a version would keep one moment's error. So a sample of the examples that hold the last 1,000 clicks
+a version would keep one moment's error. So a sample of the examples that hold the last 2,000 clicks
 is predicted again. They are drawn in proportion to their predicted clicks, and few are needed.
 """
 
@@ -14,9 +14,9 @@ from numpy.typing import NDArray
 from stream_ftrl.batches import NO_ROWS, Features, Floats, Ints, LabelledRows, State
 from stream_ftrl.model.model import Model
 
-_SPANS = (60, 250, 1000)  # in clicks
+_SPANS = (500, 2000)  # in clicks. The shorter is for a rate that moves.
 _SIGMAS = 4.0
-_ROWS_A_CLICK, _MOST_ROWS, _MOST_PARTS = 2, 8000, 8
+_ROWS_A_CLICK, _MOST_ROWS, _MOST_PARTS = 2, 12_000, 8
 _ANCHORS = 32
 _MOST_SHIFT = 2.0
 _WHOLE = 2**32  # chances are summed as integers, so that no draw depends on where a batch ends

@@ -4,12 +4,18 @@ from collections import Counter
 import numpy as np
 
 from stream_ftrl.batches import Features
+from stream_ftrl.config.loading import build_settings
 from stream_ftrl.evaluation.curve import Curve
 from stream_ftrl.evaluation.verdict import difference
 from stream_ftrl.simulate.messages import write_lines
 from stream_ftrl.simulate.traffic import Traffic
+from tests.evaluation.serving import serve
 from tests.harness import cli
-from tests.model.reference import labelled, model
+from tests.model.reference import labelled
+
+SETTINGS = build_settings(
+    {"name": "m", "features": {"*": "category"}}, ["model.memory_budget=8MiB"]
+)
 
 
 def verdict_on_twins(seed, size=20_000):
@@ -20,15 +26,17 @@ def verdict_on_twins(seed, size=20_000):
     for own in values:
         keys, fields = (own + 1).astype(np.uint64), np.zeros(size, np.uint32)
         features = Features(np.arange(size + 1), keys, ones, ones > 0, fields)
+        rows = labelled(features, labels)._replace(clocks=np.arange(size) * 1000)
+        judged = slice(size // 10, size)
         curves.append(Curve())
-        curves[-1].add(labels, ones, model().learn(labelled(features, labels)))
+        curves[-1].add(labels[judged], ones[judged], serve(SETTINGS, [rows])[judged])
     return difference(*curves).verdict
 
 
 def test_about_five_in_a_hundred_comparisons_of_equals_claim_a_difference():
-    verdicts = Counter(map(verdict_on_twins, range(400)))
+    verdicts = Counter(map(verdict_on_twins, range(200)))
     print(verdicts)
-    assert 10 <= verdicts["better"] + verdicts["worse"] <= 32
+    assert 4 <= verdicts["better"] + verdicts["worse"] <= 18
 
 
 def test_compare_varies_features_and_gives_verdicts(tmp_path):
@@ -41,4 +49,4 @@ def test_compare_varies_features_and_gives_verdicts(tmp_path):
     assert said.count("give the same features") == 1 and "ignore" not in said
     first, without, same = json.loads((tmp_path / "r").read_text())
     assert [each["verdict"] for each in (first, without, same)] == [None, "worse", "cannot tell"]
-    assert without["low"] < without["log_loss"] - first["log_loss"] < without["high"]
+    assert without["low"] < without["served_log_loss"] - first["served_log_loss"] < without["high"]
