@@ -14,7 +14,7 @@ from stream_ftrl.compare.trained import TrainedVariant
 from stream_ftrl.compare.variants import Variant
 from stream_ftrl.config.settings import Settings
 from stream_ftrl.evaluation.timetable import Round, Timetable
-from stream_ftrl.evaluation.verdict import Difference, difference
+from stream_ftrl.evaluation.verdict import Difference
 from stream_ftrl.events.features import FeatureSpec
 from stream_ftrl.events.hasher import Hasher
 from stream_ftrl.model.workspace import Questions
@@ -122,7 +122,7 @@ class Comparison:
         first, *others = self._trained
         return [
             first.result() | dict.fromkeys(Difference._fields),
-            *(each.result() | difference(each.curve, first.curve)._asdict() for each in others),
+            *(each.result() | each.difference_from(first)._asdict() for each in others),
         ]
 
     def curves(self) -> dict[str, list[tuple[float, float]]]:

@@ -11,6 +11,7 @@ from stream_ftrl.evaluation.curve import Curve
 from stream_ftrl.evaluation.quality import Evaluator
 from stream_ftrl.evaluation.served import ServedModel
 from stream_ftrl.evaluation.timetable import Round, Timetable
+from stream_ftrl.evaluation.verdict import Difference, difference
 from stream_ftrl.join.sampling import importance
 from stream_ftrl.model.model import Model
 from stream_ftrl.model.workspace import Questions
@@ -52,6 +53,10 @@ class TrainedVariant:
     @property
     def curve(self) -> Curve:
         return self._headline.curve
+
+    def difference_from(self, first: "TrainedVariant") -> Difference:
+        """Only the rows that were asked are the same for all variants."""
+        return difference(*((each._served or each._progressive).curve for each in (self, first)))
 
     @property
     def loss(self) -> float:

@@ -145,11 +145,15 @@ def test_lines_do_not_depend_on_where_blocks_end(block, monkeypatch):
 
 
 def test_served_loss_is_the_same_in_replay_and_compare_and_leaves_the_model_alone(tmp_path):
-    files = GOLDEN / "impressions.jsonl", GOLDEN / "clicks.jsonl"
-    plain, served = (replay(tmp_path, *files, "--flush", *more) for more in ([], ["--served"]))
+    files, soon = (
+        (GOLDEN / "impressions.jsonl", GOLDEN / "clicks.jsonl"),
+        ["--set", "weights.gate.min_clicks=1", "--set", "weights.interval=1s"],
+    )
+    plain, served = (replay(tmp_path, *files, "--flush", *more) for more in (["--no-served"], soon))
+    assert plain.pop("field_importance") != served["field_importance"]
     assert plain.items() < served.items()
-    assert served["served_log_loss"] != served["log_loss"]
-    inputs = "-c", GOLDEN / "config.yaml", "--impressions", files[0], "--clicks", files[1]
+    assert served["served_log_loss"] not in (None, served["log_loss"])
+    inputs = "-c", GOLDEN / "config.yaml", "--impressions", files[0], "--clicks", files[1], *soon
     table = tmp_path / "table.json"
     cli("compare", *inputs, "--flush", "--served", "--vary", "model.factors=8", "--report", table)
     [row] = json.loads(table.read_text())
@@ -170,6 +174,6 @@ def test_served_loss_on_a_short_span_comes_with_a_warning(command, tmp_path):
     files = tmp_path / "shown", tmp_path / "clicked"
     (config := tmp_path / "c").write_text('name: m\nfeatures: {"*": category}')
     inputs = "-c", config, "--impressions", files[0], "--clicks", files[1], "--flush", "--served"
-    for seconds, warnings in ((3600, 1), (36_000, 0)):
+    for seconds, warnings in ((600, 1), (3600, 0)):
         write_lines(Traffic(3, events_per_second=1).batches(seconds), *files)
-        assert cli(*command, *inputs).stderr.count("came before any label") == warnings
+        assert cli(*command, *inputs).stderr.count("no version could have been") == warnings

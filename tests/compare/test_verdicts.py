@@ -41,7 +41,7 @@ def test_about_five_in_a_hundred_comparisons_of_equals_claim_a_difference():
 
 def test_compare_varies_features_and_gives_verdicts(tmp_path):
     files = tmp_path / "shown", tmp_path / "clicked"
-    write_lines(Traffic(3).batches(40_000), *files)
+    write_lines(Traffic(3, events_per_second=5).batches(40_000), *files)
     (config := tmp_path / "c").write_text('name: m\nfeatures: {"*": category}')
     axis = "features.field_02=category,ignore,{kind: list, max_items: 3}"
     inputs = "-c", config, "--impressions", files[0], "--clicks", files[1], "--flush"

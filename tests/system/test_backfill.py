@@ -1,5 +1,7 @@
 import json
 
+import pytest
+
 from stream_ftrl.config.base import HOUR, MINUTE
 from stream_ftrl.config.times import format_time, wall_time
 from stream_ftrl.live import operations
@@ -90,3 +92,21 @@ def test_starts_outside_the_log_and_empty_partitions_get_a_clear_answer(deployme
     warning = deployment.cli("replay").stderr
     assert "6,000 impressions are held" in warning
     assert f"past the end of {deployment.clicks.name}, partition 2" in warning
+
+
+def test_a_replay_and_a_comparison_start_warm_from_a_saved_model(deployment):
+    deployment.load(36_000, events_per_second=10)
+    deployment.replay("--to", at(30), "--as", saved := f"{deployment.name}-a")
+    cold = deployment.replay("--flush", "--from", at(30))
+    warm = deployment.replay("--flush", "--fork-from", saved)
+    assert warm["model_digest"] == deployment.replay("--flush")["model_digest"]
+    assert warm["served_log_loss"] < cold["served_log_loss"]
+    unserved = 10 * deployment.settings.join.lag / 1000
+    assert warm["served_examples"] == pytest.approx(18_000 - unserved, abs=300)
+
+    table, grid = deployment.directory / "table", ("--vary", "model.linear.l2=0,1")
+    deployment.cli("compare", "--flush", "--fork-from", saved, *grid, "--report", table)
+    losses = [row["served_log_loss"] for row in json.loads(table.read_text())]
+    assert losses == pytest.approx([warm["served_log_loss"]] * 2, rel=0.003)
+    early = deployment.cli("replay", "--fork-from", saved, "--from", at(10), code=2)
+    assert "judged on labels that it knows" in early.stderr
