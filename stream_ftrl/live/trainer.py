@@ -49,6 +49,7 @@ class Trainer:
         self._requests, self._polled = Requests(newest.info.requests_done if newest else 0), False
         plan = Plan.of(settings, start, outputs.found, loaded)
         plan.announce()
+        outputs.publisher.withdraw_fresh_layer(clock.now())
         if plan.origin is Origin.PROMOTED:
             outputs.publisher.gate.accept()
         elif plan.origin is not Origin.RESUMED:
@@ -114,14 +115,14 @@ class Trainer:
 
     def _show(self) -> None:
         holder, outputs = self._around.holder, self._outputs
-        status = self._stages.describe(holder.status)
+        status = self._stages.describe(replace(holder.status, weights=outputs.publisher.stats()))
         for field, value in _shifted(status) - _shifted(holder.status):
             log.warning(
                 "the click rate of %s = %r has jumped (response: %s). If that is real, accept it "
                 "with `snapshots resume`. If not, stop the cause and roll back.",
                 *(field, value, self._settings.weights.gate.slices),
             )
-        holder.show(replace(status, weights=outputs.publisher.stats(), checkpoint=outputs.newest))
+        holder.show(replace(status, checkpoint=outputs.newest))
 
     def _may_publish(self) -> bool:
         follower, frozen = self._stages.follower, self._outputs.publisher.gate.state.frozen
@@ -198,5 +199,5 @@ class Trainer:
 
 
 def _shifted(status: Status) -> set[tuple[str, str]]:
-    fields = status.slices.items()
-    return {(field, value) for field, each in fields for value in each if each[value].shifted}
+    names = status.weights.shifted.values() if status.weights else ()
+    return {(field, value) for field, value in names if field}

@@ -135,6 +135,13 @@ FIELDS = Group[Status]("Fields", lambda status: status if status.scales else Non
            lambda s: s.missing, ("field",)),
 ])
 
+
+def _shifted(status: Status) -> dict[tuple[str, str], float]:
+    """The gate also watches the fields that are not in `metrics.slices`."""
+    names = status.weights.shifted.values() if status.weights else ()
+    return {**_by_slice("shifted")(status), **dict.fromkeys(names, 1)}
+
+
 SLICES = Group[Status]("Slices", lambda status: status, [
     Metric("gauge", "slice_impressions", "Recent impressions of one of the 20 commonest values.",
            _by_slice("impressions"), ("field", "value")),
@@ -143,7 +150,7 @@ SLICES = Group[Status]("Slices", lambda status: status, [
     Metric("gauge", "slice_calibration_ratio", "Their predicted clicks over observed clicks.",
            _by_slice("calibration"), ("field", "value")),
     Metric("gauge", "slice_shifted", "1 while the gate finds that their click rate has jumped.",
-           _by_slice("shifted"), ("field", "value")),
+           _shifted, ("field", "value")),
 ])
 
 LOGGED = Group["Contest"]("Logged predictions", lambda status: status.logged, [

@@ -102,8 +102,8 @@ class PublishStats:
     refusal: str | None = None
     """Why the gate is shut now."""
     frozen: bool = False
-    shifted: tuple[int, ...] = ()
-    """The keys of the slices whose click rate has jumped."""
+    shifted: dict[int, tuple[str, str]] = field(default_factory=dict)
+    """By key: the field and the value of the slices whose click rate has jumped."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -22,6 +22,7 @@ from stream_ftrl.publishing.label_sample import (
     SIGMAS,
     Column,
     LabelSample,
+    moved_by,
     odds_apart,
     predict_all,
     scales,
@@ -66,6 +67,7 @@ class Incumbent(NamedTuple):
 def judge(
     settings: GateSettings,
     candidate: Predictor,
+    shift: float,
     incumbent: Incumbent | None,
     batches: list[EvidenceBatch],
     coverage: float | None,
@@ -73,6 +75,7 @@ def judge(
 ) -> Refusal | TrafficProfile:
     """Why the candidate is refused, or else the traffic on which it passed.
 
+    It is judged without the `shift` that recentred it, which would make any model look calibrated.
     `accepting` is the operator's word that the traffic is as it should be.
     """
     usual = incumbent.traffic if incumbent else TrafficProfile()
@@ -97,11 +100,12 @@ def judge(
         return uncovered or _too_few_clicks(settings, clicks)
 
     predictions = predict_all(candidate, [batch.rows.features for batch in batches])
+    predictions = moved_by(predictions, -shift)
     progressive = np.concatenate([batch.predictions for batch in batches], dtype=np.float64)
     tolerance = settings.max_loss_increase
     return (
         _miscalibration(sample, predictions, settings.max_miscalibration)
-        # The weights as they would be served, and the learner on examples that neither had seen.
+        # The weights, and the learner on examples that neither had seen.
         or _worse(sample, predictions, rival, size, rival_name, tolerance)
         or _worse(sample, progressive, rival, unseen, rival_name, tolerance)
         or (_no_better(sample, progressive, rival) if incumbent and not incumbent.related else None)

@@ -8,14 +8,16 @@ import logging
 from typing import NamedTuple, Self
 
 import msgspec
+import numpy as np
 
 from stream_ftrl.batches import Blobs, Floats, LabelledRows
 from stream_ftrl.config.settings import Settings
-from stream_ftrl.events.features import FeatureSpec, field_id
+from stream_ftrl.events.features import FeatureSpec
 from stream_ftrl.events.hasher import Hasher
 from stream_ftrl.fresh.corrections import Correction
 from stream_ftrl.publishing.checks import Incumbent, Reason, Refusal, judge
 from stream_ftrl.publishing.evidence import Evidence
+from stream_ftrl.publishing.slice_naming import SliceNaming
 from stream_ftrl.publishing.slice_watch import SliceFindings, watch_slices
 from stream_ftrl.scoring.predictor import Predictor
 from stream_ftrl.store.manifests import CheckpointInfo
@@ -47,8 +49,9 @@ class Clearance(NamedTuple):
 
     traffic: TrafficProfile
     slices: SliceFindings
+    weights: SortedWeights
+    """With their slices held."""
     predictor: Predictor
-    """Of the version with its slices held."""
     learnt: int
     """How many examples had been observed when it was offered."""
 
@@ -62,10 +65,10 @@ class Gate:
         self, settings: Settings, state: GateState, served: PublishedVersion | None
     ) -> None:
         self._settings, self._spec = settings.weights.gate, FeatureSpec.of(settings)
-        self._slices = list(map(field_id, settings.metrics.slices))
+        self._window, self._naming = settings.join.window, SliceNaming(self._spec)
         self._evidence = Evidence(self._settings.min_clicks)
         self.state = state
-        self.shifted: tuple[int, ...] = ()
+        self._shifted = tuple(served.manifest.traffic.held) if served else ()
         """The keys of the slices whose click rate has jumped."""
         self._version, self._examples = 0, 0
         """Of what is served."""
@@ -75,6 +78,10 @@ class Gate:
         if served:
             self.now_serving(served)
 
+    @property
+    def shifted(self) -> dict[int, tuple[str, str]]:
+        return {key: self._naming.of(key) for key in self._shifted}
+
     def observe(self, events: Blobs, rows: LabelledRows, predictions: Floats) -> None:
         """Take a batch that was learnt. The arrays are kept, so they must not be reused."""
         as_served = rows.features
@@ -82,6 +89,7 @@ class Gate:
             sound, faults = hasher.hash(events)
             as_served = sound.with_blanks(faults)
         self._evidence.add(rows, as_served, predictions)
+        self._naming.look_for(self._shifted, events, rows.features)
 
     def observe_clicks(self, due: int, covered: int) -> None:
         self._evidence.add_clicks(due, covered)
@@ -111,30 +119,34 @@ class Gate:
         """Judge only by what is observed from now on."""
         self._evidence.forget()
 
-    def review(self, plain: SortedWeights, examples: int) -> Refusal | Clearance:
+    def review(
+        self, plain: SortedWeights, shift: float, examples: int, now: int
+    ) -> Refusal | Clearance:
         learnt, batches, settings = self._evidence.seen, self._evidence.batches(), self._settings
         featureless = batches and not any(len(batch.rows.features.keys) for batch in batches)
         if featureless or not plain.size:
             return NO_FEATURES if examples else _NOTHING_YET
         accepting, predictor = self.state.accepted_at == self._version, Predictor(plain)
-        incumbent, found = None if accepting else self._incumbent, SliceFindings((), {}, batches)
-        if settings.enabled and self._slices and incumbent:
-            found = watch_slices(self._slices, predictor, incumbent, batches)
-        self.shifted = tuple(found.shifted)
         if not settings.enabled:
-            return Clearance(TrafficProfile(), found, predictor, learnt)
-        if found.shifted and settings.slices == "shut":
+            self._shifted, found = (), SliceFindings({}, {}, {}, batches)
+            return Clearance(TrafficProfile(), found, plain, predictor, learnt)
+        incumbent = None if accepting else self._incumbent
+        found = watch_slices(predictor, incumbent, batches, now, self._window)
+        self._shifted = tuple(found.held)
+        if found.held and settings.slices == "shut":
             return Refusal(Reason.LABEL_SHIFT, "the click rate of a slice has jumped")
-        if held := found.shifted if settings.slices == "hold" else {}:
-            predictor = Predictor(plain.with_corrections(*Correction.of(held)))
+        if held := found.held if settings.slices == "hold" else {}:
+            plain = plain._replace(bias=float(np.float32(plain.bias + found.shift)))
+            plain, shift = plain.with_corrections(*Correction.of(held)), shift + found.shift
+            predictor = Predictor(plain)
         if incumbent and (self.state.new_at == self._version or examples < self._examples):
             incumbent = incumbent._replace(related=False)
         coverage = self._evidence.coverage()
-        verdict = judge(settings, predictor, incumbent, found.others, coverage, accepting)
+        verdict = judge(settings, predictor, shift, incumbent, found.others, coverage, accepting)
         if isinstance(verdict, Refusal):
             return verdict
-        traffic = msgspec.structs.replace(verdict, steady=found.steady, held=held)
-        return Clearance(traffic, found, predictor, learnt)
+        traffic = msgspec.structs.replace(verdict, past=found.past, jumps=found.jumps, held=held)
+        return Clearance(traffic, found, plain, predictor, learnt)
 
     def now_serving(self, served: PublishedVersion, cleared: Clearance | None = None) -> None:
         manifest, (header, _) = served

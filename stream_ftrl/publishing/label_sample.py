@@ -7,7 +7,7 @@ from typing import NamedTuple, Self, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from stream_ftrl.batches import Features
+from stream_ftrl.batches import Bools, Features
 from stream_ftrl.evaluation.quality import losses
 from stream_ftrl.publishing.evidence import EvidenceBatch
 from stream_ftrl.scoring.predictor import Predictor
@@ -34,6 +34,20 @@ class LabelSample(NamedTuple):
 
     def newest(self, size: int) -> "LabelSample":
         return LabelSample(self.labels[-size:], self.weights[-size:])
+
+    def only(self, rows: Bools) -> "LabelSample":
+        return LabelSample(self.labels[rows], self.weights[rows])
+
+    def offset_to(self, rate: float, predictions: Column, values: Column | float = 1.0) -> float:
+        """What to add to a weight with these values, so that the mean prediction is `rate`."""
+        offset = 0.0
+        for _ in range(20):  # Newton's steps, kept short
+            moved = moved_by(predictions, offset * values)
+            slope = self.mean(moved * (1 - moved) * values) + _EPSILON
+            offset += (step := min(max((rate - self.mean(moved)) / slope, -1), 1))
+            if abs(step) < 1e-4:
+                break
+        return offset
 
     def mean(self, column: Column) -> float:
         return float(np.average(column, weights=self.weights))
@@ -62,6 +76,11 @@ class LabelSample(NamedTuple):
 
 def predict_all(predictor: Predictor, batches: list[Features]) -> Column:
     return np.concatenate(list(map(predictor.predict, batches)))
+
+
+def moved_by(predictions: Column, logits: Column | float) -> Column:
+    raised = predictions * np.exp(np.clip(logits, -30, 30))
+    return np.asarray(raised / (1 - predictions + raised))
 
 
 def scales(size: int) -> Iterator[int]:

@@ -77,12 +77,12 @@ class Publisher:
         plain, clipped = self._plain(weights, self._settings, clock, examples, now)
         if served and not fresh and _is_served(served, plain):
             return
-        verdict = self.gate.review(plain.weights, examples)
+        verdict = self.gate.review(plain.weights, weights.shift, examples, now)
         if isinstance(verdict, Refusal):
             self._refuse(verdict, now)
             return
         corrections = verdict.corrections(fresh)
-        version = Version(plain.header, plain.weights.with_corrections(*corrections))
+        version = Version(plain.header, verdict.weights.with_corrections(*corrections))
         if served and _is_served(served, version):
             return
         is_fresh = len(corrections.keys) > len(verdict.traffic.held)
@@ -145,11 +145,12 @@ class Publisher:
             logger.log(level, "the gate held the weights back (%s): %s", reason, refusal.detail)
         counts = counts | {reason.value: counts[reason] + 1}
         self._stats = replace(self._stats, refusals=counts, refusal=reason.value)
-        self._withdraw_fresh_layer(now)
+        self.withdraw_fresh_layer(now)
 
-    def _withdraw_fresh_layer(self, now: int) -> None:
-        """It has learnt the labels that the gate doubts, and behind a shut gate it cannot fade."""
-        if (served := self._writer.served) and served.manifest.fresh:
+    def withdraw_fresh_layer(self, now: int) -> None:
+        """At a start or behind a shut gate nothing fades it, and it may have learnt bad labels."""
+        served = self._writer.served
+        if served and served.manifest.fresh and not self.gate.state.frozen:
             version = served.version._replace(weights=without_fresh_layer(served))
             without = PublishedVersion(structs.replace(served.manifest, fresh=False), version)
             self.gate.renumber(self._copy(without, now).manifest.version)

@@ -1,107 +1,156 @@
-"""Finds the slices whose click rate has jumped, as in a flood of bots on one campaign.
+"""Holds the slices whose click rate has jumped, as in a flood of bots on one campaign.
 
-Only a slice that the served version once predicted well can jump, so a new campaign is free to find
-its level. It stays shifted until the model is back near the served rate, because the model
-remembers a flood for longer than the recent labels do.
+A jump is held for one window. A flood, which is a very large jump, is held until the model is back
+too, because the model remembers it for longer than the recent labels do. A jump amid the drift of
+many other slices is not held.
 """
 
-import math
-from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
+from msgspec import structs
 
-from stream_ftrl.batches import Features, Ints
+from stream_ftrl.config.base import HOUR
 from stream_ftrl.fresh.corrections import Correction
 from stream_ftrl.publishing.checks import Incumbent
 from stream_ftrl.publishing.evidence import EvidenceBatch
-from stream_ftrl.publishing.label_sample import Column, LabelSample, odds_apart, predict_all, scales
+from stream_ftrl.publishing.label_sample import (
+    Column,
+    LabelSample,
+    moved_by,
+    odds_apart,
+    predict_all,
+    scales,
+)
+from stream_ftrl.publishing.slice_counts import ALL
+from stream_ftrl.publishing.slice_jumps import JUMP, SliceJumps
 from stream_ftrl.scoring.predictor import Predictor
+from stream_ftrl.weights.log import Jump, Past, TrafficProfile
 
-JUMP, _NEAR, _KNOWN = 3.0, 1.25, 1.5  # factors between odds
-_WATCHED, _MOST_STEADY, _FEWEST_CLICKS = 100, 500, 10
+_FLOOD, _FAR, _NEAR = 5.0, 3.0, 1.25  # factors between odds
+_KNOWN_CLICKS = 10
+_MOST_ROUNDS = 50  # each is a pass over the evidence
+_LONGEST_ABSENCE = 24 * HOUR
 
 
 class SliceFindings(NamedTuple):
-    steady: tuple[int, ...]
-    shifted: dict[int, float]
-    """By key: what must be added to its linear weight, to keep the served rate."""
+    past: Past
+    jumps: dict[int, Jump]
+    held: dict[int, float]
+    """By key: what must be added to its linear weight, to keep its rate."""
     others: list[EvidenceBatch]
-    """The evidence without the shifted slices."""
+    """The evidence without the slices that have jumped."""
+    shift: float = 0.0
+    """What must be added to the bias, to centre the version on the `others`."""
 
     def restrain(self, fresh: Correction) -> Correction:
         """The fresh layer meets a flood long before the gate does."""
-        steady, shifted = (
-            np.isin(fresh.keys, np.fromiter(keys, np.uint64))
-            for keys in (self.steady, self.shifted)
+        all_clicks, all_others = self.past.get(ALL, (0, 0))
+        known = [  # all but those that may be new and still rising
+            key
+            for key, (clicks, others) in self.past.items()
+            if clicks >= _KNOWN_CLICKS or clicks * all_others <= others * all_clicks
+        ]
+        steady, jumped = (
+            np.isin(fresh.keys, np.fromiter(keys, np.uint64)) for keys in (known, self.jumps)
         )
-        most = np.where(steady, math.log(JUMP), np.inf)
+        most = np.where(steady, JUMP, np.inf)
         values = fresh.values.clip(-most, most).astype(np.float32)
-        return Correction(fresh.keys[~shifted], values[~shifted])
+        return Correction(fresh.keys[~jumped], values[~jumped])
 
 
 def watch_slices(
-    fields: Sequence[int], candidate: Predictor, incumbent: Incumbent, batches: list[EvidenceBatch]
+    candidate: Predictor,
+    incumbent: Incumbent | None,
+    batches: list[EvidenceBatch],
+    now: int,
+    window: int,
 ) -> SliceFindings:
-    steady, shifted = dict.fromkeys(incumbent.traffic.steady), dict(incumbent.traffic.held)
+    usual = incumbent.traffic if incumbent else TrafficProfile()
     if not batches:
-        return SliceFindings(tuple(steady), shifted, batches)
-    features, whole = (
-        Features.joined([batch.rows.features for batch in batches]),
-        LabelSample.of(batches),
-    )
-    ours, served = (
-        candidate.predict(features),
-        predict_all(incumbent.predictor, incumbent.rows_of(batches)),
-    )
-    kept, odds = np.ones(features.size, np.bool_), ours / (1 - ours)
-    for key, rows, value in _slices(fields, features, list(shifted)):
-        sample, expected = LabelSample(whole.labels[rows], whole.weights[rows]), served[rows]
-        moved = odds_apart(sample.mean(ours[rows]), sample.mean(expected))
-        if key in steady and (
-            moved > (_NEAR if key in shifted else JUMP)
-            or any(
-                sample.newest(n).is_miscalibrated(expected[-n:], JUMP) for n in scales(len(rows))
-            )
-        ):
-            offset = _offset(sample, odds[rows], sample.mean(expected))
-            shifted[key], kept[rows] = offset / value, False
-            odds[rows] *= math.exp(offset)  # another slice may have the same rows
-        else:
-            shifted.pop(key, None)
-        known = (
-            sample.labels.sum() >= _FEWEST_CLICKS
-            and odds_apart(sample.click_rate, sample.mean(expected)) < _KNOWN
-        )
-        if known or key in steady:
-            steady[key] = steady.pop(key, None)  # the least recently seen go first
+        return SliceFindings(usual.past, usual.jumps, usual.held, batches)
+    whole = LabelSample.of(batches)
+    if not incumbent:
+        past = SliceJumps(batches, np.full(len(whole.labels), whole.click_rate), {}, 0).past()
+        return SliceFindings(past, {}, {}, batches)
+    served = predict_all(incumbent.predictor, incumbent.rows_of(batches))
+    test = SliceJumps(batches, served, usual.past, incumbent.learnt)
+    values = {key: test.counts.values_of(key) for key in {*usual.jumps, *usual.held}}
+    jumps = dict(usual.jumps)
+    for key in values.keys() - jumps.keys():  # the first release stored only the correction
+        if (rows := values[key] > 0).any():
+            jumps[key] = Jump(now, whole.only(rows).mean(served[rows]), flood=True)
+    if values:
+        test.leave_out(sum(values.values()) > 0)
+    set_aside = {key: usual.past[key] for key in values if key in usual.past}
+    for _ in range(_MOST_ROUNDS):
+        if not (cause := test.strongest()):
+            break
+        test.leave_out((own := test.counts.values_of(cause.key)) > 0)
+        set_aside[cause.key] = cause.past
+        if cause.jumped:
+            values[cause.key], jumps[cause.key] = own, Jump(now, cause.past[0] / sum(cause.past))
+    past = test.past() | set_aside
+    if any(now - jump.since < window for jump in jumps.values()) and test.is_drifting():
+        jumps = {key: jump for key, jump in jumps.items() if now - jump.since >= window}
+    absent = {
+        key: usual.held.get(key, 0.0)
+        for key, own in values.items()
+        if not own.any() and _outlasts_absence(usual.jumps.get(key), now, window)
+    }
+    found_so_far = SliceFindings(past, {k: jumps[k] for k in absent if k in jumps}, absent, batches)
+    present = {key: (jump, values[key]) for key, jump in jumps.items() if values[key].any()}
+    return _hold(found_so_far, present, candidate, now, window) if present else found_so_far
+
+
+def _outlasts_absence(jump: Jump | None, now: int, window: int) -> bool:
+    """A flooded campaign may be paused, and the model still has the flood when it comes back."""
+    return not jump or now - jump.since < (_LONGEST_ABSENCE if jump.flood else window)
+
+
+def _hold(
+    found: SliceFindings,
+    present: dict[int, tuple[Jump, Column]],
+    candidate: Predictor,
+    now: int,
+    window: int,
+) -> SliceFindings:
+    batches, jumps, held = found.others, dict(found.jumps), dict(found.held)
+    whole = LabelSample.of(batches)
+    ours = predict_all(candidate, [batch.rows.features for batch in batches])
+    kept, lasting = np.ones(len(ours), np.bool_), []
+    for key, (jump, values) in present.items():
+        rows = values > 0
+        if still := _reviewed(jump, whole.only(rows), ours[rows], now - jump.since < window):
+            jumps[key], kept[rows] = still, False
+            lasting.append((key, rows, values[rows]))
+    # Recentring aims at all the clicks, the flood's too.
+    rest, shift = whole.only(kept), 0.0
+    if lasting and rest.labels.any():
+        shift = rest.offset_to(rest.click_rate, ours[kept])
+    ours = moved_by(ours, shift)
+    for key, rows, values in lasting:
+        held[key] = whole.only(rows).offset_to(jumps[key].rate, ours[rows], values)
+        ours[rows] = moved_by(ours[rows], held[key] * values)  # another slice may have these rows
     starts = np.cumsum([batch.rows.size for batch in batches])[:-1]
-    others = [
-        batch.only(own)
-        for batch, own in zip(batches, np.split(kept, starts), strict=True)
-        if own.any()
-    ]
-    return SliceFindings(tuple(steady)[-_MOST_STEADY:], shifted, others)
+    parts = zip(batches, np.split(kept, starts), strict=True)
+    others = [batch.only(own) for batch, own in parts if own.any()]
+    return SliceFindings(found.past, jumps, held, others, shift)
 
 
-def _slices(
-    fields: Sequence[int], features: Features, also: list[int]
-) -> Iterator[tuple[int, Ints, float]]:
-    """The key, the rows and the mean feature value of each slice that is watched."""
-    for field in fields:
-        entries, rows = features.of_field(field)
-        keys = features.keys[entries]
-        values, counts = np.unique(keys, return_counts=True)
-        counts[np.isin(values, np.array(also, np.uint64))] = len(keys)
-        for key in values[np.argsort(-counts)[:_WATCHED]]:
-            own = keys == key
-            yield int(key), rows[own], float(features.values[entries[own]].mean())
-
-
-def _offset(sample: LabelSample, odds: Column, rate: float) -> float:
-    """What to add to the logits, so that the mean prediction is `rate`."""
-    factor = 1.0
-    for _ in range(8):
-        mean = sample.mean(factor * odds / (1 + factor * odds))
-        factor *= rate / (1 - rate) * (1 - mean) / mean
-    return math.log(factor)
+def _reviewed(jump: Jump, sample: LabelSample, ours: Column, young: bool) -> Jump | None:
+    """None once the slice may be served as the model has it."""
+    size, usual = len(ours), np.full(len(ours), jump.rate)
+    spans = [(sample.newest(n), slice(-n, None)) for n in {size, *scales(size)}]
+    if young or jump.flood:
+        factor = _FAR if jump.flood else _FLOOD
+        if any(labels.is_miscalibrated(usual[rows], factor) for labels, rows in spans):
+            return structs.replace(jump, flood=True)
+    if not jump.flood:
+        return jump if young else None
+    # The rate that is held may have aged, so it is enough that the labels bear the model out.
+    apart = odds_apart(sample.mean(ours), jump.rate)
+    borne_out = sample.labels.sum() >= 5 * _KNOWN_CLICKS and not any(
+        labels.is_miscalibrated(ours[rows], _NEAR) for labels, rows in spans
+    )
+    return None if apart < (_FAR if borne_out else _NEAR) else jump

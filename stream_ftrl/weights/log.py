@@ -8,7 +8,7 @@ looks at the end of the log and reads one chain.
 """
 
 import logging
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import msgspec
 
@@ -28,13 +28,26 @@ _MANIFEST, _CHUNK = b"version/", b"chunk/"
 _TOO_NEW = NewerFormatError, UnknownRequirementError
 
 
+Past: TypeAlias = dict[int, tuple[float, float]]
+"""By a slice's key: its clicked impressions and its others, of which the older have faded."""
+
+
+class Jump(msgspec.Struct, frozen=True):
+    """Of a slice's click rate."""
+
+    since: int
+    rate: float
+    """What it was before."""
+    flood: bool = False
+
+
 class TrafficProfile(msgspec.Struct, frozen=True):
     """What the traffic was like when a version passed the gate. None is unknown."""
 
     click_rate: float | None = None
     coverage: float | None = None
-    steady: tuple[int, ...] = ()
-    """The keys of the slices whose click rate the model has known."""
+    past: Past = {}
+    jumps: dict[int, Jump] = {}
     held: dict[int, float] = {}
     """By a slice's key: the correction that holds its rate."""
 

@@ -3,6 +3,7 @@ import time
 import numpy as np
 import pytest
 
+from stream_ftrl.batches import Blobs
 from stream_ftrl.config.base import HOUR, SECOND
 from stream_ftrl.config.loading import build_settings
 from stream_ftrl.errors import NewerFormatError
@@ -31,10 +32,10 @@ class Rig:
 
     def step(self, size=5000, relabel=lambda labels: labels, covered=1.0, seconds=30):
         """Returns why the gate is shut, if it is."""
-        batch = self.traffic.next(size)
+        self.batch = batch = self.traffic.next(size)
         rows = batch.rows()._replace(labels=relabel(batch.labels))
         self.features = rows.features
-        self.publisher.gate.observe(None, rows, self.model.learn(rows))
+        self.publisher.gate.observe(Blobs.blank(size), rows, self.model.learn(rows))
         self.clicks += [batch.labels.sum(), int(batch.labels.sum() * covered)]
         self.publisher.gate.observe_clicks(*self.clicks.tolist())
         self.now += seconds * SECOND
@@ -183,3 +184,85 @@ def test_nothing_is_published_while_the_weights_and_their_corrections_stay_the_s
     for correction, added in [(None, 0), (fresh, 1), (fresh, 1), (None, 2), (None, 2)]:
         rig.publisher.offer(rig.model.weights(), 0, examples, rig.now, correction)
         assert rig.publisher.stats().version == version + added
+
+
+@pytest.mark.parametrize(
+    ("shift", "reason"), [(-1, "calibration"), (1, "calibration"), (0.2, None)]
+)
+def test_recentring_does_not_hide_a_model_that_is_off(shift, reason):
+    rig = Rig().warm()
+    good = rig.model.weights()
+    rig.offer(good._replace(bias=good.bias + 0.01, shift=shift))
+    assert rig.publisher.stats().refusal == reason
+
+
+class Campaigns(Rig):
+    """Ten campaigns at 5%. Bots click so many more impressions of the first."""
+
+    def __init__(self, *overrides, launches=None, **traffic):
+        launches = {0: 1, **(launches or {})}
+        super().__init__(*overrides, click_rate=0.05, launches=launches, **traffic)
+        self.random, self.bots = np.random.default_rng(0), 0
+
+    def run(self, steps, bots=0.0, size=2000):
+        """How many slices are held after each step."""
+        self.bots, held = bots, []
+        for _ in range(steps):
+            self.step(size, self.flooded)
+            held.append(len(self.publisher.stats().shifted))
+        return held
+
+    def flooded(self, labels):
+        return labels | self.batch.of_launch(0) & (self.random.random(len(labels)) < self.bots)
+
+    def served_over_true(self, rows):
+        served = Predictor(WeightsReader(self.log).poll().version.weights).predict(self.features)
+        return served[rows].sum() / self.batch.probabilities[rows].sum()
+
+
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("versions", [1, 10])
+def test_a_flood_is_held_from_the_first_version_on_and_through_kills(versions, seed):
+    rig = Campaigns("join.window=1m", seed=seed)
+    rig.run(versions)
+    assert rig.publisher.stats().version == versions
+    for _ in range(3):
+        rig.restart()
+        assert rig.run(4, bots=0.4) == [1] * 4
+        assert rig.served_over_true(rig.batch.of_launch(0)) == pytest.approx(1, abs=0.5)
+        assert rig.served_over_true(~rig.batch.of_launch(0)) == pytest.approx(1, abs=0.2)
+
+
+def test_the_clicks_of_a_flood_do_not_raise_the_other_slices_through_recentring():
+    rig = Campaigns()
+    rig.run(10), rig.run(3, bots=0.4)
+    weights = rig.model.weights()
+    rig.offer(weights._replace(bias=weights.bias + 0.5, shift=weights.shift + 0.5))
+    assert rig.publisher.stats().version == 14
+    assert rig.served_over_true(~rig.batch.of_launch(0)) == pytest.approx(1, abs=0.15)
+
+
+def test_a_hold_ends_once_the_model_has_forgotten_the_flood():
+    rig = Campaigns("join.window=1m")
+    rig.run(10), rig.run(3, bots=0.4)
+    for _ in range(25):
+        held = rig.run(1, size=5000)
+        assert rig.served_over_true(rig.batch.of_launch(0)) < 1.6
+    assert held == [0]
+
+
+def test_a_moderate_jump_is_held_for_one_window():
+    rig = Campaigns("join.window=2m")
+    rig.run(10, size=10_000)
+    assert rig.run(7, bots=0.125, size=10_000) == [1, 1, 1, 1, 0, 0, 0]
+
+
+@pytest.mark.parametrize("factor", [0.1, 4, 10])
+def test_a_new_campaign_is_not_held(factor):
+    assert not any(Campaigns(launches={21_000: factor}).run(20))
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_no_hold_outlasts_two_windows_of_a_drift(seed):
+    held = Campaigns("join.window=2m", drift_at=50_000, seed=seed).run(22, size=5000)
+    assert not any(held[18:])

@@ -7,16 +7,11 @@ import numpy as np
 import pytest
 from sklearn.metrics import log_loss
 
-from stream_ftrl.batches import Features, Weights
 from stream_ftrl.config.loading import build_settings
 from stream_ftrl.errors import SettingsError
-from stream_ftrl.publishing.checks import Incumbent
-from stream_ftrl.publishing.evidence import EvidenceBatch
-from stream_ftrl.publishing.slice_watch import watch_slices
-from stream_ftrl.scoring.predictor import Predictor
+from stream_ftrl.monitoring.catalogue import SLICES
 from stream_ftrl.simulate.traffic import Traffic
-from stream_ftrl.weights.log import TrafficProfile
-from stream_ftrl.weights.rows import SortedWeights
+from stream_ftrl.weights.log import WeightsReader
 from tests.commands.replaying import replay
 from tests.live.rig import Rig
 from tests.model.reference import labelled, model
@@ -104,14 +99,14 @@ def test_importance_is_the_loss_added_by_predicting_without_the_field():
 class Flood:
     """Bots click most impressions of one campaign in ten."""
 
-    def __init__(self, response):
+    def __init__(self, response, *overrides):
         traffic = {
             "click_rate": 0.03,
             "interactions": 0,
             "events_per_second": 300,
             "launches": {0: 1},
         }
-        self.rig = Rig("metrics.slices=[field_06]", f"weights.gate.slices={response}", **traffic)
+        self.rig = Rig(f"weights.gate.slices={response}", *overrides, **traffic)
         self.sample, self.random = Traffic(6, **traffic).next(3000), np.random.default_rng(0)
         self.rig.start().run(160)
         self.usual = self.rates()
@@ -139,7 +134,10 @@ def test_a_flooded_slice_is_held_while_the_rest_is_published(caplog):
     assert flood.rig.start().run(40, flood.send).scorer.version > version + 2
     assert flood.rates() == pytest.approx(flood.usual, rel=0.5)
     assert "the click rate of field_06 = " in caplog.text
-    assert sum(each.shifted for each in flood.rig.status.slices["field_06"].values()) == 1
+    [(field, value)] = flood.rig.status.weights.shifted.values()
+    assert field == "field_06"
+    gauge = next(metric for metric in SLICES.metrics if metric.name == "slice_shifted")
+    assert gauge.read(flood.rig.status) == {(field, value): 1}
     assert flood.rig.run(60).status.weights.shifted and flood.rates()[0] < 1.5 * flood.usual[0]
 
 
@@ -150,30 +148,21 @@ def test_a_flooded_slice_can_shut_the_gate_and_be_accepted():
     assert flood.rig.run(60, flood.send).status.weights.refusal is None and flood.rates()[0] > 0.4
 
 
-def test_two_slices_with_the_same_rows_are_held_once():
-    ones, keys = np.ones(400, np.float32), np.array([1, 2], np.uint64)
-    features = Features(
-        np.arange(0, 401, 2),
-        np.tile(keys, 200),
-        ones,
-        ones > 0,
-        np.tile(keys, 200).astype(np.uint32),
-    )
-    served, flooded = (
-        Predictor(
-            SortedWeights.of(Weights(-3.0, keys, w * ones[:2], keys, np.zeros((2, 1), np.float32)))
-        )
-        for w in (0, 1.5)
-    )
-    batch = EvidenceBatch(
-        0, 100, labelled(features, np.arange(200) % 2 == 0), features, ones[:200] / 2
-    )
-    incumbent = Incumbent(served, TrafficProfile(steady=(1, 2)), 0, True, True)
-    shifted = watch_slices([1, 2], flooded, incumbent, [batch]).shifted
-    assert len(shifted) == 2 and sum(shifted.values()) == pytest.approx(-3)
-
-
 def test_a_hold_outlasts_a_change_of_features():
     flood = Flood("hold")
     flood.rig.run(100, flood.send).start("features.field_05=ignore").run(80, flood.send)
     assert flood.rig.status.weights.shifted and flood.rates()[0] < 1.5 * flood.usual[0]
+
+
+def test_a_start_withdraws_the_fresh_layer_that_a_crash_left():
+    flood = Flood(
+        "hold", "fresh.enabled=true", "fresh.window=4s", "fresh.grace=2s", "join.window=1m"
+    )
+    reader = WeightsReader(flood.rig.run(30, flood.send).logs["m.weights"])
+    assert reader.poll().manifest.fresh
+    assert flood.rates()[0] > 2 * flood.usual[0]
+    flood.rig.start()
+    assert not len(reader.poll().version.weights.corrections.keys)
+    assert flood.rates() == pytest.approx(flood.usual, rel=0.3)
+    flood.rig.run(150, flood.send)
+    assert flood.rates() == pytest.approx(flood.usual, rel=0.5)
