@@ -18,7 +18,7 @@ from tests.store.memory_log import MemoryLog
 RATE, STEP = 20, 2 * MINUTE  # events a second, and the time between versions
 AN_HOUR = RATE * 3600
 LAUNCHES = {n * 2 * AN_HOUR: factor for n, factor in enumerate([1, 4, 0.3, 8, 2, 0.2, 5, 1, 3, 6])}
-FLOOD, KILLS = range(18 * HOUR, 21 * HOUR), range(19 * HOUR, 23 * HOUR, HOUR)
+FLOOD, KILLS = range(16 * HOUR, 18 * HOUR), range(16 * HOUR + 10 * MINUTE, 19 * HOUR, HOUR)
 
 
 def main() -> None:

@@ -55,9 +55,14 @@ class SliceJumps:
         self._weights = weights = self._weights * ~rows
         pair = weights * self._labels, weights * (1 - self._labels)
         sums = self.counts.sums(*pair, weights * self._served, *(c * self._unseen for c in pair))
-        self._now, self._expected, self._totals = sums[:2], sums[2], sums[:2, :, -1].copy()
-        self._totals[:, self._known] = self._past + sums[3:, self._known, -1]
-        self._before = (self._totals[..., None] - self._now).clip(0)
+        now, unseen = sums[:2], sums[3:, self._known]
+        within = now[..., -1:] - now
+        self._totals, stored = now[..., -1].copy(), within.copy()
+        self._totals[:, self._known] = self._past + unseen[..., -1]
+        stored[:, self._known] = self._totals[:, self._known, None] - unseen
+        # Each span is tested twice. The stored past is longer, but may have a slow jump's start.
+        self._before = np.concatenate([within, stored], axis=2).clip(0)
+        self._now, self._expected = np.tile(now, 2), np.tile(sums[2], 2)
 
     def strongest(self) -> Cause | None:
         """While any slice has jumped: the one that best explains it."""
@@ -84,22 +89,23 @@ class SliceJumps:
         key = int(self.counts.keys[place])
         if not jumped[place].any():
             return Cause(key, tuple(self._totals[:, place].tolist()), jumped=False)
-        span = np.flatnonzero(jumped[place])[-1]  # leaves the least of the jump in the past
         # A short past says little, so it is drawn towards the usual rate.
-        usual = self._before[:, ALL, span] + 1
-        clicks, unclicked = self._before[:, place, span] + _PRIOR_CLICKS * usual / usual[0]
+        usual = self._before[:, ALL] + 1
+        pasts = self._before[:, place] + _PRIOR_CLICKS * usual / usual[0]
+        of_the_jump = np.where(jumped[place], side[place] * _logit(pasts), np.inf)
+        clicks, unclicked = pasts[:, of_the_jump.argmin()]
         return Cause(key, (float(clicks), float(unclicked)), jumped=True)
 
     def is_drifting(self) -> bool:
-        """Whether many of the slices that are left have risen, and many have fallen."""
+        """Whether many of the slices that are left have moved. Bots make none of them fall."""
         move = _logit(self._now) - _logit(self._before)
-        move -= move[ALL]
         due = self._now.sum(axis=0) / (1 + np.exp(-_logit(self._before)))
         measured = np.minimum(due, self._before[0]) >= _MEASURED_CLICKS
-        moved = measured & (abs(move) > MOVE) & (self._change() > _LIKELY)
-        rises, falls = ((moved & (side * move > 0)).sum(axis=0) for side in (1, -1))
+        moved = measured & (np.minimum(abs(move), abs(move - move[ALL])) > MOVE)
+        moved &= self._change() > _LIKELY
         many = np.maximum(_DRIFTING_SHARE * measured.sum(axis=0), _FEWEST_DRIFTING)
-        return bool(((rises + falls >= many) & (np.minimum(rises, falls) >= many / 4)).any())
+        falls = (moved & (move < 0)).sum(axis=0)
+        return bool(((moved.sum(axis=0) >= many) & (falls >= many / 2)).any())
 
     def past(self) -> Past:
         places = np.argsort(-self._totals.sum(axis=0), kind="stable")[:_REMEMBERED]

@@ -1,6 +1,6 @@
 """Holds the slices whose click rate has jumped, as in a flood of bots on one campaign.
 
-A jump is held for one window. A flood, which is a very large jump, is held until the model is back
+A jump is held for one window. A flood, which is a very large rise, is held until the model is back
 too, because the model remembers it for longer than the recent labels do. A jump amid the drift of
 many other slices is not held.
 """
@@ -93,6 +93,7 @@ def watch_slices(
     past = test.past() | set_aside
     if any(now - jump.since < window for jump in jumps.values()) and test.is_drifting():
         jumps = {key: jump for key, jump in jumps.items() if now - jump.since >= window}
+        past = {key: past[key] for key in jumps if key in past}
     absent = {
         key: usual.held.get(key, 0.0)
         for key, own in values.items()
@@ -144,7 +145,10 @@ def _reviewed(jump: Jump, sample: LabelSample, ours: Column, young: bool) -> Jum
     spans = [(sample.newest(n), slice(-n, None)) for n in {size, *scales(size)}]
     if young or jump.flood:
         factor = _FAR if jump.flood else _FLOOD
-        if any(labels.is_miscalibrated(usual[rows], factor) for labels, rows in spans):
+        if any(
+            labels.click_rate > jump.rate and labels.is_miscalibrated(usual[rows], factor)
+            for labels, rows in spans
+        ):
             return structs.replace(jump, flood=True)
     if not jump.flood:
         return jump if young else None

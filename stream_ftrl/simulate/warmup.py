@@ -19,6 +19,8 @@ from stream_ftrl.files.source import LineSource
 from stream_ftrl.fresh.corrections import Corrections
 from stream_ftrl.join.joiner import Joiner
 from stream_ftrl.model.model import Model
+from stream_ftrl.publishing.evidence import EvidenceBatch
+from stream_ftrl.publishing.slice_counts import SliceCounts
 from stream_ftrl.scoring.predictor import Predictor
 from stream_ftrl.simulate.traffic import Traffic
 from stream_ftrl.weights.rows import SortedWeights
@@ -59,6 +61,8 @@ def _run(stage: str) -> None:
         model.learn(batch.rows())
         Corrections(settings.join.lag).of(model)
         Model.restore(settings.model, model.state(), settings.model)
+        evidence = EvidenceBatch(0, 0, batch.rows(), features, batch.probabilities)
+        SliceCounts([evidence], []).sums(np.ones(batch.size))
         weights = SortedWeights.of(model.weights())
         Predictor(weights.updated([weights.changes_since(weights)])).predict(features)
 

@@ -235,10 +235,10 @@ def test_a_flood_is_held_from_the_first_version_on_and_through_kills(versions, s
 
 def test_the_clicks_of_a_flood_do_not_raise_the_other_slices_through_recentring():
     rig = Campaigns()
-    rig.run(10), rig.run(3, bots=0.4)
-    weights = rig.model.weights()
+    rig.run(10), rig.run(5, bots=0.4)
+    weights, version = rig.model.weights(), rig.publisher.stats().version
     rig.offer(weights._replace(bias=weights.bias + 0.5, shift=weights.shift + 0.5))
-    assert rig.publisher.stats().version == 14
+    assert rig.publisher.stats().version == version + 1
     assert rig.served_over_true(~rig.batch.of_launch(0)) == pytest.approx(1, abs=0.15)
 
 
