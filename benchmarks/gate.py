@@ -7,12 +7,17 @@ import numpy as np
 from stream_ftrl.batches import Blobs
 from stream_ftrl.config.base import HOUR, MINUTE
 from stream_ftrl.config.loading import build_settings
+from stream_ftrl.config.model import ModelSettings
 from stream_ftrl.model.model import Model
+from stream_ftrl.publishing.checks import Incumbent
+from stream_ftrl.publishing.evidence import Evidence
 from stream_ftrl.publishing.gate import GateState
 from stream_ftrl.publishing.publisher import Publisher
+from stream_ftrl.publishing.slice_watch import watch_slices
 from stream_ftrl.scoring.predictor import Predictor
 from stream_ftrl.simulate.traffic import Traffic
-from stream_ftrl.weights.log import WeightsReader
+from stream_ftrl.weights.log import TrafficProfile, WeightsReader
+from stream_ftrl.weights.rows import SortedWeights
 from tests.store.memory_log import MemoryLog
 
 RATE, STEP = 20, 2 * MINUTE  # events a second, and the time between versions
@@ -59,6 +64,20 @@ def main() -> None:
     print(f"Versions refused: {refused} of {24 * HOUR // STEP}.")
     print(f"The flood was held for {dict(holds).get(flooded, 0) / HOUR:.1f} hours.")
     print(f"Its campaign was served at up to {max(served_over_true):.2f} times its true rate.")
+    print(f"Watching 40 fields takes {seconds_to_watch():.2f} s of CPU for each version.")
+
+
+def seconds_to_watch() -> float:
+    """At 1% clicked, where the gate keeps 100,000 examples."""
+    evidence, model = Evidence(1), Model(ModelSettings())
+    for batch in Traffic(40, click_rate=0.01).batches(120_000, drain=False):
+        evidence.add(rows := batch.rows(), rows.features, model.learn(rows))
+    predictor, batches = Predictor(SortedWeights.of(model.weights())), evidence.batches()
+    past = watch_slices(predictor, None, batches, 0, MINUTE).past
+    served = Incumbent(predictor, TrafficProfile(past=past), evidence.seen, True, True)
+    started = time.process_time()
+    watch_slices(predictor, served, batches, 0, MINUTE)
+    return time.process_time() - started
 
 
 if __name__ == "__main__":

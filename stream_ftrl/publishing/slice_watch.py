@@ -81,7 +81,7 @@ def watch_slices(
         if (rows := values[key] > 0).any():
             jumps[key] = Jump(now, whole.only(rows).mean(served[rows]), flood=True)
     if values:
-        test.leave_out(sum(values.values()) > 0)
+        test.leave_out(np.sum(list(values.values()), axis=0) > 0)
     set_aside = {key: usual.past[key] for key in values if key in usual.past}
     for _ in range(_MOST_ROUNDS):
         if not (cause := test.strongest()):

@@ -229,16 +229,17 @@ def test_a_flood_is_held_from_the_first_version_on_and_through_kills(versions, s
     for _ in range(3):
         rig.restart()
         assert rig.run(4, bots=0.4) == [1] * 4
-        assert rig.served_over_true(rig.batch.of_launch(0)) == pytest.approx(1, abs=0.5)
+        # Unheld, it would be near 9. One version knows the campaign by only ten clicks or so.
+        assert 0.5 < rig.served_over_true(rig.batch.of_launch(0)) < (2 if versions == 1 else 1.5)
         assert rig.served_over_true(~rig.batch.of_launch(0)) == pytest.approx(1, abs=0.2)
 
 
 def test_the_clicks_of_a_flood_do_not_raise_the_other_slices_through_recentring():
     rig = Campaigns()
     rig.run(10), rig.run(5, bots=0.4)
-    weights, version = rig.model.weights(), rig.publisher.stats().version
+    weights = rig.model.weights()
     rig.offer(weights._replace(bias=weights.bias + 0.5, shift=weights.shift + 0.5))
-    assert rig.publisher.stats().version == version + 1
+    assert rig.publisher.stats().refusal is None
     assert rig.served_over_true(~rig.batch.of_launch(0)) == pytest.approx(1, abs=0.15)
 
 
