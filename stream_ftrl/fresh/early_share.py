@@ -1,4 +1,4 @@
-"""F, the share of clicks that come inside the fresh window, and whether early clicks are plausible.
+"""F, the usual share of clicks that come in the fresh window, and whether they are plausible.
 
 F is early clicks over exact clicks, in the stretches of time that both joins have labelled. Until
 there are some, early clicks over the model's predicted clicks stand in.
@@ -77,11 +77,18 @@ def compare_early(share: Any, clicked: bool, predicted: float, expected: float) 
 
 
 @inline
+def is_comparable(share: Any, stretches: Any, number: int) -> bool:
+    """Whether the stretch has early labels that can be set beside its exact ones."""
+    stretch = stretches[number % STRETCHES]
+    # A doubt that has passed was a fault. One that lasts is how clicks now come.
+    return bool(stretch.number == number and (not stretch.doubted or is_implausible(share)))
+
+
+@inline
 def count_exact(share: Any, stretches: Any, clock: int, clicked: bool) -> None:
     if clock // share.width > share.number:
         stretch = stretches[share.number % STRETCHES]
-        # A doubt that has passed was a fault. One that lasts is how clicks now come.
-        if stretch.number == share.number and (not stretch.doubted or is_implausible(share)):
+        if is_comparable(share, stretches, share.number):
             kept = math.exp(-share.clicks / (_STAND_IN_CLICKS if stretch.doubted else _LONG))
             share.early = kept * share.early + stretch.early
             share.exact = kept * share.exact + share.clicks

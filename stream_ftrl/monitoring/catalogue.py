@@ -233,7 +233,7 @@ FRESH = Group[FreshStats]("Fresh layer", lambda status: status.fresh, [
            lambda f: f.corrections),
     Metric("gauge", "fresh_early_click_ratio", "The share of clicks that come in `fresh.window`.",
            lambda f: f.early_share),
-    Metric("gauge", "fresh_gain_ratio", "The share of the loss on early labels that it saves.",
+    Metric("gauge", "fresh_gain_ratio", "The share of the loss on exact labels that it saves.",
            lambda f: f.gain),
 ])
 # fmt: on

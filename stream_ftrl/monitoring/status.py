@@ -69,7 +69,7 @@ _FRESH_MEANINGS = {
     FreshState.WARMING: "it has seen too few early clicks. If that lasts, raise fresh.window",
     FreshState.LATE: "its inputs are held or late. If that lasts, raise fresh.grace",
     FreshState.IMPLAUSIBLE: "early clicks are far fewer or more than expected. Check the clicks",
-    FreshState.NO_GAIN: "the model alone predicts the early labels as well",
+    FreshState.NO_GAIN: "the model alone predicts as well",
 }
 
 

@@ -5,7 +5,7 @@ is cut into batches. `world` says what is planted in it.
 """
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import cycle, islice
@@ -60,6 +60,8 @@ class Traffic:
     launches: adds a field of ten campaigns. From each of these events on, one of them is new, and
         is clicked so many times as often as usual.
     median_delay: of the clicks that count, in place of an eighth of the window.
+    mean_delays: of the clicks of each of those ten campaigns, in place of one law for all. A new
+        campaign takes over the delays of the one that it replaces.
     drift_at: the event from which all effects are drawn anew.
     """
 
@@ -80,6 +82,7 @@ class Traffic:
         id_lifetime: int | None = None,
         launches: Mapping[int, float] | None = None,
         median_delay: int | None = None,
+        mean_delays: Sequence[float] = (),
         drift_at: int | None = None,
         seed: int = 0,
     ) -> None:
@@ -93,7 +96,7 @@ class Traffic:
         self._slates, self._item_lifetime = slates and request_size > 0, item_lifetime
         self._late_chance = late_clicks * click_rate / (1 - click_rate)
         self._id_lifetime, self._drift_at = id_lifetime, drift_at
-        self._launches = launches or {}
+        self._launches, self._mean_delays = launches or {}, np.array(mean_delays)
         self._delay_power = math.log2(window / median_delay) if median_delay else 3
         self._worlds = [
             World(self._fields, click_rate, interactions, np.random.default_rng([seed, 0, era]))
@@ -176,7 +179,7 @@ class Traffic:
         probabilities = np.concatenate(
             [w.probabilities(ranks[:, at], shifts[at]) for w, at in eras]
         )
-        if self._launches:
+        if self._launches or self._mean_delays.size:
             places = np.random.default_rng([self.seed, 3, first]).integers(_CAMPAIGNS, size=BLOCK)
             campaigns, factors = places.astype(np.uint32), np.ones(BLOCK, np.float32)
             for number, (event, factor) in enumerate(sorted(self._launches.items())):
@@ -186,11 +189,14 @@ class Traffic:
             codes = np.vstack([codes, (campaigns + 1) * _SCATTER])
         click, lateness, wait = rng.random((3, BLOCK))
         labels = click < probabilities
+        waits = self.window * wait**self._delay_power
+        if self._mean_delays.size:
+            waits = np.minimum(-self._mean_delays[places] * np.log1p(-wait), self.window)
         # Late clicks fall on unclicked impressions, so `probabilities` stays the labels' truth.
         late_delays = 1 + self.window * (1 + wait * (LATEST_CLICK - 1))
         delays = np.select(
             [labels, lateness < self._late_chance],
-            [self.window * wait**self._delay_power, late_delays],
+            [waits, late_delays],
             _NEVER,
         )
         return _Block(codes, probabilities, labels, delays.astype(np.int64))

@@ -13,7 +13,7 @@ from stream_ftrl.errors import GapError, SettingsError
 from stream_ftrl.simulate.messages import write_lines
 from stream_ftrl.simulate.traffic import Traffic
 from tests.commands.replaying import replay
-from tests.fresh.early import Log, served
+from tests.fresh.early import THIRTYFOLD, Campaigns, Log, served
 from tests.live.rig import Rig
 
 ON = "fresh.enabled=true"
@@ -26,10 +26,10 @@ LIVE = (
 )
 
 
-@pytest.mark.parametrize("rate", [1, 0.1])
-def test_it_closes_half_the_gap_to_perfect_labels_on_items_that_age(rate):
+@pytest.mark.parametrize(("rate", "delays"), [(1, THIRTYFOLD), (0.1, ())])
+def test_it_closes_half_the_gap_to_perfect_labels_on_items_that_age(rate, delays):
     log, sampled = (
-        Log.simulated(Traffic(4, item_lifetime=300_000), 500_000),
+        Log.simulated(Traffic(4, item_lifetime=300_000, mean_delays=delays), 500_000),
         f"sampling.negative_rate={rate}",
     )
     alone, fresh = served(log, sampled), served(log, sampled, ON)
@@ -46,6 +46,19 @@ def test_it_costs_next_to_nothing_on_steady_traffic_however_that_is_batched():
     fresh = served(log, ON)
     assert fresh.loss < 1.002 * served(log).loss
     assert np.array_equal(fresh.predictions, served(log, ON, size=7001).predictions)
+
+
+def test_old_campaigns_keep_their_rates_whether_their_clicks_come_fast_or_slowly():
+    campaigns = Campaigns(90)
+    fresh = served(campaigns.log, ON)
+    assert fresh.loss < 1.002 * served(campaigns.log).loss
+    assert campaigns.worst_error(fresh.predictions, 5 * MINUTE) < 0.15
+    assert campaigns.worst_error(fresh.predictions, MINUTE) < 0.2
+
+
+def test_among_such_campaigns_a_new_one_is_found_in_two_minutes():
+    campaigns = Campaigns(43, events_per_second=200, click_rate=0.05, launches={200 * 2400: 3})
+    assert campaigns.seconds_to_find(served(campaigns.log, ON).predictions) < 120
 
 
 def test_with_slow_conversions_it_beats_a_long_and_a_short_window():
@@ -112,6 +125,17 @@ def test_it_is_rebuilt_after_a_restart_obeys_a_freeze_and_goes_when_clicks_stop(
     means = [rig.run(6, no_clicks) and launch.ratio(others) for _ in range(50)]
     assert min(means) > 0.9 * usual
     assert rig.status.fresh.state != "on" and rig.status.fresh.corrections == 0
+
+
+def test_a_restart_does_not_take_the_speed_of_old_campaigns_for_their_rate():
+    traffic = {"interactions": 0, "window": 3 * MINUTE, "mean_delays": THIRTYFOLD / 3}
+    rig = Rig(*LIVE, ON, events_per_second=200, click_rate=0.1, **traffic).start().run(600).start()
+    later = Traffic(6, **traffic).next(5000)
+    campaigns = np.unique(later.codes[-1], return_inverse=True)[1]
+    for _ in range(10):
+        predictions = rig.run(20).scorer.predict_batch(later.impressions.values)
+        ratios = np.bincount(campaigns, predictions) / np.bincount(campaigns, later.probabilities)
+        assert ratios == pytest.approx([1] * 10, abs=0.2)
 
 
 def test_half_the_clicks_are_implausibly_few():

@@ -1,3 +1,5 @@
+from itertools import pairwise
+
 import numpy as np
 import pytest
 
@@ -7,6 +9,12 @@ from tests.fresh.reference import Layer
 from tests.model.reference import as_features, labelled, model, random_rows
 
 LAG, STEP = 60_000, 200
+
+
+def entries_by_row(features, *more):
+    columns = features.keys, features.fields, features.values, *more
+    flat = list(zip(*(column.tolist() for column in columns), strict=True))
+    return [flat[start:stop] for start, stop in pairwise(features.starts)]
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -25,16 +33,14 @@ def test_the_kernel_matches_its_plain_twin(seed):
         answers = learner.learn_and_answer(old, questions, with_linear=True)[1]
         served = layer.follow(old, questions, is_early, answers)
 
-        for clock, clicked in zip(old.clocks.tolist(), old.labels.tolist(), strict=True):
-            twin.share.count_exact(clock, clicked)
-        features, linear = new.features, answers.linear
-        columns = features.keys, features.fields, features.values, linear["w"], linear["n"]
-        flat = list(zip(*(column.tolist() for column in columns), strict=True))
-        for row, alone in enumerate(answers.predictions.tolist()):
-            own = flat[features.starts[row] : features.starts[row + 1]]
+        for row, own in enumerate(entries_by_row(old.features)):
+            twin.learn_exact(own, *(column[row].item() for column in old[1:4]))
+        asked = entries_by_row(new.features, answers.linear["w"], answers.linear["n"])
+        for row, (own, alone) in enumerate(zip(asked, answers.predictions.tolist(), strict=True)):
             if is_early[row]:
-                twin.learn(own, alone, *(column[row].item() for column in new[1:4]))
+                twin.learn_early(own, alone, *(column[row].item() for column in new[1:4]))
             else:
                 assert served[row] == pytest.approx(twin.predict(own, alone), abs=1e-4)
                 moved += abs(served[row] - alone) > 0.001
     assert moved > 50
+    assert layer.gain == pytest.approx(twin.hindsight.gain / twin.hindsight.loss, abs=1e-5)
