@@ -55,6 +55,10 @@ class Weights(NamedTuple):
     """One row for each of `factor_keys`, one column for each factor."""
     shift: float = 0.0
     """The part of `bias` that recentring added."""
+    first_places: tuple[tuple[str, int], ...] = ()
+    """Each position's name, and the key that scorers give it where an event has none."""
+    fields: tuple[int, ...] = ()
+    """The ids of the fields that have been learnt. Empty if they are not all known."""
 
 
 class Blobs(NamedTuple):

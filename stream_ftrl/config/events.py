@@ -96,10 +96,10 @@ class ImpressionSettings(EventSettings):
 
 
 class FeatureSettings(Section):
-    kind: Literal["category", "number", "list", "cross", "ignore"] = "category"
-    """How the field is read. `ignore` takes it out of `"*"`."""
+    kind: Literal["category", "position", "number", "list", "cross", "ignore"] = "category"
+    """How the field is read. Scorers fill in a `position`. `ignore` takes it out of `"*"`."""
     linear_only: bool = False
-    """Keep the field out of the interactions, as suits an ad's position."""
+    """Keep the field out of the interactions. With `position`, the default is `true`."""
     transform: Literal["none", "log"] = "none"
     """With `number`: `log` takes sign(x) log(1 + abs(x))."""
     buckets: tuple[float, ...] = Field(default=(), max_length=MOST_BUCKETS)
@@ -114,7 +114,9 @@ class FeatureSettings(Section):
     @model_validator(mode="before")
     @classmethod
     def _from_kind_alone(cls, value: Any) -> Any:
-        return {"kind": value} if isinstance(value, str) else value
+        entry = {"kind": value} if isinstance(value, str) else value
+        is_position = isinstance(entry, dict) and entry.get("kind") == "position"
+        return {"linear_only": True} | entry if is_position else entry
 
     @model_validator(mode="after")
     def _options_fit_the_kind(self) -> Self:
@@ -133,4 +135,4 @@ class FeatureSettings(Section):
 
     @property
     def has_one_category(self) -> bool:
-        return self.kind in ("category", "ignore") or bool(self.buckets)
+        return self.kind in ("category", "position", "ignore") or bool(self.buckets)

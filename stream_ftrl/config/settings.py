@@ -70,8 +70,8 @@ class Settings(Section):
     @model_validator(mode="after")
     def _sections_agree(self) -> Self:
         for name, feature in self.features.items():
-            if name == "*" and feature.kind == "cross":
-                raise ValueError('features: "*" cannot be a cross')
+            if name == "*" and feature.kind in ("cross", "position"):
+                raise ValueError(f'features: "*" cannot be a {feature.kind}')
             for part in feature.of:
                 if not self.features.get(part, FeatureSettings()).has_one_category:
                     raise ValueError(f"features.{name}: {part} must be a category or have buckets")
@@ -79,7 +79,7 @@ class Settings(Section):
             raise ValueError("fresh.window must be shorter than join.window")
         for name in self.metrics.slices:
             field = self.features.get(name) or self.features.get("*")
-            if not field or not (field.kind in ("category", "list") or field.buckets):
+            if not field or not (field.kind in ("category", "position", "list") or field.buckets):
                 raise ValueError(f"metrics.slices: {name} must be a feature with categories")
         formats = {self.impressions.format, self.clicks.format}
         if formats != {"json"} and "url" not in self.schema_registry:

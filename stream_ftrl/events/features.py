@@ -46,7 +46,10 @@ class FeatureSpec(Section):
 
     @classmethod
     def of(cls, settings: Settings) -> Self:
-        events, fields = settings.impressions, settings.features
+        events, fields = settings.impressions, dict(settings.features)
+        for name, field in fields.items():
+            if field.kind == "position":  # it is hashed and learnt as any category
+                fields[name] = field.model_copy(update={"kind": "category"})
         if events.features == WHOLE_EVENT:
             constant = [path for path, test in events.where.items() if isinstance(test, str)]
             own = (*events.id_parts, events.time, events.request_id, *constant)
