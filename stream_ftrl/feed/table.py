@@ -15,12 +15,14 @@ from stream_ftrl.events.features import FeatureSpec
 from stream_ftrl.feed.dead_letters import DeadLetters
 from stream_ftrl.join.sampling import importance
 from stream_ftrl.join.stats import JoinStats
-from stream_ftrl.tables.labelled import Columns, LabelledTable
+from stream_ftrl.tables.labelled import DUPLICATE, FILTERED_OUT, Columns, LabelledTable
 from stream_ftrl.tables.layout import event_sql, feature_columns
 from stream_ftrl.tables.leaks import leaking_columns
 from stream_ftrl.tables.table import SqlTable
 
 log = logging.getLogger(__name__)
+
+_MOST_DIFFERING = 0.1
 
 
 def table_feed(
@@ -39,13 +41,29 @@ def table_feed(
         time = time or (events.time if events.time in table.cells else None)
         request = request or (events.request_id if events.request_id in table.cells else None)
         ids = events.id_parts if table.cells.keys() >= set(events.id_parts) else ()
-        rows = LabelledTable(table, Columns(label, time, request, ids), events.time_format)
-        feed = TableFeed(settings, rows, _event(settings, rows, variants))
-        if (repeat := rows.first_repeat()) is not None:
-            cause = "the id {} repeats. Every row is learnt, though `run` drops duplicates."
-            log.warning("%s", table.refusal(repeat, cause, table.cell(ids[-1])))
+        rows = LabelledTable(table, Columns(label, time, request, ids), events)
+        event = _event(settings, rows, variants)
+        if ids and rows.drop_repeats(settings.join.grace):
+            _check_ids_are_rows(rows, event)
+        feed = TableFeed(settings, rows, event)
         stack.pop_all()
     return feed
+
+
+def _check_ids_are_rows(rows: LabelledTable, event: str) -> None:
+    """An id that names a request or a user would drop most rows, and give the rest its clicks."""
+    [(differing,)] = rows.table.rows(
+        f"""SELECT sum(others) FROM (
+            SELECT count(DISTINCT event) - 1 AS others FROM (
+                SELECT number, hash({event}) AS event FROM source POSITIONAL JOIN heads
+            ) JOIN repeats USING (number) GROUP BY first)"""
+    )
+    if differing > _MOST_DIFFERING * rows.size:
+        raise SettingsError(
+            f"{differing:,} of {rows.size:,} rows: each repeats an id with other features, so "
+            f"{', '.join(rows.columns.id)} does not name one impression. Set impressions.id to "
+            "the columns that do, or to a name that no column has."
+        )
 
 
 def _event(settings: Settings, rows: LabelledTable, variants: Sequence[FeatureSpec]) -> str:
@@ -85,13 +103,17 @@ class TableFeed:
             rows.table.rows(
                 f"""CREATE TABLE marked AS SELECT *, false AS clicked FROM heads
                 WHERE request = {NO_REQUEST} UNION ALL
-                SELECT *, bool_or(label) OVER (
+                SELECT *, bool_or(label AND outcome = 0) OVER (
                     PARTITION BY request {f"ORDER BY time {near}" if rows.columns.time else ""}
                 ) FROM heads WHERE request <> {NO_REQUEST} ORDER BY number"""
             )
             heads, exempt = "marked", "label OR clicked"
         draw = f"CASE WHEN {exempt} THEN {EXEMPT} ELSE draw END"
-        kept = f"{draw} < {self._rate}::DOUBLE"
+        kept = f"outcome = 0 AND {draw} < {self._rate}::DOUBLE"
+        self._filtered, self._repeats = rows.table.rows(
+            f"""SELECT count(*) FILTER (outcome = {FILTERED_OUT}),
+            count(*) FILTER (outcome = {DUPLICATE}) FROM heads"""
+        )[0]
         self._kept: int = rows.table.rows(f"SELECT count(*) FROM {heads} WHERE {kept}")[0][0]
         select = f"number, time, label, {draw}, request, encode({event})"
         self._batches = rows.batches(select, kept, heads)
@@ -136,7 +158,9 @@ class TableFeed:
     def stats(self) -> JoinStats:
         """Rows that sampling drops are never fetched, so they are counted in step with the rest."""
         shown = {"positive": self._positive, "negative": self._released - self._positive}
-        shown["sampled_out"] = round((self._rows.size - self._kept) * self.progress)
+        unlearnt = {"filtered": self._filtered, "duplicate": self._repeats}
+        unlearnt["sampled_out"] = self._rows.size - self._kept - sum(unlearnt.values())
+        shown |= {outcome: round(count * self.progress) for outcome, count in unlearnt.items()}
         return JoinStats().plus(shown, {"matched": self._positive})
 
     def state(self) -> State:

@@ -4,7 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from stream_ftrl.batches import Features, LabelledRows
+from stream_ftrl.batches import NO_REQUEST, Features, LabelledRows
+from stream_ftrl.config.base import MINUTE
 from stream_ftrl.kernels import inline, prefetch
 from stream_ftrl.model import ftrl, tuning
 from stream_ftrl.model.index import ABSENT, LOOKAHEAD, expect, find, guess
@@ -40,13 +41,16 @@ def enrol(
     features, counts = batch.features, store.counts[0]
     counts.clock = max(counts.clock, batch.clocks[example])
     second = min(counts.clock // 1000, 2**32 - 1)
+    # Times that are rounded to the minute, or further, say nothing of what was shown together.
+    unnamed = batch.requests[example] == NO_REQUEST and batch.clocks[example] % MINUTE != 0
+    since = max(second - tuning.SIBLING_SECONDS, 0) if unnamed else second
     for entry in entries_of(features, example):
         key, found, place = features.keys[entry], int(np.int64(scratch.rows[entry])), ABSENT
         if found == ABSENT or store.rows[np.uint64(found)].key != key:
             found = scratch.rows[entry] = find_or_admit(store, key)
         if found != ABSENT:
             row = store.rows[np.uint64(found)]
-            row.seen = second
+            scratch.lately[entry], row.seen = row.seen > since, second
             if row.field == UNKNOWN_FIELD:
                 row.field = tuning.number_of(store.tuner, features.fields[entry])
             if features.interacts[entry]:

@@ -176,10 +176,11 @@ def _update_linear(
         if scratch.rows[entry] != ABSENT:
             row, w = store.rows[np.uint32(scratch.rows[entry])], scratch.terms[slot].w
             gradient = error * features.values[entry]
+            own = tunes and not tuning.may_chase_siblings(row, scratch.lately[entry])
             change -= ftrl.is_nonzero(row, rules.linear)
             ftrl.update(row, w, gradient, rules.linear)
             change += ftrl.is_nonzero(row, rules.linear)
-            if tunes:
+            if own:
                 earlier, field = signal if row.field == field else 0.0, row.field
                 scale = store.tuner.scales[field, LINEAR]
                 signal = tuning.add_signal(scale, -scale.value * w * gradient, earlier)
@@ -203,7 +204,7 @@ def _update_factors(
         gradient = (total - v * term.x) * (error * term.x)
         ftrl.update_factors(vector, v, gradient, rules.factors)
         change += ftrl.has_nonzero_factors(vector, rules.factors) - term.nonzero
-        if tunes:
+        if tunes and term.tunes:
             earlier, field = signal if term.field == field else 0.0, term.field
             scale = store.tuner.scales[field, FACTORS]
             signal = tuning.add_signal(scale, -lanes.total(v * gradient), earlier)

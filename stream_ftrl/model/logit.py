@@ -7,7 +7,7 @@ import numpy as np
 
 from stream_ftrl.batches import Features
 from stream_ftrl.kernels import inline, prefetch
-from stream_ftrl.model import ftrl, lanes
+from stream_ftrl.model import ftrl, lanes, tuning
 from stream_ftrl.model.index import ABSENT, LOOKAHEAD
 from stream_ftrl.model.lanes import Lanes
 from stream_ftrl.model.table import Store
@@ -41,6 +41,7 @@ def gather(
         if scratch.vectors[entry] != ABSENT:
             term = scratch.terms[np.uint64(count)]
             term.place, term.field = scratch.vectors[entry], row.field
+            term.tunes = not tuning.may_chase_siblings(row, scratch.lately[entry])
             term.x = scales[row.field, FACTORS].value * x
             length = ftrl.length_of(store.vectors[term.place])
             term.nonzero = length > rules.factors.l1

@@ -242,7 +242,8 @@ class Model:
         rows, vectors = np.empty((2, len(features.keys)), np.int32)
         longest = np.diff(features.starts).max(initial=0)
         terms = np.empty(longest, _term_dtype(self.settings.factors))
-        return Scratch(rows, vectors, terms, np.empty(longest, PROBE), probed, self._left_out)
+        lately, probes = np.empty(len(features.keys), np.bool_), np.empty(longest, PROBE)
+        return Scratch(rows, vectors, lately, terms, probes, probed, self._left_out)
 
     def _keep_up(self, clock: int) -> UpkeepLimits:
         """Do what is due before an example of this time, and say when more will be."""
@@ -308,4 +309,5 @@ def _factors_dtype(factors: int) -> np.dtype[np.void]:
 @cache
 def _term_dtype(factors: int) -> np.dtype[np.void]:
     rest = [("x", "f4"), ("place", "u4"), ("w", "f4"), ("field", "u1"), ("nonzero", "i1")]
+    rest.append(("tunes", "?"))
     return np.dtype([*_factors_dtype(factors).descr, *rest], align=True)

@@ -31,6 +31,7 @@ _LOWEST, _HIGHEST = math.exp(-4), (math.exp(4), math.exp(2.3))
 _LEAST_MOVE = 0.05
 _SHORTEST_PERIOD = 256
 _REMEMBERED_REQUESTS = 2**16
+SIBLING_SECONDS, _SETTLED_ROOT_N = 5, 10.0
 
 
 class Tuner(NamedTuple):
@@ -83,6 +84,12 @@ def is_first_of_its_request(tuner: Tuner, request: np.uint64) -> bool:
     place, tag = request % np.uint64(_REMEMBERED_REQUESTS), np.uint32(request >> np.uint64(32))
     first, tuner.requests[place] = tuner.requests[place] != tag, tag
     return bool(first)
+
+
+@inline
+def may_chase_siblings(row: Any, lately: bool) -> bool:
+    """Without a request id: a young weight that has just learnt may be mostly its siblings'."""
+    return bool(lately & (row.root_n < _SETTLED_ROOT_N))
 
 
 @inline

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple, Self, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from stream_ftrl.batches import NO_ROWS, Features, Floats, Ints, LabelledRows
+from stream_ftrl.batches import NO_ROWS, Bools, Features, Floats, Ints, LabelledRows
 from stream_ftrl.kernels import inline
 from stream_ftrl.model.ftrl import Rates
 
@@ -66,6 +66,8 @@ class Scratch(NamedTuple):
     """For each entry of the batch: its row, or ABSENT."""
     vectors: NDArray[np.int32]
     """For each entry of the batch: its vector's place, or ABSENT."""
+    lately: Bools
+    """For each entry of the batch: whether it may be a sibling's, as it was seen just now."""
     terms: Any
     """For each entry of one example: what the prediction found and the update needs again."""
     probes: Any

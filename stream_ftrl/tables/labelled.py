@@ -1,26 +1,30 @@
-"""Labelled rows in time order, rows of one time in the order given.
+"""Labelled rows in time order. Rows of one time are shuffled, since they may be sorted by label.
 
 A first pass reads each row's label, time and ids through the events' own decoder, into the narrow
 table `heads`. So a bad row is refused before anything is learnt, and a second pass can sort.
 """
 
+import logging
 from collections.abc import Iterator
 from typing import Any, NamedTuple, cast
 
 import numpy as np
 from numpy.typing import NDArray
 
-from stream_ftrl.batches import NO_REQUEST, Blobs, Hashes, Records
-from stream_ftrl.config.events import ClickSettings
+from stream_ftrl.batches import FILTERED, NO_REQUEST, Blobs, Hashes, Records
+from stream_ftrl.config.events import ClickSettings, ImpressionSettings
 from stream_ftrl.config.times import wall_time
 from stream_ftrl.errors import SettingsError
 from stream_ftrl.events.decoder import Decoder
 from stream_ftrl.events.faults import Fault
 from stream_ftrl.kernels import mix64
-from stream_ftrl.tables.layout import object_sql
+from stream_ftrl.tables.layout import column_at, object_sql
 from stream_ftrl.tables.table import SqlTable
 
-_ANY_TIME = "1000000000"
+log = logging.getLogger(__name__)
+
+FILTERED_OUT, DUPLICATE = 1, 2
+_ANY_TIME, _TESTED = "1000000000", "tested"
 
 
 class Columns(NamedTuple):
@@ -35,10 +39,12 @@ class Columns(NamedTuple):
 
 
 class LabelledTable:
-    """`heads` has `number`, `label`, `time`, `id`, `request` and `draw`. Without a column of times
-    or of ids, a row's number stands in."""
+    """`heads` has `number`, `label`, `time`, `id`, `request`, `draw`, `shuffle` and `outcome`.
 
-    def __init__(self, table: SqlTable, columns: Columns, time_format: str | None = None) -> None:
+    Without ids, a row's number stands in. `outcome` is set if the row is not to be learnt.
+    """
+
+    def __init__(self, table: SqlTable, columns: Columns, events: ImpressionSettings) -> None:
         self.table, self.columns, self.size = table, columns, 0
         self._in_order, self.last_time = True, 0
         for name in columns.names:
@@ -47,9 +53,9 @@ class LabelledTable:
         with table.reading(), table.database.cursor() as writer:
             writer.execute(
                 """CREATE TABLE heads (number BIGINT, label BOOLEAN, time BIGINT,
-                id UBIGINT, request UBIGINT, draw DOUBLE)"""
+                id UBIGINT, request UBIGINT, draw DOUBLE, shuffle UBIGINT, outcome TINYINT)"""
             )
-            for batch in self._heads(time_format):
+            for batch in self._heads(events):
                 writer.register("batch", batch)
                 writer.execute("INSERT INTO heads FROM batch")
         if not self.size:
@@ -58,47 +64,76 @@ class LabelledTable:
     def batches(
         self, select: str, where: str = "true", heads: str = "heads"
     ) -> Iterator[list[tuple[Any, ...]]]:
-        order = "" if self._in_order else "ORDER BY time, number"
+        order = "" if self._in_order else "ORDER BY time, shuffle, number"
         return self.table.batches(
             f"SELECT {select} FROM source POSITIONAL JOIN {heads} WHERE {where} {order}"
         )
 
-    def first_repeat(self) -> int | None:
-        """The first row whose id an earlier row has."""
-        if not self.columns.id:
-            return None
-        later = "SELECT number FROM heads QUALIFY number > min(number) OVER (PARTITION BY id)"
-        row: int | None = self.table.rows(f"SELECT min(number) FROM ({later})")[0][0]
-        return row
+    def drop_repeats(self, grace: int) -> bool:
+        """As in the join, an id counts once within a grace, and is clicked if any repeat is.
 
-    def _heads(self, time_format: str | None) -> Iterator[dict[str, NDArray[Any]]]:
+        False if none repeats. Otherwise `repeats` has the `first` row of each row's group.
+        """
+        kept = "FROM heads WHERE outcome = 0"
+        if not self.table.rows(f"SELECT count(*) > count(DISTINCT id) {kept}")[0][0]:
+            return False
+        self.table.rows(
+            f"""CREATE TABLE repeats AS
+            WITH gaps AS (
+                SELECT *, time - lag(time) OVER (PARTITION BY id ORDER BY time, number) AS gap
+                FROM (SELECT * {kept} QUALIFY count(*) OVER (PARTITION BY id) > 1)
+            ), runs AS (
+                SELECT *, count(*) FILTER (gap > {grace}) OVER (
+                    PARTITION BY id ORDER BY time, number) AS run FROM gaps
+            )
+            SELECT number, coalesce(gap <= {grace}, false) AS repeats,
+                min(number) OVER own AS first, bool_or(label) OVER own AS clicked
+            FROM runs WINDOW own AS (PARTITION BY id, run);
+            UPDATE heads SET label = CASE WHEN repeats.repeats THEN label ELSE clicked END,
+                outcome = {DUPLICATE} * repeats.repeats::INT
+            FROM repeats WHERE heads.number = repeats.number"""
+        )
+        return True
+
+    def _heads(self, events: ImpressionSettings) -> Iterator[dict[str, NDArray[Any]]]:
         table, (label, time, request, ids) = self.table, self.columns
         parts = {f"id{n}": table.cell(name).category() for n, name in enumerate(ids)} or {"id": "1"}
         members = parts | {"timestamp": table.cell(time).time() if time else _ANY_TIME}
         members |= {"request_id": table.cell(request).category()} if request else {}
-        pattern = time_format if time and not table.cell(time).is_moment else None
-        decoder = Decoder(ClickSettings(id=tuple(parts), time_format=pattern))
+        pattern = events.time_format if time and not table.cell(time).is_moment else None
+        tested, where = _where(table, events)
+        members |= {_TESTED: object_sql(tested)} if tested else {}
+        decoder = Decoder(ClickSettings(id=tuple(parts), time_format=pattern, where=where))
         query = f"SELECT {table.cell(label).label()}, encode({object_sql(members)}) FROM source"
+        last = None
         for marks, texts in table.batches(query):
-            labels, events = (
+            labels, found = (
                 np.array(marks),
                 decoder.decode(Records.of(Blobs.of(texts)), wall_time()),
             )
-            numbers = self.size + np.arange(len(labels))
-            for row in np.flatnonzero((labels < 0) | (events.faults != 0)):
-                raise self._refusal(numbers[row], Fault(events.faults[row]), pattern)
-            times = events.times if time else numbers
-            hashes = events.ids if ids else numbers.astype(np.uint64) + 1
-            self._in_order &= bool((np.diff(times, prepend=self.last_time) >= 0).all())
+            numbers, counts = self.size + np.arange(len(labels)), found.faults != FILTERED
+            for row in np.flatnonzero(counts & ((labels < 0) | (found.faults != 0))):
+                raise self._refusal(numbers[row], Fault(found.faults[row]), pattern)
+            times = found.times if time else 0 * numbers
+            hashes = found.ids if ids else numbers.astype(np.uint64) + 1
+            together = np.where(found.requests == NO_REQUEST, hashes, found.requests)
+            if counts.any():
+                steps = np.diff(times[counts], prepend=-1 if last is None else last[0])
+                same = np.diff(together[counts], prepend=np.uint64(last[1] if last else 0)) == 0
+                self._in_order &= bool(((steps > 0) | (steps == 0) & same).all())
+                last = times[counts][-1], together[counts][-1]
+                self.last_time = max(self.last_time, int(times.max()))
             self.size += len(labels)
-            self.last_time = max(self.last_time, int(times.max()))
+            mixed = _mixed(together)
             yield {
                 "number": numbers,
                 "label": labels == 1,
                 "time": times,
                 "id": hashes,
-                "request": events.requests,
-                "draw": _draws(np.where(events.requests == NO_REQUEST, hashes, events.requests)),
+                "request": found.requests,
+                "draw": (mixed >> np.uint64(11)).astype(np.float64) * 2.0**-53,  # as the join's
+                "shuffle": _mixed(mixed),  # by the draw itself, the kept negatives would come first
+                "outcome": np.where(counts, 0, FILTERED_OUT).astype(np.int8),
             }
 
     def _refusal(self, row: int, fault: Fault, pattern: str | None) -> SettingsError:
@@ -113,7 +148,24 @@ class LabelledTable:
         return self.table.refusal(row, f"{fault.cause} ({name} is {{}})", self.table.cell(name))
 
 
-def _draws(hashes: Hashes) -> NDArray[np.float64]:
-    """The join's draws, for a whole array."""
+def _where(table: SqlTable, events: ImpressionSettings) -> tuple[dict[str, str], dict[str, Any]]:
+    """The SQL of the columns that `where` tests, and its conditions on them."""
+    columns, conditions = {}, {}
+    for number, (path, test) in enumerate(events.where.items()):
+        name, rest = column_at(table, path, events.features)
+        if name:
+            columns[f"c{number}"] = table.cell(name).category()
+            conditions[f"{_TESTED}.c{number}{rest}"] = test
+        elif isinstance(test, dict):
+            raise SettingsError(
+                f"impressions.where leaves rows out by {path!r}, but {table.name} has no such "
+                f"column. Export it too, or take it out of `where`. {table.describe_columns()}"
+            )
+        else:  # such as `type: impression`, which only tells events apart in a topic
+            log.info("%s has no column %r, so every row counts as passing it", table.name, path)
+    return columns, conditions
+
+
+def _mixed(hashes: Hashes) -> Hashes:
     mixed: Hashes = cast(Any, mix64).py_func(hashes)
-    return (mixed >> np.uint64(11)).astype(np.float64) * 2.0**-53
+    return mixed

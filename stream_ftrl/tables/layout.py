@@ -55,6 +55,14 @@ def _field_of(name: str, spec: FeatureSpec, reserved: bool) -> FeatureSettings |
     return others if others and others.kind != "ignore" else None
 
 
+def column_at(table: SqlTable, path: str, features: str) -> tuple[str | None, str]:
+    """The column that holds an event's path, if one does, and the rest of the path within it."""
+    for own in (path, path.removeprefix(f"{features}.")):
+        if names := [name for name in table.cells if own == name or _is_beneath(own, name)]:
+            return (name := max(names, key=len)), own.removeprefix(name)
+    return None, ""
+
+
 def _is_beneath(path: str, parent: str) -> bool:
     return path.startswith((f"{parent}.", f"{parent}["))
 

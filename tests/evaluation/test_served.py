@@ -143,3 +143,22 @@ def test_a_field_whose_name_python_cannot_spell_survives_a_restart():
 
     rig = Rig(events_per_second=10).start().run(70, odd_fields)
     assert len(rig.start().status.scales) == 8 and "big" in rig.status.scales
+
+
+@pytest.mark.parametrize(("gap", "spread"), [(7000, 0), (50, 900)])
+def test_without_a_request_id_self_tuning_does_not_chase_siblings(gap, spread):
+    rng, page = np.random.default_rng(0), np.arange(100_000) // 10
+    member, ad = rng.integers(4000, size=10_000)[page], rng.integers(100, size=len(page))
+    logit = -2.6 + rng.normal(0, 0.6, 100)[ad] + rng.normal(0, 1.5, 10_000)[page]
+    times = START + page * gap + rng.integers(spread + 1, size=len(page))
+    clicks = rng.random(len(page)) < 1 / (1 + np.exp(-logit))
+    table = pd.DataFrame(
+        {"timestamp": times, "ad": ad, "member": member, "page": page, "y": clicks}
+    )
+    features = {"ad": "category", "member": "category"}
+    settings = {"name": "m", "features": features, "join": {"window": "1m", "grace": "10s"}}
+    unnamed, named = (
+        stream_ftrl.fit(settings, table, label="y", request=column).report["served_log_loss"]
+        for column in (None, "page")
+    )
+    assert unnamed < 1.008 * named

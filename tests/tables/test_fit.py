@@ -40,6 +40,7 @@ def streams(frame):
 
 def test_a_table_gives_the_model_that_its_rows_give_through_the_join(tmp_path):
     frame, files = simulated(), {}
+    frame["timestamp"] += frame.index % 3  # the join does not shuffle ties
     for side, events in zip(("impressions", "clicks"), streams(frame), strict=True):
         files[side] = tmp_path / side
         files[side].write_text("\n".join(map(json.dumps, events)))
@@ -63,7 +64,7 @@ def test_a_model_that_is_worse_than_a_constant_is_named_with_its_raw_numbers(tra
     assert ("numbers in 'price'" in caplog.text) == raw
 
 
-def test_files_in_any_order_are_sorted_and_ties_keep_their_order(tmp_path):
+def test_files_in_any_order_are_sorted(tmp_path):
     frame = simulated(21_000)
     frame[9000:].to_csv(tmp_path / "a.csv.gz", index=False)
     frame[:9000].iloc[:, ::-1].to_csv(tmp_path / "b.csv", index=False)
@@ -146,7 +147,8 @@ def test_a_frame_gives_slices_and_logged_predictions_and_is_scored_as_its_events
         "impressions": {"logged_prediction": "old"},
     }
     result = stream_ftrl.fit(settings, frame, label="click")
-    assert result.predictions["app"].tolist() == [str(each).lower() for each in frame["app"]]
+    rows = result.predictions["impression_id"].astype(int) - 1
+    assert result.predictions["app"].tolist() == [str(each).lower() for each in frame["app"][rows]]
     assert result.report["slices"]["ad"].keys() == set("01234")
     assert set(result.predictions["ad"]) == set("01234")
     assert result.report["logged_prediction"]["logged"]["examples"] == 3000
@@ -167,3 +169,59 @@ def test_a_frame_gives_slices_and_logged_predictions_and_is_scored_as_its_events
         tmp_path / "f.svg",
     )
     assert "app" in (tmp_path / "f.svg").read_text()
+
+
+def mean_prediction(result):
+    return result.scorer.predict_batch({"features": {"site": site}} for site in range(9)).mean()
+
+
+@pytest.mark.parametrize(
+    "kept", [[], ["impression_id"], ["timestamp"], ["timestamp", "request_id"]]
+)
+def test_a_table_that_is_sorted_by_label_gives_the_true_rate(kept):
+    frame = simulated(30_000).sort_values("click", ascending=False, kind="stable")
+    frame["timestamp"] -= frame.timestamp % (24 * 60 * MINUTE)
+    first, again = (
+        stream_ftrl.fit(SETTINGS, frame[["site", "click", *kept]], label="click") for _ in "12"
+    )
+    assert mean_prediction(first) == pytest.approx(0.12, rel=0.08)
+    assert first.report["auc"] < 0.75
+    assert first.report == again.report
+    if "request_id" in kept:
+        order = np.array(first.predictions["impression_id"]) - 1
+        requests = frame.request_id.iloc[order].dropna()
+        assert (requests != requests.shift()).sum() == requests.nunique()
+
+
+@pytest.mark.parametrize("path", ["bot", "features.bot", "user.bot"])
+def test_where_applies_as_in_a_run(path):
+    frame = simulated()
+    bots = frame.assign(click=True, impression_id="b" + frame.impression_id, bot=True)
+    both = pd.concat([frame.assign(bot=False), bots])
+    both["user"] = [{"bot": each} for each in both.bot]
+    settings = SETTINGS | {"features": {"site": "category"}}
+    where = {"impressions": {"where": {path: {"not": True}, "type": "impression"}}}
+    clean = stream_ftrl.fit(settings, frame, label="click").report
+    found = stream_ftrl.fit(settings | where, both, label="click").report
+    assert found["model_digest"] == clean["model_digest"]
+    assert found["impressions"] == clean["impressions"] | {"filtered": len(bots)}
+    with pytest.raises(SettingsError, match=f"leaves rows out by '{path}', but"):
+        stream_ftrl.fit(settings | where, frame, label="click")
+
+
+def test_a_repeated_id_counts_once_within_a_grace():
+    frame = simulated()
+    clicked = frame[frame.click]
+    both = pd.concat([clicked.assign(click=False), frame, clicked]).sort_index(kind="stable")
+    clean, found = (stream_ftrl.fit(SETTINGS, t, label="click").report for t in (frame, both))
+    assert found["model_digest"] == clean["model_digest"]
+    assert found["impressions"] == clean["impressions"] | {"duplicate": 2 * len(clicked)}
+    next_day = pd.concat([frame, frame.assign(timestamp=frame.timestamp + 24 * 60 * MINUTE)])
+    assert not stream_ftrl.fit(SETTINGS, next_day, label="click").report["impressions"]["duplicate"]
+
+
+def test_an_id_that_names_a_request_is_refused():
+    frame = simulated()
+    frame["impression_id"] = frame.index // 3
+    with pytest.raises(SettingsError, match="repeats an id with other features"):
+        stream_ftrl.fit(SETTINGS, frame, label="click")
