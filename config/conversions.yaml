@@ -6,8 +6,9 @@ impressions:
   topic: ad-clicks      # what may convert. Keep it, and the conversions, for three days or more.
 clicks:
   topic: conversions    # each names its ad click in impression_id
-features:
-  "*": category
+features:               # put yours here: `stream-ftrl check --draft` lists them
+  campaign_id: category
+  user.country: category
 join:
   window: 24h
 fresh:

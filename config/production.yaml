@@ -21,7 +21,7 @@ clicks:
 features:
   item_id: category
   user.country: category
-  position: {kind: category, linear_only: true}
+  position: {kind: position}  # learnt from; scorers fill in the first place
   price: {kind: number, transform: log}
   user.age: {kind: number, buckets: [18, 25, 35, 50, 65]}
   tags: {kind: list, max_items: 20}
@@ -29,7 +29,7 @@ features:
 
 join:
   window: 10m  # `stream-ftrl check` suggests one from your click delays
-  grace: 5m    # learning runs window + grace behind the clock
+  grace: 5m    # `check` suggests this too; learning runs window + grace behind the clock
 fresh:
   enabled: true  # corrections from early clicks reach the ad server within a minute
   window: 30s

@@ -1,22 +1,28 @@
 """Which fields of the impressions make features, and of what kind."""
 
+import re
 from typing import Any
 
 import numpy as np
 
 from stream_ftrl.check.fields import RECORD, Flat, ObjectArray, Real, columns, named, spell, words
 from stream_ftrl.check.linking import POSITION_WORDS
+from stream_ftrl.check.personal import is_keyed_by_person
 from stream_ftrl.check.timing import holds_times
 from stream_ftrl.config.events import POSITION, WHOLE_EVENT, FeatureSettings, ImpressionSettings
 from stream_ftrl.events.faults import MAX_NUMBER
 
 _ID_WORDS = r"id|uid|uuid|guid|userid|sessionid|token"
 _OWNERS = r"user\w*|anonymous|session\w*|visitor|cookie|message|event|request|trace|view(er)?"
-_PERSONAL = r"ip|ipv|ipaddress|email|phone|ifa|idfa|gaid|password|secret|token"
+_PREDICTION = (
+    r"\b(p ?(ctr|click)|(pred|predicted|expected|estimated) (ctr|click\w*)|prediction"
+    r"|(click|ctr) (pred|prob\w*)|model score)\b"
+)
 _AMOUNTS = (
     r"count|num|total|price|cost|amount|cents|micros|age|score|duration|seconds|ms|msec|days"
     r"|length|views|visits|clicks|likes|followers|quantity|revenue|distance|floor|bid"
 )
+_PLACE_WORDS = rf"{POSITION_WORDS}|item|ad|list|feed|slate|result|display|shown|served|in|number"
 _LABELS = (["click"], ["clicked"], ["is", "click"], ["is", "clicked"], ["was", "clicked"])
 _FEW, _SMALL, _BUCKETS, _MOST = 12, 10, 8, 200
 
@@ -30,32 +36,55 @@ def features_path(rows: list[Flat], events: ImpressionSettings) -> str:
     return events.features if present and holds_items else WHOLE_EVENT
 
 
+def logged_predictions(rows: list[Flat]) -> list[str]:
+    """The fields that hold what the ad server's own model said."""
+    return [
+        path
+        for path, values in columns(rows).items()
+        if re.search(_PREDICTION, " ".join(words(path)))
+        and all(type(value) in (int, Real) and 0 <= value <= 1 for value in values)
+        and any(0 < value < 1 for value in values)
+    ]
+
+
 def choose_features(
-    rows: list[Flat], events: ImpressionSettings, around: int
+    rows: list[Flat], events: ImpressionSettings, around: int, unfit: set[str]
 ) -> dict[str, FeatureSettings]:
     """`rows` are impressions, one for each item, from `around` that time."""
     inner = "" if events.features == WHOLE_EVENT else f"{events.features}."
     # Of an id with several parts, the later ones name the item, which is worth learning.
-    own = {events.id_parts[0], events.time, events.request_id}
+    own = {events.id_parts[0], events.time, events.request_id, *unfit}
     chosen = {}
     for path, values in columns(rows).items():
         if not path.startswith(inner) or path in own or holds_times(path, values, around):
             continue
-        if feature := _feature(path, values, rows):
+        if not is_keyed_by_person(path) and (feature := _feature(path, values, rows)):
             is_place = feature.kind == "category" and named(path, POSITION_WORDS)
             chosen[path] = feature.model_copy(update={"linear_only": is_place})
+            if is_place and _is_position(path, values):
+                chosen[path] = FeatureSettings(kind="position")
     place = f"{events.each}.{POSITION}"
     if any(
-        f.linear_only and p != place and p.startswith(f"{events.each}.") for p, f in chosen.items()
+        f.kind == "position" and p != place and p.startswith(f"{events.each}.")
+        for p, f in chosen.items()
     ):
         chosen.pop(place, None)  # the items say it themselves
     return {path.removeprefix(inner): feature for path, feature in list(chosen.items())[:_MOST]}
 
 
+def _is_position(path: str, values: list[Any]) -> bool:
+    """Not a sales rank or a slot's name, which the ad server knows before it ranks."""
+    if named(path, r"pos|position"):
+        return True
+    places = set(map(spell, values))
+    from_the_top = all(map(str.isdecimal, places)) and not places.isdisjoint(("0", "1"))
+    return from_the_top and all(re.fullmatch(_PLACE_WORDS, word) for word in words(path))
+
+
 def _feature(path: str, values: list[Any], rows: list[Flat]) -> FeatureSettings | None:
     if any(isinstance(value, ObjectArray) for value in values):
         return None
-    if words(path) in _LABELS or named(path, _PERSONAL):
+    if words(path) in _LABELS:
         return None
     is_id = named(path, _ID_WORDS)
     if is_id and named(path.replace(".", "_") if words(path) == ["id"] else path, _OWNERS):

@@ -7,13 +7,16 @@ import numpy as np
 import yaml
 
 from stream_ftrl.batches import Side
-from stream_ftrl.check.choosing import choose_features, features_path
-from stream_ftrl.check.fields import RECORD, Flat, flat_rows, slate_paths, with_sole_elements
+from stream_ftrl.check.choosing import choose_features, features_path, logged_predictions
+from stream_ftrl.check.fields import RECORD, Flat, flat_rows, named, slate_paths, with_sole_elements
 from stream_ftrl.check.findings import PROFILED, Findings, examine
+from stream_ftrl.check.linking import REQUEST_WORDS
+from stream_ftrl.check.personal import personal_fields
+from stream_ftrl.check.requests import find_request
 from stream_ftrl.check.sampling import Samples
 from stream_ftrl.check.shape import Guess, guess_shape
 from stream_ftrl.config.base import format_duration
-from stream_ftrl.config.events import POSITION, FeatureSettings
+from stream_ftrl.config.events import POSITION, TIMESTAMP, WHOLE_EVENT, FeatureSettings
 from stream_ftrl.config.loading import build_settings
 from stream_ftrl.config.settings import CLIENT_SECTIONS, Settings
 from stream_ftrl.events.features import ALL_OTHERS
@@ -34,7 +37,10 @@ class Draft(NamedTuple):
 
 def draft(settings: Settings, samples: Samples) -> Draft:
     shaped, doubts = _shaped(settings, samples)
-    drafted, found = _with_features(shaped, samples)
+    surveyed = examine(shaped, samples)
+    rows = _impressions(surveyed, shaped.impressions.each)
+    shaped = _with_grace(_with_request(shaped, settings, rows), surveyed)
+    drafted, found, left_out = _with_features(shaped, surveyed, rows)
     if not found and not doubts:
         doubts.append("any feature, since each field is an id, a time or a constant: list some")
     matching = examine(drafted, samples).matching
@@ -47,14 +53,20 @@ def draft(settings: Settings, samples: Samples) -> Draft:
     early = matching.fresh_window or settings.fresh.window
     window = settings.join.window if keep or not matching.window else matching.window
     if "fresh" not in tree and early < window:
-        tree["fresh"] = {"enabled": True, "window": format_duration(early)}
+        grace = _grace(surveyed, settings.fresh.grace)
+        if grace < drafted.join.grace or grace == settings.fresh.grace:
+            tree["fresh"] = {"enabled": True, "window": format_duration(early)}
+            if grace != settings.fresh.grace:
+                tree["fresh"]["grace"] = format_duration(grace)
+        else:
+            notes += "# The fresh layer stays off, since records arrive too far out of order.\n"
     if settings.schema_registry and "schema_registry" not in tree:
         notes += "# Add schema_registry.url again. It is left out, since it may hold a secret.\n"
     clients = {name: getattr(settings, name) for name in CLIENT_SECTIONS}
     problems = [f"could not work out {doubt}" for doubt in doubts]
     problems = problems or examine(build_settings(tree | clients), samples).problems
     text = yaml.safe_dump(tree, sort_keys=False, allow_unicode=True, width=100)
-    return Draft(_HEAD + notes + text, problems)
+    return Draft(_HEAD + left_out + notes + text, problems)
 
 
 def _tree(settings: Settings, window: int | None) -> dict[str, Any]:
@@ -75,6 +87,8 @@ def _tree(settings: Settings, window: int | None) -> dict[str, Any]:
 
 
 def _short(field: dict[str, Any]) -> Any:
+    if field.get("kind") == "position":
+        return {"kind": "position"} | ({} if field.get("linear_only") else {"linear_only": False})
     return field if field.keys() - {"kind"} else field.get("kind", "category")
 
 
@@ -98,27 +112,83 @@ def _shaped(settings: Settings, samples: Samples) -> Guess:
     return Guess(settings, [])
 
 
-def _with_features(settings: Settings, samples: Samples) -> tuple[Settings, bool]:
-    """Listed features that occur are kept. Others are drafted, unless the list is whole."""
-    findings = examine(settings, samples)
-    rows, events = _impressions(findings, settings.impressions.each), settings.impressions
+def _with_request(shaped: Settings, given: Settings, rows: list[Flat]) -> Settings:
+    """The first part of an id is only a guess at the request: it may name a session or a user."""
+    path = shaped.impressions.request_id
+    occurs = any(path in row for row in rows)
+    if path is None or (
+        occurs and (path == given.impressions.request_id or named(path, REQUEST_WORDS))
+    ):
+        return shaped
+    found = find_request(rows, path)
+    if found == path or not (found or occurs):
+        return shaped
+    shown = shaped.impressions.model_copy(
+        update={"request_id": found or given.impressions.request_id}
+    )
+    clicked = shaped.clicks.model_copy(update={"request_id": given.clicks.request_id})
+    return shaped.model_copy(update={"impressions": shown, "clicks": clicked})
+
+
+def _grace(findings: Findings, least: int) -> int:
+    return max(reading.disorder.suggested(least) for reading in findings.readings)
+
+
+def _with_grace(settings: Settings, findings: Findings) -> Settings:
+    """A grace that the user chose is kept, unless it loses much."""
+    update = {}
+    for name in ("join", "fresh") if settings.fresh.enabled else ("join",):
+        section = getattr(settings, name)
+        fails = any(reading.disorder.loses_much(section.grace) for reading in findings.readings)
+        if fails or "grace" not in section.model_fields_set:
+            update[name] = section.model_copy(update={"grace": _grace(findings, section.grace)})
+    return settings.model_copy(update=update)
+
+
+def _with_features(
+    settings: Settings, findings: Findings, rows: list[Flat]
+) -> tuple[Settings, bool, str]:
+    """Listed features that occur are kept. Others are drafted, unless the list is whole.
+
+    Also returns whether there are any, and notes on what is left out.
+    """
+    events = settings.impressions
     listed = {n: f for n, f in settings.features.items() if n not in (*findings.absent, ALL_OTHERS)}
     used = any(field.kind != "ignore" for field in listed.values())
     if used and listed == settings.features:
-        return settings, True
+        return settings, True, ""
     if not used:
         events = events.model_copy(update={"features": features_path(rows, events)})
     around = int(findings.readings[0].events.times.max(initial=0))
-    features = choose_features(rows, events, around) | listed
-    update = {"impressions": events, "features": features or {ALL_OTHERS: FeatureSettings()}}
-    return settings.model_copy(update=update), bool(features)
+    unfit = {path: what.value for path, what in personal_fields(rows).items()}
+    logged = [path for path in (events.logged_prediction, *logged_predictions(rows)) if path]
+    if logged:
+        events = events.model_copy(update={"logged_prediction": logged[0]})
+        unfit |= dict.fromkeys(logged, "the prediction of the model that this one would replace")
+    features = choose_features(rows, events, around, set(unfit)) | listed
+    inner = "" if events.features == WHOLE_EVENT else f"{events.features}."
+    left_out = {
+        name: what
+        for path, what in unfit.items()
+        if path.startswith(inner) and (name := path.removeprefix(inner)) not in listed
+    }
+    notes = "".join(f"# Left out, since {n!a} holds {what}.\n" for n, what in left_out.items())
+    others = {ALL_OTHERS: FeatureSettings()} | dict.fromkeys(
+        left_out, FeatureSettings(kind="ignore")
+    )
+    update = {"impressions": events, "features": features or others}
+    return settings.model_copy(update=update), bool(features), notes
 
 
 def _impressions(findings: Findings, each: str | None) -> list[Flat]:
-    records, events, _ = findings.readings[Side.IMPRESSIONS]
-    sound = np.flatnonzero(events.faults == 0)[: 4 * PROFILED]
+    """Each once, with its own time in the place of the record's timestamp."""
+    records, events, *_ = findings.readings[Side.IMPRESSIONS]
+    sound = np.flatnonzero(events.faults == 0)
+    sound = sound[np.sort(np.unique(events.ids[sound], return_index=True)[1])][: 4 * PROFILED]
     rows, slates = flat_rows(records.take(sound)), np.cumsum(events.items == 0)
-    for row in rows if each else ():
+    for row in rows:
         at = sound[row[RECORD]]
-        row |= {RECORD: int(slates[at]), f"{each}.{POSITION}": int(events.items[at])}
+        row[TIMESTAMP] = int(events.times[at])
+        if each:
+            row |= {RECORD: int(slates[at]), f"{each}.{POSITION}": int(events.items[at])}
     return with_sole_elements(rows)

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from stream_ftrl.batches import FILTERED, Bytes, Events, Features, Records, Side
+from stream_ftrl.check.disorder import Disorder, measure_disorder
 from stream_ftrl.check.fields import Flat, columns, flat_rows
 from stream_ftrl.check.matching import Matching, match
 from stream_ftrl.check.sampling import Samples, SourceSample
@@ -29,6 +30,7 @@ class SideReading(NamedTuple):
     events: Events
     faults: Bytes
     """The events' own, and those of their features."""
+    disorder: Disorder
 
     def rows(self) -> list[Flat]:
         """The first that are in the topic's format, and not filtered."""
@@ -66,6 +68,9 @@ def examine(settings: Settings, samples: Samples) -> Findings:
         elif _mostly_malformed(reading.faults):
             cause = malformed(settings, side, reading)[0][1]
             problems.append(f"most {side.label} are malformed under these settings, as {cause}")
+    graces = {"join.grace": settings.join.grace}
+    graces |= {"fresh.grace": settings.fresh.grace} if settings.fresh.enabled else {}
+    problems += shown.disorder.problems(graces) + clicked.disorder.problems(graces)
     present = set(np.unique(features.fields).tolist())
     absent = [name for name in spec.listed if field_id(name) not in present]
     if absent and features.size:
@@ -91,7 +96,8 @@ def restart_needs(settings: Settings) -> int:
 def _read(settings: Settings, side: Side, sample: SourceSample) -> SideReading:
     records, events = json_decoder(settings, side)(sample.records)
     events.faults[sample.undecodable[np.cumsum(events.items == 0) - 1]] = Fault.UNDECODABLE
-    return SideReading(records, events, events.faults.copy())
+    disorder = measure_disorder(side, records, events, settings.join.grace)
+    return SideReading(records, events, events.faults.copy(), disorder)
 
 
 def _mostly_malformed(faults: Bytes) -> bool:

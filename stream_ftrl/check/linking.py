@@ -19,6 +19,7 @@ from stream_ftrl.config.events import KEY, POSITION, TIMESTAMP
 
 FieldPair: TypeAlias = tuple[str, str]
 POSITION_WORDS = r"pos|position|rank|index|idx|slot"
+REQUEST_WORDS = r"req|request\w*|auction\w*"
 _ANCHORS, _PARTNERS, _MOST_PARTS, _MOST_CLICKS = 5, 30, 3, 1000
 _ENOUGH_CLICKS = 30
 _SKEW = 5 * SECOND  # by which a click may seem to come before its impression
@@ -159,7 +160,7 @@ def _request(
     rows = {spell(row.get(id_[0])): row for row in shown}
     joined = [(rows[key], row) for row in clicked if (key := spell(row.get(id_[1]))) in rows]
     for a, b in pairs:
-        if (a, b) != id_ and named(a, r"req|request\w*|auction\w*") and named(a, r"\w*id"):
+        if (a, b) != id_ and named(a, REQUEST_WORDS) and named(a, r"\w*id"):
             agree = [spell(first.get(a)) == spell(second.get(b)) for first, second in joined]
             if np.mean(agree) > 0.95:
                 return a, b

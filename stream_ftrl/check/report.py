@@ -3,15 +3,18 @@
 import numpy as np
 
 from stream_ftrl.batches import FILTERED, Side
+from stream_ftrl.check.disorder import Disorder
 from stream_ftrl.check.fields import FieldProfile, profile, with_sole_elements
 from stream_ftrl.check.findings import SideReading, examine, malformed, restart_needs
 from stream_ftrl.check.matching import Matching
+from stream_ftrl.check.personal import is_keyed_by_person, personal_fields
 from stream_ftrl.check.sampling import Samples, SourceSample
 from stream_ftrl.check.shape import guess_shape
 from stream_ftrl.check.timing import time_unit
 from stream_ftrl.config.base import format_duration
-from stream_ftrl.config.events import TIMESTAMP, EventSettings, as_tuple
+from stream_ftrl.config.events import TIMESTAMP, WHOLE_EVENT, EventSettings, as_tuple
 from stream_ftrl.config.settings import Settings
+from stream_ftrl.events.features import ALL_OTHERS, FeatureSpec
 from stream_ftrl.monitoring.terminal import print_table
 
 
@@ -26,6 +29,7 @@ def print_findings(settings: Settings, samples: Samples) -> list[str]:
         ours, theirs = settings.events(side), guessed.events(side)
         _print_reading(theirs, _print_fields(reading))
         _print_counts(settings, side, reading)
+        _print_disorder(settings.join.grace, reading.disorder)
         if sample.partitions:
             _print_retention(settings, sample)
         if (ours.id, ours.time) != (theirs.id, theirs.time):
@@ -39,7 +43,8 @@ def print_findings(settings: Settings, samples: Samples) -> list[str]:
         print("\nACLs, where the cluster has them:")
         heads = ("resource", "name", "operations", "for")
         print_table([dict(zip(heads, row, strict=True)) for row in acls(settings)])
-    return findings.problems + ([f"{', and '.join(hints)} (see --draft)"] if hints else [])
+    problems = findings.problems + _personal_by_default(settings, findings.readings[0])
+    return problems + ([f"{', and '.join(hints)} (see --draft)"] if hints else [])
 
 
 def acls(settings: Settings) -> list[tuple[str, str, str, str]]:
@@ -58,6 +63,34 @@ def acls(settings: Settings) -> list[tuple[str, str, str, str]]:
     return rows
 
 
+def _personal_by_default(settings: Settings, shown: SideReading) -> list[str]:
+    """A field that is listed by name is the user's choice."""
+    spec = FeatureSpec.of(settings)
+    if not spec.reading(ALL_OTHERS):
+        return []
+    inner = "" if spec.path == WHOLE_EVENT else f"{spec.path}."
+    ignored = tuple(f"{inner}{n}." for n, field in spec.fields.items() if field.kind == "ignore")
+    learnt = [
+        f"{name!r} ({what.value})"
+        for path, what in personal_fields(shown.rows()).items()
+        if path.startswith(inner) and not (what.is_id or path.startswith(ignored))
+        if (name := path.removeprefix(inner)) not in spec.fields and "[" not in name
+    ]
+    remedy = "List your features in its place (see --draft), or set these to `ignore`"
+    return [f'"*" would learn {", ".join(learnt)}. {remedy}'] if learnt else []
+
+
+def _print_disorder(grace: int, disorder: Disorder) -> None:
+    if len(disorder.lags):
+        marks = zip((99, 99.9), np.percentile(disorder.lags, (99, 99.9)) / 1000, strict=True)
+        needed = disorder.suggested(grace)
+        print(
+            f"out of order: {', '.join(f'p{mark} {seconds:,.1f}s' for mark, seconds in marks)}. "
+            f"grace: {format_duration(grace)} takes in {1 - disorder.beyond(grace):.1%}."
+            + (f" Suggested: {format_duration(needed)}." if needed > grace else "")
+        )
+
+
 def _print_fields(reading: SideReading) -> dict[str, FieldProfile]:
     events = with_sole_elements(reading.rows())
     fields = profile(events)
@@ -69,6 +102,7 @@ def _print_fields(reading: SideReading) -> dict[str, FieldProfile]:
             f"distinct in {len(events):,}": len(found.values) or None,
         }
         for path, found in list(fields.items())[:500]
+        if not is_keyed_by_person(path)
     ]
     print_table(rows, "no fields could be read")
     return fields

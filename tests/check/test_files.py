@@ -1,33 +1,12 @@
 """What `check` refuses, and what `--draft` works out or admits that it cannot."""
 
-import json
 from datetime import UTC, datetime
 
 import pytest
-import yaml
 
-from stream_ftrl.commands.check import check
 from stream_ftrl.errors import StreamFtrlError
 
 T = 1_767_225_600
-
-
-@pytest.fixture
-def run(tmp_path, capsys):
-    def run(shown, clicked, *overrides, draft=False):
-        """With no `clicked`, one file is on both sides."""
-        paths = [
-            tmp_path / "shown.jsonl",
-            tmp_path / ("clicked.jsonl" if clicked else "shown.jsonl"),
-        ]
-        for path, events in zip(paths, (shown, clicked or shown), strict=True):
-            path.write_text("".join(json.dumps(event) + "\n" for event in events))
-        capsys.readouterr()  # what a failed run has printed
-        check(None, list(overrides), paths[:1], paths[1:], draft)
-        printed = capsys.readouterr().out
-        return yaml.safe_load(printed) if draft else printed
-
-    return run
 
 
 def plain(count=600, step=5, delay=lambda n: 20, time=lambda t: t):
@@ -37,7 +16,7 @@ def plain(count=600, step=5, delay=lambda n: 20, time=lambda t: t):
     ]
     clicked = [
         {"impression_id": f"i{n}", "timestamp": time(T + n * step + delay(n))}
-        for n in range(0, count, 3)
+        for n in sorted(range(0, count, 3), key=lambda n: n * step + delay(n))
     ]
     return shown, clicked
 

@@ -65,6 +65,12 @@ def test_the_shipped_settings_load(path, monkeypatch):
     assert "from-the-environment" not in str(load_settings(ROOT / path).without_secrets())
 
 
+def test_no_deployment_learns_every_field():
+    paths = [ROOT / "config/production.yaml", ROOT / "config/conversions.yaml"]
+    for path in paths + list(ROOT.glob("deploy/**/*config.yaml")):
+        assert "*" not in yaml.safe_load(path.read_text())["features"], path
+
+
 def test_the_pod_monitor_gives_the_job_name_that_the_alerts_need():
     monitor, trainer = (
         yaml.safe_load((ROOT / "deploy/kubernetes" / name).read_text())["spec"]

@@ -17,7 +17,7 @@ features:
   items.post_id: category
   items.topic: category
   items.score: number
-  items.$position: {linear_only: true} # the place in the list, from 0
+  items.$position: {kind: position} # the place in the list, from 0
   viewer.device: category
   viewer.country: category
   viewer.interests: {kind: list, separator: "|"}

@@ -19,7 +19,7 @@ features:
   items.item_id: category
   items.item_category: category
   items.price: {kind: number, transform: log}
-  items.item_list_index: {linear_only: true}
+  items.item_list_index: {kind: position}
   event_params[key=page_location].value.string_value: category
   device.category: category
   geo.country: category

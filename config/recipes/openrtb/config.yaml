@@ -16,7 +16,7 @@ clicks:
 features:
   imp.tagid: category
   imp.banner.h: category
-  imp.banner.pos: {linear_only: true}
+  imp.banner.pos: {kind: position}
   imp.bidfloor: number
   site.domain: category
   site.cat: list

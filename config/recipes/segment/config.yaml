@@ -15,7 +15,7 @@ clicks:
 features:
   properties.promotion_id: category
   properties.name: category
-  properties.position: {linear_only: true}
+  properties.position: {kind: position}
   context.locale: category
   context.device.type: category
 join:

@@ -5,8 +5,10 @@ kafka:  # the variables come from the Secret stream-ftrl-kafka
   sasl.mechanism: SCRAM-SHA-512
   sasl.username: ${KAFKA_USERNAME}
   sasl.password: ${KAFKA_PASSWORD}
-features:
-  "*": category
+features:  # put yours here: `stream-ftrl check --draft` lists them
+  item_id: category
+  user.country: category
+  position: {kind: position}
 sampling: {negative_rate: 0.1}
 model: {memory_budget: 1GiB}
 metrics: {host: 0.0.0.0}

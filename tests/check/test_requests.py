@@ -1,0 +1,74 @@
+"""The draft finds the request that only impressions name, and the position."""
+
+import random
+
+import pytest
+
+T = 1_767_225_600_000
+
+
+def slates(scroll=0, step=7000, **names):
+    """A session has three pages of five items. `names` says which ids are logged, and as what."""
+    rng, shown, clicked = random.Random(2), [], []
+    for n in range(1500):
+        page, place = divmod(n, 5)
+        session = page // 30 * 10 + page % 10
+        ids = {"page": 7000 + page, "session": f"s{session}", "user": f"u{session % 40}"}
+        ids |= {"place": place, "batch": f"b{page // 4}"}
+        event = {"impression_id": f"i{n}", "timestamp": T + page * step + place * scroll}
+        features = {"ad": f"a{rng.randrange(9)}"} | {names[k]: ids[k] for k in names}
+        shown.append(event | {"features": features})
+        if rng.random() < 0.2:
+            clicked.append(event | {"timestamp": event["timestamp"] + 9000})
+    return [sorted(side, key=lambda event: event["timestamp"]) for side in (shown, clicked)]
+
+
+@pytest.mark.parametrize(
+    "how",
+    [
+        {"page": "page_id"},
+        {"page": "x", "session": "y", "user": "z"},
+        {"page": "x", "session": "y", "place": "rank", "scroll": 4000},
+        {"page": "x", "session": "session_id", "step": 10},
+    ],
+)
+def test_the_request_is_found_by_its_values(run, how):
+    drafted = run(*slates(**how), draft=True)
+    assert drafted["impressions"]["request_id"] == f"features.{how['page']}"
+    assert how["page"] not in drafted["features"]
+
+
+@pytest.mark.parametrize(
+    "how",
+    [
+        {"session": "y", "user": "z", "place": "rank"},
+        {"session": "session_id", "user": "user_id", "step": 10},
+        {"batch": "x", "user": "user_id", "step": 10},
+    ],
+)
+def test_a_session_a_user_or_a_batch_is_no_request(run, how):
+    assert "request_id" not in run(*slates(**how), draft=True)["impressions"]
+
+
+def test_a_session_that_is_part_of_the_id_is_no_request(run):
+    shown, clicked = slates(session="y", page="x")
+    for event in shown + clicked:
+        page, place = divmod(int(event.pop("impression_id")[1:]), 5)
+        event |= {"y": f"s{page // 30 * 10 + page % 10}", "n": page % 30 // 10 * 5 + place}
+        event.get("features", {}).pop("y", None)
+    drafted = run(shown, clicked, draft=True)
+    assert drafted["impressions"]["id"] == ["y", "n"]
+    assert drafted["impressions"]["request_id"] == "features.x"
+    assert "request_id" not in drafted["clicks"]
+
+
+@pytest.mark.parametrize(
+    ("name", "entry"),
+    [
+        ("position", {"kind": "position"}),
+        ("rank", {"kind": "position"}),
+        ("sales_rank", {"linear_only": True}),
+    ],
+)
+def test_a_position_is_marked(run, name, entry):
+    assert run(*slates(place=name), draft=True)["features"][name] == entry
