@@ -26,13 +26,13 @@ class Personal(Enum):
         return self in (Personal.ID, Personal.ALIAS)
 
 
-_BY_NAME = {
-    Personal.MAIL: r"email",
-    Personal.PHONE: r"phone|telephone|msisdn",
-    Personal.IP: r"ip|ipv|ipaddress",
-    Personal.SECRET: r"password|secret|token",
-    Personal.ID: r"ifa|idfa|idfv|gaid|aaid|imei|userid|deviceid|d?p?id(sha|md)|mac(sha|md)",
-}
+_SECRETS = r"password|secret|token"
+# Where the values do not give it away, a field of such a name holds a hash or another id.
+_IDS = (
+    r"email|phone|telephone|msisdn|ip|ipv|ipaddress"
+    r"|ifa|idfa|idfv|gaid|aaid|imei|userid|deviceid|d?p?id(sha|md)|mac(sha|md)"
+)
+_PHONES = r"(tele)?phone|msisdn|mobile|tel|cell|fax|whatsapp|caller"
 _PEOPLE = r"user|customer|member|visitor|viewer|person|subscriber|contact|recipient|profile|traits"
 _HOLDERS = rf"{_PEOPLE}|anonymous|cookie|device|android|advertising|install(ation)?|pseudo"
 # A field such as `phone_model` or `ip_country` only describes.
@@ -88,7 +88,7 @@ def _judge(path: str, values: list[Any]) -> Personal | None:
     if share(_is_phone) > 0.3:
         return Personal.PHONE
     # Bare digits could as well be an id, unless the name or a leading zero says otherwise.
-    bare = r"\d{7,15}" if named(path, r"mobile|tel|cell|fax|whatsapp|caller") else r"0[1-9]\d{8,10}"
+    bare = r"\d{7,15}" if named(path, _PHONES) else r"0[1-9]\d{8,10}"
     if share(re.compile(bare).fullmatch) > 0.8 and not named(path, _CODES):
         return Personal.PHONE
     if re.search(rf"\b({_PEOPLE}|first|last|full|given|family|sur|nick) ?(display )?name$", whole):
@@ -100,7 +100,9 @@ def _judge(path: str, values: list[Any]) -> Personal | None:
         return Personal.ID
     if re.search(rf"\b({_TRAITS})( id| name| code)?$", own):
         return None
-    return next((what for what, pattern in _BY_NAME.items() if named(path, pattern)), None)
+    if named(path, _SECRETS):
+        return Personal.SECRET
+    return Personal.ID if named(path, _IDS) else None
 
 
 def _is_ip(text: str) -> bool:

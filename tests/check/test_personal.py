@@ -66,6 +66,10 @@ def test_look_alikes_stay(name, value):
     assert judged(name, value) is None
 
 
+def test_a_hashed_address_is_an_id():
+    assert judged("device_ip", lambda k: f"{k * 2654435761 % 2**32:08x}") is Personal.ID
+
+
 def events():
     shown = []
     for n in range(900):
