@@ -44,7 +44,8 @@ services:
 
   server:
     <<: *stream-ftrl
-    command: [serve, -c, /etc/stream-ftrl/config.yaml, --host, 0.0.0.0]
+    # The port is published on loopback only. Before you widen that, swap --no-token for a token.
+    command: [serve, -c, /etc/stream-ftrl/config.yaml, --host, 0.0.0.0, --no-token]
     ports: ["127.0.0.1:8080:8080"]
 
   prometheus:

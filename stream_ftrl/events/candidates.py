@@ -14,7 +14,7 @@ from stream_ftrl.events import features as kinds
 from stream_ftrl.events.faults import MAX_FEATURES, MAX_RECORD_BYTES
 from stream_ftrl.events.features import FieldRules
 from stream_ftrl.events.paths import find
-from stream_ftrl.events.row import Row, add_crosses, put, read_fields
+from stream_ftrl.events.row import Row, add_crosses, fill_places, put, read_fields
 from stream_ftrl.events.scanner import ARRAY, OBJECT, Tape, new_tape, scan
 from stream_ftrl.events.spelling import NOWHERE
 from stream_ftrl.events.xxh64 import NO_SEED, xxh64
@@ -124,13 +124,17 @@ def _crosses_in(rules: FieldRules, row: Row, size: int) -> int:
 
 @inline
 def _complete(rules: FieldRules, row: Row, size: int, context: Context, fields: Any) -> int:
-    """Adds the crosses that need the context. Negative if both have the same field."""
+    """Adds places, and the crosses that need the context. Negative if both have the same field."""
+    for part in rules.parts:
+        row.part_keys[part] = row.part_keys[part] or context.part_keys[part]
+    if len(rules.places):
+        size = fill_places(rules, row, size)
+    if size < 0:
+        return -1
     for at in range(size):
         for other in range(len(fields) if context.sketch[row.fields[at] & _SKETCH_MASK] else 0):
             if fields[other] == np.uint32(row.fields[at]):
                 return -1
-    for part in rules.parts:
-        row.part_keys[part] = row.part_keys[part] or context.part_keys[part]
     size = add_crosses(rules, row, size) if len(rules.parts) else size
     return size if size + len(fields) <= MAX_FEATURES else -1
 

@@ -1,5 +1,6 @@
 """The feature spec, which travels with the weights, and the table that the hasher reads it from."""
 
+from collections.abc import Mapping
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -14,7 +15,14 @@ from stream_ftrl.events.xxh64 import hash_text
 ALL_OTHERS = "*"
 IGNORE, CATEGORY, NUMBER, LOG, BUCKETS, CROSS = range(6)
 RULE = np.dtype(
-    [("name", "u8"), ("kind", "i4"), ("max_items", "i4"), ("first", "i4"), ("stop", "i4")]
+    [
+        ("name", "u8"),
+        ("first_place", "u8"),
+        ("kind", "i4"),
+        ("max_items", "i4"),
+        ("first", "i4"),
+        ("stop", "i4"),
+    ]
     + [("separator", "u1")]
     + [(flag, "?") for flag in ("emits", "interacts", "crossed", "listed", "entered")],
     align=True,
@@ -62,8 +70,17 @@ class FeatureSpec(Section):
 
     @property
     def needs_positions(self) -> bool:
-        names = [*self.listed, *(part for field in self.fields.values() for part in field.of)]
-        return any(name.endswith(POSITION) for name in names)
+        return any(name.endswith(POSITION) for name in self.inputs)
+
+    @property
+    def inputs(self) -> list[str]:
+        """The fields of an event that are read by name, as features or for a cross."""
+        names = (part for name in self.listed for part in self.fields[name].of or [name])
+        return list(dict.fromkeys(names))
+
+    @property
+    def takes_others(self) -> bool:
+        return ALL_OTHERS in self.fields and self.fields[ALL_OTHERS].kind != "ignore"
 
     def reading(self, name: str) -> str:
         """What gives a field's keys and values their meaning. Empty if it is no feature."""
@@ -90,17 +107,20 @@ class FieldRules(NamedTuple):
     """Finds a rule by its name's hash, with linear probing. 0 is an empty slot."""
     bounds: Floats
     parts: Ints
+    """The rules whose keys a row remembers: the crosses' parts, and then the `places`."""
+    places: Ints
+    """The rules of the positions that are filled in."""
     path: Bytes
     reaches: Any
     reach_paths: Bytes
 
     @classmethod
-    def of(cls, spec: FeatureSpec) -> Self:
+    def of(cls, spec: FeatureSpec, first_places: Mapping[str, int]) -> Self:
         others = spec.fields.get(ALL_OTHERS, FeatureSettings(kind="ignore"))
         crosses = {name: f for name, f in spec.fields.items() if f.kind == "cross"}
         crossed = {part for cross in crosses.values() for part in cross.of}
         plain = {name: field for name, field in spec.fields.items() if name not in crosses}
-        fields = dict.fromkeys(sorted(crossed), others) | plain
+        fields = dict.fromkeys(sorted({*crossed, *first_places}), others) | plain
         entered = {array for name in fields if (array := array_in(name))} - fields.keys()
         fields = {ALL_OTHERS: others} | dict.fromkeys(sorted(entered), others) | fields | crosses
 
@@ -124,15 +144,19 @@ class FieldRules(NamedTuple):
                 listed,
                 name in entered,
             )
-            rules[number] = (hash_text(name), kind, field.max_items, first, len(shared), *flags)
+            keys = hash_text(name), first_places.get(name, 0)
+            rules[number] = (*keys, kind, field.max_items, first, len(shared), *flags)
             if number and kind != CROSS:
                 slot = hash_text(name) % len(slots)
                 while slots[slot]:
                     slot = (slot + 1) % len(slots)
                 slots[slot] = number
         path = np.frombuffer(b"" if spec.path == WHOLE_EVENT else spec.path.encode(), np.uint8)
-        numbers = np.array(bounds, np.float32), np.array(parts, np.int64)
-        return cls(rules, slots, *numbers, path, *_reaches(names, rules))
+        places = list(map(names.index, first_places))
+        numbers = np.array(parts + places, np.int64), np.array(places, np.int64)
+        return cls(
+            rules, slots, np.array(bounds, np.float32), *numbers, path, *_reaches(names, rules)
+        )
 
 
 def _reaches(names: list[str], rules: Any) -> tuple[Any, Bytes]:

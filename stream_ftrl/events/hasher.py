@@ -3,7 +3,7 @@
 A row is sorted by field, so the order of an event's members changes no sum's rounding.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -13,7 +13,7 @@ from stream_ftrl.events import candidates
 from stream_ftrl.events.faults import MAX_FEATURES, MAX_RECORD_BYTES
 from stream_ftrl.events.features import FeatureSpec, FieldRules, field_id
 from stream_ftrl.events.listing import fields_at
-from stream_ftrl.events.row import Row, put, read_fields
+from stream_ftrl.events.row import Row, fill_places, put, read_fields
 from stream_ftrl.events.scanner import Tape, new_tape, scan
 from stream_ftrl.kernels import inline, kernel, subroutine
 
@@ -21,8 +21,10 @@ from stream_ftrl.kernels import inline, kernel, subroutine
 class Hasher:
     """No result depends on an earlier call, so threads may share it."""
 
-    def __init__(self, spec: FeatureSpec) -> None:
-        self._rules, self._listed = FieldRules.of(spec), list(spec.fields)
+    def __init__(self, spec: FeatureSpec, first_places: Mapping[str, int] | None = None) -> None:
+        """`first_places` has the key that each position gets in an event that lacks it."""
+        self._rules = FieldRules.of(spec, first_places or {})
+        self._listed = [*spec.fields, *(first_places or ())]
         self._spare: list[tuple[Tape, Row]] = []  # making them takes longer than one event does
         self._width = 64  # entries to make room for in each event, going by the last call
 
@@ -73,6 +75,8 @@ def _hash(
         size = -scan(data, starts[record], ends[record], tape)
         if size == 0:
             size = read_fields(data, tape, rules, row)
+        if size >= 0 and len(rules.places):
+            size = fill_places(rules, row, size)
         faults[record] = max(-size, 0)
         if size >= 0:
             if size != sorted_size or _has_other_fields(row, size):

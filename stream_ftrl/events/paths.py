@@ -26,6 +26,10 @@ def array_in(path: str) -> str | None:
     return path[: step.start()] if (step := _INTO_ARRAY.search(path)) else None
 
 
+def is_within(path: str, parent: str) -> bool:
+    return path == parent or path.startswith((f"{parent}.", f"{parent}["))
+
+
 def split_at_all(path: str) -> list[str]:
     """The path alone, or those of an array and of a value in each of its elements."""
     return _ALL_ELEMENTS.split(path, maxsplit=1)

@@ -262,6 +262,20 @@ def _add_number(
 
 
 @subroutine
+def fill_places(rules: FieldRules, row: Row, size: int) -> int:
+    """Give each position that is absent its first place, in crosses too."""
+    for number in rules.places:
+        rule, absent = rules.rules[number], row.part_keys[number] == 0
+        for entry in range(size if absent else 0):
+            absent &= row.fields[entry] != rule.name  # a list leaves no key for crosses
+        if absent:
+            row.part_keys[number] = rule.first_place
+            size = _add(row, size, rule.name, rule.first_place, 1.0, rule)
+            size = add_crosses(rules, row, size)
+    return size if size <= MAX_FEATURES else -Fault.TOO_MANY_FEATURES.value
+
+
+@subroutine
 def add_crosses(rules: FieldRules, row: Row, size: int) -> int:
     """A cross's spelling is its parts' keys, 8 little-endian bytes each. It needs all its parts."""
     for number in range(len(rules.rules)):

@@ -154,6 +154,21 @@ class Model:
             expired=int(counts["expired"]),
         )
 
+    def field_ids(self) -> tuple[int, ...]:
+        """None at all if some are past the limit, or came from a checkpoint that had no fields."""
+        ids = self.scales().keys()
+        if None in ids or (self._table.rows["field"] == tuning.UNKNOWN_FIELD).any():
+            return ()
+        return tuple(each for each in ids if each is not None)
+
+    def evidence(self, field_id: int) -> dict[int, float]:
+        """By key, the field's shares of all squared gradients, which are about those of clicks."""
+        if (number := self._by_field(list(range(OTHER_FIELDS + 1))).get(field_id)) is None:
+            return {}
+        rows = self._table.rows[self._table.rows["field"] == number]
+        shares = (rows["root_n"] / (self._bias["root_n"][0] or 1)) ** 2
+        return dict(zip(rows["key"].tolist(), shares.tolist(), strict=True))
+
     def reserve_fields(self, field_ids: Iterable[int]) -> None:
         """Give these fields scales of their own before any that merely turn up."""
         for field_id in field_ids:

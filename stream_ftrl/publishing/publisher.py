@@ -135,7 +135,7 @@ class Publisher:
         if settings.weights.encoding == "q2.13":
             rows, clipped = rounded(rows)
         header = Header.of(settings, self._writer.next_version, clock, examples, now)
-        return Version(header, rows), clipped
+        return Version(header.describing(weights), rows), clipped
 
     def _refuse(self, refusal: Refusal, now: int) -> None:
         reason, counts = refusal.reason, self._stats.refusals
@@ -221,4 +221,5 @@ def _is_served(served: PublishedVersion, new: Version) -> bool:
     if served.manifest.examples != new.header.examples or not _same_kind(served.version, new):
         return False
     delta = new.weights.changes_since(old := served.version.weights)
-    return not delta.size and delta.bias == old.bias
+    same_places = served.version.header.first_places == new.header.first_places
+    return not delta.size and delta.bias == old.bias and same_places

@@ -67,7 +67,8 @@ class Scorer:
         """
         model = self._source.model
         if is_frame(events):
-            return _predict(model, table_events(events, model.spec), "row {}")
+            needed = [name for name in model.spec.inputs if not model.header.is_position(name)]
+            return _predict(model, table_events(events, model.spec, needed), "row {}")
         return _predict(model, _items(model, as_blobs(list(events))), "event {}")
 
     def rank(self, context: Event, candidates: Iterable[Event] | None = None) -> Ranking:

@@ -18,9 +18,11 @@ from stream_ftrl.events.explaining import explain_fault
 from stream_ftrl.events.faults import MAX_FEATURES, Fault
 from stream_ftrl.events.hasher import Hasher
 from stream_ftrl.scoring.predictor import Predictor
+from stream_ftrl.scoring.unread import Unread
 from stream_ftrl.weights.file import Version
 
 _NO_SLATE = FILTERED, Fault.TOO_MANY_ITEMS
+_UNREAD = 200  # in place of a fault, since only scorers refuse such events
 _EXPLAINED = 3  # finding the field at fault takes far longer than a prediction
 
 
@@ -36,7 +38,8 @@ class ServedModel:
     def __init__(self, version: Version) -> None:
         self.header, self.weights = version
         self.spec = self.header.spec
-        self._hasher, self._predictor = Hasher(self.spec), Predictor(self.weights)
+        self._hasher = Hasher(self.spec, self.header.first_places)
+        self._predictor, self._unread = Predictor(self.weights), Unread(self.header, self._hasher)
         self._each = np.frombuffer((self.spec.each or "").encode(), np.uint8)
         self._events = ImpressionSettings(id=self.spec.id, each=self.spec.each, request_id=None)
 
@@ -57,16 +60,21 @@ class ServedModel:
         return decoder.ids(records.keys, records.values)
 
     def cause(self, fault: int, event: bytes) -> str:
-        return (
-            "the slate is empty"
-            if fault == FILTERED
-            else explain_fault(Fault(fault), event, self.spec)
-        )
+        if fault == FILTERED:
+            return "the slate is empty"
+        if fault == _UNREAD:
+            return self._unread.cause(event) or ""
+        return explain_fault(Fault(fault), event, self.spec)
 
     def predict(self, events: Blobs) -> tuple[NDArray[np.float64], Bytes]:
         """The predictions of the sound events, and the fault of every event."""
         features, faults = self._hasher.hash(events)
-        return self._predictor.predict(features), faults
+        predictions = self._predictor.predict(features)
+        sound = events if features.size == events.size else events.take(faults == 0)
+        if unread := self._unread.events(sound, features):
+            faults[np.flatnonzero(faults == 0)[unread]] = _UNREAD
+            predictions = np.delete(predictions, unread)
+        return predictions, faults
 
     def rank_logged(self, event: bytes) -> Ranking:
         """The items of a slate, or else the one event."""
@@ -83,7 +91,10 @@ class ServedModel:
             together = Blobs.of([merged(events.item(0), events.item(row + 1)) for row in rows])
             predictions[rows], found = self._predict_merged(together)
             errors = {rows[place]: cause for place, cause in found.items()}
-        return self._ranking(predictions, errors)
+        for place, cause in self._unread.candidates(events, features):
+            predictions[place] = np.nan
+            errors.setdefault(place, cause)
+        return self._ranking(predictions, dict(sorted(errors.items())))
 
     def _ranking(self, predictions: NDArray[np.float64], errors: dict[int, str]) -> Ranking:
         ranking = predictions.view(Ranking)
@@ -111,7 +122,7 @@ class ServedModel:
         predictions[faults == 0] = sound
         errors = {
             row: self.cause(faults[row], items.item(row))
-            if number < _EXPLAINED
+            if number < _EXPLAINED or faults[row] == _UNREAD
             else Fault(faults[row]).cause
             for number, row in enumerate(np.flatnonzero(faults).tolist())
         }

@@ -13,13 +13,20 @@ from stream_ftrl.batches import Blobs
 from stream_ftrl.config.events import WHOLE_EVENT, FeatureSettings
 from stream_ftrl.errors import SettingsError
 from stream_ftrl.events.features import ALL_OTHERS, FeatureSpec
+from stream_ftrl.events.paths import is_within
 from stream_ftrl.tables.sql import literal
 from stream_ftrl.tables.table import SqlTable
 
 
-def table_events(data: Any, spec: FeatureSpec) -> Blobs:
+def table_events(data: Any, spec: FeatureSpec, needed: Sequence[str] = ()) -> Blobs:
     """An event for each row, in order, without the columns that are no features."""
     with closing(SqlTable(data)) as table:
+        absent = [name for name in needed if not any(is_within(name, c) for c in table.cells)]
+        if absent and not _holds_features(table, spec.path):
+            raise SettingsError(
+                f"{table.name} has no column for {', '.join(map(repr, absent))}, which the model "
+                f"reads. Where there are no values, add one of nulls. {table.describe_columns()}"
+            )
         event = event_sql(table, spec.path, feature_columns(table, [spec]), {})
         batches = table.batches(f"SELECT encode({event}) FROM source")
         return Blobs.of([event for (events,) in batches for event in events])
@@ -72,11 +79,14 @@ def event_sql(
 ) -> str:
     """`beside` has the SQL of members that are no features, by their path."""
     features = {name: table.cells[name].feature(field) for name, field in fields.items()}
-    # A column that is the features' own object comes from an export of whole events.
-    whole = path in fields and table.cells[path].type.startswith(("STRUCT", "MAP", "JSON"))
-    if path == WHOLE_EVENT or whole:
+    if path == WHOLE_EVENT or (path in fields and _holds_features(table, path)):
         return object_sql({**beside, **features})
     return object_sql({**beside, path: object_sql(features)})
+
+
+def _holds_features(table: SqlTable, path: str) -> bool:
+    """A column that is the features' own object comes from an export of whole events."""
+    return path in table.cells and table.cells[path].type.startswith(("STRUCT", "MAP", "JSON"))
 
 
 def object_sql(members: Mapping[str, str]) -> str:

@@ -31,6 +31,7 @@ from stream_ftrl.model.centring import Centring
 from stream_ftrl.model.model import Model
 from stream_ftrl.model.probes import NO_PROBES
 from stream_ftrl.training.field_names import FieldNames
+from stream_ftrl.training.places import first_places
 from stream_ftrl.training.presence import Presence
 from stream_ftrl.training.skips import without
 
@@ -95,6 +96,7 @@ class Learner:
             np.zeros((2, 256), np.int64),
             {name: self.spec.reading(name) for name in self.spec.fields},
         )
+        self._entries = self.spec.fields | settings.features
         self.centring = Centring(centred)
         self.evaluator = Evaluator(settings.metrics.window, evaluated)
         self.presence = Presence(list(dict.fromkeys([*self.spec.listed, *settings.metrics.slices])))
@@ -154,7 +156,13 @@ class Learner:
     def weights(self) -> Weights:
         """As they are to be served: recentred."""
         shift, plain = self.centring.recentre(self.model), self.model.weights()
-        return plain._replace(bias=plain.bias + shift, shift=shift)
+        places = first_places(self.model, self._entries, list(self.scales()))
+        return plain._replace(
+            bias=plain.bias + shift,
+            shift=shift,
+            first_places=tuple(places),
+            fields=self.model.field_ids() if self.spec.takes_others else (),
+        )
 
     def scales(self) -> dict[str, tuple[float, float]]:
         return dict(sorted((self.name_of(n), pair) for n, pair in self.model.scales().items()))

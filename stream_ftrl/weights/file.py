@@ -108,7 +108,7 @@ def write_weights(path: Path, header: Header, weights: Weights) -> None:
     """Write a file that `Scorer.load` reads."""
     if not is_finite(weights):
         raise StreamFtrlError(f"Some weights are not finite, so {path} was not written.")
-    rows = SortedWeights.of(weights)
+    header, rows = header.describing(weights), SortedWeights.of(weights)
     data = encode(Version(header, rounded(rows)[0] if header.encoding == "q2.13" else rows))
     try:
         path.write_bytes(data)

@@ -4,7 +4,8 @@ from typing import Any, Self
 
 import msgspec
 
-from stream_ftrl.config.events import FeatureSettings
+from stream_ftrl.batches import Weights
+from stream_ftrl.config.events import POSITION, FeatureSettings
 from stream_ftrl.config.settings import Settings
 from stream_ftrl.config.weights import Encoding
 from stream_ftrl.errors import StreamFtrlError
@@ -14,7 +15,8 @@ from stream_ftrl.events.paths import array_in
 FORMAT = 3
 _KINDS = ("category", "number", "list", "cross")
 _OPTIONS = ("buckets", "separator", "linear_only")
-_KNOWN = (*_KINDS, *_OPTIONS, "log", "array_paths", "slates", "q2.13", "overflow", "corrections")
+_OTHERS = ("log", "array_paths", "slates", "first_places", "q2.13", "overflow", "corrections")
+_KNOWN = (*_KINDS, *_OPTIONS, *_OTHERS)
 
 
 class UnknownRequirementError(StreamFtrlError):
@@ -32,6 +34,10 @@ class Header(msgspec.Struct, frozen=True, kw_only=True):
     examples: int
     encoding: Encoding
     spec: FeatureSpec
+    first_places: dict[str, int] = {}
+    """By a position's name, the key that it gets in an event that lacks it."""
+    learnt_fields: tuple[int, ...] = ()
+    """With `"*"`, the ids of the model's fields. Empty if they are not known."""
 
     @classmethod
     def of(
@@ -46,6 +52,14 @@ class Header(msgspec.Struct, frozen=True, kw_only=True):
             spec=FeatureSpec.of(settings),
         )
 
+    def describing(self, weights: Weights) -> Self:
+        """With what was found in the data."""
+        places, fields = dict(weights.first_places), tuple(sorted(weights.fields))
+        return msgspec.structs.replace(self, first_places=places, learnt_fields=fields)
+
+    def is_position(self, name: str) -> bool:
+        return name in self.first_places or name.endswith(POSITION)
+
     @classmethod
     def parse(cls, stored: dict[str, Any]) -> Self:
         """Unknown keys are ignored, since whatever changes a prediction is in `requires`."""
@@ -56,13 +70,18 @@ class Header(msgspec.Struct, frozen=True, kw_only=True):
                 "Upgrade stream-ftrl."
             )
         spec = FeatureSpec.model_validate(stored["spec"], extra="ignore")
-        return msgspec.convert(stored | {"spec": spec}, cls)
+        places = {name: int(key, 16) for name, key in stored.get("first_places", {}).items()}
+        return msgspec.convert(stored | {"spec": spec, "first_places": places}, cls)
 
     def text(self, has_corrections: bool, has_overflow: bool) -> bytes:
         fields = {name: _options(field) for name, field in self.spec.fields.items()}
         spec = self.spec.model_dump(exclude={"fields"}) | {"fields": fields}
         stamp = {"format": FORMAT, "requires": self._requires(has_corrections, has_overflow)}
-        return msgspec.json.encode(stamp | msgspec.structs.asdict(self) | {"spec": spec})
+        # As text, since many readers of JSON round 64 bits.
+        places = {name: f"{key:016x}" for name, key in self.first_places.items()}
+        own = msgspec.structs.asdict(self) | {"spec": spec, "first_places": places}
+        kept = {name: value for name, value in own.items() if value not in ({}, ())}
+        return msgspec.json.encode(stamp | kept)
 
     def _requires(self, has_corrections: bool, has_overflow: bool) -> list[str]:
         spec = self.spec
@@ -75,6 +94,7 @@ class Header(msgspec.Struct, frozen=True, kw_only=True):
             "log": any(field.transform == "log" for field in fields),
             "array_paths": any(map(array_in, paths)),
             "slates": spec.each,
+            "first_places": self.first_places,
             "q2.13": self.encoding == "q2.13",
             "overflow": has_overflow,
             "corrections": has_corrections,

@@ -94,7 +94,7 @@ def test_schemathesis_finds_nothing(server, tmp_path):
 
 
 def test_a_token_is_required_and_sigterm_drains(tmp_path, monkeypatch):
-    monkeypatch.setenv("STREAM_FTRL_TOKEN", "s3cret")
+    monkeypatch.setenv("STREAM_FTRL_TOKEN", "s3cret\n")
     with serving(tmp_path, "--weights", WEIGHTS, "--workers", 2) as server:
         codes = [
             server.post("/v1/predict", EVENTS[0], Authorization=each)[0]

@@ -23,7 +23,11 @@ spec:
           image: stream-ftrl
           args: [serve, -c, /etc/stream-ftrl/config.yaml, --host, 0.0.0.0]
           envFrom:
-            - secretRef: {name: stream-ftrl-kafka}  # with STREAM_FTRL_TOKEN, requests need it
+            - secretRef: {name: stream-ftrl-kafka}
+          env:
+            - name: STREAM_FTRL_TOKEN
+              valueFrom:
+                secretKeyRef: {name: stream-ftrl-kafka, key: STREAM_FTRL_TOKEN}
           ports:
             - {name: metrics, containerPort: 8080}
           lifecycle:

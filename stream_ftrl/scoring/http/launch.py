@@ -22,6 +22,7 @@ from stream_ftrl.config.monitoring import LogSettings
 from stream_ftrl.events.faults import Fault
 from stream_ftrl.events.listing import fields_at
 from stream_ftrl.monitoring import logs
+from stream_ftrl.scoring.http.access import token
 from stream_ftrl.scoring.http.metrics import SHARED_FOLDER
 from stream_ftrl.scoring.http.routes import Guards, Routes
 from stream_ftrl.scoring.source import FollowingSource, ModelSource
@@ -29,7 +30,7 @@ from stream_ftrl.weights.file import read_weights
 
 log = logging.getLogger(__name__)
 
-TOKEN, _PLAN = "STREAM_FTRL_TOKEN", "STREAM_FTRL_SERVE_PLAN"
+_PLAN = "STREAM_FTRL_SERVE_PLAN"
 _DRAIN_SECONDS = 20
 
 
@@ -67,7 +68,7 @@ class Plan(msgspec.Struct):
         return source, name
 
     def application(self, source: ModelSource, name: str) -> Starlette:
-        guards = Guards(os.environ.get(TOKEN, ""), self.max_body_bytes, self.max_candidates)
+        guards = Guards(token(), self.max_body_bytes, self.max_candidates)
         gc.freeze()  # a walk through all of Numba would stall a request
         sys.setswitchinterval(0.0005)
         return Routes(source, name, guards).application()

@@ -3,6 +3,7 @@ package streamftrl;
 import static java.nio.charset.StandardCharsets.UTF_8;
 
 import com.fasterxml.jackson.databind.JsonNode;
+import com.fasterxml.jackson.databind.node.POJONode;
 import java.nio.ByteBuffer;
 import java.nio.ByteOrder;
 import java.util.*;
@@ -30,7 +31,21 @@ record Features(double value, long... keys) {
     return category(name, rule, value);
   }
 
+  /** Whether a value that is there says nothing. */
+  static boolean isBlank(Spec.Field field) {
+    JsonNode value = field.value();
+    if (value.isArray()) return items(field.name(), value).isEmpty();
+    return field.rule().bounds.length > 0 && value.isTextual() && Double.isNaN(parse(field.name(), value));
+  }
+
+  /** The low half of the hash of a field's name. */
+  static long fieldId(String name) {
+    byte[] text = name.getBytes(UTF_8);
+    return XXH64.hash(text, 0, text.length, 0) & 0xFFFFFFFFL;
+  }
+
   private static Features category(String name, Rule rule, JsonNode value) {
+    if (value instanceof POJONode node && node.getPojo() instanceof Spec.FirstPlace first) return new Features(1, first.key());
     if (rule.bounds.length == 0) return new Features(1, key(name, Json.spelling(value)));
     float x = (float) parse(name, value);
     int reached = 0;

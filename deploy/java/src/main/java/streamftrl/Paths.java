@@ -31,6 +31,11 @@ final class Paths {
     return step.find() ? path.substring(0, step.start()) : null;
   }
 
+  static boolean isWithin(String path, String parent) {
+    int end = parent.length();
+    return path.startsWith(parent) && (end == path.length() || path.charAt(end) == '.' || path.charAt(end) == '[');
+  }
+
   /** As {@code find}, and a path over all elements gives an array. */
   static JsonNode findAll(JsonNode root, String path) {
     String[] parts = ALL_ELEMENTS.split(path, 2);
@@ -77,8 +82,7 @@ final class Paths {
     for (Map.Entry<String, JsonNode> member : node.properties()) { // the longest name that fits
       String name = member.getKey();
       int end = name.length();
-      boolean fits = path.startsWith(name) && (end == path.length() || path.charAt(end) == '.' || path.charAt(end) == '[');
-      if (fits && end >= best.length) best = new Step(name, -1, end);
+      if (isWithin(path, name) && end >= best.length) best = new Step(name, -1, end);
     }
     return best;
   }

@@ -50,6 +50,7 @@ final class Ranker {
       if (place == null) own.add(field);
       else kept.set(place);
     }
+    weights.unread().checkEvent(event);
     return own.add(ofKept.computeIfAbsent(kept, this::sum)).prediction();
   }
 

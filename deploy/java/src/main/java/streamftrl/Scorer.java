@@ -54,12 +54,14 @@ public final class Scorer implements AutoCloseable {
   /**
    * The chance of a click.
    *
-   * @throws BadEventException if the event is malformed
+   * @throws BadEventException if the event is malformed, or none of its fields is a feature
    */
   public double predict(Object event) {
     Weights weights = served.get();
     Sums sums = new Sums(weights);
-    weights.spec().fields(weights.slates().onlyItem(Json.object(event))).forEach(sums::add);
+    JsonNode item = weights.slates().onlyItem(Json.object(event));
+    weights.spec().fields(item).forEach(sums::add);
+    weights.unread().checkEvent(item);
     return sums.prediction();
   }
 
@@ -74,8 +76,11 @@ public final class Scorer implements AutoCloseable {
     Weights weights = served.get();
     ObjectNode shared = Json.object(context);
     Object[] each = candidates.toArray();
-    return new Ranker(weights, shared)
-        .rank(each.length, at -> weights.slates().onlyItem(Json.merged(shared, Json.object(each[at]))));
+    return new Ranker(weights, shared).rank(each.length, at -> {
+      ObjectNode candidate = Json.object(each[at]);
+      weights.unread().checkCandidate(shared, candidate);
+      return weights.slates().onlyItem(Json.merged(shared, candidate));
+    });
   }
 
   /**

@@ -2,6 +2,7 @@ package streamftrl;
 
 import com.fasterxml.jackson.databind.JsonNode;
 import com.fasterxml.jackson.databind.node.ArrayNode;
+import com.fasterxml.jackson.databind.node.POJONode;
 import java.util.*;
 
 /** The feature spec that travels with the weights. Picks an event's fields, and hashes nothing. */
@@ -9,14 +10,18 @@ final class Spec {
   /** Equal fields give equal features. A cross's value is the array of its parts' values. */
   record Field(String name, Rule rule, JsonNode value) {}
 
+  /** The value of a position that is filled in: its key, since a spelling is not always known. */
+  record FirstPlace(long key) {}
+
   private static final int MAX_NAME = 1024;
 
   private final String path;
   private final Rule others;
   private final Map<String, Rule> listed = new LinkedHashMap<>(), crosses = new LinkedHashMap<>();
   private final Set<String> crossed = new HashSet<>(), intoArrays = new LinkedHashSet<>(), entered = new HashSet<>();
+  private final List<Field> firstPlaces = new ArrayList<>();
 
-  Spec(JsonNode spec) {
+  Spec(JsonNode spec, JsonNode places) {
     path = spec.get("path").asText().equals("$") ? "" : spec.get("path").asText();
     others = new Rule(spec.get("fields").path("*"));
     for (Map.Entry<String, JsonNode> entry : spec.get("fields").properties()) {
@@ -25,6 +30,11 @@ final class Spec {
       crossed.addAll(rule.parts);
     }
     crossed.forEach(part -> listed.putIfAbsent(part, others));
+    for (Map.Entry<String, JsonNode> place : places.properties()) {
+      listed.putIfAbsent(place.getKey(), others);
+      FirstPlace first = new FirstPlace(Long.parseUnsignedLong(place.getValue().asText(), 16));
+      firstPlaces.add(new Field(place.getKey(), rule(place.getKey()), new POJONode(first)));
+    }
     for (String name : listed.keySet()) {
       String array = Paths.arrayIn(name);
       if (array != null) intoArrays.add(name);
@@ -40,8 +50,13 @@ final class Spec {
     return crossed.contains(name);
   }
 
+  /** The fields of an event that are read by name, as features or for a cross. */
+  List<String> inputs() {
+    return listed.keySet().stream().filter(this::isRead).toList();
+  }
+
   boolean readsAny(String suffix) {
-    return listed.keySet().stream().anyMatch(name -> name.endsWith(suffix) && isRead(name));
+    return inputs().stream().anyMatch(name -> name.endsWith(suffix));
   }
 
   Set<Field> fields(JsonNode event) {
@@ -50,6 +65,9 @@ final class Spec {
     Set<Field> fields = new LinkedHashSet<>();
     flatten(root, "", fields);
     for (String name : intoArrays) add(name, Paths.findAll(root, name), fields);
+    for (Field first : firstPlaces) {
+      if (fields.stream().noneMatch(field -> field.name.equals(first.name) && !Features.isBlank(field))) fields.add(first);
+    }
     if (!crosses.isEmpty()) addCrosses(fields);
     return fields;
   }

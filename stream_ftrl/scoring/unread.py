@@ -1,0 +1,119 @@
+"""Finds the events and candidates of which the model reads nothing, though they hold something.
+
+They would all get one prediction. It goes by the names of fields alone, so new values are sound,
+and so is an event that is merely empty. A kernel clears most rows, and Python reads the rest.
+"""
+
+from collections.abc import Iterable, Iterator
+
+import numpy as np
+from numpy.typing import NDArray
+
+from stream_ftrl.batches import Blobs, Bools, Features, Ints
+from stream_ftrl.config.events import POSITION, WHOLE_EVENT
+from stream_ftrl.events.features import field_id
+from stream_ftrl.events.hasher import Hasher
+from stream_ftrl.events.listing import Value, fields_at, value_at
+from stream_ftrl.events.paths import array_in, is_within
+from stream_ftrl.events.scanner import ARRAY, NULL
+from stream_ftrl.kernels import kernel
+from stream_ftrl.weights.header import Header
+
+_NAMED, _LONGEST_NAME = 3, 60
+
+
+class Unread:
+    def __init__(self, header: Header, hasher: Hasher) -> None:
+        spec, self._hasher, self._each = header.spec, hasher, header.spec.each
+        self._path = "" if spec.path == WHOLE_EVENT else spec.path
+        self._names = [name for name in spec.inputs if not header.is_position(name)]
+        ignored = [name for name, field in spec.fields.items() if field.kind == "ignore"]
+        self._harmless = [*ignored, *header.first_places]
+        crosses = {name: field.of for name, field in spec.fields.items() if field.of}
+        self._crosses = set(map(field_id, crosses))
+        self._learnt = set(header.learnt_fields) - set(map(field_id, header.first_places))
+        self._learnt -= self._crosses
+        self._reads_all = spec.takes_others and not header.learnt_fields
+        self._own = self._of_events = _array({*map(field_id, self._names), *self._learnt})
+
+        # A slate's context is always there, so each item needs a field of its own.
+        prefix = f"{self._path}." if self._path else ""
+        item = spec.each.removeprefix(prefix) if spec.each and spec.each.startswith(prefix) else ""
+        of_items = {name for name in self._names if item and is_within(name, item)}
+        self._item = item if of_items else ""
+        if names := of_items or (set() if spec.takes_others else set(self._names)):
+            names |= {name for name, parts in crosses.items() if names.intersection(parts)}
+            self._of_events = _array(map(field_id, names))
+
+    def events(self, events: Blobs, features: Features) -> list[int]:
+        """The rows to refuse. `features` has one for each event."""
+        if self._reads_all and not self._item:
+            return []
+        rows = np.flatnonzero(_lacking(features, self._of_events)).tolist()
+        return [row for row in rows if self.cause(events.item(row))]
+
+    def cause(self, event: bytes) -> str | None:
+        fields = list(fields_at(event, self._path))
+        of_item = [each for each in fields if self._item and is_within(each[0], self._item)]
+        return self._cause(of_item or fields)
+
+    def candidates(self, events: Blobs, apart: Features) -> Iterator[tuple[int, str]]:
+        """The places to refuse, and why. The context is the first event, and the first row."""
+        lacking = np.diff(apart.starts) == 0 if self._reads_all else _lacking(apart, self._own)
+        if not lacking[1:].any():
+            return
+        if self._crosses:  # one that the context lacks has a part from the candidate
+            shared = self._hasher.hash(events.take(np.zeros(1, np.int64)))[0].fields
+            lacking &= _lacking(apart, _array(self._crosses - set(shared.tolist())))
+        needed = self._leaves_some_out(events.item(0))
+        for place in np.flatnonzero(lacking[1:]).tolist():
+            candidate = events.item(place + 1)
+            if self._each and (slate := value_at(candidate, self._each)) and slate.kind == ARRAY:
+                continue  # its item is judged as an event
+            if features := value_at(candidate, self._path):
+                if needed and (cause := self._cause(features.fields())):
+                    yield place, cause
+            elif any(fields_at(candidate)):
+                yield place, f"it has no {self._path!r}, the object that holds the features"
+
+    def _leaves_some_out(self, context: bytes) -> bool:
+        """If it does not, the model has nothing to ask of a candidate."""
+        given = {field_id(name) for name, _ in fields_at(context, self._path)}
+        wanted = {field_id(array_in(name) or name) for name in self._names}
+        return not given >= wanted | (self._learnt - set(map(field_id, self._names)))
+
+    def _cause(self, fields: Iterable[tuple[str, Value]]) -> str | None:
+        strays = []
+        for name, value in fields:
+            if field_id(name) in self._learnt or any(is_within(n, name) for n in self._names):
+                return None
+            harmless = name.endswith(POSITION) or any(is_within(name, n) for n in self._harmless)
+            if value.kind != NULL and not harmless:
+                strays.append(repr(name[:_LONGEST_NAME]))
+        if not strays or self._reads_all:
+            return None
+        return f"none of its fields is a feature of the model (it has {', '.join(strays[:_NAMED])})"
+
+
+def _array(ids: Iterable[int]) -> NDArray[np.uint32]:
+    return np.fromiter(ids, np.uint32)
+
+
+def _lacking(features: Features, ids: NDArray[np.uint32]) -> Bools:
+    """Which rows have none of these fields."""
+    lacking = np.empty(features.size, np.bool_)
+    _mark_lacking(features.starts, features.fields, ids, lacking)
+    return lacking
+
+
+@kernel
+def _mark_lacking(
+    starts: Ints, fields: NDArray[np.uint32], ids: NDArray[np.uint32], lacking: Bools
+) -> None:
+    for row in range(len(lacking)):
+        entry, found = starts[row], False
+        while entry < starts[row + 1] and not found:
+            for wanted in ids:
+                found |= wanted == fields[entry]
+            entry += 1
+        lacking[row] = not found
