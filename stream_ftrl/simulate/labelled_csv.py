@@ -6,7 +6,7 @@ from typing import NamedTuple
 import msgspec
 import numpy as np
 
-from stream_ftrl.config.events import FeatureSettings
+from stream_ftrl.config.events import FeatureSettings, ImpressionSettings
 from stream_ftrl.config.settings import Settings
 from stream_ftrl.events.features import ALL_OTHERS
 from stream_ftrl.simulate.messages import Messages
@@ -26,7 +26,8 @@ class LabelledCsv:
     def __init__(
         self, table: SqlTable, columns: Columns, settings: Settings, rate: float, now: int
     ) -> None:
-        self._rows, self._join, self._rate = LabelledTable(table, columns), settings.join, rate
+        self._rows = LabelledTable(table, columns, ImpressionSettings())
+        self._join, self._rate = settings.join, rate
         # Without a time column, the last row's window has just closed.
         lasts = int(self._rows.size * 1000 / rate)
         self._start = now - self._join.window - self._join.grace - lasts
@@ -55,7 +56,8 @@ class LabelledCsv:
         coming: list[tuple[int, str]] = []
         named = table.cell(columns.id[0]).text if columns.id else f"'{self._start}-' || number + 2"
         for ids, stamps, labels, features in self._rows.batches(
-            f"{named}, time, label, encode({self._features})"
+            f"{named}, {'time' if columns.time else 'number'}, label, encode({self._features})",
+            ties="number",
         ):
             times = np.array(stamps, np.int64)
             if not columns.time:

@@ -62,12 +62,18 @@ class LabelledTable:
             raise SettingsError(f"{table.name} has no rows")
 
     def batches(
-        self, select: str, where: str = "true", heads: str = "heads"
+        self, select: str, where: str = "true", heads: str = "heads", ties: str = "shuffle"
     ) -> Iterator[list[tuple[Any, ...]]]:
-        order = "" if self._in_order else "ORDER BY time, shuffle, number"
+        order = "" if self._in_order else f"ORDER BY time, {ties}, number"
         return self.table.batches(
             f"SELECT {select} FROM source POSITIONAL JOIN {heads} WHERE {where} {order}"
         )
+
+    def first_repeat(self) -> int | None:
+        """The first row whose id an earlier row has."""
+        later = "SELECT number FROM heads QUALIFY number > min(number) OVER (PARTITION BY id)"
+        row: int | None = self.table.rows(f"SELECT min(number) FROM ({later})")[0][0]
+        return row
 
     def drop_repeats(self, grace: int) -> bool:
         """As in the join, an id counts once within a grace, and is clicked if any repeat is.

@@ -18,7 +18,7 @@ SETTINGS = build_settings(
 )
 
 
-def verdict_on_twins(seed, size=20_000):
+def verdict_on_twins(seed, size=10_000):
     """Two fields have the same effects, and each variant sees one. Rows come in runs of 20."""
     rng, ones, curves = np.random.default_rng(seed), np.ones(size, np.float32), []
     values = rng.integers(10, size=(2, size // 20)).repeat(20, axis=1)

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from stream_ftrl import Scorer, StreamFtrlError
-from stream_ftrl.batches import Blobs
+from stream_ftrl.batches import Blobs, LabelledRows
 from stream_ftrl.events.hasher import Hasher
 from stream_ftrl.kafka.log import TopicLog
 from stream_ftrl.kafka.topics import COMPACTED
@@ -166,7 +166,9 @@ def test_following_through_restarts_evictions_and_compaction(
             learner = restoring.restore_learner(
                 deployment.settings, Checkpoints(log).load_newest(), ()
             )
-        truth = learner.model.predict(Hasher(learner.spec).hash(Blobs.of(events))[0])
+        learner.centring.recentre(learner.model)
+        rows = LabelledRows.unlabelled(Hasher(learner.spec).hash(Blobs.of(events))[0])
+        truth = learner.model.answer(rows).predictions
         full = deployment.directory / "full"
         deployment.cli(
             "snapshots", "export", full, "--generation", deployment.newest()["generation"]

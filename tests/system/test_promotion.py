@@ -11,7 +11,7 @@ WITHOUT = "--set=features.field_02=ignore"
 
 def test_fit_go_live_shadow_verdict_promote_and_go_back(deployment):
     history, table, name = (
-        Traffic(6).next(20_000),
+        Traffic(6, events_per_second=5).next(20_000),
         deployment.directory / "t.jsonl",
         deployment.name,
     )
