@@ -20,6 +20,7 @@ from stream_ftrl.config.events import POSITION, TIMESTAMP, WHOLE_EVENT, FeatureS
 from stream_ftrl.config.loading import build_settings
 from stream_ftrl.config.settings import CLIENT_SECTIONS, Settings
 from stream_ftrl.events.features import ALL_OTHERS
+from stream_ftrl.training.leaks import Leak
 
 _HEAD = """\
 # A draft. Keep only the features that your ad server has when it scores:
@@ -43,10 +44,11 @@ def draft(settings: Settings, samples: Samples) -> Draft:
     drafted, found, left_out = _with_features(shaped, surveyed, rows)
     if not found and not doubts:
         doubts.append("any feature, since each field is an id, a time or a constant: list some")
-    matching = examine(drafted, samples).matching
-    notes = ""
+    findings = examine(drafted, samples)
+    matching = findings.matching
+    drafted, notes = _without_leaks(drafted, findings.leaks)
     if matching.shortfall:
-        notes = f"# No window is suggested, since the sample is {matching.shortfall}.\n"
+        notes += f"# No window is suggested, since the sample is {matching.shortfall}.\n"
     chosen = "window" in settings.join.model_fields_set and len(matching.delays) > 0
     keep = chosen and np.mean(matching.delays <= settings.join.window) >= 0.99
     tree = _tree(drafted, None if keep else matching.window)
@@ -67,6 +69,15 @@ def draft(settings: Settings, samples: Samples) -> Draft:
     problems = problems or examine(build_settings(tree | clients), samples).problems
     text = yaml.safe_dump(tree, sort_keys=False, allow_unicode=True, width=100)
     return Draft(_HEAD + left_out + notes + text, problems)
+
+
+def _without_leaks(settings: Settings, leaks: list[Leak]) -> tuple[Settings, str]:
+    """And the notes that say why."""
+    ignored = {leak.name: FeatureSettings(kind="ignore") for leak in leaks}
+    kept = {name: field for name, field in settings.features.items() if name not in ignored}
+    features = kept if kept and ALL_OTHERS not in kept else kept | ignored
+    notes = "".join(f"# Left out, since {leak.cause}.\n" for leak in leaks)
+    return settings.model_copy(update={"features": features}), notes
 
 
 def _tree(settings: Settings, window: int | None) -> dict[str, Any]:

@@ -9,6 +9,7 @@ import numpy as np
 from stream_ftrl.batches import FILTERED, Bytes, Events, Features, Records, Side
 from stream_ftrl.check.disorder import Disorder, measure_disorder
 from stream_ftrl.check.fields import Flat, columns, flat_rows
+from stream_ftrl.check.leaks import sampled_leaks
 from stream_ftrl.check.matching import Matching, match
 from stream_ftrl.check.sampling import Samples, SourceSample
 from stream_ftrl.config.settings import Settings
@@ -18,6 +19,7 @@ from stream_ftrl.events.faults import Fault
 from stream_ftrl.events.features import FeatureSpec, field_id
 from stream_ftrl.events.hasher import Hasher
 from stream_ftrl.feed.decoding import json_decoder
+from stream_ftrl.training.leaks import Leak
 
 PROFILED = 5000
 # Shares of the impressions. A few retries differ, and many may differ in when they were sent.
@@ -47,6 +49,7 @@ class Findings(NamedTuple):
     """Whether a problem lies in `where`, `each`, the id or the time."""
     problems: list[str]
     """What would keep a model from learning, each with its remedy."""
+    leaks: list[Leak]
 
 
 def examine(settings: Settings, samples: Samples) -> Findings:
@@ -76,7 +79,11 @@ def examine(settings: Settings, samples: Samples) -> Findings:
     if absent and features.size:
         problems.append(_never_occur(absent, spec, shown))
     problems += shape + _short_retention(settings, samples)
-    return Findings([shown, clicked], matching, absent, misshapen, problems)
+    sound = sound[faults == 0]
+    values, ids = shown.records.values.take(sound), shown.events.ids[sound]
+    leaks = [] if misshapen else sampled_leaks(settings, values, features, ids, clicked.events)
+    problems += [leak.problem for leak in leaks]
+    return Findings([shown, clicked], matching, absent, misshapen, problems, leaks)
 
 
 def malformed(settings: Settings, side: Side, reading: SideReading) -> list[tuple[int, str]]:

@@ -18,6 +18,8 @@ from stream_ftrl.evaluation.verdict import Difference
 from stream_ftrl.events.features import FeatureSpec
 from stream_ftrl.events.hasher import Hasher
 from stream_ftrl.model.workspace import Questions
+from stream_ftrl.training.field_names import FieldNames
+from stream_ftrl.training.leaks import LeakWatch
 from stream_ftrl.training.learner import LearntBatch, Restored
 
 log = logging.getLogger(__name__)
@@ -40,6 +42,10 @@ class _SameFeatures:
     ) -> None:
         self._trained, self._hasher, self._timetable = trained, hasher, timetable
         self.name, self.checksum, self.unreadable = trained[0].variant.setting, 0, 0
+        if hasher:  # the pass itself looks for leaks in the features that it hashes
+            settings = trained[0].variant.settings
+            self._names = FieldNames(hasher, settings.features)
+            self._leaks = LeakWatch(settings, self._names.of)
 
     def observe(self, batch: LearntBatch) -> None:
         rows = batch.rows
@@ -47,6 +53,8 @@ class _SameFeatures:
             features, faults = self._hasher.hash(batch.learnt.values)
             rows = rows._replace(features=features.with_blanks(faults))
             self.unreadable += int(np.count_nonzero(faults))
+            self._names.observe(batch.learnt.values, rows.features)
+            self._leaks.follow(rows)
         for column in (rows.features.keys, rows.features.values, rows.features.interacts):
             self.checksum = zlib.crc32(column.data, self.checksum)
         if self._timetable:
@@ -56,6 +64,8 @@ class _SameFeatures:
             self._play([Round(rows, Questions(rows, np.arange(rows.size)), ~each, each)])
 
     def finish(self) -> None:
+        if self._hasher:
+            self._leaks.finish()
         self._play(self._timetable.last_rounds() if self._timetable else ())
 
     def _play(self, rounds: Iterable[Round]) -> None:

@@ -100,6 +100,8 @@ class FeatureSettings(Section):
     """How the field is read. Scorers fill in a `position`. `ignore` takes it out of `"*"`."""
     linear_only: bool = False
     """Keep the field out of the interactions. With `position`, the default is `true`."""
+    known_when_scoring: bool = False
+    """Vouch that the ad server has the field when it scores, though it gives the label away."""
     transform: Literal["none", "log"] = "none"
     """With `number`: `log` takes sign(x) log(1 + abs(x))."""
     buckets: tuple[float, ...] = Field(default=(), max_length=MOST_BUCKETS)

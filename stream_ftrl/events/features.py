@@ -58,6 +58,8 @@ class FeatureSpec(Section):
         for name, field in fields.items():
             if field.kind == "position":  # it is hashed and learnt as any category
                 fields[name] = field.model_copy(update={"kind": "category"})
+        # Vouching for a field changes no feature, and is nothing that a scorer needs.
+        fields = {n: f.model_copy(update={"known_when_scoring": False}) for n, f in fields.items()}
         if events.features == WHOLE_EVENT:
             constant = [path for path, test in events.where.items() if isinstance(test, str)]
             own = (*events.id_parts, events.time, events.request_id, *constant)

@@ -3,6 +3,7 @@
 import logging
 
 from stream_ftrl.errors import StreamFtrlError
+from stream_ftrl.feed.lateness import Lateness, grace_remedy
 from stream_ftrl.join.stats import JoinStats
 
 log = logging.getLogger(__name__)
@@ -79,7 +80,7 @@ def refuse_useless(stats: JoinStats, from_files: bool) -> None:
             "every impression is its own click, so both inputs hold the same events. Tell them "
             "apart with impressions.where and clicks.where, as `stream-ftrl check --draft` does."
         )
-    # A late impression is only lost, but a late click leaves a wrong label.
+    # A late impression is lost, and a late click leaves a wrong label.
     for side, counts, disordered, tolerated in (
         ("impressions", stats.impressions, stats.impressions["late"], 0.4),
         ("clicks", stats.clicks, stats.clicks_out_of_order, 0.02),
@@ -90,7 +91,12 @@ def refuse_useless(stats: JoinStats, from_files: bool) -> None:
             raise StreamFtrlError(
                 f"{disordered:,} of {total:,} {side} are out of order by more than join.grace. "
                 "Sort each file by time, as `jq -sc 'sort_by(.timestamp)[]'` does."
+                + (f" Or else: {grace_remedy(stats)}." if side == "impressions" else "")
             )
+    lateness = Lateness(JoinStats())
+    lateness.review(stats)
+    if lateness.problem:
+        raise StreamFtrlError(f"{lateness.problem}.")
 
 
 def _since(now: dict[str, int], before: dict[str, int]) -> dict[str, int]:

@@ -17,7 +17,6 @@ from stream_ftrl.join.sampling import importance
 from stream_ftrl.join.stats import JoinStats
 from stream_ftrl.tables.labelled import DUPLICATE, FILTERED_OUT, Columns, LabelledTable
 from stream_ftrl.tables.layout import event_sql, feature_columns
-from stream_ftrl.tables.leaks import leaking_columns
 from stream_ftrl.tables.table import SqlTable
 
 log = logging.getLogger(__name__)
@@ -73,12 +72,6 @@ def _event(settings: Settings, rows: LabelledTable, variants: Sequence[FeatureSp
     fields = feature_columns(table, specs, [*columns.names, events.time, logged])
     if columns.label in fields:
         raise SettingsError(f"{columns.label} is the label, so it cannot be under `features`")
-    for name in leaking_columns(table, columns.label, list(fields)):
-        log.warning(
-            "the column %s gives the label away. Unless it is known before the impression is "
-            "shown, add `%s: ignore` under `features`.",
-            *(name, name),
-        )
     sliced = {name: FeatureSettings() for name in settings.metrics.slices if name in table.cells}
     ids = {name: table.cell(name).category() for name in columns.id}
     if not ids and len(events.id_parts) == 1 and events.id_parts[0] not in specs[0].listed:

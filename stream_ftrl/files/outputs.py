@@ -1,7 +1,10 @@
 """Refuses an output file before the work that would fill it is done."""
 
-from collections.abc import Sequence
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
+from typing import BinaryIO
 
 from stream_ftrl.errors import SettingsError
 
@@ -27,3 +30,19 @@ def check_outputs(outputs: Sequence[Path | None], inputs: Sequence[Path | None])
     finally:
         for path in made:
             path.unlink()
+
+
+@contextmanager
+def kept_on_success(path: Path) -> Iterator[BinaryIO]:
+    """Replaces the file once the block has ended well. Pipes and links are written at once."""
+    if path.is_symlink() or (path.exists() and not path.is_file()):
+        with path.open("wb") as file:
+            yield file
+        return
+    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
+    try:
+        with partial.open("wb") as file:
+            yield file
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)

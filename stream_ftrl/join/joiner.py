@@ -20,6 +20,7 @@ from stream_ftrl.batches import (
     Span,
     State,
 )
+from stream_ftrl.config.base import DAY, MINUTE
 from stream_ftrl.config.join import JoinSettings, SamplingSettings
 from stream_ftrl.join import rules
 from stream_ftrl.join.outages import (
@@ -77,6 +78,7 @@ class Joiner:
         self._forgotten_clicks = np.zeros(6, np.int64)
         self._malformed = np.zeros((len(Side), _FAULTS), np.int64)
         self._after_quiet = np.zeros(1, np.int64)
+        self._disorder = np.zeros(DAY // MINUTE + 1, np.int64)
         self._started_at = start
         self._halt = Verdict(SOUND, NEVER)
         if state:
@@ -141,7 +143,8 @@ class Joiner:
             (self._clicks.chains, self._requests.chains, self._ids.chains),
             impressions.size,
         )
-        out, size = Released(np.empty(room, np.int64), np.empty(room, bool), np.empty(room)), 0
+        columns = np.empty(room, np.int64), np.empty(room, bool), np.empty(room)
+        out, size = Released(*columns, self._disorder), 0
         while True:
             memory = JoinMemory(*indexes, self._outages, self._streams, self._totals, self._history)
             size, self._halt, began = rules.release(
@@ -206,6 +209,7 @@ class Joiner:
             },
             after_quiet=int(self._after_quiet[0]),
             clicks_out_of_order=disordered,
+            needed_grace=self._needed_grace(),
             clicks_due=due,
             clicks_covered=covered,
             delay_counts=tuple(totals["delays"].tolist()),
@@ -261,6 +265,12 @@ class Joiner:
             )
             for partitions in self.queues:
                 partitions.table[["frozen_to", "taken_frozen_to"]] = 0
+
+    def _needed_grace(self) -> int | None:
+        """None if none was dropped, or if it is over a day, which only a wrong clock explains."""
+        dropped = self._disorder.cumsum()
+        grace = (int(dropped.searchsorted(0.99 * dropped[-1])) + 1) * MINUTE
+        return grace if dropped[-1] and grace <= DAY else None
 
     def _note_outage(self, began: int, ended: int) -> None:
         self._outages = np.append(self._outages, [[began, ended]], axis=0)

@@ -20,6 +20,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stream_ftrl.batches import EXEMPT, NO_REQUEST, Bools, Ints
+from stream_ftrl.config.base import MINUTE
 from stream_ftrl.join import outages, recent
 from stream_ftrl.join.outages import NEEDS_CLICKS, OUTAGE, SOUND, Scene, Verdict
 from stream_ftrl.join.partitions import FOREVER, NEVER, NONE, Lists, earliest, least_frontier, take
@@ -70,6 +71,8 @@ class Released(NamedTuple):
     nodes: Ints
     labels: Bools
     draws: NDArray[np.float64]
+    disorder: Ints
+    """Counts the late and the early, by the minutes that they are off. The last takes the rest."""
 
 
 @kernel
@@ -121,6 +124,9 @@ def release(
         new = node.offset + (node.item >= partition.emit_from_item) > partition.emit_from
         if node.clock >= limits.start and new:
             totals.outcomes[outcome] += 1
+            if outcome in (LATE, EARLY):
+                off = max(totals.clock - node.time, node.time - node.clock)
+                out.disorder[min(off // MINUTE, len(out.disorder) - 1)] += 1
             if outcome in (POSITIVE, NEGATIVE):
                 out.nodes[size], out.draws[size] = at, draw
                 out.labels[size] = outcome == POSITIVE

@@ -36,6 +36,8 @@ class JoinStats:
     """Records that arrived more than a grace late on a partition that was marked idle."""
     clicks_out_of_order: int = 0
     """By more than the grace."""
+    needed_grace: int | None = None
+    """What would have kept 99% of the impressions that this process dropped as late or early."""
     clicks_due: int = 0
     clicks_covered: int = 0
     delay_counts: tuple[int, ...] = (0,) * (len(DELAY_BOUNDS) + 1)

@@ -10,6 +10,7 @@ from stream_ftrl.clock import Clock
 from stream_ftrl.config.settings import Settings
 from stream_ftrl.feed.diagnosis import Diagnosis
 from stream_ftrl.feed.follower import Follower
+from stream_ftrl.feed.lateness import Lateness
 from stream_ftrl.feed.topics import TopicFeed, TopicFeeds
 from stream_ftrl.fresh.layer import FreshLayer
 from stream_ftrl.kafka.watch import Watch
@@ -20,6 +21,7 @@ from stream_ftrl.monitoring.service import StatusHolder
 from stream_ftrl.monitoring.status import Phase, Status
 from stream_ftrl.store.log import Log
 from stream_ftrl.store.manifests import CheckpointInfo, latest
+from stream_ftrl.training.leaks import LeakWatch
 from stream_ftrl.training.learner import LearntBatch
 from stream_ftrl.training.pipeline import Pipeline
 from stream_ftrl.training.restoring import changes_since
@@ -55,6 +57,8 @@ class Stages:
         self.fresh = early_feeds and FreshLayer(settings, early_feeds, watch, self.follower, clock)
         self.incumbent = IncumbentComparison.of(settings, published)
         self._diagnosis = Diagnosis(feed.stats())
+        self._gate.leaks = self._leaks = LeakWatch(settings, learner.names.of)
+        self._gate.lateness = self._lateness = Lateness(feed.stats())
         self._origin = self.pipeline.describe(replace(holder.status, origin=None, weights=None))
         self.count_clicks()
 
@@ -72,6 +76,7 @@ class Stages:
         stats = self.pipeline.feed.stats()
         self._gate.observe_clicks(stats.clicks_due, stats.clicks_covered)
         self._diagnosis.review(stats)
+        self._lateness.review(stats)
 
     def describe(self, status: Status) -> Status:
         status = self.follower.describe(self.pipeline.describe(status))
@@ -101,6 +106,7 @@ class Stages:
 
     def _observe(self, batch: LearntBatch) -> None:
         self._gate.observe(batch.learnt.values, batch.rows, batch.predictions)
+        self._leaks.add(batch.rows)
         if self.fresh:
             self.fresh.observe(batch.rows)
         if self.incumbent:

@@ -16,7 +16,7 @@ from stream_ftrl.errors import SettingsError
 from stream_ftrl.evaluation.curve import Curve
 from stream_ftrl.evaluation.quality import Quality
 from stream_ftrl.events.features import ALL_OTHERS
-from stream_ftrl.files.outputs import check_outputs
+from stream_ftrl.files.outputs import check_outputs, kept_on_success
 from stream_ftrl.monitoring.status import Status
 from stream_ftrl.offline.inputs import LogSpan, PassInput, TableRows, open_log, open_table
 from stream_ftrl.offline.predictions import PredictionLines
@@ -120,7 +120,7 @@ def _learn(
         observers.append(lambda batch: curve.add(*batch.judged))
     with ExitStack() as stack:
         if outputs.predictions:
-            file = stack.enter_context(outputs.predictions.open("wb"))
+            file = stack.enter_context(kept_on_success(outputs.predictions))
             observers.append(PredictionLines(settings, file, source.served).observe)
         pipeline, status = replay(settings, source.feed, learner, observers)
 

@@ -37,6 +37,8 @@ _FEWER_CLICKS = 1.2  # the factor from which low coverage means lost clicks, not
 class Reason(StrEnum):
     NOT_FINITE = auto()
     NO_FEATURES = auto()
+    LEAK = auto()
+    LATE_IMPRESSIONS = auto()
     CLICK_COVERAGE = auto()
     LABEL_SHIFT = auto()
     TOO_FEW_CLICKS = auto()

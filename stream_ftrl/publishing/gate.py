@@ -14,6 +14,7 @@ from stream_ftrl.batches import Blobs, Floats, LabelledRows
 from stream_ftrl.config.settings import Settings
 from stream_ftrl.events.features import FeatureSpec
 from stream_ftrl.events.hasher import Hasher
+from stream_ftrl.feed.lateness import Lateness
 from stream_ftrl.fresh.corrections import Correction
 from stream_ftrl.publishing.checks import Incumbent, Reason, Refusal, judge
 from stream_ftrl.publishing.evidence import Evidence
@@ -21,6 +22,7 @@ from stream_ftrl.publishing.slice_naming import SliceNaming
 from stream_ftrl.publishing.slice_watch import SliceFindings, watch_slices
 from stream_ftrl.scoring.predictor import Predictor
 from stream_ftrl.store.manifests import CheckpointInfo
+from stream_ftrl.training.leaks import LeakWatch
 from stream_ftrl.weights.log import PublishedVersion, TrafficProfile
 from stream_ftrl.weights.rows import SortedWeights
 
@@ -68,6 +70,9 @@ class Gate:
         self._window, self._naming = settings.join.window, SliceNaming(self._spec)
         self._evidence = Evidence(self._settings.min_clicks)
         self.state = state
+        self.leaks: LeakWatch | None = None
+        self.lateness: Lateness | None = None
+        """The stages that read and learn hand these in, and keep them up to date."""
         self._shifted = tuple(served.manifest.traffic.held) if served else ()
         """The keys of the slices whose click rate has jumped."""
         self._version, self._examples = 0, 0
@@ -126,6 +131,8 @@ class Gate:
         featureless = batches and not any(len(batch.rows.features.keys) for batch in batches)
         if featureless or not plain.size:
             return NO_FEATURES if examples else _NOTHING_YET
+        if refusal := self._spoilt_examples():
+            return refusal
         accepting, predictor = self.state.accepted_at == self._version, Predictor(plain)
         if not settings.enabled:
             self._shifted, found = (), SliceFindings({}, {}, {}, batches)
@@ -147,6 +154,18 @@ class Gate:
             return verdict
         traffic = msgspec.structs.replace(verdict, past=found.past, jumps=found.jumps, held=held)
         return Clearance(traffic, found, plain, predictor, learnt)
+
+    def _spoilt_examples(self) -> Refusal | None:
+        """A model fits these well, so no test of its predictions would show the fault."""
+        if leaks := self.leaks and self.leaks.leaks():
+            if leaks[0].sure:
+                return Refusal(Reason.LEAK, "; ".join(leak.problem for leak in leaks if leak.sure))
+            if self._settings.enabled:
+                detail = f"more clicks must show whether the field {leaks[0].cause}"
+                return Refusal(Reason.TOO_FEW_CLICKS, detail)
+        if self._settings.enabled and (problem := self.lateness and self.lateness.problem):
+            return Refusal(Reason.LATE_IMPRESSIONS, problem)
+        return None
 
     def now_serving(self, served: PublishedVersion, cleared: Clearance | None = None) -> None:
         manifest, (header, _) = served

@@ -106,7 +106,7 @@ class Learner:
             for name in settings.metrics.slices
         }
         self.model.reserve_fields(map(field_id, sorted(self.spec.listed)))
-        self._names = FieldNames(self._hasher, [*self.readings, *self.spec.listed])
+        self.names = FieldNames(self._hasher, [*self.readings, *self.spec.listed])
 
     def hash(self, examples: Examples) -> HashedBatch:
         """Changes nothing, so it may run ahead of `learn`, on another thread."""
@@ -135,7 +135,7 @@ class Learner:
             np.add.at(self._dropped, (rejected.labels.astype(int), faults[bad]), 1)
             examples = examples.take(faults == 0)
         predictions, progressive = self._predict_and_learn(LabelledRows.of(examples, features))
-        self._names.observe(examples.values, features)
+        self.names.observe(examples.values, features)
         self._warn_of_many_fields()
         self.presence.observe(features)
         for slices in self.slices.values():
@@ -168,7 +168,7 @@ class Learner:
         return dict(sorted((self.name_of(n), pair) for n, pair in self.model.scales().items()))
 
     def name_of(self, field: int | None) -> str:
-        return self._names.of(field)
+        return self.names.of(field)
 
     def _warn_of_many_fields(self) -> None:
         ids = self.model.scales().keys()

@@ -21,6 +21,7 @@ from stream_ftrl.monitoring.terminal import progress_bar
 from stream_ftrl.store.checkpoint_writer import CheckpointWriter
 from stream_ftrl.store.checkpoints import Checkpoints
 from stream_ftrl.store.manifests import CheckpointManifest
+from stream_ftrl.training.leaks import LeakWatch
 from stream_ftrl.training.pass_learner import PassLearner
 from stream_ftrl.training.pipeline import Observer, Pipeline
 
@@ -32,7 +33,8 @@ def replay(
     path = settings.impressions.logged_prediction
     if logged := LoggedPredictions(path, 1) if path else None:
         observers = [*observers, lambda batch: logged.add(batch.learnt, batch.predictions)]
-    pipeline = Pipeline(feed, learner, observers)
+    leaks = LeakWatch(settings, learner.names.of)
+    pipeline = Pipeline(feed, learner, [lambda batch: leaks.follow(batch.rows), *observers])
     status, timer = Status(settings=settings, role="replay", phase=Phase.BACKFILLING), Timer(SECOND)
     diagnosis = Diagnosis(JoinStats())
     with closing(pipeline), progress_bar(settings.logs.interval) as show:
@@ -50,6 +52,7 @@ def replay(
         feed.dead_letters.finish()
         learner.presence.finish()
     refuse_useless(status.join, from_files=not feed.topics)
+    leaks.finish()
     return pipeline, replace(
         status,
         quality=learner.evaluator.overall(),

@@ -96,11 +96,11 @@ def test_a_bad_row_is_named_with_its_file(tmp_path):
         stream_ftrl.fit(SETTINGS, tmp_path, label="y")
 
 
-def test_only_a_column_that_gives_the_label_away_is_warned_of(caplog):
+def test_only_a_column_that_gives_the_label_away_is_refused():
     frame = simulated()
     frame["dwell"], frame["user"] = frame.click * (frame.index + 0.5), frame.index
-    stream_ftrl.fit(SETTINGS, frame, label="click")
-    assert [line.split()[2] for line in caplog.messages if "label away" in line] == ["dwell"]
+    with pytest.raises(stream_ftrl.StreamFtrlError, match=r"^the field 'dwell' [^;]*$"):
+        stream_ftrl.fit(SETTINGS, frame, label="click")
 
 
 def test_run_goes_on_from_the_last_row_with_no_gap_and_nothing_twice(deployment):
