@@ -115,6 +115,7 @@ def _leaves(tree: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]
             if isinstance(value, dict) and prefix != "features.":
                 yield from _leaves(value, f"{prefix}{key}.")
             elif isinstance(value, dict):  # a checkpoint may lack the options that are not set
-                yield prefix + key, {name: each for name, each in value.items() if each is not None}
+                options = value | {"known_when_scoring": None}  # vouching changes no feature
+                yield prefix + key, {name: v for name, v in options.items() if v is not None}
             else:
                 yield prefix + key, value

@@ -112,7 +112,7 @@ def test_features_get_a_fitting_kind(run):
             "price": 1.2 ** (n % 40),
             "age": 18 + n % 50,
             "tags": f"t{n % 5},t{n % 7}",
-            "pairs": [{"key": "page", "value": n % 3}],
+            "pairs": [{"key": "page", "value": n % 7}],
             "nonce": f"n{n}",
             "seen": T + n // 9,
             "version": 3,
