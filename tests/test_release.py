@@ -20,8 +20,8 @@ from stream_ftrl.config.events import FeatureSettings
 from stream_ftrl.config.loading import build_settings
 from stream_ftrl.monitoring.catalogue import CATALOGUE
 from stream_ftrl.monitoring.status import Phase
+from stream_ftrl.scoring.http.access import TOKEN
 from stream_ftrl.scoring.http.description import description
-from stream_ftrl.scoring.http.launch import TOKEN
 from stream_ftrl.scoring.http.metrics import ServerMetrics
 from stream_ftrl.scoring.http.routes import Guards, Routes
 from tests.golden import GOLDEN

@@ -97,3 +97,15 @@ def test_a_trainer_continues_from_the_released_checkpoint_with_its_predictions()
 
     write("impressions", Span(reached.clock + 1))
     assert rig.run(100).status.model.examples > reached.examples
+
+
+def test_a_category_that_becomes_a_position_keeps_its_weights_and_is_filled_in():
+    plain, event = Rig().start().run(50), {"features": {"field_01": "new"}}
+    changed = Rig().start().run(50)
+    for rig in (plain, changed):
+        rig.trainer.stop()
+    plain.start("features.field_00={linear_only: true}").run(50)
+    changed.start("features.field_00=position").run(50)
+    assert final_digest(changed) == final_digest(plain)
+    assert "field_00" not in plain.scorer.explain(event)["fields"]
+    assert "field_00" in changed.scorer.explain(event)["fields"]
