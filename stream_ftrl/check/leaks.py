@@ -21,7 +21,8 @@ def sampled_leaks(
     names.observe(records, features)
     labels, weights = np.isin(ids, clicks.ids[clicks.faults == 0]), np.ones(len(ids), np.float32)
     rows = LabelledRows.unlabelled(features)._replace(labels=labels, weights=weights)
-    watch, found = LeakWatch(settings, names.of), {}
+    watch = LeakWatch(settings, names.of)
+    found: dict[str, Leak] = {}
     for start in range(0, rows.size, _BATCH):
         watch.add(rows.between(start, start + _BATCH))
         found |= {leak.name: leak for leak in watch.leaks() if leak.sure}
