@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from stream_ftrl.config.settings import Settings
 
 app = typer.Typer(
-    help="List, export, pin and roll back.", no_args_is_help=True, rich_markup_mode=None
+    help="List, export, pin, roll back and forget.", no_args_is_help=True, rich_markup_mode=None
 )
 
 
@@ -131,3 +131,22 @@ def unskip(
     from stream_ftrl.config.times import parse_span, wall_time
 
     _ask(_load(config, overrides), action="unskip", skips=[parse_span(span, wall_time())])
+
+
+@app.command(cls=Command)
+def forget(
+    config: ConfigFile,
+    features: Annotated[list[str], typer.Argument(metavar="FIELD=VALUE...")],
+    overrides: Overrides = None,
+) -> None:
+    """Take features out of the model and the served weights, for good."""
+    from stream_ftrl.events.features import FeatureSpec
+    from stream_ftrl.live.operations import hashed_features
+
+    settings, hashed = _load(config, overrides), hashed_features(features)
+    _ask(settings, action="forget", features=hashed)
+    spec = FeatureSpec.of(settings)
+    for name, cross in spec.fields.items():
+        unlisted = [part for part in cross.of if not spec.reading(part)]
+        if any(set(unlisted) - {field} for field in hashed.keys() & cross.of):
+            print(f"The cross {name} keeps its weights until they expire: a part is no feature.")

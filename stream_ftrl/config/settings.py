@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BeforeValidator, Field, model_validator
 
 from stream_ftrl.batches import Side
-from stream_ftrl.config.base import Section
+from stream_ftrl.config.base import Duration, Section
 from stream_ftrl.config.checkpoints import CheckpointSettings
 from stream_ftrl.config.events import (
     ClickSettings,
@@ -36,6 +36,10 @@ Properties = dict[str, Annotated[str, BeforeValidator(_property_text)]]
 class ExamplesSettings(Section):
     topic: str | None = None
     """Where `join` writes and `train` reads. Defaults to `NAME.examples`."""
+    keep: Literal["features", "all"] = "features"
+    """What workers store of an event: `features`, with ids and the logged prediction, or `all`."""
+    retention: Duration | None = Field(default=None, gt=0)
+    """The longest that the topic may keep examples. Defaults to the input topics' shortest."""
 
 
 class DeadLetterSettings(Section):
@@ -97,6 +101,10 @@ class Settings(Section):
     def client(self) -> dict[str, str]:
         """`kafka`, with a group under the prefix that the documented ACLs name."""
         return {"group.id": f"stream-ftrl.{self.name}", **self.kafka}
+
+    @property
+    def input_topics(self) -> str:
+        return f"{self.impressions.topics},{self.clicks.topics}"
 
     def events(self, side: Side) -> EventSettings:
         return self.impressions if side is Side.IMPRESSIONS else self.clicks

@@ -12,8 +12,9 @@ from stream_ftrl.errors import StreamFtrlError
 from stream_ftrl.events.explaining import explain_fault
 from stream_ftrl.events.faults import MAX_RECORD_BYTES, Fault
 from stream_ftrl.events.features import FeatureSpec
+from stream_ftrl.kafka.inputs import InputTopics
 from stream_ftrl.kafka.sender import Sender
-from stream_ftrl.kafka.topics import Cluster
+from stream_ftrl.kafka.topics import expiring
 
 log = logging.getLogger(__name__)
 
@@ -27,7 +28,9 @@ class DeadLetters:
         self._causes: dict[tuple[str, int], str] = {}
         self._sender = None
         if copy and (topic := settings.dead_letters.topic):
-            Cluster(settings.client).ensure_topic(topic, config={})
+            cluster = InputTopics(settings.client)
+            retention = cluster.retention(settings.input_topics)
+            cluster.ensure_topic(topic, config=expiring(retention) if retention else {})
             self._sender = Sender(settings.client, topic, message_timeout_ms=0)  # outlasts outages
         self._samples: defaultdict[str, Counter[int]] = defaultdict(Counter)
         self._proven: set[str] = set()

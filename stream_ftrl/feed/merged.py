@@ -8,6 +8,7 @@ from stream_ftrl.events.decoder import Decoder
 from stream_ftrl.events.faults import Fault
 from stream_ftrl.feed.dead_letters import DeadLetters
 from stream_ftrl.feed.log_feed import AnySource, Bounds, Input, LogFeed, Origin
+from stream_ftrl.feed.stored_fields import FieldCheck
 from stream_ftrl.join import frames
 from stream_ftrl.join.merger import Merger
 from stream_ftrl.join.stats import JoinStats, Wait
@@ -23,18 +24,21 @@ class MergedFeed(LogFeed[AnySource]):
         dead_letters: DeadLetters,
         bounds: Bounds | None,
         origin: Origin,
+        fields: FieldCheck,
     ) -> None:
         self._merger, self._impressions_topic = merger, impressions.topics
-        self._decoder = Decoder(impressions)
+        self._decoder, self.fields = Decoder(impressions), fields
         super().__init__([Input("examples", source, merger.queue)], dead_letters, bounds, origin)
 
     def _add(self, number: int, records: Records) -> None:
+        self.fields.note(records)
         bad, each = records.take(~self._merger.add(records)), self.inputs[number]
         faults = np.full(bad.size, Fault.UNDECODABLE, np.uint8)
         self.dead_letters.note(each.name, records.size - bad.size, bad, faults, each.source.place)
 
     def _release(self) -> Examples:
         examples = self._merger.release()
+        self.fields.check(examples.values)
         return examples._replace(requests=self._decoder.requests(examples.keys, examples.values))
 
     def _wait(self) -> Wait:

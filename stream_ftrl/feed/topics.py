@@ -16,6 +16,7 @@ from stream_ftrl.feed.decoding import topic_decoder
 from stream_ftrl.feed.joined import JoinedFeed
 from stream_ftrl.feed.log_feed import Bounds, LogFeed, Origin
 from stream_ftrl.feed.merged import MergedFeed
+from stream_ftrl.feed.stored_fields import FieldCheck
 from stream_ftrl.join.joiner import Joiner
 from stream_ftrl.join.merger import Merger
 from stream_ftrl.kafka.inputs import InputTopics, TopicOffsets
@@ -41,6 +42,7 @@ class TopicFeeds(ABC):
     def __init__(self, settings: Settings, cluster: InputTopics, bounds: Bounds | None = None):
         """Raises if a topic is missing. Only live feeds, without bounds, write dead letters."""
         self._settings, self.cluster, self._bounds = settings, cluster, bounds
+        self._accept_gap = False
         self.extents()
         self._dead_letters = DeadLetters(settings, copy=bounds is None)
 
@@ -65,7 +67,7 @@ class TopicFeeds(ABC):
         self, info: CheckpointInfo, state: State, accept_gap: bool, quiet: bool = False
     ) -> TopicFeed:
         """Go on from a checkpoint: exactly, or else from the time that it had reached."""
-        extents = self.extents()
+        extents, self._accept_gap = self.extents(), accept_gap
         if info.inputs:
             try:
                 seeking.check_same_topics(info.inputs, extents)
@@ -168,4 +170,5 @@ class MergedTopics(TopicFeeds):
         events = self._settings.impressions
         source = self._source(extent, merger.queue.resume_offsets(), events.uses_key, extent.slots)
         origin = Origin([(extent.topic, extent.id)], restored)
-        return MergedFeed(merger, source, events, self._dead_letters, self._bounds, origin)
+        fields = FieldCheck(self._settings, tolerant=self._accept_gap)
+        return MergedFeed(merger, source, events, self._dead_letters, self._bounds, origin, fields)

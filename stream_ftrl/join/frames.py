@@ -11,12 +11,14 @@ from stream_ftrl.errors import NewerFormatError
 FORMAT = 1
 MAGIC = b"sftx"
 NEGATIVE, POSITIVE, MARK, LIVE_MARK = range(4)
+WHOLE = 0
+"""The tag of an example that was not trimmed."""
 HEADER = np.dtype(
     [
         ("magic", "S4"),
         ("format", "u1"),
         ("kind", "u1"),
-        ("item", "<u2"),  # in a mark: how many items of the slate at its offset are done
+        ("item", "<u2"),  # an example's tag, or the items of a mark's slate that are done
         ("clock", "<i8"),
         ("offset", "<i8"),  # in the impressions topic
         ("first", "<f8"),  # an example's weight, or a mark's share of the clicks newly due
@@ -25,8 +27,8 @@ HEADER = np.dtype(
 )
 
 
-def example_frames(examples: Examples) -> Iterator[bytes]:
-    columns = (examples.clocks, examples.offsets, examples.weights, examples.draws)
+def example_frames(examples: Examples, tag: int = WHOLE) -> Iterator[bytes]:
+    columns = (examples.clocks, examples.offsets, examples.weights, examples.draws, tag)
     heads, size = _headers(examples.size, examples.labels, *columns), HEADER.itemsize
     data, starts, ends = examples.values
     for row, (start, end) in enumerate(zip(starts.tolist(), ends.tolist(), strict=True)):
@@ -36,6 +38,12 @@ def example_frames(examples: Examples) -> Iterator[bytes]:
 def mark_frame(clock: int, offset: int, item: int, due: float, covered: float, live: bool) -> bytes:
     """No later example of the partition has a clock before `clock`."""
     return _headers(1, LIVE_MARK if live else MARK, clock, offset, due, covered, item)
+
+
+def fields_in_mark(value: bytes) -> bytes:
+    """What follows a mark's header. Empty for any other record."""
+    is_mark = value.startswith(MAGIC) and len(value) > HEADER.itemsize and value[5] >= MARK
+    return value[HEADER.itemsize :] if is_mark else b""
 
 
 def read_headers(values: Blobs) -> tuple[Any, Bools]:

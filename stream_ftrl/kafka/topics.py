@@ -28,6 +28,11 @@ COMPACTED = {
 _SETTING_REFUSED = (KafkaError.POLICY_VIOLATION, KafkaError.INVALID_CONFIG)  # by managed Kafka
 
 
+def expiring(retention: int) -> dict[str, str]:
+    """Settings of a topic that copies events. Only segments that are closed can expire."""
+    return {"retention.ms": str(retention), "segment.ms": str(min(retention, 3_600_000))}
+
+
 class Cluster:
     def __init__(self, properties: Properties, timeout: float = 15.0) -> None:
         self.properties, self.timeout = properties, timeout
@@ -65,7 +70,7 @@ class Cluster:
         return str(uuid) if given else None
 
     def config(self, name: str) -> dict[str, str]:
-        """The topic's settings. Empty if they cannot be had: nothing depends on them."""
+        """The topic's settings. Empty if they cannot be had."""
         if self._is_built_in:
             return {}
         resource = ConfigResource(ResourceType.TOPIC, name)

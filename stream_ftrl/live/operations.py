@@ -1,5 +1,6 @@
 """What an operator does from outside the writer. None of it fences the writer."""
 
+import re
 import secrets
 import time
 from contextlib import AbstractContextManager, nullcontext
@@ -10,12 +11,13 @@ import msgspec
 
 from stream_ftrl.config.settings import Settings
 from stream_ftrl.config.times import format_time, wall_time
-from stream_ftrl.errors import StreamFtrlError
+from stream_ftrl.errors import SettingsError, StreamFtrlError
+from stream_ftrl.events.xxh64 import hash_text
 from stream_ftrl.kafka.log import TopicLog
 from stream_ftrl.kafka.sender import Sender
 from stream_ftrl.kafka.topics import Cluster
 from stream_ftrl.store.checkpoints import Checkpoints
-from stream_ftrl.store.manifests import REQUEST, CheckpointManifest, Request
+from stream_ftrl.store.manifests import REQUEST, CheckpointManifest, Forgotten, Request
 from stream_ftrl.training.restoring import checkpoints_log, restore_learner, saved_settings
 from stream_ftrl.training.skips import check_unlearnt, format_span
 from stream_ftrl.weights import log as weights_log
@@ -55,6 +57,7 @@ def describe(settings: Settings, generation: int | None) -> dict[str, Any]:
         "scales": {name: {"linear": a, "factors": c} for name, (a, c) in info.scales.items()},
         "topics": dict(info.inputs),
         "skips": list(map(format_span, info.skips)),
+        "forgotten": {name: len(keys) for name, keys in info.forgotten.items()},
         "changes": [
             {"clock": _time(change.clock), "examples": change.examples, "settings": change.settings}
             for change in info.changes
@@ -86,6 +89,16 @@ def _export_served(settings: Settings, path: Path) -> str:
     header, weights = served.version
     path.write_bytes(encode(Version(msgspec.structs.replace(header, parent=None), weights)))
     return f"Wrote version {header.version} to {path}."
+
+
+def hashed_features(pairs: list[str]) -> Forgotten:
+    """Of each FIELD=VALUE. A field's name may have an `=` in brackets."""
+    features: Forgotten = {}
+    for number, pair in enumerate(pairs, 1):
+        if not (match := re.fullmatch(r"((?:\[[^]]*\]|[^=[])+)=(.*)", pair, re.DOTALL)):
+            raise SettingsError(f"argument {number} is not of the form FIELD=VALUE")
+        features.setdefault(match[1], []).append(hash_text(match[2], hash_text(match[1])))
+    return features
 
 
 def ask_writer(settings: Settings, request: Request) -> str:

@@ -62,7 +62,7 @@ class Plan(NamedTuple):
             origin, other = Origin.FORKED, loaded or load_fork(settings, start.fork_from)
         else:
             return cls(Origin.NEW, None, [], start)
-        return cls(origin, other, other.manifest.info.skips, start)
+        return cls(origin, other.forgetting(found.forgotten), other.manifest.info.skips, start)
 
     @property
     def info(self) -> CheckpointInfo | None:

@@ -1,5 +1,6 @@
 """The stages that read and learn, from one start or rollback to the next."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -20,7 +21,7 @@ from stream_ftrl.live.plan import Plan
 from stream_ftrl.monitoring.service import StatusHolder
 from stream_ftrl.monitoring.status import Phase, Status
 from stream_ftrl.store.log import Log
-from stream_ftrl.store.manifests import CheckpointInfo, latest
+from stream_ftrl.store.manifests import CheckpointInfo, Forgotten, latest
 from stream_ftrl.training.leaks import LeakWatch
 from stream_ftrl.training.learner import LearntBatch
 from stream_ftrl.training.pipeline import Pipeline
@@ -54,7 +55,10 @@ class Stages:
         """The event time at which reading resumed. The feed's own clock starts earlier."""
         self.follower = Follower(feed, watch(feed.topics, join.idle_timeout), join, clock)
         self.pipeline = Pipeline(feed, learner, [self._observe], clock)
-        self.fresh = early_feeds and FreshLayer(settings, early_feeds, watch, self.follower, clock)
+        self._new_layer: Callable[[], FreshLayer | None] = lambda: (
+            FreshLayer(settings, early_feeds, watch, self.follower, clock) if early_feeds else None
+        )
+        self.fresh = self._new_layer()
         self.incumbent = IncumbentComparison.of(settings, published)
         self._diagnosis = Diagnosis(feed.stats())
         self._gate.leaks = self._leaks = LeakWatch(settings, learner.names.of)
@@ -71,6 +75,12 @@ class Stages:
         self.follower.update()
         if self.fresh:
             self.fresh.step(self.pipeline.settled)
+
+    def forget(self, features: Forgotten) -> None:
+        self.pipeline.settled().forget(features)
+        if self.fresh:  # it holds hashed rows
+            self.fresh.close()
+            self.fresh = self._new_layer()
 
     def count_clicks(self) -> None:
         stats = self.pipeline.feed.stats()

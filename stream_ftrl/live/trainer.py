@@ -8,7 +8,7 @@ from functools import partial
 
 from msgspec import structs
 
-from stream_ftrl.batches import Ints, Span
+from stream_ftrl.batches import Hashes, Ints, Span
 from stream_ftrl.clock import Timer
 from stream_ftrl.config.base import SECOND
 from stream_ftrl.config.settings import Settings
@@ -20,7 +20,8 @@ from stream_ftrl.live.stages import Stages, Surroundings
 from stream_ftrl.model.model import check_compatible
 from stream_ftrl.monitoring.status import Phase, Status
 from stream_ftrl.store.checkpoints import Checkpoint
-from stream_ftrl.store.manifests import Request
+from stream_ftrl.store.manifests import Forgotten, Request
+from stream_ftrl.training.forgetting import traces
 from stream_ftrl.training.restoring import restore_learner, saved_settings
 from stream_ftrl.training.skips import check_unlearnt
 
@@ -163,11 +164,19 @@ class Trainer:
             case "resume":
                 publisher.gate.resume()
             case "pin":
-                publisher.pin(request.target, self._around.clock.now())
+                forgotten = self._traces(settled().forgotten)
+                publisher.pin(request.target, self._around.clock.now(), forgotten)
+            case "forget":
+                self._stages.forget(request.features)
+                publisher.forget(self._traces(request.features), self._around.clock.now())
             case "unskip":
                 settled().unskip(request.skips)
             case "rollback":
                 self._roll_back(request.target, [*settled().skips, *request.skips])
+
+    def _traces(self, forgotten: Forgotten) -> Callable[[Hashes], Hashes]:
+        learner = self._stages.pipeline.settled()
+        return partial(traces, forgotten, learner.spec.fields, learner.model)
 
     def _roll_back(self, generation: int, skips: list[Span]) -> None:
         found, around = self._outputs.look_again(), self._around
@@ -175,7 +184,8 @@ class Trainer:
         check_unlearnt(skips, manifest)
         info, saved = manifest.info, saved_settings(manifest.info)
         check_compatible(self._settings.model, saved.model)
-        plan = Plan(Origin.RESUMED, checkpoint := found.load(manifest), skips, self._start)
+        checkpoint = found.load(manifest).forgetting(self._stages.pipeline.settled().forgotten)
+        plan = Plan(Origin.RESUMED, checkpoint, skips, self._start)
         feed = plan.feed(around.feeds)
         self._stages.close(keep_learner=False)  # three models at once might not fit in memory
         weights = restore_learner(saved, checkpoint, ()).weights()

@@ -16,6 +16,7 @@ from stream_ftrl.batches import (
     Bytes,
     Features,
     Floats,
+    Hashes,
     LabelledRows,
     Span,
     State,
@@ -177,6 +178,15 @@ class Model:
     def forget_field(self, field_id: int, keys: Iterable[int]) -> None:
         upkeep.forget_field(self._table, field_id, np.fromiter(keys, np.uint64))
         upkeep.count_nonzero(self._table.store, self._rules)
+
+    def forget(self, keys: Hashes) -> None:
+        upkeep.forget_keys(self._table, keys)
+        upkeep.count_nonzero(self._table.store, self._rules)
+
+    def keys(self, field_id: int | None = None) -> Hashes:
+        if field_id is None:
+            return self._table.rows["key"].copy()
+        return upkeep.keys_of_field(self._table, field_id)
 
     def scales(self) -> dict[int | None, tuple[float, float]]:
         """Of linear weights and of factors, by the field's id. None: the fields past the limit."""

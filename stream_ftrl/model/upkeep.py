@@ -9,7 +9,7 @@ from stream_ftrl.kernels import inline, kernel
 from stream_ftrl.model import ftrl, lanes
 from stream_ftrl.model.bias import intercept
 from stream_ftrl.model.table import Store, Table
-from stream_ftrl.model.tuning import FACTORS, LINEAR, OTHER_FIELDS
+from stream_ftrl.model.tuning import FACTORS, LINEAR, OTHER_FIELDS, UNKNOWN_FIELD
 from stream_ftrl.model.workspace import Hyperparameters
 
 _GRADES = 2**15
@@ -28,6 +28,18 @@ def forget_field(table: Table, field_id: int, keys: Hashes) -> int:
         doomed |= rows["field"] == number
         tuner.scales[number] = tuner.new().scales[number]
     return _remove(table, doomed)
+
+
+def forget_keys(table: Table, keys: Hashes) -> int:
+    return _remove(table, np.isin(table.rows["key"], keys))
+
+
+def keys_of_field(table: Table, field_id: int) -> Hashes:
+    """With those of the rows that do not know their field."""
+    own = np.flatnonzero(table.store.tuner.field_ids[1:OTHER_FIELDS] == field_id) + 1
+    numbers = [UNKNOWN_FIELD, *(own.tolist() or [OTHER_FIELDS])]
+    keys: Hashes = table.rows["key"][np.isin(table.rows["field"], numbers)]
+    return keys
 
 
 def evict(table: Table, target_bytes: int) -> int:

@@ -8,6 +8,7 @@ from stream_ftrl.compare.variants import Variant
 from stream_ftrl.config.settings import Settings
 from stream_ftrl.errors import SettingsError, StreamFtrlError
 from stream_ftrl.events.features import FeatureSpec
+from stream_ftrl.feed.merged import MergedFeed
 from stream_ftrl.offline.inputs import LogSpan, TableRows, open_log, open_table
 from stream_ftrl.offline.passes import warn_nothing_served
 from stream_ftrl.training.pass_learner import PassLearner
@@ -31,6 +32,9 @@ def compare_variants(
     else:
         source = open_log(settings, rows, served, fork_from)
     with closing(source.feed):
+        if isinstance(source.feed, MergedFeed):
+            for variant in variants:
+                source.feed.fields.also_for(variant.settings)
         comparison = Comparison(settings, variants, source)
         learner = PassLearner(settings, source.skips)
         replay(settings, source.feed, learner, [comparison.observe])

@@ -8,15 +8,17 @@ import logging
 from collections.abc import Callable
 from dataclasses import replace
 
+import numpy as np
 from msgspec import structs
 
-from stream_ftrl.batches import Weights
+from stream_ftrl.batches import Hashes, Weights
 from stream_ftrl.config.base import MINUTE
 from stream_ftrl.config.settings import Settings
 from stream_ftrl.errors import StreamFtrlError
 from stream_ftrl.fresh.corrections import Correction
 from stream_ftrl.monitoring.status import PublishStats
 from stream_ftrl.publishing.checks import Reason, Refusal
+from stream_ftrl.publishing.erasing import erased, keys_of
 from stream_ftrl.publishing.gate import NO_FEATURES, Clearance, Gate, GateState, without_fresh_layer
 from stream_ftrl.store.log import WritableLog
 from stream_ftrl.store.owner import foreign_topic
@@ -46,6 +48,7 @@ class Publisher:
         self._writer = WeightsWriter(log, settings.weights.keep, settings.name)
         self._stats = PublishStats(refusals={reason.value: 0 for reason in Reason})
         self._logged_at: dict[Reason, int] = {}
+        self._forgotten: Hashes = np.empty(0, np.uint64)
         self.gate = Gate(settings, gate, self._writer.served)
         if gate.frozen:
             logger.warning("publishing is frozen until `snapshots resume`")
@@ -108,14 +111,30 @@ class Publisher:
             return
         self._published(self._write(version, TrafficProfile(), whole=True), started, clipped)
 
-    def pin(self, version: int, now: int) -> None:
-        """Serve an earlier version again, under a new number, and freeze."""
+    def forget(self, traces: Callable[[Hashes], Hashes], now: int) -> None:
+        """Serve the same version without some keys, past the gate and past a freeze.
+
+        `traces` picks them from a version's keys. No later version has them either.
+        """
+        served = self._writer.served
+        held = keys_of(served.version) if served else self._forgotten
+        self._forgotten = np.union1d(self._forgotten, traces(held))
+        if served:
+            version, traffic = erased(served.version, served.manifest.traffic, self._forgotten)
+            if version.weights.size < len(held) or traffic != served.manifest.traffic:
+                copy = self._copy(served, now, served.manifest.pinned, whole=True)
+                self.gate.renumber(copy.manifest.version)
+
+    def pin(self, version: int, now: int, traces: Callable[[Hashes], Hashes] | None = None) -> None:
+        """Serve an earlier version again, under a new number and without `traces`, and freeze."""
         served, started = self._writer.served, self._timer()
         if not served or version not in (served.manifest.version, served.manifest.pinned):
             manifests = {manifest.version: manifest for manifest in list_versions(self._log)}
             old = version in manifests and WeightsReader(self._log).load(manifests[version])
             if not old:
                 raise StreamFtrlError(f"Cannot pin version {version}: the weights topic lacks it.")
+            if traces:
+                self._forgotten = np.union1d(self._forgotten, traces(keys_of(old.version)))
             self._published(self._copy(old, now, pinned=version), started, clipped=0)
         self.freeze()
 
@@ -156,11 +175,15 @@ class Publisher:
             self.gate.renumber(self._copy(without, now).manifest.version)
 
     def _copy(
-        self, old: PublishedVersion, published_at: int, pinned: int | None = None
+        self,
+        old: PublishedVersion,
+        published_at: int,
+        pinned: int | None = None,
+        whole: bool = False,
     ) -> PublishedVersion:
         (manifest, (header, weights)), number = old, self._writer.next_version
         header = structs.replace(header, version=number, parent=None, published_at=published_at)
-        version, whole = Version(header, weights), pinned is not None
+        version, whole = Version(header, weights), whole or pinned is not None
         return self._write(version, manifest.traffic, manifest.fresh, pinned, whole)
 
     def _write(
@@ -174,6 +197,7 @@ class Publisher:
         name, served, delta = self._settings.name, self._writer.served, None
         if (owner := weights_owner(self._log)) not in (None, "", name):
             raise foreign_topic(self._settings.topic("weights"), owner or "", name)
+        version, traffic = erased(version, traffic, self._forgotten)
         if served and not whole and _same_kind(served.version, version):
             delta = version.weights.changes_since(served.version.weights)
         manifest = self._writer.write(version, traffic, delta, pinned, fresh)

@@ -9,6 +9,8 @@ import re
 from collections.abc import Callable
 from typing import NamedTuple
 
+from msgspec import structs
+
 from stream_ftrl.batches import State
 from stream_ftrl.errors import DamagedError, StreamFtrlError
 from stream_ftrl.store.chunks import read_chunks
@@ -16,9 +18,11 @@ from stream_ftrl.store.formats import views
 from stream_ftrl.store.log import Log, backwards
 from stream_ftrl.store.manifests import (
     CheckpointManifest,
+    Forgotten,
     KeptCheckpoint,
     decode_manifest,
     manifest_key,
+    united,
 )
 
 logger = logging.getLogger(__name__)
@@ -29,6 +33,17 @@ _KEY = re.compile(rb"(?:manifest/(\d+)|chunk/\w+/(\d+)/\d+)")
 class Checkpoint(NamedTuple):
     manifest: CheckpointManifest
     state: State
+
+    def forgetting(self, forgotten: Forgotten) -> "Checkpoint":
+        """Whoever restores the result takes these features out."""
+        info = self.manifest.info
+        new = {
+            name: list({*keys} - {*info.forgotten.get(name, ())})
+            for name, keys in forgotten.items()
+        }
+        since = united(info.forgotten_since, {name: keys for name, keys in new.items() if keys})
+        info = structs.replace(info, forgotten_since=since)
+        return self._replace(manifest=structs.replace(self.manifest, info=info))
 
 
 class Checkpoints:
@@ -59,6 +74,10 @@ class Checkpoints:
                 break
             self.strays[key] = value is not None
 
+    @property
+    def forgotten(self) -> Forgotten:
+        return self.newest.info.forgotten if self.newest else {}
+
     def manifests(self) -> list[CheckpointManifest]:
         """Oldest first."""
         return [manifest for kept in self.kept if (manifest := self._manifest(kept))]
@@ -79,7 +98,7 @@ class Checkpoints:
             data = read_chunks(chunks, manifest.chunks.keys(), manifest.size, manifest.crc32)
         except DamagedError as error:
             raise DamagedError(f"checkpoint {manifest.generation} is damaged: {error}") from None
-        return Checkpoint(manifest, views(data)[1])
+        return Checkpoint(manifest, views(data)[1]).forgetting(self.forgotten)
 
     def load_newest(
         self, loaded: Checkpoint | None = None, quiet: bool = False

@@ -1,7 +1,7 @@
 """The small entries of a checkpoints log: manifests, and the operator's requests."""
 
 import zlib
-from typing import Any, Literal
+from typing import Any, Literal, TypeAlias
 
 import msgspec
 
@@ -10,6 +10,13 @@ from stream_ftrl.store.formats import refuse_newer
 
 FORMAT, REQUEST_FORMAT = 2, 1
 MANIFEST, CHUNK, REQUEST = b"manifest/", b"chunk/", b"request/"
+
+Forgotten: TypeAlias = dict[str, list[int]]
+"""The keys of forgotten features, by their field's name."""
+
+
+def united(first: Forgotten, second: Forgotten) -> Forgotten:
+    return {name: sorted({*first.get(name, ()), *second.get(name, ())}) for name in first | second}
 
 
 class Change(msgspec.Struct, frozen=True):
@@ -36,6 +43,10 @@ class CheckpointInfo(msgspec.Struct, frozen=True, kw_only=True):
     rewound_from: int | None = None
     """A later time than `clock` that the model has learnt up to, before `--from` took it back."""
     skips: list[Span] = []
+    forgotten: Forgotten = {}
+    """They are out of the arrays, and are never learnt again."""
+    forgotten_since: Forgotten = {}
+    """Set on loading: they were forgotten later, so the arrays may still hold them."""
     changes: list[Change] = []
     frozen: bool = False
     accepted_at: int | None = None
@@ -101,11 +112,12 @@ class CheckpointManifest(msgspec.Struct, frozen=True, kw_only=True):
 
 
 class Request(msgspec.Struct, frozen=True):
-    action: Literal["pin", "freeze", "resume", "rollback", "unskip"]
+    action: Literal["pin", "freeze", "resume", "rollback", "unskip", "forget"]
     target: int = 0
     """The version to pin, or the generation to go back to."""
     skips: list[Span] = []
     format: int = REQUEST_FORMAT
+    features: Forgotten = {}
 
 
 class _Envelope(msgspec.Struct):

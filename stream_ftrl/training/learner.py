@@ -22,6 +22,7 @@ from stream_ftrl.batches import (
     nest,
 )
 from stream_ftrl.config.settings import Settings
+from stream_ftrl.errors import StreamFtrlError
 from stream_ftrl.evaluation.quality import Evaluator
 from stream_ftrl.evaluation.slices import Slices
 from stream_ftrl.events.features import ALL_OTHERS, FeatureSpec, field_id
@@ -30,7 +31,9 @@ from stream_ftrl.join.stats import JoinStats
 from stream_ftrl.model.centring import Centring
 from stream_ftrl.model.model import Model
 from stream_ftrl.model.probes import NO_PROBES
+from stream_ftrl.store.manifests import Forgotten, united
 from stream_ftrl.training.field_names import FieldNames
+from stream_ftrl.training.forgetting import Blocklist, purge
 from stream_ftrl.training.places import first_places
 from stream_ftrl.training.presence import Presence
 from stream_ftrl.training.skips import without
@@ -38,6 +41,7 @@ from stream_ftrl.training.skips import without
 log = logging.getLogger(__name__)
 
 _SKIPPED = 255  # in place of a fault
+_MOST_FORGOTTEN = 30_000  # their keys are in the manifest, which must fit one record
 
 
 class HashedBatch(NamedTuple):
@@ -81,6 +85,7 @@ class Restored(NamedTuple):
     """By label and fault."""
     readings: dict[str, str]
     """How each field was last read. Weights are of no use under another reading."""
+    forgotten: Forgotten
 
 
 class Learner:
@@ -89,20 +94,23 @@ class Learner:
     ) -> None:
         self.spec, self.skips = FeatureSpec.of(settings), sorted(set(skips))
         self._hasher, self._warned = Hasher(self.spec), False
-        self.model, centred, evaluated, self._dropped, self.readings = restored or Restored(
+        restored = restored or Restored(
             Model(settings.model),
             None,
             None,
             np.zeros((2, 256), np.int64),
             {name: self.spec.reading(name) for name in self.spec.fields},
+            {},
         )
         self._entries = self.spec.fields | settings.features
+        self.model, centred, evaluated, self._dropped, self.readings, self.forgotten = restored
+        self._blocklist = Blocklist(self.spec, self.forgotten)
         self.centring = Centring(centred)
         self.evaluator = Evaluator(settings.metrics.window, evaluated)
         self.presence = Presence(list(dict.fromkeys([*self.spec.listed, *settings.metrics.slices])))
-        fields_of, window = self.spec.fields, settings.metrics.window
+        fields_of, self._window = self.spec.fields, settings.metrics.window
         self.slices = {
-            name: Slices(name, fields_of.get(name) or fields_of[ALL_OTHERS], window)
+            name: Slices(name, fields_of.get(name) or fields_of[ALL_OTHERS], self._window)
             for name in settings.metrics.slices
         }
         self.model.reserve_fields(map(field_id, sorted(self.spec.listed)))
@@ -116,7 +124,9 @@ class Learner:
         skipped_labels = examples.labels[skipped]
         if len(skipped_labels):
             examples = examples.take(~skipped)
-        return HashedBatch(examples, *self._hasher.hash(examples.values), skipped_labels)
+        features, faults = self._hasher.hash(examples.values)
+        features = self._blocklist.strip(examples.values, features, faults)
+        return HashedBatch(examples, features, faults, skipped_labels)
 
     def rows_of(self, examples: Examples) -> LabelledRows:
         """Those that it would learn."""
@@ -125,6 +135,26 @@ class Learner:
 
     def unskip(self, spans: Sequence[Span]) -> None:
         self.skips = without(self.skips, spans)
+
+    def forget(self, features: Forgotten) -> None:
+        """Take them out of the model, and never learn them again."""
+        known, fields = self.model.scales().keys(), self.spec.fields
+        parts = {part for field in fields.values() for part in field.of}
+        for name in features:
+            reading = self.spec.reading(name) or self.readings.get(name) or "category"
+            if reading != "category" or not (name in parts or known & {field_id(name), None}):
+                raise StreamFtrlError(f"the model has no category or list named {name!r}.")
+        forgotten = united(self.forgotten, features)
+        if sum(map(len, forgotten.values())) > _MOST_FORGOTTEN:
+            raise StreamFtrlError(
+                f"a model can forget at most {_MOST_FORGOTTEN:,} values. Train one under a new "
+                "name from a log that lacks them."
+            )
+        self.centring = Centring(purge(features, fields, self.model, self.centring.state()))
+        self.forgotten, self._blocklist = forgotten, Blocklist(self.spec, forgotten)
+        for name in features.keys() & self.slices:  # their metrics are labelled with values
+            field = fields.get(name) or fields[ALL_OTHERS]
+            self.slices[name] = Slices(name, field, self._window)
 
     def learn(self, hashed: HashedBatch) -> LearntBatch:
         examples, features, faults, skipped_labels = hashed

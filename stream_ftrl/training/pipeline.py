@@ -85,6 +85,7 @@ class Pipeline:
             scales=learner.scales(),
             readings=learner.readings,
             skips=learner.skips,
+            forgotten=learner.forgotten,
         )
         return {**learner.state(room), **nest("join", self.feed.state())}, info
 

@@ -14,7 +14,8 @@ from stream_ftrl.kafka.log import TopicLog
 from stream_ftrl.kafka.topics import Cluster
 from stream_ftrl.model.model import Model
 from stream_ftrl.store.checkpoints import Checkpoint, Checkpoints
-from stream_ftrl.store.manifests import Change, CheckpointInfo
+from stream_ftrl.store.manifests import Change, CheckpointInfo, united
+from stream_ftrl.training.forgetting import purge
 from stream_ftrl.training.learner import Learner, Restored
 
 log = logging.getLogger(__name__)
@@ -41,8 +42,11 @@ def restored(settings: Settings, checkpoint: Checkpoint, own_quality: bool) -> R
     model = Model.restore(settings.model, unnest("model", state), saved.model)
     readings = _reread_fields(model, old, new, manifest.info)
     centred = unnest("centring", state) if old == new else None  # its examples are hashed
+    if since := manifest.info.forgotten_since:
+        centred = purge(since, old.fields | new.fields, model, centred)
+    forgotten = united(manifest.info.forgotten, since)
     evaluated = unnest("evaluator", state) if own_quality else None
-    return Restored(model, centred, evaluated, state["dropped"].copy(), readings)
+    return Restored(model, centred, evaluated, state["dropped"].copy(), readings, forgotten)
 
 
 def _reread_fields(

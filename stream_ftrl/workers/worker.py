@@ -10,28 +10,32 @@ from collections.abc import Iterator
 from dataclasses import replace
 from itertools import repeat
 
+import msgspec
 import numpy as np
 
-from stream_ftrl.batches import Examples, Side
+from stream_ftrl.batches import Blobs, Examples, Side
 from stream_ftrl.clock import SYSTEM_CLOCK, Timer
-from stream_ftrl.config.base import SECOND
+from stream_ftrl.config.base import DAY, SECOND
 from stream_ftrl.config.settings import Settings
 from stream_ftrl.errors import SettingsError, StreamFtrlError
 from stream_ftrl.feed.diagnosis import Diagnosis
 from stream_ftrl.feed.follower import Follower
+from stream_ftrl.feed.stored_fields import StoredFields
 from stream_ftrl.feed.topics import JoinedTopics, TopicFeed
 from stream_ftrl.join import frames
 from stream_ftrl.kafka.failures import UnreachableError
 from stream_ftrl.kafka.inputs import InputTopics
 from stream_ftrl.kafka.member import AssignmentLostError, GroupMember, Progress
+from stream_ftrl.kafka.topics import expiring
 from stream_ftrl.kafka.watch import TopicWatch
 from stream_ftrl.monitoring.service import StatusHolder
 from stream_ftrl.monitoring.status import Phase, Speedometer
 from stream_ftrl.workers.takeover import Takeover
+from stream_ftrl.workers.trimming import Trimmer
 
 log = logging.getLogger(__name__)
 
-_ARCHIVE = {"retention.ms": str(90 * 86_400_000), "message.timestamp.type": "CreateTime"}
+_LONGEST_UNASKED = 90 * DAY  # for inputs that never expire
 _REPLACED = (
     "the topic {} was deleted and made again, so it lacks the examples written so far. "
     "A restarted worker goes on where it was, and `train` then needs --accept-gap."
@@ -49,8 +53,16 @@ class Worker:
         self._settings, self._holder = settings, holder
         self._feeds = JoinedTopics(settings, self._cluster)
         self._takeover = Takeover(settings, self._feeds, start, accept_gap)
+        self._retention = settings.examples.retention or self._cluster.retention(
+            settings.input_topics
+        )
         self._match_partitions()
         self._takeover.check_owner()
+        self._check_retention()
+        self._trimmer, self._tag, self._listing = None, frames.WHOLE, b""
+        if settings.examples.keep == "features":
+            stored, self._trimmer = StoredFields.of(settings), Trimmer(settings)
+            self._tag, self._listing = stored.tag, msgspec.json.encode(stored)
         self._examples_id = self._examples_topic_id()
         topics = settings.impressions.topics, settings.topic("examples")
         self._member = GroupMember(settings.client, f"stream-ftrl.{settings.name}.join", *topics)
@@ -88,7 +100,7 @@ class Worker:
         try:
             while not stop.is_set() and (examples := feed.next()) is not None:
                 follower.update()
-                self._member.send(_example_records(examples, list(share)))
+                self._member.send(_example_records(self._trimmed(examples), list(share), self._tag))
                 self._member.check_assignment()
                 if timer.due():
                     if replaced.due() and self._examples_topic_id() != self._examples_id:
@@ -120,9 +132,31 @@ class Worker:
         if first := progress.get(0):  # `train` must not wait for the slots that have no partition
             blank = frames.mark_frame(first.clock, 0, 0, 0, 0, follower.caught_up)
             marks |= dict.fromkeys(self._empty_slots, blank)
-        self._member.send((slot, name, mark) for slot, mark in marks.items())
+        self._member.send((slot, name, mark + self._listing) for slot, mark in marks.items())
         follower.feed.dead_letters.flush()
         self._member.commit(progress)
+
+    def _trimmed(self, examples: Examples) -> Examples:
+        if not (self._trimmer and examples.size):
+            return examples
+        keys = examples.keys if self._settings.impressions.uses_key else Blobs.blank(examples.size)
+        return examples._replace(keys=keys, values=self._trimmer.trim(examples.values))
+
+    def _check_retention(self) -> None:
+        """Shortening it here would delete what may be someone's archive."""
+        topic, allowed = self._settings.topic("examples"), self._retention
+        if (
+            allowed
+            and self._cluster.config(topic)
+            and not 0 < (self._cluster.retention(topic) or 0) <= allowed
+        ):
+            limit = (
+                "examples.retention" if self._settings.examples.retention else "the input topics"
+            )
+            raise SettingsError(
+                f"{topic} keeps examples for longer than {limit}. Set its retention.ms to "
+                f"{allowed} or less, or choose to keep them with a longer examples.retention."
+            )
 
     def _examples_topic_id(self) -> str | None:
         return self._cluster.topic_id(self._settings.topic("examples"))
@@ -131,7 +165,12 @@ class Worker:
         shown = self._feeds.extents()[0]
         topic, count = self._settings.topic("examples"), len(shown.ends)
         self._empty_slots = sorted(set(range(count)) - set(shown.slots.tolist()))
-        if (found := self._cluster.ensure_topic(topic, count, _ARCHIVE)) > count:
+        known = self._retention or self._cluster.config(self._settings.input_topics.split(",")[0])
+        retention = self._settings.examples.retention or min(
+            self._retention or _LONGEST_UNASKED, _LONGEST_UNASKED if known else DAY
+        )
+        config = expiring(retention) | {"message.timestamp.type": "CreateTime"}
+        if (found := self._cluster.ensure_topic(topic, count, config)) > count:
             raise SettingsError(
                 f"{topic} has {found} partitions, and needs exactly the {count} of the "
                 "impressions: `train` would wait for ever on the others."
@@ -152,9 +191,9 @@ def _advanced(progress: dict[int, Progress], feed: TopicFeed) -> dict[int, Progr
 
 
 def _example_records(
-    examples: Examples, numbers: list[int]
+    examples: Examples, numbers: list[int], tag: int
 ) -> Iterator[tuple[int, bytes | None, bytes]]:
     partitions = np.take(numbers, examples.partitions).tolist()
     keyed = (examples.keys.ends > examples.keys.starts).any()
     keys = map(examples.keys.item, range(examples.size)) if keyed else repeat(None)
-    return zip(partitions, keys, frames.example_frames(examples), strict=False)
+    return zip(partitions, keys, frames.example_frames(examples, tag), strict=False)

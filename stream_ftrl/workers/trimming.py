@@ -1,0 +1,184 @@
+"""Cuts an impression down to what a trainer reads of it.
+
+Values are marked on the scanner's tape by the hasher's own rules, and the marked ones are copied.
+What is left hashes as the whole did, and has the same fault if it has one.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from stream_ftrl.batches import Blobs, Bytes, Ints
+from stream_ftrl.config.settings import Settings
+from stream_ftrl.events.faults import MAX_DEPTH, MAX_NAME_BYTES, MAX_RECORD_BYTES
+from stream_ftrl.events.features import IGNORE, FeatureSpec, FieldRules
+from stream_ftrl.events.paths import _element, _member, packed
+from stream_ftrl.events.row import _rule_of
+from stream_ftrl.events.scanner import ARRAY, OBJECT, POINT, STRING, Tape, new_tape, peek, scan
+from stream_ftrl.events.spelling import NOWHERE, hash_buffer, new_text, unescape
+from stream_ftrl.events.xxh64 import NO_SEED
+from stream_ftrl.feed.stored_fields import own_paths
+from stream_ftrl.kernels import byte, copy_bytes, inline, kernel, subroutine
+
+_DROPPED, _PASSED, _KEPT = range(3)
+"""A path only goes through what is PASSED, so such a value is written as 0 unless it holds more."""
+_COMMA, _COLON, _EQUALS, _BLANK, _NOT_JSON, _OPEN_ARRAY = b",:=0?["
+
+
+class _Work(NamedTuple):
+    tape: Tape
+    marks: Bytes
+    """One for each node of the tape."""
+    text: Bytes
+    name: Bytes
+    enclosing: Ints
+    """For each open container: the node after it, and its name's length or its closing bracket."""
+
+
+class Trimmer:
+    """For one thread at a time."""
+
+    def __init__(self, settings: Settings) -> None:
+        self._rules, self._paths = (
+            FieldRules.of(FeatureSpec.of(settings), {}),
+            packed(own_paths(settings)),
+        )
+        tape, name = new_tape(MAX_RECORD_BYTES), np.empty(MAX_NAME_BYTES + 1, np.uint8)
+        marks, enclosing = np.empty(len(tape), np.uint8), np.empty((MAX_DEPTH + 1, 2), np.int64)
+        self._work = _Work(tape, marks, new_text(MAX_RECORD_BYTES), name, enclosing)
+
+    def trim(self, values: Blobs) -> Blobs:
+        out = np.empty(int((values.ends - values.starts).sum()) + values.size, np.uint8)
+        bounds = np.zeros(values.size + 1, np.int64)
+        _trim(values, self._rules, self._paths, self._work, out, bounds)
+        out.flags.writeable = False
+        return Blobs(out, bounds[:-1], bounds[1:])
+
+
+@kernel
+def _trim(
+    values: Blobs, rules: FieldRules, paths: Blobs, work: _Work, out: Bytes, bounds: Ints
+) -> None:
+    data, tape = values.data, work.tape
+    for row in range(len(values.starts)):
+        if scan(data, values.starts[row], values.ends[row], tape):
+            out[bounds[row]], bounds[row + 1] = _NOT_JSON, bounds[row] + 1
+            continue
+        for at in range(tape[0].after):
+            work.marks[at] = _DROPPED
+        for number in range(len(paths.starts)):
+            path = paths.data[paths.starts[number] : paths.ends[number]]
+            _keep(work, _follow(data, work, 0, path))
+        root = _follow(data, work, 0, rules.path)
+        if root != NOWHERE and tape[root].kind == OBJECT:
+            _keep_fields(data, work, root, rules)
+            _keep_reached(data, work, root, rules)
+        bounds[row + 1] = _write(data, work, out, bounds[row])
+
+
+@inline
+def _keep(work: _Work, at: int) -> None:
+    """A value, or a list's items. An object is never a value, so what it holds does not stay."""
+    if at != NOWHERE:
+        work.marks[at], element = _KEPT, at + 1
+        while work.tape[at].kind == ARRAY and element < work.tape[at].after:
+            work.marks[element], element = _KEPT, work.tape[element].after
+
+
+@subroutine
+def _follow(data: Bytes, work: _Work, root: int, path: Bytes) -> int:
+    """As `paths.find`. It marks a way that leads nowhere too, or another might be taken later."""
+    tape, found, done = work.tape, root, 0
+    while found != NOWHERE:
+        work.marks[found] = max(work.marks[found], _PASSED)
+        if done >= len(path):
+            return found
+        if tape[found].kind == OBJECT:
+            found, done = _member(data, tape, found, path, done, work.text)
+        elif tape[found].kind == ARRAY:
+            first = equals = done + (byte(path, done) == _OPEN_ARRAY)
+            found, done = _element(data, tape, found, path, done, work.text)
+            while equals < done and byte(path, equals) != _EQUALS:
+                equals += 1
+            if found != NOWHERE and equals < done:  # the member that the element was chosen by
+                _keep(work, _member(data, tape, found, path[first:equals], 0, work.text)[0])
+        else:
+            break
+        done += peek(path, done, len(path)) == POINT
+    return NOWHERE
+
+
+@subroutine
+def _keep_fields(data: Bytes, work: _Work, root: int, rules: FieldRules) -> None:
+    """The walk of `row.read_fields`."""
+    tape, marks, enclosing = work.tape, work.marks, work.enclosing
+    at, depth, stop, prefix = root + 1, 0, np.int64(tape[root].after), 0
+    while at < tape[root].after:
+        while at == stop:
+            depth -= 1
+            stop, prefix = enclosing[depth, 0], enclosing[depth, 1]
+        node = tape[at]
+        if prefix + node.name_end - node.name_start > MAX_NAME_BYTES:
+            marks[at] = max(marks[at], _PASSED)  # the name is the fault
+            break
+        length = unescape(data, node.name_start, node.name_end, work.name, prefix)
+        rule = rules.rules[_rule_of(rules, hash_buffer(work.name, length, NO_SEED))]
+        if node.kind == OBJECT and not rule.listed:
+            enclosing[depth, 0], enclosing[depth, 1], work.name[length] = stop, prefix, POINT
+            at, depth, stop, prefix = at + 1, depth + 1, np.int64(node.after), length + 1
+            continue
+        if rule.kind != IGNORE and not (rule.entered and node.kind == ARRAY):
+            _keep(work, at)
+        at = node.after
+    marked = tape[root].after  # an object stays only if something in it does
+    for at in range(tape[root].after - 1, root, -1):
+        if marks[at] or marked < tape[at].after:
+            marks[at], marked = max(marks[at], _PASSED), at
+
+
+@subroutine
+def _keep_reached(data: Bytes, work: _Work, root: int, rules: FieldRules) -> None:
+    tape, paths = work.tape, rules.reach_paths
+    for reach in rules.reaches:
+        end = reach.end if reach.split < 0 else reach.split
+        at = _follow(data, work, root, paths[reach.start : end])
+        if reach.split < 0:
+            _keep(work, at)
+        elif at != NOWHERE and tape[at].kind == ARRAY:
+            element = at + 1
+            while element < tape[at].after:
+                item = _follow(data, work, element, paths[reach.split : reach.end])
+                if item != NOWHERE:
+                    work.marks[item] = _KEPT
+                element = tape[element].after
+
+
+@subroutine
+def _write(data: Bytes, work: _Work, out: Bytes, used: int) -> int:
+    """No longer than the record. An array's dropped elements become 0, so that none moves."""
+    tape, enclosing = work.tape, work.enclosing
+    at, depth, first = 0, 0, True
+    while True:
+        node, mark = tape[at], work.marks[at]
+        in_object = depth > 0 and enclosing[depth - 1, 1] != _OPEN_ARRAY + 2
+        at = node.after if not mark else at + 1
+        if mark or not in_object:
+            out[used] = _COMMA
+            used, first = used + (not first), False
+            if in_object:
+                used = copy_bytes(data, node.name_start - 1, node.name_end + 1, out, used)
+                out[used], used = _COLON, used + 1
+            if mark and node.kind >= ARRAY:
+                out[used], used, first = byte(data, node.start), used + 1, True
+                enclosing[depth, 0], enclosing[depth, 1] = node.after, byte(data, node.start) + 2
+                depth += 1
+            elif mark == _KEPT:
+                quote = node.kind == STRING
+                used = copy_bytes(data, node.start - quote, node.end + quote, out, used)
+            else:
+                out[used], used = _BLANK, used + 1
+        while depth and at == enclosing[depth - 1, 0]:
+            depth -= 1
+            out[used], used, first = enclosing[depth, 1], used + 1, False
+        if not depth:
+            return used
