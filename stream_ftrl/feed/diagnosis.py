@@ -10,8 +10,9 @@ log = logging.getLogger(__name__)
 
 _MUCH, _SAMPLE = 0.05, 2000
 _CAUSES = {
-    "skipped": "Their clicks seem to be lost, or an operator's skip covers them. Check the click "
-    "pipeline. If long silences of clicks are normal, set join.outage_guard=false.",
+    "skipped": "Their clicks seem to be lost, or cut off by the end of the input, or an operator's "
+    "skip covers them. Check the click pipeline. If long silences of clicks are normal, set "
+    "join.outage_guard=false.",
     "late": "They are more than join.grace older than impressions before them. Raise join.grace, "
     "or mend the clock or the delay of their producer. Files must be sorted by time.",
     "early": "They are dated more than join.grace after the impressions around them. Mend the "

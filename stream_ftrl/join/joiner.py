@@ -23,6 +23,7 @@ from stream_ftrl.batches import (
 from stream_ftrl.config.base import DAY, MINUTE
 from stream_ftrl.config.join import JoinSettings, SamplingSettings
 from stream_ftrl.join import rules
+from stream_ftrl.join.missing_clicks import MOST_READ_AHEAD, Scratch
 from stream_ftrl.join.outages import (
     HOLD,
     HOLD_FOR_BOTH,
@@ -80,6 +81,7 @@ class Joiner:
         self._after_quiet = np.zeros(1, np.int64)
         self._disorder = np.zeros(DAY // MINUTE + 1, np.int64)
         self._started_at = start
+        self._scratch = np.empty((2, MOST_READ_AHEAD), np.int64)
         self._halt = Verdict(SOUND, NEVER)
         if state:
             self._restore(state)
@@ -139,14 +141,14 @@ class Joiner:
         for partitions in self.queues:
             partitions.refresh(self._stream_time.idle_until(backlog))
         self._make_room()
-        indexes, room = (
-            (self._clicks.chains, self._requests.chains, self._ids.chains),
-            impressions.size,
-        )
+        indexes = self._clicks.chains, self._requests.chains, self._ids.chains
+        room = impressions.size
         columns = np.empty(room, np.int64), np.empty(room, bool), np.empty(room)
         out, size = Released(*columns, self._disorder), 0
+        spare = impressions.lists._replace(partitions=np.empty_like(impressions.table))
+        notes = self._streams, self._totals, self._history, Scratch(spare, *self._scratch)
         while True:
-            memory = JoinMemory(*indexes, self._outages, self._streams, self._totals, self._history)
+            memory = JoinMemory(*indexes, self._outages, *notes)
             size, self._halt, began = rules.release(
                 impressions.lists, clicks.lists, memory, self._limits, out, size
             )

@@ -10,6 +10,10 @@ at least G / 128 apart. A silence of more than G after a click at the clock a is
 
 A silence that runs to the end of a complete log must also have lasted as long as 10 clicks take.
 The impressions for 3 are read ahead. Where there are too many for that, 1 and 2 are enough.
+
+A silence in which 1 and 2 hold is also an outage if it lasts over half the marks' span, or G, and
+20 clicks are missing in its first G. So is the end of any log, if 10 clicks are missing after it.
+
 An outage moves the marks on by its length, so that one stray click does not end it.
 Clicks are taken in the order of their clocks, and the silence after each is judged before it is.
 """
@@ -18,29 +22,17 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from stream_ftrl.join.partitions import FOREVER, NEVER, Lists, frontier_of
+from stream_ftrl.join.missing_clicks import MOST_READ_AHEAD, UNKNOWN, Scene, missing_clicks
+from stream_ftrl.join.partitions import FOREVER, NEVER, frontier_of, least_frontier
 from stream_ftrl.kernels import inline, subroutine
 
-MARKS, EXPECTED_CLICKS, MOST_READ_AHEAD = 32, 10, 200_000
+MARKS, EXPECTED_CLICKS = 32, 10
 STREAM = np.dtype(
     [("clicks", "<i8"), ("last_id", "<u8"), ("marks", "<i8"), ("ids", "<u8", MARKS)]
     + [(name, "<i8", MARKS) for name in ("clocks", "clicks_then", "topic_clicks_then")]
 )
 """Stream 0 is the topic, and stream p + 1 its partition p. Mark n is at place n % MARKS."""
 SOUND, OUTAGE, NEEDS_CLICKS, NEEDS_IMPRESSIONS, HOLD, HOLD_FOR_BOTH = range(6)
-
-
-class Scene(NamedTuple):
-    """What a verdict may look at. Every impression in it is still to be released."""
-
-    impressions: Lists
-    clicks: Lists
-    streams: Any
-    window: int
-    grace: int
-    first_clock: int
-    """Of the first impression. Nothing is known of the traffic before it."""
-    trust_idle: bool
 
 
 class Verdict(NamedTuple):
@@ -60,15 +52,20 @@ def pass_click(scene: Scene, partition: int) -> Verdict:
     click, oldest = scene.clicks.nodes[queue.head], stream.marks % MARKS
     own = of_topic = Verdict(SOUND, NEVER)
     followed = queue.size - queue.pending > 1
-    if not (followed and scene.clicks.nodes[click.next].clock <= click.clock + scene.grace):
+    if not (followed and scene.clicks.nodes[click.next].clock <= click.clock + scene.grace // 8):
         others = (
             topic.clicks
             - stream.topic_clicks_then[oldest]
             - (stream.clicks - stream.clicks_then[oldest])
         )
         if others > 0 and click.value_start > click.key_start:
-            own = _judge(scene, stream, partition, partition, partition + 1)
-        of_topic = _judge(scene, topic, partition, 0, len(scene.clicks.partitions))
+            clicks = stream.clicks - stream.clicks_then[oldest]
+            share = clicks / (clicks + others)
+            own = _judge(scene, stream, share, partition, partition, partition + 1)
+        everywhere = len(scene.clicks.partitions)
+        of_topic = _judge(scene, topic, 1.0, partition, 0, everywhere)
+        if of_topic.kind == SOUND and min(_next_click(scene, partition, 0, everywhere)) == FOREVER:
+            of_topic = _judge_by_delays(scene, click.clock, FOREVER, EXPECTED_CLICKS)
         if max(own.kind, of_topic.kind) > OUTAGE:
             return own if own.kind > OUTAGE else of_topic
     if click.time <= click.clock + scene.grace:
@@ -76,7 +73,7 @@ def pass_click(scene: Scene, partition: int) -> Verdict:
         _note(stream, topic, click, scene.grace)
     _bridge(topic, of_topic, click.clock)
     _bridge(stream, own, click.clock)
-    return own if own.kind == OUTAGE else of_topic
+    return own if own.time > of_topic.time else of_topic
 
 
 @inline
@@ -86,18 +83,34 @@ def _bridge(stream: Any, verdict: Verdict, began: int) -> None:
 
 
 @subroutine
-def _judge(scene: Scene, stream: Any, partition: int, first: int, stop: int) -> Verdict:
-    """The stream has the partitions from `first` up to `stop`."""
+def _judge_by_delays(scene: Scene, began: int, ended: int, enough: float) -> Verdict:
+    missing = missing_clicks(scene, began, ended)
+    if missing == UNKNOWN:
+        return Verdict(NEEDS_IMPRESSIONS, least_frontier(scene.impressions, scene.trust_idle)[0])
+    return Verdict(OUTAGE, ended) if missing >= enough else Verdict(SOUND, NEVER)
+
+
+@subroutine
+def _judge(
+    scene: Scene, stream: Any, share: float, partition: int, first: int, stop: int
+) -> Verdict:
+    """The stream has the partitions from `first` up to `stop`, and this share of the clicks."""
     began = scene.clicks.nodes[scene.clicks.partitions[partition].head].clock
     oldest, until = stream.marks % MARKS, began + scene.grace
     span = began - stream.clocks[oldest]
     if stream.marks < MARKS or 2 * span > 5 * scene.grace:
         return Verdict(SOUND, NEVER)
     coming, unread = _next_click(scene, partition, first, stop)
-    if coming <= until:
+    if coming <= min(began + max(span // 2, scene.grace // 8), until):
         return Verdict(SOUND, NEVER)
-    if unread <= until:
-        return Verdict(NEEDS_CLICKS, until)
+    ended = min(coming, until + 1)
+    if unread < ended:
+        return Verdict(NEEDS_CLICKS, ended - 1)
+    verdict = _judge_by_delays(scene, began, ended, 2 * EXPECTED_CLICKS / share)
+    if verdict.kind == OUTAGE:
+        return _outage(coming, unread)
+    if verdict.kind != SOUND or coming <= until:
+        return verdict
     ahead, resumed, frontier = _impressions_after(scene, began)
     if ahead >= MOST_READ_AHEAD and coming == unread == FOREVER:  # most likely the log's plain end
         return Verdict(SOUND, NEVER)
@@ -124,6 +137,11 @@ def _judge(scene: Scene, stream: Any, partition: int, first: int, stop: int) -> 
                 return Verdict(SOUND, NEVER)
             if unread <= until:
                 return Verdict(NEEDS_CLICKS, until)
+    return _outage(coming, unread)
+
+
+@inline
+def _outage(coming: int, unread: int) -> Verdict:
     return Verdict(OUTAGE, coming) if coming <= unread else Verdict(HOLD, coming - 1)
 
 

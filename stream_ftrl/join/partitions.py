@@ -6,6 +6,9 @@ So a record is *pending* until three more follow it, and up to three records tha
 move nothing. A *jump*, by more than the grace, stays pending for a whole run of records. If four in
 a row among them return to the old time, the clock stands still until the first of those.
 
+A log's *opening* is a jump too. No old time is known there, so older records might just be late.
+They are a return only once they are half of the records so far, and the clock then starts at them.
+
 Records are nodes of one linked list for each partition, and leave from its head.
 """
 
@@ -46,6 +49,8 @@ PARTITION = np.dtype(
             "last_searched",
             "returning",  # how many of the last of them have returned
             "return_offset",
+            "return_time",  # the least among those
+            "returned",  # how many of all the searched have
             "believed",  # a jump to no later than this time needs no run
             "frontier",  # no record to come has a clock before it
             "granted",  # the highest frontier that idleness has given
@@ -73,7 +78,7 @@ class Lists(NamedTuple):
     run: int
     """How many records must stay after a jump. With 0, every jump is believed."""
     start: int
-    """What a partition's first record jumps from."""
+    """What a partition's first record jumps from. FOREVER at the opening of the log."""
 
 
 class Partitions:
@@ -224,7 +229,7 @@ def _least_pending(lists: Lists, partition: Any, most: int) -> int:
 
 
 @subroutine
-def _returns(lists: Lists, partition: Any, jump: int) -> bool:
+def _returns(lists: Lists, partition: Any, jump: int, opening: bool) -> bool:
     """Whether the run after a jump comes back. The search goes on where the last call left it."""
     while partition.searched < min(partition.pending, lists.run):
         at = (
@@ -235,10 +240,13 @@ def _returns(lists: Lists, partition: Any, jump: int) -> bool:
         node = lists.nodes[at]
         back = partition.clock - lists.grace <= node.time < jump - lists.grace
         partition.returning = partition.returning + 1 if back and partition.searched else int(back)
+        partition.returned = (partition.returned if partition.searched else 0) + back
         partition.last_searched, partition.searched = at, partition.searched + 1
         if partition.returning == 1:
-            partition.return_offset = node.offset
-        if partition.returning == lists.lookahead:
+            partition.return_offset, partition.return_time = node.offset, node.time
+        partition.return_time = min(partition.return_time, node.time)
+        outnumbered = opening and 2 * partition.returned < partition.searched
+        if partition.returning >= lists.lookahead and not outnumbered:
             return True
     return False
 
@@ -252,10 +260,15 @@ def _settle(lists: Lists, partition: Any, believed: int, ended: bool) -> bool:
     node = lists.nodes[partition.first_pending]
     clock = max(partition.clock, _least_pending(lists, partition, lists.lookahead))
     before = lists.start if partition.clock == NEVER else partition.clock
-    if node.offset >= partition.frozen_to and lists.run and clock - lists.grace > before:
-        returned = _returns(lists, partition, clock)
-        if returned or (ended and partition.returning and partition.pending < lists.run):
+    opening = before == FOREVER
+    jumps = opening or clock - lists.grace > before
+    if node.offset >= partition.frozen_to and lists.run and jumps:
+        returned = _returns(lists, partition, clock, opening)
+        cut_short = ended and partition.returning > 0 and partition.pending < lists.run
+        if returned or (cut_short and not opening):
             partition.frozen_to = partition.return_offset
+            if opening:
+                partition.clock = partition.return_time
         elif partition.pending < lists.run and clock > believed:
             return False
         partition.searched = 0

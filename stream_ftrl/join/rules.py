@@ -22,7 +22,8 @@ from numpy.typing import NDArray
 from stream_ftrl.batches import EXEMPT, NO_REQUEST, Bools, Ints
 from stream_ftrl.config.base import MINUTE
 from stream_ftrl.join import outages, recent
-from stream_ftrl.join.outages import NEEDS_CLICKS, OUTAGE, SOUND, Scene, Verdict
+from stream_ftrl.join.missing_clicks import Scene, Scratch
+from stream_ftrl.join.outages import NEEDS_CLICKS, OUTAGE, SOUND, Verdict
 from stream_ftrl.join.partitions import FOREVER, NEVER, NONE, Lists, earliest, least_frontier, take
 from stream_ftrl.join.recent import Chains
 from stream_ftrl.kernels import inline, kernel, mix64, prefetch, subroutine, unit_interval
@@ -65,6 +66,7 @@ class JoinMemory(NamedTuple):
     streams: Any
     totals: Any
     history: Any
+    scratch: Scratch
 
 
 class Released(NamedTuple):
@@ -113,7 +115,8 @@ def release(
             if closes >= next_click:
                 history.first_clock = min(history.first_clock, node.clock)
                 times = limits.window, limits.grace, history.first_clock
-                scene = Scene(impressions, clicks, memory.streams, *times, trust_idle)
+                known = memory.clicks, memory.streams, memory.scratch
+                scene = Scene(impressions, clicks, *known, *times, trust_idle)
                 verdict, next_click = _absorb(scene, memory, closes, limits.guarded)
                 if verdict.kind != SOUND:
                     return size, verdict, next_click
@@ -144,7 +147,8 @@ def _expect(nodes: Any, at: int, chains: Chains) -> None:
 
 @kernel
 def absorb_all(clicks: Lists, memory: JoinMemory) -> None:
-    _absorb(Scene(clicks, clicks, memory.streams, 0, 0, 0, False), memory, FOREVER, False)
+    scene = Scene(clicks, clicks, memory.clicks, memory.streams, memory.scratch, 0, 0, 0, False)
+    _absorb(scene, memory, FOREVER, False)
 
 
 @subroutine

@@ -62,6 +62,12 @@ class Driver:
         ends = tuple(np.array([len(events) for events in log]) for log in self.logs)
         self.joiner.observe_ends(ends, wall_time)
 
+    def believe(self):
+        """As a replay does at the end of its input."""
+        for queue in self.joiner.queues:
+            queue.believe(np.ones(len(queue.table), bool), ALL_TIME.stop)
+        return self
+
     def flush(self):
         """Finish the partitions that are read to their end."""
         for side, log in zip(Side, self.logs, strict=True):

@@ -9,12 +9,24 @@ Stamped = namedtuple("Stamped", "clock partition offset event")
 MASK = 2**64 - 1
 
 
+def opening(times, grace):
+    """The place and the time at which the log really starts, if its first records are ahead."""
+    older, streak = 0, []
+    for seen, time in enumerate(times[:12_000], 1):
+        streak = [*streak, time] if time < min(times[:4]) - grace else []
+        older += bool(streak)
+        if len(streak) >= 4 and older >= seen / 2:
+            return seen - len(streak), min(streak)
+    return 0, None
+
+
 def stamp(log, grace):
     """Every sound record with its clock, a list for each partition."""
     stamped = []
     for number, partition in enumerate(log):
         sound = [(offset, event) for offset, event in enumerate(partition) if not event.malformed]
-        times, clock, frozen_to = [event.time for _, event in sound], None, 0
+        times = [event.time for _, event in sound]
+        frozen_to, clock = opening(times, grace)
         stamped.append([])
         for place, (offset, event) in enumerate(sound):
             least = min(times[place : place + 4])
@@ -28,6 +40,22 @@ def stamp(log, grace):
                 clock = least if clock is None else max(least, clock)
             stamped[-1].append(Stamped(clock, number, offset, event))
     return stamped
+
+
+def missing_clicks(began, ended, unreleased, earlier_clicks, window, grace):
+    waiting = [s for s in unreleased if s.clock < ended and abs(s.event.time - s.clock) <= grace]
+    missing = 0
+    for shown in waiting:
+        clocks = [
+            click.clock
+            for click in earlier_clicks
+            if click.event.id == shown.event.id
+            and -grace <= click.event.time - shown.event.time <= window
+        ]
+        if clocks:
+            due = [other.clock + min(clocks) - shown.clock for other in waiting]
+            missing += min(sum(began < t < ended for t in due) / sum(t <= began for t in due), 1)
+    return missing
 
 
 class Stream:
@@ -45,12 +73,20 @@ class Stream:
                 self.marks = [*self.marks, mark | {"others": topic.count - self.count}][-32:]
         self.last = click.event.id
 
-    def outage_after(self, click, unreleased, first_clock, last_clock, window, grace):
+    def outage_after(
+        self, click, share, unreleased, earlier, first_clock, last_clock, window, grace
+    ):
         """The outage's end, or None."""
         began, ended = click.clock, self.ends.get(click, math.inf)
-        if ended <= began + grace or len(self.marks) < 32:
+        if len(self.marks) < 32:
             return None
         if (span := began - self.marks[0]["clock"]) > 2.5 * grace:
+            return None
+        if ended - began > min(max(span / 2, grace / 8), grace):
+            stop = min(ended, began + grace + 1)
+            if missing_clicks(began, stop, unreleased, earlier, window, grace) >= 20 / share:
+                return ended
+        if ended <= began + grace:
             return None
         if began < first_clock:
             return ended
@@ -70,11 +106,14 @@ class Stream:
 
 
 def outages_after(click, topic, own, keyed, *scene):
-    grace = scene[-1]
-    shared = keyed and own.marks and topic.count - own.count > own.marks[0]["others"]
-    ends = {
-        stream: stream.outage_after(click, *scene) for stream in [topic, own][: 1 + bool(shared)]
-    }
+    unreleased, earlier, _, _, window, grace = scene
+    ends = {topic: topic.outage_after(click, 1, *scene)}
+    last = click not in topic.ends
+    if last and missing_clicks(click.clock, math.inf, unreleased, earlier, window, grace) >= 10:
+        ends[topic] = math.inf
+    if keyed and own.marks and (others := topic.count - own.count - own.marks[0]["others"]) > 0:
+        count = own.count - own.marks[0]["count"]
+        ends[own] = own.outage_after(click, count / (count + others), *scene)
     for stream in (topic, own) if click.event.time <= click.clock + grace else ():
         stream.note(click, topic, grace)
     for stream, ended in ends.items():
@@ -112,7 +151,8 @@ def join(impressions, clicks, window, grace, rate=1.0, guard=True, keyed=True):
             first_clock = min(first_clock, shown.clock)
             while unseen and unseen[-1].clock <= closes:
                 click = unseen.pop()
-                scene = ordered[place:], first_clock, last_clock, window, grace
+                earlier = clicks[: len(clicks) - len(unseen) - 1]
+                scene = ordered[place:], earlier, first_clock, last_clock, window, grace
                 gaps += outages_after(click, topic, streams[click.partition], keyed, *scene)
         if event.time < shown.clock - grace:
             outcome = "late"

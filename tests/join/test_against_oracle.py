@@ -15,12 +15,16 @@ def arrivals(rng, wild):
     """(arrival, side, partition, event) of a random stream. A wild one breaks the grace."""
     widths = rng.randint(1, 4), rng.randint(1, 3)
     pace, click_rate = rng.choice([2, 5, 150]), rng.choice([0.1, 0.9])
-    silence = rng.choice([range(0), range(500, 800)])
+    cut_off = range(700, 10**6) if wild else range(0)  # a live run knows of no end
+    silence = rng.choice([range(0), range(500, 800), range(500, 580), cut_off])
     records, now, ids = [], 0, []
     quirk = rng.choice(
         ["none", "repeats", "night", "sticky", "one partition"] + wild * ["rounded", "wrong clock"]
     )
-    wrong_side, wrong = rng.choice(list(Side)), range(300, rng.randrange(330, 500))
+    wrong_side, wrong = (
+        rng.choice(list(Side)),
+        range(at := rng.choice([0, 300]), at + rng.randrange(30, 200)),
+    )
 
     def send(side, event):
         delay = rng.randrange(GRACE // 2)

@@ -104,7 +104,7 @@ def test_an_hours_loss_of_clicks_gives_no_false_negative(lost, clicks_a_minute):
 
 def test_impressions_of_one_timestamp_leave_as_they_are_read():
     shown = [Event(n + 1, DAY) for n in range(3000)]
-    driver = Driver([shown[:2000], shown[2000:]], [[]], times=TIMES).flush()
+    driver = Driver([shown[:2000], shown[2000:]], [[]], times=TIMES).believe().flush()
     driver.read(Side.IMPRESSIONS, 1, 10)
     for _ in range(10):
         driver.read(Side.IMPRESSIONS, 0, 100)
@@ -118,7 +118,7 @@ def test_a_released_checkpoint_in_an_outage_goes_on_holding():
     driver = Driver([shown], [left], times=TIMES)
     driver.read(Side.IMPRESSIONS, 0)
     driver.read(Side.CLICKS, 0, sum(click.time < DAY + HOUR for click in left))
-    state = driver.release().joiner.state()
+    state = driver.believe().release().joiner.state()
     del state["streams"], state["history"]
     for side in Side:
         state[f"{side.label}.partitions"][2] = 2**32 - 1  # every recent step was small
@@ -158,3 +158,87 @@ def test_a_wrong_run_near_the_end_of_a_sparse_partition_harms_no_other():
     shown = [Event(n + 1, DAY + n * 10 * MINUTE) for n in range(6)]
     wrong = [Event(99, DAY + 3 * HOUR)] * 4
     assert joined([shown], [[*shown[:4], *wrong, *shown[4:]]], shown) == {"learnt": 6}
+
+
+def before(time, events):
+    return [event for event in events if event.time <= time]
+
+
+@pytest.mark.parametrize(("clicks_later", "partitions"), [(-MINUTE, 1), (0, 3), (MINUTE, 1)])
+@pytest.mark.parametrize(
+    ("hours", "click_rate", "pace"),
+    [(2, 0.1, 100), (0.1, 0.1, 100), (0.3, 0.02, 4)],
+    ids=["usual", "shorter than the window", "too heavy to read ahead"],
+)
+def test_a_tail_whose_clicks_were_cut_off_is_skipped(
+    hours, click_rate, pace, clicks_later, partitions
+):
+    shown, clicks = traffic(hours, click_rate, lambda _: pace)
+    left = before(shown[-1].time + clicks_later, clicks)
+    closed = len(before(left[-1].time - sum(TIMES), shown))
+    assert joined([shown], by_key(left, partitions), clicks)["learnt"] == pytest.approx(
+        closed, rel=0.03
+    )
+
+
+@pytest.mark.parametrize("cut", [False, True])
+def test_sparse_slow_conversions_are_labelled_to_their_end_unless_they_were_cut_off(cut):
+    rng, shown = random.Random(2), traffic(72, 0, lambda _: 30 * SECOND)[0]
+    clicks = [e._replace(time=e.time + int(DAY * rng.random() ** 3)) for e in shown[::20]]
+    clicks = sorted(before(shown[-1].time + DAY * (not cut), clicks), key=lambda click: click.time)
+    counts = Driver([shown], [clicks], times=(DAY, TIMES[1])).read_all().flush().counts()
+    assert counts.get("skipped", 0) / len(shown) == pytest.approx(cut / 3, abs=0.01 * cut)
+
+
+@pytest.mark.parametrize(("hours", "pace"), [(1, 100), (0.3, 4)])
+def test_a_complete_log_is_labelled_to_its_end(hours, pace):
+    shown, clicks = traffic(hours, 0.05, lambda _: pace)
+    assert joined([shown], by_key(clicks, 6), clicks) == {"learnt": len(shown)}
+
+
+@pytest.mark.parametrize("lost", [range(3), [2]], ids=["all partitions", "one of three"])
+@pytest.mark.parametrize("seconds", [70, 290])
+def test_a_loss_of_clicks_for_less_than_a_grace_gives_no_false_negative(seconds, lost):
+    shown, clicks = traffic(2, 0.3, lambda _: 100)
+    gap = range(DAY + HOUR, DAY + HOUR + seconds * SECOND)
+    left = [click for click in clicks if click.id % 3 not in lost or click.time not in gap]
+    skipped = joined([shown], by_key(left, 3), clicks)["skipped"]
+    assert skipped == pytest.approx(10 * (20 * 60 + seconds), rel=0.01)
+
+
+@pytest.mark.parametrize("minutes", [2, 30])
+def test_a_span_that_both_topics_lose_gives_no_false_negative(minutes):
+    shown, clicks = traffic(2, 0.1, lambda _: 100)
+    gap = range(DAY + HOUR, DAY + HOUR + minutes * MINUTE)
+    logs = ([[event for event in log if event.time not in gap]] for log in (shown, clicks))
+    assert joined(*logs, clicks)["skipped"] == pytest.approx(10 * 20 * 60, rel=0.01)
+
+
+@pytest.mark.parametrize("minutes", [2, 4, 30])
+def test_traffic_that_really_pauses_loses_nothing(minutes):
+    shown, clicks = traffic(3, 0.1, lambda time: 100 if time % (20 * MINUTE) else minutes * MINUTE)
+    assert joined([shown], by_key(clicks, 2), clicks) == {"learnt": len(shown)}
+
+
+@pytest.mark.parametrize("unit", [MINUTE, 4 * MINUTE])
+def test_clicks_that_are_dated_by_their_batch_lose_nothing(unit):
+    shown, clicks = traffic(3, 0.1, lambda _: 100)
+    batched = [click._replace(time=click.time // unit * unit) for click in clicks]
+    assert joined([shown], [batched], clicks) == {"learnt": len(shown)}
+
+
+@pytest.mark.parametrize("side", Side)
+@pytest.mark.parametrize("length", [4, 300])
+def test_first_records_that_are_dated_ahead_harm_no_other(side, length):
+    shown, clicks = traffic(4, 0.2)
+    logs = [list(shown), list(clicks)]
+    logs[side][:0] = [Event(n + 1, DAY + 2 * HOUR) for n in range(length)]
+    early = {"early": length} if side is Side.IMPRESSIONS else {}
+    assert joined([logs[0]], [logs[1]], clicks) == {"learnt": len(shown), **early}
+
+
+def test_old_records_soon_after_the_start_do_not_make_the_first_ones_early():
+    shown, clicks = traffic(1, 0.2)
+    old = [Event(n + 1, DAY - HOUR) for n in range(50)]
+    counts = joined([[*shown[:500], *old, *shown[500:]]], [clicks], clicks)
+    assert counts == {"learnt": len(shown), "late": 50}
