@@ -35,7 +35,7 @@ from stream_ftrl.join.outages import (
     streams_of_format_1,
 )
 from stream_ftrl.join.partitions import FOREVER, NEVER, NONE, Partitions
-from stream_ftrl.join.recent import Recent
+from stream_ftrl.join.recent import Chains, Recent
 from stream_ftrl.join.rules import (
     HISTORY,
     MOST_IDS,
@@ -141,14 +141,16 @@ class Joiner:
         for partitions in self.queues:
             partitions.refresh(self._stream_time.idle_until(backlog))
         self._make_room()
+        indexes: tuple[Chains, Chains, Chains]
         indexes = self._clicks.chains, self._requests.chains, self._ids.chains
         room = impressions.size
         columns = np.empty(room, np.int64), np.empty(room, bool), np.empty(room)
         out, size = Released(*columns, self._disorder), 0
         spare = impressions.lists._replace(partitions=np.empty_like(impressions.table))
-        notes = self._streams, self._totals, self._history, Scratch(spare, *self._scratch)
+        notes = self._streams, self._totals, self._history
+        scratch = Scratch(spare, self._scratch[0], self._scratch[1])
         while True:
-            memory = JoinMemory(*indexes, self._outages, *notes)
+            memory = JoinMemory(*indexes, self._outages, *notes, scratch)
             size, self._halt, began = rules.release(
                 impressions.lists, clicks.lists, memory, self._limits, out, size
             )
