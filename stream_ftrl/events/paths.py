@@ -50,9 +50,9 @@ def find(data: Bytes, tape: Tape, root: int, path: Bytes, text: Bytes) -> int:
     found, done = root, 0
     while done < len(path) and found != NOWHERE:
         if tape[found].kind == OBJECT:
-            found, done = _member(data, tape, found, path, done, text)
+            found, done = member_at(data, tape, found, path, done, text)
         elif tape[found].kind == ARRAY:
-            found, done = _element(data, tape, found, path, done, text)
+            found, done = element_at(data, tape, found, path, done, text)
         else:
             return NOWHERE
         done += peek(path, done, len(path)) == POINT
@@ -62,7 +62,7 @@ def find(data: Bytes, tape: Tape, root: int, path: Bytes, text: Bytes) -> int:
 
 
 @inline
-def _member(
+def member_at(
     data: Bytes, tape: Tape, parent: int, path: Bytes, done: int, text: Bytes
 ) -> tuple[int, int]:
     """The member with the longest name that the rest of the path starts with, and the new rest."""
@@ -91,7 +91,7 @@ def _leading_name(data: Bytes, node: Any, path: Bytes, done: int, text: Bytes) -
 
 
 @subroutine
-def _element(
+def element_at(
     data: Bytes, tape: Tape, array: int, path: Bytes, done: int, text: Bytes
 ) -> tuple[int, int]:
     bracketed = byte(path, done) == _OPEN
@@ -112,7 +112,7 @@ def _element(
                 return element, last + bracketed
             index -= 1
         elif tape[element].kind == OBJECT:
-            key, size = _member(data, tape, element, path[first:equals], 0, text)
+            key, size = member_at(data, tape, element, path[first:equals], 0, text)
             named = key != NOWHERE and size == equals - first and tape[key].kind < ARRAY
             if named and hash_value(data, tape[key], text, NO_SEED) == wanted:
                 return element, last + bracketed

@@ -103,7 +103,7 @@ def read_fields(data: Bytes, tape: Tape, rules: FieldRules, row: Row) -> int:
             name = hash_buffer(row.name, length, NO_SEED)
         else:
             length, name = 0, xxh64(data, node.name_start, node.name_end, NO_SEED)
-        number = _rule_of(rules, name)
+        number = rule_of(rules, name)
         rule = rules.rules[np.uint64(number)]
         if node.kind == OBJECT and not rule.listed:
             row.enclosing[depth, 0], row.enclosing[depth, 1] = stop, prefix
@@ -125,7 +125,7 @@ def read_fields(data: Bytes, tape: Tape, rules: FieldRules, row: Row) -> int:
 
 
 @inline
-def _rule_of(rules: FieldRules, name: np.uint64) -> int:
+def rule_of(rules: FieldRules, name: np.uint64) -> int:
     slot, mask = name, np.uint64(len(rules.slots) - 1)
     while rules.slots[slot & mask] and rules.rules[rules.slots[slot & mask]].name != name:
         slot += np.uint64(1)

@@ -8,7 +8,7 @@ from stream_ftrl.join.stats import JoinStats
 
 log = logging.getLogger(__name__)
 
-_MUCH, _SAMPLE = 0.05, 2000
+_MUCH, _SAMPLE, _FEWEST_LOST = 0.05, 2000, 20
 _CAUSES = {
     "skipped": "Their clicks seem to be lost, or cut off by the end of the input, or an operator's "
     "skip covers them. Check the click pipeline. If long silences of clicks are normal, set "
@@ -81,6 +81,9 @@ def refuse_useless(stats: JoinStats, from_files: bool) -> None:
             "every impression is its own click, so both inputs hold the same events. Tell them "
             "apart with impressions.where and clicks.where, as `stream-ftrl check --draft` does."
         )
+    lost = stats.clicks["unmatched"] + stats.clicks["late"]
+    if unclicked and lost >= _FEWEST_LOST and not stats.clicks["matched"]:
+        raise StreamFtrlError(_NO_MATCH % f"{lost:,}")
     # A late impression is lost, and a late click leaves a wrong label.
     for side, counts, disordered, tolerated in (
         ("impressions", stats.impressions, stats.impressions["late"], 0.4),

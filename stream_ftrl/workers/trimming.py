@@ -12,8 +12,8 @@ from stream_ftrl.batches import Blobs, Bytes, Ints
 from stream_ftrl.config.settings import Settings
 from stream_ftrl.events.faults import MAX_DEPTH, MAX_NAME_BYTES, MAX_RECORD_BYTES
 from stream_ftrl.events.features import IGNORE, FeatureSpec, FieldRules
-from stream_ftrl.events.paths import _element, _member, packed
-from stream_ftrl.events.row import _rule_of
+from stream_ftrl.events.paths import element_at, member_at, packed
+from stream_ftrl.events.row import rule_of
 from stream_ftrl.events.scanner import ARRAY, OBJECT, POINT, STRING, Tape, new_tape, peek, scan
 from stream_ftrl.events.spelling import NOWHERE, hash_buffer, new_text, unescape
 from stream_ftrl.events.xxh64 import NO_SEED
@@ -94,14 +94,14 @@ def _follow(data: Bytes, work: _Work, root: int, path: Bytes) -> int:
         if done >= len(path):
             return found
         if tape[found].kind == OBJECT:
-            found, done = _member(data, tape, found, path, done, work.text)
+            found, done = member_at(data, tape, found, path, done, work.text)
         elif tape[found].kind == ARRAY:
             first = equals = done + (byte(path, done) == _OPEN_ARRAY)
-            found, done = _element(data, tape, found, path, done, work.text)
+            found, done = element_at(data, tape, found, path, done, work.text)
             while equals < done and byte(path, equals) != _EQUALS:
                 equals += 1
             if found != NOWHERE and equals < done:  # the member that the element was chosen by
-                _keep(work, _member(data, tape, found, path[first:equals], 0, work.text)[0])
+                _keep(work, member_at(data, tape, found, path[first:equals], 0, work.text)[0])
         else:
             break
         done += peek(path, done, len(path)) == POINT
@@ -122,7 +122,7 @@ def _keep_fields(data: Bytes, work: _Work, root: int, rules: FieldRules) -> None
             marks[at] = max(marks[at], _PASSED)  # the name is the fault
             break
         length = unescape(data, node.name_start, node.name_end, work.name, prefix)
-        rule = rules.rules[_rule_of(rules, hash_buffer(work.name, length, NO_SEED))]
+        rule = rules.rules[rule_of(rules, hash_buffer(work.name, length, NO_SEED))]
         if node.kind == OBJECT and not rule.listed:
             enclosing[depth, 0], enclosing[depth, 1], work.name[length] = stop, prefix, POINT
             at, depth, stop, prefix = at + 1, depth + 1, np.int64(node.after), length + 1

@@ -177,3 +177,13 @@ def test_served_loss_on_a_short_span_comes_with_a_warning(command, tmp_path):
     for seconds, warnings in ((600, 1), (3600, 0)):
         write_lines(Traffic(3, events_per_second=1).batches(seconds), *files)
         assert cli(*command, *inputs).stderr.count("no version could have been") == warnings
+
+
+def test_a_replay_in_which_no_click_matches_writes_no_weights(tmp_path):
+    files, weights = (tmp_path / "shown", tmp_path / "clicked"), tmp_path / "w"
+    write_lines(Traffic(3, events_per_second=1).batches(5000), *files)
+    files[1].write_text(files[1].read_text().replace('"impression_id":"', '"impression_id":"c'))
+    (config := tmp_path / "c").write_text('name: m\nfeatures: {"*": category}')
+    inputs = "-c", config, "--impressions", files[0], "--clicks", files[1], "--flush"
+    assert "error: none of" in cli("replay", *inputs, "--weights-out", weights, code=1).stderr
+    assert not weights.exists()
