@@ -6,6 +6,7 @@ is predicted again. They are drawn in proportion to their predicted clicks, and 
 """
 
 import math
+from collections import deque
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -16,7 +17,7 @@ from stream_ftrl.model.model import Model
 
 _SPANS = (500, 2000)  # in clicks. The shorter is for a rate that moves.
 _SIGMAS = 4.0
-_ROWS_A_CLICK, _MOST_ROWS, _MOST_PARTS = 2, 12_000, 8
+_ROWS_A_CLICK, _MOST_ROWS, _MOST_DRAWS = 2, 12_000, 8
 _ANCHORS = 32
 _MOST_SHIFT = 2.0
 _WHOLE = 2**32  # chances are summed as integers, so that no draw depends on where a batch ends
@@ -40,13 +41,28 @@ class _Sample(NamedTuple):
         return _Sample(features, self.weights[first:], self.clicks_before[first:])
 
 
+class _Draw(NamedTuple):
+    """Rows of a batch. They are copied late, as most have aged out before anyone looks."""
+
+    batch: Features
+    rows: Ints
+    weights: NDArray[np.float64]
+    clicks_before: Ints
+
+    def since(self, clicks: int) -> _Sample:
+        kept = slice(int(self.clicks_before.searchsorted(clicks)), None)
+        features = self.batch.take(self.rows[kept])
+        return _Sample(features, self.weights[kept], self.clicks_before[kept])
+
+
 class Centring:
     def __init__(self, state: State | None = None) -> None:
-        self._parts = [_Sample(NO_ROWS.features, np.zeros(0), NO_ROWS.clocks)]
+        self._copied = _Sample(NO_ROWS.features, np.zeros(0), NO_ROWS.clocks)
+        self._draws = deque[_Draw]()
         self._clicks = self._chances = 0
         if state:
             features = Features._make(state[name].copy() for name in Features._fields)
-            self._parts = [_Sample(features, *(state[name].copy() for name in _Sample._fields[1:]))]
+            self._copied = _Sample(features, *(state[name].copy() for name in _Sample._fields[1:]))
             self._clicks, self._chances = state["totals"].tolist()
 
     def add(self, rows: LabelledRows, progressive: Floats) -> None:
@@ -56,11 +72,14 @@ class Centring:
         sums = np.cumsum(steps := chances.astype(np.int64)) + self._chances
         clicks = np.cumsum(rows.labels) + self._clicks
         self._clicks, self._chances = int(clicks[-1]), int(sums[-1]) % _WHOLE
-        before = clicks - rows.labels
-        drawn = np.flatnonzero((sums % _WHOLE < steps) & (before >= self._clicks - _SPANS[-1]))
-        weights = rows.weights[drawn] * (_WHOLE / steps[drawn])
-        self._parts.append(_Sample(rows.features.take(drawn), weights, before[drawn]))
-        if len(self._parts) > _MOST_PARTS:
+        before, oldest = clicks - rows.labels, self._clicks - _SPANS[-1]
+        drawn = np.flatnonzero((sums & _WHOLE - 1 < steps) & (before >= oldest))
+        if len(drawn):
+            weights = rows.weights[drawn] * (_WHOLE / steps[drawn])
+            self._draws.append(_Draw(rows.features, drawn, weights, before[drawn]))
+        while self._draws and self._draws[0].clicks_before[-1] < oldest:
+            self._draws.popleft()
+        if len(self._draws) >= _MOST_DRAWS:
             self._sample()
 
     def recentre(self, model: Model) -> float:
@@ -88,8 +107,11 @@ class Centring:
         return features._asdict() | columns
 
     def _sample(self) -> _Sample:
-        self._parts = [_Sample.joined(self._parts).since(self._clicks - _SPANS[-1])]
-        return self._parts[0]
+        oldest = self._clicks - _SPANS[-1]
+        parts = [self._copied.since(oldest), *(draw.since(oldest) for draw in self._draws)]
+        self._copied = _Sample.joined(parts).since(oldest)
+        self._draws.clear()
+        return self._copied
 
 
 def _shift_to(clicks: float, odds: NDArray[np.float64], weights: NDArray[np.float64]) -> float:

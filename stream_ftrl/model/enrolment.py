@@ -26,10 +26,13 @@ def guess_rows(store: Store, keys: Any, rows: Any, start: int, stop: int) -> Non
 
 @inline
 def look_up(store: Store, features: Features, scratch: Scratch, start: int, stop: int) -> None:
-    for entry in range(start, stop):
-        row = find(store.lookup, store.rows, features.keys[entry])
-        number = store.rows[row].vector if row != ABSENT and features.interacts[entry] else 0
-        scratch.rows[entry] = row
+    guess_rows(store, features.keys, scratch.rows, start, stop)
+    for entry in range(np.uint64(start), np.uint64(stop)):
+        key, row = features.keys[entry], int(np.int64(scratch.rows[entry]))
+        if row != ABSENT and store.rows[np.uint64(row)].key != key:
+            row = scratch.rows[entry] = find(store.lookup, store.rows, key)
+        interacts = row != ABSENT and features.interacts[entry]
+        number = store.rows[np.uint64(row)].vector if interacts else 0
         scratch.vectors[entry] = len(store.vectors) - number if number > 0 else ABSENT
 
 

@@ -35,6 +35,7 @@ from stream_ftrl.model.workspace import (
     Scratch,
     UpkeepLimits,
     entries_of,
+    slots,
 )
 
 _RUN = 64
@@ -156,7 +157,9 @@ def _step(
     )
     update_bias(bias, batch.labels[example], weight, error, rules.bias)
     _update_linear(store, rules, features, scratch, example, error, tunes)
-    _update_factors(store, rules, terms, count, total, error * scale, tunes)
+    if tunes:
+        _signal_factors(store, terms, count, total, error * scale)
+    _update_factors(store, rules, scratch, count, total, error * scale)
     tuning.count_example(store.tuner, batch.clocks[example])
     return progressive
 
@@ -174,13 +177,12 @@ def _update_linear(
     change, field, signal = 0, np.uint8(UNKNOWN_FIELD), 0.0
     for slot, entry in enumerate(entries_of(features, example)):
         if scratch.rows[entry] != ABSENT:
-            row, w = store.rows[np.uint32(scratch.rows[entry])], scratch.terms[slot].w
-            gradient = error * features.values[entry]
-            own = tunes and not tuning.may_chase_siblings(row, scratch.lately[entry])
+            row, term = store.rows[np.uint32(scratch.rows[entry])], scratch.terms[np.uint64(slot)]
+            w, gradient = term.w, error * features.values[entry]
             change -= ftrl.is_nonzero(row, rules.linear)
             ftrl.update(row, w, gradient, rules.linear)
             change += ftrl.is_nonzero(row, rules.linear)
-            if own:
+            if tunes and term.w_tunes:
                 earlier, field = signal if row.field == field else 0.0, row.field
                 scale = store.tuner.scales[field, LINEAR]
                 signal = tuning.add_signal(scale, -scale.value * w * gradient, earlier)
@@ -188,26 +190,38 @@ def _update_linear(
 
 
 @inline
+def _gradient(term: Any, total: Lanes, error: np.float32) -> Lanes:
+    return (total - lanes.load(term.v) * term.x) * (error * term.x)
+
+
+@inline
+def _signal_factors(store: Store, terms: Any, count: int, total: Lanes, error: np.float32) -> None:
+    field, signal = np.uint8(UNKNOWN_FIELD), 0.0
+    for slot in slots(count):
+        term = terms[slot]
+        if term.tunes:
+            share = -lanes.total(lanes.load(term.v) * _gradient(term, total, error))
+            earlier, field = signal if term.field == field else 0.0, term.field
+            signal = tuning.add_signal(store.tuner.scales[field, FACTORS], share, earlier)
+
+
+@inline
 def _update_factors(
     store: Store,
     rules: Hyperparameters,
-    terms: Any,
+    scratch: Scratch,
     count: int,
     total: Lanes,
     error: np.float32,
-    tunes: bool,
 ) -> None:
-    change, field, signal = 0, np.uint8(UNKNOWN_FIELD), 0.0
-    for slot in range(count):
-        term = terms[slot]
-        vector, v = store.vectors[term.place], lanes.load(term.v)
-        gradient = (total - v * term.x) * (error * term.x)
-        ftrl.update_factors(vector, v, gradient, rules.factors)
-        change += ftrl.has_nonzero_factors(vector, rules.factors) - term.nonzero
-        if tunes and term.tunes:
-            earlier, field = signal if term.field == field else 0.0, term.field
-            scale = store.tuner.scales[field, FACTORS]
-            signal = tuning.add_signal(scale, -lanes.total(v * gradient), earlier)
+    change = 0
+    for slot in slots(count):
+        term = scratch.terms[slot]
+        vector, gradient = store.vectors[term.place], _gradient(term, total, error)
+        ftrl.update_factors(vector, lanes.load(term.v), gradient, rules.factors)
+        change -= scratch.shrinkages[slot] < 0
+    for slot in slots(count):
+        change += ftrl.has_nonzero_factors(store.vectors[scratch.terms[slot].place], rules.factors)
     store.counts[0].nonzero_vectors += change
 
 

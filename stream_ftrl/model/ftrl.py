@@ -23,7 +23,7 @@ from stream_ftrl.kernels import inline, mix64, unit_interval
 from stream_ftrl.model import lanes
 from stream_ftrl.model.lanes import Lanes
 
-MAX_GRADIENT = 1e12
+MAX_GRADIENT = np.float32(1e12)
 """Far beyond any sound gradient, and small enough that sums of squares fit in a float32."""
 
 
@@ -33,11 +33,17 @@ class Rates(NamedTuple):
     slope: np.float32
     base: np.float32
     l1: np.float32
+    l1_squared: np.float32
+    """The greatest number whose root rounds to at most l1."""
 
     @classmethod
     def of(cls, settings: LinearSettings | InteractionSettings) -> Self:
         base = settings.beta / settings.alpha + settings.l2
-        return cls(np.float32(1 / settings.alpha), np.float32(base), np.float32(settings.l1))
+        l1, up = np.float32(settings.l1), np.float32(np.inf)
+        squared = np.nextafter(l1 * l1, np.float32(0))
+        while np.sqrt(np.nextafter(squared, up)) <= l1:
+            squared = np.nextafter(squared, up)
+        return cls(np.float32(1 / settings.alpha), np.float32(base), l1, squared)
 
 
 @inline
@@ -53,27 +59,33 @@ def is_nonzero(row: Any, rates: Rates) -> bool:
 
 @inline
 def update(row: Any, w: np.float32, gradient: Any, rates: Rates) -> None:
-    g = np.float32(min(max(gradient, -MAX_GRADIENT), MAX_GRADIENT))
+    g = min(max(np.float32(gradient), -MAX_GRADIENT), MAX_GRADIENT)
     root_n = np.sqrt(row.root_n * row.root_n + g * g)
     row.z += g - (root_n - row.root_n) * rates.slope * w
     row.root_n = root_n
 
 
 @inline
-def length_of(vector: Any) -> Any:
+def squared_length(vector: Any) -> Any:
     z = lanes.load(vector.z)
-    return np.sqrt(lanes.total(z * z))
+    return lanes.total(z * z)
 
 
 @inline
-def factors(vector: Any, length: Any, rates: Rates) -> Lanes:
-    kept = rates.l1 / length - np.float32(1) if length > rates.l1 else np.float32(0)
-    return lanes.load(vector.z) * kept / (rates.base + rates.slope * lanes.load(vector.root_n))
+def shrinkage(squared: Any, rates: Rates) -> Any:
+    """-shrink(z, l1) / z, for a z of this squared length. Negative, or 0 for a zero vector."""
+    length = np.sqrt(squared)
+    return rates.l1 / length - np.float32(1) if length > rates.l1 else np.float32(0)
+
+
+@inline
+def factors(vector: Any, shrunk: Any, rates: Rates) -> Lanes:
+    return lanes.load(vector.z) * shrunk / (rates.base + rates.slope * lanes.load(vector.root_n))
 
 
 @inline
 def has_nonzero_factors(vector: Any, rates: Rates) -> bool:
-    return bool(length_of(vector) > rates.l1)
+    return bool(squared_length(vector) > rates.l1_squared)
 
 
 @inline

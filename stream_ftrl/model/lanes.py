@@ -128,5 +128,5 @@ zeros_like: Callable[[Any], Lanes] = intrinsic(_zeros_like)
 sqrt: Callable[[Lanes], Lanes] = intrinsic(_sqrt)
 total: Callable[[Lanes], Any] = intrinsic(_total)
 """The sum of the lanes, as a float32."""
-clip: Callable[[Lanes, float], Lanes] = intrinsic(_clip)
+clip: Callable[[Lanes, Any], Lanes] = intrinsic(_clip)
 """`clip(lanes, limit)` keeps each lane within plus and minus the limit, even a NaN."""

@@ -34,6 +34,7 @@ from stream_ftrl.model.tuning import OTHER_FIELDS
 from stream_ftrl.model.workspace import (
     NO_QUESTIONS,
     PROBE,
+    SIMD_WIDTH,
     Answers,
     Asking,
     Centre,
@@ -268,7 +269,8 @@ class Model:
         longest = np.diff(features.starts).max(initial=0)
         terms = np.empty(longest, _term_dtype(self.settings.factors))
         lately, probes = np.empty(len(features.keys), np.bool_), np.empty(longest, PROBE)
-        return Scratch(rows, vectors, lately, terms, probes, probed, self._left_out)
+        shrinkages = np.zeros(longest + SIMD_WIDTH, np.float32)
+        return Scratch(rows, vectors, lately, terms, shrinkages, probes, probed, self._left_out)
 
     def _keep_up(self, clock: int) -> UpkeepLimits:
         """Do what is due before an example of this time, and say when more will be."""
@@ -333,6 +335,6 @@ def _factors_dtype(factors: int) -> np.dtype[np.void]:
 
 @cache
 def _term_dtype(factors: int) -> np.dtype[np.void]:
-    rest = [("x", "f4"), ("place", "u4"), ("w", "f4"), ("field", "u1"), ("nonzero", "i1")]
-    rest.append(("tunes", "?"))
+    rest = [("x", "f4"), ("place", "u4"), ("w", "f4"), ("field", "u1"), ("tunes", "?")]
+    rest.append(("w_tunes", "?"))
     return np.dtype([*_factors_dtype(factors).descr, *rest], align=True)

@@ -2,14 +2,15 @@
 
 import numpy as np
 
-from stream_ftrl.batches import Floats, LabelledRows
+from stream_ftrl.batches import Features, Floats, LabelledRows
 from stream_ftrl.kernels import inline, subroutine
 from stream_ftrl.model import lanes
 from stream_ftrl.model.index import ABSENT
+from stream_ftrl.model.lanes import Lanes
 from stream_ftrl.model.logit import bounded, interact, sigmoid
 from stream_ftrl.model.table import Store
 from stream_ftrl.model.tuning import LINEAR, UNKNOWN_FIELD
-from stream_ftrl.model.workspace import Scratch
+from stream_ftrl.model.workspace import Scratch, entries_of, slots
 
 NO_PROBES = np.zeros(0, np.float32)
 _PROBES = 2**16  # fields are left out of this many examples, then of every second, and so on
@@ -39,41 +40,56 @@ def leave_fields_out(
     """Predict as a scorer would for an event that lacks the field, for each field in turn."""
     features, clicked = batch.features, batch.labels[example]
     terms, probes = scratch.terms, scratch.probes
-    first, stop = features.starts[example], features.starts[example + 1]
     pairs, total = interact(store, terms, count)
-    interacting, entry, vector, found = 0, first, 0, 0
-    for each in range(first, stop):
-        interacting += features.interacts[each]
-    while entry < stop:
-        field, number, own_linear, others = features.fields[entry], 0, 0.0, interacting
-        rest, own_pairs = total, 0.0
-        while entry < stop and features.fields[entry] == field:
-            others -= features.interacts[entry]
-            if scratch.rows[entry] != ABSENT:
-                number = int(store.rows[scratch.rows[entry]].field)
-                w = store.tuner.scales[number, LINEAR].value * terms[entry - first].w
-                own_linear += w * features.values[entry]
-                if scratch.vectors[entry] != ABSENT:
-                    product = lanes.load(terms[vector].v) * terms[vector].x
-                    rest, vector = rest - product, vector + 1
-                    own_pairs += lanes.total(rest * product)
-            entry += 1
-        if number:
-            logit = bounded(linear - own_linear + (pairs - own_pairs) / max(others, 1))
-            probes[found].field, probes[found].wrong = number, -logit if clicked else logit
-            found += 1
+    interacting = 0
+    for entry in entries_of(features, example):
+        interacting += features.interacts[entry]
+    found = _take_shares(store, features, scratch, example, total)
+    for at in slots(found):
+        probe = probes[at]
+        rest = (pairs - probe.pairs) / max(interacting - probe.interacting, 1)
+        logit = bounded(linear - probe.linear + rest)
+        probe.wrong = -logit if clicked else logit
     prediction = np.float32(sigmoid(linear + pairs / max(interacting, 1)))
     whole = np.float32(prediction if clicked else 1 - prediction)
     _add_losses(scratch, found, whole, scratch.probed[example])
 
 
 @inline
+def _take_shares(
+    store: Store, features: Features, scratch: Scratch, example: int, total: Lanes
+) -> int:
+    """Fill a probe for each field that the model knows a value of, and return how many."""
+    terms, last = scratch.terms, np.uint64(features.starts[example + 1] - 1)
+    vector, found = 0, 0
+    number, interacting, linear, pairs, rest = 0, 0, 0.0, 0.0, total
+    for slot, entry in enumerate(entries_of(features, example)):
+        interacting += features.interacts[entry]
+        if scratch.rows[entry] != ABSENT:
+            number = int(store.rows[np.uint32(scratch.rows[entry])].field)
+            w = store.tuner.scales[np.uint8(number), LINEAR].value * terms[np.uint64(slot)].w
+            linear += w * features.values[entry]
+            if scratch.vectors[entry] != ABSENT:
+                term = terms[np.uint64(vector)]
+                product = lanes.load(term.v) * term.x
+                rest, vector = rest - product, vector + 1
+                pairs += lanes.total(rest * product)
+        if entry == last or features.fields[entry + np.uint64(1)] != features.fields[entry]:
+            probe = scratch.probes[np.uint64(found)]
+            probe.field, probe.interacting = number, interacting
+            probe.linear, probe.pairs = linear, pairs
+            found += number != UNKNOWN_FIELD
+            number, interacting, linear, pairs, rest = 0, 0, 0.0, 0.0, total
+    return found
+
+
+@inline
 def _add_losses(scratch: Scratch, count: int, whole: np.float32, weight: float) -> None:
     """`whole` is the label's chance with all fields. Calls overlap only in loops this short."""
     probes = scratch.probes
-    for at in range(count):
+    for at in slots(count):
         probes[at].wrong = np.exp(probes[at].wrong)
-    for at in range(count):
+    for at in slots(count):
         added = np.log(whole * (np.float32(1) + probes[at].wrong))
         scratch.left_out[probes[at].field] += weight * added
     scratch.left_out[UNKNOWN_FIELD] += weight

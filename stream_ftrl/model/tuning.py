@@ -87,9 +87,9 @@ def is_first_of_its_request(tuner: Tuner, request: np.uint64) -> bool:
 
 
 @inline
-def may_chase_siblings(row: Any, lately: bool) -> bool:
+def may_tune(row: Any, lately: bool) -> bool:
     """Without a request id: a young weight that has just learnt may be mostly its siblings'."""
-    return bool(lately & (row.root_n < _SETTLED_ROOT_N))
+    return not (lately and row.root_n < np.float32(_SETTLED_ROOT_N))
 
 
 @inline

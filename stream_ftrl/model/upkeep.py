@@ -147,7 +147,8 @@ def read_weights(
         if row.vector > 0 and ftrl.has_nonzero_factors(store.vectors[-row.vector], rules.factors):
             factor_keys[vectors] = row.key
             vector = store.vectors[-row.vector]
-            v = ftrl.factors(vector, ftrl.length_of(vector), rules.factors)
+            shrunk = ftrl.shrinkage(ftrl.squared_length(vector), rules.factors)
+            v = ftrl.factors(vector, shrunk, rules.factors)
             lanes.store(factors[vectors].v, v * scales[row.field, FACTORS].value)
             vectors += 1
     return intercept(bias[0], rules.bias)

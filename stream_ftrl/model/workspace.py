@@ -11,8 +11,11 @@ from stream_ftrl.model.ftrl import Rates
 
 LINEAR_WEIGHT = np.dtype([("w", "f4"), ("n", "f4")])
 """A feature's linear weight as it would be published, and the evidence behind it."""
-PROBE = np.dtype([("field", "u4"), ("wrong", "f4")])
-"""A field's number, and the log odds of the wrong label without it, which become the odds."""
+PROBE = np.dtype(
+    [("linear", "f8"), ("pairs", "f8"), ("interacting", "i8"), ("field", "u4"), ("wrong", "f4")]
+)
+"""A field's shares of an example, its number, and the log odds of the wrong label without it."""
+SIMD_WIDTH = 8
 
 
 class Hyperparameters(NamedTuple):
@@ -70,6 +73,8 @@ class Scratch(NamedTuple):
     """For each entry of the batch: whether it may be a sibling's, as it was seen just now."""
     terms: Any
     """For each entry of one example: what the prediction found and the update needs again."""
+    shrinkages: Floats
+    """For each vector of one example. Padded, so that SIMD leaves no few to be done singly."""
     probes: Any
     """A PROBE for each field of one example."""
     probed: Floats
@@ -92,3 +97,9 @@ class Centre(NamedTuple):
 def entries_of(features: Features, example: int) -> range:
     """Unsigned, which spares every array access a test for a negative index."""
     return range(np.uint64(features.starts[example]), np.uint64(features.starts[example + 1]))
+
+
+@inline
+def slots(count: int) -> range:
+    """Unsigned too."""
+    return range(np.uint64(0), np.uint64(count))
