@@ -54,7 +54,7 @@ def sample_topics(settings: Settings) -> Samples:
     formats = [settings.events(side).format for side in Side]
 
     def read(side: Side, most: int) -> SourceSample:
-        sample = _read_topic(cluster, both[side], starts[side], most)
+        sample = _read_topic(cluster, both[side], starts[side], most, formats[side] != "json")
         if formats[side] == "json":
             return sample
         transcoder = Transcoder(formats[side], settings.schema_registry)
@@ -86,13 +86,14 @@ def sample_files(impressions: Sequence[Path], clicks: Sequence[Path]) -> Samples
 
 
 def _read_topic(
-    cluster: InputTopics, extent: TopicOffsets, starts: Ints, most: int
+    cluster: InputTopics, extent: TopicOffsets, starts: Ints, most: int, schema_headers: bool
 ) -> SourceSample:
     """Every partition gives the same share of its records, so all reach about the same time."""
     starts, ends = starts[extent.slots], extent.ends[extent.slots]
     share = min(most / max((ends - starts).sum(), 1), 1)
     batches = [Records.none()]
     with closing(cluster.source(extent.topic, len(starts), keys=True, bounded=True)) as source:
+        source.schema_headers = schema_headers
         source.add(extent.slots, starts, starts + np.ceil((ends - starts) * share).astype(np.int64))
         while not source.exhausted.all():
             batches.append(source.read(0.1))

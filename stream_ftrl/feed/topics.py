@@ -145,6 +145,7 @@ class JoinedTopics(TopicFeeds):
             keys = self._settings.events(side).uses_key or side is Side.CLICKS  # see `outages`
             offsets = joiner.queues[side].resume_offsets()
             sources.append(self._source(extents[side], offsets, keys, slots[side]))
+            sources[side].schema_headers = self._settings.events(side).format != "json"
         if self._settings.impressions.each:
             sources[Side.IMPRESSIONS].read_less()  # each record becomes many
         origin = Origin([(each.topic, each.id) for each in extents], restored)

@@ -1,19 +1,18 @@
 """Reads chosen partitions of one topic from chosen offsets, in batches."""
 
 from collections.abc import Sequence
-from operator import itemgetter
-from typing import Any
 
 import numpy as np
-from confluent_kafka import KafkaError, KafkaException, Message, TopicPartition
+from confluent_kafka import KafkaError, KafkaException, TopicPartition
 
-from stream_ftrl.batches import Blobs, Bools, Ints, Records
+from stream_ftrl.batches import Bools, Ints, Records
 from stream_ftrl.errors import GapError
 from stream_ftrl.kafka.client import Properties, consumer
 from stream_ftrl.kafka.failures import explain, is_passing
-from stream_ftrl.kafka.slots import partition_at, slot_of
+from stream_ftrl.kafka.native import BatchReader, Notice
+from stream_ftrl.kafka.slots import partition_at
 
-_PARTS, _PART = 16, 1024  # messages are taken apart a few at a time, while they are in the cache
+_PARTS = 16
 _QUEUED = 65_536  # records in all: a partition with more than its share in memory is paused
 _FETCH_BYTES = 24 * 2**20  # of all partitions together
 _PARTITION_FETCH_BYTES = 2**20  # well below a share of the queue, so that pauses are rare
@@ -27,8 +26,9 @@ class TopicSource:
         self, properties: Properties, topic: str, partitions: int, keys: bool, bounded: bool
     ) -> None:
         """A bounded source gives nothing from `ends` on. Keys are read only if asked for."""
-        self.name, self._keys, self._bounded = topic, keys, bounded
-        self._topics: dict[Any, int] = {name: at for at, name in enumerate(topic.split(","))}
+        self.name, self._bounded = topic, bounded
+        self.schema_headers = False
+        """Whether a schema id in a record's header is put in front of its value."""
         self._parts = _PARTS
         """How many times 1,024 records one read may give."""
         share = {
@@ -39,6 +39,7 @@ class TopicSource:
             enable_partition_eof=True,
             auto_offset_reset="error",
         )
+        self._reader = BatchReader(self._consumer, topic.split(","), keys)
         self.numbers: Ints = np.zeros(0, np.int64)
         """The slot of each partition."""
         self.positions, self.ends, self._starts = (np.zeros(0, np.int64) for _ in range(3))
@@ -93,20 +94,11 @@ class TopicSource:
         self._share, self._last_read = most, fresh[:0]
 
     def read(self, patience: float) -> Records:
-        parts: list[Records] = []
-        notices = []
-        counts = self._last_read = np.zeros_like(self.positions)
-        while len(parts) < self._parts and counts.max(initial=0) < 2 * self._share:
-            messages = self._consumer.consume(_PART, 0 if parts else patience)
-            more = len(messages) == _PART
-            if any(map(Message.error, messages)):
-                notices += [message for message in messages if message.error()]
-                messages = [message for message in messages if not message.error()]
-            parts.append(self._columns(messages))
-            counts += np.bincount(parts[-1].partitions, minlength=len(counts))
-            if not more:
-                break
-        records = Records.joined(parts)
+        records, notices = self._reader.read(
+            patience, self._parts, len(self._places), 2 * self._share, self.schema_headers
+        )
+        records = records._replace(partitions=self._places[records.partitions])
+        self._last_read = np.bincount(records.partitions, minlength=len(self.positions))
         wanted = records.offsets >= self.positions[records.partitions]
         np.maximum.at(self.positions, records.partitions, records.offsets + 1)
         for notice in notices:
@@ -123,19 +115,6 @@ class TopicSource:
 
     def close(self) -> None:
         self._consumer.close()
-
-    def _columns(self, messages: list[Message]) -> Records:
-        slots = _column(map(Message.partition, messages), messages)
-        if len(self._topics) > 1:
-            topics = map(self._topics.__getitem__, map(Message.topic, messages))
-            slots = slots * len(self._topics) + _column(topics, messages)
-        return Records(
-            self._places[slots],
-            _column(map(Message.offset, messages), messages),
-            _column(map(itemgetter(1), map(Message.timestamp, messages)), messages),
-            _blobs(Message.key, messages) if self._keys else Blobs.blank(len(messages)),
-            _blobs(Message.value, messages),
-        )
 
     def _read_only(self, wanted: Bools) -> None:
         if self._bounded:
@@ -156,23 +135,14 @@ class TopicSource:
             for p in places
         ]
 
-    def _heed(self, notice: Message) -> None:
-        error, number, topic = notice.error(), notice.partition() or 0, notice.topic() or ""
-        assert error
+    def _heed(self, notice: Notice) -> None:
+        error, slot, offset = notice
         if error.code() == KafkaError._PARTITION_EOF:  # only this steps over transaction markers
-            place = self._places[slot_of(self.name, topic, number)]
-            self.positions[place] = max(self.positions[place], notice.offset() or 0)
+            place = self._places[slot]
+            self.positions[place] = max(self.positions[place], offset)
         elif error.code() == KafkaError._AUTO_OFFSET_RESET:
-            offset = self.positions[self._places[slot_of(self.name, topic, number)]]
+            topic, number = partition_at(self.name, slot)
+            offset = self.positions[self._places[slot]]
             raise GapError(f"partition {number} of {topic} no longer holds offset {offset}")
         elif not is_passing(error):  # the watch finds a topic that is really gone
             raise explain(error, self.name, "Read")
-
-
-def _column(values: Any, messages: list[Message]) -> Ints:
-    return np.fromiter(values, np.int64, len(messages))
-
-
-def _blobs(part: Any, messages: list[Message]) -> Blobs:
-    items = list(map(part, messages))
-    return Blobs.of(items if all(items) else [item or b"" for item in items])
