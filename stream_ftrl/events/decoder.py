@@ -5,12 +5,14 @@ from typing import Any, NamedTuple
 
 import msgspec
 import numpy as np
+from numpy.typing import NDArray
 
 from stream_ftrl.batches import (
     FILTERED,
     NO_REQUEST,
     NO_TIMESTAMP,
     Blobs,
+    Bools,
     Bytes,
     Events,
     Hashes,
@@ -23,6 +25,7 @@ from stream_ftrl.config.times import iso_milliseconds
 from stream_ftrl.events import slates, times
 from stream_ftrl.events.faults import MAX_RECORD_BYTES, Fault
 from stream_ftrl.events.filters import Filter, passes
+from stream_ftrl.events.layouts import Graph, Layouts, is_missed, scan_by_layout
 from stream_ftrl.events.paths import find, find_nth, packed
 from stream_ftrl.events.scanner import ALIAS, ARRAY, NULL, NUMBER, STRING, Tape, new_tape, scan
 from stream_ftrl.events.slates import Slate
@@ -64,6 +67,9 @@ class _Work(NamedTuple):
     tape: Tape
     text: Bytes
     now: int
+    graph: Graph
+    members: NDArray[np.int16]
+    missed: Bools
 
 
 class Decoder:
@@ -82,6 +88,7 @@ class Decoder:
             Slate.of(each, numbered or _PLACE in places),
             bool(_IN_VALUE in places or settings.where or each),
         )
+        self._layouts = Layouts([path or "" for path in (*paths, *settings.where, each)])
         self._no_filter = Filter.of(settings.model_copy(update={"where": {}}))
 
     def decode(self, records: Records, now: int) -> Events:
@@ -92,7 +99,7 @@ class Decoder:
 
         `now` is the wall time, which tells an hour such as 2026010103 from an epoch time.
         """
-        found, written = _decode(records, self._shape, now + DAY)
+        found, written = _decode(records, self._shape, self._layouts, now + DAY)
         events = Events(
             *(found[name].copy() for name in ("id", "request", "time", "fault", "item"))
         )
@@ -117,9 +124,8 @@ class Decoder:
         shape = self._shape._replace(
             places=places, where=self._no_filter, slate=Slate.of(None, False)
         )
-        requests: Hashes = _decode(Records(zeros, zeros, zeros, keys, values), shape, 0)[0][
-            "request"
-        ]
+        records = Records(zeros, zeros, zeros, keys, values)
+        requests: Hashes = _decode(records, shape, self._layouts, 0)[0]["request"]
         return requests.copy()
 
     def ids(self, keys: Blobs, values: Blobs) -> list[Any]:
@@ -150,15 +156,17 @@ def _parse_time(text: bytes, pattern: str | None) -> int:
         return -1
 
 
-def _decode(records: Records, shape: _Shape, now: int) -> tuple[Any, Bytes]:
+def _decode(records: Records, shape: _Shape, layouts: Layouts, now: int) -> tuple[Any, Bytes]:
     """The events, and for slates the bytes of their records."""
     longest = records.values.longest
-    work = _Work(new_tape(longest), new_text(longest), now)
+    tape, missed = new_tape(longest), np.zeros(records.size, np.bool_)
+    work = _Work(tape, new_text(longest), now, layouts.graph, np.empty(len(tape), np.int16), missed)
     events, out = np.empty(records.size, _EVENT), np.empty(0, np.uint8)
     row = count = used = 0
     while True:
         row, count, used, items, room = _fill(records, shape, work, events, out, row, count, used)
         if row == records.size:
+            layouts.learn(records.values, missed)
             return events[:count], out[:used]
         growth = min((records.size + row + 1) / (row + 1), 16)  # as if the rest were alike
         if count + items > len(events):
@@ -185,10 +193,10 @@ def _fill(
     used: int,
 ) -> tuple[int, int, int, int, int]:
     """Stops at a record that does not fit, and says how many events and bytes it needs."""
-    (data, starts, ends), (tape, text, now) = records.values, work
+    (data, starts, ends), (tape, text, now) = records.values, work[:3]
     is_slate = len(shape.slate.path) > 0
     for row in range(first, len(starts)):
-        fault, array = _scan(records, row, shape, tape, text)
+        fault, array = _scan(records, row, shape, work)
         items, room = 1, ends[row] - starts[row] if is_slate else 0
         if array != NOWHERE:
             items, needed = slates.measure(tape, array, room)
@@ -214,7 +222,7 @@ def _fill(
 
 
 @inline
-def _scan(records: Records, row: int, shape: _Shape, tape: Tape, text: Bytes) -> tuple[int, int]:
+def _scan(records: Records, row: int, shape: _Shape, work: _Work) -> tuple[int, int]:
     """The record's fault, and the node of its slate's array."""
     data, start, end = records.values.data, records.values.starts[row], records.values.ends[row]
     if end - start + records.keys.ends[row] - records.keys.starts[row] > MAX_RECORD_BYTES:
@@ -224,7 +232,11 @@ def _scan(records: Records, row: int, shape: _Shape, tape: Tape, text: Bytes) ->
         for negated in shape.where.negated:
             wanted |= not negated
         return FILTERED if wanted else Fault.EMPTY.value, NOWHERE
-    fault = scan(data, start, end, tape) if shape.parsed else 0
+    if not shape.parsed:
+        return 0, NOWHERE
+    tape, text = work.tape, work.text
+    fault, walked = scan_by_layout(data, start, end, tape, work.graph, work.members)
+    work.missed[row] = is_missed(data, end, fault, walked)
     if fault or not len(shape.slate.path):
         return fault, NOWHERE
     array = find(data, tape, 0, shape.slate.path, text)

@@ -74,18 +74,27 @@ def _hash(
     for record in range(len(starts)):
         size = -scan(data, starts[record], ends[record], tape)
         if size == 0:
-            size = read_fields(data, tape, rules, row)
-        if size >= 0 and len(rules.places):
-            size = fill_places(rules, row, size)
+            size, sorted_size = write_sorted(data, tape, rules, row, sorted_size, out, used)
         faults[record] = max(-size, 0)
         if size >= 0:
-            if size != sorted_size or _has_other_fields(row, size):
-                sorted_size = _sort(row, size)
-            for place in range(size if used + size <= len(out.keys) else 0):
-                put(row, row.order[place, 0], out, used + place)
             used, rows = used + size, rows + 1
             out.starts[rows] = used
     return rows, used
+
+
+@inline
+def write_sorted(
+    data: Bytes, tape: Tape, rules: FieldRules, row: Row, sorted_size: int, out: Features, used: int
+) -> tuple[int, int]:
+    """The row's size or its fault, negated, and the size of the row that was last sorted."""
+    size = read_fields(data, tape, rules, row)
+    if size >= 0 and len(rules.places):
+        size = fill_places(rules, row, size)
+    if size >= 0 and (size != sorted_size or _has_other_fields(row, size)):
+        sorted_size = _sort(row, size)
+    for place in range(size if used + size <= len(out.keys) else 0):
+        put(row, row.order[place, 0], out, used + place)
+    return size, sorted_size
 
 
 @inline

@@ -114,7 +114,7 @@ def read_fields(data: Bytes, tape: Tape, rules: FieldRules, row: Row) -> int:
             key = row.part_keys[np.uint64(number)] = hash_value(data, node, row.text, name)
             size = _add(row, size, name, key, 1.0, rule)
         elif rule.kind != kinds.IGNORE and not (rule.entered and node.kind == ARRAY):
-            size = _add_value(data, tape, at, name, rules, number, row, size)
+            size = add_value(data, tape, at, name, rules, number, row, size)
         at = node.after
     for reach in rules.reaches:
         if 0 <= size <= MAX_FEATURES:
@@ -163,7 +163,7 @@ def _add_reached(
     if at == NOWHERE:
         return size
     if reach.split < 0:
-        return _add_value(data, tape, at, rule.name, rules, reach.rule, row, size)
+        return add_value(data, tape, at, rule.name, rules, reach.rule, row, size)
     if tape[at].kind != ARRAY:
         return size
     if rule.kind != kinds.CATEGORY or rule.crossed:
@@ -172,7 +172,7 @@ def _add_reached(
 
 
 @subroutine
-def _add_value(
+def add_value(
     data: Bytes,
     tape: Tape,
     at: int,

@@ -50,7 +50,7 @@ def scan(data: Bytes, start: int, end: int, tape: Tape) -> int:
     at = start + 3 if end - start >= 3 and word(data, start, 3) == _BYTE_ORDER_MARK else start
     if end - start > 5 and byte(data, start) == 0:  # Confluent's framing: a zero and a schema id
         at = start + 5
-    at, symbol = _symbol(data, at, end)
+    at, symbol = next_symbol(data, at, end)
     if symbol != _OPEN_OBJECT:
         return Fault.EMPTY.value if at == end else Fault.NOT_JSON.value
     count, parent, depth, in_object = 0, 0, 0, False
@@ -62,7 +62,7 @@ def scan(data: Bytes, start: int, end: int, tape: Tape) -> int:
             at = _name(data, at, end, node)
             if at < 0:
                 return -at
-            at, symbol = _symbol(data, at, end)
+            at, symbol = next_symbol(data, at, end)
         count += 1
         if symbol == _OPEN_OBJECT or symbol == _OPEN_ARRAY:  # noqa: SIM109 - `in` would be a loop
             if depth == MAX_DEPTH:
@@ -71,25 +71,25 @@ def scan(data: Bytes, start: int, end: int, tape: Tape) -> int:
             node.kind, node.start = OBJECT if in_object else ARRAY, at
             node.after, parent, depth = parent, count - 1, depth + 1  # the way out, until it closes
             closing = symbol + 2
-            at, symbol = _symbol(data, at + 1, end)
+            at, symbol = next_symbol(data, at + 1, end)
             if symbol != closing:
                 continue
         else:
             node.after = count
-            at = _scalar(data, at, end, symbol, node)
+            at = scan_scalar(data, at, end, symbol, node)
             if at < 0:
                 return -at
-            at, symbol = _symbol(data, at, end)
+            at, symbol = next_symbol(data, at, end)
         while symbol != _COMMA:
             if symbol != (_OPEN_OBJECT if in_object else _OPEN_ARRAY) + 2:
                 return Fault.NOT_JSON.value
             closed = tape[np.uint64(parent)]
             parent, closed.after, closed.end, depth = closed.after, count, at + 1, depth - 1
-            at, symbol = _symbol(data, at + 1, end)
+            at, symbol = next_symbol(data, at + 1, end)
             if depth == 0:
                 return Fault.NONE.value if at == end else Fault.NOT_JSON.value
             in_object = tape[np.uint64(parent)].kind == OBJECT
-        at, symbol = _symbol(data, at + 1, end)
+        at, symbol = next_symbol(data, at + 1, end)
 
 
 @inline
@@ -129,7 +129,7 @@ def _digits_end(data: Bytes, start: int, end: int) -> int:
 
 
 @inline
-def _symbol(data: Bytes, at: int, end: int) -> tuple[int, int]:
+def next_symbol(data: Bytes, at: int, end: int) -> tuple[int, int]:
     """The next byte that is not white space, and its place."""
     symbol = peek(data, at, end)
     while symbol <= _SPACE and symbol in (_SPACE, 0x09, 0x0A, 0x0D):
@@ -183,12 +183,12 @@ def _name(data: Bytes, at: int, end: int, node: Any) -> int:
     if at < 0:
         return at
     node.name_end = at - 1
-    at, symbol = _symbol(data, at, end)
+    at, symbol = next_symbol(data, at, end)
     return at + 1 if symbol == _COLON else _NOT_JSON
 
 
 @inline
-def _scalar(data: Bytes, at: int, end: int, symbol: int, node: Any) -> int:
+def scan_scalar(data: Bytes, at: int, end: int, symbol: int, node: Any) -> int:
     if symbol == QUOTE:
         stop, node.escaped = _string_end(data, at + 1, end)
         node.kind, node.start, node.end = STRING, at + 1, stop - 1

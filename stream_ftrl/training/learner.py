@@ -26,7 +26,7 @@ from stream_ftrl.errors import StreamFtrlError
 from stream_ftrl.evaluation.quality import Evaluator
 from stream_ftrl.evaluation.slices import Slices
 from stream_ftrl.events.features import ALL_OTHERS, FeatureSpec, field_id
-from stream_ftrl.events.hasher import Hasher
+from stream_ftrl.events.stream_hasher import StreamHasher
 from stream_ftrl.join.stats import JoinStats
 from stream_ftrl.model.centring import Centring
 from stream_ftrl.model.model import Model
@@ -93,7 +93,7 @@ class Learner:
         self, settings: Settings, skips: Sequence[Span] = (), restored: Restored | None = None
     ) -> None:
         self.spec, self.skips = FeatureSpec.of(settings), sorted(set(skips))
-        self._hasher, self._warned = Hasher(self.spec), False
+        self._hasher, self._warned = StreamHasher(self.spec), False
         restored = restored or Restored(
             Model(settings.model),
             None,
@@ -124,7 +124,7 @@ class Learner:
         skipped_labels = examples.labels[skipped]
         if len(skipped_labels):
             examples = examples.take(~skipped)
-        features, faults = self._hasher.hash(examples.values)
+        features, faults = self._hasher.hash_batch(examples.values)
         features = self._blocklist.strip(examples.values, features, faults)
         return HashedBatch(examples, features, faults, skipped_labels)
 

@@ -6,13 +6,16 @@ Each record has a buffer to itself, so a read past its end is out of bounds.
 import json
 import random
 import sys
+from unittest.mock import patch
 
 import numpy as np
 
 from stream_ftrl.batches import Blobs
 from stream_ftrl.config.events import ImpressionSettings
+from stream_ftrl.events import layouts
 from stream_ftrl.events.decoder import Decoder
 from stream_ftrl.events.faults import Fault
+from stream_ftrl.events.stream_hasher import StreamHasher
 from tests.events.reference import hasher, records
 from tests.events.times import NOW
 
@@ -32,6 +35,9 @@ SEEDS = [
 ]
 PIECES = [bytes([symbol]) for symbol in b'{}[]",:\\.-+eE09u tfn\x00\xed\xa0\xf4\x90\xc2']
 PIECES += [b"\\ud83d", b"e999", b"e-999", b"0" * 500, b"[" * 70, b"null", b'"n":', b"NaN"]
+NAMES = ["features", "s", "k", "s.k", "n", "b", "c", "x", "timestamp", "impression_id", ""]
+VALUES = ['"v"', '"w"', '"a|b"', '"\\""', '"é"', '""', "7", "-0.5", "1700000001", "null", "true"]
+SOUND_FEATURES = '{"b":3,"c":"ab","l":["x"]}'
 SYNTAX = {Fault.EMPTY, Fault.NOT_JSON, Fault.NOT_UTF8, Fault.TOO_DEEP}
 
 
@@ -48,6 +54,47 @@ def is_json_object(text):
         return isinstance(json.loads(text[5 * (len(text) > 5 and not text[0]) :].decode()), dict)
     except ValueError:
         return False
+
+
+def shuffled_members(rng, depth=0):
+    """Few names, so members come twice, in any order, and as values of every kind."""
+    if depth and rng.random() < 0.45 + 0.15 * depth:
+        return rng.choice(VALUES)
+    if depth and rng.random() < 0.3:
+        return f"[{','.join(shuffled_members(rng, depth + 1) for _ in range(rng.randrange(3)))}]"
+    names = rng.choices(NAMES, k=rng.randrange(4))
+    members = [f'"{name}":{shuffled_members(rng, depth + 1)}' for name in names]
+    if not depth:
+        members.insert(0, f'"impression_id":1,"timestamp":1700000000,"features":{SOUND_FEATURES}')
+    return f"{{{','.join(members)}}}"
+
+
+def compare_with_scanner(rng, count, shapes, specs):
+    """Returns how many records were read by their layout."""
+    walked, learn = 0, layouts.Layouts.learn
+
+    def counting(self, values, missed):
+        nonlocal walked
+        walked += self is hashers[0]._layouts and sound - missed.sum()
+        return learn(self, values, missed)
+
+    for start in range(0, count, 50):
+        if not start % 2500:
+            hashers = [StreamHasher(spec) for spec in specs]
+            decoders = [Decoder(shape) for shape in shapes]
+        texts = [rng.choice([mutated(rng), shuffled_members(rng).encode()]) for _ in range(50)]
+        batch, sound = records(*texts * 2, b" " * 64).take(slice(100)), 0
+        with patch.object(layouts.Layouts, "learn", counting), patch.object(layouts, "_REST", 0):
+            for each in hashers:
+                features, faults = each.hash(batch.values)
+                sound = np.isin(faults, list(SYNTAX), invert=True).sum()
+                quick, quick_faults = each.hash_batch(batch.values)
+                assert all(map(np.array_equal, (*features, faults), (*quick, quick_faults))), texts
+            found = [each.split(batch, NOW) for each in decoders]
+        for shape, (items, events) in zip(shapes, found, strict=True):
+            plain_items, plain = Decoder(shape).split(batch, NOW)  # which knows no layout yet
+            assert all(map(np.array_equal, (*events, *items.values), (*plain, *plain_items.values)))
+    return walked
 
 
 def main(count):
@@ -75,7 +122,10 @@ def main(count):
         alone = hashing.hash(Blobs.of([text[: ends[0]]]))
         assert all(map(np.array_equal, (*among[0], among[1]), (*alone[0], alone[1]))), text
         sound += accepted
-    print(sound, count - sound)
+    whole = hasher(features | {"features.b": "ignore"}, path="$")
+    shapes = [ImpressionSettings(), ImpressionSettings(**shape), ImpressionSettings(id="s.k")]
+    specs = [each.spec for each in (hashing, reaching, whole)]
+    print(sound, count - sound, compare_with_scanner(rng, count, shapes, specs))
 
 
 if __name__ == "__main__":

@@ -158,7 +158,7 @@ def test_fuzzed_records_stay_in_bounds_and_are_judged_as_pythons_parser_does(tmp
     fuzz = [sys.executable, "-m", "tests.events.fuzz", "15000"]
     result = subprocess.run(fuzz, env=checked, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
-    assert min(map(int, result.stdout.split())) > 1000, "both sound and broken records"
+    assert min(map(int, result.stdout.split())) > 1000, "sound, broken and walked records"
 
 
 def test_wide_events_fit_and_do_not_inflate_the_batches_after_them():
