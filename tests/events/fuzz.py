@@ -16,7 +16,7 @@ from stream_ftrl.events import layouts
 from stream_ftrl.events.decoder import Decoder
 from stream_ftrl.events.faults import Fault
 from stream_ftrl.events.stream_hasher import StreamHasher
-from tests.events.reference import hasher, records
+from tests.events.reference import hasher, records, spec_of
 from tests.events.times import NOW
 
 SEEDS = [
@@ -100,7 +100,7 @@ def compare_with_scanner(rng, count, shapes, specs):
 def main(count):
     rng, decoder, sound = random.Random(0), Decoder(ImpressionSettings()), 0
     features = {"*": "category", "n": "number", "b": {"kind": "number", "buckets": [1, 9]}}
-    hashing = hasher(features | {"x": {"kind": "cross", "of": ["b", "c"]}})
+    hashing = hasher(features := features | {"x": {"kind": "cross", "of": ["b", "c"]}})
     into = {"s.0.k": "category", "s[k=v].t": "category", "s[*].t": "list", "s[1": "category"}
     reaching = hasher(into | {"t": {"kind": "list", "separator": "|"}, "s[9].n": "number"})
     shape = {"each": "s", "id": ["impression_id", "s.$position"], "where": {"s.k": {"not": "w"}}}
@@ -122,9 +122,9 @@ def main(count):
         alone = hashing.hash(Blobs.of([text[: ends[0]]]))
         assert all(map(np.array_equal, (*among[0], among[1]), (*alone[0], alone[1]))), text
         sound += accepted
-    whole = hasher(features | {"features.b": "ignore"}, path="$")
+    whole = spec_of(features | {"features.b": "ignore"}, features="$")
     shapes = [ImpressionSettings(), ImpressionSettings(**shape), ImpressionSettings(id="s.k")]
-    specs = [each.spec for each in (hashing, reaching, whole)]
+    specs = [spec_of(features), spec_of(into), whole]
     print(sound, count - sound, compare_with_scanner(rng, count, shapes, specs))
 
 

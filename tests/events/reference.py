@@ -46,9 +46,13 @@ def categories(text):
     return dict(walk(json.loads(text, parse_float=Decimal)["features"], ""))
 
 
-def hasher(features, /, **impressions):
+def spec_of(features, /, **impressions):
     tree = {"name": "test", "features": features, "impressions": impressions}
-    return Hasher(FeatureSpec.of(build_settings(tree)))
+    return FeatureSpec.of(build_settings(tree))
+
+
+def hasher(features, /, **impressions):
+    return Hasher(spec_of(features, **impressions))
 
 
 def as_bytes(event):
