@@ -1,8 +1,7 @@
-"""Events a second beside the peers, as whole processes on simulated traffic: `make bench`."""
+"""Events a second beside the peers, as whole processes: `make bench`."""
 
 import argparse
 import compileall
-import json
 import re
 import statistics
 import subprocess
@@ -11,7 +10,7 @@ import time
 from datetime import UTC, datetime
 from pathlib import Path
 
-from benchmarks import large_model
+from benchmarks import large_model, logs
 from benchmarks.common import (
     MINIMAL,
     ROOT,
@@ -41,39 +40,28 @@ KEYED = [
 ]
 
 
-def show(name: str, cost: Cost, events: int, remark: str = "") -> None:
-    speed, cpu = events / cost.seconds, 1e6 * cost.cpu_seconds / events
-    print(
-        f"{name:<46}{cost.seconds:6.1f} s {speed:>10,.0f} events/s {cpu:5.2f} µs CPU  {remark}",
-        flush=True,
-    )
+def show(
+    name: str, cost: Cost, events: int, beside: Cost | None = None, target: float | None = None
+) -> None:
+    times = f"{cost.seconds:5.1f} s wall {cost.cpu_seconds:5.1f} s CPU"
+    ratio = f"  {beside.seconds / cost.seconds:.2f} times the speed" if beside else ""
+    goal = f" (target {target})" if target else ""
+    print(f"{name:<44}{times} {events / cost.seconds:>10,.0f} events/s{ratio}{goal}", flush=True)
+
+
+def replay_command(impressions: Path, clicks: Path) -> list[object]:
+    inputs = "--impressions", impressions, "--clicks", clicks
+    return [*STREAM_FTRL, "replay", "-c", MINIMAL, "--flush", *inputs]
+
+
+def plainly(command: list[object]) -> list[object]:
+    return [*command[:-4], "--no-served", *command[-4:]]
 
 
 def replay_of(directory: Path, name: str, traffic: Traffic, events: int) -> list[object]:
     impressions, clicks = directory / f"{name}.impressions", directory / f"{name}.clicks"
     write_lines(traffic.batches(events), impressions, clicks)
-    return [
-        *STREAM_FTRL,
-        "replay",
-        "-c",
-        MINIMAL,
-        "--flush",
-        "--impressions",
-        impressions,
-        "--clicks",
-        clicks,
-    ]
-
-
-def write_joined_rows(path: Path, events: int) -> None:
-    """The same rows for Vowpal Wabbit, in the short form that it parses fastest."""
-    with path.open("w") as file:
-        for batch in Traffic().batches(events, drain=False):
-            for value, label in zip(batch.impressions.values, batch.labels.tolist(), strict=True):
-                words = [
-                    f"{name[-2:]}={text}" for name, text in json.loads(value)["features"].items()
-                ]
-                file.write(f"{1 if label else -1} | {' '.join(words)}\n")
+    return plainly(replay_command(impressions, clicks))
 
 
 def with_iso_times(command: list[object]) -> list[object]:
@@ -97,21 +85,27 @@ def cold_scorer(repeats: int) -> None:
         cost = median(
             [run(["env", f"NUMBA_CACHE_DIR={caches}/{n}", *command]) for n in range(repeats)]
         )
-    print(f"A scorer's first prediction with a cold cache: {cost.seconds:.1f} s")
+    print(
+        f"A scorer's first prediction with a cold cache: {cost.seconds:.1f} s wall, "
+        f"{cost.cpu_seconds:.1f} s CPU (target 6 s)"
+    )
 
 
 def files(events: int, repeats: int) -> None:
+    name, rows = logs.labelled_rows()
     with scratch() as directory:
-        ours = replay_of(directory, "base", Traffic(), events)
-        write_joined_rows(directory / "rows", events)
-        theirs = [*PEER, "vowpal_wabbit", str(directory / "rows")]
+        served = replay_command(*logs.write_streams(rows, events, directory / "one"))
+        mixed = replay_command(*logs.write_streams(rows, events, directory / "mixed", mixed=True))
+        ours = plainly(served)
+        theirs = [*PEER, "vowpal_wabbit", str(logs.write_joined(rows, events, directory / "rows"))]
         assert float(subprocess.check_output(theirs)) == events
-        costs = race({"ours": ours, "theirs": theirs, "ISO": with_iso_times(ours)}, repeats)
+        works = {"mixed": plainly(mixed), "served": served, "ISO": with_iso_times(ours)}
+        costs = race({"theirs": theirs, "ours": ours, **works}, repeats)
         show("Vowpal Wabbit --ftrl, linear", costs["theirs"], events)
-        ratio = costs["theirs"].seconds / costs["ours"].seconds
-        show("file replay, 8 factors", costs["ours"], events, f"{ratio:.2f} times its speed")
-        ratio = costs["ISO"].seconds / costs["ours"].seconds
-        show("the same with ISO times", costs["ISO"], events, f"{ratio:.2f} times as long")
+        show(f"replay of {name} rows, 8 factors", costs["ours"], events, costs["theirs"], 1.5)
+        show("with optional members and three layouts", costs["mixed"], events, costs["ours"], 0.8)
+        show("with the served loss", costs["served"], events, costs["ours"], 0.75)
+        show("with ISO times", costs["ISO"], events, costs["ours"])
         river = [*PEER, "river", str(ours[-3]), str(ours[-1]), str(RIVER_SLICE)]
         slow = statistics.median(float(subprocess.check_output(river)) for _ in range(repeats))
         ratio = slow * events / costs["ours"].seconds
@@ -188,11 +182,8 @@ def through_kafka(broker: Broker, events: int, repeats: int, partitions: int) ->
             loop,
             events,
         )
-        for name, cost in (
-            ("run, r = 0.1", plain),
-            ("run, id from the key, time from the record", keyed),
-        ):
-            show(name, cost, events, f"{loop.seconds / cost.seconds:.0%} of its speed")
+        show("run, r = 0.1", plain, events, loop, 0.7)
+        show("run, id from the key, time from the record", keyed, events, loop)
         for topic in (deployment.impressions.name, deployment.clicks.name):
             deployment.cluster.client.delete_topics([topic])[topic].result()
         return plain
@@ -202,7 +193,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", default=["files", "kafka", "checkpoint", "cold"])
     parser.add_argument("--events", type=int, default=2_000_000)
-    parser.add_argument("--kafka-events", type=int, default=4_000_000)
+    parser.add_argument("--kafka-events", type=int, default=3_000_000)
     parser.add_argument("--repeats", type=int, default=3)
     arguments = parser.parse_args()
     compileall.compile_dir(ROOT / "stream_ftrl", quiet=1)  # as installing it does
@@ -212,10 +203,10 @@ def main() -> None:
     if "kafka" in arguments.parts:
         with kafka() as broker:
             few = through_kafka(broker, arguments.kafka_events, arguments.repeats, 1)
-            costs = replay_formats(broker, arguments.events // 4, arguments.repeats)
+            costs = replay_formats(broker, arguments.kafka_events, arguments.repeats)
             for name, cost in costs.items():
-                share = f"{costs['json'].seconds / cost.seconds:.0%} of the speed with JSON"
-                show(f"replay from Kafka, {name}", cost, arguments.events // 4, share)
+                beside = () if name == "json" else (costs["json"], 0.8)
+                show(f"replay from Kafka, {name}", cost, arguments.kafka_events, *beside)
             if "growth" in arguments.parts:
                 many = through_kafka(broker, arguments.kafka_events, arguments.repeats, 10)
                 print(

@@ -24,41 +24,42 @@ class LineSource:
     ) -> None:
         """An eager source gives what has arrived, as suits a pipe, and does not wait for more."""
         self.name, self._lines, self._block_bytes = name, lines, block
-        self._read = lines.read1 if eager else lines.read
+        self._read = lines.readinto1 if eager else lines.readinto
         self.positions: Ints = np.ones(1, np.int64)
         self.exhausted: Bools = np.zeros(1, np.bool_)
 
     def read(self) -> Records:
         try:
-            block = self._block()
+            data = self._block()
         except READ_ERRORS as error:
             raise StreamFtrlError(f"cannot read {self.name}: {error}") from None
-        self.exhausted[0] = not block
-        if not block:
+        self.exhausted[0] = not len(data)
+        if not len(data):
             return Records.none()
-        data = np.frombuffer(block, np.uint8)
         ends = _line_ends(data)
         starts = np.concatenate([[0], ends[:-1] + 1])
         numbers = self.positions + np.arange(len(ends))
         self.positions += len(ends)
         filled = data[starts] == ord("{")
         for row in np.flatnonzero(~filled).tolist():
-            filled[row] = bool(block[starts[row] : ends[row]].strip(_BLANK))
+            filled[row] = bool(data[starts[row] : ends[row]].tobytes().strip(_BLANK))
         zeros = np.zeros_like(numbers)
         lines = Blobs(data, starts, ends)
-        return Records(
-            zeros.copy(), numbers, zeros + NO_TIMESTAMP, Blobs.blank(len(ends)), lines
-        ).take(filled)
+        records = Records(zeros, numbers, zeros + NO_TIMESTAMP, Blobs.blank(len(ends)), lines)
+        return records if filled.all() else records.take(filled)
 
-    def _block(self) -> bytes:
+    def _block(self) -> Bytes:
         """Whole lines. Of one that is far too long, only enough is kept to refuse it."""
-        head = self._read(self._block_bytes)
-        if not head or head.endswith(b"\n"):
-            return head
-        tail = rest = self._lines.readline(MAX_RECORD_BYTES + 1)
-        while rest and not rest.endswith(b"\n"):
-            rest = self._lines.readline(BLOCK_BYTES)
-        return b"".join((head, tail.removesuffix(b"\n"), b"\n"))
+        block = np.empty(self._block_bytes + MAX_RECORD_BYTES + 2, np.uint8)
+        size = self._read(block[: self._block_bytes].data)
+        if size and block[size - 1] != _NEWLINE:
+            tail = rest = self._lines.readline(MAX_RECORD_BYTES + 1)
+            while rest and not rest.endswith(b"\n"):
+                rest = self._lines.readline(BLOCK_BYTES)
+            tail = tail.removesuffix(b"\n") + b"\n"
+            block[size : (size := size + len(tail))] = np.frombuffer(tail, np.uint8)
+        block.flags.writeable = False
+        return block[:size]
 
 
 class FileSource:
