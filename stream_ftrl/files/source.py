@@ -24,7 +24,7 @@ class LineSource:
     ) -> None:
         """An eager source gives what has arrived, as suits a pipe, and does not wait for more."""
         self.name, self._lines, self._block_bytes = name, lines, block
-        self._read = lines.readinto1 if eager else lines.readinto
+        self._eager = eager
         self.positions: Ints = np.ones(1, np.int64)
         self.exhausted: Bools = np.zeros(1, np.bool_)
 
@@ -51,7 +51,11 @@ class LineSource:
     def _block(self) -> Bytes:
         """Whole lines. Of one that is far too long, only enough is kept to refuse it."""
         block = np.empty(self._block_bytes + MAX_RECORD_BYTES + 2, np.uint8)
-        size = self._read(block[: self._block_bytes].data)
+        if self._eager:  # `readinto1` would wait for more than what is buffered
+            arrived = self._lines.read1(self._block_bytes)
+            block[: (size := len(arrived))] = np.frombuffer(arrived, np.uint8)
+        else:
+            size = self._lines.readinto(block[: self._block_bytes].data)
         if size and block[size - 1] != _NEWLINE:
             tail = rest = self._lines.readline(MAX_RECORD_BYTES + 1)
             while rest and not rest.endswith(b"\n"):

@@ -15,6 +15,7 @@ from stream_ftrl.config.loading import build_settings
 from stream_ftrl.events.decoder import Decoder
 from stream_ftrl.events.features import FeatureSpec
 from stream_ftrl.events.hasher import Hasher
+from stream_ftrl.events.stream_hasher import StreamHasher
 from stream_ftrl.files.source import LineSource
 from stream_ftrl.fresh.corrections import Corrections
 from stream_ftrl.join.joiner import Joiner
@@ -25,7 +26,7 @@ from stream_ftrl.scoring.predictor import Predictor
 from stream_ftrl.simulate.traffic import Traffic
 from stream_ftrl.weights.rows import SortedWeights
 
-_STAGES = ("decode", "hash", "join", "learn", "fresh")
+_STAGES = ("decode", "hash", "stream", "join", "learn", "fresh")
 
 
 def compile_kernels() -> None:
@@ -46,6 +47,8 @@ def _run(stage: str) -> None:
         (hasher := Hasher(FeatureSpec.of(settings))).hash(records.values)
         hasher.hash_with_names(rb'{"features": {"\u00e9": 1}}')
         hasher.hash_apart(records.values, np.frombuffer(b"", np.uint8))
+    elif stage == "stream":
+        StreamHasher(FeatureSpec.of(settings)).hash_batch(records.values)
     elif stage == "join":
         joiner = Joiner(settings.join, settings.sampling)
         for side in Side:
