@@ -1,14 +1,18 @@
 """`fit` beside a replay of the same rows, and its memory at ten times the rows.
-`python -m benchmarks.tables [real] [memory]`"""
+`python -m benchmarks.tables [frame] [real] [memory]`"""
 
 import json
 import os
 import subprocess
 import sys
+import time
 
 import duckdb
+import numpy as np
+import pandas as pd
 
-from benchmarks.common import ROOT, STREAM_FTRL, race, run, scratch
+import stream_ftrl
+from benchmarks.common import ROOT, STREAM_FTRL, Cost, median, race, run, scratch
 
 DATA = ROOT.parent / "shared/data"
 KUAIRAND = DATA / "kuairand/log.parquet"
@@ -23,9 +27,38 @@ TABLES = {
 }
 
 
+def frame(directory, config, rows: int = 1_000_000) -> None:
+    """Five simulated integer columns, through the Python API, without start-up."""
+    rng = np.random.default_rng(0)
+    features = {f"f{n}": rng.integers(0, 10 ** (n + 1), rows) for n in range(5)}
+    bare = pd.DataFrame(features | {"click": rng.random(rows) < 0.02 * features["f0"]})
+    timed = bare.assign(impression_id=range(rows), timestamp=range(10**12, 10**12 + 5 * rows, 5))
+    files = {side: directory / side for side in ("impressions", "clicks")}
+    heads, members = "impression_id, timestamp", f"struct_pack({', '.join(features)}) AS features"
+    for side, query in (
+        ("impressions", f"SELECT {heads}, {members} FROM timed"),
+        ("clicks", f"SELECT {heads} FROM timed WHERE click"),
+    ):
+        duckdb.sql(f"COPY ({query}) TO '{files[side]}' (FORMAT json)")
+    passes = {
+        "replay": lambda: stream_ftrl.replay(config, **files, flush=True, served=False),
+        "fit": lambda: stream_ftrl.fit(config, timed, label="click", served=False),
+        "fit, no ids or times": lambda: stream_ftrl.fit(config, bare, label="click", served=False),
+    }
+    costs, digests = {name: [] for name in passes}, {}
+    for _ in range(4):
+        for name, learn in passes.items():
+            wall, cpu = time.perf_counter(), time.process_time()
+            digests[name] = learn().report["model_digest"][:8]
+            costs[name].append(Cost(time.perf_counter() - wall, time.process_time() - cpu))
+    for name, (_, *warm) in costs.items():
+        wall, cpu = (1e6 * seconds / rows for seconds in median(warm))
+        print(f"{name}: {digests[name]}, {wall:.2f} µs a row, {cpu:.2f} µs of CPU", flush=True)
+
+
 def real(directory, config) -> None:
     files = "--impressions", directory / "impressions", "--clicks", directory / "clicks"
-    for name, (table, time, options) in TABLES.items():
+    for name, (table, column, options) in TABLES.items():
         log = table
         if options:  # `produce` knows no time_format
             log = directory / "log.parquet"
@@ -33,9 +66,9 @@ def real(directory, config) -> None:
                 f"COPY (SELECT * REPLACE (strptime(hour, '%y%m%d%H') AS hour) "
                 f"FROM read_csv('{table}', all_varchar = true)) TO '{log}'"
             )
-        run([*STREAM_FTRL, "produce", "-c", config, "--csv", log, "--time", time, *files])
+        run([*STREAM_FTRL, "produce", "-c", config, "--csv", log, "--time", column, *files])
         commands = {
-            "fit": ["fit", table, "--label", "click", "--time", time, *options],
+            "fit": ["fit", table, "--label", "click", "--time", column, *options],
             "replay": ["replay", *files, "--flush"],
         }
         whole = {
@@ -72,5 +105,5 @@ def memory(directory, config) -> None:
 if __name__ == "__main__":
     with scratch() as directory:
         (config := directory / "config.yaml").write_text(SETTINGS)
-        for part in sys.argv[1:] or ("real", "memory"):
-            {"real": real, "memory": memory}[part](directory, config)
+        for part in sys.argv[1:] or ("frame", "real", "memory"):
+            {"frame": frame, "real": real, "memory": memory}[part](directory, config)

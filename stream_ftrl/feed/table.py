@@ -5,8 +5,6 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 from typing import Any
 
-import numpy as np
-
 from stream_ftrl.batches import EXEMPT, NO_REQUEST, Blobs, Examples, State
 from stream_ftrl.config.events import FeatureSettings
 from stream_ftrl.config.settings import Settings
@@ -108,7 +106,7 @@ class TableFeed:
             count(*) FILTER (outcome = {DUPLICATE}) FROM heads"""
         )[0]
         self._kept: int = rows.table.rows(f"SELECT count(*) FROM {heads} WHERE {kept}")[0][0]
-        select = f"number, time, label, {draw}, request, encode({event})"
+        select = f"number, time, label, {draw}, request, {event}"
         self._batches = rows.batches(select, kept, heads)
         self._positive = self._released = self._reached = 0
 
@@ -135,14 +133,12 @@ class TableFeed:
     def next(self) -> Examples | None:
         if not (batch := next(self._batches, None)):
             return None
-        types = np.int64, np.int64, np.bool_, np.float64, np.uint64
-        columns: list[Any] = list(map(np.array, batch, types))
-        numbers, times, labels, draws, requests = columns
+        numbers, times, labels, draws, requests, events = batch
         self._released += len(labels)
         self._positive += int(labels.sum())
         self._reached = int(times[-1])
         sampled = labels, importance(draws, self._rate), draws
-        blobs = Blobs.blank(len(labels)), Blobs.of(batch[-1])
+        blobs = Blobs.blank(len(labels)), events
         return Examples(0 * numbers, numbers, times, *sampled, requests, *blobs)
 
     def place(self, partition: int, offset: int) -> str:

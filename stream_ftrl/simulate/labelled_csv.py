@@ -55,18 +55,19 @@ class LabelledCsv:
         table, columns, rng = self._rows.table, self._rows.columns, np.random.default_rng(0)
         coming: list[tuple[int, str]] = []
         named = table.cell(columns.id[0]).text if columns.id else f"'{self._start}-' || number + 2"
-        for ids, stamps, labels, features in self._rows.batches(
-            f"{named}, {'time' if columns.time else 'number'}, label, encode({self._features})",
+        for names, times, labels, features in self._rows.batches(
+            f"{named}, {'time' if columns.time else 'number'}, label, {self._features}",
             ties="number",
         ):
-            times = np.array(stamps, np.int64)
+            ids = [names.item(row).decode() for row in range(names.size)]
             if not columns.time:
                 times = self._start + (times * 1000 / self._rate).astype(np.int64)
             clicked = times + (rng.random(len(ids)) ** 3 * self._join.window).astype(np.int64)
             coming += [(int(clicked[row]), ids[row]) for row in np.flatnonzero(labels)]
+            texts = map(features.item, range(features.size))
             events = [
                 {"impression_id": name, "timestamp": time, "features": msgspec.Raw(own)}
-                for name, time, own in zip(ids, times.tolist(), features, strict=True)
+                for name, time, own in zip(ids, times.tolist(), texts, strict=True)
             ]
             latest = int(times[-1])
             yield CsvBatch(_messages(events), _clicks([c for c in coming if c[0] <= latest]))

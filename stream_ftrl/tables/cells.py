@@ -66,6 +66,8 @@ class Cell(NamedTuple):
 
     def label(self) -> str:
         """1, 0, or -1 for what is no label."""
+        if self.type == "BOOLEAN" or self.type.endswith(("INT", "INTEGER")):  # spares the text
+            return f"CASE {self.sql}::DOUBLE WHEN 1 THEN 1 WHEN 0 THEN 0 WHEN -1 THEN 0 ELSE -1 END"
         return f"""CASE try_cast({self.text} AS DOUBLE) WHEN 1 THEN 1 WHEN 0 THEN 0 WHEN -1 THEN 0
             ELSE CASE lower({self.text}) WHEN 'true' THEN 1 WHEN 'false' THEN 0 ELSE -1 END END"""
 

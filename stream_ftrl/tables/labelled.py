@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, cast
 import numpy as np
 from numpy.typing import NDArray
 
-from stream_ftrl.batches import FILTERED, NO_REQUEST, Blobs, Hashes, Records
+from stream_ftrl.batches import FILTERED, NO_REQUEST, Events, Hashes, Records
 from stream_ftrl.config.events import ClickSettings, ImpressionSettings
 from stream_ftrl.config.times import wall_time
 from stream_ftrl.errors import SettingsError
@@ -24,6 +24,7 @@ from stream_ftrl.tables.table import SqlTable
 log = logging.getLogger(__name__)
 
 FILTERED_OUT, DUPLICATE = 1, 2
+_HEAD_ROWS = 2**17  # each INSERT takes milliseconds
 _ANY_TIME, _TESTED = "1000000000", "tested"
 
 
@@ -63,7 +64,7 @@ class LabelledTable:
 
     def batches(
         self, select: str, where: str = "true", heads: str = "heads", ties: str = "shuffle"
-    ) -> Iterator[list[tuple[Any, ...]]]:
+    ) -> Iterator[list[Any]]:
         order = "" if self._in_order else f"ORDER BY time, {ties}, number"
         return self.table.batches(
             f"SELECT {select} FROM source POSITIONAL JOIN {heads} WHERE {where} {order}"
@@ -110,15 +111,17 @@ class LabelledTable:
         tested, where = _where(table, events)
         members |= {_TESTED: object_sql(tested)} if tested else {}
         decoder = Decoder(ClickSettings(id=tuple(parts), time_format=pattern, where=where))
-        query = f"SELECT {table.cell(label).label()}, encode({object_sql(members)}) FROM source"
-        last = None
-        for marks, texts in table.batches(query):
-            labels, found = (
-                np.array(marks),
-                decoder.decode(Records.of(Blobs.of(texts)), wall_time()),
-            )
+        only_labels = not (time or request or ids or tested)
+        head = "''" if only_labels else object_sql(members)
+        query = f"SELECT {table.cell(label).label()}, {head} FROM source"
+        last, batches = None, table.batches(query, _HEAD_ROWS)
+        for labels, texts in batches:
+            found = Events.blank(texts.size)
+            if not only_labels:
+                found = decoder.decode(Records.of(texts), wall_time())
             numbers, counts = self.size + np.arange(len(labels)), found.faults != FILTERED
             for row in np.flatnonzero(counts & ((labels < 0) | (found.faults != 0))):
+                batches.close()
                 raise self._refusal(numbers[row], Fault(found.faults[row]), pattern)
             times = found.times if time else 0 * numbers
             hashes = found.ids if ids else numbers.astype(np.uint64) + 1

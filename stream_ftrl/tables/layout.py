@@ -28,8 +28,8 @@ def table_events(data: Any, spec: FeatureSpec, needed: Sequence[str] = ()) -> Bl
                 f"reads. Where there are no values, add one of nulls. {table.describe_columns()}"
             )
         event = event_sql(table, spec.path, feature_columns(table, [spec]), {})
-        batches = table.batches(f"SELECT encode({event}) FROM source")
-        return Blobs.of([event for (events,) in batches for event in events])
+        batches = table.batches(f"SELECT {event} FROM source")
+        return Blobs.joined([Blobs.blank(0), *(events for (events,) in batches)])
 
 
 def feature_columns(

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -10,6 +10,7 @@ from typing import Any
 
 from stream_ftrl.errors import SettingsError, StreamFtrlError
 from stream_ftrl.files.opening import expand
+from stream_ftrl.tables.arrow import StreamError, column_batches
 from stream_ftrl.tables.cells import Cell
 from stream_ftrl.tables.formats import scan_files, scan_frame
 
@@ -54,6 +55,7 @@ class SqlTable:
         self.name = str(paths[0]) if len(paths) == 1 else "the table"
         with ExitStack() as stack, self.reading():
             config: dict[str, Any] = {
+                "arrow_large_buffer_size": True,
                 "autoinstall_known_extensions": False,
                 "autoload_known_extensions": False,
                 "memory_limit": MEMORY_LIMIT,
@@ -78,12 +80,10 @@ class SqlTable:
     def describe_columns(self) -> str:
         return f"{self._hint} has {', '.join(map(repr, list(self.cells)[:30]))[:600]}."
 
-    def batches(self, query: str) -> Iterator[list[tuple[Any, ...]]]:
-        """The result's columns, a batch at a time. Another query on `database` ends it."""
+    def batches(self, query: str, rows: int = _BATCH_ROWS) -> Generator[list[Any], None, None]:
+        """Arrays and `Blobs`, a batch at a time. End or close it before another query."""
         with self.reading():
-            result = self.database.execute(query)
-            while rows := result.fetchmany(_BATCH_ROWS):
-                yield list(zip(*rows, strict=True))
+            yield from column_batches(self.database.sql(query), rows)
 
     def rows(self, query: str) -> list[tuple[Any, ...]]:
         with self.reading():
@@ -104,10 +104,10 @@ class SqlTable:
 
         try:
             yield
-        except duckdb.OutOfMemoryException as error:
-            cause = str(error).partition("\n")[0]
-            raise StreamFtrlError(f"no room to sort {self.name}: {cause}. Check TMPDIR.") from None
-        except duckdb.Error as error:
+        except (duckdb.Error, StreamError) as error:
+            if (cause := str(error).partition("\n")[0]).startswith("Out of Memory"):
+                message = f"no room to sort {self.name}: {cause}. Check TMPDIR."
+                raise StreamFtrlError(message) from None
             cause = _cause(str(error))
             file = re.search(r"\n\s*file = (.*)", str(error))
             raise SettingsError(f"cannot read {file[1] if file else self.name}: {cause}") from None
