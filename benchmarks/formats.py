@@ -14,7 +14,7 @@ from google.protobuf.descriptor_pb2 import FieldDescriptorProto, FileDescriptorP
 from benchmarks.common import STREAM_FTRL, Cost, deployed, race
 from stream_ftrl.simulate.traffic import Traffic
 from tests.brokers.base import Broker
-from tests.kafka.test_registry import Registry
+from tests.schemas.registry import Registry
 
 FIELDS = [f"field_{number:02}" for number in range(22)]
 Format = tuple[dict, Callable[[dict], bytes]]

@@ -15,7 +15,7 @@ from stream_ftrl.errors import SettingsError, StreamFtrlError
 from stream_ftrl.files.opening import expand
 from stream_ftrl.files.source import FileSource
 from stream_ftrl.kafka.inputs import InputTopics, TopicOffsets
-from stream_ftrl.kafka.registry import Transcoder
+from stream_ftrl.schemas.transcoder import Transcoder
 
 LOOK_BACK = 2 * HOUR
 _MOST = (100_000, 1_000_000)  # records of each side
@@ -58,8 +58,8 @@ def sample_topics(settings: Settings) -> Samples:
         if formats[side] == "json":
             return sample
         transcoder = Transcoder(formats[side], settings.schema_registry)
-        records, failed = transcoder.to_json(sample.records)
-        return sample._replace(records=records, undecodable=failed)
+        records, faults = transcoder.to_json(sample.records)
+        return sample._replace(records=records, undecodable=faults != 0)
 
     if both[0].topic == both[1].topic and formats[0] == formats[1]:
         sides = [read(Side.IMPRESSIONS, _MOST_SHARED)] * 2

@@ -11,7 +11,7 @@ from stream_ftrl.config.times import wall_time
 from stream_ftrl.events.decoder import Decoder
 from stream_ftrl.events.faults import Fault
 from stream_ftrl.events.features import FeatureSpec
-from stream_ftrl.kafka.registry import Transcoder
+from stream_ftrl.schemas.transcoder import Transcoder
 
 Decode: TypeAlias = Callable[[Records], tuple[Records, Events]]
 
@@ -28,10 +28,11 @@ def topic_decoder(settings: Settings, side: Side) -> Decode:
     transcoder = Transcoder(format, settings.schema_registry)
 
     def decode(raw: Records) -> tuple[Records, Events]:
-        records, failed = transcoder.to_json(raw)
+        records, faults = transcoder.to_json(raw)
         records, events = split(records)
-        rows = np.cumsum(events.items == 0) - 1  # each record has one first item
-        events.faults[failed[rows]] = Fault.UNDECODABLE
+        if faults.any():
+            faults = faults[np.cumsum(events.items == 0) - 1]  # each record has one first item
+            np.copyto(events.faults, faults, where=faults != Fault.NONE)
         return records, events
 
     return decode

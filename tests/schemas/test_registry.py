@@ -4,14 +4,13 @@ import base64
 import io
 import json
 import socket
-import threading
 from decimal import Decimal
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from functools import cache
 
 import fastavro
 import pytest
 import yaml
-from confluent_kafka.schema_registry import SchemaRegistryClient
+from confluent_kafka.schema_registry import SchemaRegistryClient, header_schema_id_serializer
 from confluent_kafka.schema_registry.avro import AvroSerializer
 from confluent_kafka.schema_registry.protobuf import ProtobufSerializer
 from confluent_kafka.serialization import MessageField, SerializationContext
@@ -27,9 +26,11 @@ from stream_ftrl.check.drafting import draft
 from stream_ftrl.check.sampling import sample_topics
 from stream_ftrl.config.times import wall_time
 from stream_ftrl.errors import StreamFtrlError
-from stream_ftrl.kafka.registry import Transcoder
+from stream_ftrl.events.faults import Fault
+from stream_ftrl.schemas.transcoder import Transcoder
 from stream_ftrl.simulate.traffic import Traffic
 from tests.events.reference import records
+from tests.schemas.registry import Registry, running_registry
 
 FIELDS = [
     ("ad", "long"),
@@ -68,55 +69,32 @@ message_type { name: "Impression"
 """
 
 
-class Registry(BaseHTTPRequestHandler):
-    def do_POST(self):
-        schema = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
-        self.server.schemas.append(schema)
-        self._answer(200, {**schema, "id": len(self.server.schemas), "version": 1, "subject": "s"})
-
-    def do_GET(self):
-        number = self.path.partition("?")[0].rpartition("/")[2]
-        if isinstance(self.server.failure, list):
-            self._answer(*(self.server.failure.pop() or [200, self.server.schemas[0]]))
-        elif self.server.failure:
-            self._answer(self.server.failure, {"error_code": 1, "message": "failed"})
-        elif number.isdigit() and 0 < int(number) <= len(self.server.schemas):
-            self._answer(200, self.server.schemas[int(number) - 1])
-        else:
-            self._answer(404, {"error_code": 40403, "message": "not found"})
-
-    def _answer(self, status, body):
-        self.send_response(status)
-        self.end_headers()
-        self.wfile.write(body if isinstance(body, bytes) else json.dumps(body).encode())
-
-    def log_message(self, *_):
-        pass
-
-
 @pytest.fixture
 def registry():
-    with ThreadingHTTPServer(("127.0.0.1", 0), Registry) as server:
-        server.schemas, server.failure = [], None
-        server.properties = {"url": f"http://127.0.0.1:{server.server_port}"}
-        threading.Thread(target=server.serve_forever, daemon=True).start()
+    with running_registry() as server:
         yield server
-        server.shutdown()
 
 
-def serializer(format, registry):
-    client, context = (
-        SchemaRegistryClient(registry.properties),
-        SerializationContext("t", MessageField.VALUE),
-    )
-    options = {"subject.name.strategy": lambda *_: "s"}
-    if format == "avro":
-        avro = AvroSerializer(client, json.dumps(AVRO), conf=options)
-        return lambda event: avro(event, context)
+@cache
+def impression_class():
     file = descriptor_pool.Default().Add(
         text_format.Parse(PROTO, descriptor_pb2.FileDescriptorProto())
     )
-    kind = message_factory.GetMessageClass(file.message_types_by_name["Impression"])
+    return message_factory.GetMessageClass(file.message_types_by_name["Impression"])
+
+
+def serializer(format, registry, headers=None):
+    client, context = (
+        SchemaRegistryClient(registry.properties),
+        SerializationContext("t", MessageField.VALUE, headers),
+    )
+    options = {"subject.name.strategy": lambda *_: "s"}
+    if headers is not None:
+        options["schema.id.serializer"] = header_schema_id_serializer
+    if format == "avro":
+        avro = AvroSerializer(client, json.dumps(AVRO), conf=options)
+        return lambda event: avro(event, context)
+    kind = impression_class()
     protobuf = ProtobufSerializer(kind, client, options)
 
     def serialize(event):
@@ -228,11 +206,11 @@ def test_a_replica_may_lag_and_an_unknown_schema_is_asked_for_again(registry, mo
     registry.failure = [None, UNKNOWN]
     assert not Transcoder("avro", registry.properties).to_json(batch)[1].any()
 
-    monkeypatch.setattr("stream_ftrl.kafka.registry._LAG_SECONDS", 0)
+    monkeypatch.setattr("stream_ftrl.schemas.registry._LAG_SECONDS", 0)
     registry.failure, transcoder = [None, UNKNOWN], Transcoder("avro", registry.properties)
     assert transcoder.to_json(batch)[1].all()
     assert transcoder.to_json(batch)[1].all()
-    monkeypatch.setattr("stream_ftrl.kafka.registry._UNKNOWN_SECONDS", 0)
+    monkeypatch.setattr("stream_ftrl.schemas.registry._UNKNOWN_SECONDS", 0)
     assert not transcoder.to_json(batch)[1].any()
 
 
@@ -244,7 +222,7 @@ def test_a_token_endpoint_that_fails_and_a_registry_that_is_silent_are_failures(
     login = {"credentials.source": "OAUTHBEARER", "issuer.endpoint.url": url}
     login |= dict.fromkeys(["client.id", "client.secret", "scope", "logical.cluster"], "x")
     oauth = {"url": url, **{f"bearer.auth.{key}": value for key, value in login.items()}}
-    monkeypatch.setattr("stream_ftrl.kafka.registry._TIMEOUT_SECONDS", 1)
+    monkeypatch.setattr("stream_ftrl.schemas.registry._TIMEOUT_SECONDS", 1)
     with socket.create_server(("127.0.0.1", 0)) as silent:
         for properties in (oauth, {"url": f"http://127.0.0.1:{silent.getsockname()[1]}"}):
             with pytest.raises(StreamFtrlError, match="the Schema Registry failed"):
@@ -327,3 +305,58 @@ def test_protobuf_is_read_as_its_own_json_but_for_nan_and_any(registry):
     value = b"\0\0\0\0\1\0" + message.SerializeToString()
     read = Transcoder("protobuf", registry.properties).to_json(records(value))[0]
     assert json.loads(read.values.item(0)) == expected | {"price": None, "debug": None}
+
+
+@pytest.mark.parametrize("format", ["avro", "protobuf"])
+def test_a_guid_from_the_header_names_the_schema(format, registry, monkeypatch):
+    monkeypatch.setattr("stream_ftrl.schemas.registry._LAG_SECONDS", 0)
+    headers = {}
+    body, framed = (serializer(format, registry, each)(EVENT) for each in (headers, None))
+    batch = records(headers["__value_schema_id"] + body, framed, b"\1" * 17 + body, b"\1\0")
+    read, faults = Transcoder(format, registry.properties).to_json(batch)
+    assert json.loads(read.values.item(0))["features"] == EVENT["features"]
+    assert read.values.item(0) == read.values.item(1)
+    assert faults.tolist() == [0, 0, Fault.UNDECODABLE, Fault.UNDECODABLE]
+
+
+def read_avro(registry, *bodies):
+    batch = records(*(b"\0\0\0\0\1" + body for body in bodies))
+    values = Transcoder("avro", registry.properties).to_json(batch)[0].values
+    return [json.loads(values.item(row)) for row in range(len(bodies))]
+
+
+@pytest.mark.parametrize("default", [0, "NaN"])
+def test_a_float_may_have_any_default(registry, default):
+    fields = [{"name": "f", "type": "float", "default": default}]
+    registry.schemas.append({"schema": json.dumps(AVRO | {"fields": fields})})
+    assert read_avro(registry, b"\0\0\xc0\x3f") == [{"f": 1.5}]
+
+
+def test_a_union_of_references_puts_several_event_types_on_a_topic(registry):
+    references = [{"name": f"ads.E{n}", "subject": f"s{n}", "version": n} for n in (2, 3)]
+    registry.schemas.append({"schema": '["ads.E2", "ads.E3"]', "references": references})
+    for n, kind in ((2, "int"), (3, "E2")):
+        fields = [{"name": f"f{n}", "type": kind}]
+        schema = {"type": "record", "name": f"E{n}", "namespace": "ads", "fields": fields}
+        registry.schemas.append(
+            {"schema": json.dumps(schema), "id": n, "subject": f"s{n}", "version": n}
+            | {"references": references[: n - 2]}
+        )
+    assert read_avro(registry, b"\0\2", b"\2\4") == [{"f2": 1}, {"f3": {"f2": 2}}]
+
+
+@pytest.mark.parametrize(
+    ("format", "schema"),
+    [("avro", "{"), ("avro", '["Missing"]'), ("avro", '{"type": "record"}'), ("protobuf", "////")],
+)
+def test_a_schema_that_cannot_be_read_is_named_and_no_record_is_blamed(registry, format, schema):
+    registry.schemas.append({"schema": schema, "schemaType": format.upper()})
+    with pytest.raises(StreamFtrlError, match=f"schema 1 cannot be read as {format}"):
+        Transcoder(format, registry.properties).to_json(records(b"\0\0\0\0\1\0"))
+
+
+@pytest.mark.parametrize("format", ["avro", "protobuf"])
+def test_a_record_that_names_a_schema_of_another_format_is_undecodable(registry, format):
+    registry.schemas.append({"schema": "{}", "schemaType": "JSON"})
+    faults = Transcoder(format, registry.properties).to_json(records(b"\0\0\0\0\1{}"))[1]
+    assert faults.tolist() == [Fault.UNDECODABLE]
