@@ -17,6 +17,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from stream_ftrl.batches import Blobs, Bools, Bytes, Events, Ints, Records, Span
+from stream_ftrl.join.spares import Spares
 from stream_ftrl.kernels import copy_bytes, inline, kernel, subroutine
 
 NEVER, FOREVER = Span()
@@ -88,6 +89,7 @@ class Partitions:
         self._runs = runs
         self._bytes = np.empty(0, np.uint8)
         self._nodes_used = self._bytes_used = 0
+        self._spare_nodes, self._spare_bytes = Spares(NODE), Spares(np.uint8)
 
     @property
     def table(self) -> Any:
@@ -160,7 +162,7 @@ class Partitions:
         return _count_within(self.lists, *span)
 
     def blobs(self, nodes: Any) -> tuple[Blobs, Blobs]:
-        """Keys and values. They stay valid: bytes once written are never overwritten."""
+        """Keys and values. They stay valid: no byte is overwritten while a view of it lives."""
         data, middle = self._bytes.view(), nodes["value_start"].copy()
         data.flags.writeable = False
         keys = Blobs(data, nodes["key_start"].copy(), middle)
@@ -177,8 +179,9 @@ class Partitions:
     def _make_room(self, nodes: int, size: int) -> None:
         old, old_bytes = self.lists, self._bytes
         if self._nodes_used + nodes > len(old.nodes) or self._bytes_used + size > len(old_bytes):
-            self.lists = old._replace(nodes=np.empty(3 * self.size // 2 + 3 * nodes + 64, NODE))
-            self._bytes = np.empty(3 * _live_bytes(old) // 2 + 3 * size + 4096, np.uint8)
+            room = self._spare_nodes.empty(3 * self.size // 2 + 3 * nodes + 64)
+            self.lists = old._replace(nodes=room)
+            self._bytes = self._spare_bytes.empty(3 * _live_bytes(old) // 2 + 3 * size + 4096)
             self._nodes_used, self._bytes_used = _move(old, old_bytes, self.lists, self._bytes)
 
 

@@ -16,6 +16,7 @@ from numba.core import types
 from numba.extending import intrinsic
 
 from stream_ftrl.batches import Blobs, Bytes, Ints, Records
+from stream_ftrl.join.spares import Spares
 from stream_ftrl.kernels import inline, kernel
 
 PART = 1024  # messages are taken apart a few at a time, while they are in the cache
@@ -75,7 +76,7 @@ class BatchReader:
         names = np.array(topics, f"S{max(map(len, topics)) + 1}")
         self._topics = names.view(np.uint8).reshape(len(topics), -1)
         self._messages = np.empty(PART, np.int64)
-        self._bytes = 0
+        self._spares, self._bytes = Spares(np.uint8), 4096
 
     def read(
         self, patience: float, parts: int, slots: int, most_in_a_slot: int, schema_headers: bool
@@ -89,15 +90,15 @@ class BatchReader:
         progress, (call_state, answers) = np.zeros(1, _PROGRESS), np.zeros((2, 16), np.int64)
         room = _Room(self._messages, np.zeros(slots, np.int64), progress, call_state, answers)
         table = np.empty((len(_Columns._fields), parts * PART), np.int64)
-        data = np.empty(self._bytes, np.uint8)
+        data = self._spares.empty(self._bytes)
         while needed := _read(request, room, _Columns(*table), data):
             used = progress["bytes"][0]
-            data, old = np.empty(2 * needed, np.uint8), data
+            data, old = self._spares.empty(2 * needed), data
             data[:used] = old[:used]
         rows, used = int(progress["rows"][0]), int(progress["bytes"][0])
-        self._bytes = max(used + used // 8, self._bytes - self._bytes // 8)
+        self._bytes = max(used, self._bytes - self._bytes // 64)
         # A small batch that is kept must not hold the room of a full one.
-        data = data[:used].copy() if 2 * used < len(data) else data[:used]
+        data = data[:used].copy() if 8 * used < len(data) else data[:used]
         data.flags.writeable = False
         found = _Columns(*(table if rows == parts * PART else table[:, :rows].copy()))
         keys = Blobs(data, found.key_starts, found.value_starts)

@@ -13,7 +13,7 @@ from stream_ftrl.kafka.native import BatchReader, Notice
 from stream_ftrl.kafka.slots import partition_at
 
 _PARTS = 16
-_QUEUED = 65_536  # records in all: a partition with more than its share in memory is paused
+_QUEUED = 131_072  # records in all: a partition with more than its share in memory is paused
 _FETCH_BYTES = 24 * 2**20  # of all partitions together
 _PARTITION_FETCH_BYTES = 2**20  # well below a share of the queue, so that pauses are rare
 _DEFAULTS = {"fetch.wait.max.ms": 50, "queued.max.messages.kbytes": 32_768}

@@ -6,7 +6,7 @@ from stream_ftrl.feed.log_feed import Bounds
 from stream_ftrl.feed.replayed import bounded_feed
 
 EACH = 150_000
-SHARE, READ = 65_536 // 3, 16_384
+SHARE, READ = 131_072 // 3, 16_384
 
 
 def test_a_partition_that_is_ahead_queues_at_most_its_share_and_two_reads(deployment):
