@@ -69,21 +69,6 @@ class Diagnosis:
 
 def refuse_useless(stats: JoinStats, from_files: bool) -> None:
     """Raise if a replay has learnt nothing, or labels that are plainly wrong."""
-    shown = {outcome: count for outcome, count in stats.impressions.items() if count}
-    if shown.keys() - {"sampled_out"} and not shown.keys() & {"positive", "negative", "held"}:
-        outcomes = ", ".join(f"{count:,} {outcome}" for outcome, count in shown.items())
-        raise StreamFtrlError(
-            f"nothing was learnt, since every impression was discarded: {outcomes}."
-        )
-    unclicked = shown.keys() & {"negative", "sampled_out"}
-    if shown.get("positive", 0) >= 10 and not (unclicked or stats.delay_sum_ms):
-        raise StreamFtrlError(
-            "every impression is its own click, so both inputs hold the same events. Tell them "
-            "apart with impressions.where and clicks.where, as `stream-ftrl check --draft` does."
-        )
-    lost = stats.clicks["unmatched"] + stats.clicks["late"]
-    if unclicked and lost >= _FEWEST_LOST and not stats.clicks["matched"]:
-        raise StreamFtrlError(_NO_MATCH % f"{lost:,}")
     # A late impression is lost, and a late click leaves a wrong label.
     for side, counts, disordered, tolerated in (
         ("impressions", stats.impressions, stats.impressions["late"], 0.4),
@@ -97,6 +82,22 @@ def refuse_useless(stats: JoinStats, from_files: bool) -> None:
                 "Sort each file by time, as `jq -sc 'sort_by(.timestamp)[]'` does."
                 + (f" Or else: {grace_remedy(stats)}." if side == "impressions" else "")
             )
+    shown = {outcome: count for outcome, count in stats.impressions.items() if count}
+    if shown.keys() - {"sampled_out"} and not shown.keys() & {"positive", "negative", "held"}:
+        outcomes = ", ".join(f"{count:,} {outcome}" for outcome, count in shown.items())
+        raise StreamFtrlError(
+            f"nothing was learnt, since every impression was discarded: {outcomes}."
+            + (" Are the files sorted by time, the oldest first?" if from_files else "")
+        )
+    unclicked = shown.keys() & {"negative", "sampled_out"}
+    if shown.get("positive", 0) >= 10 and not (unclicked or stats.delay_sum_ms):
+        raise StreamFtrlError(
+            "every impression is its own click, so both inputs hold the same events. Tell them "
+            "apart with impressions.where and clicks.where, as `stream-ftrl check --draft` does."
+        )
+    lost = stats.clicks["unmatched"] + stats.clicks["late"]
+    if unclicked and lost >= _FEWEST_LOST and not stats.clicks["matched"]:
+        raise StreamFtrlError(_NO_MATCH % f"{lost:,}")
     lateness = Lateness(JoinStats())
     lateness.review(stats)
     if lateness.problem:

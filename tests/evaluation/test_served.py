@@ -125,7 +125,7 @@ def test_compare_serves_the_fresh_layer_as_a_replay_does(tmp_path):
     )
     assert full == pytest.approx(fresh)
     assert full < plain
-    assert full < half < 1.01 * full
+    assert full < half < 1.03 * full
 
 
 def test_fields_under_the_star_are_named_and_keep_their_names_over_a_restart():

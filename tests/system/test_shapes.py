@@ -2,6 +2,7 @@
 
 import gzip
 import json
+import random
 
 import numpy as np
 import pytest
@@ -161,7 +162,9 @@ def test_inputs_that_would_be_mislabelled_are_refused(tmp_path):
         files = "--impressions", tmp_path / "a", "--clicks", tmp_path / "b"
         return cli("replay", "-c", settings, *files, "--flush", *more, code=code).stderr
 
-    assert "clicks are out of order" in refusal(shown, clicked[::-1])
+    shuffled = random.Random(0).sample(clicked, len(clicked))
+    assert "sorted by time" in refusal(shown, clicked[::-1])
+    assert "clicks are out of order" in refusal(shown, shuffled)
     assert "impressions are out of order" in refusal(shown[::-1], clicked)
     assert "every impression is its own click" in refusal(shown, shown)
     assert "must tell them apart" in refusal(shown, [], "--clicks", tmp_path / "a", code=2)

@@ -107,6 +107,7 @@ def test_run_goes_on_from_the_last_row_with_no_gap_and_nothing_twice(deployment)
     deployment.configure(sampling={"negative_rate": 0.3})
     deployment.write([])
     frame, saved = simulated(), f"{deployment.name}-warm"
+    frame["timestamp"] += frame.index % 3  # the join does not shuffle ties
     for topic, events in zip(
         (deployment.impressions, deployment.clicks), streams(frame), strict=True
     ):

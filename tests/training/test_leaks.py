@@ -85,8 +85,9 @@ def table(size=4000, leaking=slice(None)):
 
 @pytest.mark.parametrize("leaking", [slice(55_000, None), slice(20_000, 40_000)])
 def test_a_leak_in_a_part_of_a_table_is_refused(leaking):
+    timed = table(60_000, leaking).assign(timestamp=1_700_000_000 + np.arange(60_000))
     with pytest.raises(StreamFtrlError, match="'dwell' gives the label away"):
-        stream_ftrl.fit(SETTINGS, table(60_000, leaking), label="click", served=False)
+        stream_ftrl.fit(SETTINGS, timed, label="click", served=False)
 
 
 def test_a_refused_fit_leaves_the_files_as_they_were(tmp_path):
