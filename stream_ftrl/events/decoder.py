@@ -145,7 +145,8 @@ def values_at(values: Blobs, path: str) -> list[Any]:
     found = Blobs.blank(values.size)._replace(data=values.data)
     buffers = new_tape(values.longest), new_text(values.longest)
     _locate(values, np.frombuffer(path.encode(), np.uint8), *buffers, found)
-    return [msgspec.Raw(text) if text else None for text in map(found.item, range(found.size))]
+    data, spans = values.data.data, zip(found.starts.tolist(), found.ends.tolist(), strict=True)
+    return [msgspec.Raw(data[start:end].tobytes()) if end else None for start, end in spans]
 
 
 @lru_cache(4096)
