@@ -3,18 +3,21 @@
 import base64
 import io
 import json
-import threading
-from collections.abc import Callable
-from http.server import ThreadingHTTPServer
+import re
+from collections.abc import Callable, Iterator
+from types import SimpleNamespace
 
 import fastavro
+import numpy as np
 from google.protobuf import descriptor_pool, message_factory
 from google.protobuf.descriptor_pb2 import FieldDescriptorProto, FileDescriptorProto
 
 from benchmarks.common import STREAM_FTRL, Cost, deployed, race
+from stream_ftrl.simulate.messages import Messages
+from stream_ftrl.simulate.producer import produce
 from stream_ftrl.simulate.traffic import Traffic
 from tests.brokers.base import Broker
-from tests.schemas.registry import Registry
+from tests.schemas.registry import running_registry
 
 FIELDS = [f"field_{number:02}" for number in range(22)]
 Format = tuple[dict, Callable[[dict], bytes]]
@@ -58,29 +61,53 @@ def protobuf() -> Format:
     return answer, lambda event: b"\0" + kind(**event).SerializeToString()  # the first message
 
 
+def encoded(
+    events: Messages, frame: bytes, write: Callable[[dict], bytes], zigzag: bool
+) -> Messages:
+    """Simulated events are all laid out alike, so the first is written and the rest filled in."""
+    line, event = events.values[0], json.loads(events.values[0])
+    lines = np.frombuffer(b"".join(events.values), np.uint8).reshape(events.size, len(line))
+    first, at = frame + write(event), len(frame)
+    rows = np.tile(np.frombuffer(first, np.uint8), (events.size, 1))
+    time = (events.times[:, None] << zigzag) >> 7 * np.arange(6) & 0x7F | [0x80] * 5 + [0]
+    texts = [lines[:, slice(*text.span(1))] for text in re.finditer(rb':"(.*?)"', line)]
+    for columns in (texts[0], time.astype(np.uint8), *texts[1:]):
+        at = first.index(columns[0].tobytes(), at) + columns.shape[1]
+        rows[:, at - columns.shape[1] : at] = columns
+    values = rows.view(f"V{len(first)}").ravel().tolist()
+    assert values[-1] == frame + write(json.loads(events.values[-1]))
+    return events._replace(values=values)
+
+
 def replay_formats(broker: Broker, events: int, repeats: int) -> dict[str, Cost]:
-    with (
-        ThreadingHTTPServer(("127.0.0.1", 0), Registry) as registry,
-        deployed(broker) as deployment,
-    ):
-        registry.schemas, registry.failure = [], None
-        threading.Thread(target=registry.serve_forever, daemon=True).start()
-        deployment.configure(schema_registry={"url": f"http://127.0.0.1:{registry.server_port}"})
-        deployment.write(Traffic().batches(events))
-        commands = {"json": [*STREAM_FTRL, "replay", "-c", deployment.config, "--flush"]}
+    """2% are clicked, and a tenth of the rest are kept."""
+
+    def batches() -> Iterator:
+        return Traffic(click_rate=0.02, events_per_second=1000).batches(events)
+
+    with running_registry() as registry, deployed(broker) as deployment:
+        deployment.configure(schema_registry=registry.properties, sampling={"negative_rate": 0.1})
+        deployment.write(batches())
+        options, plain = {"json": ["--flush", "--no-served"]}, deployment.impressions
         for name, (schema, write) in {"avro": avro(), "protobuf": protobuf()}.items():
             registry.schemas.append(schema)
-            frame, topic = len(registry.schemas).to_bytes(5), f"{deployment.name}.{name}"
-            deployment.cluster.ensure_topic(topic, config={})
-            for batch in Traffic().batches(events, 100_000, drain=False):
-                values = map(write, map(json.loads, batch.impressions.values))
-                deployment.send(topic, [(frame + value, 0) for value in values])
-            chosen = f"--set=impressions.topic={topic}", f"--set=impressions.format={name}"
-            commands[name] = [*commands["json"], *chosen]
-        reports = [
-            deployment.replay(*command[len(STREAM_FTRL) + 3 :]) for command in commands.values()
-        ]
-        assert all(report["impressions"] == reports[0]["impressions"] for report in reports)
-        costs = race(commands, repeats)
-        registry.shutdown()
-    return costs
+            frame = len(registry.schemas).to_bytes(5)
+            topic, no_clicks = (
+                plain._replace(name=f"{plain.name}.{name}"),
+                Messages([], [], np.empty(0)),
+            )
+            written = (
+                SimpleNamespace(
+                    impressions=encoded(batch.impressions, frame, write, name == "avro"),
+                    clicks=no_clicks,
+                )
+                for batch in batches()
+                if batch.impressions.size
+            )
+            produce(broker.properties, written, topic, deployment.clicks)
+            chosen = f"--set=impressions.topic={topic.name}", f"--set=impressions.format={name}"
+            options[name] = [*options["json"], *chosen]
+        digests = {deployment.replay(*each)["model_digest"] for each in options.values()}
+        assert len(digests) == 1, "every format gives the same model"
+        replay = [*STREAM_FTRL, "replay", "-c", deployment.config]
+        return race({name: [*replay, *each] for name, each in options.items()}, repeats)

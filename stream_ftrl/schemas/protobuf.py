@@ -92,11 +92,16 @@ def _walk(data: Bytes, message: int, table: Any, room: Any, out: Bytes, size: in
     forget_keys(keys)
     depth, base, used, current, merged, limit = 0, 0, 2, 1, False, size + MAX_RECORD_BYTES
     while True:
-        used = _gather(data, nodes, message, current, merged, cells, used, slots, base)
-        if used < 0:
-            return BROKEN
         head, field, cell, opened = nodes[message], 1, _UNBEGUN, size
-        size = write_literal(head, text, out, size)
+        size, part, written = write_literal(head, text, out, size), cells[current], 0
+        if head.flat and not (merged and part.next):
+            written = _write_flat(data, part.value, part.end, message, table, out, size, limit)
+        if written:
+            size, field = written, head.count + 1
+        else:
+            used = _gather(data, nodes, message, current, merged, cells, used, slots, base)
+            if used < 0:
+                return BROKEN
         if head.kind != MESSAGE:
             second, nanos = cells[slots[base + 1].first].value, cells[slots[base + 2].first].value
             size, field = put(COMMA, out, _write_time(head.kind, second, nanos, out, size)), 3
@@ -134,7 +139,8 @@ def _walk(data: Bytes, message: int, table: Any, room: Any, out: Bytes, size: in
                     after = write_base64(data, found.value, found.end, out, size)
                 size = put(node.after, out, after)
             elif node.kind != MESSAGE:
-                size = put(node.after, out, _write_value(data, found, node, table, out, size))
+                size = _write_value(data, found.value, found.end, node, table, out, size)
+                size = put(node.after, out, size)
             elif depth == MAX_NESTING:
                 return TOO_DEEP
             else:
@@ -145,6 +151,32 @@ def _walk(data: Bytes, message: int, table: Any, room: Any, out: Bytes, size: in
             if node.after == COLON:  # a map's key. The map is known by its first cell.
                 outer = base - nodes[stack[depth - 1, 0]].count - 1
                 note_key(keys, slots[outer + stack[depth - 1, 1]].first + 0, out, start, size - 1)
+
+
+@subroutine
+def _write_flat(
+    data: Bytes, at: int, end: int, message: int, table: Any, out: Bytes, size: int, limit: int
+) -> int:
+    """A short cut for a message of single values that come once and in order, or else 0."""
+    nodes, text = table
+    for place in range(message + 1, message + nodes[message].count + 1):
+        node, value, stop = nodes[np.uint64(place)], 0, 0
+        tag, after = read_varint(data, at, end)
+        if tag == 8 * node.number + node.wire:
+            value, stop, at = _read(data, after, end, node.wire)
+        elif node.optional:
+            continue
+        if at > end or size > limit:
+            return 0
+        if node.kind <= LAX_STRING:
+            size, sound = write_text(data, value, stop, out, write_literal(node, text, out, size))
+            if not sound:
+                return 0
+        else:
+            size = write_literal(node, text, out, size)
+            size = _write_value(data, value, stop, node, table, out, size)
+        size = put(COMMA, out, size)
+    return size if at == end else 0
 
 
 @inline
@@ -265,14 +297,16 @@ def _symbol(number: int, node: Any, nodes: Nodes) -> int:
 
 
 @subroutine
-def _write_value(data: Bytes, cell: Any, node: Any, table: Any, out: Bytes, size: int) -> int:
-    kind, value = node.kind, cell.value
+def _write_value(
+    data: Bytes, value: int, end: int, node: Any, table: Any, out: Bytes, size: int
+) -> int:
+    kind = node.kind
     if kind == FLOAT:
         return write_float(value, 4 if node.wire == FIXED32 else 8, out, size)
     if kind == BYTES:
-        return write_base64(data, value, cell.end, out, size)
+        return write_base64(data, value, end, out, size)
     if kind == PATH:
-        return _camel_case(out, size, write_text(data, value, cell.end, out, size)[0])
+        return _camel_case(out, size, write_text(data, value, end, out, size)[0])
     if kind == NULL:
         return write_null(out, size)
     symbol = _symbol(_int32(value), node, table[0]) if kind == ENUM else -1

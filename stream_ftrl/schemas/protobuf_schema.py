@@ -97,7 +97,10 @@ class Reader:
         if entry:
             fields.sort(key=lambda field: field.number)
         kind, closer = _TIMES.get(known, protobuf.MESSAGE), 0 if bare else ord("}")
-        head = self.table.add(kind, "" if bare else "{", count=len(fields), closer=closer)
+        flat = not bare and all(map(_is_single, fields))
+        head = self.table.add(
+            kind, "" if bare else "{", count=len(fields), closer=closer, flat=flat
+        )
         self._places[message], self._widest = head, max(self._widest, len(fields))
         for field in fields:
             (kind, wire), key = _TYPES[field.type], entry and field.number == 1
@@ -153,6 +156,13 @@ class Reader:
             self._lax.add((pool, name))
         pool.Add(file)
         return file
+
+
+def _is_single(field: Any) -> bool:
+    """It has one value, which no other field displaces and which cannot be dropped as unknown."""
+    rivals = field.containing_oneof and len(field.containing_oneof.fields) > 1
+    closed = field.enum_type and field.enum_type.is_closed
+    return not (field.is_repeated or field.message_type or rivals or closed)
 
 
 def _add_built_in(pool: Any, path: str) -> None:

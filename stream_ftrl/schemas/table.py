@@ -12,7 +12,7 @@ Nodes: TypeAlias = Any
 NODE = np.dtype(
     [(name, "i4") for name in ("text_start", "text_size", "target", "count", "number", "oneof")]
     + [(name, "u1") for name in ("kind", "wire", "closer", "after")]
-    + [(name, "?") for name in ("repeated", "optional", "quoted", "closed")],
+    + [(name, "?") for name in ("repeated", "optional", "quoted", "closed", "flat")],
     align=True,
 )
 """Avro uses a node's kind, text, target and count. The rest describes a Protobuf field."""

@@ -172,8 +172,14 @@ class Protobuf:
         for index in range(3):
             message = file.message_type.add(name=f"M{index}")
             numbers = rng.sample([*range(1, 20), 2**29 - 1], rng.randrange(2, 12))
-            for place, number in enumerate(numbers):
-                self._field(message, number, place < 2, file.syntax)
+            flat = rng.random() < 0.3
+            for place, number in enumerate(sorted(numbers) if flat else numbers):
+                if flat:
+                    message.field.add(
+                        name=f"f{number}", number=number, type=rng.choice(self.SCALARS)
+                    )
+                else:
+                    self._field(message, number, place < 2, file.syntax)
         self.answer = {"schema": base64.b64encode(file.SerializeToString()).decode()}
         self.answer["schemaType"], index = "PROTOBUF", rng.randrange(3)
         self.place = bytes([2, 2 * index]) if index else b"\0"
@@ -251,7 +257,8 @@ class Protobuf:
     def record(self):
         """Two messages in a row are one, in which fields come again."""
         parts = [self._fill(self.kind(), 0) for _ in range(self.rng.choice([1, 2]))]
-        body = b"".join(part.SerializeToString() for part in parts) + b"\xa2\x06\x01?"  # unknown
+        body = b"".join(part.SerializeToString() for part in parts)
+        body += self.rng.choice([b"", b"\xa2\x06\x01?"])  # a field that the schema lacks
         return body, as_json(plain(self.kind.FromString(body)))
 
     def accepts(self, body):
