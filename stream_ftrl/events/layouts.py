@@ -127,7 +127,7 @@ class Layouts:
         """The last edge stands for the states that have no edge yet."""
         sizes = np.cumsum([0, *map(len, self._states.values())]).tolist()
         firsts = {**dict(zip(self._states, sizes, strict=False)), ((), _SCALAR): _END}
-        edges, pieces = [], []
+        edges, pieces = list[Any](), []
         for choices in self._states.values():
             # A piece that another begins with, as `"a":{` does with `"a":`, must come after it.
             order = sorted(choices, key=lambda own: sum(each.startswith(own) for each in choices))

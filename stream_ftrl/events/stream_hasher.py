@@ -45,12 +45,12 @@ class _KnownFields(NamedTuple):
     @classmethod
     def of(cls, members: dict[Member, int], rules: FieldRules) -> Self:
         path, named = rules.path.tobytes(), {}
-        plain = {each: b".".join(filter(_is_name, each)) for each in members if None not in each}
+        plain = {each: _dotted(each) for each in members if None not in each}
         root = next((each for each, name in plain.items() if name == path), None)
         if root is None or len(rules.reaches):
-            return cls(np.zeros(0, _FIELD), *np.zeros((2, 0), np.int64), NOWHERE)
+            return cls(np.zeros(0, _FIELD), np.zeros(0, np.int64), np.zeros(0, np.int64), NOWHERE)
         for member in plain:
-            name = b".".join(filter(_is_name, member[len(root) :]))
+            name = _dotted(member[len(root) :])
             if member[: len(root)] == root != member and len(name) <= MAX_NAME_BYTES:
                 named[members[member]] = hash_text(name.decode())
         is_cross = rules.rules["kind"] == kinds.CROSS
@@ -66,8 +66,8 @@ class _KnownFields(NamedTuple):
         return cls(fields, ranks, names.searchsorted(crosses), members[root])
 
 
-def _is_name(step: bytes | None) -> bool:
-    return step is not None
+def _dotted(member: Member) -> bytes:
+    return b".".join(name or b"" for name in member)
 
 
 class StreamHasher(Hasher):
@@ -188,6 +188,6 @@ def _write(fields: Any, row: Row, record: int, out: Features, used: int) -> int:
             continue
         for entry in range(field.first, field.stop):
             if at < room:
-                put(row, entry, out, at)
+                put(row, entry, out, int(np.int64(at)))
             at += np.uint64(1)
     return int(np.int64(at)) - used
