@@ -114,8 +114,9 @@ class Timetable:
             own = slice(done, done := int(times.searchsorted(known[-1], "right")))
             questions = Questions(asked.between(own.start, done), known.searchsorted(times[own]))
             yield self._round(due, questions, early[own], judged[own])
-        rest = Questions.at_once(asked.between(done, asked.size))
-        yield self._round(NO_ROWS, rest, early[done:], judged[done:])
+        if done < asked.size:
+            rest = Questions.at_once(asked.between(done, asked.size))
+            yield self._round(NO_ROWS, rest, early[done:], judged[done:])
 
     def last_rounds(self) -> Iterator[Round]:
         return map(Round, self._exact.due(ALL_TIME.stop))

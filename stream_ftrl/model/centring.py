@@ -7,13 +7,15 @@ is predicted again. They are drawn in proportion to their predicted clicks, and 
 
 import math
 from collections import deque
-from typing import NamedTuple, Self
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from stream_ftrl.batches import NO_ROWS, Features, Floats, Ints, LabelledRows, State
+from stream_ftrl.kernels import kernel
 from stream_ftrl.model.model import Model
+from stream_ftrl.model.workspace import entries_of
 
 _SPANS = (500, 2000)  # in clicks. The shorter is for a rate that moves.
 _SIGMAS = 4.0
@@ -29,17 +31,6 @@ class _Sample(NamedTuple):
     """How many impressions each row stands for."""
     clicks_before: Ints
 
-    @classmethod
-    def joined(cls, parts: list["_Sample"]) -> Self:
-        features, *columns = zip(*parts, strict=True)
-        return cls(Features.joined(features), *map(np.concatenate, columns))
-
-    def since(self, clicks: int) -> "_Sample":
-        size = len(self.weights)
-        first = max(int(self.clicks_before.searchsorted(clicks)), size - _MOST_ROWS)
-        features = self.features.between(first, size)
-        return _Sample(features, self.weights[first:], self.clicks_before[first:])
-
 
 class _Draw(NamedTuple):
     """Rows of a batch. They are copied late, as most have aged out before anyone looks."""
@@ -49,10 +40,11 @@ class _Draw(NamedTuple):
     weights: NDArray[np.float64]
     clicks_before: Ints
 
-    def since(self, clicks: int) -> _Sample:
-        kept = slice(int(self.clicks_before.searchsorted(clicks)), None)
-        features = self.batch.take(self.rows[kept])
-        return _Sample(features, self.weights[kept], self.clicks_before[kept])
+    def newest(self, clicks: int, most: int) -> "_Draw":
+        first = max(int(self.clicks_before.searchsorted(clicks)), len(self.rows) - most)
+        return _Draw(
+            self.batch, self.rows[first:], self.weights[first:], self.clicks_before[first:]
+        )
 
 
 class Centring:
@@ -107,11 +99,35 @@ class Centring:
         return features._asdict() | columns
 
     def _sample(self) -> _Sample:
-        oldest = self._clicks - _SPANS[-1]
-        parts = [self._copied.since(oldest), *(draw.since(oldest) for draw in self._draws)]
-        self._copied = _Sample.joined(parts).since(oldest)
-        self._draws.clear()
+        features, *columns = self._copied
+        self._draws.appendleft(_Draw(features, np.arange(features.size), *columns))
+        kept, room = list[_Draw](), _MOST_ROWS
+        while self._draws:
+            kept.insert(0, self._draws.pop().newest(self._clicks - _SPANS[-1], room))
+            room -= len(kept[0].rows)
+        self._copied = _copied(kept)
         return self._copied
+
+
+def _copied(draws: list[_Draw]) -> _Sample:
+    batches, rows, weights, clicks_before = zip(*draws, strict=True)
+    sizes = [each.batch.starts[each.rows + 1] - each.batch.starts[each.rows] for each in draws]
+    starts = np.cumsum(np.concatenate([[0], *sizes]))
+    features, at = Features.empty(0, starts[-1])._replace(starts=starts), 0
+    for batch, its_rows in zip(batches, rows, strict=True):
+        at = _copy_entries(batch, its_rows, features, at)
+    return _Sample(features, np.concatenate(weights), np.concatenate(clicks_before))
+
+
+@kernel
+def _copy_entries(source: Features, rows: Ints, target: Features, at: int) -> int:
+    for row in rows:
+        for entry in entries_of(source, row):
+            place, at = np.uint64(at), at + 1
+            target.keys[place], target.values[place] = source.keys[entry], source.values[entry]
+            target.interacts[place] = source.interacts[entry]
+            target.fields[place] = source.fields[entry]
+    return at
 
 
 def _shift_to(clicks: float, odds: NDArray[np.float64], weights: NDArray[np.float64]) -> float:

@@ -38,7 +38,7 @@ from stream_ftrl.model.workspace import (
     slots,
 )
 
-_RUN = 64
+_RUN = 16
 
 
 @kernel
@@ -157,9 +157,9 @@ def _step(
     )
     update_bias(bias, batch.labels[example], weight, error, rules.bias)
     _update_linear(store, rules, features, scratch, example, error, tunes)
-    if tunes:
-        _signal_factors(store, terms, count, total, error * scale)
     _update_factors(store, rules, scratch, count, total, error * scale)
+    if tunes:
+        _signal_factors(store, terms, count)
     tuning.count_example(store.tuner, batch.clocks[example])
     return progressive
 
@@ -190,22 +190,6 @@ def _update_linear(
 
 
 @inline
-def _gradient(term: Any, total: Lanes, error: np.float32) -> Lanes:
-    return (total - lanes.load(term.v) * term.x) * (error * term.x)
-
-
-@inline
-def _signal_factors(store: Store, terms: Any, count: int, total: Lanes, error: np.float32) -> None:
-    field, signal = np.uint8(UNKNOWN_FIELD), 0.0
-    for slot in slots(count):
-        term = terms[slot]
-        if term.tunes:
-            share = -lanes.total(lanes.load(term.v) * _gradient(term, total, error))
-            earlier, field = signal if term.field == field else 0.0, term.field
-            signal = tuning.add_signal(store.tuner.scales[field, FACTORS], share, earlier)
-
-
-@inline
 def _update_factors(
     store: Store,
     rules: Hyperparameters,
@@ -217,12 +201,24 @@ def _update_factors(
     change = 0
     for slot in slots(count):
         term = scratch.terms[slot]
-        vector, gradient = store.vectors[term.place], _gradient(term, total, error)
-        ftrl.update_factors(vector, lanes.load(term.v), gradient, rules.factors)
+        vector, v = store.vectors[term.place], lanes.load(term.v)
+        gradient = (total - v * term.x) * (error * term.x)
+        ftrl.update_factors(vector, v, gradient, rules.factors)
+        term.signal = -lanes.total(v * gradient)
         change -= scratch.shrinkages[slot] < 0
     for slot in slots(count):
         change += ftrl.has_nonzero_factors(store.vectors[scratch.terms[slot].place], rules.factors)
     store.counts[0].nonzero_vectors += change
+
+
+@inline
+def _signal_factors(store: Store, terms: Any, count: int) -> None:
+    field, signal = np.uint8(UNKNOWN_FIELD), 0.0
+    for slot in slots(count):
+        term = terms[slot]
+        if term.tunes:
+            earlier, field = signal if term.field == field else 0.0, term.field
+            signal = tuning.add_signal(store.tuner.scales[field, FACTORS], term.signal, earlier)
 
 
 @inline

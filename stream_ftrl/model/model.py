@@ -335,6 +335,6 @@ def _factors_dtype(factors: int) -> np.dtype[np.void]:
 
 @cache
 def _term_dtype(factors: int) -> np.dtype[np.void]:
-    rest = [("x", "f4"), ("place", "u4"), ("w", "f4"), ("field", "u1"), ("tunes", "?")]
-    rest.append(("w_tunes", "?"))
+    rest = [("x", "f4"), ("signal", "f4"), ("place", "u4"), ("w", "f4")]
+    rest += [("field", "u1"), ("tunes", "?"), ("w_tunes", "?")]
     return np.dtype([*_factors_dtype(factors).descr, *rest], align=True)

@@ -11,7 +11,7 @@ from stream_ftrl.events.features import field_id
 log = logging.getLogger(__name__)
 
 PATIENCE = 2000  # examples. A feature that has been absent before gets ten times that absence.
-_GLANCE = 4096  # entries, among which most fields are found
+_GLANCE = 1024  # entries, among which most fields are found
 
 
 class Presence:
@@ -22,7 +22,7 @@ class Presence:
 
     def observe(self, features: Features) -> None:
         before = self.missing()
-        found = np.isin(self._ids, features.fields[:_GLANCE])
+        found = (self._ids[:, None] == features.fields[:_GLANCE]).any(axis=1)
         for number in np.flatnonzero(~found).tolist():
             found[number] = (features.fields == self._ids[number]).any()
         np.maximum(self._longest, self._absent, out=self._longest, where=found & self._seen)
