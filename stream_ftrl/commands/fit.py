@@ -32,6 +32,7 @@ def fit(
 
     settings, started = load_settings(config, overrides), monotonic()
     logs.configure(settings.logs)
+    passes.reuse_freed_memory()
     outputs = PassOutputs(report, predictions, weights_out, plot, fields_plot, name, config)
     rows = TableRows(tables, label, time, request)
     passes.conclude(fit_table(settings, rows, served, outputs), started, name)

@@ -1,5 +1,7 @@
-"""The flags and the last words that `fit` and `replay` share."""
+"""The flags, and the first and last steps, that `fit` and `replay` share."""
 
+import ctypes
+import platform
 import time
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -19,6 +21,16 @@ FieldsPlotFile = Annotated[Path | None, output("--fields-plot", "Draw which fiel
 SaveAs = Annotated[
     str | None, typer.Option("--as", metavar="NAME", help="Save a new model for `run`.")
 ]
+
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+
+
+def reuse_freed_memory() -> None:
+    """glibc would give each batch's memory back to the system, which zeroes it for the next."""
+    if platform.libc_ver()[0] == "glibc":
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(_M_MMAP_THRESHOLD, 2**25)
+        mallopt(_M_TRIM_THRESHOLD, 2**27)
 
 
 def conclude(done: "FinishedPass", started: float, name: str | None, command: str = "run") -> None:

@@ -31,6 +31,7 @@ def replay(
 
     settings, started = load_settings(config, overrides), time.monotonic()
     logs.configure(settings.logs)
+    passes.reuse_freed_memory()
     span = LogSpan(
         start=start,
         stop=stop,

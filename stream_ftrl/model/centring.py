@@ -99,8 +99,8 @@ class Centring:
         return features._asdict() | columns
 
     def _sample(self) -> _Sample:
-        features, *columns = self._copied
-        self._draws.appendleft(_Draw(features, np.arange(features.size), *columns))
+        features, weights, clicks_before = self._copied
+        self._draws.appendleft(_Draw(features, np.arange(features.size), weights, clicks_before))
         kept, room = list[_Draw](), _MOST_ROWS
         while self._draws:
             kept.insert(0, self._draws.pop().newest(self._clicks - _SPANS[-1], room))
