@@ -18,13 +18,43 @@ from llvmlite.binding import Linkage
 from numba.core.caching import FunctionCache
 from numba.core.codegen import JITCodeLibrary
 from numba.core.compiler import Compiler
+from numba.core.registry import cpu_target
+from numba.core.typed_passes import IRLegalization, NopythonRewrites
 from numba.core.types.misc import unliteral
+from numba.core.untyped_passes import InlineClosureLikes
 
 _PACKAGE = Path(__file__).parent
 _DEFINITION = re.compile(rb"\n\n\n(?:def |class |@)")
+_NEEDLESS = InlineClosureLikes, NopythonRewrites, IRLegalization
+"""For closures, array expressions and the release of references, of which kernels have none."""
 
 
-class StepCompiler(Compiler):  # type: ignore[misc]
+class _Compiler(Compiler):  # type: ignore[misc]
+    def define_pipelines(self) -> list[Any]:
+        self.state.targetctx = self.state.targetctx.subtarget(get_abi_sizeof=_size_of)
+        (pipeline,) = super().define_pipelines()
+        pipeline.passes = [each for each in pipeline.passes if each[0] not in _NEEDLESS]
+        pipeline.finalize()
+        return [pipeline]
+
+
+@cache
+def _size_of(kind: Any) -> int:
+    """Numba would have LLVM parse a module for each variable."""
+    return int(cpu_target.target_context.get_abi_sizeof(kind))
+
+
+class _Library(JITCodeLibrary):  # type: ignore[misc]
+    def _optimize_functions(self, module: Any) -> None:
+        """Numba would set up LLVM's passes for each mere declaration too."""
+        module.data_layout = self._codegen._data_layout
+        for function in module.functions:
+            if not function.is_declaration:
+                builder = self._codegen._pass_builder()
+                builder.getFunctionPassManager().run(function, builder)
+
+
+class StepCompiler(_Compiler):
     """Leaves optimising and machine code to the kernels that call a step.
 
     Numba would do both for each step, and again for each step that calls it.
@@ -35,7 +65,7 @@ class StepCompiler(Compiler):  # type: ignore[misc]
         self.state.targetctx = self.state.targetctx.subtarget(get_executable=_no_entry)
 
 
-class _StepLibrary(JITCodeLibrary):  # type: ignore[misc]
+class _StepLibrary(_Library):
     def add_ir_module(self, module: Any) -> None:
         """LLVM would copy subroutines into their callers, which only makes compiling slow."""
         for function in module.functions:
@@ -57,7 +87,7 @@ def _no_entry(library: Any, *_: Any) -> Any:
     return object().__sizeof__
 
 
-class KernelCompiler(Compiler):  # type: ignore[misc]
+class KernelCompiler(_Compiler):
     def __init__(self, typing: Any, target: Any, _library: Any, *rest: Any) -> None:
         super().__init__(typing, target, _KernelLibrary(target.codegen(), "kernel"), *rest)
         self.state.library.enable_object_caching()
@@ -71,7 +101,7 @@ class KernelCompiler(Compiler):  # type: ignore[misc]
             return super().compile_extra(function)
 
 
-class _KernelLibrary(JITCodeLibrary):  # type: ignore[misc]
+class _KernelLibrary(_Library):
     def _optimize_final_module(self) -> None:
         """An array is passed as seven numbers, and LLVM drops the unused ones of a private step."""
         for function in self._final_module.functions:

@@ -26,8 +26,8 @@ def kernel(function: Function) -> Function:
 
 
 def subroutine(function: Function) -> Function:
-    """A step of a kernel."""
-    return cast(Function, for_all_constants(numba.njit(**_STEP)(function)))
+    """A step of a kernel. Unless told, Numba would inline it if its first caller is `inline`."""
+    return cast(Function, for_all_constants(numba.njit(**_STEP, forceinline=False)(function)))
 
 
 def inline(function: Function) -> Function:

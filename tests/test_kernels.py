@@ -42,6 +42,23 @@ for step, at in [(0, 99), (0, 100), (0, -1), (1, 92), (1, 93), (2, 36), (2, 37),
     except IndexError:
         print("bad")
 """
+CALLS = """
+from stream_ftrl.kernels import inline, kernel, subroutine
+
+@subroutine
+def rare(n):
+    return 3 * n
+
+@inline
+def common(n):
+    return rare(n) + 1
+
+@kernel
+def whole(n):
+    return common(n)
+
+print(whole(2), *("alwaysinline" in "".join(f.inspect_llvm().values()) for f in (rare, common)))
+"""
 
 
 @pytest.fixture
@@ -71,6 +88,13 @@ def test_the_scorer_loads_where_no_cache_folder_is_writable(package):
         (folder / "__pycache__").touch()  # a file in its place stops root too
     nowhere = str(package / "__pycache__")
     assert salt(package, HOME=nowhere, XDG_CACHE_HOME=nowhere)[1] == "0"
+
+
+def test_a_subroutine_is_not_copied_into_an_inline_caller(tmp_path):
+    """A copy of it, and of all that it calls, at each call would double the time to compile."""
+    (tmp_path / "calls.py").write_text(CALLS)
+    printed = subprocess.check_output([sys.executable, tmp_path / "calls.py"])
+    assert printed.split() == [b"7", b"False", b"True"]
 
 
 def test_raw_reads_are_checked_when_bounds_are(tmp_path):
