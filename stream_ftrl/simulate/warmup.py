@@ -6,6 +6,7 @@
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from io import BytesIO
 
 import numpy as np
@@ -19,6 +20,7 @@ from stream_ftrl.events.stream_hasher import StreamHasher
 from stream_ftrl.files.source import LineSource
 from stream_ftrl.fresh.corrections import Corrections
 from stream_ftrl.join.joiner import Joiner
+from stream_ftrl.kafka.source import TopicSource
 from stream_ftrl.model.model import Model
 from stream_ftrl.publishing.evidence import EvidenceBatch
 from stream_ftrl.publishing.slice_counts import SliceCounts
@@ -56,6 +58,8 @@ def _run(stage: str) -> None:
             joiner.add(side, records, Events.blank(records.size))
         joiner.release()
         joiner.stats()
+        with closing(TopicSource({}, "warming", 1, keys=False, bounded=False)) as brokerless:
+            brokerless.read(0)
     elif stage == "fresh":
         (layer := Corrections(settings.join.lag)).learn_exact(batch.rows())
         _ = layer.fitness
