@@ -27,7 +27,7 @@ TABLES = {
 }
 
 
-def frame(directory, config, rows: int = 1_000_000) -> None:
+def frame(directory, config, rows: int = 300_000) -> None:
     """Five simulated integer columns, through the Python API, without start-up."""
     rng = np.random.default_rng(0)
     features = {f"f{n}": rng.integers(0, 10 ** (n + 1), rows) for n in range(5)}

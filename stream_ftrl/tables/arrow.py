@@ -59,7 +59,8 @@ _pointer_in = ctypes.PYFUNCTYPE(c_void_p, ctypes.py_object, c_char_p)(
 
 def column_batches(result: Any, most_rows: int) -> Iterator[list[Any]]:
     """Numbers come as arrays and texts as `Blobs`. No column may hold NULL."""
-    capsule = result.__arrow_c_stream__()  # it releases the stream when it goes
+    # `__arrow_c_stream__` does this with 131,072 rows, which can take hundreds of megabytes.
+    capsule = result._submit("stream", most_rows).arrow_capsule()  # it owns the stream
     stream = _Stream.from_address(_pointer_in(capsule, b"arrow_array_stream"))
     schema = _fetched(stream, stream.get_schema, _Schema())
     formats = [schema.children[n].contents.format for n in range(schema.n_children)]
