@@ -10,7 +10,7 @@ from stream_ftrl.model.model import Model
 from stream_ftrl.model.probes import probe_weights
 
 # Recentring every version would take longer than learning. In between, the model holds its level.
-_SOONEST, _LATEST = 256, 8192  # examples from one recentring to the next
+_SOONEST, _LATEST = 256, 32_768  # examples from one recentring to the next
 
 
 class ServedModel:
