@@ -18,6 +18,8 @@ State: TypeAlias = dict[str, NDArray[Any]]
 NO_TIMESTAMP = -1
 NO_REQUEST = 0
 EXEMPT = -1.0
+RESOLUTIONS = 5
+"""A number at any scale is this many entries of one field, each with the value 1. No list is."""
 FILTERED = 254
 """In place of a fault: `where` leaves the event out, or its slate is empty."""
 

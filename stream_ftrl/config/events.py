@@ -10,6 +10,7 @@ from stream_ftrl.config.base import Section
 
 KEY, TIMESTAMP, WHOLE_EVENT = "$key", "$timestamp", "$"
 MOST_BUCKETS = 1000
+NUMERIC = ("number",)
 
 
 POSITION = "$position"
@@ -102,8 +103,8 @@ class FeatureSettings(Section):
     """Keep the field out of the interactions. With `position`, the default is `true`."""
     known_when_scoring: bool = False
     """Vouch that the ad server has the field when it scores, though it gives the label away."""
-    transform: Literal["none", "log"] = "none"
-    """With `number`: `log` takes sign(x) log(1 + abs(x))."""
+    transform: Literal["auto", "none", "log"] = "auto"
+    """With `number`: `auto` suits any scale. `none` takes x, and `log` sign(x) log(1 + abs(x))."""
     buckets: tuple[float, ...] = Field(default=(), max_length=MOST_BUCKETS)
     """With `number`: ascending bounds. The number becomes a category: how many it has reached."""
     max_items: int = Field(default=32, ge=1, le=1000)
@@ -117,8 +118,12 @@ class FeatureSettings(Section):
     @classmethod
     def _from_kind_alone(cls, value: Any) -> Any:
         entry = {"kind": value} if isinstance(value, str) else value
-        is_position = isinstance(entry, dict) and entry.get("kind") == "position"
-        return {"linear_only": True} | entry if is_position else entry
+        if not isinstance(entry, dict):
+            return entry
+        kind = entry.get("kind")
+        if entry.get("transform") == "none" and (kind not in NUMERIC or entry.get("buckets")):
+            entry = entry | {"transform": "auto"}  # there is nothing to transform
+        return {"linear_only": True} | entry if kind == "position" else entry
 
     @model_validator(mode="after")
     def _options_fit_the_kind(self) -> Self:
@@ -131,10 +136,20 @@ class FeatureSettings(Section):
             raise ValueError("a cross needs two or more fields, as in `of: [site, app]`")
         if list(self.buckets) != sorted(set(self.buckets)):
             raise ValueError("buckets must ascend")
-        if self.buckets and self.transform != "none":
+        if self.buckets and self.transform != "auto":
             raise ValueError("choose either buckets or a transform")
         return self
 
     @property
     def has_one_category(self) -> bool:
         return self.kind in ("category", "position", "ignore") or bool(self.buckets)
+
+    @property
+    def has_resolutions(self) -> bool:
+        return self.kind in NUMERIC and self.transform == "auto" and not self.buckets
+
+
+def stored_fields(fields: dict[str, Any]) -> dict[str, Any]:
+    """In stored weights and checkpoints, a number without a transform has `none`."""
+    entries = {name: {"kind": f} if isinstance(f, str) else f for name, f in fields.items()}
+    return {name: {"transform": "none"} | entry for name, entry in entries.items()}

@@ -77,13 +77,18 @@ class Settings(Section):
             if name == "*" and feature.kind in ("cross", "position"):
                 raise ValueError(f'features: "*" cannot be a {feature.kind}')
             for part in feature.of:
-                if not self.features.get(part, FeatureSettings()).has_one_category:
-                    raise ValueError(f"features.{name}: {part} must be a category or have buckets")
+                entry = self.features.get(part, FeatureSettings())
+                if not (entry.has_one_category or entry.has_resolutions):
+                    raise ValueError(
+                        f"features.{name}: {part} must be a category, or a number with buckets or "
+                        "the default transform"
+                    )
         if self.fresh.enabled and self.fresh.window >= self.join.window:
             raise ValueError("fresh.window must be shorter than join.window")
         for name in self.metrics.slices:
             field = self.features.get(name) or self.features.get("*")
-            if not field or not (field.kind in ("category", "position", "list") or field.buckets):
+            has_ranges = field and (field.buckets or field.has_resolutions)
+            if not field or not (field.kind in ("category", "position", "list") or has_ranges):
                 raise ValueError(f"metrics.slices: {name} must be a feature with categories")
         formats = {self.impressions.format, self.clicks.format}
         if formats != {"json"} and "url" not in self.schema_registry:

@@ -29,7 +29,7 @@ class Contest(NamedTuple):
 
 class LoggedPredictions:
     def __init__(self, path: str, window: int) -> None:
-        number = {path: FeatureSettings(kind="number")}
+        number = {path: FeatureSettings(kind="number", transform="none")}
         self._path, self._hasher = path, Hasher(FeatureSpec(path=WHOLE_EVENT, fields=number))
         self._evaluators = {"logged": Evaluator(window), "ours": Evaluator(window)}
         self._curves = {name: Curve() for name in self._evaluators}

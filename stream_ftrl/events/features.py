@@ -13,7 +13,7 @@ from stream_ftrl.events.paths import array_in, split_at_all
 from stream_ftrl.events.xxh64 import hash_text
 
 ALL_OTHERS = "*"
-IGNORE, CATEGORY, NUMBER, LOG, BUCKETS, CROSS = range(6)
+IGNORE, CATEGORY, NUMBER, LOG, BUCKETS, CROSS, AUTO = range(7)
 RULE = np.dtype(
     [
         ("name", "u8"),
@@ -135,7 +135,8 @@ class FieldRules(NamedTuple):
             first = len(shared)
             bounds += field.buckets
             parts += map(names.index, field.of)
-            kind = CATEGORY if name in crossed and not field.buckets else _kind(field)
+            has_ranges = field.buckets or (field.has_resolutions and name in plain)
+            kind = CATEGORY if name in crossed and not has_ranges else _kind(field)
             emits = _kind(field) == kind != IGNORE
             listed, separator = number > 0 and name not in entered, ord(field.separator or "\0")
             flags = (
@@ -173,5 +174,6 @@ def _reaches(names: list[str], rules: Any) -> tuple[Any, Bytes]:
 
 def _kind(field: FeatureSettings) -> int:
     if field.kind == "number":
-        return BUCKETS if field.buckets else LOG if field.transform == "log" else NUMBER
+        transforms = {"auto": AUTO, "log": LOG, "none": NUMBER}
+        return BUCKETS if field.buckets else transforms[field.transform]
     return {"ignore": IGNORE, "cross": CROSS}.get(field.kind, CATEGORY)

@@ -21,6 +21,7 @@ from stream_ftrl.events.faults import (
 )
 from stream_ftrl.events.features import FieldRules
 from stream_ftrl.events.paths import find
+from stream_ftrl.events.resolutions import GROUPING, SHIFTS, cell_of
 from stream_ftrl.events.scanner import ARRAY, NULL, OBJECT, POINT, STRING, Tape
 from stream_ftrl.events.spelling import (
     NOWHERE,
@@ -186,7 +187,7 @@ def add_value(
     if node.kind == NULL:
         return size
     if rule.kind != kinds.CATEGORY and node.kind < ARRAY:
-        return _add_number(data, node, name, rules, number, row, size)
+        return _read_number(data, node, name, rules, number, row, size)
     if rule.separator and node.kind == STRING:
         return _add_separated(data, node, name, rule, row, size)
     if node.kind < ARRAY:
@@ -240,16 +241,34 @@ def _share_weight(row: Row, first: int, size: int) -> int:
 
 
 @subroutine
-def _add_number(
+def _read_number(
     data: Bytes, node: Any, name: np.uint64, rules: FieldRules, number: int, row: Row, size: int
 ) -> int:
-    rule, digits = rules.rules[number], decimal_of(data, node, row.text)
+    digits = decimal_of(data, node, row.text)
     if not digits:
         nan = node.end - node.start == 3 and word(data, node.start, 3) == _NAN
         return size if node.start == node.end or nan else -Fault.BAD_FEATURE.value
-    value = to_float(row.text, digits)
+    return add_number(to_float(row.text, digits), name, rules, number, row, size)
+
+
+@subroutine
+def add_number(
+    value: float, name: np.uint64, rules: FieldRules, number: int, row: Row, size: int
+) -> int:
+    """As the rule with this number reads it."""
+    rule = rules.rules[number]
     if not abs(value) <= MAX_NUMBER:
         return -Fault.BAD_NUMBER.value
+    if rule.kind == kinds.AUTO:
+        for shift in SHIFTS:
+            cell = cell_of(value, shift)
+            for place in range(4):
+                row.text[place] = cell >> 8 * place & 0xFF
+            key = xxh64(row.text, 0, 4, name)
+            if shift == SHIFTS[GROUPING]:
+                row.part_keys[number] = key
+            size = _add(row, size, name, key, 1.0, rule)
+        return size
     if rule.kind == kinds.BUCKETS:
         bucket = 0
         for bound in range(rule.first, rule.stop):

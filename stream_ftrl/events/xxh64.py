@@ -60,5 +60,6 @@ def _hash_all(data: Bytes, seed: np.uint64) -> np.uint64:
     return xxh64(data, 0, len(data), seed)
 
 
-def hash_text(text: str, seed: int = 0) -> int:
-    return int(_hash_all(np.frombuffer(text.encode(errors="replace"), np.uint8), np.uint64(seed)))
+def hash_text(text: str | bytes, seed: int = 0) -> int:
+    data = text.encode(errors="replace") if isinstance(text, str) else text
+    return int(_hash_all(np.frombuffer(data, np.uint8), np.uint64(seed)))

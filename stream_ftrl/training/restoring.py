@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from stream_ftrl.batches import Span, unnest
-from stream_ftrl.config.events import MOST_BUCKETS
+from stream_ftrl.config.events import MOST_BUCKETS, stored_fields
 from stream_ftrl.config.settings import Settings
 from stream_ftrl.errors import SettingsError, StreamFtrlError
 from stream_ftrl.events.features import ALL_OTHERS, FeatureSpec, field_id, numeric_keys
@@ -26,7 +26,8 @@ _REMEMBERED_CHANGES = 100
 
 
 def saved_settings(info: CheckpointInfo) -> Settings:
-    return Settings.model_validate({**info.settings, "schema_registry": {"url": ""}})
+    own = {"features": stored_fields(info.settings["features"]), "schema_registry": {"url": ""}}
+    return Settings.model_validate(info.settings | own)
 
 
 def restore_learner(
@@ -67,7 +68,8 @@ def _reread_fields(
 
 def changes_since(info: CheckpointInfo, settings: Settings) -> list[Change]:
     """The checkpoint's record of changed settings, with those that differ now."""
-    before, now = (dict(_leaves(tree)) for tree in (info.settings, settings.without_secrets()))
+    saved = info.settings | {"features": saved_settings(info).without_secrets()["features"]}
+    before, now = (dict(_leaves(tree)) for tree in (saved, settings.without_secrets()))
     changed = {
         key: (before.get(key), now.get(key))
         for key in sorted(before | now)

@@ -5,7 +5,7 @@ from typing import Any, Self
 import msgspec
 
 from stream_ftrl.batches import Weights
-from stream_ftrl.config.events import POSITION, FeatureSettings
+from stream_ftrl.config.events import NUMERIC, POSITION, FeatureSettings, stored_fields
 from stream_ftrl.config.settings import Settings
 from stream_ftrl.config.weights import Encoding
 from stream_ftrl.errors import StreamFtrlError
@@ -16,7 +16,7 @@ FORMAT = 3
 _KINDS = ("category", "number", "list", "cross")
 _OPTIONS = ("buckets", "separator", "linear_only")
 _OTHERS = ("log", "array_paths", "slates", "first_places", "q2.13", "overflow", "corrections")
-_KNOWN = (*_KINDS, *_OPTIONS, *_OTHERS)
+_KNOWN = (*_KINDS, *_OPTIONS, *_OTHERS, "resolutions")
 
 
 class UnknownRequirementError(StreamFtrlError):
@@ -69,7 +69,8 @@ class Header(msgspec.Struct, frozen=True, kw_only=True):
                 f"these weights need {names}, which this release cannot compute. "
                 "Upgrade stream-ftrl."
             )
-        spec = FeatureSpec.model_validate(stored["spec"], extra="ignore")
+        fields = stored_fields(stored["spec"]["fields"])
+        spec = FeatureSpec.model_validate(stored["spec"] | {"fields": fields}, extra="ignore")
         places = {name: int(key, 16) for name, key in stored.get("first_places", {}).items()}
         return msgspec.convert(stored | {"spec": spec, "first_places": places}, cls)
 
@@ -92,6 +93,7 @@ class Header(msgspec.Struct, frozen=True, kw_only=True):
             **{kind: any(field.kind == kind for field in fields) for kind in _KINDS},
             **{name: any(getattr(field, name) for field in fields) for name in _OPTIONS},
             "log": any(field.transform == "log" for field in fields),
+            "resolutions": any(field.has_resolutions for field in fields),
             "array_paths": any(map(array_in, paths)),
             "slates": spec.each,
             "first_places": self.first_places,
@@ -104,5 +106,7 @@ class Header(msgspec.Struct, frozen=True, kw_only=True):
 
 def _options(field: FeatureSettings) -> dict[str, Any]:
     """The kind and the transform are spelt out, so that a file does not hang on their defaults."""
-    always = {"kind", "transform"} if field.kind == "number" else {"kind"}
-    return field.model_dump(include=always) | field.model_dump(exclude_defaults=True)
+    always: dict[str, str] = {"kind": field.kind}
+    if field.kind in NUMERIC:
+        always["transform"] = "none" if field.buckets else field.transform
+    return always | field.model_dump(exclude_defaults=True)
