@@ -22,8 +22,8 @@ features:
   item_id: category
   user.country: category
   position: {kind: position}  # learnt from; scorers fill in the first place
-  price: {kind: number, transform: log}
-  user.age: {kind: number, buckets: [18, 25, 35, 50, 65]}
+  price: number
+  user.age: number
   tags: {kind: list, max_items: 20}
   item_by_country: {kind: cross, of: [item_id, user.country]}
 

@@ -3,8 +3,6 @@
 import re
 from typing import Any
 
-import numpy as np
-
 from stream_ftrl.check.fields import RECORD, Flat, ObjectArray, Real, columns, named, spell, words
 from stream_ftrl.check.linking import POSITION_WORDS
 from stream_ftrl.check.personal import is_keyed_by_person
@@ -24,7 +22,7 @@ _AMOUNTS = (
 )
 _PLACE_WORDS = rf"{POSITION_WORDS}|item|ad|list|feed|slate|result|display|shown|served|in|number"
 _LABELS = (["click"], ["clicked"], ["is", "click"], ["is", "clicked"], ["was", "clicked"])
-_FEW, _SMALL, _BUCKETS, _MOST = 12, 10, 8, 200
+_FEW, _MOST = 12, 200
 
 
 def features_path(rows: list[Flat], events: ImpressionSettings) -> str:
@@ -98,26 +96,12 @@ def _feature(path: str, values: list[Any], rows: list[Flat]) -> FeatureSettings 
     if not is_id and all(type(value) in (int, Real) for value in values):
         whole = all(isinstance(value, int) or value.is_integer() for value in values)
         if not whole or (named(path, _AMOUNTS) and len(distinct) > _FEW):
-            return _number(values, whole)
+            return FeatureSettings(kind="number") if max(map(abs, values)) <= MAX_NUMBER else None
     if separator := _separator(values):
         return FeatureSettings(kind="list", separator=separator)
     # A slate repeats its context for each item, which must not pass for a value that recurs.
     uses = len({(row[RECORD], spell(row[path])) for row in rows if path in row})
     return FeatureSettings() if len(distinct) <= (0.5 if is_id else 0.8) * uses else None
-
-
-def _number(values: list[float], whole: bool) -> FeatureSettings | None:
-    """Small numbers stay as they are, long tails take the logarithm, and the rest buckets."""
-    if max(map(abs, values)) > MAX_NUMBER:
-        return None
-    sizes = np.abs(np.array(values, np.float64))
-    if sizes.max() <= _SMALL:
-        return FeatureSettings(kind="number")
-    if sizes.max() > 10 * max(float(np.median(sizes)), 1):
-        return FeatureSettings(kind="number", transform="log")
-    marks = np.quantile(values, np.arange(1, _BUCKETS) / _BUCKETS)
-    bounds = {float(round(mark)) if whole else float(f"{mark:.3g}") for mark in marks}
-    return FeatureSettings(kind="number", buckets=tuple(sorted(bounds)))
 
 
 def _separator(values: list[Any]) -> str | None:

@@ -8,6 +8,7 @@ import yaml
 
 from stream_ftrl.batches import Side
 from stream_ftrl.check.choosing import choose_features, features_path, logged_predictions
+from stream_ftrl.check.embeddings import dots, number_arrays
 from stream_ftrl.check.fields import RECORD, Flat, flat_rows, named, slate_paths, with_sole_elements
 from stream_ftrl.check.findings import PROFILED, Findings, examine
 from stream_ftrl.check.linking import REQUEST_WORDS
@@ -176,8 +177,14 @@ def _with_features(
     if logged:
         events = events.model_copy(update={"logged_prediction": logged[0]})
         unfit |= dict.fromkeys(logged, "the prediction of the model that this one would replace")
-    features = choose_features(rows, events, around, set(unfit)) | listed
     inner = "" if events.features == WHOLE_EVENT else f"{events.features}."
+    arrays = {path: length for path, length in number_arrays(rows).items() if path not in unfit}
+    free = {p.removeprefix(inner): length for p, length in arrays.items() if p.startswith(inner)}
+    spoken_for = {*listed, *(part for field in listed.values() for part in field.of)}
+    kept = dots({name: length for name, length in free.items() if name not in spoken_for}) | listed
+    paired = {inner + part for field in kept.values() if field.kind == "dot" for part in field.of}
+    unfit |= {p: "arrays of numbers with no clear partner" for p in arrays if p not in paired}
+    features = choose_features(rows, events, around, {*unfit, *paired}) | kept
     left_out = {
         name: what
         for path, what in unfit.items()

@@ -10,7 +10,7 @@ from stream_ftrl.config.base import Section
 
 KEY, TIMESTAMP, WHOLE_EVENT = "$key", "$timestamp", "$"
 MOST_BUCKETS = 1000
-NUMERIC = ("number",)
+NUMERIC = ("number", "dot")
 
 
 POSITION = "$position"
@@ -97,7 +97,7 @@ class ImpressionSettings(EventSettings):
 
 
 class FeatureSettings(Section):
-    kind: Literal["category", "position", "number", "list", "cross", "ignore"] = "category"
+    kind: Literal["category", "position", "number", "dot", "list", "cross", "ignore"] = "category"
     """How the field is read. Scorers fill in a `position`. `ignore` takes it out of `"*"`."""
     linear_only: bool = False
     """Keep the field out of the interactions. With `position`, the default is `true`."""
@@ -112,7 +112,7 @@ class FeatureSettings(Section):
     separator: str | None = Field(default=None, pattern=r"^[ -~]$")
     """With `list`: the character between the items, where the list is one text."""
     of: tuple[str, ...] = Field(default=(), max_length=8)
-    """With `cross`: the fields whose values together make one category."""
+    """With `cross`: the fields that together make one category. With `dot`: two arrays."""
 
     @model_validator(mode="before")
     @classmethod
@@ -129,6 +129,12 @@ class FeatureSettings(Section):
     def _options_fit_the_kind(self) -> Self:
         owners = {"transform": "number", "buckets": "number", "max_items": "list", "of": "cross"}
         owners["separator"] = "list"
+        if self.kind == "dot":
+            owners |= dict.fromkeys(("transform", "buckets", "of"), "dot")
+            if len(self.of) != 2:
+                raise ValueError("a dot needs two arrays, as in `of: [user.vector, item.vector]`")
+            if any(re.search(r"(^|\.)\*($|[.[])|\[\*\]", part) for part in self.of):
+                raise ValueError("each part of a dot must name one array, so it cannot have `*`")
         for option in self.model_dump(exclude_defaults=True):
             if owners.get(option, self.kind) != self.kind:
                 raise ValueError(f"{option} needs `kind: {owners[option]}`")

@@ -73,10 +73,16 @@ class Settings(Section):
 
     @model_validator(mode="after")
     def _sections_agree(self) -> Self:
+        dots = {name: each.of for name, each in self.features.items() if each.kind == "dot"}
+        vectors = {part for parts in dots.values() for part in parts}
         for name, feature in self.features.items():
-            if name == "*" and feature.kind in ("cross", "position"):
+            if name in vectors and feature.kind != "ignore":
+                raise ValueError(f"features.{name}: an array of a dot cannot be a feature itself")
+            if name == "*" and feature.kind in ("cross", "dot", "position"):
                 raise ValueError(f'features: "*" cannot be a {feature.kind}')
-            for part in feature.of:
+            for part in feature.of if feature.kind == "cross" else ():
+                if part in dots or part in vectors:
+                    raise ValueError(f"features.{name}: {part} is a dot, or one of its arrays")
                 entry = self.features.get(part, FeatureSettings())
                 if not (entry.has_one_category or entry.has_resolutions):
                     raise ValueError(

@@ -14,9 +14,10 @@ from stream_ftrl.events import features as kinds
 from stream_ftrl.events.faults import MAX_FEATURES, MAX_RECORD_BYTES
 from stream_ftrl.events.features import FieldRules
 from stream_ftrl.events.paths import find
-from stream_ftrl.events.row import Row, add_crosses, fill_places, put, read_fields
+from stream_ftrl.events.row import Row, add_crosses, add_dots, fill_places, put, read_fields
 from stream_ftrl.events.scanner import ARRAY, OBJECT, Tape, new_tape, scan
 from stream_ftrl.events.spelling import NOWHERE
+from stream_ftrl.events.vectors import keep_as_contexts
 from stream_ftrl.events.xxh64 import NO_SEED, xxh64
 from stream_ftrl.kernels import inline, kernel, subroutine
 
@@ -86,6 +87,8 @@ def _remember(data: Bytes, rules: FieldRules, row: Row, size: int, context: Cont
     tape, part_keys, sketch = context
     for part in rules.parts:
         part_keys[part] = row.part_keys[part]
+        if part_keys[part] and rules.rules[part].kind == kinds.VECTOR:
+            part_keys[part] = keep_as_contexts(row.vectors, part_keys[part])
     for at in range(size):
         sketch[row.fields[at] & _SKETCH_MASK] = True
     escapes = False
@@ -124,10 +127,15 @@ def _crosses_in(rules: FieldRules, row: Row, size: int) -> int:
 
 @inline
 def _complete(rules: FieldRules, row: Row, size: int, context: Context, fields: Any) -> int:
-    """Adds places, and the crosses that need the context. Negative if both have the same field."""
+    """Adds places, and what needs the context too. Negative if both have the same field."""
     for part in rules.parts:
-        row.part_keys[part] = row.part_keys[part] or context.part_keys[part]
-    if len(rules.places):
+        own, shared = row.part_keys[part], context.part_keys[part]
+        if own and shared and rules.rules[part].kind == kinds.VECTOR:
+            return -1
+        row.part_keys[part] = own or shared
+    if len(rules.dots):
+        size = add_dots(rules, row, size, True)
+    if len(rules.places) and size >= 0:
         size = fill_places(rules, row, size)
     if size < 0:
         return -1

@@ -29,8 +29,8 @@ def explain_fault(
         )
     elif fault is Fault.MISSING_FEATURES:
         detail = _found(record, spec.path)
-    elif fault in (Fault.BAD_FEATURE, Fault.BAD_NUMBER):
-        detail = _bad_feature(record, spec)
+    elif fault in (Fault.BAD_FEATURE, Fault.BAD_NUMBER, Fault.UNEQUAL_ARRAYS):
+        detail = _bad_feature(fault, record, spec)
     elif events and fault in (Fault.MISSING_TIME, Fault.BAD_TIME):
         detail = _found(record, events.time)
     elif events and fault is Fault.BAD_ID:
@@ -38,27 +38,32 @@ def explain_fault(
     return f"{fault.cause} ({detail})" if detail else fault.cause
 
 
-def _found(record: bytes, path: str) -> str:
+def _found(record: bytes, path: str, counted: bool = False) -> str:
     if not (value := value_at(record, path)):
         return f"{path!r} is absent"
     found = _KINDS[value.kind]
     if value.kind == ARRAY and any(element.kind >= ARRAY for element in value.inner()):
         found = "a list of objects or lists: name a path into it, or set `each`"
+    elif value.kind == ARRAY and counted:
+        found += f" of {len(list(value.inner()))}"
     elif NULL < value.kind <= STRING:
         found += f" of {value.size} character{'s' * (value.size != 1)}"
     return f"{path!r} is {found}"
 
 
-def _bad_feature(record: bytes, spec: FeatureSpec) -> str | None:
+def _bad_feature(fault: Fault, record: bytes, spec: FeatureSpec) -> str | None:
     """Tries the fields one at a time."""
     prefix = "" if spec.path == WHOLE_EVENT else f"{spec.path}."
     present, ignored = dict(fields_at(record, prefix[:-1])), FeatureSettings(kind="ignore")
     for name in list(dict.fromkeys([*spec.listed, *present]))[:_MOST_TRIED]:
-        covered = (
+        covered = name in spec.vectors or (
             any(name.startswith(f"{listed}.") for listed in spec.fields) and name not in spec.fields
         )
         field = spec.fields.get(name) or spec.fields.get("*", ignored)
         alone = spec.model_copy(update={"fields": {name: field}})
-        if not covered and Hasher(alone).hash(Blobs.of([record]))[1][0]:
+        if not covered and Hasher(alone).hash(Blobs.of([record]))[1][0] == fault:
+            if field.kind == "dot":
+                parts = (_found(record, prefix + part, counted=True) for part in field.of)
+                return f"{name!r}: {', and '.join(parts)}"
             return f"{_found(record, prefix + name)}, and its kind is {field.kind}"
     return None

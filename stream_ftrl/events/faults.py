@@ -29,6 +29,7 @@ class Fault(IntEnum):
     TOO_MANY_FEATURES = 13
     MISSING_ITEMS = 14
     TOO_MANY_ITEMS = 15
+    UNEQUAL_ARRAYS = 16
 
     @property
     def cause(self) -> str:
@@ -60,4 +61,5 @@ _CAUSES = {
         f"the slate has more than {MAX_ITEMS} items, "
         f"or over {MAX_SLATE_BYTES >> 20} MiB with its context counted for each"
     ),
+    Fault.UNEQUAL_ARRAYS: "the two arrays of a dot product differ in length",
 }

@@ -7,13 +7,13 @@ import numpy as np
 
 from stream_ftrl.batches import Bytes, Floats, Ints
 from stream_ftrl.config.base import Section
-from stream_ftrl.config.events import POSITION, WHOLE_EVENT, FeatureSettings
+from stream_ftrl.config.events import NUMERIC, POSITION, WHOLE_EVENT, FeatureSettings
 from stream_ftrl.config.settings import Settings
 from stream_ftrl.events.paths import array_in, split_at_all
 from stream_ftrl.events.xxh64 import hash_text
 
 ALL_OTHERS = "*"
-IGNORE, CATEGORY, NUMBER, LOG, BUCKETS, CROSS, AUTO = range(7)
+IGNORE, CATEGORY, NUMBER, LOG, BUCKETS, CROSS, AUTO, VECTOR = range(8)
 RULE = np.dtype(
     [
         ("name", "u8"),
@@ -24,11 +24,13 @@ RULE = np.dtype(
         ("stop", "i4"),
     ]
     + [("separator", "u1")]
-    + [(flag, "?") for flag in ("emits", "interacts", "crossed", "listed", "entered")],
+    + [(flag, "?") for flag in ("emits", "interacts", "crossed", "listed", "entered", "is_dot")],
     align=True,
 )
 """`first` and `stop` mark a rule's share of the bounds, or of the parts if it is a cross. An array
-is `entered` if paths go into it, and is then no feature itself unless it is listed."""
+is `entered` if paths go into it, and is then no feature itself unless it is listed. A vector's
+`first` is its slot. A dot has the kind of the number that it is read as."""
+DOT = np.dtype([(name, "i8") for name in ("rule", "left", "right")])
 REACH = np.dtype([(name, "i8") for name in ("rule", "start", "split", "end")])
 """A rule whose name goes into an array. Its path is `split` where it takes all the elements."""
 
@@ -76,9 +78,14 @@ class FeatureSpec(Section):
 
     @property
     def inputs(self) -> list[str]:
-        """The fields of an event that are read by name, as features or for a cross."""
+        """The fields of an event that are read by name, as features or as parts of one."""
         names = (part for name in self.listed for part in self.fields[name].of or [name])
         return list(dict.fromkeys(names))
+
+    @property
+    def vectors(self) -> list[str]:
+        """The arrays that are read for a dot product, and for nothing else."""
+        return sorted({part for f in self.fields.values() if f.kind == "dot" for part in f.of})
 
     @property
     def takes_others(self) -> bool:
@@ -87,14 +94,16 @@ class FeatureSpec(Section):
     def reading(self, name: str) -> str:
         """What gives a field's keys and values their meaning. Empty if it is no feature."""
         field = self.fields.get(name) or self.fields.get(ALL_OTHERS)
-        if field is None or field.kind == "ignore":
+        if field is None or field.kind == "ignore" or name in self.vectors:
             return ""
         if field.kind == "cross":
             parts = (f"{part}: {self.reading(part) or 'category'}" for part in field.of)
             return f"cross of {', '.join(parts)}"
+        source = f"dot of {' and '.join(sorted(field.of))}, " if field.of else ""
         if field.buckets:
-            return f"buckets {list(field.buckets)}"
-        return f"number, transform {field.transform}" if field.kind == "number" else "category"
+            return f"{source}buckets {list(field.buckets)}"
+        is_number = field.kind in NUMERIC
+        return f"{source}number, transform {field.transform}" if is_number else "category"
 
     @property
     def listed(self) -> list[str]:
@@ -109,9 +118,10 @@ class FieldRules(NamedTuple):
     """Finds a rule by its name's hash, with linear probing. 0 is an empty slot."""
     bounds: Floats
     parts: Ints
-    """The rules whose keys a row remembers: the crosses' parts, and then the `places`."""
+    """The rules whose keys a row remembers: the crosses' parts, the vectors and the `places`."""
     places: Ints
     """The rules of the positions that are filled in."""
+    dots: Any
     path: Bytes
     reaches: Any
     reach_paths: Bytes
@@ -122,7 +132,8 @@ class FieldRules(NamedTuple):
         crosses = {name: f for name, f in spec.fields.items() if f.kind == "cross"}
         crossed = {part for cross in crosses.values() for part in cross.of}
         plain = {name: field for name, field in spec.fields.items() if name not in crosses}
-        fields = dict.fromkeys(sorted({*crossed, *first_places}), others) | plain
+        vectors = spec.vectors
+        fields = dict.fromkeys(sorted({*crossed, *first_places, *vectors}), others) | plain
         entered = {array for name in fields if (array := array_in(name))} - fields.keys()
         fields = {ALL_OTHERS: others} | dict.fromkeys(sorted(entered), others) | fields | crosses
 
@@ -131,12 +142,14 @@ class FieldRules(NamedTuple):
         bounds: list[float] = []
         parts: list[int] = []
         for number, (name, field) in enumerate(fields.items()):
-            shared = parts if field.of else bounds
+            shared, is_dot = parts if name in crosses else bounds, field.kind == "dot"
             first = len(shared)
             bounds += field.buckets
-            parts += map(names.index, field.of)
+            parts += map(names.index, field.of if name in crosses else ())
             has_ranges = field.buckets or (field.has_resolutions and name in plain)
             kind = CATEGORY if name in crossed and not has_ranges else _kind(field)
+            if name in vectors:
+                kind, first = VECTOR, 2 * vectors.index(name)
             emits = _kind(field) == kind != IGNORE
             listed, separator = number > 0 and name not in entered, ord(field.separator or "\0")
             flags = (
@@ -144,8 +157,9 @@ class FieldRules(NamedTuple):
                 emits,
                 not field.linear_only,
                 name in crossed,
-                listed,
+                listed and not is_dot,
                 name in entered,
+                is_dot,
             )
             keys = hash_text(name), first_places.get(name, 0)
             rules[number] = (*keys, kind, field.max_items, first, len(shared), *flags)
@@ -156,9 +170,17 @@ class FieldRules(NamedTuple):
                 slots[slot] = number
         path = np.frombuffer(b"" if spec.path == WHOLE_EVENT else spec.path.encode(), np.uint8)
         places = list(map(names.index, first_places))
+        parts += map(names.index, vectors)
+        dots = [tuple(map(names.index, (n, *f.of))) for n, f in plain.items() if f.kind == "dot"]
         numbers = np.array(parts + places, np.int64), np.array(places, np.int64)
         return cls(
-            rules, slots, np.array(bounds, np.float32), *numbers, path, *_reaches(names, rules)
+            rules,
+            slots,
+            np.array(bounds, np.float32),
+            *numbers,
+            np.array(dots, DOT),
+            path,
+            *_reaches(names, rules),
         )
 
 
@@ -173,7 +195,7 @@ def _reaches(names: list[str], rules: Any) -> tuple[Any, Bytes]:
 
 
 def _kind(field: FeatureSettings) -> int:
-    if field.kind == "number":
+    if field.kind in NUMERIC:
         transforms = {"auto": AUTO, "log": LOG, "none": NUMBER}
         return BUCKETS if field.buckets else transforms[field.transform]
     return {"ignore": IGNORE, "cross": CROSS}.get(field.kind, CATEGORY)

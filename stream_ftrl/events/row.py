@@ -33,6 +33,14 @@ from stream_ftrl.events.spelling import (
     to_float,
     unescape,
 )
+from stream_ftrl.events.vectors import (
+    are_equally_long,
+    dot,
+    handle,
+    is_contexts,
+    new_vectors,
+    read_vector,
+)
 from stream_ftrl.events.xxh64 import NO_SEED, xxh64
 from stream_ftrl.kernels import inline, subroutine, word
 
@@ -50,7 +58,8 @@ class Row(NamedTuple):
     stamps: NDArray[np.uint16]
     """By a key's high bits: the last row that had such a key. The last stamp is this row's."""
     part_keys: Hashes
-    """For each rule: the key that a cross takes from it, or 0."""
+    """For each rule: the key that a cross takes from it, a vector's handle, or 0."""
+    vectors: Floats
     text: Bytes
     name: Bytes
     enclosing: Ints
@@ -68,6 +77,7 @@ class Row(NamedTuple):
             np.empty(most, np.uint64),
             np.zeros(_CELLS + 1, np.uint16),
             np.empty(len(rules.rules), np.uint64),
+            new_vectors(int((rules.rules["kind"] == kinds.VECTOR).sum())),
             new_text(MAX_RECORD_BYTES),
             np.empty(MAX_NAME_BYTES + 1, np.uint8),
             np.empty((MAX_DEPTH + 1, 2), np.int64),
@@ -120,6 +130,8 @@ def read_fields(data: Bytes, tape: Tape, rules: FieldRules, row: Row) -> int:
     for reach in rules.reaches:
         if 0 <= size <= MAX_FEATURES:
             size = _add_reached(data, tape, root, reach, rules, row, size)
+    if len(rules.dots):
+        size = add_dots(rules, row, size, False)
     if len(rules.parts) and size >= 0:
         size = add_crosses(rules, row, size)
     return size if size <= MAX_FEATURES else -Fault.TOO_MANY_FEATURES.value
@@ -184,8 +196,13 @@ def add_value(
     size: int,
 ) -> int:
     node, rule = tape[at], rules.rules[number]
-    if node.kind == NULL:
+    if node.kind == NULL or rule.is_dot:  # a dot is computed, whatever has its name
         return size
+    if rule.kind == kinds.VECTOR:
+        length = read_vector(data, tape, at, row.text, row.vectors[rule.first])
+        if length > 0:
+            row.part_keys[number] = handle(rule.first, length)
+        return size if length >= 0 else length
     if rule.kind != kinds.CATEGORY and node.kind < ARRAY:
         return _read_number(data, node, name, rules, number, row, size)
     if rule.separator and node.kind == STRING:
@@ -278,6 +295,20 @@ def add_number(
     if rule.kind == kinds.LOG:
         value = math.copysign(math.log1p(abs(value)), value)
     return _add(row, size, name, hash_buffer(row.text, 0, name), value, rule) if value else size
+
+
+@subroutine
+def add_dots(rules: FieldRules, row: Row, size: int, across: bool) -> int:
+    """Those that have both vectors. With `across`, only those that have one from the context."""
+    for each in rules.dots:
+        left, right = row.part_keys[each.left], row.part_keys[each.right]
+        if size >= 0 and left and right and across == (is_contexts(left) != is_contexts(right)):
+            if not are_equally_long(left, right):
+                return -Fault.UNEQUAL_ARRAYS.value
+            value = dot(row.vectors, left, right)
+            if not math.isnan(value):
+                size = add_number(value, rules.rules[each.rule].name, rules, each.rule, row, size)
+    return size
 
 
 @subroutine

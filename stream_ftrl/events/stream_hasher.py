@@ -16,7 +16,7 @@ from stream_ftrl.events.features import FeatureSpec, FieldRules
 from stream_ftrl.events.hasher import Hasher, write_sorted
 from stream_ftrl.events.layouts import Graph, Layouts, Member, is_missed, scan_by_layout
 from stream_ftrl.events.paths import find
-from stream_ftrl.events.row import Row, add_crosses, add_value, put
+from stream_ftrl.events.row import Row, add_crosses, add_dots, add_value, put
 from stream_ftrl.events.scanner import ARRAY, NULL, OBJECT, Tape
 from stream_ftrl.events.spelling import NOWHERE, hash_value
 from stream_ftrl.events.xxh64 import hash_text
@@ -38,7 +38,8 @@ class _KnownFields(NamedTuple):
     """In the order of a row."""
     ranks: Ints
     """By member: its place among them, or NOWHERE."""
-    crosses: Ints
+    computed: Ints
+    """The places of the crosses and the dots."""
     root: int
     """The member that holds the features."""
 
@@ -54,8 +55,8 @@ class _KnownFields(NamedTuple):
             if member[: len(root)] == root != member and len(name) <= MAX_NAME_BYTES:
                 named[members[member]] = hash_text(name.decode())
         is_cross = rules.rules["kind"] == kinds.CROSS
-        crosses = rules.rules["name"][is_cross]
-        names = np.unique(np.append(np.array(list(named.values()), np.uint64), crosses))
+        computed = rules.rules["name"][is_cross | rules.rules["is_dot"]]
+        names = np.unique(np.append(np.array(list(named.values()), np.uint64), computed))
         numbers = {name: at for at, name in enumerate(rules.rules["name"][~is_cross].tolist())}
         fields, ranks = np.zeros(len(names), _FIELD), np.full(len(members), NOWHERE)
         fields["name"], fields["rule"] = names, [numbers.get(name, 0) for name in names.tolist()]
@@ -63,7 +64,7 @@ class _KnownFields(NamedTuple):
         fields["is_category"] = (own["kind"] == kinds.CATEGORY) & (own["separator"] == 0)
         fields["emits"], fields["interacts"] = own["emits"], own["interacts"]
         ranks[list(named)] = names.searchsorted(np.array(list(named.values()), np.uint64))
-        return cls(fields, ranks, names.searchsorted(crosses), members[root])
+        return cls(fields, ranks, names.searchsorted(computed), members[root])
 
 
 def _dotted(member: Member) -> bytes:
@@ -162,14 +163,19 @@ def _read(
             return False
         at, field.stop = node.after, size
     if len(rules.parts):
-        before, size = size, add_crosses(rules, row, size)
+        before, size = size, add_dots(rules, row, size, False) if len(rules.dots) else size
+        if size < 0:
+            return False
+        size = add_crosses(rules, row, size)
         for entry in range(before, size):
-            for rank in known.crosses:
+            for rank in known.computed:
                 field = known.fields[rank]
                 if field.name == row.fields[entry]:
-                    if field.record == record:
+                    if field.record != record:
+                        field.record, field.first = record, entry
+                    elif field.first < before or field.stop != entry:
                         return False
-                    field.record, field.first, field.stop = record, entry, entry + 1
+                    field.stop = entry + 1
     return size + len(known.fields) <= MAX_FEATURES
 
 

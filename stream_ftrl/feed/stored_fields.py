@@ -39,7 +39,7 @@ class StoredFields(msgspec.Struct, frozen=True):
     def of(cls, settings: Settings) -> Self:
         spec = FeatureSpec.of(settings)
         read = {part for field in spec.fields.values() for part in field.of}
-        read |= {n for n, field in spec.fields.items() if field.kind not in ("ignore", "cross")}
+        read |= {n for n, field in spec.fields.items() if field.kind != "ignore" and not field.of}
         ignored = {name for name, field in spec.fields.items() if field.kind == "ignore"}
         ignored |= {array for name in read | ignored if (array := array_in(name))}
         return cls(spec.path, sorted(read), sorted(ignored - read), own_paths(settings))

@@ -155,7 +155,7 @@ def _warn_if_worse_than_constant(settings: Settings, quality: Quality | None) ->
         raw = ", ".join(
             repr(name)
             for name, each in settings.features.items()
-            if each.kind == "number" and each.transform == "none" and not each.buckets
+            if each.kind in ("number", "dot") and each.transform == "none" and not each.buckets
         )
         scale = f"If the numbers in {raw} are large, give them `transform: log` or `buckets`. "
         log.warning(

@@ -36,11 +36,24 @@ class Cell(NamedTuple):
             # Other text goes on, for the hasher to refuse by the field's name.
             return f"""CASE WHEN lower({cell}) NOT IN ({_NO_NUMBER}) THEN
                 coalesce(to_json(try_cast({cell} AS DOUBLE)), to_json({cell}))::VARCHAR END"""
+        if field.kind == "dot" and self.type in (UNTYPED, "VARCHAR"):
+            return self._vector()
         if field.kind == "list" and self.type == UNTYPED:
             if field.separator:
                 return f"CASE WHEN {cell} NOT IN ({_ABSENT}) THEN {_json(cell)} END"
             return f"coalesce({_json(f'try_cast({cell} AS VARCHAR[])')}, {self.category()})"
         return self.category()
+
+    def _vector(self) -> str:
+        """From text as JSON, NumPy or PostgreSQL prints it. The hasher refuses other text."""
+        inner = rf"regexp_extract({self.sql}, '(?s)^\s*[\[{{]\s*(.*?)\s*[\]}}]\s*$', 1)"
+        items = rf"regexp_split_to_array({inner}, '\s*,\s*|\s+')"
+        number = f"""CASE WHEN lower(item) NOT IN ({_NO_NUMBER}) THEN
+            coalesce(to_json(try_cast(item AS DOUBLE)), to_json(item)) END"""
+        return rf"""CASE
+            WHEN lower({self.sql}) IN ({_NO_NUMBER}, 'nan', '[]', '{{}}') THEN NULL
+            WHEN {inner} = '' THEN {_json(self.sql)}
+            ELSE {_json(f"list_transform({items}, lambda item: {number})")} END"""
 
     def category(self) -> str:
         cell = self.sql

@@ -51,6 +51,10 @@ def feature_columns(
 
 def _field_of(name: str, spec: FeatureSpec, reserved: bool) -> FeatureSettings | None:
     own, others = spec.fields.get(name), spec.fields.get(ALL_OTHERS)
+    if name in spec.vectors:
+        return next(field for field in spec.fields.values() if name in field.of)
+    if own and own.kind == "dot":  # it is computed, whatever a column of its name holds
+        return None
     if own and own.kind != "ignore":
         return own
     read = [*spec.listed, *(part for field in spec.fields.values() for part in field.of)]

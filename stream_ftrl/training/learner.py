@@ -139,7 +139,7 @@ class Learner:
     def forget(self, features: Forgotten) -> None:
         """Take them out of the model, and never learn them again."""
         known, fields = self.model.scales().keys(), self.spec.fields
-        parts = {part for field in fields.values() for part in field.of}
+        parts = {part for field in fields.values() if field.kind == "cross" for part in field.of}
         for name in features:
             reading = self.spec.reading(name) or self.readings.get(name) or "category"
             if reading != "category" or not (name in parts or known & {field_id(name), None}):

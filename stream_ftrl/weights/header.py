@@ -13,7 +13,7 @@ from stream_ftrl.events.features import ALL_OTHERS, FeatureSpec
 from stream_ftrl.events.paths import array_in
 
 FORMAT = 3
-_KINDS = ("category", "number", "list", "cross")
+_KINDS = ("category", "number", "dot", "list", "cross")
 _OPTIONS = ("buckets", "separator", "linear_only")
 _OTHERS = ("log", "array_paths", "slates", "first_places", "q2.13", "overflow", "corrections")
 _KNOWN = (*_KINDS, *_OPTIONS, *_OTHERS, "resolutions")

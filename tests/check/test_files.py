@@ -119,13 +119,32 @@ def test_features_get_a_fitting_kind(run):
             "objects": [{"a": n % 2}, {"a": 2}],
         }
     features = run(shown, clicked, draft=True)["features"]
-    assert len(features.pop("age")["buckets"]) == 7
     assert features == {
         "zone": "category",
         "ratio": "number",
-        "price": {"kind": "number", "transform": "log"},
+        "price": "number",
+        "age": "number",
         "tags": {"kind": "list", "separator": ","},
         "pairs[key=page].value": "category",
+    }
+
+
+def test_arrays_of_numbers_are_paired_or_left_out(run):
+    shown, clicked = plain()
+    for n, event in enumerate(shown):
+        vector = [(n % 7 + k) / 8 for k in range(4)]
+        event["features"] = {
+            "user": {"taste": vector, "codes": [n % 5 - 9] * 8},
+            "item": {"text": vector[::-1], "image": vector, "codes": [-9, n % 3] * 4},
+            "alone": vector * 3,
+            "prices": vector[: 2 + n % 2],
+            "topics": [n % 5, n % 3, 7, 8],
+        }
+    assert run(shown, clicked, draft=True)["features"] == {
+        "topics": "list",
+        "user_codes_dot_item_codes": {"kind": "dot", "of": ["user.codes", "item.codes"]},
+        "user_taste_dot_item_image": {"kind": "dot", "of": ["user.taste", "item.image"]},
+        "user_taste_dot_item_text": {"kind": "dot", "of": ["user.taste", "item.text"]},
     }
 
 

@@ -25,6 +25,7 @@ SEEDS = [
     rb'{"features":{"c":"\ud83d\ude00\n\u00e9","\u006e":"0.25","o":{"p":{}}},"request_id":false}',
     b'{"":[0,0,0,0,0,0,0,0,0,0,0,0,[],[],[[[[]]]]]}',
     b"{}",
+    b'{"features":{"s":[1,-2.5e0,"3"],"c":"d","k":[0.5,7,1]}}',
     b'\0\0\0\0\1{"timestamp":"2024-01-01 00:00:00.5 +01:00[X]",'
     b'"s":[{"k":"v","t":"a| b|"},{},1,"x",[]],'
     b'"features":{"s":[{"k":"v","t":[1]},{"t":"a|b"}],"t":" a| b|","n":-Infinity},'
@@ -124,7 +125,8 @@ def main(count):
         sound += accepted
     whole = spec_of(features | {"features.b": "ignore"}, features="$")
     shapes = [ImpressionSettings(), ImpressionSettings(**shape), ImpressionSettings(id="s.k")]
-    specs = [spec_of(features), spec_of(into), whole]
+    dots = {"d": {"kind": "dot", "of": ["s", "k"]}, "x": {"kind": "dot", "of": ["k", "k"]}}
+    specs = [spec_of(features), spec_of(into), whole, spec_of({"*": "category"} | dots)]
     print(sound, count - sound, compare_with_scanner(rng, count, shapes, specs))
 
 

@@ -175,6 +175,20 @@ def test_a_bad_candidate_gets_a_reason_and_the_others_an_answer(ranking):
     assert refusal == {"error": "the event is not one JSON object"}
 
 
+@pytest.mark.parametrize("options", [{}, {"transform": "none"}, {"buckets": [0, 1]}])
+def test_dot_products(ranking, options):
+    user, *items = np.random.default_rng(0).normal(0, 0.5, (20, 8)).tolist()
+    odd = [None, [], [None] * 8, ["0.5"] * 8, [1], 7, {"a": 1}, [[1]] * 8, ["x"] * 8, [1e16] * 8]
+    candidates = [{"item": {"vector": vector}} for vector in items + odd]
+    candidates.append({"user": items[0], "item": {"vector": items[1]}})
+    line, events = request({"features": {"site": "a", "user": user}}, wrapped(*candidates))
+    dot = {"kind": "dot", "of": ["user", "item.vector"]} | options
+    version = model(events, {"*": "category", "match": dot})
+    (answer,) = ranking(version, line)
+    assert answer["predictions"] == expected(version, events)
+    assert answer["reasons"][len(items) + 4] == "the arrays of match differ in length: 8 and 1"
+
+
 def test_what_a_candidate_overrides_leaves_no_trace(ranking):
     contexts = [{}, *wrapped(CONTEXT | {"price": "dear"}, CONTEXT | {"price": 1e15})]
     asked = [request(context, [*wrapped({"price": 2}), {}]) for context in contexts]

@@ -16,6 +16,6 @@ features:
   ad: category
   topic: category
   device: category
-  visitor_age: {kind: number, buckets: [25, 35, 50, 65]}
+  visitor_age: number
 join:
   window: 1m # the simulated clicks are quick; `check` suggests one for yours

@@ -18,7 +18,7 @@ clicks:
 features:
   items.item_id: category
   items.item_category: category
-  items.price: {kind: number, transform: log}
+  items.price: number
   items.item_list_index: {kind: position}
   event_params[key=page_location].value.string_value: category
   device.category: category

@@ -16,7 +16,7 @@ features:
   unstruct_event_com_snowplowanalytics_snowplow_ad_impression_1.bannerId: category
   unstruct_event_com_snowplowanalytics_snowplow_ad_impression_1.campaignId: category
   unstruct_event_com_snowplowanalytics_snowplow_ad_impression_1.zoneId: category
-  unstruct_event_com_snowplowanalytics_snowplow_ad_impression_1.cost: {kind: number, transform: log}
+  unstruct_event_com_snowplowanalytics_snowplow_ad_impression_1.cost: number
   geo_country: category
   dvce_type: category
 join:

@@ -76,7 +76,7 @@ record Features(double value, long... keys) {
   }
 
   /** NaN if the text says that there is no number. */
-  private static double parse(String name, JsonNode value) {
+  static double parse(String name, JsonNode value) {
     if (!value.isNumber()) {
       String text = value.asText();
       if (text.isEmpty() || text.equals("NaN")) return Double.NaN;
@@ -108,7 +108,7 @@ record Features(double value, long... keys) {
     return items;
   }
 
-  private static BadEventException misfit(String name) {
+  static BadEventException misfit(String name) {
     return new BadEventException("the value of " + name + " does not fit its kind");
   }
 

@@ -13,6 +13,7 @@ import java.util.function.IntFunction;
  */
 final class Ranker {
   private final Weights weights;
+  private final Vectors vectors = new Vectors();
   private final List<Spec.Field> context = new ArrayList<>();
   private final Map<Spec.Field, Integer> places = new HashMap<>();
   private final Map<Integer, Sums> ofField = new HashMap<>();
@@ -21,10 +22,11 @@ final class Ranker {
   Ranker(Weights weights, JsonNode event) {
     this.weights = weights;
     try {
-      context.addAll(weights.spec().fields(event));
+      context.addAll(weights.spec().fields(event, vectors));
     } catch (BadEventException incomplete) {
       // Nothing is shared. The candidates may bring the features' object, and are judged as merged.
     }
+    vectors.endContext();
     for (Spec.Field field : context) places.put(field, places.size());
   }
 
@@ -45,7 +47,7 @@ final class Ranker {
   private double predict(JsonNode event) {
     Sums own = new Sums(weights);
     BitSet kept = new BitSet();
-    for (Spec.Field field : weights.spec().fields(event)) {
+    for (Spec.Field field : weights.spec().fields(event, vectors)) {
       Integer place = places.get(field);
       if (place == null) own.add(field);
       else kept.set(place);

@@ -9,14 +9,15 @@ final class Rule {
   private static final int DEFAULT_MAX_ITEMS = 32;
 
   final String kind, separator;
-  final boolean interacts, log;
+  final boolean isDot, interacts, log;
   final int maxItems;
   final float[] bounds;
   final List<String> parts = new ArrayList<>();
 
   /** A missing entry ignores its field, and a missing option has its default. */
   Rule(JsonNode entry) {
-    kind = entry.path("kind").asText("ignore");
+    isDot = entry.path("kind").asText().equals("dot");
+    kind = isDot ? "number" : entry.path("kind").asText("ignore"); // a dot is read as a number
     separator = entry.path("separator").asText("");
     interacts = !entry.path("linear_only").asBoolean();
     log = entry.path("transform").asText().equals("log");

@@ -60,7 +60,7 @@ public final class Scorer implements AutoCloseable {
     Weights weights = served.get();
     Sums sums = new Sums(weights);
     JsonNode item = weights.slates().onlyItem(Json.object(event));
-    weights.spec().fields(item).forEach(sums::add);
+    weights.spec().fields(item, new Vectors()).forEach(sums::add);
     weights.unread().checkEvent(item);
     return sums.prediction();
   }

@@ -2,8 +2,10 @@ package streamftrl;
 
 import com.fasterxml.jackson.databind.JsonNode;
 import com.fasterxml.jackson.databind.node.ArrayNode;
+import com.fasterxml.jackson.databind.node.DoubleNode;
 import com.fasterxml.jackson.databind.node.POJONode;
 import java.util.*;
+import java.util.function.BiConsumer;
 
 /** The feature spec that travels with the weights. Picks an event's fields, and hashes nothing. */
 final class Spec {
@@ -17,7 +19,8 @@ final class Spec {
 
   private final String path;
   private final Rule others;
-  private final Map<String, Rule> listed = new LinkedHashMap<>(), crosses = new LinkedHashMap<>();
+  private final Map<String, Rule> listed = new LinkedHashMap<>(), crosses = new LinkedHashMap<>(), dots = new LinkedHashMap<>();
+  private final Set<String> multiplied = new HashSet<>();
   private final Set<String> crossed = new HashSet<>(), intoArrays = new LinkedHashSet<>(), entered = new HashSet<>();
   private final List<Field> firstPlaces = new ArrayList<>();
 
@@ -26,10 +29,11 @@ final class Spec {
     others = new Rule(spec.get("fields").path("*"));
     for (Map.Entry<String, JsonNode> entry : spec.get("fields").properties()) {
       Rule rule = new Rule(entry.getValue());
-      if (!entry.getKey().equals("*")) (rule.is("cross") ? crosses : listed).put(entry.getKey(), rule);
-      crossed.addAll(rule.parts);
+      if (!entry.getKey().equals("*")) (rule.is("cross") ? crosses : rule.isDot ? dots : listed).put(entry.getKey(), rule);
+      (rule.isDot ? multiplied : crossed).addAll(rule.parts);
     }
     crossed.forEach(part -> listed.putIfAbsent(part, others));
+    multiplied.forEach(part -> listed.putIfAbsent(part, others));
     for (Map.Entry<String, JsonNode> place : places.properties()) {
       listed.putIfAbsent(place.getKey(), others);
       FirstPlace first = new FirstPlace(Long.parseUnsignedLong(place.getValue().asText(), 16));
@@ -50,7 +54,7 @@ final class Spec {
     return crossed.contains(name);
   }
 
-  /** The fields of an event that are read by name, as features or for a cross. */
+  /** The fields of an event that are read by name, as features or as parts of one. */
   List<String> inputs() {
     return listed.keySet().stream().filter(this::isRead).toList();
   }
@@ -59,12 +63,22 @@ final class Spec {
     return inputs().stream().anyMatch(name -> name.endsWith(suffix));
   }
 
-  Set<Field> fields(JsonNode event) {
+  Set<Field> fields(JsonNode event, Vectors vectors) {
     JsonNode root = Paths.find(event, path);
     if (!root.isObject()) throw new BadEventException("the object that holds the features is missing, or is no object");
     Set<Field> fields = new LinkedHashSet<>();
-    flatten(root, "", fields);
-    for (String name : intoArrays) add(name, Paths.findAll(root, name), fields);
+    Map<String, float[]> arrays = new HashMap<>();
+    BiConsumer<String, JsonNode> add = (name, value) -> {
+      if (Json.isAbsent(value) || !isRead(name) || multiplied.contains(name) && value.isArray() && value.isEmpty()) return;
+      if (multiplied.contains(name)) arrays.put(name, vectors.read(name, value));
+      else fields.add(new Field(name, rule(name), value));
+    };
+    flatten(root, "", add);
+    for (String name : intoArrays) add.accept(name, Paths.findAll(root, name));
+    dots.forEach((name, rule) -> {
+      double product = Vectors.dot(name, arrays.get(rule.parts.get(0)), arrays.get(rule.parts.get(1)));
+      if (!Double.isNaN(product)) fields.add(new Field(name, rule, DoubleNode.valueOf(product)));
+    });
     for (Field first : firstPlaces) {
       if (fields.stream().noneMatch(field -> field.name.equals(first.name) && !Features.isBlank(field))) fields.add(first);
     }
@@ -72,23 +86,19 @@ final class Spec {
     return fields;
   }
 
-  private void flatten(JsonNode object, String prefix, Set<Field> fields) {
+  private void flatten(JsonNode object, String prefix, BiConsumer<String, JsonNode> add) {
     for (Map.Entry<String, JsonNode> member : object.properties()) {
       String name = prefix.isEmpty() ? member.getKey() : prefix + member.getKey();
       JsonNode value = member.getValue();
       if (name.length() > MAX_NAME) throw new BadEventException("a field's name is over " + MAX_NAME + " characters");
-      if (value.isObject() && !listed.containsKey(name)) flatten(value, name + ".", fields);
+      if (value.isObject() && !listed.containsKey(name)) flatten(value, name + ".", add);
       // An array that a path goes into is no feature itself, unless it is listed.
-      else if (!(value.isArray() && entered.contains(name))) add(name, value, fields);
+      else if (!(value.isArray() && entered.contains(name))) add.accept(name, value);
     }
   }
 
-  private void add(String name, JsonNode value, Set<Field> fields) {
-    if (!Json.isAbsent(value) && isRead(name)) fields.add(new Field(name, rule(name), value));
-  }
-
   private boolean isRead(String name) {
-    return !rule(name).is("ignore") || isCrossed(name);
+    return !rule(name).is("ignore") && !dots.containsKey(name) || isCrossed(name) || multiplied.contains(name);
   }
 
   private void addCrosses(Set<Field> fields) {

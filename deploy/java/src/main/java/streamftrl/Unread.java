@@ -25,7 +25,7 @@ final class Unread {
     for (Map.Entry<String, JsonNode> entry : entries.properties()) {
       Rule rule = new Rule(entry.getValue());
       if (rule.is("ignore")) harmless.add(entry.getKey());
-      if (rule.is("cross")) learnt.remove(Features.fieldId(entry.getKey()));
+      if (!rule.parts.isEmpty()) learnt.remove(Features.fieldId(entry.getKey()));
     }
     for (Map.Entry<String, JsonNode> place : places.properties()) {
       harmless.add(place.getKey());
