@@ -39,7 +39,8 @@ def _is_quantised(items: list[Any], length: int) -> bool:
 
 def dots(lengths: dict[str, int]) -> dict[str, FeatureSettings]:
     """Two of one length are a pair. Among more, those of who asks go with those of the rest."""
-    alike, pairs = defaultdict(list), []
+    alike = defaultdict(list)
+    pairs: list[tuple[str, ...]] = []
     for name, length in sorted(lengths.items()):
         if length:
             alike[length].append(name)

@@ -159,7 +159,9 @@ def _never_occur(absent: list[str], spec: FeatureSpec, shown: SideReading) -> st
     paths = (path.removeprefix(f"{spec.path}.") for path in columns(shown.rows()))
     known = {path.lower(): path for path in paths}
 
-    def described(name: str) -> str:
+    def described(name: str, whole: bool = True) -> str:
+        if whole and (parts := spec.fields[name].of):
+            return f"{name!r}, of {' and '.join(described(part, False) for part in parts)}"
         close = [known[key] for key in difflib.get_close_matches(name.lower(), known, n=1)]
         return repr(name) + "".join(f" (events have {p!r})" for p in close if p != name)
 

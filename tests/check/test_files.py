@@ -148,6 +148,16 @@ def test_arrays_of_numbers_are_paired_or_left_out(run):
     }
 
 
+def test_a_dot_that_never_occurs_names_its_arrays(run):
+    shown, clicked = plain()
+    for event in shown:
+        event["features"] |= {"left": [0.5], "right": [0.5]}
+    with pytest.raises(
+        StreamFtrlError, match=r"'match', of 'left' and 'rigth' .events have 'right'"
+    ):
+        run(shown, clicked, "features={match: {kind: dot, of: [left, rigth]}, '*': category}")
+
+
 @pytest.mark.parametrize("login", ["", "me:hunter2@"])
 def test_a_draft_keeps_settings_and_no_secret(run, login):
     url = f"https://{login}registry.example"
