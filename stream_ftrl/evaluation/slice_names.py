@@ -6,10 +6,11 @@ from itertools import pairwise
 import numpy as np
 from numpy.typing import NDArray
 
-from stream_ftrl.batches import Blobs, Features
+from stream_ftrl.batches import Blobs, Features, Ints
 from stream_ftrl.config.events import FeatureSettings
 from stream_ftrl.events.features import field_id
 from stream_ftrl.events.listing import value_at
+from stream_ftrl.events.resolutions import GROUPING, at_resolution, range_of
 from stream_ftrl.events.xxh64 import hash_text
 
 
@@ -18,9 +19,17 @@ class SliceNames:
         self._name, self._field = name, field
         self._known: dict[int, str] = {}
 
+    def entries(self, features: Features) -> tuple[Ints, Ints]:
+        """The field's entries, and the row of each. A number has one."""
+        entries, rows = features.of_field(field_id(self._name))
+        if self._field.has_resolutions:
+            kept = at_resolution(features, GROUPING)[entries]
+            return entries[kept], rows[kept]
+        return entries, rows
+
     def column(self, records: Blobs, features: Features) -> NDArray[np.object_]:
         """Each example's value or None. Of a list, its first item."""
-        entries, rows = features.of_field(field_id(self._name))
+        entries, rows = self.entries(features)
         rows, firsts = np.unique(rows, return_index=True)
         keys, seen_at, places = np.unique(
             features.keys[entries[firsts]], return_index=True, return_inverse=True
@@ -34,6 +43,8 @@ class SliceNames:
 
     def value_in(self, record: bytes, key: int) -> str:
         """A key is a hash, so this looks for the text in the record that gives it."""
+        if self._field.has_resolutions:
+            return range_of(self._name, key) or f"#{key:016x}"
         bounds = ["", *(f"{bound:g}" for bound in self._field.buckets), ""]
         names = {str(n): "..".join(pair) for n, pair in enumerate(pairwise(bounds))}
         if not self._field.buckets:

@@ -10,7 +10,6 @@ from stream_ftrl.batches import Examples, Features, Floats
 from stream_ftrl.config.events import FeatureSettings
 from stream_ftrl.evaluation.quality import SliceQuality, losses
 from stream_ftrl.evaluation.slice_names import SliceNames
-from stream_ftrl.events.features import field_id
 
 SHOWN, _NAMED, _TRACKED, _LONGEST_NAME = 20, 100, 5000, 100
 _OVERALL, _RECENT = range(2)
@@ -20,13 +19,13 @@ class Slices:
     """Sums are exact unless a value was once rarer than `_TRACKED` others, and so forgotten."""
 
     def __init__(self, name: str, field: FeatureSettings, window: int) -> None:
-        self._name, self._names, self._window = name, SliceNames(name, field), window
+        self._names, self._window = SliceNames(name, field), window
         self._keys = np.zeros(0, np.uint64)
         self._sums = np.zeros((2, 4, 0))  # of impressions, clicks, loss and predictions, by key
         self._values: dict[int, str] = {}
 
     def add(self, examples: Examples, features: Features, predictions: Floats) -> None:
-        entries, rows = features.of_field(field_id(self._name))
+        entries, rows = self._names.entries(features)
         entries, rows = entries[judged := ~np.isnan(predictions[rows])], rows[judged]
         labels, weights, predicted = (
             examples.labels[rows],

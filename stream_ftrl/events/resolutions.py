@@ -6,9 +6,9 @@ scorer gets the same keys. The five entries are of one field, and stand from coa
 
 import numpy as np
 
-from stream_ftrl.batches import RESOLUTIONS, Bools, Features
-from stream_ftrl.events.xxh64 import hash_text
-from stream_ftrl.kernels import inline
+from stream_ftrl.batches import RESOLUTIONS, Bools, Bytes, Features
+from stream_ftrl.events.xxh64 import hash_text, xxh64
+from stream_ftrl.kernels import inline, kernel
 
 SHIFTS = (24, 22, 20, 17, 14)
 GROUPING = 1
@@ -17,9 +17,14 @@ GROUPING = 1
 
 @inline
 def cell_of(value: float, shift: int) -> int:
-    """The four bytes that spell a category: the bits that are kept, and the shift above them."""
     bits = int(np.int64(np.float32(value).view(np.uint32)))
-    return (bits >> shift if bits & 0x7FFFFFFF else 0) | shift << 24
+    return bits >> shift if bits & 0x7FFFFFFF else 0
+
+
+@inline
+def key_of(cell: int, shift: int, name: np.uint64, text: Bytes) -> np.uint64:
+    text[0], text[1], text[2], text[3] = cell & 0xFF, cell >> 8 & 0xFF, cell >> 16, shift
+    return xxh64(text, 0, 4, name)
 
 
 def at_resolution(features: Features, resolution: int) -> Bools:
@@ -36,13 +41,19 @@ def at_resolution(features: Features, resolution: int) -> Bools:
     return kept
 
 
-def range_of(value: float, name: str, key: int) -> str | None:
-    """The range, such as `16..24`, if one of the value's resolutions has this key."""
-    with np.errstate(over="ignore"):
-        bits = int(np.float32(value or 0).view(np.uint32))
+def range_of(name: str, key: int) -> str | None:
+    """Such as `16..24`. There are few enough categories to try them all."""
+    seed, text = np.uint64(hash_text(name)), np.empty(4, np.uint8)
     for shift in SHIFTS:
-        cell = bits >> shift
-        if hash_text((cell | shift << 24).to_bytes(4, "little"), hash_text(name)) == key:
+        if (cell := _cell_with(np.uint64(key), shift, seed, text)) >= 0:
             ends = (np.array([cell, cell + 1], np.uint32) << shift).view(np.float32).tolist()
             return "..".join(f"{end:g}" for end in sorted(ends)) if cell else "0"
     return None
+
+
+@kernel
+def _cell_with(key: np.uint64, shift: int, name: np.uint64, text: Bytes) -> int:
+    for cell in range(1 << 32 - shift):
+        if key_of(cell, shift, name, text) == key:
+            return cell
+    return -1

@@ -21,7 +21,7 @@ from stream_ftrl.events.faults import (
 )
 from stream_ftrl.events.features import FieldRules
 from stream_ftrl.events.paths import find
-from stream_ftrl.events.resolutions import GROUPING, SHIFTS, cell_of
+from stream_ftrl.events.resolutions import GROUPING, SHIFTS, cell_of, key_of
 from stream_ftrl.events.scanner import ARRAY, NULL, OBJECT, POINT, STRING, Tape
 from stream_ftrl.events.spelling import (
     NOWHERE,
@@ -278,10 +278,7 @@ def add_number(
         return -Fault.BAD_NUMBER.value
     if rule.kind == kinds.AUTO:
         for shift in SHIFTS:
-            cell = cell_of(value, shift)
-            for place in range(4):
-                row.text[place] = cell >> 8 * place & 0xFF
-            key = xxh64(row.text, 0, 4, name)
+            key = key_of(cell_of(value, shift), shift, name, row.text)
             if shift == SHIFTS[GROUPING]:
                 row.part_keys[number] = key
             size = _add(row, size, name, key, 1.0, rule)

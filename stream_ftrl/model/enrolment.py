@@ -4,9 +4,9 @@ from typing import Any
 
 import numpy as np
 
-from stream_ftrl.batches import NO_REQUEST, Features, LabelledRows
+from stream_ftrl.batches import NO_REQUEST, RESOLUTIONS, Features, LabelledRows
 from stream_ftrl.config.base import MINUTE
-from stream_ftrl.kernels import inline, prefetch
+from stream_ftrl.kernels import inline, prefetch, subroutine
 from stream_ftrl.model import ftrl, tuning
 from stream_ftrl.model.index import ABSENT, LOOKAHEAD, expect, find, guess
 from stream_ftrl.model.table import Store, find_or_admit, used_bytes
@@ -55,7 +55,7 @@ def enrol(
             row = store.rows[np.uint64(found)]
             scratch.lately[entry], row.seen = row.seen > since, second
             if row.field == UNKNOWN_FIELD:
-                row.field = tuning.number_of(store.tuner, features.fields[entry])
+                row.field = _number_of(store, features, example, int(np.int64(entry)))
             if features.interacts[entry]:
                 if row.vector > 0:
                     place = len(store.vectors) - row.vector
@@ -63,6 +63,19 @@ def enrol(
                     _count_toward_vector(store, rules, row)
         scratch.vectors[entry] = place
     counts.examples += 1
+
+
+@subroutine
+def _number_of(store: Store, features: Features, example: int, entry: int) -> int:
+    """Of the entry's scales. Each of a number's resolutions has its own."""
+    fields, first, stop = features.fields, entry, entry + 1
+    if features.values[entry] == 1:
+        while first > features.starts[example] and fields[first - 1] == fields[entry]:
+            first -= 1
+        while stop < features.starts[example + 1] and fields[stop] == fields[entry]:
+            stop += 1
+    resolution = entry - first if stop - first == RESOLUTIONS else 0
+    return tuning.number_of_resolution(store.tuner, fields[entry], resolution)
 
 
 @inline

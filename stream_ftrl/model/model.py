@@ -195,12 +195,19 @@ class Model:
 
     def importance(self) -> dict[int | None, float]:
         """The log loss that leaving each field out has added, on the rows that were probed."""
-        return self._by_field((self._left_out / max(self._left_out[0], 1)).tolist())
+        ids, added = self._table.store.tuner.field_ids, self._left_out / max(self._left_out[0], 1)
+        return self._by_field([float(added[1:][ids[1:] == each].sum()) for each in ids])
 
     def _by_field(self, values: list[Any]) -> dict[int | None, Any]:
-        tuner = self._table.store.tuner
+        """Of a number's resolutions, the one with the largest linear scale stands for it."""
+        tuner, chosen = self._table.store.tuner, dict[int | None, int]()
         ids = [*tuner.field_ids[:OTHER_FIELDS].tolist(), None]
-        return {ids[number]: values[number] for number in range(1, tuner.progress["fields"][0] + 1)}
+        linear, untuned = tuner.scales[:, tuning.LINEAR], tuner.scales[tuning.UNKNOWN_FIELD, 0]
+        sizes = (linear["value"] * (linear["history"] != untuned["history"])).tolist()
+        for number in range(1, tuner.progress["fields"][0] + 1):
+            if sizes[number] > sizes[chosen.setdefault(ids[number], number)]:
+                chosen[ids[number]] = number
+        return {field: values[number] for field, number in chosen.items()}
 
     def digest(self) -> str:
         return digest(self._views())

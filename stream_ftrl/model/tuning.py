@@ -16,7 +16,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from stream_ftrl.batches import NO_REQUEST, State
+from stream_ftrl.batches import NO_REQUEST, RESOLUTIONS, State
 from stream_ftrl.config.base import HOUR
 from stream_ftrl.kernels import inline, kernel, subroutine
 
@@ -31,6 +31,7 @@ _LOWEST, _HIGHEST = math.exp(-4), (math.exp(4), math.exp(2.3))
 _LEAST_MOVE = 0.05
 _SHORTEST_PERIOD = 256
 _REMEMBERED_REQUESTS = 2**16
+_LAST_FOR_RESOLUTIONS = 200
 SIBLING_SECONDS, _SETTLED_ROOT_N = 5, 10.0
 
 
@@ -69,6 +70,23 @@ def number_of(tuner: Tuner, field_id: int) -> int:
         progress.fields += 1
         tuner.field_ids[progress.fields] = field_id
     return int(progress.fields)
+
+
+@subroutine
+def number_of_resolution(tuner: Tuner, field_id: int, resolution: int) -> int:
+    """The finer ones take numbers in a row, or share if too few are left for other fields."""
+    first, progress = number_of(tuner, field_id), tuner.progress[0]
+    if resolution == 0:
+        return first
+    for number in range(first + 1, min(progress.fields + 1, OTHER_FIELDS)):
+        if tuner.field_ids[number] == field_id:
+            return number + resolution - 1
+    if progress.fields + RESOLUTIONS - 1 > _LAST_FOR_RESOLUTIONS:
+        return first
+    for _ in range(RESOLUTIONS - 1):
+        progress.fields += 1
+        tuner.field_ids[progress.fields] = field_id
+    return int(progress.fields) - RESOLUTIONS + 1 + resolution
 
 
 @kernel

@@ -127,7 +127,7 @@ def _learn(
     served = status.served if status.served and status.served.examples else None
     if status.served and not served:
         warn_nothing_served(settings)
-    _warn_if_worse_than_constant(settings, served or status.quality)
+    _warn_if_worse_than_constant(served or status.quality)
     digest = learner.model.digest()
     done = FinishedPass(settings, pipeline, status, digest, report(status, digest), unread)
     if outputs.report:
@@ -150,16 +150,10 @@ def warn_nothing_served(settings: Settings) -> None:
     )
 
 
-def _warn_if_worse_than_constant(settings: Settings, quality: Quality | None) -> None:
+def _warn_if_worse_than_constant(quality: Quality | None) -> None:
     if quality and quality.normalized_entropy > 1:
-        raw = ", ".join(
-            repr(name)
-            for name, each in settings.features.items()
-            if each.kind in ("number", "dot") and each.transform == "none" and not each.buckets
-        )
-        scale = f"If the numbers in {raw} are large, give them `transform: log` or `buckets`. "
         log.warning(
             "the model predicts worse than a constant click rate: its normalised entropy is %.3f. "
-            "%sIt may need more than these %s clicks, or features that say more about them.",
-            *(quality.normalized_entropy, scale if raw else "", f"{quality.clicks:,}"),
+            "It may need more than these %s clicks, or features that say more about them.",
+            *(quality.normalized_entropy, f"{quality.clicks:,}"),
         )

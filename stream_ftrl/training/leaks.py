@@ -16,6 +16,7 @@ from stream_ftrl.batches import Bools, Features, Hashes, LabelledRows
 from stream_ftrl.config.settings import Settings
 from stream_ftrl.errors import StreamFtrlError
 from stream_ftrl.events.features import ALL_OTHERS
+from stream_ftrl.events.resolutions import at_resolution
 
 log = logging.getLogger(__name__)
 
@@ -125,7 +126,7 @@ def _suspects(batches: Sequence[LabelledRows]) -> list[int]:
     firsts = np.cumsum([0, *(rows.size for rows in batches)])
     parts = zip(batches, np.split(picked, picked.searchsorted(firsts[1:-1])), firsts, strict=False)
     sample = Features.joined([rows.features.take(at - first) for rows, at, first in parts])
-    fields, counts = np.unique(sample.fields, return_counts=True)
+    fields, counts = np.unique(sample.fields[at_resolution(sample, 0)], return_counts=True)
     fields, labels = fields[counts >= _SHARE_IF_BLANK * size / 2], labels[picked]
     if not len(fields):
         return []
@@ -152,8 +153,8 @@ def _leak(batches: Sequence[LabelledRows], field: int, name: str, needed: float)
 
 
 def _values(features: Features, fields: Any) -> Hashes:
-    """A hash for each of these sorted fields and each row. Numbers count to about 5%."""
-    entries = np.flatnonzero(np.isin(features.fields, fields))
+    """A hash for each of these sorted fields and each row. Numbers count to 5% or 10%."""
+    entries = np.flatnonzero(np.isin(features.fields, fields) & at_resolution(features, 2))
     rows = features.starts.searchsorted(entries, "right") - 1
     rounded = (features.values[entries].view(np.uint32) >> 19).astype(np.uint64)
     values = np.repeat(fields.astype(np.uint64)[:, None], features.size, axis=1)

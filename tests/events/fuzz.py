@@ -101,7 +101,10 @@ def compare_with_scanner(rng, count, shapes, specs):
 def main(count):
     rng, decoder, sound = random.Random(0), Decoder(ImpressionSettings()), 0
     features = {"*": "category", "n": "number", "b": {"kind": "number", "buckets": [1, 9]}}
-    hashing = hasher(features := features | {"x": {"kind": "cross", "of": ["b", "c"]}})
+    hashing = hasher(
+        features := features
+        | {"x": {"kind": "cross", "of": ["b", "c"]}, "y": {"kind": "cross", "of": ["n", "c"]}}
+    )
     into = {"s.0.k": "category", "s[k=v].t": "category", "s[*].t": "list", "s[1": "category"}
     reaching = hasher(into | {"t": {"kind": "list", "separator": "|"}, "s[9].n": "number"})
     shape = {"each": "s", "id": ["impression_id", "s.$position"], "where": {"s.k": {"not": "w"}}}

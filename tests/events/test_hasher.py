@@ -12,6 +12,7 @@ from stream_ftrl.batches import Blobs
 from stream_ftrl.events.faults import MAX_DEPTH, MAX_FEATURES, MAX_RECORD_BYTES, Fault
 from tests.events.reference import as_bytes, categories, cross, hasher, key
 
+RAW = {"kind": "number", "transform": "none"}
 ALL = {"*": "category"}
 
 
@@ -53,7 +54,7 @@ def test_any_spelling_of_a_number_gives_its_key_and_its_value(number):
     text = f'{{"features":{{"x":{number}}}}}'
     assert row(ALL, text.encode()) == categories(text)
     if 1e-30 < abs(float(number)) < 1e14:
-        assert row({"x": "number"}, text.encode()) == {key("x"): pytest.approx(float(number))}
+        assert row({"x": RAW}, text.encode()) == {key("x"): pytest.approx(float(number))}
 
 
 @pytest.mark.parametrize("value", ["7", "7.0", '"7"', "70e-1", '"\\u0037"', "[7]"])
@@ -69,7 +70,7 @@ def test_each_kind():
     features = {
         "site": "category",
         "user.city": "category",
-        "price": "number",
+        "price": RAW,
         "views": {"kind": "number", "transform": "log"},
         "age": {"kind": "number", "buckets": [0.3, 18, 65]},
         "tags": {"kind": "list", "max_items": 2},

@@ -18,7 +18,8 @@ def json_lines(name):
     return [json.loads(line) for line in (GOLDEN / name).read_bytes().splitlines()]
 
 
-SETTINGS = load_settings(GOLDEN / "config.yaml")
+# With the changelog's step that keeps a number's weights.
+SETTINGS = load_settings(GOLDEN / "config.yaml", ["features.score={kind: number, transform: none}"])
 VECTORS = json_lines("vectors.jsonl")
 EVENTS = [vector["event"] for vector in VECTORS]
 

@@ -76,9 +76,8 @@ def test_figures_match_a_plain_computation(tmp_path):
 
 def test_a_slice_must_have_categories():
     with pytest.raises(SettingsError, match="price must be a feature with categories"):
-        build_settings(
-            {"name": "m", "features": {"price": "number"}, "metrics": {"slices": ["price"]}}
-        )
+        features = {"price": {"kind": "number", "transform": "log"}}
+        build_settings({"name": "m", "features": features, "metrics": {"slices": ["price"]}})
 
 
 def test_importance_is_the_loss_added_by_predicting_without_the_field():

@@ -53,15 +53,14 @@ def test_a_table_gives_the_model_that_its_rows_give_through_the_join(tmp_path):
     assert high > 2 * low
 
 
-@pytest.mark.parametrize("transform", ["none", "log"])
-def test_a_model_that_is_worse_than_a_constant_is_named_with_its_raw_numbers(transform, caplog):
+@pytest.mark.parametrize("transform", ["none", "auto"])
+def test_a_model_that_is_worse_than_a_constant_is_named(transform, caplog):
     frame = simulated(20_000).assign(price=np.random.default_rng(1).uniform(1, 3000, 20_000))
     features = {"site": "category", "price": {"kind": "number", "transform": transform}}
     report = stream_ftrl.fit({"name": "t", "features": features}, frame, label="click").report
     raw = transform == "none"
     assert (report["normalized_entropy"] > 1) == raw
     assert ("worse than a constant" in caplog.text) == raw
-    assert ("numbers in 'price'" in caplog.text) == raw
 
 
 def test_files_in_any_order_are_sorted(tmp_path):

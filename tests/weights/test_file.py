@@ -43,7 +43,10 @@ def save(path, header, tensors):
     [
         ({"features": {"a": "category", "b.0": "ignore"}}, "category"),
         ({"features": {"*": "category", "b.0": "ignore"}}, "array_paths category"),
-        ({"features": {"a": "number"}, "weights": {"encoding": "q2.13"}}, "number q2.13"),
+        (
+            {"features": {"a": "number"}, "weights": {"encoding": "q2.13"}},
+            "number q2.13 resolutions",
+        ),
         ({"features": {"a": {"kind": "number", "transform": "log"}}}, "log number"),
         ({"features": {"a": {"kind": "number", "buckets": [0]}}}, "buckets number"),
         ({"features": {"a": {"kind": "list", "separator": ","}}}, "list separator"),

@@ -17,6 +17,8 @@ record Features(double value, long... keys) {
   private static final XXHash64 XXH64 = XXHashFactory.safeInstance().hash64();
   private static final Pattern DECIMAL = Pattern.compile("-?(?:0|[1-9]\\d*+)(?:\\.\\d++)?(?:[eE][+-]?\\d++)?");
   private static final double MAX_NUMBER = 1e15;
+  private static final int[] SHIFTS = {24, 22, 20, 17, 14};
+  private static final int CROSSED_RESOLUTION = 1;
 
   static Features of(Spec.Field field, Spec spec) {
     String name = field.name();
@@ -55,8 +57,15 @@ record Features(double value, long... keys) {
 
   private static Features number(String name, Rule rule, JsonNode value) {
     double x = parse(name, value);
+    if (rule.hasResolutions) return Double.isNaN(x) ? NONE : resolutions(name, (float) x);
     if (rule.log) x = Math.copySign(Math.log1p(Math.abs(x)), x);
     return x == 0 || Double.isNaN(x) ? NONE : new Features(x, key(name, ""));
+  }
+
+  private static Features resolutions(String name, float x) {
+    int bits = x == 0 ? 0 : Float.floatToIntBits(x);
+    ByteBuffer spelling = ByteBuffer.allocate(4).order(ByteOrder.LITTLE_ENDIAN);
+    return new Features(1, Arrays.stream(SHIFTS).mapToLong(shift -> key(name, spelling.putInt(0, bits >>> shift | shift << 24).array())).toArray());
   }
 
   private static Features list(String name, Rule rule, List<String> items) {
@@ -68,9 +77,10 @@ record Features(double value, long... keys) {
     ByteBuffer keys = ByteBuffer.allocate(8 * values.size()).order(ByteOrder.LITTLE_ENDIAN);
     for (int at = 0; at < values.size(); at++) {
       String part = rule.parts.get(at);
-      long[] key = category(part, spec.rule(part), values.get(at)).keys;
+      Rule own = spec.rule(part);
+      long[] key = (own.hasResolutions ? number(part, own, values.get(at)) : category(part, own, values.get(at))).keys;
       if (key.length == 0) return NONE;
-      keys.putLong(key[0]);
+      keys.putLong(key[own.hasResolutions ? CROSSED_RESOLUTION : 0]);
     }
     return new Features(1, key(name, keys.array()));
   }

@@ -3,6 +3,7 @@ package streamftrl;
 import com.fasterxml.jackson.databind.JsonNode;
 import com.fasterxml.jackson.databind.node.ArrayNode;
 import com.fasterxml.jackson.databind.node.DoubleNode;
+import com.fasterxml.jackson.databind.node.MissingNode;
 import com.fasterxml.jackson.databind.node.POJONode;
 import java.util.*;
 import java.util.function.BiConsumer;
@@ -32,7 +33,9 @@ final class Spec {
       if (!entry.getKey().equals("*")) (rule.is("cross") ? crosses : rule.isDot ? dots : listed).put(entry.getKey(), rule);
       (rule.isDot ? multiplied : crossed).addAll(rule.parts);
     }
-    crossed.forEach(part -> listed.putIfAbsent(part, others));
+    // A part that is not listed is a category, unless "*" has buckets.
+    Rule ofParts = others.is("number") && others.bounds.length == 0 ? new Rule(MissingNode.getInstance()) : others;
+    crossed.forEach(part -> listed.putIfAbsent(part, ofParts));
     multiplied.forEach(part -> listed.putIfAbsent(part, others));
     for (Map.Entry<String, JsonNode> place : places.properties()) {
       listed.putIfAbsent(place.getKey(), others);
