@@ -1,5 +1,8 @@
-"""Log loss of the defaults: beside Vowpal Wabbit's grid on real logs, and beside a grid of fixed
-rates on simulated traffic. `python -m benchmarks.quality [real] [grid] [slates] [cost]`"""
+"""Log loss of the defaults: beside Vowpal Wabbit's grid and LightGBM on real logs, and beside fixed
+rates, buckets and LightGBM on simulated ones.
+
+    python -m benchmarks.quality [real] [grid] [slates] [cost] [numbers] [trees] [number_cost]
+"""
 
 import sys
 import time
@@ -7,10 +10,12 @@ from concurrent.futures import ThreadPoolExecutor
 from itertools import product
 
 import duckdb
+import lightgbm
 import msgspec
 import numpy as np
 from vowpalwabbit import Workspace
 
+import stream_ftrl
 from benchmarks.common import ROOT, scratch
 from stream_ftrl.batches import EXEMPT, Blobs, LabelledRows
 from stream_ftrl.config.loading import build_settings
@@ -22,6 +27,7 @@ from stream_ftrl.model.model import Model
 from stream_ftrl.simulate.traffic import Traffic
 from tests.evaluation.serving import serve
 from tests.model.reference import progressively
+from tests.tables import numbers as tables
 
 DATA = ROOT.parent / "shared/data"
 EVENTS = 1_000_000
@@ -31,6 +37,10 @@ LOGS = {
     "KuaiRand": f"SELECT click = 1, epoch_ms(time), * EXCLUDE (click, time) "
     f"FROM '{DATA}/kuairand/log.parquet'",
 }
+AMOUNTS = (  # KuaiRand's. Avazu has none.
+    *("duration_ms", "server_width", "server_height", "register_days"),
+    *("follow_user_num", "fans_user_num", "friend_user_num"),
+)
 VOWPAL_WABBIT = [
     *(f"--ftrl --ftrl_alpha {a} --ftrl_beta {b}" for a, b in product((0.03, 0.1, 0.3), (0.1, 1))),
     *(f"-l {rate}" for rate in (0.1, 0.25, 0.5, 1)),
@@ -139,7 +149,93 @@ def cost() -> None:
         print(f"{' '.join(more) or 'defaults'}: {1e6 * least / EVENTS:.3f} µs an example")
 
 
+def split_losses(frame, features: dict) -> tuple[float, float]:
+    """On the last fifth: of the weights from before it, and of a model that goes on learning."""
+    cut, labels = len(frame) * 4 // 5, frame["click"].to_numpy()
+    frame = frame.assign(time=1_700_000_000_000 + 100 * np.arange(len(frame)))  # keeps the order
+    before, whole = (
+        stream_ftrl.fit(
+            {"name": "t", "features": features}, rows, label="click", time="time", served=False
+        )
+        for rows in (frame[:cut], frame)
+    )
+    frozen = before.scorer.predict_batch(frame[cut:])
+    return loss_of(labels[cut:], frozen), loss_of(
+        labels[cut:], whole.predictions["prediction"][cut:]
+    )
+
+
+def lightgbm_loss(frame, features: dict) -> float:
+    """On the last fifth. The tenth before it chooses leaves and rounds, and is then learnt too."""
+    categories = {name: "category" for name, kind in features.items() if kind == "category"}
+    x, y = frame[list(features)].astype(categories), frame["click"].to_numpy()
+    early, cut, tried = len(y) * 7 // 10, len(y) * 4 // 5, []
+    for leaves in (7, 31):
+        options = {"objective": "binary", "num_leaves": leaves, "num_threads": 1, "verbose": -1}
+        learnt = lightgbm.Dataset(x[:early], y[:early])
+        judged = learnt.create_valid(x[early:cut], y[early:cut])
+        stop = lightgbm.early_stopping(30, verbose=False)
+        model = lightgbm.train(options, learnt, 2000, [judged], callbacks=[stop])
+        tried.append((model.best_score["valid_0"]["binary_logloss"], model.best_iteration, options))
+    _, rounds, options = min(tried, key=lambda each: each[0])
+    model = lightgbm.train(options, lightgbm.Dataset(x[:cut], y[:cut]), rounds)
+    return loss_of(y[cut:], model.predict(x[cut:]))
+
+
+def numbers() -> None:
+    for size, effect in product((20_000, 200_000), tables.EFFECTS):
+        frame = tables.table(effect, size)
+        plain = tables.features(frame)
+        ours, going_on = split_losses(frame, plain)
+        best, count = min(
+            (split_losses(frame, tables.features(frame, n))[0], n) for n in tables.BUCKETS
+        )
+        print(
+            f"{size:,} rows, {effect}: {ours:.4f} (learning on {going_on:.4f}), {count} buckets "
+            f"{best:.4f} ({ours / best - 1:+.2%}), LightGBM {lightgbm_loss(frame, plain):.4f}",
+            flush=True,
+        )
+
+
+def trees() -> None:
+    for name in LOGS if DATA.is_dir() else ():
+        frame = duckdb.sql(LOGS[name]).df()
+        names = list(frame.columns[2:])
+        frame = frame[names].assign(click=frame.iloc[:, 0])
+        features = {each: "number" if each in AMOUNTS else "category" for each in names}
+        print(
+            "{}: {:.4f} (learning on {:.4f}),".format(name, *split_losses(frame, features)),
+            f"LightGBM {lightgbm_loss(frame, features):.4f}",
+            flush=True,
+        )
+
+
+def number_cost() -> None:
+    frame = tables.table("all four", 200_000)
+    events = frame[list(tables.NUMBERS)].to_dict("records")
+    texts = Blobs.of([msgspec.json.encode({"features": event}) for event in events])
+    readings = {
+        "number": dict.fromkeys(tables.NUMBERS, "number"),
+        "20 buckets": tables.features(frame, 20),
+        "log": {name: {"kind": "number", "transform": "log"} for name in tables.NUMBERS},
+    }
+    for reading, features in readings.items():
+        own, seconds = build_settings({"name": "t", "features": features}), []
+        for _ in range(5):
+            model, started = Model(own.model), time.process_time()
+            rows = LabelledRows.unlabelled(Hasher(FeatureSpec.of(own)).hash(texts)[0])
+            model.learn(rows._replace(labels=frame["click"].to_numpy(), weights=rows.weights + 1))
+            seconds.append(time.process_time() - started)
+        stats, fields = model.stats(), len(tables.NUMBERS)
+        print(
+            f"{reading}: {1e9 * min(seconds) / len(frame) / fields:.0f} ns to hash and learn. A "
+            f"field has {stats.features / fields:.0f} features and "
+            f"{stats.factor_vectors / fields:.0f} vectors, in "
+            f"{(stats.bytes - Model(own.model).stats().bytes) / fields:,.0f} bytes"
+        )
+
+
 if __name__ == "__main__":
-    for part in (real, grid, slates, cost):
+    for part in (real, grid, slates, cost, numbers, trees, number_cost):
         if part.__name__ in sys.argv[1:] or not sys.argv[1:]:
             part()

@@ -10,6 +10,7 @@ import safetensors.numpy
 
 from stream_ftrl import Scorer
 from stream_ftrl.batches import ALL_TIME, Blobs, Side, Span, unnest
+from stream_ftrl.config.loading import load_settings
 from stream_ftrl.errors import NewerFormatError
 from stream_ftrl.events.features import FeatureSpec
 from stream_ftrl.events.hasher import Hasher
@@ -21,7 +22,7 @@ from stream_ftrl.store.checkpoints import Checkpoints
 from stream_ftrl.store.manifests import Request, decode_request
 from stream_ftrl.training.restoring import changes_since, restore_learner
 from stream_ftrl.weights.log import WeightsReader
-from tests.events.reference import records
+from tests.events.reference import key, records
 from tests.golden import EVENTS, GOLDEN, SETTINGS, VECTORS, expected, golden_log, json_lines
 
 START = 1_700_000_000_000
@@ -112,6 +113,16 @@ def test_a_checkpoint_opens_whole_and_goes_on_with_the_rest_of_its_input(format)
     assert joiner.release().size
     stats, clicks = joiner.stats(), len((GOLDEN / "clicks.jsonl").read_text().splitlines())
     assert (sum(stats.impressions.values()), stats.impressions["positive"]) == (120, clicks)
+
+
+@pytest.mark.parametrize("format", [1, 2])
+def test_a_released_plain_number_starts_afresh_and_all_else_stays(format, caplog):
+    checkpoint = Checkpoints(golden_log(f"checkpoints-{format}.log")).load_newest()
+    kept = restore_learner(SETTINGS, checkpoint, ())
+    assert "afresh" not in caplog.text
+    anew = restore_learner(load_settings(GOLDEN / "config.yaml"), checkpoint, ())
+    assert caplog.text.count("starts afresh") == caplog.text.count("score starts afresh") == 1
+    assert set(kept.model.keys().tolist()) ^ set(anew.model.keys().tolist()) == {key("score")}
 
 
 def test_examples_and_a_mark():

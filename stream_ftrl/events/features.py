@@ -91,6 +91,10 @@ class FeatureSpec(Section):
     def takes_others(self) -> bool:
         return ALL_OTHERS in self.fields and self.fields[ALL_OTHERS].kind != "ignore"
 
+    def has_resolutions(self, name: str) -> bool:
+        field = self.fields.get(name) or self.fields.get(ALL_OTHERS)
+        return field is not None and field.has_resolutions
+
     def reading(self, name: str) -> str:
         """What gives a field's keys and values their meaning. Empty if it is no feature."""
         field = self.fields.get(name) or self.fields.get(ALL_OTHERS)

@@ -150,8 +150,11 @@ class ServedModel:
         for name, term in zip(names, linear.tolist(), strict=True):
             fields[name] += term
         for i, j in combinations(np.flatnonzero(features.interacts & vectors.any(axis=1)), 2):
-            pair = " * ".join(sorted((names[i], names[j])))
-            pairs[pair] += float(vectors[i] @ vectors[j] / features.interacts.sum())
+            term = float(vectors[i] @ vectors[j] / features.interacts.sum())
+            if names[i] == names[j] and self.spec.has_resolutions(names[i]):
+                fields[names[i]] += term
+            else:
+                pairs[" * ".join(sorted((names[i], names[j])))] += term
         return {"bias": self.weights.bias, "fields": _by_size(fields), "pairs": _by_size(pairs)}
 
 

@@ -139,7 +139,7 @@ def test_an_array_that_paths_enter_is_no_fault_under_the_star_and_can_be_crossed
         Blobs.of([as_bytes({"features": {"imp": EVENT["imp"], "a": 1}})])
     )
     assert not faults
-    assert sorted(rows.values) == [1, 1, 1, 2]
+    assert rows.values.tolist() == [1] * 8  # five are the number's
 
 
 @pytest.mark.parametrize("value", ["NaN", '"NaN"', "Infinity", "-Infinity"])

@@ -163,7 +163,7 @@ def test_rank_is_predict_on_the_merged_events(ranking, factors):
         "predictions": expected(version, events),
         "reasons": [None] * len(events),
     }
-    assert len(set(answer["predictions"])) >= len(SOUND) - 1
+    assert len(set(answer["predictions"])) >= len(SOUND) - 3  # 0, -0.0 and 1e-60 are one
 
 
 def test_a_bad_candidate_gets_a_reason_and_the_others_an_answer(ranking):

@@ -4,6 +4,7 @@ import numpy as np
 import pandas as pd
 
 EFFECTS = ("straight", "stepped", "U-shaped", "single values", "all four")
+BUCKETS = (5, 10, 20, 50, 100)
 NUMBERS = ("price", "age", "bytes", "rate", "balance", "count", "noise")
 
 
@@ -47,5 +48,5 @@ def features(frame, buckets=None):
     for name in NUMBERS:
         shares = np.linspace(0, 1, (buckets or 1) + 1)[1:-1]
         bounds = np.unique(np.quantile(frame[name], shares)).tolist()
-        entries[name] = {"kind": "number", "buckets": bounds}
+        entries[name] = {"kind": "number", "buckets": bounds} if buckets else "number"
     return entries

@@ -9,11 +9,13 @@ import pytest
 import stream_ftrl
 from stream_ftrl.batches import LabelledRows
 from stream_ftrl.config.model import ModelSettings
+from stream_ftrl.events.faults import Fault
 from stream_ftrl.events.features import field_id
 from stream_ftrl.events.resolutions import range_of
 from stream_ftrl.model.model import Model
 from tests.events.reference import cross, hasher, key, records
-from tests.tables.numbers import NUMBERS, features, table
+from tests.model.reference import log_loss
+from tests.tables.numbers import BUCKETS, EFFECTS, NUMBERS, features, table
 
 
 def keys(name, value):
@@ -45,13 +47,33 @@ def test_a_key_is_named_by_its_range():
     assert named == ["-32..-8", "-24..-16", "-18..-16", "-17.75..-17.5", "-17.5312..-17.5"]
 
 
-def test_the_default_is_within_a_percent_of_the_best_buckets():
-    frame, losses = table("all four", 50_000), {}
-    labels = frame["click"].to_numpy()[40_000:]
-    for buckets in (None, 5, 10, 20, 50):
-        last = fit(frame, features(frame, buckets)).predictions["prediction"][40_000:]
-        losses[buckets] = -np.log(np.where(labels, last, 1 - last)).mean()
+@pytest.mark.parametrize("effect", EFFECTS)
+def test_the_default_is_within_a_percent_of_the_best_buckets(effect):
+    frame, losses = table(effect, 30_000), {}
+    past, future = frame[:24_000], frame[24_000:]
+    for buckets in (None, *BUCKETS):
+        predicted = fit(past, features(past, buckets)).scorer.predict_batch(future)
+        losses[buckets] = log_loss(future["click"], predicted)
     assert losses.pop(None) < 1.01 * min(losses.values())
+
+
+def test_every_scale_and_sign_is_learnt():
+    values = np.array([-1e15, -3, -1e-9, 0, 1e-9, 1e-8, 3, 1e14, 1e15])
+    rates, rng = np.resize([0.1, 0.6], len(values)), np.random.default_rng(0)
+    picked = rng.integers(0, len(values), 20_000)
+    frame = table("straight", len(picked)).assign(x=values[picked])
+    scorer = fit(
+        frame.assign(click=rng.random(len(picked)) < rates[picked]), {"x": "number"}
+    ).scorer
+    predicted = scorer.predict_batch([{"features": {"x": each}} for each in values.tolist()])
+    assert predicted == pytest.approx(rates, abs=0.06)
+
+
+def test_a_number_counts_as_five_toward_an_events_limit():
+    events = [{"features": {f"{at}": 1 for at in range(size)}} for size in (819, 820, 819, 819)]
+    rows, faults = hasher({"*": "number"}).hash(records(*events).values)
+    assert faults.tolist() == [0, Fault.TOO_MANY_FEATURES, 0, 0]
+    assert len(rows.keys) == 3 * 4095
 
 
 def test_reports_show_one_field():
@@ -64,6 +86,10 @@ def test_reports_show_one_field():
     assert ages["24..32"]["impressions"] == frame["age"].between(24, 31).sum()
     explained = result.scorer.explain({"features": {"age": 19, "site": 1}})
     assert set(explained["fields"]) == {"age", "site"}
+    assert set(explained["pairs"]) == {"age * site"}
+    logit = explained["bias"] + sum(explained["fields"].values()) + explained["pairs"]["age * site"]
+    predicted = result.scorer.predict({"features": {"age": 19, "site": 1}})
+    assert 1 / (1 + math.exp(-logit)) == pytest.approx(predicted, abs=1e-5)
 
 
 def learnt(entries, events, labels):
