@@ -37,12 +37,10 @@ sampling:
   negative_rate: 0.1
 
 model:
-  factors: 8          # the one setting that cannot change later
   admission:
     kind: bloom       # a feature enters at its third sighting
   memory_budget: 1GiB # give the process three times this, and 1 GiB more
   expiry: 30d
-  half_life: 7d       # keeps learning rates from falling to nothing
 
 checkpoints:
   interval: 5m

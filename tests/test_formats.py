@@ -84,11 +84,15 @@ def test_a_request():
     assert request == Request("rollback", 1, [Span(START, START + 5)])
 
 
-def digest_of_format_1(state):
+def stored_digest(state, format):
     """Over the arrays that it stored, without what an upgrade has added to them."""
-    stored = state | {"bias": state["bias"][:2], "rows": state["rows"][:, :-1]}
-    names = "counts", "bias", "rows", "vectors", "filter", "filter_raised"
-    return hashlib.sha256(b"".join(stored[name].tobytes() for name in names)).hexdigest()[:32]
+    names = sorted(state)
+    if format == 1:
+        state = state | {"bias": state["bias"][:2], "rows": state["rows"][:, :24]}
+        names = "counts", "bias", "rows", "vectors", "filter", "filter_raised"
+    elif format == 2:
+        state = state | {"rows": state["rows"][:, :25], "scales": state["scales"][:, :80]}
+    return hashlib.sha256(b"".join(state[name].tobytes() for name in names)).hexdigest()[:32]
 
 
 @pytest.mark.parametrize("format", [1, 2])
@@ -96,7 +100,7 @@ def test_a_checkpoint_opens_whole_and_goes_on_with_the_rest_of_its_input(format)
     checkpoint = Checkpoints(golden_log(f"checkpoints-{format}.log")).load_newest()
     second = pytest.approx(json.loads((GOLDEN / "checkpoints-2.json").read_text()), abs=1e-6)
     learner = restore_learner(SETTINGS, checkpoint, ())
-    digest = digest_of_format_1(learner.model.state()) if format == 1 else learner.model.digest()
+    digest = stored_digest(learner.model.state(), format)
     assert digest == checkpoint.manifest.model_digest
     assert learner.evaluator.overall().examples == checkpoint.manifest.info.examples
     assert checkpoint.manifest.info.examples > 0

@@ -40,7 +40,7 @@ def optimisers(settings: Settings) -> list[Variant]:
     linear, variants = settings.model.linear, []
     for l1 in _FTRL_L1:
         penalised = linear.model_copy(update={"l1": l1, "l2": 0})
-        changes = {"factors": 0, "self_tuning": False, "linear": penalised}
+        changes = {"factors": 0, "self_tuning": False, "half_life": None, "linear": penalised}
         own = settings.model_copy(update={"model": settings.model.model_copy(update=changes)})
         variants.append(Variant(FTRL, f"l1={l1}", own))
     for kind, (key, values) in _SWEEPS.items():

@@ -1,12 +1,19 @@
 """The model's shape, learning rates and memory."""
 
-from typing import Literal, Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import Field, WrapValidator, model_validator
 
-from stream_ftrl.config.base import DAY, MINUTE, Duration, Section, Size
+from stream_ftrl.config.base import DAY, MINUTE, Duration, Section, Size, parse_duration
 
 _MIB, _GIB = 2**20, 2**30
+
+
+def _auto_or_duration(value: object, validate: Any) -> object:
+    """So that an error is of the duration alone, and not of each choice."""
+    if value not in ("auto", None) and parse_duration(value) < MINUTE:
+        raise ValueError("expected `auto`, `null` or at least 1m")
+    return validate(value)
 
 
 class LinearSettings(Section):
@@ -64,8 +71,15 @@ class ModelSettings(Section):
     """The most that the model may take. Near it, the least useful features are evicted."""
     expiry: Duration | None = Field(default=30 * DAY, ge=MINUTE)
     """Forget a feature that has not been seen for this long in event time. `null`: never."""
-    half_life: Duration | None = Field(default=None, ge=MINUTE)
-    """Event time in which past gradients lose half their hold on learning rates. `null`: never."""
+    half_life: Annotated[Duration | Literal["auto"] | None, WrapValidator(_auto_or_duration)] = (
+        "auto"
+    )
+    """Event time in which past gradients lose half their hold on learning rates. With `auto`, each
+    field learns its own. `null`: never."""
+
+    @property
+    def fixed_half_life(self) -> int | None:
+        return None if self.half_life == "auto" else self.half_life
 
     @model_validator(mode="after")
     def _filter_leaves_room(self) -> Self:

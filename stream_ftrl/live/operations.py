@@ -55,6 +55,7 @@ def describe(settings: Settings, generation: int | None) -> dict[str, Any]:
         "frozen": info.frozen,
         "serving": served and _weights_row(served),
         "scales": {name: {"linear": a, "factors": c} for name, (a, c) in info.scales.items()},
+        "half_life_days": {name: round(each / 86_400, 3) for name, each in info.half_lives.items()},
         "topics": dict(info.inputs),
         "skips": list(map(format_span, info.skips)),
         "forgotten": {name: len(keys) for name, keys in info.forgotten.items()},

@@ -9,7 +9,7 @@ from stream_ftrl.batches import ALL_TIME, Entry, Span, unnest
 from stream_ftrl.config.settings import Settings
 from stream_ftrl.config.times import format_time
 from stream_ftrl.feed.topics import TopicFeed, TopicFeeds
-from stream_ftrl.model.model import Model, check_compatible
+from stream_ftrl.model.model import Model
 from stream_ftrl.store.checkpoints import Checkpoint, Checkpoints
 from stream_ftrl.store.log import Log
 from stream_ftrl.store.manifests import MANIFEST, CheckpointInfo, decode_manifest
@@ -125,8 +125,6 @@ def preflight(
     _check_owners(settings, found, checkpoints, weights)
     Model(settings.model)  # reserves the budget
     plan = Plan.of(settings, start, found, quiet=True)
-    if plan.info:
-        check_compatible(settings.model, saved_settings(plan.info).model)
     with closing(plan.feed(feeds, quiet=True)) as feed:
         feed.try_reading()
     return plan.checkpoint

@@ -17,7 +17,6 @@ from stream_ftrl.kafka.failures import UnreachableError
 from stream_ftrl.live.plan import Origin, Plan, Start
 from stream_ftrl.live.requests import Requests
 from stream_ftrl.live.stages import Stages, Surroundings
-from stream_ftrl.model.model import check_compatible
 from stream_ftrl.monitoring.status import Phase, Status
 from stream_ftrl.store.checkpoints import Checkpoint
 from stream_ftrl.store.manifests import Forgotten, Request
@@ -183,7 +182,6 @@ class Trainer:
         manifest = found.find(generation)
         check_unlearnt(skips, manifest)
         info, saved = manifest.info, saved_settings(manifest.info)
-        check_compatible(self._settings.model, saved.model)
         checkpoint = found.load(manifest).forgetting(self._stages.pipeline.settled().forgotten)
         plan = Plan(Origin.RESUMED, checkpoint, skips, self._start)
         feed = plan.feed(around.feeds)

@@ -92,6 +92,11 @@ class Centring:
         model.recentre(features.take(anchors), float(np.log(odds[anchors]).mean()) + shift)
         return shift
 
+    def share_with(self, field: int) -> float:
+        """About that of the recent clicks which have the field."""
+        features = self._sample().features
+        return len(np.unique(features.of_field(field)[1])) / max(features.size, 1)
+
     def state(self) -> State:
         features, weights, clicks_before = self._sample()
         totals = np.array([self._clicks, self._chances])

@@ -53,7 +53,8 @@ def enrol(
             found = scratch.rows[entry] = find_or_admit(store, key)
         if found != ABSENT:
             row = store.rows[np.uint64(found)]
-            scratch.lately[entry], row.seen = row.seen > since, second
+            scratch.lately[entry], scratch.idle[entry] = row.seen > since, second - row.seen
+            row.seen = second
             if row.field == UNKNOWN_FIELD:
                 row.field = _number_of(store, features, example, int(np.int64(entry)))
             if features.interacts[entry]:

@@ -16,9 +16,9 @@ from typing import Any
 
 import numpy as np
 
-from stream_ftrl.batches import Features, Floats, LabelledRows
+from stream_ftrl.batches import NO_REQUEST, Features, Floats, LabelledRows
 from stream_ftrl.kernels import inline, kernel, subroutine
-from stream_ftrl.model import ftrl, lanes, tuning
+from stream_ftrl.model import fading, ftrl, lanes, tuning
 from stream_ftrl.model.admission import draw
 from stream_ftrl.model.bias import intercept, update_bias
 from stream_ftrl.model.enrolment import enrol, guess_rows, look_up
@@ -27,7 +27,7 @@ from stream_ftrl.model.lanes import Lanes
 from stream_ftrl.model.logit import gather, interact, sigmoid
 from stream_ftrl.model.probes import is_probed, leave_fields_out
 from stream_ftrl.model.table import Store, index_has_room, used_bytes
-from stream_ftrl.model.tuning import FACTORS, LINEAR, UNKNOWN_FIELD
+from stream_ftrl.model.tuning import FACTORS, FORGETTING, LINEAR, UNKNOWN_FIELD
 from stream_ftrl.model.workspace import (
     Asking,
     Centre,
@@ -152,13 +152,13 @@ def _step(
         prediction = sigmoid(linear + scale * pairs)
 
     error = np.float32(weight * (prediction - batch.labels[example]))
-    tunes = rules.self_tuning and tuning.is_first_of_its_request(
-        store.tuner, batch.requests[example]
-    )
+    request = batch.requests[example]
+    first = request == NO_REQUEST or tuning.is_first_of_its_request(store.tuner, request)
     update_bias(bias, batch.labels[example], weight, error, rules.bias)
-    _update_linear(store, rules, features, scratch, example, error, tunes)
+    curvature = np.float32(weight * prediction * (1 - prediction))
+    _update_linear(store, rules, features, scratch, example, error, curvature, first)
     _update_factors(store, rules, scratch, count, total, error * scale)
-    if tunes:
+    if first and rules.self_tuning:
         _signal_factors(store, terms, count)
     tuning.count_example(store.tuner, batch.clocks[example])
     return progressive
@@ -172,20 +172,29 @@ def _update_linear(
     scratch: Scratch,
     example: int,
     error: np.float32,
-    tunes: bool,
+    curvature: np.float32,
+    first: bool,
 ) -> None:
-    change, field, signal = 0, np.uint8(UNKNOWN_FIELD), 0.0
+    change, field, of_scale, of_rate = 0, np.uint8(UNKNOWN_FIELD), 0.0, 0.0
     for slot, entry in enumerate(entries_of(features, example)):
-        if scratch.rows[entry] != ABSENT:
-            row, term = store.rows[np.uint32(scratch.rows[entry])], scratch.terms[np.uint64(slot)]
-            w, gradient = term.w, error * features.values[entry]
-            change -= ftrl.is_nonzero(row, rules.linear)
+        if scratch.rows[entry] == ABSENT:
+            continue
+        row, term = store.rows[np.uint32(scratch.rows[entry])], scratch.terms[np.uint64(slot)]
+        if row.field != field:
+            field, of_scale, of_rate = row.field, 0.0, 0.0
+        scales, x, w = store.tuner.scales[field], features.values[entry], term.w
+        a, gradient, tunes = np.float32(scales[LINEAR].value), error * x, first and term.w_tunes
+        change -= ftrl.is_nonzero(row, rules.linear)
+        if rules.learns_to_forget:
+            if tunes:
+                of_rate = tuning.add_signal(scales[FORGETTING], -a * gradient * row.trace, of_rate)
+            faded = np.float32(scales[FORGETTING].value) * scratch.idle[entry]
+            fading.update(row, w, gradient, a * curvature * x * x, faded, rules.linear)
+        else:
             ftrl.update(row, w, gradient, rules.linear)
-            change += ftrl.is_nonzero(row, rules.linear)
-            if tunes and term.w_tunes:
-                earlier, field = signal if row.field == field else 0.0, row.field
-                scale = store.tuner.scales[field, LINEAR]
-                signal = tuning.add_signal(scale, -scale.value * w * gradient, earlier)
+        change += ftrl.is_nonzero(row, rules.linear)
+        if tunes and rules.self_tuning:
+            of_scale = tuning.add_signal(scales[LINEAR], -a * gradient * w, of_scale)
     store.counts[0].nonzero_rows += change
 
 

@@ -58,8 +58,13 @@ def is_nonzero(row: Any, rates: Rates) -> bool:
 
 
 @inline
+def bounded(gradient: Any) -> np.float32:
+    return min(max(np.float32(gradient), -MAX_GRADIENT), MAX_GRADIENT)
+
+
+@inline
 def update(row: Any, w: np.float32, gradient: Any, rates: Rates) -> None:
-    g = min(max(np.float32(gradient), -MAX_GRADIENT), MAX_GRADIENT)
+    g = bounded(gradient)
     root_n = np.sqrt(row.root_n * row.root_n + g * g)
     row.z += g - (root_n - row.root_n) * rates.slope * w
     row.root_n = root_n

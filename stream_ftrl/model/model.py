@@ -23,14 +23,13 @@ from stream_ftrl.batches import (
     Weights,
 )
 from stream_ftrl.config.model import ModelSettings
-from stream_ftrl.errors import SettingsError
 from stream_ftrl.model import fm, ftrl, tuning, upkeep
 from stream_ftrl.model.bias import BIAS
 from stream_ftrl.model.ftrl import Rates
 from stream_ftrl.model.probes import NO_PROBES
-from stream_ftrl.model.state import digest, upgraded
-from stream_ftrl.model.table import ROW, Table
-from stream_ftrl.model.tuning import OTHER_FIELDS
+from stream_ftrl.model.state import digest, upgraded, without_vectors
+from stream_ftrl.model.table import ROW, Table, block_bytes
+from stream_ftrl.model.tuning import FORGETTING, OTHER_FIELDS
 from stream_ftrl.model.workspace import (
     NO_QUESTIONS,
     PROBE,
@@ -65,13 +64,13 @@ class ModelStats(NamedTuple):
 
 
 class Model:
-    def __init__(self, settings: ModelSettings) -> None:
+    def __init__(self, settings: ModelSettings, least_bytes: int = 0) -> None:
         self.settings = settings
         self._rules = _rules(settings)
-        self._table = Table(settings)
+        self._table = Table(settings, least_bytes)
         self._bias = np.zeros(1, BIAS)
         self._left_out = np.zeros(OTHER_FIELDS + 1)
-        periods = [period for period in (settings.expiry, settings.half_life) if period]
+        periods = [period for period in (settings.expiry, settings.fixed_half_life) if period]
         self._sweep_interval = min(periods) // _SWEEPS_A_PERIOD if periods else Span().stop
         self._nothing = self._asking(NO_QUESTIONS)
         self._centre = self._plain = Centre(self._nothing, 0.0)
@@ -191,7 +190,14 @@ class Model:
 
     def scales(self) -> dict[int | None, tuple[float, float]]:
         """Of linear weights and of factors, by the field's id. None: the fields past the limit."""
-        return self._by_field(list(map(tuple, self._table.store.tuner.scales["value"].tolist())))
+        scales = self._table.store.tuner.scales["value"][:, :FORGETTING]
+        return self._by_field(list(map(tuple, scales.tolist())))
+
+    def half_lives(self) -> dict[int | None, float]:
+        """In seconds, by the field's id, if they are learnt."""
+        rates = self._table.store.tuner.scales["value"][:, FORGETTING]
+        learnt = self._rules.learns_to_forget
+        return self._by_field((3600 * np.log(2) / rates).tolist()) if learnt else {}
 
     def importance(self) -> dict[int | None, float]:
         """The log loss that leaving each field out has added, on the rows that were probed."""
@@ -229,13 +235,17 @@ class Model:
     @classmethod
     def restore(cls, settings: ModelSettings, state: State, saved: ModelSettings) -> Self:
         """Continue under `settings` from a state that was taken under `saved`."""
-        check_compatible(settings, saved)
-        model, state = cls(settings), upgraded(state)
-        table = model._table
-        if state["rows"].nbytes + state["vectors"].nbytes > table.store.block_bytes:
+        state, allowed = upgraded(state), block_bytes(settings)
+        if settings.factors != saved.factors:
+            state = without_vectors(state, settings)
+            saved = saved.model_copy(update={"factors": settings.factors})
+        size = state["rows"].nbytes + state["vectors"].nbytes
+        if allowed < min(size, block_bytes(saved)):
             roomy = cls.restore(saved, state, saved)
-            roomy._evict(int(table.store.block_bytes * _EVICT_DOWN_TO))
-            state = roomy._views()
+            roomy._evict(int(allowed * _EVICT_DOWN_TO))
+            state, size = roomy._views(), 0
+        model = cls(settings, size)
+        table = model._table
         model._load(state)
         # New learning rates must not move the weights. New penalties are meant to.
         paced = {
@@ -272,12 +282,13 @@ class Model:
     def _scratch(self, features: Features, probed: Floats) -> Scratch:
         if len(probed) not in (0, features.size):
             raise ValueError("every row needs one weight for its probes")
-        rows, vectors = np.empty((2, len(features.keys)), np.int32)
+        rows, vectors, idle = np.empty((3, len(features.keys)), np.int32)
         longest = np.diff(features.starts).max(initial=0)
         terms = np.empty(longest, _term_dtype(self.settings.factors))
         lately, probes = np.empty(len(features.keys), np.bool_), np.empty(longest, PROBE)
         shrinkages = np.zeros(longest + SIMD_WIDTH, np.float32)
-        return Scratch(rows, vectors, lately, terms, shrinkages, probes, probed, self._left_out)
+        by_entry = rows, vectors, lately, idle.view(np.float32)
+        return Scratch(*by_entry, terms, shrinkages, probes, probed, self._left_out)
 
     def _keep_up(self, clock: int) -> UpkeepLimits:
         """Do what is due before an example of this time, and say when more will be."""
@@ -289,8 +300,8 @@ class Model:
                 table.counts["expired"] += upkeep.expire(
                     table, now - now % interval - self.settings.expiry
                 )
-            if self.settings.half_life:
-                decay = 0.5 ** (sweeps * interval / self.settings.half_life)
+            if half_life := self.settings.fixed_half_life:
+                decay = 0.5 ** (sweeps * interval / half_life)
                 self._retune(self._rules, self._rules, decay)
             upkeep.count_nonzero(table.store, self._rules)
         full = int(table.store.block_bytes * _EVICT_ABOVE)
@@ -313,14 +324,6 @@ class Model:
                     ftrl.retune(cells[start : start + _RETUNE_CHUNK], before, after, decay)
 
 
-def check_compatible(settings: ModelSettings, saved: ModelSettings) -> None:
-    if settings.factors != saved.factors:
-        raise SettingsError(
-            f"model.factors is {settings.factors}, but the saved model has {saved.factors}. "
-            "It cannot change: set it back, or train a model under a new name"
-        )
-
-
 def _rules(settings: ModelSettings) -> Hyperparameters:
     linear, interactions = settings.linear, settings.interactions
     bias = linear.model_copy(update={"l1": 0, "l2": 0})
@@ -332,6 +335,7 @@ def _rules(settings: ModelSettings) -> Hyperparameters:
         interactions.min_count if settings.factors else 0,
         interactions.dropout,
         settings.self_tuning,
+        settings.half_life == "auto",
     )
 
 

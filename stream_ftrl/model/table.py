@@ -32,6 +32,8 @@ ROW = np.dtype(
         ("seen", "<u4"),  # event time, in seconds
         ("vector", "<i4"),  # its vector's number from 1, or minus its count toward earning one
         ("field", "u1"),  # its field's number in the tuner
+        ("trace", "<f4"),  # r and f of `fading`
+        ("faded", "<f4"),
     ]
 )
 COUNTS = np.dtype(
@@ -73,14 +75,20 @@ class Store(NamedTuple):
     admission: Admission
     tuner: Tuner
     block_bytes: int
+    """What the budget allows."""
+
+
+def block_bytes(settings: ModelSettings) -> int:
+    room = settings.memory_budget - settings.admission.filter_bytes - _CACHE_LINE
+    size = room * ROW.itemsize // (ROW.itemsize + _INDEX_BYTES_A_ROW)
+    return size - size % vector_dtype(settings.factors).itemsize
 
 
 class Table:
-    def __init__(self, settings: ModelSettings) -> None:
-        room = settings.memory_budget - settings.admission.filter_bytes - _CACHE_LINE
-        vector = vector_dtype(settings.factors)
-        size = room * ROW.itemsize // (ROW.itemsize + _INDEX_BYTES_A_ROW)
-        size -= size % vector.itemsize
+    def __init__(self, settings: ModelSettings, least_bytes: int = 0) -> None:
+        """`least_bytes` lets a saved model open whole, though its rows have grown since."""
+        vector, allowed = vector_dtype(settings.factors), block_bytes(settings)
+        size = max(allowed, least_bytes + -least_bytes % vector.itemsize)
         try:
             block = np.zeros(size + _CACHE_LINE, np.uint8)
         except MemoryError:
@@ -94,7 +102,7 @@ class Table:
             np.zeros(1, COUNTS),
             Admission.of(settings.admission),
             Tuner.new(),
-            size,
+            allowed,
         )
         self.counts = self.store.counts[0]
 
@@ -171,6 +179,7 @@ def find_or_admit(store: Store, key: np.uint64) -> int:
     store.counts[0].rows += 1
     row = store.rows[number]
     row.key, row.z, row.root_n, row.seen, row.vector, row.field = key, 0.0, 0.0, 0, 0, 0
+    row.trace = row.faded = 0.0
     insert(store.lookup, key, number)
     return number
 

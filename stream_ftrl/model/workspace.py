@@ -29,6 +29,7 @@ class Hyperparameters(NamedTuple):
     """Examples that earn a feature its vector; 0 in a linear model."""
     dropout: float
     self_tuning: bool
+    learns_to_forget: bool
 
 
 class Questions(NamedTuple):
@@ -71,6 +72,8 @@ class Scratch(NamedTuple):
     """For each entry of the batch: its vector's place, or ABSENT."""
     lately: Bools
     """For each entry of the batch: whether it may be a sibling's, as it was seen just now."""
+    idle: Floats
+    """For each entry of the batch: the seconds since it was last learnt."""
     terms: Any
     """For each entry of one example: what the prediction found and the update needs again."""
     shrinkages: Floats

@@ -131,6 +131,9 @@ FIELDS = Group[Status]("Fields", lambda status: status if status.scales else Non
     Metric("gauge", "field_scale",
            "What a field's `linear` weights or `factors` are multiplied by. It starts at 1.",
            _scales, ("field", "kind")),
+    Metric("gauge", "field_half_life_seconds",
+           "The half-life that a field has learnt. It starts at 7 days.",
+           lambda s: s.half_lives, ("field",)),
     Metric("gauge", "feature_missing", "1 for a listed feature or slice that recent examples lack.",
            lambda s: s.missing, ("field",)),
 ])

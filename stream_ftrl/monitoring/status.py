@@ -126,6 +126,8 @@ class Status:
     """In a replay: the loss added by leaving each field out, the most first."""
     scales: Mapping[str, tuple[float, float]] | None = None
     """Of each field's linear weights and factors."""
+    half_lives: Mapping[str, float] = field(default_factory=dict)
+    """In seconds, where they are learnt."""
     missing: Mapping[str, bool] | None = None
     """For each listed feature: whether recent examples lack it."""
     fresh: FreshStats | None = None

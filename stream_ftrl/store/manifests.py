@@ -8,7 +8,7 @@ import msgspec
 from stream_ftrl.batches import Span
 from stream_ftrl.store.formats import refuse_newer
 
-FORMAT, REQUEST_FORMAT = 2, 1
+FORMAT, REQUEST_FORMAT = 3, 1
 MANIFEST, CHUNK, REQUEST = b"manifest/", b"chunk/", b"request/"
 
 Forgotten: TypeAlias = dict[str, list[int]]
@@ -38,6 +38,8 @@ class CheckpointInfo(msgspec.Struct, frozen=True, kw_only=True):
     """Name and id of each topic that was read. Empty if the input was files."""
     scales: dict[str, tuple[float, float]] = {}
     """Of each field's linear weights and factors, by its name."""
+    half_lives: dict[str, float] = {}
+    """In seconds, where they are learnt."""
     readings: dict[str, str] = {}
     """How each field was last read, those that are left out just now too."""
     rewound_from: int | None = None

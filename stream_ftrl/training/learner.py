@@ -186,7 +186,7 @@ class Learner:
     def weights(self) -> Weights:
         """As they are to be served: recentred."""
         shift, plain = self.centring.recentre(self.model), self.model.weights()
-        places = first_places(self.model, self._entries, list(self.scales()))
+        places = first_places(self.model, self.centring, self._entries, list(self.scales()))
         return plain._replace(
             bias=plain.bias + shift,
             shift=shift,
@@ -196,6 +196,9 @@ class Learner:
 
     def scales(self) -> dict[str, tuple[float, float]]:
         return dict(sorted((self.name_of(n), pair) for n, pair in self.model.scales().items()))
+
+    def half_lives(self) -> dict[str, float]:
+        return dict(sorted((self.name_of(n), each) for n, each in self.model.half_lives().items()))
 
     def name_of(self, field: int | None) -> str:
         return self.names.of(field)

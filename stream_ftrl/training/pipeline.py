@@ -65,7 +65,9 @@ class Pipeline:
         join, model = learner.with_dropped(self.feed.stats()), learner.model.stats()
         quality, scales = learner.evaluator.recent(), learner.scales()
         status = replace(status, join=join, model=model, quality=quality, scales=scales)
-        status = replace(status, missing=learner.presence.missing())
+        status = replace(
+            status, missing=learner.presence.missing(), half_lives=learner.half_lives()
+        )
         shifted = status.weights.shifted if status.weights else ()
         slices = {name: each.recent(shifted) for name, each in learner.slices.items()}
         return self._speedometer.read(replace(status, slices=slices), self.feed.progress)
@@ -83,6 +85,7 @@ class Pipeline:
             settings=settings.without_secrets(),
             inputs=list(self.feed.topics),
             scales=learner.scales(),
+            half_lives=learner.half_lives(),
             readings=learner.readings,
             skips=learner.skips,
             forgotten=learner.forgotten,

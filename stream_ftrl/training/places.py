@@ -10,6 +10,7 @@ from collections.abc import Iterator, Mapping
 from stream_ftrl.config.events import POSITION, FeatureSettings
 from stream_ftrl.events.features import ALL_OTHERS, field_id
 from stream_ftrl.events.xxh64 import hash_text
+from stream_ftrl.model.centring import Centring
 from stream_ftrl.model.model import Model
 
 _SURE_WORDS, _LIKELY_WORDS = {"position", "pos"}, {"rank", "slot", "index", "idx"}
@@ -21,7 +22,7 @@ _USUAL = 0.8  # of all evidence. Where a field is absent more often, its absence
 
 
 def first_places(
-    model: Model, entries: Mapping[str, FeatureSettings], learnt: list[str]
+    model: Model, centring: Centring, entries: Mapping[str, FeatureSettings], learnt: list[str]
 ) -> Iterator[tuple[str, int]]:
     """Each position's name, and the key of its first place. `learnt` names the model's fields."""
     parts = {part for entry in entries.values() for part in entry.of}
@@ -39,7 +40,9 @@ def first_places(
         common = (key for key in places if shares.get(key, 0) > _COMMON * shares[busiest])
         first = next(common, busiest)
         fits = entry.linear_only or first in places[:2]
-        if declared or (fits and sum(shares.values()) >= _USUAL):
+        # Forgetting fades the evidence, and the sample of recent examples may be empty.
+        usual = max(sum(shares.values()), centring.share_with(field_id(name))) >= _USUAL
+        if declared or (fits and usual):
             yield name, first
 
 

@@ -26,13 +26,10 @@ def listing(*names):
     return "features={" + ", ".join(f"{name}: category" for name in names) + "}"
 
 
-@pytest.mark.parametrize(
-    ("slip", "error"), [("model.factors=4", SettingsError), ("clicks.topic=other", GapError)]
-)
-def test_a_start_that_is_refused_leaves_the_running_trainer_alone(slip, error):
+def test_a_start_that_is_refused_leaves_the_running_trainer_alone():
     rig = Rig().start().run(70)
-    with pytest.raises(error):
-        rig.start(slip)
+    with pytest.raises(GapError):
+        rig.start("clicks.topic=other")
     assert len(rig.claims) == 1 and rig.run(60).checkpoint.generation == 2
 
 
@@ -239,7 +236,7 @@ def test_a_healthy_trainer_reports_the_rate_of_its_traffic():
     assert min(rates) > 40 and rates[-1] == pytest.approx(50, rel=0.1)
 
 
-def test_a_rollback_across_a_promotion_to_other_factors_is_refused(monkeypatch):
+def test_a_rollback_across_a_promotion_to_other_factors_goes_on_with_the_new_ones(monkeypatch):
     rig = Rig().start().run(70)
     monkeypatch.setattr(
         restoring, "checkpoints_log", lambda s: nullcontext(rig.logs[s.topic("checkpoints")])
@@ -248,5 +245,6 @@ def test_a_rollback_across_a_promotion_to_other_factors_is_refused(monkeypatch):
     rig.start("name=shadow", "model.factors=0").run(70).start(
         "model.factors=0", promote="shadow"
     ).run(10)
-    assert "model.factors is 0" in rig.ask("rollback", before)
+    rig.ask("rollback", before)
+    assert rig.checkpoint.info.changes[-1].settings == {"model.factors": (8, 0)}
     assert rig.run(10).status.phase == "learning"

@@ -36,6 +36,21 @@ class Coordinates:
         self.z, self.n = self.z + g - sigma * self.w, self.n + g**2
 
 
+class Fading(Coordinates):
+    """A linear weight. r and d are the derivatives of the weight and of sqrt(n) by log q."""
+
+    r = d = hour = 0.0
+
+    def fade_and_update(self, g, curvature, q, hour):
+        t, w, root, self.hour = q * (hour - self.hour), self.w, math.sqrt(self.n[0]), hour
+        kept = (1 + t + t**2 / 2 + t**3 / 6) ** -0.5
+        new = math.hypot(root * kept, g)
+        self.z, self.n = self.z + g - (new - root) / self.alpha * w, np.array([new**2])
+        self.d = (self.d - root * t / 2) * kept * root * kept / new
+        eta = 1 / ((self.beta + new) / self.alpha + self.l2)
+        self.r = self.r * max(0, 1 - eta * curvature) + g * eta**2 * self.d / self.alpha
+
+
 def start_of(key, factors, deviation):
     for _ in range(factors):
         key = key + 0x9E3779B97F4A7C15 & MASK
@@ -50,23 +65,37 @@ class Scale:
         self.log, self.q, self.signals, self.highest = 0.0, 0.01, [], highest
         self.value = 1.0
 
-    def end_period(self):
+    def end_period(self, damping=1):
         if squares := sum(signal**2 for signal in self.signals):
             self.q += squares
-            step = 0.25 * sum(self.signals) / (math.sqrt(self.q) + 0.5 * squares)
+            step = 0.25 * damping * sum(self.signals) / (math.sqrt(self.q) + 0.5 * squares)
             self.log, self.q = np.clip(self.log + step, -4, self.highest), 0.98 * self.q
             if abs(self.log - math.log(self.value)) > 0.05:
                 self.value = math.exp(self.log)
         self.signals = []
 
 
-def progressive(settings, rows, labels, weights, requests=None):
+class Rate:
+    def __init__(self):
+        self.value, self.q, self.signals, self.unfaded = math.log(2) / 168, 1e-12, [], 1.0
+
+    def end_period(self, hours, share):
+        if squares := sum(signal**2 for signal in self.signals):
+            self.unfaded = self.unfaded * math.exp(-self.value * hours) * (1 - share) + share
+            self.q += squares
+            step = np.clip(0.5 * sum(self.signals) / (math.sqrt(self.q) + squares), -1, 1)
+            self.value = math.exp(np.clip(math.log(self.value) + step, -12, 3))
+            self.q *= 0.98
+        self.signals = []
+
+
+def progressive(settings, rows, labels, weights, requests=None, minutes=None):
     """Each row is a list of (key, value, interacts). A key's field is its hundreds."""
     rates, pairing = dict(settings.linear), dict(settings.interactions)
     bias, seen, start = Coordinates(**rates | {"l1": 0, "l2": 0}), [0, 0], 0
-    linear, vectors, counts = defaultdict(lambda: Coordinates(**rates)), {}, Counter()
+    linear, vectors, counts = defaultdict(lambda: Fading(**rates)), {}, Counter()
     a, c = defaultdict(lambda: Scale(4)), defaultdict(lambda: Scale(2.3))
-    period_start = 0
+    q, period_start, minutes = defaultdict(Rate), 0, minutes or [0] * len(rows)
     for number, (row, label, weight) in enumerate(zip(rows, labels, weights, strict=True)):
         active = max(sum(interacts for _, _, interacts in row), 1)
         shares = {key: a[key // 100].value * linear[key].w[0] * x for key, x, _ in row}
@@ -84,9 +113,15 @@ def progressive(settings, rows, labels, weights, requests=None):
         if min(seen) < 100:
             seen[int(label)] += weight
             start = math.log((seen[1] + 0.5) / (seen[0] + 0.5))
-        signals = Counter()
+        signals, of_rates = Counter(), Counter()
         for key, x, interacts in row:
-            linear[key].update(error * x)
+            if settings.half_life == "auto":
+                rate, scale = q[key // 100], a[key // 100].value
+                of_rates[rate] -= error * x * scale * linear[key].r
+                curvature = scale * weight * prediction * (1 - prediction) * x * x
+                linear[key].fade_and_update(error * x, curvature, rate.value, minutes[number] / 60)
+            else:
+                linear[key].update(error * x)
             signals[a[key // 100]] -= error * shares[key]
             counts[key] += interacts
             if key in terms:
@@ -98,12 +133,17 @@ def progressive(settings, rows, labels, weights, requests=None):
                 vectors[key] = Coordinates(**pairing, start=random)
 
         sibling = requests is not None and 0 < requests[number] in requests[:number]
-        if settings.self_tuning and not sibling:
-            for scale, signal in signals.items():
-                scale.signals.append(signal)
-        if number + 1 - period_start >= max(256, 0.02 * (number + 1)):
+        if not sibling:
+            for tuned, signal in {**of_rates, **(signals if settings.self_tuning else {})}.items():
+                tuned.signals.append(signal)
+        length, hours = number + 1 - period_start, (minutes[number] - minutes[period_start]) / 60
+        if length >= 256 and (length >= 0.02 * (number + 1) or hours >= 1):
             period_start = number + 1
-            for scale in (*a.values(), *c.values()):
+            for rate in q.values():
+                rate.end_period(hours, length / (number + 1))
+            for field, scale in a.items():
+                scale.end_period(q[field].unfaded ** 2)
+            for scale in c.values():
                 scale.end_period()
 
 

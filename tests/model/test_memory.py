@@ -3,7 +3,6 @@ import pytest
 
 from stream_ftrl.batches import Features
 from stream_ftrl.config.base import HOUR
-from stream_ftrl.errors import SettingsError
 from stream_ftrl.model.model import Model
 from stream_ftrl.simulate.traffic import Traffic
 from stream_ftrl.weights import fixed_point
@@ -88,20 +87,41 @@ def test_decay_keeps_the_rates_up_so_that_a_drift_is_learnt_sooner():
         np.abs(teach(model(**settings, self_tuning=False), batch) - batch.probabilities)[
             -10_000:
         ].mean()
-        for settings in ({"half_life": "20m"}, {})
+        for settings in ({"half_life": "20m"}, {"half_life": None})
     ]
     assert errors[0] < 0.9 * errors[1]
 
 
-def test_new_rates_keep_the_weights_and_a_new_factor_count_is_refused():
+def test_new_rates_keep_the_weights():
     old = model()
     teach(old, Traffic(6).next(20_000))
     faster = model(linear={"alpha": 0.5}, interactions={"alpha": 0.05, "beta": 1}).settings
     new = Model.restore(faster, old.state(), old.settings)
     for before, after in zip(old.weights(), new.weights(), strict=True):
         np.testing.assert_allclose(after, before, rtol=1e-3, atol=1e-6)
-    with pytest.raises(SettingsError, match=r"model\.factors is 4, but the saved model has 8"):
-        Model.restore(model(factors=4).settings, old.state(), old.settings)
+
+
+@pytest.mark.parametrize(("before", "after"), [(8, 4), (8, 0), (0, 8)])
+def test_other_factors_keep_the_linear_weights_and_scales_and_the_vectors_start_afresh(
+    before, after
+):
+    old, traffic = model(factors=before), Traffic(6)
+    teach(old, traffic.next(20_000))
+    new = Model.restore(model(factors=after).settings, old.state(), old.settings)
+    assert new.weights().linear.tolist() == old.weights().linear.tolist()
+    assert (new.weights().bias, new.scales()) == (old.weights().bias, old.scales())
+    assert new.weights().factors.shape == (0, after)
+    teach(new, traffic.next(20_000))
+    assert bool(new.weights().factors.size) == bool(after)
+
+
+def test_a_full_model_with_the_shorter_rows_of_a_release_opens_whole():
+    old = model(memory_budget="2MiB", factors=0)
+    see(old, range(34_000))
+    settings = model(memory_budget="1MiB", factors=0).settings
+    state = old.state()
+    state |= {"rows": state["rows"][:, :25], "scales": state["scales"][:, :80]}
+    assert Model.restore(settings, state, settings).stats().features == 34_000
 
 
 def test_a_smaller_budget_at_restart_evicts_down_to_it():

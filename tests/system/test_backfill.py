@@ -62,17 +62,21 @@ def test_replay_as_leaves_a_model_that_run_continues_and_a_fork_copies(deploymen
     assert f"belongs to the model {saved}" in deployment.cli("run", *borrowed, code=2).stderr
 
 
-def test_changed_settings_apply_are_recorded_or_are_refused_by_their_kind(deployment):
+def test_changed_settings_apply_and_are_recorded(deployment):
     deployment.load(36_000, events_per_second=10)
     deployment.replay("--to", at(30), "--as", deployment.name)
-    assert "model.factors is 4" in deployment.cli("run", "--set", "model.factors=4", code=2).stderr
-
     deployment.configure(
-        model={"linear": {"alpha": 0.3}}, join={"window": "5m"}, logs={"interval": "5s"}
+        model={"linear": {"alpha": 0.3}, "factors": 4},
+        join={"window": "5m"},
+        logs={"interval": "5s"},
     )
     deployment.start().reaches("learning").stop()
     [change] = json.loads(deployment.cli("snapshots", "show").stdout)["changes"]
-    assert change["settings"] == {"join.window": ["10m", "5m"], "model.linear.alpha": [0.08, 0.3]}
+    assert change["settings"] == {
+        "join.window": ["10m", "5m"],
+        "model.linear.alpha": [0.08, 0.3],
+        "model.factors": [8, 4],
+    }
     assert change["examples"] == 18_000
 
 
