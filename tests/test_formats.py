@@ -88,10 +88,10 @@ def stored_digest(state, format):
     """Over the arrays that it stored, without what an upgrade has added to them."""
     names = sorted(state)
     if format == 1:
-        state = state | {"bias": state["bias"][:2], "rows": state["rows"][:, :24]}
+        state = state | {"bias": state["bias"][:2], "rows": state["rows"][:, :28]}
         names = "counts", "bias", "rows", "vectors", "filter", "filter_raised"
     elif format == 2:
-        state = state | {"rows": state["rows"][:, :25], "scales": state["scales"][:, :80]}
+        state = state | {"rows": state["rows"][:, :29], "scales": state["scales"][:, :10]}
     return hashlib.sha256(b"".join(state[name].tobytes() for name in names)).hexdigest()[:32]
 
 

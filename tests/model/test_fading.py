@@ -41,7 +41,7 @@ def test_where_some_fields_drift_it_beats_the_best_fixed_half_life(rate):
 
 @pytest.mark.parametrize("rate", [1, 0.1])
 def test_where_nothing_drifts_it_costs_next_to_nothing(rate):
-    learnt, never = losses(STEADY, rate, ["auto", None], daily=3000)
+    learnt, never = losses(STEADY, rate, ["auto", None], daily=5000)
     assert learnt < 1.001 * never
 
 

@@ -117,11 +117,11 @@ def test_other_factors_keep_the_linear_weights_and_scales_and_the_vectors_start_
 
 def test_a_full_model_with_the_shorter_rows_of_a_release_opens_whole():
     old = model(memory_budget="2MiB", factors=0)
-    see(old, range(34_000))
+    see(old, range(26_000))
     settings = model(memory_budget="1MiB", factors=0).settings
     state = old.state()
-    state |= {"rows": state["rows"][:, :25], "scales": state["scales"][:, :80]}
-    assert Model.restore(settings, state, settings).stats().features == 34_000
+    state |= {"rows": state["rows"][:, :29], "scales": state["scales"][:, :10]}
+    assert Model.restore(settings, state, settings).stats().features == 26_000
 
 
 def test_a_smaller_budget_at_restart_evicts_down_to_it():
