@@ -84,6 +84,12 @@ def test_a_request():
     assert request == Request("rollback", 1, [Span(START, START + 5)])
 
 
+def checkpoint_predictions(format):
+    if format == 1:
+        return expected()
+    return pytest.approx(json.loads((GOLDEN / f"checkpoints-{format}.json").read_text()), abs=1e-6)
+
+
 def stored_digest(state, format):
     """Over the arrays that it stored, without what an upgrade has added to them."""
     names = sorted(state)
@@ -95,17 +101,16 @@ def stored_digest(state, format):
     return hashlib.sha256(b"".join(state[name].tobytes() for name in names)).hexdigest()[:32]
 
 
-@pytest.mark.parametrize("format", [1, 2])
+@pytest.mark.parametrize("format", [1, 2, 3])
 def test_a_checkpoint_opens_whole_and_goes_on_with_the_rest_of_its_input(format):
     checkpoint = Checkpoints(golden_log(f"checkpoints-{format}.log")).load_newest()
-    second = pytest.approx(json.loads((GOLDEN / "checkpoints-2.json").read_text()), abs=1e-6)
     learner = restore_learner(SETTINGS, checkpoint, ())
     digest = stored_digest(learner.model.state(), format)
     assert digest == checkpoint.manifest.model_digest
     assert learner.evaluator.overall().examples == checkpoint.manifest.info.examples
     assert checkpoint.manifest.info.examples > 0
     features, _ = Hasher(learner.spec).hash(records(*EVENTS).values)
-    assert learner.model.predict(features).tolist() == (expected() if format == 1 else second)
+    assert learner.model.predict(features).tolist() == checkpoint_predictions(format)
 
     joiner = Joiner(SETTINGS.join, SETTINGS.sampling, state=unnest("join", checkpoint.state))
     for side in Side:
