@@ -49,7 +49,7 @@ def setting_rows(section: BaseModel, prefix: str = "") -> Iterator[list[str]]:
 def settings_page() -> str:
     columns, defaults = (
         ["key", "default", "meaning"],
-        build_settings({"name": "x", "features": {"x": "category"}}),
+        build_settings({"name": "x", "features": {"x": "category"}, "only_if": {}}),
     )
     feature = table(columns, list(setting_rows(FeatureSettings())))
     keys = table(columns, list(setting_rows(defaults)))

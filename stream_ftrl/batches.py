@@ -27,6 +27,8 @@ FILTERED = 254
 class Side(IntEnum):
     IMPRESSIONS = 0
     CLICKS = 1
+    ONLY_IF = 2
+    """The events that confirm impressions. `Settings.sides` says whether a model has them."""
 
     @property
     def label(self) -> str:
@@ -142,6 +144,7 @@ class Events(NamedTuple):
 
     ids: Hashes
     requests: Hashes
+    """Of a confirmation: its label id."""
     times: Ints
     faults: Bytes
     """0 for a sound record, else the reason that it is malformed, or that it is filtered."""

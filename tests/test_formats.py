@@ -9,7 +9,7 @@ import pytest
 import safetensors.numpy
 
 from stream_ftrl import Scorer
-from stream_ftrl.batches import ALL_TIME, Blobs, Side, Span, unnest
+from stream_ftrl.batches import ALL_TIME, Blobs, Span, unnest
 from stream_ftrl.config.loading import load_settings
 from stream_ftrl.errors import NewerFormatError
 from stream_ftrl.events.features import FeatureSpec
@@ -112,8 +112,8 @@ def test_a_checkpoint_opens_whole_and_goes_on_with_the_rest_of_its_input(format)
     features, _ = Hasher(learner.spec).hash(records(*EVENTS).values)
     assert learner.model.predict(features).tolist() == checkpoint_predictions(format)
 
-    joiner = Joiner(SETTINGS.join, SETTINGS.sampling, state=unnest("join", checkpoint.state))
-    for side in Side:
+    joiner = Joiner(SETTINGS, state=unnest("join", checkpoint.state))
+    for side in SETTINGS.sides:
         source, decode = FileSource(GOLDEN / f"{side.label}.jsonl"), json_decoder(SETTINGS, side)
         lines = source.read(0)
         joiner.add(side, *decode(lines.take(lines.offsets >= joiner.queues[side].resume_offsets())))

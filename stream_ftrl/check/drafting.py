@@ -89,7 +89,7 @@ def _tree(settings: Settings, window: int | None) -> dict[str, Any]:
         tree["kafka"] = {"bootstrap.servers": servers}
     if url := _public_url(settings.schema_registry.get("url", "")):
         tree["schema_registry"] = {"url": url}
-    for side in Side:
+    for side in (Side.IMPRESSIONS, Side.CLICKS):
         shown = _ALWAYS_SHOWN | rest.pop(side.label, {}).keys()
         tree[side.label] = settings.events(side).model_dump(mode="json", include=shown)
     tree["features"] = {name: _short(field) for name, field in rest.pop("features").items()}

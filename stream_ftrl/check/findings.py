@@ -54,7 +54,9 @@ class Findings(NamedTuple):
 
 def examine(settings: Settings, samples: Samples) -> Findings:
     spec = FeatureSpec.of(settings)
-    shown, clicked = (_read(settings, side, samples.sides[side]) for side in Side)
+    shown, clicked = (
+        _read(settings, side, samples.sides[side]) for side in (Side.IMPRESSIONS, Side.CLICKS)
+    )
     sound = np.flatnonzero(shown.faults == 0)
     features, faults = Hasher(spec).hash(shown.records.values.take(sound))
     shown.faults[sound] = faults
@@ -64,7 +66,7 @@ def examine(settings: Settings, samples: Samples) -> Findings:
     if not len(matching.delays):
         shape.append("no sampled click matches a sampled impression (see --draft)")
     problems, misshapen = [], bool(shape)
-    for side, reading in zip(Side, (shown, clicked), strict=True):
+    for side, reading in zip((Side.IMPRESSIONS, Side.CLICKS), (shown, clicked), strict=True):
         misshapen |= _mostly_malformed(reading.events.faults)
         if len(reading.faults) and (reading.faults == FILTERED).all():
             problems.append(f"{side.label}.where leaves out every sampled record (see --draft)")
@@ -118,7 +120,7 @@ def _overlap(
     if not samples.shared:
         return []
     try:
-        settings.check_sides_differ(samples.shared)
+        settings.check_sides_differ([[samples.shared], [samples.shared], []])
     except SettingsError as error:
         return [str(error).removesuffix(".")]
     if samples.sides[0] is not samples.sides[1]:

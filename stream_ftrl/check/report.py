@@ -23,7 +23,9 @@ def print_findings(settings: Settings, samples: Samples) -> list[str]:
     findings = examine(settings, samples)
     guessed = guess_shape(settings, samples).settings if findings.misshapen else settings
     hints = []
-    for side, sample, reading in zip(Side, samples.sides, findings.readings, strict=True):
+    for side, sample, reading in zip(
+        (Side.IMPRESSIONS, Side.CLICKS), samples.sides, findings.readings, strict=True
+    ):
         parts = f"{sample.partitions} partitions of " if sample.partitions else ""
         print(f"{side.label}: {sample.records.size:,} records from {parts}{sample.name}")
         ours, theirs = settings.events(side), guessed.events(side)
@@ -49,7 +51,11 @@ def print_findings(settings: Settings, samples: Samples) -> list[str]:
 
 def acls(settings: Settings) -> list[tuple[str, str, str, str]]:
     prefix, reading = f"stream-ftrl.{settings.name}", "Describe, DescribeConfigs, Read"
-    inputs = dict.fromkeys(name for side in Side for name in as_tuple(settings.events(side).topic))
+    inputs = dict.fromkeys(
+        name
+        for side in (Side.IMPRESSIONS, Side.CLICKS)
+        for name in as_tuple(settings.events(side).topic)
+    )
     rows = [("topic", name, reading, "run, join, replay") for name in inputs]
     rows += [
         ("topic", settings.topic("checkpoints"), f"{reading}, Write", "run, train, snapshots"),

@@ -46,12 +46,15 @@ class Samples(NamedTuple):
 
 def sample_topics(settings: Settings) -> Samples:
     cluster = InputTopics.connect(settings.client)
-    both = [cluster.extent(settings.events(side).topics, stable=True) for side in Side]
+    both = [
+        cluster.extent(settings.events(side).topics, stable=True)
+        for side in (Side.IMPRESSIONS, Side.CLICKS)
+    ]
     if (newest := cluster.newest_time(both[0])) < 0:
         raise StreamFtrlError(f"the topic {both[0].topic} is empty, so there is nothing to check.")
     since = newest - max(LOOK_BACK, 3 * settings.join.window)
     starts = [cluster.offsets_at(each, since) for each in both]
-    formats = [settings.events(side).format for side in Side]
+    formats = [settings.events(side).format for side in (Side.IMPRESSIONS, Side.CLICKS)]
 
     def read(side: Side, most: int) -> SourceSample:
         sample = _read_topic(cluster, both[side], starts[side], most, formats[side] != "json")
@@ -64,7 +67,7 @@ def sample_topics(settings: Settings) -> Samples:
     if both[0].topic == both[1].topic and formats[0] == formats[1]:
         sides = [read(Side.IMPRESSIONS, _MOST_SHARED)] * 2
     else:
-        sides = [read(side, _MOST[side]) for side in Side]
+        sides = [read(side, _MOST[side]) for side in (Side.IMPRESSIONS, Side.CLICKS)]
     common = set(as_tuple(settings.impressions.topic)) & set(as_tuple(settings.clicks.topic))
     shared = f"the topic {min(common)}" if common else _copied(sides)
     return Samples(sides, shared, not both[0].firsts.any() and not starts[0].any())
@@ -78,7 +81,7 @@ def sample_files(impressions: Sequence[Path], clicks: Sequence[Path]) -> Samples
     if shown.keys() == clicked.keys():
         sides = [_read_files(paths[0], _MOST_SHARED)] * 2
     else:
-        sides = [_read_files(paths[side], _MOST[side]) for side in Side]
+        sides = [_read_files(paths[side], _MOST[side]) for side in (Side.IMPRESSIONS, Side.CLICKS)]
     if not sides[0].records.size:
         raise StreamFtrlError(f"{sides[0].name} is empty, so there is nothing to check.")
     common = (str(path) for real, path in shown.items() if real in clicked)

@@ -33,8 +33,11 @@ class _Pairing(NamedTuple):
 
 
 def guess_shape(settings: Settings, samples: Samples) -> Guess:
-    bases = [_passing(settings.events(side), samples.sides[side].decoded()) for side in Side]
-    for side in Side:
+    bases = [
+        _passing(settings.events(side), samples.sides[side].decoded())
+        for side in (Side.IMPRESSIONS, Side.CLICKS)
+    ]
+    for side in (Side.IMPRESSIONS, Side.CLICKS):
         if not bases[side].rows:
             return Guess(settings, [f"the {side.label}: {_unread(side, samples.sides[side])}"])
     shown, clicked = (base.rows for base in bases)
@@ -42,7 +45,9 @@ def guess_shape(settings: Settings, samples: Samples) -> Guess:
     if mixed:
         options = list(kinds.of_shared_source(shown, clicked))
     else:
-        first, second = (kinds.of_own_source(bases[side].rows, side) for side in Side)
+        first, second = (
+            kinds.of_own_source(bases[side].rows, side) for side in (Side.IMPRESSIONS, Side.CLICKS)
+        )
         options = [(first, second)]
     for candidates in options:
         if pairings := _pairings(settings, candidates, mixed):
@@ -85,14 +90,16 @@ def _apart(shown: list[Flat], clicked: list[Flat], bases: list[EventKind]) -> bo
 def _pairings(
     settings: Settings, candidates: tuple[list[EventKind], list[EventKind]], mixed: bool
 ) -> list[_Pairing]:
-    given = {path for side in Side for path in settings.events(side).id_parts}
+    given = {
+        path for side in (Side.IMPRESSIONS, Side.CLICKS) for path in settings.events(side).id_parts
+    }
     shown, clicked = (
         [
             (kind, time, timed(kind.rows, time))
             for kind in candidates[side]
             if (time := find_time(kind.rows, settings.events(side)))
         ]
-        for side in Side
+        for side in (Side.IMPRESSIONS, Side.CLICKS)
     )
     return [
         _Pairing((a, b), (a_time, b_time), link)
@@ -117,7 +124,7 @@ def _doubts(best: _Pairing, pairings: list[_Pairing]) -> list[str]:
     doubts = [
         f"whether the {side.label}' time {time.path!r} is {time.pattern!r} or {time.rival!r}: "
         f"set {side.label}.time and {side.label}.time_format"
-        for side, time in zip(Side, best.times, strict=True)
+        for side, time in zip((Side.IMPRESSIONS, Side.CLICKS), best.times, strict=True)
         if time.rival
     ]
     rivals = [
@@ -134,7 +141,7 @@ def _doubts(best: _Pairing, pairings: list[_Pairing]) -> list[str]:
 
 def _applied(settings: Settings, bases: list[EventKind], best: _Pairing) -> Settings:
     changes = []
-    for side in Side:
+    for side in (Side.IMPRESSIONS, Side.CLICKS):
         parts, time = tuple(pair[side] for pair in best.link.parts), best.times[side]
         change: dict[str, Any] = {
             "where": bases[side].where | best.kinds[side].where,
@@ -152,7 +159,7 @@ def _applied(settings: Settings, bases: list[EventKind], best: _Pairing) -> Sett
 def _without_link(settings: Settings, bases: list[EventKind], mixed: bool) -> Guess:
     """Keeps what was found all the same."""
     changes, doubts = [], []
-    for side, base in zip(Side, bases, strict=True):
+    for side, base in zip((Side.IMPRESSIONS, Side.CLICKS), bases, strict=True):
         change: dict[str, Any] = {"where": base.where}
         if time := find_time(base.rows, settings.events(side)):
             change |= {"time": time.path, "time_format": None if time.rival else time.pattern}
@@ -176,7 +183,7 @@ def _without_link(settings: Settings, bases: list[EventKind], mixed: bool) -> Gu
 
 def _changed(settings: Settings, changes: list[dict[str, Any]]) -> Settings:
     sections = {}
-    for side in Side:
+    for side in (Side.IMPRESSIONS, Side.CLICKS):
         events = settings.events(side)
         sections[side.label] = type(events).model_validate(events.model_dump() | changes[side])
     return settings.model_copy(update=sections)

@@ -27,6 +27,7 @@ def compare(
     stop: options.To = None,
     impressions: options.ImpressionsFile = None,
     clicks: options.ClicksFile = None,
+    only_if: options.OnlyIfFile = None,
     examples: options.FromExamples = False,
     flush: options.Flush = False,
     served: options.Served = True,
@@ -56,13 +57,14 @@ def compare(
         stop=stop,
         impressions=impressions or (),
         clicks=clicks or (),
+        only_if=only_if or (),
         examples=examples,
         flush=flush,
     )
     check_outputs([report, plot, curves], inputs=[config, *span.files, *expand(tables or [])])
     for path in filter(None, (plot, curves)):
         plots.check_plot(path)
-    if tables and (start or stop or impressions or clicks or examples):
+    if tables and (start or stop or impressions or clicks or only_if or examples):
         raise SettingsError("a table is read whole, and in place of impressions and clicks")
     if vary:
         chosen = variants.grid(vary, lambda more: load_settings(config, fixed + more))

@@ -38,6 +38,7 @@ ImpressionsFile = Annotated[
     list[Path] | None, typer.Option("--impressions", metavar="FILE", help=_FILES)
 ]
 ClicksFile = Annotated[list[Path] | None, typer.Option("--clicks", metavar="FILE", help=_FILES)]
+OnlyIfFile = Annotated[list[Path] | None, typer.Option("--only-if", metavar="FILE", help=_FILES)]
 FromExamples = Annotated[
     bool, typer.Option("--examples", help="Read the examples topic that `join` writes.")
 ]

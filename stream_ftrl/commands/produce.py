@@ -83,6 +83,9 @@ def produce(
             counts = write_lines(batches, impressions, clicks)
         else:
             connect(settings.client)
-            pair = (topics.Topic(as_tuple(settings.events(side).topic)[0]) for side in Side)
+            pair = (
+                topics.Topic(as_tuple(settings.events(side).topic)[0])
+                for side in (Side.IMPRESSIONS, Side.CLICKS)
+            )
             counts = topics.produce(settings.client, batches, *pair)
     print("Wrote {:,} impressions and {:,} clicks.".format(*counts))

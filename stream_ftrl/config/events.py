@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, field_validator, model_validator
 
-from stream_ftrl.config.base import Section
+from stream_ftrl.config.base import Duration, Section
 
 KEY, TIMESTAMP, WHOLE_EVENT = "$key", "$timestamp", "$"
 MOST_BUCKETS = 1000
@@ -27,6 +27,7 @@ def _as_text(value: object) -> object:
 
 Values = Annotated[str | tuple[str, ...], BeforeValidator(_as_text)]
 IdPath = Annotated[str, Field(pattern=r"^(\$key|[^$].*)$")]
+IdPaths = IdPath | Annotated[tuple[IdPath, ...], Field(min_length=1, max_length=8)]
 TopicName = Annotated[str, Field(pattern=r"^[A-Za-z0-9._-]+$")]
 Topics = TopicName | Annotated[tuple[TopicName, ...], Field(min_length=1)]
 
@@ -42,7 +43,7 @@ class EventSettings(Section):
     """How values are encoded. Avro and Protobuf need `schema_registry`."""
     where: dict[str, Values | dict[Literal["not"], Values]] = Field(default={})
     """Use only events with `{path: value}`, `{path: [values]}` or `{path: {not: values}}`."""
-    id: IdPath | Annotated[tuple[IdPath, ...], Field(min_length=1, max_length=8)] = "impression_id"
+    id: IdPaths = "impression_id"
     """Path of the impression's id, a list of paths to its parts, or `$key` for the record's key."""
     time: str = Field(default="timestamp", pattern=r"^(\$timestamp|[^$].*)$")
     """Path of the event's time, or `$timestamp` for the Kafka timestamp."""
@@ -76,6 +77,23 @@ class EventSettings(Section):
 class ClickSettings(EventSettings):
     topic: Topics = "clicks"
     """The topic to read, or a list of them."""
+
+
+class OnlyIfSettings(EventSettings):
+    topic: Topics = "confirmations"
+    """The topic of beacons, win notices or the like, or a list of them."""
+    window: Duration | None = Field(default=None, gt=0)
+    """How long after an impression such an event still counts. Defaults to `join.window`."""
+    label_id: IdPaths | None = None
+    """Path of this event's own id, if `clicks.id` names that and not the impression."""
+
+    @property
+    def label_parts(self) -> tuple[str, ...]:
+        return as_tuple(self.label_id or ())
+
+    @property
+    def uses_key(self) -> bool:
+        return KEY in (*self.id_parts, *self.label_parts)
 
 
 class ImpressionSettings(EventSettings):

@@ -15,11 +15,6 @@ class JoinSettings(Section):
     outage_guard: bool = True
     """Hold training in an outage of clicks, and skip the span if they are lost."""
 
-    @property
-    def lag(self) -> int:
-        """How long a label takes to be final."""
-        return self.window + self.grace
-
 
 class SamplingSettings(Section):
     negative_rate: float = Field(default=1.0, gt=0, le=1)

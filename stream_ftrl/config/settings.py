@@ -1,6 +1,8 @@
 """The whole settings file."""
 
 import re
+from collections.abc import Collection, Sequence
+from itertools import combinations
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
@@ -13,7 +15,7 @@ from stream_ftrl.config.events import (
     EventSettings,
     FeatureSettings,
     ImpressionSettings,
-    as_tuple,
+    OnlyIfSettings,
 )
 from stream_ftrl.config.fresh import FreshSettings
 from stream_ftrl.config.join import JoinSettings, SamplingSettings
@@ -58,6 +60,8 @@ class Settings(Section):
     """Properties of Confluent's Schema Registry client, such as `url`."""
     impressions: ImpressionSettings = ImpressionSettings()
     clicks: ClickSettings = ClickSettings()
+    only_if: OnlyIfSettings | None = None
+    """A third source. An impression is learnt only if one of its events names it."""
     features: dict[str, FeatureSettings] = Field(min_length=1)
     """The allow-list of features, by name."""
     join: JoinSettings = JoinSettings()
@@ -96,17 +100,24 @@ class Settings(Section):
             has_ranges = field and (field.buckets or field.has_resolutions)
             if not field or not (field.kind in ("category", "position", "list") or has_ranges):
                 raise ValueError(f"metrics.slices: {name} must be a feature with categories")
-        formats = {self.impressions.format, self.clicks.format}
+        formats = {self.events(side).format for side in self.sides}
         if formats != {"json"} and "url" not in self.schema_registry:
             raise ValueError("Avro and Protobuf need schema_registry.url")
-        if len(self.impressions.id_parts) != len(self.clicks.id_parts):
-            raise ValueError("impressions.id and clicks.id must have the same number of parts")
-        shown, clicked = as_tuple(self.impressions.topic), as_tuple(self.clicks.topic)
-        topics = [*shown, *(name for name in clicked if name not in shown), self.dead_letters.topic]
+        self._check_ids_pair_up()
+        topics = [*set(self.input_topics.split(",")), self.dead_letters.topic]
         topics += [self.topic("checkpoints"), self.topic("weights"), self.topic("examples")]
         if shared := {topic for topic in topics if topic and topics.count(topic) > 1}:
             raise ValueError(f"the topic {shared.pop()} is named for two purposes")
         return self
+
+    def _check_ids_pair_up(self) -> None:
+        name, parts = "impressions.id", self.impressions.id_parts
+        if self.only_if and len(self.only_if.id_parts) != len(parts):
+            raise ValueError(f"{name} and only_if.id must have the same number of parts")
+        if self.only_if and self.only_if.label_id:
+            name, parts = "only_if.label_id", self.only_if.label_parts
+        if len(self.clicks.id_parts) != len(parts):
+            raise ValueError(f"{name} and clicks.id must have the same number of parts")
 
     @property
     def client(self) -> dict[str, str]:
@@ -115,18 +126,35 @@ class Settings(Section):
 
     @property
     def input_topics(self) -> str:
-        return f"{self.impressions.topics},{self.clicks.topics}"
+        return ",".join(self.events(side).topics for side in self.sides)
+
+    @property
+    def sides(self) -> tuple[Side, ...]:
+        return tuple(side for side in Side if self.only_if or side is not Side.ONLY_IF)
+
+    @property
+    def only_if_window(self) -> int:
+        return (self.only_if and self.only_if.window) or self.join.window
+
+    @property
+    def lag(self) -> int:
+        """How long a label takes to be final."""
+        return max(self.join.window, self.only_if_window) + self.join.grace
 
     def events(self, side: Side) -> EventSettings:
-        return self.impressions if side is Side.IMPRESSIONS else self.clicks
+        events: EventSettings = getattr(self, side.label)
+        return events
 
-    def check_sides_differ(self, source: str) -> None:
-        """For a topic or a file that is on both sides."""
-        if not (self.impressions.where and self.clicks.where):
-            raise SettingsError(
-                f"{source} holds both impressions and clicks, so impressions.where and "
-                "clicks.where must tell them apart. `stream-ftrl check --draft` writes them."
-            )
+    def check_sides_differ(self, sources: Sequence[Collection[str]]) -> None:
+        """Takes the names of each side's topics or files. One that two share needs `where`."""
+        for one, other in combinations(self.sides, 2):
+            shared = set(sources[one]) & set(sources[other])
+            if shared and not (self.events(one).where and self.events(other).where):
+                raise SettingsError(
+                    f"{min(shared)} holds both {one.label} and {other.label}, so {one.label}.where "
+                    f"and {other.label}.where must tell them apart. "
+                    "`stream-ftrl check --draft` writes them."
+                )
 
     def topic(self, kind: Literal["checkpoints", "weights", "examples"]) -> str:
         return getattr(self, kind).topic or f"{self.name}.{kind}"
@@ -140,9 +168,10 @@ class Settings(Section):
             "idle_timeout": idle_timeout,
         }
         join = self.join.model_copy(update=short)
-        return self.model_copy(
-            update={"join": join, "dead_letters": DeadLetterSettings(stop_at=None)}
-        )
+        window = min(self.only_if_window, self.fresh.window)
+        only_if = self.only_if and self.only_if.model_copy(update={"window": window})
+        letters = DeadLetterSettings(stop_at=None)
+        return self.model_copy(update={"join": join, "only_if": only_if, "dead_letters": letters})
 
     def renamed(self, name: str) -> "Settings":
         """The same settings for another model, with the snapshot topics that its name implies."""

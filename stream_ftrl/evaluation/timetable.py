@@ -93,9 +93,9 @@ class Timetable:
 
         `learnt_until` is the clock of the saved model that the pass starts from.
         """
-        self.lag, self.has_layer = settings.join.lag, early is not None
+        self.lag, self.has_layer = settings.lag, early is not None
         self._interval, gate = settings.weights.interval, settings.weights.gate
-        self._exact, self._early = _Waiting(self.lag), _Waiting(settings.early().join.lag)
+        self._exact, self._early = _Waiting(self.lag), _Waiting(settings.early().lag)
         self._coming, self._early_clock = early or iter(()), ALL_TIME.start
         self._missing_clicks = gate.min_clicks if gate.enabled else 1
         self._first_version = ALL_TIME.start

@@ -34,7 +34,8 @@ def explain_fault(
     elif events and fault in (Fault.MISSING_TIME, Fault.BAD_TIME):
         detail = _found(record, events.time)
     elif events and fault is Fault.BAD_ID:
-        detail = "; ".join(_found(record, path) for path in events.id_parts)
+        paths = *events.id_parts, *getattr(events, "label_parts", ())
+        detail = "; ".join(_found(record, path) for path in paths)
     return f"{fault.cause} ({detail})" if detail else fault.cause
 
 

@@ -4,7 +4,7 @@ import logging
 from collections import Counter, defaultdict
 from collections.abc import Callable
 
-from stream_ftrl.batches import Bytes, Examples, Records
+from stream_ftrl.batches import Bytes, Examples, Records, Side
 from stream_ftrl.clock import Timer
 from stream_ftrl.config.base import MINUTE
 from stream_ftrl.config.settings import Settings
@@ -95,7 +95,8 @@ class DeadLetters:
             return
         others = self._unlogged.pop(kind, 0)
         more = f" {others:,} more since the last such line." if others else ""
-        events = self._settings.clicks if subject == "clicks" else self._settings.impressions
+        side = {side.label: side for side in Side}.get(subject, Side.IMPRESSIONS)
+        events = self._settings.events(side)
         cause = self._causes[kind] = explain_fault(
             fault, record, FeatureSpec.of(self._settings), events
         )

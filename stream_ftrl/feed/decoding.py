@@ -18,7 +18,17 @@ Decode: TypeAlias = Callable[[Records], tuple[Records, Events]]
 
 def json_decoder(settings: Settings, side: Side) -> Decode:
     decoder = Decoder(settings.events(side), FeatureSpec.of(settings).needs_positions)
-    return lambda records: decoder.split(records, wall_time())
+    only_if = settings.only_if
+    if side is not Side.ONLY_IF or not (only_if and only_if.label_id):
+        return lambda records: decoder.split(records, wall_time())
+    labels = Decoder(only_if.model_copy(update={"id": only_if.label_id}))
+
+    def with_labels(records: Records) -> tuple[Records, Events]:
+        events, own = decoder.decode(records, wall_time()), labels.decode(records, wall_time())
+        faults = np.where(events.faults == Fault.NONE, own.faults, events.faults)
+        return records, events._replace(requests=own.ids, faults=faults)
+
+    return with_labels
 
 
 def topic_decoder(settings: Settings, side: Side) -> Decode:

@@ -10,8 +10,8 @@ log = logging.getLogger(__name__)
 
 _MUCH, _SAMPLE, _FEWEST_LOST = 0.05, 2000, 20
 _CAUSES = {
-    "skipped": "Their clicks seem to be lost, or cut off by the end of the input, or an operator's "
-    "skip covers them. Check the click pipeline. If long silences of clicks are normal, set "
+    "skipped": "Their clicks or confirmations seem to be lost, or cut off by the end of the input, "
+    "or an operator's skip covers them. Check those pipelines. If long silences are normal, set "
     "join.outage_guard=false.",
     "late": "They are more than join.grace older than impressions before them. Raise join.grace, "
     "or mend the clock or the delay of their producer. Files must be sorted by time.",
@@ -29,11 +29,20 @@ _NO_MATCH = (
     "none of %s clicks matches an impression, so every label is negative. Check that clicks.id and "
     "impressions.id name the same thing, spelt the same way, and that both times have one zone."
 )
+_NONE_CONFIRMED = (
+    "none of %s impressions is confirmed, so nothing is learnt. Check that the events of only_if "
+    "arrive and pass its `where`, and that only_if.id and impressions.id name the same thing."
+)
+_LOST_CONFIRMATIONS = (
+    "%s recent impressions that were clicked are unconfirmed, and are not learnt. Their "
+    "confirmations are lost, or come after only_if.window. `stream-ftrl check` shows the delays."
+)
 
 
 class Diagnosis:
     def __init__(self, origin: JoinStats) -> None:
         self._impressions, self._clicks = origin.impressions, origin.clicks
+        self._last_confirmed = self._last_clicked = origin
         self._said: set[str] = set()
 
     def review(self, stats: JoinStats, final: bool = False) -> None:
@@ -60,6 +69,22 @@ class Diagnosis:
             lost = clicked["unmatched"] + clicked["late"]
             if lost and not (stats.clicks["matched"] if final else clicked["matched"]):
                 self._say("no match", _NO_MATCH, f"{lost:,}")
+        if stats.confirmations:
+            self._review_confirmations(stats, final)
+
+    def _review_confirmations(self, stats: JoinStats, final: bool) -> None:
+        """Most bids are never shown, so a low share of confirmed impressions alone is no fault."""
+        shown = _since(stats.impressions, self._last_confirmed.impressions)
+        if shown["unconfirmed"] >= 10 * _SAMPLE:
+            self._last_confirmed = stats
+            if not (shown["positive"] or shown["negative"] or shown["sampled_out"]):
+                self._say("none confirmed", _NONE_CONFIRMED, f"{shown['unconfirmed']:,}")
+        lost = stats.clicked_unconfirmed - self._last_clicked.clicked_unconfirmed
+        clicked = lost + _since(stats.impressions, self._last_clicked.impressions)["positive"]
+        if clicked >= (1 if final else _SAMPLE // 10):
+            self._last_clicked = stats
+            if lost > max(_MUCH * clicked, 2):
+                self._say("lost confirmations", _LOST_CONFIRMATIONS, f"{lost:,} of {clicked:,}")
 
     def _say(self, kind: str, message: str, *details: str) -> None:
         if kind not in self._said:
@@ -69,13 +94,14 @@ class Diagnosis:
 
 def refuse_useless(stats: JoinStats, from_files: bool) -> None:
     """Raise if a replay has learnt nothing, or labels that are plainly wrong."""
-    # A late impression is lost, and a late click leaves a wrong label.
+    # A late impression or confirmation loses an example, and a late click leaves a wrong label.
     for side, counts, disordered, tolerated in (
         ("impressions", stats.impressions, stats.impressions["late"], 0.4),
         ("clicks", stats.clicks, stats.clicks_out_of_order, 0.02),
+        ("confirmations", stats.confirmations, stats.confirmations_out_of_order, 0.4),
     ):
         if from_files and disordered > tolerated * (
-            total := sum(counts.values()) - counts["filtered"]
+            total := sum(counts.values()) - counts.get("filtered", 0)
         ):
             raise StreamFtrlError(
                 f"{disordered:,} of {total:,} {side} are out of order by more than join.grace. "
@@ -83,6 +109,8 @@ def refuse_useless(stats: JoinStats, from_files: bool) -> None:
                 + (f" Or else: {grace_remedy(stats)}." if side == "impressions" else "")
             )
     shown = {outcome: count for outcome, count in stats.impressions.items() if count}
+    if "unconfirmed" in shown and not stats.confirmations["matched"]:
+        raise StreamFtrlError(_NONE_CONFIRMED % f"{shown['unconfirmed']:,}")
     if shown.keys() - {"sampled_out"} and not shown.keys() & {"positive", "negative", "held"}:
         outcomes = ", ".join(f"{count:,} {outcome}" for outcome, count in shown.items())
         raise StreamFtrlError(

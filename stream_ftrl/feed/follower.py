@@ -8,7 +8,7 @@ import numpy as np
 from stream_ftrl.batches import Ints
 from stream_ftrl.clock import Clock
 from stream_ftrl.config.base import SECOND
-from stream_ftrl.config.join import JoinSettings
+from stream_ftrl.config.settings import Settings
 from stream_ftrl.feed.topics import TopicFeed
 from stream_ftrl.join.partitions import NEVER
 from stream_ftrl.kafka.watch import TopicsProbe, TopicWatch
@@ -19,11 +19,11 @@ log = logging.getLogger(__name__)
 
 class Follower:
     def __init__(
-        self, feed: TopicFeed, watch: TopicWatch, join: JoinSettings, clock: Clock, fixed: int = 0
+        self, feed: TopicFeed, watch: TopicWatch, settings: Settings, clock: Clock, fixed: int = 0
     ) -> None:
         """The first `fixed` inputs keep their partitions: a consumer group deals those out."""
-        self.feed, self.watch, self._settings, self._clock = feed, watch, join, clock
-        self._fixed = fixed
+        self.feed, self.watch, self._clock, self._fixed = feed, watch, clock, fixed
+        self._settings, self._lag = (join := settings.join), settings.lag
         # An idle partition counts as complete up to one grace and two probes ago.
         self._slack = join.grace + 2 * join.idle_timeout + 2 * SECOND
         self._probe: TopicsProbe | None = None
@@ -73,7 +73,7 @@ class Follower:
         )
 
     def commit(self, offsets: list[Ints]) -> None:
-        # On a topic that has both sides, the impressions' offsets are to stand.
+        # On a topic that has several sides, the impressions' offsets are to stand.
         for each, reached in reversed(list(zip(self.feed.inputs, offsets, strict=True))):
             each.source.commit(reached)
 
@@ -101,7 +101,7 @@ class Follower:
         return any((awaited & each.ended).any() for awaited, each in pairs)
 
     def _delay(self) -> int:
-        due = self._reached + self._settings.lag
+        due = self._reached + self._lag
         return max(self._clock.now() - due, 0)
 
     def _phase(self) -> Phase:

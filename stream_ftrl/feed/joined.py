@@ -1,4 +1,4 @@
-"""The feed that joins impressions with clicks."""
+"""The feed that joins impressions with clicks, and with confirmations if there are any."""
 
 from collections.abc import Sequence
 
@@ -23,7 +23,7 @@ class JoinedFeed(LogFeed[AnySource]):
         origin: Origin,
     ) -> None:
         self._joiner, self._decoders = joiner, decoders
-        inputs = [Input(side.label, sources[side], joiner.queues[side]) for side in Side]
+        inputs = [Input(side.label, sources[side], joiner.queues[side]) for side in joiner.sides]
         super().__init__(inputs, dead_letters, bounds, origin)
 
     def _add(self, number: int, records: Records) -> None:
@@ -64,6 +64,7 @@ class JoinedFeed(LogFeed[AnySource]):
         self._joiner.observe_ends(tuple(ends), asked_at)
 
     def group_offsets(self) -> list[Ints]:
-        """An impression counts once it has its outcome, and a click once it is read."""
-        impressions, clicks = self.inputs
-        return [impressions.queue.resume_offsets(), clicks.source.positions.copy()]
+        """An impression counts once it has its outcome, and any other record once it is read."""
+        impressions, *reactions = self.inputs
+        read = [each.source.positions.copy() for each in reactions]
+        return [impressions.queue.resume_offsets(), *read]

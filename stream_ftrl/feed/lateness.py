@@ -50,5 +50,6 @@ def grace_remedy(stats: JoinStats) -> str:
 
 def _counts(stats: JoinStats) -> np.ndarray:
     shown = stats.impressions
-    kept = sum(shown[name] for name in ("positive", "negative", "sampled_out", "skipped"))
+    in_time = "positive", "negative", "sampled_out", "skipped", "unconfirmed"
+    kept = sum(shown[name] for name in in_time)
     return np.array([kept, shown["late"] + shown["early"], stats.clicks_due, stats.clicks_covered])

@@ -57,7 +57,7 @@ class MergedFeed(LogFeed[AnySource]):
         return f"{topic}, partition {number}, offset {offset}"
 
     def stats(self) -> JoinStats:
-        return self._merger.stats().plus(self.inputs[0].left_over, {})
+        return self._merger.stats().plus(self.inputs[0].left_over)
 
     def state(self) -> State:
         return self._merger.state()

@@ -3,8 +3,7 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from stream_ftrl.batches import Side
-from stream_ftrl.config.events import KEY, TIMESTAMP
+from stream_ftrl.config.events import KEY, TIMESTAMP, OnlyIfSettings
 from stream_ftrl.config.settings import Settings
 from stream_ftrl.errors import SettingsError
 from stream_ftrl.feed.dead_letters import DeadLetters
@@ -22,26 +21,32 @@ from stream_ftrl.kafka.inputs import InputTopics
 def bounded_feed(
     settings: Settings,
     bounds: Bounds,
-    impressions: Sequence[Path] | None = None,
-    clicks: Sequence[Path] | None = None,
+    impressions: Sequence[Path] = (),
+    clicks: Sequence[Path] = (),
+    only_if: Sequence[Path] = (),
     examples: bool = False,
 ) -> Feed:
-    if not (impressions or clicks):
+    if not (impressions or clicks or only_if):
         topics = MergedTopics if examples else JoinedTopics
         return topics(settings, InputTopics.connect(settings.client), bounds).start(bounds.span)
     if not (impressions and clicks) or examples:
         raise SettingsError("give both --impressions and --clicks, and not --examples with them")
-    if any(KEY in each.id_parts or each.time == TIMESTAMP for each in map(settings.events, Side)):
+    if settings.only_if and not only_if:
+        raise SettingsError("the settings have `only_if`, so give its events with --only-if FILE")
+    if only_if and not settings.only_if:
+        settings = settings.model_copy(update={"only_if": OnlyIfSettings()})
+    inputs = map(settings.events, settings.sides)
+    if any(KEY in each.id_parts or each.time == TIMESTAMP for each in inputs):
         raise SettingsError(f"files have no {KEY} or {TIMESTAMP}: set `id` and `time` to fields")
-    joiner = Joiner(settings.join, settings.sampling, bounds.span)
-    shown, clicked = expand(impressions), expand(clicks)
-    for path in set(map(Path.resolve, shown)) & set(map(Path.resolve, clicked)):
-        if path.stat().st_size:
-            settings.check_sides_differ(str(path))
-    sources = FileSource(*shown), FileSource(*clicked)
+    joiner = Joiner(settings, bounds.span)
+    files = [expand(paths) for paths in (impressions, clicks, only_if) if paths]
+    settings.check_sides_differ(
+        [[str(path.resolve()) for path in paths if path.stat().st_size] for paths in files]
+    )
+    sources = [FileSource(*paths) for paths in files]
     for queue, source in zip(joiner.queues, sources, strict=True):
         queue.extend(source.positions)
-    decoders = [json_decoder(settings, side) for side in Side]
+    decoders = [json_decoder(settings, side) for side in settings.sides]
     return JoinedFeed(
         joiner, sources, decoders, DeadLetters(settings, copy=False), bounds, Origin()
     )

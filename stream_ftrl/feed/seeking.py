@@ -20,9 +20,9 @@ def check_same_topics(
     saved: Sequence[tuple[str, str | None]], extents: Sequence[TopicOffsets]
 ) -> None:
     before, now = [name for name, _ in saved], [extent.topic for extent in extents]
-    if before != now:
+    if any(old != new for old, new in zip(before, now, strict=False)):  # `only_if` may come or go
         raise GapError(f"the checkpoint read {' and '.join(before)}, not {' and '.join(now)}")
-    for (name, saved_id), extent in zip(saved, extents, strict=True):
+    for (name, saved_id), extent in zip(saved, extents, strict=False):
         if saved_id and extent.id and saved_id != extent.id:
             raise GapError(f"the topic {name} was deleted and made again since the checkpoint")
 
@@ -73,17 +73,17 @@ def seek(cluster: InputTopics, extent: TopicOffsets, side: Side, start: int, gra
     return found
 
 
-def clicks_lost_until(cluster: InputTopics, clicks: TopicOffsets, made_again: bool) -> int | None:
-    """The time before which clicks may have gone, with retention or with an earlier topic."""
-    if not (made_again or clicks.firsts.any()):
+def lost_until(cluster: InputTopics, extent: TopicOffsets, made_again: bool) -> int | None:
+    """The time before which records may have gone, with retention or with an earlier topic."""
+    if not (made_again or extent.firsts.any()):
         return None
-    oldest = cluster.oldest_times(clicks)
+    oldest = cluster.oldest_times(extent)
     filled = oldest != NO_TIMESTAMP
-    if (cut := filled & (clicks.firsts > 0)).any():
+    if (cut := filled & (extent.firsts > 0)).any():
         return int(oldest[cut].max())
     if filled.any():
         return int(oldest[filled].min())
-    return wall_time() - (0 if made_again else cluster.retention(clicks.topic) or 0)
+    return wall_time() - (0 if made_again else cluster.retention(extent.topic) or 0)
 
 
 def remark_on_start(

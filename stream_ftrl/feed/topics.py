@@ -2,6 +2,7 @@
 
 import logging
 from abc import ABC, abstractmethod
+from collections.abc import Collection
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
@@ -42,7 +43,7 @@ class TopicFeeds(ABC):
     def __init__(self, settings: Settings, cluster: InputTopics, bounds: Bounds | None = None):
         """Raises if a topic is missing. Only live feeds, without bounds, write dead letters."""
         self._settings, self.cluster, self._bounds = settings, cluster, bounds
-        self._accept_gap = False
+        self._accept_gap, self._grace = False, settings.join.grace
         self.extents()
         self._dead_letters = DeadLetters(settings, copy=bounds is None)
 
@@ -53,8 +54,8 @@ class TopicFeeds(ABC):
     def _restore(self, state: State, extents: list[TopicOffsets]) -> TopicFeed: ...
 
     @abstractmethod
-    def at(self, span: Span, new_clicks: bool = False) -> TopicFeed:
-        """`new_clicks` says that the clicks topic is not the one that was read before."""
+    def at(self, span: Span, replaced: Collection[str] = ()) -> TopicFeed:
+        """`replaced` names the topics that are not the ones that were read before."""
 
     def extents(self) -> list[TopicOffsets]:
         return [self.cluster.extent(name, self._bounds is not None) for name in self._names()]
@@ -80,8 +81,8 @@ class TopicFeeds(ABC):
                     raise
                 if not quiet:
                     log.warning("%s. Going on with what is left.", error.gap)
-        new_clicks = bool(info.inputs) and (extents[-1].topic, extents[-1].id) not in info.inputs
-        return self.at(ALL_TIME if info.clock is None else Span(info.clock + 1), new_clicks)
+        replaced = [e.topic for e in extents if info.inputs and (e.topic, e.id) not in info.inputs]
+        return self.at(ALL_TIME if info.clock is None else Span(info.clock + 1), replaced)
 
     def _source(self, extent: TopicOffsets, offsets: Ints, keys: bool, slots: Ints) -> TopicSource:
         keys = keys or self._dead_letters.copies
@@ -92,10 +93,10 @@ class TopicFeeds(ABC):
 
 class JoinedTopics(TopicFeeds):
     def _names(self) -> list[str]:
-        shown, clicked = (as_tuple(self._settings.events(side).topic) for side in Side)
-        for name in set(shown) & set(clicked):
-            self._settings.check_sides_differ(f"the topic {name}")
-        return [self._settings.events(side).topics for side in Side]
+        inputs = [self._settings.events(side) for side in self._settings.sides]
+        names = [[f"the topic {name}" for name in as_tuple(each.topic)] for each in inputs]
+        self._settings.check_sides_differ(names)
+        return [each.topics for each in inputs]
 
     def start(self, span: Span) -> TopicFeed:
         shown = self.extents()[Side.IMPRESSIONS]
@@ -107,42 +108,46 @@ class JoinedTopics(TopicFeeds):
             source.aim_at(self.cluster.offsets_at(self.extents()[0], span.stop)[source.numbers])
         return feed
 
-    def at(self, span: Span, new_clicks: bool = False, own: Assignment | None = None) -> TopicFeed:
-        join, extents = self._settings.join, self.extents()
-        joiner, start = (
-            Joiner(join, self._settings.sampling, span),
-            own.clock if own else span.start,
-        )
-        slots = [own.slots if own else extents[Side.IMPRESSIONS].slots, extents[Side.CLICKS].slots]
-        for side in Side:
-            offsets = seeking.seek(self.cluster, extents[side], side, start, join.grace)[
-                slots[side]
-            ]
-            if own and side is Side.IMPRESSIONS:
-                offsets = np.minimum(offsets, own.offsets)
-            joiner.queues[side].extend(offsets)
+    def at(
+        self, span: Span, replaced: Collection[str] = (), own: Assignment | None = None
+    ) -> TopicFeed:
+        joiner, extents = Joiner(self._settings, span), self.extents()
+        start, (shown, *reactions) = own.clock if own else span.start, extents
+        offsets = seeking.seek(self.cluster, shown, Side.IMPRESSIONS, start, self._grace)
+        slots = [own.slots if own else shown.slots, *(each.slots for each in reactions)]
+        offsets = np.minimum(offsets[own.slots], own.offsets) if own else offsets[shown.slots]
+        joiner.queues[Side.IMPRESSIONS].extend(offsets)
         if own:
             joiner.take_over(own.offsets, own.items, own.clock)
-        if until := seeking.clicks_lost_until(self.cluster, extents[Side.CLICKS], new_clicks):
-            joiner.lose_clicks(until)
+        for side, extent in zip(joiner.sides[1:], reactions, strict=True):
+            self._seek(joiner, side, extent, start, extent.topic in replaced)
         return self._open(joiner, extents, slots)
 
     def _restore(self, state: State, extents: list[TopicOffsets]) -> TopicFeed:
-        joiner = Joiner(self._settings.join, self._settings.sampling, state=state)
-        slots = [
-            seeking.continue_in(
-                joiner.queues[side], extents[side], state.get(f"{side.label}.slots")
-            )
-            for side in Side
-        ]
+        joiner, slots = Joiner(self._settings, state=state), []
+        for side, queue, extent in zip(joiner.sides, joiner.queues, extents, strict=True):
+            if side is Side.ONLY_IF and not len(queue.table):  # it is new in the settings
+                self._seek(joiner, side, extent, joiner.clock, replaced=False)
+                slots.append(extent.slots)
+            else:
+                slots.append(seeking.continue_in(queue, extent, state.get(f"{side.label}.slots")))
         return self._open(joiner, extents, slots, restored=True)
+
+    def _seek(
+        self, joiner: Joiner, side: Side, extent: TopicOffsets, start: int, replaced: bool
+    ) -> None:
+        offsets = seeking.seek(self.cluster, extent, side, start, self._grace)
+        joiner.queues[side].extend(offsets[extent.slots])
+        if until := seeking.lost_until(self.cluster, extent, replaced):
+            joiner.lose(side, until)
 
     def _open(
         self, joiner: Joiner, extents: list[TopicOffsets], slots: list[Ints], restored: bool = False
     ) -> TopicFeed:
-        decoders, sources = [topic_decoder(self._settings, side) for side in Side], []
-        for side in Side:
-            keys = self._settings.events(side).uses_key or side is Side.CLICKS  # see `outages`
+        decoders, sources = [topic_decoder(self._settings, side) for side in joiner.sides], []
+        for side in joiner.sides:
+            # Outages are judged by whether reactions have keys.
+            keys = self._settings.events(side).uses_key or side is not Side.IMPRESSIONS
             offsets = joiner.queues[side].resume_offsets()
             sources.append(self._source(extents[side], offsets, keys, slots[side]))
             sources[side].schema_headers = self._settings.events(side).format != "json"
@@ -156,8 +161,8 @@ class MergedTopics(TopicFeeds):
     def _names(self) -> list[str]:
         return [self._settings.topic("examples")]
 
-    def at(self, span: Span, new_clicks: bool = False) -> TopicFeed:
-        [extent], merger, grace = self.extents(), Merger(span), self._settings.join.grace
+    def at(self, span: Span, replaced: Collection[str] = ()) -> TopicFeed:
+        [extent], merger, grace = self.extents(), Merger(span), self._grace
         # An example is stamped when it is written, which is after its clock.
         merger.queue.extend(seeking.seek(self.cluster, extent, Side.IMPRESSIONS, span.start, grace))
         return self._open(merger, extent)

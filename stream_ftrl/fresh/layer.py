@@ -32,10 +32,10 @@ class FreshLayer:
         self, settings: Settings, feeds: TopicFeeds, watch: Watch, main: Follower, clock: Clock
     ) -> None:
         self._feeds, self._watch, self._main, self._clock = feeds, watch, main, clock
-        self._join, self._exact_lag = settings.early().join, settings.join.lag
-        self._corrections, self._size = Corrections(settings.join.lag), 0
+        self._early, self._exact_lag = settings.early(), settings.lag
+        self._corrections, self._size = Corrections(settings.lag), 0
         self._follower: Follower | None = None
-        self._timer = Timer(min(SECOND, self._join.grace), clock)
+        self._timer = Timer(min(SECOND, self._early.join.grace), clock)
         self._log_timer, self._logged = (
             Timer(MINUTE, clock, due_at_once=True),
             FreshState.REBUILDING,
@@ -61,8 +61,8 @@ class FreshLayer:
         if not self._follower:
             start = max(self._main.feed.clock or 0, self._clock.now() - 4 * self._exact_lag)
             feed = self._feeds.at(Span(start))
-            watch = self._watch(feed.topics, self._join.idle_timeout)
-            self._follower = Follower(feed, watch, self._join, self._clock)
+            watch = self._watch(feed.topics, self._early.join.idle_timeout)
+            self._follower = Follower(feed, watch, self._early, self._clock)
         for turn in range(_MOST_TURNS):
             examples = self._follower.feed.next()
             self._follower.update()

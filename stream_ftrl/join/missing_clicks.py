@@ -35,6 +35,9 @@ class Scene(NamedTuple):
     impressions: Lists
     clicks: Lists
     earlier_clicks: Chains
+    confirmations: Chains
+    by_label: bool
+    """Whether the clicks name the confirmations' label ids."""
     streams: Any
     scratch: Scratch
     window: int
@@ -80,10 +83,22 @@ def missing_clicks(scene: Scene, began: int, ended: int) -> float:
 @inline
 def _first_click(scene: Scene, node: Any) -> int:
     """Its clock, or FOREVER."""
-    clicks, clock = scene.earlier_clicks, FOREVER
-    at = recent.first(clicks, node.id)
+    if not scene.by_label:
+        return _first_naming(scene, node.id, node.time)
+    at, clock = recent.first(scene.confirmations, node.id), FOREVER
     while at != NONE:
-        if -scene.grace <= clicks.rows[at].time - node.time <= scene.window:
+        if scene.confirmations.rows[at].time >= node.time - scene.grace:  # or it may be forgotten
+            clock = min(clock, _first_naming(scene, scene.confirmations.labels[at], node.time))
+        at = recent.following(scene.confirmations, at)
+    return clock
+
+
+@inline
+def _first_naming(scene: Scene, key: Any, time: int) -> int:
+    clicks, clock = scene.earlier_clicks, FOREVER
+    at = recent.first(clicks, key)
+    while at != NONE:
+        if -scene.grace <= clicks.rows[at].time - time <= scene.window:
             clock = min(clock, clicks.rows[at].clock)
         at = recent.following(clicks, at)
     return clock

@@ -16,6 +16,7 @@ A silence in which 1 and 2 hold is also an outage if it lasts over half the mark
 
 An outage moves the marks on by its length, so that one stray click does not end it.
 Clicks are taken in the order of their clocks, and the silence after each is judged before it is.
+Confirmations are judged by the same rules, apart from the clicks.
 """
 
 from typing import Any, NamedTuple
@@ -208,16 +209,3 @@ def _note(stream: Any, topic: Any, click: Any, grace: int) -> None:
         at, stream.marks = stream.marks % MARKS, stream.marks + 1
         stream.ids[at], stream.clocks[at] = click.id, click.clock
         stream.clicks_then[at], stream.topic_clicks_then[at] = stream.clicks, topic.clicks
-
-
-def streams_of_format_1(clocks: Any, steps: Any, grace: int) -> Any:
-    """Those checkpoints say only which partitions were busy. Each gets the marks of a dense one."""
-    busy, marks = np.bitwise_count(steps) >= 24, np.arange(MARKS)
-    streams = np.zeros(len(busy) + 1, STREAM)
-    dense = np.append(busy.any(), busy)
-    streams["clicks"][dense], streams["marks"][dense] = MARKS, MARKS
-    streams["clicks"][0] *= len(busy)
-    streams["clicks_then"][dense] = streams["topic_clicks_then"][dense] = marks + 1
-    newest = np.append(clocks.max(initial=NEVER), clocks)
-    streams["clocks"][dense] = newest[dense, None] - marks[::-1] * grace // MARKS
-    return streams

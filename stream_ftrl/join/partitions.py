@@ -23,6 +23,7 @@ from stream_ftrl.kernels import copy_bytes, inline, kernel, subroutine
 NEVER, FOREVER = Span()
 NONE = -1
 LONGEST_RUN = 12_000
+_SAVED_COLUMNS = ("clock", "frozen_to", "granted", "counted_to", "resume_item")
 
 NODE = np.dtype(
     [("id", "u8"), ("request", "u8")]
@@ -157,6 +158,21 @@ class Partitions:
         """How many items of the slate at each of those offsets have left."""
         unread = self.table["resume_item"] * (self.table["position"] <= self.table["resume_offset"])
         return self._heads("item", self.table["size"] > 0, unread)
+
+    def saved(self) -> Ints:
+        table = self.table
+        counted = np.maximum(table["counted_to"], table["position"])
+        columns = [table["taken_clock"], table["taken_frozen_to"], table["granted"], counted]
+        return np.stack([self.resume_offsets(), *columns, self.resume_items()])
+
+    def restore(self, saved: Ints) -> None:
+        offsets, *columns = saved
+        self.extend(offsets)
+        table = self.table
+        for name, column in zip(_SAVED_COLUMNS, columns, strict=False):
+            table[name] = column
+        table["resume_offset"] = offsets
+        table["taken_clock"], table["taken_frozen_to"] = table["clock"], table["frozen_to"]
 
     def count_within(self, span: Span) -> int:
         return _count_within(self.lists, *span)

@@ -8,8 +8,12 @@ clock released, the first outcome that fits is its own:
     early       t > clock + G
     duplicate   a kept impression of a time from M - G on had its id, among the last MOST_IDS
     skipped     an outage (a, b) has a <= H and b >= t - G
+    unconfirmed no confirmation has its id, within the bounds that hold for a click
     positive    a click has its id, t - G <= click.t <= t + W, and click.clock <= H
     negative    otherwise, if sampling keeps it
+
+Only a join with `only_if` has confirmations. They have a W, an H and outages of their own. Where
+they have label ids, a click must have one of those in place of the impression's id.
 
 Each test looks at the log alone, never at how far it has been read.
 """
@@ -19,54 +23,59 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from stream_ftrl.batches import EXEMPT, NO_REQUEST, Bools, Ints
+from stream_ftrl.batches import EXEMPT, NO_REQUEST, Bools, Ints, Side
 from stream_ftrl.config.base import MINUTE
 from stream_ftrl.join import outages, recent
+from stream_ftrl.join.matching import Known, counts_for, match, may_be_lost
 from stream_ftrl.join.missing_clicks import Scene, Scratch
 from stream_ftrl.join.outages import NEEDS_CLICKS, OUTAGE, SOUND, Verdict
 from stream_ftrl.join.partitions import FOREVER, NEVER, NONE, Lists, earliest, least_frontier, take
 from stream_ftrl.join.recent import Chains
 from stream_ftrl.kernels import inline, kernel, mix64, prefetch, subroutine, unit_interval
 
-OUTCOMES = ("positive", "negative", "sampled_out", "duplicate", "late", "early", "skipped")
-POSITIVE, NEGATIVE, SAMPLED_OUT, DUPLICATE, LATE, EARLY, SKIPPED = range(len(OUTCOMES))
-UNUSED_CLICK, MATCHED_CLICK, REPEATED_CLICK, LATE_CLICK = range(4)
-DELAY_BOUNDS = 1000 * np.array([1, 2, 5, 10, 30, 60, 120, 300, 600, 1200, 1800, 3600, 21600, 86400])
+OUTCOMES = (
+    *("positive", "negative", "sampled_out", "duplicate"),
+    *("late", "early", "skipped", "unconfirmed"),
+)
+POSITIVE, NEGATIVE, SAMPLED_OUT, DUPLICATE, LATE, EARLY, SKIPPED, UNCONFIRMED = range(len(OUTCOMES))
+_CLICKS, _ONLY_IF = int(Side.CLICKS), int(Side.ONLY_IF)
 
 MOST_IDS = 2**22
 _AHEAD = 6
 
 TOTALS = np.dtype(
-    [
-        ("clock", "<i8"),
-        ("outcomes", "<i8", len(OUTCOMES)),
-        ("matched_clicks", "<i8"),
-        ("repeated_clicks", "<i8"),
-        ("delay_sum", "<i8"),
-        ("delays", "<i8", len(DELAY_BOUNDS) + 1),
-    ]
+    [("clock", "<i8"), ("outcomes", "<i8", len(OUTCOMES)), ("clicked_unconfirmed", "<i8")]
 )
 HISTORY = np.dtype([("first_clock", "<i8"), ("kept", "<i8")])
 
 
 class JoinLimits(NamedTuple):
-    window: int
     grace: int
     negative_rate: float
     start: int
     stop: int
     guarded: bool
+    only_if: bool
+    by_label: bool
 
 
 class JoinMemory(NamedTuple):
-    clicks: Chains
+    clicks: Known
+    confirmations: Known
     clicked_requests: Chains
     kept_ids: Chains
-    outages: Ints
-    streams: Any
     totals: Any
     history: Any
     scratch: Scratch
+
+
+class Halt(NamedTuple):
+    """Why no more is released. With SOUND, it is up to the impressions."""
+
+    verdict: Verdict
+    side: int
+    clock: int
+    """Of the reaction that the verdict is about."""
 
 
 class Released(NamedTuple):
@@ -79,21 +88,13 @@ class Released(NamedTuple):
 
 @kernel
 def release(
-    impressions: Lists,
-    clicks: Lists,
-    memory: JoinMemory,
-    limits: JoinLimits,
-    out: Released,
-    size: int,
-) -> tuple[int, Verdict, int]:
-    """Adds to the `size` examples in `out`.
-
-    Returns how many there are then, why no more is released (SOUND: it is up to the impressions),
-    and the clock of the click which that verdict is about.
-    """
+    impressions: Lists, memory: JoinMemory, limits: JoinLimits, out: Released, size: int
+) -> tuple[int, Halt]:
+    """Adds to the `size` examples in `out`, and returns how many there are then."""
     shown, firmly_shown = least_frontier(impressions, True), least_frontier(impressions, False)
-    clicked, firmly_clicked = least_frontier(clicks, True)[0], least_frontier(clicks, False)[0]
-    totals, history, next_click = memory.totals[0], memory.history[0], NEVER
+    clicked, confirmed = _frontiers(memory.clicks), _frontiers(memory.confirmations)
+    totals, history = memory.totals[0], memory.history[0]
+    next_click = next_confirmation = NEVER
     while True:
         number = earliest(impressions)
         if number == NONE:
@@ -109,21 +110,23 @@ def release(
         outcome = LATE if node.time < totals.clock - limits.grace else EARLY
         draw = EXEMPT
         if totals.clock - limits.grace <= node.time <= node.clock + limits.grace:
-            closes = node.time + limits.window + limits.grace
-            if closes >= (clicked if trust_idle else firmly_clicked):
-                return size, Verdict(NEEDS_CLICKS, closes), NEVER
-            if closes >= next_click:
-                history.first_clock = min(history.first_clock, node.clock)
-                times = limits.window, limits.grace, history.first_clock
-                known = memory.clicks, memory.streams, memory.scratch
-                scene = Scene(impressions, clicks, *known, *times, trust_idle)
-                verdict, next_click = _absorb(scene, memory, closes, limits.guarded)
-                if verdict.kind != SOUND:
-                    return size, verdict, next_click
+            history.first_clock = min(history.first_clock, node.clock)
+            scene = impressions, memory, limits, trust_idle
+            if limits.only_if:
+                halt = _read_up(scene, _ONLY_IF, node.time, confirmed, next_confirmation)
+                if halt.verdict.kind != SOUND:
+                    return size, halt
+                next_confirmation = halt.clock
+            halt = _read_up(scene, _CLICKS, node.time, clicked, next_click)
+            if halt.verdict.kind != SOUND:
+                return size, halt
+            next_click = halt.clock
             outcome, draw = _judge(node, memory, limits)
         take(impressions, partition)
         _expect(impressions.nodes, at, memory.kept_ids)
-        _expect(impressions.nodes, at, memory.clicks)
+        _expect(impressions.nodes, at, memory.clicks.chains)
+        if limits.only_if:
+            _expect(impressions.nodes, at, memory.confirmations.chains)
         new = node.offset + (node.item >= partition.emit_from_item) > partition.emit_from
         if node.clock >= limits.start and new:
             totals.outcomes[outcome] += 1
@@ -134,7 +137,30 @@ def release(
                 out.nodes[size], out.draws[size] = at, draw
                 out.labels[size] = outcome == POSITIVE
                 size += 1
-    return size, Verdict(SOUND, NEVER), NEVER
+    return size, Halt(Verdict(SOUND, NEVER), _CLICKS, NEVER)
+
+
+@inline
+def _frontiers(known: Known) -> tuple[int, int]:
+    """Without trust in idle partitions, and with it."""
+    return least_frontier(known.queue, False)[0], least_frontier(known.queue, True)[0]
+
+
+@inline
+def _read_up(scene: Any, side: int, time: int, frontiers: tuple[int, int], coming: int) -> Halt:
+    """Index a side as far as an impression needs it. `coming` is the clock of its next reaction.
+
+    What is read is indexed while the rest is awaited, since the index is smaller than the queue.
+    """
+    impressions, memory, limits, trust_idle = scene
+    closes = time + (memory.clicks.reach if side == _CLICKS else memory.confirmations.reach)
+    frontier = frontiers[1] if trust_idle else frontiers[0]
+    until, verdict = min(closes, frontier - 1), Verdict(SOUND, NEVER)
+    if until >= coming:
+        verdict, coming = _absorb(impressions, memory, limits, trust_idle, side, until)
+    if verdict.kind == SOUND and closes >= frontier:
+        verdict = Verdict(NEEDS_CLICKS, closes)
+    return Halt(verdict, side, coming)
 
 
 @inline
@@ -146,33 +172,46 @@ def _expect(nodes: Any, at: int, chains: Chains) -> None:
 
 
 @kernel
-def absorb_all(clicks: Lists, memory: JoinMemory) -> None:
-    scene = Scene(clicks, clicks, memory.clicks, memory.streams, memory.scratch, 0, 0, 0, False)
-    _absorb(scene, memory, FOREVER, False)
+def absorb_all(impressions: Lists, memory: JoinMemory, limits: JoinLimits) -> None:
+    for side in (_CLICKS, _ONLY_IF):
+        _absorb(impressions, memory, limits, False, side, FOREVER)
 
 
 @subroutine
-def _absorb(scene: Scene, memory: JoinMemory, until: int, guarded: bool) -> tuple[Verdict, int]:
-    """Index the clicks up to a clock, and return the clock of the next. Or else stop at a click
-    that an outage follows, or may follow, and return the verdict and that click's clock."""
-    clicks, verdict = scene.clicks, Verdict(SOUND, NEVER)
+def _absorb(
+    impressions: Lists,
+    memory: JoinMemory,
+    limits: JoinLimits,
+    trust_idle: bool,
+    side: int,
+    until: int,
+) -> tuple[Verdict, int]:
+    """Index a side's reactions up to a clock, and return the clock of the next. Or else stop at one
+    that an outage follows, or may follow, and return the verdict and that one's clock."""
+    known = memory.clicks if side == _CLICKS else memory.confirmations
+    queue, index, verdict = known.queue, known.chains, Verdict(SOUND, NEVER)
+    indexes = index, memory.confirmations.chains, limits.by_label and side == _CLICKS
+    times = known.window, limits.grace, memory.history[0].first_clock
+    scene = Scene(impressions, queue, *indexes, known.streams, memory.scratch, *times, trust_idle)
     while True:
-        number = earliest(clicks)
+        number = earliest(queue)
         if number == NONE:
             return verdict, FOREVER
-        click = clicks.nodes[clicks.partitions[number].head]
-        if click.clock > until:
-            return verdict, click.clock
-        if guarded:
+        reaction = queue.nodes[queue.partitions[number].head]
+        if reaction.clock > until:
+            return verdict, reaction.clock
+        if limits.guarded and until != FOREVER:
             verdict = outages.pass_click(scene, number)
             if verdict.kind > OUTAGE:
-                return verdict, click.clock
-        recent.insert(memory.clicks, click.id, click.time, click.clock, UNUSED_CLICK)
-        if click.request != NO_REQUEST:
-            recent.insert(memory.clicked_requests, click.request, click.time, click.clock, 0)
-        take(clicks, clicks.partitions[number])
+                return verdict, reaction.clock
+        if len(index.labels):
+            index.labels[index.used[0]] = reaction.request
+        recent.insert(index, reaction.id, reaction.time, reaction.clock)
+        if side == _CLICKS and reaction.request != NO_REQUEST:
+            recent.insert(memory.clicked_requests, reaction.request, reaction.time, reaction.clock)
+        take(queue, queue.partitions[number])
         if verdict.kind == OUTAGE:
-            return verdict, click.clock
+            return verdict, reaction.clock
 
 
 @inline
@@ -185,60 +224,51 @@ def _judge(node: Any, memory: JoinMemory, limits: JoinLimits) -> tuple[int, floa
     if seen != NONE and kept[seen].time >= memory.totals[0].clock - grace:
         outcome = DUPLICATE
     else:
-        outcome = POSITIVE if _match_clicks(node, memory, limits) else NEGATIVE
-        for outage in range(len(memory.outages)):
-            began, ended = memory.outages[outage, 0], memory.outages[outage, 1]
-            if began <= time + limits.window + grace and ended >= time - grace:
-                outcome = SKIPPED
-    if outcome == NEGATIVE and not _request_was_clicked(node, memory.clicked_requests, limits):
+        outcome = _label(node, memory, limits)
+    if outcome == UNCONFIRMED:
+        return outcome, draw
+    if outcome == NEGATIVE and not _request_was_clicked(node, memory, grace):
         draw = unit_interval(mix64(node.id if node.request == NO_REQUEST else node.request))
         if draw >= limits.negative_rate:
             return SAMPLED_OUT, draw
     history.kept += 1
     if seen == NONE:
-        recent.insert(memory.kept_ids, node.id, time, history.kept, 0)
+        recent.insert(memory.kept_ids, node.id, time, history.kept)
     else:
         kept[seen].time, kept[seen].clock = max(kept[seen].time, time), history.kept
     return outcome, draw
 
 
 @inline
-def _counts_for(click: Any, time: int, limits: JoinLimits) -> bool:
-    in_window = time - limits.grace <= click.time <= time + limits.window
-    return bool(in_window and click.clock <= time + limits.window + limits.grace)
+def _label(node: Any, memory: JoinMemory, limits: JoinLimits) -> int:
+    confirmed = not limits.only_if or match(memory.confirmations, node.id, node.time)
+    if limits.by_label:
+        clicked = _label_was_clicked(node, memory, limits.grace)
+    else:
+        clicked = match(memory.clicks, node.id, node.time)
+    if may_be_lost(memory.clicks, node.time) or may_be_lost(memory.confirmations, node.time):
+        return SKIPPED
+    if not confirmed:
+        memory.totals[0].clicked_unconfirmed += clicked and node.clock >= limits.start
+        return UNCONFIRMED
+    return POSITIVE if clicked else NEGATIVE
+
+
+@subroutine
+def _label_was_clicked(node: Any, memory: JoinMemory, grace: int) -> bool:
+    index, window = memory.confirmations.chains, memory.confirmations.window
+    at, clicked = recent.first(index, node.id), False
+    while at != NONE:
+        if counts_for(index.rows[at], node.time, window, grace):
+            clicked |= match(memory.clicks, index.labels[at], node.time)
+        at = recent.following(index, at)
+    return clicked
 
 
 @inline
-def _request_was_clicked(node: Any, requests: Chains, limits: JoinLimits) -> bool:
+def _request_was_clicked(node: Any, memory: JoinMemory, grace: int) -> bool:
+    requests, window = memory.clicked_requests, memory.clicks.window
     at = NONE if node.request == NO_REQUEST else recent.first(requests, node.request)
-    while at != NONE and not _counts_for(requests.rows[at], node.time, limits):
+    while at != NONE and not counts_for(requests.rows[at], node.time, window, grace):
         at = recent.following(requests, at)
     return at != NONE
-
-
-@inline
-def _match_clicks(node: Any, memory: JoinMemory, limits: JoinLimits) -> bool:
-    """Whether the impression was clicked. Its earliest click is the match, and others repeat it."""
-    rows, totals = memory.clicks.rows, memory.totals[0]
-    at, clicked, match = recent.first(memory.clicks, node.id), False, NONE
-    while at != NONE:
-        click = rows[at]
-        if _counts_for(click, node.time, limits):
-            clicked = True
-            if click.outcome in (UNUSED_CLICK, LATE_CLICK):
-                click.outcome = REPEATED_CLICK
-                totals.repeated_clicks += 1
-                match = at if match == NONE or click.time <= rows[match].time else match
-        elif click.outcome == UNUSED_CLICK and click.time > node.time:
-            click.outcome = LATE_CLICK
-        at = recent.following(memory.clicks, at)
-    if match != NONE:
-        rows[match].outcome, delay = MATCHED_CLICK, max(rows[match].time - node.time, 0)
-        totals.repeated_clicks -= 1
-        totals.matched_clicks += 1
-        totals.delay_sum += delay
-        bucket = 0
-        for bound in DELAY_BOUNDS:
-            bucket += delay > bound
-        totals.delays[bucket] += 1
-    return clicked

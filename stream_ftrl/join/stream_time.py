@@ -1,7 +1,8 @@
 """What time it is at the head of the log, which is as far as an idle partition can be trusted.
 
 The trainer's own date will not do: a mirror may lag, and a clock may be fast. So it is the newest
-event time seen, plus the time that has elapsed since.
+event time seen, plus the time that has elapsed since. Confirmations may lag otherwise than clicks,
+so they have a time of their own, in which they play the part of clicks.
 """
 
 from stream_ftrl.config.base import DAY

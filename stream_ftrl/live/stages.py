@@ -53,7 +53,7 @@ class Stages:
         self._learnt_until = info.learnt_until if info else None
         self._resumed_at = plan.time - 1 if plan.time is not None else info.clock if info else None
         """The event time at which reading resumed. The feed's own clock starts earlier."""
-        self.follower = Follower(feed, watch(feed.topics, join.idle_timeout), join, clock)
+        self.follower = Follower(feed, watch(feed.topics, join.idle_timeout), settings, clock)
         self.pipeline = Pipeline(feed, learner, [self._observe], clock)
         self._new_layer: Callable[[], FreshLayer | None] = lambda: (
             FreshLayer(settings, early_feeds, watch, self.follower, clock) if early_feeds else None

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from stream_ftrl.batches import Side
 from stream_ftrl.events.faults import Fault
-from stream_ftrl.join.rules import DELAY_BOUNDS
+from stream_ftrl.join.matching import DELAY_BOUNDS
 from stream_ftrl.join.stats import JoinStats
 from stream_ftrl.model.model import ModelStats
 from stream_ftrl.monitoring.metric import Buckets, Group, Metric

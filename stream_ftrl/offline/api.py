@@ -57,6 +57,7 @@ def replay(
     *,
     impressions: _Path | Sequence[_Path] = (),
     clicks: _Path | Sequence[_Path] = (),
+    only_if: _Path | Sequence[_Path] = (),
     start: str | None = None,
     stop: str | None = None,
     flush: bool = False,
@@ -72,7 +73,12 @@ def replay(
     checked = _settings(settings)
     kept = PredictionColumns(checked)
     span = LogSpan(
-        start=start, stop=stop, impressions=_paths(impressions), clicks=_paths(clicks), flush=flush
+        start=start,
+        stop=stop,
+        impressions=_paths(impressions),
+        clicks=_paths(clicks),
+        only_if=_paths(only_if),
+        flush=flush,
     )
     outputs = PassOutputs(name=save_as, observers=[kept.observe])
     return _result(replay_log(checked, span, served, fork_from, outputs), kept, save_as)

@@ -34,6 +34,7 @@ class LogSpan:
     stop: str | None = None
     impressions: Sequence[Path] = ()
     clicks: Sequence[Path] = ()
+    only_if: Sequence[Path] = ()
     examples: bool = False
     flush: bool = False
     skips: Sequence[str] = ()
@@ -41,7 +42,7 @@ class LogSpan:
 
     @property
     def files(self) -> list[Path]:
-        return expand([*self.impressions, *self.clicks])
+        return expand([*self.impressions, *self.clicks, *self.only_if])
 
 
 class TableRows(NamedTuple):
@@ -71,7 +72,7 @@ class PassInput(NamedTuple):
 
 
 def open_log(settings: Settings, span: LogSpan, served: bool, fork_from: str | None) -> PassInput:
-    now, files = wall_time(), (span.impressions, span.clicks)
+    now, files = wall_time(), (span.impressions, span.clicks, span.only_if)
     times, skips = (
         parse_bounds(span.start, span.stop, now),
         [parse_span(s, now) for s in span.skips],

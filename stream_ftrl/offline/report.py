@@ -20,6 +20,9 @@ def report(status: Status, digest: str) -> dict[str, Any]:
         }
         both["ours"] |= _figures(difference, *difference._fields)
         extras["logged_prediction"] = both
+    if status.join.confirmations:
+        extras["confirmations"] = status.join.confirmations
+        extras["clicked_unconfirmed"] = status.join.clicked_unconfirmed
     if status.slices:
         names = "impressions", "clicks", "log_loss", "calibration"
         extras["slices"] = {

@@ -132,7 +132,7 @@ def _watch_campaign(
     events = [truth.campaign.impressions.values[row] for row in rows.tolist()]
     print(
         f"A new campaign is clicked at {truth.campaign.probabilities[rows].mean():.0%}. "
-        f"Its exact labels take {settings.join.lag / SECOND} s, and the fresh layer does not wait."
+        f"Its exact labels take {settings.lag / SECOND} s, and the fresh layer does not wait."
     )
     with Scorer.follow(settings.topic("weights"), settings.client) as scorer:
         while True:

@@ -11,7 +11,7 @@ from io import BytesIO
 
 import numpy as np
 
-from stream_ftrl.batches import Events, Side
+from stream_ftrl.batches import Events
 from stream_ftrl.config.loading import build_settings
 from stream_ftrl.events.decoder import Decoder
 from stream_ftrl.events.features import FeatureSpec
@@ -52,8 +52,8 @@ def _run(stage: str) -> None:
     elif stage == "stream":
         StreamHasher(FeatureSpec.of(settings)).hash_batch(records.values)
     elif stage == "join":
-        joiner = Joiner(settings.join, settings.sampling)
-        for side in Side:
+        joiner = Joiner(settings)
+        for side in settings.sides:
             joiner.queues[side].extend(np.zeros(1, np.int64))
             joiner.add(side, records, Events.blank(records.size))
         joiner.release()
@@ -61,12 +61,12 @@ def _run(stage: str) -> None:
         with closing(TopicSource({}, "warming", 1, keys=False, bounded=False)) as brokerless:
             brokerless.read(0)
     elif stage == "fresh":
-        (layer := Corrections(settings.join.lag)).learn_exact(batch.rows())
+        (layer := Corrections(settings.lag)).learn_exact(batch.rows())
         _ = layer.fitness
     else:
         model, features = Model(settings.model), batch.features()
         model.learn(batch.rows())
-        Corrections(settings.join.lag).of(model)
+        Corrections(settings.lag).of(model)
         Model.restore(settings.model, model.state(), settings.model)
         evidence = EvidenceBatch(0, 0, batch.rows(), features, batch.probabilities)
         SliceCounts([evidence], []).sums(np.ones(batch.size))

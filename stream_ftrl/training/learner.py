@@ -226,7 +226,7 @@ class Learner:
         for fault in np.flatnonzero(by_fault).tolist():
             reason = Side.IMPRESSIONS, fault
             malformed[reason] = malformed.get(reason, 0) + by_fault[fault]
-        join = join.plus({"positive": -positive, "negative": -negative, **moved}, {})
+        join = join.plus({"positive": -positive, "negative": -negative, **moved})
         return replace(join, malformed=malformed)
 
     def state(self, room: Bytes | None = None) -> State:

@@ -20,7 +20,7 @@ from stream_ftrl.training.learner import Learner, Restored
 
 log = logging.getLogger(__name__)
 
-_TUNABLE = ("impressions", "clicks", "features", "join", "sampling", "model")
+_TUNABLE = ("impressions", "clicks", "only_if", "features", "join", "sampling", "model")
 _OPERATIONAL = ("join.idle_timeout",)
 _REMEMBERED_CHANGES = 100
 

@@ -29,16 +29,17 @@ class Takeover:
     def open(self, committed: dict[int, Progress | None]) -> tuple[dict[int, Progress], TopicFeed]:
         """Each partition's progress, or else its start, and a join from there."""
         assigned = {number: at or self._last_mark(number) for number, at in committed.items()}
-        (shown, clicked), grace = self._feeds.extents(), self._settings.join.grace
+        extents, grace = self._feeds.extents(), self._settings.join.grace
+        shown = extents[Side.IMPRESSIONS]
         starts = seeking.seek(self._cluster, shown, Side.IMPRESSIONS, self._start, grace)
         # A partition that was added late must not send the others back to the log's start.
         since = self._cluster.oldest_times(shown) if any(assigned.values()) else None
-        ids, progress, times = f"{shown.id} {clicked.id}", {}, []
+        ids, progress, times = " ".join(str(each.id) for each in extents), {}, []
         for number, at in assigned.items():
             if at is None:
                 progress[number] = Progress(int(starts[number]), self._start, ids)
             else:
-                offset = self._resume(shown, clicked, number, at)
+                offset = self._resume(extents, number, at)
                 progress[number] = Progress(offset, at.clock, ids, at.item * (offset == at.offset))
             if at or since is None:
                 times.append(progress[number].clock)
@@ -46,10 +47,9 @@ class Takeover:
                 times.append(max(int(since[number]) - grace, self._start))
         span = Span(min(at.clock for at in progress.values()))
         own = np.array([(slot, at.offset, at.item) for slot, at in progress.items()]).T
-        new_clicks = any(at and _is_new(clicked, at) for at in assigned.values())
-        return progress, self._feeds.at(
-            span, new_clicks, Assignment(own[0], own[1], own[2], min(times))
-        )
+        replaced = {name for at in assigned.values() if at for name in _replaced(extents, at)}
+        assignment = Assignment(own[0], own[1], own[2], min(times))
+        return progress, self._feeds.at(span, replaced, assignment)
 
     def check_owner(self) -> None:
         """A mark's key is its model's name. The first release wrote none."""
@@ -73,15 +73,15 @@ class Takeover:
                     return entry
         return None
 
-    def _resume(self, shown: TopicOffsets, clicked: TopicOffsets, number: int, at: Progress) -> int:
+    def _resume(self, extents: list[TopicOffsets], number: int, at: Progress) -> int:
+        shown, replaced = extents[Side.IMPRESSIONS], _replaced(extents, at)
         offset = int(shown.firsts[number])
         try:
-            if not _is_new(shown, at):
+            if shown.topic not in replaced:
                 seeking.check_offsets(shown, [number], np.array([at.offset]))
                 offset = at.offset
-            for extent in (shown, clicked):
-                if _is_new(extent, at):
-                    raise GapError(f"the topic {extent.topic} is not the one that was read before")
+            if replaced:
+                raise GapError(f"the topic {replaced[0]} is not the one that was read before")
         except GapError as error:
             if not self._accept_gap:
                 raise
@@ -89,5 +89,7 @@ class Takeover:
         return offset
 
 
-def _is_new(extent: TopicOffsets, at: Progress) -> bool:
-    return bool(at.topic_ids) and str(extent.id) not in at.topic_ids.split()
+def _replaced(extents: list[TopicOffsets], at: Progress) -> list[str]:
+    """A topic that has been added for `only_if` replaces none."""
+    ids = (at.topic_ids or "").split()
+    return [each.topic for each in extents[: len(ids)] if str(each.id) not in ids]

@@ -93,7 +93,7 @@ class Worker:
         partitions = self._match_partitions()
         (progress, feed), join = self._takeover.open(share), self._settings.join
         watch = TopicWatch(self._settings.client, feed.topics, join.idle_timeout)
-        follower = Follower(feed, watch, join, SYSTEM_CLOCK, fixed=1)
+        follower = Follower(feed, watch, self._settings, SYSTEM_CLOCK, fixed=1)
         speedometer, timer, clicks = Speedometer(), Timer(_COMMIT_INTERVAL), np.zeros(2)
         diagnosis = Diagnosis(feed.stats())
         committed, replaced, heartbeat = None, Timer(5 * SECOND), Timer(_HEARTBEAT)

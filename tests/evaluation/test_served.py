@@ -93,7 +93,7 @@ def test_examples_from_before_any_version_are_left_out():
     result = stream_ftrl.fit(PLAIN, table, label="click")
     found = pd.DataFrame(result.predictions)
     enough = found.time[found.label.cumsum() >= 50].iloc[0]
-    lag = pd.Timedelta(milliseconds=build_settings(PLAIN).join.lag)
+    lag = pd.Timedelta(milliseconds=build_settings(PLAIN).lag)
     blind = found.time.dt.floor("30s") <= enough + lag
     assert found.served_prediction.isna().equals(blind)
     assert result.report["served_examples"] == (~blind).sum()

@@ -3,7 +3,7 @@
 import numpy as np
 
 from stream_ftrl.batches import ALL_TIME, Blobs, Events, Records, Side
-from stream_ftrl.config.join import JoinSettings, SamplingSettings
+from stream_ftrl.config.loading import build_settings
 from stream_ftrl.join.joiner import Joiner
 
 WINDOW, GRACE = 200, 100
@@ -20,17 +20,33 @@ class Driver:
         starts=None,
         keyed=True,
         times=(WINDOW, GRACE),
+        confirmations=None,
+        only_if=None,
     ):
-        self.logs, self.span, self.keyed = (impressions, clicks), span, keyed
-        join = JoinSettings(window=f"{times[0]}ms", grace=f"{times[1]}ms", outage_guard=guard)
-        self.settings = join, SamplingSettings(negative_rate=rate)
-        self.joiner = Joiner(*self.settings, span)
+        """A confirmation's `request` is its label id, if `only_if` has one."""
+        self.logs = (impressions, clicks, confirmations)[: 2 if confirmations is None else 3]
+        self.span, self.keyed = span, keyed
+        self.settings = build_settings(
+            {
+                "name": "join",
+                "features": {"*": "category"},
+                "join": {
+                    "window": f"{times[0]}ms",
+                    "grace": f"{times[1]}ms",
+                    "outage_guard": guard,
+                },
+                "fresh": {"enabled": False},
+                "sampling": {"negative_rate": rate},
+                "only_if": None if confirmations is None else only_if or {},
+            }
+        )
+        self.sides, self.joiner = self.settings.sides, Joiner(self.settings, span)
         self.examples = []
         self._open(starts or [[0] * len(log) for log in self.logs])
 
     def restart(self):
-        self.joiner = Joiner(*self.settings, self.span, self.joiner.state())
-        self._open([[], []])
+        self.joiner = Joiner(self.settings, self.span, self.joiner.state())
+        self._open([[] for _ in self.sides])
 
     def read(self, side, partition, most=10**9):
         first = self.positions[side][partition]
@@ -45,7 +61,7 @@ class Driver:
         self.positions[side][partition] += len(events)
 
     def read_all(self):
-        for side in Side:
+        for side in self.sides:
             for partition in range(len(self.logs[side])):
                 self.read(side, partition)
         return self.release()
@@ -53,7 +69,7 @@ class Driver:
     def unread(self):
         return [
             (side, partition)
-            for side in Side
+            for side in self.sides
             for partition, events in enumerate(self.logs[side])
             if self.positions[side][partition] < len(events)
         ]
@@ -70,7 +86,7 @@ class Driver:
 
     def flush(self):
         """Finish the partitions that are read to their end."""
-        for side, log in zip(Side, self.logs, strict=True):
+        for side, log in zip(self.sides, self.logs, strict=True):
             self.joiner.queues[side].finish(np.array(self.positions[side]) == [len(p) for p in log])
         return self.release()
 
@@ -86,9 +102,9 @@ class Driver:
         return {name: count for name, count in self.joiner.stats().impressions.items() if count}
 
     def _open(self, starts):
-        for side in Side:
+        for side in self.sides:
             self.joiner.queues[side].extend(np.array(starts[side], np.int64))
-        self.positions = [self.joiner.queues[side].resume_offsets().tolist() for side in Side]
+        self.positions = [self.joiner.queues[side].resume_offsets().tolist() for side in self.sides]
 
 
 def as_examples(results):
@@ -98,3 +114,19 @@ def as_examples(results):
         for shown, outcome, weight in results
         if outcome in ("positive", "negative")
     ]
+
+
+def logs_of(widths, records):
+    logs = [[[] for _ in range(width)] for width in widths]
+    for _, side, partition, event in records:
+        logs[side][partition].append(event)
+    return logs
+
+
+def read_at_random(driver, rng):
+    while unread := driver.unread():
+        driver.read(*rng.choice(unread), rng.choice([1, 3, 40, 500]))
+        if rng.random() < 0.6:
+            driver.release()
+        if rng.random() < 0.03:
+            driver.restart()

@@ -174,3 +174,44 @@ def join(impressions, clicks, window, grace, rate=1.0, guard=True, keyed=True):
             kept.append(event)
         results.append((shown, outcome, weight))
     return results
+
+
+def three_way(impressions, clicks, confirmations, windows, grace, rate, by_label):
+    """As `join`, with no outages. A confirmation's `request` is its label id."""
+    ordered, clicks, confirmations = (
+        sorted(record for partition in stamp(log, grace) for record in partition)
+        for log in (impressions, clicks, confirmations)
+    )
+
+    def timely(reactions, time, window):
+        return [
+            each.event
+            for each in reactions
+            if time - grace <= each.event.time <= time + window
+            and each.clock <= time + window + grace
+        ]
+
+    results, kept = [], []
+    for shown in ordered:
+        event, weight = shown.event, 1.0
+        seen = [c for c in timely(confirmations, event.time, windows[1]) if c.id == event.id]
+        names = {c.request for c in seen} if by_label else {event.id}
+        clicked = timely(clicks, event.time, windows[0])
+        if abs(event.time - shown.clock) > grace:
+            outcome = "late" if event.time < shown.clock else "early"
+        elif any(other.id == event.id and other.time >= shown.clock - grace for other in kept):
+            outcome = "duplicate"
+        elif not seen:
+            outcome = "unconfirmed"
+        elif any(click.id in names for click in clicked):
+            outcome = "positive"
+        elif event.request and any(click.request == event.request for click in clicked):
+            outcome = "negative"
+        elif draw(event.request or event.id) < rate:
+            outcome, weight = "negative", 1 / rate
+        else:
+            outcome = "sampled_out"
+        if outcome in ("duplicate", "positive", "negative"):
+            kept.append(event)
+        results.append((shown, outcome, weight))
+    return results

@@ -5,7 +5,7 @@ import pytest
 
 from stream_ftrl.batches import Side, Span
 from tests.join import oracle
-from tests.join.driver import GRACE, WINDOW, Driver, as_examples
+from tests.join.driver import GRACE, WINDOW, Driver, as_examples, logs_of, read_at_random
 from tests.join.oracle import Event
 
 SEEDS = range(120)
@@ -22,7 +22,7 @@ def arrivals(rng, wild):
         ["none", "repeats", "night", "sticky", "one partition"] + wild * ["rounded", "wrong clock"]
     )
     wrong_side, wrong = (
-        rng.choice(list(Side)),
+        rng.choice([Side.IMPRESSIONS, Side.CLICKS]),
         range(at := rng.choice([0, 300]), at + rng.randrange(30, 200)),
     )
 
@@ -57,22 +57,6 @@ def arrivals(rng, wild):
             time = now + (edge if rng.random() < 0.1 else rng.randrange(WINDOW // 2))
             send(Side.CLICKS, Event(ids[-1], time, request))
     return widths, sorted(records, key=lambda record: record[0])
-
-
-def logs_of(widths, records):
-    logs = [[[] for _ in range(width)] for width in widths]
-    for _, side, partition, event in records:
-        logs[side][partition].append(event)
-    return logs
-
-
-def read_at_random(driver, rng):
-    while unread := driver.unread():
-        driver.read(*rng.choice(unread), rng.choice([1, 3, 40, 500]))
-        if rng.random() < 0.6:
-            driver.release()
-        if rng.random() < 0.03:
-            driver.restart()
 
 
 @pytest.mark.parametrize("seed", SEEDS)

@@ -2,11 +2,13 @@
 
 import random
 
+import numpy as np
 import pytest
 
 from stream_ftrl.batches import Side, Span
 from stream_ftrl.config.base import DAY, HOUR, MINUTE, SECOND
 from stream_ftrl.join.joiner import Joiner
+from stream_ftrl.join.recent import ROW
 from tests.join.driver import Driver
 from tests.join.oracle import Event
 
@@ -73,7 +75,7 @@ def test_times_rounded_to_the_hour_or_the_day(unit):
     assert joined(by_key(shown, 3), by_key(clicks, 2), clicks) == {"learnt": len(shown)}
 
 
-@pytest.mark.parametrize("side", Side)
+@pytest.mark.parametrize("side", [Side.IMPRESSIONS, Side.CLICKS])
 @pytest.mark.parametrize("length", [4, 10_000])
 @pytest.mark.parametrize("click_rate", [0.2, 0.005])
 def test_a_run_of_records_dated_an_hour_ahead_harms_no_other(side, length, click_rate):
@@ -112,6 +114,23 @@ def test_impressions_of_one_timestamp_leave_as_they_are_read():
         assert driver.joiner.wait().blocking[Side.IMPRESSIONS].tolist() == [True, False]
 
 
+def as_format_1(state):
+    old_row = [("key", "u8"), ("time", "i8"), ("clock", "i8"), ("outcome", "i4"), ("next", "i4")]
+    names = {"clicks": "clicks.rows", "requests": "requests", "ids": "ids"}
+    same = "start", "after_quiet", "impressions.partitions", "clicks.partitions"
+    return {
+        **{name: state[name] for name in same},
+        **{
+            old: state[new].view(ROW)[[name for name, _ in old_row]].astype(old_row).view("u1")
+            for old, new in names.items()
+        },
+        "totals": np.append(state["totals"][:8], state["clicks.totals"]),
+        "malformed": state["malformed"][:2],
+        "forgotten_clicks": state["clicks.forgotten"][:5],
+        "outages": state["clicks.outages"],
+    }
+
+
 def test_a_released_checkpoint_in_an_outage_goes_on_holding():
     shown, clicks = traffic(3, 0.2)
     left = [click for click in clicks if not HOUR < click.time - DAY < 2 * HOUR]
@@ -119,10 +138,10 @@ def test_a_released_checkpoint_in_an_outage_goes_on_holding():
     driver.read(Side.IMPRESSIONS, 0)
     driver.read(Side.CLICKS, 0, sum(click.time < DAY + HOUR for click in left))
     state = driver.believe().release().joiner.state()
-    del state["streams"], state["history"]
-    for side in Side:
+    state = as_format_1(state)
+    for side in driver.sides:
         state[f"{side.label}.partitions"][2] = 2**32 - 1  # every recent step was small
-    driver.joiner = Joiner(*driver.settings, state=state)
+    driver.joiner = Joiner(driver.settings, state=state)
     driver._open([[], []])
     labels = [label for _, _, label, _ in driver.read_all().flush().examples]
     clicked = {click.id for click in clicks}
@@ -227,7 +246,7 @@ def test_clicks_that_are_dated_by_their_batch_lose_nothing(unit):
     assert joined([shown], [batched], clicks) == {"learnt": len(shown)}
 
 
-@pytest.mark.parametrize("side", Side)
+@pytest.mark.parametrize("side", [Side.IMPRESSIONS, Side.CLICKS])
 @pytest.mark.parametrize("length", [4, 300])
 def test_first_records_that_are_dated_ahead_harm_no_other(side, length):
     shown, clicks = traffic(4, 0.2)

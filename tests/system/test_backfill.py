@@ -105,7 +105,7 @@ def test_a_replay_and_a_comparison_start_warm_from_a_saved_model(deployment):
     warm = deployment.replay("--flush", "--fork-from", saved)
     assert warm["model_digest"] == deployment.replay("--flush")["model_digest"]
     assert warm["served_log_loss"] < cold["served_log_loss"]
-    unserved = 10 * deployment.settings.join.lag / 1000
+    unserved = 10 * deployment.settings.lag / 1000
     assert warm["served_examples"] == pytest.approx(18_000 - unserved, abs=300)
 
     table, grid = deployment.directory / "table", ("--vary", "model.linear.l2=0,1")
