@@ -57,7 +57,7 @@ def choose_features(
         if not path.startswith(inner) or path in own or holds_times(path, values, around):
             continue
         if not is_keyed_by_person(path) and (feature := _feature(path, values, rows)):
-            is_place = feature.kind == "category" and named(path, POSITION_WORDS)
+            is_place = feature.kind == "category" and _is_place(path, values)
             chosen[path] = feature.model_copy(update={"linear_only": is_place})
             if is_place and _is_position(path, values):
                 chosen[path] = FeatureSettings(kind="position")
@@ -68,6 +68,13 @@ def choose_features(
     ):
         chosen.pop(place, None)  # the items say it themselves
     return {path.removeprefix(inner): feature for path, feature in list(chosen.items())[:_MOST]}
+
+
+def _is_place(path: str, values: list[Any]) -> bool:
+    """An index that is no number is that of a search engine."""
+    if named(path, "index|idx") and not any(spell(value).isdecimal() for value in values):
+        return False
+    return named(path, POSITION_WORDS)
 
 
 def _is_position(path: str, values: list[Any]) -> bool:

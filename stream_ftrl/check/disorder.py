@@ -13,9 +13,11 @@ _GRACES = [30 * SECOND] + [
     minutes * MINUTE for minutes in (1, 2, 5, 10, 15, 20, 30, 45, 60, 90, 120, 240, 480, 720, 1440)
 ]
 _MUCH, _MANY_WRONG_CLOCKS = 0.01, 0.05
+NOUNS = ("impressions", "clicks", "confirmations")
 _HARM = (
     "The join drops them, and predictions are too high if clicked ones arrive sooner",
     "Their impressions may be learnt as unclicked",
+    "Their impressions may be left out as unconfirmed",
 )
 
 
@@ -46,11 +48,12 @@ class Disorder(NamedTuple):
         """`graces` has the name and value of each setting that the records must keep to."""
         if (share := self.beyond(max(DAY, *graces.values()))) > _MANY_WRONG_CLOCKS:
             return [
-                f"{share:.0%} of the {self.side.label} are over a day out of order. Sort each file "
-                f"by time, mend their producer's clock, or choose another {self.side.label}.time"
+                f"{share:.0%} of the {NOUNS[self.side]} are over a day out of order. Sort each "
+                f"file by time, mend their producer's clock, or choose another "
+                f"{self.side.label}.time"
             ]
         return [
-            f"{self.beyond(grace):.1%} of the {self.side.label} are out of order by more than "
+            f"{self.beyond(grace):.1%} of the {NOUNS[self.side]} are out of order by more than "
             f"{name}, {format_duration(grace)}. {_HARM[self.side]}. "
             f"Set {name}: {format_duration(self.suggested(grace))}"
             for name, grace in graces.items()

@@ -6,17 +6,19 @@ from urllib.parse import urlsplit
 import numpy as np
 import yaml
 
-from stream_ftrl.batches import Side
+from stream_ftrl.batches import FILTERED, Side
 from stream_ftrl.check.choosing import choose_features, features_path, logged_predictions
 from stream_ftrl.check.embeddings import dots, number_arrays
 from stream_ftrl.check.fields import RECORD, Flat, flat_rows, named, slate_paths, with_sole_elements
 from stream_ftrl.check.findings import PROFILED, Findings, examine
+from stream_ftrl.check.kinds import has_types, winners
 from stream_ftrl.check.linking import REQUEST_WORDS
+from stream_ftrl.check.matching import round_window
 from stream_ftrl.check.personal import personal_fields
 from stream_ftrl.check.requests import find_request
 from stream_ftrl.check.sampling import Samples
 from stream_ftrl.check.shape import Guess, guess_shape
-from stream_ftrl.config.base import format_duration
+from stream_ftrl.config.base import MINUTE, format_duration
 from stream_ftrl.config.events import POSITION, TIMESTAMP, WHOLE_EVENT, FeatureSettings
 from stream_ftrl.config.loading import build_settings
 from stream_ftrl.config.settings import CLIENT_SECTIONS, Settings
@@ -28,6 +30,10 @@ _HEAD = """\
 # a field that is filled in after the click would leak the label.
 # Of the client properties only the address is copied, so add any credentials again.
 """
+_FOUND = """\
+# An impression is learnt only if an event of {where!a} names it.
+# To replay or check files, give the file that has those with --only-if too.
+"""
 _ALWAYS_SHOWN = {"topic", "format", "id", "time", "features"}
 
 
@@ -38,8 +44,10 @@ class Draft(NamedTuple):
 
 
 def draft(settings: Settings, samples: Samples) -> Draft:
-    shaped, doubts = _shaped(settings, samples)
+    shaped, samples, doubts, _, hints = _shaped(settings, samples)
     surveyed = examine(shaped, samples)
+    if (narrowed := _with_only_if_window(_with_winners(shaped, surveyed), surveyed)) is not shaped:
+        shaped, surveyed = narrowed, examine(narrowed, samples)
     rows = _impressions(surveyed, shaped.impressions.each)
     shaped = _with_grace(_with_request(shaped, settings, rows), surveyed)
     drafted, found, left_out = _with_features(shaped, surveyed, rows)
@@ -48,6 +56,9 @@ def draft(settings: Settings, samples: Samples) -> Draft:
     findings = examine(drafted, samples)
     matching = findings.matching
     drafted, notes = _without_leaks(drafted, findings.leaks)
+    notes += hints
+    if drafted.only_if and not settings.only_if:
+        notes += _FOUND.format(where=drafted.only_if.where)
     if matching.shortfall:
         notes += f"# No window is suggested, since the sample is {matching.shortfall}.\n"
     chosen = "window" in settings.join.model_fields_set and len(matching.delays) > 0
@@ -89,7 +100,7 @@ def _tree(settings: Settings, window: int | None) -> dict[str, Any]:
         tree["kafka"] = {"bootstrap.servers": servers}
     if url := _public_url(settings.schema_registry.get("url", "")):
         tree["schema_registry"] = {"url": url}
-    for side in (Side.IMPRESSIONS, Side.CLICKS):
+    for side in settings.sides:
         shown = _ALWAYS_SHOWN | rest.pop(side.label, {}).keys()
         tree[side.label] = settings.events(side).model_dump(mode="json", include=shown)
     tree["features"] = {name: _short(field) for name, field in rest.pop("features").items()}
@@ -113,15 +124,47 @@ def _public_url(url: str) -> str | None:
 
 
 def _shaped(settings: Settings, samples: Samples) -> Guess:
-    """A shape that works is kept, unless it takes a whole slate for one impression."""
+    """A shape that works is kept, unless it misses a slate's items or a third kind of event."""
     findings = examine(settings, samples)
     if findings.misshapen:
         return guess_shape(settings, samples)
-    if not settings.impressions.each and slate_paths(findings.readings[0].rows()):
+    slates = not settings.impressions.each and slate_paths(findings.readings[0].rows())
+    others = "only_if" not in settings.model_fields_set and any(
+        (reading.faults == FILTERED).any() or has_types(reading.rows())
+        for reading in findings.readings
+    )
+    unsorted = (
+        settings.only_if and not settings.only_if.where and has_types(findings.readings[-1].rows())
+    )
+    if slates or others or unsorted:
         guess = guess_shape(settings, samples)
-        if guess.settings.impressions.each and not guess.doubts:
+        if (guess.staged and (others or unsorted)) or (
+            slates and guess.settings.impressions.each and not guess.doubts
+        ):
             return guess
-    return Guess(settings, [])
+    return Guess(settings, samples, [])
+
+
+def _with_winners(settings: Settings, findings: Findings) -> Settings:
+    events = settings.impressions
+    chosen = "only_if" in settings.model_fields_set
+    if chosen or not (where := winners(findings.readings[Side.IMPRESSIONS].rows())):
+        return settings
+    events = events.model_copy(update={"where": where | events.where})
+    return settings.model_copy(update={"impressions": events})
+
+
+def _with_only_if_window(settings: Settings, findings: Findings) -> Settings:
+    """A window that the user chose is kept, unless it loses much."""
+    only_if, confirmation = settings.only_if, findings.confirmation
+    if not (only_if and confirmation and len(delays := confirmation.matching.delays)):
+        return settings
+    if only_if.window and np.mean(delays <= only_if.window) >= 0.99:
+        return settings
+    # A poor sample suggests none, but join.window may be drafted too short to stand in.
+    ample = round_window(2 * delays.max()) if 2 * delays.max() > MINUTE else None
+    update = {"window": confirmation.matching.window or ample}
+    return settings.model_copy(update={"only_if": only_if.model_copy(update=update)})
 
 
 def _with_request(shaped: Settings, given: Settings, rows: list[Flat]) -> Settings:
@@ -202,6 +245,8 @@ def _impressions(findings: Findings, each: str | None) -> list[Flat]:
     """Each once, with its own time in the place of the record's timestamp."""
     records, events, *_ = findings.readings[Side.IMPRESSIONS]
     sound = np.flatnonzero(events.faults == 0)
+    if findings.confirmation and len(findings.confirmation.ids):
+        sound = sound[np.isin(events.ids[sound], findings.confirmation.ids)]
     sound = sound[np.sort(np.unique(events.ids[sound], return_index=True)[1])][: 4 * PROFILED]
     rows, slates = flat_rows(records.take(sound)), np.cumsum(events.items == 0)
     for row in rows:

@@ -2,16 +2,19 @@
 
 import difflib
 from collections import Counter
+from itertools import combinations
 from typing import NamedTuple
 
 import numpy as np
 
 from stream_ftrl.batches import FILTERED, Bytes, Events, Features, Records, Side
-from stream_ftrl.check.disorder import Disorder, measure_disorder
+from stream_ftrl.check.confirming import Confirmation, confirm, through_labels
+from stream_ftrl.check.disorder import NOUNS, Disorder, measure_disorder
 from stream_ftrl.check.fields import Flat, columns, flat_rows
 from stream_ftrl.check.leaks import sampled_leaks
-from stream_ftrl.check.matching import Matching, match
+from stream_ftrl.check.matching import Matching, match, round_window
 from stream_ftrl.check.sampling import Samples, SourceSample
+from stream_ftrl.config.base import format_duration
 from stream_ftrl.config.settings import Settings
 from stream_ftrl.errors import SettingsError
 from stream_ftrl.events.explaining import explain_fault
@@ -50,42 +53,54 @@ class Findings(NamedTuple):
     problems: list[str]
     """What would keep a model from learning, each with its remedy."""
     leaks: list[Leak]
+    confirmation: Confirmation | None
 
 
 def examine(settings: Settings, samples: Samples) -> Findings:
     spec = FeatureSpec.of(settings)
-    shown, clicked = (
-        _read(settings, side, samples.sides[side]) for side in (Side.IMPRESSIONS, Side.CLICKS)
-    )
+    readings = [_read(settings, side, samples.sides[side]) for side in settings.sides]
+    shown, clicks, confirmation = readings[0], readings[Side.CLICKS].events, None
     sound = np.flatnonzero(shown.faults == 0)
     features, faults = Hasher(spec).hash(shown.records.values.take(sound))
     shown.faults[sound] = faults
-    matching = match(shown.events, clicked.events, samples.sides[0].whole, samples.from_start)
+    if settings.only_if:
+        confirmations = readings[Side.ONLY_IF].events
+        clicks = through_labels(clicks, confirmations) if settings.only_if.label_id else clicks
+        confirmation = confirm(settings, samples, shown.events, clicks, confirmations)
+    matching = match(shown.events, clicks, samples.sides[0].whole, samples.from_start)
 
-    shape = _overlap(settings, samples, shown, clicked) or _shared_ids(settings, shown, features)
+    shape = _overlap(settings, samples, readings) or _shared_ids(settings, shown, features)
+    if confirmation and not len(confirmation.matching.delays):
+        shape.append(
+            "no impression is confirmed, since no sampled event of only_if names one (see --draft)"
+        )
     if not len(matching.delays):
-        shape.append("no sampled click matches a sampled impression (see --draft)")
-    problems, misshapen = [], bool(shape)
-    for side, reading in zip((Side.IMPRESSIONS, Side.CLICKS), (shown, clicked), strict=True):
+        through = " through only_if.label_id" * bool(settings.only_if and settings.only_if.label_id)
+        shape.append(f"no sampled click matches a sampled impression{through} (see --draft)")
+    problems, misshapen = _never_in_time(settings, confirmation), bool(shape)
+    for side, reading in zip(settings.sides, readings, strict=True):
         misshapen |= _mostly_malformed(reading.events.faults)
         if len(reading.faults) and (reading.faults == FILTERED).all():
             problems.append(f"{side.label}.where leaves out every sampled record (see --draft)")
         elif _mostly_malformed(reading.faults):
             cause = malformed(settings, side, reading)[0][1]
-            problems.append(f"most {side.label} are malformed under these settings, as {cause}")
+            problems.append(f"most {NOUNS[side]} are malformed under these settings, as {cause}")
     graces = {"join.grace": settings.join.grace}
     graces |= {"fresh.grace": settings.fresh.grace} if settings.fresh.enabled else {}
-    problems += shown.disorder.problems(graces) + clicked.disorder.problems(graces)
+    problems += [problem for reading in readings for problem in reading.disorder.problems(graces)]
+    sound = sound[faults == 0]
+    if confirmation and len(confirmation.ids):  # only these are learnt
+        sound = sound[np.isin(shown.events.ids[sound], confirmation.ids)]
+        features, _ = Hasher(spec).hash(shown.records.values.take(sound))
     present = set(np.unique(features.fields).tolist())
     absent = [name for name in spec.listed if field_id(name) not in present]
     if absent and features.size:
         problems.append(_never_occur(absent, spec, shown))
     problems += shape + _short_retention(settings, samples)
-    sound = sound[faults == 0]
     values, ids = shown.records.values.take(sound), shown.events.ids[sound]
-    leaks = [] if misshapen else sampled_leaks(settings, values, features, ids, clicked.events)
+    leaks = [] if misshapen else sampled_leaks(settings, values, features, ids, clicks)
     problems += [leak.problem for leak in leaks]
-    return Findings([shown, clicked], matching, absent, misshapen, problems, leaks)
+    return Findings(readings, matching, absent, misshapen, problems, leaks, confirmation)
 
 
 def malformed(settings: Settings, side: Side, reading: SideReading) -> list[tuple[int, str]]:
@@ -99,7 +114,7 @@ def malformed(settings: Settings, side: Side, reading: SideReading) -> list[tupl
 
 
 def restart_needs(settings: Settings) -> int:
-    return settings.join.window + 3 * settings.join.grace + settings.checkpoints.interval
+    return settings.lag + 2 * settings.join.grace + settings.checkpoints.interval
 
 
 def _read(settings: Settings, side: Side, sample: SourceSample) -> SideReading:
@@ -114,27 +129,42 @@ def _mostly_malformed(faults: Bytes) -> bool:
     return bool(np.count_nonzero(kept) > len(kept) / 2)
 
 
-def _overlap(
-    settings: Settings, samples: Samples, shown: SideReading, clicked: SideReading
-) -> list[str]:
-    if not samples.shared:
+def _never_in_time(settings: Settings, confirmation: Confirmation | None) -> list[str]:
+    if not confirmation or len(confirmation.ids) or not len(delays := confirmation.matching.delays):
         return []
+    if delays.max() < 0:
+        return [
+            "no impression is confirmed, since the events of only_if are dated before their "
+            "impressions. Mend their producer's clock, or choose another only_if.time"
+        ]
+    needed = format_duration(round_window(float(np.percentile(delays, 99))))
+    return [
+        f"no impression is confirmed within {format_duration(settings.only_if_window)}. "
+        f"Set only_if.window: {needed}"
+    ]
+
+
+def _overlap(settings: Settings, samples: Samples, readings: list[SideReading]) -> list[str]:
     try:
-        settings.check_sides_differ([[samples.shared], [samples.shared], []])
+        settings.check_sides_differ(samples.origins)
     except SettingsError as error:
         return [str(error).removesuffix(".")]
-    if samples.sides[0] is not samples.sides[1]:
-        return []
-    ours, theirs = (
+    passed = [
         np.unique((np.cumsum(side.events.items == 0) - 1)[side.events.faults == 0])
-        for side in (shown, clicked)
-    )
-    if both := len(np.intersect1d(ours, theirs)):
-        return [
-            f"{both:,} records pass both impressions.where and clicks.where, so each would be "
-            "its own click. Make the conditions exclude each other"
-        ]
-    return []
+        for side in readings
+    ]
+    harms = {
+        (Side.IMPRESSIONS, Side.CLICKS): "each would be its own click",
+        (Side.IMPRESSIONS, Side.ONLY_IF): "each would confirm itself",
+        (Side.CLICKS, Side.ONLY_IF): "a click would count where its confirmation was lost",
+    }
+    return [
+        f"{both:,} records pass both {a.label}.where and {b.label}.where, so {harms[a, b]}. "
+        "Make the conditions exclude each other"
+        for a, b in combinations(settings.sides, 2)
+        if samples.sides[a] is samples.sides[b]
+        and (both := len(np.intersect1d(passed[a], passed[b])))
+    ]
 
 
 def _shared_ids(settings: Settings, shown: SideReading, features: Features) -> list[str]:

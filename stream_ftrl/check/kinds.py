@@ -1,4 +1,4 @@
-"""Which events of a source may be the impressions, and which the clicks."""
+"""Which events of a source may be the impressions, the clicks, or a third kind."""
 
 import re
 from collections import defaultdict
@@ -6,11 +6,19 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from stream_ftrl.batches import Side
-from stream_ftrl.check.fields import Flat, columns, spell, words
+from stream_ftrl.check.fields import RECORD, Flat, columns, spell, words
 
 _HINTS = (("impress", "view|show|display|serve|expos|seen|render"), ("click", r"tap|select"))
 _TYPE_NAMES = r"(event )?(type|name|kind|action)|event|(event|detail|message) ?(type|name)|table"
-_MOST_TYPES, _MOST_FIELDS, _MOST_TRIED = 300, 4, 6
+# These match whole words of a type's name.
+_OUTCOMES = (
+    r"purchas\w*|order\w*|conver\w*|cart|basket|checkout|buy|bought|sale|transaction|pay\w*"
+    r"|install\w*|signup|subscri\w*|refund\w*"
+)
+_WINS, _LOSSES = r"wins?|won|winnotice|[nb]url|bill\w*", r"loss\w*|los[et]|lurl|outbid|nobid"
+_SIGHTS = r"imps?|impress\w*|(in)?view\w*|visib\w*|seen|render\w*|shown?|display\w*|expos\w*|beacon"
+_GESTURES = r"hover\w*|mouse\w*|focus\w*|scroll\w*|dwell|quartile|midpoint|complete\w*"
+_MOST_TYPES, _MOST_FIELDS, _MOST_TRIED, _MOST_OTHERS = 300, 4, 6, 12
 
 
 class EventKind(NamedTuple):
@@ -18,6 +26,71 @@ class EventKind(NamedTuple):
     rows: list[Flat]
     hint: int = 0
     """How much its name suggests its side."""
+    source: Side = Side.IMPRESSIONS
+    """The first side whose sample has it."""
+
+    def overlaps(self, other: "EventKind") -> bool:
+        ours, theirs = ({row[RECORD] for row in kind.rows} for kind in (self, other))
+        return self.source is other.source and not ours.isdisjoint(theirs)
+
+    def is_called(self, pattern: str) -> bool:
+        values = (value for value in self.where.values() if not isinstance(value, dict))
+        name = re.sub(r"\W", " ", " ".join(map(str, values)))
+        return any(re.fullmatch(pattern, word) for word in words(name))
+
+
+def is_loss(kind: EventKind) -> bool:
+    return kind.is_called(_LOSSES)
+
+
+def is_outcome(kind: EventKind) -> bool:
+    """What comes of an auction or a click is never the impression."""
+    return is_loss(kind) or (kind.is_called(_OUTCOMES) and not kind.is_called(_SIGHTS))
+
+
+def is_bid(kind: EventKind) -> bool:
+    return kind.is_called(r"bid\w*") and not kind.is_called(f"{_WINS}|{_SIGHTS}")
+
+
+def may_confirm(kind: EventKind) -> bool:
+    return not (is_outcome(kind) or is_bid(kind) or kind.is_called(_GESTURES))
+
+
+def confirmation_hint(kind: EventKind) -> int:
+    """A click says most, for a model of purchases. What was seen says more than what was won."""
+    if kind.is_called("page|screen"):
+        return 0
+    names = (_WINS, _SIGHTS, r"click\w*|tap\w*")
+    return max((n + 1 for n, name in enumerate(names) if kind.is_called(name)), default=0)
+
+
+def winners(rows: list[Flat]) -> dict[str, str]:
+    """The condition for bids that say themselves whether they won, if some did not."""
+    for path, values in columns(rows).items():
+        if not all(type(value) in (str, int, bool) for value in values):
+            continue
+        seen = set(map(spell, values))
+        if re.fullmatch(r"((is|has|did|bid|auction) )?(won|win|winner)", " ".join(words(path))):
+            won = {value for value in seen if value.lower() in ("true", "1", "yes")}
+        else:
+            lost = any(re.fullmatch(_LOSSES, value.lower()) for value in seen)
+            won = {v for v in seen if lost and len(seen) < 6 and v.lower() in ("win", "won")}
+        if len(won) == 1 and len(seen) > 1:
+            return {path: won.pop()}
+    return {}
+
+
+def has_types(rows: list[Flat]) -> bool:
+    return any(map(_is_type_name, _type_fields(rows)))
+
+
+def of_any_type(rows: list[Flat], paths: list[str]) -> list[EventKind]:
+    """Split by the fields that are known to be types, or else by one that is named so."""
+    known = [path for path in paths if any(path in row for row in rows)]
+    path = next(iter(known or filter(_is_type_name, _type_fields(rows))), None)
+    if path is None:
+        return [EventKind({}, rows)]
+    return _split(rows, path, Side.IMPRESSIONS, _MOST_OTHERS) + _untyped(rows, path)
 
 
 def inserts(rows: list[Flat]) -> EventKind:
@@ -51,30 +124,49 @@ def of_shared_source(
     telling = [path for path in paths if splits[path][0].hint]
     for path in (telling if any(map(_is_type_name, telling)) else paths)[:_MOST_FIELDS]:
         hinted = [kind for kind in splits[path] if kind.hint]
-        yield _split(shown, path, Side.IMPRESSIONS), hinted or splits[path]
+        first = _split(shown, path, Side.IMPRESSIONS) + _untyped(shown, path)
+        second = [kind for kind in splits[path] if not kind.is_called(f"{_WINS}|{_LOSSES}")]
+        yield [kind for kind in first if not is_outcome(kind)], hinted or second
+
+
+def _untyped(rows: list[Flat], path: str) -> list[EventKind]:
+    """Events that lack a type field, as a ranking lacks the type of an interaction."""
+    if not (rest := [row for row in rows if path not in row]):
+        return []
+    for other in filter(_is_type_name, _type_fields(rows)):
+        taken = {spell(row[other]) for row in rows if path in row and other in row}
+        kinds = _split(rest, other, Side.IMPRESSIONS)
+        if taken and (own := [kind for kind in kinds if kind.where[other] not in taken]):
+            return own
+    names = sorted({spell(row[path]) for row in rows if path in row})
+    return [EventKind({path: {"not": names}}, rest)]
 
 
 def _type_fields(rows: list[Flat]) -> list[str]:
     return [
         path
         for path, values in columns(rows).items()
-        if len(values) > len(rows) / 5
+        if (len(values) > len(rows) / 5 or (_is_type_name(path) and _names_clicks(values)))
         and all(type(value) in (str, int, bool) for value in values)
         and 1 < len(set(values)) <= min(_MOST_TYPES, len(values) / 2 + 1)
     ]
+
+
+def _names_clicks(values: list[Any]) -> bool:
+    return any(_hint(name, Side.CLICKS) for name in set(map(spell, values)))
 
 
 def _is_type_name(path: str) -> bool:
     return bool(re.fullmatch(_TYPE_NAMES, " ".join(words(path))))
 
 
-def _split(rows: list[Flat], path: str, side: Side) -> list[EventKind]:
+def _split(rows: list[Flat], path: str, side: Side, most: int = _MOST_TRIED) -> list[EventKind]:
     groups = defaultdict(list)
     for row in rows:
         if path in row:
             groups[spell(row[path])].append(row)
     kinds = [EventKind({path: name}, group, _hint(name, side)) for name, group in groups.items()]
-    return sorted(kinds, key=lambda kind: (kind.hint, len(kind.rows)), reverse=True)[:_MOST_TRIED]
+    return sorted(kinds, key=lambda kind: (kind.hint, len(kind.rows)), reverse=True)[:most]
 
 
 def _hint(name: str, side: Side) -> int:

@@ -11,8 +11,16 @@ from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
-from stream_ftrl.check.fields import Flat, columns, item_rows, named, slate_paths, spell, words
-from stream_ftrl.check.fields import with_sole_elements as unwrapped
+from stream_ftrl.check.fields import (
+    Flat,
+    columns,
+    item_rows,
+    named,
+    slate_paths,
+    spell,
+    with_sole_elements,
+    words,
+)
 from stream_ftrl.check.timing import TimeField, holds_times, times_of
 from stream_ftrl.config.base import SECOND
 from stream_ftrl.config.events import KEY, POSITION, TIMESTAMP
@@ -39,6 +47,19 @@ def timed(rows: list[Flat], field: TimeField) -> list[Flat]:
     """The rows that have a time, with it in the place of the record's timestamp."""
     times = times_of(rows, field).tolist()
     return [row | {TIMESTAMP: time} for row, time in zip(rows, times, strict=True) if time >= 0]
+
+
+def unwrapped(rows: list[Flat]) -> list[Flat]:
+    """A list that nearly always has one value, such as the clicked item, gives it at `[0]`."""
+    rows = with_sole_elements(rows)
+    sole = [
+        path
+        for path, values in columns(rows).items()
+        if sum(type(value) is list and len(value) == 1 for value in values) > 0.95 * len(values)
+    ]
+    if not sole:
+        return rows
+    return [row | {f"{p}[0]": row[p][0] for p in sole if type(row.get(p)) is list} for row in rows]
 
 
 def find_link(shown: list[Flat], clicked: list[Flat], given: set[str]) -> Link | None:

@@ -1,4 +1,4 @@
-"""How the clicks of a sample follow its impressions, and what window that suggests."""
+"""How the clicks or confirmations follow the impressions, and what window that suggests."""
 
 import math
 from typing import NamedTuple
@@ -20,14 +20,16 @@ class Matching(NamedTuple):
     delays: Ints
     watched: int
     """How long the sample goes on after its middle impression."""
+    noun: str = "clicks"
 
     @property
     def shortfall(self) -> str | None:
         """Why the sample cannot suggest a window, if it cannot."""
         if len(self.delays) < _FEWEST:
-            return f"too small: it has {len(self.delays)} matched clicks, and {_FEWEST} are needed"
+            count = len(self.delays)
+            return f"too small: it has {count} matched {self.noun}, and {_FEWEST} are needed"
         if self.watched < max(2 * np.percentile(self.delays, 99), MINUTE):
-            return "too short: slower clicks would come after its end"
+            return f"too short: slower {self.noun} would come after its end"
         return None
 
     @property
@@ -43,8 +45,11 @@ class Matching(NamedTuple):
         """The shortest round window that takes in 99% of the clicks."""
         if self.shortfall:
             return None
-        needed = np.percentile(self.delays, 99)
-        return next((w for w in _WINDOWS if w >= needed), math.ceil(needed / MINUTE) * MINUTE)
+        return round_window(float(np.percentile(self.delays, 99)))
+
+
+def round_window(needed: float) -> int:
+    return next((w for w in _WINDOWS if w >= needed), math.ceil(needed / MINUTE) * MINUTE)
 
 
 def match(impressions: Events, clicks: Events, all_impressions: bool, from_start: bool) -> Matching:

@@ -3,13 +3,14 @@
 import numpy as np
 
 from stream_ftrl.batches import FILTERED, Side
-from stream_ftrl.check.disorder import Disorder
+from stream_ftrl.check.confirming import Confirmation
+from stream_ftrl.check.disorder import NOUNS, Disorder
 from stream_ftrl.check.fields import FieldProfile, profile, with_sole_elements
 from stream_ftrl.check.findings import SideReading, examine, malformed, restart_needs
 from stream_ftrl.check.matching import Matching
 from stream_ftrl.check.personal import is_keyed_by_person, personal_fields
 from stream_ftrl.check.sampling import Samples, SourceSample
-from stream_ftrl.check.shape import guess_shape
+from stream_ftrl.check.shape import Guess, guess_shape
 from stream_ftrl.check.timing import time_unit
 from stream_ftrl.config.base import format_duration
 from stream_ftrl.config.events import TIMESTAMP, WHOLE_EVENT, EventSettings, as_tuple
@@ -21,11 +22,10 @@ from stream_ftrl.monitoring.terminal import print_table
 def print_findings(settings: Settings, samples: Samples) -> list[str]:
     """Returns the problems that would keep a model from learning."""
     findings = examine(settings, samples)
-    guessed = guess_shape(settings, samples).settings if findings.misshapen else settings
+    guess = guess_shape(settings, samples) if findings.misshapen else Guess(settings, samples, [])
+    guessed = guess.settings
     hints = []
-    for side, sample, reading in zip(
-        (Side.IMPRESSIONS, Side.CLICKS), samples.sides, findings.readings, strict=True
-    ):
+    for side, sample, reading in zip(settings.sides, samples.sides, findings.readings, strict=True):
         parts = f"{sample.partitions} partitions of " if sample.partitions else ""
         print(f"{side.label}: {sample.records.size:,} records from {parts}{sample.name}")
         ours, theirs = settings.events(side), guessed.events(side)
@@ -36,11 +36,13 @@ def print_findings(settings: Settings, samples: Samples) -> list[str]:
             _print_retention(settings, sample)
         if (ours.id, ours.time) != (theirs.id, theirs.time):
             hints.append(
-                f"the {side.label}' id and time seem to be {theirs.id!r} and {theirs.time!r}"
+                f"the {NOUNS[side]}' id and time seem to be {theirs.id!r} and {theirs.time!r}"
             )
         print()
-    as_guessed = findings if guessed is settings else examine(guessed, samples)
-    _print_matching(settings, as_guessed.matching)
+    as_guessed = findings if guessed is settings else examine(guessed, guess.samples)
+    if settings.only_if and as_guessed.confirmation:
+        _print_confirmation(settings, as_guessed.confirmation)
+    _print_matching(as_guessed.matching, "click", "window", settings.join.window)
     if samples.sides[0].partitions:
         print("\nACLs, where the cluster has them:")
         heads = ("resource", "name", "operations", "for")
@@ -52,9 +54,7 @@ def print_findings(settings: Settings, samples: Samples) -> list[str]:
 def acls(settings: Settings) -> list[tuple[str, str, str, str]]:
     prefix, reading = f"stream-ftrl.{settings.name}", "Describe, DescribeConfigs, Read"
     inputs = dict.fromkeys(
-        name
-        for side in (Side.IMPRESSIONS, Side.CLICKS)
-        for name in as_tuple(settings.events(side).topic)
+        name for side in settings.sides for name in as_tuple(settings.events(side).topic)
     )
     rows = [("topic", name, reading, "run, join, replay") for name in inputs]
     rows += [
@@ -138,19 +138,27 @@ def _print_retention(settings: Settings, sample: SourceSample) -> None:
     print(f"retention: {kept}. A restart needs {needed}, plus the time it was down.")
 
 
-def _print_matching(settings: Settings, matching: Matching) -> None:
+def _print_confirmation(settings: Settings, found: Confirmation) -> None:
+    print(f"impressions that are confirmed: {found.share:.1%}")
+    lost = f"{found.clicked_unconfirmed:,} of {found.clicked:,} clicked impressions"
+    print(f"clicked but unconfirmed, and so not learnt: {lost}")
+    _print_matching(found.matching, "confirmation", "only_if.window", settings.only_if_window)
+    print()
+
+
+def _print_matching(matching: Matching, event: str, setting: str, window: int) -> None:
     if not len(delays := matching.delays):
         return
     about = "about " if matching.estimated else ""
-    print(f"clicks that match an impression: {about}{matching.share:.1%}")
+    print(f"{matching.noun} that match an impression: {about}{matching.share:.1%}")
     marks = zip((50, 90, 99), np.percentile(delays, (50, 90, 99)) / 1000, strict=True)
-    print("click delay: " + ", ".join(f"p{mark} {seconds:,.1f}s" for mark, seconds in marks))
+    print(f"{event} delay: " + ", ".join(f"p{mark} {seconds:,.1f}s" for mark, seconds in marks))
     advice = f"No window is suggested, since the sample is {matching.shortfall}"
     if matching.window:
         advice = f"Suggested: {format_duration(matching.window)}"
-    if matching.fresh_window:
+    if matching.fresh_window and event == "click":
         advice += f", and fresh.window: {format_duration(matching.fresh_window)}"
     print(
-        f"window: {format_duration(settings.join.window)} takes in "
-        f"{np.mean(delays <= settings.join.window):.1%} of them. {advice}."
+        f"{setting}: {format_duration(window)} takes in "
+        f"{np.mean(delays <= window):.1%} of them. {advice}."
     )

@@ -1,7 +1,8 @@
-"""Takes a sample of both sides, from topics or from files. It writes nothing."""
+"""Takes a sample of each side, from topics or from files. It writes nothing."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import closing
+from itertools import combinations
 from pathlib import Path
 from typing import NamedTuple
 
@@ -18,7 +19,7 @@ from stream_ftrl.kafka.inputs import InputTopics, TopicOffsets
 from stream_ftrl.schemas.transcoder import Transcoder
 
 LOOK_BACK = 2 * HOUR
-_MOST = (100_000, 1_000_000)  # records of each side
+_MOST = (100_000, 1_000_000, 300_000)  # records of each side
 _MOST_SHARED, _MOST_FILE_BYTES, _COMPARED = 300_000, 2**28, 5000
 
 
@@ -39,53 +40,78 @@ class SourceSample(NamedTuple):
 
 class Samples(NamedTuple):
     sides: list[SourceSample]
-    shared: str | None
-    """A topic or file that is on both sides."""
+    origins: list[set[str]]
+    """What each side reads: its topics or files, by names that fit in a sentence."""
     from_start: bool
+
+    @property
+    def shared(self) -> bool:
+        """Whether impressions and clicks come from one topic or file."""
+        return bool(self.origins[Side.IMPRESSIONS] & self.origins[Side.CLICKS])
+
+    def first_with(self, side: Side) -> Side:
+        """The first side that has the very sample of this one."""
+        return next(other for other in Side if self.sides[other] is self.sides[side])
+
+    def with_only_if(self, side: Side) -> "Samples":
+        """For confirmations that are found in the source of that side."""
+        sides, origins = [*self.sides, self.sides[side]], [*self.origins, self.origins[side]]
+        return Samples(sides, origins, self.from_start)
 
 
 def sample_topics(settings: Settings) -> Samples:
-    cluster = InputTopics.connect(settings.client)
-    both = [
-        cluster.extent(settings.events(side).topics, stable=True)
-        for side in (Side.IMPRESSIONS, Side.CLICKS)
-    ]
-    if (newest := cluster.newest_time(both[0])) < 0:
-        raise StreamFtrlError(f"the topic {both[0].topic} is empty, so there is nothing to check.")
-    since = newest - max(LOOK_BACK, 3 * settings.join.window)
-    starts = [cluster.offsets_at(each, since) for each in both]
-    formats = [settings.events(side).format for side in (Side.IMPRESSIONS, Side.CLICKS)]
+    cluster, inputs = (
+        InputTopics.connect(settings.client),
+        list(map(settings.events, settings.sides)),
+    )
+    extents = [cluster.extent(events.topics, stable=True) for events in inputs]
+    if (newest := cluster.newest_time(extents[0])) < 0:
+        raise StreamFtrlError(
+            f"the topic {extents[0].topic} is empty, so there is nothing to check."
+        )
+    since = newest - max(LOOK_BACK, 3 * settings.join.window, 3 * settings.only_if_window)
+    starts = [cluster.offsets_at(each, since) for each in extents]
 
-    def read(side: Side, most: int) -> SourceSample:
-        sample = _read_topic(cluster, both[side], starts[side], most, formats[side] != "json")
-        if formats[side] == "json":
+    def read(side: int, most: int) -> SourceSample:
+        format = inputs[side].format
+        sample = _read_topic(cluster, extents[side], starts[side], most, format != "json")
+        if format == "json":
             return sample
-        transcoder = Transcoder(formats[side], settings.schema_registry)
-        records, faults = transcoder.to_json(sample.records)
+        records, faults = Transcoder(format, settings.schema_registry).to_json(sample.records)
         return sample._replace(records=records, undecodable=faults != 0)
 
-    if both[0].topic == both[1].topic and formats[0] == formats[1]:
-        sides = [read(Side.IMPRESSIONS, _MOST_SHARED)] * 2
-    else:
-        sides = [read(side, _MOST[side]) for side in (Side.IMPRESSIONS, Side.CLICKS)]
-    common = set(as_tuple(settings.impressions.topic)) & set(as_tuple(settings.clicks.topic))
-    shared = f"the topic {min(common)}" if common else _copied(sides)
-    return Samples(sides, shared, not both[0].firsts.any() and not starts[0].any())
+    sides = _each_once([(events.topics, events.format) for events in inputs], read)
+    origins = [{f"the topic {name}" for name in as_tuple(events.topic)} for events in inputs]
+    from_start = not extents[0].firsts.any() and not starts[0].any()
+    return Samples(sides, _with_copies(origins, sides), from_start)
 
 
-def sample_files(impressions: Sequence[Path], clicks: Sequence[Path]) -> Samples:
+def sample_files(
+    impressions: Sequence[Path], clicks: Sequence[Path], only_if: Sequence[Path] = ()
+) -> Samples:
     if not (impressions and clicks):
         raise SettingsError("give both --impressions and --clicks. One file may be on both sides.")
-    paths = [expand(impressions), expand(clicks)]
-    shown, clicked = ({path.resolve(): path for path in each} for each in paths)
-    if shown.keys() == clicked.keys():
-        sides = [_read_files(paths[0], _MOST_SHARED)] * 2
-    else:
-        sides = [_read_files(paths[side], _MOST[side]) for side in (Side.IMPRESSIONS, Side.CLICKS)]
+    paths = [expand(each) for each in (impressions, clicks, only_if) if each]
+    names = {path.resolve(): str(path) for each in paths for path in each}
+    origins = [{names[path.resolve()] for path in each} for each in paths]
+    sides = _each_once(origins, lambda side, most: _read_files(paths[side], most))
     if not sides[0].records.size:
         raise StreamFtrlError(f"{sides[0].name} is empty, so there is nothing to check.")
-    common = (str(path) for real, path in shown.items() if real in clicked)
-    return Samples(sides, next(common, None) or _copied(sides), True)
+    return Samples(sides, _with_copies(origins, sides), True)
+
+
+def _each_once(
+    sources: Sequence[object], read: Callable[[int, int], SourceSample]
+) -> list[SourceSample]:
+    """Sides that have the same source get the same sample."""
+    samples: list[SourceSample] = []
+    for side, source in enumerate(sources):
+        first, most = (
+            sources.index(source),
+            _MOST_SHARED if sources.count(source) > 1 else _MOST[side],
+        )
+        samples.append(samples[first] if first < side else read(side, most))
+    return samples
 
 
 def _read_topic(
@@ -118,11 +144,15 @@ def _read_files(paths: list[Path], most: int) -> SourceSample:
     return SourceSample(name, None, None, Records.joined(batches), np.zeros(count, np.bool_), whole)
 
 
-def _copied(sides: list[SourceSample]) -> str | None:
+def _with_copies(origins: list[set[str]], sides: list[SourceSample]) -> list[set[str]]:
     """Two copies of one stream are one source too."""
-    shown, clicked = (
+    heads = [
         set(map(side.records.values.item, range(min(side.records.size, _COMPARED))))
         for side in sides
-    )
-    same = len(shown & clicked) > max(len(shown), len(clicked)) / 2
-    return f"{sides[0].name}, which has the same records as {sides[1].name}," if same else None
+    ]
+    for a, b in combinations(range(len(sides)), 2):
+        same = len(heads[a] & heads[b]) > max(len(heads[a]), len(heads[b])) / 2
+        if same and not origins[a] & origins[b]:
+            name = f"{sides[a].name}, which has the same records as {sides[b].name},"
+            origins[a], origins[b] = origins[a] | {name}, origins[b] | {name}
+    return origins

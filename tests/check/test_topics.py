@@ -9,8 +9,10 @@ from stream_ftrl.check.drafting import draft
 from stream_ftrl.check.report import acls, print_findings
 from stream_ftrl.check.sampling import sample_topics
 from stream_ftrl.config.base import MINUTE
+from stream_ftrl.config.loading import build_settings
 from stream_ftrl.simulate.traffic import Traffic
 from tests.check.samples import simulate
+from tests.check.test_funnels import funnel
 
 
 def test_check_reports_on_sound_topics_and_writes_nothing(deployment):
@@ -75,3 +77,18 @@ def test_a_draft_splits_shared_topics_of_unequal_sizes(deployment):
     assert not problems
     deployment.config.write_text(text)
     assert deployment.replay("--flush")["impressions"]["positive"] == positive
+
+
+def test_a_draft_finds_win_notices_in_the_topic_of_the_clicks(deployment, capsys):
+    deployment.write([])
+    bids, wins, clicks = funnel(("bid", "win", "click"), label=True)
+    tracked = sorted(wins + clicks, key=lambda event: event["timestamp"])
+    for topic, events in ((deployment.impressions, bids), (deployment.clicks, tracked)):
+        deployment.send(topic.name, [(json.dumps(event).encode(), 0) for event in events])
+    text, problems = draft(deployment.settings, sample_topics(deployment.settings))
+    assert not problems
+    settings = build_settings(yaml.safe_load(text))
+    assert (settings.only_if.topic, settings.only_if.label_id) == (deployment.clicks.name, "token")
+    assert not print_findings(settings, sample_topics(settings))
+    share = re.search(r"are confirmed: ([\d.]+)%", capsys.readouterr().out)[1]
+    assert abs(float(share) - 100 * len(wins) / len(bids)) < 0.5
