@@ -46,16 +46,38 @@ groups:
           summary: A busy input has stopped, so nothing is learnt.
           runbook: docs/operations.md#streamftrlholdingforclicks
 
+      # Most bids lose, so a low share confirmed is no fault. A click shows that an impression was
+      # seen. With label_id no click can show that, so there is also the test that none is confirmed.
+      - alert: StreamFtrlConfirmationsLost
+        expr: |
+          sum by (model) (increase(stream_ftrl_clicked_unconfirmed_total[30m])) > 20
+          > 0.05 * (
+            sum by (model) (increase(stream_ftrl_clicked_unconfirmed_total[30m]))
+            + sum by (model) (increase(stream_ftrl_impressions_total{outcome="positive"}[30m]))
+          )
+          or
+          sum by (model) (increase(stream_ftrl_impressions_total{outcome="unconfirmed"}[30m])) > 20000
+          unless sum by (model) (
+            increase(stream_ftrl_impressions_total{outcome=~"positive|negative|sampled_out"}[30m])
+          ) > 0
+        for: 15m
+        labels: {severity: critical}
+        annotations:
+          summary: Over 5% of clicked impressions lack their confirmation, or none is confirmed.
+          runbook: docs/operations.md#streamftrlconfirmationslost
+
       - alert: StreamFtrlLateRecords
         expr: |
           sum by (model) (rate(stream_ftrl_impressions_total{outcome=~"late|early|skipped"}[15m]))
           / sum by (model) (rate(stream_ftrl_impressions_total[15m])) > 0.01
           or sum by (model) (rate(stream_ftrl_clicks_total{outcome="late"}[15m]))
           / sum by (model) (rate(stream_ftrl_clicks_total{outcome=~"matched|late"}[15m])) > 0.1
+          or sum by (model) (rate(stream_ftrl_confirmations_total{outcome="late"}[15m]))
+          / sum by (model) (rate(stream_ftrl_confirmations_total{outcome=~"matched|late"}[15m])) > 0.1
         for: 15m
         labels: {severity: warning}
         annotations:
-          summary: Over 1% of impressions or 10% of clicks come too late to be used.
+          summary: Over 1% of impressions, or 10% of clicks or confirmations, come too late.
           runbook: docs/operations.md#streamftrllaterecords
 
       - alert: StreamFtrlRecordsAfterQuiet

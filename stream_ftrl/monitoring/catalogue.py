@@ -26,11 +26,16 @@ def _settled(outcomes: dict[str, int]) -> dict[str, int]:
     return {outcome: count for outcome, count in outcomes.items() if outcome != "held"}
 
 
-def _malformed(join: JoinStats) -> dict[tuple[str, str], int]:
+def _held(join: JoinStats) -> dict[str, int]:
+    sides = zip(Side, (join.impressions, join.clicks, join.confirmations), strict=True)
+    return {side.label: outcomes["held"] for side, outcomes in sides if outcomes}
+
+
+def _malformed(join: JoinStats, sides: tuple[Side, ...]) -> dict[tuple[str, str], int]:
     """Every reason is there from zero: Prometheus misses the step that creates a series."""
     return {
         (side.label, fault.name.lower()): join.malformed.get((side, fault), 0)
-        for side in Side
+        for side in sides
         for fault in Fault
         if fault
     }
@@ -93,7 +98,7 @@ HEALTH = Group[Status]("Health", lambda status: status, [
     Metric("gauge", "backfill_remaining_seconds", "Estimated time until a backfill is caught up.",
            lambda s: s.eta_seconds),
     Metric("counter", "malformed_total", "Malformed records by reason.",
-           lambda s: _malformed(s.join) if s.join else None, ("input", "reason")),
+           lambda s: _malformed(s.join, s.settings.sides) if s.join else None, ("input", "reason")),
 ])
 
 QUALITY = Group["Quality"]("Quality", lambda status: status.quality, [
@@ -181,9 +186,13 @@ JOIN = Group[JoinStats]("Join", lambda status: None if status.role == "train" el
            lambda j: _settled(j.impressions), ("outcome",)),
     Metric("counter", "clicks_total", "Clicks by outcome.",
            lambda j: _settled(j.clicks), ("outcome",)),
+    Metric("counter", "confirmations_total", "Events of `only_if` by outcome, if that is set.",
+           lambda j: _settled(j.confirmations), ("outcome",)),
+    Metric("counter", "clicked_unconfirmed_total",
+           "Impressions that were clicked and are `unconfirmed`: a confirmation was lost or late.",
+           lambda j: j.clicked_unconfirmed if j.confirmations else None),
     Metric("gauge", "held_records", "Records that are read and wait for their outcome.",
-           lambda j: {"impressions": j.impressions["held"], "clicks": j.clicks["held"]},
-           ("input",)),
+           _held, ("input",)),
     Metric("counter", "after_quiet_total",
            "Records dated before a time at which their partition was taken to be idle.",
            lambda j: j.after_quiet),

@@ -24,6 +24,7 @@ from stream_ftrl.monitoring.status import Status
 if TYPE_CHECKING:
     from stream_ftrl.evaluation.logged import Contest
     from stream_ftrl.evaluation.quality import Quality
+    from stream_ftrl.join.stats import JoinStats
 
 DEMO_LINE_SECONDS = 2
 DEMO_WIDTH = 100
@@ -125,6 +126,9 @@ def _figures(status: Status, floor: float | None = None) -> Table:
     if join := status.join:
         table.add_row("impressions", _outcomes(join.impressions))
         table.add_row("clicks", _outcomes(join.clicks))
+        if join.confirmations:
+            table.add_row("confirmations", _outcomes(join.confirmations))
+            table.add_row("confirmed", _confirmed(join))
     if (served := status.served) and served.examples:
         table.add_row("served", f"log loss {_number(served.log_loss, 4)}, {_quality(served)}")
     if quality := status.quality:
@@ -161,6 +165,14 @@ def _contest(contest: "Contest") -> str:
     pair = ", ".join(f"{_number(each.log_loss, 4)} {name}" for name, each in qualities.items())
     interval = "" if low is None else f" ({low:+.4f} to {high:+.4f})"
     return f"log loss {pair}, on {qualities['ours'].examples:,} examples: {verdict}{interval}"
+
+
+def _confirmed(join: "JoinStats") -> str:
+    confirmed = sum(join.impressions[name] for name in ("positive", "negative", "sampled_out"))
+    if not (judged := confirmed + join.impressions["unconfirmed"]):
+        return "none yet"
+    lost = f"{join.clicked_unconfirmed:,} clicked but unconfirmed"
+    return f"{confirmed / judged:.1%} of {judged:,} impressions, {lost}"
 
 
 def _outcomes(counts: Mapping[str, int]) -> str:

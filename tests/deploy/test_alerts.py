@@ -18,6 +18,8 @@ ALERTS = {
     if "alert" in rule
 }
 KEPT = 'impressions_total{outcome="negative"}'
+CLICKED = 'impressions_total{outcome="positive"}'
+UNCONFIRMED = 'impressions_total{outcome="unconfirmed"}'
 
 # The labels of the alert, and series as (name, values when it fires, values when it is silent).
 CASES = {
@@ -28,6 +30,40 @@ CASES = {
     ),
     "FallingBehind": ({}, [("delay_seconds", "1000+10x120", "90000-300x120")]),
     "HoldingForClicks": ({"state": "holding"}, [('state{state="holding"}', "1x120", "0x120")]),
+    # In each silent case, 99% of the bids lose.
+    "ConfirmationsLost": (
+        {},
+        [
+            (UNCONFIRMED, "0+99000x120", "0+99000x120"),
+            (KEPT, "0+900x120", "0+900x120"),
+            (CLICKED, "0+100x120", "0+100x120"),
+            ("clicked_unconfirmed_total", "0+8x120", "0+3x120"),
+        ],
+    ),
+    "ConfirmationsLost: stopped, with label_id": (
+        {},
+        [
+            (UNCONFIRMED, "0+99000x120", "0+99000x120"),
+            (KEPT, "0+1000x60 60000x59", "0+1000x120"),
+            (CLICKED, "0x120", "0x120"),
+            ("clicked_unconfirmed_total", "0x120", "0x120"),
+        ],
+    ),
+    "ConfirmationsLost: stopped, or too few to tell": (
+        {},
+        [
+            (UNCONFIRMED, "0+100x120", "0+100x120"),
+            (CLICKED, "0x120", "0x120"),
+            ("clicked_unconfirmed_total", "0+2x120", "0x95 3x24"),
+        ],
+    ),
+    "LateRecords: confirmations": (
+        {},
+        [
+            ('confirmations_total{outcome="matched"}', "0+100x120", "0+100x120"),
+            ('confirmations_total{outcome="late"}', "0+20x120", "0+5x120"),
+        ],
+    ),
     "LateRecords": (
         {},
         [
@@ -108,9 +144,10 @@ def series(name):
     )
 
 
-@pytest.mark.parametrize("alert", ALERTS)
-def test_it_fires_and_stays_silent(alert, program, tmp_path):
-    (labels, inputs), rule = CASES[alert.removeprefix("StreamFtrl")], ALERTS[alert]
+@pytest.mark.parametrize("case", sorted({*CASES, *(a.removeprefix("StreamFtrl") for a in ALERTS)}))
+def test_it_fires_and_stays_silent(case, program, tmp_path):
+    alert = "StreamFtrl" + case.partition(":")[0]
+    (labels, inputs), rule = CASES[case], ALERTS[alert]
     firing = {
         "exp_labels": {"model": "m", **labels, **rule["labels"]},
         "exp_annotations": rule["annotations"],

@@ -17,6 +17,7 @@ from tests.system.topics import FRESH, live_traffic
 
 DASHBOARD = json.loads((Path(__file__).parents[2] / "deploy/grafana/dashboard.json").read_text())
 QUERIES = [target["expr"] for panel in DASHBOARD["panels"] for target in panel.get("targets", ())]
+EVERY = {"kind": {"not": "other"}}
 
 
 def has_data(address, query):
@@ -49,7 +50,8 @@ def test_prometheus_scrapes_a_trainer_and_every_query_has_data(deployment, progr
         deployment.configure(
             fresh=FRESH,
             metrics={"slices": ["field_02"]},
-            impressions={"logged_prediction": "served"},
+            impressions={"logged_prediction": "served", "where": EVERY},
+            only_if={"topic": deployment.impressions.name, "where": EVERY},  # each confirms itself
         )
         trainer = deployment.start().reaches("learning")
         job = {

@@ -10,13 +10,16 @@ from dataclasses import replace
 
 import pytest
 
+from stream_ftrl.batches import Side
 from stream_ftrl.config.loading import build_settings
 from stream_ftrl.config.monitoring import LogSettings
 from stream_ftrl.errors import SettingsError
-from stream_ftrl.join.stats import JoinStats
+from stream_ftrl.events.faults import Fault
+from stream_ftrl.join.stats import CLICK_OUTCOMES, JoinStats
 from stream_ftrl.monitoring import logs
 from stream_ftrl.monitoring.server import serve
 from stream_ftrl.monitoring.status import STUCK_SECONDS, Phase, Status
+from stream_ftrl.monitoring.terminal import print_summary
 
 SETTINGS = build_settings({"name": "m", "features": {"*": "category"}, "metrics": {"port": 0}})
 STATUS = Status(settings=SETTINGS, role="run")
@@ -51,6 +54,34 @@ def test_counters_start_at_the_restore():
     status = replace(origin, join=origin.join.plus({"positive": 7}, {}), origin=origin)
     with serve(SETTINGS.metrics, lambda: status) as port:
         assert 'impressions_total{model="m",outcome="positive"} 7.0' in get(port, "/metrics")[1]
+
+
+def test_confirmations_are_shown_only_with_only_if(capsys):
+    def shown(status):
+        print_summary(status, "digest", 1)
+        with serve(SETTINGS.metrics, lambda: status) as port:
+            return get(port, "/metrics")[1] + " ".join(capsys.readouterr().out.split())
+
+    plain = shown(replace(STATUS, join=JoinStats()))
+    assert not any(word in plain for word in ("only_if", "confirmations", "clicked_unconfirmed"))
+    join = JoinStats(
+        confirmations=dict.fromkeys(CLICK_OUTCOMES, 0),
+        clicked_unconfirmed=2,
+        malformed={(Side.ONLY_IF, list(Fault)[1]): 4},
+    )
+    outcomes = {"positive": 5, "negative": 10, "sampled_out": 15, "unconfirmed": 70, "late": 9}
+    join = join.plus(outcomes, {}, {"matched": 30, "held": 6})
+    settings = build_settings({"name": "m", "features": {"*": "category"}, "only_if": {}})
+    page = shown(replace(STATUS, settings=settings, join=join))
+    for line in (
+        'confirmations_total{model="m",outcome="matched"} 30.0',
+        'clicked_unconfirmed_total{model="m"} 2.0',
+        'held_records{input="only_if",model="m"} 6.0',
+        f'malformed_total{{input="only_if",model="m",reason="{list(Fault)[1].name.lower()}"}} 4.0',
+        "confirmations 36: 30 matched, 6 held",
+        "30.0% of 100 impressions, 2 clicked but unconfirmed",
+    ):
+        assert line in page
 
 
 def test_a_port_that_is_taken_is_named():
