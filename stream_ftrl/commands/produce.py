@@ -60,6 +60,11 @@ def produce(
 
     settings, now = load_settings(config, overrides), wall_time()
     logs.configure(settings.logs)
+    if settings.only_if:
+        raise SettingsError(
+            "`produce` writes no events for `only_if`, so every impression would be unconfirmed. "
+            "Pass --set only_if=null, both here and to the command that learns."
+        )
     if bool(impressions) != bool(clicks) or (impressions and not (csv or events)):
         raise SettingsError("files need --impressions and --clicks, and --events or --csv")
     if csv and (events or start):

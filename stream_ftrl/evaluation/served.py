@@ -16,7 +16,7 @@ _SOONEST, _LATEST = 256, 32_768  # examples from one recentring to the next
 class ServedModel:
     def __init__(self, model: Model, centring: Centring, timetable: Timetable) -> None:
         self._model, self._centring = model, centring
-        self._layer = Corrections(timetable.lag) if timetable.has_layer else None
+        self._layer = Corrections(timetable.lag, timetable.only_if) if timetable.has_layer else None
         self._until_recentring = self._judged = 0
 
     def play(self, whole: Round) -> tuple[Floats, Floats]:

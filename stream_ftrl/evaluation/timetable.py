@@ -94,6 +94,7 @@ class Timetable:
         `learnt_until` is the clock of the saved model that the pass starts from.
         """
         self.lag, self.has_layer = settings.lag, early is not None
+        self.only_if = bool(settings.only_if)
         self._interval, gate = settings.weights.interval, settings.weights.gate
         self._exact, self._early = _Waiting(self.lag), _Waiting(settings.early().lag)
         self._coming, self._early_clock = early or iter(()), ALL_TIME.start

@@ -2,6 +2,7 @@
 
 If they are like the others, they take as large a share of the clicks with them as they have of
 the impressions. The click rate of what is learnt is off by the ratio of the shares that are left.
+With `only_if`, only confirmed impressions matter: a losing bid may be logged as late as it likes.
 """
 
 import math
@@ -18,14 +19,16 @@ _PLAIN_BIAS = 1.25  # stray clicks look like those of dropped impressions, so a 
 
 class Lateness:
     def __init__(self, origin: JoinStats) -> None:
-        self._last, self._recent = _counts(origin), np.zeros(4)
+        self._last, self._recent = _counts(origin), np.zeros(5)
         self.problem: str | None = None
 
     def review(self, stats: JoinStats) -> None:
         """Older counts fade. A single review judges all since the origin."""
         new, self._last = _counts(stats) - self._last, _counts(stats)
         self._recent = self._recent * math.exp(-max(new[2], 0) / _RECENT_CLICKS) + new
-        kept, dropped, due, covered = self._recent.tolist()
+        kept, dropped, due, covered, orphans = self._recent.tolist()
+        if stats.confirmations:  # a dropped impression that was confirmed leaves an orphan
+            dropped = min(dropped, orphans)
         self.problem = None
         if min(kept, dropped, covered, due) <= 0:
             return
@@ -50,6 +53,8 @@ def grace_remedy(stats: JoinStats) -> str:
 
 def _counts(stats: JoinStats) -> np.ndarray:
     shown = stats.impressions
-    in_time = "positive", "negative", "sampled_out", "skipped", "unconfirmed"
-    kept = sum(shown[name] for name in in_time)
-    return np.array([kept, shown["late"] + shown["early"], stats.clicks_due, stats.clicks_covered])
+    kept = sum(shown[name] for name in ("positive", "negative", "sampled_out", "skipped"))
+    dropped, orphans = shown["late"] + shown["early"], 0
+    if confirmations := stats.confirmations:
+        kept, orphans = confirmations["matched"], confirmations["unmatched"]
+    return np.array([kept, dropped, stats.clicks_due, stats.clicks_covered, orphans])

@@ -9,6 +9,7 @@ import numpy as np
 
 from stream_ftrl.batches import NO_REQUEST, NO_ROWS, Bools, Features, Floats, Hashes, LabelledRows
 from stream_ftrl.fresh import evidence, hindsight
+from stream_ftrl.fresh.early_reach import LEAST_REACH, blank_reach, learn_reach, reach_of
 from stream_ftrl.fresh.early_share import (
     SHARE,
     STRETCH,
@@ -33,6 +34,7 @@ _REQUESTS = 4096
 _TERM = np.dtype([("slot", "i8"), ("d", "f8"), ("e", "f8"), ("stiffness", "f8"), ("kind", "i8")])
 _SCORE = np.dtype([("gain", "f8"), ("heaviest", "f8")])
 _MOST_EARLINESS = 5.0  # in the log of the early share
+_MOST_EARLY_RATE = 0.95  # that a share of over 1 may lead one to expect
 _TIMED, _MOST_MISSED = 1000, 100  # early clicks of a feature: remembered, and enough to trust
 
 
@@ -69,10 +71,11 @@ class _Memory(NamedTuple):
     share: Any
     stretches: Any
     score: Any
+    reach: Any
 
 
 class Corrections:
-    def __init__(self, lag: int) -> None:
+    def __init__(self, lag: int, only_if: bool = False) -> None:
         """`lag` is how long an exact label takes."""
         self._memory = memory = _Memory(
             Evidence.blank(lag / 2),
@@ -82,7 +85,9 @@ class Corrections:
             np.zeros(1, SHARE),
             np.zeros(STRETCHES, STRETCH),
             np.zeros(1, _SCORE),
+            blank_reach(only_if),
         )
+        memory.share["most"] = 1 / LEAST_REACH if only_if else 1
         memory.share["width"] = -(-2 * lag // STRETCHES)
 
     @property
@@ -195,25 +200,31 @@ def _fitness(memory: _Memory) -> int:
 
 @inline
 def _take_exact(memory: _Memory, rows: LabelledRows, row: int, terms: Any) -> None:
-    share, clicked = memory.share[0], rows.labels[row]
+    share, clicked, weight = memory.share[0], rows.labels[row], rows.weights[row]
     number = rows.clocks[row] // share.width
     if number > share.number:
         elapsed = float(number - share.number) * share.width
         hindsight.fade(memory.verdict[0], math.exp(-elapsed / memory.evidence.time[0].tau))
-    count_exact(share, memory.stretches, rows.clocks[row], clicked)
+    reach = reach_of(memory.reach, rows.features, row)
+    count_exact(share, memory.stretches, rows.clocks[row], reach * clicked)
     if not is_comparable(share, memory.stretches, number):
         return
     place, mark = hindsight.place_and_mark(rows, row)
     cell = memory.cells[number % STRETCHES, place]
     early = hindsight.was_early(cell, mark) if clicked else hindsight.UNKNOWN
-    hindsight.judge(memory.verdict[0], cell, mark, clicked, early == 0, rows.weights[row])
+    hindsight.judge(memory.verdict[0], cell, mark, clicked, early == 0, weight, reach)
     if early != hindsight.UNKNOWN and early_share(share):
-        _learn_earliness(memory.evidence, rows.features, row, early, early_share(share), terms)
+        usual = reach * early_share(share)
+        _learn_earliness(memory.evidence, rows.features, row, early, usual, share.most, terms)
+    if len(memory.reach) and mark >= cell.mark:
+        found = max(cell.weight / weight, 1.0) if mark == cell.mark else 0.0
+        heaviest = max(memory.score[0].heaviest, weight)
+        learn_reach(memory.reach, rows.features, row, found, weight / heaviest)
 
 
 @inline
 def _learn_earliness(
-    known: Evidence, features: Features, row: int, early: int, usual: float, terms: Any
+    known: Evidence, features: Features, row: int, early: int, usual: float, most: float, terms: Any
 ) -> None:
     """One step of Newton's method on whether a click was early, as in a Poisson regression."""
     first, stop = features.starts[row], features.starts[row + 1]
@@ -226,7 +237,7 @@ def _learn_earliness(
         term.e, term.stiffness = evidence.earliness(known, known.slots[term.slot])
         term.kind = evidence.EARLINESS
         earliness, spread = earliness + term.e * x, spread + x * x / term.stiffness
-    share = _own_share(usual, earliness)
+    share = _own_share(usual, earliness, most)
     g, damping = early - share, 1 + share * spread
     for entry in range(first, stop):
         term, x = terms[entry - first], features.values[entry]
@@ -254,6 +265,8 @@ def _take_early(
     if alone == _IGNORANCE:
         if rows.labels[row]:
             _miss_click(memory.evidence, rows.features, row)
+        if len(memory.reach):
+            hindsight.keep_predictions(cell, mark, rows.weights[row], 0.0, 0.0)
         return
     if clock > time.clock:
         memory.score[0].gain *= math.exp((time.clock - clock) / time.tau)
@@ -299,7 +312,9 @@ def _learn_rate(
         shift, trusted = shift + term.d * x, trusted + evidence.trust(slot) * term.d * x
         earliness, spread = earliness + term.e * x, spread + x * x / term.stiffness
     usual = early_share(memory.share[0])
-    share, p = _own_share(usual, earliness), sigmoid(_logit(alone) + shift)
+    p = sigmoid(_logit(alone) + shift)
+    most = min(memory.share[0].most, max(_MOST_EARLY_RATE / max(p, alone), 1.0))
+    share = _own_share(usual, earliness, most)
     q = share * p
     compare_early(
         memory.share[0], clicked, weight * alone * (share / usual if usual else 1.0), weight * q
@@ -325,8 +340,8 @@ def _learn_rate(
 
 
 @inline
-def _own_share(usual: float, earliness: float) -> float:
-    return min(usual * math.exp(min(max(earliness, -_MOST_EARLINESS), _MOST_EARLINESS)), 1.0)
+def _own_share(usual: float, earliness: float, most: float) -> float:
+    return min(usual * math.exp(min(max(earliness, -_MOST_EARLINESS), _MOST_EARLINESS)), most)
 
 
 @inline

@@ -1,7 +1,9 @@
 """F, the usual share of clicks that come in the fresh window, and whether they are plausible.
 
 F is early clicks over exact clicks, in the stretches of time that both joins have labelled. Until
-there are some, early clicks over the model's predicted clicks stand in.
+there are some, early clicks over the model's predicted clicks stand in. With `only_if`, an exact
+click counts as much as its chance of an early label, and F is over 1 if what is confirmed early is
+clicked much more than the rest.
 """
 
 import math
@@ -15,8 +17,8 @@ STRETCHES = 256
 """They cover twice the time that an exact label takes."""
 STRETCH = np.dtype([("number", "i8"), ("early", "i8"), ("doubted", "?")], align=True)
 SHARE = np.dtype(
-    [(name, "i8") for name in ("width", "number", "clicks")]  # of the stretch being labelled
-    + [(name, "f8") for name in ("early", "exact", "seen", "predicted")]
+    [("width", "i8"), ("number", "i8"), ("clicks", "f8")]  # of the stretch being labelled
+    + [(name, "f8") for name in ("most", "early", "exact", "seen", "predicted")]
     + [(name, "f8") for name in ("recent", "expected", "unaided")]
 )
 _FEWEST_CLICKS = 30
@@ -31,7 +33,7 @@ def early_share(share: Any) -> float:
     if share.seen < _FEWEST_CLICKS:
         return 0.0
     stand_in = _STAND_IN_CLICKS * share.seen / share.predicted
-    return float(min((share.early + stand_in) / (share.exact + _STAND_IN_CLICKS), 1.0))
+    return float(min((share.early + stand_in) / (share.exact + _STAND_IN_CLICKS), share.most))
 
 
 @inline
@@ -85,7 +87,7 @@ def is_comparable(share: Any, stretches: Any, number: int) -> bool:
 
 
 @inline
-def count_exact(share: Any, stretches: Any, clock: int, clicked: bool) -> None:
+def count_exact(share: Any, stretches: Any, clock: int, clicks: float) -> None:
     if clock // share.width > share.number:
         stretch = stretches[share.number % STRETCHES]
         if is_comparable(share, stretches, share.number):
@@ -93,4 +95,4 @@ def count_exact(share: Any, stretches: Any, clock: int, clicked: bool) -> None:
             share.early = kept * share.early + stretch.early
             share.exact = kept * share.exact + share.clicks
         share.number, share.clicks = clock // share.width, 0
-    share.clicks += clicked
+    share.clicks += clicks

@@ -70,17 +70,25 @@ def keep_predictions(cell: Any, mark: int, weight: float, alone: float, served: 
 
 
 @inline
-def judge(verdict: Any, cell: Any, mark: int, clicked: bool, late: bool, weight: float) -> None:
+def judge(
+    verdict: Any, cell: Any, mark: int, clicked: bool, late: bool, weight: float, reach: float
+) -> None:
+    """An early row stands for 1 / `reach` exact ones."""
     if late and mark >= cell.mark:
         # The early join sampled it as a negative. Those that it kept stand for all.
         verdict.late += 1
-        verdict.found += cell.weight if mark == cell.mark else 0.0
+        verdict.found += cell.weight / reach if mark == cell.mark else 0.0
+    elif clicked and mark == cell.mark:
+        verdict.late -= 1 / reach - 1  # it stands for so many of those that were not early
     if mark != cell.mark or not cell.alone:
         return
     if late:
-        weight = cell.weight * (verdict.late + _FEW_CLICKS) / (verdict.found + _FEW_CLICKS)
+        weight = (
+            cell.weight * (max(verdict.late, 0.0) + _FEW_CLICKS) / (verdict.found + _FEW_CLICKS)
+        )
     elif not clicked:
         weight = max(weight, cell.weight)
+    weight /= reach
     loss = weight * log_loss(cell.alone, clicked)
     gain = loss - weight * log_loss(cell.served, clicked)
     verdict.loss += loss

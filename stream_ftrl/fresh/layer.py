@@ -33,7 +33,7 @@ class FreshLayer:
     ) -> None:
         self._feeds, self._watch, self._main, self._clock = feeds, watch, main, clock
         self._early, self._exact_lag = settings.early(), settings.lag
-        self._corrections, self._size = Corrections(settings.lag), 0
+        self._corrections, self._size = self._blank(), 0
         self._follower: Follower | None = None
         self._timer = Timer(min(SECOND, self._early.join.grace), clock)
         self._log_timer, self._logged = (
@@ -55,7 +55,10 @@ class FreshLayer:
         except GapError as error:  # the model may have lost nothing, and must go on
             log.warning("the fresh layer is rebuilt, since %s", error.gap)
             self.close()
-            self._follower, self._corrections = None, Corrections(self._exact_lag)
+            self._follower, self._corrections = None, self._blank()
+
+    def _blank(self) -> Corrections:
+        return Corrections(self._exact_lag, bool(self._early.only_if))
 
     def _read_on(self, settled: Callable[[], Learner]) -> None:
         if not self._follower:

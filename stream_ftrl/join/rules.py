@@ -259,8 +259,10 @@ def _label_was_clicked(node: Any, memory: JoinMemory, grace: int) -> bool:
     index, window = memory.confirmations.chains, memory.confirmations.window
     at, clicked = recent.first(index, node.id), False
     while at != NONE:
-        if counts_for(index.rows[at], node.time, window, grace):
-            clicked |= match(memory.clicks, index.labels[at], node.time)
+        # The click of a late confirmation has found its impression too, though it is no label.
+        if counts_for(index.rows[at], node.time, max(window, memory.clicks.window), grace):
+            found = match(memory.clicks, index.labels[at], node.time)
+            clicked |= found and counts_for(index.rows[at], node.time, window, grace)
         at = recent.following(index, at)
     return clicked
 
