@@ -21,6 +21,7 @@ class Item(NamedTuple):
     topic: str
     price: float
     clicked_at: int | None
+    confirmed: bool = True
 
 
 class View(NamedTuple):
@@ -46,6 +47,15 @@ def views(rng, count, slate):
             items.append(Item(item, topic, round(1.3**item + 0.49, 2), click))
         context = rng.choice(["mobile", "desktop"]), rng.choice(["DE", "FR", "US"])
         yield View(number, token(rng), time, f"u{rng.randrange(150)}", *context, items)
+
+
+def partly_confirmed(rng, view, shares):
+    """`shares` has the chance of a confirmation at each place. Without one there is no click."""
+    items = [
+        item if rng.random() < share else item._replace(clicked_at=None, confirmed=False)
+        for item, share in zip(view.items, shares, strict=False)
+    ]
+    return view._replace(items=items)
 
 
 def token(rng):
@@ -89,6 +99,38 @@ def openrtb(rng, view):
     for place, item in view.clicks:
         click = {"auction_id": view.id, "auction_imp_id": str(place + 1), "ts": item.clicked_at}
         yield "clicks", item.clicked_at, click
+
+
+def feed_viewability(rng, view):
+    yield from feed_slates(rng, view)
+    for place, item in enumerate(view.items):
+        if item.confirmed:
+            time = view.time + 250 * place + rng.randrange(100, 700)
+            yield "seen", time, {"feed": view.id, "post": f"p{item.number}", "seen_at": iso(time)}
+
+
+def openrtb_wins(rng, view):
+    yield from openrtb(rng, view)
+    for place, item in enumerate(view.items):
+        if item.confirmed:
+            time = view.time + rng.randrange(150, 1900)
+            win = {"auction_id": view.id, "auction_imp_id": str(place + 1), "ts": time}
+            yield "wins", time, win | {"auction_price": round(rng.uniform(2, 5), 2)}
+
+
+def purchases(rng, view):
+    """The click is the confirmation here, and the purchase is the label."""
+    (item,) = view.items
+    clicked_at = view.time + rng.randrange(1000, 20_000) if item.confirmed else None
+    click_id, clicked = token(rng), item._replace(clicked_at=clicked_at)
+    for file, time, event in snowplow(rng, view._replace(items=[clicked])):
+        if event["event_name"] == "ad_click":
+            event["unstruct_event_com_snowplowanalytics_snowplow_ad_click_1"]["clickId"] = click_id
+        yield file, time, event
+    if item.clicked_at:
+        time = item.clicked_at + clicked_at - view.time
+        order = {"order_id": token(rng), "click_id": click_id, "total": item.price}
+        yield "orders", time, order | {"created_at": iso(time)}
 
 
 def segment(rng, view):
@@ -204,6 +246,15 @@ SHAPES = {
     "ga4": (ga4, 450, 5),
     "cloudevents": (cloudevents, 1000, 1),
     "debezium": (debezium, 1000, 1),
+    "feed-viewability": (feed_viewability, 700, 6),
+    "openrtb-wins": (openrtb_wins, 1100, 3),
+    "purchases": (purchases, 1000, 1),
+}
+# The chance of a confirmation at each place, and the files of impressions, only_if and clicks.
+FUNNELS = {
+    "feed-viewability": ((0.95, 0.7, 0.5, 0.35, 0.25, 0.2), ("impressions", "seen", "clicks")),
+    "openrtb-wins": ((0.35, 0.35, 0.35), ("impressions", "wins", "clicks")),
+    "purchases": ((0.6,), ("events", "events", "orders")),
 }
 
 
@@ -211,13 +262,15 @@ def simulate(name):
     """The content of each file, and how many impressions are clicked and not clicked."""
     (shape, count, slate), rng, files = SHAPES[name], random.Random(name), {}
     shown = list(views(rng, count, slate))
+    if name in FUNNELS:
+        shown = [partly_confirmed(rng, view, FUNNELS[name][0]) for view in shown]
     for file, _, event in sorted((e for v in shown for e in shape(rng, v)), key=lambda e: e[1]):
         lines = files.setdefault(f"{file}.jsonl.gz", [])
         if "after" in event and event["after"]["id"] is None:
             event["after"]["id"] = len(lines) + 1
         lines.append(json.dumps(event, separators=(",", ":")) + "\n")
     positive = sum(len(view.clicks) for view in shown)
-    negative = sum(len(view.items) for view in shown) - positive
+    negative = sum(item.confirmed for view in shown for item in view.items) - positive
     return {file: "".join(lines).encode() for file, lines in files.items()}, positive, negative
 
 

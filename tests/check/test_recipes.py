@@ -8,11 +8,14 @@ import yaml
 
 from stream_ftrl.commands.check import check
 from stream_ftrl.commands.replay import replay
-from tests.check.samples import RECIPES, SHAPES, simulate
+from tests.check.samples import FUNNELS, RECIPES, SHAPES, simulate
 from tests.harness import cli
 
 
 def files_of(name):
+    if name in FUNNELS:
+        files = ([RECIPES / name / f"{file}.jsonl.gz"] for file in FUNNELS[name][1])
+        return dict(zip(("impressions", "only_if", "clicks"), files, strict=True))
     files = sorted((RECIPES / name).glob("*.gz"))
     return {"impressions": files[-1:], "clicks": files[:1]}
 
@@ -44,14 +47,16 @@ def test_the_recipe_learns_the_planted_signal(name, tmp_path):
 
 @pytest.mark.parametrize("name", SHAPES)
 def test_a_draft_from_the_bare_files_learns_it_too(name, tmp_path, capsys):
-    check(**files_of(name), draft=True)
+    # Orders name only the clicks, which could then be the impressions.
+    hints = ["impressions.where.event_name=ad_impression"] if name == "purchases" else []
+    check(overrides=hints, **files_of(name), draft=True)
     (config := tmp_path / "draft.yaml").write_text(capsys.readouterr().out)
     assert_learns(name, config, tmp_path)
     drafted, shipped = (
         yaml.safe_load(path.read_text()) for path in (config, RECIPES / name / "config.yaml")
     )
-    for side in ("impressions", "clicks"):
-        for key in ("each", "id", "request_id", "time"):
+    for side in files_of(name):
+        for key in ("each", "id", "label_id", "request_id", "time"):
             assert drafted[side].get(key) == shipped[side].get(key)
     assert len(drafted["features"]) <= len(shipped["features"]) + 1
 

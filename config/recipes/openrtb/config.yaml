@@ -1,5 +1,5 @@
 # OpenRTB 2 bid requests, and the log of a click tracker. The sample beside this file is simulated.
-# Every element of imp counts as shown, so log only the impressions that you won.
+# Every element of imp counts as shown, so log only what you won, or see ../openrtb-wins.
 name: openrtb
 impressions:
   topic: bid-requests
