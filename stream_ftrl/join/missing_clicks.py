@@ -52,9 +52,12 @@ def missing_clicks(scene: Scene, began: int, ended: int) -> float:
     """Of the whole topic, between these clocks. UNKNOWN until more impressions are read."""
     waiting, clocks, delays = scene.scratch
     frontier, first_there = least_frontier(scene.impressions, scene.trust_idle)
+    queued = shown = clicked = 0
     for number in range(len(waiting.partitions)):
         waiting.partitions[number] = scene.impressions.partitions[number]
-    shown = clicked = 0
+        queued += waiting.partitions[number].size
+    if frontier < ended and queued < MOST_READ_AHEAD:  # or each batch would walk them all in vain
+        return UNKNOWN
     while shown < MOST_READ_AHEAD:
         number = earliest(waiting)
         if number == NONE:

@@ -24,7 +24,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from stream_ftrl.join.missing_clicks import MOST_READ_AHEAD, UNKNOWN, Scene, missing_clicks
-from stream_ftrl.join.partitions import FOREVER, NEVER, frontier_of, least_frontier
+from stream_ftrl.join.partitions import FOREVER, NEVER, Lists, frontier_of, least_frontier
 from stream_ftrl.kernels import inline, subroutine
 
 MARKS, EXPECTED_CLICKS = 32, 10
@@ -42,36 +42,36 @@ class Verdict(NamedTuple):
     """The outage's end, or else how far an input must be read."""
 
 
+@inline
+def pass_if_followed(clicks: Lists, streams: Any, partition: int) -> bool:
+    """Note a partition's first click if the next comes so soon that there is nothing to judge."""
+    queue = clicks.partitions[partition]
+    click = clicks.nodes[queue.head]
+    if queue.size - queue.pending < 2:
+        return False
+    if clicks.nodes[click.next].clock > click.clock + clicks.grace // 8:
+        return False
+    _note_both(streams[0], streams[partition + 1], click, clicks.grace)
+    return True
+
+
 @subroutine
 def pass_click(scene: Scene, partition: int) -> Verdict:
     """Judge the silence after a partition's first click and, unless that must wait, note it."""
-    queue, topic, stream = (
-        scene.clicks.partitions[partition],
-        scene.streams[0],
-        scene.streams[partition + 1],
-    )
-    click, oldest = scene.clicks.nodes[queue.head], stream.marks % MARKS
-    own = of_topic = Verdict(SOUND, NEVER)
-    followed = queue.size - queue.pending > 1
-    if not (followed and scene.clicks.nodes[click.next].clock <= click.clock + scene.grace // 8):
-        others = (
-            topic.clicks
-            - stream.topic_clicks_then[oldest]
-            - (stream.clicks - stream.clicks_then[oldest])
-        )
-        if others > 0 and click.value_start > click.key_start:
-            clicks = stream.clicks - stream.clicks_then[oldest]
-            share = clicks / (clicks + others)
-            own = _judge(scene, stream, share, partition, partition, partition + 1)
-        everywhere = len(scene.clicks.partitions)
-        of_topic = _judge(scene, topic, 1.0, partition, 0, everywhere)
-        if of_topic.kind == SOUND and min(_next_click(scene, partition, 0, everywhere)) == FOREVER:
-            of_topic = _judge_by_delays(scene, click.clock, FOREVER, EXPECTED_CLICKS)
-        if max(own.kind, of_topic.kind) > OUTAGE:
-            return own if own.kind > OUTAGE else of_topic
-    if click.time <= click.clock + scene.grace:
-        _note(topic, topic, click, scene.grace)
-        _note(stream, topic, click, scene.grace)
+    topic, stream = scene.streams[0], scene.streams[partition + 1]
+    click = scene.clicks.nodes[scene.clicks.partitions[partition].head]
+    own, oldest = Verdict(SOUND, NEVER), stream.marks % MARKS
+    clicks = stream.clicks - stream.clicks_then[oldest]
+    others = topic.clicks - stream.topic_clicks_then[oldest] - clicks
+    if others > 0 and click.value_start > click.key_start:
+        own = _judge(scene, stream, clicks / (clicks + others), partition, partition, partition + 1)
+    everywhere = len(scene.clicks.partitions)
+    of_topic = _judge(scene, topic, 1.0, partition, 0, everywhere)
+    if of_topic.kind == SOUND and min(_next_click(scene, partition, 0, everywhere)) == FOREVER:
+        of_topic = _judge_by_delays(scene, click.clock, FOREVER, EXPECTED_CLICKS)
+    if max(own.kind, of_topic.kind) > OUTAGE:
+        return own if own.kind > OUTAGE else of_topic
+    _note_both(topic, stream, click, scene.grace)
     _bridge(topic, of_topic, click.clock)
     _bridge(stream, own, click.clock)
     return own if own.time > of_topic.time else of_topic
@@ -194,6 +194,13 @@ def _count(scene: Scene, until: int) -> int:
         for _ in range(partition.size - partition.pending):
             count, at = count + (until - scene.grace < nodes[at].clock <= until), nodes[at].next
     return count
+
+
+@subroutine
+def _note_both(topic: Any, stream: Any, click: Any, grace: int) -> None:
+    if click.time <= click.clock + grace:
+        _note(topic, topic, click, grace)
+        _note(stream, topic, click, grace)
 
 
 @inline

@@ -41,7 +41,7 @@ POSITIVE, NEGATIVE, SAMPLED_OUT, DUPLICATE, LATE, EARLY, SKIPPED, UNCONFIRMED = 
 _CLICKS, _ONLY_IF = int(Side.CLICKS), int(Side.ONLY_IF)
 
 MOST_IDS = 2**22
-_AHEAD = 6
+_AHEAD = 4
 
 TOTALS = np.dtype(
     [("clock", "<i8"), ("outcomes", "<i8", len(OUTCOMES)), ("clicked_unconfirmed", "<i8")]
@@ -67,6 +67,13 @@ class JoinMemory(NamedTuple):
     totals: Any
     history: Any
     scratch: Scratch
+
+
+class _Join(NamedTuple):
+    impressions: Lists
+    memory: JoinMemory
+    limits: JoinLimits
+    trust_idle: bool
 
 
 class Halt(NamedTuple):
@@ -111,13 +118,13 @@ def release(
         draw = EXEMPT
         if totals.clock - limits.grace <= node.time <= node.clock + limits.grace:
             history.first_clock = min(history.first_clock, node.clock)
-            scene = impressions, memory, limits, trust_idle
+            join = _Join(impressions, memory, limits, trust_idle)
             if limits.only_if:
-                halt = _read_up(scene, _ONLY_IF, node.time, confirmed, next_confirmation)
+                halt = _read_up(join, _ONLY_IF, node.time, confirmed, next_confirmation)
                 if halt.verdict.kind != SOUND:
                     return size, halt
                 next_confirmation = halt.clock
-            halt = _read_up(scene, _CLICKS, node.time, clicked, next_click)
+            halt = _read_up(join, _CLICKS, node.time, clicked, next_click)
             if halt.verdict.kind != SOUND:
                 return size, halt
             next_click = halt.clock
@@ -147,17 +154,17 @@ def _frontiers(known: Known) -> tuple[int, int]:
 
 
 @inline
-def _read_up(scene: Any, side: int, time: int, frontiers: tuple[int, int], coming: int) -> Halt:
+def _read_up(join: _Join, side: int, time: int, frontiers: tuple[int, int], coming: int) -> Halt:
     """Index a side as far as an impression needs it. `coming` is the clock of its next reaction.
 
     What is read is indexed while the rest is awaited, since the index is smaller than the queue.
     """
-    impressions, memory, limits, trust_idle = scene
+    memory = join.memory
     closes = time + (memory.clicks.reach if side == _CLICKS else memory.confirmations.reach)
-    frontier = frontiers[1] if trust_idle else frontiers[0]
+    frontier = frontiers[1] if join.trust_idle else frontiers[0]
     until, verdict = min(closes, frontier - 1), Verdict(SOUND, NEVER)
     if until >= coming:
-        verdict, coming = _absorb(impressions, memory, limits, trust_idle, side, until)
+        verdict, coming = _absorb(join, side, until)
     if verdict.kind == SOUND and closes >= frontier:
         verdict = Verdict(NEEDS_CLICKS, closes)
     return Halt(verdict, side, coming)
@@ -166,33 +173,32 @@ def _read_up(scene: Any, side: int, time: int, frontiers: tuple[int, int], comin
 @inline
 def _expect(nodes: Any, at: int, chains: Chains) -> None:
     """Start loading for the nodes that lie ahead in memory, which most often come next."""
+    _expect_head(nodes, at, chains)
     if at + 2 * _AHEAD < len(nodes):
-        prefetch(chains.heads, recent.cell(chains, nodes[at + 2 * _AHEAD].id))
-        prefetch(chains.rows, chains.heads[recent.cell(chains, nodes[at + _AHEAD].id)])
+        prefetch(chains.rows, chains.heads[recent.cell(chains, nodes[at + 2 * _AHEAD].id)])
+        first = chains.heads[recent.cell(chains, nodes[at + _AHEAD].id)]
+        prefetch(chains.rows, chains.rows[max(first, 0)].next)
+
+
+@inline
+def _expect_head(nodes: Any, at: int, chains: Chains) -> None:
+    if at + 3 * _AHEAD < len(nodes):
+        prefetch(chains.heads, recent.cell(chains, nodes[at + 3 * _AHEAD].id))
 
 
 @kernel
 def absorb_all(impressions: Lists, memory: JoinMemory, limits: JoinLimits) -> None:
     for side in (_CLICKS, _ONLY_IF):
-        _absorb(impressions, memory, limits, False, side, FOREVER)
+        _absorb(_Join(impressions, memory, limits, False), side, FOREVER)
 
 
-@subroutine
-def _absorb(
-    impressions: Lists,
-    memory: JoinMemory,
-    limits: JoinLimits,
-    trust_idle: bool,
-    side: int,
-    until: int,
-) -> tuple[Verdict, int]:
+@inline
+def _absorb(join: _Join, side: int, until: int) -> tuple[Verdict, int]:
     """Index a side's reactions up to a clock, and return the clock of the next. Or else stop at one
     that an outage follows, or may follow, and return the verdict and that one's clock."""
+    memory, verdict = join.memory, Verdict(SOUND, NEVER)
     known = memory.clicks if side == _CLICKS else memory.confirmations
-    queue, index, verdict = known.queue, known.chains, Verdict(SOUND, NEVER)
-    indexes = index, memory.confirmations.chains, limits.by_label and side == _CLICKS
-    times = known.window, limits.grace, memory.history[0].first_clock
-    scene = Scene(impressions, queue, *indexes, known.streams, memory.scratch, *times, trust_idle)
+    queue, index, guarded = known.queue, known.chains, join.limits.guarded and until != FOREVER
     while True:
         number = earliest(queue)
         if number == NONE:
@@ -200,8 +206,9 @@ def _absorb(
         reaction = queue.nodes[queue.partitions[number].head]
         if reaction.clock > until:
             return verdict, reaction.clock
-        if limits.guarded and until != FOREVER:
-            verdict = outages.pass_click(scene, number)
+        _expect_head(queue.nodes, queue.partitions[number].head, index)
+        if guarded and not outages.pass_if_followed(queue, known.streams, number):
+            verdict = outages.pass_click(_scene(join, known, side), number)
             if verdict.kind > OUTAGE:
                 return verdict, reaction.clock
         if len(index.labels):
@@ -212,6 +219,15 @@ def _absorb(
         take(queue, queue.partitions[number])
         if verdict.kind == OUTAGE:
             return verdict, reaction.clock
+
+
+@inline
+def _scene(join: _Join, known: Known, side: int) -> Scene:
+    impressions, memory, limits, trust_idle = join
+    indexes = known.chains, memory.confirmations.chains, limits.by_label and side == _CLICKS
+    times = known.window, limits.grace, memory.history[0].first_clock
+    notes = known.streams, memory.scratch
+    return Scene(impressions, known.queue, *indexes, *notes, *times, trust_idle)
 
 
 @inline

@@ -19,7 +19,7 @@ def test_deleted_topics_are_written_again_and_a_refused_start_disturbs_nobody(
     trainer.says("wrote checkpoint 2")
     topics = [f"{deployment.name}.{kind}" for kind in ("checkpoints", "weights")]
     with Scorer.follow(topics[1], deployment.broker.properties) as scorer:
-        deployment.cli("run", "--set", f"clicks.topic={deployment.name}.none", code=2)
+        deployment.cli("run", "--set", f"clicks.topic={deployment.name}.none", code=1)
         version, learnt = scorer.version, deployment.newest()["model_digest"]
         for topic, answer in admin.delete_topics(topics).items():
             answer.result()

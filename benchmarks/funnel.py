@@ -1,0 +1,43 @@
+"""What `only_if` costs in a replay of files: CPU for a beacon, and memory as the backlog grows."""
+
+from pathlib import Path
+
+import duckdb
+
+from benchmarks.common import MINIMAL, STREAM_FTRL, race, scratch
+from benchmarks.join_memory import SMALL_MODEL, peak
+from stream_ftrl.simulate.messages import write_lines
+from stream_ftrl.simulate.traffic import Traffic
+
+EVENTS = 1_000_000
+
+
+def written(directory: Path, events: int, fields: int) -> list[object]:
+    """Every impression has a beacon within 5 seconds, so the same examples are learnt."""
+    shown, clicks, seen = (directory / f"{name}-{events}" for name in ("shown", "clicks", "seen"))
+    write_lines(Traffic(fields, events_per_second=1000).batches(events), shown, clicks)
+    duckdb.sql(
+        f"""COPY (SELECT impression_id, timestamp + (hash(impression_id) % 5000)::INT AS timestamp
+        FROM read_ndjson('{shown}') ORDER BY 2) TO '{seen}' (FORMAT json)"""
+    )
+    return ["-c", MINIMAL, "--impressions", shown, "--clicks", clicks, "--only-if", seen]
+
+
+def cost(directory: Path) -> None:
+    replay = [*STREAM_FTRL, "replay", "--flush", "--no-served"]
+    few, many = written(directory, 1000, 22), written(directory, 2 * EVENTS, 22)
+    commands = {"start": [*replay, *few], "two": [*replay, *many[:-2]], "three": [*replay, *many]}
+    start, two, three = (each.cpu_seconds / 2 / EVENTS * 1e6 for each in race(commands, 3).values())
+    print(f"µs of CPU: an impression {two - start:.2f}, a beacon {three - two:.2f}", flush=True)
+
+
+def backlog(directory: Path) -> None:
+    for events in (2 * EVENTS, 20 * EVENTS):
+        inputs = written(directory, events, 2)
+        print(f"{events:,} impressions:", peak(*inputs, *SMALL_MODEL, "--no-served"), flush=True)
+
+
+if __name__ == "__main__":
+    for part in (cost, backlog):
+        with scratch() as folder:
+            part(folder)
