@@ -79,7 +79,19 @@ class ClickSettings(EventSettings):
     """The topic to read, or a list of them."""
 
 
-class OnlyIfSettings(EventSettings):
+class _Itemised(EventSettings):
+    each: str | None = Field(default=None, pattern=r"^[^$].*$")
+    """Path of an array. The record counts once for each element, which takes the array's place."""
+
+    @field_validator("each")
+    @classmethod
+    def _ends_in_a_name(cls, path: str | None) -> str | None:
+        if path and re.search(r"(\]|\.\d+|\*)$", path):
+            raise ValueError("give the path of the array itself, ending in its name")
+        return path
+
+
+class OnlyIfSettings(_Itemised):
     topic: Topics = "confirmations"
     """The topic of beacons, win notices or the like, or a list of them."""
     window: Duration | None = Field(default=None, gt=0)
@@ -96,22 +108,13 @@ class OnlyIfSettings(EventSettings):
         return KEY in (*self.id_parts, *self.label_parts)
 
 
-class ImpressionSettings(EventSettings):
+class ImpressionSettings(_Itemised):
     topic: Topics = "impressions"
     """The topic to read, or a list of them."""
-    each: str | None = Field(default=None, pattern=r"^[^$].*$")
-    """Path of an array. The record counts once for each element, which takes the array's place."""
     features: str = "features"
     """Path of the object that holds the features, or `$` for the event itself."""
     logged_prediction: str | None = Field(default=None, pattern=r"^[^$].*$")
     """Path of the prediction that was served, to be judged beside ours. `"*"` leaves it out."""
-
-    @field_validator("each")
-    @classmethod
-    def _ends_in_a_name(cls, path: str | None) -> str | None:
-        if path and re.search(r"(\]|\.\d+|\*)$", path):
-            raise ValueError("give the path of the array itself, ending in its name")
-        return path
 
 
 class FeatureSettings(Section):

@@ -24,7 +24,8 @@ def json_decoder(settings: Settings, side: Side) -> Decode:
     labels = Decoder(only_if.model_copy(update={"id": only_if.label_id}))
 
     def with_labels(records: Records) -> tuple[Records, Events]:
-        events, own = decoder.decode(records, wall_time()), labels.decode(records, wall_time())
+        own = labels.decode(records, wall_time())
+        records, events = decoder.split(records, wall_time())
         faults = np.where(events.faults == Fault.NONE, own.faults, events.faults)
         return records, events._replace(requests=own.ids, faults=faults)
 
