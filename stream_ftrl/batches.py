@@ -63,6 +63,11 @@ class Weights(NamedTuple):
     """Each position's name, and the key that scorers give it where an event has none."""
     fields: tuple[int, ...] = ()
     """The ids of the fields that have been learnt. Empty if they are not all known."""
+    evidence_keys: Hashes = np.empty(0, np.uint64)
+    evidence: Floats = np.empty(0, np.float32)
+    """Of the explored fields' values: the precision that the labels give each one's logit."""
+    spreads: tuple[tuple[str, float], ...] = ()
+    """Each explored field's name, and the standard deviation of a value that has no evidence."""
 
 
 class Blobs(NamedTuple):

@@ -122,6 +122,8 @@ class FeatureSettings(Section):
     """How the field is read. Scorers fill in a `position`. `ignore` takes it out of `"*"`."""
     linear_only: bool = False
     """Keep the field out of the interactions. With `position`, the default is `true`."""
+    explore: bool = False
+    """Publish how sure the model is of each value, so that a `Chooser` gives new ones a chance."""
     known_when_scoring: bool = False
     """Vouch that the ad server has the field when it scores, though it gives the label away."""
     transform: Literal["auto", "none", "log"] = "auto"
@@ -159,6 +161,8 @@ class FeatureSettings(Section):
         for option in self.model_dump(exclude_defaults=True):
             if owners.get(option, self.kind) != self.kind:
                 raise ValueError(f"{option} needs `kind: {owners[option]}`")
+        if self.explore and self.kind not in ("category", "list", "cross"):
+            raise ValueError("explore needs a category, a list or a cross")
         if self.kind == "cross" and len(self.of) < 2:
             raise ValueError("a cross needs two or more fields, as in `of: [site, app]`")
         if list(self.buckets) != sorted(set(self.buckets)):

@@ -84,6 +84,8 @@ class Settings(Section):
                 raise ValueError(f"features.{name}: an array of a dot cannot be a feature itself")
             if name == "*" and feature.kind in ("cross", "dot", "position"):
                 raise ValueError(f'features: "*" cannot be a {feature.kind}')
+            if name == "*" and feature.explore:
+                raise ValueError('features: "*" cannot be explored. Name the item\'s field.')
             for part in feature.of if feature.kind == "cross" else ():
                 if part in dots or part in vectors:
                     raise ValueError(f"features.{name}: {part} is a dot, or one of its arrays")

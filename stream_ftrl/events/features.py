@@ -83,6 +83,10 @@ class FeatureSpec(Section):
         return list(dict.fromkeys(names))
 
     @property
+    def explored(self) -> list[str]:
+        return [name for name, field in self.fields.items() if field.explore]
+
+    @property
     def vectors(self) -> list[str]:
         """The arrays that are read for a dot product, and for nothing else."""
         return sorted({part for f in self.fields.values() if f.kind == "dot" for part in f.of})

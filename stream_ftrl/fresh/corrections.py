@@ -128,11 +128,8 @@ class Corrections:
     def of(self, model: Model) -> Correction:
         """What is to be added to the model's linear weights now."""
         slots = self._memory.evidence.slots[self._memory.evidence.slots["h"] > 0]
-        size, keys = len(slots), slots["key"].copy()
-        ones, values = np.ones(size, np.float32), np.empty(size, np.float32)
-        alone = Features(np.arange(size + 1), keys, ones, ones == 0, slots["field"].copy())
-        linear = model.answer(LabelledRows.unlabelled(alone), with_linear=True).linear
-        _serve(self._memory, slots, linear, values)
+        keys, values = slots["key"].copy(), np.empty(len(slots), np.float32)
+        _serve(self._memory, slots, model.linear_of(keys), values)
         order = np.flatnonzero(values)[np.argsort(keys[values != 0])]
         return Correction(keys[order], values[order])
 

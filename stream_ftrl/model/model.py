@@ -88,6 +88,12 @@ class Model:
     def answer(self, rows: LabelledRows, with_linear: bool = False) -> Answers:
         return self.learn_and_answer(NO_ROWS, Questions.at_once(rows), with_linear)[1]
 
+    def linear_of(self, keys: Hashes) -> Any:
+        """A LINEAR_WEIGHT for each key. Zeros for one that the model lacks."""
+        size, ones = len(keys), np.ones(len(keys), np.float32)
+        alone = Features(np.arange(size + 1), keys, ones, ones == 0, np.zeros(size, np.uint32))
+        return self.answer(LabelledRows.unlabelled(alone), with_linear=True).linear
+
     def learn_and_answer(
         self,
         rows: LabelledRows,

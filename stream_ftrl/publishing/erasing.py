@@ -15,7 +15,7 @@ Value = TypeVar("Value")
 
 
 def keys_of(version: Version) -> Hashes:
-    return np.concatenate([rows.keys for rows in version.weights[1:]])
+    return np.concatenate([rows.keys for rows in version.weights.tables])
 
 
 def erased(
@@ -33,6 +33,6 @@ def erased(
         doomed = among(np.array(list(by_key), np.uint64), keys)
         return dict(item for item, gone in zip(by_key.items(), doomed, strict=True) if not gone)
 
-    weights = SortedWeights(version.weights.bias, *map(of_rows, version.weights[1:]))
+    weights = SortedWeights(version.weights.bias, *map(of_rows, version.weights.tables))
     slices = {name: of_slices(getattr(traffic, name)) for name in ("past", "jumps", "held")}
     return Version(version.header, weights), structs.replace(traffic, **slices)

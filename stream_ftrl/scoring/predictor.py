@@ -29,7 +29,9 @@ class Predictor:
         linear, factors = weights.linear.read_only(), weights.factors.read_only()
         self._bias, self._factors = weights.bias, factors.values
         most = max(len(linear.keys) + len(weights.corrections.keys), len(factors.keys))
-        self._slots = np.zeros(weights.size + most + 1, _SLOT)  # at most two thirds full
+        self._slots = np.zeros(
+            weights.size - len(weights.evidence.keys) + most + 1, _SLOT
+        )  # at most two thirds full
         _add_linear(self._slots, *linear)
         _add_linear(self._slots, *weights.corrections.read_only())
         _add_factors(self._slots, factors.keys)

@@ -32,6 +32,7 @@ from stream_ftrl.model.centring import Centring
 from stream_ftrl.model.model import Model
 from stream_ftrl.model.probes import NO_PROBES
 from stream_ftrl.store.manifests import Forgotten, united
+from stream_ftrl.training.exploration import with_evidence
 from stream_ftrl.training.field_names import FieldNames
 from stream_ftrl.training.forgetting import Blocklist, purge
 from stream_ftrl.training.places import first_places
@@ -102,6 +103,7 @@ class Learner:
             {name: self.spec.reading(name) for name in self.spec.fields},
             {},
         )
+        self._negative_rate = settings.sampling.negative_rate
         self._entries = self.spec.fields | settings.features
         self.model, centred, evaluated, self._dropped, self.readings, self.forgotten = restored
         self._blocklist = Blocklist(self.spec, self.forgotten)
@@ -187,6 +189,7 @@ class Learner:
         """As they are to be served: recentred."""
         shift, plain = self.centring.recentre(self.model), self.model.weights()
         places = first_places(self.model, self.centring, self._entries, list(self.scales()))
+        plain = with_evidence(plain, self.model, self.spec.explored, self._negative_rate)
         return plain._replace(
             bias=plain.bias + shift,
             shift=shift,

@@ -41,6 +41,9 @@ def encode(version: Version) -> bytes:
     keys, corrections = weights.corrections
     if len(keys):
         tensors |= {"correction_keys": keys, "corrections": corrections.ravel()}
+    if len(weights.evidence.keys):
+        tensors["evidence_keys"] = weights.evidence.keys
+        tensors["evidence"] = weights.evidence.values.ravel()
     has_overflow = any(name.startswith(_OVERFLOW) for name in tensors)
     text = header.text(has_corrections=len(keys) > 0, has_overflow=has_overflow).decode()
     tensors["crc32"] = np.array([_checksum(text, tensors)], np.uint32)
@@ -93,6 +96,7 @@ def _decode(data: Bytes) -> Version:
         rows("linear_keys", "linear", 1, fixed),
         rows("factor_keys", "factors", layout["factors"]["shape"][1], fixed),
         rows("correction_keys", "corrections", 1, False) if "corrections" in tensors else EMPTY,
+        rows("evidence_keys", "evidence", 1, False) if "evidence" in tensors else EMPTY,
     )
     return Version(header, weights)
 

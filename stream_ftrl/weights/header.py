@@ -38,6 +38,8 @@ class Header(msgspec.Struct, frozen=True, kw_only=True):
     """By a position's name, the key that it gets in an event that lacks it."""
     learnt_fields: tuple[int, ...] = ()
     """With `"*"`, the ids of the model's fields. Empty if they are not known."""
+    spreads: dict[str, float] = {}
+    """By an explored field's name, the standard deviation of a value that has no evidence."""
 
     @classmethod
     def of(
@@ -55,7 +57,9 @@ class Header(msgspec.Struct, frozen=True, kw_only=True):
     def describing(self, weights: Weights) -> Self:
         """With what was found in the data."""
         places, fields = dict(weights.first_places), tuple(sorted(weights.fields))
-        return msgspec.structs.replace(self, first_places=places, learnt_fields=fields)
+        return msgspec.structs.replace(
+            self, first_places=places, learnt_fields=fields, spreads=dict(weights.spreads)
+        )
 
     def is_position(self, name: str) -> bool:
         return name in self.first_places or name.endswith(POSITION)

@@ -54,6 +54,8 @@ class SortedWeights(NamedTuple):
     factors: Rows
     corrections: Rows = EMPTY
     """Added to the linear weights when they are served. Never rounded."""
+    evidence: Rows = EMPTY
+    """Of the explored fields' values. It changes no prediction."""
 
     @classmethod
     def of(cls, weights: Weights) -> Self:
@@ -61,6 +63,7 @@ class SortedWeights(NamedTuple):
             float(np.float32(weights.bias)),
             Rows.sort(weights.linear_keys, weights.linear.reshape(-1, 1)),
             Rows.sort(weights.factor_keys, weights.factors),
+            evidence=Rows.sort(weights.evidence_keys, weights.evidence.reshape(-1, 1)),
         )
 
     @property
@@ -68,9 +71,13 @@ class SortedWeights(NamedTuple):
         return int(self.factors.values.shape[1])
 
     @property
+    def tables(self) -> tuple[Rows, ...]:
+        return self[1:]
+
+    @property
     def size(self) -> int:
         """How many rows there are."""
-        return len(self.linear.keys) + len(self.factors.keys) + len(self.corrections.keys)
+        return sum(len(rows.keys) for rows in self.tables)
 
     def nonzero(self) -> int:
         only_corrected = self.linear.look_up(self.corrections.keys) == 0
@@ -81,12 +88,8 @@ class SortedWeights(NamedTuple):
         return (self.linear.look_up(keys) + self.corrections.look_up(keys))[:, 0]
 
     def changes_since(self, old: "SortedWeights") -> "SortedWeights":
-        return SortedWeights(
-            self.bias,
-            _merged(_changes, old.linear, self.linear),
-            _merged(_changes, old.factors, self.factors),
-            _merged(_changes, old.corrections, self.corrections),
-        )
+        pairs = zip(old.tables, self.tables, strict=True)
+        return SortedWeights(self.bias, *(_merged(_changes, *pair) for pair in pairs))
 
     def with_corrections(self, keys: Hashes, values: Floats) -> Self:
         """In place of any that it has. The keys must ascend."""
@@ -130,12 +133,8 @@ def _folded(deltas: Sequence[SortedWeights]) -> SortedWeights:
 
 
 def _overlaid(old: SortedWeights, new: SortedWeights, keep_zeros: bool) -> SortedWeights:
-    return SortedWeights(
-        new.bias,
-        _merged(_overlay, old.linear, new.linear, keep_zeros),
-        _merged(_overlay, old.factors, new.factors, keep_zeros),
-        _merged(_overlay, old.corrections, new.corrections, keep_zeros),
-    )
+    pairs = zip(old.tables, new.tables, strict=True)
+    return SortedWeights(new.bias, *(_merged(_overlay, *pair, keep_zeros) for pair in pairs))
 
 
 def _merged(merge: Callable[..., int], old: Rows, new: Rows, *options: bool) -> Rows:
