@@ -19,7 +19,7 @@ clicks:
 
 # Name only what the ad server has when it scores. A field filled in later would leak the label.
 features:
-  item_id: category
+  item_id: {explore: true}    # /v1/choose gives new items a chance
   user.country: category
   position: {kind: position}  # learnt from; scorers fill in the first place
   price: number

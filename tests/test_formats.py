@@ -21,6 +21,7 @@ from stream_ftrl.join.merger import Merger
 from stream_ftrl.store.checkpoints import Checkpoints
 from stream_ftrl.store.manifests import Request, decode_request
 from stream_ftrl.training.restoring import changes_since, restore_learner
+from stream_ftrl.weights.file import read_weights
 from stream_ftrl.weights.log import WeightsReader
 from tests.events.reference import key, records
 from tests.golden import EVENTS, GOLDEN, SETTINGS, VECTORS, expected, golden_log, json_lines
@@ -64,13 +65,28 @@ def test_a_weights_file_gives_the_predictions_beside_it_in_python_and_in_java(na
     assert list(map(float, printed.split())) == predictions(name)
 
 
-@pytest.mark.parametrize("name", ["weights-2-numbers", "weights-3-float32", "weights-3-overflow"])
+@pytest.mark.parametrize(
+    "name", ["weights-2-numbers", "weights-3-float32", "weights-3-overflow", "weights-3-explored"]
+)
 def test_a_weights_topic_gives_the_predictions_beside_it(name):
     served = WeightsReader(golden_log(f"{name}.log")).poll()
     assert served.manifest.parent is not None
     assert Scorer(served.version).predict_batch(
         json_lines(f"{name}.jsonl")
     ).tolist() == predictions(name)
+
+
+def test_the_evidence_in_a_file_and_after_a_delta():
+    ads = {f"a{n}": 2.5 * 4**n for n in range(2, 8)} | {"a1": 11.25, "a8": 0.125}
+    written = {key("ad", ad): evidence for ad, evidence in ads.items()}
+    written |= {key("tags", tag): 40 + n for n, tag in enumerate("abcde")}
+    for header, weights in (
+        read_weights(GOLDEN / "weights-3-explored.safetensors"),
+        WeightsReader(golden_log("weights-3-explored.log")).poll().version,
+    ):
+        keys, values = weights.evidence
+        assert dict(zip(keys.tolist(), values.ravel().tolist(), strict=True)) == written
+        assert header.spreads == {"ad": 0.5, "tags": 0.25}
 
 
 def test_a_weights_topic_with_a_delta():

@@ -11,6 +11,7 @@ from stream_ftrl.check.choosing import choose_features, features_path, logged_pr
 from stream_ftrl.check.embeddings import dots, number_arrays
 from stream_ftrl.check.fields import RECORD, Flat, flat_rows, named, slate_paths, with_sole_elements
 from stream_ftrl.check.findings import PROFILED, Findings, examine
+from stream_ftrl.check.items import item_path
 from stream_ftrl.check.kinds import has_types, winners
 from stream_ftrl.check.linking import REQUEST_WORDS
 from stream_ftrl.check.matching import round_window
@@ -57,6 +58,8 @@ def draft(settings: Settings, samples: Samples) -> Draft:
     matching = findings.matching
     drafted, notes = _without_leaks(drafted, findings.leaks)
     notes += hints
+    if any(field.explore for field in drafted.features.values()):
+        notes += "# `explore` marks the item's id, so that /v1/choose gives new items a chance.\n"
     if drafted.only_if and not settings.only_if:
         notes += _FOUND.format(where=drafted.only_if.where)
     if matching.shortfall:
@@ -228,6 +231,11 @@ def _with_features(
     paired = {inner + part for field in kept.values() if field.kind == "dot" for part in field.of}
     unfit |= {p: "arrays of numbers with no clear partner" for p in arrays if p not in paired}
     features = choose_features(rows, events, around, {*unfit, *paired}) | kept
+    if not any(field.explore for field in kept.values()):
+        plain = [inner + name for name, field in features.items() if field == FeatureSettings()]
+        item = item_path(plain, rows, events)
+        if item and (name := item.removeprefix(inner)) not in kept:
+            features[name] = FeatureSettings(explore=True)
     left_out = {
         name: what
         for path, what in unfit.items()

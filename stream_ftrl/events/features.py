@@ -95,6 +95,11 @@ class FeatureSpec(Section):
     def takes_others(self) -> bool:
         return ALL_OTHERS in self.fields and self.fields[ALL_OTHERS].kind != "ignore"
 
+    def hashes_as(self, other: Self) -> bool:
+        """Whether they differ at most in what is explored, which changes no feature."""
+        unexplored: Any = {"fields": {"__all__": {"explore"}}}
+        return self.model_dump(exclude=unexplored) == other.model_dump(exclude=unexplored)
+
     def has_resolutions(self, name: str) -> bool:
         field = self.fields.get(name) or self.fields.get(ALL_OTHERS)
         return field is not None and field.has_resolutions

@@ -129,7 +129,7 @@ class Gate:
     ) -> Refusal | Clearance:
         learnt, batches, settings = self._evidence.seen, self._evidence.batches(), self._settings
         featureless = batches and not any(len(batch.rows.features.keys) for batch in batches)
-        if featureless or not plain.size:
+        if featureless or plain.is_blank:
             return NO_FEATURES if examples else _NOTHING_YET
         if refusal := self._spoilt_examples():
             return refusal
@@ -169,7 +169,7 @@ class Gate:
 
     def now_serving(self, served: PublishedVersion, cleared: Clearance | None = None) -> None:
         manifest, (header, _) = served
-        same = header.spec == self._spec
+        same = header.spec.hashes_as(self._spec)
         predictor = cleared.predictor if cleared else Predictor(without_fresh_layer(served))
         learnt = cleared.learnt if cleared else self._evidence.seen
         self._incumbent = Incumbent(predictor, manifest.traffic, learnt, same, same)

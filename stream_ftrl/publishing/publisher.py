@@ -106,7 +106,7 @@ class Publisher:
             return
         settings = saved.model_copy(update={"weights": self._settings.weights})
         version, clipped = self._plain(weights, settings, clock, examples, now)
-        if not version.weights.size:
+        if version.weights.is_blank:
             self._refuse(NO_FEATURES, now)
             return
         self._published(self._write(version, TrafficProfile(), whole=True), started, clipped)

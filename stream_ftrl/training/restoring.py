@@ -42,7 +42,7 @@ def restored(settings: Settings, checkpoint: Checkpoint, own_quality: bool) -> R
     old, new = FeatureSpec.of(saved), FeatureSpec.of(settings)
     model = Model.restore(settings.model, unnest("model", state), saved.model)
     readings = _reread_fields(model, old, new, manifest.info)
-    centred = unnest("centring", state) if old == new else None  # its examples are hashed
+    centred = unnest("centring", state) if old.hashes_as(new) else None  # its examples are hashed
     if since := manifest.info.forgotten_since:
         centred = purge(since, old.fields | new.fields, model, centred)
     forgotten = united(manifest.info.forgotten, since)

@@ -79,6 +79,11 @@ class SortedWeights(NamedTuple):
         """How many rows there are."""
         return sum(len(rows.keys) for rows in self.tables)
 
+    @property
+    def is_blank(self) -> bool:
+        """Whether every event gets the same prediction."""
+        return self.size == len(self.evidence.keys)
+
     def nonzero(self) -> int:
         only_corrected = self.linear.look_up(self.corrections.keys) == 0
         parts = self.linear.values, self.factors.values, only_corrected

@@ -8,6 +8,7 @@ import yaml
 
 from stream_ftrl.commands.check import check
 from stream_ftrl.commands.replay import replay
+from stream_ftrl.config.loading import build_settings
 from tests.check.samples import FUNNELS, RECIPES, SHAPES, simulate
 from tests.harness import cli
 
@@ -18,6 +19,12 @@ def files_of(name):
         return dict(zip(("impressions", "only_if", "clicks"), files, strict=True))
     files = sorted((RECIPES / name).glob("*.gz"))
     return {"impressions": files[-1:], "clicks": files[:1]}
+
+
+def explored(tree):
+    settings = build_settings(tree)
+    inner = f"{settings.impressions.features}.".removeprefix("$.")
+    return [inner + name for name, field in settings.features.items() if field.explore]
 
 
 def assert_learns(name, config, tmp_path):
@@ -59,6 +66,8 @@ def test_a_draft_from_the_bare_files_learns_it_too(name, tmp_path, capsys):
         for key in ("each", "id", "label_id", "request_id", "time"):
             assert drafted[side].get(key) == shipped[side].get(key)
     assert len(drafted["features"]) <= len(shipped["features"]) + 1
+    assert explored(drafted) == explored(shipped)
+    assert len(explored(drafted)) == (0 if "openrtb" in name else 1)  # a bid request has no ad
 
 
 def test_serial_ids_do_not_win_where_the_impressions_are_cut_short(monkeypatch, capsys):

@@ -13,7 +13,7 @@ clicks:
   id: subject
   time: time
 features:
-  ad: category
+  ad: {explore: true}
   topic: category
   device: category
   visitor_age: number

@@ -13,7 +13,7 @@ clicks:
   id: after.impression_id
   time: after.created_at
 features:
-  ad_id: category
+  ad_id: {explore: true}
   topic: category
   device: category
 join:

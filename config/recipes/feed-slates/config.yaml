@@ -14,7 +14,7 @@ clicks:
   request_id: feed
   time: clicked_at
 features:
-  items.post_id: category
+  items.post_id: {explore: true}
   items.topic: category
   items.score: number
   items.$position: {kind: position} # the place in the list, from 0

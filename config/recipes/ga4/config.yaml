@@ -16,7 +16,7 @@ clicks:
   request_id: event_params[key=list_view_id].value.string_value
   time: event_timestamp
 features:
-  items.item_id: category
+  items.item_id: {explore: true}
   items.item_category: category
   items.price: number
   items.item_list_index: {kind: position}

@@ -20,7 +20,7 @@ clicks: # the label
   id: click_id # matched against only_if.label_id
   time: created_at
 features:
-  unstruct_event_com_snowplowanalytics_snowplow_ad_impression_1.bannerId: category
+  unstruct_event_com_snowplowanalytics_snowplow_ad_impression_1.bannerId: {explore: true}
   unstruct_event_com_snowplowanalytics_snowplow_ad_impression_1.campaignId: category
   unstruct_event_com_snowplowanalytics_snowplow_ad_impression_1.zoneId: category
   unstruct_event_com_snowplowanalytics_snowplow_ad_impression_1.cost: number

@@ -13,7 +13,7 @@ clicks:
   id: properties.impression_id
   time: timestamp
 features:
-  properties.promotion_id: category
+  properties.promotion_id: {explore: true}
   properties.name: category
   properties.position: {kind: position}
   context.locale: category

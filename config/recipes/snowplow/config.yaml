@@ -13,7 +13,7 @@ clicks:
   id: unstruct_event_com_snowplowanalytics_snowplow_ad_click_1.impressionId
   time: derived_tstamp
 features:
-  unstruct_event_com_snowplowanalytics_snowplow_ad_impression_1.bannerId: category
+  unstruct_event_com_snowplowanalytics_snowplow_ad_impression_1.bannerId: {explore: true}
   unstruct_event_com_snowplowanalytics_snowplow_ad_impression_1.campaignId: category
   unstruct_event_com_snowplowanalytics_snowplow_ad_impression_1.zoneId: category
   unstruct_event_com_snowplowanalytics_snowplow_ad_impression_1.cost: number

@@ -6,7 +6,7 @@ kafka:  # the variables come from the Secret stream-ftrl-kafka
   sasl.username: ${KAFKA_USERNAME}
   sasl.password: ${KAFKA_PASSWORD}
 features:  # put yours here: `stream-ftrl check --draft` lists them
-  item_id: category
+  item_id: {explore: true}  # /v1/choose gives new items a chance
   user.country: category
   position: {kind: position}
 sampling: {negative_rate: 0.1}
