@@ -1,6 +1,6 @@
 """An online click-model trainer for Kafka.
 
-The public API is `fit`, `replay`, `Scorer` and `StreamFtrlError`.
+The public API is `fit`, `replay`, `Scorer`, `Chooser` and `StreamFtrlError`.
 Every module is internal, and may change.
 """
 
@@ -10,9 +10,10 @@ from stream_ftrl.errors import StreamFtrlError
 
 if TYPE_CHECKING:
     from stream_ftrl.offline.api import fit, replay
+    from stream_ftrl.scoring.chooser import Chooser
     from stream_ftrl.scoring.scorer import Scorer
 
-__all__ = ["Scorer", "StreamFtrlError", "fit", "replay"]
+__all__ = ["Chooser", "Scorer", "StreamFtrlError", "fit", "replay"]
 
 
 def __getattr__(name: str) -> Any:
@@ -21,6 +22,10 @@ def __getattr__(name: str) -> Any:
         from stream_ftrl.scoring.scorer import Scorer
 
         return Scorer
+    if name == "Chooser":
+        from stream_ftrl.scoring.chooser import Chooser
+
+        return Chooser
     if name in ("fit", "replay"):
         from stream_ftrl.offline import api
 

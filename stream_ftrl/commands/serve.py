@@ -1,4 +1,5 @@
 from importlib.util import find_spec
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -11,6 +12,16 @@ from stream_ftrl.scoring.http.access import check_access
 def serve(
     weights: options.WeightsFile = None,
     config: options.FollowedConfig = None,
+    models: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--model", metavar="NAME=FILE", help="Settings to follow, or weights. Repeatable."
+        ),
+    ] = None,
+    score: Annotated[
+        str | None,
+        typer.Option(metavar="FORMULA", help="What /v1/choose goes by, as in 'bid * click'."),
+    ] = None,
     overrides: options.Overrides = None,
     host: Annotated[str, typer.Option(help="In a container, use 0.0.0.0.")] = "127.0.0.1",
     port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes any free port.")] = 8080,
@@ -21,14 +32,29 @@ def serve(
     max_body_bytes: Annotated[int, typer.Option(min=1, help="Of a request's body.")] = 2**20,
     max_candidates: Annotated[int, typer.Option(min=1, help="In a request.")] = 2000,
 ) -> None:
-    """Rank candidates over HTTP. Off loopback, it needs a bearer token in STREAM_FTRL_TOKEN."""
-    if bool(weights) == bool(config):
-        raise SettingsError("give either --weights FILE or -c FILE")
+    """Rank and choose over HTTP. Off loopback, it needs a bearer token in STREAM_FTRL_TOKEN."""
+    if bool(weights) + bool(config) + bool(models) != 1:
+        raise SettingsError("give either --weights FILE or -c FILE, or else --model NAME=FILE")
     check_access(host, no_token)
     if not (find_spec("uvicorn") and find_spec("starlette")):
         raise SettingsError("serve needs its extra: pip install 'stream-ftrl[serve]'")
     from stream_ftrl.scoring.http import launch
 
-    file, settings = (str(path) if path else None for path in (weights, config))
-    plan = launch.Plan(file, settings, overrides or [], max_body_bytes, max_candidates)
+    served = [launch.Model(*_named(text)) for text in models or ()]
+    served = served or [launch.Model(None, str(weights or config), bool(config))]
+    plan = launch.Plan(served, score, overrides or [], max_body_bytes, max_candidates)
     launch.serve(plan, host, port, workers)
+
+
+def _named(text: str) -> tuple[str, str, bool]:
+    """A model's name, its file, and whether that holds settings."""
+    name, _, file = text.partition("=")
+    if not (name and file):
+        raise SettingsError(f"--model {text!r}: expected NAME=FILE, as in click=click.yaml")
+    try:
+        with Path(file).open("rb") as stream:
+            start = stream.read(8)
+    except OSError as error:
+        raise SettingsError(f"cannot read {file}: {error.strerror}") from None
+    # Weights start with a length in 8 bytes, and no text has four zeros in a row.
+    return name, file, start[4:] != bytes(4)

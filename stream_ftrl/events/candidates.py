@@ -9,13 +9,13 @@ from typing import Any, NamedTuple, Self
 import msgspec
 import numpy as np
 
-from stream_ftrl.batches import Blobs, Bools, Bytes, Features, Hashes
+from stream_ftrl.batches import Blobs, Bools, Bytes, Features, Hashes, Ints
 from stream_ftrl.events import features as kinds
-from stream_ftrl.events.faults import MAX_FEATURES, MAX_RECORD_BYTES
+from stream_ftrl.events.faults import MAX_DEPTH, MAX_FEATURES, MAX_RECORD_BYTES
 from stream_ftrl.events.features import FieldRules
 from stream_ftrl.events.paths import find
 from stream_ftrl.events.row import Row, add_crosses, add_dots, fill_places, put, read_fields
-from stream_ftrl.events.scanner import ARRAY, OBJECT, Tape, new_tape, scan
+from stream_ftrl.events.scanner import ARRAY, NODE, OBJECT, Tape, scan
 from stream_ftrl.events.spelling import NOWHERE
 from stream_ftrl.events.vectors import keep_as_contexts
 from stream_ftrl.events.xxh64 import NO_SEED, xxh64
@@ -37,6 +37,33 @@ def merged(context: bytes, candidate: bytes) -> bytes:
     return msgspec.json.encode(members)
 
 
+class Scanned(NamedTuple):
+    """A context and its candidates, scanned once for any number of models."""
+
+    events: Blobs
+    tape: Tape
+    roots: Ints
+    """Where each event's own tape starts, or NOWHERE if it has a fault."""
+
+    @classmethod
+    def of(cls, events: Blobs) -> Self:
+        roots = np.empty(events.size, np.int64)
+        # Enough for any JSON. The pages that stay unused take no memory.
+        nodes = int((events.ends - events.starts).sum()) // 2 + events.size + MAX_DEPTH + 2
+        _scan_all(events, tape := np.empty(nodes, NODE), roots)
+        return cls(events, tape, roots)
+
+
+@kernel
+def _scan_all(events: Blobs, tape: Tape, roots: Ints) -> None:
+    used = 0
+    for record in range(len(roots)):
+        if scan(events.data, events.starts[record], events.ends[record], tape[used:]):
+            roots[record] = NOWHERE
+        else:
+            roots[record], used = used, used + tape[used].after
+
+
 class Context(NamedTuple):
     """What each candidate is checked against."""
 
@@ -46,28 +73,27 @@ class Context(NamedTuple):
     """Marks its names and fields by the low bits of their hashes, which clears most others."""
 
     @classmethod
-    def new(cls, size: int, rules: FieldRules) -> Self:
+    def new(cls, request: Scanned, rules: FieldRules) -> Self:
         part_keys = np.empty(len(rules.rules), np.uint64)
-        return cls(new_tape(size), part_keys, np.zeros(_SKETCH_MASK + 1, np.bool_))
+        return cls(request.tape, part_keys, np.zeros(_SKETCH_MASK + 1, np.bool_))
 
 
 @kernel
 def hash_apart(
-    events: Blobs,
+    request: Scanned,
     rules: FieldRules,
-    tape: Tape,
     row: Row,
     out: Features,
     whole: Bools,
     each: Bytes,
     context: Context,
 ) -> tuple[int, int]:
-    data, starts, ends = events
+    data, starts, ends = request.events
     used = out.starts[0] = 0
     for record in range(len(starts)):
-        size, own = -1, tape if record else context.tape
-        if record == 0 or not whole[0]:
-            size = _read(data, starts[record], ends[record], each, own, rules, row)
+        size, tape = -1, request.tape[max(request.roots[record], 0) :]
+        if request.roots[record] != NOWHERE and (record == 0 or not whole[0]):
+            size = _read(data, each, tape, rules, row)
         if size >= 0 and record == 0:
             size -= _crosses_in(rules, row, size)  # they stand last, and candidates get their own
             _remember(data, rules, row, size, context)
@@ -102,12 +128,8 @@ def _remember(data: Bytes, rules: FieldRules, row: Row, size: int, context: Cont
 
 
 @inline
-def _read(
-    data: Bytes, start: int, end: int, each: Bytes, tape: Tape, rules: FieldRules, row: Row
-) -> int:
+def _read(data: Bytes, each: Bytes, tape: Tape, rules: FieldRules, row: Row) -> int:
     """The row's size. Negative for a fault, or for a whole slate."""
-    if scan(data, start, end, tape):
-        return -1
     slate = find(data, tape, 0, each, row.text) if len(each) else NOWHERE
     return (
         -1

@@ -33,11 +33,15 @@ class Hasher:
         faults = np.empty(values.size, np.uint8)
         return self._filled(_hash, values, faults), faults
 
-    def hash_apart(self, events: Blobs, each: Bytes) -> tuple[Features, Bools]:
+    def hash_apart(self, request: candidates.Scanned, each: Bytes) -> tuple[Features, Bools]:
         """The first event is the context. Returns a row for each, and which must be merged."""
-        whole = np.empty(events.size, np.bool_)
-        context = candidates.Context.new(events.ends[0] - events.starts[0], self._rules)
-        return self._filled(candidates.hash_apart, events, whole, each, context), whole
+        whole = np.empty(request.events.size, np.bool_)
+        context = candidates.Context.new(request, self._rules)
+
+        def fill(_: Blobs, rules: FieldRules, _tape: Tape, row: Row, out: Features) -> Any:
+            return candidates.hash_apart(request, rules, row, out, whole, each, context)
+
+        return self._filled(fill, request.events), whole
 
     def _filled(self, fill: Callable[..., tuple[int, int]], events: Blobs, *rest: Any) -> Features:
         """`fill` returns how many rows and entries there are, even if it has no room for them."""

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from stream_ftrl.batches import Blobs, Hashes, Records
 from stream_ftrl.errors import StreamFtrlError
+from stream_ftrl.events.candidates import Scanned
 from stream_ftrl.events.faults import Fault
 from stream_ftrl.scoring.requests import Event, as_blobs, as_json, check_context
 from stream_ftrl.scoring.served_model import Ranking, ServedModel
@@ -81,7 +82,7 @@ class Scorer:
             return self._source.model.rank_logged(as_json(context))
         events = as_blobs([context, *candidates], strict=False)
         check_context(events.item(0))
-        return self._source.model.rank(events)
+        return self._source.model.rank(Scanned.of(events))
 
     def explain(self, event: Event) -> dict[str, Any]:
         """The terms whose sum is the logit: `bias`, and by name those of `fields` and `pairs`."""
@@ -116,6 +117,10 @@ class Scorer:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+
+def source_of(scorer: Scorer) -> ModelSource:
+    return scorer._source
 
 
 def _items(model: ServedModel, events: Blobs) -> Blobs:

@@ -10,18 +10,20 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from stream_ftrl.batches import FILTERED, Blobs, Bytes, Records
+from stream_ftrl.batches import FILTERED, Blobs, Bytes, Features, Hashes, Ints, Records
 from stream_ftrl.config.events import KEY, ImpressionSettings
-from stream_ftrl.events.candidates import merged
+from stream_ftrl.events.candidates import Scanned, merged
 from stream_ftrl.events.decoder import Decoder
 from stream_ftrl.events.explaining import explain_fault
 from stream_ftrl.events.faults import MAX_FEATURES, Fault
 from stream_ftrl.events.hasher import Hasher
 from stream_ftrl.scoring.predictor import Predictor
+from stream_ftrl.scoring.uncertainty import Uncertainty
 from stream_ftrl.scoring.unread import Unread
 from stream_ftrl.weights.file import Version
 
 _NO_SLATE = FILTERED, Fault.TOO_MANY_ITEMS
+_FIRST, _NO_KEYS = slice(1), np.empty(0, np.uint64)
 _UNREAD = 200  # in place of a fault, since only scorers refuse such events
 _EXPLAINED = 3  # finding the field at fault takes far longer than a prediction
 
@@ -32,6 +34,8 @@ class Ranking(np.ndarray[tuple[int], np.dtype[np.float64]]):
     errors: Mapping[int, str] = MappingProxyType({})
     """By a candidate's place: why it has no prediction."""
     version: int = 0
+    variances: NDArray[np.float64] | None = None
+    """Of each logit, without what the candidates share. Only for a `Chooser` that explores."""
 
 
 class ServedModel:
@@ -40,6 +44,8 @@ class ServedModel:
         self.spec = self.header.spec
         self._hasher = Hasher(self.spec, self.header.first_places)
         self._predictor, self._unread = Predictor(self.weights), Unread(self.header, self._hasher)
+        self._uncertainty = Uncertainty(version)
+        self._explores_crosses = any(self.spec.fields[name].of for name in self.spec.explored)
         self._each = np.frombuffer((self.spec.each or "").encode(), np.uint8)
         self._events = ImpressionSettings(id=self.spec.id, each=self.spec.each, request_id=None)
 
@@ -76,45 +82,79 @@ class ServedModel:
             predictions = np.delete(predictions, unread)
         return predictions, faults
 
-    def rank_logged(self, event: bytes) -> Ranking:
-        """The items of a slate, or else the one event."""
+    def logged_items(self, event: bytes) -> Blobs | None:
+        """The items of a slate, or else the one event. None if there are too many."""
         records, faults = self.items(Records.of(Blobs.of([event])))
-        if faults[0] == Fault.TOO_MANY_ITEMS:
-            return self._ranking(np.full(1, np.nan), {0: Fault.TOO_MANY_ITEMS.cause})
-        return self._ranking(*self._predict_items(records.values.take(faults == 0)))
+        return None if faults[0] == Fault.TOO_MANY_ITEMS else records.values.take(faults == 0)
 
-    def rank(self, events: Blobs) -> Ranking:
+    def rank_logged(self, event: bytes, explore: bool = False) -> Ranking:
+        if (items := self.logged_items(event)) is None:
+            return self._ranking(np.full(1, np.nan), {0: Fault.TOO_MANY_ITEMS.cause})
+        return self.rank_items(items, explore)
+
+    def rank_items(self, items: Blobs, explore: bool) -> Ranking:
+        """Whole events. The values that all of them have count as their context."""
+        ranking = self._ranking(*self._predict_items(items))
+        if explore and self._uncertainty.explores:
+            features, faults = self._hasher.hash(items)
+            keys, counts = np.unique(features.keys, return_counts=True)
+            ranking.variances = np.zeros(items.size)
+            ranking.variances[faults == 0] = self._variances(
+                features, keys[counts == features.size]
+            )
+        return ranking
+
+    def rank(self, request: Scanned, explore: bool = False) -> Ranking:
         """The first event is the context, and the others are its candidates."""
-        features, whole = self._hasher.hash_apart(events, self._each)
+        events, variances = request.events, None
+        features, whole = self._hasher.hash_apart(request, self._each)
         predictions, errors = self._predictor.predict(features, shared=True)[1:], {}
-        if len(rows := np.flatnonzero(whole[1:]).tolist()):
-            together = Blobs.of([merged(events.item(0), events.item(row + 1)) for row in rows])
-            predictions[rows], found = self._predict_merged(together)
-            errors = {rows[place]: cause for place, cause in found.items()}
+        rows = np.flatnonzero(whole[1:])
+        if explore and self._uncertainty.explores:
+            # Only a cross or a merge brings the context's values into a candidate's row.
+            mixed = self._explores_crosses or len(rows)
+            shared = self._hasher.hash(events.take(_FIRST))[0].keys if mixed else _NO_KEYS
+            variances = self._variances(features, shared)[1:]
+        if len(rows):
+            together = Blobs.of(
+                [merged(events.item(0), events.item(row + 1)) for row in rows.tolist()]
+            )
+            single, items, found = self._single_items(together)
+            errors = {int(rows[place]): cause for place, cause in found.items()}
+            predictions[rows], rows = np.nan, rows[single]
+            predictions[rows], found = self._predict_items(items)
+            errors |= {int(rows[place]): cause for place, cause in found.items()}
+            if variances is not None:
+                own, faults = self._hasher.hash(items)
+                variances[rows[faults == 0]] = self._variances(own, shared)
         for place, cause in self._unread.candidates(events, features):
             predictions[place] = np.nan
             errors.setdefault(place, cause)
-        return self._ranking(predictions, dict(sorted(errors.items())))
+        ranking = self._ranking(predictions, dict(sorted(errors.items())))
+        ranking.variances = variances
+        return ranking
+
+    def _variances(self, features: Features, shared: Hashes) -> NDArray[np.float64]:
+        if len(shared):
+            features = features._replace(values=features.values * ~np.isin(features.keys, shared))
+        return self._uncertainty.variances(features)
 
     def _ranking(self, predictions: NDArray[np.float64], errors: dict[int, str]) -> Ranking:
         ranking = predictions.view(Ranking)
         ranking.errors, ranking.version = errors, self.header.version
         return ranking
 
-    def _predict_merged(self, events: Blobs) -> tuple[NDArray[np.float64], dict[int, str]]:
-        """One prediction or one cause for each event. A slate must have exactly one item."""
+    def _single_items(self, events: Blobs) -> tuple[Ints, Blobs, dict[int, str]]:
+        """The rows that have exactly one item, those items, and a cause for each other row."""
         items, faults = self.items(Records.of(events))
         counts = np.bincount(items.offsets, minlength=events.size)
         firsts = np.cumsum(counts) - counts
-        rows = np.flatnonzero((counts == 1) & (faults[firsts] == 0))
-        predictions = np.full(events.size, np.nan)
-        predictions[rows], found = self._predict_items(items.values.take(firsts[rows]))
-        errors = {int(rows[place]): cause for place, cause in found.items()}
+        rows, errors = np.flatnonzero((counts == 1) & (faults[firsts] == 0)), {}
         for row in np.flatnonzero(faults[firsts]).tolist():
             errors[row] = self.cause(faults[firsts[row]], events.item(row))
         for row in np.flatnonzero(counts > 1).tolist():
             errors[row] = f"it is a slate of {counts[row]} items"
-        return predictions, dict(sorted(errors.items()))
+        return rows, items.values.take(firsts[rows]), errors
 
     def _predict_items(self, items: Blobs) -> tuple[NDArray[np.float64], dict[int, str]]:
         """One prediction or one cause for each item."""

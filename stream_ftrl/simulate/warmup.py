@@ -13,6 +13,7 @@ import numpy as np
 
 from stream_ftrl.batches import Events
 from stream_ftrl.config.loading import build_settings
+from stream_ftrl.events.candidates import Scanned
 from stream_ftrl.events.decoder import Decoder
 from stream_ftrl.events.features import FeatureSpec
 from stream_ftrl.events.hasher import Hasher
@@ -48,7 +49,7 @@ def _run(stage: str) -> None:
     elif stage == "hash":
         (hasher := Hasher(FeatureSpec.of(settings))).hash(records.values)
         hasher.hash_with_names(rb'{"features": {"\u00e9": 1}}')
-        hasher.hash_apart(records.values, np.frombuffer(b"", np.uint8))
+        hasher.hash_apart(Scanned.of(records.values), np.frombuffer(b"", np.uint8))
     elif stage == "stream":
         StreamHasher(FeatureSpec.of(settings)).hash_batch(records.values)
     elif stage == "join":

@@ -12,6 +12,7 @@ import pytest
 import stream_ftrl
 from stream_ftrl.config.loading import build_settings
 from stream_ftrl.errors import SettingsError
+from stream_ftrl.events.candidates import Scanned
 from stream_ftrl.events.explaining import explain_fault
 from stream_ftrl.events.faults import Fault
 from stream_ftrl.events.stream_hasher import StreamHasher
@@ -155,7 +156,7 @@ def test_rank_needs_no_merging_and_is_predict(fitted):
     context = {"features": {"site": 1, "user": {"vector": user}}}
     candidates = [{"features": {"item": {"vector": item}}} for item in items]
     values, no_slate = records(context, *candidates).values, np.frombuffer(b"", np.uint8)
-    assert not hasher(FEATURES).hash_apart(values, no_slate)[1].any()
+    assert not hasher(FEATURES).hash_apart(Scanned.of(values), no_slate)[1].any()
     bad = [{"features": {"item": {"vector": [1]}}}, {"features": {"item": {"vectr": user}}}]
     ranking = scorer.rank(context, [event(items[0], items[1]), *bad, *candidates])
     pairs = [(items[0], items[1]), *((user, item) for item in items)]

@@ -90,7 +90,7 @@ def test_schemathesis_finds_nothing(server, tmp_path):
     options = "--checks=all", "--max-examples=40", "--seed=1"
     result = subprocess.run([*command, *options], cwd=tmp_path, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout
-    assert "Tested: 6" in result.stdout, result.stdout
+    assert "Tested: 7" in result.stdout, result.stdout
 
 
 def test_a_token_is_required_and_sigterm_drains(tmp_path, monkeypatch):

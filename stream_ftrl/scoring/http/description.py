@@ -12,6 +12,11 @@ _CHANCE = {
 }
 _TEXT, _VERSION = {"type": "string"}, {"type": "integer", "description": "Of the weights."}
 _TERMS = {"type": "object", "additionalProperties": {"type": "number"}}
+_CHOOSING = {
+    "count": {"type": "integer", "minimum": 1, "default": 1, "description": "How many to choose."},
+    "explore": {"type": "boolean", "default": True, "description": "False sorts by score alone."},
+    "seed": {"type": ["integer", "null"], "description": "Makes the answer repeatable."},
+}
 _REFUSALS = {
     "400": "The body is not JSON of this form.",
     "401": "The bearer token is missing or wrong.",
@@ -22,6 +27,14 @@ _REFUSALS = {
 
 def _object(*required: str, **properties: Any) -> dict[str, Any]:
     return {"type": "object", "required": list(required), "properties": properties}
+
+
+def _array(items: Any, description: str) -> dict[str, Any]:
+    return {"type": "array", "items": items, "description": description}
+
+
+def _by_model(schema: Any) -> dict[str, Any]:
+    return {"type": "object", "additionalProperties": schema, "description": "By a model's name."}
 
 
 def _json(description: str, schema: Any) -> dict[str, Any]:
@@ -58,8 +71,20 @@ def description(most_candidates: int, guarded: bool) -> dict[str, Any]:
     chances = {"type": "array", "items": _CHANCE}
     one = {"prediction": _CHANCE, "error": _TEXT, "version": _VERSION}
     terms = {"bias": {"type": "number"}, "fields": _TERMS, "pairs": _TERMS}
-    rank = _object("context", context=_EVENT, candidates=candidates) | {
+    rank: dict[str, Any] = _object("context", context=_EVENT, candidates=candidates) | {
         "additionalProperties": False
+    }
+    choose = rank | {"properties": rank["properties"] | _CHOOSING}
+    choice = {
+        "chosen": _array({"type": "integer", "minimum": 0}, "Places of candidates, best first."),
+        "scores": _array({"type": ["number", "null"]}, "The formula on the plain predictions."),
+        "predictions": _by_model(chances),
+        "propensities": _array(
+            {"type": "number", "exclusiveMinimum": 0, "maximum": 1},
+            "For each chosen candidate, an estimate of its chance to be among the chosen.",
+        ),
+        "versions": _by_model(_VERSION),
+        "errors": errors,
     }
     return {
         "openapi": "3.1.0",
@@ -67,6 +92,7 @@ def description(most_candidates: int, guarded: bool) -> dict[str, Any]:
         "components": {"securitySchemes": {"token": {"type": "http", "scheme": "bearer"}}},
         "security": [{"token": []}] if guarded else [],
         "paths": {
+            "/v1/choose": _post("The candidates to show.", choose, _object(*choice, **choice)),
             "/v1/rank": _post(
                 "The chance of a click for each candidate.",
                 rank,

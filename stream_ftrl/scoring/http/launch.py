@@ -7,7 +7,7 @@ import os
 import signal
 import socket
 import sys
-from contextlib import closing
+from contextlib import ExitStack, closing
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -19,9 +19,14 @@ from uvicorn.supervisors import Multiprocess
 from stream_ftrl.batches import Blobs
 from stream_ftrl.config.loading import load_settings
 from stream_ftrl.config.monitoring import LogSettings
+from stream_ftrl.config.settings import Settings
+from stream_ftrl.errors import SettingsError
 from stream_ftrl.events.faults import Fault
 from stream_ftrl.events.listing import fields_at
 from stream_ftrl.monitoring import logs
+from stream_ftrl.scoring import thompson
+from stream_ftrl.scoring.chooser import decide
+from stream_ftrl.scoring.formula import Formula
 from stream_ftrl.scoring.http.access import token
 from stream_ftrl.scoring.http.metrics import SHARED_FOLDER
 from stream_ftrl.scoring.http.routes import Guards, Routes
@@ -34,57 +39,79 @@ _PLAN = "STREAM_FTRL_SERVE_PLAN"
 _DRAIN_SECONDS = 20
 
 
+class Model(msgspec.Struct):
+    name: str | None
+    """None for the name in the settings, or else that of the file."""
+    file: str
+    follows: bool
+    """Whether the file holds settings, and not weights."""
+
+
 class Plan(msgspec.Struct):
     """All that a worker needs to know. It travels to them in the environment."""
 
-    weights: str | None
-    config: str | None
+    models: list[Model]
+    score: str | None
     overrides: list[str]
     max_body_bytes: int
     max_candidates: int
 
-    def open(self) -> tuple[ModelSource, str]:
-        """A source that is ready, and the model's name."""
-        if self.config:
-            settings = load_settings(Path(self.config), self.overrides)
-            logs.configure(settings.logs)
-            log.info(
-                "waiting for weights in %s. A first start then compiles for a while.",
-                settings.topic("weights"),
-            )
-            source: ModelSource = FollowingSource(
-                settings.topic("weights"), settings.client, math.inf
-            )
-            name = settings.name
-        else:
-            logs.configure(LogSettings())
-            path = Path(self.weights or "")
-            source, name = ModelSource(read_weights(path)), path.stem
-        model = source.model
-        model.rank(Blobs.of([b"{}", b"[]", b"{}"]))  # with faults, so no request compiles a kernel
-        model.rank_logged(b"{}")
-        model.cause(Fault.MISSING_FEATURES, b"{}")
-        dict(fields_at(rb'{"\n": 0}'))  # an escape, as a sampled event may have
-        return source, name
+    def open(self, stack: ExitStack) -> tuple[dict[str, ModelSource], Formula]:
+        """Sources that are ready. Whatever is wrong is refused before any wait for weights."""
+        origins: dict[str, Settings | Path] = {}
+        for model in self.models:
+            path = Path(model.file)
+            settings = load_settings(path, self.overrides) if model.follows else None
+            if (name := model.name or (settings.name if settings else path.stem)) in origins:
+                raise SettingsError(f"two models are named {name!r}")
+            origins[name] = settings or path
+        formula = Formula(self.score, list(origins))
+        followed = (each.logs for each in origins.values() if isinstance(each, Settings))
+        logs.configure(next(followed, LogSettings()))
+        if formula.numbers:
+            log.info("the score takes %s from each request", ", ".join(formula.numbers))
+        files_first = sorted(origins, key=lambda name: isinstance(origins[name], Settings))
+        opened = {name: stack.enter_context(closing(_open(origins[name]))) for name in files_first}
+        sources = {name: opened[name] for name in origins}
+        self._warm_up(sources, formula)
+        return sources, formula
 
-    def application(self, source: ModelSource, name: str) -> Starlette:
+    def _warm_up(self, sources: dict[str, ModelSource], formula: Formula) -> None:
+        """With faults too, so that no request compiles a kernel."""
+        models = {name: source.model for name, source in sources.items()}
+        decide(formula, models, Blobs.of([b"{}", b"[]", b"{}"]), 1, True, None)
+        for model in models.values():
+            model.rank_logged(b"{}")
+            model.cause(Fault.MISSING_FEATURES, b"{}")
+        dict(fields_at(rb'{"\n": 0}'))  # an escape, as a sampled event may have
+        thompson.prepare()
+
+    def application(self, sources: dict[str, ModelSource], formula: Formula) -> Starlette:
         guards = Guards(token(), self.max_body_bytes, self.max_candidates)
         gc.freeze()  # a walk through all of Numba would stall a request
         sys.setswitchinterval(0.0005)
-        return Routes(source, name, guards).application()
+        return Routes(sources, formula, guards).application()
+
+
+def _open(origin: Settings | Path) -> ModelSource:
+    if isinstance(origin, Path):
+        return ModelSource(read_weights(origin))
+    topic = origin.topic("weights")
+    log.info("waiting for weights in %s. A first start then compiles for a while.", topic)
+    return FollowingSource(topic, origin.client, math.inf)
 
 
 def serve(plan: Plan, host: str, port: int, workers: int) -> None:
     # Uvicorn drains, and then passes the signal on to this handler.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
-    source, name = plan.open()
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
-    with (
-        closing(source),
-        socket.create_server((host, port), family=family, backlog=2048) as listener,
-    ):
+    with ExitStack() as stack:
+        opened = plan.open(following := stack.enter_context(ExitStack()))
+        listener = stack.enter_context(
+            socket.create_server((host, port), family=family, backlog=2048)
+        )
         config = uvicorn.Config(
-            f"{__name__}:worker" if workers > 1 else lambda: plan.application(source, name),
+            f"{__name__}:worker" if workers > 1 else lambda: plan.application(*opened),
             factory=True,
             workers=workers,
             log_config=None,
@@ -99,7 +126,7 @@ def serve(plan: Plan, host: str, port: int, workers: int) -> None:
         if workers == 1:
             uvicorn.Server(config).run([listener])
             return
-        source.close()
+        following.close()
         with TemporaryDirectory(prefix="stream-ftrl-") as folder:
             os.environ |= {SHARED_FOLDER: folder, _PLAN: msgspec.json.encode(plan).decode()}
             Multiprocess(config, sockets=[listener]).run()
@@ -107,4 +134,4 @@ def serve(plan: Plan, host: str, port: int, workers: int) -> None:
 
 def worker() -> Starlette:
     plan = msgspec.json.decode(os.environ[_PLAN], type=Plan)
-    return plan.application(*plan.open())
+    return plan.application(*plan.open(ExitStack()))

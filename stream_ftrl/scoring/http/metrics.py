@@ -1,7 +1,7 @@
 """The server's metrics. With several workers, prometheus_client sums them through files."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, generate_latest
 from prometheus_client.multiprocess import MultiProcessCollector
@@ -13,6 +13,7 @@ _SECONDS = 0.0002, 0.0005, 0.001, 0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.5
 
 class ServerMetrics:
     def __init__(self, model: str) -> None:
+        """What belongs to no one model, such as a request, is labelled with the first."""
         self._model, self._registry = model, CollectorRegistry()
         self._fields: set[str] = set()
         self._requests = self._counter("requests", "Requests by answer.", "route", "code")
@@ -22,6 +23,10 @@ class ServerMetrics:
         self._values = self._counter(
             "values", "Sampled values, `known` or `unknown`.", "field", "kind"
         )
+        self._choices = self._counter("choices", "Answers that chose something.").labels(model)
+        self._changed = self._counter(
+            "changed_choices", "Choices that exploration changed."
+        ).labels(model)
         self._seconds = Histogram(
             f"{_PREFIX}request_seconds",
             "Time to answer.",
@@ -41,17 +46,23 @@ class ServerMetrics:
         self._events.labels(self._model, "scored").inc(scored)
         self._events.labels(self._model, "malformed").inc(bad)
 
-    def count_values(self, values: Iterable[tuple[str, bool]]) -> None:
+    def count_choice(self, changed: bool) -> None:
+        self._choices.inc()
+        self._changed.inc(changed)
+
+    def count_values(self, model: str, values: Iterable[tuple[str, bool]]) -> None:
         for name, known in values:
             field = name[:_LONGEST_NAME].encode(errors="replace").decode()
             if len(self._fields) < _MOST_FIELDS:
                 self._fields.add(field)
             label = field if field in self._fields else "*"
-            self._values.labels(self._model, label, "known" if known else "unknown").inc()
+            self._values.labels(model, label, "known" if known else "unknown").inc()
 
-    def page(self, version: int, age: float) -> bytes:
-        self._version.labels(self._model).set(version)
-        self._age.labels(self._model).set(age)
+    def page(self, models: Mapping[str, tuple[int, float]]) -> bytes:
+        """`models` has the version and the age of each."""
+        for model, (version, age) in models.items():
+            self._version.labels(model).set(version)
+            self._age.labels(model).set(age)
         if SHARED_FOLDER not in os.environ:
             return generate_latest(self._registry)
         MultiProcessCollector(together := CollectorRegistry())  # type: ignore[no-untyped-call]

@@ -1,10 +1,10 @@
-"""The ASGI application. A request takes well under a millisecond, so it runs on the event loop."""
+"""The ASGI application. A request takes about a millisecond, so it runs on the event loop."""
 
 import random
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from hmac import compare_digest
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 import msgspec
 from starlette.applications import Starlette
@@ -16,7 +16,9 @@ from starlette.routing import Route
 from stream_ftrl.batches import Blobs, Records
 from stream_ftrl.clock import Timer
 from stream_ftrl.errors import StreamFtrlError
-from stream_ftrl.events.candidates import MEMBERS, merged
+from stream_ftrl.events.candidates import MEMBERS, Scanned, merged
+from stream_ftrl.scoring.chooser import decide
+from stream_ftrl.scoring.formula import Formula
 from stream_ftrl.scoring.http.description import description
 from stream_ftrl.scoring.http.metrics import ServerMetrics
 from stream_ftrl.scoring.requests import check_context, decoded
@@ -40,18 +42,30 @@ class _RankRequest(msgspec.Struct, forbid_unknown_fields=True):
     candidates: list[msgspec.Raw] | msgspec.UnsetType = msgspec.UNSET
 
 
-_RANK = msgspec.json.Decoder(_RankRequest)
+class _ChooseRequest(_RankRequest):
+    count: Annotated[int, msgspec.Meta(ge=1)] = 1
+    explore: bool = True
+    seed: int | None = None
+
+
+_RANK, _CHOOSE = msgspec.json.Decoder(_RankRequest), msgspec.json.Decoder(_ChooseRequest)
 
 
 class Routes:
-    def __init__(self, source: ModelSource, name: str, guards: Guards) -> None:
-        self._source, self._guards, self._metrics = source, guards, ServerMetrics(name)
+    def __init__(
+        self, sources: Mapping[str, ModelSource], formula: Formula, guards: Guards
+    ) -> None:
+        """Only /v1/choose uses more than the first model."""
+        self._sources, self._formula, self._guards = sources, formula, guards
+        self._first = next(iter(sources))
+        self._metrics = ServerMetrics(self._first)
         self._sample_timer = Timer(_SAMPLE_MILLISECONDS, due_at_once=True)
 
     def application(self) -> Starlette:
         described = description(self._guards.max_candidates, bool(self._guards.token))
         return Starlette(
             routes=[
+                self._post("/v1/choose", self._choose),
                 self._post("/v1/rank", self._rank),
                 self._post("/v1/predict", self._predict),
                 self._post("/v1/explain", self._explain),
@@ -63,15 +77,15 @@ class Routes:
         )
 
     def _metrics_page(self, _: Request) -> Response:
-        source = self._source
-        return PlainTextResponse(self._metrics.page(source.model.header.version, source.age))
+        models = {n: (each.model.header.version, each.age) for n, each in self._sources.items()}
+        return PlainTextResponse(self._metrics.page(models))
 
     def _post(self, path: str, answer: Callable[[ServedModel, bytes], Any]) -> Route:
         async def endpoint(request: Request) -> Response:
             started, code = time.perf_counter(), 500
             try:
                 body = await self._body(request)
-                response, code = _json(answer(self._source.model, body)), 200
+                response, code = _json(answer(self._sources[self._first].model, body)), 200
             except HTTPException as refusal:
                 code = refusal.status_code
                 response = _json({"error": refusal.detail}, code, refusal.headers)
@@ -106,19 +120,36 @@ class Routes:
             413, f"the body is over {most} bytes: see --max-body-bytes", {"connection": "close"}
         )
 
+    def _choose(self, first: ServedModel, body: bytes) -> dict[str, Any]:
+        request = decoded(_CHOOSE, body, _UNFIT)
+        context, candidates = self._events(request)
+        models = {name: each.model for name, each in self._sources.items()} | {self._first: first}
+        events = context if candidates is None else Blobs.of([context, *candidates])
+        choice = decide(self._formula, models, events, request.count, request.explore, request.seed)
+        self._count(models, context, candidates, len(choice.scores), choice.errors)
+        if choice.chosen:
+            self._metrics.count_choice(choice.changed)
+        return {
+            "chosen": choice.chosen,
+            "scores": choice.scores.tolist(),
+            "predictions": {name: each.tolist() for name, each in choice.predictions.items()},
+            "propensities": choice.propensities,
+            "versions": choice.versions,
+            "errors": _listed(choice.errors),
+        }
+
     def _rank(self, model: ServedModel, body: bytes) -> dict[str, Any]:
-        request, most = decoded(_RANK, body, _UNFIT), self._guards.max_candidates
-        check_context(context := bytes(request.context))
-        candidates = None if request.candidates is msgspec.UNSET else request.candidates
-        if len(candidates or ()) > most:
-            raise HTTPException(422, f"there are over {most} candidates: see --max-candidates")
-        ranking = self._counted(model, context, candidates)
+        ranking = self._counted(model, *self._events(decoded(_RANK, body, _UNFIT)))
         # NaN is written as null.
         answer = {"predictions": ranking.tolist(), "version": ranking.version}
-        errors = [
-            {"index": index, "error": cause} for index, cause in sorted(ranking.errors.items())
-        ]
-        return answer | {"errors": errors} if errors else answer
+        return answer | {"errors": _listed(ranking.errors)} if ranking.errors else answer
+
+    def _events(self, request: _RankRequest) -> tuple[bytes, list[Any] | None]:
+        check_context(context := bytes(request.context))
+        candidates = None if request.candidates is msgspec.UNSET else request.candidates
+        if len(candidates or ()) > (most := self._guards.max_candidates):
+            raise HTTPException(422, f"there are over {most} candidates: see --max-candidates")
+        return context, candidates
 
     def _predict(self, model: ServedModel, body: bytes) -> dict[str, Any]:
         decoded(MEMBERS, body, _UNFIT)
@@ -143,21 +174,32 @@ class Routes:
         ranking = (
             model.rank_logged(context)
             if candidates is None
-            else model.rank(Blobs.of([context, *candidates]))
+            else model.rank(Scanned.of(Blobs.of([context, *candidates])))
         )
-        self._metrics.count_events(len(ranking) - len(ranking.errors), len(ranking.errors))
-        if (
-            len(ranking)
-            and self._sample_timer.due()
-            and (row := random.randrange(len(ranking))) not in ranking.errors
-        ):
-            event = (
-                _item(model, merged(context, bytes(candidates[row])), 0)
-                if candidates
-                else _item(model, context, row)
-            )
-            self._metrics.count_values(model.known(event))
+        self._count({self._first: model}, context, candidates, len(ranking), ranking.errors)
         return ranking
+
+    def _count(
+        self,
+        models: Mapping[str, ServedModel],
+        context: bytes,
+        candidates: list[Any] | None,
+        size: int,
+        errors: Mapping[int, str],
+    ) -> None:
+        self._metrics.count_events(size - len(errors), len(errors))
+        if not (size and self._sample_timer.due()) or (row := random.randrange(size)) in errors:
+            return
+        event, place = (
+            (merged(context, bytes(candidates[row])), 0) if candidates else (context, row)
+        )
+        for name, model in models.items():
+            if model.spec.each or candidates or len(models) == 1:  # or it may not read the slate
+                self._metrics.count_values(name, model.known(_item(model, event, place)))
+
+
+def _listed(errors: Mapping[int, str]) -> list[dict[str, Any]]:
+    return [{"index": index, "error": cause} for index, cause in sorted(errors.items())]
 
 
 def _item(model: ServedModel, event: bytes, place: int) -> bytes:

@@ -1,0 +1,113 @@
+"""A score as arithmetic over names. Python parses the text, and nothing ever runs it."""
+
+import ast
+import math
+from collections.abc import Callable, Mapping, Sequence
+from difflib import SequenceMatcher
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from stream_ftrl.errors import SettingsError
+
+Columns: TypeAlias = Mapping[str, NDArray[np.float64]]
+_Term: TypeAlias = Callable[[Columns], Any]
+_LONGEST, _MOST_TERMS = 1000, 100
+_NEAR_MISS = 0.8  # difflib's likeness: `clik` has 0.89 with `click`, and `click_bid` 0.71
+_SIGNS = {ast.UAdd: np.positive, ast.USub: np.negative}
+_OPERATORS = {
+    ast.Add: np.add,
+    ast.Sub: np.subtract,
+    ast.Mult: np.multiply,
+    ast.Div: np.divide,
+    ast.Pow: np.power,
+}
+
+
+class Formula:
+    """Any name that is no model's is the path of a number in the request.
+
+    Those cannot be known at the start. So a slip is caught by what it does to the models: each must
+    be used, and no other name may be nearly a model's.
+    """
+
+    def __init__(self, text: str | None, models: Sequence[str]) -> None:
+        if not models:
+            raise SettingsError("there is no model to choose with")
+        if text is None and len(models) > 1:
+            raise SettingsError(f"several models need a score, such as {' * '.join(models)!r}")
+        self.text = models[0] if text is None else text.strip()
+        self._names: list[str] = []
+        self._terms = 0
+        # A model that stands alone may have any name, such as `ads-ctr`.
+        self._root = self._term(ast.Name(self.text) if self.text in models else self._parsed())
+        self.numbers = [name for name in dict.fromkeys(self._names) if name not in models]
+        self._check_names(models)
+
+    def __call__(self, columns: Columns) -> NDArray[np.float64]:
+        """What has no value, such as 0 / 0, comes out as not finite."""
+        with np.errstate(all="ignore"):
+            return np.array(self._root(columns))
+
+    def _parsed(self) -> ast.expr:
+        if len(self.text) > _LONGEST:
+            raise SettingsError(f"the score is over {_LONGEST} characters long")
+        if "#" in self.text:  # Python would drop the rest
+            raise self._refusal("has a '#'")
+        try:
+            return ast.parse(" ".join(self.text.split()), mode="eval").body
+        except (SyntaxError, ValueError, RecursionError, MemoryError):
+            raise self._refusal("is not a formula, such as 'bid * click'") from None
+
+    def _term(self, node: ast.expr) -> _Term:
+        self._count_term()
+        match node:
+            case ast.BinOp(left, operator, right) if type(operator) in _OPERATORS:
+                apply, first = _OPERATORS[type(operator)], self._term(left)
+                second = self._term(right)
+                return lambda columns: apply(first(columns), second(columns))
+            case ast.UnaryOp(sign, operand) if type(sign) in _SIGNS:
+                signed, inner = _SIGNS[type(sign)], self._term(operand)
+                return lambda columns: signed(inner(columns))
+            case ast.Constant(int() | float() as value) if not isinstance(value, bool):
+                if not math.isfinite(number := float(str(value))):
+                    raise self._refusal("has a number that is too large")
+                return lambda _: number
+        self._names.append(name := self._path(node))
+        return lambda columns: columns[name]
+
+    def _path(self, node: ast.expr) -> str:
+        match node:
+            case ast.Name(name):
+                return name
+            case ast.Attribute(parent, name):
+                self._count_term()
+                return f"{self._path(parent)}.{name}"
+            case ast.Subscript(parent, ast.Constant(int(place))) if not isinstance(place, bool):
+                self._count_term()
+                return f"{self._path(parent)}[{place}]"
+        raise self._refusal("may hold only names, numbers, brackets and + - * / **")
+
+    def _count_term(self) -> None:
+        self._terms += 1
+        if self._terms > _MOST_TERMS:
+            raise SettingsError(f"the score has over {_MOST_TERMS} names, numbers and operators")
+
+    def _check_names(self, models: Sequence[str]) -> None:
+        for model in models:
+            for name in self.numbers:
+                if SequenceMatcher(None, name.lower(), model.lower()).ratio() >= _NEAR_MISS:
+                    raise self._refusal(
+                        f"has {name!r}, which is no model. Did you mean {model!r}? "
+                        "If it is a number of the request, give the model a name less like it"
+                    )
+        for model in models:
+            if model not in self._names:
+                fix = "Use it, or do not load it"
+                if not model.isidentifier():
+                    fix = "Give it a name of letters, digits and underscores"
+                raise self._refusal(f"leaves out the model {model!r}. {fix}")
+
+    def _refusal(self, cause: str) -> SettingsError:
+        return SettingsError(f"the score {self.text!r} {cause}.")
