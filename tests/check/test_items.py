@@ -19,11 +19,12 @@ def nested(flat):
 
 
 def logs(fields, per_request=1):
-    """A field has so many values, drawn for each impression, or is its `request`'s or `user`'s."""
+    """A field has so many values, drawn for each impression, or goes with a request or a user."""
     rng, shown, clicked = random.Random(4), [], []
     for n in range(1200):
         if n % per_request == 0:
             shared = {"request": rng.randrange(40), "user": rng.randrange(60)}
+            shared["group"] = shared["user"] % 10
         flat = {k: f"v{shared[v] if v in shared else rng.randrange(v)}" for k, v in fields.items()}
         event = {"impression_id": f"i{n}", "timestamp": T + n // per_request * 7000}
         event["request_id"] = f"r{n // per_request}"
@@ -46,7 +47,7 @@ def explored(drafted):
         ({"ad_id": 30, "product_id": 90}, 1, ["ad_id"]),
         ({"sku": 30, "last_item_id": 90, "page.product_id": 90}, 1, ["sku"]),
         ({"video_id": 30, "product_id": "request"}, 4, ["video_id"]),
-        ({"user_id": "user", "ad": "user", "item_id": 30}, 1, ["item_id"]),
+        ({"user_id": "user", "ad_id": "group", "item_id": 30}, 1, ["item_id"]),
         ({"product_id": "request", "x": 30}, 4, []),
         ({"product_id": 30, "offer_id": 50}, 1, []),
         ({"video_id": 30, "campaign_id": 8}, 1, []),
