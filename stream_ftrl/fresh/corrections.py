@@ -133,6 +133,12 @@ class Corrections:
         order = np.flatnonzero(values)[np.argsort(keys[values != 0])]
         return Correction(keys[order], values[order])
 
+    def precisions(self, field: int) -> tuple[Hashes, Floats]:
+        """How sure the early labels are of the field's features, whether or not they are served."""
+        known = self._memory.evidence
+        slots, (clock, tau) = known.slots[known.slots["field"] == field], known.time[0].tolist()
+        return slots["key"], slots["h"] * np.exp((slots["clock"] - clock) / tau)
+
 
 @kernel
 def _summary(memory: _Memory) -> tuple[int, float]:

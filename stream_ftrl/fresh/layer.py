@@ -33,7 +33,7 @@ class FreshLayer:
     ) -> None:
         self._feeds, self._watch, self._main, self._clock = feeds, watch, main, clock
         self._early, self._exact_lag = settings.early(), settings.lag
-        self._corrections, self._size = self._blank(), 0
+        self.corrections, self._size = self._blank(), 0
         self._follower: Follower | None = None
         self._timer = Timer(min(SECOND, self._early.join.grace), clock)
         self._log_timer, self._logged = (
@@ -44,7 +44,7 @@ class FreshLayer:
     def observe(self, rows: LabelledRows) -> None:
         """Take what the model has learnt."""
         if self._follower:
-            self._corrections.learn_exact(rows)
+            self.corrections.learn_exact(rows)
 
     def step(self, settled: Callable[[], Learner]) -> None:
         """It begins where the model stands, once that has caught up."""
@@ -55,7 +55,7 @@ class FreshLayer:
         except GapError as error:  # the model may have lost nothing, and must go on
             log.warning("the fresh layer is rebuilt, since %s", error.gap)
             self.close()
-            self._follower, self._corrections = None, self._blank()
+            self._follower, self.corrections = None, self._blank()
 
     def _blank(self) -> Corrections:
         return Corrections(self._exact_lag, bool(self._early.only_if))
@@ -70,7 +70,7 @@ class FreshLayer:
             examples = self._follower.feed.next()
             self._follower.update()
             if examples and examples.size:
-                self._corrections.learn_early(settled().rows_of(examples), settled().model)
+                self.corrections.learn_early(settled().rows_of(examples), settled().model)
             if turn and self._follower.feed.starved:
                 break
         if (state := self._state()) != self._logged and self._log_timer.due():
@@ -82,12 +82,12 @@ class FreshLayer:
             self._logged = state
 
     def correction(self, model: Model) -> Correction | None:
-        correction = self._corrections.of(model) if self._state() is FreshState.ON else None
+        correction = self.corrections.of(model) if self._state() is FreshState.ON else None
         self._size = len(correction.keys) if correction else 0
         return correction
 
     def stats(self) -> FreshStats:
-        clock, layer = self._follower.feed.clock if self._follower else None, self._corrections
+        clock, layer = self._follower.feed.clock if self._follower else None, self.corrections
         age = None if clock is None else (self._clock.now() - clock) / SECOND
         return FreshStats(self._state(), age, self._size, layer.early_share, layer.gain)
 
@@ -101,4 +101,4 @@ class FreshLayer:
             return FreshState.REBUILDING
         if self._follower.is_behind or self._main.is_holding:
             return FreshState.LATE
-        return FreshState[self._corrections.fitness.name]
+        return FreshState[self.corrections.fitness.name]

@@ -132,9 +132,10 @@ class Trainer:
         """The `last` version has no corrections, since nobody would be there to fade them."""
         stages = self._stages
         learner = stages.pipeline.settled()
-        weights, model = learner.weights(), learner.model
+        layer = None if last else stages.fresh
+        weights, model = learner.weights(layer.corrections if layer else None), learner.model
         stages.count_clicks()
-        correction = stages.fresh.correction(model) if stages.fresh and not last else None
+        correction = layer.correction(model) if layer else None
         version = weights, stages.clock, model.stats().examples, self._around.clock.now()
         self._outputs.publishing.start(partial(self._outputs.publisher.offer, *version, correction))
 

@@ -27,12 +27,13 @@ from stream_ftrl.evaluation.quality import Evaluator
 from stream_ftrl.evaluation.slices import Slices
 from stream_ftrl.events.features import ALL_OTHERS, FeatureSpec, field_id
 from stream_ftrl.events.stream_hasher import StreamHasher
+from stream_ftrl.fresh.corrections import Corrections
 from stream_ftrl.join.stats import JoinStats
 from stream_ftrl.model.centring import Centring
 from stream_ftrl.model.model import Model
 from stream_ftrl.model.probes import NO_PROBES
 from stream_ftrl.store.manifests import Forgotten, united
-from stream_ftrl.training.exploration import with_evidence
+from stream_ftrl.training.exploration import Sampling, with_evidence
 from stream_ftrl.training.field_names import FieldNames
 from stream_ftrl.training.forgetting import Blocklist, purge
 from stream_ftrl.training.places import first_places
@@ -185,11 +186,14 @@ class Learner:
         self.evaluator.add(rows.labels, rows.weights, progressive)
         return progressive
 
-    def weights(self) -> Weights:
-        """As they are to be served: recentred."""
+    def weights(self, early: Corrections | None = None) -> Weights:
+        """As they are to be served: recentred. `early` adds to the evidence of explored fields."""
         shift, plain = self.centring.recentre(self.model), self.model.weights()
         places = first_places(self.model, self.centring, self._entries, list(self.scales()))
-        plain = with_evidence(plain, self.model, self.spec.explored, self._negative_rate)
+        if explored := self.spec.explored:
+            labels, weights, _ = self.evaluator.window()
+            sampling = Sampling(labels.sum() / max(weights.sum(), 1), self._negative_rate)
+            plain = with_evidence(plain, self.model, early, explored, sampling)
         return plain._replace(
             bias=plain.bias + shift,
             shift=shift,
