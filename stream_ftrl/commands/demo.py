@@ -1,5 +1,5 @@
 def demo() -> None:
-    """Watch a model learn simulated traffic. Needs no Kafka and no settings."""
+    """Watch a model learn simulated traffic and find a good new ad. Needs no Kafka."""
     from stream_ftrl.simulate.demo import run_demo
 
     run_demo()

@@ -1,14 +1,13 @@
-"""The live trainer on librdkafka's built-in cluster, with traffic whose truth is known."""
+"""The live trainer on librdkafka's built-in cluster, in a closed loop whose truth is known."""
 
 import logging
 import socket
 import threading
 import time
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, contextmanager
 
-import numpy as np
 from confluent_kafka import Producer
 
 from stream_ftrl.clock import Timer
@@ -24,130 +23,140 @@ from stream_ftrl.monitoring import logs, terminal
 from stream_ftrl.monitoring.server import serve
 from stream_ftrl.monitoring.service import StatusHolder, stop_on_signals
 from stream_ftrl.monitoring.status import Phase, Status
+from stream_ftrl.scoring.chooser import Chooser
 from stream_ftrl.scoring.scorer import Scorer
+from stream_ftrl.simulate.market import FEATURES, Market
 from stream_ftrl.simulate.pacing import paced
 from stream_ftrl.simulate.producer import Topic, produce
-from stream_ftrl.simulate.traffic import Traffic, TrafficBatch
+from stream_ftrl.simulate.traffic import Traffic
 from stream_ftrl.simulate.warmup import compile_kernels
 
-EVENTS_PER_SECOND = 6000  # the cluster keeps 5 MiB a partition: about 12 seconds of these
-ACTS, LAUNCH = (14, 12), 20  # seconds before and after the restart, and until a campaign starts
+REQUESTS_PER_SECOND = 400
+HISTORY = 100 * SECOND  # the cluster keeps 5 MiB a partition: about three times as much
+# Seconds until the restart, from then until the launch, and at most from then until the end.
+RESTART, LAUNCH, SEARCH = 8, 3, 15
+FOUND = 0.8  # the new ad's share of the traffic
 SETTINGS = {
     "name": "demo",
-    "features": {"*": "category"},
+    "features": FEATURES,
     "join": {"window": "3s", "grace": "500ms", "idle_timeout": "1s"},
     "fresh": {"enabled": True, "window": "300ms", "grace": "300ms"},
-    "sampling": {"negative_rate": 0.5},
     "checkpoints": {"interval": "5s"},
     "weights": {"interval": "500ms"},
     "metrics": {"window": 15_000},
 }
 
 
-class _Truth:
-    """Simulated traffic, and the log loss of its true probabilities."""
+class _Stage:
+    """Runs trainers and the ad server, and shows how they do."""
 
-    def __init__(self, settings: Settings) -> None:
-        self.traffic = Traffic(
-            6, click_rate=0.2, interactions=1.5, events_per_second=EVENTS_PER_SECOND,
-            start=wall_time(), window=settings.join.window,
-            launches={LAUNCH * EVENTS_PER_SECOND: 2},
+    def __init__(self, settings: Settings, stack: ExitStack) -> None:
+        self.holder = StatusHolder(settings, "run", logged=False)
+        requests = Traffic(
+            3, click_rate=0.25, interactions=0.5, events_per_second=REQUESTS_PER_SECOND,
+            start=wall_time() - HISTORY, window=settings.join.window,
         )  # fmt: skip
-        self.first: TrafficBatch | None = None
-        self.campaign: TrafficBatch | None = None
-        self._losses = np.zeros(2)
+        self.market = Market(requests, most_waiting=REQUESTS_PER_SECOND // 10)
+        self.interrupted = stack.enter_context(stop_on_signals())
+        self._settings, self._stack = settings, stack
+        self._threads = stack.enter_context(ThreadPoolExecutor())
+        topics = Topic(settings.impressions.topics), Topic(settings.clicks.topics)
+        for topic in topics:
+            Cluster(settings.client).ensure_topic(topic.name)
+        finished = threading.Event()
+        batches = paced(self.market, stop=finished)
+        self._jobs: list[Future[None] | Future[tuple[int, int]]] = [
+            self._threads.submit(produce, settings.client, batches, *topics)
+        ]
+        stack.callback(finished.set)
+        self._show = stack.enter_context(terminal.live_view())
 
-    @property
-    def floor(self) -> float:
-        return float(self._losses[0] / max(self._losses[1], 1))
+    @contextmanager
+    def trainer(self) -> Iterator[None]:
+        stop = threading.Event()
+        job = self._threads.submit(train, self._settings, JoinedTopics, Start(), self.holder, stop)
+        self._jobs.append(job)
+        try:
+            yield
+        finally:
+            stop.set()
+        job.result()
 
-    def batches(self, stop: threading.Event) -> Iterator[TrafficBatch]:
-        for batch in paced(self.traffic, stop=stop):
-            self._losses += [batch.losses().sum(), batch.size]
-            self.first = self.first if self.first and self.first.size >= 3 else batch
-            if not self.campaign and batch.of_launch(0).sum() >= 20:
-                self.campaign = batch
-            yield batch
+    def play(self, seconds: float, until: Callable[[], bool] = lambda: False) -> None:
+        ends = time.monotonic() + seconds
+        while time.monotonic() < ends and not self.interrupted.wait(0.25) and not until():
+            for job in self._jobs:
+                if job.done():
+                    job.result()  # raises what ended it
+            status = self.holder.status
+            if status.phase is not Phase.STOPPING:  # of the trainer before
+                self._show(status, self.floor(status))
+            if not self.market.chooser and status.weights and status.weights.version:
+                scorer = Scorer.follow(self._settings.topic("weights"), self._settings.client)
+                self.market.chooser = Chooser({"click": self._stack.enter_context(scorer)})
+
+    def floor(self, status: Status) -> float:
+        """The log loss of the true probabilities, over the examples that the model's loss is of."""
+        if not (status.model and status.model.examples):
+            return 0.0
+        learnt = self.market.shown.losses()[: status.model.examples]
+        return float(learnt[-self._settings.metrics.window :].mean())
 
 
 def run_demo() -> None:
     compile_kernels()
-    with _built_in_cluster() as address, stop_on_signals() as interrupted:
+    with _built_in_cluster() as address, ExitStack() as stack:
         metrics = {**SETTINGS["metrics"], "port": _free_port()}  # type: ignore[dict-item]
         settings = build_settings(
             {**SETTINGS, "kafka": {"bootstrap.servers": address}, "metrics": metrics}
         )
         logs.configure(settings.logs)
         logging.getLogger("stream_ftrl").setLevel(logging.WARNING)
-        topics = Topic(settings.impressions.topics), Topic(settings.clicks.topics)
-        for topic in topics:
-            Cluster(settings.client).ensure_topic(topic.name)
-        truth, holder, finished = (
-            _Truth(settings),
-            StatusHolder(settings, "run", logged=False),
-            threading.Event(),
+        stage = _Stage(settings, stack)
+        port = stack.enter_context(serve(settings.metrics, lambda: stage.holder.status))
+        print(
+            f"Simulated traffic: up to {REQUESTS_PER_SECOND} requests a second, with late clicks.\n"
+            f"A Chooser shows one of {len(stage.market.ads)} ads for each. Only that is learnt.\n"
+            "The floor is the log loss of the true click rates, which no model can beat.\n"
+            f"Metrics: http://127.0.0.1:{port}/metrics",
+            flush=True,
         )
-        with (
-            ThreadPoolExecutor() as threads,
-            serve(settings.metrics, lambda: holder.status) as port,
-        ):
-            print(
-                f"Simulated traffic: {EVENTS_PER_SECOND:,} impressions a second, with late clicks."
-            )
-            print("The floor is the log loss of its true click rates, which no model can beat.")
-            print(f"Metrics: http://127.0.0.1:{port}/metrics", flush=True)
-            traffic = threads.submit(produce, settings.client, truth.batches(finished), *topics)
-            watching = _watch_campaign(settings, holder, truth)
-            try:
-                with terminal.live_view() as show, closing(watching):
-                    for act, seconds in enumerate(ACTS):
-                        if act and not interrupted.is_set():
-                            print(_restart_line(holder.status), flush=True)
-                        stop, ends = threading.Event(), time.monotonic() + seconds
-                        trainer = threads.submit(
-                            train, settings, JoinedTopics, Start(), holder, stop
-                        )
-                        while time.monotonic() < ends and _running(trainer, traffic):
-                            if holder.status.phase is not Phase.STOPPING:  # of the trainer before
-                                show(holder.status, truth.floor)
-                            next(watching)
-                            if interrupted.wait(0.25):
-                                break
-                        stop.set()
-                        trainer.result()
-            finally:
-                finished.set()
-            traffic.result()
-        if not interrupted.is_set():
-            _conclude(settings, holder.status, truth)
+        with stage.trainer():
+            stage.play(RESTART)
+        if stage.interrupted.is_set():
+            return
+        print(_restart_line(stage.holder.status), flush=True)
+        with stage.trainer():
+            stage.play(LAUNCH)
+            if stage.interrupted.is_set():
+                return
+            outcome = _launch(stage)
+        stack.close()  # the live view ends before the last words
+        if not stage.interrupted.is_set():
+            print(_learning_line(stage), outcome, sep="\n")
 
 
-def _watch_campaign(
-    settings: Settings, holder: StatusHolder, truth: _Truth
-) -> Generator[None, None, None]:
-    """Once the campaign has begun, says each second what an ad server predicts for it."""
-    while not (truth.campaign and holder.status.weights and holder.status.weights.version):
-        yield
-    rows, timer = np.flatnonzero(truth.campaign.of_launch(0)), Timer(SECOND, due_at_once=True)
-    events = [truth.campaign.impressions.values[row] for row in rows.tolist()]
-    print(
-        f"A new campaign is clicked at {truth.campaign.probabilities[rows].mean():.0%}. "
-        f"Its exact labels take {settings.lag / SECOND} s, and the fresh layer does not wait."
+def _launch(stage: _Stage) -> str:
+    """Adds a good ad and watches until it is found. Returns how that went."""
+    market, start, timer = stage.market, wall_time(), Timer(SECOND)
+    new, share = market.launch(appeal=2), 0.0
+    print("A new ad has twice the click rate of the best old one. The model has never seen it.")
+
+    def found() -> bool:
+        nonlocal share
+        if timer.due():
+            shown = market.shown
+            share = shown.between(shown.times[-1] - SECOND, wall_time()).share_of(new)
+            age = (wall_time() - start) / SECOND
+            print(f"  after {age:.1f} s it gets {share:.0%} of the traffic", flush=True)
+        return share >= FOUND
+
+    stage.play(SEARCH, until=found)
+    return (
+        f"The new ad was {'found' if share > 0.5 else 'not found yet'}: it gets {share:.0%} of "
+        f"the traffic, {len(market.shown.between(start, wall_time()).times):,} requests after "
+        "its launch."
     )
-    with Scorer.follow(settings.topic("weights"), settings.client) as scorer:
-        while True:
-            if timer.due():
-                rate = scorer.predict_batch(events).mean()
-                age = (wall_time() - truth.campaign.times[0]) / SECOND
-                print(
-                    f"  after {age:.1f} s it is served at {rate:.0%}",
-                    flush=True,
-                )
-            yield
-
-
-def _running(*jobs: Future[None] | Future[tuple[int, int]]) -> bool:
-    return not any(job.done() for job in jobs)
 
 
 def _restart_line(status: Status) -> str:
@@ -158,19 +167,15 @@ def _restart_line(status: Status) -> str:
     )
 
 
-def _conclude(settings: Settings, status: Status, truth: _Truth) -> None:
-    assert status.quality and status.origin and status.origin.model and truth.first
-    quality = status.quality
-    print(
+def _learning_line(stage: _Stage) -> str:
+    status = stage.holder.status
+    assert status.quality and status.origin and status.origin.model
+    loss = status.quality.log_loss
+    return (
         f"Restored {status.origin.model.examples:,} examples and learnt on. Log loss is "
-        f"{quality.log_loss:.4f}: a constant guess gives "
-        f"{quality.log_loss / quality.normalized_entropy:.4f}, and the floor is {truth.floor:.4f}."
+        f"{loss:.4f}: a constant guess gives {loss / status.quality.normalized_entropy:.4f}, "
+        f"and the floor is {stage.floor(status):.4f}."
     )
-    with Scorer.follow(settings.topic("weights"), settings.client, timeout=5) as scorer:
-        predictions = scorer.predict_batch(truth.first.impressions.values[:3])
-    pairs = zip(predictions, truth.first.probabilities, strict=False)
-    guesses = ", ".join(f"{guess:.2f} (truly {true:.2f})" for guess, true in pairs)
-    print(f"A Scorer on version {scorer.version} of the weights predicts {guesses}.")
 
 
 @contextmanager

@@ -3,20 +3,37 @@
 import math
 from collections.abc import Callable, Iterator
 from threading import Event
+from typing import Protocol, TypeVar
 
 from stream_ftrl.config.base import SECOND
 from stream_ftrl.config.times import wall_time
-from stream_ftrl.simulate.traffic import BLOCK, Traffic, TrafficBatch
+from stream_ftrl.simulate.traffic import BLOCK
 
 TICK_SECONDS = 0.05
+Batch_co = TypeVar("Batch_co", covariant=True)
+
+
+class Stream(Protocol[Batch_co]):
+    """`Traffic`, or a `Market`."""
+
+    start: int
+    events_per_second: float
+
+    @property
+    def position(self) -> int: ...
+
+    @property
+    def clicks_to_come(self) -> int: ...
+
+    def next(self, size: int, clicks_before: int | None = None) -> Batch_co: ...
 
 
 def paced(
-    traffic: Traffic,
+    traffic: Stream[Batch_co],
     events: int | None = None,
     stop: Event | None = None,
     clock: Callable[[], int] = wall_time,
-) -> Iterator[TrafficBatch]:
+) -> Iterator[Batch_co]:
     """Hand out each impression and click once the clock has passed its time.
 
     What is already due comes at full speed, so traffic that starts in the past is a backlog that

@@ -27,17 +27,15 @@ def test_help_loads_no_heavy_library():
 
 
 @pytest.mark.new_interpreter
-def test_the_demo_learns_restores_and_scores():
+def test_the_demo_learns_restores_and_finds_a_good_new_ad():
     printed = cli("demo").stdout
     figures = r"Restored ([\d,]+) examples.* is (\S+): a constant guess gives (\S+), .* is (\S+)\."
     restored, *losses = re.search(figures, printed).groups()
     loss, constant, floor = map(float, losses)
     assert restored != "0"
     assert loss - floor < 0.5 * (constant - floor)
-    # The campaign is clicked twice as often as the rest. When each reading falls varies with load.
-    true_rate = int(re.search(r"is clicked at (\d+)%", printed)[1])
-    assert 0.7 < max(map(int, re.findall(r"it is served at (\d+)%", printed))) / true_rate < 1.3
-    assert "A Scorer on version" in printed
+    found = re.fullmatch(r"The new ad was found: it gets (\d+)% .*", printed.splitlines()[-1])
+    assert found and int(found[1]) > 50, printed
     assert "\x1b" not in printed
 
 
