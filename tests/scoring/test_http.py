@@ -7,9 +7,12 @@ import sys
 
 import pytest
 
-from stream_ftrl import Scorer
+from stream_ftrl import Chooser, Scorer, StreamFtrlError
+from stream_ftrl.commands.serve import serve
+from stream_ftrl.weights.file import write_weights
 from tests.golden import EVENTS, GOLDEN
 from tests.harness import until
+from tests.scoring.choosing import ads, model
 from tests.scoring.server import serving
 from tests.system.topics import live_traffic
 
@@ -93,6 +96,51 @@ def test_schemathesis_finds_nothing(server, tmp_path):
     assert "Tested: 7" in result.stdout, result.stdout
 
 
+@pytest.mark.parametrize("workers", [1, 2])
+def test_choices_equal_the_python_choosers(tmp_path, workers):
+    write_weights(tmp_path / "a", *model([0, 0.1, 0.2], [0, 1, 2], version=3))
+    write_weights(tmp_path / "b", *model([0.1, 0, 0], version=4))
+    scorers = {"click": Scorer.load(tmp_path / "a"), "buy": Scorer.load(tmp_path / "b")}
+    chooser, changed = Chooser(scorers, score := "bid * click * buy"), 0
+    request = {"context": {"features": {"site": "a"}}, "candidates": ads(1, 1, 1, "x")}
+    models = "--model", f"click={tmp_path / 'a'}", "--model", f"buy={tmp_path / 'b'}"
+    with serving(tmp_path, *models, "--score", score, "--workers", workers) as server:
+        for seed in range(10):
+            choice = chooser.choose(**request, count=2, seed=seed)
+            changed += choice.chosen != chooser.choose(**request, count=2, explore=False).chosen
+            assert server.post("/v1/choose", request | {"count": 2, "seed": seed})[1] == {
+                "chosen": choice.chosen,
+                "scores": [*choice.scores[:3], None],
+                "predictions": {name: list(each) for name, each in choice.predictions.items()},
+                "propensities": choice.propensities,
+                "versions": {"click": 3, "buy": 4},
+                "errors": [{"index": 3, "error": "its 'bid' is not a number"}],
+            }
+        assert server.post("/v1/rank", request)[1]["version"] == 3
+        assert server.post("/v1/choose", request | {"count": 0})[0] == 400
+        assert server.metric("serve_choices_total") == 10
+        assert 0 < server.metric("serve_changed_choices_total") == changed
+        assert server.metric("serve_version", model="buy") == 4
+
+
+@pytest.mark.parametrize(
+    ("models", "score", "cause"),
+    [
+        (["click"], None, "expected NAME=FILE"),
+        (["click=none"], None, "cannot read none"),
+        (["click=m.yaml", f"click={WEIGHTS}"], None, "two models are named"),
+        (["click=m.yaml", f"buy={WEIGHTS}"], None, "need a score"),
+        (["click=m.yaml"], "bid * clik", "Did you mean 'click'"),
+    ],
+)
+def test_wrong_models_are_refused_before_any_wait(models, score, cause, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(signal, "signal", lambda *_: None)
+    (tmp_path / "m.yaml").write_text("name: m\nfeatures: {ad: category}")
+    with pytest.raises(StreamFtrlError, match=cause):
+        serve(models=models, score=score)
+
+
 def test_a_token_is_required_and_sigterm_drains(tmp_path, monkeypatch):
     monkeypatch.setenv("STREAM_FTRL_TOKEN", "s3cret\n")
     with serving(tmp_path, "--weights", WEIGHTS, "--workers", 2) as server:
@@ -122,8 +170,12 @@ def _is_refused(server):
 
 
 def test_it_waits_for_weights_and_follows_them(deployment):
-    with live_traffic(deployment), serving(deployment.directory, "-c", deployment.config) as server:
+    models = "--model", f"new={deployment.config}", "--model", f"old={WEIGHTS}", "--score=new+old"
+    with live_traffic(deployment), serving(deployment.directory, *models) as server:
         server.says("waiting for weights")
         deployment.start()
         first = server.post("/v1/predict", {"features": {}})[1]["version"]
         server.until(lambda: server.post("/v1/predict", {"features": {}})[1]["version"] > first)
+        assert (
+            server.post("/v1/choose", {"context": {"features": {}}})[1]["versions"]["new"] > first
+        )

@@ -193,8 +193,9 @@ class Routes:
         event, place = (
             (merged(context, bytes(candidates[row])), 0) if candidates else (context, row)
         )
+        is_slate = not candidates and any(model.spec.each for model in models.values())
         for name, model in models.items():
-            if model.spec.each or candidates or len(models) == 1:  # or it may not read the slate
+            if model.spec.each or not is_slate:
                 self._metrics.count_values(name, model.known(_item(model, event, place)))
 
 
