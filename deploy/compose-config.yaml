@@ -5,7 +5,7 @@ kafka:
 features:  # those of the simulated traffic
   field_00: category
   field_01: category
-  field_02: category
+  field_02: {explore: true}  # stands for the ad
   field_03: category
   field_04: category
   field_05: category

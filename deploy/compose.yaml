@@ -42,7 +42,7 @@ services:
     ports: ["127.0.0.1:8000:8000"]
     stop_grace_period: 1m
 
-  server:
+  server:  # /v1/rank and /v1/choose. For several models, see docs/choosing.md.
     <<: *stream-ftrl
     # The port is published on loopback only. Before you widen that, swap --no-token for a token.
     command: [serve, -c, /etc/stream-ftrl/config.yaml, --host, 0.0.0.0, --no-token]

@@ -10,8 +10,11 @@ import yaml
 import stream_ftrl
 from tests.commands import funnel
 from tests.harness import cli
+from tests.pages import commands_of
+from tests.scoring.server import serving
 
-PAGE = (Path(__file__).parents[2] / "docs/funnel.md").read_text()
+DOCS = Path(__file__).parents[2] / "docs"
+PAGE, CHOOSING = ((DOCS / name).read_text() for name in ("funnel.md", "choosing.md"))
 
 
 def rates(scorer):
@@ -22,7 +25,8 @@ def rates(scorer):
     return {ad: mean(ad) for ad in funnel.SEEN}
 
 
-def test_the_page_leads_to_a_click_model_and_a_purchase_model(tmp_path, monkeypatch):
+def test_the_page_leads_to_a_click_model_and_a_purchase_model(tmp_path, monkeypatch, program):
+    program("curl")
     monkeypatch.chdir(tmp_path)
     reached = funnel.write(tmp_path)
     for text, name in re.findall(r"```yaml\n(# (\S+)\n.*?)```", PAGE, re.DOTALL):
@@ -47,7 +51,14 @@ def test_the_page_leads_to_a_click_model_and_a_purchase_model(tmp_path, monkeypa
     assert click == pytest.approx(dict.fromkeys(funnel.SEEN, 0.1), abs=0.007)
     assert purchase == pytest.approx(funnel.BOUGHT, abs=0.02)
     assert without == pytest.approx({"top": 0.077, "footer": 0.03}, abs=0.007)
-    assert names["chance"] == pytest.approx(0.13 * 0.2, rel=0.2)
+    worth = pytest.approx([50 * 0.13 * 0.05, 30 * 0.13 * 0.2], rel=0.25)
+    assert (names["choice"].chosen, names["choice"].scores.tolist()) == ([1, 0], worth)
+    *_, (_, _, *flags), curl = commands_of(PAGE)
+    with serving(tmp_path, *flags) as server:
+        answer = server.curl(curl)
+    assert (answer["chosen"], answer["scores"]) == ([1, 0], worth)
+    exec(re.search(r"```python\n(.*?)```", CHOOSING, re.DOTALL)[1], names := {})
+    assert (names["choice"].chosen, names["choice"].scores.tolist()) == ([1], worth)
     for ad in funnel.SEEN:
         row = re.search(rf"^\| `{ad}` .*", PAGE, re.MULTILINE)[0]
         stated = [float(figure) / 100 for figure in re.findall(r"(\d+\.\d)%", row)]

@@ -43,6 +43,7 @@ def test_prometheus_scrapes_a_trainer_and_every_query_has_data(deployment, progr
         events = [(logged | {"impression_id": uuid4().hex}, 0) for _ in range(100)]
         deployment.send(deployment.impressions.name, events)
         ranker.post("/v1/predict", {"features": {"field_00": "unheard of"}})
+        ranker.post("/v1/choose", {"context": {}, "candidates": [{"features": {"field_02": 1}}]})
         waiting.difference_update([query for query in waiting if has_data(address, query)])
         return not waiting
 

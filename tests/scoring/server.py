@@ -2,6 +2,7 @@
 
 import json
 import socket
+import subprocess
 from contextlib import contextmanager
 from http.client import HTTPConnection
 
@@ -22,6 +23,12 @@ class Server(Process):
             answer = response.status, json.load(response)
         connection.close()
         return answer
+
+    def curl(self, words):
+        """Runs a command from the docs, with this server in the place of the default one."""
+        words = [word.replace("localhost:8080", self.address) for word in words]
+        assert words[0] == "curl" and any(word.startswith(self.address) for word in words)
+        return json.loads(subprocess.check_output(words, timeout=120))
 
     def begin(self, length):
         """A request whose body is still to come."""

@@ -21,6 +21,8 @@ spec:
       containers:
         - name: stream-ftrl
           image: stream-ftrl
+          # For /v1/choose to weigh bids, add: --score, "bid * clicks". For several models, add their
+          # settings to the ConfigMap, and give a --model NAME=FILE for each in place of -c.
           args: [serve, -c, /etc/stream-ftrl/config.yaml, --host, 0.0.0.0]
           envFrom:
             - secretRef: {name: stream-ftrl-kafka}
