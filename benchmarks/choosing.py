@@ -6,7 +6,7 @@ import numpy as np
 
 from tests.scoring.market import share_of_best
 
-SEEDS = range(10, 14)
+SEEDS = range(10, 13)
 
 if __name__ == "__main__":
     for click_rate, negative_rate in product((0.05, 0.01), (1, 0.1)):

@@ -135,9 +135,7 @@ class Corrections:
 
     def precisions(self, field: int) -> tuple[Hashes, Floats]:
         """How sure the early labels are of the field's features, whether or not they are served."""
-        known = self._memory.evidence
-        slots, (clock, tau) = known.slots[known.slots["field"] == field], known.time[0].tolist()
-        return slots["key"], slots["h"] * np.exp((slots["clock"] - clock) / tau)
+        return evidence.precisions(self._memory.evidence, field)
 
 
 @kernel

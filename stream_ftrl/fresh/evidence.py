@@ -19,6 +19,7 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
+from stream_ftrl.batches import Floats, Hashes
 from stream_ftrl.kernels import inline, prefetch
 
 MOST_CORRECTION = 2.0
@@ -45,6 +46,15 @@ class Evidence(NamedTuple):
     def blank(cls, tau: float) -> Self:
         time = np.array([(0, tau)], [("clock", "i8"), ("tau", "f8")])
         return cls(np.zeros(_SETS * _WAYS, _SLOT), np.zeros((_FIELDS, 3), _LAMBDA), time)
+
+
+def precisions(evidence: Evidence, field: int) -> tuple[Hashes, Floats]:
+    """Of the field's linear weights. Early labels give w + e, so what is unsure of e counts too."""
+    slots = evidence.slots[evidence.slots["field"] == field]
+    clock, tau = evidence.time[0].tolist()
+    h = slots["h"] * np.exp((slots["clock"] - clock) / tau)
+    of_earliness = evidence.lambdas[field % _FIELDS, EARLINESS]["value"] + slots["early_h"]
+    return slots["key"], h * of_earliness / np.maximum(h + of_earliness, _LEAST_LAMBDA)
 
 
 @inline
