@@ -6,7 +6,7 @@ value's click rate, though it makes the estimate less precise by the same factor
 is n / c^2. What the fresh layer has from early labels is not inflated, and is divided by c once.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -15,7 +15,7 @@ from stream_ftrl.events.features import field_id
 from stream_ftrl.fresh.corrections import Corrections
 from stream_ftrl.model.model import Model
 
-_WELL_KNOWN, _LEAST_SPREAD = 3.0, 0.2
+_WELL_KNOWN, _LEAST_SPREAD, _ROUNDS = 3.0, 0.2, 4
 _STEPS_AN_OCTAVE, _LEAST = 4, 2**-6  # evidence moves in steps, so that deltas stay small
 
 
@@ -49,13 +49,24 @@ def _of_field(
     keys = np.union1d(keys, early_keys)
     linear = model.linear_of(keys)
     w, n = linear["w"].astype(np.float64), linear["n"].astype(np.float64)
-    usual = w @ n / max(n.sum(), _LEAST)
-    p = np.minimum(sampling.click_rate * np.exp(np.minimum(w - usual, 20)), 1)
-    inflation = 1 - p + p / sampling.negative_rate
-    precisions = n / inflation**2
+    inflation = _inflation(w, n, sampling)
+    clicks, precisions = n / inflation, n / inflation**2
+    usual = w @ clicks / max(clicks.sum(), _LEAST)
     # A newcomer starts at 0, and must be able to challenge the values that get the clicks.
     known = w[precisions > _WELL_KNOWN]
     spread = float(max(np.sqrt(known @ known / max(len(known), 1)), usual / 2, _LEAST_SPREAD))
     places = keys.searchsorted(early_keys)
     precisions[places] += early_precisions / inflation[places]
     return keys, precisions, round(spread, 2)
+
+
+def _inflation(w: Any, n: Any, sampling: Sampling) -> Any:
+    """c. The values' odds go with exp(w). Over their n / c clicks, the mean of 1 / p is known."""
+    inflation, ratios = np.ones(len(w)), np.exp(w.clip(-20, 20))
+    usual_odds = sampling.click_rate / max(1 - sampling.click_rate, _LEAST)
+    for _ in range(_ROUNDS):
+        clicks = n / inflation + _LEAST
+        odds = usual_odds * ratios * (clicks / ratios).sum() / (clicks.sum() or 1)
+        p = odds / (1 + odds)
+        inflation = 1 - p + p / sampling.negative_rate
+    return inflation

@@ -29,7 +29,7 @@ def test_the_evidence_is_the_precision_of_the_log_odds_of_the_kept_examples(nega
     published, rates, sizes = evidence(negative_rate)
     variances = 1 / (sizes * rates) + (1 / negative_rate) / (sizes * (1 - rates))
     assert np.all(published < 1.25 / variances)
-    assert np.all(published > 0.3 / variances)
+    assert np.all(published > 0.5 / variances)
 
 
 def test_early_labels_count_before_any_exact_one():
