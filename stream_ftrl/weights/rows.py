@@ -107,7 +107,8 @@ class SortedWeights(NamedTuple):
 
 
 def is_finite(weights: Weights) -> bool:
-    return all(np.isfinite(part).all() for part in (weights.bias, weights.linear, weights.factors))
+    parts = weights.bias, weights.linear, weights.factors, weights.evidence
+    return all(np.isfinite(part).all() for part in parts)
 
 
 def rounded(weights: SortedWeights) -> tuple[SortedWeights, int]:
