@@ -88,7 +88,7 @@ def decide(
         prefix = f"{name}: " if len(models) > 1 else ""
         errors |= {place: prefix + cause for place, cause in ranking.errors.items()}
     predictions = {name: np.asarray(ranking) for name, ranking in rankings.items()}
-    scores = formula(columns := predictions | numbers)
+    scores = formula(columns := predictions | numbers).copy()  # or it may be a model's own array
     for place in np.flatnonzero(~np.isfinite(scores)).tolist():
         errors.setdefault(place, "its score is not finite")
     scores[list(errors)] = np.nan

@@ -48,7 +48,7 @@ class Formula:
     def __call__(self, columns: Columns) -> NDArray[np.float64]:
         """What has no value, such as 0 / 0, comes out as not finite."""
         with np.errstate(all="ignore"):
-            return np.array(self._root(columns))
+            return np.asarray(self._root(columns))
 
     def _parsed(self) -> ast.expr:
         if len(self.text) > _LONGEST:

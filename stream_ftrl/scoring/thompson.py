@@ -13,6 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stream_ftrl.batches import Floats, Ints
+from stream_ftrl.kernels import inline, kernel
 from stream_ftrl.scoring.formula import Columns, Formula
 
 _ROUNDS, _OWN_DRAWS = 256, 1024
@@ -36,22 +37,33 @@ class Contest(NamedTuple):
         """By candidate and round, from standard normal draws by model, candidate and round."""
         columns = {name: column[:, None] for name, column in self.columns.items()}
         for (name, deviation), draw in zip(self.deviations.items(), draws, strict=True):
-            # sigmoid(logit(p) + d) = p / (p + (1 - p) exp(-d)). The divisor is in float32 for
-            # speed, and is exactly 1 where d is 0.
-            chance, divisor = columns[name].astype(np.float32), draw * -deviation[:, None]
+            shrinks, drawn = draw * -deviation[:, None], np.empty((len(deviation), draw.shape[1]))
             with np.errstate(over="ignore"):
-                np.exp(divisor, out=divisor)
-            divisor *= 1 - chance
-            divisor += chance
-            columns[name] = columns[name] / divisor
+                np.exp(shrinks, out=shrinks)  # in float32, which is several times as fast
+            _move(self.columns[name], shrinks, drawn)
+            columns[name] = drawn
         scores = self.formula(columns)
-        scores[~np.isfinite(scores)] = -np.inf
+        _demote_undefined(scores.reshape(-1))
         return scores
+
+
+@kernel
+def _move(chances: NDArray[np.float64], shrinks: Floats, drawn: NDArray[np.float64]) -> None:
+    """sigmoid(logit(p) + d) = p / (p + (1 - p) exp(-d)), which is exactly p where d is 0."""
+    for row, chance in enumerate(chances):
+        for at in range(drawn.shape[1]):
+            drawn[row, at] = chance / (chance + (1 - chance) * shrinks[row, at])
+
+
+@kernel
+def _demote_undefined(scores: NDArray[np.float64]) -> None:
+    for at in range(len(scores)):
+        scores[at] = scores[at] if abs(scores[at]) < np.inf else -np.inf
 
 
 def best(scores: NDArray[np.float64], count: int) -> Ints:
     """Of equal scores, the earlier wins."""
-    return np.argsort(-scores, axis=0, kind="stable")[:count]
+    return np.argsort(-scores, kind="stable")[:count]
 
 
 def sample(contest: Contest, count: int, rng: np.random.Generator) -> tuple[Ints, list[float]]:
@@ -62,32 +74,75 @@ def sample(contest: Contest, count: int, rng: np.random.Generator) -> tuple[Ints
         return chosen, [1.0] * size
     rounds = contest.scores(_stratified(models, size, _ROUNDS, rng))
     own = np.sort(contest.take(chosen).scores(_stratified(models, 1, _OWN_DRAWS, rng)))
+    wins, heaps = np.zeros(count, np.int64), np.empty((_ROUNDS, count + 1), np.int64)
+    _find_leaders(rounds, heaps, np.empty(_ROUNDS))
+    _count_wins(rounds, heaps, chosen, own, wins)
     # The draw that won counts too, so that no estimate is 0.
-    return chosen, ((_wins(rounds, chosen, own) + 1) / (_OWN_DRAWS + 1)).tolist()
+    return chosen, ((wins / _ROUNDS + 1) / (_OWN_DRAWS + 1)).tolist()
 
 
 def prepare() -> None:
-    """Makes the draws now, which the first request would otherwise wait for."""
-    for width in (_ROUNDS, _OWN_DRAWS):
-        _shuffles(_SHUFFLES // width, width)
+    """Loads the kernels and makes the draws, which the first request would wait for."""
+    contest = Contest(Formula(None, ["p"]), {"p": np.full(2, 0.5)}, {"p": np.ones(2, np.float32)})
+    sample(contest, 1, np.random.default_rng(0))
 
 
-def _wins(
-    rounds: NDArray[np.float64], chosen: Ints, own: NDArray[np.float64]
-) -> NDArray[np.float64]:
-    """For each chosen row: how many of its own sorted scores are chosen in the average round."""
-    count, wins, holders = len(chosen), np.empty(len(chosen)), None
-    ascending = np.sort(rounds.T.copy())
-    last_in, first_out = ascending[:, -count], ascending[:, -count - 1]
-    for at, row in enumerate(chosen):
-        bars = np.where(rounds[row] >= last_in, first_out, last_in)
-        beaten, reached = own[at].searchsorted(bars, "right"), own[at].searchsorted(bars, "left")
-        if (beaten != reached).any():  # a tie goes by place, so it matters who sets the bar
-            holders = best(rounds, count + 1)[-2:] if holders is None else holders
-            is_in = (rounds[row] > last_in) | ((rounds[row] == last_in) & (row <= holders[0]))
-            beaten = np.where(row < np.where(is_in, holders[1], holders[0]), reached, beaten)
-        wins[at] = own.shape[1] - beaten.mean()
-    return wins
+@inline
+def _beats(score: float, row: int, other_score: float, other: int) -> bool:
+    return score > other_score or (score == other_score and row < other)
+
+
+@inline
+def _is_worse(scores: NDArray[np.float64], row: int, other: int) -> bool:
+    return _beats(scores[other], other, scores[row], row)
+
+
+@inline
+def _sink(scores: NDArray[np.float64], heap: Ints, at: int, row: int) -> None:
+    """Puts the row at this place of a heap whose root is its worst, or as far below as it must."""
+    while 2 * at + 1 < len(heap):
+        child = 2 * at + 1
+        if child + 1 < len(heap) and _is_worse(scores, heap[child + 1], heap[child]):
+            child += 1
+        if _is_worse(scores, row, heap[child]):
+            break
+        heap[at], at = heap[child], child
+    heap[at] = row
+
+
+@kernel
+def _find_leaders(rounds: NDArray[np.float64], heaps: Ints, bars: NDArray[np.float64]) -> None:
+    """Fills each round's heap with its best rows: the chosen, and at the root the next one."""
+    for turn in range(len(heaps)):
+        for row in range(heaps.shape[1] - 1, -1, -1):
+            _sink(rounds[:, turn], heaps[turn], row, row)
+        bars[turn] = rounds[heaps[turn, 0], turn]
+    for row in range(heaps.shape[1], len(rounds)):
+        for turn in range(len(heaps)):
+            if rounds[row, turn] > bars[turn]:
+                _sink(rounds[:, turn], heaps[turn], 0, row)
+                bars[turn] = rounds[heaps[turn, 0], turn]
+
+
+@kernel
+def _count_wins(
+    rounds: NDArray[np.float64], heaps: Ints, chosen: Ints, own: NDArray[np.float64], wins: Ints
+) -> None:
+    """For each chosen row, over all rounds: how many of its own sorted scores would be chosen."""
+    for turn in range(len(heaps)):
+        scores, first_out, last_in = rounds[:, turn], heaps[turn, 0], heaps[turn, 1]
+        if heaps.shape[1] > 2 and _is_worse(scores, heaps[turn, 2], last_in):
+            last_in = heaps[turn, 2]
+        for at, row in enumerate(chosen):
+            rival = first_out if _is_worse(scores, first_out, row) else last_in
+            low, high = 0, own.shape[1]
+            while low < high:
+                middle = (low + high) // 2
+                if _beats(own[at, middle], row, scores[rival], rival):
+                    high = middle
+                else:
+                    low = middle + 1
+            wins[at] += own.shape[1] - low
 
 
 def _stratified(models: int, size: int, width: int, rng: np.random.Generator) -> Floats:

@@ -53,7 +53,7 @@ def test_without_exploration_it_is_a_stable_sort():
 def test_propensities_match_the_frequencies_of_repeated_draws(both, count):
     rng, scores = np.random.default_rng(1), np.array(BIDS)
     for logits, evidence in (CLICK, BUY):
-        drawn = BIAS + rng.normal(logits, (1 + np.array(evidence)) ** -0.5, (200_000, 6))
+        drawn = BIAS + rng.normal(logits, (1 + 4 * np.array(evidence)) ** -0.5, (200_000, 6))
         scores = scores / (1 + np.exp(-drawn))
     exact = np.bincount(np.argsort(-scores)[:, :count].ravel()) / len(scores)
     seen, given = frequencies(both, count, CONTEXT, ads(*BIDS))
