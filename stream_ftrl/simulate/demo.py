@@ -1,6 +1,7 @@
 """The live trainer on librdkafka's built-in cluster, in a closed loop whose truth is known."""
 
 import logging
+import math
 import socket
 import threading
 import time
@@ -33,8 +34,8 @@ from stream_ftrl.simulate.warmup import compile_kernels
 
 REQUESTS_PER_SECOND = 400
 HISTORY = 100 * SECOND  # the cluster keeps 5 MiB a partition: about three times as much
-# Seconds until the restart, from then until the launch, and at most from then until the end.
-RESTART, LAUNCH, SEARCH = 8, 3, 15
+# Seconds from the first version to the restart, on to the launch, and at most on to the end.
+RESTART, LAUNCH, SEARCH = 5, 3, 15
 FOUND = 0.8  # the new ad's share of the traffic
 SETTINGS = {
     "name": "demo",
@@ -122,6 +123,8 @@ def run_demo() -> None:
             flush=True,
         )
         with stage.trainer():
+            # The first run ever still has small kernels to compile before it publishes.
+            stage.play(math.inf, until=lambda: stage.market.chooser is not None)
             stage.play(RESTART)
         if stage.interrupted.is_set():
             return
