@@ -124,7 +124,7 @@ def main() -> None:
             def keep_publishing() -> None:
                 while not stop.wait(1):
                     changed = (
-                        Rows(keys[::30].copy(), each.values[::30] * rng.uniform(0.9, 1.1))
+                        Rows(each.keys[::30].copy(), each.values[::30] * rng.uniform(0.9, 1.1))
                         for each in weights[1:]
                     )
                     delta = SortedWeights(weights.bias, *changed)
@@ -137,7 +137,8 @@ def main() -> None:
                     lambda: scorer.predict_batch(merged),
                 )
                 rank, whole = (
-                    min(timeit.repeat(call, number=200, repeat=7)) / 200 for call in calls
+                    min(timeit.repeat(call, timer=time.process_time, number=200, repeat=7)) / 200
+                    for call in calls
                 )
             print(f"rank takes {1e6 * rank:.0f} µs: {whole / rank:.1f} times predict_batch's speed")
 
@@ -159,6 +160,7 @@ def main() -> None:
                 finally:
                     stop.set()
                 publishing.result()
+                assert version > 1, "the server followed no delta"
         choosing(deployment, plain, context, candidates, cores)
 
 
