@@ -16,7 +16,7 @@ from stream_ftrl.batches import Floats, Ints
 from stream_ftrl.kernels import inline, kernel
 from stream_ftrl.scoring.formula import Columns, Formula
 
-_ROUNDS, _OWN_DRAWS = 256, 1024
+_OWN_DRAWS = 1024
 _SHUFFLES = 2**20  # draws that are made once, since making them costs more than all the rest
 
 
@@ -72,19 +72,21 @@ def sample(contest: Contest, count: int, rng: np.random.Generator) -> tuple[Ints
     chosen = best(contest.scores(rng.standard_normal((models, size, 1), np.float32))[:, 0], count)
     if count >= size:
         return chosen, [1.0] * size
-    rounds = contest.scores(_stratified(models, size, _ROUNDS, rng))
+    turns = 256 if size <= 60 else 64  # the bar that many candidates set varies less
+    rounds = contest.scores(_stratified(models, size, turns, rng))
     own = np.sort(contest.take(chosen).scores(_stratified(models, 1, _OWN_DRAWS, rng)))
-    wins, heaps = np.zeros(count, np.int64), np.empty((_ROUNDS, count + 1), np.int64)
-    _find_leaders(rounds, heaps, np.empty(_ROUNDS))
+    wins, heaps = np.zeros(count, np.int64), np.empty((turns, count + 1), np.int64)
+    _find_leaders(rounds, heaps, np.empty(turns))
     _count_wins(rounds, heaps, chosen, own, wins)
     # The draw that won counts too, so that no estimate is 0.
-    return chosen, ((wins / _ROUNDS + 1) / (_OWN_DRAWS + 1)).tolist()
+    return chosen, ((wins / turns + 1) / (_OWN_DRAWS + 1)).tolist()
 
 
 def prepare() -> None:
     """Loads the kernels and makes the draws, which the first request would wait for."""
-    contest = Contest(Formula(None, ["p"]), {"p": np.full(2, 0.5)}, {"p": np.ones(2, np.float32)})
-    sample(contest, 1, np.random.default_rng(0))
+    for size in (2, 100):
+        columns, deviations = {"p": np.full(size, 0.5)}, {"p": np.ones(size, np.float32)}
+        sample(Contest(Formula(None, ["p"]), columns, deviations), 1, np.random.default_rng(0))
 
 
 @inline
