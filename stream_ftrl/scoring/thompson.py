@@ -17,7 +17,7 @@ from stream_ftrl.kernels import inline, kernel
 from stream_ftrl.scoring.formula import Columns, Formula
 
 _OWN_DRAWS = 1024
-_SHUFFLES = 2**20  # draws that are made once, since making them costs more than all the rest
+_SHUFFLES = 2**17  # draws that are made once, since making them costs more than all the rest
 
 
 class Contest(NamedTuple):

@@ -25,7 +25,7 @@ from stream_ftrl.kafka.source import TopicSource
 from stream_ftrl.model.model import Model
 from stream_ftrl.publishing.evidence import EvidenceBatch
 from stream_ftrl.publishing.slice_counts import SliceCounts
-from stream_ftrl.scoring import thompson
+from stream_ftrl.scoring import thompson, uncertainty
 from stream_ftrl.scoring.predictor import Predictor
 from stream_ftrl.simulate.traffic import Traffic
 from stream_ftrl.weights.rows import SortedWeights
@@ -48,6 +48,7 @@ def _run(stage: str) -> None:
         Decoder(settings.impressions).decode(records, now=0)
         LineSource("warming", BytesIO(b"{}\n")).read()
         thompson.prepare()
+        uncertainty.prepare()
     elif stage == "hash":
         (hasher := Hasher(FeatureSpec.of(settings))).hash(records.values)
         hasher.hash_with_names(rb'{"features": {"\u00e9": 1}}')

@@ -24,7 +24,7 @@ from stream_ftrl.errors import SettingsError
 from stream_ftrl.events.faults import Fault
 from stream_ftrl.events.listing import fields_at
 from stream_ftrl.monitoring import logs
-from stream_ftrl.scoring import thompson
+from stream_ftrl.scoring import thompson, uncertainty
 from stream_ftrl.scoring.chooser import decide
 from stream_ftrl.scoring.formula import Formula
 from stream_ftrl.scoring.http.access import token
@@ -85,6 +85,7 @@ class Plan(msgspec.Struct):
             model.cause(Fault.MISSING_FEATURES, b"{}")
         dict(fields_at(rb'{"\n": 0}'))  # an escape, as a sampled event may have
         thompson.prepare()
+        uncertainty.prepare()
 
     def application(self, sources: dict[str, ModelSource], formula: Formula) -> Starlette:
         guards = Guards(token(), self.max_body_bytes, self.max_candidates)
