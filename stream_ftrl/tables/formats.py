@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import groupby
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from stream_ftrl.config.encoding import check_encoding
 from stream_ftrl.errors import SettingsError
@@ -47,17 +47,6 @@ def scan_files(database: "DuckDBPyConnection", paths: Sequence[Path]) -> Scan:
     if form == "JSON Lines":
         return _scan_json(database, paths)
     return _scan_text(paths, "\t" if form == "TSV" else ",")
-
-
-def scan_frame(database: "DuckDBPyConnection", frame: Any) -> Scan:
-    # Arrow's `columns` are the data, and those of pandas and Polars are the names.
-    names = list(
-        map(str, frame.column_names if hasattr(type(frame), "column_names") else frame.columns)
-    )
-    _check_repeats(names, "the table")
-    _check_case(names)
-    database.register("frame", frame)
-    return _scan_typed(database, "frame")
 
 
 def _check_case(names: Iterable[str]) -> None:

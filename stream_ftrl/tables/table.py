@@ -12,7 +12,8 @@ from stream_ftrl.errors import SettingsError, StreamFtrlError
 from stream_ftrl.files.opening import expand
 from stream_ftrl.tables.arrow import StreamError, column_batches
 from stream_ftrl.tables.cells import Cell
-from stream_ftrl.tables.formats import scan_files, scan_frame
+from stream_ftrl.tables.formats import scan_files
+from stream_ftrl.tables.frames import scan_frame
 
 MEMORY_LIMIT = "512MB"
 _BATCH_ROWS = 8192
