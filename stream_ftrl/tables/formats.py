@@ -1,159 +1,190 @@
-"""The query that reads files of each format, with no type left to DuckDB's sniffer."""
+"""Tells the files' format, and joins their parts and partition folders into one query."""
 
-import csv
-import glob
-from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+import re
+from collections.abc import Sequence
+from contextlib import suppress
 from itertools import groupby
+from os import SEEK_END
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
 from stream_ftrl.config.encoding import check_encoding
 from stream_ftrl.errors import SettingsError
-from stream_ftrl.files.opening import READ_ERRORS, open_text
+from stream_ftrl.files.opening import READ_ERRORS, open_bytes
 from stream_ftrl.tables.cells import UNTYPED
-from stream_ftrl.tables.sql import identifier, literal, literals
+from stream_ftrl.tables.dialects import text_parts
+from stream_ftrl.tables.folders import partitions, refuse_logged_tables
+from stream_ftrl.tables.parquet import parquet_parts
+from stream_ftrl.tables.scan import Column, Part, Scan
+from stream_ftrl.tables.sql import PACKED, literal, literals, packing, path_list
 
 if TYPE_CHECKING:
     from duckdb import DuckDBPyConnection
 
-_PACKED = {".gz": "gzip", ".zst": "zstd", ".zstd": "zstd"}
-_FORMATS = {".parquet": "Parquet", ".pq": "Parquet", ".tsv": "TSV", ".tab": "TSV"}
+_FORMATS = {".parquet": "Parquet", ".pq": "Parquet", ".csv": "CSV", ".tsv": "CSV", ".tab": "CSV"}
 _FORMATS |= dict.fromkeys((".jsonl", ".ndjson", ".json"), "JSON Lines")
-_UNREAD = (".bz2", ".xz", ".zip", ".lz4", ".xlsx", ".xls", ".avro", ".orc", ".feather", ".arrow")
-_FILE = "stream_ftrl_file"
+_READ = "Give Parquet, CSV, TSV or JSON Lines, plain or as .gz or .zst"
+_UTF_8 = "Save it as UTF-8"
+_UNREAD = {
+    (b"\xff\xfe\0\0", b"\0\0\xfe\xff"): f"UTF-32. {_UTF_8}",
+    (b"\xff\xfe", b"\xfe\xff"): f"UTF-16. {_UTF_8}",
+    (b"\x1f\x8b",): "gzip. End its name in .gz",
+    (b"\x28\xb5\x2f\xfd",): "zstd. End its name in .zst",
+    (b"PK\3\4", b"\xd0\xcf\x11\xe0"): f"a zip file or a spreadsheet. {_READ}",
+    (b"BZh9", b"\xfd7zXZ", b"\4\x22\x4d\x18"): f"bzip2, xz or LZ4. {_READ}",
+    (b"Obj\1", b"ORC\n", b"ORC\x11", b"ARROW1"): f"Avro, ORC or Arrow. {_READ}",
+}
+_NO_TYPE = '"NULL"'
 
 
-class Scan(NamedTuple):
-    """The query gives `file`, then `c0`, `c1` and so on, since SQL's names ignore case."""
-
-    query: str
-    types: dict[str, str]
-    """By the columns' own names, in order."""
-    hint: str = ""
-    """How the names were found, for one who misses a column."""
-    united: bool = False
-    """Whether the query is a UNION of several."""
-
-
-def scan_files(database: "DuckDBPyConnection", paths: Sequence[Path]) -> Scan:
-    form, *others = dict.fromkeys(map(_format, paths))
-    if others:
-        raise SettingsError(f"the files mix {form} and {others[0]}: give files of one format")
-    if form == "Parquet":
-        _check_case(_parquet_names(database, paths))
-        options = f"union_by_name = true, hive_types_autocast = false, filename = '{_FILE}'"
-        return _scan_typed(database, f"read_parquet({_listed(paths)}, {options})", _FILE)
-    if form == "JSON Lines":
-        return _scan_json(database, paths)
-    return _scan_text(paths, "\t" if form == "TSV" else ",")
-
-
-def _check_case(names: Iterable[str]) -> None:
-    """DuckDB would rename one of two such columns, or read them as one."""
-    seen: dict[str, str] = {}
-    for name in names:
-        if (other := seen.setdefault(name.lower(), name)) != name:
-            raise SettingsError(
-                f"the columns {other!r} and {name!r} differ only in case, which is not told apart "
-                "in Parquet and data frames. Rename one."
+def scan_files(
+    database: "DuckDBPyConnection", named: Sequence[Path], paths: Sequence[Path]
+) -> Scan:
+    """`paths` are the files of the `named` files, globs and folders."""
+    refuse_logged_tables(named, paths)
+    forms = {path: form for path in paths if (form := _format(path))}
+    examples = {form: path for path, form in forms.items()}
+    if len(examples) > 1:
+        (one, first), (other, second), *_ = examples.items()
+        raise SettingsError(
+            f"the files mix {one} and {other}, as {first} and {second} do: give files of one format"
+        )
+    folders = partitions(named, filled := list(forms))
+    keys = dict.fromkeys(key for each in folders.values() for key in each)
+    parts: list[Part] = []
+    hint = ""
+    if "Parquet" in examples:
+        parts = parquet_parts(database, filled, keys)
+    elif "JSON Lines" in examples:
+        parts = _json_parts(database, filled)
+    elif examples:
+        parts, hint = text_parts(database, filled)
+    if not parts:
+        raise SettingsError(f"{paths[0]} is empty")
+    spelled = {name.lower(): name for part in parts for name in part.columns}
+    for part in parts:
+        for key in keys:
+            _add_partition(
+                part, spelled.get(key.lower(), key), [folders[p].get(key) for p in part.paths]
             )
+    return _unite(parts, hint)
 
 
-def _check_repeats(names: list[str], table: object) -> None:
-    if repeated := [name for name, count in Counter(names).items() if name and count > 1]:
-        raise SettingsError(f"{table} has two columns named {repeated[0]!r}")
-
-
-def _parquet_names(database: "DuckDBPyConnection", paths: Sequence[Path]) -> Iterator[str]:
-    """As the files spell them, with dots for nested ones. A schema lists its tree depth first."""
-    prefixes: list[str] = []  # one for each child that is still to come
-    query = f"SELECT name, coalesce(num_children, 0) FROM parquet_schema({_listed(paths)})"
-    for name, children in database.sql(query).fetchall():
-        if prefixes:
-            yield (path := prefixes.pop() + name)
-            prefixes += [f"{path}."] * children
-        else:  # the root of the next file
-            prefixes = [""] * children
-
-
-def _scan_typed(database: "DuckDBPyConnection", source: str, file: str = "NULL") -> Scan:
-    found = database.sql(f"FROM {source}")
-    types = {n: str(t) for n, t in zip(found.columns, found.types, strict=True) if n != _FILE}
-    cells = ", ".join(f"{identifier(name)} AS c{n}" for n, name in enumerate(types))
-    return Scan(f"SELECT {file} AS file, {cells} FROM {source}", types)
-
-
-def _format(path: Path) -> str:
+def _format(path: Path) -> str | None:
+    """By its first bytes, since warehouses write parts without an extension. None if empty."""
     if not path.is_file():
         raise SettingsError(f"{path} is not a regular file, and a table is read twice")
     check_encoding(str(path.absolute()), f"the path {path.absolute()}")
-    suffix = Path(path.stem if path.suffix in _PACKED else path).suffix.lower()
-    if suffix in _UNREAD:
-        raise SettingsError(
-            f"cannot read {path}: give Parquet, CSV, TSV or JSON Lines, plain or as .gz or .zst"
-        )
-    return _FORMATS.get(suffix, "CSV")
+    try:
+        with open_bytes(path) as file:
+            head = file.read(256)
+    except READ_ERRORS as error:
+        if _is_parquet(path):  # such as part.parquet.gz, packed only within
+            return "Parquet"
+        raise SettingsError(f"cannot read {path}: {error}") from None
+    if not head:
+        return None
+    if head.startswith(b"PAR1\x15") or _is_parquet(path):
+        if path.suffix in PACKED:
+            raise SettingsError(f"cannot read {path}: it is packed Parquet. Unpack it.")
+        return "Parquet"
+    for starts, cause in _UNREAD.items():
+        if head.startswith(starts):
+            raise SettingsError(f"cannot read {path}: it is {cause}.")
+    if b"\0" in head[:8]:
+        raise SettingsError(f"cannot read {path}: it is UTF-16, or not text. {_UTF_8}.")
+    suffix = Path(path.stem if path.suffix in PACKED else path).suffix.lower()
+    is_json = head.removeprefix(b"\xef\xbb\xbf").lstrip().startswith(b"{")
+    return _FORMATS.get(suffix, "JSON Lines" if is_json else "CSV")
 
 
-def _listed(paths: Sequence[Path]) -> str:
-    return f"[{literals(glob.escape(str(path.absolute())) for path in paths)}]"
+def _is_parquet(path: Path) -> bool:
+    with suppress(OSError), path.open("rb") as file:
+        start = file.read(4)
+        file.seek(-4, SEEK_END)
+        return start == file.read() == b"PAR1"
+    return False
 
 
-def _packing(path: Path) -> str:
-    return f"compression = '{_PACKED.get(path.suffix, 'uncompressed')}', hive_partitioning = false"
-
-
-def _scan_json(database: "DuckDBPyConnection", paths: Sequence[Path]) -> Scan:
-    sources = [f"{_listed(list(alike))}, {how}" for how, alike in groupby(paths, _packing)]
-    lines = " UNION ALL ".join(
-        f"SELECT filename AS file, json FROM read_ndjson_objects({source}, filename = true)"
-        for source in sources
-    )
+def _json_parts(database: "DuckDBPyConnection", paths: Sequence[Path]) -> list[Part]:
+    groups = [list(alike) for _, alike in groupby(paths, packing)]
+    sources = [f"read_ndjson_objects({path_list(group)}, {packing(group[0])})" for group in groups]
+    lines = " UNION ALL ".join(f"SELECT json FROM {source}" for source in sources)
     keys = f"SELECT DISTINCT unnest(json_keys(json)) FROM ({lines}) ORDER BY 1"
     names = [name for (name,) in database.sql(keys).fetchall()]
     if not names:
         raise SettingsError(f"{paths[0]} has no rows: JSON Lines has one object on each line")
     pointers = literals("/" + name.replace("~", "~0").replace("/", "~1") for name in names)
-    cells = ", ".join(f"cells[{n + 1}] AS c{n}" for n in range(len(names)))
-    rows = f"SELECT file, json_extract(json, [{pointers}]) AS cells FROM ({lines})"
-    return Scan(
-        f"SELECT file, {cells} FROM ({rows})", dict.fromkeys(names, "JSON"), united=len(sources) > 1
-    )
+    cells = f"SELECT file_index, json_extract(json, [{pointers}]) AS cells"
+    columns = {name: Column(f"cells[{n}]", "JSON") for n, name in enumerate(names, 1)}
+    return [
+        Part(group, f"({cells} FROM {source})", dict(columns))
+        for group, source in zip(groups, sources, strict=True)
+    ]
 
 
-def _scan_text(paths: Sequence[Path], delimiter: str) -> Scan:
-    headers = {path: _header(path, delimiter) for path in paths}
-    names, queries = list(filter(None, headers[paths[0]][1])), []
-    for ((skip, header), packing), group in groupby(paths, lambda p: (headers[p], _packing(p))):
-        alike = list(group)
-        if odd := set(filter(None, header)) ^ set(names):
-            raise SettingsError(f"only one of {paths[0]} and {alike[0]} has a column {min(odd)!r}")
-        columns = ", ".join(f"t{n}: 'VARCHAR'" for n in range(len(header)))
-        texts = [f"trim(t{header.index(name)})" for name in names]
-        cells = ", ".join(f"{text} AS c{n}" for n, text in enumerate(texts))
-        queries.append(
-            f"""SELECT filename AS file, {cells} FROM read_csv({_listed(alike)}, {packing},
-                auto_detect = false, header = true, skip = {skip}, columns = {{{columns}}},
-                delim = {literal(delimiter)}, quote = '"', escape = '"', filename = true,
-                buffer_size = 4194304)
-            WHERE {" OR ".join(f"{text} <> ''" for text in texts)}"""
+def _by_file(values: Sequence[str | None]) -> str:
+    texts = ["NULL" if value is None else literal(value) for value in values]
+    if len(set(texts)) == 1:
+        return f"{texts[0]}::VARCHAR"
+    return f"[{', '.join(texts)}][file_index::BIGINT + 1]"
+
+
+def _add_partition(part: Part, name: str, values: list[str | None]) -> None:
+    folder = Column(_by_file(values), UNTYPED)
+    own = part.columns.setdefault(name, folder)
+    if own.type == "JSON":  # each line has keys of its own
+        part.columns[name] = Column(f"coalesce({own.sql}, {_json(name, folder)})", "JSON")
+
+
+def _unite(parts: list[Part], hint: str) -> Scan:
+    found: dict[str, set[str]] = {}
+    for part in parts:
+        for name, column in part.columns.items():
+            found.setdefault(name, set()).add(column.type)
+    types = {name: _common_type(kinds - {_NO_TYPE} or kinds) for name, kinds in found.items()}
+    queries = []
+    for part in parts:
+        cells = (
+            f"{_converted(name, part.columns.get(name), kind)} AS c{n}"
+            for n, (name, kind) in enumerate(types.items())
         )
-    hint = f"Split at {'commas' if delimiter == ',' else 'tabs'}, its first line"
-    return Scan(" UNION ALL ".join(queries), dict.fromkeys(names, UNTYPED), hint, len(queries) > 1)
+        file = _by_file([str(path.absolute()) for path in part.paths])
+        queries.append(f"SELECT {file} AS file, {', '.join(cells)} FROM {part.source}")
+    return Scan(" UNION ALL ".join(queries), types, hint, len(queries) > 1)
 
 
-def _header(path: Path, delimiter: str) -> tuple[int, list[str]]:
-    """How many blank lines come first, and the names. DuckDB would rename a repeated one."""
-    try:
-        with open_text(path) as file:
-            lines = enumerate(csv.reader(file, delimiter=delimiter, skipinitialspace=True))
-            skip, cells = next(((n, c) for n, c in lines if any(map(str.strip, c))), (0, []))
-    except UnicodeDecodeError:
-        raise SettingsError(f"{path} is not UTF-8 text: save it as UTF-8") from None
-    except (*READ_ERRORS, csv.Error) as error:
-        raise SettingsError(f"cannot read {path}: {error}") from None
-    if not (names := [name.strip() for name in cells]):
-        raise SettingsError(f"{path} is empty")
-    _check_repeats(names, path)
-    return skip, names
+def _common_type(kinds: set[str]) -> str:
+    """DuckDB would make doubles of integers and doubles. In JSON each value stays what it is."""
+    if len(kinds) == 1:
+        return min(kinds)
+    if all(re.fullmatch(r"DATE|TIMESTAMP[\w ]*", kind) for kind in kinds):
+        return "TIMESTAMP"
+    return "JSON"
+
+
+def _converted(name: str, column: Column | None, kind: str) -> str:
+    if column is None or (column.type == _NO_TYPE != kind):
+        return "NULL"
+    if column.type == kind:
+        return column.sql
+    return _json(name, column) if kind == "JSON" else f"{column.sql}::{kind}"
+
+
+def _json(name: str, column: Column) -> str:
+    cell = column.sql
+    if column.type == UNTYPED:
+        plain = rf"regexp_full_match({cell}, 'true|false|-?(0|[1-9]\d*)')"
+        return f"CASE WHEN {plain} THEN {cell}::JSON ELSE to_json({cell}) END"
+    if column.type in ("FLOAT", "DOUBLE"):  # as text, a 32-bit 0.1 gains no digits
+        exact = 2 ** (24 if column.type == "FLOAT" else 53)
+        cause = (
+            f"the column {name!r} is {column.type} in only some files, and has numbers too large "
+            "for that type to tell apart. Export it with one type."
+        )
+        return f"""CASE WHEN NOT isfinite({cell}) THEN NULL
+            WHEN abs({cell}) > {exact} THEN error({literal(cause)})
+            ELSE {cell}::VARCHAR::JSON END"""
+    if column.type.startswith("DECIMAL"):
+        return f"{cell}::VARCHAR::JSON"
+    return f"to_json(decode({cell}))" if column.type == "BLOB" else f"to_json({cell})"

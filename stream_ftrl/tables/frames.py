@@ -2,7 +2,8 @@
 
 from typing import TYPE_CHECKING, Any
 
-from stream_ftrl.tables.formats import Scan, _check_case, _check_repeats, _scan_typed
+from stream_ftrl.tables.scan import Scan, check_case, check_repeats
+from stream_ftrl.tables.sql import identifier
 
 if TYPE_CHECKING:
     from duckdb import DuckDBPyConnection
@@ -13,7 +14,10 @@ def scan_frame(database: "DuckDBPyConnection", frame: Any) -> Scan:
     names = list(
         map(str, frame.column_names if hasattr(type(frame), "column_names") else frame.columns)
     )
-    _check_repeats(names, "the table")
-    _check_case(names)
+    check_repeats(names, "the table")
+    check_case(names)
     database.register("frame", frame)
-    return _scan_typed(database, "frame")
+    found = database.sql("FROM frame")
+    types = dict(zip(found.columns, map(str, found.types), strict=True))
+    cells = ", ".join(f"{identifier(name)} AS c{n}" for n, name in enumerate(types))
+    return Scan(f"SELECT NULL AS file, {cells} FROM frame", types)

@@ -1,6 +1,10 @@
 """Users' names and paths inside SQL."""
 
+import glob
 from collections.abc import Iterable
+from pathlib import Path
+
+PACKED = {".gz": "gzip", ".zst": "zstd", ".zstd": "zstd"}
 
 
 def literal(text: str) -> str:
@@ -13,3 +17,12 @@ def literals(texts: Iterable[str]) -> str:
 
 def identifier(name: str) -> str:
     return '"' + name.replace('"', '""') + '"'
+
+
+def path_list(paths: Iterable[Path]) -> str:
+    return f"[{literals(glob.escape(str(path.absolute())) for path in paths)}]"
+
+
+def packing(path: Path) -> str:
+    """The options by which DuckDB takes a text file as it is named, and its folders as nothing."""
+    return f"compression = '{PACKED.get(path.suffix, 'uncompressed')}', hive_partitioning = false"

@@ -19,15 +19,6 @@ MEMORY_LIMIT = "512MB"
 _BATCH_ROWS = 8192
 # After the cause, DuckDB quotes the row and advises on options that users cannot set.
 _ADVICE = re.compile(r"Original Line:.*\n|\n\s*(Possible |file = |LINE \d|Try )(?s:.*)")
-_ONE_ENDING = "Give every line the same end, as dos2unix does."
-_CSV_CAUSES = {
-    r"state machine reached an invalid state": f"its line ends are mixed. {_ONE_ENDING}",
-    r"Line: (\d+)\nOriginal Line:\s*\nExpected Number": r"line \1 has only spaces. Remove it.",
-    r"Line: (\d+)\n(?s:.*)unterminated quote": (
-        r"line \1 has a quote that does not end its cell, or the line ends are mixed. "
-        f'Write a quote within a quoted cell as "". {_ONE_ENDING}'
-    ),
-}
 
 
 def is_frame(value: object) -> bool:
@@ -37,15 +28,17 @@ def is_frame(value: object) -> bool:
 
 def table_files(data: Any) -> list[Path]:
     """The files of a path, a glob or a folder, or of a list of them. A data frame has none."""
-    if is_frame(data):
-        return []
+    return [] if is_frame(data) else expand(_named(data))
+
+
+def _named(data: Any) -> list[Path]:
     given = data if isinstance(data, list | tuple) else [data]
     if not given or not all(isinstance(each, str | os.PathLike) for each in given):
         raise SettingsError(
             "a table is a path, a list of paths, or a table of pandas, Polars or Arrow, "
             f"and not this {type(data).__name__}"
         )
-    return expand(list(map(Path, given)))
+    return list(map(Path, given))
 
 
 class SqlTable:
@@ -65,7 +58,11 @@ class SqlTable:
             }
             self.database = stack.enter_context(duckdb.connect(config=config))
             self.database.execute("SET TimeZone = 'UTC'; SET enable_progress_bar = false")
-            scan = scan_files(self.database, paths) if paths else scan_frame(self.database, data)
+            scan = (
+                scan_files(self.database, _named(data), paths)
+                if paths
+                else scan_frame(self.database, data)
+            )
             # A join by position may take the parts of a UNION in another order, so it is stored.
             kind = "TABLE" if scan.united else "VIEW"
             self.database.execute(f"CREATE TEMP {kind} source AS {scan.query}")
@@ -118,7 +115,4 @@ class SqlTable:
 
 
 def _cause(message: str) -> str:
-    for pattern, plain in _CSV_CAUSES.items():
-        if found := re.search(pattern, message):
-            return found.expand(plain)
     return " ".join(_ADVICE.sub("", message).rpartition("Input Error: ")[2].split())

@@ -1,0 +1,86 @@
+"""Parquet files as parts, so that no column is read in a type that merges its values."""
+
+from collections.abc import Collection, Iterator, Sequence
+from itertools import groupby
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from stream_ftrl.tables.scan import Column, Part, check_case
+from stream_ftrl.tables.sql import identifier, literal, path_list
+
+if TYPE_CHECKING:
+    from duckdb import DuckDBPyConnection
+
+_Schema = tuple[tuple[Any, ...], ...]
+_WIDEST_DECIMAL = 38  # DuckDB reads wider ones as doubles
+
+
+def parquet_parts(
+    database: "DuckDBPyConnection", paths: Sequence[Path], partitioned: Collection[str]
+) -> list[Part]:
+    schemas = _schemas(database, paths)
+    paths = list(schemas)
+    samples = {schemas[path]: path for path in reversed(paths)}
+    check_case(".".join(names) for schema in reversed(samples) for names, _ in _fields(schema))
+    columns = {schema: _columns(database, samples[schema], schema) for schema in reversed(samples)}
+    every = {name: column for each in columns.values() for name, column in each.items()}
+    alike = all(
+        each[name].type == column.type if name in each else name not in partitioned
+        for each in columns.values()
+        for name, column in every.items()
+    )
+    if paths and alike:
+        return [Part(paths, _source(paths), every)]
+    groups = ((schema, list(group)) for schema, group in groupby(paths, schemas.__getitem__))
+    return [Part(group, _source(group), columns[schema]) for schema, group in groups]
+
+
+def _schemas(database: "DuckDBPyConnection", paths: Sequence[Path]) -> dict[Path, _Schema]:
+    """Without the files that have no column, as an empty data frame leaves."""
+    import duckdb
+
+    query = """SELECT name, coalesce(num_children, 0), coalesce(precision, 0), duckdb_type,
+        repetition_type FROM parquet_schema"""
+    schemas = {}
+    for path in paths:
+        try:
+            schemas[path] = tuple(database.execute(f"{query}({path_list([path])})").fetchall())
+        except duckdb.Error as error:
+            if "at least one non-root column" not in str(error):
+                raise
+    return schemas
+
+
+def _source(paths: Sequence[Path]) -> str:
+    return f"read_parquet({path_list(paths)}, union_by_name = true, hive_partitioning = false)"
+
+
+def _fields(schema: _Schema) -> Iterator[tuple[tuple[str, ...], int]]:
+    """Each field's path and precision. A schema lists its tree depth first."""
+    parents: list[tuple[str, ...]] = [()] * schema[0][1]  # one for each child still to come
+    for name, children, precision, *_ in schema[1:]:
+        yield (names := (*parents.pop(), name)), precision
+        parents += [names] * children
+
+
+def _columns(database: "DuckDBPyConnection", path: Path, schema: _Schema) -> dict[str, Column]:
+    found = database.sql(f"FROM {_source([path])}")
+    columns = {
+        name: Column(identifier(name), str(kind))
+        for name, kind in zip(found.columns, found.types, strict=True)
+    }
+    for (name, *_), precision in _fields(schema):
+        if precision > _WIDEST_DECIMAL:
+            columns[name] = _wide_decimal(name, columns[name].type)
+    return columns
+
+
+def _wide_decimal(name: str, kind: str) -> Column:
+    """Fifteen digits survive. The error is in SQL, so that only a column that is used fails."""
+    cell = identifier(name)
+    cause = f"the column {name!r} has decimals of more than {_WIDEST_DECIMAL} digits, which are "
+    refusal = f"error({literal(cause + 'rounded, so ids would merge. Export it as text.')})"
+    if kind != "DOUBLE":
+        return Column(f"CASE WHEN {cell} IS NOT NULL THEN {refusal} ELSE {cell} END", kind)
+    exact = f"printf('%.14e', {cell})::DOUBLE"
+    return Column(f"CASE WHEN abs({cell}) >= 1e15 THEN {refusal} ELSE {exact} END", kind)

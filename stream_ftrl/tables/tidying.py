@@ -1,0 +1,180 @@
+"""Tells whether each line of a CSV is one well-quoted row, and else copies it so that it is.
+
+DuckDB refuses mixed line ends and lines of spaces, and reads all between two bare quotes as a cell.
+"""
+
+import csv
+import re
+from collections.abc import Callable, Iterable, Iterator
+from itertools import islice
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from stream_ftrl.errors import SettingsError
+from stream_ftrl.files.opening import open_bytes, open_text
+
+LONGEST_ROW = 2**21
+_BOM = "\ufeff"
+_CHUNK = 2**20
+_QUOTE, _LF, _CR = b'"\n\r'
+
+
+class Header(NamedTuple):
+    delimiter: str
+    names: list[str]
+    line: int
+
+
+class _MisfitError(Exception):
+    """One way of reading quotes does not fit the file."""
+
+    def __init__(self, line: int, cause: str) -> None:
+        super().__init__(f"line {line} {cause}")
+        self.line = line
+
+
+def is_tidy(path: Path, header: Header) -> bool:
+    """Works on whole chunks, so that an ordinary file costs no object per row."""
+    if header.line > 1 or len(header.names) == 1 or not header.names[-1]:
+        return False
+    delimiter = header.delimiter.encode()
+    with open_bytes(path) as file:
+        first = file.readline(LONGEST_ROW).removeprefix(_BOM.encode())
+        crlf = first.endswith(b"\r\n")
+        blank = rb'[ \t"%s]+\r?\n' % re.escape(delimiter)
+        odd = re.compile(
+            rb"\n(?:%s|%s|%s)" % (blank, re.escape(first.rstrip(b"\r\n")), _BOM.encode())
+        )
+        if not _are_rows(b"\n" + first, delimiter, crlf):
+            return False
+        while chunk := file.read(_CHUNK) + file.readline():
+            chunk = b"\n" + chunk + (b"" if chunk.endswith(b"\n") else b"\r\n" if crlf else b"\n")
+            if odd.search(chunk) or not _are_rows(chunk, delimiter, crlf):
+                return False
+            if not chunk.isascii():
+                chunk.decode()
+    return True
+
+
+def _are_rows(lines: bytes, delimiter: bytes, crlf: bool) -> bool:
+    """Whether the lines end alike, and close their quotes. A line feed comes before the first."""
+    if not lines.endswith(b"\n") or (not crlf and b"\r" in lines):
+        return False
+    text = np.frombuffer(lines, np.uint8)
+    if crlf and not np.array_equal(text[1:-1] == _CR, text[2:] == _LF):
+        return False
+    if b'"' not in lines:
+        return True
+    quotes = np.flatnonzero(text == _QUOTE)
+    before, after = text[quotes - 1], text[quotes + 1]
+    starts = (before == delimiter[0]) | (before == _LF)
+    if not starts.any() and delimiter + b' "' not in lines and b'  "' not in lines:
+        return b'\n "' not in lines  # quotes within cells, as of JSON in a TSV, are only text
+    ends = (after == delimiter[0]) | (after == _LF) | (after == _CR)
+    return bool(
+        (starts | (before == _QUOTE))[::2].all()
+        and (ends | (after == _QUOTE))[1::2].all()
+        and not (np.searchsorted(quotes, np.flatnonzero(text == _LF)) % 2).any()
+    )
+
+
+def tidy(path: Path, header: Header, copy: Path) -> Path:
+    """Reads quotes in the first way that gives every row its cells."""
+    misfits = []
+    for reading in (_quoted, _escaped, _padded, _bare):
+        with open_text(path) as file, copy.open("w", encoding="utf-8", newline="") as out:
+            title = {line.strip() for line in islice(file, header.line - 1)}
+            lines = (line.removeprefix(_BOM) for line in file)
+            try:
+                rows = _fitted(reading(lines, header), header, title)
+                csv.writer(out, delimiter=header.delimiter, quoting=csv.QUOTE_ALL).writerows(rows)
+                return copy
+            except _MisfitError as misfit:
+                misfits.append(misfit)
+    raise SettingsError(f"cannot read {path}: {max(misfits, key=lambda misfit: misfit.line)}")
+
+
+_Rows = Iterator[tuple[int, list[str]]]
+
+
+def _fitted(rows: _Rows, header: Header, title: set[str]) -> Iterator[list[str]]:
+    """Without blank rows, nor the titles and headers of files that were joined end to end."""
+    names, width = header.names, len(header.names)
+    named = max(n for n, name in enumerate(names, 1) if name)
+    yield names
+    for line, row in islice(rows, 1, None):
+        if not (row and row[0].strip()) and not "".join(row).strip():
+            continue
+        if row[0].strip() == names[0] and [cell.strip() for cell in row] == names:
+            continue
+        if title and header.delimiter.join(row).strip() in title:
+            continue
+        if len(row) != width:
+            if len(row) < named or "".join(row[width:]).strip():
+                cause = f"has {len(row)} cells, and the header on line {header.line} has {width}"
+                if any(cell.endswith("\\") for cell in row):
+                    cause += ". Quote such a cell: a backslash does not escape a separator"
+                raise _MisfitError(line, cause)
+            row = (row + [""] * width)[:width]
+        yield row
+
+
+def _quoted(lines: Iterable[str], header: Header) -> _Rows:
+    """As RFC 4180 has it, unless every cell of several lines looks like rows that it swallowed."""
+    reader = csv.reader(lines, delimiter=header.delimiter, skipinitialspace=True, strict=True)
+    line, swallowed, sound = header.line, 0, False
+    try:
+        for row in reader:
+            end = header.line + reader.line_num
+            if end - line > 1 and not sound:
+                spanned = [each for each in header.delimiter.join(row).splitlines() if each.strip()]
+                whole = sum(each.count(header.delimiter) == len(row) - 1 for each in spanned)
+                sound, swallowed = 2 * whole <= max(len(spanned), 2), swallowed or line
+            yield line, row
+            line = end
+    except csv.Error:
+        raise _bad_quote(line) from None
+    if swallowed and not sound:
+        raise _bad_quote(swallowed)
+
+
+def _bad_quote(line: int) -> _MisfitError:
+    remedy = 'Quote the whole cell, and write a quote within it as "".'
+    return _MisfitError(line, f"has a quote that does not end its cell. {remedy}")
+
+
+def _escaped(lines: Iterable[str], header: Header) -> _Rows:
+    """As Spark writes: a backslash escapes a quote or a backslash, within quotes only."""
+    inside = False
+
+    def respell(found: re.Match[str]) -> str:
+        nonlocal inside
+        inside ^= found[0] == '"'
+        return {'\\"': '""', "\\\\": "\\", '"': '"'}[found[0]] if inside else found[0]
+
+    return _quoted(_replaced(lines, r'\\[\\"]|"', respell), header)
+
+
+def _padded(lines: Iterable[str], header: Header) -> _Rows:
+    """With spaces after a closing quote, as in columns that were lined up."""
+    pattern = r'("(?:[^"]|"")*+") *'
+    return _quoted(_replaced(lines, pattern, lambda found: found[1]), header)
+
+
+def _replaced(
+    lines: Iterable[str], pattern: str, replacement: Callable[[re.Match[str]], str]
+) -> Iterator[str]:
+    replace = re.compile(pattern).sub
+    return (replace(replacement, line) for line in lines)
+
+
+def _bare(lines: Iterable[str], header: Header) -> _Rows:
+    """Quotes are text. Not so in a file that shows that its writer quotes cells."""
+    for number, line in enumerate(lines, header.line):
+        row = line.rstrip("\r\n").split(header.delimiter)
+        telling = '"' in line and (header.delimiter != "\t" or number == header.line)
+        if telling and any(re.fullmatch(r'\s*".*"\s*', cell) for cell in row):
+            raise _bad_quote(header.line)  # the other readings know the line
+        yield number, row

@@ -1,0 +1,160 @@
+"""Files and folders give the rows that were written to them, or a refusal with its cause."""
+
+import csv
+import gzip
+import io
+import json
+import random
+from contextlib import closing
+from decimal import Decimal
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+from stream_ftrl.errors import SettingsError
+from stream_ftrl.tables.table import SqlTable
+
+
+def read(data, *names):
+    """The cells as text, before any is judged."""
+    with closing(SqlTable(data)) as table:
+        order = list(table.cells)
+        cells = [f"c{order.index(name)}::VARCHAR" for name in names or order]
+        rows = table.rows(f"SELECT {', '.join(cells)} FROM source")
+        return [list(names or order), *([cell or "" for cell in row] for row in rows)]
+
+
+def write(path, content):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    if isinstance(content, dict):
+        pq.write_table(pa.table(content), path)
+    else:
+        path.write_bytes(content.encode() if isinstance(content, str) else content)
+    return path
+
+
+FORMS = {
+    "plain": lambda lines: lines,
+    "bom": lambda lines: ["\ufeff", *lines],
+    "title": lambda lines: ["Clicks, March\n", "\n", *lines],
+    "type line": lambda lines: ["#TYPE System.Object\n", *lines],
+    "joined": lambda lines: [*lines[:3], lines[0], *lines[3:]],
+    "joined with boms": lambda lines: ["\ufeff", *lines[:3], "\ufeff", lines[0], *lines[3:]],
+    "spaces": lambda lines: [*lines[:2], " \t \n", "\n", *lines[2:], "  "],
+    "crlf": lambda lines: [line[:-1] + "\r\n" for line in lines],
+    "cr": lambda lines: [line[:-1] + "\r" for line in lines],
+    "mixed ends": lambda lines: [lines[0][:-1] + "\r\n", *lines[1:]],
+    "no last end": lambda lines: [*lines[:-1], lines[-1][:-1]],
+}
+TEXTS = ["tv", "#1", "'s", "it'", "0,5", "a;b", "a|b|c|d|e", '27"', '"x" y', "a\\", "é", "a\nb", ""]
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_every_dialect_gives_the_rows_that_were_written(form, tmp_path):
+    draw = random.Random(form)
+    for delimiter in ",\t;|" * 2:
+        texts = draw.sample(TEXTS, 3)
+        rows = [["q", "r", "id", "click"]]
+        rows += [[*draw.choices(texts, k=2), f"a{n}", str(n % 2)] for n in range(8)]
+        quoting, lines = draw.choice([csv.QUOTE_MINIMAL, csv.QUOTE_ALL]), []
+        for row in rows:
+            line = io.StringIO()
+            csv.writer(line, delimiter=delimiter, quoting=quoting).writerow(row)
+            lines.append(line.getvalue()[:-2] + "\n")
+        text = "".join(FORMS[form](lines))
+        assert read(write(tmp_path / "t.csv", text)) == rows, text
+
+
+@pytest.mark.parametrize("delimiter", ["\t", ","])
+@pytest.mark.parametrize("texts", [['"best tv', "tv", '27"'], ['"best', "a", "b"], ['"a" b', "c"]])
+def test_bare_quotes_are_text_however_late_they_come(delimiter, texts, tmp_path):
+    rows = [["id", "q", "click"], *([str(n), q, "0"] for n, q in enumerate(["x"] * 300 + texts))]
+    text = "".join(delimiter.join(row) + "\n" for row in rows)
+    assert read(write(tmp_path / "t.txt.gz", gzip.compress(text.encode()))) == rows
+
+
+@pytest.mark.parametrize(
+    ("text", "cell"),
+    [
+        ('x,y\n"27\\" \\\\ \\N",1\n', '27" \\ \\N'),
+        ('x,y\n"C:\\",1\n', "C:\\"),
+        ('x , y\n "a, b" , 1\n', "a, b"),
+        ("sep=;\nx;y\n0,5;1\n", "0,5"),
+        ("Report,\nx,y\na,1\n,\n", "a"),
+        ("x,y\na|b|c|d,1\n", "a|b|c|d"),
+        ("x,y,\na,1\n", "a"),
+        (",x,y\n0,a,1\n", "a"),
+        ('x\ty\n{"a": "b"}\t1\n', '{"a": "b"}'),
+    ],
+)
+def test_quotes_and_separators(text, cell, tmp_path):
+    assert read(write(tmp_path / "t.csv", text)) == [["x", "y"], [cell, "1"]]
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        ("0\t0\t3\n1\t0\t4\n", "seems to have no header"),
+        ("x;y\n0,5;2\n1;2\n1;2;3\n1;2\n", "(?i)line:? 4"),
+        ("x,y\n1,2\n1,2\n3", "(?i)line:? 4"),
+        ("Title\nx,y\n1,2\n3\n", "line 4 has 1 cells"),
+        ('x,y,z\n"a,b",c,0\n1,"best,0\n2,tv,1\n3,27",0\n', "line 3 has a quote"),
+        ('x,y\n"tv",0\n"27" tv",1\n', "line 3 has a quote"),
+        ("x,y\n1,2\n".encode("utf-16"), "is UTF-16"),
+        (b"x,y\n" + b"1,2\n" * 9000 + b"\xe9,1\n", "not UTF-8 text: it has the byte 0xe9"),
+        (gzip.compress(b"x,y\n", mtime=0), "is gzip"),
+    ],
+    ids=range(9),
+)
+def test_text_that_is_refused(content, cause, tmp_path):
+    with pytest.raises(SettingsError, match=rf"(?i)t\.csv.*{cause.removeprefix('(?i)')}"):
+        read(write(tmp_path / "t.csv", content))
+
+
+@pytest.mark.parametrize("log", ["_delta_log/0.json", "metadata/v1.metadata.json", ".hoodie/x"])
+@pytest.mark.parametrize("named", ["", "data", "data/*.parquet", "**/*.parquet"])
+def test_a_table_with_a_log_is_refused(log, named, tmp_path):
+    write(tmp_path / log, "{}")
+    write(tmp_path / "data/old.parquet", {"x": [1]})
+    with pytest.raises(SettingsError, match=r"(Delta|Iceberg|Hudi) table.*Export"):
+        read(tmp_path / named)
+
+
+@pytest.mark.parametrize("content", [{"x": [1]}, "x\n1\n", json.dumps({"x": 1})])
+def test_partitions_in_every_format_among_markers(content, tmp_path):
+    root = tmp_path / "above=1"
+    folders = ["x=9/_city=New%20York/hour=08", "x=9/_city=__HIVE_DEFAULT_PARTITION__/hour=10"]
+    parts = [write(root / folder / "0000_part", content) for folder in folders]
+    for name in ("_SUCCESS", ".a.crc", "a.md5", "manifest", "_temporary/0/a", "a_$folder$"):
+        write(root / name, "junk")
+    write(root / folders[0] / "0001_part", "")
+    rows = [["x", "_city", "hour"], ["1", "New York", "8"], ["1", "", "10"]]
+    for named in (root, root / "*", parts):
+        assert read(named) == rows
+    assert read(parts[0]) == [["x"], ["1"]]
+
+
+def test_a_folder_fills_in_only_for_files_without_the_column(tmp_path):
+    write(tmp_path / "site=a/0.parquet", {"x": [1], "site": ["own"]})
+    write(tmp_path / "site=b/0.parquet", {"x": [2]})
+    assert [json.loads(site) for (site,) in read(tmp_path, "site")[1:]] == ["own", "b"]
+
+
+def test_parts_of_different_types_keep_their_values(tmp_path):
+    columns = [[2**53, 2**53 + 1], pa.array([0.1], pa.float32()), ["a"], [None]]
+    for number, column in enumerate(columns):
+        write(tmp_path / f"{number}.parquet.gz", {"ad": column})
+    write(tmp_path / "empty.parquet", {})
+    values = [json.loads(ad or "null") for (ad,) in read(tmp_path)[1:]]
+    assert values == [2**53, 2**53 + 1, 0.1, "a", None]
+
+
+def test_wide_decimals_are_exact_or_refused_when_used(tmp_path):
+    small = [Decimal(random.Random(n).randrange(10**14)) for n in range(200)]
+    kind = pa.decimal256(76, 38)
+    columns = {"small": pa.array(small, kind), "ad": pa.array([Decimal(2**60)] * 200, kind)}
+    path = write(tmp_path / "t.parquet", columns)
+    assert [Decimal(value) for (value,) in read(path, "small")[1:]] == small
+    with pytest.raises(SettingsError, match=r"t\.parquet.*'ad' has decimals.*as text"):
+        read(path, "ad")
