@@ -12,7 +12,7 @@ from stream_ftrl.errors import StreamFtrlError
 from stream_ftrl.events.candidates import Scanned
 from stream_ftrl.scoring.formula import Formula
 from stream_ftrl.scoring.numbers import read_numbers
-from stream_ftrl.scoring.requests import Event, as_blobs, as_json, check_context
+from stream_ftrl.scoring.requests import Event, Reader, as_json, as_rows, check_context
 from stream_ftrl.scoring.scorer import Scorer, source_of
 from stream_ftrl.scoring.served_model import Ranking, ServedModel
 from stream_ftrl.scoring.thompson import Contest, best, sample
@@ -63,10 +63,17 @@ class Chooser:
             raise StreamFtrlError(f"count must be a whole number from 1, and is {count!r}.")
         if not (seed is None or isinstance(seed, Integral)):
             raise StreamFtrlError(f"seed must be a whole number, and is {seed!r}.")
-        check_context(text := as_json(context))
-        request = text if candidates is None else as_blobs([context, *candidates], strict=False)
         models = {name: source.model for name, source in self._sources.items()}
-        return decide(self._formula, models, request, count, explore, seed)
+        if candidates is None and (frame := as_rows(context)) is not None:
+            context, candidates = {}, frame
+        if candidates is None:
+            check_context(text := as_json(context))
+            return decide(self._formula, models, text, count, explore, seed)
+        reader = Reader([model.spec for model in models.values()], self._formula.numbers)
+        request, errors = reader.request(context, candidates)
+        choice = decide(self._formula, models, request, count, explore, seed)
+        choice.errors.update(errors)
+        return choice
 
 
 def decide(

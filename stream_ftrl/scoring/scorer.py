@@ -12,11 +12,10 @@ from stream_ftrl.batches import Blobs, Hashes, Records
 from stream_ftrl.errors import StreamFtrlError
 from stream_ftrl.events.candidates import Scanned
 from stream_ftrl.events.faults import Fault
-from stream_ftrl.scoring.requests import Event, as_blobs, as_json, check_context
+from stream_ftrl.scoring.requests import Event, Reader, as_json, as_rows, as_table_or_list, only_row
 from stream_ftrl.scoring.served_model import Ranking, ServedModel
 from stream_ftrl.scoring.source import FollowingSource, ModelSource
 from stream_ftrl.tables.layout import table_events
-from stream_ftrl.tables.table import is_frame
 from stream_ftrl.weights.file import Version, read_weights
 
 _ONE_START = np.zeros(1, np.int64)
@@ -57,9 +56,8 @@ class Scorer:
 
     def predict(self, event: Event) -> float:
         """The chance of a click."""
-        model, text = self._source.model, as_json(event)
-        events = Blobs(np.frombuffer(text, np.uint8), _ONE_START, np.array([len(text)]))
-        return float(_predict(model, _one_item(model, events), "the event")[0])
+        model = self._source.model
+        return float(_predict(model, _one_item(model, event), "the event")[0])
 
     def predict_batch(self, events: Iterable[Event] | Any) -> NDArray[np.float64]:
         """The chance of a click for each event, in order. A slate gives one for each item.
@@ -67,27 +65,35 @@ class Scorer:
         It also takes a table of pandas, Polars or Arrow, whose columns are the features.
         """
         model = self._source.model
-        if is_frame(events):
-            needed = [name for name in model.spec.inputs if not model.header.is_position(name)]
-            return _predict(model, table_events(events, model.spec, needed), "row {}")
-        return _predict(model, _items(model, as_blobs(list(events))), "event {}")
+        if not isinstance(given := as_table_or_list(events, [model.spec]), list):
+            return _predict(model, _rows(model, given), "row {}")
+        texts, errors = Reader([model.spec]).many(given)
+        for place, cause in errors.items():
+            raise StreamFtrlError(f"cannot score event {place}: {cause}.")
+        return _predict(model, _items(model, texts), "event {}")
 
     def rank(self, context: Event, candidates: Iterable[Event] | None = None) -> Ranking:
         """The chance of a click for each candidate, merged over the context object by object.
 
         It is an array, with NaN for a bad candidate, whose reason is in its `errors`. Without
-        candidates, the context is a slate as it is logged.
+        candidates, the context is a slate as it is logged. The candidates may be a table, and the
+        context one row of a table.
         """
+        model = self._source.model
         if candidates is None:
-            return self._source.model.rank_logged(as_json(context))
-        events = as_blobs([context, *candidates], strict=False)
-        check_context(events.item(0))
-        return self._source.model.rank(Scanned.of(events))
+            if (frame := as_rows(context)) is not None:
+                return model.rank_items(_rows(model, frame), explore=False)
+            return model.rank_logged(as_json(context))
+        events, errors = Reader([model.spec]).request(context, candidates)
+        ranking = model.rank(Scanned.of(events))
+        if errors:
+            ranking.errors = {**ranking.errors, **errors}
+        return ranking
 
     def explain(self, event: Event) -> dict[str, Any]:
         """The terms whose sum is the logit: `bias`, and by name those of `fields` and `pairs`."""
         model = self._source.model
-        item = _one_item(model, Blobs.of([as_json(event)]))
+        item = _one_item(model, event)
         _predict(model, item, "the event")
         return model.explain(item.item(0))
 
@@ -132,8 +138,17 @@ def _items(model: ServedModel, events: Blobs) -> Blobs:
     return records.values.take(faults == 0)
 
 
-def _one_item(model: ServedModel, event: Blobs) -> Blobs:
-    if (items := _items(model, event)).size != 1:
+def _rows(model: ServedModel, frame: Any) -> Blobs:
+    needed = [name for name in model.spec.inputs if not model.header.is_position(name)]
+    return table_events(frame, model.spec, needed)
+
+
+def _one_item(model: ServedModel, event: Event) -> Blobs:
+    if (frame := as_rows(event)) is not None:
+        return Blobs.of([only_row(_rows(model, frame))])
+    text = as_json(event)
+    events = Blobs(np.frombuffer(text, np.uint8), _ONE_START, np.array([len(text)]))
+    if (items := _items(model, events)).size != 1:
         raise StreamFtrlError(f"the event is a slate of {items.size} items: use predict_batch.")
     return items
 

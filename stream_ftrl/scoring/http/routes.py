@@ -21,7 +21,7 @@ from stream_ftrl.scoring.chooser import decide
 from stream_ftrl.scoring.formula import Formula
 from stream_ftrl.scoring.http.description import description
 from stream_ftrl.scoring.http.metrics import ServerMetrics
-from stream_ftrl.scoring.requests import check_context, decoded
+from stream_ftrl.scoring.requests import check_context, decoded, without_nan
 from stream_ftrl.scoring.served_model import Ranking, ServedModel
 from stream_ftrl.scoring.source import ModelSource
 
@@ -84,7 +84,7 @@ class Routes:
         async def endpoint(request: Request) -> Response:
             started, code = time.perf_counter(), 500
             try:
-                body = await self._body(request)
+                body = without_nan(await self._body(request))
                 response, code = _json(answer(self._sources[self._first].model, body)), 200
             except HTTPException as refusal:
                 code = refusal.status_code

@@ -1,0 +1,234 @@
+"""Frames and Python's values give the keys of live JSON events. The data is simulated."""
+
+import json
+import subprocess
+import sys
+from datetime import date
+from decimal import Decimal
+from uuid import UUID
+
+import numpy as np
+import pandas as pd
+import polars as pl
+import pyarrow as pa
+import pytest
+
+from stream_ftrl import Chooser, StreamFtrlError, fit
+from stream_ftrl.scoring.requests import without_nan
+from stream_ftrl.tables.objects import to_blobs, to_json
+
+SIZE = 60
+CLICKS = (np.random.default_rng(0).random(SIZE) < np.tile([0.8, 0.2, 0.5], SIZE // 3)).tolist()
+ID = UUID(int=2**100 + 7)
+PLAIN = {"site": "category", "ad": "category"}
+CONTEXT = {"features": {"site": "news"}}
+
+
+def settings(features, /, **impressions):
+    model = {"memory_budget": "64MiB"}
+    return {"name": "m", "features": features, "model": model, "impressions": impressions}
+
+
+def digest(table, features=None):
+    result = fit(settings(features or {"x": "category"}), table, label="click")
+    return result.report["model_digest"]
+
+
+def repeated(values):
+    return list(values) * (SIZE // 3)
+
+
+@pytest.fixture
+def live(tmp_path):
+    """The digest of the same rows as JSON Lines."""
+
+    def of(values, name="x", features=None):
+        rows = zip(repeated(values), CLICKS, strict=True)
+        lines = (json.dumps({name: value, "click": click}) + "\n" for value, click in rows)
+        (tmp_path / "same.jsonl").write_text("".join(lines))
+        return digest(tmp_path / "same.jsonl", features)
+
+    return of
+
+
+def column(values, dtype=object, name="x"):
+    frame = pd.DataFrame({name: pd.Series(repeated(values), dtype=dtype), "click": CLICKS})
+    return frame.set_axis(pd.Index(repeated("abc"), name="row"))
+
+
+def ads():
+    ad, site = repeated("xyz"), ["news", "shop"] * (SIZE // 2)
+    return pd.DataFrame({"site": site, "ad": ad, "click": CLICKS})
+
+
+@pytest.fixture(scope="module")
+def scorer():
+    return fit(settings(PLAIN), ads(), label="click").scorer
+
+
+@pytest.mark.parametrize(
+    ("value", "text"),
+    [
+        ([np.float32(4.3), np.float16(4.3), np.float64(4.3), np.int8(4)], "[4.3,4.3,4.3,4]"),
+        ([np.array([4.3, 0, np.nan], t)[::2] for t in ("f2", "f4")], "[[4.3,null],[4.3,null]]"),
+        (
+            [pd.NA, pd.NaT, np.nan, np.datetime64("NaT", "ns"), Decimal("NaN")],
+            f"[{'null,' * 4}null]",
+        ),
+        ([b"Lyon", np.bytes_(b"a"), Decimal("1.50"), ID], f'["Lyon","a",1.50,"{ID}"]'),
+        ([{"b", "a"}, (1, True), np.array(["a"])], '[["a","b"],[1,true],["a"]]'),
+        ([date(2026, 3, 1), np.datetime64("2026-03-01")], '["2026-03-01","2026-03-01"]'),
+        (
+            [pd.Timestamp("2026-03-01 08:00"), np.datetime64("2026-03-01T08", "ns")],
+            '["2026-03-01T08:00:00","2026-03-01T08:00:00"]',
+        ),
+        ({np.int64(7): 2**70, True: 1, b"a": 2}, f'{{"7":{2**70},"true":1,"a":2}}'),
+    ],
+)
+def test_values_as_json(value, text):
+    assert to_json(value).decode() == text
+
+
+def test_events_written_in_one_call_are_told_apart():
+    events = [{"a": "x\n,"}, {}, {"b": [b"\n"]}]
+    blobs = to_blobs(events)
+    assert [json.loads(blobs.item(n)) for n in range(3)] == [*events[:2], {"b": ["\n"]}]
+
+
+@pytest.mark.parametrize(
+    ("values", "dtype", "same"),
+    [
+        ([True, False, "unknown"], object, [True, False, "unknown"]),
+        ([b"a", Decimal("1.50"), pd.NA], object, ["a", 1.5, None]),
+        ([{"b", "a"}, ("c",), np.array([4.3], "f4")], object, [["a", "b"], ["c"], [4.3]]),
+        ([2**70, 2**70 + 1, np.nan], object, [2**70, 2**70 + 1, None]),
+        (["a", pd.NaT, np.nan], object, ["a", None, None]),
+        ([4.3, 0.1, None], "float16", [4.3, 0.1, None]),
+        ([4.3, 0.1, None], "Float32", [4.3, 0.1, None]),
+        ([2**60, 2**60 + 1, None], "Int64", [2**60, 2**60 + 1, None]),
+        ([True, False, None], "category", [True, False, None]),
+        (["a", "b", None], "category", ["a", "b", None]),
+        ([1, 0, 2], "Sparse[int]", [1, 0, 2]),
+        ([4.3, 0.1, None], "float32[pyarrow]", [4.3, 0.1, None]),
+    ],
+)
+def test_a_column_of_pandas(live, values, dtype, same):
+    assert digest(column(values, dtype)) == live(same)
+
+
+def test_types_that_duckdb_lacks(live):
+    halves, expected = np.array(repeated([4.3, 0.1, 2]), "f2"), live([4.3, 0.1, 2])
+    assert digest(pa.table({"x": halves, "click": CLICKS})) == expected
+    assert digest(pl.DataFrame({"x": halves, "click": CLICKS, "none": None})) == expected
+    wide = pl.Series(repeated([2**70, 2**70 + 1, None]), dtype=pl.Int128)
+    assert digest(pl.DataFrame({"x": wide, "click": CLICKS})) == live([2**70, 2**70 + 1, None])
+
+
+def test_ragged_dicts_are_read_whole(live):
+    values, every = [{"a": "x"}, {"a": 7, "b": True}, {"c": ["p", "q"]}], {"*": "category"}
+    assert digest(column(values, name="features"), every) == live(values, "features", every)
+
+
+@pytest.mark.parametrize(
+    "odd",
+    [
+        pd.cut(range(SIZE), 3),
+        pd.period_range("2026-03-01", periods=SIZE),
+        np.arange(SIZE) * 1j,
+        [object()] * SIZE,
+    ],
+)
+def test_an_odd_column_fails_only_if_it_is_used(odd):
+    frame = ads().assign(note=odd)
+    assert digest(frame, PLAIN) == digest(ads(), PLAIN)
+    with pytest.raises(StreamFtrlError, match=r"column 'note', the \w+ has no form in JSON"):
+        digest(frame, {"note": "category"})
+
+
+def test_names_of_columns(live):
+    assert digest(column("abc", name=7), {"7": "category"}) == live("abc", "7", {"7": "category"})
+    twice = pd.concat([ads(), ads().site], axis=1)
+    assert digest(twice, {"ad": "category"}) == digest(ads(), {"ad": "category"})
+    with pytest.raises(StreamFtrlError, match="'site', two columns have that name"):
+        digest(twice, PLAIN)
+
+
+def test_an_index_is_no_feature():
+    frame, every = ads().set_axis([f"r{n}" for n in range(SIZE)]), {"*": "category"}
+    assert digest(frame, every) == digest(pa.table(frame), every) == digest(ads(), every)
+
+
+@pytest.mark.parametrize("zone", [None, "Asia/Tokyo"])
+@pytest.mark.parametrize("unit", ["s", "ms", "ns"])
+def test_times_of_every_unit(unit, zone):
+    seconds = 1_770_000_000 + np.random.default_rng(1).permutation(SIZE)
+    times = pd.Series(pd.to_datetime(seconds, unit="s", utc=True)).dt.tz_convert(zone)
+    frame = ads().assign(timestamp=times.dt.as_unit(unit))
+    for table in frame, pl.from_pandas(frame), pa.table(frame):
+        result = fit(settings(PLAIN), table, label="click")
+        assert list(result.predictions["time"].astype(int)) == sorted(seconds * 1000)
+
+
+def test_polars_needs_no_pyarrow():
+    program = f"""
+import sys; sys.modules["pyarrow"] = None
+import polars, stream_ftrl
+frame = polars.DataFrame({ads().to_dict("list")})
+print(stream_ftrl.fit({settings(PLAIN)}, frame, label="click").report["model_digest"])"""
+    out = subprocess.check_output([sys.executable, "-c", program], text=True)
+    assert out.strip() == digest(ads(), PLAIN)
+
+
+@pytest.mark.parametrize("make", [pd.DataFrame, pl.DataFrame, pa.table])
+def test_every_call_takes_a_frame(scorer, make):
+    events = [{"features": {"site": "news", "ad": ad}} for ad in "xy"]
+    expected = pytest.approx(list(scorer.predict_batch(events)))
+    row, candidates = make({"site": ["news"], "ad": ["x"]}), make({"ad": ["x", "y"], "bid": [1, 9]})
+    assert scorer.predict(row) == scorer.predict(events[0]) != scorer.predict(events[1])
+    assert scorer.explain(row) == scorer.explain(events[0])
+    assert list(scorer.rank(make({"site": ["news"] * 2, "ad": ["x", "y"]}))) == expected
+    for context in CONTEXT, make({"site": ["news"]}):
+        assert list(scorer.rank(context, candidates)) == expected
+        choice = Chooser({"p": scorer}, "p * bid").choose(context, candidates, explore=False)
+        assert list(choice.scores / [1, 9]) == expected
+    with pytest.raises(StreamFtrlError, match="2 rows, where one"):
+        scorer.rank(candidates, candidates)
+
+
+def test_a_series_is_a_row_a_column_or_events(scorer):
+    frame = ads()[:3].assign(site="news")
+    expected, dicts = list(scorer.predict_batch(frame)), [{"ad": ad} for ad in "xyz"]
+    assert scorer.predict(frame.iloc[1]) == scorer.predict({"features": frame.iloc[1]})
+    assert list(scorer.predict_batch(row for _, row in frame.iterrows())) == expected
+    events = pd.Series([{"features": each} for each in dicts])
+    for given in frame.ad, pl.Series("ad", list("xyz")), pd.Series(dicts, name="features"), events:
+        assert list(scorer.rank(pd.Series({"site": "news"}), given)) == pytest.approx(expected)
+
+
+def test_rows_as_the_items_of_a_slate():
+    frame = ads().rename(columns={"ad": "items.ad"})
+    features = {"site": "category", "items.ad": "category"}
+    scorer = fit(settings(features, each="items", features="$"), frame, label="click").scorer
+    expected = scorer.rank({"site": "news", "items": [{"ad": "x"}, {"ad": "y"}]})
+    ranking = scorer.rank({"site": "news"}, frame[["items.ad"]][:2])
+    assert list(ranking) == pytest.approx(list(expected))
+    assert scorer.predict(frame.iloc[0]) == pytest.approx(expected[0])
+
+
+def test_a_candidate_with_no_form_in_json_gets_its_cause(scorer):
+    candidates = [{"features": {"ad": ad}} for ad in (b"x", "x", pd.NA, None, 1j)]
+    ranking, choice = (
+        scorer.rank(CONTEXT, candidates),
+        Chooser({"p": scorer}).choose({}, candidates),
+    )
+    assert ranking[0] == ranking[1] != ranking[2] == ranking[3]
+    cause = "the complex in 'features.ad' has no form in JSON"
+    assert ranking.errors == choice.errors == {4: cause}
+
+
+def test_nan_in_json_text_is_absent(scorer):
+    assert without_nan(rb'[NaN,-Infinity,"\"NaN\\",Infinity]') == rb'[null,null,"\"NaN\\",null]'
+    ranking = scorer.rank(
+        '{"features": {"site": "news", "ad": NaN}}', ['{"features": {"ad": NaN}}']
+    )
+    assert ranking[0] == scorer.predict(CONTEXT)
