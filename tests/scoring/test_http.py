@@ -56,6 +56,15 @@ def test_answers_through_curl_equal_the_python_scorers(server, program):
     assert "pairs" not in wide
 
 
+def test_nan_and_infinity_in_a_body_are_absent(server):
+    body = (
+        '{"context": {"features": {"site": 7, "x": %s}}, "candidates": [{"features": {"x": %s}}]}'
+    )
+    absent = server.post("/v1/rank", body % ("null", "null"))
+    assert absent[1]["predictions"][0]
+    assert server.post("/v1/rank", body % ("NaN", "-Infinity")) == absent
+
+
 def test_values_that_the_model_does_not_know_are_counted(server):
     event = {"features": dict.fromkeys(EVENTS[0]["features"], "77")}
     until(
