@@ -1,20 +1,21 @@
 """SQL that spells a cell as the JSON that a live event has for the same value. NULL is absent.
 
-Parquet, JSON and data frames have types, which are kept. A CSV has only text, so each cell is
-judged by itself: a type guessed for a whole column would read the id `1e234567` as a number.
+Parquet, JSON and data frames have types, which are kept. A CSV has only text: here each cell is
+judged by itself, which suits ids, and `survey` judges features by their whole column.
 """
 
-from typing import NamedTuple
+import re
+from typing import Any, NamedTuple
 
 from stream_ftrl.config.events import FeatureSettings
-from stream_ftrl.tables.sql import literals
+from stream_ftrl.tables.sql import identifier, literals
 
 UNTYPED = "UNTYPED"
-_ABSENT = literals(["", "\\N", "NULL", "null", "NaN", "nan"])
-_TRUTHS = literals(["True", "TRUE", "False", "FALSE"])
-_NO_NUMBER = literals(["", "\\n", "null", "na", "n/a", "#n/a", "<na>", "none"])  # NA is Namibia too
+ABSENT = literals(["", "\\N", "NULL", "null", "NaN", "nan"])
+TRUTHS = literals(["True", "TRUE", "False", "FALSE"])
+NO_NUMBER = literals(["", "\\n", "null", "na", "n/a", "#n/a", "<na>", "none"])  # NA is Namibia too
 # Only what a float is printed as. `007`, `+49` and `1e5` are more likely ids.
-_FLOAT = r"-?((0|[1-9]\d*)\.\d*|\.\d+)([eE][-+]?\d{1,3})?|-?[1-9][eE][-+]\d{2,3}"
+FLOAT = r"-?((0|[1-9]\d*)\.\d*|\.\d+)([eE][-+]?\d{1,3})?|-?[1-9][eE][-+]\d{2,3}"
 
 
 class Cell(NamedTuple):
@@ -27,33 +28,41 @@ class Cell(NamedTuple):
         return self.type == "DATE" or (self.type.startswith("TIMESTAMP") and "[" not in self.type)
 
     @property
+    def is_text(self) -> bool:
+        return self.type in (UNTYPED, "VARCHAR", "BLOB")
+
+    @property
+    def may_be_text(self) -> bool:
+        return self.is_text or self.type == "JSON" or self.type.startswith("ENUM")
+
+    @property
     def text(self) -> str:
-        return f"({self.sql} ->> '$')" if self.type == "JSON" else f"{self.sql}::VARCHAR"
+        if self.type == "BLOB":
+            return _decoded(self.sql)
+        return f"({self.sql} ->> '$')" if self.type == "JSON" else f"({self.sql}::VARCHAR)"
 
     def feature(self, field: FeatureSettings) -> str:
-        cell = self.sql
-        if field.kind == "number" and self.type in (UNTYPED, "VARCHAR"):
-            # Other text goes on, for the hasher to refuse by the field's name.
-            return f"""CASE WHEN lower({cell}) NOT IN ({_NO_NUMBER}) THEN
-                coalesce(to_json(try_cast({cell} AS DOUBLE)), to_json({cell}))::VARCHAR END"""
-        if field.kind == "dot" and self.type in (UNTYPED, "VARCHAR"):
-            return self._vector()
-        if field.kind == "list" and self.type == UNTYPED:
-            if field.separator:
-                return f"CASE WHEN {cell} NOT IN ({_ABSENT}) THEN {_json(cell)} END"
-            return f"coalesce({_json(f'try_cast({cell} AS VARCHAR[])')}, {self.category()})"
+        text = self.text
+        if field.kind == "number" and self.is_text:
+            return (
+                f"CASE WHEN lower({text}) NOT IN ({NO_NUMBER}) THEN {number_json(text, text)} END"
+            )
+        if field.kind == "dot" and self.is_text:
+            return Cell(text, "VARCHAR")._vector()
+        if field.separator and self.type == UNTYPED:
+            return f"CASE WHEN {text} NOT IN ({ABSENT}) THEN {as_json(text)} END"
         return self.category()
 
     def _vector(self) -> str:
         """From text as JSON, NumPy or PostgreSQL prints it. The hasher refuses other text."""
         inner = rf"regexp_extract({self.sql}, '(?s)^\s*[\[{{]\s*(.*?)\s*[\]}}]\s*$', 1)"
         items = rf"regexp_split_to_array({inner}, '\s*,\s*|\s+')"
-        number = f"""CASE WHEN lower(item) NOT IN ({_NO_NUMBER}) THEN
+        number = f"""CASE WHEN lower(item) NOT IN ({NO_NUMBER}) THEN
             coalesce(to_json(try_cast(item AS DOUBLE)), to_json(item)) END"""
         return rf"""CASE
-            WHEN lower({self.sql}) IN ({_NO_NUMBER}, 'nan', '[]', '{{}}') THEN NULL
-            WHEN {inner} = '' THEN {_json(self.sql)}
-            ELSE {_json(f"list_transform({items}, lambda item: {number})")} END"""
+            WHEN lower({self.sql}) IN ({NO_NUMBER}, 'nan', '[]', '{{}}') THEN NULL
+            WHEN {inner} = '' THEN {as_json(self.sql)}
+            ELSE {as_json(f"list_transform({items}, lambda item: {number})")} END"""
 
     def category(self) -> str:
         cell = self.sql
@@ -61,29 +70,74 @@ class Cell(NamedTuple):
             return f"{cell}::VARCHAR"
         if self.type in ("FLOAT", "DOUBLE"):  # as text, a 32-bit 0.1 gains no digits
             return f"CASE WHEN isfinite({cell}) THEN {cell}::VARCHAR END"
+        if self.type.startswith("DECIMAL") and self.type.endswith(")"):
+            return float_json(self.text)
         if self.type != UNTYPED:
-            return _json(cell)
-        # JSON wants a digit on both sides of the point. No float is made, so long ids stay whole.
-        number = rf"""regexp_replace(regexp_replace({cell}, '^(-?)\.', '\10.'),
-            '\.($|[eE])', '\1')"""
+            return as_json(_as_events_have_it(cell, self.type))
         return f"""CASE
-            WHEN {cell} IN ({_ABSENT}) THEN NULL
-            WHEN {cell} IN ({_TRUTHS}) THEN lower({cell})
-            WHEN regexp_full_match({cell}, '{_FLOAT}') THEN {number}
-            ELSE {_json(cell)} END"""
+            WHEN {cell} IN ({ABSENT}) THEN NULL
+            WHEN {cell} IN ({TRUTHS}) THEN lower({cell})
+            WHEN regexp_full_match({cell}, '{FLOAT}') THEN {float_json(cell)}
+            ELSE {as_json(cell)} END"""
 
     def time(self) -> str:
         if self.is_moment:
-            return f"epoch_ms({self.sql})::VARCHAR"
-        return _json(self.sql) if self.type == UNTYPED else self.category()
+            return f"epoch_ms({self.sql}::TIMESTAMP)::VARCHAR"
+        return as_json(self.text) if self.is_text else self.category()
 
     def label(self) -> str:
         """1, 0, or -1 for what is no label."""
         if self.type == "BOOLEAN" or self.type.endswith(("INT", "INTEGER")):  # spares the text
             return f"CASE {self.sql}::DOUBLE WHEN 1 THEN 1 WHEN 0 THEN 0 WHEN -1 THEN 0 ELSE -1 END"
         return f"""CASE try_cast({self.text} AS DOUBLE) WHEN 1 THEN 1 WHEN 0 THEN 0 WHEN -1 THEN 0
-            ELSE CASE lower({self.text}) WHEN 'true' THEN 1 WHEN 'false' THEN 0 ELSE -1 END END"""
+            ELSE CASE WHEN lower({self.text}) IN ('true', 't', 'yes', 'y', '1,0', '1,00') THEN 1
+                WHEN lower({self.text}) IN ('false', 'f', 'no', 'n', '0,0', '0,00') THEN 0
+                ELSE -1 END END"""
 
 
-def _json(sql: str) -> str:
+def as_json(sql: str) -> str:
     return f"to_json({sql})::VARCHAR"
+
+
+def float_json(text: str) -> str:
+    """JSON wants a digit on both sides of the point. No float is made, so long ids stay whole."""
+    return rf"regexp_replace(regexp_replace({text}, '^(-?)\.', '\10.'), '\.($|[eE])', '\1')"
+
+
+def number_json(plain: str, text: str) -> str:
+    """Text that is no number goes on, for the hasher to refuse by the field's name."""
+    return f"coalesce(to_json(try_cast({plain} AS DOUBLE)), to_json({text}))::VARCHAR"
+
+
+def _decoded(blob: str) -> str:
+    """Bytes that are not UTF-8 keep their escapes, and so stay apart."""
+    return f"coalesce(try(decode({blob})), {blob}::VARCHAR)"
+
+
+def _as_events_have_it(sql: str, type_name: str) -> str:
+    """At any depth, bytes become text, and a 32-bit 0.1 gains no digits."""
+    import duckdb
+
+    def plain(sql: str, type_: Any) -> str:
+        if not re.search("FLOAT|BLOB", str(type_)):
+            return sql
+        match type_.id:
+            case "float":
+                return f"{sql}::VARCHAR::DOUBLE"
+            case "blob":
+                return _decoded(sql)
+            case "list" | "array":
+                return f"list_transform({sql}, lambda x: {plain('x', type_.children[0][1])})"
+            case "map":
+                key, value = (plain(f"x.{name}", child) for name, child in type_.children)
+                entries = f"list_transform(map_entries({sql}), lambda x: ({key}, {value}))"
+                return f"map_from_entries({entries})"
+            case "struct":
+                members = (
+                    f"{identifier(name)} := {plain(f'({sql}).{identifier(name)}', child)}"
+                    for name, child in type_.children
+                )
+                return f"CASE WHEN {sql} IS NOT NULL THEN struct_pack({', '.join(members)}) END"
+        return sql
+
+    return plain(sql, duckdb.sqltype(type_name)) if re.search("FLOAT|BLOB", type_name) else sql

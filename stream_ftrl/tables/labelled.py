@@ -12,13 +12,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stream_ftrl.batches import FILTERED, NO_REQUEST, Events, Hashes, Records
-from stream_ftrl.config.events import ClickSettings, ImpressionSettings
+from stream_ftrl.config.events import ClickSettings, FeatureSettings, ImpressionSettings
 from stream_ftrl.config.times import wall_time
 from stream_ftrl.errors import SettingsError
 from stream_ftrl.events.decoder import Decoder
 from stream_ftrl.events.faults import Fault
 from stream_ftrl.kernels import mix64
+from stream_ftrl.tables.dates import read_dates
 from stream_ftrl.tables.layout import column_at, object_sql
+from stream_ftrl.tables.survey import spell, unpack
 from stream_ftrl.tables.table import SqlTable
 
 log = logging.getLogger(__name__)
@@ -105,7 +107,7 @@ class LabelledTable:
     def _heads(self, events: ImpressionSettings) -> Iterator[dict[str, NDArray[Any]]]:
         table, (label, time, request, ids) = self.table, self.columns
         parts = {f"id{n}": table.cell(name).category() for n, name in enumerate(ids)} or {"id": "1"}
-        members = parts | {"timestamp": table.cell(time).time() if time else _ANY_TIME}
+        members = parts | {"timestamp": self._time(time, events) if time else _ANY_TIME}
         members |= {"request_id": table.cell(request).category()} if request else {}
         pattern = events.time_format if time and not table.cell(time).is_moment else None
         tested, where = _where(table, events)
@@ -145,6 +147,10 @@ class LabelledTable:
                 "outcome": np.where(counts, 0, FILTERED_OUT).astype(np.int8),
             }
 
+    def _time(self, name: str, events: ImpressionSettings) -> str:
+        cell = self.table.cell(name)
+        return (cell if events.time_format else read_dates(self.table, name, cell)).time()
+
     def _refusal(self, row: int, fault: Fault, pattern: str | None) -> SettingsError:
         label, time, _, ids = self.columns
         if not fault:
@@ -163,7 +169,8 @@ def _where(table: SqlTable, events: ImpressionSettings) -> tuple[dict[str, str],
     for number, (path, test) in enumerate(events.where.items()):
         name, rest = column_at(table, path, events.features)
         if name:
-            columns[f"c{number}"] = table.cell(name).category()
+            unpack(table, [name] if rest else [])
+            columns[f"c{number}"] = spell(table, {name: FeatureSettings()})[name]
             conditions[f"{_TESTED}.c{number}{rest}"] = test
         elif isinstance(test, dict):
             raise SettingsError(

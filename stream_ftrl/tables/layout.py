@@ -15,19 +15,21 @@ from stream_ftrl.errors import SettingsError
 from stream_ftrl.events.features import ALL_OTHERS, FeatureSpec
 from stream_ftrl.events.paths import is_within
 from stream_ftrl.tables.sql import literal
+from stream_ftrl.tables.survey import spell, unpack
 from stream_ftrl.tables.table import SqlTable
 
 
 def table_events(data: Any, spec: FeatureSpec, needed: Sequence[str] = ()) -> Blobs:
     """An event for each row, in order, without the columns that are no features."""
     with closing(SqlTable(data)) as table:
+        fields = feature_columns(table, [spec])
         absent = [name for name in needed if not any(is_within(name, c) for c in table.cells)]
         if absent and not _holds_features(table, spec.path):
             raise SettingsError(
                 f"{table.name} has no column for {', '.join(map(repr, absent))}, which the model "
                 f"reads. Where there are no values, add one of nulls. {table.describe_columns()}"
             )
-        event = event_sql(table, spec.path, feature_columns(table, [spec]), {})
+        event = event_sql(table, spec.path, fields, {})
         batches = table.batches(f"SELECT {event} FROM source")
         return Blobs.joined([Blobs.blank(0), *(events for (events,) in batches)])
 
@@ -46,6 +48,9 @@ def feature_columns(
         raise SettingsError(
             f"no column of {table.name} is under `features`. {table.describe_columns()}"
         )
+    paths = [path for spec in specs for path in spec.listed]
+    roots = {spec.path for spec in specs}
+    unpack(table, (n for n in found if n in roots or any(_is_beneath(p, n) for p in paths)))
     return found
 
 
@@ -82,7 +87,7 @@ def event_sql(
     table: SqlTable, path: str, fields: Mapping[str, FeatureSettings], beside: Mapping[str, str]
 ) -> str:
     """`beside` has the SQL of members that are no features, by their path."""
-    features = {name: table.cells[name].feature(field) for name, field in fields.items()}
+    features = spell(table, fields)
     if path == WHOLE_EVENT or (path in fields and _holds_features(table, path)):
         return object_sql({**beside, **features})
     return object_sql({**beside, path: object_sql(features)})

@@ -26,3 +26,8 @@ def path_list(paths: Iterable[Path]) -> str:
 def packing(path: Path) -> str:
     """The options by which DuckDB takes a text file as it is named, and its folders as nothing."""
     return f"compression = '{PACKED.get(path.suffix, 'uncompressed')}', hive_partitioning = false"
+
+
+def let(name: str, value: str, body: str) -> str:
+    """The body, in which the name stands for a value that is computed once."""
+    return f"list_transform([{value}], lambda {name}: {body})[1]"

@@ -36,8 +36,8 @@ def live(spec, *events):
 
 CELLS = {
     "category": {
-        **{"7.0": 7, ".5": 0.5, "-.5": -0.5, "5.": 5, "1e-05": 1e-5, "True": True, "FALSE": False},
-        **{"\\N": None, "": None, "NULL": None, "12345678901234567890.0": 12345678901234567890},
+        **{"True": True, "FALSE": False},
+        **{"\\N": None, "": None, "NULL": None},
         **{text: text for text in ("1e234567", "12345e67", "007", "NA", "1.2.3", "a\\b", "é")},
         '"a ""b"",\nc"': 'a "b",\nc',
     },
