@@ -66,6 +66,7 @@ def _grouped(marks: str, decimal: str) -> str:
 
 _WITH_COMMA = rf"[-+]?\d*,\d+([eE][-+]?\d+)?|{_grouped('.' + _SPACES, ',')}"
 _WITH_POINT = _grouped("," + _SPACES, ".")
+_ROUNDED = r"-?\d\.\d+(e\+(1[6-9]|[23]\d)|E\+1\d)"  # by Python, or by a spreadsheet
 _EITHER = r"[-+]?[1-9]\d{0,2}[.,]\d{3}"
 # The form of a `cell`, for each way to read a column. Cheap tests come first.
 _FORMS = {
@@ -80,7 +81,7 @@ _FORMS = {
                 ELSE {Form.TEXT} END
             WHEN {_matches("-?(0|[1-9][0-9]*)?[.][0-9]*[1-9]")} THEN {Form.FRACTION}
             WHEN {_matches("-?(0|[1-9][0-9]*)[.]0*")} THEN {Form.WHOLE_FLOAT}
-            WHEN {_matches("-?[0-9][.][0-9]+(e[+](1[6-9]|[23][0-9])|E[+]1[0-9])")} THEN {Form.ROUNDED}
+            WHEN {_matches(_ROUNDED)} THEN {Form.ROUNDED}
             WHEN {_matches("-?(0|[1-9][0-9]*)?[.][0-9]+")} THEN {Form.FRACTION | Form.END_ZERO}
             WHEN {_matches(FLOAT)} THEN {Form.FRACTION}
             ELSE {Form.TEXT | Form.VERSION} END

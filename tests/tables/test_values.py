@@ -66,7 +66,10 @@ COLUMNS = {
 
 @pytest.mark.parametrize(("kind", "column"), [(k, c) for k in COLUMNS for c in COLUMNS[k]])
 def test_columns_of_text(kind, column, tmp_path):
-    spec, tables = spec_of({"x": kind}), [written(tmp_path / "t.csv", column)]
+    spec, tables = (
+        spec_of({"*": kind, "site": "ignore", "click": "ignore"}),
+        [written(tmp_path / "t.csv", column)],
+    )
     expected = live(spec, *({"features": {"x": value}} for value in column.values()))
     if kind != "category":
         tables.append(pa.table({"x": [cell or None for cell in column]}))
