@@ -1,5 +1,5 @@
 """`fit` beside a replay of the same rows, and its memory at ten times the rows.
-`python -m benchmarks.tables [frame] [real] [memory]`"""
+`python -m benchmarks.tables [frame] [real] [memory] [wide]`"""
 
 import json
 import os
@@ -95,15 +95,31 @@ def memory(directory, config) -> None:
                 f"COPY (SELECT * REPLACE (epoch_ms(time) + {days}::BIGINT * 86400000 AS time) "
                 f"FROM '{KUAIRAND}') TO '{table}/{copy}.parquet'"
             )
-        command = [*STREAM_FTRL, "fit", "-c", config, table, "--label", "click", "--time", "time"]
-        _, status, usage = os.wait4(subprocess.Popen(command, stdout=subprocess.DEVNULL).pid, 0)
-        if status:
-            sys.exit(f"failed: {command}")
-        print(f"{copies}x, {order}: peak {usage.ru_maxrss / 1024:.0f} MiB", flush=True)
+        print(f"{copies}x, {order}: {cost_of_fit(config, table)}", flush=True)
+
+
+def wide(directory, config, rows: int = 1_000_000) -> None:
+    """600 simulated columns of 50 values each, in no order of time."""
+    table = directory / "wide.parquet"
+    columns = ", ".join(f"(hash(hash(n) // {k + 1}) % 50)::INT AS f{k}" for k in range(600))
+    query = f"""COPY (SELECT 1700000000000 + (hash(n) % 86400000)::BIGINT AS time,
+        hash(-n) % 10 = 0 AS click, {columns} FROM range({rows}) AS numbers(n)) TO '{table}'"""
+    # A child's peak starts at its parent's, so another process writes the table.
+    run([sys.executable, "-c", "import duckdb, sys; duckdb.sql(sys.argv[1])", query])
+    print(f"{rows:,} unsorted rows of 600 columns: {cost_of_fit(config, table)}", flush=True)
+
+
+def cost_of_fit(config, table) -> str:
+    command = [*STREAM_FTRL, "fit", "-c", config, table, "--label", "click", "--time", "time"]
+    _, status, usage = os.wait4(subprocess.Popen(command, stdout=subprocess.DEVNULL).pid, 0)
+    if status:
+        sys.exit(f"failed: {command}")
+    return f"peak {usage.ru_maxrss / 1024:.0f} MiB, {usage.ru_utime + usage.ru_stime:.0f} s of CPU"
 
 
 if __name__ == "__main__":
     with scratch() as directory:
         (config := directory / "config.yaml").write_text(SETTINGS)
-        for part in sys.argv[1:] or ("frame", "real", "memory"):
-            {"frame": frame, "real": real, "memory": memory}[part](directory, config)
+        parts = {"frame": frame, "real": real, "memory": memory, "wide": wide}
+        for part in sys.argv[1:] or parts:
+            parts[part](directory, config)

@@ -5,8 +5,10 @@ import typer
 
 from stream_ftrl.commands import options
 from stream_ftrl.commands.options import output
+from stream_ftrl.commands.signals import exit_on_signals
 
 
+@exit_on_signals()
 def compare(
     config: options.ConfigFile,
     tables: Annotated[

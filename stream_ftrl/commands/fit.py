@@ -5,10 +5,12 @@ from typing import Annotated
 import typer
 
 from stream_ftrl.commands import options, passes
+from stream_ftrl.commands.signals import exit_on_signals
 
 _TABLES = "Parquet, CSV, TSV or JSON Lines (or .gz, .zst): files, globs or folders."
 
 
+@exit_on_signals()
 def fit(
     config: options.ConfigFile,
     tables: Annotated[list[Path], typer.Argument(metavar="TABLE...", help=_TABLES)],

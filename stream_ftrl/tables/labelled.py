@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, cast
 import numpy as np
 from numpy.typing import NDArray
 
-from stream_ftrl.batches import FILTERED, NO_REQUEST, Events, Hashes, Records
+from stream_ftrl.batches import FILTERED, NO_REQUEST, Blobs, Events, Hashes, Records
 from stream_ftrl.config.events import ClickSettings, FeatureSettings, ImpressionSettings
 from stream_ftrl.config.times import wall_time
 from stream_ftrl.errors import SettingsError
@@ -20,6 +20,7 @@ from stream_ftrl.events.faults import Fault
 from stream_ftrl.kernels import mix64
 from stream_ftrl.tables.dates import read_dates
 from stream_ftrl.tables.layout import column_at, object_sql
+from stream_ftrl.tables.sorting import by_rank
 from stream_ftrl.tables.survey import spell, unpack
 from stream_ftrl.tables.table import SqlTable
 
@@ -27,6 +28,7 @@ log = logging.getLogger(__name__)
 
 FILTERED_OUT, DUPLICATE = 1, 2
 _HEAD_ROWS = 2**17  # each INSERT takes milliseconds
+_BATCH_BYTES = 2**23
 _ANY_TIME, _TESTED = "1000000000", "tested"
 
 
@@ -67,10 +69,19 @@ class LabelledTable:
     def batches(
         self, select: str, where: str = "true", heads: str = "heads", ties: str = "shuffle"
     ) -> Iterator[list[Any]]:
-        order = "" if self._in_order else f"ORDER BY time, {ties}, number"
-        return self.table.batches(
-            f"SELECT {select} FROM source POSITIONAL JOIN {heads} WHERE {where} {order}"
+        rows = f"{select} FROM source POSITIONAL JOIN {heads}"
+        if self._in_order:
+            return _bounded(self.table.batches(f"SELECT {rows} WHERE {where}"))
+        # DuckDB sorts only the heads: it runs out of memory on wide rows, however much may spill.
+        self.table.rows(
+            f"""CREATE OR REPLACE TABLE ranks AS SELECT rank FROM (
+                SELECT number, row_number() OVER (
+                    ORDER BY NOT ({where}), time, {ties}, number) - 1 AS rank FROM {heads}
+            ) ORDER BY number"""
         )
+        [(size,)] = self.table.rows(f"SELECT count(*) FROM {heads} WHERE {where}")
+        ranked = self.table.batches(f"SELECT rank, {rows} POSITIONAL JOIN ranks WHERE {where}")
+        return _bounded(by_rank(ranked, size))
 
     def first_repeat(self) -> int | None:
         """The first row whose id an earlier row has."""
@@ -161,6 +172,17 @@ class LabelledTable:
             return self.table.refusal(row, f"{cause} ({time} is {{}})", self.table.cell(time))
         name = (*ids, label)[0]
         return self.table.refusal(row, f"{fault.cause} ({name} is {{}})", self.table.cell(name))
+
+
+def _bounded(batches: Iterator[list[Any]]) -> Iterator[list[Any]]:
+    """Wide rows go in fewer at a time, since their features take several times their text."""
+    for batch in batches:
+        size = sum(len(column.data) for column in batch if isinstance(column, Blobs))
+        rows = batch[0].size
+        step = -(-rows // (1 + size // _BATCH_BYTES))
+        for first in range(0, rows, step):
+            part = slice(first, first + step)
+            yield [each.take(part) if isinstance(each, Blobs) else each[part] for each in batch]
 
 
 def _where(table: SqlTable, events: ImpressionSettings) -> tuple[dict[str, str], dict[str, Any]]:

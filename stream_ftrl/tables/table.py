@@ -57,6 +57,7 @@ class SqlTable:
                 "temp_directory": stack.enter_context(TemporaryDirectory(prefix="stream-ftrl-")),
             }
             self.database = stack.enter_context(duckdb.connect(config=config))
+            stack.callback(self.database.interrupt)  # closing would wait for a query that was left
             self.database.execute("SET TimeZone = 'UTC'; SET enable_progress_bar = false")
             scan = (
                 scan_files(self.database, _named(data), paths)
@@ -102,6 +103,10 @@ class SqlTable:
 
         try:
             yield
+        except RuntimeError as error:  # how DuckDB passes on Ctrl-C
+            if isinstance(error.__cause__, KeyboardInterrupt):
+                raise error.__cause__ from None
+            raise
         except (duckdb.Error, StreamError) as error:
             if (cause := str(error).partition("\n")[0]).startswith("Out of Memory"):
                 message = f"no room to sort {self.name}: {cause}. Check TMPDIR."
