@@ -70,6 +70,14 @@ def choose_features(
     return {path.removeprefix(inner): feature for path, feature in list(chosen.items())[:_MOST]}
 
 
+def is_id(path: str) -> bool:
+    return named(path, _ID_WORDS)
+
+
+def is_amount(path: str) -> bool:
+    return named(path, _AMOUNTS)
+
+
 def _is_place(path: str, values: list[Any]) -> bool:
     """An index that is no number is that of a search engine."""
     if named(path, "index|idx") and not any(spell(value).isdecimal() for value in values):
@@ -91,8 +99,7 @@ def _feature(path: str, values: list[Any], rows: list[Flat]) -> FeatureSettings 
         return None
     if words(path) in _LABELS:
         return None
-    is_id = named(path, _ID_WORDS)
-    if is_id and named(path.replace(".", "_") if words(path) == ["id"] else path, _OWNERS):
+    if is_id(path) and named(path.replace(".", "_") if words(path) == ["id"] else path, _OWNERS):
         return None
     if any(isinstance(value, list) for value in values):
         items = [spell(item) for v in values for item in (v if isinstance(v, list) else [v])]
@@ -100,15 +107,15 @@ def _feature(path: str, values: list[Any], rows: list[Flat]) -> FeatureSettings 
     distinct = set(map(spell, values))
     if len(distinct) == 1 and len(values) > 0.98 * len(rows):
         return None
-    if not is_id and all(type(value) in (int, Real) for value in values):
+    if not is_id(path) and all(type(value) in (int, Real) for value in values):
         whole = all(isinstance(value, int) or value.is_integer() for value in values)
-        if not whole or (named(path, _AMOUNTS) and len(distinct) > _FEW):
+        if not whole or (is_amount(path) and len(distinct) > _FEW):
             return FeatureSettings(kind="number") if max(map(abs, values)) <= MAX_NUMBER else None
     if separator := _separator(values):
         return FeatureSettings(kind="list", separator=separator)
     # A slate repeats its context for each item, which must not pass for a value that recurs.
     uses = len({(row[RECORD], spell(row[path])) for row in rows if path in row})
-    return FeatureSettings() if len(distinct) <= (0.5 if is_id else 0.8) * uses else None
+    return FeatureSettings() if len(distinct) <= (0.5 if is_id(path) else 0.8) * uses else None
 
 
 def _separator(values: list[Any]) -> str | None:

@@ -9,7 +9,17 @@ import yaml
 from stream_ftrl.batches import FILTERED, Side
 from stream_ftrl.check.choosing import choose_features, features_path, logged_predictions
 from stream_ftrl.check.embeddings import dots, number_arrays
-from stream_ftrl.check.fields import RECORD, Flat, flat_rows, named, slate_paths, with_sole_elements
+from stream_ftrl.check.fields import (
+    RECORD,
+    Flat,
+    Real,
+    columns,
+    flat_rows,
+    named,
+    slate_paths,
+    with_sole_elements,
+    words,
+)
 from stream_ftrl.check.findings import PROFILED, Findings, examine
 from stream_ftrl.check.items import item_path
 from stream_ftrl.check.kinds import has_types, winners
@@ -19,6 +29,7 @@ from stream_ftrl.check.personal import personal_fields
 from stream_ftrl.check.requests import find_request
 from stream_ftrl.check.sampling import Samples
 from stream_ftrl.check.shape import Guess, guess_shape
+from stream_ftrl.check.table import TableSample, examine_table
 from stream_ftrl.config.base import MINUTE, format_duration
 from stream_ftrl.config.events import POSITION, TIMESTAMP, WHOLE_EVENT, FeatureSettings
 from stream_ftrl.config.loading import build_settings
@@ -35,6 +46,11 @@ _FOUND = """\
 # An impression is learnt only if an event of {where!a} names it.
 # To replay or check files, give the file that has those with --only-if too.
 """
+_TABLE = """\
+# The label is {label!a}. A table shows no topics, clicks or delays: before you run, name the
+# topics and draft again from them, with -c and this file.
+"""
+_NO_FEATURE = "any feature, since each field is an id, a time or a constant: list some"
 _ALWAYS_SHOWN = {"topic", "format", "id", "time", "features"}
 
 
@@ -51,15 +67,13 @@ def draft(settings: Settings, samples: Samples) -> Draft:
         shaped, surveyed = narrowed, examine(narrowed, samples)
     rows = _impressions(surveyed, shaped.impressions.each)
     shaped = _with_grace(_with_request(shaped, settings, rows), surveyed)
-    drafted, found, left_out = _with_features(shaped, surveyed, rows)
+    drafted, found, left_out = _with_features(shaped, surveyed.absent, rows)
     if not found and not doubts:
-        doubts.append("any feature, since each field is an id, a time or a constant: list some")
+        doubts.append(_NO_FEATURE)
     findings = examine(drafted, samples)
     matching = findings.matching
     drafted, notes = _without_leaks(drafted, findings.leaks)
-    notes += hints
-    if any(field.explore for field in drafted.features.values()):
-        notes += "# `explore` marks the item's id, so that /v1/choose gives new items a chance.\n"
+    notes += hints + _explore_note(drafted)
     if drafted.only_if and not settings.only_if:
         notes += _FOUND.format(where=drafted.only_if.where)
     if matching.shortfall:
@@ -77,13 +91,57 @@ def draft(settings: Settings, samples: Samples) -> Draft:
                 tree["fresh"]["grace"] = format_duration(grace)
         else:
             notes += "# The fresh layer stays off, since records arrive too far out of order.\n"
-    if settings.schema_registry and "schema_registry" not in tree:
-        notes += "# Add schema_registry.url again. It is left out, since it may hold a secret.\n"
     clients = {name: getattr(settings, name) for name in CLIENT_SECTIONS}
     problems = [f"could not work out {doubt}" for doubt in doubts]
     problems = problems or examine(build_settings(tree | clients), samples).problems
-    text = yaml.safe_dump(tree, sort_keys=False, allow_unicode=True, width=100)
-    return Draft(_HEAD + left_out + notes + text, problems)
+    return Draft(_text(settings, tree, left_out + notes), problems)
+
+
+def draft_table(sample: TableSample) -> Draft:
+    settings, rows = sample.settings, sample.rows
+    listed = settings.features.keys() - {ALL_OTHERS}
+    absent = examine_table(settings, sample).absent if listed else []
+    shaped = _with_request(settings, settings, rows) if sample.timed else settings
+    drafted, found, notes = _with_features(shaped, absent, _by_whole_columns(sample))
+    findings = examine_table(drafted, sample)
+    drafted, leaks = _without_leaks(_with_clicks_alike(drafted), findings.leaks)
+    notes += leaks + _explore_note(drafted) + _TABLE.format(label=sample.label)
+    if not sample.timed:
+        notes += "# No column is plainly the time. If one is, draft again with --time.\n"
+    problems = (examine_table(drafted, sample) if leaks else findings).problems
+    problems = problems if found else [f"could not work out {_NO_FEATURE}"]
+    return Draft(_text(settings, _tree(drafted, None), notes), problems)
+
+
+def _by_whole_columns(sample: TableSample) -> list[Flat]:
+    """The sample, with each number as text or as a fraction if other rows of its column are."""
+    texts = {path for path, found in sample.numbers.items() if not found.only}
+    reals = {path for path, found in sample.numbers.items() if found.only and found.fractions}
+
+    def typed(path: str, value: Any) -> Any:
+        if path in texts and type(value) in (int, Real):
+            return str(value)
+        return Real(f"{value}.5") if path in reals and type(value) is int else value
+
+    return [{path: typed(path, value) for path, value in row.items()} for row in sample.rows]
+
+
+def _with_clicks_alike(settings: Settings) -> Settings:
+    """A table shows no click events, so they are taken to name things as its columns do."""
+    names = {"id", "time", "time_format", "request_id"} - settings.clicks.model_fields_set
+    clicks = settings.clicks.model_copy(update=settings.impressions.model_dump(include=names))
+    return settings.model_copy(update={"clicks": clicks})
+
+
+def _explore_note(settings: Settings) -> str:
+    note = "# `explore` marks the item's id, so that /v1/choose gives new items a chance.\n"
+    return note if any(field.explore for field in settings.features.values()) else ""
+
+
+def _text(settings: Settings, tree: dict[str, Any], notes: str) -> str:
+    if settings.schema_registry and "schema_registry" not in tree:
+        notes += "# Add schema_registry.url again. It is left out, since it may hold a secret.\n"
+    return _HEAD + notes + yaml.safe_dump(tree, sort_keys=False, allow_unicode=True, width=100)
 
 
 def _without_leaks(settings: Settings, leaks: list[Leak]) -> tuple[Settings, str]:
@@ -204,25 +262,27 @@ def _with_grace(settings: Settings, findings: Findings) -> Settings:
 
 
 def _with_features(
-    settings: Settings, findings: Findings, rows: list[Flat]
+    settings: Settings, absent: list[str], rows: list[Flat]
 ) -> tuple[Settings, bool, str]:
     """Listed features that occur are kept. Others are drafted, unless the list is whole.
 
     Also returns whether there are any, and notes on what is left out.
     """
     events = settings.impressions
-    listed = {n: f for n, f in settings.features.items() if n not in (*findings.absent, ALL_OTHERS)}
+    listed = {n: f for n, f in settings.features.items() if n not in (*absent, ALL_OTHERS)}
     used = any(field.kind != "ignore" for field in listed.values())
     if used and listed == settings.features:
         return settings, True, ""
     if not used:
         events = events.model_copy(update={"features": features_path(rows, events)})
-    around = int(findings.readings[0].events.times.max(initial=0))
+    around = max((row[TIMESTAMP] for row in rows), default=0)
     unfit = {path: what.value for path, what in personal_fields(rows).items()}
     logged = [path for path in (events.logged_prediction, *logged_predictions(rows)) if path]
     if logged:
         events = events.model_copy(update={"logged_prediction": logged[0]})
         unfit |= dict.fromkeys(logged, "the prediction of the model that this one would replace")
+    chances = [p for p in columns(rows) if words(p) in (["propensity"], ["propensity", "score"])]
+    unfit |= dict.fromkeys(chances, "the chance of being shown, which is known only after scoring")
     inner = "" if events.features == WHOLE_EVENT else f"{events.features}."
     arrays = {path: length for path, length in number_arrays(rows).items() if path not in unfit}
     free = {p.removeprefix(inner): length for p, length in arrays.items() if p.startswith(inner)}

@@ -95,7 +95,7 @@ def examine(settings: Settings, samples: Samples) -> Findings:
     present = set(np.unique(features.fields).tolist())
     absent = [name for name in spec.listed if field_id(name) not in present]
     if absent and features.size:
-        problems.append(_never_occur(absent, spec, shown))
+        problems.append(never_occur(absent, spec, shown.rows()))
     problems += shape + _short_retention(settings, samples)
     values, ids = shown.records.values.take(sound), shown.events.ids[sound]
     leaks = [] if misshapen else sampled_leaks(settings, values, features, ids, clicks)
@@ -187,8 +187,8 @@ def _shared_ids(settings: Settings, shown: SideReading, features: Features) -> l
     ]
 
 
-def _never_occur(absent: list[str], spec: FeatureSpec, shown: SideReading) -> str:
-    paths = (path.removeprefix(f"{spec.path}.") for path in columns(shown.rows()))
+def never_occur(absent: list[str], spec: FeatureSpec, rows: list[Flat]) -> str:
+    paths = (path.removeprefix(f"{spec.path}.") for path in columns(rows))
     known = {path.lower(): path for path in paths}
 
     def described(name: str, whole: bool = True) -> str:

@@ -5,12 +5,13 @@ import numpy as np
 from stream_ftrl.batches import FILTERED, Side
 from stream_ftrl.check.confirming import Confirmation
 from stream_ftrl.check.disorder import NOUNS, Disorder
-from stream_ftrl.check.fields import FieldProfile, profile, with_sole_elements
+from stream_ftrl.check.fields import FieldProfile, Flat, profile, with_sole_elements
 from stream_ftrl.check.findings import SideReading, examine, malformed, restart_needs
 from stream_ftrl.check.matching import Matching
 from stream_ftrl.check.personal import is_keyed_by_person, personal_fields
 from stream_ftrl.check.sampling import Samples, SourceSample
 from stream_ftrl.check.shape import Guess, guess_shape
+from stream_ftrl.check.table import TableSample, examine_table
 from stream_ftrl.check.timing import time_unit
 from stream_ftrl.config.base import format_duration
 from stream_ftrl.config.events import TIMESTAMP, WHOLE_EVENT, EventSettings, as_tuple
@@ -29,7 +30,7 @@ def print_findings(settings: Settings, samples: Samples) -> list[str]:
         parts = f"{sample.partitions} partitions of " if sample.partitions else ""
         print(f"{side.label}: {sample.records.size:,} records from {parts}{sample.name}")
         ours, theirs = settings.events(side), guessed.events(side)
-        _print_reading(theirs, _print_fields(reading))
+        _print_reading(theirs, _print_fields(with_sole_elements(reading.rows())))
         _print_counts(settings, side, reading)
         _print_disorder(settings.join.grace, reading.disorder)
         if sample.partitions:
@@ -47,8 +48,24 @@ def print_findings(settings: Settings, samples: Samples) -> list[str]:
         print("\nACLs, where the cluster has them:")
         heads = ("resource", "name", "operations", "for")
         print_table([dict(zip(heads, row, strict=True)) for row in acls(settings)])
-    problems = findings.problems + _personal_by_default(settings, findings.readings[0])
+    problems = findings.problems + _personal_by_default(settings, findings.readings[0].rows())
     return problems + ([f"{', and '.join(hints)} (see --draft)"] if hints else [])
+
+
+def print_table_findings(sample: TableSample) -> list[str]:
+    settings = sample.settings
+    findings, events = examine_table(settings, sample), settings.impressions
+    print(f"table: {sample.size:,} rows from {sample.name}")
+    made_up = (events.request_id, *events.id_parts)
+    _print_fields([{p: v for p, v in row.items() if p not in made_up} for row in sample.rows])
+    time = repr(events.time) if sample.timed else "none, so rows are shuffled (see --time)"
+    print(f"label: {sample.label!r}. time: {time}.")
+    print(f"usable: {findings.usable:,}. clicked: {findings.clicked:,}.")
+    if unlearnt := sample.size - findings.usable - sum(count for count, _ in findings.malformed):
+        print(f"filtered or repeated: {unlearnt:,}.")
+    for count, cause in findings.malformed:
+        print(f"malformed under these settings: {count:,}, as {cause}")
+    return findings.problems + _personal_by_default(settings, sample.rows)
 
 
 def acls(settings: Settings) -> list[tuple[str, str, str, str]]:
@@ -69,7 +86,7 @@ def acls(settings: Settings) -> list[tuple[str, str, str, str]]:
     return rows
 
 
-def _personal_by_default(settings: Settings, shown: SideReading) -> list[str]:
+def _personal_by_default(settings: Settings, rows: list[Flat]) -> list[str]:
     """A field that is listed by name is the user's choice."""
     spec = FeatureSpec.of(settings)
     if not spec.reading(ALL_OTHERS):
@@ -78,7 +95,7 @@ def _personal_by_default(settings: Settings, shown: SideReading) -> list[str]:
     ignored = tuple(f"{inner}{n}." for n, field in spec.fields.items() if field.kind == "ignore")
     learnt = [
         f"{name!r} ({what.value})"
-        for path, what in personal_fields(shown.rows()).items()
+        for path, what in personal_fields(rows).items()
         if path.startswith(inner) and not (what.is_id or path.startswith(ignored))
         if (name := path.removeprefix(inner)) not in spec.fields and "[" not in name
     ]
@@ -97,8 +114,7 @@ def _print_disorder(grace: int, disorder: Disorder) -> None:
         )
 
 
-def _print_fields(reading: SideReading) -> dict[str, FieldProfile]:
-    events = with_sole_elements(reading.rows())
+def _print_fields(events: list[Flat]) -> dict[str, FieldProfile]:
     fields = profile(events)
     rows = [
         {

@@ -4,7 +4,16 @@ from typing import Annotated
 
 import typer
 
-from stream_ftrl.commands.options import ClicksFile, ImpressionsFile, OnlyIfFile, Overrides
+from stream_ftrl.commands.options import (
+    ClicksFile,
+    ImpressionsFile,
+    OnlyIfFile,
+    Overrides,
+    RequestColumn,
+    TimeColumn,
+)
+
+_TABLES = "A table of labelled rows, as for `fit`, in place of the topics."
 
 
 def check(
@@ -19,9 +28,15 @@ def check(
         bool, typer.Option("--draft", help="Print settings that fit the events.")
     ] = False,
     only_if: OnlyIfFile = None,
+    tables: Annotated[list[Path] | None, typer.Argument(metavar="[TABLE]...", help=_TABLES)] = None,
+    label: Annotated[
+        str | None, typer.Option(metavar="COLUMN", help="The table's column of 0 and 1.")
+    ] = None,
+    time: TimeColumn = None,
+    request: RequestColumn = None,
 ) -> None:
-    """Sample your topics or files and say what is in them. Writes nothing."""
-    from stream_ftrl.check import drafting, report, sampling
+    """Sample your topics, files or table and say what is in them. Writes nothing."""
+    from stream_ftrl.check import drafting, report, sampling, table
     from stream_ftrl.config.events import OnlyIfSettings
     from stream_ftrl.config.loading import build_settings, load_settings
     from stream_ftrl.errors import SettingsError, StreamFtrlError
@@ -30,7 +45,13 @@ def check(
     defaults = {"name": "clicks", "features": {"*": "category"}}
     settings = load_settings(config, overrides) if config else build_settings(defaults, overrides)
     logs.configure(settings.logs)
-    if impressions or clicks or only_if:
+    if tables and (impressions or clicks or only_if):
+        raise SettingsError("give either a table, or --impressions and --clicks")
+    if not tables and (label or time or request):
+        raise SettingsError("--label, --time and --request name columns, so give a table too")
+    if tables:
+        sample = table.sample_table(settings, tables, label, time, request, guess=draft)
+    elif impressions or clicks or only_if:
         if settings.only_if and not only_if:
             raise SettingsError(
                 "the settings have `only_if`, so give its events with --only-if FILE"
@@ -41,8 +62,12 @@ def check(
     else:
         samples = sampling.sample_topics(settings)
     if draft:
-        text, problems = drafting.draft(settings, samples)
+        text, problems = (
+            drafting.draft_table(sample) if tables else drafting.draft(settings, samples)
+        )
         sys.stdout.buffer.write(text.encode())  # settings are UTF-8 in every locale
+    elif tables:
+        problems = report.print_table_findings(sample)
     else:
         problems = report.print_findings(settings, samples)
     if problems:

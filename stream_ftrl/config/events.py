@@ -26,6 +26,7 @@ def _as_text(value: object) -> object:
 
 
 Values = Annotated[str | tuple[str, ...], BeforeValidator(_as_text)]
+Not = Annotated[Literal["not"], BeforeValidator(lambda word: str(word).lower())]
 IdPath = Annotated[str, Field(pattern=r"^(\$key|[^$].*)$")]
 IdPaths = IdPath | Annotated[tuple[IdPath, ...], Field(min_length=1, max_length=8)]
 TopicName = Annotated[str, Field(pattern=r"^[A-Za-z0-9._-]+$")]
@@ -41,7 +42,7 @@ class EventSettings(Section):
     """The topic to read, or a list of them."""
     format: Literal["json", "avro", "protobuf"] = "json"
     """How values are encoded. Avro and Protobuf need `schema_registry`."""
-    where: dict[str, Values | dict[Literal["not"], Values]] = Field(default={})
+    where: dict[str, Values | dict[Not, Values]] = Field(default={})
     """Use only events with `{path: value}`, `{path: [values]}` or `{path: {not: values}}`."""
     id: IdPaths = "impression_id"
     """Path of the impression's id, a list of paths to its parts, or `$key` for the record's key."""
@@ -140,7 +141,7 @@ class FeatureSettings(Section):
     @model_validator(mode="before")
     @classmethod
     def _from_kind_alone(cls, value: Any) -> Any:
-        entry = {"kind": value} if isinstance(value, str) else value
+        entry = cls._with_plain_words({"kind": value} if isinstance(value, str) else value)
         if not isinstance(entry, dict):
             return entry
         kind = entry.get("kind")

@@ -14,6 +14,8 @@ from stream_ftrl.config.settings import CLIENT_SECTIONS, Settings
 from stream_ftrl.errors import SettingsError
 
 _VARIABLE = re.compile(r"\$\{(\w+)(?::-([^}]*))?\}")
+_SPACES = frozenset("\xa0\u1680\u202f\u205f\u3000" + "".join(map(chr, range(0x2000, 0x200B))))
+_INVISIBLE = re.compile("[\xad\u200b\u200e\u200f\u2060\ufeff]")
 _MOST_NODES, _DEEPEST = 200_000, 32
 _TOO_DEEP = f"it refers to itself, or is nested more than {_DEEPEST} deep"
 
@@ -25,6 +27,15 @@ class _TextLoader(yaml.SafeLoader):
         first: [(tag, pattern) for tag, pattern in resolvers if tag.endswith((":null", ":merge"))]
         for first, resolvers in yaml.SafeLoader.yaml_implicit_resolvers.items()
     }
+
+    def peek(self, index: int = 0) -> str:
+        """Text that is copied from a page has spaces that YAML takes for letters.
+
+        The scanner looks here for what parts tokens, and takes their text from elsewhere. So such
+        a space counts as a plain one around a value, and stays as it is within one.
+        """
+        character: str = super().peek(index)
+        return " " if character in _SPACES else character
 
     def construct_document(self, node: yaml.Node) -> Any:
         """An alias may lead into itself or multiply without end, so nodes are counted first."""
@@ -42,6 +53,16 @@ class _TextLoader(yaml.SafeLoader):
         raise yaml.MarkedYAMLError(
             None, None, f"with its aliases it has over {_MOST_NODES:,} values"
         )
+
+    def scan_plain(self) -> yaml.ScalarToken:
+        token: yaml.ScalarToken = super().scan_plain()
+        if found := _INVISIBLE.search(token.value):
+            problem = f"it has the invisible character U+{ord(found[0]):04X}. Remove it"
+        elif token.value[0] in "\u201c\u201d\u201e\u2018\u2019":
+            problem = "it has curly quotes. Use straight ones"
+        else:
+            return token
+        raise yaml.MarkedYAMLError(None, None, problem, token.start_mark)
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Hashable, Any]:
         seen = set()

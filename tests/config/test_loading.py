@@ -91,3 +91,37 @@ def test_yaml_that_has_no_end_is_refused(text, tmp_path):
     (tmp_path / "c.yaml").write_text(text)
     with pytest.raises(SettingsError, match=r"refers to itself|over 200,000 values"):
         load_settings(tmp_path / "c.yaml")
+
+
+def test_fixed_words_have_any_case_and_names_keep_theirs(load):
+    text = """
+name: Auto
+features: {List: Position, b: {kind: NUMBER, transform: Log}}
+impressions: {format: JSON, where: {Type: {NOT: All}}}
+model: {half_life: Auto, memory_budget: 2GIB}
+join: {window: 1H}
+"""
+    plain = """
+name: Auto
+features: {List: position, b: {kind: number, transform: log}}
+impressions: {where: {Type: {not: All}}}
+model: {memory_budget: 2GiB}
+join: {window: 1h}
+"""
+    assert load(text).model_dump() == load(plain).model_dump()
+    assert load(text).name == "Auto"
+    assert load(text).impressions.where == {"Type": {"not": "All"}}
+
+
+@pytest.mark.parametrize("space", "\xa0\u2009\u202f\u3000")
+def test_other_spaces_part_values_and_stay_within_them(load, space):
+    text = "name: m \nfeatures:\n  a: number # why\njoin: {window: 5 m}\n"
+    assert load(text.replace(" ", space)) == load(text)
+    within = load(f"{BASE}clicks: {{where: {{a: x{space}y, b: '{space}z'}}}}")
+    assert within.clicks.where == {"a": f"x{space}y", "b": f"{space}z"}
+
+
+@pytest.mark.parametrize(("name", "cause"), [("a\u200b", r"U\+200B"), ("\u201c*\u201d", "curly")])
+def test_what_cannot_be_seen_is_named_with_its_line(load, name, cause):
+    with pytest.raises(SettingsError, match=f"line 3.*{cause}"):
+        load(f"name: m\nfeatures:\n  {name}: category\n")
