@@ -71,7 +71,7 @@ def test_a_draft_fits_the_table_and_live_events(tmp_path, capsys, name):
     assert "'contact' holds mail addresses" in text
     assert "example.com" not in text
     scorer = stream_ftrl.fit(tree, path, label="clicked").scorer
-    news, sport = scorer.score([rows[0] | {"site": "news"}, rows[0] | {"site": "sport"}])
+    news, sport = scorer.predict_batch([rows[0] | {"site": "news"}, rows[0] | {"site": "sport"}])
     assert news > 2 * sport
 
 
