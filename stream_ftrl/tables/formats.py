@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from itertools import groupby
 from os import SEEK_END
 from pathlib import Path
@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 from stream_ftrl.config.encoding import check_encoding
 from stream_ftrl.errors import SettingsError
-from stream_ftrl.files.opening import READ_ERRORS, open_bytes
+from stream_ftrl.files.opening import READ_ERRORS, open_bytes, open_lines
 from stream_ftrl.tables.cells import UNTYPED
 from stream_ftrl.tables.dialects import text_parts
 from stream_ftrl.tables.folders import partitions, refuse_logged_tables
@@ -107,6 +107,9 @@ def _is_parquet(path: Path) -> bool:
 
 
 def _json_parts(database: "DuckDBPyConnection", paths: Sequence[Path]) -> list[Part]:
+    for path in paths:
+        with ExitStack() as stack:
+            open_lines(path, stack)  # names an array or indented JSON
     groups = [list(alike) for _, alike in groupby(paths, packing)]
     sources = [f"read_ndjson_objects({path_list(group)}, {packing(group[0])})" for group in groups]
     lines = " UNION ALL ".join(f"SELECT json FROM {source}" for source in sources)

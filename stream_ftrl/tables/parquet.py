@@ -39,16 +39,19 @@ def _schemas(database: "DuckDBPyConnection", paths: Sequence[Path]) -> dict[Path
     """Without the files that have no column, as an empty data frame leaves."""
     import duckdb
 
-    query = """SELECT name, coalesce(num_children, 0), coalesce(precision, 0), duckdb_type,
-        repetition_type FROM parquet_schema"""
-    schemas = {}
-    for path in paths:
-        try:
-            schemas[path] = tuple(database.execute(f"{query}({path_list([path])})").fetchall())
-        except duckdb.Error as error:
-            if "at least one non-root column" not in str(error):
-                raise
-    return schemas
+    query = f"""SELECT file_name, name, coalesce(num_children, 0), coalesce(precision, 0),
+        duckdb_type, repetition_type FROM parquet_schema({path_list(paths)})"""
+    try:
+        files = groupby(database.execute(query).fetchall(), lambda row: row[0])
+    except duckdb.Error as error:
+        if "at least one non-root column" not in str(error):
+            raise
+        if len(paths) == 1:
+            return {}
+        half = len(paths) // 2
+        return _schemas(database, paths[:half]) | _schemas(database, paths[half:])
+    found = {file: tuple(row[1:] for row in rows) for file, rows in files}
+    return {path: found[str(path.absolute())] for path in paths}
 
 
 def _source(paths: Sequence[Path]) -> str:

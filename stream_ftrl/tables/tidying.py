@@ -1,4 +1,4 @@
-"""Tells whether each line of a CSV is one well-quoted row, and else copies it so that it is.
+"""Tells whether a CSV has only well-quoted rows, and else copies it so that it has.
 
 DuckDB refuses mixed line ends and lines of spaces, and reads all between two bare quotes as a cell.
 """
@@ -8,7 +8,7 @@ import re
 from collections.abc import Callable, Iterable, Iterator
 from itertools import islice
 from pathlib import Path
-from typing import NamedTuple
+from typing import BinaryIO, NamedTuple
 
 import numpy as np
 
@@ -47,18 +47,28 @@ def is_tidy(path: Path, header: Header) -> bool:
         odd = re.compile(
             rb"\n(?:%s|%s|%s)" % (blank, re.escape(first.rstrip(b"\r\n")), _BOM.encode())
         )
-        if not _are_rows(b"\n" + first, delimiter, crlf):
+        if not _are_rows(b"\n" + first, header, crlf):
             return False
-        while chunk := file.read(_CHUNK) + file.readline():
+        while chunk := _chunk(file):
             chunk = b"\n" + chunk + (b"" if chunk.endswith(b"\n") else b"\r\n" if crlf else b"\n")
-            if odd.search(chunk) or not _are_rows(chunk, delimiter, crlf):
+            if odd.search(chunk) or not _are_rows(chunk, header, crlf):
                 return False
             if not chunk.isascii():
                 chunk.decode()
     return True
 
 
-def _are_rows(lines: bytes, delimiter: bytes, crlf: bool) -> bool:
+def _chunk(file: BinaryIO) -> bytes:
+    """Whole lines, and a few more if those close a quoted cell."""
+    pieces = [file.read(_CHUNK), file.readline()]
+    quotes = sum(np.count_nonzero(np.frombuffer(each, np.uint8) == _QUOTE) for each in pieces)
+    while quotes % 2 and len(pieces) < 1000 and (line := file.readline()):
+        pieces.append(line)
+        quotes += line.count(b'"')
+    return b"".join(pieces)
+
+
+def _are_rows(lines: bytes, header: Header, crlf: bool) -> bool:
     """Whether the lines end alike, and close their quotes. A line feed comes before the first."""
     if not lines.endswith(b"\n") or (not crlf and b"\r" in lines):
         return False
@@ -67,17 +77,23 @@ def _are_rows(lines: bytes, delimiter: bytes, crlf: bool) -> bool:
         return False
     if b'"' not in lines:
         return True
-    quotes = np.flatnonzero(text == _QUOTE)
+    delimiter, quotes = header.delimiter.encode(), np.flatnonzero(text == _QUOTE)
     before, after = text[quotes - 1], text[quotes + 1]
     starts = (before == delimiter[0]) | (before == _LF)
     if not starts.any() and delimiter + b' "' not in lines and b'  "' not in lines:
         return b'\n "' not in lines  # quotes within cells, as of JSON in a TSV, are only text
     ends = (after == delimiter[0]) | (after == _LF) | (after == _CR)
-    return bool(
-        (starts | (before == _QUOTE))[::2].all()
-        and (ends | (after == _QUOTE))[1::2].all()
-        and not (np.searchsorted(quotes, np.flatnonzero(text == _LF)) % 2).any()
-    )
+    paired = (starts | (before == _QUOTE))[::2].all() and (ends | (after == _QUOTE))[1::2].all()
+    if len(quotes) % 2 or not paired:
+        return False
+    feeds = np.flatnonzero(text == _LF)
+    quoted = np.searchsorted(quotes, feeds) % 2 == 1
+    if not quoted.any():
+        return True
+    # Lines within a cell that have a row's separators may be rows between two bare quotes.
+    separators = np.diff(np.searchsorted(np.flatnonzero(text == delimiter[0]), feeds))
+    spanned = separators[(quoted[:-1] | quoted[1:]) & (np.diff(feeds) > 2)]
+    return bool(2 * np.count_nonzero(spanned == len(header.names) - 1) <= len(spanned))
 
 
 def tidy(path: Path, header: Header, copy: Path) -> Path:

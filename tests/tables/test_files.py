@@ -158,3 +158,10 @@ def test_wide_decimals_are_exact_or_refused_when_used(tmp_path):
     assert [Decimal(value) for (value,) in read(path, "small")[1:]] == small
     with pytest.raises(SettingsError, match=r"t\.parquet.*'ad' has decimals.*as text"):
         read(path, "ad")
+
+
+def test_cells_of_several_lines_are_read_in_place_across_chunks(tmp_path, monkeypatch):
+    monkeypatch.setattr("stream_ftrl.tables.tidying._CHUNK", 50)
+    monkeypatch.delattr("stream_ftrl.tables.dialects.tidy")
+    path = write(tmp_path / "t.csv", "x,y,z\n" + '1,"a\nb\nc",0\n' * 40)
+    assert read(path)[1:] == [["1", "a\nb\nc", "0"]] * 40
