@@ -22,6 +22,8 @@ class Cell(NamedTuple):
     sql: str
     type: str
     """DuckDB's name for it, or UNTYPED."""
+    listed: bool = False
+    """Whether the settings name it as one field, which cannot be an object."""
 
     @property
     def is_moment(self) -> bool:

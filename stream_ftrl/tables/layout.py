@@ -49,6 +49,7 @@ def feature_columns(
             f"no column of {table.name} is under `features`. {table.describe_columns()}"
         )
     paths = [path for spec in specs for path in spec.listed]
+    table.cells |= {n: table.cells[n]._replace(listed=True) for n in paths if n in table.cells}
     roots = {spec.path for spec in specs}
     unpack(table, (n for n in found if n in roots or any(_is_beneath(p, n) for p in paths)))
     return found

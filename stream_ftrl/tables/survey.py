@@ -28,6 +28,8 @@ from stream_ftrl.tables.table import SqlTable
 
 class Form(IntFlag):
     TEXT = auto()
+    ABSENT = auto()
+    LOOSE = auto()  # .5 or 5., which JSON does not take
     MISSING = auto()  # NA: absent among numbers, and else text
     TRUTH = auto()
     T = auto()
@@ -73,23 +75,25 @@ _FORMS = {
     "category": f"""CASE
         WHEN ascii(cell) BETWEEN 45 AND 57 THEN CASE
             WHEN NOT contains(cell, '.') THEN CASE
-                WHEN {_matches("-?(0|[1-9][0-9]*)")} THEN
+                WHEN try_cast(cell AS BIGINT)::VARCHAR = cell THEN
                     if(strlen(cell) = 2, {Form.TWO_DIGITS}, {Form.WHOLE})
+                WHEN strlen(cell) > 18 AND {_matches("-?[1-9][0-9]*")} THEN {Form.WHOLE}
                 WHEN strlen(cell) = 2 AND {_matches("0[0-9]")} THEN {Form.PADDED}
                 WHEN contains(cell, '-') OR contains(cell, '+') THEN
                     if({_matches(FLOAT)}, {Form.FRACTION}, {Form.TEXT})
                 ELSE {Form.TEXT} END
-            WHEN {_matches("-?(0|[1-9][0-9]*)?[.][0-9]*[1-9]")} THEN {Form.FRACTION}
-            WHEN {_matches("-?(0|[1-9][0-9]*)[.]0*")} THEN {Form.WHOLE_FLOAT}
+            WHEN {_matches("-?(0|[1-9][0-9]*)[.][0-9]*[1-9]")} THEN {Form.FRACTION}
+            WHEN {_matches("-?(0|[1-9][0-9]*)[.]0*")} THEN
+                if(suffix(cell, '.'), {Form.WHOLE_FLOAT | Form.LOOSE}, {Form.WHOLE_FLOAT})
             WHEN {_matches(_ROUNDED)} THEN {Form.ROUNDED}
-            WHEN {_matches("-?(0|[1-9][0-9]*)?[.][0-9]+")} THEN {Form.FRACTION | Form.END_ZERO}
-            WHEN {_matches(FLOAT)} THEN {Form.FRACTION}
+            WHEN {_matches("-?(0|[1-9][0-9]*)[.][0-9]+")} THEN {Form.FRACTION | Form.END_ZERO}
+            WHEN {_matches(FLOAT)} THEN {Form.FRACTION | Form.LOOSE}
             ELSE {Form.TEXT | Form.VERSION} END
         WHEN ascii(cell) = 91 AND {_matches(printed.PLAINLY_A_LIST)} AND suffix(cell, ']')
             THEN {Form.LIST}
         WHEN ascii(cell) = 123 AND {_matches(printed.OBJECT)} THEN {Form.OBJECT}
         WHEN strlen(cell) > 5 THEN {Form.TEXT}
-        WHEN cell IN ({ABSENT}) THEN 0
+        WHEN cell IN ({ABSENT}) THEN {Form.ABSENT}
         WHEN cell IN ({_MISSING}) THEN {Form.MISSING}
         WHEN cell IN ({TRUTHS}, 'true', 'false') THEN {Form.TRUTH}
         WHEN cell = 't' THEN {Form.T} WHEN cell = 'f' THEN {Form.F}
@@ -167,7 +171,7 @@ def _way(cell: Cell, field: FeatureSettings) -> str | None:
 def _survey(table: SqlTable, columns: Mapping[str, tuple[Cell, str]]) -> dict[str, Form]:
     """The columns are stacked, since DuckDB gives each expression buffers of its own."""
     stacks = defaultdict(list)
-    for name, (cell, way) in columns.items():
+    for name, (cell, way) in sorted(columns.items(), key=lambda each: each[1][1]):
         stacks[cell.type if way == "float" else "text"].append(name)
     found = {}
     for type_, names in stacks.items():
@@ -175,9 +179,9 @@ def _survey(table: SqlTable, columns: Mapping[str, tuple[Cell, str]]) -> dict[st
             columns[n][0].text if type_ == "text" else columns[n][0].sql for n in names
         )
         if type_ == "text":
-            ways = [list(_FORMS).index(columns[name][1]) for name in names]
-            cases = " ".join(f"WHEN {n} THEN {sql}" for n, sql in enumerate(_FORMS.values()))
-            form = f"CASE {ways}[n + 1] {cases} END"
+            ends = {columns[name][1]: n for n, name in enumerate(names)}
+            cases = " ".join(f"WHEN n <= {end} THEN {_FORMS[way]}" for way, end in ends.items())
+            form = f"CASE {cases} END"
             places = f"CASE WHEN form & {_FLOATS} > 0 THEN strlen(cell) - strpos(cell, '.') END"
         else:
             form = f"""CASE WHEN NOT isfinite(cell) THEN 0
@@ -216,16 +220,16 @@ def _ambiguity(forms: Form) -> str | None:
 
 
 def _category(cell: Cell, forms: Form, padded_folder: bool) -> str:
-    text, others = cell.sql, forms & ~Form.MISSING
+    text, others = cell.sql, forms & ~(Form.MISSING | Form.ABSENT | Form.LOOSE)
     absent, value = f"{ABSENT}, {_MISSING}", as_json(text)
     if Form.T in forms and others in Form.T | Form.F | Form.TRUTH:
         value = f"(lower({text}[1]) = 't')::VARCHAR"
     elif padded_folder and others in Form.PADDED | _WHOLES:
         value = f"{text}::HUGEINT::VARCHAR"  # hour=08
-    elif others and others in Form.LIST | Form.OBJECT:
+    elif others and others in (Form.LIST if cell.listed else Form.LIST | Form.OBJECT):
         value = f"""CASE WHEN {text}[1] = '[' THEN {printed.list_json(text)}
             ELSE coalesce({printed.object_json(text)}, {value}) END"""
-    elif others and others in _WHOLES:
+    elif others and others in _WHOLES | _FLOATS and Form.LOOSE not in forms:
         value = text
     else:
         numbers = others in _FLOATS | _WHOLES | Form.TRUTH
@@ -237,6 +241,8 @@ def _category(cell: Cell, forms: Form, padded_folder: bool) -> str:
             value = f"if({_matches(FLOAT, text)}, {float_json(text)}, {value})"
         if Form.TRUTH in forms:
             value = f"if({text} IN ({TRUTHS}), lower({text}), {value})"
+    if not forms & (Form.ABSENT | Form.MISSING):
+        return value
     return f"CASE WHEN {text} NOT IN ({absent}) THEN {value} END"
 
 

@@ -77,6 +77,11 @@ def test_columns_of_text(kind, column, tmp_path):
         assert hashed(spec, table_events(table, spec)) == expected
 
 
+def test_json_text_that_is_listed_as_one_category_stays_text(tmp_path):
+    spec, path = spec_of({"x": "category"}), written(tmp_path / "t.csv", [text := '{"a": 1}'])
+    assert hashed(spec, table_events(path, spec)) == live(spec, {"features": {"x": text}})
+
+
 def test_the_last_row_of_a_long_column_counts(tmp_path):
     cells, spec = ["1.10"] * 30_000 + ["1.1"], spec_of({"x": "category"})
     events = table_events(written(tmp_path / "t.csv", cells), spec)
