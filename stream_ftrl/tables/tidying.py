@@ -61,7 +61,7 @@ def is_tidy(path: Path, header: Header) -> bool:
 def _chunk(file: BinaryIO) -> bytes:
     """Whole lines, and a few more if those close a quoted cell."""
     pieces = [file.read(_CHUNK), file.readline()]
-    quotes = sum(np.count_nonzero(np.frombuffer(each, np.uint8) == _QUOTE) for each in pieces)
+    quotes = sum(int(np.count_nonzero(np.frombuffer(each, np.uint8) == _QUOTE)) for each in pieces)
     while quotes % 2 and len(pieces) < 1000 and (line := file.readline()):
         pieces.append(line)
         quotes += line.count(b'"')
