@@ -20,7 +20,7 @@ Event: TypeAlias = Mapping[str, Any] | bytes | str
 _TEXT_OR_NAN = re.compile(rb'("(?:[^"\\]++|\\.)*+"?)|NaN|-?Infinity', re.DOTALL)
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Reader:
     """Reads dicts, JSON and rows of frames, for these models and a formula's `numbers`."""
 
@@ -72,7 +72,7 @@ def as_rows(event: Any) -> Any:
 
 def as_table_or_list(events: Iterable[Any], specs: Sequence[FeatureSpec]) -> Any:
     """A Series is a table of one column, unless it holds whole events."""
-    if is_frame(events):
+    if (type(events) is list and events and type(events[0]) is dict) or is_frame(events):
         return events
     if isinstance(events, dict | bytes | str):
         raise StreamFtrlError(f"give a list of events or a table, not one {type(events).__name__}.")

@@ -29,14 +29,14 @@ def to_json(value: Any) -> bytes:
 
 def to_blobs(values: Sequence[Any]) -> Blobs | None:
     """All in one call, or None if some value needs `to_json`."""
-    spaced = [_LINE_END] * (2 * len(values))
-    spaced[::2] = values
+    spaced = [_LINE_END] * (2 * len(values) + 1)
+    spaced[1::2] = values
     try:
         data = np.frombuffer(_encode(spaced), np.uint8)
     except TypeError:
         return None
-    ends = np.flatnonzero(data == ord("\n")) - 1  # a comma stands on each side of a line end
-    return Blobs(data, np.concatenate(([1], ends + 3))[:-1], ends)
+    (marks,) = (data == ord("\n")).nonzero()  # a comma stands on each inner side of one
+    return Blobs(data, marks[:-1] + 2, marks[1:] - 1)
 
 
 def _encode(value: Any) -> bytes:
