@@ -75,7 +75,8 @@ def sample_table(
             events = table_columns.with_time(events, spread, bool(time))
             events = events.model_copy(update={"id": table_columns.find_id(table, events)})
         own = {label, events.time, events.request_id, *events.id_parts}
-        numbers = table_columns.whole_columns(table, [n for n in table.cells if n not in own])
+        others = [column for column in table.cells if column not in own]
+        numbers = table_columns.whole_columns(table, others, spread)
         wanted = min(_MOST_ROWS, _MOST_CELLS // len(table.cells))
 
     path = events.features if "features" in events.model_fields_set else WHOLE_EVENT

@@ -1,6 +1,7 @@
 """What a table's columns are for, and which hold numbers or lists, before rows become events."""
 
 import re
+from contextlib import suppress
 from typing import NamedTuple
 
 from stream_ftrl.batches import Blobs, Records
@@ -12,6 +13,7 @@ from stream_ftrl.errors import SettingsError
 from stream_ftrl.events.faults import MAX_NUMBER
 from stream_ftrl.tables.cells import UNTYPED
 from stream_ftrl.tables.layout import object_sql
+from stream_ftrl.tables.survey import spell
 from stream_ftrl.tables.table import SqlTable
 
 _LABEL = r"((is|was|has) )?(click(ed)?|clk|label|target|y)"
@@ -22,6 +24,7 @@ _TIME = (
     r"(time|time ?stamp|date ?time|ts|at|date)( (utc|ms|millis|micros))?"
 )
 _PRINTED = re.compile(r"\[.*\]|\{[^:]*\}", re.DOTALL)
+_WITH_COMMA = re.compile(r"[-+]?[\d.]+,[\d.]+")
 _NUMBER, _LIST = FeatureSettings(kind="number"), FeatureSettings(kind="list")
 _VECTOR = FeatureSettings(kind="dot", of=("", ""))
 _SPREAD = 2000  # rows
@@ -78,14 +81,19 @@ def with_time(events: ImpressionSettings, rows: list[Flat], given: bool) -> Impr
     return events.model_copy(update={"time": found.path, "time_format": pattern})
 
 
-def whole_columns(table: SqlTable, names: list[str]) -> dict[str, Numbers]:
+def whole_columns(table: SqlTable, names: list[str], rows: list[Flat]) -> dict[str, Numbers]:
     """One word in a million rows makes a column a category, and one fraction makes it a number."""
+    with_commas: dict[str, str] = {}
+    for name, values in columns(rows).items():
+        untyped = name in names and table.cell(name).type == UNTYPED
+        if untyped and any(_WITH_COMMA.fullmatch(str(value)) for value in values):
+            with suppress(SettingsError):  # what could be either of two numbers stays text
+                with_commas |= spell(table, {name: _NUMBER})
 
     def tests(name: str) -> str:
         cell = table.cell(name)
-        spelt = (
-            f"nullif({cell.feature(_NUMBER) if cell.type == UNTYPED else cell.category()}, 'null')"
-        )
+        plain = cell.feature(_NUMBER) if cell.type == UNTYPED else cell.category()
+        spelt = f"nullif({with_commas.get(name, plain)}, 'null')"
         number = f"try_cast({spelt} AS DOUBLE)"
         only = f"count({spelt}) = count({number}) AND max(abs({number})) <= {MAX_NUMBER}"
         if cell.type == UNTYPED:

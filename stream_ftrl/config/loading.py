@@ -111,7 +111,8 @@ def _parse(source: bytes | str, origin: str) -> Any:
     except yaml.MarkedYAMLError as error:
         # The error's own text quotes the line, which may hold a password.
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise SettingsError(f"{origin}{line}: not valid YAML: {error.problem}") from None
+        tab = ". Use spaces in place of tabs" if "'\\t'" in str(error.problem) else ""
+        raise SettingsError(f"{origin}{line}: not valid YAML: {error.problem}{tab}") from None
     except RecursionError:
         raise SettingsError(f"{origin}: not valid YAML: {_TOO_DEEP}") from None
     except yaml.reader.ReaderError as error:
@@ -152,6 +153,8 @@ def _describe(problem: Mapping[str, Any]) -> str:
     if problem["type"] == "extra_forbidden":
         close = difflib.get_close_matches(location[-1], _keys_at(location[:-1]), n=1)
         return f"{key}: no such setting" + "".join(f"; did you mean {name}?" for name in close)
+    if key == "name" and problem["type"] == "string_pattern_mismatch":
+        return f"name: use up to 200 ASCII letters, digits and . _ - (got {problem['input']!r})"
     message = f"{key}: {problem['msg'].removeprefix('Value error, ')}".removeprefix(": ")
     quotable = isinstance(problem["input"], str) and not key.startswith(CLIENT_SECTIONS)
     return f"{message} (got {problem['input']!r})" if quotable else message

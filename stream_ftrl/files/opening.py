@@ -124,4 +124,8 @@ def open_lines(path: Path, stack: ExitStack) -> tuple[BufferedReader, Any]:
     for start, (form, remedy) in _FORMS.items():
         if head.startswith(start):
             raise StreamFtrlError(f"{path} is {form}, not JSON Lines. {remedy}.")
+    if b"}\r{" in head.partition(b"\n")[0]:
+        raise StreamFtrlError(
+            f"the lines of {path} end in a bare carriage return. Save it with LF or CRLF."
+        )
     return raw, lines

@@ -109,7 +109,9 @@ def _is_parquet(path: Path) -> bool:
 def _json_parts(database: "DuckDBPyConnection", paths: Sequence[Path]) -> list[Part]:
     for path in paths:
         with ExitStack() as stack:
-            open_lines(path, stack)  # names an array or indented JSON
+            _, content = open_lines(path, stack)  # names an array or indented JSON
+            if content.peek(1).startswith((b"#", b"//", b"```")):
+                raise SettingsError(f"{path}, line 1: JSON has no comments or fences. Remove them.")
     groups = [list(alike) for _, alike in groupby(paths, packing)]
     sources = [f"read_ndjson_objects({path_list(group)}, {packing(group[0])})" for group in groups]
     lines = " UNION ALL ".join(f"SELECT json FROM {source}" for source in sources)

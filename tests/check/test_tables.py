@@ -106,3 +106,20 @@ def test_check_reports_fields_leaks_and_personal_data(tmp_path, capsys):
     printed = capsys.readouterr().out
     assert f"usable: 1,500. clicked: {sum(row['clicked'] for row in rows)}." in printed
     assert "price" in printed
+
+
+def test_decimal_commas_are_numbers(tmp_path, capsys):
+    lines = (f"{n % 2};{n % 7},25;{n % 3},{n % 5},9\n" for n in range(300))
+    (path := tmp_path / "log.csv").write_text("click;ratio;topics\n" + "".join(lines))
+    check(tables=[path], draft=True)
+    features = yaml.safe_load(capsys.readouterr().out)["features"]
+    assert features == {"ratio": "number", "topics": {"kind": "list", "separator": ","}}
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"), [(b'{"y": 1}\r{"y": 0}\r', "carriage return"), (b'// a\n{"y": 1}', "line 1")]
+)
+def test_what_is_not_json_lines_is_named(tmp_path, text, cause):
+    (path := tmp_path / "log.jsonl").write_bytes(text)
+    with pytest.raises(StreamFtrlError, match=cause):
+        check(tables=[path])
