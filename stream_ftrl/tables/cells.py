@@ -67,6 +67,10 @@ class Cell(NamedTuple):
             ELSE {as_json(f"list_transform({items}, lambda item: {number})")} END"""
 
     def category(self) -> str:
+        if self.is_moment and self.type != "DATE":  # ISO 8601, as a datetime in a dict is
+            text = f"strftime({self.sql}::TIMESTAMP, '%Y-%m-%dT%H:%M:%S.%f')"
+            zone = "Z" if "TZ" in self.type or "ZONE" in self.type else ""
+            return as_json(f"replace({text}, '.000000', '') || '{zone}'")
         cell = self.sql
         if self.type.endswith(("INT", "INTEGER")) or self.type in ("BOOLEAN", "JSON"):
             return f"{cell}::VARCHAR"
@@ -112,8 +116,8 @@ def number_json(plain: str, text: str) -> str:
 
 
 def _decoded(blob: str) -> str:
-    """Bytes that are not UTF-8 keep their escapes, and so stay apart."""
-    return f"coalesce(try(decode({blob})), {blob}::VARCHAR)"
+    """Bytes that are not UTF-8 become base64, as in a dict given to a scorer."""
+    return f"coalesce(try(decode({blob})), to_base64({blob}))"
 
 
 def _as_events_have_it(sql: str, type_name: str) -> str:

@@ -20,8 +20,8 @@ from stream_ftrl.tables.sql import literal
 if TYPE_CHECKING:
     from duckdb import DuckDBPyConnection
 
-_ARROW_MISREAD = re.compile(r"halffloat|decimal256|extension<|\bnull\b(?<!not null)")
-_POLARS_MISREAD = re.compile(r"\b(Float16|U?Int128|Object|Null)\b")
+_ARROW_MISREAD = re.compile(r"halffloat|decimal256|duration|extension<|\bnull\b(?<!not null)")
+_POLARS_MISREAD = re.compile(r"\b(Duration|Float16|U?Int128|Object|Null)\b")
 _SAVED_INDEX = re.compile(r"__index_level_\d+__")
 
 
@@ -71,8 +71,8 @@ def scan_frame(database: "DuckDBPyConnection", frame: Any) -> Scan:
 
 
 def _plain_type(found: str) -> str:
-    if re.fullmatch(r"TIMESTAMP[\w ]*", found):  # the session's zone is UTC
-        return "TIMESTAMP"
+    if re.fullmatch(r"TIMESTAMP[\w ]*", found):
+        return "TIMESTAMP WITH TIME ZONE" if "TZ" in found or "ZONE" in found else "TIMESTAMP"
     return "VARCHAR" if found.startswith("ENUM(") and found.endswith(")") else found
 
 
@@ -110,7 +110,7 @@ class _Pandas(NamedTuple):
         if isinstance(dtype, pd.SparseDtype):
             return self.readable(column.sparse.to_dense())
         if dtype.kind == "M":
-            return (column.dt.tz_convert(None) if column.dt.tz else column).dt.as_unit("us")
+            return (column.dt.tz_convert("UTC") if column.dt.tz else column).dt.as_unit("us")
         if isinstance(dtype, np.dtype) and not dtype.isnative:
             return self.readable(column.astype(dtype.newbyteorder("=")))
         if isinstance(dtype, pd.StringDtype) or dtype.kind in "biu":

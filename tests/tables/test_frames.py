@@ -3,7 +3,7 @@
 import json
 import subprocess
 import sys
-from datetime import date
+from datetime import UTC, date, datetime, timedelta
 from decimal import Decimal
 from uuid import UUID
 
@@ -122,6 +122,22 @@ def test_types_that_duckdb_lacks(live):
     assert digest(pl.DataFrame({"x": halves, "click": CLICKS, "none": None})) == expected
     wide = pl.Series(repeated([2**70, 2**70 + 1, None]), dtype=pl.Int128)
     assert digest(pl.DataFrame({"x": wide, "click": CLICKS})) == live([2**70, 2**70 + 1, None])
+
+
+@pytest.mark.parametrize(
+    ("value", "text"),
+    [
+        (datetime(2026, 1, 2, 3, 4, 5, 500000), "2026-01-02T03:04:05.500000"),
+        (datetime(2026, 1, 2, tzinfo=UTC), "2026-01-02T00:00:00Z"),
+        (timedelta(1), "P1D"),
+        (b"\xff", "/w=="),
+    ],
+)
+def test_a_typed_column_and_a_dict_agree(live, value, text):
+    assert json.loads(to_json(value)) == text
+    columns = {"x": repeated([value, None, None]), "click": CLICKS}
+    digests = {digest(make(columns)) for make in (pd.DataFrame, pl.DataFrame, pa.table)}
+    assert digests == {live([text, None, None])}
 
 
 def test_ragged_dicts_are_read_whole(live):
