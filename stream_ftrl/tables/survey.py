@@ -75,9 +75,8 @@ _FORMS = {
     "category": f"""CASE
         WHEN ascii(cell) BETWEEN 45 AND 57 THEN CASE
             WHEN NOT contains(cell, '.') THEN CASE
-                WHEN try_cast(cell AS BIGINT)::VARCHAR = cell THEN
+                WHEN {_matches("-?(0|[1-9][0-9]*)")} THEN
                     if(strlen(cell) = 2, {Form.TWO_DIGITS}, {Form.WHOLE})
-                WHEN strlen(cell) > 18 AND {_matches("-?[1-9][0-9]*")} THEN {Form.WHOLE}
                 WHEN strlen(cell) = 2 AND {_matches("0[0-9]")} THEN {Form.PADDED}
                 WHEN contains(cell, '-') OR contains(cell, '+') THEN
                     if({_matches(FLOAT)}, {Form.FRACTION}, {Form.TEXT})
