@@ -41,7 +41,7 @@ def check_case(names: Iterable[str]) -> None:
         if (other := seen.setdefault(name.lower(), name)) != name:
             raise SettingsError(
                 f"the columns {other!r} and {name!r} differ only in case, which is not told apart "
-                "in Parquet and data frames. Rename one."
+                "in Parquet. Rename one."
             )
 
 

@@ -163,6 +163,7 @@ def test_an_odd_column_fails_only_if_it_is_used(odd):
 
 def test_names_of_columns(live):
     assert digest(column("abc", name=7), {"7": "category"}) == live("abc", "7", {"7": "category"})
+    assert digest(ads().assign(Ad="other"), PLAIN) == digest(ads(), PLAIN)
     twice = pd.concat([ads(), ads().site], axis=1)
     assert digest(twice, {"ad": "category"}) == digest(ads(), {"ad": "category"})
     with pytest.raises(StreamFtrlError, match="'site', two columns have that name"):

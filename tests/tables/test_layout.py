@@ -107,17 +107,6 @@ def test_refusals_name_their_cause(files, message, tmp_path):
         table_events(tmp_path, spec_of({"x": "category"}))
 
 
-@pytest.mark.parametrize("make", [pd.DataFrame, pl.DataFrame, pa.table])
-def test_a_frame_whose_names_differ_only_in_case_is_refused(make):
-    with pytest.raises(SettingsError, match=r"'ad' and 'Ad' differ only in case.*Rename one"):
-        table_events(make({"ad": [1], "Ad": [2]}), spec_of({"*": "category"}))
-
-
-def test_a_frame_with_a_repeated_name_is_refused():
-    with pytest.raises(SettingsError, match="two columns named 'ad'"):
-        table_events(pd.DataFrame([[1, 2]], columns=["ad", "ad"]), spec_of({"*": "category"}))
-
-
 @pytest.mark.parametrize(
     ("rows", "names"),
     [
