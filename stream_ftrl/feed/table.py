@@ -1,7 +1,7 @@
 """The feed of rows that have their labels already. It samples as the join does."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from typing import Any
 
@@ -14,7 +14,8 @@ from stream_ftrl.feed.dead_letters import DeadLetters
 from stream_ftrl.join.sampling import importance
 from stream_ftrl.join.stats import JoinStats
 from stream_ftrl.tables.labelled import DUPLICATE, FILTERED_OUT, Columns, LabelledTable
-from stream_ftrl.tables.layout import event_sql, feature_columns
+from stream_ftrl.tables.layout import Layout
+from stream_ftrl.tables.names import find
 from stream_ftrl.tables.table import SqlTable
 
 log = logging.getLogger(__name__)
@@ -34,15 +35,40 @@ def table_feed(
     with ExitStack() as stack:
         table, events = SqlTable(data), settings.impressions
         stack.callback(table.close)
+        specs = [FeatureSpec.of(settings), *variants]
+        own = [path for path in (label, time or events.time, request or events.request_id) if path]
+        layout = Layout(table, specs, own, settings.metrics.slices)
+        features = {path for spec in specs for path in spec.inputs}
+
+        def named(path: str | None) -> str | None:
+            """Left as it is if no column has it, to be refused by that name."""
+            return path and (find(table, path, events.features) or path)
+
         # A column that is named as the settings name an event's own field is that field.
-        time = time or (events.time if events.time in table.cells else None)
-        request = request or (events.request_id if events.request_id in table.cells else None)
-        ids = events.id_parts if table.cells.keys() >= set(events.id_parts) else ()
-        rows = LabelledTable(table, Columns(label, time, request, ids), events)
-        event = _event(settings, rows, variants)
+        paths = events.time, events.request_id, events.logged_prediction, *events.id_parts
+        found = {
+            p: name for p in paths if p and (name := find(table, p, events.features, features))
+        }
+        ids = tuple(found[p] for p in events.id_parts) if found.keys() >= {*events.id_parts} else ()
+        columns = Columns(
+            named(label) or label,
+            named(time) or found.get(events.time),
+            named(request) or found.get(events.request_id or ""),
+            ids,
+        )
+        if layout.feature_name(columns.label) in features:
+            raise SettingsError(f"{label} is the label, so it cannot be under `features`")
+        rows = LabelledTable(table, columns, events)
+        # What live events have among their features stays one, though it is an id as well.
+        inner = {name for path, name in found.items() if path.startswith(f"{events.features}.")}
+        reserved = [name for name in columns.names if name not in inner]
+        others = [found[p] for p in (events.time, events.logged_prediction) if p in found]
+        unread = [*reserved, *(name for name in others if name not in inner)]
+        event = layout.event_sql(_beside(settings, table, found), unread)
         if ids and rows.drop_repeats(settings.join.grace):
             _check_ids_are_rows(rows, event)
-        feed = TableFeed(settings, rows, event)
+        names = [name for cell in reserved if (name := layout.feature_name(cell))]
+        feed = TableFeed(settings, rows, event, names)
         stack.pop_all()
     return feed
 
@@ -63,27 +89,28 @@ def _check_ids_are_rows(rows: LabelledTable, event: str) -> None:
         )
 
 
-def _event(settings: Settings, rows: LabelledTable, variants: Sequence[FeatureSpec]) -> str:
-    table, columns, events = rows.table, rows.columns, settings.impressions
-    logged = events.logged_prediction or ""
-    specs = [FeatureSpec.of(settings), *variants]
-    fields = feature_columns(table, specs, [*columns.names, events.time, logged])
-    if columns.label in fields:
-        raise SettingsError(f"{columns.label} is the label, so it cannot be under `features`")
-    sliced = {name: FeatureSettings() for name in settings.metrics.slices if name in table.cells}
-    ids = {name: table.cell(name).category() for name in columns.id}
-    if not ids and len(events.id_parts) == 1 and events.id_parts[0] not in specs[0].listed:
-        ids = {part: "(number + 1)::VARCHAR" for part in events.id_parts if part[0] != "$"}
-    if logged in table.cells:
-        ids[logged] = table.cell(logged).feature(FeatureSettings(kind="number"))
-    return event_sql(table, events.features, sliced | fields, ids)
+def _beside(settings: Settings, table: SqlTable, found: Mapping[str, str]) -> dict[str, str]:
+    """The SQL of an event's id and logged prediction, by their paths."""
+    parts, logged = settings.impressions.id_parts, settings.impressions.logged_prediction
+    members = {}
+    if found.keys() >= set(parts):
+        members = {path: table.cell(found[path]).category() for path in parts}
+    elif len(parts) == 1 and parts[0] not in FeatureSpec.of(settings).listed:
+        members = {part: "(number + 1)::VARCHAR" for part in parts if part[0] != "$"}
+    if logged and logged in found:
+        members[logged] = table.cell(found[logged]).feature(FeatureSettings(kind="number"))
+    return members
 
 
 class TableFeed:
     topics: Sequence[tuple[str, str | None]] = ()
     restored = False
 
-    def __init__(self, settings: Settings, rows: LabelledTable, event: str) -> None:
+    def __init__(
+        self, settings: Settings, rows: LabelledTable, event: str, reserved: list[str]
+    ) -> None:
+        self.reserved = reserved
+        """What the label, the time and the ids would be called as features."""
         self.dead_letters = DeadLetters(settings, copy=False)
         self._rows, self._rate = rows, settings.sampling.negative_rate
         heads, exempt = "heads", "label"
@@ -109,11 +136,6 @@ class TableFeed:
         select = f"number, time, label, {draw}, request, {event}"
         self._batches = rows.batches(select, kept, heads)
         self._positive = self._released = self._reached = 0
-
-    @property
-    def reserved(self) -> list[str]:
-        """The columns that hold the label, the time and the ids."""
-        return self._rows.columns.names
 
     @property
     def last_time(self) -> int | None:

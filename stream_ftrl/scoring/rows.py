@@ -6,10 +6,11 @@ from functools import reduce
 from typing import Any
 
 from stream_ftrl.batches import Blobs
-from stream_ftrl.config.events import FeatureSettings
+from stream_ftrl.config.events import WHOLE_EVENT, FeatureSettings
 from stream_ftrl.events.candidates import merged
 from stream_ftrl.events.features import FeatureSpec
-from stream_ftrl.tables.layout import event_sql, feature_columns
+from stream_ftrl.tables.layout import Layout
+from stream_ftrl.tables.names import find
 from stream_ftrl.tables.table import SqlTable
 
 _NUMBER = FeatureSettings(kind="number")
@@ -18,11 +19,12 @@ _NUMBER = FeatureSettings(kind="number")
 def row_events(frame: Any, specs: Sequence[FeatureSpec], numbers: Sequence[str]) -> Blobs:
     """Each has the features of every model, and beside them the columns named in `numbers`."""
     with closing(SqlTable(frame)) as table:
-        beside = {n: table.cells[n].feature(_NUMBER) for n in numbers if n in table.cells}
-        fields = feature_columns(table, specs, numbers)
+        found = {path: name for path in numbers if (name := find(table, path, WHOLE_EVENT))}
+        beside = {path: table.cell(name).feature(_NUMBER) for path, name in found.items()}
         shapes = []
-        for path in dict.fromkeys(spec.path for spec in specs):
-            batches = table.batches(f"SELECT {event_sql(table, path, fields, beside)} FROM source")
+        for first in {spec.path: spec for spec in specs}.values():
+            event = Layout(table, [first, *specs], numbers).event_sql(beside, found.values())
+            batches = table.batches(f"SELECT {event} FROM source")
             shapes.append(Blobs.joined([Blobs.blank(0), *(events for (events,) in batches)]))
     return reduce(_merged_rows, shapes)
 

@@ -19,7 +19,8 @@ from stream_ftrl.events.decoder import Decoder
 from stream_ftrl.events.faults import Fault
 from stream_ftrl.kernels import mix64
 from stream_ftrl.tables.dates import read_dates
-from stream_ftrl.tables.layout import column_at, object_sql
+from stream_ftrl.tables.layout import object_sql
+from stream_ftrl.tables.names import column_at
 from stream_ftrl.tables.sorting import by_rank
 from stream_ftrl.tables.survey import spell, unpack
 from stream_ftrl.tables.table import SqlTable
@@ -189,8 +190,8 @@ def _where(table: SqlTable, events: ImpressionSettings) -> tuple[dict[str, str],
     """The SQL of the columns that `where` tests, and its conditions on them."""
     columns, conditions = {}, {}
     for number, (path, test) in enumerate(events.where.items()):
-        name, rest = column_at(table, path, events.features)
-        if name:
+        if place := column_at(table, path, events.features):
+            name, rest = place
             unpack(table, [name] if rest else [])
             columns[f"c{number}"] = spell(table, {name: FeatureSettings()})[name]
             conditions[f"{_TESTED}.c{number}{rest}"] = test

@@ -14,6 +14,7 @@ from stream_ftrl.config.events import WHOLE_EVENT, FeatureSettings
 from stream_ftrl.errors import SettingsError
 from stream_ftrl.events.features import ALL_OTHERS, FeatureSpec
 from stream_ftrl.events.paths import is_within
+from stream_ftrl.tables.names import find, place_among, starts_of
 from stream_ftrl.tables.sql import literal
 from stream_ftrl.tables.survey import spell, unpack
 from stream_ftrl.tables.table import SqlTable
@@ -22,37 +23,143 @@ from stream_ftrl.tables.table import SqlTable
 def table_events(data: Any, spec: FeatureSpec, needed: Sequence[str] = ()) -> Blobs:
     """An event for each row, in order, without the columns that are no features."""
     with closing(SqlTable(data)) as table:
-        fields = feature_columns(table, [spec])
-        absent = [name for name in needed if not any(is_within(name, c) for c in table.cells)]
-        if absent and not _holds_features(table, spec.path):
+        layout = Layout(table, [spec])
+        names = layout.names.values()
+        absent = [path for path in needed if not any(is_within(path, name) for name in names)]
+        if absent and not layout.of_events:  # an event may lack any feature
             raise SettingsError(
                 f"{table.name} has no column for {', '.join(map(repr, absent))}, which the model "
                 f"reads. Where there are no values, add one of nulls. {table.describe_columns()}"
             )
-        event = event_sql(table, spec.path, fields, {})
-        batches = table.batches(f"SELECT {event} FROM source")
+        batches = table.batches(f"SELECT {layout.event_sql({})} FROM source")
         return Blobs.joined([Blobs.blank(0), *(events for (events,) in batches)])
 
 
-def feature_columns(
-    table: SqlTable, specs: Sequence[FeatureSpec], reserved: Collection[str] = ()
-) -> dict[str, FeatureSettings]:
-    """The columns that any spec reads. `"*"` does not take the `reserved` ones."""
-    found = {
-        name: field
-        for spec in reversed(specs)
-        for name in table.cells
-        if (field := _field_of(name, spec, name in reserved))
-    }
-    if not found:
-        raise SettingsError(
-            f"no column of {table.name} is under `features`. {table.describe_columns()}"
-        )
-    paths = [path for spec in specs for path in spec.listed]
-    table.cells |= {n: table.cells[n]._replace(listed=True) for n in paths if n in table.cells}
-    roots = {spec.path for spec in specs}
-    unpack(table, (n for n in found if n in roots or any(_is_beneath(p, n) for p in paths)))
-    return found
+class Layout:
+    """Which columns are features, and what live events call them.
+
+    A table of whole events has its features in one column, or in columns whose names start with
+    their path. In any other table, each column may be a feature.
+    """
+
+    def __init__(
+        self,
+        table: SqlTable,
+        specs: Sequence[FeatureSpec],
+        own: Sequence[str] = (),
+        slices: Sequence[str] = (),
+    ) -> None:
+        """`own` has the paths of the label, the time and the like, as the user spells them."""
+        self._table, self._specs, self._slices = table, specs, slices
+        self._root = root = specs[0].path
+        paths = [*(p for spec in specs for p in (*spec.fields, *spec.inputs)), *slices]
+        lower = _is_upper_cased(table.columns, [*own, *specs[0].id, root, *paths], specs[0].id)
+        exact = {start for path in paths for start in starts_of(path)}
+        names = {c: c.lower() if lower and c not in exact else c for c in table.columns}
+        prefix = f"{root}."
+        flattened = {
+            column: name[len(prefix) :]
+            for column, name in names.items()
+            if name[: len(prefix)].lower() == prefix.lower() and name not in exact
+        }
+        self._holder = None if flattened or root == WHOLE_EVENT else self._find_holder()
+        self.of_events = bool(flattened or self._holder)
+        if flattened:  # a column beside them is a feature only if it is listed
+            listed = {path for spec in specs for path in spec.inputs} | set(slices)
+            listed -= set(flattened.values())
+            names = flattened | {c: name for c, name in names.items() if name in listed}
+        self.names = {} if self._holder else _respelt(table, names, paths)
+        """By column."""
+
+    def _find_holder(self) -> str | None:
+        table = self._table
+        if not (name := find(table, self._root, WHOLE_EVENT)):
+            return None
+        unpack(table, [name])
+        cell = table.cell(name)
+        if cell.type == "JSON":
+            kinds = f"SELECT json_type({cell.sql}) AS kind FROM source"
+            first = table.rows(f"FROM ({kinds}) WHERE kind <> 'NULL' LIMIT 1")
+            return name if first in ([], [("OBJECT",)]) else None
+        return name if cell.type.startswith(("STRUCT", "MAP")) and cell.type[-1] == ")" else None
+
+    def feature_name(self, cell: str) -> str | None:
+        """What a cell of the table is called among the features, if it lies among them."""
+        column = self._table.nested.get(cell, [cell])[0]
+        if self._holder:
+            return cell[len(self._holder) + 1 :] if _is_beneath(cell, self._holder) else None
+        return self.names[column] + cell[len(column) :] if column in self.names else None
+
+    def event_sql(self, beside: Mapping[str, str], reserved: Collection[str] = ()) -> str:
+        """`beside` has the SQL of members that are no features, by their path.
+
+        `"*"` does not take the `reserved` cells.
+        """
+        table, listed = self._table, {p for spec in self._specs for p in spec.inputs}
+        fields = {self._holder: FeatureSettings()} if self._holder else self._fields(reserved)
+        spelt = spell(table, fields)
+        for cell in reserved:
+            if cell in table.nested and self.feature_name(cell) not in listed:
+                for name in spelt:
+                    spelt[name] = _without(
+                        spelt[name], table.nested.get(name, [name]), table.nested[cell]
+                    )
+        if self._holder:
+            return object_sql({**beside, self._root: spelt[self._holder]})
+        features = {self.names[column]: sql for column, sql in spelt.items()}
+        if self._root == WHOLE_EVENT:
+            return object_sql({**beside, **features})
+        return object_sql({**beside, self._root: object_sql(features)})
+
+    def _fields(self, reserved: Collection[str]) -> dict[str, FeatureSettings]:
+        """The columns that any spec reads, or a slice."""
+        table = self._table
+        found = {
+            column: field
+            for spec in reversed(self._specs)
+            for column, name in self.names.items()
+            if (field := _field_of(name, spec, column in reserved))
+        }
+        if not found:
+            raise SettingsError(
+                f"no column of {table.name} is under `features`. {table.describe_columns()}"
+            )
+        sliced = [c for c, n in self.names.items() if any(is_within(s, n) for s in self._slices)]
+        found = dict.fromkeys(sliced, FeatureSettings()) | found
+        listed = {name for spec in self._specs for name in spec.listed}
+        named = [column for column in found if self.names[column] in listed]
+        table.cells |= {column: table.cells[column]._replace(listed=True) for column in named}
+        paths = [*(path for spec in self._specs for path in spec.inputs), *self._slices]
+        unpack(table, [c for c in found if any(_is_beneath(p, self.names[c]) for p in paths)])
+        return found
+
+
+def _is_upper_cased(columns: Sequence[str], paths: Sequence[str], ids: Sequence[str]) -> bool:
+    """Whether a warehouse has put in upper case what the settings and live events have in lower."""
+    if any(name != name.upper() for name in columns) or set(ids) & set(columns):
+        return False
+    lower = [path.upper() for path in paths if path.islower()]
+    return any(is_within(p, name) or is_within(name, p) for p in lower for name in columns)
+
+
+def _respelt(table: SqlTable, names: dict[str, str], paths: Sequence[str]) -> dict[str, str]:
+    """A name that differs only in case from a path's takes the settings' spelling."""
+    known, spelling = set(names.values()), {}
+    free = sorted(known - {start for path in paths for start in starts_of(path)})
+    for path in paths:
+        if known.isdisjoint(starts_of(path)) and (place := place_among(table, free, path)):
+            spelling[place.name] = path.removesuffix(place.rest)
+    return {column: spelling.get(name, name) for column, name in names.items()}
+
+
+def _without(sql: str, own: Sequence[str], keys: Sequence[str]) -> str:
+    """The object at the keys `own`, less the member at `keys` if that lies within it."""
+    if len(keys) <= len(own) or keys[: len(own)] != own:
+        return sql
+    patch: Any = None
+    for key in reversed(keys[len(own) :]):
+        patch = {key: patch}
+    return f"json_merge_patch(coalesce({sql}, '{{}}'), {literal(json.dumps(patch))})::VARCHAR"
 
 
 def _field_of(name: str, spec: FeatureSpec, reserved: bool) -> FeatureSettings | None:
@@ -64,7 +171,7 @@ def _field_of(name: str, spec: FeatureSpec, reserved: bool) -> FeatureSettings |
     if own and own.kind != "ignore":
         return own
     read = [*spec.listed, *(part for field in spec.fields.values() for part in field.of)]
-    if name == spec.path or any(path == name or _is_beneath(path, name) for path in read):
+    if any(path == name or _is_beneath(path, name) for path in read):
         return FeatureSettings()
     ignored = (path for path, field in spec.fields.items() if field.kind == "ignore")
     if own or reserved or any(_is_beneath(name, path) for path in ignored):
@@ -72,31 +179,8 @@ def _field_of(name: str, spec: FeatureSpec, reserved: bool) -> FeatureSettings |
     return others if others and others.kind != "ignore" else None
 
 
-def column_at(table: SqlTable, path: str, features: str) -> tuple[str | None, str]:
-    """The column that holds an event's path, if one does, and the rest of the path within it."""
-    for own in (path, path.removeprefix(f"{features}.")):
-        if names := [name for name in table.cells if own == name or _is_beneath(own, name)]:
-            return (name := max(names, key=len)), own.removeprefix(name)
-    return None, ""
-
-
 def _is_beneath(path: str, parent: str) -> bool:
     return path.startswith((f"{parent}.", f"{parent}["))
-
-
-def event_sql(
-    table: SqlTable, path: str, fields: Mapping[str, FeatureSettings], beside: Mapping[str, str]
-) -> str:
-    """`beside` has the SQL of members that are no features, by their path."""
-    features = spell(table, fields)
-    if path == WHOLE_EVENT or (path in fields and _holds_features(table, path)):
-        return object_sql({**beside, **features})
-    return object_sql({**beside, path: object_sql(features)})
-
-
-def _holds_features(table: SqlTable, path: str) -> bool:
-    """A column that is the features' own object comes from an export of whole events."""
-    return path in table.cells and table.cells[path].type.startswith(("STRUCT", "MAP", "JSON"))
 
 
 def object_sql(members: Mapping[str, str]) -> str:

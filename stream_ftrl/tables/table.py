@@ -70,6 +70,9 @@ class SqlTable:
             self._stack = stack.pop_all()
         self._hint = scan.hint or "It"
         self.cells = {name: Cell(f"c{n}", t) for n, (name, t) in enumerate(scan.types.items())}
+        self.columns = list(self.cells)
+        self.nested: dict[str, list[str]] = {}
+        """For the cells that lie within a column: its name, and the keys that lead to them."""
 
     def cell(self, name: str) -> Cell:
         if name not in self.cells:
@@ -77,7 +80,7 @@ class SqlTable:
         return self.cells[name]
 
     def describe_columns(self) -> str:
-        return f"{self._hint} has {', '.join(map(repr, list(self.cells)[:30]))[:600]}."
+        return f"{self._hint} has {', '.join(map(repr, self.columns[:30]))[:600]}."
 
     def batches(self, query: str, rows: int = _BATCH_ROWS) -> Generator[list[Any], None, None]:
         """Arrays and `Blobs`, a batch at a time. End or close it before another query."""
