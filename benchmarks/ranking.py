@@ -28,7 +28,8 @@ from stream_ftrl.simulate.traffic import Traffic
 from stream_ftrl.weights.file import Version, write_weights
 from stream_ftrl.weights.header import Header
 from stream_ftrl.weights.log import TrafficProfile
-from stream_ftrl.weights.rows import Rows, SortedWeights
+from stream_ftrl.weights.rows import SortedWeights
+from stream_ftrl.weights.tables import Rows
 from stream_ftrl.weights.writer import WeightsWriter
 from tests.scoring.server import serving
 

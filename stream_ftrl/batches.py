@@ -63,6 +63,8 @@ class Weights(NamedTuple):
     """Each position's name, and the key that scorers give it where an event has none."""
     fields: tuple[int, ...] = ()
     """The ids of the fields that have been learnt. Empty if they are not all known."""
+    only_changes: bool = False
+    """If set, it has only the rows that may have changed since the last reading, zeros too."""
     evidence_keys: Hashes = np.empty(0, np.uint64)
     evidence: Floats = np.empty(0, np.float32)
     """Of the explored fields' values: the precision that the labels give each one's logit."""

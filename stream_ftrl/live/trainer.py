@@ -17,6 +17,7 @@ from stream_ftrl.kafka.failures import UnreachableError
 from stream_ftrl.live.plan import Origin, Plan, Start
 from stream_ftrl.live.requests import Requests
 from stream_ftrl.live.stages import Stages, Surroundings
+from stream_ftrl.model.model import Mark
 from stream_ftrl.monitoring.status import Phase, Status
 from stream_ftrl.store.checkpoints import Checkpoint
 from stream_ftrl.store.manifests import Forgotten, Request
@@ -47,6 +48,9 @@ class Trainer:
         self._checkpoint_timer = Timer(settings.checkpoints.interval, clock)
         self._publish_timer = Timer(settings.weights.interval, clock, due_at_once=True)
         self._requests, self._polled = Requests(newest.info.requests_done if newest else 0), False
+        self._offered: Mark | None = None
+        self._copying_model = self._reading_all = False
+        """A checkpoint and a reading of all the weights take much memory, so they take turns."""
         plan = Plan.of(settings, start, outputs.found, loaded)
         plan.announce()
         outputs.publisher.withdraw_fresh_layer(clock.now())
@@ -89,16 +93,21 @@ class Trainer:
 
     def _write(self) -> None:
         outputs = self._outputs
-        if outputs.publishing.idle() and self._may_publish() and self._publish_timer.due():
-            self._publish()
+        if outputs.publishing.idle():
+            self._reading_all = False
+            has_memory = not self._copying_model or self._changes_known_since()
+            if has_memory and self._may_publish() and self._publish_timer.due():
+                self._publish()
         if outputs.checkpointing.idle():
+            self._copying_model = outputs.has_room
             if self._requests.waiting:
                 outputs.publishing.wait()
                 self._requests.apply(self._obey)
                 self._checkpoint()
             elif outputs.has_room:
                 self._checkpoint()
-            elif self._polled and self._checkpoint_timer.due():
+            elif self._polled and not self._reading_all and self._checkpoint_timer.due():
+                self._copying_model = True
                 self._polled = False  # slow checkpoints must not crowd requests out
                 outputs.make_room(self._stages.pipeline.settled().model.stats().bytes)
             elif not self._polled or self._request_timer.due():
@@ -128,12 +137,19 @@ class Trainer:
         follower, frozen = self._stages.follower, self._outputs.publisher.gate.state.frozen
         return follower.caught_up and not frozen and follower.feed.clock is not None
 
+    def _changes_known_since(self) -> Mark | None:
+        mark, model = self._offered, self._stages.pipeline.model
+        known = mark and self._outputs.publisher.takes_changes and model.knows_changes_since(mark)
+        return mark if known else None
+
     def _publish(self, last: bool = False) -> None:
         """The `last` version has no corrections, since nobody would be there to fade them."""
         stages = self._stages
         learner = stages.pipeline.settled()
         layer = None if last else stages.fresh
-        weights, model = learner.weights(layer.corrections if layer else None), learner.model
+        weights = learner.weights(layer.corrections if layer else None, self._changes_known_since())
+        model = learner.model
+        self._offered, self._reading_all = model.mark(), not weights.only_changes
         stages.count_clicks()
         correction = layer.correction(model) if layer else None
         version = weights, stages.clock, model.stats().examples, self._around.clock.now()
@@ -142,6 +158,7 @@ class Trainer:
     def _checkpoint(self) -> None:
         outputs, follower = self._outputs, self._stages.follower
         state, info = self._stages.snapshot(outputs.take_room())
+        self._copying_model = True
         gate = outputs.publisher.gate.state._asdict()
         info = self._requests.recorded_in(
             structs.replace(info, promoted=self._start.promote, **gate)
@@ -189,6 +206,7 @@ class Trainer:
         self._stages.close(keep_learner=False)  # three models at once might not fit in memory
         weights = restore_learner(saved, checkpoint, ()).weights()
         self._stages = Stages(self._settings, plan, feed, around)
+        self._offered = None
         del plan, checkpoint
         self._outputs.publisher.force(weights, info.clock, info.examples, around.clock.now(), saved)
         self._show()

@@ -63,6 +63,14 @@ class ModelStats(NamedTuple):
     expired: int
 
 
+class Mark(NamedTuple):
+    """A moment, from which on the changes of the weights can be found."""
+
+    second: int
+    scales: Any
+    upheavals: int
+
+
 class Model:
     def __init__(self, settings: ModelSettings, least_bytes: int = 0) -> None:
         self.settings = settings
@@ -133,17 +141,32 @@ class Model:
             done = fm.learn(table.store, self._bias, self._rules, *work, limits, done)
         return predictions
 
-    def weights(self) -> Weights:
-        stats, width = self.stats(), self.settings.factors
-        linear_keys = np.empty(stats.nonzero_linear, np.uint64)
-        linear = np.empty(stats.nonzero_linear, np.float32)
-        factor_keys = np.empty(stats.nonzero_factors, np.uint64)
-        factors = np.empty(stats.nonzero_factors, _factors_dtype(width))
-        bias = upkeep.read_weights(
-            self._table.store, self._bias, self._rules, linear_keys, linear, factor_keys, factors
+    def mark(self) -> Mark:
+        scales = self._table.store.tuner.scales["value"][:, :FORGETTING].copy()
+        return Mark(
+            min(int(self._table.counts["clock"]) // 1000, 2**32 - 1), scales, self._table.upheavals
         )
-        matrix = factors.view(np.float32).reshape(len(factors), width)
-        return Weights(bias, linear_keys, linear, factor_keys, matrix)
+
+    def knows_changes_since(self, mark: Mark) -> bool:
+        return mark.upheavals == self._table.upheavals
+
+    def weights(self, since: Mark | None = None) -> Weights:
+        """All that are not zero, or else those that may have changed since a mark."""
+        chosen = upkeep.Selection(0, np.ones(OTHER_FIELDS + 1, np.bool_), False)
+        if since and self.knows_changes_since(since):
+            chosen = upkeep.Selection(
+                since.second, (self.mark().scales != since.scales).any(1), True
+            )
+        stats, width = self.stats(), self.settings.factors
+        # Unused pages take no memory.
+        linear = np.empty(stats.features, np.uint64), np.empty(stats.features, np.float32)
+        most = stats.factor_vectors
+        factors = np.empty(most, np.uint64), np.empty(most, _factors_dtype(width))
+        rows, vectors = upkeep.read_weights(self._table.store, self._rules, chosen, linear, factors)
+        matrix = factors[1][:vectors].view(np.float32).reshape(vectors, width)
+        columns = linear[0][:rows], linear[1][:rows], factors[0][:vectors], matrix
+        bias = upkeep.read_bias(self._bias, self._rules)
+        return Weights(bias, *columns, only_changes=chosen.zeros_too)
 
     def stats(self) -> ModelStats:
         counts = self._table.counts
@@ -326,6 +349,7 @@ class Model:
             (self._table.vectors, old.factors, new.factors),
         ):
             if before != after or decay < 1:
+                self._table.upheavals += 1
                 for start in range(0, len(cells), _RETUNE_CHUNK):
                     ftrl.retune(cells[start : start + _RETUNE_CHUNK], before, after, decay)
 

@@ -104,7 +104,8 @@ class Table:
             Tuner.new(),
             allowed,
         )
-        self.counts = self.store.counts[0]
+        self.counts, self.upheavals = self.store.counts[0], 0
+        """How often rows have gone, or have changed without being learnt."""
 
     @property
     def size(self) -> int:

@@ -1,10 +1,10 @@
 """Passes over the whole table: forgetting features, and reading out the weights."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from stream_ftrl.batches import Bools, Floats, Hashes, Ints
+from stream_ftrl.batches import Bools, Hashes, Ints
 from stream_ftrl.kernels import inline, kernel
 from stream_ftrl.model import ftrl, lanes
 from stream_ftrl.model.bias import intercept
@@ -59,6 +59,7 @@ def _remove(table: Table, doomed: Bools) -> int:
     if removed:
         _compact(table.store, doomed, np.zeros(len(table.vectors) + 1, np.int32))
         table.reindex()
+        table.upheavals += 1
     return removed
 
 
@@ -126,29 +127,40 @@ def count_nonzero(store: Store, rules: Hyperparameters) -> None:
         counts.nonzero_vectors += ftrl.has_nonzero_factors(store.vectors[-number], rules.factors)
 
 
+class Selection(NamedTuple):
+    """The rows that were learnt from this second on, or whose field is marked."""
+
+    since: int
+    fields: Bools
+    zeros_too: bool
+
+
 @kernel
 def read_weights(
-    store: Store,
-    bias: Any,
-    rules: Hyperparameters,
-    linear_keys: Hashes,
-    linear: Floats,
-    factor_keys: Hashes,
-    factors: Any,
-) -> float:
-    """Fill the arrays with the non-zero weights, times their scales, and return the bias."""
+    store: Store, rules: Hyperparameters, chosen: Selection, linear: Any, factors: Any
+) -> tuple[int, int]:
+    """Fill each pair of arrays with keys and weights, times their scales. Returns how many."""
     weights, vectors, scales = 0, 0, store.tuner.scales
     for number in range(store.counts[0].rows):
         row = store.rows[number]
-        if ftrl.is_nonzero(row, rules.linear):
-            linear_keys[weights] = row.key
-            linear[weights] = scales[row.field, LINEAR].value * ftrl.weight(row, rules.linear)
+        if row.seen < chosen.since and not chosen.fields[row.field]:
+            continue
+        if chosen.zeros_too or ftrl.is_nonzero(row, rules.linear):
+            linear[0][weights] = row.key
+            linear[1][weights] = scales[row.field, LINEAR].value * ftrl.weight(row, rules.linear)
             weights += 1
-        if row.vector > 0 and ftrl.has_nonzero_factors(store.vectors[-row.vector], rules.factors):
-            factor_keys[vectors] = row.key
-            vector = store.vectors[-row.vector]
+        if row.vector <= 0:
+            continue
+        vector = store.vectors[-row.vector]
+        if chosen.zeros_too or ftrl.has_nonzero_factors(vector, rules.factors):
+            factors[0][vectors] = row.key
             shrunk = ftrl.shrinkage(ftrl.squared_length(vector), rules.factors)
             v = ftrl.factors(vector, shrunk, rules.factors)
-            lanes.store(factors[vectors].v, v * scales[row.field, FACTORS].value)
+            lanes.store(factors[1][vectors].v, v * scales[row.field, FACTORS].value)
             vectors += 1
+    return weights, vectors
+
+
+@kernel
+def read_bias(bias: Any, rules: Hyperparameters) -> float:
     return intercept(bias[0], rules.bias)

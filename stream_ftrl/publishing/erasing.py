@@ -9,7 +9,8 @@ from stream_ftrl.batches import Hashes
 from stream_ftrl.training.forgetting import among
 from stream_ftrl.weights.file import Version
 from stream_ftrl.weights.log import TrafficProfile
-from stream_ftrl.weights.rows import Rows, SortedWeights
+from stream_ftrl.weights.rows import SortedWeights
+from stream_ftrl.weights.tables import Rows
 
 Value = TypeVar("Value")
 
@@ -33,6 +34,9 @@ def erased(
         doomed = among(np.array(list(by_key), np.uint64), keys)
         return dict(item for item, gone in zip(by_key.items(), doomed, strict=True) if not gone)
 
-    weights = SortedWeights(version.weights.bias, *map(of_rows, version.weights.tables))
+    weights = version.weights
+    if any(table.look_up(keys).any() for table in weights[1:]):
+        linear, factors, corrections, evidence = map(of_rows, weights.tables)
+        weights = SortedWeights(weights.bias, linear, factors, corrections, evidence)
     slices = {name: of_slices(getattr(traffic, name)) for name in ("past", "jumps", "held")}
     return Version(version.header, weights), structs.replace(traffic, **slices)

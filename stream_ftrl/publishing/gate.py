@@ -53,7 +53,6 @@ class Clearance(NamedTuple):
     slices: SliceFindings
     weights: SortedWeights
     """With their slices held."""
-    predictor: Predictor
     learnt: int
     """How many examples had been observed when it was offered."""
 
@@ -136,7 +135,7 @@ class Gate:
         accepting, predictor = self.state.accepted_at == self._version, Predictor(plain)
         if not settings.enabled:
             self._shifted, found = (), SliceFindings({}, {}, {}, batches)
-            return Clearance(TrafficProfile(), found, plain, predictor, learnt)
+            return Clearance(TrafficProfile(), found, plain, learnt)
         incumbent = None if accepting else self._incumbent
         found = watch_slices(predictor, incumbent, batches, now, self._window)
         self._shifted = tuple(found.held)
@@ -153,7 +152,7 @@ class Gate:
         if isinstance(verdict, Refusal):
             return verdict
         traffic = msgspec.structs.replace(verdict, past=found.past, jumps=found.jumps, held=held)
-        return Clearance(traffic, found, plain, predictor, learnt)
+        return Clearance(traffic, found, plain, learnt)
 
     def _spoilt_examples(self) -> Refusal | None:
         """A model fits these well, so no test of its predictions would show the fault."""
@@ -170,7 +169,7 @@ class Gate:
     def now_serving(self, served: PublishedVersion, cleared: Clearance | None = None) -> None:
         manifest, (header, _) = served
         same = header.spec.hashes_as(self._spec)
-        predictor = cleared.predictor if cleared else Predictor(without_fresh_layer(served))
+        predictor = Predictor(without_fresh_layer(served))
         learnt = cleared.learnt if cleared else self._evidence.seen
         self._incumbent = Incumbent(predictor, manifest.traffic, learnt, same, same)
         self._version, self._examples = manifest.version, manifest.examples

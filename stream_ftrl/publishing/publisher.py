@@ -32,6 +32,7 @@ from stream_ftrl.weights.log import (
     weights_owner,
 )
 from stream_ftrl.weights.rows import SortedWeights, is_finite, rounded
+from stream_ftrl.weights.tables import Layers
 from stream_ftrl.weights.writer import WeightsWriter
 
 logger = logging.getLogger(__name__)
@@ -49,6 +50,8 @@ class Publisher:
         self._stats = PublishStats(refusals={reason.value: 0 for reason in Reason})
         self._logged_at: dict[Reason, int] = {}
         self._forgotten: Hashes = np.empty(0, np.uint64)
+        self._learnt: SortedWeights | None = None
+        """The model as it was last offered, which the gate may have held back."""
         self.gate = Gate(settings, gate, self._writer.served)
         if gate.frozen:
             logger.warning("publishing is frozen until `snapshots resume`")
@@ -57,6 +60,11 @@ class Publisher:
 
     def stats(self) -> PublishStats:
         return replace(self._stats, frozen=self.gate.state.frozen, shifted=self.gate.shifted)
+
+    @property
+    def takes_changes(self) -> bool:
+        """Whether the next offer may have only the rows that have changed since the last."""
+        return self._learnt is not None
 
     def freeze(self) -> None:
         self.gate.freeze()
@@ -70,14 +78,19 @@ class Publisher:
         now: int,
         fresh: Correction | None = None,
     ) -> None:
-        """Publish the weights if they have changed, and pass the gate without the `fresh` layer."""
+        """Publish the weights if they have changed, and pass the gate without the `fresh` layer.
+
+        Their arrays are sorted in place, and kept.
+        """
+        started, served = self._timer(), self._writer.served
+        self._learnt = self._taken_in(weights) if is_finite(weights) else None
         if self.gate.state.frozen:
             return
-        if not is_finite(weights):
+        if self._learnt is None:
             self._refuse(_NOT_FINITE, now)
             return
-        started, served = self._timer(), self._writer.served
-        plain, clipped = self._plain(weights, self._settings, clock, examples, now)
+        header = Header.of(self._settings, self._writer.next_version, clock, examples, now)
+        plain = Version(header.describing(weights), self._learnt)
         if served and not fresh and _is_served(served, plain):
             return
         verdict = self.gate.review(plain.weights, weights.shift, examples, now)
@@ -90,7 +103,8 @@ class Publisher:
             return
         is_fresh = len(corrections.keys) > len(verdict.traffic.held)
         written = self._write(version, verdict.traffic, fresh=is_fresh)
-        self._published(written, started, clipped, verdict)
+        self._learnt = written.version.weights  # it may have a new base
+        self._published(written, started, verdict)
 
     def force(
         self, weights: Weights, clock: int | None, examples: int, now: int, saved: Settings
@@ -99,17 +113,18 @@ class Publisher:
 
         It goes out with the features that it was `saved` with, since today's may be the slip.
         """
-        started = self._timer()
+        started, self._learnt = self._timer(), None
         self.gate.forget()
         if not is_finite(weights):
             self._refuse(_NOT_FINITE, now)
             return
         settings = saved.model_copy(update={"weights": self._settings.weights})
-        version, clipped = self._plain(weights, settings, clock, examples, now)
+        header = Header.of(settings, self._writer.next_version, clock, examples, now)
+        version = Version(header.describing(weights), self._sorted(weights))
         if version.weights.is_blank:
             self._refuse(NO_FEATURES, now)
             return
-        self._published(self._write(version, TrafficProfile(), whole=True), started, clipped)
+        self._published(self._write(version, TrafficProfile(), whole=True), started)
 
     def forget(self, traces: Callable[[Hashes], Hashes], now: int) -> None:
         """Serve the same version without some keys, past the gate and past a freeze.
@@ -135,7 +150,7 @@ class Publisher:
                 raise StreamFtrlError(f"Cannot pin version {version}: the weights topic lacks it.")
             if traces:
                 self._forgotten = np.union1d(self._forgotten, traces(keys_of(old.version)))
-            self._published(self._copy(old, now, pinned=version), started, clipped=0)
+            self._published(self._copy(old, now, pinned=version), started)
         self.freeze()
 
     def reopen(self, log: WritableLog) -> None:
@@ -146,15 +161,19 @@ class Publisher:
         if served:
             self.gate.renumber(self._copy(served, served.manifest.published_at).manifest.version)
 
-    def _plain(
-        self, weights: Weights, settings: Settings, clock: int | None, examples: int, now: int
-    ) -> tuple[Version, int]:
-        """And how many weights were clipped."""
-        rows, clipped = SortedWeights.of(weights), 0
-        if settings.weights.encoding == "q2.13":
-            rows, clipped = rounded(rows)
-        header = Header.of(settings, self._writer.next_version, clock, examples, now)
-        return Version(header.describing(weights), rows), clipped
+    def _sorted(self, weights: Weights) -> SortedWeights:
+        rows, fixed = SortedWeights.of(weights, in_place=True), self._settings.weights.encoding
+        return rounded(rows, keep_zeros=weights.only_changes) if fixed == "q2.13" else rows
+
+    def _taken_in(self, weights: Weights) -> SortedWeights:
+        """The whole model, on the served version's base if that is near enough."""
+        rows, served = self._sorted(weights), self._writer.served
+        old = self._learnt if weights.only_changes else served and served.version.weights
+        if not old or old.factor_count != rows.factor_count:
+            return rows.layered()
+        take = Layers.with_changes if weights.only_changes else Layers.with_rows
+        linear, factors = map(take, map(Layers.of, (old.linear, old.factors)), rows.tables)
+        return rows._replace(linear=linear, factors=factors)
 
     def _refuse(self, refusal: Refusal, now: int) -> None:
         reason, counts = refusal.reason, self._stats.refusals
@@ -198,17 +217,15 @@ class Publisher:
         if (owner := weights_owner(self._log)) not in (None, "", name):
             raise foreign_topic(self._settings.topic("weights"), owner or "", name)
         version, traffic = erased(version, traffic, self._forgotten)
-        if served and not whole and _same_kind(served.version, version):
+        if served and not whole and _can_follow(served.version, version):
             delta = version.weights.changes_since(served.version.weights)
-        manifest = self._writer.write(version, traffic, delta, pinned, fresh)
-        self._count_served(written := PublishedVersion(manifest, version))
+        self._count_served(written := self._writer.write(version, traffic, delta, pinned, fresh))
         return written
 
     def _published(
         self,
         served: PublishedVersion,
         started: float,
-        clipped: int,
         cleared: Clearance | None = None,
     ) -> None:
         self.gate.now_serving(served, cleared)
@@ -220,29 +237,29 @@ class Publisher:
             self._stats,
             bytes_by_kind=totals | {kind: totals[kind] + manifest.size},
             last_seconds=self._timer() - started,
-            clipped=clipped,
             refusal=None,
         )
 
     def _count_served(self, served: PublishedVersion) -> None:
-        manifest, (_, weights) = served
+        manifest, (header, weights) = served
         self._stats = replace(
             self._stats,
             version=manifest.version,
             published_at=manifest.published_at,
             last_bytes=manifest.size,
             nonzero=weights.nonzero(),
+            clipped=weights.overflows() if header.encoding == "q2.13" else 0,
         )
 
 
-def _same_kind(old: Version, new: Version) -> bool:
+def _can_follow(old: Version, new: Version) -> bool:
     """Whether a delta can lead from one to the other."""
     kinds = [(h.encoding, h.spec, weights.factor_count) for h, weights in (old, new)]
-    return kinds[0] == kinds[1]
+    return kinds[0] == kinds[1] and new.weights.is_near(old.weights)
 
 
 def _is_served(served: PublishedVersion, new: Version) -> bool:
-    if served.manifest.examples != new.header.examples or not _same_kind(served.version, new):
+    if served.manifest.examples != new.header.examples or not _can_follow(served.version, new):
         return False
     delta = new.weights.changes_since(old := served.version.weights)
     same_places = served.version.header.first_places == new.header.first_places

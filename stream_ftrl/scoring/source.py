@@ -14,6 +14,7 @@ from stream_ftrl.kafka.topics import Cluster
 from stream_ftrl.scoring.served_model import ServedModel
 from stream_ftrl.weights.file import Version
 from stream_ftrl.weights.log import WeightsReader
+from stream_ftrl.weights.tables import EMPTY
 
 log = logging.getLogger(__name__)
 
@@ -51,8 +52,7 @@ class FollowingSource(ModelSource):
             self._log.close()
             raise
         super().__init__(served.version)
-        weights = served.version.weights
-        weights.updated([weights])  # or the first delta would compile a kernel among requests
+        EMPTY.updated(EMPTY)  # or the first delta would compile a kernel among requests
         self._closed = threading.Event()
         self._thread = threading.Thread(target=self._keep_up, name="scorer", daemon=True)
         self._thread.start()

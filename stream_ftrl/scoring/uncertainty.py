@@ -10,31 +10,31 @@ spend more clicks on values that are known to be second best than they win back.
 import numpy as np
 from numpy.typing import NDArray
 
-from stream_ftrl.batches import NO_ROWS, Features, Floats, Hashes
+from stream_ftrl.batches import NO_ROWS, Features
 from stream_ftrl.events.features import field_id
-from stream_ftrl.kernels import inline, kernel
+from stream_ftrl.kernels import kernel
 from stream_ftrl.weights.file import Version
-from stream_ftrl.weights.rows import EMPTY
+from stream_ftrl.weights.tables import ABSENT, Indexed, find
 
-_CONFIDENCE, _GUESSES = 4, 12
+_CONFIDENCE = 4
 
 
 class Uncertainty:
     def __init__(self, version: Version) -> None:
-        self._evidence = version.weights.evidence.read_only()
+        self._evidence = Indexed.of(version.weights.evidence)
         self._spreads = {field_id(name): s for name, s in version.header.spreads.items()}
         self.explores = bool(self._spreads)
 
     def variances(self, features: Features) -> NDArray[np.float64]:
         total = np.zeros(features.size)
         for field, spread in self._spreads.items():
-            _add_variances(features, field, spread, *self._evidence, total)
+            _add_variances(features, field, spread, self._evidence, total)
         return total
 
 
 def prepare() -> None:
     """Loads the kernel, which the first request would wait for."""
-    _add_variances(NO_ROWS.features, 0, 1.0, *EMPTY.read_only(), np.zeros(0))
+    _add_variances(NO_ROWS.features, 0, 1.0, Indexed.none(1), np.zeros(0))
 
 
 @kernel
@@ -42,26 +42,13 @@ def _add_variances(
     features: Features,
     field: int,
     spread: float,
-    keys: Hashes,
-    evidence: Floats,
+    evidence: Indexed,
     total: NDArray[np.float64],
 ) -> None:
     for row in range(len(total)):
         for entry in range(features.starts[row], features.starts[row + 1]):
             if features.fields[entry] == field:
-                at = _place(keys, features.keys[entry])
-                known = at < len(keys) and keys[at] == features.keys[entry]
-                precision = 1 / spread**2 + (_CONFIDENCE * evidence[at, 0] if known else 0.0)
+                at = find(evidence, features.keys[entry])
+                known = 0.0 if at == ABSENT else evidence.values[at, 0]
+                precision = 1 / spread**2 + _CONFIDENCE * known
                 total[row] += features.values[entry] ** 2 / precision
-
-
-@inline
-def _place(keys: Hashes, key: np.uint64) -> int:
-    """As `searchsorted`. Keys are hashes, so guesses by their value save most cache misses."""
-    low, high, at, near, turn = 0, len(keys), 0, 0.0, 0
-    while low < high:
-        guess = at + int((float(key) - near) * 2.0**-64 * len(keys))
-        at = min(max(guess, low), high - 1) if turn < _GUESSES else (low + high) // 2
-        low, high = (at + 1, high) if keys[at] < key else (low, at)
-        near, turn = float(keys[at]), turn + 1
-    return low

@@ -74,8 +74,8 @@ def _run(stage: str) -> None:
         Model.restore(settings.model, model.state(), settings.model)
         evidence = EvidenceBatch(0, 0, batch.rows(), features, batch.probabilities)
         SliceCounts([evidence], []).sums(np.ones(batch.size))
-        weights = SortedWeights.of(model.weights())
-        Predictor(weights.updated([weights.changes_since(weights)])).predict(features)
+        weights = SortedWeights.of(model.weights()).layered()
+        Predictor(weights.updated([weights.changes_since(weights), weights])).predict(features)
 
 
 if __name__ == "__main__":

@@ -36,10 +36,11 @@ def refuse_newer(document: bytes | str, known: int, what: str) -> None:
         raise NewerFormatError(what, found, known)
 
 
-def pieces(arrays: State) -> Iterator[memoryview]:
+def pieces(arrays: State, metadata: dict[str, str] | None = None) -> Iterator[memoryview]:
     """A safetensors file, piece by piece. Wider types come first, which keeps all aligned."""
     ordered = sorted(arrays.items(), key=lambda item: -item[1].itemsize)
-    layout, size = {}, 0
+    layout: dict[str, Any] = {"__metadata__": metadata} if metadata else {}
+    size = 0
     for name, array in ordered:
         span = [size, size := size + array.nbytes]
         layout[name] = {"dtype": _CODES[array.dtype], "shape": array.shape, "data_offsets": span}

@@ -30,7 +30,7 @@ from stream_ftrl.events.stream_hasher import StreamHasher
 from stream_ftrl.fresh.corrections import Corrections
 from stream_ftrl.join.stats import JoinStats
 from stream_ftrl.model.centring import Centring
-from stream_ftrl.model.model import Model
+from stream_ftrl.model.model import Mark, Model
 from stream_ftrl.model.probes import NO_PROBES
 from stream_ftrl.store.manifests import Forgotten, united
 from stream_ftrl.training.exploration import Sampling, with_evidence
@@ -186,9 +186,9 @@ class Learner:
         self.evaluator.add(rows.labels, rows.weights, progressive)
         return progressive
 
-    def weights(self, early: Corrections | None = None) -> Weights:
+    def weights(self, early: Corrections | None = None, since: Mark | None = None) -> Weights:
         """As they are to be served: recentred. `early` adds to the evidence of explored fields."""
-        shift, plain = self.centring.recentre(self.model), self.model.weights()
+        shift, plain = self.centring.recentre(self.model), self.model.weights(since)
         places = first_places(self.model, self.centring, self._entries, list(self.scales()))
         if explored := self.spec.explored:
             labels, weights, _ = self.evaluator.window()

@@ -12,6 +12,7 @@ from stream_ftrl.batches import Bytes, State, nest
 from stream_ftrl.clock import SYSTEM_CLOCK, Clock
 from stream_ftrl.config.settings import Settings
 from stream_ftrl.feed.protocol import Feed
+from stream_ftrl.model.model import Model
 from stream_ftrl.monitoring.status import Speedometer, Status
 from stream_ftrl.store.manifests import CheckpointInfo
 from stream_ftrl.training.learner import Learner, LearntBatch
@@ -35,6 +36,11 @@ class Pipeline:
         self._speedometer = Speedometer(clock)
         if not feed.restored:
             learner.forget_counts()
+
+    @property
+    def model(self) -> Model:
+        """It may be learning."""
+        return self._learner.model
 
     def step(self) -> bool:
         """Send one batch on its way. False once the feed has ended."""

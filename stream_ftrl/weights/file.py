@@ -6,15 +6,15 @@ from typing import Any, NamedTuple
 
 import msgspec
 import numpy as np
-import safetensors.numpy
 
 from stream_ftrl.batches import Bytes, State, Weights
 from stream_ftrl.errors import DamagedError, StreamFtrlError
-from stream_ftrl.store.formats import refuse_newer
+from stream_ftrl.store.formats import pieces, refuse_newer
 from stream_ftrl.weights import fixed_point
 from stream_ftrl.weights.header import FORMAT, Header
 from stream_ftrl.weights.old_formats import OLD_CHECKED, upgraded
-from stream_ftrl.weights.rows import EMPTY, Rows, SortedWeights, is_finite, rounded
+from stream_ftrl.weights.rows import SortedWeights, is_finite, rounded
+from stream_ftrl.weights.tables import EMPTY, Rows
 
 _HEADER_KEY = "stream_ftrl.weights"
 _OVERFLOW = "overflow_"
@@ -26,8 +26,12 @@ class Version(NamedTuple):
 
 
 def encode(version: Version) -> bytes:
+    return b"".join(encoded_parts(version))
+
+
+def encoded_parts(version: Version) -> list[memoryview]:
     """For q2.13 the weights must have been `rounded`, which makes storing them exact."""
-    header, weights = version
+    header, weights = version.header, version.weights.flat()
     tensors: State = {
         "bias": np.array([weights.bias], np.float32),
         "linear_keys": weights.linear.keys,
@@ -47,7 +51,7 @@ def encode(version: Version) -> bytes:
     has_overflow = any(name.startswith(_OVERFLOW) for name in tensors)
     text = header.text(has_corrections=len(keys) > 0, has_overflow=has_overflow).decode()
     tensors["crc32"] = np.array([_checksum(text, tensors)], np.uint32)
-    return safetensors.numpy.save(tensors, {_HEADER_KEY: text})
+    return list(pieces(tensors, {_HEADER_KEY: text}))
 
 
 def _in_fixed_point(name: str, keys_name: str, tensors: State) -> State:
@@ -113,7 +117,7 @@ def write_weights(path: Path, header: Header, weights: Weights) -> None:
     if not is_finite(weights):
         raise StreamFtrlError(f"Some weights are not finite, so {path} was not written.")
     header, rows = header.describing(weights), SortedWeights.of(weights)
-    data = encode(Version(header, rounded(rows)[0] if header.encoding == "q2.13" else rows))
+    data = encode(Version(header, rounded(rows) if header.encoding == "q2.13" else rows))
     try:
         path.write_bytes(data)
     except OSError as error:
@@ -122,7 +126,7 @@ def write_weights(path: Path, header: Header, weights: Weights) -> None:
 
 def read_weights(path: Path) -> Version:
     try:
-        version = decode(np.frombuffer(bytearray(path.read_bytes()), np.uint8))
+        version = decode(np.frombuffer(path.read_bytes(), np.uint8))
     except OSError as error:
         raise StreamFtrlError(f"Cannot read {path}: {error.strerror}.") from error
     except DamagedError as error:

@@ -17,12 +17,13 @@ STEP = 2.0**-13
 LOWEST, HIGHEST = -(2**15) * STEP, (2**15 - 1) * STEP
 
 
-def encode(values: Floats, salts: Hashes) -> tuple[NDArray[np.int16], int]:
-    """The codes of values of any shape, each with its own salt, and how many were clipped."""
+def encode(values: Floats, salts: Hashes) -> NDArray[np.int16]:
+    """The codes of values of any shape, each with its own salt."""
     if values.size != salts.size:
         raise ValueError("every value needs one salt")
     codes = np.empty(values.shape, np.int16)
-    return codes, _encode(values.ravel(), salts.ravel(), codes.reshape(-1))
+    _encode(values.ravel(), salts.ravel(), codes.reshape(-1))
+    return codes
 
 
 def decode(codes: NDArray[np.int16]) -> Floats:
@@ -45,9 +46,6 @@ def encode_one(value: float, salt: np.uint64) -> np.int16:
 
 
 @kernel
-def _encode(values: Floats, salts: Hashes, codes: NDArray[np.int16]) -> int:
-    clipped = 0
+def _encode(values: Floats, salts: Hashes, codes: NDArray[np.int16]) -> None:
     for at in range(len(values)):
         codes[at] = encode_one(values[at], salts[at])
-        clipped += is_clipped(values[at])
-    return clipped

@@ -8,13 +8,17 @@ looks at the end of the log and reads one chain.
 """
 
 import logging
+import re
+import zlib
+from collections.abc import Callable
 from typing import NamedTuple, TypeAlias
 
 import msgspec
+import numpy as np
 
 from stream_ftrl.batches import Entry
 from stream_ftrl.errors import DamagedError, NewerFormatError
-from stream_ftrl.store.chunks import read_chunks
+from stream_ftrl.store.chunks import CHUNK_BYTES
 from stream_ftrl.store.formats import refuse_newer
 from stream_ftrl.store.log import Log, backwards
 from stream_ftrl.store.owner import owner_of
@@ -25,6 +29,8 @@ from stream_ftrl.weights.rows import SortedWeights
 logger = logging.getLogger(__name__)
 
 _MANIFEST, _CHUNK = b"version/", b"chunk/"
+_CHUNK_KEY = re.compile(rb"chunk/(\d+)/(\d+)")
+_MOST_UNAPPLIED = 2**26  # bytes of deltas
 _TOO_NEW = NewerFormatError, UnknownRequirementError
 
 
@@ -128,10 +134,12 @@ def newest_manifest(log: Log, first: int, stop: int) -> WeightsManifest | None:
 class WeightsReader:
     """Keeps up with a log. `served` only ever moves to a version that is whole."""
 
-    def __init__(self, log: Log) -> None:
-        self._log = log
+    def __init__(self, log: Log, keep: Callable[[Version], Version] = lambda same: same) -> None:
+        """What `keep` makes of each new version is served in its place."""
+        self._log, self._keep = log, keep
         self._position: int | None = None
-        self._chunks: dict[bytes, bytes] = {}
+        self._file, self._file_version = bytearray(), 0
+        """What has come of the next version."""
         self.served: PublishedVersion | None = None
         self.newest: WeightsManifest | None = None
         """The last manifest read. It differs from the served one while its chain is damaged."""
@@ -170,7 +178,7 @@ class WeightsReader:
         return self.newest != (self.served and self.served.manifest)
 
     def _find_chain(self, first: int, stop: int) -> None:
-        self._chunks.clear()
+        self._file = bytearray()
         newest = newest_manifest(self._log, first, stop)
         had = self.served
         # Without a manifest, the chunks of a first version may be on their way.
@@ -190,35 +198,46 @@ class WeightsReader:
     def _read(self, start: int, stop: int, until: WeightsManifest | None = None) -> None:
         tip, newest = self.served, self.newest  # kept aside, so that a failed read can be repeated
         base = tip.version.weights if tip else None
-        deltas: list[SortedWeights] = []
+        deltas, unapplied = list[SortedWeights](), 0
         for entry in self._log.read(start, stop) if start < stop else ():
-            if entry.value is not None and entry.key.startswith(_CHUNK):
-                self._chunks[entry.key] = entry.value
+            if entry.value is not None and (chunk := _CHUNK_KEY.fullmatch(entry.key)):
+                self._append(int(chunk[1]), int(chunk[2]), entry.value)
             elif manifest := manifest_in(entry):
                 newest = manifest
                 if version := self._assemble(manifest, tip and tip.manifest):
                     tip = PublishedVersion(manifest, version)
                     if manifest.parent is None:
-                        base, deltas = version.weights, []
+                        base, deltas, unapplied = version.weights.layered(), [], 0
                     else:
-                        deltas.append(version.weights)
+                        deltas, unapplied = [*deltas, version.weights], unapplied + manifest.size
+                    if base and unapplied > _MOST_UNAPPLIED:
+                        base, deltas, unapplied = base.updated(deltas), [], 0
                 if manifest == until:
                     break
-        self.newest = newest
         if tip and base and tip is not self.served:
-            self.served = PublishedVersion(
-                tip.manifest, Version(tip.version.header, base.updated(deltas))
-            )
+            version = self._keep(Version(tip.version.header, base.updated(deltas)))
+            self.served = PublishedVersion(tip.manifest, version)
+        self.newest = newest
+
+    def _append(self, version: int, index: int, chunk: bytes) -> None:
+        """Chunks come in order, and again from the first after a writer's crash."""
+        if version != self._file_version:
+            self._file, self._file_version = bytearray(), version
+        if len(self._file) >= index * CHUNK_BYTES:
+            self._file[index * CHUNK_BYTES :] = chunk
 
     def _assemble(self, manifest: WeightsManifest, tip: WeightsManifest | None) -> Version | None:
         """The manifest's file, if it is whole and can follow `tip`."""
-        chunks, self._chunks = self._chunks, {}
+        file, self._file = self._file, bytearray()
         follows = tip and (tip.version, tip.crc32) == (manifest.parent, manifest.parent_crc32)
         if not (manifest.parent is None or follows):
             return None
-        keys = [chunk_key(manifest.version, index) for index in range(manifest.chunks)]
         try:
-            return decode(read_chunks(chunks.items(), keys, manifest.size, manifest.crc32))
+            if len(file) < manifest.size:
+                raise DamagedError("some of its chunks are missing")
+            if zlib.crc32(file) != manifest.crc32:
+                raise DamagedError("its checksum is wrong")
+            return decode(np.frombuffer(file, np.uint8))
         except DamagedError as error:
             logger.warning("version %d of the weights is damaged: %s", manifest.version, error)
             return None

@@ -13,7 +13,7 @@ import msgspec
 from stream_ftrl.config.base import HOUR
 from stream_ftrl.store.chunks import write_chunks
 from stream_ftrl.store.log import WritableLog
-from stream_ftrl.weights.file import Version, encode
+from stream_ftrl.weights.file import Version, encoded_parts
 from stream_ftrl.weights.header import Header
 from stream_ftrl.weights.log import (
     PublishedVersion,
@@ -49,12 +49,14 @@ class WeightsWriter:
         delta: SortedWeights | None = None,
         pinned: int | None = None,
         fresh: bool = False,
-    ) -> WeightsManifest:
+    ) -> PublishedVersion:
         """Publish `version`. `delta` is its difference from the served one, if it may be used."""
-        parent, data = self._encode(version, delta)
-        header = version.header
+        header, (parent, parts) = version.header, self._as_delta(version, delta)
+        if parent is None:
+            version = Version(header, version.weights.flat().layered())
+            parts = encoded_parts(version)
         key = partial(chunk_key, header.version)
-        offsets, size, crc = write_chunks(self._log, key, [memoryview(data)])
+        offsets, size, crc = write_chunks(self._log, key, parts)
         manifest = WeightsManifest(
             version=header.version,
             parent=parent.version if parent else None,
@@ -78,19 +80,20 @@ class WeightsWriter:
             self._stock.append(manifest)
         if parent is None:
             self._retire()
-        return manifest
+        return self.served
 
-    def _encode(
+    def _as_delta(
         self, version: Version, delta: SortedWeights | None
-    ) -> tuple[WeightsManifest | None, bytes]:
+    ) -> tuple[WeightsManifest | None, list[memoryview]]:
+        """Its parent and its file, or None and nothing if a full version is due."""
         if delta is not None and self._can_extend_chain(version.header):
             full, *deltas = self._chain
             parent = self._chain[-1]
             header = msgspec.structs.replace(version.header, parent=parent.version)
-            data = encode(Version(header, delta))
-            if len(data) + sum(manifest.size for manifest in deltas) < full.size:
-                return parent, data
-        return None, encode(version)
+            parts = encoded_parts(Version(header, delta))
+            if sum(map(len, parts)) + sum(manifest.size for manifest in deltas) < full.size:
+                return parent, parts
+        return None, []
 
     def _can_extend_chain(self, header: Header) -> bool:
         return (

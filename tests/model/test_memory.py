@@ -144,10 +144,10 @@ def test_a_model_without_vectors_can_decay_and_change_its_rates():
     )
 
 
-def test_q2_13_rounds_without_bias_and_counts_what_it_clips():
+def test_q2_13_rounds_without_bias_and_clips():
     value = np.full(100_000, 0.3 * fixed_point.STEP - 1, np.float32)
-    codes, clipped = fixed_point.encode(value, np.arange(100_000, dtype=np.uint64))
-    assert (set(codes.tolist()), clipped) == ({-8192, -8191}, 0)
+    codes = fixed_point.encode(value, np.arange(100_000, dtype=np.uint64))
+    assert set(codes.tolist()) == {-8192, -8191}
     assert codes.mean() == pytest.approx(-8191.7, abs=0.01)
-    codes, clipped = fixed_point.encode(np.float32([-9, 3.5, 4]), np.zeros(3, np.uint64))
-    assert (codes.tolist(), clipped) == ([-32768, 28672, 32767], 2)
+    codes = fixed_point.encode(np.float32([-9, 3.5, 4]), np.zeros(3, np.uint64))
+    assert codes.tolist() == [-32768, 28672, 32767]

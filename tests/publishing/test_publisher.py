@@ -14,6 +14,7 @@ from stream_ftrl.publishing.publisher import Publisher
 from stream_ftrl.scoring.predictor import Predictor
 from stream_ftrl.simulate.traffic import Traffic
 from stream_ftrl.weights.log import WeightsReader, list_versions
+from stream_ftrl.weights.rows import SortedWeights, rounded
 from tests.store.memory_log import MemoryLog
 
 
@@ -24,6 +25,7 @@ class Rig:
         self.settings = build_settings({"name": "rig", "features": {"*": "category"}}, overrides)
         self.log, self.model = MemoryLog(), Model(self.settings.model)
         self.traffic, self.now, self.clicks = Traffic(6, **traffic), 0, np.zeros(2, int)
+        self._mark = None
         self.restart()
 
     def restart(self):
@@ -39,7 +41,8 @@ class Rig:
         self.clicks += [batch.labels.sum(), int(batch.labels.sum() * covered)]
         self.publisher.gate.observe_clicks(*self.clicks.tolist())
         self.now += seconds * SECOND
-        self.offer(self.model.weights())
+        self.offer(self.model.weights(self._mark if self.publisher.takes_changes else None))
+        self._mark = self.model.mark()
         return self.publisher.stats().refusal
 
     def offer(self, weights):
@@ -139,7 +142,7 @@ def test_bad_weights_are_held_back():
     for weights, reason in [
         (good._replace(bias=np.nan), "not_finite"),
         (good._replace(bias=good.bias + 1), "calibration"),
-        (good._replace(linear=good.linear * 0, factors=good.factors * 0, bias=-2.2), "worse"),
+        (good._replace(linear=good.linear * 1e-6, factors=good.factors * 0, bias=-2.2), "worse"),
     ]:
         rig.offer(weights)
         assert rig.publisher.stats().refusal == reason
@@ -267,3 +270,23 @@ def test_a_new_campaign_is_not_held(factor):
 def test_no_hold_outlasts_two_windows_of_a_drift(seed):
     held = Campaigns("join.window=2m", drift_at=50_000, seed=seed).run(22, size=5000)
     assert not any(held[18:])
+
+
+@pytest.mark.parametrize("encoding", ["float32", "q2.13"])
+def test_changes_alone_publish_what_the_whole_model_would(encoding):
+    overrides = f"weights.encoding={encoding}", "model.linear.l1=0.5", "model.memory_budget=2MiB"
+    rig, kinds = Rig(*overrides, id_lifetime=20_000).warm(), set()
+    follower, offer = WeightsReader(rig.log), rig.offer
+    rig.offer = lambda weights: (kinds.add(weights.only_changes), offer(weights))
+    for step in range(40):
+        if rig.step(2000, covered=0 if step in (10, 11) else 1):
+            kinds.add("refused")
+            continue
+        whole = SortedWeights.of(rig.model.weights())
+        whole = rounded(whole) if encoding == "q2.13" else whole
+        served = follower.poll().version.weights
+        for ours, theirs in zip(served.tables[:2], whole.tables, strict=False):
+            assert np.array_equal(ours.keys, theirs.keys)
+            assert np.array_equal(ours.values, theirs.values)
+        assert rig.publisher.stats().nonzero == served.flat().nonzero()
+    assert kinds >= {True, False}

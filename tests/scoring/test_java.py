@@ -19,7 +19,8 @@ from stream_ftrl.kafka.topics import Cluster
 from stream_ftrl.weights.file import Version, encode
 from stream_ftrl.weights.header import Header
 from stream_ftrl.weights.log import TrafficProfile
-from stream_ftrl.weights.rows import Rows, SortedWeights
+from stream_ftrl.weights.rows import SortedWeights
+from stream_ftrl.weights.tables import Rows
 from stream_ftrl.weights.writer import WeightsWriter
 from tests.events.reference import records
 from tests.harness import until
@@ -250,7 +251,9 @@ def test_following_deltas_past_damage_and_newer_weights(
         new = SortedWeights(old.bias, *(changed(rows, random) for rows in tables))
         header = msgspec.structs.replace(version.header, version=writer.next_version)
         version = Version(header, new)
-        manifest = writer.write(version, TrafficProfile(), None if full else new.changes_since(old))
+        manifest, _ = writer.write(
+            version, TrafficProfile(), None if full else new.changes_since(old)
+        )
         for _, key, value in log.entries[written + damaged :]:
             producer.produce(unique_name, value, key)
         producer.flush()

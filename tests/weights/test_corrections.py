@@ -8,7 +8,7 @@ import pytest
 from stream_ftrl import Scorer
 from stream_ftrl.scoring.served_model import ServedModel
 from stream_ftrl.weights.file import Version, read_weights
-from stream_ftrl.weights.rows import EMPTY, Rows
+from stream_ftrl.weights.tables import EMPTY, Rows
 from tests.golden import GOLDEN, json_lines
 
 HEADER, WEIGHTS = read_weights(GOLDEN / "weights-3-float32.safetensors")

@@ -12,7 +12,8 @@ from stream_ftrl.config.loading import build_settings
 from stream_ftrl.errors import DamagedError, NewerFormatError
 from stream_ftrl.weights.file import Version, encode, read_weights
 from stream_ftrl.weights.header import Header
-from stream_ftrl.weights.rows import EMPTY, SortedWeights
+from stream_ftrl.weights.rows import SortedWeights
+from stream_ftrl.weights.tables import EMPTY
 from tests.golden import GOLDEN, json_lines
 
 SOUND, EVENTS = GOLDEN / "weights-3-float32.safetensors", json_lines("weights-3-float32.jsonl")

@@ -18,7 +18,7 @@ class Topic:
 
     def publish(self, delta=None):
         header = Header.of(SETTINGS, self.writer.next_version, None, 0, 2**41)
-        return self.writer.write(Version(header, self.weights), TrafficProfile(), delta)
+        return self.writer.write(Version(header, self.weights), TrafficProfile(), delta).manifest
 
     def publish_from_a_later_release(self):
         with pytest.MonkeyPatch.context() as patch:

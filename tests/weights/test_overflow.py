@@ -7,7 +7,8 @@ from msgspec import structs
 from stream_ftrl import Scorer, fit
 from stream_ftrl.weights.file import Version, decode, encode, read_weights
 from stream_ftrl.weights.fixed_point import STEP
-from stream_ftrl.weights.rows import Rows, SortedWeights, rounded
+from stream_ftrl.weights.rows import SortedWeights, rounded
+from stream_ftrl.weights.tables import Rows
 from tests.golden import GOLDEN
 
 HEADER = read_weights(GOLDEN / "weights-3-q2.13.safetensors").header
@@ -35,9 +36,7 @@ def test_a_dead_slot_is_served_at_its_rate(tmp_path):
     header, weights = exact._source.model.header, exact._source.model.weights
     assert weights.linear.values.min() < -5
     path = tmp_path / "weights"
-    path.write_bytes(
-        encode(Version(structs.replace(header, encoding="q2.13"), rounded(weights)[0]))
-    )
+    path.write_bytes(encode(Version(structs.replace(header, encoding="q2.13"), rounded(weights))))
     dead = {"features": {"slot": "s0"}}
     assert Scorer.load(path).predict(dead) == pytest.approx(exact.predict(dead), rel=1e-3)
 
@@ -53,7 +52,7 @@ def test_no_weight_moves_by_more_than_a_step_in_a_file_or_through_deltas(width):
     served = None
     for _ in range(5):
         exact = SortedWeights(-9.5, rows(1), rows(width))
-        new, _ = rounded(exact)
+        new = rounded(exact)
         served = served.updated([stored(new.changes_since(served), 1)]) if served else stored(new)
         assert served.bias == -9.5
         for ours, wanted in ((served.linear, exact.linear), (served.factors, exact.factors)):
