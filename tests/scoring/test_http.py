@@ -1,9 +1,12 @@
 """`serve`, as a client in another language meets it."""
 
+import errno
 import json
 import signal
+import socket
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -56,13 +59,37 @@ def test_answers_through_curl_equal_the_python_scorers(server, program):
     assert "pairs" not in wide
 
 
-def test_nan_and_infinity_in_a_body_are_absent(server):
+@pytest.mark.parametrize(
+    "client",
+    ["java Post.java", "go run post.go", "node post.mjs", f"{sys.executable} post.py"],
+    ids=["java", "go", "node", "python"],
+)
+def test_stock_clients_are_answered(server, program, client):
+    name, *words = client.split()
+    command = [program(name), *words, f"http://{server.address}/v1/predict", json.dumps(EVENTS[1])]
+    lines = subprocess.check_output(command, cwd=Path(__file__).parent / "clients", timeout=120)
+    expected = server.post("/v1/predict", EVENTS[1])[1]
+    assert list(map(json.loads, lines.splitlines())) == [expected] * 4
+
+
+@pytest.mark.parametrize(
+    "header", ["Accept: */*", "Transfer-Encoding: chunked", "Expect: 100-continue"]
+)
+def test_curls_offer_of_http2_is_ignored(server, program, header):
+    words = [program("curl"), "-sS", "--noproxy", "*", "--http2", "-H", header]
+    words += ["-d", json.dumps(EVENTS[1]), f"{server.address}/v1/predict"]
+    assert json.loads(subprocess.check_output(words)) == server.post("/v1/predict", EVENTS[1])[1]
+
+
+@pytest.mark.parametrize("route", ["/v1/rank", "/v1/choose"])
+def test_nan_and_infinity_in_a_body_are_absent(server, route):
     body = (
         '{"context": {"features": {"site": 7, "x": %s}}, "candidates": [{"features": {"x": %s}}]}'
     )
-    absent = server.post("/v1/rank", body % ("null", "null"))
-    assert absent[1]["predictions"][0]
-    assert server.post("/v1/rank", body % ("NaN", "-Infinity")) == absent
+    absent = server.post(route, body % ("null", "null"))
+    assert absent[0] == 200
+    assert not absent[1].get("errors")
+    assert server.post(route, body % ("NaN", "-Infinity")) == absent
 
 
 def test_values_that_the_model_does_not_know_are_counted(server):
@@ -169,6 +196,19 @@ def test_a_token_is_required_and_sigterm_drains(tmp_path, monkeypatch):
         connection.sendall(b"{}")
         assert connection.recv(100).startswith(b"HTTP/1.1 200")
         server.ends(0)
+
+
+def test_workers_end_with_a_supervisor_that_is_killed(tmp_path):
+    with serving(tmp_path, "--weights", WEIGHTS, "--workers", 2) as server:
+        assert server.get("/healthz")
+        host, port = server.address.split(":")
+        server.kill()
+        until(lambda: _is_closed(host, int(port)), 60)
+
+
+def _is_closed(host, port):
+    with socket.socket() as client:
+        return client.connect_ex((host, port)) == errno.ECONNREFUSED
 
 
 def _is_refused(server):

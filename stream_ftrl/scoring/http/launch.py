@@ -3,10 +3,11 @@
 import gc
 import logging
 import math
+import multiprocessing
 import os
 import signal
-import socket
 import sys
+import threading
 from contextlib import ExitStack, closing
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -28,6 +29,7 @@ from stream_ftrl.scoring import thompson, uncertainty
 from stream_ftrl.scoring.chooser import decide
 from stream_ftrl.scoring.formula import Formula
 from stream_ftrl.scoring.http.access import token
+from stream_ftrl.scoring.http.connection import IDLE_SECONDS, Connection, listen
 from stream_ftrl.scoring.http.metrics import SHARED_FOLDER
 from stream_ftrl.scoring.http.routes import Guards, Routes
 from stream_ftrl.scoring.source import FollowingSource, ModelSource
@@ -105,12 +107,9 @@ def _open(origin: Settings | Path) -> ModelSource:
 def serve(plan: Plan, host: str, port: int, workers: int) -> None:
     # Uvicorn drains, and then passes the signal on to this handler.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
-    family = socket.AF_INET6 if ":" in host else socket.AF_INET
     with ExitStack() as stack:
         opened = plan.open(following := stack.enter_context(ExitStack()))
-        listener = stack.enter_context(
-            socket.create_server((host, port), family=family, backlog=2048)
-        )
+        listener = stack.enter_context(listen(host, port))
         config = uvicorn.Config(
             f"{__name__}:worker" if workers > 1 else lambda: plan.application(*opened),
             factory=True,
@@ -119,7 +118,9 @@ def serve(plan: Plan, host: str, port: int, workers: int) -> None:
             log_level="warning",
             access_log=False,
             proxy_headers=False,
-            timeout_keep_alive=75,
+            http=Connection,
+            ws="none",
+            timeout_keep_alive=IDLE_SECONDS,
             timeout_graceful_shutdown=_DRAIN_SECONDS,
             timeout_worker_healthcheck=60,
         )
@@ -133,6 +134,14 @@ def serve(plan: Plan, host: str, port: int, workers: int) -> None:
             Multiprocess(config, sockets=[listener]).run()
 
 
+def _end_with_supervisor() -> None:
+    """Even one that was killed, and so could not say."""
+    if supervisor := multiprocessing.parent_process():
+        supervisor.join()
+        os.kill(os.getpid(), signal.SIGTERM)
+
+
 def worker() -> Starlette:
+    threading.Thread(target=_end_with_supervisor, daemon=True).start()
     plan = msgspec.json.decode(os.environ[_PLAN], type=Plan)
     return plan.application(*plan.open(ExitStack()))
