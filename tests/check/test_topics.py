@@ -51,7 +51,7 @@ def test_check_drafts_settings_that_fit_events_of_another_shape(deployment):
 
     draft = deployment.cli("check", "--draft").stdout
     assert yaml.safe_load(draft)["features"] == {
-        "ad": "category",
+        "ad": {"explore": True},
         "price": "number",
         "tags": "list",
     }

@@ -157,7 +157,9 @@ def test_the_items_of_slates(trained, java_scorer, tmp_path):
 def test_a_table_that_lacks_a_column_is_refused(trained, features):
     scorer = trained(features, rows := table())
     with pytest.raises(StreamFtrlError, match="no column for 'ad'"):
-        scorer.predict_batch(rows.rename(columns={"ad": "Ad"}))
+        scorer.predict_batch(rows.rename(columns={"ad": "advert"}))
+    capitalised = scorer.predict_batch(rows.rename(columns={"ad": "Ad"}))
+    assert capitalised.tolist() == scorer.predict_batch(rows).tolist()
     assert scorer.predict_batch(pd.DataFrame({"site": ["a"], "ad": [None]})) == [
         scorer.predict(CONTEXT)
     ]
