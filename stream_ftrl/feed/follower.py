@@ -19,10 +19,9 @@ log = logging.getLogger(__name__)
 
 class Follower:
     def __init__(
-        self, feed: TopicFeed, watch: TopicWatch, settings: Settings, clock: Clock, fixed: int = 0
+        self, feed: TopicFeed, watch: TopicWatch, settings: Settings, clock: Clock
     ) -> None:
-        """The first `fixed` inputs keep their partitions: a consumer group deals those out."""
-        self.feed, self.watch, self._clock, self._fixed = feed, watch, clock, fixed
+        self.feed, self.watch, self._clock = feed, watch, clock
         self._settings, self._lag = (join := settings.join), settings.lag
         # An idle partition counts as complete up to one grace and two probes ago.
         self._slack = join.grace + 2 * join.idle_timeout + 2 * SECOND
@@ -78,10 +77,10 @@ class Follower:
             each.source.commit(reached)
 
     def _follow(self, probe: TopicsProbe) -> None:
-        for number, (each, extent) in enumerate(zip(self.feed.inputs, probe.extents, strict=True)):
+        for each, extent in zip(self.feed.inputs, probe.extents, strict=True):
             source = each.source
             new = np.setdiff1d(extent.slots, source.numbers)
-            if len(new) and number >= self._fixed:
+            if len(new) and not each.dealt:
                 log.info("%s now has %d partitions", source.name, len(extent.slots))
                 source.add(new, extent.firsts[new], extent.ends[new])
                 self.feed.extend(each)

@@ -43,6 +43,8 @@ class Input(Generic[AnySource]):
         self.ended = np.zeros(len(queue.table), np.bool_)
         """The partitions whose last record is in the queue."""
         self.left_over: Counter[str] = Counter()
+        self.dealt = False
+        """Whether it has only a worker's partitions, and so does not follow the topic's growth."""
 
     def extend(self) -> None:
         self.queue.extend(self.source.positions)

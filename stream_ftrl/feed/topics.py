@@ -37,6 +37,8 @@ class Assignment(NamedTuple):
     items: Ints
     clock: int
     """The least that they had reached."""
+    alike: Collection[Side] = ()
+    """The reactions that lie in the partitions of their impressions. Only those are read."""
 
 
 class TopicFeeds(ABC):
@@ -114,30 +116,40 @@ class JoinedTopics(TopicFeeds):
         joiner, extents = Joiner(self._settings, span), self.extents()
         start, (shown, *reactions) = own.clock if own else span.start, extents
         offsets = seeking.seek(self.cluster, shown, Side.IMPRESSIONS, start, self._grace)
-        slots = [own.slots if own else shown.slots, *(each.slots for each in reactions)]
+        dealt = dict.fromkeys((Side.IMPRESSIONS, *own.alike), own.slots) if own else {}
+        slots = [dealt.get(side, extents[side].slots) for side in joiner.sides]
         offsets = np.minimum(offsets[own.slots], own.offsets) if own else offsets[shown.slots]
         joiner.queues[Side.IMPRESSIONS].extend(offsets)
         if own:
             joiner.take_over(own.offsets, own.items, own.clock)
         for side, extent in zip(joiner.sides[1:], reactions, strict=True):
-            self._seek(joiner, side, extent, start, extent.topic in replaced)
-        return self._open(joiner, extents, slots)
+            self._seek(joiner, side, extent, slots[side], start, extent.topic in replaced)
+        feed = self._open(joiner, extents, slots)
+        for side in dealt:
+            feed.inputs[side].dealt = True
+        return feed
 
     def _restore(self, state: State, extents: list[TopicOffsets]) -> TopicFeed:
         joiner, slots = Joiner(self._settings, state=state), []
         for side, queue, extent in zip(joiner.sides, joiner.queues, extents, strict=True):
             if side is Side.ONLY_IF and not len(queue.table):  # it is new in the settings
-                self._seek(joiner, side, extent, joiner.clock, replaced=False)
+                self._seek(joiner, side, extent, extent.slots, joiner.clock, replaced=False)
                 slots.append(extent.slots)
             else:
                 slots.append(seeking.continue_in(queue, extent, state.get(f"{side.label}.slots")))
         return self._open(joiner, extents, slots, restored=True)
 
     def _seek(
-        self, joiner: Joiner, side: Side, extent: TopicOffsets, start: int, replaced: bool
+        self,
+        joiner: Joiner,
+        side: Side,
+        extent: TopicOffsets,
+        slots: Ints,
+        start: int,
+        replaced: bool,
     ) -> None:
         offsets = seeking.seek(self.cluster, extent, side, start, self._grace)
-        joiner.queues[side].extend(offsets[extent.slots])
+        joiner.queues[side].extend(offsets[slots])
         if until := seeking.lost_until(self.cluster, extent, replaced):
             joiner.lose(side, until)
 

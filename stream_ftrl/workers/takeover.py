@@ -15,6 +15,7 @@ from stream_ftrl.kafka.log import TopicLog
 from stream_ftrl.kafka.member import Progress
 from stream_ftrl.store.log import backwards
 from stream_ftrl.store.owner import foreign_topic
+from stream_ftrl.workers.share import Share
 
 log = logging.getLogger(__name__)
 
@@ -25,6 +26,7 @@ class Takeover:
     ) -> None:
         self._settings, self._feeds, self._cluster = settings, feeds, feeds.cluster
         self._start, self._accept_gap = start, accept_gap
+        self.share = Share(settings, feeds)
 
     def open(self, committed: dict[int, Progress | None]) -> tuple[dict[int, Progress], TopicFeed]:
         """Each partition's progress, or else its start, and a join from there."""
@@ -48,7 +50,8 @@ class Takeover:
         span = Span(min(at.clock for at in progress.values()))
         own = np.array([(slot, at.offset, at.item) for slot, at in progress.items()]).T
         replaced = {name for at in assigned.values() if at for name in _replaced(extents, at)}
-        assignment = Assignment(own[0], own[1], own[2], min(times))
+        alike = self.share.choose(progress, min(times))
+        assignment = Assignment(own[0], own[1], own[2], min(times), alike)
         return progress, self._feeds.at(span, replaced, assignment)
 
     def check_owner(self) -> None:

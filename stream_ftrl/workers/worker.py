@@ -93,13 +93,14 @@ class Worker:
         partitions = self._match_partitions()
         (progress, feed), join = self._takeover.open(share), self._settings.join
         watch = TopicWatch(self._settings.client, feed.topics, join.idle_timeout)
-        follower = Follower(feed, watch, self._settings, SYSTEM_CLOCK, fixed=1)
+        follower = Follower(feed, watch, self._settings, SYSTEM_CLOCK)
         speedometer, timer, clicks = Speedometer(), Timer(_COMMIT_INTERVAL), np.zeros(2)
         diagnosis = Diagnosis(feed.stats())
         committed, replaced, heartbeat = None, Timer(5 * SECOND), Timer(_HEARTBEAT)
         try:
             while not stop.is_set() and (examples := feed.next()) is not None:
                 follower.update()
+                self._takeover.share.check(feed.clock)
                 self._member.send(_example_records(self._trimmed(examples), list(share), self._tag))
                 self._member.check_assignment()
                 if timer.due():
@@ -108,9 +109,10 @@ class Worker:
                     stats, progress = feed.stats(), _advanced(progress, feed)
                     diagnosis.review(stats)
                     if committed != (progress, follower.caught_up) or heartbeat.due():
-                        # Every worker sees all the clicks, but covers only its own impressions'.
+                        # A worker may see all the clicks, but covers only its own impressions'.
+                        seen = len(share) if feed.inputs[Side.CLICKS].dealt else partitions
                         totals = np.array([stats.clicks_due, stats.clicks_covered])
-                        new = (totals - clicks) / [partitions, len(share)]
+                        new = (totals - clicks) / [seen, len(share)]
                         self._commit(progress, follower, *new)
                         committed, clicks = (progress, follower.caught_up), totals
                     status = speedometer.read(
@@ -124,6 +126,7 @@ class Worker:
     def _commit(
         self, progress: dict[int, Progress], follower: Follower, due: float, covered: float
     ) -> None:
+        self._takeover.share.confirm(follower.feed.clock)
         name = self._settings.name.encode()
         marks = {
             slot: frames.mark_frame(at.clock, at.offset, at.item, due, covered, follower.caught_up)
