@@ -81,6 +81,8 @@ def acls(settings: Settings) -> list[tuple[str, str, str, str]]:
         ("group", f"{prefix} (prefixed)", "Read", "run, join, train"),
         ("transactional id", f"{prefix} (prefixed)", "Describe, Write", "run, join, train"),
     ]
+    if settings.fresh.enabled:
+        rows.append(("topic", settings.early_topic, f"{reading}, Write", "join, train"))
     if settings.dead_letters.topic:
         rows.append(("topic", settings.dead_letters.topic, "Describe, Write", "run, join, train"))
     return rows

@@ -108,6 +108,7 @@ class Settings(Section):
         self._check_ids_pair_up()
         topics = [*set(self.input_topics.split(",")), self.dead_letters.topic]
         topics += [self.topic("checkpoints"), self.topic("weights"), self.topic("examples")]
+        topics += [self.early_topic] if self.fresh.enabled else []
         if shared := {topic for topic in topics if topic and topics.count(topic) > 1}:
             raise ValueError(f"the topic {shared.pop()} is named for two purposes")
         return self
@@ -143,6 +144,16 @@ class Settings(Section):
         """How long a label takes to be final."""
         return max(self.join.window, self.only_if_window) + self.join.grace
 
+    @property
+    def fresh_history(self) -> int:
+        """The furthest that the fresh layer reads back from now."""
+        return 4 * self.lag
+
+    @property
+    def early_topic(self) -> str:
+        """Named after the examples topic, so that every trainer of those examples finds it."""
+        return f"{self.topic('examples')}.early"
+
     def events(self, side: Side) -> EventSettings:
         events: EventSettings = getattr(self, side.label)
         return events
@@ -173,7 +184,9 @@ class Settings(Section):
         window = min(self.only_if_window, self.fresh.window)
         only_if = self.only_if and self.only_if.model_copy(update={"window": window})
         letters = DeadLetterSettings(stop_at=None)
-        return self.model_copy(update={"join": join, "only_if": only_if, "dead_letters": letters})
+        examples = self.examples.model_copy(update={"topic": self.early_topic})
+        sections = {"join": join, "only_if": only_if, "dead_letters": letters, "examples": examples}
+        return self.model_copy(update=sections)
 
     def renamed(self, name: str) -> "Settings":
         """The same settings for another model, with the snapshot topics that its name implies."""

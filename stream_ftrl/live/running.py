@@ -1,14 +1,13 @@
 """`run` and `train`: a trainer on Kafka and the system's clock."""
 
 import threading
-from contextlib import closing, suppress
+from contextlib import closing
 from functools import partial
 
-from stream_ftrl.batches import ALL_TIME
+from stream_ftrl.batches import Span
 from stream_ftrl.clock import SYSTEM_CLOCK
 from stream_ftrl.config.settings import Settings
-from stream_ftrl.errors import GapError
-from stream_ftrl.feed.topics import JoinedTopics, TopicFeeds
+from stream_ftrl.feed.topics import TopicFeed, TopicFeeds
 from stream_ftrl.kafka.inputs import InputTopics
 from stream_ftrl.kafka.log import TopicLog
 from stream_ftrl.kafka.watch import TopicWatch
@@ -33,7 +32,11 @@ def train(
         topics(settings, cluster),
         (settings.topic("checkpoints"), settings.topic("weights")),
     )
-    early = JoinedTopics(settings.early(), cluster) if settings.fresh.enabled else None
+
+    def open_early(span: Span) -> TopicFeed:
+        return topics(settings.early(), cluster).at(span)
+
+    early = open_early if settings.fresh.enabled else None
     for name in names:
         cluster.ensure_topic(name)
     holder.enter(Phase.RESTORING)
@@ -42,10 +45,6 @@ def train(
         TopicLog(settings.client, names[1]) as second,
     ):
         loaded = [preflight(settings, start, feeds, first, second)]
-    if early:
-        # Retention may delete the oldest records meanwhile, which the layer does not need.
-        with suppress(GapError), closing(early.at(ALL_TIME)) as feed:
-            feed.try_reading()
     writer = Writer(settings.client, settings.name, *names)  # fences the trainer that is running
     watch = partial(TopicWatch, settings.client)
     with (

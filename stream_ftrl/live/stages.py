@@ -13,7 +13,7 @@ from stream_ftrl.feed.diagnosis import Diagnosis
 from stream_ftrl.feed.follower import Follower
 from stream_ftrl.feed.lateness import Lateness
 from stream_ftrl.feed.topics import TopicFeed, TopicFeeds
-from stream_ftrl.fresh.layer import FreshLayer
+from stream_ftrl.fresh.layer import EarlyFeeds, FreshLayer
 from stream_ftrl.kafka.watch import Watch
 from stream_ftrl.live.incumbent import IncumbentComparison
 from stream_ftrl.live.outputs import Outputs
@@ -36,7 +36,7 @@ class Surroundings(NamedTuple):
     outputs: Outputs
     holder: StatusHolder
     clock: Clock
-    early_feeds: TopicFeeds | None
+    early_feeds: EarlyFeeds | None
     """For the fresh layer."""
     published: Log
     """The weights log, for a reader that lags behind."""

@@ -52,6 +52,7 @@ _MEANINGS = {
 
 class FreshState(StrEnum):
     ON = auto()
+    UNAVAILABLE = auto()
     REBUILDING = auto()
     WARMING = auto()
     LATE = auto()
@@ -65,6 +66,7 @@ class FreshState(StrEnum):
 
 _FRESH_MEANINGS = {
     FreshState.ON: "its corrections go out with the weights",
+    FreshState.UNAVAILABLE: "it can read no early examples",
     FreshState.REBUILDING: "it is being rebuilt from the log",
     FreshState.WARMING: "it has seen too few early clicks. If that lasts, raise fresh.window",
     FreshState.LATE: "its inputs are held or late. If that lasts, raise fresh.grace",

@@ -36,16 +36,18 @@ from stream_ftrl.workers.trimming import Trimmer
 log = logging.getLogger(__name__)
 
 _LONGEST_UNASKED = 90 * DAY  # for inputs that never expire
-_REPLACED = (
-    "the topic {} was deleted and made again, so it lacks the examples written so far. "
-    "A restarted worker goes on where it was, and `train` then needs --accept-gap."
-)
 _COMMIT_INTERVAL = SECOND // 2
 # A `train` that starts at the end of the topic needs a mark to learn that it has caught up.
 _HEARTBEAT = 10 * SECOND
 
 
 class Worker:
+    _GROUP, _DOING, _COMMIT = "join", "joining", "commit"
+    _REPLACED = (
+        "the topic {} was deleted and made again, so it lacks the examples written so far. "
+        "A restarted worker goes on where it was, and `train` then needs --accept-gap."
+    )
+
     def __init__(
         self, settings: Settings, start: int, accept_gap: bool, holder: StatusHolder
     ) -> None:
@@ -65,7 +67,8 @@ class Worker:
             self._tag, self._listing = stored.tag, msgspec.json.encode(stored)
         self._examples_id = self._examples_topic_id()
         topics = settings.impressions.topics, settings.topic("examples")
-        self._member = GroupMember(settings.client, f"stream-ftrl.{settings.name}.join", *topics)
+        group = f"stream-ftrl.{settings.name}.{self._GROUP}"
+        self._member = GroupMember(settings.client, group, *topics)
 
     def run(self, stop: threading.Event) -> None:
         standby, probe = replace(self._holder.status, phase=Phase.STANDBY), Timer(5 * SECOND)
@@ -79,7 +82,7 @@ class Worker:
                         self._feeds.extents()  # a member that is cut off has no partitions either
                         self._holder.show(standby)
                 except (AssignmentLostError, UnreachableError) as error:
-                    log.warning("going back to the last commit: %s", error)
+                    log.warning("going back to the last %s: %s", self._COMMIT, error)
                     cut_off = isinstance(error, UnreachableError)
                     self._holder.show(
                         replace(standby, phase=Phase.DISCONNECTED) if cut_off else standby
@@ -89,7 +92,7 @@ class Worker:
             self._member.close()
 
     def _work(self, share: dict[int, Progress | None], stop: threading.Event) -> None:
-        log.info("joining the partitions %s", ", ".join(map(str, share)))
+        log.info("%s the partitions %s", self._DOING, ", ".join(map(str, share)))
         partitions = self._match_partitions()
         (progress, feed), join = self._takeover.open(share), self._settings.join
         watch = TopicWatch(self._settings.client, feed.topics, join.idle_timeout)
@@ -105,9 +108,10 @@ class Worker:
                 self._member.check_assignment()
                 if timer.due():
                     if replaced.due() and self._examples_topic_id() != self._examples_id:
-                        raise StreamFtrlError(_REPLACED.format(self._settings.topic("examples")))
+                        raise StreamFtrlError(
+                            self._REPLACED.format(self._settings.topic("examples"))
+                        )
                     stats, progress = feed.stats(), _advanced(progress, feed)
-                    diagnosis.review(stats)
                     if committed != (progress, follower.caught_up) or heartbeat.due():
                         # A worker may see all the clicks, but covers only its own impressions'.
                         seen = len(share) if feed.inputs[Side.CLICKS].dealt else partitions
@@ -115,13 +119,15 @@ class Worker:
                         new = (totals - clicks) / [seen, len(share)]
                         self._commit(progress, follower, *new)
                         committed, clicks = (progress, follower.caught_up), totals
-                    status = speedometer.read(
-                        replace(self._holder.status, join=stats), feed.progress
-                    )
-                    self._holder.show(follower.describe(status))
+                    self._review(follower, diagnosis, speedometer)
         finally:
             watch.close()
             feed.close()
+
+    def _review(self, follower: Follower, diagnosis: Diagnosis, speedometer: Speedometer) -> None:
+        diagnosis.review(stats := follower.feed.stats())
+        status = speedometer.read(replace(self._holder.status, join=stats), follower.feed.progress)
+        self._holder.show(follower.describe(status))
 
     def _commit(
         self, progress: dict[int, Progress], follower: Follower, due: float, covered: float
@@ -164,15 +170,17 @@ class Worker:
     def _examples_topic_id(self) -> str | None:
         return self._cluster.topic_id(self._settings.topic("examples"))
 
+    def _new_retention(self) -> int:
+        known = self._retention or self._cluster.config(self._settings.input_topics.split(",")[0])
+        return self._settings.examples.retention or min(
+            self._retention or _LONGEST_UNASKED, _LONGEST_UNASKED if known else DAY
+        )
+
     def _match_partitions(self) -> int:
         shown = self._feeds.extents()[0]
         topic, count = self._settings.topic("examples"), len(shown.ends)
         self._empty_slots = sorted(set(range(count)) - set(shown.slots.tolist()))
-        known = self._retention or self._cluster.config(self._settings.input_topics.split(",")[0])
-        retention = self._settings.examples.retention or min(
-            self._retention or _LONGEST_UNASKED, _LONGEST_UNASKED if known else DAY
-        )
-        config = expiring(retention) | {"message.timestamp.type": "CreateTime"}
+        config = expiring(self._new_retention()) | {"message.timestamp.type": "CreateTime"}
         if (found := self._cluster.ensure_topic(topic, count, config)) > count:
             raise SettingsError(
                 f"{topic} has {found} partitions, and needs exactly the {count} of the "

@@ -155,7 +155,7 @@ class Rig:
         self.crash()
         self.settings, self.holder = settings, holder
         self.outputs = Outputs(settings, MemoryWriter(self.logs, self.claims), self.clock)
-        early = JoinedTopics(settings.early(), self.cluster) if settings.fresh.enabled else None
+        early = JoinedTopics(settings.early(), self.cluster).at if settings.fresh.enabled else None
         surroundings = Surroundings(
             feeds, self.cluster.watch, self.outputs, holder, self.clock, early, logs[1]
         )

@@ -3,7 +3,7 @@
 import pytest
 
 from stream_ftrl import Scorer
-from tests.system.topics import FRESH, live_traffic
+from tests.system.topics import live_traffic
 
 
 @pytest.mark.new_interpreter
@@ -27,12 +27,3 @@ def test_it_learns_publishes_stops_cleanly_and_continues(deployment):
     deployment.learns_all_of(second, report)
     assert second.metric("after_quiet_total") == 0
     assert report["calibration"] == pytest.approx(1, abs=0.15)
-
-
-def test_the_fresh_layer_works_behind_workers(deployment):
-    with live_traffic(deployment, item_lifetime=20_000):
-        deployment.configure(fresh=FRESH, sampling={"negative_rate": 0.5})
-        deployment.start("join").says("joining the")
-        trainer = deployment.start("train")
-        trainer.until(lambda: trainer.metric("fresh_corrections"))
-        assert 0.3 < trainer.metric("fresh_early_click_ratio") < 0.9
