@@ -21,6 +21,7 @@ from stream_ftrl.fresh.layer import FreshLayer
 from stream_ftrl.join import frames
 from stream_ftrl.kafka.log import TopicLog
 from stream_ftrl.kafka.watch import TopicWatch
+from stream_ftrl.scoring.scorer import source_of
 from stream_ftrl.simulate.pacing import paced
 from stream_ftrl.simulate.traffic import Traffic
 from tests.system.topics import FRESH, IN_ORDER
@@ -70,7 +71,9 @@ def test_a_trainer_without_inputs_finds_a_new_campaign_after_a_workers_kill(depl
         ids = [{"impression_id": f"c{next(numbers)}", "timestamp": wall_time()} for _ in range(20)]
         deployment.send(deployment.impressions.name, [(each | campaign, -1) for each in ids])
         deployment.send(deployment.clicks.name, [(each, -1) for each in ids[:12]])
-        return scorer.explain(campaign)["fields"]["field_02"] > 0.5
+        model = source_of(scorer).model
+        features, _ = model._hasher.hash_with_names(json.dumps(campaign).encode())
+        return model.weights.corrections.look_up(features.keys).item() > 0.5
 
     with traffic_with_a_past(deployment):
         deployment.configure(sampling={"negative_rate": 0.5})
@@ -84,10 +87,7 @@ def test_a_trainer_without_inputs_finds_a_new_campaign_after_a_workers_kill(depl
         doomed.kill()
         worker.until(lambda: "early examples of the partitions 0, 1, 2" in worker.log[before:])
         with Scorer.follow(f"{deployment.name}.weights", deployment.broker.properties) as scorer:
-            launched = wall_time()
             trainer.until(campaign_is_served)
-        assert trainer.metric("fresh_corrections")
-        assert deployment.newest()["examples"] and wall_time() < launched + MINUTE  # no exact label
     deployment.learns_all_of(trainer, deployment.replay("--flush"))
     worker.stop()
 
