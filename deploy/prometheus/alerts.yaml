@@ -2,7 +2,7 @@
 groups:
   - name: stream-ftrl
     rules:
-      # Each worker sees all the clicks, and covers those of its own impressions.
+      # Each worker counts the whole topic's clicks as due, and covers those of its own impressions.
       - record: model:stream_ftrl_click_coverage:ratio15m
         expr: |
           sum by (model) (rate(stream_ftrl_clicks_covered_total[15m]))

@@ -16,6 +16,7 @@ import time
 from collections import deque
 from collections.abc import Collection
 from contextlib import closing
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -26,8 +27,9 @@ from stream_ftrl.config.base import MINUTE
 from stream_ftrl.config.settings import Settings
 from stream_ftrl.config.times import format_time
 from stream_ftrl.feed.decoding import topic_decoder
-from stream_ftrl.feed.topics import JoinedTopics
+from stream_ftrl.feed.topics import JoinedTopics, TopicFeed
 from stream_ftrl.join.partitions import FOREVER, NEVER
+from stream_ftrl.join.stats import JoinStats
 from stream_ftrl.kafka.member import AssignmentLostError
 from stream_ftrl.kafka.source import TopicSource
 
@@ -65,15 +67,15 @@ class Share:
         """The time of the last evidence against each side."""
         self._alike: set[Side] = set()
         self._last_found: dict[Side, tuple[int, Ints]] = {}
-        self._alone, self._retry = True, Timer(_RETRY)
+        self._part, self._retry = 1.0, Timer(_RETRY)
         self.sides: frozenset[Side] = frozenset()
         """Those of which the worker reads only its own partitions."""
 
     def choose(self, slots: Collection[int], clock: int) -> frozenset[Side]:
         """For a join of these impression partitions that goes on from the clock."""
-        self._alone = len(slots) == len(self._feeds.extents()[Side.IMPRESSIONS].slots)
+        self._part = len(slots) / len(self._feeds.extents()[Side.IMPRESSIONS].slots)
         self.sides, self._alike, self._retry = frozenset(), set(), Timer(_RETRY)
-        if not self._alone:
+        if self._part < 1:
             self.sides = self._survey(clock)
         for side in sorted(self.sides):
             log.info("reading only this worker's share of %s", self._extents[side].topic)
@@ -81,7 +83,7 @@ class Share:
 
     def check(self, clock: int | None) -> None:
         """Keep up with the join. Raises `AssignmentLostError` if it must be opened anew."""
-        if clock is None or self._alone:
+        if clock is None or self._part == 1:
             return
         self._check_to(clock + self._settings.lag)
         self._hold_to(self.sides)
@@ -97,6 +99,11 @@ class Share:
             for side in sorted(self._alike):
                 self._check_busy(side, [until - self._step, until, until + self._step])
             self._hold_to(self.sides)
+
+    def stats(self, feed: TopicFeed) -> JoinStats:
+        """With the clicks due of the whole topic, so that coverage has one meaning for all."""
+        stats, seen = feed.stats(), self._part if Side.CLICKS in self.sides else 1
+        return replace(stats, clicks_due=round(stats.clicks_due / seen))
 
     def _hold_to(self, sides: frozenset[Side]) -> None:
         if sides - self._alike:

@@ -111,12 +111,11 @@ class Worker:
                         raise StreamFtrlError(
                             self._REPLACED.format(self._settings.topic("examples"))
                         )
-                    stats, progress = feed.stats(), _advanced(progress, feed)
+                    stats, progress = self._takeover.share.stats(feed), _advanced(progress, feed)
                     if committed != (progress, follower.caught_up) or heartbeat.due():
-                        # A worker may see all the clicks, but covers only its own impressions'.
-                        seen = len(share) if feed.inputs[Side.CLICKS].dealt else partitions
+                        # The clicks due are the whole topic's, and the covered ones this worker's.
                         totals = np.array([stats.clicks_due, stats.clicks_covered])
-                        new = (totals - clicks) / [seen, len(share)]
+                        new = (totals - clicks) / [partitions, len(share)]
                         self._commit(progress, follower, *new)
                         committed, clicks = (progress, follower.caught_up), totals
                     self._review(follower, diagnosis, speedometer)
@@ -125,7 +124,7 @@ class Worker:
             feed.close()
 
     def _review(self, follower: Follower, diagnosis: Diagnosis, speedometer: Speedometer) -> None:
-        diagnosis.review(stats := follower.feed.stats())
+        diagnosis.review(stats := self._takeover.share.stats(follower.feed))
         status = speedometer.read(replace(self._holder.status, join=stats), follower.feed.progress)
         self._holder.show(follower.describe(status))
 
