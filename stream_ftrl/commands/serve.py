@@ -28,7 +28,7 @@ def serve(
     no_token: Annotated[
         bool, typer.Option("--no-token", help="Answer anyone, even off loopback.")
     ] = False,
-    workers: Annotated[int, typer.Option(min=1, help="Processes, each with its own weights.")] = 1,
+    workers: Annotated[int, typer.Option(min=1, help="Processes, which share the weights.")] = 1,
     max_body_bytes: Annotated[int, typer.Option(min=1, help="Of a request's body.")] = 2**20,
     max_candidates: Annotated[int, typer.Option(min=1, help="In a request.")] = 2000,
 ) -> None:

@@ -6,7 +6,6 @@ has a fault, is marked to be merged and hashed whole.
 
 from typing import Any, NamedTuple, Self
 
-import msgspec
 import numpy as np
 
 from stream_ftrl.batches import Blobs, Bools, Bytes, Features, Hashes, Ints
@@ -15,26 +14,14 @@ from stream_ftrl.events.faults import MAX_DEPTH, MAX_FEATURES, MAX_RECORD_BYTES
 from stream_ftrl.events.features import FieldRules
 from stream_ftrl.events.paths import find
 from stream_ftrl.events.row import Row, add_crosses, add_dots, fill_places, put, read_fields
-from stream_ftrl.events.scanner import ARRAY, NODE, OBJECT, Tape, scan
-from stream_ftrl.events.spelling import NOWHERE
+from stream_ftrl.events.scanner import ARRAY, NODE, OBJECT, Tape, new_tape, scan
+from stream_ftrl.events.slates import measure
+from stream_ftrl.events.spelling import NOWHERE, hash_buffer, new_text, unescape
 from stream_ftrl.events.vectors import keep_as_contexts
 from stream_ftrl.events.xxh64 import NO_SEED, xxh64
-from stream_ftrl.kernels import inline, kernel, subroutine
+from stream_ftrl.kernels import inline, kernel, mix64, subroutine
 
-MEMBERS = msgspec.json.Decoder(dict[str, msgspec.Raw])
-_SKETCH_MASK = np.uint64(2047)
-
-
-def merged(context: bytes, candidate: bytes) -> bytes:
-    """Object by object. What is no object in JSON is left for the scanner to name."""
-    try:
-        members, added = MEMBERS.decode(context), MEMBERS.decode(candidate)
-    except (ValueError, RecursionError):
-        return candidate
-    for name, value in added.items():
-        both = name in members and memoryview(members[name])[0] == memoryview(value)[0] == ord("{")
-        members[name] = msgspec.Raw(merged(bytes(members[name]), bytes(value))) if both else value
-    return msgspec.json.encode(members)
+_OBJECT, _OTHER, _MARK = np.uint64(1), np.uint64(2), np.uint64(3)
 
 
 class Scanned(NamedTuple):
@@ -64,18 +51,35 @@ def _scan_all(events: Blobs, tape: Tape, roots: Ints) -> None:
             roots[record], used = used, used + tape[used].after
 
 
+def slate_sizes(events: Blobs, each: Bytes) -> Ints:
+    """The length of each event's array at this path, or 1 if it has none."""
+    sizes = np.ones(events.size, np.int64)
+    _measure_all(events, each, new_tape(events.longest), new_text(events.longest), sizes)
+    return sizes
+
+
+@kernel
+def _measure_all(events: Blobs, each: Bytes, tape: Tape, text: Bytes, sizes: Ints) -> None:
+    for record in range(len(sizes)):
+        if not scan(events.data, events.starts[record], events.ends[record], tape):
+            slate = find(events.data, tape, 0, each, text)
+            if slate != NOWHERE and tape[slate].kind == ARRAY:
+                sizes[record] = measure(tape, slate, 0)[0]
+
+
 class Context(NamedTuple):
     """What each candidate is checked against."""
 
-    tape: Tape
     part_keys: Hashes
-    sketch: Bools
-    """Marks its names and fields by the low bits of their hashes, which clears most others."""
+    known: Hashes
+    """An open-addressed set of its fields and of its members' paths. A hash's two low bits give way
+    to a mark, which says whether the member is an object."""
 
     @classmethod
     def new(cls, request: Scanned, rules: FieldRules) -> Self:
-        part_keys = np.empty(len(rules.rules), np.uint64)
-        return cls(request.tape, part_keys, np.zeros(_SKETCH_MASK + 1, np.bool_))
+        nodes = 0 if request.roots[0] == NOWHERE else int(request.tape[0]["after"])
+        known = np.zeros(4 << (nodes + len(rules.rules)).bit_length(), np.uint64)
+        return cls(np.empty(len(rules.rules), np.uint64), known)
 
 
 @kernel
@@ -96,11 +100,13 @@ def hash_apart(
             size = _read(data, each, tape, rules, row)
         if size >= 0 and record == 0:
             size -= _crosses_in(rules, row, size)  # they stand last, and candidates get their own
-            _remember(data, rules, row, size, context)
+            _remember(rules, row, size, context)
         elif size >= 0:
-            size = _complete(rules, row, size, context, out.fields[: out.starts[1]])
+            size = _complete(rules, row, size, context, out.starts[1])
             large = ends[record] - starts[record] + ends[0] - starts[0] > MAX_RECORD_BYTES
-            size = -1 if large or _touch(data, context, tape) else size
+            size = -1 if large else size
+        if size >= 0 and _touches(data, tape, row, context.known, record == 0):
+            size = -1
         whole[record] = size < 0
         for at in range(size if used + size <= len(out.keys) else 0):
             put(row, at, out, used + at)
@@ -109,22 +115,15 @@ def hash_apart(
 
 
 @subroutine
-def _remember(data: Bytes, rules: FieldRules, row: Row, size: int, context: Context) -> None:
-    tape, part_keys, sketch = context
+def _remember(rules: FieldRules, row: Row, size: int, context: Context) -> None:
+    part_keys, known = context
     for part in rules.parts:
         part_keys[part] = row.part_keys[part]
         if part_keys[part] and rules.rules[part].kind == kinds.VECTOR:
             part_keys[part] = keep_as_contexts(row.vectors, part_keys[part])
     for at in range(size):
-        sketch[row.fields[at] & _SKETCH_MASK] = True
-    escapes = False
-    for parent in range(tape[0].after):
-        member = parent + 1
-        while tape[parent].kind == OBJECT and member < tape[parent].after:
-            sketch[_name_hash(data, tape[member]) & _SKETCH_MASK] = True
-            escapes, member = escapes or tape[member].name_escaped, tape[member].after
-    for at in range(len(sketch) if escapes else 0):  # such a name might be any other
-        sketch[at] = True
+        field = mix64(row.fields[at])
+        known[_slot(known, field)] = field | _MARK
 
 
 @inline
@@ -148,7 +147,7 @@ def _crosses_in(rules: FieldRules, row: Row, size: int) -> int:
 
 
 @inline
-def _complete(rules: FieldRules, row: Row, size: int, context: Context, fields: Any) -> int:
+def _complete(rules: FieldRules, row: Row, size: int, context: Context, shared_size: int) -> int:
     """Adds places, and what needs the context too. Negative if both have the same field."""
     for part in rules.parts:
         own, shared = row.part_keys[part], context.part_keys[part]
@@ -162,59 +161,47 @@ def _complete(rules: FieldRules, row: Row, size: int, context: Context, fields: 
     if size < 0:
         return -1
     for at in range(size):
-        for other in range(len(fields) if context.sketch[row.fields[at] & _SKETCH_MASK] else 0):
-            if fields[other] == np.uint32(row.fields[at]):
-                return -1
+        if context.known[_slot(context.known, mix64(row.fields[at]))]:
+            return -1
     size = add_crosses(rules, row, size) if len(rules.parts) else size
-    return size if size + len(fields) <= MAX_FEATURES else -1
+    return size if size + shared_size <= MAX_FEATURES else -1
 
 
 @subroutine
-def _touch(data: Bytes, context: Context, own: Tape) -> bool:
-    """Whether the candidate replaces a member of the context."""
-    theirs = ours = 0  # two objects at one path
-    member, shared = 1, context.tape
-    while member < own[0].after:
-        if member == own[ours].after:  # back out, by looking for the way down again
-            theirs, ours = _parents(data, shared, own, member)
-        node, twin = own[member], NOWHERE
-        if node.name_escaped or context.sketch[_name_hash(data, node) & _SKETCH_MASK]:
-            twin = _twin(data, shared, theirs, node)
-        if twin == NOWHERE:
-            member = own[member].after
-        elif twin and shared[twin].kind == own[member].kind == OBJECT:
-            theirs, ours, member = twin, member, member + 1
-        else:
+def _touches(data: Bytes, tape: Tape, row: Row, known: Hashes, is_context: bool) -> bool:
+    """Whether a candidate replaces a member of the context. The context's own are only noted."""
+    at, depth, stop, parent = 1, 0, np.int64(tape[0].after), NO_SEED
+    while at < tape[0].after:
+        while at == stop:
+            depth -= 1
+            stop, parent = row.enclosing[depth, 0], np.uint64(row.enclosing[depth, 1])
+        node = tape[np.uint64(at)]
+        path, is_object = _path_hash(data, node, row.text, parent), node.kind == OBJECT
+        slot = _slot(known, path)
+        if is_context:  # a name that is given twice merges with nothing
+            known[slot] = path & ~_MARK | (_OBJECT if is_object and not known[slot] else _OTHER)
+        elif known[slot] and not (is_object and known[slot] & _MARK == _OBJECT):
             return True
+        if is_object and known[slot]:
+            row.enclosing[depth, 0], row.enclosing[depth, 1] = stop, np.int64(parent)
+            at, depth, stop, parent = at + 1, depth + 1, np.int64(node.after), path
+        else:
+            at = node.after
     return False
 
 
-@subroutine
-def _parents(data: Bytes, shared: Tape, own: Tape, member: int) -> tuple[int, int]:
-    theirs, ours, at = 0, 0, 1
-    while at < member:
-        if own[at].after > member:
-            theirs, ours, at = _twin(data, shared, theirs, own[at]), at, at + 1
-        else:
-            at = own[at].after
-    return theirs, ours
-
-
-@subroutine
-def _twin(data: Bytes, tape: Tape, parent: int, node: Any) -> int:
-    """The parent's member with the node's name, NOWHERE, or 0 if escapes might hide one."""
-    at, name = parent + 1, _name_hash(data, node)
-    while at < tape[parent].after:
-        other = tape[np.uint64(at)]
-        if other.name_escaped or node.name_escaped:
-            return 0
-        alike = other.name_end - other.name_start == node.name_end - node.name_start
-        if alike and _name_hash(data, other) == name:
-            return at
-        at = other.after
-    return NOWHERE
+@inline
+def _slot(known: Hashes, key: np.uint64) -> np.uint64:
+    """The key's own, or the empty one where it belongs."""
+    mask = np.uint64(len(known) - 1)
+    slot = key >> np.uint64(2) & mask
+    while known[slot] and known[slot] ^ key > _MARK:
+        slot = slot + np.uint64(1) & mask
+    return slot
 
 
 @inline
-def _name_hash(data: Bytes, node: Any) -> np.uint64:
-    return xxh64(data, node.name_start, node.name_end, NO_SEED)
+def _path_hash(data: Bytes, node: Any, text: Bytes, parent: np.uint64) -> np.uint64:
+    if node.name_escaped:
+        return hash_buffer(text, unescape(data, node.name_start, node.name_end, text, 0), parent)
+    return xxh64(data, node.name_start, node.name_end, parent)

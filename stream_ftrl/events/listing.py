@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from stream_ftrl.batches import Bytes
+from stream_ftrl.events.faults import MAX_NAME_BYTES
 from stream_ftrl.events.paths import find
 from stream_ftrl.events.scanner import ARRAY, NULL, NUMBER, OBJECT, Tape, new_tape, scan
 from stream_ftrl.events.spelling import NOWHERE, new_text, plain_decimal, unescape
@@ -58,10 +59,13 @@ class Value:
             yield self._scanned.spell(*value._name), value
 
     def fields(self, prefix: str = "") -> Iterator[tuple[str, "Value"]]:
-        """By dotted name. As for the hasher, an array is one field and an object is none."""
+        """By dotted name. As for the hasher, an array is one field and an object is none.
+
+        An object's name that is too long for a feature is cut, since each of its fields repeats it.
+        """
         for name, value in self.members():
             if value.kind == OBJECT:
-                yield from value.fields(f"{prefix}{name}.")
+                yield from value.fields(f"{prefix}{name}"[: MAX_NAME_BYTES + 1] + ".")
             else:
                 yield prefix + name, value
 

@@ -9,8 +9,8 @@ import msgspec
 
 from stream_ftrl.batches import Blobs
 from stream_ftrl.errors import StreamFtrlError
-from stream_ftrl.events.candidates import MEMBERS
 from stream_ftrl.events.features import FeatureSpec
+from stream_ftrl.events.merging import MEMBERS
 from stream_ftrl.scoring.rows import row_events
 from stream_ftrl.tables.objects import NoJsonError, to_blobs, to_json
 from stream_ftrl.tables.table import is_frame

@@ -7,8 +7,8 @@ from typing import Any
 
 from stream_ftrl.batches import Blobs
 from stream_ftrl.config.events import WHOLE_EVENT, FeatureSettings
-from stream_ftrl.events.candidates import merged
 from stream_ftrl.events.features import FeatureSpec
+from stream_ftrl.events.merging import merged
 from stream_ftrl.tables.layout import Layout
 from stream_ftrl.tables.names import find
 from stream_ftrl.tables.table import SqlTable

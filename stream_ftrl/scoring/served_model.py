@@ -5,27 +5,33 @@ from collections.abc import Mapping
 from functools import cached_property
 from itertools import combinations
 from types import MappingProxyType
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from stream_ftrl.batches import FILTERED, Blobs, Bytes, Features, Hashes, Ints, Records
-from stream_ftrl.config.events import KEY, ImpressionSettings
-from stream_ftrl.events.candidates import Scanned, merged
+from stream_ftrl.config.events import KEY, WHOLE_EVENT, ImpressionSettings
+from stream_ftrl.events.candidates import Scanned, slate_sizes
 from stream_ftrl.events.decoder import Decoder
 from stream_ftrl.events.explaining import explain_fault
-from stream_ftrl.events.faults import MAX_FEATURES, Fault
+from stream_ftrl.events.faults import MAX_FEATURES, MAX_ITEMS, MAX_SLATE_BYTES, Fault
 from stream_ftrl.events.hasher import Hasher
+from stream_ftrl.events.listing import value_at
+from stream_ftrl.events.merging import Underlay, empty_at, merged
+from stream_ftrl.events.scanner import OBJECT
 from stream_ftrl.scoring.predictor import Predictor
 from stream_ftrl.scoring.uncertainty import Uncertainty
 from stream_ftrl.scoring.unread import Unread
 from stream_ftrl.weights.file import Version
 
 _NO_SLATE = FILTERED, Fault.TOO_MANY_ITEMS
+_FIT_CONTEXT = Fault.NONE, Fault.MISSING_FEATURES
 _FIRST, _NO_KEYS = slice(1), np.empty(0, np.uint64)
 _UNREAD = 200  # in place of a fault, since only scorers refuse such events
 _EXPLAINED = 3  # finding the field at fault takes far longer than a prediction
+_CHEAP_BYTES = 2**20  # of copies of a context, which are then not worth avoiding
+_GROWTH = 16  # by which copies may multiply a request, beyond what a slate's may take
 
 
 class Ranking(np.ndarray[tuple[int], np.dtype[np.float64]]):
@@ -36,6 +42,16 @@ class Ranking(np.ndarray[tuple[int], np.dtype[np.float64]]):
     version: int = 0
     variances: NDArray[np.float64] | None = None
     """Of each logit, without what the candidates share. Only for a `Chooser` that explores."""
+
+
+class _Scores(NamedTuple):
+    """A ranking in the making."""
+
+    predictions: NDArray[np.float64]
+    errors: dict[int, str]
+    variances: NDArray[np.float64] | None
+    shared: Hashes
+    """The context's keys, which add no variance."""
 
 
 class ServedModel:
@@ -72,6 +88,11 @@ class ServedModel:
             return self._unread.cause(event) or ""
         return explain_fault(Fault(fault), event, self.spec)
 
+    def prepare_causes(self) -> None:
+        """Loads the kernels that only bad events need."""
+        self.cause(Fault.MISSING_FEATURES, b"{}")
+        self.cause(_UNREAD, b"{}")
+
     def predict(self, events: Blobs) -> tuple[NDArray[np.float64], Bytes]:
         """The predictions of the sound events, and the fault of every event."""
         features, faults = self._hasher.hash(events)
@@ -106,9 +127,9 @@ class ServedModel:
 
     def rank(self, request: Scanned, explore: bool = False) -> Ranking:
         """The first event is the context, and the others are its candidates."""
-        events, variances = request.events, None
+        events, variances, shared = request.events, None, _NO_KEYS
         features, whole = self._hasher.hash_apart(request, self._each)
-        predictions, errors = self._predictor.predict(features, shared=True)[1:], {}
+        predictions, errors = self._predictor.predict(features, shared=True)[1:], dict[int, str]()
         rows = np.flatnonzero(whole[1:])
         if explore and self._uncertainty.explores:
             # Only a cross or a merge brings the context's values into a candidate's row.
@@ -116,23 +137,67 @@ class ServedModel:
             shared = self._hasher.hash(events.take(_FIRST))[0].keys if mixed else _NO_KEYS
             variances = self._variances(features, shared)[1:]
         if len(rows):
-            together = Blobs.of(
-                [merged(events.item(0), events.item(row + 1)) for row in rows.tolist()]
-            )
-            single, items, found = self._single_items(together)
-            errors = {int(rows[place]): cause for place, cause in found.items()}
-            predictions[rows], rows = np.nan, rows[single]
-            predictions[rows], found = self._predict_items(items)
-            errors |= {int(rows[place]): cause for place, cause in found.items()}
-            if variances is not None:
-                own, faults = self._hasher.hash(items)
-                variances[rows[faults == 0]] = self._variances(own, shared)
+            predictions[rows] = np.nan
+            self._rank_touching(events, rows, _Scores(predictions, errors, variances, shared))
         for place, cause in self._unread.candidates(events, features):
             predictions[place] = np.nan
             errors.setdefault(place, cause)
         ranking = self._ranking(predictions, dict(sorted(errors.items())))
         ranking.variances = variances
         return ranking
+
+    def _rank_touching(self, events: Blobs, rows: Ints, scores: _Scores) -> None:
+        """The candidates that cannot be hashed beside the context as it is."""
+        context = Underlay(text := events.item(0))
+        left = {row: events.item(row + 1) for row in rows.tolist()}
+        budget = MAX_SLATE_BYTES + _GROWTH * int((events.ends - events.starts).sum())
+        if len(text) * len(left) > _CHEAP_BYTES:
+            # Either side may lack the object that holds the features, if the other has it.
+            path = "" if self.spec.path == WHOLE_EVENT else self.spec.path
+            found, holder = value_at(text, path), empty_at(path)
+            lent = holder if found and found.kind == OBJECT else b"{}"
+            for batch, contested in list(context.batches(left)):
+                if len(batch) > 2 and budget > 0:
+                    rest, taken = context.parted(contested)
+                    own = Underlay(merged(lent, taken))
+                    parts = [merged(holder, rest), *(own.under(left[row]) for row in batch)]
+                    budget -= sum(map(len, parts))
+                    for row in self._rank_apart(Blobs.of(parts), np.array(batch), scores).tolist():
+                        del left[row]
+        together = {}
+        for row, candidate in left.items():
+            if budget > 0:
+                together[row] = context.under(candidate)
+                budget -= len(together[row])
+        if together:
+            self._rank_whole(Blobs.of([*together.values()]), np.array([*together]), scores)
+        if len(together) < len(left):
+            cause = "too many candidates would each need their own copy of so large a context"
+            if (fault := self._hasher.hash(events.take(_FIRST))[1][0]) not in _FIT_CONTEXT:
+                cause += f", in which {self.cause(fault, text)}"
+            scores.errors.update(dict.fromkeys(left.keys() - together.keys(), cause))
+
+    def _rank_apart(self, parts: Blobs, rows: Ints, scores: _Scores) -> Ints:
+        """The first part is a context. Returns the rows that could be scored beside it."""
+        single, items, _ = self._single_items(parts.take(slice(1, None)))
+        request = Scanned.of(Blobs.joined([parts.take(_FIRST), items]))
+        features, whole = self._hasher.hash_apart(request, self._each)
+        sound = ~(whole[1:] | self._unread.doubts(features))
+        rows = rows[single][sound]
+        scores.predictions[rows] = self._predictor.predict(features, shared=True)[1:][sound]
+        if scores.variances is not None:
+            scores.variances[rows] = self._variances(features, scores.shared)[1:][sound]
+        return rows
+
+    def _rank_whole(self, events: Blobs, rows: Ints, scores: _Scores) -> None:
+        single, items, found = self._single_items(events)
+        scores.errors.update({int(rows[place]): cause for place, cause in found.items()})
+        rows = rows[single]
+        scores.predictions[rows], found = self._predict_items(items)
+        scores.errors.update({int(rows[place]): cause for place, cause in found.items()})
+        if scores.variances is not None:
+            own, faults = self._hasher.hash(items)
+            scores.variances[rows[faults == 0]] = self._variances(own, scores.shared)
 
     def _variances(self, features: Features, shared: Hashes) -> NDArray[np.float64]:
         if len(shared):
@@ -146,15 +211,19 @@ class ServedModel:
 
     def _single_items(self, events: Blobs) -> tuple[Ints, Blobs, dict[int, str]]:
         """The rows that have exactly one item, those items, and a cause for each other row."""
-        items, faults = self.items(Records.of(events))
-        counts = np.bincount(items.offsets, minlength=events.size)
-        firsts = np.cumsum(counts) - counts
-        rows, errors = np.flatnonzero((counts == 1) & (faults[firsts] == 0)), {}
-        for row in np.flatnonzero(faults[firsts]).tolist():
-            errors[row] = self.cause(faults[firsts[row]], events.item(row))
-        for row in np.flatnonzero(counts > 1).tolist():
-            errors[row] = f"it is a slate of {counts[row]} items"
-        return rows, items.values.take(firsts[rows]), errors
+        if not self.spec.each:
+            return np.arange(events.size), events, {}
+        sizes = slate_sizes(events, self._each)  # first, since each item copies its event
+        errors = {
+            row: f"it is a slate of {sizes[row]} items"
+            if sizes[row] <= MAX_ITEMS
+            else Fault.TOO_MANY_ITEMS.cause
+            for row in np.flatnonzero(sizes > 1).tolist()
+        }
+        rows = np.flatnonzero(sizes <= 1)
+        items, faults = self.items(Records.of(events.take(rows)))
+        errors |= {int(rows[at]): self.cause(faults[at], b"") for at in np.flatnonzero(faults)}
+        return rows[faults == 0], items.values.take(faults == 0), errors
 
     def _predict_items(self, items: Blobs) -> tuple[NDArray[np.float64], dict[int, str]]:
         """One prediction or one cause for each item."""

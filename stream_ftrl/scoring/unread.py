@@ -1,7 +1,7 @@
 """Finds the events and candidates of which the model reads nothing, though they hold something.
 
 They would all get one prediction. It goes by the names of fields alone, so new values are sound,
-and so is an event that is merely empty. A kernel clears most rows, and Python reads the rest.
+and so is an event that is merely empty. Its features clear most rows, and the rest are read again.
 """
 
 from collections.abc import Iterable, Iterator
@@ -10,16 +10,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stream_ftrl.batches import Blobs, Bools, Features, Ints
-from stream_ftrl.config.events import POSITION, WHOLE_EVENT
+from stream_ftrl.config.events import WHOLE_EVENT
 from stream_ftrl.events.features import field_id
 from stream_ftrl.events.hasher import Hasher
-from stream_ftrl.events.listing import Value, fields_at, value_at
+from stream_ftrl.events.listing import fields_at, value_at
 from stream_ftrl.events.paths import array_in, is_within
-from stream_ftrl.events.scanner import ARRAY, NULL
+from stream_ftrl.events.scanner import ARRAY
 from stream_ftrl.kernels import kernel
+from stream_ftrl.scoring.strays import Strays
 from stream_ftrl.weights.header import Header
-
-_NAMED, _LONGEST_NAME = 3, 60
 
 
 class Unread:
@@ -28,11 +27,13 @@ class Unread:
         self._path = "" if spec.path == WHOLE_EVENT else spec.path
         self._names = [name for name in spec.inputs if not header.is_position(name)]
         ignored = [name for name, field in spec.fields.items() if field.kind == "ignore"]
-        self._harmless = [*ignored, *header.first_places]
         crosses = {name: field.of for name, field in spec.fields.items() if field.of}
         self._crosses = set(map(field_id, crosses))
         self._learnt = set(header.learnt_fields) - set(map(field_id, header.first_places))
         self._learnt -= self._crosses
+        self._strays = Strays(
+            self._path, self._names, self._learnt, [*ignored, *header.first_places]
+        )
         self._reads_all = spec.takes_others and not header.learnt_fields
         self._own = self._of_events = _array({*map(field_id, self._names), *self._learnt})
 
@@ -47,15 +48,22 @@ class Unread:
 
     def events(self, events: Blobs, features: Features) -> list[int]:
         """The rows to refuse. `features` has one for each event."""
-        if self._reads_all and not self._item:
+        if self._reads_all:
             return []
         rows = np.flatnonzero(_lacking(features, self._of_events)).tolist()
         return [row for row in rows if self.cause(events.item(row))]
 
+    def doubts(self, apart: Features) -> Bools:
+        """The candidates that `events` might refuse, once merged over the first row."""
+        lacking = _lacking(apart, self._of_events)
+        return (
+            lacking[1:]
+            if lacking[0] and not self._reads_all
+            else np.zeros(apart.size - 1, np.bool_)
+        )
+
     def cause(self, event: bytes) -> str | None:
-        fields = list(fields_at(event, self._path))
-        of_item = [each for each in fields if self._item and is_within(each[0], self._item)]
-        return self._cause(of_item or fields)
+        return self._cause(event, self._item)
 
     def candidates(self, events: Blobs, apart: Features) -> Iterator[tuple[int, str]]:
         """The places to refuse, and why. The context is the first event, and the first row."""
@@ -70,8 +78,8 @@ class Unread:
             candidate = events.item(place + 1)
             if self._each and (slate := value_at(candidate, self._each)) and slate.kind == ARRAY:
                 continue  # its item is judged as an event
-            if features := value_at(candidate, self._path):
-                if needed and (cause := self._cause(features.fields())):
+            if value_at(candidate, self._path):
+                if needed and (cause := self._cause(candidate)):
                     yield place, cause
             elif any(fields_at(candidate)):
                 yield place, f"it has no {self._path!r}, the object that holds the features"
@@ -82,17 +90,12 @@ class Unread:
         wanted = {field_id(array_in(name) or name) for name in self._names}
         return not given >= wanted | (self._learnt - set(map(field_id, self._names)))
 
-    def _cause(self, fields: Iterable[tuple[str, Value]]) -> str | None:
-        strays = []
-        for name, value in fields:
-            if field_id(name) in self._learnt or any(is_within(n, name) for n in self._names):
-                return None
-            harmless = name.endswith(POSITION) or any(is_within(name, n) for n in self._harmless)
-            if value.kind != NULL and not harmless:
-                strays.append(repr(name[:_LONGEST_NAME]))
-        if not strays or self._reads_all:
+    def _cause(self, event: bytes, item: str = "") -> str | None:
+        if self._reads_all or not (strays := self._strays.of(event, item)):
             return None
-        return f"none of its fields is a feature of the model (it has {', '.join(strays[:_NAMED])})"
+        return (
+            f"none of its fields is a feature of the model (it has {', '.join(map(repr, strays))})"
+        )
 
 
 def _array(ids: Iterable[int]) -> NDArray[np.uint32]:

@@ -2,10 +2,13 @@
 
 import errno
 import json
+import os
+import re
 import signal
 import socket
 import subprocess
 import sys
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -198,12 +201,40 @@ def test_a_token_is_required_and_sigterm_drains(tmp_path, monkeypatch):
         server.ends(0)
 
 
-def test_workers_end_with_a_supervisor_that_is_killed(tmp_path):
+def test_workers_end_with_a_supervisor_that_is_killed(tmp_path, monkeypatch):
+    monkeypatch.setenv("TMPDIR", str(tmp_path))
     with serving(tmp_path, "--weights", WEIGHTS, "--workers", 2) as server:
         assert server.get("/healthz")
         host, port = server.address.split(":")
+        assert list(tmp_path.glob("*/weights/*.base"))
         server.kill()
         until(lambda: _is_closed(host, int(port)), 60)
+        assert not list(tmp_path.glob("*/weights/*.base"))
+
+
+def test_workers_map_one_copy_and_restart_without_its_origin(tmp_path):
+    write_weights(file := tmp_path / "a", *model([0, 0.1, 0.2]))
+    with serving(tmp_path, "--weights", file, "--workers", 2) as server:
+        answer = server.post("/v1/predict", {"features": {"ad": 2}})
+        server.until(lambda: len(_mapped_bases(server)) == 2)
+        first, second = (bases := _mapped_bases(server)).values()
+        assert first == second
+        file.unlink()
+        for worker in bases:
+            os.kill(worker, signal.SIGKILL)
+        server.until(lambda: _mapped_bases(server).keys() - bases.keys())
+        assert server.post("/v1/predict", {"features": {"ad": 2}}) == answer
+
+
+def _mapped_bases(server):
+    """By the id of each worker that has mapped the two large tables: their files."""
+    pid, found = server.child.pid, {}
+    for child in Path(f"/proc/{pid}/task/{pid}/children").read_text().split():
+        with suppress(OSError):
+            found[int(child)] = set(
+                re.findall(r"\S+\.base", Path(f"/proc/{child}/maps").read_text())
+            )
+    return {child: files for child, files in found.items() if len(files) == 2}
 
 
 def _is_closed(host, port):
@@ -218,13 +249,14 @@ def _is_refused(server):
         return True
 
 
-def test_it_waits_for_weights_and_follows_them(deployment):
+@pytest.mark.parametrize("workers", [1, 2])
+def test_it_waits_for_weights_and_follows_them(deployment, workers):
     models = "--model", f"new={deployment.config}", "--model", f"old={WEIGHTS}", "--score=new+old"
+    models += (f"--workers={workers}",)
     with live_traffic(deployment), serving(deployment.directory, *models) as server:
         server.says("waiting for weights")
         deployment.start()
         first = server.post("/v1/predict", {"features": {}})[1]["version"]
         server.until(lambda: server.post("/v1/predict", {"features": {}})[1]["version"] > first)
-        assert (
-            server.post("/v1/choose", {"context": {"features": {}}})[1]["versions"]["new"] > first
-        )
+        choose = "/v1/choose", {"context": {"features": {}}}
+        server.until(lambda: server.post(*choose)[1]["versions"]["new"] > first)

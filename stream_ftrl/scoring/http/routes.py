@@ -16,7 +16,8 @@ from starlette.routing import Route
 from stream_ftrl.batches import Blobs, Records
 from stream_ftrl.clock import Timer
 from stream_ftrl.errors import StreamFtrlError
-from stream_ftrl.events.candidates import MEMBERS, Scanned, merged
+from stream_ftrl.events.candidates import Scanned
+from stream_ftrl.events.merging import MEMBERS, merged
 from stream_ftrl.scoring.chooser import decide
 from stream_ftrl.scoring.formula import Formula
 from stream_ftrl.scoring.http.description import description
