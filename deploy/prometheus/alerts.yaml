@@ -17,6 +17,33 @@ groups:
           summary: A stream-ftrl process cannot be scraped.
           runbook: docs/operations.md#streamftrldown
 
+      # A pod that is gone is no target, so `up` says nothing of it. A model of which nothing is
+      # left may have been retired: while another trainer runs, it is forgotten after an hour.
+      - alert: StreamFtrlTrainerGone
+        expr: |
+          (
+            group by (model) (last_over_time(stream_ftrl_info{role=~"run|train"}[1h]))
+            or group by (model) (stream_ftrl_info{role="join"})
+            or group by (model) (last_over_time(stream_ftrl_info{role=~"run|train"}[7d]))
+            and on (model) stream_ftrl_serve_version
+          ) unless on (model) stream_ftrl_info{role=~"run|train"}
+          or on () (absent(stream_ftrl_info{role=~"run|train"}) and on () up{job="stream-ftrl"})
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: A model has no trainer.
+          runbook: docs/operations.md#streamftrltrainergone
+
+      - alert: StreamFtrlServersGone
+        expr: |
+          group by (model) (last_over_time(stream_ftrl_serve_version[1h]))
+          unless on (model) stream_ftrl_serve_version
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: A model that was served in the last hour has no server.
+          runbook: docs/operations.md#streamftrlserversgone
+
       - alert: StreamFtrlDisconnected
         expr: |
           stream_ftrl_state{state="disconnected"} == 1
@@ -221,10 +248,13 @@ groups:
           summary: Over 1% of requests or candidates get no prediction.
           runbook: docs/operations.md#streamftrlservererrors
 
+      # With --model, servers may know a model by another name than its trainer does.
       - alert: StreamFtrlServerBehind
         expr: |
           min by (model) (stream_ftrl_serve_version)
-          < max by (model) (stream_ftrl_snapshot_version{kind="weights"} offset 5m)
+          < max by (model) (
+            stream_ftrl_snapshot_version{kind="weights"} offset 5m or stream_ftrl_serve_version offset 5m
+          )
         for: 5m
         labels: {severity: warning}
         annotations:

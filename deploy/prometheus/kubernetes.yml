@@ -2,6 +2,7 @@
 rule_files: [alerts.yaml]
 scrape_configs:
   - job_name: stream-ftrl
+    scrape_interval: 15s
     kubernetes_sd_configs:
       - role: pod
     relabel_configs:
@@ -10,3 +11,7 @@ scrape_configs:
           - __meta_kubernetes_pod_container_port_name
         regex: stream-ftrl;metrics
         action: keep
+      # An evicted pod stays listed, and would look down for ever.
+      - source_labels: [__meta_kubernetes_pod_phase]
+        regex: Failed|Succeeded
+        action: drop

@@ -243,7 +243,9 @@ FRESH = Group[FreshStats]("Fresh layer", lambda status: status.fresh, [
            lambda f: f.age_seconds),
     Metric("gauge", "fresh_corrections", "Weights that it corrected in the last version offered.",
            lambda f: f.corrections),
-    Metric("gauge", "fresh_early_click_ratio", "The share of clicks that come in `fresh.window`.",
+    Metric("gauge", "fresh_early_click_ratio",
+           "The share of clicks that come in `fresh.window`. With `only_if` it can exceed 1, "
+           "if what is confirmed early is clicked much more than the rest.",
            lambda f: f.early_share),
     Metric("gauge", "fresh_gain_ratio", "The share of the loss on exact labels that it saves.",
            lambda f: f.gain),

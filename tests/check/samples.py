@@ -135,7 +135,8 @@ def purchases(rng, view):
 
 def segment(rng, view):
     def call(time, kind, **fields):
-        context = {"locale": f"en-{view.country}", "device": {"type": view.device}}
+        page = {"path": "/" if view.device == "mobile" else "/sale"}
+        context = {"locale": f"en-{view.country}", "page": page}
         context["library"] = {"name": "analytics.js", "version": "4.1.0"}
         common = {"messageId": token(rng), "anonymousId": view.user, "context": context}
         times = {"timestamp": iso(time), "receivedAt": iso(time + 300), "sentAt": iso(time + 100)}
@@ -160,7 +161,9 @@ def snowplow(rng, view):
         atomic = {"app_id": "shop", "platform": "web", "event_id": token(rng), "event_name": name}
         atomic |= {"event": "unstruct" if fields else name, "domain_userid": view.user}
         atomic |= {"collector_tstamp": iso(time + 200), "derived_tstamp": iso(time)}
-        atomic |= {"geo_country": view.country, "dvce_type": view.device}
+        atomic |= {"geo_country": view.country}
+        device = "Phone" if view.device == "mobile" else "Desktop"
+        atomic["contexts_nl_basjes_yauaa_context_1"] = [{"deviceClass": device}]
         own = {f"unstruct_event_com_snowplowanalytics_snowplow_{name}_1": fields} if fields else {}
         return "events", time, atomic | own
 

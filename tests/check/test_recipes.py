@@ -2,6 +2,7 @@
 
 import gzip
 import json
+import re
 
 import pytest
 import yaml
@@ -43,7 +44,7 @@ def test_every_recipe_is_tested():
 @pytest.mark.parametrize("name", SHAPES)
 def test_the_sample_is_small_and_is_what_the_generator_writes(name):
     files = {path.name: path.read_bytes() for path in (RECIPES / name).glob("*.gz")}
-    assert sum(map(len, files.values())) < 60_000
+    assert sum(map(len, files.values())) < 64_000
     assert {file: gzip.decompress(data) for file, data in files.items()} == simulate(name)[0]
 
 
@@ -68,6 +69,49 @@ def test_a_draft_from_the_bare_files_learns_it_too(name, tmp_path, capsys):
     assert len(drafted["features"]) <= len(shipped["features"]) + 1
     assert explored(drafted) == explored(shipped)
     assert len(explored(drafted)) == (0 if "openrtb" in name else 1)  # a bid request has no ad
+
+
+# What these write without a deprecated enrichment or code of your own, by their source and docs.
+SENT = {
+    "segment": r"properties\..*|context\.(locale|timezone|userAgent|(page|campaign|library)\..*)",
+    "snowplow": r"(unstruct_event|contexts)_\w+_1\W.*|app_id|platform|(geo|page|mkt|refr)_\w+",
+}
+
+
+@pytest.mark.parametrize(
+    ("name", "source"),
+    [("segment", "segment"), ("snowplow", "snowplow"), ("purchases", "snowplow")],
+)
+def test_a_recipe_lists_only_fields_that_its_source_sends(name, source):
+    features = yaml.safe_load((RECIPES / name / "config.yaml").read_text())["features"]
+    assert [field for field in features if not re.fullmatch(SENT[source], field)] == []
+
+
+def test_deleted_rows_and_their_tombstones_are_not_malformed(deployment, capsys):
+    files, positive, negative = simulate("debezium")
+    deployment.write([])
+    tree = yaml.safe_load((RECIPES / "debezium/config.yaml").read_text())
+    tree["kafka"] = deployment.broker.properties
+    for side in ("impressions", "clicks"):
+        tree[side]["topic"], records = getattr(deployment, side).name, []
+        for line in files[f"{side}.jsonl.gz"].splitlines():
+            change = json.loads(line)
+            deleted = change | {"op": "d", "before": {"id": change["after"]["id"]}, "after": None}
+            records += [(line, 0), (json.dumps(deleted), 0), (None, 0)]
+        deployment.send(tree[side]["topic"], records)
+    deployment.config.write_text(yaml.safe_dump(tree))
+    check(deployment.config)
+    report = deployment.replay("--flush")
+    counts = report["impressions"]
+    assert (counts["positive"], counts["negative"]) == (positive, negative)
+    assert not any(report["malformed"].values())
+
+    bare = {side: {"topic": tree[side]["topic"]} for side in ("impressions", "clicks")}
+    deployment.config.write_text(yaml.safe_dump(bare | {"name": "a", "kafka": tree["kafka"]}))
+    capsys.readouterr()
+    check(deployment.config, draft=True)
+    drafted = yaml.safe_load(capsys.readouterr().out)
+    assert drafted["impressions"]["where"] == drafted["clicks"]["where"] == {"op": "c"}
 
 
 def test_serial_ids_do_not_win_where_the_impressions_are_cut_short(monkeypatch, capsys):

@@ -20,10 +20,53 @@ ALERTS = {
 KEPT = 'impressions_total{outcome="negative"}'
 CLICKED = 'impressions_total{outcome="positive"}'
 UNCONFIRMED = 'impressions_total{outcome="unconfirmed"}'
+TRAINER, OTHER_TRAINER = 'info{role="run"}', 'info{role="run",model="other"}'
 
 # The labels of the alert, and series as (name, values when it fires, values when it is silent).
 CASES = {
     "Down": ({"job": "stream-ftrl"}, [("up", "0x120", "1x120")]),
+    "TrainerGone": (
+        {},
+        [("up", "1x120", "1x120"), (TRAINER, "1x110 stale", "1x110 stale _ 1x8")],
+    ),
+    "TrainerGone: for long, and still served": (
+        {},
+        [
+            (OTHER_TRAINER, "1x120", "1x120"),
+            (TRAINER, "1x10 stale", "1x10 stale"),
+            ("serve_version", "9x120", "9x10 stale"),
+        ],
+    ),
+    "TrainerGone: only workers": (
+        {},
+        [
+            (OTHER_TRAINER, "1x120", "1x120"),
+            ('info{role="join"}', "1x120", "1x120"),
+            ('info{role="train"}', "stale", "1x120"),
+        ],
+    ),
+    "TrainerGone: never started": (
+        {"model": ""},
+        [
+            ("up", "1x120", "1x120"),
+            ("serve_version", "9x120", "9x120"),
+            (OTHER_TRAINER, "stale", "1x120"),
+        ],
+    ),
+    "ServersGone": (
+        {},
+        [
+            ('serve_version{instance="a"}', "9x110 stale", "9x110 stale"),
+            ('serve_version{instance="b"}', "9x110 stale", "9x120"),
+        ],
+    ),
+    "ServerBehind: under another name than the trainer's": (
+        {},
+        [
+            ('serve_version{instance="a"}', "9x120", "0+1x120"),
+            ('serve_version{instance="b"}', "1+1x120", "1+1x120"),
+        ],
+    ),
     "Disconnected": (
         {"state": "disconnected"},
         [('state{state="disconnected"}', "1x120", "0x117 1x3")],
@@ -137,11 +180,10 @@ CASES = {
 
 def series(name):
     metric, _, labels = name.rstrip("}").partition("{")
-    return (
-        'up{job="stream-ftrl",model="m"}'
-        if name == "up"
-        else f'stream_ftrl_{metric}{{model="m",{labels}}}'
-    )
+    if name == "up":
+        return 'up{job="stream-ftrl",model="m"}'
+    model = "" if "model=" in labels else 'model="m",'
+    return f"stream_ftrl_{metric}{{{model}{labels}}}"
 
 
 @pytest.mark.parametrize("case", sorted({*CASES, *(a.removeprefix("StreamFtrl") for a in ALERTS)}))
@@ -149,7 +191,7 @@ def test_it_fires_and_stays_silent(case, program, tmp_path):
     alert = "StreamFtrl" + case.partition(":")[0]
     (labels, inputs), rule = CASES[case], ALERTS[alert]
     firing = {
-        "exp_labels": {"model": "m", **labels, **rule["labels"]},
+        "exp_labels": {k: v for k, v in ({"model": "m"} | labels | rule["labels"]).items() if v},
         "exp_annotations": rule["annotations"],
     }
     tests = [

@@ -1,4 +1,5 @@
 import json
+import re
 import subprocess
 import urllib.error
 import urllib.parse
@@ -27,6 +28,16 @@ def has_data(address, query):
             return any(row["value"][1] != "NaN" for row in json.load(response)["data"]["result"])
     except urllib.error.URLError:
         return False
+
+
+def test_every_rate_has_two_samples_at_the_default_scrape_of_one_minute():
+    """Grafana's window is at least four of a query's least steps, which are 15 s unless set."""
+    targets = [target for panel in DASHBOARD["panels"] for target in panel.get("targets", ())]
+    ranged = [target for target in targets if "[" in target["expr"]]
+    assert len(ranged) > 10
+    for target in ranged:
+        assert set(re.findall(r"\[(.*?)\]", target["expr"])) == {"$__rate_interval"}
+        assert 4 * int(target.get("interval", "15s").removesuffix("s")) > 2 * 60, target
 
 
 def test_prometheus_scrapes_a_trainer_and_every_query_has_data(deployment, program, tmp_path):

@@ -83,6 +83,14 @@ def test_the_pod_monitor_gives_the_job_name_that_the_alerts_need():
     assert f'job="{labels[monitor["jobLabel"]]}"' in alerts
 
 
+def test_the_operator_gets_the_monitor_and_the_alerts_under_the_label_of_its_release(tmp_path):
+    printed = subprocess.check_output([ROOT / "deploy/kubernetes/monitoring", "123"], cwd=tmp_path)
+    monitor, rules = yaml.safe_load_all(printed)
+    assert (monitor["kind"], rules["kind"]) == ("PodMonitor", "PrometheusRule")
+    assert monitor["metadata"]["labels"] == rules["metadata"]["labels"] == {"release": "123"}
+    assert rules["spec"] == yaml.safe_load((ROOT / "deploy/prometheus/alerts.yaml").read_text())
+
+
 def test_the_image_has_the_extras_that_settings_can_ask_for():
     [extras] = re.findall(r"\.\[(.*)\]", (ROOT / "deploy/Dockerfile").read_text())
     assert {"avro", "protobuf", "msk", "serve"} <= set(extras.split(","))

@@ -3,7 +3,7 @@
 name: debezium
 impressions:
   topic: ads.public.impressions
-  where: {op: c} # an update or a delete is no new impression
+  where: {op: c} # leaves out updates, deletes, and the tombstone that follows a delete
   id: after.id
   time: after.created_at # ts_ms is when the connector saw the change
   features: after

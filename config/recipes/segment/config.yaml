@@ -17,6 +17,6 @@ features:
   properties.name: category
   properties.position: {kind: position}
   context.locale: category
-  context.device.type: category
+  context.page.path: category # from Analytics.js. An app's library sends context.device.type instead.
 join:
   window: 1m # the simulated clicks are quick; `check` suggests one for yours
