@@ -104,7 +104,7 @@ def test_deleted_rows_and_their_tombstones_are_not_malformed(deployment, capsys)
     report = deployment.replay("--flush")
     counts = report["impressions"]
     assert (counts["positive"], counts["negative"]) == (positive, negative)
-    assert not any(report["malformed"].values())
+    assert counts["malformed"] == report["clicks"]["malformed"] == 0
 
     bare = {side: {"topic": tree[side]["topic"]} for side in ("impressions", "clicks")}
     deployment.config.write_text(yaml.safe_dump(bare | {"name": "a", "kafka": tree["kafka"]}))

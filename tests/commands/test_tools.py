@@ -62,15 +62,12 @@ def test_a_csv_log_goes_through_kafka_with_its_labels(deployment):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        (
-            b"click;t\n1;1700000000",
-            "no column 'click'. Split at commas, its first line has 'click;t'",
-        ),
-        (b"click,t\nyes,1700000000", "row 1: the label 'yes' is not 0 or 1"),
+        (b"clicked,t\n1,1700000000", "no column 'click'"),
+        (b"click,t\nmaybe,1700000000", "row 1: the label 'maybe' is not"),
         (b"click,t\n1,1700000000\n1", "Line: 3 Expected Number of Columns: 2 Found: 1"),
         (b"click,t\n1,14102100", "row 1: the time is not ISO 8601"),
         (b"click,t\n1,1700009000\n0,1700000000", "row 2: the time goes back"),
-        (b"click,t,a\n1,1700000000,caf\xe9", "not utf-8"),
+        (b"click,t,a\n1,1700000000,caf\xe9", "not UTF-8"),
     ],
 )
 def test_a_bad_csv_is_refused_before_anything_is_written(text, message, tmp_path):

@@ -169,7 +169,7 @@ def test_check_reads_an_avro_topic(registry, deployment):
     assert not problems
     assert tree["impressions"]["format"] == "avro"
     assert tree["schema_registry"] == registry.properties
-    assert tree["features"] == {"ad": "category", "price": "number", "tags": "list"}
+    assert tree["features"] == {"ad": {"explore": True}, "price": "number", "tags": "list"}
 
     deployment.configure(clicks={"format": "avro"})
     assert "check clicks.format" in drafted().problems[0]
