@@ -42,7 +42,8 @@ def setting_rows(section: BaseModel, prefix: str = "") -> Iterator[list[str]]:
             continue
         default = json.dumps(defaults.get(name)).strip('"')
         choices = get_args(field.annotation) if get_origin(field.annotation) is Literal else ()
-        meaning = field.description + (f" One of `{'`, `'.join(choices)}`." if choices else "")
+        meaning = " ".join(field.description.split())  # a line break would end the table's row
+        meaning += f" One of `{'`, `'.join(choices)}`." if choices else ""
         yield [f"`{prefix}{name}`", "required" if field.is_required() else f"`{default}`", meaning]
 
 
