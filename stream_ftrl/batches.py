@@ -164,6 +164,11 @@ class Events(NamedTuple):
         times, items = np.zeros((2, size), np.int64)
         return cls(ids, requests, times, np.zeros(size, np.uint8), items)
 
+    def record_rows(self) -> Ints:
+        """The row of each one's record before slates were split. A record has one first item."""
+        rows: Ints = np.cumsum(self.items == 0) - 1
+        return rows
+
 
 class Examples(NamedTuple):
     """Labelled, sampled impressions in learning order, with their records still raw."""

@@ -1,1 +1,1 @@
-"""`check`: samples a user's topics or files, reports on them, and drafts settings."""
+"""`check`: samples a user's topics, files or table, reports on them, and drafts settings."""

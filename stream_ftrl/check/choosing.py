@@ -7,7 +7,13 @@ from stream_ftrl.check.fields import RECORD, Flat, ObjectArray, Real, columns, n
 from stream_ftrl.check.linking import POSITION_WORDS
 from stream_ftrl.check.personal import is_keyed_by_person
 from stream_ftrl.check.timing import holds_times
-from stream_ftrl.config.events import POSITION, WHOLE_EVENT, FeatureSettings, ImpressionSettings
+from stream_ftrl.config.events import (
+    POSITION,
+    WHOLE_EVENT,
+    FeatureSettings,
+    ImpressionSettings,
+    prefix_of,
+)
 from stream_ftrl.events.faults import MAX_NUMBER
 
 _ID_WORDS = r"id|uid|uuid|guid|userid|sessionid|token"
@@ -49,7 +55,7 @@ def choose_features(
     rows: list[Flat], events: ImpressionSettings, around: int, unfit: set[str]
 ) -> dict[str, FeatureSettings]:
     """`rows` are impressions, one for each item, from `around` that time."""
-    inner = "" if events.features == WHOLE_EVENT else f"{events.features}."
+    inner = prefix_of(events.features)
     # Of an id with several parts, the later ones name the item, which is worth learning.
     own = {events.id_parts[0], events.time, events.request_id, *unfit}
     chosen = {}

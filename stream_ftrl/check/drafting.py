@@ -31,7 +31,7 @@ from stream_ftrl.check.sampling import Samples
 from stream_ftrl.check.shape import Guess, guess_shape
 from stream_ftrl.check.table import TableSample, examine_table
 from stream_ftrl.config.base import MINUTE, format_duration
-from stream_ftrl.config.events import POSITION, TIMESTAMP, WHOLE_EVENT, FeatureSettings
+from stream_ftrl.config.events import POSITION, TIMESTAMP, FeatureSettings, prefix_of
 from stream_ftrl.config.loading import build_settings
 from stream_ftrl.config.settings import CLIENT_SECTIONS, Settings
 from stream_ftrl.events.features import ALL_OTHERS
@@ -283,7 +283,7 @@ def _with_features(
         unfit |= dict.fromkeys(logged, "the prediction of the model that this one would replace")
     chances = [p for p in columns(rows) if words(p) in (["propensity"], ["propensity", "score"])]
     unfit |= dict.fromkeys(chances, "the chance of being shown, which is known only after scoring")
-    inner = "" if events.features == WHOLE_EVENT else f"{events.features}."
+    inner = prefix_of(events.features)
     arrays = {path: length for path, length in number_arrays(rows).items() if path not in unfit}
     free = {p.removeprefix(inner): length for p, length in arrays.items() if p.startswith(inner)}
     spoken_for = {*listed, *(part for field in listed.values() for part in field.of)}

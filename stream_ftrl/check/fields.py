@@ -70,6 +70,10 @@ def columns(rows: Iterable[Flat]) -> dict[str, list[Any]]:
     return {path: values for path, values in found.items() if not path.startswith("$")}
 
 
+def columns_with_key(rows: list[Flat]) -> dict[str, list[Any]]:
+    return columns(rows) | {KEY: [row[KEY] for row in rows if KEY in row]}
+
+
 def profile(rows: list[Flat]) -> dict[str, FieldProfile]:
     fields = {}
     for path, values in columns(rows).items():

@@ -119,7 +119,7 @@ def restart_needs(settings: Settings) -> int:
 
 def _read(settings: Settings, side: Side, sample: SourceSample) -> SideReading:
     records, events = json_decoder(settings, side)(sample.records)
-    events.faults[sample.undecodable[np.cumsum(events.items == 0) - 1]] = Fault.UNDECODABLE
+    events.faults[sample.undecodable[events.record_rows()]] = Fault.UNDECODABLE
     disorder = measure_disorder(side, records, events, settings.join.grace)
     return SideReading(records, events, events.faults.copy(), disorder)
 
@@ -149,10 +149,7 @@ def _overlap(settings: Settings, samples: Samples, readings: list[SideReading]) 
         settings.check_sides_differ(samples.origins)
     except SettingsError as error:
         return [str(error).removesuffix(".")]
-    passed = [
-        np.unique((np.cumsum(side.events.items == 0) - 1)[side.events.faults == 0])
-        for side in readings
-    ]
+    passed = [np.unique(side.events.record_rows()[side.events.faults == 0]) for side in readings]
     harms = {
         (Side.IMPRESSIONS, Side.CLICKS): "each would be its own click",
         (Side.IMPRESSIONS, Side.ONLY_IF): "each would confirm itself",

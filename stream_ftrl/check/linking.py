@@ -14,6 +14,7 @@ import numpy as np
 from stream_ftrl.check.fields import (
     Flat,
     columns,
+    columns_with_key,
     item_rows,
     named,
     slate_paths,
@@ -93,7 +94,7 @@ def find_link(shown: list[Flat], clicked: list[Flat], given: set[str]) -> Link |
 
 def _id_values(rows: list[Flat]) -> dict[str, set[str]]:
     """The values of each field that could be part of an id."""
-    fields = columns(rows) | {KEY: [row[KEY] for row in rows if KEY in row]}
+    fields = columns_with_key(rows)
     return {
         path: set(map(spell, values))
         for path, values in fields.items()

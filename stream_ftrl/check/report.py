@@ -14,7 +14,7 @@ from stream_ftrl.check.shape import Guess, guess_shape
 from stream_ftrl.check.table import TableSample, examine_table
 from stream_ftrl.check.timing import time_unit
 from stream_ftrl.config.base import format_duration
-from stream_ftrl.config.events import TIMESTAMP, WHOLE_EVENT, EventSettings, as_tuple
+from stream_ftrl.config.events import TIMESTAMP, EventSettings, as_tuple, prefix_of
 from stream_ftrl.config.settings import Settings
 from stream_ftrl.events.features import ALL_OTHERS, FeatureSpec
 from stream_ftrl.monitoring.terminal import print_table
@@ -93,7 +93,7 @@ def _personal_by_default(settings: Settings, rows: list[Flat]) -> list[str]:
     spec = FeatureSpec.of(settings)
     if not spec.reading(ALL_OTHERS):
         return []
-    inner = "" if spec.path == WHOLE_EVENT else f"{spec.path}."
+    inner = prefix_of(spec.path)
     ignored = tuple(f"{inner}{n}." for n, field in spec.fields.items() if field.kind == "ignore")
     learnt = [
         f"{name!r} ({what.value})"

@@ -7,7 +7,7 @@ from collections import defaultdict
 
 import numpy as np
 
-from stream_ftrl.check.fields import Flat, columns, named, spell
+from stream_ftrl.check.fields import Flat, columns_with_key, named, spell
 from stream_ftrl.check.linking import POSITION_WORDS, REQUEST_WORDS
 from stream_ftrl.check.personal import personal_fields
 from stream_ftrl.check.timing import holds_times
@@ -23,7 +23,7 @@ _FEWEST_SLATES, _LARGEST, _NEARLY_ALL = 10, 200, 0.95
 def find_request(rows: list[Flat], favourite: str | None) -> str | None:
     """`rows` are distinct impressions, each with its own time in the place of the timestamp."""
     rows = sorted(rows, key=lambda row: row[TIMESTAMP])
-    fields = columns(rows) | {KEY: [row[KEY] for row in rows if KEY in row]}
+    fields = columns_with_key(rows)
     personal = personal_fields(rows)
     users = [path for path, what in personal.items() if what.is_id]
     places = [p for p in fields if named(p, POSITION_WORDS) and not p.endswith(POSITION)]

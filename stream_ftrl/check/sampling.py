@@ -87,7 +87,7 @@ def sample_topics(settings: Settings) -> Samples:
 
 
 def sample_files(
-    impressions: Sequence[Path], clicks: Sequence[Path], only_if: Sequence[Path] = ()
+    impressions: Sequence[Path], clicks: Sequence[Path], only_if: Sequence[Path]
 ) -> Samples:
     if not (impressions and clicks):
         raise SettingsError("give both --impressions and --clicks. One file may be on both sides.")

@@ -188,7 +188,7 @@ def _passing(events: EventSettings, records: Records) -> EventKind:
     chosen, where = np.arange(min(records.size, SEARCHED)), {}
     if events.where:
         found = Decoder(events).decode(records, wall_time())
-        kept = np.unique((np.cumsum(found.items == 0) - 1)[found.faults != FILTERED])
+        kept = np.unique(found.record_rows()[found.faults != FILTERED])
         if len(kept):
             chosen, where = kept[:SEARCHED], events.where
     rows = flat_rows(records.take(chosen))

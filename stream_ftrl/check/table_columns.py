@@ -4,7 +4,7 @@ import re
 from contextlib import suppress
 from typing import NamedTuple
 
-from stream_ftrl.batches import Blobs, Records
+from stream_ftrl.batches import Records
 from stream_ftrl.check.choosing import is_amount, is_id
 from stream_ftrl.check.fields import Flat, columns, flat_rows, named, words
 from stream_ftrl.check.timing import find_time
@@ -67,8 +67,7 @@ def spread_rows(table: SqlTable, size: int) -> list[Flat]:
     event = object_sql({name: table.cell(name).category() for name in table.cells})
     rows = "SELECT *, row_number() OVER () AS place FROM source"
     query = f"SELECT {event} FROM ({rows}) WHERE hash(place) % {size // _SPREAD + 1} = 0"
-    texts = [events for (events,) in table.batches(query)]
-    return flat_rows(Records.of(Blobs.joined([Blobs.blank(0), *texts])))
+    return flat_rows(Records.of(table.texts(query)))
 
 
 def with_time(events: ImpressionSettings, rows: list[Flat], given: bool) -> ImpressionSettings:

@@ -37,7 +37,6 @@ def check(
 ) -> None:
     """Sample your topics, files or table and say what is in them. Writes nothing."""
     from stream_ftrl.check import drafting, report, sampling, table
-    from stream_ftrl.config.events import OnlyIfSettings
     from stream_ftrl.config.loading import build_settings, load_settings
     from stream_ftrl.errors import SettingsError, StreamFtrlError
     from stream_ftrl.monitoring import logs
@@ -52,12 +51,7 @@ def check(
     if tables:
         sample = table.sample_table(settings, tables, label, time, request, guess=draft)
     elif impressions or clicks or only_if:
-        if settings.only_if and not only_if:
-            raise SettingsError(
-                "the settings have `only_if`, so give its events with --only-if FILE"
-            )
-        if only_if and not settings.only_if:
-            settings = settings.model_copy(update={"only_if": OnlyIfSettings()})
+        settings = settings.for_files(only_if_given=bool(only_if))
         samples = sampling.sample_files(impressions or [], clicks or [], only_if or [])
     else:
         samples = sampling.sample_topics(settings)

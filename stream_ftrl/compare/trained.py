@@ -9,7 +9,7 @@ from stream_ftrl.compare.baselines.learner import Baseline
 from stream_ftrl.compare.variants import Variant
 from stream_ftrl.evaluation.curve import Curve
 from stream_ftrl.evaluation.quality import Evaluator
-from stream_ftrl.evaluation.served import ServedModel
+from stream_ftrl.evaluation.served import ServedVersions
 from stream_ftrl.evaluation.timetable import Round, Timetable
 from stream_ftrl.evaluation.verdict import Difference, difference
 from stream_ftrl.join.sampling import importance
@@ -37,14 +37,14 @@ class TrainedVariant:
         self.stored_rate: float | None = None
         """Set if the examples were sampled at a lower rate than this variant's."""
         self._learner: Model | Baseline
-        self._versions: ServedModel | None = None
+        self._versions: ServedVersions | None = None
         if variant.baseline:
             self._learner = Baseline(variant.baseline, variant.settings.model)
         else:
             learner = Learner(variant.settings, (), restored)
             self._learner = learner.model
             if timetable and whole:
-                self._versions = ServedModel(learner.model, learner.centring, timetable)
+                self._versions = ServedVersions(learner.model, learner.centring, timetable)
 
     @property
     def was_served(self) -> bool:

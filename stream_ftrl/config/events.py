@@ -37,6 +37,11 @@ def as_tuple(value: str | tuple[str, ...]) -> tuple[str, ...]:
     return (value,) if isinstance(value, str) else value
 
 
+def prefix_of(path: str) -> str:
+    """What the paths of an object's members start with."""
+    return "" if path == WHOLE_EVENT else f"{path}."
+
+
 class EventSettings(Section):
     topic: Topics
     """The topic to read, or a list of them."""

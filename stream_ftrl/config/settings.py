@@ -188,6 +188,16 @@ class Settings(Section):
         sections = {"join": join, "only_if": only_if, "dead_letters": letters, "examples": examples}
         return self.model_copy(update=sections)
 
+    def for_files(self, only_if_given: bool) -> "Settings":
+        """A file of confirmations turns `only_if` on, and `only_if` needs one."""
+        if self.only_if and not only_if_given:
+            raise SettingsError(
+                "the settings have `only_if`, so give its events with --only-if FILE"
+            )
+        if only_if_given and not self.only_if:
+            return self.model_copy(update={"only_if": OnlyIfSettings()})
+        return self
+
     def renamed(self, name: str) -> "Settings":
         """The same settings for another model, with the snapshot topics that its name implies."""
         if name == self.name:

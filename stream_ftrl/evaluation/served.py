@@ -13,7 +13,7 @@ from stream_ftrl.model.probes import probe_weights
 _SOONEST, _LATEST = 256, 32_768  # examples from one recentring to the next
 
 
-class ServedModel:
+class ServedVersions:
     def __init__(self, model: Model, centring: Centring, timetable: Timetable) -> None:
         self._model, self._centring = model, centring
         self._layer = Corrections(timetable.lag, timetable.only_if) if timetable.has_layer else None

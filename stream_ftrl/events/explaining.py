@@ -1,9 +1,9 @@
 """Says which field makes a record malformed, and what was found there. Never the content itself."""
 
 from stream_ftrl.batches import Blobs
-from stream_ftrl.config.events import WHOLE_EVENT, EventSettings, FeatureSettings
+from stream_ftrl.config.events import EventSettings, FeatureSettings, prefix_of
 from stream_ftrl.events.faults import Fault
-from stream_ftrl.events.features import FeatureSpec
+from stream_ftrl.events.features import ALL_OTHERS, FeatureSpec
 from stream_ftrl.events.hasher import Hasher
 from stream_ftrl.events.listing import fields_at, value_at
 from stream_ftrl.events.scanner import ARRAY, NULL, STRING
@@ -54,13 +54,13 @@ def _found(record: bytes, path: str, counted: bool = False) -> str:
 
 def _bad_feature(fault: Fault, record: bytes, spec: FeatureSpec) -> str | None:
     """Tries the fields one at a time."""
-    prefix = "" if spec.path == WHOLE_EVENT else f"{spec.path}."
+    prefix = prefix_of(spec.path)
     present, ignored = dict(fields_at(record, prefix[:-1])), FeatureSettings(kind="ignore")
     for name in list(dict.fromkeys([*spec.listed, *present]))[:_MOST_TRIED]:
         covered = name in spec.vectors or (
             any(name.startswith(f"{listed}.") for listed in spec.fields) and name not in spec.fields
         )
-        field = spec.fields.get(name) or spec.fields.get("*", ignored)
+        field = spec.fields.get(name) or spec.fields.get(ALL_OTHERS, ignored)
         alone = spec.model_copy(update={"fields": {name: field}})
         if not covered and Hasher(alone).hash(Blobs.of([record]))[1][0] == fault:
             if field.kind == "dot":

@@ -7,7 +7,7 @@ import numpy as np
 
 from stream_ftrl.batches import Bytes, Floats, Ints
 from stream_ftrl.config.base import Section
-from stream_ftrl.config.events import NUMERIC, POSITION, WHOLE_EVENT, FeatureSettings
+from stream_ftrl.config.events import NUMERIC, POSITION, WHOLE_EVENT, FeatureSettings, prefix_of
 from stream_ftrl.config.settings import Settings
 from stream_ftrl.events.paths import array_in, split_at_all
 from stream_ftrl.events.xxh64 import hash_text
@@ -67,7 +67,7 @@ class FeatureSpec(Section):
             own = (*events.id_parts, events.time, events.request_id, *constant)
             ignored = [path for path in own if path and not path.startswith("$")]
             fields = dict.fromkeys(ignored, FeatureSettings(kind="ignore")) | fields
-        prefix = "" if events.features == WHOLE_EVENT else f"{events.features}."
+        prefix = prefix_of(events.features)
         if (logged := events.logged_prediction) and logged.startswith(prefix):
             fields = {logged.removeprefix(prefix): FeatureSettings(kind="ignore")} | fields
         return cls(id=events.id_parts, each=events.each, path=events.features, fields=fields)

@@ -42,7 +42,7 @@ def topic_decoder(settings: Settings, side: Side) -> Decode:
         records, faults = transcoder.to_json(raw)
         records, events = split(records)
         if faults.any():
-            faults = faults[np.cumsum(events.items == 0) - 1]  # each record has one first item
+            faults = faults[events.record_rows()]
             np.copyto(events.faults, faults, where=faults != Fault.NONE)
         return records, events
 

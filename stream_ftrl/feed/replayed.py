@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from stream_ftrl.config.events import KEY, TIMESTAMP, OnlyIfSettings
+from stream_ftrl.config.events import KEY, TIMESTAMP
 from stream_ftrl.config.settings import Settings
 from stream_ftrl.errors import SettingsError
 from stream_ftrl.feed.dead_letters import DeadLetters
@@ -31,10 +31,7 @@ def bounded_feed(
         return topics(settings, InputTopics.connect(settings.client), bounds).start(bounds.span)
     if not (impressions and clicks) or examples:
         raise SettingsError("give both --impressions and --clicks, and not --examples with them")
-    if settings.only_if and not only_if:
-        raise SettingsError("the settings have `only_if`, so give its events with --only-if FILE")
-    if only_if and not settings.only_if:
-        settings = settings.model_copy(update={"only_if": OnlyIfSettings()})
+    settings = settings.for_files(only_if_given=bool(only_if))
     inputs = map(settings.events, settings.sides)
     if any(KEY in each.id_parts or each.time == TIMESTAMP for each in inputs):
         raise SettingsError(f"files have no {KEY} or {TIMESTAMP}: set `id` and `time` to fields")

@@ -1,6 +1,5 @@
 """The feed of rows that have their labels already. It samples as the join does."""
 
-import logging
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from typing import Any
@@ -17,8 +16,6 @@ from stream_ftrl.tables.labelled import DUPLICATE, FILTERED_OUT, Columns, Labell
 from stream_ftrl.tables.layout import Layout
 from stream_ftrl.tables.names import find
 from stream_ftrl.tables.table import SqlTable
-
-log = logging.getLogger(__name__)
 
 _MOST_DIFFERING = 0.1
 

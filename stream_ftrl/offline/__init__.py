@@ -1,1 +1,1 @@
-"""`fit` and `replay`, for Python and for the commands."""
+"""One pass of `fit`, `replay` or `compare`, for Python and for the commands."""

@@ -24,8 +24,7 @@ def row_events(frame: Any, specs: Sequence[FeatureSpec], numbers: Sequence[str])
         shapes = []
         for first in {spec.path: spec for spec in specs}.values():
             event = Layout(table, [first, *specs], numbers).event_sql(beside, found.values())
-            batches = table.batches(f"SELECT {event} FROM source")
-            shapes.append(Blobs.joined([Blobs.blank(0), *(events for (events,) in batches)]))
+            shapes.append(table.texts(f"SELECT {event} FROM source"))
     return reduce(_merged_rows, shapes)
 
 

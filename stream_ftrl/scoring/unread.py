@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stream_ftrl.batches import Blobs, Bools, Features, Ints
-from stream_ftrl.config.events import WHOLE_EVENT
+from stream_ftrl.config.events import WHOLE_EVENT, prefix_of
 from stream_ftrl.events.features import field_id
 from stream_ftrl.events.hasher import Hasher
 from stream_ftrl.events.listing import fields_at, value_at
@@ -38,7 +38,7 @@ class Unread:
         self._own = self._of_events = _array({*map(field_id, self._names), *self._learnt})
 
         # A slate's context is always there, so each item needs a field of its own.
-        prefix = f"{self._path}." if self._path else ""
+        prefix = prefix_of(spec.path)
         item = spec.each.removeprefix(prefix) if spec.each and spec.each.startswith(prefix) else ""
         of_items = {name for name in self._names if item and is_within(name, item)}
         self._item = item if of_items else ""

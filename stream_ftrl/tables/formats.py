@@ -16,7 +16,7 @@ from stream_ftrl.tables.dialects import text_parts
 from stream_ftrl.tables.folders import partitions, refuse_logged_tables
 from stream_ftrl.tables.parquet import parquet_parts
 from stream_ftrl.tables.scan import Column, Part, Scan
-from stream_ftrl.tables.sql import PACKED, literal, literals, packing, path_list
+from stream_ftrl.tables.sql import PACKED, literal, packing, path_list, pointer
 
 if TYPE_CHECKING:
     from duckdb import DuckDBPyConnection
@@ -119,7 +119,7 @@ def _json_parts(database: "DuckDBPyConnection", paths: Sequence[Path]) -> list[P
     names = [name for (name,) in database.sql(keys).fetchall()]
     if not names:
         raise SettingsError(f"{paths[0]} has no rows: JSON Lines has one object on each line")
-    pointers = literals("/" + name.replace("~", "~0").replace("/", "~1") for name in names)
+    pointers = ", ".join(map(pointer, names))
     cells = f"SELECT file_index, json_extract(json, [{pointers}]) AS cells"
     columns = {name: Column(f"cells[{n}]", "JSON") for n, name in enumerate(names, 1)}
     return [

@@ -31,8 +31,7 @@ def table_events(data: Any, spec: FeatureSpec, needed: Sequence[str] = ()) -> Bl
                 f"{table.name} has no column for {', '.join(map(repr, absent))}, which the model "
                 f"reads. Where there are no values, add one of nulls. {table.describe_columns()}"
             )
-        batches = table.batches(f"SELECT {layout.event_sql({})} FROM source")
-        return Blobs.joined([Blobs.blank(0), *(events for (events,) in batches)])
+        return table.texts(f"SELECT {layout.event_sql({})} FROM source")
 
 
 class Layout:
@@ -171,7 +170,7 @@ def _field_of(name: str, spec: FeatureSpec, reserved: bool) -> FeatureSettings |
     if own and own.kind != "ignore":
         return own
     read = [*spec.listed, *(part for field in spec.fields.values() for part in field.of)]
-    if any(path == name or _is_beneath(path, name) for path in read):
+    if any(is_within(path, name) for path in read):
         return FeatureSettings()
     ignored = (path for path, field in spec.fields.items() if field.kind == "ignore")
     if own or reserved or any(_is_beneath(name, path) for path in ignored):

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from stream_ftrl.errors import SettingsError
 from stream_ftrl.tables.cells import Cell
-from stream_ftrl.tables.sql import literal
+from stream_ftrl.tables.sql import literal, pointer
 from stream_ftrl.tables.survey import unpack
 from stream_ftrl.tables.table import SqlTable
 
@@ -94,15 +94,11 @@ def _members(table: SqlTable, cell: Cell, path: str) -> dict[str, Cell]:
     # The usual path is found in the first row. Any other takes a pass over the column.
     found = table.rows(f"FROM ({keys} LIMIT 1000) WHERE key = {literal(path)} LIMIT 1")
     found = found or table.rows(f"SELECT DISTINCT key FROM ({keys}) ORDER BY key")
-    return {key: Cell(f"json_extract({cell.sql}, {_pointer(key)})", "JSON") for (key,) in found}
+    return {key: Cell(f"json_extract({cell.sql}, {pointer(key)})", "JSON") for (key,) in found}
 
 
 def _element(cell: Cell, step: re.Match[str]) -> Cell:
     if index := step[1] or step[2]:
         return Cell(f"json_extract({cell.sql}, '$[{index}]')", "JSON")
-    test = f"json_extract_string(item, {_pointer(step[3])}) = {literal(step[4])}"
+    test = f"json_extract_string(item, {pointer(step[3])}) = {literal(step[4])}"
     return Cell(f"list_filter(json_extract({cell.sql}, '$[*]'), lambda item: {test})[1]", "JSON")
-
-
-def _pointer(key: str) -> str:
-    return literal("/" + key.replace("~", "~0").replace("/", "~1"))

@@ -15,6 +15,11 @@ def literals(texts: Iterable[str]) -> str:
     return ", ".join(map(literal, texts))
 
 
+def pointer(key: str) -> str:
+    """The JSON pointer to a member, whatever its name holds."""
+    return literal("/" + key.replace("~", "~0").replace("/", "~1"))
+
+
 def identifier(name: str) -> str:
     return '"' + name.replace('"', '""') + '"'
 

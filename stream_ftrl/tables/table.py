@@ -8,6 +8,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
+from stream_ftrl.batches import Blobs
 from stream_ftrl.errors import SettingsError, StreamFtrlError
 from stream_ftrl.files.opening import expand
 from stream_ftrl.tables.arrow import StreamError, column_batches
@@ -86,6 +87,10 @@ class SqlTable:
         """Arrays and `Blobs`, a batch at a time. End or close it before another query."""
         with self.reading():
             yield from column_batches(self.database.sql(query), rows)
+
+    def texts(self, query: str) -> Blobs:
+        """All of a query's one column of text."""
+        return Blobs.joined([Blobs.blank(0), *(texts for (texts,) in self.batches(query))])
 
     def rows(self, query: str) -> list[tuple[Any, ...]]:
         with self.reading():

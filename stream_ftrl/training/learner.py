@@ -111,11 +111,8 @@ class Learner:
         self.centring = Centring(centred)
         self.evaluator = Evaluator(settings.metrics.window, evaluated)
         self.presence = Presence(list(dict.fromkeys([*self.spec.listed, *settings.metrics.slices])))
-        fields_of, self._window = self.spec.fields, settings.metrics.window
-        self.slices = {
-            name: Slices(name, fields_of.get(name) or fields_of[ALL_OTHERS], self._window)
-            for name in settings.metrics.slices
-        }
+        self._window = settings.metrics.window
+        self.slices = {name: self._new_slices(name) for name in settings.metrics.slices}
         self.model.reserve_fields(map(field_id, sorted(self.spec.listed)))
         self.names = FieldNames(self._hasher, [*self.readings, *self.spec.listed])
 
@@ -156,8 +153,11 @@ class Learner:
         self.centring = Centring(purge(features, fields, self.model, self.centring.state()))
         self.forgotten, self._blocklist = forgotten, Blocklist(self.spec, forgotten)
         for name in features.keys() & self.slices:  # their metrics are labelled with values
-            field = fields.get(name) or fields[ALL_OTHERS]
-            self.slices[name] = Slices(name, field, self._window)
+            self.slices[name] = self._new_slices(name)
+
+    def _new_slices(self, name: str) -> Slices:
+        fields = self.spec.fields
+        return Slices(name, fields.get(name) or fields[ALL_OTHERS], self._window)
 
     def learn(self, hashed: HashedBatch) -> LearntBatch:
         examples, features, faults, skipped_labels = hashed
@@ -202,13 +202,10 @@ class Learner:
         )
 
     def scales(self) -> dict[str, tuple[float, float]]:
-        return dict(sorted((self.name_of(n), pair) for n, pair in self.model.scales().items()))
+        return dict(sorted((self.names.of(n), pair) for n, pair in self.model.scales().items()))
 
     def half_lives(self) -> dict[str, float]:
-        return dict(sorted((self.name_of(n), each) for n, each in self.model.half_lives().items()))
-
-    def name_of(self, field: int | None) -> str:
-        return self.names.of(field)
+        return dict(sorted((self.names.of(n), each) for n, each in self.model.half_lives().items()))
 
     def _warn_of_many_fields(self) -> None:
         ids = self.model.scales().keys()

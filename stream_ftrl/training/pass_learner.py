@@ -7,7 +7,7 @@ import numpy as np
 from stream_ftrl.batches import NO_ROWS, Examples, Floats, LabelledRows, Span
 from stream_ftrl.config.settings import Settings
 from stream_ftrl.evaluation.quality import Evaluator, Quality
-from stream_ftrl.evaluation.served import ServedModel
+from stream_ftrl.evaluation.served import ServedVersions
 from stream_ftrl.evaluation.timetable import Round, Timetable
 from stream_ftrl.model.probes import probe_weights
 from stream_ftrl.training.learner import Learner, LearntBatch, Restored
@@ -17,14 +17,14 @@ class PassLearner(Learner):
     def __init__(
         self,
         settings: Settings,
-        skips: Sequence[Span] = (),
+        skips: Sequence[Span],
         restored: Restored | None = None,
         timetable: Timetable | None = None,
     ) -> None:
         """Without a `timetable`, examples are judged by their progressive predictions."""
         super().__init__(settings, skips, restored)
         self._timetable, self._judge, self._probed = timetable, Evaluator(1), 0
-        self._versions = timetable and ServedModel(self.model, self.centring, timetable)
+        self._versions = timetable and ServedVersions(self.model, self.centring, timetable)
 
     def finish(self) -> LearntBatch:
         """Learn the examples that are still held."""
@@ -37,7 +37,7 @@ class PassLearner(Learner):
 
     def importance(self) -> dict[str, float]:
         added = sorted(self.model.importance().items(), key=lambda item: -item[1])
-        return {self.name_of(field): loss for field, loss in added}
+        return {self.names.of(field): loss for field, loss in added}
 
     def _predict_and_learn(self, rows: LabelledRows) -> tuple[Floats, Floats]:
         if self._timetable:

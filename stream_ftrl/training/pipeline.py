@@ -1,5 +1,7 @@
-"""The whole flow. `run`, `train`, `replay`, `compare` and `demo` differ only in the feed that they
-hand in, and in who observes. Each stage has a thread, and no result depends on where a batch ends.
+"""The whole flow. `run`, `train`, `replay`, `fit`, `compare` and `demo` differ only in the feed
+that they hand in, and in who observes.
+
+Each stage has a thread, and no result depends on where a batch ends.
 """
 
 from collections import deque
