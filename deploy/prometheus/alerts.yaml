@@ -23,9 +23,8 @@ groups:
         expr: |
           (
             group by (model) (last_over_time(stream_ftrl_info{role=~"run|train"}[1h]))
-            or group by (model) (stream_ftrl_info{role="join"})
             or group by (model) (last_over_time(stream_ftrl_info{role=~"run|train"}[7d]))
-            and on (model) stream_ftrl_serve_version
+            and on (model) (stream_ftrl_serve_version or stream_ftrl_info{role="join"})
           ) unless on (model) stream_ftrl_info{role=~"run|train"}
           or on () (absent(stream_ftrl_info{role=~"run|train"}) and on () up{job="stream-ftrl"})
         for: 5m

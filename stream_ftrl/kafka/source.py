@@ -84,6 +84,12 @@ class TopicSource:
         self._places[self.numbers] = np.arange(len(self.numbers))
         self._read_only(np.ones_like(self._reading))
 
+    def clear(self) -> None:
+        """Give up all partitions."""
+        self._read_only(np.zeros_like(self._reading))
+        self.numbers, self.positions, self.ends, self._starts = np.zeros((4, 0), np.int64)
+        self._reading, self._last_read = self._reading[:0], self._last_read[:0]
+
     def throttle(self, queued: Ints, blocking: Bools) -> None:
         """Pausing throws away what was fetched ahead, so a partition stays paused for a while."""
         most = _QUEUED // len(queued) + 1

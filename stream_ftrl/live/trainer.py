@@ -51,6 +51,7 @@ class Trainer:
         self._offered: Mark | None = None
         self._copying_model = self._reading_all = False
         """A checkpoint and a reading of all the weights take much memory, so they take turns."""
+        self._checkpoint_due = self._checkpoints_turn = False
         plan = Plan.of(settings, start, outputs.found, loaded)
         plan.announce()
         outputs.publisher.withdraw_fresh_layer(clock.now())
@@ -94,20 +95,24 @@ class Trainer:
     def _write(self) -> None:
         outputs = self._outputs
         if outputs.publishing.idle():
+            self._checkpoints_turn |= self._reading_all
             self._reading_all = False
-            has_memory = not self._copying_model or self._changes_known_since()
+            taken = self._copying_model or (self._checkpoint_due and self._checkpoints_turn)
+            has_memory = not taken or self._changes_known_since()
             if has_memory and self._may_publish() and self._publish_timer.due():
                 self._publish()
         if outputs.checkpointing.idle():
             self._copying_model = outputs.has_room
+            self._checkpoint_due = self._checkpoint_due or self._checkpoint_timer.due()
             if self._requests.waiting:
                 outputs.publishing.wait()
                 self._requests.apply(self._obey)
                 self._checkpoint()
             elif outputs.has_room:
                 self._checkpoint()
-            elif self._polled and not self._reading_all and self._checkpoint_timer.due():
+            elif self._polled and not self._reading_all and self._checkpoint_due:
                 self._copying_model = True
+                self._checkpoint_due = self._checkpoints_turn = False
                 self._polled = False  # slow checkpoints must not crowd requests out
                 outputs.make_room(self._stages.pipeline.settled().model.stats().bytes)
             elif not self._polled or self._request_timer.due():

@@ -137,6 +137,7 @@ class WeightsReader:
     def __init__(self, log: Log, keep: Callable[[Version], Version] = lambda same: same) -> None:
         """What `keep` makes of each new version is served in its place."""
         self._log, self._keep = log, keep
+        self._kept: WeightsManifest | None = None
         self._position: int | None = None
         self._file, self._file_version = bytearray(), 0
         """What has come of the next version."""
@@ -155,6 +156,9 @@ class WeightsReader:
             self._position = stop  # or every poll would fetch that version again
             raise
         self._position = stop
+        if self.served and self.served.manifest != self._kept:
+            self.served = self.served._replace(version=self._keep(self.served.version))
+            self._kept = self.served.manifest
         return self.served
 
     def load(self, manifest: WeightsManifest) -> PublishedVersion | None:
@@ -215,7 +219,7 @@ class WeightsReader:
                 if manifest == until:
                     break
         if tip and base and tip is not self.served:
-            version = self._keep(Version(tip.version.header, base.updated(deltas)))
+            version = Version(tip.version.header, base.updated(deltas))
             self.served = PublishedVersion(tip.manifest, version)
         self.newest = newest
 

@@ -25,6 +25,17 @@ _LARGE, _SMALL = ("linear", "factors"), ("corrections", "evidence")
 
 def store(version: Version, path: Path) -> Version:
     """Returns the version as it is mapped, so that the caller can drop its own copy."""
+    needed = _files_of(path)  # on failure, since what is half done would keep a full disk full
+    try:
+        needed = _write_version(version, path)
+    finally:
+        for file in _files_of(path) - needed:
+            file.unlink()  # whoever has mapped it keeps it
+    return load(path, version)
+
+
+def _write_version(version: Version, path: Path) -> set[Path]:
+    """Returns the files of its bases."""
     header, weights = version.header, version.weights.layered()
     arrays: State = {"bias": np.array([weights.bias])}
     notes = {"header": header.text(has_corrections=False, has_overflow=False).decode()}
@@ -38,10 +49,11 @@ def store(version: Version, path: Path) -> Version:
     for name in _SMALL:
         arrays |= nest(name, getattr(weights, name)._asdict())
     _write(path, pieces(arrays, notes))
-    for file in path.parent.iterdir():
-        if file.name.rsplit(".", 2)[::2] == [path.name, "base"] and file.name not in notes.values():
-            file.unlink()  # whoever has mapped it keeps it
-    return load(path, version)
+    return {path.with_name(notes[name]) for name in _LARGE}
+
+
+def _files_of(path: Path) -> set[Path]:
+    return {file for file in path.parent.iterdir() if file.name.startswith(f"{path.name}.")}
 
 
 def load(path: Path, previous: Version | None = None) -> Version:

@@ -6,7 +6,7 @@ happens to it holds up the exact examples.
 
 import logging
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from stream_ftrl.batches import Side
@@ -37,7 +37,9 @@ class _NearTheHead(Takeover):
         super().__init__(settings, feeds, start, accept_gap=True)
         self._history = history
 
-    def open(self, committed: dict[int, Progress | None]) -> tuple[dict[int, Progress], TopicFeed]:
+    def open(
+        self, committed: dict[int, Progress | None], heed: Callable[[], None]
+    ) -> tuple[dict[int, Progress], TopicFeed]:
         oldest, grace = wall_time() - self._history, self._settings.join.grace
         self._start = max(self._start, oldest)
         shown = self._feeds.extents()[Side.IMPRESSIONS]
@@ -47,7 +49,7 @@ class _NearTheHead(Takeover):
             if at and at.clock < oldest:
                 offset, item = max((at.offset, at.item), (offsets[slot], 0))
                 known[slot] = at._replace(offset=offset, item=item, clock=oldest)
-        return super().open(known)
+        return super().open(known, heed)
 
 
 class EarlyWorker(Worker):

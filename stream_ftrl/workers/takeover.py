@@ -1,6 +1,7 @@
 """Where a worker goes on in the partitions that it has been assigned."""
 
 import logging
+from collections.abc import Callable
 
 import numpy as np
 
@@ -28,7 +29,9 @@ class Takeover:
         self._start, self._accept_gap = start, accept_gap
         self.share = Share(settings, feeds)
 
-    def open(self, committed: dict[int, Progress | None]) -> tuple[dict[int, Progress], TopicFeed]:
+    def open(
+        self, committed: dict[int, Progress | None], heed: Callable[[], None]
+    ) -> tuple[dict[int, Progress], TopicFeed]:
         """Each partition's progress, or else its start, and a join from there."""
         assigned = {number: at or self._last_mark(number) for number, at in committed.items()}
         extents, grace = self._feeds.extents(), self._settings.join.grace
@@ -50,7 +53,7 @@ class Takeover:
         span = Span(min(at.clock for at in progress.values()))
         own = np.array([(slot, at.offset, at.item) for slot, at in progress.items()]).T
         replaced = {name for at in assigned.values() if at for name in _replaced(extents, at)}
-        alike = self.share.choose(progress, min(times))
+        alike = self.share.choose(progress, min(times), heed)
         assignment = Assignment(own[0], own[1], own[2], min(times), alike)
         return progress, self._feeds.at(span, replaced, assignment)
 

@@ -8,6 +8,7 @@ import logging
 import threading
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 from itertools import repeat
 
 import msgspec
@@ -89,13 +90,14 @@ class Worker:
                     )
                     self._member.abandon()
         finally:
+            self._takeover.share.close()
             self._member.close()
 
     def _work(self, share: dict[int, Progress | None], stop: threading.Event) -> None:
         log.info("%s the partitions %s", self._DOING, ", ".join(map(str, share)))
         partitions = self._match_partitions()
-        (progress, feed), join = self._takeover.open(share), self._settings.join
-        watch = TopicWatch(self._settings.client, feed.topics, join.idle_timeout)
+        progress, feed = self._takeover.open(share, partial(self._heed, stop))
+        watch = TopicWatch(self._settings.client, feed.topics, self._settings.join.idle_timeout)
         follower = Follower(feed, watch, self._settings, SYSTEM_CLOCK)
         speedometer, timer, clicks = Speedometer(), Timer(_COMMIT_INTERVAL), np.zeros(2)
         diagnosis = Diagnosis(feed.stats())
@@ -118,10 +120,16 @@ class Worker:
                         new = (totals - clicks) / [partitions, len(share)]
                         self._commit(progress, follower, *new)
                         committed, clicks = (progress, follower.caught_up), totals
+                        self._takeover.share.reconsider(feed.clock)
                     self._review(follower, diagnosis, speedometer)
         finally:
             watch.close()
             feed.close()
+
+    def _heed(self, stop: threading.Event) -> None:
+        self._member.check_assignment()
+        if stop.is_set():
+            raise AssignmentLostError("the worker is stopping")
 
     def _review(self, follower: Follower, diagnosis: Diagnosis, speedometer: Speedometer) -> None:
         diagnosis.review(stats := self._takeover.share.stats(follower.feed))

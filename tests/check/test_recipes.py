@@ -107,7 +107,8 @@ def test_deleted_rows_and_their_tombstones_are_not_malformed(deployment, capsys)
     assert counts["malformed"] == report["clicks"]["malformed"] == 0
 
     bare = {side: {"topic": tree[side]["topic"]} for side in ("impressions", "clicks")}
-    deployment.config.write_text(yaml.safe_dump(bare | {"name": "a", "kafka": tree["kafka"]}))
+    bare |= {"name": "a", "kafka": tree["kafka"], "features": {"*": "category"}}
+    deployment.config.write_text(yaml.safe_dump(bare))
     capsys.readouterr()
     check(deployment.config, draft=True)
     drafted = yaml.safe_load(capsys.readouterr().out)

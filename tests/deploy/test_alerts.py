@@ -42,7 +42,7 @@ CASES = {
         [
             (OTHER_TRAINER, "1x120", "1x120"),
             ('info{role="join"}', "1x120", "1x120"),
-            ('info{role="train"}', "stale", "1x120"),
+            ('info{role="train"}', "1x10 stale", "stale"),  # or they feed another model
         ],
     ),
     "TrainerGone: never started": (

@@ -1,6 +1,7 @@
 """The live loop, in memory."""
 
 import json
+import threading
 
 import numpy as np
 import pytest
@@ -28,6 +29,29 @@ def test_checkpoints_and_versions_come_at_their_intervals():
     version = rig.scorer.version
     assert rig.run(50).scorer.version == version + 5
     assert rig.status.phase == "learning"
+
+
+def test_slow_readings_of_all_the_weights_leave_checkpoints_their_turn():
+    rig = Rig("model.expiry=1m", id_lifetime=2000).start().run(120)
+    outputs, offer, done = rig.outputs, rig.outputs.publisher.offer, threading.Semaphore(0)
+    outputs.publisher.offer = lambda *version: done.acquire() and offer(*version)
+
+    def turn():
+        """Each version lasts until the next is due."""
+        if rig.clock.time % (10 * SECOND) == 0 and not outputs.publishing.idle():
+            done.release()
+            outputs.publishing.wait()
+        for _ in range(4):
+            rig.trainer.step()
+            outputs.checkpointing.wait()
+
+    rig.turn, generation, version = turn, rig.checkpoint.generation, rig.scorer.version
+    try:
+        rig.run(300)
+    finally:
+        done.release(2)
+    assert rig.checkpoint.generation >= generation + 4
+    assert rig.scorer.version >= version + 20
 
 
 def test_crashes_change_nothing():

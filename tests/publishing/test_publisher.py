@@ -290,3 +290,17 @@ def test_changes_alone_publish_what_the_whole_model_would(encoding):
             assert np.array_equal(ours.values, theirs.values)
         assert rig.publisher.stats().nonzero == served.flat().nonzero()
     assert kinds >= {True, False}
+
+
+def test_a_reader_keeps_only_the_version_that_it_serves():
+    rig, kept = Rig().warm(), []
+    rig.restart()
+    for _ in range(4):
+        rig.step(200)
+    reader = WeightsReader(rig.log, lambda version: kept.append(version.header.version) or version)
+    served = reader.poll().manifest.version
+    rig.step(200)
+    lost = b"chunk/%d/0" % (served - 1), b"chunk/%d/0" % (served + 1)
+    rig.log.entries = [entry for entry in rig.log.entries if entry.key not in lost]
+    assert reader.poll().manifest.version == served
+    assert kept == [served]

@@ -61,3 +61,20 @@ def test_mapped_versions_predict_alike_and_share_their_base(tmp_path):
     mapped.store(Version(header, weights(0)), path)
     assert not bases & set(tmp_path.iterdir())
     assert np.array_equal(Predictor(loaded.weights).predict(features), expected)
+
+
+def test_a_write_that_fails_leaves_only_the_last_version(tmp_path, monkeypatch):
+    rng, path, header = np.random.default_rng(0), tmp_path / "0", Header.of(SETTINGS, 1, 0, 0, 0)
+    version = Version(header, SortedWeights(0.5, drawn(rng, 80, 1), drawn(rng, 80, 4)))
+    mapped.store(version, path)
+    before, pieces = set(tmp_path.iterdir()), mapped.pieces
+
+    def without_room_for_the_last(arrays, notes=None):
+        yield from pieces(arrays)
+        if notes:
+            raise OSError("no space left")
+
+    monkeypatch.setattr(mapped, "pieces", without_room_for_the_last)
+    with pytest.raises(OSError, match="no space"):
+        mapped.store(version, path)
+    assert set(tmp_path.iterdir()) == before

@@ -12,7 +12,8 @@ from stream_ftrl.config.base import MINUTE, SECOND
 from stream_ftrl.feed.topics import JoinedTopics
 from stream_ftrl.join import frames
 from stream_ftrl.kafka.member import AssignmentLostError
-from stream_ftrl.workers.share import Share, placed
+from stream_ftrl.workers.samples import placed
+from stream_ftrl.workers.share import Share
 
 START, JAVA, C = 1_700_000_100_000, "murmur2_random", "consistent_random"
 CLICKS, BEACONS = frozenset({Side.CLICKS}), frozenset({Side.ONLY_IF})
@@ -106,6 +107,26 @@ def test_a_change_is_noticed_before_the_first_label_that_it_touches(
     with pytest.raises(AssignmentLostError):
         share.check(START + 6 * MINUTE)  # a window before the change
     assert share.choose([0, 1], START + MINUTE) == BEACONS
+
+
+def test_a_change_of_every_topics_partitioner_at_once_is_noticed(deployment):
+    log = Log(deployment).write(7, (C,) * 3)
+    share = log.share()
+    assert share.choose([0, 1], START) == BOTH
+    log.write(6, (JAVA,) * 3)
+    with pytest.raises(AssignmentLostError):
+        share.check(START + 6 * MINUTE)
+
+
+def test_the_group_is_heeded_and_a_retry_leaves_out_the_side_that_is_alike(deployment, monkeypatch):
+    monkeypatch.setattr("stream_ftrl.workers.share._RETRY", 0)
+    share, steps = Log(deployment).write(7, (JAVA, C, JAVA)).share(), []
+    assert share.choose([0, 1], START, lambda: steps.append(1)) == BEACONS
+    assert len(steps) >= 16
+    steps.clear()
+    share.reconsider(START)
+    assert len(steps) <= 8
+    share.check(START + MINUTE)
 
 
 def test_keys_are_placed_as_by_sets():

@@ -60,7 +60,7 @@ spec:
             - {name: kernels, mountPath: /tmp}
       volumes:
         - {name: config, configMap: {name: stream-ftrl}}
-        - {name: kernels, emptyDir: {sizeLimit: 256Mi}}
+        - {name: kernels, emptyDir: {sizeLimit: 2Gi}}  # with --workers, the weights too
 ---
 apiVersion: v1
 kind: Service
