@@ -12,7 +12,7 @@ from stream_ftrl.kafka.sender import Sender
 from stream_ftrl.simulate.traffic import Traffic
 from tests.harness import Deployment, Process, until
 
-EVENTS, PER_SECOND, PARTITIONS = 3_000_000, 2000, 8
+EVENTS, PER_SECOND, PARTITIONS = 10_000_000, 2000, 8
 
 
 class Cost(NamedTuple):

@@ -38,7 +38,7 @@ Properties = dict[str, Annotated[str, BeforeValidator(_property_text)]]
 class ExamplesSettings(Section):
     topic: str | None = None
     """Where `join` writes and `train` reads. Defaults to `NAME.examples`."""
-    keep: Literal["features", "all"] = "features"
+    fields: Literal["features", "all"] = "features"
     """What workers store of an event: `features`, with ids and the logged prediction, or `all`."""
     retention: Duration | None = Field(default=None, gt=0)
     """The longest that the topic may keep examples. Defaults to the input topics' shortest."""

@@ -96,7 +96,7 @@ class FieldCheck:
                 problem = f"the workers have written examples to {topic} without {names}"
                 if not self._tolerant:
                     raise SettingsError(
-                        f"{problem}. Give the workers these settings, or `examples.keep: all`. "
+                        f"{problem}. Give the workers these settings, or `examples.fields: all`. "
                         "Then begin after those examples, or start `train` once with --accept-gap "
                         "to learn them as they are."
                     )

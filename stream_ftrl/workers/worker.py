@@ -63,7 +63,7 @@ class Worker:
         self._takeover.check_owner()
         self._check_retention()
         self._trimmer, self._tag, self._listing = None, frames.WHOLE, b""
-        if settings.examples.keep == "features":
+        if settings.examples.fields == "features":
             stored, self._trimmer = StoredFields.of(settings), Trimmer(settings)
             self._tag, self._listing = stored.tag, msgspec.json.encode(stored)
         self._examples_id = self._examples_topic_id()

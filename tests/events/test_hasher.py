@@ -156,6 +156,7 @@ def test_the_limit_itself_is_allowed():
 
 def test_fuzzed_records_stay_in_bounds_and_are_judged_as_pythons_parser_does(tmp_path):
     checked = {**os.environ, "NUMBA_BOUNDSCHECK": "1", "NUMBA_CACHE_DIR": str(tmp_path)}
+    checked["NUMBA_OPT"] = "0"  # compiling takes far longer than the run
     fuzz = [sys.executable, "-m", "tests.events.fuzz", "15000"]
     result = subprocess.run(fuzz, env=checked, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr

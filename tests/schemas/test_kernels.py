@@ -40,6 +40,7 @@ def varint(number):
 @pytest.mark.parametrize("format", ["avro", "protobuf"])
 def test_generated_records_stay_in_bounds_and_are_read_as_the_oracle_does(format, tmp_path):
     checked = {**os.environ, "NUMBA_BOUNDSCHECK": "1", "NUMBA_CACHE_DIR": str(tmp_path)}
+    checked["NUMBA_OPT"] = "0"  # compiling takes far longer than the run
     fuzz = [sys.executable, "-m", "tests.schemas.fuzz", format, "60"]
     result = subprocess.run(fuzz, env=checked, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr

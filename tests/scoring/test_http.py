@@ -64,7 +64,12 @@ def test_answers_through_curl_equal_the_python_scorers(server, program):
 
 @pytest.mark.parametrize(
     "client",
-    ["java Post.java", "go run post.go", "node post.mjs", f"{sys.executable} post.py"],
+    [
+        "java Post.java",
+        "go run -tags=netgo -gcflags=all=-N post.go",
+        "node post.mjs",
+        f"{sys.executable} post.py",
+    ],
     ids=["java", "go", "node", "python"],
 )
 def test_stock_clients_are_answered(server, program, client):

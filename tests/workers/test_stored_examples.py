@@ -47,7 +47,7 @@ def test_keeping_more_is_a_choice(deployment):
     events = load(deployment)
     deployment.cluster.ensure_topic(f"{deployment.name}.examples", 3, {"retention.ms": 90 * DAY})
     assert "longer than the input topics" in deployment.cli("join", code=2).stderr
-    deployment.configure(examples={"keep": "all", "retention": "90d"})
+    deployment.configure(examples={"fields": "all", "retention": "90d"})
     assert stored(deployment, deployment.start("join"))[0] == events[0]
 
 
