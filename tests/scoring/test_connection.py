@@ -11,6 +11,7 @@ import uvicorn
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 
+from stream_ftrl.errors import SettingsError
 from stream_ftrl.scoring.http import connection
 from stream_ftrl.scoring.http.connection import Connection, listen
 from tests.harness import until
@@ -119,3 +120,10 @@ def test_answers_are_not_held_back_for_an_ack(server):
     assert answer(server.send(SOUND)) == b"hi"
     accepted = next(iter(server.connections)).transport.get_extra_info("socket")
     assert accepted.getsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY)
+
+
+def test_a_port_that_is_taken_names_the_flag():
+    with listen("127.0.0.1", 0) as first:
+        port = first.getsockname()[1]
+        with pytest.raises(SettingsError, match=rf":{port}: Address already in use\. .*--port"):
+            listen("127.0.0.1", port)

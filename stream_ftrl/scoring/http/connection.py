@@ -9,6 +9,8 @@ from typing import Any, ClassVar
 import httptools
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol, RequestResponseCycle
 
+from stream_ftrl.errors import SettingsError
+
 STALL_SECONDS, IDLE_SECONDS = 10.0, 75
 _PROGRESS_BYTES = 2**14  # of a body, which earn it more time
 _MOST_HEAD_BYTES = 2**20
@@ -16,7 +18,13 @@ _MOST_HEAD_BYTES = 2**20
 
 def listen(host: str, port: int) -> socket.socket:
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
-    listener = socket.create_server((host, port), family=family, backlog=2048)
+    try:
+        listener = socket.create_server((host, port), family=family, backlog=2048)
+    except OSError as error:
+        cause = str(error.strerror).partition(" (while attempting")[0]
+        raise SettingsError(
+            f"cannot serve on {host}:{port}: {cause}. Change --host or --port."
+        ) from None
     # Connections inherit it. An answer is two writes, and the second would wait 40 ms for an ACK.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     return listener
