@@ -57,7 +57,8 @@ def expand(patterns: Sequence[Path]) -> list[Path]:
             continue  # a shell has expanded `export/*`
         found = [file for match in _matches(pattern) for file in _files_in(match)]
         if not found:
-            raise SettingsError(f"cannot read {pattern}: No such file")
+            cause = "the folder holds no data files" if pattern.is_dir() else "No such file"
+            raise SettingsError(f"cannot read {pattern}: {cause}")
         files |= {file.resolve(): file for file in found}
     if patterns and not files:
         raise SettingsError(f"{patterns[0]} and the other files are markers, which hold no data")
