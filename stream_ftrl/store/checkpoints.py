@@ -89,7 +89,12 @@ class Checkpoints:
                 return manifest
         there = ", ".join(str(manifest.generation) for manifest in self.manifests())
         wanted = "checkpoint" if generation is None else f"checkpoint of generation {generation}"
-        raise StreamFtrlError(f"there is no {wanted}." + (there and f" These are kept: {there}."))
+        if there:
+            raise StreamFtrlError(f"there is no {wanted}. These are kept: {there}.")
+        raise StreamFtrlError(
+            f"there is no {wanted}. "
+            "A trainer writes one every checkpoints.interval, and when it stops."
+        )
 
     def load(self, manifest: CheckpointManifest) -> Checkpoint:
         entries = self._log.read(manifest.offsets[0], manifest.offsets[-1] + 1)

@@ -109,6 +109,11 @@ def test_the_first_of_recent_hours_and_days_stay():
         Checkpoints(log).find(5)
 
 
+def test_a_model_without_checkpoints_is_told_when_one_comes():
+    with pytest.raises(StreamFtrlError, match=r"no checkpoint\. .*checkpoints\.interval"):
+        Checkpoints(MemoryLog()).find()
+
+
 def test_a_request_is_handed_out_until_a_checkpoint_records_it():
     log, _ = three()
     [offset] = log.append([(b"request/a", msgspec.json.encode(Request("freeze")))])
