@@ -25,10 +25,13 @@ def bounded_feed(
     clicks: Sequence[Path] = (),
     only_if: Sequence[Path] = (),
     examples: bool = False,
+    quiet: bool = False,
 ) -> Feed:
+    """`quiet` is for a second feed of a span, whose start the first has remarked on."""
     if not (impressions or clicks or only_if):
         topics = MergedTopics if examples else JoinedTopics
-        return topics(settings, InputTopics.connect(settings.client), bounds).start(bounds.span)
+        feeds = topics(settings, InputTopics.connect(settings.client), bounds)
+        return (feeds.at if quiet else feeds.start)(bounds.span)
     if not (impressions and clicks) or examples:
         raise SettingsError("give both --impressions and --clicks, and not --examples with them")
     settings = settings.for_files(only_if_given=bool(only_if))

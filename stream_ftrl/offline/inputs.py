@@ -90,7 +90,7 @@ def open_log(settings: Settings, span: LogSpan, served: bool, fork_from: str | N
         if span.examples or not all(map(Path.is_file, span.files)):
             _leave_layer_out("the examples topic" if span.examples else "a pipe")
         else:
-            early = partial(bounded_feed, settings.early(), bounds, *files)
+            early = partial(bounded_feed, settings.early(), bounds, *files, quiet=True)
     return PassInput(
         bounded_feed(settings, bounds, *files, span.examples), served, fork, skips, early
     )

@@ -87,7 +87,9 @@ def test_starts_outside_the_log_and_empty_partitions_get_a_clear_answer(deployme
 
     delete_records(deployment, deployment.impressions.name)
     deployment.load(6000, events_per_second=10, start=START + HOUR)
-    warning = deployment.cli("replay", "--from", at(0), "--flush").stderr
+    fresh = "--set", "fresh.enabled=true"  # which reads the span a second time
+    warning = deployment.cli("replay", "--from", at(0), "--flush", *fresh).stderr
+    assert warning.count("Starting at its oldest") == 1
     assert (
         f"retention has deleted what came before. Starting at its oldest, from {at(60)}" in warning
     )
