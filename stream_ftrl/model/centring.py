@@ -7,13 +7,14 @@ is predicted again. They are drawn in proportion to their predicted clicks, and 
 
 import math
 from collections import deque
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
-from stream_ftrl.batches import NO_ROWS, Features, Floats, Ints, LabelledRows, State
+from stream_ftrl.batches import EXEMPT, NO_ROWS, Features, Floats, Ints, LabelledRows, State
 from stream_ftrl.kernels import kernel
+from stream_ftrl.model.level import LearntRows, expected_weights
 from stream_ftrl.model.model import Model
 from stream_ftrl.model.workspace import entries_of
 
@@ -21,15 +22,20 @@ _SPANS = (500, 2000)  # in clicks. The shorter is for a rate that moves.
 _SIGMAS = 4.0
 _ROWS_A_CLICK, _MOST_ROWS, _MOST_DRAWS = 2, 12_000, 8
 _ANCHORS = 32
-_MOST_SHIFT = 2.0
+_TRUST = 0.5  # with sampling, the shift is about as noisy as the level that it corrects
 _WHOLE = 2**32  # chances are summed as integers, so that no draw depends on where a batch ends
 
 
-class _Sample(NamedTuple):
-    features: Features
-    weights: NDArray[np.float64]
-    """How many impressions each row stands for."""
-    clicks_before: Ints
+_ROW = np.dtype(
+    [
+        ("weight", "f8"),  # how many impressions it stands for
+        ("expected_weight", "f8"),
+        ("progressive", "f8"),
+        ("clicks_before", "i8"),
+        ("predicted_before", "u8"),  # in parts of _WHOLE. It may wrap around.
+    ]
+)
+_Sample: TypeAlias = tuple[Features, NDArray[np.void]]
 
 
 class _Draw(NamedTuple):
@@ -37,54 +43,72 @@ class _Draw(NamedTuple):
 
     batch: Features
     rows: Ints
-    weights: NDArray[np.float64]
-    clicks_before: Ints
+    notes: NDArray[np.void]
 
     def newest(self, clicks: int, most: int) -> "_Draw":
-        first = max(int(self.clicks_before.searchsorted(clicks)), len(self.rows) - most)
-        return _Draw(
-            self.batch, self.rows[first:], self.weights[first:], self.clicks_before[first:]
-        )
+        first = max(int(self.notes["clicks_before"].searchsorted(clicks)), len(self.rows) - most)
+        return _Draw(self.batch, self.rows[first:], self.notes[first:])
 
 
 class Centring:
     def __init__(self, state: State | None = None) -> None:
-        self._copied = _Sample(NO_ROWS.features, np.zeros(0), NO_ROWS.clocks)
+        self._copied = NO_ROWS.features, np.zeros(0, _ROW)
         self._draws = deque[_Draw]()
-        self._clicks = self._chances = 0
+        self._clicks = self._chances = self._predicted = 0
+        self._negative_weight = np.ones(1, np.float32)
         if state:
             features = Features._make(state[name].copy() for name in Features._fields)
-            self._copied = _Sample(features, *(state[name].copy() for name in _Sample._fields[1:]))
-            self._clicks, self._chances = state["totals"].tolist()
+            self._copied = features, state["notes"].copy().view(_ROW)
+            self._clicks, self._chances, self._predicted = state["totals"].tolist()
+            self._negative_weight = state["negative_weight"].copy()
 
     def add(self, rows: LabelledRows, progressive: Floats) -> None:
         if not rows.size:
             return
-        chances = np.minimum(_ROWS_A_CLICK * rows.weights * progressive, 1) * _WHOLE
+        expected = self._expected_weights(rows, progressive)
+        chances = np.minimum(_ROWS_A_CLICK * expected * progressive, 1) * _WHOLE
         sums = np.cumsum(steps := chances.astype(np.int64)) + self._chances
         clicks = np.cumsum(rows.labels) + self._clicks
+        own = (rows.weights * progressive * _WHOLE).astype(np.uint64)
+        predicted = np.cumsum(own) + np.uint64(self._predicted)
         self._clicks, self._chances = int(clicks[-1]), int(sums[-1]) % _WHOLE
+        self._predicted = int(predicted[-1])
         before, oldest = clicks - rows.labels, self._clicks - _SPANS[-1]
         drawn = np.flatnonzero((sums & _WHOLE - 1 < steps) & (before >= oldest))
         if len(drawn):
-            weights = rows.weights[drawn] * (_WHOLE / steps[drawn])
-            self._draws.append(_Draw(rows.features, drawn, weights, before[drawn]))
-        while self._draws and self._draws[0].clicks_before[-1] < oldest:
+            notes = np.empty(len(drawn), _ROW)
+            notes["weight"] = rows.weights[drawn] * (_WHOLE / steps[drawn])
+            notes["expected_weight"] = expected[drawn] * (_WHOLE / steps[drawn])
+            notes["progressive"], notes["clicks_before"] = progressive[drawn], before[drawn]
+            notes["predicted_before"] = predicted[drawn] - own[drawn]
+            self._draws.append(_Draw(rows.features, drawn, notes))
+        while self._draws and self._draws[0].notes["clicks_before"][-1] < oldest:
             self._draws.popleft()
         if len(self._draws) >= _MOST_DRAWS:
             self._sample()
 
+    def _expected_weights(self, rows: LabelledRows, progressive: Floats) -> Floats:
+        """The rate of sampling is that of the last row which was not exempt."""
+        sampled = rows.draws != EXEMPT
+        known = np.append(self._negative_weight, rows.weights[sampled])
+        self._negative_weight, negative = known[-1:].copy(), known[np.cumsum(sampled)]
+        return np.asarray(expected_weights(negative, progressive))
+
     def recentre(self, model: Model) -> float:
         """Returns the shift. The model's answers keep that level until the next call."""
-        features, weights, clicks_before = self._sample()
+        features, notes = self._sample()
         if not (features.size and self._clicks):
             return 0.0
         predictions = model.predict(features).astype(np.float64)
         odds, shifts = predictions / (1 - predictions), list[tuple[float, float]]()
         for span in _SPANS:
-            first = min(int(clicks_before.searchsorted(self._clicks - span)), features.size - 1)
-            clicks = max(self._clicks - int(clicks_before[first]), 0.5)
-            shift = _shift_to(clicks, odds[first:], weights[first:])
+            first = int(notes["clicks_before"].searchsorted(self._clicks - span))
+            own = notes[min(first, features.size - 1) :]
+            clicks = max(self._clicks - int(own["clicks_before"][0]), 0.5)
+            predicted = (self._predicted - int(own["predicted_before"][0])) % 2**64 / _WHOLE
+            weights = own["weight"], own["expected_weight"]
+            learnt = LearntRows(own["progressive"], odds[-len(own) :], *weights)
+            shift = learnt.shift(clicks, predicted, _TRUST)
             if any(abs(shift - newer) > margin for newer, margin in shifts):
                 break  # the true rate has moved, and the older clicks would hold the level back
             shifts.append((shift, _SIGMAS / math.sqrt(clicks)))
@@ -94,18 +118,20 @@ class Centring:
 
     def share_with(self, field: int) -> float:
         """About that of the recent clicks which have the field."""
-        features = self._sample().features
+        features = self._sample()[0]
         return len(np.unique(features.of_field(field)[1])) / max(features.size, 1)
 
     def state(self) -> State:
-        features, weights, clicks_before = self._sample()
-        totals = np.array([self._clicks, self._chances])
-        columns = {"weights": weights, "clicks_before": clicks_before, "totals": totals}
-        return features._asdict() | columns
+        features, notes = self._sample()
+        return features._asdict() | {
+            "notes": notes.view(np.uint8),
+            "totals": np.array([self._clicks, self._chances, self._predicted], np.uint64),
+            "negative_weight": self._negative_weight,
+        }
 
     def _sample(self) -> _Sample:
-        features, weights, clicks_before = self._copied
-        self._draws.appendleft(_Draw(features, np.arange(features.size), weights, clicks_before))
+        features, notes = self._copied
+        self._draws.appendleft(_Draw(features, np.arange(features.size), notes))
         kept, room = list[_Draw](), _MOST_ROWS
         while self._draws:
             kept.insert(0, self._draws.pop().newest(self._clicks - _SPANS[-1], room))
@@ -115,13 +141,13 @@ class Centring:
 
 
 def _copied(draws: list[_Draw]) -> _Sample:
-    batches, rows, weights, clicks_before = zip(*draws, strict=True)
+    batches, rows, notes = zip(*draws, strict=True)
     sizes = [each.batch.starts[each.rows + 1] - each.batch.starts[each.rows] for each in draws]
     starts = np.cumsum(np.concatenate([[0], *sizes]))
     features, at = Features.empty(0, starts[-1])._replace(starts=starts), 0
     for batch, its_rows in zip(batches, rows, strict=True):
         at = _copy_entries(batch, its_rows, features, at)
-    return _Sample(features, np.concatenate(weights), np.concatenate(clicks_before))
+    return features, np.concatenate(notes)
 
 
 @kernel
@@ -133,15 +159,3 @@ def _copy_entries(source: Features, rows: Ints, target: Features, at: int) -> in
             target.interacts[place] = source.interacts[entry]
             target.fields[place] = source.fields[entry]
     return at
-
-
-def _shift_to(clicks: float, odds: NDArray[np.float64], weights: NDArray[np.float64]) -> float:
-    """Newton's method, on the log of the predicted clicks."""
-    shift = 0.0
-    for _ in range(4):
-        misses = 1 / (1 + odds * math.exp(shift))
-        predicted = weights * (1 - misses)
-        total = float(predicted.sum())
-        shift += math.log(clicks / total) * total / float((predicted * misses).sum())
-        shift = min(max(shift, -_MOST_SHIFT), _MOST_SHIFT)
-    return shift

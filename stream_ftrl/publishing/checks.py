@@ -25,6 +25,7 @@ from stream_ftrl.publishing.label_sample import (
     moved_by,
     odds_apart,
     predict_all,
+    progressive_of,
     scales,
 )
 from stream_ftrl.scoring.predictor import Predictor
@@ -103,10 +104,10 @@ def judge(
 
     predictions = predict_all(candidate, [batch.rows.features for batch in batches])
     predictions = moved_by(predictions, -shift)
-    progressive = np.concatenate([batch.predictions for batch in batches], dtype=np.float64)
+    progressive = progressive_of(batches)
     tolerance = settings.max_loss_increase
     return (
-        _miscalibration(sample, predictions, settings.max_miscalibration)
+        _miscalibration(sample, predictions, progressive, settings.max_miscalibration)
         # The weights, and the learner on examples that neither had seen.
         or _worse(sample, predictions, rival, size, rival_name, tolerance)
         or _worse(sample, progressive, rival, unseen, rival_name, tolerance)
@@ -168,9 +169,12 @@ def _label_shift(
     return None
 
 
-def _miscalibration(whole: LabelSample, predictions: Column, factor: float) -> Refusal | None:
+def _miscalibration(
+    whole: LabelSample, predictions: Column, progressive: Column, factor: float
+) -> Refusal | None:
     for size in scales(len(predictions)):
-        sample, expected = whole.newest(size), predictions[-size:]
+        sample, learnt = whole.newest(size), predictions[-size:]
+        expected = moved_by(learnt, sample.optimism(learnt, progressive[-size:]))
         if sample.is_miscalibrated(expected, factor):
             mean, rate = sample.mean(expected), sample.click_rate
             detail = f"it predicts a click rate of {mean:.2%} where {rate:.2%} is observed"

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from stream_ftrl.batches import Bools, Features
 from stream_ftrl.evaluation.quality import losses
+from stream_ftrl.model.level import LearntRows, expected_weights
 from stream_ftrl.publishing.evidence import EvidenceBatch
 from stream_ftrl.scoring.predictor import Predictor
 
@@ -48,6 +49,12 @@ class LabelSample(NamedTuple):
             if abs(step) < 1e-4:
                 break
         return offset
+
+    def optimism(self, predictions: Column, progressive: Column) -> float:
+        """Of a model that has learnt these rows: add it to the logits to get its true level."""
+        now, before = np.clip([predictions, progressive], _EPSILON, 1 - _EPSILON)
+        expected = expected_weights(self.weights.max(), before)
+        return LearntRows(before, now / (1 - now), self.weights, expected).optimism()
 
     def mean(self, column: Column) -> float:
         return float(np.average(column, weights=self.weights))
@@ -93,3 +100,7 @@ def odds_apart(one: float, other: float) -> float:
     """The factor, 1 or more, between the odds of two rates."""
     odds = [(rate + _EPSILON) / (1 - rate + _EPSILON) for rate in (one, other)]
     return max(odds) / min(odds)
+
+
+def progressive_of(batches: list[EvidenceBatch]) -> Column:
+    return np.concatenate([batch.predictions for batch in batches], dtype=np.float64)

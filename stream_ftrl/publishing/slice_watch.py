@@ -20,6 +20,7 @@ from stream_ftrl.publishing.label_sample import (
     moved_by,
     odds_apart,
     predict_all,
+    progressive_of,
     scales,
 )
 from stream_ftrl.publishing.slice_counts import ALL
@@ -128,6 +129,7 @@ def _hold(
     # Recentring aims at all the clicks, the flood's too.
     rest, shift = whole.only(kept), 0.0
     if lasting and rest.labels.any():
+        ours = moved_by(ours, rest.optimism(ours[kept], progressive_of(batches)[kept]))
         shift = rest.offset_to(rest.click_rate, ours[kept])
     ours = moved_by(ours, shift)
     for key, rows, values in lasting:

@@ -1,8 +1,10 @@
 import numpy as np
 import pytest
 
-from stream_ftrl.batches import Features
+from stream_ftrl.batches import EXEMPT, Features
+from stream_ftrl.join.sampling import importance
 from stream_ftrl.model.centring import Centring
+from stream_ftrl.simulate.traffic import Traffic
 from tests.live.rig import Rig
 from tests.model.reference import labelled, model
 
@@ -43,6 +45,29 @@ def versions(rows, truth, moments):
 def test_versions_at_fifty_moments_are_within_seven_percent_of_the_truth():
     plain, centred = abs(versions(*bursts(400_000, 0), range(100_000, 350_000, 5000)) - 1)
     assert centred.mean() < 0.07 < plain.mean()
+
+
+@pytest.mark.parametrize(("clicked", "rate"), [(0.1, 0.1), (0.02, 0.1), (0.02, 0.02)])
+def test_sampling_does_not_bias_the_versions(clicked, rate):
+    traffic, rng = Traffic(12, click_rate=clicked), np.random.default_rng(0)
+    learner, centring, ratios = model(), Centring(), []
+    for _ in range(20):
+        batch = traffic.next(15_000)
+        rows, draws = batch.rows(), np.where(batch.labels, EXEMPT, rng.random(batch.size))
+        centring.recentre(learner)
+        ratios.append(learner.answer(rows).predictions.sum() / batch.probabilities.sum())
+        rows = rows._replace(weights=importance(draws, rate), draws=draws)
+        kept = rows.take(np.flatnonzero(rows.weights))
+        centring.add(kept, learner.learn(kept))
+    assert np.mean(ratios[2:]) == pytest.approx(1, abs=0.05)
+
+
+def test_the_gate_passes_a_sound_model_that_is_sampled_hard():
+    rig = Rig("sampling.negative_rate=0.02", events_per_second=500, click_rate=0.03)
+    assert rig.start().run(150).status.weights.refusals["calibration"] == 0
+    later = rig.traffic.next(20_000)
+    served = rig.scorer.predict_batch(later.impressions.values)
+    assert served.mean() == pytest.approx(later.probabilities.mean(), rel=0.2)
 
 
 def test_older_clicks_do_not_hold_back_a_rate_that_has_moved():

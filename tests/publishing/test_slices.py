@@ -140,6 +140,14 @@ def test_a_flooded_slice_is_held_while_the_rest_is_published(caplog):
     assert flood.rig.run(60).status.weights.shifted and flood.rates()[0] < 1.5 * flood.usual[0]
 
 
+def test_with_sampling_a_hold_leaves_the_rest_at_its_true_rate():
+    flood = Flood("hold", "sampling.negative_rate=0.03")
+    assert flood.rig.run(100, flood.send).status.weights.shifted
+    truth = flood.sample.probabilities[~flood.sample.of_launch(0)].mean()
+    served = [flood.rig.run(20, flood.send) and flood.rates()[1] for _ in range(5)]
+    assert np.mean(served) == pytest.approx(truth, rel=0.2)
+
+
 def test_a_flooded_slice_can_shut_the_gate_and_be_accepted():
     flood = Flood("shut")
     assert flood.rig.run(100, flood.send).status.weights.refusal == "label_shift"

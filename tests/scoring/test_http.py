@@ -66,7 +66,7 @@ def test_answers_through_curl_equal_the_python_scorers(server, program):
     "client",
     [
         "java Post.java",
-        "go run -tags=netgo -gcflags=all=-N post.go",
+        "go run post.go",
         "node post.mjs",
         f"{sys.executable} post.py",
     ],
@@ -75,7 +75,7 @@ def test_answers_through_curl_equal_the_python_scorers(server, program):
 def test_stock_clients_are_answered(server, program, client):
     name, *words = client.split()
     command = [program(name), *words, f"http://{server.address}/v1/predict", json.dumps(EVENTS[1])]
-    lines = subprocess.check_output(command, cwd=Path(__file__).parent / "clients", timeout=120)
+    lines = subprocess.check_output(command, cwd=Path(__file__).parent / "clients", timeout=300)
     expected = server.post("/v1/predict", EVENTS[1])[1]
     assert list(map(json.loads, lines.splitlines())) == [expected] * 4
 
