@@ -1,4 +1,4 @@
-"""Starts the command as a fork of a process that has done its imports, which take most of a start.
+"""Starts the command as a fork of a process that has loaded its modules and kernels already.
 
 Forks share one seed for `hash`, and end without shutting the interpreter down. Tests to which that
 matters, or the environment at start-up, are marked `new_interpreter`.
@@ -12,7 +12,9 @@ from pathlib import Path
 
 _CONTEXT = multiprocessing.get_context("forkserver")
 _IMPORTED = "cli", "config.loading", "live.running", "training.replay", "workers.worker"
-_CONTEXT.set_forkserver_preload([f"stream_ftrl.{module}" for module in _IMPORTED])
+_CONTEXT.set_forkserver_preload(
+    [*(f"stream_ftrl.{module}" for module in _IMPORTED), "tests.preloaded"]
+)
 
 
 class Fork:

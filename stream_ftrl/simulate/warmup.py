@@ -30,17 +30,17 @@ from stream_ftrl.scoring.predictor import Predictor
 from stream_ftrl.simulate.traffic import Traffic
 from stream_ftrl.weights.rows import SortedWeights
 
-_STAGES = ("decode", "hash", "stream", "join", "learn", "fresh")
+STAGES = ("decode", "hash", "stream", "join", "learn", "fresh")
 
 
 def compile_kernels() -> None:
     print("Loading the kernels. The first time, they take a while to compile.", flush=True)
-    with ThreadPoolExecutor(len(_STAGES)) as threads:
-        commands = [[sys.executable, "-m", __spec__.name, stage] for stage in _STAGES]
+    with ThreadPoolExecutor(len(STAGES)) as threads:
+        commands = [[sys.executable, "-m", __spec__.name, stage] for stage in STAGES]
         list(threads.map(subprocess.check_call, commands))
 
 
-def _run(stage: str) -> None:
+def run_stage(stage: str) -> None:
     settings = build_settings({"name": "warming", "features": {"*": "category"}})
     batch = Traffic(1).next(100)
     records = batch.impressions.records()
@@ -79,4 +79,4 @@ def _run(stage: str) -> None:
 
 
 if __name__ == "__main__":
-    _run(sys.argv[1]) if sys.argv[1:] else compile_kernels()
+    run_stage(sys.argv[1]) if sys.argv[1:] else compile_kernels()
