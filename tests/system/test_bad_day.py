@@ -87,6 +87,7 @@ def test_freeze_pin_resume_and_export(deployment):
         before = trainer.metric("examples_total")
         deployment.write(traffic.batches(3000, drain=False))
         trainer.until(lambda: trainer.metric("examples_total") > before + 2500)
+        trainer.reaches("holding")  # so that a version and a checkpoint have the same examples
 
     with Scorer.follow(f"{deployment.name}.weights", deployment.broker.properties) as scorer:
         old, predictions = scorer.version, scorer.predict_batch(events).tolist()
