@@ -32,6 +32,7 @@ from tests.tables import numbers as tables
 DATA = ROOT.parent / "shared/data"
 EVENTS = 1_000_000
 LOGS = {
+    # Most of Avazu's rows share the first hour, so it has no times from which to serve.
     "Avazu": "SELECT click = '1', 0, * EXCLUDE (click, id) REPLACE (hour[-2:] AS hour) "
     f"FROM read_csv('{DATA}/avazu/train.csv.gz', all_varchar = true)",
     "KuaiRand": f"SELECT click = 1, epoch_ms(time), * EXCLUDE (click, time) "
@@ -54,6 +55,7 @@ FIXED_RATES = [
     )
 ]
 FIXED = "model.self_tuning=false"
+CHANGES = "model.half_life=null", FIXED, "model.factors=0", "model.admission.kind=bloom"
 
 
 def settings(*overrides: str):
@@ -110,7 +112,7 @@ def real() -> None:
         print(
             "{}: Vowpal Wabbit's best {:.4f} ({})".format(name, *vowpal_wabbit(rows.labels, events))
         )
-        for more in ([], [FIXED], ["model.factors=0"], ["model.admission.kind=bloom"]):
+        for more in ([], *([change] for change in CHANGES)):
             late = f", served {served(rows, *more):.4f}" if rows.clocks.any() else ""
             print(f"  {' '.join(more) or 'defaults'}: {progressive(rows, *more):.4f}{late}")
 
