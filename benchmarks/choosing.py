@@ -1,19 +1,34 @@
 """A closed loop with 300 simulated ads that come and go: each policy's share of the best clicks."""
 
+from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from itertools import product
 
 import numpy as np
 
 from tests.scoring.market import share_of_best
 
-SEEDS = range(10, 13)
+SEEDS = range(10, 30)
+POLICIES = "explore", "plain", "random"
+
+
+def compare(pool: ProcessPoolExecutor, click_rate: float, negative_rate: float) -> None:
+    shares = np.array(
+        [
+            list(pool.map(partial(share_of_best, policy, click_rate, negative_rate), SEEDS))
+            for policy in POLICIES
+        ]
+    )
+    means = ", ".join(map("{} {:.3f}".format, POLICIES, shares.mean(axis=1)))
+    error = (shares[0] - shares[1:]).std(axis=1, ddof=1).max() / np.sqrt(len(SEEDS))
+    print(
+        f"{click_rate:.0%}, r = {negative_rate}: {means}. Best in "
+        f"{np.sum(shares.argmax(axis=0) == 0)} seeds. A lead's standard error is {error:.3f}",
+        flush=True,
+    )
+
 
 if __name__ == "__main__":
-    for click_rate, negative_rate in product((0.05, 0.01), (1, 0.1)):
-        shares = {
-            policy: np.array([share_of_best(policy, click_rate, negative_rate, s) for s in SEEDS])
-            for policy in ("explore", "plain", "random")
-        }
-        wins = np.sum(shares["explore"] > np.maximum(shares["plain"], shares["random"]))
-        means = ", ".join(f"{policy} {each.mean():.3f}" for policy, each in shares.items())
-        print(f"{click_rate:.0%}, r = {negative_rate}: {means}. Best in {wins} seeds", flush=True)
+    with ProcessPoolExecutor() as pool:
+        for rates in product((0.05, 0.01), (1, 0.1)):
+            compare(pool, *rates)
