@@ -24,7 +24,7 @@ from stream_ftrl.batches import (
 )
 from stream_ftrl.config.base import DAY, MINUTE
 from stream_ftrl.config.settings import Settings
-from stream_ftrl.join import rules
+from stream_ftrl.join import rules, tournament
 from stream_ftrl.join.missing_clicks import MOST_READ_AHEAD, Scratch
 from stream_ftrl.join.old_formats import upgraded
 from stream_ftrl.join.outages import HOLD, HOLD_FOR_BOTH, NEEDS_IMPRESSIONS, OUTAGE, SOUND, Verdict
@@ -136,8 +136,7 @@ class Joiner:
         room = impressions.size
         columns = np.empty(room, np.int64), np.empty(room, bool), np.empty(room)
         out, size = Released(*columns, self._disorder), 0
-        spare = impressions.lists._replace(partitions=np.empty_like(impressions.table))
-        scratch = Scratch(spare, self._scratch[0], self._scratch[1])
+        scratch = Scratch(tournament.new(len(impressions.table)), *self._scratch)
         own = self._requests.chains, self._ids.chains, self._totals, self._history, scratch
         while True:
             memory = JoinMemory(self._clicks.known, self._confirmations.known, *own)

@@ -11,8 +11,8 @@ over about the spread of their delays. If they stop at their full rate, they wer
 from typing import Any, NamedTuple
 
 from stream_ftrl.batches import Ints
-from stream_ftrl.join import recent
-from stream_ftrl.join.partitions import FOREVER, NONE, Lists, earliest, least_frontier, take
+from stream_ftrl.join import recent, tournament
+from stream_ftrl.join.partitions import FOREVER, NONE, Lists, least_frontier
 from stream_ftrl.join.recent import Chains
 from stream_ftrl.kernels import inline, subroutine
 
@@ -23,8 +23,8 @@ UNKNOWN = -1.0
 class Scratch(NamedTuple):
     """Room to go through the waiting impressions in their order, without taking them."""
 
-    impressions: Lists
-    """With a table of its own."""
+    cursors: Any
+    """A tournament among the partitions."""
     clocks: Ints
     delays: Ints
 
@@ -50,22 +50,18 @@ class Scene(NamedTuple):
 @subroutine
 def missing_clicks(scene: Scene, began: int, ended: int) -> float:
     """Of the whole topic, between these clocks. UNKNOWN until more impressions are read."""
-    waiting, clocks, delays = scene.scratch
-    frontier, first_there = least_frontier(scene.impressions, scene.trust_idle)
-    queued = shown = clicked = 0
-    for number in range(len(waiting.partitions)):
-        waiting.partitions[number] = scene.impressions.partitions[number]
-        queued += waiting.partitions[number].size
-    if frontier < ended and queued < MOST_READ_AHEAD:  # or each batch would walk them all in vain
-        return UNKNOWN
+    waiting, (cursors, clocks, delays) = scene.impressions, scene.scratch
+    frontier, first_there = least_frontier(waiting, scene.trust_idle)
+    if frontier < ended and not _enough_up_to(waiting, frontier):
+        return UNKNOWN  # or each batch would put them all in order, in vain
+    shown = clicked = 0
+    tournament.begin(cursors, waiting)
     while shown < MOST_READ_AHEAD:
-        number = earliest(waiting)
-        if number == NONE:
+        first = cursors[tournament.WINNER]
+        if first.clock >= min(ended, frontier + (first.partition <= first_there)):
             break
-        node = waiting.nodes[waiting.partitions[number].head]
-        if node.clock >= min(ended, frontier + (number <= first_there)):
-            break
-        take(waiting, waiting.partitions[number])
+        node = waiting.nodes[first.node]
+        tournament.advance(cursors, waiting)
         if abs(node.time - node.clock) <= scene.grace:
             clocks[shown], shown = node.clock, shown + 1
             clock = _first_click(scene, node)
@@ -81,6 +77,22 @@ def missing_clicks(scene: Scene, began: int, ended: int) -> float:
         by_end = shown if ended == FOREVER else _count_to(clocks, shown, ended - 1 - delays[at])
         missing += min((by_end - before) / before, 1.0)
     return missing
+
+
+@inline
+def _enough_up_to(waiting: Lists, clock: int) -> bool:
+    """Whether MOST_READ_AHEAD of them have this clock, or an earlier one."""
+    count = 0
+    for partition in waiting.partitions:
+        count += partition.size
+    if count < MOST_READ_AHEAD:
+        return False
+    count = 0
+    for partition in waiting.partitions:
+        at = partition.head
+        for _ in range(partition.size - partition.pending):
+            count, at = count + (waiting.nodes[at].clock <= clock), waiting.nodes[at].next
+    return count >= MOST_READ_AHEAD
 
 
 @inline

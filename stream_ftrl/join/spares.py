@@ -8,6 +8,8 @@ import numpy as np
 
 from stream_ftrl.batches import Bytes
 
+_MOST_BYTES = 2**27  # a queue is that long only for a while, as at the opening of a log
+
 
 class Spares:
     def __init__(self, kind: Any) -> None:
@@ -18,9 +20,10 @@ class Spares:
         """At least this many items. The memory comes back once no view of it is left."""
         size = least * self._kind.itemsize
         memory = self._free.pop() if self._free else None
-        if memory is None or not size <= len(memory) <= 3 * size:
+        if memory is None or not size <= len(memory) <= 2 * size:
             memory = np.empty((least + least // 4) * self._kind.itemsize, np.uint8)
         # Behind a memoryview, it is `array` that views keep alive, and not only `memory`.
         array = np.frombuffer(memory.data, self._kind)
-        weakref.finalize(array, self._free.append, memory)
+        if len(memory) <= _MOST_BYTES:
+            weakref.finalize(array, self._free.append, memory)
         return array

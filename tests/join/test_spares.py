@@ -1,3 +1,5 @@
+import tracemalloc
+
 import numpy as np
 
 from stream_ftrl.join.spares import Spares
@@ -21,3 +23,12 @@ def test_a_spare_of_a_very_different_size_is_not_used():
     spares.empty(1000)
     assert len(spares.empty(5000)) >= 5000
     assert len(spares.empty(100)) <= 300
+
+
+def test_the_memory_of_a_very_long_queue_is_given_back():
+    spares = Spares(np.uint8)
+    tracemalloc.start()
+    spares.empty(2**28)
+    kept, _ = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert kept < 2**20
