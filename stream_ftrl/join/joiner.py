@@ -149,7 +149,7 @@ class Joiner:
             rules.absorb_all(impressions.lists, memory, self._limits)
         nodes = impressions.lists.nodes.take(out.nodes[:size])
         places = nodes["partition"].copy(), nodes["offset"].copy(), nodes["clock"].copy()
-        labels, draws = out.labels[:size], out.draws[:size]
+        labels, draws = out.labels[:size].copy(), out.draws[:size].copy()
         weights = importance(draws, self._limits.negative_rate)
         requests = nodes["request"].copy()
         return Examples(*places, labels, weights, draws, requests, *impressions.blobs(nodes))

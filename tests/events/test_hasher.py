@@ -170,3 +170,11 @@ def test_wide_events_fit_and_do_not_inflate_the_batches_after_them():
     assert features.starts.tolist() == [0, 4000, 8000, 12_000]
     assert len(set(features.keys.tolist())) == 4000
     assert len(hashing.hash(Blobs.of(narrow))[0].keys.base) < 20 * len(narrow)
+
+
+def test_a_batch_holds_little_more_memory_than_it_uses():
+    hashing = hasher({"*": "category"})
+    events = Blobs.of([json.dumps({"features": dict.fromkeys(range(20), "x")}).encode()] * 4000)
+    hashing.hash(events)
+    keys = hashing.hash(events)[0].keys
+    assert len(keys.base) < 1.4 * len(keys)
