@@ -50,14 +50,14 @@ class Hasher:
         except IndexError:
             tape, row = new_tape(MAX_RECORD_BYTES), Row.new(self._rules)
         size = events.size
-        # The gate and the served loss keep batches, and with them all the room that they had.
         room = MAX_FEATURES + min(self._width * size, len(events.data) // 2)
         while True:
             out = Features.empty(size, room)
             rows, entries = fill(events, self._rules, tape, row, out, *rest)
             if entries <= room:
                 self._spare.append((tape, row))
-                # The width of a few events says little about that of the next.
+                # Batches are kept with all their room, so allow only an eighth more. Allow more
+                # after a few events, whose width says little about that of the next.
                 self._width = 2 + 9 * entries // (8 * size + 1) + 2**13 // (size + 128)
                 return out.first(rows)
             room = entries

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from stream_ftrl.batches import Ints
 from stream_ftrl.join import recent, tournament
-from stream_ftrl.join.partitions import FOREVER, NONE, Lists, least_frontier
+from stream_ftrl.join.partitions import FOREVER, NEVER, NONE, Lists, count_settled, least_frontier
 from stream_ftrl.join.recent import Chains
 from stream_ftrl.kernels import inline, subroutine
 
@@ -82,17 +82,10 @@ def missing_clicks(scene: Scene, began: int, ended: int) -> float:
 @inline
 def _enough_up_to(waiting: Lists, clock: int) -> bool:
     """Whether MOST_READ_AHEAD of them have this clock, or an earlier one."""
-    count = 0
+    queued = 0
     for partition in waiting.partitions:
-        count += partition.size
-    if count < MOST_READ_AHEAD:
-        return False
-    count = 0
-    for partition in waiting.partitions:
-        at = partition.head
-        for _ in range(partition.size - partition.pending):
-            count, at = count + (waiting.nodes[at].clock <= clock), waiting.nodes[at].next
-    return count >= MOST_READ_AHEAD
+        queued += partition.size
+    return queued >= MOST_READ_AHEAD and count_settled(waiting, NEVER, clock) >= MOST_READ_AHEAD
 
 
 @inline

@@ -24,7 +24,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from stream_ftrl.join.missing_clicks import MOST_READ_AHEAD, UNKNOWN, Scene, missing_clicks
-from stream_ftrl.join.partitions import FOREVER, NEVER, Lists, frontier_of, least_frontier
+from stream_ftrl.join.partitions import (
+    FOREVER,
+    NEVER,
+    Lists,
+    count_settled,
+    frontier_of,
+    least_frontier,
+)
 from stream_ftrl.kernels import inline, subroutine
 
 MARKS, EXPECTED_CLICKS = 32, 10
@@ -188,12 +195,7 @@ def _end_of_log(scene: Scene) -> tuple[int, bool]:
 @subroutine
 def _count(scene: Scene, until: int) -> int:
     """The impressions of the grace that ends at this time."""
-    nodes, count = scene.impressions.nodes, 0
-    for partition in scene.impressions.partitions:
-        at = partition.head
-        for _ in range(partition.size - partition.pending):
-            count, at = count + (until - scene.grace < nodes[at].clock <= until), nodes[at].next
-    return count
+    return count_settled(scene.impressions, until - scene.grace + 1, until)
 
 
 @subroutine

@@ -239,6 +239,17 @@ def least_frontier(lists: Lists, trust_idle: bool) -> tuple[int, int]:
     return least, first
 
 
+@subroutine
+def count_settled(lists: Lists, first: int, last: int) -> int:
+    """The settled records with a clock from `first` to `last`, both included."""
+    count = 0
+    for partition in lists.partitions:
+        at = partition.head
+        for _ in range(partition.size - partition.pending):
+            count, at = count + (first <= lists.nodes[at].clock <= last), lists.nodes[at].next
+    return count
+
+
 @inline
 def _least_pending(lists: Lists, partition: Any, most: int) -> int:
     least, at = FOREVER, partition.first_pending
