@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from stream_ftrl.scoring.chooser import Chooser
     from stream_ftrl.scoring.scorer import Scorer
 
+__version__ = "0.3.0"
 __all__ = ["Chooser", "Scorer", "StreamFtrlError", "fit", "replay"]
 
 

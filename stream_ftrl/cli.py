@@ -3,9 +3,11 @@
 import gc
 import os
 import sys
+from typing import Annotated
 
 import typer
 
+from stream_ftrl import __version__
 from stream_ftrl.commands import (
     check,
     compare,
@@ -33,6 +35,22 @@ _EVERYDAY = demo.demo, check.check, run.run, fit.fit, replay.replay, compare.com
 for command in (*_EVERYDAY, serve.serve, produce.produce, join.join, run.train):
     app.command(cls=Command)(command)
 app.add_typer(snapshots.app, name="snapshots")
+
+
+def _print_version(asked: bool) -> None:
+    """Answer `--version`, and end the program."""
+    if asked:
+        print(f"stream-ftrl {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _global_options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Print the version.")
+    ] = False,
+) -> None:
+    """Declare the options that stand before a command."""
 
 
 def main() -> None:

@@ -4,6 +4,7 @@ import hashlib
 import json
 import subprocess
 
+import msgspec
 import numpy as np
 import pytest
 import safetensors.numpy
@@ -15,7 +16,9 @@ from stream_ftrl.errors import NewerFormatError
 from stream_ftrl.events.features import FeatureSpec
 from stream_ftrl.events.hasher import Hasher
 from stream_ftrl.feed.decoding import json_decoder
+from stream_ftrl.feed.stored_fields import StoredFields
 from stream_ftrl.files.source import FileSource
+from stream_ftrl.join.frames import fields_in_mark, read_headers
 from stream_ftrl.join.joiner import Joiner
 from stream_ftrl.join.merger import Merger
 from stream_ftrl.store.checkpoints import Checkpoints
@@ -117,6 +120,19 @@ def stored_digest(state, format):
     return hashlib.sha256(b"".join(state[name].tobytes() for name in names)).hexdigest()[:32]
 
 
+def finished_join(settings, checkpoint):
+    """Go on from a checkpoint to the end of the golden events."""
+    joiner = Joiner(settings, state=unnest("join", checkpoint.state))
+    for side in settings.sides:
+        source, decode = FileSource(GOLDEN / f"{side.label}.jsonl"), json_decoder(settings, side)
+        lines = source.read(0)
+        joiner.add(side, *decode(lines.take(lines.offsets >= joiner.queues[side].resume_offsets())))
+        joiner.queues[side].finish(np.array([True]))
+        source.close()
+    assert joiner.release().size
+    return joiner
+
+
 @pytest.mark.parametrize("format", [1, 2, 3])
 def test_a_checkpoint_opens_whole_and_goes_on_with_the_rest_of_its_input(format):
     checkpoint = Checkpoints(golden_log(f"checkpoints-{format}.log")).load_newest()
@@ -128,14 +144,7 @@ def test_a_checkpoint_opens_whole_and_goes_on_with_the_rest_of_its_input(format)
     features, _ = Hasher(learner.spec).hash(records(*EVENTS).values)
     assert learner.model.predict(features).tolist() == checkpoint_predictions(format)
 
-    joiner = Joiner(SETTINGS, state=unnest("join", checkpoint.state))
-    for side in SETTINGS.sides:
-        source, decode = FileSource(GOLDEN / f"{side.label}.jsonl"), json_decoder(SETTINGS, side)
-        lines = source.read(0)
-        joiner.add(side, *decode(lines.take(lines.offsets >= joiner.queues[side].resume_offsets())))
-        joiner.queues[side].finish(np.array([True]))
-        source.close()
-    assert joiner.release().size
+    joiner = finished_join(SETTINGS, checkpoint)
     stats, clicks = joiner.stats(), len((GOLDEN / "clicks.jsonl").read_text().splitlines())
     assert (sum(stats.impressions.values()), stats.impressions["positive"]) == (120, clicks)
 
@@ -178,3 +187,39 @@ def test_an_upgrade_is_no_change_of_features(format):
     info = Checkpoints(golden_log(f"checkpoints-{format}.log")).load_newest().manifest.info
     changes = str(changes_since(info, SETTINGS))
     assert "features." not in changes
+
+
+def test_a_checkpoint_with_confirmations_and_a_forgotten_value():
+    settings = load_settings(GOLDEN / "config.yaml", ["only_if.topic=seen"])
+    checkpoint = Checkpoints(golden_log("checkpoints-3-funnel.log")).load_newest()
+    learner = restore_learner(settings, checkpoint, ())
+    assert learner.model.digest() == checkpoint.manifest.model_digest
+    assert learner.forgotten == {"site": [key("site", "7")]}
+    features, _ = Hasher(learner.spec).hash(records(*EVENTS).values)
+    assert learner.model.predict(features).tolist() == checkpoint_predictions("3-funnel")
+
+    outcomes = finished_join(settings, checkpoint).stats().impressions
+    clicked = {click["impression_id"] for click in json_lines("clicks.jsonl")}
+    confirmed = {event["impression_id"] for event in json_lines("only_if.jsonl")}
+    assert sum(outcomes.values()) == 120
+    assert outcomes["unconfirmed"] == 120 - len(confirmed)
+    assert outcomes["positive"] == len(clicked & confirmed)
+
+
+def test_trimmed_examples_and_the_mark_that_lists_their_fields():
+    stored = [entry.value for entry in golden_log("examples-1-trimmed.log").entries]
+    settings = load_settings(GOLDEN / "config.yaml", ["features.ad=ignore"])
+    listed = msgspec.json.decode(fields_in_mark(stored[-1]), type=StoredFields)
+    assert listed == StoredFields.of(settings)
+    assert listed.lacks(StoredFields.of(SETTINGS)) == ["ad"]
+    assert read_headers(Blobs.of(stored[:-1]))[0]["item"].tolist() == [listed.tag] * 3
+
+    merger = Merger(ALL_TIME)
+    merger.queue.extend(np.zeros(1, int))
+    merger.add(records(*stored))
+    examples = merger.release()
+    lines = (GOLDEN / "impressions.jsonl").read_bytes().splitlines()
+    whole = Blobs.of([lines[(clock - START) // 1000] for clock in examples.clocks.tolist()])
+    hasher = Hasher(FeatureSpec.of(settings))
+    assert examples.size == 3
+    assert hasher.hash(examples.values)[0].keys.tolist() == hasher.hash(whole)[0].keys.tolist()

@@ -12,9 +12,10 @@ import typer
 import yaml
 from prometheus_client.parser import text_string_to_metric_families
 from pydantic import BaseModel
+from typer.testing import CliRunner
 
 import stream_ftrl
-from stream_ftrl import Scorer, errors
+from stream_ftrl import Chooser, Scorer, errors
 from stream_ftrl.cli import app
 from stream_ftrl.config.events import FeatureSettings
 from stream_ftrl.config.loading import build_settings
@@ -52,8 +53,8 @@ def parameters(name, function):
         yield f"{name}: {each.name}, {each.kind.description}, at {at}"
 
 
-def scorer_members():
-    for name, member in inspect.getmembers(Scorer):
+def members(public_class):
+    for name, member in inspect.getmembers(public_class):
         if not name.startswith("_") or name in ("__enter__", "__exit__"):
             yield name
             if callable(member):
@@ -71,11 +72,13 @@ def results(result):
     yield from (f"result.{field.name}" for field in dataclasses.fields(result))
     yield from (f"result.predictions.{name}" for name in result.predictions)
     yield from (f"ranking.{name}" for name in vars(ranking))
+    choice = Chooser({"click": result.scorer}).choose({}, [{"features": {"ad": 24}}])
+    yield from (f"choice.{name}" for name in vars(choice))
 
 
 def report_keys(report):
     yield from report
-    for name in ("impressions", "clicks"):
+    for name in ("impressions", "clicks", "confirmations"):
         yield from (f"{name}.{key}" for key in report[name])
     for name, figures in report["logged_prediction"].items():
         yield from (f"logged_prediction.{name}.{key}" for key in figures)
@@ -148,13 +151,14 @@ def replay_with_every_figure():
     tree |= {
         "metrics": {"slices": ["site"]},
         "impressions": {"logged_prediction": "features.score"},
+        "only_if": {"topic": "seen"},
     }
-    files = {side: GOLDEN / f"{side}.jsonl" for side in ("impressions", "clicks")}
+    files = {side: GOLDEN / f"{side}.jsonl" for side in ("impressions", "clicks", "only_if")}
     return stream_ftrl.replay(tree, **files, flush=True, served=True)
 
 
 def surface():
-    settings = build_settings({"name": "x", "features": {"x": "category"}})
+    settings = build_settings({"name": "x", "features": {"x": "category"}, "only_if": {}})
     result = replay_with_every_figure()
     metrics = [metric for group in CATALOGUE for metric in group.metrics]
     failures = [kind for kind in vars(errors).values() if hasattr(kind, "exit_code")]
@@ -166,7 +170,8 @@ def surface():
         "report": list(report_keys(result.report)),
         "exit codes": [f"{kind.__name__} {kind.exit_code}" for kind in failures],
         "package": stream_ftrl.__all__,
-        "Scorer": list(scorer_members()),
+        "Scorer": list(members(Scorer)),
+        "Chooser": [*parameters("__init__", Chooser), *members(Chooser)],
         "functions": list(functions()),
         "results": list(results(result)),
         "server routes": list(routes()),
@@ -196,4 +201,12 @@ def test_a_released_name_goes_only_with_its_upgrade_step(today, part):
 
 def test_no_name_is_struck_from_the_record():
     """Only a release changes this number, when it adds its names."""
-    assert zlib.crc32(json.dumps(RELEASED).encode()) == 1685072913
+    assert zlib.crc32(json.dumps(RELEASED).encode()) == 3409354837
+
+
+def test_the_command_the_java_library_and_the_changelog_name_one_version():
+    version = stream_ftrl.__version__
+    assert CliRunner().invoke(app, ["--version"]).output == f"stream-ftrl {version}\n"
+    assert ElementTree.parse(JAVA / "pom.xml").findtext("{*}version") == version
+    headings = re.findall(r"^## (\S+)", (ROOT / "CHANGELOG.md").read_text(), re.MULTILINE)
+    assert headings[0] == version

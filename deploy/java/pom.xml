@@ -2,7 +2,7 @@
   <modelVersion>4.0.0</modelVersion>
   <groupId>stream-ftrl</groupId>
   <artifactId>stream-ftrl-scorer</artifactId>
-  <version>0.1.0</version>
+  <version>0.3.0</version>
   <description>Scores events with the weights that stream-ftrl publishes.</description>
 
   <properties>

@@ -2,9 +2,9 @@
 
 import time
 from collections.abc import Callable
-from importlib.metadata import version
 from typing import TYPE_CHECKING, Any
 
+from stream_ftrl import __version__
 from stream_ftrl.batches import Side
 from stream_ftrl.events.faults import Fault
 from stream_ftrl.join.matching import DELAY_BOUNDS
@@ -17,7 +17,6 @@ if TYPE_CHECKING:
     from stream_ftrl.evaluation.logged import Contest
     from stream_ftrl.evaluation.quality import Quality  # noqa: F401
 
-VERSION = version("stream-ftrl")
 _VERDICTS = "better", "worse", "cannot tell"
 
 
@@ -85,7 +84,7 @@ def _snapshots(status: Status) -> dict[str, tuple[int, int, int, float]]:
 # fmt: off
 HEALTH = Group[Status]("Health", lambda status: status, [
     Metric("gauge", "info", "Always 1. The labels give the command and the release.",
-           lambda s: {(s.role, VERSION): 1}, ("role", "version")),
+           lambda s: {(s.role, __version__): 1}, ("role", "version")),
     Metric("gauge", "state", "1 for the current state and 0 for the others.",
            lambda s: {phase: phase == s.phase for phase in Phase}, ("state",)),
     Metric("gauge", "delay_seconds", "How far learning is behind, beyond window plus grace.",

@@ -4,4 +4,4 @@ resources: [trainer.yaml, server.yaml]
 configMapGenerator:
   - {name: stream-ftrl, files: [config.yaml]}
 images:
-  - {name: stream-ftrl, newName: registry.example.com/stream-ftrl, newTag: 0.1.0}
+  - {name: stream-ftrl, newName: registry.example.com/stream-ftrl, newTag: 0.3.0}

@@ -1,7 +1,8 @@
 """The OpenAPI description of the routes."""
 
-from importlib.metadata import version
 from typing import Any
+
+from stream_ftrl import __version__
 
 _EVENT = {"type": "object", "description": "An impression in the shape that was learnt."}
 _CHANCE = {
@@ -88,7 +89,7 @@ def description(most_candidates: int, guarded: bool) -> dict[str, Any]:
     }
     return {
         "openapi": "3.1.0",
-        "info": {"title": "stream-ftrl", "version": version("stream-ftrl")},
+        "info": {"title": "stream-ftrl", "version": __version__},
         "components": {"securitySchemes": {"token": {"type": "http", "scheme": "bearer"}}},
         "security": [{"token": []}] if guarded else [],
         "paths": {
