@@ -20,7 +20,7 @@ demo: .venv/.core
 
 # make test ARGS="tests/join -x"
 test: .venv/.dev
-	.venv/bin/python -m stream_ftrl.simulate.warmup
+	.venv/bin/python -m stream_ftrl.tools.warmup
 	.venv/bin/python -m tests.brokers .venv/bin/pytest -n $(TEST_WORKERS) $(ARGS)
 
 kafka: .venv/.dev

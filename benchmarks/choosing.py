@@ -6,7 +6,7 @@ from itertools import product
 
 import numpy as np
 
-from tests.scoring.market import share_of_best
+from tests.serving.market import share_of_best
 
 SEEDS = range(10, 30)
 POLICIES = "explore", "plain", "random"

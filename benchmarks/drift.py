@@ -3,10 +3,10 @@
 import numpy as np
 
 from stream_ftrl.config.model import ModelSettings
-from stream_ftrl.evaluation.quality import Evaluator
+from stream_ftrl.metrics.quality import Evaluator
 from stream_ftrl.model.model import Model
-from stream_ftrl.simulate.traffic import Traffic
-from stream_ftrl.weights.rows import SortedWeights
+from stream_ftrl.snapshots.weights.sorted_weights import SortedWeights
+from tests.traffic import Traffic
 
 EVENTS, STEP, RATE = 50_000_000, 2_500_000, 1000
 VERSION = 25 * RATE  # events between published versions

@@ -2,9 +2,9 @@
 
 import time
 
-from stream_ftrl.simulate.traffic import Traffic
 from tests.model.drifting import DRIFTING, STEADY, months, sampled
 from tests.model.reference import log_loss, model, progressively
+from tests.traffic import Traffic
 
 FIXED = "1d", "3d", "7d", "30d", None
 

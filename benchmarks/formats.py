@@ -13,11 +13,10 @@ from google.protobuf import descriptor_pool, message_factory
 from google.protobuf.descriptor_pb2 import FieldDescriptorProto, FileDescriptorProto
 
 from benchmarks.common import STREAM_FTRL, Cost, deployed, race
-from stream_ftrl.simulate.messages import Messages
-from stream_ftrl.simulate.producer import produce
-from stream_ftrl.simulate.traffic import Traffic
+from stream_ftrl.tools.simulate.messages import Messages, produce
 from tests.brokers.base import Broker
-from tests.schemas.registry import running_registry
+from tests.sources.schemas.registry import running_registry
+from tests.traffic import Traffic
 
 FIELDS = [f"field_{number:02}" for number in range(22)]
 Format = tuple[dict, Callable[[dict], bytes]]

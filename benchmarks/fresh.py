@@ -6,8 +6,8 @@ import numpy as np
 
 from benchmarks.quality import DATA, real_log
 from stream_ftrl.config.base import HOUR, MINUTE, SECOND
-from stream_ftrl.simulate.traffic import Traffic
-from tests.fresh.early import THIRTYFOLD, Campaigns, Log, served
+from tests.traffic import Traffic
+from tests.trainer.fresh.early import THIRTYFOLD, Campaigns, Log, served
 
 PERFECT = "join.window=50s", "join.grace=10s"
 LAUNCH = {"events_per_second": 200, "click_rate": 0.05, "launches": {200 * 3600: 3}}

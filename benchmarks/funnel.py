@@ -6,8 +6,8 @@ import duckdb
 
 from benchmarks.common import MINIMAL, STREAM_FTRL, race, scratch
 from benchmarks.join_memory import SMALL_MODEL, peak
-from stream_ftrl.simulate.messages import write_lines
-from stream_ftrl.simulate.traffic import Traffic
+from stream_ftrl.tools.simulate.messages import write_lines
+from tests.traffic import Traffic
 
 EVENTS = 1_000_000
 

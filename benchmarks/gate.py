@@ -9,16 +9,16 @@ from stream_ftrl.config.base import HOUR, MINUTE
 from stream_ftrl.config.loading import build_settings
 from stream_ftrl.config.model import ModelSettings
 from stream_ftrl.model.model import Model
-from stream_ftrl.publishing.checks import Incumbent
-from stream_ftrl.publishing.evidence import Evidence
-from stream_ftrl.publishing.gate import GateState
-from stream_ftrl.publishing.publisher import Publisher
-from stream_ftrl.publishing.slice_watch import watch_slices
-from stream_ftrl.scoring.predictor import Predictor
-from stream_ftrl.simulate.traffic import Traffic
-from stream_ftrl.weights.log import TrafficProfile, WeightsReader
-from stream_ftrl.weights.rows import SortedWeights
-from tests.store.memory_log import MemoryLog
+from stream_ftrl.serving.predictor import Predictor
+from stream_ftrl.snapshots.weights.log import TrafficProfile, WeightsReader
+from stream_ftrl.snapshots.weights.sorted_weights import SortedWeights
+from stream_ftrl.trainer.gate.checks import ServedVersion
+from stream_ftrl.trainer.gate.gate import GateState
+from stream_ftrl.trainer.gate.recent_examples import RecentExamples
+from stream_ftrl.trainer.gate.slice_watch import watch_slices
+from stream_ftrl.trainer.publisher import Publisher
+from tests.snapshots.memory_log import MemoryLog
+from tests.traffic import Traffic
 
 RATE, STEP = 20, 2 * MINUTE  # events a second, and the time between versions
 AN_HOUR = RATE * 3600
@@ -58,9 +58,9 @@ def main() -> None:
         refused += stats.refusal is not None
         since = {key: since.get(key, now) for key in stats.shifted}
         holds += [(key, now + STEP - start) for key, start in since.items()]
-    sound = [(key, length) for key, length in holds if key != flooded]
-    longest = max((length for _, length in sound), default=0) / settings.join.window
-    print(f"Sound slices held: {len(dict(sound))}, for at most {longest:.1f} windows.")
+    valid = [(key, length) for key, length in holds if key != flooded]
+    longest = max((length for _, length in valid), default=0) / settings.join.window
+    print(f"Sound slices held: {len(dict(valid))}, for at most {longest:.1f} windows.")
     print(f"Versions refused: {refused} of {24 * HOUR // STEP}.")
     print(f"The flood was held for {dict(holds).get(flooded, 0) / HOUR:.1f} hours.")
     print(f"Its campaign was served at up to {max(served_over_true):.2f} times its true rate.")
@@ -69,12 +69,12 @@ def main() -> None:
 
 def seconds_to_watch() -> float:
     """At 1% clicked, where the gate keeps 100,000 examples."""
-    evidence, model = Evidence(1), Model(ModelSettings())
+    evidence, model = RecentExamples(1), Model(ModelSettings())
     for batch in Traffic(40, click_rate=0.01).batches(120_000, drain=False):
         evidence.add(rows := batch.rows(), rows.features, model.learn(rows))
     predictor, batches = Predictor(SortedWeights.of(model.weights())), evidence.batches()
     past = watch_slices(predictor, None, batches, 0, MINUTE).past
-    served = Incumbent(predictor, TrafficProfile(past=past), evidence.seen, True, True)
+    served = ServedVersion(predictor, TrafficProfile(past=past), evidence.seen, True, True)
     started = time.process_time()
     watch_slices(predictor, served, batches, 0, MINUTE)
     return time.process_time() - started

@@ -4,8 +4,8 @@ import subprocess
 import sys
 
 from benchmarks.common import MINIMAL, ROOT, deployed, kafka, scratch
-from stream_ftrl.simulate.messages import write_lines
-from stream_ftrl.simulate.traffic import Traffic
+from stream_ftrl.tools.simulate.messages import write_lines
+from tests.traffic import Traffic
 
 EVENTS, PARTITIONS, AT_ONCE = 1_000_000, 200, 10_000_000
 MEASURED = """

@@ -8,8 +8,8 @@ import numpy as np
 from benchmarks.common import deployed, kafka, memory
 from stream_ftrl.cli import main as command_line
 from stream_ftrl.config.base import MINUTE, SECOND
-from stream_ftrl.kafka.source import TopicSource
-from stream_ftrl.simulate.traffic import Traffic
+from stream_ftrl.sources.kafka.source import TopicSource
+from tests.traffic import Traffic
 
 EVENTS, RATE, LAPS = 3_000_000, 1000, 17
 LAP_TIME = EVENTS // RATE * SECOND + 20 * MINUTE
@@ -32,8 +32,8 @@ class Laps(TopicSource):
 
         self._reader.read = read_in_laps
 
-    def read(self, patience):
-        records, before = super().read(patience), self._laps
+    def read(self, timeout):
+        records, before = super().read(timeout), self._laps
         self._laps = self.positions // self._lengths
         self._read_only(self._reading & (self._laps == before))
         if self._laps.min() > before.min() and self.name.endswith("impressions"):
@@ -51,7 +51,7 @@ class Laps(TopicSource):
 def replay_in_laps(config: Path) -> None:
     times = [f"--set={side}.time=$timestamp" for side in ("impressions", "clicks")]
     arguments = ["stream-ftrl", "replay", "-c", str(config), "--no-served", *times]
-    with patch("stream_ftrl.kafka.inputs.TopicSource", Laps), patch("sys.argv", arguments):
+    with patch("stream_ftrl.sources.kafka.topics.TopicSource", Laps), patch("sys.argv", arguments):
         command_line()
 
 

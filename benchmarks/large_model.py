@@ -9,15 +9,15 @@ import numpy as np
 from benchmarks.common import deployed, kafka, memory, scratch
 from stream_ftrl.clock import SYSTEM_CLOCK
 from stream_ftrl.config.settings import Settings
-from stream_ftrl.feed.log_feed import Bounds
-from stream_ftrl.feed.replayed import bounded_feed
-from stream_ftrl.kafka.writer import Writer
-from stream_ftrl.live.outputs import Outputs
-from stream_ftrl.simulate.messages import write_lines
-from stream_ftrl.simulate.traffic import Traffic
-from stream_ftrl.training.learner import Learner
-from stream_ftrl.training.pipeline import Pipeline
-from stream_ftrl.training.restoring import restore_learner
+from stream_ftrl.join.feed import Bounds
+from stream_ftrl.join.opening import bounded_feed
+from stream_ftrl.sources.kafka.writer import Writer
+from stream_ftrl.tools.simulate.messages import write_lines
+from stream_ftrl.trainer.learner import Learner
+from stream_ftrl.trainer.outputs import Outputs
+from stream_ftrl.trainer.pipeline import Pipeline
+from stream_ftrl.trainer.restoring import restore_learner
+from tests.traffic import Traffic
 
 EVENTS, FIELDS, SIZES = 2_000_000, 22, (100_000, 10_000_000)
 

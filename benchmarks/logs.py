@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.common import ROOT
-from stream_ftrl.simulate.traffic import Traffic
+from tests.traffic import Traffic
 
 AVAZU = ROOT.parent / "shared/data/avazu/train.csv.gz"
 START, STEP = 1_700_000_000_000, 10  # milliseconds

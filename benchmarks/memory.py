@@ -4,9 +4,9 @@ import numpy as np
 
 from benchmarks.common import memory
 from stream_ftrl.config.model import ModelSettings
-from stream_ftrl.evaluation.quality import evaluate
+from stream_ftrl.metrics.quality import evaluate
 from stream_ftrl.model.model import Model
-from stream_ftrl.simulate.traffic import Traffic
+from tests.traffic import Traffic
 
 EVENTS, STEP, BATCH = 50_000_000, 2_500_000, 10_000
 SETTINGS = {"memory_budget": "256MiB", "half_life": "12h"}

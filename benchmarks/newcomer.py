@@ -13,13 +13,13 @@ import numpy as np
 
 from benchmarks.common import deployed
 from stream_ftrl import Chooser, Scorer
-from stream_ftrl.compare.plots import lines
 from stream_ftrl.config.base import MINUTE, SECOND
 from stream_ftrl.config.times import wall_time
-from stream_ftrl.simulate.market import FEATURES, Market, Shown
-from stream_ftrl.simulate.pacing import paced
-from stream_ftrl.simulate.traffic import Traffic
+from stream_ftrl.tools.plots import lines
+from stream_ftrl.tools.simulate.market import FEATURES, Market, Shown
+from stream_ftrl.tools.simulate.pacing import paced
 from tests.brokers import any_broker
+from tests.traffic import Traffic
 
 RATE, HISTORY, STEP = 100, 60 * MINUTE, 10 * SECOND
 NEWCOMERS = {"twice the best click rate": 2.0, "a fifth of the best": 0.2}

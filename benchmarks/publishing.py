@@ -9,12 +9,12 @@ from benchmarks.common import cpu_seconds, deployed, kafka, memory
 from stream_ftrl.batches import Features, LabelledRows
 from stream_ftrl.clock import SYSTEM_CLOCK
 from stream_ftrl.config.times import wall_time
-from stream_ftrl.kafka.writer import Writer
-from stream_ftrl.live.outputs import Outputs
-from stream_ftrl.store.manifests import CheckpointInfo
-from stream_ftrl.training.learner import Learner
+from stream_ftrl.snapshots.manifests import CheckpointInfo
+from stream_ftrl.sources.kafka.writer import Writer
+from stream_ftrl.trainer.learner import Learner
+from stream_ftrl.trainer.outputs import Outputs
 from tests.harness import Deployment, Process, until
-from tests.scoring.server import serving
+from tests.serving.server import serving
 
 FEATURES, FIELDS, BATCH, SECONDS = 10_000_000, 20, 50_000, 40
 
@@ -28,7 +28,7 @@ def save_large_model(deployment: Deployment) -> None:
         keys = rng.bit_generator.random_raw(len(ones))
         features = Features(np.arange(0, len(keys) + 1, FIELDS), keys, ones, ones > 0, fields)
         rows = LabelledRows.unlabelled(features)
-        rows.weights[:], rows.clocks[:] = 1, now - 60_000
+        rows.weights[:], rows.watermarks[:] = 1, now - 60_000
         for _ in range(4 if left > 2 * len(ones) else 1):
             learner.model.learn(rows._replace(labels=rng.random(BATCH) < 0.1))
     stats = learner.model.stats()

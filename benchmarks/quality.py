@@ -19,15 +19,15 @@ import stream_ftrl
 from benchmarks.common import ROOT, scratch
 from stream_ftrl.batches import EXEMPT, Blobs, LabelledRows
 from stream_ftrl.config.loading import build_settings
-from stream_ftrl.evaluation.quality import evaluate
 from stream_ftrl.events.features import FeatureSpec
 from stream_ftrl.events.hasher import Hasher
-from stream_ftrl.join.sampling import importance
+from stream_ftrl.join.rules import importance
+from stream_ftrl.metrics.quality import evaluate
 from stream_ftrl.model.model import Model
-from stream_ftrl.simulate.traffic import Traffic
-from tests.evaluation.serving import serve
 from tests.model.reference import progressively
 from tests.tables import numbers as tables
+from tests.tools.serving import serve
+from tests.traffic import Traffic
 
 DATA = ROOT.parent / "shared/data"
 EVENTS = 1_000_000
@@ -113,7 +113,7 @@ def real() -> None:
             "{}: Vowpal Wabbit's best {:.4f} ({})".format(name, *vowpal_wabbit(rows.labels, events))
         )
         for more in ([], *([change] for change in CHANGES)):
-            late = f", served {served(rows, *more):.4f}" if rows.clocks.any() else ""
+            late = f", served {served(rows, *more):.4f}" if rows.watermarks.any() else ""
             print(f"  {' '.join(more) or 'defaults'}: {progressive(rows, *more):.4f}{late}")
 
 

@@ -23,15 +23,14 @@ from stream_ftrl.batches import Weights
 from stream_ftrl.config.times import wall_time
 from stream_ftrl.events.features import FeatureSpec
 from stream_ftrl.events.hasher import Hasher
-from stream_ftrl.kafka.writer import Writer
-from stream_ftrl.simulate.traffic import Traffic
-from stream_ftrl.weights.file import Version, write_weights
-from stream_ftrl.weights.header import Header
-from stream_ftrl.weights.log import TrafficProfile
-from stream_ftrl.weights.rows import SortedWeights
-from stream_ftrl.weights.tables import Rows
-from stream_ftrl.weights.writer import WeightsWriter
-from tests.scoring.server import serving
+from stream_ftrl.snapshots.weights.file import Header, Version, write_weights
+from stream_ftrl.snapshots.weights.log import TrafficProfile
+from stream_ftrl.snapshots.weights.rows import Rows
+from stream_ftrl.snapshots.weights.sorted_weights import SortedWeights
+from stream_ftrl.snapshots.weights.writer import WeightsWriter
+from stream_ftrl.sources.kafka.writer import Writer
+from tests.serving.server import serving
+from tests.traffic import Traffic
 
 SECONDS, CONNECTIONS, FEATURES = 10, 4, 111_112  # of 9 weights each
 SCRIPT = """wrk.method, wrk.body = "POST", [[%s]]

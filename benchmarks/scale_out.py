@@ -8,9 +8,9 @@ from confluent_kafka import Consumer
 
 from benchmarks.common import cpu_seconds, deployed, kafka, memory
 from stream_ftrl.config.base import MINUTE, SECOND
-from stream_ftrl.kafka.sender import Sender
-from stream_ftrl.simulate.traffic import Traffic
+from stream_ftrl.sources.kafka.client import Sender
 from tests.harness import Deployment, Process, until
+from tests.traffic import Traffic
 
 EVENTS, PER_SECOND, PARTITIONS = 10_000_000, 2000, 8
 
@@ -63,9 +63,11 @@ def start_together(deployment: Deployment, name: str, count: int) -> list[Proces
     """A member that does not poll holds up the deal, so that no worker begins alone."""
     group = {"group.id": f"stream-ftrl.{name}.join", "partition.assignment.strategy": "range"}
     with closing(Consumer(deployment.broker.properties | group)) as holder:
-        holder.subscribe([deployment.impressions.name], on_assign=lambda client, _: dealt.append(1))
-        dealt: list[int] = []
-        until(lambda: (holder.poll(0.05), dealt)[1])
+        holder.subscribe(
+            [deployment.impressions.name], on_assign=lambda client, _: assigned.append(1)
+        )
+        assigned: list[int] = []
+        until(lambda: (holder.poll(0.05), assigned)[1])
         workers = [deployment.start("join", f"--set=name={name}") for _ in range(count)]
         asked = lambda: deployment.cluster.client.describe_consumer_groups([group["group.id"]])  # noqa: E731
         until(lambda: len(asked()[group["group.id"]].result().members) > count)

@@ -14,10 +14,10 @@ from stream_ftrl.config.times import wall_time
 from stream_ftrl.events.decoder import Decoder
 from stream_ftrl.events.features import FeatureSpec
 from stream_ftrl.events.hasher import Hasher
-from stream_ftrl.live import operations
 from stream_ftrl.model.model import Model
-from stream_ftrl.simulate.traffic import Traffic
+from stream_ftrl.trainer import operations
 from tests.brokers.base import Broker
+from tests.traffic import Traffic
 
 BACKLOG, STEP = 1_000_000, 2000
 

@@ -25,11 +25,11 @@ from benchmarks.common import (
     scratch,
 )
 from benchmarks.formats import replay_formats
-from stream_ftrl.simulate.messages import write_lines
-from stream_ftrl.simulate.traffic import Traffic
-from stream_ftrl.simulate.warmup import compile_kernels
+from stream_ftrl.tools.simulate.messages import write_lines
+from stream_ftrl.tools.warmup import compile_kernels
 from tests.brokers.base import Broker
 from tests.harness import Deployment
+from tests.traffic import Traffic
 
 PEER = [sys.executable, "-m", "benchmarks.peers"]
 RIVER_SLICE = 2000

@@ -6,7 +6,7 @@ COPY stream_ftrl stream_ftrl
 RUN python -m venv /opt/stream-ftrl \
     && /opt/stream-ftrl/bin/pip install --no-cache-dir --constraint constraints.txt '.[avro,msk,protobuf,serve]'
 RUN cd /opt/stream-ftrl \
-    && NUMBA_CACHE_DIR=/opt/stream-ftrl/kernels bin/python -m stream_ftrl.simulate.warmup
+    && NUMBA_CACHE_DIR=/opt/stream-ftrl/kernels bin/python -m stream_ftrl.tools.warmup
 COPY --chmod=755 deploy/start /opt/stream-ftrl/bin/start
 
 FROM python:3.12-slim

@@ -9,9 +9,8 @@ from pydantic import BaseModel
 
 from stream_ftrl.config.events import FeatureSettings
 from stream_ftrl.config.loading import build_settings
-from stream_ftrl.monitoring.catalogue import CATALOGUE
-from stream_ftrl.monitoring.metric import PREFIX
-from stream_ftrl.monitoring.status import Phase
+from stream_ftrl.metrics.catalogue import CATALOGUE, PREFIX
+from stream_ftrl.metrics.status import Phase
 
 SETTINGS_HEAD = """# Settings
 

@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Any
 from stream_ftrl.errors import StreamFtrlError
 
 if TYPE_CHECKING:
-    from stream_ftrl.offline.api import fit, replay
-    from stream_ftrl.scoring.chooser import Chooser
-    from stream_ftrl.scoring.scorer import Scorer
+    from stream_ftrl.serving.chooser import Chooser
+    from stream_ftrl.serving.scorer import Scorer
+    from stream_ftrl.tools.api import fit, replay
 
 __version__ = "0.3.0"
 __all__ = ["Chooser", "Scorer", "StreamFtrlError", "fit", "replay"]
@@ -20,15 +20,15 @@ __all__ = ["Chooser", "Scorer", "StreamFtrlError", "fit", "replay"]
 def __getattr__(name: str) -> Any:
     """Numba takes a while to load, and `--help` should not wait for it."""
     if name == "Scorer":
-        from stream_ftrl.scoring.scorer import Scorer
+        from stream_ftrl.serving.scorer import Scorer
 
         return Scorer
     if name == "Chooser":
-        from stream_ftrl.scoring.chooser import Chooser
+        from stream_ftrl.serving.chooser import Chooser
 
         return Chooser
     if name in ("fit", "replay"):
-        from stream_ftrl.offline import api
+        from stream_ftrl.tools import api
 
         return getattr(api, name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,5 +1,7 @@
 """The column batches that stages hand to each other. All times are epoch milliseconds."""
 
+import weakref
+from collections import deque
 from collections.abc import Sequence
 from enum import IntEnum
 from typing import Any, NamedTuple, Self, TypeAlias
@@ -153,7 +155,7 @@ class Events(NamedTuple):
     requests: Hashes
     """Of a confirmation: its label id."""
     times: Ints
-    faults: Bytes
+    parse_errors: Bytes
     """0 for a sound record, else the reason that it is malformed, or that it is filtered."""
     items: Ints
     """The place in its slate. A slate's items share one offset."""
@@ -175,7 +177,7 @@ class Examples(NamedTuple):
 
     partitions: Ints
     offsets: Ints
-    clocks: Ints
+    watermarks: Ints
     labels: Bools
     weights: Floats
     draws: NDArray[np.float64]
@@ -188,7 +190,7 @@ class Examples(NamedTuple):
     def none(cls) -> Self:
         rows, blobs = NO_ROWS, Blobs.blank(0)
         sampled = rows.labels, rows.weights, rows.draws, rows.requests
-        return cls(rows.clocks, rows.clocks, rows.clocks, *sampled, blobs, blobs)
+        return cls(rows.watermarks, rows.watermarks, rows.watermarks, *sampled, blobs, blobs)
 
     @property
     def size(self) -> int:
@@ -237,9 +239,9 @@ class Features(NamedTuple):
         entries = np.flatnonzero(self.fields == field)
         return entries, np.searchsorted(self.starts, entries, "right") - 1
 
-    def with_blanks(self, faults: Bytes) -> "Features":
+    def with_blanks(self, parse_errors: Bytes) -> "Features":
         """With an empty row for each record that had a fault."""
-        return self._replace(starts=self.starts[np.cumsum(np.append(0, faults == 0))])
+        return self._replace(starts=self.starts[np.cumsum(np.append(0, parse_errors == 0))])
 
     def between(self, start: int, stop: int) -> "Features":
         """These rows, with no copy of their entries."""
@@ -261,7 +263,7 @@ class LabelledRows(NamedTuple):
     features: Features
     labels: Bools
     weights: Floats
-    clocks: Ints
+    watermarks: Ints
     requests: Hashes
     draws: NDArray[np.float64]
 
@@ -315,3 +317,26 @@ def nest(prefix: str, state: State) -> State:
 def unnest(prefix: str, state: State) -> State:
     head = f"{prefix}."
     return {name.removeprefix(head): a for name, a in state.items() if name.startswith(head)}
+
+
+# MERGED: Large arrays whose memory is used again, since the system clears every new page first.
+
+_MOST_POOLED_BYTES = 2**27  # a queue is that long only for a while, as at the opening of a log
+
+
+class BufferPool:
+    def __init__(self, kind: Any) -> None:
+        self._kind = np.dtype(kind)
+        self._free: deque[Bytes] = deque(maxlen=1)
+
+    def empty(self, least: int) -> Any:
+        """At least this many items. The memory comes back once no view of it is left."""
+        size = least * self._kind.itemsize
+        memory = self._free.pop() if self._free else None
+        if memory is None or not size <= len(memory) <= 2 * size:
+            memory = np.empty((least + least // 4) * self._kind.itemsize, np.uint8)
+        # Behind a memoryview, it is `array` that views keep alive, and not only `memory`.
+        array = np.frombuffer(memory.data, self._kind)
+        if len(memory) <= _MOST_POOLED_BYTES:
+            weakref.finalize(array, self._free.append, memory)
+        return array

@@ -25,6 +25,10 @@ class DamagedError(StreamFtrlError):
     """Stored bytes are not what was written."""
 
 
+class UnreachableError(StreamFtrlError):
+    """No broker answers. Trying again later may help."""
+
+
 class FencedError(StreamFtrlError):
     """A newer writer has taken over this model's name."""
 

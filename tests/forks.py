@@ -11,7 +11,7 @@ import sys
 from pathlib import Path
 
 _CONTEXT = multiprocessing.get_context("forkserver")
-_IMPORTED = "cli", "config.loading", "live.running", "training.replay", "workers.worker"
+_IMPORTED = "cli", "config.loading", "trainer.assembly", "tools.passes", "join.workers.worker"
 _CONTEXT.set_forkserver_preload(
     [*(f"stream_ftrl.{module}" for module in _IMPORTED), "tests.preloaded"]
 )

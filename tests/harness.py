@@ -18,10 +18,10 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from stream_ftrl.config.base import MINUTE, SECOND
 from stream_ftrl.config.loading import load_settings
-from stream_ftrl.kafka.inputs import InputTopics
-from stream_ftrl.live import operations
-from stream_ftrl.simulate.producer import Topic, produce
-from stream_ftrl.simulate.traffic import Traffic
+from stream_ftrl.sources.kafka.topics import InputTopics
+from stream_ftrl.tools.simulate.messages import Topic, produce
+from stream_ftrl.trainer import operations
+from tests.traffic import Traffic
 
 COMMAND = [sys.executable, "-m", "stream_ftrl"]
 

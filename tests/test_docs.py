@@ -4,8 +4,8 @@ from pathlib import Path
 import pytest
 
 from docs.generate import PAGES
-from stream_ftrl.events.faults import Fault
-from stream_ftrl.publishing.gate import Reason
+from stream_ftrl.events.parse_errors import ParseError
+from stream_ftrl.trainer.gate.gate import Reason
 
 ROOT = Path(__file__).parents[1]
 
@@ -16,7 +16,7 @@ def test_the_generated_pages_are_current(name):
 
 
 def test_every_reason_is_documented():
-    for page, reasons in (("events.md", list(Fault)[1:]), ("serving.md", Reason)):
+    for page, reasons in (("events.md", list(ParseError)[1:]), ("serving.md", Reason)):
         text = (ROOT / "docs" / page).read_text()
         assert [reason for reason in reasons if f"`{reason.name.lower()}`" not in text] == []
 

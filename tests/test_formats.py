@@ -15,17 +15,17 @@ from stream_ftrl.config.loading import load_settings
 from stream_ftrl.errors import NewerFormatError
 from stream_ftrl.events.features import FeatureSpec
 from stream_ftrl.events.hasher import Hasher
-from stream_ftrl.feed.decoding import json_decoder
-from stream_ftrl.feed.stored_fields import StoredFields
-from stream_ftrl.files.source import FileSource
-from stream_ftrl.join.frames import fields_in_mark, read_headers
+from stream_ftrl.join.joined import json_decoder
 from stream_ftrl.join.joiner import Joiner
-from stream_ftrl.join.merger import Merger
-from stream_ftrl.store.checkpoints import Checkpoints
-from stream_ftrl.store.manifests import Request, decode_request
-from stream_ftrl.training.restoring import changes_since, restore_learner
-from stream_ftrl.weights.file import read_weights
-from stream_ftrl.weights.log import WeightsReader
+from stream_ftrl.join.workers.frames import fields_in_mark, read_headers
+from stream_ftrl.join.workers.merger import Merger
+from stream_ftrl.join.workers.trimming import StoredFields
+from stream_ftrl.snapshots.checkpoints import Checkpoints
+from stream_ftrl.snapshots.manifests import Request, decode_request
+from stream_ftrl.snapshots.weights.file import read_weights
+from stream_ftrl.snapshots.weights.log import WeightsReader
+from stream_ftrl.sources.files import FileSource
+from stream_ftrl.trainer.restoring import changes_since, restore_learner
 from tests.events.reference import key, records
 from tests.golden import EVENTS, GOLDEN, SETTINGS, VECTORS, expected, golden_log, json_lines
 
@@ -169,10 +169,10 @@ def test_examples_and_a_mark():
         json.loads(line)["impression_id"]
         for line in (GOLDEN / "clicks.jsonl").read_text().splitlines()
     }
-    assert (examples.size, merger.wait().clock) == (3, START + 9000)
+    assert (examples.size, merger.wait().watermark) == (3, START + 9000)
     for row, line in enumerate((examples.offsets - 1).tolist()):
         assert examples.values.item(row) == lines[line]
-        assert (examples.clocks[row], examples.labels[row]) == (
+        assert (examples.watermarks[row], examples.labels[row]) == (
             START + 1000 * line,
             line in clicked,
         )
@@ -219,7 +219,9 @@ def test_trimmed_examples_and_the_mark_that_lists_their_fields():
     merger.add(records(*stored))
     examples = merger.release()
     lines = (GOLDEN / "impressions.jsonl").read_bytes().splitlines()
-    whole = Blobs.of([lines[(clock - START) // 1000] for clock in examples.clocks.tolist()])
+    whole = Blobs.of(
+        [lines[(watermark - START) // 1000] for watermark in examples.watermarks.tolist()]
+    )
     hasher = Hasher(FeatureSpec.of(settings))
     assert examples.size == 3
     assert hasher.hash(examples.values)[0].keys.tolist() == hasher.hash(whole)[0].keys.tolist()

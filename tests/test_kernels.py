@@ -13,7 +13,7 @@ import stream_ftrl
 SALT = """
 import numpy as np
 from stream_ftrl import Scorer
-from stream_ftrl.weights.rows import _mix_all, _salts
+from stream_ftrl.snapshots.weights.sorted_weights import _mix_all, _salts
 print(_salts(np.ones(1, np.uint64), 1)[0, 0], len(_mix_all.stats.cache_hits))
 """
 USER = """
@@ -25,7 +25,7 @@ print(read())
 """
 READS = """
 import numpy as np
-from stream_ftrl.events.masks import specials
+from stream_ftrl.kernels import specials
 from stream_ftrl.kernels import byte, copy_bytes, kernel, word
 
 @kernel

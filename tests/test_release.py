@@ -19,12 +19,11 @@ from stream_ftrl import Chooser, Scorer, errors
 from stream_ftrl.cli import app
 from stream_ftrl.config.events import FeatureSettings
 from stream_ftrl.config.loading import build_settings
-from stream_ftrl.monitoring.catalogue import CATALOGUE
-from stream_ftrl.monitoring.status import Phase
-from stream_ftrl.scoring.http.access import TOKEN
-from stream_ftrl.scoring.http.description import description
-from stream_ftrl.scoring.http.metrics import ServerMetrics
-from stream_ftrl.scoring.http.routes import Guards, Routes
+from stream_ftrl.metrics.catalogue import CATALOGUE
+from stream_ftrl.metrics.status import Phase
+from stream_ftrl.serving.http.launch import TOKEN
+from stream_ftrl.serving.http.metrics import ServerMetrics
+from stream_ftrl.serving.http.routes import Guards, Routes, description
 from tests.golden import GOLDEN
 
 ROOT = GOLDEN.parents[1]

@@ -3,13 +3,12 @@
 import re
 from collections.abc import Collection, Sequence
 from itertools import combinations
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self, TypeAlias
 
 from pydantic import BeforeValidator, Field, model_validator
 
 from stream_ftrl.batches import Side
-from stream_ftrl.config.base import Duration, Section
-from stream_ftrl.config.checkpoints import CheckpointSettings
+from stream_ftrl.config.base import MINUTE, SECOND, Duration, Section
 from stream_ftrl.config.events import (
     ClickSettings,
     EventSettings,
@@ -17,12 +16,114 @@ from stream_ftrl.config.events import (
     ImpressionSettings,
     OnlyIfSettings,
 )
-from stream_ftrl.config.fresh import FreshSettings
-from stream_ftrl.config.join import JoinSettings, SamplingSettings
 from stream_ftrl.config.model import ModelSettings
-from stream_ftrl.config.monitoring import LogSettings, MetricsSettings
-from stream_ftrl.config.weights import WeightsSettings
 from stream_ftrl.errors import SettingsError
+
+# MERGED: How impressions are labelled and sampled.
+
+
+class JoinSettings(Section):
+    window: Duration = Field(default=10 * MINUTE, gt=0)
+    """How long after an impression a click still counts."""
+    grace: Duration = Field(default=5 * MINUTE, gt=0)
+    """How far out of order records may arrive."""
+    idle_timeout: Duration = Field(default=30 * SECOND, gt=0)
+    """How often to ask the broker whether partitions are idle."""
+    outage_guard: bool = True
+    """Hold training in an outage of clicks, and skip the span if they are lost."""
+
+
+class SamplingSettings(Section):
+    negative_rate: float = Field(default=1.0, gt=0, le=1)
+    """The share of unclicked impressions to keep. Each gets the inverse as its weight."""
+
+
+# MERGED: The fresh layer: corrections from early labels, until the model has the exact ones.
+
+
+class FreshSettings(Section):
+    enabled: bool = False
+    """Add corrections from early clicks to the published weights."""
+    window: Duration = Field(default=30 * SECOND, gt=0)
+    """How long after an impression a click counts as early. Shorter than `join.window`."""
+    grace: Duration = Field(default=10 * SECOND, gt=0)
+    """How far out of order records may arrive, and still count for the layer."""
+
+
+# MERGED: When checkpoints are written and how long they are kept.
+
+
+class KeepSettings(Section):
+    recent: int = Field(default=3, ge=2)
+    """How many of the newest checkpoints stay."""
+    hourly: int = Field(default=6, ge=0)
+    """For how many of the last hours the hour's first checkpoint stays."""
+    daily: int = Field(default=3, ge=0)
+    """For how many of the last days the day's first checkpoint stays."""
+    promotions: int = Field(default=3, ge=0)
+    """For how many of the last promotions the checkpoint that was replaced stays."""
+
+
+class CheckpointSettings(Section):
+    topic: str | None = None
+    """Defaults to `NAME.checkpoints`."""
+    interval: Duration = Field(default=5 * MINUTE, gt=0)
+    """Wall time between checkpoints. One is also written at a clean stop."""
+    keep: KeepSettings = KeepSettings()
+
+
+# MERGED: What is published for serving, and when.
+
+Encoding: TypeAlias = Literal["float32", "q2.13"]
+
+
+class GateSettings(Section):
+    enabled: bool = True
+    """Hold back versions that look wrong. Weights that are not finite are never published."""
+    min_clicks: int = Field(default=50, ge=1)
+    """How many clicks the recent examples must hold before a version can be judged."""
+    min_coverage: float = Field(default=0.1, ge=0, le=1)
+    """The least share of recent clicks that must have found their impression."""
+    max_miscalibration: float = Field(default=1.5, gt=1)
+    """The largest factor between predicted and observed clicks, in either direction."""
+    max_loss_increase: float = Field(default=0.05, ge=0)
+    """By what share a version's log loss may exceed that of the served one."""
+    slices: Literal["hold", "warn", "shut"] = "hold"
+    """When a slice's click rate jumps: `hold` its served rate, only `warn`, or `shut` the gate."""
+
+
+class WeightsSettings(Section):
+    topic: str | None = None
+    """Defaults to `NAME.weights`."""
+    interval: Duration = Field(default=30 * SECOND, gt=0)
+    """Wall time between published versions."""
+    encoding: Encoding = "float32"
+    """`q2.13` stores a weight in 2 bytes, if it is between -4 and 4."""
+    keep: int = Field(default=3, ge=0)
+    """How many earlier full versions, one for each hour, stay in the topic for `snapshots pin`."""
+    gate: GateSettings = GateSettings()
+
+
+# MERGED: Metrics and logs.
+
+
+class MetricsSettings(Section):
+    host: str = "127.0.0.1"
+    """The address of /metrics, /healthz and /readyz. In a container, use `0.0.0.0` or `::`."""
+    port: int | None = Field(default=8000, ge=0, le=65535)
+    """The port to serve on. 0 takes any free port, and `null` serves nothing."""
+    window: int = Field(default=100_000, ge=100)
+    """How many recent examples the quality metrics cover."""
+    slices: tuple[str, ...] = Field(default=(), max_length=10)
+    """Features whose commonest values get figures of their own, and are watched by the gate."""
+
+
+class LogSettings(Section):
+    format: Literal["text", "json"] = "text"
+    """One line of text or one JSON object for each message."""
+    interval: Duration = Field(default=30 * SECOND, gt=0)
+    """Wall time between progress lines."""
+
 
 NAME_PATTERN = r"^[A-Za-z0-9][A-Za-z0-9._-]{0,199}$"  # it becomes part of topic names
 CLIENT_SECTIONS = ("kafka", "schema_registry")  # these hold credentials

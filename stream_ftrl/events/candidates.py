@@ -10,13 +10,13 @@ import numpy as np
 
 from stream_ftrl.batches import Blobs, Bools, Bytes, Features, Hashes, Ints
 from stream_ftrl.events import features as kinds
-from stream_ftrl.events.faults import MAX_DEPTH, MAX_FEATURES, MAX_RECORD_BYTES
+from stream_ftrl.events.canonical import NOWHERE, hash_buffer, new_text, unescape
 from stream_ftrl.events.features import FieldRules
+from stream_ftrl.events.parse_errors import MAX_DEPTH, MAX_FEATURES, MAX_RECORD_BYTES
 from stream_ftrl.events.paths import find
 from stream_ftrl.events.row import Row, add_crosses, add_dots, fill_places, put, read_fields
 from stream_ftrl.events.scanner import ARRAY, NODE, OBJECT, Tape, new_tape, scan
 from stream_ftrl.events.slates import measure
-from stream_ftrl.events.spelling import NOWHERE, hash_buffer, new_text, unescape
 from stream_ftrl.events.vectors import keep_as_contexts
 from stream_ftrl.events.xxh64 import NO_SEED, xxh64
 from stream_ftrl.kernels import inline, kernel, mix64, subroutine

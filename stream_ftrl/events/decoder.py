@@ -23,20 +23,20 @@ from stream_ftrl.config.base import DAY
 from stream_ftrl.config.events import KEY, POSITION, TIMESTAMP, EventSettings
 from stream_ftrl.config.times import iso_milliseconds
 from stream_ftrl.events import slates, times
-from stream_ftrl.events.faults import MAX_RECORD_BYTES, Fault
-from stream_ftrl.events.filters import Filter, passes
-from stream_ftrl.events.layouts import Graph, Layouts, is_missed, scan_by_layout
-from stream_ftrl.events.paths import find, find_nth, packed
-from stream_ftrl.events.scanner import ALIAS, ARRAY, NULL, NUMBER, STRING, Tape, new_tape, scan
-from stream_ftrl.events.slates import Slate
-from stream_ftrl.events.spelling import (
+from stream_ftrl.events.canonical import (
     NOWHERE,
     decimal_of,
     hash_buffer,
     hash_value,
     new_text,
-    spell_count,
+    write_count,
 )
+from stream_ftrl.events.filters import Filter, passes
+from stream_ftrl.events.layouts import Graph, Layouts, is_missed, scan_by_layout
+from stream_ftrl.events.parse_errors import MAX_RECORD_BYTES, ParseError
+from stream_ftrl.events.paths import find, find_nth, packed
+from stream_ftrl.events.scanner import ALIAS, ARRAY, NULL, NUMBER, STRING, Tape, new_tape, scan
+from stream_ftrl.events.slates import Slate
 from stream_ftrl.events.xxh64 import xxh64
 from stream_ftrl.kernels import copy_bytes, inline, kernel, subroutine
 
@@ -46,7 +46,7 @@ _LATEST = 253_402_300_799_999  # the last millisecond that ISO 8601 can spell
 _EVENT = np.dtype(
     [("id", "u8"), ("request", "u8")]
     + [(name, "i8") for name in ("time", "row", "item", "start", "end", "text_start", "text_end")]
-    + [("fault", "u1")],
+    + [("parse_error", "u1")],
     align=True,
 )
 """`start` and `end` are of an item's own record. The text is a time that is left to Python."""
@@ -101,12 +101,14 @@ class Decoder:
         """
         found, written = _decode(records, self._shape, self._layouts, now + DAY)
         events = Events(
-            *(found[name].copy() for name in ("id", "request", "time", "fault", "item"))
+            *(found[name].copy() for name in ("id", "request", "time", "parse_error", "item"))
         )
         for row in np.flatnonzero(found["text_end"]).tolist():
             text = records.values.data[found["text_start"][row] : found["text_end"][row]]
             events.times[row] = time = _parse_time(text.tobytes(), self._format)
-            events.faults[row] = Fault.NONE if 0 <= time <= _LATEST else Fault.BAD_TIME
+            events.parse_errors[row] = (
+                ParseError.NONE if 0 <= time <= _LATEST else ParseError.BAD_TIME
+            )
         if len(self._shape.slate.path):
             written.flags.writeable = False
             values = Blobs(written, found["start"].copy(), found["end"].copy())
@@ -197,12 +199,14 @@ def _fill(
     (data, starts, ends), (tape, text, now) = records.values, work[:3]
     is_slate = len(shape.slate.path) > 0
     for row in range(first, len(starts)):
-        fault, array = _scan(records, row, shape, work)
+        parse_error, array = _scan(records, row, shape, work)
         items, room = 1, ends[row] - starts[row] if is_slate else 0
         if array != NOWHERE:
             items, needed = slates.measure(tape, array, room)
-            fault = Fault.TOO_MANY_ITEMS.value if not needed else 0 if items else FILTERED
-            items, room, array = (1, room, NOWHERE) if fault else (items, needed, array)
+            parse_error = (
+                ParseError.TOO_MANY_ITEMS.value if not needed else 0 if items else FILTERED
+            )
+            items, room, array = (1, room, NOWHERE) if parse_error else (items, needed, array)
         if count + items > len(events) or used + room > len(out):
             return row, count, used, items, room
         node, element = tape[max(array, 0)], array + 1
@@ -211,11 +215,11 @@ def _fill(
             event, count = events[count], count + 1
             if array != NOWHERE:
                 node.kind, node.start, element = ALIAS, element, tape[element].after
-            _read(records, row, item, fault, shape, tape, text, now, event)
+            _read(records, row, item, parse_error, shape, tape, text, now, event)
             event.start = used
             if array == NOWHERE and is_slate:
                 used = copy_bytes(data, starts[row], ends[row], out, used)
-            elif array != NOWHERE and event.fault != FILTERED:
+            elif array != NOWHERE and event.parse_error != FILTERED:
                 place = item if shape.slate.numbered else -1
                 used = slates.write_item(data, bounds, tape, array, place, out, used)
             event.end = used
@@ -227,22 +231,22 @@ def _scan(records: Records, row: int, shape: _Shape, work: _Work) -> tuple[int, 
     """The record's fault, and the node of its slate's array."""
     data, start, end = records.values.data, records.values.starts[row], records.values.ends[row]
     if end - start + records.keys.ends[row] - records.keys.starts[row] > MAX_RECORD_BYTES:
-        return Fault.TOO_LARGE.value, NOWHERE
+        return ParseError.TOO_LARGE.value, NOWHERE
     if start == end:  # a tombstone has no field, so only `not` would let it pass
         wanted = False
         for negated in shape.where.negated:
             wanted |= not negated
-        return FILTERED if wanted else Fault.EMPTY.value, NOWHERE
+        return FILTERED if wanted else ParseError.EMPTY.value, NOWHERE
     if not shape.parsed:
         return 0, NOWHERE
     tape, text = work.tape, work.text
-    fault, walked = scan_by_layout(data, start, end, tape, work.graph, work.members)
-    work.missed[row] = is_missed(data, end, fault, walked)
-    if fault or not len(shape.slate.path):
-        return fault, NOWHERE
+    parse_error, walked = scan_by_layout(data, start, end, tape, work.graph, work.members)
+    work.missed[row] = is_missed(data, end, parse_error, walked)
+    if parse_error or not len(shape.slate.path):
+        return parse_error, NOWHERE
     array = find(data, tape, 0, shape.slate.path, text)
     if array == NOWHERE or tape[array].kind == NULL:
-        return Fault.MISSING_ITEMS.value if passes(
+        return ParseError.MISSING_ITEMS.value if passes(
             shape.where, data, tape, text
         ) else FILTERED, NOWHERE
     return 0, array if tape[array].kind == ARRAY else NOWHERE  # anything else is one item
@@ -253,7 +257,7 @@ def _read(
     records: Records,
     row: int,
     item: int,
-    fault: int,
+    parse_error: int,
     shape: _Shape,
     tape: Tape,
     text: Bytes,
@@ -262,28 +266,28 @@ def _read(
 ) -> None:
     data = records.values.data
     event.id = event.request = event.time = event.text_end = 0
-    event.row, event.item, event.fault = row, item, fault
-    if fault:
+    event.row, event.item, event.parse_error = row, item, parse_error
+    if parse_error:
         return
     if len(shape.where.negated) and not passes(shape.where, data, tape, text):
-        event.fault = FILTERED
+        event.parse_error = FILTERED
         return
     for part in range(_REQUEST, len(shape.places)):
         hashed = _identify(records, event, shape, part, tape, text, event.id)
         if part == _REQUEST:
             event.request = hashed
         elif hashed == NO_REQUEST:
-            event.fault = Fault.BAD_ID.value
+            event.parse_error = ParseError.BAD_ID.value
             return
         else:
             event.id = hashed
     if shape.places[_TIME] == _ON_RECORD:
         event.time = records.timestamps[row]
-        event.fault = Fault.MISSING_TIME.value if event.time == NO_TIMESTAMP else 0
+        event.parse_error = ParseError.MISSING_TIME.value if event.time == NO_TIMESTAMP else 0
         return
     found = find_nth(data, tape, shape.paths, _TIME, text)
     if found == NOWHERE or tape[found].kind == NULL:
-        event.fault = Fault.MISSING_TIME.value
+        event.parse_error = ParseError.MISSING_TIME.value
     else:
         _read_time(data, tape[found], shape.time_format, text, now, event)
 
@@ -301,7 +305,7 @@ def _read_time(data: Bytes, node: Any, pattern: Bytes, text: Bytes, now: int, ev
             event.time = times.iso_time(data, node.start, node.end)
         if event.time == times.UNKNOWN and not digits:
             event.text_start, event.text_end = node.start - quote, node.end + quote
-    event.fault = Fault.BAD_TIME.value if event.time == times.UNKNOWN else 0
+    event.parse_error = ParseError.BAD_TIME.value if event.time == times.UNKNOWN else 0
 
 
 @inline
@@ -313,7 +317,7 @@ def _identify(
     if place == _ON_RECORD and keys.ends[row] > keys.starts[row]:
         return xxh64(keys.data, keys.starts[row], keys.ends[row], seed)
     if place == _PLACE:
-        return hash_buffer(text, spell_count(event.item, text), seed)
+        return hash_buffer(text, write_count(event.item, text), seed)
     found = find_nth(data, tape, shape.paths, number, text) if place == _IN_VALUE else NOWHERE
     if found != NOWHERE:
         node = tape[found]

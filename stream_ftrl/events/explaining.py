@@ -2,10 +2,10 @@
 
 from stream_ftrl.batches import Blobs
 from stream_ftrl.config.events import EventSettings, FeatureSettings, prefix_of
-from stream_ftrl.events.faults import Fault
 from stream_ftrl.events.features import ALL_OTHERS, FeatureSpec
 from stream_ftrl.events.hasher import Hasher
 from stream_ftrl.events.listing import fields_at, value_at
+from stream_ftrl.events.parse_errors import ParseError
 from stream_ftrl.events.scanner import ARRAY, NULL, STRING
 
 _KINDS = ("null", "true or false", "a number", "text", "a list", "an object")
@@ -18,25 +18,25 @@ _FORMS = {
 _MOST_TRIED = 300
 
 
-def explain_fault(
-    fault: Fault, record: bytes, spec: FeatureSpec, events: EventSettings | None = None
+def explain_parse_error(
+    parse_error: ParseError, record: bytes, spec: FeatureSpec, events: EventSettings | None = None
 ) -> str:
     """The fault's cause, with its details where they can be found."""
     detail = None
-    if fault is Fault.NOT_JSON:
+    if parse_error is ParseError.NOT_JSON:
         detail = next(
             (f"it is {form}" for head, form in _FORMS.items() if record.startswith(head)), None
         )
-    elif fault is Fault.MISSING_FEATURES:
+    elif parse_error is ParseError.MISSING_FEATURES:
         detail = _found(record, spec.path)
-    elif fault in (Fault.BAD_FEATURE, Fault.BAD_NUMBER, Fault.UNEQUAL_ARRAYS):
-        detail = _bad_feature(fault, record, spec)
-    elif events and fault in (Fault.MISSING_TIME, Fault.BAD_TIME):
+    elif parse_error in (ParseError.BAD_FEATURE, ParseError.BAD_NUMBER, ParseError.UNEQUAL_ARRAYS):
+        detail = _bad_feature(parse_error, record, spec)
+    elif events and parse_error in (ParseError.MISSING_TIME, ParseError.BAD_TIME):
         detail = _found(record, events.time)
-    elif events and fault is Fault.BAD_ID:
+    elif events and parse_error is ParseError.BAD_ID:
         paths = *events.id_parts, *getattr(events, "label_parts", ())
         detail = "; ".join(_found(record, path) for path in paths)
-    return f"{fault.cause} ({detail})" if detail else fault.cause
+    return f"{parse_error.cause} ({detail})" if detail else parse_error.cause
 
 
 def _found(record: bytes, path: str, counted: bool = False) -> str:
@@ -52,7 +52,7 @@ def _found(record: bytes, path: str, counted: bool = False) -> str:
     return f"{path!r} is {found}"
 
 
-def _bad_feature(fault: Fault, record: bytes, spec: FeatureSpec) -> str | None:
+def _bad_feature(parse_error: ParseError, record: bytes, spec: FeatureSpec) -> str | None:
     """Tries the fields one at a time."""
     prefix = prefix_of(spec.path)
     present, ignored = dict(fields_at(record, prefix[:-1])), FeatureSettings(kind="ignore")
@@ -62,7 +62,7 @@ def _bad_feature(fault: Fault, record: bytes, spec: FeatureSpec) -> str | None:
         )
         field = spec.fields.get(name) or spec.fields.get(ALL_OTHERS, ignored)
         alone = spec.model_copy(update={"fields": {name: field}})
-        if not covered and Hasher(alone).hash(Blobs.of([record]))[1][0] == fault:
+        if not covered and Hasher(alone).hash(Blobs.of([record]))[1][0] == parse_error:
             if field.kind == "dot":
                 parts = (_found(record, prefix + part, counted=True) for part in field.of)
                 return f"{name!r}: {', and '.join(parts)}"

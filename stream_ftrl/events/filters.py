@@ -8,9 +8,9 @@ import numpy as np
 
 from stream_ftrl.batches import Blobs, Bools, Bytes, Hashes, Ints
 from stream_ftrl.config.events import EventSettings, as_tuple
+from stream_ftrl.events.canonical import NOWHERE, hash_value
 from stream_ftrl.events.paths import find_nth, packed
 from stream_ftrl.events.scanner import ARRAY, NULL, Tape
-from stream_ftrl.events.spelling import NOWHERE, hash_value
 from stream_ftrl.events.xxh64 import NO_SEED, hash_text
 from stream_ftrl.kernels import inline, subroutine
 

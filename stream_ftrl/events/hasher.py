@@ -10,9 +10,9 @@ import numpy as np
 
 from stream_ftrl.batches import Blobs, Bools, Bytes, Features
 from stream_ftrl.events import candidates
-from stream_ftrl.events.faults import MAX_FEATURES, MAX_RECORD_BYTES
 from stream_ftrl.events.features import FeatureSpec, FieldRules, field_id
 from stream_ftrl.events.listing import fields_at
+from stream_ftrl.events.parse_errors import MAX_FEATURES, MAX_RECORD_BYTES
 from stream_ftrl.events.row import Row, fill_places, put, read_fields
 from stream_ftrl.events.scanner import Tape, new_tape, scan
 from stream_ftrl.kernels import inline, kernel, subroutine
@@ -30,8 +30,8 @@ class Hasher:
 
     def hash(self, values: Blobs) -> tuple[Features, Bytes]:
         """The features of the sound records, and the fault of every record."""
-        faults = np.empty(values.size, np.uint8)
-        return self._filled(_hash, values, faults), faults
+        parse_errors = np.empty(values.size, np.uint8)
+        return self._filled(_hash, values, parse_errors), parse_errors
 
     def hash_apart(self, request: candidates.Scanned, each: Bytes) -> tuple[Features, Bools]:
         """The first event is the context. Returns a row for each, and which must be merged."""
@@ -72,7 +72,7 @@ class Hasher:
 
 @kernel
 def _hash(
-    events: Blobs, rules: FieldRules, tape: Tape, row: Row, out: Features, faults: Bytes
+    events: Blobs, rules: FieldRules, tape: Tape, row: Row, out: Features, parse_errors: Bytes
 ) -> tuple[int, int]:
     data, starts, ends = events
     rows = used = out.starts[0] = 0
@@ -81,7 +81,7 @@ def _hash(
         size = -scan(data, starts[record], ends[record], tape)
         if size == 0:
             size, sorted_size = write_sorted(data, tape, rules, row, sorted_size, out, used)
-        faults[record] = max(-size, 0)
+        parse_errors[record] = max(-size, 0)
         if size >= 0:
             used, rows = used + size, rows + 1
             out.starts[rows] = used

@@ -16,8 +16,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stream_ftrl.batches import Blobs, Bools, Bytes
-from stream_ftrl.events.faults import MAX_RECORD_BYTES
-from stream_ftrl.events.masks import WIDTH, differences, specials
+from stream_ftrl.events.parse_errors import MAX_RECORD_BYTES
 from stream_ftrl.events.scanner import (
     ARRAY,
     OBJECT,
@@ -28,7 +27,7 @@ from stream_ftrl.events.scanner import (
     scan,
     scan_scalar,
 )
-from stream_ftrl.kernels import inline
+from stream_ftrl.kernels import WIDTH, differences, inline, specials
 
 Member: TypeAlias = tuple[bytes | None, ...]
 """The names that lead to a value. None stands for any element of an array."""
@@ -164,8 +163,8 @@ def scan_by_layout(
 
 
 @inline
-def is_missed(data: Bytes, end: int, fault: int, walked: bool) -> bool:
-    return not (fault or walked) and _has_room(data, end)
+def is_missed(data: Bytes, end: int, parse_error: int, walked: bool) -> bool:
+    return not (parse_error or walked) and _has_room(data, end)
 
 
 @inline

@@ -9,10 +9,10 @@ from typing import NamedTuple
 import numpy as np
 
 from stream_ftrl.batches import Bytes
-from stream_ftrl.events.faults import MAX_NAME_BYTES
+from stream_ftrl.events.canonical import NOWHERE, new_text, plain_decimal, unescape
+from stream_ftrl.events.parse_errors import MAX_NAME_BYTES
 from stream_ftrl.events.paths import find
 from stream_ftrl.events.scanner import ARRAY, NULL, NUMBER, OBJECT, Tape, new_tape, scan
-from stream_ftrl.events.spelling import NOWHERE, new_text, plain_decimal, unescape
 from stream_ftrl.kernels import kernel
 
 

@@ -11,8 +11,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from stream_ftrl.batches import Blobs, Bytes
+from stream_ftrl.events.canonical import NOWHERE, hash_value, unescape
 from stream_ftrl.events.scanner import ALIAS, ARRAY, OBJECT, POINT, ZERO, Tape, is_digit, peek
-from stream_ftrl.events.spelling import NOWHERE, hash_value, unescape
 from stream_ftrl.events.xxh64 import NO_SEED, xxh64
 from stream_ftrl.kernels import byte, inline, subroutine
 

@@ -11,28 +11,27 @@ from numpy.typing import NDArray
 
 from stream_ftrl.batches import Bools, Bytes, Features, Floats, Hashes, Ints
 from stream_ftrl.events import features as kinds
-from stream_ftrl.events.faults import (
-    MAX_DEPTH,
-    MAX_FEATURES,
-    MAX_NAME_BYTES,
-    MAX_NUMBER,
-    MAX_RECORD_BYTES,
-    Fault,
-)
-from stream_ftrl.events.features import FieldRules
-from stream_ftrl.events.paths import find
-from stream_ftrl.events.resolutions import GROUPING, SHIFTS, cell_of, key_of
-from stream_ftrl.events.scanner import ARRAY, NULL, OBJECT, POINT, STRING, Tape
-from stream_ftrl.events.spelling import (
+from stream_ftrl.events.canonical import (
     NOWHERE,
     decimal_of,
     hash_buffer,
     hash_value,
     new_text,
-    spell_count,
     to_float,
     unescape,
+    write_count,
 )
+from stream_ftrl.events.features import GROUPING, SHIFTS, FieldRules, cell_of, key_of
+from stream_ftrl.events.parse_errors import (
+    MAX_DEPTH,
+    MAX_FEATURES,
+    MAX_NAME_BYTES,
+    MAX_NUMBER,
+    MAX_RECORD_BYTES,
+    ParseError,
+)
+from stream_ftrl.events.paths import find
+from stream_ftrl.events.scanner import ARRAY, NULL, OBJECT, POINT, STRING, Tape
 from stream_ftrl.events.vectors import (
     are_equally_long,
     dot,
@@ -97,7 +96,7 @@ def read_fields(data: Bytes, tape: Tape, rules: FieldRules, row: Row) -> int:
     """Returns the row's size, or a fault, negated. So do the steps that it takes."""
     root = find(data, tape, 0, rules.path, row.text)
     if root == NOWHERE or tape[root].kind != OBJECT:
-        return -Fault.MISSING_FEATURES.value
+        return -ParseError.MISSING_FEATURES.value
     row.stamps[_CELLS] += 1
     for part in rules.parts:
         row.part_keys[part] = 0
@@ -108,7 +107,7 @@ def read_fields(data: Bytes, tape: Tape, rules: FieldRules, row: Row) -> int:
             stop, prefix = row.enclosing[depth, 0], row.enclosing[depth, 1]
         node = tape[np.uint64(at)]
         if prefix + node.name_end - node.name_start > MAX_NAME_BYTES:
-            return -Fault.TOO_LARGE.value
+            return -ParseError.TOO_LARGE.value
         if prefix or node.name_escaped or node.kind == OBJECT:
             length = unescape(data, node.name_start, node.name_end, row.name, prefix)
             name = hash_buffer(row.name, length, NO_SEED)
@@ -134,7 +133,7 @@ def read_fields(data: Bytes, tape: Tape, rules: FieldRules, row: Row) -> int:
         size = add_dots(rules, row, size, False)
     if len(rules.parts) and size >= 0:
         size = add_crosses(rules, row, size)
-    return size if size <= MAX_FEATURES else -Fault.TOO_MANY_FEATURES.value
+    return size if size <= MAX_FEATURES else -ParseError.TOO_MANY_FEATURES.value
 
 
 @inline
@@ -180,7 +179,7 @@ def _add_reached(
     if tape[at].kind != ARRAY:
         return size
     if rule.kind != kinds.CATEGORY or rule.crossed:
-        return -Fault.BAD_FEATURE.value
+        return -ParseError.BAD_FEATURE.value
     return _add_list(data, tape, at, paths[reach.split : reach.end], rule.name, rule, row, size)
 
 
@@ -212,7 +211,7 @@ def add_value(
         return _add(row, size, name, key, 1.0, rule)
     if rule.kind == kinds.CATEGORY and node.kind == ARRAY and not rule.crossed:
         return _add_list(data, tape, at, rules.reach_paths[:0], name, rule, row, size)
-    return -Fault.BAD_FEATURE.value
+    return -ParseError.BAD_FEATURE.value
 
 
 @subroutine
@@ -224,7 +223,7 @@ def _add_list(
     while element < tape[at].after:
         item, element = find(data, tape, element, inner, row.text), tape[element].after
         if item != NOWHERE and tape[item].kind >= ARRAY:
-            return -Fault.BAD_FEATURE.value
+            return -ParseError.BAD_FEATURE.value
         if item != NOWHERE and tape[item].kind != NULL and size - first < rule.max_items:
             size = _add(row, size, name, hash_value(data, tape[item], row.text, name), 1.0, rule)
     return _share_weight(row, first, size)
@@ -264,7 +263,7 @@ def _read_number(
     digits = decimal_of(data, node, row.text)
     if not digits:
         nan = node.end - node.start == 3 and word(data, node.start, 3) == _NAN
-        return size if node.start == node.end or nan else -Fault.BAD_FEATURE.value
+        return size if node.start == node.end or nan else -ParseError.BAD_FEATURE.value
     return add_number(to_float(row.text, digits), name, rules, number, row, size)
 
 
@@ -275,7 +274,7 @@ def add_number(
     """As the rule with this number reads it."""
     rule = rules.rules[number]
     if not abs(value) <= MAX_NUMBER:
-        return -Fault.BAD_NUMBER.value
+        return -ParseError.BAD_NUMBER.value
     if rule.kind == kinds.AUTO:
         for shift in SHIFTS:
             key = key_of(cell_of(value, shift), shift, name, row.text)
@@ -287,7 +286,7 @@ def add_number(
         bucket = 0
         for bound in range(rule.first, rule.stop):
             bucket += rules.bounds[bound] <= np.float32(value)
-        key = row.part_keys[number] = hash_buffer(row.text, spell_count(bucket, row.text), name)
+        key = row.part_keys[number] = hash_buffer(row.text, write_count(bucket, row.text), name)
         return _add(row, size, name, key, 1.0, rule)
     if rule.kind == kinds.LOG:
         value = math.copysign(math.log1p(abs(value)), value)
@@ -301,7 +300,7 @@ def add_dots(rules: FieldRules, row: Row, size: int, across: bool) -> int:
         left, right = row.part_keys[each.left], row.part_keys[each.right]
         if size >= 0 and left and right and across == (is_contexts(left) != is_contexts(right)):
             if not are_equally_long(left, right):
-                return -Fault.UNEQUAL_ARRAYS.value
+                return -ParseError.UNEQUAL_ARRAYS.value
             value = dot(row.vectors, left, right)
             if not math.isnan(value):
                 size = add_number(value, rules.rules[each.rule].name, rules, each.rule, row, size)
@@ -319,7 +318,7 @@ def fill_places(rules: FieldRules, row: Row, size: int) -> int:
             row.part_keys[number] = rule.first_place
             size = _add(row, size, rule.name, rule.first_place, 1.0, rule)
             size = add_crosses(rules, row, size)
-    return size if size <= MAX_FEATURES else -Fault.TOO_MANY_FEATURES.value
+    return size if size <= MAX_FEATURES else -ParseError.TOO_MANY_FEATURES.value
 
 
 @subroutine

@@ -10,9 +10,8 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from stream_ftrl.batches import Bytes
-from stream_ftrl.events.faults import MAX_DEPTH, MAX_RECORD_BYTES, Fault
-from stream_ftrl.events.masks import WIDTH, first, specials
-from stream_ftrl.kernels import byte, inline, subroutine, word
+from stream_ftrl.events.parse_errors import MAX_DEPTH, MAX_RECORD_BYTES, ParseError
+from stream_ftrl.kernels import WIDTH, byte, first, inline, specials, subroutine, word
 
 
 def _words(*texts: bytes) -> tuple[np.uint64, ...]:
@@ -35,7 +34,7 @@ _TRUE, _FALS, _NULL, _NAN, _INFINITY = _words(b"true", b"fals", b"null", b"NaN",
 _GAPS, _SPACED_GAPS = _words(b'":"', b'","'), _words(b'": "', b'", "')
 _SHORT_ESCAPES = tuple(b'"\\/bfnrt')
 # A step gives the place after what it read, or else a fault, negated.
-_NOT_JSON, _NOT_UTF8 = -int(Fault.NOT_JSON), -int(Fault.NOT_UTF8)
+_NOT_JSON, _NOT_UTF8 = -int(ParseError.NOT_JSON), -int(ParseError.NOT_UTF8)
 
 
 def new_tape(longest: int) -> Tape:
@@ -46,13 +45,13 @@ def new_tape(longest: int) -> Tape:
 def scan(data: Bytes, start: int, end: int, tape: Tape) -> int:
     """Fill the tape, and return the record's fault: 0 if it is sound."""
     if end - start > MAX_RECORD_BYTES:
-        return Fault.TOO_LARGE.value
+        return ParseError.TOO_LARGE.value
     at = start + 3 if end - start >= 3 and word(data, start, 3) == _BYTE_ORDER_MARK else start
     if end - start > 5 and byte(data, start) == 0:  # Confluent's framing: a zero and a schema id
         at = start + 5
     at, symbol = next_symbol(data, at, end)
     if symbol != _OPEN_OBJECT:
-        return Fault.EMPTY.value if at == end else Fault.NOT_JSON.value
+        return ParseError.EMPTY.value if at == end else ParseError.NOT_JSON.value
     count, parent, depth, in_object = 0, 0, 0, False
     while True:
         if in_object and symbol == QUOTE:
@@ -66,7 +65,7 @@ def scan(data: Bytes, start: int, end: int, tape: Tape) -> int:
         count += 1
         if symbol == _OPEN_OBJECT or symbol == _OPEN_ARRAY:  # noqa: SIM109 - `in` would be a loop
             if depth == MAX_DEPTH:
-                return Fault.TOO_DEEP.value
+                return ParseError.TOO_DEEP.value
             in_object = symbol == _OPEN_OBJECT
             node.kind, node.start = OBJECT if in_object else ARRAY, at
             node.after, parent, depth = parent, count - 1, depth + 1  # the way out, until it closes
@@ -82,12 +81,12 @@ def scan(data: Bytes, start: int, end: int, tape: Tape) -> int:
             at, symbol = next_symbol(data, at, end)
         while symbol != _COMMA:
             if symbol != (_OPEN_OBJECT if in_object else _OPEN_ARRAY) + 2:
-                return Fault.NOT_JSON.value
+                return ParseError.NOT_JSON.value
             closed = tape[np.uint64(parent)]
             parent, closed.after, closed.end, depth = closed.after, count, at + 1, depth - 1
             at, symbol = next_symbol(data, at + 1, end)
             if depth == 0:
-                return Fault.NONE.value if at == end else Fault.NOT_JSON.value
+                return ParseError.NONE.value if at == end else ParseError.NOT_JSON.value
             in_object = tape[np.uint64(parent)].kind == OBJECT
         at, symbol = next_symbol(data, at + 1, end)
 

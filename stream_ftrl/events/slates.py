@@ -9,9 +9,9 @@ import numpy as np
 
 from stream_ftrl.batches import Bytes
 from stream_ftrl.config.events import POSITION
-from stream_ftrl.events.faults import MAX_ITEMS, MAX_SLATE_BYTES
+from stream_ftrl.events.canonical import write_count
+from stream_ftrl.events.parse_errors import MAX_ITEMS, MAX_SLATE_BYTES
 from stream_ftrl.events.scanner import OBJECT, STRING, Tape
-from stream_ftrl.events.spelling import spell_count
 from stream_ftrl.kernels import copy_bytes, inline, subroutine
 
 _MEMBER = np.frombuffer(f'"{POSITION}":'.encode(), np.uint8)
@@ -68,12 +68,12 @@ def write_item(
         at = copy_bytes(data, element.start, element.end - 1, out, at)
         out[at] = _COMMA
         at = copy_bytes(_MEMBER, 0, len(_MEMBER), out, at + has_members)
-        at += spell_count(place, out[at:])
+        at += write_count(place, out[at:])
         at = copy_bytes(data, element.end - 1, element.end, out, at)
     else:  # beside the element, under a dotted name
         at = copy_bytes(data, element.start - quote, element.end + quote, out, at)
         out[at] = _COMMA
         at = copy_bytes(data, member.name_start - 1, member.name_end, out, at + 1)
         at = copy_bytes(_SUFFIX, 0, len(_SUFFIX), out, at)
-        at += spell_count(place, out[at:])
+        at += write_count(place, out[at:])
     return copy_bytes(data, closing, end, out, at)

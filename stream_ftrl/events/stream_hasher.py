@@ -11,14 +11,14 @@ from numpy.typing import NDArray
 
 from stream_ftrl.batches import Blobs, Bools, Bytes, Features, Ints
 from stream_ftrl.events import features as kinds
-from stream_ftrl.events.faults import MAX_FEATURES, MAX_NAME_BYTES
+from stream_ftrl.events.canonical import NOWHERE, hash_value
 from stream_ftrl.events.features import FeatureSpec, FieldRules
 from stream_ftrl.events.hasher import Hasher, write_sorted
 from stream_ftrl.events.layouts import Graph, Layouts, Member, is_missed, scan_by_layout
+from stream_ftrl.events.parse_errors import MAX_FEATURES, MAX_NAME_BYTES
 from stream_ftrl.events.paths import find
 from stream_ftrl.events.row import Row, add_crosses, add_dots, add_value, put
 from stream_ftrl.events.scanner import ARRAY, NULL, OBJECT, Tape
-from stream_ftrl.events.spelling import NOWHERE, hash_value
 from stream_ftrl.events.xxh64 import hash_text
 from stream_ftrl.kernels import inline, kernel
 
@@ -81,12 +81,14 @@ class StreamHasher(Hasher):
 
     def hash_batch(self, values: Blobs) -> tuple[Features, Bytes]:
         """As `hash` does."""
-        faults, missed = np.empty(values.size, np.uint8), np.empty(values.size, np.bool_)
+        parse_errors, missed = np.empty(values.size, np.uint8), np.empty(values.size, np.bool_)
         members, layouts = np.empty(values.longest // 2 + 2, np.int16), self._layouts
-        features = self._filled(_hash, values, faults, missed, layouts.graph, members, self._known)
+        features = self._filled(
+            _hash, values, parse_errors, missed, layouts.graph, members, self._known
+        )
         if layouts.learn(values, missed):
             self._known = _KnownFields.of(layouts.members, self._rules)
-        return features, faults
+        return features, parse_errors
 
 
 @kernel
@@ -96,7 +98,7 @@ def _hash(
     tape: Tape,
     row: Row,
     out: Features,
-    faults: Bytes,
+    parse_errors: Bytes,
     missed: Bools,
     graph: Graph,
     members: NDArray[np.int16],
@@ -108,13 +110,15 @@ def _hash(
     for field in known.fields:
         field.record = NOWHERE
     for record in range(len(starts)):
-        fault, walked = scan_by_layout(data, starts[record], ends[record], tape, graph, members)
-        missed[record], size = is_missed(data, ends[record], fault, walked), -fault
+        parse_error, walked = scan_by_layout(
+            data, starts[record], ends[record], tape, graph, members
+        )
+        missed[record], size = is_missed(data, ends[record], parse_error, walked), -parse_error
         if walked and _read(data, tape, members, rules, known, row, record):
             size = _write(known.fields, row, record, out, used)
-        elif not fault:
+        elif not parse_error:
             size, sorted_size = write_sorted(data, tape, rules, row, sorted_size, out, used)
-        faults[record] = max(-size, 0)
+        parse_errors[record] = max(-size, 0)
         if size >= 0:
             used, rows = used + size, rows + 1
             out.starts[rows] = used

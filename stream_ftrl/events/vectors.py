@@ -9,9 +9,9 @@ import math
 import numpy as np
 
 from stream_ftrl.batches import Bytes, Floats
-from stream_ftrl.events.faults import MAX_NUMBER, MAX_RECORD_BYTES, Fault
+from stream_ftrl.events.canonical import decimal_of, to_float
+from stream_ftrl.events.parse_errors import MAX_NUMBER, MAX_RECORD_BYTES, ParseError
 from stream_ftrl.events.scanner import ARRAY, NULL, Tape
-from stream_ftrl.events.spelling import decimal_of, to_float
 from stream_ftrl.kernels import inline, subroutine, word
 
 _NAN = np.uint64(int.from_bytes(b"NaN", "little"))
@@ -38,20 +38,20 @@ def is_contexts(vector: np.uint64) -> bool:
 def read_vector(data: Bytes, tape: Tape, at: int, text: Bytes, out: Floats) -> int:
     """Returns the length, or a fault, negated. An element that is no number at all is NaN."""
     if tape[at].kind != ARRAY:
-        return -Fault.BAD_FEATURE.value
+        return -ParseError.BAD_FEATURE.value
     length = np.int64(tape[at].after) - at - 1
     for place in range(length):
         node, value = tape[np.uint64(at + 1 + place)], math.nan
         if node.kind >= ARRAY:
-            return -Fault.BAD_FEATURE.value
+            return -ParseError.BAD_FEATURE.value
         if node.kind != NULL and node.start < node.end:
             digits = decimal_of(data, node, text)
             if digits:
                 value = to_float(text, digits)
             elif node.end - node.start != 3 or word(data, node.start, 3) != _NAN:
-                return -Fault.BAD_FEATURE.value
+                return -ParseError.BAD_FEATURE.value
         if abs(value) > MAX_NUMBER:
-            return -Fault.BAD_NUMBER.value
+            return -ParseError.BAD_NUMBER.value
         out[place] = value
     return int(length)
 

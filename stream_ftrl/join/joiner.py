@@ -25,28 +25,35 @@ from stream_ftrl.batches import (
 from stream_ftrl.config.base import DAY, MINUTE
 from stream_ftrl.config.settings import Settings
 from stream_ftrl.join import rules, tournament
-from stream_ftrl.join.missing_clicks import MOST_READ_AHEAD, Scratch
+from stream_ftrl.join.label_events import Horizon, LabelEvents
+from stream_ftrl.join.matching import Recent
 from stream_ftrl.join.old_formats import upgraded
-from stream_ftrl.join.outages import HOLD, HOLD_FOR_BOTH, NEEDS_IMPRESSIONS, OUTAGE, SOUND, Verdict
+from stream_ftrl.join.outages import (
+    HOLD,
+    HOLD_FOR_BOTH,
+    MOST_READ_AHEAD,
+    NEEDS_IMPRESSIONS,
+    OUTAGE,
+    SOUND,
+    Scratch,
+    Verdict,
+)
 from stream_ftrl.join.partitions import FOREVER, NEVER, NONE, Partitions
-from stream_ftrl.join.reactions import Horizon, Reactions
-from stream_ftrl.join.recent import Recent
 from stream_ftrl.join.rules import (
     HISTORY,
     MOST_IDS,
-    OUTCOMES,
     TOTALS,
     Halt,
     JoinLimits,
     JoinMemory,
     Released,
+    importance,
 )
-from stream_ftrl.join.sampling import importance
-from stream_ftrl.join.stats import CLICK_OUTCOMES, JoinStats, Wait
+from stream_ftrl.metrics.outcomes import CLICK_OUTCOMES, OUTCOMES, JoinStats, Wait
 
 LOOKAHEAD = 4
 _RUNS = 400_000, 2_000_000, 2_000_000  # by side: reactions are queued without their bytes
-_FAULTS = 256
+_PARSE_ERRORS = 256
 
 
 class Joiner:
@@ -64,16 +71,16 @@ class Joiner:
         self._started_at, window = start, settings.only_if_window
         # A silence of clicks is judged by the waiting impressions' clicks, found by their labels.
         reach = settings.lag if by_label else window + join.grace
-        self._clicks = Reactions(clicks, Recent(), join.window, join.window + join.grace)
-        self._confirmations = Reactions(confirmations, Recent(True, by_label), window, reach)
-        self._reactions = dict(
+        self._clicks = LabelEvents(clicks, Recent(), join.window, join.window + join.grace)
+        self._confirmations = LabelEvents(confirmations, Recent(True, by_label), window, reach)
+        self._label_events = dict(
             zip(self.sides[1:], (self._clicks, self._confirmations), strict=False)
         )
         self._history = np.array([(FOREVER, 0)], HISTORY)
         self._requests, self._ids = Recent(), Recent()
         self._totals = np.zeros(1, TOTALS)
-        self._totals["clock"] = NEVER
-        self._malformed = np.zeros((len(Side), _FAULTS), np.int64)
+        self._totals["watermark"] = NEVER
+        self._malformed = np.zeros((len(Side), _PARSE_ERRORS), np.int64)
         self._after_quiet = np.zeros(1, np.int64)
         self._disorder = np.zeros(DAY // MINUTE + 1, np.int64)
         self._scratch = np.empty((2, MOST_READ_AHEAD), np.int64)
@@ -82,31 +89,33 @@ class Joiner:
             self._restore(upgraded(state, join.grace))
 
     @property
-    def clock(self) -> int:
+    def watermark(self) -> int:
         """No example to come has a clock before it."""
-        return int(self._totals["clock"][0])
+        return int(self._totals["watermark"][0])
 
-    def take_over(self, offsets: Ints, items: Ints, clock: int) -> None:
+    def take_over(self, offsets: Ints, items: Ints, watermark: int) -> None:
         """Go on where another joiner got to. Earlier impressions are read, and not released."""
         table = self.queues[Side.IMPRESSIONS].table
         table["emit_from"] = table["counted_to"] = offsets
-        table["emit_from_item"], self._started_at = items, clock
+        table["emit_from_item"], self._started_at = items, watermark
 
     def lose(self, side: Side, until: int) -> None:
         """Reactions before this time are gone, so impressions up to it are skipped."""
-        self._reactions[side].note_outage(NEVER, until - self._limits.grace)
+        self._label_events[side].note_outage(NEVER, until - self._limits.grace)
 
     def add(self, side: Side, records: Records, events: Events) -> Bools:
         """Returns which records are new: the others were counted before a restart."""
-        table, sound = self.queues[side].table, events.faults == 0
+        table, valid = self.queues[side].table, events.parse_errors == 0
         new: Bools = records.offsets >= table["counted_to"][records.partitions]
-        self._malformed[side] += np.bincount(events.faults[new & ~sound], minlength=_FAULTS)
-        overdue = new & sound & (events.times < table["granted"][records.partitions])
-        self._see(side, int(events.times.max(initial=NEVER, where=sound)))
+        self._malformed[side] += np.bincount(
+            events.parse_errors[new & ~valid], minlength=_PARSE_ERRORS
+        )
+        overdue = new & valid & (events.times < table["granted"][records.partitions])
+        self._see(side, int(events.times.max(initial=NEVER, where=valid)))
         if side is not Side.IMPRESSIONS:
             if overdue.any() and self._halt.verdict.kind in (HOLD, HOLD_FOR_BOTH):
                 self.forget_ends()  # a backlog has begun to flow, and may reach other partitions
-            overdue &= events.times < self.clock + self._reactions[side].window
+            overdue &= events.times < self.watermark + self._label_events[side].window
             data, starts, ends = records.keys
             keyed = Blobs(data, starts, np.minimum(ends, starts + 1))  # one byte shows it has a key
             records = records._replace(keys=keyed, values=Blobs.blank(records.size))
@@ -119,7 +128,7 @@ class Joiner:
         for partitions, newest in zip(self.queues, ends, strict=True):
             partitions.table["older_end"] = partitions.table["newer_end"]
             partitions.table["newer_end"] = newest
-        for each in self._reactions.values():
+        for each in self._label_events.values():
             each.stream_time.tick(wall_time)
 
     def forget_ends(self) -> None:
@@ -130,7 +139,7 @@ class Joiner:
     def release(self) -> Examples:
         impressions = self.queues[Side.IMPRESSIONS]
         impressions.refresh(self._clicks.idle_until)
-        for each in self._reactions.values():
+        for each in self._label_events.values():
             each.queue.refresh(each.idle_until)
         self._make_room()
         room = impressions.size
@@ -144,11 +153,11 @@ class Joiner:
             (kind, ended), side, began = self._halt
             if kind != OUTAGE:
                 break
-            self._reactions[Side(side)].note_outage(began, ended)
-        if self._horizon().clock == FOREVER:
+            self._label_events[Side(side)].note_outage(began, ended)
+        if self._horizon().watermark == FOREVER:
             rules.absorb_all(impressions.lists, memory, self._limits)
         nodes = impressions.lists.nodes.take(out.nodes[:size])
-        places = nodes["partition"].copy(), nodes["offset"].copy(), nodes["clock"].copy()
+        places = nodes["partition"].copy(), nodes["offset"].copy(), nodes["watermark"].copy()
         labels, draws = out.labels[:size].copy(), out.draws[:size].copy()
         weights = importance(draws, self._limits.negative_rate)
         requests = nodes["request"].copy()
@@ -156,10 +165,10 @@ class Joiner:
 
     def wait(self) -> Wait:
         impressions = self.queues[Side.IMPRESSIONS]
-        clock, (kind, until) = impressions.next_clock(), self._halt.verdict
+        watermark, (kind, until) = impressions.next_watermark(), self._halt.verdict
 
         def before(queue: Partitions, time: int) -> Bools:
-            behind: Bools = (queue.table["clock"] <= time) & (queue.table["finished"] == 0)
+            behind: Bools = (queue.table["watermark"] <= time) & (queue.table["finished"] == 0)
             return behind & (time != NEVER)
 
         holding, ahead = kind in (HOLD, HOLD_FOR_BOTH), kind in (NEEDS_IMPRESSIONS, HOLD_FOR_BOTH)
@@ -167,22 +176,29 @@ class Joiner:
             impressions.short() if kind == SOUND else before(impressions, until if ahead else NEVER)
         )
         blocking, awaited = [short], [np.zeros_like(short)]
-        for side, each in self._reactions.items():
+        for side, each in self._label_events.items():
             halts, table = side == self._halt.side and kind != NEEDS_IMPRESSIONS, each.queue.table
-            behind = before(each.queue, FOREVER if clock == FOREVER else until if halts else NEVER)
+            behind = before(
+                each.queue, FOREVER if watermark == FOREVER else until if halts else NEVER
+            )
             if holding:  # the others have reactions in hand, and would be read on without end
                 behind &= table["size"] - table["pending"] <= 1
             blocking.append(behind)
             awaited.append(behind & holding)
-        longest = max(each.window for each in self._reactions.values())
-        lag = max(each.stream_time.lag + each.window - longest for each in self._reactions.values())
-        return Wait(clock, tuple(blocking), tuple(awaited), lag)
+        longest = max(each.window for each in self._label_events.values())
+        lag = max(
+            each.stream_time.lag + each.window - longest for each in self._label_events.values()
+        )
+        return Wait(watermark, tuple(blocking), tuple(awaited), lag)
 
     def stats(self) -> JoinStats:
         totals, matches = self._totals[0], self._clicks.totals[0]
         unread = [
-            {"malformed": int(faults[:FILTERED].sum()), "filtered": int(faults[FILTERED])}
-            for faults in self._malformed
+            {
+                "malformed": int(parse_errors[:FILTERED].sum()),
+                "filtered": int(parse_errors[FILTERED]),
+            }
+            for parse_errors in self._malformed
         ]
         clicks = self._clicks.counts(self._horizon()) | unread[Side.CLICKS]
         confirmations = self._confirmations.counts(self._horizon()) | unread[Side.ONLY_IF]
@@ -198,8 +214,8 @@ class Joiner:
             confirmations={n: confirmations[n] for n in CLICK_OUTCOMES if self._limits.only_if},
             clicked_unconfirmed=int(totals["clicked_unconfirmed"]),
             malformed={
-                (Side(side), fault): int(self._malformed[side, fault])
-                for side, fault in np.argwhere(self._malformed[:, :FILTERED]).tolist()
+                (Side(side), parse_error): int(self._malformed[side, parse_error])
+                for side, parse_error in np.argwhere(self._malformed[:, :FILTERED]).tolist()
             },
             after_quiet=int(self._after_quiet[0]),
             clicks_out_of_order=clicks["out_of_order"],
@@ -223,7 +239,7 @@ class Joiner:
             "ids": self._ids.saved(horizon.oldest + self._limits.grace),
             "history": self._history.view(np.int64).copy(),
         }
-        for side, each in self._reactions.items():
+        for side, each in self._label_events.items():
             state |= nest(side.label, each.state(horizon))
         for side, queue in zip(self.sides, self.queues, strict=True):
             state[f"{side.label}.partitions"] = queue.saved()
@@ -242,12 +258,12 @@ class Joiner:
             if side is Side.ONLY_IF and not (own and ("labels" in own) == self._limits.by_label):
                 continue
             queue.restore(own["partitions"])
-            self._see(side, int(queue.table["clock"].max(initial=NEVER)))
-            if side in self._reactions:
-                self._reactions[side].restore(own)
+            self._see(side, int(queue.table["watermark"].max(initial=NEVER)))
+            if side in self._label_events:
+                self._label_events[side].restore(own)
 
     def _see(self, side: Side, time: int) -> None:
-        for other, each in self._reactions.items():
+        for other, each in self._label_events.items():
             if side in (other, Side.IMPRESSIONS):
                 each.stream_time.see(time, side is other)
 
@@ -258,13 +274,13 @@ class Joiner:
         return grace if dropped[-1] and grace <= DAY else None
 
     def _horizon(self) -> Horizon:
-        ended = self.queues[Side.IMPRESSIONS].next_clock() == FOREVER
-        clock = FOREVER if ended else self.clock
-        return Horizon(clock, clock - 2 * self._limits.grace, self._started_at)
+        ended = self.queues[Side.IMPRESSIONS].next_watermark() == FOREVER
+        watermark = FOREVER if ended else self.watermark
+        return Horizon(watermark, watermark - 2 * self._limits.grace, self._started_at)
 
     def _make_room(self) -> None:
         horizon, shown = self._horizon(), self.queues[Side.IMPRESSIONS].size
-        for each in self._reactions.values():
+        for each in self._label_events.values():
             each.make_room(horizon)
         if not self._requests.has_room(clicks := self._clicks.queue.size):
             self._requests.rebuild(clicks, horizon.oldest)

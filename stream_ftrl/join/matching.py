@@ -3,15 +3,140 @@
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
-from stream_ftrl.batches import Ints
-from stream_ftrl.join import recent
-from stream_ftrl.join.partitions import NONE, Lists
-from stream_ftrl.join.recent import Chains
+from stream_ftrl.batches import Bytes, Hashes, Ints
+from stream_ftrl.join.partitions import NEVER, NONE, Lists
 from stream_ftrl.kernels import inline, kernel
+from stream_ftrl.metrics.outcomes import DELAY_BOUNDS
+
+# MERGED: Recent reactions and ids: a hash table with chains, in which one key may have many rows.
+
+ROW = np.dtype(
+    [("key", "<u8"), ("time", "<i8"), ("watermark", "<i8"), ("next", "<i4"), ("outcome", "i1")]
+)
+
+
+class Chains(NamedTuple):
+    rows: Any
+    labels: Hashes
+    """A label id for each row, or none at all."""
+    heads: NDArray[np.int32]
+    used: NDArray[np.int64]
+    """One number: how many rows are filled."""
+
+
+class Recent:
+    """Its arrays are resized in place, so it is never held twice. Keep no view of them."""
+
+    def __init__(self, tight: bool = False, labelled: bool = False) -> None:
+        """`tight` spends time on longer chains and more rebuilds, to take under 40 bytes a row."""
+        self._tight, self._labelled = tight, labelled
+        columns = np.empty(0, ROW), np.empty(0, np.uint64), np.empty(0, np.int32)
+        self.chains = Chains(*columns, np.zeros(1, np.int64))
+        self.rebuild(0)
+
+    @property
+    def rows(self) -> Any:
+        return self.chains.rows[: self.chains.used[0]]
+
+    @property
+    def bytes(self) -> int:
+        return sum(array.nbytes for array in self.chains)
+
+    def saved(self, since: int) -> Bytes:
+        saved: Bytes = self.rows.compress(self.rows["time"] >= since).view(np.uint8)
+        return saved
+
+    def saved_labels(self, since: int) -> Hashes:
+        labels: Hashes = self.chains.labels[: len(self.rows)][self.rows["time"] >= since]
+        return labels
+
+    def restore(self, saved: Bytes, labels: Hashes | None = None) -> None:
+        rows = saved.reshape(-1).view(ROW)
+        self.chains.used[0] = len(rows)
+        self._resize(0)
+        self.rows[:] = rows
+        if labels is not None:
+            self.chains.labels[: len(rows)] = labels
+        _link_all(self.chains)
+
+    def has_room(self, extra: int) -> bool:
+        return len(self.rows) + extra <= len(self.chains.rows)
+
+    def rebuild(self, extra: int, since: int = NEVER, least_watermark: int = NEVER) -> None:
+        """Forget the rows before these bounds, and make room for more."""
+        _forget(self.chains, since, least_watermark)
+        self._resize(extra)
+        _link_all(self.chains)
+
+    def _resize(self, extra: int) -> None:
+        size = int(self.chains.used[0])
+        room = size + 16 + (size // 8 + 2 * extra if self._tight else size // 2 + 4 * extra)
+        cells = 1 << (3 * room // 5 if self._tight else room).bit_length()
+        self.chains.rows.resize(room, refcheck=False)
+        self.chains.labels.resize(room if self._labelled else 0, refcheck=False)
+        self.chains.heads.resize(cells, refcheck=False)
+        self.chains.heads.fill(NONE)
+
+
+@inline
+def chain_of(chains: Chains, key: np.uint64) -> np.uint64:
+    return key & np.uint64(len(chains.heads) - 1)
+
+
+@inline
+def first_with_key(chains: Chains, key: np.uint64) -> int:
+    """The key's newest row, or NONE."""
+    return _from(chains, chains.heads[chain_of(chains, key)], key)
+
+
+@inline
+def next_with_key(chains: Chains, at: int) -> int:
+    return _from(chains, chains.rows[at].next, chains.rows[at].key)
+
+
+@inline
+def _from(chains: Chains, start: int, key: np.uint64) -> int:
+    at = np.int64(start)
+    while at != NONE and chains.rows[at].key != key:
+        at = np.int64(chains.rows[at].next)
+    return int(at)
+
+
+@inline
+def remember(chains: Chains, key: np.uint64, time: int, watermark: int) -> None:
+    row = chains.rows[chains.used[0]]
+    row.key, row.time, row.watermark, row.outcome = key, time, watermark, 0
+    _link(chains, chains.used[0])
+    chains.used[0] += 1
+
+
+@inline
+def _link(chains: Chains, at: int) -> None:
+    head = chain_of(chains, chains.rows[at].key)
+    chains.rows[at].next, chains.heads[head] = chains.heads[head], at
+
+
+@kernel
+def _link_all(chains: Chains) -> None:
+    for at in range(chains.used[0]):
+        _link(chains, at)
+
+
+@kernel
+def _forget(chains: Chains, since: int, least_watermark: int) -> None:
+    kept = 0
+    for at in range(chains.used[0]):
+        if chains.rows[at].time >= since and chains.rows[at].watermark >= least_watermark:
+            chains.rows[kept] = chains.rows[at]
+            if len(chains.labels):
+                chains.labels[kept] = chains.labels[at]
+            kept += 1
+    chains.used[0] = kept
+
 
 UNUSED, MATCHED, REPEATED, MISSED_WINDOW = range(4)
-DELAY_BOUNDS = 1000 * np.array([1, 2, 5, 10, 30, 60, 120, 300, 600, 1200, 1800, 3600, 21600, 86400])
 MATCHES = np.dtype(
     [
         ("matched", "<i8"),
@@ -37,9 +162,9 @@ class Known(NamedTuple):
 
 
 @inline
-def counts_for(reaction: Any, time: int, window: int, grace: int) -> bool:
-    in_window = time - grace <= reaction.time <= time + window
-    return bool(in_window and reaction.clock <= time + window + grace)
+def counts_for(label_event: Any, time: int, window: int, grace: int) -> bool:
+    in_window = time - grace <= label_event.time <= time + window
+    return bool(in_window and label_event.watermark <= time + window + grace)
 
 
 @inline
@@ -56,19 +181,19 @@ def may_be_lost(known: Known, time: int) -> bool:
 def match(known: Known, key: np.uint64, time: int) -> bool:
     """Whether a reaction counts. The earliest is the match, and the others repeat it."""
     rows, totals = known.chains.rows, known.totals[0]
-    at, found, earliest = recent.first(known.chains, key), False, NONE
+    at, found, earliest = first_with_key(known.chains, key), False, NONE
     while at != NONE:
-        reaction = rows[at]
-        if counts_for(reaction, time, known.window, known.queue.grace):
+        label_event = rows[at]
+        if counts_for(label_event, time, known.window, known.queue.grace):
             found = True
-            if reaction.outcome in (UNUSED, MISSED_WINDOW):
-                reaction.outcome = REPEATED
+            if label_event.outcome in (UNUSED, MISSED_WINDOW):
+                label_event.outcome = REPEATED
                 totals.repeated += 1
-                if earliest == NONE or reaction.time <= rows[earliest].time:
+                if earliest == NONE or label_event.time <= rows[earliest].time:
                     earliest = at
-        elif reaction.outcome == UNUSED and reaction.time > time:
-            reaction.outcome = MISSED_WINDOW
-        at = recent.following(known.chains, at)
+        elif label_event.outcome == UNUSED and label_event.time > time:
+            label_event.outcome = MISSED_WINDOW
+        at = next_with_key(known.chains, at)
     if earliest != NONE:
         rows[earliest].outcome, delay = MATCHED, max(rows[earliest].time - time, 0)
         totals.repeated -= 1
@@ -83,7 +208,7 @@ def match(known: Known, key: np.uint64, time: int) -> bool:
 
 @kernel
 def tally(
-    index: Chains, before: int, clock: int, grace: int, due_from: int
+    index: Chains, before: int, watermark: int, grace: int, due_from: int
 ) -> tuple[int, int, int, int, int, int]:
     """The counts that TALLY names, of the reactions before a time.
 
@@ -95,8 +220,8 @@ def tally(
         row = index.rows[at]
         if row.time < before:
             used = (row.outcome == MATCHED) | (row.outcome == REPEATED)
-            is_lost = (not used) & (row.time < clock - 2 * grace)
-            is_behind, is_due = row.time < row.clock - grace, due_from <= row.time < clock
+            is_lost = (not used) & (row.time < watermark - 2 * grace)
+            is_behind, is_due = row.time < row.watermark - grace, due_from <= row.time < watermark
             late += is_lost & ((row.outcome == MISSED_WINDOW) | is_behind)
             lost, held = lost + is_lost, held + (not (used | is_lost))
             due, covered = due + is_due, covered + (is_due & used)

@@ -5,12 +5,12 @@ from typing import Any
 import numpy as np
 
 from stream_ftrl.batches import State
+from stream_ftrl.join.matching import ROW
 from stream_ftrl.join.outages import MARKS, STREAM
 from stream_ftrl.join.partitions import NEVER
-from stream_ftrl.join.recent import ROW
 
 _OLD_ROW = np.dtype(
-    [("key", "<u8"), ("time", "<i8"), ("clock", "<i8"), ("outcome", "<i4"), ("next", "<i4")]
+    [("key", "<u8"), ("time", "<i8"), ("watermark", "<i8"), ("outcome", "<i4"), ("next", "<i4")]
 )
 _OWN_TOTALS = 8  # the clock and seven outcomes. The clicks' totals follow.
 
@@ -43,15 +43,18 @@ def upgraded(state: State, grace: int) -> State:
 
 def _as_format_2(state: State, grace: int) -> State:
     """Format 1 has other things in place of `frozen_to`."""
-    _, clocks, steps = state["clicks.partitions"][:3]
-    new = {"streams": _streams(clocks, steps, grace).view(np.int64), "history": np.zeros(2, int)}
+    _, watermarks, steps = state["clicks.partitions"][:3]
+    new = {
+        "streams": _streams(watermarks, steps, grace).view(np.int64),
+        "history": np.zeros(2, int),
+    }
     for name in ("impressions.partitions", "clicks.partitions"):
         new[name] = state[name].copy()
         new[name][2] = 0
     return state | new
 
 
-def _streams(clocks: Any, steps: Any, grace: int) -> Any:
+def _streams(watermarks: Any, steps: Any, grace: int) -> Any:
     """It says only which partitions were busy. Each gets the marks of a dense one."""
     busy, marks = np.bitwise_count(steps) >= 24, np.arange(MARKS)
     streams = np.zeros(len(busy) + 1, STREAM)
@@ -59,6 +62,6 @@ def _streams(clocks: Any, steps: Any, grace: int) -> Any:
     streams["clicks"][dense], streams["marks"][dense] = MARKS, MARKS
     streams["clicks"][0] *= len(busy)
     streams["clicks_then"][dense] = streams["topic_clicks_then"][dense] = marks + 1
-    newest = np.append(clocks.max(initial=NEVER), clocks)
-    streams["clocks"][dense] = newest[dense, None] - marks[::-1] * grace // MARKS
+    newest = np.append(watermarks.max(initial=NEVER), watermarks)
+    streams["watermarks"][dense] = newest[dense, None] - marks[::-1] * grace // MARKS
     return streams

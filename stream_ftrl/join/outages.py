@@ -23,10 +23,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from stream_ftrl.join.missing_clicks import MOST_READ_AHEAD, UNKNOWN, Scene, missing_clicks
+from stream_ftrl.batches import Ints
+from stream_ftrl.join import matching, tournament
+from stream_ftrl.join.matching import Chains
 from stream_ftrl.join.partitions import (
     FOREVER,
     NEVER,
+    NONE,
     Lists,
     count_settled,
     frontier_of,
@@ -34,10 +37,147 @@ from stream_ftrl.join.partitions import (
 )
 from stream_ftrl.kernels import inline, subroutine
 
+# MERGED: How many clicks a silence lacks, going by the impressions that wait and their clicks' delays.
+#
+# Take a click that came d after its impression. Had every impression been clicked with that delay,
+# some of those clicks would have come before the silence, and some in it. The ratio of the two, at
+# most 1, is how many missing clicks this one stands for. So traffic that ends or pauses lacks none.
+#
+# Where too many impressions wait, only the oldest are read. Clicks thin out after traffic has ended,
+# over about the spread of their delays. If they stop at their full rate, they were cut off.
+
+MOST_READ_AHEAD = 200_000
+UNKNOWN = -1.0
+
+
+class Scratch(NamedTuple):
+    """Room to go through the waiting impressions in their order, without taking them."""
+
+    cursors: Any
+    """A tournament among the partitions."""
+    watermarks: Ints
+    delays: Ints
+
+
+class Scene(NamedTuple):
+    """What a verdict may look at. Every impression in it is still to be released."""
+
+    impressions: Lists
+    clicks: Lists
+    earlier_clicks: Chains
+    confirmations: Chains
+    by_label: bool
+    """Whether the clicks name the confirmations' label ids."""
+    streams: Any
+    scratch: Scratch
+    window: int
+    grace: int
+    first_watermark: int
+    """Of the first impression. Nothing is known of the traffic before it."""
+    trust_idle: bool
+
+
+@subroutine
+def missing_clicks(scene: Scene, began: int, ended: int) -> float:
+    """Of the whole topic, between these clocks. UNKNOWN until more impressions are read."""
+    waiting, (cursors, watermarks, delays) = scene.impressions, scene.scratch
+    frontier, first_there = least_frontier(waiting, scene.trust_idle)
+    if frontier < ended and not _enough_up_to(waiting, frontier):
+        return UNKNOWN  # or each batch would put them all in order, in vain
+    shown = clicked = 0
+    tournament.begin(cursors, waiting)
+    while shown < MOST_READ_AHEAD:
+        first = cursors[tournament.WINNER]
+        if first.watermark >= min(ended, frontier + (first.partition <= first_there)):
+            break
+        node = waiting.nodes[first.node]
+        tournament.advance(cursors, waiting)
+        if abs(node.time - node.watermark) <= scene.grace:
+            watermarks[shown], shown = node.watermark, shown + 1
+            watermark = _first_click(scene, node)
+            if watermark != FOREVER:
+                delays[clicked], clicked = watermark - node.watermark, clicked + 1
+    if shown == MOST_READ_AHEAD:
+        return _clicks_at_full_rate(scene, began, _spread(delays, clicked) / 2)
+    if frontier < ended:
+        return UNKNOWN
+    missing = 0.0
+    for at in range(clicked):
+        before = _count_to(watermarks, shown, began - delays[at])
+        by_end = shown if ended == FOREVER else _count_to(watermarks, shown, ended - 1 - delays[at])
+        missing += min((by_end - before) / before, 1.0)
+    return missing
+
+
+@inline
+def _enough_up_to(waiting: Lists, watermark: int) -> bool:
+    """Whether MOST_READ_AHEAD of them have this clock, or an earlier one."""
+    queued = 0
+    for partition in waiting.partitions:
+        queued += partition.size
+    return queued >= MOST_READ_AHEAD and count_settled(waiting, NEVER, watermark) >= MOST_READ_AHEAD
+
+
+@inline
+def _first_click(scene: Scene, node: Any) -> int:
+    """Its clock, or FOREVER."""
+    if not scene.by_label:
+        return _first_naming(scene, node.id, node.time)
+    at, watermark = matching.first_with_key(scene.confirmations, node.id), FOREVER
+    while at != NONE:
+        if scene.confirmations.rows[at].time >= node.time - scene.grace:  # or it may be forgotten
+            watermark = min(
+                watermark, _first_naming(scene, scene.confirmations.labels[at], node.time)
+            )
+        at = matching.next_with_key(scene.confirmations, at)
+    return watermark
+
+
+@inline
+def _first_naming(scene: Scene, key: Any, time: int) -> int:
+    clicks, watermark = scene.earlier_clicks, FOREVER
+    at = matching.first_with_key(clicks, key)
+    while at != NONE:
+        if -scene.grace <= clicks.rows[at].time - time <= scene.window:
+            watermark = min(watermark, clicks.rows[at].watermark)
+        at = matching.next_with_key(clicks, at)
+    return watermark
+
+
+@inline
+def _count_to(watermarks: Ints, size: int, watermark: int) -> int:
+    low, high = 0, size
+    while low < high:
+        middle = (low + high) // 2
+        low, high = (middle + 1, high) if watermarks[middle] <= watermark else (low, middle)
+    return low
+
+
+@inline
+def _spread(delays: Ints, size: int) -> float:
+    """The standard deviation."""
+    mean = variance = 0.0
+    for at in range(size):
+        mean += delays[at] / size
+    for at in range(size):
+        variance += (delays[at] - mean) ** 2 / size
+    return float(variance**0.5)
+
+
+@inline
+def _clicks_at_full_rate(scene: Scene, began: int, length: float) -> float:
+    """The clicks of this last stretch, or 0 if they came at under a fifth of the usual rate."""
+    clicks, since, usual, last = scene.earlier_clicks, scene.scratch.watermarks[0], 0, 0.0
+    for at in range(clicks.used[0]):
+        if clicks.rows[at].time >= since:
+            usual, last = usual + 1, last + (began - clicks.rows[at].watermark < length)
+    return last if 5 * last * (began - since) >= usual * length else 0.0
+
+
 MARKS, EXPECTED_CLICKS = 32, 10
 STREAM = np.dtype(
     [("clicks", "<i8"), ("last_id", "<u8"), ("marks", "<i8"), ("ids", "<u8", MARKS)]
-    + [(name, "<i8", MARKS) for name in ("clocks", "clicks_then", "topic_clicks_then")]
+    + [(name, "<i8", MARKS) for name in ("watermarks", "clicks_then", "topic_clicks_then")]
 )
 """Stream 0 is the topic, and stream p + 1 its partition p. Mark n is at place n % MARKS."""
 SOUND, OUTAGE, NEEDS_CLICKS, NEEDS_IMPRESSIONS, HOLD, HOLD_FOR_BOTH = range(6)
@@ -56,7 +196,7 @@ def pass_if_followed(clicks: Lists, streams: Any, partition: int) -> bool:
     click = clicks.nodes[queue.head]
     if queue.size - queue.pending < 2:
         return False
-    if clicks.nodes[click.next].clock > click.clock + clicks.grace // 8:
+    if clicks.nodes[click.next].watermark > click.watermark + clicks.grace // 8:
         return False
     _note_both(streams[0], streams[partition + 1], click, clicks.grace)
     return True
@@ -75,19 +215,19 @@ def pass_click(scene: Scene, partition: int) -> Verdict:
     everywhere = len(scene.clicks.partitions)
     of_topic = _judge(scene, topic, 1.0, partition, 0, everywhere)
     if of_topic.kind == SOUND and min(_next_click(scene, partition, 0, everywhere)) == FOREVER:
-        of_topic = _judge_by_delays(scene, click.clock, FOREVER, EXPECTED_CLICKS)
+        of_topic = _judge_by_delays(scene, click.watermark, FOREVER, EXPECTED_CLICKS)
     if max(own.kind, of_topic.kind) > OUTAGE:
         return own if own.kind > OUTAGE else of_topic
     _note_both(topic, stream, click, scene.grace)
-    _bridge(topic, of_topic, click.clock)
-    _bridge(stream, own, click.clock)
+    _bridge(topic, of_topic, click.watermark)
+    _bridge(stream, own, click.watermark)
     return own if own.time > of_topic.time else of_topic
 
 
 @inline
 def _bridge(stream: Any, verdict: Verdict, began: int) -> None:
     for mark in range(MARKS if verdict.kind == OUTAGE else 0):
-        stream.clocks[mark] += verdict.time - began
+        stream.watermarks[mark] += verdict.time - began
 
 
 @subroutine
@@ -103,9 +243,9 @@ def _judge(
     scene: Scene, stream: Any, share: float, partition: int, first: int, stop: int
 ) -> Verdict:
     """The stream has the partitions from `first` up to `stop`, and this share of the clicks."""
-    began = scene.clicks.nodes[scene.clicks.partitions[partition].head].clock
+    began = scene.clicks.nodes[scene.clicks.partitions[partition].head].watermark
     oldest, until = stream.marks % MARKS, began + scene.grace
-    span = began - stream.clocks[oldest]
+    span = began - stream.watermarks[oldest]
     if stream.marks < MARKS or 2 * span > 5 * scene.grace:
         return Verdict(SOUND, NEVER)
     coming, unread = _next_click(scene, partition, first, stop)
@@ -122,7 +262,7 @@ def _judge(
     ahead, resumed, frontier = _impressions_after(scene, began)
     if ahead >= MOST_READ_AHEAD and coming == unread == FOREVER:  # most likely the log's plain end
         return Verdict(SOUND, NEVER)
-    if began >= scene.first_clock and ahead < MOST_READ_AHEAD:
+    if began >= scene.first_watermark and ahead < MOST_READ_AHEAD:
         if frontier <= until:
             return Verdict(NEEDS_IMPRESSIONS, until)
         stopped = resumed == FOREVER and frontier < FOREVER
@@ -161,7 +301,7 @@ def _next_click(scene: Scene, partition: int, first: int, stop: int) -> tuple[in
         each = scene.clicks.partitions[number]
         if each.size - each.pending > (number == partition):
             at = scene.clicks.nodes[each.head].next if number == partition else each.head
-            coming = min(coming, scene.clicks.nodes[at].clock)
+            coming = min(coming, scene.clicks.nodes[at].watermark)
         else:
             unread = min(unread, frontier_of(each, scene.trust_idle))
     return coming, unread
@@ -174,9 +314,9 @@ def _impressions_after(scene: Scene, began: int) -> tuple[int, int, int]:
     for partition in scene.impressions.partitions:
         frontier, at = min(frontier, frontier_of(partition, scene.trust_idle)), partition.head
         for _ in range(partition.size - partition.pending):
-            clock, at = nodes[at].clock, nodes[at].next
-            if clock > began + scene.grace:
-                resumed = min(resumed, clock)
+            watermark, at = nodes[at].watermark, nodes[at].next
+            if watermark > began + scene.grace:
+                resumed = min(resumed, watermark)
                 break
             ahead += 1
     return ahead, resumed, frontier
@@ -188,7 +328,10 @@ def _end_of_log(scene: Scene) -> tuple[int, bool]:
     end, complete = NEVER, True
     for lists in (scene.impressions, scene.clicks):
         for partition in lists.partitions:
-            end, complete = max(end, partition.clock), complete and partition.frontier == FOREVER
+            end, complete = (
+                max(end, partition.watermark),
+                complete and partition.frontier == FOREVER,
+            )
     return end, complete
 
 
@@ -200,7 +343,7 @@ def _count(scene: Scene, until: int) -> int:
 
 @subroutine
 def _note_both(topic: Any, stream: Any, click: Any, grace: int) -> None:
-    if click.time <= click.clock + grace:
+    if click.time <= click.watermark + grace:
         _note(topic, topic, click, grace)
         _note(stream, topic, click, grace)
 
@@ -214,7 +357,10 @@ def _note(stream: Any, topic: Any, click: Any, grace: int) -> None:
     if repeated:
         return
     stream.clicks += 1
-    if not stream.marks or 128 * (click.clock - stream.clocks[(stream.marks - 1) % MARKS]) >= grace:
+    if (
+        not stream.marks
+        or 128 * (click.watermark - stream.watermarks[(stream.marks - 1) % MARKS]) >= grace
+    ):
         at, stream.marks = stream.marks % MARKS, stream.marks + 1
-        stream.ids[at], stream.clocks[at] = click.id, click.clock
+        stream.ids[at], stream.watermarks[at] = click.id, click.watermark
         stream.clicks_then[at], stream.topic_clicks_then[at] = stream.clicks, topic.clicks

@@ -16,20 +16,19 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from stream_ftrl.batches import Blobs, Bools, Bytes, Events, Ints, Records, Span
-from stream_ftrl.join.spares import Spares
+from stream_ftrl.batches import Blobs, Bools, BufferPool, Bytes, Events, Ints, Records, Span
 from stream_ftrl.kernels import copy_bytes, inline, kernel, subroutine
 
 NEVER, FOREVER = Span()
 NONE = -1
 LONGEST_RUN = 12_000
-_SAVED_COLUMNS = ("clock", "frozen_to", "granted", "counted_to", "resume_item")
+_SAVED_COLUMNS = ("watermark", "frozen_to", "granted", "counted_to", "resume_item")
 
 NODE = np.dtype(
     [("id", "u8"), ("request", "u8")]
     + [
         (name, "i8")
-        for name in ("partition", "offset", "item", "time", "clock", "frozen_to", "next")
+        for name in ("partition", "offset", "item", "time", "watermark", "frozen_to", "next")
     ]
     + [(name, "i8") for name in ("key_start", "value_start", "value_end")]
 )
@@ -43,9 +42,9 @@ PARTITION = np.dtype(
             "size",
             "pending",
             "position",  # the next offset to read
-            "clock",
+            "watermark",
             "frozen_to",  # the clock stands still before this offset
-            "taken_clock",  # these two as they were at the last record that left
+            "taken_watermark",  # these two as they were at the last record that left
             "taken_frozen_to",
             "searched",  # pending records that were searched for a return from a jump
             "last_searched",
@@ -90,7 +89,7 @@ class Partitions:
         self._runs = runs
         self._bytes = np.empty(0, np.uint8)
         self._nodes_used = self._bytes_used = 0
-        self._spare_nodes, self._spare_bytes = Spares(NODE), Spares(np.uint8)
+        self._spare_nodes, self._spare_bytes = BufferPool(NODE), BufferPool(np.uint8)
 
     @property
     def table(self) -> Any:
@@ -108,7 +107,7 @@ class Partitions:
         """Add the partitions that are new. `offsets` has a start for every partition."""
         new = np.zeros(max(len(offsets) - len(self.table), 0), PARTITION)
         new[["head", "tail", "first_pending", "older_end", "newer_end", "last_queued"]] = NONE
-        new[["clock", "taken_clock", "frontier", "granted", "believed"]] = NEVER
+        new[["watermark", "taken_watermark", "frontier", "granted", "believed"]] = NEVER
         new["position"] = offsets[len(self.table) :]
         table = np.concatenate([self.table, new])
         run = min(LONGEST_RUN, self._runs // max(len(table), 1))
@@ -139,15 +138,15 @@ class Partitions:
         """Settle what idle and finished partitions allow, and set every frontier."""
         _refresh(self.lists, idle_until)
 
-    def next_clock(self) -> int:
+    def next_watermark(self) -> int:
         """The least clock that a record not yet taken can have."""
-        return int(self._settled_clocks(self.table["frontier"]).min(initial=FOREVER))
+        return int(self._settled_watermarks(self.table["frontier"]).min(initial=FOREVER))
 
     def short(self) -> Bools:
         """The partitions that are not read far enough for the earliest record to leave."""
-        table, heads = self.table, np.append(self._settled_clocks(FOREVER), FOREVER)
+        table, heads = self.table, np.append(self._settled_watermarks(FOREVER), FOREVER)
         oldest, among_equals = heads.min(), np.arange(len(table)) < heads.argmin()
-        short: Bools = (table["clock"] < oldest + among_equals) & (table["finished"] == 0)
+        short: Bools = (table["watermark"] < oldest + among_equals) & (table["finished"] == 0)
         return short
 
     def resume_offsets(self) -> Ints:
@@ -162,7 +161,7 @@ class Partitions:
     def saved(self) -> Ints:
         table = self.table
         counted = np.maximum(table["counted_to"], table["position"])
-        columns = [table["taken_clock"], table["taken_frozen_to"], table["granted"], counted]
+        columns = [table["taken_watermark"], table["taken_frozen_to"], table["granted"], counted]
         return np.stack([self.resume_offsets(), *columns, self.resume_items()])
 
     def restore(self, saved: Ints) -> None:
@@ -172,7 +171,7 @@ class Partitions:
         for name, column in zip(_SAVED_COLUMNS, columns, strict=False):
             table[name] = column
         table["resume_offset"] = offsets
-        table["taken_clock"], table["taken_frozen_to"] = table["clock"], table["frozen_to"]
+        table["taken_watermark"], table["taken_frozen_to"] = table["watermark"], table["frozen_to"]
 
     def count_within(self, span: Span) -> int:
         return _count_within(self.lists, *span)
@@ -184,8 +183,8 @@ class Partitions:
         keys = Blobs(data, nodes["key_start"].copy(), middle)
         return keys, Blobs(data, middle, nodes["value_end"].copy())
 
-    def _settled_clocks(self, otherwise: Ints | int) -> Ints:
-        return self._heads("clock", self.table["size"] > self.table["pending"], otherwise)
+    def _settled_watermarks(self, otherwise: Ints | int) -> Ints:
+        return self._heads("watermark", self.table["size"] > self.table["pending"], otherwise)
 
     def _heads(self, column: str, where: Bools, otherwise: Ints | int) -> Ints:
         values = np.full(len(self.table), otherwise, np.int64)
@@ -212,21 +211,21 @@ def earliest(lists: Lists) -> int:
     best, least = NONE, FOREVER
     for number in range(len(lists.partitions)):
         partition = lists.partitions[number]
-        if has_settled(partition) and lists.nodes[np.uint64(partition.head)].clock < least:
-            best, least = number, lists.nodes[np.uint64(partition.head)].clock
+        if has_settled(partition) and lists.nodes[np.uint64(partition.head)].watermark < least:
+            best, least = number, lists.nodes[np.uint64(partition.head)].watermark
     return best
 
 
 @inline
 def take(lists: Lists, partition: Any) -> None:
     node = lists.nodes[partition.head]
-    partition.taken_clock, partition.taken_frozen_to = node.clock, node.frozen_to
+    partition.taken_watermark, partition.taken_frozen_to = node.watermark, node.frozen_to
     partition.head, partition.size = node.next, partition.size - 1
 
 
 @inline
 def frontier_of(partition: Any, trust_idle: bool) -> int:
-    return int(partition.frontier if trust_idle or partition.finished else partition.clock)
+    return int(partition.frontier if trust_idle or partition.finished else partition.watermark)
 
 
 @inline
@@ -246,7 +245,7 @@ def count_settled(lists: Lists, first: int, last: int) -> int:
     for partition in lists.partitions:
         at = partition.head
         for _ in range(partition.size - partition.pending):
-            count, at = count + (first <= lists.nodes[at].clock <= last), lists.nodes[at].next
+            count, at = count + (first <= lists.nodes[at].watermark <= last), lists.nodes[at].next
     return count
 
 
@@ -268,7 +267,7 @@ def _returns(lists: Lists, partition: Any, jump: int, opening: bool) -> bool:
             else partition.first_pending
         )
         node = lists.nodes[at]
-        back = partition.clock - lists.grace <= node.time < jump - lists.grace
+        back = partition.watermark - lists.grace <= node.time < jump - lists.grace
         partition.returning = partition.returning + 1 if back and partition.searched else int(back)
         partition.returned = (partition.returned if partition.searched else 0) + back
         partition.last_searched, partition.searched = at, partition.searched + 1
@@ -288,23 +287,23 @@ def _settle(lists: Lists, partition: Any, believed: int, ended: bool) -> bool:
     A partition that has `ended`, if only for now, has returned if its very last record has.
     """
     node = lists.nodes[partition.first_pending]
-    clock = max(partition.clock, _least_pending(lists, partition, lists.lookahead))
-    before = lists.start if partition.clock == NEVER else partition.clock
+    watermark = max(partition.watermark, _least_pending(lists, partition, lists.lookahead))
+    before = lists.start if partition.watermark == NEVER else partition.watermark
     opening = before == FOREVER
-    jumps = opening or clock - lists.grace > before
+    jumps = opening or watermark - lists.grace > before
     if node.offset >= partition.frozen_to and lists.run and jumps:
-        returned = _returns(lists, partition, clock, opening)
+        returned = _returns(lists, partition, watermark, opening)
         cut_short = ended and partition.returning > 0 and partition.pending < lists.run
         if returned or (cut_short and not opening):
             partition.frozen_to = partition.return_offset
             if opening:
-                partition.clock = partition.return_time
-        elif partition.pending < lists.run and clock > believed:
+                partition.watermark = partition.return_time
+        elif partition.pending < lists.run and watermark > believed:
             return False
         partition.searched = 0
     if node.offset >= partition.frozen_to:
-        partition.clock = clock
-    node.clock, node.frozen_to = partition.clock, partition.frozen_to
+        partition.watermark = watermark
+    node.watermark, node.frozen_to = partition.watermark, partition.frozen_to
     partition.first_pending, partition.pending = node.next, partition.pending - 1
     return True
 
@@ -317,7 +316,7 @@ def _push(
     for row in range(len(records.offsets)):
         partition = lists.partitions[records.partitions[row]]
         partition.position = records.offsets[row] + 1
-        if events.faults[row] or (
+        if events.parse_errors[row] or (
             records.offsets[row] == partition.resume_offset
             and events.items[row] < partition.resume_item
         ):
@@ -326,7 +325,7 @@ def _push(
         node.item, partition.last_queued = events.items[row], records.offsets[row]
         node.id, node.request, node.time = events.ids[row], events.requests[row], events.times[row]
         node.partition, node.offset = records.partitions[row], records.offsets[row]
-        node.clock, node.next, node.key_start = node.time, NONE, size
+        node.watermark, node.next, node.key_start = node.time, NONE, size
         node.value_start = copy_bytes(keys.data, keys.starts[row], keys.ends[row], data, size)
         size = copy_bytes(values.data, values.starts[row], values.ends[row], data, node.value_start)
         node.value_end = size
@@ -359,7 +358,7 @@ def _refresh(lists: Lists, idle_until: int) -> None:
         ):
             if not _settle(lists, partition, believed, idle or partition.finished > 0):
                 break
-        partition.frontier = FOREVER if partition.finished else partition.clock
+        partition.frontier = FOREVER if partition.finished else partition.watermark
         if idle:
             until = min(idle_until, _least_pending(lists, partition, partition.pending))
             partition.frontier = max(partition.frontier, until)
@@ -383,7 +382,7 @@ def _count_within(lists: Lists, start: int, stop: int) -> int:
     for partition in lists.partitions:
         at = partition.head
         for _ in range(partition.size):
-            count += start <= lists.nodes[at].clock < stop
+            count += start <= lists.nodes[at].watermark < stop
             at = lists.nodes[at].next
     return count
 

@@ -23,20 +23,15 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from stream_ftrl.batches import EXEMPT, NO_REQUEST, Bools, Ints, Side
+from stream_ftrl.batches import EXEMPT, NO_REQUEST, Bools, Floats, Ints, Side
 from stream_ftrl.config.base import MINUTE
-from stream_ftrl.join import outages, recent
-from stream_ftrl.join.matching import Known, counts_for, match, may_be_lost
-from stream_ftrl.join.missing_clicks import Scene, Scratch
-from stream_ftrl.join.outages import NEEDS_CLICKS, OUTAGE, SOUND, Verdict
+from stream_ftrl.join import matching, outages
+from stream_ftrl.join.matching import Chains, Known, counts_for, match, may_be_lost
+from stream_ftrl.join.outages import NEEDS_CLICKS, OUTAGE, SOUND, Scene, Scratch, Verdict
 from stream_ftrl.join.partitions import FOREVER, NEVER, NONE, Lists, earliest, least_frontier, take
-from stream_ftrl.join.recent import Chains
 from stream_ftrl.kernels import inline, kernel, mix64, prefetch, subroutine, unit_interval
+from stream_ftrl.metrics.outcomes import OUTCOMES
 
-OUTCOMES = (
-    *("positive", "negative", "sampled_out", "duplicate"),
-    *("late", "early", "skipped", "unconfirmed"),
-)
 POSITIVE, NEGATIVE, SAMPLED_OUT, DUPLICATE, LATE, EARLY, SKIPPED, UNCONFIRMED = range(len(OUTCOMES))
 _CLICKS, _ONLY_IF = int(Side.CLICKS), int(Side.ONLY_IF)
 
@@ -44,9 +39,9 @@ MOST_IDS = 2**22
 _AHEAD = 4
 
 TOTALS = np.dtype(
-    [("clock", "<i8"), ("outcomes", "<i8", len(OUTCOMES)), ("clicked_unconfirmed", "<i8")]
+    [("watermark", "<i8"), ("outcomes", "<i8", len(OUTCOMES)), ("clicked_unconfirmed", "<i8")]
 )
-HISTORY = np.dtype([("first_clock", "<i8"), ("kept", "<i8")])
+HISTORY = np.dtype([("first_watermark", "<i8"), ("kept", "<i8")])
 
 
 class JoinLimits(NamedTuple):
@@ -81,7 +76,7 @@ class Halt(NamedTuple):
 
     verdict: Verdict
     side: int
-    clock: int
+    watermark: int
     """Of the reaction that the verdict is about."""
 
 
@@ -111,23 +106,23 @@ def release(
         # An idle partition is trusted only for records that were in the log before the probe.
         trust_idle = node.offset < partition.older_end
         frontier, first_there = shown if trust_idle else firmly_shown
-        if node.clock >= min(limits.stop, frontier + (number <= first_there)):
+        if node.watermark >= min(limits.stop, frontier + (number <= first_there)):
             break
-        totals.clock = max(totals.clock, node.clock)
-        outcome = LATE if node.time < totals.clock - limits.grace else EARLY
+        totals.watermark = max(totals.watermark, node.watermark)
+        outcome = LATE if node.time < totals.watermark - limits.grace else EARLY
         draw = EXEMPT
-        if totals.clock - limits.grace <= node.time <= node.clock + limits.grace:
-            history.first_clock = min(history.first_clock, node.clock)
+        if totals.watermark - limits.grace <= node.time <= node.watermark + limits.grace:
+            history.first_watermark = min(history.first_watermark, node.watermark)
             join = _Join(impressions, memory, limits, trust_idle)
             if limits.only_if:
                 halt = _read_up(join, _ONLY_IF, node.time, confirmed, next_confirmation)
                 if halt.verdict.kind != SOUND:
                     return size, halt
-                next_confirmation = halt.clock
+                next_confirmation = halt.watermark
             halt = _read_up(join, _CLICKS, node.time, clicked, next_click)
             if halt.verdict.kind != SOUND:
                 return size, halt
-            next_click = halt.clock
+            next_click = halt.watermark
             outcome, draw = _judge(node, memory, limits)
         take(impressions, partition)
         _expect(impressions.nodes, at, memory.kept_ids)
@@ -135,10 +130,10 @@ def release(
         if limits.only_if:
             _expect(impressions.nodes, at, memory.confirmations.chains)
         new = node.offset + (node.item >= partition.emit_from_item) > partition.emit_from
-        if node.clock >= limits.start and new:
+        if node.watermark >= limits.start and new:
             totals.outcomes[outcome] += 1
             if outcome in (LATE, EARLY):
-                off = max(totals.clock - node.time, node.time - node.clock)
+                off = max(totals.watermark - node.time, node.time - node.watermark)
                 out.disorder[min(off // MINUTE, len(out.disorder) - 1)] += 1
             if outcome in (POSITIVE, NEGATIVE):
                 out.nodes[size], out.draws[size] = at, draw
@@ -175,15 +170,15 @@ def _expect(nodes: Any, at: int, chains: Chains) -> None:
     """Start loading for the nodes that lie ahead in memory, which most often come next."""
     _expect_head(nodes, at, chains)
     if at + 2 * _AHEAD < len(nodes):
-        prefetch(chains.rows, chains.heads[recent.cell(chains, nodes[at + 2 * _AHEAD].id)])
-        first = chains.heads[recent.cell(chains, nodes[at + _AHEAD].id)]
+        prefetch(chains.rows, chains.heads[matching.chain_of(chains, nodes[at + 2 * _AHEAD].id)])
+        first = chains.heads[matching.chain_of(chains, nodes[at + _AHEAD].id)]
         prefetch(chains.rows, chains.rows[max(first, 0)].next)
 
 
 @inline
 def _expect_head(nodes: Any, at: int, chains: Chains) -> None:
     if at + 3 * _AHEAD < len(nodes):
-        prefetch(chains.heads, recent.cell(chains, nodes[at + 3 * _AHEAD].id))
+        prefetch(chains.heads, matching.chain_of(chains, nodes[at + 3 * _AHEAD].id))
 
 
 @kernel
@@ -203,29 +198,34 @@ def _absorb(join: _Join, side: int, until: int) -> tuple[Verdict, int]:
         number = earliest(queue)
         if number == NONE:
             return verdict, FOREVER
-        reaction = queue.nodes[queue.partitions[number].head]
-        if reaction.clock > until:
-            return verdict, reaction.clock
+        label_event = queue.nodes[queue.partitions[number].head]
+        if label_event.watermark > until:
+            return verdict, label_event.watermark
         _expect_head(queue.nodes, queue.partitions[number].head, index)
         if guarded and not outages.pass_if_followed(queue, known.streams, number):
             verdict = outages.pass_click(_scene(join, known, side), number)
             if verdict.kind > OUTAGE:
-                return verdict, reaction.clock
+                return verdict, label_event.watermark
         if len(index.labels):
-            index.labels[index.used[0]] = reaction.request
-        recent.insert(index, reaction.id, reaction.time, reaction.clock)
-        if side == _CLICKS and reaction.request != NO_REQUEST:
-            recent.insert(memory.clicked_requests, reaction.request, reaction.time, reaction.clock)
+            index.labels[index.used[0]] = label_event.request
+        matching.remember(index, label_event.id, label_event.time, label_event.watermark)
+        if side == _CLICKS and label_event.request != NO_REQUEST:
+            matching.remember(
+                memory.clicked_requests,
+                label_event.request,
+                label_event.time,
+                label_event.watermark,
+            )
         take(queue, queue.partitions[number])
         if verdict.kind == OUTAGE:
-            return verdict, reaction.clock
+            return verdict, label_event.watermark
 
 
 @inline
 def _scene(join: _Join, known: Known, side: int) -> Scene:
     impressions, memory, limits, trust_idle = join
     indexes = known.chains, memory.confirmations.chains, limits.by_label and side == _CLICKS
-    times = known.window, limits.grace, memory.history[0].first_clock
+    times = known.window, limits.grace, memory.history[0].first_watermark
     notes = known.streams, memory.scratch
     return Scene(impressions, known.queue, *indexes, *notes, *times, trust_idle)
 
@@ -233,11 +233,11 @@ def _scene(join: _Join, known: Known, side: int) -> Scene:
 @inline
 def _judge(node: Any, memory: JoinMemory, limits: JoinLimits) -> tuple[int, float]:
     time, grace, draw = node.time, limits.grace, EXEMPT
-    seen = recent.first(memory.kept_ids, node.id)
+    seen = matching.first_with_key(memory.kept_ids, node.id)
     history, kept = memory.history[0], memory.kept_ids.rows
-    if seen != NONE and kept[seen].clock <= history.kept - MOST_IDS:  # its serial number
+    if seen != NONE and kept[seen].watermark <= history.kept - MOST_IDS:  # its serial number
         kept[seen].time = NEVER
-    if seen != NONE and kept[seen].time >= memory.totals[0].clock - grace:
+    if seen != NONE and kept[seen].time >= memory.totals[0].watermark - grace:
         outcome = DUPLICATE
     else:
         outcome = _label(node, memory, limits)
@@ -249,9 +249,9 @@ def _judge(node: Any, memory: JoinMemory, limits: JoinLimits) -> tuple[int, floa
             return SAMPLED_OUT, draw
     history.kept += 1
     if seen == NONE:
-        recent.insert(memory.kept_ids, node.id, time, history.kept)
+        matching.remember(memory.kept_ids, node.id, time, history.kept)
     else:
-        kept[seen].time, kept[seen].clock = max(kept[seen].time, time), history.kept
+        kept[seen].time, kept[seen].watermark = max(kept[seen].time, time), history.kept
     return outcome, draw
 
 
@@ -265,7 +265,7 @@ def _label(node: Any, memory: JoinMemory, limits: JoinLimits) -> int:
     if may_be_lost(memory.clicks, node.time) or may_be_lost(memory.confirmations, node.time):
         return SKIPPED
     if not confirmed:
-        memory.totals[0].clicked_unconfirmed += clicked and node.clock >= limits.start
+        memory.totals[0].clicked_unconfirmed += clicked and node.watermark >= limits.start
         return UNCONFIRMED
     return POSITIVE if clicked else NEGATIVE
 
@@ -273,20 +273,28 @@ def _label(node: Any, memory: JoinMemory, limits: JoinLimits) -> int:
 @subroutine
 def _label_was_clicked(node: Any, memory: JoinMemory, grace: int) -> bool:
     index, window = memory.confirmations.chains, memory.confirmations.window
-    at, clicked = recent.first(index, node.id), False
+    at, clicked = matching.first_with_key(index, node.id), False
     while at != NONE:
         # The click of a late confirmation has found its impression too, though it is no label.
         if counts_for(index.rows[at], node.time, max(window, memory.clicks.window), grace):
             found = match(memory.clicks, index.labels[at], node.time)
             clicked |= found and counts_for(index.rows[at], node.time, window, grace)
-        at = recent.following(index, at)
+        at = matching.next_with_key(index, at)
     return clicked
 
 
 @inline
 def _request_was_clicked(node: Any, memory: JoinMemory, grace: int) -> bool:
     requests, window = memory.clicked_requests, memory.clicks.window
-    at = NONE if node.request == NO_REQUEST else recent.first(requests, node.request)
+    at = NONE if node.request == NO_REQUEST else matching.first_with_key(requests, node.request)
     while at != NONE and not counts_for(requests.rows[at], node.time, window, grace):
-        at = recent.following(requests, at)
+        at = matching.next_with_key(requests, at)
     return at != NONE
+
+
+# MERGED: Importance weights, which make a sample stand for all the traffic.
+
+
+def importance(draws: NDArray[np.float64], negative_rate: float) -> Floats:
+    """1 for an exempt example, 1 / r for one that the rate r keeps, and 0 for one that it drops."""
+    return np.where(draws == EXEMPT, 1, (draws < negative_rate) / negative_rate).astype(np.float32)

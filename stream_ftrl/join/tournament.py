@@ -13,12 +13,12 @@ from stream_ftrl.kernels import inline, prefetch
 
 WINNER = 1
 """The place of the earliest cursor. Its clock is FOREVER once no record is left."""
-_CURSOR = np.dtype([(name, "i8") for name in ("clock", "partition", "node", "left")])
+_CURSOR = np.dtype([(name, "i8") for name in ("watermark", "partition", "node", "left")])
 
 
 def new(partitions: int) -> Any:
     cursors = np.zeros(2 * max(partitions, 1), _CURSOR)
-    cursors["clock"] = FOREVER
+    cursors["watermark"] = FOREVER
     return cursors
 
 
@@ -45,7 +45,7 @@ def advance(cursors: Any, lists: Lists) -> None:
 @inline
 def _point(cursor: Any, lists: Lists, node: int, left: int) -> None:
     cursor.node, cursor.left = node, left
-    cursor.clock = lists.nodes[node].clock if left else FOREVER
+    cursor.watermark = lists.nodes[node].watermark if left else FOREVER
     if left > 1:
         prefetch(lists.nodes, lists.nodes[node].next)
         prefetch(lists.nodes, lists.nodes[node].next + 1)  # a node ends in the next cache line
@@ -54,5 +54,5 @@ def _point(cursor: Any, lists: Lists, node: int, left: int) -> None:
 @inline
 def _play(cursors: Any, place: int) -> None:
     one, other = cursors[2 * place], cursors[2 * place + 1]
-    other_wins = (other.clock, other.partition) < (one.clock, one.partition)
+    other_wins = (other.watermark, other.partition) < (one.watermark, one.partition)
     cursors[place] = cursors[2 * place + other_wins]

@@ -18,22 +18,20 @@ import numpy as np
 
 from stream_ftrl.batches import NO_REQUEST, Features, Floats, LabelledRows
 from stream_ftrl.kernels import inline, kernel, subroutine
-from stream_ftrl.model import fading, ftrl, lanes, tuning
+from stream_ftrl.model import ftrl, simd, tuning
 from stream_ftrl.model.admission import draw
-from stream_ftrl.model.bias import intercept, update_bias
-from stream_ftrl.model.enrolment import enrol, guess_rows, look_up
-from stream_ftrl.model.index import ABSENT
-from stream_ftrl.model.lanes import Lanes
-from stream_ftrl.model.logit import gather, interact, sigmoid
-from stream_ftrl.model.probes import is_probed, leave_fields_out
-from stream_ftrl.model.table import Store, index_has_room, used_bytes
+from stream_ftrl.model.ftrl import intercept, update_bias
+from stream_ftrl.model.logit import gather, interact, is_probed, leave_fields_out, sigmoid
+from stream_ftrl.model.lookup import admit, guess_rows, look_up
+from stream_ftrl.model.simd import Lanes
+from stream_ftrl.model.table import ABSENT, Store, index_has_room, used_bytes
 from stream_ftrl.model.tuning import FACTORS, FORGETTING, LINEAR, UNKNOWN_FIELD
 from stream_ftrl.model.workspace import (
     Asking,
     Centre,
+    EvictionLimits,
     Hyperparameters,
     Scratch,
-    UpkeepLimits,
     entries_of,
     slots,
 )
@@ -49,12 +47,16 @@ def learn(
     learning: tuple[LabelledRows, Scratch, Floats],
     asking: Asking,
     centre: Centre,
-    limits: UpkeepLimits,
+    limits: EvictionLimits,
     done: tuple[int, int],
 ) -> tuple[int, int]:
     """Go on after `done` examples and questions. Returns both counts when upkeep is due."""
-    (batch, scratch, predictions), (questions, _, _), (first, answered) = learning, asking, done
-    starts, turns = batch.features.starts, questions.turns
+    (batch, scratch, predictions), (prediction_requests, _, _), (first, answered) = (
+        learning,
+        asking,
+        done,
+    )
+    starts, turns = batch.features.starts, prediction_requests.turns
     while True:
         if answered < len(turns) and turns[answered] <= first:
             base = _centred(store, intercept(bias[0], rules.bias), rules, centre)
@@ -64,7 +66,7 @@ def learn(
         guess_rows(store, batch.features.keys, scratch.rows, starts[first], starts[last])
         stop = first
         while stop < last and _may_learn(store, batch, limits, stop):
-            enrol(store, rules, batch, scratch, stop)
+            admit(store, rules, batch, scratch, stop)
             stop += 1
         for example in range(first, stop):
             predictions[example] = _step(
@@ -120,10 +122,10 @@ def _read_linear(
 
 
 @inline
-def _may_learn(store: Store, batch: LabelledRows, limits: UpkeepLimits, example: int) -> bool:
+def _may_learn(store: Store, batch: LabelledRows, limits: EvictionLimits, example: int) -> bool:
     entries = batch.features.starts[example + 1] - batch.features.starts[example]
     return (
-        batch.clocks[example] < limits.clock
+        batch.watermarks[example] < limits.watermark
         and used_bytes(store) <= limits.used_bytes
         and index_has_room(store, entries)
     )
@@ -160,7 +162,7 @@ def _step(
     _update_factors(store, rules, scratch, count, total, error * scale)
     if first and rules.self_tuning:
         _signal_factors(store, terms, count)
-    tuning.count_example(store.tuner, batch.clocks[example])
+    tuning.count_example(store.tuner, batch.watermarks[example])
     return progressive
 
 
@@ -189,9 +191,9 @@ def _update_linear(
             if tunes:
                 of_rate = tuning.add_signal(scales[FORGETTING], -a * gradient * row.trace, of_rate)
             faded = np.float32(scales[FORGETTING].value) * scratch.idle[entry]
-            fading.update(row, w, gradient, a * curvature * x * x, faded, rules.linear)
+            ftrl.update_with_decay(row, w, gradient, a * curvature * x * x, faded, rules.linear)
         else:
-            ftrl.update(row, w, gradient, rules.linear)
+            ftrl.update_weight(row, w, gradient, rules.linear)
         change += ftrl.is_nonzero(row, rules.linear)
         if tunes and rules.self_tuning:
             of_scale = tuning.add_signal(scales[LINEAR], -a * gradient * w, of_scale)
@@ -210,10 +212,10 @@ def _update_factors(
     change = 0
     for slot in slots(count):
         term = scratch.terms[slot]
-        vector, v = store.vectors[term.place], lanes.load(term.v)
+        vector, v = store.vectors[term.place], simd.load(term.v)
         gradient = (total - v * term.x) * (error * term.x)
         ftrl.update_factors(vector, v, gradient, rules.factors)
-        term.signal = -lanes.total(v * gradient)
+        term.signal = -simd.total(v * gradient)
         change -= scratch.shrinkages[slot] < 0
     for slot in slots(count):
         change += ftrl.has_nonzero_factors(store.vectors[scratch.terms[slot].place], rules.factors)

@@ -23,24 +23,23 @@ from stream_ftrl.batches import (
     Weights,
 )
 from stream_ftrl.config.model import ModelSettings
-from stream_ftrl.model import fm, ftrl, tuning, upkeep
-from stream_ftrl.model.bias import BIAS
-from stream_ftrl.model.ftrl import Rates
-from stream_ftrl.model.probes import NO_PROBES
+from stream_ftrl.model import eviction, fm, ftrl, tuning
+from stream_ftrl.model.ftrl import BIAS, Rates
+from stream_ftrl.model.logit import NO_ABLATIONS
 from stream_ftrl.model.state import digest, upgraded, without_vectors
 from stream_ftrl.model.table import ROW, Table, block_bytes
 from stream_ftrl.model.tuning import FORGETTING, OTHER_FIELDS
 from stream_ftrl.model.workspace import (
-    NO_QUESTIONS,
+    NO_PREDICTION_REQUESTS,
     PROBE,
     SIMD_WIDTH,
-    Answers,
     Asking,
     Centre,
+    EvictionLimits,
     Hyperparameters,
-    Questions,
+    PredictionRequests,
+    Predictions,
     Scratch,
-    UpkeepLimits,
 )
 
 _SWEEPS_A_PERIOD = 16
@@ -63,12 +62,12 @@ class ModelStats(NamedTuple):
     expired: int
 
 
-class Mark(NamedTuple):
+class ChangeCursor(NamedTuple):
     """A moment, from which on the changes of the weights can be found."""
 
     second: int
     scales: Any
-    upheavals: int
+    layout_changes: int
 
 
 class Model:
@@ -80,21 +79,21 @@ class Model:
         self._left_out = np.zeros(OTHER_FIELDS + 1)
         periods = [period for period in (settings.expiry, settings.fixed_half_life) if period]
         self._sweep_interval = min(periods) // _SWEEPS_A_PERIOD if periods else Span().stop
-        self._nothing = self._asking(NO_QUESTIONS)
+        self._nothing = self._asking(NO_PREDICTION_REQUESTS)
         self._centre = self._plain = Centre(self._nothing, 0.0)
 
-    def learn(self, rows: LabelledRows, probed: Floats = NO_PROBES) -> Floats:
+    def learn(self, rows: LabelledRows, probed: Floats = NO_ABLATIONS) -> Floats:
         """Learn the rows in order. Returns what was predicted for each before it was learnt."""
         return self._run(rows, probed, self._nothing, self._plain)
 
     def predict(self, features: Features) -> Floats:
         """By the weights as they are, without recentring."""
-        asking = self._asking(Questions.at_once(LabelledRows.unlabelled(features)))
-        self._run(NO_ROWS, NO_PROBES, asking, self._plain)
+        asking = self._asking(PredictionRequests.at_once(LabelledRows.unlabelled(features)))
+        self._run(NO_ROWS, NO_ABLATIONS, asking, self._plain)
         return asking[2].predictions
 
-    def answer(self, rows: LabelledRows, with_linear: bool = False) -> Answers:
-        return self.learn_and_answer(NO_ROWS, Questions.at_once(rows), with_linear)[1]
+    def answer(self, rows: LabelledRows, with_linear: bool = False) -> Predictions:
+        return self.learn_and_predict(NO_ROWS, PredictionRequests.at_once(rows), with_linear)[1]
 
     def linear_of(self, keys: Hashes) -> Any:
         """A LINEAR_WEIGHT for each key. Zeros for one that the model lacks."""
@@ -102,30 +101,37 @@ class Model:
         alone = Features(np.arange(size + 1), keys, ones, ones == 0, np.zeros(size, np.uint32))
         return self.answer(LabelledRows.unlabelled(alone), with_linear=True).linear
 
-    def learn_and_answer(
+    def learn_and_predict(
         self,
         rows: LabelledRows,
-        questions: Questions,
+        prediction_requests: PredictionRequests,
         with_linear: bool = False,
-        probed: Floats = NO_PROBES,
-    ) -> tuple[Floats, Answers]:
+        probed: Floats = NO_ABLATIONS,
+    ) -> tuple[Floats, Predictions]:
         """Learn the rows, and predict each question at its turn, as a version would."""
-        turns = questions.turns
-        if len(turns) != questions.rows.size or turns.max(initial=0) > rows.size:
+        turns = prediction_requests.turns
+        if len(turns) != prediction_requests.rows.size or turns.max(initial=0) > rows.size:
             raise ValueError("every question needs one turn among the rows")
-        asking = self._asking(questions, with_linear, probed)
-        return self._run(rows, NO_PROBES, asking, self._centre), asking[2]
+        asking = self._asking(prediction_requests, with_linear, probed)
+        return self._run(rows, NO_ABLATIONS, asking, self._centre), asking[2]
 
     def recentre(self, anchors: Features, level: float) -> None:
         """From now on, shift the answers so that the anchors have this mean logit."""
-        questions = Questions.at_once(LabelledRows.unlabelled(anchors))
-        self._centre = Centre(self._asking(questions), level)
+        prediction_requests = PredictionRequests.at_once(LabelledRows.unlabelled(anchors))
+        self._centre = Centre(self._asking(prediction_requests), level)
 
     def _asking(
-        self, questions: Questions, with_linear: bool = False, probed: Floats = NO_PROBES
+        self,
+        prediction_requests: PredictionRequests,
+        with_linear: bool = False,
+        probed: Floats = NO_ABLATIONS,
     ) -> Asking:
-        asked = questions.rows.features
-        return questions, self._scratch(asked, probed), Answers.room(asked, with_linear)
+        asked = prediction_requests.rows.features
+        return (
+            prediction_requests,
+            self._scratch(asked, probed),
+            Predictions.room(asked, with_linear),
+        )
 
     def _run(self, rows: LabelledRows, probed: Floats, asking: Asking, centre: Centre) -> Floats:
         if {len(column) for column in rows[1:]} != {rows.features.size}:
@@ -133,28 +139,30 @@ class Model:
         predictions = np.empty(rows.size, np.float32)
         scratch, table = self._scratch(rows.features, probed), self._table
         work = (rows, scratch, predictions), asking, centre
-        done, limits = (0, 0), UpkeepLimits(0, 0)
+        done, limits = (0, 0), EvictionLimits(0, 0)
         while done != (rows.size, asking[0].rows.size):
             if done[0] < rows.size:
-                limits = self._keep_up(int(rows.clocks[done[0]]))
+                limits = self._keep_up(int(rows.watermarks[done[0]]))
                 table.reserve(len(scratch.terms))
             done = fm.learn(table.store, self._bias, self._rules, *work, limits, done)
         return predictions
 
-    def mark(self) -> Mark:
+    def mark(self) -> ChangeCursor:
         scales = self._table.store.tuner.scales["value"][:, :FORGETTING].copy()
-        return Mark(
-            min(int(self._table.counts["clock"]) // 1000, 2**32 - 1), scales, self._table.upheavals
+        return ChangeCursor(
+            min(int(self._table.counts["watermark"]) // 1000, 2**32 - 1),
+            scales,
+            self._table.layout_changes,
         )
 
-    def knows_changes_since(self, mark: Mark) -> bool:
-        return mark.upheavals == self._table.upheavals
+    def knows_changes_since(self, mark: ChangeCursor) -> bool:
+        return mark.layout_changes == self._table.layout_changes
 
-    def weights(self, since: Mark | None = None) -> Weights:
+    def weights(self, since: ChangeCursor | None = None) -> Weights:
         """All that are not zero, or else those that may have changed since a mark."""
-        chosen = upkeep.Selection(0, np.ones(OTHER_FIELDS + 1, np.bool_), False)
+        chosen = eviction.Selection(0, np.ones(OTHER_FIELDS + 1, np.bool_), False)
         if since and self.knows_changes_since(since):
-            chosen = upkeep.Selection(
+            chosen = eviction.Selection(
                 since.second, (self.mark().scales != since.scales).any(1), True
             )
         stats, width = self.stats(), self.settings.factors
@@ -162,10 +170,12 @@ class Model:
         linear = np.empty(stats.features, np.uint64), np.empty(stats.features, np.float32)
         most = stats.factor_vectors
         factors = np.empty(most, np.uint64), np.empty(most, _factors_dtype(width))
-        rows, vectors = upkeep.read_weights(self._table.store, self._rules, chosen, linear, factors)
+        rows, vectors = eviction.read_weights(
+            self._table.store, self._rules, chosen, linear, factors
+        )
         matrix = factors[1][:vectors].view(np.float32).reshape(vectors, width)
         columns = linear[0][:rows], linear[1][:rows], factors[0][:vectors], matrix
-        bias = upkeep.read_bias(self._bias, self._rules)
+        bias = eviction.read_bias(self._bias, self._rules)
         return Weights(bias, *columns, only_changes=chosen.zeros_too)
 
     def stats(self) -> ModelStats:
@@ -205,17 +215,17 @@ class Model:
             tuning.register(self._table.store.tuner, field_id)
 
     def forget_field(self, field_id: int, keys: Iterable[int]) -> None:
-        upkeep.forget_field(self._table, field_id, np.fromiter(keys, np.uint64))
-        upkeep.count_nonzero(self._table.store, self._rules)
+        eviction.forget_field(self._table, field_id, np.fromiter(keys, np.uint64))
+        eviction.count_nonzero(self._table.store, self._rules)
 
     def forget(self, keys: Hashes) -> None:
-        upkeep.forget_keys(self._table, keys)
-        upkeep.count_nonzero(self._table.store, self._rules)
+        eviction.forget_keys(self._table, keys)
+        eviction.count_nonzero(self._table.store, self._rules)
 
     def keys(self, field_id: int | None = None) -> Hashes:
         if field_id is None:
             return self._table.rows["key"].copy()
-        return upkeep.keys_of_field(self._table, field_id)
+        return eviction.keys_of_field(self._table, field_id)
 
     def scales(self) -> dict[int | None, tuple[float, float]]:
         """Of linear weights and of factors, by the field's id. None: the fields past the limit."""
@@ -285,7 +295,7 @@ class Model:
         }
         model._retune(_rules(saved), _rules(saved.model_copy(update=paced)))
         table.reindex()
-        upkeep.count_nonzero(table.store, model._rules)
+        eviction.count_nonzero(table.store, model._rules)
         return model
 
     def _views(self) -> State:
@@ -319,28 +329,28 @@ class Model:
         by_entry = rows, vectors, lately, idle.view(np.float32)
         return Scratch(*by_entry, terms, shrinkages, probes, probed, self._left_out)
 
-    def _keep_up(self, clock: int) -> UpkeepLimits:
+    def _keep_up(self, watermark: int) -> EvictionLimits:
         """Do what is due before an example of this time, and say when more will be."""
         table, interval = self._table, self._sweep_interval
-        before = int(table.counts["clock"])
-        now = table.counts["clock"] = max(before, clock)
+        before = int(table.counts["watermark"])
+        now = table.counts["watermark"] = max(before, watermark)
         if (sweeps := now // interval - before // interval) and table.counts["examples"]:
             if self.settings.expiry:
-                table.counts["expired"] += upkeep.expire(
+                table.counts["expired"] += eviction.expire(
                     table, now - now % interval - self.settings.expiry
                 )
             if half_life := self.settings.fixed_half_life:
                 decay = 0.5 ** (sweeps * interval / half_life)
                 self._retune(self._rules, self._rules, decay)
-            upkeep.count_nonzero(table.store, self._rules)
+            eviction.count_nonzero(table.store, self._rules)
         full = int(table.store.block_bytes * _EVICT_ABOVE)
         if table.used_bytes > full:
             self._evict(int(table.store.block_bytes * _EVICT_DOWN_TO))
-        return UpkeepLimits((now // interval + 1) * interval, full)
+        return EvictionLimits((now // interval + 1) * interval, full)
 
     def _evict(self, target_bytes: int) -> None:
-        self._table.counts["evicted"] += upkeep.evict(self._table, target_bytes)
-        upkeep.count_nonzero(self._table.store, self._rules)
+        self._table.counts["evicted"] += eviction.evict(self._table, target_bytes)
+        eviction.count_nonzero(self._table.store, self._rules)
 
     def _retune(self, old: Hyperparameters, new: Hyperparameters, decay: float = 1.0) -> None:
         for cells, before, after in (
@@ -349,7 +359,7 @@ class Model:
             (self._table.vectors, old.factors, new.factors),
         ):
             if before != after or decay < 1:
-                self._table.upheavals += 1
+                self._table.layout_changes += 1
                 for start in range(0, len(cells), _RETUNE_CHUNK):
                     ftrl.retune(cells[start : start + _RETUNE_CHUNK], before, after, decay)
 

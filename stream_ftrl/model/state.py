@@ -6,7 +6,7 @@ import numpy as np
 
 from stream_ftrl.batches import State
 from stream_ftrl.config.model import ModelSettings
-from stream_ftrl.model.bias import ENOUGH
+from stream_ftrl.model.ftrl import ENOUGH
 from stream_ftrl.model.table import COUNTS, ROW
 from stream_ftrl.model.tuning import Tuner
 

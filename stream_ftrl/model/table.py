@@ -10,7 +10,7 @@ same budget, a checkpoint is a plain copy, and the bytes depend only on the exam
 """
 
 from functools import cache
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -19,10 +19,86 @@ from stream_ftrl.batches import Features, Ints
 from stream_ftrl.config.base import format_size
 from stream_ftrl.config.model import ModelSettings
 from stream_ftrl.errors import SettingsError
-from stream_ftrl.kernels import inline, kernel
+from stream_ftrl.kernels import inline, kernel, prefetch
 from stream_ftrl.model.admission import Admission, admits
-from stream_ftrl.model.index import ABSENT, Index, find, insert, insert_all
 from stream_ftrl.model.tuning import Tuner
+
+# MERGED: Finds a key's row: a hash table of 32-bit cells, with linear probing.
+#
+# A cell is 0 when empty. Otherwise its low bits hold a row number plus one, and the bits left over
+# hold part of the key's hash, so a probe seldom reads a wrong row. The row has the whole key, so two
+# features never share one. The index holds nothing that the rows do not: it is rebuilt when it
+# fills or rows move, it is never saved, and its size has no effect on the model.
+
+ABSENT = -1
+LOOKAHEAD = 24
+"""How many keys ahead memory is asked for: enough to hide a trip to RAM."""
+
+
+class Index(NamedTuple):
+    cells: NDArray[np.uint32]
+    row_mask: int
+
+    @classmethod
+    def empty(cls, size: int) -> Self:
+        return cls(np.zeros(size, np.uint32), 2 ** size.bit_length() - 1)
+
+
+@inline
+def _home_and_tag(index: Index, key: np.uint64) -> tuple[int, int]:
+    bits = key * np.uint64(0x9E3779B97F4A7C15)
+    home = (bits >> np.uint64(32)) * np.uint64(len(index.cells)) >> np.uint64(32)
+    return int(np.int64(home)), int(np.int64(bits)) & 0xFFFFFFFF & ~index.row_mask
+
+
+@inline
+def prefetch_cell(index: Index, key: np.uint64) -> None:
+    """Start loading the cell that a probe for this key will read first."""
+    prefetch(index.cells, _home_and_tag(index, key)[0])
+
+
+@inline
+def _after(index: Index, at: int) -> int:
+    return at + 1 if at + 1 < len(index.cells) else 0
+
+
+@inline
+def guess_row(index: Index, key: np.uint64) -> int:
+    """The row that is most likely the key's, or ABSENT, without reading any row."""
+    at, tag = _home_and_tag(index, key)
+    while True:
+        cell = np.int64(index.cells[np.uint64(at)])
+        if cell & ~index.row_mask == tag or cell == 0:
+            return int(cell & index.row_mask) - 1
+        at = _after(index, at)
+
+
+@inline
+def find_row(index: Index, rows: Any, key: np.uint64) -> int:
+    """The key's row, or ABSENT."""
+    at, tag = _home_and_tag(index, key)
+    while True:
+        cell = np.int64(index.cells[np.uint64(at)])
+        row = int(cell & index.row_mask) - 1
+        if cell == 0 or (cell & ~index.row_mask == tag and rows[row].key == key):
+            return row
+        at = _after(index, at)
+
+
+@inline
+def index_row(index: Index, key: np.uint64, row: int) -> None:
+    at, tag = _home_and_tag(index, key)
+    while index.cells[np.uint64(at)] != 0:
+        at = _after(index, at)
+    index.cells[np.uint64(at)] = tag | (row + 1)
+
+
+@kernel
+def index_all_rows(index: Index, rows: Any) -> None:
+    for row in range(len(rows)):
+        prefetch_cell(index, rows[min(row + LOOKAHEAD, len(rows) - 1)].key)
+        index_row(index, rows[row].key, row)
+
 
 ROW = np.dtype(
     [
@@ -41,7 +117,7 @@ COUNTS = np.dtype(
         (name, "<i8")
         for name in (
             "examples",
-            "clock",
+            "watermark",
             "rows",
             "vectors",
             "nonzero_rows",
@@ -104,7 +180,7 @@ class Table:
             Tuner.new(),
             allowed,
         )
-        self.counts, self.upheavals = self.store.counts[0], 0
+        self.counts, self.layout_changes = self.store.counts[0], 0
         """How often rows have gone, or have changed without being learnt."""
 
     @property
@@ -137,7 +213,7 @@ class Table:
         """Build the index afresh, with room for at least `extra` more rows."""
         size = min(5 * (self.size + extra) // 2, 5 * len(self.store.rows) // 4) + 2
         self.store = self.store._replace(lookup=Index.empty(size))  # frees the old one first
-        insert_all(self.store.lookup, self.rows)
+        index_all_rows(self.store.lookup, self.rows)
 
     def reserve(self, extra: int) -> None:
         """Make sure that the index has room for `extra` more rows."""
@@ -171,7 +247,7 @@ def index_has_room(store: Store, extra: int) -> bool:
 @inline
 def find_or_admit(store: Store, key: np.uint64) -> int:
     """The key's row, which is new if the feature is admitted now, or ABSENT."""
-    number: int = find(store.lookup, store.rows, key)
+    number: int = find_row(store.lookup, store.rows, key)
     if number != ABSENT or used_bytes(store) + store.rows.itemsize > store.block_bytes:
         return number
     if not admits(store.admission, key, store.counts[0].examples):
@@ -181,7 +257,7 @@ def find_or_admit(store: Store, key: np.uint64) -> int:
     row = store.rows[number]
     row.key, row.z, row.root_n, row.seen, row.vector, row.field = key, 0.0, 0.0, 0, 0, 0
     row.trace = row.faded = 0.0
-    insert(store.lookup, key, number)
+    index_row(store.lookup, key, number)
     return number
 
 
@@ -192,6 +268,6 @@ def _locate(store: Store, features: Features, learnt: bool, rows: Ints) -> None:
         for entry in range(features.starts[example], features.starts[example + 1]):
             key = features.keys[entry]
             rows[entry] = (
-                find_or_admit(store, key) if learnt else find(store.lookup, store.rows, key)
+                find_or_admit(store, key) if learnt else find_row(store.lookup, store.rows, key)
             )
         counts.examples += learnt

@@ -34,7 +34,9 @@ and those scales stay 1. Once the numbers between are taken, new fields share th
 LINEAR, FACTORS, FORGETTING = range(3)
 
 _SCALE = np.dtype([(name, "<f8") for name in ("value", "target", "signals", "squares", "history")])
-_PROGRESS = np.dtype([(n, "<i8") for n in ("fields", "examples", "period_start", "period_clock")])
+_PROGRESS = np.dtype(
+    [(n, "<i8") for n in ("fields", "examples", "period_start", "period_watermark")]
+)
 _LOWEST, _HIGHEST = math.exp(-4), (math.exp(4), math.exp(2.3))
 _LEAST_MOVE = 0.05
 _FIRST_RATE, _SLOWEST, _FASTEST = math.log(2) / (7 * 24), math.exp(-12), math.exp(3)  # per hour
@@ -127,17 +129,19 @@ def add_signal(scale: Any, signal: float, earlier: float) -> float:
 
 
 @inline
-def count_example(tuner: Tuner, clock: int) -> None:
+def count_example(tuner: Tuner, watermark: int) -> None:
     """A period is 2% of all examples, or an hour of event time, and at least 256 examples."""
     progress = tuner.progress[0]
     if progress.examples == progress.period_start:
-        progress.period_clock = clock
+        progress.period_watermark = watermark
     progress.examples += 1
     length = progress.examples - progress.period_start
     if length >= _SHORTEST_PERIOD and (
-        50 * length >= progress.examples or clock - progress.period_clock >= HOUR
+        50 * length >= progress.examples or watermark - progress.period_watermark >= HOUR
     ):
-        _end_period(tuner, max(clock - progress.period_clock, 0) / HOUR, length / progress.examples)
+        _end_period(
+            tuner, max(watermark - progress.period_watermark, 0) / HOUR, length / progress.examples
+        )
         progress.period_start = progress.examples
 
 

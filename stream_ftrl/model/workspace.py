@@ -32,7 +32,7 @@ class Hyperparameters(NamedTuple):
     learns_to_forget: bool
 
 
-class Questions(NamedTuple):
+class PredictionRequests(NamedTuple):
     """Rows that are predicted while others are learnt."""
 
     rows: LabelledRows
@@ -44,10 +44,10 @@ class Questions(NamedTuple):
         return cls(rows, np.zeros(rows.size, np.int64))
 
 
-NO_QUESTIONS = Questions.at_once(NO_ROWS)
+NO_PREDICTION_REQUESTS = PredictionRequests.at_once(NO_ROWS)
 
 
-class Answers(NamedTuple):
+class Predictions(NamedTuple):
     predictions: Floats
     linear: Any
     """A LINEAR_WEIGHT for each entry, as it was at its row's turn. Empty unless asked for."""
@@ -58,10 +58,10 @@ class Answers(NamedTuple):
         return cls(np.empty(asked.size, np.float32), linear)
 
 
-class UpkeepLimits(NamedTuple):
+class EvictionLimits(NamedTuple):
     """Learning stops for upkeep at this event time, or above this many bytes in use."""
 
-    clock: int
+    watermark: int
     used_bytes: int
 
 
@@ -86,7 +86,7 @@ class Scratch(NamedTuple):
     """By the field's number: the loss added without it. Place 0 has the weight of all examples."""
 
 
-Asking: TypeAlias = tuple[Questions, Scratch, Answers]
+Asking: TypeAlias = tuple[PredictionRequests, Scratch, Predictions]
 
 
 class Centre(NamedTuple):

@@ -14,7 +14,7 @@ import numpy as np
 
 from stream_ftrl.errors import SettingsError
 from stream_ftrl.tables.objects import NoJsonError, to_json
-from stream_ftrl.tables.scan import Scan
+from stream_ftrl.tables.parts import Scan
 from stream_ftrl.tables.sql import literal
 
 if TYPE_CHECKING:

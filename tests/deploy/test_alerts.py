@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 import yaml
 
-from stream_ftrl.monitoring.catalogue import CATALOGUE
-from stream_ftrl.scoring.http.metrics import ServerMetrics
+from stream_ftrl.metrics.catalogue import CATALOGUE
+from stream_ftrl.serving.http.metrics import ServerMetrics
 
 ROOT = Path(__file__).parents[2]
 RULES = ROOT / "deploy/prometheus/alerts.yaml"

@@ -13,7 +13,7 @@ from stream_ftrl.config.base import DAY
 from stream_ftrl.config.times import wall_time
 from tests.brokers.apache import free_ports
 from tests.harness import until
-from tests.scoring.server import serving
+from tests.serving.server import serving
 from tests.system.topics import FRESH, live_traffic
 
 DASHBOARD = json.loads((Path(__file__).parents[2] / "deploy/grafana/dashboard.json").read_text())

@@ -14,7 +14,7 @@ from stream_ftrl.batches import Blobs
 from stream_ftrl.config.events import ImpressionSettings
 from stream_ftrl.events import layouts
 from stream_ftrl.events.decoder import Decoder
-from stream_ftrl.events.faults import Fault
+from stream_ftrl.events.parse_errors import ParseError
 from stream_ftrl.events.stream_hasher import StreamHasher
 from tests.events.reference import hasher, records, spec_of
 from tests.events.times import NOW
@@ -39,7 +39,7 @@ PIECES += [b"\\ud83d", b"e999", b"e-999", b"0" * 500, b"[" * 70, b"null", b'"n":
 NAMES = ["features", "s", "k", "s.k", "n", "b", "c", "x", "timestamp", "impression_id", ""]
 VALUES = ['"v"', '"w"', '"a|b"', '"\\""', '"é"', '""', "7", "-0.5", "1700000001", "null", "true"]
 SOUND_FEATURES = '{"b":3,"c":"ab","l":["x"]}'
-SYNTAX = {Fault.EMPTY, Fault.NOT_JSON, Fault.NOT_UTF8, Fault.TOO_DEEP}
+SYNTAX = {ParseError.EMPTY, ParseError.NOT_JSON, ParseError.NOT_UTF8, ParseError.TOO_DEEP}
 
 
 def mutated(rng):
@@ -76,7 +76,7 @@ def compare_with_scanner(rng, count, shapes, specs):
 
     def counting(self, values, missed):
         nonlocal walked
-        walked += self is hashers[0]._layouts and sound - missed.sum()
+        walked += self is hashers[0]._layouts and valid - missed.sum()
         return learn(self, values, missed)
 
     for start in range(0, count, 50):
@@ -84,13 +84,15 @@ def compare_with_scanner(rng, count, shapes, specs):
             hashers = [StreamHasher(spec) for spec in specs]
             decoders = [Decoder(shape) for shape in shapes]
         texts = [rng.choice([mutated(rng), shuffled_members(rng).encode()]) for _ in range(50)]
-        batch, sound = records(*texts * 2, b" " * 64).take(slice(100)), 0
+        batch, valid = records(*texts * 2, b" " * 64).take(slice(100)), 0
         with patch.object(layouts.Layouts, "learn", counting), patch.object(layouts, "_REST", 0):
             for each in hashers:
-                features, faults = each.hash(batch.values)
-                sound = np.isin(faults, list(SYNTAX), invert=True).sum()
-                quick, quick_faults = each.hash_batch(batch.values)
-                assert all(map(np.array_equal, (*features, faults), (*quick, quick_faults))), texts
+                features, parse_errors = each.hash(batch.values)
+                valid = np.isin(parse_errors, list(SYNTAX), invert=True).sum()
+                quick, quick_parse_errors = each.hash_batch(batch.values)
+                assert all(
+                    map(np.array_equal, (*features, parse_errors), (*quick, quick_parse_errors))
+                ), texts
             found = [each.split(batch, NOW) for each in decoders]
         for shape, (items, events) in zip(shapes, found, strict=True):
             plain_items, plain = Decoder(shape).split(batch, NOW)  # which knows no layout yet
@@ -99,7 +101,7 @@ def compare_with_scanner(rng, count, shapes, specs):
 
 
 def main(count):
-    rng, decoder, sound = random.Random(0), Decoder(ImpressionSettings()), 0
+    rng, decoder, valid = random.Random(0), Decoder(ImpressionSettings()), 0
     features = {"*": "category", "n": "number", "b": {"kind": "number", "buckets": [1, 9]}}
     hashing = hasher(
         features := features
@@ -114,10 +116,12 @@ def main(count):
         batch = records(text)
         hashing.hash(batch.values)
         decoder.ids(batch.keys, batch.values)
-        accepted = decoder.decode(batch, NOW).faults[0] not in SYNTAX
+        accepted = decoder.decode(batch, NOW).parse_errors[0] not in SYNTAX
         reaching.hash(batch.values)
         items, events = splitting.split(batch, NOW)
-        assert all(is_json_object(items.values.item(n)) for n in np.flatnonzero(events.faults == 0))
+        assert all(
+            is_json_object(items.values.item(n)) for n in np.flatnonzero(events.parse_errors == 0)
+        )
         assert accepted == is_json_object(text), text
         # Masks look past a record's end, where the rest of a cut record fits best.
         data, starts, ends = records(text + rng.choice(SEEDS) + b" " * 70).values
@@ -125,12 +129,12 @@ def main(count):
         among = hashing.hash(Blobs(data, starts, ends))
         alone = hashing.hash(Blobs.of([text[: ends[0]]]))
         assert all(map(np.array_equal, (*among[0], among[1]), (*alone[0], alone[1]))), text
-        sound += accepted
+        valid += accepted
     whole = spec_of(features | {"features.b": "ignore"}, features="$")
     shapes = [ImpressionSettings(), ImpressionSettings(**shape), ImpressionSettings(id="s.k")]
     dots = {"d": {"kind": "dot", "of": ["s", "k"]}, "x": {"kind": "dot", "of": ["k", "k"]}}
     specs = [spec_of(features), spec_of(into), whole, spec_of({"*": "category"} | dots)]
-    print(sound, count - sound, compare_with_scanner(rng, count, shapes, specs))
+    print(valid, count - valid, compare_with_scanner(rng, count, shapes, specs))
 
 
 if __name__ == "__main__":

@@ -4,7 +4,7 @@ import xxhash
 
 from stream_ftrl.config.events import ClickSettings
 from stream_ftrl.events.decoder import Decoder
-from stream_ftrl.events.faults import Fault
+from stream_ftrl.events.parse_errors import ParseError
 from tests.events.reference import records
 from tests.events.times import NOW
 
@@ -32,7 +32,7 @@ DEFAULT = Decoder(ClickSettings())
 )
 def test_every_spelling_of_a_time_is_the_same_moment(time):
     events = DEFAULT.decode(records(f'{{"impression_id":1,"timestamp":{time}}}'.encode()), NOW)
-    assert (events.faults[0], events.times[0]) == (Fault.NONE, MOMENT)
+    assert (events.parse_errors[0], events.times[0]) == (ParseError.NONE, MOMENT)
 
 
 @pytest.mark.parametrize(
@@ -40,8 +40,8 @@ def test_every_spelling_of_a_time_is_the_same_moment(time):
 )
 def test_a_time_whose_meaning_would_be_a_guess_is_refused(time):
     assert (
-        DEFAULT.decode(records({"impression_id": 1, "timestamp": time}), NOW).faults
-        == Fault.BAD_TIME
+        DEFAULT.decode(records({"impression_id": 1, "timestamp": time}), NOW).parse_errors
+        == ParseError.BAD_TIME
     )
 
 
@@ -91,21 +91,23 @@ def test_a_request_id_may_be_absent_null_or_empty():
 
 
 @pytest.mark.parametrize(
-    ("event", "fault"),
+    ("event", "parse_error"),
     [
-        (b"", Fault.EMPTY),
-        ({"timestamp": MOMENT}, Fault.BAD_ID),
-        ({"impression_id": "", "timestamp": MOMENT}, Fault.BAD_ID),
-        ({"impression_id": [1], "timestamp": MOMENT}, Fault.BAD_ID),
-        ({"impression_id": 1}, Fault.MISSING_TIME),
-        ({"impression_id": 1, "timestamp": None}, Fault.MISSING_TIME),
+        (b"", ParseError.EMPTY),
+        ({"timestamp": MOMENT}, ParseError.BAD_ID),
+        ({"impression_id": "", "timestamp": MOMENT}, ParseError.BAD_ID),
+        ({"impression_id": [1], "timestamp": MOMENT}, ParseError.BAD_ID),
+        ({"impression_id": 1}, ParseError.MISSING_TIME),
+        ({"impression_id": 1, "timestamp": None}, ParseError.MISSING_TIME),
     ],
 )
-def test_what_is_missing_is_named(event, fault):
-    assert DEFAULT.decode(records(event), NOW).faults.tolist() == [fault]
+def test_what_is_missing_is_named(event, parse_error):
+    assert DEFAULT.decode(records(event), NOW).parse_errors.tolist() == [parse_error]
 
 
-@pytest.mark.parametrize(("now", "fault"), [(NOW, Fault.BAD_TIME), (2_026_010_103_000, Fault.NONE)])
-def test_the_time_handed_in_tells_an_hour_from_an_epoch_second(now, fault):
+@pytest.mark.parametrize(
+    ("now", "parse_error"), [(NOW, ParseError.BAD_TIME), (2_026_010_103_000, ParseError.NONE)]
+)
+def test_the_time_handed_in_tells_an_hour_from_an_epoch_second(now, parse_error):
     events = DEFAULT.decode(records({"impression_id": 1, "timestamp": 2026010103}), now)
-    assert events.faults.tolist() == [fault]
+    assert events.parse_errors.tolist() == [parse_error]

@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from stream_ftrl.batches import Blobs
-from stream_ftrl.events.faults import MAX_DEPTH, MAX_FEATURES, MAX_RECORD_BYTES, Fault
+from stream_ftrl.events.parse_errors import MAX_DEPTH, MAX_FEATURES, MAX_RECORD_BYTES, ParseError
 from tests.events.reference import as_bytes, categories, cross, hasher, key
 
 RAW = {"kind": "number", "transform": "none"}
@@ -18,9 +18,11 @@ ALL = {"*": "category"}
 
 def row(features, event, /, **impressions):
     """{key: value} of one event, or its fault."""
-    rows, [fault] = hasher(features, **impressions).hash(Blobs.of([as_bytes(event)]))
+    rows, [parse_error] = hasher(features, **impressions).hash(Blobs.of([as_bytes(event)]))
     assert len(set(rows.keys)) == len(rows.keys)
-    return Fault(fault) or dict(zip(rows.keys.tolist(), rows.values.tolist(), strict=True))
+    return ParseError(parse_error) or dict(
+        zip(rows.keys.tolist(), rows.values.tolist(), strict=True)
+    )
 
 
 numbers = st.integers() | st.floats(allow_nan=False, allow_infinity=False)
@@ -119,34 +121,36 @@ def test_a_repeated_member_is_one_feature():
 
 
 @pytest.mark.parametrize(
-    ("text", "fault"),
+    ("text", "parse_error"),
     [
-        (b"", Fault.EMPTY),
-        (b"[]", Fault.NOT_JSON),
-        (b'{"features":{"a":1,}}', Fault.NOT_JSON),
-        (b'{"features":{}} x', Fault.NOT_JSON),
-        (b'{"features":{"a":"caf\xe9"}}', Fault.NOT_UTF8),
-        (b'{"features":null}', Fault.MISSING_FEATURES),
-        (b'{"features":{"n":Nan}}', Fault.NOT_JSON),
-        (b'{"features":{"n":-Infinit}}', Fault.NOT_JSON),
-        (b'{"features":{"n":1e30}}', Fault.BAD_NUMBER),
-        (b'{"features":{"n":1e99999999999999999999}}', Fault.BAD_NUMBER),
-        (b'{"features":{"n":"many"}}', Fault.BAD_FEATURE),
-        (b'{"features":{"n":[1]}}', Fault.BAD_FEATURE),
-        (b'{"features":{"a":[[1]]}}', Fault.BAD_FEATURE),
-        (b'{"a":' * (MAX_DEPTH + 1), Fault.TOO_DEEP),
-        (b'{"features":{"a":"%s"}}' % (b"x" * MAX_RECORD_BYTES), Fault.TOO_LARGE),
-        (b'{"features":{"%s":1}}' % (b"x" * 2000), Fault.TOO_LARGE),
+        (b"", ParseError.EMPTY),
+        (b"[]", ParseError.NOT_JSON),
+        (b'{"features":{"a":1,}}', ParseError.NOT_JSON),
+        (b'{"features":{}} x', ParseError.NOT_JSON),
+        (b'{"features":{"a":"caf\xe9"}}', ParseError.NOT_UTF8),
+        (b'{"features":null}', ParseError.MISSING_FEATURES),
+        (b'{"features":{"n":Nan}}', ParseError.NOT_JSON),
+        (b'{"features":{"n":-Infinit}}', ParseError.NOT_JSON),
+        (b'{"features":{"n":1e30}}', ParseError.BAD_NUMBER),
+        (b'{"features":{"n":1e99999999999999999999}}', ParseError.BAD_NUMBER),
+        (b'{"features":{"n":"many"}}', ParseError.BAD_FEATURE),
+        (b'{"features":{"n":[1]}}', ParseError.BAD_FEATURE),
+        (b'{"features":{"a":[[1]]}}', ParseError.BAD_FEATURE),
+        (b'{"a":' * (MAX_DEPTH + 1), ParseError.TOO_DEEP),
+        (b'{"features":{"a":"%s"}}' % (b"x" * MAX_RECORD_BYTES), ParseError.TOO_LARGE),
+        (b'{"features":{"%s":1}}' % (b"x" * 2000), ParseError.TOO_LARGE),
         (
             as_bytes({"features": dict.fromkeys(range(MAX_FEATURES + 1), 1)}),
-            Fault.TOO_MANY_FEATURES,
+            ParseError.TOO_MANY_FEATURES,
         ),
     ],
-    ids=lambda value: value.name if isinstance(value, Fault) else "",
+    ids=lambda value: value.name if isinstance(value, ParseError) else "",
 )
-def test_a_bad_record_gets_its_reason_and_spares_the_next(text, fault):
-    rows, faults = hasher({"n": "number", **ALL}).hash(Blobs.of([text, b'{"features":{"a":1}}']))
-    assert faults.tolist() == [fault, Fault.NONE]
+def test_a_bad_record_gets_its_reason_and_spares_the_next(text, parse_error):
+    rows, parse_errors = hasher({"n": "number", **ALL}).hash(
+        Blobs.of([text, b'{"features":{"a":1}}'])
+    )
+    assert parse_errors.tolist() == [parse_error, ParseError.NONE]
     assert (rows.starts.tolist(), rows.keys.tolist()) == ([0, 1], [key("a", "1")])
 
 

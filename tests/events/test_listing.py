@@ -6,13 +6,13 @@ import random
 import pytest
 
 from stream_ftrl.batches import Blobs, Records
-from stream_ftrl.check.fields import flat_rows, spell
 from stream_ftrl.config.events import FeatureSettings
-from stream_ftrl.evaluation.slice_names import SliceNames
 from stream_ftrl.events.features import FeatureSpec
 from stream_ftrl.events.hasher import Hasher
 from stream_ftrl.events.listing import fields_at, value_at
+from stream_ftrl.events.names import SliceNames
 from stream_ftrl.events.xxh64 import hash_text
+from stream_ftrl.tools.check.fields import flat_rows, spell
 
 HASHER = Hasher(FeatureSpec(id=("id",), path="f", fields={"*": FeatureSettings()}))
 

@@ -11,9 +11,9 @@ from stream_ftrl.batches import FILTERED, Blobs
 from stream_ftrl.config.events import ClickSettings, ImpressionSettings
 from stream_ftrl.config.loading import build_settings
 from stream_ftrl.events.decoder import Decoder
-from stream_ftrl.events.explaining import explain_fault
-from stream_ftrl.events.faults import MAX_ITEMS, Fault
+from stream_ftrl.events.explaining import explain_parse_error
 from stream_ftrl.events.features import FeatureSpec
+from stream_ftrl.events.parse_errors import MAX_ITEMS, ParseError
 from tests.events.reference import as_bytes, hasher, key, records
 from tests.events.times import NOW
 
@@ -35,16 +35,18 @@ BASE = {"impression_id": 1, "timestamp": MOMENT}
 def test_where_compares_as_categories_do(where, passing):
     values = ["x", "y", 7, 7.0, "7", True, ["y", "x"], None, "absent", {"b": "x"}]
     events = [BASE if value == "absent" else BASE | {"a": value} for value in values]
-    faults = Decoder(ClickSettings(where=where)).decode(records(*events), NOW).faults.tolist()
-    assert faults == [0 if repr(v) in map(repr, passing) else FILTERED for v in values]
+    parse_errors = (
+        Decoder(ClickSettings(where=where)).decode(records(*events), NOW).parse_errors.tolist()
+    )
+    assert parse_errors == [0 if repr(v) in map(repr, passing) else FILTERED for v in values]
 
 
 def test_what_is_filtered_needs_no_id_time_or_slate():
     decoder = Decoder(ImpressionSettings(where={"type": "view"}, each="items"))
     batch = records({"type": "page"}, b"", {"type": "view", "items": []}, {"type": "view"}, b"{")
-    assert decoder.decode(batch, NOW).faults.tolist() == [FILTERED] * 3 + [
-        Fault.MISSING_ITEMS,
-        Fault.NOT_JSON,
+    assert decoder.decode(batch, NOW).parse_errors.tolist() == [FILTERED] * 3 + [
+        ParseError.MISSING_ITEMS,
+        ParseError.NOT_JSON,
     ]
 
 
@@ -81,8 +83,10 @@ def test_a_slate_gives_the_records_and_events_of_its_flattened_twin(seed, number
 def test_a_slate_has_a_stated_limit():
     slates = [BASE | {"items": [0] * size} for size in (MAX_ITEMS, MAX_ITEMS + 1)]
     slates.append(slates[0] | {"context": "x" * 20_000})
-    faults = Decoder(ImpressionSettings(each="items")).decode(records(*slates), NOW).faults
-    assert faults.tolist() == [0] * MAX_ITEMS + [Fault.TOO_MANY_ITEMS] * 2
+    parse_errors = (
+        Decoder(ImpressionSettings(each="items")).decode(records(*slates), NOW).parse_errors
+    )
+    assert parse_errors.tolist() == [0] * MAX_ITEMS + [ParseError.TOO_MANY_ITEMS] * 2
 
 
 def test_the_parts_of_an_id_are_matched_one_by_one():
@@ -91,7 +95,7 @@ def test_the_parts_of_an_id_are_matched_one_by_one():
         records(*(BASE | {"p": p, "q": q} for p, q in pairs)), NOW
     )
     assert len(set(events.ids[:5].tolist())) == 4
-    assert events.faults.tolist() == [0] * 5 + [Fault.BAD_ID]
+    assert events.parse_errors.tolist() == [0] * 5 + [ParseError.BAD_ID]
 
 
 EVENT = {
@@ -123,9 +127,9 @@ EVENT = {
     ],
 )
 def test_paths_into_arrays(name, rule, values):
-    rows, faults = hasher({name: rule}).hash(Blobs.of([as_bytes({"features": EVENT})]))
+    rows, parse_errors = hasher({name: rule}).hash(Blobs.of([as_bytes({"features": EVENT})]))
     expected = {key(name, value): 1 / math.sqrt(len(values)) for value in values}
-    assert not faults
+    assert not parse_errors
     assert dict(zip(rows.keys.tolist(), rows.values, strict=True)) == pytest.approx(expected)
 
 
@@ -135,10 +139,10 @@ def test_an_array_that_paths_enter_is_no_fault_under_the_star_and_can_be_crossed
         "imp[1].bid": "number",
         "x": {"kind": "cross", "of": ["imp.0.tag", "a"]},
     }
-    rows, faults = hasher(features).hash(
+    rows, parse_errors = hasher(features).hash(
         Blobs.of([as_bytes({"features": {"imp": EVENT["imp"], "a": 1}})])
     )
-    assert not faults
+    assert not parse_errors
     assert rows.values.tolist() == [1] * 8  # five are the number's
 
 
@@ -153,7 +157,7 @@ def time_of(value, pattern=None):
     events = Decoder(ClickSettings(time_format=pattern)).decode(
         records(BASE | {"timestamp": value}), NOW
     )
-    return Fault(events.faults[0]) or int(events.times[0])
+    return ParseError(events.parse_errors[0]) or int(events.times[0])
 
 
 @pytest.mark.parametrize(
@@ -176,7 +180,7 @@ def test_the_times_of_warehouses_and_of_java(text):
     [2026010103, "2026010103", 202601010359, "2023-02-29T00:00:00", "2023-01-01T00:00[No/Such]"],
 )
 def test_a_time_that_would_be_misread_is_refused(value):
-    assert time_of(value) == Fault.BAD_TIME
+    assert time_of(value) == ParseError.BAD_TIME
 
 
 @pytest.mark.parametrize(
@@ -194,26 +198,26 @@ def test_compiled_times_are_pythons(pattern):
 
 
 @pytest.mark.parametrize(
-    ("fault", "event", "detail"),
+    ("parse_error", "event", "detail"),
     [
-        (Fault.MISSING_FEATURES, {"features": "{}"}, "'features' is text of 2 characters"),
+        (ParseError.MISSING_FEATURES, {"features": "{}"}, "'features' is text of 2 characters"),
         (
-            Fault.BAD_FEATURE,
+            ParseError.BAD_FEATURE,
             {"features": {"a": 1, "imp": [{}]}},
             "'features.imp' is a list of objects",
         ),
         (
-            Fault.BAD_FEATURE,
+            ParseError.BAD_FEATURE,
             {"features": {"n": "many"}},
             "'features.n' is text of 4 characters, and its kind is number",
         ),
-        (Fault.BAD_ID, {"impression_id": {}}, "'impression_id' is an object"),
-        (Fault.MISSING_TIME, {}, "'timestamp' is absent"),
-        (Fault.NOT_JSON, [], "it is a JSON array"),
+        (ParseError.BAD_ID, {"impression_id": {}}, "'impression_id' is an object"),
+        (ParseError.MISSING_TIME, {}, "'timestamp' is absent"),
+        (ParseError.NOT_JSON, [], "it is a JSON array"),
     ],
 )
-def test_a_message_names_the_field_and_what_was_found(fault, event, detail):
+def test_a_message_names_the_field_and_what_was_found(parse_error, event, detail):
     settings = build_settings({"name": "m", "features": {"*": "category", "n": "number"}})
-    assert detail in explain_fault(
-        fault, as_bytes(event), FeatureSpec.of(settings), settings.impressions
+    assert detail in explain_parse_error(
+        parse_error, as_bytes(event), FeatureSpec.of(settings), settings.impressions
     )

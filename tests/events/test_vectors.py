@@ -13,11 +13,11 @@ import stream_ftrl
 from stream_ftrl.config.loading import build_settings
 from stream_ftrl.errors import SettingsError
 from stream_ftrl.events.candidates import Scanned
-from stream_ftrl.events.explaining import explain_fault
-from stream_ftrl.events.faults import Fault
+from stream_ftrl.events.explaining import explain_parse_error
+from stream_ftrl.events.parse_errors import ParseError
 from stream_ftrl.events.stream_hasher import StreamHasher
+from stream_ftrl.join.workers.trimming import Trimmer
 from stream_ftrl.tables.layout import table_events
-from stream_ftrl.workers.trimming import Trimmer
 from tests.events.reference import hasher, records, spec_of
 
 DOT = {"kind": "dot", "of": ["user.vector", "item.vector"]}
@@ -38,8 +38,8 @@ def event(left, right, **others):
 
 
 def listed(hashed):
-    features, faults = hashed
-    return [column.tolist() for column in (*features, faults)]
+    features, parse_errors = hashed
+    return [column.tolist() for column in (*features, parse_errors)]
 
 
 def beforehand(pairs, features=None, **others):
@@ -67,27 +67,31 @@ def test_a_field_with_the_dots_name_is_not_read():
 
 @pytest.mark.parametrize("vector", [None, [], [1, None], [math.nan, 1]])
 def test_without_a_whole_vector_there_is_no_feature(vector):
-    features, faults = hasher(FEATURES).hash(records(event([1, 2], vector)).values)
-    assert (len(features.keys), faults[0]) == (0, Fault.NONE)
+    features, parse_errors = hasher(FEATURES).hash(records(event([1, 2], vector)).values)
+    assert (len(features.keys), parse_errors[0]) == (0, ParseError.NONE)
 
 
 @pytest.mark.parametrize(
-    ("vector", "fault", "detail"),
+    ("vector", "parse_error", "detail"),
     [
-        ([1, 2, 3], Fault.UNEQUAL_ARRAYS, "'match': 'features.user.vector' is a list of 2, and "),
-        ([1, "x"], Fault.BAD_FEATURE, "'features.item.vector' is a list of 2"),
-        ([1, [2]], Fault.BAD_FEATURE, "'match'"),
-        ([1, True], Fault.BAD_FEATURE, "'match'"),
-        (7, Fault.BAD_FEATURE, "'features.item.vector' is a number"),
-        ({"a": 1}, Fault.BAD_FEATURE, "'features.item.vector' is an object"),
-        ([0, 1e300], Fault.BAD_NUMBER, "'match'"),
-        ([0, 9e14], Fault.BAD_NUMBER, "'match'"),
+        (
+            [1, 2, 3],
+            ParseError.UNEQUAL_ARRAYS,
+            "'match': 'features.user.vector' is a list of 2, and ",
+        ),
+        ([1, "x"], ParseError.BAD_FEATURE, "'features.item.vector' is a list of 2"),
+        ([1, [2]], ParseError.BAD_FEATURE, "'match'"),
+        ([1, True], ParseError.BAD_FEATURE, "'match'"),
+        (7, ParseError.BAD_FEATURE, "'features.item.vector' is a number"),
+        ({"a": 1}, ParseError.BAD_FEATURE, "'features.item.vector' is an object"),
+        ([0, 1e300], ParseError.BAD_NUMBER, "'match'"),
+        ([0, 9e14], ParseError.BAD_NUMBER, "'match'"),
     ],
 )
-def test_a_fault_names_the_field(vector, fault, detail):
+def test_a_fault_names_the_field(vector, parse_error, detail):
     values = records(event([1, 2], vector)).values
-    assert hasher(FEATURES).hash(values)[1][0] == fault
-    assert detail in explain_fault(fault, values.item(0), spec_of(FEATURES))
+    assert hasher(FEATURES).hash(values)[1][0] == parse_error
+    assert detail in explain_parse_error(parse_error, values.item(0), spec_of(FEATURES))
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,7 @@ import pytest
 
 from stream_ftrl.batches import Entry
 from stream_ftrl.config.loading import load_settings
-from tests.store.memory_log import MemoryLog
+from tests.snapshots.memory_log import MemoryLog
 
 GOLDEN = Path(__file__).parent
 

@@ -5,7 +5,7 @@ from collections import namedtuple
 from itertools import pairwise
 
 Event = namedtuple("Event", "id time request malformed", defaults=(0, False))
-Stamped = namedtuple("Stamped", "clock partition offset event")
+Stamped = namedtuple("Stamped", "watermark partition offset event")
 MASK = 2**64 - 1
 
 
@@ -24,36 +24,38 @@ def stamp(log, grace):
     """Every sound record with its clock, a list for each partition."""
     stamped = []
     for number, partition in enumerate(log):
-        sound = [(offset, event) for offset, event in enumerate(partition) if not event.malformed]
-        times = [event.time for _, event in sound]
-        frozen_to, clock = opening(times, grace)
+        valid = [(offset, event) for offset, event in enumerate(partition) if not event.malformed]
+        times = [event.time for _, event in valid]
+        frozen_to, watermark = opening(times, grace)
         stamped.append([])
-        for place, (offset, event) in enumerate(sound):
+        for place, (offset, event) in enumerate(valid):
             least = min(times[place : place + 4])
-            if place >= frozen_to and clock is not None and least > clock + grace:
+            if place >= frozen_to and watermark is not None and least > watermark + grace:
                 run = "".join(
-                    "<" if clock - grace <= t < least - grace else "."
+                    "<" if watermark - grace <= t < least - grace else "."
                     for t in times[place:][:12_000]
                 )
                 frozen_to = place + (run + "<<<" * (len(run) < 12_000)).find("<<<<")
             if place >= frozen_to:
-                clock = least if clock is None else max(least, clock)
-            stamped[-1].append(Stamped(clock, number, offset, event))
+                watermark = least if watermark is None else max(least, watermark)
+            stamped[-1].append(Stamped(watermark, number, offset, event))
     return stamped
 
 
 def missing_clicks(began, ended, unreleased, earlier_clicks, window, grace):
-    waiting = [s for s in unreleased if s.clock < ended and abs(s.event.time - s.clock) <= grace]
+    waiting = [
+        s for s in unreleased if s.watermark < ended and abs(s.event.time - s.watermark) <= grace
+    ]
     missing = 0
     for shown in waiting:
-        clocks = [
-            click.clock
+        watermarks = [
+            click.watermark
             for click in earlier_clicks
             if click.event.id == shown.event.id
             and -grace <= click.event.time - shown.event.time <= window
         ]
-        if clocks:
-            due = [other.clock + min(clocks) - shown.clock for other in waiting]
+        if watermarks:
+            due = [other.watermark + min(watermarks) - shown.watermark for other in waiting]
             missing += min(sum(began < t < ended for t in due) / sum(t <= began for t in due), 1)
     return missing
 
@@ -62,25 +64,25 @@ class Stream:
     """The whole clicks topic, or one partition."""
 
     def __init__(self, clicks):
-        self.ends = {click: after.clock for click, after in pairwise(clicks)}
+        self.ends = {click: after.watermark for click, after in pairwise(clicks)}
         self.marks, self.count, self.last = [], 0, None
 
     def note(self, click, topic, grace):
         if click.event.id not in [self.last, *(mark["id"] for mark in self.marks)]:
             self.count += 1
-            if not self.marks or 128 * (click.clock - self.marks[-1]["clock"]) >= grace:
-                mark = {"id": click.event.id, "clock": click.clock, "count": self.count}
+            if not self.marks or 128 * (click.watermark - self.marks[-1]["watermark"]) >= grace:
+                mark = {"id": click.event.id, "watermark": click.watermark, "count": self.count}
                 self.marks = [*self.marks, mark | {"others": topic.count - self.count}][-32:]
         self.last = click.event.id
 
     def outage_after(
-        self, click, share, unreleased, earlier, first_clock, last_clock, window, grace
+        self, click, share, unreleased, earlier, first_watermark, last_watermark, window, grace
     ):
         """The outage's end, or None."""
-        began, ended = click.clock, self.ends.get(click, math.inf)
+        began, ended = click.watermark, self.ends.get(click, math.inf)
         if len(self.marks) < 32:
             return None
-        if (span := began - self.marks[0]["clock"]) > 2.5 * grace:
+        if (span := began - self.marks[0]["watermark"]) > 2.5 * grace:
             return None
         if ended - began > min(max(span / 2, grace / 8), grace):
             stop = min(ended, began + grace + 1)
@@ -88,15 +90,15 @@ class Stream:
                 return ended
         if ended <= began + grace:
             return None
-        if began < first_clock:
+        if began < first_watermark:
             return ended
 
         def in_grace_to(stop):
-            return sum(stop - grace < shown.clock <= stop for shown in unreleased)
+            return sum(stop - grace < shown.watermark <= stop for shown in unreleased)
 
-        later = [shown.clock for shown in unreleased if shown.clock > began + grace]
+        later = [shown.watermark for shown in unreleased if shown.watermark > began + grace]
         clicks = (self.count - self.marks[0]["count"]) * grace / max(span, 1)
-        if ended == math.inf and clicks * (last_clock - began) < 10 * grace:
+        if ended == math.inf and clicks * (last_watermark - began) < 10 * grace:
             return None
         usual = max(in_grace_to(began), in_grace_to(began - window), 1)
         for until in (began + grace, min(later, default=math.inf) - 1 + grace):
@@ -109,19 +111,20 @@ def outages_after(click, topic, own, keyed, *scene):
     unreleased, earlier, _, _, window, grace = scene
     ends = {topic: topic.outage_after(click, 1, *scene)}
     last = click not in topic.ends
-    if last and missing_clicks(click.clock, math.inf, unreleased, earlier, window, grace) >= 10:
+    if last and missing_clicks(click.watermark, math.inf, unreleased, earlier, window, grace) >= 10:
         ends[topic] = math.inf
     if keyed and own.marks and (others := topic.count - own.count - own.marks[0]["others"]) > 0:
         count = own.count - own.marks[0]["count"]
         ends[own] = own.outage_after(click, count / (count + others), *scene)
-    for stream in (topic, own) if click.event.time <= click.clock + grace else ():
+    for stream in (topic, own) if click.event.time <= click.watermark + grace else ():
         stream.note(click, topic, grace)
     for stream, ended in ends.items():
         if ended:
             stream.marks = [
-                mark | {"clock": mark["clock"] + ended - click.clock} for mark in stream.marks
+                mark | {"watermark": mark["watermark"] + ended - click.watermark}
+                for mark in stream.marks
             ]
-            yield click.clock, ended
+            yield click.watermark, ended
 
 
 def draw(bits):
@@ -135,30 +138,30 @@ def join(impressions, clicks, window, grace, rate=1.0, guard=True, keyed=True):
     clicks = stamp(clicks, grace)
     streams, clicks = list(map(Stream, clicks)), sorted(click for each in clicks for click in each)
     topic, unseen = Stream(clicks), clicks[::-1] if guard else []
-    results, kept, gaps, first_clock = [], [], [], math.inf
+    results, kept, gaps, first_watermark = [], [], [], math.inf
     ordered = sorted(record for partition in stamp(impressions, grace) for record in partition)
-    last_clock = max((record.clock for record in [*ordered, *clicks]), default=None)
+    last_watermark = max((record.watermark for record in [*ordered, *clicks]), default=None)
     for place, shown in enumerate(ordered):
         event, closes = shown.event, shown.event.time + window + grace
         timely = [
             click.event
             for click in clicks
             if event.time - grace <= click.event.time <= event.time + window
-            and click.clock <= closes
+            and click.watermark <= closes
         ]
         weight = 1.0
-        if abs(event.time - shown.clock) <= grace:
-            first_clock = min(first_clock, shown.clock)
-            while unseen and unseen[-1].clock <= closes:
+        if abs(event.time - shown.watermark) <= grace:
+            first_watermark = min(first_watermark, shown.watermark)
+            while unseen and unseen[-1].watermark <= closes:
                 click = unseen.pop()
                 earlier = clicks[: len(clicks) - len(unseen) - 1]
-                scene = ordered[place:], earlier, first_clock, last_clock, window, grace
+                scene = ordered[place:], earlier, first_watermark, last_watermark, window, grace
                 gaps += outages_after(click, topic, streams[click.partition], keyed, *scene)
-        if event.time < shown.clock - grace:
+        if event.time < shown.watermark - grace:
             outcome = "late"
-        elif event.time > shown.clock + grace:
+        elif event.time > shown.watermark + grace:
             outcome = "early"
-        elif any(other.id == event.id and other.time >= shown.clock - grace for other in kept):
+        elif any(other.id == event.id and other.time >= shown.watermark - grace for other in kept):
             outcome = "duplicate"
         elif any(began <= closes and ended >= event.time - grace for began, ended in gaps):
             outcome = "skipped"
@@ -183,12 +186,12 @@ def three_way(impressions, clicks, confirmations, windows, grace, rate, by_label
         for log in (impressions, clicks, confirmations)
     )
 
-    def timely(reactions, time, window):
+    def timely(label_events, time, window):
         return [
             each.event
-            for each in reactions
+            for each in label_events
             if time - grace <= each.event.time <= time + window
-            and each.clock <= time + window + grace
+            and each.watermark <= time + window + grace
         ]
 
     results, kept = [], []
@@ -197,9 +200,9 @@ def three_way(impressions, clicks, confirmations, windows, grace, rate, by_label
         seen = [c for c in timely(confirmations, event.time, windows[1]) if c.id == event.id]
         names = {c.request for c in seen} if by_label else {event.id}
         clicked = timely(clicks, event.time, windows[0])
-        if abs(event.time - shown.clock) > grace:
-            outcome = "late" if event.time < shown.clock else "early"
-        elif any(other.id == event.id and other.time >= shown.clock - grace for other in kept):
+        if abs(event.time - shown.watermark) > grace:
+            outcome = "late" if event.time < shown.watermark else "early"
+        elif any(other.id == event.id and other.time >= shown.watermark - grace for other in kept):
             outcome = "duplicate"
         elif not seen:
             outcome = "unconfirmed"

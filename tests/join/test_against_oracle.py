@@ -138,6 +138,6 @@ def test_a_span_from_mid_log_has_the_labels_of_the_whole_log(seed):
     driver = Driver(*logs, guard=False, span=span, starts=starts)
     read_at_random(driver, rng)
     whole = oracle.join(*logs, WINDOW, GRACE, guard=False)
-    within = [result for result in whole if span.start <= result[0].clock < span.stop]
+    within = [result for result in whole if span.start <= result[0].watermark < span.stop]
     assert driver.flush().examples == as_examples(within)
-    assert driver.joiner.wait().clock >= span.stop
+    assert driver.joiner.wait().watermark >= span.stop

@@ -143,11 +143,11 @@ def joined(shown, clicks, confirmations, by_label):
 @pytest.mark.parametrize("length", [HOUR, 3 * MINUTE, DAY])
 def test_a_loss_of_either_source_is_skipped_and_gives_no_wrong_label(side, by_label, length):
     logs = four_hours(by_label)
-    sound = joined(*logs, by_label)
-    assert "skipped" not in sound.counts()
+    valid = joined(*logs, by_label)
+    assert "skipped" not in valid.counts()
     logs[side] = [event for event in logs[side] if not 0 < event.time - DAY - HOUR < length]
     driver = joined(*logs, by_label)
-    assert set(driver.examples) < set(sound.examples)
+    assert set(driver.examples) < set(valid.examples)
     lost = 2 * min(length, 3 * HOUR) / SECOND
     assert lost < driver.counts()["skipped"] < lost + 2 * 21 * 60
 
@@ -159,7 +159,7 @@ def test_the_join_holds_while_confirmations_are_silent_and_takes_their_backlog()
     for now in range(DAY + 4 * HOUR, DAY + 9 * HOUR, 30 * MINUTE):
         driver.probe(now)
         driver.release()
-    assert driver.joiner.clock < DAY + HOUR
+    assert driver.joiner.watermark < DAY + HOUR
     assert driver.joiner.wait().awaited[Side.ONLY_IF].all()
     so_far += confirmations[len(so_far) :]
     assert driver.read_all().flush().examples == joined(shown, clicks, so_far, False).examples

@@ -11,7 +11,7 @@ from stream_ftrl.join.partitions import FOREVER, Partitions
 def offsets_in_order(cursors, lists):
     offsets = []
     tournament.begin(cursors, lists)
-    while cursors[tournament.WINNER].clock != FOREVER:
+    while cursors[tournament.WINNER].watermark != FOREVER:
         offsets.append(lists.nodes[cursors[tournament.WINNER].node].offset)
         tournament.advance(cursors, lists)
     return np.array(offsets)

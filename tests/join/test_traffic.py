@@ -8,7 +8,7 @@ import pytest
 from stream_ftrl.batches import Side, Span
 from stream_ftrl.config.base import DAY, HOUR, MINUTE, SECOND
 from stream_ftrl.join.joiner import Joiner
-from stream_ftrl.join.recent import ROW
+from stream_ftrl.join.matching import ROW
 from tests.join.driver import Driver
 from tests.join.oracle import Event
 
@@ -115,7 +115,13 @@ def test_impressions_of_one_timestamp_leave_as_they_are_read():
 
 
 def as_format_1(state):
-    old_row = [("key", "u8"), ("time", "i8"), ("clock", "i8"), ("outcome", "i4"), ("next", "i4")]
+    old_row = [
+        ("key", "u8"),
+        ("time", "i8"),
+        ("watermark", "i8"),
+        ("outcome", "i4"),
+        ("next", "i4"),
+    ]
     names = {"clicks": "clicks.rows", "requests": "requests", "ids": "ids"}
     same = "start", "after_quiet", "impressions.partitions", "clicks.partitions"
     return {

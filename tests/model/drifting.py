@@ -17,7 +17,7 @@ def months(memories, seed=0, days=180, daily=10_000):
     rng = np.random.default_rng(seed)
     size, busy = days * daily, rng.lognormal(0, 0.4, 4 * days)
     steps = np.sort(rng.choice(len(busy), size, p=busy / busy.sum()))
-    clocks = 1_700_000_000_000 + np.sort((steps + rng.random(size)) * DAY / 4).astype(np.int64)
+    watermarks = 1_700_000_000_000 + np.sort((steps + rng.random(size)) * DAY / 4).astype(np.int64)
     codes, logit = (rng.random((size, len(SIZES))) ** 2 * SIZES).astype(int), -2.6
     for field, memory in enumerate(memories):
         effects = rng.normal(0, 0.45, (len(busy), SIZES[field]))
@@ -31,7 +31,7 @@ def months(memories, seed=0, days=180, daily=10_000):
         Features(np.arange(size + 1) * 6, keys, ones, ones > 0, fields),
         1 / (1 + np.exp(-logit)),
     )
-    return labelled(features, rng.random(size) < truth, clocks=clocks), truth
+    return labelled(features, rng.random(size) < truth, watermarks=watermarks), truth
 
 
 def sampled(rows, rate):

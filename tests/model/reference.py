@@ -9,7 +9,7 @@ import numpy as np
 from stream_ftrl.batches import Features, LabelledRows
 from stream_ftrl.config.model import ModelSettings
 from stream_ftrl.model.model import Model
-from stream_ftrl.model.workspace import Questions
+from stream_ftrl.model.workspace import PredictionRequests
 
 MASK = 2**64 - 1
 
@@ -171,17 +171,17 @@ def model(**settings):
     return Model(ModelSettings.model_validate(settings))
 
 
-def labelled(features, labels, weights=1, clocks=0, requests=0):
+def labelled(features, labels, weights=1, watermarks=0, requests=0):
     kinds = bool, np.float32, np.int64, np.uint64, np.float64
-    given = zip((labels, weights, clocks, requests, 0), kinds, strict=True)
+    given = zip((labels, weights, watermarks, requests, 0), kinds, strict=True)
     return LabelledRows(features, *(np.full(features.size, each, kind) for each, kind in given))
 
 
 def progressively(learner, rows):
     """Predicts every row, and learns those that have a weight."""
     kept = np.flatnonzero(rows.weights)
-    asked = Questions(rows, kept.searchsorted(np.arange(rows.size)))
-    return learner.learn_and_answer(rows.take(kept), asked)[1].predictions
+    asked = PredictionRequests(rows, kept.searchsorted(np.arange(rows.size)))
+    return learner.learn_and_predict(rows.take(kept), asked)[1].predictions
 
 
 def teach(learner, batch, weights=None):

@@ -3,9 +3,8 @@ import pytest
 from sklearn import metrics
 
 from stream_ftrl.batches import EXEMPT
-from stream_ftrl.evaluation.quality import Evaluator
-from stream_ftrl.join.sampling import importance
-from stream_ftrl.simulate.traffic import Traffic
+from stream_ftrl.join.rules import importance
+from stream_ftrl.metrics.quality import Evaluator
 from tests.model.reference import (
     as_features,
     labelled,
@@ -15,6 +14,7 @@ from tests.model.reference import (
     random_rows,
     teach,
 )
+from tests.traffic import Traffic
 
 
 def learn(learner, rows, labels, weights=1):

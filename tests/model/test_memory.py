@@ -4,9 +4,9 @@ import pytest
 from stream_ftrl.batches import Features
 from stream_ftrl.config.base import HOUR
 from stream_ftrl.model.model import Model
-from stream_ftrl.simulate.traffic import Traffic
-from stream_ftrl.weights import fixed_point
+from stream_ftrl.snapshots.weights import sorted_weights
 from tests.model.reference import labelled, model, teach
+from tests.traffic import Traffic
 
 VARIED = {"id_lifetime": 5000, "events_per_second": 40, "request_size": 5, "slates": True}
 EVERYTHING_ON = {
@@ -18,13 +18,13 @@ EVERYTHING_ON = {
 }
 
 
-def see(learner, keys, clock=0):
+def see(learner, keys, watermark=0):
     """One unclicked example for each key."""
     keys = np.array(keys, np.uint64) * np.uint64(0x9E3779B97F4A7C15)
     size = len(keys)
     ones, yes = np.ones(size, np.float32), np.ones(size, bool)
     features = Features(np.arange(size + 1), keys, ones, yes, np.zeros(size, np.uint32))
-    learner.learn(labelled(features, labels=False, clocks=clock))
+    learner.learn(labelled(features, labels=False, watermarks=watermark))
     return learner.stats()
 
 
@@ -66,16 +66,16 @@ def test_a_vector_is_earned_and_can_be_zero_as_a_whole():
 
 def test_idle_features_expire_by_event_time():
     learner = model(expiry="2h")
-    see(learner, [1, 2], clock=10 * HOUR)
-    see(learner, [2], clock=11 * HOUR)
-    stats = see(learner, [3], clock=12 * HOUR + HOUR // 2)
+    see(learner, [1, 2], watermark=10 * HOUR)
+    see(learner, [2], watermark=11 * HOUR)
+    stats = see(learner, [3], watermark=12 * HOUR + HOUR // 2)
     assert (stats.features, stats.expired) == (2, 1)
 
 
 def test_the_budget_evicts_rare_features_and_keeps_busy_ones():
     learner = model(memory_budget="1MiB", linear={"l1": 0})
     for start in range(100, 200_000, 1000):
-        stats = see(learner, [1] * 5 + [*range(start, start + 1000)], clock=start * 10)
+        stats = see(learner, [1] * 5 + [*range(start, start + 1000)], watermark=start * 10)
         assert stats.bytes <= 2**20
     assert stats.evicted > 150_000
     assert learner.state()["rows"][0, :8].view(np.uint64) == 0x9E3779B97F4A7C15
@@ -133,8 +133,8 @@ def test_a_smaller_budget_at_restart_evicts_down_to_it():
 
 def test_a_model_without_vectors_can_decay_and_change_its_rates():
     learner = model(half_life="1h", factors=0)
-    see(learner, [1], clock=HOUR)
-    assert see(learner, [1], clock=3 * HOUR).examples == 2
+    see(learner, [1], watermark=HOUR)
+    assert see(learner, [1], watermark=3 * HOUR).examples == 2
     empty = model()
     assert (
         Model.restore(model(linear={"alpha": 1}).settings, empty.state(), empty.settings)
@@ -145,9 +145,9 @@ def test_a_model_without_vectors_can_decay_and_change_its_rates():
 
 
 def test_q2_13_rounds_without_bias_and_clips():
-    value = np.full(100_000, 0.3 * fixed_point.STEP - 1, np.float32)
-    codes = fixed_point.encode(value, np.arange(100_000, dtype=np.uint64))
+    value = np.full(100_000, 0.3 * sorted_weights.STEP - 1, np.float32)
+    codes = sorted_weights.encode_fixed_point(value, np.arange(100_000, dtype=np.uint64))
     assert set(codes.tolist()) == {-8192, -8191}
     assert codes.mean() == pytest.approx(-8191.7, abs=0.01)
-    codes = fixed_point.encode(np.float32([-9, 3.5, 4]), np.zeros(3, np.uint64))
+    codes = sorted_weights.encode_fixed_point(np.float32([-9, 3.5, 4]), np.zeros(3, np.uint64))
     assert codes.tolist() == [-32768, 28672, 32767]

@@ -3,9 +3,8 @@ import pytest
 
 from stream_ftrl.config.base import HOUR
 from stream_ftrl.model.model import Model
-from stream_ftrl.scoring.predictor import Predictor
-from stream_ftrl.simulate.traffic import Traffic
-from stream_ftrl.weights.rows import SortedWeights
+from stream_ftrl.serving.predictor import Predictor
+from stream_ftrl.snapshots.weights.sorted_weights import SortedWeights
 from tests.model.reference import (
     as_features,
     labelled,
@@ -15,6 +14,7 @@ from tests.model.reference import (
     random_rows,
     teach,
 )
+from tests.traffic import Traffic
 
 
 @pytest.mark.parametrize("tuning", [True, False])
@@ -26,9 +26,9 @@ def test_the_kernel_matches_the_plain_algorithm_with_lists_and_slates(seed, tuni
         [*row, (700 + at % 3, 0.7, True), (710 + at % 5, 0.7, True)] for at, row in enumerate(rows)
     ]
     requests = np.random.default_rng(seed).integers(900, size=2000).astype(np.uint64)
-    hashes, clocks = requests * np.uint64(2**32 + 1), np.zeros(2000, int)
+    hashes, watermarks = requests * np.uint64(2**32 + 1), np.zeros(2000, int)
     expected = list(progressive(learner.settings, rows, labels, weights, requests.tolist()))
-    predicted = learner.learn(labelled(as_features(rows), labels, weights, clocks, hashes))
+    predicted = learner.learn(labelled(as_features(rows), labels, weights, watermarks, hashes))
     assert predicted == pytest.approx(expected, abs=1e-4)
     assert (set(learner.scales().values()) != {(1, 1)}) == tuning
 

@@ -4,7 +4,7 @@ import pytest
 
 from stream_ftrl.config.base import HOUR, MINUTE
 from stream_ftrl.config.times import format_time, wall_time
-from stream_ftrl.live import operations
+from stream_ftrl.trainer import operations
 from tests.system.topics import delete_records
 
 START = 1_700_000_000_000

@@ -9,9 +9,9 @@ import pytest
 from stream_ftrl import Scorer
 from stream_ftrl.config.base import HOUR, MINUTE
 from stream_ftrl.config.times import format_time
-from stream_ftrl.live import operations
-from stream_ftrl.simulate.messages import Messages
-from stream_ftrl.simulate.traffic import Traffic
+from stream_ftrl.tools.simulate.messages import Messages
+from stream_ftrl.trainer import operations
+from tests.traffic import Traffic
 
 AN_HOUR = 36_000
 
@@ -29,7 +29,7 @@ def with_clicks(batch, rows, prefix=""):
     return SimpleNamespace(impressions=batch.impressions, clicks=clicks)
 
 
-def sound(batch):
+def valid(batch):
     return with_clicks(batch, batch.labels)
 
 
@@ -44,7 +44,7 @@ def sound(batch):
 def test_the_gate_holds_a_bad_hour_back_and_a_rollback_skips_it(deployment, spoil, reason):
     deployment.configure(checkpoints={"keep": {"recent": 200}})
     traffic = Traffic(6, events_per_second=10)
-    deployment.write([sound(traffic.next(2 * AN_HOUR))])
+    deployment.write([valid(traffic.next(2 * AN_HOUR))])
     trainer = deployment.start().reaches("holding")
     trainer.until(lambda: trainer.metric("snapshot_version", kind="weights"))
     trainer.stop()
@@ -56,7 +56,7 @@ def test_the_gate_holds_a_bad_hour_back_and_a_rollback_skips_it(deployment, spoi
     assert operations.list_weights(deployment.settings)[-1] == served
     trainer.stop()
 
-    deployment.write([sound(traffic.next(AN_HOUR))])
+    deployment.write([valid(traffic.next(AN_HOUR))])
     deployment.close_clicks(traffic.start + 4 * HOUR, 20 * MINUTE)
     span = "..".join(format_time(traffic.start + hours * HOUR) for hours in (2, 3))
     report, trainer = deployment.replay("--flush", "--skip", span), deployment.start()

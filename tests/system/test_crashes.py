@@ -6,14 +6,14 @@ import time
 import pytest
 from confluent_kafka import Producer
 
-from stream_ftrl.kafka.topics import COMPACTED
+from stream_ftrl.sources.kafka.topics import COMPACTED
 from tests.harness import until
 
 # Random kills seldom fall between a checkpoint's chunks and its manifest.
 DIES_BEFORE_ITS_SECOND_MANIFEST = """
 import signal
 from stream_ftrl.cli import main
-from stream_ftrl.store import checkpoint_writer as writer
+from stream_ftrl.snapshots import checkpoints as writer
 
 encode = writer.encode_manifest
 writer.encode_manifest = lambda manifest: (

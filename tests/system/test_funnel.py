@@ -9,7 +9,7 @@ import pytest
 
 from stream_ftrl.config.base import MINUTE, SECOND
 from stream_ftrl.config.times import format_time, wall_time
-from stream_ftrl.kafka.sender import Sender
+from stream_ftrl.sources.kafka.client import Sender
 from tests.funnel import START, Funnel, sometimes
 
 ROWS, ALL_SEEN, STEP = 60_000, 15_000, 200

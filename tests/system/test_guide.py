@@ -9,7 +9,7 @@ import yaml
 
 from tests.harness import Process, cli
 from tests.pages import commands_of
-from tests.scoring.server import serving
+from tests.serving.server import serving
 
 ROOT = Path(__file__).parents[2]
 PAGE = (ROOT / "docs/guide.md").read_text()

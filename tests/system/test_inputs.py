@@ -6,10 +6,10 @@ from contextlib import closing
 from confluent_kafka import Consumer, Producer, TopicPartition
 
 from stream_ftrl.config.base import HOUR
-from stream_ftrl.simulate.messages import Messages
-from stream_ftrl.simulate.traffic import Traffic
+from stream_ftrl.tools.simulate.messages import Messages
 from tests.harness import until
 from tests.system.topics import delete_records
+from tests.traffic import Traffic
 
 
 def halfway(deployment):

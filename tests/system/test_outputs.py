@@ -3,8 +3,8 @@
 import pytest
 
 from stream_ftrl import Scorer
-from stream_ftrl.simulate.traffic import Traffic
 from tests.harness import until
+from tests.traffic import Traffic
 
 
 @pytest.mark.parametrize("made_again", [True, False])

@@ -3,8 +3,8 @@
 import json
 
 from stream_ftrl import Scorer
-from stream_ftrl.simulate.traffic import Traffic
 from tests.system.topics import live_traffic
+from tests.traffic import Traffic
 
 WITHOUT = "--set=features.field_02=ignore"
 

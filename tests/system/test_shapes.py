@@ -10,10 +10,10 @@ import yaml
 
 from stream_ftrl import Scorer
 from stream_ftrl.errors import StreamFtrlError
-from stream_ftrl.files.opening import zstd
-from stream_ftrl.simulate.traffic import Traffic
-from tests.commands.replaying import nonzero, replay
+from stream_ftrl.sources.files import zstd
+from tests.cli.replaying import nonzero, replay
 from tests.harness import cli
+from tests.traffic import Traffic
 
 FEATURES = {"user": "category", "items.sku": "category", "items.$position": "category"}
 SHAPE = {

@@ -8,8 +8,8 @@ from confluent_kafka import TopicPartition
 
 from stream_ftrl.config.base import SECOND
 from stream_ftrl.config.times import wall_time
-from stream_ftrl.simulate.pacing import paced
-from stream_ftrl.simulate.traffic import Traffic
+from stream_ftrl.tools.simulate.pacing import paced
+from tests.traffic import Traffic
 
 FRESH = {"enabled": True, "window": "500ms", "grace": "500ms"}
 # An idempotent producer would keep a core busy for as long as the broker is frozen.
@@ -35,6 +35,6 @@ def live_traffic(deployment, idle_timeout="1s", **shape):
 
 def delete_records(deployment, topic):
     ends = deployment.cluster.extent(topic).ends.tolist()
-    doomed = [TopicPartition(topic, number, end) for number, end in enumerate(ends)]
-    for answer in deployment.cluster.client.delete_records(doomed).values():
+    to_delete = [TopicPartition(topic, number, end) for number, end in enumerate(ends)]
+    for answer in deployment.cluster.client.delete_records(to_delete).values():
         answer.result()

@@ -161,7 +161,7 @@ def test_wide_decimals_are_exact_or_refused_when_used(tmp_path):
 
 
 def test_cells_of_several_lines_are_read_in_place_across_chunks(tmp_path, monkeypatch):
-    monkeypatch.setattr("stream_ftrl.tables.tidying._CHUNK", 50)
-    monkeypatch.delattr("stream_ftrl.tables.dialects.tidy")
+    monkeypatch.setattr("stream_ftrl.tables.csv_files._CHUNK", 50)
+    monkeypatch.delattr("stream_ftrl.tables.csv_files.tidy")
     path = write(tmp_path / "t.csv", "x,y,z\n" + '1,"a\nb\nc",0\n' * 40)
     assert read(path)[1:] == [["1", "a\nb\nc", "0"]] * 40

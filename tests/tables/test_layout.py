@@ -14,7 +14,7 @@ from stream_ftrl.config.loading import build_settings
 from stream_ftrl.errors import SettingsError
 from stream_ftrl.events.features import FeatureSpec
 from stream_ftrl.events.hasher import Hasher
-from stream_ftrl.files.opening import zstd
+from stream_ftrl.sources.files import zstd
 from stream_ftrl.tables.layout import table_events
 
 
@@ -24,8 +24,8 @@ def spec_of(features, /, **impressions):
 
 
 def hashed(spec, events):
-    features, faults = Hasher(spec).hash(events)
-    assert not faults.any()
+    features, parse_errors = Hasher(spec).hash(events)
+    assert not parse_errors.any()
     rows = (features.between(n, n + 1) for n in range(features.size))
     return [sorted(zip(row.keys.tolist(), row.values.tolist(), strict=True)) for row in rows]
 

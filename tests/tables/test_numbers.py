@@ -9,9 +9,8 @@ import pytest
 import stream_ftrl
 from stream_ftrl.batches import LabelledRows
 from stream_ftrl.config.model import ModelSettings
-from stream_ftrl.events.faults import Fault
-from stream_ftrl.events.features import field_id
-from stream_ftrl.events.resolutions import range_of
+from stream_ftrl.events.features import field_id, range_of
+from stream_ftrl.events.parse_errors import ParseError
 from stream_ftrl.model.model import Model
 from tests.events.reference import cross, hasher, key, records
 from tests.model.reference import log_loss
@@ -71,8 +70,8 @@ def test_every_scale_and_sign_is_learnt():
 
 def test_a_number_counts_as_five_toward_an_events_limit():
     events = [{"features": {f"{at}": 1 for at in range(size)}} for size in (819, 820, 819, 819)]
-    rows, faults = hasher({"*": "number"}).hash(records(*events).values)
-    assert faults.tolist() == [0, Fault.TOO_MANY_FEATURES, 0, 0]
+    rows, parse_errors = hasher({"*": "number"}).hash(records(*events).values)
+    assert parse_errors.tolist() == [0, ParseError.TOO_MANY_FEATURES, 0, 0]
     assert len(rows.keys) == 3 * 4095
 
 

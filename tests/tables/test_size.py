@@ -14,7 +14,7 @@ import pytest
 
 from stream_ftrl.batches import Blobs
 from stream_ftrl.config.events import ImpressionSettings
-from stream_ftrl.tables import sorting
+from stream_ftrl.tables import labelled
 from stream_ftrl.tables.labelled import Columns, LabelledTable
 from stream_ftrl.tables.table import SqlTable
 
@@ -25,7 +25,7 @@ def items(blobs):
 
 @pytest.mark.parametrize("size", [0, 1, 8192, 20_001])
 def test_rows_come_back_by_rank_from_many_runs(size, monkeypatch):
-    monkeypatch.setattr(sorting, "RUN_BYTES", 50_000)
+    monkeypatch.setattr(labelled, "RUN_BYTES", 50_000)
     rng = np.random.default_rng(0)
     ranks, flags = rng.permutation(size), rng.random(size) < 0.5
     left, right = ([rng.bytes(n) for n in rng.integers(0, 9, size)] for _ in "12")
@@ -33,7 +33,7 @@ def test_rows_come_back_by_rank_from_many_runs(size, monkeypatch):
     batches = ([ranks[p], Blobs.of(left[p]), flags[p], Blobs.of(right[p])] for p in parts)
     found = [
         row
-        for a, b, c in sorting.by_rank(batches, size)
+        for a, b, c in labelled.by_rank(batches, size)
         for row in zip(items(a), b, items(c), strict=True)
     ]
     assert found == [row[1:] for row in sorted(zip(ranks, left, flags, right, strict=True))]

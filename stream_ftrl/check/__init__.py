@@ -1,1 +1,0 @@
-"""`check`: samples a user's topics, files or table, reports on them, and drafts settings."""

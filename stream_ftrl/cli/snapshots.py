@@ -1,0 +1,152 @@
+"""`snapshots`: look at what a model has stored, and steer its running writer."""
+
+import json
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from stream_ftrl.cli.options import AsJson, Command, ConfigFile, Force, Overrides, Skips
+
+if TYPE_CHECKING:
+    from stream_ftrl.config.settings import Settings
+
+app = typer.Typer(
+    help="List, export, pin, roll back and forget.", no_args_is_help=True, rich_markup_mode=None
+)
+
+
+def _load(config: Path, overrides: list[str] | None) -> "Settings":
+    from stream_ftrl.config.loading import load_settings
+    from stream_ftrl.metrics import logs
+
+    settings = load_settings(config, overrides)
+    logs.configure(settings.logs)
+    return settings
+
+
+def _ask(settings: "Settings", **request: Any) -> None:
+    from stream_ftrl.snapshots.manifests import Request
+    from stream_ftrl.trainer.operations import ask_writer
+
+    print(ask_writer(settings, Request(**request)))
+
+
+@app.command("list", cls=Command)
+def list_snapshots(
+    config: ConfigFile,
+    overrides: Overrides = None,
+    weights: Annotated[
+        bool, typer.Option("--weights", help="List published versions instead.")
+    ] = False,
+    as_json: AsJson = False,
+) -> None:
+    """List the checkpoints, oldest first."""
+    from stream_ftrl.metrics.terminal import print_table
+    from stream_ftrl.trainer import operations
+
+    settings = _load(config, overrides)
+    rows = operations.list_weights(settings) if weights else operations.list_checkpoints(settings)
+    if as_json:
+        print(json.dumps(rows, indent=2))
+    else:
+        print_table(rows, f"The model {settings.name} has none yet.")
+
+
+@app.command(cls=Command)
+def show(
+    config: ConfigFile,
+    generation: Annotated[int | None, typer.Argument(help="By default, the newest.")] = None,
+    overrides: Overrides = None,
+) -> None:
+    """Print all about a checkpoint, and what is being served, as JSON."""
+    from stream_ftrl.trainer.operations import describe
+
+    print(json.dumps(describe(_load(config, overrides), generation), indent=2))
+
+
+@app.command(cls=Command)
+def export(
+    config: ConfigFile,
+    file: Annotated[Path, typer.Argument(help="The safetensors file to write.")],
+    generation: Annotated[
+        int | None, typer.Option(help="Take a checkpoint's weights instead.")
+    ] = None,
+    overrides: Overrides = None,
+) -> None:
+    """Write the weights that are being served to a file."""
+    from stream_ftrl.tools.outputs import check_outputs
+    from stream_ftrl.trainer.operations import export_weights
+
+    check_outputs([file], inputs=[config])
+    print(export_weights(_load(config, overrides), file, generation))
+
+
+@app.command(cls=Command)
+def pin(
+    config: ConfigFile,
+    version: Annotated[int, typer.Argument(help="From `snapshots list --weights`.")],
+    overrides: Overrides = None,
+) -> None:
+    """Serve an earlier version of the weights, and freeze."""
+    _ask(_load(config, overrides), action="pin", target=version)
+
+
+@app.command(cls=Command)
+def freeze(config: ConfigFile, overrides: Overrides = None) -> None:
+    """Stop publishing. Learning goes on."""
+    _ask(_load(config, overrides), action="freeze")
+
+
+@app.command(cls=Command)
+def resume(config: ConfigFile, overrides: Overrides = None) -> None:
+    """End a freeze. If there is none, make the gate accept today's traffic."""
+    _ask(_load(config, overrides), action="resume")
+
+
+@app.command(cls=Command)
+def rollback(
+    config: ConfigFile,
+    generation: Annotated[int, typer.Argument(help="From `snapshots list`.")],
+    skips: Skips = None,
+    overrides: Overrides = None,
+    force: Force = False,
+) -> None:
+    """Go back to a checkpoint, serve it, and learn on from there."""
+    from stream_ftrl.config.times import parse_span, wall_time
+    from stream_ftrl.trainer.requests import check_over
+
+    spans = [parse_span(text, wall_time()) for text in skips or ()]
+    check_over([] if force else spans, wall_time())
+    _ask(_load(config, overrides), action="rollback", target=generation, skips=spans)
+
+
+@app.command(cls=Command)
+def unskip(
+    config: ConfigFile,
+    span: Annotated[str, typer.Argument(metavar="FROM..TO", help="From `snapshots show`.")],
+    overrides: Overrides = None,
+) -> None:
+    """Remove the skips that overlap a span. A rollback then learns what they left out."""
+    from stream_ftrl.config.times import parse_span, wall_time
+
+    _ask(_load(config, overrides), action="unskip", skips=[parse_span(span, wall_time())])
+
+
+@app.command(cls=Command)
+def forget(
+    config: ConfigFile,
+    features: Annotated[list[str], typer.Argument(metavar="FIELD=VALUE...")],
+    overrides: Overrides = None,
+) -> None:
+    """Take features out of the model and the served weights, for good."""
+    from stream_ftrl.events.features import FeatureSpec
+    from stream_ftrl.trainer.operations import hashed_features
+
+    settings, hashed = _load(config, overrides), hashed_features(features)
+    _ask(settings, action="forget", features=hashed)
+    spec = FeatureSpec.of(settings)
+    for name, cross in spec.fields.items():
+        unlisted = [part for part in cross.of if not spec.reading(part)]
+        if any(set(unlisted) - {field} for field in hashed.keys() & cross.of):
+            print(f"The cross {name} keeps its weights until they expire: a part is no feature.")

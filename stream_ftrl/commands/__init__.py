@@ -1,1 +1,0 @@
-"""One file a command: wiring, signals and exit codes."""

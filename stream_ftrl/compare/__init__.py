@@ -1,1 +1,0 @@
-"""`compare`: variants, baseline optimisers and plots."""

@@ -1,1 +1,0 @@
-"""The linear optimisers that FTRL is measured against."""

@@ -1,1 +1,0 @@
-"""How good predictions are: quality, the served loss, slices and verdicts."""

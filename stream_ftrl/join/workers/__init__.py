@@ -1,0 +1,1 @@
+"""The join, scaled out: workers write examples to a topic, and `train` merges them. Optional."""

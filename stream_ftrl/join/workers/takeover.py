@@ -1,0 +1,104 @@
+"""Where a worker goes on in the partitions that it has been assigned."""
+
+import logging
+from collections.abc import Callable
+
+import numpy as np
+
+from stream_ftrl.batches import NO_TIMESTAMP, Blobs, Entry, Side, Span
+from stream_ftrl.config.settings import Settings
+from stream_ftrl.errors import GapError
+from stream_ftrl.join import opening
+from stream_ftrl.join.opening import Assignment, JoinedTopics, TopicFeed
+from stream_ftrl.join.workers import frames
+from stream_ftrl.join.workers.copartitioning import Copartitioning
+from stream_ftrl.snapshots.log import backwards, foreign_topic
+from stream_ftrl.sources.kafka.log import TopicLog
+from stream_ftrl.sources.kafka.member import Progress
+from stream_ftrl.sources.kafka.topics import TopicOffsets
+
+log = logging.getLogger(__name__)
+
+
+class Takeover:
+    def __init__(
+        self, settings: Settings, feeds: JoinedTopics, start: int, accept_gap: bool
+    ) -> None:
+        self._settings, self._feeds, self._cluster = settings, feeds, feeds.cluster
+        self._start, self._accept_gap = start, accept_gap
+        self.share = Copartitioning(settings, feeds)
+
+    def open(
+        self, committed: dict[int, Progress | None], handle: Callable[[], None]
+    ) -> tuple[dict[int, Progress], TopicFeed]:
+        """Each partition's progress, or else its start, and a join from there."""
+        assigned = {number: at or self._last_mark(number) for number, at in committed.items()}
+        extents, grace = self._feeds.extents(), self._settings.join.grace
+        shown = extents[Side.IMPRESSIONS]
+        starts = opening.seek(self._cluster, shown, Side.IMPRESSIONS, self._start, grace)
+        # A partition that was added late must not send the others back to the log's start.
+        since = self._cluster.oldest_times(shown) if any(assigned.values()) else None
+        ids, progress, times = " ".join(str(each.id) for each in extents), {}, []
+        for number, at in assigned.items():
+            if at is None:
+                progress[number] = Progress(int(starts[number]), self._start, ids)
+            else:
+                offset = self._resume(extents, number, at)
+                progress[number] = Progress(
+                    offset, at.watermark, ids, at.item * (offset == at.offset)
+                )
+            if at or since is None:
+                times.append(progress[number].watermark)
+            elif since[number] != NO_TIMESTAMP:
+                times.append(max(int(since[number]) - grace, self._start))
+        span = Span(min(at.watermark for at in progress.values()))
+        own = np.array([(slot, at.offset, at.item) for slot, at in progress.items()]).T
+        replaced = {name for at in assigned.values() if at for name in _replaced(extents, at)}
+        copartitioned = self.share.choose(progress, min(times), handle)
+        assignment = Assignment(own[0], own[1], own[2], min(times), copartitioned)
+        return progress, self._feeds.at(span, replaced, assignment)
+
+    def check_owner(self) -> None:
+        """A mark's key is its model's name. The first release wrote none."""
+        entry, name = self._last_mark_entry(0), self._settings.name
+        if entry and entry.key and (owner := entry.key.decode(errors="replace")) != name:
+            raise foreign_topic(self._settings.topic("examples"), owner, name)
+
+    def _last_mark(self, number: int) -> Progress | None:
+        """Kafka forgets an idle group, and starting over would write every example again."""
+        if entry := self._last_mark_entry(number):
+            [header], _ = frames.read_headers(Blobs.of([entry.value or b""]))
+            return Progress(
+                int(header["offset"]), int(header["watermark"]), item=int(header["item"])
+            )
+        return None
+
+    def _last_mark_entry(self, number: int) -> Entry | None:
+        topic = self._settings.topic("examples")
+        with TopicLog(self._settings.client, topic, partition=number) as examples:
+            for entry in backwards(examples, *examples.bounds()):
+                [header], [framed] = frames.read_headers(Blobs.of([entry.value or b""]))
+                if framed and header["kind"] >= frames.MARK:
+                    return entry
+        return None
+
+    def _resume(self, extents: list[TopicOffsets], number: int, at: Progress) -> int:
+        shown, replaced = extents[Side.IMPRESSIONS], _replaced(extents, at)
+        offset = int(shown.firsts[number])
+        try:
+            if shown.topic not in replaced:
+                opening.check_offsets(shown, [number], np.array([at.offset]))
+                offset = at.offset
+            if replaced:
+                raise GapError(f"the topic {replaced[0]} is not the one that was read before")
+        except GapError as error:
+            if not self._accept_gap:
+                raise
+            log.warning("%s. Going on with what is left.", error.gap)
+        return offset
+
+
+def _replaced(extents: list[TopicOffsets], at: Progress) -> list[str]:
+    """A topic that has been added for `only_if` replaces none."""
+    ids = (at.topic_ids or "").split()
+    return [each.topic for each in extents[: len(ids)] if str(each.id) not in ids]

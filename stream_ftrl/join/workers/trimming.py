@@ -1,0 +1,290 @@
+"""Which fields workers have stored, and whether a trainer reads others.
+
+A trimmed example carries a tag, and the mark that ends its transaction lists the fields.
+"""
+
+import logging
+import zlib
+from typing import NamedTuple, Self
+
+import msgspec
+import numpy as np
+
+from stream_ftrl.batches import Blobs, Bytes, Ints, Records
+from stream_ftrl.config.events import POSITION
+from stream_ftrl.config.settings import Settings
+from stream_ftrl.errors import SettingsError, StreamFtrlError
+from stream_ftrl.events.canonical import NOWHERE, hash_buffer, new_text, unescape
+from stream_ftrl.events.features import ALL_OTHERS, IGNORE, FeatureSpec, FieldRules
+from stream_ftrl.events.parse_errors import MAX_DEPTH, MAX_NAME_BYTES, MAX_RECORD_BYTES
+from stream_ftrl.events.paths import array_in, element_at, member_at, packed
+from stream_ftrl.events.row import rule_of
+from stream_ftrl.events.scanner import ARRAY, OBJECT, POINT, STRING, Tape, new_tape, peek, scan
+from stream_ftrl.events.xxh64 import NO_SEED
+from stream_ftrl.join.workers import frames
+from stream_ftrl.kernels import byte, copy_bytes, inline, kernel, subroutine
+from stream_ftrl.sources.kafka.log import TopicLog
+
+log = logging.getLogger(__name__)
+
+
+def own_paths(settings: Settings) -> list[str]:
+    """What a trainer reads of an event beside its features."""
+    events = settings.impressions
+    paths = (*events.id_parts, events.request_id, events.logged_prediction)
+    return [path for path in paths if path and not path.startswith("$")]
+
+
+class StoredFields(msgspec.Struct, frozen=True):
+    path: str
+    fields: list[str]
+    ignored: list[str]
+    others: list[str]
+
+    @classmethod
+    def of(cls, settings: Settings) -> Self:
+        spec = FeatureSpec.of(settings)
+        read = {part for field in spec.fields.values() for part in field.of}
+        read |= {n for n, field in spec.fields.items() if field.kind != "ignore" and not field.of}
+        ignored = {name for name, field in spec.fields.items() if field.kind == "ignore"}
+        ignored |= {array for name in read | ignored if (array := array_in(name))}
+        return cls(spec.path, sorted(read), sorted(ignored - read), own_paths(settings))
+
+    @property
+    def tag(self) -> int:
+        return 1 + zlib.crc32(msgspec.json.encode(self)) % 0xFFFF
+
+    def lacks(self, wanted: "StoredFields") -> list[str]:
+        if wanted.path != self.path:
+            return [wanted.path]
+        names = [*wanted.fields, *self.ignored]  # the second, for a trainer's "*"
+        lacking = [name for name in names if wanted._has(name) and not self._has(name)]
+        return sorted({*lacking, *set(wanted.others) - set(self.others)})
+
+    def _has(self, name: str) -> bool:
+        if name == ALL_OTHERS or array_in(name) or name.endswith(POSITION):
+            return name in self.fields
+        if any(f"{name}.".startswith(f"{ignored}.") for ignored in self.ignored):
+            return False
+        return name in self.fields or ALL_OTHERS in self.fields
+
+
+class FieldCheck:
+    def __init__(self, settings: Settings, tolerant: bool) -> None:
+        self._settings, self._tolerant = settings, tolerant
+        self._wanted = [StoredFields.of(settings)]
+        self._stored: dict[int, StoredFields] = {}
+        self._passed = {frames.WHOLE}
+
+    def also_for(self, settings: Settings) -> None:
+        self._wanted.append(StoredFields.of(settings))
+
+    def note(self, records: Records) -> None:
+        """Look up what each new tag stands for."""
+        headers, framed = frames.read_headers(records.values)
+        tags = headers["item"] * (framed & (headers["kind"] < frames.MARK))
+        for tag in set(np.flatnonzero(np.bincount(tags)).tolist()) - {frames.WHOLE, *self._stored}:
+            row = int(np.argmax(tags == tag))
+            place = int(records.partitions[row]), int(records.offsets[row])
+            self._stored[tag] = self._listed_after(*place)
+
+    def check(self, events: Blobs) -> None:
+        """Each must still follow its header."""
+        headers, _ = frames.read_headers(
+            events._replace(starts=events.starts - frames.HEADER.itemsize)
+        )
+        for tag in set(np.flatnonzero(np.bincount(headers["item"])).tolist()) - self._passed:
+            if lacking := {n for each in self._wanted for n in self._stored[tag].lacks(each)}:
+                topic, names = (
+                    self._settings.topic("examples"),
+                    ", ".join(map(repr, sorted(lacking))),
+                )
+                problem = f"the workers have written examples to {topic} without {names}"
+                if not self._tolerant:
+                    raise SettingsError(
+                        f"{problem}. Give the workers these settings, or `examples.fields: all`. "
+                        "Then begin after those examples, or start `train` once with --accept-gap "
+                        "to learn them as they are."
+                    )
+                log.warning("%s. They are learnt as they are.", problem)
+            self._passed.add(tag)
+
+    def _listed_after(self, partition: int, offset: int) -> StoredFields:
+        topic = self._settings.topic("examples")
+        with TopicLog(self._settings.client, topic, partition=partition) as examples:
+            for entry in examples.read(offset, examples.bounds()[1]):
+                if listed := frames.fields_in_mark(entry.value or b""):
+                    return msgspec.json.decode(listed, type=StoredFields)
+        raise StreamFtrlError(
+            f"no mark says which fields were stored at {topic}, partition {partition}, "
+            f"offset {offset}."
+        )
+
+
+# MERGED: Cuts an impression down to what a trainer reads of it.
+#
+# Values are marked on the scanner's tape by the hasher's own rules, and the marked ones are copied.
+# What is left hashes as the whole did, and has the same fault if it has one.
+
+_DROPPED, _PASSED, _KEPT = range(3)
+"""A path only goes through what is PASSED, so such a value is written as 0 unless it holds more."""
+_COMMA, _COLON, _EQUALS, _BLANK, _NOT_JSON, _OPEN_ARRAY = b",:=0?["
+
+
+class _Work(NamedTuple):
+    tape: Tape
+    marks: Bytes
+    """One for each node of the tape."""
+    text: Bytes
+    name: Bytes
+    enclosing: Ints
+    """For each open container: the node after it, and its name's length or its closing bracket."""
+
+
+class Trimmer:
+    """For one thread at a time."""
+
+    def __init__(self, settings: Settings) -> None:
+        self._rules, self._paths = (
+            FieldRules.of(FeatureSpec.of(settings), {}),
+            packed(own_paths(settings)),
+        )
+        tape, name = new_tape(MAX_RECORD_BYTES), np.empty(MAX_NAME_BYTES + 1, np.uint8)
+        marks, enclosing = np.empty(len(tape), np.uint8), np.empty((MAX_DEPTH + 1, 2), np.int64)
+        self._work = _Work(tape, marks, new_text(MAX_RECORD_BYTES), name, enclosing)
+
+    def trim(self, values: Blobs) -> Blobs:
+        out = np.empty(int((values.ends - values.starts).sum()) + values.size, np.uint8)
+        bounds = np.zeros(values.size + 1, np.int64)
+        _trim(values, self._rules, self._paths, self._work, out, bounds)
+        out.flags.writeable = False
+        return Blobs(out, bounds[:-1], bounds[1:])
+
+
+@kernel
+def _trim(
+    values: Blobs, rules: FieldRules, paths: Blobs, work: _Work, out: Bytes, bounds: Ints
+) -> None:
+    data, tape = values.data, work.tape
+    for row in range(len(values.starts)):
+        if scan(data, values.starts[row], values.ends[row], tape):
+            out[bounds[row]], bounds[row + 1] = _NOT_JSON, bounds[row] + 1
+            continue
+        for at in range(tape[0].after):
+            work.marks[at] = _DROPPED
+        for number in range(len(paths.starts)):
+            path = paths.data[paths.starts[number] : paths.ends[number]]
+            _keep(work, _follow(data, work, 0, path))
+        root = _follow(data, work, 0, rules.path)
+        if root != NOWHERE and tape[root].kind == OBJECT:
+            _keep_fields(data, work, root, rules)
+            _keep_reached(data, work, root, rules)
+        bounds[row + 1] = _write(data, work, out, bounds[row])
+
+
+@inline
+def _keep(work: _Work, at: int) -> None:
+    """A value, or a list's items. An object is never a value, so what it holds does not stay."""
+    if at != NOWHERE:
+        work.marks[at], element = _KEPT, at + 1
+        while work.tape[at].kind == ARRAY and element < work.tape[at].after:
+            work.marks[element], element = _KEPT, work.tape[element].after
+
+
+@subroutine
+def _follow(data: Bytes, work: _Work, root: int, path: Bytes) -> int:
+    """As `paths.find`. It marks a way that leads nowhere too, or another might be taken later."""
+    tape, found, done = work.tape, root, 0
+    while found != NOWHERE:
+        work.marks[found] = max(work.marks[found], _PASSED)
+        if done >= len(path):
+            return found
+        if tape[found].kind == OBJECT:
+            found, done = member_at(data, tape, found, path, done, work.text)
+        elif tape[found].kind == ARRAY:
+            first = equals = done + (byte(path, done) == _OPEN_ARRAY)
+            found, done = element_at(data, tape, found, path, done, work.text)
+            while equals < done and byte(path, equals) != _EQUALS:
+                equals += 1
+            if found != NOWHERE and equals < done:  # the member that the element was chosen by
+                _keep(work, member_at(data, tape, found, path[first:equals], 0, work.text)[0])
+        else:
+            break
+        done += peek(path, done, len(path)) == POINT
+    return NOWHERE
+
+
+@subroutine
+def _keep_fields(data: Bytes, work: _Work, root: int, rules: FieldRules) -> None:
+    """The walk of `row.read_fields`."""
+    tape, marks, enclosing = work.tape, work.marks, work.enclosing
+    at, depth, stop, prefix = root + 1, 0, np.int64(tape[root].after), 0
+    while at < tape[root].after:
+        while at == stop:
+            depth -= 1
+            stop, prefix = enclosing[depth, 0], enclosing[depth, 1]
+        node = tape[at]
+        if prefix + node.name_end - node.name_start > MAX_NAME_BYTES:
+            marks[at] = max(marks[at], _PASSED)  # the name is the fault
+            break
+        length = unescape(data, node.name_start, node.name_end, work.name, prefix)
+        rule = rules.rules[rule_of(rules, hash_buffer(work.name, length, NO_SEED))]
+        if node.kind == OBJECT and not rule.listed:
+            enclosing[depth, 0], enclosing[depth, 1], work.name[length] = stop, prefix, POINT
+            at, depth, stop, prefix = at + 1, depth + 1, np.int64(node.after), length + 1
+            continue
+        if rule.kind != IGNORE and not (rule.entered and node.kind == ARRAY):
+            _keep(work, at)
+        at = node.after
+    marked = tape[root].after  # an object stays only if something in it does
+    for at in range(tape[root].after - 1, root, -1):
+        if marks[at] or marked < tape[at].after:
+            marks[at], marked = max(marks[at], _PASSED), at
+
+
+@subroutine
+def _keep_reached(data: Bytes, work: _Work, root: int, rules: FieldRules) -> None:
+    tape, paths = work.tape, rules.reach_paths
+    for reach in rules.reaches:
+        end = reach.end if reach.split < 0 else reach.split
+        at = _follow(data, work, root, paths[reach.start : end])
+        if reach.split < 0:
+            _keep(work, at)
+        elif at != NOWHERE and tape[at].kind == ARRAY:
+            element = at + 1
+            while element < tape[at].after:
+                item = _follow(data, work, element, paths[reach.split : reach.end])
+                if item != NOWHERE:
+                    work.marks[item] = _KEPT
+                element = tape[element].after
+
+
+@subroutine
+def _write(data: Bytes, work: _Work, out: Bytes, used: int) -> int:
+    """No longer than the record. An array's dropped elements become 0, so that none moves."""
+    tape, enclosing = work.tape, work.enclosing
+    at, depth, first = 0, 0, True
+    while True:
+        node, mark = tape[at], work.marks[at]
+        in_object = depth > 0 and enclosing[depth - 1, 1] != _OPEN_ARRAY + 2
+        at = node.after if not mark else at + 1
+        if mark or not in_object:
+            out[used] = _COMMA
+            used, first = used + (not first), False
+            if in_object:
+                used = copy_bytes(data, node.name_start - 1, node.name_end + 1, out, used)
+                out[used], used = _COLON, used + 1
+            if mark and node.kind >= ARRAY:
+                out[used], used, first = byte(data, node.start), used + 1, True
+                enclosing[depth, 0], enclosing[depth, 1] = node.after, byte(data, node.start) + 2
+                depth += 1
+            elif mark == _KEPT:
+                quote = node.kind == STRING
+                used = copy_bytes(data, node.start - quote, node.end + quote, out, used)
+            else:
+                out[used], used = _BLANK, used + 1
+        while depth and at == enclosing[depth - 1, 0]:
+            depth -= 1
+            out[used], used, first = enclosing[depth, 1], used + 1, False
+        if not depth:
+            return used

@@ -1,0 +1,302 @@
+"""The loop of `join`: a share of the impression partitions in, labelled examples out.
+
+A worker keeps no state of its own. Beside each partition's offset, its group holds the clock that
+the partition had reached, and a new owner reads the log again from two graces before that.
+"""
+
+import logging
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
+from itertools import repeat
+
+import msgspec
+import numpy as np
+
+from stream_ftrl.batches import Blobs, Examples, Side
+from stream_ftrl.clock import SYSTEM_CLOCK, Timer
+from stream_ftrl.config.base import DAY, HOUR, MINUTE, SECOND
+from stream_ftrl.config.settings import Settings
+from stream_ftrl.config.times import wall_time
+from stream_ftrl.errors import GapError, SettingsError, StreamFtrlError, UnreachableError
+from stream_ftrl.join import opening
+from stream_ftrl.join.diagnosis import Diagnosis
+from stream_ftrl.join.follower import Follower
+from stream_ftrl.join.opening import JoinedTopics, TopicFeed
+from stream_ftrl.join.workers import frames
+from stream_ftrl.join.workers.takeover import Takeover
+from stream_ftrl.join.workers.trimming import StoredFields, Trimmer
+from stream_ftrl.metrics.service import StatusHolder
+from stream_ftrl.metrics.status import Phase, Speedometer
+from stream_ftrl.sources.kafka.member import AssignmentLostError, GroupMember, Progress
+from stream_ftrl.sources.kafka.topics import InputTopics, expiring
+from stream_ftrl.sources.kafka.watch import TopicWatch
+
+log = logging.getLogger(__name__)
+
+_LONGEST_UNASKED = 90 * DAY  # for inputs that never expire
+_COMMIT_INTERVAL = SECOND // 2
+# A `train` that starts at the end of the topic needs a mark to learn that it has caught up.
+_HEARTBEAT = 10 * SECOND
+
+
+class Worker:
+    _GROUP, _DOING, _COMMIT = "join", "joining", "commit"
+    _REPLACED = (
+        "the topic {} was deleted and made again, so it lacks the examples written so far. "
+        "A restarted worker goes on where it was, and `train` then needs --accept-gap."
+    )
+
+    def __init__(
+        self, settings: Settings, start: int, accept_gap: bool, holder: StatusHolder
+    ) -> None:
+        self._cluster = InputTopics.connect(settings.client)
+        self._settings, self._holder = settings, holder
+        self._feeds = JoinedTopics(settings, self._cluster)
+        self._takeover = Takeover(settings, self._feeds, start, accept_gap)
+        self._retention = settings.examples.retention or self._cluster.retention(
+            settings.input_topics
+        )
+        self._match_partitions()
+        self._takeover.check_owner()
+        self._check_retention()
+        self._trimmer, self._tag, self._listing = None, frames.WHOLE, b""
+        if settings.examples.fields == "features":
+            stored, self._trimmer = StoredFields.of(settings), Trimmer(settings)
+            self._tag, self._listing = stored.tag, msgspec.json.encode(stored)
+        self._examples_id = self._examples_topic_id()
+        topics = settings.impressions.topics, settings.topic("examples")
+        group = f"stream-ftrl.{settings.name}.{self._GROUP}"
+        self._member = GroupMember(settings.client, group, *topics)
+
+    def run(self, stop: threading.Event) -> None:
+        standby, probe = replace(self._holder.status, phase=Phase.STANDBY), Timer(5 * SECOND)
+        self._holder.show(standby)
+        try:
+            while not stop.is_set():
+                try:
+                    if share := self._member.take_assignment(stop):
+                        self._work(share, stop)
+                    elif probe.due():
+                        self._feeds.extents()  # a member that is cut off has no partitions either
+                        self._holder.show(standby)
+                except (AssignmentLostError, UnreachableError) as error:
+                    log.warning("going back to the last %s: %s", self._COMMIT, error)
+                    cut_off = isinstance(error, UnreachableError)
+                    self._holder.show(
+                        replace(standby, phase=Phase.DISCONNECTED) if cut_off else standby
+                    )
+                    self._member.abandon()
+        finally:
+            self._takeover.share.close()
+            self._member.close()
+
+    def _work(self, share: dict[int, Progress | None], stop: threading.Event) -> None:
+        log.info("%s the partitions %s", self._DOING, ", ".join(map(str, share)))
+        partitions = self._match_partitions()
+        progress, feed = self._takeover.open(share, partial(self._handle, stop))
+        watch = TopicWatch(self._settings.client, feed.topics, self._settings.join.idle_timeout)
+        follower = Follower(feed, watch, self._settings, SYSTEM_CLOCK)
+        speedometer, timer, clicks = Speedometer(), Timer(_COMMIT_INTERVAL), np.zeros(2)
+        diagnosis = Diagnosis(feed.stats())
+        committed, replaced, heartbeat = None, Timer(5 * SECOND), Timer(_HEARTBEAT)
+        try:
+            while not stop.is_set() and (examples := feed.next()) is not None:
+                follower.update()
+                self._takeover.share.check(feed.watermark)
+                self._member.send(_example_records(self._trimmed(examples), list(share), self._tag))
+                self._member.check_assignment()
+                if timer.due():
+                    if replaced.due() and self._examples_topic_id() != self._examples_id:
+                        raise StreamFtrlError(
+                            self._REPLACED.format(self._settings.topic("examples"))
+                        )
+                    stats, progress = self._takeover.share.stats(feed), _advanced(progress, feed)
+                    if committed != (progress, follower.caught_up) or heartbeat.due():
+                        # The clicks due are the whole topic's, and the covered ones this worker's.
+                        totals = np.array([stats.clicks_due, stats.clicks_covered])
+                        new = (totals - clicks) / [partitions, len(share)]
+                        self._commit(progress, follower, *new)
+                        committed, clicks = (progress, follower.caught_up), totals
+                        self._takeover.share.reconsider(feed.watermark)
+                    self._review(follower, diagnosis, speedometer)
+        finally:
+            watch.close()
+            feed.close()
+
+    def _handle(self, stop: threading.Event) -> None:
+        self._member.check_assignment()
+        if stop.is_set():
+            raise AssignmentLostError("the worker is stopping")
+
+    def _review(self, follower: Follower, diagnosis: Diagnosis, speedometer: Speedometer) -> None:
+        diagnosis.review(stats := self._takeover.share.stats(follower.feed))
+        status = speedometer.read(replace(self._holder.status, join=stats), follower.feed.progress)
+        self._holder.show(follower.describe(status))
+
+    def _commit(
+        self, progress: dict[int, Progress], follower: Follower, due: float, covered: float
+    ) -> None:
+        self._takeover.share.confirm(follower.feed.watermark)
+        name = self._settings.name.encode()
+        marks = {
+            slot: frames.mark_frame(
+                at.watermark, at.offset, at.item, due, covered, follower.caught_up
+            )
+            for slot, at in progress.items()
+        }
+        if first := progress.get(0):  # `train` must not wait for the slots that have no partition
+            blank = frames.mark_frame(first.watermark, 0, 0, 0, 0, follower.caught_up)
+            marks |= dict.fromkeys(self._empty_slots, blank)
+        self._member.send((slot, name, mark + self._listing) for slot, mark in marks.items())
+        follower.feed.dead_letters.flush()
+        self._member.commit(progress)
+
+    def _trimmed(self, examples: Examples) -> Examples:
+        if not (self._trimmer and examples.size):
+            return examples
+        keys = examples.keys if self._settings.impressions.uses_key else Blobs.blank(examples.size)
+        return examples._replace(keys=keys, values=self._trimmer.trim(examples.values))
+
+    def _check_retention(self) -> None:
+        """Shortening it here would delete what may be someone's archive."""
+        topic, allowed = self._settings.topic("examples"), self._retention
+        if (
+            allowed
+            and self._cluster.config(topic)
+            and not 0 < (self._cluster.retention(topic) or 0) <= allowed
+        ):
+            limit = (
+                "examples.retention" if self._settings.examples.retention else "the input topics"
+            )
+            raise SettingsError(
+                f"{topic} keeps examples for longer than {limit}. Set its retention.ms to "
+                f"{allowed} or less, or choose to keep them with a longer examples.retention."
+            )
+
+    def _examples_topic_id(self) -> str | None:
+        return self._cluster.topic_id(self._settings.topic("examples"))
+
+    def _new_retention(self) -> int:
+        known = self._retention or self._cluster.config(self._settings.input_topics.split(",")[0])
+        return self._settings.examples.retention or min(
+            self._retention or _LONGEST_UNASKED, _LONGEST_UNASKED if known else DAY
+        )
+
+    def _match_partitions(self) -> int:
+        shown = self._feeds.extents()[0]
+        topic, count = self._settings.topic("examples"), len(shown.ends)
+        self._empty_slots = sorted(set(range(count)) - set(shown.slots.tolist()))
+        config = expiring(self._new_retention()) | {"message.timestamp.type": "CreateTime"}
+        if (found := self._cluster.ensure_topic(topic, count, config)) > count:
+            raise SettingsError(
+                f"{topic} has {found} partitions, and needs exactly the {count} of the "
+                "impressions: `train` would wait for ever on the others."
+            )
+        if found < count:
+            self._cluster.grow_topic(topic, count)
+        return len(shown.slots)
+
+
+def _advanced(progress: dict[int, Progress], feed: TopicFeed) -> dict[int, Progress]:
+    """While a new owner reads the log again, the join is behind what was committed."""
+    queue, advanced = feed.inputs[Side.IMPRESSIONS].queue, {}
+    reached = zip(queue.resume_offsets().tolist(), queue.resume_items().tolist(), strict=True)
+    for (slot, at), place in zip(progress.items(), reached, strict=True):
+        offset, item = max((at.offset, at.item), place)
+        advanced[slot] = at._replace(
+            offset=offset, item=item, watermark=max(at.watermark, feed.wait.watermark)
+        )
+    return advanced
+
+
+def _example_records(
+    examples: Examples, numbers: list[int], tag: int
+) -> Iterator[tuple[int, bytes | None, bytes]]:
+    partitions = np.take(numbers, examples.partitions).tolist()
+    keyed = (examples.keys.ends > examples.keys.starts).any()
+    keys = map(examples.keys.item, range(examples.size)) if keyed else repeat(None)
+    return zip(partitions, keys, frames.example_frames(examples, tag), strict=False)
+
+
+# MERGED: A worker's second join, which writes the fresh layer's examples.
+#
+# It has a thread, a consumer group, transactions and a topic of its own, so that nothing which
+# happens to it holds up the exact examples.
+
+_RETRY_SECONDS = 5
+
+
+class _NearTheHead(Takeover):
+    """Goes on as for exact examples, but passes over what the layer would no longer read."""
+
+    def __init__(self, settings: Settings, feeds: JoinedTopics, start: int, history: int) -> None:
+        super().__init__(settings, feeds, start, accept_gap=True)
+        self._history = history
+
+    def open(
+        self, committed: dict[int, Progress | None], handle: Callable[[], None]
+    ) -> tuple[dict[int, Progress], TopicFeed]:
+        oldest, grace = wall_time() - self._history, self._settings.join.grace
+        self._start = max(self._start, oldest)
+        shown = self._feeds.extents()[Side.IMPRESSIONS]
+        offsets = opening.seek(self._cluster, shown, Side.IMPRESSIONS, oldest, grace).tolist()
+        known = {slot: at or self._last_mark(slot) for slot, at in committed.items()}
+        for slot, at in known.items():
+            if at and at.watermark < oldest:
+                offset, item = max((at.offset, at.item), (offsets[slot], 0))
+                known[slot] = at._replace(offset=offset, item=item, watermark=oldest)
+        return super().open(known, handle)
+
+
+class EarlyWorker(Worker):
+    _GROUP, _DOING, _COMMIT = "join.early", "making the early examples of", "early commit"
+    _REPLACED = "the topic {} was deleted and made again."
+
+    def __init__(self, settings: Settings, start: int) -> None:
+        self._history = settings.fresh_history
+        super().__init__(settings.early(), start, True, StatusHolder(settings, "", logged=False))
+        self._takeover = _NearTheHead(self._settings, self._feeds, start, self._history)
+
+    def _new_retention(self) -> int:
+        return min(super()._new_retention(), max(self._history, HOUR))
+
+    def _review(self, follower: Follower, diagnosis: Diagnosis, speedometer: Speedometer) -> None:
+        """What is wrong with the inputs is for the exact join to say."""
+        feed = follower.feed
+        reached = max(feed.wait.watermark, self._opened_at - self._history)
+        if not feed.starved and reached < wall_time() - 2 * self._history:
+            raise AssignmentLostError("the early examples are too far behind to be of use")
+
+    def _work(self, share: dict[int, Progress | None], stop: threading.Event) -> None:
+        self._opened_at = wall_time()
+        super()._work(share, stop)
+
+
+@contextmanager
+def making_early_examples(settings: Settings, start: int) -> Iterator[None]:
+    stop = threading.Event()
+    thread = threading.Thread(target=_keep_trying, args=(settings, start, stop), name="early")
+    thread.start()
+    try:
+        yield
+    finally:
+        stop.set()
+        thread.join()
+
+
+def _keep_trying(settings: Settings, start: int, stop: threading.Event) -> None:
+    log_timer = Timer(MINUTE, due_at_once=True)
+    while not stop.is_set():
+        try:
+            EarlyWorker(settings, start).run(stop)
+        except Exception as error:
+            if log_timer.due():
+                log.warning(
+                    "no early examples are made for now, since %s",
+                    error.gap if isinstance(error, GapError) else error,
+                    exc_info=not isinstance(error, StreamFtrlError),
+                )
+            stop.wait(_RETRY_SECONDS)

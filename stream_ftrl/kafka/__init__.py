@@ -1,1 +1,0 @@
-"""Topics as sources of records and as snapshot logs."""

@@ -1,1 +1,0 @@
-"""The trainer's loop, how it starts, and operators' requests."""

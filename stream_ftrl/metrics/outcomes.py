@@ -1,0 +1,63 @@
+"""Counts of what the join has read, by outcome."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+
+from stream_ftrl.batches import Bools, Side
+
+OUTCOMES = (
+    *("positive", "negative", "sampled_out", "duplicate"),
+    *("late", "early", "skipped", "unconfirmed"),
+)
+DELAY_BOUNDS = 1000 * np.array([1, 2, 5, 10, 30, 60, 120, 300, 600, 1200, 1800, 3600, 21600, 86400])
+CLICK_OUTCOMES = ("matched", "duplicate", "late", "unmatched", "malformed", "filtered", "held")
+
+
+class Wait(NamedTuple):
+    """What holds a join up. The masks are of partitions, one for each input."""
+
+    watermark: int
+    """The least clock that an example still to come can have."""
+    blocking: tuple[Bools, ...]
+    """It needs more of these."""
+    awaited: tuple[Bools, ...]
+    """Of the blocking ones, those that it will wait for however long they are silent."""
+    lag: int = 0
+    """How far the head of the log is behind the wall clock."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class JoinStats:
+    impressions: dict[str, int] = field(
+        default_factory=lambda: dict.fromkeys((*OUTCOMES, "malformed", "filtered", "held"), 0)
+    )
+    clicks: dict[str, int] = field(default_factory=lambda: dict.fromkeys(CLICK_OUTCOMES, 0))
+    confirmations: dict[str, int] = field(default_factory=dict)
+    """With the outcomes of clicks. Empty without `only_if`."""
+    clicked_unconfirmed: int = 0
+    """Unconfirmed impressions that were clicked, and so were seen: their confirmation is lost."""
+    malformed: dict[tuple[Side, int], int] = field(default_factory=dict)
+    """By side and fault."""
+    after_quiet: int = 0
+    """Records that arrived more than a grace late on a partition that was marked idle."""
+    clicks_out_of_order: int = 0
+    """By more than the grace."""
+    confirmations_out_of_order: int = 0
+    needed_grace: int | None = None
+    """What would have kept 99% of the impressions that this process dropped as late or early."""
+    clicks_due: int = 0
+    clicks_covered: int = 0
+    delay_counts: tuple[int, ...] = (0,) * (len(DELAY_BOUNDS) + 1)
+    delay_sum_ms: int = 0
+    bytes: int = 0
+
+    def plus(self, *sides: Mapping[str, int]) -> Self:
+        """With more outcomes of the first sides, in their order."""
+        sums: dict[str, Any] = {
+            name: {outcome: n + more.get(outcome, 0) for outcome, n in getattr(self, name).items()}
+            for name, more in zip(("impressions", "clicks", "confirmations"), sides, strict=False)
+        }
+        return replace(self, **sums)

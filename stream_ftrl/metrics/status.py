@@ -1,0 +1,186 @@
+"""What a running loop says about itself. Metrics, probes, logs and the terminal all read this."""
+
+from __future__ import annotations
+
+import time
+from collections import deque
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from enum import StrEnum, auto
+from typing import TYPE_CHECKING, NamedTuple
+
+from stream_ftrl.clock import SYSTEM_CLOCK, Clock
+
+if TYPE_CHECKING:
+    from stream_ftrl.config.settings import Settings
+    from stream_ftrl.metrics.logged import LoggedComparison
+    from stream_ftrl.metrics.outcomes import JoinStats
+    from stream_ftrl.metrics.quality import Quality, SliceQuality
+    from stream_ftrl.model.model import ModelStats
+
+STUCK_SECONDS = 300
+
+
+class Phase(StrEnum):
+    STARTING = auto()
+    RESTORING = auto()
+    BACKFILLING = auto()
+    LEARNING = auto()
+    HOLDING = auto()
+    SKIPPING = auto()
+    DISCONNECTED = auto()
+    STANDBY = auto()
+    STOPPING = auto()
+
+    @property
+    def meaning(self) -> str:
+        return _MEANINGS[self]
+
+
+_MEANINGS = {
+    Phase.STARTING: "connecting to Kafka",
+    Phase.RESTORING: "loading the newest checkpoint",
+    Phase.BACKFILLING: "catching up with the log; a trainer publishes once that is done",
+    Phase.LEARNING: "caught up with the log",
+    Phase.HOLDING: "an input has stopped or stalled; nothing is labelled until it is back",
+    Phase.SKIPPING: "event time is in a skip, so nothing is learnt; `snapshots unskip` removes one",
+    Phase.DISCONNECTED: "Kafka does not answer; nothing is labelled until it does",
+    Phase.STANDBY: "a worker that has no partitions just now",
+    Phase.STOPPING: "writing the last checkpoint",
+}
+
+
+class FreshState(StrEnum):
+    ON = auto()
+    UNAVAILABLE = auto()
+    REBUILDING = auto()
+    WARMING = auto()
+    LATE = auto()
+    IMPLAUSIBLE = auto()
+    NO_GAIN = auto()
+
+    @property
+    def meaning(self) -> str:
+        return _FRESH_MEANINGS[self]
+
+
+_FRESH_MEANINGS = {
+    FreshState.ON: "its corrections go out with the weights",
+    FreshState.UNAVAILABLE: "it can read no early examples",
+    FreshState.REBUILDING: "it is being rebuilt from the log",
+    FreshState.WARMING: "it has seen too few early clicks. If that lasts, raise fresh.window",
+    FreshState.LATE: "its inputs are held or late. If that lasts, raise fresh.grace",
+    FreshState.IMPLAUSIBLE: "early clicks are far fewer or more than expected. Check the clicks",
+    FreshState.NO_GAIN: "the model alone predicts as well",
+}
+
+
+class FreshStats(NamedTuple):
+    state: FreshState
+    age_seconds: float | None
+    corrections: int
+    early_share: float
+    gain: float
+
+
+class CheckpointStats(NamedTuple):
+    generation: int
+    written_at: int
+    size: int
+    seconds: float
+
+
+@dataclass(frozen=True)
+class PublishStats:
+    version: int | None = None
+    published_at: int | None = None
+    bytes_by_kind: dict[str, int] = field(default_factory=lambda: {"full": 0, "delta": 0})
+    last_bytes: int = 0
+    last_seconds: float = 0.0
+    nonzero: int = 0
+    clipped: int = 0
+    """How many weights of the last version did not fit in q2.13."""
+    refusals: dict[str, int] = field(default_factory=dict)
+    refusal: str | None = None
+    """Why the gate is shut now."""
+    frozen: bool = False
+    shifted: dict[int, tuple[str, str]] = field(default_factory=dict)
+    """By key: the field and the value of the slices whose click rate has jumped."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Status:
+    """The loop replaces the whole value about once a second, so other threads need no lock."""
+
+    settings: Settings
+    role: str
+    """The command that is running."""
+    phase: Phase = Phase.STARTING
+    join: JoinStats | None = None
+    model: ModelStats | None = None
+    quality: Quality | None = None
+    served: Quality | None = None
+    """In a replay: of what could have been served at each impression's own time."""
+    slices: Mapping[str, Mapping[str, SliceQuality]] = field(default_factory=dict)
+    """By field, then value."""
+    logged: LoggedComparison | None = None
+    importance: Mapping[str, float] = field(default_factory=dict)
+    """In a replay: the loss added by leaving each field out, the most first."""
+    scales: Mapping[str, tuple[float, float]] | None = None
+    """Of each field's linear weights and factors."""
+    half_lives: Mapping[str, float] = field(default_factory=dict)
+    """In seconds, where they are learnt."""
+    missing: Mapping[str, bool] | None = None
+    """For each listed feature: whether recent examples lack it."""
+    fresh: FreshStats | None = None
+    weights: PublishStats | None = None
+    checkpoint: CheckpointStats | None = None
+    delay_seconds: float | None = None
+    """How far learning is behind the wall clock, beyond window plus grace."""
+    lag: Mapping[str, int] = field(default_factory=dict)
+    """Unread records of each input."""
+    retention_headroom_seconds: float | None = None
+    progress: float | None = None
+    eta_seconds: float | None = None
+    events_per_second: float = 0.0
+    heartbeat: float = field(default_factory=time.monotonic)
+    origin: Status | None = None
+    """The status just after the last restore.
+
+    Restored totals step back to the checkpoint's. Prometheus takes any step back for a reset to
+    zero and would count the whole history again, so exported counters start from here.
+    """
+
+    @property
+    def alive(self) -> bool:
+        """False only if a restart could help: the loop ought to be turning, and is not."""
+        turning = self.phase in (Phase.BACKFILLING, Phase.LEARNING, Phase.HOLDING, Phase.SKIPPING)
+        return not turning or time.monotonic() - self.heartbeat < STUCK_SECONDS
+
+    @property
+    def ready(self) -> bool:
+        """Connected to Kafka and at work. Restoring and holding are work."""
+        return self.alive and self.phase not in (Phase.STARTING, Phase.DISCONNECTED, Phase.STOPPING)
+
+
+class Speedometer:
+    """Adds speed and time remaining to a status."""
+
+    def __init__(self, clock: Clock = SYSTEM_CLOCK) -> None:
+        self._clock = clock
+        self._readings: deque[tuple[float, int, float]] = deque(maxlen=240)
+
+    def read(self, status: Status, progress: float | None) -> Status:
+        # Reading comes in bursts, so the impressions that are read and still held do not count.
+        outcomes = status.join.impressions if status.join else {"held": 0}
+        now, events = self._clock.monotonic(), sum(outcomes.values()) - outcomes["held"]
+        self._readings.append((now, events, progress or 0))
+        then, earlier_events, earlier_progress = self._readings[0]
+        gained = (progress or 0) - earlier_progress
+        return replace(
+            status,
+            progress=progress,
+            eta_seconds=(1 - progress) * (now - then) / gained if progress and gained > 0 else None,
+            events_per_second=(events - earlier_events) / (now - then) if now > then else 0.0,
+            heartbeat=time.monotonic(),
+        )

@@ -1,0 +1,215 @@
+"""What a person at a terminal sees: the demo's live view, and replay's bar and summary.
+
+Where the output is a pipe or a file, the moving displays become plain lines.
+"""
+
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import TYPE_CHECKING
+
+import numpy as np
+from rich.console import Console, Group
+from rich.filesize import decimal
+from rich.live import Live
+from rich.panel import Panel
+from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
+from rich.table import Table
+from rich.text import Text
+
+from stream_ftrl.clock import Timer
+from stream_ftrl.metrics.logs import clock_time, log_progress, progress_line
+from stream_ftrl.metrics.status import Status
+
+if TYPE_CHECKING:
+    from stream_ftrl.metrics.logged import LoggedComparison
+    from stream_ftrl.metrics.outcomes import JoinStats
+    from stream_ftrl.metrics.quality import Quality
+
+# MERGED: A learning curve drawn in block characters.
+
+EIGHTHS = " ▁▂▃▄▅▆▇█"
+AXIS_WIDTH, HEIGHT = len("0.0000 ┤"), 9
+
+
+def loss_chart(losses: Mapping[int, float], floor: float, width: int) -> Text:
+    """Loss by examples learnt, as columns that stand on the floor: what is left to learn."""
+    if not losses:
+        return Text("waiting for the first window to close" + "\n" * (HEIGHT + 1), "dim")
+
+    examples, values = np.array(sorted(losses.items())).T
+    columns = max(width - AXIS_WIDTH, 1)
+    gaps = np.interp(np.linspace(examples[0], examples[-1], columns), examples, values) - floor
+    top = max(gaps.max(), 1e-4)
+
+    chart = Text(no_wrap=True)
+    for row in reversed(range(HEIGHT)):
+        filled = np.clip(np.round((gaps / top * HEIGHT - row) * 8), 0, 8).astype(int)
+        chart.append(f"{floor + top * (row + 1) / HEIGHT:6.4f} ┤", "dim")
+        chart.append("".join(EIGHTHS[eighths] for eighths in filled) + "\n", "cyan")
+    chart.append(f"{floor:6.4f} └{' floor '.center(columns, '─')}\n", "green")
+    chart.append(f"log loss over {examples[-1]:,.0f} examples".rjust(width), "dim")
+    return chart
+
+
+DEMO_LINE_SECONDS = 2
+DEMO_WIDTH = 100
+
+
+@contextmanager
+def live_view() -> Iterator[Callable[[Status, float], None]]:
+    """Yields `show(status, floor)`, where the floor is the loss of the true probabilities."""
+    console = Console()
+    if not console.is_interactive:
+        timer = Timer(DEMO_LINE_SECONDS * 1000)
+
+        def print_line(status: Status, floor: float) -> None:
+            if _loss(status) is not None and timer.due():
+                print(f"{progress_line(status)}, floor {floor:.4f}", flush=True)
+
+        yield print_line
+        return
+
+    losses: dict[int, float] = {}  # by examples learnt, so a pause draws nothing
+    with Live(console=console, auto_refresh=False) as live:
+
+        def draw(status: Status, floor: float) -> None:
+            if status.model and (loss := _loss(status)) is not None:
+                losses[status.model.examples] = loss
+            width = min(console.width, DEMO_WIDTH)
+            chart = loss_chart(losses, floor, width=width - 4)
+            title = Text(f"{status.settings.name}: {status.phase}", "bold")
+            body = Group(chart, "", _figures(status, floor))
+            live.update(Panel(body, title=title, width=width), refresh=True)
+
+        yield draw
+
+
+@contextmanager
+def progress_bar(log_interval: int) -> Iterator[Callable[[Status], None]]:
+    """Yields `show(status)`. The bar is on standard error, and is gone when the work is done."""
+    console = Console(stderr=True)
+    if not console.is_interactive:
+        timer = Timer(log_interval)
+
+        def log_line(status: Status) -> None:
+            if timer.due():
+                log_progress(status)
+
+        yield log_line
+        return
+
+    columns = (BarColumn(24), TaskProgressColumn(), TextColumn("{task.description}"))
+    with Progress(*columns, console=console, transient=True, redirect_stdout=False) as bar:
+        task = bar.add_task("starting", total=1)
+
+        def advance(status: Status) -> None:
+            parts = [f"{status.events_per_second:,.0f} events/s"]
+            if status.eta_seconds is not None:
+                parts.insert(0, f"{clock_time(status.eta_seconds)} left")
+            if (loss := _loss(status)) is not None:
+                parts.append(f"log loss {loss:.4f}")
+            bar.update(task, completed=status.progress, description=", ".join(parts))
+
+        yield advance
+
+
+def print_summary(status: Status, digest: str, seconds: float) -> None:
+    """What a replay read and learnt, on standard output."""
+    table = _figures(status)
+    table.add_row("digest", digest)
+    table.add_row("time", f"{seconds:,.1f} s")
+    Console(highlight=False).print(table)
+
+
+def print_table(rows: Sequence[Mapping[str, object]], otherwise: str = "") -> None:
+    """Rows that share their keys, as aligned columns. No terminal's width cuts them."""
+    if not rows:
+        print(otherwise)
+        return
+    table = Table(box=None, pad_edge=False)
+    for name in rows[0]:
+        numeric = any(isinstance(row[name], int | float) for row in rows)
+        table.add_column(Text(name.replace("_", " ")), justify="right" if numeric else "left")
+    for row in rows:
+        table.add_row(*map(_cell, row.values()))
+    Console(width=1000).print(table)
+
+
+def _cell(value: object) -> Text:
+    if isinstance(value, float):
+        return Text(_number(value, 4))
+    if isinstance(value, int):
+        return Text(f"{value:,}")
+    text = "-" if value is None else str(value)
+    return Text(text if text.isprintable() else ascii(text))
+
+
+def _figures(status: Status, floor: float | None = None) -> Table:
+    table = Table.grid(padding=(0, 2))
+    table.add_column(style="bold", no_wrap=True)
+    table.add_column(overflow="fold")
+    if join := status.join:
+        table.add_row("impressions", _outcomes(join.impressions))
+        table.add_row("clicks", _outcomes(join.clicks))
+        if join.confirmations:
+            table.add_row("confirmations", _outcomes(join.confirmations))
+            table.add_row("confirmed", _confirmed(join))
+    if (served := status.served) and served.examples:
+        table.add_row("served", f"log loss {_number(served.log_loss, 4)}, {_quality(served)}")
+    if quality := status.quality:
+        target = "" if floor is None else f" (floor {floor:.4f})"
+        loss = f"log loss {_number(quality.log_loss, 4)}{target}"
+        table.add_row("progressive", f"{loss}, {_quality(quality)}")
+    if status.logged:
+        table.add_row("compared", _contest(status.logged))
+    if model := status.model:
+        table.add_row("model", f"{model.features:,} features in {decimal(model.bytes)}")
+        table.add_row(
+            "non-zero",
+            f"{model.nonzero_linear:,} linear weights "
+            f"({model.nonzero_linear / max(model.features, 1):.0%}), "
+            f"{model.nonzero_factors:,} factor vectors "
+            f"({model.nonzero_factors / max(model.features, 1):.0%})",
+        )
+    if checkpoint := status.checkpoint:
+        table.add_row("checkpoint", f"{checkpoint.generation}, {decimal(checkpoint.size)}")
+    if (weights := status.weights) and weights.version is not None:
+        table.add_row("serving", f"version {weights.version}, {weights.nonzero:,} weights")
+    return table
+
+
+def _quality(quality: "Quality") -> str:
+    return (
+        f"AUC {_number(quality.auc, 3)}, calibration {_number(quality.calibration, 3)}, "
+        f"normalised entropy {_number(quality.normalized_entropy, 3)}"
+    )
+
+
+def _contest(contest: "LoggedComparison") -> str:
+    qualities, (_, low, high, verdict) = contest
+    pair = ", ".join(f"{_number(each.log_loss, 4)} {name}" for name, each in qualities.items())
+    interval = "" if low is None else f" ({low:+.4f} to {high:+.4f})"
+    return f"log loss {pair}, on {qualities['ours'].examples:,} examples: {verdict}{interval}"
+
+
+def _confirmed(join: "JoinStats") -> str:
+    confirmed = sum(join.impressions[name] for name in ("positive", "negative", "sampled_out"))
+    if not (judged := confirmed + join.impressions["unconfirmed"]):
+        return "none yet"
+    lost = f"{join.clicked_unconfirmed:,} clicked but unconfirmed"
+    return f"{confirmed / judged:.1%} of {judged:,} impressions, {lost}"
+
+
+def _outcomes(counts: Mapping[str, int]) -> str:
+    parts = [f"{count:,} {outcome.replace('_', ' ')}" for outcome, count in counts.items() if count]
+    return f"{sum(counts.values()):,}: {', '.join(parts)}" if parts else "0"
+
+
+def _number(value: float, digits: int) -> str:
+    return f"{value:.{digits}f}" if math.isfinite(value) else "undefined"
+
+
+def _loss(status: Status) -> float | None:
+    quality = status.quality
+    return quality.log_loss if quality and math.isfinite(quality.log_loss) else None

@@ -1,1 +1,0 @@
-"""Metrics, health checks, logs and the terminal view."""

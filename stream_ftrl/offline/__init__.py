@@ -1,1 +1,0 @@
-"""One pass of `fit`, `replay` or `compare`, for Python and for the commands."""

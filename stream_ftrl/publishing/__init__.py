@@ -1,1 +1,0 @@
-"""What goes out and when: the publisher, its gate, and slices that jump."""

@@ -1,1 +1,0 @@
-"""Avro and Protobuf, turned into JSON. So every format gives the same feature keys."""

@@ -1,1 +1,0 @@
-"""Predictions from published weights. Nothing here learns."""

@@ -1,1 +1,0 @@
-"""`serve`: a scorer behind HTTP. It needs the `serve` extra."""

@@ -1,0 +1,1 @@
+"""Predictions and choices from published weights. It imports nothing that learns."""

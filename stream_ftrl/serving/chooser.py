@@ -1,0 +1,237 @@
+"""Decides what to show, from several models, the request's own numbers, and exploration."""
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from numbers import Integral
+
+import numpy as np
+from numpy.typing import NDArray
+
+from stream_ftrl.batches import Blobs, Bytes
+from stream_ftrl.config.events import WHOLE_EVENT
+from stream_ftrl.errors import StreamFtrlError
+from stream_ftrl.events.candidates import Scanned
+from stream_ftrl.events.canonical import NOWHERE, decimal_of, new_text, to_float
+from stream_ftrl.events.features import FeatureSpec
+from stream_ftrl.events.paths import find_nth, packed
+from stream_ftrl.events.scanner import ALIAS, ARRAY, NULL, NUMBER, STRING, Tape
+from stream_ftrl.kernels import kernel, subroutine
+from stream_ftrl.serving.exploration import Contest, best, sample
+from stream_ftrl.serving.formula import Formula
+from stream_ftrl.serving.requests import Event, Reader, as_json, as_rows, check_context
+from stream_ftrl.serving.scorer import Scorer, source_of
+from stream_ftrl.serving.served_model import Ranking, ServedModel
+
+# MERGED: Reads a formula's numbers, such as bids, from a scanned request.
+
+_SOUND, _MISSING, _NULL, _NO_NUMBER, _NOT_FINITE = range(5)
+_CAUSES = {
+    _MISSING: "it has no {!r}, which the score needs",
+    _NULL: "its {!r} is null or not finite",
+    _NO_NUMBER: "its {!r} is not a number",
+    _NOT_FINITE: "its {!r} is not finite",
+}
+
+
+def read_numbers(
+    request: Scanned, names: Sequence[str], specs: Sequence[FeatureSpec]
+) -> tuple[dict[str, NDArray[np.float64]], dict[int, str]]:
+    """A column for each name, and by place the reason why a candidate lacks a number.
+
+    A name is looked for at the top of the candidate, in its features, and in its item if it is a
+    slate's. Then the same goes for the context.
+    """
+    slates = list(dict.fromkeys(spec.each for spec in specs if spec.each))
+    objects = [*(spec.path for spec in specs if spec.path != WHOLE_EVENT), *slates]
+    prefixes = ["", *(f"{path}." for path in dict.fromkeys(objects))]
+    size, text, arrays = request.events.size, new_text(request.events.longest), packed(slates)
+    columns, errors = {}, dict[int, str]()
+    for name in names:
+        values, parse_errors = np.empty(size), np.empty(size, np.uint8)
+        _read(
+            request,
+            packed([prefix + name for prefix in prefixes]),
+            arrays,
+            text,
+            values,
+            parse_errors,
+        )
+        columns[name] = values[1:]
+        for place in np.flatnonzero(parse_errors[1:]).tolist():
+            errors.setdefault(place, _CAUSES[parse_errors[place + 1]].format(name))
+    return columns, errors
+
+
+@kernel
+def _read(
+    request: Scanned,
+    paths: Blobs,
+    slates: Blobs,
+    text: Bytes,
+    values: NDArray[np.float64],
+    parse_errors: Bytes,
+) -> None:
+    data = request.events.data
+    for record in range(len(values)):
+        value, parse_error = math.nan, _MISSING
+        if request.roots[record] != NOWHERE:
+            tape = request.tape[request.roots[record] :]
+            node = _first_found(data, tape, paths, slates, text)
+            if node != NOWHERE:
+                kind = tape[node].kind
+                parse_error = _NULL if kind == NULL else _NO_NUMBER
+                size = decimal_of(data, tape[node], text) if NUMBER <= kind <= STRING else 0
+                if size:
+                    value, parse_error = to_float(text, size), _NOT_FINITE
+        if record and parse_error == _MISSING:
+            value, parse_error = values[0], parse_errors[0]
+        values[record], parse_errors[record] = (
+            value,
+            _SOUND if math.isfinite(value) else parse_error,
+        )
+
+
+@subroutine
+def _first_found(data: Bytes, tape: Tape, paths: Blobs, slates: Blobs, text: Bytes) -> int:
+    """A slate of one item stands for that item meanwhile, as it does for a model."""
+    array = found = NOWHERE
+    for slate in range(len(slates.starts)):
+        at = find_nth(data, tape, slates, slate, text)
+        filled = at != NOWHERE and tape[at].kind == ARRAY and tape[at].after > at + 1
+        if filled and tape[at + 1].after == tape[at].after:
+            array = at
+    node = tape[max(array, 0)]
+    kind, start = node.kind, node.start
+    if array != NOWHERE:
+        node.kind, node.start = ALIAS, array + 1
+    for path in range(len(paths.starts)):
+        if found == NOWHERE:
+            found = find_nth(data, tape, paths, path, text)
+    node.kind, node.start = kind, start
+    return found
+
+
+@dataclass(frozen=True, eq=False)
+class Choice:
+    chosen: list[int]
+    """The places of the candidates to show, best first."""
+    scores: NDArray[np.float64]
+    """The formula on the plain predictions, for each candidate. NaN for one in `errors`."""
+    predictions: dict[str, NDArray[np.float64]]
+    """By a model's name: what `Scorer.rank` gives. No draw moves them."""
+    propensities: list[float]
+    """For each of `chosen`: an estimate of its chance to be among the chosen."""
+    versions: dict[str, int]
+    errors: dict[int, str]
+    """By a candidate's place: why it cannot be chosen."""
+    changed: bool
+    """Whether `chosen` would have been different without exploration."""
+
+
+class Chooser:
+    """Chooses by `score`: arithmetic over the scorers' names and numbers of the request.
+
+    With one scorer, the score is its prediction unless one is given. Any number of threads may call
+    it, and each call uses one version of each model.
+    """
+
+    def __init__(self, scorers: Mapping[str, Scorer], score: str | None = None) -> None:
+        self._formula = Formula(score, list(scorers))
+        self._sources = {name: source_of(scorer) for name, scorer in scorers.items()}
+
+    def choose(
+        self,
+        context: Event,
+        candidates: Iterable[Event] | None = None,
+        count: int = 1,
+        explore: bool = True,
+        seed: int | None = None,
+    ) -> Choice:
+        """The best `count` candidates, or all the sound ones if there are fewer.
+
+        The context and candidates are those of `Scorer.rank`. The same seed, request and versions
+        give the same answer.
+        """
+        if not isinstance(count, Integral) or count < 1:
+            raise StreamFtrlError(f"count must be a whole number from 1, and is {count!r}.")
+        if not (seed is None or isinstance(seed, Integral)):
+            raise StreamFtrlError(f"seed must be a whole number, and is {seed!r}.")
+        models = {name: source.model for name, source in self._sources.items()}
+        if candidates is None and (frame := as_rows(context)) is not None:
+            context, candidates = {}, frame
+        if candidates is None:
+            check_context(text := as_json(context))
+            return decide(self._formula, models, text, count, explore, seed)
+        reader = Reader([model.spec for model in models.values()], self._formula.numbers)
+        request, errors = reader.request(context, candidates)
+        choice = decide(self._formula, models, request, count, explore, seed)
+        choice.errors.update(errors)
+        return choice
+
+
+def decide(
+    formula: Formula,
+    models: Mapping[str, ServedModel],
+    request: Blobs | bytes,
+    count: int,
+    explore: bool,
+    seed: int | None,
+) -> Choice:
+    """The request is a context and its candidates, or else one event as it is logged."""
+    if isinstance(request, bytes):
+        scanned, rankings = _rank_logged(models, request, explore)
+    else:
+        scanned = Scanned.of(request)
+        rankings = {name: model.rank(scanned, explore) for name, model in models.items()}
+    numbers, errors = read_numbers(scanned, formula.numbers, [m.spec for m in models.values()])
+    for name, ranking in reversed(rankings.items()):
+        prefix = f"{name}: " if len(models) > 1 else ""
+        errors |= {place: prefix + cause for place, cause in ranking.errors.items()}
+    predictions = {name: np.asarray(ranking) for name, ranking in rankings.items()}
+    scores = formula(columns := predictions | numbers).copy()  # or it may be a model's own array
+    for place in np.flatnonzero(~np.isfinite(scores)).tolist():
+        errors.setdefault(place, "its score is not finite")
+    scores[list(errors)] = np.nan
+
+    valid = np.flatnonzero(~np.isnan(scores))
+    chosen = plain = best(scores[valid], count)
+    propensities = [1.0] * len(plain)
+    deviations = {
+        name: np.sqrt(ranking.variances, dtype=np.float32)
+        for name, ranking in rankings.items()
+        if ranking.variances is not None and ranking.variances[valid].any()
+    }
+    if deviations:
+        rng = np.random.default_rng(None if seed is None else int(seed) % 2**64)
+        chosen, propensities = sample(Contest(formula, columns, deviations).take(valid), count, rng)
+    return Choice(
+        chosen=valid[chosen].tolist(),
+        scores=scores,
+        predictions=predictions,
+        propensities=propensities,
+        versions={name: ranking.version for name, ranking in rankings.items()},
+        errors=dict(sorted(errors.items())),
+        changed=not np.array_equal(chosen, plain),
+    )
+
+
+def _rank_logged(
+    models: Mapping[str, ServedModel], event: bytes, explore: bool
+) -> tuple[Scanned, dict[str, Ranking]]:
+    """The items as candidates of an empty context, and each model's ranking of them."""
+    splitters = {model.spec.each: model for model in models.values() if model.spec.each}
+    if len(splitters) > 1:
+        paths = " and ".join(map(repr, splitters))
+        raise StreamFtrlError(f"the models have their slates at {paths}, so give candidates.")
+    splitter = next(iter((splitters or models).values()))
+    if (items := splitter.logged_items(event)) is None:
+        items = Blobs.of([event])
+    rankings = {
+        # Each splits for itself if it can, since only some want the items numbered.
+        name: model.rank_logged(event, explore)
+        if model.spec.each
+        else model.rank_items(items, explore)
+        for name, model in models.items()
+    }
+    return Scanned.of(Blobs.joined([Blobs.of([b"{}"]), items])), rankings

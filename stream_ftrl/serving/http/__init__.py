@@ -1,0 +1,1 @@
+"""The server of `stream-ftrl serve`."""

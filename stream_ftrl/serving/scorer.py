@@ -1,0 +1,191 @@
+"""Predictions from published weights, for the ad server."""
+
+import os
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any, BinaryIO, Self
+
+import msgspec
+import numpy as np
+from numpy.typing import NDArray
+
+from stream_ftrl.batches import Blobs, Hashes, Records
+from stream_ftrl.errors import StreamFtrlError
+from stream_ftrl.events.candidates import Scanned
+from stream_ftrl.events.parse_errors import ParseError
+from stream_ftrl.serving.requests import Event, Reader, as_json, as_rows, as_table_or_list, only_row
+from stream_ftrl.serving.served_model import Ranking, ServedModel
+from stream_ftrl.serving.source import FollowingSource, ModelSource
+from stream_ftrl.snapshots.weights.file import Version, read_weights
+from stream_ftrl.sources.files import LineSource
+from stream_ftrl.tables.layout import table_events
+
+_ONE_START = np.zeros(1, np.int64)
+
+
+class Scorer:
+    """Predicts clicks for impressions, given as dicts or as JSON, in the shape that was learnt.
+
+    Make one with `load` or `follow`. Any number of threads may call it, and each call uses one
+    version of the weights from start to end. A malformed event raises `StreamFtrlError`.
+    """
+
+    def __init__(self, _source: ModelSource | Version, /) -> None:
+        self._source = ModelSource(_source) if isinstance(_source, Version) else _source
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> Self:
+        """Read a file from `snapshots export` or `replay --weights-out`."""
+        return cls(read_weights(Path(path)))
+
+    @classmethod
+    def follow(cls, topic: str, kafka: Mapping[str, Any], *, timeout: float = 60.0) -> Self:
+        """Wait up to `timeout` seconds for a version, then follow the topic in the background.
+
+        `kafka` holds librdkafka properties. While Kafka is away, the last version stays in use.
+        """
+        return cls(FollowingSource(topic, kafka, timeout))
+
+    @property
+    def version(self) -> int:
+        """The number under which the weights were published, or 0 if they never were."""
+        return self._source.model.header.version
+
+    @property
+    def age(self) -> float:
+        """Seconds since the weights were published or exported."""
+        return self._source.age
+
+    def predict(self, event: Event) -> float:
+        """The chance of a click."""
+        model = self._source.model
+        return float(_predict(model, _one_item(model, event), "the event")[0])
+
+    def predict_batch(self, events: Iterable[Event] | Any) -> NDArray[np.float64]:
+        """The chance of a click for each event, in order. A slate gives one for each item.
+
+        It also takes a table of pandas, Polars or Arrow, whose columns are the features.
+        """
+        model = self._source.model
+        if not isinstance(given := as_table_or_list(events, [model.spec]), list):
+            return _predict(model, _rows(model, given), "row {}")
+        texts, errors = Reader([model.spec]).many(given)
+        for place, cause in errors.items():
+            raise StreamFtrlError(f"cannot score event {place}: {cause}.")
+        return _predict(model, _items(model, texts), "event {}")
+
+    def rank(self, context: Event, candidates: Iterable[Event] | None = None) -> Ranking:
+        """The chance of a click for each candidate, merged over the context object by object.
+
+        It is an array, with NaN for a bad candidate, whose reason is in its `errors`. Without
+        candidates, the context is a slate as it is logged. The candidates may be a table, and the
+        context one row of a table.
+        """
+        model = self._source.model
+        if candidates is None:
+            if (frame := as_rows(context)) is not None:
+                return model.rank_items(_rows(model, frame), explore=False)
+            return model.rank_logged(as_json(context))
+        events, errors = Reader([model.spec]).request(context, candidates)
+        ranking = model.rank(Scanned.of(events))
+        if errors:
+            ranking.errors = {**ranking.errors, **errors}
+        return ranking
+
+    def explain(self, event: Event) -> dict[str, Any]:
+        """The terms whose sum is the logit: `bias`, and by name those of `fields` and `pairs`."""
+        model = self._source.model
+        item = _one_item(model, event)
+        _predict(model, item, "the event")
+        return model.explain(item.item(0))
+
+    def to_csr(self) -> tuple[Hashes, Any]:
+        """Feature keys, ascending, and a SciPy CSR array with a row for each.
+
+        Column 0 is the linear weight, and the others are the factors. Needs the `scipy` extra.
+        """
+        from scipy.sparse import coo_array
+
+        linear, factors, corrections, _ = self._source.model.weights.tables
+        width = factors.values.shape[1]
+        owners = np.concatenate([factors.keys.repeat(width), linear.keys, corrections.keys])
+        keys, rows = np.unique(owners, return_inverse=True)
+        columns = np.zeros(len(rows), np.int64)
+        columns[: factors.values.size] = np.tile(np.arange(1, width + 1), len(factors.keys))
+        # SciPy sums the entries of one cell: a linear weight and its correction.
+        values = np.concatenate([part.values.ravel() for part in (factors, linear, corrections)])
+        return keys, coo_array((values, (rows, columns)), shape=(len(keys), width + 1)).tocsr()
+
+    def close(self) -> None:
+        """Stop following. The last version can still be used."""
+        self._source.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+def source_of(scorer: Scorer) -> ModelSource:
+    return scorer._source
+
+
+def _items(model: ServedModel, events: Blobs) -> Blobs:
+    if not model.spec.each:
+        return events
+    records, parse_errors = model.items(Records.of(events))
+    if ParseError.TOO_MANY_ITEMS in parse_errors:
+        raise StreamFtrlError(f"cannot score the event: {ParseError.TOO_MANY_ITEMS.cause}.")
+    return records.values.take(parse_errors == 0)
+
+
+def _rows(model: ServedModel, frame: Any) -> Blobs:
+    needed = [name for name in model.spec.inputs if not model.header.is_position(name)]
+    return table_events(frame, model.spec, needed)
+
+
+def _one_item(model: ServedModel, event: Event) -> Blobs:
+    if (frame := as_rows(event)) is not None:
+        return Blobs.of([only_row(_rows(model, frame))])
+    text = as_json(event)
+    events = Blobs(np.frombuffer(text, np.uint8), _ONE_START, np.array([len(text)]))
+    if (items := _items(model, events)).size != 1:
+        raise StreamFtrlError(f"the event is a slate of {items.size} items: use predict_batch.")
+    return items
+
+
+def _predict(model: ServedModel, events: Blobs, name: str) -> NDArray[np.float64]:
+    predictions, parse_errors = model.predict(events)
+    if len(predictions) < len(parse_errors):
+        row = int(np.flatnonzero(parse_errors)[0])
+        cause = model.cause(parse_errors[row], events.item(row))
+        raise StreamFtrlError(f"cannot score {name.format(row)}: {cause}.")
+    return predictions
+
+
+# MERGED: JSON Lines in, JSON Lines out: one line of output for each impression.
+
+
+def score_lines(source: ModelSource, lines: LineSource, out: BinaryIO, explain: bool) -> int:
+    """Returns how many lines were malformed."""
+    malformed, encoder = 0, msgspec.json.Encoder()
+    while not lines.exhausted.all():
+        model = source.model  # one version for the whole batch
+        records, parse_errors = model.items(lines.read())
+        predictions, unhashed = model.predict(records.values.take(parse_errors == 0))
+        parse_errors[parse_errors == 0] = unhashed
+        valid, results, ids = iter(predictions.tolist()), [], model.ids(records)
+        for row, parse_error in enumerate(parse_errors.tolist()):
+            result: dict[str, Any] = {"impression_id": ids[row], "prediction": None}
+            if parse_error:
+                cause = model.cause(parse_error, records.values.item(row))
+                result["error"] = f"line {records.offsets[row]}: {cause}"
+            else:
+                result["prediction"] = next(valid)
+                result |= model.explain(records.values.item(row)) if explain else {}
+            results.append(result)
+        out.write(encoder.encode_lines(results))
+        out.flush()
+        malformed += len(parse_errors) - len(predictions)
+    return malformed

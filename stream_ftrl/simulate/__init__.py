@@ -1,1 +1,0 @@
-"""Simulated traffic whose truth is known, and the demo that learns it."""

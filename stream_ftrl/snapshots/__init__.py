@@ -1,0 +1,1 @@
+"""What a model stores: checkpoints to go on from, and weights to serve."""

@@ -1,0 +1,1 @@
+"""The weights format, its deltas and its log."""

@@ -1,0 +1,127 @@
+"""Writes versions to the weights log, as deltas where it can, and keeps the log bounded.
+
+A new chain starts when the deltas would outweigh their full version, so a late reader never reads
+more than twice the model, and at least once an hour. The served chain and the one before it stay
+whole. Of older chains, the first full version of each of the last few hours stays.
+"""
+
+from functools import partial
+from itertools import groupby
+
+import msgspec
+
+from stream_ftrl.config.base import HOUR
+from stream_ftrl.snapshots.log import WritableLog, write_chunks
+from stream_ftrl.snapshots.weights.file import Header, Version, encoded_parts
+from stream_ftrl.snapshots.weights.log import (
+    PublishedVersion,
+    TrafficProfile,
+    WeightsManifest,
+    WeightsReader,
+    chunk_key,
+    manifest_key,
+    take_stock,
+)
+from stream_ftrl.snapshots.weights.sorted_weights import SortedWeights
+
+
+class WeightsWriter:
+    def __init__(self, log: WritableLog, keep: int, owner: str, after: int = 0) -> None:
+        """Versions are numbered on from the log's newest, or from `after` if that is higher."""
+        self._log, self._keep, self._owner = log, keep, owner
+        reader = WeightsReader(log)
+        self.served = reader.poll()
+        self._last_version = max(reader.newest.version if reader.newest else 0, after)
+        # Empty until this writer has written a full version. Starting with one heals any damage.
+        self._chain: list[WeightsManifest] = []
+        self._stock: list[WeightsManifest] | None = None
+
+    @property
+    def next_version(self) -> int:
+        return self._last_version + 1
+
+    def write(
+        self,
+        version: Version,
+        traffic: TrafficProfile,
+        delta: SortedWeights | None = None,
+        pinned: int | None = None,
+        fresh: bool = False,
+    ) -> PublishedVersion:
+        """Publish `version`. `delta` is its difference from the served one, if it may be used."""
+        header, (parent, parts) = version.header, self._as_delta(version, delta)
+        if parent is None:
+            version = Version(header, version.weights.flat().layered())
+            parts = encoded_parts(version)
+        key = partial(chunk_key, header.version)
+        offsets, size, crc = write_chunks(self._log, key, parts)
+        manifest = WeightsManifest(
+            version=header.version,
+            parent=parent.version if parent else None,
+            parent_crc32=parent.crc32 if parent else None,
+            start=parent.start if parent else offsets[0],
+            chunks=len(offsets),
+            size=size,
+            crc32=crc,
+            published_at=header.published_at,
+            clock=header.clock,
+            examples=header.examples,
+            pinned=pinned,
+            traffic=traffic,
+            owner=self._owner,
+            fresh=fresh,
+        )
+        self._log.append([(manifest_key(manifest.version), msgspec.json.encode(manifest))])
+        self.served, self._last_version = PublishedVersion(manifest, version), manifest.version
+        self._chain = [*self._chain, manifest] if parent else [manifest]
+        if self._stock is not None:
+            self._stock.append(manifest)
+        if parent is None:
+            self._retire()
+        return self.served
+
+    def _as_delta(
+        self, version: Version, delta: SortedWeights | None
+    ) -> tuple[WeightsManifest | None, list[memoryview]]:
+        """Its parent and its file, or None and nothing if a full version is due."""
+        if delta is not None and self._can_extend_chain(version.header):
+            full, *deltas = self._chain
+            parent = self._chain[-1]
+            header = msgspec.structs.replace(version.header, parent=parent.version)
+            parts = encoded_parts(Version(header, delta))
+            if sum(map(len, parts)) + sum(manifest.size for manifest in deltas) < full.size:
+                return parent, parts
+        return None, []
+
+    def _can_extend_chain(self, header: Header) -> bool:
+        return (
+            bool(self._chain)
+            and header.published_at - self._chain[0].published_at < HOUR
+            and self._log.bounds()[0] <= self._chain[0].start  # not so if the broker deleted it
+        )
+
+    def _retire(self) -> None:
+        if self._stock is None:  # once, and it finds the chunks that a crashed writer left too
+            manifests, live = take_stock(self._log)
+        else:
+            manifests, live = self._stock, _keys(self._stock)
+        kept = retained(manifests, self._keep)
+        # Reversed, "version/" sorts before "chunk/": no manifest outlasts its chunks.
+        if retired := sorted(live - _keys(kept), reverse=True):
+            self._log.append((key, None) for key in retired)
+        self._stock = kept
+
+
+def retained(manifests: list[WeightsManifest], keep: int) -> list[WeightsManifest]:
+    """Which of the versions stay, oldest first."""
+    fulls = [manifest for manifest in manifests if manifest.parent is None]
+    if len(fulls) < 2:
+        return manifests
+    hours = groupby(fulls[:-2], key=lambda manifest: manifest.published_at // HOUR)
+    hourly = [next(of_the_hour) for _, of_the_hour in hours]
+    return hourly[max(0, len(hourly) - keep) :] + manifests[manifests.index(fulls[-2]) :]
+
+
+def _keys(manifests: list[WeightsManifest]) -> set[bytes]:
+    chunks = {chunk_key(m.version, index) for m in manifests for index in range(m.chunks)}
+    return chunks | {manifest_key(manifest.version) for manifest in manifests}

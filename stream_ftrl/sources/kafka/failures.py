@@ -1,0 +1,113 @@
+"""Which of Kafka's errors pass by themselves, and the others in the user's terms."""
+
+from confluent_kafka import KafkaError
+
+from stream_ftrl.errors import StreamFtrlError, UnreachableError
+
+BAD_LOGIN = {KafkaError._AUTHENTICATION, KafkaError.SASL_AUTHENTICATION_FAILED}
+_PERMISSIONS = {
+    KafkaError.TOPIC_AUTHORIZATION_FAILED: "topic",
+    KafkaError.GROUP_AUTHORIZATION_FAILED: "group",
+    KafkaError.TRANSACTIONAL_ID_AUTHORIZATION_FAILED: "transactional id",
+    KafkaError.CLUSTER_AUTHORIZATION_FAILED: "cluster",
+}
+_NO_TOPIC = {KafkaError.UNKNOWN_TOPIC_OR_PART, KafkaError._UNKNOWN_TOPIC}
+_MOVING = {
+    *_NO_TOPIC,
+    KafkaError._UNKNOWN_PARTITION,
+    KafkaError.UNKNOWN_TOPIC_ID,
+    KafkaError.INCONSISTENT_TOPIC_ID,
+    106,  # FETCH_SESSION_TOPIC_ID_ERROR, for which librdkafka has no name
+}
+_UNACCEPTABLE = {
+    KafkaError.MSG_SIZE_TOO_LARGE,
+    KafkaError.RECORD_LIST_TOO_LARGE,
+    KafkaError.INVALID_RECORD,
+    KafkaError.INVALID_TRANSACTION_TIMEOUT,
+}
+_CONNECTION_LOST = {
+    KafkaError._TRANSPORT,
+    KafkaError._SSL,  # a broker that goes down in mid-handshake
+    KafkaError._ALL_BROKERS_DOWN,
+    KafkaError._RESOLVE,
+    KafkaError._TIMED_OUT,
+    KafkaError._TIMED_OUT_QUEUE,
+    KafkaError._MSG_TIMED_OUT,
+    KafkaError._PURGE_QUEUE,
+    KafkaError._PURGE_INFLIGHT,
+    # With all brokers down, librdkafka drops what it knew of them, and the requests under way.
+    KafkaError._DESTROY,
+    KafkaError._DESTROY_BROKER,
+    KafkaError._UNKNOWN_BROKER,
+    KafkaError._NODE_UPDATE,
+    KafkaError._OUTDATED,
+    KafkaError._PARTIAL,
+    KafkaError._RETRY,
+    KafkaError._WAIT_CACHE,
+    KafkaError._WAIT_COORD,
+}
+# `KafkaError.retriable` is set by transactional calls alone. A test holds this to Kafka's own list.
+_BROKER_NOT_READY = {
+    KafkaError.UNKNOWN,  # what a broker that has just thawed can answer
+    KafkaError.REQUEST_TIMED_OUT,
+    KafkaError.NETWORK_EXCEPTION,
+    KafkaError.BROKER_NOT_AVAILABLE,
+    KafkaError.REPLICA_NOT_AVAILABLE,
+    KafkaError.LISTENER_NOT_FOUND,
+    KafkaError.KAFKA_STORAGE_ERROR,
+    KafkaError.THROTTLING_QUOTA_EXCEEDED,
+    KafkaError.NOT_CONTROLLER,
+    KafkaError.LEADER_NOT_AVAILABLE,
+    KafkaError.NOT_LEADER_FOR_PARTITION,
+    KafkaError.FENCED_LEADER_EPOCH,
+    KafkaError.UNKNOWN_LEADER_EPOCH,
+    KafkaError.OFFSET_NOT_AVAILABLE,
+    KafkaError.NOT_ENOUGH_REPLICAS,
+    KafkaError.NOT_ENOUGH_REPLICAS_AFTER_APPEND,
+    KafkaError.NOT_COORDINATOR,
+    KafkaError.COORDINATOR_NOT_AVAILABLE,
+    KafkaError.COORDINATOR_LOAD_IN_PROGRESS,
+    KafkaError.CONCURRENT_TRANSACTIONS,
+    KafkaError.UNSTABLE_OFFSET_COMMIT,
+    KafkaError.FETCH_SESSION_ID_NOT_FOUND,
+    KafkaError.INVALID_FETCH_SESSION_EPOCH,
+}
+_OUTAGE = _CONNECTION_LOST | _BROKER_NOT_READY
+
+
+def is_outage(error: KafkaError) -> bool:
+    """Whether the error can pass by itself, once the brokers are back."""
+    return error.code() in _OUTAGE or error.retriable()
+
+
+def is_refusal(error: KafkaError) -> bool:
+    """Whether asking again would get the same answer."""
+    return error.code() in {*BAD_LOGIN, *_PERMISSIONS, *_UNACCEPTABLE}
+
+
+def is_moving(error: KafkaError) -> bool:
+    """A broker that has just started, or a client with old metadata, denies partitions briefly."""
+    return error.code() in _MOVING
+
+
+def is_passing(error: KafkaError) -> bool:
+    """Whether a reader of chosen partitions, which needs no group, can simply read on."""
+    no_group = error.code() == KafkaError.GROUP_AUTHORIZATION_FAILED
+    return no_group or is_outage(error) or is_moving(error)
+
+
+def explain(error: KafkaError, resource: str | None = None, needs: str = "") -> StreamFtrlError:
+    """The error to raise. `resource` names the topic or id in use, and `needs` its ACLs."""
+    code = error.code()
+    if code in BAD_LOGIN:
+        return StreamFtrlError(
+            f"Kafka refused the login: {error.str()}. "
+            "Check sasl.username, sasl.password and sasl.mechanism under `kafka`."
+        )
+    if kind := _PERMISSIONS.get(code):
+        denied = f"Kafka denies permission on the {kind} {resource or 'in use'}"
+        return StreamFtrlError(f"{denied}: it needs {needs or 'an ACL'} for this user.")
+    if code in _NO_TOPIC:
+        return StreamFtrlError(f"the topic {resource} does not exist.")
+    message = f"Kafka failed{f' on {resource}' if resource else ''}: {error.str()}"
+    return UnreachableError(message) if is_outage(error) else StreamFtrlError(message)

@@ -1,0 +1,128 @@
+"""One partition of a topic, read as a snapshot log. Reading joins no group and fences nobody."""
+
+import threading
+import time
+from collections.abc import Iterator
+from typing import Self
+
+from confluent_kafka import KafkaError, KafkaException, TopicPartition
+
+from stream_ftrl.batches import Entry
+from stream_ftrl.errors import UnreachableError
+from stream_ftrl.sources.kafka.client import Properties, consumer
+from stream_ftrl.sources.kafka.failures import explain, is_moving, is_outage, is_passing
+
+CALL_SECONDS = 2.0  # no call blocks for longer, so that `close` is heard
+
+
+class TopicLog:
+    """Thread-safe. Raises `UnreachableError` after `patience` seconds with no answer."""
+
+    def __init__(
+        self, properties: Properties, topic: str, timeout: float = 30.0, partition: int = 0
+    ) -> None:
+        self.topic, self._partition = topic, partition
+        self._timeout = timeout
+        self._consumer = consumer(
+            {"group.id": f"stream-ftrl.{topic}", **properties},
+            enable_partition_eof=True,
+            auto_offset_reset="earliest",
+            # Reads are short and jump about, so little is fetched ahead.
+            fetch_wait_max_ms=10,
+            fetch_error_backoff_ms=50,
+            queued_max_messages_kbytes=8192,
+        )
+        self._lock = threading.Lock()
+        self._closed = threading.Event()
+        self._position: int | None = None
+        self._end = 0
+
+    def bounds(self) -> tuple[int, int]:
+        started = time.monotonic()
+        missing_since = None
+        while True:
+            with self._lock:
+                self._check_patience(started)
+                try:
+                    first, self._end = self._watermarks()
+                    return first, self._end
+                except KafkaException as failure:
+                    error = failure.args[0]
+            if is_moving(error):
+                missing_since = missing_since or time.monotonic()
+                if time.monotonic() - missing_since > min(self._timeout / 10, 30.0):
+                    raise explain(KafkaError(KafkaError.UNKNOWN_TOPIC_OR_PART), self.topic)
+            elif not is_outage(error):
+                raise explain(error, self.topic, "Describe and Read")
+            self._closed.wait(0.1)
+
+    def read(self, start: int, stop: int) -> Iterator[Entry]:
+        if stop > self._end:
+            stop = min(stop, self.bounds()[1])
+        position = max(start, 0)
+        try:
+            while position < stop:
+                entry, position = self._next(position)
+                if entry and entry.offset < stop:
+                    yield entry
+        finally:
+            self._rest()
+
+    def close(self) -> None:
+        """Calls that other threads are waiting in raise `UnreachableError`."""
+        if not self._closed.is_set():
+            self._closed.set()
+            with self._lock:
+                self._position = None
+                self._consumer.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _watermarks(self) -> tuple[int, int]:
+        if self._position is None:
+            self._consumer.poll(0)  # hands librdkafka's log lines on
+        partition = TopicPartition(self.topic, self._partition)
+        marks = self._consumer.get_watermark_offsets(partition, timeout=CALL_SECONDS)
+        if marks is None:
+            raise KafkaException(KafkaError(KafkaError._TIMED_OUT))
+        return marks
+
+    def _next(self, position: int) -> tuple[Entry | None, int]:
+        """The first entry from `position` on, or None at the log's end, and where to go on."""
+        started = time.monotonic()
+        while True:
+            with self._lock:
+                self._check_patience(started)
+                if self._position != position:
+                    self._consumer.assign([TopicPartition(self.topic, self._partition, position)])
+                    self._position = position
+                message = self._consumer.poll(0.2)
+                if message is None:
+                    continue
+                error, offset = message.error(), message.offset() or 0
+                if error is None:
+                    self._position = offset + 1
+                    entry = Entry(offset, message.key() or b"", message.value())
+                    return entry if offset >= position else None, offset + 1
+                # Only this event steps over the markers and aborted records that a log can end in.
+                if error.code() == KafkaError._PARTITION_EOF:
+                    self._position = offset
+                    return None, offset
+                if not is_passing(error):
+                    raise explain(error, self.topic, "Read")
+
+    def _rest(self) -> None:
+        with self._lock:
+            if self._position is not None:
+                self._position = None
+                self._consumer.unassign()
+
+    def _check_patience(self, started: float) -> None:
+        if self._closed.is_set():
+            raise UnreachableError(f"stopped while waiting for the topic {self.topic}.")
+        if time.monotonic() - started > self._timeout:
+            raise UnreachableError(f"Kafka gave no answer on {self.topic} in {self._timeout:g}s.")

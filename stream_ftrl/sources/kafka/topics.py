@@ -1,0 +1,269 @@
+"""Finding topics, and making those that this program writes."""
+
+import logging
+import time
+from collections.abc import Mapping
+from functools import cached_property
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+from confluent_kafka import (
+    IsolationLevel,
+    KafkaError,
+    KafkaException,
+    TopicCollection,
+    TopicPartition,
+)
+from confluent_kafka.admin import ClusterMetadata, ConfigResource, OffsetSpec, ResourceType
+from confluent_kafka.cimpl import NewPartitions, NewTopic
+
+from stream_ftrl.batches import NO_TIMESTAMP, Ints
+from stream_ftrl.errors import StreamFtrlError, UnreachableError
+from stream_ftrl.sources.kafka.client import Properties, admin, connect
+from stream_ftrl.sources.kafka.failures import explain, is_moving, is_outage
+from stream_ftrl.sources.kafka.source import TopicSource, partition_at, slot_of
+
+log = logging.getLogger(__name__)
+
+COMPACTED = {
+    "cleanup.policy": "compact",
+    # The segment being written is never compacted, so it has to be closed now and then.
+    "segment.bytes": str(128 * 2**20),
+    "segment.ms": str(3_600_000),
+    "min.cleanable.dirty.ratio": "0.2",
+    "max.message.bytes": str(2**20),
+}
+"""Settings of a snapshot topic: records go when the writer retires them, and never by age."""
+_SETTING_REFUSED = (KafkaError.POLICY_VIOLATION, KafkaError.INVALID_CONFIG)  # by managed Kafka
+
+
+def expiring(retention: int) -> dict[str, str]:
+    """Settings of a topic that copies events. Only segments that are closed can expire."""
+    return {"retention.ms": str(retention), "segment.ms": str(min(retention, 3_600_000))}
+
+
+class Cluster:
+    def __init__(self, properties: Properties, timeout: float = 15.0) -> None:
+        self.properties, self.timeout = properties, timeout
+        self.client = admin(properties)
+
+    @classmethod
+    def connect(cls, properties: Properties) -> Self:
+        connect(properties)
+        return cls(properties)
+
+    def partition_count(self, name: str) -> int:
+        """0 if there is no such topic."""
+        topic = self._metadata(name).topics[name]
+        if topic.error is None:
+            return len(topic.partitions)
+        if topic.error.code() in (
+            KafkaError.UNKNOWN_TOPIC_OR_PART,
+            KafkaError.LEADER_NOT_AVAILABLE,
+        ):
+            return 0
+        raise explain(topic.error, name, "Describe")
+
+    def topic_id(self, name: str) -> str | None:
+        """What tells a topic from an earlier one of its name. None where brokers give no ids."""
+        if self._is_built_in:
+            return None
+        try:
+            answers = self.client.describe_topics(
+                TopicCollection([name]), request_timeout=self.timeout
+            )
+            uuid = answers[name].result().topic_id
+        except KafkaException as failure:
+            raise explain(failure.args[0], name, "Describe") from None
+        given = uuid.get_most_significant_bits() or uuid.get_least_significant_bits()
+        return str(uuid) if given else None
+
+    def config(self, name: str) -> dict[str, str]:
+        """The topic's settings. Empty if they cannot be had."""
+        if self._is_built_in:
+            return {}
+        resource = ConfigResource(ResourceType.TOPIC, name)
+        try:
+            answers = self.client.describe_configs([resource], request_timeout=self.timeout)
+            return {key: entry.value for key, entry in answers[resource].result().items()}
+        except KafkaException:
+            return {}
+
+    def ensure_topic(
+        self, name: str, partitions: int = 1, config: Mapping[str, str] = COMPACTED
+    ) -> int:
+        """Make the topic unless it exists, and return its number of partitions."""
+        if found := self.partition_count(name):
+            if config is COMPACTED:
+                self._warn_unless_compacted(name)
+            return found
+        if self._is_built_in:  # it makes a topic only when one is asked about
+            admin(self.properties, allow_auto_create_topics=True).list_topics(name, self.timeout)
+        else:
+            self._create(name, partitions, config)
+        return self._await_partitions(name, 1)
+
+    def grow_topic(self, name: str, partitions: int) -> None:
+        try:
+            wanted = [NewPartitions(name, partitions)]
+            self.client.create_partitions(wanted, request_timeout=self.timeout)[name].result()
+        except KafkaException as failure:
+            if failure.args[0].code() != KafkaError.INVALID_PARTITIONS:  # it has been grown already
+                raise StreamFtrlError(
+                    f"the topic {name} needs {partitions} partitions, and cannot be given them "
+                    f"({failure.args[0].str()})."
+                ) from None
+        self._await_partitions(name, partitions)
+
+    @cached_property
+    def _is_built_in(self) -> bool:
+        """librdkafka's own cluster lets most admin requests time out."""
+        return str(self._metadata(None).cluster_id).startswith("mockCluster")
+
+    def _metadata(self, name: str | None) -> ClusterMetadata:
+        self.client.poll(0)  # hands librdkafka's log lines on
+        try:
+            return self.client.list_topics(name, timeout=self.timeout)
+        except KafkaException as failure:
+            raise explain(failure.args[0], name) from None
+
+    def _await_partitions(self, name: str, least: int) -> int:
+        deadline = time.monotonic() + self.timeout
+        while (found := self.partition_count(name)) < least:
+            if time.monotonic() > deadline:
+                raise UnreachableError(f"the topic {name} was created, but no broker serves it.")
+            time.sleep(0.05)
+        return found
+
+    def _create(self, name: str, partitions: int, config: Mapping[str, str]) -> None:
+        topic = NewTopic(name, partitions, config=dict(config))
+        try:
+            self.client.create_topics([topic], request_timeout=self.timeout)[name].result()
+        except KafkaException as failure:
+            error = failure.args[0]
+            policy = {key: config[key] for key in config if key == "cleanup.policy"}
+            if error.code() in _SETTING_REFUSED and config != policy:
+                left_out = ", ".join(key for key in config if key not in policy)
+                log.warning("making %s without %s: %s", name, left_out, error.str())
+                self._create(name, partitions, policy)
+            elif error.code() != KafkaError.TOPIC_ALREADY_EXISTS:
+                wanted = "".join(f", {key}={value}" for key, value in config.items())
+                raise StreamFtrlError(
+                    f"the topic {name} does not exist and cannot be created ({error.str()}). "
+                    f"Give this user the Create permission, or make it with partitions={partitions}"
+                    f"{wanted}."
+                ) from None
+
+    def _warn_unless_compacted(self, name: str) -> None:
+        config = self.config(name)
+        if not (config or self._is_built_in):
+            log.warning(
+                "cannot tell whether %s is compacted: this user lacks DescribeConfigs", name
+            )
+        policy = config.get("cleanup.policy", "compact")
+        expires = (config.get("retention.ms"), config.get("retention.bytes")) != ("-1", "-1")
+        if "delete" in policy and expires:
+            harm = "retention can delete the only snapshot"
+        elif "compact" not in policy:
+            harm = "it grows without end"
+        else:
+            return
+        log.warning(
+            "%s has cleanup.policy=%s, so %s. Set cleanup.policy=compact.", name, policy, harm
+        )
+
+
+# MERGED: What the brokers say of a topic: its offsets, their times, its id and its retention.
+
+
+class MissingTopicError(StreamFtrlError):
+    pass
+
+
+class TopicOffsets(NamedTuple):
+    """Offsets, one for each slot. Those of a slot that has no partition are 0."""
+
+    topic: str
+    id: str | None
+    firsts: Ints
+    ends: Ints
+    slots: Ints
+    """Those that have a partition."""
+
+
+class InputTopics(Cluster):
+    def source(self, topic: str, partitions: int, keys: bool, bounded: bool) -> TopicSource:
+        return TopicSource(self.properties, topic, partitions, keys, bounded)
+
+    def extent(self, topic: str, stable: bool = False) -> TopicOffsets:
+        """Stable ends stop at open transactions. The others are the high watermarks."""
+        found: list[int] = []
+        for name in topic.split(","):
+            if not (count := self.partition_count(name)):
+                raise MissingTopicError(
+                    str(explain(KafkaError(KafkaError.UNKNOWN_TOPIC_OR_PART), name))
+                )
+            found += (slot_of(topic, name, number) for number in range(count))
+        slots, ids = np.sort(found), list(map(self.topic_id, topic.split(",")))
+        firsts, _ = self._look_up(topic, slots, OffsetSpec.earliest())  # type: ignore[no-untyped-call]
+        ends, _ = self._look_up(topic, slots, OffsetSpec.latest(), stable)  # type: ignore[no-untyped-call]
+        known = ",".join(filter(None, ids)) or None
+        return TopicOffsets(topic, known, firsts.clip(0), ends.clip(0), slots)
+
+    def offsets_at(self, extent: TopicOffsets, since: int) -> Ints:
+        """Each partition's first record with a timestamp from `since` on, or else its end."""
+        spec = OffsetSpec.for_timestamp(max(since, 0))
+        offsets, _ = self._look_up(extent.topic, extent.slots, spec)
+        return np.where(offsets < 0, extent.ends, np.minimum(offsets, extent.ends))
+
+    def oldest_times(self, extent: TopicOffsets) -> Ints:
+        """The timestamp of each partition's first record, or NO_TIMESTAMP if it is empty."""
+        offsets, times = self._look_up(extent.topic, extent.slots, OffsetSpec.for_timestamp(0))
+        return np.where(offsets < 0, NO_TIMESTAMP, times)
+
+    def newest_time(self, extent: TopicOffsets) -> int:
+        """The highest timestamp, or NO_TIMESTAMP. It is found by bisection, since asking for it
+        needs ListOffsets v7, without which some brokers answer with the oldest."""
+        found, beyond = NO_TIMESTAMP, 2**44
+        while beyond - found > 1:
+            middle = (found + beyond) // 2
+            spec = OffsetSpec.for_timestamp(middle)
+            offsets, times = self._look_up(extent.topic, extent.slots, spec)
+            if len(later := times[(offsets >= 0) & (times >= middle)]):
+                found = int(later.max())
+            else:
+                beyond = middle
+        return found
+
+    def retention(self, topic: str) -> int | None:
+        """Milliseconds for which records stay. None if they stay for ever, or we may not know."""
+        limits = [
+            int(config.get("retention.ms", -1))
+            for config in map(self.config, topic.split(","))
+            if "delete" in config.get("cleanup.policy", "delete")
+        ]
+        return min((limit for limit in limits if limit >= 0), default=None)
+
+    def _look_up(
+        self, topic: str, slots: Ints, spec: Any, stable: bool = False
+    ) -> tuple[Ints, Ints]:
+        wanted = dict.fromkeys((TopicPartition(*partition_at(topic, slot)) for slot in slots), spec)
+        level = IsolationLevel.READ_COMMITTED if stable else IsolationLevel.READ_UNCOMMITTED
+        deadline = time.monotonic() + self.timeout
+        while True:
+            try:
+                answers = self.client.list_offsets(
+                    wanted, isolation_level=level, request_timeout=self.timeout
+                )
+                found = [answers[partition].result() for partition in wanted]
+                offsets, times = np.full((2, slots[-1] + 1), -1)
+                offsets[slots], times[slots] = zip(
+                    *((f.offset, f.timestamp) for f in found), strict=True
+                )
+                return offsets, times
+            except KafkaException as failure:
+                error = failure.args[0]
+            if not (is_moving(error) or is_outage(error)) or time.monotonic() > deadline:
+                raise explain(error, topic, "Describe")
+            time.sleep(0.1)
+            list(map(self.partition_count, topic.split(",")))  # renews the client's metadata

@@ -1,0 +1,103 @@
+"""Asks the brokers about the input topics, about once a second, from a thread of its own."""
+
+import logging
+import threading
+import time
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, TypeAlias
+
+from stream_ftrl.config.times import wall_time
+from stream_ftrl.errors import GapError, StreamFtrlError
+from stream_ftrl.sources.kafka.client import Properties
+from stream_ftrl.sources.kafka.topics import InputTopics, MissingTopicError, TopicOffsets
+
+log = logging.getLogger(__name__)
+
+BREAK_SECONDS = 3.0  # a longer gap between answers: a broker, or this process, stood still
+_MISSING_SECONDS = 20.0  # a broker that has just started denies its topics for a moment
+_RETENTION_SECONDS = 300.0
+
+
+class TopicsProbe(NamedTuple):
+    asked_at: int
+    """Wall time. It is noted before asking, so the ends hold all that was written by then."""
+    epoch: int
+    """Equal for two probes only if Kafka kept answering between them."""
+    extents: list[TopicOffsets]
+    retention: int | None
+    """The shortest of the topics', in milliseconds."""
+
+
+class TopicWatch:
+    def __init__(
+        self, properties: Properties, topics: Sequence[tuple[str, str | None]], idle_timeout: int
+    ) -> None:
+        self._cluster, self._topics = InputTopics(properties, BREAK_SECONDS), topics
+        self._period = min(1.0, idle_timeout / 2000)
+        self._probe: TopicsProbe | None = None
+        self._failure: Exception | None = None
+        self._answered_at = time.monotonic()
+        self._closed = threading.Event()
+        self._thread = threading.Thread(target=self._run, name="watch", daemon=True)
+        self._thread.start()
+
+    @property
+    def connected(self) -> bool:
+        return time.monotonic() - self._answered_at < 2 * BREAK_SECONDS
+
+    def latest(self) -> TopicsProbe | None:
+        """Raises `GapError` if a topic is no longer the one that it was."""
+        if self._failure:
+            raise self._failure
+        return self._probe
+
+    def close(self) -> None:
+        self._closed.set()
+        self._thread.join()
+
+    def _run(self) -> None:
+        try:
+            self._watch()
+        except Exception as failure:
+            self._failure = failure
+
+    def _watch(self) -> None:
+        epoch, failing, missing_since = 0, False, None
+        limits: list[int | None] = []
+        limits_at = -_RETENTION_SECONDS + time.monotonic()
+        while not self._closed.is_set():
+            asked_at = wall_time()
+            try:
+                extents = [self._look_again(*topic) for topic in self._topics]
+            except GapError:
+                raise
+            except StreamFtrlError as error:
+                missing = isinstance(error, MissingTopicError)
+                missing_since = (missing_since or time.monotonic()) if missing else None
+                if missing_since and time.monotonic() - missing_since > _MISSING_SECONDS:
+                    raise GapError(f"{str(error).rstrip('.')} any more") from None
+                if not failing:
+                    log.warning("waiting for Kafka: %s", error)
+                failing = True
+            else:
+                now = time.monotonic()
+                if failing:
+                    log.info("Kafka answers again")
+                epoch += failing or now - self._answered_at > BREAK_SECONDS
+                failing, missing_since, self._answered_at = False, None, now
+                if now - limits_at >= _RETENTION_SECONDS:
+                    limits = [self._cluster.retention(each.topic) for each in extents]
+                    limits_at = now
+                shortest = min((limit for limit in limits if limit is not None), default=None)
+                self._probe = TopicsProbe(asked_at, epoch, extents, shortest)
+            self._closed.wait(self._period)
+
+    def _look_again(self, topic: str, first_id: str | None) -> TopicOffsets:
+        now = self._cluster.extent(topic)
+        if now.id and first_id and now.id != first_id:
+            raise GapError(f"the topic {topic} was deleted and made again")
+        return now
+
+
+Watch: TypeAlias = Callable[[Sequence[tuple[str, str | None]], int], TopicWatch]
+"""Starts watching topics, given by name and id, for a join with this idle timeout."""

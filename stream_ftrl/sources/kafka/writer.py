@@ -1,0 +1,279 @@
+"""The one writer of a model's topics.
+
+Every append is a transaction under the id `stream-ftrl.NAME`, and starting a producer with that id
+fences the one before. But Kafka also reports a transaction that merely timed out as fenced, and a
+writer that started a new producer in answer would fence its successor. So a writer first leaves a
+*claim*, a random token in the offset metadata of the group `stream-ftrl.NAME.writer`, and only then
+starts its producer. After any failure it looks at the claim before it starts another producer, and
+again before it writes: under another's claim it stops for good. Should an old writer slip in a
+start between the two looks, it writes nothing, and the new one recovers as from a timeout.
+"""
+
+import logging
+import math
+import secrets
+import socket
+import threading
+import time
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from typing import Self, TypeVar
+
+from confluent_kafka import KafkaError, KafkaException, Message, Producer, TopicPartition
+
+from stream_ftrl.errors import FencedError, StreamFtrlError, UnreachableError
+from stream_ftrl.sources.kafka.client import Properties, consumer, producer
+from stream_ftrl.sources.kafka.failures import explain, is_moving, is_outage, is_refusal
+from stream_ftrl.sources.kafka.log import CALL_SECONDS, TopicLog
+from stream_ftrl.sources.kafka.topics import Cluster
+
+log = logging.getLogger(__name__)
+_Result = TypeVar("_Result")
+_Pairs = list[tuple[bytes, bytes | None]]
+
+_MISSING_SECONDS = 5.0
+_DEFAULTS = {"compression.type": "lz4", "linger.ms": 1, "retry.backoff.ms": 20}
+
+
+class Writer:
+    """Takes over `name` when it is made. Thread-safe, and waits for as long as Kafka is away.
+
+    `topic` is the model's checkpoints topic, on which the claim is kept.
+    """
+
+    def __init__(
+        self, properties: Properties, name: str, topic: str | None = None, *others: str
+    ) -> None:
+        self._properties, self._cluster = properties, Cluster(properties, CALL_SECONDS * 5)
+        self._topic_ids: dict[str, str | None] = {}
+        self._name = name
+        self._id = f"stream-ftrl.{name}"
+        self._topic = topic or f"{name}.checkpoints"
+        self._token = f"{socket.gethostname()}/{secrets.token_hex(6)}"
+        self._logs: dict[str, _WrittenLog] = {}
+        self._producer: Producer | None = None
+        self._closed = threading.Event()
+        self._door, self._turn, self._claims_lock = (threading.Lock() for _ in range(3))
+        self._claims = consumer(properties, group_id=f"{self._id}.writer")
+        try:
+            self.log(self._topic)
+            self._ask_group(self._read_claim)  # names a missing ACL, where a commit would wait
+            self._rehearse([self._topic, *others])
+            self._claim()
+            self._transact(self._topic, [])
+        except BaseException:
+            self.close()
+            raise
+
+    def log(self, topic: str) -> "_WrittenLog":
+        """The topic's log. A missing topic is created."""
+        if topic not in self._logs:
+            if not self._cluster.partition_count(topic):
+                self._cluster.ensure_topic(topic)
+            self._topic_ids[topic] = self._cluster.topic_id(topic)
+            self._logs[topic] = _WrittenLog(self._properties, topic, self._transact)
+        return self._logs[topic]
+
+    def replaced(self) -> list[str]:
+        """The topics that were deleted, and perhaps made again, since their logs were opened."""
+        try:
+            return [
+                topic
+                for topic, known in self._topic_ids.items()
+                if self._is_gone(topic) or self._cluster.topic_id(topic) != known
+            ]
+        except UnreachableError:
+            return []
+
+    def reopen(self, topics: Iterable[str]) -> None:
+        """Forget all about these topics, and make those that are gone."""
+        with self._turn:
+            self._drop_producer()
+        for topic in topics:
+            self._logs.pop(topic).close()
+            self.log(topic)
+
+    def verify(self) -> None:
+        """Raise `FencedError` if a newer writer has taken over. It costs one request."""
+        holder = self._ask_group(self._read_claim)
+        if not holder:
+            self._claim()  # Kafka forgets a group's offsets after a week
+        elif holder != self._token:
+            raise FencedError(
+                f"a newer instance ({holder!r}) has taken over the model {self._name}, so this one "
+                "is fenced and stops. Run one instance for each name."
+            )
+
+    def close(self) -> None:
+        """Calls that other threads are waiting in raise `UnreachableError`."""
+        if self._closed.is_set():
+            return
+        self._closed.set()
+        for written in self._logs.values():
+            written.close()
+        with self._turn, self._claims_lock:
+            self._drop_producer()
+            self._claims.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _is_gone(self, topic: str) -> bool:
+        """A broker that has just started denies its topics for a moment."""
+        deadline = time.monotonic() + _MISSING_SECONDS
+        while not self._cluster.partition_count(topic):
+            if time.monotonic() > deadline or self._closed.wait(0.2):
+                return True
+        return False
+
+    def _rehearse(self, topics: list[str]) -> None:
+        """Try the permissions under another id, in a transaction that is aborted."""
+        trial = producer({**_DEFAULTS, **self._properties}, transactional_id=f"{self._id}.check")
+        errors: list[KafkaError | None] = []
+        try:
+            self._persist(trial.init_transactions)
+            trial.begin_transaction()
+            for topic in topics:
+                trial.produce(topic, None, b"check", 0, on_delivery=lambda e, _: errors.append(e))
+            trial.flush(5 * CALL_SECONDS)
+            self._persist(trial.abort_transaction)
+        except KafkaException as failure:
+            errors.append(failure.args[0])
+        for error in filter(is_refusal, filter(None, errors)):
+            on_id = error.code() == KafkaError.TRANSACTIONAL_ID_AUTHORIZATION_FAILED
+            resource = f"{self._id} (prefixed)" if on_id else " or ".join(topics)
+            raise explain(error, resource, "Describe and Write")
+
+    def _transact(self, topic: str, entries: _Pairs) -> list[int]:
+        # A waiting thread holds the door, so one that appends in a loop cannot overtake it.
+        with self._door:
+            self._turn.acquire()
+        try:
+            while True:
+                self._check_open()
+                try:
+                    if self._producer is None:
+                        self._producer = self._start_producer()
+                    return self._commit(self._producer, topic, entries) if entries else []
+                except KafkaException as failure:
+                    self._recover(failure.args[0], topic)
+        finally:
+            self._turn.release()
+
+    def _start_producer(self) -> Producer:
+        self.verify()
+        started = producer({**_DEFAULTS, **self._properties}, transactional_id=self._id)
+        self._persist(started.init_transactions)
+        self.verify()
+        return started
+
+    def _commit(self, client: Producer, topic: str, entries: _Pairs) -> list[int]:
+        offsets: list[int] = []
+        errors: list[KafkaError] = []
+
+        def delivered(error: KafkaError | None, message: Message) -> None:
+            if error:
+                errors.append(error)
+            offsets.append(message.offset() or 0)
+
+        client.begin_transaction()
+        for key, value in entries:
+            while True:
+                try:
+                    client.produce(topic, value, key, partition=0, on_delivery=delivered)
+                    break
+                except BufferError:
+                    self._check_open()
+                    client.poll(0.05)
+        while client.flush(0.2):
+            self._check_open()
+        if errors:
+            raise KafkaException(next((e for e in errors if not is_outage(e)), errors[0]))
+        if min(offsets) < 0:  # a batch that was sent twice is acknowledged without its offset
+            raise KafkaException(KafkaError(KafkaError._INCONSISTENT))
+        self._persist(client.commit_transaction)
+        return sorted(offsets)
+
+    def _recover(self, error: KafkaError, topic: str) -> None:
+        self._drop_producer()
+        self.verify()
+        if error.code() == KafkaError.TRANSACTIONAL_ID_AUTHORIZATION_FAILED:
+            raise explain(error, self._id, "Describe and Write") from None
+        if is_refusal(error) or is_moving(error):  # by now, a topic that is denied is gone
+            raise explain(error, topic, "Write") from None
+        log.warning("a write to %s failed and is tried again: %s", topic, error.str())
+        self._closed.wait(0.5)
+
+    def _drop_producer(self) -> None:
+        if self._producer is not None:
+            with suppress(KafkaException):  # a fatal error that it has reported already
+                self._producer.purge(blocking=False)
+                self._producer.poll(0)
+            self._producer = None
+
+    def _claim(self) -> None:
+        claim = TopicPartition(self._topic, 0, 0, self._token)
+        self._ask_group(lambda: self._claims.commit(offsets=[claim], asynchronous=False))
+
+    def _read_claim(self) -> str | None:
+        notice = self._claims.poll(0)
+        if notice is not None and (error := notice.error()) and is_refusal(error):
+            raise KafkaException(error)
+        [claim] = self._claims.committed([TopicPartition(self._topic, 0)], CALL_SECONDS)
+        if claim.error:
+            raise KafkaException(claim.error)
+        return claim.metadata
+
+    def _ask_group(self, call: Callable[[], _Result]) -> _Result:
+        try:
+            with self._claims_lock:
+                return self._persist(lambda _: call())
+        except KafkaException as failure:
+            error = failure.args[0]
+            on_group = error.code() == KafkaError.GROUP_AUTHORIZATION_FAILED
+            resource = f"{self._id}.writer" if on_group else self._topic
+            raise explain(error, resource, "Read") from None
+
+    def _persist(self, call: Callable[[float], _Result]) -> _Result:
+        """Repeat a call, which takes a timeout, until Kafka answers it."""
+        while True:
+            self._check_open()
+            try:
+                return call(CALL_SECONDS)
+            except KafkaException as failure:
+                error = failure.args[0]
+                if error.fatal() or error.txn_requires_abort() or not is_outage(error):
+                    raise
+            self._closed.wait(0.05)
+
+    def _check_open(self) -> None:
+        if self._closed.is_set():
+            raise UnreachableError(f"stopped while waiting to write the model {self._name}.")
+
+
+class _WrittenLog(TopicLog):
+    def __init__(
+        self, properties: Properties, topic: str, transact: Callable[[str, _Pairs], list[int]]
+    ) -> None:
+        super().__init__(properties, topic, timeout=math.inf)
+        self._transact = transact
+        self._written = -1
+
+    def append(self, entries: Iterable[tuple[bytes, bytes | None]]) -> list[int]:
+        offsets = self._transact(self.topic, list(entries))
+        if offsets and offsets[0] <= self._written:
+            raise StreamFtrlError(f"the topic {self.topic} has lost what was written to it.")
+        self._written = max([self._written, *offsets])
+        return offsets
+
+    def bounds(self) -> tuple[int, int]:
+        # A commit returns a moment before its marker lets readers see the entries.
+        written, tries = self._written, 0
+        while (bounds := super().bounds())[1] <= written:
+            if (tries := tries + 1) > 2000:  # not the time: a broker may stand still for any time
+                raise StreamFtrlError(f"the topic {self.topic} has lost what was written to it.")
+            time.sleep(0.005)
+        return bounds

@@ -1,0 +1,1 @@
+"""Turns Avro and Protobuf records into JSON. Optional."""

@@ -1,0 +1,209 @@
+"""The kernel that turns Avro into JSON. It runs a schema's nodes as a program."""
+
+from typing import Any
+
+import numpy as np
+
+from stream_ftrl.batches import Blobs, Bytes, Ints
+from stream_ftrl.events.parse_errors import MAX_RECORD_BYTES
+from stream_ftrl.kernels import byte, inline, kernel, subroutine, word
+from stream_ftrl.sources.schemas.nodes import (
+    BROKEN,
+    MAX_NESTING,
+    NO_SCHEMA,
+    ROOM,
+    TOO_DEEP,
+    TOO_LARGE,
+    Nodes,
+    forget_keys,
+    note_key,
+    settle,
+    write_literal,
+)
+from stream_ftrl.sources.schemas.values import (
+    DAY,
+    FIRST_DAY,
+    HEX,
+    LAST_DAY,
+    MINUS,
+    QUOTE,
+    ZERO,
+    close,
+    letters,
+    put,
+    read_varint,
+    unzigzag,
+    write_base64,
+    write_boolean,
+    write_date,
+    write_decimal,
+    write_float,
+    write_integer,
+    write_moment,
+    write_period,
+    write_text,
+    write_time,
+)
+
+STRING, KEY, JUMP, RETURN, CALL, OPEN, ITEM, UNION, ENUM = range(9)
+"""CALL and RETURN enter and leave a record. OPEN starts an array or map, and ITEM goes on to its
+next item, or else to `target`. UNION and ENUM choose one of `count` nodes from `target` on."""
+LONG, DATE, TIME, TIMESTAMP, LOCAL_TIMESTAMP = range(9, 14)
+"""A time has `count` units in a second."""
+BOOLEAN, FLOAT, BYTES, UUID, DECIMAL, DURATION = range(14, 20)
+"""These take `count` bytes, or are SIZED by the record. A decimal's scale is its `target`."""
+SIZED = -1
+_MOST_DAYS = 999_999_999
+_URN = letters(b"urn:uuid:")
+
+
+@kernel
+def transcode(
+    values: Blobs,
+    bodies: Ints,
+    entries: Ints,
+    table: tuple[Nodes, Bytes],
+    room: Any,
+    out: Bytes,
+    bounds: Ints,
+    parse_errors: Bytes,
+    done: int,
+) -> int:
+    """Go on after `done` records, for as long as `out` has room. Returns how many are done."""
+    data, starts, ends = values
+    for row in range(done, len(starts)):
+        size, result = bounds[row], BROKEN if entries[row] == NO_SCHEMA else 0
+        if size + max(ROOM, ends[row] - starts[row]) > len(out):
+            return row
+        if entries[row] >= 0:
+            result = _run(data, bodies[row], ends[row], entries[row], table, room, out, size)
+        bounds[row + 1] = settle(data, starts[row], ends[row], out, size, result)
+        parse_errors[row] = max(-result, 0)
+    return len(starts)
+
+
+@inline
+def _run(
+    data: Bytes, at: int, end: int, place: int, table: Any, room: Any, out: Bytes, size: int
+) -> int:
+    """The stack holds where a record returns to, or a collection's number and its items left."""
+    (nodes, text), (stack, keys) = table, room
+    depth, opened, limit = 0, 0, size + MAX_RECORD_BYTES
+    forget_keys(keys)
+    while size <= limit:
+        node, place = nodes[np.uint64(place)], place + 1
+        kind, size = node.kind, write_literal(node, text, out, size)
+        if kind <= KEY:
+            length, at = _read_long(data, at, end)
+            if not 0 <= length <= end - at:
+                return BROKEN
+            start, size, at = size, write_text(data, at, at + length, out, size)[0], at + length
+            if kind == KEY:
+                note_key(keys, stack[depth - 1, 1], out, start, size)
+        elif kind == JUMP:
+            place = node.target
+        elif kind == RETURN:
+            if depth == 0:
+                return size
+            place, depth = stack[depth - 1, 0], depth - 1
+        elif kind <= OPEN:
+            if depth == MAX_NESTING:
+                return TOO_DEEP
+            if kind == CALL:
+                stack[depth, 0], place = place, node.target
+            else:
+                stack[depth, 0], stack[depth, 1], opened = 0, opened, opened + 1
+            depth += 1
+        elif kind == ITEM:
+            left = stack[depth - 1, 0]
+            if left == 0:
+                left, at = _read_long(data, at, end)
+                if left < 0:  # the block's size in bytes follows
+                    left, at = -left, _read_long(data, at, end)[1]
+                if at > end:
+                    return BROKEN
+            stack[depth - 1, 0] = left - 1
+            if left == 0:
+                size, place, depth = close(node.closer, out, size), node.target, depth - 1
+        elif kind <= LOCAL_TIMESTAMP:
+            value, at = _read_long(data, at, end)
+            if at > end or (kind <= ENUM and not 0 <= value < node.count):
+                return BROKEN
+            if kind == UNION:
+                place = nodes[node.target + value].target
+            elif kind == ENUM:
+                size = write_literal(nodes[node.target + value], text, out, size)
+            elif kind == LONG:
+                size = write_integer(value, out, size)
+            else:
+                size = _write_temporal(value, kind, node.count, out, size)
+        else:
+            length = node.count
+            if length == SIZED:
+                length, at = _read_long(data, at, end)
+            if not 0 <= length <= end - at:
+                return BROKEN
+            size, at = _write_bytes(data, at, at + length, node, out, size), at + length
+    return TOO_LARGE
+
+
+@inline
+def _read_long(data: Bytes, at: int, end: int) -> tuple[int, int]:
+    bits, at = read_varint(data, at, end)
+    return unzigzag(bits), at
+
+
+@subroutine
+def _write_temporal(value: int, kind: int, units: int, out: Bytes, size: int) -> int:
+    """One that is out of range stays a number. It must not cost a record that may not use it."""
+    second, nanos = value // units, value % units * (10**9 // units)
+    if kind == DATE and FIRST_DAY <= value <= LAST_DAY:
+        return put(QUOTE, out, write_date(value, out, put(QUOTE, out, size)))
+    if kind == TIME and 0 <= second < DAY:
+        return put(QUOTE, out, write_time(second, nanos, 6, out, put(QUOTE, out, size)))
+    if kind >= TIMESTAMP and FIRST_DAY <= second // DAY <= LAST_DAY:
+        return write_moment(second, nanos, 6, kind == TIMESTAMP, out, size)
+    return write_integer(value, out, size)
+
+
+@subroutine
+def _write_bytes(data: Bytes, at: int, end: int, node: Any, out: Bytes, size: int) -> int:
+    if node.kind == BOOLEAN:
+        return write_boolean(byte(data, at), out, size)
+    if node.kind == FLOAT:
+        bits: Any = np.int64(word(data, at, 4) if end - at == 4 else word(data, at, 8))
+        return write_float(bits, end - at, out, size)
+    if node.kind == DECIMAL:
+        return write_decimal(data, at, end, node.target + 0, out, size)
+    if node.kind == UUID:
+        return _write_uuid(data, at, end, out, size)
+    if node.kind == DURATION:
+        millis: Any = np.int64(word(data, at + 8, 4))
+        days = 30 * np.int64(word(data, at, 4)) + np.int64(word(data, at + 4, 4))
+        if days + millis // (1000 * DAY) <= _MOST_DAYS:
+            return write_period(days + millis // (1000 * DAY), millis % (1000 * DAY), out, size)
+    return write_base64(data, at, end, out, size)
+
+
+@inline
+def _write_uuid(data: Bytes, start: int, end: int, out: Bytes, size: int) -> int:
+    """In lower case and with its dashes, however it was spelt. Other text stays as it is."""
+    at, stop, digits, written = start, end, 0, put(QUOTE, out, size)
+    while at < min(end, start + len(_URN)) and byte(data, at) == _URN[at - start]:
+        at += 1
+    at = at if at == start + len(_URN) else start
+    if stop - at > 2 and byte(data, at) == 0x7B and byte(data, stop - 1) == 0x7D:  # braces
+        at, stop = at + 1, stop - 1
+    while at < stop:
+        symbol = byte(data, at)
+        if symbol != MINUS:
+            value = symbol - ZERO if symbol < 0x3A else (symbol | 0x20) - 0x57
+            if not 10 * (symbol >= 0x3A) <= value < 16:
+                break
+            if 8 <= digits <= 20 and digits % 4 == 0:
+                written = put(MINUS, out, written)
+            written, digits = put(HEX[value], out, written), digits + 1
+        at += 1
+    if at == stop and digits == 32:
+        return put(QUOTE, out, written)
+    return write_text(data, start, end, out, size)[0]

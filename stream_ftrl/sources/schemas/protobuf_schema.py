@@ -1,0 +1,176 @@
+"""From a Protobuf schema to the nodes that `protobuf.transcode` walks."""
+
+import base64
+import io
+import json
+from typing import Any
+
+import confluent_kafka.schema_registry.protobuf  # noqa: F401 - registers the well-known types
+import numpy as np
+from confluent_kafka.schema_registry.serde import SchemaId
+from confluent_kafka.serialization import SerializationError
+from google.protobuf import descriptor_pb2, descriptor_pool
+
+from stream_ftrl.events.parse_errors import MAX_RECORD_BYTES
+from stream_ftrl.sources.schemas import protobuf
+from stream_ftrl.sources.schemas.nodes import MAX_NESTING, Table, new_keys
+from stream_ftrl.sources.schemas.protobuf import DELIMITED, FIXED32, FIXED64, GROUP, VARINT
+from stream_ftrl.sources.schemas.transcoder import Registry, RegistryError
+
+_FIELD = descriptor_pb2.FieldDescriptorProto
+_TYPES = {
+    _FIELD.TYPE_STRING: (protobuf.STRING, DELIMITED),
+    _FIELD.TYPE_BYTES: (protobuf.BYTES, DELIMITED),
+    _FIELD.TYPE_MESSAGE: (protobuf.MESSAGE, DELIMITED),
+    _FIELD.TYPE_GROUP: (protobuf.MESSAGE, GROUP),
+    _FIELD.TYPE_FLOAT: (protobuf.FLOAT, FIXED32),
+    _FIELD.TYPE_DOUBLE: (protobuf.FLOAT, FIXED64),
+    _FIELD.TYPE_BOOL: (protobuf.BOOL, VARINT),
+    _FIELD.TYPE_ENUM: (protobuf.ENUM, VARINT),
+    _FIELD.TYPE_INT32: (protobuf.INT32, VARINT),
+    _FIELD.TYPE_UINT32: (protobuf.UINT32, VARINT),
+    _FIELD.TYPE_SINT32: (protobuf.SINT32, VARINT),
+    _FIELD.TYPE_FIXED32: (protobuf.UINT32, FIXED32),
+    _FIELD.TYPE_SFIXED32: (protobuf.INT32, FIXED32),
+    _FIELD.TYPE_INT64: (protobuf.INT64, VARINT),
+    _FIELD.TYPE_UINT64: (protobuf.UINT64, VARINT),
+    _FIELD.TYPE_SINT64: (protobuf.SINT64, VARINT),
+    _FIELD.TYPE_FIXED64: (protobuf.UINT64, FIXED64),
+    _FIELD.TYPE_SFIXED64: (protobuf.INT64, FIXED64),
+}
+_TIMES = {"Timestamp": protobuf.TIMESTAMP, "Duration": protobuf.DURATION}
+_WRAPPED = ("Double", "Float", "Int64", "UInt64", "Int32", "UInt32", "Bool", "String", "Bytes")
+_BARE = {"Any", "FieldMask", "Struct", "Value", "ListValue", *_TIMES}
+_BARE |= {f"{name}Value" for name in _WRAPPED}
+"""The well-known types that Protobuf's JSON does not spell as an object of their fields."""
+
+
+class Reader:
+    transcode = staticmethod(protobuf.transcode)
+
+    def __init__(self, registry: Registry) -> None:
+        self.table, self._registry = Table(), registry
+        self._places: dict[Any, int] = {}  # of the descriptors of messages and enums
+        self._pools: dict[int, tuple[Any, Any, Any]] = {}  # by the identity of their schema
+        self._lax: set[tuple[Any, str]] = set()  # the files whose strings need not be UTF-8
+        self._widest = 0
+
+    def room(self) -> tuple[Any, ...]:
+        cells = np.zeros(MAX_RECORD_BYTES + 2, protobuf.CELL)  # each takes a byte or more to fill
+        slots = np.zeros((MAX_NESTING + 1) * (self._widest + 1), protobuf.SLOT)
+        return cells, slots, np.zeros((MAX_NESTING, 3), np.int64), new_keys()
+
+    def entry(self, schema: Any, rest: bytes) -> tuple[int, int] | None:
+        """The first node for a record, and how many bytes after the schema's id chose it."""
+        if id(schema) not in self._pools:
+            pool = descriptor_pool.DescriptorPool()
+            self._pools[id(schema)] = schema, pool, self._add_file(pool, "event.proto", schema)
+        _, pool, file = self._pools[id(schema)]
+        frame, names, types = SchemaId("PROTOBUF"), [file.package], file.message_type
+        try:
+            size = frame.from_bytes(io.BytesIO(bytes(5) + rest)).tell() - 5
+        except (EOFError, SerializationError):
+            return None
+        for index in frame.message_indexes or ():
+            if not 0 <= index < len(types) or types[index].options.map_entry:
+                return None
+            names, types = [*names, types[index].name], types[index].nested_type
+        pending: list[tuple[int, Any]] = []
+        entry = self._message(pool.FindMessageTypeByName(".".join(filter(None, names))), pending)
+        while pending:
+            place, field = pending.pop()
+            self.table.nodes[place] |= (
+                self._enum(field.enum_type)
+                if field.enum_type
+                else {"target": self._message(field.message_type, pending)}
+            )
+        return entry, size
+
+    def _message(self, message: Any, pending: list[tuple[int, Any]]) -> int:
+        """Fields whose types need nodes of their own are left `pending`."""
+        if message in self._places:
+            return self._places[message]
+        known = message.name if message.full_name == f"google.protobuf.{message.name}" else ""
+        entry = message.GetOptions().map_entry
+        bare, fields = entry or known in _BARE, [] if known == "Any" else list(message.fields)
+        if entry:
+            fields.sort(key=lambda field: field.number)
+        kind, closer = _TIMES.get(known, protobuf.MESSAGE), 0 if bare else ord("}")
+        flat = not bare and all(map(_is_single, fields))
+        head = self.table.add(
+            kind, "" if bare else "{", count=len(fields), closer=closer, flat=flat
+        )
+        self._places[message], self._widest = head, max(self._widest, len(fields))
+        for field in fields:
+            (kind, wire), key = _TYPES[field.type], entry and field.number == 1
+            keyed = field.message_type and field.message_type.GetOptions().map_entry
+            brackets = "{}" if keyed else "[]"
+            if known == "FieldMask":
+                kind, brackets = protobuf.PATH, '""'
+            elif known == "Value" and field.enum_type:
+                kind = protobuf.NULL
+            elif kind == protobuf.STRING and (message.file.pool, message.file.name) in self._lax:
+                kind = protobuf.LAX_STRING
+            oneof = field.containing_oneof
+            place = self.table.add(
+                kind,
+                ("" if bare else f"{json.dumps(field.name)}:") + brackets[0] * field.is_repeated,
+                number=field.number,
+                wire=wire,
+                repeated=field.is_repeated,
+                optional=field.has_presence and not entry,
+                oneof=oneof.fields[0].index + 1 if oneof else 0,
+                quoted=key or known in ("Int64Value", "UInt64Value"),
+                closer=ord(brackets[1]),
+                after=ord(":" if key else ","),
+            )
+            if field.message_type or field.enum_type:
+                pending.append((place, field))
+        return head
+
+    def _enum(self, enum: Any) -> dict[str, int]:
+        names = {value.number: value.name for value in reversed(enum.values)}  # the first alias
+        if enum not in self._places:
+            self._places[enum] = len(self.table.nodes)
+            for number, name in sorted(names.items()):
+                self.table.add(protobuf.ENUM, json.dumps(name), number=number)
+        return {"target": self._places[enum], "count": len(names), "closed": enum.is_closed}
+
+    def _add_file(self, pool: Any, name: str, schema: Any) -> Any:
+        try:
+            serialized = base64.b64decode(schema.schema_str, validate=True)
+        except ValueError:
+            raise RegistryError(
+                "the Schema Registry ignores format=serialized, and gives Protobuf schemas as "
+                "text. Use one that can serialize them, as Confluent's does."
+            ) from None
+        file = descriptor_pb2.FileDescriptorProto.FromString(serialized)
+        file.name, references = name, {each.name: each for each in schema.references or ()}
+        for path in file.dependency:
+            if each := references.get(path):
+                self._add_file(pool, path, self._registry.referenced(each))
+            else:
+                _add_built_in(pool, path)
+        if file.syntax in ("", "proto2"):
+            self._lax.add((pool, name))
+        pool.Add(file)
+        return file
+
+
+def _is_single(field: Any) -> bool:
+    """It has one value, which no other field displaces and which cannot be dropped as unknown."""
+    rivals = field.containing_oneof and len(field.containing_oneof.fields) > 1
+    closed = field.enum_type and field.enum_type.is_closed
+    return not (field.is_repeated or field.message_type or rivals or closed)
+
+
+def _add_built_in(pool: Any, path: str) -> None:
+    try:
+        file = descriptor_pool.Default().FindFileByName(path)
+    except KeyError:
+        raise RegistryError(
+            f"a Protobuf schema imports {path!r}. Register it among the schema's references."
+        ) from None
+    for dependency in file.dependencies:
+        _add_built_in(pool, dependency.name)
+    pool.AddSerializedFile(file.serialized_pb)

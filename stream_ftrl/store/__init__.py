@@ -1,1 +1,0 @@
-"""A chunked, checksummed log, and the checkpoints that are kept in it."""

@@ -1,0 +1,1 @@
+"""Work on past or simulated traffic: `replay`, `fit`, `compare`, `check` and `demo`."""

@@ -1,0 +1,1 @@
+"""Surveys a sample of a user's events or table, and drafts settings for it."""

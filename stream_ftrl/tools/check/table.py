@@ -1,0 +1,300 @@
+"""Reads a table as `fit` would: for a sample of its events, and for what is wrong."""
+
+import re
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import closing, suppress
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from stream_ftrl.batches import NO_REQUEST, Blobs, Examples, LabelledRows, Records
+from stream_ftrl.config.events import (
+    KEY,
+    TIMESTAMP,
+    WHOLE_EVENT,
+    FeatureSettings,
+    ImpressionSettings,
+)
+from stream_ftrl.config.settings import MetricsSettings, SamplingSettings, Settings
+from stream_ftrl.errors import SettingsError
+from stream_ftrl.events.explaining import explain_parse_error
+from stream_ftrl.events.features import ALL_OTHERS, FeatureSpec, field_id
+from stream_ftrl.events.hasher import Hasher
+from stream_ftrl.events.names import FieldNames
+from stream_ftrl.events.parse_errors import MAX_NUMBER, ParseError
+from stream_ftrl.tables.feed import table_feed
+from stream_ftrl.tables.layout import object_sql
+from stream_ftrl.tables.sql import UNTYPED
+from stream_ftrl.tables.survey import spell
+from stream_ftrl.tables.table import SqlTable
+from stream_ftrl.tools.check.features import features_path, is_amount, is_id
+from stream_ftrl.tools.check.fields import (
+    RECORD,
+    Flat,
+    columns,
+    find_time,
+    flat_rows,
+    named,
+    with_sole_elements,
+    words,
+)
+from stream_ftrl.tools.check.findings import PROFILED, never_occur
+from stream_ftrl.trainer.field_checks import Leak, LeakWatch
+
+# MERGED: What a table's columns are for, and which hold numbers or lists, before rows become events.
+
+_LABEL = r"((is|was|has) )?(click(ed)?|clk|label|target|y)"
+_ID = r"((imp|impression|event) )?(id|uuid)|impid"
+# Not `signup_date`: a wrong time would put the rows in a wrong order.
+_TIME = (
+    r"((event|imp|impression|shown|served|request|log|created) )?"
+    r"(time|time ?stamp|date ?time|ts|at|date)( (utc|ms|millis|micros))?"
+)
+_PRINTED = re.compile(r"\[.*\]|\{[^:]*\}", re.DOTALL)
+_WITH_COMMA = re.compile(r"[-+]?[\d.]+,[\d.]+")
+_NUMBER, _LIST = FeatureSettings(kind="number"), FeatureSettings(kind="list")
+_VECTOR = FeatureSettings(kind="dot", of=("", ""))
+_SPREAD = 2000  # rows
+
+
+class Numbers(NamedTuple):
+    """Of a whole column."""
+
+    only: bool
+    fractions: bool
+
+
+def find_label(table: SqlTable) -> str:
+    """The one column that has nothing but labels, and is named as a label is."""
+    tests = (f"min({table.cell(n).label()}), max({table.cell(n).label()})" for n in table.cells)
+    [ends] = table.rows(f"SELECT {', '.join(tests)} FROM source")
+    choices = [name for n, name in enumerate(table.cells) if ends[2 * n : 2 * n + 2] == (0, 1)]
+    if len(plain := [name for name in choices if _is_called(name, _LABEL)]) == 1:
+        return plain[0]
+    known = f"These have only 0 and 1: {', '.join(map(repr, (plain or choices)[:30]))}."
+    raise SettingsError(
+        f"say which column of {table.name} is the label, with --label. "
+        + (known if choices else f"None has just 0 and 1. {table.describe_columns()}")
+    )
+
+
+def find_id(table: SqlTable, events: ImpressionSettings) -> str | tuple[str, ...]:
+    if "id" in events.model_fields_set or events.id in table.cells:
+        return events.id
+    for name in sorted(table.cells, key=len, reverse=True):
+        if _is_called(name, _ID):
+            unique = f"count(DISTINCT nullif({table.cell(name).category()}, 'null')) = count(*)"
+            if table.rows(f"SELECT {unique} FROM source")[0][0]:
+                return name
+    return events.id
+
+
+def spread_rows(table: SqlTable, size: int) -> list[Flat]:
+    """A few from all over the table, with every cell as a category."""
+    event = object_sql({name: table.cell(name).category() for name in table.cells})
+    rows = "SELECT *, row_number() OVER () AS place FROM source"
+    query = f"SELECT {event} FROM ({rows}) WHERE hash(place) % {size // _SPREAD + 1} = 0"
+    return flat_rows(Records.of(table.texts(query)))
+
+
+def with_time(events: ImpressionSettings, rows: list[Flat], given: bool) -> ImpressionSettings:
+    """With the column of the time, unless that is `given`, and the pattern that events need."""
+    paths = {events.time} | {p for p in columns(rows) if not given and _is_called(p, _TIME)}
+    times = [{p: v for p, v in row.items() if p in paths or p[0] == "$"} for row in rows]
+    if not (found := find_time(times, events)) or found.path not in paths:
+        return events
+    pattern = None if found.rival else found.pattern
+    return events.model_copy(update={"time": found.path, "time_format": pattern})
+
+
+def whole_columns(table: SqlTable, names: list[str], rows: list[Flat]) -> dict[str, Numbers]:
+    """One word in a million rows makes a column a category, and one fraction makes it a number."""
+    with_commas: dict[str, str] = {}
+    for name, values in columns(rows).items():
+        untyped = name in names and table.cell(name).type == UNTYPED
+        if untyped and any(_WITH_COMMA.fullmatch(str(value)) for value in values):
+            with suppress(SettingsError):  # what could be either of two numbers stays text
+                with_commas |= spell(table, {name: _NUMBER})
+
+    def tests(name: str) -> str:
+        cell = table.cell(name)
+        plain = cell.feature(_NUMBER) if cell.type == UNTYPED else cell.category()
+        spelt = f"nullif({with_commas.get(name, plain)}, 'null')"
+        number = f"try_cast({spelt} AS DOUBLE)"
+        only = f"count({spelt}) = count({number}) AND max(abs({number})) <= {MAX_NUMBER}"
+        if cell.type == UNTYPED:
+            only += rf" AND NOT bool_or(regexp_matches({cell.text}, '^0\d+$'))"  # a code
+        if cell.type == UNTYPED and not is_amount(name):
+            # No program prints both 1.10 and 1.2 for numbers, so these are versions.
+            places = rf"length(nullif(regexp_extract({cell.text}, '\.(\d+)$', 1), ''))"
+            padded = rf"bool_or(regexp_matches({cell.text}, '\.\d+0$'))"
+            only += f" AND NOT ({padded} AND min({places}) < max({places}))"
+        return f"{only}, bool_or({number} <> floor({number}))"
+
+    found = table.rows(f"SELECT {', '.join(map(tests, names))} FROM source")[0] if names else ()
+    return {
+        name: Numbers(bool(only) and not (is_id(name) or named(name, "version")), bool(fractions))
+        for name, only, fractions in zip(names, found[::2], found[1::2], strict=True)
+    }
+
+
+def readings(numbers: dict[str, Numbers], rows: list[Flat]) -> dict[str, FeatureSettings]:
+    """Entries for the columns whose text a live event would have as a number or an array."""
+    fields = {
+        name: _NUMBER
+        for name, found in numbers.items()
+        if found.only and (found.fractions or is_amount(name))
+    }
+    for name, values in columns(rows).items():
+        printed = all(isinstance(value, str) and _PRINTED.fullmatch(value) for value in values)
+        # A range such as [18-24] is a category.
+        if (
+            name in numbers
+            and printed
+            and any(re.search(r"""[,'"]|\d\.? +-?\d""", v) for v in values)
+        ):
+            if any(re.fullmatch(r".[-+\d\s,.eE]*\.[-+\d\s,.eE]*.", value) for value in values):
+                fields[f"{name} squared"] = _VECTOR.model_copy(update={"of": (name, name)})
+            else:
+                fields[name] = _LIST
+    return fields
+
+
+def _is_called(name: str, pattern: str) -> bool:
+    return bool(re.fullmatch(pattern, " ".join(words(name.replace(".", "_")))))
+
+
+_RUN = 200  # rows in a row, so that a request's rows stay together
+_MOST_ROWS, _MOST_CELLS = 4 * PROFILED, 10**6
+
+
+class TableSample(NamedTuple):
+    data: Any
+    name: str
+    size: int
+    label: str
+    settings: Settings
+    """With the columns of the id, the time and the request, and the path of the features."""
+    timed: bool
+    rows: list[Flat]
+    """Events with every other column, from all over the table."""
+    numbers: dict[str, Numbers]
+    """By path."""
+
+
+class TableFindings(NamedTuple):
+    usable: int
+    clicked: int
+    malformed: list[tuple[int, str]]
+    absent: list[str]
+    leaks: list[Leak]
+    problems: list[str]
+
+
+def sample_table(
+    settings: Settings,
+    data: Any,
+    label: str | None,
+    time: str | None,
+    request: str | None,
+    guess: bool,
+) -> TableSample:
+    """Without `guess`, only the label is looked for, and the rest is as in `fit`."""
+    given = {key: name for key, name in (("time", time), ("request_id", request)) if name}
+    events = settings.impressions.model_copy(update=given)
+    with closing(SqlTable(data)) as table:
+        name, size = table.name, table.rows("SELECT count(*) FROM source")[0][0]
+        if not size:
+            raise SettingsError(f"{name} has no rows")
+        label = label or find_label(table)
+        spread = spread_rows(table, size)
+        if guess:
+            events = with_time(events, spread, bool(time))
+            events = events.model_copy(update={"id": find_id(table, events)})
+        own = {label, events.time, events.request_id, *events.id_parts}
+        others = [column for column in table.cells if column not in own]
+        numbers = whole_columns(table, others, spread)
+        wanted = min(_MOST_ROWS, _MOST_CELLS // len(table.cells))
+
+    path = events.features if "features" in events.model_fields_set else WHOLE_EVENT
+    everything = {
+        "impressions": events.model_copy(update={"features": path}),
+        "features": readings(numbers, spread) | {ALL_OTHERS: FeatureSettings()},
+        "metrics": MetricsSettings(),
+    }
+    batches = _examples(settings.model_copy(update=everything), data, label, time, request)
+    rows = _runs(batches, -(-size // wanted), events.request_id)
+    if not rows:
+        raise SettingsError(f"impressions.where leaves out every row of {name}")
+    if path == WHOLE_EVENT:
+        events = events.model_copy(update={"features": features_path(rows, events)})
+    else:
+        numbers = {f"{path}.{column}": found for column, found in numbers.items()}
+    settings = settings.model_copy(update={"impressions": events})
+    timed = any(row[TIMESTAMP] for row in rows)
+    return TableSample(data, name, size, label, settings, timed, rows, numbers)
+
+
+def examine_table(settings: Settings, sample: TableSample) -> TableFindings:
+    """Of every row, since `fit` refuses a leak wherever it shows."""
+    spec = FeatureSpec.of(settings)
+    hasher, names = Hasher(spec), FieldNames(Hasher(spec), spec.listed)
+    watch, leaks = LeakWatch(settings, names.of), dict[str, Leak]()
+    present, counts, causes = set[int](), Counter[int](), dict[int, str]()
+    clicked = 0
+    for examples in _examples(settings, sample.data, sample.label):
+        features, parse_errors = hasher.hash(examples.values)
+        for parse_error, first, count in zip(
+            *np.unique(parse_errors, True, False, True), strict=True
+        ):
+            counts[parse_error] += int(count)
+            if parse_error and parse_error not in causes:
+                causes[parse_error] = explain_parse_error(
+                    ParseError(parse_error), examples.values.item(first), spec
+                )
+        valid = examples.take(parse_errors == 0)
+        names.observe(valid.values, features)
+        present.update(np.unique(features.fields).tolist())
+        clicked += int(valid.labels.sum())
+        rows = LabelledRows.unlabelled(features)
+        watch.add(rows._replace(labels=valid.labels, weights=valid.weights))
+        leaks |= {leak.name: leak for leak in watch.leaks() if leak.sure}
+    malformed = sorted(
+        ((counts[parse_error], cause) for parse_error, cause in causes.items()), reverse=True
+    )
+    absent = [name for name in spec.listed if field_id(name) not in present]
+    problems = [leak.problem for leak in leaks.values()]
+    if counts[0] < counts.total() / 2:
+        problems.append(f"most rows are malformed under these settings, as {malformed[0][1]}")
+    elif absent:
+        problems.append(never_occur(absent, spec, sample.rows))
+    if counts[0] and clicked in (0, counts[0]):
+        problems.append(f"every row has the same label in {sample.label!r}")
+    return TableFindings(counts[0], clicked, malformed, absent, list(leaks.values()), problems)
+
+
+def _examples(
+    settings: Settings, data: Any, label: str, time: str | None = None, request: str | None = None
+) -> Iterator[Examples]:
+    unsampled = settings.model_copy(update={"sampling": SamplingSettings(negative_rate=1)})
+    with closing(table_feed(unsampled, data, label, time, request)) as feed:
+        yield from iter(feed.next, None)
+
+
+def _runs(batches: Iterator[Examples], every: int, request: str | None) -> list[Flat]:
+    rows: list[Flat] = []
+    seen = 0
+    for examples in batches:
+        places = seen + np.arange(examples.size)
+        seen += examples.size
+        kept = examples.take(places // _RUN % every == 0)
+        # Rows that are alike are all wanted, so each gets a key of its own.
+        keys = Blobs.of([b"%d" % number for number in kept.offsets])
+        for row in flat_rows(Records.of(kept.values)._replace(keys=keys)):
+            at = row[RECORD]
+            del row[KEY]
+            if request and kept.requests[at] != NO_REQUEST:
+                row[request] = f"request {kept.requests[at]}"
+            rows.append(row | {RECORD: len(rows), TIMESTAMP: int(kept.watermarks[at])})
+    return with_sole_elements(rows)

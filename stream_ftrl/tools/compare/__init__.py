@@ -1,0 +1,1 @@
+"""Trains several variants on one pass, and compares them."""

@@ -1,0 +1,131 @@
+"""What a pass reads, the model that it starts from, and whether it can say what was served."""
+
+import logging
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from stream_ftrl.batches import ALL_TIME, LabelledRows, Span
+from stream_ftrl.config.settings import Settings
+from stream_ftrl.config.times import format_time, parse_bounds, parse_span, wall_time
+from stream_ftrl.errors import SettingsError
+from stream_ftrl.events.features import FeatureSpec
+from stream_ftrl.join.feed import Bounds, Feed
+from stream_ftrl.join.opening import bounded_feed
+from stream_ftrl.snapshots.checkpoints import Checkpoint
+from stream_ftrl.sources.files import expand
+from stream_ftrl.tables.feed import TableFeed, table_feed
+from stream_ftrl.tools.served import PublishSchedule
+from stream_ftrl.trainer.learner import Learner, Restored
+from stream_ftrl.trainer.restoring import load_named, restored
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True, kw_only=True)
+class LogSpan:
+    """What a replay reads: files if they are given, and else topics."""
+
+    start: str | None = None
+    stop: str | None = None
+    impressions: Sequence[Path] = ()
+    clicks: Sequence[Path] = ()
+    only_if: Sequence[Path] = ()
+    examples: bool = False
+    flush: bool = False
+    skips: Sequence[str] = ()
+    force: bool = False
+
+    @property
+    def files(self) -> list[Path]:
+        return expand([*self.impressions, *self.clicks, *self.only_if])
+
+
+class TableRows(NamedTuple):
+    """Paths or a data frame, and the names of its columns."""
+
+    data: Any
+    label: str
+    time: str | None = None
+    request: str | None = None
+
+
+class PassInput(NamedTuple):
+    feed: Feed
+    served: bool
+    fork: Checkpoint | None
+    skips: Sequence[Span] = ()
+    early_feed: Callable[[], Feed] | None = None
+
+    def restored(self, settings: Settings) -> Restored | None:
+        return self.fork and restored(settings, self.fork, own_quality=False)
+
+    def schedule(self, settings: Settings, with_layer: bool = True) -> PublishSchedule | None:
+        early = None
+        if self.early_feed and with_layer:
+            early = _rows(self.early_feed, Learner(settings, self.skips))
+        return PublishSchedule(settings, early, _learnt_until(self.fork)) if self.served else None
+
+
+def open_log(settings: Settings, span: LogSpan, served: bool, fork_from: str | None) -> PassInput:
+    now, files = wall_time(), (span.impressions, span.clicks, span.only_if)
+    times, skips = (
+        parse_bounds(span.start, span.stop, now),
+        [parse_span(s, now) for s in span.skips],
+    )
+    fork = load_named(settings, fork_from) if fork_from else None
+    if (learnt_until := _learnt_until(fork)) is not None:
+        if (span.start and times.start <= learnt_until) or times.stop <= learnt_until:
+            raise SettingsError(
+                f"{fork_from} has learnt up to {format_time(learnt_until)}, so it would be judged "
+                "on labels that it knows. Name a later span, or an older NAME@GENERATION."
+            )
+        times = times._replace(start=max(times.start, learnt_until + 1))
+    bounds, early = Bounds(times, span.flush), None
+    if served and settings.fresh.enabled:
+        if span.examples or not all(map(Path.is_file, span.files)):
+            _leave_layer_out("the examples topic" if span.examples else "a pipe")
+        else:
+            early = partial(bounded_feed, settings.early(), bounds, *files, quiet=True)
+    return PassInput(
+        bounded_feed(settings, bounds, *files, span.examples), served, fork, skips, early
+    )
+
+
+def open_table(
+    settings: Settings,
+    rows: TableRows,
+    served: bool,
+    fork_from: str | None = None,
+    variants: Sequence[FeatureSpec] = (),
+) -> tuple[TableFeed, PassInput]:
+    fork = load_named(settings, fork_from) if fork_from else None
+    feed, learnt_until = table_feed(settings, *rows, variants), _learnt_until(fork)
+    if feed.last_time is None:
+        if served:
+            log.warning(
+                "the table has no times, so it has only the progressive loss, which flatters"
+            )
+        return feed, PassInput(feed, False, fork)
+    if served and settings.fresh.enabled:
+        _leave_layer_out("a table")
+    known = [] if learnt_until is None else [Span(ALL_TIME.start, learnt_until + 1)]
+    return feed, PassInput(feed, served, fork, known)
+
+
+def _leave_layer_out(source: str) -> None:
+    log.info("the served loss is without the fresh layer, since %s gives no early labels", source)
+
+
+def _learnt_until(fork: Checkpoint | None) -> int | None:
+    return fork.manifest.info.learnt_until if fork else None
+
+
+def _rows(open_feed: Callable[[], Feed], learner: Learner) -> Iterator[LabelledRows]:
+    with closing(open_feed()) as feed:
+        while (examples := feed.next()) is not None:
+            if examples.size and (rows := learner.rows_of(examples)).size:
+                yield rows

@@ -1,0 +1,1 @@
+"""Simulated traffic whose true click rates are known, and the demo."""

@@ -1,0 +1,82 @@
+"""Compiles the kernels into Numba's disk cache, on several cores, by running the stages once.
+
+`python -m stream_ftrl.tools.warmup` does it ahead of time, as the Dockerfile does.
+"""
+
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from io import BytesIO
+
+import numpy as np
+
+from stream_ftrl.batches import Events
+from stream_ftrl.config.loading import build_settings
+from stream_ftrl.events.candidates import Scanned
+from stream_ftrl.events.decoder import Decoder
+from stream_ftrl.events.features import FeatureSpec
+from stream_ftrl.events.hasher import Hasher
+from stream_ftrl.events.stream_hasher import StreamHasher
+from stream_ftrl.join.joiner import Joiner
+from stream_ftrl.model.model import Model
+from stream_ftrl.serving import exploration
+from stream_ftrl.serving.predictor import Predictor
+from stream_ftrl.snapshots.weights.sorted_weights import SortedWeights
+from stream_ftrl.sources.files import LineSource
+from stream_ftrl.sources.kafka.source import TopicSource
+from stream_ftrl.tools.simulate.traffic import Traffic
+from stream_ftrl.trainer.fresh.corrections import Corrections
+from stream_ftrl.trainer.gate.recent_examples import RecentBatch
+from stream_ftrl.trainer.gate.slice_jumps import SliceCounts
+
+STAGES = ("decode", "hash", "stream", "join", "learn", "fresh")
+
+
+def compile_kernels() -> None:
+    print("Loading the kernels. The first time, they take a while to compile.", flush=True)
+    with ThreadPoolExecutor(len(STAGES)) as threads:
+        commands = [[sys.executable, "-m", __spec__.name, stage] for stage in STAGES]
+        list(threads.map(subprocess.check_call, commands))
+
+
+def run_stage(stage: str) -> None:
+    settings = build_settings({"name": "warming", "features": {"*": "category"}})
+    batch = Traffic(1).next(100)
+    records = batch.impressions.records()
+    if stage == "decode":
+        Decoder(settings.impressions).decode(records, now=0)
+        LineSource("warming", BytesIO(b"{}\n")).read()
+        exploration.prepare_sampling()
+        exploration.prepare_uncertainty()
+    elif stage == "hash":
+        (hasher := Hasher(FeatureSpec.of(settings))).hash(records.values)
+        hasher.hash_with_names(rb'{"features": {"\u00e9": 1}}')
+        hasher.hash_apart(Scanned.of(records.values), np.frombuffer(b"", np.uint8))
+    elif stage == "stream":
+        StreamHasher(FeatureSpec.of(settings)).hash_batch(records.values)
+    elif stage == "join":
+        joiner = Joiner(settings)
+        for side in settings.sides:
+            joiner.queues[side].extend(np.zeros(1, np.int64))
+            joiner.add(side, records, Events.blank(records.size))
+        joiner.release()
+        joiner.stats()
+        with closing(TopicSource({}, "warming", 1, keys=False, bounded=False)) as brokerless:
+            brokerless.read(0)
+    elif stage == "fresh":
+        (layer := Corrections(settings.lag)).learn_exact(batch.rows())
+        _ = layer.fitness
+    else:
+        model, features = Model(settings.model), batch.features()
+        model.learn(batch.rows())
+        Corrections(settings.lag).of(model)
+        Model.restore(settings.model, model.state(), settings.model)
+        evidence = RecentBatch(0, 0, batch.rows(), features, batch.probabilities)
+        SliceCounts([evidence], []).sums(np.ones(batch.size))
+        weights = SortedWeights.of(model.weights()).layered()
+        Predictor(weights.updated([weights.changes_since(weights), weights])).predict(features)
+
+
+if __name__ == "__main__":
+    run_stage(sys.argv[1]) if sys.argv[1:] else compile_kernels()

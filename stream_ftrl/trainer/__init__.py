@@ -1,0 +1,1 @@
+"""Learns a feed of examples, and runs the live loop that checkpoints and publishes."""

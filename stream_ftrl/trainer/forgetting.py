@@ -1,0 +1,128 @@
+"""Forgotten features: finding them and their crosses in a model, and keeping them out of rows."""
+
+import logging
+import math
+from collections.abc import Iterator, Mapping
+
+import numpy as np
+
+from stream_ftrl.batches import Blobs, Bools, Bytes, Features, Hashes, State
+from stream_ftrl.config.events import FeatureSettings
+from stream_ftrl.events.canonical import hash_buffer
+from stream_ftrl.events.features import FeatureSpec, field_id
+from stream_ftrl.events.hasher import Hasher
+from stream_ftrl.events.xxh64 import hash_text
+from stream_ftrl.kernels import kernel
+from stream_ftrl.model.model import Model
+from stream_ftrl.snapshots.manifests import Forgotten
+
+log = logging.getLogger(__name__)
+
+_MOST_COMBINATIONS = 2**22
+
+
+def all_keys(forgotten: Forgotten) -> Hashes:
+    return np.unique(np.array([key for keys in forgotten.values() for key in keys], np.uint64))
+
+
+def among(keys: Hashes, ascending: Hashes) -> Bools:
+    if not len(ascending):
+        return np.zeros(len(keys), np.bool_)
+    found: Bools = ascending.take(ascending.searchsorted(keys), mode="clip") == keys
+    return found
+
+
+def traces(
+    forgotten: Forgotten, fields: Mapping[str, FeatureSettings], model: Model, held: Hashes
+) -> Hashes:
+    """The forgotten keys, and those of their crosses that are `held`, ascending."""
+    found, held = [all_keys(forgotten)], np.sort(held)
+    for name, cross in fields.items():
+        for field in forgotten.keys() & cross.of:
+            for keys in _crossings(name, cross.of, field, forgotten[field], model):
+                found.append(keys[among(keys, held)])
+    return np.unique(np.concatenate(found))
+
+
+def _crossings(
+    name: str, parts: tuple[str, ...], field: str, keys: list[int], model: Model
+) -> Iterator[Hashes]:
+    """A cross's key does not tell its parts, so the model's values of the others are all tried."""
+    values = {part: model.keys(field_id(part)) for part in parts if part != field}
+    sizes = list(map(len, values.values()))
+    if not 0 < math.prod(sizes) <= max([_MOST_COMBINATIONS, *sizes]):
+        log.warning(
+            "the cross %s may hold forgotten values of %s until they expire, since the model has "
+            "no values of its other parts, or too many to try.",
+            *(name, field),
+        )
+        return
+    values[field] = np.zeros(1, np.uint64)
+    rows = np.stack(np.meshgrid(*map(values.__getitem__, parts)), -1).reshape(-1, len(parts))
+    for key in keys:
+        rows[:, np.array(parts) == field], crossed = key, np.empty(len(rows), np.uint64)
+        _hash_rows(rows.view(np.uint8), np.uint64(hash_text(name)), crossed)
+        yield crossed
+
+
+@kernel
+def _hash_rows(rows: Bytes, seed: np.uint64, keys: Hashes) -> None:
+    for row in range(len(keys)):
+        keys[row] = hash_buffer(rows[row], rows.shape[1], seed)
+
+
+def purge(
+    forgotten: Forgotten,
+    fields: Mapping[str, FeatureSettings],
+    model: Model,
+    bias_calibration: State | None,
+) -> State | None:
+    """Take them out of the model. Returns the recentring sample without them."""
+    sample = (
+        Features._make(map(bias_calibration.__getitem__, Features._fields))
+        if bias_calibration
+        else None
+    )
+    held = np.concatenate([model.keys(), sample.keys]) if sample else model.keys()
+    model.forget(to_delete := traces(forgotten, fields, model, held))
+    if not (bias_calibration and sample):
+        return None
+    return bias_calibration | _without(sample, among(sample.keys, to_delete))._asdict()
+
+
+def _without(features: Features, to_delete: Bools) -> Features:
+    if not to_delete.any():
+        return features
+    starts = features.starts - np.flatnonzero(to_delete).searchsorted(features.starts)
+    return Features._make([starts, *(column[~to_delete] for column in features[1:])])
+
+
+class Blocklist:
+    """Keeps forgotten features, and the crosses that they are part of, from being learnt again."""
+
+    def __init__(self, spec: FeatureSpec, forgotten: Forgotten) -> None:
+        self._keys = all_keys(forgotten)
+        self._crosses: dict[int, list[int]] = {}
+        """By a forgotten field's id: those of its crosses."""
+        parts = {}
+        for name, cross in spec.fields.items():
+            for part in forgotten.keys() & cross.of:
+                self._crosses.setdefault(field_id(part), []).append(field_id(name))
+                parts[part] = FeatureSettings()
+        # A part need not be a feature itself, so the row may not show it.
+        self._parts = Hasher(spec.model_copy(update={"fields": parts})) if parts else None
+
+    def strip(self, events: Blobs, features: Features, parse_errors: Bytes) -> Features:
+        if not len(self._keys):
+            return features
+        to_delete = among(features.keys, self._keys)
+        if self._parts:
+            parts, part_parse_errors = self._parts.hash(events.take(parse_errors == 0))
+            parts = parts.with_blanks(part_parse_errors)
+            for part, crosses in self._crosses.items():
+                entries, rows = parts.of_field(part)
+                theirs = rows[among(parts.keys[entries], self._keys)]
+                for cross in crosses if len(theirs) else ():
+                    entries, rows = features.of_field(cross)
+                    to_delete[entries[np.isin(rows, theirs)]] = True
+        return _without(features, to_delete)

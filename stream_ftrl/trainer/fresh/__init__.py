@@ -1,0 +1,1 @@
+"""The fresh layer: corrections to the published weights, from early labels. Optional."""

@@ -1,0 +1,1 @@
+"""Judges each version of the weights before it is published. Optional."""

@@ -1,0 +1,160 @@
+"""What an operator does from outside the writer. None of it fences the writer."""
+
+import re
+import secrets
+import time
+from contextlib import AbstractContextManager, nullcontext
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from stream_ftrl.config.settings import Settings
+from stream_ftrl.config.times import format_time, wall_time
+from stream_ftrl.errors import SettingsError, StreamFtrlError
+from stream_ftrl.events.xxh64 import hash_text
+from stream_ftrl.snapshots.checkpoints import Checkpoints
+from stream_ftrl.snapshots.manifests import REQUEST, CheckpointManifest, Forgotten, Request
+from stream_ftrl.snapshots.weights import log as weights_log
+from stream_ftrl.snapshots.weights.file import Header, Version, encode, write_weights
+from stream_ftrl.sources.kafka.client import Sender
+from stream_ftrl.sources.kafka.log import TopicLog
+from stream_ftrl.sources.kafka.topics import Cluster
+from stream_ftrl.trainer.requests import check_unlearnt, format_span
+from stream_ftrl.trainer.restoring import checkpoints_log, restore_learner, saved_settings
+
+ANSWER_SECONDS = 30
+
+
+def list_checkpoints(settings: Settings) -> list[dict[str, Any]]:
+    with _log_if_any(settings, settings.topic("checkpoints")) as topic_log:
+        if not topic_log:
+            return []
+        found = Checkpoints(topic_log)
+        replaced_by = {kept.chunks.generation: kept.replaced_by for kept in found.kept}
+        return [
+            _checkpoint_row(manifest) | {"replaced_by": replaced_by[manifest.generation]}
+            for manifest in found.manifests()
+        ]
+
+
+def list_weights(settings: Settings) -> list[dict[str, Any]]:
+    with _log_if_any(settings, settings.topic("weights")) as topic_log:
+        return list(map(_weights_row, weights_log.list_versions(topic_log))) if topic_log else []
+
+
+def describe(settings: Settings, generation: int | None) -> dict[str, Any]:
+    with checkpoints_log(settings) as topic_log:
+        manifest = Checkpoints(topic_log).find(generation)
+    with _log_if_any(settings, settings.topic("weights")) as weights:
+        served = weights_log.newest_manifest(weights, *weights.bounds()) if weights else None
+    info = manifest.info
+    return {
+        **_checkpoint_row(manifest),
+        "frozen": info.frozen,
+        "serving": served and _weights_row(served),
+        "scales": {name: {"linear": a, "factors": c} for name, (a, c) in info.scales.items()},
+        "half_life_days": {name: round(each / 86_400, 3) for name, each in info.half_lives.items()},
+        "topics": dict(info.inputs),
+        "skips": list(map(format_span, info.skips)),
+        "forgotten": {name: len(keys) for name, keys in info.forgotten.items()},
+        "changes": [
+            {"clock": _time(change.clock), "examples": change.examples, "settings": change.settings}
+            for change in info.changes
+        ],
+        "settings": info.settings,
+    }
+
+
+def export_weights(settings: Settings, path: Path, generation: int | None) -> str:
+    if generation is None:
+        return _export_served(settings, path)
+    with checkpoints_log(settings) as topic_log:
+        found = Checkpoints(topic_log)
+        checkpoint = found.load(found.find(generation))
+    info = checkpoint.manifest.info
+    saved = saved_settings(info).model_copy(update={"weights": settings.weights})
+    header = Header.of(saved, 0, info.clock, info.examples, wall_time())
+    write_weights(path, header, restore_learner(saved, checkpoint, ()).weights())
+    return f"Wrote the weights of checkpoint {generation} to {path}."
+
+
+def _export_served(settings: Settings, path: Path) -> str:
+    with _log_if_any(settings, topic := settings.topic("weights")) as topic_log:
+        served = weights_log.WeightsReader(topic_log).poll() if topic_log else None
+    if not served:
+        raise StreamFtrlError(
+            f"nothing is published in {topic}. --generation exports a checkpoint."
+        )
+    header, weights = served.version
+    path.write_bytes(encode(Version(msgspec.structs.replace(header, parent=None), weights)))
+    return f"Wrote version {header.version} to {path}."
+
+
+def hashed_features(pairs: list[str]) -> Forgotten:
+    """Of each FIELD=VALUE. A field's name may have an `=` in brackets."""
+    features: Forgotten = {}
+    for number, pair in enumerate(pairs, 1):
+        if not (match := re.fullmatch(r"((?:\[[^]]*\]|[^=[])+)=(.*)", pair, re.DOTALL)):
+            raise SettingsError(f"argument {number} is not of the form FIELD=VALUE")
+        features.setdefault(match[1], []).append(hash_text(match[2], hash_text(match[1])))
+    return features
+
+
+def ask_writer(settings: Settings, request: Request) -> str:
+    """Leave a request in the checkpoints topic, and wait for the checkpoint that answers it."""
+    key = REQUEST + secrets.token_hex(8).encode()
+    with checkpoints_log(settings) as topic_log:
+        if request.action == "rollback":
+            check_unlearnt(request.skips, Checkpoints(topic_log).find(request.target))
+        if request.action == "pin" and request.target not in [
+            row["version"] for row in list_weights(settings)
+        ]:
+            raise StreamFtrlError(
+                f"there is no version {request.target}: see `snapshots list --weights`."
+            )
+        sender = Sender(settings.client, topic_log.topic, delivery_report_only_error=False)
+        sender.send(key, msgspec.json.encode(request), partition=0)
+        sender.flush()
+        deadline = time.monotonic() + ANSWER_SECONDS
+        while time.monotonic() < deadline:
+            newest = Checkpoints(topic_log).newest
+            if newest and newest.info.requests_done > sender.last_offset:
+                if refusal := newest.info.refusals.get(sender.last_offset):
+                    raise StreamFtrlError(f"the writer refused the request: {refusal}")
+                return f"Done. Checkpoint {newest.generation} records it."
+            time.sleep(0.3)
+    return f"No answer in {ANSWER_SECONDS}s. The writer applies the request when it next runs."
+
+
+def _log_if_any(settings: Settings, topic: str) -> AbstractContextManager[TopicLog | None]:
+    exists = Cluster.connect(settings.client).partition_count(topic)
+    return TopicLog(settings.client, topic) if exists else nullcontext()
+
+
+def _time(milliseconds: int | None) -> str | None:
+    return None if milliseconds is None else format_time(milliseconds)
+
+
+def _checkpoint_row(manifest: CheckpointManifest) -> dict[str, Any]:
+    return {
+        "generation": manifest.generation,
+        "written_at": _time(manifest.written_at),
+        "clock": _time(manifest.info.clock),
+        "examples": manifest.info.examples,
+        "features": manifest.info.features,
+        "bytes": manifest.size,
+        "model_digest": manifest.model_digest,
+    }
+
+
+def _weights_row(manifest: weights_log.WeightsManifest) -> dict[str, Any]:
+    return {
+        "version": manifest.version,
+        "kind": "full" if manifest.parent is None else "delta",
+        "published_at": _time(manifest.published_at),
+        "clock": _time(manifest.clock),
+        "examples": manifest.examples,
+        "bytes": manifest.size,
+        "copy_of": manifest.pinned,
+    }

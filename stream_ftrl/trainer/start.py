@@ -1,0 +1,145 @@
+"""How a trainer starts: from which checkpoint, and where in the log."""
+
+import logging
+from contextlib import closing
+from enum import Enum, auto
+from typing import NamedTuple, Self
+
+from stream_ftrl.batches import ALL_TIME, Entry, Span, unnest
+from stream_ftrl.config.settings import Settings
+from stream_ftrl.config.times import format_time
+from stream_ftrl.join.opening import TopicFeed, TopicFeeds
+from stream_ftrl.model.model import Model
+from stream_ftrl.snapshots.checkpoints import Checkpoint, Checkpoints
+from stream_ftrl.snapshots.log import Log, foreign_topic, owner_of
+from stream_ftrl.snapshots.manifests import MANIFEST, CheckpointInfo, decode_manifest
+from stream_ftrl.snapshots.weights.log import weights_owner
+from stream_ftrl.trainer.learner import Learner
+from stream_ftrl.trainer.restoring import load_fork, load_named, restore_learner, saved_settings
+
+log = logging.getLogger(__name__)
+
+
+class Start(NamedTuple):
+    """The flags. The first two apply only to a model that has no checkpoint of its own."""
+
+    time: int = ALL_TIME.start
+    fork_from: str | None = None
+    accept_gap: bool = False
+    promote: str | None = None
+
+
+class Origin(Enum):
+    PROMOTED = auto()
+    RESUMED = auto()
+    FORKED = auto()
+    NEW = auto()
+
+
+class Plan(NamedTuple):
+    origin: Origin
+    checkpoint: Checkpoint | None
+    skips: list[Span]
+    start: Start
+
+    @classmethod
+    def of(
+        cls,
+        settings: Settings,
+        start: Start,
+        found: Checkpoints,
+        loaded: Checkpoint | None = None,
+        quiet: bool = False,
+    ) -> Self:
+        """`loaded` is the checkpoint of an earlier plan, which need not be read again."""
+        newest = found.newest
+        if start.promote and not (newest and newest.info.promoted == start.promote):
+            origin, other = Origin.PROMOTED, loaded or load_named(settings, start.promote)
+        elif own := found.load_newest(loaded, quiet):
+            return cls(Origin.RESUMED, own, (newest or own.manifest).info.skips, start)
+        elif start.fork_from:
+            origin, other = Origin.FORKED, loaded or load_fork(settings, start.fork_from)
+        else:
+            return cls(Origin.NEW, None, [], start)
+        return cls(origin, other.forgetting(found.forgotten), other.manifest.info.skips, start)
+
+    @property
+    def info(self) -> CheckpointInfo | None:
+        return self.checkpoint.manifest.info if self.checkpoint else None
+
+    @property
+    def time(self) -> int | None:
+        """The event time at which reading begins, if `--from` chose one."""
+        applies = self.origin in (Origin.FORKED, Origin.NEW) and self.start.time != ALL_TIME.start
+        return self.start.time if applies else None
+
+    def feed(self, feeds: TopicFeeds, quiet: bool = False) -> TopicFeed:
+        if self.checkpoint and self.time is None:
+            manifest, state = self.checkpoint
+            return feeds.resume(manifest.info, unnest("join", state), self.start.accept_gap, quiet)
+        return (feeds.at if quiet else feeds.start)(Span(self.start.time))
+
+    def learner(self, settings: Settings) -> Learner:
+        if not self.checkpoint:
+            log.info("the model %s has no checkpoint, and starts from nothing", settings.name)
+            return Learner(settings)
+        manifest, own_quality = self.checkpoint.manifest, self.origin is not Origin.FORKED
+        learner = restore_learner(settings, self.checkpoint, self.skips, own_quality)
+        log.info(
+            "restored checkpoint %d of %s: %s examples, digest %s",
+            *(manifest.generation, manifest.info.settings["name"]),
+            *(f"{manifest.info.examples:,}", manifest.model_digest),
+        )
+        return learner
+
+    def announce(self) -> None:
+        """Say what became of the flags."""
+        start, learnt_until = self.start, self.info.learnt_until if self.info else None
+        if self.origin is Origin.PROMOTED:
+            log.info("%s is promoted, and takes this model's place", start.promote)
+        elif start.promote:
+            log.warning(
+                "%s has been promoted before, so --promote does not apply. "
+                "To promote it again, name it as NAME@GENERATION.",
+                start.promote,
+            )
+        if self.origin is Origin.RESUMED and (start.time != ALL_TIME.start or start.fork_from):
+            log.info("the model has a checkpoint, so --from and --fork-from do not apply")
+        if self.time and learnt_until and self.time <= learnt_until:
+            log.warning(
+                "%s has learnt up to %s, so what lies between --from and then is learnt twice. "
+                "Leave --from out to go on from there.",
+                *(start.fork_from, format_time(learnt_until)),
+            )
+
+
+def preflight(
+    settings: Settings, start: Start, feeds: TopicFeeds, checkpoints: Log, weights: Log
+) -> Checkpoint | None:
+    """Check all that can refuse a start, before the trainer that is running is fenced.
+
+    That one may still write a checkpoint, so the plan is made again. Returns its checkpoint.
+    """
+    found = Checkpoints(checkpoints)
+    _check_owners(settings, found, checkpoints, weights)
+    Model(settings.model)  # reserves the budget
+    plan = Plan.of(settings, start, found, quiet=True)
+    with closing(plan.feed(feeds, quiet=True)) as feed:
+        feed.try_reading()
+    return plan.checkpoint
+
+
+def _check_owners(settings: Settings, found: Checkpoints, checkpoints: Log, weights: Log) -> None:
+    if (owner := owner_of(checkpoints, _named_in)) not in (None, settings.name):
+        raise foreign_topic(settings.topic("checkpoints"), owner or "", settings.name)
+    topic, owner = settings.topic("weights"), weights_owner(weights)
+    if owner == "":  # from the first release: it is ours if we have been writing it
+        written = found.newest and saved_settings(found.newest.info).topic("weights")
+        owner = settings.name if topic in (written, f"{settings.name}.weights") else ""
+    if owner not in (None, settings.name):
+        raise foreign_topic(topic, owner or "", settings.name)
+
+
+def _named_in(entry: Entry) -> str | None:
+    manifest = entry.key.startswith(MANIFEST) and decode_manifest(entry.value or b"")
+    return manifest.info.settings["name"] if manifest else None

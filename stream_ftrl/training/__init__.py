@@ -1,1 +1,0 @@
-"""From a feed to a model: the pipeline and the learner."""

@@ -1,1 +1,0 @@
-"""The weights as they are served: their format, deltas and log."""

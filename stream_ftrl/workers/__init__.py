@@ -1,1 +1,0 @@
-"""Join workers in a consumer group."""

@@ -1,9 +1,0 @@
-"""What a rig serves."""
-
-from stream_ftrl.simulate.traffic import Traffic
-
-SAMPLE = Traffic(6).next(20).impressions.values
-
-
-def predictions(rig):
-    return rig.scorer.predict_batch(SAMPLE).tolist()

@@ -1,0 +1,149 @@
+"""The compiled reader, against what confluent-kafka itself gives for the same records."""
+
+import ctypes
+import logging
+import random
+from contextlib import closing
+
+import numpy as np
+import pytest
+from confluent_kafka import Consumer, KafkaError, Producer, TopicPartition, cimpl
+from confluent_kafka.admin import AdminClient, NewTopic
+
+from stream_ftrl.sources.kafka.native import BatchReader
+from stream_ftrl.sources.kafka.source import TopicSource
+
+SCHEMA_ID = "__value_schema_id"
+
+
+@pytest.fixture
+def topics(broker, unique_name):
+    """One name starts with the other."""
+    names, admin = [unique_name, f"{unique_name}-2"], AdminClient(broker.properties)
+    for made in admin.create_topics([NewTopic(name, 2, 1) for name in names]).values():
+        made.result()
+    yield names
+    for deleted in admin.delete_topics(names).values():
+        deleted.result()
+
+
+def write(broker, records):
+    producer = Producer(broker.properties | {"enable.idempotence": True})
+    for record in records:
+        producer.produce(**record)
+    assert producer.flush(60) == 0
+
+
+def consumer_of(broker, partitions, **properties):
+    rules = {"group.id": "test", "enable.auto.commit": False, "enable.partition.eof": True}
+    consumer = Consumer(broker.properties | rules | {"fetch.wait.max.ms": 10} | properties)
+    consumer.assign([TopicPartition(*each) for each in partitions])
+    return closing(consumer)
+
+
+def read(reader, timeout=0.05):
+    return reader.read(timeout, 2, 4, 10_000, schema_headers=False)
+
+
+def first_notice(reader):
+    return next(notices[0] for _ in range(600) if (notices := read(reader)[1]))
+
+
+def test_it_gives_what_the_python_client_gives(broker, topics):
+    draw = random.Random(1)
+    sizes = [None, 0, 1, 7, 300] * 200 + [200_000]
+
+    def blob():
+        return None if (size := draw.choice(sizes)) is None else draw.randbytes(size)
+
+    places = [(topic, partition) for partition in range(2) for topic in topics]
+    write(
+        broker,
+        [
+            {"topic": topic, "partition": partition, "key": blob(), "value": blob()}
+            | {"timestamp": draw.randrange(1, 2**40), "headers": {SCHEMA_ID: b"unread"}}
+            for topic, partition in draw.choices(places, k=6000)
+        ],
+    )
+    expected, found, expected_ends, ends = [], [], {}, {}
+    with consumer_of(broker, [(*place, 0) for place in places]) as consumer:
+        while len(expected_ends) < 4:
+            message = consumer.poll(60)
+            slot, offset = places.index((message.topic(), message.partition())), message.offset()
+            if message.error():
+                expected_ends[slot] = offset, message.error().code()
+            else:
+                blobs = message.key() or b"", message.value() or b""
+                expected.append((slot, offset, message.timestamp()[1], *blobs))
+    with consumer_of(broker, [(*place, 0) for place in places]) as consumer:
+        reader, batches = BatchReader(consumer, topics, keys=True), []
+        while len(ends) < 4:
+            records, notices = read(reader)
+            batches.append(records)
+            ends |= {slot: (offset, error.code()) for error, slot, offset in notices}
+    for *numbers, keys, values in batches:
+        blobs = [map(each.item, range(each.size)) for each in (keys, values)]
+        found += zip(*numbers, *blobs, strict=True)
+    assert len(expected) == 6000
+    assert sorted(found) == sorted(expected)
+    assert ends == expected_ends
+
+
+def test_a_schema_id_in_the_header_goes_in_front_of_the_value(broker, topics):
+    guid = b"\x01" + bytes(range(16))
+    cases = [
+        (b"body", [("trace", b"x"), (SCHEMA_ID, guid)], guid + b"body"),
+        (b"body", [(SCHEMA_ID, b"older"), (SCHEMA_ID, guid)], guid + b"body"),
+        (b"", [(SCHEMA_ID, guid)], guid),
+        (None, [(SCHEMA_ID, guid)], b""),
+        (b"body", [(SCHEMA_ID, None)], b"body"),
+        (b"body", [("__key_schema_id", guid)], b"body"),
+        (b"body", [], b"body"),
+    ]
+    place = {"topic": topics[0], "partition": 0}
+    write(broker, [place | {"value": value, "headers": headers} for value, headers, _ in cases])
+    with closing(TopicSource(broker.properties, topics[0], 1, keys=True, bounded=True)) as source:
+        source.schema_headers, found = True, []
+        source.add([0], np.array([0]), np.array([len(cases)]))
+        while not source.exhausted.all():
+            values = source.read(0.05).values
+            found += map(values.item, range(values.size))
+    assert found == [value for *_, value in cases]
+
+
+def test_an_error_comes_with_its_place_and_text(broker, topics):
+    with consumer_of(broker, [(topics[1], 1, 99)], **{"auto.offset.reset": "error"}) as consumer:
+        error, slot, _ = first_notice(BatchReader(consumer, topics, keys=False))
+    assert (error.code(), slot) == (KafkaError._AUTO_OFFSET_RESET, 3)
+    assert "Offset out of range" in error.str()
+
+
+def test_log_lines_are_handed_on_during_a_read(broker, topics, caplog):
+    logs = {"logger": logging.getLogger("native"), "debug": "fetch"}
+    with consumer_of(broker, [(topics[0], 0, 0)], **logs) as consumer:
+        with caplog.at_level(logging.DEBUG, "native"):
+            first_notice(BatchReader(consumer, topics, keys=False))
+        assert "FETCH" in caplog.text
+
+
+def test_what_a_callback_raises_comes_out_of_the_read(broker):
+    failures = [ZeroDivisionError()]
+
+    def on_statistics(_text):
+        if failures:
+            raise failures.pop()
+
+    callbacks = {"stats_cb": on_statistics, "statistics.interval.ms": 10}
+    with consumer_of(broker, [], **callbacks) as consumer, pytest.raises(ZeroDivisionError):
+        first_notice(BatchReader(consumer, ["topic"], keys=False))
+
+
+def test_a_consumers_first_member_is_its_handle_until_it_is_closed():
+    consumer = Consumer({"group.id": "test", "client.id": "known", "log_level": 0})
+    name_of = ctypes.CDLL(cimpl.__file__).rd_kafka_name
+    name_of.restype = ctypes.c_char_p
+    handle = ctypes.c_void_p.from_address(id(consumer) + object.__basicsize__)
+    assert name_of(handle).startswith(b"known#consumer")
+    consumer.close()
+    with pytest.raises(RuntimeError, match="closed"):
+        read(BatchReader(consumer, ["topic"], keys=False))

@@ -1,0 +1,98 @@
+"""Personal fields are told by their values, and their look-alikes stay."""
+
+import pytest
+import yaml
+
+from stream_ftrl.errors import StreamFtrlError
+from stream_ftrl.tools.check.personal import Personal, personal_fields
+
+T = 1_767_225_600
+GIVEN = ["Maria", "José", "Wei", "Tendai", "Priya", "John", "Oluwaseun"]
+FAMILY = ["Müller", "Okonkwo", "Smith", "Haddad", "Lindqvist"]
+CITIES = ["New York", "San Jose", "Austin", "Charlotte", "Berlin", "São Paulo", "Lyon", "Oslo"]
+CITIES += ["Cape Town", "Leeds"]
+
+
+def judged(name, value):
+    return personal_fields([{name: value(k)} for k in range(60)]).get(name)
+
+
+@pytest.mark.parametrize(
+    ("what", "value"),
+    [
+        (Personal.MAIL, lambda k: f"u{k}@example.com"),
+        (Personal.MAIL, lambda k: ["news", f"U{k}@Example.org"]),
+        (Personal.MAIL, lambda k: f"/p{k}" if k % 9 else f"/in?as=u{k}%40example.com"),
+        (Personal.NAME, lambda k: f"{GIVEN[k % 7]} {FAMILY[k % 5]}"),
+        (Personal.NAME, lambda k: GIVEN[k % 7].upper()),
+        (Personal.PHONE, lambda k: f"+49170{k:07}"),
+        (Personal.PHONE, lambda k: f"(415) 555-01{k:02}"),
+        (Personal.PHONE, lambda k: f"415.555.01{k:02}"),
+        (Personal.PHONE, lambda k: f"07700 9000{k:02}"),
+        (Personal.PHONE, lambda k: f"077009000{k:02}"),
+        (Personal.IP, lambda k: f"192.0.2.{k}"),
+        (Personal.IP, lambda k: f"10.0.0.{4 * k}"),
+        (Personal.IP, lambda k: f"198.51.100.{k}:443, 10.0.0.1"),
+        (Personal.IP, lambda k: f"2001:db8::{k:x}"),
+    ],
+)
+def test_values_give_a_field_away(what, value):
+    assert judged("x", value) is what
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("x", lambda k: f"{k % 12}.{k % 7}.1.{4 * k}"),
+        ("x", lambda k: f"{100 + k}.0.0.0"),
+        ("app_version", lambda k: f"45.1.{k}.200"),
+        ("x", lambda k: f"{k}.99"),
+        ("x", lambda k: f"+52.5200{k:02}8"),
+        ("x", lambda k: f"0.12345678{k}"),
+        ("x", lambda k: f"0{k % 9 + 1}.03.2026"),
+        ("x", lambda k: 4_155_550_100 + k),
+        ("x", lambda k: f"{k:010}"),
+        ("x", lambda k: f"logo{k}@2x.png"),
+        ("x", lambda k: CITIES[k % 10]),
+        ("name", lambda k: f"{['Red', 'Trail', 'Oak'][k % 3]} {['Shoe', 'Desk'][k % 2]}"),
+        ("brand", lambda k: f"{GIVEN[k % 7]} {FAMILY[k % 5]}"),
+        ("phone_model", lambda k: f"Pixel {k % 9}"),
+        ("ip_country", lambda k: "DE" if k % 2 else "FR"),
+        ("has_email", lambda k: k % 2 == 0),
+        ("device_type_id", lambda k: k),
+    ],
+)
+def test_look_alikes_stay(name, value):
+    assert judged(name, value) is None
+
+
+def test_a_hashed_address_is_an_id():
+    assert judged("device_ip", lambda k: f"{k * 2654435761 % 2**32:08x}") is Personal.ID
+
+
+def events():
+    shown = []
+    for n in range(900):
+        k = n * 7 % 60
+        user = {"mail": f"u{k}@example.com", "name": f"Person {k}", "city": CITIES[k % 10]}
+        features = {"user": user, "a": f"192.0.2.{k}", "b": f"山田{k}", "device_id": f"d{k}"}
+        features |= {"pctr": n % 41 / 100, "seen": {f"u{k % 2}@example.com": n % 3}}
+        shown.append({"impression_id": f"i{n}", "timestamp": T + 5 * n, "features": features})
+    clicked = [{"impression_id": f"i{n}", "timestamp": T + 5 * n + 9} for n in range(0, 900, 7)]
+    return shown, clicked
+
+
+def test_the_draft_leaves_them_out_and_says_why_without_their_values(run):
+    text = run(*events(), draft=True, text=True)
+    drafted = yaml.safe_load(text)
+    assert drafted["features"] == {"user.city": "category"}
+    assert drafted["impressions"]["logged_prediction"] == "features.pctr"
+    assert "'a' holds IP addresses" in text
+    assert text.count("# Left out") == 6
+    assert not [value for value in ("@example", "192.0", "Person ", "山田") if value in text]
+
+
+def test_check_refuses_to_learn_them_unless_they_are_listed(run):
+    with pytest.raises(StreamFtrlError, match=r"would learn 'user.mail' \(mail addresses\)"):
+        run(*events())
+    assert "@example" not in run(*events(), "features={a: category}")

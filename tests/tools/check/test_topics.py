@@ -1,0 +1,94 @@
+"""`check` on real Kafka."""
+
+import json
+import re
+
+import yaml
+
+from stream_ftrl.config.base import MINUTE
+from stream_ftrl.config.loading import build_settings
+from stream_ftrl.tools.check.drafting import draft
+from stream_ftrl.tools.check.report import acls, print_findings
+from stream_ftrl.tools.check.sampling import sample_topics
+from tests.tools.check.samples import simulate
+from tests.tools.check.test_funnels import funnel
+from tests.traffic import Traffic
+
+
+def test_check_reports_on_sound_topics_and_writes_nothing(deployment):
+    deployment.clicks = deployment.clicks._replace(retention_ms=10**13)
+    deployment.write(
+        Traffic(6, events_per_second=10, window=4 * MINUTE, late_clicks=0).batches(20_000)
+    )
+    printed = deployment.cli("check").stdout
+    for expected in (
+        "epoch milliseconds",
+        "match an impression: 100.0%",
+        "Suggested: 5m",
+        "transactional id",
+    ):
+        assert expected in printed
+    assert re.search(r"features\.field_02 +text +100% +8\b", printed)
+    made = [
+        name
+        for name in deployment.cluster.client.list_topics(timeout=30).topics
+        if deployment.name in name
+    ]
+    assert len(made) == 2
+
+
+def test_check_drafts_settings_that_fit_events_of_another_shape(deployment):
+    deployment.write([])
+    times = range(1_700_000_000, 1_700_003_000)
+    shown = [
+        {"meta": {"uuid": f"u{t}", "at": t}, "ad": t % 9, "price": t % 7 / 2 + 0.1, "tags": ["a"]}
+        for t in times
+    ]
+    clicked = [{"when": t + 20, "shown": f"u{t}"} for t in times[::10]]
+    for topic, events in ((deployment.impressions, shown), (deployment.clicks, clicked)):
+        deployment.send(topic.name, [(json.dumps(event).encode(), 0) for event in events])
+    assert "seem to be 'meta.uuid' and 'meta.at'" in deployment.cli("check", code=1).stderr
+
+    draft = deployment.cli("check", "--draft").stdout
+    assert yaml.safe_load(draft)["features"] == {
+        "ad": {"explore": True},
+        "price": "number",
+        "tags": "list",
+    }
+    deployment.config.write_text(draft)
+    assert deployment.replay("--flush")["impressions"]["positive"] == 300
+
+
+def test_a_draft_splits_shared_topics_of_unequal_sizes(deployment):
+    deployment.write([])
+    topics = [deployment.impressions.name, deployment.clicks.name]
+    deployment.configure(impressions={"topic": topics[::-1]}, clicks={"topic": topics[::-1]})
+    files, positive, _ = simulate("segment")
+    lines = files["events.jsonl.gz"].splitlines()
+    deployment.send(topics[0], [(line, n % 3) for n, line in enumerate(lines[::2])])
+    deployment.send(topics[1], [(line, n % 2) for n, line in enumerate(lines[1::2])])
+    settings = deployment.settings
+    assert [row[1] for row in acls(settings) if row[3] == "run, join, replay"] == topics[::-1]
+
+    samples = sample_topics(settings)
+    assert (samples.sides[0].partitions, samples.sides[0].records.size) == (5, len(lines))
+    assert "holds both impressions and clicks" in " ".join(print_findings(settings, samples))
+    text, problems = draft(settings, samples)
+    assert not problems
+    deployment.config.write_text(text)
+    assert deployment.replay("--flush")["impressions"]["positive"] == positive
+
+
+def test_a_draft_finds_win_notices_in_the_topic_of_the_clicks(deployment, capsys):
+    deployment.write([])
+    bids, wins, clicks = funnel(("bid", "win", "click"), label=True)
+    tracked = sorted(wins + clicks, key=lambda event: event["timestamp"])
+    for topic, events in ((deployment.impressions, bids), (deployment.clicks, tracked)):
+        deployment.send(topic.name, [(json.dumps(event).encode(), 0) for event in events])
+    text, problems = draft(deployment.settings, sample_topics(deployment.settings))
+    assert not problems
+    settings = build_settings(yaml.safe_load(text))
+    assert (settings.only_if.topic, settings.only_if.label_id) == (deployment.clicks.name, "token")
+    assert not print_findings(settings, sample_topics(settings))
+    share = re.search(r"are confirmed: ([\d.]+)%", capsys.readouterr().out)[1]
+    assert abs(float(share) - 100 * len(wins) / len(bids)) < 0.5

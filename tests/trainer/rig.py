@@ -1,0 +1,210 @@
+"""The live trainer with everything around it in memory, and a clock that the test drives."""
+
+import zlib
+from collections import defaultdict
+
+import msgspec
+import numpy as np
+
+from stream_ftrl import Scorer
+from stream_ftrl.batches import NO_TIMESTAMP, Blobs, Records
+from stream_ftrl.config.base import SECOND
+from stream_ftrl.config.loading import build_settings
+from stream_ftrl.errors import FencedError
+from stream_ftrl.join.opening import JoinedTopics
+from stream_ftrl.metrics.service import StatusHolder
+from stream_ftrl.snapshots.checkpoints import Checkpoints
+from stream_ftrl.snapshots.manifests import Request
+from stream_ftrl.snapshots.weights.log import WeightsReader
+from stream_ftrl.sources.kafka.source import TopicSource
+from stream_ftrl.sources.kafka.topics import TopicOffsets
+from stream_ftrl.sources.kafka.watch import TopicsProbe
+from stream_ftrl.trainer.loop import Trainer
+from stream_ftrl.trainer.outputs import Outputs
+from stream_ftrl.trainer.stages import Dependencies
+from stream_ftrl.trainer.start import Start, preflight
+from tests.snapshots.memory_log import MemoryLog
+from tests.traffic import Traffic
+
+START = 1_700_000_000_000
+SETTINGS = {
+    "name": "m",
+    "features": {"*": "category"},
+    "join": {"window": "20s", "grace": "10s", "idle_timeout": "1s"},
+    "checkpoints": {"interval": "1m", "keep": {"recent": 100}},
+    "weights": {"interval": "10s"},
+    "model": {"memory_budget": "64MiB"},
+}
+
+
+class ManualClock:
+    def __init__(self):
+        self.time = START
+
+    def now(self):
+        return self.time
+
+    def monotonic(self):
+        return self.time / SECOND
+
+
+class MemorySource(TopicSource):
+    def __init__(self, name, partitions, bounded):
+        self.name, self._partitions, self._bounded, self.goals = name, partitions, bounded, None
+        self.numbers, self.positions, self.ends, self._starts = np.zeros((4, 0), np.int64)
+        self._reading, self.committed, self._last_read = np.zeros(0, bool), None, self.ends
+
+    def read(self, _timeout):
+        rows = []
+        for place in np.flatnonzero(self._reading).tolist():
+            first = int(self.positions[place])
+            found = self._partitions[self.numbers[place]][first : first + 4096]
+            rows += [(place, first + at, *record) for at, record in enumerate(found)]
+            self.positions[place] += len(found)
+        if not rows:
+            return Records.none()
+        *numbers, keys, values = zip(*rows, strict=True)
+        return Records(*map(np.array, numbers), Blobs.of(keys), Blobs.of(values))
+
+    def _read_only(self, wanted):
+        self._reading = wanted
+
+    def commit(self, offsets):
+        self.committed = offsets
+
+    def close(self):
+        self._reading[:] = False
+
+
+class MemoryTopics:
+    """What `InputTopics` and `TopicWatch` say of a cluster."""
+
+    connected = True
+
+    def __init__(self, clock, partitions):
+        self._clock = clock
+        self.topics = defaultdict(lambda: [[] for _ in range(partitions)])
+
+    def write(self, topic, messages):
+        partitions = self.topics[topic]
+        for key, value, time in zip(*messages[:2], messages.times.tolist(), strict=True):
+            partitions[zlib.crc32(key) % len(partitions)].append((time, key, value))
+
+    def extent(self, topic, _stable=False):
+        ends = np.array(list(map(len, self.topics[topic])))
+        return TopicOffsets(topic, None, np.zeros_like(ends), ends, np.arange(len(ends)))
+
+    def offsets_at(self, extent, since):
+        return np.array(
+            [
+                next((at for at, record in enumerate(each) if record[0] >= since), len(each))
+                for each in self.topics[extent.topic]
+            ]
+        )
+
+    def oldest_times(self, extent):
+        return np.array([p[0][0] if p else NO_TIMESTAMP for p in self.topics[extent.topic]])
+
+    def newest_time(self, extent):
+        return max(max(p)[0] if p else NO_TIMESTAMP for p in self.topics[extent.topic])
+
+    def source(self, topic, _partitions, _keys, bounded):
+        return MemorySource(topic, self.topics[topic], bounded)
+
+    def watch(self, topics, _idle_timeout):
+        self._watched = [name for name, _ in topics]
+        return self
+
+    def latest(self):
+        return TopicsProbe(self._clock.now(), 0, list(map(self.extent, self._watched)), None)
+
+    def close(self):
+        """All watches are this one object, so it goes on."""
+
+
+class MemoryWriter:
+    def __init__(self, logs, claims):
+        self.log, self._claims = logs.__getitem__, claims
+        claims.append(self)
+
+    def replaced(self):
+        return []
+
+    def verify(self):
+        if self._claims[-1] is not self:
+            raise FencedError("fenced")
+
+    def close(self):
+        self.log = None
+
+
+class Rig:
+    def __init__(self, *overrides, partitions=2, **traffic):
+        self.clock, self.overrides = ManualClock(), list(overrides)
+        self.cluster = MemoryTopics(self.clock, partitions)
+        self.logs, self.claims, self.trainer = defaultdict(MemoryLog), [], None
+        self.settings = build_settings(SETTINGS, overrides)
+        self.traffic = Traffic(6, **{"window": self.settings.join.window, **traffic})
+
+    def start(self, *overrides, settings=None, **start):
+        """A trainer that is running dies without a word, as in a crash."""
+        settings = settings or build_settings(SETTINGS, [*self.overrides, *overrides])
+        feeds, holder = JoinedTopics(settings, self.cluster), StatusHolder(settings, "run")
+        logs = [self.logs[settings.topic(kind)] for kind in ("checkpoints", "weights")]
+        loaded = preflight(settings, Start(**start), feeds, *logs)
+        self.crash()
+        self.settings, self.holder = settings, holder
+        self.outputs = Outputs(settings, MemoryWriter(self.logs, self.claims), self.clock)
+        early = JoinedTopics(settings.early(), self.cluster).at if settings.fresh.enabled else None
+        dependencies = Dependencies(
+            feeds, self.cluster.watch, self.outputs, holder, self.clock, early, logs[1]
+        )
+        self.trainer = Trainer(settings, Start(**start), dependencies, loaded)
+        return self
+
+    def crash(self):
+        if self.trainer:
+            self.trainer.close()
+            self.outputs.close()
+        self.trainer = None
+
+    def run(self, seconds, send=None, tick=2):
+        """Let traffic happen. `send(batch)` gives the impressions and clicks that are written."""
+        for _ in range(0, seconds, tick):
+            self.clock.time += tick * SECOND
+            if self.traffic:
+                batch = self.traffic.next(round(tick * self.traffic.events_per_second))
+                both = send(batch) if send else (batch.impressions, batch.clicks)
+                for topic, messages in zip(("impressions", "clicks"), both, strict=True):
+                    self.cluster.write(topic, messages)
+            self.turn()
+        return self
+
+    def turn(self, steps=4):
+        for _ in range(steps if self.trainer else 0):
+            self.trainer.step()
+            self.outputs.checkpointing.wait()
+            self.outputs.publishing.wait()
+
+    def ask(self, action, *details, **options):
+        """Returns why the request was refused, if it was."""
+        log = self.logs[self.settings.topic("checkpoints")]
+        request = msgspec.json.encode(Request(action, *details, **options))
+        [offset] = log.append([(b"request/%d" % log.bounds()[1], request)])
+        self.clock.time += SECOND
+        self.turn()
+        assert self.checkpoint.info.requests_done > offset
+        return self.checkpoint.info.refusals.get(offset)
+
+    @property
+    def status(self):
+        return self.holder.status
+
+    @property
+    def checkpoint(self):
+        return Checkpoints(self.logs[self.settings.topic("checkpoints")]).newest
+
+    @property
+    def scorer(self):
+        published = WeightsReader(self.logs[self.settings.topic("weights")]).poll()
+        return published and Scorer(published.version)
