@@ -13,12 +13,12 @@ from stream_ftrl.events import features as kinds
 from stream_ftrl.events.canonical import NOWHERE, hash_buffer, new_text, unescape
 from stream_ftrl.events.features import FieldRules
 from stream_ftrl.events.parse_errors import MAX_DEPTH, MAX_FEATURES, MAX_RECORD_BYTES
-from stream_ftrl.events.paths import find
+from stream_ftrl.events.paths import find, first_field, next_field
 from stream_ftrl.events.row import Row, add_crosses, add_dots, fill_places, put, read_fields
 from stream_ftrl.events.scanner import ARRAY, NODE, OBJECT, Tape, new_tape, scan
 from stream_ftrl.events.slates import measure
 from stream_ftrl.events.vectors import keep_as_contexts
-from stream_ftrl.events.xxh64 import NO_SEED, xxh64
+from stream_ftrl.events.xxh64 import xxh64
 from stream_ftrl.kernels import inline, kernel, mix64, subroutine
 
 _OBJECT, _OTHER, _MARK = np.uint64(1), np.uint64(2), np.uint64(3)
@@ -170,23 +170,18 @@ def _complete(rules: FieldRules, row: Row, size: int, context: Context, shared_s
 @subroutine
 def _touches(data: Bytes, tape: Tape, row: Row, known: Hashes, is_context: bool) -> bool:
     """Whether a candidate replaces a member of the context. The context's own are only noted."""
-    at, depth, stop, parent = 1, 0, np.int64(tape[0].after), NO_SEED
-    while at < tape[0].after:
-        while at == stop:
-            depth -= 1
-            stop, parent = row.enclosing[depth, 0], np.uint64(row.enclosing[depth, 1])
-        node = tape[np.uint64(at)]
-        path, is_object = _path_hash(data, node, row.text, parent), node.kind == OBJECT
+    walk = first_field(tape, 0)
+    while walk.at < walk.stop:
+        node = tape[np.uint64(walk.at)]
+        path = _path_hash(data, node, row.text, np.uint64(walk.prefix))
+        is_object = node.kind == OBJECT
         slot = _slot(known, path)
         if is_context:  # a name that is given twice merges with nothing
             known[slot] = path & ~_MARK | (_OBJECT if is_object and not known[slot] else _OTHER)
         elif known[slot] and not (is_object and known[slot] & _MARK == _OBJECT):
             return True
-        if is_object and known[slot]:
-            row.enclosing[depth, 0], row.enclosing[depth, 1] = stop, np.int64(parent)
-            at, depth, stop, parent = at + 1, depth + 1, np.int64(node.after), path
-        else:
-            at = node.after
+        enter = is_object and known[slot] != 0
+        walk = next_field(tape, walk, row.stack, enter, int(np.int64(path)))
     return False
 
 

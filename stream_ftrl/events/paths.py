@@ -8,10 +8,13 @@ items[*].sku, items.*.sku    all elements, for a feature that is a list
 
 import re
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
-from stream_ftrl.batches import Blobs, Bytes
+import numpy as np
+
+from stream_ftrl.batches import Blobs, Bytes, Ints
 from stream_ftrl.events.canonical import NOWHERE, hash_value, unescape
+from stream_ftrl.events.parse_errors import MAX_DEPTH
 from stream_ftrl.events.scanner import ALIAS, ARRAY, OBJECT, POINT, ZERO, Tape, is_digit, peek
 from stream_ftrl.events.xxh64 import NO_SEED, xxh64
 from stream_ftrl.kernels import byte, inline, subroutine
@@ -118,3 +121,50 @@ def element_at(
                 return element, last + bracketed
         element = tape[element].after
     return NOWHERE, last
+
+
+class Walk(NamedTuple):
+    """How far a walk through an object's members has come. It is over once `at` reaches `stop`."""
+
+    at: int
+    """The node of the current member."""
+    stop: int
+    """The node after the object that it is in."""
+    prefix: int
+    """What the walker knows that object by, such as the length of its dotted name. 0 at the top."""
+    depth: int
+
+
+def new_stack() -> Ints:
+    """Return the buffer in which a walk keeps the `stop` and `prefix` of each outer object."""
+    return np.empty((MAX_DEPTH + 1, 2), np.int64)
+
+
+@inline
+def first_field(tape: Tape, root: int) -> Walk:
+    """Begin a walk at the first member of the object `root`."""
+    return Walk(at=root + 1, stop=int(np.int64(tape[root].after)), prefix=0, depth=0)
+
+
+@inline
+def next_field(tape: Tape, walk: Walk, stack: Ints, enter: bool, inner_prefix: int) -> Walk:
+    """Step over the current member, or `enter` it, and leave each object that has then ended.
+
+    Only an object may be entered. Its members get `inner_prefix` as their `prefix`.
+    """
+    at = int(np.int64(tape[np.uint64(walk.at)].after))
+    stop = walk.stop
+    prefix = walk.prefix
+    depth = walk.depth
+    if enter:
+        stack[depth, 0] = stop
+        stack[depth, 1] = prefix
+        depth += 1
+        stop = at
+        prefix = inner_prefix
+        at = walk.at + 1
+    while at == stop and depth:
+        depth -= 1
+        stop = stack[depth, 0]
+        prefix = stack[depth, 1]
+    return Walk(at, stop, prefix, depth)

@@ -23,14 +23,13 @@ from stream_ftrl.events.canonical import (
 )
 from stream_ftrl.events.features import GROUPING, SHIFTS, FieldRules, cell_of, key_of
 from stream_ftrl.events.parse_errors import (
-    MAX_DEPTH,
     MAX_FEATURES,
     MAX_NAME_BYTES,
     MAX_NUMBER,
     MAX_RECORD_BYTES,
     ParseError,
 )
-from stream_ftrl.events.paths import find
+from stream_ftrl.events.paths import find, first_field, new_stack, next_field
 from stream_ftrl.events.scanner import ARRAY, NULL, OBJECT, POINT, STRING, Tape
 from stream_ftrl.events.vectors import (
     are_equally_long,
@@ -61,8 +60,7 @@ class Row(NamedTuple):
     vectors: Floats
     text: Bytes
     name: Bytes
-    enclosing: Ints
-    """For each open object: the node after it, and the length of the name that leads into it."""
+    stack: Ints
     order: Hashes
     """The place and the field of each entry, once they are sorted."""
 
@@ -79,7 +77,7 @@ class Row(NamedTuple):
             new_vectors(int((rules.rules["kind"] == kinds.VECTOR).sum())),
             new_text(MAX_RECORD_BYTES),
             np.empty(MAX_NAME_BYTES + 1, np.uint8),
-            np.empty((MAX_DEPTH + 1, 2), np.int64),
+            new_stack(),
             np.empty((most, 2), np.uint64),
         )
 
@@ -100,32 +98,21 @@ def read_fields(data: Bytes, tape: Tape, rules: FieldRules, row: Row) -> int:
     row.stamps[_CELLS] += 1
     for part in rules.parts:
         row.part_keys[part] = 0
-    at, size, depth, stop, prefix = root + 1, 0, 0, np.int64(tape[root].after), 0
-    while at < tape[root].after and 0 <= size <= MAX_FEATURES:
-        while at == stop:
-            depth -= 1
-            stop, prefix = row.enclosing[depth, 0], row.enclosing[depth, 1]
-        node = tape[np.uint64(at)]
-        if prefix + node.name_end - node.name_start > MAX_NAME_BYTES:
+    size = 0
+    walk = first_field(tape, root)
+    while walk.at < walk.stop and 0 <= size <= MAX_FEATURES:
+        node = tape[np.uint64(walk.at)]
+        if is_name_too_long(node, walk.prefix):
             return -ParseError.TOO_LARGE.value
-        if prefix or node.name_escaped or node.kind == OBJECT:
-            length = unescape(data, node.name_start, node.name_end, row.name, prefix)
-            name = hash_buffer(row.name, length, NO_SEED)
-        else:
-            length, name = 0, xxh64(data, node.name_start, node.name_end, NO_SEED)
+        name, inner_prefix = hash_name(data, node, row.name, walk.prefix)
         number = rule_of(rules, name)
         rule = rules.rules[np.uint64(number)]
-        if node.kind == OBJECT and not rule.listed:
-            row.enclosing[depth, 0], row.enclosing[depth, 1] = stop, prefix
-            row.name[length] = POINT
-            at, depth, stop, prefix = at + 1, depth + 1, np.int64(node.after), length + 1
-            continue
         if rule.kind == kinds.CATEGORY and NULL < node.kind < ARRAY and not rule.separator:
             key = row.part_keys[np.uint64(number)] = hash_value(data, node, row.text, name)
             size = _add(row, size, name, key, 1.0, rule)
-        elif rule.kind != kinds.IGNORE and not (rule.entered and node.kind == ARRAY):
-            size = add_value(data, tape, at, name, rules, number, row, size)
-        at = node.after
+        elif is_read(node, rule):
+            size = add_value(data, tape, walk.at, name, rules, number, row, size)
+        walk = next_field(tape, walk, row.stack, holds_fields(node, rule), inner_prefix)
     for reach in rules.reaches:
         if 0 <= size <= MAX_FEATURES:
             size = _add_reached(data, tape, root, reach, rules, row, size)
@@ -134,6 +121,38 @@ def read_fields(data: Bytes, tape: Tape, rules: FieldRules, row: Row) -> int:
     if len(rules.parts) and size >= 0:
         size = add_crosses(rules, row, size)
     return size if size <= MAX_FEATURES else -ParseError.TOO_MANY_FEATURES.value
+
+
+@inline
+def is_name_too_long(node: Any, prefix: int) -> bool:
+    return bool(prefix + node.name_end - node.name_start > MAX_NAME_BYTES)
+
+
+@inline
+def hash_name(data: Bytes, node: Any, name: Bytes, prefix: int) -> tuple[np.uint64, int]:
+    """Return the hash of a member's dotted name and, for an object, the prefix of its members.
+
+    The first `prefix` bytes of `name` lead to the member. An object's name and a dot are appended.
+    """
+    if prefix or node.name_escaped or node.kind == OBJECT:
+        length = unescape(data, node.name_start, node.name_end, name, prefix)
+        name[np.uint64(length)] = POINT
+        return hash_buffer(name, length, NO_SEED), length + 1
+    return xxh64(data, node.name_start, node.name_end, NO_SEED), 0
+
+
+@inline
+def holds_fields(node: Any, rule: Any) -> bool:
+    """Return whether a member is an object whose own members are read, each by its own rule."""
+    return bool(node.kind == OBJECT and not rule.listed)
+
+
+@inline
+def is_read(node: Any, rule: Any) -> bool:
+    """Return whether a member is read as the value of a field."""
+    if rule.kind == kinds.IGNORE or holds_fields(node, rule):
+        return False
+    return not (rule.entered and node.kind == ARRAY)
 
 
 @inline

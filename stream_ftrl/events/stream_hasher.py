@@ -17,7 +17,7 @@ from stream_ftrl.events.hasher import Hasher, write_sorted
 from stream_ftrl.events.layouts import Graph, Layouts, Member, is_missed, scan_by_layout
 from stream_ftrl.events.parse_errors import MAX_FEATURES, MAX_NAME_BYTES
 from stream_ftrl.events.paths import find
-from stream_ftrl.events.row import Row, add_crosses, add_dots, add_value, put
+from stream_ftrl.events.row import Row, add_crosses, add_dots, add_value, holds_fields, is_read, put
 from stream_ftrl.events.scanner import ARRAY, NULL, OBJECT, Tape
 from stream_ftrl.events.xxh64 import hash_text
 from stream_ftrl.kernels import inline, kernel
@@ -157,11 +157,11 @@ def _read(
             at += 1
             continue
         rule = rules.rules[field.rule]
-        if node.kind == OBJECT and not rule.listed:
+        if holds_fields(node, rule):
             at += 1
             continue
         field.record, field.first = record, size
-        if rule.kind != kinds.IGNORE and not (rule.entered and node.kind == ARRAY):
+        if is_read(node, rule):
             size = add_value(data, tape, at, field.name, rules, field.rule, row, size)
         if size < 0:
             return False

@@ -17,8 +17,16 @@ from stream_ftrl.events.canonical import NOWHERE, hash_buffer, new_text, unescap
 from stream_ftrl.events.features import field_id
 from stream_ftrl.events.hasher import Hasher
 from stream_ftrl.events.listing import fields_at, value_at
-from stream_ftrl.events.parse_errors import MAX_DEPTH, MAX_NAME_BYTES
-from stream_ftrl.events.paths import array_in, find, is_within, packed
+from stream_ftrl.events.parse_errors import MAX_NAME_BYTES
+from stream_ftrl.events.paths import (
+    array_in,
+    find,
+    first_field,
+    is_within,
+    new_stack,
+    next_field,
+    packed,
+)
 from stream_ftrl.events.scanner import ARRAY, NULL, OBJECT, POINT, Tape, new_tape, scan
 from stream_ftrl.events.xxh64 import NO_SEED
 from stream_ftrl.kernels import inline, kernel, subroutine
@@ -44,7 +52,7 @@ class _Names(NamedTuple):
 class _Work(NamedTuple):
     tape: Tape
     name: Bytes
-    enclosing: Ints
+    stack: Ints
     strays: Bytes
     """A row for each name, padded with 0xFF, which no text has."""
 
@@ -60,8 +68,8 @@ class UnknownFields:
     def of(self, event: bytes, item: str) -> list[str]:
         """The first few, or none if a field is read. If the item has fields, only they count."""
         strays = np.empty((_NAMED, 4 * _LONGEST_NAME), np.uint8)
-        enclosing = np.empty((MAX_DEPTH + 1, 2), np.int64)
-        work = _Work(new_tape(len(event)), new_text(len(event)), enclosing, strays)
+        stack = new_stack()
+        work = _Work(new_tape(len(event)), new_text(len(event)), stack, strays)
         data, scope = np.frombuffer(event, np.uint8), np.frombuffer(item.encode(), np.uint8)
         found = strays[: max(_find(data, scope, self._names, work), 0)]
         return [name.tobytes().decode(errors="ignore")[:_LONGEST_NAME] for name in found]
@@ -81,21 +89,17 @@ def _find(data: Bytes, item: Bytes, names: _Names, work: _Work) -> int:
 @subroutine
 def _walk(data: Bytes, root: int, scope: Bytes, names: _Names, work: _Work) -> int:
     """How many strays it has noted among the fields within the scope."""
-    tape, name, enclosing, strays = work
-    at, depth, stop, prefix, count = root + 1, 0, np.int64(tape[root].after), 0, _NO_FIELDS
-    while at < tape[root].after:
-        while at == stop:
-            depth -= 1
-            stop, prefix = enclosing[depth, 0], enclosing[depth, 1]
-        node = tape[at]
-        size = unescape(data, node.name_start, node.name_end, name, prefix)
+    tape, name, stack, strays = work
+    count = _NO_FIELDS
+    walk = first_field(tape, root)
+    while walk.at < walk.stop:
+        node = tape[walk.at]
+        size = unescape(data, node.name_start, node.name_end, name, walk.prefix)
+        inner_prefix = min(size, MAX_NAME_BYTES) + 1  # a longer name is no feature's
+        walk = next_field(tape, walk, stack, node.kind == OBJECT, inner_prefix)
         if node.kind == OBJECT:
-            enclosing[depth, 0], enclosing[depth, 1] = stop, prefix
-            at, depth, stop = at + 1, depth + 1, np.int64(node.after)
-            prefix = min(size, MAX_NAME_BYTES) + 1  # a longer one is no feature's
-            name[prefix - 1] = POINT
+            name[inner_prefix - 1] = POINT
             continue
-        at = node.after
         if len(scope) and not _is_within(name[:size], scope):
             continue
         if _has(names.read, np.uint32(hash_buffer(name, size, NO_SEED))):

@@ -14,13 +14,20 @@ from stream_ftrl.batches import Blobs, Bytes, Ints, Records
 from stream_ftrl.config.events import POSITION
 from stream_ftrl.config.settings import Settings
 from stream_ftrl.errors import SettingsError, StreamFtrlError
-from stream_ftrl.events.canonical import NOWHERE, hash_buffer, new_text, unescape
-from stream_ftrl.events.features import ALL_OTHERS, IGNORE, FeatureSpec, FieldRules
-from stream_ftrl.events.parse_errors import MAX_DEPTH, MAX_NAME_BYTES, MAX_RECORD_BYTES
-from stream_ftrl.events.paths import array_in, element_at, member_at, packed
-from stream_ftrl.events.row import rule_of
+from stream_ftrl.events.canonical import NOWHERE, new_text
+from stream_ftrl.events.features import ALL_OTHERS, FeatureSpec, FieldRules
+from stream_ftrl.events.parse_errors import MAX_NAME_BYTES, MAX_RECORD_BYTES
+from stream_ftrl.events.paths import (
+    array_in,
+    element_at,
+    first_field,
+    member_at,
+    new_stack,
+    next_field,
+    packed,
+)
+from stream_ftrl.events.row import hash_name, holds_fields, is_name_too_long, is_read, rule_of
 from stream_ftrl.events.scanner import ARRAY, OBJECT, POINT, STRING, Tape, new_tape, peek, scan
-from stream_ftrl.events.xxh64 import NO_SEED
 from stream_ftrl.join.workers import frames
 from stream_ftrl.kernels import byte, copy_bytes, inline, kernel, subroutine
 from stream_ftrl.sources.kafka.log import TopicLog
@@ -137,7 +144,7 @@ class _Work(NamedTuple):
     """One for each node of the tape."""
     text: Bytes
     name: Bytes
-    enclosing: Ints
+    stack: Ints
     """For each open container: the node after it, and its name's length or its closing bracket."""
 
 
@@ -150,8 +157,8 @@ class Trimmer:
             packed(own_paths(settings)),
         )
         tape, name = new_tape(MAX_RECORD_BYTES), np.empty(MAX_NAME_BYTES + 1, np.uint8)
-        marks, enclosing = np.empty(len(tape), np.uint8), np.empty((MAX_DEPTH + 1, 2), np.int64)
-        self._work = _Work(tape, marks, new_text(MAX_RECORD_BYTES), name, enclosing)
+        marks, stack = np.empty(len(tape), np.uint8), new_stack()
+        self._work = _Work(tape, marks, new_text(MAX_RECORD_BYTES), name, stack)
 
     def trim(self, values: Blobs) -> Blobs:
         out = np.empty(int((values.ends - values.starts).sum()) + values.size, np.uint8)
@@ -216,26 +223,19 @@ def _follow(data: Bytes, work: _Work, root: int, path: Bytes) -> int:
 
 @subroutine
 def _keep_fields(data: Bytes, work: _Work, root: int, rules: FieldRules) -> None:
-    """The walk of `row.read_fields`."""
-    tape, marks, enclosing = work.tape, work.marks, work.enclosing
-    at, depth, stop, prefix = root + 1, 0, np.int64(tape[root].after), 0
-    while at < tape[root].after:
-        while at == stop:
-            depth -= 1
-            stop, prefix = enclosing[depth, 0], enclosing[depth, 1]
-        node = tape[at]
-        if prefix + node.name_end - node.name_start > MAX_NAME_BYTES:
-            marks[at] = max(marks[at], _PASSED)  # the name is the fault
+    """Keep the fields that `row.read_fields` reads."""
+    tape, marks = work.tape, work.marks
+    walk = first_field(tape, root)
+    while walk.at < walk.stop:
+        node = tape[np.uint64(walk.at)]
+        if is_name_too_long(node, walk.prefix):
+            marks[walk.at] = max(marks[walk.at], _PASSED)  # the name is the parse error
             break
-        length = unescape(data, node.name_start, node.name_end, work.name, prefix)
-        rule = rules.rules[rule_of(rules, hash_buffer(work.name, length, NO_SEED))]
-        if node.kind == OBJECT and not rule.listed:
-            enclosing[depth, 0], enclosing[depth, 1], work.name[length] = stop, prefix, POINT
-            at, depth, stop, prefix = at + 1, depth + 1, np.int64(node.after), length + 1
-            continue
-        if rule.kind != IGNORE and not (rule.entered and node.kind == ARRAY):
-            _keep(work, at)
-        at = node.after
+        name, inner_prefix = hash_name(data, node, work.name, walk.prefix)
+        rule = rules.rules[rule_of(rules, name)]
+        if is_read(node, rule):
+            _keep(work, walk.at)
+        walk = next_field(tape, walk, work.stack, holds_fields(node, rule), inner_prefix)
     marked = tape[root].after  # an object stays only if something in it does
     for at in range(tape[root].after - 1, root, -1):
         if marks[at] or marked < tape[at].after:
@@ -262,11 +262,11 @@ def _keep_reached(data: Bytes, work: _Work, root: int, rules: FieldRules) -> Non
 @subroutine
 def _write(data: Bytes, work: _Work, out: Bytes, used: int) -> int:
     """No longer than the record. An array's dropped elements become 0, so that none moves."""
-    tape, enclosing = work.tape, work.enclosing
+    tape, stack = work.tape, work.stack
     at, depth, first = 0, 0, True
     while True:
         node, mark = tape[at], work.marks[at]
-        in_object = depth > 0 and enclosing[depth - 1, 1] != _OPEN_ARRAY + 2
+        in_object = depth > 0 and stack[depth - 1, 1] != _OPEN_ARRAY + 2
         at = node.after if not mark else at + 1
         if mark or not in_object:
             out[used] = _COMMA
@@ -276,15 +276,15 @@ def _write(data: Bytes, work: _Work, out: Bytes, used: int) -> int:
                 out[used], used = _COLON, used + 1
             if mark and node.kind >= ARRAY:
                 out[used], used, first = byte(data, node.start), used + 1, True
-                enclosing[depth, 0], enclosing[depth, 1] = node.after, byte(data, node.start) + 2
+                stack[depth, 0], stack[depth, 1] = node.after, byte(data, node.start) + 2
                 depth += 1
             elif mark == _KEPT:
                 quote = node.kind == STRING
                 used = copy_bytes(data, node.start - quote, node.end + quote, out, used)
             else:
                 out[used], used = _BLANK, used + 1
-        while depth and at == enclosing[depth - 1, 0]:
+        while depth and at == stack[depth - 1, 0]:
             depth -= 1
-            out[used], used, first = enclosing[depth, 1], used + 1, False
+            out[used], used, first = stack[depth, 1], used + 1, False
         if not depth:
             return used
