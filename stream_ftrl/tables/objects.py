@@ -1,19 +1,34 @@
-"""Python's values as the JSON of a live event, for dicts and for columns of objects alike."""
+"""Python's values as the JSON of a live event, for dicts and for columns of objects alike.
+
+msgspec writes the JSON. It has forms of its own for some values, and asks no hook about them:
+bytes become base64, a Decimal becomes text, and a set keeps an order that differs from one process
+to the next. So a value that holds any such thing is converted first, member by member.
+"""
 
 from base64 import b64encode
 from collections.abc import Mapping, Sequence, Set
-from datetime import datetime
+from contextlib import suppress
+from dataclasses import fields, is_dataclass
+from datetime import date, datetime
 from decimal import Decimal
+from enum import Enum
 from typing import Any
+from uuid import UUID
 
 import msgspec
 import numpy as np
-import orjson
+from numpy.typing import NDArray
 
-from stream_ftrl.batches import Blobs
+from stream_ftrl.batches import Blobs, Bytes
+from stream_ftrl.kernels import kernel
+from stream_ftrl.sources.schemas.values import COMMA, put, write_float
 
-_LINE_END = orjson.Fragment(b"\n")
-_DEEPEST = 250  # the encoder's own limit is just above
+_DEEPEST = 250
+_LONGEST_FLOAT32 = 24  # bytes, with its comma
+_NEEDS_NO_CHECK = frozenset({float, bool, type(None), datetime, date, UUID})
+_NUMPY_TYPES = np.ndarray, np.float64, np.float32, np.int64, np.int32, np.bool_, np.str_
+# The encoder writes these as a live event has them, by itself or through its hook.
+_LEFT_TO_ENCODER = *_NUMPY_TYPES, datetime, date, UUID
 
 
 class NoJsonError(Exception):
@@ -21,49 +36,102 @@ class NoJsonError(Exception):
 
 
 def to_json(value: Any) -> bytes:
-    try:
-        return _encode(value)
-    except TypeError:
-        return _encode(_spelled(value, "", 0))
+    with suppress(TypeError, ValueError, RecursionError):
+        if _is_plain(value):
+            return _ENCODER.encode(value)
+    return _ENCODER.encode(_converted(value, "", 0))
 
 
-def to_blobs(values: Sequence[Any]) -> Blobs | None:
-    """All in one call, or None if some value needs `to_json`."""
-    spaced = [_LINE_END] * (2 * len(values) + 1)
-    spaced[1::2] = values
+def to_blobs(values: list[Any]) -> Blobs | None:
+    """Return the JSON of each value, written in one call, or None if some value has none."""
     try:
-        data = np.frombuffer(_encode(spaced), np.uint8)
-    except TypeError:
+        data = np.frombuffer(_to_lines(values), np.uint8)
+    except NoJsonError:
         return None
-    (marks,) = (data == ord("\n")).nonzero()  # a comma stands on each inner side of one
-    return Blobs(data, marks[:-1] + 2, marks[1:] - 1)
+    (ends,) = (data == ord("\n")).nonzero()
+    starts = np.zeros(len(ends), np.int64)
+    starts[1:] = ends[:-1] + 1
+    return Blobs(data, starts, ends)
 
 
-def _encode(value: Any) -> bytes:
-    # Not msgspec, which writes bytes as base64 without asking.
-    return orjson.dumps(value, _plain, orjson.OPT_UTC_Z)
+def _to_lines(values: list[Any]) -> bytes:
+    with suppress(TypeError, ValueError, RecursionError):
+        if _is_plain(values):
+            return _ENCODER.encode_lines(values)
+    return _ENCODER.encode_lines([_converted(value, "", 0) for value in values])
 
 
-def _plain(value: Any) -> Any:
-    """One step towards what the encoder knows."""
+def _is_plain(value: Any) -> bool:
+    """Tell whether msgspec would change nothing in a value. It raises on a type that it lacks."""
+    held = [value]  # in a list, an array or a NaN equals itself
+    return bool(msgspec.to_builtins(held, builtin_types=_LEFT_TO_ENCODER, str_keys=True) == held)
+
+
+def _converted(value: Any, path: str, depth: int) -> Any:
+    """Return a value in the types that the encoder writes as they are, or name what has no JSON."""
+    kind = type(value)
+    if kind in _NEEDS_NO_CHECK or (kind is str and value.isascii()):
+        return value
+    if kind is int:  # Python refuses to print an integer of thousands of digits
+        return value if value.bit_length() <= 64 else msgspec.Raw(str(Decimal(value)).encode())
+    if depth > _DEEPEST:
+        raise NoJsonError("it is nested too deeply")
+    if isinstance(value, dict):
+        prefix = f"{path}." if path else ""
+        named = {}
+        for key, each in value.items():
+            name = key if type(key) is str and key.isascii() else _key(key, path)
+            named[name] = _converted(each, prefix + name, depth + 1)
+        return named
+    if isinstance(value, list | tuple):
+        return [_converted(each, path, depth + 1) for each in value]
+    try:
+        simpler = _simpler(value)
+    except UnicodeError:
+        raise NoJsonError(f"the text{_within(path)} is not valid Unicode") from None
+    except TypeError:
+        raise NoJsonError(f"the {kind.__name__}{_within(path)} has no form in JSON") from None
+    return simpler if type(simpler) is msgspec.Raw else _converted(simpler, path, depth + 1)
+
+
+def _within(path: str) -> str:
+    return f" in {path!r}" if path else ""
+
+
+def _key(key: Any, path: str) -> str:
+    text = _ENCODER.encode(_converted(key, path, 0))
+    return msgspec.json.decode(text, type=str) if text.startswith(b'"') else text.decode()
+
+
+def _simpler(value: Any) -> Any:
+    """Return a value one step nearer to JSON's own types, or its finished JSON."""
+    if isinstance(value, str):  # a subclass, or text that may not be valid Unicode
+        return msgspec.Raw(_ENCODER.encode(str.__str__(value)))
     if isinstance(value, np.generic | np.ndarray):
         return _from_numpy(value)
-    if type(value).__name__ in ("NAType", "NaTType"):  # pandas need not be installed
-        return None
     if isinstance(value, bytes | bytearray | memoryview):
         try:
             return str(value, "utf-8")
         except UnicodeDecodeError:
             return b64encode(value).decode()
+    if type(value).__name__ in ("NAType", "NaTType"):  # pandas need not be installed
+        return None
     if isinstance(value, Decimal):
-        return orjson.Fragment(str(value)) if value.is_finite() else None
+        return msgspec.Raw(str(value).encode()) if value.is_finite() else None
+    if isinstance(value, Enum):
+        return value.value
+    if isinstance(value, int):
+        return int(value)
     if isinstance(value, float):
         return float(value)
     if isinstance(value, datetime):
         return datetime.combine(value.date(), value.timetz())
+    if is_dataclass(type(value)):
+        names = getattr(value, "__dict__", None) or [field.name for field in fields(value)]
+        return {name: getattr(value, name) for name in names if not name.startswith("_")}
     if isinstance(value, Mapping):
         return dict(value)
-    if isinstance(value, Set):  # its own order differs from one process to the next
+    if isinstance(value, Set):
         return sorted(value, key=to_json)
     if isinstance(value, Sequence):
         return list(value)
@@ -83,10 +151,9 @@ def _from_numpy(value: Any) -> Any:
     if kind == "f" and size != 8:  # the shortest decimal that reads back, so 4.3 gains no digits
         if not value.ndim:
             return float(str(value[()]))
-        if value.dtype != np.float32 or type(value) is not np.ndarray:
+        if value.dtype != np.float32 or type(value) is not np.ndarray or value.ndim > 1:
             return list(value)
-        vector = np.ascontiguousarray(value)
-        return orjson.Fragment(orjson.dumps(vector, option=orjson.OPT_SERIALIZE_NUMPY))
+        return _float32_list(value)
     if kind in "mM" and np.datetime_data(value.dtype)[0] == "ns":  # or `tolist` gives integers
         value = value.astype(f"{kind}8[us]")
     if kind == "c":
@@ -94,31 +161,37 @@ def _from_numpy(value: Any) -> Any:
     return value.tolist()
 
 
-def _spelled(value: Any, path: str, depth: int) -> Any:
-    """The slow way, which takes any key and any integer, and finds the member at fault."""
-    if depth > _DEEPEST:
-        raise NoJsonError("it is nested too deeply")
-    if isinstance(value, dict):
-        named = {_key(key, path): each for key, each in value.items()}
-        prefix = f"{path}." if path else ""
-        return {name: _spelled(each, prefix + name, depth + 1) for name, each in named.items()}
-    if isinstance(value, list | tuple):
-        return [_spelled(each, path, depth + 1) for each in value]
-    if type(value) is int:
-        return orjson.Fragment(str(Decimal(value)))
-    try:
-        return orjson.Fragment(_encode(value))
-    except TypeError:
-        place = f" in {path!r}" if path else ""
-    if isinstance(value, str):
-        raise NoJsonError(f"the text{place} is not valid Unicode")
-    try:
-        plain = _plain(value)
-    except TypeError:
-        raise NoJsonError(f"the {type(value).__name__}{place} has no form in JSON") from None
-    return _spelled(plain, path, depth + 1)
+def _float32_list(vector: NDArray[np.float32]) -> msgspec.Raw:
+    """Return the JSON of a vector. NumPy takes ten times as long to find the shortest decimals."""
+    out = np.empty(_LONGEST_FLOAT32 * len(vector), np.uint8)
+    size = _write_floats(np.frombuffer(vector.tobytes(), np.int32), out)
+    return msgspec.Raw(b"[%b]" % out.data[:size])
 
 
-def _key(key: Any, path: str) -> str:
-    text = _encode(_spelled(key, path, 0))
-    return str(orjson.loads(text)) if text.startswith(b'"') else text.decode()
+@kernel
+def _write_floats(bits: NDArray[np.int32], out: Bytes) -> int:
+    size = 0
+    for at in range(len(bits)):
+        if at:
+            size = put(COMMA, out, size)
+        size = write_float(np.int64(bits[at]), 4, out, size)  # type: ignore[arg-type]
+    return size
+
+
+def _numpy_hook(value: Any) -> Any:
+    """Convert NumPy's numbers and text for the encoder. Other arrays may hold bytes or sets."""
+    kind = type(value)
+    if kind is np.int64:
+        return int(value)
+    if kind is np.float64:
+        return float(value)
+    if kind is np.float32:
+        return float(str(value))
+    if kind is np.str_:
+        return str.__str__(value)
+    if value.dtype.kind not in "biufU":
+        raise TypeError
+    return _from_numpy(value)
+
+
+_ENCODER = msgspec.json.Encoder(enc_hook=_numpy_hook)

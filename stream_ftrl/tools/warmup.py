@@ -25,6 +25,7 @@ from stream_ftrl.serving.predictor import Predictor
 from stream_ftrl.snapshots.weights.sorted_weights import SortedWeights
 from stream_ftrl.sources.files import LineSource
 from stream_ftrl.sources.kafka.source import TopicSource
+from stream_ftrl.tables.objects import to_json
 from stream_ftrl.tools.simulate.traffic import Traffic
 from stream_ftrl.trainer.fresh.corrections import Corrections
 from stream_ftrl.trainer.gate.recent_examples import RecentBatch
@@ -49,6 +50,7 @@ def run_stage(stage: str) -> None:
         LineSource("warming", BytesIO(b"{}\n")).read()
         exploration.prepare_sampling()
         exploration.prepare_uncertainty()
+        to_json(np.ones(1, np.float32))
     elif stage == "hash":
         (hasher := Hasher(FeatureSpec.of(settings))).hash(records.values)
         hasher.hash_with_names(rb'{"features": {"\u00e9": 1}}')

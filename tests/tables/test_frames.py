@@ -3,8 +3,10 @@
 import json
 import subprocess
 import sys
+from dataclasses import make_dataclass
 from datetime import UTC, date, datetime, timedelta
 from decimal import Decimal
+from enum import Enum
 from uuid import UUID
 
 import numpy as np
@@ -87,6 +89,32 @@ def scorer():
 )
 def test_values_as_json(value, text):
     assert to_json(value).decode() == text
+
+
+@pytest.mark.parametrize(
+    ("value", "same"),
+    [
+        (b"Lyon", "Lyon"),
+        (Decimal("1.50"), 1.5),
+        (set("dcba"), list("abcd")),
+        (np.array([b"Lyon"]), ["Lyon"]),
+        (np.array([b"Lyon", None]), ["Lyon", None]),
+        ({b"Lyon": 1}, {"Lyon": 1}),
+        (make_dataclass("Place", ["town", "_cache"])(b"Lyon", 1), {"town": "Lyon"}),
+        (Enum("Town", {"LYON": b"Lyon"}).LYON, "Lyon"),
+    ],
+)
+def test_a_value_is_read_alike_among_plain_ones(value, same):
+    event, expected = ({"ad": 1, "features": {"x": [each]}} for each in (value, same))
+    assert json.loads(to_json(event)) == json.loads(to_blobs([{}, event]).item(1)) == expected
+
+
+def test_a_vector_of_float32_gains_no_digits():
+    vector = np.random.default_rng(0).integers(2**32, size=5000, dtype="u4").view("f4")
+    shortest = [float(str(each)) if np.isfinite(each) else None for each in vector]
+    assert json.loads(to_json(vector)) == shortest
+    assert json.loads(to_json(vector.reshape(2, -1))) == [shortest[:2500], shortest[2500:]]
+    assert to_json(vector[:0]) == b"[]"
 
 
 def test_events_written_in_one_call_are_told_apart():
