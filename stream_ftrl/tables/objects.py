@@ -165,7 +165,7 @@ def _float32_list(vector: NDArray[np.float32]) -> msgspec.Raw:
     """Return the JSON of a vector. NumPy takes ten times as long to find the shortest decimals."""
     out = np.empty(_LONGEST_FLOAT32 * len(vector), np.uint8)
     size = _write_floats(np.frombuffer(vector.tobytes(), np.int32), out)
-    return msgspec.Raw(b"[%b]" % out.data[:size])
+    return msgspec.Raw(b"[%b]" % out[:size].tobytes())
 
 
 @kernel

@@ -11,7 +11,7 @@ from io import BytesIO
 
 import numpy as np
 
-from stream_ftrl.batches import Events
+from stream_ftrl.batches import EXEMPT, Events, Features, LabelledRows
 from stream_ftrl.config.loading import build_settings
 from stream_ftrl.events.candidates import Scanned
 from stream_ftrl.events.decoder import Decoder
@@ -26,7 +26,7 @@ from stream_ftrl.snapshots.weights.sorted_weights import SortedWeights
 from stream_ftrl.sources.files import LineSource
 from stream_ftrl.sources.kafka.source import TopicSource
 from stream_ftrl.tables.objects import to_json
-from stream_ftrl.tools.simulate.traffic import Traffic
+from stream_ftrl.tools.simulate.traffic import Traffic, TrafficBatch, scramble
 from stream_ftrl.trainer.fresh.corrections import Corrections
 from stream_ftrl.trainer.gate.recent_examples import RecentBatch
 from stream_ftrl.trainer.gate.slice_jumps import SliceCounts
@@ -45,6 +45,7 @@ def run_stage(stage: str) -> None:
     settings = build_settings({"name": "warming", "features": {"*": "category"}})
     batch = Traffic(1).next(100)
     records = batch.impressions.records()
+    rows = _labelled_rows(batch)
     if stage == "decode":
         Decoder(settings.impressions).decode(records, now=0)
         LineSource("warming", BytesIO(b"{}\n")).read()
@@ -67,17 +68,28 @@ def run_stage(stage: str) -> None:
         with closing(TopicSource({}, "warming", 1, keys=False, bounded=False)) as brokerless:
             brokerless.read(0)
     elif stage == "fresh":
-        (layer := Corrections(settings.lag)).learn_exact(batch.rows())
+        (layer := Corrections(settings.lag)).learn_exact(rows)
         _ = layer.fitness
     else:
-        model, features = Model(settings.model), batch.features()
-        model.learn(batch.rows())
+        model = Model(settings.model)
+        model.learn(rows)
         Corrections(settings.lag).of(model)
         Model.restore(settings.model, model.state(), settings.model)
-        evidence = RecentBatch(0, 0, batch.rows(), features, batch.probabilities)
-        SliceCounts([evidence], []).sums(np.ones(batch.size))
+        recent = RecentBatch(0, 0, rows, rows.features, batch.probabilities)
+        SliceCounts([recent], []).sums(np.ones(batch.size))
         weights = SortedWeights.of(model.weights()).layered()
-        Predictor(weights.updated([weights.changes_since(weights), weights])).predict(features)
+        Predictor(weights.updated([weights.changes_since(weights), weights])).predict(rows.features)
+
+
+def _labelled_rows(batch: TrafficBatch) -> LabelledRows:
+    """Return the examples of a batch with one field, without waiting for the hasher to compile."""
+    ones = np.ones(batch.size, np.float32)
+    keys = scramble(batch.codes[0].astype(np.uint64))
+    fields = np.zeros(batch.size, np.uint32)
+    features = Features(np.arange(batch.size + 1), keys, ones, ones > 0, fields)
+    requests = np.zeros(batch.size, np.uint64)
+    draws = np.full(batch.size, EXEMPT, np.float64)
+    return LabelledRows(features, batch.labels, ones, batch.times, requests, draws)
 
 
 if __name__ == "__main__":

@@ -1,11 +1,15 @@
 """Simulated ad traffic whose true click probabilities are known.
 
+    logit = bias + sum_f w[f, rank_f] + sum_{f<g} <v[f, rank_f], v[g, rank_g]>
+
+Fields are independent, and within a field the id of rank r has a chance of about 1/r (Zipf).
+Every w and v has mean zero under those chances. An interaction therefore adds nothing, on
+average, to the logit of any one id, and a linear model cannot learn it.
+
 Events are drawn in fixed blocks, each from its own seed, so the stream does not depend on how it
-is cut into batches. `world` says what is planted in it.
+is cut into batches.
 """
 
-import math
-from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import cycle, islice
@@ -14,27 +18,122 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from stream_ftrl.batches import EXEMPT, Bools, Features, Floats, Hashes, Ints, LabelledRows
+from stream_ftrl.batches import Bools, Floats, Hashes, Ints
 from stream_ftrl.config.base import MINUTE, SECOND
-from stream_ftrl.join.rules import importance
-from stream_ftrl.tools.simulate import world
 from stream_ftrl.tools.simulate.messages import Messages
-from stream_ftrl.tools.simulate.world import FIELD_CYCLE, Ranks, World, draw_ranks
 
 BLOCK = 8192
 LATEST_CLICK = 1.25
 """The longest delay of a late click, in windows."""
+SCATTER = np.uint32(0x9E3779B1)  # odd, so distinct numbers stay distinct, in the low 16 bits too
 _NEVER = -1
-_CHURNING_CARDINALITY = 1000
-_ITEMS, _CAMPAIGNS = 200, 10
-_MOOD, _APPEAL, _NOVELTY = 1.0, 0.5, 1.0  # in the logit
-_SCATTER = np.uint32(0x9E3779B1)  # odd, so distinct numbers stay distinct, in the low 16 bits too
+RANK = 3
+LINEAR_DEVIATION = 0.8
+_CALIBRATION_ROWS = 50_000
+
+Ranks = NDArray[np.int32]
+"""One row for each field, one column for each event."""
+Codes = NDArray[np.uint32]
+"""The feature values, in the same shape."""
+
+
+class WorldField(NamedTuple):
+    cardinality: int
+    strength: float
+    """The relative size of the linear effects."""
+    interacts: bool = False
+
+
+FIELD_CYCLE = (
+    WorldField(30, 1.0, interacts=True),
+    WorldField(200, 1.0, interacts=True),
+    WorldField(8, 1.0),
+    WorldField(100_000, 0.4),
+    WorldField(60, 0.0, interacts=True),
+    WorldField(1_000, 0.0),
+    WorldField(4, 1.0),
+    WorldField(500, 1.0, interacts=True),
+    WorldField(3_000, 0.7),
+    WorldField(24, 0.0),
+    WorldField(1_000_000, 0.0),
+)
+
+
+def draw_ranks(fields: list[WorldField], draws: Floats) -> Ranks:
+    """From uniform draws. Rank r has the chance log((r + 2) / (r + 1)) / log(cardinality + 1)."""
+    cardinalities = np.array([[field.cardinality] for field in fields], np.int32)
+    draws *= np.log1p(cardinalities, dtype=np.float32)
+    ranks: Ranks = np.minimum(np.exp(draws).astype(np.int32), cardinalities) - 1
+    return ranks
+
+
+class World:
+    """One draw of all effects, with the bias that gives the click rate asked for."""
+
+    def __init__(
+        self,
+        fields: list[WorldField],
+        click_rate: float,
+        interactions: float,
+        rng: np.random.Generator,
+    ) -> None:
+        scale = LINEAR_DEVIATION / np.linalg.norm([field.strength for field in fields])
+        self._linear = {
+            index: _effects(field, 1, scale * field.strength, rng)[0]
+            for index, field in enumerate(fields)
+            if field.strength
+        }
+        paired = [index for index, field in enumerate(fields) if field.interacts]
+        terms = max(1, RANK * len(paired) * (len(paired) - 1) // 2)
+        scale = (interactions**2 / terms) ** 0.25
+        self._vectors = {index: _effects(fields[index], RANK, scale, rng) for index in paired}
+        ranks = draw_ranks(fields, rng.random((len(fields), _CALIBRATION_ROWS), np.float32))
+        self._bias = _bias_for(click_rate, self._effect(ranks))
+
+    def logits(self, ranks: Ranks) -> Floats:
+        return self._effect(ranks) + self._bias
+
+    def _effect(self, ranks: Ranks) -> Floats:
+        effect = np.zeros(ranks.shape[1], np.float32)
+        for field, weights in self._linear.items():
+            effect += weights.take(ranks[field])
+        earlier = np.zeros((RANK, ranks.shape[1]), np.float32)
+        for field, table in self._vectors.items():
+            vectors = table.take(ranks[field], axis=1)
+            effect += (earlier * vectors).sum(axis=0)
+            earlier += vectors
+        return effect
+
+
+def _effects(field: WorldField, rows: int, deviation: float, rng: np.random.Generator) -> Floats:
+    """Random effects with mean zero and the given deviation, under the ids' own chances."""
+    chances = np.diff(np.log1p(np.arange(field.cardinality + 1))) / np.log1p(field.cardinality)
+    effects = rng.standard_normal((rows, field.cardinality))
+    effects -= (effects * chances).sum(axis=1, keepdims=True)
+    effects *= deviation / np.sqrt((effects**2 * chances).sum(axis=1, keepdims=True))
+    return effects.astype(np.float32)
+
+
+def _bias_for(click_rate: float, effects: Floats) -> float:
+    low, high = -30.0, 30.0
+    while high - low > 1e-4:
+        middle = (low + high) / 2
+        if sigmoid(effects + middle).mean() < click_rate:
+            low = middle
+        else:
+            high = middle
+    return low
+
+
+def sigmoid(logits: Floats) -> Floats:
+    # Beyond 16, float32 rounds the result to 1, and the floor's log loss would be undefined.
+    return np.asarray(1 / (1 + np.exp(-logits.clip(-60, 16))), np.float32)
 
 
 class _Block(NamedTuple):
     """Events run along the last axis of every column."""
 
-    codes: NDArray[np.uint32]
+    codes: Codes
     probabilities: Floats
     labels: Bools
     delays: Ints
@@ -50,20 +149,12 @@ class Traffic:
     click_rate: the share of impressions that are clicked within the window.
     interactions: the deviation of the logit's pairwise part. 0 plants none.
     window: the longest delay of a click that counts. Half come within an eighth of it.
-    late_clicks: clicks that come after the window, for each one that counts.
-    request_size: impressions in a row that share a request id. 0 leaves request ids out.
-    slates: a request's impressions share every other field, and a mood that no field shows.
-    uneven: fields are of very unequal worth, half are noise, and three pairs interact strongly.
-    item_lifetime: adds a field of 200 items, each replaced after so many events. An item has an
-        appeal of its own, and is clicked most while it is new.
-    id_lifetime: events after which each id of the large fields gives way to a new one.
-    launches: adds a field of ten campaigns. From each of these events on, one of them is new, and
-        is clicked so many times as often as usual.
-    median_delay: of the clicks that count, in place of an eighth of the window.
-    mean_delays: of the clicks of each of those ten campaigns, in place of one law for all. A new
-        campaign takes over the delays of the one that it replaces.
-    drift_at: the event from which all effects are drawn anew.
+
+    A subclass can plant more in it, through `_world_fields`, `_impressions` and `_click_delays`.
     """
+
+    late_clicks = 0.02
+    """Clicks that come after the window, for each one that counts."""
 
     def __init__(
         self,
@@ -74,39 +165,22 @@ class Traffic:
         events_per_second: float = 100,
         start: int = 1_700_000_000_000,
         window: int = 10 * MINUTE,
-        late_clicks: float = 0.02,
-        request_size: int = 0,
-        slates: bool = False,
-        uneven: bool = False,
-        item_lifetime: int | None = None,
-        id_lifetime: int | None = None,
-        launches: Mapping[int, float] | None = None,
-        median_delay: int | None = None,
-        mean_delays: Sequence[float] = (),
-        drift_at: int | None = None,
         seed: int = 0,
     ) -> None:
-        self.events_per_second, self.start, self.window = events_per_second, start, window
-        self.request_size, self.seed = request_size, seed
+        self.events_per_second = events_per_second
+        self.start = start
+        self.window = window
+        self.seed = seed
         self.position = 0
         """How many impressions have been handed out."""
-        self._fields = list(islice(cycle(FIELD_CYCLE), fields))
-        if uneven:
-            self._fields = world.uneven(self._fields)
-        self._slates, self._item_lifetime = slates and request_size > 0, item_lifetime
-        self._late_chance = late_clicks * click_rate / (1 - click_rate)
-        self._id_lifetime, self._drift_at = id_lifetime, drift_at
-        self._launches, self._mean_delays = launches or {}, np.array(mean_delays)
-        self._delay_power = math.log2(window / median_delay) if median_delay else 3
-        self._worlds = [
-            World(self._fields, click_rate, interactions, np.random.default_rng([seed, 0, era]))
-            for era in range(1 if drift_at is None else 2)
-        ]
-        self._block = self._draw(0)
-        self._unsent = np.empty((2, 0), np.int64)  # each coming click's impression, and its time
+        self._fields = self._world_fields(fields)
         self.widths = [4 if field.cardinality < 100 else 8 for field in self._fields]
         """Hex digits in each field's values."""
-        self.widths += [8] * (len(self._block.codes) - fields)
+        self._late_chance = self.late_clicks * click_rate / (1 - click_rate)
+        rng = np.random.default_rng([seed, 0, 0])
+        self._world = World(self._fields, click_rate, interactions, rng)
+        self._block = self._draw(0)
+        self._unsent = np.empty((2, 0), np.int64)  # each coming click's impression, and its time
 
     def time_of(self, indices: Ints | int) -> Ints:
         elapsed = np.multiply(indices, SECOND) / self.events_per_second
@@ -128,21 +202,6 @@ class Traffic:
             self, indices, times, rows.labels, rows.probabilities, rows.codes, unsent[:, due]
         )
 
-    def drain(self) -> "TrafficBatch":
-        """No more impressions, and every click that is still to come."""
-        unsent, self._unsent = self._unsent, self._unsent[:, :0]
-        rows, none = self._block.take(slice(0)), np.empty(0, np.int64)
-        return TrafficBatch(self, none, none, rows.labels, rows.probabilities, rows.codes, unsent)
-
-    def batches(
-        self, events: int, size: int = BLOCK, drain: bool = True
-    ) -> Iterator["TrafficBatch"]:
-        """The next `events` impressions, and then the rest of their clicks."""
-        for done in range(0, events, size):
-            yield self.next(min(size, events - done))
-        if drain:
-            yield self.drain()
-
     def _advance(self, size: int) -> _Block:
         pieces = [self._block.take(slice(0))]
         stop = self.position + size
@@ -157,127 +216,49 @@ class Traffic:
     def _draw(self, first: int) -> _Block:
         rng = np.random.default_rng([self.seed, 1, first])
         indices = np.arange(first, first + BLOCK)
-        draws, shifts = (
-            rng.random((len(self._fields), BLOCK), np.float32),
-            np.zeros(BLOCK, np.float32),
-        )
-        if self._slates:
-            requests = indices // self.request_size
-            for field in range(0, len(draws), 2):
-                draws[field] = self._uniform(requests, field)
-            shifts += _MOOD * self._bell(requests, -1)
-        ranks = draw_ranks(self._fields, draws)
-        codes = self._codes(ranks, indices)
-        if self._item_lifetime:
-            places = np.random.default_rng([self.seed, 2, first]).integers(_ITEMS, size=BLOCK)
-            lives, ages = np.divmod(indices / self._item_lifetime + places / _ITEMS, 1)
-            items = (places + _ITEMS * lives).astype(np.uint32)
-            shifts += _APPEAL * self._bell(items, -2) + _NOVELTY * (np.exp(-3 * ages) - 1 / 3)
-            codes = np.vstack([codes, (items + 1) * _SCATTER])
-        drifted = BLOCK if self._drift_at is None else max(0, self._drift_at - first)
-        eras = zip(self._worlds, (slice(drifted), slice(drifted, None)), strict=False)
-        probabilities = np.concatenate(
-            [w.probabilities(ranks[:, at], shifts[at]) for w, at in eras]
-        )
-        if self._launches or self._mean_delays.size:
-            places = np.random.default_rng([self.seed, 3, first]).integers(_CAMPAIGNS, size=BLOCK)
-            campaigns, factors = places.astype(np.uint32), np.ones(BLOCK, np.float32)
-            for number, (event, factor) in enumerate(sorted(self._launches.items())):
-                own = (places == number % _CAMPAIGNS) & (indices >= event)
-                campaigns[own], factors[own] = _CAMPAIGNS + number, factor
-            probabilities = np.minimum(probabilities * factors, 0.99)
-            codes = np.vstack([codes, (campaigns + 1) * _SCATTER])
+        draws = rng.random((len(self._fields), BLOCK), np.float32)
+        codes, probabilities = self._impressions(indices, draws)
         click, lateness, wait = rng.random((3, BLOCK))
         labels = click < probabilities
-        waits = self.window * wait**self._delay_power
-        if self._mean_delays.size:
-            waits = np.minimum(-self._mean_delays[places] * np.log1p(-wait), self.window)
         # Late clicks fall on unclicked impressions, so `probabilities` stays the labels' truth.
         late_delays = 1 + self.window * (1 + wait * (LATEST_CLICK - 1))
         delays = np.select(
             [labels, lateness < self._late_chance],
-            [waits, late_delays],
+            [self._click_delays(indices, wait), late_delays],
             _NEVER,
         )
         return _Block(codes, probabilities, labels, delays.astype(np.int64))
 
-    def _uniform(self, numbers: NDArray[Any], purpose: int) -> Floats:
-        """A draw that belongs to each number, in whichever block it turns up."""
-        salt = np.uint64(hash((self.seed, purpose, 0)) % 2**64)
-        bits = _scramble(_scramble(numbers.astype(np.uint64) + salt))
-        return ((bits >> np.uint64(40)) * 2.0**-24).astype(np.float32)
+    def _world_fields(self, count: int) -> list[WorldField]:
+        return list(islice(cycle(FIELD_CYCLE), count))
 
-    def _bell(self, numbers: NDArray[Any], purpose: int) -> Floats:
-        """Such a draw with mean 0 and deviation 1, and nearly normal."""
-        draws = [self._uniform(numbers, 10 * purpose - part) for part in range(3)]
-        return np.asarray(2 * np.sum(draws, axis=0) - 3, np.float32)
+    def _impressions(self, indices: Ints, draws: Floats) -> tuple[Codes, Floats]:
+        """Turn a block's uniform draws into its feature values and its chances of a click."""
+        ranks = draw_ranks(self._fields, draws)
+        return (ranks + 1).astype(np.uint32) * SCATTER, sigmoid(self._world.logits(ranks))
 
-    def _codes(self, ranks: Ranks, indices: Ints) -> NDArray[np.uint32]:
-        """The id that holds each rank. A new id takes over the effects of the one it replaces."""
-        serials = (ranks + 1).astype(np.uint32)
-        for row, field in zip(serials, self._fields, strict=True):
-            if self._id_lifetime and field.cardinality >= _CHURNING_CARDINALITY:
-                phases = (row * _SCATTER) * 2.0**-32  # ids retire one by one, not all at once
-                row += (indices / self._id_lifetime + phases).astype(np.uint32) * field.cardinality
-        return serials * _SCATTER
+    def _click_delays(self, indices: Ints, draws: NDArray[np.float64]) -> NDArray[np.float64]:
+        """Turn a block's uniform draws into delays within the window."""
+        return self.window * draws**3
 
 
 @dataclass(frozen=True)
 class TrafficBatch:
     traffic: Traffic
     indices: Ints
-    """Each impression's place in the stream."""
+    """Each impression's number in the stream."""
     times: Ints
     labels: Bools
     """What a join with the traffic's window makes of each impression."""
     probabilities: Floats
     """The true chance of a click. Their log loss is the floor: no model can expect less."""
-    codes: NDArray[np.uint32]
-    """The feature values: one row for each field."""
+    codes: Codes
     arrivals: Ints
     """Two rows: the index of each click's impression, and the click's time."""
 
     @property
     def size(self) -> int:
         return len(self.indices)
-
-    @property
-    def ids(self) -> list[str]:
-        return [key.decode() for key in _rows(self._id_digits(self.indices))]
-
-    def of_launch(self, number: int) -> Bools:
-        """Which impressions are of the campaign that was launched as this one, counted from 0."""
-        return np.asarray(
-            self.codes[-1] == (np.array([_CAMPAIGNS + number + 1], np.uint32) * _SCATTER)
-        )
-
-    def losses(self) -> NDArray[np.float64]:
-        """Each impression's log loss under the true probabilities."""
-        truth = self.probabilities.astype(np.float64)
-        return -np.log(np.where(self.labels, truth, 1 - truth))
-
-    def features(self) -> Features:
-        """The rows with no JSON between. Their keys are not the ones that hashing would give."""
-        fields = len(self.codes)
-        keys = self.codes.T.astype(np.uint64, order="C")
-        keys |= np.arange(1, fields + 1, dtype=np.uint64) << 32
-        starts = np.arange(self.size + 1) * fields
-        ones = np.ones(keys.size, np.float32)
-        names = np.tile(np.arange(fields, dtype=np.uint32), self.size)
-        return Features(starts, _scramble(keys.ravel()), ones, np.ones(keys.size, np.bool_), names)
-
-    def rows(self, rate: float = 1.0) -> LabelledRows:
-        """The examples that a join would make, with this share of the negatives."""
-        draws = np.where(
-            self.labels, EXEMPT, np.random.default_rng(self.indices[:1]).random(self.size)
-        )
-        columns = self.labels, importance(draws, rate), self.times, self.requests(), draws
-        rows = LabelledRows(self.features(), *columns)
-        return rows if rate == 1 else rows.take(np.flatnonzero(rows.weights))
-
-    def requests(self) -> Hashes:
-        size = self.traffic.request_size
-        return _scramble((self.indices // size + 1 if size else 0 * self.indices).astype(np.uint64))
 
     @cached_property
     def impressions(self) -> Messages:
@@ -298,9 +279,6 @@ class TrafficBatch:
         """Every part has a fixed width, so the JSON is written as columns of one byte matrix."""
         ids = self._id_digits(indices)
         parts = [b'{"impression_id":"', ids, b'","timestamp":', _decimal(times)]
-        if self.traffic.request_size:
-            requests = self._id_digits(~(indices // self.traffic.request_size))
-            parts += [b',"request_id":"', requests[:, :16], b'"']
         columns: list[Any] = [
             np.broadcast_to(np.frombuffer(part, np.uint8), (len(ids), len(part)))
             if isinstance(part, bytes)
@@ -312,11 +290,11 @@ class TrafficBatch:
     def _id_digits(self, indices: Ints) -> NDArray[np.uint8]:
         """32 hex digits, which differ between streams with another seed or start."""
         stream = np.uint64(hash((self.traffic.seed, self.traffic.start)) % 2**64)
-        first = _scramble(_scramble(indices.astype(np.uint64)) ^ stream)
-        return np.concatenate([_hex(first), _hex(_scramble(first.copy()))], axis=1)
+        first = scramble(scramble(indices.astype(np.uint64)) ^ stream)
+        return np.concatenate([_hex(first), _hex(scramble(first.copy()))], axis=1)
 
 
-def _scramble(bits: Hashes) -> Hashes:
+def scramble(bits: Hashes) -> Hashes:
     """A bijection that leaves no pattern in the high or the low bits. Works in place."""
     for multiplier in (0xBF58476D1CE4E5B9, 0x94D049BB133111EB):
         bits *= np.uint64(multiplier)
