@@ -11,7 +11,7 @@ from confluent_kafka import Consumer, KafkaError, KafkaException, Message, Produ
 from confluent_kafka.admin import AdminClient
 
 from stream_ftrl.errors import SettingsError, UnreachableError
-from stream_ftrl.sources.kafka.failures import BAD_LOGIN, explain
+from stream_ftrl.sources.kafka.failures import BAD_LOGIN, attempts, explain
 
 # MERGED: Amazon MSK's IAM login, which is OAUTHBEARER with a token from AWS's signer.
 
@@ -72,6 +72,7 @@ _Client = TypeVar("_Client")
 
 REFUSED_SECONDS = 3.0  # how long `connect` bears with brokers that turn it away
 SILENT_SECONDS = 10.0  # and with brokers that say nothing
+_FIRST_REQUEST_SECONDS = 0.25  # each further request of `connect` may take twice as long
 
 _DEFAULTS = {
     "client.id": "stream-ftrl",
@@ -112,25 +113,24 @@ def connect(properties: Properties) -> None:
     errors: list[KafkaError] = []
     client = admin({**properties, "log_level": 0}, error_cb=errors.append)
     started = time.monotonic()
-    wait = 0.25
-    while True:
+    for attempt in attempts(pause=0, timeout=SILENT_SECONDS):
         try:
-            client.list_topics(timeout=wait)
+            client.list_topics(timeout=_FIRST_REQUEST_SECONDS * 2**attempt)
         except KafkaException:
-            client.poll(0)
+            client.poll(0)  # fills `errors`
         else:
             return
         for error in errors:
             if error.code() in BAD_LOGIN:
                 raise explain(error)
-        causes = [e.str() for e in errors if e.code() != KafkaError._ALL_BROKERS_DOWN]
-        if time.monotonic() - started > (REFUSED_SECONDS if causes else SILENT_SECONDS):
-            raise UnreachableError(
-                f"cannot reach Kafka at {properties.get('bootstrap.servers')}: "
-                f"{causes[-1] if causes else 'no answer'}. "
-                "Check bootstrap.servers and security.protocol under `kafka`."
-            )
-        wait *= 2
+        causes = [error.str() for error in errors if error.code() != KafkaError._ALL_BROKERS_DOWN]
+        if causes and time.monotonic() - started > REFUSED_SECONDS:
+            break
+    raise UnreachableError(
+        f"cannot reach Kafka at {properties.get('bootstrap.servers')}: "
+        f"{causes[-1] if causes else 'no answer'}. "
+        "Check bootstrap.servers and security.protocol under `kafka`."
+    )
 
 
 def _build(

@@ -1,4 +1,14 @@
-"""Which of Kafka's errors pass by themselves, and the others in the user's terms."""
+"""What to do when Kafka fails: tell which errors pass, wait those out, and explain the others.
+
+Every wait for Kafka is a loop over `attempts`. Its body makes a request and leaves the loop once
+that succeeds. An error that does not pass by itself is raised, in the user's terms, by `explain`.
+"""
+
+import itertools
+import math
+import threading
+import time
+from collections.abc import Iterator
 
 from confluent_kafka import KafkaError
 
@@ -73,6 +83,26 @@ _BROKER_NOT_READY = {
     KafkaError.INVALID_FETCH_SESSION_EPOCH,
 }
 _OUTAGE = _CONNECTION_LOST | _BROKER_NOT_READY
+
+_NEVER_SET = threading.Event()
+
+
+def attempts(
+    pause: float, timeout: float = math.inf, stop: threading.Event = _NEVER_SET
+) -> Iterator[int]:
+    """Yield 0, 1, 2, ... with `pause` seconds between them, for a loop that retries a request.
+
+    The loop runs out when an attempt ends more than `timeout` seconds after the first began, or
+    when `stop` is set. That cuts a pause short, and no attempt begins after it.
+    """
+    deadline = time.monotonic() + timeout
+    for attempt in itertools.count():
+        if stop.is_set():
+            return
+        yield attempt
+        if time.monotonic() > deadline:
+            return
+        stop.wait(pause)
 
 
 def is_outage(error: KafkaError) -> bool:

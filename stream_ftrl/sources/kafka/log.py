@@ -10,9 +10,10 @@ from confluent_kafka import KafkaError, KafkaException, TopicPartition
 from stream_ftrl.batches import Entry
 from stream_ftrl.errors import UnreachableError
 from stream_ftrl.sources.kafka.client import Properties, consumer
-from stream_ftrl.sources.kafka.failures import explain, is_moving, is_outage, is_passing
+from stream_ftrl.sources.kafka.failures import attempts, explain, is_moving, is_outage, is_passing
 
 CALL_SECONDS = 2.0  # no call blocks for longer, so that `close` is heard
+_MOST_MISSING_SECONDS = 30.0  # for which a topic may be denied, however long the timeout is
 
 
 class TopicLog:
@@ -38,11 +39,12 @@ class TopicLog:
         self._end = 0
 
     def bounds(self) -> tuple[int, int]:
-        started = time.monotonic()
+        missing_limit = min(self._timeout / 10, _MOST_MISSING_SECONDS)
         missing_since = None
-        while True:
+        for _ in attempts(pause=0.1, timeout=self._timeout, stop=self._closed):
             with self._lock:
-                self._check_patience(started)
+                if self._closed.is_set():  # while this thread waited for the lock
+                    break
                 try:
                     first, self._end = self._watermarks()
                     return first, self._end
@@ -50,11 +52,11 @@ class TopicLog:
                     error = failure.args[0]
             if is_moving(error):
                 missing_since = missing_since or time.monotonic()
-                if time.monotonic() - missing_since > min(self._timeout / 10, 30.0):
+                if time.monotonic() - missing_since > missing_limit:
                     raise explain(KafkaError(KafkaError.UNKNOWN_TOPIC_OR_PART), self.topic)
             elif not is_outage(error):
                 raise explain(error, self.topic, "Describe and Read")
-            self._closed.wait(0.1)
+        raise self._unreachable()
 
     def read(self, start: int, stop: int) -> Iterator[Entry]:
         if stop > self._end:
@@ -93,10 +95,10 @@ class TopicLog:
 
     def _next(self, position: int) -> tuple[Entry | None, int]:
         """The first entry from `position` on, or None at the log's end, and where to go on."""
-        started = time.monotonic()
-        while True:
+        for _ in attempts(pause=0, timeout=self._timeout, stop=self._closed):
             with self._lock:
-                self._check_patience(started)
+                if self._closed.is_set():  # while this thread waited for the lock
+                    break
                 if self._position != position:
                     self._consumer.assign([TopicPartition(self.topic, self._partition, position)])
                     self._position = position
@@ -114,6 +116,7 @@ class TopicLog:
                     return None, offset
                 if not is_passing(error):
                     raise explain(error, self.topic, "Read")
+        raise self._unreachable()
 
     def _rest(self) -> None:
         with self._lock:
@@ -121,8 +124,8 @@ class TopicLog:
                 self._position = None
                 self._consumer.unassign()
 
-    def _check_patience(self, started: float) -> None:
+    def _unreachable(self) -> UnreachableError:
+        """Return the error for a wait that ended without an answer."""
         if self._closed.is_set():
-            raise UnreachableError(f"stopped while waiting for the topic {self.topic}.")
-        if time.monotonic() - started > self._timeout:
-            raise UnreachableError(f"Kafka gave no answer on {self.topic} in {self._timeout:g}s.")
+            return UnreachableError(f"stopped while waiting for the topic {self.topic}.")
+        return UnreachableError(f"Kafka gave no answer on {self.topic} in {self._timeout:g}s.")

@@ -1,7 +1,6 @@
 """Finding topics, and making those that this program writes."""
 
 import logging
-import time
 from collections.abc import Mapping
 from functools import cached_property
 from typing import Any, NamedTuple, Self
@@ -20,7 +19,7 @@ from confluent_kafka.cimpl import NewPartitions, NewTopic
 from stream_ftrl.batches import NO_TIMESTAMP, Ints
 from stream_ftrl.errors import StreamFtrlError, UnreachableError
 from stream_ftrl.sources.kafka.client import Properties, admin, connect
-from stream_ftrl.sources.kafka.failures import explain, is_moving, is_outage
+from stream_ftrl.sources.kafka.failures import attempts, explain, is_moving, is_outage
 from stream_ftrl.sources.kafka.source import TopicSource, partition_at, slot_of
 
 log = logging.getLogger(__name__)
@@ -128,12 +127,11 @@ class Cluster:
             raise explain(failure.args[0], name) from None
 
     def _await_partitions(self, name: str, least: int) -> int:
-        deadline = time.monotonic() + self.timeout
-        while (found := self.partition_count(name)) < least:
-            if time.monotonic() > deadline:
-                raise UnreachableError(f"the topic {name} was created, but no broker serves it.")
-            time.sleep(0.05)
-        return found
+        for _ in attempts(pause=0.05, timeout=self.timeout):
+            found = self.partition_count(name)
+            if found >= least:
+                return found
+        raise UnreachableError(f"the topic {name} was created, but no broker serves it.")
 
     def _create(self, name: str, partitions: int, config: Mapping[str, str]) -> None:
         topic = NewTopic(name, partitions, config=dict(config))
@@ -248,22 +246,23 @@ class InputTopics(Cluster):
         self, topic: str, slots: Ints, spec: Any, stable: bool = False
     ) -> tuple[Ints, Ints]:
         wanted = dict.fromkeys((TopicPartition(*partition_at(topic, slot)) for slot in slots), spec)
-        level = IsolationLevel.READ_COMMITTED if stable else IsolationLevel.READ_UNCOMMITTED
-        deadline = time.monotonic() + self.timeout
-        while True:
+        isolation = IsolationLevel.READ_COMMITTED if stable else IsolationLevel.READ_UNCOMMITTED
+        for attempt in attempts(pause=0.1, timeout=self.timeout):
+            if attempt:
+                for name in topic.split(","):
+                    self.partition_count(name)  # renews the client's metadata
             try:
-                answers = self.client.list_offsets(
-                    wanted, isolation_level=level, request_timeout=self.timeout
+                futures = self.client.list_offsets(
+                    wanted, isolation_level=isolation, request_timeout=self.timeout
                 )
-                found = [answers[partition].result() for partition in wanted]
-                offsets, times = np.full((2, slots[-1] + 1), -1)
-                offsets[slots], times[slots] = zip(
-                    *((f.offset, f.timestamp) for f in found), strict=True
-                )
-                return offsets, times
+                found = [futures[partition].result() for partition in wanted]
             except KafkaException as failure:
                 error = failure.args[0]
-            if not (is_moving(error) or is_outage(error)) or time.monotonic() > deadline:
-                raise explain(error, topic, "Describe")
-            time.sleep(0.1)
-            list(map(self.partition_count, topic.split(",")))  # renews the client's metadata
+                if not (is_moving(error) or is_outage(error)):
+                    break
+            else:
+                offsets, times = np.full((2, slots[-1] + 1), -1)
+                offsets[slots] = [each.offset for each in found]
+                times[slots] = [each.timestamp for each in found]
+                return offsets, times
+        raise explain(error, topic, "Describe")

@@ -9,6 +9,7 @@ from typing import NamedTuple, TypeAlias
 from stream_ftrl.config.times import wall_time
 from stream_ftrl.errors import GapError, StreamFtrlError
 from stream_ftrl.sources.kafka.client import Properties
+from stream_ftrl.sources.kafka.failures import attempts
 from stream_ftrl.sources.kafka.topics import InputTopics, MissingTopicError, TopicOffsets
 
 log = logging.getLogger(__name__)
@@ -65,7 +66,7 @@ class TopicWatch:
         epoch, failing, missing_since = 0, False, None
         limits: list[int | None] = []
         limits_at = -_RETENTION_SECONDS + time.monotonic()
-        while not self._closed.is_set():
+        for _ in attempts(pause=self._period, stop=self._closed):
             asked_at = wall_time()
             try:
                 extents = [self._look_again(*topic) for topic in self._topics]
@@ -90,7 +91,6 @@ class TopicWatch:
                     limits_at = now
                 shortest = min((limit for limit in limits if limit is not None), default=None)
                 self._probe = TopicsProbe(asked_at, epoch, extents, shortest)
-            self._closed.wait(self._period)
 
     def _look_again(self, topic: str, first_id: str | None) -> TopicOffsets:
         now = self._cluster.extent(topic)

@@ -14,16 +14,16 @@ import math
 import secrets
 import socket
 import threading
-import time
 from collections.abc import Callable, Iterable
 from contextlib import suppress
+from itertools import islice
 from typing import Self, TypeVar
 
 from confluent_kafka import KafkaError, KafkaException, Message, Producer, TopicPartition
 
 from stream_ftrl.errors import FencedError, StreamFtrlError, UnreachableError
 from stream_ftrl.sources.kafka.client import Properties, consumer, producer
-from stream_ftrl.sources.kafka.failures import explain, is_moving, is_outage, is_refusal
+from stream_ftrl.sources.kafka.failures import attempts, explain, is_moving, is_outage, is_refusal
 from stream_ftrl.sources.kafka.log import CALL_SECONDS, TopicLog
 from stream_ftrl.sources.kafka.topics import Cluster
 
@@ -31,7 +31,9 @@ log = logging.getLogger(__name__)
 _Result = TypeVar("_Result")
 _Pairs = list[tuple[bytes, bytes | None]]
 
-_MISSING_SECONDS = 5.0
+_MISSING_SECONDS = 5.0  # a broker that has just started denies its topics for a moment
+# How often to look for a commit's marker. It is not a time, since a broker may stand still for any.
+_MARKER_ATTEMPTS = 2001
 _DEFAULTS = {"compression.type": "lz4", "linger.ms": 1, "retry.backoff.ms": 20}
 
 
@@ -122,12 +124,11 @@ class Writer:
         self.close()
 
     def _is_gone(self, topic: str) -> bool:
-        """A broker that has just started denies its topics for a moment."""
-        deadline = time.monotonic() + _MISSING_SECONDS
-        while not self._cluster.partition_count(topic):
-            if time.monotonic() > deadline or self._closed.wait(0.2):
-                return True
-        return False
+        """Return whether the brokers deny the topic for longer than a moment."""
+        if self._cluster.partition_count(topic):
+            return False
+        retries = attempts(pause=0.2, timeout=_MISSING_SECONDS, stop=self._closed)
+        return not any(self._cluster.partition_count(topic) for _ in retries)
 
     def _rehearse(self, topics: list[str]) -> None:
         """Try the permissions under another id, in a transaction that is aborted."""
@@ -152,14 +153,14 @@ class Writer:
         with self._door:
             self._turn.acquire()
         try:
-            while True:
-                self._check_open()
+            for _ in attempts(pause=0.5, stop=self._closed):
                 try:
                     if self._producer is None:
                         self._producer = self._start_producer()
                     return self._commit(self._producer, topic, entries) if entries else []
                 except KafkaException as failure:
                     self._recover(failure.args[0], topic)
+            raise self._stopped()
         finally:
             self._turn.release()
 
@@ -205,7 +206,6 @@ class Writer:
         if is_refusal(error) or is_moving(error):  # by now, a topic that is denied is gone
             raise explain(error, topic, "Write") from None
         log.warning("a write to %s failed and is tried again: %s", topic, error.str())
-        self._closed.wait(0.5)
 
     def _drop_producer(self) -> None:
         if self._producer is not None:
@@ -239,19 +239,21 @@ class Writer:
 
     def _persist(self, call: Callable[[float], _Result]) -> _Result:
         """Repeat a call, which takes a timeout, until Kafka answers it."""
-        while True:
-            self._check_open()
+        for _ in attempts(pause=0.05, stop=self._closed):
             try:
                 return call(CALL_SECONDS)
             except KafkaException as failure:
                 error = failure.args[0]
                 if error.fatal() or error.txn_requires_abort() or not is_outage(error):
                     raise
-            self._closed.wait(0.05)
+        raise self._stopped()
 
     def _check_open(self) -> None:
         if self._closed.is_set():
-            raise UnreachableError(f"stopped while waiting to write the model {self._name}.")
+            raise self._stopped()
+
+    def _stopped(self) -> UnreachableError:
+        return UnreachableError(f"stopped while waiting to write the model {self._name}.")
 
 
 class _WrittenLog(TopicLog):
@@ -265,15 +267,18 @@ class _WrittenLog(TopicLog):
     def append(self, entries: Iterable[tuple[bytes, bytes | None]]) -> list[int]:
         offsets = self._transact(self.topic, list(entries))
         if offsets and offsets[0] <= self._written:
-            raise StreamFtrlError(f"the topic {self.topic} has lost what was written to it.")
+            raise self._lost()
         self._written = max([self._written, *offsets])
         return offsets
 
     def bounds(self) -> tuple[int, int]:
         # A commit returns a moment before its marker lets readers see the entries.
-        written, tries = self._written, 0
-        while (bounds := super().bounds())[1] <= written:
-            if (tries := tries + 1) > 2000:  # not the time: a broker may stand still for any time
-                raise StreamFtrlError(f"the topic {self.topic} has lost what was written to it.")
-            time.sleep(0.005)
-        return bounds
+        written = self._written
+        for _ in islice(attempts(pause=0.005), _MARKER_ATTEMPTS):
+            first, end = super().bounds()
+            if end > written:
+                return first, end
+        raise self._lost()
+
+    def _lost(self) -> StreamFtrlError:
+        return StreamFtrlError(f"the topic {self.topic} has lost what was written to it.")

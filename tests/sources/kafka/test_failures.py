@@ -1,11 +1,13 @@
 import subprocess
+import threading
+import time
 from pathlib import Path
 
 import pytest
 from confluent_kafka import KafkaError, KafkaException
 
-from stream_ftrl.errors import StreamFtrlError
-from stream_ftrl.sources.kafka.failures import is_passing
+from stream_ftrl.errors import StreamFtrlError, UnreachableError
+from stream_ftrl.sources.kafka.failures import attempts, is_passing
 from stream_ftrl.sources.kafka.log import TopicLog
 from tests.brokers.apache import JAVA
 
@@ -42,3 +44,35 @@ def test_a_request_that_a_dying_broker_cuts_off_is_made_again(name, monkeypatch)
 def test_a_refused_request_is_not(monkeypatch):
     with pytest.raises(StreamFtrlError, match="denies permission on the topic"):
         bounds_after(KafkaError.TOPIC_AUTHORIZATION_FAILED, monkeypatch)
+
+
+def test_attempts_are_spaced_and_end_at_the_timeout():
+    started = time.monotonic()
+    made = list(attempts(pause=0.02, timeout=0.1))
+    assert time.monotonic() - started > 0.1
+    assert made == list(range(len(made)))
+    assert 1 <= len(made) <= 7
+
+
+def test_a_stop_cuts_a_pause_short_and_no_attempt_follows():
+    stop, started = threading.Event(), time.monotonic()
+    for attempt in attempts(pause=60, stop=stop):
+        assert attempt == 0
+        threading.Timer(0.01, stop.set).start()
+    assert time.monotonic() - started < 30
+    assert list(attempts(pause=60, stop=stop)) == []
+
+
+def test_a_log_says_whether_its_wait_timed_out_or_was_stopped(monkeypatch):
+    def unanswered(_):
+        raise KafkaException(KafkaError(KafkaError._TIMED_OUT))
+
+    monkeypatch.setattr(TopicLog, "_watermarks", unanswered)
+    with (
+        TopicLog({}, "topic", timeout=0.2) as log,
+        pytest.raises(UnreachableError, match="gave no"),
+    ):
+        log.bounds()
+    with TopicLog({}, "topic") as log, pytest.raises(UnreachableError, match="stopped while"):
+        threading.Timer(0.05, log.close).start()
+        log.bounds()
