@@ -74,6 +74,10 @@ REFUSED_SECONDS = 3.0  # how long `connect` bears with brokers that turn it away
 SILENT_SECONDS = 10.0  # and with brokers that say nothing
 _FIRST_REQUEST_SECONDS = 0.25  # each further request of `connect` may take twice as long
 
+NO_ADMIN_API = "stream-ftrl.no.admin.api"
+"""A property of our own, for the demo. If it is present, no topic's id or settings are requested,
+since the cluster would let such requests time out. librdkafka never sees it."""
+
 _DEFAULTS = {
     "client.id": "stream-ftrl",
     "allow.auto.create.topics": False,  # a broker's default topic would expire its snapshots
@@ -138,8 +142,10 @@ def _build(
 ) -> _Client:
     dotted = {k if k.endswith("_cb") else k.replace("_", "."): v for k, v in overrides.items()}
     properties = with_msk_login(properties)
+    config = {**_DEFAULTS, **properties, **dotted, "logger": _library_log}
+    config.pop(NO_ADMIN_API, None)
     try:
-        return kind({**_DEFAULTS, **properties, **dotted, "logger": _library_log})
+        return kind(config)
     except KafkaException as failure:
         reason = _without_values(failure.args[0].str(), properties)
     except (TypeError, ValueError) as failure:

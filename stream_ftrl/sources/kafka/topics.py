@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Mapping
-from functools import cached_property
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -18,7 +17,7 @@ from confluent_kafka.cimpl import NewPartitions, NewTopic
 
 from stream_ftrl.batches import NO_TIMESTAMP, Ints
 from stream_ftrl.errors import StreamFtrlError, UnreachableError
-from stream_ftrl.sources.kafka.client import Properties, admin, connect
+from stream_ftrl.sources.kafka.client import NO_ADMIN_API, Properties, admin, connect
 from stream_ftrl.sources.kafka.failures import attempts, explain, is_moving, is_outage
 from stream_ftrl.sources.kafka.source import TopicSource, partition_at, slot_of
 
@@ -45,6 +44,7 @@ class Cluster:
     def __init__(self, properties: Properties, timeout: float = 15.0) -> None:
         self.properties, self.timeout = properties, timeout
         self.client = admin(properties)
+        self._describes_topics = NO_ADMIN_API not in properties
 
     @classmethod
     def connect(cls, properties: Properties) -> Self:
@@ -65,7 +65,7 @@ class Cluster:
 
     def topic_id(self, name: str) -> str | None:
         """What tells a topic from an earlier one of its name. None where brokers give no ids."""
-        if self._is_built_in:
+        if not self._describes_topics:
             return None
         try:
             answers = self.client.describe_topics(
@@ -79,7 +79,7 @@ class Cluster:
 
     def config(self, name: str) -> dict[str, str]:
         """The topic's settings. Empty if they cannot be had."""
-        if self._is_built_in:
+        if not self._describes_topics:
             return {}
         resource = ConfigResource(ResourceType.TOPIC, name)
         try:
@@ -96,10 +96,7 @@ class Cluster:
             if config is COMPACTED:
                 self._warn_unless_compacted(name)
             return found
-        if self._is_built_in:  # it makes a topic only when one is asked about
-            admin(self.properties, allow_auto_create_topics=True).list_topics(name, self.timeout)
-        else:
-            self._create(name, partitions, config)
+        self._create(name, partitions, config)
         return self._await_partitions(name, 1)
 
     def grow_topic(self, name: str, partitions: int) -> None:
@@ -114,12 +111,7 @@ class Cluster:
                 ) from None
         self._await_partitions(name, partitions)
 
-    @cached_property
-    def _is_built_in(self) -> bool:
-        """librdkafka's own cluster lets most admin requests time out."""
-        return str(self._metadata(None).cluster_id).startswith("mockCluster")
-
-    def _metadata(self, name: str | None) -> ClusterMetadata:
+    def _metadata(self, name: str) -> ClusterMetadata:
         self.client.poll(0)  # hands librdkafka's log lines on
         try:
             return self.client.list_topics(name, timeout=self.timeout)
@@ -154,7 +146,7 @@ class Cluster:
 
     def _warn_unless_compacted(self, name: str) -> None:
         config = self.config(name)
-        if not (config or self._is_built_in):
+        if not config and self._describes_topics:
             log.warning(
                 "cannot tell whether %s is compacted: this user lacks DescribeConfigs", name
             )

@@ -22,7 +22,7 @@ from stream_ftrl.metrics.service import StatusHolder, serve, stop_on_signals
 from stream_ftrl.metrics.status import Phase, Status
 from stream_ftrl.serving.chooser import Chooser
 from stream_ftrl.serving.scorer import Scorer
-from stream_ftrl.sources.kafka.topics import Cluster
+from stream_ftrl.sources.kafka.client import NO_ADMIN_API, admin
 from stream_ftrl.tools.simulate.market import FEATURES, Market
 from stream_ftrl.tools.simulate.messages import Topic, produce
 from stream_ftrl.tools.simulate.pacing import paced
@@ -61,8 +61,6 @@ class _Stage:
         self._settings, self._stack = settings, stack
         self._threads = stack.enter_context(ThreadPoolExecutor())
         topics = Topic(settings.impressions.topics), Topic(settings.clicks.topics)
-        for topic in topics:
-            Cluster(settings.client).ensure_topic(topic.name)
         finished = threading.Event()
         batches = paced(self.market, stop=finished)
         self._jobs: list[Future[None] | Future[tuple[int, int]]] = [
@@ -105,13 +103,12 @@ class _Stage:
 
 def run_demo() -> None:
     compile_kernels()
-    with _built_in_cluster() as address, ExitStack() as stack:
+    with _built_in_cluster() as kafka, ExitStack() as stack:
         metrics = {**SETTINGS["metrics"], "port": _free_port()}  # type: ignore[dict-item]
-        settings = build_settings(
-            {**SETTINGS, "kafka": {"bootstrap.servers": address}, "metrics": metrics}
-        )
+        settings = build_settings({**SETTINGS, "kafka": kafka, "metrics": metrics})
         logs.configure(settings.logs)
         logging.getLogger("stream_ftrl").setLevel(logging.WARNING)
+        _create_topics(settings)
         stage = _Stage(settings, stack)
         port = stack.enter_context(serve(settings.metrics, lambda: stage.holder.status))
         print(
@@ -181,12 +178,20 @@ def _learning_line(stage: _Stage) -> str:
 
 
 @contextmanager
-def _built_in_cluster() -> Iterator[str]:
-    """It lives for as long as the client that made it."""
+def _built_in_cluster() -> Iterator[dict[str, str]]:
+    """Start the cluster, and yield its clients' properties. It lives as long as `host` does."""
     host = Producer({"test.mock.num.brokers": 1, "log_level": 0})
     [broker] = host.list_topics(timeout=10).brokers.values()
-    yield f"{broker.host}:{broker.port}"
+    yield {"bootstrap.servers": f"{broker.host}:{broker.port}", NO_ADMIN_API: "true"}
     del host
+
+
+def _create_topics(settings: Settings) -> None:
+    """Create every topic of the demo. This cluster does so only for a request for metadata."""
+    client = admin(settings.client, allow_auto_create_topics=True)
+    inputs = settings.input_topics.split(",")
+    for name in (*inputs, settings.topic("checkpoints"), settings.topic("weights")):
+        client.list_topics(name, timeout=10)
 
 
 def _free_port() -> int:
