@@ -1,14 +1,26 @@
 """Takes a consumer's messages from librdkafka into columns, with no Python object for each.
 
-It calls the library that confluent-kafka has loaded, as `Consumer.consume` does. Two things that
-it uses are private to confluent-kafka, which is why its version has an upper bound: a client's
-first member is its `rd_kafka_t *`, and a call that may run callbacks stands between
-`CallState_begin` and `CallState_end`.
+A kernel calls the librdkafka that confluent-kafka has loaded, as `Consumer.consume` does. It takes
+`PART` messages at a time from the consumer's queue, copies their keys and values into one buffer
+and their numbers into columns, and frees them. A kernel cannot allocate, so when the buffer is full
+it returns, and is called again with a larger one.
+
+This is the only module that uses what is private to confluent-kafka, whose version therefore has
+an upper bound:
+
+- A consumer's first member is its *handle*, librdkafka's `rd_kafka_t *`. It is null once closed.
+- A call that may run callbacks stands between `CallState_begin` and `CallState_end`.
+
+`check_layout` tests the first, and that those functions exist, before any pointer is followed.
+Their signatures cannot be tested from here: read them before you raise the bound.
 """
 
 import ctypes
+import os
+from functools import cache
 from typing import Any, NamedTuple
 
+import confluent_kafka
 import numpy as np
 from confluent_kafka import Consumer, KafkaError, cimpl
 from llvmlite import binding
@@ -16,14 +28,40 @@ from numba.core import types
 from numba.extending import intrinsic
 
 from stream_ftrl.batches import Blobs, BufferPool, Bytes, Ints, Records
+from stream_ftrl.errors import StreamFtrlError
 from stream_ftrl.kernels import inline, kernel
 
+WORKING_VERSIONS = ">=2.15,<2.17"  # of confluent-kafka, as in pyproject.toml
 PART = 1024  # messages are taken apart a few at a time, while they are in the cache
 _SCHEMA_HEADER = b"__value_schema_id"
-_HANDLE = object.__basicsize__
-# Where the members of `rd_kafka_message_t` are, on a 64-bit machine.
-_ERROR, _TOPIC, _PARTITION, _VALUE, _VALUE_SIZE, _KEY, _KEY_SIZE, _OFFSET = range(0, 64, 8)
+_FIRST_BUFFER_BYTES = 4096
+_CALL_STATE_WORDS = 16  # several times the size of confluent-kafka's `CallState`
+
 _LIBRARY = ctypes.CDLL(cimpl.__file__)  # also finds what it links to
+_C_FUNCTIONS: dict[str, str] = {}
+"""The name of each C function that kernels call, by its symbol in LLVM."""
+_HANDLE = object.__basicsize__
+"""Where a consumer's first member is."""
+
+# Where the members of `rd_kafka_message_t` are, on a 64-bit machine. librdkafka makes this public.
+_ERROR = 0
+_TOPIC = 8
+_PARTITION = 16
+_VALUE = 24
+_VALUE_SIZE = 32
+_KEY = 40
+_KEY_SIZE = 48
+_OFFSET = 56
+
+_PROGRESS = np.dtype(
+    [
+        ("rows", "i8"),  # filled in the columns
+        ("bytes", "i8"),  # filled in the buffer
+        ("taken", "i8"),  # messages in the current part
+        ("copied", "i8"),  # how many of those are done
+        ("needed", "i8"),  # the size that the buffer must have to go on, or 0
+    ]
+)
 
 
 class Notice(NamedTuple):
@@ -34,7 +72,37 @@ class Notice(NamedTuple):
     offset: int
 
 
+class _Request(NamedTuple):
+    """What one read is to do."""
+
+    consumer: int
+    """The address of the Python object."""
+    topics: Bytes
+    """A row for each name, ending in zeros."""
+    keys: bool
+    header: Bytes
+    """The name of a header whose bytes go in front of the value. Empty for none."""
+    timeout_ms: int
+    most_in_a_slot: int
+
+
+class _Scratch(NamedTuple):
+    """The working memory of one read."""
+
+    messages: Ints
+    """The addresses of the current part's messages."""
+    counts: Ints
+    """How many records each slot has got."""
+    progress: Any
+    """One row of `_PROGRESS`."""
+    call_state: Ints
+    results: Ints
+    """For the three things that librdkafka returns through pointers in `_header`."""
+
+
 class _Columns(NamedTuple):
+    """A row for each message. A key ends where its value starts. An error's value is its text."""
+
     errors: Ints
     slots: Ints
     offsets: Ints
@@ -44,62 +112,38 @@ class _Columns(NamedTuple):
     value_ends: Ints
 
 
-class _Request(NamedTuple):
-    consumer: int
-    topics: Bytes
-    """A row for each name, ending in zeros."""
-    keys: bool
-    header: Bytes
-    """The name of a header whose bytes go in front of the value. Empty for none."""
-    patience_ms: int
-    most_in_a_slot: int
-
-
-class _Room(NamedTuple):
-    messages: Ints
-    counts: Ints
-    progress: Any
-    call_state: Ints
-    answers: Ints
-    """For what librdkafka returns through pointers."""
-
-
-_PROGRESS = np.dtype([(name, "i8") for name in ("rows", "bytes", "taken", "copied", "needed")])
-
-
 class BatchReader:
-    """For one thread, which also is the one that closes the consumer."""
+    """Reads a consumer in batches. It is for one thread, which also is the one that closes that."""
 
     def __init__(self, consumer: Consumer, topics: list[str], keys: bool) -> None:
-        self._consumer, self._keys = consumer, keys
+        check_layout(type(consumer))
+        self._consumer = consumer
+        self._keys = keys
         names = np.array(topics, f"S{max(map(len, topics)) + 1}")
         self._topics = names.view(np.uint8).reshape(len(topics), -1)
         self._messages = np.empty(PART, np.int64)
-        self._buffer_pool, self._bytes = BufferPool(np.uint8), 4096
+        self._buffer_pool = BufferPool(np.uint8)
+        self._buffer_bytes = _FIRST_BUFFER_BYTES
 
     def read(
         self, timeout: float, parts: int, slots: int, most_in_a_slot: int, schema_headers: bool
     ) -> tuple[Records, list[Notice]]:
-        """Records, with slots for partitions. No part follows one in which a slot got its most."""
-        if not ctypes.c_void_p.from_address(id(self._consumer) + _HANDLE).value:
+        """Return up to `parts` parts of records, with slots as their partitions, and any notices.
+
+        It waits up to `timeout` seconds for the first part to fill. No part follows one in which
+        any of the `slots` slots reached `most_in_a_slot` records.
+        """
+        if not _handle_of(self._consumer):
             raise RuntimeError("the consumer is closed")
-        header = np.frombuffer(_SCHEMA_HEADER + b"\0" if schema_headers else b"", np.uint8)
-        limits = int(1000 * timeout), most_in_a_slot
-        request = _Request(id(self._consumer), self._topics, self._keys, header, *limits)
-        progress, (call_state, answers) = np.zeros(1, _PROGRESS), np.zeros((2, 16), np.int64)
-        room = _Room(self._messages, np.zeros(slots, np.int64), progress, call_state, answers)
-        table = np.empty((len(_Columns._fields), parts * PART), np.int64)
-        data = self._buffer_pool.empty(self._bytes)
-        while needed := _read(request, room, _Columns(*table), data):
-            used = progress["bytes"][0]
-            data, old = self._buffer_pool.empty(2 * needed), data
-            data[:used] = old[:used]
-        rows, used = int(progress["rows"][0]), int(progress["bytes"][0])
-        self._bytes = max(used, self._bytes - self._bytes // 64)
-        # A small batch that is kept must not hold the room of a full one.
-        data = data[:used].copy() if 8 * used < len(data) else data[:used]
-        data.flags.writeable = False
-        found = _Columns(*(table if rows == parts * PART else table[:, :rows].copy()))
+        request = _Request(
+            consumer=id(self._consumer),
+            topics=self._topics,
+            keys=self._keys,
+            header=np.frombuffer(_SCHEMA_HEADER + b"\0" if schema_headers else b"", np.uint8),
+            timeout_ms=int(1000 * timeout),
+            most_in_a_slot=most_in_a_slot,
+        )
+        found, data = self._consume(request, parts * PART, slots)
         keys = Blobs(data, found.key_starts, found.value_starts)
         values = Blobs(data, found.value_starts, found.value_ends)
         records = Records(found.slots, found.offsets, found.timestamps, keys, values)
@@ -111,13 +155,93 @@ class BatchReader:
             )
             for row in np.flatnonzero(found.errors).tolist()
         ]
-        return records.take(found.errors == 0) if notices else records, notices
+        if notices:
+            records = records.take(found.errors == 0)
+        return records, notices
+
+    def _consume(self, request: _Request, most_rows: int, slots: int) -> tuple[_Columns, Bytes]:
+        """Run the kernel, growing its buffer as it asks. Return the columns and bytes it filled."""
+        progress = np.zeros(1, _PROGRESS)
+        scratch = _Scratch(
+            messages=self._messages,
+            counts=np.zeros(slots, np.int64),
+            progress=progress,
+            call_state=np.zeros(_CALL_STATE_WORDS, np.int64),
+            results=np.zeros(3, np.int64),
+        )
+        table = np.empty((len(_Columns._fields), most_rows), np.int64)
+        data = self._buffer_pool.empty(self._buffer_bytes)
+        while needed := _read(request, scratch, _Columns(*table), data):
+            filled = data[: progress["bytes"][0]]
+            data = self._buffer_pool.empty(2 * needed)
+            data[: len(filled)] = filled
+        rows = int(progress["rows"][0])
+        used = int(progress["bytes"][0])
+        # The next buffer grows at once, and shrinks slowly.
+        self._buffer_bytes = max(used, self._buffer_bytes - self._buffer_bytes // 64)
+        # A small batch that is kept must not hold the memory of a full one.
+        data = data[:used].copy() if 8 * used < len(data) else data[:used]
+        data.flags.writeable = False
+        if rows < most_rows:
+            table = table[:, :rows].copy()
+        return _Columns(*table), data
+
+
+@cache
+def check_layout(consumer_type: type[Consumer]) -> None:
+    """Raise unless the kernel can read such consumers, and give it its C functions. Runs once."""
+    try:
+        for symbol, name in _C_FUNCTIONS.items():
+            binding.add_symbol(symbol, ctypes.cast(_LIBRARY[name], ctypes.c_void_p).value)
+        fits = _starts_with_handle(consumer_type)
+    except AttributeError:  # a C function is missing
+        fits = False
+    if not fits:
+        raise StreamFtrlError(
+            f"confluent-kafka {confluent_kafka.__version__} is not laid out as stream-ftrl needs. "
+            f"Install a version that works: pip install 'confluent-kafka{WORKING_VERSIONS}'"
+        )
+
+
+def _starts_with_handle(consumer_type: type[Consumer]) -> bool:
+    """Return whether a trial consumer's first member leads to its name, and is null once closed.
+
+    The member may be any number, so it is never followed: `rd_kafka_name` only adds an offset to
+    it, and the operating system does the reading. The consumer has no brokers to connect to.
+    """
+    if consumer_type.__basicsize__ < _HANDLE + ctypes.sizeof(ctypes.c_void_p):
+        return False
+    name_of = _LIBRARY["rd_kafka_name"]
+    name_of.argtypes = [ctypes.c_void_p]
+    name_of.restype = ctypes.c_size_t
+    name = "stream-ftrl.layout"
+    trial = consumer_type({"client.id": name, "group.id": name, "log_level": 0})
+    found = _read_memory(name_of(_handle_of(trial)), len(name))
+    trial.close()
+    return found == name.encode() and not _handle_of(trial)
+
+
+def _handle_of(consumer: Consumer) -> int:
+    return ctypes.c_size_t.from_address(id(consumer) + _HANDLE).value
+
+
+def _read_memory(address: int, size: int) -> bytes | None:
+    """Return the bytes at an address, or None. They go through a pipe, which cannot segfault."""
+    reading, writing = os.pipe()
+    try:
+        written = os.write(writing, (ctypes.c_char * size).from_address(address))
+        return os.read(reading, written)
+    except OSError:
+        return None
+    finally:
+        os.close(reading)
+        os.close(writing)
 
 
 def _function(name: str, arguments: int, result: Any = types.int64) -> Any:
-    """A C function for kernels. Pointers are passed as numbers."""
+    """Declare a C function for kernels, which `check_layout` finds. Pointers pass as numbers."""
     symbol = f"native_{name}"  # LLVM has its own idea of the types of some
-    binding.add_symbol(symbol, ctypes.cast(_LIBRARY[name], ctypes.c_void_p).value)
+    _C_FUNCTIONS[symbol] = name
     return types.ExternalFunction(symbol, result(*[types.int64] * arguments))
 
 
@@ -125,26 +249,29 @@ _release_gil = _function("CallState_begin", 2, types.void)
 _regain_gil = _function("CallState_end", 2, types.int32)
 _get_queue = _function("rd_kafka_queue_get_consumer", 1)
 _destroy_queue = _function("rd_kafka_queue_destroy", 1, types.void)
-_consume = _function("rd_kafka_consume_batch_queue", 4)
+_consume_batch = _function("rd_kafka_consume_batch_queue", 4)
 _destroy_message = _function("rd_kafka_message_destroy", 1, types.void)
 _timestamp = _function("rd_kafka_message_timestamp", 2)
 _error_text = _function("rd_kafka_message_errstr", 1)
 _get_headers = _function("rd_kafka_message_headers", 2, types.int32)
 _get_last_header = _function("rd_kafka_header_get_last", 4, types.int32)
 _topic_name = _function("rd_kafka_topic_name", 1)
-_memcpy, _strlen = _function("memcpy", 3), _function("strlen", 1)
+_memcpy = _function("memcpy", 3)
+_strlen = _function("strlen", 1)
 _strcmp = _function("strcmp", 2, types.int32)
 
 
 def _load_word(_typing: Any, address: Any) -> Any:
+    """Return the eight bytes at an address, as a number."""
+
     def generate(_context: Any, builder: Any, _signature: Any, arguments: Any) -> Any:
         return builder.load(builder.inttoptr(arguments[0], arguments[0].type.as_pointer()))
 
     return types.int64(types.int64), generate
 
 
-def _raise_unless(_typing: Any, fine: Any) -> Any:
-    """Raises the exception that Python already has."""
+def _raise_pending(_typing: Any, fine: Any) -> Any:
+    """Raise the exception that Python already has, unless `fine`."""
 
     def generate(context: Any, builder: Any, _signature: Any, arguments: Any) -> None:
         with builder.if_then(builder.not_(arguments[0]), likely=False):
@@ -153,18 +280,23 @@ def _raise_unless(_typing: Any, fine: Any) -> Any:
     return types.void(types.boolean), generate
 
 
-_load, _check = intrinsic(_load_word), intrinsic(_raise_unless)
+_load = intrinsic(_load_word)
+_raise_unless = intrinsic(_raise_pending)
 
 
 @inline
 def _address(array: Any, at: int) -> int:
+    """Return the address of `array[at]`."""
     return int(np.int64(array.ctypes.data) + at * array.strides[0])
 
 
 @inline
 def _slot(request: _Request, message: int) -> int:
-    count, topic, number = len(request.topics), _load(message + _TOPIC), 0
-    while topic and number < count - 1:
+    """Return the slot of a message's partition, as `source.slot_of` does."""
+    count = len(request.topics)
+    topic = _load(message + _TOPIC)
+    number = 0
+    while topic and number < count - 1:  # the last name needs no comparison
         if _strcmp(_topic_name(topic), _address(request.topics, number)) == 0:
             break
         number += 1
@@ -172,84 +304,110 @@ def _slot(request: _Request, message: int) -> int:
 
 
 @inline
-def _header(request: _Request, answers: Ints, message: int) -> tuple[int, int]:
-    """Its address and size."""
-    headers, found, size = _address(answers, 0), _address(answers, 1), _address(answers, 2)
-    if _get_headers(message, headers) or _get_last_header(
-        answers[0], _address(request.header, 0), found, size
-    ):
+def _header(request: _Request, results: Ints, message: int) -> tuple[int, int]:
+    """Return the address and size of the message's last header of the requested name, or 0s."""
+    headers_out = _address(results, 0)
+    value_out = _address(results, 1)
+    size_out = _address(results, 2)
+    if _get_headers(message, headers_out):
         return 0, 0
-    return answers[1], answers[2]
+    if _get_last_header(_load(headers_out), _address(request.header, 0), value_out, size_out):
+        return 0, 0
+    return _load(value_out), _load(size_out)
 
 
 @inline
 def _append(data: Bytes, at: int, address: int, size: int) -> int:
+    """Copy `size` bytes from an address to `data[at:]`, and return where they end."""
     if size:
         _memcpy(_address(data, at), address, size)
     return at + size
 
 
 @inline
-def _copy(request: _Request, room: _Room, columns: _Columns, data: Bytes, message: int) -> bool:
-    """False if `data` is too small."""
-    progress, error = room.progress[0], np.int32(_load(message + _ERROR))
-    value, value_size = _load(message + _VALUE), _load(message + _VALUE_SIZE)
+def _copy(
+    request: _Request, scratch: _Scratch, columns: _Columns, data: Bytes, message: int
+) -> bool:
+    """Copy a message into the next row. If `data` is too small, note its need and return False."""
+    progress = scratch.progress[0]
+    error = np.int32(_load(message + _ERROR))
+    value = _load(message + _VALUE)
+    value_size = _load(message + _VALUE_SIZE)
     key_size = _load(message + _KEY_SIZE) if request.keys and not error else 0
-    header = header_size = 0
+    header = 0
+    header_size = 0
     if error:
         value = _error_text(message)
         value_size = _strlen(value)
     elif len(request.header) and value:  # a tombstone stays empty
-        header, header_size = _header(request, room.answers, message)
-    row, at = progress.rows, progress.bytes
-    if at + key_size + header_size + value_size > len(data):
-        progress.needed = at + key_size + header_size + value_size
+        header, header_size = _header(request, scratch.results, message)
+
+    row = progress.rows
+    at = progress.bytes
+    end = at + key_size + header_size + value_size
+    if end > len(data):
+        progress.needed = end
         return False
+
     slot = _slot(request, message)
-    if not error and 0 <= slot < len(room.counts):
-        room.counts[slot] += 1
-    columns.errors[row], columns.slots[row] = error, slot
-    columns.offsets[row], columns.timestamps[row] = _load(message + _OFFSET), _timestamp(message, 0)
+    if not error and 0 <= slot < len(scratch.counts):
+        scratch.counts[slot] += 1
+    columns.errors[row] = error
+    columns.slots[row] = slot
+    columns.offsets[row] = _load(message + _OFFSET)
+    columns.timestamps[row] = _timestamp(message, 0)
     columns.key_starts[row] = at
-    columns.value_starts[row] = at = _append(data, at, _load(message + _KEY), key_size)
-    at = _append(data, _append(data, at, header, header_size), value, value_size)
-    columns.value_ends[row], progress.bytes, progress.rows = at, at, row + 1
+    at = _append(data, at, _load(message + _KEY), key_size)
+    columns.value_starts[row] = at
+    at = _append(data, at, header, header_size)
+    at = _append(data, at, value, value_size)
+    columns.value_ends[row] = at
+    progress.bytes = at
+    progress.rows = row + 1
     return True
 
 
 @inline
-def _wants_more(request: _Request, room: _Room, columns: _Columns) -> bool:
-    progress = room.progress[0]
-    for count in room.counts:
+def _wants_more(request: _Request, scratch: _Scratch, columns: _Columns) -> bool:
+    """Return whether to take another part: the last was full, and no slot or column is."""
+    progress = scratch.progress[0]
+    for count in scratch.counts:
         if count >= request.most_in_a_slot:
             return False
     return bool(progress.taken == PART and progress.rows < len(columns.slots))
 
 
 @kernel
-def _read(request: _Request, room: _Room, columns: _Columns, data: Bytes) -> int:
-    """0 when done. Otherwise, call it again with more `data`: at least this many bytes."""
-    progress, state = room.progress[0], _address(room.call_state, 0)
-    first, progress.needed = progress.taken == 0, 0
-    _release_gil(request.consumer, state)
+def _read(request: _Request, scratch: _Scratch, columns: _Columns, data: Bytes) -> int:
+    """Move messages from the consumer's queue into `columns` and `data`.
+
+    Returns 0 when done. Otherwise, call it again with at least that many bytes of `data`.
+    """
+    progress = scratch.progress[0]
+    messages = scratch.messages
+    call_state = _address(scratch.call_state, 0)
+    first = progress.taken == 0
+    progress.needed = 0
+    _release_gil(request.consumer, call_state)
     queue = _get_queue(_load(request.consumer + _HANDLE))
     while not progress.needed:
         if progress.copied < progress.taken:
-            if _copy(request, room, columns, data, room.messages[progress.copied]):
-                _destroy_message(room.messages[progress.copied])
+            if _copy(request, scratch, columns, data, messages[progress.copied]):
+                _destroy_message(messages[progress.copied])
                 progress.copied += 1
-        elif first or _wants_more(request, room, columns):
-            timeout = request.patience_ms if first else 0
-            progress.taken = _consume(queue, timeout, _address(room.messages, 0), PART)
-            first, progress.copied = False, 0
+        elif first or _wants_more(request, scratch, columns):
+            timeout = request.timeout_ms if first else 0
+            progress.taken = _consume_batch(queue, timeout, _address(messages, 0), PART)
+            progress.copied = 0
+            first = False
         else:
             break
     _destroy_queue(queue)
-    fine = _regain_gil(request.consumer, state) != 0
+    fine = _regain_gil(request.consumer, call_state) != 0
     if not fine:  # a callback or a signal handler has raised
         for rest in range(progress.copied, progress.taken):
-            _destroy_message(room.messages[rest])
-    _check(fine)
+            _destroy_message(messages[rest])
+    _raise_unless(fine)
     return int(progress.needed)
 
 

@@ -6,22 +6,32 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 from confluent_kafka import (
+    Consumer,
     IsolationLevel,
     KafkaError,
     KafkaException,
     TopicCollection,
     TopicPartition,
 )
-from confluent_kafka.admin import ClusterMetadata, ConfigResource, OffsetSpec, ResourceType
-from confluent_kafka.cimpl import NewPartitions, NewTopic
+from confluent_kafka.admin import (
+    ClusterMetadata,
+    ConfigResource,
+    NewPartitions,
+    NewTopic,
+    OffsetSpec,
+    ResourceType,
+)
 
 from stream_ftrl.batches import NO_TIMESTAMP, Ints
 from stream_ftrl.errors import StreamFtrlError, UnreachableError
 from stream_ftrl.sources.kafka.client import NO_ADMIN_API, Properties, admin, connect
 from stream_ftrl.sources.kafka.failures import attempts, explain, is_moving, is_outage
+from stream_ftrl.sources.kafka.native import check_layout
 from stream_ftrl.sources.kafka.source import TopicSource, partition_at, slot_of
 
 log = logging.getLogger(__name__)
+
+_TIMEOUT_SECONDS = 15.0
 
 COMPACTED = {
     "cleanup.policy": "compact",
@@ -41,7 +51,7 @@ def expiring(retention: int) -> dict[str, str]:
 
 
 class Cluster:
-    def __init__(self, properties: Properties, timeout: float = 15.0) -> None:
+    def __init__(self, properties: Properties, timeout: float = _TIMEOUT_SECONDS) -> None:
         self.properties, self.timeout = properties, timeout
         self.client = admin(properties)
         self._describes_topics = NO_ADMIN_API not in properties
@@ -182,6 +192,10 @@ class TopicOffsets(NamedTuple):
 
 
 class InputTopics(Cluster):
+    def __init__(self, properties: Properties, timeout: float = _TIMEOUT_SECONDS) -> None:
+        check_layout(Consumer)  # now, before a trainer that could not read fences one that can
+        super().__init__(properties, timeout)
+
     def source(self, topic: str, partitions: int, keys: bool, bounded: bool) -> TopicSource:
         return TopicSource(self.properties, topic, partitions, keys, bounded)
 

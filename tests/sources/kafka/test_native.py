@@ -3,15 +3,21 @@
 import ctypes
 import logging
 import random
+import tomllib
 from contextlib import closing
+from pathlib import Path
 
+import confluent_kafka
 import numpy as np
 import pytest
 from confluent_kafka import Consumer, KafkaError, Producer, TopicPartition, cimpl
 from confluent_kafka.admin import AdminClient, NewTopic
 
-from stream_ftrl.sources.kafka.native import BatchReader
+from stream_ftrl.errors import StreamFtrlError
+from stream_ftrl.sources.kafka import native
+from stream_ftrl.sources.kafka.native import WORKING_VERSIONS, BatchReader, check_layout
 from stream_ftrl.sources.kafka.source import TopicSource
+from stream_ftrl.sources.kafka.topics import InputTopics
 
 SCHEMA_ID = "__value_schema_id"
 
@@ -56,26 +62,29 @@ def test_it_gives_what_the_python_client_gives(broker, topics):
     def blob():
         return None if (size := draw.choice(sizes)) is None else draw.randbytes(size)
 
-    places = [(topic, partition) for partition in range(2) for topic in topics]
+    partitions = [(topic, partition) for partition in range(2) for topic in topics]
     write(
         broker,
         [
             {"topic": topic, "partition": partition, "key": blob(), "value": blob()}
             | {"timestamp": draw.randrange(1, 2**40), "headers": {SCHEMA_ID: b"unread"}}
-            for topic, partition in draw.choices(places, k=6000)
+            for topic, partition in draw.choices(partitions, k=6000)
         ],
     )
     expected, found, expected_ends, ends = [], [], {}, {}
-    with consumer_of(broker, [(*place, 0) for place in places]) as consumer:
+    with consumer_of(broker, [(*each, 0) for each in partitions]) as consumer:
         while len(expected_ends) < 4:
             message = consumer.poll(60)
-            slot, offset = places.index((message.topic(), message.partition())), message.offset()
+            slot, offset = (
+                partitions.index((message.topic(), message.partition())),
+                message.offset(),
+            )
             if message.error():
                 expected_ends[slot] = offset, message.error().code()
             else:
                 blobs = message.key() or b"", message.value() or b""
                 expected.append((slot, offset, message.timestamp()[1], *blobs))
-    with consumer_of(broker, [(*place, 0) for place in places]) as consumer:
+    with consumer_of(broker, [(*each, 0) for each in partitions]) as consumer:
         reader, batches = BatchReader(consumer, topics, keys=True), []
         while len(ends) < 4:
             records, notices = read(reader)
@@ -100,8 +109,8 @@ def test_a_schema_id_in_the_header_goes_in_front_of_the_value(broker, topics):
         (b"body", [("__key_schema_id", guid)], b"body"),
         (b"body", [], b"body"),
     ]
-    place = {"topic": topics[0], "partition": 0}
-    write(broker, [place | {"value": value, "headers": headers} for value, headers, _ in cases])
+    target = {"topic": topics[0], "partition": 0}
+    write(broker, [target | {"value": value, "headers": headers} for value, headers, _ in cases])
     with closing(TopicSource(broker.properties, topics[0], 1, keys=True, bounded=True)) as source:
         source.schema_headers, found = True, []
         source.add([0], np.array([0]), np.array([len(cases)]))
@@ -111,7 +120,7 @@ def test_a_schema_id_in_the_header_goes_in_front_of_the_value(broker, topics):
     assert found == [value for *_, value in cases]
 
 
-def test_an_error_comes_with_its_place_and_text(broker, topics):
+def test_an_error_comes_with_its_slot_and_text(broker, topics):
     with consumer_of(broker, [(topics[1], 1, 99)], **{"auto.offset.reset": "error"}) as consumer:
         error, slot, _ = first_notice(BatchReader(consumer, topics, keys=False))
     assert (error.code(), slot) == (KafkaError._AUTO_OFFSET_RESET, 3)
@@ -147,3 +156,65 @@ def test_a_consumers_first_member_is_its_handle_until_it_is_closed():
     consumer.close()
     with pytest.raises(RuntimeError, match="closed"):
         read(BatchReader(consumer, ["topic"], keys=False))
+
+
+def starting_with(word):
+    """A class of consumers whose first member is this number: a float keeps its bits there."""
+
+    class Misplaced(float):
+        def __new__(cls, _properties):
+            return super().__new__(cls, np.uint64(word).view(np.float64))
+
+        def close(self):
+            pass
+
+    assert native._handle_of(Misplaced({})) == word
+    return Misplaced
+
+
+class Wrapper:
+    """Its first member points to a Python object, behind which the handle is."""
+
+    __slots__ = ("consumer",)
+
+    def __init__(self, properties):
+        self.consumer = Consumer(properties)
+
+    def close(self):
+        self.consumer.close()
+
+
+class Memberless:
+    __slots__ = ()
+
+    def __init__(self, _properties):
+        pass
+
+
+class NeverNull(Consumer):
+    def close(self):
+        """Its handle would not tell that it is closed."""
+
+
+@pytest.mark.parametrize(
+    "kind",
+    [*map(starting_with, [0, 1, 0xDEAD << 32, 2**64 - 2**53]), Wrapper, Memberless, NeverNull],
+)
+def test_another_layout_is_refused_with_the_versions_that_work(kind):
+    consumer = kind({"group.id": "test", "log_level": 0})
+    with pytest.raises(StreamFtrlError) as refusal:
+        BatchReader(consumer, ["topic"], keys=False)
+    assert f"confluent-kafka {confluent_kafka.__version__} " in str(refusal.value)
+    assert f"confluent-kafka{WORKING_VERSIONS}" in str(refusal.value)
+
+
+def test_a_library_without_the_functions_is_refused_before_any_topic_is_opened(monkeypatch):
+    monkeypatch.setattr(native, "_LIBRARY", ctypes.CDLL(np._core._multiarray_umath.__file__))
+    check_layout.cache_clear()
+    with pytest.raises(StreamFtrlError, match="not laid out as stream-ftrl needs"):
+        InputTopics({})
+
+
+def test_the_versions_that_work_are_those_that_pip_installs():
+    project = tomllib.loads((Path(__file__).parents[3] / "pyproject.toml").read_text())["project"]
+    assert f"confluent-kafka{WORKING_VERSIONS}" in project["dependencies"]
