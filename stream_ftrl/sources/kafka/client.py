@@ -1,4 +1,9 @@
-"""Kafka clients built from the user's properties."""
+"""Builds Kafka clients from the user's properties.
+
+A client's configuration has three layers: our defaults, the user's properties over those, and what
+this program depends on over both. All clients share one logger and can log in to Amazon MSK.
+Errors about properties leave out secrets. `connect` checks at the start that a broker answers.
+"""
 
 import logging
 import os
@@ -12,60 +17,6 @@ from confluent_kafka.admin import AdminClient
 
 from stream_ftrl.errors import SettingsError, UnreachableError
 from stream_ftrl.sources.kafka.failures import BAD_LOGIN, attempts, explain
-
-# MERGED: Amazon MSK's IAM login, which is OAUTHBEARER with a token from AWS's signer.
-
-
-def with_msk_login(properties: Mapping[str, Any]) -> Mapping[str, Any]:
-    """Turn `sasl.mechanism: AWS_MSK_IAM` into what librdkafka knows. Others stay as they are."""
-    if properties.get("sasl.mechanism") != "AWS_MSK_IAM":
-        return properties
-    rest = dict(properties)
-    if not (region := rest.pop("aws.region", os.environ.get("AWS_REGION"))):
-        raise SettingsError("kafka: AWS_MSK_IAM needs aws.region, or the variable AWS_REGION")
-    tokens = _Tokens(region)
-    tokens()  # a callback that fails gives only a timeout
-    login = {"sasl.mechanism": "OAUTHBEARER", "oauth_cb": tokens}
-    return {"security.protocol": "SASL_SSL", **rest, **login}
-
-
-class _Tokens:
-    """One client's tokens. A broker refuses a connection's next token if it has another principal.
-
-    An assumed role's principal includes the session's name, and botocore makes one up whenever it
-    looks for credentials. Those that it has found keep their name as they renew themselves.
-    """
-
-    def __init__(self, region: str) -> None:
-        self._region = region
-        self._credentials: Any = None
-
-    def __call__(self, _config: str | None = None) -> tuple[str, float]:
-        try:
-            token, expiry = self._sign()
-        except ImportError:
-            raise SettingsError("AWS_MSK_IAM needs: pip install 'stream-ftrl[msk]'") from None
-        except Exception as error:  # botocore's, whose text may quote a credential
-            raise SettingsError(
-                f"kafka: AWS's signer gave no token ({type(error).__name__}). "
-                "Check that this process has AWS credentials."
-            ) from None
-        return token, expiry / 1000
-
-    def _sign(self) -> Any:
-        from aws_msk_iam_sasl_signer import MSKAuthTokenProvider as signer
-        from botocore.credentials import CredentialProvider, RefreshableCredentials
-        from botocore.exceptions import NoCredentialsError
-        from botocore.session import Session
-
-        if not isinstance(self._credentials, RefreshableCredentials):  # keys in a file may change
-            self._credentials = Session().get_credentials()
-        if self._credentials is None:
-            raise NoCredentialsError
-        provider = CredentialProvider()
-        provider.load = self._credentials.get_frozen_credentials
-        return signer.generate_auth_token_from_credentials_provider(self._region, provider)
-
 
 Properties: TypeAlias = Mapping[str, Any]
 _Client = TypeVar("_Client")
@@ -89,6 +40,11 @@ _CONSUMER_RULES = {
     "enable.auto.offset.store": False,
     "isolation.level": "read_committed",
 }
+_SENDER_DEFAULTS = {
+    "enable.idempotence": True,  # a retry neither repeats nor reorders records
+    "linger.ms": 20,
+    "queue.buffering.max.kbytes": 65_536,
+}
 _SECRET_NAME = re.compile(r"password|passphrase|secret|\.pem$|\.config$")
 
 _library_log = logging.getLogger("stream_ftrl.librdkafka")
@@ -100,7 +56,7 @@ _library_log.addFilter(lambda record: "Coordinator load in progress" not in reco
 
 
 def consumer(properties: Properties, **overrides: Any) -> Consumer:
-    """A consumer of committed records. Overrides are spelt as in `enable_partition_eof=True`."""
+    """Return a consumer of committed records. Override as in `enable_partition_eof=True`."""
     return _build(Consumer, {**_CONSUMER_DEFAULTS, **properties, **_CONSUMER_RULES}, overrides)
 
 
@@ -140,7 +96,11 @@ def connect(properties: Properties) -> None:
 def _build(
     kind: Callable[[dict[str, Any]], _Client], properties: Properties, overrides: Properties
 ) -> _Client:
-    dotted = {k if k.endswith("_cb") else k.replace("_", "."): v for k, v in overrides.items()}
+    """Return a client of this kind, or raise `SettingsError` if librdkafka refuses a property."""
+    dotted = {
+        name if name.endswith("_cb") else name.replace("_", "."): value
+        for name, value in overrides.items()
+    }
     properties = with_msk_login(properties)
     config = {**_DEFAULTS, **properties, **dotted, "logger": _library_log}
     config.pop(NO_ADMIN_API, None)
@@ -154,7 +114,10 @@ def _build(
 
 
 def _without_values(reason: str, properties: Properties) -> str:
-    """librdkafka quotes what it refuses, which may be a secret, or one under a mistyped name."""
+    """Return librdkafka's reason without the value that it quotes.
+
+    That may be a secret, or one under a mistyped name.
+    """
     for name, value in properties.items():
         if _SECRET_NAME.search(name) and name in reason and "No such" not in reason:
             return f'librdkafka cannot use the property "{name}"'
@@ -162,20 +125,13 @@ def _without_values(reason: str, properties: Properties) -> str:
     return reason
 
 
-# MERGED: A producer outside any transaction, whose failures are raised.
-
-_SENDER_DEFAULTS = {
-    "enable.idempotence": True,  # a retry neither repeats nor reorders records
-    "linger.ms": 20,
-    "queue.buffering.max.kbytes": 65_536,
-}
-
-
 class Sender:
+    """Writes to one topic, outside any transaction. `poll` and `flush` raise a failed delivery."""
+
     def __init__(self, properties: Properties, topic: str, **overrides: Any) -> None:
         self._topic = topic
         self.last_offset = -1
-        """Known only where every delivery is reported."""
+        """Of the last record delivered. Known only with `delivery_report_only_error=False`."""
         self._failure: KafkaError | None = None
         self._producer = producer(
             {**_SENDER_DEFAULTS, **properties, "on_delivery": self._report},
@@ -185,6 +141,7 @@ class Sender:
         self._producer.list_topics(topic, timeout=SILENT_SECONDS)
 
     def send(self, key: bytes | None, value: bytes | None, **details: Any) -> None:
+        """Queue a record, and wait if the queue is full. `details` go to `Producer.produce`."""
         while True:
             try:
                 return self._producer.produce(self._topic, value, key, **details)
@@ -194,6 +151,7 @@ class Sender:
                 raise explain(failure.args[0], self._topic, "Write") from None
 
     def poll(self, seconds: float = 0) -> None:
+        """Take in delivery reports, and raise the first failure so far."""
         self._producer.poll(seconds)
         if self._failure is not None:
             raise explain(self._failure, self._topic, "Write")
@@ -205,4 +163,62 @@ class Sender:
         self.poll()
 
     def _report(self, error: KafkaError | None, message: Message) -> None:
-        self._failure, self.last_offset = self._failure or error, message.offset() or 0
+        self._failure = self._failure or error
+        self.last_offset = message.offset() or 0
+
+
+def with_msk_login(properties: Properties) -> Properties:
+    """Turn `sasl.mechanism: AWS_MSK_IAM` into what librdkafka knows. Others stay as they are.
+
+    Amazon MSK's IAM login is OAUTHBEARER with a token from AWS's signer.
+    """
+    if properties.get("sasl.mechanism") != "AWS_MSK_IAM":
+        return properties
+    rest = dict(properties)
+    region = rest.pop("aws.region", os.environ.get("AWS_REGION"))
+    if not region:
+        raise SettingsError("kafka: AWS_MSK_IAM needs aws.region, or the variable AWS_REGION")
+    tokens = _MskTokens(region)
+    tokens()  # a callback that fails gives only a timeout
+    login = {"sasl.mechanism": "OAUTHBEARER", "oauth_cb": tokens}
+    return {"security.protocol": "SASL_SSL", **rest, **login}
+
+
+class _MskTokens:
+    """Makes one client's login tokens, all for the same principal.
+
+    A broker refuses a connection's next token if it has another principal. An assumed role's
+    principal includes the session's name, and botocore makes one up whenever it looks for
+    credentials. Those that it has found keep their name as they renew themselves.
+    """
+
+    def __init__(self, region: str) -> None:
+        self._region = region
+        self._credentials: Any = None
+
+    def __call__(self, _config: str | None = None) -> tuple[str, float]:
+        """Return a new token, and when it expires in epoch seconds."""
+        try:
+            token, expiry = self._sign()
+        except ImportError:
+            raise SettingsError("AWS_MSK_IAM needs: pip install 'stream-ftrl[msk]'") from None
+        except Exception as error:  # botocore's, whose text may quote a credential
+            raise SettingsError(
+                f"kafka: AWS's signer gave no token ({type(error).__name__}). "
+                "Check that this process has AWS credentials."
+            ) from None
+        return token, expiry / 1000
+
+    def _sign(self) -> Any:
+        from aws_msk_iam_sasl_signer import MSKAuthTokenProvider as signer
+        from botocore.credentials import CredentialProvider, RefreshableCredentials
+        from botocore.exceptions import NoCredentialsError
+        from botocore.session import Session
+
+        if not isinstance(self._credentials, RefreshableCredentials):  # keys in a file may change
+            self._credentials = Session().get_credentials()
+        if self._credentials is None:
+            raise NoCredentialsError
+        provider = CredentialProvider()
+        provider.load = self._credentials.get_frozen_credentials
+        return signer.generate_auth_token_from_credentials_provider(self._region, provider)

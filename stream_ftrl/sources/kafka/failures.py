@@ -84,17 +84,16 @@ _BROKER_NOT_READY = {
 }
 _OUTAGE = _CONNECTION_LOST | _BROKER_NOT_READY
 
-_NEVER_SET = threading.Event()
-
 
 def attempts(
-    pause: float, timeout: float = math.inf, stop: threading.Event = _NEVER_SET
+    pause: float, timeout: float = math.inf, stop: threading.Event | None = None
 ) -> Iterator[int]:
     """Yield 0, 1, 2, ... with `pause` seconds between them, for a loop that retries a request.
 
     The loop runs out when an attempt ends more than `timeout` seconds after the first began, or
     when `stop` is set. That cuts a pause short, and no attempt begins after it.
     """
+    stop = stop or threading.Event()
     deadline = time.monotonic() + timeout
     for attempt in itertools.count():
         if stop.is_set():
@@ -106,28 +105,31 @@ def attempts(
 
 
 def is_outage(error: KafkaError) -> bool:
-    """Whether the error can pass by itself, once the brokers are back."""
+    """Return whether the error can pass by itself, once the brokers are back."""
     return error.code() in _OUTAGE or error.retriable()
 
 
 def is_refusal(error: KafkaError) -> bool:
-    """Whether asking again would get the same answer."""
+    """Return whether the login, the ACLs or the record is refused, so that no retry can help."""
     return error.code() in {*BAD_LOGIN, *_PERMISSIONS, *_UNACCEPTABLE}
 
 
 def is_moving(error: KafkaError) -> bool:
-    """A broker that has just started, or a client with old metadata, denies partitions briefly."""
+    """Return whether the error says that a topic or partition is unknown.
+
+    That may pass: a broker that has just started, or a client with old metadata, says so briefly.
+    """
     return error.code() in _MOVING
 
 
 def is_passing(error: KafkaError) -> bool:
-    """Whether a reader of chosen partitions, which needs no group, can simply read on."""
+    """Return whether a reader of chosen partitions, which needs no group, can simply read on."""
     no_group = error.code() == KafkaError.GROUP_AUTHORIZATION_FAILED
     return no_group or is_outage(error) or is_moving(error)
 
 
 def explain(error: KafkaError, resource: str | None = None, needs: str = "") -> StreamFtrlError:
-    """The error to raise. `resource` names the topic or id in use, and `needs` its ACLs."""
+    """Return the error for the user. `resource` names the topic or id, and `needs` its ACLs."""
     code = error.code()
     if code in BAD_LOGIN:
         return StreamFtrlError(
@@ -139,5 +141,6 @@ def explain(error: KafkaError, resource: str | None = None, needs: str = "") -> 
         return StreamFtrlError(f"{denied}: it needs {needs or 'an ACL'} for this user.")
     if code in _NO_TOPIC:
         return StreamFtrlError(f"the topic {resource} does not exist.")
-    message = f"Kafka failed{f' on {resource}' if resource else ''}: {error.str()}"
+    where = f" on {resource}" if resource else ""
+    message = f"Kafka failed{where}: {error.str()}"
     return UnreachableError(message) if is_outage(error) else StreamFtrlError(message)

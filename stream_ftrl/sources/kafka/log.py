@@ -1,4 +1,8 @@
-"""One partition of a topic, read as a snapshot log. Reading joins no group and fences nobody."""
+"""Reads one partition of a topic as a log of keyed entries, such as a model's snapshots.
+
+A reader names the offsets that it wants, and sees only committed entries. Reading joins no group
+and fences nobody.
+"""
 
 import threading
 import time
@@ -17,12 +21,16 @@ _MOST_MISSING_SECONDS = 30.0  # for which a topic may be denied, however long th
 
 
 class TopicLog:
-    """Thread-safe. Raises `UnreachableError` after `patience` seconds with no answer."""
+    """A partition's entries, by offset. Thread-safe.
+
+    A call raises `UnreachableError` after `timeout` seconds with no answer.
+    """
 
     def __init__(
         self, properties: Properties, topic: str, timeout: float = 30.0, partition: int = 0
     ) -> None:
-        self.topic, self._partition = topic, partition
+        self.topic = topic
+        self._partition = partition
         self._timeout = timeout
         self._consumer = consumer(
             {"group.id": f"stream-ftrl.{topic}", **properties},
@@ -36,9 +44,11 @@ class TopicLog:
         self._lock = threading.Lock()
         self._closed = threading.Event()
         self._position: int | None = None
+        """The offset that the consumer reads next. None between reads."""
         self._end = 0
 
     def bounds(self) -> tuple[int, int]:
+        """Return the first offset, and the one that follows all that is committed."""
         missing_limit = min(self._timeout / 10, _MOST_MISSING_SECONDS)
         missing_since = None
         for _ in attempts(pause=0.1, timeout=self._timeout, stop=self._closed):
@@ -59,6 +69,7 @@ class TopicLog:
         raise self._unreachable()
 
     def read(self, start: int, stop: int) -> Iterator[Entry]:
+        """Yield the committed entries from `start` up to `stop`. Offsets can have gaps."""
         if stop > self._end:
             stop = min(stop, self.bounds()[1])
         position = max(start, 0)
@@ -68,10 +79,10 @@ class TopicLog:
                 if entry and entry.offset < stop:
                     yield entry
         finally:
-            self._rest()
+            self._stop_fetching()
 
     def close(self) -> None:
-        """Calls that other threads are waiting in raise `UnreachableError`."""
+        """Close the consumer. Calls that other threads are waiting in raise `UnreachableError`."""
         if not self._closed.is_set():
             self._closed.set()
             with self._lock:
@@ -85,16 +96,17 @@ class TopicLog:
         self.close()
 
     def _watermarks(self) -> tuple[int, int]:
+        """Request Kafka's low and high watermarks, once. They are offsets, not times."""
         if self._position is None:
             self._consumer.poll(0)  # hands librdkafka's log lines on
         partition = TopicPartition(self.topic, self._partition)
-        marks = self._consumer.get_watermark_offsets(partition, timeout=CALL_SECONDS)
-        if marks is None:
+        offsets = self._consumer.get_watermark_offsets(partition, timeout=CALL_SECONDS)
+        if offsets is None:
             raise KafkaException(KafkaError(KafkaError._TIMED_OUT))
-        return marks
+        return offsets
 
     def _next(self, position: int) -> tuple[Entry | None, int]:
-        """The first entry from `position` on, or None at the log's end, and where to go on."""
+        """Return the next entry from `position` on, if there is one, and where to go on."""
         for _ in attempts(pause=0, timeout=self._timeout, stop=self._closed):
             with self._lock:
                 if self._closed.is_set():  # while this thread waited for the lock
@@ -105,11 +117,12 @@ class TopicLog:
                 message = self._consumer.poll(0.2)
                 if message is None:
                     continue
-                error, offset = message.error(), message.offset() or 0
+                error = message.error()
+                offset = message.offset() or 0
                 if error is None:
                     self._position = offset + 1
                     entry = Entry(offset, message.key() or b"", message.value())
-                    return entry if offset >= position else None, offset + 1
+                    return (entry if offset >= position else None), offset + 1
                 # Only this event steps over the markers and aborted records that a log can end in.
                 if error.code() == KafkaError._PARTITION_EOF:
                     self._position = offset
@@ -118,7 +131,7 @@ class TopicLog:
                     raise explain(error, self.topic, "Read")
         raise self._unreachable()
 
-    def _rest(self) -> None:
+    def _stop_fetching(self) -> None:
         with self._lock:
             if self._position is not None:
                 self._position = None

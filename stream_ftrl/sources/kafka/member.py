@@ -1,8 +1,8 @@
-"""A worker's place in its consumer group, and the transactions that make its output count once.
+"""A worker's membership of its group, and the transactions that make its output count once.
 
-The group only deals out partitions: the worker reads them with consumers of its own. Output and
-progress are committed together, under the generation in which the partitions were dealt, so Kafka
-refuses the work of a member that has since lost them.
+The group only assigns partitions: the worker reads them with consumers of its own. Output and
+progress are committed together, under the generation in which the partitions were assigned, so
+Kafka refuses the work of a member that has since lost them.
 """
 
 import secrets
@@ -44,7 +44,7 @@ class GroupMember:
             {"topic.metadata.refresh.interval.ms": 10_000, **self._properties},
             group_id=group,
             group_protocol="classic",
-            partition_assignment_strategy="range",  # every rebalance then deals all partitions anew
+            partition_assignment_strategy="range",  # every rebalance then assigns all of them anew
         )
         self._producer: Producer | None = None
         self._in_transaction = False

@@ -116,7 +116,7 @@ class BatchReader:
     """Reads a consumer in batches. It is for one thread, which also is the one that closes that."""
 
     def __init__(self, consumer: Consumer, topics: list[str], keys: bool) -> None:
-        check_layout(type(consumer))
+        check_layout(type(consumer))  # type: ignore[arg-type]  # a class is hashable
         self._consumer = consumer
         self._keys = keys
         names = np.array(topics, f"S{max(map(len, topics)) + 1}")

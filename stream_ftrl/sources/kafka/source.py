@@ -1,4 +1,13 @@
-"""Reads chosen partitions of one topic from chosen offsets, in batches."""
+"""Reads chosen partitions of an input from chosen offsets, in batches.
+
+An input is one topic, or several that are read as one and whose names are joined by commas. A
+*slot* is the number of a (topic, partition) pair within the input: of T topics, partition p of
+topic t has the slot p T + t. With one topic, a slot is just a partition's number. Growing a topic
+moves no slot, so checkpoints can store them. If the topics differ in size, some slots are unused.
+
+The caller says which partitions to read and from where, so no consumer group assigns them. The join
+needs all partitions to advance together, so one that is far ahead is paused: see `throttle`.
+"""
 
 from collections.abc import Sequence
 
@@ -11,68 +20,76 @@ from stream_ftrl.sources.kafka.client import Properties, consumer
 from stream_ftrl.sources.kafka.failures import explain, is_passing
 from stream_ftrl.sources.kafka.native import BatchReader, Notice
 
-# MERGED: Several topics read as one. Their names are joined by commas, and their partitions interleaved.
-#
-# Of T topics, partition p of topic t has the *slot* p T + t. Growing a topic moves no slot.
+_PARTS = 16  # how many times `native.PART` records one read may give
+_FEWER_PARTS = 2
+_QUEUED = 131_072  # records in all: a partition with more than its even part in memory is paused
+_FETCH_BYTES = 24 * 2**20  # of all partitions together
+_PARTITION_FETCH_BYTES = 2**20  # well below a partition's part of the queue, so pauses are rare
+_DEFAULTS = {"fetch.wait.max.ms": 50, "queued.max.messages.kbytes": 32_768}
 
 
 def slot_of(topics: str, topic: str, partition: int) -> int:
+    """Return the slot of a partition of `topic`, which is one of `topics`."""
     names = topics.split(",")
     return partition * len(names) + names.index(topic)
 
 
 def partition_at(topics: str, slot: int) -> tuple[str, int]:
+    """Return the topic and partition that a slot stands for."""
     names = topics.split(",")
     return names[slot % len(names)], int(slot) // len(names)
 
 
-_PARTS = 16
-_QUEUED = 131_072  # records in all: a partition with more than its share in memory is paused
-_FETCH_BYTES = 24 * 2**20  # of all partitions together
-_PARTITION_FETCH_BYTES = 2**20  # well below a share of the queue, so that pauses are rare
-_DEFAULTS = {"fetch.wait.max.ms": 50, "queued.max.messages.kbytes": 32_768}
-
-
 class TopicSource:
-    """Its partitions are counted from 0, in the order in which they were added."""
+    """One consumer's partitions of an input.
+
+    They are counted from 0 in the order in which they were added. Arrays have an element for each,
+    and records carry that index as their partition. A bounded source gives nothing from `ends` on.
+    Keys are read only if asked for.
+    """
 
     def __init__(
         self, properties: Properties, topic: str, partitions: int, keys: bool, bounded: bool
     ) -> None:
-        """A bounded source gives nothing from `ends` on. Keys are read only if asked for."""
-        self.name, self._bounded = topic, bounded
+        self.name = topic
         self.schema_headers = False
         """Whether a schema id in a record's header is put in front of its value."""
+        self.numbers: Ints = np.zeros(0, np.int64)
+        """The slot of each partition."""
+        self.positions: Ints = np.zeros(0, np.int64)
+        """The offsets that are read next."""
+        self.ends: Ints = np.zeros(0, np.int64)
+        self.goals: Ints | None = None
+        """The offsets that progress is measured to, if not `ends`."""
+        self._starts = np.zeros(0, np.int64)
+        self._index_of_slot = np.zeros(0, np.int64)
+        self._reading = np.zeros(0, np.bool_)
+        self._last_read = np.zeros(0, np.int64)
+        """How many records the last read gave of each partition."""
+        self._most_queued = _QUEUED
         self._parts = _PARTS
-        """How many times 1,024 records one read may give."""
-        share = {
-            "max.partition.fetch.bytes": min(_FETCH_BYTES // partitions, _PARTITION_FETCH_BYTES)
-        }
+        self._bounded = bounded
+        fetch_bytes = min(_FETCH_BYTES // partitions, _PARTITION_FETCH_BYTES)
         self._consumer = consumer(
-            {**_DEFAULTS, **share, **properties},
+            {**_DEFAULTS, "max.partition.fetch.bytes": fetch_bytes, **properties},
             enable_partition_eof=True,
             auto_offset_reset="error",
         )
         self._reader = BatchReader(self._consumer, topic.split(","), keys)
-        self.numbers: Ints = np.zeros(0, np.int64)
-        """The slot of each partition."""
-        self.positions, self.ends, self._starts = (np.zeros(0, np.int64) for _ in range(3))
-        self.goals: Ints | None = None
-        """The offsets that progress is measured to, if not `ends`."""
-        self._reading = np.zeros(0, np.bool_)
-        self._places, self._last_read = np.zeros((2, 0), np.int64)
-        self._share = _QUEUED
 
     @property
     def exhausted(self) -> Bools:
+        """Which partitions have been read up to their ends."""
         return self.positions >= self.ends
 
     @property
     def lag(self) -> int:
+        """How many offsets are left before the ends."""
         return int(np.maximum(self.ends - self.positions, 0).sum())
 
     @property
     def progress(self) -> float | None:
+        """The fraction of the way from the starts to the goals. None if there is no way to go."""
         goals = self.ends if self.goals is None else self.goals
         total = (goals - self._starts).sum()
         done = (np.minimum(self.positions, goals) - self._starts).sum()
@@ -82,42 +99,59 @@ class TopicSource:
         self.goals = goals
 
     def read_less(self) -> None:
-        self._parts = 2
+        """Give smaller batches from now on."""
+        self._parts = _FEWER_PARTS
 
     def place(self, partition: int, offset: int) -> str:
-        return "{}, partition {}, offset {}".format(
-            *partition_at(self.name, self.numbers[partition]), offset
-        )
+        """Return a record's topic, partition and offset as text, for a message."""
+        topic, number = partition_at(self.name, self.numbers[partition])
+        return f"{topic}, partition {number}, offset {offset}"
 
     def add(self, numbers: Sequence[int] | Ints, offsets: Ints, ends: Ints) -> None:
+        """Start reading the partitions in these slots from these offsets. Paused ones resume."""
         self.numbers = np.append(self.numbers, numbers).astype(np.int64)
         self.positions = np.append(self.positions, offsets)
-        self._starts, self.ends = np.append(self._starts, offsets), np.append(self.ends, ends)
+        self.ends = np.append(self.ends, ends)
+        self._starts = np.append(self._starts, offsets)
         self._reading = np.append(self._reading, np.zeros(len(offsets), np.bool_))
-        self._places = np.zeros(self.numbers.max(initial=0) + 1, np.int64)
-        self._places[self.numbers] = np.arange(len(self.numbers))
+        self._index_of_slot = np.zeros(self.numbers.max(initial=0) + 1, np.int64)
+        self._index_of_slot[self.numbers] = np.arange(len(self.numbers))
         self._read_only(np.ones_like(self._reading))
 
     def clear(self) -> None:
         """Give up all partitions."""
         self._read_only(np.zeros_like(self._reading))
-        self.numbers, self.positions, self.ends, self._starts = np.zeros((4, 0), np.int64)
-        self._reading, self._last_read = self._reading[:0], self._last_read[:0]
+        self.numbers = np.zeros(0, np.int64)
+        self.positions = np.zeros(0, np.int64)
+        self.ends = np.zeros(0, np.int64)
+        self._starts = np.zeros(0, np.int64)
+        self._reading = np.zeros(0, np.bool_)
+        self._last_read = np.zeros(0, np.int64)
 
     def throttle(self, queued: Ints, blocking: Bools) -> None:
-        """Pausing throws away what was fetched ahead, so a partition stays paused for a while."""
+        """Pause the partitions that have too many records `queued`, unless the join waits for them.
+
+        Pausing throws away what was fetched ahead, so a partition stays paused until half is gone.
+        """
         most = _QUEUED // len(queued) + 1
         # `queued` and `blocking` do not know of the last read yet.
-        fresh = np.pad(self._last_read, (0, len(queued) - len(self._last_read)))
-        room = np.where(self._reading, most, most // 2) > queued + fresh
-        self._read_only(room | (blocking & (fresh < most)))
-        self._share, self._last_read = most, fresh[:0]
+        just_read = np.pad(self._last_read, (0, len(queued) - len(self._last_read)))
+        has_capacity = queued + just_read < np.where(self._reading, most, most // 2)
+        awaited = blocking & (just_read < most)
+        self._read_only(has_capacity | awaited)
+        self._most_queued = most
+        self._last_read = just_read[:0]
 
     def read(self, timeout: float) -> Records:
+        """Return the next batch, for which it waits up to `timeout` seconds, and move on."""
         records, notices = self._reader.read(
-            timeout, self._parts, len(self._places), 2 * self._share, self.schema_headers
+            timeout,
+            self._parts,
+            len(self._index_of_slot),
+            2 * self._most_queued,
+            self.schema_headers,
         )
-        records = records._replace(partitions=self._places[records.partitions])
+        records = records._replace(partitions=self._index_of_slot[records.partitions])
         self._last_read = np.bincount(records.partitions, minlength=len(self.positions))
         wanted = records.offsets >= self.positions[records.partitions]
         np.maximum.at(self.positions, records.partitions, records.offsets + 1)
@@ -129,7 +163,7 @@ class TopicSource:
         return records if wanted.all() else records.take(wanted)
 
     def commit(self, offsets: Ints) -> None:
-        """For lag tools alone, so a failure is of no consequence."""
+        """Commit offsets to the group, without waiting. Only lag tools read them."""
         partitions = self._at(np.ones(len(offsets), np.bool_), offsets)
         self._consumer.commit(offsets=partitions, asynchronous=True)
 
@@ -137,6 +171,7 @@ class TopicSource:
         self._consumer.close()
 
     def _read_only(self, wanted: Bools) -> None:
+        """Fetch the wanted partitions, each from its position, and no others."""
         if self._bounded:
             wanted = wanted & ~self.exhausted
         try:
@@ -149,20 +184,22 @@ class TopicSource:
         self._reading = wanted
 
     def _at(self, chosen: Bools, offsets: Ints) -> list[TopicPartition]:
-        places = np.flatnonzero(chosen).tolist()
-        return [
-            TopicPartition(*partition_at(self.name, self.numbers[p]), int(offsets[p]))
-            for p in places
-        ]
+        """Return the chosen partitions at their offsets, as the consumer takes them."""
+        partitions = []
+        for index in np.flatnonzero(chosen).tolist():
+            topic, number = partition_at(self.name, self.numbers[index])
+            partitions.append(TopicPartition(topic, number, int(offsets[index])))
+        return partitions
 
     def _handle(self, notice: Notice) -> None:
-        error, slot, offset = notice
+        """Move a partition to the end that it reports, or raise an error that will not pass."""
+        error = notice.error
         if error.code() == KafkaError._PARTITION_EOF:  # only this steps over transaction markers
-            place = self._places[slot]
-            self.positions[place] = max(self.positions[place], offset)
+            index = self._index_of_slot[notice.slot]
+            self.positions[index] = max(self.positions[index], notice.offset)
         elif error.code() == KafkaError._AUTO_OFFSET_RESET:
-            topic, number = partition_at(self.name, slot)
-            offset = self.positions[self._places[slot]]
+            topic, number = partition_at(self.name, notice.slot)
+            offset = self.positions[self._index_of_slot[notice.slot]]
             raise GapError(f"partition {number} of {topic} no longer holds offset {offset}")
         elif not is_passing(error):  # the watch finds a topic that is really gone
             raise explain(error, self.name, "Read")

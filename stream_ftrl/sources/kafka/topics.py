@@ -1,4 +1,10 @@
-"""Finding topics, and making those that this program writes."""
+"""Asks the brokers about topics, and creates those that this program writes.
+
+`Cluster` deals with a topic as a whole: its partitions, id and settings. `InputTopics` adds what a
+reader of events needs: where each partition starts and ends, and which offset belongs to a time.
+Its `topic` may be several names joined by commas, whose partitions are numbered by the *slots* that
+`source.py` defines.
+"""
 
 import logging
 from collections.abc import Mapping
@@ -32,6 +38,7 @@ from stream_ftrl.sources.kafka.source import TopicSource, partition_at, slot_of
 log = logging.getLogger(__name__)
 
 _TIMEOUT_SECONDS = 15.0
+_BEYOND_ALL_TIMESTAMPS = 2**44  # milliseconds: the year 2527
 
 COMPACTED = {
     "cleanup.policy": "compact",
@@ -45,24 +52,44 @@ COMPACTED = {
 _SETTING_REFUSED = (KafkaError.POLICY_VIOLATION, KafkaError.INVALID_CONFIG)  # by managed Kafka
 
 
+class MissingTopicError(StreamFtrlError):
+    """The brokers know no input topic of this name."""
+
+
+class TopicOffsets(NamedTuple):
+    """Where an input's partitions start and end, by slot. A slot without a partition has 0."""
+
+    topic: str
+    id: str | None
+    """The ids of its topics, joined by commas. None where brokers give no ids."""
+    firsts: Ints
+    ends: Ints
+    slots: Ints
+    """The slots that have a partition, in order."""
+
+
 def expiring(retention: int) -> dict[str, str]:
-    """Settings of a topic that copies events. Only segments that are closed can expire."""
+    """Return the settings of a topic that copies events. Only closed segments can expire."""
     return {"retention.ms": str(retention), "segment.ms": str(min(retention, 3_600_000))}
 
 
 class Cluster:
+    """An admin client whose requests take up to `timeout` seconds, and fail in the user's terms."""
+
     def __init__(self, properties: Properties, timeout: float = _TIMEOUT_SECONDS) -> None:
-        self.properties, self.timeout = properties, timeout
+        self.properties = properties
+        self.timeout = timeout
         self.client = admin(properties)
         self._describes_topics = NO_ADMIN_API not in properties
 
     @classmethod
     def connect(cls, properties: Properties) -> Self:
+        """Return a cluster once a broker answers, or say within seconds why none does."""
         connect(properties)
         return cls(properties)
 
     def partition_count(self, name: str) -> int:
-        """0 if there is no such topic."""
+        """Return how many partitions the topic has, or 0 if there is no such topic."""
         topic = self._metadata(name).topics[name]
         if topic.error is None:
             return len(topic.partitions)
@@ -74,27 +101,27 @@ class Cluster:
         raise explain(topic.error, name, "Describe")
 
     def topic_id(self, name: str) -> str | None:
-        """What tells a topic from an earlier one of its name. None where brokers give no ids."""
+        """Return the id that tells a topic from an earlier one of its name, if brokers give ids."""
         if not self._describes_topics:
             return None
         try:
-            answers = self.client.describe_topics(
+            futures = self.client.describe_topics(
                 TopicCollection([name]), request_timeout=self.timeout
             )
-            uuid = answers[name].result().topic_id
+            uuid = futures[name].result().topic_id
         except KafkaException as failure:
             raise explain(failure.args[0], name, "Describe") from None
         given = uuid.get_most_significant_bits() or uuid.get_least_significant_bits()
         return str(uuid) if given else None
 
     def config(self, name: str) -> dict[str, str]:
-        """The topic's settings. Empty if they cannot be had."""
+        """Return the topic's settings, or none if they cannot be had."""
         if not self._describes_topics:
             return {}
         resource = ConfigResource(ResourceType.TOPIC, name)
         try:
-            answers = self.client.describe_configs([resource], request_timeout=self.timeout)
-            return {key: entry.value for key, entry in answers[resource].result().items()}
+            futures = self.client.describe_configs([resource], request_timeout=self.timeout)
+            return {key: entry.value for key, entry in futures[resource].result().items()}
         except KafkaException:
             return {}
 
@@ -110,6 +137,7 @@ class Cluster:
         return self._await_partitions(name, 1)
 
     def grow_topic(self, name: str, partitions: int) -> None:
+        """Give the topic at least this many partitions, and wait until the brokers serve them."""
         try:
             wanted = [NewPartitions(name, partitions)]
             self.client.create_partitions(wanted, request_timeout=self.timeout)[name].result()
@@ -129,6 +157,7 @@ class Cluster:
             raise explain(failure.args[0], name) from None
 
     def _await_partitions(self, name: str, least: int) -> int:
+        """Wait until the topic has at least so many partitions, and return how many it has."""
         for _ in attempts(pause=0.05, timeout=self.timeout):
             found = self.partition_count(name)
             if found >= least:
@@ -136,6 +165,7 @@ class Cluster:
         raise UnreachableError(f"the topic {name} was created, but no broker serves it.")
 
     def _create(self, name: str, partitions: int, config: Mapping[str, str]) -> None:
+        """Create the topic. If its settings are refused, try again with its cleanup policy only."""
         topic = NewTopic(name, partitions, config=dict(config))
         try:
             self.client.create_topics([topic], request_timeout=self.timeout)[name].result()
@@ -155,6 +185,7 @@ class Cluster:
                 ) from None
 
     def _warn_unless_compacted(self, name: str) -> None:
+        """Warn if a snapshot topic that already exists can lose records, or never drops any."""
         config = self.config(name)
         if not config and self._describes_topics:
             log.warning(
@@ -173,25 +204,9 @@ class Cluster:
         )
 
 
-# MERGED: What the brokers say of a topic: its offsets, their times, its id and its retention.
-
-
-class MissingTopicError(StreamFtrlError):
-    pass
-
-
-class TopicOffsets(NamedTuple):
-    """Offsets, one for each slot. Those of a slot that has no partition are 0."""
-
-    topic: str
-    id: str | None
-    firsts: Ints
-    ends: Ints
-    slots: Ints
-    """Those that have a partition."""
-
-
 class InputTopics(Cluster):
+    """A cluster that also finds the offsets and times of event topics, and opens them."""
+
     def __init__(self, properties: Properties, timeout: float = _TIMEOUT_SECONDS) -> None:
         check_layout(Consumer)  # now, before a trainer that could not read fences one that can
         super().__init__(properties, timeout)
@@ -200,47 +215,56 @@ class InputTopics(Cluster):
         return TopicSource(self.properties, topic, partitions, keys, bounded)
 
     def extent(self, topic: str, stable: bool = False) -> TopicOffsets:
-        """Stable ends stop at open transactions. The others are the high watermarks."""
+        """Return where the input's partitions start and end now. Raises `MissingTopicError`.
+
+        Stable ends stop at open transactions. The others are the high watermarks.
+        """
+        names = topic.split(",")
         found: list[int] = []
-        for name in topic.split(","):
-            if not (count := self.partition_count(name)):
-                raise MissingTopicError(
-                    str(explain(KafkaError(KafkaError.UNKNOWN_TOPIC_OR_PART), name))
-                )
+        for name in names:
+            count = self.partition_count(name)
+            if not count:
+                unknown = KafkaError(KafkaError.UNKNOWN_TOPIC_OR_PART)
+                raise MissingTopicError(str(explain(unknown, name)))
             found += (slot_of(topic, name, number) for number in range(count))
-        slots, ids = np.sort(found), list(map(self.topic_id, topic.split(",")))
+        slots = np.sort(found)
+        ids = ",".join(filter(None, map(self.topic_id, names)))
         firsts, _ = self._look_up(topic, slots, OffsetSpec.earliest())  # type: ignore[no-untyped-call]
         ends, _ = self._look_up(topic, slots, OffsetSpec.latest(), stable)  # type: ignore[no-untyped-call]
-        known = ",".join(filter(None, ids)) or None
-        return TopicOffsets(topic, known, firsts.clip(0), ends.clip(0), slots)
+        return TopicOffsets(topic, ids or None, firsts.clip(0), ends.clip(0), slots)
 
     def offsets_at(self, extent: TopicOffsets, since: int) -> Ints:
-        """Each partition's first record with a timestamp from `since` on, or else its end."""
+        """Return each slot's first offset with a timestamp from `since` on, or else its end."""
         spec = OffsetSpec.for_timestamp(max(since, 0))
         offsets, _ = self._look_up(extent.topic, extent.slots, spec)
         return np.where(offsets < 0, extent.ends, np.minimum(offsets, extent.ends))
 
     def oldest_times(self, extent: TopicOffsets) -> Ints:
-        """The timestamp of each partition's first record, or NO_TIMESTAMP if it is empty."""
+        """Return the timestamp of each slot's first record, or NO_TIMESTAMP if it is empty."""
         offsets, times = self._look_up(extent.topic, extent.slots, OffsetSpec.for_timestamp(0))
         return np.where(offsets < 0, NO_TIMESTAMP, times)
 
     def newest_time(self, extent: TopicOffsets) -> int:
-        """The highest timestamp, or NO_TIMESTAMP. It is found by bisection, since asking for it
-        needs ListOffsets v7, without which some brokers answer with the oldest."""
-        found, beyond = NO_TIMESTAMP, 2**44
+        """Return the highest timestamp, or NO_TIMESTAMP.
+
+        It is found by bisection, since asking for it needs ListOffsets v7, without which some
+        brokers answer with the oldest.
+        """
+        found = NO_TIMESTAMP
+        beyond = _BEYOND_ALL_TIMESTAMPS
         while beyond - found > 1:
             middle = (found + beyond) // 2
             spec = OffsetSpec.for_timestamp(middle)
             offsets, times = self._look_up(extent.topic, extent.slots, spec)
-            if len(later := times[(offsets >= 0) & (times >= middle)]):
+            later = times[(offsets >= 0) & (times >= middle)]
+            if len(later):
                 found = int(later.max())
             else:
                 beyond = middle
         return found
 
     def retention(self, topic: str) -> int | None:
-        """Milliseconds for which records stay. None if they stay for ever, or we may not know."""
+        """Return for how many milliseconds records stay. None if for ever, or if unknown."""
         limits = [
             int(config.get("retention.ms", -1))
             for config in map(self.config, topic.split(","))
@@ -251,6 +275,7 @@ class InputTopics(Cluster):
     def _look_up(
         self, topic: str, slots: Ints, spec: Any, stable: bool = False
     ) -> tuple[Ints, Ints]:
+        """Return the offset and timestamp that `spec` finds in each slot, or -1 for none."""
         wanted = dict.fromkeys((TopicPartition(*partition_at(topic, slot)) for slot in slots), spec)
         isolation = IsolationLevel.READ_COMMITTED if stable else IsolationLevel.READ_UNCOMMITTED
         for attempt in attempts(pause=0.1, timeout=self.timeout):

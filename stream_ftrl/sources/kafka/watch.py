@@ -1,6 +1,12 @@
-"""Asks the brokers about the input topics, about once a second, from a thread of its own."""
+"""Asks the brokers about the input topics, about once a second, from a thread of its own.
+
+A consumer that gets no records cannot tell a quiet partition from a lost broker, and does not see
+new partitions. So the live loop takes the topics' ends from here, and never waits for them. Each
+round of requests that Kafka answers gives a `TopicsProbe`.
+"""
 
 import logging
+import math
 import threading
 import time
 from collections.abc import Callable, Sequence
@@ -16,10 +22,12 @@ log = logging.getLogger(__name__)
 
 BREAK_SECONDS = 3.0  # a longer gap between answers: a broker, or this process, stood still
 _MISSING_SECONDS = 20.0  # a broker that has just started denies its topics for a moment
-_RETENTION_SECONDS = 300.0
+_RETENTION_SECONDS = 300.0  # how often the topics' retention is read again
 
 
 class TopicsProbe(NamedTuple):
+    """What the brokers said of the input topics at one moment."""
+
     asked_at: int
     """Wall time. It is noted before asking, so the ends hold all that was written by then."""
     epoch: int
@@ -30,11 +38,14 @@ class TopicsProbe(NamedTuple):
 
 
 class TopicWatch:
+    """Watches topics, given by name and by the id that they had at first, until it is closed."""
+
     def __init__(
         self, properties: Properties, topics: Sequence[tuple[str, str | None]], idle_timeout: int
     ) -> None:
-        self._cluster, self._topics = InputTopics(properties, BREAK_SECONDS), topics
-        self._period = min(1.0, idle_timeout / 2000)
+        self._cluster = InputTopics(properties, BREAK_SECONDS)
+        self._topics = topics
+        self._period = min(1.0, idle_timeout / 2000)  # seconds: at least twice in each timeout
         self._probe: TopicsProbe | None = None
         self._failure: Exception | None = None
         self._answered_at = time.monotonic()
@@ -44,10 +55,11 @@ class TopicWatch:
 
     @property
     def connected(self) -> bool:
+        """Whether Kafka has answered lately."""
         return time.monotonic() - self._answered_at < 2 * BREAK_SECONDS
 
     def latest(self) -> TopicsProbe | None:
-        """Raises `GapError` if a topic is no longer the one that it was."""
+        """Return the newest probe, if any. Raises `GapError` if a topic is gone or replaced."""
         if self._failure:
             raise self._failure
         return self._probe
@@ -63,20 +75,25 @@ class TopicWatch:
             self._failure = failure
 
     def _watch(self) -> None:
-        epoch, failing, missing_since = 0, False, None
+        """Keep the probe current until the watch is closed. Outages are logged and waited out."""
+        epoch = 0
+        failing = False
+        missing_since = None
         limits: list[int | None] = []
-        limits_at = -_RETENTION_SECONDS + time.monotonic()
+        limits_at = -math.inf
         for _ in attempts(pause=self._period, stop=self._closed):
             asked_at = wall_time()
             try:
-                extents = [self._look_again(*topic) for topic in self._topics]
+                extents = [self._look_again(topic, first_id) for topic, first_id in self._topics]
             except GapError:
                 raise
             except StreamFtrlError as error:
-                missing = isinstance(error, MissingTopicError)
-                missing_since = (missing_since or time.monotonic()) if missing else None
-                if missing_since and time.monotonic() - missing_since > _MISSING_SECONDS:
-                    raise GapError(f"{str(error).rstrip('.')} any more") from None
+                if isinstance(error, MissingTopicError):
+                    missing_since = missing_since or time.monotonic()
+                    if time.monotonic() - missing_since > _MISSING_SECONDS:
+                        raise GapError(f"{str(error).rstrip('.')} any more") from None
+                else:
+                    missing_since = None
                 if not failing:
                     log.warning("waiting for Kafka: %s", error)
                 failing = True
@@ -84,8 +101,11 @@ class TopicWatch:
                 now = time.monotonic()
                 if failing:
                     log.info("Kafka answers again")
-                epoch += failing or now - self._answered_at > BREAK_SECONDS
-                failing, missing_since, self._answered_at = False, None, now
+                if failing or now - self._answered_at > BREAK_SECONDS:
+                    epoch += 1
+                failing = False
+                missing_since = None
+                self._answered_at = now
                 if now - limits_at >= _RETENTION_SECONDS:
                     limits = [self._cluster.retention(each.topic) for each in extents]
                     limits_at = now
@@ -93,6 +113,7 @@ class TopicWatch:
                 self._probe = TopicsProbe(asked_at, epoch, extents, shortest)
 
     def _look_again(self, topic: str, first_id: str | None) -> TopicOffsets:
+        """Return the topic's offsets, unless it has another id than at first."""
         now = self._cluster.extent(topic)
         if now.id and first_id and now.id != first_id:
             raise GapError(f"the topic {topic} was deleted and made again")

@@ -31,8 +31,9 @@ log = logging.getLogger(__name__)
 _Result = TypeVar("_Result")
 _Pairs = list[tuple[bytes, bytes | None]]
 
+_LONG_CALL_SECONDS = 5 * CALL_SECONDS  # for calls that are not repeated
 _MISSING_SECONDS = 5.0  # a broker that has just started denies its topics for a moment
-# How often to look for a commit's marker. It is not a time, since a broker may stand still for any.
+# How often to look for a commit's marker. A timeout would not do: a broker may stand still.
 _MARKER_ATTEMPTS = 2001
 _DEFAULTS = {"compression.type": "lz4", "linger.ms": 1, "retry.backoff.ms": 20}
 
@@ -40,13 +41,15 @@ _DEFAULTS = {"compression.type": "lz4", "linger.ms": 1, "retry.backoff.ms": 20}
 class Writer:
     """Takes over `name` when it is made. Thread-safe, and waits for as long as Kafka is away.
 
-    `topic` is the model's checkpoints topic, on which the claim is kept.
+    `topic` is the model's checkpoints topic, on which the claim is kept. `others` are the further
+    topics whose permissions are checked before the takeover.
     """
 
     def __init__(
         self, properties: Properties, name: str, topic: str | None = None, *others: str
     ) -> None:
-        self._properties, self._cluster = properties, Cluster(properties, CALL_SECONDS * 5)
+        self._properties = properties
+        self._cluster = Cluster(properties, _LONG_CALL_SECONDS)
         self._topic_ids: dict[str, str | None] = {}
         self._name = name
         self._id = f"stream-ftrl.{name}"
@@ -55,20 +58,22 @@ class Writer:
         self._logs: dict[str, _WrittenLog] = {}
         self._producer: Producer | None = None
         self._closed = threading.Event()
-        self._door, self._turn, self._claims_lock = (threading.Lock() for _ in range(3))
+        self._producer_lock = threading.Lock()
+        self._next_in_line = threading.Lock()
+        self._claims_lock = threading.Lock()
         self._claims = consumer(properties, group_id=f"{self._id}.writer")
         try:
             self.log(self._topic)
             self._ask_group(self._read_claim)  # names a missing ACL, where a commit would wait
-            self._rehearse([self._topic, *others])
+            self._check_permissions([self._topic, *others])
             self._claim()
-            self._transact(self._topic, [])
+            self._transact(self._topic, [])  # starts the producer, which fences the one before
         except BaseException:
             self.close()
             raise
 
     def log(self, topic: str) -> "_WrittenLog":
-        """The topic's log. A missing topic is created."""
+        """Return the topic's log, which can be appended to. A missing topic is created."""
         if topic not in self._logs:
             if not self._cluster.partition_count(topic):
                 self._cluster.ensure_topic(topic)
@@ -77,7 +82,7 @@ class Writer:
         return self._logs[topic]
 
     def replaced(self) -> list[str]:
-        """The topics that were deleted, and perhaps made again, since their logs were opened."""
+        """Return the topics that were deleted, and perhaps made again, since they were opened."""
         try:
             return [
                 topic
@@ -89,7 +94,7 @@ class Writer:
 
     def reopen(self, topics: Iterable[str]) -> None:
         """Forget all about these topics, and make those that are gone."""
-        with self._turn:
+        with self._producer_lock:
             self._drop_producer()
         for topic in topics:
             self._logs.pop(topic).close()
@@ -107,13 +112,13 @@ class Writer:
             )
 
     def close(self) -> None:
-        """Calls that other threads are waiting in raise `UnreachableError`."""
+        """Close the clients. Calls that other threads are waiting in raise `UnreachableError`."""
         if self._closed.is_set():
             return
         self._closed.set()
         for written in self._logs.values():
             written.close()
-        with self._turn, self._claims_lock:
+        with self._producer_lock, self._claims_lock:
             self._drop_producer()
             self._claims.close()
 
@@ -130,17 +135,17 @@ class Writer:
         retries = attempts(pause=0.2, timeout=_MISSING_SECONDS, stop=self._closed)
         return not any(self._cluster.partition_count(topic) for _ in retries)
 
-    def _rehearse(self, topics: list[str]) -> None:
-        """Try the permissions under another id, in a transaction that is aborted."""
+    def _check_permissions(self, topics: list[str]) -> None:
+        """Raise if an ACL is missing. It writes under another id, to fence nobody, and aborts."""
         trial = producer({**_DEFAULTS, **self._properties}, transactional_id=f"{self._id}.check")
         errors: list[KafkaError | None] = []
         try:
-            self._persist(trial.init_transactions)
+            self._until_answered(trial.init_transactions)
             trial.begin_transaction()
             for topic in topics:
                 trial.produce(topic, None, b"check", 0, on_delivery=lambda e, _: errors.append(e))
-            trial.flush(5 * CALL_SECONDS)
-            self._persist(trial.abort_transaction)
+            trial.flush(_LONG_CALL_SECONDS)
+            self._until_answered(trial.abort_transaction)
         except KafkaException as failure:
             errors.append(failure.args[0])
         for error in filter(is_refusal, filter(None, errors)):
@@ -149,9 +154,10 @@ class Writer:
             raise explain(error, resource, "Describe and Write")
 
     def _transact(self, topic: str, entries: _Pairs) -> list[int]:
-        # A waiting thread holds the door, so one that appends in a loop cannot overtake it.
-        with self._door:
-            self._turn.acquire()
+        """Commit the entries, with a new producer after each failure, and return their offsets."""
+        # A waiting thread holds this lock, so one that appends in a loop cannot overtake it.
+        with self._next_in_line:
+            self._producer_lock.acquire()
         try:
             for _ in attempts(pause=0.5, stop=self._closed):
                 try:
@@ -162,16 +168,18 @@ class Writer:
                     self._recover(failure.args[0], topic)
             raise self._stopped()
         finally:
-            self._turn.release()
+            self._producer_lock.release()
 
     def _start_producer(self) -> Producer:
+        """Return a new transactional producer. The claim is checked before and after it fences."""
         self.verify()
         started = producer({**_DEFAULTS, **self._properties}, transactional_id=self._id)
-        self._persist(started.init_transactions)
+        self._until_answered(started.init_transactions)
         self.verify()
         return started
 
     def _commit(self, client: Producer, topic: str, entries: _Pairs) -> list[int]:
+        """Write the entries in one transaction, once, and return their offsets."""
         offsets: list[int] = []
         errors: list[KafkaError] = []
 
@@ -192,13 +200,15 @@ class Writer:
         while client.flush(0.2):
             self._check_open()
         if errors:
-            raise KafkaException(next((e for e in errors if not is_outage(e)), errors[0]))
+            lasting = [error for error in errors if not is_outage(error)]
+            raise KafkaException((lasting or errors)[0])
         if min(offsets) < 0:  # a batch that was sent twice is acknowledged without its offset
             raise KafkaException(KafkaError(KafkaError._INCONSISTENT))
-        self._persist(client.commit_transaction)
+        self._until_answered(client.commit_transaction)
         return sorted(offsets)
 
     def _recover(self, error: KafkaError, topic: str) -> None:
+        """Drop the producer of a failed write, and raise unless another try can succeed."""
         self._drop_producer()
         self.verify()
         if error.code() == KafkaError.TRANSACTIONAL_ID_AUTHORIZATION_FAILED:
@@ -215,12 +225,15 @@ class Writer:
             self._producer = None
 
     def _claim(self) -> None:
-        claim = TopicPartition(self._topic, 0, 0, self._token)
+        """Store this writer's token as the claim."""
+        claim = TopicPartition(self._topic, partition=0, offset=0, metadata=self._token)
         self._ask_group(lambda: self._claims.commit(offsets=[claim], asynchronous=False))
 
     def _read_claim(self) -> str | None:
+        """Request the token of the writer that holds the claim, once."""
         notice = self._claims.poll(0)
-        if notice is not None and (error := notice.error()) and is_refusal(error):
+        error = None if notice is None else notice.error()
+        if error and is_refusal(error):
             raise KafkaException(error)
         [claim] = self._claims.committed([TopicPartition(self._topic, 0)], CALL_SECONDS)
         if claim.error:
@@ -228,16 +241,17 @@ class Writer:
         return claim.metadata
 
     def _ask_group(self, call: Callable[[], _Result]) -> _Result:
+        """Repeat a call on the claim's group until Kafka answers it, and explain a refusal."""
         try:
             with self._claims_lock:
-                return self._persist(lambda _: call())
+                return self._until_answered(lambda _: call())
         except KafkaException as failure:
             error = failure.args[0]
             on_group = error.code() == KafkaError.GROUP_AUTHORIZATION_FAILED
             resource = f"{self._id}.writer" if on_group else self._topic
             raise explain(error, resource, "Read") from None
 
-    def _persist(self, call: Callable[[float], _Result]) -> _Result:
+    def _until_answered(self, call: Callable[[float], _Result]) -> _Result:
         """Repeat a call, which takes a timeout, until Kafka answers it."""
         for _ in attempts(pause=0.05, stop=self._closed):
             try:
@@ -257,14 +271,18 @@ class Writer:
 
 
 class _WrittenLog(TopicLog):
+    """A log that appends through its writer, and whose bounds cover all that it has appended."""
+
     def __init__(
         self, properties: Properties, topic: str, transact: Callable[[str, _Pairs], list[int]]
     ) -> None:
         super().__init__(properties, topic, timeout=math.inf)
         self._transact = transact
         self._written = -1
+        """The highest offset appended."""
 
     def append(self, entries: Iterable[tuple[bytes, bytes | None]]) -> list[int]:
+        """Commit all the entries or none, and return their offsets."""
         offsets = self._transact(self.topic, list(entries))
         if offsets and offsets[0] <= self._written:
             raise self._lost()
