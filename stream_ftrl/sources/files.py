@@ -1,4 +1,9 @@
-"""Finds and opens input files, and says what a file is when it is not JSON Lines."""
+"""Finds input files, and reads JSON Lines files as if they were a topic.
+
+`expand` turns the files, globs and folders that a user names into data files. `open_lines` unpacks
+one, and says what it is when it is not JSON Lines. In a `FileSource` each file is a partition,
+whose offsets are line numbers, so the join reads files just as it reads Kafka.
+"""
 
 import gzip
 import re
@@ -25,10 +30,20 @@ if sys.version_info >= (3, 14):
 else:
     from backports import zstd
 
+BLOCK_BYTES = 4 * 2**20  # of one read, from all files together
+_LEAST_BLOCK_BYTES = 2**16  # of each file, however many there are
+_QUEUED = 1000  # records in all: a file with more than its even part in memory is not read on
+_SHORT_LINE_BYTES = 32  # a block whose lines are shorter on average is searched twice
+_NEWLINE = ord("\n")
+_BYTE_ORDER_MARK = b"\xef\xbb\xbf"
+_BLANK = b" \t\r" + _BYTE_ORDER_MARK
+
 READ_ERRORS = (OSError, EOFError, zlib.error, zstd.ZstdError)
 _OPENERS: dict[str, Any] = {".gz": gzip.open, ".zst": zstd.open, ".zstd": zstd.open}
-_UNPACK, _UTF_8 = "Unpack it: only .gz and .zst are read", "Save it as UTF-8"
-_FORMS = {
+_UNPACK = "Unpack it: only .gz and .zst are read"
+_UTF_8 = "Save it as UTF-8"
+# What a file is, and what to do about it, by how it starts.
+_OTHER_FORMATS = {
     b"[": ("a JSON array", "Write one event a line, as `jq -c '.[]'` does"),
     b"{\n": ("indented JSON", "Write one event a line, as `jq -c .` does"),
     b"{\r": ("indented JSON", "Write one event a line, as `jq -c .` does"),
@@ -52,10 +67,14 @@ _MARKER = re.compile(
     r"|(MD5|SHA256)SUMS|README(\.md|\.txt)?"
 )
 _HIDDEN = re.compile(r"\..*|_[^=]*")
+_WILDCARD = re.compile(r"[*?[]")
 
 
 def expand(patterns: Sequence[Path]) -> list[Path]:
-    """The files that these files, globs and folders name, each once."""
+    """Return the data files that these files, globs and folders name, each once.
+
+    They will all be read side by side, so it also raises the process's limit on open files.
+    """
     files: dict[Path, Path] = {}
     for pattern in patterns:
         if len(patterns) > 1 and _MARKER.fullmatch(pattern.name) and pattern.exists():
@@ -67,28 +86,29 @@ def expand(patterns: Sequence[Path]) -> list[Path]:
         files |= {file.resolve(): file for file in found}
     if patterns and not files:
         raise SettingsError(f"{patterns[0]} and the other files are markers, which hold no data")
-    with suppress(ValueError, OSError):  # they are all read side by side
-        resource.setrlimit(
-            resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2
-        )
+    _, hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard_limit, hard_limit))
     return list(files.values())
 
 
 def fixed_part(pattern: Path) -> Path:
-    """The file or folder itself, or the folder in which a glob starts."""
+    """Return the file or folder itself, or the folder in which a glob starts."""
     if pattern.exists():
         return pattern
-    return Path(*takewhile(lambda part: not re.search(r"[*?[]", part), pattern.parts))
+    return Path(*takewhile(lambda part: not _WILDCARD.search(part), pattern.parts))
 
 
 def _matches(pattern: Path) -> list[Path]:
-    if (root := fixed_part(pattern)) == pattern:
+    """Return what a path or glob names. A leading `*` matches no hidden file or marker."""
+    root = fixed_part(pattern)
+    if root == pattern:
         return [pattern] if pattern.exists() else []
     rest = pattern.relative_to(root)
-    asked = [part for part in rest.parts if not part.startswith("*")]
+    explicit = [part for part in rest.parts if not part.startswith("*")]
 
     def wanted(name: str) -> bool:
-        return _is_data(name) or any(fnmatchcase(name, part) for part in asked)
+        return _is_data(name) or any(fnmatchcase(name, part) for part in explicit)
 
     matches = sorted(root.glob(str(rest)))
     return [match for match in matches if all(map(wanted, match.relative_to(root).parts))]
@@ -99,7 +119,7 @@ def _is_data(name: str) -> bool:
 
 
 def _files_in(path: Path) -> list[Path]:
-    """Without the hidden files and markers, such as _SUCCESS, that exports leave."""
+    """Return a file itself, or all beneath a folder except hidden files and markers."""
     if not path.is_dir():
         return [path]
     entries = (entry for entry in sorted(path.iterdir()) if _is_data(entry.name))
@@ -107,54 +127,63 @@ def _files_in(path: Path) -> list[Path]:
 
 
 def open_bytes(path: Path) -> BinaryIO:
+    """Open a file's content, unpacked if its name ends in .gz or .zst."""
     file: BinaryIO = _OPENERS.get(path.suffix, open)(path, "rb")
     return file
 
 
 def open_text(path: Path) -> TextIO:
+    """Open a file's unpacked content as UTF-8, with its line ends as they are."""
     file: TextIO = _OPENERS.get(path.suffix, open)(path, "rt", encoding="utf-8-sig", newline="")
     return file
 
 
 def open_lines(path: Path, stack: ExitStack) -> tuple[BufferedReader, Any]:
-    """The file, and its unpacked content."""
+    """Open a file until `stack` closes, and return it and its unpacked content.
+
+    Raises if its first bytes show that it is not JSON Lines.
+    """
     try:
         raw = stack.enter_context(path.open("rb"))
     except OSError as error:
         raise SettingsError(f"cannot read {path}: {error.strerror}") from None
     try:
         lines = stack.enter_context(_OPENERS[path.suffix](raw)) if path.suffix in _OPENERS else raw
-        head = lines.peek(64).removeprefix(b"\xef\xbb\xbf").lstrip()
+        head = lines.peek(64).removeprefix(_BYTE_ORDER_MARK).lstrip()
     except READ_ERRORS as error:
         raise StreamFtrlError(f"cannot read {path}: {error}") from None
-    for start, (form, remedy) in _FORMS.items():
+    _refuse_other_formats(path, head)
+    return raw, lines
+
+
+def _refuse_other_formats(path: Path, head: bytes) -> None:
+    for start, (form, remedy) in _OTHER_FORMATS.items():
         if head.startswith(start):
             raise StreamFtrlError(f"{path} is {form}, not JSON Lines. {remedy}.")
     if b"}\r{" in head.partition(b"\n")[0]:
         raise StreamFtrlError(
             f"the lines of {path} end in a bare carriage return. Save it with LF or CRLF."
         )
-    return raw, lines
-
-
-# MERGED: JSON Lines files as a topic: each file is a partition, whose offsets are line numbers.
-
-BLOCK_BYTES = 4 * 2**20
-_NEWLINE = ord("\n")
-_BLANK = b" \t\r\xef\xbb\xbf"  # a byte-order mark too
 
 
 class LineSource:
+    """Reads one stream of lines as records, about `block` bytes at a time.
+
+    An eager source gives what has arrived, as suits a pipe, and does not wait for more.
+    """
+
     def __init__(
         self, name: str, lines: BufferedIOBase, eager: bool = False, block: int = BLOCK_BYTES
     ) -> None:
-        """An eager source gives what has arrived, as suits a pipe, and does not wait for more."""
-        self.name, self._lines, self._block_bytes = name, lines, block
+        self.name = name
+        self._lines = lines
+        self._block_bytes = block
         self._eager = eager
         self.positions: Ints = np.ones(1, np.int64)
         self.exhausted: Bools = np.zeros(1, np.bool_)
 
     def read(self) -> Records:
+        """Return the next lines that are not blank, with their numbers from 1 as offsets."""
         try:
             data = self._block()
         except READ_ERRORS as error:
@@ -166,69 +195,86 @@ class LineSource:
         starts = np.concatenate([[0], ends[:-1] + 1])
         numbers = self.positions + np.arange(len(ends))
         self.positions += len(ends)
-        filled = data[starts] == ord("{")
+        filled = data[starts] == ord("{")  # nearly every line, so few are left to look at
         for row in np.flatnonzero(~filled).tolist():
             filled[row] = bool(data[starts[row] : ends[row]].tobytes().strip(_BLANK))
-        zeros = np.zeros_like(numbers)
-        lines = Blobs(data, starts, ends)
-        records = Records(zeros, numbers, zeros + NO_TIMESTAMP, Blobs.blank(len(ends)), lines)
+        records = Records(
+            partitions=np.zeros_like(numbers),
+            offsets=numbers,
+            timestamps=np.full_like(numbers, NO_TIMESTAMP),
+            keys=Blobs.blank(len(ends)),
+            values=Blobs(data, starts, ends),
+        )
         return records if filled.all() else records.take(filled)
 
     def _block(self) -> Bytes:
-        """Whole lines. Of one that is far too long, only enough is kept to refuse it."""
+        """Return the next block of whole lines, each with its newline. It is empty at the end."""
         block = np.empty(self._block_bytes + MAX_RECORD_BYTES + 2, np.uint8)
         if self._eager:  # `readinto1` would wait for more than what is buffered
             arrived = self._lines.read1(self._block_bytes)
-            block[: (size := len(arrived))] = np.frombuffer(arrived, np.uint8)
+            size = len(arrived)
+            block[:size] = np.frombuffer(arrived, np.uint8)
         else:
             size = self._lines.readinto(block[: self._block_bytes].data)
         if size and block[size - 1] != _NEWLINE:
-            tail = rest = self._lines.readline(MAX_RECORD_BYTES + 1)
-            while rest and not rest.endswith(b"\n"):
-                rest = self._lines.readline(BLOCK_BYTES)
-            tail = tail.removesuffix(b"\n") + b"\n"
-            block[size : (size := size + len(tail))] = np.frombuffer(tail, np.uint8)
+            tail = self._rest_of_line()
+            block[size : size + len(tail)] = np.frombuffer(tail, np.uint8)
+            size += len(tail)
         block.flags.writeable = False
         return block[:size]
 
+    def _rest_of_line(self) -> bytes:
+        """Read on to the line's end. Of one that is far too long, keep only enough to refuse it."""
+        kept = self._lines.readline(MAX_RECORD_BYTES + 1)
+        last = kept
+        while last and not last.endswith(b"\n"):
+            last = self._lines.readline(BLOCK_BYTES)
+        return kept.removesuffix(b"\n") + b"\n"
+
 
 class FileSource:
+    """Reads files side by side, as the partitions of a topic. Arrays have an element for each."""
+
     def __init__(self, *paths: Path) -> None:
-        self.name, self._closing = ", ".join(map(str, paths)), ExitStack()
-        self._files, self._sources, block = [], [], max(BLOCK_BYTES // len(paths), 2**16)
+        self.name = ", ".join(map(str, paths))
+        self.numbers = np.arange(len(paths))
+        self.positions = np.ones(len(paths), np.int64)
+        self.exhausted = np.zeros(len(paths), np.bool_)
+        self._wanted = np.ones(len(paths), np.bool_)
+        self._files: list[BufferedReader] = []
+        self._sources: list[LineSource] = []
+        block = max(BLOCK_BYTES // len(paths), _LEAST_BLOCK_BYTES)
         with ExitStack() as stack:
             for path in paths:
                 raw, lines = open_lines(path, stack)
                 self._files.append(raw)
                 self._sources.append(LineSource(str(path), lines, block=block))
             self._closing = stack.pop_all()
-        self.numbers, self._size = np.arange(len(paths)), sum(path.stat().st_size for path in paths)
-        self.positions, self.exhausted = (
-            np.ones(len(paths), np.int64),
-            np.zeros(len(paths), np.bool_),
-        )
-        self._wanted = ~self.exhausted
+        self._size = sum(path.stat().st_size for path in paths)
 
     @property
     def progress(self) -> float | None:
+        """The fraction of the files' bytes that has been read. None if they have no size."""
         return sum(file.tell() for file in self._files) / self._size if self._size else None
 
     def place(self, partition: int, offset: int) -> str:
+        """Return a record's file and line as text, for a message."""
         return f"{self._sources[partition].name}, line {offset}"
 
     def throttle(self, queued: Ints, blocking: Bools) -> None:
-        self._wanted = blocking | (queued < 1000 // len(queued))
+        """Read on only in the files that the join waits for, or that have few records `queued`."""
+        self._wanted = blocking | (queued < _QUEUED // len(queued))
 
     def read(self, _timeout: float) -> Records:
+        """Return the next block of each file that is not held back."""
         parts = []
         for number in np.flatnonzero(self._wanted & ~self.exhausted).tolist():
             source = self._sources[number]
-            parts.append(source.read())
-            parts[-1].partitions[:] = number
-            self.positions[number], self.exhausted[number] = (
-                source.positions[0],
-                source.exhausted[0],
-            )
+            records = source.read()
+            records.partitions[:] = number
+            parts.append(records)
+            self.positions[number] = source.positions[0]
+            self.exhausted[number] = source.exhausted[0]
         return parts[0] if len(parts) == 1 else Records.joined([Records.none(), *parts])
 
     def close(self) -> None:
@@ -236,22 +282,29 @@ class FileSource:
 
 
 def _line_ends(data: Bytes) -> Ints:
-    ends = np.empty(len(data) // 32, np.int64)
-    if (count := _find_line_ends(data, ends)) > len(ends):
-        _find_line_ends(data, ends := np.empty(count, np.int64))
+    """Return the index of each newline. NumPy's `flatnonzero` takes several times as long."""
+    ends = np.empty(len(data) // _SHORT_LINE_BYTES, np.int64)
+    count = _find_line_ends(data, ends)
+    if count > len(ends):
+        ends = np.empty(count, np.int64)
+        _find_line_ends(data, ends)
     return ends[:count]
 
 
 @kernel
 def _find_line_ends(data: Bytes, ends: Ints) -> int:
-    """Returns how many there are, even if `ends` has no room for them."""
+    """Put the newlines' indexes into `ends`, as far as they fit, and return how many there are."""
     count = 0
     for at in range(0, len(data), WIDTH):
-        marks = newlines(data, at) if at + WIDTH <= len(data) else 0
-        for place in range(len(data) - at if at + WIDTH > len(data) else 0):
-            marks |= (data[at + place] == _NEWLINE) << place
-        while marks:
+        mask = 0  # bit i is set if byte `at + i` is a newline
+        if at + WIDTH <= len(data):
+            mask = newlines(data, at)
+        else:
+            for bit in range(len(data) - at):
+                mask |= (data[at + bit] == _NEWLINE) << bit
+        while mask:
             if count < len(ends):
-                ends[count] = at + first(marks)
-            count, marks = count + 1, marks & marks - 1
+                ends[count] = at + first(mask)
+            count += 1
+            mask &= mask - 1  # clears the lowest bit
     return count
