@@ -11,7 +11,7 @@ from stream_ftrl.sources.schemas.nodes import (
     BROKEN,
     MAX_NESTING,
     NO_SCHEMA,
-    ROOM,
+    RECORD_CAPACITY,
     TOO_DEEP,
     TOO_LARGE,
     Nodes,
@@ -63,20 +63,20 @@ def transcode(
     bodies: Ints,
     entries: Ints,
     table: tuple[Nodes, Bytes],
-    room: Any,
+    scratch: Any,
     out: Bytes,
     bounds: Ints,
     parse_errors: Bytes,
     done: int,
 ) -> int:
-    """Go on after `done` records, for as long as `out` has room. Returns how many are done."""
+    """Go on after `done` records, while `out` can hold another. Returns how many are done."""
     data, starts, ends = values
     for row in range(done, len(starts)):
         size, result = bounds[row], BROKEN if entries[row] == NO_SCHEMA else 0
-        if size + max(ROOM, ends[row] - starts[row]) > len(out):
+        if size + max(RECORD_CAPACITY, ends[row] - starts[row]) > len(out):
             return row
         if entries[row] >= 0:
-            result = _run(data, bodies[row], ends[row], entries[row], table, room, out, size)
+            result = _run(data, bodies[row], ends[row], entries[row], table, scratch, out, size)
         bounds[row + 1] = settle(data, starts[row], ends[row], out, size, result)
         parse_errors[row] = max(-result, 0)
     return len(starts)
@@ -84,14 +84,14 @@ def transcode(
 
 @inline
 def _run(
-    data: Bytes, at: int, end: int, place: int, table: Any, room: Any, out: Bytes, size: int
+    data: Bytes, at: int, end: int, index: int, table: Any, scratch: Any, out: Bytes, size: int
 ) -> int:
     """The stack holds where a record returns to, or a collection's number and its items left."""
-    (nodes, text), (stack, keys) = table, room
+    (nodes, text), (stack, keys) = table, scratch
     depth, opened, limit = 0, 0, size + MAX_RECORD_BYTES
     forget_keys(keys)
     while size <= limit:
-        node, place = nodes[np.uint64(place)], place + 1
+        node, index = nodes[np.uint64(index)], index + 1
         kind, size = node.kind, write_literal(node, text, out, size)
         if kind <= KEY:
             length, at = _read_long(data, at, end)
@@ -101,16 +101,16 @@ def _run(
             if kind == KEY:
                 note_key(keys, stack[depth - 1, 1], out, start, size)
         elif kind == JUMP:
-            place = node.target
+            index = node.target
         elif kind == RETURN:
             if depth == 0:
                 return size
-            place, depth = stack[depth - 1, 0], depth - 1
+            index, depth = stack[depth - 1, 0], depth - 1
         elif kind <= OPEN:
             if depth == MAX_NESTING:
                 return TOO_DEEP
             if kind == CALL:
-                stack[depth, 0], place = place, node.target
+                stack[depth, 0], index = index, node.target
             else:
                 stack[depth, 0], stack[depth, 1], opened = 0, opened, opened + 1
             depth += 1
@@ -124,13 +124,13 @@ def _run(
                     return BROKEN
             stack[depth - 1, 0] = left - 1
             if left == 0:
-                size, place, depth = close(node.closer, out, size), node.target, depth - 1
+                size, index, depth = close(node.closer, out, size), node.target, depth - 1
         elif kind <= LOCAL_TIMESTAMP:
             value, at = _read_long(data, at, end)
             if at > end or (kind <= ENUM and not 0 <= value < node.count):
                 return BROKEN
             if kind == UNION:
-                place = nodes[node.target + value].target
+                index = nodes[node.target + value].target
             elif kind == ENUM:
                 size = write_literal(nodes[node.target + value], text, out, size)
             elif kind == LONG:
@@ -187,7 +187,7 @@ def _write_bytes(data: Bytes, at: int, end: int, node: Any, out: Bytes, size: in
 
 @inline
 def _write_uuid(data: Bytes, start: int, end: int, out: Bytes, size: int) -> int:
-    """In lower case and with its dashes, however it was spelt. Other text stays as it is."""
+    """In lower case and with its dashes, however it was written. Other text stays as it is."""
     at, stop, digits, written = start, end, 0, put(QUOTE, out, size)
     while at < min(end, start + len(_URN)) and byte(data, at) == _URN[at - start]:
         at += 1

@@ -40,7 +40,7 @@ class Reader:
         self.table, self._registry = Table(), registry
         self._named: dict[str, dict[str, int]] = {}  # the node that reads each named type
 
-    def room(self) -> tuple[Any, ...]:
+    def scratch(self) -> tuple[Any, ...]:
         return np.empty((MAX_NESTING, 2), np.int64), new_keys()
 
     def entry(self, schema: Any, _rest: bytes) -> tuple[int, int] | None:
@@ -99,8 +99,8 @@ class Reader:
             }
         else:
             self._named[name] = node = {"kind": avro.CALL, "target": past + 1}
-            for place, field in enumerate(schema["fields"]):
-                before = f"{',' if place else '{'}{json.dumps(field['name'])}:"
+            for index, field in enumerate(schema["fields"]):
+                before = f"{',' if index else '{'}{json.dumps(field['name'])}:"
                 self._value(field["type"], name.rpartition(".")[0], before)
             add(avro.RETURN, "}" if schema["fields"] else "{}")
         self._lead_here(past)
@@ -127,13 +127,13 @@ class Reader:
         add(avro.JUMP, ",", target=item)
         self._lead_here(item)
 
-    def _lead_here(self, *places: int) -> None:
-        for place in places:
-            self.table.nodes[place]["target"] = len(self.table.nodes)
+    def _lead_here(self, *indexes: int) -> None:
+        for index in indexes:
+            self.table.nodes[index]["target"] = len(self.table.nodes)
 
 
 def _scalar(schema: Any, kind: int, count: int) -> dict[str, int]:
-    """A logical type that is unknown or unsound is ignored, as Avro's specification asks."""
+    """A logical type that is unknown or invalid is ignored, as Avro's specification asks."""
     logical, scale = str(schema.get("logicalType")), schema.get("scale", 0)
     if (
         kind == avro.BYTES

@@ -1,4 +1,8 @@
-"""What schemas are turned into: a table of nodes that a kernel walks, and text that it copies."""
+"""What schemas are turned into: a table of nodes that a kernel walks, and text that it copies.
+
+Also what the Avro and Protobuf kernels have in common: their results, and a table of a record's map
+keys. A map may give a key again, and then its last value counts. Blanks replace the earlier member.
+"""
 
 from typing import Any, TypeAlias
 
@@ -18,17 +22,21 @@ NODE = np.dtype(
 )
 """Avro uses a node's kind, text, target and count. The rest describes a Protobuf field."""
 MAX_NESTING = 256  # a level of JSON can take three of Protobuf
-ROOM = 8 * MAX_RECORD_BYTES
-"""For one record. Its size is checked between values, and escapes make text six times longer."""
-# A step gives the size of the output, or else a fault, negated.
+RECORD_CAPACITY = 8 * MAX_RECORD_BYTES
+"""The output that one record may need.
+Its size is checked between values, and escapes make text six times longer."""
+# A step gives the size of the output, or else a parse error, negated.
 BROKEN, TOO_LARGE, TOO_DEEP = (
     -int(ParseError.UNDECODABLE),
     -int(ParseError.TOO_LARGE),
     -int(ParseError.TOO_DEEP),
 )
 NO_SCHEMA, UNREAD = -1, -2
-"""In place of a record's first node. The decoder names the fault of an UNREAD record."""
+"""In place of a record's first node. The decoder names the parse error of an UNREAD record."""
 _STRIDE = 32
+_KEY = np.dtype([("record", "i8"), ("owner", "i8"), ("start", "i8")])
+_BUCKETS = MAX_RECORD_BYTES // 2  # a member takes five bytes or more, so most buckets stay free
+_SPACE, _BACKSLASH, _OPEN, _CLOSE = b" \\{}"
 
 
 class Table:
@@ -37,11 +45,11 @@ class Table:
         self._text = bytearray()
 
     def add(self, kind: int, text: str = "", **members: int) -> int:
-        """`text` is JSON that goes before the node's value. Returns the node's place."""
+        """`text` is JSON that goes before the node's value. Returns the node's index."""
         if len(encoded := text.encode()) > MAX_RECORD_BYTES:
             raise ValueError("a name is longer than a record may be")
-        place = {"text_start": len(self._text), "text_size": len(encoded)}
-        self.nodes.append({"kind": kind, **place, **members})
+        literal = {"text_start": len(self._text), "text_size": len(encoded)}
+        self.nodes.append({"kind": kind, **literal, **members})
         self._text += encoded
         return len(self.nodes) - 1
 
@@ -65,39 +73,32 @@ def settle(data: Bytes, start: int, end: int, out: Bytes, size: int, result: int
     return result if result > 0 else copy_bytes(data, start, end, out, size)
 
 
-# MERGED: A map may give a key again, and then its last value counts. Blanks replace the earlier member.
-
-_KEY = np.dtype([("record", "i8"), ("owner", "i8"), ("start", "i8")])
-_PLACES = MAX_RECORD_BYTES // 2  # a member takes five bytes or more, so most places stay free
-_SPACE, _BACKSLASH, _OPEN, _CLOSE = b" \\{}"
-
-
 def new_keys() -> Any:
     """A hash table of the keys of one record. Its last row has the number of that record."""
-    return np.zeros(_PLACES + 1, _KEY)
+    return np.zeros(_BUCKETS + 1, _KEY)
 
 
 @inline
 def forget_keys(keys: Any) -> None:
-    keys[_PLACES].record += 1
+    keys[_BUCKETS].record += 1
 
 
 @subroutine
 def note_key(keys: Any, owner: int, out: Bytes, start: int, end: int) -> None:
     """The key has just been written, in quotes. `owner` tells the record's maps apart."""
-    bits, record = mix64(np.uint64(owner)), keys[_PLACES].record
+    bits, record = mix64(np.uint64(owner)), keys[_BUCKETS].record
     for at in range(start + 1, end - 1):
         bits = (bits ^ np.uint64(byte(out, at))) * np.uint64(0x100000001B3)
-    place = np.int64(mix64(bits)) & _PLACES - 1
-    while keys[place].record == record:
-        earlier, same = keys[place].start, 0
+    bucket = np.int64(mix64(bits)) & _BUCKETS - 1
+    while keys[bucket].record == record:
+        earlier, same = keys[bucket].start, 0
         while start + same < end and byte(out, earlier + same) == byte(out, start + same):
             same += 1
-        if keys[place].owner == owner and start + same == end:
+        if keys[bucket].owner == owner and start + same == end:
             _blank_member(out, earlier)
             break
-        place = place + 1 & _PLACES - 1
-    key = keys[place]
+        bucket = bucket + 1 & _BUCKETS - 1
+    key = keys[bucket]
     key.record, key.owner, key.start = record, owner, start
 
 

@@ -1,7 +1,7 @@
 """The kernel that turns Protobuf into JSON.
 
 Fields come in any order, and any may come again. So a message is read in two steps: its values are
-gathered into *cells*, chained from a *slot* for each field. Then the fields are written in turn.
+gathered into *cells*, which form a *chain* for each field. Then the fields are written in turn.
 A message's node is followed by those of its `count` fields.
 """
 
@@ -16,7 +16,7 @@ from stream_ftrl.sources.schemas.nodes import (
     BROKEN,
     MAX_NESTING,
     NO_SCHEMA,
-    ROOM,
+    RECORD_CAPACITY,
     TOO_DEEP,
     TOO_LARGE,
     Nodes,
@@ -56,8 +56,8 @@ TIMESTAMP, DURATION = range(15, 17)
 VARINT, FIXED64, DELIMITED, GROUP, GROUP_END, FIXED32 = range(6)
 CELL = np.dtype([("value", "i8"), ("end", "i8"), ("next", "i8")])
 """A number's bits, or where bytes start and end. Cell 0 is every default, and ends chains."""
-SLOT = np.dtype([("first", "i4"), ("last", "i4"), ("chosen", "i4")])
-"""The slot of a oneof's first field tells which of its fields was `chosen` last."""
+CHAIN = np.dtype([("first", "i4"), ("last", "i4"), ("chosen", "i4")])
+"""A field's first and last cells. That of a oneof's first field tells which was `chosen` last."""
 _UNBEGUN = -1
 _LONGEST_DURATION = 315_576_000_000
 _SMALL_S, _UNDERSCORE = b"s_"
@@ -69,31 +69,31 @@ def transcode(
     bodies: Ints,
     entries: Ints,
     table: tuple[Nodes, Bytes],
-    room: Any,
+    scratch: Any,
     out: Bytes,
     bounds: Ints,
     parse_errors: Bytes,
     done: int,
 ) -> int:
-    """Go on after `done` records, for as long as `out` has room. Returns how many are done."""
+    """Go on after `done` records, while `out` can hold another. Returns how many are done."""
     data, starts, ends = values
     for row in range(done, len(starts)):
         size, result = bounds[row], BROKEN if entries[row] == NO_SCHEMA else 0
-        if size + max(ROOM, ends[row] - starts[row]) > len(out):
+        if size + max(RECORD_CAPACITY, ends[row] - starts[row]) > len(out):
             return row
         if entries[row] >= 0:
-            whole = room[0][1]
+            whole = scratch[0][1]
             whole.value, whole.end, whole.next = bodies[row], ends[row], 0
-            result = _walk(data, entries[row], table, room, out, size)
+            result = _walk(data, entries[row], table, scratch, out, size)
         bounds[row + 1] = settle(data, starts[row], ends[row], out, size, result)
         parse_errors[row] = max(-result, 0)
     return len(starts)
 
 
 @inline
-def _walk(data: Bytes, message: int, table: Any, room: Any, out: Bytes, size: int) -> int:
-    """Write the message in cell 1. Its slots start at `base`, and `cell` is an array's next."""
-    (nodes, text), (cells, slots, stack, keys) = table, room
+def _walk(data: Bytes, message: int, table: Any, scratch: Any, out: Bytes, size: int) -> int:
+    """Write the message in cell 1. Its chains start at `base`, and `cell` is an array's next."""
+    (nodes, text), (cells, chains, stack, keys) = table, scratch
     forget_keys(keys)
     depth, base, used, current, merged, limit = 0, 0, 2, 1, False, size + MAX_RECORD_BYTES
     while True:
@@ -104,11 +104,11 @@ def _walk(data: Bytes, message: int, table: Any, room: Any, out: Bytes, size: in
         if written:
             size, field = written, head.count + 1
         else:
-            used = _gather(data, nodes, message, current, merged, cells, used, slots, base)
+            used = _gather(data, nodes, message, current, merged, cells, used, chains, base)
             if used < 0:
                 return BROKEN
         if head.kind != MESSAGE:
-            second, nanos = cells[slots[base + 1].first].value, cells[slots[base + 2].first].value
+            second, nanos = cells[chains[base + 1].first].value, cells[chains[base + 2].first].value
             size, field = put(COMMA, out, _write_time(head.kind, second, nanos, out, size)), 3
         while True:
             if size > limit + 1:
@@ -127,7 +127,7 @@ def _walk(data: Bytes, message: int, table: Any, room: Any, out: Bytes, size: in
                 continue
             node = nodes[np.uint64(message + field)]
             if cell == _UNBEGUN:
-                cell = slots[np.uint64(base + field)].first
+                cell = chains[np.uint64(base + field)].first
                 if cell == 0 and node.optional:
                     field, cell = field + 1, _UNBEGUN
                     continue
@@ -155,7 +155,7 @@ def _walk(data: Bytes, message: int, table: Any, room: Any, out: Bytes, size: in
                 break
             if node.after == COLON:  # a map's key. The map is known by its first cell.
                 outer = base - nodes[stack[depth - 1, 0]].count - 1
-                note_key(keys, slots[outer + stack[depth - 1, 1]].first + 0, out, start, size - 1)
+                note_key(keys, chains[outer + stack[depth - 1, 1]].first + 0, out, start, size - 1)
 
 
 @subroutine
@@ -164,8 +164,8 @@ def _write_flat(
 ) -> int:
     """A short cut for a message of single values that come once and in order, or else 0."""
     nodes, text = table
-    for place in range(message + 1, message + nodes[message].count + 1):
-        node, value, stop = nodes[np.uint64(place)], 0, 0
+    for index in range(message + 1, message + nodes[message].count + 1):
+        node, value, stop = nodes[np.uint64(index)], 0, 0
         tag, after = read_varint(data, at, end)
         if tag == 8 * node.number + node.wire:
             value, stop, at = _read(data, after, end, node.wire)
@@ -193,14 +193,14 @@ def _gather(
     merged: bool,
     cells: Any,
     used: int,
-    slots: Any,
+    chains: Any,
     base: int,
 ) -> int:
     """Read the message in cell `part`, and if `merged` the rest of its chain. Returns `used`."""
     count, field = nodes[message].count, 0
-    for place in range(base, base + count + 1):
-        slot = slots[np.uint64(place)]
-        slot.first = slot.chosen = 0
+    for index in range(base, base + count + 1):
+        chain = chains[np.uint64(index)]
+        chain.first = chain.chosen = 0
     while part:
         at, end, part = cells[part].value, cells[part].end, cells[part].next if merged else 0
         while at < end:
@@ -217,20 +217,20 @@ def _gather(
                 if node.number != number:
                     continue
                 if node.wire == wire:
-                    used = _note(value, stop, node, nodes, cells, used, slots, base, field)
+                    used = _note(value, stop, node, nodes, cells, used, chains, base, field)
                 elif wire == DELIMITED and node.repeated and node.wire != GROUP:  # packed
                     while value < stop:
                         item, _, value = _read(data, value, stop, node.wire)
                         if value > stop:
                             return BROKEN
-                        used = _note(item, 0, node, nodes, cells, used, slots, base, field)
+                        used = _note(item, 0, node, nodes, cells, used, chains, base, field)
                 break
     return used
 
 
 @inline
 def _read(data: Bytes, at: int, end: int, wire: int) -> tuple[Any, int, int]:
-    """A cell's value and end, and the place after them, which is past `end` if they are broken."""
+    """A cell's value and end, and the index after them, which is past `end` if they are broken."""
     if wire == DELIMITED:
         length, at = read_varint(data, at, end)
         return at, at + length, at + length if 0 <= length <= end - at else end + 1
@@ -265,23 +265,23 @@ def _note(
     nodes: Nodes,
     cells: Any,
     used: int,
-    slots: Any,
+    chains: Any,
     base: int,
     field: int,
 ) -> int:
     """An array's items and a message's parts are chained. Any other value replaces the last."""
     if node.closed and _symbol(_int32(value), node, nodes) < 0:
         return used
-    oneof = slots[np.uint64(base + node.oneof)]
+    oneof = chains[np.uint64(base + node.oneof)]
     if node.oneof and oneof.chosen != field:
-        slots[base + oneof.chosen].first, oneof.chosen = 0, field
-    slot, cell = slots[np.uint64(base + field)], cells[np.uint64(used)]
+        chains[base + oneof.chosen].first, oneof.chosen = 0, field
+    chain, cell = chains[np.uint64(base + field)], cells[np.uint64(used)]
     cell.value, cell.end, cell.next = value, end, 0
-    if slot.first and (node.repeated or node.kind == MESSAGE):
-        cells[slot.last].next = used
+    if chain.first and (node.repeated or node.kind == MESSAGE):
+        cells[chain.last].next = used
     else:
-        slot.first = used
-    slot.last = used
+        chain.first = used
+    chain.last = used
     return used + 1
 
 
@@ -295,9 +295,9 @@ def _symbol(number: int, node: Any, nodes: Nodes) -> int:
     """The node with the name of an enum's value, or -1."""
     if 0 <= number < node.count and nodes[node.target + number].number == number:
         return node.target + number  # type: ignore[no-any-return]
-    for place in range(node.target, node.target + node.count):
-        if nodes[place].number == number:
-            return place
+    for index in range(node.target, node.target + node.count):
+        if nodes[index].number == number:
+            return index
     return -1
 
 

@@ -42,7 +42,7 @@ _TIMES = {"Timestamp": protobuf.TIMESTAMP, "Duration": protobuf.DURATION}
 _WRAPPED = ("Double", "Float", "Int64", "UInt64", "Int32", "UInt32", "Bool", "String", "Bytes")
 _BARE = {"Any", "FieldMask", "Struct", "Value", "ListValue", *_TIMES}
 _BARE |= {f"{name}Value" for name in _WRAPPED}
-"""The well-known types that Protobuf's JSON does not spell as an object of their fields."""
+"""The well-known types that Protobuf's JSON does not write as an object of their fields."""
 
 
 class Reader:
@@ -50,15 +50,15 @@ class Reader:
 
     def __init__(self, registry: Registry) -> None:
         self.table, self._registry = Table(), registry
-        self._places: dict[Any, int] = {}  # of the descriptors of messages and enums
+        self._first_nodes: dict[Any, int] = {}  # of the descriptors of messages and enums
         self._pools: dict[int, tuple[Any, Any, Any]] = {}  # by the identity of their schema
         self._lax: set[tuple[Any, str]] = set()  # the files whose strings need not be UTF-8
         self._widest = 0
 
-    def room(self) -> tuple[Any, ...]:
+    def scratch(self) -> tuple[Any, ...]:
         cells = np.zeros(MAX_RECORD_BYTES + 2, protobuf.CELL)  # each takes a byte or more to fill
-        slots = np.zeros((MAX_NESTING + 1) * (self._widest + 1), protobuf.SLOT)
-        return cells, slots, np.zeros((MAX_NESTING, 3), np.int64), new_keys()
+        chains = np.zeros((MAX_NESTING + 1) * (self._widest + 1), protobuf.CHAIN)
+        return cells, chains, np.zeros((MAX_NESTING, 3), np.int64), new_keys()
 
     def entry(self, schema: Any, rest: bytes) -> tuple[int, int] | None:
         """The first node for a record, and how many bytes after the schema's id chose it."""
@@ -78,8 +78,8 @@ class Reader:
         pending: list[tuple[int, Any]] = []
         entry = self._message(pool.FindMessageTypeByName(".".join(filter(None, names))), pending)
         while pending:
-            place, field = pending.pop()
-            self.table.nodes[place] |= (
+            node_index, field = pending.pop()
+            self.table.nodes[node_index] |= (
                 self._enum(field.enum_type)
                 if field.enum_type
                 else {"target": self._message(field.message_type, pending)}
@@ -88,8 +88,8 @@ class Reader:
 
     def _message(self, message: Any, pending: list[tuple[int, Any]]) -> int:
         """Fields whose types need nodes of their own are left `pending`."""
-        if message in self._places:
-            return self._places[message]
+        if message in self._first_nodes:
+            return self._first_nodes[message]
         known = message.name if message.full_name == f"google.protobuf.{message.name}" else ""
         entry = message.GetOptions().map_entry
         bare, fields = entry or known in _BARE, [] if known == "Any" else list(message.fields)
@@ -100,7 +100,7 @@ class Reader:
         head = self.table.add(
             kind, "" if bare else "{", count=len(fields), closer=closer, flat=flat
         )
-        self._places[message], self._widest = head, max(self._widest, len(fields))
+        self._first_nodes[message], self._widest = head, max(self._widest, len(fields))
         for field in fields:
             (kind, wire), key = _TYPES[field.type], entry and field.number == 1
             keyed = field.message_type and field.message_type.GetOptions().map_entry
@@ -112,7 +112,7 @@ class Reader:
             elif kind == protobuf.STRING and (message.file.pool, message.file.name) in self._lax:
                 kind = protobuf.LAX_STRING
             oneof = field.containing_oneof
-            place = self.table.add(
+            node_index = self.table.add(
                 kind,
                 ("" if bare else f"{json.dumps(field.name)}:") + brackets[0] * field.is_repeated,
                 number=field.number,
@@ -125,16 +125,16 @@ class Reader:
                 after=ord(":" if key else ","),
             )
             if field.message_type or field.enum_type:
-                pending.append((place, field))
+                pending.append((node_index, field))
         return head
 
     def _enum(self, enum: Any) -> dict[str, int]:
         names = {value.number: value.name for value in reversed(enum.values)}  # the first alias
-        if enum not in self._places:
-            self._places[enum] = len(self.table.nodes)
+        if enum not in self._first_nodes:
+            self._first_nodes[enum] = len(self.table.nodes)
             for number, name in sorted(names.items()):
                 self.table.add(protobuf.ENUM, json.dumps(name), number=number)
-        return {"target": self._places[enum], "count": len(names), "closed": enum.is_closed}
+        return {"target": self._first_nodes[enum], "count": len(names), "closed": enum.is_closed}
 
     def _add_file(self, pool: Any, name: str, schema: Any) -> Any:
         try:

@@ -1,6 +1,6 @@
 """Finds each record's schema by its *frame*, and has a kernel turn the record into JSON.
 
-Confluent's frame is 0 and a 4-byte id, or 1 and a GUID. For Protobuf, a message's place follows.
+Confluent's frame is 0 and a 4-byte id, or 1 and a GUID. For Protobuf, a message's index follows.
 """
 
 import time
@@ -15,10 +15,10 @@ from stream_ftrl.errors import SettingsError, StreamFtrlError
 from stream_ftrl.events.parse_errors import MAX_RECORD_BYTES
 from stream_ftrl.kernels import byte, kernel
 from stream_ftrl.sources.kafka.client import Properties
-from stream_ftrl.sources.schemas.nodes import NO_SCHEMA, ROOM, UNREAD
+from stream_ftrl.sources.schemas.nodes import NO_SCHEMA, RECORD_CAPACITY, UNREAD
 
-# MERGED: The Schema Registry, through Confluent's client. Its failures are never a record's fault.
-
+_ID_END = 5  # where a frame's id ends
+_GUID_END = 17
 _NO_SUCH_SCHEMA = 40403
 _TIMEOUT_SECONDS = 10
 _LAG_SECONDS = 3.0  # for which a replica may lack a schema that a producer already uses
@@ -26,10 +26,12 @@ _UNKNOWN_SECONDS = 60.0  # for which an unknown schema is not asked for again
 
 
 class RegistryError(StreamFtrlError):
-    """No fault of the record, so it must not be counted as malformed."""
+    """The registry or a schema is to blame, so the record must not be counted as malformed."""
 
 
 class Registry:
+    """The Schema Registry, through Confluent's client. Its failures are never parse errors."""
+
     def __init__(self, format: str, properties: Properties) -> None:
         from confluent_kafka.schema_registry import SchemaRegistryClient
 
@@ -92,9 +94,6 @@ def _typed(setting: tuple[str, str]) -> tuple[str, str | int]:
     return name, int(value) if numeric else value
 
 
-_ID_END, _GUID_END = 5, 17
-
-
 class Transcoder:
     def __init__(self, format: str, properties: Properties) -> None:
         try:
@@ -106,11 +105,11 @@ class Transcoder:
             raise SettingsError(f"schema_registry: {error}") from None
         self._format, self._reader = format, module.Reader(self._registry)
         self._entries: dict[bytes, int] = {}  # the first node for each frame
-        self._out = np.empty(2 * ROOM, np.uint8)
+        self._out = np.empty(2 * RECORD_CAPACITY, np.uint8)
         self._refresh()
 
     def to_json(self, records: Records) -> tuple[Records, Bytes]:
-        """The records with JSON values, and the faults of those that keep their bytes instead."""
+        """Return the records as JSON, and the parse errors of those that keep their bytes."""
         values, size, done = records.values, records.size, 0
         bodies, entries = np.empty(size, np.int64), np.empty(size, np.int64)
         while (done := _find_frames(values, *self._frames, bodies, entries, done)) < size:
@@ -145,7 +144,7 @@ class Transcoder:
 
     def _refresh(self) -> None:
         self._frames = Blobs.of(list(self._entries)), np.fromiter(self._entries.values(), np.int64)
-        self._tools = self._reader.table.arrays(), self._reader.room()
+        self._tools = self._reader.table.arrays(), self._reader.scratch()
 
 
 @kernel

@@ -1,4 +1,9 @@
-"""Reads varints, and writes JSON's values. A writer appends to `out`, and returns its new size."""
+"""Reads varints, and writes JSON's values. A writer appends to `out`, and returns its new size.
+
+Dates, times and durations are written in ISO 8601. Floats are written as the shortest decimals that
+read back the same, by Giulietti's Schubfach method. So a `float` of 0.1 has the key of JSON's 0.1,
+and not that of 0.10000000149011612.
+"""
 
 from collections.abc import Callable
 from typing import Any
@@ -15,6 +20,11 @@ QUOTE, COMMA, COLON, MINUS, POINT, ZERO, SMALL_E = b'",:-.0e'
 _BACKSLASH, _EQUALS = b"\\="
 _LONGEST_DECIMAL = 160  # bytes, or 385 digits
 TENS = 10 ** np.arange(19)
+_LOWEST_POWER = -292  # of ten, in `_POWERS`
+DAY = 86_400
+FIRST_DAY, LAST_DAY = -719_162, 2_932_896
+"""Of the years 1 to 9999, counted from 1970."""
+_D, _P, _S, _T, _Z = b"DPSTZ"
 
 
 def letters(text: bytes) -> Bytes:
@@ -29,7 +39,7 @@ _ESCAPE, _REPLACEMENT = letters(b"\\u00"), letters("\ufffd".encode())
 
 @inline
 def read_varint(data: Bytes, at: int, end: int) -> tuple[int, int]:
-    """Its 64 bits, and the place after it, which is past `end` if it is cut or too long."""
+    """Its 64 bits, and the index after it, which is past `end` if it is cut or too long."""
     if at < end and byte(data, at) < 0x80:
         return byte(data, at), at + 1
     value = shift = 0
@@ -75,8 +85,8 @@ def write_digits(value: int, width: int, out: Bytes, size: int) -> int:
     while width < 19 and rest >= np.uint64(TENS[width]):
         width += 1
     width += rest >= np.uint64(10**19)  # type: ignore[assignment]
-    for place in range(size + width - 1, size - 1, -1):
-        out[np.uint64(place)] = np.uint64(ZERO) + rest % ten
+    for index in range(size + width - 1, size - 1, -1):
+        out[np.uint64(index)] = np.uint64(ZERO) + rest % ten
         rest //= ten
     return size + width
 
@@ -133,8 +143,8 @@ def write_base64(data: Bytes, start: int, end: int, out: Bytes, size: int) -> in
     size = put(QUOTE, out, size)
     for at in range(start, end, 3):
         bits = 0
-        for place in range(at, at + 3):
-            bits = bits << 8 | (byte(data, place) if place < end else 0)
+        for index in range(at, at + 3):
+            bits = bits << 8 | (byte(data, index) if index < end else 0)
         for digit in range(4):
             symbol = byte(_BASE64, bits >> 18 - 6 * digit & 63)
             size = put(symbol if at + digit <= end else _EQUALS, out, size)
@@ -152,23 +162,15 @@ def write_decimal(data: Bytes, start: int, end: int, scale: int, out: Bytes, siz
     size = put(0, out, low)
     for at in range(start, end):  # the digits grow in place, the lowest first
         carry = 255 - byte(data, at) + (at == end - 1) if negative else byte(data, at)
-        place = low
-        while place < size or carry:
-            carry += 256 * byte(out, place) if place < size else 0
-            place, carry = put(carry % 10, out, place), carry // 10
-        size = place
+        index = low
+        while index < size or carry:
+            carry += 256 * byte(out, index) if index < size else 0
+            index, carry = put(carry % 10, out, index), carry // 10
+        size = index
     for step in range((size - low + 1) // 2):
         lower, upper = byte(out, low + step), byte(out, size - 1 - step)
         out[low + step], out[size - 1 - step] = ZERO + upper, ZERO + lower
     return write_integer(-scale, out, put(SMALL_E, out, size)) if scale else size
-
-
-# MERGED: Dates, times and durations in ISO 8601.
-
-DAY = 86_400
-FIRST_DAY, LAST_DAY = -719_162, 2_932_896
-"""Of the years 1 to 9999, counted from 1970."""
-_D, _P, _S, _T, _Z = b"DPSTZ"
 
 
 @subroutine
@@ -218,13 +220,6 @@ def write_period(days: int, millis: int, out: Bytes, size: int) -> int:
     return put(QUOTE, out, size)
 
 
-# MERGED: Floats as the shortest decimals that read back the same, by Giulietti's Schubfach method.
-#
-# So a `float` of 0.1 has the key of JSON's 0.1, and not that of 0.10000000149011612.
-
-_LOWEST_POWER = -292
-
-
 def _leading_bits(power: int) -> tuple[int, int]:
     """The first 128 bits of a power of ten, rounded up."""
     shift = 127 - (power * 1741647 >> 19)
@@ -251,16 +246,16 @@ _product_high: Callable[[Any, Any], Any] = intrinsic(_high_half)
 @subroutine
 def write_float(bits: int, width: int, out: Bytes, size: int) -> int:
     """An IEEE 754 number of 4 or 8 bytes. NaN and the infinities are null."""
-    places, top = (23, 0xFF) if width == 4 else (52, 0x7FF)
-    fraction, exponent = bits & (1 << places) - 1, bits >> places & top
+    fraction_bits, top = (23, 0xFF) if width == 4 else (52, 0x7FF)
+    fraction, exponent = bits & (1 << fraction_bits) - 1, bits >> fraction_bits & top
     if exponent == top:
         return write_null(out, size)
     put(MINUS, out, size)
     size += bits >> 8 * width - 1 & 1
     digits = power = 0
     if fraction or exponent:
-        significand, twos = fraction | (exponent > 0) << places, max(exponent, 1) - top // 2
-        digits, power = _shortest(significand, twos - places, fraction == 0 and exponent > 1)
+        significand, twos = fraction | (exponent > 0) << fraction_bits, max(exponent, 1) - top // 2
+        digits, power = _shortest(significand, twos - fraction_bits, fraction == 0 and exponent > 1)
     while power < 0 and digits % 10 == 0:
         digits, power = digits // 10, power + 1
     if not -18 <= power <= 0:

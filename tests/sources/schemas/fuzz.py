@@ -1,4 +1,6 @@
-"""Checks a kernel against its oracle: `NUMBA_BOUNDSCHECK=1 python -m tests.sources.schemas.fuzz avro N`.
+"""Checks a kernel against its oracle.
+
+    NUMBA_BOUNDSCHECK=1 python -m tests.sources.schemas.fuzz avro N
 
 For each of N generated schemas, records are read whole, cut and mutated. A broken record has a
 buffer to itself, so a read past its end is out of bounds.
@@ -32,7 +34,10 @@ def main(format, count):
         for number in range(1, count + 1):
             oracle = {"avro": Avro, "protobuf": Protobuf}[format](rng)
             registry.schemas.append(oracle.answer)
-            frame, made = number.to_bytes(5) + oracle.place, [oracle.record() for _ in range(8)]
+            frame, made = (
+                number.to_bytes(5) + oracle.message_indexes,
+                [oracle.record() for _ in range(8)],
+            )
             found = read(transcoder, *(frame + body for body, _ in made))
             for (body, expected), value in zip(made, found, strict=True):
                 assert value == expected, (number, value, expected)

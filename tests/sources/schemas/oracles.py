@@ -67,7 +67,10 @@ class Avro:
         self.rng, self.named = rng, {}
         self.schema = self._record(0)
         text = json.dumps(self.schema)
-        self.answer, self.place = {"schema": text.replace('"means"', '"logicalType"')}, b""
+        self.answer, self.message_indexes = (
+            {"schema": text.replace('"means"', '"logicalType"')},
+            b"",
+        )
         self.stored = fastavro.parse_schema(json.loads(text))
 
     def _name(self, **schema):
@@ -173,16 +176,16 @@ class Protobuf:
             message = file.message_type.add(name=f"M{index}")
             numbers = rng.sample([*range(1, 20), 2**29 - 1], rng.randrange(2, 12))
             flat = rng.random() < 0.3
-            for place, number in enumerate(sorted(numbers) if flat else numbers):
+            for position, number in enumerate(sorted(numbers) if flat else numbers):
                 if flat:
                     message.field.add(
                         name=f"f{number}", number=number, type=rng.choice(self.SCALARS)
                     )
                 else:
-                    self._field(message, number, place < 2, file.syntax)
+                    self._field(message, number, position < 2, file.syntax)
         self.answer = {"schema": base64.b64encode(file.SerializeToString()).decode()}
         self.answer["schemaType"], index = "PROTOBUF", rng.randrange(3)
-        self.place = bytes([2, 2 * index]) if index else b"\0"
+        self.message_indexes = bytes([2, 2 * index]) if index else b"\0"
         pool.Add(file)
         self.kind = message_factory.GetMessageClass(pool.FindMessageTypeByName(f"ads.M{index}"))
 
@@ -274,7 +277,7 @@ def is_map(field):
 
 
 def plain(message):
-    """As Protobuf's JSON, but with 64-bit numbers unquoted, and null for what has no spelling."""
+    """As Protobuf's JSON, but with 64-bit numbers unquoted, and null for what has no JSON form."""
     if message.DESCRIPTOR.name == "FloatValue":
         return shortest_float(message.value)
     if message.DESCRIPTOR.full_name.startswith("google.protobuf."):

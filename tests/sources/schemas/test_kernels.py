@@ -44,7 +44,7 @@ def test_generated_records_stay_in_bounds_and_are_read_as_the_oracle_does(format
     fuzz = [sys.executable, "-m", "tests.sources.schemas.fuzz", format, "60"]
     result = subprocess.run(fuzz, env=checked, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
-    assert min(map(int, result.stdout.split())) > 300, "both sound and broken records"
+    assert min(map(int, result.stdout.split())) > 300, "both valid and broken records"
 
 
 @pytest.mark.parametrize(("name", "kind"), [("float", np.float32), ("double", np.float64)])
