@@ -1,22 +1,22 @@
-"""What every long-running command needs of its process: signals, and a status to show."""
+"""What every long-running command needs of its process: logs, HTTP endpoints and a clean stop.
+
+The command's loop puts each new `Status` into a `StatusHolder`. The threads of prometheus_client's
+server read it from there to answer /metrics, /healthz and /readyz. A signal only sets an event,
+which the loop looks at between batches.
+"""
 
 import logging
 import os
 import signal
 import socket
 import threading
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import replace
-from functools import partial
-from http import HTTPStatus
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from threading import Thread
-from typing import Any
-from urllib.parse import urlsplit
+from wsgiref.simple_server import WSGIRequestHandler
+from wsgiref.types import StartResponse, WSGIApplication, WSGIEnvironment
 
-from prometheus_client import CollectorRegistry, ProcessCollector
-from prometheus_client.exposition import choose_encoder
+from prometheus_client import CollectorRegistry, ProcessCollector, make_wsgi_app, start_wsgi_server
 
 from stream_ftrl.clock import Timer
 from stream_ftrl.config.settings import MetricsSettings, Settings
@@ -27,76 +27,7 @@ from stream_ftrl.metrics.status import Phase, Status
 
 log = logging.getLogger(__name__)
 
-# MERGED: The HTTP endpoints: /metrics, /healthz and /readyz.
-
-
-@contextmanager
-def serve(settings: MetricsSettings, status: Callable[[], Status]) -> Iterator[int | None]:
-    """Answer from a background thread. Yields the port, or None if the settings ask for none."""
-    if settings.port is None:
-        yield None
-        return
-
-    registry = CollectorRegistry()
-    registry.register(StatusCollector(CATALOGUE, status))
-    ProcessCollector(registry=registry)
-    try:
-        kind = _IPv6Server if ":" in settings.host else ThreadingHTTPServer
-        server = kind((settings.host, settings.port), partial(_Handler, registry, status))
-    except OSError as error:
-        raise SettingsError(
-            f"cannot serve metrics on {settings.host}:{settings.port}: {error.strerror}. "
-            "Change metrics.host or metrics.port (0 takes any free port)."
-        ) from None
-
-    with server:
-        Thread(target=server.serve_forever, args=(0.1,), name="metrics", daemon=True).start()
-        host = f"[{settings.host}]" if kind is _IPv6Server else settings.host
-        log.info("serving http://%s:%d/metrics", host, server.server_port)
-        try:
-            yield server.server_port
-        finally:
-            server.shutdown()
-
-
-class _IPv6Server(ThreadingHTTPServer):
-    address_family = socket.AF_INET6
-
-
-class _Handler(BaseHTTPRequestHandler):
-    timeout = 30  # a client that sends nothing must not keep its thread
-
-    def __init__(self, registry: CollectorRegistry, status: Callable[[], Status], *request: Any):
-        self._registry = registry
-        self._status = status
-        super().__init__(*request)
-
-    def do_GET(self) -> None:
-        status = self._status()
-        state = f"{status.phase if status.alive else 'stuck'}\n".encode()
-        match urlsplit(self.path).path:
-            case "/metrics":
-                encode, content_type = choose_encoder(self.headers.get("Accept", ""))
-                self._answer(True, encode(self._registry), content_type)
-            case "/healthz":
-                self._answer(status.alive, state)
-            case "/readyz":
-                self._answer(status.ready, state)
-            case _:
-                self.send_error(HTTPStatus.NOT_FOUND, explain="Try /metrics, /healthz or /readyz")
-
-    def _answer(self, good: bool, body: bytes, content_type: str = "text/plain") -> None:
-        self.send_response(HTTPStatus.OK if good else HTTPStatus.SERVICE_UNAVAILABLE)
-        self.send_header("Content-Type", content_type)
-        self.send_header("Content-Length", str(len(body)))
-        self.end_headers()
-        self.wfile.write(body)
-
-    def log_message(self, format: str, *args: Any) -> None:
-        """Probes come every few seconds and would drown the log."""
-
-
-STOP_SECONDS = 100
+STOP_SECONDS = 100  # that a clean stop may take
 _SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 
@@ -108,9 +39,11 @@ class StatusHolder:
         self._progress_line = Timer(settings.logs.interval) if logged else None
 
     def enter(self, phase: Phase) -> None:
+        """Change the phase, and keep the rest of the status."""
         self.status = replace(self.status, phase=phase)
 
     def show(self, status: Status) -> None:
+        """Replace the status. Log a change of phase, and the progress line if it is due."""
         if self.status.phase is Phase.STOPPING:  # there is no way back
             status = replace(status, phase=Phase.STOPPING)
         if status.phase != self.status.phase and self._progress_line:
@@ -128,7 +61,10 @@ class StatusHolder:
 
 @contextmanager
 def service(settings: Settings, role: str) -> Iterator[tuple[StatusHolder, threading.Event]]:
-    """Logs, metrics and signals for a command that runs until it is stopped."""
+    """Set up logs, endpoints and signals for a command that runs until it is stopped.
+
+    Yields the holder of its status, and the event that asks it to stop.
+    """
     logs.configure(settings.logs)
     holder = StatusHolder(settings, role)
     with stop_on_signals() as stop, serve(settings.metrics, lambda: holder.status):
@@ -138,9 +74,10 @@ def service(settings: Settings, role: str) -> Iterator[tuple[StatusHolder, threa
 
 @contextmanager
 def stop_on_signals() -> Iterator[threading.Event]:
-    """The first signal asks for a clean stop, and a second ends the process.
+    """Yield an event that the first SIGINT or SIGTERM sets.
 
-    The handler only sets a flag: raising inside a read would lose that batch.
+    A second signal ends the process, and so does a stop that takes `STOP_SECONDS`. The handler
+    only sets a flag, since raising inside a read would lose that batch.
     """
     stop = threading.Event()
 
@@ -164,3 +101,74 @@ def stop_on_signals() -> Iterator[threading.Event]:
         deadline.cancel()
         for number, handler in zip(_SIGNALS, before, strict=True):
             signal.signal(number, handler)
+
+
+@contextmanager
+def serve(settings: MetricsSettings, status: Callable[[], Status]) -> Iterator[int | None]:
+    """Answer /metrics, /healthz and /readyz from background threads.
+
+    Yields the port, or None if the settings ask for none.
+    """
+    if settings.port is None:
+        yield None
+        return
+
+    registry = CollectorRegistry()
+    registry.register(StatusCollector(CATALOGUE, status))
+    ProcessCollector(registry=registry)
+    application = _application(registry, status)
+    is_ipv6 = ":" in settings.host
+    try:
+        # A name stands for its IPv4 address. The library might take ::1 for localhost.
+        address = settings.host if is_ipv6 else socket.gethostbyname(settings.host)
+        server, _ = start_wsgi_server(settings.port, address, registry)
+    except OSError as error:
+        raise SettingsError(
+            f"cannot serve metrics on {settings.host}:{settings.port}: {error.strerror}. "
+            "Change metrics.host or metrics.port (0 takes any free port)."
+        ) from None
+
+    with server:
+        server.set_app(application)
+        server.RequestHandlerClass = _HandlerWithTimeout
+        host = f"[{settings.host}]" if is_ipv6 else settings.host
+        log.info("serving http://%s:%d/metrics", host, server.server_port)
+        try:
+            yield server.server_port
+        finally:
+            server.shutdown()
+
+
+def _application(registry: CollectorRegistry, status: Callable[[], Status]) -> WSGIApplication:
+    """Return the library's /metrics page with the two health checks beside it."""
+    metrics_page: WSGIApplication = make_wsgi_app(registry, disable_compression=True)
+
+    def answer(request: WSGIEnvironment, start_response: StartResponse) -> Iterable[bytes]:
+        path = request["PATH_INFO"]
+        if path == "/metrics":
+            return metrics_page(request, start_response)
+        current = status()
+        checks = {"/healthz": current.alive, "/readyz": current.ready}
+        if path in checks:
+            code = "200 OK" if checks[path] else "503 Service Unavailable"
+            text = current.phase if current.alive else "stuck"
+        else:
+            code = "404 Not Found"
+            text = "Try /metrics, /healthz or /readyz"
+        start_response(code, [("Content-Type", "text/plain")])
+        return [f"{text}\n".encode()]
+
+    return answer
+
+
+class _HandlerWithTimeout(WSGIRequestHandler):
+    """Drops a client that sends nothing. Under the library's handler it would keep its thread."""
+
+    timeout = 30
+
+    def handle(self) -> None:
+        with suppress(TimeoutError):
+            super().handle()
+
+    def log_message(self, format: str, *args: object) -> None:
+        """Log nothing: health checks come every few seconds, and would drown the log."""

@@ -15,7 +15,7 @@ from stream_ftrl.config.loading import build_settings
 from stream_ftrl.config.settings import LogSettings
 from stream_ftrl.errors import SettingsError
 from stream_ftrl.events.parse_errors import ParseError
-from stream_ftrl.metrics import logs
+from stream_ftrl.metrics import logs, service
 from stream_ftrl.metrics.outcomes import CLICK_OUTCOMES, JoinStats
 from stream_ftrl.metrics.service import serve
 from stream_ftrl.metrics.status import STUCK_SECONDS, Phase, Status
@@ -30,7 +30,7 @@ def get(port, path):
         with urllib.request.urlopen(f"http://127.0.0.1:{port}{path}") as response:
             return response.status, response.read().decode()
     except urllib.error.HTTPError as error:
-        return error.code, ""
+        return error.code, error.read().decode()
 
 
 @pytest.mark.parametrize(
@@ -49,6 +49,26 @@ def test_only_a_stuck_loop_fails_the_health_check(phase, stalled, codes):
         assert [get(port, path)[0] for path in ("/healthz", "/readyz")] == codes
 
 
+def test_the_checks_name_the_state_and_no_other_path_is_served():
+    stuck = replace(STATUS, phase=Phase.LEARNING, heartbeat=time.monotonic() - 2 * STUCK_SECONDS)
+    with serve(SETTINGS.metrics, lambda: STATUS) as port:
+        assert get(port, "/healthz?from=test") == (200, "starting\n")
+        assert get(port, "/readyz") == (503, "starting\n")
+        assert get(port, "/") == (404, "Try /metrics, /healthz or /readyz\n")
+    with serve(SETTINGS.metrics, lambda: stuck) as port:
+        assert get(port, "/healthz") == (503, "stuck\n")
+
+
+def test_a_client_that_sends_nothing_is_dropped_quietly(monkeypatch, capsys):
+    monkeypatch.setattr(service._HandlerWithTimeout, "timeout", 0.1)
+    with (
+        serve(SETTINGS.metrics, lambda: STATUS) as port,
+        socket.create_connection(("127.0.0.1", port), 10) as client,
+    ):
+        assert client.recv(1) == b""
+    assert "Traceback" not in capsys.readouterr().err
+
+
 def test_counters_start_at_the_restore():
     origin = replace(STATUS, join=JoinStats().plus({"positive": 1000}, {}))
     status = replace(origin, join=origin.join.plus({"positive": 7}, {}), origin=origin)
@@ -64,10 +84,11 @@ def test_confirmations_are_shown_only_with_only_if(capsys):
 
     plain = shown(replace(STATUS, join=JoinStats()))
     assert not any(word in plain for word in ("only_if", "confirmations", "clicked_unconfirmed"))
+    error = list(ParseError)[1]
     join = JoinStats(
         confirmations=dict.fromkeys(CLICK_OUTCOMES, 0),
         clicked_unconfirmed=2,
-        malformed={(Side.ONLY_IF, list(ParseError)[1]): 4},
+        malformed={(Side.ONLY_IF, error): 4},
     )
     outcomes = {"positive": 5, "negative": 10, "sampled_out": 15, "unconfirmed": 70, "late": 9}
     join = join.plus(outcomes, {}, {"matched": 30, "held": 6})
@@ -77,7 +98,7 @@ def test_confirmations_are_shown_only_with_only_if(capsys):
         'confirmations_total{model="m",outcome="matched"} 30.0',
         'clicked_unconfirmed_total{model="m"} 2.0',
         'held_records{input="only_if",model="m"} 6.0',
-        f'malformed_total{{input="only_if",model="m",reason="{list(ParseError)[1].name.lower()}"}} 4.0',
+        f'malformed_total{{input="only_if",model="m",reason="{error.name.lower()}"}} 4.0',
         "confirmations 36: 30 matched, 6 held",
         "30.0% of 100 impressions, 2 clicked but unconfirmed",
     ):
