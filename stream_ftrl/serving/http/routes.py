@@ -1,12 +1,18 @@
-"""The ASGI application. A request takes about a millisecond, so it runs on the event loop."""
+"""The server's routes: what each takes and answers, and the ASGI application that serves them.
+
+Each request and answer is declared once, as a struct. msgspec reads and writes the JSON by it, and
+derives its schema for /openapi.json. A request takes about a millisecond, so it runs on the event
+loop.
+"""
 
 import random
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from hmac import compare_digest
 from typing import Annotated, Any, NamedTuple
 
 import msgspec
+from msgspec import UNSET, Meta, Raw, Struct, UnsetType
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
@@ -25,22 +31,9 @@ from stream_ftrl.serving.requests import MEMBERS, check_context, decoded, merged
 from stream_ftrl.serving.served_model import Ranking, ServedModel
 from stream_ftrl.serving.source import ModelSource
 
-# MERGED: The OpenAPI description of the routes.
-
-_EVENT = {"type": "object", "description": "An impression in the shape that was learnt."}
-_CHANCE = {
-    "type": ["number", "null"],
-    "minimum": 0,
-    "maximum": 1,
-    "description": "Null if it cannot be scored.",
-}
-_TEXT, _VERSION = {"type": "string"}, {"type": "integer", "description": "Of the weights."}
-_TERMS = {"type": "object", "additionalProperties": {"type": "number"}}
-_CHOOSING = {
-    "count": {"type": "integer", "minimum": 1, "default": 1, "description": "How many to choose."},
-    "explore": {"type": "boolean", "default": True, "description": "False sorts by score alone."},
-    "seed": {"type": ["integer", "null"], "description": "Makes the answer repeatable."},
-}
+_SAMPLE_MILLISECONDS = 250  # between the events whose values are looked up by name
+_MOST_EXPLAINED = 300  # features: their pairs are many
+_UNFIT = "the body does not fit"
 _REFUSALS = {
     "400": "The body is not JSON of this form.",
     "401": "The bearer token is missing or wrong.",
@@ -48,103 +41,86 @@ _REFUSALS = {
     "422": "There are too many candidates.",
 }
 
-
-def _object(*required: str, **properties: Any) -> dict[str, Any]:
-    return {"type": "object", "required": list(required), "properties": properties}
-
-
-def _array(items: Any, description: str) -> dict[str, Any]:
-    return {"type": "array", "items": items, "description": description}
-
-
-def _by_model(schema: Any) -> dict[str, Any]:
-    return {"type": "object", "additionalProperties": schema, "description": "By a model's name."}
-
-
-def _json_body(description: str, schema: Any) -> dict[str, Any]:
-    return {"description": description, "content": {"application/json": {"schema": schema}}}
-
-
-def _post(summary: str, request: Any, answer: Any) -> dict[str, Any]:
-    refusals = {
-        code: _json_body(why, _object("error", error=_TEXT)) for code, why in _REFUSALS.items()
-    }
-    body, responses = (
-        _json_body(summary, request),
-        {"200": _json_body("The answer.", answer), **refusals},
-    )
-    return {
-        "post": {
-            "summary": summary,
-            "requestBody": body | {"required": True},
-            "responses": responses,
-        }
-    }
+# Events stay raw JSON, which only the scanner reads.
+_Event = Annotated[
+    Raw,
+    Meta(
+        description="An impression in the shape that was learnt.",
+        extra_json_schema={"type": "object"},
+    ),
+]
+_Candidates = Annotated[
+    list[Raw],
+    Meta(description="Events, each merged over the context. Leave them out to score a slate."),
+]
+# msgspec writes NaN as null.
+_Chance = Annotated[
+    Annotated[float, Meta(ge=0, le=1)] | None, Meta(description="Null if it cannot be scored.")
+]
+_Version = Annotated[int, Meta(description="Of the weights.")]
+_BY_MODEL = Meta(description="By a model's name.")
 
 
-def _get(summary: str) -> dict[str, Any]:
-    text = {"description": summary, "content": {"text/plain": {"schema": _TEXT}}}
-    return {"get": {"summary": summary, "security": [], "responses": {"200": text}}}
+class _RankRequest(Struct, forbid_unknown_fields=True):
+    context: _Event
+    candidates: _Candidates | UnsetType = UNSET
 
 
-def description(most_candidates: int, guarded: bool) -> dict[str, Any]:
-    candidates = {
-        "type": "array",
-        "maxItems": most_candidates,
-        "description": "Events, each merged over the context. Leave them out to score a slate.",
-    }
-    errors = {
-        "type": "array",
-        "items": _object("index", "error", index={"type": "integer"}, error=_TEXT),
-    }
-    chances = {"type": "array", "items": _CHANCE}
-    one = {"prediction": _CHANCE, "error": _TEXT, "version": _VERSION}
-    terms = {"bias": {"type": "number"}, "fields": _TERMS, "pairs": _TERMS}
-    rank: dict[str, Any] = _object("context", context=_EVENT, candidates=candidates) | {
-        "additionalProperties": False
-    }
-    choose = rank | {"properties": rank["properties"] | _CHOOSING}
-    choice = {
-        "chosen": _array({"type": "integer", "minimum": 0}, "Places of candidates, best first."),
-        "scores": _array({"type": ["number", "null"]}, "The formula on the plain predictions."),
-        "predictions": _by_model(chances),
-        "propensities": _array(
-            {"type": "number", "exclusiveMinimum": 0, "maximum": 1},
-            "For each chosen candidate, an estimate of its chance to be among the chosen.",
+class _ChooseRequest(_RankRequest):
+    count: Annotated[int, Meta(ge=1, description="How many to choose.")] = 1
+    explore: Annotated[bool, Meta(description="False sorts by score alone.")] = True
+    seed: Annotated[int | None, Meta(description="Makes the answer repeatable.")] = None
+
+
+class _CandidateError(Struct):
+    index: int
+    error: str
+
+
+class _RankAnswer(Struct):
+    predictions: Sequence[_Chance]
+    version: _Version
+    errors: list[_CandidateError] | UnsetType = UNSET
+
+
+class _ChooseAnswer(Struct):
+    chosen: Annotated[
+        list[Annotated[int, Meta(ge=0)]], Meta(description="Places of candidates, best first.")
+    ]
+    scores: Annotated[list[float | None], Meta(description="The formula on the plain predictions.")]
+    predictions: Annotated[dict[str, list[_Chance]], _BY_MODEL]
+    propensities: Annotated[
+        list[Annotated[float, Meta(gt=0, le=1)]],
+        Meta(
+            description="For each chosen candidate, "
+            "an estimate of its chance to be among the chosen."
         ),
-        "versions": _by_model(_VERSION),
-        "errors": errors,
-    }
-    return {
-        "openapi": "3.1.0",
-        "info": {"title": "stream-ftrl", "version": __version__},
-        "components": {"securitySchemes": {"token": {"type": "http", "scheme": "bearer"}}},
-        "security": [{"token": []}] if guarded else [],
-        "paths": {
-            "/v1/choose": _post("The candidates to show.", choose, _object(*choice, **choice)),
-            "/v1/rank": _post(
-                "The chance of a click for each candidate.",
-                rank,
-                _object(
-                    "predictions", "version", predictions=chances, errors=errors, version=_VERSION
-                ),
-            ),
-            "/v1/predict": _post(
-                "The chance of a click.", _EVENT, _object("prediction", "version", **one)
-            ),
-            "/v1/explain": _post(
-                "The terms of the logit.", _EVENT, _object("prediction", "version", **one, **terms)
-            ),
-            "/healthz": _get("The server is alive."),
-            "/readyz": _get("The server has weights."),
-            "/metrics": _get("Metrics for Prometheus."),
-        },
-    }
+    ]
+    versions: Annotated[dict[str, _Version], _BY_MODEL]
+    errors: list[_CandidateError]
 
 
-_SAMPLE_MILLISECONDS = 250  # between the events whose values are looked up by name
-_MOST_EXPLAINED = 300  # features: their pairs are many
-_UNFIT = "the body does not fit"
+class _PredictAnswer(Struct, kw_only=True):
+    prediction: _Chance
+    error: str | UnsetType = UNSET
+    version: _Version
+
+
+class _ExplainAnswer(Struct):
+    prediction: _Chance
+    version: _Version
+    error: str | UnsetType = UNSET
+    bias: float | UnsetType = UNSET
+    fields: dict[str, float] | UnsetType = UNSET
+    pairs: dict[str, float] | UnsetType = UNSET
+
+
+class _Refusal(Struct):
+    error: str
+
+
+_RANK = msgspec.json.Decoder(_RankRequest)
+_CHOOSE = msgspec.json.Decoder(_ChooseRequest)
 
 
 class Guards(NamedTuple):
@@ -152,20 +128,6 @@ class Guards(NamedTuple):
     """Empty if none is needed."""
     max_body_bytes: int
     max_candidates: int
-
-
-class _RankRequest(msgspec.Struct, forbid_unknown_fields=True):
-    context: msgspec.Raw
-    candidates: list[msgspec.Raw] | msgspec.UnsetType = msgspec.UNSET
-
-
-class _ChooseRequest(_RankRequest):
-    count: Annotated[int, msgspec.Meta(ge=1)] = 1
-    explore: bool = True
-    seed: int | None = None
-
-
-_RANK, _CHOOSE = msgspec.json.Decoder(_RankRequest), msgspec.json.Decoder(_ChooseRequest)
 
 
 class Routes:
@@ -197,7 +159,7 @@ class Routes:
         models = {n: (each.model.header.version, each.age) for n, each in self._sources.items()}
         return PlainTextResponse(self._metrics.page(models))
 
-    def _post(self, path: str, answer: Callable[[ServedModel, bytes], Any]) -> Route:
+    def _post(self, path: str, answer: Callable[[ServedModel, bytes], Struct]) -> Route:
         async def endpoint(request: Request) -> Response:
             started, code = time.perf_counter(), 500
             try:
@@ -205,9 +167,9 @@ class Routes:
                 response, code = _json(answer(self._sources[self._first].model, body)), 200
             except HTTPException as refusal:
                 code = refusal.status_code
-                response = _json({"error": refusal.detail}, code, refusal.headers)
+                response = _json(_Refusal(refusal.detail), code, refusal.headers)
             except StreamFtrlError as error:
-                response = _json({"error": str(error)}, code := 400)
+                response = _json(_Refusal(str(error)), code := 400)
             except ClientDisconnect:
                 response = Response(status_code=(code := 400))
             finally:
@@ -237,7 +199,7 @@ class Routes:
             413, f"the body is over {most} bytes: see --max-body-bytes", {"connection": "close"}
         )
 
-    def _choose(self, first: ServedModel, body: bytes) -> dict[str, Any]:
+    def _choose(self, first: ServedModel, body: bytes) -> _ChooseAnswer:
         request = decoded(_CHOOSE, body, _UNFIT)
         context, candidates = self._events(request)
         models = {name: each.model for name, each in self._sources.items()} | {self._first: first}
@@ -246,29 +208,28 @@ class Routes:
         self._count(models, context, candidates, len(choice.scores), choice.errors)
         if choice.chosen:
             self._metrics.count_choice(choice.changed)
-        return {
-            "chosen": choice.chosen,
-            "scores": choice.scores.tolist(),
-            "predictions": {name: each.tolist() for name, each in choice.predictions.items()},
-            "propensities": choice.propensities,
-            "versions": choice.versions,
-            "errors": _listed(choice.errors),
-        }
+        return _ChooseAnswer(
+            chosen=choice.chosen,
+            scores=choice.scores.tolist(),
+            predictions={name: each.tolist() for name, each in choice.predictions.items()},
+            propensities=choice.propensities,
+            versions=choice.versions,
+            errors=_listed(choice.errors),
+        )
 
-    def _rank(self, model: ServedModel, body: bytes) -> dict[str, Any]:
+    def _rank(self, model: ServedModel, body: bytes) -> _RankAnswer:
         ranking = self._counted(model, *self._events(decoded(_RANK, body, _UNFIT)))
-        # NaN is written as null.
-        answer = {"predictions": ranking.tolist(), "version": ranking.version}
-        return answer | {"errors": _listed(ranking.errors)} if ranking.errors else answer
+        errors = _listed(ranking.errors) if ranking.errors else UNSET
+        return _RankAnswer(ranking.tolist(), ranking.version, errors)
 
     def _events(self, request: _RankRequest) -> tuple[bytes, list[Any] | None]:
         check_context(context := bytes(request.context))
-        candidates = None if request.candidates is msgspec.UNSET else request.candidates
+        candidates = None if request.candidates is UNSET else request.candidates
         if len(candidates or ()) > (most := self._guards.max_candidates):
             raise HTTPException(422, f"there are over {most} candidates: see --max-candidates")
         return context, candidates
 
-    def _predict(self, model: ServedModel, body: bytes) -> dict[str, Any]:
+    def _predict(self, model: ServedModel, body: bytes) -> _PredictAnswer:
         decoded(MEMBERS, body, _UNFIT)
         ranking = self._counted(model, body, None)
         error = (
@@ -276,16 +237,16 @@ class Routes:
             if len(ranking) == 1
             else f"it is a slate of {len(ranking)} items: use /v1/rank"
         )
-        answer = (
-            {"prediction": None, "error": error} if error else {"prediction": float(ranking[0])}
-        )
-        return answer | {"version": ranking.version}
+        if error:
+            return _PredictAnswer(prediction=None, error=error, version=ranking.version)
+        return _PredictAnswer(prediction=float(ranking[0]), version=ranking.version)
 
-    def _explain(self, model: ServedModel, body: bytes) -> dict[str, Any]:
+    def _explain(self, model: ServedModel, body: bytes) -> _ExplainAnswer | _PredictAnswer:
         answer = self._predict(model, body)
-        if "error" in answer:
+        if answer.error is not UNSET:
             return answer
-        return answer | model.explain(_item(model, body, 0), _MOST_EXPLAINED)
+        terms = model.explain(_item(model, body, 0), _MOST_EXPLAINED)
+        return _ExplainAnswer(answer.prediction, answer.version, **terms)
 
     def _counted(self, model: ServedModel, context: bytes, candidates: list[Any] | None) -> Ranking:
         ranking = (
@@ -307,22 +268,83 @@ class Routes:
         self._metrics.count_events(size - len(errors), len(errors))
         if not (size and self._sample_timer.due()) or (row := random.randrange(size)) in errors:
             return
-        event, place = (
-            (merged(context, bytes(candidates[row])), 0) if candidates else (context, row)
-        )
+        if candidates:
+            event = merged(context, bytes(candidates[row]))
+            item_index = 0
+        else:
+            event = context
+            item_index = row
         is_slate = not candidates and any(model.spec.each for model in models.values())
         for name, model in models.items():
             if model.spec.each or not is_slate:
-                self._metrics.count_values(name, model.known(_item(model, event, place)))
+                self._metrics.count_values(name, model.known(_item(model, event, item_index)))
 
 
-def _listed(errors: Mapping[int, str]) -> list[dict[str, Any]]:
-    return [{"index": index, "error": cause} for index, cause in sorted(errors.items())]
+def _listed(errors: Mapping[int, str]) -> list[_CandidateError]:
+    return [_CandidateError(index, cause) for index, cause in sorted(errors.items())]
 
 
-def _item(model: ServedModel, event: bytes, place: int) -> bytes:
-    return model.items(Records.of(Blobs.of([event])))[0].values.item(place)
+def _item(model: ServedModel, event: bytes, item_index: int) -> bytes:
+    return model.items(Records.of(Blobs.of([event])))[0].values.item(item_index)
 
 
 def _json(content: Any, code: int = 200, headers: Any = None) -> Response:
     return Response(msgspec.json.encode(content), code, headers, "application/json")
+
+
+def description(most_candidates: int, guarded: bool) -> dict[str, Any]:
+    """Return the OpenAPI document of a server with this limit, and with a token if `guarded`."""
+    choose = _schema(_ChooseRequest)
+    rank = _schema(_RankRequest)
+    for request in (choose, rank):
+        request["properties"]["candidates"]["maxItems"] = most_candidates
+    event = _schema(_Event)
+    return {
+        "openapi": "3.1.0",
+        "info": {"title": "stream-ftrl", "version": __version__},
+        "components": {"securitySchemes": {"token": {"type": "http", "scheme": "bearer"}}},
+        "security": [{"token": []}] if guarded else [],
+        "paths": {
+            "/v1/choose": _post_path("The candidates to show.", choose, _ChooseAnswer),
+            "/v1/rank": _post_path("The chance of a click for each candidate.", rank, _RankAnswer),
+            "/v1/predict": _post_path("The chance of a click.", event, _PredictAnswer),
+            "/v1/explain": _post_path("The terms of the logit.", event, _ExplainAnswer),
+            "/healthz": _get_path("The server is alive."),
+            "/readyz": _get_path("The server has weights."),
+            "/metrics": _get_path("Metrics for Prometheus."),
+        },
+    }
+
+
+def _post_path(summary: str, request: dict[str, Any], answer: type[Struct]) -> dict[str, Any]:
+    body = _json_body(summary, request) | {"required": True}
+    refusals = {code: _json_body(why, _schema(_Refusal)) for code, why in _REFUSALS.items()}
+    responses = {"200": _json_body("The answer.", _schema(answer)), **refusals}
+    return {"post": {"summary": summary, "requestBody": body, "responses": responses}}
+
+
+def _get_path(summary: str) -> dict[str, Any]:
+    text = {"description": summary, "content": {"text/plain": {"schema": _schema(str)}}}
+    return {"get": {"summary": summary, "security": [], "responses": {"200": text}}}
+
+
+def _json_body(description: str, schema: dict[str, Any]) -> dict[str, Any]:
+    return {"description": description, "content": {"application/json": {"schema": schema}}}
+
+
+def _schema(kind: Any) -> dict[str, Any]:
+    """Return a type's JSON Schema, with each struct written out where it is used.
+
+    A reference or a title would make the struct's name public.
+    """
+    [schema], structs = msgspec.json.schema_components([kind], ref_template="{name}")
+    for struct in structs.values():
+        del struct["title"]
+
+    def written_out(node: dict[str, Any]) -> dict[str, Any]:
+        return {
+            key: written_out(value) if isinstance(value, dict) else value
+            for key, value in (structs[node["$ref"]] if "$ref" in node else node).items()
+        }
+
+    return written_out(schema)
