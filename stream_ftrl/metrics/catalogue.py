@@ -1,4 +1,9 @@
-"""Every metric, once. Both /metrics and the tables in docs/metrics.md come from this list."""
+"""Every metric of a trainer or a worker, declared once.
+
+A `Metric` has a name, a meaning, and a function that reads its value from one part of the `Status`.
+A `Group` holds the metrics of one part, and `CATALOGUE` lists the groups. `StatusCollector` makes
+/metrics from that list, and `make docs` makes the tables of docs/metrics.md from it.
+"""
 
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -19,9 +24,9 @@ from stream_ftrl.metrics.quality import Quality
 from stream_ftrl.metrics.status import FreshState, FreshStats, Phase, PublishStats, Status
 from stream_ftrl.model.model import ModelStats
 
-# MERGED: How a metric is declared, and how declarations become a Prometheus page.
-
 PREFIX = "stream_ftrl_"
+_VERDICTS = ("better", "worse", "cannot tell")
+
 Part = TypeVar("Part")
 
 
@@ -39,6 +44,8 @@ Reading: TypeAlias = float | Mapping[Any, float] | Buckets | None
 
 @dataclass(frozen=True)
 class Metric(Generic[Part]):
+    """One metric. Its name lacks `PREFIX`, and its labels lack `model`, which all have."""
+
     kind: Literal["counter", "gauge", "histogram"]
     name: str
     meaning: str
@@ -55,76 +62,22 @@ class Group(Generic[Part]):
     metrics: Sequence[Metric[Part]]
 
 
-class _Series(NamedTuple):
-    suffix: str
-    labels: tuple[tuple[str, str], ...]
-
-
-class StatusCollector(Collector):
-    """Reads the status when it is scraped, so the hot path never touches a metric."""
-
-    def __init__(self, groups: Iterable[Group[Any]], status: Callable[[], Status]) -> None:
-        self._groups = groups
-        self._status = status
-
-    def collect(self) -> Iterator[Family]:
-        status = self._status()
-        for group in self._groups:
-            for metric in group.metrics:
-                if values := _sample(group, metric, status):
-                    origin = None if metric.kind == "gauge" else status.origin
-                    before = _sample(group, metric, origin)
-                    values = {key: value - before.get(key, 0) for key, value in values.items()}
-                    yield _family(metric, values, status.settings.name)
-
-
-def _sample(
-    group: Group[Part], metric: Metric[Part], status: Status | None
-) -> dict[_Series, float]:
-    part = group.part(status) if status else None
-    reading = None if part is None else metric.read(part)
-    if reading is None:
-        return {}
-    if isinstance(reading, Buckets):
-        bounds = [*map(floatToGoString, reading.bounds), "+Inf"]
-        pairs = zip(bounds, accumulate(reading.counts), strict=True)
-        return {
-            **{_Series("_bucket", (("le", bound),)): count for bound, count in pairs},
-            _Series("_count", ()): sum(reading.counts),
-            _Series("_sum", ()): reading.total,
-        }
-    if not isinstance(reading, Mapping):
-        return {_Series("", ()): reading}
-    return {_Series("", _labelled(metric.labels, key)): value for key, value in reading.items()}
-
-
-def _labelled(names: tuple[str, ...], key: object) -> tuple[tuple[str, str], ...]:
-    return tuple(zip(names, map(str, key if isinstance(key, tuple) else (key,)), strict=True))
-
-
-def _family(metric: Metric[Any], values: Mapping[_Series, float], model: str) -> Family:
-    name = PREFIX + metric.name
-    family = Family(name.removesuffix("_total"), metric.meaning, metric.kind)
-    for series, value in values.items():
-        family.add_sample(name + series.suffix, {"model": model, **dict(series.labels)}, value)
-    return family
-
-
-_VERDICTS = "better", "worse", "cannot tell"
-
-
 def _settled(outcomes: dict[str, int]) -> dict[str, int]:
-    """Held records get their outcome later, so their number is no counter."""
+    """Return the counts without `held`, which can fall, and so is no counter."""
     return {outcome: count for outcome, count in outcomes.items() if outcome != "held"}
 
 
 def _held(join: JoinStats) -> dict[str, int]:
+    """Return how many records of each input wait for their outcome."""
     sides = zip(Side, (join.impressions, join.clicks, join.confirmations), strict=True)
     return {side.label: outcomes["held"] for side, outcomes in sides if outcomes}
 
 
 def _malformed(join: JoinStats, sides: tuple[Side, ...]) -> dict[tuple[str, str], int]:
-    """Every reason is there from zero: Prometheus misses the step that creates a series."""
+    """Return the counts of malformed records, by input and parse error.
+
+    Every reason is there from zero: Prometheus misses the step that creates a series.
+    """
     return {
         (side.label, parse_error.name.lower()): join.malformed.get((side, parse_error), 0)
         for side in sides
@@ -147,6 +100,7 @@ def _scales(status: Status) -> dict[tuple[str, str], float]:
 
 
 def _by_slice(figure: str) -> Callable[[Status], dict[tuple[str, str], float]]:
+    """Return a reader of one figure of `SliceQuality`, by field and value."""
     return lambda status: {
         (field, value): getattr(quality, figure)
         for field, values in status.slices.items()
@@ -154,24 +108,54 @@ def _by_slice(figure: str) -> Callable[[Status], dict[tuple[str, str], float]]:
     }
 
 
-def _difference(contest: LoggedComparison) -> dict[str, float]:
-    mean, low, high, _ = contest.difference
-    figures = {"mean": mean, "low": low, "high": high}
+def _shifted(status: Status) -> dict[tuple[str, str], float]:
+    """Return 1 for each slice whose click rate has jumped, and 0 for the others that are shown.
+
+    The gate also watches the fields that are not in `metrics.slices`.
+    """
+    names = status.weights.shifted.values() if status.weights else ()
+    return {**_by_slice("shifted")(status), **dict.fromkeys(names, 1)}
+
+
+def _difference(comparison: LoggedComparison) -> dict[str, float]:
+    """Return our loss minus the logged model's, and its interval if there is one."""
+    gap = comparison.difference
+    figures = {"mean": gap.difference, "low": gap.low, "high": gap.high}
     return {name: figure for name, figure in figures.items() if figure is not None}
 
 
 def _age(milliseconds: int) -> float:
+    """Return the seconds since this wall time."""
     return time.time() - milliseconds / 1000
 
 
-def _snapshots(status: Status) -> dict[str, tuple[int, int, int, float]]:
-    """Number, wall time, bytes and seconds of the newest snapshot of each kind."""
-    newest: dict[str, tuple[int, int, int, float]] = {}
-    if status.checkpoint:
-        newest["checkpoint"] = status.checkpoint
-    if (w := status.weights) and w.version is not None and w.published_at is not None:
-        newest["weights"] = (w.version, w.published_at, w.last_bytes, w.last_seconds)
+class _Snapshot(NamedTuple):
+    """What is shown of a checkpoint and of a version of the weights."""
+
+    number: int
+    written_at: int
+    size: int
+    seconds: float
+
+
+def _snapshots(status: Status) -> dict[str, _Snapshot]:
+    """Return the newest snapshot of each kind."""
+    newest = {}
+    if checkpoint := status.checkpoint:
+        newest["checkpoint"] = _Snapshot(
+            checkpoint.generation, checkpoint.written_at, checkpoint.size, checkpoint.seconds
+        )
+    weights = status.weights
+    if weights and weights.version is not None and weights.published_at is not None:
+        newest["weights"] = _Snapshot(
+            weights.version, weights.published_at, weights.last_bytes, weights.last_seconds
+        )
     return newest
+
+
+def _by_snapshot(figure: Callable[[_Snapshot], float]) -> Callable[[Status], dict[str, float]]:
+    """Return a reader of one figure of the newest snapshots, by kind."""
+    return lambda status: {kind: figure(each) for kind, each in _snapshots(status).items()}
 
 
 # fmt: off
@@ -235,13 +219,6 @@ FIELDS = Group[Status]("Fields", lambda status: status if status.scales else Non
            lambda s: s.missing, ("field",)),
 ])
 
-
-def _shifted(status: Status) -> dict[tuple[str, str], float]:
-    """The gate also watches the fields that are not in `metrics.slices`."""
-    names = status.weights.shifted.values() if status.weights else ()
-    return {**_by_slice("shifted")(status), **dict.fromkeys(names, 1)}
-
-
 SLICES = Group[Status]("Slices", lambda status: status, [
     Metric("gauge", "slice_impressions", "Recent impressions of one of the 20 commonest values.",
            _by_slice("impressions"), ("field", "value")),
@@ -301,13 +278,13 @@ JOIN = Group[JoinStats]("Join", lambda status: None if status.role == "train" el
 SNAPSHOTS = Group[Status]("Snapshots", lambda status: status if status.weights else None, [
     Metric("gauge", "snapshot_version",
            "Generation of the newest `checkpoint`, and version of the served `weights`.",
-           lambda s: {kind: n for kind, (n, _, _, _) in _snapshots(s).items()}, ("kind",)),
+           _by_snapshot(lambda newest: newest.number), ("kind",)),
     Metric("gauge", "snapshot_age_seconds", "Time since it was written.",
-           lambda s: {kind: _age(at) for kind, (_, at, _, _) in _snapshots(s).items()}, ("kind",)),
+           _by_snapshot(lambda newest: _age(newest.written_at)), ("kind",)),
     Metric("gauge", "snapshot_size_bytes", "Its size on the topic.",
-           lambda s: {kind: size for kind, (_, _, size, _) in _snapshots(s).items()}, ("kind",)),
+           _by_snapshot(lambda newest: newest.size), ("kind",)),
     Metric("gauge", "snapshot_duration_seconds", "How long it took to write.",
-           lambda s: {kind: took for kind, (_, _, _, took) in _snapshots(s).items()}, ("kind",)),
+           _by_snapshot(lambda newest: newest.seconds), ("kind",)),
     Metric("gauge", "snapshot_interval_seconds", "How often one is due, from the settings.",
            lambda s: {"checkpoint": s.settings.checkpoints.interval / 1000,
                       "weights": s.settings.weights.interval / 1000}, ("kind",)),
@@ -356,3 +333,66 @@ CATALOGUE: list[Group[Any]] = [
     SERVING,
     FRESH,
 ]
+
+
+class _Series(NamedTuple):
+    """What tells one of a metric's lines on the page from the others."""
+
+    suffix: str
+    labels: tuple[tuple[str, str], ...]
+
+
+class StatusCollector(Collector):
+    """Reads the status when it is scraped, so the hot path never touches a metric."""
+
+    def __init__(self, groups: Iterable[Group[Any]], status: Callable[[], Status]) -> None:
+        self._groups = groups
+        self._status = status
+
+    def collect(self) -> Iterator[Family]:
+        """Yield each metric that has a value. All but gauges count from the status's `origin`."""
+        status = self._status()
+        for group in self._groups:
+            for metric in group.metrics:
+                values = _sample(group, metric, status)
+                if values:
+                    origin = None if metric.kind == "gauge" else status.origin
+                    before = _sample(group, metric, origin)
+                    values = {key: value - before.get(key, 0) for key, value in values.items()}
+                    yield _family(metric, values, status.settings.name)
+
+
+def _sample(
+    group: Group[Part], metric: Metric[Part], status: Status | None
+) -> dict[_Series, float]:
+    """Return the value of each series of a metric, or nothing if the status lacks it."""
+    part = group.part(status) if status else None
+    reading = None if part is None else metric.read(part)
+    if reading is None:
+        return {}
+    if isinstance(reading, Buckets):
+        bounds = [*map(floatToGoString, reading.bounds), "+Inf"]
+        pairs = zip(bounds, accumulate(reading.counts), strict=True)
+        return {
+            **{_Series("_bucket", (("le", bound),)): count for bound, count in pairs},
+            _Series("_count", ()): sum(reading.counts),
+            _Series("_sum", ()): reading.total,
+        }
+    if not isinstance(reading, Mapping):
+        return {_Series("", ()): reading}
+    return {_Series("", _labelled(metric.labels, key)): value for key, value in reading.items()}
+
+
+def _labelled(names: tuple[str, ...], key: object) -> tuple[tuple[str, str], ...]:
+    """Pair the names of labels with their values, which a reading's key holds."""
+    values = key if isinstance(key, tuple) else (key,)
+    return tuple(zip(names, map(str, values), strict=True))
+
+
+def _family(metric: Metric[Any], values: Mapping[_Series, float], model: str) -> Family:
+    """Return a metric and its values in the form that prometheus_client writes out."""
+    name = PREFIX + metric.name
+    family = Family(name.removesuffix("_total"), metric.meaning, metric.kind)
+    for series, value in values.items():
+        family.add_sample(name + series.suffix, {"model": model, **dict(series.labels)}, value)
+    return family

@@ -1,4 +1,8 @@
-"""The prediction that impressions carry, judged beside ours on the same examples."""
+"""Compares our predictions with those of the logged model, on the same examples.
+
+An impression may carry the prediction of the model that served it, at the path in
+`impressions.logged_prediction`. An example counts only if it has both predictions.
+"""
 
 import logging
 from typing import NamedTuple
@@ -13,11 +17,11 @@ from stream_ftrl.metrics.quality import Curve, Difference, Evaluator, Quality, d
 
 log = logging.getLogger(__name__)
 
-_FIRST_SAMPLE = 100
+_EXAMPLES_BEFORE_WARNING = 100  # fewer say too little about whether the path is right
 
 
 class LoggedComparison(NamedTuple):
-    """On the examples that have both predictions."""
+    """How both models did, on the examples that have both predictions."""
 
     qualities: dict[str, Quality]
     """Of the `logged` predictions and of `ours`."""
@@ -26,40 +30,59 @@ class LoggedComparison(NamedTuple):
 
 
 class LoggedPredictions:
+    """Reads the logged prediction of each example, and evaluates it beside ours."""
+
     def __init__(self, path: str, window: int) -> None:
+        self._path = path
+        # A hasher with one plain number as its only feature reads that number from each event.
         number = {path: FeatureSettings(kind="number", transform="none")}
-        self._path, self._hasher = path, Hasher(FeatureSpec(path=WHOLE_EVENT, fields=number))
+        self._hasher = Hasher(FeatureSpec(path=WHOLE_EVENT, fields=number))
         self._evaluators = {"logged": Evaluator(window), "ours": Evaluator(window)}
         self._curves = {name: Curve() for name in self._evaluators}
-        self._seen = self._usable = 0
+        self._seen = 0
+        self._usable = 0
         self._warned = False
 
     def add(self, examples: Examples, ours: Floats) -> None:
-        """`ours` is NaN for an example that came before any model."""
-        found, parse_errors = self._hasher.hash(examples.values)
-        theirs = np.zeros(examples.size, np.float32)
-        theirs[np.diff(found.with_blanks(parse_errors).starts) > 0] = found.values
+        """Evaluate both predictions of a batch. `ours` is NaN where there was no model yet."""
+        theirs = self._read(examples)
         usable = (theirs > 0) & (theirs <= 1)
         both = usable & ~np.isnan(ours)
         for name, predictions in {"logged": theirs, "ours": ours}.items():
             for score in (self._evaluators[name], self._curves[name]):
                 score.add(examples.labels[both], examples.weights[both], predictions[both])
-        self._seen, self._usable = self._seen + examples.size, self._usable + int(usable.sum())
-        if not self._warned and self._seen > max(_FIRST_SAMPLE, 2 * self._usable):
-            self._warned = True
-            log.warning(
-                "only %d of %d examples have a number above 0 and up to 1 at %r, and the others "
-                "are left out of the comparison. Check impressions.logged_prediction.",
-                *(self._usable, self._seen, self._path),
-            )
+        self._seen += examples.size
+        self._usable += int(usable.sum())
+        self._warn_if_most_are_unusable()
 
     def overall(self) -> LoggedComparison:
+        """Return the comparison over all examples so far."""
         qualities = {name: each.overall() for name, each in self._evaluators.items()}
         return LoggedComparison(qualities, difference(self._curves["ours"], self._curves["logged"]))
 
     def recent(self) -> LoggedComparison:
+        """Return the comparison over the last `window` examples."""
         curves = {name: Curve() for name in self._evaluators}
         for name, each in self._evaluators.items():
             curves[name].add(*each.window())
         qualities = {name: each.recent() for name, each in self._evaluators.items()}
         return LoggedComparison(qualities, difference(curves["ours"], curves["logged"]))
+
+    def _read(self, examples: Examples) -> Floats:
+        """Return each example's logged prediction, or 0 where it has none."""
+        found, parse_errors = self._hasher.hash(examples.values)
+        has_number = np.diff(found.with_blanks(parse_errors).starts) > 0
+        predictions = np.zeros(examples.size, np.float32)
+        predictions[has_number] = found.values
+        return predictions
+
+    def _warn_if_most_are_unusable(self) -> None:
+        if not self._warned and self._seen > max(_EXAMPLES_BEFORE_WARNING, 2 * self._usable):
+            self._warned = True
+            log.warning(
+                "only %d of %d examples have a number above 0 and up to 1 at %r, and the others "
+                "are left out of the comparison. Check impressions.logged_prediction.",
+                self._usable,
+                self._seen,
+                self._path,
+            )

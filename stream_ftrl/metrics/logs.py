@@ -28,23 +28,26 @@ def configure(settings: LogSettings) -> None:
 
 
 def log_progress(status: Status) -> None:
-    """One line on how the work stands. JSON logs get its figures as fields too."""
+    """Log one line on how the work stands. JSON logs get its figures as fields too."""
     log.info("%s", progress_line(status), extra={"figures": _figures(status)})
 
 
 def progress_line(status: Status) -> str:
+    """Return the phase and the figures that are known, as one line for a person."""
     figures = _figures(status)
     parts = [show(figures[name]) for name, show in _SHOWN.items() if name in figures]
     return f"{status.phase}: {', '.join(parts)}"
 
 
-def clock_time(seconds: float) -> str:
+def format_seconds(seconds: float) -> str:
+    """Return a duration as H:MM:SS."""
     return str(timedelta(seconds=round(seconds)))
 
 
+# How the progress line writes each figure, in its order.
 _SHOWN: dict[str, Any] = {
     "progress": "{:.0%} done".format,
-    "eta_seconds": lambda seconds: f"{clock_time(seconds)} left",
+    "eta_seconds": lambda seconds: f"{format_seconds(seconds)} left",
     "impressions": "{:,} impressions".format,
     "examples": "{:,} examples".format,
     "events_per_second": "{:,.0f} events/s".format,
@@ -53,14 +56,16 @@ _SHOWN: dict[str, Any] = {
     "calibration": "calibration {:.2f}".format,
     "features": "{:,} features".format,
     "model_bytes": decimal,
-    "delay_seconds": lambda seconds: f"delay {clock_time(seconds)}",
+    "delay_seconds": lambda seconds: f"delay {format_seconds(seconds)}",
     "gate_shut": "gate shut ({})".format,
 }
 
 
 def _figures(status: Status) -> dict[str, Any]:
-    """The figures that are known by now."""
-    join, model, quality = status.join, status.model, status.quality
+    """Return the figures that are known by now, under their names in JSON logs."""
+    join = status.join
+    model = status.model
+    quality = status.quality
     figures = {
         "model": status.settings.name,
         "state": status.phase,
@@ -90,12 +95,16 @@ def _timestamp(record: logging.LogRecord) -> str:
 
 
 class _StandardError(logging.StreamHandler[TextIO]):
+    """Writes to whatever `sys.stderr` is at the moment."""
+
     def emit(self, record: logging.LogRecord) -> None:
         self.stream = sys.stderr  # a live view swaps it, to print above itself
         super().emit(record)
 
 
 class _Text(logging.Formatter):
+    """Writes the time, the level and the message, with control characters escaped."""
+
     def formatMessage(self, record: logging.LogRecord) -> str:
         # Messages quote users' records, which must not forge a line or steer the terminal.
         message = _CONTROL.sub(lambda match: repr(match[0])[1:-1], record.message)
@@ -103,6 +112,8 @@ class _Text(logging.Formatter):
 
 
 class _Json(logging.Formatter):
+    """Writes each record as one line of JSON."""
+
     def format(self, record: logging.LogRecord) -> str:
         entry = {
             "time": _timestamp(record),

@@ -1,4 +1,8 @@
-"""Counts of what the join has read, by outcome."""
+"""Counts of what the join has read, by outcome.
+
+Every record has exactly one outcome, so the counts of an input add up to what was read from it. A
+record is `held` until the join can tell which other outcome is its own.
+"""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
@@ -8,19 +12,27 @@ import numpy as np
 
 from stream_ftrl.batches import Bools, Side
 
+# Of an impression that could be read. The join's stored counts are in this order.
 OUTCOMES = (
-    *("positive", "negative", "sampled_out", "duplicate"),
-    *("late", "early", "skipped", "unconfirmed"),
+    "positive",
+    "negative",
+    "sampled_out",
+    "duplicate",
+    "late",
+    "early",
+    "skipped",
+    "unconfirmed",
 )
-DELAY_BOUNDS = 1000 * np.array([1, 2, 5, 10, 30, 60, 120, 300, 600, 1200, 1800, 3600, 21600, 86400])
 CLICK_OUTCOMES = ("matched", "duplicate", "late", "unmatched", "malformed", "filtered", "held")
+# Of the histogram of the time from an impression to its click, in milliseconds.
+DELAY_BOUNDS = 1000 * np.array([1, 2, 5, 10, 30, 60, 120, 300, 600, 1200, 1800, 3600, 21600, 86400])
 
 
 class Wait(NamedTuple):
     """What holds a join up. The masks are of partitions, one for each input."""
 
     watermark: int
-    """The least clock that an example still to come can have."""
+    """No example that is still to come has a watermark before it."""
     blocking: tuple[Bools, ...]
     """It needs more of these."""
     awaited: tuple[Bools, ...]
@@ -31,6 +43,8 @@ class Wait(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class JoinStats:
+    """The join's counts so far."""
+
     impressions: dict[str, int] = field(
         default_factory=lambda: dict.fromkeys((*OUTCOMES, "malformed", "filtered", "held"), 0)
     )
@@ -40,22 +54,26 @@ class JoinStats:
     clicked_unconfirmed: int = 0
     """Unconfirmed impressions that were clicked, and so were seen: their confirmation is lost."""
     malformed: dict[tuple[Side, int], int] = field(default_factory=dict)
-    """By side and fault."""
+    """By side and parse error."""
     after_quiet: int = 0
     """Records that arrived more than a grace late on a partition that was marked idle."""
     clicks_out_of_order: int = 0
-    """By more than the grace."""
+    """Clicks that were out of order by more than the grace."""
     confirmations_out_of_order: int = 0
     needed_grace: int | None = None
     """What would have kept 99% of the impressions that this process dropped as late or early."""
     clicks_due: int = 0
+    """Clicks whose time the join has passed."""
     clicks_covered: int = 0
+    """Due clicks that had found their impression."""
     delay_counts: tuple[int, ...] = (0,) * (len(DELAY_BOUNDS) + 1)
+    """Matched clicks by their delay: a count for each of `DELAY_BOUNDS`, and one for the rest."""
     delay_sum_ms: int = 0
     bytes: int = 0
+    """Memory that the join takes."""
 
     def plus(self, *sides: Mapping[str, int]) -> Self:
-        """With more outcomes of the first sides, in their order."""
+        """Return a copy with these counts added: of impressions, then clicks and confirmations."""
         sums: dict[str, Any] = {
             name: {outcome: n + more.get(outcome, 0) for outcome, n in getattr(self, name).items()}
             for name, more in zip(("impressions", "clicks", "confirmations"), sides, strict=False)

@@ -2,6 +2,9 @@
 
 Every figure is importance-weighted, so it estimates the traffic before sampling. AUC comes from a
 histogram of the predicted odds, with bins under 1% wide, and counts a shared bin as a tie.
+
+An `Evaluator` gives the `Quality` of all examples, and of the most recent. A `Curve` follows the
+loss along the stream, and `difference` tells from two curves whether one model is the better.
 """
 
 import math
@@ -13,15 +16,23 @@ from numpy.typing import NDArray
 from stream_ftrl.batches import Bools, Floats, State
 from stream_ftrl.kernels import kernel
 
-_EPSILON = 2.0**-24
+_EPSILON = 2.0**-24  # a prediction counts as no closer than this to 0 or 1
 # The bits of a positive float32 sort as it does. Its top 16 give 128 bins for each doubling.
 _FIRST_BIN = int(np.float32(_EPSILON).view(np.uint32)) >> 16
-_BINS = 48 * 128
+_BINS = 48 * 128  # for odds from 2^-24 to 2^24
+# An evaluator's sums. The first two are plain counts, and the others are weighted.
 _EXAMPLES, _CLICKS, _LOSS, _PREDICTED = range(4)
+
+_STEPS = 64  # of a curve
+_FIRST_STEP_WIDTH = 64  # examples
+_FEWEST_BLOCKS = 8  # of two curves, for an interval of their difference
 
 
 class Quality(NamedTuple):
-    """A figure is NaN where it is undefined, as AUC is before the first click."""
+    """How good some predictions were.
+
+    A figure is NaN where it is undefined, as AUC is before the first click.
+    """
 
     examples: int
     clicks: int
@@ -35,6 +46,8 @@ class Quality(NamedTuple):
 
 
 class SliceQuality(NamedTuple):
+    """How good the predictions were for the examples with one value of a feature."""
+
     impressions: float
     clicks: float
     log_loss: float
@@ -43,7 +56,20 @@ class SliceQuality(NamedTuple):
     """Whether the gate has found a jump in its click rate."""
 
 
+class Difference(NamedTuple):
+    """One model's log loss minus another's, so below zero is better.
+
+    `low` and `high` bound a 95% interval, and are None while there are too few examples for one.
+    """
+
+    difference: float
+    low: float | None
+    high: float | None
+    verdict: str
+
+
 def losses(labels: NDArray[Any], predictions: NDArray[Any]) -> NDArray[np.float64]:
+    """Return each example's log loss, unweighted."""
     likelihoods = np.where(labels, predictions, 1 - predictions.astype(np.float64))
     return np.asarray(-np.log(np.maximum(likelihoods, _EPSILON)))
 
@@ -53,14 +79,16 @@ class Evaluator:
 
     def __init__(self, window: int, state: State | None = None) -> None:
         self._sums, self._histogram = _blank_totals()
-        self._ring: tuple[NDArray[Any], ...] = (
+        # Ring buffers of the labels, the weights and the predictions.
+        self._rings: tuple[NDArray[Any], ...] = (
             np.zeros(window, np.bool_),
             np.zeros(window, np.float32),
             np.zeros(window, np.float32),
         )
         self._written = 0
         if state is not None:
-            self._sums[:], self._histogram[:] = state["sums"], state["histogram"]
+            self._sums[:] = state["sums"]
+            self._histogram[:] = state["histogram"]
             self._remember(state["labels"], state["weights"], state["predictions"])
 
     def add(self, labels: Bools, weights: Floats, predictions: Floats) -> None:
@@ -70,12 +98,22 @@ class Evaluator:
         self._remember(labels, weights, predictions)
 
     def overall(self) -> Quality:
+        """Return the quality of all examples so far."""
         return _quality(self._sums, self._histogram)
 
     def recent(self) -> Quality:
+        """Return the quality of the last `window` examples."""
         return evaluate(*self.window())
 
+    def window(self) -> tuple[Bools, Floats, Floats]:
+        """Return copies of the recent labels, weights and predictions, oldest first."""
+        labels, weights, predictions = (
+            np.roll(ring[: self._written], -self._written) for ring in self._rings
+        )
+        return labels, weights, predictions
+
     def state(self) -> State:
+        """Return copies of the arrays that a checkpoint holds."""
         labels, weights, predictions = self.window()
         return {
             "sums": self._sums.copy(),
@@ -86,29 +124,27 @@ class Evaluator:
         }
 
     def _remember(self, labels: Bools, weights: Floats, predictions: Floats) -> None:
-        window = len(self._ring[0])
-        at, size = self._written % window, min(len(labels), window)
-        head = min(size, window - at)
-        for ring, column in zip(self._ring, (labels, weights, predictions), strict=True):
+        """Write the newest examples into the ring buffers, over the oldest."""
+        window = len(self._rings[0])
+        at = self._written % window
+        size = min(len(labels), window)
+        head = min(size, window - at)  # how many fit before the end
+        for ring, column in zip(self._rings, (labels, weights, predictions), strict=True):
             newest = column[len(column) - size :]
-            ring[at : at + head], ring[: size - head] = newest[:head], newest[head:]
+            ring[at : at + head] = newest[:head]
+            ring[: size - head] = newest[head:]
         self._written += size
-
-    def window(self) -> tuple[Bools, Floats, Floats]:
-        """Copies of the recent examples, oldest first."""
-        labels, weights, predictions = (
-            np.roll(ring[: self._written], -self._written) for ring in self._ring
-        )
-        return labels, weights, predictions
 
 
 def evaluate(labels: Bools, weights: Floats, predictions: Floats) -> Quality:
+    """Return the quality of these predictions alone."""
     sums, histogram = _blank_totals()
     _accumulate(labels, weights, predictions, sums, histogram)
     return _quality(sums, histogram)
 
 
 def _blank_totals() -> tuple[NDArray[np.float64], NDArray[np.float64]]:
+    """Return zeroed sums, and a zeroed histogram of weight by label and predicted odds."""
     return np.zeros(4), np.zeros((2, _BINS))
 
 
@@ -120,9 +156,13 @@ def _accumulate(
     sums: NDArray[np.float64],
     histogram: NDArray[np.float64],
 ) -> None:
-    """Adds one example at a time, so that rounding does not depend on where batches end."""
+    """Add the examples to the sums and the histogram.
+
+    It adds one at a time, so that rounding does not depend on where batches end.
+    """
     for example in range(len(labels)):
-        clicked, weight = labels[example], weights[example]
+        clicked = labels[example]
+        weight = weights[example]
         p = min(max(np.float64(predictions[example]), _EPSILON), 1 - _EPSILON)
         sums[_EXAMPLES] += 1
         sums[_CLICKS] += clicked
@@ -133,11 +173,14 @@ def _accumulate(
 
 
 def _quality(sums: NDArray[np.float64], histogram: NDArray[np.float64]) -> Quality:
+    """Return the figures that follow from these totals."""
     negatives, positives = histogram
-    unclicked, clicked = float(negatives.sum()), float(positives.sum())
+    unclicked = float(negatives.sum())
+    clicked = float(positives.sum())
     rate = _ratio(clicked, clicked + unclicked)
     loss = _ratio(sums[_LOSS], clicked + unclicked)
     entropy = -rate * math.log(rate) - (1 - rate) * math.log1p(-rate) if 0 < rate < 1 else 0.0
+    # Each click is ranked above the negatives of lower bins, and above half of those of its own.
     ordered_pairs = (positives * (np.cumsum(negatives) - negatives / 2)).sum()
     return Quality(
         examples=int(sums[_EXAMPLES]),
@@ -154,66 +197,72 @@ def _ratio(numerator: float, denominator: float) -> float:
     return float(numerator / denominator) if denominator else math.nan
 
 
-# MERGED: How the loss changes along the stream.
-
-_STEPS = 64
-
-
 class Curve:
-    """Log loss by examples, in a bounded number of ever wider steps."""
+    """Log loss along the stream, in `_STEPS` steps of equally many examples.
+
+    When the steps are full, each pair of them becomes one that is twice as wide.
+    """
 
     def __init__(self) -> None:
-        self._sums = np.zeros((2, _STEPS))  # of weighted loss, and of weight
-        self._width, self._seen = 64, 0
+        self._losses = np.zeros(_STEPS)  # weighted
+        self._weights = np.zeros(_STEPS)
+        self._width = _FIRST_STEP_WIDTH
+        self._seen = 0
 
     def add(self, labels: Bools, weights: Floats, predictions: Floats) -> None:
         numbers = np.arange(self._seen, self._seen + len(labels))
         self._seen += len(labels)
         while self._seen > self._width * _STEPS:
-            halved = self._sums.reshape(2, -1, 2).sum(axis=2)
-            self._sums, self._width = np.pad(halved, ((0, 0), (0, _STEPS // 2))), 2 * self._width
-        self._sums[0] += np.bincount(
-            numbers // self._width, weights * losses(labels, predictions), _STEPS
-        )
-        self._sums[1] += np.bincount(numbers // self._width, weights, _STEPS)
+            self._losses = np.pad(_pair_sums(self._losses), (0, _STEPS // 2))
+            self._weights = np.pad(_pair_sums(self._weights), (0, _STEPS // 2))
+            self._width *= 2
+        steps = numbers // self._width
+        self._losses += np.bincount(steps, weights * losses(labels, predictions), _STEPS)
+        self._weights += np.bincount(steps, weights, _STEPS)
 
-    def blocks(self) -> NDArray[np.float64]:
-        """The sums of loss and of weight in up to 32 stretches of the stream."""
-        pairs: NDArray[np.float64] = self._sums.reshape(2, -1, 2).sum(axis=2)
-        return pairs[:, pairs[1] > 0]
+    def blocks(self) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
+        """Return the sums of loss and of weight in up to 32 stretches of the stream."""
+        weights = _pair_sums(self._weights)
+        filled = weights > 0
+        return _pair_sums(self._losses)[filled], weights[filled]
 
     def points(self) -> list[tuple[float, float]]:
-        """Of whole steps alone: the last few examples would only add noise."""
-        sums, weights = self._sums[:, : self._seen // self._width]
-        return [((n + 1) * self._width, float(loss)) for n, loss in enumerate(sums / weights)]
+        """Return for each step the number of examples up to its end, and its log loss.
+
+        A step that is not full is left out: the last few examples would only add noise.
+        """
+        full = self._seen // self._width
+        means = self._losses[:full] / self._weights[:full]
+        return [((step + 1) * self._width, float(loss)) for step, loss in enumerate(means)]
 
 
-# MERGED: Whether one model's loss differs from another's, on the same examples.
-#
-# Neighbouring examples share users and a model, so the interval treats only whole stretches of the
-# stream as independent. It is Student's, for the ratio of summed differences to summed weights.
-
-_FEWEST_BLOCKS = 8
-
-
-class Difference(NamedTuple):
-    """In log loss, so below zero is better. The bounds are of a 95% interval."""
-
-    difference: float
-    low: float | None
-    high: float | None
-    verdict: str
+def _pair_sums(steps: NDArray[np.float64]) -> NDArray[np.float64]:
+    return steps[::2] + steps[1::2]
 
 
 def difference(variant: Curve, first: Curve) -> Difference:
-    (own, weights), (theirs, _) = variant.blocks(), first.blocks()
+    """Return how the loss of `variant` differs from that of `first`, on the same examples.
+
+    Neighbouring examples share users and a model, so the interval treats only whole stretches of
+    the stream as independent. It is Student's, for the ratio of summed differences to summed
+    weights.
+    """
+    own, weights = variant.blocks()
+    theirs, _ = first.blocks()
     if not len(weights):
         return Difference(math.nan, None, None, "cannot tell")
-    mean, freedom = float((own - theirs).sum() / weights.sum()), len(weights) - 1
+    mean = float((own - theirs).sum() / weights.sum())
     if len(weights) < _FEWEST_BLOCKS:
         return Difference(mean, None, None, "cannot tell")
+    freedom = len(weights) - 1
     squares = np.square(own - theirs - mean * weights).sum() * (freedom + 1) / freedom
-    quantile = 1.96 + 2.373 / freedom + 3.24 / freedom**2  # within 0.002 from 7 degrees on
+    # The 97.5% quantile of Student's t, within 0.002 from 7 degrees of freedom on.
+    quantile = 1.96 + 2.373 / freedom + 3.24 / freedom**2
     margin = quantile * math.sqrt(squares) / float(weights.sum())
-    verdict = "cannot tell" if abs(mean) <= margin else "better" if mean < 0 else "worse"
+    if abs(mean) <= margin:
+        verdict = "cannot tell"
+    elif mean < 0:
+        verdict = "better"
+    else:
+        verdict = "worse"
     return Difference(mean, mean - margin, mean + margin, verdict)

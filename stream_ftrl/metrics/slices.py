@@ -1,81 +1,126 @@
-"""Loss, calibration and volume for the commonest values of a feature."""
+"""Loss, calibration and volume for the commonest values of a feature.
+
+A slice is the examples that have one value of the feature. Its sums are kept under the value's key,
+which is a hash, for two periods: overall, and with a decay that leaves the recent examples. Only a
+common key gets its text, which is read from an event that has it.
+"""
 
 import math
 from collections.abc import Collection
-from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
-from stream_ftrl.batches import Examples, Features, Floats
+from stream_ftrl.batches import Examples, Features, Floats, Ints
 from stream_ftrl.config.events import FeatureSettings
 from stream_ftrl.events.names import SliceNames
 from stream_ftrl.metrics.quality import SliceQuality, losses
 
-SHOWN, _NAMED, _TRACKED, _LONGEST_NAME = 20, 100, 5000, 100
-_OVERALL, _RECENT = range(2)
+SHOWN = 20  # values that get recent figures
+_NAMED = 100  # values that get their text, and overall figures
+_TRACKED = 5000  # values of each period that are kept when the rare ones are forgotten
+_MOST_KEYS = 3 * _TRACKED  # with more, the rare ones are forgotten
+_LONGEST_NAME = 100  # characters
+
+# The sums are by period, figure and key.
+_PERIODS = _OVERALL, _RECENT = range(2)
+_FIGURES = _IMPRESSIONS, _CLICKS, _LOSS, _PREDICTED = range(4)
 
 
 class Slices:
-    """Sums are exact unless a value was once rarer than `_TRACKED` others, and so forgotten."""
+    """Sums up the examples by their value of one feature.
+
+    Sums are exact unless a value was once rarer than `_TRACKED` others, and so forgotten.
+    """
 
     def __init__(self, name: str, field: FeatureSettings, window: int) -> None:
-        self._names, self._window = SliceNames(name, field), window
-        self._keys = np.zeros(0, np.uint64)
-        self._sums = np.zeros((2, 4, 0))  # of impressions, clicks, loss and predictions, by key
-        self._values: dict[int, str] = {}
+        self._names = SliceNames(name, field)
+        self._window = window
+        self._keys = np.zeros(0, np.uint64)  # ascending
+        self._sums = _blank_sums(0)
+        self._values: dict[int, str] = {}  # the text of a key
 
     def add(self, examples: Examples, features: Features, predictions: Floats) -> None:
+        """Add each example to the slices that it is in, unless its prediction is NaN."""
         entries, rows = self._names.entries(features)
-        entries, rows = entries[judged := ~np.isnan(predictions[rows])], rows[judged]
-        labels, weights, predicted = (
-            examples.labels[rows],
-            examples.weights[rows],
-            predictions[rows],
-        )
-        keys, places = np.unique(np.append(self._keys, features.keys[entries]), return_inverse=True)
-        old, new = np.split(places, [len(self._keys)])
-        sums = np.zeros((2, 4, len(keys)))
-        sums[:, :, old] = self._sums
-        sums[_RECENT] *= math.exp(-examples.size / self._window)
-        for at, column in enumerate(
-            np.broadcast_arrays(1, labels, losses(labels, predicted), predicted)
-        ):
-            sums[:, at] += np.bincount(new, weights * column, len(keys))
-        self._keys, self._sums = keys, sums
-        for place in np.intersect1d(self._commonest(_NAMED), new).tolist():
-            if (key := int(keys[place])) not in self._values:
-                record = examples.values.item(int(rows[np.argmax(new == place)]))
-                self._values[key] = self._names.value_in(record, key)
-        if len(keys) > 3 * _TRACKED:
-            kept = self._commonest(_TRACKED)
-            self._keys, self._sums = keys[kept], sums[:, :, kept]
-            self._values = {
-                key: self._values[key] for key in self._values.keys() & set(self._keys.tolist())
-            }
+        has_prediction = ~np.isnan(predictions[rows])
+        rows = rows[has_prediction]
+        key_indexes = self._track(features.keys[entries[has_prediction]])
+
+        labels = examples.labels[rows]
+        weights = examples.weights[rows]
+        predicted = predictions[rows]
+        self._sums[_RECENT] *= math.exp(-examples.size / self._window)
+        columns = np.broadcast_arrays(1, labels, losses(labels, predicted), predicted)
+        for figure, column in zip(_FIGURES, columns, strict=True):
+            self._sums[:, figure] += np.bincount(key_indexes, weights * column, len(self._keys))
+
+        self._name_commonest(examples, rows, key_indexes)
+        if len(self._keys) > _MOST_KEYS:
+            self._forget_rare()
 
     def overall(self) -> dict[str, SliceQuality]:
+        """Return the figures of the commonest values, over all examples so far."""
         return self._figures(_OVERALL, _NAMED, ())
 
     def recent(self, shifted: Collection[int]) -> dict[str, SliceQuality]:
-        """Older examples fade, so that the sums cover about `window` of them."""
+        """Return the recent figures of the commonest values, and of the keys in `shifted`.
+
+        Older examples decay, so that the sums cover about `window` of them.
+        """
         return self._figures(_RECENT, SHOWN, shifted)
 
+    def _track(self, keys: NDArray[np.uint64]) -> Ints:
+        """Give each new key zeroed sums, and return the index of each of `keys`."""
+        merged, indexes = np.unique(np.append(self._keys, keys), return_inverse=True)
+        old, new = np.split(indexes, [len(self._keys)])
+        sums = _blank_sums(len(merged))
+        sums[:, :, old] = self._sums
+        self._keys = merged
+        self._sums = sums
+        return new
+
+    def _name_commonest(self, examples: Examples, rows: Ints, key_indexes: Ints) -> None:
+        """Read the text of each common key that has none yet, from the first row that has it."""
+        for index in np.intersect1d(self._commonest(_NAMED), key_indexes).tolist():
+            key = int(self._keys[index])
+            if key not in self._values:
+                row = int(rows[np.argmax(key_indexes == index)])
+                self._values[key] = self._names.value_in(examples.values.item(row), key)
+
+    def _forget_rare(self) -> None:
+        kept = self._commonest(_TRACKED)
+        self._keys = self._keys[kept]
+        self._sums = self._sums[:, :, kept]
+        named = self._values.keys() & set(self._keys.tolist())
+        self._values = {key: self._values[key] for key in named}
+
+    def _commonest(self, count: int) -> Ints:
+        """Return the indexes of the keys that are among the `count` commonest of either period."""
+        return np.unique(np.argsort(-self._sums[:, _IMPRESSIONS], kind="stable")[:, :count])
+
     def _figures(self, period: int, most: int, shifted: Collection[int]) -> dict[str, SliceQuality]:
+        """Return the figures of the `most` commonest values and of `shifted`, commonest first."""
         flagged = np.isin(self._keys, np.fromiter(shifted, np.uint64))
-        order = np.argsort(-self._sums[period, 0], kind="stable")
+        order = np.argsort(-self._sums[period, _IMPRESSIONS], kind="stable")
+        wanted = (np.arange(len(order)) < most) | flagged[order]
         figures: dict[str, SliceQuality] = {}
-        for place in order[(np.arange(len(order)) < most) | flagged[order]].tolist():
-            shown, clicks, loss, predicted = self._sums[period, :, place].tolist()
-            key = int(self._keys[place])
+        for index in order[wanted].tolist():
+            impressions, clicks, loss, predicted = self._sums[period, :, index].tolist()
+            key = int(self._keys[index])
             value = self._values.get(key, "")
             if key not in self._values or len(value) > _LONGEST_NAME or value in figures:
-                value = f"{value[:_LONGEST_NAME]}#{key:016x}"
-            if shown:
-                calibration = predicted / clicks if clicks else math.nan
+                value = f"{value[:_LONGEST_NAME]}#{key:016x}"  # the key keeps it unique
+            if impressions:
                 figures[value] = SliceQuality(
-                    shown, clicks, loss / shown, calibration, bool(flagged[place])
+                    impressions=impressions,
+                    clicks=clicks,
+                    log_loss=loss / impressions,
+                    calibration=predicted / clicks if clicks else math.nan,
+                    shifted=bool(flagged[index]),
                 )
         return figures
 
-    def _commonest(self, count: int) -> Any:
-        return np.unique(np.argsort(-self._sums[:, 0], kind="stable")[:, :count])
+
+def _blank_sums(keys: int) -> NDArray[np.float64]:
+    return np.zeros((len(_PERIODS), len(_FIGURES), keys))

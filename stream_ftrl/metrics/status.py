@@ -1,4 +1,7 @@
-"""What a running loop says about itself. Metrics, probes, logs and the terminal all read this."""
+"""What a running loop says about itself.
+
+The loop makes a `Status`, and the metrics, health checks, logs and terminal all read that alone.
+"""
 
 from __future__ import annotations
 
@@ -18,10 +21,13 @@ if TYPE_CHECKING:
     from stream_ftrl.metrics.quality import Quality, SliceQuality
     from stream_ftrl.model.model import ModelStats
 
-STUCK_SECONDS = 300
+STUCK_SECONDS = 300  # without a heartbeat, after which /healthz fails
+_SPEED_READINGS = 240  # the newest, over which speed is taken
 
 
 class Phase(StrEnum):
+    """What a process is doing. Users see it as the `state`."""
+
     STARTING = auto()
     RESTORING = auto()
     BACKFILLING = auto()
@@ -51,6 +57,8 @@ _MEANINGS = {
 
 
 class FreshState(StrEnum):
+    """Whether the fresh layer's corrections are served, and if not, why."""
+
     ON = auto()
     UNAVAILABLE = auto()
     REBUILDING = auto()
@@ -76,6 +84,8 @@ _FRESH_MEANINGS = {
 
 
 class FreshStats(NamedTuple):
+    """How the fresh layer is doing. The metrics named `fresh_*` say what each figure means."""
+
     state: FreshState
     age_seconds: float | None
     corrections: int
@@ -84,6 +94,8 @@ class FreshStats(NamedTuple):
 
 
 class CheckpointStats(NamedTuple):
+    """The newest checkpoint: its wall time in milliseconds, its bytes, and the time to write it."""
+
     generation: int
     written_at: int
     size: int
@@ -92,6 +104,8 @@ class CheckpointStats(NamedTuple):
 
 @dataclass(frozen=True)
 class PublishStats:
+    """What has been published to the weights topic, and what the gate has held back."""
+
     version: int | None = None
     published_at: int | None = None
     bytes_by_kind: dict[str, int] = field(default_factory=lambda: {"full": 0, "delta": 0})
@@ -110,7 +124,10 @@ class PublishStats:
 
 @dataclass(frozen=True, kw_only=True)
 class Status:
-    """The loop replaces the whole value about once a second, so other threads need no lock."""
+    """All that is shown of a process at one moment. A part that it lacks is None or empty.
+
+    The loop replaces the whole value about once a second, so other threads need no lock.
+    """
 
     settings: Settings
     role: str
@@ -144,6 +161,7 @@ class Status:
     eta_seconds: float | None = None
     events_per_second: float = 0.0
     heartbeat: float = field(default_factory=time.monotonic)
+    """When the loop last showed that it turns, by `time.monotonic`."""
     origin: Status | None = None
     """The status just after the last restore.
 
@@ -153,14 +171,23 @@ class Status:
 
     @property
     def alive(self) -> bool:
-        """False only if a restart could help: the loop ought to be turning, and is not."""
+        """Whether /healthz passes.
+
+        It fails only if a restart could help: the loop ought to be turning, and is not.
+        """
         turning = self.phase in (Phase.BACKFILLING, Phase.LEARNING, Phase.HOLDING, Phase.SKIPPING)
         return not turning or time.monotonic() - self.heartbeat < STUCK_SECONDS
 
     @property
     def ready(self) -> bool:
-        """Connected to Kafka and at work. Restoring and holding are work."""
+        """Whether /readyz passes: connected to Kafka and at work, as in restoring and holding."""
         return self.alive and self.phase not in (Phase.STARTING, Phase.DISCONNECTED, Phase.STOPPING)
+
+
+class _SpeedReading(NamedTuple):
+    seconds: float
+    impressions: int
+    progress: float
 
 
 class Speedometer:
@@ -168,19 +195,26 @@ class Speedometer:
 
     def __init__(self, clock: Clock = SYSTEM_CLOCK) -> None:
         self._clock = clock
-        self._readings: deque[tuple[float, int, float]] = deque(maxlen=240)
+        self._readings: deque[_SpeedReading] = deque(maxlen=_SPEED_READINGS)
 
     def read(self, status: Status, progress: float | None) -> Status:
+        """Return the status with its progress, speed, time remaining and a new heartbeat.
+
+        `progress` is the fraction of the work that is done, where that is known.
+        """
         # Reading comes in bursts, so the impressions that are read and still held do not count.
         outcomes = status.join.impressions if status.join else {"held": 0}
-        now, events = self._clock.monotonic(), sum(outcomes.values()) - outcomes["held"]
-        self._readings.append((now, events, progress or 0))
-        then, earlier_events, earlier_progress = self._readings[0]
-        gained = (progress or 0) - earlier_progress
+        settled = sum(outcomes.values()) - outcomes["held"]
+        newest = _SpeedReading(self._clock.monotonic(), settled, progress or 0)
+        self._readings.append(newest)
+        oldest = self._readings[0]
+        seconds = newest.seconds - oldest.seconds
+        impressions = newest.impressions - oldest.impressions
+        gained = newest.progress - oldest.progress
         return replace(
             status,
             progress=progress,
-            eta_seconds=(1 - progress) * (now - then) / gained if progress and gained > 0 else None,
-            events_per_second=(events - earlier_events) / (now - then) if now > then else 0.0,
+            eta_seconds=(1 - progress) * seconds / gained if progress and gained > 0 else None,
+            events_per_second=impressions / seconds if seconds > 0 else 0.0,
             heartbeat=time.monotonic(),
         )

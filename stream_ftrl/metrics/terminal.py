@@ -18,7 +18,7 @@ from rich.table import Table
 from rich.text import Text
 
 from stream_ftrl.clock import Timer
-from stream_ftrl.metrics.logs import clock_time, log_progress, progress_line
+from stream_ftrl.metrics.logs import format_seconds, log_progress, progress_line
 from stream_ftrl.metrics.status import Status
 
 if TYPE_CHECKING:
@@ -26,39 +26,23 @@ if TYPE_CHECKING:
     from stream_ftrl.metrics.outcomes import JoinStats
     from stream_ftrl.metrics.quality import Quality
 
-# MERGED: A learning curve drawn in block characters.
-
-EIGHTHS = " ▁▂▃▄▅▆▇█"
-AXIS_WIDTH, HEIGHT = len("0.0000 ┤"), 9
-
-
-def loss_chart(losses: Mapping[int, float], floor: float, width: int) -> Text:
-    """Loss by examples learnt, as columns that stand on the floor: what is left to learn."""
-    if not losses:
-        return Text("waiting for the first window to close" + "\n" * (HEIGHT + 1), "dim")
-
-    examples, values = np.array(sorted(losses.items())).T
-    columns = max(width - AXIS_WIDTH, 1)
-    gaps = np.interp(np.linspace(examples[0], examples[-1], columns), examples, values) - floor
-    top = max(gaps.max(), 1e-4)
-
-    chart = Text(no_wrap=True)
-    for row in reversed(range(HEIGHT)):
-        filled = np.clip(np.round((gaps / top * HEIGHT - row) * 8), 0, 8).astype(int)
-        chart.append(f"{floor + top * (row + 1) / HEIGHT:6.4f} ┤", "dim")
-        chart.append("".join(EIGHTHS[eighths] for eighths in filled) + "\n", "cyan")
-    chart.append(f"{floor:6.4f} └{' floor '.center(columns, '─')}\n", "green")
-    chart.append(f"log loss over {examples[-1]:,.0f} examples".rjust(width), "dim")
-    return chart
-
-
-DEMO_LINE_SECONDS = 2
+DEMO_LINE_SECONDS = 2  # between plain lines
 DEMO_WIDTH = 100
+_PANEL_MARGINS = 4  # the columns of a panel's border and padding
+
+# The chart of the loss. A character shows from zero to eight eighths of a row.
+EIGHTHS = " ▁▂▃▄▅▆▇█"
+AXIS_WIDTH = len("0.0000 ┤")
+HEIGHT = 9
+_LEAST_RANGE = 1e-4  # of the axis, which shows four decimals
 
 
 @contextmanager
 def live_view() -> Iterator[Callable[[Status, float], None]]:
-    """Yields `show(status, floor)`, where the floor is the loss of the true probabilities."""
+    """Yield `show(status, floor)`, which draws the demo's chart and figures.
+
+    The floor is the loss of the true probabilities.
+    """
     console = Console()
     if not console.is_interactive:
         timer = Timer(DEMO_LINE_SECONDS * 1000)
@@ -74,10 +58,11 @@ def live_view() -> Iterator[Callable[[Status, float], None]]:
     with Live(console=console, auto_refresh=False) as live:
 
         def draw(status: Status, floor: float) -> None:
-            if status.model and (loss := _loss(status)) is not None:
+            loss = _loss(status)
+            if status.model and loss is not None:
                 losses[status.model.examples] = loss
             width = min(console.width, DEMO_WIDTH)
-            chart = loss_chart(losses, floor, width=width - 4)
+            chart = loss_chart(losses, floor, width=width - _PANEL_MARGINS)
             title = Text(f"{status.settings.name}: {status.phase}", "bold")
             body = Group(chart, "", _figures(status, floor))
             live.update(Panel(body, title=title, width=width), refresh=True)
@@ -85,9 +70,32 @@ def live_view() -> Iterator[Callable[[Status, float], None]]:
         yield draw
 
 
+def loss_chart(losses: Mapping[int, float], floor: float, width: int) -> Text:
+    """Draw the loss by examples learnt, in block characters.
+
+    The columns stand on the floor, so their height is what is left to learn.
+    """
+    if not losses:
+        return Text("waiting for the first window to close" + "\n" * (HEIGHT + 1), "dim")
+
+    examples, values = np.array(sorted(losses.items())).T
+    columns = max(width - AXIS_WIDTH, 1)
+    gaps = np.interp(np.linspace(examples[0], examples[-1], columns), examples, values) - floor
+    top = max(gaps.max(), _LEAST_RANGE)
+
+    chart = Text(no_wrap=True)
+    for row in reversed(range(HEIGHT)):
+        filled = np.clip(np.round((gaps / top * HEIGHT - row) * 8), 0, 8).astype(int)
+        chart.append(f"{floor + top * (row + 1) / HEIGHT:6.4f} ┤", "dim")
+        chart.append("".join(EIGHTHS[eighths] for eighths in filled) + "\n", "cyan")
+    chart.append(f"{floor:6.4f} └{' floor '.center(columns, '─')}\n", "green")
+    chart.append(f"log loss over {examples[-1]:,.0f} examples".rjust(width), "dim")
+    return chart
+
+
 @contextmanager
 def progress_bar(log_interval: int) -> Iterator[Callable[[Status], None]]:
-    """Yields `show(status)`. The bar is on standard error, and is gone when the work is done."""
+    """Yield `show(status)`, which moves a bar on standard error. The bar is gone at the end."""
     console = Console(stderr=True)
     if not console.is_interactive:
         timer = Timer(log_interval)
@@ -106,8 +114,9 @@ def progress_bar(log_interval: int) -> Iterator[Callable[[Status], None]]:
         def advance(status: Status) -> None:
             parts = [f"{status.events_per_second:,.0f} events/s"]
             if status.eta_seconds is not None:
-                parts.insert(0, f"{clock_time(status.eta_seconds)} left")
-            if (loss := _loss(status)) is not None:
+                parts.insert(0, f"{format_seconds(status.eta_seconds)} left")
+            loss = _loss(status)
+            if loss is not None:
                 parts.append(f"log loss {loss:.4f}")
             bar.update(task, completed=status.progress, description=", ".join(parts))
 
@@ -115,7 +124,7 @@ def progress_bar(log_interval: int) -> Iterator[Callable[[Status], None]]:
 
 
 def print_summary(status: Status, digest: str, seconds: float) -> None:
-    """What a replay read and learnt, on standard output."""
+    """Print what a replay read and learnt, on standard output."""
     table = _figures(status)
     table.add_row("digest", digest)
     table.add_row("time", f"{seconds:,.1f} s")
@@ -123,7 +132,10 @@ def print_summary(status: Status, digest: str, seconds: float) -> None:
 
 
 def print_table(rows: Sequence[Mapping[str, object]], otherwise: str = "") -> None:
-    """Rows that share their keys, as aligned columns. No terminal's width cuts them."""
+    """Print rows with the same keys as aligned columns, or `otherwise` if there are none.
+
+    No terminal's width cuts them.
+    """
     if not rows:
         print(otherwise)
         return
@@ -137,6 +149,7 @@ def print_table(rows: Sequence[Mapping[str, object]], otherwise: str = "") -> No
 
 
 def _cell(value: object) -> Text:
+    """Return a value as a table shows it. Text that could steer the terminal is escaped."""
     if isinstance(value, float):
         return Text(_number(value, 4))
     if isinstance(value, int):
@@ -146,6 +159,7 @@ def _cell(value: object) -> Text:
 
 
 def _figures(status: Status, floor: float | None = None) -> Table:
+    """Return a table with a row or two for each part that the status has."""
     table = Table.grid(padding=(0, 2))
     table.add_column(style="bold", no_wrap=True)
     table.add_column(overflow="fold")
@@ -155,14 +169,15 @@ def _figures(status: Status, floor: float | None = None) -> Table:
         if join.confirmations:
             table.add_row("confirmations", _outcomes(join.confirmations))
             table.add_row("confirmed", _confirmed(join))
-    if (served := status.served) and served.examples:
+    served = status.served
+    if served and served.examples:
         table.add_row("served", f"log loss {_number(served.log_loss, 4)}, {_quality(served)}")
     if quality := status.quality:
         target = "" if floor is None else f" (floor {floor:.4f})"
         loss = f"log loss {_number(quality.log_loss, 4)}{target}"
         table.add_row("progressive", f"{loss}, {_quality(quality)}")
     if status.logged:
-        table.add_row("compared", _contest(status.logged))
+        table.add_row("compared", _comparison(status.logged))
     if model := status.model:
         table.add_row("model", f"{model.features:,} features in {decimal(model.bytes)}")
         table.add_row(
@@ -174,7 +189,8 @@ def _figures(status: Status, floor: float | None = None) -> Table:
         )
     if checkpoint := status.checkpoint:
         table.add_row("checkpoint", f"{checkpoint.generation}, {decimal(checkpoint.size)}")
-    if (weights := status.weights) and weights.version is not None:
+    weights = status.weights
+    if weights and weights.version is not None:
         table.add_row("serving", f"version {weights.version}, {weights.nonzero:,} weights")
     return table
 
@@ -186,22 +202,27 @@ def _quality(quality: "Quality") -> str:
     )
 
 
-def _contest(contest: "LoggedComparison") -> str:
-    qualities, (_, low, high, verdict) = contest
+def _comparison(comparison: "LoggedComparison") -> str:
+    """Describe how our loss compares with the logged model's."""
+    qualities = comparison.qualities
+    gap = comparison.difference
     pair = ", ".join(f"{_number(each.log_loss, 4)} {name}" for name, each in qualities.items())
-    interval = "" if low is None else f" ({low:+.4f} to {high:+.4f})"
-    return f"log loss {pair}, on {qualities['ours'].examples:,} examples: {verdict}{interval}"
+    interval = "" if gap.low is None else f" ({gap.low:+.4f} to {gap.high:+.4f})"
+    return f"log loss {pair}, on {qualities['ours'].examples:,} examples: {gap.verdict}{interval}"
 
 
 def _confirmed(join: "JoinStats") -> str:
+    """Describe what fraction of the impressions was confirmed."""
     confirmed = sum(join.impressions[name] for name in ("positive", "negative", "sampled_out"))
-    if not (judged := confirmed + join.impressions["unconfirmed"]):
+    judged = confirmed + join.impressions["unconfirmed"]
+    if not judged:
         return "none yet"
     lost = f"{join.clicked_unconfirmed:,} clicked but unconfirmed"
     return f"{confirmed / judged:.1%} of {judged:,} impressions, {lost}"
 
 
 def _outcomes(counts: Mapping[str, int]) -> str:
+    """Describe an input's total, and its outcomes that are not zero."""
     parts = [f"{count:,} {outcome.replace('_', ' ')}" for outcome, count in counts.items() if count]
     return f"{sum(counts.values()):,}: {', '.join(parts)}" if parts else "0"
 
@@ -211,5 +232,6 @@ def _number(value: float, digits: int) -> str:
 
 
 def _loss(status: Status) -> float | None:
+    """Return the log loss, or None while it is undefined."""
     quality = status.quality
     return quality.log_loss if quality and math.isfinite(quality.log_loss) else None
