@@ -17,15 +17,14 @@ from stream_ftrl.events.features import FeatureSpec
 from stream_ftrl.events.paths import find_nth, packed
 from stream_ftrl.events.scanner import ALIAS, ARRAY, NULL, NUMBER, STRING, Tape
 from stream_ftrl.kernels import kernel, subroutine
-from stream_ftrl.serving.exploration import Contest, best, sample
+from stream_ftrl.serving.exploration import Candidates, best, sample
 from stream_ftrl.serving.formula import Formula
 from stream_ftrl.serving.requests import Event, Reader, as_json, as_rows, check_context
 from stream_ftrl.serving.scorer import Scorer, source_of
 from stream_ftrl.serving.served_model import Ranking, ServedModel
 
-# MERGED: Reads a formula's numbers, such as bids, from a scanned request.
-
-_SOUND, _MISSING, _NULL, _NO_NUMBER, _NOT_FINITE = range(5)
+# What came of reading one of a formula's numbers.
+_VALID, _MISSING, _NULL, _NO_NUMBER, _NOT_FINITE = range(5)
 _CAUSES = {
     _MISSING: "it has no {!r}, which the score needs",
     _NULL: "its {!r} is null or not finite",
@@ -34,88 +33,10 @@ _CAUSES = {
 }
 
 
-def read_numbers(
-    request: Scanned, names: Sequence[str], specs: Sequence[FeatureSpec]
-) -> tuple[dict[str, NDArray[np.float64]], dict[int, str]]:
-    """A column for each name, and by place the reason why a candidate lacks a number.
-
-    A name is looked for at the top of the candidate, in its features, and in its item if it is a
-    slate's. Then the same goes for the context.
-    """
-    slates = list(dict.fromkeys(spec.each for spec in specs if spec.each))
-    objects = [*(spec.path for spec in specs if spec.path != WHOLE_EVENT), *slates]
-    prefixes = ["", *(f"{path}." for path in dict.fromkeys(objects))]
-    size, text, arrays = request.events.size, new_text(request.events.longest), packed(slates)
-    columns, errors = {}, dict[int, str]()
-    for name in names:
-        values, parse_errors = np.empty(size), np.empty(size, np.uint8)
-        _read(
-            request,
-            packed([prefix + name for prefix in prefixes]),
-            arrays,
-            text,
-            values,
-            parse_errors,
-        )
-        columns[name] = values[1:]
-        for place in np.flatnonzero(parse_errors[1:]).tolist():
-            errors.setdefault(place, _CAUSES[parse_errors[place + 1]].format(name))
-    return columns, errors
-
-
-@kernel
-def _read(
-    request: Scanned,
-    paths: Blobs,
-    slates: Blobs,
-    text: Bytes,
-    values: NDArray[np.float64],
-    parse_errors: Bytes,
-) -> None:
-    data = request.events.data
-    for record in range(len(values)):
-        value, parse_error = math.nan, _MISSING
-        if request.roots[record] != NOWHERE:
-            tape = request.tape[request.roots[record] :]
-            node = _first_found(data, tape, paths, slates, text)
-            if node != NOWHERE:
-                kind = tape[node].kind
-                parse_error = _NULL if kind == NULL else _NO_NUMBER
-                size = decimal_of(data, tape[node], text) if NUMBER <= kind <= STRING else 0
-                if size:
-                    value, parse_error = to_float(text, size), _NOT_FINITE
-        if record and parse_error == _MISSING:
-            value, parse_error = values[0], parse_errors[0]
-        values[record], parse_errors[record] = (
-            value,
-            _SOUND if math.isfinite(value) else parse_error,
-        )
-
-
-@subroutine
-def _first_found(data: Bytes, tape: Tape, paths: Blobs, slates: Blobs, text: Bytes) -> int:
-    """A slate of one item stands for that item meanwhile, as it does for a model."""
-    array = found = NOWHERE
-    for slate in range(len(slates.starts)):
-        at = find_nth(data, tape, slates, slate, text)
-        filled = at != NOWHERE and tape[at].kind == ARRAY and tape[at].after > at + 1
-        if filled and tape[at + 1].after == tape[at].after:
-            array = at
-    node = tape[max(array, 0)]
-    kind, start = node.kind, node.start
-    if array != NOWHERE:
-        node.kind, node.start = ALIAS, array + 1
-    for path in range(len(paths.starts)):
-        if found == NOWHERE:
-            found = find_nth(data, tape, paths, path, text)
-    node.kind, node.start = kind, start
-    return found
-
-
 @dataclass(frozen=True, eq=False)
 class Choice:
     chosen: list[int]
-    """The places of the candidates to show, best first."""
+    """The indexes of the candidates to show, best first."""
     scores: NDArray[np.float64]
     """The formula on the plain predictions, for each candidate. NaN for one in `errors`."""
     predictions: dict[str, NDArray[np.float64]]
@@ -124,7 +45,7 @@ class Choice:
     """For each of `chosen`: an estimate of its chance to be among the chosen."""
     versions: dict[str, int]
     errors: dict[int, str]
-    """By a candidate's place: why it cannot be chosen."""
+    """By a candidate's index: why it cannot be chosen."""
     changed: bool
     """Whether `chosen` would have been different without exploration."""
 
@@ -148,7 +69,7 @@ class Chooser:
         explore: bool = True,
         seed: int | None = None,
     ) -> Choice:
-        """The best `count` candidates, or all the sound ones if there are fewer.
+        """The best `count` candidates, or all the valid ones if there are fewer.
 
         The context and candidates are those of `Scorer.rank`. The same seed, request and versions
         give the same answer.
@@ -187,11 +108,11 @@ def decide(
     numbers, errors = read_numbers(scanned, formula.numbers, [m.spec for m in models.values()])
     for name, ranking in reversed(rankings.items()):
         prefix = f"{name}: " if len(models) > 1 else ""
-        errors |= {place: prefix + cause for place, cause in ranking.errors.items()}
+        errors |= {index: prefix + cause for index, cause in ranking.errors.items()}
     predictions = {name: np.asarray(ranking) for name, ranking in rankings.items()}
     scores = formula(columns := predictions | numbers).copy()  # or it may be a model's own array
-    for place in np.flatnonzero(~np.isfinite(scores)).tolist():
-        errors.setdefault(place, "its score is not finite")
+    for index in np.flatnonzero(~np.isfinite(scores)).tolist():
+        errors.setdefault(index, "its score is not finite")
     scores[list(errors)] = np.nan
 
     valid = np.flatnonzero(~np.isnan(scores))
@@ -204,7 +125,8 @@ def decide(
     }
     if deviations:
         rng = np.random.default_rng(None if seed is None else int(seed) % 2**64)
-        chosen, propensities = sample(Contest(formula, columns, deviations).take(valid), count, rng)
+        candidates = Candidates(formula, columns, deviations).take(valid)
+        chosen, propensities = sample(candidates, count, rng)
     return Choice(
         chosen=valid[chosen].tolist(),
         scores=scores,
@@ -235,3 +157,74 @@ def _rank_logged(
         for name, model in models.items()
     }
     return Scanned.of(Blobs.joined([Blobs.of([b"{}"]), items])), rankings
+
+
+def read_numbers(
+    request: Scanned, names: Sequence[str], specs: Sequence[FeatureSpec]
+) -> tuple[dict[str, NDArray[np.float64]], dict[int, str]]:
+    """Read a formula's numbers, such as bids, from a scanned request.
+
+    Returns a column for each name, and by index the reason why a candidate lacks a number. A name
+    is looked for at the top of the candidate, in its features, and in its item if it is a slate's.
+    Then the same goes for the context.
+    """
+    slates = list(dict.fromkeys(spec.each for spec in specs if spec.each))
+    objects = [*(spec.path for spec in specs if spec.path != WHOLE_EVENT), *slates]
+    prefixes = ["", *(f"{path}." for path in dict.fromkeys(objects))]
+    size, text, arrays = request.events.size, new_text(request.events.longest), packed(slates)
+    columns, errors = {}, dict[int, str]()
+    for name in names:
+        values, outcomes = np.empty(size), np.empty(size, np.uint8)
+        paths = packed([prefix + name for prefix in prefixes])
+        _read(request, paths, arrays, text, values, outcomes)
+        columns[name] = values[1:]
+        for index in np.flatnonzero(outcomes[1:]).tolist():
+            errors.setdefault(index, _CAUSES[outcomes[index + 1]].format(name))
+    return columns, errors
+
+
+@kernel
+def _read(
+    request: Scanned,
+    paths: Blobs,
+    slates: Blobs,
+    text: Bytes,
+    values: NDArray[np.float64],
+    outcomes: Bytes,
+) -> None:
+    data = request.events.data
+    for record in range(len(values)):
+        value, outcome = math.nan, _MISSING
+        if request.roots[record] != NOWHERE:
+            tape = request.tape[request.roots[record] :]
+            node = _first_found(data, tape, paths, slates, text)
+            if node != NOWHERE:
+                kind = tape[node].kind
+                outcome = _NULL if kind == NULL else _NO_NUMBER
+                size = decimal_of(data, tape[node], text) if NUMBER <= kind <= STRING else 0
+                if size:
+                    value, outcome = to_float(text, size), _NOT_FINITE
+        if record and outcome == _MISSING:
+            value, outcome = values[0], outcomes[0]
+        values[record] = value
+        outcomes[record] = _VALID if math.isfinite(value) else outcome
+
+
+@subroutine
+def _first_found(data: Bytes, tape: Tape, paths: Blobs, slates: Blobs, text: Bytes) -> int:
+    """A slate of one item stands for that item meanwhile, as it does for a model."""
+    array = found = NOWHERE
+    for slate in range(len(slates.starts)):
+        at = find_nth(data, tape, slates, slate, text)
+        filled = at != NOWHERE and tape[at].kind == ARRAY and tape[at].after > at + 1
+        if filled and tape[at + 1].after == tape[at].after:
+            array = at
+    node = tape[max(array, 0)]
+    kind, start = node.kind, node.start
+    if array != NOWHERE:
+        node.kind, node.start = ALIAS, array + 1
+    for path in range(len(paths.starts)):
+        if found == NOWHERE:
+            found = find_nth(data, tape, paths, path, text)
+    node.kind, node.start = kind, start
+    return found

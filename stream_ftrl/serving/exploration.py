@@ -3,6 +3,14 @@
 Each model adds one normal draw to each candidate's logit. Scores are then independent across
 candidates, so a candidate is chosen with the chance that its score beats the count-th best of the
 others. That is estimated by comparing each of its own draws with that bar in each of many rounds.
+
+The size of a draw comes from the candidate's explored fields. The weights give each value the
+precision n that its examples lend to its log odds, and each field the spread s of its values. The
+value then has the variance 1 / (1 / s^2 + 4 n), and a row's variance is the sum over its entries,
+each times x^2.
+
+So a newcomer's draws have their full size, and a well-known value's half of it. Full draws for all
+spend more clicks on values that are known to be second best than they win back.
 """
 
 from functools import cache
@@ -19,27 +27,23 @@ from stream_ftrl.serving.formula import Columns, Formula
 from stream_ftrl.snapshots.weights.file import Version
 from stream_ftrl.snapshots.weights.rows import ABSENT, Indexed, find
 
-# MERGED: How unsure a version is of each row's logit, going by its explored fields.
-#
-# A value with the evidence n, in a field whose values have the spread s, has the variance
-# 1 / (1 / s^2 + 4 n). A row's variance is the sum over its entries, each times x^2.
-#
-# So a newcomer's draws have their full size, and a well-known value's half of it. Full draws for all
-# spend more clicks on values that are known to be second best than they win back.
-
-_CONFIDENCE = 4
+_CONFIDENCE = 4  # the factor of n
+_OWN_DRAWS = 1024
+_SHUFFLES = 2**17  # draws that are made once, since making them costs more than all the rest
 
 
 class Uncertainty:
+    """How unsure a version is of each row's logit, going by its explored fields."""
+
     def __init__(self, version: Version) -> None:
-        self._evidence = Indexed.of(version.weights.evidence)
+        self._precisions = Indexed.of(version.weights.evidence)
         self._spreads = {field_id(name): s for name, s in version.header.spreads.items()}
         self.explores = bool(self._spreads)
 
     def variances(self, features: Features) -> NDArray[np.float64]:
         total = np.zeros(features.size)
         for field, spread in self._spreads.items():
-            _add_variances(features, field, spread, self._evidence, total)
+            _add_variances(features, field, spread, self._precisions, total)
         return total
 
 
@@ -53,23 +57,19 @@ def _add_variances(
     features: Features,
     field: int,
     spread: float,
-    evidence: Indexed,
+    precisions: Indexed,
     total: NDArray[np.float64],
 ) -> None:
     for row in range(len(total)):
         for entry in range(features.starts[row], features.starts[row + 1]):
             if features.fields[entry] == field:
-                at = find(evidence, features.keys[entry])
-                known = 0.0 if at == ABSENT else evidence.values[at, 0]
+                at = find(precisions, features.keys[entry])
+                known = 0.0 if at == ABSENT else precisions.values[at, 0]
                 precision = 1 / spread**2 + _CONFIDENCE * known
                 total[row] += features.values[entry] ** 2 / precision
 
 
-_OWN_DRAWS = 1024
-_SHUFFLES = 2**17  # draws that are made once, since making them costs more than all the rest
-
-
-class Contest(NamedTuple):
+class Candidates(NamedTuple):
     """The candidates that can be chosen."""
 
     formula: Formula
@@ -78,9 +78,9 @@ class Contest(NamedTuple):
     deviations: dict[str, Floats]
     """Of each candidate's logit, by the name of a model that is unsure."""
 
-    def take(self, rows: Ints) -> "Contest":
+    def take(self, rows: Ints) -> "Candidates":
         columns = {name: column[rows] for name, column in self.columns.items()}
-        return Contest(self.formula, columns, {n: d[rows] for n, d in self.deviations.items()})
+        return Candidates(self.formula, columns, {n: d[rows] for n, d in self.deviations.items()})
 
     def scores(self, draws: Floats) -> NDArray[np.float64]:
         """By candidate and round, from standard normal draws by model, candidate and round."""
@@ -115,15 +115,18 @@ def best(scores: NDArray[np.float64], count: int) -> Ints:
     return np.argsort(-scores, kind="stable")[:count]
 
 
-def sample(contest: Contest, count: int, rng: np.random.Generator) -> tuple[Ints, list[float]]:
+def sample(
+    candidates: Candidates, count: int, rng: np.random.Generator
+) -> tuple[Ints, list[float]]:
     """The chosen rows, best first, and the chance of each to be among the chosen."""
-    models, size = len(contest.deviations), len(next(iter(contest.deviations.values())))
-    chosen = best(contest.scores(rng.standard_normal((models, size, 1), np.float32))[:, 0], count)
+    models, size = len(candidates.deviations), len(next(iter(candidates.deviations.values())))
+    draws = rng.standard_normal((models, size, 1), np.float32)
+    chosen = best(candidates.scores(draws)[:, 0], count)
     if count >= size:
         return chosen, [1.0] * size
     turns = 256 if size <= 60 else 64  # the bar that many candidates set varies less
-    rounds = contest.scores(_stratified(models, size, turns, rng))
-    own = np.sort(contest.take(chosen).scores(_stratified(models, 1, _OWN_DRAWS, rng)))
+    rounds = candidates.scores(_stratified(models, size, turns, rng))
+    own = np.sort(candidates.take(chosen).scores(_stratified(models, 1, _OWN_DRAWS, rng)))
     wins, heaps = np.zeros(count, np.int64), np.empty((turns, count + 1), np.int64)
     _find_leaders(rounds, heaps, np.empty(turns))
     _count_wins(rounds, heaps, chosen, own, wins)
@@ -135,7 +138,7 @@ def prepare_sampling() -> None:
     """Loads the kernels and makes the draws, which the first request would wait for."""
     for size in (2, 100):
         columns, deviations = {"p": np.full(size, 0.5)}, {"p": np.ones(size, np.float32)}
-        sample(Contest(Formula(None, ["p"]), columns, deviations), 1, np.random.default_rng(0))
+        sample(Candidates(Formula(None, ["p"]), columns, deviations), 1, np.random.default_rng(0))
 
 
 @inline
@@ -150,7 +153,7 @@ def _is_worse(scores: NDArray[np.float64], row: int, other: int) -> bool:
 
 @inline
 def _sink(scores: NDArray[np.float64], heap: Ints, at: int, row: int) -> None:
-    """Puts the row at this place of a heap whose root is its worst, or as far below as it must."""
+    """Puts the row at this index of a heap whose root is its worst, or as far below as it must."""
     while 2 * at + 1 < len(heap):
         child = 2 * at + 1
         if child + 1 < len(heap) and _is_worse(scores, heap[child + 1], heap[child]):

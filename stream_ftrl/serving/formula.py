@@ -84,9 +84,9 @@ class Formula:
             case ast.Attribute(parent, name):
                 self._count_term()
                 return f"{self._path(parent)}.{name}"
-            case ast.Subscript(parent, ast.Constant(int(place))) if not isinstance(place, bool):
+            case ast.Subscript(parent, ast.Constant(int(index))) if not isinstance(index, bool):
                 self._count_term()
-                return f"{self._path(parent)}[{place}]"
+                return f"{self._path(parent)}[{index}]"
         raise self._refusal("may hold only names, numbers, brackets and + - * / **")
 
     def _count_term(self) -> None:

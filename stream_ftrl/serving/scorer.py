@@ -1,4 +1,4 @@
-"""Predictions from published weights, for the ad server."""
+"""Predictions from published weights: `Scorer` for the ad server, and `score_lines` for files."""
 
 import os
 from collections.abc import Iterable, Mapping
@@ -70,8 +70,8 @@ class Scorer:
         if not isinstance(given := as_table_or_list(events, [model.spec]), list):
             return _predict(model, _rows(model, given), "row {}")
         texts, errors = Reader([model.spec]).many(given)
-        for place, cause in errors.items():
-            raise StreamFtrlError(f"cannot score event {place}: {cause}.")
+        for index, cause in errors.items():
+            raise StreamFtrlError(f"cannot score event {index}: {cause}.")
         return _predict(model, _items(model, texts), "event {}")
 
     def rank(self, context: Event, candidates: Iterable[Event] | None = None) -> Ranking:
@@ -127,6 +127,30 @@ class Scorer:
         self.close()
 
 
+def score_lines(source: ModelSource, lines: LineSource, out: BinaryIO, explain: bool) -> int:
+    """Write one line of JSON for each impression, and return how many were malformed."""
+    malformed, encoder = 0, msgspec.json.Encoder()
+    while not lines.exhausted.all():
+        model = source.model  # one version for the whole batch
+        records, parse_errors = model.items(lines.read())
+        predictions, unhashed = model.predict(records.values.take(parse_errors == 0))
+        parse_errors[parse_errors == 0] = unhashed
+        valid, results, ids = iter(predictions.tolist()), [], model.ids(records)
+        for row, parse_error in enumerate(parse_errors.tolist()):
+            result: dict[str, Any] = {"impression_id": ids[row], "prediction": None}
+            if parse_error:
+                cause = model.cause(parse_error, records.values.item(row))
+                result["error"] = f"line {records.offsets[row]}: {cause}"
+            else:
+                result["prediction"] = next(valid)
+                result |= model.explain(records.values.item(row)) if explain else {}
+            results.append(result)
+        out.write(encoder.encode_lines(results))
+        out.flush()
+        malformed += len(parse_errors) - len(predictions)
+    return malformed
+
+
 def source_of(scorer: Scorer) -> ModelSource:
     return scorer._source
 
@@ -162,30 +186,3 @@ def _predict(model: ServedModel, events: Blobs, name: str) -> NDArray[np.float64
         cause = model.cause(parse_errors[row], events.item(row))
         raise StreamFtrlError(f"cannot score {name.format(row)}: {cause}.")
     return predictions
-
-
-# MERGED: JSON Lines in, JSON Lines out: one line of output for each impression.
-
-
-def score_lines(source: ModelSource, lines: LineSource, out: BinaryIO, explain: bool) -> int:
-    """Returns how many lines were malformed."""
-    malformed, encoder = 0, msgspec.json.Encoder()
-    while not lines.exhausted.all():
-        model = source.model  # one version for the whole batch
-        records, parse_errors = model.items(lines.read())
-        predictions, unhashed = model.predict(records.values.take(parse_errors == 0))
-        parse_errors[parse_errors == 0] = unhashed
-        valid, results, ids = iter(predictions.tolist()), [], model.ids(records)
-        for row, parse_error in enumerate(parse_errors.tolist()):
-            result: dict[str, Any] = {"impression_id": ids[row], "prediction": None}
-            if parse_error:
-                cause = model.cause(parse_error, records.values.item(row))
-                result["error"] = f"line {records.offsets[row]}: {cause}"
-            else:
-                result["prediction"] = next(valid)
-                result |= model.explain(records.values.item(row)) if explain else {}
-            results.append(result)
-        out.write(encoder.encode_lines(results))
-        out.flush()
-        malformed += len(parse_errors) - len(predictions)
-    return malformed

@@ -10,7 +10,7 @@ from stream_ftrl import Chooser, StreamFtrlError
 from tests.serving.choosing import BIAS, ads, scorer
 
 CONTEXT = {"features": {"site": "a"}}
-KNOWN = 1e30  # evidence that leaves no doubt
+KNOWN = 1e30  # a precision that leaves no doubt
 CLICK = [0.0, 0.4, 0.3, -0.5, 0.5, 0.1], [0, 30, 3, 1, 200, 8]
 BUY = [0.2, 0.0, -0.3, 0.4, 0.1, 0.0], [5, 2, 50, 0, 100, 20]
 BIDS = 1.0, 1.2, 1.5, 0.9, 1.1, 1.3
@@ -22,13 +22,13 @@ def both():
 
 
 def frequencies(chooser, count, *request, draws=1500):
-    """How often each place was chosen, and the propensities that were given for it."""
+    """How often each index was chosen, and the propensities that were given for it."""
     given = {}
     for seed in range(draws):
         choice = chooser.choose(*request, count=count, seed=seed)
-        for place, propensity in zip(choice.chosen, choice.propensities, strict=True):
-            given.setdefault(place, []).append(propensity)
-    return {place: len(each) / draws for place, each in given.items()}, given
+        for index, propensity in zip(choice.chosen, choice.propensities, strict=True):
+            given.setdefault(index, []).append(propensity)
+    return {index: len(each) / draws for index, each in given.items()}, given
 
 
 def test_without_exploration_it_is_a_stable_sort():
@@ -40,7 +40,7 @@ def test_without_exploration_it_is_a_stable_sort():
     clicks, buys = (each.rank(CONTEXT, ads(*bids)).tolist() for each in (click, buy))
     scores = [bid * p * q for bid, p, q in zip(bids, clicks, buys, strict=True)]
     assert choice.scores.tolist() == scores
-    assert choice.chosen == sorted(range(60), key=lambda place: -scores[place])[:50]
+    assert choice.chosen == sorted(range(60), key=lambda index: -scores[index])[:50]
     assert choice.propensities == [1] * 50
     assert not choice.changed
     drawn = chooser.choose(CONTEXT, ads(*bids), count=50, seed=1)
@@ -52,30 +52,30 @@ def test_without_exploration_it_is_a_stable_sort():
 @pytest.mark.parametrize("count", [1, 3])
 def test_propensities_match_the_frequencies_of_repeated_draws(both, count):
     rng, scores = np.random.default_rng(1), np.array(BIDS)
-    for logits, evidence in (CLICK, BUY):
-        drawn = BIAS + rng.normal(logits, (1 + 4 * np.array(evidence)) ** -0.5, (200_000, 6))
+    for logits, precisions in (CLICK, BUY):
+        drawn = BIAS + rng.normal(logits, (1 + 4 * np.array(precisions)) ** -0.5, (200_000, 6))
         scores = scores / (1 + np.exp(-drawn))
     exact = np.bincount(np.argsort(-scores)[:, :count].ravel()) / len(scores)
     seen, given = frequencies(both, count, CONTEXT, ads(*BIDS))
-    for place, chance in enumerate(exact):
-        assert seen[place] == pytest.approx(chance, abs=0.035)
-        assert np.mean(given[place]) == pytest.approx(chance, abs=0.004)
-        assert np.std(given[place]) < 0.02
+    for index, chance in enumerate(exact):
+        assert seen[index] == pytest.approx(chance, abs=0.035)
+        assert np.mean(given[index]) == pytest.approx(chance, abs=0.004)
+        assert np.std(given[index]) < 0.02
 
 
 @pytest.mark.parametrize("count", [1, 2, 3])
-def test_ties_go_to_the_earlier_place_in_the_propensities_too(count):
+def test_ties_go_to_the_earlier_index_in_the_propensities_too(count):
     # Four bids of 0 always tie, and the fifth score is above them half of the time.
     chooser = Chooser({"p": scorer([0] * 5, [0] * 5)}, f"bid * (p - {1 / (1 + math.exp(-BIAS))})")
     _, given = frequencies(chooser, count, CONTEXT, ads(0, 0, 0, 0, 1), draws=30)
     expected = dict.fromkeys(range(count), 1.0) | {count - 1: 0.5, 4: 0.5}
-    assert {place: each[0] for place, each in given.items()} == pytest.approx(expected, abs=0.002)
+    assert {index: each[0] for index, each in given.items()} == pytest.approx(expected, abs=0.002)
 
 
 def test_a_long_shot_has_a_propensity_above_zero():
     chooser = Chooser({"p": scorer([3.5] + [0] * 500, [KNOWN] + [0] * 500)})
     _, given = frequencies(chooser, 1, CONTEXT, ads(*[1] * 501), draws=60)
-    rare = [each[0] for place, each in given.items() if place]
+    rare = [each[0] for index, each in given.items() if index]
     assert rare
     assert all(0 < propensity < 0.002 for propensity in rare)
 
@@ -109,7 +109,7 @@ def test_the_contexts_values_get_no_draw(candidate):
     assert frequencies(Chooser({"p": model}), 1, context, candidates, draws=20)[1] == {1: [1] * 20}
 
 
-def test_merged_candidates_and_slates_are_drawn_alike():
+def test_merged_candidates_and_slates_get_the_same_draws():
     options = {"field": "i.ad", "features": {"site": {"explore": True}}}
     models = {"click": scorer(*CLICK, **options, each="features.i"), "buy": scorer(*BUY, **options)}
     items = [{"ad": ad, "bid": bid} for ad, bid in enumerate(BIDS)]

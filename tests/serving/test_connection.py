@@ -17,7 +17,7 @@ from stream_ftrl.serving.http.connection import Connection, listen
 from tests.harness import until
 
 POST = b"POST / HTTP/1.1\r\nHost: a\r\n"
-SOUND = POST + b"Content-Length: 2\r\n\r\nhi"
+VALID = POST + b"Content-Length: 2\r\n\r\nhi"
 OFFER = POST + b"Connection: Upgrade, HTTP2-Settings\r\nUpgrade: h2c\r\nHTTP2-Settings: AA\r\n"
 LARGE = b"GET /large HTTP/1.1\r\n\r\n"
 
@@ -73,30 +73,30 @@ def test_an_upgrade_is_ignored_wherever_the_request_is_cut(server, rest):
     client.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     for cut in range(len(request)):
         client.sendall(request[:cut])
-        assert answer(server.send(SOUND)) == b"hi"  # so the first part has been read alone
+        assert answer(server.send(VALID)) == b"hi"  # so the first part has been read alone
         client.sendall(request[cut:])
         assert answer(client) == b"hi"
 
 
 def test_connections_that_stall_are_closed_and_idle_ones_are_kept(server, monkeypatch):
     monkeypatch.setattr(connection, "STALL_SECONDS", 0.5)
-    idle, again = server.send(SOUND), server.send(SOUND)
+    idle, again = server.send(VALID), server.send(VALID)
     assert answer(idle) == answer(again) == b"hi"
     again.sendall(b"PO")
-    for data in b"", POST, SOUND[:-1], OFFER + b"Content-Length: 2\r\n\r\n", LARGE, LARGE * 3:
+    for data in b"", POST, VALID[:-1], OFFER + b"Content-Length: 2\r\n\r\n", LARGE, LARGE * 3:
         server.send(data)
     dripping = server.send(POST + b"Name: ")
     with pytest.raises(ConnectionError):
         until(lambda: dripping.sendall(b"a"), 10)
     until(lambda: len(server.connections) == 1, 10)
-    idle.sendall(SOUND)
+    idle.sendall(VALID)
     assert answer(idle) == b"hi"
 
 
 def test_empty_lines_do_not_keep_an_idle_connection(server, monkeypatch):
     monkeypatch.setattr(connection, "STALL_SECONDS", 0.2)
     monkeypatch.setattr(connection, "IDLE_SECONDS", 0.4)
-    client = server.send(SOUND)
+    client = server.send(VALID)
     assert answer(client) == b"hi"
     with pytest.raises(ConnectionError):
         until(lambda: client.sendall(b"\r\n"), 10)
@@ -107,17 +107,17 @@ def test_endless_headers_are_refused(server):
         server.send(POST + b"Name: " + b"a" * 2**25)
 
 
-def test_the_longest_stalled_make_room_when_descriptors_run_out(server, monkeypatch):
+def test_the_longest_stalled_are_dropped_when_descriptors_run_out(server, monkeypatch):
     monkeypatch.setattr(connection, "STALL_SECONDS", 600)
     monkeypatch.setattr(resource, "getrlimit", lambda _: (8, 8))
     stalled = [server.send(b"") for _ in range(20)]
-    assert answer(server.send(SOUND)) == b"hi"
+    assert answer(server.send(VALID)) == b"hi"
     assert stalled[0].recv(1) == b""
     until(lambda: len(server.connections) == 6, 10)
 
 
 def test_answers_are_not_held_back_for_an_ack(server):
-    assert answer(server.send(SOUND)) == b"hi"
+    assert answer(server.send(VALID)) == b"hi"
     accepted = next(iter(server.connections)).transport.get_extra_info("socket")
     assert accepted.getsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY)
 

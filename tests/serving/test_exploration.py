@@ -8,7 +8,7 @@ import stream_ftrl
 from tests.serving.market import Market, launch, share_of_best
 
 
-def evidence(negative_rate):
+def published_precisions(negative_rate):
     """Of ads that are clicked 2% and 30% of the time, with what one would know without sampling."""
     rng, rates, sizes = np.random.default_rng(0), np.array([0.02, 0.3]), np.array([90_000, 10_000])
     ads = rng.permutation(np.repeat([0, 1], sizes))
@@ -25,8 +25,8 @@ def evidence(negative_rate):
 
 
 @pytest.mark.parametrize("negative_rate", [1, 0.05])
-def test_the_evidence_is_the_precision_of_the_log_odds_of_the_kept_examples(negative_rate):
-    published, rates, sizes = evidence(negative_rate)
+def test_the_published_precision_is_that_of_the_log_odds_of_the_kept_examples(negative_rate):
+    published, rates, sizes = published_precisions(negative_rate)
     variances = 1 / (sizes * rates) + (1 / negative_rate) / (sizes * (1 - rates))
     assert np.all(published < 1.25 / variances)
     assert np.all(published > 0.5 / variances)

@@ -41,7 +41,7 @@ class Connection(HttpToolsProtocol):
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
         self._allow(STALL_SECONDS)
-        # A newcomer, who may be a probe, must always find a descriptor.
+        # A newcomer, who may be a health check, must always find a descriptor.
         if 0 < resource.getrlimit(resource.RLIMIT_NOFILE)[0] * 3 // 4 < len(self._deadlines):
             next(iter(self._deadlines))._drop()
 

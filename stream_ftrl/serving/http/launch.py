@@ -2,6 +2,8 @@
 
 With workers, only the supervisor reads a topic or a file. It stores each version in a temporary
 folder, from which they map it.
+
+A server that listens beyond loopback needs a bearer token, or else `--no-token`.
 """
 
 import gc
@@ -42,9 +44,9 @@ from stream_ftrl.snapshots.weights.file import Version, read_weights
 
 log = logging.getLogger(__name__)
 
-# MERGED: Who may ask the server.
-
 TOKEN = "STREAM_FTRL_TOKEN"
+_ORDERS = "STREAM_FTRL_WORKER_ORDERS"
+_DRAIN_SECONDS = 20
 
 
 def token() -> str:
@@ -73,10 +75,6 @@ def _is_loopback(host: str) -> bool:
         return ip_address(host).is_loopback
     except ValueError:
         return host.lower() == "localhost"
-
-
-_ORDERS = "STREAM_FTRL_WORKER_ORDERS"
-_DRAIN_SECONDS = 20
 
 
 class Model(msgspec.Struct):
@@ -137,7 +135,7 @@ def serve(plan: Plan, host: str, port: int, workers: int) -> None:
         if workers > 1:
             folder = Path(stack.enter_context(TemporaryDirectory(prefix="stream-ftrl-")))
             (weights := folder / "weights").mkdir()
-            paths = {name: str(weights / str(place)) for place, name in enumerate(origins)}
+            paths = {name: str(weights / str(index)) for index, name in enumerate(origins)}
             orders = _Orders(plan, paths, str(weights), log_settings.model_dump_json())
         files_first = sorted(origins, key=lambda name: isinstance(origins[name], Settings))
         opened = {
@@ -211,7 +209,7 @@ def _open(origin: Settings | Path, shared_path: str | None) -> ModelSource:
 
 
 def _warm_up(sources: Mapping[str, ModelSource], formula: Formula) -> None:
-    """With faults too, so that no request compiles a kernel."""
+    """Score valid and malformed events once, so that no request compiles a kernel."""
     models = {name: source.model for name, source in sources.items()}
     decide(formula, models, Blobs.of([b"{}", b"[]", b"{}"]), 1, True, None)
     for model in models.values():
