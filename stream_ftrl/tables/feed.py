@@ -171,7 +171,7 @@ class TableFeed:
         return JoinStats().plus(shown, {"matched": self._positive})
 
     def state(self) -> State:
-        """None: a checkpoint without inputs goes on from its clock."""
+        """None: a checkpoint without inputs goes on from its watermark."""
         return {}
 
     def close(self) -> None:

@@ -1,4 +1,7 @@
-"""Tells the files' format, and joins their parts and partition folders into one query."""
+"""Tells the files' format, and joins their parts and partition folders into one query.
+
+Folders say two things about their files: partition columns, and logs that overrule a listing.
+"""
 
 import os
 import re
@@ -20,12 +23,58 @@ from stream_ftrl.tables.sql import PACKED, UNTYPED, literal, packing, path_list,
 if TYPE_CHECKING:
     from duckdb import DuckDBPyConnection
 
-# MERGED: What folders say about the files in them: partition columns, and logs that overrule a listing.
+_FORMATS = {".parquet": "Parquet", ".pq": "Parquet", ".csv": "CSV", ".tsv": "CSV", ".tab": "CSV"}
+_FORMATS |= dict.fromkeys((".jsonl", ".ndjson", ".json"), "JSON Lines")
+_READ = "Give Parquet, CSV, TSV or JSON Lines, plain or as .gz or .zst"
+_UTF_8 = "Save it as UTF-8"
+_UNREAD = {
+    (b"\xff\xfe\0\0", b"\0\0\xfe\xff"): f"UTF-32. {_UTF_8}",
+    (b"\xff\xfe", b"\xfe\xff"): f"UTF-16. {_UTF_8}",
+    (b"\x1f\x8b",): "gzip. End its name in .gz",
+    (b"\x28\xb5\x2f\xfd",): "zstd. End its name in .zst",
+    (b"PK\3\4", b"\xd0\xcf\x11\xe0"): f"a zip file or a spreadsheet. {_READ}",
+    (b"BZh9", b"\xfd7zXZ", b"\4\x22\x4d\x18"): f"bzip2, xz or LZ4. {_READ}",
+    (b"Obj\1", b"ORC\n", b"ORC\x11", b"ARROW1"): f"Avro, ORC or Arrow. {_READ}",
+}
+_NO_TYPE = '"NULL"'
 
 _LOGS = {"_delta_log": "a Delta", "metadata/*.metadata.json*": "an Iceberg", ".hoodie": "a Hudi"}
 _NULL = "__HIVE_DEFAULT_PARTITION__"
 # These are padded so that folders sort. Elsewhere `007` may be an id, and stays as it is.
-_CLOCK = re.compile(r"(.*_)?(month|day|hour|minute|week|mm|dd|hh|hr)", re.IGNORECASE)
+_TIME_PART = re.compile(r"(.*_)?(month|day|hour|minute|week|mm|dd|hh|hr)", re.IGNORECASE)
+
+
+def scan_files(
+    database: "DuckDBPyConnection", named: Sequence[Path], paths: Sequence[Path]
+) -> Scan:
+    """`paths` are the files of the `named` files, globs and folders."""
+    refuse_logged_tables(named, paths)
+    forms = {path: form for path in paths if (form := _format(path))}
+    examples = {form: path for path, form in forms.items()}
+    if len(examples) > 1:
+        (one, first), (other, second), *_ = examples.items()
+        raise SettingsError(
+            f"the files mix {one} and {other}, as {first} and {second} do: give files of one format"
+        )
+    folders = partitions(named, filled := list(forms))
+    keys = dict.fromkeys(key for each in folders.values() for key in each)
+    parts: list[Part] = []
+    hint = ""
+    if "Parquet" in examples:
+        parts = parquet_parts(database, filled, keys)
+    elif "JSON Lines" in examples:
+        parts = _json_parts(database, filled)
+    elif examples:
+        parts, hint = text_parts(database, filled)
+    if not parts:
+        raise SettingsError(f"{paths[0]} is empty")
+    by_lower_case = {name.lower(): name for part in parts for name in part.columns}
+    for part in parts:
+        for key in keys:
+            _add_partition(
+                part, by_lower_case.get(key.lower(), key), [folders[p].get(key) for p in part.paths]
+            )
+    return _unite(parts, hint)
 
 
 def refuse_logged_tables(named: Sequence[Path], paths: Sequence[Path]) -> None:
@@ -59,58 +108,9 @@ def partitions(named: Sequence[Path], paths: Sequence[Path]) -> dict[Path, dict[
 def _partition(folder: str) -> tuple[str, str | None]:
     name, value = (unquote(text, errors="surrogateescape") for text in folder.split("=", 1))
     check_encoding(name + value, f"the folder {folder}")
-    if _CLOCK.fullmatch(name) and re.fullmatch(r"0\d", value):
+    if _TIME_PART.fullmatch(name) and re.fullmatch(r"0\d", value):
         return name, value[1]
     return name, None if value == _NULL else value
-
-
-_FORMATS = {".parquet": "Parquet", ".pq": "Parquet", ".csv": "CSV", ".tsv": "CSV", ".tab": "CSV"}
-_FORMATS |= dict.fromkeys((".jsonl", ".ndjson", ".json"), "JSON Lines")
-_READ = "Give Parquet, CSV, TSV or JSON Lines, plain or as .gz or .zst"
-_UTF_8 = "Save it as UTF-8"
-_UNREAD = {
-    (b"\xff\xfe\0\0", b"\0\0\xfe\xff"): f"UTF-32. {_UTF_8}",
-    (b"\xff\xfe", b"\xfe\xff"): f"UTF-16. {_UTF_8}",
-    (b"\x1f\x8b",): "gzip. End its name in .gz",
-    (b"\x28\xb5\x2f\xfd",): "zstd. End its name in .zst",
-    (b"PK\3\4", b"\xd0\xcf\x11\xe0"): f"a zip file or a spreadsheet. {_READ}",
-    (b"BZh9", b"\xfd7zXZ", b"\4\x22\x4d\x18"): f"bzip2, xz or LZ4. {_READ}",
-    (b"Obj\1", b"ORC\n", b"ORC\x11", b"ARROW1"): f"Avro, ORC or Arrow. {_READ}",
-}
-_NO_TYPE = '"NULL"'
-
-
-def scan_files(
-    database: "DuckDBPyConnection", named: Sequence[Path], paths: Sequence[Path]
-) -> Scan:
-    """`paths` are the files of the `named` files, globs and folders."""
-    refuse_logged_tables(named, paths)
-    forms = {path: form for path in paths if (form := _format(path))}
-    examples = {form: path for path, form in forms.items()}
-    if len(examples) > 1:
-        (one, first), (other, second), *_ = examples.items()
-        raise SettingsError(
-            f"the files mix {one} and {other}, as {first} and {second} do: give files of one format"
-        )
-    folders = partitions(named, filled := list(forms))
-    keys = dict.fromkeys(key for each in folders.values() for key in each)
-    parts: list[Part] = []
-    hint = ""
-    if "Parquet" in examples:
-        parts = parquet_parts(database, filled, keys)
-    elif "JSON Lines" in examples:
-        parts = _json_parts(database, filled)
-    elif examples:
-        parts, hint = text_parts(database, filled)
-    if not parts:
-        raise SettingsError(f"{paths[0]} is empty")
-    spelled = {name.lower(): name for part in parts for name in part.columns}
-    for part in parts:
-        for key in keys:
-            _add_partition(
-                part, spelled.get(key.lower(), key), [folders[p].get(key) for p in part.paths]
-            )
-    return _unite(parts, hint)
 
 
 def _format(path: Path) -> str | None:
@@ -155,7 +155,7 @@ def _json_parts(database: "DuckDBPyConnection", paths: Sequence[Path]) -> list[P
             _, content = open_lines(path, stack)  # names an array or indented JSON
             if content.peek(1).startswith((b"#", b"//", b"```")):
                 raise SettingsError(f"{path}, line 1: JSON has no comments or fences. Remove them.")
-    groups = [list(alike) for _, alike in groupby(paths, packing)]
+    groups = [list(same_packing) for _, same_packing in groupby(paths, packing)]
     sources = [f"read_ndjson_objects({path_list(group)}, {packing(group[0])})" for group in groups]
     lines = " UNION ALL ".join(f"SELECT json FROM {source}" for source in sources)
     keys = f"SELECT DISTINCT unnest(json_keys(json)) FROM ({lines}) ORDER BY 1"

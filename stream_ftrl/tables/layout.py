@@ -1,5 +1,7 @@
 """Puts a row's cells where the settings look for an event's features.
 
+A path finds its column by name, in any case, or within another column.
+
 Events are flat: the hasher reads a member named `user.country` as it reads a nested one. A row is
 one impression, so with `each` it is an item, and is not split again.
 """
@@ -19,52 +21,50 @@ from stream_ftrl.tables.sql import Cell, literal, pointer
 from stream_ftrl.tables.survey import spell, unpack
 from stream_ftrl.tables.table import SqlTable
 
-# MERGED: Finds the column for an event's path: by its name, in any case, or within another column.
-
 _ELEMENT = re.compile(r"\[(\d+)\]|\.(\d+)(?=[.[]|$)|\[([^]=]+)=([^]]*)\]")
 
 
-class Place(NamedTuple):
+class ColumnMatch(NamedTuple):
     name: str
     rest: str
     """What is left of the path, from its dot or bracket on."""
 
 
-def place_among(table: SqlTable, names: Collection[str], path: str) -> Place | None:
+def match_among(table: SqlTable, names: Collection[str], path: str) -> ColumnMatch | None:
     """The longest name that the path starts with. Only if none does is case ignored."""
     starts = starts_of(path)
     for start in starts:
         if start in names:
-            return Place(start, path[len(start) :])
+            return ColumnMatch(start, path[len(start) :])
     for start in starts:
-        alike = [name for name in names if name.lower() == start.lower()]
-        if len(alike) > 1:
+        similar = [name for name in names if name.lower() == start.lower()]
+        if len(similar) > 1:
             raise SettingsError(
-                f"{table.name} has no column {start!r}, and both {alike[0]!r} and {alike[1]!r} "
+                f"{table.name} has no column {start!r}, and both {similar[0]!r} and {similar[1]!r} "
                 "differ from it only in case. Rename the one that is meant."
             )
-        if alike:
-            return Place(alike[0], path[len(start) :])
+        if similar:
+            return ColumnMatch(similar[0], path[len(start) :])
     return None
 
 
 def column_at(
     table: SqlTable, path: str, features: str, taken: Collection[str] = ()
-) -> Place | None:
+) -> ColumnMatch | None:
     """A feature's column may lack the path of the `features`. `taken` names match only exactly."""
     for own in dict.fromkeys((path, path.removeprefix(f"{features}."))):
         starts = starts_of(own)
         names = [n for n in table.columns if n not in taken or n in starts]
-        if place := place_among(table, names, own):
-            return place
+        if matched := match_among(table, names, own):
+            return matched
     return None
 
 
 def find(table: SqlTable, path: str, features: str, taken: Collection[str] = ()) -> str | None:
     """The name in `table.cells` of the value at a path. One within a column is added there."""
-    if not (place := column_at(table, path, features, taken)):
+    if not (matched := column_at(table, path, features, taken)):
         return None
-    name, rest = place
+    name, rest = matched
     if not rest:
         return name
     unpack(table, [name])
@@ -73,7 +73,7 @@ def find(table: SqlTable, path: str, features: str, taken: Collection[str] = ())
         if cell.type.startswith("MAP") or cell.type.endswith("]"):
             cell = Cell(f"({cell.category()})::JSON", "JSON")
         members = _members(table, cell, rest[1:]) if rest[0] == "." else {}
-        if member := place_among(table, members, rest[1:]):
+        if member := match_among(table, members, rest[1:]):
             cell, rest = members[member.name], member.rest
             keys += [] if in_array else [member.name]
         elif cell.type == "JSON" and (step := _ELEMENT.match(rest)):
@@ -82,7 +82,7 @@ def find(table: SqlTable, path: str, features: str, taken: Collection[str] = ())
             return None
     if in_array and not table.rows(f"SELECT 1 FROM source WHERE {cell.sql} IS NOT NULL LIMIT 1"):
         return None
-    name += place.rest
+    name += matched.rest
     table.cells[name], table.nested[name] = cell, keys
     return name
 
@@ -143,7 +143,7 @@ class Layout:
         own: Sequence[str] = (),
         slices: Sequence[str] = (),
     ) -> None:
-        """`own` has the paths of the label, the time and the like, as the user spells them."""
+        """`own` has the paths of the label, the time and the like, as the user writes them."""
         self._table, self._specs, self._slices = table, specs, slices
         self._root = root = specs[0].path
         paths = [*(p for spec in specs for p in (*spec.fields, *spec.inputs)), *slices]
@@ -162,7 +162,7 @@ class Layout:
             listed = {path for spec in specs for path in spec.inputs} | set(slices)
             listed -= set(flattened.values())
             names = flattened | {c: name for c, name in names.items() if name in listed}
-        self.names = {} if self._holder else _respelt(table, names, paths)
+        self.names = {} if self._holder else _recased(table, names, paths)
         """By column."""
 
     def _find_holder(self) -> str | None:
@@ -191,16 +191,16 @@ class Layout:
         """
         table, listed = self._table, {p for spec in self._specs for p in spec.inputs}
         fields = {self._holder: FeatureSettings()} if self._holder else self._fields(reserved)
-        spelt = spell(table, fields)
+        feature_sql = spell(table, fields)
         for cell in reserved:
             if cell in table.nested and self.feature_name(cell) not in listed:
-                for name in spelt:
-                    spelt[name] = _without(
-                        spelt[name], table.nested.get(name, [name]), table.nested[cell]
+                for name in feature_sql:
+                    feature_sql[name] = _without(
+                        feature_sql[name], table.nested.get(name, [name]), table.nested[cell]
                     )
         if self._holder:
-            return object_sql({**beside, self._root: spelt[self._holder]})
-        features = {self.names[column]: sql for column, sql in spelt.items()}
+            return object_sql({**beside, self._root: feature_sql[self._holder]})
+        features = {self.names[column]: sql for column, sql in feature_sql.items()}
         if self._root == WHOLE_EVENT:
             return object_sql({**beside, **features})
         return object_sql({**beside, self._root: object_sql(features)})
@@ -236,14 +236,14 @@ def _is_upper_cased(columns: Sequence[str], paths: Sequence[str], ids: Sequence[
     return any(is_within(p, name) or is_within(name, p) for p in lower for name in columns)
 
 
-def _respelt(table: SqlTable, names: dict[str, str], paths: Sequence[str]) -> dict[str, str]:
-    """A name that differs only in case from a path's takes the settings' spelling."""
-    known, spelling = set(names.values()), {}
+def _recased(table: SqlTable, names: dict[str, str], paths: Sequence[str]) -> dict[str, str]:
+    """A name that differs only in case from a path's takes the settings' case."""
+    known, recased = set(names.values()), {}
     free = sorted(known - {start for path in paths for start in starts_of(path)})
     for path in paths:
-        if known.isdisjoint(starts_of(path)) and (place := place_among(table, free, path)):
-            spelling[place.name] = path.removesuffix(place.rest)
-    return {column: spelling.get(name, name) for column, name in names.items()}
+        if known.isdisjoint(starts_of(path)) and (matched := match_among(table, free, path)):
+            recased[matched.name] = path.removesuffix(matched.rest)
+    return {column: recased.get(name, name) for column, name in names.items()}
 
 
 def _without(sql: str, own: Sequence[str], keys: Sequence[str]) -> str:

@@ -1,4 +1,4 @@
-"""What every reader of files and frames gives, and the checks of column names that they share."""
+"""What every reader of files and frames gives, its checks of column names, and Parquet's reader."""
 
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Sequence
@@ -11,6 +11,9 @@ from stream_ftrl.tables.sql import identifier, literal, path_list
 
 if TYPE_CHECKING:
     from duckdb import DuckDBPyConnection
+
+_Schema = tuple[tuple[Any, ...], ...]
+_WIDEST_DECIMAL = 38  # DuckDB reads wider ones as doubles
 
 
 class Scan(NamedTuple):
@@ -55,27 +58,22 @@ def check_repeats(names: Iterable[str], table: object) -> None:
         raise SettingsError(f"{table} has two columns named {repeated[0]!r}")
 
 
-# MERGED: Parquet files as parts, so that no column is read in a type that merges its values.
-
-_Schema = tuple[tuple[Any, ...], ...]
-_WIDEST_DECIMAL = 38  # DuckDB reads wider ones as doubles
-
-
 def parquet_parts(
     database: "DuckDBPyConnection", paths: Sequence[Path], partitioned: Collection[str]
 ) -> list[Part]:
+    """Return Parquet files as parts, so that no column is read in a type that merges its values."""
     schemas = _schemas(database, paths)
     paths = list(schemas)
     samples = {schemas[path]: path for path in reversed(paths)}
     check_case(".".join(names) for schema in reversed(samples) for names, _ in _fields(schema))
     columns = {schema: _columns(database, samples[schema], schema) for schema in reversed(samples)}
     every = {name: column for each in columns.values() for name, column in each.items()}
-    alike = all(
+    same_types = all(
         each[name].type == column.type if name in each else name not in partitioned
         for each in columns.values()
         for name, column in every.items()
     )
-    if paths and alike:
+    if paths and same_types:
         return [Part(paths, _source(paths), every)]
     groups = ((schema, list(group)) for schema, group in groupby(paths, schemas.__getitem__))
     return [Part(group, _source(group), columns[schema]) for schema, group in groups]

@@ -1,4 +1,8 @@
-"""Users' names and paths inside SQL."""
+"""Pieces of SQL: users' names and paths, and a cell as the JSON that a live event has for it.
+
+NULL is absent. Parquet, JSON and data frames have types, which are kept. A CSV has only text: here
+each cell is judged by itself, which suits ids, and `survey` judges features by their whole column.
+"""
 
 import glob
 import re
@@ -42,17 +46,30 @@ def let(name: str, value: str, body: str) -> str:
     return f"list_transform([{value}], lambda {name}: {body})[1]"
 
 
-# MERGED: SQL that spells a cell as the JSON that a live event has for the same value. NULL is absent.
-#
-# Parquet, JSON and data frames have types, which are kept. A CSV has only text: here each cell is
-# judged by itself, which suits ids, and `survey` judges features by their whole column.
-
 UNTYPED = "UNTYPED"
 ABSENT = literals(["", "\\N", "NULL", "null", "NaN", "nan"])
 TRUTHS = literals(["True", "TRUE", "False", "FALSE"])
 NO_NUMBER = literals(["", "\\n", "null", "na", "n/a", "#n/a", "<na>", "none"])  # NA is Namibia too
 # Only what a float is printed as. `007`, `+49` and `1e5` are more likely ids.
 FLOAT = r"-?((0|[1-9]\d*)\.\d*|\.\d+)([eE][-+]?\d{1,3})?|-?[1-9][eE][-+]\d{2,3}"
+
+# Lists and objects, in the text of Python, NumPy or PostgreSQL.
+_QUOTED = r"'(?:[^'\\]|\\.)*'" + r'|"(?:[^"\\]|\\.)*"'
+_NUMBER = r"[-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?"
+_NULLS = "'None', 'NULL', 'null', 'nan', 'NaN', '<NA>'"
+_SCALAR = f"(?:{_QUOTED}|{_NUMBER}|True|False|true|false|None|NULL|null|nan|NaN)"
+# NumPy 2 prints `np.int64(7)` within a list. Quoted text is matched first, so that it is kept.
+_WRAPPED = (
+    rf"({_QUOTED})|\b(?:np\.\w+|Decimal)\(({_SCALAR})\)"
+    rf"|\barray\((\[(?:{_QUOTED}|[^\]])*\])(?:,\s*dtype=[^)]*)?\)"
+)
+_BETWEEN_SPACES = literal(rf"{_QUOTED}|\S+")
+_BETWEEN_COMMAS = literal(rf"{_QUOTED}|[^,\s](?:[^,]*[^,\s])?")
+_TOKENS = literal(rf"{_QUOTED}|[\w<>]+|(?s:.)")
+LIST = r"(?s)\[.*\]|\{.*\}|\(.*\)|array\(.*\)"
+PLAINLY_A_LIST = rf"\[\s*(?:(?:{_SCALAR}|np\.\w+\({_SCALAR}\))(?:,\s*|\s+|\]$))*\]?"
+OBJECT = rf"(?s)\{{\s*(?:(?:{_QUOTED})\s*:.*)?\}}"
+SHORTENED = rf"\[\s*(?:{_SCALAR},?\s+){{3}}\.\.\.(?:,?\s+{_SCALAR}){{3}}\s*\]"
 
 
 class Cell(NamedTuple):
@@ -130,7 +147,7 @@ class Cell(NamedTuple):
 
     def label(self) -> str:
         """1, 0, or -1 for what is no label."""
-        if self.type == "BOOLEAN" or self.type.endswith(("INT", "INTEGER")):  # spares the text
+        if self.type == "BOOLEAN" or self.type.endswith(("INT", "INTEGER")):  # needs no text
             return f"CASE {self.sql}::DOUBLE WHEN 1 THEN 1 WHEN 0 THEN 0 WHEN -1 THEN 0 ELSE -1 END"
         return f"""CASE try_cast({self.text} AS DOUBLE) WHEN 1 THEN 1 WHEN 0 THEN 0 WHEN -1 THEN 0
             ELSE CASE WHEN lower({self.text}) IN ('true', 't', 'yes', 'y', '1,0', '1,00') THEN 1
@@ -184,26 +201,6 @@ def _as_events_have_it(sql: str, type_name: str) -> str:
         return sql
 
     return plain(sql, duckdb.sqltype(type_name)) if re.search("FLOAT|BLOB", type_name) else sql
-
-
-# MERGED: SQL that turns lists and objects into JSON, from the text of Python, NumPy or PostgreSQL.
-
-_QUOTED = r"'(?:[^'\\]|\\.)*'" + r'|"(?:[^"\\]|\\.)*"'
-_NUMBER = r"[-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?"
-_NULLS = "'None', 'NULL', 'null', 'nan', 'NaN', '<NA>'"
-_SCALAR = f"(?:{_QUOTED}|{_NUMBER}|True|False|true|false|None|NULL|null|nan|NaN)"
-# NumPy 2 prints `np.int64(7)` within a list. Quoted text is matched first, so that it is kept.
-_WRAPPED = (
-    rf"({_QUOTED})|\b(?:np\.\w+|Decimal)\(({_SCALAR})\)"
-    rf"|\barray\((\[(?:{_QUOTED}|[^\]])*\])(?:,\s*dtype=[^)]*)?\)"
-)
-_BETWEEN_SPACES = literal(rf"{_QUOTED}|\S+")
-_BETWEEN_COMMAS = literal(rf"{_QUOTED}|[^,\s](?:[^,]*[^,\s])?")
-_TOKENS = literal(rf"{_QUOTED}|[\w<>]+|(?s:.)")
-LIST = r"(?s)\[.*\]|\{.*\}|\(.*\)|array\(.*\)"
-PLAINLY_A_LIST = rf"\[\s*(?:(?:{_SCALAR}|np\.\w+\({_SCALAR}\))(?:,\s*|\s+|\]$))*\]?"
-OBJECT = rf"(?s)\{{\s*(?:(?:{_QUOTED})\s*:.*)?\}}"
-SHORTENED = rf"\[\s*(?:{_SCALAR},?\s+){{3}}\.\.\.(?:,?\s+{_SCALAR}){{3}}\s*\]"
 
 
 def list_json(text: str) -> str:

@@ -1,7 +1,8 @@
 """Decides by the whole column how its cells are read, in one pass over the columns in use.
 
 `1.10` is a price among `2.50`, and a version among `1.9`. So the pass notes which forms each column
-holds, and the column gets SQL for those forms alone.
+holds, and the column gets SQL for those forms alone. Likewise for dates as people and spreadsheets
+write them: the whole column says which number is the day.
 """
 
 from collections import defaultdict
@@ -64,8 +65,8 @@ def _matches(pattern: str, cell: str = "cell") -> str:
     return f"regexp_full_match({cell}, {literal(pattern)})"
 
 
-def _grouped(marks: str, decimal: str) -> str:
-    return rf"[-+]?[1-9]\d{{0,2}}([{marks}]\d{{2,3}})*[{marks}]\d{{3}}([{decimal}]\d*)?"
+def _grouped(separators: str, decimal: str) -> str:
+    return rf"[-+]?[1-9]\d{{0,2}}([{separators}]\d{{2,3}})*[{separators}]\d{{3}}([{decimal}]\d*)?"
 
 
 _WITH_COMMA = rf"[-+]?\d*,\d+([eE][-+]?\d+)?|{_grouped('.' + _SPACES, ',')}"
@@ -112,28 +113,44 @@ _FORMS = {
         WHEN {_matches(sql.LIST)} THEN {Form.LIST} ELSE {Form.TEXT} END""",
 }
 
+_MONTHS = "jan feb mar apr may jun jul aug sep oct nov dec".split()  # noqa: SIM905
+_PART = rf"\d{{1,4}}|(?:{'|'.join(_MONTHS)})[a-z]*"
+_DATE = (
+    rf"^(?:(?:mon|tue|wed|thu|fri|sat|sun)[a-z]*,? +)?({_PART})([-/. ]) ?({_PART})(?:st|nd|rd|th)?"
+    r"[-/., ]+(\d{1,4})(?:(?:[t:]|,? +(?:at )?)(\d\d?)[:.](\d\d)(?:[:.](\d\d)([.,]\d+)?)?"
+    r"[ \x{202f}]?([ap]m)?)? ?(?:z|utc|gmt)?(?:([-+]\d\d):?(\d\d)?)?$"
+)
+_NAMES = literals(
+    ["a", "mark", "b", "c", "hour", "minute", "second", "fraction", "half", "zone", "zone_minute"]
+)
+_YEAR_LAST = r"^(\w+ \w+) +(\d+) ([\d:.]+(?: \S+)?) (\d{4})$"  # as `date` prints it
+_AS_EVENTS = r"\d{4}-\d\d-\d\d([T ]\d\d:\d\d[^aApPgG]*)?(\[.*\])?|[\d.]*\d{6}[\d.]*"
+_GLANCE = 2048
+
 
 def spell(table: SqlTable, fields: Mapping[str, FeatureSettings]) -> dict[str, str]:
     """For each column, the SQL of the JSON that a live event has for its cell."""
     cells = {name: table.cell(name) for name in fields}
     ways = {name: _way(cells[name], field) for name, field in fields.items()}
     found = _survey(table, {name: (cells[name], way) for name, way in ways.items() if way})
-    spelt = {}
+    feature_sql = {}
     for name, cell in cells.items():
         forms, way = found.get(name, Form(0)), ways[name]
         if cause := _ambiguity(forms):
             raise SettingsError(f"{table.name}: the column {name!r} {cause}")
         if way == "category":
-            spelt[name] = _category(cell, forms, Form.PADDED in forms and _is_folder(table, name))
+            feature_sql[name] = _category(
+                cell, forms, Form.PADDED in forms and _is_folder(table, name)
+            )
         elif way == "number":
-            spelt[name] = _number(cell, forms)
+            feature_sql[name] = _number(cell, forms)
         elif way == "list" and forms and (cell.type == UNTYPED or forms == Form.LIST):
-            spelt[name] = f"""CASE WHEN {_matches(sql.LIST, cell.text)}
+            feature_sql[name] = f"""CASE WHEN {_matches(sql.LIST, cell.text)}
                 THEN {sql.list_json(cell.text)}
                 WHEN {"true" if Form.TEXT in forms else "false"} THEN {cell.category()} END"""
         else:
-            spelt[name] = cell.feature(fields[name])
-    return spelt
+            feature_sql[name] = cell.feature(fields[name])
+    return feature_sql
 
 
 def unpack(table: SqlTable, names: Iterable[str]) -> None:
@@ -257,28 +274,11 @@ def _number(cell: Cell, forms: Form) -> str:
     return f"CASE WHEN lower({text}) NOT IN ({NO_NUMBER}) THEN {number_json(plain, text)} END"
 
 
-# MERGED: Dates as people and spreadsheets spell them. The whole column says which number is the day.
-
-_MONTHS = "jan feb mar apr may jun jul aug sep oct nov dec".split()  # noqa: SIM905
-_PART = rf"\d{{1,4}}|(?:{'|'.join(_MONTHS)})[a-z]*"
-_DATE = (
-    rf"^(?:(?:mon|tue|wed|thu|fri|sat|sun)[a-z]*,? +)?({_PART})([-/. ]) ?({_PART})(?:st|nd|rd|th)?"
-    r"[-/., ]+(\d{1,4})(?:(?:[t:]|,? +(?:at )?)(\d\d?)[:.](\d\d)(?:[:.](\d\d)([.,]\d+)?)?"
-    r"[ \x{202f}]?([ap]m)?)? ?(?:z|utc|gmt)?(?:([-+]\d\d):?(\d\d)?)?$"
-)
-_NAMES = literals(
-    ["a", "mark", "b", "c", "hour", "minute", "second", "fraction", "half", "zone", "zone_minute"]
-)
-_YEAR_LAST = r"^(\w+ \w+) +(\d+) ([\d:.]+(?: \S+)?) (\d{4})$"  # as `date` prints it
-_AS_EVENTS = r"\d{4}-\d\d-\d\d([T ]\d\d:\d\d[^aApPgG]*)?(\[.*\])?|[\d.]*\d{6}[\d.]*"
-_GLANCE = 2048
-
-
 def read_dates(table: SqlTable, name: str, cell: Cell) -> Cell:
     """The cell in ISO 8601. What is no date stays as it is, for the decoder to read or refuse."""
     if not cell.may_be_text:
         return cell
-    # Most tables spell times as events do, and are spared a pass.
+    # Most tables write times as events do, and need no pass.
     first = f"SELECT {cell.text} AS cell FROM source LIMIT {_GLANCE}"
     if not table.rows(f"FROM ({first}) WHERE NOT regexp_full_match(cell, '{_AS_EVENTS}') LIMIT 1"):
         return cell

@@ -50,8 +50,8 @@ class Market:
         self.learner, self.layer = Learner(self.settings), Corrections(self.settings.lag)
         self.world, self._traffic, self._draws = np.random.default_rng(seed).spawn(3)
         self._sites = self.world.bit_generator.random_raw(SITES)
-        level = np.log(click_rate / (1 - click_rate)) - 1.5 * SPREAD
-        self._site_logits = self.world.normal(level, 0.4, SITES)
+        mean_logit = np.log(click_rate / (1 - click_rate)) - 1.5 * SPREAD
+        self._site_logits = self.world.normal(mean_logit, 0.4, SITES)
         self.keys, self.effects, self._delays = np.zeros(ads, np.uint64), *np.zeros((2, ads))
         self.replace(np.arange(ads))
         self._exact = deque()

@@ -17,12 +17,12 @@ CROSSED = {"site": "category", "pair": {"kind": "cross", "of": ["site", "ad"]}}
 CONTEXT, EVENT = {"features": {"site": "a"}}, {"features": {"site": "a", "ad": 1}}
 
 
-def table(name="position", places=(1, 2, 3, 4)):
+def table(name="position", positions=(1, 2, 3, 4)):
     random, size = np.random.default_rng(0), 6000
-    place = np.arange(size) % 4
+    position = np.arange(size) % 4
     columns = {"site": random.choice(["a", "b"], size), "ad": random.integers(3, size=size)}
-    clicks = random.random(size) < RATES[place]
-    return pd.DataFrame(columns | {name: np.array(places, object)[place], "click": clicks})
+    clicks = random.random(size) < RATES[position]
+    return pd.DataFrame(columns | {name: np.array(positions, object)[position], "click": clicks})
 
 
 @pytest.fixture
@@ -39,12 +39,12 @@ def trained(tmp_path, monkeypatch):
     return scorer
 
 
-def at(place, name="position"):
-    return {"features": EVENT["features"] | {name: place}}
+def at(position, name="position"):
+    return {"features": EVENT["features"] | {name: position}}
 
 
 @pytest.mark.parametrize(
-    ("name", "entry", "places"),
+    ("name", "entry", "positions"),
     [
         ("row", {"row": "position"}, (0, 1, 2, 3)),
         ("row", {"row": "position"}, (1, 2, 3, 4)),
@@ -56,20 +56,20 @@ def at(place, name="position"):
         ("row", {"row": "position", "x": {"kind": "cross", "of": ["row", "site"]}}, (1, 2, 3, 4)),
     ],
 )
-def test_every_call_fills_in_the_first_place(trained, name, entry, places):
-    scorer = trained(PLAIN | entry, table(name, places))
-    first, last = (scorer.predict(at(place, name)) for place in (places[0], places[3]))
+def test_every_call_fills_in_the_first_position(trained, name, entry, positions):
+    scorer = trained(PLAIN | entry, table(name, positions))
+    first, last = (scorer.predict(at(position, name)) for position in (positions[0], positions[3]))
     assert (first, last) == pytest.approx((0.4, 0.05), abs=0.07)
     assert scorer.predict(EVENT) == scorer.predict(at(None, name)) == first
     assert scorer.predict_batch(pd.DataFrame([EVENT["features"]])) == [first]
-    assert scorer.explain(EVENT) == scorer.explain(at(places[0], name))
-    ranking = scorer.rank(CONTEXT, [{"features": {"ad": 1}}, at(places[3], name)])
+    assert scorer.explain(EVENT) == scorer.explain(at(positions[0], name))
+    ranking = scorer.rank(CONTEXT, [{"features": {"ad": 1}}, at(positions[3], name)])
     assert list(ranking) == pytest.approx([first, last])
-    below = {"features": {"site": "a", name: places[3]}}
+    below = {"features": {"site": "a", name: positions[3]}}
     assert scorer.rank(below, [{"features": {"ad": 1}}])[0] == pytest.approx(last)
 
 
-def test_a_stray_zero_is_not_the_first_place(trained):
+def test_an_occasional_zero_is_not_the_first_position(trained):
     rows = table()
     rows.loc[::101, "position"] = 0
     scorer = trained(PLAIN | {"position": "position"}, rows)
@@ -77,10 +77,10 @@ def test_a_stray_zero_is_not_the_first_place(trained):
 
 
 @pytest.mark.parametrize(
-    ("name", "places"), [("user_rank", (0, 1, 2, 3)), ("position", (None, 1, 2, 3))]
+    ("name", "positions"), [("user_rank", (0, 1, 2, 3)), ("position", (None, 1, 2, 3))]
 )
-def test_other_fields_and_those_often_absent_are_not_filled_in(trained, name, places):
-    scorer = trained(PLAIN | {name: "category"}, table(name, places))
+def test_other_fields_and_those_often_absent_are_not_filled_in(trained, name, positions):
+    scorer = trained(PLAIN | {name: "category"}, table(name, positions))
     assert name not in scorer.explain(EVENT)["fields"]
 
 
@@ -92,20 +92,20 @@ def test_a_position_is_learnt_as_a_linear_only_category_is(trained):
     assert (old[1] != new[1]).nnz == 0
 
 
-def java_answers(java_scorer, weights, *requests):
+def java_rankings(java_scorer, weights, *requests):
     lines = "".join(json.dumps(each) + "\n" for each in requests)
     out = subprocess.check_output([*java_scorer, "--rank", weights], input=lines, text=True)
     return list(map(json.loads, out.splitlines()))
 
 
-def assert_alike(java, ranking):
+def assert_same(java, ranking):
     assert list(map(float, java["predictions"])) == pytest.approx(
         list(ranking), abs=1e-6, nan_ok=True
     )
     assert {at: why for at, why in enumerate(java["reasons"]) if why} == ranking.errors
 
 
-SOUND = [
+VALID = [
     {"features": {"ad": 1}},
     {"features": {"ad": "new", "note": 1}},
     {"features": {"position": 3}},
@@ -119,18 +119,18 @@ UNREAD = [{"ad": 1}, {"features": {"Ad": 1}}, {"features": {"Ad": 1, "position":
 def test_a_candidate_that_is_not_read_gets_a_reason(trained, features, java_scorer, tmp_path):
     cross = {"x": {"kind": "cross", "of": ["site", "position"]}}
     scorer = trained(features | cross | {"position": "position"}, table())
-    ranking = scorer.rank(CONTEXT, SOUND + UNREAD)
-    assert list(np.isnan(ranking)) == [False] * len(SOUND) + [True] * len(UNREAD)
+    ranking = scorer.rank(CONTEXT, VALID + UNREAD)
+    assert list(np.isnan(ranking)) == [False] * len(VALID) + [True] * len(UNREAD)
     assert list(ranking.errors.values()) == [
         "it has no 'features', the object that holds the features",
         *["none of its fields is a feature of the model (it has 'Ad')"] * 2,
     ]
     with pytest.raises(StreamFtrlError, match=r"event 1: none of its fields .* 'Ad'"):
         scorer.predict_batch([EVENT, UNREAD[1]])
-    request = {"context": CONTEXT, "candidates": SOUND + UNREAD}
-    ranked, alone = java_answers(java_scorer, tmp_path / "weights", request, UNREAD[1])
-    assert_alike(ranked, ranking)
-    assert_alike(alone, scorer.rank(UNREAD[1]))
+    request = {"context": CONTEXT, "candidates": VALID + UNREAD}
+    ranked, alone = java_rankings(java_scorer, tmp_path / "weights", request, UNREAD[1])
+    assert_same(ranked, ranking)
+    assert_same(alone, scorer.rank(UNREAD[1]))
 
 
 def test_a_model_of_the_context_alone_asks_nothing_of_candidates(trained):
@@ -148,9 +148,9 @@ def test_the_items_of_slates(trained, java_scorer, tmp_path):
     assert list(logged) == pytest.approx([0.4, 0.2, np.nan], abs=0.07, nan_ok=True)
     assert list(ranking) == pytest.approx([logged[0]] * 2 + [np.nan] * 2, nan_ok=True)
     request = {"context": {"site": "a"}, "candidates": candidates}
-    answers = java_answers(java_scorer, tmp_path / "weights", slate, request)
-    assert_alike(answers[0], logged)
-    assert_alike(answers[1], ranking)
+    rankings = java_rankings(java_scorer, tmp_path / "weights", slate, request)
+    assert_same(rankings[0], logged)
+    assert_same(rankings[1], ranking)
 
 
 @pytest.mark.parametrize("features", [PLAIN, CROSSED])
@@ -169,7 +169,7 @@ def test_over_http(trained, tmp_path):
     trained(PLAIN | {"position": "position"}, table())
     first = pytest.approx(Scorer.load(tmp_path / "weights").predict(at(1)))
     with serving(tmp_path, "--weights", tmp_path / "weights") as server:
-        _, ranked = server.post("/v1/rank", {"context": CONTEXT, "candidates": [SOUND[0], *UNREAD]})
+        _, ranked = server.post("/v1/rank", {"context": CONTEXT, "candidates": [VALID[0], *UNREAD]})
         assert ranked["predictions"] == [first, None, None, None]
         assert [error["index"] for error in ranked["errors"]] == [1, 2, 3]
         assert server.post("/v1/explain", EVENT)[1]["prediction"] == first

@@ -42,7 +42,7 @@ def test_a_failure_after_the_first_rows_does_not_pass_for_the_end(table):
         list(table.batches(query))
 
 
-def test_a_sort_without_room_says_so(table):
+def test_a_sort_without_disk_space_says_so(table):
     table.rows("SET memory_limit = '4MB'; SET max_temp_directory_size = '1MB'")
     with pytest.raises(StreamFtrlError, match="no room to sort"):
         list(table.batches("FROM range(5000000) ORDER BY hash(range)"))

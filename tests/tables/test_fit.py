@@ -81,7 +81,7 @@ def test_files_in_any_order_are_sorted(tmp_path):
         (pd.Timestamp("2026-01-01").date(), None),
     ],
 )
-def test_spellings_of_time(time, pattern):
+def test_forms_of_time(time, pattern):
     frame = pd.DataFrame({"at": [time], "site": ["a"], "y": [1]})
     settings = SETTINGS | {"impressions": {"time_format": pattern}}
     result = stream_ftrl.fit(settings, frame, label="y", time="at")

@@ -98,7 +98,7 @@ def learnt(entries, events, labels):
     return model
 
 
-def test_the_resolutions_that_say_nothing_fade():
+def test_the_resolutions_that_say_nothing_shrink():
     rng = np.random.default_rng(0)
     values = 2 ** rng.uniform(1, 9, 30_000)
     labels = rng.random(len(values)) < np.where(values < 32, 0.1, 0.5)

@@ -108,7 +108,7 @@ def draft_table(sample: TableSample) -> Draft:
     shaped = _with_request(settings, settings, rows) if sample.timed else settings
     drafted, found, notes = _with_features(shaped, absent, _by_whole_columns(sample))
     findings = examine_table(drafted, sample)
-    drafted, leaks = _without_leaks(_with_clicks_alike(drafted), findings.leaks)
+    drafted, leaks = _without_leaks(_with_same_names_for_clicks(drafted), findings.leaks)
     notes += leaks + _explore_note(drafted) + _TABLE.format(label=sample.label)
     if not sample.timed:
         notes += "# No column is plainly the time. If one is, draft again with --time.\n"
@@ -130,7 +130,7 @@ def _by_whole_columns(sample: TableSample) -> list[Flat]:
     return [{path: typed(path, value) for path, value in row.items()} for row in sample.rows]
 
 
-def _with_clicks_alike(settings: Settings) -> Settings:
+def _with_same_names_for_clicks(settings: Settings) -> Settings:
     """A table shows no click events, so they are taken to name things as its columns do."""
     names = {"id", "time", "time_format", "request_id"} - settings.clicks.model_fields_set
     clicks = settings.clicks.model_copy(update=settings.impressions.model_dump(include=names))

@@ -1,4 +1,7 @@
-"""Which fields of the impressions make features, and of what kind."""
+"""Which fields of the impressions make features, and of what kind.
+
+Also which arrays of measurements are worth a dot product, and which feature names the shown item.
+"""
 
 import re
 from collections import Counter, defaultdict
@@ -38,9 +41,26 @@ _AMOUNTS = (
     r"count|num|total|price|cost|amount|cents|micros|age|score|duration|seconds|ms|msec|days"
     r"|length|views|visits|clicks|likes|followers|quantity|revenue|distance|floor|bid"
 )
-_PLACE_WORDS = rf"{POSITION_WORDS}|item|ad|list|feed|slate|result|display|shown|served|in|number"
+_RANK_WORDS = rf"{POSITION_WORDS}|item|ad|list|feed|slate|result|display|shown|served|in|number"
 _LABELS = (["click"], ["clicked"], ["is", "click"], ["is", "clicked"], ["was", "clicked"])
 _FEW, _MOST = 12, 200
+
+_VECTOR_WORDS = r"vec(tor)?s?|emb(ed(ding)?)?s?|factors|latent"
+_CONTEXT_WORDS = r"user|visitor|viewer|member|customer|session|query|context|page"
+_PLAIN = str.maketrans(".[=", "___", "]")
+_SHORTEST, _SHORTEST_WHOLE, _MOST_PAIRS = 4, 8, 8
+
+# An ad is never the context. A product may be, and content often is: the ad stands beside it.
+_ADS = r"(ad|advert|advertisement|creative|banner)s?( id)?|(creative|banner|cr)id|bid adid"
+_GOODS = r"(item|product|sku|listing|offer|promotion|promo)s?( ?id)?"
+_CONTENT = r"(post|article|video|story|content|doc|document|track|job)s?( ?id)?"
+_PEOPLE = r"users?|userid|uid|viewer|visitor|customer|member|profile|device"
+_OTHERS = (
+    rf"{_PEOPLE}|session|page|site|app|publisher|referr?er|query|seed|anchor|source|current"
+    r"|context|last|prev\w*|recent\w*|history|cart|basket"
+)
+_PLACEMENTS = r"imp|impression|tag(id)?|slot|placement|zone|unit|pos|position|rank|index"
+_LEAST_GROUPS = 20
 
 
 def features_path(rows: list[Flat], events: ImpressionSettings) -> str:
@@ -75,16 +95,16 @@ def choose_features(
         if not path.startswith(inner) or path in own or holds_times(path, values, around):
             continue
         if not is_keyed_by_person(path) and (feature := _feature(path, values, rows)):
-            is_place = feature.kind == "category" and _is_place(path, values)
-            chosen[path] = feature.model_copy(update={"linear_only": is_place})
-            if is_place and _is_position(path, values):
+            is_placement = feature.kind == "category" and _is_placement(path, values)
+            chosen[path] = feature.model_copy(update={"linear_only": is_placement})
+            if is_placement and _is_position(path, values):
                 chosen[path] = FeatureSettings(kind="position")
-    place = f"{events.each}.{POSITION}"
+    counted = f"{events.each}.{POSITION}"
     if any(
-        f.kind == "position" and p != place and p.startswith(f"{events.each}.")
+        f.kind == "position" and p != counted and p.startswith(f"{events.each}.")
         for p, f in chosen.items()
     ):
-        chosen.pop(place, None)  # the items say it themselves
+        chosen.pop(counted, None)  # the items say it themselves
     return {path.removeprefix(inner): feature for path, feature in list(chosen.items())[:_MOST]}
 
 
@@ -96,7 +116,7 @@ def is_amount(path: str) -> bool:
     return named(path, _AMOUNTS)
 
 
-def _is_place(path: str, values: list[Any]) -> bool:
+def _is_placement(path: str, values: list[Any]) -> bool:
     """An index that is no number is that of a search engine."""
     if named(path, "index|idx") and not any(spell(value).isdecimal() for value in values):
         return False
@@ -107,9 +127,9 @@ def _is_position(path: str, values: list[Any]) -> bool:
     """Not a sales rank or a slot's name, which the ad server knows before it ranks."""
     if named(path, r"pos|position"):
         return True
-    places = set(map(spell, values))
-    from_the_top = all(map(str.isdecimal, places)) and not places.isdisjoint(("0", "1"))
-    return from_the_top and all(re.fullmatch(_PLACE_WORDS, word) for word in words(path))
+    ranks = set(map(spell, values))
+    from_the_top = all(map(str.isdecimal, ranks)) and not ranks.isdisjoint(("0", "1"))
+    return from_the_top and all(re.fullmatch(_RANK_WORDS, word) for word in words(path))
 
 
 def _feature(path: str, values: list[Any], rows: list[Flat]) -> FeatureSettings | None:
@@ -150,14 +170,6 @@ def _separator(values: list[Any]) -> str | None:
     return None
 
 
-# MERGED: Which fields hold arrays of measurements, and which of those are worth a dot product.
-
-_VECTOR_WORDS = r"vec(tor)?s?|emb(ed(ding)?)?s?|factors|latent"
-_ASKERS = r"user|visitor|viewer|member|customer|session|query|context|page"
-_PLAIN = str.maketrans(".[=", "___", "]")
-_SHORTEST, _SHORTEST_WHOLE, _MOST_PAIRS = 4, 8, 8
-
-
 def number_arrays(rows: list[Flat]) -> dict[str, int]:
     """By path: an embedding's length, or 0 for other arrays whose numbers are no categories."""
     found = {}
@@ -183,41 +195,28 @@ def _is_quantised(items: list[Any], length: int) -> bool:
 
 
 def dots(lengths: dict[str, int]) -> dict[str, FeatureSettings]:
-    """Two of one length are a pair. Among more, those of who asks go with those of the rest."""
-    alike = defaultdict(list)
+    """Two of one length are a pair. Among more, those of the context go with those of the rest."""
+    by_length = defaultdict(list)
     pairs: list[tuple[str, ...]] = []
     for name, length in sorted(lengths.items()):
         if length:
-            alike[length].append(name)
-    for names in alike.values():
-        askers = [name for name in names if named(name.replace(".", "_"), _ASKERS)]
-        others = [name for name in names if name not in askers]
-        pairs += [(*askers, *others)] if len(names) == 2 else list(product(askers, others))
+            by_length[length].append(name)
+    for names in by_length.values():
+        of_context = [name for name in names if named(name.replace(".", "_"), _CONTEXT_WORDS)]
+        others = [name for name in names if name not in of_context]
+        pairs += [(*of_context, *others)] if len(names) == 2 else list(product(of_context, others))
     return {
         "_dot_".join(pair).translate(_PLAIN): FeatureSettings(kind="dot", of=pair)
         for pair in pairs[:_MOST_PAIRS]
     }
 
 
-# MERGED: Which feature names the item that is shown, so that a draft can have it explored.
-#
-# A wrong mark would spend traffic on draws that teach nothing, so in doubt there is none.
-
-# An ad is never the context. A product may be, and content often is: the ad stands beside it.
-_ADS = r"(ad|advert|advertisement|creative|banner)s?( id)?|(creative|banner|cr)id|bid adid"
-_GOODS = r"(item|product|sku|listing|offer|promotion|promo)s?( ?id)?"
-_CONTENT = r"(post|article|video|story|content|doc|document|track|job)s?( ?id)?"
-_PEOPLE = r"users?|userid|uid|viewer|visitor|customer|member|profile|device"
-_OTHERS = (
-    rf"{_PEOPLE}|session|page|site|app|publisher|referr?er|query|seed|anchor|source|current"
-    r"|context|last|prev\w*|recent\w*|history|cart|basket"
-)
-_PLACES = r"imp|impression|tag(id)?|slot|placement|zone|unit|pos|position|rank|index"
-_LEAST_GROUPS = 20
-
-
 def item_path(paths: Iterable[str], rows: list[Flat], events: ImpressionSettings) -> str | None:
-    """One of the `paths`, which are categories of the impressions in `rows`."""
+    """Return the path that names the item that is shown, so that a draft can have it explored.
+
+    It is one of the `paths`, which are categories of the impressions in `rows`. A wrong one would
+    spend traffic on draws that teach nothing, so in doubt there is none.
+    """
     each, request = events.each, RECORD if events.each else events.request_id
     values = {path: set(map(spell, column)) for path, column in columns(rows).items()}
     people = [path for path in values if re.fullmatch(rf"({_PEOPLE})( id)?", _name(path))]
@@ -237,13 +236,13 @@ def item_path(paths: Iterable[str], rows: list[Flat], events: ImpressionSettings
     def called(pattern: str, among: list[str]) -> list[str]:
         return [path for path in among if re.fullmatch(pattern, _name(path))]
 
-    # A click names its item by a part of the id, unless that part only counts the slate's places.
+    # A click names its item by a part of the id, unless that part only numbers the slate's items.
     longest = max(Counter(row[RECORD] for row in rows).values(), default=0)
     clicked = [
         path
         for path in in_lists
         if each and path in events.id_parts and len(values[path]) > 2 * longest
-        if not any(re.fullmatch(_PLACES, word) for word in _name(path).split())
+        if not any(re.fullmatch(_PLACEMENTS, word) for word in _name(path).split())
     ]
     if len(clicked) == 1:
         return clicked[0]

@@ -1,4 +1,4 @@
-"""Events as flat rows, from path to value, and what each field of a sample holds."""
+"""Events as flat rows, from path to value, what each field holds, and which holds the time."""
 
 import json
 import re
@@ -28,15 +28,37 @@ RECORD = "$record"
 _KEY_NAMES, _MOST_ITEM_ROWS = ("key", "Key", "name", "Name", "k", "K"), 60_000
 _MOST_DIGITS = 100
 
+_UNITS = {3: "seconds", 4: "milliseconds", 5: "microseconds", 6: "nanoseconds"}
+_COMPACT = {8: "%Y%m%d", 10: "%Y%m%d%H", 12: "%Y%m%d%H%M", 14: "%Y%m%d%H%M%S", 17: "%Y%m%d%H%M%S%f"}
+_ORDERS = (("%Y", "%m", "%d"), ("%d", "%m", "%Y"), ("%m", "%d", "%Y"), ("%d", "%b", "%Y"))
+_DATES = [separator.join(order) for order in _ORDERS for separator in "/-. "]
+_DATES += ["%a, %d %b %Y", "%b %d, %Y"]
+_TIMES_OF_DAY = (
+    " %H:%M:%S",
+    " %H:%M:%S.%f",
+    " %H:%M",
+    ":%H:%M:%S",
+    " %I:%M:%S %p",
+    " %I:%M %p",
+    "",
+)
+_PATTERNS = list(map("".join, product(_DATES, _TIMES_OF_DAY, ("", " %z", " GMT"))))
+_TIME_WORDS = r"\w*time|\w*stamp|ts|at|date|when|created|epoch"
+# These tell when the event travelled, or when something else happened, or trust a device's clock.
+_OTHER_TIMES = (
+    r"sent|received|ingest\w*|process\w*|collector|etl|load\w*|first|last|prev\w*|expire\w*"
+    r"|updated|session|original|dvce|device|client"
+)
+
 
 class Real(float):
-    """A number that keeps the scanner's spelling."""
+    """A number that keeps the scanner's canonical form."""
 
-    def __init__(self, spelling: str) -> None:
-        self._spelling = spelling
+    def __init__(self, canonical: str) -> None:
+        self._canonical = canonical
 
     def __str__(self) -> str:
-        return self._spelling
+        return self._canonical
 
 
 _TYPES = {str: "text", int: "integer", Real: "number", bool: "boolean", list: "list"}
@@ -113,9 +135,9 @@ def item_rows(rows: list[Flat], each: str | None) -> list[Flat]:
     for row in rows:
         context = {path: value for path, value in row.items() if path != each}
         elements = row.get(each, [])
-        for place, item in enumerate(elements[:MAX_ITEMS] if isinstance(elements, list) else []):
+        for position, item in enumerate(elements[:MAX_ITEMS] if isinstance(elements, list) else []):
             own = item if isinstance(item, dict) else {each: item}
-            items.append(context | own | {f"{each}.{POSITION}": place})
+            items.append(context | own | {f"{each}.{POSITION}": position})
         if len(items) > _MOST_ITEM_ROWS:
             break
     return items
@@ -191,23 +213,6 @@ def _key_of_pairs(elements: list[Value]) -> str | None:
     return next((key for key in keys if all(is_pair(pair, key) for pair in pairs)), None)
 
 
-# MERGED: Finds the field that holds an event's time, and its form. The real decoder is the judge.
-
-_UNITS = {3: "seconds", 4: "milliseconds", 5: "microseconds", 6: "nanoseconds"}
-_COMPACT = {8: "%Y%m%d", 10: "%Y%m%d%H", 12: "%Y%m%d%H%M", 14: "%Y%m%d%H%M%S", 17: "%Y%m%d%H%M%S%f"}
-_ORDERS = (("%Y", "%m", "%d"), ("%d", "%m", "%Y"), ("%m", "%d", "%Y"), ("%d", "%b", "%Y"))
-_DATES = [mark.join(order) for order in _ORDERS for mark in "/-. "]
-_DATES += ["%a, %d %b %Y", "%b %d, %Y"]
-_CLOCKS = (" %H:%M:%S", " %H:%M:%S.%f", " %H:%M", ":%H:%M:%S", " %I:%M:%S %p", " %I:%M %p", "")
-_PATTERNS = list(map("".join, product(_DATES, _CLOCKS, ("", " %z", " GMT"))))
-_TIME_WORDS = r"\w*time|\w*stamp|ts|at|date|when|created|epoch"
-# These tell when the event travelled, or when something else happened, or trust a device's clock.
-_OTHER_TIMES = (
-    r"sent|received|ingest\w*|process\w*|collector|etl|load\w*|first|last|prev\w*|expire\w*"
-    r"|updated|session|original|dvce|device|client"
-)
-
-
 class TimeField(NamedTuple):
     path: str
     pattern: str | None = None
@@ -228,6 +233,7 @@ def times_of(rows: list[Flat], field: TimeField) -> Ints:
 
 
 def find_time(rows: list[Flat], configured: EventSettings) -> TimeField | None:
+    """Find the field that holds an event's time, and its form. The real decoder is the judge."""
     given = TimeField(configured.time, configured.time_format)
     stamped = all(row[TIMESTAMP] >= 0 for row in rows)
     if stamped if given.path == TIMESTAMP else np.mean(times_of(rows, given) >= 0) > 0.5:

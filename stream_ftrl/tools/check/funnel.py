@@ -1,4 +1,8 @@
-"""Which events of a source may be the impressions, the clicks, or a third kind."""
+"""Which events of a source may be the impressions, the clicks, or a third kind.
+
+The third kind stands between an impression and its click, as a win notice does. It names only some
+of the impressions, but nearly all of those that are clicked.
+"""
 
 import re
 from collections import defaultdict
@@ -34,6 +38,9 @@ _WINS, _LOSSES = r"wins?|won|winnotice|[nb]url|bill\w*", r"loss\w*|los[et]|lurl|
 _SIGHTS = r"imps?|impress\w*|(in)?view\w*|visib\w*|seen|render\w*|shown?|display\w*|expos\w*|beacon"
 _GESTURES = r"hover\w*|mouse\w*|focus\w*|scroll\w*|dwell|quartile|midpoint|complete\w*"
 _MOST_TYPES, _MOST_FIELDS, _MOST_TRIED, _MOST_OTHERS = 300, 4, 6, 12
+
+_NEARLY_ALL, _MOST = 0.98, 0.8
+_REMEDY = "set only_if.where and only_if.id, or `only_if: null` if every impression was shown"
 
 
 class EventKind(NamedTuple):
@@ -191,14 +198,6 @@ def _hint(name: str, side: Side) -> int:
     return (
         2 if strong in name else int(bool(re.search(rf"(?<![a-z])({weak})|({weak})(ed)?$", name)))
     )
-
-
-# MERGED: Finds the kind of event that stands between an impression and its click, such as a win notice.
-#
-# Such a kind names only some of the impressions, but nearly all of those that are clicked.
-
-_NEARLY_ALL, _MOST = 0.98, 0.8
-_REMEDY = "set only_if.where and only_if.id, or `only_if: null` if every impression was shown"
 
 
 class Stage(NamedTuple):

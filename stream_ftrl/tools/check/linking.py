@@ -1,3 +1,12 @@
+"""Finds the id by which clicks name their impressions, its array of items, and the request's id.
+
+An id is one or more pairs of fields, one of each side. It must tell impressions apart, and the
+clicks must follow the impressions that they match. Names only settle ties.
+
+A request's id is found from the impressions alone. It comes in one burst and never again. That of a
+session or a user comes back.
+"""
+
 import math
 from collections import Counter, defaultdict
 from collections.abc import Iterator
@@ -23,17 +32,17 @@ from stream_ftrl.tools.check.fields import (
 )
 from stream_ftrl.tools.check.personal import personal_fields
 
-# MERGED: Finds the id by which clicks name their impressions, and the array of items that it needs.
-#
-# An id is one or more pairs of fields, one of each side. It must tell impressions apart, and the
-# clicks must follow the impressions that they match. Names only settle ties.
-
 FieldPair: TypeAlias = tuple[str, str]
 POSITION_WORDS = r"pos|position|rank|index|idx|slot"
 REQUEST_WORDS = r"req|request\w*|auction\w*"
 _ANCHORS, _PARTNERS, _MOST_PARTS, _MOST_CLICKS = 5, 30, 3, 1000
 _ENOUGH_CLICKS = 30
 _SKEW = 5 * SECOND  # by which a click may seem to come before its impression
+
+_SLATE_WORDS = rf"{REQUEST_WORDS}|page(view|load)?|pv|slate|list|feed|search|response"
+_LASTING_WORDS = r"user\w*|uid|anonymous|session\w*|sess|sid|visit(or)?|cookie|device|member"
+_AT_ONCE, _SCROLLED = 2 * SECOND, 10 * MINUTE
+_FEWEST_SLATES, _LARGEST, _NEARLY_ALL = 10, 200, 0.95
 
 
 class Link(NamedTuple):
@@ -192,9 +201,9 @@ def _request(
 
 
 def _may_pair(pair: FieldPair, clicked_values: set[str]) -> bool:
-    """Any small number matches some place in a list, and places that count from 1 match wrongly."""
-    by_place = pair[0].endswith(POSITION)
-    return not by_place or (named(pair[1], POSITION_WORDS) and "0" in clicked_values)
+    """Any small number matches some position in a list, and those counted from 1 match wrongly."""
+    by_position = pair[0].endswith(POSITION)
+    return not by_position or (named(pair[1], POSITION_WORDS) and "0" in clicked_values)
 
 
 def _is_of(each: str | None, path: str) -> bool:
@@ -210,23 +219,13 @@ def _likeness(pair: FieldPair) -> int:
     return hinted + min((ours & theirs).total(), 2) - (KEY in pair)
 
 
-# MERGED: Finds the field that the impressions of one request share, from the impressions alone.
-#
-# A request's id comes in one burst and never again. That of a session or a user comes back.
-
-_SLATE_WORDS = rf"{REQUEST_WORDS}|page(view|load)?|pv|slate|list|feed|search|response"
-_LASTING_WORDS = r"user\w*|uid|anonymous|session\w*|sess|sid|visit(or)?|cookie|device|member"
-_AT_ONCE, _SCROLLED = 2 * SECOND, 10 * MINUTE
-_FEWEST_SLATES, _LARGEST, _NEARLY_ALL = 10, 200, 0.95
-
-
 def find_request(rows: list[Flat], favourite: str | None) -> str | None:
     """`rows` are distinct impressions, each with its own time in the place of the timestamp."""
     rows = sorted(rows, key=lambda row: row[TIMESTAMP])
     fields = columns_with_key(rows)
     personal = personal_fields(rows)
     users = [path for path, what in personal.items() if what.is_id]
-    places = [p for p in fields if named(p, POSITION_WORDS) and not p.endswith(POSITION)]
+    position_fields = [p for p in fields if named(p, POSITION_WORDS) and not p.endswith(POSITION)]
     merits = {}
     for path, values in fields.items():
         if len(values) <= len(rows) / 5 or not all(type(value) in (str, int) for value in values):
@@ -244,10 +243,13 @@ def find_request(rows: list[Flat], favourite: str | None) -> str | None:
         if not named(path, r"\w*id") and holds_times(path, values, rows[0][TIMESTAMP]):
             continue
         # A logger's batch is a burst too, but of many users.
-        if any(_share(rows, slates, user, alike=True) < 0.5 for user in users):
+        if any(_share_of_slates(rows, slates, user, same=True) < 0.5 for user in users):
             continue
         # Items that are logged as they scroll into view take longer, and need a second sign.
-        ranked = any(_share(rows, slates, place, alike=False) > _NEARLY_ALL for place in places)
+        ranked = any(
+            _share_of_slates(rows, slates, position_field, same=False) > _NEARLY_ALL
+            for position_field in position_fields
+        )
         spans = [rows[slate[-1]][TIMESTAMP] - rows[slate[0]][TIMESTAMP] for slate in slates]
         if np.quantile(spans, _NEARLY_ALL) <= (_SCROLLED if hinted or ranked else _AT_ONCE):
             merits[path] = (path == favourite, hinted, len(groups), path != KEY)
@@ -255,7 +257,7 @@ def find_request(rows: list[Flat], favourite: str | None) -> str | None:
 
 
 def _are_bursts(slates: list[list[int]], rows: int) -> bool:
-    """Judged by places in the log, since rounded times make everything seem simultaneous."""
+    """Judged by order in the log, since rounded times make everything seem simultaneous."""
     members = sum(map(len, slates))
     if len(slates) < _FEWEST_SLATES or not rows / 10 < members <= _LARGEST * len(slates):
         return False
@@ -263,7 +265,7 @@ def _are_bursts(slates: list[list[int]], rows: int) -> bool:
     return bool(np.mean(close) > _NEARLY_ALL)
 
 
-def _share(rows: list[Flat], slates: list[list[int]], path: str, alike: bool) -> float:
+def _share_of_slates(rows: list[Flat], slates: list[list[int]], path: str, same: bool) -> float:
     """Of the slates in which a field is the same for all items, or differs for all."""
     counts = [len({spell(rows[number].get(path)) for number in slate}) for slate in slates]
-    return float(np.mean(np.equal(counts, 1 if alike else list(map(len, slates)))))
+    return float(np.mean(np.equal(counts, 1 if same else list(map(len, slates)))))

@@ -1,4 +1,9 @@
-"""How the clicks or confirmations follow the impressions, and what window that suggests."""
+"""What a sample says about the join's settings.
+
+`match` tells how the clicks or confirmations follow the impressions, and what window that suggests.
+`confirm` tells which impressions the events of `only_if` confirm. `measure_disorder` tells how far
+out of order the records are, and what grace that asks for.
+"""
 
 import math
 from typing import NamedTuple
@@ -14,6 +19,17 @@ from stream_ftrl.tools.check.sampling import Samples
 
 _WINDOWS = [minutes * MINUTE for minutes in (1, 2, 5, 10, 15, 20, 30, 60, 120, 360, 1440)]
 _FEWEST = 100  # clicks, of which one is the slowest percent
+
+_GRACES = [30 * SECOND] + [
+    minutes * MINUTE for minutes in (1, 2, 5, 10, 15, 20, 30, 45, 60, 90, 120, 240, 480, 720, 1440)
+]
+_MUCH, _MANY_WRONG_CLOCKS = 0.01, 0.05
+NOUNS = ("impressions", "clicks", "confirmations")
+_HARM = (
+    "The join drops them, and predictions are too high if clicked ones arrive sooner",
+    "Their impressions may be learnt as unclicked",
+    "Their impressions may be left out as unconfirmed",
+)
 
 
 class Matching(NamedTuple):
@@ -63,9 +79,9 @@ def match(impressions: Events, clicks: Events, all_impressions: bool, from_start
     times, click_times = impressions.times[shown][first], clicks.times[clicked]
     if not (len(ids) and len(click_times)):
         return Matching(None, False, np.empty(0, np.int64), 0)
-    places = np.searchsorted(ids, clicks.ids[clicked]).clip(max=len(ids) - 1)
-    found = ids[places] == clicks.ids[clicked]
-    delays = (click_times - times[places])[found]
+    indices = np.searchsorted(ids, clicks.ids[clicked]).clip(max=len(ids) - 1)
+    found = ids[indices] == clicks.ids[clicked]
+    delays = (click_times - times[indices])[found]
     watched = int(max(times.max(), click_times.max()) - np.median(times))
     if not all_impressions:
         rate_of_all = len(click_times) / max(np.ptp(click_times), 1)
@@ -75,9 +91,6 @@ def match(impressions: Events, clicks: Events, all_impressions: bool, from_start
     settled = click_times >= times.min() + (0 if from_start or not len(delays) else delays.max())
     share = float(found[settled].mean() if settled.any() else found.mean())
     return Matching(share, False, delays, watched)
-
-
-# MERGED: Which impressions of a sample the events of `only_if` confirm.
 
 
 class Confirmation(NamedTuple):
@@ -93,9 +106,9 @@ def through_labels(clicks: Events, confirmations: Events) -> Events:
     """The clicks, each with the id of the impression whose confirmation it names."""
     valid = confirmations.parse_errors == 0
     labels, first = np.unique(confirmations.requests[valid], return_index=True)
-    places, found = _find(labels, clicks.ids)
+    indices, found = _find(labels, clicks.ids)
     ids = ~clicks.ids  # no impression has these
-    ids[found] = confirmations.ids[valid][first][places[found]]
+    ids[found] = confirmations.ids[valid][first][indices[found]]
     return clicks._replace(ids=ids)
 
 
@@ -108,9 +121,9 @@ def confirm(
 
     def named(events: Events, window: int) -> Bools:
         valid = events.parse_errors == 0
-        places, found = _find(ids, events.ids[valid])
-        delays = events.times[valid][found] - times[places[found]]
-        return np.isin(np.arange(len(ids)), places[found][(-grace <= delays) & (delays <= window)])
+        indices, found = _find(ids, events.ids[valid])
+        delays = events.times[valid][found] - times[indices[found]]
+        return np.isin(np.arange(len(ids)), indices[found][(-grace <= delays) & (delays <= window)])
 
     confirmed = named(confirmations, settings.only_if_window)
     clicked = named(clicks, settings.join.window)
@@ -132,20 +145,6 @@ def confirm(
 def _find(known: Hashes, wanted: Hashes) -> tuple[Ints, Bools]:
     """`known` is sorted."""
     return np.searchsorted(known, wanted), np.isin(wanted, known)
-
-
-# MERGED: How far out of order a sample's records are, and what grace that asks for.
-
-_GRACES = [30 * SECOND] + [
-    minutes * MINUTE for minutes in (1, 2, 5, 10, 15, 20, 30, 45, 60, 90, 120, 240, 480, 720, 1440)
-]
-_MUCH, _MANY_WRONG_CLOCKS = 0.01, 0.05
-NOUNS = ("impressions", "clicks", "confirmations")
-_HARM = (
-    "The join drops them, and predictions are too high if clicked ones arrive sooner",
-    "Their impressions may be learnt as unclicked",
-    "Their impressions may be left out as unconfirmed",
-)
 
 
 class Disorder(NamedTuple):
@@ -189,7 +188,7 @@ class Disorder(NamedTuple):
 
 
 def measure_disorder(side: Side, records: Records, events: Events, grace: int) -> Disorder:
-    """Against the clock of each partition, which the join's own queues keep."""
+    """Against the watermark of each partition, which the join's own queues keep."""
     order = np.lexsort((events.items, records.offsets, records.partitions))
     order = order[events.parse_errors[order] == 0]
     if not len(order):

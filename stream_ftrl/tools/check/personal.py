@@ -10,8 +10,7 @@ from urllib.parse import unquote
 
 from stream_ftrl.tools.check.fields import Flat, ObjectArray, columns, named, spell, words
 
-# MERGED: Given and family names that are common somewhere, and are seldom a place or a plain word.
-
+# Given and family names that are common somewhere, and are seldom a place or a plain word.
 _GIVEN = """
 aaron abdul adam adrian ahmad ahmed aisha akira alan albert alejandro aleksandr alessandro alex
 alexander alexandra alexei ali alice alicia amanda amelia amina amir amit amy ana ananya andrea

@@ -110,10 +110,10 @@ def _personal_by_default(settings: Settings, rows: list[Flat]) -> list[str]:
 
 def _print_disorder(grace: int, disorder: Disorder) -> None:
     if len(disorder.lags):
-        marks = zip((99, 99.9), np.percentile(disorder.lags, (99, 99.9)) / 1000, strict=True)
+        points = zip((99, 99.9), np.percentile(disorder.lags, (99, 99.9)) / 1000, strict=True)
         needed = disorder.suggested(grace)
         print(
-            f"out of order: {', '.join(f'p{mark} {seconds:,.1f}s' for mark, seconds in marks)}. "
+            f"out of order: {', '.join(f'p{rank} {seconds:,.1f}s' for rank, seconds in points)}. "
             f"grace: {format_duration(grace)} takes in {1 - disorder.beyond(grace):.1%}."
             + (f" Suggested: {format_duration(needed)}." if needed > grace else "")
         )
@@ -172,8 +172,8 @@ def _print_matching(matching: Matching, event: str, setting: str, window: int) -
         return
     about = "about " if matching.estimated else ""
     print(f"{matching.noun} that match an impression: {about}{matching.share:.1%}")
-    marks = zip((50, 90, 99), np.percentile(delays, (50, 90, 99)) / 1000, strict=True)
-    print(f"{event} delay: " + ", ".join(f"p{mark} {seconds:,.1f}s" for mark, seconds in marks))
+    points = zip((50, 90, 99), np.percentile(delays, (50, 90, 99)) / 1000, strict=True)
+    print(f"{event} delay: " + ", ".join(f"p{rank} {seconds:,.1f}s" for rank, seconds in points))
     advice = f"No window is suggested, since the sample is {matching.shortfall}"
     if matching.window:
         advice = f"Suggested: {format_duration(matching.window)}"

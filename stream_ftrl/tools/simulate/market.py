@@ -33,7 +33,7 @@ class Shown(NamedTuple):
 
     times: Ints
     ads: Ints
-    """Places in `Market.ads`."""
+    """Indices into `Market.ads`."""
     probabilities: NDArray[np.float64]
     usual: NDArray[np.float64]
     """What the best old ad's chance of a click would have been."""
@@ -81,7 +81,7 @@ class Market:
         self._coming: list[tuple[int, bytes]] = []
 
     def launch(self, appeal: float) -> int:
-        """Makes a new ad a candidate for every request from now on, and returns its place."""
+        """Makes a new ad a candidate for every request from now on, and returns its index."""
         delay = self._requests.window * np.exp(self._ad_rng.uniform(*np.log(_MEAN_DELAYS)))
         self.ads += (Ad(f"ad-{len(self.ads)}", appeal, float(delay)),)
         return len(self.ads) - 1
@@ -109,11 +109,11 @@ class Market:
         if chooser:
             candidates = [b'{"features":{"ad":"%b"}}' % ad.name.encode() for ad in ads]
             seeds = self._rng.integers(2**32, size=size).tolist()
-            answers = (
+            decisions = (
                 chooser.choose(context, candidates, seed=seed)
                 for context, seed in zip(contexts, seeds, strict=True)
             )
-            chosen = np.array([answer.chosen[0] for answer in answers], np.int64)
+            chosen = np.array([decision.chosen[0] for decision in decisions], np.int64)
         else:
             chosen = self._rng.choice(len(ads), size, p=appeals**2 / (appeals**2).sum())
 

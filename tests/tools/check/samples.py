@@ -35,7 +35,7 @@ class View(NamedTuple):
 
     @property
     def clicks(self):
-        return [(place, item) for place, item in enumerate(self.items) if item.clicked_at]
+        return [(position, item) for position, item in enumerate(self.items) if item.clicked_at]
 
 
 def views(rng, count, slate):
@@ -50,7 +50,7 @@ def views(rng, count, slate):
 
 
 def partly_confirmed(rng, view, shares):
-    """`shares` has the chance of a confirmation at each place. Without one there is no click."""
+    """`shares` has the chance of a confirmation at each position. Without one there is no click."""
     items = [
         item if rng.random() < share else item._replace(clicked_at=None, confirmed=False)
         for item, share in zip(view.items, shares, strict=False)
@@ -83,38 +83,38 @@ def feed_slates(rng, view):
 def openrtb(rng, view):
     imp = [
         {
-            "id": str(place + 1),
+            "id": str(position + 1),
             "tagid": f"{item.topic}-{item.number // 12}",
             "banner": {"w": 300, "h": rng.choice([250, 600]), "pos": rng.choice([1, 3])},
             "bidfloor": round(rng.uniform(0.1, 2), 1),
             "bidfloorcur": "USD",
         }
-        for place, item in enumerate(view.items)
+        for position, item in enumerate(view.items)
     ]
     site = {"domain": rng.choice(["a.example", "b.example"]), "cat": [f"IAB{rng.randint(1, 4)}"]}
     device = {"devicetype": 4 if view.device == "mobile" else 2, "ip": f"192.0.2.{view.user[1:]}"}
     device["geo"] = {"country": {"DE": "DEU", "FR": "FRA", "US": "USA"}[view.country]}
     request = {"id": view.id, "imp": imp, "site": site, "device": device, "user": {"id": view.user}}
     yield "impressions", view.time, request | {"at": 1, "tmax": 120, "ext": {"ts": view.time}}
-    for place, item in view.clicks:
-        click = {"auction_id": view.id, "auction_imp_id": str(place + 1), "ts": item.clicked_at}
+    for position, item in view.clicks:
+        click = {"auction_id": view.id, "auction_imp_id": str(position + 1), "ts": item.clicked_at}
         yield "clicks", item.clicked_at, click
 
 
 def feed_viewability(rng, view):
     yield from feed_slates(rng, view)
-    for place, item in enumerate(view.items):
+    for position, item in enumerate(view.items):
         if item.confirmed:
-            time = view.time + 250 * place + rng.randrange(100, 700)
+            time = view.time + 250 * position + rng.randrange(100, 700)
             yield "seen", time, {"feed": view.id, "post": f"p{item.number}", "seen_at": iso(time)}
 
 
 def openrtb_wins(rng, view):
     yield from openrtb(rng, view)
-    for place, item in enumerate(view.items):
+    for position, item in enumerate(view.items):
         if item.confirmed:
             time = view.time + rng.randrange(150, 1900)
-            win = {"auction_id": view.id, "auction_imp_id": str(place + 1), "ts": time}
+            win = {"auction_id": view.id, "auction_imp_id": str(position + 1), "ts": time}
             yield "wins", time, win | {"auction_price": round(rng.uniform(2, 5), 2)}
 
 
@@ -180,7 +180,7 @@ def snowplow(rng, view):
 
 
 def ga4(rng, view):
-    def event(time, name, places=(), **parameters):
+    def event(time, name, positions=(), **parameters):
         parameters |= {"ga_session_id": START // 1000 + int(view.user[1:])}
         pairs = [
             {"key": key, "value": {"int_value" if isinstance(v, int) else "string_value": v}}
@@ -188,8 +188,8 @@ def ga4(rng, view):
         ]
         items = [
             {"item_id": f"sku{item.number}", "item_category": item.topic, "price": item.price}
-            | {"item_list_index": str(place)}
-            for place, item in places
+            | {"item_list_index": str(position)}
+            for position, item in positions
         ]
         row = {"event_date": "20260101", "event_timestamp": time * 1000, "event_name": name}
         row |= {"event_params": pairs, "user_pseudo_id": view.user, "platform": "WEB"}
@@ -253,7 +253,7 @@ SHAPES = {
     "openrtb-wins": (openrtb_wins, 1100, 3),
     "purchases": (purchases, 1000, 1),
 }
-# The chance of a confirmation at each place, and the files of impressions, only_if and clicks.
+# The chance of a confirmation at each position, and the files of impressions, only_if and clicks.
 FUNNELS = {
     "feed-viewability": ((0.95, 0.7, 0.5, 0.35, 0.25, 0.2), ("impressions", "seen", "clicks")),
     "openrtb-wins": ((0.35, 0.35, 0.35), ("impressions", "wins", "clicks")),

@@ -42,7 +42,7 @@ def test_an_id_must_tell_impressions_apart(run):
     assert drafted["clicks"]["request_id"] == "impression_id"
 
 
-def test_redeliveries_are_no_fault(run):
+def test_redeliveries_are_no_problem(run):
     shown, clicked = plain()
     assert "Suggested: 1m" in run(shown + shown, clicked)
 

@@ -64,10 +64,10 @@ def test_single_impressions(run, fields, per_request, expected):
 @pytest.mark.parametrize(
     ("element", "expected"),
     [
-        (lambda item, place: {"ref": item, "topic": item[-1]}, ["cards.ref"]),
-        (lambda item, place: item, ["cards"]),
-        (lambda item, place: {"ref": f"p{place}", "topic": item[-1]}, []),
-        (lambda item, place: {"ref": f"p{place}", "sku": item}, ["cards.sku"]),
+        (lambda item, position: {"ref": item, "topic": item[-1]}, ["cards.ref"]),
+        (lambda item, position: item, ["cards"]),
+        (lambda item, position: {"ref": f"p{position}", "topic": item[-1]}, []),
+        (lambda item, position: {"ref": f"p{position}", "sku": item}, ["cards.sku"]),
     ],
 )
 def test_slates(run, element, expected):

@@ -15,7 +15,7 @@ from tests.tools.check.test_funnels import funnel
 from tests.traffic import Traffic
 
 
-def test_check_reports_on_sound_topics_and_writes_nothing(deployment):
+def test_check_reports_on_valid_topics_and_writes_nothing(deployment):
     deployment.clicks = deployment.clicks._replace(retention_ms=10**13)
     deployment.write(
         Traffic(6, events_per_second=10, window=4 * MINUTE, late_clicks=0).batches(20_000)
