@@ -125,3 +125,23 @@ def test_other_spaces_part_values_and_stay_within_them(load, space):
 def test_what_cannot_be_seen_is_named_with_its_line(load, name, cause):
     with pytest.raises(SettingsError, match=f"line 3.*{cause}"):
         load(f"name: m\nfeatures:\n  {name}: category\n")
+
+
+def test_a_line_that_only_looks_empty_is_named(load):
+    with pytest.raises(SettingsError, match=r"line 2.*U\+200B"):
+        load(BASE.replace("\n", "\n\u200b\n", 1))
+
+
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be"])
+def test_utf_16_with_a_byte_order_mark_is_read(load, encoding):
+    text = BASE + "clicks:\xa0{where: {größe: x}}"
+    assert load(f"\ufeff{text}".encode(encoding)) == load(text)
+
+
+def test_a_pasted_block_may_be_indented_with_other_spaces(load):
+    pasted = "kafka:\n  ssl.ca.pem: | # why\n    first\n    second".replace(" ", "\xa0")
+    assert load(f"{BASE}{pasted}\xa0line\n").kafka == {"ssl.ca.pem": "first\nsecond\xa0line\n"}
+
+
+def test_straight_quotes_let_any_character_through(load):
+    assert "\u201ca\u200b" in load("name: m\nfeatures: {'\u201ca\u200b': category}").features
