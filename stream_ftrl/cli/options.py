@@ -1,4 +1,7 @@
-"""Options that several commands share. Imports stay light here, so that `--help` is quick."""
+"""What the commands have in common: their options, the checks on them, and how they end.
+
+Imports stay light here, so that `--help` is quick.
+"""
 
 import io
 import signal
@@ -9,10 +12,12 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import typer
-from typer.core import TyperCommand
+from typer.core import TyperCommand, TyperOption
 
 from stream_ftrl.config.encoding import check_encoding
 from stream_ftrl.errors import SettingsError
+
+_KILLED_BY_SIGNAL = 128  # a shell's exit code is this plus the signal's number
 
 ConfigFile = Annotated[
     Path, typer.Option("--config", "-c", metavar="FILE", help="The settings file.")
@@ -71,38 +76,53 @@ AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 
 def output(flag: str, meaning: str) -> Any:
+    """Return an option that names a file to write."""
     return typer.Option(flag, metavar="FILE", help=meaning)
 
 
 class Command(TyperCommand):
     """Refuses options that would be misread: one given twice, or one that is not text."""
 
-    def parse_args(self, context: Any, arguments: list[str]) -> list[str]:
-        given = self.make_parser(context).parse_args(list(arguments))[2]
-        for option in given:
-            if given.count(option) > 1 and not (
-                option.multiple or getattr(option, "is_flag", False)
-            ):
-                raise SettingsError(f"{option.opts[0]} is given twice, and takes one value")
-        return super().parse_args(context, arguments)
+    def make_parser(self, context: Any) -> Any:
+        """Return a parser that refuses a repeated option. Typer's would keep the last value."""
+        parser: Any = super().make_parser(context)
+        parse = parser.parse_args
+
+        def parse_and_check(args: list[str]) -> Any:
+            values, leftovers, given = parse(args)
+            _refuse_repeats(given)
+            return values, leftovers, given
+
+        parser.parse_args = parse_and_check
+        return parser
 
     def invoke(self, context: Any) -> Any:
+        """Run the command, if the locale could decode all of its options."""
         for option in self.params:
             value = context.params.get(option.name)
-            for text in value if isinstance(value, list | tuple) else [value]:
+            texts = value if isinstance(value, list | tuple) else [value]
+            for text in texts:
                 if isinstance(text, str):  # a path may be any bytes, and is no str
                     check_encoding(text, option.opts[0])
-        if isinstance(sys.stdout, io.TextIOWrapper):  # the locale may not spell a field's name
+        if isinstance(sys.stdout, io.TextIOWrapper):  # the locale may not encode a field's name
             sys.stdout.reconfigure(errors="backslashreplace")
         return super().invoke(context)
 
 
-# MERGED: Ends a command that has nothing to save, so that it leaves no file behind.
+def _refuse_repeats(given: list[Any]) -> None:
+    """Refuse an option that takes one value and is listed twice among those given."""
+    for option in given:
+        takes_one = isinstance(option, TyperOption) and not (option.multiple or option.is_flag)
+        if takes_one and given.count(option) > 1:
+            raise SettingsError(f"{option.opts[0]} is given twice, and takes one value")
 
 
 @contextmanager
 def exit_on_signals() -> Iterator[None]:
-    """Ctrl-C and SIGTERM unwind the stack, and exit with the code that a shell would give."""
+    """Make Ctrl-C and SIGTERM unwind the stack, and exit with the code that a shell would give.
+
+    This is for a command that has nothing to save, so that it leaves no file behind.
+    """
     received = []
 
     def handle(number: int, _frame: object) -> None:
@@ -116,4 +136,4 @@ def exit_on_signals() -> Iterator[None]:
         for number, handler in before.items():
             signal.signal(number, handler)
         if received:  # DuckDB and Numba turn the exception into ones of their own
-            raise SystemExit(128 + received[0]) from None
+            raise SystemExit(_KILLED_BY_SIGNAL + received[0]) from None
