@@ -1,8 +1,8 @@
-"""The flags, and the first and last steps, that `fit` and `replay` share."""
+"""`fit`, `replay` and `compare`: the commands that learn in one pass over their input, and end.
 
-import ctypes
-import platform
-import time
+Each turns its flags into settings, an input and outputs, and leaves the work to `tools`.
+"""
+
 from pathlib import Path
 from time import monotonic
 from typing import TYPE_CHECKING, Annotated
@@ -13,6 +13,7 @@ from stream_ftrl.cli import options
 from stream_ftrl.cli.options import exit_on_signals, output
 
 if TYPE_CHECKING:
+    from stream_ftrl.tools.compare.comparison import Comparison
     from stream_ftrl.tools.passes import FinishedPass
 
 ReportFile = Annotated[Path | None, output("--report", "Write counts and quality as JSON.")]
@@ -24,27 +25,28 @@ SaveAs = Annotated[
     str | None, typer.Option("--as", metavar="NAME", help="Save a new model for `run`.")
 ]
 
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_TABLES = "Parquet, CSV, TSV or JSON Lines (or .gz, .zst): files, globs or folders."
+_LARGE_BLOCK = 31 * 2**20  # bytes: glibc does not adapt to a block of 32 MiB or more
 
 
-def reuse_freed_memory() -> None:
-    """glibc would give each batch's memory back to the system, which zeroes it for the next."""
-    if platform.libc_ver()[0] == "glibc":
-        mallopt = ctypes.CDLL(None).mallopt
-        mallopt(_M_MMAP_THRESHOLD, 2**25)
-        mallopt(_M_TRIM_THRESHOLD, 2**27)
+def _reuse_freed_memory() -> None:
+    """Allocate and free one large block, so that the allocator keeps freed batches for reuse.
+
+    glibc gives large blocks back to the system, which must zero them for the next batch. But it
+    raises its thresholds to the largest block that has been freed: see M_MMAP_THRESHOLD in
+    mallopt(3). The block is never touched, so it costs nothing with any allocator.
+    """
+    bytes(_LARGE_BLOCK)
 
 
-def conclude(done: "FinishedPass", started: float, name: str | None, command: str = "run") -> None:
+def _conclude(done: "FinishedPass", started: float, name: str | None, command: str = "run") -> None:
+    """Print the summary. With a name, save the model and say which command continues it."""
     from stream_ftrl.metrics import terminal
 
-    terminal.print_summary(done.status, done.digest, time.monotonic() - started)
+    terminal.print_summary(done.status, done.digest, monotonic() - started)
     if name:
         done.save()
         print(f"Saved. Continue with: stream-ftrl {command} -c YOUR_SETTINGS --set name={name}")
-
-
-_TABLES = "Parquet, CSV, TSV or JSON Lines (or .gz, .zst): files, globs or folders."
 
 
 @exit_on_signals()
@@ -69,12 +71,14 @@ def fit(
     from stream_ftrl.tools.inputs import TableRows
     from stream_ftrl.tools.passes import PassOutputs, fit_table
 
-    settings, started = load_settings(config, overrides), monotonic()
+    settings = load_settings(config, overrides)
+    started = monotonic()
     logs.configure(settings.logs)
-    reuse_freed_memory()
+    _reuse_freed_memory()
     outputs = PassOutputs(report, predictions, weights_out, plot, fields_plot, name, config)
     rows = TableRows(tables, label, time, request)
-    conclude(fit_table(settings, rows, served, outputs), started, name)
+    done = fit_table(settings, rows, served, outputs)
+    _conclude(done, started, name)
 
 
 def replay(
@@ -104,9 +108,10 @@ def replay(
     from stream_ftrl.tools.inputs import LogSpan
     from stream_ftrl.tools.passes import PassOutputs, replay_log
 
-    settings, started = load_settings(config, overrides), time.monotonic()
+    settings = load_settings(config, overrides)
+    started = monotonic()
     logs.configure(settings.logs)
-    reuse_freed_memory()
+    _reuse_freed_memory()
     span = LogSpan(
         start=start,
         stop=stop,
@@ -120,7 +125,8 @@ def replay(
     )
     outputs = PassOutputs(report, predictions, weights_out, plot, fields_plot, name, config)
     command = f"train --set examples.topic={settings.topic('examples')}" if examples else "run"
-    conclude(replay_log(settings, span, served, fork_from, outputs), started, name, command)
+    done = replay_log(settings, span, served, fork_from, outputs)
+    _conclude(done, started, name, command)
 
 
 @exit_on_signals()
@@ -162,7 +168,7 @@ def compare(
     from stream_ftrl.sources.files import expand
     from stream_ftrl.tools import plots
     from stream_ftrl.tools.compare import variants
-    from stream_ftrl.tools.compare.comparison import NEAR, compare_variants, size_to_reach
+    from stream_ftrl.tools.compare.comparison import compare_variants
     from stream_ftrl.tools.inputs import LogSpan, TableRows
     from stream_ftrl.tools.outputs import check_outputs
 
@@ -190,16 +196,29 @@ def compare(
     source = TableRows(tables, label, time, request) if tables else span
     comparison = compare_variants(settings, chosen, source, served, fork_from)
 
-    terminal.print_table(results := comparison.results())
+    results = comparison.results()
+    terminal.print_table(results)
     if not vary:
-        lines = comparison.sweeps()
-        target = NEAR * min(loss for _, loss in lines[variants.FTRL])
-        print(f"\nTo come within {NEAR - 1:.1%} of FTRL's best log loss ({target:.4f}):")
-        needs = {family: size_to_reach(points, target) for family, points in lines.items()}
-        terminal.print_table([{"family": f, "nonzero_weights": n} for f, n in needs.items()])
+        _print_sizes_near_best(comparison)
     if report:
         report.write_bytes(msgspec.json.format(msgspec.json.encode(results)) + b"\n")
     if plot:
         plots.loss_against_size(comparison.sweeps(), plot, comparison.served)
     if curves:
         plots.learning_curves(comparison.curves(), curves, comparison.served)
+
+
+def _print_sizes_near_best(comparison: "Comparison") -> None:
+    """Print how many non-zero weights each optimiser needs to come near FTRL's best log loss."""
+    from stream_ftrl.metrics import terminal
+    from stream_ftrl.tools.compare import variants
+    from stream_ftrl.tools.compare.comparison import NEAR, size_to_reach
+
+    sweeps = comparison.sweeps()
+    target = NEAR * min(loss for _, loss in sweeps[variants.FTRL])
+    print(f"\nTo come within {NEAR - 1:.1%} of FTRL's best log loss ({target:.4f}):")
+    rows = [
+        {"family": family, "nonzero_weights": size_to_reach(points, target)}
+        for family, points in sweeps.items()
+    ]
+    terminal.print_table(rows)
