@@ -1,4 +1,8 @@
-"""The `stream-ftrl` command."""
+"""The `stream-ftrl` command.
+
+Each subcommand is a function: its parameters are the flags, and its docstring is the help. It
+imports what it needs only when it runs, so that `--help` loads neither Numba nor Kafka's client.
+"""
 
 import gc
 import os
@@ -19,7 +23,8 @@ app = typer.Typer(
     rich_markup_mode=None,  # plain help starts faster, and leaves users' text alone
     pretty_exceptions_enable=False,  # these would print local variables, credentials among them
 )
-_EVERYDAY = (
+# In the order of the help: the everyday ones first.
+_COMMANDS = (
     live.demo,
     check.check,
     live.run,
@@ -27,14 +32,18 @@ _EVERYDAY = (
     passes.replay,
     passes.compare,
     serving.score,
+    serving.serve,
+    produce.produce,
+    live.join,
+    live.train,
 )
-for command in (*_EVERYDAY, serving.serve, produce.produce, live.join, live.train):
+for command in _COMMANDS:
     app.command(cls=Command)(command)
 app.add_typer(snapshots.app, name="snapshots")
 
 
 def _print_version(asked: bool) -> None:
-    """Answer `--version`, and end the program."""
+    """Print the version if `--version` is given, and end the program."""
     if asked:
         print(f"stream-ftrl {__version__}")
         raise typer.Exit
@@ -50,6 +59,7 @@ def _global_options(
 
 
 def main() -> None:
+    """Run the command line. An expected error becomes a message and an exit code."""
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # unused here, and they spin at start-up
     # Imports and Kafka messages come in great numbers, and hardly ever form cycles.
     gc.set_threshold(200_000)
@@ -60,4 +70,4 @@ def main() -> None:
         print(f"error: {error}", file=sys.stderr)
         sys.exit(getattr(error, "exit_code", 1))
     finally:
-        gc.freeze()  # spares the exit a walk through all of Numba
+        gc.freeze()  # saves the exit a walk through all of Numba

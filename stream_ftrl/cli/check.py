@@ -1,3 +1,5 @@
+"""`check`: sample the input, and print findings or a draft of settings that fit it."""
+
 import sys
 from pathlib import Path
 from typing import Annotated
@@ -56,9 +58,10 @@ def check(
     else:
         samples = sampling.sample_topics(settings)
     if draft:
-        text, problems = (
-            drafting.draft_table(sample) if tables else drafting.draft(settings, samples)
-        )
+        if tables:
+            text, problems = drafting.draft_table(sample)
+        else:
+            text, problems = drafting.draft(settings, samples)
         sys.stdout.buffer.write(text.encode())  # settings are UTF-8 in every locale
     elif tables:
         problems = report.print_table_findings(sample)

@@ -1,3 +1,5 @@
+"""`produce`: write impressions and clicks, simulated or from a CSV log, to topics or files."""
+
 from pathlib import Path
 from typing import Annotated
 
@@ -6,7 +8,7 @@ import typer
 from stream_ftrl.cli import options
 from stream_ftrl.cli.options import output
 
-_SIMULATED_RATE = 1000
+_SIMULATED_RATE = 1000  # impressions a second
 
 
 def produce(
@@ -41,7 +43,7 @@ def produce(
     from collections.abc import Iterable
     from contextlib import ExitStack, closing
 
-    from stream_ftrl.batches import Side
+    from stream_ftrl.config.base import SECOND
     from stream_ftrl.config.events import as_tuple
     from stream_ftrl.config.loading import load_settings
     from stream_ftrl.config.times import parse_time, wall_time
@@ -58,7 +60,8 @@ def produce(
     from stream_ftrl.tools.simulate.pacing import paced
     from stream_ftrl.tools.simulate.traffic import LATEST_CLICK, Traffic
 
-    settings, now = load_settings(config, overrides), wall_time()
+    settings = load_settings(config, overrides)
+    now = wall_time()
     logs.configure(settings.logs)
     if settings.only_if:
         raise SettingsError(
@@ -78,19 +81,23 @@ def produce(
             columns = Columns(label, time, id=(id_column,) if id_column else ())
             batches = LabelledCsv(table, columns, settings, rate, now)
         else:
-            lasts = events * 1000 / rate + settings.join.window * LATEST_CLICK + 1 if events else 0
-            first = parse_time(start, now) if start else now - int(lasts)
+            if start:
+                first = parse_time(start, now)
+            elif events:  # far enough back that even the latest click is in the past
+                duration = events * SECOND / rate + settings.join.window * LATEST_CLICK + 1
+                first = now - int(duration)
+            else:
+                first = now
             traffic = Traffic(
                 events_per_second=rate, start=first, window=settings.join.window, seed=seed
             )
             batches = paced(traffic, events, stop)
         if impressions and clicks:
-            counts = write_lines(batches, impressions, clicks)
+            shown, clicked = write_lines(batches, impressions, clicks)
         else:
             connect(settings.client)
-            pair = (
-                topics.Topic(as_tuple(settings.events(side).topic)[0])
-                for side in (Side.IMPRESSIONS, Side.CLICKS)
-            )
-            counts = topics.produce(settings.client, batches, *pair)
-    print("Wrote {:,} impressions and {:,} clicks.".format(*counts))
+            # Where a side has several topics, the first is written.
+            impression_topic = topics.Topic(as_tuple(settings.impressions.topic)[0])
+            click_topic = topics.Topic(as_tuple(settings.clicks.topic)[0])
+            shown, clicked = topics.produce(settings.client, batches, impression_topic, click_topic)
+    print(f"Wrote {shown:,} impressions and {clicked:,} clicks.")

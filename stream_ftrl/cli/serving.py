@@ -1,13 +1,18 @@
+"""`score` and `serve`: predict with a weights file, or with what a trainer publishes."""
+
 import sys
 from contextlib import closing
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from stream_ftrl.cli import options
 from stream_ftrl.errors import SettingsError
+
+if TYPE_CHECKING:
+    from stream_ftrl.serving.http.launch import Model
 
 
 def score(
@@ -20,7 +25,6 @@ def score(
 ) -> None:
     """Predict clicks for JSON Lines of impressions on standard input."""
     from stream_ftrl.config.loading import load_settings
-    from stream_ftrl.errors import SettingsError
     from stream_ftrl.serving.scorer import score_lines
     from stream_ftrl.serving.source import FollowingSource, ModelSource
     from stream_ftrl.snapshots.weights.file import read_weights
@@ -35,7 +39,8 @@ def score(
         raise SettingsError("give either --weights FILE or -c FILE")
     with closing(source):
         lines = LineSource("standard input", sys.stdin.buffer, eager=True)  # type: ignore[arg-type]
-        if malformed := score_lines(source, lines, sys.stdout.buffer, explain):
+        malformed = score_lines(source, lines, sys.stdout.buffer, explain)
+        if malformed:
             print(f"Malformed lines, which have an `error`: {malformed:,}", file=sys.stderr)
 
 
@@ -70,14 +75,18 @@ def serve(
     from stream_ftrl.serving.http import launch
 
     launch.check_access(host, no_token)
-    served = [launch.Model(*_named(text)) for text in models or ()]
-    served = served or [launch.Model(None, str(weights or config), bool(config))]
+    if models:
+        served = [_parse_model(text) for text in models]
+    else:
+        served = [launch.Model(name=None, file=str(weights or config), follows=bool(config))]
     plan = launch.Plan(served, score, overrides or [], max_body_bytes, max_candidates)
     launch.serve(plan, host, port, workers)
 
 
-def _named(text: str) -> tuple[str, str, bool]:
-    """A model's name, its file, and whether that holds settings."""
+def _parse_model(text: str) -> "Model":
+    """Return the model that `NAME=FILE` names. The file's start tells settings from weights."""
+    from stream_ftrl.serving.http.launch import Model
+
     name, _, file = text.partition("=")
     if not (name and file):
         raise SettingsError(f"--model {text!r}: expected NAME=FILE, as in click=click.yaml")
@@ -87,4 +96,5 @@ def _named(text: str) -> tuple[str, str, bool]:
     except OSError as error:
         raise SettingsError(f"cannot read {file}: {error.strerror}") from None
     # Weights start with a length in 8 bytes, and no text has four zeros in a row.
-    return name, file, start[4:] != bytes(4)
+    holds_weights = start[4:] == bytes(4)
+    return Model(name=name, file=file, follows=not holds_weights)

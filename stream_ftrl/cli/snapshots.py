@@ -1,4 +1,8 @@
-"""`snapshots`: look at what a model has stored, and steer its running writer."""
+"""`snapshots`: look at what a model has stored, and steer its running writer.
+
+`list`, `show` and `export` only read the model's topics. The others send a request through Kafka
+to the trainer, which is the model's one writer, and wait for the checkpoint that records it.
+"""
 
 import json
 from pathlib import Path
@@ -17,6 +21,7 @@ app = typer.Typer(
 
 
 def _load(config: Path, overrides: list[str] | None) -> "Settings":
+    """Return the settings, and set up logging by them."""
     from stream_ftrl.config.loading import load_settings
     from stream_ftrl.metrics import logs
 
@@ -26,6 +31,7 @@ def _load(config: Path, overrides: list[str] | None) -> "Settings":
 
 
 def _ask(settings: "Settings", **request: Any) -> None:
+    """Send a request to the model's writer, wait until it is carried out, and say so."""
     from stream_ftrl.snapshots.manifests import Request
     from stream_ftrl.trainer.operations import ask_writer
 
@@ -117,7 +123,8 @@ def rollback(
     from stream_ftrl.trainer.requests import check_over
 
     spans = [parse_span(text, wall_time()) for text in skips or ()]
-    check_over([] if force else spans, wall_time())
+    if not force:
+        check_over(spans, wall_time())
     _ask(_load(config, overrides), action="rollback", target=generation, skips=spans)
 
 
@@ -143,10 +150,12 @@ def forget(
     from stream_ftrl.events.features import FeatureSpec
     from stream_ftrl.trainer.operations import hashed_features
 
-    settings, hashed = _load(config, overrides), hashed_features(features)
+    settings = _load(config, overrides)
+    hashed = hashed_features(features)
     _ask(settings, action="forget", features=hashed)
     spec = FeatureSpec.of(settings)
     for name, cross in spec.fields.items():
-        unlisted = [part for part in cross.of if not spec.reading(part)]
-        if any(set(unlisted) - {field} for field in hashed.keys() & cross.of):
+        unlisted = {part for part in cross.of if not spec.reading(part)}
+        forgotten = hashed.keys() & cross.of
+        if any(unlisted - {field} for field in forgotten):
             print(f"The cross {name} keeps its weights until they expire: a part is no feature.")

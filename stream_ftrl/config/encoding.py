@@ -1,4 +1,4 @@
-"""Text that comes from the system, in the locale's encoding."""
+"""Checks arguments and paths, which come from the system in the locale's encoding."""
 
 import sys
 
@@ -6,7 +6,10 @@ from stream_ftrl.errors import SettingsError
 
 
 def check_encoding(text: str, what: str) -> None:
-    """Python keeps bytes that it cannot decode as surrogates, which match no name in UTF-8."""
+    """Refuse text that the locale could not decode. The message calls it `what`.
+
+    Python keeps such bytes as surrogates, which would match no name in UTF-8.
+    """
     try:
         text.encode()
     except UnicodeEncodeError:

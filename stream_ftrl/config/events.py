@@ -1,4 +1,8 @@
-"""Where events are, and which of their fields are features."""
+"""The settings that say where events are, and which of their fields are features.
+
+A path names a member of an event's JSON, such as `user.country`. Names that start with `$` stand
+for what is not such a member.
+"""
 
 import re
 from datetime import UTC, datetime
@@ -8,16 +12,27 @@ from pydantic import BeforeValidator, Field, field_validator, model_validator
 
 from stream_ftrl.config.base import Duration, Section
 
-KEY, TIMESTAMP, WHOLE_EVENT = "$key", "$timestamp", "$"
+KEY = "$key"  # the Kafka record's key
+TIMESTAMP = "$timestamp"  # the Kafka record's timestamp
+WHOLE_EVENT = "$"
+POSITION = "$position"  # an element's index in the array that `each` names
+
 MOST_BUCKETS = 1000
-NUMERIC = ("number", "dot")
+NUMERIC = ("number", "dot")  # the kinds of feature whose value is a number
 
-
-POSITION = "$position"
+# The kinds of feature that each option is for. An error names the first.
+_KINDS_OF_OPTION = {
+    "transform": NUMERIC,
+    "buckets": NUMERIC,
+    "max_items": ("list",),
+    "separator": ("list",),
+    "of": ("cross", "dot"),
+}
+_WILDCARD_STEP = r"(^|\.)\*($|[.[])|\[\*\]"  # in a path: `a.*.b` or `a[*]`
 
 
 def _as_text(value: object) -> object:
-    """A value in `where`, spelt as a category."""
+    """Return a value of `where`, or a list of them, with booleans as JSON writes them."""
     if isinstance(value, list | tuple):
         return list(map(_as_text, value))
     if value is None:
@@ -34,15 +49,18 @@ Topics = TopicName | Annotated[tuple[TopicName, ...], Field(min_length=1)]
 
 
 def as_tuple(value: str | tuple[str, ...]) -> tuple[str, ...]:
+    """Return a setting that may be one text or a list of them as a tuple."""
     return (value,) if isinstance(value, str) else value
 
 
 def prefix_of(path: str) -> str:
-    """What the paths of an object's members start with."""
+    """Return what the paths of an object's members start with."""
     return "" if path == WHOLE_EVENT else f"{path}."
 
 
 class EventSettings(Section):
+    """What every input of the join has: its topics, and how to find an event's id and time."""
+
     topic: Topics
     """The topic to read, or a list of them."""
     format: Literal["json", "avro", "protobuf"] = "json"
@@ -61,6 +79,7 @@ class EventSettings(Section):
     @field_validator("time_format")
     @classmethod
     def _gives_a_date(cls, pattern: str | None) -> str | None:
+        """Refuse a pattern that cannot read back a date that it has written."""
         moment = datetime(2021, 2, 3, tzinfo=UTC)
         if pattern and datetime.strptime(moment.strftime(pattern), pattern).date() != moment.date():
             raise ValueError("the pattern must give a year, a month and a day")
@@ -68,24 +87,30 @@ class EventSettings(Section):
 
     @property
     def topics(self) -> str:
-        """All as one name, which a comma cannot be part of."""
+        """The topics as one text, joined by commas, which no topic's name can have."""
         return ",".join(as_tuple(self.topic))
 
     @property
     def id_parts(self) -> tuple[str, ...]:
+        """The paths whose values together make the id."""
         return as_tuple(self.id)
 
     @property
     def uses_key(self) -> bool:
+        """Whether an id comes from the Kafka record's key."""
         return KEY in (*self.id_parts, self.request_id)
 
 
 class ClickSettings(EventSettings):
+    """The events that make an impression a positive example."""
+
     topic: Topics = "clicks"
     """The topic to read, or a list of them."""
 
 
 class _Itemised(EventSettings):
+    """Events of which one record may hold several, in an array."""
+
     each: str | None = Field(default=None, pattern=r"^[^$].*$")
     """Path of an array. The record counts once for each element, which takes the array's place."""
 
@@ -98,6 +123,8 @@ class _Itemised(EventSettings):
 
 
 class OnlyIfSettings(_Itemised):
+    """Confirmations: the events without which an impression is not learnt."""
+
     topic: Topics = "confirmations"
     """The topic of beacons, win notices or the like, or a list of them."""
     window: Duration | None = Field(default=None, gt=0)
@@ -107,6 +134,7 @@ class OnlyIfSettings(_Itemised):
 
     @property
     def label_parts(self) -> tuple[str, ...]:
+        """The paths whose values together make `label_id`, or none if it is not set."""
         return as_tuple(self.label_id or ())
 
     @property
@@ -115,6 +143,8 @@ class OnlyIfSettings(_Itemised):
 
 
 class ImpressionSettings(_Itemised):
+    """The events that say what was shown, and carry the features."""
+
     topic: Topics = "impressions"
     """The topic to read, or a list of them."""
     features: str = "features"
@@ -124,6 +154,8 @@ class ImpressionSettings(_Itemised):
 
 
 class FeatureSettings(Section):
+    """One entry of `features`: how a field of an impression becomes features."""
+
     kind: Literal["category", "position", "number", "dot", "list", "cross", "ignore"] = "category"
     """How the field is read. Scorers fill in a `position`. `ignore` takes it out of `"*"`."""
     linear_only: bool = False
@@ -146,27 +178,30 @@ class FeatureSettings(Section):
     @model_validator(mode="before")
     @classmethod
     def _from_kind_alone(cls, value: Any) -> Any:
-        entry = cls._with_plain_words({"kind": value} if isinstance(value, str) else value)
+        """Expand a bare kind, as in `price: number`, and fill in what depends on the kind."""
+        if isinstance(value, str):
+            value = {"kind": value}
+        entry = cls._with_plain_words(value)
         if not isinstance(entry, dict):
             return entry
         kind = entry.get("kind")
         if entry.get("transform") == "none" and (kind not in NUMERIC or entry.get("buckets")):
             entry = entry | {"transform": "auto"}  # there is nothing to transform
-        return {"linear_only": True} | entry if kind == "position" else entry
+        if kind == "position":
+            entry = {"linear_only": True} | entry
+        return entry
 
     @model_validator(mode="after")
     def _options_fit_the_kind(self) -> Self:
-        owners = {"transform": "number", "buckets": "number", "max_items": "list", "of": "cross"}
-        owners["separator"] = "list"
         if self.kind == "dot":
-            owners |= dict.fromkeys(("transform", "buckets", "of"), "dot")
             if len(self.of) != 2:
                 raise ValueError("a dot needs two arrays, as in `of: [user.vector, item.vector]`")
-            if any(re.search(r"(^|\.)\*($|[.[])|\[\*\]", part) for part in self.of):
+            if any(re.search(_WILDCARD_STEP, part) for part in self.of):
                 raise ValueError("each part of a dot must name one array, so it cannot have `*`")
         for option in self.model_dump(exclude_defaults=True):
-            if owners.get(option, self.kind) != self.kind:
-                raise ValueError(f"{option} needs `kind: {owners[option]}`")
+            kinds = _KINDS_OF_OPTION.get(option)
+            if kinds and self.kind not in kinds:
+                raise ValueError(f"{option} needs `kind: {kinds[0]}`")
         if self.explore and self.kind not in ("category", "list", "cross"):
             raise ValueError("explore needs a category, a list or a cross")
         if self.kind == "cross" and len(self.of) < 2:
@@ -179,14 +214,22 @@ class FeatureSettings(Section):
 
     @property
     def has_one_category(self) -> bool:
+        """Whether the field's value is read as a single category."""
         return self.kind in ("category", "position", "ignore") or bool(self.buckets)
 
     @property
     def has_resolutions(self) -> bool:
+        """Whether the field is a number that is learnt at several resolutions, as `auto` does."""
         return self.kind in NUMERIC and self.transform == "auto" and not self.buckets
 
 
 def stored_fields(fields: dict[str, Any]) -> dict[str, Any]:
-    """In stored weights and checkpoints, a number without a transform has `none`."""
-    entries = {name: {"kind": f} if isinstance(f, str) else f for name, f in fields.items()}
-    return {name: {"transform": "none"} | entry for name, entry in entries.items()}
+    """Return the `features` of stored weights or a checkpoint, with each transform written out.
+
+    There, a number that names no transform has `none`. In a settings file it has `auto`.
+    """
+    entries = {}
+    for name, field in fields.items():
+        entry = {"kind": field} if isinstance(field, str) else field
+        entries[name] = {"transform": "none"} | entry
+    return entries

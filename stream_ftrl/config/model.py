@@ -1,4 +1,4 @@
-"""The model's shape, learning rates and memory."""
+"""The `model` section of the settings: the model's shape, learning rates and memory."""
 
 from typing import Annotated, Any, Literal, Self
 
@@ -6,17 +6,20 @@ from pydantic import Field, WrapValidator, model_validator
 
 from stream_ftrl.config.base import DAY, MINUTE, Duration, Section, Size, parse_duration
 
-_MIB, _GIB = 2**20, 2**30
+_MIB = 2**20
+_GIB = 2**30
 
 
 def _auto_or_duration(value: object, validate: Any) -> object:
-    """So that an error is of the duration alone, and not of each choice."""
+    """Check a half-life, with one error. Pydantic would give one for each choice of the union."""
     if value not in ("auto", None) and parse_duration(value) < MINUTE:
         raise ValueError("expected `auto`, `null` or at least 1m")
     return validate(value)
 
 
 class LinearSettings(Section):
+    """How FTRL-Proximal learns the linear weights. The names are those of its paper."""
+
     alpha: float = Field(default=0.08, ge=1e-6, le=100)
     """Scale of the linear weights' learning rate."""
     beta: float = Field(default=0.5, ge=1e-6, le=1e6)
@@ -28,6 +31,8 @@ class LinearSettings(Section):
 
 
 class InteractionSettings(Section):
+    """How the factor vectors are learnt, whose dot products are the features' interactions."""
+
     alpha: float = Field(default=0.3, ge=1e-6, le=100)
     """Scale of the factors' learning rate."""
     beta: float = Field(default=0.1, ge=1e-6, le=1e6)
@@ -45,6 +50,8 @@ class InteractionSettings(Section):
 
 
 class AdmissionSettings(Section):
+    """When a feature that the model has not seen gets a weight."""
+
     kind: Literal["all", "bloom", "poisson"] = "all"
     """Which new features enter the model: all, those seen often enough, or a random share."""
     min_count: int = Field(default=3, ge=1, le=255)
@@ -56,10 +63,13 @@ class AdmissionSettings(Section):
 
     @property
     def filter_bytes(self) -> int:
+        """The memory that the Bloom filter takes, or 0 if there is none."""
         return self.filter_size if self.kind == "bloom" else 0
 
 
 class ModelSettings(Section):
+    """The factorization machine: its size, how it learns, and what it forgets."""
+
     factors: int = Field(default=8, ge=0, le=64)
     """Length of a feature's factor vector. 0 gives logistic regression."""
     self_tuning: bool = True
@@ -79,10 +89,11 @@ class ModelSettings(Section):
 
     @property
     def fixed_half_life(self) -> int | None:
+        """The half-life that every field has, or None if it is `auto` or `null`."""
         return None if self.half_life == "auto" else self.half_life
 
     @model_validator(mode="after")
-    def _filter_leaves_room(self) -> Self:
+    def _filter_fits_the_budget(self) -> Self:
         if 2 * self.admission.filter_bytes > self.memory_budget:
             raise ValueError("admission.filter_size may be at most half of memory_budget")
         return self

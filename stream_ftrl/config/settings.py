@@ -1,4 +1,8 @@
-"""The whole settings file."""
+"""The whole settings file, as `Settings`, and its smaller sections.
+
+Each section checks its own values. `Settings` checks that the sections agree, and derives what
+follows from several of them, such as the names of topics and how long a label takes.
+"""
 
 import re
 from collections.abc import Collection, Sequence
@@ -19,10 +23,23 @@ from stream_ftrl.config.events import (
 from stream_ftrl.config.model import ModelSettings
 from stream_ftrl.errors import SettingsError
 
-# MERGED: How impressions are labelled and sampled.
+NAME_PATTERN = r"^[A-Za-z0-9][A-Za-z0-9._-]{0,199}$"  # it becomes part of topic names
+CLIENT_SECTIONS = ("kafka", "schema_registry")  # these hold credentials
+_FRESH_HISTORY_LAGS = 4  # how far the fresh layer reads back, in multiples of `Settings.lag`
+
+
+def _property_text(value: object) -> object:
+    """Return a client's property with a boolean as `true` or `false`."""
+    return str(value).lower() if isinstance(value, bool) else value
+
+
+Properties = dict[str, Annotated[str, BeforeValidator(_property_text)]]
+Encoding: TypeAlias = Literal["float32", "q2.13"]
 
 
 class JoinSettings(Section):
+    """How impressions are labelled."""
+
     window: Duration = Field(default=10 * MINUTE, gt=0)
     """How long after an impression a click still counts."""
     grace: Duration = Field(default=5 * MINUTE, gt=0)
@@ -34,14 +51,15 @@ class JoinSettings(Section):
 
 
 class SamplingSettings(Section):
+    """Which labelled impressions are learnt."""
+
     negative_rate: float = Field(default=1.0, gt=0, le=1)
     """The share of unclicked impressions to keep. Each gets the inverse as its weight."""
 
 
-# MERGED: The fresh layer: corrections from early labels, until the model has the exact ones.
-
-
 class FreshSettings(Section):
+    """The fresh layer: corrections from early labels, until the model has the exact ones."""
+
     enabled: bool = False
     """Add corrections from early clicks to the published weights."""
     window: Duration = Field(default=30 * SECOND, gt=0)
@@ -50,10 +68,9 @@ class FreshSettings(Section):
     """How far out of order records may arrive, and still count for the layer."""
 
 
-# MERGED: When checkpoints are written and how long they are kept.
-
-
 class KeepSettings(Section):
+    """How long checkpoints are kept."""
+
     recent: int = Field(default=3, ge=2)
     """How many of the newest checkpoints stay."""
     hourly: int = Field(default=6, ge=0)
@@ -65,6 +82,8 @@ class KeepSettings(Section):
 
 
 class CheckpointSettings(Section):
+    """Where and when checkpoints are written."""
+
     topic: str | None = None
     """Defaults to `NAME.checkpoints`."""
     interval: Duration = Field(default=5 * MINUTE, gt=0)
@@ -72,12 +91,9 @@ class CheckpointSettings(Section):
     keep: KeepSettings = KeepSettings()
 
 
-# MERGED: What is published for serving, and when.
-
-Encoding: TypeAlias = Literal["float32", "q2.13"]
-
-
 class GateSettings(Section):
+    """What a version of the weights must pass to be published."""
+
     enabled: bool = True
     """Hold back versions that look wrong. Weights that are not finite are never published."""
     min_clicks: int = Field(default=50, ge=1)
@@ -93,6 +109,8 @@ class GateSettings(Section):
 
 
 class WeightsSettings(Section):
+    """What is published for serving, and when."""
+
     topic: str | None = None
     """Defaults to `NAME.weights`."""
     interval: Duration = Field(default=30 * SECOND, gt=0)
@@ -104,10 +122,9 @@ class WeightsSettings(Section):
     gate: GateSettings = GateSettings()
 
 
-# MERGED: Metrics and logs.
-
-
 class MetricsSettings(Section):
+    """Where metrics are served, and what the quality metrics cover."""
+
     host: str = "127.0.0.1"
     """The address of /metrics, /healthz and /readyz. In a container, use `0.0.0.0` or `::`."""
     port: int | None = Field(default=8000, ge=0, le=65535)
@@ -119,24 +136,17 @@ class MetricsSettings(Section):
 
 
 class LogSettings(Section):
+    """What the process writes to its log."""
+
     format: Literal["text", "json"] = "text"
     """One line of text or one JSON object for each message."""
     interval: Duration = Field(default=30 * SECOND, gt=0)
     """Wall time between progress lines."""
 
 
-NAME_PATTERN = r"^[A-Za-z0-9][A-Za-z0-9._-]{0,199}$"  # it becomes part of topic names
-CLIENT_SECTIONS = ("kafka", "schema_registry")  # these hold credentials
-
-
-def _property_text(value: object) -> object:
-    return str(value).lower() if isinstance(value, bool) else value
-
-
-Properties = dict[str, Annotated[str, BeforeValidator(_property_text)]]
-
-
 class ExamplesSettings(Section):
+    """The topic between `join` workers and `train`, when the join is scaled out."""
+
     topic: str | None = None
     """Where `join` writes and `train` reads. Defaults to `NAME.examples`."""
     fields: Literal["features", "all"] = "features"
@@ -146,6 +156,8 @@ class ExamplesSettings(Section):
 
 
 class DeadLetterSettings(Section):
+    """What happens to records that cannot be parsed."""
+
     topic: str | None = None
     """Where malformed records are copied. Without it they are only counted and logged."""
     stop_at: float | None = Field(default=0.95, gt=0, le=1)
@@ -153,6 +165,8 @@ class DeadLetterSettings(Section):
 
 
 class Settings(Section):
+    """All the settings of one model."""
+
     name: str = Field(pattern=NAME_PATTERN)
     """The model's name. It has one writer, and names the model's topics."""
     kafka: Properties = Field(default={"bootstrap.servers": "localhost:9092"}, repr=False)
@@ -178,6 +192,19 @@ class Settings(Section):
 
     @model_validator(mode="after")
     def _sections_agree(self) -> Self:
+        self._check_features()
+        if self.fresh.enabled and self.fresh.window >= self.join.window:
+            raise ValueError("fresh.window must be shorter than join.window")
+        self._check_slices()
+        formats = {self.events(side).format for side in self.sides}
+        if formats != {"json"} and "url" not in self.schema_registry:
+            raise ValueError("Avro and Protobuf need schema_registry.url")
+        self._check_ids_pair_up()
+        self._check_topics_differ()
+        return self
+
+    def _check_features(self) -> None:
+        """Refuse entries of `features` that do not fit each other, or that `"*"` cannot have."""
         dots = {name: each.of for name, each in self.features.items() if each.kind == "dot"}
         vectors = {part for parts in dots.values() for part in parts}
         for name, feature in self.features.items():
@@ -187,7 +214,9 @@ class Settings(Section):
                 raise ValueError(f'features: "*" cannot be a {feature.kind}')
             if name == "*" and feature.explore:
                 raise ValueError('features: "*" cannot be explored. Name the item\'s field.')
-            for part in feature.of if feature.kind == "cross" else ():
+            if feature.kind != "cross":
+                continue
+            for part in feature.of:
                 if part in dots or part in vectors:
                     raise ValueError(f"features.{name}: {part} is a dot, or one of its arrays")
                 entry = self.features.get(part, FeatureSettings())
@@ -196,49 +225,64 @@ class Settings(Section):
                         f"features.{name}: {part} must be a category, or a number with buckets or "
                         "the default transform"
                     )
-        if self.fresh.enabled and self.fresh.window >= self.join.window:
-            raise ValueError("fresh.window must be shorter than join.window")
+
+    def _check_slices(self) -> None:
+        """Refuse a slice by a field that has neither categories nor ranges."""
         for name in self.metrics.slices:
             field = self.features.get(name) or self.features.get("*")
+            has_categories = field and field.kind in ("category", "position", "list")
             has_ranges = field and (field.buckets or field.has_resolutions)
-            if not field or not (field.kind in ("category", "position", "list") or has_ranges):
+            if not (has_categories or has_ranges):
                 raise ValueError(f"metrics.slices: {name} must be a feature with categories")
-        formats = {self.events(side).format for side in self.sides}
-        if formats != {"json"} and "url" not in self.schema_registry:
-            raise ValueError("Avro and Protobuf need schema_registry.url")
-        self._check_ids_pair_up()
-        topics = [*set(self.input_topics.split(",")), self.dead_letters.topic]
-        topics += [self.topic("checkpoints"), self.topic("weights"), self.topic("examples")]
-        topics += [self.early_topic] if self.fresh.enabled else []
-        if shared := {topic for topic in topics if topic and topics.count(topic) > 1}:
-            raise ValueError(f"the topic {shared.pop()} is named for two purposes")
-        return self
 
     def _check_ids_pair_up(self) -> None:
-        name, parts = "impressions.id", self.impressions.id_parts
+        """Refuse ids that could never match, because they differ in their number of parts."""
+        name = "impressions.id"
+        parts = self.impressions.id_parts
         if self.only_if and len(self.only_if.id_parts) != len(parts):
             raise ValueError(f"{name} and only_if.id must have the same number of parts")
-        if self.only_if and self.only_if.label_id:
-            name, parts = "only_if.label_id", self.only_if.label_parts
+        if self.only_if and self.only_if.label_id:  # clicks name the confirmation
+            name = "only_if.label_id"
+            parts = self.only_if.label_parts
         if len(self.clicks.id_parts) != len(parts):
             raise ValueError(f"{name} and clicks.id must have the same number of parts")
 
+    def _check_topics_differ(self) -> None:
+        """Refuse a topic that has two purposes. Only the inputs may have one in common."""
+        topics = [
+            *set(self.input_topics.split(",")),
+            self.dead_letters.topic,
+            self.topic("checkpoints"),
+            self.topic("weights"),
+            self.topic("examples"),
+        ]
+        if self.fresh.enabled:
+            topics.append(self.early_topic)
+        repeated = {topic for topic in topics if topic and topics.count(topic) > 1}
+        if repeated:
+            raise ValueError(f"the topic {repeated.pop()} is named for two purposes")
+
     @property
     def client(self) -> dict[str, str]:
-        """`kafka`, with a group under the prefix that the documented ACLs name."""
+        """The properties of Kafka clients: `kafka`, and a group that the documented ACLs allow."""
         return {"group.id": f"stream-ftrl.{self.name}", **self.kafka}
 
     @property
     def input_topics(self) -> str:
+        """The topics of all sides, joined by commas."""
         return ",".join(self.events(side).topics for side in self.sides)
 
     @property
     def sides(self) -> tuple[Side, ...]:
+        """The join's inputs: impressions, clicks and, with `only_if`, confirmations."""
         return tuple(side for side in Side if self.only_if or side is not Side.ONLY_IF)
 
     @property
     def only_if_window(self) -> int:
-        return (self.only_if and self.only_if.window) or self.join.window
+        """How long after an impression a confirmation still counts."""
+        if self.only_if and self.only_if.window:
+            return self.only_if.window
+        return self.join.window
 
     @property
     def lag(self) -> int:
@@ -248,19 +292,26 @@ class Settings(Section):
     @property
     def fresh_history(self) -> int:
         """The furthest that the fresh layer reads back from now."""
-        return 4 * self.lag
+        return _FRESH_HISTORY_LAGS * self.lag
 
     @property
     def early_topic(self) -> str:
-        """Named after the examples topic, so that every trainer of those examples finds it."""
+        """The topic of the fresh layer's examples.
+
+        It is named after the examples topic, so that every trainer of those examples finds it.
+        """
         return f"{self.topic('examples')}.early"
 
     def events(self, side: Side) -> EventSettings:
+        """Return the section that describes a side's events."""
         events: EventSettings = getattr(self, side.label)
         return events
 
     def check_sides_differ(self, sources: Sequence[Collection[str]]) -> None:
-        """Takes the names of each side's topics or files. One that two share needs `where`."""
+        """Refuse a topic or file that two sides read, unless both have a `where`.
+
+        `sources` holds the names of each side's topics or files.
+        """
         for one, other in combinations(self.sides, 2):
             shared = set(sources[one]) & set(sources[other])
             if shared and not (self.events(one).where and self.events(other).where):
@@ -271,26 +322,33 @@ class Settings(Section):
                 )
 
     def topic(self, kind: Literal["checkpoints", "weights", "examples"]) -> str:
+        """Return the name of one of the model's own topics, which is `NAME.KIND` by default."""
         return getattr(self, kind).topic or f"{self.name}.{kind}"
 
     def early(self) -> "Settings":
-        """For the fresh layer's join. Malformed records are the main join's concern."""
-        idle_timeout = min(self.join.idle_timeout, max(self.fresh.grace // 2, 1))
-        short = {
+        """Return the settings of the fresh layer's join, with its short window and grace."""
+        half_grace = max(self.fresh.grace // 2, 1)
+        short_join = {
             "window": self.fresh.window,
             "grace": self.fresh.grace,
-            "idle_timeout": idle_timeout,
+            "idle_timeout": min(self.join.idle_timeout, half_grace),
         }
-        join = self.join.model_copy(update=short)
-        window = min(self.only_if_window, self.fresh.window)
-        only_if = self.only_if and self.only_if.model_copy(update={"window": window})
-        letters = DeadLetterSettings(stop_at=None)
-        examples = self.examples.model_copy(update={"topic": self.early_topic})
-        sections = {"join": join, "only_if": only_if, "dead_letters": letters, "examples": examples}
+        sections: dict[str, Section] = {
+            "join": self.join.model_copy(update=short_join),
+            "examples": self.examples.model_copy(update={"topic": self.early_topic}),
+            # Malformed records are the main join's concern.
+            "dead_letters": DeadLetterSettings(stop_at=None),
+        }
+        if self.only_if:
+            window = min(self.only_if_window, self.fresh.window)
+            sections["only_if"] = self.only_if.model_copy(update={"window": window})
         return self.model_copy(update=sections)
 
     def for_files(self, only_if_given: bool) -> "Settings":
-        """A file of confirmations turns `only_if` on, and `only_if` needs one."""
+        """Return the settings for reading files in place of topics.
+
+        A file of confirmations turns `only_if` on, and `only_if` needs such a file.
+        """
         if self.only_if and not only_if_given:
             raise SettingsError(
                 "the settings have `only_if`, so give its events with --only-if FILE"
@@ -300,7 +358,7 @@ class Settings(Section):
         return self
 
     def renamed(self, name: str) -> "Settings":
-        """The same settings for another model, with the snapshot topics that its name implies."""
+        """Return these settings for another model, with the snapshot topics of its name."""
         if name == self.name:
             return self
         if not re.match(NAME_PATTERN, name):
@@ -312,5 +370,5 @@ class Settings(Section):
         return self.model_copy(update={"name": name, **sections})
 
     def without_secrets(self) -> dict[str, Any]:
-        """The settings as plain data, less the client properties."""
+        """Return the settings as plain data, less the client properties."""
         return self.model_dump(mode="json", exclude=set(CLIENT_SECTIONS))

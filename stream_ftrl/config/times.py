@@ -1,4 +1,7 @@
-"""Points and spans of event time as people type and read them."""
+"""Reads and writes points and spans of time as people type them.
+
+In the code a time is a whole number of milliseconds since 1970, in UTC.
+"""
 
 import re
 from datetime import UTC, datetime, timedelta
@@ -13,11 +16,12 @@ _MILLISECOND = timedelta(milliseconds=1)
 
 
 def wall_time() -> int:
+    """Return the present time, in epoch milliseconds."""
     return (datetime.now(UTC) - _EPOCH) // _MILLISECOND
 
 
 def parse_time(text: str, now: int) -> int:
-    """Epoch milliseconds of an ISO 8601 time (UTC unless it says otherwise), or of `3d` ago."""
+    """Return the epoch milliseconds of an ISO 8601 time, or of an age such as `3d` before `now`."""
     try:
         if text[-1:] in "dhms":
             return now - parse_duration(text)
@@ -29,7 +33,11 @@ def parse_time(text: str, now: int) -> int:
 
 
 def iso_milliseconds(text: str, pattern: str | None = None) -> int:
-    """Of ISO 8601, with the endings that warehouses and Java add, or of a `strptime` pattern."""
+    """Return the epoch milliseconds of a time in ISO 8601, or in a `strptime` pattern.
+
+    ISO 8601 may have the endings that warehouses and Java add: ` UTC`, ` +01:00` or
+    `[Europe/Paris]`. A time that names no offset or zone is in UTC.
+    """
     zone = None
     if pattern:
         moment = datetime.strptime(text, pattern)
@@ -37,14 +45,15 @@ def iso_milliseconds(text: str, pattern: str | None = None) -> int:
         text, _, zone = text.removesuffix("]").partition("[")
         moment = datetime.fromisoformat(re.sub(r" ?UTC$| (?=[+-][\d:]+$)", "", text))
     try:
-        home = moment.tzinfo or (ZoneInfo(zone) if zone else UTC)
+        if moment.tzinfo is None:
+            moment = moment.replace(tzinfo=ZoneInfo(zone) if zone else UTC)
     except (KeyError, OSError):
         raise ValueError(f"there is no time zone {zone}") from None
-    return (moment.replace(tzinfo=home) - _EPOCH) // _MILLISECOND
+    return (moment - _EPOCH) // _MILLISECOND
 
 
 def parse_bounds(start: str | None, stop: str | None, now: int) -> Span:
-    """The span between two times, open at an end that is not given."""
+    """Return the span between two times, open at an end that is not given."""
     span = Span(
         parse_time(start, now) if start else Span().start,
         parse_time(stop, now) if stop else Span().stop,
@@ -55,7 +64,7 @@ def parse_bounds(start: str | None, stop: str | None, now: int) -> Span:
 
 
 def parse_span(text: str, now: int) -> Span:
-    """The span written `FROM..TO`."""
+    """Return the span written `FROM..TO`."""
     start, _, stop = text.partition("..")
     if not (start and stop):
         raise SettingsError(f"{text!r} is not a span: write FROM..TO, as in 3h..2h")
@@ -63,4 +72,5 @@ def parse_span(text: str, now: int) -> Span:
 
 
 def format_time(milliseconds: int) -> str:
+    """Return epoch milliseconds as ISO 8601 in UTC, to the second."""
     return f"{_EPOCH + milliseconds * _MILLISECOND:%Y-%m-%dT%H:%M:%SZ}"

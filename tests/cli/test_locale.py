@@ -1,4 +1,4 @@
-"""Names and values that the locale cannot spell."""
+"""Names and values that the locale cannot encode."""
 
 import json
 

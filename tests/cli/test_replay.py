@@ -68,8 +68,8 @@ def test_bloom_admission_on_avazu_holds_a_third_of_the_features(avazu):
     assert bloom["log_loss"] < 1.005 * avazu.report["log_loss"]
 
 
-def test_the_same_events_spelt_otherwise_give_the_same_model(tmp_path):
-    def respelt(name, number, time):
+def test_the_same_events_in_another_form_give_the_same_model(tmp_path):
+    def rewritten(name, number, time):
         lines = []
         for event in map(json.loads, (GOLDEN / f"{name}.jsonl").read_bytes().splitlines()):
             event |= {
@@ -81,8 +81,10 @@ def test_the_same_events_spelt_otherwise_give_the_same_model(tmp_path):
         return tmp_path / f"{name}.gz"
 
     files = (
-        respelt("impressions", str, lambda ms: datetime.fromtimestamp(ms / 1000, UTC).isoformat()),
-        respelt("clicks", float, lambda ms: str(ms * 10**6)),
+        rewritten(
+            "impressions", str, lambda ms: datetime.fromtimestamp(ms / 1000, UTC).isoformat()
+        ),
+        rewritten("clicks", float, lambda ms: str(ms * 10**6)),
     )
     plain = replay(tmp_path, GOLDEN / "impressions.jsonl", GOLDEN / "clicks.jsonl", "--flush")
     assert replay(tmp_path, *files, "--flush") == plain
