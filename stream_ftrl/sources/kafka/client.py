@@ -73,9 +73,10 @@ def connect(properties: Properties) -> None:
     errors: list[KafkaError] = []
     client = admin({**properties, "log_level": 0}, error_cb=errors.append)
     started = time.monotonic()
-    for attempt in attempts(pause=0, timeout=SILENT_SECONDS):
+    wait = _FIRST_REQUEST_SECONDS
+    for _ in attempts(pause=0, timeout=SILENT_SECONDS):
         try:
-            client.list_topics(timeout=_FIRST_REQUEST_SECONDS * 2**attempt)
+            client.list_topics(timeout=wait)
         except KafkaException:
             client.poll(0)  # fills `errors`
         else:
@@ -86,6 +87,7 @@ def connect(properties: Properties) -> None:
         causes = [error.str() for error in errors if error.code() != KafkaError._ALL_BROKERS_DOWN]
         if causes and time.monotonic() - started > REFUSED_SECONDS:
             break
+        wait *= 2
     raise UnreachableError(
         f"cannot reach Kafka at {properties.get('bootstrap.servers')}: "
         f"{causes[-1] if causes else 'no answer'}. "
