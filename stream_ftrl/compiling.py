@@ -1,21 +1,43 @@
 """How Numba compiles and caches kernels: with no needless work, and never from stale code.
 
-This leans on Numba's internals, which is why its version has an upper bound.
+This is the one module that leans on Numba's private internals, which is why Numba's version has an
+upper bound. The rest of the package uses the decorators of `kernels.py`.
+
+**Compiling.** A *kernel* is called from Python, and a *step* only from compiled code. Numba would
+optimise each step and make machine code for it. Here that is done once, for the whole kernel.
+
+**Caching.** Each signature of a kernel is kept in one file, in the folder that Numba would choose:
+
+    MODULE.KERNEL.BUILD.VARIANT.kernel
+
+BUILD is a hash of the source and of the libraries that compile it. VARIANT is a hash of what may
+differ among the users of one build: the signature, the CPU, Python and Numba's options. The file
+begins with a SHA-256 of its name and the rest of its bytes, and is loaded only if that is right.
+So a file that is missing, damaged or stale is just a miss, and is compiled and saved anew. There is
+no index to keep in step, and files appear by atomic rename, so processes may share a folder.
+Saving removes the files of the module's other builds.
 """
 
 import ast
 import gc
 import hashlib
 import inspect
+import pickle
 import re
+import secrets
+import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, suppress
 from functools import cache
 from pathlib import Path
 from typing import Any
 
+import llvmlite
+import numba
+import numpy as np
 from llvmlite.binding import Linkage
-from numba.core.caching import FunctionCache
+from numba.core import config, serialize, types
+from numba.core.caching import CompileResultCacheImpl, NullCache
 from numba.core.codegen import JITCodeLibrary
 from numba.core.compiler import Compiler
 from numba.core.registry import cpu_target
@@ -25,28 +47,35 @@ from numba.core.untyped_passes import InlineClosureLikes
 
 _PACKAGE = Path(__file__).parent
 _DEFINITION = re.compile(rb"\n\n\n(?:def |class |@)")
-_NEEDLESS = InlineClosureLikes, NopythonRewrites, IRLegalization
+_NEEDLESS_PASSES = InlineClosureLikes, NopythonRewrites, IRLegalization
 """For closures, array expressions and the release of references, of which kernels have none."""
+_CHECKSUM_BYTES = hashlib.sha256().digest_size
+_CACHE_SUFFIXES = (".kernel", ".part", ".nbi", ".nbc")
+"""Of a finished file, of an unfinished one, and of Numba's own, which release 0.2.0 wrote."""
 
 
 class _Compiler(Compiler):  # type: ignore[misc]
+    """Numba's compiler, without the passes that kernels do not need."""
+
     def define_pipelines(self) -> list[Any]:
         self.state.targetctx = self.state.targetctx.subtarget(get_abi_sizeof=_size_of)
         (pipeline,) = super().define_pipelines()
-        pipeline.passes = [each for each in pipeline.passes if each[0] not in _NEEDLESS]
+        pipeline.passes = [
+            (stage, title) for stage, title in pipeline.passes if stage not in _NEEDLESS_PASSES
+        ]
         pipeline.finalize()
         return [pipeline]
 
 
 @cache
 def _size_of(kind: Any) -> int:
-    """Numba would have LLVM parse a module for each variable."""
+    """Return an LLVM type's size. Uncached, LLVM would parse a module for each variable."""
     return int(cpu_target.target_context.get_abi_sizeof(kind))
 
 
 class _Library(JITCodeLibrary):  # type: ignore[misc]
     def _optimize_functions(self, module: Any) -> None:
-        """Numba would set up LLVM's passes for each mere declaration too."""
+        """Optimise each defined function. Numba would set up passes for declarations too."""
         module.data_layout = self._codegen._data_layout
         for function in module.functions:
             if not function.is_declaration:
@@ -55,7 +84,7 @@ class _Library(JITCodeLibrary):  # type: ignore[misc]
 
 
 class StepCompiler(_Compiler):
-    """Leaves optimising and machine code to the kernels that call a step.
+    """Compiles a step to LLVM's IR, and leaves optimising and machine code to its kernels.
 
     Numba would do both for each step, and again for each step that calls it.
     """
@@ -67,7 +96,7 @@ class StepCompiler(_Compiler):
 
 class _StepLibrary(_Library):
     def add_ir_module(self, module: Any) -> None:
-        """LLVM would copy subroutines into their callers, which only makes compiling slow."""
+        """Add a module, and forbid inlining its subroutines, which only makes compiling slow."""
         for function in module.functions:
             own = not function.is_declaration and __package__ in function.name
             if own and "alwaysinline" not in function.attributes:
@@ -82,18 +111,23 @@ class _StepLibrary(_Library):
 
 
 def _no_entry(library: Any, *_: Any) -> Any:
-    """Numba needs a distinct built-in function to know a step by. This one takes no arguments."""
+    """Return a dummy entry point for a step, which Python never calls.
+
+    Numba needs a distinct built-in function to know a step by. This one takes no arguments.
+    """
     library.finalize()
     return object().__sizeof__
 
 
 class KernelCompiler(_Compiler):
+    """Compiles a kernel, with all the steps that it calls, to machine code."""
+
     def __init__(self, typing: Any, target: Any, _library: Any, *rest: Any) -> None:
         super().__init__(typing, target, _KernelLibrary(target.codegen(), "kernel"), *rest)
         self.state.library.enable_object_caching()
 
     def compile_extra(self, function: Any) -> Any:
-        """Collecting garbage among the compiler's objects would take a tenth of its time."""
+        """Compile with the garbage collector off, since it would take a tenth of the time."""
         with ExitStack() as afterwards:
             if gc.isenabled():
                 gc.disable()
@@ -103,7 +137,10 @@ class KernelCompiler(_Compiler):
 
 class _KernelLibrary(_Library):
     def _optimize_final_module(self) -> None:
-        """An array is passed as seven numbers, and LLVM drops the unused ones of a private step."""
+        """Make the steps private, and then optimise.
+
+        An array is passed as seven numbers, and LLVM drops the unused ones of a private step.
+        """
         for function in self._final_module.functions:
             if function.linkage == Linkage.linkonce_odr and __package__ in function.name:
                 function.linkage = Linkage.internal
@@ -111,40 +148,136 @@ class _KernelLibrary(_Library):
 
 
 def for_all_constants(step: Any) -> Any:
-    """Numba would compile a step again for each constant that is passed to it."""
+    """Make one compiled step serve all constant arguments. Numba would compile it for each."""
     resolve = step.get_call_template
     step.get_call_template = lambda kinds, named: resolve(tuple(map(unliteral, kinds)), named)
     return step
 
 
 def cached(kernel: Any) -> Any:
-    with suppress(RuntimeError):  # no folder is writable
+    """Give a kernel a cache on disk, if any folder is writable."""
+    with suppress(RuntimeError):  # none is
         kernel._cache = _KernelCache(kernel.py_func)
     return kernel
 
 
-class _KernelCache(FunctionCache):  # type: ignore[misc]
+class _KernelCache(NullCache):  # type: ignore[misc]
+    """The files of one kernel. Numba calls a kernel compiled for one signature an *overload*."""
+
     def __init__(self, function: Any) -> None:
-        super().__init__(function)
-        # Numba would look only at the kernel's own file, and miss the steps inlined from others.
-        self._cache_file._source_stamp = _fingerprint(Path(inspect.getfile(function)))
+        self._function = function
+        self._numba = CompileResultCacheImpl(function)  # picks the folder, and packs machine code
+        self._folder = Path(self._numba.locator.get_cache_path())
+        self._source = Path(inspect.getfile(function))
+        # Now, since an upgrade may replace the source before the kernel is first called.
+        self._build = _build_of(self._source)
 
     def load_overload(self, signature: Any, target: Any) -> Any:
-        """Numba would first import all that it can compile, which takes half a second."""
-        return self._load_overload(signature, target)
+        """Return the compiled kernel, or None if no file holds it whole.
+
+        Numba's cache would first import all that it can compile, which takes half a second.
+        """
+        file = self._file(signature, target.codegen())
+        try:
+            stored = memoryview(file.read_bytes())
+        except OSError:
+            return None
+        payload = stored[_CHECKSUM_BYTES:]
+        if stored[:_CHECKSUM_BYTES] != _checksum(file, payload):
+            return None
+        return self._numba.rebuild(target, pickle.loads(payload))
+
+    def save_overload(self, signature: Any, compiled: Any) -> None:
+        """Save a compiled kernel if the disk allows. If not, the next start compiles it again."""
+        if not self._numba.check_cachable(compiled):
+            return
+        file = self._file(signature, compiled.codegen)
+        payload = serialize.dumps(self._numba.reduce(compiled))
+        with suppress(OSError):
+            self._folder.mkdir(parents=True, exist_ok=True)
+            self._remove_outdated()  # first, since it may free the space
+            _write_atomically(file, _checksum(file, payload) + payload)
+
+    def _file(self, signature: Any, codegen: Any) -> Path:
+        """Return the file for this signature, on this CPU and with these options."""
+        variant = _short_hash(
+            self._function.__module__,
+            self._function.__code__.co_firstlineno,  # two kernels may have one name
+            self._function.__code__.co_code,
+            [_describe(kind) for kind in signature],
+            codegen.magic_tuple(),  # the platform, the CPU and its features
+            sys.implementation.cache_tag,
+            config.BOUNDSCHECK,
+            config.OPT,
+        )
+        name = f"{self._source.stem}.{self._function.__name__}.{self._build}.{variant}.kernel"
+        return self._folder / name
+
+    def _remove_outdated(self) -> None:
+        """Remove the files of this module's other builds, and those of modules that are gone."""
+        for file in self._folder.iterdir():
+            if file.suffix not in _CACHE_SUFFIXES:
+                continue
+            module, *rest = file.name.split(".")
+            is_superseded = module == self._source.stem and self._build not in rest
+            if is_superseded or not self._source.with_name(f"{module}.py").exists():
+                with suppress(OSError):  # another process was first, or another user owns it
+                    file.unlink()
+
+
+def _checksum(file: Path, payload: bytes | memoryview) -> bytes:
+    """Return the SHA-256 of a file's name and payload. The name says what it was made from."""
+    checksum = hashlib.sha256(file.name.encode())
+    checksum.update(payload)
+    return checksum.digest()
+
+
+def _write_atomically(file: Path, data: bytes) -> None:
+    """Replace a file at one stroke, and remove the unfinished copies that any writer has left.
+
+    A writer that is still at work on this same file then fails, and loses nothing by it.
+    """
+    unfinished = file.with_name(f"{file.name}.{secrets.token_hex(8)}.part")
+    try:
+        unfinished.write_bytes(data)
+        unfinished.replace(file)
+    finally:
+        unfinished.unlink(missing_ok=True)
+    for abandoned in file.parent.glob(f"{file.name}.*.part"):
+        abandoned.unlink(missing_ok=True)
+
+
+def _describe(kind: Any) -> Any:
+    """Return what tells a Numba type from others. Its name alone omits a named tuple's fields."""
+    if not isinstance(kind, types.BaseTuple):
+        return kind.name
+    members = [_describe(member) for member in kind.types]
+    if isinstance(kind, types.BaseNamedTuple):
+        return kind.instance_class.__module__, kind.name, kind.fields, members
+    return members
+
+
+def _short_hash(*parts: Any) -> str:
+    return hashlib.sha256(repr(parts).encode()).hexdigest()[:32]
 
 
 @cache
-def _fingerprint(file: Path) -> bytes:
-    """Of a module's source, and that of all it imports from this package, however indirectly."""
+def _build_of(file: Path) -> str:
+    """Return a hash of the source that a module's kernels are made from, and of the compilers.
+
+    The source is the module's and that of all it imports from this package, however indirectly.
+    Numba would look only at the kernel's own file, and miss the steps inlined from others.
+    """
     files = {file}
     while new := {imported for each in files for imported in _imports(each)} - files:
         files |= new
-    return hashlib.sha256(b"\0".join(each.read_bytes() for each in sorted(files))).digest()
+    source = hashlib.sha256(b"\0".join(each.read_bytes() for each in sorted(files))).digest()
+    return _short_hash(source, numba.__version__, llvmlite.__version__, np.__version__)
 
 
 @cache
 def _imports(file: Path) -> list[Path]:
+    """Return the files of this package that a module imports directly."""
     modules = []
     for node in _statements(_parse_imports(file.read_bytes())):
         if isinstance(node, ast.Import):  # `import a.b` also binds `a`
@@ -153,14 +286,16 @@ def _imports(file: Path) -> list[Path]:
         elif isinstance(node, ast.ImportFrom):
             base = file.parents[node.level - 1] if node.level else _PACKAGE.parent
             parent = base.joinpath(*(node.module or "").split("."))
-            modules += [parent, *(parent / alias.name for alias in node.names if parent.is_dir())]
+            modules.append(parent)
+            if parent.is_dir():  # the names may be modules too
+                modules += [parent / alias.name for alias in node.names]
     own = (module for module in modules if module.is_relative_to(_PACKAGE))
     files = (file for module in own for file in (module.with_suffix(".py"), module / "__init__.py"))
     return list(filter(Path.is_file, files))
 
 
 def _parse_imports(source: bytes) -> ast.AST:
-    """The definitions after the last `import` have none, and would take most of the time."""
+    """Parse a module as far as its last `import`. The rest would take most of the time."""
     if rest := _DEFINITION.search(source, source.rfind(b"import")):
         with suppress(SyntaxError):  # the cut fell inside a string
             return ast.parse(source[: rest.start()])
@@ -168,7 +303,7 @@ def _parse_imports(source: bytes) -> ast.AST:
 
 
 def _statements(node: ast.AST) -> Iterator[ast.AST]:
-    """At any depth. `ast.walk` would spend most of its time in expressions."""
+    """Yield the statements at any depth. `ast.walk` would spend its time in expressions."""
     for block in ("body", "orelse", "finalbody", "handlers", "cases"):
         for statement in getattr(node, block, ()):
             yield statement
