@@ -2,7 +2,7 @@
 
 
 class StreamFtrlError(Exception):
-    """The message names the cause and, where there is one, the fix."""
+    """Any such failure. The message names the cause and, where there is one, the fix."""
 
     exit_code = 1
 
@@ -14,6 +14,8 @@ class SettingsError(StreamFtrlError):
 
 
 class NewerFormatError(StreamFtrlError):
+    """Something was stored by a later release, in a format that this one cannot read."""
+
     def __init__(self, what: str, found: int, known: int) -> None:
         super().__init__(
             f"found {what} in format {found}, and this release reads up to format {known}. "
