@@ -36,12 +36,13 @@ import llvmlite
 import numba
 import numpy as np
 from llvmlite.binding import Linkage
-from numba.core import config, serialize, types
+from numba.core import config, serialize
 from numba.core.caching import CompileResultCacheImpl, NullCache
 from numba.core.codegen import JITCodeLibrary
 from numba.core.compiler import Compiler
 from numba.core.registry import cpu_target
 from numba.core.typed_passes import IRLegalization, NopythonRewrites
+from numba.core.types.containers import BaseNamedTuple, BaseTuple
 from numba.core.types.misc import unliteral
 from numba.core.untyped_passes import InlineClosureLikes
 
@@ -249,10 +250,10 @@ def _write_atomically(file: Path, data: bytes) -> None:
 
 def _describe(kind: Any) -> Any:
     """Return what tells a Numba type from others. Its name alone omits a named tuple's fields."""
-    if not isinstance(kind, types.BaseTuple):
+    if not isinstance(kind, BaseTuple):
         return kind.name
     members = [_describe(member) for member in kind.types]
-    if isinstance(kind, types.BaseNamedTuple):
+    if isinstance(kind, BaseNamedTuple):
         return kind.instance_class.__module__, kind.name, kind.fields, members
     return members
 
