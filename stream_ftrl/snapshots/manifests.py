@@ -1,4 +1,9 @@
-"""The small entries of a checkpoints log: manifests, and the operator's requests."""
+"""The small entries of a checkpoints log, in JSON: manifests, and the operator's requests.
+
+A *manifest* completes a checkpoint: it says where the chunks are, and holds all that is not an
+array. A *request* is how a command such as `snapshots pin` reaches the running trainer. The names
+of these structs' fields are stored, so they cannot change.
+"""
 
 import zlib
 from typing import Any, Literal, TypeAlias
@@ -8,14 +13,20 @@ import msgspec
 from stream_ftrl.batches import Span
 from stream_ftrl.snapshots.tensors import refuse_newer
 
-FORMAT, REQUEST_FORMAT = 3, 1
-MANIFEST, CHUNK, REQUEST = b"manifest/", b"chunk/", b"request/"
+FORMAT = 3
+REQUEST_FORMAT = 1
+
+# What the log's keys begin with.
+MANIFEST = b"manifest/"
+CHUNK = b"chunk/"
+REQUEST = b"request/"
 
 Forgotten: TypeAlias = dict[str, list[int]]
 """The keys of forgotten features, by their field's name."""
 
 
 def united(first: Forgotten, second: Forgotten) -> Forgotten:
+    """Return the features that are forgotten in either."""
     return {name: sorted({*first.get(name, ()), *second.get(name, ())}) for name in first | second}
 
 
@@ -23,14 +34,17 @@ class Change(msgspec.Struct, frozen=True):
     """Settings that differed at a restart, and from where the new ones applied."""
 
     clock: int | None
+    """The watermark at the restart."""
     examples: int
     settings: dict[str, tuple[Any, Any]]
+    """By a setting's name, its old value and its new one."""
 
 
 class CheckpointInfo(msgspec.Struct, frozen=True, kw_only=True):
     """What a checkpoint holds beside its arrays."""
 
     clock: int | None
+    """The watermark: the event time that learning had reached."""
     examples: int
     features: int
     settings: dict[str, Any]
@@ -43,12 +57,13 @@ class CheckpointInfo(msgspec.Struct, frozen=True, kw_only=True):
     readings: dict[str, str] = {}
     """How each field was last read, those that are left out just now too."""
     rewound_from: int | None = None
-    """A later time than `clock` that the model has learnt up to, before `--from` took it back."""
+    """The later watermark that the model had reached, before `--from` took it back."""
     skips: list[Span] = []
+    """The spans of event time that are not to be learnt."""
     forgotten: Forgotten = {}
-    """They are out of the arrays, and are never learnt again."""
+    """Features that are out of the arrays, and are never learnt again."""
     forgotten_since: Forgotten = {}
-    """Set on loading: they were forgotten later, so the arrays may still hold them."""
+    """Set on loading: features that were forgotten later, so the arrays may still hold them."""
     changes: list[Change] = []
     frozen: bool = False
     accepted_at: int | None = None
@@ -64,18 +79,22 @@ class CheckpointInfo(msgspec.Struct, frozen=True, kw_only=True):
 
     @property
     def learnt_until(self) -> int | None:
+        """The highest watermark that the model has ever reached."""
         return latest(self.clock, self.rewound_from)
 
 
-def latest(*clocks: int | None) -> int | None:
-    return max((clock for clock in clocks if clock is not None), default=None)
+def latest(*watermarks: int | None) -> int | None:
+    """Return the highest of the watermarks that are known, or None."""
+    return max((watermark for watermark in watermarks if watermark is not None), default=None)
 
 
 class Chunks(msgspec.Struct, frozen=True):
-    """The keys `chunk/WRITER/GENERATION/INDEX`. No key is ever written twice."""
+    """A checkpoint's keys, `chunk/WRITER/GENERATION/INDEX`. No key is ever written twice."""
 
     writer: str
+    """A random id, which tells these chunks from those of a writer that crashed."""
     generation: int
+    """The checkpoint's number, from 1."""
     count: int
 
     def key(self, index: int) -> bytes:
@@ -96,6 +115,8 @@ class KeptCheckpoint(msgspec.Struct, frozen=True):
 
 
 class CheckpointManifest(msgspec.Struct, frozen=True, kw_only=True):
+    """The entry that completes a checkpoint. `offsets`, `size` and `crc32` are of its file."""
+
     written_at: int
     chunks: Chunks
     offsets: list[int]
@@ -114,6 +135,8 @@ class CheckpointManifest(msgspec.Struct, frozen=True, kw_only=True):
 
 
 class Request(msgspec.Struct, frozen=True):
+    """What an operator has asked the trainer to do."""
+
     action: Literal["pin", "freeze", "resume", "rollback", "unskip", "forget"]
     target: int = 0
     """The version to pin, or the generation to go back to."""
@@ -123,6 +146,8 @@ class Request(msgspec.Struct, frozen=True):
 
 
 class _Envelope(msgspec.Struct):
+    """A manifest as it is stored, with its format and a checksum of its text."""
+
     format: int
     crc32: int
     manifest: msgspec.Raw
@@ -138,7 +163,7 @@ def encode_manifest(manifest: CheckpointManifest) -> bytes:
 
 
 def decode_manifest(value: bytes) -> CheckpointManifest | None:
-    """None if it is damaged."""
+    """Return the manifest, or None if it is damaged. Raises `NewerFormatError`."""
     try:
         refuse_newer(value, FORMAT, "a checkpoint")
         envelope = msgspec.json.decode(value, type=_Envelope)
@@ -150,7 +175,7 @@ def decode_manifest(value: bytes) -> CheckpointManifest | None:
 
 
 def decode_request(value: bytes) -> Request | None:
-    """None if this release does not understand it."""
+    """Return the request, or None if this release does not understand it."""
     try:
         request = msgspec.json.decode(value, type=Request)
     except (msgspec.DecodeError, UnicodeDecodeError):

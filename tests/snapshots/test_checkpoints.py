@@ -20,11 +20,11 @@ def writer(log, keep=RECENT_ONLY):
     return CheckpointWriter(log, Checkpoints(log), keep)
 
 
-def save(saver, mark, now=0, size=2 * CHUNK_BYTES, **info):
-    state = {**nest("model", model().state()), "mark": np.full(size + 1, mark, np.uint8)}
+def save(saver, tag, now=0, size=2 * CHUNK_BYTES, **info):
+    state = {**nest("model", model().state()), "tag": np.full(size + 1, tag, np.uint8)}
     return saver.save(
         state,
-        CheckpointInfo(clock=mark, examples=0, features=0, settings={}, inputs=[], **info),
+        CheckpointInfo(clock=tag, examples=0, features=0, settings={}, inputs=[], **info),
         now,
     )
 
@@ -32,11 +32,11 @@ def save(saver, mark, now=0, size=2 * CHUNK_BYTES, **info):
 def three():
     log = MemoryLog()
     saver = writer(log)
-    return log, [save(saver, mark) for mark in (1, 2, 3)]
+    return log, [save(saver, tag) for tag in (1, 2, 3)]
 
 
-def newest_mark(log):
-    return set(Checkpoints(log).load_newest().state["mark"].tolist())
+def newest_tag(log):
+    return set(Checkpoints(log).load_newest().state["tag"].tolist())
 
 
 def test_the_chunks_are_a_safetensors_file():
@@ -51,7 +51,7 @@ def test_the_chunks_are_a_safetensors_file():
 def test_a_restore_reads_little_beyond_its_own_chunks():
     log, manifests = three()
     log.bytes_read = 0
-    assert newest_mark(log) == {3}
+    assert newest_tag(log) == {3}
     assert log.bytes_read < 2 * manifests[-1].size
 
 
@@ -68,10 +68,10 @@ def test_a_damaged_checkpoint_falls_back_loudly_and_is_replaced(harm, part, comp
         log.append([(entry.key, None if harm == "tombstone" else b"garbage")])
     if compacted:
         log.compact()
-    assert newest_mark(log) == {2}
+    assert newest_tag(log) == {2}
     assert "checkpoint 3 is" in caplog.text
     assert save(writer(log), 4).generation >= manifests[-1].generation
-    assert newest_mark(log) == {4}
+    assert newest_tag(log) == {4}
 
 
 def test_a_log_whose_checkpoints_are_all_damaged_is_an_error_and_an_empty_one_is_not():
@@ -87,9 +87,9 @@ def test_a_log_whose_checkpoints_are_all_damaged_is_an_error_and_an_empty_one_is
 
 def test_old_generations_and_orphans_go_so_the_log_stays_bounded():
     log = MemoryLog()
-    for mark in range(1, 20):
-        log.append([(b"chunk/dead%d/%d/0" % (mark, mark), b"of a writer that crashed")])
-        save(writer(log), mark)
+    for tag in range(1, 20):
+        log.append([(b"chunk/dead%d/%d/0" % (tag, tag), b"of a writer that crashed")])
+        save(writer(log), tag)
     log.compact()
     assert [manifest.generation for manifest in Checkpoints(log).manifests()] == [17, 18, 19]
     chunks = {entry.key.split(b"/")[2] for entry in log.entries if entry.key.startswith(b"chunk")}

@@ -9,38 +9,37 @@ looks at the end of the log and reads one chain.
 
 import logging
 import re
-import zlib
 from collections.abc import Callable
 from typing import NamedTuple, TypeAlias
 
 import msgspec
-import numpy as np
 
 from stream_ftrl.batches import Entry
 from stream_ftrl.errors import DamagedError, NewerFormatError
-from stream_ftrl.snapshots.log import CHUNK_BYTES, Log, backwards, owner_of
+from stream_ftrl.snapshots.log import ChunkAssembler, Log, backwards, owner_of
 from stream_ftrl.snapshots.tensors import refuse_newer
 from stream_ftrl.snapshots.weights.file import FORMAT, UnknownRequirementError, Version, decode
 from stream_ftrl.snapshots.weights.sorted_weights import SortedWeights
 
 logger = logging.getLogger(__name__)
 
-_MANIFEST, _CHUNK = b"version/", b"chunk/"
-_CHUNK_KEY = re.compile(rb"chunk/(\d+)/(\d+)")
-_MOST_UNAPPLIED = 2**26  # bytes of deltas
+_MANIFEST = b"version/"
+_CHUNK = b"chunk/"
+_CHUNK_KEY = re.compile(rb"chunk/(?P<version>\d+)/(?P<index>\d+)")
+_MOST_UNAPPLIED = 2**26  # bytes of deltas that a reader collects before it applies them
 _TOO_NEW = NewerFormatError, UnknownRequirementError
 
 
 Past: TypeAlias = dict[int, tuple[float, float]]
-"""By a slice's key: its clicked impressions and its others, of which the older have faded."""
+"""By a slice's key: its clicked impressions and its others, counted with decay."""
 
 
 class Jump(msgspec.Struct, frozen=True):
-    """Of a slice's click rate."""
+    """A sudden change in a slice's click rate."""
 
     since: int
     rate: float
-    """What it was before."""
+    """The click rate before it."""
     flood: bool = False
 
 
@@ -56,9 +55,12 @@ class TrafficProfile(msgspec.Struct, frozen=True):
 
 
 class WeightsManifest(msgspec.Struct, frozen=True, kw_only=True):
+    """The entry that completes a version. `chunks`, `size` and `crc32` are of its file."""
+
     format: int = FORMAT
     version: int
     parent: int | None
+    """The version that a delta changes. None in a full version."""
     parent_crc32: int | None
     """Tells the parent from a version of the same number in a topic that was made again."""
     start: int
@@ -68,6 +70,7 @@ class WeightsManifest(msgspec.Struct, frozen=True, kw_only=True):
     crc32: int
     published_at: int
     clock: int | None
+    """The watermark: the event time that learning had reached."""
     examples: int
     pinned: int | None = None
     """The earlier version that this one is a copy of."""
@@ -94,6 +97,7 @@ def chunk_key(version: int, index: int) -> bytes:
 
 
 def manifest_in(entry: Entry) -> WeightsManifest | None:
+    """Return the entry's manifest, or None if it holds none or a damaged one."""
     if entry.value is None or not entry.key.startswith(_MANIFEST):
         return None
     try:
@@ -105,8 +109,13 @@ def manifest_in(entry: Entry) -> WeightsManifest | None:
 
 
 def weights_owner(log: Log) -> str | None:
-    """Empty if the log has versions that name nobody, and None if it has nothing."""
-    return owner_of(log, lambda entry: found.owner if (found := manifest_in(entry)) else None)
+    """Return the log's owner: empty if its versions name nobody, and None if it has nothing."""
+
+    def named_in(entry: Entry) -> str | None:
+        manifest = manifest_in(entry)
+        return manifest.owner if manifest else None
+
+    return owner_of(log, named_in)
 
 
 def take_stock(log: Log) -> tuple[list[WeightsManifest], set[bytes]]:
@@ -120,11 +129,13 @@ def take_stock(log: Log) -> tuple[list[WeightsManifest], set[bytes]]:
 
 
 def list_versions(log: Log) -> list[WeightsManifest]:
-    """The versions that can be pinned, oldest first. The last is being served."""
-    return take_stock(log)[0]
+    """Return the versions that can be pinned, oldest first. The last is being served."""
+    manifests, _ = take_stock(log)
+    return manifests
 
 
 def newest_manifest(log: Log, first: int, stop: int) -> WeightsManifest | None:
+    """Return the last valid manifest between two offsets, or None."""
     return next(filter(None, map(manifest_in, backwards(log, first, stop))), None)
 
 
@@ -133,11 +144,15 @@ class WeightsReader:
 
     def __init__(self, log: Log, keep: Callable[[Version], Version] = lambda same: same) -> None:
         """What `keep` makes of each new version is served in its place."""
-        self._log, self._keep = log, keep
+        self._log = log
+        self._keep = keep
         self._kept: WeightsManifest | None = None
+        """Of the last version that `keep` was given."""
         self._position: int | None = None
-        self._file, self._file_version = bytearray(), 0
-        """What has come of the next version."""
+        """The offset at which the last poll stopped."""
+        self._file = ChunkAssembler()
+        """The chunks that have come so far of the version `_file_version`."""
+        self._file_version = 0
         self.served: PublishedVersion | None = None
         self.newest: WeightsManifest | None = None
         """The last manifest read. It differs from the served one while its chain is damaged."""
@@ -159,13 +174,13 @@ class WeightsReader:
         return self.served
 
     def load(self, manifest: WeightsManifest) -> PublishedVersion | None:
-        """An earlier version, or None if its chain is no longer whole."""
+        """Return an earlier version, or None if its chain is no longer whole."""
         first, stop = self._log.bounds()
         self._read(max(first, manifest.start), stop, until=manifest)
         return self.served if self.served and self.served.manifest == manifest else None
 
     def _read_on(self, first: int, stop: int) -> bool:
-        """Read on from the last poll. False if the newest chain must be looked for instead."""
+        """Read on from the last poll. Return False if the newest chain must be found instead."""
         if self._position is None or not first <= self._position <= stop:
             return False
         before = self.newest
@@ -176,10 +191,12 @@ class WeightsReader:
         return self.newest == before or not self._is_behind()
 
     def _is_behind(self) -> bool:
-        return self.newest != (self.served and self.served.manifest)
+        """Return whether the newest manifest is of another version than the served one."""
+        return self.newest != (self.served.manifest if self.served else None)
 
     def _find_chain(self, first: int, stop: int) -> None:
-        self._file = bytearray()
+        """Read the chain of the newest manifest. If it is damaged, serve an older one."""
+        self._file = ChunkAssembler()
         newest = newest_manifest(self._log, first, stop)
         had = self.served
         # Without a manifest, the chunks of a first version may be on their way.
@@ -197,22 +214,35 @@ class WeightsReader:
             )
 
     def _read(self, start: int, stop: int, until: WeightsManifest | None = None) -> None:
-        tip, newest = self.served, self.newest  # kept aside, so that a failed read can be repeated
-        base = tip.version.weights if tip else None
-        deltas, unapplied = list[SortedWeights](), 0
-        for entry in self._log.read(start, stop) if start < stop else ():
-            if entry.value is not None and (chunk := _CHUNK_KEY.fullmatch(entry.key)):
-                self._append(int(chunk[1]), int(chunk[2]), entry.value)
+        """Read a range of offsets, or as far as `until`, and serve the last version that is whole.
+
+        `served` and `newest` change only at the end, so that a failed read can be repeated.
+        """
+        tip = self.served  # the last whole version, of which only manifest and header are used
+        newest = self.newest
+        base = tip.version.weights if tip else None  # with `deltas`, it makes the tip's weights
+        deltas: list[SortedWeights] = []
+        delta_bytes = 0
+        entries = self._log.read(start, stop) if start < stop else ()
+        for entry in entries:
+            chunk = _CHUNK_KEY.fullmatch(entry.key)
+            if chunk and entry.value is not None:
+                self._add_chunk(int(chunk["version"]), int(chunk["index"]), entry.value)
             elif manifest := manifest_in(entry):
                 newest = manifest
-                if version := self._assemble(manifest, tip and tip.manifest):
+                if version := self._assemble(manifest, tip.manifest if tip else None):
                     tip = PublishedVersion(manifest, version)
                     if manifest.parent is None:
-                        base, deltas, unapplied = version.weights.layered(), [], 0
+                        base = version.weights.layered()
+                        deltas = []
+                        delta_bytes = 0
                     else:
-                        deltas, unapplied = [*deltas, version.weights], unapplied + manifest.size
-                    if base and unapplied > _MOST_UNAPPLIED:
-                        base, deltas, unapplied = base.updated(deltas), [], 0
+                        deltas.append(version.weights)
+                        delta_bytes += manifest.size
+                    if base and delta_bytes > _MOST_UNAPPLIED:
+                        base = base.updated(deltas)
+                        deltas = []
+                        delta_bytes = 0
                 if manifest == until:
                     break
         if tip and base and tip is not self.served:
@@ -220,25 +250,22 @@ class WeightsReader:
             self.served = PublishedVersion(tip.manifest, version)
         self.newest = newest
 
-    def _append(self, version: int, index: int, chunk: bytes) -> None:
-        """Chunks come in order, and again from the first after a writer's crash."""
+    def _add_chunk(self, version: int, index: int, chunk: bytes) -> None:
+        """Add a chunk to its version's file, and drop any other version's, which was abandoned."""
         if version != self._file_version:
-            self._file, self._file_version = bytearray(), version
-        if len(self._file) >= index * CHUNK_BYTES:
-            self._file[index * CHUNK_BYTES :] = chunk
+            self._file = ChunkAssembler()
+            self._file_version = version
+        self._file.add(index, chunk)
 
     def _assemble(self, manifest: WeightsManifest, tip: WeightsManifest | None) -> Version | None:
-        """The manifest's file, if it is whole and can follow `tip`."""
-        file, self._file = self._file, bytearray()
+        """Return the manifest's file, decoded, or None if it is damaged or cannot follow `tip`."""
+        file = self._file
+        self._file = ChunkAssembler()
         follows = tip and (tip.version, tip.crc32) == (manifest.parent, manifest.parent_crc32)
         if not (manifest.parent is None or follows):
             return None
         try:
-            if len(file) < manifest.size:
-                raise DamagedError("some of its chunks are missing")
-            if zlib.crc32(file) != manifest.crc32:
-                raise DamagedError("its checksum is wrong")
-            return decode(np.frombuffer(file, np.uint8))
+            return decode(file.finish(manifest.size, manifest.crc32))
         except DamagedError as error:
             logger.warning("version %d of the weights is damaged: %s", manifest.version, error)
             return None

@@ -1,4 +1,13 @@
-"""A version's weights, or a delta, which has the same shape."""
+"""A version's weights, or a delta, which has the same shape, and how they are rounded to 16 bits.
+
+The 16-bit encoding is q2.13 (McMahan et al. 2013, section 4.2). A sign, two bits before the point
+and thirteen after it cover -4 to 4 in steps of 2^-13. Rounding is
+
+    code = floor(2^13 w + R),    R uniform on [0, 1)
+
+so its error has mean zero. R is drawn from a *salt*, and the same value and salt give the same
+code. A weight's salt comes from its key, so an unchanged weight never enters a delta.
+"""
 
 from collections.abc import Sequence
 from typing import NamedTuple, Self
@@ -10,66 +19,26 @@ from stream_ftrl.batches import Bools, Floats, Hashes, Weights
 from stream_ftrl.kernels import inline, kernel, mix64, unit_interval
 from stream_ftrl.snapshots.weights.rows import EMPTY, Layers, Rows, Table, changes, share_base
 
-# MERGED: q2.13: a weight in 16 bits (McMahan et al. 2013, section 4.2).
-#
-# A sign, two bits before the point and thirteen after it cover -4 to 4 in steps of 2^-13. Rounding is
-#
-#     code = floor(2^13 w + R),    R uniform on [0, 1)
-#
-# so its error has mean zero. R is drawn from a salt, and the same value and salt give the same code.
-
 STEP = 2.0**-13
-LOWEST, HIGHEST = -(2**15) * STEP, (2**15 - 1) * STEP
-
-
-def encode_fixed_point(values: Floats, salts: Hashes) -> NDArray[np.int16]:
-    """The codes of values of any shape, each with its own salt."""
-    if values.size != salts.size:
-        raise ValueError("every value needs one salt")
-    codes = np.empty(values.shape, np.int16)
-    _encode(values.ravel(), salts.ravel(), codes.reshape(-1))
-    return codes
-
-
-def decode_fixed_point(codes: NDArray[np.int16]) -> Floats:
-    return codes.astype(np.float32) * np.float32(STEP)
-
-
-def overflows(values: Floats) -> Bools:
-    return (values < LOWEST) | (values > HIGHEST)
-
-
-@inline
-def is_clipped(value: float) -> bool:
-    return not LOWEST <= value <= HIGHEST
-
-
-@inline
-def to_fixed_point(value: float, salt: np.uint64) -> np.int16:
-    rounded = np.floor(value / STEP + unit_interval(mix64(salt)))
-    return np.int16(min(max(rounded, LOWEST / STEP), HIGHEST / STEP))
-
-
-@kernel
-def _encode(values: Floats, salts: Hashes, codes: NDArray[np.int16]) -> None:
-    for at in range(len(values)):
-        codes[at] = to_fixed_point(values[at], salts[at])
-
-
-_ROUNDING_BLOCK = 1 << 16  # rows at a time: salts take twice the room of the weights
+LOWEST = -(2**15) * STEP
+HIGHEST = (2**15 - 1) * STEP
+_ROUNDING_BLOCK = 1 << 16  # rows at a time: salts take twice the memory of the weights
 
 
 class SortedWeights(NamedTuple):
+    """The bias, and four tables of rows that are sorted by feature key."""
+
     bias: float
     linear: Table
     factors: Table
     corrections: Rows = EMPTY
     """Added to the linear weights when they are served. Never rounded."""
     evidence: Rows = EMPTY
-    """Of the explored fields' values. It changes no prediction."""
+    """For each value of an explored field, the precision of its logit. It changes no prediction."""
 
     @classmethod
     def of(cls, weights: Weights, in_place: bool = False) -> Self:
+        """Return a model's weights, sorted. With `in_place`, its own large arrays are reused."""
         return cls(
             float(np.float32(weights.bias)),
             Rows.sort(weights.linear_keys, weights.linear.reshape(-1, 1), in_place),
@@ -83,7 +52,7 @@ class SortedWeights(NamedTuple):
 
     @property
     def tables(self) -> tuple[Rows, Rows, Rows, Rows]:
-        """Layers are copied into one."""
+        """The linear weights, factors, corrections and evidence, with any layers merged."""
         return self.linear.flat(), self.factors.flat(), self.corrections, self.evidence
 
     @property
@@ -97,44 +66,62 @@ class SortedWeights(NamedTuple):
         return not (self.linear.total(np.count_nonzero) or self.nonzero())
 
     def layered(self) -> Self:
+        """Return these weights with the two large tables as `Layers`, which kernels can search."""
         return self._replace(linear=Layers.of(self.linear), factors=Layers.of(self.factors))
 
     def flat(self) -> "SortedWeights":
-        return SortedWeights(self.bias, *self.tables)
+        """Return these weights with the two large tables as plain `Rows`."""
+        return self._replace(linear=self.linear.flat(), factors=self.factors.flat())
 
     def is_near(self, old: "SortedWeights") -> bool:
-        """Whether it is `old`'s base with few enough changes for a delta."""
+        """Return whether this is `old`'s base, with few enough changes for a delta."""
         pairs = (old.linear, self.linear), (old.factors, self.factors)
         return all(share_base(was, now) and not Layers.of(now).is_crowded for was, now in pairs)
 
     def nonzero(self) -> int:
+        """Return how many served weights are not zero. A correction alone counts as one."""
         only_corrected = int(np.count_nonzero(self.linear.look_up(self.corrections.keys) == 0))
-        return only_corrected + sum(t.total(np.count_nonzero) for t in (self.linear, self.factors))
+        learnt = self.linear.total(np.count_nonzero) + self.factors.total(np.count_nonzero)
+        return only_corrected + learnt
 
     def overflows(self) -> int:
-        """How many weights q2.13 cannot hold."""
+        """Return how many weights q2.13 cannot hold."""
         return self.linear.total(_count_overflows) + self.factors.total(_count_overflows)
 
     def served_linear(self, keys: Hashes) -> Floats:
+        """Return the linear weight of each key, with its correction added."""
         return (self.linear.look_up(keys) + self.corrections.look_up(keys))[:, 0]
 
     def changes_since(self, old: "SortedWeights") -> "SortedWeights":
-        linear, factors, corrections, evidence = map(changes, old[1:], self[1:])
-        return SortedWeights(self.bias, linear, factors, corrections, evidence)
+        """Return the delta that turns `old` into these weights."""
+        return SortedWeights(
+            bias=self.bias,
+            linear=changes(old.linear, self.linear),
+            factors=changes(old.factors, self.factors),
+            corrections=changes(old.corrections, self.corrections),
+            evidence=changes(old.evidence, self.evidence),
+        )
 
     def with_corrections(self, keys: Hashes, values: Floats) -> Self:
-        """In place of any that it has. The keys must ascend."""
+        """Return these weights with these corrections and no others. The keys must ascend."""
         kept = values != 0
         return self._replace(corrections=Rows(keys[kept], values[kept, None].astype(np.float32)))
 
     def updated(self, deltas: Sequence["SortedWeights"]) -> "SortedWeights":
-        """Apply deltas, oldest first. They are folded together, so that this is done once."""
+        """Return these weights with deltas applied, oldest first.
+
+        The deltas are folded into one, so that the large tables are passed over only once.
+        """
         if not deltas:
             return self
         linear, factors, corrections, evidence = _folded([delta.tables for delta in deltas])
-        large = self.linear.updated(linear), self.factors.updated(factors)
-        small = self.corrections.updated(corrections), self.evidence.updated(evidence)
-        return SortedWeights(deltas[-1].bias, *large, *small)
+        return SortedWeights(
+            bias=deltas[-1].bias,
+            linear=self.linear.updated(linear),
+            factors=self.factors.updated(factors),
+            corrections=self.corrections.updated(corrections),
+            evidence=self.evidence.updated(evidence),
+        )
 
 
 def is_finite(weights: Weights) -> bool:
@@ -143,21 +130,30 @@ def is_finite(weights: Weights) -> bool:
 
 
 def rounded(weights: SortedWeights, keep_zeros: bool = False) -> SortedWeights:
-    """As q2.13 holds them. The bias, and the weights that do not fit, stay exact."""
-    linear, factors = (_rounded(rows, keep_zeros) for rows in weights.tables[:2])
-    return weights._replace(linear=linear, factors=factors)
+    """Return the weights as q2.13 holds them. The bias, and those that do not fit, stay exact.
+
+    Rows that round to zeros are dropped, unless `keep_zeros`: in a delta they are removals.
+    """
+    return weights._replace(
+        linear=_rounded(weights.linear.flat(), keep_zeros),
+        factors=_rounded(weights.factors.flat(), keep_zeros),
+    )
 
 
 def _rounded(rows: Rows, keep_zeros: bool) -> Rows:
-    out, size = Rows(np.empty_like(rows.keys), np.empty_like(rows.values)), 0
+    out = Rows(np.empty_like(rows.keys), np.empty_like(rows.values))
+    size = 0
     for start in range(0, len(rows.keys), _ROUNDING_BLOCK):
         block = slice(start, start + _ROUNDING_BLOCK)
-        keys, exact = rows.keys[block], rows.values[block]
+        keys = rows.keys[block]
+        exact = rows.values[block]
         codes = encode_fixed_point(exact, _salts(keys, rows.width))
         values = np.where(overflows(exact), exact, decode_fixed_point(codes))
         kept = np.flatnonzero(values.any(axis=1) | keep_zeros)
-        filled = slice(size, size := size + len(kept))
-        out.keys[filled], out.values[filled] = keys[kept], values[kept]
+        filled = slice(size, size + len(kept))
+        out.keys[filled] = keys[kept]
+        out.values[filled] = values[kept]
+        size += len(kept)
     return Rows(out.keys[:size], out.values[:size])
 
 
@@ -166,16 +162,17 @@ def _count_overflows(values: Floats) -> int:
 
 
 def _folded(deltas: Sequence[Sequence[Rows]]) -> Sequence[Rows]:
+    """Return the tables of one delta that does what these do in turn. It merges them by halves."""
     if len(deltas) == 1:
         return deltas[0]
-    pairs = zip(
-        _folded(deltas[: len(deltas) // 2]), _folded(deltas[len(deltas) // 2 :]), strict=True
-    )
-    return [old.updated(new, keep_zeros=True) for old, new in pairs]
+    middle = len(deltas) // 2
+    older = _folded(deltas[:middle])
+    newer = _folded(deltas[middle:])
+    return [old.updated(new, keep_zeros=True) for old, new in zip(older, newer, strict=True)]
 
 
 def _salts(keys: Hashes, width: int) -> Hashes:
-    """A weight's salt never changes, so an unchanged weight rounds the same way every time."""
+    """Return a salt for each key and column. It never changes, so neither does the rounding."""
     salts: Hashes = np.add.outer(keys, np.arange(width, 2 * width, dtype=np.uint64))
     _mix_all(salts.reshape(-1))
     return salts
@@ -185,3 +182,39 @@ def _salts(keys: Hashes, width: int) -> Hashes:
 def _mix_all(bits: Hashes) -> None:
     for at in range(len(bits)):
         bits[at] = mix64(bits[at])
+
+
+def encode_fixed_point(values: Floats, salts: Hashes) -> NDArray[np.int16]:
+    """Return the q2.13 codes of values of any shape, each rounded with its own salt."""
+    if values.size != salts.size:
+        raise ValueError("every value needs one salt")
+    codes = np.empty(values.shape, np.int16)
+    _encode(values.ravel(), salts.ravel(), codes.reshape(-1))
+    return codes
+
+
+def decode_fixed_point(codes: NDArray[np.int16]) -> Floats:
+    return codes.astype(np.float32) * np.float32(STEP)
+
+
+def overflows(values: Floats) -> Bools:
+    """Return which of the values q2.13 cannot hold."""
+    return (values < LOWEST) | (values > HIGHEST)
+
+
+@inline
+def is_clipped(value: float) -> bool:
+    return not LOWEST <= value <= HIGHEST
+
+
+@inline
+def to_fixed_point(value: float, salt: np.uint64) -> np.int16:
+    """Return a value's q2.13 code, rounded at random by its salt, and clipped to the range."""
+    rounded = np.floor(value / STEP + unit_interval(mix64(salt)))
+    return np.int16(min(max(rounded, LOWEST / STEP), HIGHEST / STEP))
+
+
+@kernel
+def _encode(values: Floats, salts: Hashes, codes: NDArray[np.int16]) -> None:
+    for at in range(len(values)):
+        codes[at] = to_fixed_point(values[at], salts[at])

@@ -26,15 +26,23 @@ from stream_ftrl.snapshots.weights.sorted_weights import SortedWeights
 
 
 class WeightsWriter:
+    """The one writer of a weights log. `served` is the version that readers now have."""
+
     def __init__(self, log: WritableLog, keep: int, owner: str, after: int = 0) -> None:
-        """Versions are numbered on from the log's newest, or from `after` if that is higher."""
-        self._log, self._keep, self._owner = log, keep, owner
+        """Number versions on from the log's newest, or from `after` if that is higher.
+
+        `keep` is how many hourly versions stay, and `owner` is the model's name.
+        """
+        self._log = log
+        self._keep = keep
+        self._owner = owner
         reader = WeightsReader(log)
         self.served = reader.poll()
         self._last_version = max(reader.newest.version if reader.newest else 0, after)
         # Empty until this writer has written a full version. Starting with one heals any damage.
         self._chain: list[WeightsManifest] = []
         self._stock: list[WeightsManifest] | None = None
+        """The manifests in the log. None until the log has been read for them."""
 
     @property
     def next_version(self) -> int:
@@ -49,20 +57,21 @@ class WeightsWriter:
         fresh: bool = False,
     ) -> PublishedVersion:
         """Publish `version`. `delta` is its difference from the served one, if it may be used."""
-        header, (parent, parts) = version.header, self._as_delta(version, delta)
+        header = version.header
+        parent, parts = self._as_delta(version, delta)
         if parent is None:
             version = Version(header, version.weights.flat().layered())
             parts = encoded_parts(version)
         key = partial(chunk_key, header.version)
-        offsets, size, crc = write_chunks(self._log, key, parts)
+        file = write_chunks(self._log, key, parts)
         manifest = WeightsManifest(
             version=header.version,
             parent=parent.version if parent else None,
             parent_crc32=parent.crc32 if parent else None,
-            start=parent.start if parent else offsets[0],
-            chunks=len(offsets),
-            size=size,
-            crc32=crc,
+            start=parent.start if parent else file.offsets[0],
+            chunks=len(file.offsets),
+            size=file.size,
+            crc32=file.crc32,
             published_at=header.published_at,
             clock=header.clock,
             examples=header.examples,
@@ -72,7 +81,8 @@ class WeightsWriter:
             fresh=fresh,
         )
         self._log.append([(manifest_key(manifest.version), msgspec.json.encode(manifest))])
-        self.served, self._last_version = PublishedVersion(manifest, version), manifest.version
+        self.served = PublishedVersion(manifest, version)
+        self._last_version = manifest.version
         self._chain = [*self._chain, manifest] if parent else [manifest]
         if self._stock is not None:
             self._stock.append(manifest)
@@ -83,7 +93,7 @@ class WeightsWriter:
     def _as_delta(
         self, version: Version, delta: SortedWeights | None
     ) -> tuple[WeightsManifest | None, list[memoryview]]:
-        """Its parent and its file, or None and nothing if a full version is due."""
+        """Return the delta's parent and its file, or None and nothing if a full version is due."""
         if delta is not None and self._can_extend_chain(version.header):
             full, *deltas = self._chain
             parent = self._chain[-1]
@@ -94,6 +104,7 @@ class WeightsWriter:
         return None, []
 
     def _can_extend_chain(self, header: Header) -> bool:
+        """Return whether this writer has a chain that is under an hour old, and still whole."""
         return (
             bool(self._chain)
             and header.published_at - self._chain[0].published_at < HOUR
@@ -101,10 +112,12 @@ class WeightsWriter:
         )
 
     def _retire(self) -> None:
+        """Delete the versions that are no longer retained."""
         if self._stock is None:  # once, and it finds the chunks that a crashed writer left too
             manifests, live = take_stock(self._log)
         else:
-            manifests, live = self._stock, _keys(self._stock)
+            manifests = self._stock
+            live = _keys(manifests)
         kept = retained(manifests, self._keep)
         # Reversed, "version/" sorts before "chunk/": no manifest outlasts its chunks.
         if retired := sorted(live - _keys(kept), reverse=True):
@@ -113,13 +126,14 @@ class WeightsWriter:
 
 
 def retained(manifests: list[WeightsManifest], keep: int) -> list[WeightsManifest]:
-    """Which of the versions stay, oldest first."""
+    """Return the versions that stay, oldest first: `keep` hourly ones, and two whole chains."""
     fulls = [manifest for manifest in manifests if manifest.parent is None]
     if len(fulls) < 2:
         return manifests
     hours = groupby(fulls[:-2], key=lambda manifest: manifest.published_at // HOUR)
     hourly = [next(of_the_hour) for _, of_the_hour in hours]
-    return hourly[max(0, len(hourly) - keep) :] + manifests[manifests.index(fulls[-2]) :]
+    last_two_chains = manifests[manifests.index(fulls[-2]) :]
+    return hourly[max(0, len(hourly) - keep) :] + last_two_chains
 
 
 def _keys(manifests: list[WeightsManifest]) -> set[bytes]:

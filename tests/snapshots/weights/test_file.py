@@ -10,12 +10,12 @@ import safetensors.numpy
 from stream_ftrl import Scorer, StreamFtrlError
 from stream_ftrl.config.loading import build_settings
 from stream_ftrl.errors import DamagedError, NewerFormatError
-from stream_ftrl.snapshots.weights.file import Header, Version, encode, read_weights
+from stream_ftrl.snapshots.weights.file import Header, Version, decode, encode, read_weights
 from stream_ftrl.snapshots.weights.rows import EMPTY
 from stream_ftrl.snapshots.weights.sorted_weights import SortedWeights
 from tests.golden import GOLDEN, json_lines
 
-SOUND, EVENTS = GOLDEN / "weights-3-float32.safetensors", json_lines("weights-3-float32.jsonl")
+VALID, EVENTS = GOLDEN / "weights-3-float32.safetensors", json_lines("weights-3-float32.jsonl")
 KEY = "stream_ftrl.weights"
 
 
@@ -65,7 +65,7 @@ def test_a_file_requires_what_its_model_uses_and_keeps_its_header(path, tree, na
 
 
 def test_corrections_are_required_and_stored_only_if_there_are_some(path):
-    header, weights = read_weights(SOUND)
+    header, weights = read_weights(VALID)
     path.write_bytes(encode(Version(header, weights)))
     assert "corrections" in opened(path)[0]["requires"]
     path.write_bytes(encode(Version(header, weights._replace(corrections=EMPTY))))
@@ -74,16 +74,16 @@ def test_corrections_are_required_and_stored_only_if_there_are_some(path):
 
 
 def test_what_is_unknown_and_not_required_is_ignored(path):
-    header, tensors = opened(SOUND)
+    header, tensors = opened(VALID)
     for part in (header, header["spec"], header["spec"]["fields"]["price"]):
         part["novel"] = 1
     save(path, header, tensors | {"novel": np.ones(3, np.float16)})
-    wanted = Scorer.load(SOUND).predict_batch(EVENTS).tolist()
+    wanted = Scorer.load(VALID).predict_batch(EVENTS).tolist()
     assert Scorer.load(path).predict_batch(EVENTS).tolist() == wanted
 
 
 def test_what_is_unknown_and_required_is_refused_by_name(path):
-    header, tensors = opened(SOUND)
+    header, tensors = opened(VALID)
     header["spec"]["fields"]["price"]["kind"] = "novel"
     save(path, header | {"requires": ["novel"]}, tensors | {"linear": np.ones(1, np.int8)})
     with pytest.raises(StreamFtrlError, match='these weights need "novel", which this release'):
@@ -91,14 +91,14 @@ def test_what_is_unknown_and_required_is_refused_by_name(path):
 
 
 def test_a_newer_format_is_refused_by_its_number(path):
-    header, tensors = opened(SOUND)
+    header, tensors = opened(VALID)
     save(path, header | {"format": 4}, tensors)
     with pytest.raises(NewerFormatError, match="weights in format 4"):
         Scorer.load(path)
 
 
 def test_no_damaged_byte_changes_a_prediction_unnoticed(path):
-    header, tensors = opened(SOUND)
+    header, tensors = opened(VALID)
     save(path, header, tensors | {"novel": np.ones(3, np.float16)})
     data = path.read_bytes()
     for at in range(len(data)):
@@ -108,7 +108,7 @@ def test_no_damaged_byte_changes_a_prediction_unnoticed(path):
         except DamagedError:
             continue
         assert at < 8 + int.from_bytes(data[:8], "little")
-        assert encode(version) == encode(read_weights(SOUND))
+        assert encode(version) == encode(read_weights(VALID))
 
 
 @pytest.mark.parametrize(
@@ -123,3 +123,40 @@ def test_an_old_file_is_written_again_as_format_3_with_all_that_it_held(path, ol
     assert read_weights(path).header == read_weights(old).header
     for name in old_tensors.keys() - {"crc32"}:
         assert np.array_equal(tensors[name], old_tensors[name])
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda tensors: tensors | {"linear": tensors["linear"].view(np.int32)},
+        lambda tensors: tensors | {"linear_keys": tensors["linear_keys"].view(np.float64)},
+        lambda tensors: tensors | {"linear": tensors["linear"][1:]},
+        lambda tensors: tensors | {"factors": tensors["factors"].ravel()},
+        lambda tensors: {name: each for name, each in tensors.items() if name != "bias"},
+    ],
+    ids=["type of weights", "type of keys", "too few weights", "flat factors", "no bias"],
+)
+def test_wrong_tensors_are_refused_though_their_checksum_is_right(path, change):
+    header, tensors = opened(VALID)
+    save(path, header, change(tensors))
+    with pytest.raises(DamagedError, match=r"Cannot read .*not that of stream-ftrl's weights"):
+        read_weights(path)
+
+
+@pytest.mark.parametrize(
+    "data",
+    [b"", b"slot,click\n1,0\n", safetensors.numpy.save({"embedding": np.ones(3)})],
+    ids=["empty", "a table", "another program's"],
+)
+def test_a_foreign_file_is_refused(path, data):
+    path.write_bytes(data)
+    with pytest.raises(DamagedError, match=r"Cannot read .*not that of stream-ftrl's weights"):
+        read_weights(path)
+
+
+@pytest.mark.parametrize("encoding", ["float32", "q2.13"])
+def test_a_file_that_is_cut_short_anywhere_is_refused(encoding):
+    data = np.fromfile(GOLDEN / f"weights-3-{encoding}.safetensors", np.uint8)
+    for size in range(len(data)):
+        with pytest.raises(DamagedError):
+            decode(data[:size])

@@ -38,7 +38,7 @@ def test_layers_are_a_dict_with_its_changes_applied(seed):
             assert as_dict(changes(old, new)) == {key: expected.get(key, [0] * 3) for key in differ}
 
 
-def test_mapped_versions_predict_alike_and_share_their_base(tmp_path):
+def test_mapped_versions_predict_the_same_and_share_their_base(tmp_path):
     rng, path, header = np.random.default_rng(0), tmp_path / "m.1", Header.of(SETTINGS, 1, 0, 0, 0)
     ones = np.ones(200, np.float32)
     features = Features(np.arange(0, 201, 4), KEYS[:200], ones, ones > 0, ones.astype(np.uint32))
@@ -68,12 +68,12 @@ def test_a_write_that_fails_leaves_only_the_last_version(tmp_path, monkeypatch):
     source.store_mapped(version, path)
     before, pieces = set(tmp_path.iterdir()), source.pieces
 
-    def without_room_for_the_last(arrays, notes=None):
+    def failing_at_the_last(arrays, notes=None):
         yield from pieces(arrays)
         if notes:
             raise OSError("no space left")
 
-    monkeypatch.setattr(source, "pieces", without_room_for_the_last)
+    monkeypatch.setattr(source, "pieces", failing_at_the_last)
     with pytest.raises(OSError, match="no space"):
         source.store_mapped(version, path)
     assert set(tmp_path.iterdir()) == before
