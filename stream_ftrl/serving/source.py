@@ -1,4 +1,10 @@
-"""Where the current model comes from: one fixed version, a topic, or files that are mapped."""
+"""Where the current model comes from: one fixed version, a topic, or files that are mapped.
+
+Mapped files let several processes share one copy of a version. One process follows the topic and
+calls `store_mapped`, and each of the others has a `MappedSource`. One file has the header and all
+that changes from version to version. It names a file for the base of the linear weights, and one
+for that of the factors, which are written only when they are new.
+"""
 
 import logging
 import mmap
@@ -27,79 +33,18 @@ from stream_ftrl.sources.kafka.topics import Cluster
 
 log = logging.getLogger(__name__)
 
-# MERGED: A version as files that several processes map, so that they share one copy of it.
-#
-# One file has the header and all that changes from version to version. It names a file for the base
-# of the linear weights, and one for that of the factors, which are written only when they are new.
-
-_LARGE, _SMALL = ("linear", "factors"), ("corrections", "evidence")
-
-
-def store_mapped(version: Version, path: Path) -> Version:
-    """Returns the version as it is mapped, so that the caller can drop its own copy."""
-    needed = _files_of(path)  # on failure, since what is half done would keep a full disk full
-    try:
-        needed = _write_version(version, path)
-    finally:
-        for file in _files_of(path) - needed:
-            file.unlink()  # whoever has mapped it keeps it
-    return load_mapped(path, version)
-
-
-def _write_version(version: Version, path: Path) -> set[Path]:
-    """Returns the files of its bases."""
-    header, weights = version.header, version.weights.layered()
-    arrays: State = {"bias": np.array([weights.bias])}
-    notes = {"header": header.text(has_corrections=False, has_overflow=False).decode()}
-    for name in _LARGE:
-        layers = getattr(weights, name)
-        if not (file := layers.file):
-            file = path.with_name(f"{path.name}.{secrets.token_hex(8)}.base")
-            _write(file, pieces(layers.base._asdict()))
-        notes[name] = file.name
-        arrays |= nest(name, layers.top._asdict())
-    for name in _SMALL:
-        arrays |= nest(name, getattr(weights, name)._asdict())
-    _write(path, pieces(arrays, notes))
-    return {path.with_name(notes[name]) for name in _LARGE}
-
-
-def _files_of(path: Path) -> set[Path]:
-    return {file for file in path.parent.iterdir() if file.name.startswith(f"{path.name}.")}
-
-
-def load_mapped(path: Path, previous: Version | None = None) -> Version:
-    """Raises `FileNotFoundError` if a newer version replaces it meanwhile."""
-    (notes, arrays), large = _mapped(path), []
-    for name in _LARGE:
-        file, top = path.with_name(notes[name]), Indexed(**unnest(name, arrays))
-        old = previous and getattr(previous.weights, name)
-        if isinstance(old, Layers) and old.file == file:
-            large.append(replace(old, top=top))
-        else:
-            large.append(Layers(Indexed(**_mapped(file)[1]), top, file))
-    corrections, evidence = (Rows(**unnest(name, arrays)) for name in _SMALL)
-    weights = SortedWeights(float(arrays["bias"][0]), large[0], large[1], corrections, evidence)
-    return Version(Header.parse(msgspec.json.decode(notes["header"])), weights)
-
-
-def _write(path: Path, parts: Iterable[memoryview]) -> None:
-    with (unfinished := path.with_name(f"{path.name}.part")).open("wb") as file:
-        file.writelines(parts)
-    unfinished.replace(path)
-
-
-def _mapped(path: Path) -> tuple[dict[str, str], State]:
-    with path.open("rb") as file:
-        return views(np.frombuffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), np.uint8))
-
-
 _POLL_SECONDS = 0.5  # a look costs the broker two requests, for each of many scorers
 _STAT_SECONDS = 0.05
+_RETRY_SECONDS = 1.0
+_LAYERED_TABLES = ("linear", "factors")
+_SMALL_TABLES = ("corrections", "evidence")
 
 
 class ModelSource:
-    """Read `model` once for each request, which then has one version from start to end."""
+    """Holds the current model, which here never changes.
+
+    Read `model` once for each request, which then has one version from start to end.
+    """
 
     def __init__(self, version: Version) -> None:
         self.model = ServedModel(version)
@@ -107,10 +52,11 @@ class ModelSource:
 
     @property
     def age(self) -> float:
+        """The seconds since the current version was published."""
         return time.time() - self.model.header.published_at / 1000
 
     def close(self) -> None:
-        """The last model can still be used."""
+        """Stop following. The last model can still be used."""
 
 
 class _ChangingSource(ModelSource):
@@ -130,7 +76,7 @@ class _ChangingSource(ModelSource):
 
     def _keep_up(self, newest: Callable[[], Version | None], pause: float) -> None:
         failing = False
-        while not self._closed.wait(1.0 if failing else pause):
+        while not self._closed.wait(_RETRY_SECONDS if failing else pause):
             header = self.model.header
             try:
                 if (version := newest()) and version.header is not header:
@@ -143,7 +89,10 @@ class _ChangingSource(ModelSource):
 
 
 class FollowingSource(_ChangingSource):
-    """Waits up to `timeout` seconds for a version. `keep` is that of `WeightsReader`."""
+    """Follows a weights topic, and first waits up to `timeout` seconds for a version.
+
+    `keep` is that of `WeightsReader`.
+    """
 
     def __init__(
         self,
@@ -153,8 +102,10 @@ class FollowingSource(_ChangingSource):
         keep: Callable[[Version], Version] = lambda same: same,
     ) -> None:
         connect(kafka)
-        self._log, deadline = TopicLog(kafka, topic), time.monotonic() + timeout
-        self._reader, cluster = WeightsReader(self._log, keep), Cluster(kafka)
+        self._log = TopicLog(kafka, topic)
+        deadline = time.monotonic() + timeout
+        self._reader = WeightsReader(self._log, keep)
+        cluster = Cluster(kafka)
         try:
             while not (cluster.partition_count(topic) and (first := self._newest())):
                 if time.monotonic() > deadline:
@@ -172,21 +123,24 @@ class FollowingSource(_ChangingSource):
         super().close()
 
     def _newest(self) -> Version | None:
-        return served.version if (served := self._reader.poll()) else None
+        served = self._reader.poll()
+        return served.version if served else None
 
 
 class MappedSource(_ChangingSource):
     """Maps each version that another process stores at this path."""
 
     def __init__(self, path: Path) -> None:
-        self._path, self._mapped_stamp = path, (0, 0)
+        self._path = path
+        self._mapped_stamp = (0, 0)
         self._version: Version | None = None
         super().__init__(self._newest(), self._newest, _STAT_SECONDS)
 
     def _newest(self) -> Version:
         while (stamp := self._stamp()) != self._mapped_stamp or self._version is None:
             try:
-                self._version, self._mapped_stamp = load_mapped(self._path, self._version), stamp
+                self._version = load_mapped(self._path, self._version)
+                self._mapped_stamp = stamp
             except FileNotFoundError:
                 if self._stamp() == stamp:  # or else a newer version has just replaced it
                     raise
@@ -195,3 +149,76 @@ class MappedSource(_ChangingSource):
     def _stamp(self) -> tuple[int, int]:
         status = self._path.stat()
         return status.st_ino, status.st_mtime_ns
+
+
+def store_mapped(version: Version, path: Path) -> Version:
+    """Write a version's files, and return it as mapped, so that the caller can drop its copy."""
+    needed = _files_of(path)  # on failure, since what is half done would keep a full disk full
+    try:
+        needed = _write_version(version, path)
+    finally:
+        for file in _files_of(path) - needed:
+            file.unlink()  # whoever has mapped it keeps it
+    return load_mapped(path, version)
+
+
+def _write_version(version: Version, path: Path) -> set[Path]:
+    """Write a version, and any of its bases that has no file yet. Return the bases' files."""
+    header = version.header
+    weights = version.weights.layered()
+    arrays: State = {"bias": np.array([weights.bias])}
+    notes = {"header": header.text(has_corrections=False, has_overflow=False).decode()}
+    for name in _LAYERED_TABLES:
+        layers = getattr(weights, name)
+        file = layers.file
+        if not file:
+            file = path.with_name(f"{path.name}.{secrets.token_hex(8)}.base")
+            _write(file, pieces(layers.base._asdict()))
+        notes[name] = file.name
+        arrays |= nest(name, layers.top._asdict())
+    for name in _SMALL_TABLES:
+        arrays |= nest(name, getattr(weights, name)._asdict())
+    _write(path, pieces(arrays, notes))
+    return {path.with_name(notes[name]) for name in _LAYERED_TABLES}
+
+
+def _files_of(path: Path) -> set[Path]:
+    return {file for file in path.parent.iterdir() if file.name.startswith(f"{path.name}.")}
+
+
+def load_mapped(path: Path, previous: Version | None = None) -> Version:
+    """Map the version at a path. A base that `previous` has too is not mapped again.
+
+    Raises `FileNotFoundError` if a newer version replaces it meanwhile.
+    """
+    notes, arrays = _mapped(path)
+
+    def layers(name: str) -> Layers:
+        file = path.with_name(notes[name])
+        top = Indexed(**unnest(name, arrays))
+        old = getattr(previous.weights, name) if previous else None
+        if isinstance(old, Layers) and old.file == file:
+            return replace(old, top=top)
+        _, base = _mapped(file)
+        return Layers(Indexed(**base), top, file)
+
+    weights = SortedWeights(
+        bias=float(arrays["bias"][0]),
+        linear=layers("linear"),
+        factors=layers("factors"),
+        corrections=Rows(**unnest("corrections", arrays)),
+        evidence=Rows(**unnest("evidence", arrays)),
+    )
+    return Version(Header.parse(msgspec.json.decode(notes["header"])), weights)
+
+
+def _write(path: Path, parts: Iterable[memoryview]) -> None:
+    unfinished = path.with_name(f"{path.name}.part")
+    with unfinished.open("wb") as file:
+        file.writelines(parts)
+    unfinished.replace(path)
+
+
+def _mapped(path: Path) -> tuple[dict[str, str], State]:
+    with path.open("rb") as file:
+        return views(np.frombuffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), np.uint8))
