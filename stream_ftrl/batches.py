@@ -1,4 +1,12 @@
-"""The column batches that stages hand to each other. All times are epoch milliseconds."""
+"""The column batches that stages hand to each other.
+
+A batch is a named tuple of NumPy arrays, with one element for each row. So no stage makes a Python
+object for a record, and a kernel can take a batch as it is. On a record's way to the model:
+
+    Records, with their Events --join--> Examples --hash--> LabelledRows --learn--> Weights
+
+All times are epoch milliseconds.
+"""
 
 import weakref
 from collections import deque
@@ -20,13 +28,18 @@ State: TypeAlias = dict[str, NDArray[Any]]
 NO_TIMESTAMP = -1
 NO_REQUEST = 0
 EXEMPT = -1.0
+"""In place of a sampling draw: the example is kept at any rate."""
 RESOLUTIONS = 5
 """A number at any scale is this many entries of one field, each with the value 1. No list is."""
 FILTERED = 254
-"""In place of a fault: `where` leaves the event out, or its slate is empty."""
+"""In place of a parse error: `where` leaves the event out, or its slate is empty."""
+
+_MOST_POOLED_BYTES = 2**27  # a queue is that long only for a while, as at the opening of a log
 
 
 class Side(IntEnum):
+    """An input of the join."""
+
     IMPRESSIONS = 0
     CLICKS = 1
     ONLY_IF = 2
@@ -34,6 +47,7 @@ class Side(IntEnum):
 
     @property
     def label(self) -> str:
+        """The side's name in settings, metrics and messages."""
         return self.name.lower()
 
 
@@ -44,6 +58,7 @@ class Span(NamedTuple):
     stop: int = 2**62
 
     def holds(self, times: Ints) -> Bools:
+        """Return which of the times lie in the span."""
         return (self.start <= times) & (times < self.stop)
 
 
@@ -60,7 +75,7 @@ class Weights(NamedTuple):
     factors: Floats
     """One row for each of `factor_keys`, one column for each factor."""
     shift: float = 0.0
-    """The part of `bias` that recentring added."""
+    """The part of `bias` that bias calibration added."""
     first_places: tuple[tuple[str, int], ...] = ()
     """Each position's name, and the key that scorers give it where an event has none."""
     fields: tuple[int, ...] = ()
@@ -69,9 +84,9 @@ class Weights(NamedTuple):
     """If set, it has only the rows that may have changed since the last reading, zeros too."""
     evidence_keys: Hashes = np.empty(0, np.uint64)
     evidence: Floats = np.empty(0, np.float32)
-    """Of the explored fields' values: the precision that the labels give each one's logit."""
+    """For each of `evidence_keys`, an explored field's value: the precision of its logit."""
     spreads: tuple[tuple[str, float], ...] = ()
-    """Each explored field's name, and the standard deviation of a value that has no evidence."""
+    """Each explored field's name, and the standard deviation of a value that has no labels yet."""
 
 
 class Blobs(NamedTuple):
@@ -83,19 +98,26 @@ class Blobs(NamedTuple):
 
     @classmethod
     def of(cls, items: Sequence[bytes]) -> Self:
+        """Copy the strings into one buffer."""
         lengths = np.fromiter(map(len, items), np.int64, len(items))
         ends = np.cumsum(lengths)
         return cls(np.frombuffer(b"".join(items), np.uint8), ends - lengths, ends)
 
     @classmethod
     def joined(cls, parts: Sequence["Blobs"]) -> Self:
-        data, starts, ends = zip(*parts, strict=True)
-        shifts = np.repeat(np.cumsum([0, *map(len, data[:-1])]), list(map(len, starts)))
-        buffer = np.frombuffer(b"".join(data), np.uint8)
-        return cls(buffer, np.concatenate(starts) + shifts, np.concatenate(ends) + shifts)
+        """Concatenate the parts, which copies their whole buffers."""
+        buffer_starts = np.cumsum([0] + [len(part.data) for part in parts[:-1]])
+        shifts = np.repeat(buffer_starts, [part.size for part in parts])
+        buffers: list[Any] = [part.data for part in parts]
+        return cls(
+            data=np.frombuffer(b"".join(buffers), np.uint8),
+            starts=np.concatenate([part.starts for part in parts]) + shifts,
+            ends=np.concatenate([part.ends for part in parts]) + shifts,
+        )
 
     @classmethod
     def blank(cls, size: int) -> Self:
+        """Return this many empty strings."""
         return cls(np.frombuffer(b"", np.uint8), np.zeros(size, np.int64), np.zeros(size, np.int64))
 
     @property
@@ -104,12 +126,14 @@ class Blobs(NamedTuple):
 
     @property
     def longest(self) -> int:
+        """The length of the longest string."""
         return int((self.ends - self.starts).max(initial=0))
 
     def item(self, row: int) -> bytes:
         return self.data[self.starts[row] : self.ends[row]].tobytes()
 
     def take(self, rows: Ints | Bools | slice) -> "Blobs":
+        """Return the chosen strings, which share this buffer."""
         return Blobs(self.data, self.starts[rows], self.ends[rows])
 
 
@@ -124,15 +148,25 @@ class Records(NamedTuple):
 
     @classmethod
     def joined(cls, parts: Sequence["Records"]) -> Self:
-        partitions, offsets, timestamps, keys, values = zip(*parts, strict=True)
-        numbers = np.concatenate(partitions), np.concatenate(offsets), np.concatenate(timestamps)
-        return cls(*numbers, Blobs.joined(keys), Blobs.joined(values))
+        """Concatenate the parts."""
+        return cls(
+            partitions=np.concatenate([part.partitions for part in parts]),
+            offsets=np.concatenate([part.offsets for part in parts]),
+            timestamps=np.concatenate([part.timestamps for part in parts]),
+            keys=Blobs.joined([part.keys for part in parts]),
+            values=Blobs.joined([part.values for part in parts]),
+        )
 
     @classmethod
     def of(cls, values: Blobs) -> Self:
-        """Values that come from no log."""
-        rows = np.arange(values.size)
-        return cls(0 * rows, rows, 0 * rows + NO_TIMESTAMP, Blobs.blank(values.size), values)
+        """Wrap values that come from no log, as one partition with no keys or timestamps."""
+        return cls(
+            partitions=np.zeros(values.size, np.int64),
+            offsets=np.arange(values.size),
+            timestamps=np.full(values.size, NO_TIMESTAMP, np.int64),
+            keys=Blobs.blank(values.size),
+            values=values,
+        )
 
     @classmethod
     def none(cls) -> Self:
@@ -144,31 +178,45 @@ class Records(NamedTuple):
         return len(self.offsets)
 
     def take(self, rows: Ints | Bools | slice) -> "Records":
-        columns = (self.partitions[rows], self.offsets[rows], self.timestamps[rows])
-        return Records(*columns, self.keys.take(rows), self.values.take(rows))
+        return Records(
+            partitions=self.partitions[rows],
+            offsets=self.offsets[rows],
+            timestamps=self.timestamps[rows],
+            keys=self.keys.take(rows),
+            values=self.values.take(rows),
+        )
 
 
 class Events(NamedTuple):
-    """What the join needs of each record, row for row. Only `faults` is valid in a faulty row."""
+    """What the join needs of each record, row for row.
+
+    In a row that has a parse error, the other columns mean nothing.
+    """
 
     ids: Hashes
+    """The hash of the id by which clicks and impressions are matched."""
     requests: Hashes
-    """Of a confirmation: its label id."""
+    """The hash of the request's id, or NO_REQUEST. A confirmation has its label id here."""
     times: Ints
     parse_errors: Bytes
-    """0 for a sound record, else the reason that it is malformed, or that it is filtered."""
+    """0 for a valid record, else the reason that it is malformed, or FILTERED."""
     items: Ints
-    """The place in its slate. A slate's items share one offset."""
+    """The item's index in its slate. A slate's items share one offset."""
 
     @classmethod
     def blank(cls, size: int) -> Self:
-        ids, requests = np.zeros(size, np.uint64), np.zeros(size, np.uint64)
-        times, items = np.zeros((2, size), np.int64)
-        return cls(ids, requests, times, np.zeros(size, np.uint8), items)
+        """Return this many rows of zeros, for a kernel to fill."""
+        return cls(
+            ids=np.zeros(size, np.uint64),
+            requests=np.zeros(size, np.uint64),
+            times=np.zeros(size, np.int64),
+            parse_errors=np.zeros(size, np.uint8),
+            items=np.zeros(size, np.int64),
+        )
 
     def record_rows(self) -> Ints:
-        """The row of each one's record before slates were split. A record has one first item."""
-        rows: Ints = np.cumsum(self.items == 0) - 1
+        """Return the row that each event's record had before slates were split into items."""
+        rows: Ints = np.cumsum(self.items == 0) - 1  # every record has one first item
         return rows
 
 
@@ -178,8 +226,10 @@ class Examples(NamedTuple):
     partitions: Ints
     offsets: Ints
     watermarks: Ints
+    """The event time that the impression's partition had reached with it."""
     labels: Bools
     weights: Floats
+    """Importance weights: how many impressions each example stands for."""
     draws: NDArray[np.float64]
     """The draw that sampling went by, from 0 to 1. EXEMPT for what is kept at any rate."""
     requests: Hashes
@@ -188,21 +238,44 @@ class Examples(NamedTuple):
 
     @classmethod
     def none(cls) -> Self:
-        rows, blobs = NO_ROWS, Blobs.blank(0)
-        sampled = rows.labels, rows.weights, rows.draws, rows.requests
-        return cls(rows.watermarks, rows.watermarks, rows.watermarks, *sampled, blobs, blobs)
+        no_ints = np.zeros(0, np.int64)
+        no_blobs = Blobs.blank(0)
+        return cls(
+            partitions=no_ints,
+            offsets=no_ints,
+            watermarks=no_ints,
+            labels=NO_ROWS.labels,
+            weights=NO_ROWS.weights,
+            draws=NO_ROWS.draws,
+            requests=NO_ROWS.requests,
+            keys=no_blobs,
+            values=no_blobs,
+        )
 
     @property
     def size(self) -> int:
         return len(self.offsets)
 
     def take(self, rows: Ints | Bools | slice) -> "Examples":
-        columns: list[Any] = [column[rows] for column in self[:-2]]
-        return Examples._make((*columns, self.keys.take(rows), self.values.take(rows)))
+        return Examples(
+            partitions=self.partitions[rows],
+            offsets=self.offsets[rows],
+            watermarks=self.watermarks[rows],
+            labels=self.labels[rows],
+            weights=self.weights[rows],
+            draws=self.draws[rows],
+            requests=self.requests[rows],
+            keys=self.keys.take(rows),
+            values=self.values.take(rows),
+        )
 
 
 class Features(NamedTuple):
-    """Sparse rows: example i owns entries `starts[i]` to `starts[i + 1]`, each key at most once."""
+    """Hashed features as a sparse matrix, in compressed rows (CSR).
+
+    An *entry* is one feature of one row. Row i owns the entries from `starts[i]` up to
+    `starts[i + 1]`, and has each key at most once. The other columns have one element an entry.
+    """
 
     starts: Ints
     keys: Hashes
@@ -214,47 +287,67 @@ class Features(NamedTuple):
 
     @classmethod
     def joined(cls, parts: Sequence["Features"]) -> Self:
+        """Concatenate the parts' rows."""
         sizes = np.concatenate([[0], *(np.diff(part.starts) for part in parts)])
-        entries = [[each[p.starts[0] : p.starts[-1]] for each in p[1:]] for p in parts]
-        return cls(np.cumsum(sizes), *map(np.concatenate, zip(*entries, strict=True)))
+        used = [(part, slice(part.starts[0], part.starts[-1])) for part in parts]
+        return cls(
+            starts=np.cumsum(sizes),
+            keys=np.concatenate([part.keys[entries] for part, entries in used]),
+            values=np.concatenate([part.values[entries] for part, entries in used]),
+            interacts=np.concatenate([part.interacts[entries] for part, entries in used]),
+            fields=np.concatenate([part.fields[entries] for part, entries in used]),
+        )
 
     @classmethod
     def empty(cls, rows: int, entries: int) -> Self:
-        """Room for a kernel to fill."""
-        keys, values = np.empty(entries, np.uint64), np.empty(entries, np.float32)
-        interacts, fields = np.empty(entries, np.bool_), np.empty(entries, np.uint32)
-        return cls(np.empty(rows + 1, np.int64), keys, values, interacts, fields)
+        """Return uninitialised buffers for a kernel to fill."""
+        return cls(
+            starts=np.empty(rows + 1, np.int64),
+            keys=np.empty(entries, np.uint64),
+            values=np.empty(entries, np.float32),
+            interacts=np.empty(entries, np.bool_),
+            fields=np.empty(entries, np.uint32),
+        )
 
     @property
     def size(self) -> int:
+        """The number of rows."""
         return len(self.starts) - 1
 
     def first(self, rows: int) -> "Features":
-        starts, keys, values, interacts, fields = self
-        end = starts[rows]
-        return Features(starts[: rows + 1], keys[:end], values[:end], interacts[:end], fields[:end])
+        """Return the first rows, without a copy."""
+        return self._with_entries(self.starts[: rows + 1], slice(self.starts[rows]))
+
+    def between(self, start: int, stop: int) -> "Features":
+        """Return the rows from `start` up to `stop`, without a copy of their entries."""
+        starts = self.starts[start : stop + 1]
+        return self._with_entries(starts - starts[0], slice(starts[0], starts[-1]))
+
+    def take(self, rows: Ints) -> "Features":
+        """Return a copy of these rows, in this order."""
+        sizes = np.diff(self.starts)[rows]
+        starts = np.concatenate([[0], np.cumsum(sizes)])
+        entries = np.repeat(self.starts[rows] - starts[:-1], sizes) + np.arange(starts[-1])
+        return self._with_entries(starts, entries)
 
     def of_field(self, field: int) -> tuple[Ints, Ints]:
-        """The field's entries, and the row of each."""
+        """Return the field's entries, and the row of each."""
         entries = np.flatnonzero(self.fields == field)
         return entries, np.searchsorted(self.starts, entries, "right") - 1
 
     def with_blanks(self, parse_errors: Bytes) -> "Features":
-        """With an empty row for each record that had a fault."""
-        return self._replace(starts=self.starts[np.cumsum(np.append(0, parse_errors == 0))])
+        """Return a row for every record: an empty one for each that had a parse error."""
+        valid_before = np.cumsum(np.append(0, parse_errors == 0))
+        return self._replace(starts=self.starts[valid_before])
 
-    def between(self, start: int, stop: int) -> "Features":
-        """These rows, with no copy of their entries."""
-        starts = self.starts[start : stop + 1]
-        entries: list[Any] = [column[starts[0] : starts[-1]] for column in self[1:]]
-        return Features(starts - starts[0], *entries)
-
-    def take(self, rows: Ints) -> "Features":
-        sizes = np.diff(self.starts)[rows]
-        starts = np.concatenate([[0], np.cumsum(sizes)])
-        places = np.repeat(self.starts[rows] - starts[:-1], sizes) + np.arange(starts[-1])
-        entries: list[Any] = [column[places] for column in self[1:]]
-        return Features(starts, *entries)
+    def _with_entries(self, starts: Ints, entries: Ints | slice) -> "Features":
+        return Features(
+            starts=starts,
+            keys=self.keys[entries],
+            values=self.values[entries],
+            interacts=self.interacts[entries],
+            fields=self.fields[entries],
+        )
 
 
 class LabelledRows(NamedTuple):
@@ -269,33 +362,63 @@ class LabelledRows(NamedTuple):
 
     @classmethod
     def of(cls, examples: Examples, features: Features) -> Self:
-        return cls(features, *(getattr(examples, name) for name in cls._fields[1:]))
+        """Return the examples with their hashed features in place of their records."""
+        return cls(
+            features=features,
+            labels=examples.labels,
+            weights=examples.weights,
+            watermarks=examples.watermarks,
+            requests=examples.requests,
+            draws=examples.draws,
+        )
 
     @classmethod
     def unlabelled(cls, features: Features) -> Self:
-        """Rows that are only to be predicted."""
-        kinds = np.bool_, np.float32, np.int64, np.uint64, np.float64
-        columns: list[Any] = [np.zeros(features.size, kind) for kind in kinds]
-        return cls(features, *columns)
+        """Return rows that are only to be predicted, with zeros in the other columns."""
+        return cls(
+            features=features,
+            labels=np.zeros(features.size, np.bool_),
+            weights=np.zeros(features.size, np.float32),
+            watermarks=np.zeros(features.size, np.int64),
+            requests=np.zeros(features.size, np.uint64),
+            draws=np.zeros(features.size, np.float64),
+        )
 
     @classmethod
     def joined(cls, parts: Sequence["LabelledRows"]) -> "LabelledRows":
+        """Concatenate the parts. A single part is not copied."""
         if len(parts) < 2:
             return parts[0] if parts else NO_ROWS
-        features, *columns = zip(*parts, strict=True)
-        return cls(Features.joined(features), *map(np.concatenate, columns))
+        return cls(
+            features=Features.joined([part.features for part in parts]),
+            labels=np.concatenate([part.labels for part in parts]),
+            weights=np.concatenate([part.weights for part in parts]),
+            watermarks=np.concatenate([part.watermarks for part in parts]),
+            requests=np.concatenate([part.requests for part in parts]),
+            draws=np.concatenate([part.draws for part in parts]),
+        )
 
     @property
     def size(self) -> int:
         return len(self.labels)
 
     def between(self, start: int, stop: int) -> "LabelledRows":
-        columns: list[Any] = [column[start:stop] for column in self[1:]]
-        return LabelledRows(self.features.between(start, stop), *columns)
+        """Return the rows from `start` up to `stop`, as views of these."""
+        return self._with_rows(self.features.between(start, stop), slice(start, stop))
 
     def take(self, rows: Ints) -> "LabelledRows":
-        columns: list[Any] = [column[rows] for column in self[1:]]
-        return LabelledRows(self.features.take(rows), *columns)
+        """Return a copy of these rows, in this order."""
+        return self._with_rows(self.features.take(rows), rows)
+
+    def _with_rows(self, features: Features, rows: Ints | slice) -> "LabelledRows":
+        return LabelledRows(
+            features=features,
+            labels=self.labels[rows],
+            weights=self.weights[rows],
+            watermarks=self.watermarks[rows],
+            requests=self.requests[rows],
+            draws=self.draws[rows],
+        )
 
 
 NO_ROWS = LabelledRows.unlabelled(Features.empty(0, 0)._replace(starts=np.zeros(1, np.int64)))
@@ -311,26 +434,31 @@ class Entry(NamedTuple):
 
 
 def nest(prefix: str, state: State) -> State:
+    """Return the arrays under the names `prefix.name`, so that stages can share a checkpoint."""
     return {f"{prefix}.{name}": array for name, array in state.items()}
 
 
 def unnest(prefix: str, state: State) -> State:
+    """Return the arrays that `nest` put under this prefix, by their own names."""
     head = f"{prefix}."
     return {name.removeprefix(head): a for name, a in state.items() if name.startswith(head)}
 
 
-# MERGED: Large arrays whose memory is used again, since the system clears every new page first.
-
-_MOST_POOLED_BYTES = 2**27  # a queue is that long only for a while, as at the opening of a log
-
-
 class BufferPool:
+    """Hands out large arrays of one dtype, and keeps the memory of the last one that was dropped.
+
+    New memory is slow, since the system clears every new page first.
+    """
+
     def __init__(self, kind: Any) -> None:
         self._kind = np.dtype(kind)
         self._free: deque[Bytes] = deque(maxlen=1)
 
     def empty(self, least: int) -> Any:
-        """At least this many items. The memory comes back once no view of it is left."""
+        """Return an uninitialised array of at least this many items.
+
+        Its memory returns to the pool once no view of it is left.
+        """
         size = least * self._kind.itemsize
         memory = self._free.pop() if self._free else None
         if memory is None or not size <= len(memory) <= 2 * size:

@@ -18,7 +18,7 @@ def test_memory_is_used_again_only_once_its_last_view_is_gone():
     assert not decoy.any()
 
 
-def test_a_spare_of_a_very_different_size_is_not_used():
+def test_a_pooled_buffer_of_a_very_different_size_is_not_used():
     buffer_pool = BufferPool(np.uint8)
     buffer_pool.empty(1000)
     assert len(buffer_pool.empty(5000)) >= 5000
