@@ -1,1 +1,13 @@
-"""The FTRL factorization machine and its table."""
+"""A factorization machine that is learnt online by FTRL-Proximal, within a memory budget.
+
+`model.Model` is what the rest of the package uses. To read the algorithm, go in this order:
+
+    ftrl         the optimiser, for one weight and for one vector
+    logit        the prediction for one example
+    fm           the learning step, and the kernel that runs it over a batch
+    tuning       the scales and the decay rate that each field learns
+    calibration  the shift of the bias with which a version is published
+
+The rest keeps the features: `table`, `lookup`, `admission`, `eviction` and `state`. `workspace`
+and `simd` have the types that the kernels share.
+"""

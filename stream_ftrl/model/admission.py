@@ -18,7 +18,10 @@ from stream_ftrl.kernels import inline, mix64, unit_interval
 
 
 class Admission(NamedTuple):
+    """The admission settings as kernels see them, with the filter's state."""
+
     probability: float
+    """That a sighting admits a feature, if there is no filter. 1 admits all."""
     min_count: int
     counters: Bytes
     """The Bloom filter; empty for the other kinds."""
@@ -27,29 +30,32 @@ class Admission(NamedTuple):
 
     @classmethod
     def of(cls, settings: AdmissionSettings) -> Self:
-        probability = settings.probability if settings.kind == "poisson" else 1.0
-        counters = np.zeros(settings.filter_bytes, np.uint8)
-        return cls(probability, settings.min_count, counters, np.zeros(1, np.int64))
+        return cls(
+            probability=settings.probability if settings.kind == "poisson" else 1.0,
+            min_count=settings.min_count,
+            counters=np.zeros(settings.filter_bytes, np.uint8),
+            raised=np.zeros(1, np.int64),
+        )
 
 
 @inline
 def draw(key: np.uint64, example: int) -> float:
-    """A uniform draw that belongs to one sighting of one feature."""
+    """Return a uniform draw from [0, 1) that belongs to one sighting of one feature."""
     return unit_interval(mix64(key ^ mix64(np.uint64(example + 1))))
 
 
 @inline
 def admits(admission: Admission, key: np.uint64, example: int) -> bool:
-    """Note a sighting of a feature that the model lacks, and say whether it enters now."""
+    """Note a sighting of a feature that the model lacks, and return whether it enters now."""
     counters = admission.counters
     if len(counters) == 0:
         return draw(key, example) < admission.probability
 
-    cells = _cells(key, len(counters))
-    seen = min(counters[cells[0]], counters[cells[1]], counters[cells[2]])
+    first, second, third = _cells(key, len(counters))
+    seen = min(counters[first], counters[second], counters[third])
     if seen + 1 >= admission.min_count:
         return True
-    for cell in cells:
+    for cell in (first, second, third):
         if counters[cell] == seen:  # raising only the lowest keeps overcounts rare
             counters[cell] += 1
             admission.raised[0] += 1
@@ -62,7 +68,7 @@ def admits(admission: Admission, key: np.uint64, example: int) -> bool:
 
 @inline
 def _cells(key: np.uint64, size: int) -> tuple[int, int, int]:
-    """Three counters within one run of 64, which costs one cache miss in place of three."""
+    """Return the key's three counters. They lie in one run of 64, and so cost one cache miss."""
     bits = int(np.int64(mix64(key) >> np.uint64(1)))
     run = 64 * ((bits >> 31) * (size // 64) >> 32)
     return run + (bits & 63), run + (bits >> 6 & 63), run + (bits >> 12 & 63)

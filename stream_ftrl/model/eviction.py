@@ -1,57 +1,72 @@
-"""Passes over the whole table: forgetting features, and reading out the weights."""
+"""Passes over the whole table: expiry, eviction, and the export of the weights.
 
-from typing import Any, NamedTuple
+Each way of removing features picks rows. The rest are then moved together, so that rows and vectors
+stay dense and in order of arrival, and the index is built afresh.
+"""
+
+from functools import cache
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from stream_ftrl.batches import Bools, Hashes, Ints
+from stream_ftrl.batches import Bools, Floats, Hashes, Ints, Weights
 from stream_ftrl.kernels import inline, kernel
 from stream_ftrl.model import ftrl, simd
-from stream_ftrl.model.ftrl import intercept
 from stream_ftrl.model.table import Store, Table
-from stream_ftrl.model.tuning import FACTORS, LINEAR, OTHER_FIELDS, UNKNOWN_FIELD
+from stream_ftrl.model.tuning import FACTORS, LINEAR, OTHER_FIELDS, UNKNOWN_FIELD, Tuner
 from stream_ftrl.model.workspace import Hyperparameters
 
-_GRADES = 2**15
+_GRADES = 2**15  # as many as the top half of a positive float32 has values
+
+
+# Removing features
 
 
 def expire(table: Table, before: int) -> int:
-    """Forget the features last seen before this event time. Returns how many."""
+    """Remove the features last seen before this event time. Return how many."""
     return _remove(table, table.rows["seen"] < max(before // 1000, 0))
 
 
-def forget_field(table: Table, field_id: int, keys: Hashes) -> int:
-    """Start a field afresh. `keys` finds its rows that do not know their field."""
-    tuner, rows = table.store.tuner, table.rows
-    to_delete = np.isin(rows["key"], keys)
-    for number in np.flatnonzero(tuner.field_ids[1:OTHER_FIELDS] == field_id) + 1:
-        to_delete |= rows["field"] == number
-        tuner.scales[number] = tuner.new().scales[number]
-    return _remove(table, to_delete)
-
-
-def forget_keys(table: Table, keys: Hashes) -> int:
-    return _remove(table, np.isin(table.rows["key"], keys))
-
-
-def keys_of_field(table: Table, field_id: int) -> Hashes:
-    """With those of the rows that do not know their field."""
-    own = np.flatnonzero(table.store.tuner.field_ids[1:OTHER_FIELDS] == field_id) + 1
-    numbers = [UNKNOWN_FIELD, *(own.tolist() or [OTHER_FIELDS])]
-    keys: Hashes = table.rows["key"][np.isin(table.rows["field"], numbers)]
-    return keys
-
-
 def evict(table: Table, target_bytes: int) -> int:
-    """Forget the least useful features until the rest fit the target. Returns how many.
+    """Remove the least useful features until the rest fit the target. Return how many.
 
     A feature's use is sqrt(n) / (1 + idle seconds): how much it has learnt, and how lately.
     """
     to_delete = np.zeros(table.size, np.bool_)
-    _mark_least_useful(
-        table.store, table.used_bytes - target_bytes, np.zeros(_GRADES, np.int64), to_delete
-    )
+    excess = table.used_bytes - target_bytes
+    _pick_least_useful(table.store, excess, np.zeros(_GRADES, np.int64), to_delete)
     return _remove(table, to_delete)
+
+
+def forget_keys(table: Table, keys: Hashes) -> int:
+    """Remove these features. Return how many of them the table had."""
+    return _remove(table, np.isin(table.rows["key"], keys))
+
+
+def forget_field(table: Table, field_id: int, keys: Hashes) -> int:
+    """Remove a field's features and reset its scales. Return how many features went.
+
+    `keys` finds those of its rows that do not know their field.
+    """
+    tuner = table.store.tuner
+    to_delete = np.isin(table.rows["key"], keys)
+    for number in _own_numbers(tuner, field_id):
+        to_delete |= table.rows["field"] == number
+        tuner.scales[number] = Tuner.new().scales[number]
+    return _remove(table, to_delete)
+
+
+def keys_of_field(table: Table, field_id: int) -> Hashes:
+    """Return the keys that may be the field's, which include those of rows that know no field."""
+    numbers = _own_numbers(table.store.tuner, field_id) or [OTHER_FIELDS]
+    keys: Hashes = table.rows["key"][np.isin(table.rows["field"], [UNKNOWN_FIELD, *numbers])]
+    return keys
+
+
+def _own_numbers(tuner: Tuner, field_id: int) -> list[int]:
+    """Return the numbers that the field shares with no other."""
+    numbers: list[int] = (np.flatnonzero(tuner.field_ids[1:OTHER_FIELDS] == field_id) + 1).tolist()
+    return numbers
 
 
 def _remove(table: Table, to_delete: Bools) -> int:
@@ -65,7 +80,7 @@ def _remove(table: Table, to_delete: Bools) -> int:
 
 @inline
 def _grade(row: Any, second: int) -> int:
-    """The top bits of a positive float32, which sort as it does."""
+    """Return the row's use, coarsely: the top bits of a positive float32 sort as it does."""
     use = np.float32(row.root_n / (1 + second - row.seen))
     return int(use.view(np.uint32) >> 16)
 
@@ -76,7 +91,8 @@ def _bytes_of(store: Store, row: Any) -> int:
 
 
 @kernel
-def _mark_least_useful(store: Store, excess: int, bytes_by_grade: Ints, to_delete: Bools) -> None:
+def _pick_least_useful(store: Store, excess: int, bytes_by_grade: Ints, to_delete: Bools) -> None:
+    """Set `to_delete` for the lowest grades that free `excess` bytes. A histogram spares a sort."""
     second = store.counts[0].watermark // 1000
     for number in range(len(to_delete)):
         row = store.rows[number]
@@ -96,8 +112,14 @@ def _mark_least_useful(store: Store, excess: int, bytes_by_grade: Ints, to_delet
 
 @kernel
 def _compact(store: Store, to_delete: Bools, renumbered: Any) -> None:
-    """Close the gaps, keeping rows and vectors in order."""
-    rows, vectors, counts = store.rows, store.vectors, store.counts[0]
+    """Close the gaps, keeping rows and vectors in order.
+
+    `renumbered` starts as zeros. By a vector's old number, it gets first whether the vector stays,
+    and then its new number.
+    """
+    rows = store.rows
+    vectors = store.vectors
+    counts = store.counts[0]
     for number in range(len(to_delete)):
         if not to_delete[number] and rows[number].vector > 0:
             renumbered[rows[number].vector] = 1
@@ -117,52 +139,100 @@ def _compact(store: Store, to_delete: Bools, renumbered: Any) -> None:
 
 
 @kernel
-def count_nonzero(store: Store, rules: Hyperparameters) -> None:
-    """Learning keeps these two counts as it goes; anything else that changes the table recounts."""
+def count_nonzero(store: Store, params: Hyperparameters) -> None:
+    """Count the rows and vectors that are not zero.
+
+    Learning keeps both counts as it goes. Anything else that changes the table must call this.
+    """
     counts = store.counts[0]
     counts.nonzero_rows = counts.nonzero_vectors = 0
     for number in range(counts.rows):
-        counts.nonzero_rows += ftrl.is_nonzero(store.rows[number], rules.linear)
+        counts.nonzero_rows += ftrl.is_nonzero(store.rows[number], params.linear)
     for number in range(1, counts.vectors + 1):
-        counts.nonzero_vectors += ftrl.has_nonzero_factors(store.vectors[-number], rules.factors)
+        counts.nonzero_vectors += ftrl.has_nonzero_factors(store.vectors[-number], params.factors)
+
+
+# Exporting the weights
 
 
 class Selection(NamedTuple):
-    """The rows that were learnt from this second on, or whose field is marked."""
+    """Which rows to export: those learnt from the second `since` on, and all of some fields."""
 
     since: int
     fields: Bools
+    """By the field's number."""
     zeros_too: bool
+
+    @classmethod
+    def all_nonzero(cls) -> Self:
+        return cls(since=0, fields=np.ones(OTHER_FIELDS + 1, np.bool_), zeros_too=False)
+
+
+class _Export(NamedTuple):
+    """Buffers for the columns of `Weights`."""
+
+    linear_keys: Hashes
+    linear: Floats
+    factor_keys: Hashes
+    factors: Any
+    """Records with one field, `v`, since that is what `simd` stores to."""
+
+
+def export_weights(
+    table: Table, bias: Any, params: Hyperparameters, factors: int, selection: Selection
+) -> Weights:
+    """Return the selected weights, each times its field's scale, as a scorer takes them."""
+    # Large enough for all. Unused pages take no memory.
+    out = _Export(
+        linear_keys=np.empty(table.size, np.uint64),
+        linear=np.empty(table.size, np.float32),
+        factor_keys=np.empty(len(table.vectors), np.uint64),
+        factors=np.empty(len(table.vectors), _factors_dtype(factors)),
+    )
+    rows, vectors = _read_weights(table.store, params, selection, out)
+    return Weights(
+        bias=_read_bias(bias, params),
+        linear_keys=out.linear_keys[:rows],
+        linear=out.linear[:rows],
+        factor_keys=out.factor_keys[:vectors],
+        factors=out.factors[:vectors].view(np.float32).reshape(vectors, factors),
+        only_changes=selection.zeros_too,
+    )
+
+
+@cache
+def _factors_dtype(factors: int) -> np.dtype[np.void]:
+    return np.dtype([("v", "f4", (max(factors, 1),))])
 
 
 @kernel
-def read_weights(
-    store: Store, rules: Hyperparameters, chosen: Selection, linear: Any, factors: Any
+def _read_weights(
+    store: Store, params: Hyperparameters, selection: Selection, out: _Export
 ) -> tuple[int, int]:
-    """Fill each pair of arrays with keys and weights, times their scales. Returns how many."""
-    weights, vectors, scales = 0, 0, store.tuner.scales
+    """Fill `out`, and return how many linear weights and how many vectors it has."""
+    scales = store.tuner.scales
+    rows = vectors = 0
     for number in range(store.counts[0].rows):
         row = store.rows[number]
-        if row.seen < chosen.since and not chosen.fields[row.field]:
+        if row.seen < selection.since and not selection.fields[row.field]:
             continue
-        if chosen.zeros_too or ftrl.is_nonzero(row, rules.linear):
-            linear[0][weights] = row.key
-            linear[1][weights] = scales[row.field, LINEAR].value * ftrl.linear_weight(
-                row, rules.linear
-            )
-            weights += 1
+        if selection.zeros_too or ftrl.is_nonzero(row, params.linear):
+            w = ftrl.linear_weight(row, params.linear)
+            out.linear_keys[rows] = row.key
+            out.linear[rows] = scales[row.field, LINEAR].value * w
+            rows += 1
         if row.vector <= 0:
             continue
         vector = store.vectors[-row.vector]
-        if chosen.zeros_too or ftrl.has_nonzero_factors(vector, rules.factors):
-            factors[0][vectors] = row.key
-            shrunk = ftrl.shrinkage(ftrl.squared_length(vector), rules.factors)
-            v = ftrl.factors(vector, shrunk, rules.factors)
-            simd.store(factors[1][vectors].v, v * scales[row.field, FACTORS].value)
+        if selection.zeros_too or ftrl.has_nonzero_factors(vector, params.factors):
+            shrunk = ftrl.shrinkage(ftrl.squared_length(vector), params.factors)
+            v = ftrl.factors(vector, shrunk, params.factors)
+            out.factor_keys[vectors] = row.key
+            simd.store(out.factors[vectors].v, v * scales[row.field, FACTORS].value)
             vectors += 1
-    return weights, vectors
+    return rows, vectors
 
 
 @kernel
-def read_bias(bias: Any, rules: Hyperparameters) -> float:
-    return intercept(bias[0], rules.bias)
+def _read_bias(bias: Any, params: Hyperparameters) -> float:
+    return ftrl.intercept(bias[0], params.bias)

@@ -1,10 +1,11 @@
-"""The factorization machine's kernels (Rendle 2010, "Factorization Machines").
+"""Learning: the step for one example, and the kernel that takes it for each row of a batch.
 
-    logit = bias + sum_i a_i w_i x_i + (1 / m) sum_{i<j} <c_i v_i, c_j v_j> x_i x_j
+`logit` has the prediction p and the names. With error = importance weight * (p - label):
 
-a and c are the scales of the entry's field, and the pairs are those of the m entries that interact.
-A running sum s of c_i v_i x_i gives them in one pass over the entries, and the gradient for v_i is
-c_i x_i (s - c_i v_i x_i) / m. That for w_i leaves a_i out, which makes a_i the field's own alpha.
+    gradient of w_i = error x_i
+    gradient of v_i = error c_i x_i (s - c_i v_i x_i) / m
+
+The first leaves a_i out, which makes a_i the field's own alpha. `ftrl` turns gradients into steps.
 
 Examples are taken in short runs, in three passes: guess each key's row from the index, confirm it
 (admitting features and granting vectors), then predict and update. Each pass asks for memory well
@@ -16,97 +17,255 @@ from typing import Any
 
 import numpy as np
 
-from stream_ftrl.batches import NO_REQUEST, Features, Floats, LabelledRows
+from stream_ftrl.batches import NO_REQUEST, Features, LabelledRows
 from stream_ftrl.kernels import inline, kernel, subroutine
 from stream_ftrl.model import ftrl, simd, tuning
 from stream_ftrl.model.admission import draw
-from stream_ftrl.model.ftrl import intercept, update_bias
-from stream_ftrl.model.logit import gather, interact, is_probed, leave_fields_out, sigmoid
+from stream_ftrl.model.logit import ablate_fields, gather, interact, is_ablated, sigmoid
 from stream_ftrl.model.lookup import admit, guess_rows, look_up
-from stream_ftrl.model.simd import Lanes
-from stream_ftrl.model.table import ABSENT, Store, index_has_room, used_bytes
-from stream_ftrl.model.tuning import FACTORS, FORGETTING, LINEAR, UNKNOWN_FIELD
+from stream_ftrl.model.table import ABSENT, Store, index_has_capacity, used_bytes
+from stream_ftrl.model.tuning import DECAY, FACTORS, LINEAR, UNKNOWN_FIELD
 from stream_ftrl.model.workspace import (
-    Asking,
-    Centre,
+    Anchors,
     EvictionLimits,
     Hyperparameters,
     Scratch,
+    ToLearn,
+    ToPredict,
     entries_of,
-    slots,
+    unsigned_range,
 )
 
 _RUN = 16
+"""How many examples go through each pass together."""
 
 
 @kernel
 def learn(
     store: Store,
     bias: Any,
-    rules: Hyperparameters,
-    learning: tuple[LabelledRows, Scratch, Floats],
-    asking: Asking,
-    centre: Centre,
+    params: Hyperparameters,
+    to_learn: ToLearn,
+    to_predict: ToPredict,
+    anchors: Anchors,
     limits: EvictionLimits,
-    done: tuple[int, int],
+    learnt: int,
+    predicted: int,
 ) -> tuple[int, int]:
-    """Go on after `done` examples and questions. Returns both counts when upkeep is due."""
-    (batch, scratch, predictions), (prediction_requests, _, _), (first, answered) = (
-        learning,
-        asking,
-        done,
-    )
-    starts, turns = batch.features.starts, prediction_requests.turns
+    """Learn rows in order, and make each requested prediction at its turn.
+
+    `learnt` and `predicted` say how many of each are done already. Return both counts when all are
+    done, or when the next row must wait for expiry, eviction or a larger index.
+    """
+    rows = to_learn.rows
+    scratch = to_learn.scratch
+    starts = rows.features.starts
+    turns = to_predict.requests.turns
     while True:
-        if answered < len(turns) and turns[answered] <= first:
-            base = _centred(store, intercept(bias[0], rules.bias), rules, centre)
-            while answered < len(turns) and turns[answered] <= first:
-                answered = _answer_run(store, base, rules, asking, answered)
-        last = min(first + _RUN, turns[answered] if answered < len(turns) else len(batch.labels))
-        guess_rows(store, batch.features.keys, scratch.rows, starts[first], starts[last])
-        stop = first
-        while stop < last and _may_learn(store, batch, limits, stop):
-            admit(store, rules, batch, scratch, stop)
-            stop += 1
-        for example in range(first, stop):
-            predictions[example] = _step(
-                store, bias[0], rules, batch, scratch, example, starts[stop]
-            )
-        if stop == first:
-            return stop, answered
-        first = stop
+        if predicted < len(turns) and turns[predicted] <= learnt:
+            intercept = _calibrated(store, ftrl.intercept(bias[0], params.bias), params, anchors)
+            while predicted < len(turns) and turns[predicted] <= learnt:
+                predicted = _predict_run(store, intercept, params, to_predict, predicted)
+        next_turn = turns[predicted] if predicted < len(turns) else len(rows.labels)
+        run_end = min(learnt + _RUN, next_turn)
+
+        guess_rows(store, rows.features.keys, scratch.rows, starts[learnt], starts[run_end])
+        admitted = learnt
+        while admitted < run_end and _may_learn(store, rows, limits, admitted):
+            admit(store, params, rows, scratch, admitted)
+            admitted += 1
+        for example in range(learnt, admitted):
+            prediction = _step(store, bias[0], params, rows, scratch, example, starts[admitted])
+            to_learn.progressive[example] = prediction
+
+        if admitted == learnt:
+            return admitted, predicted
+        learnt = admitted
+
+
+@inline
+def _may_learn(store: Store, rows: LabelledRows, limits: EvictionLimits, example: int) -> bool:
+    """Return whether the example needs no expiry, eviction or larger index first."""
+    entries = rows.features.starts[example + 1] - rows.features.starts[example]
+    return (
+        rows.watermarks[example] < limits.watermark
+        and used_bytes(store) <= limits.used_bytes
+        and index_has_capacity(store, entries)
+    )
+
+
+# One example
+
+
+@inline
+def _step(
+    store: Store,
+    bias: Any,
+    params: Hyperparameters,
+    rows: LabelledRows,
+    scratch: Scratch,
+    example: int,
+    looked_up: int,
+) -> float:
+    """Predict the example, move every weight that it has, and return the prediction."""
+    features = rows.features
+    terms = scratch.terms
+    weight = rows.weights[example]
+    linear, per_m, vector_count = gather(store, params, features, scratch, example, looked_up)
+    linear += ftrl.intercept(bias, params.bias)
+    pairs, s = interact(store, terms, vector_count)
+    p = progressive = sigmoid(linear + per_m * pairs)
+    if is_ablated(scratch, example):
+        ablate_fields(store, rows, scratch, example, vector_count, linear)
+    if params.dropout > 0:
+        salt = np.float64(bias.z).view(np.int64)  # new at every step, and the same in every replay
+        _drop_out(terms, vector_count, params.dropout, salt)
+        pairs, s = interact(store, terms, vector_count)
+        p = sigmoid(linear + per_m * pairs)
+
+    error = np.float32(weight * (p - rows.labels[example]))
+    request = rows.requests[example]
+    tunes = request == NO_REQUEST or tuning.is_first_of_its_request(store.tuner, request)
+    ftrl.update_bias(bias, rows.labels[example], weight, error, params.bias)
+    curvature = np.float32(weight * p * (1 - p))
+    _update_linear(store, params, features, scratch, example, error, curvature, tunes)
+    _update_factors(store, params, scratch, vector_count, s, error * per_m)
+    if tunes and params.self_tuning:
+        _tune_factor_scales(store, terms, vector_count)
+    tuning.count_example(store.tuner, rows.watermarks[example])
+    return progressive
+
+
+@inline
+def _drop_out(terms: Any, vector_count: int, dropout: float, salt: Any) -> None:
+    """Leave each vector out with the chance `dropout`, and scale the rest up to make up for it."""
+    for i in range(vector_count):
+        kept = draw(np.uint64(i), salt) >= dropout
+        terms[i].x *= kept / (1 - dropout)
+
+
+@inline
+def _update_linear(
+    store: Store,
+    params: Hyperparameters,
+    features: Features,
+    scratch: Scratch,
+    example: int,
+    error: np.float32,
+    curvature: np.float32,
+    example_tunes: bool,
+) -> None:
+    """Move each linear weight, and give its field the hypergradients of its scale and decay."""
+    more_nonzero = 0
+    field = np.uint8(UNKNOWN_FIELD)
+    scale_sum = decay_sum = 0.0  # of the hypergradients of the field's entries so far
+    for i, entry in enumerate(entries_of(features, example)):
+        if scratch.rows[entry] == ABSENT:
+            continue
+        row = store.rows[np.uint32(scratch.rows[entry])]
+        term = scratch.terms[np.uint64(i)]
+        if row.field != field:
+            field = row.field
+            scale_sum = decay_sum = 0.0
+        scales = store.tuner.scales[field]
+        x = features.values[entry]
+        w = term.w
+        a = np.float32(scales[LINEAR].value)
+        g = error * x
+        tunes = example_tunes and term.w_tunes
+
+        more_nonzero -= ftrl.is_nonzero(row, params.linear)
+        if params.learns_decay:
+            if tunes:
+                decay_sum = tuning.add_hypergradient(scales[DECAY], -a * g * row.w_trace, decay_sum)
+            decay = np.float32(scales[DECAY].value) * scratch.idle_seconds[entry]
+            ftrl.update_with_decay(row, w, g, a * curvature * x * x, decay, params.linear)
+        else:
+            ftrl.update_weight(row, w, g, params.linear)
+        more_nonzero += ftrl.is_nonzero(row, params.linear)
+        if tunes and params.self_tuning:
+            scale_sum = tuning.add_hypergradient(scales[LINEAR], -a * g * w, scale_sum)
+    store.counts[0].nonzero_rows += more_nonzero
+
+
+@inline
+def _update_factors(
+    store: Store,
+    params: Hyperparameters,
+    scratch: Scratch,
+    vector_count: int,
+    s: simd.Vector,
+    error_per_m: np.float32,
+) -> None:
+    """Move each vector, and note the hypergradient of its field's scale in its term."""
+    more_nonzero = 0
+    for i in unsigned_range(vector_count):
+        term = scratch.terms[i]
+        vector = store.vectors[term.vector]
+        v = simd.load(term.v)
+        g = (s - v * term.x) * (error_per_m * term.x)
+        ftrl.update_factors(vector, v, g, params.factors)
+        term.hypergradient = -simd.total(v * g)
+        more_nonzero -= scratch.shrinkages[i] < 0  # it was not zero before the step
+    for i in unsigned_range(vector_count):
+        vector = store.vectors[scratch.terms[i].vector]
+        more_nonzero += ftrl.has_nonzero_factors(vector, params.factors)
+    store.counts[0].nonzero_vectors += more_nonzero
+
+
+@inline
+def _tune_factor_scales(store: Store, terms: Any, vector_count: int) -> None:
+    """Give each field the hypergradients that `_update_factors` noted."""
+    field = np.uint8(UNKNOWN_FIELD)
+    field_sum = 0.0
+    for i in unsigned_range(vector_count):
+        term = terms[i]
+        if term.v_tunes:
+            earlier = field_sum if term.field == field else 0.0
+            field = term.field
+            scale = store.tuner.scales[field, FACTORS]
+            field_sum = tuning.add_hypergradient(scale, term.hypergradient, earlier)
+
+
+# Requested predictions
 
 
 @subroutine
-def _centred(store: Store, base: float, rules: Hyperparameters, centre: Centre) -> float:
-    """The intercept that keeps the anchors at their level, however the weights have wandered."""
-    predictions, answered, total = centre.anchors[2].predictions, 0, 0.0
-    while answered < len(predictions):
-        answered = _answer_run(store, base, rules, centre.anchors, answered)
+def _calibrated(store: Store, intercept: float, params: Hyperparameters, anchors: Anchors) -> float:
+    """Return the intercept that gives the anchors their mean logit under the present weights."""
+    predictions = anchors.rows.results.predictions
+    predicted = 0
+    while predicted < len(predictions):
+        predicted = _predict_run(store, intercept, params, anchors.rows, predicted)
+    logits = 0.0
     for p in predictions:
-        total += math.log(p / (1.0 - p))
-    return base + centre.level - total / answered if answered else base
+        logits += math.log(p / (1.0 - p))
+    return intercept + anchors.mean_logit - logits / predicted if predicted else intercept
 
 
 @subroutine
-def _answer_run(
-    store: Store, base: float, rules: Hyperparameters, asking: Asking, first: int
+def _predict_run(
+    store: Store, intercept: float, params: Hyperparameters, to_predict: ToPredict, first: int
 ) -> int:
-    """Predict some questions that share a turn, and return the next."""
-    (rows, turns), scratch, answers = asking
-    features, stop = rows.features, first + 1
+    """Predict a run of requests that share a turn, from `first` on. Return the next request."""
+    rows = to_predict.requests.rows
+    turns = to_predict.requests.turns
+    scratch = to_predict.scratch
+    results = to_predict.results
+    features = rows.features
+    stop = first + 1
     while stop < min(first + _RUN, len(turns)) and turns[stop] == turns[first]:
         stop += 1
-    end = features.starts[stop]
-    look_up(store, features, scratch, features.starts[first], end)
+    looked_up = features.starts[stop]
+    look_up(store, features, scratch, features.starts[first], looked_up)
     for example in range(first, stop):
-        linear, scale, count = gather(store, rules, features, scratch, example, end)
-        pairs, _ = interact(store, scratch.terms, count)
-        answers.predictions[example] = sigmoid(base + linear + scale * pairs)
-        if is_probed(scratch, example):
-            leave_fields_out(store, rows, scratch, example, count, base + linear)
-        if len(answers.linear):
-            _read_linear(store, features, scratch, example, answers.linear)
+        linear, per_m, vector_count = gather(store, params, features, scratch, example, looked_up)
+        pairs, _ = interact(store, scratch.terms, vector_count)
+        results.predictions[example] = sigmoid(intercept + linear + per_m * pairs)
+        if is_ablated(scratch, example):
+            ablate_fields(store, rows, scratch, example, vector_count, intercept + linear)
+        if len(results.linear):
+            _read_linear(store, features, scratch, example, results.linear)
     return stop
 
 
@@ -114,127 +273,9 @@ def _answer_run(
 def _read_linear(
     store: Store, features: Features, scratch: Scratch, example: int, linear: Any
 ) -> None:
-    for slot, entry in enumerate(entries_of(features, example)):
+    """Fill in the LINEAR_WEIGHT of each entry that the model knows."""
+    for i, entry in enumerate(entries_of(features, example)):
         if scratch.rows[entry] != ABSENT:
             row = store.rows[scratch.rows[entry]]
-            linear[entry].w = store.tuner.scales[row.field, LINEAR].value * scratch.terms[slot].w
+            linear[entry].w = store.tuner.scales[row.field, LINEAR].value * scratch.terms[i].w
             linear[entry].n = row.root_n * row.root_n
-
-
-@inline
-def _may_learn(store: Store, batch: LabelledRows, limits: EvictionLimits, example: int) -> bool:
-    entries = batch.features.starts[example + 1] - batch.features.starts[example]
-    return (
-        batch.watermarks[example] < limits.watermark
-        and used_bytes(store) <= limits.used_bytes
-        and index_has_room(store, entries)
-    )
-
-
-@inline
-def _step(
-    store: Store,
-    bias: Any,
-    rules: Hyperparameters,
-    batch: LabelledRows,
-    scratch: Scratch,
-    example: int,
-    end: int,
-) -> float:
-    features, terms, weight = batch.features, scratch.terms, batch.weights[example]
-    linear, scale, count = gather(store, rules, features, scratch, example, end)
-    linear += intercept(bias, rules.bias)
-    pairs, total = interact(store, terms, count)
-    prediction = progressive = sigmoid(linear + scale * pairs)
-    if is_probed(scratch, example):
-        leave_fields_out(store, batch, scratch, example, count, linear)
-    if rules.dropout > 0:
-        _drop_out(terms, count, rules.dropout, np.float64(bias.z).view(np.int64))
-        pairs, total = interact(store, terms, count)
-        prediction = sigmoid(linear + scale * pairs)
-
-    error = np.float32(weight * (prediction - batch.labels[example]))
-    request = batch.requests[example]
-    first = request == NO_REQUEST or tuning.is_first_of_its_request(store.tuner, request)
-    update_bias(bias, batch.labels[example], weight, error, rules.bias)
-    curvature = np.float32(weight * prediction * (1 - prediction))
-    _update_linear(store, rules, features, scratch, example, error, curvature, first)
-    _update_factors(store, rules, scratch, count, total, error * scale)
-    if first and rules.self_tuning:
-        _signal_factors(store, terms, count)
-    tuning.count_example(store.tuner, batch.watermarks[example])
-    return progressive
-
-
-@inline
-def _update_linear(
-    store: Store,
-    rules: Hyperparameters,
-    features: Features,
-    scratch: Scratch,
-    example: int,
-    error: np.float32,
-    curvature: np.float32,
-    first: bool,
-) -> None:
-    change, field, of_scale, of_rate = 0, np.uint8(UNKNOWN_FIELD), 0.0, 0.0
-    for slot, entry in enumerate(entries_of(features, example)):
-        if scratch.rows[entry] == ABSENT:
-            continue
-        row, term = store.rows[np.uint32(scratch.rows[entry])], scratch.terms[np.uint64(slot)]
-        if row.field != field:
-            field, of_scale, of_rate = row.field, 0.0, 0.0
-        scales, x, w = store.tuner.scales[field], features.values[entry], term.w
-        a, gradient, tunes = np.float32(scales[LINEAR].value), error * x, first and term.w_tunes
-        change -= ftrl.is_nonzero(row, rules.linear)
-        if rules.learns_to_forget:
-            if tunes:
-                of_rate = tuning.add_signal(scales[FORGETTING], -a * gradient * row.trace, of_rate)
-            faded = np.float32(scales[FORGETTING].value) * scratch.idle[entry]
-            ftrl.update_with_decay(row, w, gradient, a * curvature * x * x, faded, rules.linear)
-        else:
-            ftrl.update_weight(row, w, gradient, rules.linear)
-        change += ftrl.is_nonzero(row, rules.linear)
-        if tunes and rules.self_tuning:
-            of_scale = tuning.add_signal(scales[LINEAR], -a * gradient * w, of_scale)
-    store.counts[0].nonzero_rows += change
-
-
-@inline
-def _update_factors(
-    store: Store,
-    rules: Hyperparameters,
-    scratch: Scratch,
-    count: int,
-    total: Lanes,
-    error: np.float32,
-) -> None:
-    change = 0
-    for slot in slots(count):
-        term = scratch.terms[slot]
-        vector, v = store.vectors[term.place], simd.load(term.v)
-        gradient = (total - v * term.x) * (error * term.x)
-        ftrl.update_factors(vector, v, gradient, rules.factors)
-        term.signal = -simd.total(v * gradient)
-        change -= scratch.shrinkages[slot] < 0
-    for slot in slots(count):
-        change += ftrl.has_nonzero_factors(store.vectors[scratch.terms[slot].place], rules.factors)
-    store.counts[0].nonzero_vectors += change
-
-
-@inline
-def _signal_factors(store: Store, terms: Any, count: int) -> None:
-    field, signal = np.uint8(UNKNOWN_FIELD), 0.0
-    for slot in slots(count):
-        term = terms[slot]
-        if term.tunes:
-            earlier, field = signal if term.field == field else 0.0, term.field
-            signal = tuning.add_signal(store.tuner.scales[field, FACTORS], term.signal, earlier)
-
-
-@inline
-def _drop_out(terms: Any, count: int, dropout: float, salt: Any) -> None:
-    """The salt is the bias's z: new at every step, and the same in every replay."""
-    for slot in range(count):
-        kept = draw(np.uint64(slot), salt) >= dropout
-        terms[slot].x *= kept / (1 - dropout)

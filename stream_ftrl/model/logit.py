@@ -1,4 +1,15 @@
-"""The factorization machine's prediction for one example. The formula is in `fm`.
+"""The factorization machine's prediction for one example, with all its fields or without one.
+
+Rendle 2010, "Factorization Machines", with two scales for each field:
+
+    logit = bias + sum_i a_i w_i x_i + (1 / m) sum_{i<j} <c_i v_i, c_j v_j> x_i x_j
+
+Entry i has the value x_i, the linear weight w_i and the factor vector v_i. a_i and c_i are the
+scales of its field, and the pairs are those of the m entries that interact. A running sum s of
+c_i v_i x_i gives all pairs in one pass over the entries.
+
+An *ablation* predicts the example again without one field. The loss that this adds, over many
+examples, is the field's importance.
 
 Each loop does one short step for all entries. A processor overlaps the turns of such a loop, but
 stalls in one that chains a sum, a root and a division.
@@ -12,171 +23,221 @@ import numpy as np
 from stream_ftrl.batches import Features, Floats, LabelledRows
 from stream_ftrl.kernels import inline, prefetch, subroutine
 from stream_ftrl.model import ftrl, simd, tuning
-from stream_ftrl.model.simd import Lanes
 from stream_ftrl.model.table import ABSENT, LOOKAHEAD, Store
 from stream_ftrl.model.tuning import FACTORS, LINEAR, UNKNOWN_FIELD
-from stream_ftrl.model.workspace import SIMD_WIDTH, Hyperparameters, Scratch, entries_of, slots
+from stream_ftrl.model.workspace import (
+    SIMD_WIDTH,
+    Hyperparameters,
+    Scratch,
+    entries_of,
+    unsigned_range,
+)
 
 MAX_LOGIT = 16.0
 """Keeps a float32 prediction strictly between 0 and 1."""
+
+NO_ABLATIONS = np.zeros(0, np.float32)
+"""The ablation weights with which no field is left out."""
+_EXAMPLES_A_STRIDE = 2**16  # this many examples are all ablated, then every second, and so on
+
+
+@inline
+def sigmoid(logit: Any) -> float:
+    """Return the probability 1 / (1 + exp(-logit)), which is never 0, 1 or NaN."""
+    return 1 / (1 + math.exp(-_clip(logit)))
+
+
+@inline
+def _clip(logit: Any) -> float:
+    return 0.0 if math.isnan(logit) else float(min(max(logit, -MAX_LOGIT), MAX_LOGIT))
 
 
 @inline
 def gather(
     store: Store,
-    rules: Hyperparameters,
+    params: Hyperparameters,
     features: Features,
     scratch: Scratch,
     example: int,
-    end: int,
+    looked_up: int,
 ) -> tuple[float, np.float32, int]:
-    """Derive an example's weights into `terms`. Returns sum(a w x), 1 / m and the vector count."""
-    linear, count = _read_rows(store, rules, features, scratch, example)
-    _find_shrinkages(store, rules, scratch, count)
-    for slot in slots(count):
-        term = scratch.terms[slot]
-        vector = store.vectors[term.place]
-        simd.store(term.v, ftrl.factors(vector, scratch.shrinkages[slot], rules.factors))
-    interacting, last = 0, np.uint64(end - 1)
+    """Derive the example's w and v from the table, into `scratch.terms`.
+
+    Return sum(a w x), 1 / m, and how many vectors the example has. The vectors of the next entries
+    are prefetched, short of entry `looked_up`: the first that has not been looked up yet.
+    """
+    linear, vector_count = _gather_linear(store, params, features, scratch, example)
+    _gather_factors(store, params, scratch, vector_count)
+    m = 0
+    last = np.uint64(looked_up - 1)
     for entry in entries_of(features, example):
         prefetch(store.vectors, scratch.vectors[min(entry + np.uint64(LOOKAHEAD), last)])
-        interacting += features.interacts[entry]
-    return linear, np.float32(1 / max(interacting, 1)), count
+        m += features.interacts[entry]
+    return linear, np.float32(1 / max(m, 1)), vector_count
 
 
 @inline
-def _read_rows(
-    store: Store, rules: Hyperparameters, features: Features, scratch: Scratch, example: int
+def _gather_linear(
+    store: Store, params: Hyperparameters, features: Features, scratch: Scratch, example: int
 ) -> tuple[float, int]:
-    linear, count = 0.0, 0
-    for slot, entry in enumerate(entries_of(features, example)):
+    """Derive each w, and list the entries that have a vector. Return sum(a w x) and their count."""
+    linear = 0.0
+    vector_count = 0
+    for i, entry in enumerate(entries_of(features, example)):
         if scratch.rows[entry] == ABSENT:
             continue
-        row, x = store.rows[np.uint32(scratch.rows[entry])], features.values[entry]
-        field, place = row.field, scratch.vectors[entry]
-        scales, tunes = store.tuner.scales[field], tuning.may_tune(row, scratch.lately[entry])
-        w = ftrl.linear_weight(row, rules.linear)
+        row = store.rows[np.uint32(scratch.rows[entry])]
+        x = features.values[entry]
+        field = row.field
+        vector = scratch.vectors[entry]
+        scales = store.tuner.scales[field]
+        tunes = tuning.may_tune(row, scratch.just_seen[entry])
+        w = ftrl.linear_weight(row, params.linear)
         linear += scales[LINEAR].value * (w * x)
-        own = scratch.terms[np.uint64(slot)]
-        own.w, own.w_tunes = w, tunes
-        if place != ABSENT:
-            term = scratch.terms[np.uint64(count)]
+
+        linear_term = scratch.terms[np.uint64(i)]
+        linear_term.w = w
+        linear_term.w_tunes = tunes
+        if vector != ABSENT:
+            term = scratch.terms[np.uint64(vector_count)]
             term.x = scales[FACTORS].value * x
-            term.place, term.field, term.tunes = place, field, tunes
-            count += 1
-    return linear, count
+            term.vector = vector
+            term.field = field
+            term.v_tunes = tunes
+            vector_count += 1
+    return linear, vector_count
 
 
 @inline
-def _find_shrinkages(store: Store, rules: Hyperparameters, scratch: Scratch, count: int) -> None:
+def _gather_factors(
+    store: Store, params: Hyperparameters, scratch: Scratch, vector_count: int
+) -> None:
+    """Derive each listed vector's v."""
     shrinkages = scratch.shrinkages
-    for slot in slots(count):
-        shrinkages[slot] = ftrl.squared_length(store.vectors[scratch.terms[slot].place])
-    for slot in slots(count + (-count & SIMD_WIDTH - 1)):
-        shrinkages[slot] = ftrl.shrinkage(shrinkages[slot], rules.factors)
+    for i in unsigned_range(vector_count):
+        shrinkages[i] = ftrl.squared_length(store.vectors[scratch.terms[i].vector])
+    padding = -vector_count & (SIMD_WIDTH - 1)
+    for i in unsigned_range(vector_count + padding):
+        shrinkages[i] = ftrl.shrinkage(shrinkages[i], params.factors)
+    for i in unsigned_range(vector_count):
+        term = scratch.terms[i]
+        simd.store(term.v, ftrl.factors(store.vectors[term.vector], shrinkages[i], params.factors))
 
 
 @inline
-def interact(store: Store, terms: Any, count: int) -> tuple[float, Lanes]:
-    """The sum over pairs, and s. Adding each term against those before it cancels nothing."""
-    total = pairs = simd.zeros_like(store.vectors[0].z)
-    for slot in slots(count):
-        product = simd.load(terms[slot].v) * terms[slot].x
-        pairs = pairs + total * product
-        total = total + product
-    return simd.total(pairs), total
+def interact(store: Store, terms: Any, vector_count: int) -> tuple[float, simd.Vector]:
+    """Return the sum over all pairs, and s, the sum of c v x.
+
+    Each term is multiplied with the sum of those before it. Rendle's (s^2 - sum of squares) / 2
+    gives the same, but loses digits to cancellation.
+    """
+    s = pairs = simd.zeros_like(store.vectors[0].z)
+    for i in unsigned_range(vector_count):
+        cvx = simd.load(terms[i].v) * terms[i].x
+        pairs = pairs + s * cvx
+        s = s + cvx
+    return simd.total(pairs), s
 
 
-@inline
-def sigmoid(logit: Any) -> float:
-    return 1 / (1 + math.exp(-bounded(logit)))
-
-
-@inline
-def bounded(logit: Any) -> float:
-    return 0.0 if math.isnan(logit) else float(min(max(logit, -MAX_LOGIT), MAX_LOGIT))
-
-
-# MERGED: What each field is worth: the loss that an example would add without it.
-
-NO_ABLATIONS = np.zeros(0, np.float32)
-_PROBES = 2**16  # fields are left out of this many examples, then of every second, and so on
+# Ablations
 
 
 def ablation_weights(before: int, weights: Floats) -> Floats:
-    """What each example stands for, after `before` others. 0 for one that is not probed."""
+    """Return what each example's ablations stand for, or 0 for an example that is passed over.
+
+    `before` examples came before these. The more there were, the fewer are ablated.
+    """
     numbers = np.arange(before, before + len(weights))
-    strides = 1 + numbers // _PROBES
+    strides = 1 + numbers // _EXAMPLES_A_STRIDE
     return np.where(numbers % strides, 0, strides * weights).astype(np.float32)
 
 
 @inline
-def is_probed(scratch: Scratch, example: int) -> bool:
-    return len(scratch.probed) > 0 and scratch.probed[example] > 0
+def is_ablated(scratch: Scratch, example: int) -> bool:
+    """Return whether the example's fields are to be left out in turn."""
+    return len(scratch.ablation_weights) > 0 and scratch.ablation_weights[example] > 0
 
 
 @subroutine
-def leave_fields_out(
+def ablate_fields(
     store: Store,
-    batch: LabelledRows,
+    rows: LabelledRows,
     scratch: Scratch,
     example: int,
-    count: int,
+    vector_count: int,
     linear: float,
 ) -> None:
-    """Predict as a scorer would for an event that lacks the field, for each field in turn."""
-    features, clicked = batch.features, batch.labels[example]
-    terms, probes = scratch.terms, scratch.probes
-    pairs, total = interact(store, terms, count)
-    interacting = 0
+    """Predict as a scorer would without each field in turn, and count the loss that this adds.
+
+    The example has just been gathered, and `linear` includes the bias.
+    """
+    features = rows.features
+    clicked = rows.labels[example]
+    pairs, s = interact(store, scratch.terms, vector_count)
+    m = 0
     for entry in entries_of(features, example):
-        interacting += features.interacts[entry]
-    found = _take_shares(store, features, scratch, example, total)
-    for at in slots(found):
-        probe = probes[at]
-        rest = (pairs - probe.pairs) / max(interacting - probe.interacting, 1)
-        logit = bounded(linear - probe.linear + rest)
-        probe.wrong = -logit if clicked else logit
-    prediction = np.float32(sigmoid(linear + pairs / max(interacting, 1)))
-    whole = np.float32(prediction if clicked else 1 - prediction)
-    _add_losses(scratch, found, whole, scratch.probed[example])
+        m += features.interacts[entry]
+    field_count = _split_by_field(store, features, scratch, example, s)
+    for i in unsigned_range(field_count):
+        ablation = scratch.ablations[i]
+        other_pairs = (pairs - ablation.pairs) / max(m - ablation.interacting, 1)
+        logit = _clip(linear - ablation.linear + other_pairs)
+        ablation.wrong = -logit if clicked else logit
+    prediction = np.float32(sigmoid(linear + pairs / max(m, 1)))
+    likelihood = np.float32(prediction if clicked else 1 - prediction)
+    _add_losses(scratch, field_count, likelihood, scratch.ablation_weights[example])
 
 
 @inline
-def _take_shares(
-    store: Store, features: Features, scratch: Scratch, example: int, total: Lanes
+def _split_by_field(
+    store: Store, features: Features, scratch: Scratch, example: int, s: simd.Vector
 ) -> int:
-    """Fill a probe for each field that the model knows a value of, and return how many."""
-    terms, last = scratch.terms, np.uint64(features.starts[example + 1] - 1)
-    vector, found = 0, 0
-    number, interacting, linear, pairs, rest = 0, 0, 0.0, 0.0, total
-    for slot, entry in enumerate(entries_of(features, example)):
+    """Note each field's part of the logit in `scratch.ablations`, and return how many there are.
+
+    A field is passed over if the model knows none of its entries.
+    """
+    terms = scratch.terms
+    last = np.uint64(features.starts[example + 1] - 1)
+    field_count = vector_count = 0
+    field = interacting = 0
+    linear = pairs = 0.0
+    others = s  # without the field's vectors so far, so that no pair counts twice
+    for i, entry in enumerate(entries_of(features, example)):
         interacting += features.interacts[entry]
         if scratch.rows[entry] != ABSENT:
-            number = int(store.rows[np.uint32(scratch.rows[entry])].field)
-            w = store.tuner.scales[np.uint8(number), LINEAR].value * terms[np.uint64(slot)].w
-            linear += w * features.values[entry]
+            field = int(store.rows[np.uint32(scratch.rows[entry])].field)
+            a = store.tuner.scales[np.uint8(field), LINEAR].value
+            linear += a * terms[np.uint64(i)].w * features.values[entry]
             if scratch.vectors[entry] != ABSENT:
-                term = terms[np.uint64(vector)]
-                product = simd.load(term.v) * term.x
-                rest, vector = rest - product, vector + 1
-                pairs += simd.total(rest * product)
+                term = terms[np.uint64(vector_count)]
+                vector_count += 1
+                cvx = simd.load(term.v) * term.x
+                others = others - cvx
+                pairs += simd.total(others * cvx)
         if entry == last or features.fields[entry + np.uint64(1)] != features.fields[entry]:
-            probe = scratch.probes[np.uint64(found)]
-            probe.field, probe.interacting = number, interacting
-            probe.linear, probe.pairs = linear, pairs
-            found += number != UNKNOWN_FIELD
-            number, interacting, linear, pairs, rest = 0, 0, 0.0, 0.0, total
-    return found
+            ablation = scratch.ablations[np.uint64(field_count)]
+            ablation.field = field
+            ablation.interacting = interacting
+            ablation.linear = linear
+            ablation.pairs = pairs
+            field_count += field != UNKNOWN_FIELD
+            field = interacting = 0
+            linear = pairs = 0.0
+            others = s
+    return field_count
 
 
 @inline
-def _add_losses(scratch: Scratch, count: int, whole: np.float32, weight: float) -> None:
-    """`whole` is the label's chance with all fields. Calls overlap only in loops this short."""
-    probes = scratch.probes
-    for at in slots(count):
-        probes[at].wrong = np.exp(probes[at].wrong)
-    for at in slots(count):
-        added = np.log(whole * (np.float32(1) + probes[at].wrong))
-        scratch.left_out[probes[at].field] += weight * added
-    scratch.left_out[UNKNOWN_FIELD] += weight
+def _add_losses(scratch: Scratch, field_count: int, likelihood: np.float32, weight: float) -> None:
+    """Add each field's log loss, less that of the whole example, to `scratch.added_loss`.
+
+    `likelihood` is the label's chance with all fields. Without one, it is 1 / (1 + the odds of the
+    wrong label). exp and log have a loop each, since calls overlap only in loops this short.
+    """
+    ablations = scratch.ablations
+    for i in unsigned_range(field_count):
+        ablations[i].wrong = np.exp(ablations[i].wrong)
+    for i in unsigned_range(field_count):
+        added = np.log(likelihood * (np.float32(1) + ablations[i].wrong))
+        scratch.added_loss[ablations[i].field] += weight * added
+    scratch.added_loss[UNKNOWN_FIELD] += weight

@@ -1,4 +1,9 @@
-"""Finding each entry's row and vector, admitting features and granting vectors."""
+"""Lookup: finds the row and the vector of each entry, and notes them in the batch's `Scratch`.
+
+`guess_rows` reads only the index, and asks for the rows that it finds. By the time that a guess is
+checked against its row's key, that row is in the cache. `look_up` checks for a prediction, and
+changes nothing. `admit` checks for learning, so it also lets new features in and grants vectors.
+"""
 
 from typing import Any
 
@@ -10,6 +15,7 @@ from stream_ftrl.kernels import inline, prefetch, subroutine
 from stream_ftrl.model import ftrl, tuning
 from stream_ftrl.model.table import (
     ABSENT,
+    LAST_SECOND,
     LOOKAHEAD,
     Store,
     find_or_admit,
@@ -24,6 +30,7 @@ from stream_ftrl.model.workspace import Hyperparameters, Scratch, entries_of
 
 @inline
 def guess_rows(store: Store, keys: Any, rows: Any, start: int, stop: int) -> None:
+    """Write the likely row of each of these entries to `rows`, and start loading that row."""
     for entry in range(start, stop):
         prefetch_cell(store.lookup, keys[np.uint64(min(entry + LOOKAHEAD, len(keys) - 1))])
         row = guess_row(store.lookup, keys[np.uint64(entry)])
@@ -34,9 +41,11 @@ def guess_rows(store: Store, keys: Any, rows: Any, start: int, stop: int) -> Non
 
 @inline
 def look_up(store: Store, features: Features, scratch: Scratch, start: int, stop: int) -> None:
+    """Find the row and the vector of each of these entries, without changing the table."""
     guess_rows(store, features.keys, scratch.rows, start, stop)
     for entry in range(np.uint64(start), np.uint64(stop)):
-        key, row = features.keys[entry], int(np.int64(scratch.rows[entry]))
+        key = features.keys[entry]
+        row = int(np.int64(scratch.rows[entry]))
         if row != ABSENT and store.rows[np.uint64(row)].key != key:
             row = scratch.rows[entry] = find_row(store.lookup, store.rows, key)
         interacts = row != ABSENT and features.interacts[entry]
@@ -46,38 +55,52 @@ def look_up(store: Store, features: Features, scratch: Scratch, start: int, stop
 
 @inline
 def admit(
-    store: Store, rules: Hyperparameters, batch: LabelledRows, scratch: Scratch, example: int
+    store: Store, params: Hyperparameters, rows: LabelledRows, scratch: Scratch, example: int
 ) -> None:
-    """Settle the row and the vector of each entry, and mark the rows as seen."""
-    features, counts = batch.features, store.counts[0]
-    counts.watermark = max(counts.watermark, batch.watermarks[example])
-    second = min(counts.watermark // 1000, 2**32 - 1)
-    # Times that are rounded to the minute, or further, say nothing of what was shown together.
-    unnamed = batch.requests[example] == NO_REQUEST and batch.watermarks[example] % MINUTE != 0
-    since = max(second - tuning.SIBLING_SECONDS, 0) if unnamed else second
+    """Settle the guessed row and the vector of each entry, and count the example as learnt.
+
+    A new feature gets a row if admission lets it in. Each row is stamped with the time.
+    """
+    features = rows.features
+    counts = store.counts[0]
+    counts.watermark = max(counts.watermark, rows.watermarks[example])
+    second = min(counts.watermark // 1000, LAST_SECOND)
+    # Without a request id, only the time says what was shown together. Times that are rounded to
+    # the minute, or further, do not.
+    by_time = rows.requests[example] == NO_REQUEST and rows.watermarks[example] % MINUTE != 0
+    slate_start = max(second - tuning.SIBLING_SECONDS, 0) if by_time else second
     for entry in entries_of(features, example):
-        key, found, place = features.keys[entry], int(np.int64(scratch.rows[entry])), ABSENT
+        key = features.keys[entry]
+        found = int(np.int64(scratch.rows[entry]))
         if found == ABSENT or store.rows[np.uint64(found)].key != key:
             found = scratch.rows[entry] = find_or_admit(store, key)
+        vector = ABSENT
         if found != ABSENT:
             row = store.rows[np.uint64(found)]
-            scratch.lately[entry], scratch.idle[entry] = row.seen > since, second - row.seen
+            last_seen = row.seen
+            scratch.just_seen[entry] = last_seen > slate_start
+            scratch.idle_seconds[entry] = second - last_seen
             row.seen = second
             if row.field == UNKNOWN_FIELD:
-                row.field = _number_of(store, features, example, int(np.int64(entry)))
+                row.field = _field_number(store, features, example, int(np.int64(entry)))
             if features.interacts[entry]:
                 if row.vector > 0:
-                    place = len(store.vectors) - row.vector
-                elif rules.min_count > 0:
-                    _count_toward_vector(store, rules, row)
-        scratch.vectors[entry] = place
+                    vector = len(store.vectors) - row.vector
+                elif params.min_count > 0:
+                    _count_toward_vector(store, params, row)
+        scratch.vectors[entry] = vector
     counts.examples += 1
 
 
 @subroutine
-def _number_of(store: Store, features: Features, example: int, entry: int) -> int:
-    """Of the entry's scales. Each of a number's resolutions has its own."""
-    fields, first, stop = features.fields, entry, entry + 1
+def _field_number(store: Store, features: Features, example: int, entry: int) -> int:
+    """Return the number under which the tuner keeps the entry's scales.
+
+    Each resolution of a numeric field has its own. Such a field has RESOLUTIONS entries.
+    """
+    fields = features.fields
+    first = entry
+    stop = entry + 1
     if features.values[entry] == 1:
         while first > features.starts[example] and fields[first - 1] == fields[entry]:
             first -= 1
@@ -88,14 +111,18 @@ def _number_of(store: Store, features: Features, example: int, entry: int) -> in
 
 
 @inline
-def _count_toward_vector(store: Store, rules: Hyperparameters, row: Any) -> None:
-    """A vector granted now takes part from the feature's next example on."""
-    if 1 - row.vector < rules.min_count:
+def _count_toward_vector(store: Store, params: Hyperparameters, row: Any) -> None:
+    """Count an example of a feature that has no vector, and grant it one at its `min_count`-th.
+
+    A vector granted now takes part from the feature's next example on.
+    """
+    examples = 1 - row.vector
+    if examples < params.min_count:
         row.vector -= 1
     elif used_bytes(store) + store.vectors.itemsize <= store.block_bytes:
         counts = store.counts[0]
         counts.vectors += 1
         row.vector = counts.vectors
         vector = store.vectors[len(store.vectors) - row.vector]
-        ftrl.seed_factors(vector, row.key, rules.deviation, rules.factors)
-        counts.nonzero_vectors += ftrl.has_nonzero_factors(vector, rules.factors)
+        ftrl.seed_factors(vector, row.key, params.deviation, params.factors)
+        counts.nonzero_vectors += ftrl.has_nonzero_factors(vector, params.factors)

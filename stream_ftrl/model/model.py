@@ -1,53 +1,54 @@
 """The model: learns batches, keeps within its memory, and is saved and restored exactly.
 
-The kernel learns until an example needs upkeep first: event time has reached the next sweep, the
-table is nearly full, or the index must grow. The first two follow from the examples alone and the
-third changes no result, so the model does not depend on how examples are batched.
+The kernel learns until an example must wait for Python: event time has reached the next *sweep*,
+which expires idle features and applies a fixed half-life; the table is nearly full; or the index
+must grow. The first two follow from the examples alone and the third changes no result, so the
+model does not depend on how examples are batched.
 """
 
 from collections.abc import Iterable
-from functools import cache
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 
 from stream_ftrl.batches import (
+    ALL_TIME,
     NO_ROWS,
     Bytes,
     Features,
     Floats,
     Hashes,
     LabelledRows,
-    Span,
     State,
     Weights,
 )
 from stream_ftrl.config.model import ModelSettings
 from stream_ftrl.model import eviction, fm, ftrl, tuning
-from stream_ftrl.model.ftrl import BIAS, Rates
 from stream_ftrl.model.logit import NO_ABLATIONS
 from stream_ftrl.model.state import digest, upgraded, without_vectors
-from stream_ftrl.model.table import ROW, Table, block_bytes
-from stream_ftrl.model.tuning import FORGETTING, OTHER_FIELDS
+from stream_ftrl.model.table import LAST_SECOND, ROW, Table, block_bytes
+from stream_ftrl.model.tuning import DECAY, LINEAR, OTHER_FIELDS, UNKNOWN_FIELD
 from stream_ftrl.model.workspace import (
     NO_PREDICTION_REQUESTS,
-    PROBE,
-    SIMD_WIDTH,
-    Asking,
-    Centre,
+    Anchors,
     EvictionLimits,
     Hyperparameters,
     PredictionRequests,
     Predictions,
     Scratch,
+    ToLearn,
+    ToPredict,
 )
 
-_SWEEPS_A_PERIOD = 16
-_EVICT_ABOVE, _EVICT_DOWN_TO = 0.98, 0.88
+_SWEEPS_A_PERIOD = 16  # in the expiry or the fixed half-life, whichever is shorter
+_EVICT_ABOVE = 0.98  # of the block
+_EVICT_DOWN_TO = 0.88
 _RETUNE_CHUNK = 2**15  # bounds NumPy's temporaries
 
 
 class ModelStats(NamedTuple):
+    """How much a model has learnt, and how large it is."""
+
     examples: int
     features: int
     factor_vectors: int
@@ -66,239 +67,337 @@ class ChangeCursor(NamedTuple):
     """A moment, from which on the changes of the weights can be found."""
 
     second: int
+    """Of event time. A row that was learnt since has been seen at or after it."""
     scales: Any
+    """Each field's two scales. If one moves, so do all the field's weights."""
     layout_changes: int
 
 
 class Model:
+    """A factorization machine that learns hashed rows, one at a time and in order."""
+
     def __init__(self, settings: ModelSettings, least_bytes: int = 0) -> None:
         self.settings = settings
-        self._rules = _rules(settings)
+        self._params = Hyperparameters.of(settings)
         self._table = Table(settings, least_bytes)
-        self._bias = np.zeros(1, BIAS)
-        self._left_out = np.zeros(OTHER_FIELDS + 1)
+        self._bias = np.zeros(1, ftrl.BIAS)
+        self._added_loss = np.zeros(OTHER_FIELDS + 1)
         periods = [period for period in (settings.expiry, settings.fixed_half_life) if period]
-        self._sweep_interval = min(periods) // _SWEEPS_A_PERIOD if periods else Span().stop
-        self._nothing = self._asking(NO_PREDICTION_REQUESTS)
-        self._centre = self._plain = Centre(self._nothing, 0.0)
+        self._sweep_interval = min(periods) // _SWEEPS_A_PERIOD if periods else ALL_TIME.stop
+        self._no_requests = self._to_predict(NO_PREDICTION_REQUESTS)
+        self._no_anchors = Anchors(self._no_requests, 0.0)
+        self._anchors = self._no_anchors
 
-    def learn(self, rows: LabelledRows, probed: Floats = NO_ABLATIONS) -> Floats:
-        """Learn the rows in order. Returns what was predicted for each before it was learnt."""
-        return self._run(rows, probed, self._nothing, self._plain)
+    # Learning and predicting
+
+    def learn(self, rows: LabelledRows, ablation_weights: Floats = NO_ABLATIONS) -> Floats:
+        """Learn the rows in order. Return what was predicted for each just before it was learnt.
+
+        Rows that have an ablation weight count toward `importance`.
+        """
+        return self._run(rows, ablation_weights, self._no_requests, self._no_anchors)
 
     def predict(self, features: Features) -> Floats:
-        """By the weights as they are, without recentring."""
-        asking = self._asking(PredictionRequests.at_once(LabelledRows.unlabelled(features)))
-        self._run(NO_ROWS, NO_ABLATIONS, asking, self._plain)
-        return asking[2].predictions
+        """Return each row's chance of a click by the weights alone, without bias calibration."""
+        to_predict = self._to_predict(PredictionRequests.at_once(LabelledRows.unlabelled(features)))
+        self._run(NO_ROWS, NO_ABLATIONS, to_predict, self._no_anchors)
+        return to_predict.results.predictions
 
     def answer(self, rows: LabelledRows, with_linear: bool = False) -> Predictions:
-        return self.learn_and_predict(NO_ROWS, PredictionRequests.at_once(rows), with_linear)[1]
-
-    def linear_of(self, keys: Hashes) -> Any:
-        """A LINEAR_WEIGHT for each key. Zeros for one that the model lacks."""
-        size, ones = len(keys), np.ones(len(keys), np.float32)
-        alone = Features(np.arange(size + 1), keys, ones, ones == 0, np.zeros(size, np.uint32))
-        return self.answer(LabelledRows.unlabelled(alone), with_linear=True).linear
+        """Predict the rows as a version that was published now would, with bias calibration."""
+        _, results = self.learn_and_predict(NO_ROWS, PredictionRequests.at_once(rows), with_linear)
+        return results
 
     def learn_and_predict(
         self,
         rows: LabelledRows,
         prediction_requests: PredictionRequests,
         with_linear: bool = False,
-        probed: Floats = NO_ABLATIONS,
+        ablation_weights: Floats = NO_ABLATIONS,
     ) -> tuple[Floats, Predictions]:
-        """Learn the rows, and predict each question at its turn, as a version would."""
+        """Learn the rows, and predict each request at its turn, as a version would.
+
+        Return the rows' progressive predictions, and the requested ones. The ablation weights are
+        those of the requests.
+        """
         turns = prediction_requests.turns
         if len(turns) != prediction_requests.rows.size or turns.max(initial=0) > rows.size:
-            raise ValueError("every question needs one turn among the rows")
-        asking = self._asking(prediction_requests, with_linear, probed)
-        return self._run(rows, NO_ABLATIONS, asking, self._centre), asking[2]
+            raise ValueError("every prediction request needs one turn among the rows")
+        to_predict = self._to_predict(prediction_requests, with_linear, ablation_weights)
+        progressive = self._run(rows, NO_ABLATIONS, to_predict, self._anchors)
+        return progressive, to_predict.results
 
-    def recentre(self, anchors: Features, level: float) -> None:
-        """From now on, shift the answers so that the anchors have this mean logit."""
-        prediction_requests = PredictionRequests.at_once(LabelledRows.unlabelled(anchors))
-        self._centre = Centre(self._asking(prediction_requests), level)
+    def set_anchors(self, features: Features, mean_logit: float) -> None:
+        """From now on, shift requested predictions so that these rows have this mean logit."""
+        requests = PredictionRequests.at_once(LabelledRows.unlabelled(features))
+        self._anchors = Anchors(self._to_predict(requests), mean_logit)
 
-    def _asking(
+    def _to_predict(
         self,
-        prediction_requests: PredictionRequests,
+        requests: PredictionRequests,
         with_linear: bool = False,
-        probed: Floats = NO_ABLATIONS,
-    ) -> Asking:
-        asked = prediction_requests.rows.features
-        return (
-            prediction_requests,
-            self._scratch(asked, probed),
-            Predictions.room(asked, with_linear),
-        )
+        ablation_weights: Floats = NO_ABLATIONS,
+    ) -> ToPredict:
+        features = requests.rows.features
+        scratch = Scratch.of(features, self.settings.factors, ablation_weights, self._added_loss)
+        return ToPredict(requests, scratch, Predictions.empty(features, with_linear))
 
-    def _run(self, rows: LabelledRows, probed: Floats, asking: Asking, centre: Centre) -> Floats:
-        if {len(column) for column in rows[1:]} != {rows.features.size}:
-            raise ValueError("every example needs one label, weight, clock and request")
-        predictions = np.empty(rows.size, np.float32)
-        scratch, table = self._scratch(rows.features, probed), self._table
-        work = (rows, scratch, predictions), asking, centre
-        done, limits = (0, 0), EvictionLimits(0, 0)
-        while done != (rows.size, asking[0].rows.size):
-            if done[0] < rows.size:
-                limits = self._keep_up(int(rows.watermarks[done[0]]))
-                table.reserve(len(scratch.terms))
-            done = fm.learn(table.store, self._bias, self._rules, *work, limits, done)
-        return predictions
+    def _run(
+        self, rows: LabelledRows, ablation_weights: Floats, to_predict: ToPredict, anchors: Anchors
+    ) -> Floats:
+        """Call the kernel until all is learnt and predicted. Return the progressive predictions."""
+        features, *columns = rows
+        if {len(column) for column in columns} != {rows.features.size}:
+            raise ValueError("every example needs one label, weight, watermark and request")
+        scratch = Scratch.of(features, self.settings.factors, ablation_weights, self._added_loss)
+        to_learn = ToLearn(rows, scratch, progressive=np.empty(rows.size, np.float32))
+        limits = EvictionLimits(watermark=0, used_bytes=0)
+        learnt = predicted = 0
+        while learnt < rows.size or predicted < to_predict.requests.rows.size:
+            if learnt < rows.size:
+                limits = self._sweep_and_evict(int(rows.watermarks[learnt]))
+                self._table.reserve(len(scratch.terms))  # the longest row may be all new
+            learnt, predicted = fm.learn(
+                self._table.store,
+                self._bias,
+                self._params,
+                to_learn,
+                to_predict,
+                anchors,
+                limits,
+                learnt,
+                predicted,
+            )
+        return to_learn.progressive
 
-    def mark(self) -> ChangeCursor:
-        scales = self._table.store.tuner.scales["value"][:, :FORGETTING].copy()
-        return ChangeCursor(
-            min(int(self._table.counts["watermark"]) // 1000, 2**32 - 1),
-            scales,
-            self._table.layout_changes,
-        )
+    # Expiry, eviction and forgetting
 
-    def knows_changes_since(self, mark: ChangeCursor) -> bool:
-        return mark.layout_changes == self._table.layout_changes
+    def _sweep_and_evict(self, watermark: int) -> EvictionLimits:
+        """Do what is due before an example of this time, and return when more will be."""
+        table = self._table
+        interval = self._sweep_interval
+        before = int(table.counts["watermark"])
+        now = table.counts["watermark"] = max(before, watermark)
+        sweeps = now // interval - before // interval
+        if sweeps and table.counts["examples"]:
+            self._sweep(now - now % interval, elapsed=sweeps * interval)
+        full = int(table.store.block_bytes * _EVICT_ABOVE)
+        if table.used_bytes > full:
+            self._evict(int(table.store.block_bytes * _EVICT_DOWN_TO))
+        return EvictionLimits(watermark=(now // interval + 1) * interval, used_bytes=full)
+
+    def _sweep(self, time: int, elapsed: int) -> None:
+        """Expire the features that are idle at this time, and let n decay by a fixed half-life."""
+        table = self._table
+        if self.settings.expiry:
+            table.counts["expired"] += eviction.expire(table, time - self.settings.expiry)
+        if half_life := self.settings.fixed_half_life:
+            self._retune(self._params, self._params, decay=0.5 ** (elapsed / half_life))
+        eviction.count_nonzero(table.store, self._params)
+
+    def _evict(self, target_bytes: int) -> None:
+        self._table.counts["evicted"] += eviction.evict(self._table, target_bytes)
+        eviction.count_nonzero(self._table.store, self._params)
+
+    def _retune(self, old: Hyperparameters, new: Hyperparameters, decay: float = 1.0) -> None:
+        """Change the learning rates and scale every n by `decay`, but leave the weights."""
+        for records, before, after in (
+            (self._bias, old.bias, new.bias),
+            (self._table.rows, old.linear, new.linear),
+            (self._table.vectors, old.factors, new.factors),
+        ):
+            if before != after or decay < 1:
+                self._table.layout_changes += 1
+                for start in range(0, len(records), _RETUNE_CHUNK):
+                    ftrl.retune(records[start : start + _RETUNE_CHUNK], before, after, decay)
+
+    def forget(self, keys: Hashes) -> None:
+        """Remove these features."""
+        eviction.forget_keys(self._table, keys)
+        eviction.count_nonzero(self._table.store, self._params)
+
+    def forget_field(self, field_id: int, keys: Iterable[int]) -> None:
+        """Start a field afresh. `keys` finds those of its rows that do not know their field."""
+        eviction.forget_field(self._table, field_id, np.fromiter(keys, np.uint64))
+        eviction.count_nonzero(self._table.store, self._params)
+
+    # Weights
 
     def weights(self, since: ChangeCursor | None = None) -> Weights:
-        """All that are not zero, or else those that may have changed since a mark."""
-        chosen = eviction.Selection(0, np.ones(OTHER_FIELDS + 1, np.bool_), False)
+        """Return all weights that are not zero, or only those that may have changed `since`."""
         if since and self.knows_changes_since(since):
-            chosen = eviction.Selection(
-                since.second, (self.mark().scales != since.scales).any(1), True
-            )
-        stats, width = self.stats(), self.settings.factors
-        # Unused pages take no memory.
-        linear = np.empty(stats.features, np.uint64), np.empty(stats.features, np.float32)
-        most = stats.factor_vectors
-        factors = np.empty(most, np.uint64), np.empty(most, _factors_dtype(width))
-        rows, vectors = eviction.read_weights(
-            self._table.store, self._rules, chosen, linear, factors
+            rescaled = (self.mark().scales != since.scales).any(axis=1)
+            selection = eviction.Selection(since.second, rescaled, zeros_too=True)
+        else:
+            selection = eviction.Selection.all_nonzero()
+        return eviction.export_weights(
+            self._table, self._bias, self._params, self.settings.factors, selection
         )
-        matrix = factors[1][:vectors].view(np.float32).reshape(vectors, width)
-        columns = linear[0][:rows], linear[1][:rows], factors[0][:vectors], matrix
-        bias = eviction.read_bias(self._bias, self._rules)
-        return Weights(bias, *columns, only_changes=chosen.zeros_too)
+
+    def mark(self) -> ChangeCursor:
+        """Return a cursor for now, which `weights` takes to give only what changes from here on."""
+        table = self._table
+        return ChangeCursor(
+            second=min(int(table.counts["watermark"]) // 1000, LAST_SECOND),
+            scales=table.store.tuner.scales["value"][:, :DECAY].copy(),
+            layout_changes=table.layout_changes,
+        )
+
+    def knows_changes_since(self, cursor: ChangeCursor) -> bool:
+        """Return False if rows have gone since, or have changed without being learnt."""
+        return cursor.layout_changes == self._table.layout_changes
+
+    def linear_of(self, keys: Hashes) -> Any:
+        """Return a LINEAR_WEIGHT for each key, with zeros for one that the model lacks."""
+        row_for_each = Features(
+            starts=np.arange(len(keys) + 1),
+            keys=keys,
+            values=np.ones(len(keys), np.float32),
+            interacts=np.zeros(len(keys), np.bool_),
+            fields=np.zeros(len(keys), np.uint32),
+        )
+        return self.answer(LabelledRows.unlabelled(row_for_each), with_linear=True).linear
+
+    def keys(self, field_id: int | None = None) -> Hashes:
+        """Return the keys of all features, or of those that may be of one field."""
+        if field_id is None:
+            return self._table.rows["key"].copy()
+        return eviction.keys_of_field(self._table, field_id)
 
     def stats(self) -> ModelStats:
         counts = self._table.counts
-        linear, vectors = int(counts["nonzero_rows"]), int(counts["nonzero_vectors"])
+        nonzero_rows = int(counts["nonzero_rows"])
+        nonzero_vectors = int(counts["nonzero_vectors"])
         return ModelStats(
             examples=int(counts["examples"]),
             features=int(counts["rows"]),
             factor_vectors=int(counts["vectors"]),
-            nonzero_linear=linear,
-            nonzero_factors=vectors,
-            nonzero_weights=linear + vectors * self.settings.factors,
+            nonzero_linear=nonzero_rows,
+            nonzero_factors=nonzero_vectors,
+            nonzero_weights=nonzero_rows + nonzero_vectors * self.settings.factors,
             bytes=self._table.total_bytes,
             budget_bytes=self.settings.memory_budget,
             evicted=int(counts["evicted"]),
             expired=int(counts["expired"]),
         )
 
-    def field_ids(self) -> tuple[int, ...]:
-        """None at all if some are past the limit, or came from a checkpoint that had no fields."""
-        ids = self.scales().keys()
-        if None in ids or (self._table.rows["field"] == tuning.UNKNOWN_FIELD).any():
-            return ()
-        return tuple(each for each in ids if each is not None)
-
-    def evidence(self, field_id: int) -> dict[int, float]:
-        """By key, the field's shares of all squared gradients, which are about those of clicks."""
-        if (number := self._by_field(list(range(OTHER_FIELDS + 1))).get(field_id)) is None:
-            return {}
-        rows = self._table.rows[self._table.rows["field"] == number]
-        shares = (rows["root_n"] / (self._bias["root_n"][0] or 1)) ** 2
-        return dict(zip(rows["key"].tolist(), shares.tolist(), strict=True))
+    # Fields. Figures are by the field's id, and None stands for all fields past the limit.
 
     def reserve_fields(self, field_ids: Iterable[int]) -> None:
         """Give these fields scales of their own before any that merely turn up."""
         for field_id in field_ids:
             tuning.register(self._table.store.tuner, field_id)
 
-    def forget_field(self, field_id: int, keys: Iterable[int]) -> None:
-        eviction.forget_field(self._table, field_id, np.fromiter(keys, np.uint64))
-        eviction.count_nonzero(self._table.store, self._rules)
+    def field_ids(self) -> tuple[int, ...]:
+        """Return the ids of the model's fields, or none at all unless every one is known.
 
-    def forget(self, keys: Hashes) -> None:
-        eviction.forget_keys(self._table, keys)
-        eviction.count_nonzero(self._table.store, self._rules)
-
-    def keys(self, field_id: int | None = None) -> Hashes:
-        if field_id is None:
-            return self._table.rows["key"].copy()
-        return eviction.keys_of_field(self._table, field_id)
+        Some are not if they are past the limit, or came from a checkpoint that had no fields.
+        """
+        ids = self._field_numbers().keys()
+        if None in ids or (self._table.rows["field"] == UNKNOWN_FIELD).any():
+            return ()
+        return tuple(each for each in ids if each is not None)
 
     def scales(self) -> dict[int | None, tuple[float, float]]:
-        """Of linear weights and of factors, by the field's id. None: the fields past the limit."""
-        scales = self._table.store.tuner.scales["value"][:, :FORGETTING]
-        return self._by_field(list(map(tuple, scales.tolist())))
+        """Return each field's scale of linear weights, and that of factors."""
+        scales = self._table.store.tuner.scales["value"][:, :DECAY].tolist()
+        return {field: tuple(scales[number]) for field, number in self._field_numbers().items()}
 
     def half_lives(self) -> dict[int | None, float]:
-        """In seconds, by the field's id, if they are learnt."""
-        rates = self._table.store.tuner.scales["value"][:, FORGETTING]
-        learnt = self._rules.learns_to_forget
-        return self._by_field((3600 * np.log(2) / rates).tolist()) if learnt else {}
+        """Return each field's half-life in seconds, or nothing if they are not learnt."""
+        if not self._params.learns_decay:
+            return {}
+        hourly_rates = self._table.store.tuner.scales["value"][:, DECAY]
+        seconds = (3600 * np.log(2) / hourly_rates).tolist()
+        return {field: seconds[number] for field, number in self._field_numbers().items()}
 
     def importance(self) -> dict[int | None, float]:
-        """The log loss that leaving each field out has added, on the rows that were probed."""
-        ids, added = self._table.store.tuner.field_ids, self._left_out / max(self._left_out[0], 1)
-        return self._by_field([float(added[1:][ids[1:] == each].sum()) for each in ids])
+        """Return the mean log loss that leaving each field out has added to the ablated rows."""
+        ids = self._table.store.tuner.field_ids
+        total_weight = self._added_loss[UNKNOWN_FIELD]
+        added = self._added_loss[1:] / max(total_weight, 1)
+        return {
+            field: float(added[ids[1:] == ids[number]].sum())  # over a number's resolutions
+            for field, number in self._field_numbers().items()
+        }
 
-    def _by_field(self, values: list[Any]) -> dict[int | None, Any]:
-        """Of a number's resolutions, the one with the largest linear scale stands for it."""
-        tuner, chosen = self._table.store.tuner, dict[int | None, int]()
+    def evidence(self, field_id: int) -> dict[int, float]:
+        """Return, for each key of the field, its n over that of the bias.
+
+        That is its share of all squared gradients, which is about its share of the clicks.
+        """
+        number = self._field_numbers().get(field_id)
+        if number is None:
+            return {}
+        rows = self._table.rows[self._table.rows["field"] == number]
+        shares = (rows["root_n"] / (self._bias["root_n"][0] or 1)) ** 2
+        return dict(zip(rows["key"].tolist(), shares.tolist(), strict=True))
+
+    def _field_numbers(self) -> dict[int | None, int]:
+        """Return each field's number in the tuner.
+
+        Of a numeric field's resolutions, the tuned one with the largest linear scale stands for it.
+        """
+        tuner = self._table.store.tuner
         ids = [*tuner.field_ids[:OTHER_FIELDS].tolist(), None]
-        linear, untuned = tuner.scales[:, tuning.LINEAR], tuner.scales[tuning.UNKNOWN_FIELD, 0]
-        sizes = (linear["value"] * (linear["history"] != untuned["history"])).tolist()
+        linear = tuner.scales[:, LINEAR]
+        is_tuned = linear["history"] != linear["history"][UNKNOWN_FIELD]
+        sizes = (linear["value"] * is_tuned).tolist()
+        numbers: dict[int | None, int] = {}
         for number in range(1, tuner.progress["fields"][0] + 1):
-            if sizes[number] > sizes[chosen.setdefault(ids[number], number)]:
-                chosen[ids[number]] = number
-        return {field: values[number] for field, number in chosen.items()}
+            largest = numbers.setdefault(ids[number], number)
+            if sizes[number] > sizes[largest]:
+                numbers[ids[number]] = number
+        return numbers
+
+    # Saving and restoring
 
     def digest(self) -> str:
+        """Return a fingerprint of all that the model has learnt."""
         return digest(self._views())
 
-    def state(self, room: Bytes | None = None) -> State:
-        """A copy, in `room` as far as that goes."""
-        state, used = {}, 0
+    def state(self, buffer: Bytes | None = None) -> State:
+        """Return a copy of all that the model has learnt. Arrays that fit are put in `buffer`."""
+        state = {}
+        used = 0
         for name, array in self._views().items():
-            if room is not None and used + array.nbytes <= len(room):
-                state[name] = (
-                    room[used : used + array.nbytes].view(array.dtype).reshape(array.shape)
-                )
+            end = used + array.nbytes
+            if buffer is not None and end <= len(buffer):
+                state[name] = buffer[used:end].view(array.dtype).reshape(array.shape)
                 state[name][...] = array
-                used += array.nbytes + -array.nbytes % 8
+                used = end + -end % 8  # keeps the next array aligned
             else:
                 state[name] = array.copy()
         return state
 
     @classmethod
     def restore(cls, settings: ModelSettings, state: State, saved: ModelSettings) -> Self:
-        """Continue under `settings` from a state that was taken under `saved`."""
-        state, allowed = upgraded(state), block_bytes(settings)
+        """Continue under `settings` from a state that was taken under `saved`.
+
+        Another number of factors drops the vectors, and a smaller budget evicts down to it.
+        """
+        state = upgraded(state)
         if settings.factors != saved.factors:
             state = without_vectors(state, settings)
             saved = saved.model_copy(update={"factors": settings.factors})
+        allowed = block_bytes(settings)
         size = state["rows"].nbytes + state["vectors"].nbytes
         if allowed < min(size, block_bytes(saved)):
-            roomy = cls.restore(saved, state, saved)
-            roomy._evict(int(allowed * _EVICT_DOWN_TO))
-            state, size = roomy._views(), 0
-        model = cls(settings, size)
-        table = model._table
+            larger = cls.restore(saved, state, saved)
+            larger._evict(int(allowed * _EVICT_DOWN_TO))
+            state = larger._views()
+            size = 0
+        model = cls(settings, least_bytes=size)
         model._load(state)
         # New learning rates must not move the weights. New penalties are meant to.
-        paced = {
-            name: getattr(saved, name).model_copy(
-                update=getattr(settings, name).model_dump(include={"alpha", "beta"})
-            )
-            for name in ("linear", "interactions")
-        }
-        model._retune(_rules(saved), _rules(saved.model_copy(update=paced)))
-        table.reindex()
-        eviction.count_nonzero(table.store, model._rules)
+        with_new_rates = _with_learning_rates(saved, of=settings)
+        model._retune(Hyperparameters.of(saved), Hyperparameters.of(with_new_rates))
+        model._table.reindex()
+        eviction.count_nonzero(model._table.store, model._params)
         return model
 
     def _views(self) -> State:
+        """Return the arrays as a checkpoint stores them, without a copy."""
         table = self._table
         return {
             "counts": table.store.counts.view(np.int64),
@@ -312,80 +411,17 @@ class Model:
 
     def _load(self, state: State) -> None:
         self._views()["counts"][:] = state["counts"]  # which gives the other views their sizes
-        views, names = self._views(), ["bias", "rows", "vectors", *self._table.store.tuner.views()]
+        views = self._views()
+        names = ["bias", "rows", "vectors", *self._table.store.tuner.views()]
         if len(views["filter"]) == len(state["filter"]):  # one of another size starts empty
             names += ["filter", "filter_raised"]
         for name in names:
             views[name][:] = state[name]
 
-    def _scratch(self, features: Features, probed: Floats) -> Scratch:
-        if len(probed) not in (0, features.size):
-            raise ValueError("every row needs one weight for its probes")
-        rows, vectors, idle = np.empty((3, len(features.keys)), np.int32)
-        longest = np.diff(features.starts).max(initial=0)
-        terms = np.empty(longest, _term_dtype(self.settings.factors))
-        lately, probes = np.empty(len(features.keys), np.bool_), np.empty(longest, PROBE)
-        shrinkages = np.zeros(longest + SIMD_WIDTH, np.float32)
-        by_entry = rows, vectors, lately, idle.view(np.float32)
-        return Scratch(*by_entry, terms, shrinkages, probes, probed, self._left_out)
 
-    def _keep_up(self, watermark: int) -> EvictionLimits:
-        """Do what is due before an example of this time, and say when more will be."""
-        table, interval = self._table, self._sweep_interval
-        before = int(table.counts["watermark"])
-        now = table.counts["watermark"] = max(before, watermark)
-        if (sweeps := now // interval - before // interval) and table.counts["examples"]:
-            if self.settings.expiry:
-                table.counts["expired"] += eviction.expire(
-                    table, now - now % interval - self.settings.expiry
-                )
-            if half_life := self.settings.fixed_half_life:
-                decay = 0.5 ** (sweeps * interval / half_life)
-                self._retune(self._rules, self._rules, decay)
-            eviction.count_nonzero(table.store, self._rules)
-        full = int(table.store.block_bytes * _EVICT_ABOVE)
-        if table.used_bytes > full:
-            self._evict(int(table.store.block_bytes * _EVICT_DOWN_TO))
-        return EvictionLimits((now // interval + 1) * interval, full)
-
-    def _evict(self, target_bytes: int) -> None:
-        self._table.counts["evicted"] += eviction.evict(self._table, target_bytes)
-        eviction.count_nonzero(self._table.store, self._rules)
-
-    def _retune(self, old: Hyperparameters, new: Hyperparameters, decay: float = 1.0) -> None:
-        for cells, before, after in (
-            (self._bias, old.bias, new.bias),
-            (self._table.rows, old.linear, new.linear),
-            (self._table.vectors, old.factors, new.factors),
-        ):
-            if before != after or decay < 1:
-                self._table.layout_changes += 1
-                for start in range(0, len(cells), _RETUNE_CHUNK):
-                    ftrl.retune(cells[start : start + _RETUNE_CHUNK], before, after, decay)
-
-
-def _rules(settings: ModelSettings) -> Hyperparameters:
-    linear, interactions = settings.linear, settings.interactions
-    bias = linear.model_copy(update={"l1": 0, "l2": 0})
-    return Hyperparameters(
-        Rates.of(bias),
-        Rates.of(linear),
-        Rates.of(interactions),
-        interactions.deviation,
-        interactions.min_count if settings.factors else 0,
-        interactions.dropout,
-        settings.self_tuning,
-        settings.half_life == "auto",
-    )
-
-
-@cache
-def _factors_dtype(factors: int) -> np.dtype[np.void]:
-    return np.dtype([("v", "f4", (max(factors, 1),))])
-
-
-@cache
-def _term_dtype(factors: int) -> np.dtype[np.void]:
-    rest = [("x", "f4"), ("signal", "f4"), ("place", "u4"), ("w", "f4")]
-    rest += [("field", "u1"), ("tunes", "?"), ("w_tunes", "?")]
-    return np.dtype([*_factors_dtype(factors).descr, *rest], align=True)
+def _with_learning_rates(settings: ModelSettings, of: ModelSettings) -> ModelSettings:
+    """Return `settings` with the alphas and betas of the others."""
+    rates = {"alpha", "beta"}
+    linear = settings.linear.model_copy(update=of.linear.model_dump(include=rates))
+    factors = settings.interactions.model_copy(update=of.interactions.model_dump(include=rates))
+    return settings.model_copy(update={"linear": linear, "interactions": factors})

@@ -3,6 +3,9 @@
 Numba unrolls a loop over eight factors into scalar code, so this type hands LLVM whole vectors
 instead. Its width is read from the dtype of the array that it is loaded from. The factor count is
 thereby part of a kernel's signature: a constant to the compiler, and a key of the disk cache.
+
+The operations that kernels call are at the end of this file. Each is a Numba intrinsic: a function
+of its arguments' types, which returns the signature and a generator of LLVM instructions.
 """
 
 import operator
@@ -13,45 +16,52 @@ from llvmlite import ir
 from numba.core import cgutils, types
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
 
-Lanes: TypeAlias = Any
-"""Exists only inside kernels. `+`, `-`, `*` and `/` take another Lanes or a number."""
+Vector: TypeAlias = Any
+"""Exists only inside kernels. `+`, `-`, `*` and `/` take another Vector or a number."""
 
-_FLOAT, _INT32 = ir.FloatType(), ir.IntType(32)
+_FLOAT = ir.FloatType()
+_INT32 = ir.IntType(32)
 
 
-class _LanesType(types.Type):
+class _VectorType(types.Type):
+    """A Vector's type in Numba."""
+
     def __init__(self, width: int) -> None:
         self.width = width
-        super().__init__(name=f"Lanes{width}")
+        super().__init__(name=f"Vector{width}")
 
     @property
     def llvm(self) -> Any:
         return ir.VectorType(_FLOAT, self.width)
 
 
-class _LanesModel(models.PrimitiveModel):  # type: ignore[misc]
-    def __init__(self, manager: Any, lanes: _LanesType) -> None:
-        super().__init__(manager, lanes, lanes.llvm)
+class _VectorModel(models.PrimitiveModel):  # type: ignore[misc]
+    """Has Numba hold a Vector as one LLVM value."""
+
+    def __init__(self, manager: Any, vector: _VectorType) -> None:
+        super().__init__(manager, vector, vector.llvm)
 
 
-register_model(_LanesType)(_LanesModel)
+register_model(_VectorType)(_VectorModel)
 
 
 def _address(context: Any, builder: Any, field: Any, value: Any) -> Any:
+    """Return a pointer to a record's array field, as to one vector."""
     data = context.make_array(field)(context, builder, value).data
-    return builder.bitcast(data, _LanesType(field.nitems).llvm.as_pointer())
+    return builder.bitcast(data, _VectorType(field.nitems).llvm.as_pointer())
 
 
-def _spread(context: Any, builder: Any, lanes: _LanesType, kind: Any, value: Any) -> Any:
-    """The value itself if it is a vector, else the number in every lane."""
-    if kind == lanes:
+def _broadcast(context: Any, builder: Any, vector: _VectorType, kind: Any, value: Any) -> Any:
+    """Return the value itself if it is a vector, else the number in every element."""
+    if kind == vector:
         return value
     number = context.cast(builder, value, kind, types.float32)
-    first = builder.insert_element(lanes.llvm(None), number, _INT32(0))
-    return builder.shuffle_vector(first, first, ir.VectorType(_INT32, lanes.width)(None))
+    first = builder.insert_element(vector.llvm(None), number, _INT32(0))
+    return builder.shuffle_vector(first, first, ir.VectorType(_INT32, vector.width)(None))
 
 
 def _call(builder: Any, name: str, width: int, result: Any, *values: Any, **options: Any) -> Any:
+    """Call an LLVM intrinsic for vectors of this width."""
     signature = ir.FunctionType(result, [value.type for value in values])
     function = cgutils.get_or_insert_function(builder.module, signature, f"{name}.v{width}f32")
     return builder.call(function, values, **options)
@@ -61,72 +71,78 @@ def _load(_typing: Any, field: Any) -> Any:
     def generate(context: Any, builder: Any, _signature: Any, arguments: Any) -> Any:
         return builder.load(_address(context, builder, field, arguments[0]), align=4)
 
-    return _LanesType(field.nitems)(field), generate
+    return _VectorType(field.nitems)(field), generate
 
 
-def _store(_typing: Any, field: Any, lanes: Any) -> Any:
+def _store(_typing: Any, field: Any, vector: Any) -> Any:
     def generate(context: Any, builder: Any, _signature: Any, arguments: Any) -> None:
         builder.store(arguments[1], _address(context, builder, field, arguments[0]), align=4)
 
-    return types.void(field, lanes), generate
+    return types.void(field, vector), generate
 
 
 def _zeros_like(_typing: Any, field: Any) -> Any:
-    lanes = _LanesType(field.nitems)
-    return lanes(field), lambda *_: lanes.llvm(None)
+    vector = _VectorType(field.nitems)
+    return vector(field), lambda *_: vector.llvm(None)
 
 
-def _sqrt(_typing: Any, lanes: Any) -> Any:
+def _sqrt(_typing: Any, vector: Any) -> Any:
     def generate(_context: Any, builder: Any, _signature: Any, arguments: Any) -> Any:
-        return _call(builder, "llvm.sqrt", lanes.width, lanes.llvm, arguments[0])
+        return _call(builder, "llvm.sqrt", vector.width, vector.llvm, arguments[0])
 
-    return lanes(lanes), generate
+    return vector(vector), generate
 
 
-def _total(_typing: Any, lanes: Any) -> Any:
+def _total(_typing: Any, vector: Any) -> Any:
     def generate(_context: Any, builder: Any, _signature: Any, arguments: Any) -> Any:
-        name, start = "llvm.vector.reduce.fadd", _FLOAT(-0.0)
-        return _call(builder, name, lanes.width, _FLOAT, start, *arguments, fastmath=["reassoc"])
+        name = "llvm.vector.reduce.fadd"
+        start = _FLOAT(-0.0)
+        return _call(builder, name, vector.width, _FLOAT, start, *arguments, fastmath=["reassoc"])
 
-    return types.float32(lanes), generate
+    return types.float32(vector), generate
 
 
-def _clip(_typing: Any, lanes: Any, limit: Any) -> Any:
+def _clip(_typing: Any, vector: Any, limit: Any) -> Any:
     def generate(context: Any, builder: Any, _signature: Any, arguments: Any) -> Any:
-        values, high = arguments[0], _spread(context, builder, lanes, limit, arguments[1])
+        values = arguments[0]
+        high = _broadcast(context, builder, vector, limit, arguments[1])
         low = builder.fneg(high)
         values = builder.select(builder.fcmp_ordered("<", values, high), values, high)
         return builder.select(builder.fcmp_ordered(">", values, low), values, low)
 
-    return lanes(lanes, limit), generate
+    return vector(vector, limit), generate
 
 
-def _define(symbol: Callable[[Any, Any], Any], instruction: str) -> None:
-    def result_type(left: Any, right: Any) -> _LanesType | None:
-        return next((kind for kind in (left, right) if isinstance(kind, _LanesType)), None)
+def _define_operator(symbol: Callable[[Any, Any], Any], instruction: str) -> None:
+    """Define an operator between two vectors, and between a vector and a number."""
+
+    def result_type(left: Any, right: Any) -> _VectorType | None:
+        return next((kind for kind in (left, right) if isinstance(kind, _VectorType)), None)
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         operands = zip(signature.args, arguments, strict=True)
-        vectors = [_spread(context, builder, signature.return_type, *each) for each in operands]
+        vectors = [_broadcast(context, builder, signature.return_type, *each) for each in operands]
         return getattr(builder, instruction)(*vectors)
 
     type_callable(symbol)(lambda _context: result_type)
-    lower_builtin(symbol, _LanesType, _LanesType)(generate)
-    lower_builtin(symbol, _LanesType, types.Number)(generate)
-    lower_builtin(symbol, types.Number, _LanesType)(generate)
+    lower_builtin(symbol, _VectorType, _VectorType)(generate)
+    lower_builtin(symbol, _VectorType, types.Number)(generate)
+    lower_builtin(symbol, types.Number, _VectorType)(generate)
 
 
-_define(operator.add, "fadd")
-_define(operator.sub, "fsub")
-_define(operator.mul, "fmul")
-_define(operator.truediv, "fdiv")
+_define_operator(operator.add, "fadd")
+_define_operator(operator.sub, "fsub")
+_define_operator(operator.mul, "fmul")
+_define_operator(operator.truediv, "fdiv")
 
-load: Callable[[Any], Lanes] = intrinsic(_load)
-"""`load(record.field)`, for a field that is a float32 array."""
-store: Callable[[Any, Lanes], None] = intrinsic(_store)
-zeros_like: Callable[[Any], Lanes] = intrinsic(_zeros_like)
-sqrt: Callable[[Lanes], Lanes] = intrinsic(_sqrt)
-total: Callable[[Lanes], Any] = intrinsic(_total)
-"""The sum of the lanes, as a float32."""
-clip: Callable[[Lanes, Any], Lanes] = intrinsic(_clip)
-"""`clip(lanes, limit)` keeps each lane within plus and minus the limit, even a NaN."""
+load: Callable[[Any], Vector] = intrinsic(_load)
+"""`load(record.field)` reads a field that is a float32 array."""
+store: Callable[[Any, Vector], None] = intrinsic(_store)
+"""`store(record.field, vector)` writes one."""
+zeros_like: Callable[[Any], Vector] = intrinsic(_zeros_like)
+"""`zeros_like(record.field)` is as wide as the field."""
+sqrt: Callable[[Vector], Vector] = intrinsic(_sqrt)
+total: Callable[[Vector], Any] = intrinsic(_total)
+"""`total(vector)` sums the elements, as a float32."""
+clip: Callable[[Vector, Any], Vector] = intrinsic(_clip)
+"""`clip(vector, limit)` keeps each element within plus and minus the limit, even a NaN."""

@@ -1,21 +1,25 @@
-"""Self-tuning: each field learns a scale for its linear weights, and one for its factors.
+"""Self-tuning: each field learns a scale for its linear weights, one for its factors, and a decay.
 
-A scale's *signal* is the example's error times the field's share of the logit, which is the slope
-of the likelihood in the scale's logarithm. Over a period, T sums the signals and B their squares.
-Q, which starts at 0.01, gains the squares too. At the period's end
+One learning rate cannot suit both a user id and an hour of the day. So the scales are learnt too,
+by their *hypergradient*: the slope of the likelihood in the scale's logarithm. For one example it
+is the error times the field's part of the logit. Over a period, T sums the hypergradients and B
+their squares. Q, which starts at 0.01, gains the squares too. At the period's end
 
     log scale += 0.25 T / (sqrt(Q) + 0.5 B);    Q *= 0.98
 
 A scale that moves changes every published weight of its field. So it stands still within a period,
 and takes its steps only once they add up to 5%.
 
-The rate q gathers its signals, from `fading`, in the same way. Its Q starts at 1e-12, and
+The decay rate q, whose hypergradient `ftrl.update_with_decay` gives, is learnt in the same way. Its
+Q starts at 1e-12, and
 
     log q += 0.5 T / (sqrt(Q) + B), by at most 1
 
-K is the share of the field's past that has not faded. As it falls, q takes over from the linear
+K is the share of the field's past that has not decayed. As it falls, q takes over from the linear
 scale, whose steps are multiplied by K squared. Otherwise the scale of a drifting field would shrink
 without end, since stale weights are always too large, and the field would stop learning.
+
+A field's *id* is the hash of its name. Its *number* fits in a byte of a row, and finds its scales.
 """
 
 import math
@@ -28,42 +32,83 @@ from stream_ftrl.batches import RESOLUTIONS, State
 from stream_ftrl.config.base import HOUR
 from stream_ftrl.kernels import inline, kernel, subroutine
 
-UNKNOWN_FIELD, OTHER_FIELDS = 0, 255
-"""Numbers of fields. A row from a checkpoint of format 1 has the first until it is next learnt,
-and those scales stay 1. Once the numbers between are taken, new fields share the last."""
-LINEAR, FACTORS, FORGETTING = range(3)
+UNKNOWN_FIELD = 0
+"""The number in a row from a checkpoint of format 1, until it is next learnt. Its scales stay 1."""
+OTHER_FIELDS = 255
+"""The number that new fields share, once those below it are taken."""
+_LAST_FOR_RESOLUTIONS = 200  # the numbers above are kept for whole fields
 
-_SCALE = np.dtype([(name, "<f8") for name in ("value", "target", "signals", "squares", "history")])
-_PROGRESS = np.dtype(
-    [(n, "<i8") for n in ("fields", "examples", "period_start", "period_watermark")]
+# The columns of `Tuner.scales`.
+LINEAR = 0
+FACTORS = 1
+DECAY = 2
+
+_SCALE = np.dtype(
+    [
+        ("value", "<f8"),  # the scale in use, or q
+        ("target", "<f8"),  # the scale with all its steps taken, or K
+        ("hypergradients", "<f8"),  # T
+        ("squares", "<f8"),  # B
+        ("history", "<f8"),  # Q
+    ]
 )
-_LOWEST, _HIGHEST = math.exp(-4), (math.exp(4), math.exp(2.3))
-_LEAST_MOVE = 0.05
-_FIRST_RATE, _SLOWEST, _FASTEST = math.log(2) / (7 * 24), math.exp(-12), math.exp(3)  # per hour
-_SHORTEST_PERIOD = 256
+_PROGRESS = np.dtype(
+    [
+        ("fields", "<i8"),  # the last number that was given out
+        ("examples", "<i8"),
+        ("period_start", "<i8"),  # in examples
+        ("period_watermark", "<i8"),  # at its start
+    ]
+)
+
+_LOWEST_SCALE = math.exp(-4)
+_HIGHEST_SCALES = (math.exp(4), math.exp(2.3))  # LINEAR and FACTORS
+_LEAST_MOVE = 0.05  # in the logarithm of a scale
+_HISTORY_KEPT = 0.98  # from one period to the next
+
+# Decay rates are per hour.
+_FIRST_DECAY = math.log(2) / (7 * 24)  # a half-life of a week
+_SLOWEST_DECAY = math.exp(-12)
+_FASTEST_DECAY = math.exp(3)
+
+_SHORTEST_PERIOD = 256  # examples
+_PERIODS_IN_ALL = 50  # a period ends once it has this part of all examples
+
 _REMEMBERED_REQUESTS = 2**16
-_LAST_FOR_RESOLUTIONS = 200
-SIBLING_SECONDS, _SETTLED_ROOT_N = 5, 10.0
+SIBLING_SECONDS = 5
+"""Without request ids, examples that are this close may be items of one slate."""
+_SETTLED_ROOT_N = 10.0  # from here on, one slate hardly moves a weight
 
 
 class Tuner(NamedTuple):
+    """All that self-tuning remembers."""
+
     field_ids: NDArray[np.uint32]
     """By the field's number."""
     scales: Any
-    """By the field's number, then LINEAR, FACTORS or FORGETTING."""
+    """A _SCALE by the field's number, then LINEAR, FACTORS or DECAY."""
     progress: Any
+    """One record of _PROGRESS."""
     requests: NDArray[np.uint32]
     """Half of the hash of each recent request, placed by the other half."""
 
     @classmethod
     def new(cls) -> Self:
         scales = np.zeros((OTHER_FIELDS + 1, 3), _SCALE)
-        scales["value"], scales["target"], scales["history"] = 1, 1, 0.01
-        scales[:, FORGETTING] = _FIRST_RATE, 1, 0, 0, 1e-12
-        requests = np.zeros(_REMEMBERED_REQUESTS, np.uint32)
-        return cls(np.zeros(len(scales), np.uint32), scales, np.zeros(1, _PROGRESS), requests)
+        scales["value"] = 1
+        scales["target"] = 1
+        scales["history"] = 0.01
+        scales["value"][:, DECAY] = _FIRST_DECAY
+        scales["history"][:, DECAY] = 1e-12
+        return cls(
+            field_ids=np.zeros(len(scales), np.uint32),
+            scales=scales,
+            progress=np.zeros(1, _PROGRESS),
+            requests=np.zeros(_REMEMBERED_REQUESTS, np.uint32),
+        )
 
     def views(self) -> State:
+        """Return the arrays as a checkpoint stores them, without a copy."""
         return {
             "field_ids": self.field_ids,
             "scales": self.scales.view(np.float64),
@@ -72,8 +117,12 @@ class Tuner(NamedTuple):
         }
 
 
+# Numbering the fields
+
+
 @subroutine
 def number_of(tuner: Tuner, field_id: int) -> int:
+    """Return the field's number. A new field takes the next, or else shares OTHER_FIELDS."""
     progress = tuner.progress[0]
     for number in range(1, progress.fields + 1):
         if tuner.field_ids[number] == field_id:
@@ -86,15 +135,20 @@ def number_of(tuner: Tuner, field_id: int) -> int:
 
 @subroutine
 def number_of_resolution(tuner: Tuner, field_id: int, resolution: int) -> int:
-    """The finer ones take numbers in a row, or share if too few are left for other fields."""
-    first, progress = number_of(tuner, field_id), tuner.progress[0]
+    """Return the number of one resolution of a numeric field.
+
+    The coarsest has the field's own. The finer ones take numbers in a row, or share the field's if
+    too few would be left for other fields.
+    """
+    coarsest = number_of(tuner, field_id)
+    progress = tuner.progress[0]
     if resolution == 0:
-        return first
-    for number in range(first + 1, min(progress.fields + 1, OTHER_FIELDS)):
+        return coarsest
+    for number in range(coarsest + 1, min(progress.fields + 1, OTHER_FIELDS)):
         if tuner.field_ids[number] == field_id:
             return number + resolution - 1
     if progress.fields + RESOLUTIONS - 1 > _LAST_FOR_RESOLUTIONS:
-        return first
+        return coarsest
     for _ in range(RESOLUTIONS - 1):
         progress.fields += 1
         tuner.field_ids[progress.fields] = field_id
@@ -103,74 +157,102 @@ def number_of_resolution(tuner: Tuner, field_id: int, resolution: int) -> int:
 
 @kernel
 def register(tuner: Tuner, field_id: int) -> int:
+    """Call `number_of` from Python."""
     return number_of(tuner, field_id)
+
+
+# Gathering hypergradients
 
 
 @inline
 def is_first_of_its_request(tuner: Tuner, request: np.uint64) -> bool:
-    """Later items of a slate would teach the scales to chase their siblings' labels."""
-    place, tag = request % np.uint64(_REMEMBERED_REQUESTS), np.uint32(request >> np.uint64(32))
-    first, tuner.requests[place] = tuner.requests[place] != tag, tag
-    return bool(first)
+    """Remember the request, and return whether it is new.
+
+    Later items of a slate would teach the scales to chase their siblings' labels.
+    """
+    cell = request % np.uint64(_REMEMBERED_REQUESTS)
+    tag = np.uint32(request >> np.uint64(32))
+    is_first = tuner.requests[cell] != tag
+    tuner.requests[cell] = tag
+    return bool(is_first)
 
 
 @inline
-def may_tune(row: Any, lately: bool) -> bool:
-    """Without a request id: a young weight that has just learnt may be mostly its siblings'."""
-    return not (lately and row.root_n < np.float32(_SETTLED_ROOT_N))
+def may_tune(row: Any, just_seen: bool) -> bool:
+    """Return whether a feature may give hypergradients, where no request id tells slates apart.
+
+    A young weight that has just learnt may be made mostly of its siblings' labels.
+    """
+    return not (just_seen and row.root_n < np.float32(_SETTLED_ROOT_N))
 
 
 @inline
-def add_signal(scale: Any, signal: float, earlier: float) -> float:
-    """`earlier` sums the field's other entries in this example: a list gives one signal in all."""
-    scale.signals += signal
-    scale.squares += signal * (signal + 2 * earlier)
-    return earlier + signal
+def add_hypergradient(scale: Any, hypergradient: float, earlier: float) -> float:
+    """Add one entry's hypergradient to T and B, and return the `earlier` of the field's next entry.
+
+    `earlier` sums those of the field's entries before it in this example. So B gains the square of
+    their total, and a list counts as one.
+    """
+    scale.hypergradients += hypergradient
+    scale.squares += hypergradient * (hypergradient + 2 * earlier)
+    return earlier + hypergradient
+
+
+# Taking the steps
 
 
 @inline
 def count_example(tuner: Tuner, watermark: int) -> None:
-    """A period is 2% of all examples, or an hour of event time, and at least 256 examples."""
+    """Count a learnt example, and take the steps if it ends a period.
+
+    A period is 2% of all examples, or an hour of event time, and at least 256 examples.
+    """
     progress = tuner.progress[0]
     if progress.examples == progress.period_start:
         progress.period_watermark = watermark
     progress.examples += 1
     length = progress.examples - progress.period_start
-    if length >= _SHORTEST_PERIOD and (
-        50 * length >= progress.examples or watermark - progress.period_watermark >= HOUR
-    ):
-        _end_period(
-            tuner, max(watermark - progress.period_watermark, 0) / HOUR, length / progress.examples
-        )
+    if length < _SHORTEST_PERIOD:
+        return
+    elapsed = watermark - progress.period_watermark
+    if _PERIODS_IN_ALL * length >= progress.examples or elapsed >= HOUR:
+        _end_period(tuner, max(elapsed, 0) / HOUR, length / progress.examples)
         progress.period_start = progress.examples
 
 
 @subroutine
 def _end_period(tuner: Tuner, hours: float, share: float) -> None:
-    """`share` is the period's, of all examples."""
+    """Move every field's decay rate and scales. The period had this share of all examples."""
     for number in range(1, tuner.progress[0].fields + 1):
-        rate = tuner.scales[number, FORGETTING]
-        _tune_forgetting(rate, hours, share)
-        for kind in (LINEAR, FACTORS):
-            scale = tuner.scales[number, kind]
-            if 0 < scale.squares < math.inf:
-                scale.history += scale.squares
-                step = 0.25 * scale.signals / (math.sqrt(scale.history) + 0.5 * scale.squares)
-                step *= rate.target**2 if kind == LINEAR else 1.0
-                scale.target = min(max(scale.target * math.exp(step), _LOWEST), _HIGHEST[kind])
-                if abs(math.log(scale.target / scale.value)) > _LEAST_MOVE:
-                    scale.value = scale.target
-                scale.history *= 0.98
-            scale.signals = scale.squares = 0.0
+        scales = tuner.scales[number]
+        _tune_decay(scales[DECAY], hours, share)
+        k = scales[DECAY].target
+        _tune_scale(scales[LINEAR], k**2, _HIGHEST_SCALES[LINEAR])
+        _tune_scale(scales[FACTORS], 1.0, _HIGHEST_SCALES[FACTORS])
 
 
 @inline
-def _tune_forgetting(rate: Any, hours: float, share: float) -> None:
-    """A rate's `target` holds K."""
+def _tune_scale(scale: Any, damping: float, highest: float) -> None:
+    """Take the step log scale += damping * 0.25 T / (sqrt(Q) + 0.5 B), and clear T and B."""
+    if 0 < scale.squares < math.inf:
+        scale.history += scale.squares
+        step = 0.25 * scale.hypergradients / (math.sqrt(scale.history) + 0.5 * scale.squares)
+        step *= damping
+        scale.target = min(max(scale.target * math.exp(step), _LOWEST_SCALE), highest)
+        if abs(math.log(scale.target / scale.value)) > _LEAST_MOVE:
+            scale.value = scale.target
+        scale.history *= _HISTORY_KEPT
+    scale.hypergradients = scale.squares = 0.0
+
+
+@inline
+def _tune_decay(rate: Any, hours: float, share: float) -> None:
+    """Bring K up to date, take the step log q += 0.5 T / (sqrt(Q) + B), and clear T and B."""
     if 0 < rate.squares < math.inf:
         rate.target = rate.target * math.exp(-rate.value * hours) * (1 - share) + share
         rate.history += rate.squares
-        step = 0.5 * rate.signals / (math.sqrt(rate.history) + rate.squares)
-        rate.value = min(max(rate.value * math.exp(min(max(step, -1), 1)), _SLOWEST), _FASTEST)
-        rate.history *= 0.98
-    rate.signals = rate.squares = 0.0
+        step = 0.5 * rate.hypergradients / (math.sqrt(rate.history) + rate.squares)
+        step = min(max(step, -1), 1)
+        rate.value = min(max(rate.value * math.exp(step), _SLOWEST_DECAY), _FASTEST_DECAY)
+        rate.history *= _HISTORY_KEPT
+    rate.hypergradients = rate.squares = 0.0

@@ -1,21 +1,55 @@
-"""What the model's kernels are handed: the settings, a batch and room to work in."""
+"""What the model's kernels are handed: the settings, the rows, and buffers to work in.
 
-from typing import Any, NamedTuple, Self, TypeAlias
+A kernel cannot make an array, so its caller allocates all of these.
+"""
+
+from functools import cache
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
 from stream_ftrl.batches import NO_ROWS, Bools, Features, Floats, Ints, LabelledRows
+from stream_ftrl.config.model import ModelSettings
 from stream_ftrl.kernels import inline
 from stream_ftrl.model.ftrl import Rates
 
-LINEAR_WEIGHT = np.dtype([("w", "f4"), ("n", "f4")])
-"""A feature's linear weight as it would be published, and the evidence behind it."""
-PROBE = np.dtype(
-    [("linear", "f8"), ("pairs", "f8"), ("interacting", "i8"), ("field", "u4"), ("wrong", "f4")]
-)
-"""A field's shares of an example, its number, and the log odds of the wrong label without it."""
 SIMD_WIDTH = 8
+
+LINEAR_WEIGHT = np.dtype([("w", "f4"), ("n", "f4")])
+"""A feature's linear weight as it would be published, and the sum of its squared gradients."""
+
+_ABLATION = np.dtype(
+    [
+        ("linear", "f8"),  # the field's part of the linear sum
+        ("pairs", "f8"),  # the sum over the pairs that the field is in
+        ("interacting", "i8"),  # how many of its entries interact
+        ("field", "u4"),  # its number in the tuner
+        ("wrong", "f4"),  # the log odds of the wrong label without the field, and later the odds
+    ]
+)
+
+
+@cache
+def _term_dtype(factors: int) -> np.dtype[np.void]:
+    """Return the record for what a prediction derives and the update needs again.
+
+    It holds two lists side by side. `w` and `w_tunes` of term i belong to the example's i-th entry.
+    The rest belongs to the i-th of those entries that have a vector.
+    """
+    return np.dtype(
+        [
+            ("v", "f4", (max(factors, 1),)),
+            ("x", "f4"),  # the entry's value, times its field's scale c
+            ("hypergradient", "f4"),  # of c
+            ("vector", "u4"),  # its index in `Store.vectors`
+            ("w", "f4"),
+            ("field", "u1"),
+            ("v_tunes", "?"),  # whether the vector may give its field a hypergradient
+            ("w_tunes", "?"),  # and whether the linear weight may
+        ],
+        align=True,
+    )
 
 
 class Hyperparameters(NamedTuple):
@@ -25,11 +59,34 @@ class Hyperparameters(NamedTuple):
     linear: Rates
     factors: Rates
     deviation: float
+    """The standard deviation of a new vector's random start."""
     min_count: int
     """Examples that earn a feature its vector; 0 in a linear model."""
     dropout: float
     self_tuning: bool
-    learns_to_forget: bool
+    learns_decay: bool
+    """Whether each field learns its own half-life."""
+
+    @classmethod
+    def of(cls, settings: ModelSettings) -> Self:
+        interactions = settings.interactions
+        return cls(
+            bias=Rates.of(settings.linear.model_copy(update={"l1": 0, "l2": 0})),
+            linear=Rates.of(settings.linear),
+            factors=Rates.of(interactions),
+            deviation=interactions.deviation,
+            min_count=interactions.min_count if settings.factors else 0,
+            dropout=interactions.dropout,
+            self_tuning=settings.self_tuning,
+            learns_decay=settings.half_life == "auto",
+        )
+
+
+class EvictionLimits(NamedTuple):
+    """Learning pauses for expiry at this event time, and for eviction above this many bytes."""
+
+    watermark: int
+    used_bytes: int
 
 
 class PredictionRequests(NamedTuple):
@@ -41,6 +98,7 @@ class PredictionRequests(NamedTuple):
 
     @classmethod
     def at_once(cls, rows: LabelledRows) -> Self:
+        """Request all the rows before any other is learnt."""
         return cls(rows, np.zeros(rows.size, np.int64))
 
 
@@ -48,61 +106,104 @@ NO_PREDICTION_REQUESTS = PredictionRequests.at_once(NO_ROWS)
 
 
 class Predictions(NamedTuple):
+    """The results of `PredictionRequests`."""
+
     predictions: Floats
+    """The chance of a click, for each row."""
     linear: Any
     """A LINEAR_WEIGHT for each entry, as it was at its row's turn. Empty unless asked for."""
 
     @classmethod
-    def room(cls, asked: Features, with_linear: bool = False) -> Self:
-        linear = np.zeros(len(asked.keys) if with_linear else 0, LINEAR_WEIGHT)
-        return cls(np.empty(asked.size, np.float32), linear)
-
-
-class EvictionLimits(NamedTuple):
-    """Learning stops for upkeep at this event time, or above this many bytes in use."""
-
-    watermark: int
-    used_bytes: int
+    def empty(cls, features: Features, with_linear: bool = False) -> Self:
+        """Return buffers for a kernel to fill."""
+        linear = np.zeros(len(features.keys) if with_linear else 0, LINEAR_WEIGHT)
+        return cls(np.empty(features.size, np.float32), linear)
 
 
 class Scratch(NamedTuple):
+    """The buffers in which a kernel works on one batch."""
+
     rows: NDArray[np.int32]
-    """For each entry of the batch: its row, or ABSENT."""
+    """For each entry of the batch: its row in the table, or ABSENT."""
     vectors: NDArray[np.int32]
-    """For each entry of the batch: its vector's place, or ABSENT."""
-    lately: Bools
-    """For each entry of the batch: whether it may be a sibling's, as it was seen just now."""
-    idle: Floats
-    """For each entry of the batch: the seconds since it was last learnt."""
+    """For each entry of the batch: its index in `Store.vectors`, or ABSENT."""
+    just_seen: Bools
+    """For each entry of the batch: whether another item of its slate may just have had it."""
+    idle_seconds: Floats
+    """For each entry of the batch: the time since its feature was last learnt."""
     terms: Any
-    """For each entry of one example: what the prediction found and the update needs again."""
+    """For each entry of one example: a record of `_term_dtype`."""
     shrinkages: Floats
     """For each vector of one example. Padded, so that SIMD leaves no few to be done singly."""
-    probes: Any
-    """A PROBE for each field of one example."""
-    probed: Floats
+    ablations: Any
+    """For each field of one example: an _ABLATION."""
+    ablation_weights: Floats
     """For each row: the weight with which its fields are left out. Empty if no row's are."""
-    left_out: NDArray[np.float64]
-    """By the field's number: the loss added without it. Place 0 has the weight of all examples."""
+    added_loss: NDArray[np.float64]
+    """By the field's number: the loss added without it. Element 0 sums the ablation weights."""
+
+    @classmethod
+    def of(
+        cls,
+        features: Features,
+        factors: int,
+        ablation_weights: Floats,
+        added_loss: NDArray[np.float64],
+    ) -> Self:
+        """Allocate for these rows. `added_loss` is the model's own array, which outlives them."""
+        if len(ablation_weights) not in (0, features.size):
+            raise ValueError("every row needs one ablation weight")
+        entries = len(features.keys)
+        rows, vectors, idle_seconds = np.empty((3, entries), np.int32)  # in one allocation
+        longest_row = np.diff(features.starts).max(initial=0)
+        return cls(
+            rows=rows,
+            vectors=vectors,
+            just_seen=np.empty(entries, np.bool_),
+            idle_seconds=idle_seconds.view(np.float32),
+            terms=np.empty(longest_row, _term_dtype(factors)),
+            shrinkages=np.zeros(longest_row + SIMD_WIDTH, np.float32),
+            ablations=np.empty(longest_row, _ABLATION),
+            ablation_weights=ablation_weights,
+            added_loss=added_loss,
+        )
 
 
-Asking: TypeAlias = tuple[PredictionRequests, Scratch, Predictions]
+class ToLearn(NamedTuple):
+    """Rows to be learnt, with their buffers."""
+
+    rows: LabelledRows
+    scratch: Scratch
+    progressive: Floats
+    """Is filled with the prediction for each row just before it is learnt."""
 
 
-class Centre(NamedTuple):
-    """Answers are shifted so that the mean logit of the anchors is `level`, if there are any."""
+class ToPredict(NamedTuple):
+    """Rows to be predicted, with their buffers."""
 
-    anchors: Asking
-    level: float
+    requests: PredictionRequests
+    scratch: Scratch
+    results: Predictions
+
+
+class Anchors(NamedTuple):
+    """A few rows that keep predictions calibrated while the weights go on moving.
+
+    Requested predictions are shifted so that these rows would have `mean_logit`. With no rows,
+    nothing is shifted.
+    """
+
+    rows: ToPredict
+    mean_logit: float
+
+
+@inline
+def unsigned_range(count: int) -> range:
+    """Return `range(count)` as unsigned numbers, which spares each access a test for a negative."""
+    return range(np.uint64(0), np.uint64(count))
 
 
 @inline
 def entries_of(features: Features, example: int) -> range:
-    """Unsigned, which spares every array access a test for a negative index."""
+    """Return the example's entries, also as unsigned numbers."""
     return range(np.uint64(features.starts[example]), np.uint64(features.starts[example + 1]))
-
-
-@inline
-def slots(count: int) -> range:
-    """Unsigned too."""
-    return range(np.uint64(0), np.uint64(count))

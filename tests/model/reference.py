@@ -36,12 +36,12 @@ class Coordinates:
         self.z, self.n = self.z + g - sigma * self.w, self.n + g**2
 
 
-class Fading(Coordinates):
+class DecayingWeight(Coordinates):
     """A linear weight. r and d are the derivatives of the weight and of sqrt(n) by log q."""
 
     r = d = hour = 0.0
 
-    def fade_and_update(self, g, curvature, q, hour):
+    def decay_and_update(self, g, curvature, q, hour):
         t, w, root, self.hour = q * (hour - self.hour), self.w, math.sqrt(self.n[0]), hour
         kept = (1 + t + t**2 / 2 + t**3 / 6) ** -0.5
         new = math.hypot(root * kept, g)
@@ -62,38 +62,38 @@ def start_of(key, factors, deviation):
 
 class Scale:
     def __init__(self, highest):
-        self.log, self.q, self.signals, self.highest = 0.0, 0.01, [], highest
+        self.log, self.q, self.hypergradients, self.highest = 0.0, 0.01, [], highest
         self.value = 1.0
 
     def end_period(self, damping=1):
-        if squares := sum(signal**2 for signal in self.signals):
+        if squares := sum(hypergradient**2 for hypergradient in self.hypergradients):
             self.q += squares
-            step = 0.25 * damping * sum(self.signals) / (math.sqrt(self.q) + 0.5 * squares)
+            step = 0.25 * damping * sum(self.hypergradients) / (math.sqrt(self.q) + 0.5 * squares)
             self.log, self.q = np.clip(self.log + step, -4, self.highest), 0.98 * self.q
             if abs(self.log - math.log(self.value)) > 0.05:
                 self.value = math.exp(self.log)
-        self.signals = []
+        self.hypergradients = []
 
 
 class Rate:
     def __init__(self):
-        self.value, self.q, self.signals, self.unfaded = math.log(2) / 168, 1e-12, [], 1.0
+        self.value, self.q, self.hypergradients, self.undecayed = math.log(2) / 168, 1e-12, [], 1.0
 
     def end_period(self, hours, share):
-        if squares := sum(signal**2 for signal in self.signals):
-            self.unfaded = self.unfaded * math.exp(-self.value * hours) * (1 - share) + share
+        if squares := sum(hypergradient**2 for hypergradient in self.hypergradients):
+            self.undecayed = self.undecayed * math.exp(-self.value * hours) * (1 - share) + share
             self.q += squares
-            step = np.clip(0.5 * sum(self.signals) / (math.sqrt(self.q) + squares), -1, 1)
+            step = np.clip(0.5 * sum(self.hypergradients) / (math.sqrt(self.q) + squares), -1, 1)
             self.value = math.exp(np.clip(math.log(self.value) + step, -12, 3))
             self.q *= 0.98
-        self.signals = []
+        self.hypergradients = []
 
 
 def progressive(settings, rows, labels, weights, requests=None, minutes=None):
     """Each row is a list of (key, value, interacts). A key's field is its hundreds."""
     rates, pairing = dict(settings.linear), dict(settings.interactions)
     bias, seen, start = Coordinates(**rates | {"l1": 0, "l2": 0}), [0, 0], 0
-    linear, vectors, counts = defaultdict(lambda: Fading(**rates)), {}, Counter()
+    linear, vectors, counts = defaultdict(lambda: DecayingWeight(**rates)), {}, Counter()
     a, c = defaultdict(lambda: Scale(4)), defaultdict(lambda: Scale(2.3))
     q, period_start, minutes = defaultdict(Rate), 0, minutes or [0] * len(rows)
     for number, (row, label, weight) in enumerate(zip(rows, labels, weights, strict=True)):
@@ -113,36 +113,37 @@ def progressive(settings, rows, labels, weights, requests=None, minutes=None):
         if min(seen) < 100:
             seen[int(label)] += weight
             start = math.log((seen[1] + 0.5) / (seen[0] + 0.5))
-        signals, of_rates = Counter(), Counter()
+        hypergradients, of_rates = Counter(), Counter()
         for key, x, interacts in row:
             if settings.half_life == "auto":
                 rate, scale = q[key // 100], a[key // 100].value
                 of_rates[rate] -= error * x * scale * linear[key].r
                 curvature = scale * weight * prediction * (1 - prediction) * x * x
-                linear[key].fade_and_update(error * x, curvature, rate.value, minutes[number] / 60)
+                linear[key].decay_and_update(error * x, curvature, rate.value, minutes[number] / 60)
             else:
                 linear[key].update(error * x)
-            signals[a[key // 100]] -= error * shares[key]
+            hypergradients[a[key // 100]] -= error * shares[key]
             counts[key] += interacts
             if key in terms:
                 others = sum(term for other, term in terms.items() if other != key)
                 vectors[key].update(error * x * c[key // 100].value * others / active)
-                signals[c[key // 100]] -= error * np.sum(terms[key] * others) / active
+                hypergradients[c[key // 100]] -= error * np.sum(terms[key] * others) / active
             elif settings.factors and interacts and counts[key] == pairing["min_count"]:
                 random = list(start_of(key, settings.factors, pairing["deviation"]))
                 vectors[key] = Coordinates(**pairing, start=random)
 
         sibling = requests is not None and 0 < requests[number] in requests[:number]
         if not sibling:
-            for tuned, signal in {**of_rates, **(signals if settings.self_tuning else {})}.items():
-                tuned.signals.append(signal)
+            given = {**of_rates, **(hypergradients if settings.self_tuning else {})}
+            for tuned, hypergradient in given.items():
+                tuned.hypergradients.append(hypergradient)
         length, hours = number + 1 - period_start, (minutes[number] - minutes[period_start]) / 60
         if length >= 256 and (length >= 0.02 * (number + 1) or hours >= 1):
             period_start = number + 1
             for rate in q.values():
                 rate.end_period(hours, length / (number + 1))
             for field, scale in a.items():
-                scale.end_period(q[field].unfaded ** 2)
+                scale.end_period(q[field].undecayed ** 2)
             for scale in c.values():
                 scale.end_period()
 
@@ -180,8 +181,8 @@ def labelled(features, labels, weights=1, watermarks=0, requests=0):
 def progressively(learner, rows):
     """Predicts every row, and learns those that have a weight."""
     kept = np.flatnonzero(rows.weights)
-    asked = PredictionRequests(rows, kept.searchsorted(np.arange(rows.size)))
-    return learner.learn_and_predict(rows.take(kept), asked)[1].predictions
+    requests = PredictionRequests(rows, kept.searchsorted(np.arange(rows.size)))
+    return learner.learn_and_predict(rows.take(kept), requests)[1].predictions
 
 
 def teach(learner, batch, weights=None):

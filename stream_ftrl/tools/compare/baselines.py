@@ -1,6 +1,18 @@
-"""Logistic regression by each of the baseline optimisers, with the model's kind of table.
+"""The optimisers that `compare` sets beside FTRL, each for logistic regression.
 
-A penalty is due on every weight at every step. It is applied when the weight is next read.
+Online gradient descent takes the step w <- w - rate * g, with one rate for all (`sgd`) or one for
+each coordinate (`adaptive-sgd`). The others make the latter sparse:
+
+- `count-threshold` (OGD-Count in McMahan et al. 2013) holds a weight at zero until its feature has
+  been seen more than k times, and then descends as usual.
+- `truncation` and `truncated-gradient` (Langford, Li and Zhang 2009, "Sparse Online Learning via
+  Truncated Gradient") cut small weights after the gradient step of every K-th example.
+- `fobos` and `rda` are the two relatives of FTRL that solve for an L1 penalty of lambda on every
+  example. Both get per-coordinate rates here, as in McMahan 2011, "Follow-the-Regularized-Leader
+  and Mirror Descent: Equivalence Theorems and L1 Regularization".
+
+A penalty is due on every weight at every step. It is applied when the weight is next read. Features
+are found through the model's kind of table.
 """
 
 import math
@@ -16,93 +28,9 @@ from stream_ftrl.config.model import LinearSettings, ModelSettings
 from stream_ftrl.config.settings import Encoding
 from stream_ftrl.kernels import inline, kernel, mix64
 from stream_ftrl.model.logit import sigmoid
-from stream_ftrl.model.table import ABSENT, Table
+from stream_ftrl.model.table import Table
 from stream_ftrl.model.workspace import PredictionRequests, Predictions
 from stream_ftrl.snapshots.weights import sorted_weights
-
-# MERGED: Online gradient descent: w <- w - rate * g, with one rate for all or one for each coordinate.
-#
-# Count-thresholded descent (OGD-Count in McMahan et al. 2013) holds a weight at zero until its
-# feature has been seen more than k times, and then descends as usual.
-
-
-@inline
-def global_rate(alpha: float, beta: float, step: int) -> float:
-    """alpha / (beta + sqrt(t)) at the t-th example (Zinkevich 2003)."""
-    return alpha / (beta + math.sqrt(step))
-
-
-@inline
-def coordinate_rate(alpha: float, beta: float, squares: float) -> float:
-    """alpha / (beta + sqrt(n)), where n sums the coordinate's squared gradients, the latest too.
-
-    This is equation 2 of McMahan et al. 2013, and the rate that FTRL uses.
-    """
-    return alpha / (beta + math.sqrt(squares))
-
-
-# MERGED: The two relatives of FTRL that solve for an L1 penalty of lambda on every example.
-#
-# Both get per-coordinate rates here, as in McMahan 2011, "Follow-the-Regularized-Leader and Mirror
-# Descent: Equivalence Theorems and L1 Regularization".
-
-
-@inline
-def soft_threshold(value: float, threshold: float) -> float:
-    return value - min(max(value, -threshold), threshold)
-
-
-@inline
-def fobos(weight: float, steps: int, rate: float, l1: float) -> float:
-    """Forward-backward splitting (Duchi and Singer 2009). After each gradient step,
-
-        w <- argmin_v (v - w)^2 / 2 + rate * lambda * |v| = soft_threshold(w, rate * lambda).
-
-    Thresholds add up, so this takes `steps` of them at once.
-    """
-    return soft_threshold(weight, steps * rate * l1)
-
-
-@inline
-def rda(gradients: float, steps: int, rate: float, l1: float) -> float:
-    """Regularised dual averaging (Xiao 2010). With G the sum of the gradients of t examples,
-
-        w = argmin_v G * v + t * lambda * |v| + v^2 / (2 * rate)
-          = -rate * soft_threshold(G, t * lambda).
-
-    Its quadratic term is centred on zero, where FTRL-Proximal's follows the weights.
-    """
-    return -rate * soft_threshold(gradients, steps * l1)
-
-
-# MERGED: Sparsity by truncation (Langford, Li and Zhang 2009, "Sparse Online Learning via Truncated
-# Gradient"). After the gradient step of every K-th example, each weight with |w| <= theta
-#
-#     becomes 0                                            in simple truncation,
-#     becomes sign(w) * max(0, |w| - K * rate * lambda)    in truncated gradient.
-#
-# A weight that is within theta stays so while its feature is absent, and its rate stands still.
-# All the truncations that it has missed can therefore be made at once, when it is next read.
-
-
-@inline
-def truncations(first: int, stop: int, period: int) -> int:
-    """How many of the steps from `first` up to, and without, `stop` are multiples of K."""
-    return (stop - 1) // period - (first - 1) // period
-
-
-@inline
-def simple_truncation(weight: float, times: int, theta: float) -> float:
-    return 0.0 if times > 0 and abs(weight) <= theta else weight
-
-
-@inline
-def truncated_gradient(weight: float, times: int, gravity: float, theta: float) -> float:
-    """`gravity` is the pull of one truncation, K * rate * lambda."""
-    if abs(weight) > theta:
-        return weight
-    return math.copysign(max(0.0, abs(weight) - times * gravity), weight)
-
 
 Kind = Literal[
     "sgd", "adaptive-sgd", "count-threshold", "truncation", "truncated-gradient", "fobos", "rda"
@@ -161,26 +89,35 @@ class Baseline:
         return int(self._memory.totals[1])
 
     def learn_and_predict(
-        self, rows: LabelledRows, asked: PredictionRequests
+        self, rows: LabelledRows, requests: PredictionRequests
     ) -> tuple[Floats, Predictions]:
-        """As the model does."""
-        places = self._table.locate(rows.features, learnt=True)
-        self._size = max(self._size, int(places.max(initial=ABSENT)) + 2)
-        if (short := self._size - len(self._memory.cells)) > 0:
-            grown: dict[str, Any] = {
-                name: np.append(
-                    old := getattr(self._memory, name), np.zeros(short + len(old), old.dtype)
-                )
-                for name in ("cells", "codes" if self._optimiser.coded else "floats")
-            }
-            self._memory = self._memory._replace(**grown)
-        cells = places + 1, self._table.locate(asked.rows.features, learnt=False) + 1
-        progressive, answers = (
-            np.empty(rows.size, np.float32),
-            Predictions.room(asked.rows.features),
+        """Learn the rows, and predict each request at its turn, as the model does."""
+        cells = self._table.locate(rows.features, learnt=True) + 1
+        requested_cells = self._table.locate(requests.rows.features, learnt=False) + 1
+        self._grow(int(cells.max(initial=_BIAS)) + 1)
+        progressive = np.empty(rows.size, np.float32)
+        results = Predictions.empty(requests.rows.features)
+        _learn(
+            self._optimiser,
+            self._memory,
+            rows,
+            requests,
+            cells,
+            requested_cells,
+            progressive,
+            results.predictions,
         )
-        _learn(self._optimiser, self._memory, rows, asked, *cells, progressive, answers.predictions)
-        return progressive, answers
+        return progressive, results
+
+    def _grow(self, size: int) -> None:
+        """Make sure of this many cells. Arrays that are too short at least double."""
+        self._size = max(self._size, size)
+        short = self._size - len(self._memory.cells)
+        if short > 0:
+            for name in ("cells", "codes" if self._optimiser.coded else "floats"):
+                old = getattr(self._memory, name)
+                grown: Any = np.append(old, np.zeros(short + len(old), old.dtype))
+                self._memory = self._memory._replace(**{name: grown})
 
     def weights(self) -> NDArray[np.float64]:
         """One for each row, without the bias."""
@@ -194,19 +131,20 @@ def _learn(
     optimiser: _Optimiser,
     memory: _Coefficients,
     rows: LabelledRows,
-    asked: PredictionRequests,
+    requests: PredictionRequests,
     cells: Ints,
-    asked_cells: Ints,
+    requested_cells: Ints,
     progressive: Floats,
     predictions: Floats,
 ) -> None:
-    features, answered = rows.features, 0
+    features = rows.features
+    predicted = 0
     for example in range(len(rows.labels) + 1):
-        while answered < len(predictions) and asked.turns[answered] == example:
-            predictions[answered] = _predict(
-                optimiser, memory, asked.rows.features, asked_cells, answered
+        while predicted < len(predictions) and requests.turns[predicted] == example:
+            predictions[predicted] = _predict(
+                optimiser, memory, requests.rows.features, requested_cells, predicted
             )
-            answered += 1
+            predicted += 1
         if example < len(rows.labels):
             prediction = progressive[example] = _predict(
                 optimiser, memory, features, cells, example
@@ -275,3 +213,76 @@ def _descend(optimiser: _Optimiser, memory: _Coefficients, at: int, gradient: fl
         memory.totals[1] += sorted_weights.is_clipped(weight)
     elif math.isfinite(np.float32(weight)):
         memory.floats[at] = weight
+
+
+# The formulas
+
+
+@inline
+def global_rate(alpha: float, beta: float, step: int) -> float:
+    """alpha / (beta + sqrt(t)) at the t-th example (Zinkevich 2003)."""
+    return alpha / (beta + math.sqrt(step))
+
+
+@inline
+def coordinate_rate(alpha: float, beta: float, squares: float) -> float:
+    """alpha / (beta + sqrt(n)), where n sums the coordinate's squared gradients, the latest too.
+
+    This is equation 2 of McMahan et al. 2013, and the rate that FTRL uses.
+    """
+    return alpha / (beta + math.sqrt(squares))
+
+
+@inline
+def soft_threshold(value: float, threshold: float) -> float:
+    return value - min(max(value, -threshold), threshold)
+
+
+@inline
+def fobos(weight: float, steps: int, rate: float, l1: float) -> float:
+    """Forward-backward splitting (Duchi and Singer 2009). After each gradient step,
+
+        w <- argmin_v (v - w)^2 / 2 + rate * lambda * |v| = soft_threshold(w, rate * lambda).
+
+    Thresholds add up, so this takes `steps` of them at once.
+    """
+    return soft_threshold(weight, steps * rate * l1)
+
+
+@inline
+def rda(gradients: float, steps: int, rate: float, l1: float) -> float:
+    """Regularised dual averaging (Xiao 2010). With G the sum of the gradients of t examples,
+
+        w = argmin_v G * v + t * lambda * |v| + v^2 / (2 * rate)
+          = -rate * soft_threshold(G, t * lambda).
+
+    Its quadratic term is centred on zero, where FTRL-Proximal's follows the weights.
+    """
+    return -rate * soft_threshold(gradients, steps * l1)
+
+
+@inline
+def truncations(first: int, stop: int, period: int) -> int:
+    """Return how many of the steps from `first` up to, and without, `stop` are multiples of K.
+
+    A weight that is within theta stays so while its feature is absent, and its rate stands still.
+    All the truncations that it has missed can therefore be made at once, when it is next read.
+    """
+    return (stop - 1) // period - (first - 1) // period
+
+
+@inline
+def simple_truncation(weight: float, times: int, theta: float) -> float:
+    """Return the weight after `times` truncations, which set it to 0 if |w| <= theta."""
+    return 0.0 if times > 0 and abs(weight) <= theta else weight
+
+
+@inline
+def truncated_gradient(weight: float, times: int, gravity: float, theta: float) -> float:
+    """Return the weight after `times` truncations. If |w| <= theta, each of them takes the step
+
+    w <- sign(w) * max(0, |w| - gravity),    where gravity = K * rate * lambda.
+    """
+    if abs(weight) > theta:
+        return weight
+    return math.copysign(max(0.0, abs(weight) - times * gravity), weight)

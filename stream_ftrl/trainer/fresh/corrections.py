@@ -67,7 +67,7 @@ class Correction(NamedTuple):
 
 
 class _Memory(NamedTuple):
-    evidence: FeatureStats
+    stats: FeatureStats
     cells: Any
     verdict: Any
     requests: Hashes
@@ -109,28 +109,27 @@ class Corrections:
 
     def learn_exact(self, rows: LabelledRows) -> None:
         """Take rows that the model has learnt."""
-        self.follow(
-            rows, NO_PREDICTION_REQUESTS, np.zeros(0, np.bool_), Predictions.room(NO_ROWS.features)
-        )
+        none = Predictions.empty(NO_ROWS.features)
+        self.follow(rows, NO_PREDICTION_REQUESTS, np.zeros(0, np.bool_), none)
 
     def learn_early(self, rows: LabelledRows, model: Model) -> None:
-        answers = model.answer(rows, with_linear=True)
-        self.follow(
-            NO_ROWS, PredictionRequests.at_once(rows), np.ones(rows.size, np.bool_), answers
-        )
+        """Learn rows with early labels, against what the model predicts for them now."""
+        results = model.answer(rows, with_linear=True)
+        requests = PredictionRequests.at_once(rows)
+        self.follow(NO_ROWS, requests, np.ones(rows.size, np.bool_), results)
 
     def follow(
         self,
         exact: LabelledRows,
         prediction_requests: PredictionRequests,
         early: Bools,
-        answers: Predictions,
+        results: Predictions,
     ) -> Floats:
-        """Go through what the model has just learnt and answered, in the same order.
+        """Go through what the model has just learnt and predicted, in the same order.
 
-        The `early` questions are learnt. Returns the predictions, with the others corrected.
+        The `early` requests are learnt. Return the predictions, with the others corrected.
         """
-        corrected = answers._replace(predictions=answers.predictions.copy())
+        corrected = results._replace(predictions=results.predictions.copy())
         widest = max(
             np.diff(r.features.starts).max(initial=0) for r in (exact, prediction_requests.rows)
         )
@@ -140,7 +139,8 @@ class Corrections:
 
     def of(self, model: Model) -> Correction:
         """What is to be added to the model's linear weights now."""
-        slots = self._memory.evidence.slots[self._memory.evidence.slots["h"] > 0]
+        slots = self._memory.stats.slots
+        slots = slots[slots["h"] > 0]
         keys, values = slots["key"].copy(), np.empty(len(slots), np.float32)
         _serve(self._memory, slots, model.linear_of(keys), values)
         order = np.flatnonzero(values)[np.argsort(keys[values != 0])]
@@ -148,7 +148,7 @@ class Corrections:
 
     def precisions(self, field: int) -> tuple[Hashes, Floats]:
         """How sure the early labels are of the field's features, whether or not they are served."""
-        return feature_stats.precisions(self._memory.evidence, field)
+        return feature_stats.precisions(self._memory.stats, field)
 
 
 @kernel
@@ -159,7 +159,7 @@ def _summary(memory: _Memory) -> tuple[int, float]:
 @kernel
 def _serve(memory: _Memory, slots: Any, linear: Any, values: Floats) -> None:
     for at in range(len(slots)):
-        values[at] = _served(memory.evidence, slots[at], linear[at])
+        values[at] = _served(memory.stats, slots[at], linear[at])
 
 
 @kernel
@@ -168,10 +168,12 @@ def _follow(
     exact: LabelledRows,
     prediction_requests: PredictionRequests,
     early: Bools,
-    answers: Predictions,
+    results: Predictions,
     terms: Any,
 ) -> None:
-    (rows, turns), counted = prediction_requests, 0
+    rows = prediction_requests.rows
+    turns = prediction_requests.turns
+    counted = 0
     for row in range(len(turns) + 1):
         while counted < (turns[row] if row < len(turns) else len(exact.labels)):
             _take_exact(memory, exact, counted, terms)
@@ -179,24 +181,24 @@ def _follow(
         if row == len(turns):
             break
         if early[row]:
-            _take_early(memory, rows, answers, row, terms)
+            _take_early(memory, rows, results, row, terms)
         elif _fitness(memory) == Fitness.ON.value:
-            answers.predictions[row] = _corrected(memory.evidence, rows.features, answers, row)
+            results.predictions[row] = _corrected(memory.stats, rows.features, results, row)
 
 
 @inline
-def _corrected(known: FeatureStats, features: Features, answers: Predictions, row: int) -> float:
-    logit = _logit(answers.predictions[row])
+def _corrected(stats: FeatureStats, features: Features, results: Predictions, row: int) -> float:
+    logit = _logit(results.predictions[row])
     for entry in range(features.starts[row], features.starts[row + 1]):
-        slot = known.slots[feature_stats.place(known, features.keys[entry])]
+        slot = stats.slots[feature_stats.find_slot(stats, features.keys[entry])]
         if slot.key == features.keys[entry]:
-            logit += _served(known, slot, answers.linear[entry]) * features.values[entry]
+            logit += _served(stats, slot, results.linear[entry]) * features.values[entry]
     return sigmoid(logit)
 
 
 @inline
-def _served(known: FeatureStats, slot: Any, weight: Any) -> float:
-    d = feature_stats.trust(slot) * feature_stats.correction(known, slot, weight)[0]
+def _served(stats: FeatureStats, slot: Any, weight: Any) -> float:
+    d = feature_stats.trust(slot) * feature_stats.correction(stats, slot, weight)[0]
     return float(np.rint(d / _STEP) * _STEP)
 
 
@@ -218,27 +220,27 @@ def _take_exact(memory: _Memory, rows: LabelledRows, row: int, terms: Any) -> No
     number = rows.watermarks[row] // share.width
     if number > share.number:
         elapsed = float(number - share.number) * share.width
-        validation.fade(memory.verdict[0], math.exp(-elapsed / memory.evidence.time[0].tau))
+        validation.decay(memory.verdict[0], math.exp(-elapsed / memory.stats.time[0].tau))
     reach = reach_of(memory.reach, rows.features, row)
     count_exact(share, memory.stretches, rows.watermarks[row], reach * clicked)
     if not is_comparable(share, memory.stretches, number):
         return
-    place, mark = validation.place_and_mark(rows, row)
-    cell = memory.cells[number % STRETCHES, place]
-    early = validation.was_early(cell, mark) if clicked else validation.UNKNOWN
-    validation.judge(memory.verdict[0], cell, mark, clicked, early == 0, weight, reach)
+    at, fingerprint = validation.cell_and_fingerprint(rows, row)
+    cell = memory.cells[number % STRETCHES, at]
+    early = validation.was_early(cell, fingerprint) if clicked else validation.UNKNOWN
+    validation.judge(memory.verdict[0], cell, fingerprint, clicked, early == 0, weight, reach)
     if early != validation.UNKNOWN and early_share(share):
         usual = reach * early_share(share)
-        _learn_earliness(memory.evidence, rows.features, row, early, usual, share.most, terms)
-    if len(memory.reach) and mark >= cell.mark:
-        found = max(cell.weight / weight, 1.0) if mark == cell.mark else 0.0
+        _learn_earliness(memory.stats, rows.features, row, early, usual, share.most, terms)
+    if len(memory.reach) and fingerprint >= cell.fingerprint:
+        found = max(cell.weight / weight, 1.0) if fingerprint == cell.fingerprint else 0.0
         heaviest = max(memory.score[0].heaviest, weight)
         learn_reach(memory.reach, rows.features, row, found, weight / heaviest)
 
 
 @inline
 def _learn_earliness(
-    known: FeatureStats,
+    stats: FeatureStats,
     features: Features,
     row: int,
     early: int,
@@ -252,18 +254,18 @@ def _learn_earliness(
     for entry in range(first, stop):
         term, x = terms[entry - first], features.values[entry]
         term.slot = feature_stats.claim(
-            known, features.keys[entry], features.fields[entry], stop - first
+            stats, features.keys[entry], features.fields[entry], stop - first
         )
-        term.e, term.stiffness = feature_stats.earliness(known, known.slots[term.slot])
+        term.e, term.stiffness = feature_stats.earliness(stats, stats.slots[term.slot])
         term.kind = feature_stats.EARLINESS
         earliness, spread = earliness + term.e * x, spread + x * x / term.stiffness
     share = _own_share(usual, earliness, most)
     g, damping = early - share, 1 + share * spread
     for entry in range(first, stop):
         term, x = terms[entry - first], features.values[entry]
-        slot, u = known.slots[term.slot], share * x * x / damping
+        slot, u = stats.slots[term.slot], share * x * x / damping
         if term.e:
-            feature_stats.tune(known, slot.field, term, g * term.e * x)
+            feature_stats.tune(stats, slot.field, term, g * term.e * x)
         kept = 1 / (1 + u / _TIMED)
         slot.early_z = kept * (slot.early_z + g * x / damping + u * term.e)
         slot.early_h = kept * (slot.early_h + u)
@@ -271,64 +273,74 @@ def _learn_earliness(
 
 @inline
 def _take_early(
-    memory: _Memory, rows: LabelledRows, answers: Predictions, row: int, terms: Any
+    memory: _Memory, rows: LabelledRows, results: Predictions, row: int, terms: Any
 ) -> None:
-    share, watermark, alone = memory.share[0], rows.watermarks[row], answers.predictions[row]
-    number, time = watermark // share.width, memory.evidence.time[0]
+    share = memory.share[0]
+    watermark = rows.watermarks[row]
+    alone = results.predictions[row]
+    number = watermark // share.width
+    time = memory.stats.time[0]
     if memory.stretches[number % STRETCHES].number != number:
         validation.forget_stretch(memory.cells, number)
     count_early(share, memory.stretches, watermark, rows.labels[row])
-    place, mark = validation.place_and_mark(rows, row)
-    cell = memory.cells[number % STRETCHES, place]
+    at, fingerprint = validation.cell_and_fingerprint(rows, row)
+    cell = memory.cells[number % STRETCHES, at]
     if rows.labels[row]:
-        validation.keep_click(cell, mark)
+        validation.keep_click(cell, fingerprint)
     if alone == _IGNORANCE:
         if rows.labels[row]:
-            _miss_click(memory.evidence, rows.features, row)
+            _miss_click(memory.stats, rows.features, row)
         if len(memory.reach):
-            validation.keep_predictions(cell, mark, rows.weights[row], 0.0, 0.0)
+            validation.keep_predictions(cell, fingerprint, rows.weights[row], 0.0, 0.0)
         return
     if watermark > time.watermark:
         memory.score[0].gain *= math.exp((time.watermark - watermark) / time.tau)
         time.watermark = watermark
     # The items of a request come together, so no server could have learnt one from another.
     judges = _is_first_of(memory.requests, rows.requests[row])
-    served = _learn_rate(memory, rows, answers, row, judges, terms)
-    validation.keep_predictions(cell, mark, rows.weights[row], alone if judges else 0.0, served)
+    served = _learn_rate(memory, rows, results, row, judges, terms)
+    judged = alone if judges else 0.0
+    validation.keep_predictions(cell, fingerprint, rows.weights[row], judged, served)
 
 
 @inline
-def _miss_click(known: FeatureStats, features: Features, row: int) -> None:
+def _miss_click(stats: FeatureStats, features: Features, row: int) -> None:
     """A feature that is older than the model is no newcomer, though the model takes it for one."""
     first, stop = features.starts[row], features.starts[row + 1]
     for entry in range(first, stop):
-        at = feature_stats.claim(known, features.keys[entry], features.fields[entry], stop - first)
-        known.slots[at].missed += 1
+        at = feature_stats.claim(stats, features.keys[entry], features.fields[entry], stop - first)
+        stats.slots[at].missed += 1
 
 
 @inline
 def _learn_rate(
-    memory: _Memory, rows: LabelledRows, answers: Predictions, row: int, judges: bool, terms: Any
+    memory: _Memory, rows: LabelledRows, results: Predictions, row: int, judges: bool, terms: Any
 ) -> float:
     """One step of Newton's method on the early label, whose chance is q = F p.
 
     Returns what the early labels would have had served for this row.
     """
-    features, known, score = rows.features, memory.evidence, memory.score[0]
+    features = rows.features
+    stats = memory.stats
+    score = memory.score[0]
     first, stop = features.starts[row], features.starts[row + 1]
-    clicked, weight, alone = rows.labels[row], rows.weights[row], answers.predictions[row]
+    clicked = rows.labels[row]
+    weight = rows.weights[row]
+    alone = results.predictions[row]
     shift = trusted = earliness = spread = 0.0
     for entry in range(first, stop):
-        feature_stats.prefetch_set(known, features.keys[min(entry + 16, len(features.keys) - 1)])
-        term, x, linear = terms[entry - first], features.values[entry], answers.linear[entry]
+        feature_stats.prefetch_set(stats, features.keys[min(entry + 16, len(features.keys) - 1)])
+        term = terms[entry - first]
+        x = features.values[entry]
+        linear = results.linear[entry]
         term.slot = feature_stats.claim(
-            known, features.keys[entry], features.fields[entry], stop - first
+            stats, features.keys[entry], features.fields[entry], stop - first
         )
-        slot = known.slots[term.slot]
+        slot = stats.slots[term.slot]
         if not slot.h:
             slot.missed = min(max(slot.missed, linear.n / 4), _MOST_MISSED)
-        term.d, term.stiffness, term.kind = feature_stats.correction(known, slot, linear)
-        term.e = feature_stats.earliness(known, slot)[0]
+        term.d, term.stiffness, term.kind = feature_stats.correction(stats, slot, linear)
+        term.e = feature_stats.earliness(stats, slot)[0]
         shift, trusted = shift + term.d * x, trusted + feature_stats.trust(slot) * term.d * x
         earliness, spread = earliness + term.e * x, spread + x * x / term.stiffness
     usual = early_share(memory.share[0])
@@ -351,10 +363,10 @@ def _learn_rate(
     damping = 1 + u / weight * score.heaviest * spread
     for entry in range(first, stop):
         term, x = terms[entry - first], features.values[entry]
-        slot = known.slots[term.slot]
+        slot = stats.slots[term.slot]
         if judges and term.d:
-            feature_stats.tune(known, slot.field, term, g * term.d * x)
-        slot.z += (g * x + u * x * x * (term.d + term.e + answers.linear[entry].w)) / damping
+            feature_stats.tune(stats, slot.field, term, g * term.d * x)
+        slot.z += (g * x + u * x * x * (term.d + term.e + results.linear[entry].w)) / damping
         slot.h += u * x * x / damping
     return served
 

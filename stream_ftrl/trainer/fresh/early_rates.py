@@ -1,9 +1,15 @@
-"""F, the usual share of clicks that come in the fresh window, and whether they are plausible.
+"""The two rates that relate early labels to exact ones, and whether early clicks are plausible.
 
-F is early clicks over exact clicks, in the stretches of time that both joins have labelled. Until
-there are some, early clicks over the model's predicted clicks stand in. With `only_if`, an exact
-click counts as much as its chance of an early label, and F is over 1 if what is confirmed early is
-clicked much more than the rest.
+F, the *early share*, is the usual share of clicks that come in the fresh window. It is early clicks
+over exact clicks, in the stretches of time that both joins have labelled. Until there are some,
+early clicks over the model's predicted clicks stand in.
+
+S, the *reach*, is the chance that an example was confirmed within the fresh window, and so had an
+early label. It is 1 without `only_if`. With it, an exact click was early with the chance S F, while
+an early label is a click with the chance F p. Were S taken for a part of F, the layer would serve
+p / S. So S is learnt apart, by a logistic regression on whether exact examples are found among the
+early ones. It has all of them to learn from, and not only the clicks. An exact click then counts as
+S in F, which is over 1 if what is confirmed early is clicked much more than the rest.
 """
 
 import math
@@ -28,10 +34,17 @@ _STAND_IN_CLICKS = 200
 _LONG, _SHORT = 20_000, 100  # clicks that are remembered
 _FEWER, _MORE, _SIGMAS = 0.7, 2.0, 4.0
 
+LEAST_REACH = 0.02
+_WEIGHTS = 2**18
+_WEIGHT = np.dtype([("w", "f4"), ("h", "f4")])
+_PRIOR_PRECISION = 5.0
+_MOST_PRECISION = 200.0
+_LEAST_CURVATURE = 0.02
+
 
 @inline
 def early_share(share: Any) -> float:
-    """0 while it is not known."""
+    """Return F, or 0 while it is not known."""
     if share.seen < _FEWEST_CLICKS:
         return 0.0
     stand_in = _STAND_IN_CLICKS * share.seen / share.predicted
@@ -68,23 +81,19 @@ def compare_early(share: Any, clicked: bool, predicted: float, expected: float) 
     if expected > 0:
         kept = math.exp(-(expected + clicked) / (2 * _SHORT))
         share.unaided = kept * share.unaided + early_share(share) * predicted
-        share.recent, share.expected = (
-            kept * share.recent + clicked,
-            kept * share.expected + expected,
-        )
+        share.recent = kept * share.recent + clicked
+        share.expected = kept * share.expected + expected
     if not is_implausible(share):
         kept = 1 - clicked / _LONG
-        share.seen, share.predicted = (
-            kept * share.seen + clicked,
-            kept * share.predicted + predicted,
-        )
+        share.seen = kept * share.seen + clicked
+        share.predicted = kept * share.predicted + predicted
 
 
 @inline
 def is_comparable(share: Any, stretches: Any, number: int) -> bool:
     """Whether the stretch has early labels that can be set beside its exact ones."""
     stretch = stretches[number % STRETCHES]
-    # A doubt that has passed was a fault. One that lasts is how clicks now come.
+    # A doubt that has passed was an outage. One that lasts is how clicks now come.
     return bool(stretch.number == number and (not stretch.doubted or is_implausible(share)))
 
 
@@ -100,26 +109,14 @@ def count_exact(share: Any, stretches: Any, watermark: int, clicks: float) -> No
     share.clicks += clicks
 
 
-# MERGED: S, the chance that an example was confirmed within the fresh window, and so had an early label.
-#
-# With `only_if`, an exact click was early with the chance S F, while an early label is a click with
-# the chance F p. Were S taken for a part of F, the layer would serve p / S. So S is learnt apart, by
-# a logistic regression on whether exact examples are found among the early ones. It has all of them
-# to learn from, and not only the clicks.
-
-LEAST_REACH = 0.02
-_WEIGHTS = 2**18
-_WEIGHT = np.dtype([("w", "f4"), ("h", "f4")])
-_PRIOR, _MOST_EVIDENCE, _LEAST_CURVATURE = 5.0, 200.0, 0.02
-
-
 def blank_reach(only_if: bool) -> Any:
-    """Hashed weights, and then a bias. Without `only_if` there are none, and S is 1."""
+    """Return S's hashed weights, and then a bias. Without `only_if` there are none, and S is 1."""
     return np.zeros(_WEIGHTS + 1 if only_if else 0, _WEIGHT)
 
 
 @inline
 def reach_of(weights: Any, features: Features, row: int) -> float:
+    """Return the row's S."""
     return max(_predict(weights, features, row), LEAST_REACH) if len(weights) else 1.0
 
 
@@ -131,13 +128,13 @@ def learn_reach(weights: Any, features: Features, row: int, found: float, weight
     curvature = max(reach * (1 - reach), _LEAST_CURVATURE)
     for entry in range(first, stop + 1):
         at, x = _term(features, entry, stop)
-        spread += x * x / (_PRIOR + weights[at].h)
+        spread += x * x / (_PRIOR_PRECISION + weights[at].h)
     step = weight / (1 + curvature * spread)
     for entry in range(first, stop + 1):
         at, x = _term(features, entry, stop)
         own = weights[at]
-        own.w += step * (found - reach) * x / (_PRIOR + own.h)
-        own.h = min(own.h + step * curvature * x * x, _MOST_EVIDENCE)
+        own.w += step * (found - reach) * x / (_PRIOR_PRECISION + own.h)
+        own.h = min(own.h + step * curvature * x * x, _MOST_PRECISION)
 
 
 @inline

@@ -5,13 +5,15 @@ Exact clicks say that the feature multiplies the share of early clicks by exp(e)
     e = early_z / (mu + early_h)
 
 Early labels say that e and the linear weight should add up to z / h, with the precision h. Both
-fade. The model says w, which counts as much as lambda, and so the correction is
+decay. The model says w, which counts as much as lambda, and so the correction is
 
     d = (z - h (w + e)) / (lambda + h)
 
 w and e are read anew each time, so whatever they catch up on is taken off at once. Each field
-learns mu and two lambdas. A feature with the evidence n has the less of `usual` and
-`newcomer` + n / 8: FTRL takes small steps, so its weight is worth much less than its evidence.
+learns mu and two lambdas. A feature whose squared gradients sum to n has the less of `usual` and
+`newcomer` + n / 8: FTRL takes small steps, so its weight is worth much less than n.
+
+The sums are kept in a set-associative cache: a key may have any of the four slots of its set.
 """
 
 import math
@@ -32,7 +34,7 @@ _SLOT = np.dtype(
 )
 _LAMBDA = np.dtype([("value", "f8"), ("squares", "f8")])
 _FIRST_NEWCOMER, _FIRST_MU, _UNEVEN_MU = 2.0, 20.0, 10.0
-_WELL_KNOWN = 500.0  # evidence, which is about as many clicks
+_WELL_KNOWN = 500.0  # an n, which is about as many clicks
 _LEAST_LAMBDA, _MOST_LAMBDAS = 0.3, (100_000.0, 1000.0, 100_000.0)
 
 
@@ -40,7 +42,7 @@ class FeatureStats(NamedTuple):
     slots: Any
     lambdas: Any
     time: Any
-    """The clock of the last early label, and the time in which z and h fade."""
+    """The watermark of the last early label, and the time in which z and h decay."""
 
     @classmethod
     def blank(cls, tau: float) -> Self:
@@ -48,33 +50,36 @@ class FeatureStats(NamedTuple):
         return cls(np.zeros(_SETS * _WAYS, _SLOT), np.zeros((_FIELDS, 3), _LAMBDA), time)
 
 
-def precisions(evidence: FeatureStats, field: int) -> tuple[Hashes, Floats]:
-    """Of the field's linear weights. Early labels give w + e, so what is unsure of e counts too."""
-    slots = evidence.slots[evidence.slots["field"] == field]
-    watermark, tau = evidence.time[0].tolist()
+def precisions(stats: FeatureStats, field: int) -> tuple[Hashes, Floats]:
+    """Return the field's keys, and the precision that early labels give each one's linear weight.
+
+    They give w + e, so what is unsure of e counts too.
+    """
+    slots = stats.slots[stats.slots["field"] == field]
+    watermark, tau = stats.time[0].tolist()
     h = slots["h"] * np.exp((slots["watermark"] - watermark) / tau)
-    of_earliness = evidence.lambdas[field % _FIELDS, EARLINESS]["value"] + slots["early_h"]
+    of_earliness = stats.lambdas[field % _FIELDS, EARLINESS]["value"] + slots["early_h"]
     return slots["key"], h * of_earliness / np.maximum(h + of_earliness, _LEAST_LAMBDA)
 
 
 @inline
-def earliness(evidence: FeatureStats, slot: Any) -> tuple[float, float]:
-    """e, and mu + early_h."""
-    stiffness = evidence.lambdas[slot.field % _FIELDS, EARLINESS].value + slot.early_h
+def earliness(stats: FeatureStats, slot: Any) -> tuple[float, float]:
+    """Return e, and mu + early_h."""
+    stiffness = stats.lambdas[slot.field % _FIELDS, EARLINESS].value + slot.early_h
     return slot.early_z / stiffness, stiffness
 
 
 @inline
-def correction(evidence: FeatureStats, slot: Any, weight: Any) -> tuple[float, float, int]:
-    """d, lambda + h, and which of the field's lambdas applies."""
-    kept, lambdas = _kept(evidence, slot), evidence.lambdas[slot.field % _FIELDS]
+def correction(stats: FeatureStats, slot: Any, weight: Any) -> tuple[float, float, int]:
+    """Return d, lambda + h, and which of the field's lambdas applies."""
+    kept, lambdas = _kept(stats, slot), stats.lambdas[slot.field % _FIELDS]
     usual, newcomer = lambdas[USUAL].value, lambdas[NEWCOMER].value + weight.n / 8
     stiffness = min(usual, newcomer) + kept * slot.h
-    e, precision = earliness(evidence, slot)
+    e, precision = earliness(stats, slot)
     d = kept * (slot.z - slot.h * (weight.w + e)) / stiffness
     # Where a field's values differ in speed, a weight that the model knows well is moved only by
     # what stands out from the noise in z and e, as in James and Stein's estimator. Done in every
-    # field, it would drop the many small corrections that keep the level right.
+    # field, it would drop the many small corrections that keep predictions calibrated.
     noise = (2 / stiffness + (2 + 6 * abs(e)) / precision) * weight.n / (weight.n + _WELL_KNOWN)
     noise /= 1 + (lambdas[EARLINESS].value / _UNEVEN_MU) ** 2
     d = d - noise / d if d * d > noise else 0.0
@@ -93,46 +98,47 @@ def trust(slot: Any) -> float:
 
 
 @inline
-def tune(evidence: FeatureStats, field: int, term: Any, benefit: float) -> None:
-    own = evidence.lambdas[field % _FIELDS, term.kind]
-    signal = benefit * own.value / term.stiffness
-    own.squares += signal * signal
-    step = math.exp(-0.3 * signal / math.sqrt(0.01 + own.squares))
+def tune(stats: FeatureStats, field: int, term: Any, benefit: float) -> None:
+    """Move the lambda or mu that applied to the term along its hypergradient, by AdaGrad."""
+    own = stats.lambdas[field % _FIELDS, term.kind]
+    hypergradient = benefit * own.value / term.stiffness
+    own.squares += hypergradient * hypergradient
+    step = math.exp(-0.3 * hypergradient / math.sqrt(0.01 + own.squares))
     own.value = min(max(own.value * step, _LEAST_LAMBDA), _MOST_LAMBDAS[term.kind])
 
 
 @inline
-def prefetch_set(evidence: FeatureStats, key: np.uint64) -> None:
+def prefetch_set(stats: FeatureStats, key: np.uint64) -> None:
     for way in range(_WAYS):
-        prefetch(evidence.slots, _first_way(key) + way)
+        prefetch(stats.slots, _first_way(key) + way)
 
 
 @inline
-def place(evidence: FeatureStats, key: np.uint64) -> int:
-    """The key's slot, or else the one of its set that knows least."""
+def find_slot(stats: FeatureStats, key: np.uint64) -> int:
+    """Return the key's slot, or else the one of its set that knows least."""
     first = weakest = _first_way(key)
     for at in range(first, first + _WAYS):
-        if evidence.slots[at].key == key:
+        if stats.slots[at].key == key:
             return at
     least = math.inf
     for at in range(first, first + _WAYS):
-        slot = evidence.slots[at]
-        if (h := slot.h * _kept(evidence, slot) if slot.h else 0.0) < least:
+        slot = stats.slots[at]
+        if (h := slot.h * _kept(stats, slot) if slot.h else 0.0) < least:
             weakest, least = at, h
     return weakest
 
 
 @inline
-def claim(evidence: FeatureStats, key: np.uint64, field: int, entries: int) -> int:
-    """The key's slot, faded up to now."""
-    at, lambdas = place(evidence, key), evidence.lambdas[field % _FIELDS]
-    slot = evidence.slots[at]
+def claim(stats: FeatureStats, key: np.uint64, field: int, entries: int) -> int:
+    """Return the key's slot, decayed up to now. A new key takes one over."""
+    at, lambdas = find_slot(stats, key), stats.lambdas[field % _FIELDS]
+    slot = stats.slots[at]
     if slot.key != key:
         slot.z, slot.h, slot.early_z, slot.early_h, slot.missed = 0.0, 0.0, 0.0, 0.0, 0.0
     else:
-        kept = _kept(evidence, slot)
+        kept = _kept(stats, slot)
         slot.z, slot.h = kept * slot.z, kept * slot.h
-    slot.key, slot.field, slot.watermark = key, field, evidence.time[0].watermark
+    slot.key, slot.field, slot.watermark = key, field, stats.time[0].watermark
     if not lambdas[USUAL].value:
         lambdas[USUAL].value, lambdas[NEWCOMER].value = 2 * entries, _FIRST_NEWCOMER
         lambdas[EARLINESS].value = _FIRST_MU
@@ -140,9 +146,9 @@ def claim(evidence: FeatureStats, key: np.uint64, field: int, entries: int) -> i
 
 
 @inline
-def _kept(evidence: FeatureStats, slot: Any) -> float:
-    age = evidence.time[0].watermark - slot.watermark
-    return math.exp(-age / evidence.time[0].tau) if age else 1.0
+def _kept(stats: FeatureStats, slot: Any) -> float:
+    age = stats.time[0].watermark - slot.watermark
+    return math.exp(-age / stats.time[0].tau) if age else 1.0
 
 
 @inline

@@ -1,9 +1,10 @@
-"""Early rows, kept until their exact labels come. Those tell which clicks were early, and whether
-the layer did better than the model alone.
+"""Delayed validation: early rows are kept until their exact labels come.
 
-Both joins give an impression the same clock, request and features, so a hash of those is its mark.
-Of the rows that meet in a cell, the highest mark stays. So heavy traffic is sampled, whatever its
-labels, and a row whose mark is above its cell's is known not to have been there.
+Those tell which clicks were early, and whether the layer did better than the model alone.
+
+Both joins give an impression the same watermark, request and features, so a hash of those is its
+fingerprint. Of the rows that meet in a cell, the highest fingerprint stays. So heavy traffic is
+sampled, whatever its labels, and a row whose fingerprint is above its cell's was never there.
 """
 
 import math
@@ -18,7 +19,7 @@ from stream_ftrl.trainer.fresh.early_rates import STRETCHES
 CELLS = 2048
 """For each stretch."""
 CELL = np.dtype(
-    [(name, "u4") for name in ("click_mark", "clicks", "mark")]
+    [(name, "u4") for name in ("click_fingerprint", "clicks", "fingerprint")]
     + [(name, "f4") for name in ("weight", "alone", "served")]
 )
 VERDICT = np.dtype([(name, "f8") for name in ("gain", "squares", "loss", "late", "found")])
@@ -31,12 +32,12 @@ _FEW_CLICKS = 30
 def forget_stretch(cells: Any, number: int) -> None:
     for at in range(CELLS):
         cell = cells[number % STRETCHES, at]
-        cell.click_mark, cell.mark = 0, 0
+        cell.click_fingerprint = cell.fingerprint = 0
 
 
 @inline
-def place_and_mark(rows: LabelledRows, row: int) -> tuple[int, int]:
-    """The place is among the cells of its stretch."""
+def cell_and_fingerprint(rows: LabelledRows, row: int) -> tuple[int, int]:
+    """Return the row's cell among those of its stretch, and its fingerprint, which is never 0."""
     bits = mix64(np.uint64(rows.watermarks[row])) + rows.requests[row]
     for entry in range(rows.features.starts[row], rows.features.starts[row + 1]):
         bits += rows.features.keys[entry]
@@ -45,42 +46,54 @@ def place_and_mark(rows: LabelledRows, row: int) -> tuple[int, int]:
 
 
 @inline
-def keep_click(cell: Any, mark: int) -> None:
-    if mark > cell.click_mark:
-        cell.click_mark, cell.clicks = mark, 0
-    cell.clicks += mark == cell.click_mark
+def keep_click(cell: Any, fingerprint: int) -> None:
+    if fingerprint > cell.click_fingerprint:
+        cell.click_fingerprint = fingerprint
+        cell.clicks = 0
+    cell.clicks += fingerprint == cell.click_fingerprint
 
 
 @inline
-def was_early(cell: Any, mark: int) -> int:
+def was_early(cell: Any, fingerprint: int) -> int:
     """Of an exact click: 1, 0 or UNKNOWN. An early click is matched only once."""
-    if mark < cell.click_mark:
+    if fingerprint < cell.click_fingerprint:
         return UNKNOWN
-    if mark > cell.click_mark or not cell.clicks:
+    if fingerprint > cell.click_fingerprint or not cell.clicks:
         return 0
     cell.clicks -= 1
     return 1
 
 
 @inline
-def keep_predictions(cell: Any, mark: int, weight: float, alone: float, served: float) -> None:
+def keep_predictions(
+    cell: Any, fingerprint: int, weight: float, alone: float, served: float
+) -> None:
     """With 0 for `alone`, the row is no part of the verdict."""
-    if mark >= cell.mark:
-        cell.mark, cell.weight, cell.alone, cell.served = mark, weight, alone, served
+    if fingerprint >= cell.fingerprint:
+        cell.fingerprint = fingerprint
+        cell.weight = weight
+        cell.alone = alone
+        cell.served = served
 
 
 @inline
 def judge(
-    verdict: Any, cell: Any, mark: int, clicked: bool, late: bool, weight: float, reach: float
+    verdict: Any,
+    cell: Any,
+    fingerprint: int,
+    clicked: bool,
+    late: bool,
+    weight: float,
+    reach: float,
 ) -> None:
     """An early row stands for 1 / `reach` exact ones."""
-    if late and mark >= cell.mark:
+    if late and fingerprint >= cell.fingerprint:
         # The early join sampled it as a negative. Those that it kept stand for all.
         verdict.late += 1
-        verdict.found += cell.weight / reach if mark == cell.mark else 0.0
-    elif clicked and mark == cell.mark:
+        verdict.found += cell.weight / reach if fingerprint == cell.fingerprint else 0.0
+    elif clicked and fingerprint == cell.fingerprint:
         verdict.late -= 1 / reach - 1  # it stands for so many of those that were not early
-    if mark != cell.mark or not cell.alone:
+    if fingerprint != cell.fingerprint or not cell.alone:
         return
     if late:
         weight = (
@@ -97,7 +110,8 @@ def judge(
 
 
 @inline
-def fade(verdict: Any, kept: float) -> None:
+def decay(verdict: Any, kept: float) -> None:
+    """Scale the verdict's sums down to the share `kept`."""
     verdict.gain, verdict.loss = kept * verdict.gain, kept * verdict.loss
     verdict.late, verdict.found = kept * verdict.late, kept * verdict.found
     verdict.squares *= kept * kept

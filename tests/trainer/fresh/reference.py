@@ -22,9 +22,9 @@ def mix(bits):
 
 
 def tune(own, benefit, stiffness):
-    signal = benefit * own.value / stiffness
-    own.squares += signal**2
-    step = math.exp(-0.3 * signal / math.sqrt(0.01 + own.squares))
+    hypergradient = benefit * own.value / stiffness
+    own.squares += hypergradient**2
+    step = math.exp(-0.3 * hypergradient / math.sqrt(0.01 + own.squares))
     own.value = np.clip(own.value * step, 0.3, own.most)
 
 
@@ -83,25 +83,25 @@ class EarlyShare:
         self.clicks += clicked
 
 
-class Hindsight:
-    """For rows whose clocks all differ."""
+class DelayedValidation:
+    """For rows whose watermarks all differ."""
 
     def __init__(self, width):
         self.width, self.clicks, self.rows = width, defaultdict(set), defaultdict(dict)
         self.gain = self.squares = self.loss = self.late = self.found = 0.0
 
-    def cell_and_mark(self, entries, watermark):
+    def cell_and_fingerprint(self, entries, watermark):
         bits = mix((mix(watermark) + sum(key for key, *_ in entries)) % 2**64)
         return (watermark // self.width, bits % 2048), bits >> 32 | 1
 
-    def fade(self, kept):
+    def decay(self, kept):
         for name in ("gain", "loss", "late", "found", "squares", "squares"):
             setattr(self, name, kept * getattr(self, name))
 
-    def judge(self, cell, mark, clicked, late, weight):
-        if mark < max(self.rows[cell], default=0):
+    def judge(self, cell, fingerprint, clicked, late, weight):
+        if fingerprint < max(self.rows[cell], default=0):
             return
-        early_weight, alone, served = self.rows[cell].get(mark, (0, None, None))
+        early_weight, alone, served = self.rows[cell].get(fingerprint, (0, None, None))
         self.late, self.found = self.late + late, self.found + late * early_weight
         if alone:
             if late:
@@ -116,13 +116,14 @@ class Hindsight:
 
 
 class Layer:
-    """An entry is (key, field, x, w, n): w and n are the model's weight and its evidence."""
+    """An entry is (key, field, x, w, n): w and n are the model's weight and squared gradients."""
 
     def __init__(self, lag):
         self.tau, self.watermark, self.share = lag / 2, 0, EarlyShare(lag)
         self.gain = self.heaviest = 0.0
-        self.evidence, self.timing = (defaultdict(lambda: np.zeros(2)) for _ in range(2))
-        self.lambdas, self.missed, self.hindsight = {}, Counter(), Hindsight(self.share.width)
+        self.sums, self.timing = (defaultdict(lambda: np.zeros(2)) for _ in range(2))
+        self.lambdas, self.missed = {}, Counter()
+        self.validation = DelayedValidation(self.share.width)
 
     def meet(self, entries):
         for _, field, *_ in entries:
@@ -145,7 +146,7 @@ class Layer:
 
     def correction(self, key, field, w, n):
         """d, lambda + h, and the lambda that applies."""
-        (z, h), (usual, newcomer, mu) = self.evidence[key], self.lambdas[field]
+        (z, h), (usual, newcomer, mu) = self.sums[key], self.lambdas[field]
         own = newcomer if newcomer.value + n / 8 < usual.value else usual
         stiffness = min(usual.value, newcomer.value + n / 8) + h
         e, precision = self.earliness(key, field)
@@ -157,25 +158,26 @@ class Layer:
 
     def predict(self, entries, alone):
         share = self.share
-        if not share.value or share.implausible or self.gain <= self.hindsight.harm:
+        if not share.value or share.implausible or self.gain <= self.validation.harm:
             return alone
         added = sum(
             x * round(128 * self.trusted(k, f, w, n)) / 128
             for k, f, x, w, n in entries
-            if k in self.evidence
+            if k in self.sums
         )
         return sigmoid(math.log(alone / (1 - alone)) + added)
 
     def learn_exact(self, entries, clicked, weight, watermark):
-        share, hindsight = self.share, self.hindsight
-        hindsight.fade(math.exp((share.number - watermark // share.width) * share.width / self.tau))
+        share, validation = self.share, self.validation
+        elapsed = (watermark // share.width - share.number) * share.width
+        validation.decay(math.exp(-elapsed / self.tau))
         share.count_exact(watermark, clicked)
         if not share.comparable(watermark // share.width):
             return
-        cell, mark = hindsight.cell_and_mark(entries, watermark)
-        known = clicked and mark >= max(hindsight.clicks[cell], default=0)
-        early = mark in hindsight.clicks[cell]
-        hindsight.judge(cell, mark, clicked, known and not early, weight)
+        cell, fingerprint = validation.cell_and_fingerprint(entries, watermark)
+        known = clicked and fingerprint >= max(validation.clicks[cell], default=0)
+        early = fingerprint in validation.clicks[cell]
+        validation.judge(cell, fingerprint, clicked, known and not early, weight)
         if not (known and share.value):
             return
         self.meet(entries)
@@ -189,12 +191,12 @@ class Layer:
 
     def learn_early(self, entries, alone, clicked, weight, watermark):
         self.share.count_early(watermark, clicked)
-        cell, mark = self.hindsight.cell_and_mark(entries, watermark)
+        cell, fingerprint = self.validation.cell_and_fingerprint(entries, watermark)
         if clicked:
-            self.hindsight.clicks[cell].add(mark)
+            self.validation.clicks[cell].add(fingerprint)
         if alone != 0.5:
             served = self.learn_rate(entries, alone, clicked, weight, watermark)
-            self.hindsight.rows[cell][mark] = weight, alone, served
+            self.validation.rows[cell][fingerprint] = weight, alone, served
         elif clicked:
             self.meet(entries)
             self.missed.update(key for key, *_ in entries)
@@ -202,11 +204,11 @@ class Layer:
     def learn_rate(self, entries, alone, clicked, weight, watermark):
         kept, self.watermark = math.exp((self.watermark - watermark) / self.tau), watermark
         self.gain *= kept
-        for sums in self.evidence.values():
-            sums *= kept
+        for z_and_h in self.sums.values():
+            z_and_h *= kept
         self.meet(entries)
         for key, *_, n in entries:
-            if not self.evidence[key][1]:
+            if not self.sums[key][1]:
                 self.missed[key] = min(max(self.missed[key], n / 4), 100)
         terms = [
             (k, x, w + self.earliness(k, f)[0], *self.correction(k, f, w, n))
@@ -228,5 +230,5 @@ class Layer:
         damping = 1 + u / weight * self.heaviest * sum(x * x / s for _, x, _, _, s, _ in terms)
         for key, x, w_and_e, d, stiffness, own in terms:
             tune(own, g * d * x, stiffness)
-            self.evidence[key] += np.array([g * x + u * x * x * (d + w_and_e), u * x * x]) / damping
+            self.sums[key] += np.array([g * x + u * x * x * (d + w_and_e), u * x * x]) / damping
         return sigmoid(logit + added)

@@ -30,17 +30,18 @@ def test_the_kernel_matches_its_plain_twin(seed):
         old = exact.between(start - LAG // 100, start - LAG // 100 + STEP)
         new, is_early = early.between(start, start + STEP), np.arange(STEP) % 4 > 0
         prediction_requests = PredictionRequests(new, np.full(STEP, STEP))
-        answers = learner.learn_and_predict(old, prediction_requests, with_linear=True)[1]
-        served = layer.follow(old, prediction_requests, is_early, answers)
+        results = learner.learn_and_predict(old, prediction_requests, with_linear=True)[1]
+        served = layer.follow(old, prediction_requests, is_early, results)
 
         for row, own in enumerate(entries_by_row(old.features)):
             twin.learn_exact(own, *(column[row].item() for column in old[1:4]))
-        asked = entries_by_row(new.features, answers.linear["w"], answers.linear["n"])
-        for row, (own, alone) in enumerate(zip(asked, answers.predictions.tolist(), strict=True)):
+        requested = entries_by_row(new.features, results.linear["w"], results.linear["n"])
+        uncorrected = results.predictions.tolist()
+        for row, (own, alone) in enumerate(zip(requested, uncorrected, strict=True)):
             if is_early[row]:
                 twin.learn_early(own, alone, *(column[row].item() for column in new[1:4]))
             else:
                 assert served[row] == pytest.approx(twin.predict(own, alone), abs=1e-4)
                 moved += abs(served[row] - alone) > 0.001
     assert moved > 50
-    assert layer.gain == pytest.approx(twin.hindsight.gain / twin.hindsight.loss, abs=1e-5)
+    assert layer.gain == pytest.approx(twin.validation.gain / twin.validation.loss, abs=1e-5)

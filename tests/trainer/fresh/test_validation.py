@@ -13,9 +13,9 @@ LAG = 900_000
 
 def follow(layer, exact, early):
     """With a model that predicts 10% for everything."""
-    answers = Predictions.room(early.features, with_linear=True)
-    answers.predictions[:] = 0.1
-    layer.follow(exact, PredictionRequests.at_once(early), np.ones(early.size, np.bool_), answers)
+    results = Predictions.empty(early.features, with_linear=True)
+    results.predictions[:] = 0.1
+    layer.follow(exact, PredictionRequests.at_once(early), np.ones(early.size, np.bool_), results)
 
 
 @pytest.mark.parametrize("rate", [1, 0.1])
@@ -45,8 +45,8 @@ def test_the_same_early_labels_are_judged_by_the_exact_ones(rates_differ, fitnes
 def test_a_crowded_cell_samples_early_and_late_clicks_alike():
     rng, found = np.random.default_rng(0), []
     for cell in np.zeros(3000, validation.CELL).view(np.recarray):
-        marks = rng.integers(1, 2**32, 10).tolist()
-        for mark in marks[: rng.binomial(10, 0.3)]:
-            validation.keep_click.py_func(cell, mark)
-        found += [validation.was_early.py_func(cell, mark) for mark in marks]
+        fingerprints = rng.integers(1, 2**32, 10).tolist()
+        for fingerprint in fingerprints[: rng.binomial(10, 0.3)]:
+            validation.keep_click.py_func(cell, fingerprint)
+        found += [validation.was_early.py_func(cell, fingerprint) for fingerprint in fingerprints]
     assert found.count(1) / (found.count(1) + found.count(0)) == pytest.approx(0.3, abs=0.02)
