@@ -1,4 +1,9 @@
-"""Malformed records get a log line and a copy. If nearly all are malformed, the work stops."""
+"""Reports malformed records, and stops the work if nearly all records are malformed.
+
+Each kind of parse error gets a log line a minute, which explains it. Each record may also be copied
+to the dead letter topic. A *subject* is what was being read, such as "clicks". Its records are
+judged in samples, one after the other, against `dead_letters.stop_at`.
+"""
 
 import logging
 from collections import Counter, defaultdict
@@ -17,32 +22,43 @@ from stream_ftrl.sources.kafka.topics import InputTopics, expiring
 
 log = logging.getLogger(__name__)
 
-# Wrong settings show at once. In a stream that has been sound, it takes more than a burst.
-FIRST_SAMPLE, LATER_SAMPLE = 1000, 50_000
+# Records in a sample. Wrong settings show at once. In a stream that has been valid, it takes more
+# than a burst.
+FIRST_SAMPLE = 1000
+LATER_SAMPLE = 50_000
+_MAX_KEY_BYTES = MAX_RECORD_BYTES // 8
 
 
 class DeadLetters:
+    """Takes a feed's malformed records. With `copy` they go to `dead_letters.topic`, if set."""
+
     def __init__(self, settings: Settings, copy: bool) -> None:
-        self._stop_at, self._settings = settings.dead_letters.stop_at, settings
-        self._causes: dict[tuple[str, int], str] = {}
+        self._settings = settings
+        self._stop_at = settings.dead_letters.stop_at
         self._sender = None
-        if copy and (topic := settings.dead_letters.topic):
+        topic = settings.dead_letters.topic
+        if copy and topic:
             cluster = InputTopics(settings.client)
             retention = cluster.retention(settings.input_topics)
             cluster.ensure_topic(topic, config=expiring(retention) if retention else {})
             self._sender = Sender(settings.client, topic, message_timeout_ms=0)  # outlasts outages
         self._samples: defaultdict[str, Counter[int]] = defaultdict(Counter)
+        """By subject: how many records of its current sample had each parse error, or none."""
         self._proven: set[str] = set()
+        """The subjects that have passed a sample."""
+        self._trusting = False
+        # By subject and parse error.
+        self._causes: dict[tuple[str, int], str] = {}
         self._timers: dict[tuple[str, int], Timer] = {}
         self._unlogged: Counter[tuple[str, int]] = Counter()
-        self._trusting = False
 
     @property
     def copies(self) -> bool:
+        """Whether malformed records are copied to a topic."""
         return self._sender is not None
 
     def trust(self) -> None:
-        """For a model that has learnt from these inputs before."""
+        """Make the first sample a large one too, for a model that has learnt from these inputs."""
         self._trusting = True
 
     def note(
@@ -53,7 +69,10 @@ class DeadLetters:
         parse_errors: Bytes,
         place: Callable[[int, int], str],
     ) -> None:
-        """Take the outcome of one batch: how many were sound, and the others with their faults."""
+        """Take one batch: how many records were valid, and the others with their parse errors.
+
+        `place` names a partition and an offset for messages. Raises if too many are malformed.
+        """
         sample = self._samples[subject]
         sample[ParseError.NONE] += valid
         for row, parse_error in enumerate(map(ParseError, parse_errors.tolist())):
@@ -62,7 +81,7 @@ class DeadLetters:
             self._log(subject, parse_error, where, bad.values.item(row))
             if self._sender:
                 # A compacted topic refuses a record without a key.
-                key = bad.keys.item(row)[: MAX_RECORD_BYTES // 8] or where.encode()
+                key = bad.keys.item(row)[:_MAX_KEY_BYTES] or where.encode()
                 headers = {
                     "reason": parse_error.name.lower(),
                     "source": where,
@@ -77,6 +96,7 @@ class DeadLetters:
             self._judge(subject)
 
     def flush(self) -> None:
+        """Wait until the copies are sent."""
         if self._sender:
             self._sender.flush()
 
@@ -86,6 +106,7 @@ class DeadLetters:
             self._judge(subject)
 
     def _log(self, subject: str, parse_error: ParseError, where: str, record: bytes) -> None:
+        """Explain a parse error in the log, or only count it if its kind was just logged."""
         kind = subject, parse_error
         if kind not in self._timers:
             self._timers[kind] = Timer(MINUTE, due_at_once=True)
@@ -96,19 +117,21 @@ class DeadLetters:
         more = f" {others:,} more since the last such line." if others else ""
         side = {side.label: side for side in Side}.get(subject, Side.IMPRESSIONS)
         events = self._settings.events(side)
-        cause = self._causes[kind] = explain_parse_error(
-            parse_error, record, FeatureSpec.of(self._settings), events
-        )
+        cause = explain_parse_error(parse_error, record, FeatureSpec.of(self._settings), events)
+        self._causes[kind] = cause
         log.warning("malformed (%s) at %s: %s.%s", parse_error.name.lower(), where, cause, more)
 
     def _judge(self, subject: str) -> None:
+        """End the subject's sample, and raise if too much of it was malformed."""
         sample = self._samples.pop(subject)
-        total, valid = sample.total(), sample.pop(ParseError.NONE)
-        if self._stop_at and sample and total - valid >= self._stop_at * total:
+        total = sample.total()
+        malformed = total - sample.pop(ParseError.NONE)
+        if self._stop_at and sample and malformed >= self._stop_at * total:
             self.flush()
+            commonest, _ = sample.most_common(1)[0]
             raise StreamFtrlError(
-                f"{total - valid:,} of the last {total:,} {subject} are malformed, most because "
-                f"{self._causes[subject, sample.most_common(1)[0][0]]}. "
+                f"{malformed:,} of the last {total:,} {subject} are malformed, most because "
+                f"{self._causes[subject, commonest]}. "
                 "Check the format and the field paths "
                 "in the settings: `stream-ftrl check` helps. dead_letters.stop_at=null goes on."
             )
