@@ -1,1 +1,1 @@
-"""Labels impressions with their clicks and samples the negatives."""
+"""Labels impressions with their clicks and samples the negatives. Start reading at `joiner`."""

@@ -1,8 +1,55 @@
 """Joins impressions, clicks and confirmations into labelled, sampled examples.
 
-The joiner does no I/O. Its owner extends its `queues`, adds what it read, passes on what the broker
-says of the log's ends, and calls `release`. `wait` names the partitions that hold things up, so
-impressions can wait in the log. However these calls are interleaved, the examples are the same.
+An impression is positive if a click names it within the window W, and negative if none does. So
+the join must know when no such click can come any more, although records arrive out of order, by
+up to the grace G, and on partitions that are read at different speeds. Clicks and confirmations
+are both *label events*. Only a join with `only_if` has confirmations.
+
+Watermarks
+----------
+Each partition has a *watermark*: the event time that it has reached, which never goes back. Each
+record is stamped with the watermark at its offset. That follows from the records around it, and
+not from when they were read. A partition's *frontier* is the least watermark that a record still
+to come can have. It is the partition's watermark, or later if the partition is idle or finished.
+
+Impressions wait in Kafka
+-------------------------
+An impression of time t *closes* at t + W + G, and has no label before the clicks have got that
+far. To keep every open impression would take a window of the whole traffic in memory. Label
+events are fewer, and only their ids and times matter. So they are read ahead into an index, and
+the impressions are read a window and a grace behind them. `wait` names the partitions that hold
+things up, and the reader leaves the others in the log. A checkpoint stores the index, but no
+impression: those that were queued are read again.
+
+The order of release
+--------------------
+Impressions leave in the order (watermark, partition, offset). The earliest one leaves once
+
+  1. the impressions' frontiers show that none can come before it;
+  2. the label events' frontiers are past the time at which it closes; and
+  3. each silence of label events up to then is known to be a lull, or an outage that has ended.
+
+Each test looks at the log alone, never at how far it has been read. So the examples and their
+order are the same for any batch sizes, any interleaving of the topics, and any restarts. Only
+idleness goes by the wall clock. `after_quiet` counts the records that have proved it wrong.
+
+Outcomes
+--------
+An impression gets one outcome as it leaves. Only `positive` and `negative` ones become examples.
+The others are `late`, `early`, `duplicate`, `skipped` for an outage, `unconfirmed` or
+`sampled_out`. A record that is `malformed` or `filtered` is counted, and never queued.
+
+The parts
+---------
+    partitions      the queues, and their watermarks
+    matching        the index of label events, and whether one counts for an impression
+    label_events    all that is remembered of the clicks, or of the confirmations
+    outages         whether a silence of label events is an outage
+    rules           the loop that releases impressions, the exact outcomes, and sampling
+
+The joiner does no I/O. Its owner extends its `queues` with the partitions, and then repeats:
+`add` what it has read, `release`, and read the partitions that `wait` names. A live owner also
+passes the broker's end offsets to `observe_ends`, which is how partitions are found idle.
 """
 
 import numpy as np
@@ -26,15 +73,15 @@ from stream_ftrl.config.base import DAY, MINUTE
 from stream_ftrl.config.settings import Settings
 from stream_ftrl.join import rules, tournament
 from stream_ftrl.join.label_events import Horizon, LabelEvents
-from stream_ftrl.join.matching import Recent
+from stream_ftrl.join.matching import RecentIndex
 from stream_ftrl.join.old_formats import upgraded
 from stream_ftrl.join.outages import (
     HOLD,
     HOLD_FOR_BOTH,
     MOST_READ_AHEAD,
     NEEDS_IMPRESSIONS,
+    NO_OUTAGE,
     OUTAGE,
-    SOUND,
     Scratch,
     Verdict,
 )
@@ -52,73 +99,112 @@ from stream_ftrl.join.rules import (
 from stream_ftrl.metrics.outcomes import CLICK_OUTCOMES, OUTCOMES, JoinStats, Wait
 
 LOOKAHEAD = 4
-_RUNS = 400_000, 2_000_000, 2_000_000  # by side: reactions are queued without their bytes
-_PARSE_ERRORS = 256
+"""How many records in a row it takes to move a watermark."""
+# How many records a topic may queue to test jumps in time. Label events are queued without their
+# bytes, so more of them fit.
+_IMPRESSION_RUNS = 400_000
+_LABEL_EVENT_RUNS = 2_000_000
+_PARSE_ERRORS = 256  # a parse error is one byte
+_SAVED_BY_GRACE = 0.99  # the part of the dropped impressions that a suggested grace would keep
 
 
 class Joiner:
+    """The join of one model's inputs. It labels the impressions with a watermark in `span`.
+
+    With the `state` of an earlier joiner it goes on from there, and keeps that one's start.
+    """
+
     def __init__(
         self, settings: Settings, span: Span = ALL_TIME, state: State | None = None
     ) -> None:
-        join, only_if, self.sides = settings.join, settings.only_if, settings.sides
+        join = settings.join
         start = int(state["start"][0]) if state else span.start
-        rate, by_label = settings.sampling.negative_rate, bool(only_if and only_if.label_id)
-        switches = join.outage_guard, bool(only_if), by_label
-        self._limits = JoinLimits(join.grace, rate, start, span.stop, *switches)
-        seek = FOREVER if start == NEVER else start - 2 * join.grace
-        shown, clicks, confirmations = (Partitions(LOOKAHEAD, join.grace, n, seek) for n in _RUNS)
-        self.queues = (shown, clicks, confirmations)[: len(self.sides)]
-        self._started_at, window = start, settings.only_if_window
-        # A silence of clicks is judged by the waiting impressions' clicks, found by their labels.
-        reach = settings.lag if by_label else window + join.grace
-        self._clicks = LabelEvents(clicks, Recent(), join.window, join.window + join.grace)
-        self._confirmations = LabelEvents(confirmations, Recent(True, by_label), window, reach)
-        self._label_events = dict(
-            zip(self.sides[1:], (self._clicks, self._confirmations), strict=False)
+        by_label = bool(settings.only_if and settings.only_if.label_id)
+        self.sides = settings.sides
+        self._started_at = start
+        self._limits = JoinLimits(
+            grace=join.grace,
+            negative_rate=settings.sampling.negative_rate,
+            start=start,
+            stop=span.stop,
+            guarded=join.outage_guard,
+            only_if=bool(settings.only_if),
+            by_label=by_label,
         )
-        self._history = np.array([(FOREVER, 0)], HISTORY)
-        self._requests, self._ids = Recent(), Recent()
+
+        read_from = FOREVER if start == NEVER else start - 2 * join.grace
+        impressions = Partitions(LOOKAHEAD, join.grace, _IMPRESSION_RUNS, read_from)
+        clicks = Partitions(LOOKAHEAD, join.grace, _LABEL_EVENT_RUNS, read_from)
+        confirmations = Partitions(LOOKAHEAD, join.grace, _LABEL_EVENT_RUNS, read_from)
+        self.queues = (impressions, clicks, confirmations)[: len(self.sides)]
+
+        self._clicks = LabelEvents(
+            clicks, RecentIndex(), window=join.window, reach=join.window + join.grace
+        )
+        # Kernels take confirmations even without `only_if`. They then have no partitions.
+        self._confirmations = LabelEvents(
+            confirmations,
+            RecentIndex(tight=True, labelled=by_label),
+            window=settings.only_if_window,
+            # A silence of clicks is judged by the waiting impressions' clicks. With label ids,
+            # those are found through confirmations, which must be indexed as far as the clicks.
+            reach=settings.lag if by_label else settings.only_if_window + join.grace,
+        )
+        self._label_events = {Side.CLICKS: self._clicks}
+        if Side.ONLY_IF in self.sides:
+            self._label_events[Side.ONLY_IF] = self._confirmations
+
+        self._clicked_requests = RecentIndex()
+        self._kept_ids = RecentIndex()
+        self._history = np.zeros(1, HISTORY)
+        self._history["first_watermark"] = FOREVER
         self._totals = np.zeros(1, TOTALS)
         self._totals["watermark"] = NEVER
         self._malformed = np.zeros((len(Side), _PARSE_ERRORS), np.int64)
         self._after_quiet = np.zeros(1, np.int64)
         self._disorder = np.zeros(DAY // MINUTE + 1, np.int64)
-        self._scratch = np.empty((2, MOST_READ_AHEAD), np.int64)
-        self._halt = Halt(Verdict(SOUND, NEVER), Side.CLICKS, NEVER)
+        self._scratch_watermarks = np.empty(MOST_READ_AHEAD, np.int64)
+        self._scratch_delays = np.empty(MOST_READ_AHEAD, np.int64)
+        self._halt = Halt(Verdict(NO_OUTAGE, NEVER), Side.CLICKS, NEVER)
         if state:
             self._restore(upgraded(state, join.grace))
 
     @property
     def watermark(self) -> int:
-        """No example to come has a clock before it."""
+        """The event time that the join has reached. No example to come has an earlier watermark."""
         return int(self._totals["watermark"][0])
 
     def take_over(self, offsets: Ints, items: Ints, watermark: int) -> None:
         """Go on where another joiner got to. Earlier impressions are read, and not released."""
         table = self.queues[Side.IMPRESSIONS].table
-        table["emit_from"] = table["counted_to"] = offsets
-        table["emit_from_item"], self._started_at = items, watermark
+        table["emit_from"] = offsets
+        table["emit_from_item"] = items
+        table["counted_to"] = offsets
+        self._started_at = watermark
 
     def lose(self, side: Side, until: int) -> None:
-        """Reactions before this time are gone, so impressions up to it are skipped."""
+        """Skip the impressions up to this time, because the label events before it are gone."""
         self._label_events[side].note_outage(NEVER, until - self._limits.grace)
 
     def add(self, side: Side, records: Records, events: Events) -> Bools:
-        """Returns which records are new: the others were counted before a restart."""
-        table, valid = self.queues[side].table, events.parse_errors == 0
+        """Queue a side's valid records, count the others, and return which records are new.
+
+        One that is not new was counted before a restart, and is being read again.
+        """
+        table = self.queues[side].table
+        valid = events.parse_errors == 0
         new: Bools = records.offsets >= table["counted_to"][records.partitions]
         self._malformed[side] += np.bincount(
             events.parse_errors[new & ~valid], minlength=_PARSE_ERRORS
         )
-        overdue = new & valid & (events.times < table["granted"][records.partitions])
         self._see(side, int(events.times.max(initial=NEVER, where=valid)))
+        # These are dated before a time up to which their idle partition was taken to be complete.
+        overdue = new & valid & (events.times < table["granted"][records.partitions])
         if side is not Side.IMPRESSIONS:
-            if overdue.any() and self._halt.verdict.kind in (HOLD, HOLD_FOR_BOTH):
+            if overdue.any() and self._is_holding():
                 self.forget_ends()  # a backlog has begun to flow, and may reach other partitions
             overdue &= events.times < self.watermark + self._label_events[side].window
-            data, starts, ends = records.keys
-            keyed = Blobs(data, starts, np.minimum(ends, starts + 1))  # one byte shows it has a key
-            records = records._replace(keys=keyed, values=Blobs.blank(records.size))
+            records = _without_bytes(records)
         self._after_quiet += np.count_nonzero(overdue)
         self.queues[side].push(records, events)
         return new
@@ -132,59 +218,51 @@ class Joiner:
             each.stream_time.tick(wall_time)
 
     def forget_ends(self) -> None:
-        """After a break in the watch, equal end offsets would prove nothing."""
+        """Forget the end offsets, so that no partition is idle until they are observed anew.
+
+        After a break in the watch, equal end offsets would prove nothing.
+        """
         for partitions in self.queues:
             partitions.table[["older_end", "newer_end"]] = NONE
 
     def release(self) -> Examples:
+        """Give every impression that can leave its outcome, and return the examples among them."""
         impressions = self.queues[Side.IMPRESSIONS]
         impressions.refresh(self._clicks.idle_until)
         for each in self._label_events.values():
             each.queue.refresh(each.idle_until)
-        self._make_room()
-        room = impressions.size
-        columns = np.empty(room, np.int64), np.empty(room, bool), np.empty(room)
-        out, size = Released(*columns, self._disorder), 0
-        scratch = Scratch(tournament.new(len(impressions.table)), *self._scratch)
-        own = self._requests.chains, self._ids.chains, self._totals, self._history, scratch
+        self._reserve()
+        capacity = impressions.size
+        out = Released(
+            nodes=np.empty(capacity, np.int64),
+            labels=np.empty(capacity, bool),
+            draws=np.empty(capacity),
+            disorder=self._disorder,
+        )
+        cursors = tournament.new(len(impressions.table))
+        scratch = Scratch(cursors, self._scratch_watermarks, self._scratch_delays)
+        size = 0
         while True:
-            memory = JoinMemory(self._clicks.known, self._confirmations.known, *own)
-            size, self._halt = rules.release(impressions.lists, memory, self._limits, out, size)
-            (kind, ended), side, began = self._halt
-            if kind != OUTAGE:
+            memory = self._memory(scratch)
+            size, halt = rules.release(impressions.lists, memory, self._limits, out, size)
+            if halt.verdict.kind != OUTAGE:
                 break
-            self._label_events[Side(side)].note_outage(began, ended)
+            # A kernel cannot grow an array, so it halts to have each outage noted.
+            self._label_events[Side(halt.side)].note_outage(halt.watermark, halt.verdict.time)
+        self._halt = halt
         if self._horizon().watermark == FOREVER:
-            rules.absorb_all(impressions.lists, memory, self._limits)
-        nodes = impressions.lists.nodes.take(out.nodes[:size])
-        places = nodes["partition"].copy(), nodes["offset"].copy(), nodes["watermark"].copy()
-        labels, draws = out.labels[:size].copy(), out.draws[:size].copy()
-        weights = importance(draws, self._limits.negative_rate)
-        requests = nodes["request"].copy()
-        return Examples(*places, labels, weights, draws, requests, *impressions.blobs(nodes))
+            rules.index_all(impressions.lists, memory, self._limits)
+        return self._examples(out, size)
 
     def wait(self) -> Wait:
-        impressions = self.queues[Side.IMPRESSIONS]
-        watermark, (kind, until) = impressions.next_watermark(), self._halt.verdict
-
-        def before(queue: Partitions, time: int) -> Bools:
-            behind: Bools = (queue.table["watermark"] <= time) & (queue.table["finished"] == 0)
-            return behind & (time != NEVER)
-
-        holding, ahead = kind in (HOLD, HOLD_FOR_BOTH), kind in (NEEDS_IMPRESSIONS, HOLD_FOR_BOTH)
-        short = (
-            impressions.short() if kind == SOUND else before(impressions, until if ahead else NEVER)
-        )
-        blocking, awaited = [short], [np.zeros_like(short)]
-        for side, each in self._label_events.items():
-            halts, table = side == self._halt.side and kind != NEEDS_IMPRESSIONS, each.queue.table
-            behind = before(
-                each.queue, FOREVER if watermark == FOREVER else until if halts else NEVER
-            )
-            if holding:  # the others have reactions in hand, and would be read on without end
-                behind &= table["size"] - table["pending"] <= 1
+        """Return what held up the last `release`: the partitions that must be read further."""
+        watermark = self.queues[Side.IMPRESSIONS].next_watermark()
+        blocking = [self._blocking_impressions()]
+        awaited = [np.zeros_like(blocking[Side.IMPRESSIONS])]
+        for side in self._label_events:
+            behind = self._blocking_label_events(side, watermark)
             blocking.append(behind)
-            awaited.append(behind & holding)
+            awaited.append(behind & self._is_holding())
         longest = max(each.window for each in self._label_events.values())
         lag = max(
             each.stream_time.lag + each.window - longest for each in self._label_events.values()
@@ -192,22 +270,23 @@ class Joiner:
         return Wait(watermark, tuple(blocking), tuple(awaited), lag)
 
     def stats(self) -> JoinStats:
-        totals, matches = self._totals[0], self._clicks.totals[0]
-        unread = [
-            {
-                "malformed": int(parse_errors[:FILTERED].sum()),
-                "filtered": int(parse_errors[FILTERED]),
-            }
-            for parse_errors in self._malformed
-        ]
-        clicks = self._clicks.counts(self._horizon()) | unread[Side.CLICKS]
-        confirmations = self._confirmations.counts(self._horizon()) | unread[Side.ONLY_IF]
+        """Return the counts of all that was added, by outcome. They go on across restarts."""
+        totals = self._totals[0]
+        matches = self._clicks.totals[0]
+        horizon = self._horizon()
+        clicks = self._clicks.counts(horizon) | self._unqueued(Side.CLICKS)
+        confirmations = self._confirmations.counts(horizon) | self._unqueued(Side.ONLY_IF)
         span = Span(self._limits.start, self._limits.stop)
-        indexes = self._clicks.index, self._confirmations.index, self._requests, self._ids
+        indexes = (
+            self._clicks.index,
+            self._confirmations.index,
+            self._clicked_requests,
+            self._kept_ids,
+        )
         return JoinStats(
             impressions={
                 **dict(zip(OUTCOMES, totals["outcomes"].tolist(), strict=True)),
-                **unread[Side.IMPRESSIONS],
+                **self._unqueued(Side.IMPRESSIONS),
                 "held": self.queues[Side.IMPRESSIONS].count_within(span),
             },
             clicks={name: clicks[name] for name in CLICK_OUTCOMES},
@@ -229,14 +308,15 @@ class Joiner:
         )
 
     def state(self) -> State:
+        """Return a copy of what a checkpoint stores. It has offsets in place of queued records."""
         horizon = self._horizon()
         state = {
             "start": np.array([self._limits.start]),
             "totals": self._totals.view(np.int64).copy(),
             "malformed": self._malformed.copy(),
             "after_quiet": self._after_quiet.copy(),
-            "requests": self._requests.saved(horizon.oldest),
-            "ids": self._ids.saved(horizon.oldest + self._limits.grace),
+            "requests": self._clicked_requests.saved(horizon.oldest),
+            "ids": self._kept_ids.saved(horizon.oldest + self._limits.grace),
             "history": self._history.view(np.int64).copy(),
         }
         for side, each in self._label_events.items():
@@ -246,16 +326,20 @@ class Joiner:
         return state
 
     def _restore(self, state: State) -> None:
-        """Confirmations that it lacks, or lacks the label ids of, are left without partitions."""
+        """Load a state.
+
+        If it lacks confirmations, or differs in whether they have label ids, their queue is left
+        without partitions. The owner then starts them anew.
+        """
         self._totals.view(np.int64)[:] = state["totals"]
         self._history.view(np.int64)[:] = state["history"]
         self._malformed[: len(state["malformed"])] = state["malformed"]
         self._after_quiet[:] = state["after_quiet"]
-        self._requests.restore(state["requests"])
-        self._ids.restore(state["ids"])
+        self._clicked_requests.restore(state["requests"])
+        self._kept_ids.restore(state["ids"])
         for side, queue in zip(self.sides, self.queues, strict=True):
             own = unnest(side.label, state)
-            if side is Side.ONLY_IF and not (own and ("labels" in own) == self._limits.by_label):
+            if side is Side.ONLY_IF and (not own or ("labels" in own) != self._limits.by_label):
                 continue
             queue.restore(own["partitions"])
             self._see(side, int(queue.table["watermark"].max(initial=NEVER)))
@@ -263,27 +347,107 @@ class Joiner:
                 self._label_events[side].restore(own)
 
     def _see(self, side: Side, time: int) -> None:
-        for other, each in self._label_events.items():
-            if side in (other, Side.IMPRESSIONS):
-                each.stream_time.see(time, side is other)
-
-    def _needed_grace(self) -> int | None:
-        """None if none was dropped, or if it is over a day, which only a wrong clock explains."""
-        dropped = self._disorder.cumsum()
-        grace = (int(dropped.searchsorted(0.99 * dropped[-1])) + 1) * MINUTE
-        return grace if dropped[-1] and grace <= DAY else None
+        """Tell the stream times of a side's newest event. All of them follow the impressions."""
+        if side is Side.IMPRESSIONS:
+            for each in self._label_events.values():
+                each.stream_time.see_impression(time)
+        else:
+            self._label_events[side].stream_time.see_label_event(time)
 
     def _horizon(self) -> Horizon:
         ended = self.queues[Side.IMPRESSIONS].next_watermark() == FOREVER
         watermark = FOREVER if ended else self.watermark
+        # An impression may be a grace behind the watermark, and its click a grace before it.
         return Horizon(watermark, watermark - 2 * self._limits.grace, self._started_at)
 
-    def _make_room(self) -> None:
-        horizon, shown = self._horizon(), self.queues[Side.IMPRESSIONS].size
+    def _reserve(self) -> None:
+        """Give each index the capacity for all that is queued. One that is full forgets the old."""
+        horizon = self._horizon()
         for each in self._label_events.values():
-            each.make_room(horizon)
-        if not self._requests.has_room(clicks := self._clicks.queue.size):
-            self._requests.rebuild(clicks, horizon.oldest)
-        if not self._ids.has_room(shown):
+            each.reserve(horizon)
+        clicks = self._clicks.queue.size
+        if not self._clicked_requests.has_capacity(clicks):
+            self._clicked_requests.rebuild(clicks, horizon.oldest)
+        impressions = self.queues[Side.IMPRESSIONS].size
+        if not self._kept_ids.has_capacity(impressions):
             least_serial = self._history["kept"][0] - MOST_IDS
-            self._ids.rebuild(shown, horizon.oldest + self._limits.grace, least_serial)
+            self._kept_ids.rebuild(impressions, horizon.oldest + self._limits.grace, least_serial)
+
+    def _memory(self, scratch: Scratch) -> JoinMemory:
+        return JoinMemory(
+            clicks=self._clicks.view,
+            confirmations=self._confirmations.view,
+            clicked_requests=self._clicked_requests.chains,
+            kept_ids=self._kept_ids.chains,
+            totals=self._totals,
+            history=self._history,
+            scratch=scratch,
+        )
+
+    def _examples(self, out: Released, size: int) -> Examples:
+        """Return the first `size` rows of the kernel's output, with their records."""
+        impressions = self.queues[Side.IMPRESSIONS]
+        nodes = impressions.lists.nodes.take(out.nodes[:size])
+        draws = out.draws[:size].copy()
+        keys, values = impressions.blobs(nodes)
+        return Examples(
+            partitions=nodes["partition"].copy(),
+            offsets=nodes["offset"].copy(),
+            watermarks=nodes["watermark"].copy(),
+            labels=out.labels[:size].copy(),
+            weights=importance(draws, self._limits.negative_rate),
+            draws=draws,
+            requests=nodes["request"].copy(),
+            keys=keys,
+            values=values,
+        )
+
+    def _is_holding(self) -> bool:
+        """Whether the join waits for silent label events to come back, however long that takes."""
+        return self._halt.verdict.kind in (HOLD, HOLD_FOR_BOTH)
+
+    def _blocking_impressions(self) -> Bools:
+        """Return which partitions of the impressions must be read further."""
+        queue = self.queues[Side.IMPRESSIONS]
+        verdict = self._halt.verdict
+        if verdict.kind == NO_OUTAGE:
+            return queue.short()
+        read_ahead = verdict.kind in (NEEDS_IMPRESSIONS, HOLD_FOR_BOTH)
+        return queue.not_past(verdict.time if read_ahead else NEVER)
+
+    def _blocking_label_events(self, side: Side, next_watermark: int) -> Bools:
+        """Return which partitions of a side's label events must be read further."""
+        queue = self.queues[side]
+        verdict = self._halt.verdict
+        if next_watermark == FOREVER:  # no impression is left, and the rest is read to be counted
+            until = FOREVER
+        elif side == self._halt.side and verdict.kind != NEEDS_IMPRESSIONS:
+            until = verdict.time
+        else:
+            until = NEVER
+        behind = queue.not_past(until)
+        if self._is_holding():
+            # The others have label events in hand, and would be read on without end.
+            behind &= queue.table["size"] - queue.table["pending"] <= 1
+        return behind
+
+    def _unqueued(self, side: Side) -> dict[str, int]:
+        """Return the counts of a side's records that were never queued."""
+        counts = self._malformed[side]
+        return {"malformed": int(counts[:FILTERED].sum()), "filtered": int(counts[FILTERED])}
+
+    def _needed_grace(self) -> int | None:
+        """Return the grace that would have kept nearly all the late and early impressions.
+
+        None if there were none, or if it is over a day: then a producer's clock is wrong.
+        """
+        dropped = self._disorder.cumsum()
+        grace = (int(dropped.searchsorted(_SAVED_BY_GRACE * dropped[-1])) + 1) * MINUTE
+        return grace if dropped[-1] and grace <= DAY else None
+
+
+def _without_bytes(records: Records) -> Records:
+    """Return label events with no value, and one byte of the key, which shows that there is one."""
+    keys = records.keys
+    first_bytes = Blobs(keys.data, keys.starts, np.minimum(keys.ends, keys.starts + 1))
+    return records._replace(keys=first_bytes, values=Blobs.blank(records.size))

@@ -1,4 +1,11 @@
-"""Matches an impression with the reactions that name it: its clicks, or its confirmations."""
+"""Matches an impression with the label events that name it: its clicks, or its confirmations.
+
+Label events wait for their impression in a `RecentIndex`: a hash table with chains, in which one
+key may have many rows. Rows are only appended. Once it is full, it is rebuilt without those that
+no impression can need any more. The join keeps its clicked requests and recent ids the same way.
+
+`match` notes in each row what became of its label event, and `tally` counts those outcomes.
+"""
 
 from typing import Any, NamedTuple
 
@@ -10,34 +17,81 @@ from stream_ftrl.join.partitions import NEVER, NONE, Lists
 from stream_ftrl.kernels import inline, kernel
 from stream_ftrl.metrics.outcomes import DELAY_BOUNDS
 
-# MERGED: Recent reactions and ids: a hash table with chains, in which one key may have many rows.
+# A row's outcome. Checkpoints store these numbers, and both dtypes as they are laid out.
+UNUSED = 0  # it has not found its impression
+MATCHED = 1  # it is the earliest that counts for its impression
+REPEATED = 2  # it counts too, but is not the earliest
+MISSED_WINDOW = 3  # its impression was found, but it came too late
 
 ROW = np.dtype(
     [("key", "<u8"), ("time", "<i8"), ("watermark", "<i8"), ("next", "<i4"), ("outcome", "i1")]
 )
+MATCHES = np.dtype(
+    [
+        ("matched", "<i8"),
+        ("repeated", "<i8"),
+        ("delay_sum", "<i8"),
+        ("delays", "<i8", len(DELAY_BOUNDS) + 1),  # a histogram
+    ]
+)
+TALLY = ("late", "unmatched", "held", "due", "covered", "out_of_order")
+"""The names of the counts that `tally` returns."""
 
 
 class Chains(NamedTuple):
+    """What kernels see of a `RecentIndex`."""
+
     rows: Any
     labels: Hashes
     """A label id for each row, or none at all."""
     heads: NDArray[np.int32]
+    """The newest row of each chain, or NONE. Their number is a power of two."""
     used: NDArray[np.int64]
     """One number: how many rows are filled."""
 
 
-class Recent:
-    """Its arrays are resized in place, so it is never held twice. Keep no view of them."""
+class LabelEventsView(NamedTuple):
+    """What kernels see of one kind of label event."""
+
+    queue: Lists
+    """Those that are read, and not yet indexed."""
+    chains: Chains
+    streams: Any
+    """How dense they have been: rows of `outages.STREAM`."""
+    outages: Ints
+    """A row for each outage: when it began, and when it ended."""
+    totals: Any
+    """One row of MATCHES."""
+    window: int
+    reach: int
+    """How far past an impression's time they are indexed before it is judged."""
+
+
+# The index
+
+
+class RecentIndex:
+    """Rows of recent events, by a key that is already a hash.
+
+    Its arrays are resized in place, so it is never held twice. Keep no view of them.
+    `tight` spends time on longer chains and more rebuilds, to take under 40 bytes a row.
+    `labelled` gives each row a label id.
+    """
 
     def __init__(self, tight: bool = False, labelled: bool = False) -> None:
-        """`tight` spends time on longer chains and more rebuilds, to take under 40 bytes a row."""
-        self._tight, self._labelled = tight, labelled
-        columns = np.empty(0, ROW), np.empty(0, np.uint64), np.empty(0, np.int32)
-        self.chains = Chains(*columns, np.zeros(1, np.int64))
+        self._tight = tight
+        self._labelled = labelled
+        self.chains = Chains(
+            rows=np.empty(0, ROW),
+            labels=np.empty(0, np.uint64),
+            heads=np.empty(0, np.int32),
+            used=np.zeros(1, np.int64),
+        )
         self.rebuild(0)
 
     @property
     def rows(self) -> Any:
+        """The rows that are filled."""
         return self.chains.rows[: self.chains.used[0]]
 
     @property
@@ -45,14 +99,17 @@ class Recent:
         return sum(array.nbytes for array in self.chains)
 
     def saved(self, since: int) -> Bytes:
+        """Return a copy of the rows from this time on, as a checkpoint stores them."""
         saved: Bytes = self.rows.compress(self.rows["time"] >= since).view(np.uint8)
         return saved
 
     def saved_labels(self, since: int) -> Hashes:
+        """Return the label ids of the rows that `saved` returns."""
         labels: Hashes = self.chains.labels[: len(self.rows)][self.rows["time"] >= since]
         return labels
 
     def restore(self, saved: Bytes, labels: Hashes | None = None) -> None:
+        """Replace the rows with saved ones."""
         rows = saved.reshape(-1).view(ROW)
         self.chains.used[0] = len(rows)
         self._resize(0)
@@ -61,43 +118,52 @@ class Recent:
             self.chains.labels[: len(rows)] = labels
         _link_all(self.chains)
 
-    def has_room(self, extra: int) -> bool:
+    def has_capacity(self, extra: int) -> bool:
+        """Whether this many more rows fit."""
         return len(self.rows) + extra <= len(self.chains.rows)
 
     def rebuild(self, extra: int, since: int = NEVER, least_watermark: int = NEVER) -> None:
-        """Forget the rows before these bounds, and make room for more."""
+        """Forget the rows before either bound, and resize so that `extra` more fit."""
         _forget(self.chains, since, least_watermark)
         self._resize(extra)
         _link_all(self.chains)
 
     def _resize(self, extra: int) -> None:
+        """Fit the arrays to the filled rows and `extra` more, with slack, and empty the chains."""
         size = int(self.chains.used[0])
-        room = size + 16 + (size // 8 + 2 * extra if self._tight else size // 2 + 4 * extra)
-        cells = 1 << (3 * room // 5 if self._tight else room).bit_length()
-        self.chains.rows.resize(room, refcheck=False)
-        self.chains.labels.resize(room if self._labelled else 0, refcheck=False)
-        self.chains.heads.resize(cells, refcheck=False)
+        if self._tight:
+            capacity = size + 16 + size // 8 + 2 * extra
+            fewest_heads = 3 * capacity // 5
+        else:
+            capacity = size + 16 + size // 2 + 4 * extra
+            fewest_heads = capacity
+        self.chains.rows.resize(capacity, refcheck=False)
+        self.chains.labels.resize(capacity if self._labelled else 0, refcheck=False)
+        self.chains.heads.resize(1 << fewest_heads.bit_length(), refcheck=False)
         self.chains.heads.fill(NONE)
 
 
 @inline
 def chain_of(chains: Chains, key: np.uint64) -> np.uint64:
+    """Return the number of the key's chain."""
     return key & np.uint64(len(chains.heads) - 1)
 
 
 @inline
 def first_with_key(chains: Chains, key: np.uint64) -> int:
-    """The key's newest row, or NONE."""
-    return _from(chains, chains.heads[chain_of(chains, key)], key)
+    """Return the key's newest row, or NONE."""
+    return _find(chains, chains.heads[chain_of(chains, key)], key)
 
 
 @inline
 def next_with_key(chains: Chains, at: int) -> int:
-    return _from(chains, chains.rows[at].next, chains.rows[at].key)
+    """Return the next older row with the same key as this one, or NONE."""
+    return _find(chains, chains.rows[at].next, chains.rows[at].key)
 
 
 @inline
-def _from(chains: Chains, start: int, key: np.uint64) -> int:
+def _find(chains: Chains, start: int, key: np.uint64) -> int:
+    """Return the first row with the key, going along a chain from the row `start`. Or NONE."""
     at = np.int64(start)
     while at != NONE and chains.rows[at].key != key:
         at = np.int64(chains.rows[at].next)
@@ -105,17 +171,23 @@ def _from(chains: Chains, start: int, key: np.uint64) -> int:
 
 
 @inline
-def remember(chains: Chains, key: np.uint64, time: int, watermark: int) -> None:
+def insert(chains: Chains, key: np.uint64, time: int, watermark: int) -> None:
+    """Append a row. The caller has made sure that it fits."""
     row = chains.rows[chains.used[0]]
-    row.key, row.time, row.watermark, row.outcome = key, time, watermark, 0
+    row.key = key
+    row.time = time
+    row.watermark = watermark
+    row.outcome = UNUSED
     _link(chains, chains.used[0])
     chains.used[0] += 1
 
 
 @inline
 def _link(chains: Chains, at: int) -> None:
-    head = chain_of(chains, chains.rows[at].key)
-    chains.rows[at].next, chains.heads[head] = chains.heads[head], at
+    """Put a row at the head of its key's chain."""
+    chain = chain_of(chains, chains.rows[at].key)
+    chains.rows[at].next = chains.heads[chain]
+    chains.heads[chain] = at
 
 
 @kernel
@@ -126,6 +198,7 @@ def _link_all(chains: Chains) -> None:
 
 @kernel
 def _forget(chains: Chains, since: int, least_watermark: int) -> None:
+    """Drop the rows before either bound, and close the gaps. The rest must be linked anew."""
     kept = 0
     for at in range(chains.used[0]):
         if chains.rows[at].time >= since and chains.rows[at].watermark >= least_watermark:
@@ -136,55 +209,42 @@ def _forget(chains: Chains, since: int, least_watermark: int) -> None:
     chains.used[0] = kept
 
 
-UNUSED, MATCHED, REPEATED, MISSED_WINDOW = range(4)
-MATCHES = np.dtype(
-    [
-        ("matched", "<i8"),
-        ("repeated", "<i8"),
-        ("delay_sum", "<i8"),
-        ("delays", "<i8", len(DELAY_BOUNDS) + 1),
-    ]
-)
-TALLY = ("late", "unmatched", "held", "due", "covered", "out_of_order")
-
-
-class Known(NamedTuple):
-    """What kernels see of one kind of reaction."""
-
-    queue: Lists
-    chains: Chains
-    streams: Any
-    outages: Ints
-    totals: Any
-    window: int
-    reach: int
-    """How far past an impression's time they are indexed before it is judged."""
+# Matching
 
 
 @inline
 def counts_for(label_event: Any, time: int, window: int, grace: int) -> bool:
+    """Whether it is dated within the window of an impression, and came before that one closed."""
     in_window = time - grace <= label_event.time <= time + window
     return bool(in_window and label_event.watermark <= time + window + grace)
 
 
 @inline
-def may_be_lost(known: Known, time: int) -> bool:
-    """Whether an outage may have taken the reactions to an impression of this time."""
-    lost, grace = False, known.queue.grace
-    for outage in range(len(known.outages)):
-        began, ended = known.outages[outage, 0], known.outages[outage, 1]
-        lost |= began <= time + known.window + grace and ended >= time - grace
+def may_be_lost(label_events: LabelEventsView, time: int) -> bool:
+    """Whether an outage may have taken the label events of an impression of this time."""
+    grace = label_events.queue.grace
+    lost = False
+    for outage in range(len(label_events.outages)):
+        began = label_events.outages[outage, 0]
+        ended = label_events.outages[outage, 1]
+        lost |= began <= time + label_events.window + grace and ended >= time - grace
     return lost
 
 
 @inline
-def match(known: Known, key: np.uint64, time: int) -> bool:
-    """Whether a reaction counts. The earliest is the match, and the others repeat it."""
-    rows, totals = known.chains.rows, known.totals[0]
-    at, found, earliest = first_with_key(known.chains, key), False, NONE
+def match(label_events: LabelEventsView, key: np.uint64, time: int) -> bool:
+    """Return whether a label event with the key counts for an impression of this time.
+
+    It also gives each of them its outcome. The earliest is the match, and the others repeat it.
+    """
+    rows = label_events.chains.rows
+    totals = label_events.totals[0]
+    found = False
+    earliest = NONE
+    at = first_with_key(label_events.chains, key)
     while at != NONE:
         label_event = rows[at]
-        if counts_for(label_event, time, known.window, known.queue.grace):
+        if counts_for(label_event, time, label_events.window, label_events.queue.grace):
             found = True
             if label_event.outcome in (UNUSED, MISSED_WINDOW):
                 label_event.outcome = REPEATED
@@ -193,27 +253,33 @@ def match(known: Known, key: np.uint64, time: int) -> bool:
                     earliest = at
         elif label_event.outcome == UNUSED and label_event.time > time:
             label_event.outcome = MISSED_WINDOW
-        at = next_with_key(known.chains, at)
+        at = next_with_key(label_events.chains, at)
     if earliest != NONE:
-        rows[earliest].outcome, delay = MATCHED, max(rows[earliest].time - time, 0)
+        rows[earliest].outcome = MATCHED
         totals.repeated -= 1
         totals.matched += 1
-        totals.delay_sum += delay
-        bucket = 0
-        for bound in DELAY_BOUNDS:
-            bucket += delay > bound
-        totals.delays[bucket] += 1
+        _count_delay(totals, max(rows[earliest].time - time, 0))
     return found
+
+
+@inline
+def _count_delay(totals: Any, delay: int) -> None:
+    totals.delay_sum += delay
+    bucket = 0
+    for bound in DELAY_BOUNDS:
+        bucket += delay > bound
+    totals.delays[bucket] += 1
 
 
 @kernel
 def tally(
     index: Chains, before: int, watermark: int, grace: int, due_from: int
 ) -> tuple[int, int, int, int, int, int]:
-    """The counts that TALLY names, of the reactions before a time.
+    """Return the counts that TALLY names, of the label events before a time.
 
-    One is *due* once the join has passed its time, and *covered* if it has found its impression.
-    One that has not can still do so for two graces.
+    One is *due* once the join's `watermark` has passed its time, and *covered* if it has found its
+    impression by then. One that has not is *held*, and can still do so for two graces. Then it is
+    *late* if it missed its window or came over a grace out of order, and otherwise *unmatched*.
     """
     late = lost = held = due = covered = out_of_order = 0
     for at in range(index.used[0]):
@@ -221,9 +287,12 @@ def tally(
         if row.time < before:
             used = (row.outcome == MATCHED) | (row.outcome == REPEATED)
             is_lost = (not used) & (row.time < watermark - 2 * grace)
-            is_behind, is_due = row.time < row.watermark - grace, due_from <= row.time < watermark
+            is_behind = row.time < row.watermark - grace
+            is_due = due_from <= row.time < watermark
             late += is_lost & ((row.outcome == MISSED_WINDOW) | is_behind)
-            lost, held = lost + is_lost, held + (not (used | is_lost))
-            due, covered = due + is_due, covered + (is_due & used)
+            lost += is_lost
+            held += not (used | is_lost)
+            due += is_due
+            covered += is_due & used
             out_of_order += is_behind & (not used)
     return late, lost - late, held, due, covered, out_of_order

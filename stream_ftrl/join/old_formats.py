@@ -1,67 +1,78 @@
-"""The join's state in checkpoints of formats 1 and 2, as today's."""
-
-from typing import Any
+"""Converts the join's state in checkpoints of formats 1 and 2 to today's format."""
 
 import numpy as np
+from numpy.typing import NDArray
 
-from stream_ftrl.batches import State
-from stream_ftrl.join.matching import ROW
+from stream_ftrl.batches import Bytes, Ints, State
+from stream_ftrl.join.matching import ROW, TALLY
 from stream_ftrl.join.outages import MARKS, STREAM
 from stream_ftrl.join.partitions import NEVER
 
 _OLD_ROW = np.dtype(
     [("key", "<u8"), ("time", "<i8"), ("watermark", "<i8"), ("outcome", "<i4"), ("next", "<i4")]
 )
-_OWN_TOTALS = 8  # the clock and seven outcomes. The clicks' totals follow.
+_OWN_TOTALS = 8  # the watermark and seven outcomes. The clicks' totals follow.
+_NEW_TOTALS = 2  # `unconfirmed` and `clicked_unconfirmed`
+
+# Rows of the saved partitions. Where today's have `frozen_to`, format 1 has other things: for
+# clicks, a bit for each recent step in time, which is set if the step was small.
+_WATERMARKS_ROW = 1
+_STEPS_ROW = 2
+_SMALL_STEPS_IF_BUSY = 24
 
 
 def upgraded(state: State, grace: int) -> State:
+    """Return the state in today's format, whichever format it has."""
     if "clicks.rows" in state:
         return state
     if "streams" not in state:
         state = _as_format_2(state, grace)
-    rows = {
-        name: state[name]
-        .reshape(-1)
-        .view(_OLD_ROW)[list(ROW.names or ())]
-        .astype(ROW)
-        .view(np.uint8)
-        for name in ("clicks", "requests", "ids")
-    }
     forgotten = state["forgotten_clicks"]
     return state | {
-        "totals": np.pad(state["totals"][:_OWN_TOTALS], (0, 2)),
-        "requests": rows["requests"],
-        "ids": rows["ids"],
-        "clicks.rows": rows["clicks"],
+        "totals": np.pad(state["totals"][:_OWN_TOTALS], (0, _NEW_TOTALS)),
+        "requests": _upgraded_rows(state["requests"]),
+        "ids": _upgraded_rows(state["ids"]),
+        "clicks.rows": _upgraded_rows(state["clicks"]),
         "clicks.totals": state["totals"][_OWN_TOTALS:],
-        "clicks.forgotten": np.pad(forgotten, (0, 6 - len(forgotten))),
+        "clicks.forgotten": np.pad(forgotten, (0, len(TALLY) - len(forgotten))),
         "clicks.outages": state["outages"],
         "clicks.streams": state["streams"],
     }
 
 
+def _upgraded_rows(saved: Bytes) -> Bytes:
+    """Return the saved rows of an index in today's layout."""
+    old = saved.reshape(-1).view(_OLD_ROW)
+    in_new_order = old[list(ROW.names or ())]  # `astype` goes by position, not by name
+    rows: Bytes = in_new_order.astype(ROW).view(np.uint8)
+    return rows
+
+
 def _as_format_2(state: State, grace: int) -> State:
-    """Format 1 has other things in place of `frozen_to`."""
-    _, watermarks, steps = state["clicks.partitions"][:3]
-    new = {
-        "streams": _streams(watermarks, steps, grace).view(np.int64),
-        "history": np.zeros(2, int),
-    }
+    """Return a state of format 1 with streams and a history, and with no watermark frozen."""
+    clicks = state["clicks.partitions"]
+    streams = _streams(clicks[_WATERMARKS_ROW], clicks[_STEPS_ROW], grace)
+    new = {"streams": streams.view(np.int64), "history": np.zeros(2, int)}
     for name in ("impressions.partitions", "clicks.partitions"):
         new[name] = state[name].copy()
-        new[name][2] = 0
+        new[name][_STEPS_ROW] = 0
     return state | new
 
 
-def _streams(watermarks: Any, steps: Any, grace: int) -> Any:
-    """It says only which partitions were busy. Each gets the marks of a dense one."""
-    busy, marks = np.bitwise_count(steps) >= 24, np.arange(MARKS)
-    streams = np.zeros(len(busy) + 1, STREAM)
-    dense = np.append(busy.any(), busy)
-    streams["clicks"][dense], streams["marks"][dense] = MARKS, MARKS
-    streams["clicks"][0] *= len(busy)
-    streams["clicks_then"][dense] = streams["topic_clicks_then"][dense] = marks + 1
+def _streams(watermarks: Ints, steps: Ints, grace: int) -> NDArray[np.void]:
+    """Make up the streams of the outage tests, of which format 1 says only which were busy.
+
+    Each of those gets the reference clicks of a dense stream, spread over its last grace.
+    """
+    busy = np.bitwise_count(steps) >= _SMALL_STEPS_IF_BUSY
+    dense = np.append(busy.any(), busy)  # the whole topic comes first
     newest = np.append(watermarks.max(initial=NEVER), watermarks)
-    streams["watermarks"][dense] = newest[dense, None] - marks[::-1] * grace // MARKS
+    numbers = np.arange(MARKS)
+    streams = np.zeros(len(dense), STREAM)
+    streams["clicks"][dense] = MARKS
+    streams["clicks"][0] *= len(busy)
+    streams["references"][dense] = MARKS
+    streams["clicks_then"][dense] = numbers + 1
+    streams["topic_clicks_then"][dense] = numbers + 1
+    streams["watermarks"][dense] = newest[dense, None] - numbers[::-1] * grace // MARKS
     return streams

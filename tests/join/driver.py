@@ -74,7 +74,7 @@ class Driver:
             if self.positions[side][partition] < len(events)
         ]
 
-    def probe(self, wall_time):
+    def observe_ends(self, wall_time):
         ends = tuple(np.array([len(events) for events in log]) for log in self.logs)
         self.joiner.observe_ends(ends, wall_time)
 
@@ -93,9 +93,11 @@ class Driver:
     def release(self):
         out = self.joiner.release()
         for row in range(out.size):
-            place = int(out.partitions[row]), int(out.offsets[row])
-            assert out.values.item(row) == out.keys.item(row) == b"%d/%d" % place
-            self.examples.append((*place, bool(out.labels[row]), round(float(out.weights[row]), 4)))
+            source = int(out.partitions[row]), int(out.offsets[row])
+            assert out.values.item(row) == out.keys.item(row) == b"%d/%d" % source
+            self.examples.append(
+                (*source, bool(out.labels[row]), round(float(out.weights[row]), 4))
+            )
         return self
 
     def counts(self):

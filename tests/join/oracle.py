@@ -10,7 +10,7 @@ MASK = 2**64 - 1
 
 
 def opening(times, grace):
-    """The place and the time at which the log really starts, if its first records are ahead."""
+    """The index and the time at which the log really starts, if its first records are ahead."""
     older, streak = 0, []
     for seen, time in enumerate(times[:12_000], 1):
         streak = [*streak, time] if time < min(times[:4]) - grace else []
@@ -21,22 +21,22 @@ def opening(times, grace):
 
 
 def stamp(log, grace):
-    """Every sound record with its clock, a list for each partition."""
+    """Every valid record with its watermark, a list for each partition."""
     stamped = []
     for number, partition in enumerate(log):
         valid = [(offset, event) for offset, event in enumerate(partition) if not event.malformed]
         times = [event.time for _, event in valid]
         frozen_to, watermark = opening(times, grace)
         stamped.append([])
-        for place, (offset, event) in enumerate(valid):
-            least = min(times[place : place + 4])
-            if place >= frozen_to and watermark is not None and least > watermark + grace:
+        for index, (offset, event) in enumerate(valid):
+            least = min(times[index : index + 4])
+            if index >= frozen_to and watermark is not None and least > watermark + grace:
                 run = "".join(
                     "<" if watermark - grace <= t < least - grace else "."
-                    for t in times[place:][:12_000]
+                    for t in times[index:][:12_000]
                 )
-                frozen_to = place + (run + "<<<" * (len(run) < 12_000)).find("<<<<")
-            if place >= frozen_to:
+                frozen_to = index + (run + "<<<" * (len(run) < 12_000)).find("<<<<")
+            if index >= frozen_to:
                 watermark = least if watermark is None else max(least, watermark)
             stamped[-1].append(Stamped(watermark, number, offset, event))
     return stamped
@@ -65,14 +65,24 @@ class Stream:
 
     def __init__(self, clicks):
         self.ends = {click: after.watermark for click, after in pairwise(clicks)}
-        self.marks, self.count, self.last = [], 0, None
+        self.references, self.count, self.last = [], 0, None
 
     def note(self, click, topic, grace):
-        if click.event.id not in [self.last, *(mark["id"] for mark in self.marks)]:
+        if click.event.id not in [self.last, *(reference["id"] for reference in self.references)]:
             self.count += 1
-            if not self.marks or 128 * (click.watermark - self.marks[-1]["watermark"]) >= grace:
-                mark = {"id": click.event.id, "watermark": click.watermark, "count": self.count}
-                self.marks = [*self.marks, mark | {"others": topic.count - self.count}][-32:]
+            if (
+                not self.references
+                or 128 * (click.watermark - self.references[-1]["watermark"]) >= grace
+            ):
+                reference = {
+                    "id": click.event.id,
+                    "watermark": click.watermark,
+                    "count": self.count,
+                }
+                self.references = [
+                    *self.references,
+                    reference | {"others": topic.count - self.count},
+                ][-32:]
         self.last = click.event.id
 
     def outage_after(
@@ -80,9 +90,9 @@ class Stream:
     ):
         """The outage's end, or None."""
         began, ended = click.watermark, self.ends.get(click, math.inf)
-        if len(self.marks) < 32:
+        if len(self.references) < 32:
             return None
-        if (span := began - self.marks[0]["watermark"]) > 2.5 * grace:
+        if (span := began - self.references[0]["watermark"]) > 2.5 * grace:
             return None
         if ended - began > min(max(span / 2, grace / 8), grace):
             stop = min(ended, began + grace + 1)
@@ -97,7 +107,7 @@ class Stream:
             return sum(stop - grace < shown.watermark <= stop for shown in unreleased)
 
         later = [shown.watermark for shown in unreleased if shown.watermark > began + grace]
-        clicks = (self.count - self.marks[0]["count"]) * grace / max(span, 1)
+        clicks = (self.count - self.references[0]["count"]) * grace / max(span, 1)
         if ended == math.inf and clicks * (last_watermark - began) < 10 * grace:
             return None
         usual = max(in_grace_to(began), in_grace_to(began - window), 1)
@@ -107,22 +117,26 @@ class Stream:
         return None
 
 
-def outages_after(click, topic, own, keyed, *scene):
-    unreleased, earlier, _, _, window, grace = scene
-    ends = {topic: topic.outage_after(click, 1, *scene)}
+def outages_after(click, topic, own, keyed, *context):
+    unreleased, earlier, _, _, window, grace = context
+    ends = {topic: topic.outage_after(click, 1, *context)}
     last = click not in topic.ends
     if last and missing_clicks(click.watermark, math.inf, unreleased, earlier, window, grace) >= 10:
         ends[topic] = math.inf
-    if keyed and own.marks and (others := topic.count - own.count - own.marks[0]["others"]) > 0:
-        count = own.count - own.marks[0]["count"]
-        ends[own] = own.outage_after(click, count / (count + others), *scene)
+    if (
+        keyed
+        and own.references
+        and (others := topic.count - own.count - own.references[0]["others"]) > 0
+    ):
+        count = own.count - own.references[0]["count"]
+        ends[own] = own.outage_after(click, count / (count + others), *context)
     for stream in (topic, own) if click.event.time <= click.watermark + grace else ():
         stream.note(click, topic, grace)
     for stream, ended in ends.items():
         if ended:
-            stream.marks = [
-                mark | {"watermark": mark["watermark"] + ended - click.watermark}
-                for mark in stream.marks
+            stream.references = [
+                reference | {"watermark": reference["watermark"] + ended - click.watermark}
+                for reference in stream.references
             ]
             yield click.watermark, ended
 
@@ -141,7 +155,7 @@ def join(impressions, clicks, window, grace, rate=1.0, guard=True, keyed=True):
     results, kept, gaps, first_watermark = [], [], [], math.inf
     ordered = sorted(record for partition in stamp(impressions, grace) for record in partition)
     last_watermark = max((record.watermark for record in [*ordered, *clicks]), default=None)
-    for place, shown in enumerate(ordered):
+    for index, shown in enumerate(ordered):
         event, closes = shown.event, shown.event.time + window + grace
         timely = [
             click.event
@@ -155,8 +169,8 @@ def join(impressions, clicks, window, grace, rate=1.0, guard=True, keyed=True):
             while unseen and unseen[-1].watermark <= closes:
                 click = unseen.pop()
                 earlier = clicks[: len(clicks) - len(unseen) - 1]
-                scene = ordered[place:], earlier, first_watermark, last_watermark, window, grace
-                gaps += outages_after(click, topic, streams[click.partition], keyed, *scene)
+                context = ordered[index:], earlier, first_watermark, last_watermark, window, grace
+                gaps += outages_after(click, topic, streams[click.partition], keyed, *context)
         if event.time < shown.watermark - grace:
             outcome = "late"
         elif event.time > shown.watermark + grace:

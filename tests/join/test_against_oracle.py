@@ -106,11 +106,11 @@ def test_live_equals_replay_unless_a_record_is_counted_as_after_quiet(seed):
     widths, records = arrivals(rng, wild=False)
     records = [record for record in records if record[0] >= record[3].time]
     logs = logs_of(widths, [])
-    driver, probed = Driver(*logs), -1000
+    driver, observed_at = Driver(*logs), -1000
     for arrival, side, partition, event in records:
-        while probed + 30 < arrival:
-            probed += 30
-            driver.probe(probed)
+        while observed_at + 30 < arrival:
+            observed_at += 30
+            driver.observe_ends(observed_at)
             driver.release()
         logs[side][partition].append(event)
         if rng.random() < 0.7:

@@ -46,7 +46,7 @@ def test_busy_clicks_that_stop_hold_the_join_until_their_backlog_arrives():
     clicks = steady(0, 1000)
     driver = Driver([steady(0, 5000)], [clicks]).read_all()
     for wall_time in (9000, 9500):
-        driver.probe(wall_time)
+        driver.observe_ends(wall_time)
     assert set(driver.release().counts()) == {"positive", "held"}
     assert driver.joiner.wait().awaited[Side.CLICKS].all()
 
@@ -61,27 +61,27 @@ def test_a_span_whose_clicks_are_lost_is_skipped_unless_the_guard_is_off():
     assert unguarded.counts() == {"positive": 600, "negative": 400}
 
 
-def test_quiet_partitions_release_a_sparse_stream_after_two_equal_probes():
+def test_idle_partitions_release_a_sparse_stream_after_two_equal_end_offsets():
     driver = Driver([[Event(1, 0), Event(2, 10)], []], [[Event(2, 50)], []]).read_all()
-    driver.probe(5000)
+    driver.observe_ends(5000)
     assert driver.release().counts() == {"held": 2}
-    driver.probe(5400)
+    driver.observe_ends(5400)
     assert driver.release().counts() == {"positive": 1, "negative": 1}
 
 
-def test_a_break_in_the_watch_is_no_quietness():
+def test_a_break_in_the_watch_is_not_idleness():
     driver = Driver([[Event(1, 0)]], [[]]).read_all()
-    driver.probe(5000)
+    driver.observe_ends(5000)
     driver.joiner.forget_ends()
-    driver.probe(65_000)
+    driver.observe_ends(65_000)
     assert driver.release().counts() == {"held": 1}
 
 
-def test_a_record_dated_before_granted_quietness_is_counted():
+def test_a_record_dated_before_what_idleness_granted_is_counted():
     clicks = []
     driver = Driver([[Event(1, 0)]], [clicks]).read_all()
     for wall_time in (5000, 5500):
-        driver.probe(wall_time)
+        driver.observe_ends(wall_time)
     driver.release()
     clicks.append(Event(1, 20))
     driver.read(Side.CLICKS, 0)

@@ -58,8 +58,10 @@ class Funnel:
 
     def _send(self, side, event):
         rng, (silent, length) = self.rng, self._silent
-        stray = self._wild and rng.random() < 0.05
-        arrival = event.time + rng.randrange(*(-5 * GRACE, 5 * GRACE) if stray else (GRACE // 2,))
+        disordered = self._wild and rng.random() < 0.05
+        arrival = event.time + rng.randrange(
+            *(-5 * GRACE, 5 * GRACE) if disordered else (GRACE // 2,)
+        )
         if side is silent and 0 <= event.time - 500 < length:
             return
         if side is self._ahead and 300 < arrival < 350:
@@ -104,12 +106,12 @@ def test_the_random_logs_reach_every_outcome():
 @pytest.mark.parametrize("seed", SEEDS)
 def test_a_live_run_with_idle_partitions_equals_a_replay(seed):
     funnel = Funnel(seed, wild=False)
-    rng, logs, probed = funnel.rng, logs_of(funnel.widths, []), -1000
+    rng, logs, observed_at = funnel.rng, logs_of(funnel.widths, []), -1000
     driver = funnel.driver(logs)
     for arrival, side, partition, event in funnel.records:
-        while probed + 30 < arrival:
-            probed += 30
-            driver.probe(probed)
+        while observed_at + 30 < arrival:
+            observed_at += 30
+            driver.observe_ends(observed_at)
             driver.release()
         logs[side][partition].append(event)
         if rng.random() < 0.7:
@@ -157,7 +159,7 @@ def test_the_join_holds_while_confirmations_are_silent_and_takes_their_backlog()
     so_far = [event for event in confirmations if event.time < DAY + HOUR]
     driver = Driver([shown], [clicks], times=TIMES, confirmations=[so_far]).read_all()
     for now in range(DAY + 4 * HOUR, DAY + 9 * HOUR, 30 * MINUTE):
-        driver.probe(now)
+        driver.observe_ends(now)
         driver.release()
     assert driver.joiner.watermark < DAY + HOUR
     assert driver.joiner.wait().awaited[Side.ONLY_IF].all()

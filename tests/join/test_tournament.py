@@ -18,7 +18,7 @@ def offsets_in_order(cursors, lists):
 
 
 @pytest.mark.parametrize("partitions", [0, 1, 2, 3, 7, 8, 200])
-def test_settled_records_come_by_clock_and_then_by_partition(partitions):
+def test_settled_records_come_by_watermark_and_then_by_partition(partitions):
     rng, size = np.random.default_rng(partitions), 10 * partitions
     numbers = rng.integers(partitions or 1, size=size) // rng.integers(1, 3, size)  # uneven
     times, blank = np.sort(rng.integers(30, size=size)), Blobs.blank(size)

@@ -58,9 +58,9 @@ def test_traffic_that_falls_abruptly_for_the_night(partitions):
 def test_producers_that_stay_on_one_partition_for_230_clicks(producers, keyed):
     (shown, clicks), rng = traffic(12, 0.2), random.Random(0)
     partitions = [[] for _ in range(6)]
-    places = [[rng.randrange(6) for _ in range(99)] for _ in range(producers)]
+    choices = [[rng.randrange(6) for _ in range(99)] for _ in range(producers)]
     for number, click in enumerate(clicks):
-        partitions[places[number % producers][number // producers // 230]].append(click)
+        partitions[choices[number % producers][number // producers // 230]].append(click)
     assert joined([shown], partitions, clicks, keyed=keyed) == {"learnt": len(shown)}
 
 
@@ -155,11 +155,11 @@ def test_a_released_checkpoint_in_an_outage_goes_on_holding():
     assert driver.counts()["skipped"] > 3600
 
 
-@pytest.mark.parametrize("twist", ["a stray click", "impressions pause too"])
+@pytest.mark.parametrize("twist", ["an isolated click", "impressions pause too"])
 def test_an_outage_is_one_to_its_end(twist):
     shown, clicks = traffic(3, 0.2)
     left = [click for click in clicks if not HOUR < click.time - DAY < 2 * HOUR]
-    if twist == "a stray click":
+    if twist == "an isolated click":
         left = sorted([*left, Event(1, DAY + 90 * MINUTE)], key=lambda click: click.time)
     else:
         shown = [event for event in shown if not HOUR < event.time - DAY < 70 * MINUTE]
