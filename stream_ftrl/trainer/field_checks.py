@@ -1,8 +1,12 @@
-"""Finds fields that give the label away, such as the time spent after a click.
+"""Watches the fields of the examples for two mistakes in the settings or the data.
 
-A field leaks if many of the clicks have values of it that next to no unclicked example has. Each
-example is judged by the *others* with its value, and a value that no other has counts as a sign of
-a click. So an id tells nothing, and a number that only clicks have tells all.
+`LeakWatch` finds fields that give the label away, such as the time spent after a click. A field
+leaks if many of the clicks have values of it that next to no unclicked example has. Each example is
+judged by the *others* with its value, and a value that no other has counts as a sign of a click. So
+an id tells nothing, and a number that only clicks have tells all.
+
+`Presence` notices a listed feature or a slice that never occurs, or has stopped. That is often a
+mistyped name.
 """
 
 import logging
@@ -19,26 +23,51 @@ from stream_ftrl.events.features import ALL_OTHERS, at_resolution, field_id
 
 log = logging.getLogger(__name__)
 
-_CLICKS, _MOST_EXAMPLES, _SMALL_BATCH = 2000, 250_000, 512
-_SCREENED, _FEWEST = 250, 20  # examples of each label
+# The recent examples that are held: enough for this many clicks, up to a limit.
+_CLICKS = 2000
+_MOST_EXAMPLES = 250_000
+_SMALL_BATCH = 512  # smaller ones are joined, so that a trickle does not leave a long list
+# The examples of each label in the quick look at all fields: at most, and at least.
+_SCREENED = 250
+_FEWEST = 20
+_SCREENED_LIFT = 5  # a suspect's telling values are this many times as common in clicks
 # An honest value may be clicked 9 times in 10, or be 20 times as common in clicks as elsewhere.
-_HONEST_ODDS, _HONEST_LIFT, _MARGIN = 9, 20, 0.6
+_HONEST_ODDS = 9
+_HONEST_LIFT = 20
+_MARGIN = 0.6  # a leak's values have at most this part of the negatives that honest ones would
 # The share of the clicks that must be given away. It is small for a field that is otherwise blank,
 # and large for others, where one value that is always clicked is more likely a robot.
-_SHARE_IF_BLANK, _SHARE, _BLANKS = 0.1, 0.75, 3
-_SURE_ONCE, _SURE_OFTEN = 7, 16  # minus the log of the chance that an honest field looks so
+_SHARE_IF_BLANK = 0.1
+_SHARE = 0.75
+_SHARE_IF_UNSURE = 0.5
+# A field is blank if this many values have this share of the negatives.
+_BLANKS = 3
+_BLANK_SHARE = 0.95
+# Minus the log of the chance that an honest field looks so: with all examples held, and otherwise.
+_SURE_ONCE = 7
+_SURE_OFTEN = 16
+_DROPPED_BITS = 19  # of a float32, which leaves four bits of the mantissa
+
+# A feature is missing after this many examples without it, or this many times its longest absence.
+_MISSING_AFTER = 2000
+_ABSENCE_FACTOR = 10
+_GLANCE = 1024  # entries, among which most fields are found
 
 
 class Leak(NamedTuple):
+    """A field that gives the label away."""
+
     name: str
     share: float
     """Of the clicks, how many it gives away."""
     click_rate: float
     """Of the examples with those values."""
     sure: bool
+    """Whether it is beyond chance."""
 
     @property
     def cause(self) -> str:
+        """What was found, for a message."""
         return (
             f"{self.name!r} gives the label away: {self.share:.0%} of the clicks have values of it "
             f"that are clicked {self.click_rate:.0%} of the time"
@@ -46,6 +75,7 @@ class Leak(NamedTuple):
 
     @property
     def problem(self) -> str:
+        """The cause with its remedies."""
         return (
             f"the field {self.cause}. If it is filled in after the click, set it to `ignore` under "
             "`features`. If the ad server has it when it scores, give its entry "
@@ -53,142 +83,183 @@ class Leak(NamedTuple):
         )
 
 
+class _Batch(NamedTuple):
+    rows: LabelledRows
+    clicks: int
+
+
 class LeakWatch:
-    """Holds the recent examples, without a copy. One thread may add while another looks."""
+    """Looks for leaks in the recent examples, which it holds without a copy.
+
+    One thread may add while another looks. `name_of` gives a field's name by its id.
+    """
 
     def __init__(self, settings: Settings, name_of: Callable[[int], str]) -> None:
-        self._fields, self._name_of = settings.features, name_of
-        self._batches: tuple[tuple[LabelledRows, int], ...] = ()
-        self._clicks = self._examples = self._seen = self._next_look = 0
-        self._wanted = float(_CLICKS)
+        self._fields = settings.features
+        self._name_of = name_of
+        self._batches: tuple[_Batch, ...] = ()
+        self._clicks = 0
+        self._examples = 0
+        self._seen = 0
+        """How many examples were ever added. The two counts above are of those that are held."""
+        self._next_look = 0
+        self._wanted_clicks = float(_CLICKS)
 
     def add(self, rows: LabelledRows) -> None:
+        """Hold a batch, and let go of the oldest ones that are no longer needed."""
         if not rows.size:
             return
-        batches, clicks = list(self._batches), int(np.count_nonzero(rows.labels))
-        self._clicks, self._examples = self._clicks + clicks, self._examples + rows.size
+        new = _Batch(rows, int(np.count_nonzero(rows.labels)))
+        self._clicks += new.clicks
+        self._examples += rows.size
         self._seen += rows.size
         # The fewer negatives are kept, the more clicks it takes to miss them.
-        self._wanted = max(self._wanted, _CLICKS * float(rows.weights.max()))
-        if batches and batches[-1][0].size + rows.size <= _SMALL_BATCH:
-            last, its_clicks = batches.pop()
-            rows, clicks = LabelledRows.joined([last, rows]), clicks + its_clicks
-        batches.append((rows, clicks))
-        while self._is_enough(self._clicks - batches[0][1], self._examples - batches[0][0].size):
-            oldest, its_clicks = batches.pop(0)
-            self._clicks, self._examples = self._clicks - its_clicks, self._examples - oldest.size
+        self._wanted_clicks = max(self._wanted_clicks, _CLICKS * float(rows.weights.max()))
+        batches = list(self._batches)
+        if batches and batches[-1].rows.size + rows.size <= _SMALL_BATCH:
+            last = batches.pop()
+            new = _Batch(LabelledRows.joined([last.rows, rows]), last.clicks + new.clicks)
+        batches.append(new)
+        while self._is_enough(
+            self._clicks - batches[0].clicks, self._examples - batches[0].rows.size
+        ):
+            oldest = batches.pop(0)
+            self._clicks -= oldest.clicks
+            self._examples -= oldest.rows.size
         self._batches = tuple(batches)
 
-    def _is_enough(self, clicks: int, examples: int) -> bool:
-        return clicks >= self._wanted or examples >= _MOST_EXAMPLES
-
     def leaks(self) -> list[Leak]:
-        """Those that no entry vouches for, the sure ones first."""
-        batches = [rows for rows, _ in self._batches]
+        """Return the leaks that no entry of `features` vouches for, the sure ones first."""
+        batches = [batch.rows for batch in self._batches]
         needed = _SURE_ONCE if self._seen == self._examples else _SURE_OFTEN
-        found = (
-            _leak(batches, field, name, needed)
-            for field in _suspects(batches)
-            if not self._is_vouched(name := self._name_of(field))
-        )
+        found = []
+        for field in _suspects(batches):
+            name = self._name_of(field)
+            if not self._is_vouched(name):
+                found.append(_leak(batches, field, name, needed))
         return sorted(filter(None, found), key=lambda leak: (not leak.sure, leak.name))
 
-    def _is_vouched(self, name: str) -> bool:
-        entry = self._fields.get(name) or self._fields.get(ALL_OTHERS)
-        return bool(entry and (entry.known_when_scoring or any(map(self._is_vouched, entry.of))))
-
     def follow(self, rows: LabelledRows) -> None:
-        """For a pass: add, and refuse from time to time."""
+        """Add a batch of a pass over a log, and from time to time raise if there is a sure leak."""
         self.add(rows)
         if self._seen >= self._next_look and self._is_enough(self._clicks, self._examples):
             self._next_look = self._seen + min(self._seen // 2, _MOST_EXAMPLES)
             _refuse(self.leaks())
 
     def finish(self) -> None:
-        _refuse(leaks := self.leaks())
+        """End a pass: raise if there is a sure leak, and warn of the others."""
+        leaks = self.leaks()
+        _refuse(leaks)
         for leak in leaks:
             log.warning("too few examples were kept to be sure, but %s.", leak.problem)
 
+    def _is_enough(self, clicks: int, examples: int) -> bool:
+        return clicks >= self._wanted_clicks or examples >= _MOST_EXAMPLES
+
+    def _is_vouched(self, name: str) -> bool:
+        """Whether the field, or one that it is made of, is `known_when_scoring`."""
+        entry = self._fields.get(name) or self._fields.get(ALL_OTHERS)
+        return bool(entry and (entry.known_when_scoring or any(map(self._is_vouched, entry.of))))
+
 
 def _refuse(leaks: Sequence[Leak]) -> None:
-    if problems := [leak.problem for leak in leaks if leak.sure]:
+    """Raise if any of the leaks is sure."""
+    problems = [leak.problem for leak in leaks if leak.sure]
+    if problems:
         raise StreamFtrlError(";\n  ".join(problems) + ".")
 
 
 def _suspects(batches: Sequence[LabelledRows]) -> list[int]:
-    """A quick look at all the fields, in a few examples of each label."""
+    """Return the ids of the fields that may leak, by a look at a few examples of each label."""
     labels = np.concatenate([np.zeros(0, np.bool_), *(rows.labels for rows in batches)])
-    sides = np.flatnonzero(labels), np.flatnonzero(~labels)
-    if (size := min(_SCREENED, *map(len, sides))) < _FEWEST:
+    clicked = np.flatnonzero(labels)
+    unclicked = np.flatnonzero(~labels)
+    size = min(_SCREENED, len(clicked), len(unclicked))
+    if size < _FEWEST:
         return []
-    picked = np.sort(np.concatenate([side[np.arange(size) * len(side) // size] for side in sides]))
+    spaced = [side[np.arange(size) * len(side) // size] for side in (clicked, unclicked)]
+    picked = np.sort(np.concatenate(spaced))
+    labels = labels[picked]
     firsts = np.cumsum([0, *(rows.size for rows in batches)])
     parts = zip(batches, np.split(picked, picked.searchsorted(firsts[1:-1])), firsts, strict=False)
     sample = Features.joined([rows.features.take(at - first) for rows, at, first in parts])
+
+    fewest = _SHARE_IF_BLANK * size / 2
     fields, counts = np.unique(sample.fields[at_resolution(sample, 0)], return_counts=True)
-    fields, labels = fields[counts >= _SHARE_IF_BLANK * size / 2], labels[picked]
+    fields = fields[counts >= fewest]
     if not len(fields):
         return []
     telling, _ = _telling(_values(sample, fields), labels, np.ones(2 * size), _HONEST_LIFT / 2)
-    clicks, others = telling[:, labels].sum(axis=1), telling[:, ~labels].sum(axis=1)
-    return list(map(int, fields[(clicks >= _SHARE_IF_BLANK * size / 2) & (5 * others <= clicks)]))
+    clicks = telling[:, labels].sum(axis=1)
+    others = telling[:, ~labels].sum(axis=1)
+    return list(map(int, fields[(clicks >= fewest) & (_SCREENED_LIFT * others <= clicks)]))
 
 
 def _leak(batches: Sequence[LabelledRows], field: int, name: str, needed: float) -> Leak | None:
+    """Test one field on all the examples. A leak is sure if its surprise is at least `needed`."""
     labels = np.concatenate([rows.labels for rows in batches])
     weights = np.concatenate([rows.weights for rows in batches], dtype=np.float64)
     values = np.hstack([_values(rows.features, np.array([field], np.uint32)) for rows in batches])
     (telling,), unclicked = _telling(values, labels, weights, _HONEST_ODDS / 2)
-    clicks, others = int((telling & labels).sum()), float(weights[telling & ~labels].sum())
-    share, negatives = clicks / int(labels.sum()), float(unclicked.sum())
-    blank = np.sort(unclicked)[-_BLANKS:].sum() >= 0.95 * negatives
+    clicks = int((telling & labels).sum())
+    others = float(weights[telling & ~labels].sum())
+    share = clicks / int(labels.sum())
+    negatives = float(unclicked.sum())
+    blank = np.sort(unclicked)[-_BLANKS:].sum() >= _BLANK_SHARE * negatives
     honest = min(clicks / _HONEST_ODDS, share * negatives / _HONEST_LIFT)
     if share < (_SHARE_IF_BLANK if blank else _SHARE) or others > _MARGIN * honest:
         return None
     # Chernoff's bound for a Poisson count, of the negatives that sampling has kept.
     surprise = (honest - others + others * math.log(others / honest or 1)) / weights.max()
     sure = bool(surprise >= needed)
-    return Leak(name, share, clicks / (clicks + others), sure) if sure or share > 0.5 else None
+    if sure or share > _SHARE_IF_UNSURE:
+        return Leak(name, share, clicks / (clicks + others), sure)
+    return None
 
 
 def _values(features: Features, fields: Any) -> Hashes:
-    """A hash for each of these sorted fields and each row. Numbers count to 5% or 10%."""
+    """Return a hash of the value for each of these sorted fields, and each row.
+
+    Numbers count to 5% or 10%.
+    """
     entries = np.flatnonzero(np.isin(features.fields, fields) & at_resolution(features, 2))
     rows = features.starts.searchsorted(entries, "right") - 1
-    rounded = (features.values[entries].view(np.uint32) >> 19).astype(np.uint64)
+    field_numbers = fields.searchsorted(features.fields[entries])
+    rounded = (features.values[entries].view(np.uint32) >> _DROPPED_BITS).astype(np.uint64)
     values = np.repeat(fields.astype(np.uint64)[:, None], features.size, axis=1)
-    places = fields.searchsorted(features.fields[entries]), rows
-    np.add.at(values, places, features.keys[entries] * (2 * rounded + 1))
+    np.add.at(values, (field_numbers, rows), features.keys[entries] * (2 * rounded + 1))
     return values
 
 
 def _telling(values: Hashes, labels: Bools, weights: Any, odds: float) -> tuple[Bools, Any]:
-    """Where the other examples with the value have these odds of a click, if there are any.
+    """Return which values tell of a click, and the weight of each distinct value's negatives.
 
-    Also the weight of each value's negatives.
+    One does if the other examples with it have at least these odds of a click, or there are none.
     """
-    groups = np.unique(values.ravel(), return_inverse=True)[1]
-    own = weights * labels, weights * ~labels
-    sums = [np.bincount(groups, np.tile(each, len(values))) for each in own]
-    clicks, negatives = (
-        total[groups].reshape(values.shape) - each for total, each in zip(sums, own, strict=True)
-    )
-    return clicks >= odds * negatives, sums[1]
-
-
-# MERGED: Notices a listed feature or a slice that never occurs, or has stopped: often a mistyped name.
-
-PATIENCE = 2000  # examples. A feature that has been absent before gets ten times that absence.
-_GLANCE = 1024  # entries, among which most fields are found
+    _, groups = np.unique(values.ravel(), return_inverse=True)
+    own_clicks = weights * labels
+    own_negatives = weights * ~labels
+    clicks = np.bincount(groups, np.tile(own_clicks, len(values)))
+    negatives = np.bincount(groups, np.tile(own_negatives, len(values)))
+    other_clicks = clicks[groups].reshape(values.shape) - own_clicks
+    other_negatives = negatives[groups].reshape(values.shape) - own_negatives
+    return other_clicks >= odds * other_negatives, negatives
 
 
 class Presence:
+    """Warns when one of the named fields has been in no example for too long."""
+
     def __init__(self, names: Sequence[str]) -> None:
-        self._names, self._ids = names, np.array(list(map(field_id, names)), np.uint32)
-        self._absent, self._longest = np.zeros((2, len(names)), np.int64)
+        self._names = names
+        self._ids = np.array(list(map(field_id, names)), np.uint32)
+        self._absent = np.zeros(len(names), np.int64)
+        """For how many examples each has been absent."""
+        self._longest = np.zeros(len(names), np.int64)
+        """The longest absence from which each has come back."""
         self._seen = np.zeros(len(names), np.bool_)
 
     def observe(self, features: Features) -> None:
+        """Take a batch, and warn of each field that has gone missing with it."""
         before = self.missing()
         found = (self._ids[:, None] == features.fields[:_GLANCE]).any(axis=1)
         for number in np.flatnonzero(~found).tolist():
@@ -201,17 +272,20 @@ class Presence:
                 self._warn(number)
 
     def missing(self) -> dict[str, bool]:
-        overdue = self._absent >= np.maximum(PATIENCE, 10 * self._longest)
+        """Return for each name whether its field is missing now."""
+        overdue = self._absent >= np.maximum(_MISSING_AFTER, _ABSENCE_FACTOR * self._longest)
         return dict(zip(self._names, overdue.tolist(), strict=True))
 
     def finish(self) -> None:
-        """An input can end before patience does."""
-        for number in np.flatnonzero(~self._seen & (self._absent > 0) & (self._absent < PATIENCE)):
-            self._warn(int(number))
+        """Warn of the fields that never occurred, in an input too short for them to go missing."""
+        unreported = (self._absent > 0) & (self._absent < _MISSING_AFTER)
+        for number in np.flatnonzero(~self._seen & unreported).tolist():
+            self._warn(number)
 
     def _warn(self, number: int) -> None:
         log.warning(
             "the feature %r is in none of the last %s examples. Check its name in the settings, "
             "and its producer: `stream-ftrl check` lists the fields that events have.",
-            *(self._names[number], f"{self._absent[number]:,}"),
+            self._names[number],
+            f"{self._absent[number]:,}",
         )

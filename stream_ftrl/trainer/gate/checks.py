@@ -6,8 +6,8 @@ asks whether the *labels* can be trusted: do clicks still find their impressions
 served version, which has not learnt them, still recognise them? All that this needs from the past
 is in the weights topic, so a restart does not open the gate. Only then is the new version judged.
 
-A check fails when the fault is both large and beyond chance. It looks at all the recent examples,
-then their newest quarter, and so on, so that a fault that has just begun is not averaged away.
+A check fails when the error is both large and beyond chance. It looks at all the recent examples,
+then their newest quarter, and so on, so that an error that has just begun is not averaged away.
 """
 
 from enum import StrEnum, auto
@@ -32,7 +32,7 @@ from stream_ftrl.trainer.gate.recent_examples import (
 )
 
 _SHIFT = 2.0  # the factor by which coverage must fall, or the odds of a click move
-_FEWER_CLICKS = 1.2  # the factor from which low coverage means lost clicks, not just stray ones
+_FEWER_CLICKS = 1.2  # the factor from which low coverage means lost clicks, not just unknown ids
 
 
 class Reason(StrEnum):
@@ -78,7 +78,7 @@ def judge(
 ) -> Refusal | TrafficProfile:
     """Why the candidate is refused, or else the traffic on which it passed.
 
-    It is judged without the `shift` that recentred it, which would make any model look calibrated.
+    It is judged without the `shift` of bias calibration, which makes any model look calibrated.
     `accepting` is the operator's word that the traffic is as it should be.
     """
     usual = served_version.traffic if served_version else TrafficProfile()
@@ -160,7 +160,7 @@ def _label_shift(
     for size in scales(len(served)):
         sample, expected = whole.newest(size), served[-size:]
         rate, mean = sample.click_rate, sample.mean(expected)
-        # At an unchanged click rate the fault is the served version's, and it should be replaced.
+        # At an unchanged click rate it is the served version that is wrong, and should be replaced.
         moved = usual.click_rate is None or odds_apart(rate, usual.click_rate) > factor
         if moved and sample.is_miscalibrated(expected, factor):
             detail = f"the click rate is {rate:.2%} where the served version expects {mean:.2%}"

@@ -1,4 +1,4 @@
-"""The recent examples and click counts that the gate judges by.
+"""The recent examples and click counts that the gate judges by, and the statistics of them.
 
 One thread adds while another reads. There is no lock: what is shared is a tuple that is replaced
 and never changed, and each attribute has one thread that writes it.
@@ -23,6 +23,12 @@ _SMALL_BATCH = 512  # smaller ones are joined, so that a trickle does not leave 
 _COVERAGE_CLICKS = 200
 _FEWEST_COVERAGE_CLICKS = 50
 
+SIGMAS = 4.0  # by chance about once in 30,000 looks
+_FEWEST_EXAMPLES = 50
+_EPSILON = 1e-7
+
+Column: TypeAlias = NDArray[np.float64]
+
 
 class RecentBatch(NamedTuple):
     first: int
@@ -41,9 +47,15 @@ class RecentBatch(NamedTuple):
     def only(self, kept: Bools) -> "RecentBatch":
         if kept.all():
             return self
-        rows = self.rows.take(places := np.flatnonzero(kept))
-        columns = rows, self.as_served.take(places), self.predictions[kept]
-        return RecentBatch(self.stop - rows.size, int(rows.labels.sum()), *columns)
+        indexes = np.flatnonzero(kept)
+        rows = self.rows.take(indexes)
+        return RecentBatch(
+            first=self.stop - rows.size,
+            clicks=int(rows.labels.sum()),
+            rows=rows,
+            as_served=self.as_served.take(indexes),
+            predictions=self.predictions[kept],
+        )
 
 
 class _Counts(NamedTuple):
@@ -131,16 +143,9 @@ def _joined(batches: Sequence[RecentBatch]) -> RecentBatch:
     )
 
 
-# MERGED: The statistics that the gate judges by.
-
-Column: TypeAlias = NDArray[np.float64]
-
-SIGMAS = 4.0  # by chance about once in 30,000 looks
-_FEWEST_EXAMPLES = 50
-_EPSILON = 1e-7
-
-
 class LabelSample(NamedTuple):
+    """The labels and importance weights of some examples, oldest first."""
+
     labels: Column
     weights: Column
 
@@ -171,7 +176,7 @@ class LabelSample(NamedTuple):
         return offset
 
     def optimism(self, predictions: Column, progressive: Column) -> float:
-        """Of a model that has learnt these rows: add it to the logits to get its true level."""
+        """Return the logit offset that undoes a model's gain from having learnt these rows."""
         now, before = np.clip([predictions, progressive], _EPSILON, 1 - _EPSILON)
         expected = expected_weights(self.weights.max(), before)
         return LearntRows(before, now / (1 - now), self.weights, expected).optimism()

@@ -1,7 +1,9 @@
 """Tests each slice's newest labels against its own past, and against the served version.
 
 A new campaign surprises the served version too, but it has no past at another rate. So the test
-needs no warm-up, and leaves a new slice free to find its level.
+needs no warm-up, and leaves a new slice free to find its click rate.
+
+`SliceCounts` sums the clicks and impressions of each slice, and `SliceJumps` tests those sums.
 """
 
 import math
@@ -15,16 +17,24 @@ from stream_ftrl.kernels import kernel
 from stream_ftrl.snapshots.weights.log import Past
 from stream_ftrl.trainer.gate.recent_examples import Column, LabelSample, RecentBatch
 
-# MERGED: Clicks and impressions for the commonest values of every field, in one pass over the evidence.
-
 ALL = 0
 """The key of the slice that has every example."""
 _MOST_COMMON, _SAMPLED_ROWS, _FEWEST_SIGHTINGS = 4000, 1000, 3
 _FEWEST_ROWS = 50
 _LOW_BITS = 48  # the other 16 index the keys
 
+JUMP, MOVE = math.log(3), math.log(1.5)  # in the logit
+_SURE, _LIKELY = 5.5, 3.0  # in deviations: thousands of slices are tested for each version
+_MEMORY = 5000  # clicks of all slices, over which the past decays
+_REMEMBERED = 1000  # slices: every manifest has them
+_FEWEST_CLICKS, _MEASURED_CLICKS, _PRIOR_CLICKS = 15, 30, 3
+_LARGEST_SHARE = 2 / 3  # more is the traffic as a whole, which has checks of its own
+_DRIFTING_SHARE, _FEWEST_DRIFTING = 0.1, 3
+
 
 class SliceCounts:
+    """Sums for the commonest values of every field, in one pass over the recent examples."""
+
     def __init__(self, batches: list[RecentBatch], also: list[int]) -> None:
         self._features = [batch.rows.features for batch in batches]
         self.keys = np.union1d(_commonest(batches), np.array([ALL, *also], np.uint64))
@@ -80,19 +90,10 @@ def _add(
             sums[ALL, span, column] += table[row, column]
         for entry in range(starts[row], starts[row + 1]):
             home = np.int64(keys[entry] >> np.uint64(_LOW_BITS))
-            for place in range(homes[home], homes[home + 1]):
-                if watched[place] == keys[entry] and values[entry] > 0:
+            for index in range(homes[home], homes[home + 1]):
+                if watched[index] == keys[entry] and values[entry] > 0:
                     for column in range(table.shape[1]):
-                        sums[place, span, column] += table[row, column]
-
-
-JUMP, MOVE = math.log(3), math.log(1.5)  # in the logit
-_SURE, _LIKELY = 5.5, 3.0  # in deviations: thousands of slices are tested for each version
-_MEMORY = 5000  # clicks of all slices, over which the past fades
-_REMEMBERED = 1000  # slices: every manifest has them
-_FEWEST_CLICKS, _MEASURED_CLICKS, _PRIOR_CLICKS = 15, 30, 3
-_LARGEST_SHARE = 2 / 3  # more is the traffic as a whole, which has checks of its own
-_DRIFTING_SHARE, _FEWEST_DRIFTING = 0.1, 3
+                        sums[index, span, column] += table[row, column]
 
 
 class Cause(NamedTuple):
@@ -108,15 +109,16 @@ class SliceJumps:
     def __init__(self, batches: list[RecentBatch], served: Column, past: Past, learnt: int) -> None:
         """`past` has the examples before the position `learnt`."""
         self.counts, self._served = SliceCounts(batches, list(past)), served
-        places = {key: place for place, key in enumerate(self.counts.keys.tolist())}
+        indexes = {key: index for index, key in enumerate(self.counts.keys.tolist())}
         self._labels, weights = LabelSample.of(batches)
         self._weights = weights * np.exp((self._labels.cumsum() - self._labels.sum()) / _MEMORY)
         unclicked = weights * (1 - self._labels)
         # Sampled impressions say less than their weights add up to.
         self._worth = np.array([1, (unclicked.sum() + 1) / (unclicked @ unclicked + 1)])
         self._unseen = np.arange(batches[-1].stop - len(weights), batches[-1].stop) >= learnt
-        self._known, fade = [places[key] for key in past], -(self._labels @ self._unseen) / _MEMORY
-        self._past = np.reshape(list(past.values()), (-1, 2)).T * math.exp(fade)
+        self._known = [indexes[key] for key in past]
+        log_decay = -(self._labels @ self._unseen) / _MEMORY
+        self._past = np.reshape(list(past.values()), (-1, 2)).T * math.exp(log_decay)
         self.leave_out(np.zeros_like(self._unseen))
 
     def leave_out(self, rows: Bools) -> None:
@@ -154,14 +156,14 @@ class SliceJumps:
         if not jumped.any():
             return None
         new = large & (abs(error) > JUMP) & (surprise > _SURE)
-        place = int(((jumped | new) * surprise).max(axis=1).argmax())
-        key = int(self.counts.keys[place])
-        if not jumped[place].any():
-            return Cause(key, tuple(self._totals[:, place].tolist()), jumped=False)
+        index = int(((jumped | new) * surprise).max(axis=1).argmax())
+        key = int(self.counts.keys[index])
+        if not jumped[index].any():
+            return Cause(key, tuple(self._totals[:, index].tolist()), jumped=False)
         # A short past says little, so it is drawn towards the usual rate.
         usual = self._before[:, ALL] + 1
-        pasts = self._before[:, place] + _PRIOR_CLICKS * usual / usual[0]
-        of_the_jump = np.where(jumped[place], side[place] * _logit(pasts), np.inf)
+        pasts = self._before[:, index] + _PRIOR_CLICKS * usual / usual[0]
+        of_the_jump = np.where(jumped[index], side[index] * _logit(pasts), np.inf)
         clicks, unclicked = pasts[:, of_the_jump.argmin()]
         return Cause(key, (float(clicks), float(unclicked)), jumped=True)
 
@@ -177,9 +179,9 @@ class SliceJumps:
         return bool(((moved.sum(axis=0) >= many) & (falls >= many / 2)).any())
 
     def past(self) -> Past:
-        places = np.argsort(-self._totals.sum(axis=0), kind="stable")[:_REMEMBERED]
-        counts = map(tuple, self._totals.T[places].round(1).tolist())
-        return dict(zip(self.counts.keys[places].tolist(), counts, strict=True))
+        busiest = np.argsort(-self._totals.sum(axis=0), kind="stable")[:_REMEMBERED]
+        counts = map(tuple, self._totals.T[busiest].round(1).tolist())
+        return dict(zip(self.counts.keys[busiest].tolist(), counts, strict=True))
 
     def _change(self) -> Column:
         both = self._now + self._before

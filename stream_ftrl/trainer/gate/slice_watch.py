@@ -29,7 +29,7 @@ from stream_ftrl.trainer.gate.slice_jumps import ALL, JUMP, SliceJumps
 
 _FLOOD, _FAR, _NEAR = 5.0, 3.0, 1.25  # factors between odds
 _KNOWN_CLICKS = 10
-_MOST_ROUNDS = 50  # each is a pass over the evidence
+_MOST_ROUNDS = 50  # each is a pass over the recent examples
 _LONGEST_ABSENCE = 24 * HOUR
 
 
@@ -39,9 +39,9 @@ class SliceFindings(NamedTuple):
     held: dict[int, float]
     """By key: what must be added to its linear weight, to keep its rate."""
     others: list[RecentBatch]
-    """The evidence without the slices that have jumped."""
+    """The recent examples without the slices that have jumped."""
     shift: float = 0.0
-    """What must be added to the bias, to centre the version on the `others`."""
+    """What must be added to the bias, to calibrate the version on the `others`."""
 
     def restrain(self, fresh: Correction) -> Correction:
         """The fresh layer meets a flood long before the gate does."""
@@ -125,7 +125,7 @@ def _hold(
         if still := _reviewed(jump, whole.only(rows), ours[rows], now - jump.since < window):
             jumps[key], kept[rows] = still, False
             lasting.append((key, rows, values[rows]))
-    # Recentring aims at all the clicks, the flood's too.
+    # Bias calibration aims at all the clicks, the flood's too.
     rest, shift = whole.only(kept), 0.0
     if lasting and rest.labels.any():
         ours = moved_by(ours, rest.optimism(ours[kept], progressive_of(batches)[kept]))
