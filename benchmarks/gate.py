@@ -13,9 +13,10 @@ from stream_ftrl.serving.predictor import Predictor
 from stream_ftrl.snapshots.weights.log import TrafficProfile, WeightsReader
 from stream_ftrl.snapshots.weights.sorted_weights import SortedWeights
 from stream_ftrl.trainer.gate.checks import ServedVersion
-from stream_ftrl.trainer.gate.gate import GateState
+from stream_ftrl.trainer.gate.gate import QualityGate
 from stream_ftrl.trainer.gate.recent_examples import RecentExamples
 from stream_ftrl.trainer.gate.slice_watch import watch_slices
+from stream_ftrl.trainer.gating import GateState
 from stream_ftrl.trainer.publisher import Publisher
 from tests.snapshots.memory_log import MemoryLog
 from tests.traffic import Traffic
@@ -38,11 +39,14 @@ def main() -> None:
         drift_at=9 * AN_HOUR,
     )
     log, model, random = MemoryLog(), Model(settings.model), np.random.default_rng(0)
-    publisher, reader = Publisher(log, settings, time.monotonic, GateState()), WeightsReader(log)
+    publisher, reader = (
+        Publisher(log, settings, time.monotonic, QualityGate, GateState()),
+        WeightsReader(log),
+    )
     since, holds, refused, served_over_true, flooded = {}, [], 0, [], None
     for now in range(0, 24 * HOUR, STEP):
         if now in KILLS:
-            publisher = Publisher(log, settings, time.monotonic, GateState())
+            publisher = Publisher(log, settings, time.monotonic, QualityGate, GateState())
         batch = traffic.next(RATE * STEP // 1000)
         rows, own = batch.rows(), batch.of_launch(0)
         if now == 0:

@@ -10,12 +10,13 @@ from benchmarks.common import deployed, kafka, memory, scratch
 from stream_ftrl.clock import SYSTEM_CLOCK
 from stream_ftrl.config.settings import Settings
 from stream_ftrl.join.feed import Bounds
-from stream_ftrl.join.opening import bounded_feed
 from stream_ftrl.sources.kafka.writer import Writer
+from stream_ftrl.tools.inputs import bounded_feed
 from stream_ftrl.tools.simulate.messages import write_lines
+from stream_ftrl.trainer.gate.gate import QualityGate
 from stream_ftrl.trainer.learner import Learner
 from stream_ftrl.trainer.outputs import Outputs
-from stream_ftrl.trainer.pipeline import Pipeline
+from stream_ftrl.trainer.pipeline import Pipeline, snapshot
 from stream_ftrl.trainer.restoring import restore_learner
 from tests.traffic import Traffic
 
@@ -45,8 +46,8 @@ def learn_files(
         bounded_feed(settings, Bounds(flush=True), files[:1], files[1:]),
     )
     pipeline = Pipeline(feed, learner)
-    while pipeline.step():
-        pass
+    for examples in iter(feed.next, None):
+        pipeline.add(examples)
     pipeline.settled()
     return pipeline, time.perf_counter() - started
 
@@ -71,15 +72,17 @@ def main() -> None:
             f"an event: {1e6 * large / EVENTS:.2f} µs, {large / small:.2f} times the small table's"
         )
 
-        snapshots = Outputs(settings, Writer(settings.kafka, settings.name), SYSTEM_CLOCK)
+        snapshots = Outputs(
+            settings, Writer(settings.kafka, settings.name), SYSTEM_CLOCK, QualityGate
+        )
         Path("/proc/self/clear_refs").write_text("5")  # resets the peak
         before = memory("VmRSS")
-        snapshots.make_room(stats.bytes)  # as the trainer does, while it learns on
+        snapshots.allocate(stats.bytes)  # as the trainer does, while it learns on
         snapshots.checkpointing.wait()
         started = time.perf_counter()
-        snapshot = pipeline.snapshot(settings, snapshots.take_room())
+        copied = snapshot(pipeline, settings, snapshots.take_buffer())
         print(f"a checkpoint stalls learning for {time.perf_counter() - started:.2f} s")
-        snapshots.save(*snapshot)
+        snapshots.save(*copied)
         peak = 1 + (memory("VmHWM") - before) / stats.bytes
         print(f"written in {snapshots.newest.seconds:.1f} s, at a peak of {peak:.2f} models")
         started = time.perf_counter()

@@ -11,6 +11,7 @@ from stream_ftrl.clock import SYSTEM_CLOCK
 from stream_ftrl.config.times import wall_time
 from stream_ftrl.snapshots.manifests import CheckpointInfo
 from stream_ftrl.sources.kafka.writer import Writer
+from stream_ftrl.trainer.gate.gate import QualityGate
 from stream_ftrl.trainer.learner import Learner
 from stream_ftrl.trainer.outputs import Outputs
 from tests.harness import Deployment, Process, until
@@ -41,7 +42,7 @@ def save_large_model(deployment: Deployment) -> None:
         inputs=[],
     )
     with closing(
-        Outputs(settings, Writer(settings.client, settings.name), SYSTEM_CLOCK)
+        Outputs(settings, Writer(settings.client, settings.name), SYSTEM_CLOCK, QualityGate)
     ) as outputs:
         outputs.save(learner.state(), info)
 

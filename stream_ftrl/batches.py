@@ -10,7 +10,7 @@ All times are epoch milliseconds.
 
 import weakref
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from enum import IntEnum
 from typing import Any, NamedTuple, Self, TypeAlias
 
@@ -87,6 +87,25 @@ class Weights(NamedTuple):
     """For each of `evidence_keys`, an explored field's value: the precision of its logit."""
     spreads: tuple[tuple[str, float], ...] = ()
     """Each explored field's name, and the standard deviation of a value that has no labels yet."""
+
+
+class Correction(NamedTuple):
+    """What is added to some linear weights when they are served."""
+
+    keys: Hashes
+    """Ascending."""
+    values: Floats
+
+    @classmethod
+    def of(cls, by_key: Mapping[int, float]) -> Self:
+        keys = sorted(by_key)
+        return cls(np.array(keys, np.uint64), np.array([by_key[key] for key in keys], np.float32))
+
+    def beside(self, other: "Correction") -> "Correction":
+        """Return both as one. They must have no key in common."""
+        keys = np.append(self.keys, other.keys)
+        order = np.argsort(keys)
+        return Correction(keys[order], np.append(self.values, other.values)[order])
 
 
 class Blobs(NamedTuple):

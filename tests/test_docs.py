@@ -5,7 +5,7 @@ import pytest
 
 from docs.generate import PAGES
 from stream_ftrl.events.parse_errors import ParseError
-from stream_ftrl.trainer.gate.gate import Reason
+from stream_ftrl.trainer.gating import Reason
 
 ROOT = Path(__file__).parents[1]
 

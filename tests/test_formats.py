@@ -15,10 +15,10 @@ from stream_ftrl.config.loading import load_settings
 from stream_ftrl.errors import NewerFormatError
 from stream_ftrl.events.features import FeatureSpec
 from stream_ftrl.events.hasher import Hasher
-from stream_ftrl.join.joined import json_decoder
+from stream_ftrl.join.inputs import json_decoder
 from stream_ftrl.join.joiner import Joiner
 from stream_ftrl.join.workers.frames import fields_in_mark, read_headers
-from stream_ftrl.join.workers.merger import Merger
+from stream_ftrl.join.workers.merger import Merger, decode_frames
 from stream_ftrl.join.workers.trimming import StoredFields
 from stream_ftrl.snapshots.checkpoints import Checkpoints
 from stream_ftrl.snapshots.manifests import Request, decode_request
@@ -161,9 +161,9 @@ def test_a_released_plain_number_starts_afresh_and_all_else_stays(format, caplog
 
 def test_examples_and_a_mark():
     frames = [entry.value for entry in golden_log("examples-1.log").entries]
-    merger = Merger(ALL_TIME)
+    merger = Merger(SETTINGS, ALL_TIME)
     merger.queue.extend(np.zeros(1, int))
-    merger.add(records(*frames))
+    merger.add(0, *decode_frames(records(*frames)))
     examples, lines = merger.release(), (GOLDEN / "impressions.jsonl").read_bytes().splitlines()
     clicked = {
         json.loads(line)["impression_id"]
@@ -179,7 +179,7 @@ def test_examples_and_a_mark():
         assert examples.weights[row] == (1 if examples.draws[row] < 0 else 2)
 
     with pytest.raises(NewerFormatError, match="examples in format 2"):
-        merger.add(records(b"")._replace(values=Blobs.of([b"sftx\x02" + frames[0][5:]])))
+        decode_frames(records(b"")._replace(values=Blobs.of([b"sftx\x02" + frames[0][5:]])))
 
 
 @pytest.mark.parametrize("format", [1, 2])
@@ -214,9 +214,9 @@ def test_trimmed_examples_and_the_mark_that_lists_their_fields():
     assert listed.lacks(StoredFields.of(SETTINGS)) == ["ad"]
     assert read_headers(Blobs.of(stored[:-1]))[0]["item"].tolist() == [listed.tag] * 3
 
-    merger = Merger(ALL_TIME)
+    merger = Merger(SETTINGS, ALL_TIME)
     merger.queue.extend(np.zeros(1, int))
-    merger.add(records(*stored))
+    merger.add(0, *decode_frames(records(*stored)))
     examples = merger.release()
     lines = (GOLDEN / "impressions.jsonl").read_bytes().splitlines()
     whole = Blobs.of(

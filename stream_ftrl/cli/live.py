@@ -1,3 +1,5 @@
+"""The commands that run until they are stopped: `run`, `train`, `join` and `demo`."""
+
 from collections.abc import Callable
 from contextlib import nullcontext
 from typing import Annotated
@@ -6,8 +8,6 @@ import typer
 
 from stream_ftrl.cli.options import AcceptGap, ConfigFile, ForkFrom, From, Overrides
 
-# MERGED: `run` and `train`: the same trainer, fed by its own join or by the workers'.
-
 Promote = Annotated[
     str | None,
     typer.Option(metavar="NAME[@GENERATION]", help="Put that model in this one's place, once."),
@@ -15,6 +15,8 @@ Promote = Annotated[
 
 
 def _trainer(role: str, summary: str) -> Callable[..., None]:
+    """Return `run` or `train`: one trainer, fed by its own join or by the workers'."""
+
     def command(
         config: ConfigFile,
         overrides: Overrides = None,
@@ -25,17 +27,18 @@ def _trainer(role: str, summary: str) -> Callable[..., None]:
     ) -> None:
         from stream_ftrl.config.loading import load_settings
         from stream_ftrl.config.times import parse_bounds, wall_time
-        from stream_ftrl.join.opening import JoinedTopics, MergedTopics
         from stream_ftrl.metrics.service import service
         from stream_ftrl.trainer.assembly import train
         from stream_ftrl.trainer.start import Start
 
-        settings, span = load_settings(config, overrides), parse_bounds(start, None, wall_time())
+        settings = load_settings(config, overrides)
+        span = parse_bounds(start, None, wall_time())
         with service(settings, role) as (holder, stop):
-            feeds = MergedTopics if role == "train" else JoinedTopics
-            train(settings, feeds, Start(span.start, fork_from, accept_gap, promote), holder, stop)
+            flags = Start(span.start, fork_from, accept_gap, promote)
+            train(settings, flags, holder, stop, from_workers=role == "train")
 
-    command.__name__, command.__doc__ = role, summary
+    command.__name__ = role
+    command.__doc__ = summary
     return command
 
 
@@ -55,7 +58,8 @@ def join(
     from stream_ftrl.join.workers.worker import Worker, making_early_examples
     from stream_ftrl.metrics.service import service
 
-    settings, span = load_settings(config, overrides), parse_bounds(start, None, wall_time())
+    settings = load_settings(config, overrides)
+    span = parse_bounds(start, None, wall_time())
     with service(settings, "join") as (holder, stop):
         worker = Worker(settings, span.start, accept_gap, holder)
         with (

@@ -1,4 +1,12 @@
+"""Turns hashes back into names.
+
+Kernels know a field by its id and a value by its key, and both are hashes. Metrics, reports and
+messages need the text. So one event that has the hash is read again in Python, and what it shows
+is cached.
+"""
+
 from collections.abc import Collection, Iterable, Iterator
+from functools import cached_property
 from itertools import pairwise
 
 import numpy as np
@@ -19,125 +27,151 @@ from stream_ftrl.events.listing import value_at
 from stream_ftrl.events.xxh64 import hash_text
 from stream_ftrl.kernels import kernel
 
-# MERGED: The names of fields, which kernels know by their hashes alone.
+_MOST_FIELDS = 2048
+_SEEN_CELLS = 2**18
+_LONGEST_LABEL = 100
 
-OTHERS = "*"
-_MOST_NAMES, _CELLS = 2048, 2**18
 
+class Names:
+    """A cache of the names of fields, and of the values that have been asked for."""
 
-class FieldNames:
-    def __init__(self, hasher: Hasher, known: Iterable[str]) -> None:
-        self._hasher, self._names = hasher, {field_id(name): name for name in known}
-        self._met = np.zeros(_CELLS, np.uint32)
+    def __init__(self, spec: FeatureSpec, known: Iterable[str] = ()) -> None:
+        """`known` names fields that may not turn up in any event, beside the listed ones."""
+        self._spec = spec
+        self._fields = {field_id(name): name for name in (*known, *spec.listed)}
+        self._seen = np.zeros(_SEEN_CELLS, np.uint32)
+        self._values: dict[int, tuple[str, str]] = {}
+        """By a feature's key: its field's name, and its value."""
 
-    def of(self, field: int | None) -> str:
-        return OTHERS if field is None else self._names.get(field) or f"#{field:08x}"
+    @cached_property
+    def _hasher(self) -> Hasher:
+        return Hasher(self._spec)
 
-    def observe(self, records: Blobs, features: Features) -> None:
-        """One event that has a new field is read in Python."""
+    def field(self, number: int | None) -> str:
+        """Return a field's name. None stands for the fields that share one entry of the model."""
+        if number is None:
+            return ALL_OTHERS
+        return self._fields.get(number) or f"#{number:08x}"
+
+    def learn_fields(self, events: Blobs, features: Features) -> None:
+        """Find the names of a batch's new fields."""
         entry = -1
-        while len(self._names) < _MOST_NAMES:
-            if (entry := _next_new(features.fields, self._met, entry + 1)) == len(features.fields):
+        while len(self._fields) < _MOST_FIELDS:
+            entry = _next_unseen(features.fields, self._seen, entry + 1)
+            if entry == len(features.fields):
                 return
-            if (field := int(features.fields[entry])) not in self._names:
-                row = int(features.starts.searchsorted(entry, "right")) - 1
-                own, names = self._hasher.hash_with_names(records.item(row))
-                self._names[field] = dict(zip(own.fields.tolist(), names, strict=True)).get(
-                    field, ""
-                )
+            number = int(features.fields[entry])
+            if number not in self._fields:
+                self._fields[number] = self._field_in(_event_of(entry, events, features), number)
 
+    def learn_values(self, keys: Iterable[int], events: Blobs, features: Features) -> None:
+        """Find the field and the value of each of these keys that is new, if the batch has it."""
+        for key in keys:
+            if self.knows(key):
+                continue
+            entries = np.flatnonzero(features.keys == np.uint64(key))
+            if len(entries):
+                event = _event_of(int(entries[0]), events, features)
+                if name := self._field_in(event, int(features.fields[entries[0]])):
+                    self.value(name, key, event)
 
-@kernel
-def _next_new(fields: NDArray[np.uint32], met: NDArray[np.uint32], start: int) -> int:
-    """`met` has pairs of cells, so that two fields that share a pair are both remembered."""
-    for entry in range(start, len(fields)):
-        field = fields[np.uint64(entry)]
-        pair = np.uint32(field % (_CELLS // 2)) * 2
-        if met[pair] != field and met[pair + 1] != field:
-            met[pair], met[pair + 1] = field, met[pair]
-            return entry
-    return len(fields)
+    def value(self, name: str, key: int, event: bytes) -> str:
+        """Return the value behind a key of this field, given an event that has it."""
+        if key not in self._values:
+            self._values[key] = name, _value_in(event, name, self._settings_of(name), key)
+        return self._values[key][1]
 
+    def knows(self, key: int) -> bool:
+        return key in self._values
 
-# MERGED: The values behind a feature's keys, as text.
+    def label(self, key: int) -> tuple[str, str]:
+        """Return a key's field and its value, cut to suit a metric's label.
 
+        Until the key has been found, the field is empty and the value is the key itself.
+        """
+        name, value = self._values.get(key, ("", _unnamed(key)))
+        if len(value) > _LONGEST_LABEL:
+            value = value[:_LONGEST_LABEL] + _unnamed(key)
+        return name, value
 
-class SliceNames:
-    def __init__(self, name: str, field: FeatureSettings) -> None:
-        self._name, self._field = name, field
-        self._known: dict[int, str] = {}
+    def keep_only(self, keys: Collection[int]) -> None:
+        """Drop the values of all other keys."""
+        self._values = {key: found for key, found in self._values.items() if key in keys}
 
-    def entries(self, features: Features) -> tuple[Ints, Ints]:
-        """The field's entries, and the row of each. A number has one."""
-        entries, rows = features.of_field(field_id(self._name))
-        if self._field.has_resolutions:
+    def entries(self, name: str, features: Features) -> tuple[Ints, Ints]:
+        """Return the entries that hold a field's values, and the row of each. A number has one."""
+        entries, rows = features.of_field(field_id(name))
+        if self._settings_of(name).has_resolutions:
             kept = at_resolution(features, GROUPING)[entries]
             return entries[kept], rows[kept]
         return entries, rows
 
-    def column(self, records: Blobs, features: Features) -> NDArray[np.object_]:
-        """Each example's value or None. Of a list, its first item."""
-        entries, rows = self.entries(features)
-        rows, firsts = np.unique(rows, return_index=True)
-        keys, seen_at, places = np.unique(
-            features.keys[entries[firsts]], return_index=True, return_inverse=True
+    def column(self, name: str, events: Blobs, features: Features) -> NDArray[np.object_]:
+        """Return each example's value of a field, or None. Of a list it is the first item."""
+        entries, rows = self.entries(name, features)
+        rows, first_entries = np.unique(rows, return_index=True)
+        keys, first_seen, key_numbers = np.unique(
+            features.keys[entries[first_entries]], return_index=True, return_inverse=True
         )
-        for key, row in zip(keys.tolist(), rows[seen_at].tolist(), strict=True):
-            if key not in self._known:
-                self._known[key] = self.value_in(records.item(row), key)
+        values = [
+            self.value(name, key, events.item(row))
+            for key, row in zip(keys.tolist(), rows[first_seen].tolist(), strict=True)
+        ]
         column = np.full(features.size, None, object)
-        column[rows] = np.array([self._known[key] for key in keys.tolist()], object)[places]
+        column[rows] = np.array(values, object)[key_numbers]
         return column
 
-    def value_in(self, record: bytes, key: int) -> str:
-        """A key is a hash, so this looks for the text in the record that gives it."""
-        if self._field.has_resolutions:
-            return range_of(self._name, key) or f"#{key:016x}"
-        bounds = ["", *(f"{bound:g}" for bound in self._field.buckets), ""]
-        names = {str(n): "..".join(pair) for n, pair in enumerate(pairwise(bounds))}
-        if not self._field.buckets:
-            names = {text: text for text in self._spellings(record)}
-        seed = hash_text(self._name)
-        return next(
-            (name for text, name in names.items() if hash_text(text, seed) == key), f"#{key:016x}"
-        )
+    def _settings_of(self, name: str) -> FeatureSettings:
+        return self._spec.fields.get(name) or self._spec.fields[ALL_OTHERS]
 
-    def _spellings(self, record: bytes) -> Iterator[str]:
-        event, separator = value_at(record), self._field.separator
-        for value in event.scalars() if event else ():
-            yield (text := value.text)
-            if separator:
-                yield from (item.strip(" ") for item in text.split(separator))
+    def _field_in(self, event: bytes, number: int) -> str:
+        """Return the name of the event's field that has this id, or an empty one."""
+        own, names = self._hasher.hash_with_names(event)
+        return dict(zip(own.fields.tolist(), names, strict=True)).get(number, "")
 
 
-# MERGED: Finds the field and the value behind a slice's key, in the next event that has it.
+def _event_of(entry: int, events: Blobs, features: Features) -> bytes:
+    return events.item(int(features.starts.searchsorted(entry, "right")) - 1)
 
-_LONGEST_NAME = 100
+
+def _unnamed(key: int) -> str:
+    return f"#{key:016x}"
 
 
-class SliceNaming:
-    def __init__(self, spec: FeatureSpec) -> None:
-        self._fields, self._hasher = spec.fields, Hasher(spec)
-        self._names: dict[int, tuple[str, str]] = {}
+def _value_in(event: bytes, name: str, field: FeatureSettings, key: int) -> str:
+    """Find the text in the event that hashes to the key. For a number, return its range."""
+    if field.has_resolutions:
+        return range_of(name, key) or _unnamed(key)
+    if field.buckets:
+        bounds = ["", *(f"{bound:g}" for bound in field.buckets), ""]
+        shown = {str(number): "..".join(pair) for number, pair in enumerate(pairwise(bounds))}
+    else:
+        shown = {text: text for text in _texts_in(event, field.separator)}
+    seed = hash_text(name)
+    return next((shown[text] for text in shown if hash_text(text, seed) == key), _unnamed(key))
 
-    def look_for(self, keys: Collection[int], events: Blobs, features: Features) -> None:
-        names = {key: self._names.get(key) or self._find(key, events, features) for key in keys}
-        self._names = {key: name for key, name in names.items() if name}
 
-    def of(self, key: int) -> tuple[str, str]:
-        """The field is empty until the slice has been seen."""
-        return self._names.get(key, ("", f"#{key:016x}"))
+def _texts_in(event: bytes, separator: str | None) -> Iterator[str]:
+    """Yield the canonical form of every value in the event, and of its items."""
+    root = value_at(event)
+    for value in root.scalars() if root else ():
+        text = value.text
+        yield text
+        if separator:
+            yield from (item.strip(" ") for item in text.split(separator))
 
-    def _find(self, key: int, events: Blobs, features: Features) -> tuple[str, str] | None:
-        entries = np.flatnonzero(features.keys == np.uint64(key))
-        if not len(entries):
-            return None
-        event = events.item(int(np.searchsorted(features.starts, entries[0], "right")) - 1)
-        own, fields = self._hasher.hash_with_names(event)
-        if not (field := dict(zip(own.keys.tolist(), fields, strict=True)).get(key)):
-            return None
-        settings = self._fields.get(field) or self._fields[ALL_OTHERS]
-        value = SliceNames(field, settings).value_in(event, key)
-        return field, value if len(
-            value
-        ) <= _LONGEST_NAME else f"{value[:_LONGEST_NAME]}#{key:016x}"
+
+@kernel
+def _next_unseen(fields: NDArray[np.uint32], seen: NDArray[np.uint32], start: int) -> int:
+    """Return the first entry from `start` whose field is not in `seen`, and put it there.
+
+    `seen` has pairs of cells, so that two fields that share a pair are both remembered.
+    """
+    for entry in range(start, len(fields)):
+        field = fields[np.uint64(entry)]
+        pair = np.uint32(field % (_SEEN_CELLS // 2)) * 2
+        if seen[pair] != field and seen[pair + 1] != field:
+            seen[pair + 1] = seen[pair]
+            seen[pair] = field
+            return entry
+    return len(fields)

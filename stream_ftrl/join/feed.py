@@ -1,31 +1,57 @@
-"""Reads partitioned logs into queues, only as far as the next example needs them."""
+"""The feed: from the records of topics or files to labelled, sampled examples.
+
+Each input has a queue in the join. The feed reads an input only when the join waits for it, or its
+queue is nearly empty. So impressions stay in Kafka until their labels are known.
+"""
 
 import logging
-from abc import abstractmethod
 from collections import Counter
-from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
-from typing import Generic, NamedTuple, Protocol, TypeVar
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import Generic, NamedTuple, Protocol, TypeAlias, TypeVar
 
 import numpy as np
 
-from stream_ftrl.batches import ALL_TIME, Bools, Examples, Ints, Records, Span, State
+from stream_ftrl.batches import (
+    ALL_TIME,
+    FILTERED,
+    Bools,
+    Events,
+    Examples,
+    Ints,
+    Records,
+    Side,
+    Span,
+    State,
+)
 from stream_ftrl.config.times import wall_time
 from stream_ftrl.join.dead_letters import DeadLetters
+from stream_ftrl.join.joiner import Joiner
 from stream_ftrl.join.partitions import NEVER, Partitions
 from stream_ftrl.metrics.outcomes import JoinStats, Wait
+from stream_ftrl.threads import Stage
 
 log = logging.getLogger(__name__)
 
-# MERGED: What the pipeline asks of a feed, and what a feed asks of a source of records.
+Decode: TypeAlias = Callable[[Records], tuple[Records, Events]]
+"""Turns raw records into JSON, with one row for each event, and finds their ids and times."""
+Locate: TypeAlias = Callable[[int, int], str]
+"""Names a partition and an offset, for messages."""
+TopicIds: TypeAlias = Sequence[tuple[str, str | None]]
+"""The name and id of each topic that is read. Files have none."""
+
+_READ_TIMEOUT_SECONDS = 0.05
+_FEW_RECORDS = 1000
+"""An input with fewer queued is read ahead. After fewer were read, the next read may wait."""
+_TRIAL_READS = 100
+_TRIAL_RECORDS = 10
 
 
 class Feed(Protocol):
-    """Labelled, sampled examples in learning order."""
+    """Labelled, sampled examples in learning order: from logs, or from a labelled table."""
 
     dead_letters: DeadLetters
-    topics: Sequence[tuple[str, str | None]]
-    """Name and id of each topic that is read."""
+    topics: TopicIds
     restored: bool
     """Whether it goes on from a checkpoint's `state`."""
 
@@ -34,13 +60,14 @@ class Feed(Protocol):
         """The event time that it has reached."""
 
     @property
-    def progress(self) -> float | None: ...
+    def progress(self) -> float | None:
+        """The share of its input that has been read, if that is known."""
 
     def next(self) -> Examples | None:
-        """The next batch, which may be empty. None at the end."""
+        """Return the next batch, which may be empty, or None at the end."""
 
     def place(self, partition: int, offset: int) -> str:
-        """Where an example came from, for messages."""
+        """Say where an example came from."""
 
     def stats(self) -> JoinStats: ...
 
@@ -50,11 +77,12 @@ class Feed(Protocol):
 
 
 class Source(Protocol):
-    """A file or a topic. Arrays have one element for each partition."""
+    """A topic, or files. Arrays have one element for each partition."""
 
     name: str
     numbers: Ints
     positions: Ints
+    """The next offset to read."""
 
     @property
     def exhausted(self) -> Bools: ...
@@ -63,7 +91,7 @@ class Source(Protocol):
     def progress(self) -> float | None: ...
 
     def read(self, timeout: float) -> Records:
-        """The next batch, for which it waits up to `patience` seconds."""
+        """Return the next batch, waiting up to `timeout` seconds for it."""
 
     def throttle(self, queued: Ints, blocking: Bools) -> None:
         """Hold back the partitions that are far ahead of the others."""
@@ -73,37 +101,59 @@ class Source(Protocol):
     def close(self) -> None: ...
 
 
+class Join(Protocol):
+    """Makes examples of queued records: the `Joiner`, or the `Merger` of what workers joined."""
+
+    @property
+    def queues(self) -> Sequence[Partitions]:
+        """One for each input."""
+
+    @property
+    def watermark(self) -> int: ...
+
+    def add(self, side: Side, records: Records, events: Events) -> Bools:
+        """Queue an input's records, and return which were not yet counted before a restart."""
+
+    def release(self) -> Examples:
+        """Take out the examples that no later record can change."""
+
+    def wait(self) -> Wait:
+        """Say which partitions hold up the next example."""
+
+    def stats(self) -> JoinStats: ...
+
+    def state(self) -> State: ...
+
+
 AnySource = TypeVar("AnySource", bound=Source)
-READ_TIMEOUT_SECONDS = 0.05
-_FEW = 1000  # records: with fewer queued an input is read ahead, and with fewer read a turn waits
 
 
 class Bounds(NamedTuple):
-    """Where a replay ends."""
+    """Where a replay begins and ends."""
 
     span: Span = ALL_TIME
     flush: bool = False
     """Says that nothing more will ever be added to the inputs."""
 
 
-class Origin(NamedTuple):
-    topics: Sequence[tuple[str, str | None]] = ()
-    """The name and id of each input. Files have none."""
-    restored: bool = False
-
-
 class Input(Generic[AnySource]):
-    def __init__(self, name: str, source: AnySource, queue: Partitions) -> None:
-        self.name, self.source, self.queue = name, source, queue
+    """One source of a feed, with its decoder and its queue in the join."""
+
+    def __init__(
+        self, side: Side | None, source: AnySource, decode: Decode, queue: Partitions
+    ) -> None:
+        """The topic of examples that workers write has no `side`."""
+        self.side = side
+        self.name = "examples" if side is None else side.label
+        self.source = source
+        self.decode = decode
+        self.queue = queue
         self.ended = np.zeros(len(queue.table), np.bool_)
         """The partitions whose last record is in the queue."""
         self.left_over: Counter[str] = Counter()
+        """The outcomes of the records that a replay counted and never queued."""
         self.assigned = False
         """Whether it has only a worker's partitions, and so does not follow the topic's growth."""
-
-    def extend(self) -> None:
-        self.queue.extend(self.source.positions)
-        self.ended = np.pad(self.ended, (0, len(self.queue.table) - len(self.ended)))
 
 
 class _Fetch(NamedTuple):
@@ -116,143 +166,125 @@ class _Fetch(NamedTuple):
 
 
 class LogFeed(Feed, Generic[AnySource]):
-    """Without bounds it has no end."""
+    """Reads partitioned logs into a join. Without bounds it is live, and has no end."""
 
     def __init__(
         self,
+        join: Join,
         inputs: list[Input[AnySource]],
         dead_letters: DeadLetters,
         bounds: Bounds | None,
-        origin: Origin,
+        topics: TopicIds = (),
+        restored: bool = False,
+        locate: Locate | None = None,
     ) -> None:
-        self.topics, self.restored = origin
-        self.inputs, self.dead_letters, self._bounds = inputs, dead_letters, bounds
-        self.wait = self._wait()
-        self._ahead: list[_Fetch] = []
-        self._joining = ThreadPoolExecutor(1, "joiner")
+        """`locate` is for examples that first came from elsewhere than the first input."""
+        self.inputs = inputs
+        self.dead_letters = dead_letters
+        self.topics = topics
+        self.restored = restored
+        self.wait = join.wait()
+        self._join = join
+        self._bounds = bounds
+        self._locate = locate or inputs[0].source.place
+        self._joining = Stage("joiner")
+        self._fetched: list[_Fetch] = []
         self._finished = False
-
-    @abstractmethod
-    def _add(self, number: int, records: Records) -> None: ...
-
-    @abstractmethod
-    def _release(self) -> Examples: ...
-
-    @abstractmethod
-    def _wait(self) -> Wait: ...
-
-    @abstractmethod
-    def _times(self, number: int, records: Records) -> tuple[Ints, dict[str, int]]:
-        """The times of the records that would get an outcome, and the counts of the others."""
-
-    @abstractmethod
-    def _watermark(self) -> int: ...
-
-    def observe_ends(self, ends: Sequence[Ints], asked_at: int, unbroken: bool) -> None:
-        """Take end offsets, and whether Kafka has kept answering since the last."""
-
-    def group_offsets(self) -> list[Ints]:
-        """What lag tools are told."""
-        return [each.source.positions.copy() for each in self.inputs]
 
     @property
     def watermark(self) -> int | None:
-        return None if self._watermark() == NEVER else self._watermark()
+        return None if self._join.watermark == NEVER else self._join.watermark
 
     @property
     def progress(self) -> float | None:
         return self.inputs[0].source.progress
 
     @property
+    def from_workers(self) -> bool:
+        return self.inputs[0].side is None
+
+    @property
     def starved(self) -> bool:
-        """Whether every partition that holds things up is read to its end."""
+        """Whether every partition that holds the join up is read to its end."""
         pairs = zip(self.wait.blocking, self.inputs, strict=True)
         return not any((blocking & ~each.ended).any() for blocking, each in pairs)
 
     def next(self) -> Examples | None:
-        if self._bounds is None:
-            return self._turn()
+        """Join what the last call read, while reading on. Between calls nothing is running."""
         if self._finished:
             return None
-        span, flush = self._bounds
-        starved, examples = self.starved, self._turn()
-        done = self.wait.watermark >= span.stop
-        self._finished = done and span.stop != ALL_TIME.stop
-        if not self._finished and starved and self.starved and (done or not flush):
-            self._count_left_over(span)
-            self._finished = True
-        return examples
-
-    def try_reading(self) -> None:
-        """Raise now what reading and decoding would raise. The feed is of no use afterwards."""
-        for number, each in enumerate(self.inputs):
-            for _ in range(100):
-                records = each.source.read(READ_TIMEOUT_SECONDS)
-                if records.size or each.source.exhausted.all():
-                    self._times(number, records.take(slice(10)))
-                    break
-
-    def blocked_at(self) -> str:
-        places = [
-            each.source.place(partition, int(each.source.positions[partition]))
-            for each, blocking in zip(self.inputs, self.wait.blocking, strict=True)
-            for partition in np.flatnonzero(blocking).tolist()
-        ] or ["the input"]
-        return places[0] + (f" (and {len(places) - 1} more partitions)" if places[1:] else "")
-
-    def extend(self, grown: Input[AnySource]) -> None:
-        """Take in the partitions that have been added to an input's source."""
-        grown.extend()
-        self.wait = self._wait()
-
-    def close(self) -> None:
-        self._joining.shutdown()
-        for each in self.inputs:
-            each.source.close()
-
-    def _turn(self) -> Examples:
-        """Joins what the last turn read, while it reads on. Between turns nothing is running."""
-        flowing = sum(fetch.records.size for fetch in self._ahead) >= _FEW
-        sizes = [each.queue.table["size"].copy() for each in self.inputs]
-        joined = self._joining.submit(self._join, self._ahead)
-        self._ahead = []
+        was_starved = self.starved
+        fetched = self._fetched
+        flowing = sum(fetch.records.size for fetch in fetched) >= _FEW_RECORDS
+        queued = [each.queue.table["size"].copy() for each in self.inputs]
+        joined = self._joining.submit(partial(self._add_and_release, fetched))
         try:
-            for number, (blocking, queued) in enumerate(
-                zip(self.wait.blocking, sizes, strict=True)
-            ):
-                if blocking.any() or queued.sum() < _FEW:
-                    source = self.inputs[number].source
-                    source.throttle(queued, blocking)
-                    idle = not flowing and blocking.any()
-                    records = source.read(READ_TIMEOUT_SECONDS if idle else 0.0)
-                    reached = source.positions.copy(), source.exhausted.copy()
-                    self._ahead.append(_Fetch(number, records, *reached))
+            self._fetched = list(self._read(queued, flowing))
         finally:
-            examples = joined.result()
-        self.wait = self._wait()
-        return examples
+            self._joining.wait()
+        self.wait = self._join.wait()
+        if self._bounds:
+            self._finish_if_done(self._bounds, was_starved)
+        return joined.result()
 
-    def _join(self, fetches: list[_Fetch]) -> Examples:
-        for number, records, positions, exhausted in fetches:
-            if records.size:
-                self._add(number, records)
-            each = self.inputs[number]
-            each.queue.advance(positions)
-            each.ended[: len(exhausted)] = exhausted
+    def _read(self, queued: list[Ints], flowing: bool) -> Iterator[_Fetch]:
+        """Read once from each input that the join waits for, or that is nearly used up."""
+        for number, blocking in enumerate(self.wait.blocking):
+            if not blocking.any() and queued[number].sum() >= _FEW_RECORDS:
+                continue
+            source = self.inputs[number].source
+            source.throttle(queued[number], blocking)
+            nothing_else_to_do = blocking.any() and not flowing
+            records = source.read(_READ_TIMEOUT_SECONDS if nothing_else_to_do else 0.0)
+            yield _Fetch(number, records, source.positions.copy(), source.exhausted.copy())
+
+    def _add_and_release(self, fetched: list[_Fetch]) -> Examples:
+        """Queue what was read, and take out the examples that it completes."""
+        for fetch in fetched:
+            if fetch.records.size:
+                self._add(fetch.number, fetch.records)
+            each = self.inputs[fetch.number]
+            each.queue.advance(fetch.positions)
+            each.ended[: len(fetch.exhausted)] = fetch.exhausted
         if self._bounds:
             for each in self.inputs:
                 each.queue.finish(each.ended & self._bounds.flush)
                 each.queue.believe(each.ended, wall_time())
-        return self._release()
+        return self._join.release()
+
+    def _add(self, number: int, raw: Records) -> None:
+        """Decode an input's records into the join, and report those that are malformed."""
+        each = self.inputs[number]
+        records, events = each.decode(raw)
+        new = self._join.add(Side(number), records, events)
+        errors = events.parse_errors
+        valid = int(np.count_nonzero(new & (errors == 0)))
+        bad = np.flatnonzero(new & (errors != 0) & (errors != FILTERED))
+        self.dead_letters.note(each.name, valid, records.take(bad), errors[bad], each.source.place)
+
+    def _finish_if_done(self, bounds: Bounds, was_starved: bool) -> None:
+        """End a replay at the end of its span, or when its inputs can give no more examples."""
+        past_span = self.wait.watermark >= bounds.span.stop
+        if past_span and bounds.span.stop != ALL_TIME.stop:
+            self._finished = True
+        elif was_starved and self.starved and (past_span or not bounds.flush):
+            self._count_left_over(bounds.span)
+            self._finished = True
 
     def _count_left_over(self, span: Span) -> None:
         """Count what lies behind the wait as held, without keeping it."""
-        self._join(self._ahead)
-        for number, each in enumerate(self.inputs):
-            each.source.throttle(np.zeros_like(each.source.positions), ~each.source.exhausted)
-            while not each.source.exhausted.all():
-                times, others = self._times(number, each.source.read(READ_TIMEOUT_SECONDS))
-                each.left_over.update(others, held=int(span.holds(times).sum()))
+        self._add_and_release(self._fetched)
+        for each in self.inputs:
+            source = each.source
+            source.throttle(np.zeros_like(source.positions), ~source.exhausted)
+            while not source.exhausted.all():
+                _, events = each.decode(source.read(_READ_TIMEOUT_SECONDS))
+                errors = events.parse_errors
+                each.left_over.update(
+                    held=int(span.holds(events.times[errors == 0]).sum()),
+                    filtered=int(np.count_nonzero(errors == FILTERED)),
+                    malformed=int(np.count_nonzero((errors != 0) & (errors != FILTERED))),
+                )
         if held := self.stats().impressions["held"]:
             log.warning(
                 "%s impressions are held: their labels need records past the end of %s. "
@@ -260,3 +292,69 @@ class LogFeed(Feed, Generic[AnySource]):
                 f"{held:,}",
                 self.blocked_at(),
             )
+
+    def try_reading(self) -> None:
+        """Raise now what reading and decoding would raise. The feed is of no use afterwards."""
+        for each in self.inputs:
+            for _ in range(_TRIAL_READS):
+                records = each.source.read(_READ_TIMEOUT_SECONDS)
+                if records.size or each.source.exhausted.all():
+                    each.decode(records.take(slice(_TRIAL_RECORDS)))
+                    break
+
+    def extend(self, grown: Input[AnySource]) -> None:
+        """Take in the partitions that have been added to an input's source."""
+        grown.queue.extend(grown.source.positions)
+        grown.ended = np.pad(grown.ended, (0, len(grown.queue.table) - len(grown.ended)))
+        self.wait = self._join.wait()
+
+    def observe_ends(self, ends: Sequence[Ints], asked_at: int, unbroken: bool) -> None:
+        """Tell the join the inputs' end offsets, by which it finds idle partitions.
+
+        `unbroken` says that Kafka has kept answering since the last call. Workers' partitions are
+        never idle, since each worker keeps writing its watermark.
+        """
+        if isinstance(self._join, Joiner):
+            if not unbroken:
+                self._join.forget_ends()
+            self._join.observe_ends(tuple(ends), asked_at)
+
+    def group_offsets(self) -> list[Ints]:
+        """Return the offsets to show to lag tools.
+
+        An impression counts once it has its outcome, and any other record once it is read.
+        """
+        return [
+            each.queue.resume_offsets()
+            if each.side is Side.IMPRESSIONS
+            else each.source.positions.copy()
+            for each in self.inputs
+        ]
+
+    def blocked_at(self) -> str:
+        """Name the partitions that the join waits for."""
+        places = [
+            each.source.place(partition, int(each.source.positions[partition]))
+            for each, blocking in zip(self.inputs, self.wait.blocking, strict=True)
+            for partition in np.flatnonzero(blocking).tolist()
+        ]
+        if len(places) > 1:
+            return f"{places[0]} (and {len(places) - 1} more partitions)"
+        return places[0] if places else "the input"
+
+    def place(self, partition: int, offset: int) -> str:
+        return self._locate(partition, offset)
+
+    def stats(self) -> JoinStats:
+        return self._join.stats().plus(*(each.left_over for each in self.inputs))
+
+    def state(self) -> State:
+        state = self._join.state()
+        if not self.from_workers:  # a side may be several topics, whose partitions have gaps
+            state |= {f"{each.name}.slots": each.source.numbers.copy() for each in self.inputs}
+        return state
+
+    def close(self) -> None:
+        self._joining.close()
+        for each in self.inputs:
+            each.source.close()

@@ -1,4 +1,8 @@
-"""Keeps a live feed in step with its topics: new partitions, idle ones, and its delay."""
+"""Keeps a live feed in step with its topics.
+
+A watch asks the brokers for the end offsets about once a second. From its answers the follower
+adds new partitions, tells the join which are idle, and works out how far behind the feed is.
+"""
 
 import logging
 from dataclasses import replace
@@ -18,66 +22,77 @@ log = logging.getLogger(__name__)
 
 
 class Follower:
+    """A live feed, and the watch on its topics."""
+
     def __init__(
         self, feed: TopicFeed, watch: TopicWatch, settings: Settings, clock: Clock
     ) -> None:
-        self.feed, self.watch, self._clock = feed, watch, clock
-        self._settings, self._lag = (join := settings.join), settings.lag
-        # An idle partition counts as complete up to one grace and two probes ago.
-        self._slack = join.grace + 2 * join.idle_timeout + 2 * SECOND
-        self._probe: TopicsProbe | None = None
-        self._idle_probe: TopicsProbe | None = None
-        self._reached, self._moved_at = feed.wait.watermark, clock.monotonic()
+        self.feed = feed
+        self.watch = watch
         self.caught_up = False
         """Whether the feed has, at some time, had nothing to do but wait for new records."""
+        self._clock = clock
+        self._grace = settings.join.grace
+        self._idle_timeout = settings.join.idle_timeout
+        self._lag = settings.lag
+        # An idle partition counts as complete up to one grace and two answers ago.
+        self._slack = self._grace + 2 * self._idle_timeout + 2 * SECOND
+        self._answer: TopicsProbe | None = None
+        self._answer_for_idleness: TopicsProbe | None = None
+        self._watermark = feed.wait.watermark
+        self._moved_at = clock.monotonic()
 
     @property
     def is_holding(self) -> bool:
+        """Whether an input has stopped, or Kafka does not answer."""
         return self._phase() in (Phase.HOLDING, Phase.DISCONNECTED)
 
     @property
     def is_behind(self) -> bool:
-        return self.is_holding or self._delay() - self.feed.wait.lag > 2 * self._slack
+        """Whether its examples come later than a feed that keeps up would give them."""
+        return self.is_holding or self._own_delay() > 2 * self._slack
 
     def update(self) -> None:
-        """Call it after each of the feed's batches."""
-        if self.feed.wait.watermark != self._reached:
-            self._reached, self._moved_at = self.feed.wait.watermark, self._clock.monotonic()
+        """Note how far the feed has come, and act on the watch's news. Call it after each batch."""
+        if self.feed.wait.watermark != self._watermark:
+            self._watermark = self.feed.wait.watermark
+            self._moved_at = self._clock.monotonic()
         if not self.caught_up and self.feed.starved:
-            self.caught_up = (
-                self._is_awaiting() or self._delay() - self.feed.wait.lag <= self._slack
-            )
-        if (probe := self.watch.latest()) and probe is not self._probe:
-            self._probe = probe
-            self._follow(probe)
-            self._find_idle(probe)
+            self.caught_up = self._is_awaiting() or self._own_delay() <= self._slack
+        answer = self.watch.latest()
+        if answer and answer is not self._answer:
+            self._answer = answer
+            self._follow_partitions(answer)
+            self._report_ends(answer)
 
     def describe(self, status: Status) -> Status:
-        """The status with this feed's part filled in."""
-        known, limit = self._reached != NEVER, self._probe and self._probe.retention
-        needed_since = self._reached - 2 * self._settings.grace
+        """Return the status with this feed's phase, delay and lag."""
         phase = self._phase()
         if phase is Phase.HOLDING and status.phase is not phase:
             log.warning("waiting for %s", self.feed.blocked_at())
         return replace(
             status,
             phase=phase,
-            delay_seconds=self._delay() / SECOND if known else None,
+            delay_seconds=None if self._watermark == NEVER else self._delay() / SECOND,
             lag={each.name: each.source.lag for each in self.feed.inputs},
-            retention_headroom_seconds=(
-                (needed_since + limit - self._clock.now()) / SECOND if known and limit else None
-            ),
+            retention_headroom_seconds=self._retention_headroom(),
             progress=None if self.caught_up else status.progress,
             eta_seconds=None if self.caught_up else status.eta_seconds,
         )
 
     def commit(self, offsets: list[Ints]) -> None:
+        """Commit each input's offsets, for lag tools."""
         # On a topic that has several sides, the impressions' offsets are to stand.
         for each, reached in reversed(list(zip(self.feed.inputs, offsets, strict=True))):
             each.source.commit(reached)
 
-    def _follow(self, probe: TopicsProbe) -> None:
-        for each, extent in zip(self.feed.inputs, probe.extents, strict=True):
+    def close(self) -> None:
+        self.watch.close()
+        self.feed.close()
+
+    def _follow_partitions(self, answer: TopicsProbe) -> None:
+        """Give each source its new partitions and its end offsets."""
+        for each, extent in zip(self.feed.inputs, answer.extents, strict=True):
             source = each.source
             new = np.setdiff1d(extent.slots, source.numbers)
             if len(new) and not each.assigned:
@@ -87,28 +102,43 @@ class Follower:
             known = source.numbers < len(extent.ends)  # brokers learn of partitions one by one
             source.ends[known] = extent.ends[source.numbers[known]]
 
-    def _find_idle(self, probe: TopicsProbe) -> None:
-        last = self._idle_probe
-        unbroken = last is not None and last.epoch == probe.epoch
-        if not (last and unbroken) or probe.asked_at - last.asked_at >= self._settings.idle_timeout:
-            ends = [each.source.ends for each in self.feed.inputs]
-            self.feed.observe_ends(ends, probe.asked_at, unbroken)
-            self._idle_probe = probe
+    def _report_ends(self, answer: TopicsProbe) -> None:
+        """Tell the join the end offsets once in each idle timeout, and after a break in the watch."""
+        last = self._answer_for_idleness
+        unbroken = last is not None and last.epoch == answer.epoch
+        if last and unbroken and answer.asked_at - last.asked_at < self._idle_timeout:
+            return
+        ends = [each.source.ends for each in self.feed.inputs]
+        self.feed.observe_ends(ends, answer.asked_at, unbroken)
+        self._answer_for_idleness = answer
 
     def _is_awaiting(self) -> bool:
+        """Whether the join waits for a partition that is silent, however long that takes."""
         pairs = zip(self.feed.wait.awaited, self.feed.inputs, strict=True)
         return any((awaited & each.ended).any() for awaited, each in pairs)
 
     def _delay(self) -> int:
-        due = self._reached + self._lag
-        return max(self._clock.now() - due, 0)
+        """Return the milliseconds since the labels at the watermark were due."""
+        return max(self._clock.now() - (self._watermark + self._lag), 0)
+
+    def _own_delay(self) -> int:
+        """Return the delay less that of the log's head, which no reader can make up."""
+        return self._delay() - self.feed.wait.lag
+
+    def _retention_headroom(self) -> float | None:
+        """Return the seconds until retention deletes records that a restart would need."""
+        retention = self._answer and self._answer.retention
+        if self._watermark == NEVER or not retention:
+            return None
+        needed_since = self._watermark - 2 * self._grace
+        return (needed_since + retention - self._clock.now()) / SECOND
 
     def _phase(self) -> Phase:
         if not self.watch.connected:
             return Phase.DISCONNECTED
         still_for = (self._clock.monotonic() - self._moved_at) * SECOND
-        if still_for > 2 * self._settings.idle_timeout and self._is_awaiting():
+        if still_for > 2 * self._idle_timeout and self._is_awaiting():
             return Phase.HOLDING
-        if self.caught_up and still_for > 2 * (self._settings.grace + self._settings.idle_timeout):
+        if self.caught_up and still_for > 2 * (self._grace + self._idle_timeout):
             return Phase.HOLDING
         return Phase.LEARNING if self.caught_up else Phase.BACKFILLING

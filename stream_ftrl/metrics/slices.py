@@ -12,15 +12,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stream_ftrl.batches import Examples, Features, Floats, Ints
-from stream_ftrl.config.events import FeatureSettings
-from stream_ftrl.events.names import SliceNames
+from stream_ftrl.events.features import FeatureSpec
+from stream_ftrl.events.names import Names
 from stream_ftrl.metrics.quality import SliceQuality, losses
 
 SHOWN = 20  # values that get recent figures
 _NAMED = 100  # values that get their text, and overall figures
 _TRACKED = 5000  # values of each period that are kept when the rare ones are forgotten
 _MOST_KEYS = 3 * _TRACKED  # with more, the rare ones are forgotten
-_LONGEST_NAME = 100  # characters
 
 # The sums are by period, figure and key.
 _PERIODS = _OVERALL, _RECENT = range(2)
@@ -33,16 +32,16 @@ class Slices:
     Sums are exact unless a value was once rarer than `_TRACKED` others, and so forgotten.
     """
 
-    def __init__(self, name: str, field: FeatureSettings, window: int) -> None:
-        self._names = SliceNames(name, field)
+    def __init__(self, name: str, spec: FeatureSpec, window: int) -> None:
+        self._field = name
+        self._names = Names(spec)
         self._window = window
         self._keys = np.zeros(0, np.uint64)  # ascending
         self._sums = _blank_sums(0)
-        self._values: dict[int, str] = {}  # the text of a key
 
     def add(self, examples: Examples, features: Features, predictions: Floats) -> None:
         """Add each example to the slices that it is in, unless its prediction is NaN."""
-        entries, rows = self._names.entries(features)
+        entries, rows = self._names.entries(self._field, features)
         has_prediction = ~np.isnan(predictions[rows])
         rows = rows[has_prediction]
         key_indexes = self._track(features.keys[entries[has_prediction]])
@@ -84,16 +83,15 @@ class Slices:
         """Read the text of each common key that has none yet, from the first row that has it."""
         for index in np.intersect1d(self._commonest(_NAMED), key_indexes).tolist():
             key = int(self._keys[index])
-            if key not in self._values:
+            if not self._names.knows(key):
                 row = int(rows[np.argmax(key_indexes == index)])
-                self._values[key] = self._names.value_in(examples.values.item(row), key)
+                self._names.value(self._field, key, examples.values.item(row))
 
     def _forget_rare(self) -> None:
         kept = self._commonest(_TRACKED)
         self._keys = self._keys[kept]
         self._sums = self._sums[:, :, kept]
-        named = self._values.keys() & set(self._keys.tolist())
-        self._values = {key: self._values[key] for key in named}
+        self._names.keep_only(set(self._keys.tolist()))
 
     def _commonest(self, count: int) -> Ints:
         """Return the indexes of the keys that are among the `count` commonest of either period."""
@@ -108,9 +106,9 @@ class Slices:
         for index in order[wanted].tolist():
             impressions, clicks, loss, predicted = self._sums[period, :, index].tolist()
             key = int(self._keys[index])
-            value = self._values.get(key, "")
-            if key not in self._values or len(value) > _LONGEST_NAME or value in figures:
-                value = f"{value[:_LONGEST_NAME]}#{key:016x}"  # the key keeps it unique
+            _, value = self._names.label(key)
+            if value in figures:
+                value += f"#{key:016x}"  # the key keeps it unique
             if impressions:
                 figures[value] = SliceQuality(
                     impressions=impressions,

@@ -14,12 +14,17 @@ from stream_ftrl.config.times import format_time, parse_bounds, parse_span, wall
 from stream_ftrl.errors import SettingsError
 from stream_ftrl.events.features import FeatureSpec
 from stream_ftrl.join.feed import Bounds, Feed
-from stream_ftrl.join.opening import bounded_feed
+from stream_ftrl.join.inputs import event_topics, file_feed
+from stream_ftrl.join.opening import FeedOpener
+from stream_ftrl.join.workers.merger import examples_topic
 from stream_ftrl.snapshots.checkpoints import Checkpoint
 from stream_ftrl.sources.files import expand
+from stream_ftrl.sources.kafka.topics import InputTopics
+from stream_ftrl.sources.schemas.transcoder import Transcoder
 from stream_ftrl.tables.feed import TableFeed, table_feed
 from stream_ftrl.tools.served import PublishSchedule
-from stream_ftrl.trainer.learner import Learner, Restored
+from stream_ftrl.trainer.featurizer import Featurizer
+from stream_ftrl.trainer.learner import Restored
 from stream_ftrl.trainer.restoring import load_named, restored
 
 log = logging.getLogger(__name__)
@@ -66,11 +71,42 @@ class PassInput(NamedTuple):
     def schedule(self, settings: Settings, with_layer: bool = True) -> PublishSchedule | None:
         early = None
         if self.early_feed and with_layer:
-            early = _rows(self.early_feed, Learner(settings, self.skips))
+            early = _rows(self.early_feed, Featurizer(settings, self.skips))
         return PublishSchedule(settings, early, _learnt_until(self.fork)) if self.served else None
 
 
-def open_log(settings: Settings, span: LogSpan, served: bool, fork_from: str | None) -> PassInput:
+def bounded_feed(
+    settings: Settings,
+    bounds: Bounds,
+    impressions: Sequence[Path] = (),
+    clicks: Sequence[Path] = (),
+    only_if: Sequence[Path] = (),
+    examples: bool = False,
+    variants: Sequence[Settings] = (),
+    quiet: bool = False,
+) -> Feed:
+    """Open the feed of a replay: files if they are given, and else topics.
+
+    `quiet` is for a second feed of a span, whose start the first has remarked on.
+    """
+    if impressions or clicks or only_if:
+        if not (impressions and clicks) or examples:
+            raise SettingsError(
+                "give both --impressions and --clicks, and not --examples with them"
+            )
+        return file_feed(settings, bounds, impressions, clicks, only_if)
+    spec = examples_topic(settings, variants) if examples else event_topics(settings, Transcoder)
+    feeds = FeedOpener(spec, InputTopics.connect(settings.client), bounds)
+    return feeds.at(bounds.span) if quiet else feeds.start(bounds.span)
+
+
+def open_log(
+    settings: Settings,
+    span: LogSpan,
+    served: bool,
+    fork_from: str | None,
+    variants: Sequence[Settings] = (),
+) -> PassInput:
     now, files = wall_time(), (span.impressions, span.clicks, span.only_if)
     times, skips = (
         parse_bounds(span.start, span.stop, now),
@@ -90,9 +126,8 @@ def open_log(settings: Settings, span: LogSpan, served: bool, fork_from: str | N
             _leave_layer_out("the examples topic" if span.examples else "a pipe")
         else:
             early = partial(bounded_feed, settings.early(), bounds, *files, quiet=True)
-    return PassInput(
-        bounded_feed(settings, bounds, *files, span.examples), served, fork, skips, early
-    )
+    feed = bounded_feed(settings, bounds, *files, span.examples, variants)
+    return PassInput(feed, served, fork, skips, early)
 
 
 def open_table(
@@ -124,8 +159,8 @@ def _learnt_until(fork: Checkpoint | None) -> int | None:
     return fork.manifest.info.learnt_until if fork else None
 
 
-def _rows(open_feed: Callable[[], Feed], learner: Learner) -> Iterator[LabelledRows]:
+def _rows(open_feed: Callable[[], Feed], featurizer: Featurizer) -> Iterator[LabelledRows]:
     with closing(open_feed()) as feed:
         while (examples := feed.next()) is not None:
-            if examples.size and (rows := learner.rows_of(examples)).size:
+            if examples.size and (rows := featurizer.hash(examples).rows).size:
                 yield rows

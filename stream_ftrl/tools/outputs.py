@@ -1,3 +1,5 @@
+"""What a pass leaves: its report, and its predictions as a file or as columns for a notebook."""
+
 import math
 import os
 from collections import defaultdict, deque
@@ -14,15 +16,14 @@ from stream_ftrl.batches import Floats
 from stream_ftrl.config.settings import Settings
 from stream_ftrl.errors import SettingsError
 from stream_ftrl.events.decoder import Decoder
-from stream_ftrl.events.features import ALL_OTHERS
-from stream_ftrl.events.names import SliceNames
+from stream_ftrl.events.features import FeatureSpec
+from stream_ftrl.events.names import Names
 from stream_ftrl.metrics.status import Status
 from stream_ftrl.trainer.learner import LearntBatch
 
-# MERGED: Refuses an output file before the work that would fill it is done.
-
 
 def check_outputs(outputs: Sequence[Path | None], inputs: Sequence[Path | None]) -> None:
+    """Refuse an output file before the work that would fill it is done."""
     taken, made = [path for path in inputs if path and path.exists()], []
     try:
         for path in filter(None, outputs):
@@ -60,8 +61,6 @@ def kept_on_success(path: Path) -> Iterator[BinaryIO]:
     finally:
         partial.unlink(missing_ok=True)
 
-
-# MERGED: A pass's predictions: as lines of a file, or as columns for a notebook.
 
 _TYPES = {
     "impression_id": "O",
@@ -108,12 +107,10 @@ class PredictionLines:
 
 class PredictionColumns:
     def __init__(self, settings: Settings) -> None:
-        self._decoder, fields = Decoder(settings.impressions), settings.features
+        self._decoder = Decoder(settings.impressions)
+        self._names = Names(FeatureSpec.of(settings))
         self._slices = {
-            f"features.{name}" if name in _TYPES else name: SliceNames(
-                name, fields.get(name) or fields[ALL_OTHERS]
-            )
-            for name in settings.metrics.slices
+            f"features.{name}" if name in _TYPES else name: name for name in settings.metrics.slices
         }
         self._parts: defaultdict[str, list[Any]] = defaultdict(list)
 
@@ -126,8 +123,8 @@ class PredictionColumns:
         own += [learnt.weights, batch.progressive, batch.predictions]
         for (name, kind), column in zip(_TYPES.items(), own, strict=True):
             self._parts[name].append(column.astype(kind))
-        for name, names in self._slices.items():
-            self._parts[name].append(names.column(learnt.values, batch.features))
+        for heading, name in self._slices.items():
+            self._parts[heading].append(self._names.column(name, learnt.values, batch.features))
 
     def columns(self, timed: bool, served: bool) -> dict[str, NDArray[Any]]:
         types = _TYPES | dict.fromkeys(self._slices, "O")
@@ -138,12 +135,11 @@ class PredictionColumns:
         }
 
 
-# MERGED: What `--report` writes.
-
 _QUALITY = "log_loss", "auc", "normalized_entropy", "calibration"
 
 
 def report(status: Status, digest: str) -> dict[str, Any]:
+    """Return what `--report` writes."""
     assert status.join and status.model and status.quality
     served = _figures(status.served, *_QUALITY, "examples") if status.served else {}
     extras: dict[str, Any] = {}
@@ -178,7 +174,7 @@ def report(status: Status, digest: str) -> dict[str, Any]:
 
 
 def _figures(source: object, *names: str) -> dict[str, Any]:
-    """JSON has no NaN."""
+    """Return these attributes, with None for what JSON cannot hold."""
     values = {name: getattr(source, name) for name in names}
     return {
         name: None if isinstance(value, float) and not math.isfinite(value) else value

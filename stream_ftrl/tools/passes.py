@@ -8,20 +8,14 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from stream_ftrl.clock import Timer
-from stream_ftrl.config.base import SECOND
 from stream_ftrl.config.events import FeatureSettings
 from stream_ftrl.config.settings import Settings
 from stream_ftrl.config.times import format_time, parse_span, wall_time
 from stream_ftrl.errors import SettingsError
 from stream_ftrl.events.features import ALL_OTHERS
-from stream_ftrl.join.diagnosis import Diagnosis, refuse_useless
-from stream_ftrl.join.feed import Feed
 from stream_ftrl.metrics.logged import LoggedPredictions
-from stream_ftrl.metrics.outcomes import JoinStats
 from stream_ftrl.metrics.quality import Curve, Quality
-from stream_ftrl.metrics.status import Phase, Status
-from stream_ftrl.metrics.terminal import progress_bar
+from stream_ftrl.metrics.status import Status
 from stream_ftrl.snapshots.checkpoints import Checkpoints, CheckpointWriter
 from stream_ftrl.snapshots.manifests import CheckpointManifest
 from stream_ftrl.snapshots.weights.file import Header, write_weights
@@ -32,55 +26,15 @@ from stream_ftrl.tables.table import table_files
 from stream_ftrl.tools import plots
 from stream_ftrl.tools.inputs import LogSpan, PassInput, TableRows, open_log, open_table
 from stream_ftrl.tools.outputs import PredictionLines, check_outputs, kept_on_success, report
-from stream_ftrl.tools.served import PassLearner
-from stream_ftrl.trainer.field_checks import LeakWatch
-from stream_ftrl.trainer.pipeline import Observer, Pipeline
+from stream_ftrl.tools.trials import PassLearner, run_pass
+from stream_ftrl.trainer.pipeline import Observer, Pipeline, snapshot
 from stream_ftrl.trainer.requests import check_over
 
 log = logging.getLogger(__name__)
 
-# MERGED: One pass over a span of the log, with the stages of a live run and none of its writes.
-
-
-def replay(
-    settings: Settings, feed: Feed, learner: PassLearner, observers: Sequence[Observer] = ()
-) -> tuple[Pipeline, Status]:
-    """Returns the finished pipeline, and a status with the quality of the whole pass."""
-    path = settings.impressions.logged_prediction
-    if logged := LoggedPredictions(path, 1) if path else None:
-        observers = [*observers, lambda batch: logged.add(batch.learnt, batch.predictions)]
-    leaks = LeakWatch(settings, learner.names.of)
-    pipeline = Pipeline(feed, learner, [lambda batch: leaks.follow(batch.rows), *observers])
-    status, timer = Status(settings=settings, role="replay", phase=Phase.BACKFILLING), Timer(SECOND)
-    diagnosis = Diagnosis(JoinStats())
-    with closing(pipeline), progress_bar(settings.logs.interval) as show:
-        while pipeline.step():
-            if timer.due():
-                show(status := pipeline.describe(status))
-                diagnosis.review(status.join or JoinStats())
-        pipeline.settled()
-        last = learner.finish()
-        for observe in observers:
-            observe(last)
-        status = pipeline.describe(status)
-        assert status.join
-        diagnosis.review(status.join, final=True)
-        feed.dead_letters.finish()
-        learner.presence.finish()
-    refuse_useless(status.join, from_files=not feed.topics)
-    leaks.finish()
-    return pipeline, replace(
-        status,
-        quality=learner.evaluator.overall(),
-        slices={name: each.overall() for name, each in learner.slices.items()},
-        served=learner.served(),
-        logged=logged.overall() if logged else None,
-        importance=learner.importance(),
-    )
-
 
 def check_name_is_free(settings: Settings) -> None:
-    """A replay must never fence a live model, or bury its checkpoints."""
+    """Refuse the name of a model that exists, which a pass would fence or bury."""
     topic = settings.topic("checkpoints")
     Cluster.connect(settings.client).ensure_topic(topic)
     with TopicLog(settings.client, topic) as topic_log:
@@ -90,13 +44,13 @@ def check_name_is_free(settings: Settings) -> None:
             )
 
 
-def save_as(settings: Settings, pipeline: Pipeline) -> CheckpointManifest:
+def save_as(settings: Settings, pipeline: Pipeline[PassLearner]) -> CheckpointManifest:
     check_name_is_free(settings)
     topic = settings.topic("checkpoints")
     with Writer(settings.client, settings.name, topic) as writer:
         topic_log = writer.log(topic)
         checkpoints = CheckpointWriter(topic_log, Checkpoints(topic_log), settings.checkpoints.keep)
-        return checkpoints.save(*pipeline.snapshot(settings), wall_time())
+        return checkpoints.save(*snapshot(pipeline, settings), wall_time())
 
 
 @dataclass(frozen=True)
@@ -124,7 +78,7 @@ class PassOutputs:
 class FinishedPass(NamedTuple):
     settings: Settings
     """Under the name that the model is saved as."""
-    pipeline: Pipeline
+    pipeline: Pipeline[PassLearner]
     status: Status
     digest: str
     report: dict[str, Any]
@@ -183,13 +137,20 @@ def _learn(
     start, schedule = source.restored(settings), source.schedule(settings)
     learner = PassLearner(settings, source.skips, start, schedule)
     observers = list(outputs.observers)
+    logged = None
+    if path := settings.impressions.logged_prediction:
+        logged = LoggedPredictions(path, 1)
+        observers.append(lambda batch: logged.add(batch.learnt, batch.predictions))
     if outputs.plot:
         observers.append(lambda batch: curve.add(*batch.judged))
     with ExitStack() as stack:
         if outputs.predictions:
             file = stack.enter_context(kept_on_success(outputs.predictions))
             observers.append(PredictionLines(settings, file, source.served).observe)
-        pipeline, status = replay(settings, source.feed, learner, observers)
+        pipeline, status = run_pass(settings, source.feed, learner, observers)
+    status = replace(
+        learner.describe_whole_pass(status), logged=logged.overall() if logged else None
+    )
 
     served = status.served if status.served and status.served.examples else None
     if status.served and not served:

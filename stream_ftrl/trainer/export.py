@@ -1,6 +1,18 @@
+"""What is published beside the weights, so that scorers can explore and fill in positions.
+
+*Evidence* is the precision of a value's logit, for the fields that are explored. Without sampling
+that is FTRL's n, about one for each click. Sampling at the rate r makes n larger by the factor
+c = 1 - p + p / r, where p is the value's click rate, though it makes the estimate less precise by
+the same factor. So the evidence is n / c^2. What the fresh layer has from early labels is not
+inflated, and is divided by c once.
+
+A model that is not told an item's *position* predicts for some position far down. So scorers fill
+in the first, which treats all candidates the same. It is read off the model, and needs no state.
+"""
+
 import re
 from collections.abc import Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -10,17 +22,20 @@ from stream_ftrl.events.features import ALL_OTHERS, field_id
 from stream_ftrl.events.xxh64 import hash_text
 from stream_ftrl.model.calibration import BiasCalibration
 from stream_ftrl.model.model import Model
-from stream_ftrl.trainer.fresh.corrections import Corrections
 
-# MERGED: What is published of the explored fields: each value's evidence, and each field's spread.
-#
-# The evidence is the precision of a value's logit. Without sampling that is FTRL's n, about one for
-# each click. Sampling at the rate r makes n larger by the factor c = 1 - p + p / r, where p is the
-# value's click rate, though it makes the estimate less precise by the same factor. So the evidence
-# is n / c^2. What the fresh layer has from early labels is not inflated, and is divided by c once.
+_WELL_KNOWN = 3.0  # the evidence from which a value counts toward its field's spread
+_LEAST_SPREAD = 0.2
+_INFLATION_ROUNDS = 4
+_STEPS_AN_OCTAVE = 4  # evidence moves in steps, so that deltas stay small
+_LEAST = 2**-6
 
-_WELL_KNOWN, _LEAST_SPREAD, _ROUNDS = 3.0, 0.2, 4
-_STEPS_AN_OCTAVE, _LEAST = 4, 2**-6  # evidence moves in steps, so that deltas stay small
+_SURE_WORDS = {"position", "pos"}
+_LIKELY_WORDS = {"rank", "slot", "index", "idx"}
+_NUMBERED = 100  # positions that are tried
+_COMMON = (
+    0.1  # of the busiest position's evidence. A chance 0 in a log that counts from 1 has less.
+)
+_USUAL = 0.8  # of all evidence. Where a field is absent more often, its absence says something.
 
 
 class Sampling(NamedTuple):
@@ -28,10 +43,24 @@ class Sampling(NamedTuple):
     negative_rate: float
 
 
+class EarlyEvidence(Protocol):
+    """What the fresh layer knows of values whose exact labels have not come yet."""
+
+    def precisions(self, field: int) -> tuple[Hashes, Any]:
+        """Return the keys of a field's values, and the precision of each."""
+
+
 def with_evidence(
-    weights: Weights, model: Model, early: Corrections | None, names: list[str], sampling: Sampling
+    weights: Weights,
+    model: Model,
+    early: EarlyEvidence | None,
+    names: list[str],
+    sampling: Sampling,
 ) -> Weights:
-    keys, evidence, spreads = [weights.evidence_keys], [weights.evidence], []
+    """Return the weights with the evidence of each value of these fields, and their spreads."""
+    keys = [weights.evidence_keys]
+    evidence = [weights.evidence]
+    spreads = []
     for name in names:
         own, precisions, spread = _of_field(field_id(name), model, early, sampling)
         kept = precisions >= _LEAST
@@ -46,47 +75,41 @@ def with_evidence(
 
 
 def _of_field(
-    field: int, model: Model, early: Corrections | None, sampling: Sampling
+    field: int, model: Model, early: EarlyEvidence | None, sampling: Sampling
 ) -> tuple[Hashes, Floats, float]:
+    """Return a field's keys, the evidence of each, and the deviation of a new value's logit."""
     keys = model.keys(field)
     early_keys, early_precisions = early.precisions(field) if early else (keys[:0], 0.0)
     keys = np.union1d(keys, early_keys)
     linear = model.linear_of(keys)
-    w, n = linear["w"].astype(np.float64), linear["n"].astype(np.float64)
+    w = linear["w"].astype(np.float64)
+    n = linear["n"].astype(np.float64)
     inflation = _inflation(w, n, sampling)
-    clicks, precisions = n / inflation, n / inflation**2
+    clicks = n / inflation
+    precisions = n / inflation**2
     usual = w @ clicks / max(clicks.sum(), _LEAST)
     # A newcomer starts at 0, and must be able to challenge the values that get the clicks.
     known = w[precisions > _WELL_KNOWN]
     spread = float(max(np.sqrt(known @ known / max(len(known), 1)), usual / 2, _LEAST_SPREAD))
-    places = keys.searchsorted(early_keys)
-    precisions[places] += early_precisions / inflation[places]
+    early_rows = keys.searchsorted(early_keys)
+    precisions[early_rows] += early_precisions / inflation[early_rows]
     return keys, precisions, round(spread, 2)
 
 
 def _inflation(w: Any, n: Any, sampling: Sampling) -> Any:
-    """c. The values' odds go with exp(w). Over their n / c clicks, the mean of 1 / p is known."""
-    inflation, ratios = np.ones(len(w)), np.exp(w.clip(-20, 20))
+    """Return each value's c, by which sampling has inflated its n.
+
+    The values' odds go with exp(w). Over their n / c clicks, the mean of 1 / p is known.
+    """
+    inflation = np.ones(len(w))
+    ratios = np.exp(w.clip(-20, 20))
     usual_odds = sampling.click_rate / max(1 - sampling.click_rate, _LEAST)
-    for _ in range(_ROUNDS):
+    for _ in range(_INFLATION_ROUNDS):
         clicks = n / inflation + _LEAST
         odds = usual_odds * ratios * (clicks / ratios).sum() / (clicks.sum() or 1)
         p = odds / (1 + odds)
         inflation = 1 - p + p / sampling.negative_rate
     return inflation
-
-
-# MERGED: Which fields are positions, and what their first place is, going by what has been learnt.
-#
-# A model that is not told an item's place predicts for some place far down. So scorers fill in the
-# first, which compares all candidates alike. It is read off the model, and needs no state of its own.
-
-_SURE_WORDS, _LIKELY_WORDS = {"position", "pos"}, {"rank", "slot", "index", "idx"}
-_NUMBERED = 100
-_COMMON = (
-    0.1  # of the evidence for the busiest place. A stray 0 in a log that counts from 1 has less.
-)
-_USUAL = 0.8  # of all evidence. Where a field is absent more often, its absence says something.
 
 
 def first_positions(
@@ -95,30 +118,34 @@ def first_positions(
     entries: Mapping[str, FeatureSettings],
     learnt: list[str],
 ) -> Iterator[tuple[str, int]]:
-    """Each position's name, and the key of its first place. `learnt` names the model's fields."""
+    """Yield each position's name, and its first value's key. `learnt` names the model's fields."""
     parts = {part for entry in entries.values() for part in entry.of}
     for name in sorted({*entries, *parts, *learnt}):
         entry = entries.get(name) or entries.get(ALL_OTHERS) or FeatureSettings(kind="ignore")
         declared = entry.kind == "position" or name.endswith(POSITION)
-        if not (entry.has_one_category and (declared or _sounds_like_one(name, entry))):
+        if not (entry.has_one_category and (declared or _is_named_like_a_position(name, entry))):
             continue
-        places = [hash_text(str(place), hash_text(name)) for place in range(_NUMBERED)]
-        if not (shares := model.evidence(field_id(name))):
+        numbered = [hash_text(str(place), hash_text(name)) for place in range(_NUMBERED)]
+        shares = model.evidence(field_id(name))
+        if not shares:
             if name.endswith(POSITION) and name in parts and not entry.buckets:
-                yield name, places[0]  # it is read for a cross alone
+                yield name, numbered[0]  # it is read for a cross alone
             continue
         busiest = max(shares, key=shares.__getitem__)  # among words, the one that draws most clicks
-        common = (key for key in places if shares.get(key, 0) > _COMMON * shares[busiest])
+        common = (key for key in numbered if shares.get(key, 0) > _COMMON * shares[busiest])
         first = next(common, busiest)
-        fits = entry.linear_only or first in places[:2]
-        # Forgetting fades the evidence, and the sample of recent examples may be empty.
+        fits = entry.linear_only or first in numbered[:2]
+        # The evidence decays, and the sample of recent examples may be empty.
         usual = max(sum(shares.values()), bias_calibration.share_with(field_id(name))) >= _USUAL
         if declared or (fits and usual):
             yield name, first
 
 
-def _sounds_like_one(name: str, entry: FeatureSettings) -> bool:
-    """`ad_rank` may be a place and `user_rank` is none, so such names need `linear_only` too."""
+def _is_named_like_a_position(name: str, entry: FeatureSettings) -> bool:
+    """Guess from its name whether a field is a position.
+
+    `ad_rank` may be one and `user_rank` is none, so such names need `linear_only` too.
+    """
     words = {word.lower() for word in re.findall(r"[A-Z]?[a-z]+|[A-Z]+", name.rpartition(".")[2])}
     likely = words & _LIKELY_WORDS and (entry.linear_only or len(words) == 1)
     return bool(words & _SURE_WORDS or likely)

@@ -1,4 +1,4 @@
-"""Forgotten features: finding them and their crosses in a model, and keeping them out of rows."""
+"""`snapshots forget`: takes values and their crosses out of a model, and keeps them out."""
 
 import logging
 import math
@@ -26,6 +26,7 @@ def all_keys(forgotten: Forgotten) -> Hashes:
 
 
 def among(keys: Hashes, ascending: Hashes) -> Bools:
+    """Return which of the keys are in an ascending array."""
     if not len(ascending):
         return np.zeros(len(keys), np.bool_)
     found: Bools = ascending.take(ascending.searchsorted(keys), mode="clip") == keys
@@ -35,8 +36,9 @@ def among(keys: Hashes, ascending: Hashes) -> Bools:
 def traces(
     forgotten: Forgotten, fields: Mapping[str, FeatureSettings], model: Model, held: Hashes
 ) -> Hashes:
-    """The forgotten keys, and those of their crosses that are `held`, ascending."""
-    found, held = [all_keys(forgotten)], np.sort(held)
+    """Return the forgotten keys, and those of their crosses that are `held`, ascending."""
+    found = [all_keys(forgotten)]
+    held = np.sort(held)
     for name, cross in fields.items():
         for field in forgotten.keys() & cross.of:
             for keys in _crossings(name, cross.of, field, forgotten[field], model):
@@ -47,20 +49,25 @@ def traces(
 def _crossings(
     name: str, parts: tuple[str, ...], field: str, keys: list[int], model: Model
 ) -> Iterator[Hashes]:
-    """A cross's key does not tell its parts, so the model's values of the others are all tried."""
+    """Yield, for each of a field's keys, the keys that a cross can have with it.
+
+    A cross's key does not tell its parts, so the model's values of the others are all tried.
+    """
     values = {part: model.keys(field_id(part)) for part in parts if part != field}
     sizes = list(map(len, values.values()))
     if not 0 < math.prod(sizes) <= max([_MOST_COMBINATIONS, *sizes]):
         log.warning(
             "the cross %s may hold forgotten values of %s until they expire, since the model has "
             "no values of its other parts, or too many to try.",
-            *(name, field),
+            name,
+            field,
         )
         return
     values[field] = np.zeros(1, np.uint64)
     rows = np.stack(np.meshgrid(*map(values.__getitem__, parts)), -1).reshape(-1, len(parts))
     for key in keys:
-        rows[:, np.array(parts) == field], crossed = key, np.empty(len(rows), np.uint64)
+        rows[:, np.array(parts) == field] = key
+        crossed = np.empty(len(rows), np.uint64)
         _hash_rows(rows.view(np.uint8), np.uint64(hash_text(name)), crossed)
         yield crossed
 
@@ -77,20 +84,18 @@ def purge(
     model: Model,
     bias_calibration: State | None,
 ) -> State | None:
-    """Take them out of the model. Returns the recentring sample without them."""
-    sample = (
-        Features._make(map(bias_calibration.__getitem__, Features._fields))
-        if bias_calibration
-        else None
-    )
-    held = np.concatenate([model.keys(), sample.keys]) if sample else model.keys()
-    model.forget(to_delete := traces(forgotten, fields, model, held))
-    if not (bias_calibration and sample):
+    """Take features out of the model, and return the calibration's state without them."""
+    if not bias_calibration:
+        model.forget(traces(forgotten, fields, model, model.keys()))
         return None
+    sample = Features._make(bias_calibration[name] for name in Features._fields)
+    to_delete = traces(forgotten, fields, model, np.concatenate([model.keys(), sample.keys]))
+    model.forget(to_delete)
     return bias_calibration | _without(sample, among(sample.keys, to_delete))._asdict()
 
 
 def _without(features: Features, to_delete: Bools) -> Features:
+    """Return the rows without some of their entries."""
     if not to_delete.any():
         return features
     starts = features.starts - np.flatnonzero(to_delete).searchsorted(features.starts)
@@ -113,6 +118,7 @@ class Blocklist:
         self._parts = Hasher(spec.model_copy(update={"fields": parts})) if parts else None
 
     def strip(self, events: Blobs, features: Features, parse_errors: Bytes) -> Features:
+        """Return the rows of the valid events without what is forgotten."""
         if not len(self._keys):
             return features
         to_delete = among(features.keys, self._keys)

@@ -1,9 +1,9 @@
-"""Hashes examples, learns them, and keeps the score."""
+"""The model with all that is kept beside it: its features, its calibration and its score."""
 
 import logging
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
@@ -15,7 +15,6 @@ from stream_ftrl.batches import (
     Floats,
     Ints,
     LabelledRows,
-    Side,
     Span,
     State,
     Weights,
@@ -23,45 +22,32 @@ from stream_ftrl.batches import (
 )
 from stream_ftrl.config.settings import Settings
 from stream_ftrl.errors import StreamFtrlError
-from stream_ftrl.events.features import ALL_OTHERS, FeatureSpec, field_id
-from stream_ftrl.events.names import FieldNames
-from stream_ftrl.events.stream_hasher import StreamHasher
-from stream_ftrl.metrics.outcomes import JoinStats
+from stream_ftrl.events.features import FeatureSpec, field_id
 from stream_ftrl.metrics.quality import Evaluator
 from stream_ftrl.metrics.slices import Slices
 from stream_ftrl.model.calibration import BiasCalibration
 from stream_ftrl.model.logit import NO_ABLATIONS
 from stream_ftrl.model.model import ChangeCursor, Model
 from stream_ftrl.snapshots.manifests import Forgotten, united
-from stream_ftrl.trainer.export import Sampling, first_positions, with_evidence
-from stream_ftrl.trainer.field_checks import Presence
-from stream_ftrl.trainer.forgetting import Blocklist, purge
-from stream_ftrl.trainer.fresh.corrections import Corrections
-from stream_ftrl.trainer.requests import without
+from stream_ftrl.trainer.export import EarlyEvidence, Sampling, first_positions, with_evidence
+from stream_ftrl.trainer.featurizer import Featurizer, HashedBatch
+from stream_ftrl.trainer.forgetting import purge
+
+if TYPE_CHECKING:  # its module reads the wall clock
+    from stream_ftrl.metrics.status import Status
 
 log = logging.getLogger(__name__)
 
-_SKIPPED = 255  # in place of a fault
 _MOST_FORGOTTEN = 30_000  # their keys are in the manifest, which must fit one record
 
 
-class HashedBatch(NamedTuple):
-    examples: Examples
-    features: Features
-    """Of the sound examples."""
-    parse_errors: Bytes
-    skipped_labels: Bools
-
-
 class LearntBatch(NamedTuple):
-    """What became of a batch of examples."""
+    """Examples that were learnt, and what was predicted for them."""
 
     learnt: Examples
     features: Features
     predictions: Floats
     """What each example is judged by: progressive, or else served, and NaN before any version."""
-    rejected: Examples
-    parse_errors: Bytes
     progressive: Floats
     """Each made just before its example was learnt. They lag behind served predictions."""
 
@@ -72,76 +58,129 @@ class LearntBatch(NamedTuple):
     @property
     def judged(self) -> tuple[Bools, Floats, Floats]:
         """The labels, weights and predictions of the examples that have a prediction."""
-        own = ~np.isnan(self.predictions)
-        return self.learnt.labels[own], self.learnt.weights[own], self.predictions[own]
+        known = ~np.isnan(self.predictions)
+        return self.learnt.labels[known], self.learnt.weights[known], self.predictions[known]
 
 
 class Restored(NamedTuple):
     """What a learner goes on from."""
 
     model: Model
-    bias_calibration: State | None
-    evaluator: State | None
-    dropped: Ints
-    """By label and fault."""
     readings: dict[str, str]
     """How each field was last read. Weights are of no use under another reading."""
     forgotten: Forgotten
+    bias_calibration: State | None = None
+    evaluator: State | None = None
+    dropped: Ints | None = None
+
+    @classmethod
+    def blank(cls, settings: Settings) -> "Restored":
+        """Return the start of a model that has learnt nothing."""
+        spec = FeatureSpec.of(settings)
+        return cls(Model(settings.model), {name: spec.reading(name) for name in spec.fields}, {})
 
 
 class Learner:
+    """Learns hashed batches, and gives the weights to publish and the state to checkpoint."""
+
     def __init__(
         self, settings: Settings, skips: Sequence[Span] = (), restored: Restored | None = None
     ) -> None:
-        self.spec, self.skips = FeatureSpec.of(settings), sorted(set(skips))
-        self._hasher, self._warned = StreamHasher(self.spec), False
-        restored = restored or Restored(
-            Model(settings.model),
-            None,
-            None,
-            np.zeros((2, 256), np.int64),
-            {name: self.spec.reading(name) for name in self.spec.fields},
-            {},
-        )
-        self._negative_rate = settings.sampling.negative_rate
-        self._entries = self.spec.fields | settings.features
-        self.model, centred, evaluated, self._dropped, self.readings, self.forgotten = restored
-        self._blocklist = Blocklist(self.spec, self.forgotten)
-        self.bias_calibration = BiasCalibration(centred)
-        self.evaluator = Evaluator(settings.metrics.window, evaluated)
-        self.presence = Presence(list(dict.fromkeys([*self.spec.listed, *settings.metrics.slices])))
-        self._window = settings.metrics.window
+        restored = restored or Restored.blank(settings)
+        self.model = restored.model
+        self.readings = restored.readings
+        self.forgotten = restored.forgotten
+        self.featurizer = Featurizer(settings, skips, known_fields=self.readings)
+        self.featurizer.block(self.forgotten)
+        if restored.dropped is not None:
+            self.featurizer.dropped = restored.dropped
+        self.spec = self.featurizer.spec
+        self.bias_calibration = BiasCalibration(restored.bias_calibration)
+        self.evaluator = Evaluator(settings.metrics.window, restored.evaluator)
+        self._settings = settings
+        self._warned_of_many_fields = False
         self.slices = {name: self._new_slices(name) for name in settings.metrics.slices}
         self.model.reserve_fields(map(field_id, sorted(self.spec.listed)))
-        self.names = FieldNames(self._hasher, [*self.readings, *self.spec.listed])
 
-    def hash(self, examples: Examples) -> HashedBatch:
-        """Changes nothing, so it may run ahead of `learn`, on another thread."""
-        skipped = np.zeros(examples.size, np.bool_)
-        for span in self.skips:
-            skipped |= span.holds(examples.watermarks)
-        skipped_labels = examples.labels[skipped]
-        if len(skipped_labels):
-            examples = examples.take(~skipped)
-        features, parse_errors = self._hasher.hash_batch(examples.values)
-        features = self._blocklist.strip(examples.values, features, parse_errors)
-        return HashedBatch(examples, features, parse_errors, skipped_labels)
+    def learn(self, batch: HashedBatch) -> LearntBatch:
+        """Predict each example, learn it, and add it to the score."""
+        predictions, progressive = self._predict_and_learn(batch.rows)
+        self.warn_of_many_fields()
+        for slices in self.slices.values():
+            slices.add(batch.examples, batch.features, predictions)
+        return LearntBatch(batch.examples, batch.features, predictions, progressive)
 
-    def rows_of(self, examples: Examples) -> LabelledRows:
-        """Those that it would learn."""
-        examples, features, parse_errors, _ = self.hash(examples)
-        return LabelledRows.of(examples.take(parse_errors == 0), features)
+    def _predict_and_learn(self, rows: LabelledRows) -> tuple[Floats, Floats]:
+        """Return the `predictions` and the `progressive` ones, which are the same in a live run."""
+        progressive = self._learn_now(rows)
+        return progressive, progressive
 
-    def unskip(self, spans: Sequence[Span]) -> None:
-        self.skips = without(self.skips, spans)
+    def _learn_now(self, rows: LabelledRows, ablations: Floats = NO_ABLATIONS) -> Floats:
+        """Learn the rows at once, and return their progressive predictions."""
+        progressive = self.model.learn(rows, ablations)
+        self.bias_calibration.add(rows, progressive)
+        self.evaluator.add(rows.labels, rows.weights, progressive)
+        return progressive
+
+    def weights(
+        self, early: EarlyEvidence | None = None, since: ChangeCursor | None = None
+    ) -> Weights:
+        """Return the weights as they are to be served, with the bias calibrated.
+
+        With `since`, only those that have changed. `early` adds to the evidence of explored fields.
+        """
+        shift = self.bias_calibration.recentre(self.model)
+        weights = self.model.weights(since)
+        entries = self.spec.fields | self._settings.features
+        positions = first_positions(self.model, self.bias_calibration, entries, list(self.scales()))
+        if self.spec.explored:
+            labels, importance, _ = self.evaluator.window()
+            click_rate = labels.sum() / max(importance.sum(), 1)
+            sampling = Sampling(click_rate, self._settings.sampling.negative_rate)
+            weights = with_evidence(weights, self.model, early, self.spec.explored, sampling)
+        return weights._replace(
+            bias=weights.bias + shift,
+            shift=shift,
+            first_places=tuple(positions),
+            fields=self.model.field_ids() if self.spec.takes_others else (),
+        )
+
+    def state(self, buffer: Bytes | None = None) -> State:
+        """Return a copy of its arrays. The model's goes into `buffer`, if that is large enough."""
+        return {
+            **nest("model", self.model.state(buffer)),
+            **nest("centring", self.bias_calibration.state()),
+            **nest("evaluator", self.evaluator.state()),
+            "dropped": self.featurizer.dropped.copy(),
+        }
+
+    def describe(self, status: "Status") -> "Status":
+        """Return the status with the model's figures, and its quality on recent examples."""
+        shifted = status.weights.shifted if status.weights else ()
+        return replace(
+            status,
+            model=self.model.stats(),
+            quality=self.evaluator.recent(),
+            scales=self.scales(),
+            half_lives=self.half_lives(),
+            slices={name: each.recent(shifted) for name, each in self.slices.items()},
+        )
+
+    def scales(self) -> dict[str, tuple[float, float]]:
+        """Return the scales of each field's linear weights and factors, by its name."""
+        name_of = self.featurizer.names.field
+        return dict(sorted((name_of(field), pair) for field, pair in self.model.scales().items()))
+
+    def half_lives(self) -> dict[str, float]:
+        """Return each field's half-life in seconds, by its name."""
+        name_of = self.featurizer.names.field
+        half_lives = self.model.half_lives().items()
+        return dict(sorted((name_of(field), seconds) for field, seconds in half_lives))
 
     def forget(self, features: Forgotten) -> None:
-        """Take them out of the model, and never learn them again."""
-        known, fields = self.model.scales().keys(), self.spec.fields
-        parts = {part for field in fields.values() if field.kind == "cross" for part in field.of}
+        """Take features out of the model, and never learn them again."""
         for name in features:
-            reading = self.spec.reading(name) or self.readings.get(name) or "category"
-            if reading != "category" or not (name in parts or known & {field_id(name), None}):
+            if not self._is_category(name):
                 raise StreamFtrlError(f"the model has no category or list named {name!r}.")
         forgotten = united(self.forgotten, features)
         if sum(map(len, forgotten.values())) > _MOST_FORGOTTEN:
@@ -149,101 +188,31 @@ class Learner:
                 f"a model can forget at most {_MOST_FORGOTTEN:,} values. Train one under a new "
                 "name from a log that lacks them."
             )
-        self.bias_calibration = BiasCalibration(
-            purge(features, fields, self.model, self.bias_calibration.state())
-        )
-        self.forgotten, self._blocklist = forgotten, Blocklist(self.spec, forgotten)
+        sample = purge(features, self.spec.fields, self.model, self.bias_calibration.state())
+        self.bias_calibration = BiasCalibration(sample)
+        self.forgotten = forgotten
+        self.featurizer.block(forgotten)
         for name in features.keys() & self.slices:  # their metrics are labelled with values
             self.slices[name] = self._new_slices(name)
 
+    def _is_category(self, name: str) -> bool:
+        """Whether the model may hold values of this field, alone or in a cross."""
+        reading = self.spec.reading(name) or self.readings.get(name) or "category"
+        crosses = [field for field in self.spec.fields.values() if field.kind == "cross"]
+        is_crossed = any(name in cross.of for cross in crosses)
+        is_learnt = bool(self.model.scales().keys() & {field_id(name), None})
+        return reading == "category" and (is_crossed or is_learnt)
+
     def _new_slices(self, name: str) -> Slices:
-        fields = self.spec.fields
-        return Slices(name, fields.get(name) or fields[ALL_OTHERS], self._window)
+        return Slices(name, self.spec, self._settings.metrics.window)
 
-    def learn(self, hashed: HashedBatch) -> LearntBatch:
-        examples, features, parse_errors, skipped_labels = hashed
-        self._dropped[:, _SKIPPED] += np.bincount(skipped_labels, minlength=2)
-        bad = np.flatnonzero(parse_errors)
-        rejected = examples.take(bad)
-        if rejected.size:
-            np.add.at(self._dropped, (rejected.labels.astype(int), parse_errors[bad]), 1)
-            examples = examples.take(parse_errors == 0)
-        predictions, progressive = self._predict_and_learn(LabelledRows.of(examples, features))
-        self.names.observe(examples.values, features)
-        self._warn_of_many_fields()
-        self.presence.observe(features)
-        for slices in self.slices.values():
-            slices.add(examples, features, predictions)
-        return LearntBatch(
-            examples, features, predictions, rejected, parse_errors[bad], progressive
-        )
-
-    def _predict_and_learn(self, rows: LabelledRows) -> tuple[Floats, Floats]:
-        """The `predictions` and `progressive` of the batch."""
-        progressive = self._learn_now(rows)
-        return progressive, progressive
-
-    def _learn_now(self, rows: LabelledRows, probed: Floats = NO_ABLATIONS) -> Floats:
-        progressive = self.model.learn(rows, probed)
-        self.bias_calibration.add(rows, progressive)
-        self.evaluator.add(rows.labels, rows.weights, progressive)
-        return progressive
-
-    def weights(
-        self, early: Corrections | None = None, since: ChangeCursor | None = None
-    ) -> Weights:
-        """As they are to be served: recentred. `early` adds to the evidence of explored fields."""
-        shift, plain = self.bias_calibration.recentre(self.model), self.model.weights(since)
-        places = first_positions(
-            self.model, self.bias_calibration, self._entries, list(self.scales())
-        )
-        if explored := self.spec.explored:
-            labels, weights, _ = self.evaluator.window()
-            sampling = Sampling(labels.sum() / max(weights.sum(), 1), self._negative_rate)
-            plain = with_evidence(plain, self.model, early, explored, sampling)
-        return plain._replace(
-            bias=plain.bias + shift,
-            shift=shift,
-            first_places=tuple(places),
-            fields=self.model.field_ids() if self.spec.takes_others else (),
-        )
-
-    def scales(self) -> dict[str, tuple[float, float]]:
-        return dict(sorted((self.names.of(n), pair) for n, pair in self.model.scales().items()))
-
-    def half_lives(self) -> dict[str, float]:
-        return dict(sorted((self.names.of(n), each) for n, each in self.model.half_lives().items()))
-
-    def _warn_of_many_fields(self) -> None:
-        ids = self.model.scales().keys()
-        if None in ids and not self._warned:
-            self._warned = True
+    def warn_of_many_fields(self) -> None:
+        """Warn once if there are more fields than the model tunes one by one."""
+        fields = self.model.scales().keys()
+        if None in fields and not self._warned_of_many_fields:
+            self._warned_of_many_fields = True
             log.warning(
                 "there are more than %d fields, so the later ones share their scales. "
                 "List the fields that matter under `features`.",
-                len(ids) - 1,
+                len(fields) - 1,
             )
-
-    def forget_counts(self) -> None:
-        """For a feed whose own counts start from zero."""
-        self._dropped[:] = 0
-
-    def with_dropped(self, join: JoinStats) -> JoinStats:
-        """The join's counts, with the examples dropped here moved to `skipped` or `malformed`."""
-        negative, positive = self._dropped.sum(axis=1).tolist()
-        *by_parse_error, skipped = self._dropped.sum(axis=0).tolist()
-        moved = {"skipped": skipped, "malformed": sum(by_parse_error)}
-        malformed = dict(join.malformed)
-        for parse_error in np.flatnonzero(by_parse_error).tolist():
-            reason = Side.IMPRESSIONS, parse_error
-            malformed[reason] = malformed.get(reason, 0) + by_parse_error[parse_error]
-        join = join.plus({"positive": -positive, "negative": -negative, **moved})
-        return replace(join, malformed=malformed)
-
-    def state(self, room: Bytes | None = None) -> State:
-        return {
-            **nest("model", self.model.state(room)),
-            **nest("centring", self.bias_calibration.state()),
-            **nest("evaluator", self.evaluator.state()),
-            "dropped": self._dropped.copy(),
-        }

@@ -1,9 +1,22 @@
-"""The live loop of `run` and `train`: learn, checkpoint, publish, and obey the operator."""
+"""The live loop of `run` and `train`: learn, publish, checkpoint, and obey the operator.
+
+Each step reads one batch, and then starts the writes that are due. Versions of the weights go out
+on one thread, and checkpoints on another, so learning only stops while the model is copied.
+
+A checkpoint and an export of all the weights each take much memory, so they take turns. The
+checkpoints' thread goes round these states:
+
+    WAITING ─interval─> DUE ─no such export runs─> ALLOCATING ─> WRITING ─> WAITING
+
+Such an export starts only in WAITING, and an export of the changed weights at any time. In WAITING
+and DUE, the thread looks for operators' requests. A request is answered by a checkpoint at once.
+"""
 
 import logging
 import time
 from collections.abc import Callable
 from dataclasses import replace
+from enum import Enum, auto
 from functools import partial
 
 from msgspec import structs
@@ -18,9 +31,9 @@ from stream_ftrl.model.model import ChangeCursor
 from stream_ftrl.snapshots.checkpoints import Checkpoint
 from stream_ftrl.snapshots.manifests import Forgotten, Request
 from stream_ftrl.trainer.forgetting import traces
-from stream_ftrl.trainer.requests import Requests, check_unlearnt
+from stream_ftrl.trainer.requests import Requests, check_unlearnt, without
 from stream_ftrl.trainer.restoring import restore_learner, saved_settings
-from stream_ftrl.trainer.stages import Dependencies, Stages
+from stream_ftrl.trainer.session import Dependencies, Session
 from stream_ftrl.trainer.start import Origin, Plan, Start
 
 log = logging.getLogger(__name__)
@@ -28,7 +41,24 @@ log = logging.getLogger(__name__)
 _STOP_TIMEOUT_SECONDS = 20  # for a broker that is away when the last checkpoint is due
 
 
+class _Checkpointing(Enum):
+    WAITING = auto()
+    DUE = auto()
+    ALLOCATING = auto()
+    """Memory for the copy is being made ready."""
+    WRITING = auto()
+
+
+class _Export(Enum):
+    """What was last taken out of the model for the weights' thread."""
+
+    CHANGES = auto()
+    ALL = auto()
+
+
 class Trainer:
+    """A model's one writer. Call `step` until it is time to `stop`."""
+
     def __init__(
         self,
         settings: Settings,
@@ -37,89 +67,144 @@ class Trainer:
         loaded: Checkpoint | None = None,
     ) -> None:
         """`loaded` is the checkpoint that it will most likely start from."""
-        outputs, clock, newest = (
-            dependencies.outputs,
-            dependencies.clock,
-            dependencies.outputs.found.newest,
-        )
-        self._settings, self._dependencies, self._outputs = settings, dependencies, outputs
-        self._start = start._replace(
-            promote=start.promote or (newest.info.promoted if newest else None)
-        )
-        self._status_timer, self._request_timer = Timer(SECOND // 2, clock), Timer(SECOND, clock)
-        self._checkpoint_timer = Timer(settings.checkpoints.interval, clock)
-        self._publish_timer = Timer(settings.weights.interval, clock, due_at_once=True)
-        self._requests, self._polled = Requests(newest.info.requests_done if newest else 0), False
-        self._offered: ChangeCursor | None = None
-        self._copying_model = self._reading_all = False
-        """A checkpoint and a reading of all the weights take much memory, so they take turns."""
-        self._checkpoint_due = self._checkpoints_turn = False
-        plan = Plan.of(settings, start, outputs.found, loaded)
+        self._settings = settings
+        self._dependencies = dependencies
+        self._clock = dependencies.clock
+        self._outputs = dependencies.outputs
+        self._publisher = self._outputs.publisher
+        self._status_timer = Timer(SECOND // 2, self._clock)
+        self._request_timer = Timer(SECOND, self._clock, due_at_once=True)
+        self._checkpoint_timer = Timer(settings.checkpoints.interval, self._clock)
+        self._publish_timer = Timer(settings.weights.interval, self._clock, due_at_once=True)
+        self._checkpointing = _Checkpointing.WAITING
+        self._export = _Export.CHANGES
+        self._exported_to: ChangeCursor | None = None
+
+        newest = self._outputs.found.newest
+        self._requests = Requests(newest.info.requests_done if newest else 0)
+        promoted = newest.info.promoted if newest else None
+        self._start = start._replace(promote=start.promote or promoted)
+        plan = Plan.of(settings, start, self._outputs.found, loaded)
         plan.announce()
-        outputs.publisher.withdraw_fresh_layer(clock.now())
+        self._publisher.withdraw_fresh_layer(self._clock.now())
         if plan.origin is Origin.PROMOTED:
-            outputs.publisher.gate.accept()
+            self._publisher.gate.accept()
         elif plan.origin is not Origin.RESUMED:
-            outputs.publisher.gate.expect_new_model()
-        self._stages = Stages(settings, plan, plan.feed(dependencies.feeds), dependencies)
-        self._show()
+            self._publisher.gate.expect_new_model()
+        self.session = Session(settings, plan, plan.feed(dependencies.feeds), dependencies)
+        self._show_status()
 
     def step(self) -> None:
-        self._stages.step()
+        """Read and learn one batch, and start the writes that are due."""
+        self._learn()
         self._recovering(self._write)
         if self._status_timer.due():
-            self._stages.count_clicks()
-            self._show()
+            self.session.review_join()
+            self._show_status()
 
     def stop(self) -> None:
+        """Publish a last version, write a last checkpoint, and wait for both."""
         while not self._recovering(self._write_last):
             pass
-        self._show()
+        self._show_status()
 
     def close(self) -> None:
-        self._stages.close()
+        self.session.close()
 
-    def _recovering(self, write: Callable[[], None]) -> bool:
-        """False if an output topic was deleted meanwhile, and has been written again."""
-        try:
-            write()
-        except (FencedError, UnreachableError):
-            raise
-        except StreamFtrlError:
-            if not (replaced := self._outputs.recover()):
-                raise
-            if self._settings.topic("checkpoints") in replaced:
-                self._requests = Requests()
-                self._checkpoint()
-            return False
-        return True
+    def _learn(self) -> None:
+        session = self.session
+        examples = session.feed.next()
+        session.pipeline.add(examples)
+        session.follower.update()
+        if session.fresh:
+            session.fresh.step(session.pipeline.settled)
 
     def _write(self) -> None:
-        outputs = self._outputs
-        if outputs.publishing.idle():
-            self._checkpoints_turn |= self._reading_all
-            self._reading_all = False
-            taken = self._copying_model or (self._checkpoint_due and self._checkpoints_turn)
-            has_memory = not taken or self._changes_known_since()
-            if has_memory and self._may_publish() and self._publish_timer.due():
+        """Give each of the two writing threads its next job, if it has none."""
+        if self._outputs.publishing.idle() and self._may_publish():
+            has_memory = self._checkpointing is _Checkpointing.WAITING or self._changes_cursor()
+            if has_memory and self._publish_timer.due():
                 self._publish()
-        if outputs.checkpointing.idle():
-            self._copying_model = outputs.has_room
-            self._checkpoint_due = self._checkpoint_due or self._checkpoint_timer.due()
-            if self._requests.waiting:
-                outputs.publishing.wait()
-                self._requests.apply(self._obey)
-                self._checkpoint()
-            elif outputs.has_room:
-                self._checkpoint()
-            elif self._polled and not self._reading_all and self._checkpoint_due:
-                self._copying_model = True
-                self._checkpoint_due = self._checkpoints_turn = False
-                self._polled = False  # slow checkpoints must not crowd requests out
-                outputs.make_room(self._stages.pipeline.settled().model.stats().bytes)
-            elif not self._polled or self._request_timer.due():
-                self._polled = True
-                outputs.checkpointing.start(outputs.requests, self._requests.receive)
+        if self._outputs.checkpointing.idle():
+            self._advance_checkpointing()
+
+    def _advance_checkpointing(self) -> None:
+        """Take the idle checkpoints' thread to its next state."""
+        if self._checkpointing is _Checkpointing.WAITING and self._checkpoint_timer.due():
+            self._checkpointing = _Checkpointing.DUE
+
+        if self._requests.waiting:
+            self._outputs.publishing.wait()
+            self._requests.apply(self._obey)
+            self._checkpoint()
+        elif self._checkpointing is _Checkpointing.DUE and not self._is_exporting_all():
+            self._checkpointing = _Checkpointing.ALLOCATING
+            self._outputs.allocate(self.session.pipeline.settled().model.stats().bytes)
+        elif self._checkpointing is _Checkpointing.ALLOCATING:
+            self._checkpoint()
+        elif self._checkpointing is _Checkpointing.WRITING:
+            self._checkpointing = _Checkpointing.WAITING
+            self._look_for_requests()  # slow checkpoints must not crowd them out
+        elif self._request_timer.due():
+            self._look_for_requests()
+
+    def _is_exporting_all(self) -> bool:
+        return self._export is _Export.ALL and self._outputs.publishing.backlog > 0
+
+    def _look_for_requests(self) -> None:
+        self._outputs.checkpointing.submit(self._outputs.requests, then=self._requests.receive)
+
+    def _may_publish(self) -> bool:
+        """Whether the model has caught up with the log, and publishing is not frozen."""
+        has_learnt = self.session.feed.watermark is not None
+        is_frozen = self._publisher.gate.state.frozen
+        return self.session.follower.caught_up and has_learnt and not is_frozen
+
+    def _changes_cursor(self) -> ChangeCursor | None:
+        """Return where the last export ended, if the next can have only the changes since."""
+        cursor = self._exported_to
+        if not (cursor and self._publisher.takes_changes):
+            return None
+        return cursor if self.session.pipeline.learner.model.knows_changes_since(cursor) else None
+
+    def _publish(self, last: bool = False) -> None:
+        """Export the weights, and offer them on the weights' thread.
+
+        The `last` version has no corrections, since nobody would be there to let them decay.
+        """
+        learner = self.session.pipeline.settled()
+        layer = None if last else self.session.fresh
+        weights = learner.weights(layer.corrections if layer else None, self._changes_cursor())
+        self._exported_to = learner.model.mark()
+        self._export = _Export.CHANGES if weights.only_changes else _Export.ALL
+        self.session.review_join()
+        offer = partial(
+            self._publisher.offer,
+            weights,
+            watermark=self.session.watermark,
+            examples=learner.model.stats().examples,
+            now=self._clock.now(),
+            fresh=layer.correction(learner.model) if layer else None,
+        )
+        self._outputs.publishing.submit(offer)
+
+    def _checkpoint(self) -> None:
+        """Copy the state, and write it on the checkpoints' thread."""
+        feed = self.session.feed
+        state, info = self.session.snapshot(self._outputs.take_buffer())
+        gate = self._publisher.gate.state._asdict()
+        info = structs.replace(info, promoted=self._start.promote, **gate)
+        info = self._requests.recorded_in(info)
+        offsets = feed.group_offsets()
+
+        def save() -> list[Ints]:
+            feed.dead_letters.flush()  # they will not be read again
+            self._outputs.save(state, info)
+            state.clear()
+            return offsets
+
+        self._checkpointing = _Checkpointing.WRITING
+        self._outputs.checkpointing.submit(save, then=self.session.follower.commit)
 
     def _write_last(self) -> None:
         self._await_writes()
@@ -129,111 +214,96 @@ class Trainer:
         self._checkpoint()
         self._await_writes()
 
-    def _show(self) -> None:
-        holder, outputs = self._dependencies.holder, self._outputs
-        status = self._stages.describe(replace(holder.status, weights=outputs.publisher.stats()))
-        for field, value in _shifted(status) - _shifted(holder.status):
-            log.warning(
-                "the click rate of %s = %r has jumped (response: %s). If that is real, accept it "
-                "with `snapshots resume`. If not, stop the cause and roll back.",
-                *(field, value, self._settings.weights.gate.slices),
-            )
-        holder.show(replace(status, checkpoint=outputs.newest))
-
-    def _may_publish(self) -> bool:
-        follower, frozen = self._stages.follower, self._outputs.publisher.gate.state.frozen
-        return follower.caught_up and not frozen and follower.feed.watermark is not None
-
-    def _changes_known_since(self) -> ChangeCursor | None:
-        mark, model = self._offered, self._stages.pipeline.model
-        known = mark and self._outputs.publisher.takes_changes and model.knows_changes_since(mark)
-        return mark if known else None
-
-    def _publish(self, last: bool = False) -> None:
-        """The `last` version has no corrections, since nobody would be there to fade them."""
-        stages = self._stages
-        learner = stages.pipeline.settled()
-        layer = None if last else stages.fresh
-        weights = learner.weights(layer.corrections if layer else None, self._changes_known_since())
-        model = learner.model
-        self._offered, self._reading_all = model.mark(), not weights.only_changes
-        stages.count_clicks()
-        correction = layer.correction(model) if layer else None
-        version = weights, stages.watermark, model.stats().examples, self._dependencies.clock.now()
-        self._outputs.publishing.start(partial(self._outputs.publisher.offer, *version, correction))
-
-    def _checkpoint(self) -> None:
-        outputs, follower = self._outputs, self._stages.follower
-        state, info = self._stages.snapshot(outputs.take_room())
-        self._copying_model = True
-        gate = outputs.publisher.gate.state._asdict()
-        info = self._requests.recorded_in(
-            structs.replace(info, promoted=self._start.promote, **gate)
-        )
-        offsets = follower.feed.group_offsets()
-
-        def save() -> list[Ints]:
-            follower.feed.dead_letters.flush()  # they will not be read again
-            outputs.save(state, info)
-            state.clear()
-            return offsets
-
-        outputs.checkpointing.start(save, follower.commit)
-
-    def _obey(self, request: Request) -> None:
-        publisher, settled = self._outputs.publisher, self._stages.pipeline.settled
-        match request.action:
-            case "freeze":
-                publisher.freeze()
-            case "resume":
-                publisher.gate.resume()
-            case "pin":
-                forgotten = self._traces(settled().forgotten)
-                publisher.pin(request.target, self._dependencies.clock.now(), forgotten)
-            case "forget":
-                self._stages.forget(request.features)
-                publisher.forget(self._traces(request.features), self._dependencies.clock.now())
-            case "unskip":
-                settled().unskip(request.skips)
-            case "rollback":
-                self._roll_back(request.target, [*settled().skips, *request.skips])
-
-    def _traces(self, forgotten: Forgotten) -> Callable[[Hashes], Hashes]:
-        learner = self._stages.pipeline.settled()
-        return partial(traces, forgotten, learner.spec.fields, learner.model)
-
-    def _roll_back(self, generation: int, skips: list[Span]) -> None:
-        found, dependencies = self._outputs.look_again(), self._dependencies
-        manifest = found.find(generation)
-        check_unlearnt(skips, manifest)
-        info, saved = manifest.info, saved_settings(manifest.info)
-        checkpoint = found.load(manifest).forgetting(self._stages.pipeline.settled().forgotten)
-        plan = Plan(Origin.RESUMED, checkpoint, skips, self._start)
-        feed = plan.feed(dependencies.feeds)
-        self._stages.close(keep_learner=False)  # three models at once might not fit in memory
-        weights = restore_learner(saved, checkpoint, ()).weights()
-        self._stages = Stages(self._settings, plan, feed, dependencies)
-        self._offered = None
-        del plan, checkpoint
-        self._outputs.publisher.force(
-            weights, info.clock, info.examples, dependencies.clock.now(), saved
-        )
-        self._show()
-
     def _await_writes(self) -> None:
-        clock = self._dependencies.clock
-        seen_at = clock.monotonic()
+        """Wait for both writing threads, unless Kafka stays away."""
+        seen_at = self._clock.monotonic()
         while not (self._outputs.checkpointing.idle() and self._outputs.publishing.idle()):
             time.sleep(0.01)
-            if self._stages.follower.watch.connected:
-                seen_at = clock.monotonic()
-            elif clock.monotonic() - seen_at > _STOP_TIMEOUT_SECONDS:
+            if self.session.follower.watch.connected:
+                seen_at = self._clock.monotonic()
+            elif self._clock.monotonic() - seen_at > _STOP_TIMEOUT_SECONDS:
                 raise UnreachableError(
                     "stopped without a last checkpoint, since Kafka does not answer. "
                     "Nothing is lost: the next start learns on from the one before."
                 )
 
+    def _recovering(self, write: Callable[[], None]) -> bool:
+        """Call `write`. Return False if an output topic was deleted, and has been made again."""
+        try:
+            write()
+        except (FencedError, UnreachableError):
+            raise
+        except StreamFtrlError:
+            replaced = self._outputs.recover()
+            if not replaced:
+                raise
+            if self._settings.topic("checkpoints") in replaced:
+                self._requests = Requests()
+                self._checkpoint()
+            return False
+        return True
+
+    def _show_status(self) -> None:
+        """Update what metrics, health checks and logs show, and warn of slices that have jumped."""
+        holder = self._dependencies.holder
+        status = self.session.describe(replace(holder.status, weights=self._publisher.stats()))
+        for field, value in _shifted(status) - _shifted(holder.status):
+            log.warning(
+                "the click rate of %s = %r has jumped (response: %s). If that is real, accept it "
+                "with `snapshots resume`. If not, stop the cause and roll back.",
+                field,
+                value,
+                self._settings.weights.gate.slices,
+            )
+        holder.show(replace(status, checkpoint=self._outputs.newest))
+
+    def _obey(self, request: Request) -> None:
+        """Carry out an operator's request. The weights' thread is idle meanwhile."""
+        now = self._clock.now()
+        match request.action:
+            case "freeze":
+                self._publisher.freeze()
+            case "resume":
+                self._publisher.gate.resume()
+            case "pin":
+                forgotten = self.session.pipeline.settled().forgotten
+                self._publisher.pin(request.target, now, self._traces(forgotten))
+            case "forget":
+                self.session.forget(request.features)
+                self._publisher.forget(self._traces(request.features), now)
+            case "unskip":
+                featurizer = self.session.pipeline.settled().featurizer
+                featurizer.skips = without(featurizer.skips, request.skips)
+            case "rollback":
+                skips = self.session.pipeline.settled().featurizer.skips
+                self._roll_back(request.target, [*skips, *request.skips])
+
+    def _traces(self, forgotten: Forgotten) -> Callable[[Hashes], Hashes]:
+        """Return a function that picks forgotten keys, and their crosses, from a version's."""
+        learner = self.session.pipeline.settled()
+        return partial(traces, forgotten, learner.spec.fields, learner.model)
+
+    def _roll_back(self, generation: int, skips: list[Span]) -> None:
+        """Begin a new session at an earlier checkpoint, and serve that checkpoint's weights."""
+        found = self._outputs.look_again()
+        manifest = found.find(generation)
+        check_unlearnt(skips, manifest)
+        info = manifest.info
+        saved = saved_settings(info)
+        checkpoint = found.load(manifest).forgetting(self.session.pipeline.settled().forgotten)
+        plan = Plan(Origin.RESUMED, checkpoint, skips, self._start)
+        feed = plan.feed(self._dependencies.feeds)
+        self.session.close()
+        del self.session.pipeline.learner  # three models at once might not fit in memory
+        weights = restore_learner(saved, checkpoint, ()).weights()
+        self.session = Session(self._settings, plan, feed, self._dependencies)
+        self._exported_to = None
+        del plan, checkpoint
+        self._publisher.force(weights, info.clock, info.examples, self._clock.now(), saved)
+        self._show_status()
+
 
 def _shifted(status: Status) -> set[tuple[str, str]]:
+    """Return the field and value of each slice whose click rate has jumped, once it is named."""
     names = status.weights.shifted.values() if status.weights else ()
     return {(field, value) for field, value in names if field}

@@ -1,4 +1,7 @@
-"""What an operator does from outside the writer. None of it fences the writer."""
+"""The `snapshots` commands: look at what a model has stored, and leave requests for its trainer.
+
+None of this fences the trainer.
+"""
 
 import re
 import secrets
@@ -27,6 +30,7 @@ ANSWER_SECONDS = 30
 
 
 def list_checkpoints(settings: Settings) -> list[dict[str, Any]]:
+    """Return a row for each checkpoint that is kept."""
     with _log_if_any(settings, settings.topic("checkpoints")) as topic_log:
         if not topic_log:
             return []
@@ -39,11 +43,13 @@ def list_checkpoints(settings: Settings) -> list[dict[str, Any]]:
 
 
 def list_weights(settings: Settings) -> list[dict[str, Any]]:
+    """Return a row for each version that is kept."""
     with _log_if_any(settings, settings.topic("weights")) as topic_log:
         return list(map(_weights_row, weights_log.list_versions(topic_log))) if topic_log else []
 
 
 def describe(settings: Settings, generation: int | None) -> dict[str, Any]:
+    """Return what `snapshots show` prints of a checkpoint, by default the newest."""
     with checkpoints_log(settings) as topic_log:
         manifest = Checkpoints(topic_log).find(generation)
     with _log_if_any(settings, settings.topic("weights")) as weights:
@@ -67,6 +73,7 @@ def describe(settings: Settings, generation: int | None) -> dict[str, Any]:
 
 
 def export_weights(settings: Settings, path: Path, generation: int | None) -> str:
+    """Write a checkpoint's weights, or else the served ones, to a file. Return a message."""
     if generation is None:
         return _export_served(settings, path)
     with checkpoints_log(settings) as topic_log:
@@ -80,7 +87,8 @@ def export_weights(settings: Settings, path: Path, generation: int | None) -> st
 
 
 def _export_served(settings: Settings, path: Path) -> str:
-    with _log_if_any(settings, topic := settings.topic("weights")) as topic_log:
+    topic = settings.topic("weights")
+    with _log_if_any(settings, topic) as topic_log:
         served = weights_log.WeightsReader(topic_log).poll() if topic_log else None
     if not served:
         raise StreamFtrlError(
@@ -92,12 +100,14 @@ def _export_served(settings: Settings, path: Path) -> str:
 
 
 def hashed_features(pairs: list[str]) -> Forgotten:
-    """Of each FIELD=VALUE. A field's name may have an `=` in brackets."""
+    """Return the key of each FIELD=VALUE. A field's name may have an `=` in brackets."""
     features: Forgotten = {}
     for number, pair in enumerate(pairs, 1):
-        if not (match := re.fullmatch(r"((?:\[[^]]*\]|[^=[])+)=(.*)", pair, re.DOTALL)):
+        match = re.fullmatch(r"((?:\[[^]]*\]|[^=[])+)=(.*)", pair, re.DOTALL)
+        if not match:
             raise SettingsError(f"argument {number} is not of the form FIELD=VALUE")
-        features.setdefault(match[1], []).append(hash_text(match[2], hash_text(match[1])))
+        field, value = match.groups()
+        features.setdefault(field, []).append(hash_text(value, hash_text(field)))
     return features
 
 

@@ -1,11 +1,8 @@
-"""A running model's writes: checkpoints and weights, each on a thread so that learning goes on."""
+"""A running model's two output topics, each with the thread that writes it."""
 
 import logging
-from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
-from functools import partial
-from typing import Any, Literal
+from typing import Literal
 
 import numpy as np
 
@@ -18,57 +15,41 @@ from stream_ftrl.metrics.status import CheckpointStats
 from stream_ftrl.snapshots.checkpoints import Checkpoints, CheckpointWriter
 from stream_ftrl.snapshots.log import OWNER_KEY, LogWriter, WritableLog
 from stream_ftrl.snapshots.manifests import CheckpointInfo, Request
-from stream_ftrl.trainer.gate.gate import GateState
+from stream_ftrl.threads import Stage
+from stream_ftrl.trainer.gating import GateState, NewGate
 from stream_ftrl.trainer.publisher import Publisher
 
 log = logging.getLogger(__name__)
 
 
-class Background:
-    """One job at a time on its own thread. The owner's thread gets each result, or its error."""
-
-    def __init__(self, name: str) -> None:
-        self._thread = ThreadPoolExecutor(1, name)
-        self._job: tuple[Future[Any], Callable[[Any], object]] | None = None
-
-    def idle(self) -> bool:
-        if self._job and self._job[0].done():
-            self.wait()
-        return self._job is None
-
-    def start(self, job: Callable[[], Any], then: Callable[[Any], object] = bool) -> None:
-        self.wait()
-        self._job = self._thread.submit(job), then
-
-    def wait(self) -> None:
-        if self._job:
-            (future, then), self._job = self._job, None
-            then(future.result())
-
-    def close(self) -> None:
-        self._thread.shutdown()
-
-
 class Outputs:
-    def __init__(self, settings: Settings, writer: LogWriter, clock: Clock) -> None:
-        self._settings, self._writer, self._clock = settings, writer, clock
-        self.checkpointing, self.publishing = Background("checkpoints"), Background("weights")
-        self._rooms: list[Bytes] = []
-        self._replacement_timer = Timer(5 * SECOND, clock)
+    """Claims the checkpoints and weights topics for a model, and writes to them."""
+
+    def __init__(
+        self, settings: Settings, writer: LogWriter, clock: Clock, new_gate: NewGate
+    ) -> None:
+        self._settings = settings
+        self._writer = writer
+        self._clock = clock
+        self._buffers: list[Bytes] = []
+        self._deletion_timer = Timer(5 * SECOND, clock)
+        self.checkpointing = Stage("checkpoints")
+        self.publishing = Stage("weights")
         try:
             self._open_checkpoints()
-            gate = GateState.of(self.found.newest.info) if self.found.newest else GateState()
-            self.publisher = Publisher(self._claim("weights"), settings, clock.monotonic, gate)
+            newest = self.found.newest
+            state = GateState.of(newest.info) if newest else GateState()
+            weights = self._claim("weights")
+            self.publisher = Publisher(weights, settings, clock.monotonic, new_gate, state)
         except BaseException:
             self.close()
             raise
         self.newest: CheckpointStats | None = None
-        if manifest := self.found.newest:
-            self.newest = CheckpointStats(
-                manifest.generation, manifest.written_at, manifest.size, 0
-            )
+        if newest:
+            self.newest = CheckpointStats(newest.generation, newest.written_at, newest.size, 0)
 
     def _claim(self, kind: Literal["checkpoints", "weights"]) -> WritableLog:
+        """Open a topic for writing, and put the model's name in it."""
         claimed = self._writer.log(self._settings.topic(kind))
         claimed.append([(OWNER_KEY, self._settings.name.encode())])
         return claimed
@@ -79,36 +60,41 @@ class Outputs:
         self._checkpoints = CheckpointWriter(self._log, self.found, self._settings.checkpoints.keep)
 
     def recover(self) -> list[str]:
-        """After a write has failed: begin again in the topics that were deleted, and name them."""
-        if replaced := self._writer.replaced():
-            for job in (self.checkpointing, self.publishing):
+        """Begin again in the topics that were deleted, after a write failed. Return their names."""
+        replaced = self._writer.replaced()
+        if not replaced:
+            return []
+        for stage in (self.checkpointing, self.publishing):
+            while stage.backlog:
                 with suppress(StreamFtrlError):
-                    job.wait()
-            log.error("%s was deleted, and is written again", " and ".join(replaced))
-            self._writer.reopen(replaced)
-            if self._settings.topic("checkpoints") in replaced:
-                self._open_checkpoints()
-            if self._settings.topic("weights") in replaced:
-                self.publisher.reopen(self._claim("weights"))
+                    stage.wait()
+        log.error("%s was deleted, and is written again", " and ".join(replaced))
+        self._writer.reopen(replaced)
+        if self._settings.topic("checkpoints") in replaced:
+            self._open_checkpoints()
+        if self._settings.topic("weights") in replaced:
+            self.publisher.reopen(self._claim("weights"))
         return replaced
 
     def look_again(self) -> Checkpoints:
+        """Return the checkpoints as they are now. `found` has those of the start."""
         self.checkpointing.wait()
         return Checkpoints(self._log)
 
-    def make_room(self, model_bytes: int) -> None:
-        """Most of a copy's time goes to the system's finding pages, so that is done beforehand."""
+    def allocate(self, model_bytes: int) -> None:
+        """Prepare the memory for a copy of the model, on the checkpoints' thread.
+
+        Most of a copy's time would go to the system's finding pages, while learning stands still.
+        """
         size = model_bytes + model_bytes // 50 + 2**20  # the model grows meanwhile
-        self.checkpointing.start(partial(np.ones, size, np.uint8), self._rooms.append)
+        self.checkpointing.submit(lambda: np.ones(size, np.uint8), then=self._buffers.append)
 
-    @property
-    def has_room(self) -> bool:
-        return bool(self._rooms)
-
-    def take_room(self) -> Bytes | None:
-        return self._rooms.pop() if self._rooms else None
+    def take_buffer(self) -> Bytes | None:
+        """Hand over the memory that `allocate` has prepared, if any."""
+        return self._buffers.pop() if self._buffers else None
 
     def save(self, state: State, info: CheckpointInfo) -> None:
+        """Write a checkpoint."""
         started = self._clock.monotonic()
         manifest = self._checkpoints.save(state, info, self._clock.now())
         seconds = self._clock.monotonic() - started
@@ -118,9 +104,12 @@ class Outputs:
         log.info("wrote checkpoint %d: %s examples", manifest.generation, f"{info.examples:,}")
 
     def requests(self) -> tuple[dict[int, Request | None], int]:
-        """Also the way in which a writer with nothing to write learns that it is fenced."""
+        """Return operators' new requests by their offsets, and the offset that was read to.
+
+        This is also how a writer with nothing to write learns that it is fenced.
+        """
         self._writer.verify()
-        if self._replacement_timer.due() and (replaced := self._writer.replaced()):
+        if self._deletion_timer.due() and (replaced := self._writer.replaced()):
             raise StreamFtrlError(f"the topic {replaced[0]} was deleted.")
         return self._checkpoints.requests()
 

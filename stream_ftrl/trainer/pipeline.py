@@ -1,108 +1,129 @@
-"""The whole flow. `run`, `train`, `replay`, `fit`, `compare` and `demo` differ only in the feed
-that they hand in, and in who observes.
+"""Takes a feed's examples through hashing and learning, each on a thread of its own.
 
-Each stage has a thread, and no result depends on where a batch ends.
+    feed.next() ─> add ─> hasher ─> learner ─> observers, on the main thread
+
+`run`, `train`, `demo`, `replay`, `fit` and `compare` differ only in the feed, the learner and the
+observers that they hand in. No result depends on where a batch ends.
 """
 
-from collections import deque
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from dataclasses import replace
-from typing import TypeAlias
+from functools import partial
+from typing import Generic, Protocol, TypeAlias, TypeVar
 
-from stream_ftrl.batches import Bytes, State, nest
+from stream_ftrl.batches import Bytes, Examples, State, nest
 from stream_ftrl.clock import SYSTEM_CLOCK, Clock
 from stream_ftrl.config.settings import Settings
 from stream_ftrl.join.feed import Feed
 from stream_ftrl.metrics.status import Speedometer, Status
-from stream_ftrl.model.model import Model
 from stream_ftrl.snapshots.manifests import CheckpointInfo
+from stream_ftrl.threads import Stage
+from stream_ftrl.trainer.featurizer import Featurizer, HashedBatch
 from stream_ftrl.trainer.learner import Learner, LearntBatch
 
 Observer: TypeAlias = Callable[[LearntBatch], None]
-_IN_FLIGHT = 4
+"""Sees each batch once it is learnt, as the gate or a file of predictions does."""
+
+_MOST_BATCHES_IN_FLIGHT = 4
 
 
-class Pipeline:
+class Learns(Protocol):
+    """What a pipeline trains: one `Learner`, or the variants of a comparison."""
+
+    featurizer: Featurizer
+
+    def learn(self, batch: HashedBatch) -> LearntBatch: ...
+
+    def describe(self, status: Status) -> Status: ...
+
+
+AnyLearner = TypeVar("AnyLearner", bound=Learns, covariant=True)
+
+
+class Pipeline(Generic[AnyLearner]):
+    """The stages between a feed and its observers."""
+
     def __init__(
         self,
         feed: Feed,
-        learner: Learner,
+        learner: AnyLearner,
         observers: Sequence[Observer] = (),
         clock: Clock = SYSTEM_CLOCK,
     ) -> None:
-        self.feed, self._learner, self._observers = feed, learner, observers
-        self._hashing = ThreadPoolExecutor(1, "hasher")
-        self._learning = ThreadPoolExecutor(1, "learner")
-        self._in_flight: deque[Future[LearntBatch]] = deque()
+        self.feed = feed
+        self.learner = learner
+        """It may be learning: `settled` waits for it."""
+        self._observers = observers
+        self._hashing = Stage("hasher")
+        self._learning = Stage("learner")
         self._speedometer = Speedometer(clock)
-        if not feed.restored:
-            learner.forget_counts()
+        if not feed.restored:  # the feed's own counts start from zero too
+            learner.featurizer.dropped[:] = 0
 
-    @property
-    def model(self) -> Model:
-        """It may be learning."""
-        return self._learner.model
-
-    def step(self) -> bool:
-        """Send one batch on its way. False once the feed has ended."""
-        examples = self.feed.next()  # read, decode, join and sample
+    def add(self, examples: Examples | None) -> None:
+        """Send a batch on its way, and hand those that are learnt to the observers."""
         if examples is not None and examples.size:
-            hashed = self._hashing.submit(self._learner.hash, examples)  # features from JSON
-            learnt = self._learning.submit(lambda: self._learner.learn(hashed.result()))
-            self._in_flight.append(learnt)
-        while self._in_flight and (self._in_flight[0].done() or len(self._in_flight) > _IN_FLIGHT):
-            self._deliver()
-        return examples is not None
+            hashed = self._hashing.submit(partial(self.learner.featurizer.hash, examples))
+            self._learning.submit(partial(self._learn, hashed), then=self._deliver)
+        self._learning.collect(most_left=_MOST_BATCHES_IN_FLIGHT)
+        self._hashing.collect()
 
-    def _deliver(self) -> None:
-        batch, feed = self._in_flight.popleft().result(), self.feed
-        valid, bad = batch.learnt.size, batch.rejected
-        feed.dead_letters.note("examples' features", valid, bad, batch.parse_errors, feed.place)
-        for observe in self._observers:  # the gate, a file of predictions, a comparison
-            observe(batch)
+    def _learn(self, hashed: Future[HashedBatch]) -> tuple[HashedBatch, LearntBatch]:
+        batch = hashed.result()
+        self.learner.featurizer.count(batch)
+        return batch, self.learner.learn(batch)
 
-    def settled(self) -> Learner:
-        """The learner, once it has learnt all that the feed has released."""
-        while self._in_flight:
-            self._deliver()
-        return self._learner
+    def _deliver(self, batches: tuple[HashedBatch, LearntBatch]) -> None:
+        """Report a batch's malformed examples, and show the others to the observers."""
+        hashed, learnt = batches
+        self.feed.dead_letters.note(
+            "examples' features",
+            hashed.examples.size,
+            hashed.rejected,
+            hashed.parse_errors,
+            self.feed.place,
+        )
+        for observe in self._observers:
+            observe(learnt)
+
+    def settled(self) -> AnyLearner:
+        """Return the learner, once it has learnt all that was added."""
+        self._learning.wait()
+        return self.learner
 
     def describe(self, status: Status) -> Status:
+        """Return the status with the counts of outcomes, the learner's figures and the speed."""
         learner = self.settled()
-        join, model = learner.with_dropped(self.feed.stats()), learner.model.stats()
-        quality, scales = learner.evaluator.recent(), learner.scales()
-        status = replace(status, join=join, model=model, quality=quality, scales=scales)
         status = replace(
-            status, missing=learner.presence.missing(), half_lives=learner.half_lives()
+            learner.describe(status),
+            join=learner.featurizer.with_dropped(self.feed.stats()),
+            missing=learner.featurizer.presence.missing(),
         )
-        shifted = status.weights.shifted if status.weights else ()
-        slices = {name: each.recent(shifted) for name, each in learner.slices.items()}
-        return self._speedometer.read(replace(status, slices=slices), self.feed.progress)
+        return self._speedometer.read(status, self.feed.progress)
 
-    def snapshot(
-        self, settings: Settings, room: Bytes | None = None
-    ) -> tuple[State, CheckpointInfo]:
-        """A copy of everything, all of one instant."""
-        learner = self.settled()
-        stats = learner.model.stats()
-        info = CheckpointInfo(
-            clock=self.feed.watermark,
-            examples=stats.examples,
-            features=stats.features,
-            settings=settings.without_secrets(),
-            inputs=list(self.feed.topics),
-            scales=learner.scales(),
-            half_lives=learner.half_lives(),
-            readings=learner.readings,
-            skips=learner.skips,
-            forgotten=learner.forgotten,
-        )
-        return {**learner.state(room), **nest("join", self.feed.state())}, info
-
-    def close(self, keep_learner: bool = True) -> None:
-        self._learning.shutdown(cancel_futures=True)
-        self._hashing.shutdown()
+    def close(self) -> None:
+        self._learning.close()
+        self._hashing.close()
         self.feed.close()
-        if not keep_learner:
-            del self._learner
+
+
+def snapshot(
+    pipeline: Pipeline[Learner], settings: Settings, buffer: Bytes | None = None
+) -> tuple[State, CheckpointInfo]:
+    """Copy the learner and the feed at one instant, for a checkpoint."""
+    learner = pipeline.settled()
+    stats = learner.model.stats()
+    info = CheckpointInfo(
+        clock=pipeline.feed.watermark,
+        examples=stats.examples,
+        features=stats.features,
+        settings=settings.without_secrets(),
+        inputs=list(pipeline.feed.topics),
+        scales=learner.scales(),
+        half_lives=learner.half_lives(),
+        readings=learner.readings,
+        skips=learner.featurizer.skips,
+        forgotten=learner.forgotten,
+    )
+    return learner.state(buffer) | nest("join", pipeline.feed.state()), info

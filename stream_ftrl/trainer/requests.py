@@ -1,4 +1,8 @@
-"""Operators' requests on the trainer's side. A checkpoint marks them done, so each applies once."""
+"""Operators' requests on the trainer's side, and the checks on the spans that they skip.
+
+A `snapshots` command leaves its request in the checkpoints topic. The trainer applies it, and the
+next checkpoint records that, so each applies once.
+"""
 
 import logging
 from collections.abc import Callable, Sequence
@@ -12,7 +16,7 @@ from stream_ftrl.snapshots.manifests import CheckpointInfo, CheckpointManifest, 
 
 log = logging.getLogger(__name__)
 
-# MERGED: The checks on spans that an operator wants left out.
+_REMEMBERED_REFUSALS = 10
 
 
 def format_span(span: Span) -> str:
@@ -20,6 +24,7 @@ def format_span(span: Span) -> str:
 
 
 def check_over(skips: Sequence[Span], now: int) -> None:
+    """Refuse a skip that ends in the future."""
     for span in skips:
         if span.stop > now:
             raise SettingsError(
@@ -29,8 +34,9 @@ def check_over(skips: Sequence[Span], now: int) -> None:
 
 
 def check_unlearnt(skips: Sequence[Span], manifest: CheckpointManifest) -> None:
-    """Going back to a checkpoint cannot take out what it holds."""
-    watermark, left_out = manifest.info.learnt_until, manifest.info.skips
+    """Refuse a skip of which the checkpoint has learnt a part, since it cannot be taken out."""
+    watermark = manifest.info.learnt_until
+    left_out = manifest.info.skips
     if watermark is None or not manifest.info.examples:
         return
     for span in skips:
@@ -38,23 +44,23 @@ def check_unlearnt(skips: Sequence[Span], manifest: CheckpointManifest) -> None:
         covered = any(old.start <= learnt.start and learnt.stop <= old.stop for old in left_out)
         if span.start <= watermark and not covered:
             raise StreamFtrlError(
-                f"checkpoint {manifest.generation} has learnt up to {format_time(watermark)}, which is "
-                f"past the start of {format_span(span)}. Choose one with an earlier clock."
+                f"checkpoint {manifest.generation} has learnt up to {format_time(watermark)}, "
+                f"which is past the start of {format_span(span)}. "
+                "Choose one with an earlier clock."
             )
 
 
 def without(skips: Sequence[Span], unwanted: Sequence[Span]) -> list[Span]:
-    """The skips that none of these spans overlaps."""
+    """Return the skips that none of these spans overlaps."""
     left = [s for s in skips if not any(s.start < u.stop and u.start < s.stop for u in unwanted)]
     if len(left) == len(skips):
         raise StreamFtrlError("no skip overlaps that span. `snapshots show` lists them.")
     return left
 
 
-_REMEMBERED_REFUSALS = 10
-
-
 class Requests:
+    """Which requests wait, which are done, and why some were refused."""
+
     def __init__(self, done: int = 0) -> None:
         """Those before the offset `done` have been applied."""
         self._done = self._read = done
@@ -62,11 +68,13 @@ class Requests:
         self.waiting: dict[int, Request | None] = {}
 
     def receive(self, found: tuple[dict[int, Request | None], int]) -> None:
+        """Take the new requests by their offsets, and the offset that was read to."""
         self.waiting, self._read = found
         if not self.waiting:
             self._done = self._read
 
     def apply(self, obey: Callable[[Request], None]) -> None:
+        """Obey each waiting request, and remember the reason if one is refused."""
         for offset, request in self.waiting.items():
             try:
                 if request is None:
@@ -81,5 +89,6 @@ class Requests:
         self.receive(({}, self._read))
 
     def recorded_in(self, info: CheckpointInfo) -> CheckpointInfo:
+        """Return a checkpoint's info with the answers that `snapshots` commands wait for."""
         refusals = dict(list(self._refusals.items())[-_REMEMBERED_REFUSALS:])
         return structs.replace(info, requests_done=self._done, refusals=refusals)

@@ -1,4 +1,4 @@
-"""From a checkpoint to a learner, under today's settings."""
+"""Finds a checkpoint, and makes a learner of it under today's settings."""
 
 import logging
 from collections.abc import Iterator, Sequence
@@ -26,6 +26,7 @@ _REMEMBERED_CHANGES = 100
 
 
 def saved_settings(info: CheckpointInfo) -> Settings:
+    """Return the settings that a checkpoint was written with, less their secrets."""
     own = {"features": stored_fields(info.settings["features"]), "schema_registry": {"url": ""}}
     return Settings.model_validate(info.settings | own)
 
@@ -37,26 +38,42 @@ def restore_learner(
 
 
 def restored(settings: Settings, checkpoint: Checkpoint, own_quality: bool) -> Restored:
-    """Without `own_quality`, the figures of recent examples start afresh."""
-    (manifest, state), saved = checkpoint, saved_settings(checkpoint.manifest.info)
-    old, new = FeatureSpec.of(saved), FeatureSpec.of(settings)
+    """Return a checkpoint's model, adapted to the settings and without what was forgotten since.
+
+    Without `own_quality`, the figures of recent examples start afresh.
+    """
+    info = checkpoint.manifest.info
+    state = checkpoint.state
+    saved = saved_settings(info)
+    old = FeatureSpec.of(saved)
+    new = FeatureSpec.of(settings)
     model = Model.restore(settings.model, unnest("model", state), saved.model)
-    readings = _reread_fields(model, old, new, manifest.info)
-    centred = unnest("centring", state) if old.hashes_as(new) else None  # its examples are hashed
-    if since := manifest.info.forgotten_since:
-        centred = purge(since, old.fields | new.fields, model, centred)
-    forgotten = united(manifest.info.forgotten, since)
-    evaluated = unnest("evaluator", state) if own_quality else None
-    return Restored(model, centred, evaluated, state["dropped"].copy(), readings, forgotten)
+    readings = _reread_fields(model, old, new, info)
+    # The calibration's examples are hashed, so they are of no use with other features.
+    calibration = unnest("centring", state) if old.hashes_as(new) else None
+    if info.forgotten_since:
+        calibration = purge(info.forgotten_since, old.fields | new.fields, model, calibration)
+    return Restored(
+        model=model,
+        readings=readings,
+        forgotten=united(info.forgotten, info.forgotten_since),
+        bias_calibration=calibration,
+        evaluator=unnest("evaluator", state) if own_quality else None,
+        dropped=state["dropped"].copy(),
+    )
 
 
 def _reread_fields(
     model: Model, old: FeatureSpec, new: FeatureSpec, info: CheckpointInfo
 ) -> dict[str, str]:
-    """A field that is only left out keeps its weights, since that may be a slip."""
+    """Drop the weights of fields that are now read in another way, and return every reading.
+
+    A field that is only left out keeps its weights, since that may be a slip.
+    """
     readings = {}
     for name in sorted({*info.scales, *info.readings, *old.fields, *new.fields}):
-        was, now = old.reading(name) or info.readings.get(name), new.reading(name)
+        was = old.reading(name) or info.readings.get(name)
+        now = new.reading(name)
         readings[name] = now or was or ""
         if was and now and was != now and name != ALL_OTHERS:
             log.warning(
@@ -67,9 +84,10 @@ def _reread_fields(
 
 
 def changes_since(info: CheckpointInfo, settings: Settings) -> list[Change]:
-    """The checkpoint's record of changed settings, with those that differ now."""
+    """Return the checkpoint's record of changed settings, with those that differ now."""
     saved = info.settings | {"features": saved_settings(info).without_secrets()["features"]}
-    before, now = (dict(_leaves(tree)) for tree in (saved, settings.without_secrets()))
+    before = dict(_leaves(saved))
+    now = dict(_leaves(settings.without_secrets()))
     changed = {
         key: (before.get(key), now.get(key))
         for key in sorted(before | now)
@@ -84,7 +102,7 @@ def changes_since(info: CheckpointInfo, settings: Settings) -> list[Change]:
 
 @contextmanager
 def checkpoints_log(settings: Settings) -> Iterator[TopicLog]:
-    """A model's checkpoints, read without disturbing its writer."""
+    """Open a model's checkpoints for reading, without disturbing its writer."""
     topic = settings.topic("checkpoints")
     if not Cluster.connect(settings.client).partition_count(topic):
         raise StreamFtrlError(
@@ -95,13 +113,14 @@ def checkpoints_log(settings: Settings) -> Iterator[TopicLog]:
 
 
 def load_fork(settings: Settings, source: str) -> Checkpoint:
+    """Load the checkpoint that `--fork-from` names, which must be another model's."""
     if source.partition("@")[0] == settings.name:
         raise SettingsError("--fork-from takes another model's name, as NAME or NAME@GENERATION")
     return load_named(settings, source)
 
 
 def load_named(settings: Settings, source: str) -> Checkpoint:
-    """The checkpoint that `NAME` or `NAME@GENERATION` stands for."""
+    """Load the checkpoint that `NAME` or `NAME@GENERATION` stands for."""
     name, at, generation = source.partition("@")
     if at and not generation.isdecimal():
         raise SettingsError(f"{source!r} is neither NAME nor NAME@GENERATION")
@@ -116,6 +135,7 @@ def load_named(settings: Settings, source: str) -> Checkpoint:
 
 
 def _leaves(tree: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Yield the dotted key and the value of each setting that bears on the model."""
     for key, value in tree.items():
         if prefix or key in _TUNABLE:
             if isinstance(value, dict) and prefix != "features.":

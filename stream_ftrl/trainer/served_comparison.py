@@ -1,23 +1,22 @@
-"""Ours beside the logged predictions, each example judged by the version served at its time.
+"""Compares the logged predictions with ours, by the version that was served at each one's time.
 
 An example gets its label a window and a grace after it was served. The versions since then wait in
 the weights log, which is read that far behind, so only one of them is in memory.
 """
 
 import logging
-from collections import deque
-from concurrent.futures import Future, ThreadPoolExecutor
-from typing import NamedTuple, Self
+from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 
 from stream_ftrl.batches import Examples, Floats
-from stream_ftrl.config.settings import Settings
 from stream_ftrl.errors import StreamFtrlError
 from stream_ftrl.metrics.logged import LoggedComparison, LoggedPredictions
 from stream_ftrl.serving.served_model import ServedModel
 from stream_ftrl.snapshots.log import Log, backwards
 from stream_ftrl.snapshots.weights.log import WeightsReader, manifest_in
+from stream_ftrl.threads import Stage
 
 log = logging.getLogger(__name__)
 
@@ -41,21 +40,22 @@ class ServedHistory:
         self._model: ServedModel | None = None
 
     def predict(self, examples: Examples) -> Floats:
-        """NaN where no version was served, or the log no longer tells which one was."""
-        predictions, releases = np.full(examples.size, np.nan, np.float32), self._releases
+        """Predict each example by the version of its time. NaN where that is unknown."""
+        predictions = np.full(examples.size, np.nan, np.float32)
+        releases = self._releases
         if not releases or releases[-1].since <= examples.watermarks.max():
             self._look_ahead(int(examples.watermarks.min()))
         times = np.maximum.accumulate(np.array([each.since for each in releases], np.int64))
-        places = np.searchsorted(times, examples.watermarks, "right") - 1
-        for place in np.unique(places[places >= 0]).tolist():
-            release, *following = releases[place : place + 2]
+        numbers = np.searchsorted(times, examples.watermarks, "right") - 1
+        for number in np.unique(numbers[numbers >= 0]).tolist():
+            release, *following = releases[number : number + 2]
             if following and following[0].version != release.version + 1:
                 continue  # the next version is gone, so nothing says when this one ended
             if model := self._load(release):
-                rows = np.flatnonzero(places == place)
+                rows = np.flatnonzero(numbers == number)
                 valid, parse_errors = model.predict(examples.values.take(rows))
                 predictions[rows[parse_errors == 0]] = valid
-        del releases[: max(places.max(), 0)]
+        del releases[: max(numbers.max(), 0)]
         return predictions
 
     def _look_ahead(self, earliest: int) -> None:
@@ -87,36 +87,32 @@ class ServedComparison:
     """Judges on a thread of its own, since it reads Kafka and builds a scorer for each version."""
 
     def __init__(self, weights: Log, path: str, window: int) -> None:
-        self._history, self._logged = ServedHistory(weights), LoggedPredictions(path, window)
-        self._thread = ThreadPoolExecutor(1, "incumbent")
-        self._waiting: deque[Future[None]] = deque()
+        self._history = ServedHistory(weights)
+        self._logged = LoggedPredictions(path, window)
+        self._judging = Stage("comparison")
         self._failing = False
         self._recent = self._logged.recent()
-        self._summary = self._thread.submit(self._logged.recent)
-
-    @classmethod
-    def of(cls, settings: Settings, weights: Log) -> Self | None:
-        path = settings.impressions.logged_prediction
-        return cls(weights, path, settings.metrics.window) if path else None
+        self._summary = self._judging.submit(self._logged.recent)
 
     def observe(self, examples: Examples) -> None:
-        while self._waiting and self._waiting[0].done():
-            self._waiting.popleft().result()
-        if examples.size and len(self._waiting) < _MOST_WAITING:
-            self._waiting.append(self._thread.submit(self._judge, examples))
+        """Have a batch judged, unless too many wait."""
+        self._judging.collect()
+        if examples.size and self._judging.backlog < _MOST_WAITING:
+            self._judging.submit(partial(self._judge, examples))
 
     def recent(self) -> LoggedComparison:
-        """As of an earlier call, since it does not wait for the thread."""
+        """Return the comparison as of an earlier call, so as not to wait for the thread."""
+        self._judging.collect()
         if self._summary.done():
             self._recent = self._summary.result()
-            self._summary = self._thread.submit(self._logged.recent)
+            self._summary = self._judging.submit(self._logged.recent)
         return self._recent
 
     def wait(self) -> None:
-        self._thread.submit(bool).result()  # jobs run in order
+        self._judging.wait()
 
     def close(self) -> None:
-        self._thread.shutdown(wait=False, cancel_futures=True)
+        self._judging.close(wait=False)
         self._failing = True  # the log is closed next, which is nothing to warn of
 
     def _judge(self, examples: Examples) -> None:

@@ -1,4 +1,8 @@
-"""How a trainer starts: from which checkpoint, and where in the log."""
+"""How a trainer starts: from which checkpoint, and where in the log.
+
+The flags and the checkpoints that exist give a `Plan`. It is tried out once before the running
+trainer is fenced, so that a start which must be refused disturbs nobody.
+"""
 
 import logging
 from contextlib import closing
@@ -8,7 +12,7 @@ from typing import NamedTuple, Self
 from stream_ftrl.batches import ALL_TIME, Entry, Span, unnest
 from stream_ftrl.config.settings import Settings
 from stream_ftrl.config.times import format_time
-from stream_ftrl.join.opening import TopicFeed, TopicFeeds
+from stream_ftrl.join.opening import FeedOpener, TopicFeed
 from stream_ftrl.model.model import Model
 from stream_ftrl.snapshots.checkpoints import Checkpoint, Checkpoints
 from stream_ftrl.snapshots.log import Log, foreign_topic, owner_of
@@ -21,7 +25,7 @@ log = logging.getLogger(__name__)
 
 
 class Start(NamedTuple):
-    """The flags. The first two apply only to a model that has no checkpoint of its own."""
+    """The flags of a start. The first two apply only to a model that has no checkpoint of its own."""
 
     time: int = ALL_TIME.start
     fork_from: str | None = None
@@ -30,6 +34,8 @@ class Start(NamedTuple):
 
 
 class Origin(Enum):
+    """Where the model comes from."""
+
     PROMOTED = auto()
     RESUMED = auto()
     FORKED = auto()
@@ -37,6 +43,8 @@ class Origin(Enum):
 
 
 class Plan(NamedTuple):
+    """The checkpoint that a session begins with, and the spans that it leaves out."""
+
     origin: Origin
     checkpoint: Checkpoint | None
     skips: list[Span]
@@ -51,14 +59,16 @@ class Plan(NamedTuple):
         loaded: Checkpoint | None = None,
         quiet: bool = False,
     ) -> Self:
-        """`loaded` is the checkpoint of an earlier plan, which need not be read again."""
+        """Choose the checkpoint. `loaded` is that of an earlier plan, and is not read again."""
         newest = found.newest
         if start.promote and not (newest and newest.info.promoted == start.promote):
-            origin, other = Origin.PROMOTED, loaded or load_named(settings, start.promote)
+            origin = Origin.PROMOTED
+            other = loaded or load_named(settings, start.promote)
         elif own := found.load_newest(loaded, quiet):
             return cls(Origin.RESUMED, own, (newest or own.manifest).info.skips, start)
         elif start.fork_from:
-            origin, other = Origin.FORKED, loaded or load_fork(settings, start.fork_from)
+            origin = Origin.FORKED
+            other = loaded or load_fork(settings, start.fork_from)
         else:
             return cls(Origin.NEW, None, [], start)
         return cls(origin, other.forgetting(found.forgotten), other.manifest.info.skips, start)
@@ -73,28 +83,42 @@ class Plan(NamedTuple):
         applies = self.origin in (Origin.FORKED, Origin.NEW) and self.start.time != ALL_TIME.start
         return self.start.time if applies else None
 
-    def feed(self, feeds: TopicFeeds, quiet: bool = False) -> TopicFeed:
+    @property
+    def resumes_after(self) -> int | None:
+        """The last event time that will not be learnt."""
+        if self.time is not None:
+            return self.time - 1
+        return self.info.clock if self.info else None
+
+    def feed(self, feeds: FeedOpener, quiet: bool = False) -> TopicFeed:
+        """Open the feed where the checkpoint left off, or else at the start's time."""
         if self.checkpoint and self.time is None:
             manifest, state = self.checkpoint
             return feeds.resume(manifest.info, unnest("join", state), self.start.accept_gap, quiet)
-        return (feeds.at if quiet else feeds.start)(Span(self.start.time))
+        span = Span(self.start.time)
+        return feeds.at(span) if quiet else feeds.start(span)
 
     def learner(self, settings: Settings) -> Learner:
+        """Restore the learner, or make a new one."""
         if not self.checkpoint:
             log.info("the model %s has no checkpoint, and starts from nothing", settings.name)
             return Learner(settings)
-        manifest, own_quality = self.checkpoint.manifest, self.origin is not Origin.FORKED
+        manifest = self.checkpoint.manifest
+        own_quality = self.origin is not Origin.FORKED
         learner = restore_learner(settings, self.checkpoint, self.skips, own_quality)
         log.info(
             "restored checkpoint %d of %s: %s examples, digest %s",
-            *(manifest.generation, manifest.info.settings["name"]),
-            *(f"{manifest.info.examples:,}", manifest.model_digest),
+            manifest.generation,
+            manifest.info.settings["name"],
+            f"{manifest.info.examples:,}",
+            manifest.model_digest,
         )
         return learner
 
     def announce(self) -> None:
         """Say what became of the flags."""
-        start, learnt_until = self.start, self.info.learnt_until if self.info else None
+        start = self.start
+        learnt_until = self.info.learnt_until if self.info else None
         if self.origin is Origin.PROMOTED:
             log.info("%s is promoted, and takes this model's place", start.promote)
         elif start.promote:
@@ -109,12 +133,13 @@ class Plan(NamedTuple):
             log.warning(
                 "%s has learnt up to %s, so what lies between --from and then is learnt twice. "
                 "Leave --from out to go on from there.",
-                *(start.fork_from, format_time(learnt_until)),
+                start.fork_from,
+                format_time(learnt_until),
             )
 
 
 def preflight(
-    settings: Settings, start: Start, feeds: TopicFeeds, checkpoints: Log, weights: Log
+    settings: Settings, start: Start, feeds: FeedOpener, checkpoints: Log, weights: Log
 ) -> Checkpoint | None:
     """Check all that can refuse a start, before the trainer that is running is fenced.
 
@@ -130,9 +155,12 @@ def preflight(
 
 
 def _check_owners(settings: Settings, found: Checkpoints, checkpoints: Log, weights: Log) -> None:
-    if (owner := owner_of(checkpoints, _named_in)) not in (None, settings.name):
+    """Refuse output topics that another model writes."""
+    owner = owner_of(checkpoints, _named_in)
+    if owner not in (None, settings.name):
         raise foreign_topic(settings.topic("checkpoints"), owner or "", settings.name)
-    topic, owner = settings.topic("weights"), weights_owner(weights)
+    topic = settings.topic("weights")
+    owner = weights_owner(weights)
     if owner == "":  # from the first release: it is ours if we have been writing it
         written = found.newest and saved_settings(found.newest.info).topic("weights")
         owner = settings.name if topic in (written, f"{settings.name}.weights") else ""
@@ -141,5 +169,6 @@ def _check_owners(settings: Settings, found: Checkpoints, checkpoints: Log, weig
 
 
 def _named_in(entry: Entry) -> str | None:
+    """Return the name of the model in a checkpoint's manifest."""
     manifest = entry.key.startswith(MANIFEST) and decode_manifest(entry.value or b"")
     return manifest.info.settings["name"] if manifest else None

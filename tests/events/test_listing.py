@@ -10,11 +10,12 @@ from stream_ftrl.config.events import FeatureSettings
 from stream_ftrl.events.features import FeatureSpec
 from stream_ftrl.events.hasher import Hasher
 from stream_ftrl.events.listing import fields_at, value_at
-from stream_ftrl.events.names import SliceNames
+from stream_ftrl.events.names import Names
 from stream_ftrl.events.xxh64 import hash_text
 from stream_ftrl.tools.check.fields import flat_rows, spell
 
-HASHER = Hasher(FeatureSpec(id=("id",), path="f", fields={"*": FeatureSettings()}))
+SPEC = FeatureSpec(id=("id",), path="f", fields={"*": FeatureSettings()})
+HASHER = Hasher(SPEC)
 
 
 def nested(rng, prefix, expected):
@@ -52,7 +53,7 @@ def test_fields_have_the_names_and_spellings_that_give_the_hashers_keys(seed):
 )
 def test_slices_and_surveys_spell_a_value_as_the_hasher_does(written, spelt):
     records = Blobs.of([f'{{"f":{{"x":{written}}}}}'.encode()])
-    column = SliceNames("x", FeatureSettings()).column(records, HASHER.hash(records)[0])
+    column = Names(SPEC).column("x", records, HASHER.hash(records)[0])
     assert column.tolist() == [spelt]
     assert spell(flat_rows(Records.of(records))[0]["f.x"]) == spelt
 

@@ -3,7 +3,7 @@
 from contextlib import closing
 
 from stream_ftrl.join.feed import Bounds
-from stream_ftrl.join.opening import bounded_feed
+from stream_ftrl.tools.inputs import bounded_feed
 
 EACH = 150_000
 SHARE, READ = 131_072 // 3, 16_384

@@ -9,8 +9,8 @@ import pytest
 from stream_ftrl.config.base import HOUR
 from stream_ftrl.config.loading import build_settings
 from stream_ftrl.join.feed import Bounds
-from stream_ftrl.join.opening import bounded_feed
 from stream_ftrl.sources.files import LineSource
+from stream_ftrl.tools.inputs import bounded_feed
 
 SETTINGS = build_settings({"name": "sparse", "features": {"*": "category"}})
 

@@ -79,6 +79,6 @@ def test_older_clicks_do_not_hold_back_a_rate_that_has_moved():
 def test_a_restart_changes_no_shift():
     rig = Rig().start().run(130)
     rig.trainer.stop()
-    before = rig.trainer._stages.pipeline.settled().weights()
+    before = rig.trainer.session.pipeline.settled().weights()
     assert before.shift != 0
-    assert rig.start().trainer._stages.pipeline.settled().weights().shift == before.shift
+    assert rig.start().trainer.session.pipeline.settled().weights().shift == before.shift

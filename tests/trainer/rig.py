@@ -11,7 +11,6 @@ from stream_ftrl.batches import NO_TIMESTAMP, Blobs, Records
 from stream_ftrl.config.base import SECOND
 from stream_ftrl.config.loading import build_settings
 from stream_ftrl.errors import FencedError
-from stream_ftrl.join.opening import JoinedTopics
 from stream_ftrl.metrics.service import StatusHolder
 from stream_ftrl.snapshots.checkpoints import Checkpoints
 from stream_ftrl.snapshots.manifests import Request
@@ -19,9 +18,11 @@ from stream_ftrl.snapshots.weights.log import WeightsReader
 from stream_ftrl.sources.kafka.source import TopicSource
 from stream_ftrl.sources.kafka.topics import TopicOffsets
 from stream_ftrl.sources.kafka.watch import TopicsProbe
+from stream_ftrl.trainer.assembly import live_feeds, with_optional_parts
+from stream_ftrl.trainer.gate.gate import QualityGate
 from stream_ftrl.trainer.loop import Trainer
 from stream_ftrl.trainer.outputs import Outputs
-from stream_ftrl.trainer.stages import Dependencies
+from stream_ftrl.trainer.session import Dependencies
 from stream_ftrl.trainer.start import Start, preflight
 from tests.snapshots.memory_log import MemoryLog
 from tests.traffic import Traffic
@@ -149,16 +150,15 @@ class Rig:
     def start(self, *overrides, settings=None, **start):
         """A trainer that is running dies without a word, as in a crash."""
         settings = settings or build_settings(SETTINGS, [*self.overrides, *overrides])
-        feeds, holder = JoinedTopics(settings, self.cluster), StatusHolder(settings, "run")
+        feeds, holder = live_feeds(settings, self.cluster), StatusHolder(settings, "run")
         logs = [self.logs[settings.topic(kind)] for kind in ("checkpoints", "weights")]
         loaded = preflight(settings, Start(**start), feeds, *logs)
         self.crash()
         self.settings, self.holder = settings, holder
-        self.outputs = Outputs(settings, MemoryWriter(self.logs, self.claims), self.clock)
-        early = JoinedTopics(settings.early(), self.cluster).at if settings.fresh.enabled else None
-        dependencies = Dependencies(
-            feeds, self.cluster.watch, self.outputs, holder, self.clock, early, logs[1]
-        )
+        writer = MemoryWriter(self.logs, self.claims)
+        self.outputs = Outputs(settings, writer, self.clock, QualityGate)
+        core = Dependencies(feeds, self.cluster.watch, self.outputs, holder, self.clock)
+        dependencies = with_optional_parts(core, settings, published=logs[1])
         self.trainer = Trainer(settings, Start(**start), dependencies, loaded)
         return self
 

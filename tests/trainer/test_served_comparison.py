@@ -33,7 +33,7 @@ class Watched:
     def run(self, seconds):
         for _ in range(0, seconds, 2):
             before = self._follower.served
-            self.rig.run(2, self._send).trainer._stages.served_comparison.wait()
+            self.rig.run(2, self._send).trainer.session.comparison.wait()
             if self._follower.poll() is not before:
                 self.times.append(self.rig.clock.now())
                 self.scorers.append(self.rig.scorer)

@@ -119,7 +119,7 @@ def test_a_field_that_is_read_in_a_new_way_starts_afresh(before, after, detour):
 
     def price_weight(rig):
         rig.outputs.publisher.force(
-            rig.trainer._stages.pipeline.settled().model.weights(), 0, 0, 0, rig.settings
+            rig.trainer.session.pipeline.settled().model.weights(), 0, 0, 0, rig.settings
         )
         terms = rig.scorer.explain({"features": {"price": 3, "field_00": "b179"}})["fields"]
         return terms["price"], terms["field_00"]
@@ -190,7 +190,7 @@ def test_a_fork_that_is_taken_back_in_time_remembers_what_it_has_learnt(caplog, 
 
 def test_a_rollback_lets_go_of_the_old_model_first(monkeypatch):
     rig, restore, alive = Rig().start().run(70), Model.restore, []
-    old = weakref.ref(rig.trainer._stages.pipeline.settled().model)
+    old = weakref.ref(rig.trainer.session.pipeline.settled().model)
     monkeypatch.setattr(Model, "restore", lambda *given: alive.append(old()) or restore(*given))
     gc.disable()
     try:

@@ -34,7 +34,7 @@ def test_checkpoints_and_versions_come_at_their_intervals():
 def test_slow_readings_of_all_the_weights_leave_checkpoints_their_turn():
     rig = Rig("model.expiry=1m", id_lifetime=2000).start().run(120)
     outputs, offer, done = rig.outputs, rig.outputs.publisher.offer, threading.Semaphore(0)
-    outputs.publisher.offer = lambda *version: done.acquire() and offer(*version)
+    outputs.publisher.offer = lambda *given, **named: done.acquire() and offer(*given, **named)
 
     def turn():
         """Each version lasts until the next is due."""
@@ -87,7 +87,7 @@ def test_the_gate_gets_click_coverage_though_no_status_is_shown(monkeypatch):
         return batch.impressions, batch.clicks._replace(values=values)
 
     rig = Rig().start().run(100)
-    monkeypatch.setattr(rig.trainer, "_show", lambda: None)
+    monkeypatch.setattr(rig.trainer, "_show_status", lambda: None)
     monkeypatch.setattr(StatusHolder, "show", None)
     assert rig.run(100, unknown_ids).outputs.publisher.stats().refusal == "click_coverage"
 

@@ -31,7 +31,7 @@ def test_the_replaced_model_comes_back_after_restarts_and_later_checkpoints(rig)
     rig.start("model.factors=0").run(200).start("model.factors=0", promote="shadow").run(200)
     assert replaced(rig) == {old.generation: "shadow"}
     rig.start(promote=f"m@{old.generation}")
-    assert rig.trainer._stages.pipeline.settled().model.digest() == old.model_digest
+    assert rig.trainer.session.pipeline.settled().model.digest() == old.model_digest
 
 
 def test_only_the_last_three_promotions_keep_a_checkpoint(rig):

@@ -1,10 +1,10 @@
-"""Decides from the log whether a worker may read only its own partitions of a reaction topic.
+"""Decides from the log whether a worker may read only its own partitions of a label topic.
 
 It may, for as long as the other partitions could not change one of its examples:
 
   1. the topic has the partitions of the impressions;
   2. none is silent for a step of G / 16. An outage takes two, and counts for every worker;
-  3. in a sample of every G / 2, reactions lie with their impressions, and clicks with all the
+  3. in a sample of every G / 2, label events lie with their impressions, and clicks with all the
      impressions of their request, which they exempt from sampling;
   4. the impressions keep their partitioner. If both topics change theirs, only the clicks that
      straddle the change lie apart, and those are too few for the samples.
@@ -29,17 +29,16 @@ from stream_ftrl.clock import Timer
 from stream_ftrl.config.base import MINUTE
 from stream_ftrl.config.settings import Settings
 from stream_ftrl.config.times import format_time
-from stream_ftrl.join.joined import topic_decoder
-from stream_ftrl.join.opening import JoinedTopics, TopicFeed
+from stream_ftrl.join.inputs import topic_decoder
+from stream_ftrl.join.opening import FeedOpener, TopicFeed
 from stream_ftrl.join.partitions import FOREVER, NEVER
 from stream_ftrl.metrics.outcomes import JoinStats
 from stream_ftrl.sources.kafka.member import AssignmentLostError
 from stream_ftrl.sources.kafka.source import TopicSource, partition_at
 from stream_ftrl.sources.kafka.topics import InputTopics, TopicOffsets
+from stream_ftrl.sources.schemas.transcoder import Transcoder
 
 log = logging.getLogger(__name__)
-
-# MERGED: Samples of the input topics, and where their events lie.
 
 _SAMPLED = 128  # a sample has one in so many of its span's records, within these bounds:
 _SAMPLE_SIZES = 2048, 131_072
@@ -47,6 +46,11 @@ _SAMPLE_SECONDS = 10.0  # a transaction is open meanwhile
 _SMALL_FETCHES = {"max.partition.fetch.bytes": 65_536, "queued.max.messages.kbytes": 256}
 _PARTITIONERS = "murmur2", "consistent", "fnv1a"  # the defaults of Java, librdkafka and Sarama
 _KEYS = 24  # of each partition. With fewer in all, a partitioner might fit by chance.
+_STEPS = 8  # in the span of one sample
+_SAMPLES_KEPT = 8  # their impressions meet later label events too
+_ENOUGH = 30  # matches before a worker begins to rely on its own partitions
+_TIMEOUT_SECONDS = 5.0  # a transaction is open meanwhile
+_RETRY = 10 * MINUTE  # a change of mind reads two graces again
 
 
 class Sample(NamedTuple):
@@ -65,7 +69,8 @@ class Sampler:
     """Keeps its client, since making one takes longer than a sample, and may mean a login."""
 
     def __init__(self, settings: Settings, cluster: InputTopics, side: Side) -> None:
-        self._cluster, self._decode = cluster, topic_decoder(settings, side)
+        self._cluster = cluster
+        self._decode = topic_decoder(settings, side, Transcoder)
         self._events, self._properties = settings.events(side), settings.client | _SMALL_FETCHES
         self._source: TopicSource | None = None
         self.partitioners: frozenset[str] | None = None
@@ -133,15 +138,8 @@ def relabelled(shown: Sample, confirmations: Sample) -> Sample:
     return Sample(shown.slots[rows], confirmations.requests[confirmed], shown.requests[rows])
 
 
-_STEPS = 8  # in the span of one sample
-_SAMPLES_KEPT = 8  # their impressions meet later reactions too
-_ENOUGH = 30  # matches before a worker begins to rely on its share
-_PATIENCE_SECONDS = 5.0  # a transaction is open meanwhile
-_RETRY = 10 * MINUTE  # a change of mind reads two graces again
-
-
 class Copartitioning:
-    def __init__(self, settings: Settings, feeds: JoinedTopics) -> None:
+    def __init__(self, settings: Settings, feeds: FeedOpener) -> None:
         self._settings, self._feeds, self._cluster = settings, feeds, feeds.cluster
         self._grace, self._step = settings.join.grace, max(settings.join.grace // 16, 1)
         self._samplers = [Sampler(settings, feeds.cluster, side) for side in settings.sides]
@@ -157,9 +155,9 @@ class Copartitioning:
     def choose(
         self, slots: Collection[int], watermark: int, handle: Callable[[], object] = bool
     ) -> frozenset[Side]:
-        """For a join of these impression partitions that goes on from the clock.
+        """Return the sides of which a join of these partitions, from here on, needs only those.
 
-        A long window takes a while to go through, so `heed` is called meanwhile, and may raise.
+        A long window takes a while to go through, so `handle` is called meanwhile, and may raise.
         """
         self._handle = handle
         self._part = len(slots) / len(self._feeds.extents()[Side.IMPRESSIONS].slots)
@@ -181,9 +179,8 @@ class Copartitioning:
         """Between transactions: try again the sides that are read whole."""
         others = self._doubted.keys() - self.sides
         due = watermark is not None and self._part < 1 and others and self._retry.due()
-        if due and copy(self)._survey(
-            watermark or 0, others
-        ):  # the copy leaves our own place as it is
+        # The copy leaves our own place as it is.
+        if due and copy(self)._survey(watermark or 0, others):
             raise AssignmentLostError("the topics are now partitioned alike")
 
     def confirm(self, watermark: int | None) -> None:
@@ -239,7 +236,7 @@ class Copartitioning:
         """Every partition must have a record between each of the times and the next."""
         if not self._settings.join.outage_guard:
             return
-        deadline = time.monotonic() + _PATIENCE_SECONDS
+        deadline = time.monotonic() + _TIMEOUT_SECONDS
         while True:
             offsets = np.array([self._offsets_at(side, each) for each in times])
             if (offsets[:-1] < FOREVER).all() or time.monotonic() > deadline:
@@ -279,10 +276,12 @@ class Copartitioning:
                 relabelled(shown, Sample.joined(self._kept[Side.ONLY_IF])) if labelled else shown
             )
             label_events = self._kept[side][-1]
-            matches, strays = placed(label_events.ids, label_events.slots, named.ids, named.slots)
+            matches, misplaced = placed(
+                label_events.ids, label_events.slots, named.ids, named.slots
+            )
             self._matches[side] += matches
-            if strays:
-                cause = f"{strays:,} of {matches:,} events lie apart from their impressions"
+            if misplaced:
+                cause = f"{misplaced:,} of {matches:,} events lie apart from their impressions"
                 self._doubt(side, stop, cause)
             elif side is Side.CLICKS and crosses_requests(label_events, shown):
                 self._doubt(side, stop, "a click's request has impressions in other partitions")

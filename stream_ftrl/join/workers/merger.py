@@ -3,14 +3,26 @@
 An example leaves once the examples and marks of every partition show that none can come before it.
 """
 
+from collections.abc import Sequence
+
 import numpy as np
 
-from stream_ftrl.batches import Blobs, Bools, Events, Examples, Ints, Records, Span, State
-from stream_ftrl.config.events import ImpressionSettings
+from stream_ftrl.batches import (
+    ALL_TIME,
+    Blobs,
+    Bools,
+    Events,
+    Examples,
+    Ints,
+    Records,
+    Side,
+    Span,
+    State,
+)
+from stream_ftrl.config.settings import Settings
 from stream_ftrl.events.decoder import Decoder
 from stream_ftrl.events.parse_errors import ParseError
-from stream_ftrl.join.dead_letters import DeadLetters
-from stream_ftrl.join.feed import AnySource, Bounds, Input, LogFeed, Origin
+from stream_ftrl.join.inputs import FeedSpec, InputTopic
 from stream_ftrl.join.partitions import (
     NEVER,
     NONE,
@@ -27,35 +39,85 @@ from stream_ftrl.metrics.outcomes import JoinStats, Wait
 from stream_ftrl.sources.kafka.source import partition_at
 
 
+def examples_topic(settings: Settings, variants: Sequence[Settings] = ()) -> FeedSpec:
+    """Describe the feed of what workers have written, which must serve the `variants` too."""
+    impressions = settings.impressions
+
+    def new_merger(span: Span, state: State | None, accept_gap: bool) -> Merger:
+        fields = FieldCheck(settings, tolerant=accept_gap)
+        for variant in variants:
+            fields.also_for(variant)
+        return Merger(settings, span, state, fields)
+
+    def locate(slot: int, offset: int) -> str:
+        topic, partition = partition_at(impressions.topics, slot)
+        return f"{topic}, partition {partition}, offset {offset}"
+
+    topic = InputTopic(
+        name=settings.topic("examples"),
+        side=None,
+        new_decoder=lambda: decode_frames,
+        needs_keys=impressions.uses_key,
+    )
+    return FeedSpec(settings, [topic], new_merger, locate)
+
+
+def decode_frames(records: Records) -> tuple[Records, Events]:
+    """Find which records are frames, and each example's watermark. A mark lies in no span."""
+    headers, framed = frames.read_headers(records.values)
+    times = np.where(headers["kind"] < frames.MARK, headers["watermark"], ALL_TIME.stop)
+    parse_errors = np.where(framed, ParseError.NONE, ParseError.UNDECODABLE).astype(np.uint8)
+    return records, Events.blank(records.size)._replace(times=times, parse_errors=parse_errors)
+
+
 class Merger:
-    def __init__(self, span: Span, state: State | None = None) -> None:
-        self._span = Span(int(state["start"][0]), span.stop) if state else span
+    """Stands in a feed where the `Joiner` would, with the examples topic as its one input."""
+
+    def __init__(
+        self,
+        settings: Settings,
+        span: Span,
+        state: State | None = None,
+        fields: FieldCheck | None = None,
+    ) -> None:
+        """`fields` refuses examples that were stored without a field that is wanted."""
         self.queue = Partitions(lookahead=1)
+        self.queues = (self.queue,)
+        self.watermark = NEVER
+        self._span = span
+        self._fields = fields
+        self._decoder = Decoder(settings.impressions)
         self._live: set[int] = set()
         """The partitions whose worker has caught up."""
-        self._totals = state["totals"].copy() if state else np.zeros(4)
-        self.watermark = int(state["clock"][0]) if state else NEVER
-        self._held = self._malformed = 0
+        self._totals = np.zeros(4)
+        """Positives, negatives, clicks due and clicks covered."""
+        self._held = 0
+        self._malformed = 0
         if state:
-            offsets, watermarks = state["partitions"]
-            self.queue.extend(offsets)
-            self.queue.table["watermark"] = self.queue.table["taken_watermark"] = watermarks
+            self._restore(state)
 
-    def add(self, records: Records) -> Bools:
-        """Returns which records are sound."""
+    def _restore(self, state: State) -> None:
+        self._span = Span(int(state["start"][0]), self._span.stop)
+        self._totals = state["totals"].copy()
+        self.watermark = int(state["clock"][0])
+        offsets, watermarks = state["partitions"]
+        self.queue.extend(offsets)
+        self.queue.table["watermark"] = watermarks
+        self.queue.table["taken_watermark"] = watermarks
+
+    def add(self, side: Side, records: Records, events: Events) -> Bools:
+        """Queue frames. All count as new, since a restart goes on from exact offsets."""
+        if self._fields:
+            self._fields.note(records)
         headers, framed = frames.read_headers(records.values)
-        kinds, watermarks = headers["kind"], headers["watermark"].copy()
-        marks = kinds >= frames.MARK
-        newest = dict(zip(records.partitions[marks].tolist(), kinds[marks], strict=True))
+        marks = headers["kind"] >= frames.MARK
+        newest = dict(zip(records.partitions[marks].tolist(), headers["kind"][marks], strict=True))
         self._live -= newest.keys()
         self._live |= {number for number, kind in newest.items() if kind == frames.LIVE_MARK}
-        self._held += int(np.count_nonzero(self._span.holds(watermarks) & ~marks & framed))
+        self._held += int(np.count_nonzero(self._span.holds(events.times) & framed))
         self._malformed += int(np.count_nonzero(~framed))
-        timed = Events.blank(records.size)._replace(
-            times=watermarks, parse_errors=(~framed).view(np.uint8)
-        )
-        self.queue.push(records, timed)
-        return framed
+        self.queue.push(records, events._replace(times=headers["watermark"].copy()))
+        return np.ones(records.size, np.bool_)
 
     def release(self) -> Examples:
         queue = self.queue
@@ -70,17 +132,21 @@ class Merger:
         labelled = [np.count_nonzero(kinds == kind) for kind in (frames.POSITIVE, frames.NEGATIVE)]
         self._held = max(self._held - int(sum(labelled)), 0)
         self._totals += [*labelled, marks["first"].sum(), marks["second"].sum()]
-        return Examples(
-            nodes["partition"],
-            headers["offset"],
-            nodes["watermark"],
-            kinds == frames.POSITIVE,
-            headers["first"].astype(np.float32),
-            headers["second"],
-            np.zeros(len(nodes), np.uint64),  # a frame has none: the feed reads it from the event
-            keys,
-            Blobs(values.data, values.starts + frames.HEADER.itemsize, values.ends),
+        examples = Examples(
+            partitions=nodes["partition"],
+            offsets=headers["offset"],
+            watermarks=nodes["watermark"],
+            labels=kinds == frames.POSITIVE,
+            weights=headers["first"].astype(np.float32),
+            draws=headers["second"],
+            requests=np.zeros(len(nodes), np.uint64),
+            keys=keys,
+            values=Blobs(values.data, values.starts + frames.HEADER.itemsize, values.ends),
         ).take(kinds < frames.MARK)
+        if self._fields:
+            self._fields.check(examples.values)
+        # A frame has no request id, so that is read from the event.
+        return examples._replace(requests=self._decoder.requests(examples.keys, examples.values))
 
     def wait(self) -> Wait:
         blocking = self.queue.short()
@@ -114,56 +180,3 @@ def _merge(lists: Lists, stop: int, order: Ints) -> int:
         order[size] = lists.partitions[number].head
         take(lists, lists.partitions[number])
         size += 1
-
-
-# MERGED: The feed that merges the examples that workers have written.
-
-
-class MergedFeed(LogFeed[AnySource]):
-    def __init__(
-        self,
-        merger: Merger,
-        source: AnySource,
-        impressions: ImpressionSettings,
-        dead_letters: DeadLetters,
-        bounds: Bounds | None,
-        origin: Origin,
-        fields: FieldCheck,
-    ) -> None:
-        self._merger, self._impressions_topic = merger, impressions.topics
-        self._decoder, self.fields = Decoder(impressions), fields
-        super().__init__([Input("examples", source, merger.queue)], dead_letters, bounds, origin)
-
-    def _add(self, number: int, records: Records) -> None:
-        self.fields.note(records)
-        bad, each = records.take(~self._merger.add(records)), self.inputs[number]
-        parse_errors = np.full(bad.size, ParseError.UNDECODABLE, np.uint8)
-        self.dead_letters.note(
-            each.name, records.size - bad.size, bad, parse_errors, each.source.place
-        )
-
-    def _release(self) -> Examples:
-        examples = self._merger.release()
-        self.fields.check(examples.values)
-        return examples._replace(requests=self._decoder.requests(examples.keys, examples.values))
-
-    def _wait(self) -> Wait:
-        return self._merger.wait()
-
-    def _times(self, number: int, records: Records) -> tuple[Ints, dict[str, int]]:
-        headers, framed = frames.read_headers(records.values)
-        examples = framed & (headers["kind"] < frames.MARK)
-        return headers["watermark"][examples], {"malformed": int((~framed).sum())}
-
-    def _watermark(self) -> int:
-        return self._merger.watermark
-
-    def place(self, partition: int, offset: int) -> str:
-        topic, number = partition_at(self._impressions_topic, partition)
-        return f"{topic}, partition {number}, offset {offset}"
-
-    def stats(self) -> JoinStats:
-        return self._merger.stats().plus(self.inputs[0].left_over)
-
-    def state(self) -> State:
-        return self._merger.state()

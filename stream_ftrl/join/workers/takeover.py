@@ -1,15 +1,15 @@
 """Where a worker goes on in the partitions that it has been assigned."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 
 import numpy as np
 
 from stream_ftrl.batches import NO_TIMESTAMP, Blobs, Entry, Side, Span
 from stream_ftrl.config.settings import Settings
 from stream_ftrl.errors import GapError
-from stream_ftrl.join import opening
-from stream_ftrl.join.opening import Assignment, JoinedTopics, TopicFeed
+from stream_ftrl.join.joiner import Joiner
+from stream_ftrl.join.opening import FeedOpener, TopicFeed, check_offsets
 from stream_ftrl.join.workers import frames
 from stream_ftrl.join.workers.copartitioning import Copartitioning
 from stream_ftrl.snapshots.log import backwards, foreign_topic
@@ -21,21 +21,19 @@ log = logging.getLogger(__name__)
 
 
 class Takeover:
-    def __init__(
-        self, settings: Settings, feeds: JoinedTopics, start: int, accept_gap: bool
-    ) -> None:
+    def __init__(self, settings: Settings, feeds: FeedOpener, start: int, accept_gap: bool) -> None:
         self._settings, self._feeds, self._cluster = settings, feeds, feeds.cluster
         self._start, self._accept_gap = start, accept_gap
-        self.share = Copartitioning(settings, feeds)
+        self.copartitioning = Copartitioning(settings, feeds)
 
     def open(
         self, committed: dict[int, Progress | None], handle: Callable[[], None]
     ) -> tuple[dict[int, Progress], TopicFeed]:
-        """Each partition's progress, or else its start, and a join from there."""
+        """Return each partition's progress, or else its start, and a feed from there."""
         assigned = {number: at or self._last_mark(number) for number, at in committed.items()}
         extents, grace = self._feeds.extents(), self._settings.join.grace
         shown = extents[Side.IMPRESSIONS]
-        starts = opening.seek(self._cluster, shown, Side.IMPRESSIONS, self._start, grace)
+        starts = self._feeds.offsets_for(shown, self._start)
         # A partition that was added late must not send the others back to the log's start.
         since = self._cluster.oldest_times(shown) if any(assigned.values()) else None
         ids, progress, times = " ".join(str(each.id) for each in extents), {}, []
@@ -51,21 +49,51 @@ class Takeover:
                 times.append(progress[number].watermark)
             elif since[number] != NO_TIMESTAMP:
                 times.append(max(int(since[number]) - grace, self._start))
-        span = Span(min(at.watermark for at in progress.values()))
-        own = np.array([(slot, at.offset, at.item) for slot, at in progress.items()]).T
         replaced = {name for at in assigned.values() if at for name in _replaced(extents, at)}
-        copartitioned = self.share.choose(progress, min(times), handle)
-        assignment = Assignment(own[0], own[1], own[2], min(times), copartitioned)
-        return progress, self._feeds.at(span, replaced, assignment)
+        copartitioned = self.copartitioning.choose(progress, min(times), handle)
+        return progress, self._open_feed(progress, min(times), copartitioned, replaced)
+
+    def _open_feed(
+        self,
+        progress: dict[int, Progress],
+        watermark: int,
+        copartitioned: Collection[Side],
+        replaced: Collection[str],
+    ) -> TopicFeed:
+        """Open a feed that reads again from before `watermark`, and releases only what is new.
+
+        Of `copartitioned` label events it reads only the partitions of its impressions.
+        """
+        own = np.array(list(progress))
+        offsets = np.array([at.offset for at in progress.values()])
+        items = np.array([at.item for at in progress.values()])
+        joiner = Joiner(self._settings, Span(min(at.watermark for at in progress.values())))
+        extents = self._feeds.extents()
+        assigned = {Side.IMPRESSIONS, *copartitioned}
+        slots = [own if side in assigned else extents[side].slots for side in joiner.sides]
+        earlier = self._feeds.offsets_for(extents[Side.IMPRESSIONS], watermark)[own]
+        joiner.queues[Side.IMPRESSIONS].extend(np.minimum(earlier, offsets))
+        joiner.take_over(offsets, items, watermark)
+        for side in joiner.sides[1:]:
+            self._feeds.seek_label_events(
+                joiner, side, extents[side], slots[side], watermark, replaced
+            )
+        feed = self._feeds.open(joiner, extents, slots)
+        for side in assigned:
+            feed.inputs[side].assigned = True
+        return feed
 
     def check_owner(self) -> None:
-        """A mark's key is its model's name. The first release wrote none."""
+        """Refuse a topic whose marks have another model's name as their key. Old ones have none."""
         entry, name = self._last_mark_entry(0), self._settings.name
         if entry and entry.key and (owner := entry.key.decode(errors="replace")) != name:
             raise foreign_topic(self._settings.topic("examples"), owner, name)
 
     def _last_mark(self, number: int) -> Progress | None:
-        """Kafka forgets an idle group, and starting over would write every example again."""
+        """Return the progress in a partition's last mark.
+
+        Kafka forgets an idle group, and starting over would write every example again.
+        """
         if entry := self._last_mark_entry(number):
             [header], _ = frames.read_headers(Blobs.of([entry.value or b""]))
             return Progress(
@@ -87,7 +115,7 @@ class Takeover:
         offset = int(shown.firsts[number])
         try:
             if shown.topic not in replaced:
-                opening.check_offsets(shown, [number], np.array([at.offset]))
+                check_offsets(shown, [number], np.array([at.offset]))
                 offset = at.offset
             if replaced:
                 raise GapError(f"the topic {replaced[0]} is not the one that was read before")
@@ -99,6 +127,6 @@ class Takeover:
 
 
 def _replaced(extents: list[TopicOffsets], at: Progress) -> list[str]:
-    """A topic that has been added for `only_if` replaces none."""
+    """Return the topics that were made again since. One added for `only_if` replaces none."""
     ids = (at.topic_ids or "").split()
     return [each.topic for each in extents[: len(ids)] if str(each.id) not in ids]

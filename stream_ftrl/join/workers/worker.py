@@ -1,7 +1,10 @@
-"""The loop of `join`: a share of the impression partitions in, labelled examples out.
+"""The loop of `join`: some of the impression partitions in, labelled examples out.
 
-A worker keeps no state of its own. Beside each partition's offset, its group holds the clock that
-the partition had reached, and a new owner reads the log again from two graces before that.
+A worker keeps no state of its own. Beside each partition's offset, its group holds the watermark
+that the partition had reached, and a new owner reads the log again from two graces before that.
+
+For the fresh layer a worker runs a second join. That has a thread, a consumer group, transactions
+and a topic of its own, so that nothing which happens to it holds up the exact examples.
 """
 
 import logging
@@ -21,10 +24,10 @@ from stream_ftrl.config.base import DAY, HOUR, MINUTE, SECOND
 from stream_ftrl.config.settings import Settings
 from stream_ftrl.config.times import wall_time
 from stream_ftrl.errors import GapError, SettingsError, StreamFtrlError, UnreachableError
-from stream_ftrl.join import opening
 from stream_ftrl.join.diagnosis import Diagnosis
 from stream_ftrl.join.follower import Follower
-from stream_ftrl.join.opening import JoinedTopics, TopicFeed
+from stream_ftrl.join.inputs import event_topics
+from stream_ftrl.join.opening import FeedOpener, TopicFeed
 from stream_ftrl.join.workers import frames
 from stream_ftrl.join.workers.takeover import Takeover
 from stream_ftrl.join.workers.trimming import StoredFields, Trimmer
@@ -33,6 +36,7 @@ from stream_ftrl.metrics.status import Phase, Speedometer
 from stream_ftrl.sources.kafka.member import AssignmentLostError, GroupMember, Progress
 from stream_ftrl.sources.kafka.topics import InputTopics, expiring
 from stream_ftrl.sources.kafka.watch import TopicWatch
+from stream_ftrl.sources.schemas.transcoder import Transcoder
 
 log = logging.getLogger(__name__)
 
@@ -40,6 +44,7 @@ _LONGEST_UNASKED = 90 * DAY  # for inputs that never expire
 _COMMIT_INTERVAL = SECOND // 2
 # A `train` that starts at the end of the topic needs a mark to learn that it has caught up.
 _HEARTBEAT = 10 * SECOND
+_RETRY_SECONDS = 5
 
 
 class Worker:
@@ -54,7 +59,7 @@ class Worker:
     ) -> None:
         self._cluster = InputTopics.connect(settings.client)
         self._settings, self._holder = settings, holder
-        self._feeds = JoinedTopics(settings, self._cluster)
+        self._feeds = FeedOpener(event_topics(settings, Transcoder), self._cluster)
         self._takeover = Takeover(settings, self._feeds, start, accept_gap)
         self._retention = settings.examples.retention or self._cluster.retention(
             settings.input_topics
@@ -77,8 +82,8 @@ class Worker:
         try:
             while not stop.is_set():
                 try:
-                    if share := self._member.take_assignment(stop):
-                        self._work(share, stop)
+                    if assignment := self._member.take_assignment(stop):
+                        self._work(assignment, stop)
                     elif probe.due():
                         self._feeds.extents()  # a member that is cut off has no partitions either
                         self._holder.show(standby)
@@ -90,13 +95,13 @@ class Worker:
                     )
                     self._member.abandon()
         finally:
-            self._takeover.share.close()
+            self._takeover.copartitioning.close()
             self._member.close()
 
-    def _work(self, share: dict[int, Progress | None], stop: threading.Event) -> None:
-        log.info("%s the partitions %s", self._DOING, ", ".join(map(str, share)))
+    def _work(self, assignment: dict[int, Progress | None], stop: threading.Event) -> None:
+        log.info("%s the partitions %s", self._DOING, ", ".join(map(str, assignment)))
         partitions = self._match_partitions()
-        progress, feed = self._takeover.open(share, partial(self._handle, stop))
+        progress, feed = self._takeover.open(assignment, partial(self._handle, stop))
         watch = TopicWatch(self._settings.client, feed.topics, self._settings.join.idle_timeout)
         follower = Follower(feed, watch, self._settings, SYSTEM_CLOCK)
         speedometer, timer, clicks = Speedometer(), Timer(_COMMIT_INTERVAL), np.zeros(2)
@@ -105,26 +110,30 @@ class Worker:
         try:
             while not stop.is_set() and (examples := feed.next()) is not None:
                 follower.update()
-                self._takeover.share.check(feed.watermark)
-                self._member.send(_example_records(self._trimmed(examples), list(share), self._tag))
+                self._takeover.copartitioning.check(feed.watermark)
+                self._member.send(
+                    _example_records(self._trimmed(examples), list(assignment), self._tag)
+                )
                 self._member.check_assignment()
                 if timer.due():
                     if replaced.due() and self._examples_topic_id() != self._examples_id:
                         raise StreamFtrlError(
                             self._REPLACED.format(self._settings.topic("examples"))
                         )
-                    stats, progress = self._takeover.share.stats(feed), _advanced(progress, feed)
+                    stats, progress = (
+                        self._takeover.copartitioning.stats(feed),
+                        _advanced(progress, feed),
+                    )
                     if committed != (progress, follower.caught_up) or heartbeat.due():
                         # The clicks due are the whole topic's, and the covered ones this worker's.
                         totals = np.array([stats.clicks_due, stats.clicks_covered])
-                        new = (totals - clicks) / [partitions, len(share)]
+                        new = (totals - clicks) / [partitions, len(assignment)]
                         self._commit(progress, follower, *new)
                         committed, clicks = (progress, follower.caught_up), totals
-                        self._takeover.share.reconsider(feed.watermark)
+                        self._takeover.copartitioning.reconsider(feed.watermark)
                     self._review(follower, diagnosis, speedometer)
         finally:
-            watch.close()
-            feed.close()
+            follower.close()
 
     def _handle(self, stop: threading.Event) -> None:
         self._member.check_assignment()
@@ -132,14 +141,14 @@ class Worker:
             raise AssignmentLostError("the worker is stopping")
 
     def _review(self, follower: Follower, diagnosis: Diagnosis, speedometer: Speedometer) -> None:
-        diagnosis.review(stats := self._takeover.share.stats(follower.feed))
+        diagnosis.review(stats := self._takeover.copartitioning.stats(follower.feed))
         status = speedometer.read(replace(self._holder.status, join=stats), follower.feed.progress)
         self._holder.show(follower.describe(status))
 
     def _commit(
         self, progress: dict[int, Progress], follower: Follower, due: float, covered: float
     ) -> None:
-        self._takeover.share.confirm(follower.feed.watermark)
+        self._takeover.copartitioning.confirm(follower.feed.watermark)
         name = self._settings.name.encode()
         marks = {
             slot: frames.mark_frame(
@@ -161,7 +170,7 @@ class Worker:
         return examples._replace(keys=keys, values=self._trimmer.trim(examples.values))
 
     def _check_retention(self) -> None:
-        """Shortening it here would delete what may be someone's archive."""
+        """Refuse a topic that keeps examples too long. Shortening it might delete an archive."""
         topic, allowed = self._settings.topic("examples"), self._retention
         if (
             allowed
@@ -201,7 +210,7 @@ class Worker:
 
 
 def _advanced(progress: dict[int, Progress], feed: TopicFeed) -> dict[int, Progress]:
-    """While a new owner reads the log again, the join is behind what was committed."""
+    """Return the progress now. While a new owner reads the log again, it stays as committed."""
     queue, advanced = feed.inputs[Side.IMPRESSIONS].queue, {}
     reached = zip(queue.resume_offsets().tolist(), queue.resume_items().tolist(), strict=True)
     for (slot, at), place in zip(progress.items(), reached, strict=True):
@@ -221,28 +230,20 @@ def _example_records(
     return zip(partitions, keys, frames.example_frames(examples, tag), strict=False)
 
 
-# MERGED: A worker's second join, which writes the fresh layer's examples.
-#
-# It has a thread, a consumer group, transactions and a topic of its own, so that nothing which
-# happens to it holds up the exact examples.
-
-_RETRY_SECONDS = 5
-
-
 class _NearTheHead(Takeover):
     """Goes on as for exact examples, but passes over what the layer would no longer read."""
 
-    def __init__(self, settings: Settings, feeds: JoinedTopics, start: int, history: int) -> None:
+    def __init__(self, settings: Settings, feeds: FeedOpener, start: int, history: int) -> None:
         super().__init__(settings, feeds, start, accept_gap=True)
         self._history = history
 
     def open(
         self, committed: dict[int, Progress | None], handle: Callable[[], None]
     ) -> tuple[dict[int, Progress], TopicFeed]:
-        oldest, grace = wall_time() - self._history, self._settings.join.grace
+        oldest = wall_time() - self._history
         self._start = max(self._start, oldest)
         shown = self._feeds.extents()[Side.IMPRESSIONS]
-        offsets = opening.seek(self._cluster, shown, Side.IMPRESSIONS, oldest, grace).tolist()
+        offsets = self._feeds.offsets_for(shown, oldest).tolist()
         known = {slot: at or self._last_mark(slot) for slot, at in committed.items()}
         for slot, at in known.items():
             if at and at.watermark < oldest:
@@ -264,15 +265,15 @@ class EarlyWorker(Worker):
         return min(super()._new_retention(), max(self._history, HOUR))
 
     def _review(self, follower: Follower, diagnosis: Diagnosis, speedometer: Speedometer) -> None:
-        """What is wrong with the inputs is for the exact join to say."""
+        """Give up if far behind. What is wrong with the inputs is for the exact join to say."""
         feed = follower.feed
         reached = max(feed.wait.watermark, self._opened_at - self._history)
         if not feed.starved and reached < wall_time() - 2 * self._history:
             raise AssignmentLostError("the early examples are too far behind to be of use")
 
-    def _work(self, share: dict[int, Progress | None], stop: threading.Event) -> None:
+    def _work(self, assignment: dict[int, Progress | None], stop: threading.Event) -> None:
         self._opened_at = wall_time()
-        super()._work(share, stop)
+        super()._work(assignment, stop)
 
 
 @contextmanager

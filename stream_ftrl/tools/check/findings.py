@@ -24,9 +24,9 @@ from stream_ftrl.errors import SettingsError
 from stream_ftrl.events.explaining import explain_parse_error
 from stream_ftrl.events.features import FeatureSpec, field_id
 from stream_ftrl.events.hasher import Hasher
-from stream_ftrl.events.names import FieldNames
+from stream_ftrl.events.names import Names
 from stream_ftrl.events.parse_errors import ParseError
-from stream_ftrl.join.joined import json_decoder
+from stream_ftrl.join.inputs import json_decoder
 from stream_ftrl.tools.check.fields import Flat, columns, flat_rows
 from stream_ftrl.tools.check.matching import (
     NOUNS,
@@ -42,24 +42,22 @@ from stream_ftrl.tools.check.matching import (
 from stream_ftrl.tools.check.sampling import Samples, SourceSample
 from stream_ftrl.trainer.field_checks import Leak, LeakWatch
 
-# MERGED: Labels a sample's impressions, for the test of leaks that training applies.
-
 _BATCH = 4096
 
 
 def sampled_leaks(
     settings: Settings, records: Blobs, features: Features, ids: Hashes, clicks: Events
 ) -> list[Leak]:
-    """`records`, `features` and `ids` are of the sound impressions."""
+    """Label a sample's valid impressions, and apply training's test of leaks to them."""
     spec = FeatureSpec.of(settings)
-    names = FieldNames(Hasher(spec), spec.listed)
-    names.observe(records, features)
+    names = Names(spec)
+    names.learn_fields(records, features)
     labels, weights = (
         np.isin(ids, clicks.ids[clicks.parse_errors == 0]),
         np.ones(len(ids), np.float32),
     )
     rows = LabelledRows.unlabelled(features)._replace(labels=labels, weights=weights)
-    watch = LeakWatch(settings, names.of)
+    watch = LeakWatch(settings, names.field)
     found: dict[str, Leak] = {}
     for start in range(0, rows.size, _BATCH):
         watch.add(rows.between(start, start + _BATCH))

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from stream_ftrl.batches import NO_REQUEST, Blobs, Examples, LabelledRows, Records
+from stream_ftrl.batches import NO_REQUEST, Blobs, Examples, Records
 from stream_ftrl.config.events import (
     KEY,
     TIMESTAMP,
@@ -19,9 +19,7 @@ from stream_ftrl.config.events import (
 from stream_ftrl.config.settings import MetricsSettings, SamplingSettings, Settings
 from stream_ftrl.errors import SettingsError
 from stream_ftrl.events.explaining import explain_parse_error
-from stream_ftrl.events.features import ALL_OTHERS, FeatureSpec, field_id
-from stream_ftrl.events.hasher import Hasher
-from stream_ftrl.events.names import FieldNames
+from stream_ftrl.events.features import ALL_OTHERS, field_id
 from stream_ftrl.events.parse_errors import MAX_NUMBER, ParseError
 from stream_ftrl.tables.feed import table_feed
 from stream_ftrl.tables.layout import object_sql
@@ -40,9 +38,8 @@ from stream_ftrl.tools.check.fields import (
     words,
 )
 from stream_ftrl.tools.check.findings import PROFILED, never_occur
+from stream_ftrl.trainer.featurizer import Featurizer
 from stream_ftrl.trainer.field_checks import Leak, LeakWatch
-
-# MERGED: What a table's columns are for, and which hold numbers or lists, before rows become events.
 
 _LABEL = r"((is|was|has) )?(click(ed)?|clk|label|target|y)"
 _ID = r"((imp|impression|event) )?(id|uuid)|impid"
@@ -237,28 +234,25 @@ def sample_table(
 
 
 def examine_table(settings: Settings, sample: TableSample) -> TableFindings:
-    """Of every row, since `fit` refuses a leak wherever it shows."""
-    spec = FeatureSpec.of(settings)
-    hasher, names = Hasher(spec), FieldNames(Hasher(spec), spec.listed)
-    watch, leaks = LeakWatch(settings, names.of), dict[str, Leak]()
+    """Read every row, since `fit` refuses a leak wherever it shows."""
+    featurizer = Featurizer(settings)
+    spec = featurizer.spec
+    watch, leaks = LeakWatch(settings, featurizer.names.field), dict[str, Leak]()
     present, counts, causes = set[int](), Counter[int](), dict[int, str]()
     clicked = 0
-    for examples in _examples(settings, sample.data, sample.label):
-        features, parse_errors = hasher.hash(examples.values)
-        for parse_error, first, count in zip(
-            *np.unique(parse_errors, True, False, True), strict=True
+    for batch in map(featurizer.hash, _examples(settings, sample.data, sample.label)):
+        counts[ParseError.NONE] += batch.examples.size
+        for error, first, count in zip(
+            *np.unique(batch.parse_errors, True, False, True), strict=True
         ):
-            counts[parse_error] += int(count)
-            if parse_error and parse_error not in causes:
-                causes[parse_error] = explain_parse_error(
-                    ParseError(parse_error), examples.values.item(first), spec
-                )
-        valid = examples.take(parse_errors == 0)
-        names.observe(valid.values, features)
-        present.update(np.unique(features.fields).tolist())
-        clicked += int(valid.labels.sum())
-        rows = LabelledRows.unlabelled(features)
-        watch.add(rows._replace(labels=valid.labels, weights=valid.weights))
+            counts[error] += int(count)
+            if error not in causes:
+                event = batch.rejected.values.item(first)
+                causes[error] = explain_parse_error(ParseError(error), event, spec)
+        featurizer.names.learn_fields(batch.examples.values, batch.features)
+        present.update(np.unique(batch.features.fields).tolist())
+        clicked += int(batch.examples.labels.sum())
+        watch.add(batch.rows)
         leaks |= {leak.name: leak for leak in watch.leaks() if leak.sure}
     malformed = sorted(
         ((counts[parse_error], cause) for parse_error, cause in causes.items()), reverse=True

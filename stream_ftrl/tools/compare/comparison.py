@@ -3,48 +3,55 @@
 import logging
 import math
 import zlib
-from collections.abc import Iterable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Sequence
 from contextlib import closing
+from dataclasses import replace
 from itertools import combinations, pairwise
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 
-from stream_ftrl.batches import Bools, Floats, LabelledRows
+from stream_ftrl.batches import NO_ROWS, Bools, Floats, LabelledRows
 from stream_ftrl.config.settings import Settings
 from stream_ftrl.errors import SettingsError, StreamFtrlError
 from stream_ftrl.events.features import FeatureSpec
 from stream_ftrl.events.hasher import Hasher
-from stream_ftrl.events.names import FieldNames
+from stream_ftrl.events.names import Names
 from stream_ftrl.join.rules import importance
-from stream_ftrl.join.workers.merger import MergedFeed
-from stream_ftrl.metrics.quality import Curve, Difference, Evaluator, difference
+from stream_ftrl.metrics.quality import Curve, Difference, Evaluator, Quality, difference
+from stream_ftrl.metrics.status import Status
 from stream_ftrl.model.model import Model
 from stream_ftrl.model.workspace import PredictionRequests
 from stream_ftrl.tools.compare.baselines import Baseline
 from stream_ftrl.tools.compare.variants import Variant
-from stream_ftrl.tools.inputs import LogSpan, TableRows, open_log, open_table
-from stream_ftrl.tools.passes import replay, warn_nothing_served
-from stream_ftrl.tools.served import PassLearner, PublishSchedule, Round, ServedVersions
+from stream_ftrl.tools.inputs import LogSpan, PassInput, TableRows, open_log, open_table
+from stream_ftrl.tools.passes import warn_nothing_served
+from stream_ftrl.tools.served import PublishSchedule, Round, ServedVersions
+from stream_ftrl.tools.trials import Lineup, Predicted, Trial, last_batch, run_pass
+from stream_ftrl.trainer.featurizer import Featurizer, HashedBatch
 from stream_ftrl.trainer.field_checks import LeakWatch
 from stream_ftrl.trainer.learner import Learner, LearntBatch, Restored
 
 log = logging.getLogger(__name__)
 
-# MERGED: One variant of a comparison, as it learns and is judged.
+NEAR = 1.005  # a loss within this factor of the best counts as reaching it
+_MOST_CURVES = 10
 
 
 class _Score:
+    """The quality of all predictions, and how it changed along the way."""
+
     def __init__(self) -> None:
         self.evaluator, self.curve = Evaluator(1), Curve()
 
-    def add(self, rows: LabelledRows, predictions: Floats, own: Bools | slice) -> None:
-        for each in (self.evaluator, self.curve):
-            each.add(rows.labels[own], rows.weights[own], predictions[own])
+    def add(self, labels: Bools, weights: Floats, predictions: Floats) -> None:
+        self.evaluator.add(labels, weights, predictions)
+        self.curve.add(labels, weights, predictions)
 
 
 class TrainedVariant:
+    """A variant's model and scores. It learns its own sample, and is judged on all the rows."""
+
     def __init__(
         self,
         variant: Variant,
@@ -57,26 +64,34 @@ class TrainedVariant:
         self._served = _Score() if schedule else None
         self.stored_rate: float | None = None
         """Set if the examples were sampled at a lower rate than this variant's."""
-        self._learner: Model | Baseline
-        self._versions: ServedVersions | None = None
+        self.learner: Learner | None = None
+        self._model: Model | Baseline
+        learn = self._learn_plainly
         if variant.baseline:
-            self._learner = Baseline(variant.baseline, variant.settings.model)
+            self._model = Baseline(variant.baseline, variant.settings.model)
         else:
-            learner = Learner(variant.settings, (), restored)
-            self._learner = learner.model
+            self.learner = Learner(variant.settings, (), restored)
+            self._model = self.learner.model
             if schedule and whole:
-                self._versions = ServedVersions(learner.model, learner.bias_calibration, schedule)
+                learn = ServedVersions(self._model, self.learner.bias_calibration, schedule).play
+        if self._served:
+            self.trial = Trial(learn, self._served, self._progressive, self._sampled)
+        else:
+            self.trial = Trial(learn, self._progressive, None, self._sampled)
 
     @property
     def was_served(self) -> bool:
         return bool(self._served and self._served.evaluator.overall().examples)
+
+    def progressive_quality(self) -> Quality:
+        return self._progressive.evaluator.overall()
 
     @property
     def curve(self) -> Curve:
         return self._headline.curve
 
     def difference_from(self, first: "TrainedVariant") -> Difference:
-        """Only the rows that were asked are the same for all variants."""
+        """Compare the two on the requested predictions, which alone are of the same rows."""
         return difference(*((each._served or each._progressive).curve for each in (self, first)))
 
     @property
@@ -87,37 +102,32 @@ class TrainedVariant:
     def _headline(self) -> _Score:
         return self._served if self._served and self.was_served else self._progressive
 
-    def play(self, shared: Round) -> None:
-        """It learns its own sample of the rows, and is judged on all that are asked."""
-        own = self._sampled(shared)
-        if self._versions:
-            progressive, answers = self._versions.play(own)
-        else:
-            progressive, (answers, _) = self._learner.learn_and_predict(
-                own.due, own.prediction_requests
-            )
-        (self._served or self._progressive).add(own.prediction_requests.rows, answers, own.judged)
-        if self._served:
-            self._progressive.add(own.due, progressive, slice(None))
+    def _learn_plainly(self, whole: Round) -> tuple[Floats, Floats]:
+        """Learn a round, and serve by the weights alone."""
+        progressive, predicted = self._model.learn_and_predict(whole.due, whole.prediction_requests)
+        return progressive, predicted.predictions
 
     def _sampled(self, shared: Round) -> Round:
-        due, (asked, turns), early, judged = shared
+        """Return the round without the rows that this variant's sampling drops."""
+        due, (requested, turns), early, judged = shared
         due = due._replace(weights=self._weights(due))
         if len(kept := np.flatnonzero(due.weights)) < due.size:
             due, turns = due.take(kept), kept.searchsorted(turns)
         if early.any():
-            asked = asked._replace(weights=np.where(early, self._weights(asked), asked.weights))
-            if len(kept := np.flatnonzero(asked.weights)) < asked.size:
-                asked, turns, early, judged = (
-                    asked.take(kept),
+            requested = requested._replace(
+                weights=np.where(early, self._weights(requested), requested.weights)
+            )
+            if len(kept := np.flatnonzero(requested.weights)) < requested.size:
+                requested, turns, early, judged = (
+                    requested.take(kept),
                     turns[kept],
                     early[kept],
                     judged[kept],
                 )
-        return Round(due, PredictionRequests(asked, turns), early, judged)
+        return Round(due, PredictionRequests(requested, turns), early, judged)
 
     def _weights(self, rows: LabelledRows) -> Floats:
-        """Stored examples may have been sampled more thinly than this variant would."""
+        """Return the rows' importance weights. Stored examples may have been sampled more thinly."""
         weights = importance(rows.draws, self.variant.settings.sampling.negative_rate)
         thinner = (weights > 0) & (rows.weights > weights)
         weights[thinner] = rows.weights[thinner]
@@ -126,11 +136,11 @@ class TrainedVariant:
         return weights
 
     def result(self) -> dict[str, Any]:
-        if isinstance(self._learner, Model):
-            stats = self._learner.stats()
+        if isinstance(self._model, Model):
+            stats = self._model.stats()
             features, nonzero, clipped = stats.features, stats.nonzero_weights, 0
         else:
-            weights, clipped = self._learner.weights(), self._learner.clipped
+            weights, clipped = self._model.weights(), self._model.clipped
             features, nonzero = len(weights), int(np.count_nonzero(weights))
         scores = {"served_": self._served, "": self._progressive}
         qualities = {prefix: each.evaluator.overall() for prefix, each in scores.items() if each}
@@ -148,75 +158,57 @@ class TrainedVariant:
         }
 
 
-NEAR = 1.005  # a loss within this factor of the best counts as reaching it
-_MOST_CURVES = 10
-
-
-class Start(Protocol):
-    def restored(self, settings: Settings) -> Restored | None: ...
-
-    def schedule(self, settings: Settings, with_layer: bool) -> PublishSchedule | None: ...
-
-
 class _SameFeatures:
     """Variants that share their hashed rows."""
 
     def __init__(
-        self,
-        trained: list[TrainedVariant],
-        hasher: Hasher | None,
-        schedule: PublishSchedule | None,
+        self, trained: list[TrainedVariant], schedule: PublishSchedule | None, rehash: bool
     ) -> None:
-        self._trained, self._hasher, self._schedule = trained, hasher, schedule
-        self.name, self.checksum, self.unreadable = trained[0].variant.setting, 0, 0
-        if hasher:  # the pass itself looks for leaks in the features that it hashes
-            settings = trained[0].variant.settings
-            self._names = FieldNames(hasher, settings.features)
-            self._leaks = LeakWatch(settings, self._names.of)
+        """With `rehash`, their features are not those of the pass."""
+        self.lineup = Lineup([each.trial for each in trained], schedule)
+        self.name = trained[0].variant.setting
+        self.checksum = 0
+        self.unreadable = 0
+        settings = trained[0].variant.settings
+        spec = FeatureSpec.of(settings)
+        self._hasher = Hasher(spec) if rehash else None
+        self._names = Names(spec, settings.features)
+        self.leaks = LeakWatch(settings, self._names.field)
+        """It stays empty without `rehash`, since the pass looks for leaks in its own features."""
 
-    def observe(self, batch: LearntBatch) -> None:
+    def learn(self, batch: HashedBatch) -> Predicted:
         rows = batch.rows
         if self._hasher:
-            features, parse_errors = self._hasher.hash(batch.learnt.values)
+            features, parse_errors = self._hasher.hash(batch.examples.values)
             rows = rows._replace(features=features.with_blanks(parse_errors))
             self.unreadable += int(np.count_nonzero(parse_errors))
-            self._names.observe(batch.learnt.values, rows.features)
-            self._leaks.follow(rows)
+            self._names.learn_fields(batch.examples.values, rows.features)
+            self.leaks.follow(rows)
         for column in (rows.features.keys, rows.features.values, rows.features.interacts):
             self.checksum = zlib.crc32(column.data, self.checksum)
-        if self._schedule:
-            self._play(self._schedule.rounds(rows))
-        else:
-            each = np.ones(rows.size, np.bool_)
-            self._play([Round(rows, PredictionRequests(rows, np.arange(rows.size)), ~each, each)])
-
-    def finish(self) -> None:
-        if self._hasher:
-            self._leaks.finish()
-        self._play(self._schedule.last_rounds() if self._schedule else ())
-
-    def _play(self, rounds: Iterable[Round]) -> None:
-        with ThreadPoolExecutor(4) as threads:
-            for each in rounds:
-                list(threads.map(TrainedVariant.play, self._trained, [each] * len(self._trained)))
+        return self.lineup.learn(rows)
 
 
 class Comparison:
-    def __init__(self, settings: Settings, variants: Sequence[Variant], start: Start) -> None:
-        # A baseline has neither recentring nor a fresh layer, so beside one nobody gets them.
+    """Stands in a pipeline where one learner would, and trains all the variants."""
+
+    def __init__(self, settings: Settings, variants: Sequence[Variant], source: PassInput) -> None:
+        self.featurizer = Featurizer(settings, source.skips)
+        self.examples = 0
+        # A baseline has no bias calibration and no fresh layer, so beside one nobody gets them.
         whole = not any(variant.baseline for variant in variants)
         specs = [FeatureSpec.of(variant.settings) for variant in variants]
         trained: dict[int, TrainedVariant] = {}
         self._groups = []
         for first in sorted(set(map(specs.index, specs))):
-            spec, schedule = specs[first], start.schedule(variants[first].settings, whole)
+            schedule = source.schedule(variants[first].settings, whole)
             own = {
-                at: TrainedVariant(variant, start.restored(variant.settings), schedule, whole)
+                at: TrainedVariant(variant, source.restored(variant.settings), schedule, whole)
                 for at, variant in enumerate(variants)
-                if specs[at] == spec
+                if specs[at] == specs[first]
             }
-            hasher = None if spec == FeatureSpec.of(settings) else Hasher(spec)
-            self._groups.append(_SameFeatures(list(own.values()), hasher, schedule))
+            rehash = specs[first] != self.featurizer.spec
+            self._groups.append(_SameFeatures(list(own.values()), schedule, rehash))
             trained |= own
         self._trained = [trained[at] for at in range(len(variants))]
 
@@ -225,16 +217,27 @@ class Comparison:
         """Whether variants are judged by the served loss."""
         return self._trained[0].was_served
 
-    def observe(self, batch: LearntBatch) -> None:
-        for group in self._groups if batch.learnt.size else ():
-            group.observe(batch)
+    def learn(self, batch: HashedBatch) -> LearntBatch:
+        """Train every variant on a batch, and return the first one's predictions."""
+        if not batch.examples.size:
+            return LearntBatch(batch.examples, batch.features, NO_ROWS.weights, NO_ROWS.weights)
+        self.examples += batch.examples.size
+        predicted = [group.learn(batch) for group in self._groups]
+        return LearntBatch(batch.examples, batch.features, *predicted[0])
 
-    def finish(self) -> None:
+    def describe(self, status: Status) -> Status:
+        return replace(status, quality=self._trained[0].progressive_quality())
+
+    def finish(self) -> LearntBatch:
+        predicted = [group.lineup.finish() for group in self._groups]
+        return last_batch(predicted[0])
+
+    def check(self) -> None:
+        """Refuse a leak in any variant's features, and warn of what makes the comparison unfair."""
         for group in self._groups:
-            group.finish()
-        self._warn()
-
-    def _warn(self) -> None:
+            group.leaks.finish()
+        if learners := [each.learner for each in self._trained if each.learner]:
+            learners[0].warn_of_many_fields()
         if rates := [each.stored_rate for each in self._trained if each.stored_rate]:
             log.warning(
                 "the examples were stored at sampling.negative_rate=%.3g, so %d variants with a "
@@ -293,9 +296,6 @@ def size_to_reach(points: Sequence[tuple[float, float]], loss: float) -> int | N
     return None
 
 
-# MERGED: One pass of `compare`.
-
-
 def compare_variants(
     settings: Settings,
     variants: Sequence[Variant],
@@ -303,6 +303,7 @@ def compare_variants(
     served: bool,
     fork_from: str | None,
 ) -> Comparison:
+    """Run the pass of `compare`, at the highest sampling rate that any variant has."""
     if fork_from and any(variant.baseline for variant in variants):
         raise SettingsError("--fork-from needs --vary, and no baseline: they have no saved model")
     densest = max((each.settings.sampling for each in variants), key=lambda s: s.negative_rate)
@@ -311,18 +312,14 @@ def compare_variants(
         specs = [FeatureSpec.of(variant.settings) for variant in variants]
         source = open_table(settings, rows, served, fork_from, specs)[1]
     else:
-        source = open_log(settings, rows, served, fork_from)
+        source = open_log(settings, rows, served, fork_from, [each.settings for each in variants])
     with closing(source.feed):
-        if isinstance(source.feed, MergedFeed):
-            for variant in variants:
-                source.feed.fields.also_for(variant.settings)
         comparison = Comparison(settings, variants, source)
-        learner = PassLearner(settings, source.skips)
-        replay(settings, source.feed, learner, [comparison.observe])
-    if not learner.model.stats().examples:
+        run_pass(settings, source.feed, comparison)
+    if not comparison.examples:
         after = f" after what {fork_from} has learnt" if fork_from else ""
         raise StreamFtrlError(f"no impression got a label{after}, so there is nothing to compare.")
-    comparison.finish()
+    comparison.check()
     if source.served and not comparison.served:
         warn_nothing_served(settings)
     return comparison

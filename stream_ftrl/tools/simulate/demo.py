@@ -16,7 +16,6 @@ from stream_ftrl.config.base import SECOND
 from stream_ftrl.config.loading import build_settings
 from stream_ftrl.config.settings import Settings
 from stream_ftrl.config.times import wall_time
-from stream_ftrl.join.opening import JoinedTopics
 from stream_ftrl.metrics import logs, terminal
 from stream_ftrl.metrics.service import StatusHolder, serve, stop_on_signals
 from stream_ftrl.metrics.status import Phase, Status
@@ -72,7 +71,7 @@ class _Stage:
     @contextmanager
     def trainer(self) -> Iterator[None]:
         stop = threading.Event()
-        job = self._threads.submit(train, self._settings, JoinedTopics, Start(), self.holder, stop)
+        job = self._threads.submit(train, self._settings, Start(), self.holder, stop)
         self._jobs.append(job)
         try:
             yield

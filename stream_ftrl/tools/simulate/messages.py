@@ -54,8 +54,6 @@ def _create(path: Path) -> BufferedIOBase:
     return gzip.open(path, "wb", compresslevel=1) if path.suffix == ".gz" else path.open("wb")
 
 
-# MERGED: Writes impressions and clicks to their topics, as an ad server would.
-
 _PARTITIONERS = {"murmur2": "murmur2_random", "crc32": "consistent_random"}
 
 

@@ -1,13 +1,21 @@
 """The fresh layer: corrections to linear weights, learnt from early labels."""
 
 import math
-from collections.abc import Mapping
 from enum import IntEnum
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from stream_ftrl.batches import NO_REQUEST, NO_ROWS, Bools, Features, Floats, Hashes, LabelledRows
+from stream_ftrl.batches import (
+    NO_REQUEST,
+    NO_ROWS,
+    Bools,
+    Correction,
+    Features,
+    Floats,
+    Hashes,
+    LabelledRows,
+)
 from stream_ftrl.kernels import inline, kernel
 from stream_ftrl.model.logit import sigmoid
 from stream_ftrl.model.model import Model
@@ -48,22 +56,6 @@ class Fitness(IntEnum):
     WARMING = 1
     IMPLAUSIBLE = 2
     NO_GAIN = 3
-
-
-class Correction(NamedTuple):
-    keys: Hashes
-    """Ascending."""
-    values: Floats
-
-    @classmethod
-    def of(cls, by_key: Mapping[int, float]) -> Self:
-        keys = sorted(by_key)
-        return cls(np.array(keys, np.uint64), np.array([by_key[key] for key in keys], np.float32))
-
-    def beside(self, other: "Correction") -> "Correction":
-        """For two that share no key."""
-        order = np.argsort(keys := np.append(self.keys, other.keys))
-        return Correction(keys[order], np.append(self.values, other.values)[order])
 
 
 class _Memory(NamedTuple):

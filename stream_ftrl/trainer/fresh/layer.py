@@ -3,21 +3,21 @@
 import logging
 from collections.abc import Callable, Iterator
 from logging import INFO, WARNING
-from typing import Protocol, TypeAlias
+from typing import TypeAlias
 
-from stream_ftrl.batches import Examples, LabelledRows, Span
+from stream_ftrl.batches import Correction, Examples, LabelledRows, Span
 from stream_ftrl.clock import Clock, Timer
 from stream_ftrl.config.base import MINUTE, SECOND
 from stream_ftrl.config.settings import Settings
 from stream_ftrl.errors import GapError, StreamFtrlError
 from stream_ftrl.join.follower import Follower
 from stream_ftrl.join.opening import TopicFeed
-from stream_ftrl.join.workers.merger import MergedFeed
 from stream_ftrl.metrics.status import FreshState, FreshStats
 from stream_ftrl.model.model import Model
 from stream_ftrl.sources.kafka.topics import MissingTopicError
 from stream_ftrl.sources.kafka.watch import Watch
-from stream_ftrl.trainer.fresh.corrections import Correction, Corrections
+from stream_ftrl.trainer.fresh.corrections import Corrections
+from stream_ftrl.trainer.learner import Learner
 
 log = logging.getLogger(__name__)
 
@@ -29,15 +29,9 @@ _WORKERS_NEEDED = "Start the workers with fresh.enabled, or see their logs for w
 EarlyFeeds: TypeAlias = Callable[[Span], TopicFeed]
 
 
-class Learner(Protocol):
-    model: Model
-
-    def rows_of(self, examples: Examples) -> LabelledRows: ...
-
-
 class FreshLayer:
     def __init__(
-        self, settings: Settings, feeds: EarlyFeeds, watch: Watch, main: Follower, clock: Clock
+        self, settings: Settings, feeds: EarlyFeeds, watch: Watch, clock: Clock, main: Follower
     ) -> None:
         self._feeds, self._watch, self._main, self._clock = feeds, watch, main, clock
         self._early, self._exact_lag = settings.early(), settings.lag
@@ -47,7 +41,8 @@ class FreshLayer:
         self._retry_timer = Timer(5 * SECOND, clock, due_at_once=True)
         self._log_timers = {level: Timer(MINUTE, clock, True) for level in (INFO, WARNING)}
         self._logged = ""
-        self._history, self._by_workers = settings.fresh_history, isinstance(main.feed, MergedFeed)
+        self._history = settings.fresh_history
+        self._by_workers = main.feed.from_workers
         self._end, self._grew_at = -1, clock.monotonic()
         self._problem: str | None = None
         """Why there are no early examples."""
@@ -58,13 +53,14 @@ class FreshLayer:
             self.corrections.learn_exact(rows)
 
     def step(self, settled: Callable[[], Learner]) -> None:
-        """It begins where the model stands, once that has caught up."""
+        """Learn the early examples that have come, once the model has caught up."""
         if not (self._main.caught_up and self._timer.due()):
             return
         if self._follower or self._retry_timer.due():
             # The learner's own failures must pass, so it is called outside the generator.
             for examples in self._read_on():
-                self.corrections.learn_early(settled().rows_of(examples), settled().model)
+                learner = settled()
+                self.corrections.learn_early(learner.featurizer.hash(examples).rows, learner.model)
         self._log_state()
 
     def _blank(self) -> Corrections:
@@ -100,7 +96,7 @@ class FreshLayer:
         return self._follower
 
     def _silence(self, feed: TopicFeed) -> str | None:
-        """Workers repeat their marks, so a topic that does not grow has none."""
+        """Say so if the topic does not grow. Workers repeat their marks, so then none runs."""
         source, now = feed.inputs[0].source, self._clock.monotonic()
         if (end := int(source.ends.sum())) != self._end:
             self._end, self._grew_at = end, now
@@ -129,8 +125,7 @@ class FreshLayer:
 
     def close(self) -> None:
         if self._follower:
-            self._follower.watch.close()
-            self._follower.feed.close()
+            self._follower.close()
 
     def _state(self) -> FreshState:
         if self._problem:
@@ -143,6 +138,6 @@ class FreshLayer:
 
 
 def _awaited(feed: TopicFeed) -> list[int]:
-    """The feed's clock, and how far the partitions that hold it up are read."""
+    """Return the feed's watermark, and how far the partitions that hold it up are read."""
     pairs = zip(feed.inputs, feed.wait.blocking, strict=True)
     return [feed.wait.watermark, *(int(each.source.positions[held].sum()) for each, held in pairs)]

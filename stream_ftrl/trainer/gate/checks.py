@@ -10,7 +10,6 @@ A check fails when the error is both large and beyond chance. It looks at all th
 then their newest quarter, and so on, so that an error that has just begun is not averaged away.
 """
 
-from enum import StrEnum, auto
 from typing import NamedTuple
 
 import numpy as np
@@ -30,26 +29,10 @@ from stream_ftrl.trainer.gate.recent_examples import (
     progressive_of,
     scales,
 )
+from stream_ftrl.trainer.gating import Reason, Refusal
 
 _SHIFT = 2.0  # the factor by which coverage must fall, or the odds of a click move
 _FEWER_CLICKS = 1.2  # the factor from which low coverage means lost clicks, not just unknown ids
-
-
-class Reason(StrEnum):
-    NOT_FINITE = auto()
-    NO_FEATURES = auto()
-    LEAK = auto()
-    LATE_IMPRESSIONS = auto()
-    CLICK_COVERAGE = auto()
-    LABEL_SHIFT = auto()
-    TOO_FEW_CLICKS = auto()
-    CALIBRATION = auto()
-    WORSE = auto()
-
-
-class Refusal(NamedTuple):
-    reason: Reason
-    detail: str
 
 
 class ServedVersion(NamedTuple):

@@ -10,10 +10,10 @@ from typing import NamedTuple
 import numpy as np
 from msgspec import structs
 
+from stream_ftrl.batches import Correction
 from stream_ftrl.config.base import HOUR
 from stream_ftrl.serving.predictor import Predictor
 from stream_ftrl.snapshots.weights.log import Jump, Past, TrafficProfile
-from stream_ftrl.trainer.fresh.corrections import Correction
 from stream_ftrl.trainer.gate.checks import ServedVersion
 from stream_ftrl.trainer.gate.recent_examples import (
     Column,

@@ -16,12 +16,12 @@ from stream_ftrl.batches import ALL_TIME
 from stream_ftrl.clock import Clock
 from stream_ftrl.config.base import DAY, HOUR, MINUTE, SECOND
 from stream_ftrl.config.times import wall_time
-from stream_ftrl.join.opening import MergedTopics
 from stream_ftrl.join.workers import frames
 from stream_ftrl.serving.scorer import source_of
 from stream_ftrl.sources.kafka.log import TopicLog
 from stream_ftrl.sources.kafka.watch import TopicWatch
 from stream_ftrl.tools.simulate.pacing import paced
+from stream_ftrl.trainer.assembly import live_feeds
 from stream_ftrl.trainer.fresh.layer import FreshLayer
 from tests.system.topics import FRESH, IN_ORDER
 from tests.traffic import Traffic
@@ -157,10 +157,10 @@ def layer_behind_workers(deployment):
     for topic in (settings.topic("examples"), settings.early_topic):
         cluster.ensure_topic(topic, 3, {})
     watch = partial(TopicWatch, settings.client)
-    with closing(MergedTopics(settings, cluster).at(ALL_TIME)) as feed:
+    with closing(live_feeds(settings, cluster, from_workers=True).at(ALL_TIME)) as feed:
         main = SimpleNamespace(feed=feed, caught_up=True, is_holding=False)
-        early = MergedTopics(settings.early(), cluster).at
-        with closing(FreshLayer(settings, early, watch, main, clock)) as layer:
+        early = live_feeds(settings.early(), cluster, from_workers=True).at
+        with closing(FreshLayer(settings, early, watch, clock, main)) as layer:
 
             def state_after(seconds):
                 now[0] += seconds

@@ -7,7 +7,8 @@ import pytest
 
 from stream_ftrl.batches import ALL_TIME, Blobs, Examples, Records, Span
 from stream_ftrl.join.workers import frames
-from stream_ftrl.join.workers.merger import Merger
+from stream_ftrl.join.workers.merger import Merger, decode_frames
+from tests.golden import SETTINGS
 
 
 def frame(watermark, offset, label):
@@ -35,7 +36,7 @@ def test_any_interleaving_batch_size_and_restore_gives_the_sorted_examples(seed)
     rng = random.Random(seed)
     logs = [random_partition(rng, number) for number in range(rng.randint(1, 4))]
     span = rng.choice([ALL_TIME, Span(*sorted(rng.sample(range(200), 2)))])
-    merger, released, ends = Merger(span), [], np.array(list(map(len, logs)))
+    merger, released, ends = Merger(SETTINGS, span), [], np.array(list(map(len, logs)))
     merger.queue.extend(positions := np.zeros_like(ends))
 
     def release():
@@ -50,11 +51,12 @@ def test_any_interleaving_batch_size_and_restore_gives_the_sorted_examples(seed)
             Blobs.of([logs[number][at][0] for at in offsets]),
             offsets[-1] + 1,
         )
-        merger.add(Records(np.full_like(offsets, number), offsets, offsets, values, values))
+        records = Records(np.full_like(offsets, number), offsets, offsets, values, values)
+        merger.add(0, *decode_frames(records))
         if rng.random() < 0.6:
             release()
         if rng.random() < 0.05:
-            merger = Merger(span, merger.state())
+            merger = Merger(SETTINGS, span, merger.state())
             positions = merger.queue.resume_offsets()
     merger.queue.finish(positions == ends)
     release()

@@ -9,10 +9,10 @@ from confluent_kafka import Producer
 
 from stream_ftrl.batches import Blobs, Side
 from stream_ftrl.config.base import MINUTE, SECOND
-from stream_ftrl.join.opening import JoinedTopics
 from stream_ftrl.join.workers import frames
 from stream_ftrl.join.workers.copartitioning import Copartitioning, placed
 from stream_ftrl.sources.kafka.member import AssignmentLostError
+from stream_ftrl.trainer.assembly import live_feeds
 
 START, JAVA, C = 1_700_000_100_000, "murmur2_random", "consistent_random"
 CLICKS, BEACONS = frozenset({Side.CLICKS}), frozenset({Side.ONLY_IF})
@@ -62,7 +62,7 @@ class Log:
 
     def share(self):
         settings = self.deployment.settings
-        return Copartitioning(settings, JoinedTopics(settings, self.deployment.cluster))
+        return Copartitioning(settings, live_feeds(settings, self.deployment.cluster))
 
 
 @pytest.mark.parametrize(
@@ -93,7 +93,7 @@ def test_an_empty_or_short_log_proves_nothing(deployment):
 def test_a_change_is_noticed_before_the_first_label_that_it_touches(
     deployment, change, monkeypatch
 ):
-    monkeypatch.setattr("stream_ftrl.join.workers.copartitioning._PATIENCE_SECONDS", 0)
+    monkeypatch.setattr("stream_ftrl.join.workers.copartitioning._TIMEOUT_SECONDS", 0)
     log = Log(deployment).write(7, (C,) * 3)
     share = log.share()
     assert share.choose([0, 1], START) == BOTH

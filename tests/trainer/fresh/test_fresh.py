@@ -172,5 +172,5 @@ def test_records_that_retention_takes_from_it_do_not_stop_the_trainer(caplog):
         raise GapError("partition 0 no longer holds offset 7")
 
     rig = Rig(*LIVE, ON, events_per_second=10).start().run(10)
-    rig.trainer._stages.fresh._follower.feed.next = gone
+    rig.trainer.session.fresh._follower.feed.next = gone
     assert rig.run(40).status.fresh.age_seconds < 40 and "no longer holds offset 7" in caplog.text

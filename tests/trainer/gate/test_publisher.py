@@ -3,16 +3,17 @@ import time
 import numpy as np
 import pytest
 
-from stream_ftrl.batches import Blobs
+from stream_ftrl.batches import Blobs, Correction
 from stream_ftrl.config.base import HOUR, SECOND
 from stream_ftrl.config.loading import build_settings
 from stream_ftrl.errors import NewerFormatError
+from stream_ftrl.metrics.outcomes import JoinStats
 from stream_ftrl.model.model import Model
 from stream_ftrl.serving.predictor import Predictor
 from stream_ftrl.snapshots.weights.log import WeightsReader, list_versions
 from stream_ftrl.snapshots.weights.sorted_weights import SortedWeights, rounded
-from stream_ftrl.trainer.fresh.corrections import Correction
-from stream_ftrl.trainer.gate.gate import GateState
+from stream_ftrl.trainer.gate.gate import QualityGate
+from stream_ftrl.trainer.gating import GateState
 from stream_ftrl.trainer.publisher import Publisher
 from tests.snapshots.memory_log import MemoryLog
 from tests.traffic import Traffic
@@ -29,8 +30,14 @@ class Rig:
         self.restart()
 
     def restart(self):
-        self.publisher = Publisher(self.log, self.settings, time.monotonic, GateState())
-        self.publisher.gate.observe_clicks(*self.clicks.tolist())
+        self.publisher = Publisher(
+            self.log, self.settings, time.monotonic, QualityGate, GateState()
+        )
+        self.count_clicks()
+
+    def count_clicks(self):
+        due, covered = self.clicks.tolist()
+        self.publisher.gate.observe_join(JoinStats(clicks_due=due, clicks_covered=covered))
 
     def step(self, size=5000, relabel=lambda labels: labels, covered=1.0, seconds=30):
         """Returns why the gate is shut, if it is."""
@@ -39,7 +46,7 @@ class Rig:
         self.features = rows.features
         self.publisher.gate.observe(Blobs.blank(size), rows, self.model.learn(rows))
         self.clicks += [batch.labels.sum(), int(batch.labels.sum() * covered)]
-        self.publisher.gate.observe_clicks(*self.clicks.tolist())
+        self.count_clicks()
         self.now += seconds * SECOND
         self.offer(self.model.weights(self._mark if self.publisher.takes_changes else None))
         self._mark = self.model.mark()

@@ -1,0 +1,181 @@
+"""The models of a pass over the past, and the one driver of such a pass.
+
+A *trial* is one model that learns and is judged. A *lineup* is the trials that share their features
+and their publish schedule. `replay` and `fit` have one trial, and `compare` has many.
+"""
+
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from dataclasses import replace
+from typing import NamedTuple, Protocol, TypeVar
+
+import numpy as np
+
+from stream_ftrl.batches import NO_ROWS, Bools, Examples, Floats, LabelledRows, Span
+from stream_ftrl.clock import Timer
+from stream_ftrl.config.base import SECOND
+from stream_ftrl.config.settings import Settings
+from stream_ftrl.join.diagnosis import Diagnosis, refuse_useless
+from stream_ftrl.join.feed import Feed
+from stream_ftrl.metrics.outcomes import JoinStats
+from stream_ftrl.metrics.quality import Evaluator
+from stream_ftrl.metrics.status import Phase, Status
+from stream_ftrl.metrics.terminal import progress_bar
+from stream_ftrl.model.logit import ablation_weights
+from stream_ftrl.tools.served import PublishSchedule, Round, ServedVersions
+from stream_ftrl.trainer.field_checks import LeakWatch
+from stream_ftrl.trainer.learner import Learner, LearntBatch, Restored
+from stream_ftrl.trainer.pipeline import Learns, Observer, Pipeline
+
+_TRIAL_THREADS = 4
+
+
+class LearnsAPass(Learns, Protocol):
+    def finish(self) -> LearntBatch:
+        """Learn the examples that are still held, and return their progressive predictions."""
+
+
+AnyLearner = TypeVar("AnyLearner", bound=LearnsAPass)
+
+
+def run_pass(
+    settings: Settings, feed: Feed, learner: AnyLearner, observers: Sequence[Observer] = ()
+) -> tuple[Pipeline[AnyLearner], Status]:
+    """Learn a feed to its end, with the stages of a live run and none of its writes.
+
+    Raises if the examples were plainly wrong. Returns the closed pipeline, and the last status.
+    """
+    featurizer = learner.featurizer
+    leaks = LeakWatch(settings, featurizer.names.field)
+    pipeline = Pipeline(feed, learner, [lambda batch: leaks.follow(batch.rows), *observers])
+    status = Status(settings=settings, role="replay", phase=Phase.BACKFILLING)
+    timer = Timer(SECOND)
+    diagnosis = Diagnosis(JoinStats())
+    with closing(pipeline), progress_bar(settings.logs.interval) as show:
+        for examples in iter(feed.next, None):
+            pipeline.add(examples)
+            if timer.due():
+                status = pipeline.describe(status)
+                show(status)
+                diagnosis.review(status.join or JoinStats())
+        last = pipeline.settled().finish()
+        for observe in observers:
+            observe(last)
+        status = pipeline.describe(status)
+        assert status.join
+        diagnosis.review(status.join, final=True)
+        feed.dead_letters.finish()
+        featurizer.presence.finish()
+    refuse_useless(status.join, from_files=not feed.topics)
+    leaks.finish()
+    return pipeline, status
+
+
+class Score(Protocol):
+    def add(self, labels: Bools, weights: Floats, predictions: Floats) -> None: ...
+
+
+class Predicted(NamedTuple):
+    """What a model predicted while it learnt some rows."""
+
+    served: Floats
+    """For each impression that arrived. NaN where no version would have been there."""
+    progressive: Floats
+    """For each row that was learnt."""
+
+
+class Trial(NamedTuple):
+    """One model in a pass."""
+
+    learn: Callable[[Round], tuple[Floats, Floats]]
+    """Returns the progressive predictions of a round's rows, and those that it requests."""
+    served: Score
+    progressive: Score | None
+    sample: Callable[[Round], Round] | None = None
+    """Picks the rows that this model learns, if that is not all."""
+
+    def play(self, shared: Round) -> Predicted:
+        """Learn a round, and add it to the scores."""
+        own = self.sample(shared) if self.sample else shared
+        progressive, predictions = self.learn(own)
+        if self.progressive:
+            self.progressive.add(own.due.labels, own.due.weights, progressive)
+        requested = own.prediction_requests.rows
+        judged = own.judged
+        self.served.add(requested.labels[judged], requested.weights[judged], predictions[judged])
+        served = np.where(judged, predictions, np.float32(np.nan))
+        return Predicted(served[~own.early], progressive)
+
+
+class Lineup:
+    """Trials that are shown the same rows. It returns the predictions of the first."""
+
+    def __init__(self, trials: Sequence[Trial], schedule: PublishSchedule | None) -> None:
+        """Without a schedule, each row is predicted just before it is learnt."""
+        self._trials = trials
+        self._schedule = schedule
+
+    def learn(self, rows: LabelledRows) -> Predicted:
+        return self._play(self._schedule.rounds(rows) if self._schedule else [Round.at_once(rows)])
+
+    def finish(self) -> Predicted:
+        return self._play(self._schedule.last_rounds() if self._schedule else ())
+
+    def _play(self, rounds: Iterable[Round]) -> Predicted:
+        first, *others = self._trials
+        parts = [Predicted(NO_ROWS.weights, NO_ROWS.weights)]
+        with ThreadPoolExecutor(_TRIAL_THREADS - 1) as threads:
+            for each in rounds:
+                playing = [threads.submit(trial.play, each) for trial in others]
+                parts.append(first.play(each))
+                for other in playing:
+                    other.result()
+        return Predicted(*map(np.concatenate, zip(*parts, strict=True)))
+
+
+def last_batch(predicted: Predicted) -> LearntBatch:
+    """Return the batch that ends a pass: no new example, and the last progressive predictions."""
+    return LearntBatch(Examples.none(), NO_ROWS.features, NO_ROWS.weights, predicted.progressive)
+
+
+class PassLearner(Learner):
+    """The learner of `replay` and `fit`. It also finds what was served, and which fields matter."""
+
+    def __init__(
+        self,
+        settings: Settings,
+        skips: Sequence[Span],
+        restored: Restored | None = None,
+        schedule: PublishSchedule | None = None,
+    ) -> None:
+        """Without a `schedule`, examples are judged by their progressive predictions."""
+        super().__init__(settings, skips, restored)
+        self._served = Evaluator(1)
+        self._examples = 0
+        self._lineup = None
+        if schedule:
+            versions = ServedVersions(self.model, self.bias_calibration, schedule)
+            self._lineup = Lineup([Trial(versions.play, self._served, self.evaluator)], schedule)
+
+    def finish(self) -> LearntBatch:
+        nothing = Predicted(NO_ROWS.weights, NO_ROWS.weights)
+        return last_batch(self._lineup.finish() if self._lineup else nothing)
+
+    def describe_whole_pass(self, status: Status) -> Status:
+        """Return the status with the quality of all examples, and the importance of each field."""
+        importance = sorted(self.model.importance().items(), key=lambda item: -item[1])
+        return replace(
+            status,
+            quality=self.evaluator.overall(),
+            slices={name: each.overall() for name, each in self.slices.items()},
+            served=self._served.overall() if self._lineup else None,
+            importance={self.featurizer.names.field(field): loss for field, loss in importance},
+        )
+
+    def _predict_and_learn(self, rows: LabelledRows) -> tuple[Floats, Floats]:
+        if self._lineup:
+            return self._lineup.learn(rows)
+        progressive = self._learn_now(rows, ablation_weights(self._examples, rows.weights))
+        self._examples += rows.size
+        return progressive, progressive

@@ -1,0 +1,110 @@
+"""What the publisher asks of a gate, which may hold a version of the weights back."""
+
+from collections.abc import Callable
+from enum import StrEnum, auto
+from typing import NamedTuple, Protocol, Self, TypeAlias
+
+from stream_ftrl.batches import Blobs, Correction, Floats, LabelledRows
+from stream_ftrl.config.settings import Settings
+from stream_ftrl.metrics.outcomes import JoinStats
+from stream_ftrl.snapshots.manifests import CheckpointInfo
+from stream_ftrl.snapshots.weights.log import PublishedVersion, TrafficProfile
+from stream_ftrl.snapshots.weights.sorted_weights import SortedWeights
+
+
+class Reason(StrEnum):
+    NOT_FINITE = auto()
+    NO_FEATURES = auto()
+    LEAK = auto()
+    LATE_IMPRESSIONS = auto()
+    CLICK_COVERAGE = auto()
+    LABEL_SHIFT = auto()
+    TOO_FEW_CLICKS = auto()
+    CALIBRATION = auto()
+    WORSE = auto()
+
+
+class Refusal(NamedTuple):
+    """Why a version is not published."""
+
+    reason: Reason
+    detail: str
+
+
+NOT_FINITE = Refusal(Reason.NOT_FINITE, "some weights are not finite")
+NO_FEATURES = Refusal(
+    Reason.NO_FEATURES, "it would predict a constant. Check `features` with `stream-ftrl check`"
+)
+
+
+class Clearance(NamedTuple):
+    """A version that has passed, as it is to be served."""
+
+    weights: SortedWeights
+    corrections: Correction
+    """Those that hold a slice's rate, and those of the fresh layer."""
+    traffic: TrafficProfile
+    learnt: int
+    """How many examples had been observed when it was offered."""
+
+
+class GateState(NamedTuple):
+    """What a checkpoint keeps of the gate. `CheckpointInfo` says what each field means."""
+
+    frozen: bool = False
+    accepted_at: int | None = None
+    new_at: int | None = None
+
+    @classmethod
+    def of(cls, info: CheckpointInfo) -> Self:
+        return cls(info.frozen, info.accepted_at, info.new_at)
+
+
+class Gate(Protocol):
+    """Judges each version by the traffic that it has been shown.
+
+    The two `observe` methods are quick, and may run on the main thread during a `review`.
+    """
+
+    state: GateState
+
+    @property
+    def shifted(self) -> dict[int, tuple[str, str]]:
+        """By key: the field and the value of each slice whose click rate has jumped."""
+
+    def observe(self, events: Blobs, rows: LabelledRows, predictions: Floats) -> None:
+        """Take a batch that was learnt. The arrays are kept, so they must not be reused."""
+
+    def observe_join(self, stats: JoinStats) -> None:
+        """Take the join's counts so far."""
+
+    def restart(self) -> None:
+        """Note that examples and counts now come from a new learner and a new join."""
+
+    def review(
+        self, plain: SortedWeights, shift: float, examples: int, now: int, fresh: Correction | None
+    ) -> Refusal | Clearance:
+        """Judge weights without the `fresh` layer. Their bias has been calibrated by `shift`."""
+
+    def now_serving(self, served: PublishedVersion, cleared: Clearance | None = None) -> None:
+        """Judge later versions against this one."""
+
+    def renumber(self, version: int) -> None:
+        """Note that the same model is served under a new number."""
+
+    def freeze(self) -> None: ...
+
+    def resume(self) -> None:
+        """Lift a freeze. If there is none, accept the traffic as it now is."""
+
+    def accept(self) -> None:
+        """Judge the next version as a first one, on the traffic from now on."""
+
+    def expect_new_model(self) -> None:
+        """Let the next version pass only if it is no worse than the served one."""
+
+    def forget(self) -> None:
+        """Judge only by what is observed from now on."""
+
+
+NewGate: TypeAlias = Callable[[Settings, GateState, PublishedVersion | None], Gate]
