@@ -103,7 +103,7 @@ class Follower:
             source.ends[known] = extent.ends[source.numbers[known]]
 
     def _report_ends(self, answer: TopicsProbe) -> None:
-        """Tell the join the end offsets once in each idle timeout, and after a break in the watch."""
+        """Tell the join the end offsets once an idle timeout, and after a break in the watch."""
         last = self._answer_for_idleness
         unbroken = last is not None and last.epoch == answer.epoch
         if last and unbroken and answer.asked_at - last.asked_at < self._idle_timeout:

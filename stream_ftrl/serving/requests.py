@@ -146,7 +146,7 @@ def check_context(context: bytes) -> None:
 def decoded(decoder: msgspec.json.Decoder[Any], text: bytes, refusal: str) -> Any:
     try:
         return decoder.decode(text)
-    except (ValueError, RecursionError) as error:
+    except (ValueError, msgspec.DecodeError, RecursionError) as error:
         raise StreamFtrlError(f"{refusal}: {error}") from None
 
 
@@ -243,7 +243,7 @@ class Underlay:
 def _members(text: _Text) -> _Members | None:
     try:
         return MEMBERS.decode(text)
-    except (ValueError, RecursionError):
+    except (ValueError, msgspec.DecodeError, RecursionError):
         return None
 
 

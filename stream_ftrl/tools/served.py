@@ -103,7 +103,7 @@ class _Waiting:
 
 
 class PublishSchedule:
-    """Says when a live model would have predicted each example, and when it would have learnt it."""
+    """Says when a live model would have predicted each example, and when learnt it."""
 
     def __init__(
         self,
@@ -160,7 +160,7 @@ class PublishSchedule:
         return Round(due, prediction_requests, early, judged)
 
     def _with_early(self, new: LabelledRows) -> tuple[LabelledRows, Ints, Bools]:
-        """Return the impressions and early labels in order, their versions' times, and the early."""
+        """Merge early labels in. Return all rows, their versions' times, and which are early."""
         times = self._version_of(new.watermarks)
         while self._early_watermark < times[-1] and (more := next(self._coming, None)):
             self._early.hold(more)

@@ -25,7 +25,7 @@ log = logging.getLogger(__name__)
 
 
 class Start(NamedTuple):
-    """The flags of a start. The first two apply only to a model that has no checkpoint of its own."""
+    """The flags of a start. The first two apply only to a model without a checkpoint."""
 
     time: int = ALL_TIME.start
     fork_from: str | None = None

@@ -127,7 +127,7 @@ class TrainedVariant:
         return Round(due, PredictionRequests(requested, turns), early, judged)
 
     def _weights(self, rows: LabelledRows) -> Floats:
-        """Return the rows' importance weights. Stored examples may have been sampled more thinly."""
+        """Return the rows' importance weights. Stored examples may be sampled more thinly."""
         weights = importance(rows.draws, self.variant.settings.sampling.negative_rate)
         thinner = (weights > 0) & (rows.weights > weights)
         weights[thinner] = rows.weights[thinner]

@@ -1,4 +1,4 @@
-"""Events that are ready to be written, and the two JSON Lines files that they can go to."""
+"""Writes simulated events to two JSON Lines files, or to their topics as an ad server would."""
 
 import gzip
 from collections.abc import Iterable, Sequence

@@ -58,6 +58,8 @@ def test_the_built_in_cluster_gets_them_too():
     cluster = Producer({"test.mock.num.brokers": 1, "log_level": 0})
     (node,) = cluster.list_topics(timeout=30).brokers.values()
     properties = {"bootstrap.servers": f"{node.host}:{node.port}"}
+    for name in ("impressions", "clicks"):
+        cluster.list_topics(name, timeout=30)  # which creates it
     batches = list(Traffic(4).batches(1000))
     produce(properties, batches, Topic("impressions"), Topic("clicks"))
     assert_holds(read(properties, "impressions"), [batch.impressions for batch in batches])
