@@ -1,4 +1,12 @@
-"""Reads of each record what the join needs: whether it counts, its id, its request and its time."""
+"""Reads of each record what the join needs: whether it counts, its id, its request and its time.
+
+One kernel goes through a batch. It scans each record, applies `where`, hashes the ids and parses
+the time. A record usually gives one event. A slate gives one for each item, with a record of its
+own (see `slates`). Features are not read here, since sampling may yet drop the event.
+
+Two things are left to Python: growing the buffers, which a kernel cannot do, and the times whose
+form `times` does not know.
+"""
 
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -36,26 +44,40 @@ from stream_ftrl.events.layouts import Graph, Layouts, is_missed, scan_by_layout
 from stream_ftrl.events.parse_errors import MAX_RECORD_BYTES, ParseError
 from stream_ftrl.events.paths import find, find_nth, packed
 from stream_ftrl.events.scanner import ALIAS, ARRAY, NULL, NUMBER, STRING, Tape, new_tape, scan
-from stream_ftrl.events.slates import Slate
+from stream_ftrl.events.slates import Bounds, Slate
 from stream_ftrl.events.xxh64 import xxh64
 from stream_ftrl.kernels import copy_bytes, inline, kernel, subroutine
 
-_UNUSED, _IN_VALUE, _ON_RECORD, _PLACE = range(4)
 _TIME, _REQUEST, _FIRST_ID = range(3)
-_LATEST = 253_402_300_799_999  # the last millisecond that ISO 8601 can spell
+"""The order of a shape's paths. The id may have more parts, which follow."""
+_UNUSED, _IN_VALUE, _ON_RECORD, _ITEM_POSITION = range(4)
+"""Where a path leads: nowhere, into the JSON, to Kafka's key or timestamp, or to `$position`."""
+_LATEST = 253_402_300_799_999  # the last millisecond of the year 9999, where ISO 8601 ends
+_MOST_GROWTH = 16  # by which a buffer may exceed what is known to be needed
 _EVENT = np.dtype(
-    [("id", "u8"), ("request", "u8")]
-    + [(name, "i8") for name in ("time", "row", "item", "start", "end", "text_start", "text_end")]
-    + [("parse_error", "u1")],
+    [
+        ("id", "u8"),
+        ("request", "u8"),
+        ("time", "i8"),
+        ("row", "i8"),  # of its record in the batch
+        ("item", "i8"),  # its position in a slate
+        ("start", "i8"),  # the bytes of an item's own record
+        ("end", "i8"),
+        ("text_start", "i8"),  # the bytes of a time that is left to Python
+        ("text_end", "i8"),
+        ("parse_error", "u1"),
+    ],
     align=True,
 )
-"""`start` and `end` are of an item's own record. The text is a time that is left to Python."""
 
 
 class _Shape(NamedTuple):
+    """A topic's event settings, in the form that kernels read."""
+
     paths: Blobs
     """Of the time, the request, and the parts of the id."""
-    places: Ints
+    sources: Ints
+    """Where each path leads."""
     time_format: Bytes
     where: Filter
     slate: Slate
@@ -64,51 +86,65 @@ class _Shape(NamedTuple):
 
 
 class _Work(NamedTuple):
+    """What decoding one batch takes, beside its input and its output."""
+
     tape: Tape
     text: Bytes
     now: int
     graph: Graph
     members: NDArray[np.int16]
     missed: Bools
+    """The records that the layouts may learn from."""
 
 
 class Decoder:
+    """Decodes the records of one topic."""
+
     def __init__(self, settings: EventSettings, numbered: bool = False) -> None:
         """`numbered` says that a slate's items need their `$position` as a feature."""
-        each, self._format = getattr(settings, "each", None), settings.time_format
+        each = getattr(settings, "each", None)
         paths = [settings.time, settings.request_id, *settings.id_parts]
         special = {None: _UNUSED, KEY: _ON_RECORD, TIMESTAMP: _ON_RECORD}
-        special |= {f"{each}.{POSITION}": _PLACE} if each else {}
-        places = np.array([special.get(path, _IN_VALUE) for path in paths])
+        if each:
+            special[f"{each}.{POSITION}"] = _ITEM_POSITION
+        sources = np.array([special.get(path, _IN_VALUE) for path in paths])
+        self._format = settings.time_format
         self._shape = _Shape(
-            packed([path or "" for path in paths]),
-            places,
-            np.frombuffer((self._format or "").encode(), np.uint8),
-            Filter.of(settings),
-            Slate.of(each, numbered or _PLACE in places),
-            bool(_IN_VALUE in places or settings.where or each),
+            paths=packed([path or "" for path in paths]),
+            sources=sources,
+            time_format=np.frombuffer((self._format or "").encode(), np.uint8),
+            where=Filter.of(settings),
+            slate=Slate.of(each, numbered or _ITEM_POSITION in sources),
+            parsed=bool(_IN_VALUE in sources or settings.where or each),
         )
         self._layouts = Layouts([path or "" for path in (*paths, *settings.where, each)])
         self._no_filter = Filter.of(settings.model_copy(update={"where": {}}))
 
     def decode(self, records: Records, now: int) -> Events:
-        return self.split(records, now)[1]
+        """Return the events of `split`, without their records."""
+        _, events = self.split(records, now)
+        return events
 
     def split(self, records: Records, now: int) -> tuple[Records, Events]:
-        """A record and an event for each impression, or for each click.
+        """Return a record and an event for each impression, or for each click.
 
         `now` is the wall time, which tells an hour such as 2026010103 from an epoch time.
+        An event's time is never later than its record's timestamp.
         """
         found, written = _decode(records, self._shape, self._layouts, now + DAY)
         events = Events(
-            *(found[name].copy() for name in ("id", "request", "time", "parse_error", "item"))
+            ids=found["id"].copy(),
+            requests=found["request"].copy(),
+            times=found["time"].copy(),
+            parse_errors=found["parse_error"].copy(),
+            items=found["item"].copy(),
         )
         for row in np.flatnonzero(found["text_end"]).tolist():
             text = records.values.data[found["text_start"][row] : found["text_end"][row]]
-            events.times[row] = time = _parse_time(text.tobytes(), self._format)
-            events.parse_errors[row] = (
-                ParseError.NONE if 0 <= time <= _LATEST else ParseError.BAD_TIME
-            )
+            time = _parse_time(text.tobytes(), self._format)
+            valid = 0 <= time <= _LATEST
+            events.times[row] = time
+            events.parse_errors[row] = ParseError.NONE if valid else ParseError.BAD_TIME
         if len(self._shape.slate.path):
             written.flags.writeable = False
             values = Blobs(written, found["start"].copy(), found["end"].copy())
@@ -118,41 +154,53 @@ class Decoder:
         return records, events
 
     def requests(self, keys: Blobs, values: Blobs) -> Hashes:
-        """The request of each example."""
-        zeros, places = np.zeros(values.size, np.int64), self._shape.places.copy()
-        if places[_REQUEST] == _UNUSED:
+        """Return the hash of each example's request id, or 0 where there is none."""
+        zeros = np.zeros(values.size, np.int64)
+        sources = self._shape.sources.copy()
+        if sources[_REQUEST] == _UNUSED:
             return zeros.view(np.uint64)
-        places[_TIME] = places[_FIRST_ID:] = _UNUSED
+        sources[_TIME] = _UNUSED
+        sources[_FIRST_ID:] = _UNUSED
         shape = self._shape._replace(
-            places=places, where=self._no_filter, slate=Slate.of(None, False)
+            sources=sources, where=self._no_filter, slate=Slate.of(None, numbered=False)
         )
         records = Records(zeros, zeros, zeros, keys, values)
-        requests: Hashes = _decode(records, shape, self._layouts, 0)[0]["request"]
+        found, _ = _decode(records, shape, self._layouts, now=0)
+        requests: Hashes = found["request"]
         return requests.copy()
 
     def ids(self, keys: Blobs, values: Blobs) -> list[Any]:
-        """Each example's id as it was written, to be put into JSON. None where there is none."""
-        parts = [self._id_part(n, keys, values) for n in range(_FIRST_ID, len(self._shape.places))]
-        return parts[0] if len(parts) == 1 else list(map(list, zip(*parts, strict=True)))
+        """Return each example's id as it was written, to be put into JSON, or else None.
+
+        An id of several parts is a list of them.
+        """
+        numbers = range(_FIRST_ID, len(self._shape.sources))
+        parts = [self._id_part(number, keys, values) for number in numbers]
+        if len(parts) == 1:
+            return parts[0]
+        return list(map(list, zip(*parts, strict=True)))
 
     def _id_part(self, number: int, keys: Blobs, values: Blobs) -> list[Any]:
-        if self._shape.places[number] == _ON_RECORD:
+        if self._shape.sources[number] == _ON_RECORD:
             texts = map(keys.item, range(keys.size))
             return [text.decode(errors="backslashreplace") or None for text in texts]
         return values_at(values, self._shape.paths.item(number).decode())
 
 
 def values_at(values: Blobs, path: str) -> list[Any]:
-    """Each record's number or text at a path, as raw JSON, or None."""
+    """Return each record's number or text at a path, as raw JSON, or None."""
     found = Blobs.blank(values.size)._replace(data=values.data)
-    buffers = new_tape(values.longest), new_text(values.longest)
-    _locate(values, np.frombuffer(path.encode(), np.uint8), *buffers, found)
-    data, spans = values.data.data, zip(found.starts.tolist(), found.ends.tolist(), strict=True)
+    tape = new_tape(values.longest)
+    text = new_text(values.longest)
+    _locate(values, np.frombuffer(path.encode(), np.uint8), tape, text, found)
+    data = values.data.data
+    spans = zip(found.starts.tolist(), found.ends.tolist(), strict=True)
     return [msgspec.Raw(data[start:end].tobytes()) if end else None for start, end in spans]
 
 
 @lru_cache(4096)
 def _parse_time(text: bytes, pattern: str | None) -> int:
+    """Return the time in a JSON value that the kernels could not read, or -1."""
     try:
         return iso_milliseconds(str(msgspec.json.decode(text)), pattern)
     except (ValueError, msgspec.DecodeError):
@@ -160,22 +208,32 @@ def _parse_time(text: bytes, pattern: str | None) -> int:
 
 
 def _decode(records: Records, shape: _Shape, layouts: Layouts, now: int) -> tuple[Any, Bytes]:
-    """The events, and for slates the bytes of their records."""
+    """Return an `_EVENT` for each event, and for slates the bytes of their items' records."""
     longest = records.values.longest
-    tape, missed = new_tape(longest), np.zeros(records.size, np.bool_)
-    work = _Work(tape, new_text(longest), now, layouts.graph, np.empty(len(tape), np.int16), missed)
-    events, out = np.empty(records.size, _EVENT), np.empty(0, np.uint8)
-    row = count = used = 0
+    tape = new_tape(longest)
+    work = _Work(
+        tape=tape,
+        text=new_text(longest),
+        now=now,
+        graph=layouts.graph,
+        members=np.empty(len(tape), np.int16),
+        missed=np.zeros(records.size, np.bool_),
+    )
+    events = np.empty(records.size, _EVENT)
+    out = np.empty(0, np.uint8)
+    row = 0
+    count = 0
+    used = 0
     while True:
-        row, count, used, items, room = _fill(records, shape, work, events, out, row, count, used)
+        row, count, used, items, size = _fill(records, shape, work, events, out, row, count, used)
         if row == records.size:
-            layouts.learn(records.values, missed)
+            layouts.learn(records.values, work.missed)
             return events[:count], out[:used]
-        growth = min((records.size + row + 1) / (row + 1), 16)  # as if the rest were alike
+        growth = min((records.size + row + 1) / (row + 1), _MOST_GROWTH)  # if the rest are similar
         if count + items > len(events):
             events = _grown(events[:count], int((count + items) * growth))
-        if used + room > len(out):
-            out = _grown(out[:used], int((used + room) * growth))
+        if used + size > len(out):
+            out = _grown(out[:used], int((used + size) * growth))
 
 
 def _grown(filled: Any, size: int) -> Any:
@@ -195,60 +253,78 @@ def _fill(
     count: int,
     used: int,
 ) -> tuple[int, int, int, int, int]:
-    """Stops at a record that does not fit, and says how many events and bytes it needs."""
-    (data, starts, ends), (tape, text, now) = records.values, work[:3]
-    is_slate = len(shape.slate.path) > 0
-    for row in range(first, len(starts)):
+    """Decode from row `first` on, appending to `count` events and to `used` bytes of `out`.
+
+    It stops at the end, or at a record that does not fit. It returns that row, the new `count` and
+    `used`, and how many events and bytes the record needs.
+    """
+    data = records.values.data
+    tape = work.tape
+    has_slates = len(shape.slate.path) > 0
+    for row in range(first, len(records.values.starts)):
+        start = records.values.starts[row]
+        end = records.values.ends[row]
         parse_error, array = _scan(records, row, shape, work)
-        items, room = 1, ends[row] - starts[row] if is_slate else 0
+        items = 1
+        size = end - start if has_slates else 0
         if array != NOWHERE:
-            items, needed = slates.measure(tape, array, room)
-            parse_error = (
-                ParseError.TOO_MANY_ITEMS.value if not needed else 0 if items else FILTERED
-            )
-            items, room, array = (1, room, NOWHERE) if parse_error else (items, needed, array)
-        if count + items > len(events) or used + room > len(out):
-            return row, count, used, items, room
-        node, element = tape[max(array, 0)], array + 1
-        bounds = starts[row], node.start, node.end, ends[row]
+            length, needed = slates.measure(tape, array, size)
+            if not needed:
+                parse_error = ParseError.TOO_MANY_ITEMS.value
+                array = NOWHERE
+            elif not length:
+                parse_error = FILTERED
+                array = NOWHERE
+            else:
+                items = length
+                size = needed
+        if count + items > len(events) or used + size > len(out):
+            return row, count, used, items, size
+        node = tape[max(array, 0)]
+        bounds = Bounds(start=start, array_start=node.start, array_end=node.end, end=end)
+        element = array + 1
         for item in range(items):
-            event, count = events[count], count + 1
-            if array != NOWHERE:
-                node.kind, node.start, element = ALIAS, element, tape[element].after
-            _read(records, row, item, parse_error, shape, tape, text, now, event)
+            event = events[count]
+            count += 1
+            if array != NOWHERE:  # paths through the array now lead into this element
+                node.kind = ALIAS
+                node.start = element
+                element = tape[element].after
+            _read(records, row, item, parse_error, shape, tape, work.text, work.now, event)
             event.start = used
-            if array == NOWHERE and is_slate:
-                used = copy_bytes(data, starts[row], ends[row], out, used)
+            if array == NOWHERE and has_slates:
+                used = copy_bytes(data, start, end, out, used)
             elif array != NOWHERE and event.parse_error != FILTERED:
-                place = item if shape.slate.numbered else -1
-                used = slates.write_item(data, bounds, tape, array, place, out, used)
+                position = item if shape.slate.numbered else -1
+                used = slates.write_item(data, bounds, tape, array, position, out, used)
             event.end = used
-    return len(starts), count, used, 0, 0
+    return len(records.values.starts), count, used, 0, 0
 
 
 @inline
 def _scan(records: Records, row: int, shape: _Shape, work: _Work) -> tuple[int, int]:
-    """The record's fault, and the node of its slate's array."""
-    data, start, end = records.values.data, records.values.starts[row], records.values.ends[row]
+    """Fill the tape. Return the record's parse error, and its slate's array or NOWHERE."""
+    data = records.values.data
+    start = records.values.starts[row]
+    end = records.values.ends[row]
     if end - start + records.keys.ends[row] - records.keys.starts[row] > MAX_RECORD_BYTES:
         return ParseError.TOO_LARGE.value, NOWHERE
     if start == end:  # a tombstone has no field, so only `not` would let it pass
-        wanted = False
+        needs_a_field = False
         for negated in shape.where.negated:
-            wanted |= not negated
-        return FILTERED if wanted else ParseError.EMPTY.value, NOWHERE
+            needs_a_field |= not negated
+        return FILTERED if needs_a_field else ParseError.EMPTY.value, NOWHERE
     if not shape.parsed:
         return 0, NOWHERE
-    tape, text = work.tape, work.text
+    tape = work.tape
     parse_error, walked = scan_by_layout(data, start, end, tape, work.graph, work.members)
     work.missed[row] = is_missed(data, end, parse_error, walked)
     if parse_error or not len(shape.slate.path):
         return parse_error, NOWHERE
-    array = find(data, tape, 0, shape.slate.path, text)
+    array = find(data, tape, 0, shape.slate.path, work.text)
     if array == NOWHERE or tape[array].kind == NULL:
-        return ParseError.MISSING_ITEMS.value if passes(
-            shape.where, data, tape, text
-        ) else FILTERED, NOWHERE
+        counts = passes(shape.where, data, tape, work.text)
+        return ParseError.MISSING_ITEMS.value if counts else FILTERED, NOWHERE
     return 0, array if tape[array].kind == ARRAY else NOWHERE  # anything else is one item
 
 
@@ -264,15 +340,21 @@ def _read(
     now: int,
     event: Any,
 ) -> None:
+    """Fill one event from the tape: first apply `where`, then read the ids, then the time."""
     data = records.values.data
-    event.id = event.request = event.time = event.text_end = 0
-    event.row, event.item, event.parse_error = row, item, parse_error
+    event.id = 0
+    event.request = 0
+    event.time = 0
+    event.text_end = 0
+    event.row = row
+    event.item = item
+    event.parse_error = parse_error
     if parse_error:
         return
     if len(shape.where.negated) and not passes(shape.where, data, tape, text):
         event.parse_error = FILTERED
         return
-    for part in range(_REQUEST, len(shape.places)):
+    for part in range(_REQUEST, len(shape.sources)):
         hashed = _identify(records, event, shape, part, tape, text, event.id)
         if part == _REQUEST:
             event.request = hashed
@@ -281,7 +363,7 @@ def _read(
             return
         else:
             event.id = hashed
-    if shape.places[_TIME] == _ON_RECORD:
+    if shape.sources[_TIME] == _ON_RECORD:
         event.time = records.timestamps[row]
         event.parse_error = ParseError.MISSING_TIME.value if event.time == NO_TIMESTAMP else 0
         return
@@ -294,7 +376,8 @@ def _read(
 
 @inline
 def _read_time(data: Bytes, node: Any, pattern: Bytes, text: Bytes, now: int, event: Any) -> None:
-    event.time, quote = times.UNKNOWN, node.kind == STRING
+    """Set the event's time from a node, or else note the text for Python to try."""
+    event.time = times.UNKNOWN
     if node.kind in (NUMBER, STRING):
         digits = 0 if len(pattern) else decimal_of(data, node, text)
         if digits:
@@ -304,7 +387,9 @@ def _read_time(data: Bytes, node: Any, pattern: Bytes, text: Bytes, now: int, ev
         else:
             event.time = times.iso_time(data, node.start, node.end)
         if event.time == times.UNKNOWN and not digits:
-            event.text_start, event.text_end = node.start - quote, node.end + quote
+            quote = node.kind == STRING
+            event.text_start = node.start - quote
+            event.text_end = node.end + quote
     event.parse_error = ParseError.BAD_TIME.value if event.time == times.UNKNOWN else 0
 
 
@@ -312,13 +397,19 @@ def _read_time(data: Bytes, node: Any, pattern: Bytes, text: Bytes, now: int, ev
 def _identify(
     records: Records, event: Any, shape: _Shape, number: int, tape: Tape, text: Bytes, seed: Any
 ) -> Any:
-    """The hash of an id, or 0 if there is none. That of the part before is its seed."""
-    data, keys, row, place = records.values.data, records.keys, event.row, shape.places[number]
-    if place == _ON_RECORD and keys.ends[row] > keys.starts[row]:
+    """Return the hash of the id at the shape's path `number`, or 0 if there is none.
+
+    For an id of several parts, `seed` is the hash of those before.
+    """
+    data = records.values.data
+    keys = records.keys
+    row = event.row
+    source = shape.sources[number]
+    if source == _ON_RECORD and keys.ends[row] > keys.starts[row]:
         return xxh64(keys.data, keys.starts[row], keys.ends[row], seed)
-    if place == _PLACE:
+    if source == _ITEM_POSITION:
         return hash_buffer(text, write_count(event.item, text), seed)
-    found = find_nth(data, tape, shape.paths, number, text) if place == _IN_VALUE else NOWHERE
+    found = find_nth(data, tape, shape.paths, number, text) if source == _IN_VALUE else NOWHERE
     if found != NOWHERE:
         node = tape[found]
         if node.kind in (NUMBER, STRING) and node.end > node.start:
@@ -328,9 +419,11 @@ def _identify(
 
 @kernel
 def _locate(values: Blobs, path: Bytes, tape: Tape, text: Bytes, found: Blobs) -> None:
+    """Note in `found` the bytes of each record's number or text at a path, with its quotes."""
     for row in range(len(values.starts)):
         if scan(values.data, values.starts[row], values.ends[row], tape) == 0:
             at = find(values.data, tape, 0, path, text)
             if at != NOWHERE and tape[at].kind in (NUMBER, STRING):
                 quote = tape[at].kind == STRING
-                found.starts[row], found.ends[row] = tape[at].start - quote, tape[at].end + quote
+                found.starts[row] = tape[at].start - quote
+                found.ends[row] = tape[at].end + quote

@@ -1,4 +1,14 @@
-"""The feature spec, which travels with the weights, and the table that the hasher reads it from."""
+"""Says which fields of an event are features, and how each is read.
+
+`FeatureSpec` is the part of the settings that gives keys their meaning. It travels with the
+weights, so that a scorer hashes as its trainer did. `FieldRules` is the same as arrays, for the
+kernels of `row`: one *rule* for each field that has a name in the spec, and one for all others.
+
+By default, a number is read at any scale: as five categories, or *cells*, which are its float32's
+bits cut off at five *resolutions*. The steps run from a factor of 4 down to 0.2%. That takes no
+state, sample or logarithm, so every scorer gets the same keys. The five entries are of one field,
+and stand from coarse to fine.
+"""
 
 from collections.abc import Mapping
 from typing import Any, NamedTuple, Self
@@ -15,38 +25,53 @@ from stream_ftrl.kernels import inline, kernel
 
 ALL_OTHERS = "*"
 IGNORE, CATEGORY, NUMBER, LOG, BUCKETS, CROSS, AUTO, VECTOR = range(8)
+"""The kinds of rule. A list is a CATEGORY, and a dot has the kind of number that it is read as."""
 RULE = np.dtype(
     [
-        ("name", "u8"),
-        ("first_place", "u8"),
+        ("name", "u8"),  # the hash of the field's dotted name
+        ("default_key", "u8"),  # of a position field, for an event that lacks it
         ("kind", "i4"),
         ("max_items", "i4"),
-        ("first", "i4"),
+        ("first", "i4"),  # its range of `bounds`, or of `parts` for a cross; a vector's line
         ("stop", "i4"),
-    ]
-    + [("separator", "u1")]
-    + [(flag, "?") for flag in ("emits", "interacts", "crossed", "listed", "entered", "is_dot")],
+        ("separator", "u1"),
+        ("emits", "?"),  # whether it has entries of its own, and is not only a part of others
+        ("interacts", "?"),
+        ("crossed", "?"),  # whether it is a part of a cross
+        ("listed", "?"),  # whether the spec names it, so that an object here is not walked into
+        ("entered", "?"),  # whether it is an array that the spec names only in paths into it
+        ("is_dot", "?"),
+    ],
     align=True,
 )
-"""`first` and `stop` mark a rule's share of the bounds, or of the parts if it is a cross. An array
-is `entered` if paths go into it, and is then no feature itself unless it is listed. A vector's
-`first` is its slot. A dot has the kind of the number that it is read as."""
-DOT = np.dtype([(name, "i8") for name in ("rule", "left", "right")])
-REACH = np.dtype([(name, "i8") for name in ("rule", "start", "split", "end")])
-"""A rule whose name goes into an array. Its path is `split` where it takes all the elements."""
+DOT = np.dtype([("rule", "i8"), ("left", "i8"), ("right", "i8")])
+"""The rules of a dot product and of its two vectors."""
+REACH = np.dtype([("rule", "i8"), ("start", "i8"), ("split", "i8"), ("end", "i8")])
+"""A rule whose name goes into an array, and the bytes of its path in `reach_paths`.
+
+The path is `split` where it takes all the elements. If it does not, that is -1.
+"""
+
+SHIFTS = (24, 22, 20, 17, 14)
+"""For each resolution: how many low bits of the float32 are cut off."""
+GROUPING = 1
+"""The resolution of crosses and slices: 16, 24, 32, 48, 64 and so on."""
+_ALL_BUT_SIGN = 0x7FFFFFFF
 
 
 def field_id(name: str) -> int:
-    """What `Features.fields` holds for a field."""
+    """Return what `Features.fields` holds for a field: the low half of its name's hash."""
     return hash_text(name) & 0xFFFFFFFF
 
 
 def numeric_keys(name: str, buckets: int) -> list[int]:
-    """The keys that a field can have as a number, or with so many bounds."""
+    """Return the keys that a field can have as a plain number, or with so many bounds."""
     return [hash_text(str(text), hash_text(name)) for text in ("", *range(buckets + 1))]
 
 
 class FeatureSpec(Section):
+    """All that a scorer needs of the settings to read an event as the trainer did."""
+
     id: tuple[str, ...] = ()
     """The paths of the id's parts."""
     each: str | None = None
@@ -57,7 +82,9 @@ class FeatureSpec(Section):
 
     @classmethod
     def of(cls, settings: Settings) -> Self:
-        events, fields = settings.impressions, dict(settings.features)
+        """Return the spec of these settings, in which `"*"` leaves out ids, times and the like."""
+        events = settings.impressions
+        fields = dict(settings.features)
         for name, field in fields.items():
             if field.kind == "position":  # it is hashed and learnt as any category
                 fields[name] = field.model_copy(update={"kind": "category"})
@@ -69,13 +96,20 @@ class FeatureSpec(Section):
             ignored = [path for path in own if path and not path.startswith("$")]
             fields = dict.fromkeys(ignored, FeatureSettings(kind="ignore")) | fields
         prefix = prefix_of(events.features)
-        if (logged := events.logged_prediction) and logged.startswith(prefix):
+        logged = events.logged_prediction
+        if logged and logged.startswith(prefix):
             fields = {logged.removeprefix(prefix): FeatureSettings(kind="ignore")} | fields
         return cls(id=events.id_parts, each=events.each, path=events.features, fields=fields)
 
     @property
     def needs_positions(self) -> bool:
+        """Whether a slate's items must be given their `$position`."""
         return any(name.endswith(POSITION) for name in self.inputs)
+
+    @property
+    def listed(self) -> list[str]:
+        """The fields that are features by their own name."""
+        return [n for n, f in self.fields.items() if n != ALL_OTHERS and f.kind != "ignore"]
 
     @property
     def inputs(self) -> list[str]:
@@ -85,6 +119,7 @@ class FeatureSpec(Section):
 
     @property
     def explored(self) -> list[str]:
+        """The fields whose new values a `Chooser` gives a chance."""
         return [name for name, field in self.fields.items() if field.explore]
 
     @property
@@ -94,19 +129,21 @@ class FeatureSpec(Section):
 
     @property
     def takes_others(self) -> bool:
+        """Whether fields that are not named are features too."""
         return ALL_OTHERS in self.fields and self.fields[ALL_OTHERS].kind != "ignore"
 
     def hashes_as(self, other: Self) -> bool:
-        """Whether they differ at most in what is explored, which changes no feature."""
+        """Return whether two specs differ at most in what is explored, which changes no key."""
         unexplored: Any = {"fields": {"__all__": {"explore"}}}
         return self.model_dump(exclude=unexplored) == other.model_dump(exclude=unexplored)
 
     def has_resolutions(self, name: str) -> bool:
+        """Return whether a field is a number that is read at any scale."""
         field = self.fields.get(name) or self.fields.get(ALL_OTHERS)
         return field is not None and field.has_resolutions
 
     def reading(self, name: str) -> str:
-        """What gives a field's keys and values their meaning. Empty if it is no feature."""
+        """Describe what gives a field's keys and values their meaning. Empty for no feature."""
         field = self.fields.get(name) or self.fields.get(ALL_OTHERS)
         if field is None or field.kind == "ignore" or name in self.vectors:
             return ""
@@ -119,143 +156,168 @@ class FeatureSpec(Section):
         is_number = field.kind in NUMERIC
         return f"{source}number, transform {field.transform}" if is_number else "category"
 
-    @property
-    def listed(self) -> list[str]:
-        """The fields that are features by their own name."""
-        return [n for n, f in self.fields.items() if n != ALL_OTHERS and f.kind != "ignore"]
-
 
 class FieldRules(NamedTuple):
+    """A feature spec in the form that kernels read. A rule's *number* is its index in `rules`."""
+
     rules: Any
-    """Rule 0 is for all other fields. Crosses come last."""
-    slots: Ints
-    """Finds a rule by its name's hash, with linear probing. 0 is an empty slot."""
+    """A `RULE` for each field. Rule 0 is for all other fields. Crosses come last."""
+    by_name: Ints
+    """Finds a rule's number by its name's hash, with linear probing. 0 is an empty cell."""
     bounds: Floats
+    """Of the buckets of all fields."""
     parts: Ints
-    """The rules whose keys a row remembers: the crosses' parts, the vectors and the `places`."""
-    places: Ints
-    """The rules of the positions that are filled in."""
+    """The rules whose keys a row remembers: the crosses' parts, the vectors and the `positions`."""
+    positions: Ints
+    """The rules of the position fields that are filled in where an event lacks them."""
     dots: Any
     path: Bytes
+    """Of the object that holds the features. Empty for the event itself."""
     reaches: Any
     reach_paths: Bytes
 
     @classmethod
     def of(cls, spec: FeatureSpec, first_places: Mapping[str, int]) -> Self:
+        """`first_places` has the key that each position field gets in an event that lacks it."""
         others = spec.fields.get(ALL_OTHERS, FeatureSettings(kind="ignore"))
         crosses = {name: f for name, f in spec.fields.items() if f.kind == "cross"}
         crossed = {part for cross in crosses.values() for part in cross.of}
         plain = {name: field for name, field in spec.fields.items() if name not in crosses}
         vectors = spec.vectors
+        # Parts of other fields, and arrays that paths go into, need rules though none is listed.
         fields = dict.fromkeys(sorted({*crossed, *first_places, *vectors}), others) | plain
-        entered = {array for name in fields if (array := array_in(name))} - fields.keys()
+        entered = {array for array in map(array_in, fields) if array} - fields.keys()
         fields = {ALL_OTHERS: others} | dict.fromkeys(sorted(entered), others) | fields | crosses
 
-        names, rules = list(fields), np.zeros(len(fields), RULE)
-        slots = np.zeros(4 << len(fields).bit_length(), np.int64)
+        names = list(fields)
+        rules = np.zeros(len(fields), RULE)
         bounds: list[float] = []
         parts: list[int] = []
         for number, (name, field) in enumerate(fields.items()):
-            shared, is_dot = parts if name in crosses else bounds, field.kind == "dot"
-            first = len(shared)
-            bounds += field.buckets
-            parts += map(names.index, field.of if name in crosses else ())
+            rule = rules[number]
+            if name in crosses:
+                rule["first"] = len(parts)
+                parts += map(names.index, field.of)
+                rule["stop"] = len(parts)
+            else:
+                rule["first"] = len(bounds)
+                bounds += field.buckets
+                rule["stop"] = len(bounds)
             has_ranges = field.buckets or (field.has_resolutions and name in plain)
             kind = CATEGORY if name in crossed and not has_ranges else _kind(field)
             if name in vectors:
-                kind, first = VECTOR, 2 * vectors.index(name)
-            emits = _kind(field) == kind != IGNORE
-            listed, separator = number > 0 and name not in entered, ord(field.separator or "\0")
-            flags = (
-                separator,
-                emits,
-                not field.linear_only,
-                name in crossed,
-                listed and not is_dot,
-                name in entered,
-                is_dot,
-            )
-            keys = hash_text(name), first_places.get(name, 0)
-            rules[number] = (*keys, kind, field.max_items, first, len(shared), *flags)
-            if number and kind != CROSS:
-                slot = hash_text(name) % len(slots)
-                while slots[slot]:
-                    slot = (slot + 1) % len(slots)
-                slots[slot] = number
-        path = np.frombuffer(b"" if spec.path == WHOLE_EVENT else spec.path.encode(), np.uint8)
-        places = list(map(names.index, first_places))
+                kind = VECTOR
+                rule["first"] = 2 * vectors.index(name)
+            rule["name"] = hash_text(name)
+            rule["default_key"] = first_places.get(name, 0)
+            rule["kind"] = kind
+            rule["max_items"] = field.max_items
+            rule["separator"] = ord(field.separator or "\0")
+            rule["emits"] = kind == _kind(field) and kind != IGNORE
+            rule["interacts"] = not field.linear_only
+            rule["crossed"] = name in crossed
+            rule["listed"] = number > 0 and name not in entered and field.kind != "dot"
+            rule["entered"] = name in entered
+            rule["is_dot"] = field.kind == "dot"
+
+        positions = list(map(names.index, first_places))
         parts += map(names.index, vectors)
         dots = [tuple(map(names.index, (n, *f.of))) for n, f in plain.items() if f.kind == "dot"]
-        numbers = np.array(parts + places, np.int64), np.array(places, np.int64)
+        path = b"" if spec.path == WHOLE_EVENT else spec.path.encode()
+        reaches, reach_paths = _reaches(names, rules)
         return cls(
-            rules,
-            slots,
-            np.array(bounds, np.float32),
-            *numbers,
-            np.array(dots, DOT),
-            path,
-            *_reaches(names, rules),
+            rules=rules,
+            by_name=_by_name(rules),
+            bounds=np.array(bounds, np.float32),
+            parts=np.array(parts + positions, np.int64),
+            positions=np.array(positions, np.int64),
+            dots=np.array(dots, DOT),
+            path=np.frombuffer(path, np.uint8),
+            reaches=reaches,
+            reach_paths=reach_paths,
         )
 
 
-def _reaches(names: list[str], rules: Any) -> tuple[Any, Bytes]:
-    reaches, paths = [], b""
-    for number, name in enumerate(names):
-        if array_in(name) and rules[number]["kind"] not in (IGNORE, CROSS):
-            first, *rest = (part.encode() for part in split_at_all(name))
-            start, paths = len(paths), b"".join([paths, first, *rest])
-            reaches.append((number, start, start + len(first) if rest else -1, len(paths)))
-    return np.array(reaches, REACH), np.frombuffer(paths, np.uint8)
-
-
 def _kind(field: FeatureSettings) -> int:
+    """Return the kind of rule that a field has by its own settings."""
     if field.kind in NUMERIC:
         transforms = {"auto": AUTO, "log": LOG, "none": NUMBER}
         return BUCKETS if field.buckets else transforms[field.transform]
     return {"ignore": IGNORE, "cross": CROSS}.get(field.kind, CATEGORY)
 
 
-# MERGED: A number at any scale: five categories, which are its float32's bits cut off at five places.
-#
-# The steps run from a factor of 4 down to 0.2%. That takes no state, sample or logarithm, so every
-# scorer gets the same keys. The five entries are of one field, and stand from coarse to fine.
+def _by_name(rules: Any) -> Ints:
+    """Return the table that `row.rule_of` searches. Crosses are not in it: no member is one."""
+    table = np.zeros(4 << len(rules).bit_length(), np.int64)
+    for number, name in enumerate(rules["name"].tolist()):
+        if number and rules["kind"][number] != CROSS:
+            at = name % len(table)
+            while table[at]:
+                at = (at + 1) % len(table)
+            table[at] = number
+    return table
 
-SHIFTS = (24, 22, 20, 17, 14)
-GROUPING = 1
-"""The resolution of crosses and slices: 16, 24, 32, 48, 64 and so on."""
+
+def _reaches(names: list[str], rules: Any) -> tuple[Any, Bytes]:
+    """Return a `REACH` for each field whose name goes into an array, and the paths' bytes."""
+    reaches = []
+    paths = b""
+    for number, name in enumerate(names):
+        if array_in(name) and rules[number]["kind"] not in (IGNORE, CROSS):
+            outer, *inner = (part.encode() for part in split_at_all(name))
+            start = len(paths)
+            split = start + len(outer) if inner else -1
+            paths += b"".join([outer, *inner])
+            reaches.append((number, start, split, len(paths)))
+    return np.array(reaches, REACH), np.frombuffer(paths, np.uint8)
 
 
 @inline
 def cell_of(value: float, shift: int) -> int:
+    """Return a number's cell at one resolution. Both zeros are in cell 0."""
     bits = int(np.int64(np.float32(value).view(np.uint32)))
-    return bits >> shift if bits & 0x7FFFFFFF else 0
+    return bits >> shift if bits & _ALL_BUT_SIGN else 0
 
 
 @inline
 def key_of(cell: int, shift: int, name: np.uint64, text: Bytes) -> np.uint64:
-    text[0], text[1], text[2], text[3] = cell & 0xFF, cell >> 8 & 0xFF, cell >> 16, shift
+    """Return a cell's key: the hash of its three little-endian bytes and of its shift."""
+    text[0] = cell & 0xFF
+    text[1] = cell >> 8 & 0xFF
+    text[2] = cell >> 16
+    text[3] = shift
     return xxh64(text, 0, 4, name)
 
 
 def at_resolution(features: Features, resolution: int) -> Bools:
-    """Marks all entries but those of a number's other resolutions."""
-    follows = np.zeros(len(features.keys) + RESOLUTIONS, np.bool_)
-    fields, size = features.fields, len(features.keys)
+    """Return a mask of all entries but those of each number's other resolutions.
+
+    A number is known by its run of five entries of one field, with the value 1.
+    """
+    fields = features.fields
+    size = len(features.keys)
+    follows = np.zeros(size + RESOLUTIONS, np.bool_)
     follows[1:size] = (fields[1:] == fields[:-1]) & (features.values[1:] == 1)
     follows[features.starts] = False
     firsts = ~follows[:size]
     for later in range(1, RESOLUTIONS):
         firsts &= follows[later : size + later]
-    kept, others = np.ones(size, np.bool_), np.delete(np.arange(RESOLUTIONS), resolution)
+    others = np.delete(np.arange(RESOLUTIONS), resolution)
+    kept = np.ones(size, np.bool_)
     kept[np.flatnonzero(firsts)[:, None] + others] = False
     return kept
 
 
 def range_of(name: str, key: int) -> str | None:
-    """Such as `16..24`. There are few enough categories to try them all."""
-    seed, text = np.uint64(hash_text(name)), np.empty(4, np.uint8)
+    """Return the range of numbers that a key stands for, such as `16..24`, if it is a cell's.
+
+    There are few enough cells to try them all.
+    """
+    seed = np.uint64(hash_text(name))
+    text = np.empty(4, np.uint8)
     for shift in SHIFTS:
-        if (cell := _cell_with(np.uint64(key), shift, seed, text)) >= 0:
+        cell = _cell_with(np.uint64(key), shift, seed, text)
+        if cell >= 0:
             ends = (np.array([cell, cell + 1], np.uint32) << shift).view(np.float32).tolist()
             return "..".join(f"{end:g}" for end in sorted(ends)) if cell else "0"
     return None
@@ -263,7 +325,8 @@ def range_of(name: str, key: int) -> str | None:
 
 @kernel
 def _cell_with(key: np.uint64, shift: int, name: np.uint64, text: Bytes) -> int:
-    for cell in range(1 << 32 - shift):
+    """Return the cell that has this key at one resolution, or -1."""
+    for cell in range(1 << (32 - shift)):
         if key_of(cell, shift, name, text) == key:
             return cell
     return -1

@@ -3,15 +3,19 @@
 from enum import IntEnum
 
 MAX_RECORD_BYTES = 512 * 1024
-MAX_DEPTH = 64
-MAX_NAME_BYTES = 1024
-MAX_FEATURES = 4096
-MAX_NUMBER = 1e15
-MAX_ITEMS, MAX_SLATE_BYTES = 1000, 16 * 2**20
+MAX_DEPTH = 64  # of nested objects and arrays
+MAX_NAME_BYTES = 1024  # of a field's dotted name
+MAX_FEATURES = 4096  # of one event
+MAX_NUMBER = 1e15  # in absolute value, of a feature that is read as a number
+MAX_ITEMS = 1000  # of one slate
+MAX_SLATE_BYTES = 16 * 2**20  # of the records of all its items
 
 
 class ParseError(IntEnum):
-    """Checkpoints count by these numbers, so a new reason goes at the end."""
+    """The reason that a record is malformed, or NONE.
+
+    Checkpoints count by these numbers, so a new reason goes at the end.
+    """
 
     NONE = 0
     EMPTY = 1
@@ -33,6 +37,7 @@ class ParseError(IntEnum):
 
     @property
     def cause(self) -> str:
+        """The reason in words, for a message."""
         return _CAUSES[self]
 
 

@@ -1,9 +1,18 @@
-"""Finds the value at a path in a scanned record.
+"""Finds values on the tape of a scanned record: one by its path, or all by a walk.
 
-site.domain                  a member of a member. Dots may also be part of a member's name.
-imp.0.banner, imp[0].banner  one element of an array
-params[key=page].value       the first element whose member `key` is `page`
-items[*].sku, items.*.sku    all elements, for a feature that is a list
+`find` follows a path, as settings write them:
+
+    site.domain                  a member of a member. Dots may also be part of a member's name.
+    imp.0.banner, imp[0].banner  one element of an array
+    params[key=page].value       the first element whose member `key` is `page`
+    items[*].sku, items.*.sku    all elements. Such a path is first cut in two by `split_at_all`.
+
+`next_field` steps through an object's members, and into those objects that its caller chooses:
+
+    walk = first_field(tape, root)
+    while walk.at < walk.stop:
+        node = tape[walk.at]
+        walk = next_field(tape, walk, stack, node.kind == OBJECT, inner_prefix)
 """
 
 import re
@@ -21,36 +30,44 @@ from stream_ftrl.kernels import byte, inline, subroutine
 
 _INTO_ARRAY = re.compile(r"\[(\d+|\*|[^]=]+=[^]]*)\]|\.(\d+|\*)(?=[.[]|$)")
 _ALL_ELEMENTS = re.compile(r"(?:\[\*\]|\.\*)(?:\.|(?=\[)|$)")
-_OPEN, _CLOSE, _EQUALS = b"[]="
+_OPEN = ord("[")
+_CLOSE = ord("]")
+_EQUALS = ord("=")
+_PAST_ANY_INDEX = 2**40  # where an index stops growing, so that it cannot overflow
 
 
 def array_in(path: str) -> str | None:
-    """The path of the first array that a path goes into, if it goes into one."""
-    return path[: step.start()] if (step := _INTO_ARRAY.search(path)) else None
+    """Return the path of the first array that a path goes into, if it goes into one."""
+    step = _INTO_ARRAY.search(path)
+    return path[: step.start()] if step else None
 
 
 def is_within(path: str, parent: str) -> bool:
+    """Return whether a path is `parent`, or leads into it."""
     return path == parent or path.startswith((f"{parent}.", f"{parent}["))
 
 
 def split_at_all(path: str) -> list[str]:
-    """The path alone, or those of an array and of a value in each of its elements."""
+    """Cut a path at its first `[*]`, if any: into those of an array and of a value in each item."""
     return _ALL_ELEMENTS.split(path, maxsplit=1)
 
 
 def packed(paths: Sequence[str]) -> Blobs:
+    """Return paths in the form that kernels read."""
     return Blobs.of([path.encode() for path in paths])
 
 
 @inline
 def find_nth(data: Bytes, tape: Tape, paths: Blobs, number: int, text: Bytes) -> int:
+    """Return the node at one of the `packed` paths, from the top of the record, or NOWHERE."""
     return find(data, tape, 0, paths.data[paths.starts[number] : paths.ends[number]], text)
 
 
 @subroutine
 def find(data: Bytes, tape: Tape, root: int, path: Bytes, text: Bytes) -> int:
-    """The node at a path from `root`, or NOWHERE."""
-    found, done = root, 0
+    """Return the node at a path from `root`, or NOWHERE."""
+    found = root
+    done = 0  # bytes of the path
     while done < len(path) and found != NOWHERE:
         if tape[found].kind == OBJECT:
             found, done = member_at(data, tape, found, path, done, text)
@@ -68,19 +85,25 @@ def find(data: Bytes, tape: Tape, root: int, path: Bytes, text: Bytes) -> int:
 def member_at(
     data: Bytes, tape: Tape, parent: int, path: Bytes, done: int, text: Bytes
 ) -> tuple[int, int]:
-    """The member with the longest name that the rest of the path starts with, and the new rest."""
-    member, found, longest = parent + 1, NOWHERE, 0
+    """Take one step of a path into an object. Return the member or NOWHERE, and the new `done`.
+
+    It is the member with the longest name that the rest of the path starts with. Of two, the last.
+    """
+    found = NOWHERE
+    longest = 0
+    member = parent + 1
     while member < tape[parent].after:
         size = _leading_name(data, tape[member], path, done, text)
         if size >= longest:
-            found, longest = member, size
+            found = member
+            longest = size
         member = tape[member].after
     return found, done + longest
 
 
 @inline
 def _leading_name(data: Bytes, node: Any, path: Bytes, done: int, text: Bytes) -> int:
-    """The length of the node's name if the rest of the path starts with it, else NOWHERE."""
+    """Return the length of the node's name if the rest of the path starts with it, or NOWHERE."""
     size: int = node.name_end - node.name_start
     if node.name_escaped:
         size = unescape(data, node.name_start, node.name_end, text, 0)
@@ -97,30 +120,39 @@ def _leading_name(data: Bytes, node: Any, path: Bytes, done: int, text: Bytes) -
 def element_at(
     data: Bytes, tape: Tape, array: int, path: Bytes, done: int, text: Bytes
 ) -> tuple[int, int]:
+    """Take one step of a path into an array. Return the element or NOWHERE, and the new `done`.
+
+    The step is an index or a `key=value`, with or without brackets.
+    """
     bracketed = byte(path, done) == _OPEN
-    first = last = done + bracketed
-    equals, index = NOWHERE, 0
-    while last < len(path) and byte(path, last) not in (
-        (_CLOSE, _CLOSE) if bracketed else (POINT, _OPEN)
-    ):
-        symbol = byte(path, last)
-        equals = last if symbol == _EQUALS and equals == NOWHERE else equals
-        index = min(10 * index + symbol - ZERO, 2**40) if is_digit(symbol) and index >= 0 else -1
-        last += 1
-    element, stop = array + 1, tape[array].after
-    wanted = xxh64(path, equals + 1, last, NO_SEED)
-    while element < stop and last > first:
+    enders = (_CLOSE, _CLOSE) if bracketed else (POINT, _OPEN)
+    start = done + bracketed
+    end = start
+    equals = NOWHERE
+    index = 0
+    while end < len(path) and byte(path, end) not in enders:
+        symbol = byte(path, end)
+        if symbol == _EQUALS and equals == NOWHERE:
+            equals = end
+        if is_digit(symbol) and index >= 0:
+            index = min(10 * index + symbol - ZERO, _PAST_ANY_INDEX)
+        else:
+            index = NOWHERE
+        end += 1
+    wanted = xxh64(path, equals + 1, end, NO_SEED)
+    element = array + 1
+    while element < tape[array].after and end > start:
         if equals == NOWHERE:
             if index == 0:
-                return element, last + bracketed
+                return element, end + bracketed
             index -= 1
         elif tape[element].kind == OBJECT:
-            key, size = member_at(data, tape, element, path[first:equals], 0, text)
-            named = key != NOWHERE and size == equals - first and tape[key].kind < ARRAY
+            key, size = member_at(data, tape, element, path[start:equals], 0, text)
+            named = key != NOWHERE and size == equals - start and tape[key].kind < ARRAY
             if named and hash_value(data, tape[key], text, NO_SEED) == wanted:
-                return element, last + bracketed
+                return element, end + bracketed
         element = tape[element].after
-    return NOWHERE, last
+    return NOWHERE, end
 
 
 class Walk(NamedTuple):

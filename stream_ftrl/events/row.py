@@ -1,6 +1,15 @@
 """Reads the features of one scanned record into a row.
 
-A key is XXH64 of a value's spelling, seeded with XXH64 of its field's dotted name.
+An *entry* of a row is one feature: a key, a value and the field that it came from. A key is XXH64
+of the canonical form of the field's value, seeded with XXH64 of the field's dotted name. So
+`{"user": {"city": "Rome"}}` gives the key `xxh64("Rome", seed=xxh64("user.city"))` and the value 1.
+
+`read_fields` walks the record's members, finds each one's rule by the hash of its name, and adds
+entries as the rule says. Then it adds the fields whose paths go into arrays, the dot products and
+the crosses. A row has no key twice.
+
+Each step that adds entries takes the row's `size`. It returns the new size, or else a parse error,
+negated. In these steps, `name` is the hash of a dotted name and `number` is the index of a rule.
 """
 
 import math
@@ -30,20 +39,22 @@ from stream_ftrl.events.parse_errors import (
     ParseError,
 )
 from stream_ftrl.events.paths import find, first_field, new_stack, next_field
-from stream_ftrl.events.scanner import ARRAY, NULL, OBJECT, POINT, STRING, Tape
+from stream_ftrl.events.scanner import ARRAY, NULL, OBJECT, POINT, STRING, Tape, is_nan_text
 from stream_ftrl.events.vectors import (
     are_equally_long,
     dot,
     handle,
-    is_contexts,
+    is_from_context,
     new_vectors,
     read_vector,
 )
 from stream_ftrl.events.xxh64 import NO_SEED, xxh64
-from stream_ftrl.kernels import inline, subroutine, word
+from stream_ftrl.kernels import inline, subroutine
 
-_CELLS, _CELL_SHIFT = 2**11, np.uint64(64 - 11)
-_SPACE, _NAN = ord(" "), np.uint64(int.from_bytes(b"NaN", "little"))
+_STAMP_BITS = 11  # so many of a key's high bits choose its stamp
+_STAMP_SHIFT = np.uint64(64 - _STAMP_BITS)
+_STAMPS = 2**_STAMP_BITS
+_SPACE = ord(" ")
 
 
 class Row(NamedTuple):
@@ -53,51 +64,67 @@ class Row(NamedTuple):
     values: Floats
     interacts: Bools
     fields: Hashes
+    """The hash of the name of each entry's field."""
     stamps: NDArray[np.uint16]
-    """By a key's high bits: the last row that had such a key. The last stamp is this row's."""
+    """By a key's high bits: the last row that had such a key, so most new keys need no search.
+    One more stamp, at the end, is this row's."""
     part_keys: Hashes
     """For each rule: the key that a cross takes from it, a vector's handle, or 0."""
     vectors: Floats
     text: Bytes
+    """For the canonical form of one value."""
     name: Bytes
+    """For the dotted name of one field."""
     stack: Ints
+    """For `paths.next_field`."""
     order: Hashes
-    """The place and the field of each entry, once they are sorted."""
+    """The index and the field of each entry, once they are sorted."""
 
     @classmethod
     def new(cls, rules: FieldRules) -> Self:
-        most = MAX_FEATURES + 1
+        """Return a row with buffers for any record."""
+        capacity = MAX_FEATURES + 1  # one more shows that there are too many
         return cls(
-            np.empty(most, np.uint64),
-            np.empty(most, np.float32),
-            np.empty(most, np.bool_),
-            np.empty(most, np.uint64),
-            np.zeros(_CELLS + 1, np.uint16),
-            np.empty(len(rules.rules), np.uint64),
-            new_vectors(int((rules.rules["kind"] == kinds.VECTOR).sum())),
-            new_text(MAX_RECORD_BYTES),
-            np.empty(MAX_NAME_BYTES + 1, np.uint8),
-            new_stack(),
-            np.empty((most, 2), np.uint64),
+            keys=np.empty(capacity, np.uint64),
+            values=np.empty(capacity, np.float32),
+            interacts=np.empty(capacity, np.bool_),
+            fields=np.empty(capacity, np.uint64),
+            stamps=np.zeros(_STAMPS + 1, np.uint16),
+            part_keys=np.empty(len(rules.rules), np.uint64),
+            vectors=new_vectors(int((rules.rules["kind"] == kinds.VECTOR).sum())),
+            text=new_text(MAX_RECORD_BYTES),
+            name=np.empty(MAX_NAME_BYTES + 1, np.uint8),
+            stack=new_stack(),
+            order=np.empty((capacity, 2), np.uint64),
         )
 
 
 @inline
+def begin_row(rules: FieldRules, row: Row) -> None:
+    """Forget the keys of the record before."""
+    row.stamps[-1] += 1
+    for part in rules.parts:
+        row.part_keys[part] = 0
+
+
+@inline
 def put(row: Row, entry: int, out: Features, at: int) -> None:
-    source, target = np.uint64(entry), np.uint64(at)
-    out.keys[target], out.values[target] = row.keys[source], row.values[source]
-    out.interacts[target], out.fields[target] = row.interacts[source], row.fields[source]
+    """Copy one entry of the row to entry `at` of a batch."""
+    source = np.uint64(entry)
+    target = np.uint64(at)
+    out.keys[target] = row.keys[source]
+    out.values[target] = row.values[source]
+    out.interacts[target] = row.interacts[source]
+    out.fields[target] = row.fields[source]
 
 
 @subroutine
 def read_fields(data: Bytes, tape: Tape, rules: FieldRules, row: Row) -> int:
-    """Returns the row's size, or a fault, negated. So do the steps that it takes."""
+    """Fill the row with a record's features. Return its size, or a parse error, negated."""
     root = find(data, tape, 0, rules.path, row.text)
     if root == NOWHERE or tape[root].kind != OBJECT:
         return -ParseError.MISSING_FEATURES.value
-    row.stamps[_CELLS] += 1
-    for part in rules.parts:
-        row.part_keys[part] = 0
+    begin_row(rules, row)
     size = 0
     walk = first_field(tape, root)
     while walk.at < walk.stop and 0 <= size <= MAX_FEATURES:
@@ -108,7 +135,8 @@ def read_fields(data: Bytes, tape: Tape, rules: FieldRules, row: Row) -> int:
         number = rule_of(rules, name)
         rule = rules.rules[np.uint64(number)]
         if rule.kind == kinds.CATEGORY and NULL < node.kind < ARRAY and not rule.separator:
-            key = row.part_keys[np.uint64(number)] = hash_value(data, node, row.text, name)
+            key = hash_value(data, node, row.text, name)  # the common case, without a call
+            row.part_keys[np.uint64(number)] = key
             size = _add(row, size, name, key, 1.0, rule)
         elif is_read(node, rule):
             size = add_value(data, tape, walk.at, name, rules, number, row, size)
@@ -125,20 +153,32 @@ def read_fields(data: Bytes, tape: Tape, rules: FieldRules, row: Row) -> int:
 
 @inline
 def is_name_too_long(node: Any, prefix: int) -> bool:
+    """Return whether a member's dotted name is over the limit, with its own part as written."""
     return bool(prefix + node.name_end - node.name_start > MAX_NAME_BYTES)
 
 
 @inline
-def hash_name(data: Bytes, node: Any, name: Bytes, prefix: int) -> tuple[np.uint64, int]:
+def hash_name(data: Bytes, node: Any, dotted: Bytes, prefix: int) -> tuple[np.uint64, int]:
     """Return the hash of a member's dotted name and, for an object, the prefix of its members.
 
-    The first `prefix` bytes of `name` lead to the member. An object's name and a dot are appended.
+    The first `prefix` bytes of `dotted` lead to the member. An object's name and a dot are added.
     """
     if prefix or node.name_escaped or node.kind == OBJECT:
-        length = unescape(data, node.name_start, node.name_end, name, prefix)
-        name[np.uint64(length)] = POINT
-        return hash_buffer(name, length, NO_SEED), length + 1
+        length = unescape(data, node.name_start, node.name_end, dotted, prefix)
+        dotted[np.uint64(length)] = POINT
+        return hash_buffer(dotted, length, NO_SEED), length + 1
     return xxh64(data, node.name_start, node.name_end, NO_SEED), 0
+
+
+@inline
+def rule_of(rules: FieldRules, name: np.uint64) -> int:
+    """Return the number of the rule with this name, or else 0: the rule for all other fields."""
+    table = rules.by_name
+    mask = np.uint64(len(table) - 1)
+    at = name
+    while table[at & mask] and rules.rules[table[at & mask]].name != name:
+        at += np.uint64(1)
+    return int(table[at & mask])
 
 
 @inline
@@ -156,26 +196,22 @@ def is_read(node: Any, rule: Any) -> bool:
 
 
 @inline
-def rule_of(rules: FieldRules, name: np.uint64) -> int:
-    slot, mask = name, np.uint64(len(rules.slots) - 1)
-    while rules.slots[slot & mask] and rules.rules[rules.slots[slot & mask]].name != name:
-        slot += np.uint64(1)
-    return int(rules.slots[slot & mask])
-
-
-@inline
 def _add(row: Row, size: int, name: np.uint64, key: np.uint64, value: float, rule: Any) -> int:
-    """Append a feature, unless the row has its key."""
+    """Append an entry, unless the row has its key or the field is only a part of others."""
     if not rule.emits or size > MAX_FEATURES:
         return size
-    cell, stamp = key >> _CELL_SHIFT, row.stamps[_CELLS]
-    if row.stamps[cell] == stamp:
+    high_bits = key >> _STAMP_SHIFT
+    stamp = row.stamps[_STAMPS]
+    if row.stamps[high_bits] == stamp:
         for entry in range(size):
             if row.keys[entry] == key:
                 return size
     at = np.uint64(size)
-    row.stamps[cell], row.fields[at] = stamp, name
-    row.keys[at], row.values[at], row.interacts[at] = key, value, rule.interacts
+    row.stamps[high_bits] = stamp
+    row.fields[at] = name
+    row.keys[at] = key
+    row.values[at] = value
+    row.interacts[at] = rule.interacts
     return size + 1
 
 
@@ -183,14 +219,11 @@ def _add(row: Row, size: int, name: np.uint64, key: np.uint64, value: float, rul
 def _add_reached(
     data: Bytes, tape: Tape, root: int, reach: Any, rules: FieldRules, row: Row, size: int
 ) -> int:
-    paths, rule = rules.reach_paths, rules.rules[reach.rule]
-    at = find(
-        data,
-        tape,
-        root,
-        paths[reach.start : reach.end if reach.split < 0 else reach.split],
-        row.text,
-    )
+    """Add a field whose path goes into an array, such as `imp[0].w` or `items[*].sku`."""
+    paths = rules.reach_paths
+    rule = rules.rules[reach.rule]
+    end = reach.end if reach.split < 0 else reach.split
+    at = find(data, tape, root, paths[reach.start : end], row.text)
     if at == NOWHERE:
         return size
     if reach.split < 0:
@@ -213,7 +246,9 @@ def add_value(
     row: Row,
     size: int,
 ) -> int:
-    node, rule = tape[at], rules.rules[number]
+    """Add the value at node `at`, as its rule reads it. A null adds nothing."""
+    node = tape[at]
+    rule = rules.rules[number]
     if node.kind == NULL or rule.is_dot:  # a dot is computed, whatever has its name
         return size
     if rule.kind == kinds.VECTOR:
@@ -226,10 +261,12 @@ def add_value(
     if rule.separator and node.kind == STRING:
         return _add_separated(data, node, name, rule, row, size)
     if node.kind < ARRAY:
-        key = row.part_keys[number] = hash_value(data, node, row.text, name)
+        key = hash_value(data, node, row.text, name)
+        row.part_keys[number] = key
         return _add(row, size, name, key, 1.0, rule)
     if rule.kind == kinds.CATEGORY and node.kind == ARRAY and not rule.crossed:
-        return _add_list(data, tape, at, rules.reach_paths[:0], name, rule, row, size)
+        no_path = rules.reach_paths[:0]
+        return _add_list(data, tape, at, no_path, name, rule, row, size)
     return -ParseError.BAD_FEATURE.value
 
 
@@ -237,39 +274,48 @@ def add_value(
 def _add_list(
     data: Bytes, tape: Tape, at: int, inner: Bytes, name: np.uint64, rule: Any, row: Row, size: int
 ) -> int:
-    """The items are the values at the path `inner` in the array's elements."""
-    first, element = size, at + 1
+    """Add a list, whose items are the values at the path `inner` in the array's elements."""
+    first = size
+    element = at + 1
     while element < tape[at].after:
-        item, element = find(data, tape, element, inner, row.text), tape[element].after
+        item = find(data, tape, element, inner, row.text)
+        element = tape[element].after
         if item != NOWHERE and tape[item].kind >= ARRAY:
             return -ParseError.BAD_FEATURE.value
         if item != NOWHERE and tape[item].kind != NULL and size - first < rule.max_items:
             size = _add(row, size, name, hash_value(data, tape[item], row.text, name), 1.0, rule)
-    return _share_weight(row, first, size)
+    return _normalise_list(row, first, size)
 
 
 @subroutine
 def _add_separated(data: Bytes, node: Any, name: np.uint64, rule: Any, row: Row, size: int) -> int:
-    """Spaces around an item are dropped, and so are empty items."""
-    first, length, text = size, unescape(data, node.start, node.end, row.text, 0), row.text
-    start = end = 0
+    """Add a list that is written as text, such as `a|b`.
+
+    Spaces around an item are dropped, and so are empty items.
+    """
+    first = size
+    text = row.text
+    length = unescape(data, node.start, node.end, text, 0)
+    start = 0
+    end = 0
     for at in range(length + 1):
         if at == length or text[at] == rule.separator:
             if end > start and size - first < rule.max_items:
-                size = _add(
-                    row, size, name, hash_buffer(text[start:], end - start, name), 1.0, rule
-                )
-            start = end = at + 1
+                key = hash_buffer(text[start:], end - start, name)
+                size = _add(row, size, name, key, 1.0, rule)
+            start = at + 1
+            end = start
         elif text[at] != _SPACE:
             end = at + 1
         elif start == at:
-            start = end = at + 1
-    return _share_weight(row, first, size)
+            start = at + 1
+            end = start
+    return _normalise_list(row, first, size)
 
 
 @inline
-def _share_weight(row: Row, first: int, size: int) -> int:
-    """Each of n items has the value 1 / sqrt(n), so a list weighs as much as a category."""
+def _normalise_list(row: Row, first: int, size: int) -> int:
+    """Give each of the last n entries the value 1 / sqrt(n), so a list weighs as a category."""
     for entry in range(first, size):
         row.values[entry] = 1 / math.sqrt(size - first)
     return size
@@ -279,10 +325,11 @@ def _share_weight(row: Row, first: int, size: int) -> int:
 def _read_number(
     data: Bytes, node: Any, name: np.uint64, rules: FieldRules, number: int, row: Row, size: int
 ) -> int:
+    """Add a number, or text that holds one. Empty text and `"NaN"` count as absent."""
     digits = decimal_of(data, node, row.text)
     if not digits:
-        nan = node.end - node.start == 3 and word(data, node.start, 3) == _NAN
-        return size if node.start == node.end or nan else -ParseError.BAD_FEATURE.value
+        absent = node.start == node.end or is_nan_text(data, node)
+        return size if absent else -ParseError.BAD_FEATURE.value
     return add_number(to_float(row.text, digits), name, rules, number, row, size)
 
 
@@ -290,7 +337,7 @@ def _read_number(
 def add_number(
     value: float, name: np.uint64, rules: FieldRules, number: int, row: Row, size: int
 ) -> int:
-    """As the rule with this number reads it."""
+    """Add a value as its rule says: at five resolutions, as a bucket, or as an entry's value."""
     rule = rules.rules[number]
     if not abs(value) <= MAX_NUMBER:
         return -ParseError.BAD_NUMBER.value
@@ -305,19 +352,28 @@ def add_number(
         bucket = 0
         for bound in range(rule.first, rule.stop):
             bucket += rules.bounds[bound] <= np.float32(value)
-        key = row.part_keys[number] = hash_buffer(row.text, write_count(bucket, row.text), name)
+        key = hash_buffer(row.text, write_count(bucket, row.text), name)
+        row.part_keys[number] = key
         return _add(row, size, name, key, 1.0, rule)
     if rule.kind == kinds.LOG:
         value = math.copysign(math.log1p(abs(value)), value)
-    return _add(row, size, name, hash_buffer(row.text, 0, name), value, rule) if value else size
+    if not value:
+        return size
+    key = hash_buffer(row.text, 0, name)  # the field's only key is that of the empty text
+    return _add(row, size, name, key, value, rule)
 
 
 @subroutine
 def add_dots(rules: FieldRules, row: Row, size: int, across: bool) -> int:
-    """Those that have both vectors. With `across`, only those that have one from the context."""
+    """Add each dot product that has both its vectors.
+
+    With `across`, add only those that have exactly one from a ranking's context.
+    """
     for each in rules.dots:
-        left, right = row.part_keys[each.left], row.part_keys[each.right]
-        if size >= 0 and left and right and across == (is_contexts(left) != is_contexts(right)):
+        left = row.part_keys[each.left]
+        right = row.part_keys[each.right]
+        is_across = is_from_context(left) != is_from_context(right)
+        if size >= 0 and left and right and across == is_across:
             if not are_equally_long(left, right):
                 return -ParseError.UNEQUAL_ARRAYS.value
             value = dot(row.vectors, left, right)
@@ -327,30 +383,36 @@ def add_dots(rules: FieldRules, row: Row, size: int, across: bool) -> int:
 
 
 @subroutine
-def fill_places(rules: FieldRules, row: Row, size: int) -> int:
-    """Give each position that is absent its first place, in crosses too."""
-    for number in rules.places:
-        rule, absent = rules.rules[number], row.part_keys[number] == 0
-        for entry in range(size if absent else 0):
-            absent &= row.fields[entry] != rule.name  # a list leaves no key for crosses
+def fill_positions(rules: FieldRules, row: Row, size: int) -> int:
+    """Add each position field that the event lacks, as if it were shown first. In crosses too."""
+    for number in rules.positions:
+        rule = rules.rules[number]
+        absent = row.part_keys[number] == 0
+        if absent:  # or it is a list, which leaves no key for crosses
+            for entry in range(size):
+                absent &= row.fields[entry] != rule.name
         if absent:
-            row.part_keys[number] = rule.first_place
-            size = _add(row, size, rule.name, rule.first_place, 1.0, rule)
+            row.part_keys[number] = rule.default_key
+            size = _add(row, size, rule.name, rule.default_key, 1.0, rule)
             size = add_crosses(rules, row, size)
     return size if size <= MAX_FEATURES else -ParseError.TOO_MANY_FEATURES.value
 
 
 @subroutine
 def add_crosses(rules: FieldRules, row: Row, size: int) -> int:
-    """A cross's spelling is its parts' keys, 8 little-endian bytes each. It needs all its parts."""
+    """Add each cross that has all its parts.
+
+    A cross's canonical form is its parts' keys, 8 little-endian bytes each.
+    """
     for number in range(len(rules.rules)):
-        rule, whole = rules.rules[number], True
+        rule = rules.rules[number]
         if rule.kind == kinds.CROSS:
+            whole = True
             for part in range(rule.stop - rule.first):
                 key = row.part_keys[rules.parts[rule.first + part]]
                 whole &= key != 0
-                for place in range(8):
-                    row.text[8 * part + place] = key >> np.uint64(8 * place) & np.uint64(0xFF)
+                for at in range(8):
+                    row.text[8 * part + at] = key >> np.uint64(8 * at) & np.uint64(0xFF)
             if whole:
                 key = hash_buffer(row.text, 8 * (rule.stop - rule.first), rule.name)
                 size = _add(row, size, rule.name, key, 1.0, rule)

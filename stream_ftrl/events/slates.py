@@ -1,6 +1,8 @@
-"""`each`: a record with a list of shown items becomes one record for each of them.
+"""Splits a *slate*, a record with a list of shown items, into one record for each item.
 
-An item's record is the slate's own text, with the element in the place of the array.
+The setting `each` names the array. An item's record is the slate's own text, with the element in
+place of the array: `{"user":1,"ads":[{"id":7},{"id":8}]}` gives `{"user":1,"ads":{"id":7}}` and
+`{"user":1,"ads":{"id":8}}`. So nothing after the decoder needs to know of slates.
 """
 
 from typing import NamedTuple, Self
@@ -16,64 +18,75 @@ from stream_ftrl.kernels import copy_bytes, inline, subroutine
 
 _MEMBER = np.frombuffer(f'"{POSITION}":'.encode(), np.uint8)
 _SUFFIX = np.frombuffer(f'.{POSITION}":'.encode(), np.uint8)
+_POSITION_BYTES = 24  # enough for either of the two, with a comma, a quote and the number
 _COMMA = ord(",")
 
 
 class Slate(NamedTuple):
+    """How a topic's records are split."""
+
     path: Bytes
     """Empty if records are no slates."""
     numbered: bool
-    """Whether each element gains its place in the array, from 0, as `$position`."""
+    """Whether each element gains its index in the array, from 0, as `$position`."""
 
     @classmethod
     def of(cls, path: str | None, numbered: bool) -> Self:
         return cls(np.frombuffer((path or "").encode(), np.uint8), numbered)
 
 
+class Bounds(NamedTuple):
+    """The byte offsets of a slate's record, and of the array in it."""
+
+    start: int
+    array_start: int
+    array_end: int
+    end: int
+
+
 @inline
 def measure(tape: Tape, array: int, size: int) -> tuple[int, int]:
-    """How many items there are, and bytes enough for their records. No bytes if it is too large."""
-    items, element, node = 0, array + 1, tape[array]
+    """Return how many items a slate of `size` bytes has, and enough bytes for their records.
+
+    The bytes are 0 if the slate is over the limits.
+    """
+    node = tape[array]
+    items = 0
+    element = array + 1
     while element < node.after:
-        items, element = items + 1, tape[element].after
-    room = (
-        items
-        * (size - (node.end - node.start) + min(max(node.name_end - node.name_start, 0), size) + 24)
-        + size
-    )
-    return items, room if items <= MAX_ITEMS and room <= MAX_SLATE_BYTES else 0
+        items += 1
+        element = tape[element].after
+    context = size - (node.end - node.start)
+    name = min(max(node.name_end - node.name_start, 0), size)  # unset for an array in an array
+    needed = items * (context + name + _POSITION_BYTES) + size
+    return items, needed if items <= MAX_ITEMS and needed <= MAX_SLATE_BYTES else 0
 
 
 @subroutine
 def write_item(
-    data: Bytes,
-    bounds: tuple[int, int, int, int],
-    tape: Tape,
-    array: int,
-    place: int,
-    out: Bytes,
-    at: int,
+    data: Bytes, bounds: Bounds, tape: Tape, array: int, position: int, out: Bytes, at: int
 ) -> int:
-    """Append the record of the element that the array is an alias of.
+    """Append the record of the element that the array is an alias of, and return its end.
 
-    `bounds` are those of the record and of its array. With a `place` of -1 it gains none.
+    With a `position` of -1, the element gains no `$position`.
     """
-    (start, opening, closing, end), member = bounds, tape[array]
+    member = tape[array]
     element = tape[member.start]
-    quote, has_members = element.kind == STRING, element.after > member.start + 1
-    at = copy_bytes(data, start, opening, out, at)
-    if place < 0:
+    quote = element.kind == STRING
+    at = copy_bytes(data, bounds.start, bounds.array_start, out, at)
+    if position < 0:
         at = copy_bytes(data, element.start - quote, element.end + quote, out, at)
-    elif element.kind == OBJECT:
+    elif element.kind == OBJECT:  # as its last member
+        has_members = element.after > member.start + 1
         at = copy_bytes(data, element.start, element.end - 1, out, at)
         out[at] = _COMMA
         at = copy_bytes(_MEMBER, 0, len(_MEMBER), out, at + has_members)
-        at += write_count(place, out[at:])
+        at += write_count(position, out[at:])
         at = copy_bytes(data, element.end - 1, element.end, out, at)
     else:  # beside the element, under a dotted name
         at = copy_bytes(data, element.start - quote, element.end + quote, out, at)
         out[at] = _COMMA
         at = copy_bytes(data, member.name_start - 1, member.name_end, out, at + 1)
         at = copy_bytes(_SUFFIX, 0, len(_SUFFIX), out, at)
-        at += write_count(place, out[at:])
-    return copy_bytes(data, closing, end, out, at)
+        at += write_count(position, out[at:])
+    return copy_bytes(data, bounds.array_end, bounds.end, out, at)

@@ -1,7 +1,11 @@
-"""The hasher for long streams. It knows the members of their layouts by number.
+"""A faster hasher for long streams, whose records look like each other.
 
-So it neither hashes a field's name, nor looks for its rule, nor sorts the row. The rows are the
-same: whatever is unusual about a record goes the plain hasher's way.
+When a record follows a layout (see `layouts`), each node of its tape comes with the number of its
+member. What `Hasher` works out for each field of each record is here worked out once for each
+member: the hash of its name, its rule, and its rank in a sorted row. Reading a record notes each
+field's entries at its rank, and writing the row is one pass over the ranks.
+
+The rows are those of `Hasher`: a record with anything unusual about it goes the plain way.
 """
 
 from typing import Any, NamedTuple, Self
@@ -17,54 +21,80 @@ from stream_ftrl.events.hasher import Hasher, write_sorted
 from stream_ftrl.events.layouts import Graph, Layouts, Member, is_missed, scan_by_layout
 from stream_ftrl.events.parse_errors import MAX_FEATURES, MAX_NAME_BYTES
 from stream_ftrl.events.paths import find
-from stream_ftrl.events.row import Row, add_crosses, add_dots, add_value, holds_fields, is_read, put
+from stream_ftrl.events.row import (
+    Row,
+    add_crosses,
+    add_dots,
+    add_value,
+    begin_row,
+    holds_fields,
+    is_read,
+    put,
+)
 from stream_ftrl.events.scanner import ARRAY, NULL, OBJECT, Tape
 from stream_ftrl.events.xxh64 import hash_text
 from stream_ftrl.kernels import inline, kernel
 
 _FIELD = np.dtype(
-    [("name", "u8"), ("key", "u8")]
-    + [(name, "i4") for name in ("rule", "record", "first", "stop")]
-    + [(flag, "?") for flag in ("is_category", "emits", "interacts")],
+    [
+        ("name", "u8"),
+        ("key", "u8"),  # its one entry, if `first` is _IN_KEY
+        ("rule", "i4"),
+        ("record", "i4"),  # the last record that had the field, which the entries are from
+        ("first", "i4"),  # its entries in the `Row`
+        ("stop", "i4"),
+        ("is_category", "?"),  # this and the next two are from its rule
+        ("emits", "?"),
+        ("interacts", "?"),
+    ],
     align=True,
 )
-"""`record` is the last that had the field. Its entry is `key`, or else those of the row from
-`first` up to `stop`."""
 _IN_KEY = -1
 
 
 class _KnownFields(NamedTuple):
+    """The fields that the layouts have, and where each goes in a row."""
+
     fields: Any
-    """In the order of a row."""
+    """A `_FIELD` for each, in the order of a row."""
     ranks: Ints
-    """By member: its place among them, or NOWHERE."""
+    """By member: the index of its field, or NOWHERE."""
     computed: Ints
-    """The places of the crosses and the dots."""
+    """The ranks of the crosses and the dots."""
     root: int
-    """The member that holds the features."""
+    """The member that holds the features. With NOWHERE, every record goes the plain way."""
 
     @classmethod
     def of(cls, members: dict[Member, int], rules: FieldRules) -> Self:
-        path, named = rules.path.tobytes(), {}
-        plain = {each: _dotted(each) for each in members if None not in each}
-        root = next((each for each, name in plain.items() if name == path), None)
+        path = rules.path.tobytes()
+        outside_arrays = [member for member in members if None not in member]
+        root = next((member for member in outside_arrays if _dotted(member) == path), None)
         if root is None or len(rules.reaches):
             return cls(np.zeros(0, _FIELD), np.zeros(0, np.int64), np.zeros(0, np.int64), NOWHERE)
-        for member in plain:
+
+        name_by_member = {}
+        for member in outside_arrays:
             name = _dotted(member[len(root) :])
-            if member[: len(root)] == root != member and len(name) <= MAX_NAME_BYTES:
-                named[members[member]] = hash_text(name.decode())
+            is_inside = member != root and member[: len(root)] == root
+            if is_inside and len(name) <= MAX_NAME_BYTES:
+                name_by_member[members[member]] = hash_text(name.decode())
+        member_names = np.array(list(name_by_member.values()), np.uint64)
         is_cross = rules.rules["kind"] == kinds.CROSS
-        computed = rules.rules["name"][is_cross | rules.rules["is_dot"]]
-        names = np.unique(np.append(np.array(list(named.values()), np.uint64), computed))
+        computed_names = rules.rules["name"][is_cross | rules.rules["is_dot"]]
+        names = np.unique(np.append(member_names, computed_names))
+
         numbers = {name: at for at, name in enumerate(rules.rules["name"][~is_cross].tolist())}
-        fields, ranks = np.zeros(len(names), _FIELD), np.full(len(members), NOWHERE)
-        fields["name"], fields["rule"] = names, [numbers.get(name, 0) for name in names.tolist()]
+        fields = np.zeros(len(names), _FIELD)
+        fields["name"] = names
+        fields["rule"] = [numbers.get(name, 0) for name in names.tolist()]
         own = rules.rules[fields["rule"]]
         fields["is_category"] = (own["kind"] == kinds.CATEGORY) & (own["separator"] == 0)
-        fields["emits"], fields["interacts"] = own["emits"], own["interacts"]
-        ranks[list(named)] = names.searchsorted(np.array(list(named.values()), np.uint64))
-        return cls(fields, ranks, names.searchsorted(computed), members[root])
+        fields["emits"] = own["emits"]
+        fields["interacts"] = own["interacts"]
+
+        ranks = np.full(len(members), NOWHERE)
+        ranks[list(name_by_member)] = names.searchsorted(member_names)
+        return cls(fields, ranks, names.searchsorted(computed_names), members[root])
 
 
 def _dotted(member: Member) -> bytes:
@@ -72,7 +102,7 @@ def _dotted(member: Member) -> bytes:
 
 
 class StreamHasher(Hasher):
-    """One thread at a time may call `hash_batch`."""
+    """A hasher that learns its stream's layouts. One thread at a time may call `hash_batch`."""
 
     def __init__(self, spec: FeatureSpec) -> None:
         super().__init__(spec)
@@ -80,9 +110,11 @@ class StreamHasher(Hasher):
         self._known = _KnownFields.of({}, self._rules)
 
     def hash_batch(self, values: Blobs) -> tuple[Features, Bytes]:
-        """As `hash` does."""
-        parse_errors, missed = np.empty(values.size, np.uint8), np.empty(values.size, np.bool_)
-        members, layouts = np.empty(values.longest // 2 + 2, np.int16), self._layouts
+        """Return what `hash` does, and learn from the records that followed no known layout."""
+        layouts = self._layouts
+        parse_errors = np.empty(values.size, np.uint8)
+        missed = np.empty(values.size, np.bool_)
+        members = np.empty(values.longest // 2 + 2, np.int16)
         features = self._filled(
             _hash, values, parse_errors, missed, layouts.graph, members, self._known
         )
@@ -104,8 +136,13 @@ def _hash(
     members: NDArray[np.int16],
     known: _KnownFields,
 ) -> tuple[int, int]:
-    data, starts, ends = events
-    rows = used = out.starts[0] = 0
+    """Write a row for each valid record, and return how many rows and entries there are."""
+    data = events.data
+    starts = events.starts
+    ends = events.ends
+    rows = 0
+    used = 0
+    out.starts[0] = 0
     sorted_size = -1
     for field in known.fields:
         field.record = NOWHERE
@@ -113,14 +150,16 @@ def _hash(
         parse_error, walked = scan_by_layout(
             data, starts[record], ends[record], tape, graph, members
         )
-        missed[record], size = is_missed(data, ends[record], parse_error, walked), -parse_error
+        missed[record] = is_missed(data, ends[record], parse_error, walked)
+        size = -parse_error
         if walked and _read(data, tape, members, rules, known, row, record):
             size = _write(known.fields, row, record, out, used)
         elif not parse_error:
             size, sorted_size = write_sorted(data, tape, rules, row, sorted_size, out, used)
         parse_errors[record] = max(-size, 0)
         if size >= 0:
-            used, rows = used + size, rows + 1
+            used += size
+            rows += 1
             out.starts[rows] = used
     return rows, used
 
@@ -135,16 +174,21 @@ def _read(
     row: Row,
     record: int,
 ) -> bool:
-    """As `read_fields` does. False for a fault, or for a field that comes twice."""
+    """Note a record's entries in the known fields, as `read_fields` would read them.
+
+    Returns False if the record must go the plain way, as for a parse error or a field that comes
+    twice. It needs no `paths.Walk`, since a member's number stands for its whole dotted name.
+    """
     root = find(data, tape, 0, rules.path, row.text)
     if root == NOWHERE or tape[root].kind != OBJECT or members[root] != known.root:
         return False
-    row.stamps[-1] += 1
-    for part in rules.parts:
-        row.part_keys[part] = 0
-    at, stop, size = root + 1, tape[root].after, 0
+    begin_row(rules, row)
+    at = root + 1
+    stop = tape[root].after
+    size = 0
     while at < stop:
-        node, rank = tape[np.uint64(at)], known.ranks[np.uint16(members[np.uint64(at)])]
+        node = tape[np.uint64(at)]
+        rank = known.ranks[np.uint16(members[np.uint64(at)])]
         if rank == NOWHERE:
             return False
         field = known.fields[np.uint64(rank)]
@@ -152,52 +196,65 @@ def _read(
             return False
         if field.is_category and NULL < node.kind < ARRAY:
             field.key = hash_value(data, node, row.text, field.name)
-            row.part_keys[np.uint32(field.rule)] = field.key
-            field.record, field.first, field.stop = record, _IN_KEY if field.emits else 0, 0
+            if len(rules.parts):
+                row.part_keys[np.uint32(field.rule)] = field.key
+            first = _IN_KEY if field.emits else 0
+            field.record = record
+            field.first = first
+            field.stop = 0
             at += 1
             continue
         rule = rules.rules[field.rule]
         if holds_fields(node, rule):
             at += 1
             continue
-        field.record, field.first = record, size
+        field.record = record
+        field.first = size
         if is_read(node, rule):
             size = add_value(data, tape, at, field.name, rules, field.rule, row, size)
         if size < 0:
             return False
-        at, field.stop = node.after, size
+        at = node.after
+        field.stop = size
     if len(rules.parts):
-        before, size = size, add_dots(rules, row, size, False) if len(rules.dots) else size
+        first_computed = size
+        if len(rules.dots):
+            size = add_dots(rules, row, size, False)
         if size < 0:
             return False
         size = add_crosses(rules, row, size)
-        for entry in range(before, size):
+        for entry in range(first_computed, size):  # note the dots and crosses in their fields
             for rank in known.computed:
                 field = known.fields[rank]
                 if field.name == row.fields[entry]:
                     if field.record != record:
-                        field.record, field.first = record, entry
-                    elif field.first < before or field.stop != entry:
-                        return False
+                        field.record = record
+                        field.first = entry
+                    elif field.first < first_computed or field.stop != entry:
+                        return False  # a member has its name, or its entries are not adjacent
                     field.stop = entry + 1
     return size + len(known.fields) <= MAX_FEATURES
 
 
 @inline
 def _write(fields: Any, row: Row, record: int, out: Features, used: int) -> int:
-    """Returns the row's size, even if there is no room for it."""
-    at, room = np.uint64(used), np.uint64(len(out.keys))
+    """Append the record's entries to `out`, and return their count, even if they do not fit."""
+    at = np.uint64(used)
+    capacity = np.uint64(len(out.keys))
     for field in fields:
         if field.record != record:
             continue
         if field.first == _IN_KEY:
-            if at < room:
-                out.keys[at], out.values[at] = field.key, 1.0
-                out.interacts[at], out.fields[at] = field.interacts, field.name
+            if at < capacity:
+                out.keys[at] = field.key
+                out.values[at] = 1.0
+                name = field.name  # read before the writes, which is faster
+                out.interacts[at] = field.interacts
+                out.fields[at] = name
             at += np.uint64(1)
             continue
         for entry in range(field.first, field.stop):
-            if at < room:
+            if at < capacity:
                 put(row, entry, out, int(np.int64(at)))
             at += np.uint64(1)
     return int(np.int64(at)) - used

@@ -1,4 +1,7 @@
-"""XXH64 inside kernels, after the xxHash specification by Yann Collet."""
+"""The hash function of keys and ids: XXH64, after the xxHash specification by Yann Collet.
+
+It is written out here so that kernels can inline it.
+"""
 
 import numpy as np
 
@@ -20,15 +23,22 @@ def _rotate(bits: np.uint64, by: int) -> np.uint64:
 
 @inline
 def _round(accumulator: np.uint64, lane: np.uint64) -> np.uint64:
+    """Mix 8 bytes of input, a lane in the specification's words, into an accumulator."""
     return _rotate(accumulator + lane * _PRIME_2, 31) * _PRIME_1
 
 
 @subroutine
 def _stripes(data: Bytes, at: int, end: int, seed: np.uint64) -> np.uint64:
-    a, b, c, d = seed + _PRIME_1 + _PRIME_2, seed + _PRIME_2, seed, seed - _PRIME_1
+    """Hash the input's whole stripes of 32 bytes in four accumulators, and merge those."""
+    a = seed + _PRIME_1 + _PRIME_2
+    b = seed + _PRIME_2
+    c = seed
+    d = seed - _PRIME_1
     while at + 32 <= end:
-        a, b = _round(a, word(data, at, 8)), _round(b, word(data, at + 8, 8))
-        c, d = _round(c, word(data, at + 16, 8)), _round(d, word(data, at + 24, 8))
+        a = _round(a, word(data, at, 8))
+        b = _round(b, word(data, at + 8, 8))
+        c = _round(c, word(data, at + 16, 8))
+        d = _round(d, word(data, at + 24, 8))
         at += 32
     bits = _rotate(a, 1) + _rotate(b, 7) + _rotate(c, 12) + _rotate(d, 18)
     for accumulator in (a, b, c, d):
@@ -38,7 +48,8 @@ def _stripes(data: Bytes, at: int, end: int, seed: np.uint64) -> np.uint64:
 
 @inline
 def xxh64(data: Bytes, start: int, end: int, seed: np.uint64) -> np.uint64:
-    at = end - ((end - start) & 31)
+    """Return the hash of the bytes from `start` up to `end`."""
+    at = end - ((end - start) & 31)  # after the last whole stripe
     bits = _stripes(data, start, end, seed) if at > start else seed + _PRIME_5
     bits += np.uint64(end - start)
     while at + 8 <= end:
@@ -61,5 +72,6 @@ def _hash_all(data: Bytes, seed: np.uint64) -> np.uint64:
 
 
 def hash_text(text: str | bytes, seed: int = 0) -> int:
+    """Return the hash of bytes, or of a string's UTF-8, for callers in Python."""
     data = text.encode(errors="replace") if isinstance(text, str) else text
     return int(_hash_all(np.frombuffer(data, np.uint8), np.uint64(seed)))

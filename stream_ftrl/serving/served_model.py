@@ -22,14 +22,15 @@ from stream_ftrl.events.scanner import OBJECT
 from stream_ftrl.serving.exploration import Uncertainty
 from stream_ftrl.serving.predictor import Predictor
 from stream_ftrl.serving.requests import Underlay, empty_at, merged
-from stream_ftrl.serving.unknown_fields import Unread
+from stream_ftrl.serving.unknown_fields import UnknownFields
 from stream_ftrl.snapshots.weights.file import Version
 
 _NO_SLATE = FILTERED, ParseError.TOO_MANY_ITEMS
 _FIT_CONTEXT = ParseError.NONE, ParseError.MISSING_FEATURES
-_FIRST, _NO_KEYS = slice(1), np.empty(0, np.uint64)
-_UNREAD = 200  # in place of a fault, since only scorers refuse such events
-_EXPLAINED = 3  # finding the field at fault takes far longer than a prediction
+_FIRST = slice(1)
+_NO_KEYS = np.empty(0, np.uint64)
+_UNKNOWN_FIELDS = 200  # in place of a parse error, since only scorers refuse such events
+_EXPLAINED = 3  # finding the malformed field takes far longer than a prediction
 _CHEAP_BYTES = 2**20  # of copies of a context, which are then not worth avoiding
 _GROWTH = 16  # by which copies may multiply a request, beyond what a slate's may take
 
@@ -38,7 +39,7 @@ class Ranking(np.ndarray[tuple[int], np.dtype[np.float64]]):
     """The chance of a click for each candidate, in order. NaN for one that cannot be scored."""
 
     errors: Mapping[int, str] = MappingProxyType({})
-    """By a candidate's place: why it has no prediction."""
+    """By a candidate's index: why it has no prediction."""
     version: int = 0
     variances: NDArray[np.float64] | None = None
     """Of each logit, without what the candidates share. Only for a `Chooser` that explores."""
@@ -59,7 +60,8 @@ class ServedModel:
         self.header, self.weights = version
         self.spec = self.header.spec
         self._hasher = Hasher(self.spec, self.header.first_places)
-        self._predictor, self._unread = Predictor(self.weights), Unread(self.header, self._hasher)
+        self._predictor = Predictor(self.weights)
+        self._unknown = UnknownFields(self.header, self._hasher)
         self._uncertainty = Uncertainty(version)
         self._explores_crosses = any(self.spec.fields[name].of for name in self.spec.explored)
         self._each = np.frombuffer((self.spec.each or "").encode(), np.uint8)
@@ -70,7 +72,7 @@ class ServedModel:
         return Decoder(self._events, self.spec.needs_positions)
 
     def items(self, records: Records) -> tuple[Records, Bytes]:
-        """A record for each item of each slate, and the faults of those that are no slates."""
+        """Return a record for each item of each slate, and the errors of empty or large slates."""
         if not self.spec.each:
             return records, np.zeros(records.size, np.uint8)
         records, events = self._decoder.split(records, now=0)  # a scorer uses no times
@@ -84,23 +86,23 @@ class ServedModel:
     def cause(self, parse_error: int, event: bytes) -> str:
         if parse_error == FILTERED:
             return "the slate is empty"
-        if parse_error == _UNREAD:
-            return self._unread.cause(event) or ""
+        if parse_error == _UNKNOWN_FIELDS:
+            return self._unknown.cause(event) or ""
         return explain_parse_error(ParseError(parse_error), event, self.spec)
 
     def prepare_causes(self) -> None:
         """Loads the kernels that only bad events need."""
         self.cause(ParseError.MISSING_FEATURES, b"{}")
-        self.cause(_UNREAD, b"{}")
+        self.cause(_UNKNOWN_FIELDS, b"{}")
 
     def predict(self, events: Blobs) -> tuple[NDArray[np.float64], Bytes]:
-        """The predictions of the sound events, and the fault of every event."""
+        """Return the predictions of the valid events, and every event's parse error."""
         features, parse_errors = self._hasher.hash(events)
         predictions = self._predictor.predict(features)
         valid = events if features.size == events.size else events.take(parse_errors == 0)
-        if unread := self._unread.events(valid, features):
-            parse_errors[np.flatnonzero(parse_errors == 0)[unread]] = _UNREAD
-            predictions = np.delete(predictions, unread)
+        if refused := self._unknown.events(valid, features):
+            parse_errors[np.flatnonzero(parse_errors == 0)[refused]] = _UNKNOWN_FIELDS
+            predictions = np.delete(predictions, refused)
         return predictions, parse_errors
 
     def logged_items(self, event: bytes) -> Blobs | None:
@@ -143,9 +145,9 @@ class ServedModel:
         if len(rows):
             predictions[rows] = np.nan
             self._rank_touching(events, rows, _Scores(predictions, errors, variances, shared))
-        for place, cause in self._unread.candidates(events, features):
-            predictions[place] = np.nan
-            errors.setdefault(place, cause)
+        for index, cause in self._unknown.candidates(events, features):
+            predictions[index] = np.nan
+            errors.setdefault(index, cause)
         ranking = self._ranking(predictions, dict(sorted(errors.items())))
         ranking.variances = variances
         return ranking
@@ -160,9 +162,9 @@ class ServedModel:
             path = "" if self.spec.path == WHOLE_EVENT else self.spec.path
             found, holder = value_at(text, path), empty_at(path)
             lent = holder if found and found.kind == OBJECT else b"{}"
-            for batch, contested in list(context.batches(left)):
+            for batch, replaced in list(context.batches(left)):
                 if len(batch) > 2 and budget > 0:
-                    rest, taken = context.parted(contested)
+                    rest, taken = context.parted(replaced)
                     own = Underlay(merged(lent, taken))
                     parts = [merged(holder, rest), *(own.under(left[row]) for row in batch)]
                     budget -= sum(map(len, parts))
@@ -186,7 +188,7 @@ class ServedModel:
         single, items, _ = self._single_items(parts.take(slice(1, None)))
         request = Scanned.of(Blobs.joined([parts.take(_FIRST), items]))
         features, whole = self._hasher.hash_apart(request, self._each)
-        valid = ~(whole[1:] | self._unread.doubts(features))
+        valid = ~(whole[1:] | self._unknown.doubts(features))
         rows = rows[single][valid]
         scores.predictions[rows] = self._predictor.predict(features, shared=True)[1:][valid]
         if scores.variances is not None:
@@ -195,10 +197,10 @@ class ServedModel:
 
     def _rank_whole(self, events: Blobs, rows: Ints, scores: _Scores) -> None:
         single, items, found = self._single_items(events)
-        scores.errors.update({int(rows[place]): cause for place, cause in found.items()})
+        scores.errors.update({int(rows[index]): cause for index, cause in found.items()})
         rows = rows[single]
         scores.predictions[rows], found = self._predict_items(items)
-        scores.errors.update({int(rows[place]): cause for place, cause in found.items()})
+        scores.errors.update({int(rows[index]): cause for index, cause in found.items()})
         if scores.variances is not None:
             own, parse_errors = self._hasher.hash(items)
             scores.variances[rows[parse_errors == 0]] = self._variances(own, scores.shared)
@@ -237,21 +239,21 @@ class ServedModel:
         predictions[parse_errors == 0] = valid
         errors = {
             row: self.cause(parse_errors[row], items.item(row))
-            if number < _EXPLAINED or parse_errors[row] == _UNREAD
+            if number < _EXPLAINED or parse_errors[row] == _UNKNOWN_FIELDS
             else ParseError(parse_errors[row]).cause
             for number, row in enumerate(np.flatnonzero(parse_errors).tolist())
         }
         return predictions, errors
 
     def known(self, event: bytes) -> list[tuple[str, bool]]:
-        """The field of each feature of a sound event, and whether the weights have that feature."""
+        """Return the field of each feature of a valid event, and whether the weights have it."""
         features, names = self._hasher.hash_with_names(event)
         linear = self.weights.served_linear(features.keys)
         factors = self.weights.factors.look_up(features.keys).any(axis=1)
         return list(zip(names, np.logical_or(linear, factors).tolist(), strict=True))
 
     def explain(self, event: bytes, most: int = MAX_FEATURES) -> dict[str, Any]:
-        """What each part of a sound event adds to its logit, the largest first.
+        """Return what each part of a valid event adds to its logit, the largest first.
 
         An event with over `most` features gets an `error` instead.
         """

@@ -38,7 +38,7 @@ PIECES = [bytes([symbol]) for symbol in b'{}[]",:\\.-+eE09u tfn\x00\xed\xa0\xf4\
 PIECES += [b"\\ud83d", b"e999", b"e-999", b"0" * 500, b"[" * 70, b"null", b'"n":', b"NaN"]
 NAMES = ["features", "s", "k", "s.k", "n", "b", "c", "x", "timestamp", "impression_id", ""]
 VALUES = ['"v"', '"w"', '"a|b"', '"\\""', '"é"', '""', "7", "-0.5", "1700000001", "null", "true"]
-SOUND_FEATURES = '{"b":3,"c":"ab","l":["x"]}'
+VALID_FEATURES = '{"b":3,"c":"ab","l":["x"]}'
 SYNTAX = {ParseError.EMPTY, ParseError.NOT_JSON, ParseError.NOT_UTF8, ParseError.TOO_DEEP}
 
 
@@ -66,7 +66,7 @@ def shuffled_members(rng, depth=0):
     names = rng.choices(NAMES, k=rng.randrange(4))
     members = [f'"{name}":{shuffled_members(rng, depth + 1)}' for name in names]
     if not depth:
-        members.insert(0, f'"impression_id":1,"timestamp":1700000000,"features":{SOUND_FEATURES}')
+        members.insert(0, f'"impression_id":1,"timestamp":1700000000,"features":{VALID_FEATURES}')
     return f"{{{','.join(members)}}}"
 
 
@@ -85,7 +85,7 @@ def compare_with_scanner(rng, count, shapes, specs):
             decoders = [Decoder(shape) for shape in shapes]
         texts = [rng.choice([mutated(rng), shuffled_members(rng).encode()]) for _ in range(50)]
         batch, valid = records(*texts * 2, b" " * 64).take(slice(100)), 0
-        with patch.object(layouts.Layouts, "learn", counting), patch.object(layouts, "_REST", 0):
+        with patch.object(layouts.Layouts, "learn", counting), patch.object(layouts, "_PAUSE", 0):
             for each in hashers:
                 features, parse_errors = each.hash(batch.values)
                 valid = np.isin(parse_errors, list(SYNTAX), invert=True).sum()

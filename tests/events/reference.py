@@ -14,7 +14,7 @@ from stream_ftrl.events.features import FeatureSpec
 from stream_ftrl.events.hasher import Hasher
 
 
-def spelling(value):
+def canonical(value):
     if isinstance(value, bool):
         return str(value).lower()
     if isinstance(value, int | Decimal):
@@ -23,7 +23,7 @@ def spelling(value):
 
 
 def key(name, value=""):
-    text = value if isinstance(value, bytes) else spelling(value).encode()
+    text = value if isinstance(value, bytes) else canonical(value).encode()
     return xxhash.xxh64_intdigest(text, xxhash.xxh64_intdigest(name.encode()))
 
 

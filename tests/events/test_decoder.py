@@ -30,7 +30,7 @@ DEFAULT = Decoder(ClickSettings())
         '"2023-11-14T14:13:20,25-0800"',
     ],
 )
-def test_every_spelling_of_a_time_is_the_same_moment(time):
+def test_every_form_of_a_time_is_the_same_moment(time):
     events = DEFAULT.decode(records(f'{{"impression_id":1,"timestamp":{time}}}'.encode()), NOW)
     assert (events.parse_errors[0], events.times[0]) == (ParseError.NONE, MOMENT)
 

@@ -17,7 +17,7 @@ ALL = {"*": "category"}
 
 
 def row(features, event, /, **impressions):
-    """{key: value} of one event, or its fault."""
+    """{key: value} of one event, or its parse error."""
     rows, [parse_error] = hasher(features, **impressions).hash(Blobs.of([as_bytes(event)]))
     assert len(set(rows.keys)) == len(rows.keys)
     return ParseError(parse_error) or dict(
@@ -52,7 +52,7 @@ def test_plain_members_of_any_length_are_read_whole(separators):
 @given(
     st.from_regex(r"-?(0|[1-9][0-9]{0,25})(\.[0-9]{1,25})?([eE][-+]?[0-9]{1,2})?", fullmatch=True)
 )
-def test_any_spelling_of_a_number_gives_its_key_and_its_value(number):
+def test_any_form_of_a_number_gives_its_key_and_its_value(number):
     text = f'{{"features":{{"x":{number}}}}}'
     assert row(ALL, text.encode()) == categories(text)
     if 1e-30 < abs(float(number)) < 1e14:
@@ -146,7 +146,7 @@ def test_a_repeated_member_is_one_feature():
     ],
     ids=lambda value: value.name if isinstance(value, ParseError) else "",
 )
-def test_a_bad_record_gets_its_reason_and_spares_the_next(text, parse_error):
+def test_a_bad_record_gets_its_reason_and_does_not_harm_the_next(text, parse_error):
     rows, parse_errors = hasher({"n": "number", **ALL}).hash(
         Blobs.of([text, b'{"features":{"a":1}}'])
     )
@@ -164,7 +164,7 @@ def test_fuzzed_records_stay_in_bounds_and_are_judged_as_pythons_parser_does(tmp
     fuzz = [sys.executable, "-m", "tests.events.fuzz", "15000"]
     result = subprocess.run(fuzz, env=checked, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
-    assert min(map(int, result.stdout.split())) > 1000, "sound, broken and walked records"
+    assert min(map(int, result.stdout.split())) > 1000, "valid, broken and walked records"
 
 
 def test_wide_events_fit_and_do_not_inflate_the_batches_after_them():

@@ -62,12 +62,12 @@ def test_a_slate_gives_the_records_and_events_of_its_flattened_twin(seed, number
         slates.append(
             {"request_id": request, "list": {"items": items, "z": 1}, "timestamp": MOMENT}
         )
-        for place, item in enumerate(items):
+        for position, item in enumerate(items):
             inner = {"items": item}
             if numbered and isinstance(item, dict):
-                inner["items"] = item | {"$position": place}
+                inner["items"] = item | {"$position": position}
             elif numbered:
-                inner["items.$position"] = place
+                inner["items.$position"] = position
             twins.append(slates[-1] | {"list": inner | {"z": 1}})
     shape = {"id": ["request_id", "list.items.$position" if numbered else "list.items.sku"]}
     texts = [json.dumps(slate, indent=rng.choice([None, 1])).encode() for slate in slates]
@@ -133,7 +133,7 @@ def test_paths_into_arrays(name, rule, values):
     assert dict(zip(rows.keys.tolist(), rows.values, strict=True)) == pytest.approx(expected)
 
 
-def test_an_array_that_paths_enter_is_no_fault_under_the_star_and_can_be_crossed():
+def test_an_array_that_paths_enter_is_valid_under_the_star_and_can_be_crossed():
     features = {
         "*": "category",
         "imp[1].bid": "number",

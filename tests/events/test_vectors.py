@@ -88,7 +88,7 @@ def test_without_a_whole_vector_there_is_no_feature(vector):
         ([0, 9e14], ParseError.BAD_NUMBER, "'match'"),
     ],
 )
-def test_a_fault_names_the_field(vector, parse_error, detail):
+def test_a_parse_error_names_the_field(vector, parse_error, detail):
     values = records(event([1, 2], vector)).values
     assert hasher(FEATURES).hash(values)[1][0] == parse_error
     assert detail in explain_parse_error(parse_error, values.item(0), spec_of(FEATURES))

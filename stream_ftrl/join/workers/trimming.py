@@ -1,6 +1,10 @@
-"""Which fields workers have stored, and whether a trainer reads others.
+"""Cuts an impression down to what a trainer reads of it, and checks that trainers need no more.
 
-A trimmed example carries a tag, and the mark that ends its transaction lists the fields.
+`Trimmer` chooses values on the scanner's tape by the hasher's own rules, and copies the chosen
+ones. What is left hashes as the whole did, and has the same parse error if it has one.
+
+A trimmed example carries the tag of its `StoredFields`, and the `frames.MARK` record that ends its
+transaction lists them. From those, `FieldCheck` finds the fields that a trainer would miss.
 """
 
 import logging
@@ -27,12 +31,33 @@ from stream_ftrl.events.paths import (
     packed,
 )
 from stream_ftrl.events.row import hash_name, holds_fields, is_name_too_long, is_read, rule_of
-from stream_ftrl.events.scanner import ARRAY, OBJECT, POINT, STRING, Tape, new_tape, peek, scan
+from stream_ftrl.events.scanner import (
+    ARRAY,
+    OBJECT,
+    POINT,
+    STRING,
+    TO_CLOSING,
+    Tape,
+    new_tape,
+    peek,
+    scan,
+)
 from stream_ftrl.join.workers import frames
 from stream_ftrl.kernels import byte, copy_bytes, inline, kernel, subroutine
 from stream_ftrl.sources.kafka.log import TopicLog
 
 log = logging.getLogger(__name__)
+
+_DROPPED, _PASSED, _KEPT = range(3)
+"""What becomes of a node. A path only goes through what is PASSED, so such a value is written as 0
+unless it holds more."""
+_COMMA = ord(",")
+_COLON = ord(":")
+_EQUALS = ord("=")
+_OPEN_ARRAY = ord("[")
+_CLOSE_ARRAY = ord("]")
+_BLANK = ord("0")
+_NOT_JSON = ord("?")  # all that is stored of a record that the scanner refuses
 
 
 def own_paths(settings: Settings) -> list[str]:
@@ -92,8 +117,8 @@ class FieldCheck:
         tags = headers["item"] * (framed & (headers["kind"] < frames.MARK))
         for tag in set(np.flatnonzero(np.bincount(tags)).tolist()) - {frames.WHOLE, *self._stored}:
             row = int(np.argmax(tags == tag))
-            place = int(records.partitions[row]), int(records.offsets[row])
-            self._stored[tag] = self._listed_after(*place)
+            partition = int(records.partitions[row])
+            self._stored[tag] = self._listed_after(partition, int(records.offsets[row]))
 
     def check(self, events: Blobs) -> None:
         """Each must still follow its header."""
@@ -102,10 +127,8 @@ class FieldCheck:
         )
         for tag in set(np.flatnonzero(np.bincount(headers["item"])).tolist()) - self._passed:
             if lacking := {n for each in self._wanted for n in self._stored[tag].lacks(each)}:
-                topic, names = (
-                    self._settings.topic("examples"),
-                    ", ".join(map(repr, sorted(lacking))),
-                )
+                topic = self._settings.topic("examples")
+                names = ", ".join(map(repr, sorted(lacking)))
                 problem = f"the workers have written examples to {topic} without {names}"
                 if not self._tolerant:
                     raise SettingsError(
@@ -128,37 +151,31 @@ class FieldCheck:
         )
 
 
-# MERGED: Cuts an impression down to what a trainer reads of it.
-#
-# Values are marked on the scanner's tape by the hasher's own rules, and the marked ones are copied.
-# What is left hashes as the whole did, and has the same fault if it has one.
-
-_DROPPED, _PASSED, _KEPT = range(3)
-"""A path only goes through what is PASSED, so such a value is written as 0 unless it holds more."""
-_COMMA, _COLON, _EQUALS, _BLANK, _NOT_JSON, _OPEN_ARRAY = b",:=0?["
-
-
 class _Work(NamedTuple):
     tape: Tape
-    marks: Bytes
-    """One for each node of the tape."""
+    fates: Bytes
+    """What becomes of each node of the tape."""
     text: Bytes
     name: Bytes
     stack: Ints
-    """For each open container: the node after it, and its name's length or its closing bracket."""
+    """For `paths.next_field`. Then `_write` keeps in it, for each open container, the node after it
+    and its closing bracket."""
 
 
 class Trimmer:
-    """For one thread at a time."""
+    """Trims impressions, for one thread at a time."""
 
     def __init__(self, settings: Settings) -> None:
-        self._rules, self._paths = (
-            FieldRules.of(FeatureSpec.of(settings), {}),
-            packed(own_paths(settings)),
+        self._rules = FieldRules.of(FeatureSpec.of(settings), {})
+        self._paths = packed(own_paths(settings))
+        tape = new_tape(MAX_RECORD_BYTES)
+        self._work = _Work(
+            tape=tape,
+            fates=np.empty(len(tape), np.uint8),
+            text=new_text(MAX_RECORD_BYTES),
+            name=np.empty(MAX_NAME_BYTES + 1, np.uint8),
+            stack=new_stack(),
         )
-        tape, name = new_tape(MAX_RECORD_BYTES), np.empty(MAX_NAME_BYTES + 1, np.uint8)
-        marks, stack = np.empty(len(tape), np.uint8), new_stack()
-        self._work = _Work(tape, marks, new_text(MAX_RECORD_BYTES), name, stack)
 
     def trim(self, values: Blobs) -> Blobs:
         out = np.empty(int((values.ends - values.starts).sum()) + values.size, np.uint8)
@@ -178,7 +195,7 @@ def _trim(
             out[bounds[row]], bounds[row + 1] = _NOT_JSON, bounds[row] + 1
             continue
         for at in range(tape[0].after):
-            work.marks[at] = _DROPPED
+            work.fates[at] = _DROPPED
         for number in range(len(paths.starts)):
             path = paths.data[paths.starts[number] : paths.ends[number]]
             _keep(work, _follow(data, work, 0, path))
@@ -191,19 +208,24 @@ def _trim(
 
 @inline
 def _keep(work: _Work, at: int) -> None:
-    """A value, or a list's items. An object is never a value, so what it holds does not stay."""
+    """Keep a value, or a list's items. An object is never a value, so what it holds is not kept."""
     if at != NOWHERE:
-        work.marks[at], element = _KEPT, at + 1
+        work.fates[at] = _KEPT
+        element = at + 1
         while work.tape[at].kind == ARRAY and element < work.tape[at].after:
-            work.marks[element], element = _KEPT, work.tape[element].after
+            work.fates[element] = _KEPT
+            element = work.tape[element].after
 
 
 @subroutine
 def _follow(data: Bytes, work: _Work, root: int, path: Bytes) -> int:
-    """As `paths.find`. It marks a way that leads nowhere too, or another might be taken later."""
+    """Return the node that `paths.find` does, and pass through each node on the way.
+
+    A way that leads nowhere stays too, or another might be taken in the trimmed record.
+    """
     tape, found, done = work.tape, root, 0
     while found != NOWHERE:
-        work.marks[found] = max(work.marks[found], _PASSED)
+        work.fates[found] = max(work.fates[found], _PASSED)
         if done >= len(path):
             return found
         if tape[found].kind == OBJECT:
@@ -224,22 +246,24 @@ def _follow(data: Bytes, work: _Work, root: int, path: Bytes) -> int:
 @subroutine
 def _keep_fields(data: Bytes, work: _Work, root: int, rules: FieldRules) -> None:
     """Keep the fields that `row.read_fields` reads."""
-    tape, marks = work.tape, work.marks
+    tape = work.tape
+    fates = work.fates
     walk = first_field(tape, root)
     while walk.at < walk.stop:
         node = tape[np.uint64(walk.at)]
         if is_name_too_long(node, walk.prefix):
-            marks[walk.at] = max(marks[walk.at], _PASSED)  # the name is the parse error
+            fates[walk.at] = max(fates[walk.at], _PASSED)  # the name is the parse error
             break
         name, inner_prefix = hash_name(data, node, work.name, walk.prefix)
         rule = rules.rules[rule_of(rules, name)]
         if is_read(node, rule):
             _keep(work, walk.at)
         walk = next_field(tape, walk, work.stack, holds_fields(node, rule), inner_prefix)
-    marked = tape[root].after  # an object stays only if something in it does
+    next_staying = tape[root].after  # an object stays only if something in it does
     for at in range(tape[root].after - 1, root, -1):
-        if marks[at] or marked < tape[at].after:
-            marks[at], marked = max(marks[at], _PASSED), at
+        if fates[at] or next_staying < tape[at].after:
+            fates[at] = max(fates[at], _PASSED)
+            next_staying = at
 
 
 @subroutine
@@ -255,36 +279,51 @@ def _keep_reached(data: Bytes, work: _Work, root: int, rules: FieldRules) -> Non
             while element < tape[at].after:
                 item = _follow(data, work, element, paths[reach.split : reach.end])
                 if item != NOWHERE:
-                    work.marks[item] = _KEPT
+                    work.fates[item] = _KEPT
                 element = tape[element].after
 
 
 @subroutine
 def _write(data: Bytes, work: _Work, out: Bytes, used: int) -> int:
-    """No longer than the record. An array's dropped elements become 0, so that none moves."""
-    tape, stack = work.tape, work.stack
-    at, depth, first = 0, 0, True
+    """Append what stays of the record, which is never longer, and return its end.
+
+    An array's dropped elements become 0, so that none moves.
+    """
+    tape = work.tape
+    stack = work.stack
+    at = 0
+    depth = 0
+    first = True
     while True:
-        node, mark = tape[at], work.marks[at]
-        in_object = depth > 0 and stack[depth - 1, 1] != _OPEN_ARRAY + 2
-        at = node.after if not mark else at + 1
-        if mark or not in_object:
+        node = tape[at]
+        fate = work.fates[at]
+        in_object = depth > 0 and stack[depth - 1, 1] != _CLOSE_ARRAY
+        at = node.after if fate == _DROPPED else at + 1
+        if fate != _DROPPED or not in_object:
             out[used] = _COMMA
-            used, first = used + (not first), False
+            used += not first
+            first = False
             if in_object:
                 used = copy_bytes(data, node.name_start - 1, node.name_end + 1, out, used)
-                out[used], used = _COLON, used + 1
-            if mark and node.kind >= ARRAY:
-                out[used], used, first = byte(data, node.start), used + 1, True
-                stack[depth, 0], stack[depth, 1] = node.after, byte(data, node.start) + 2
+                out[used] = _COLON
+                used += 1
+            if fate != _DROPPED and node.kind >= ARRAY:
+                out[used] = byte(data, node.start)
+                used += 1
+                first = True
+                stack[depth, 0] = node.after
+                stack[depth, 1] = byte(data, node.start) + TO_CLOSING
                 depth += 1
-            elif mark == _KEPT:
+            elif fate == _KEPT:
                 quote = node.kind == STRING
                 used = copy_bytes(data, node.start - quote, node.end + quote, out, used)
             else:
-                out[used], used = _BLANK, used + 1
+                out[used] = _BLANK
+                used += 1
         while depth and at == stack[depth - 1, 0]:
             depth -= 1
-            out[used], used, first = stack[depth, 1], used + 1, False
+            out[used] = stack[depth, 1]
+            used += 1
+            first = False
         if not depth:
             return used
