@@ -15,7 +15,7 @@ from stream_ftrl.snapshots.weights.sorted_weights import SortedWeights
 from stream_ftrl.trainer.gate.checks import ServedVersion
 from stream_ftrl.trainer.gate.gate import QualityGate
 from stream_ftrl.trainer.gate.recent_examples import RecentExamples
-from stream_ftrl.trainer.gate.slice_watch import watch_slices
+from stream_ftrl.trainer.gate.slices import watch_slices
 from stream_ftrl.trainer.gating import GateState
 from stream_ftrl.trainer.publisher import Publisher
 from tests.snapshots.memory_log import MemoryLog

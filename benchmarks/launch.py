@@ -13,7 +13,7 @@ from stream_ftrl import Scorer
 from stream_ftrl.config.base import SECOND
 from stream_ftrl.config.times import wall_time
 from stream_ftrl.tools.plots import lines
-from stream_ftrl.tools.simulate.pacing import paced
+from stream_ftrl.tools.simulate.traffic import paced
 from tests.traffic import Traffic
 
 RATE, BACKLOG, LEAD, WATCHED = 200, 3 * 3600, 120, 20 * 60  # a second, then seconds

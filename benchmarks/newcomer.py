@@ -17,7 +17,7 @@ from stream_ftrl.config.base import MINUTE, SECOND
 from stream_ftrl.config.times import wall_time
 from stream_ftrl.tools.plots import lines
 from stream_ftrl.tools.simulate.market import FEATURES, Market, Shown
-from stream_ftrl.tools.simulate.pacing import paced
+from stream_ftrl.tools.simulate.traffic import paced
 from tests.brokers import any_broker
 from tests.traffic import Traffic
 

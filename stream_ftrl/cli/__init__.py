@@ -12,7 +12,7 @@ from typing import Annotated
 import typer
 
 from stream_ftrl import __version__
-from stream_ftrl.cli import check, live, passes, produce, serving, snapshots
+from stream_ftrl.cli import live, passes, serving, snapshots
 from stream_ftrl.cli.options import Command
 from stream_ftrl.errors import StreamFtrlError
 
@@ -26,14 +26,14 @@ app = typer.Typer(
 # In the order of the help: the everyday ones first.
 _COMMANDS = (
     live.demo,
-    check.check,
+    passes.check,
     live.run,
     passes.fit,
     passes.replay,
     passes.compare,
     serving.score,
     serving.serve,
-    produce.produce,
+    live.produce,
     live.join,
     live.train,
 )

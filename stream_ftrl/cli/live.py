@@ -1,12 +1,16 @@
-"""The commands that run until they are stopped: `run`, `train`, `join` and `demo`."""
+"""The commands that work on live traffic: `run`, `train`, `join`, `demo` and `produce`."""
 
 from collections.abc import Callable
 from contextlib import nullcontext
+from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from stream_ftrl.cli.options import AcceptGap, ConfigFile, ForkFrom, From, Overrides
+from stream_ftrl.cli import options
+from stream_ftrl.cli.options import AcceptGap, ConfigFile, ForkFrom, From, Overrides, output
+
+_SIMULATED_RATE = 1000  # impressions a second
 
 Promote = Annotated[
     str | None,
@@ -73,3 +77,94 @@ def demo() -> None:
     from stream_ftrl.tools.simulate.demo import run_demo
 
     run_demo()
+
+
+def produce(
+    config: options.ConfigFile,
+    overrides: options.Overrides = None,
+    events: Annotated[
+        int | None,
+        typer.Option(min=1, help="Write this many impressions, dated in the past, and end."),
+    ] = None,
+    start: options.From = None,
+    rate: Annotated[
+        float, typer.Option(min=0.01, help="Impressions a second of event time.")
+    ] = _SIMULATED_RATE,
+    seed: Annotated[int, typer.Option(min=0, help="Chooses the simulated world.")] = 0,
+    csv: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", help="A labelled log in place of simulated traffic."),
+    ] = None,
+    label: Annotated[str, typer.Option(metavar="COLUMN", help="Its column of 0 and 1.")] = "click",
+    id_column: Annotated[
+        str | None, typer.Option("--id", metavar="COLUMN", help="Its ids, if any.")
+    ] = None,
+    time: Annotated[str | None, typer.Option(metavar="COLUMN", help="Its times, if any.")] = None,
+    impressions: Annotated[
+        Path | None, output("--impressions", "Write JSON Lines in place of the topic.")
+    ] = None,
+    clicks: Annotated[
+        Path | None, output("--clicks", "Write JSON Lines in place of the topic.")
+    ] = None,
+) -> None:
+    """Write simulated traffic, live until stopped, or a labelled CSV log."""
+    from collections.abc import Iterable
+    from contextlib import ExitStack, closing
+
+    from stream_ftrl.config.base import SECOND
+    from stream_ftrl.config.events import as_tuple
+    from stream_ftrl.config.loading import load_settings
+    from stream_ftrl.config.times import parse_time, wall_time
+    from stream_ftrl.errors import SettingsError
+    from stream_ftrl.metrics import logs
+    from stream_ftrl.metrics.service import stop_on_signals
+    from stream_ftrl.sources.kafka.client import connect
+    from stream_ftrl.tables.labelled import Columns
+    from stream_ftrl.tables.table import SqlTable
+    from stream_ftrl.tools.outputs import check_outputs
+    from stream_ftrl.tools.simulate import messages as topics
+    from stream_ftrl.tools.simulate.labelled_csv import LabelledCsv
+    from stream_ftrl.tools.simulate.messages import EventBatch, write_lines
+    from stream_ftrl.tools.simulate.traffic import LATEST_CLICK, Traffic, paced
+
+    settings = load_settings(config, overrides)
+    now = wall_time()
+    logs.configure(settings.logs)
+    if settings.only_if:
+        raise SettingsError(
+            "`produce` writes no events for `only_if`, so every impression would be unconfirmed. "
+            "Pass --set only_if=null, both here and to the command that learns."
+        )
+    if bool(impressions) != bool(clicks) or (impressions and not (csv or events)):
+        raise SettingsError("files need --impressions and --clicks, and --events or --csv")
+    if csv and (events or start):
+        raise SettingsError("--events and --from are for simulated traffic, not for --csv")
+    check_outputs([impressions, clicks], inputs=[config, csv])
+
+    with stop_on_signals() as stop, ExitStack() as stack:
+        batches: Iterable[EventBatch]
+        if csv:
+            table = stack.enter_context(closing(SqlTable(csv)))
+            columns = Columns(label, time, id=(id_column,) if id_column else ())
+            batches = LabelledCsv(table, columns, settings, rate, now)
+        else:
+            if start:
+                first = parse_time(start, now)
+            elif events:  # far enough back that even the latest click is in the past
+                duration = events * SECOND / rate + settings.join.window * LATEST_CLICK + 1
+                first = now - int(duration)
+            else:
+                first = now
+            traffic = Traffic(
+                events_per_second=rate, start=first, window=settings.join.window, seed=seed
+            )
+            batches = paced(traffic, events, stop)
+        if impressions and clicks:
+            shown, clicked = write_lines(batches, impressions, clicks)
+        else:
+            connect(settings.client)
+            # Where a side has several topics, the first is written.
+            impression_topic = topics.Topic(as_tuple(settings.impressions.topic)[0])
+            click_topic = topics.Topic(as_tuple(settings.clicks.topic)[0])
+            shown, clicked = topics.produce(settings.client, batches, impression_topic, click_topic)
+    print(f"Wrote {shown:,} impressions and {clicked:,} clicks.")

@@ -1,8 +1,9 @@
-"""`fit`, `replay` and `compare`: the commands that learn in one pass over their input, and end.
+"""`fit`, `replay`, `compare` and `check`: the commands that read their input once, and end.
 
 Each turns its flags into settings, an input and outputs, and leaves the work to `tools`.
 """
 
+import sys
 from pathlib import Path
 from time import monotonic
 from typing import TYPE_CHECKING, Annotated
@@ -10,7 +11,16 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from stream_ftrl.cli import options
-from stream_ftrl.cli.options import exit_on_signals, output
+from stream_ftrl.cli.options import (
+    ClicksFile,
+    ImpressionsFile,
+    OnlyIfFile,
+    Overrides,
+    RequestColumn,
+    TimeColumn,
+    exit_on_signals,
+    output,
+)
 
 if TYPE_CHECKING:
     from stream_ftrl.tools.compare.comparison import Comparison
@@ -25,6 +35,7 @@ SaveAs = Annotated[
     str | None, typer.Option("--as", metavar="NAME", help="Save a new model for `run`.")
 ]
 
+_CHECKED_TABLES = "A table of labelled rows, as for `fit`, in place of the topics."
 _TABLES = "Parquet, CSV, TSV or JSON Lines (or .gz, .zst): files, globs or folders."
 _LARGE_BLOCK = 31 * 2**20  # bytes: glibc does not adapt to a block of 32 MiB or more
 
@@ -222,3 +233,59 @@ def _print_sizes_near_best(comparison: "Comparison") -> None:
         for family, points in sweeps.items()
     ]
     terminal.print_table(rows)
+
+
+def check(
+    config: Annotated[
+        Path | None,
+        typer.Option("--config", "-c", metavar="FILE", help="Without one, the defaults apply."),
+    ] = None,
+    overrides: Overrides = None,
+    impressions: ImpressionsFile = None,
+    clicks: ClicksFile = None,
+    draft: Annotated[
+        bool, typer.Option("--draft", help="Print settings that fit the events.")
+    ] = False,
+    only_if: OnlyIfFile = None,
+    tables: Annotated[
+        list[Path] | None, typer.Argument(metavar="[TABLE]...", help=_CHECKED_TABLES)
+    ] = None,
+    label: Annotated[
+        str | None, typer.Option(metavar="COLUMN", help="The table's column of 0 and 1.")
+    ] = None,
+    time: TimeColumn = None,
+    request: RequestColumn = None,
+) -> None:
+    """Sample your topics, files or table and say what is in them. Writes nothing."""
+    from stream_ftrl.config.loading import build_settings, load_settings
+    from stream_ftrl.errors import SettingsError, StreamFtrlError
+    from stream_ftrl.metrics import logs
+    from stream_ftrl.tools.check import drafting, report, sampling, table
+
+    defaults = {"name": "clicks", "features": {"*": "category"}}
+    settings = load_settings(config, overrides) if config else build_settings(defaults, overrides)
+    logs.configure(settings.logs)
+    if tables and (impressions or clicks or only_if):
+        raise SettingsError("give either a table, or --impressions and --clicks")
+    if not tables and (label or time or request):
+        raise SettingsError("--label, --time and --request name columns, so give a table too")
+    if tables:
+        sample = table.sample_table(settings, tables, label, time, request, guess=draft)
+    elif impressions or clicks or only_if:
+        settings = settings.for_files(only_if_given=bool(only_if))
+        samples = sampling.sample_files(impressions or [], clicks or [], only_if or [])
+    else:
+        samples = sampling.sample_topics(settings)
+    if draft:
+        if tables:
+            text, problems = drafting.draft_table(sample)
+        else:
+            text, problems = drafting.draft(settings, samples)
+        sys.stdout.buffer.write(text.encode())  # settings are UTF-8 in every locale
+    elif tables:
+        problems = report.print_table_findings(sample)
+    else:
+        problems = report.print_findings(settings, samples)
+    if problems:
+        lead = "the draft needs an edit: " if draft else ""
+        raise StreamFtrlError(lead + ";\n  ".join(problems) + ".")

@@ -178,7 +178,7 @@ class FieldRules(NamedTuple):
 
     @classmethod
     def of(cls, spec: FeatureSpec, first_places: Mapping[str, int]) -> Self:
-        """`first_places` has the key that each position field gets in an event that lacks it."""
+        """Build the rules. `first_places` has the key of each position that an event lacks."""
         others = spec.fields.get(ALL_OTHERS, FeatureSettings(kind="ignore"))
         crosses = {name: f for name, f in spec.fields.items() if f.kind == "cross"}
         crossed = {part for cross in crosses.values() for part in cross.of}

@@ -67,17 +67,17 @@ class DeadLetters:
         valid: int,
         bad: Records | Examples,
         parse_errors: Bytes,
-        place: Callable[[int, int], str],
+        locate: Callable[[int, int], str],
     ) -> None:
         """Take one batch: how many records were valid, and the others with their parse errors.
 
-        `place` names a partition and an offset for messages. Raises if too many are malformed.
+        `locate` names a partition and an offset for messages. Raises if too many are malformed.
         """
         sample = self._samples[subject]
         sample[ParseError.NONE] += valid
         for row, parse_error in enumerate(map(ParseError, parse_errors.tolist())):
             sample[parse_error] += 1
-            where = place(int(bad.partitions[row]), int(bad.offsets[row]))
+            where = locate(int(bad.partitions[row]), int(bad.offsets[row]))
             self._log(subject, parse_error, where, bad.values.item(row))
             if self._sender:
                 # A compacted topic refuses a record without a key.

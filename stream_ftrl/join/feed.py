@@ -27,7 +27,8 @@ from stream_ftrl.batches import (
 from stream_ftrl.config.times import wall_time
 from stream_ftrl.join.dead_letters import DeadLetters
 from stream_ftrl.join.joiner import Joiner
-from stream_ftrl.join.partitions import NEVER, Partitions
+from stream_ftrl.join.partitions import Partitions
+from stream_ftrl.join.watermarks import NEVER
 from stream_ftrl.metrics.outcomes import JoinStats, Wait
 from stream_ftrl.threads import Stage
 
@@ -66,7 +67,7 @@ class Feed(Protocol):
     def next(self) -> Examples | None:
         """Return the next batch, which may be empty, or None at the end."""
 
-    def place(self, partition: int, offset: int) -> str:
+    def locate(self, partition: int, offset: int) -> str:
         """Say where an example came from."""
 
     def stats(self) -> JoinStats: ...
@@ -80,7 +81,8 @@ class Source(Protocol):
     """A topic, or files. Arrays have one element for each partition."""
 
     name: str
-    numbers: Ints
+    slots: Ints
+    """Each partition's number among those of all the topics that are read as one."""
     positions: Ints
     """The next offset to read."""
 
@@ -96,7 +98,7 @@ class Source(Protocol):
     def throttle(self, queued: Ints, blocking: Bools) -> None:
         """Hold back the partitions that are far ahead of the others."""
 
-    def place(self, partition: int, offset: int) -> str: ...
+    def locate(self, partition: int, offset: int) -> str: ...
 
     def close(self) -> None: ...
 
@@ -186,7 +188,7 @@ class LogFeed(Feed, Generic[AnySource]):
         self.wait = join.wait()
         self._join = join
         self._bounds = bounds
-        self._locate = locate or inputs[0].source.place
+        self._locate = locate or inputs[0].source.locate
         self._joining = Stage("joiner")
         self._fetched: list[_Fetch] = []
         self._finished = False
@@ -260,7 +262,7 @@ class LogFeed(Feed, Generic[AnySource]):
         errors = events.parse_errors
         valid = int(np.count_nonzero(new & (errors == 0)))
         bad = np.flatnonzero(new & (errors != 0) & (errors != FILTERED))
-        self.dead_letters.note(each.name, valid, records.take(bad), errors[bad], each.source.place)
+        self.dead_letters.note(each.name, valid, records.take(bad), errors[bad], each.source.locate)
 
     def _finish_if_done(self, bounds: Bounds, was_starved: bool) -> None:
         """End a replay at the end of its span, or when its inputs can give no more examples."""
@@ -334,7 +336,7 @@ class LogFeed(Feed, Generic[AnySource]):
     def blocked_at(self) -> str:
         """Name the partitions that the join waits for."""
         places = [
-            each.source.place(partition, int(each.source.positions[partition]))
+            each.source.locate(partition, int(each.source.positions[partition]))
             for each, blocking in zip(self.inputs, self.wait.blocking, strict=True)
             for partition in np.flatnonzero(blocking).tolist()
         ]
@@ -342,7 +344,7 @@ class LogFeed(Feed, Generic[AnySource]):
             return f"{places[0]} (and {len(places) - 1} more partitions)"
         return places[0] if places else "the input"
 
-    def place(self, partition: int, offset: int) -> str:
+    def locate(self, partition: int, offset: int) -> str:
         return self._locate(partition, offset)
 
     def stats(self) -> JoinStats:
@@ -351,7 +353,7 @@ class LogFeed(Feed, Generic[AnySource]):
     def state(self) -> State:
         state = self._join.state()
         if not self.from_workers:  # a side may be several topics, whose partitions have gaps
-            state |= {f"{each.name}.slots": each.source.numbers.copy() for each in self.inputs}
+            state |= {f"{each.name}.slots": each.source.slots.copy() for each in self.inputs}
         return state
 
     def close(self) -> None:

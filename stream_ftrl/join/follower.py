@@ -1,6 +1,6 @@
 """Keeps a live feed in step with its topics.
 
-A watch asks the brokers for the end offsets about once a second. From its answers the follower
+A watch asks the brokers for the end offsets about once a second. From its readings the follower
 adds new partitions, tells the join which are idle, and works out how far behind the feed is.
 """
 
@@ -14,9 +14,9 @@ from stream_ftrl.clock import Clock
 from stream_ftrl.config.base import SECOND
 from stream_ftrl.config.settings import Settings
 from stream_ftrl.join.opening import TopicFeed
-from stream_ftrl.join.partitions import NEVER
+from stream_ftrl.join.watermarks import NEVER
 from stream_ftrl.metrics.status import Phase, Status
-from stream_ftrl.sources.kafka.watch import TopicsProbe, TopicWatch
+from stream_ftrl.sources.kafka.watch import TopicsReading, TopicWatch
 
 log = logging.getLogger(__name__)
 
@@ -35,10 +35,10 @@ class Follower:
         self._grace = settings.join.grace
         self._idle_timeout = settings.join.idle_timeout
         self._lag = settings.lag
-        # An idle partition counts as complete up to one grace and two answers ago.
+        # An idle partition counts as complete up to one grace and two readings ago.
         self._slack = self._grace + 2 * self._idle_timeout + 2 * SECOND
-        self._answer: TopicsProbe | None = None
-        self._answer_for_idleness: TopicsProbe | None = None
+        self._reading: TopicsReading | None = None
+        self._reading_for_idleness: TopicsReading | None = None
         self._watermark = feed.wait.watermark
         self._moved_at = clock.monotonic()
 
@@ -59,11 +59,11 @@ class Follower:
             self._moved_at = self._clock.monotonic()
         if not self.caught_up and self.feed.starved:
             self.caught_up = self._is_awaiting() or self._own_delay() <= self._slack
-        answer = self.watch.latest()
-        if answer and answer is not self._answer:
-            self._answer = answer
-            self._follow_partitions(answer)
-            self._report_ends(answer)
+        reading = self.watch.latest()
+        if reading and reading is not self._reading:
+            self._reading = reading
+            self._follow_partitions(reading)
+            self._report_ends(reading)
 
     def describe(self, status: Status) -> Status:
         """Return the status with this feed's phase, delay and lag."""
@@ -90,27 +90,27 @@ class Follower:
         self.watch.close()
         self.feed.close()
 
-    def _follow_partitions(self, answer: TopicsProbe) -> None:
+    def _follow_partitions(self, reading: TopicsReading) -> None:
         """Give each source its new partitions and its end offsets."""
-        for each, extent in zip(self.feed.inputs, answer.extents, strict=True):
+        for each, extent in zip(self.feed.inputs, reading.extents, strict=True):
             source = each.source
-            new = np.setdiff1d(extent.slots, source.numbers)
+            new = np.setdiff1d(extent.slots, source.slots)
             if len(new) and not each.assigned:
                 log.info("%s now has %d partitions", source.name, len(extent.slots))
                 source.add(new, extent.firsts[new], extent.ends[new])
                 self.feed.extend(each)
-            known = source.numbers < len(extent.ends)  # brokers learn of partitions one by one
-            source.ends[known] = extent.ends[source.numbers[known]]
+            known = source.slots < len(extent.ends)  # brokers learn of partitions one by one
+            source.ends[known] = extent.ends[source.slots[known]]
 
-    def _report_ends(self, answer: TopicsProbe) -> None:
+    def _report_ends(self, reading: TopicsReading) -> None:
         """Tell the join the end offsets once an idle timeout, and after a break in the watch."""
-        last = self._answer_for_idleness
-        unbroken = last is not None and last.epoch == answer.epoch
-        if last and unbroken and answer.asked_at - last.asked_at < self._idle_timeout:
+        last = self._reading_for_idleness
+        unbroken = last is not None and last.epoch == reading.epoch
+        if last and unbroken and reading.asked_at - last.asked_at < self._idle_timeout:
             return
         ends = [each.source.ends for each in self.feed.inputs]
-        self.feed.observe_ends(ends, answer.asked_at, unbroken)
-        self._answer_for_idleness = answer
+        self.feed.observe_ends(ends, reading.asked_at, unbroken)
+        self._reading_for_idleness = reading
 
     def _is_awaiting(self) -> bool:
         """Whether the join waits for a partition that is silent, however long that takes."""
@@ -127,7 +127,7 @@ class Follower:
 
     def _retention_headroom(self) -> float | None:
         """Return the seconds until retention deletes records that a restart would need."""
-        retention = self._answer and self._answer.retention
+        retention = self._reading and self._reading.retention
         if self._watermark == NEVER or not retention:
             return None
         needed_since = self._watermark - 2 * self._grace

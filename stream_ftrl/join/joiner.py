@@ -71,7 +71,7 @@ from stream_ftrl.batches import (
 )
 from stream_ftrl.config.base import DAY, MINUTE
 from stream_ftrl.config.settings import Settings
-from stream_ftrl.join import rules, tournament
+from stream_ftrl.join import rules
 from stream_ftrl.join.label_events import Horizon, LabelEvents
 from stream_ftrl.join.matching import RecentIndex
 from stream_ftrl.join.old_formats import upgraded
@@ -85,7 +85,7 @@ from stream_ftrl.join.outages import (
     Scratch,
     Verdict,
 )
-from stream_ftrl.join.partitions import FOREVER, NEVER, NONE, Partitions
+from stream_ftrl.join.partitions import Partitions, new_tournament
 from stream_ftrl.join.rules import (
     HISTORY,
     MOST_IDS,
@@ -96,6 +96,7 @@ from stream_ftrl.join.rules import (
     Released,
     importance,
 )
+from stream_ftrl.join.watermarks import FOREVER, NEVER, NONE
 from stream_ftrl.metrics.outcomes import CLICK_OUTCOMES, OUTCOMES, JoinStats, Wait
 
 LOOKAHEAD = 4
@@ -239,7 +240,7 @@ class Joiner:
             draws=np.empty(capacity),
             disorder=self._disorder,
         )
-        cursors = tournament.new(len(impressions.table))
+        cursors = new_tournament(len(impressions.table))
         scratch = Scratch(cursors, self._scratch_watermarks, self._scratch_delays)
         size = 0
         while True:

@@ -12,7 +12,8 @@ from stream_ftrl.batches import Ints, State
 from stream_ftrl.config.base import DAY
 from stream_ftrl.join.matching import MATCHES, TALLY, LabelEventsView, RecentIndex, tally
 from stream_ftrl.join.outages import STREAM
-from stream_ftrl.join.partitions import FOREVER, NEVER, Partitions
+from stream_ftrl.join.partitions import Partitions
+from stream_ftrl.join.watermarks import FOREVER, NEVER
 
 
 class Horizon(NamedTuple):

@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stream_ftrl.batches import Bytes, Hashes, Ints
-from stream_ftrl.join.partitions import NEVER, NONE, Lists
+from stream_ftrl.join.watermarks import NEVER, NONE, Lists
 from stream_ftrl.kernels import inline, kernel
 from stream_ftrl.metrics.outcomes import DELAY_BOUNDS
 

@@ -5,8 +5,8 @@ from numpy.typing import NDArray
 
 from stream_ftrl.batches import Bytes, Ints, State
 from stream_ftrl.join.matching import ROW, TALLY
-from stream_ftrl.join.outages import MARKS, STREAM
-from stream_ftrl.join.partitions import NEVER
+from stream_ftrl.join.outages import REFERENCE_CLICKS, STREAM
+from stream_ftrl.join.watermarks import NEVER
 
 _OLD_ROW = np.dtype(
     [("key", "<u8"), ("time", "<i8"), ("watermark", "<i8"), ("outcome", "<i4"), ("next", "<i4")]
@@ -67,12 +67,12 @@ def _streams(watermarks: Ints, steps: Ints, grace: int) -> NDArray[np.void]:
     busy = np.bitwise_count(steps) >= _SMALL_STEPS_IF_BUSY
     dense = np.append(busy.any(), busy)  # the whole topic comes first
     newest = np.append(watermarks.max(initial=NEVER), watermarks)
-    numbers = np.arange(MARKS)
+    numbers = np.arange(REFERENCE_CLICKS)
     streams = np.zeros(len(dense), STREAM)
-    streams["clicks"][dense] = MARKS
+    streams["clicks"][dense] = REFERENCE_CLICKS
     streams["clicks"][0] *= len(busy)
-    streams["references"][dense] = MARKS
+    streams["references"][dense] = REFERENCE_CLICKS
     streams["clicks_then"][dense] = numbers + 1
     streams["topic_clicks_then"][dense] = numbers + 1
-    streams["watermarks"][dense] = newest[dense, None] - numbers[::-1] * grace // MARKS
+    streams["watermarks"][dense] = newest[dense, None] - numbers[::-1] * grace // REFERENCE_CLICKS
     return streams

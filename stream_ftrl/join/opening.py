@@ -17,7 +17,7 @@ from stream_ftrl.join.dead_letters import DeadLetters
 from stream_ftrl.join.feed import Bounds, Input, Join, LogFeed, TopicIds
 from stream_ftrl.join.inputs import FeedSpec
 from stream_ftrl.join.joiner import Joiner
-from stream_ftrl.join.outages import MARKS
+from stream_ftrl.join.outages import REFERENCE_CLICKS
 from stream_ftrl.join.partitions import Partitions
 from stream_ftrl.snapshots.manifests import CheckpointInfo
 from stream_ftrl.sources.kafka.source import TopicSource, partition_at
@@ -55,7 +55,7 @@ class FeedOpener:
         feed = self.at(span)
         if span.stop != ALL_TIME.stop:
             source = feed.inputs[0].source
-            source.aim_at(self.cluster.offsets_at(self.extents()[0], span.stop)[source.numbers])
+            source.aim_at(self.cluster.offsets_at(self.extents()[0], span.stop)[source.slots])
         return feed
 
     def at(self, span: Span, replaced: Collection[str] = (), accept_gap: bool = False) -> TopicFeed:
@@ -157,7 +157,7 @@ class FeedOpener:
         if start == ALL_TIME.start:
             return extent.firsts
         offsets = self.offsets_for(extent, start)
-        wanted = np.maximum(offsets - MARKS, extent.firsts)
+        wanted = np.maximum(offsets - REFERENCE_CLICKS, extent.firsts)
         found = np.full_like(offsets, -1)
         back = self._grace
         while (found < 0).any():

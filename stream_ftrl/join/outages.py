@@ -28,18 +28,18 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from stream_ftrl.batches import Ints
-from stream_ftrl.join import matching, tournament
+from stream_ftrl.join import matching
 from stream_ftrl.join.matching import Chains
 from stream_ftrl.join.partitions import (
-    FOREVER,
-    NEVER,
-    NONE,
-    Lists,
+    WINNER,
+    advance_tournament,
+    begin_tournament,
     count_settled,
     frontier_of,
     is_before_unread,
     least_frontier,
 )
+from stream_ftrl.join.watermarks import FOREVER, NEVER, NONE, Lists
 from stream_ftrl.kernels import inline, subroutine
 
 # The kinds of verdict. Those after OUTAGE leave the silence undecided until more is read.
@@ -50,7 +50,7 @@ NEEDS_IMPRESSIONS = 3
 HOLD = 4  # an outage has begun, and its end is not known yet
 HOLD_FOR_BOTH = 5  # the clicks and the impressions have both stopped
 
-MARKS = 32
+REFERENCE_CLICKS = 32
 """How many reference clicks a stream keeps."""
 EXPECTED_CLICKS = 10
 """A silence that lacks fewer clicks than this may be chance."""
@@ -66,11 +66,14 @@ STREAM = np.dtype(
     [
         ("clicks", "<i8"),  # how many distinct ones it has had
         ("last_id", "<u8"),
-        ("references", "<i8"),  # how many it has had. Number n has the index n % MARKS below.
-        ("ids", "<u8", MARKS),
-        ("watermarks", "<i8", MARKS),
-        ("clicks_then", "<i8", MARKS),
-        ("topic_clicks_then", "<i8", MARKS),
+        (
+            "references",
+            "<i8",
+        ),  # how many it has had. Number n is at n % REFERENCE_CLICKS below.
+        ("ids", "<u8", REFERENCE_CLICKS),
+        ("watermarks", "<i8", REFERENCE_CLICKS),
+        ("clicks_then", "<i8", REFERENCE_CLICKS),
+        ("topic_clicks_then", "<i8", REFERENCE_CLICKS),
     ]
 )
 """Stream 0 is the topic, and stream p + 1 its partition p. Checkpoints store this layout."""
@@ -146,7 +149,7 @@ def pass_click(context: Context, partition: int) -> Verdict:
     stream = context.streams[partition + 1]
     click = context.clicks.nodes[context.clicks.partitions[partition].head]
 
-    oldest = stream.references % MARKS
+    oldest = stream.references % REFERENCE_CLICKS
     clicks = stream.clicks - stream.clicks_then[oldest]
     others = topic.clicks - stream.topic_clicks_then[oldest] - clicks
     keyed = click.value_start > click.key_start
@@ -183,9 +186,9 @@ def _judge(
     grace = context.grace
     began = context.clicks.nodes[context.clicks.partitions[partition].head].watermark
     until = began + grace
-    oldest = stream.references % MARKS
+    oldest = stream.references % REFERENCE_CLICKS
     span = began - stream.watermarks[oldest]
-    dense = stream.references >= MARKS and 2 * span <= 5 * grace
+    dense = stream.references >= REFERENCE_CLICKS and 2 * span <= 5 * grace
     if not dense:
         return Verdict(NO_OUTAGE, NEVER)
 
@@ -351,14 +354,14 @@ def missing_clicks(context: Context, began: int, ended: int) -> float:
 
     shown = 0
     clicked = 0
-    tournament.begin(cursors, waiting)
+    begin_tournament(cursors, waiting)
     while shown < MOST_READ_AHEAD:
-        first = cursors[tournament.WINNER]
+        first = cursors[WINNER]
         is_next = is_before_unread(first.watermark, first.partition, least)
         if first.watermark >= ended or not is_next:
             break
         node = waiting.nodes[first.node]
-        tournament.advance(cursors, waiting)
+        advance_tournament(cursors, waiting)
         if abs(node.time - node.watermark) <= context.grace:  # it is neither late nor early
             watermarks[shown] = node.watermark
             shown += 1
@@ -471,15 +474,15 @@ def _note_both(topic: Any, stream: Any, click: Any, grace: int) -> None:
 def _note(stream: Any, topic: Any, click: Any, grace: int) -> None:
     """Count a click unless it is a repeat, and keep it as a reference if the last is old enough."""
     repeated = click.id == stream.last_id
-    for at in range(MARKS):
+    for at in range(REFERENCE_CLICKS):
         repeated |= click.id == stream.ids[at]
     stream.last_id = click.id
     if repeated:
         return
     stream.clicks += 1
-    gap = click.watermark - stream.watermarks[(stream.references - 1) % MARKS]
+    gap = click.watermark - stream.watermarks[(stream.references - 1) % REFERENCE_CLICKS]
     if not stream.references or _REFERENCES_A_GRACE * gap >= grace:
-        at = stream.references % MARKS
+        at = stream.references % REFERENCE_CLICKS
         stream.references += 1
         stream.ids[at] = click.id
         stream.watermarks[at] = click.watermark
@@ -491,5 +494,5 @@ def _note(stream: Any, topic: Any, click: Any, grace: int) -> None:
 def _bridge(stream: Any, verdict: Verdict, began: int) -> None:
     """Move the references on by the length of an outage, so that the stream stays dense."""
     if verdict.kind == OUTAGE:
-        for at in range(MARKS):
+        for at in range(REFERENCE_CLICKS):
             stream.watermarks[at] += verdict.time - began

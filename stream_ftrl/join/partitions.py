@@ -1,33 +1,15 @@
-"""Queues the records of one topic that are read and not yet used, and gives each its watermark.
-
-A partition's *watermark* is the event time that it has reached. With t[i] the time of record i,
-
-    watermark[i] = max(watermark[i - 1], min(t[i], ..., t[i + 3]))
-
-So up to three records that are dated ahead move nothing. A record is *pending* until three more
-follow it, or its partition is idle or finished. Then it is *settled*: it has its watermark, and
-may leave. A partition's *frontier* is the least watermark that a record still unsettled can get.
-
-A producer with a wrong clock may write many records that are dated ahead. So a *jump*, by more than
-the grace, stays pending for a whole *run* of records. If four in a row among them *return* to the
-old time, the watermark stands still until the first of those. Otherwise the jump is *believed*.
-
-A log's *opening* is a jump too. No old time is known there, so older records might just be late.
-They are a return only once they are half of the records so far, and the watermark starts at them.
-
-A partition is *idle* if it is read to its end, and has had no record of ours between the last two
-looks at its end offset. Its frontier then moves on with the time, so that it holds up no other.
+"""Queues the records of one topic that are read and not yet used.
 
 Records are nodes of one linked list for each partition, and leave from its head. Nodes and bytes
 are only appended. Once a buffer is full, those that are still queued move to a new one.
+`watermarks` says when a record is pending and when it is settled, and has the shared types.
 """
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from stream_ftrl.batches import (
-    ALL_TIME,
     Blobs,
     Bools,
     BufferPool,
@@ -37,90 +19,22 @@ from stream_ftrl.batches import (
     Records,
     Span,
 )
-from stream_ftrl.kernels import copy_bytes, inline, kernel, subroutine
+from stream_ftrl.join.watermarks import (
+    FOREVER,
+    NEVER,
+    NODE,
+    NONE,
+    PARTITION,
+    Lists,
+    refresh_frontiers,
+    settle,
+)
+from stream_ftrl.kernels import copy_bytes, inline, kernel, prefetch, subroutine
 
-NEVER = ALL_TIME.start
-"""A time before all others."""
-FOREVER = ALL_TIME.stop
-"""A time after all others."""
-NONE = -1
-"""In place of an index or an offset."""
 LONGEST_RUN = 12_000
 """The most records of one partition that are read after a jump, to see whether they return."""
 # The rows that `saved` gives after the offsets, by the column into which each is restored.
 _SAVED_COLUMNS = ("watermark", "frozen_to", "granted", "counted_to", "resume_item")
-
-NODE = np.dtype(
-    [
-        ("id", "u8"),
-        ("request", "u8"),
-        ("partition", "i8"),
-        ("offset", "i8"),
-        ("item", "i8"),  # its number in its slate
-        ("time", "i8"),
-        ("watermark", "i8"),  # its time, while it is pending
-        ("frozen_to", "i8"),  # its partition's, when it was settled
-        ("next", "i8"),
-        ("key_start", "i8"),
-        ("value_start", "i8"),  # the key ends here
-        ("value_end", "i8"),
-    ]
-)
-PARTITION = np.dtype(
-    [
-        (name, "i8")
-        for name in (
-            # The list: settled nodes, and then pending ones.
-            "head",
-            "tail",
-            "first_pending",
-            "size",
-            "pending",
-            "position",  # the next offset to read
-            # The watermark.
-            "watermark",
-            "frozen_to",  # the watermark stands still before this offset
-            "taken_watermark",  # these two as they were at the last record that left
-            "taken_frozen_to",
-            # The search for a return from a jump.
-            "searched",  # how many pending records were searched
-            "last_searched",
-            "returning",  # how many of the last of them have returned
-            "return_offset",  # the first of those
-            "return_time",  # the least among those
-            "returned",  # how many of all the searched have
-            "believed",  # a jump to no later than this time needs no run
-            # Idleness.
-            "frontier",  # no record to come has a watermark before it
-            "granted",  # the highest frontier that idleness has given
-            "older_end",  # the end offset at the last look but one
-            "newer_end",  # and at the last
-            # Restarts.
-            "counted_to",  # records before this offset were read once before a restart
-            "emit_from",  # those before this offset and item were released by another process
-            "emit_from_item",
-            "resume_offset",  # before a restart, the slate at this offset was taken up to this item
-            "resume_item",
-            # The end.
-            "last_queued",  # the offset of the last record that was neither malformed nor filtered
-            "finished",  # 1 if no more is to come, ever
-        )
-    ]
-)
-
-
-class Lists(NamedTuple):
-    """What kernels see of `Partitions`."""
-
-    nodes: Any
-    partitions: Any
-    lookahead: int
-    """How many records in a row it takes to move a watermark."""
-    grace: int
-    run: int
-    """How many records must stay after a jump. With 0, every jump is believed."""
-    start: int
-    """What a partition's first record jumps from. FOREVER at the opening of the log."""
 
 
 class Partitions:
@@ -196,7 +110,7 @@ class Partitions:
 
         An idle partition is taken to be complete up to the time `idle_until`.
         """
-        _refresh(self.lists, idle_until)
+        refresh_frontiers(self.lists, idle_until)
 
     def next_watermark(self) -> int:
         """Return the least watermark that a record not yet taken can have."""
@@ -377,7 +291,7 @@ def _count_within(lists: Lists, start: int, stop: int) -> int:
     return count
 
 
-# Queueing records, and settling their watermarks
+# Queueing records
 
 
 @kernel
@@ -413,7 +327,7 @@ def _push(
         _append(lists, partition, used)
         used += 1
         while partition.pending >= lists.lookahead:
-            if not _settle(lists, partition, NEVER, False):
+            if not settle(lists, partition, NEVER, False):
                 break
     return used, size
 
@@ -430,105 +344,6 @@ def _append(lists: Lists, partition: Any, at: int) -> None:
     partition.tail = at
     partition.size += 1
     partition.pending += 1
-
-
-@kernel
-def _refresh(lists: Lists, idle_until: int) -> None:
-    for partition in lists.partitions:
-        finished = partition.finished > 0
-        read_through = 0 <= partition.newer_end <= partition.position
-        unused = partition.last_queued < partition.older_end  # it has grown by no record of ours
-        idle = read_through and (partition.older_end == partition.newer_end or unused)
-        believed = partition.believed
-        if finished:
-            believed = FOREVER
-        elif read_through:  # a jump is believed once its time has come
-            believed = max(believed, idle_until + lists.grace)
-        while partition.pending and (
-            finished
-            or partition.pending >= lists.lookahead
-            or (idle and _least_pending(lists, partition, lists.lookahead) <= idle_until)
-        ):
-            if not _settle(lists, partition, believed, idle or finished):
-                break
-        partition.frontier = FOREVER if finished else partition.watermark
-        if idle:
-            until = min(idle_until, _least_pending(lists, partition, partition.pending))
-            partition.frontier = max(partition.frontier, until)
-            partition.granted = max(partition.granted, until)
-
-
-@inline
-def _settle(lists: Lists, partition: Any, believed: int, ended: bool) -> bool:
-    """Give the oldest pending record its watermark. Return False if it is a jump still in doubt.
-
-    A jump up to the time `believed` needs no whole run. A partition that has `ended`, if only for
-    now, has returned if its very last record has.
-    """
-    node = lists.nodes[partition.first_pending]
-    watermark = max(partition.watermark, _least_pending(lists, partition, lists.lookahead))
-    before = lists.start if partition.watermark == NEVER else partition.watermark
-    opening = before == FOREVER
-    jumps = opening or watermark - lists.grace > before
-    if node.offset >= partition.frozen_to and lists.run and jumps:
-        returned = _returns(lists, partition, watermark, opening)
-        cut_short = ended and partition.returning > 0 and partition.pending < lists.run
-        if returned or (cut_short and not opening):
-            partition.frozen_to = partition.return_offset
-            if opening:
-                partition.watermark = partition.return_time
-        elif partition.pending < lists.run and watermark > believed:
-            return False
-        partition.searched = 0
-    if node.offset >= partition.frozen_to:
-        partition.watermark = watermark
-    node.watermark = partition.watermark
-    node.frozen_to = partition.frozen_to
-    partition.first_pending = node.next
-    partition.pending -= 1
-    return True
-
-
-@inline
-def _least_pending(lists: Lists, partition: Any, most: int) -> int:
-    """Return the least time among the first `most` pending records, or FOREVER if there is none."""
-    least = FOREVER
-    at = partition.first_pending
-    for _ in range(min(partition.pending, most)):
-        least = min(least, lists.nodes[at].time)
-        at = lists.nodes[at].next
-    return least
-
-
-@subroutine
-def _returns(lists: Lists, partition: Any, jump: int, opening: bool) -> bool:
-    """Whether the run after a jump to this time comes back to the old time.
-
-    The search goes on where the last call left it.
-    """
-    while partition.searched < min(partition.pending, lists.run):
-        if partition.searched:
-            at = lists.nodes[partition.last_searched].next
-        else:
-            at = partition.first_pending
-            partition.returning = 0
-            partition.returned = 0
-        partition.last_searched = at
-        partition.searched += 1
-        node = lists.nodes[at]
-        if partition.watermark - lists.grace <= node.time < jump - lists.grace:
-            partition.returning += 1
-            partition.returned += 1
-        else:
-            partition.returning = 0
-        if partition.returning == 1:
-            partition.return_offset = node.offset
-            partition.return_time = node.time
-        partition.return_time = min(partition.return_time, node.time)
-        outnumbered = opening and 2 * partition.returned < partition.searched
-        if partition.returning >= lists.lookahead and not outnumbered:
-            return True
-    return False
 
 
 # Moving to new buffers
@@ -572,3 +387,71 @@ def _move(old: Lists, old_data: Bytes, new: Lists, data: Bytes) -> tuple[int, in
         partition.first_pending = used - partition.pending
         partition.last_searched = partition.first_pending + partition.searched - 1
     return used, size
+
+
+# Looking through the settled records in the order in which they leave, and taking none
+#
+# The outage tests look at the impressions that wait in this way. Each partition has a cursor. The
+# cursors are the leaves of a tournament tree, which is kept in an array. With P partitions, that of
+# partition p has the index P + p. Each index i below P has a copy of the earlier of those at 2i and
+# 2i + 1. So a step takes log P comparisons, and not P.
+
+WINNER = 1
+"""The index of the earliest cursor. Its watermark is FOREVER once no record is left."""
+_CURSOR = np.dtype(
+    [
+        ("watermark", "i8"),
+        ("partition", "i8"),
+        ("node", "i8"),
+        ("left", "i8"),  # the partition's settled records from this node on
+    ]
+)
+
+
+def new_tournament(partitions: int) -> Any:
+    """Return the array for a tournament among this many partitions."""
+    cursors = np.zeros(2 * max(partitions, 1), _CURSOR)
+    cursors["watermark"] = FOREVER
+    return cursors
+
+
+@inline
+def begin_tournament(cursors: Any, lists: Lists) -> None:
+    """Point each cursor at its partition's head, and find the winner."""
+    for number, partition in enumerate(lists.partitions):
+        cursor = cursors[len(lists.partitions) + number]
+        cursor.partition = number
+        _point(cursor, lists, partition.head, partition.size - partition.pending)
+    for index in range(len(lists.partitions) - 1, 0, -1):
+        _play(cursors, index)
+
+
+@inline
+def advance_tournament(cursors: Any, lists: Lists) -> None:
+    """Move the winner's cursor to its next record, and find the new winner."""
+    index = len(lists.partitions) + cursors[WINNER].partition
+    cursor = cursors[index]
+    _point(cursor, lists, lists.nodes[cursor.node].next, cursor.left - 1)
+    while index > WINNER:
+        index //= 2
+        _play(cursors, index)
+
+
+@inline
+def _point(cursor: Any, lists: Lists, node: int, left: int) -> None:
+    """Set a cursor to a node, and start loading the node after it."""
+    cursor.node = node
+    cursor.left = left
+    cursor.watermark = lists.nodes[node].watermark if left else FOREVER
+    if left > 1:
+        prefetch(lists.nodes, lists.nodes[node].next)
+        prefetch(lists.nodes, lists.nodes[node].next + 1)  # a node ends in the next cache line
+
+
+@inline
+def _play(cursors: Any, index: int) -> None:
+    """Copy the earlier of this index's two children to it."""
+    one = cursors[2 * index]
+    other = cursors[2 * index + 1]
+    other_wins = (other.watermark, other.partition) < (one.watermark, one.partition)
+    cursors[index] = cursors[2 * index + other_wins]

@@ -30,16 +30,8 @@ from stream_ftrl.config.base import MINUTE
 from stream_ftrl.join import matching, outages
 from stream_ftrl.join.matching import Chains, LabelEventsView, counts_for, match, may_be_lost
 from stream_ftrl.join.outages import NEEDS_CLICKS, NO_OUTAGE, OUTAGE, Scratch, Verdict
-from stream_ftrl.join.partitions import (
-    FOREVER,
-    NEVER,
-    NONE,
-    Lists,
-    earliest,
-    is_before_unread,
-    least_frontier,
-    take,
-)
+from stream_ftrl.join.partitions import earliest, is_before_unread, least_frontier, take
+from stream_ftrl.join.watermarks import FOREVER, NEVER, NONE, Lists
 from stream_ftrl.kernels import inline, kernel, mix64, prefetch, subroutine, unit_interval
 from stream_ftrl.metrics.outcomes import OUTCOMES
 

@@ -181,7 +181,7 @@ class BiasCalibration:
         self._negative_weight = known[-1:].copy()
         return np.asarray(expected_weights(known[np.cumsum(sampled)], progressive))
 
-    def recentre(self, model: Model) -> float:
+    def calibrate(self, model: Model) -> float:
         """Return the shift for the model's bias, and anchor its requested predictions there.
 
         The anchors keep their shifted mean logit until the next call, whatever the model learns.

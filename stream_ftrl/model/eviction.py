@@ -92,7 +92,7 @@ def _bytes_of(store: Store, row: Any) -> int:
 
 @kernel
 def _pick_least_useful(store: Store, excess: int, bytes_by_grade: Ints, to_delete: Bools) -> None:
-    """Set `to_delete` for the lowest grades that free `excess` bytes. A histogram spares a sort."""
+    """Set `to_delete` for the lowest grades that free `excess` bytes. A histogram saves a sort."""
     second = store.counts[0].watermark // 1000
     for number in range(len(to_delete)):
         row = store.rows[number]

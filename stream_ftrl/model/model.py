@@ -103,7 +103,7 @@ class Model:
         self._run(NO_ROWS, NO_ABLATIONS, to_predict, self._no_anchors)
         return to_predict.results.predictions
 
-    def answer(self, rows: LabelledRows, with_linear: bool = False) -> Predictions:
+    def predict_as_served(self, rows: LabelledRows, with_linear: bool = False) -> Predictions:
         """Predict the rows as a version that was published now would, with bias calibration."""
         _, results = self.learn_and_predict(NO_ROWS, PredictionRequests.at_once(rows), with_linear)
         return results
@@ -128,7 +128,7 @@ class Model:
         return progressive, to_predict.results
 
     def set_anchors(self, features: Features, mean_logit: float) -> None:
-        """From now on, shift requested predictions so that these rows have this mean logit."""
+        """Shift all later requested predictions so that these rows have this mean logit."""
         requests = PredictionRequests.at_once(LabelledRows.unlabelled(features))
         self._anchors = Anchors(self._to_predict(requests), mean_logit)
 
@@ -226,7 +226,7 @@ class Model:
     def weights(self, since: ChangeCursor | None = None) -> Weights:
         """Return all weights that are not zero, or only those that may have changed `since`."""
         if since and self.knows_changes_since(since):
-            rescaled = (self.mark().scales != since.scales).any(axis=1)
+            rescaled = (self.change_cursor().scales != since.scales).any(axis=1)
             selection = eviction.Selection(since.second, rescaled, zeros_too=True)
         else:
             selection = eviction.Selection.all_nonzero()
@@ -234,7 +234,7 @@ class Model:
             self._table, self._bias, self._params, self.settings.factors, selection
         )
 
-    def mark(self) -> ChangeCursor:
+    def change_cursor(self) -> ChangeCursor:
         """Return a cursor for now, which `weights` takes to give only what changes from here on."""
         table = self._table
         return ChangeCursor(
@@ -256,7 +256,9 @@ class Model:
             interacts=np.zeros(len(keys), np.bool_),
             fields=np.zeros(len(keys), np.uint32),
         )
-        return self.answer(LabelledRows.unlabelled(row_for_each), with_linear=True).linear
+        return self.predict_as_served(
+            LabelledRows.unlabelled(row_for_each), with_linear=True
+        ).linear
 
     def keys(self, field_id: int | None = None) -> Hashes:
         """Return the keys of all features, or of those that may be of one field."""
@@ -321,7 +323,7 @@ class Model:
             for field, number in self._field_numbers().items()
         }
 
-    def evidence(self, field_id: int) -> dict[int, float]:
+    def gradient_shares(self, field_id: int) -> dict[int, float]:
         """Return, for each key of the field, its n over that of the bias.
 
         That is its share of all squared gradients, which is about its share of the clicks.

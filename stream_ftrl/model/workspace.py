@@ -199,7 +199,7 @@ class Anchors(NamedTuple):
 
 @inline
 def unsigned_range(count: int) -> range:
-    """Return `range(count)` as unsigned numbers, which spares each access a test for a negative."""
+    """Return `range(count)` as unsigned numbers, which saves each access a test for a negative."""
     return range(np.uint64(0), np.uint64(count))
 
 

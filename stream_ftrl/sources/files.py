@@ -237,7 +237,7 @@ class FileSource:
 
     def __init__(self, *paths: Path) -> None:
         self.name = ", ".join(map(str, paths))
-        self.numbers = np.arange(len(paths))
+        self.slots = np.arange(len(paths))
         self.positions = np.ones(len(paths), np.int64)
         self.exhausted = np.zeros(len(paths), np.bool_)
         self._wanted = np.ones(len(paths), np.bool_)
@@ -257,7 +257,7 @@ class FileSource:
         """The fraction of the files' bytes that has been read. None if they have no size."""
         return sum(file.tell() for file in self._files) / self._size if self._size else None
 
-    def place(self, partition: int, offset: int) -> str:
+    def locate(self, partition: int, offset: int) -> str:
         """Return a record's file and line as text, for a message."""
         return f"{self._sources[partition].name}, line {offset}"
 

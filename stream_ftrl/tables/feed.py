@@ -159,7 +159,7 @@ class TableFeed:
         blobs = Blobs.blank(len(labels)), events
         return Examples(0 * numbers, numbers, times, *sampled, requests, *blobs)
 
-    def place(self, partition: int, offset: int) -> str:
+    def locate(self, partition: int, offset: int) -> str:
         return f"row {offset + 1} of {self._rows.table.name}"
 
     def stats(self) -> JoinStats:

@@ -21,7 +21,7 @@ from stream_ftrl.events.decoder import Decoder
 from stream_ftrl.events.parse_errors import ParseError
 from stream_ftrl.kernels import copy_bytes, kernel, mix64
 from stream_ftrl.tables.layout import column_at, object_sql
-from stream_ftrl.tables.survey import read_dates, spell, unpack
+from stream_ftrl.tables.survey import feature_sqls, read_dates, unpack
 from stream_ftrl.tables.table import SqlTable
 
 log = logging.getLogger(__name__)
@@ -196,7 +196,7 @@ def _where(table: SqlTable, events: ImpressionSettings) -> tuple[dict[str, str],
         if found := column_at(table, path, events.features):
             name, rest = found
             unpack(table, [name] if rest else [])
-            columns[f"c{number}"] = spell(table, {name: FeatureSettings()})[name]
+            columns[f"c{number}"] = feature_sqls(table, {name: FeatureSettings()})[name]
             conditions[f"{_TESTED}.c{number}{rest}"] = test
         elif isinstance(test, dict):
             raise SettingsError(

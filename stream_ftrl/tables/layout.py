@@ -18,7 +18,7 @@ from stream_ftrl.errors import SettingsError
 from stream_ftrl.events.features import ALL_OTHERS, FeatureSpec
 from stream_ftrl.events.paths import is_within
 from stream_ftrl.tables.sql import Cell, literal, pointer
-from stream_ftrl.tables.survey import spell, unpack
+from stream_ftrl.tables.survey import feature_sqls, unpack
 from stream_ftrl.tables.table import SqlTable
 
 _ELEMENT = re.compile(r"\[(\d+)\]|\.(\d+)(?=[.[]|$)|\[([^]=]+)=([^]]*)\]")
@@ -191,7 +191,7 @@ class Layout:
         """
         table, listed = self._table, {p for spec in self._specs for p in spec.inputs}
         fields = {self._holder: FeatureSettings()} if self._holder else self._fields(reserved)
-        feature_sql = spell(table, fields)
+        feature_sql = feature_sqls(table, fields)
         for cell in reserved:
             if cell in table.nested and self.feature_name(cell) not in listed:
                 for name in feature_sql:

@@ -128,7 +128,7 @@ _AS_EVENTS = r"\d{4}-\d\d-\d\d([T ]\d\d:\d\d[^aApPgG]*)?(\[.*\])?|[\d.]*\d{6}[\d
 _GLANCE = 2048
 
 
-def spell(table: SqlTable, fields: Mapping[str, FeatureSettings]) -> dict[str, str]:
+def feature_sqls(table: SqlTable, fields: Mapping[str, FeatureSettings]) -> dict[str, str]:
     """For each column, the SQL of the JSON that a live event has for its cell."""
     cells = {name: table.cell(name) for name in fields}
     ways = {name: _way(cells[name], field) for name, field in fields.items()}

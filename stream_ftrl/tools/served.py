@@ -195,7 +195,7 @@ class ServedVersions:
                 break
             before, whole = whole.split(requested)
             parts.append(self._play(before))
-            self._bias_calibration.recentre(self._model)
+            self._bias_calibration.calibrate(self._model)
             between = max(self._model.stats().examples // 8, _FEWEST_BETWEEN_CALIBRATIONS)
             self._until_calibration = min(between, _MOST_BETWEEN_CALIBRATIONS)
         progressive, served = zip(*parts, self._play(whole), strict=True)

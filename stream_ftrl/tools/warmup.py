@@ -29,7 +29,7 @@ from stream_ftrl.tables.objects import to_json
 from stream_ftrl.tools.simulate.traffic import Traffic, TrafficBatch, scramble
 from stream_ftrl.trainer.fresh.corrections import Corrections
 from stream_ftrl.trainer.gate.recent_examples import RecentBatch
-from stream_ftrl.trainer.gate.slice_jumps import SliceCounts
+from stream_ftrl.trainer.gate.slices import SliceCounts
 
 STAGES = ("decode", "hash", "stream", "join", "learn", "fresh")
 

@@ -126,7 +126,7 @@ def first_positions(
         if not (entry.has_one_category and (declared or _is_named_like_a_position(name, entry))):
             continue
         numbered = [hash_text(str(place), hash_text(name)) for place in range(_NUMBERED)]
-        shares = model.evidence(field_id(name))
+        shares = model.gradient_shares(field_id(name))
         if not shares:
             if name.endswith(POSITION) and name in parts and not entry.buckets:
                 yield name, numbered[0]  # it is read for a cross alone

@@ -129,7 +129,7 @@ class Learner:
 
         With `since`, only those that have changed. `early` adds to the evidence of explored fields.
         """
-        shift = self.bias_calibration.recentre(self.model)
+        shift = self.bias_calibration.calibrate(self.model)
         weights = self.model.weights(since)
         entries = self.spec.fields | self._settings.features
         positions = first_positions(self.model, self.bias_calibration, entries, list(self.scales()))

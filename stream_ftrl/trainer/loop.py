@@ -175,7 +175,7 @@ class Trainer:
         learner = self.session.pipeline.settled()
         layer = None if last else self.session.fresh
         weights = learner.weights(layer.corrections if layer else None, self._changes_cursor())
-        self._exported_to = learner.model.mark()
+        self._exported_to = learner.model.change_cursor()
         self._export = _Export.CHANGES if weights.only_changes else _Export.ALL
         self.session.review_join()
         offer = partial(

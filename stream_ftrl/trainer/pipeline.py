@@ -82,7 +82,7 @@ class Pipeline(Generic[AnyLearner]):
             hashed.examples.size,
             hashed.rejected,
             hashed.parse_errors,
-            self.feed.place,
+            self.feed.locate,
         )
         for observe in self._observers:
             observe(learnt)

@@ -3,17 +3,23 @@ import numpy as np
 import pytest
 
 from stream_ftrl.batches import Blobs, Events, Records
-from stream_ftrl.join import tournament
-from stream_ftrl.join.partitions import FOREVER, Partitions
+from stream_ftrl.join.partitions import (
+    WINNER,
+    Partitions,
+    advance_tournament,
+    begin_tournament,
+    new_tournament,
+)
+from stream_ftrl.join.watermarks import FOREVER
 
 
 @numba.njit
 def offsets_in_order(cursors, lists):
     offsets = []
-    tournament.begin(cursors, lists)
-    while cursors[tournament.WINNER].watermark != FOREVER:
-        offsets.append(lists.nodes[cursors[tournament.WINNER].node].offset)
-        tournament.advance(cursors, lists)
+    begin_tournament(cursors, lists)
+    while cursors[WINNER].watermark != FOREVER:
+        offsets.append(lists.nodes[cursors[WINNER].node].offset)
+        advance_tournament(cursors, lists)
     return np.array(offsets)
 
 
@@ -29,4 +35,4 @@ def test_settled_records_come_by_watermark_and_then_by_partition(partitions):
     settled = [row for n in range(partitions) for row in np.flatnonzero(numbers == n)[:-3]]
 
     expected = sorted(settled, key=lambda row: (times[row], numbers[row]))
-    assert offsets_in_order(tournament.new(partitions), queue.lists).tolist() == expected
+    assert offsets_in_order(new_tournament(partitions), queue.lists).tolist() == expected

@@ -27,15 +27,15 @@ def bursts(size, seed, lift=0.0):
 
 
 def versions(rows, truth, moments):
-    """Predicted over true clicks in the rows after each moment: plain, and recentred."""
+    """Predicted over true clicks in the rows after each moment: plain, and calibrated."""
     learner, bias_calibration, learnt, ratios = model(), BiasCalibration(), 0, []
     for moment in moments:
         part = rows.between(learnt, learnt := moment)
         bias_calibration.add(part, learner.learn(part))
         coming = np.arange(moment, moment + 45_000, 15)
         plain = learner.predict(rows.features.take(coming))
-        odds = plain / (1 - plain) * np.exp(bias_calibration.recentre(learner))
-        assert learner.answer(rows.take(coming)).predictions == pytest.approx(
+        odds = plain / (1 - plain) * np.exp(bias_calibration.calibrate(learner))
+        assert learner.predict_as_served(rows.take(coming)).predictions == pytest.approx(
             odds / (1 + odds), 1e-4
         )
         ratios.append(np.array([plain.sum(), (odds / (1 + odds)).sum()]) / truth[coming].sum())
@@ -43,8 +43,8 @@ def versions(rows, truth, moments):
 
 
 def test_versions_at_fifty_moments_are_within_seven_percent_of_the_truth():
-    plain, centred = abs(versions(*bursts(400_000, 0), range(100_000, 350_000, 5000)) - 1)
-    assert centred.mean() < 0.07 < plain.mean()
+    plain, calibrated = abs(versions(*bursts(400_000, 0), range(100_000, 350_000, 5000)) - 1)
+    assert calibrated.mean() < 0.07 < plain.mean()
 
 
 @pytest.mark.parametrize(("clicked", "rate"), [(0.1, 0.1), (0.02, 0.1), (0.02, 0.02)])
@@ -54,8 +54,8 @@ def test_sampling_does_not_bias_the_versions(clicked, rate):
     for _ in range(20):
         batch = traffic.next(15_000)
         rows, draws = batch.rows(), np.where(batch.labels, EXEMPT, rng.random(batch.size))
-        bias_calibration.recentre(learner)
-        ratios.append(learner.answer(rows).predictions.sum() / batch.probabilities.sum())
+        bias_calibration.calibrate(learner)
+        ratios.append(learner.predict_as_served(rows).predictions.sum() / batch.probabilities.sum())
         rows = rows._replace(weights=importance(draws, rate), draws=draws)
         kept = rows.take(np.flatnonzero(rows.weights))
         bias_calibration.add(kept, learner.learn(kept))
@@ -72,8 +72,8 @@ def test_the_gate_passes_a_sound_model_that_is_sampled_hard():
 
 def test_older_clicks_do_not_hold_back_a_rate_that_has_moved():
     lift = np.log(3) * (np.arange(200_000) >= 120_000)
-    _, [centred] = versions(*bursts(200_000, 1, lift), [140_000])
-    assert centred == pytest.approx(1, abs=0.2)
+    _, [calibrated] = versions(*bursts(200_000, 1, lift), [140_000])
+    assert calibrated == pytest.approx(1, abs=0.2)
 
 
 def test_a_restart_changes_no_shift():

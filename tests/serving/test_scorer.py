@@ -166,9 +166,9 @@ def test_following_through_restarts_evictions_and_compaction(
             learner = restoring.restore_learner(
                 deployment.settings, Checkpoints(log).load_newest(), ()
             )
-        learner.bias_calibration.recentre(learner.model)
+        learner.bias_calibration.calibrate(learner.model)
         rows = LabelledRows.unlabelled(Hasher(learner.spec).hash(Blobs.of(events))[0])
-        truth = learner.model.answer(rows).predictions
+        truth = learner.model.predict_as_served(rows).predictions
         full = deployment.directory / "full"
         deployment.cli(
             "snapshots", "export", full, "--generation", deployment.newest()["generation"]

@@ -8,7 +8,7 @@ from confluent_kafka import TopicPartition
 
 from stream_ftrl.config.base import SECOND
 from stream_ftrl.config.times import wall_time
-from stream_ftrl.tools.simulate.pacing import paced
+from stream_ftrl.tools.simulate.traffic import paced
 from tests.traffic import Traffic
 
 FRESH = {"enabled": True, "window": "500ms", "grace": "500ms"}

@@ -19,7 +19,7 @@ START, MINUTE = 1_700_000_000_000, 60_000
 
 
 class Uncentred(BiasCalibration):
-    def recentre(self, model):
+    def calibrate(self, model):
         return 0.0
 
 

@@ -17,7 +17,7 @@ from stream_ftrl.snapshots.manifests import Request
 from stream_ftrl.snapshots.weights.log import WeightsReader
 from stream_ftrl.sources.kafka.source import TopicSource
 from stream_ftrl.sources.kafka.topics import TopicOffsets
-from stream_ftrl.sources.kafka.watch import TopicsProbe
+from stream_ftrl.sources.kafka.watch import TopicsReading
 from stream_ftrl.trainer.assembly import live_feeds, with_optional_parts
 from stream_ftrl.trainer.gate.gate import QualityGate
 from stream_ftrl.trainer.loop import Trainer
@@ -52,14 +52,14 @@ class ManualClock:
 class MemorySource(TopicSource):
     def __init__(self, name, partitions, bounded):
         self.name, self._partitions, self._bounded, self.goals = name, partitions, bounded, None
-        self.numbers, self.positions, self.ends, self._starts = np.zeros((4, 0), np.int64)
+        self.slots, self.positions, self.ends, self._starts = np.zeros((4, 0), np.int64)
         self._reading, self.committed, self._last_read = np.zeros(0, bool), None, self.ends
 
     def read(self, _timeout):
         rows = []
         for place in np.flatnonzero(self._reading).tolist():
             first = int(self.positions[place])
-            found = self._partitions[self.numbers[place]][first : first + 4096]
+            found = self._partitions[self.slots[place]][first : first + 4096]
             rows += [(place, first + at, *record) for at, record in enumerate(found)]
             self.positions[place] += len(found)
         if not rows:
@@ -117,7 +117,7 @@ class MemoryTopics:
         return self
 
     def latest(self):
-        return TopicsProbe(self._clock.now(), 0, list(map(self.extent, self._watched)), None)
+        return TopicsReading(self._clock.now(), 0, list(map(self.extent, self._watched)), None)
 
     def close(self):
         """All watches are this one object, so it goes on."""

@@ -31,7 +31,7 @@ from stream_ftrl.config.settings import Settings
 from stream_ftrl.config.times import format_time
 from stream_ftrl.join.inputs import topic_decoder
 from stream_ftrl.join.opening import FeedOpener, TopicFeed
-from stream_ftrl.join.partitions import FOREVER, NEVER
+from stream_ftrl.join.watermarks import FOREVER, NEVER
 from stream_ftrl.metrics.outcomes import JoinStats
 from stream_ftrl.sources.kafka.member import AssignmentLostError
 from stream_ftrl.sources.kafka.source import TopicSource, partition_at

@@ -23,15 +23,8 @@ from stream_ftrl.config.settings import Settings
 from stream_ftrl.events.decoder import Decoder
 from stream_ftrl.events.parse_errors import ParseError
 from stream_ftrl.join.inputs import FeedSpec, InputTopic
-from stream_ftrl.join.partitions import (
-    NEVER,
-    NONE,
-    Lists,
-    Partitions,
-    earliest,
-    least_frontier,
-    take,
-)
+from stream_ftrl.join.partitions import Partitions, earliest, least_frontier, take
+from stream_ftrl.join.watermarks import NEVER, NONE, Lists
 from stream_ftrl.join.workers import frames
 from stream_ftrl.join.workers.trimming import FieldCheck
 from stream_ftrl.kernels import kernel

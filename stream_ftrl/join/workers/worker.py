@@ -77,14 +77,14 @@ class Worker:
         self._member = GroupMember(settings.client, group, *topics)
 
     def run(self, stop: threading.Event) -> None:
-        standby, probe = replace(self._holder.status, phase=Phase.STANDBY), Timer(5 * SECOND)
+        standby, check_timer = replace(self._holder.status, phase=Phase.STANDBY), Timer(5 * SECOND)
         self._holder.show(standby)
         try:
             while not stop.is_set():
                 try:
                     if assignment := self._member.take_assignment(stop):
                         self._work(assignment, stop)
-                    elif probe.due():
+                    elif check_timer.due():
                         self._feeds.extents()  # a member that is cut off has no partitions either
                         self._holder.show(standby)
                 except (AssignmentLostError, UnreachableError) as error:

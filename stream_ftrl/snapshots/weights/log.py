@@ -30,7 +30,7 @@ _MOST_UNAPPLIED = 2**26  # bytes of deltas that a reader collects before it appl
 _TOO_NEW = NewerFormatError, UnknownRequirementError
 
 
-Past: TypeAlias = dict[int, tuple[float, float]]
+SliceHistory: TypeAlias = dict[int, tuple[float, float]]
 """By a slice's key: its clicked impressions and its others, counted with decay."""
 
 
@@ -48,7 +48,7 @@ class TrafficProfile(msgspec.Struct, frozen=True):
 
     click_rate: float | None = None
     coverage: float | None = None
-    past: Past = {}
+    past: SliceHistory = {}
     jumps: dict[int, Jump] = {}
     held: dict[int, float] = {}
     """By a slice's key: the correction that holds its rate."""
@@ -118,7 +118,7 @@ def weights_owner(log: Log) -> str | None:
     return owner_of(log, named_in)
 
 
-def take_stock(log: Log) -> tuple[list[WeightsManifest], set[bytes]]:
+def scan_log(log: Log) -> tuple[list[WeightsManifest], set[bytes]]:
     """Read the whole log for its manifests, oldest first, and the keys that have no tombstone."""
     live: dict[bytes, WeightsManifest | None] = {}
     for entry in log.read(*log.bounds()):
@@ -130,7 +130,7 @@ def take_stock(log: Log) -> tuple[list[WeightsManifest], set[bytes]]:
 
 def list_versions(log: Log) -> list[WeightsManifest]:
     """Return the versions that can be pinned, oldest first. The last is being served."""
-    manifests, _ = take_stock(log)
+    manifests, _ = scan_log(log)
     return manifests
 
 

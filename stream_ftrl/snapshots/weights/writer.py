@@ -20,7 +20,7 @@ from stream_ftrl.snapshots.weights.log import (
     WeightsReader,
     chunk_key,
     manifest_key,
-    take_stock,
+    scan_log,
 )
 from stream_ftrl.snapshots.weights.sorted_weights import SortedWeights
 
@@ -114,7 +114,7 @@ class WeightsWriter:
     def _retire(self) -> None:
         """Delete the versions that are no longer retained."""
         if self._stock is None:  # once, and it finds the chunks that a crashed writer left too
-            manifests, live = take_stock(self._log)
+            manifests, live = scan_log(self._log)
         else:
             manifests = self._stock
             live = _keys(manifests)

@@ -54,7 +54,7 @@ class TopicSource:
         self.name = topic
         self.schema_headers = False
         """Whether a schema id in a record's header is put in front of its value."""
-        self.numbers: Ints = np.zeros(0, np.int64)
+        self.slots: Ints = np.zeros(0, np.int64)
         """The slot of each partition."""
         self.positions: Ints = np.zeros(0, np.int64)
         """The offsets that are read next."""
@@ -102,26 +102,26 @@ class TopicSource:
         """Give smaller batches from now on."""
         self._parts = _FEWER_PARTS
 
-    def place(self, partition: int, offset: int) -> str:
+    def locate(self, partition: int, offset: int) -> str:
         """Return a record's topic, partition and offset as text, for a message."""
-        topic, number = partition_at(self.name, self.numbers[partition])
+        topic, number = partition_at(self.name, self.slots[partition])
         return f"{topic}, partition {number}, offset {offset}"
 
-    def add(self, numbers: Sequence[int] | Ints, offsets: Ints, ends: Ints) -> None:
+    def add(self, slots: Sequence[int] | Ints, offsets: Ints, ends: Ints) -> None:
         """Start reading the partitions in these slots from these offsets. Paused ones resume."""
-        self.numbers = np.append(self.numbers, numbers).astype(np.int64)
+        self.slots = np.append(self.slots, slots).astype(np.int64)
         self.positions = np.append(self.positions, offsets)
         self.ends = np.append(self.ends, ends)
         self._starts = np.append(self._starts, offsets)
         self._reading = np.append(self._reading, np.zeros(len(offsets), np.bool_))
-        self._index_of_slot = np.zeros(self.numbers.max(initial=0) + 1, np.int64)
-        self._index_of_slot[self.numbers] = np.arange(len(self.numbers))
+        self._index_of_slot = np.zeros(self.slots.max(initial=0) + 1, np.int64)
+        self._index_of_slot[self.slots] = np.arange(len(self.slots))
         self._read_only(np.ones_like(self._reading))
 
     def clear(self) -> None:
         """Give up all partitions."""
         self._read_only(np.zeros_like(self._reading))
-        self.numbers = np.zeros(0, np.int64)
+        self.slots = np.zeros(0, np.int64)
         self.positions = np.zeros(0, np.int64)
         self.ends = np.zeros(0, np.int64)
         self._starts = np.zeros(0, np.int64)
@@ -187,7 +187,7 @@ class TopicSource:
         """Return the chosen partitions at their offsets, as the consumer takes them."""
         partitions = []
         for index in np.flatnonzero(chosen).tolist():
-            topic, number = partition_at(self.name, self.numbers[index])
+            topic, number = partition_at(self.name, self.slots[index])
             partitions.append(TopicPartition(topic, number, int(offsets[index])))
         return partitions
 

@@ -2,7 +2,7 @@
 
 A consumer that gets no records cannot tell a quiet partition from a lost broker, and does not see
 new partitions. So the live loop takes the topics' ends from here, and never waits for them. Each
-round of requests that Kafka answers gives a `TopicsProbe`.
+round of requests that Kafka answers gives a `TopicsReading`.
 """
 
 import logging
@@ -25,13 +25,13 @@ _MISSING_SECONDS = 20.0  # a broker that has just started denies its topics for 
 _RETENTION_SECONDS = 300.0  # how often the topics' retention is read again
 
 
-class TopicsProbe(NamedTuple):
+class TopicsReading(NamedTuple):
     """What the brokers said of the input topics at one moment."""
 
     asked_at: int
     """Wall time. It is noted before asking, so the ends hold all that was written by then."""
     epoch: int
-    """Equal for two probes only if Kafka kept answering between them."""
+    """Equal for two readings only if Kafka kept answering between them."""
     extents: list[TopicOffsets]
     retention: int | None
     """The shortest of the topics', in milliseconds."""
@@ -46,7 +46,7 @@ class TopicWatch:
         self._cluster = InputTopics(properties, BREAK_SECONDS)
         self._topics = topics
         self._period = min(1.0, idle_timeout / 2000)  # seconds: at least twice in each timeout
-        self._probe: TopicsProbe | None = None
+        self._reading: TopicsReading | None = None
         self._failure: Exception | None = None
         self._answered_at = time.monotonic()
         self._closed = threading.Event()
@@ -58,11 +58,11 @@ class TopicWatch:
         """Whether Kafka has answered lately."""
         return time.monotonic() - self._answered_at < 2 * BREAK_SECONDS
 
-    def latest(self) -> TopicsProbe | None:
-        """Return the newest probe, if any. Raises `GapError` if a topic is gone or replaced."""
+    def latest(self) -> TopicsReading | None:
+        """Return the newest reading, if any. Raises `GapError` if a topic is gone or replaced."""
         if self._failure:
             raise self._failure
-        return self._probe
+        return self._reading
 
     def close(self) -> None:
         self._closed.set()
@@ -75,7 +75,7 @@ class TopicWatch:
             self._failure = failure
 
     def _watch(self) -> None:
-        """Keep the probe current until the watch is closed. Outages are logged and waited out."""
+        """Keep the reading current until the watch is closed. Outages are logged and waited out."""
         epoch = 0
         failing = False
         missing_since = None
@@ -110,7 +110,7 @@ class TopicWatch:
                     limits = [self._cluster.retention(each.topic) for each in extents]
                     limits_at = now
                 shortest = min((limit for limit in limits if limit is not None), default=None)
-                self._probe = TopicsProbe(asked_at, epoch, extents, shortest)
+                self._reading = TopicsReading(asked_at, epoch, extents, shortest)
 
     def _look_again(self, topic: str, first_id: str | None) -> TopicOffsets:
         """Return the topic's offsets, unless it has another id than at first."""

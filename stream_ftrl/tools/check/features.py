@@ -22,10 +22,10 @@ from stream_ftrl.tools.check.fields import (
     Flat,
     ObjectArray,
     Real,
+    canonical_text,
     columns,
     holds_times,
     named,
-    spell,
     words,
 )
 from stream_ftrl.tools.check.linking import POSITION_WORDS
@@ -118,7 +118,7 @@ def is_amount(path: str) -> bool:
 
 def _is_placement(path: str, values: list[Any]) -> bool:
     """An index that is no number is that of a search engine."""
-    if named(path, "index|idx") and not any(spell(value).isdecimal() for value in values):
+    if named(path, "index|idx") and not any(canonical_text(value).isdecimal() for value in values):
         return False
     return named(path, POSITION_WORDS)
 
@@ -127,7 +127,7 @@ def _is_position(path: str, values: list[Any]) -> bool:
     """Not a sales rank or a slot's name, which the ad server knows before it ranks."""
     if named(path, r"pos|position"):
         return True
-    ranks = set(map(spell, values))
+    ranks = set(map(canonical_text, values))
     from_the_top = all(map(str.isdecimal, ranks)) and not ranks.isdisjoint(("0", "1"))
     return from_the_top and all(re.fullmatch(_RANK_WORDS, word) for word in words(path))
 
@@ -140,9 +140,11 @@ def _feature(path: str, values: list[Any], rows: list[Flat]) -> FeatureSettings 
     if is_id(path) and named(path.replace(".", "_") if words(path) == ["id"] else path, _OWNERS):
         return None
     if any(isinstance(value, list) for value in values):
-        items = [spell(item) for v in values for item in (v if isinstance(v, list) else [v])]
+        items = [
+            canonical_text(item) for v in values for item in (v if isinstance(v, list) else [v])
+        ]
         return FeatureSettings(kind="list") if len(set(items)) <= 0.8 * len(items) else None
-    distinct = set(map(spell, values))
+    distinct = set(map(canonical_text, values))
     if len(distinct) == 1 and len(values) > 0.98 * len(rows):
         return None
     if not is_id(path) and all(type(value) in (int, Real) for value in values):
@@ -152,7 +154,7 @@ def _feature(path: str, values: list[Any], rows: list[Flat]) -> FeatureSettings 
     if separator := _separator(values):
         return FeatureSettings(kind="list", separator=separator)
     # A slate repeats its context for each item, which must not pass for a value that recurs.
-    uses = len({(row[RECORD], spell(row[path])) for row in rows if path in row})
+    uses = len({(row[RECORD], canonical_text(row[path])) for row in rows if path in row})
     return FeatureSettings() if len(distinct) <= (0.5 if is_id(path) else 0.8) * uses else None
 
 
@@ -218,7 +220,7 @@ def item_path(paths: Iterable[str], rows: list[Flat], events: ImpressionSettings
     spend traffic on draws that teach nothing, so in doubt there is none.
     """
     each, request = events.each, RECORD if events.each else events.request_id
-    values = {path: set(map(spell, column)) for path, column in columns(rows).items()}
+    values = {path: set(map(canonical_text, column)) for path, column in columns(rows).items()}
     people = [path for path in values if re.fullmatch(rf"({_PEOPLE})( id)?", _name(path))]
     varies = {
         path: _varies_within(request, path, rows)
@@ -267,6 +269,6 @@ def _varies_within(group: str | None, path: str, rows: list[Flat]) -> bool | Non
     groups = defaultdict(list)
     for row in rows:
         if group in row and path in row:
-            groups[spell(row[group])].append(spell(row[path]))
+            groups[canonical_text(row[group])].append(canonical_text(row[path]))
     mixed = [len(set(values)) > 1 for values in groups.values() if len(values) > 1]
     return sum(mixed) > len(mixed) / 10 if len(mixed) >= _LEAST_GROUPS else None

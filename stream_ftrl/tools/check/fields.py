@@ -87,7 +87,7 @@ def flat_rows(records: Records) -> list[Flat]:
     return rows
 
 
-def spell(value: Any) -> str:
+def canonical_text(value: Any) -> str:
     """As categories are compared: 7, 7.0 and "7" are one value."""
     return str(value).lower() if isinstance(value, bool) else str(value)
 
@@ -112,7 +112,9 @@ def profile(rows: list[Flat]) -> dict[str, FieldProfile]:
         for value in values:
             found.types[_TYPES.get(type(value), "objects")] += 1
             if not isinstance(value, ObjectArray):
-                found.values.update(map(spell, value if isinstance(value, list) else [value]))
+                found.values.update(
+                    map(canonical_text, value if isinstance(value, list) else [value])
+                )
     return fields
 
 

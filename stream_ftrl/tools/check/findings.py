@@ -145,7 +145,7 @@ def examine(settings: Settings, samples: Samples) -> Findings:
 
 
 def malformed(settings: Settings, side: Side, reading: SideReading) -> list[tuple[int, str]]:
-    """A count and a cause for each fault, the most common first."""
+    """A count and a cause for each parse error, the most common first."""
     parse_errors, spec = reading.parse_errors, FeatureSpec.of(settings)
     causes = []
     for parse_error, count in Counter(

@@ -18,10 +18,10 @@ from stream_ftrl.tools.check.fields import (
     RECORD,
     Flat,
     TimeField,
+    canonical_text,
     columns,
     find_time,
     item_rows,
-    spell,
     with_sole_elements,
     words,
 )
@@ -91,7 +91,7 @@ def winners(rows: list[Flat]) -> dict[str, str]:
     for path, values in columns(rows).items():
         if not all(type(value) in (str, int, bool) for value in values):
             continue
-        seen = set(map(spell, values))
+        seen = set(map(canonical_text, values))
         if re.fullmatch(r"((is|has|did|bid|auction) )?(won|win|winner)", " ".join(words(path))):
             won = {value for value in seen if value.lower() in ("true", "1", "yes")}
         else:
@@ -118,7 +118,7 @@ def of_any_type(rows: list[Flat], paths: list[str]) -> list[EventKind]:
 def inserts(rows: list[Flat]) -> EventKind:
     """In a database's change log only a new row is an event. An update repeats its id."""
     for path, values in columns(rows).items():
-        if words(path) == ["op"] and (seen := set(map(spell, values))) <= set("crudtm"):
+        if words(path) == ["op"] and (seen := set(map(canonical_text, values))) <= set("crudtm"):
             wanted = ["c", "r"] if "r" in seen else ["c"]
             kept = [row for row in rows if row.get(path) in wanted]
             return EventKind({path: wanted if wanted[1:] else "c"}, kept)
@@ -156,11 +156,11 @@ def _untyped(rows: list[Flat], path: str) -> list[EventKind]:
     if not (rest := [row for row in rows if path not in row]):
         return []
     for other in filter(_is_type_name, _type_fields(rows)):
-        taken = {spell(row[other]) for row in rows if path in row and other in row}
+        taken = {canonical_text(row[other]) for row in rows if path in row and other in row}
         kinds = _split(rest, other, Side.IMPRESSIONS)
         if taken and (own := [kind for kind in kinds if kind.where[other] not in taken]):
             return own
-    names = sorted({spell(row[path]) for row in rows if path in row})
+    names = sorted({canonical_text(row[path]) for row in rows if path in row})
     return [EventKind({path: {"not": names}}, rest)]
 
 
@@ -175,7 +175,7 @@ def _type_fields(rows: list[Flat]) -> list[str]:
 
 
 def _names_clicks(values: list[Any]) -> bool:
-    return any(_hint(name, Side.CLICKS) for name in set(map(spell, values)))
+    return any(_hint(name, Side.CLICKS) for name in set(map(canonical_text, values)))
 
 
 def _is_type_name(path: str) -> bool:
@@ -186,7 +186,7 @@ def _split(rows: list[Flat], path: str, side: Side, most: int = _MOST_TRIED) -> 
     groups = defaultdict(list)
     for row in rows:
         if path in row:
-            groups[spell(row[path])].append(row)
+            groups[canonical_text(row[path])].append(row)
     kinds = [EventKind({path: name}, group, _hint(name, side)) for name, group in groups.items()]
     return sorted(kinds, key=lambda kind: (kind.hint, len(kind.rows)), reverse=True)[:most]
 
@@ -348,7 +348,9 @@ def _ordered(link: Link | None, paths: tuple[str, ...]) -> Link | None:
 
 
 def _times(rows: list[Flat], paths: tuple[str, ...]) -> dict[tuple[str, ...], int]:
-    return {tuple(spell(row.get(path)) for path in paths): row[TIMESTAMP] for row in rows[::-1]}
+    return {
+        tuple(canonical_text(row.get(path)) for path in paths): row[TIMESTAMP] for row in rows[::-1]
+    }
 
 
 def _ids(stage: Stage, link: Link, end: int) -> set[tuple[str, ...]]:

@@ -14,7 +14,8 @@ from stream_ftrl.batches import Blobs, Bools, Events, Hashes, Ints, Records, Sid
 from stream_ftrl.config.base import DAY, MINUTE, SECOND, format_duration
 from stream_ftrl.config.settings import Settings
 from stream_ftrl.join.joiner import LOOKAHEAD
-from stream_ftrl.join.partitions import FOREVER, Partitions
+from stream_ftrl.join.partitions import Partitions
+from stream_ftrl.join.watermarks import FOREVER
 from stream_ftrl.tools.check.sampling import Samples
 
 _WINDOWS = [minutes * MINUTE for minutes in (1, 2, 5, 10, 15, 20, 30, 60, 120, 360, 1440)]

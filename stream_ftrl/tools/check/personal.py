@@ -8,7 +8,7 @@ from enum import Enum
 from typing import Any
 from urllib.parse import unquote
 
-from stream_ftrl.tools.check.fields import Flat, ObjectArray, columns, named, spell, words
+from stream_ftrl.tools.check.fields import Flat, ObjectArray, canonical_text, columns, named, words
 
 # Given and family names that are common somewhere, and are seldom a place or a plain word.
 _GIVEN = """
@@ -106,7 +106,7 @@ def is_keyed_by_person(path: str) -> bool:
 
 def _judge(path: str, values: list[Any]) -> Personal | None:
     lists = (v if isinstance(v, list) else [v] for v in values if not isinstance(v, ObjectArray))
-    distinct = dict.fromkeys(spell(item) for each in lists for item in each)
+    distinct = dict.fromkeys(canonical_text(item) for each in lists for item in each)
     texts = [text[:_LONGEST].strip() for text in list(distinct)[:_JUDGED] if text.strip()]
     if set(texts) <= {"true", "false", "0", "1"}:
         return None
@@ -170,7 +170,7 @@ def _is_name(text: str) -> bool:
 
 def _stands_for(rows: list[Flat], path: str, key: str) -> bool:
     """Whether each person keeps one value that few others have, as with a name or a hash."""
-    both = [(spell(row[key]), row[path]) for row in rows if key in row and path in row]
+    both = [(canonical_text(row[key]), row[path]) for row in rows if key in row and path in row]
     pairs = set(both)
     people, values = ({pair[side] for pair in pairs} for side in (0, 1))
     recur = _FEW < len(people) < 0.8 * len(both)

@@ -24,7 +24,7 @@ from stream_ftrl.events.parse_errors import MAX_NUMBER, ParseError
 from stream_ftrl.tables.feed import table_feed
 from stream_ftrl.tables.layout import object_sql
 from stream_ftrl.tables.sql import UNTYPED
-from stream_ftrl.tables.survey import spell
+from stream_ftrl.tables.survey import feature_sqls
 from stream_ftrl.tables.table import SqlTable
 from stream_ftrl.tools.check.features import features_path, is_amount, is_id
 from stream_ftrl.tools.check.fields import (
@@ -112,14 +112,14 @@ def whole_columns(table: SqlTable, names: list[str], rows: list[Flat]) -> dict[s
         untyped = name in names and table.cell(name).type == UNTYPED
         if untyped and any(_WITH_COMMA.fullmatch(str(value)) for value in values):
             with suppress(SettingsError):  # what could be either of two numbers stays text
-                with_commas |= spell(table, {name: _NUMBER})
+                with_commas |= feature_sqls(table, {name: _NUMBER})
 
     def tests(name: str) -> str:
         cell = table.cell(name)
         plain = cell.feature(_NUMBER) if cell.type == UNTYPED else cell.category()
-        spelt = f"nullif({with_commas.get(name, plain)}, 'null')"
-        number = f"try_cast({spelt} AS DOUBLE)"
-        only = f"count({spelt}) = count({number}) AND max(abs({number})) <= {MAX_NUMBER}"
+        as_sql = f"nullif({with_commas.get(name, plain)}, 'null')"
+        number = f"try_cast({as_sql} AS DOUBLE)"
+        only = f"count({as_sql}) = count({number}) AND max(abs({number})) <= {MAX_NUMBER}"
         if cell.type == UNTYPED:
             only += rf" AND NOT bool_or(regexp_matches({cell.text}, '^0\d+$'))"  # a code
         if cell.type == UNTYPED and not is_amount(name):

@@ -24,8 +24,7 @@ from stream_ftrl.serving.scorer import Scorer
 from stream_ftrl.sources.kafka.client import NO_ADMIN_API, admin
 from stream_ftrl.tools.simulate.market import FEATURES, Market
 from stream_ftrl.tools.simulate.messages import Topic, produce
-from stream_ftrl.tools.simulate.pacing import paced
-from stream_ftrl.tools.simulate.traffic import Traffic
+from stream_ftrl.tools.simulate.traffic import Traffic, paced
 from stream_ftrl.tools.warmup import compile_kernels
 from stream_ftrl.trainer.assembly import train
 from stream_ftrl.trainer.start import Start

@@ -23,7 +23,7 @@ from stream_ftrl.snapshots.weights.sorted_weights import SortedWeights
 from stream_ftrl.trainer.field_checks import LeakWatch
 from stream_ftrl.trainer.gate.checks import ServedVersion, judge
 from stream_ftrl.trainer.gate.recent_examples import RecentExamples
-from stream_ftrl.trainer.gate.slice_watch import SliceFindings, watch_slices
+from stream_ftrl.trainer.gate.slices import SliceFindings, watch_slices
 from stream_ftrl.trainer.gating import NO_FEATURES, Clearance, Gate, GateState, Reason, Refusal
 from stream_ftrl.trainer.publisher import without_fresh_layer
 

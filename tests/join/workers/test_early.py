@@ -20,7 +20,7 @@ from stream_ftrl.join.workers import frames
 from stream_ftrl.serving.scorer import source_of
 from stream_ftrl.sources.kafka.log import TopicLog
 from stream_ftrl.sources.kafka.watch import TopicWatch
-from stream_ftrl.tools.simulate.pacing import paced
+from stream_ftrl.tools.simulate.traffic import paced
 from stream_ftrl.trainer.assembly import live_feeds
 from stream_ftrl.trainer.fresh.layer import FreshLayer
 from tests.system.topics import FRESH, IN_ORDER

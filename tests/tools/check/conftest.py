@@ -3,7 +3,7 @@ import json
 import pytest
 import yaml
 
-from stream_ftrl.cli.check import check
+from stream_ftrl.cli.passes import check
 
 
 @pytest.fixture

@@ -6,8 +6,7 @@ import random
 import pytest
 import yaml
 
-from stream_ftrl.cli.check import check
-from stream_ftrl.cli.passes import replay
+from stream_ftrl.cli.passes import check, replay
 from stream_ftrl.errors import StreamFtrlError
 
 T = 1_767_225_600

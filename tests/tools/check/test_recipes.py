@@ -7,8 +7,7 @@ import re
 import pytest
 import yaml
 
-from stream_ftrl.cli.check import check
-from stream_ftrl.cli.passes import replay
+from stream_ftrl.cli.passes import check, replay
 from stream_ftrl.config.loading import build_settings
 from tests.harness import cli
 from tests.tools.check.samples import FUNNELS, RECIPES, SHAPES, simulate

@@ -8,7 +8,7 @@ import pytest
 import yaml
 
 import stream_ftrl
-from stream_ftrl.cli.check import check
+from stream_ftrl.cli.passes import check
 from stream_ftrl.errors import StreamFtrlError
 
 

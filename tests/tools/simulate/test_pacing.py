@@ -2,7 +2,7 @@ from threading import Event
 
 import pytest
 
-from stream_ftrl.tools.simulate.pacing import paced
+from stream_ftrl.tools.simulate.traffic import paced
 from tests.traffic import Traffic
 
 

@@ -49,7 +49,7 @@ class Rig:
         self.count_clicks()
         self.now += seconds * SECOND
         self.offer(self.model.weights(self._mark if self.publisher.takes_changes else None))
-        self._mark = self.model.mark()
+        self._mark = self.model.change_cursor()
         return self.publisher.stats().refusal
 
     def offer(self, weights):
