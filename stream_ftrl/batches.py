@@ -30,9 +30,9 @@ NO_REQUEST = 0
 EXEMPT = -1.0
 """In place of a sampling draw: the example is kept at any rate."""
 RESOLUTIONS = 5
-"""A number at any scale is this many entries of one field, each with the value 1. No list is."""
+"""How many entries a plain number becomes. All have its field and the value 1, as no list's do."""
 FILTERED = 254
-"""In place of a parse error: `where` leaves the event out, or its slate is empty."""
+"""The `parse_errors` value of a valid event that `where` leaves out, or whose slate is empty."""
 
 _MOST_POOLED_BYTES = 2**27  # a queue is that long only for a while, as at the opening of a log
 
@@ -81,7 +81,7 @@ class Weights(NamedTuple):
     fields: tuple[int, ...] = ()
     """The ids of the fields that have been learnt. Empty if they are not all known."""
     only_changes: bool = False
-    """If set, it has only the rows that may have changed since the last reading, zeros too."""
+    """If set, it has only the rows that may have changed since the last export, zeros too."""
     evidence_keys: Hashes = np.empty(0, np.uint64)
     evidence: Floats = np.empty(0, np.float32)
     """For each of `evidence_keys`, an explored field's value: the precision of its logit."""
@@ -443,7 +443,7 @@ class LabelledRows(NamedTuple):
 NO_ROWS = LabelledRows.unlabelled(Features.empty(0, 0)._replace(starts=np.zeros(1, np.int64)))
 
 
-class Entry(NamedTuple):
+class LogEntry(NamedTuple):
     """One record of a keyed log."""
 
     offset: int

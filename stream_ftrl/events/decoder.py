@@ -101,7 +101,7 @@ class Decoder:
     """Decodes the records of one topic."""
 
     def __init__(self, settings: EventSettings, numbered: bool = False) -> None:
-        """`numbered` says that a slate's items need their `$position` as a feature."""
+        """Prepare a side's paths. With `numbered`, a slate's items get their `$position`."""
         each = getattr(settings, "each", None)
         paths = [settings.time, settings.request_id, *settings.id_parts]
         special = {None: _UNUSED, KEY: _ON_RECORD, TIMESTAMP: _ON_RECORD}

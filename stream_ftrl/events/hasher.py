@@ -29,7 +29,7 @@ class Hasher:
     """
 
     def __init__(self, spec: FeatureSpec, first_places: Mapping[str, int] | None = None) -> None:
-        """`first_places` has the key that each position field gets in an event that lacks it."""
+        """Prepare a spec's rules. `first_places` has the key of each position, if it is absent."""
         self._rules = FieldRules.of(spec, first_places or {})
         self._listed = [*spec.fields, *(first_places or ())]
         self._pool: list[tuple[Tape, Row]] = []  # making them takes longer than one event does

@@ -42,8 +42,8 @@ TopicIds: TypeAlias = Sequence[tuple[str, str | None]]
 """The name and id of each topic that is read. Files have none."""
 
 _READ_TIMEOUT_SECONDS = 0.05
-_FEW_RECORDS = 1000
-"""An input with fewer queued is read ahead. After fewer were read, the next read may wait."""
+_READ_AHEAD_BELOW = 1000  # records in an input's queue
+_FLOWING_FROM = 1000  # records of one call. After fewer, the next read may wait for more.
 _TRIAL_READS = 100
 _TRIAL_RECORDS = 10
 
@@ -144,7 +144,7 @@ class Input(Generic[AnySource]):
     def __init__(
         self, side: Side | None, source: AnySource, decode: Decode, queue: Partitions
     ) -> None:
-        """The topic of examples that workers write has no `side`."""
+        """Bind a source to its queue. The topic of examples that workers write has no `side`."""
         self.side = side
         self.name = "examples" if side is None else side.label
         self.source = source
@@ -180,7 +180,7 @@ class LogFeed(Feed, Generic[AnySource]):
         restored: bool = False,
         locate: Locate | None = None,
     ) -> None:
-        """`locate` is for examples that first came from elsewhere than the first input."""
+        """Feed `inputs` into `join`. `locate` is for examples that workers read from elsewhere."""
         self.inputs = inputs
         self.dead_letters = dead_letters
         self.topics = topics
@@ -217,7 +217,7 @@ class LogFeed(Feed, Generic[AnySource]):
             return None
         was_starved = self.starved
         fetched = self._fetched
-        flowing = sum(fetch.records.size for fetch in fetched) >= _FEW_RECORDS
+        flowing = sum(fetch.records.size for fetch in fetched) >= _FLOWING_FROM
         queued = [each.queue.table["size"].copy() for each in self.inputs]
         joined = self._joining.submit(partial(self._add_and_release, fetched))
         try:
@@ -232,7 +232,7 @@ class LogFeed(Feed, Generic[AnySource]):
     def _read(self, queued: list[Ints], flowing: bool) -> Iterator[_Fetch]:
         """Read once from each input that the join waits for, or that is nearly used up."""
         for number, blocking in enumerate(self.wait.blocking):
-            if not blocking.any() and queued[number].sum() >= _FEW_RECORDS:
+            if not blocking.any() and queued[number].sum() >= _READ_AHEAD_BELOW:
                 continue
             source = self.inputs[number].source
             source.throttle(queued[number], blocking)

@@ -31,7 +31,8 @@ Impressions leave in the order (watermark, partition, offset). The earliest one 
 
 Each test looks at the log alone, never at how far it has been read. So the examples and their
 order are the same for any batch sizes, any interleaving of the topics, and any restarts. Only
-idleness goes by the wall clock. `after_quiet` counts the records that have proved it wrong.
+idleness goes by the wall clock, and a jump in time at the end of a replay's input. `after_quiet`
+counts the records that have proved idleness wrong.
 
 Outcomes
 --------
@@ -41,7 +42,8 @@ The others are `late`, `early`, `duplicate`, `skipped` for an outage, `unconfirm
 
 The parts
 ---------
-    partitions      the queues, and their watermarks
+    partitions      the queues
+    watermarks      each record's watermark, and each partition's frontier
     matching        the index of label events, and whether one counts for an impression
     label_events    all that is remembered of the clicks, or of the confirmations
     outages         whether a silence of label events is an outage

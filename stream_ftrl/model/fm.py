@@ -1,6 +1,6 @@
 """Learning: the step for one example, and the kernel that takes it for each row of a batch.
 
-`logit` has the prediction p and the names. With error = importance weight * (p - label):
+`logit.py` defines the prediction p and the symbols. With error = importance weight * (p - label):
 
     gradient of w_i = error x_i
     gradient of v_i = error c_i x_i (s - c_i v_i x_i) / m
@@ -114,7 +114,8 @@ def _step(
     linear, per_m, vector_count = gather(store, params, features, scratch, example, looked_up)
     linear += ftrl.intercept(bias, params.bias)
     pairs, s = interact(store, terms, vector_count)
-    p = progressive = sigmoid(linear + per_m * pairs)
+    progressive = sigmoid(linear + per_m * pairs)
+    p = progressive  # dropout replaces it for the gradient
     if is_ablated(scratch, example):
         ablate_fields(store, rows, scratch, example, vector_count, linear)
     if params.dropout > 0:

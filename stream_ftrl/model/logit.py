@@ -4,7 +4,7 @@ Rendle 2010, "Factorization Machines", with two scales for each field:
 
     logit = bias + sum_i a_i w_i x_i + (1 / m) sum_{i<j} <c_i v_i, c_j v_j> x_i x_j
 
-Entry i has the value x_i, the linear weight w_i and the factor vector v_i. a_i and c_i are the
+LogEntry i has the value x_i, the linear weight w_i and the factor vector v_i. a_i and c_i are the
 scales of its field, and the pairs are those of the m entries that interact. A running sum s of
 c_i v_i x_i gives all pairs in one pass over the entries.
 

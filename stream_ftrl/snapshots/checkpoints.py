@@ -19,7 +19,7 @@ from typing import NamedTuple
 
 from msgspec import structs
 
-from stream_ftrl.batches import Entry, State, unnest
+from stream_ftrl.batches import LogEntry, State, unnest
 from stream_ftrl.config.base import DAY, HOUR
 from stream_ftrl.config.settings import KeepSettings
 from stream_ftrl.errors import DamagedError, StreamFtrlError
@@ -232,7 +232,7 @@ class CheckpointWriter:
 
         A request that this release does not understand is None.
         """
-        found: dict[bytes, Entry] = {}
+        found: dict[bytes, LogEntry] = {}
         first, end = self._log.bounds()
         start = max(first, self._read_to)
         chunks_ahead = [offset for offset in self._chunk_offsets if start <= offset < end]

@@ -15,7 +15,7 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from stream_ftrl.batches import Bytes, Entry
+from stream_ftrl.batches import Bytes, LogEntry
 from stream_ftrl.errors import DamagedError, SettingsError
 
 OWNER_KEY = b"writer"
@@ -32,7 +32,7 @@ class Log(Protocol):
     def bounds(self) -> tuple[int, int]:
         """Return the first offset, and the one that follows all that is committed."""
 
-    def read(self, start: int, stop: int) -> Iterator[Entry]:
+    def read(self, start: int, stop: int) -> Iterator[LogEntry]:
         """Yield the committed entries from `start` up to `stop`. Offsets can have gaps."""
 
 
@@ -59,7 +59,7 @@ class LogWriter(Protocol):
     def close(self) -> None: ...
 
 
-def backwards(log: Log, first: int, stop: int) -> Iterator[Entry]:
+def backwards(log: Log, first: int, stop: int) -> Iterator[LogEntry]:
     """Yield the entries, newest first. Little is read beyond those that are asked for."""
     step = _FIRST_STEP_BACK
     while stop > first:
@@ -69,7 +69,7 @@ def backwards(log: Log, first: int, stop: int) -> Iterator[Entry]:
         step = min(step * 4, _LONGEST_STEP_BACK)
 
 
-def owner_of(log: Log, named_in: Callable[[Entry], str | None]) -> str | None:
+def owner_of(log: Log, named_in: Callable[[LogEntry], str | None]) -> str | None:
     """Return the owner that the log names last, or None if it names none.
 
     `named_in` reads the name from a manifest, which saves a scan back to OWNER_KEY.

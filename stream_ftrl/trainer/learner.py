@@ -1,4 +1,4 @@
-"""The model with all that is kept beside it: its features, its calibration and its score."""
+"""The model with all that is kept beside it: its features, its calibration and its quality."""
 
 import logging
 from collections.abc import Sequence
@@ -47,9 +47,9 @@ class LearntBatch(NamedTuple):
     learnt: Examples
     features: Features
     predictions: Floats
-    """What each example is judged by: progressive, or else served, and NaN before any version."""
+    """One for each example: progressive, or in a pass perhaps served, and then NaN at first."""
     progressive: Floats
-    """Each made just before its example was learnt. They lag behind served predictions."""
+    """One for each row that was learnt meanwhile. With served predictions, those are earlier."""
 
     @property
     def rows(self) -> LabelledRows:
@@ -67,7 +67,7 @@ class Restored(NamedTuple):
 
     model: Model
     readings: dict[str, str]
-    """How each field was last read. Weights are of no use under another reading."""
+    """Each field's kind and transform when it was last learnt. Its weights fit no other."""
     forgotten: Forgotten
     bias_calibration: State | None = None
     evaluator: State | None = None
@@ -103,7 +103,7 @@ class Learner:
         self.model.reserve_fields(map(field_id, sorted(self.spec.listed)))
 
     def learn(self, batch: HashedBatch) -> LearntBatch:
-        """Predict each example, learn it, and add it to the score."""
+        """Predict each example, learn it, and add it to the quality metrics."""
         predictions, progressive = self._predict_and_learn(batch.rows)
         self.warn_of_many_fields()
         for slices in self.slices.values():

@@ -3,12 +3,12 @@
 Each step reads one batch, and then starts the writes that are due. Versions of the weights go out
 on one thread, and checkpoints on another, so learning only stops while the model is copied.
 
-A checkpoint and an export of all the weights each take much memory, so they take turns. The
-checkpoints' thread goes round these states:
+A checkpoint and a *full export*, of all the weights, each take much memory, so they take turns.
+The checkpoints' thread goes round these states:
 
-    WAITING ─interval─> DUE ─no such export runs─> ALLOCATING ─> WRITING ─> WAITING
+    WAITING ─interval─> DUE ─no full export runs─> ALLOCATING ─> WRITING ─> WAITING
 
-Such an export starts only in WAITING, and an export of the changed weights at any time. In WAITING
+A full export starts only in WAITING, and an export of the changed weights at any time. In WAITING
 and DUE, the thread looks for operators' requests. A request is answered by a checkpoint at once.
 """
 
@@ -66,14 +66,14 @@ class Trainer:
         dependencies: Dependencies,
         loaded: Checkpoint | None = None,
     ) -> None:
-        """`loaded` is the checkpoint that it will most likely start from."""
+        """Restore or start a model, and open its feed. It most likely starts from `loaded`."""
         self._settings = settings
         self._dependencies = dependencies
         self._clock = dependencies.clock
         self._outputs = dependencies.outputs
         self._publisher = self._outputs.publisher
         self._status_timer = Timer(SECOND // 2, self._clock)
-        self._request_timer = Timer(SECOND, self._clock, due_at_once=True)
+        self._request_timer = Timer(SECOND, self._clock)
         self._checkpoint_timer = Timer(settings.checkpoints.interval, self._clock)
         self._publish_timer = Timer(settings.weights.interval, self._clock, due_at_once=True)
         self._checkpointing = _Checkpointing.WAITING
@@ -93,6 +93,7 @@ class Trainer:
             self._publisher.gate.expect_new_model()
         self.session = Session(settings, plan, plan.feed(dependencies.feeds), dependencies)
         self._show_status()
+        self._look_for_requests()  # before a checkpoint can retire the target of a rollback
 
     def step(self) -> None:
         """Read and learn one batch, and start the writes that are due."""
@@ -122,8 +123,9 @@ class Trainer:
     def _write(self) -> None:
         """Give each of the two writing threads its next job, if it has none."""
         if self._outputs.publishing.idle() and self._may_publish():
-            has_memory = self._checkpointing is _Checkpointing.WAITING or self._changes_cursor()
-            if has_memory and self._publish_timer.due():
+            may_export_all = self._checkpointing is _Checkpointing.WAITING
+            may_export = may_export_all or self._changes_cursor() is not None
+            if may_export and self._publish_timer.due():
                 self._publish()
         if self._outputs.checkpointing.idle():
             self._advance_checkpointing()
@@ -259,7 +261,6 @@ class Trainer:
 
     def _obey(self, request: Request) -> None:
         """Carry out an operator's request. The weights' thread is idle meanwhile."""
-        now = self._clock.now()
         match request.action:
             case "freeze":
                 self._publisher.freeze()
@@ -267,10 +268,10 @@ class Trainer:
                 self._publisher.gate.resume()
             case "pin":
                 forgotten = self.session.pipeline.settled().forgotten
-                self._publisher.pin(request.target, now, self._traces(forgotten))
+                self._publisher.pin(request.target, self._clock.now(), self._traces(forgotten))
             case "forget":
                 self.session.forget(request.features)
-                self._publisher.forget(self._traces(request.features), now)
+                self._publisher.forget(self._traces(request.features), self._clock.now())
             case "unskip":
                 featurizer = self.session.pipeline.settled().featurizer
                 featurizer.skips = without(featurizer.skips, request.skips)

@@ -1,7 +1,8 @@
 """Takes the learner's weights through the gate to the weights log.
 
 A version is the plain weights and, apart from them, its corrections. So the log alone says what the
-model is, and what has been added to it. One thread calls all of this but `stats`.
+model is, and what has been added to it. One thread at a time may call it, and any may
+ask for its `stats`.
 """
 
 import logging
@@ -92,9 +93,10 @@ class Publisher:
         now: int,
         fresh: Correction | None = None,
     ) -> None:
-        """Publish the weights if they have changed, and pass the gate without the `fresh` layer.
+        """Publish the weights if they have changed and the gate passes them.
 
-        Their arrays are sorted in place, and kept.
+        The gate judges them without the `fresh` corrections. Their arrays are sorted in place, and
+        kept.
         """
         started = self._timer()
         served = self._writer.served
@@ -125,7 +127,7 @@ class Publisher:
     ) -> None:
         """Publish a model that was rolled back: past the gate and past a freeze.
 
-        It goes out with the features that it was `saved` with, since today's may be the slip.
+        It goes out with the features that it was `saved` with, since today's may be the mistake.
         """
         started = self._timer()
         self._learnt = None
@@ -189,7 +191,8 @@ class Publisher:
         """Return the whole model, on the served version's base if that is near enough."""
         rows = self._sorted(weights)
         served = self._writer.served
-        old = self._learnt if weights.only_changes else served and served.version.weights
+        served_weights = served.version.weights if served else None
+        old = self._learnt if weights.only_changes else served_weights
         if not old or old.factor_count != rows.factor_count:
             return rows.layered()
         take = Layers.with_changes if weights.only_changes else Layers.with_rows

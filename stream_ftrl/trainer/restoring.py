@@ -68,7 +68,7 @@ def _reread_fields(
 ) -> dict[str, str]:
     """Drop the weights of fields that are now read in another way, and return every reading.
 
-    A field that is only left out keeps its weights, since that may be a slip.
+    A field that is only left out keeps its weights, since that may be a mistake.
     """
     readings = {}
     for name in sorted({*info.scales, *info.readings, *old.fields, *new.fields}):

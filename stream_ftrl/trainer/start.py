@@ -9,7 +9,7 @@ from contextlib import closing
 from enum import Enum, auto
 from typing import NamedTuple, Self
 
-from stream_ftrl.batches import ALL_TIME, Entry, Span, unnest
+from stream_ftrl.batches import ALL_TIME, LogEntry, Span, unnest
 from stream_ftrl.config.settings import Settings
 from stream_ftrl.config.times import format_time
 from stream_ftrl.join.opening import FeedOpener, TopicFeed
@@ -168,7 +168,7 @@ def _check_owners(settings: Settings, found: Checkpoints, checkpoints: Log, weig
         raise foreign_topic(topic, owner or "", settings.name)
 
 
-def _named_in(entry: Entry) -> str | None:
+def _named_in(entry: LogEntry) -> str | None:
     """Return the name of the model in a checkpoint's manifest."""
     manifest = entry.key.startswith(MANIFEST) and decode_manifest(entry.value or b"")
     return manifest.info.settings["name"] if manifest else None

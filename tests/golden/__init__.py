@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from stream_ftrl.batches import Entry
+from stream_ftrl.batches import LogEntry
 from stream_ftrl.config.loading import load_settings
 from tests.snapshots.memory_log import MemoryLog
 
@@ -31,5 +31,8 @@ def expected(encoding="float32"):
 def golden_log(name):
     rows = json_lines(name)
     return MemoryLog(
-        [Entry(at, key.encode(), zlib.decompress(base64.b64decode(text))) for at, key, text in rows]
+        [
+            LogEntry(at, key.encode(), zlib.decompress(base64.b64decode(text)))
+            for at, key, text in rows
+        ]
     )

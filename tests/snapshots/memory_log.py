@@ -1,6 +1,6 @@
 """A log in memory that behaves as a compacted topic under transactions does."""
 
-from stream_ftrl.batches import Entry
+from stream_ftrl.batches import LogEntry
 
 
 class MemoryLog:
@@ -18,7 +18,7 @@ class MemoryLog:
             yield entry
 
     def append(self, entries):
-        added = [Entry(self._end + i, key, value) for i, (key, value) in enumerate(entries)]
+        added = [LogEntry(self._end + i, key, value) for i, (key, value) in enumerate(entries)]
         if added:
             self.entries += added
             self._end += len(added) + 1  # the commit marker

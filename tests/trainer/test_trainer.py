@@ -3,6 +3,7 @@
 import json
 import threading
 
+import msgspec
 import numpy as np
 import pytest
 
@@ -10,6 +11,7 @@ from stream_ftrl.batches import Span
 from stream_ftrl.config.base import SECOND
 from stream_ftrl.errors import FencedError
 from stream_ftrl.metrics.service import StatusHolder
+from stream_ftrl.snapshots.manifests import Request
 from stream_ftrl.tools.simulate.messages import Messages
 from tests.golden import EVENTS, GOLDEN, expected, golden_log
 from tests.golden import SETTINGS as GOLDEN_SETTINGS
@@ -52,6 +54,18 @@ def test_slow_readings_of_all_the_weights_leave_checkpoints_their_turn():
         done.release(2)
     assert rig.checkpoint.generation >= generation + 4
     assert rig.scorer.version >= version + 20
+
+
+def test_a_request_that_waited_is_seen_before_the_first_checkpoint_of_a_slow_start():
+    rig = Rig("checkpoints.keep={recent: 2, hourly: 0, daily: 0}").start().run(130)
+    rig.crash()
+    request = msgspec.json.encode(Request("rollback", 1))
+    [offset] = rig.logs["m.checkpoints"].append([(b"request/0", request)])
+    rig.start().clock.time += 120 * SECOND  # as if restoring had taken that long
+    rig.turn()
+    assert rig.checkpoint.generation == 3
+    assert rig.checkpoint.info.requests_done > offset
+    assert rig.checkpoint.info.refusals == {}
 
 
 def test_crashes_change_nothing():

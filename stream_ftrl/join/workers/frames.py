@@ -38,7 +38,7 @@ def example_frames(examples: Examples, tag: int = WHOLE) -> Iterator[bytes]:
 def mark_frame(
     watermark: int, offset: int, item: int, due: float, covered: float, live: bool
 ) -> bytes:
-    """No later example of the partition has a clock before `clock`."""
+    """Return a mark, which says that no later example of the partition is before `watermark`."""
     return _headers(1, LIVE_MARK if live else MARK, watermark, offset, due, covered, item)
 
 

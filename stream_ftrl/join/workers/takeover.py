@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection
 
 import numpy as np
 
-from stream_ftrl.batches import NO_TIMESTAMP, Blobs, Entry, Side, Span
+from stream_ftrl.batches import NO_TIMESTAMP, Blobs, LogEntry, Side, Span
 from stream_ftrl.config.settings import Settings
 from stream_ftrl.errors import GapError
 from stream_ftrl.join.joiner import Joiner
@@ -101,7 +101,7 @@ class Takeover:
             )
         return None
 
-    def _last_mark_entry(self, number: int) -> Entry | None:
+    def _last_mark_entry(self, number: int) -> LogEntry | None:
         topic = self._settings.topic("examples")
         with TopicLog(self._settings.client, topic, partition=number) as examples:
             for entry in backwards(examples, *examples.bounds()):

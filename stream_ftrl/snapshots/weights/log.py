@@ -14,7 +14,7 @@ from typing import NamedTuple, TypeAlias
 
 import msgspec
 
-from stream_ftrl.batches import Entry
+from stream_ftrl.batches import LogEntry
 from stream_ftrl.errors import DamagedError, NewerFormatError
 from stream_ftrl.snapshots.log import ChunkAssembler, Log, backwards, owner_of
 from stream_ftrl.snapshots.tensors import refuse_newer
@@ -96,7 +96,7 @@ def chunk_key(version: int, index: int) -> bytes:
     return b"%s%d/%d" % (_CHUNK, version, index)
 
 
-def manifest_in(entry: Entry) -> WeightsManifest | None:
+def manifest_in(entry: LogEntry) -> WeightsManifest | None:
     """Return the entry's manifest, or None if it holds none or a damaged one."""
     if entry.value is None or not entry.key.startswith(_MANIFEST):
         return None
@@ -111,7 +111,7 @@ def manifest_in(entry: Entry) -> WeightsManifest | None:
 def weights_owner(log: Log) -> str | None:
     """Return the log's owner: empty if its versions name nobody, and None if it has nothing."""
 
-    def named_in(entry: Entry) -> str | None:
+    def named_in(entry: LogEntry) -> str | None:
         manifest = manifest_in(entry)
         return manifest.owner if manifest else None
 

@@ -11,7 +11,7 @@ from typing import Self
 
 from confluent_kafka import KafkaError, KafkaException, TopicPartition
 
-from stream_ftrl.batches import Entry
+from stream_ftrl.batches import LogEntry
 from stream_ftrl.errors import UnreachableError
 from stream_ftrl.sources.kafka.client import Properties, consumer
 from stream_ftrl.sources.kafka.failures import attempts, explain, is_moving, is_outage, is_passing
@@ -68,7 +68,7 @@ class TopicLog:
                 raise explain(error, self.topic, "Describe and Read")
         raise self._unreachable()
 
-    def read(self, start: int, stop: int) -> Iterator[Entry]:
+    def read(self, start: int, stop: int) -> Iterator[LogEntry]:
         """Yield the committed entries from `start` up to `stop`. Offsets can have gaps."""
         if stop > self._end:
             stop = min(stop, self.bounds()[1])
@@ -105,7 +105,7 @@ class TopicLog:
             raise KafkaException(KafkaError(KafkaError._TIMED_OUT))
         return offsets
 
-    def _next(self, position: int) -> tuple[Entry | None, int]:
+    def _next(self, position: int) -> tuple[LogEntry | None, int]:
         """Return the next entry from `position` on, if there is one, and where to go on."""
         for _ in attempts(pause=0, timeout=self._timeout, stop=self._closed):
             with self._lock:
@@ -121,7 +121,7 @@ class TopicLog:
                 offset = message.offset() or 0
                 if error is None:
                     self._position = offset + 1
-                    entry = Entry(offset, message.key() or b"", message.value())
+                    entry = LogEntry(offset, message.key() or b"", message.value())
                     return (entry if offset >= position else None), offset + 1
                 # Only this event steps over the markers and aborted records that a log can end in.
                 if error.code() == KafkaError._PARTITION_EOF:

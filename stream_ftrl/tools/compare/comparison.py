@@ -226,7 +226,10 @@ class Comparison:
         return LearntBatch(batch.examples, batch.features, *predicted[0])
 
     def describe(self, status: Status) -> Status:
-        return replace(status, quality=self._trained[0].progressive_quality())
+        """Return the status with the figures of the first variant."""
+        first = self._trained[0]
+        model = first.learner.model.stats() if first.learner else None
+        return replace(status, model=model, quality=first.progressive_quality())
 
     def finish(self) -> LearntBatch:
         predicted = [group.lineup.finish() for group in self._groups]

@@ -199,7 +199,7 @@ class Protobuf:
                 message.oneof_decl.add(name="choice")
             kind = kind | {"oneof_index": 0}
         elif rng.random() < 0.2:
-            entry = message.nested_type.add(name=f"F{number}Entry", options={"map_entry": True})
+            entry = message.nested_type.add(name=f"F{number}LogEntry", options={"map_entry": True})
             entry.field.add(name="key", number=1, type=rng.choice(self.KEYS))
             entry.field.add(name="value", number=2, **kind)
             kind = {"type_name": f".ads.{message.name}.{entry.name}", "label": FIELD.LABEL_REPEATED}
