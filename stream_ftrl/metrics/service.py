@@ -136,6 +136,8 @@ def serve(settings: MetricsSettings, status: Callable[[], Status]) -> Iterator[i
         try:
             yield server.server_port
         finally:
+            with suppress(OSError):  # this wakes its thread, which would sleep for half a second
+                server.socket.shutdown(socket.SHUT_RDWR)
             server.shutdown()
 
 
