@@ -3,6 +3,12 @@
 A jump is held for one window. A flood, which is a very large rise, is held until the model is back
 too, because the model remembers it for longer than the recent labels do. A jump amid the drift of
 many other slices is not held.
+
+A slice's newest labels are tested against its own past, and against the served version.
+A new campaign surprises the served version too, but it has no past at another rate. So the test
+needs no warm-up, and leaves a new slice free to find its click rate.
+
+`SliceCounts` sums the clicks and impressions of each slice, and `SliceJumps` tests those sums.
 """
 
 import math
@@ -28,13 +34,6 @@ from stream_ftrl.trainer.gate.recent_examples import (
     progressive_of,
     scales,
 )
-
-# MERGED: Tests each slice's newest labels against its own past, and against the served version.
-#
-# A new campaign surprises the served version too, but it has no past at another rate. So the test
-# needs no warm-up, and leaves a new slice free to find its click rate.
-#
-# `SliceCounts` sums the clicks and impressions of each slice, and `SliceJumps` tests those sums.
 
 ALL = 0
 """The key of the slice that has every example."""
