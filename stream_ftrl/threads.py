@@ -1,4 +1,4 @@
-"""The one way in which work leaves the main thread.
+"""How the feed, the pipeline and the trainer hand work to other threads.
 
 The main thread owns the state and decides what happens next. It hands jobs to *stages*. A stage is
 one thread that does its jobs in order, and each result or error comes back to the main thread.

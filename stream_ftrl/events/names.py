@@ -8,6 +8,7 @@ is cached.
 from collections.abc import Collection, Iterable, Iterator
 from functools import cached_property
 from itertools import pairwise
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -32,6 +33,11 @@ _SEEN_CELLS = 2**18
 _LONGEST_LABEL = 100
 
 
+class Label(NamedTuple):
+    field: str
+    value: str
+
+
 class Names:
     """A cache of the names of fields, and of the values that have been asked for."""
 
@@ -40,8 +46,8 @@ class Names:
         self._spec = spec
         self._fields = {field_id(name): name for name in (*known, *spec.listed)}
         self._seen = np.zeros(_SEEN_CELLS, np.uint32)
-        self._values: dict[int, tuple[str, str]] = {}
-        """By a feature's key: its field's name, and its value."""
+        self._values: dict[int, Label] = {}
+        """By a feature's key."""
 
     @cached_property
     def _hasher(self) -> Hasher:
@@ -73,26 +79,24 @@ class Names:
             if len(entries):
                 event = _event_of(int(entries[0]), events, features)
                 if name := self._field_in(event, int(features.fields[entries[0]])):
-                    self.value(name, key, event)
+                    self.learn_value(name, key, event)
 
-    def value(self, name: str, key: int, event: bytes) -> str:
-        """Return the value behind a key of this field, given an event that has it."""
-        if key not in self._values:
-            self._values[key] = name, _value_in(event, name, self._settings_of(name), key)
-        return self._values[key][1]
+    def learn_value(self, name: str, key: int, event: bytes) -> None:
+        """Find the value behind a key of this field, in an event that has it."""
+        self._values[key] = Label(name, _value_in(event, name, self._settings_of(name), key))
 
     def knows(self, key: int) -> bool:
         return key in self._values
 
-    def label(self, key: int) -> tuple[str, str]:
+    def label(self, key: int) -> Label:
         """Return a key's field and its value, cut to suit a metric's label.
 
         Until the key has been found, the field is empty and the value is the key itself.
         """
-        name, value = self._values.get(key, ("", _unnamed(key)))
+        name, value = self._values.get(key, Label("", _unnamed(key)))
         if len(value) > _LONGEST_LABEL:
             value = value[:_LONGEST_LABEL] + _unnamed(key)
-        return name, value
+        return Label(name, value)
 
     def keep_only(self, keys: Collection[int]) -> None:
         """Drop the values of all other keys."""
@@ -113,10 +117,10 @@ class Names:
         keys, first_seen, key_numbers = np.unique(
             features.keys[entries[first_entries]], return_index=True, return_inverse=True
         )
-        values = [
-            self.value(name, key, events.item(row))
-            for key, row in zip(keys.tolist(), rows[first_seen].tolist(), strict=True)
-        ]
+        for key, row in zip(keys.tolist(), rows[first_seen].tolist(), strict=True):
+            if not self.knows(key):
+                self.learn_value(name, key, events.item(row))
+        values = [self._values[key].value for key in keys.tolist()]
         column = np.full(features.size, None, object)
         column[rows] = np.array(values, object)[key_numbers]
         return column

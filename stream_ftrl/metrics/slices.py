@@ -85,7 +85,7 @@ class Slices:
             key = int(self._keys[index])
             if not self._names.knows(key):
                 row = int(rows[np.argmax(key_indexes == index)])
-                self._names.value(self._field, key, examples.values.item(row))
+                self._names.learn_value(self._field, key, examples.values.item(row))
 
     def _forget_rare(self) -> None:
         kept = self._commonest(_TRACKED)
@@ -106,7 +106,7 @@ class Slices:
         for index in order[wanted].tolist():
             impressions, clicks, loss, predicted = self._sums[period, :, index].tolist()
             key = int(self._keys[index])
-            _, value = self._names.label(key)
+            value = self._names.label(key).value
             if value in figures:
                 value += f"#{key:016x}"  # the key keeps it unique
             if impressions:

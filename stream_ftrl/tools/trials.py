@@ -85,6 +85,9 @@ class Predicted(NamedTuple):
     """For each row that was learnt."""
 
 
+NO_PREDICTIONS = Predicted(NO_ROWS.weights, NO_ROWS.weights)
+
+
 class Trial(NamedTuple):
     """One model in a pass."""
 
@@ -124,7 +127,7 @@ class Lineup:
 
     def _play(self, rounds: Iterable[Round]) -> Predicted:
         first, *others = self._trials
-        parts = [Predicted(NO_ROWS.weights, NO_ROWS.weights)]
+        parts = [NO_PREDICTIONS]
         with ThreadPoolExecutor(_TRIAL_THREADS - 1) as threads:
             for each in rounds:
                 playing = [threads.submit(trial.play, each) for trial in others]
@@ -159,8 +162,7 @@ class PassLearner(Learner):
             self._lineup = Lineup([Trial(versions.play, self._served, self.evaluator)], schedule)
 
     def finish(self) -> LearntBatch:
-        nothing = Predicted(NO_ROWS.weights, NO_ROWS.weights)
-        return last_batch(self._lineup.finish() if self._lineup else nothing)
+        return last_batch(self._lineup.finish() if self._lineup else NO_PREDICTIONS)
 
     def describe_whole_pass(self, status: Status) -> Status:
         """Return the status with the quality of all examples, and the importance of each field."""

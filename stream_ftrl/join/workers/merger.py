@@ -23,7 +23,7 @@ from stream_ftrl.config.settings import Settings
 from stream_ftrl.events.decoder import Decoder
 from stream_ftrl.events.parse_errors import ParseError
 from stream_ftrl.join.inputs import FeedSpec, InputTopic
-from stream_ftrl.join.partitions import Partitions, earliest, least_frontier, take
+from stream_ftrl.join.partitions import Partitions, earliest, is_before_unread, least_frontier, take
 from stream_ftrl.join.watermarks import NEVER, NONE, Lists
 from stream_ftrl.join.workers import frames
 from stream_ftrl.join.workers.trimming import FieldCheck
@@ -164,12 +164,17 @@ class Merger:
 
 @kernel
 def _merge(lists: Lists, stop: int, order: Ints) -> int:
-    size, (frontier, first_there) = 0, least_frontier(lists, False)
+    """Take the records that nothing unread can come before, up to `stop`. Return their count."""
+    size = 0
+    least = least_frontier(lists, False)
     while True:
         number = earliest(lists)
-        until = min(stop, frontier + (number <= first_there))
-        if number == NONE or lists.nodes[lists.partitions[number].head].watermark >= until:
+        if number == NONE:
             return size
-        order[size] = lists.partitions[number].head
-        take(lists, lists.partitions[number])
+        partition = lists.partitions[number]
+        watermark = lists.nodes[partition.head].watermark
+        if watermark >= stop or not is_before_unread(watermark, number, least):
+            return size
+        order[size] = partition.head
+        take(lists, partition)
         size += 1

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from stream_ftrl.batches import NO_ROWS, Bools, Floats, LabelledRows
+from stream_ftrl.batches import Bools, Floats, LabelledRows
 from stream_ftrl.config.settings import Settings
 from stream_ftrl.errors import SettingsError, StreamFtrlError
 from stream_ftrl.events.features import FeatureSpec
@@ -27,7 +27,7 @@ from stream_ftrl.tools.compare.variants import Variant
 from stream_ftrl.tools.inputs import LogSpan, PassInput, TableRows, open_log, open_table
 from stream_ftrl.tools.passes import warn_nothing_served
 from stream_ftrl.tools.served import PublishSchedule, Round, ServedVersions
-from stream_ftrl.tools.trials import Lineup, Predicted, Trial, last_batch, run_pass
+from stream_ftrl.tools.trials import NO_PREDICTIONS, Lineup, Predicted, Trial, last_batch, run_pass
 from stream_ftrl.trainer.featurizer import Featurizer, HashedBatch
 from stream_ftrl.trainer.field_checks import LeakWatch
 from stream_ftrl.trainer.learner import Learner, LearntBatch, Restored
@@ -220,7 +220,7 @@ class Comparison:
     def learn(self, batch: HashedBatch) -> LearntBatch:
         """Train every variant on a batch, and return the first one's predictions."""
         if not batch.examples.size:
-            return LearntBatch(batch.examples, batch.features, NO_ROWS.weights, NO_ROWS.weights)
+            return LearntBatch(batch.examples, batch.features, *NO_PREDICTIONS)
         self.examples += batch.examples.size
         predicted = [group.learn(batch) for group in self._groups]
         return LearntBatch(batch.examples, batch.features, *predicted[0])
