@@ -48,6 +48,12 @@ class JoinSettings(Section):
     """How often to ask the broker whether partitions are idle."""
     outage_guard: bool = True
     """Hold training in an outage of clicks, and skip the span if they are lost."""
+    max_lost_clicks: float = Field(default=0.2, ge=0, le=1)
+    """The largest share of clicks that may be unreadable or come too late to count. Above it, the
+    labels are not trusted. Raise it if the window is meant to leave slow clicks out."""
+    copartitioned: bool = False
+    """A promise that every label topic has the impressions' partitions, key and partitioner. A
+    `join` worker then reads only its own partitions of them."""
 
 
 class SamplingSettings(Section):
