@@ -41,6 +41,15 @@ class Wait(NamedTuple):
     """How far the head of the log is behind the wall clock."""
 
 
+class Problem(NamedTuple):
+    """Why a join's labels cannot be trusted."""
+
+    reason: str
+    """One of the gate's reasons, such as `click_coverage` or `late_impressions`."""
+    detail: str
+    """What was found, and the remedy."""
+
+
 @dataclass(frozen=True, kw_only=True)
 class JoinStats:
     """The join's counts so far."""
@@ -71,6 +80,8 @@ class JoinStats:
     delay_sum_ms: int = 0
     bytes: int = 0
     """Memory that the join takes."""
+    reported: Problem | None = None
+    """In `train`, a problem that a worker has now."""
 
     def plus(self, *sides: Mapping[str, int]) -> Self:
         """Return a copy with these counts added: of impressions, then clicks and confirmations."""
