@@ -224,7 +224,8 @@ def _with_only_if_window(settings: Settings, findings: Findings) -> Settings:
     only_if, confirmation = settings.only_if, findings.confirmation
     if not (only_if and confirmation and len(delays := confirmation.matching.delays)):
         return settings
-    if only_if.window and np.mean(delays <= only_if.window) >= 0.99:
+    suffices = only_if.window and np.mean(delays <= only_if.window) >= 0.99
+    if suffices or confirmation.matching.zone:
         return settings
     # A poor sample suggests none, but join.window may be drafted too short to stand in.
     ample = round_window(2 * delays.max()) if 2 * delays.max() > MINUTE else None

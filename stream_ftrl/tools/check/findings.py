@@ -119,6 +119,7 @@ def examine(settings: Settings, samples: Samples) -> Findings:
         through = " through only_if.label_id" * bool(settings.only_if and settings.only_if.label_id)
         shape.append(f"no sampled click matches a sampled impression{through} (see --draft)")
     problems, misshapen = _never_in_time(settings, confirmation), bool(shape)
+    problems += matching.problems
     for side, reading in zip(settings.sides, readings, strict=True):
         misshapen |= _mostly_malformed(reading.events.parse_errors)
         if len(reading.parse_errors) and (reading.parse_errors == FILTERED).all():
@@ -178,6 +179,8 @@ def _mostly_malformed(parse_errors: Bytes) -> bool:
 
 
 def _never_in_time(settings: Settings, confirmation: Confirmation | None) -> list[str]:
+    if confirmation and confirmation.matching.zone:
+        return confirmation.matching.problems
     if not confirmation or len(confirmation.ids) or not len(delays := confirmation.matching.delays):
         return []
     if delays.max() < 0:

@@ -11,11 +11,12 @@ from typing import NamedTuple
 import numpy as np
 
 from stream_ftrl.batches import Blobs, Bools, Events, Hashes, Ints, Records, Side
-from stream_ftrl.config.base import DAY, MINUTE, SECOND, format_duration
+from stream_ftrl.config.base import DAY, HOUR, MINUTE, SECOND, format_duration
 from stream_ftrl.config.settings import Settings
 from stream_ftrl.join.joiner import LOOKAHEAD
 from stream_ftrl.join.partitions import Partitions
 from stream_ftrl.join.watermarks import FOREVER
+from stream_ftrl.join.zones import ZONE_STEP, zone_offset
 from stream_ftrl.tools.check.sampling import Samples
 
 _WINDOWS = [minutes * MINUTE for minutes in (1, 2, 5, 10, 15, 20, 30, 60, 120, 360, 1440)]
@@ -41,11 +42,33 @@ class Matching(NamedTuple):
     delays: Ints
     watched: int
     """How long the sample goes on after its middle impression."""
-    noun: str = "clicks"
+    zone: int | None = None
+    """The offset of the time zone by which the delays are shifted, if they are."""
+    side: Side = Side.CLICKS
+
+    @property
+    def noun(self) -> str:
+        return NOUNS[self.side]
+
+    @property
+    def problems(self) -> list[str]:
+        """What is wrong with the delays, and its remedy."""
+        if not self.zone:
+            return []
+        hours, minutes = divmod(abs(self.zone) // MINUTE, HOUR // MINUTE)
+        offset = f"{hours} hour{'s' * (hours > 1)}" + (f" {minutes} minutes" if minutes else "")
+        return [
+            f"the {self.noun} are dated {offset} {'after' if self.zone > 0 else 'before'} their "
+            "impressions, apart from an ordinary delay, so one side writes the local time of a "
+            "time zone. Have its producer write UTC or add the offset, or choose another "
+            f"{self.side.label}.time or impressions.time, such as $timestamp on Kafka"
+        ]
 
     @property
     def shortfall(self) -> str | None:
         """Why the sample cannot suggest a window, if it cannot."""
+        if self.zone:
+            return f"shifted: the times of its {self.noun} and impressions are a time zone apart"
         if len(self.delays) < _FEWEST:
             count = len(self.delays)
             return f"too small: it has {count} matched {self.noun}, and {_FEWEST} are needed"
@@ -84,14 +107,17 @@ def match(impressions: Events, clicks: Events, all_impressions: bool, from_start
     found = ids[indices] == clicks.ids[clicked]
     delays = (click_times - times[indices])[found]
     watched = int(max(times.max(), click_times.max()) - np.median(times))
+    # In a short sample, a side that is rounded to the hour or the day looks shifted too.
+    exact = (times % ZONE_STEP).any() and (click_times % ZONE_STEP).any()
+    zone = zone_offset(delays) if exact else None
     if not all_impressions:
         rate_of_all = len(click_times) / max(np.ptp(click_times), 1)
         share = min(len(delays) / max(np.ptp(times), 1) / rate_of_all, 1.0)
-        return Matching(share, True, delays, watched)
+        return Matching(share, True, delays, watched, zone)
     # The first clicks of a sample from mid-log belong to impressions before it.
     settled = click_times >= times.min() + (0 if from_start or not len(delays) else delays.max())
     share = float(found[settled].mean() if settled.any() else found.mean())
-    return Matching(share, False, delays, watched)
+    return Matching(share, False, delays, watched, zone)
 
 
 class Confirmation(NamedTuple):
@@ -135,7 +161,7 @@ def confirm(
         before = times <= end - np.percentile(matching.delays, 99)
         settled = before if before.any() else settled
     return Confirmation(
-        matching._replace(noun="confirmations"),
+        matching._replace(side=Side.ONLY_IF),
         ids[confirmed],
         float(confirmed[settled].sum() / max(settled.sum(), 1)),
         int((clicked & settled).sum()),
