@@ -35,17 +35,16 @@ from stream_ftrl.events.canonical import (
     NOWHERE,
     decimal_of,
     hash_buffer,
-    hash_value,
     new_text,
     write_count,
 )
 from stream_ftrl.events.filters import Filter, passes
+from stream_ftrl.events.ids import hash_id, hash_id_bytes
 from stream_ftrl.events.layouts import Graph, Layouts, is_missed, scan_by_layout
 from stream_ftrl.events.parse_errors import MAX_RECORD_BYTES, ParseError
 from stream_ftrl.events.paths import find, find_nth, packed
 from stream_ftrl.events.scanner import ALIAS, ARRAY, NULL, NUMBER, STRING, Tape, new_tape, scan
 from stream_ftrl.events.slates import Bounds, Slate
-from stream_ftrl.events.xxh64 import xxh64
 from stream_ftrl.kernels import copy_bytes, inline, kernel, subroutine
 
 _TIME, _REQUEST, _FIRST_ID = range(3)
@@ -406,14 +405,14 @@ def _identify(
     row = event.row
     source = shape.sources[number]
     if source == _ON_RECORD and keys.ends[row] > keys.starts[row]:
-        return xxh64(keys.data, keys.starts[row], keys.ends[row], seed)
+        return hash_id_bytes(keys.data, keys.starts[row], keys.ends[row], text, seed)
     if source == _ITEM_POSITION:
         return hash_buffer(text, write_count(event.item, text), seed)
     found = find_nth(data, tape, shape.paths, number, text) if source == _IN_VALUE else NOWHERE
     if found != NOWHERE:
         node = tape[found]
         if node.kind in (NUMBER, STRING) and node.end > node.start:
-            return hash_value(data, node, text, seed)
+            return hash_id(data, node, text, seed)
     return np.uint64(NO_REQUEST)
 
 

@@ -17,6 +17,7 @@ from stream_ftrl.config.base import DAY
 from stream_ftrl.config.events import KEY, POSITION, TIMESTAMP, ClickSettings, EventSettings
 from stream_ftrl.config.times import wall_time
 from stream_ftrl.events.decoder import Decoder
+from stream_ftrl.events.ids import canonical_id
 from stream_ftrl.events.listing import Value, value_at
 from stream_ftrl.events.parse_errors import MAX_ITEMS
 from stream_ftrl.events.scanner import ARRAY, BOOLEAN, NULL, NUMBER, STRING
@@ -90,6 +91,11 @@ def flat_rows(records: Records) -> list[Flat]:
 def canonical_text(value: Any) -> str:
     """As categories are compared: 7, 7.0 and "7" are one value."""
     return str(value).lower() if isinstance(value, bool) else str(value)
+
+
+def id_text(value: Any) -> str:
+    """Return a value as ids are compared: as categories are, and a UUID in either case."""
+    return canonical_id(canonical_text(value))
 
 
 def columns(rows: Iterable[Flat]) -> dict[str, list[Any]]:

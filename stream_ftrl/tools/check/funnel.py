@@ -21,6 +21,7 @@ from stream_ftrl.tools.check.fields import (
     canonical_text,
     columns,
     find_time,
+    id_text,
     item_rows,
     with_sole_elements,
     words,
@@ -348,9 +349,7 @@ def _ordered(link: Link | None, paths: tuple[str, ...]) -> Link | None:
 
 
 def _times(rows: list[Flat], paths: tuple[str, ...]) -> dict[tuple[str, ...], int]:
-    return {
-        tuple(canonical_text(row.get(path)) for path in paths): row[TIMESTAMP] for row in rows[::-1]
-    }
+    return {tuple(id_text(row.get(path)) for path in paths): row[TIMESTAMP] for row in rows[::-1]}
 
 
 def _ids(stage: Stage, link: Link, end: int) -> set[tuple[str, ...]]:

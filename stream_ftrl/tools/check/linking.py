@@ -16,13 +16,14 @@ import numpy as np
 
 from stream_ftrl.config.base import MINUTE, SECOND
 from stream_ftrl.config.events import KEY, POSITION, TIMESTAMP
+from stream_ftrl.join.zones import ZONE_STEP, zone_offset
 from stream_ftrl.tools.check.fields import (
     Flat,
     TimeField,
-    canonical_text,
     columns,
     columns_with_key,
     holds_times,
+    id_text,
     item_rows,
     named,
     slate_paths,
@@ -107,7 +108,7 @@ def _id_values(rows: list[Flat]) -> dict[str, set[str]]:
     """The values of each field that could be part of an id."""
     fields = columns_with_key(rows)
     return {
-        path: set(map(canonical_text, values))
+        path: set(map(id_text, values))
         for path, values in fields.items()
         if len(values) > len(rows) / 2
         and type(values[0]) in (str, int)
@@ -127,9 +128,9 @@ def _links(
         key=lambda pair: (_is_of(each, pair[0]), common[pair] / len(theirs[pair[1]])), reverse=True
     )
     for anchor in [pair for pair in pairs if len(ours[pair[0]]) > len(shown) / 1000][:_ANCHORS]:
-        hits = [row for row in clicked if canonical_text(row.get(anchor[1])) in ours[anchor[0]]]
-        wanted = {canonical_text(row[anchor[1]]) for row in hits[:_MOST_CLICKS] if anchor[1] in row}
-        near = [row for row in shown if canonical_text(row.get(anchor[0])) in wanted]
+        hits = [row for row in clicked if id_text(row.get(anchor[1])) in ours[anchor[0]]]
+        wanted = {id_text(row[anchor[1]]) for row in hits[:_MOST_CLICKS] if anchor[1] in row}
+        near = [row for row in shown if id_text(row.get(anchor[0])) in wanted]
         link = _completed(near, hits[:_MOST_CLICKS], anchor, partners[:_PARTNERS], each)
         scale = max(len(hits) / _MOST_CLICKS, 1)
         needs_items = not each or any(_is_of(each, path) for path, _ in link.parts)
@@ -172,11 +173,13 @@ def _measure(
     shown: list[Flat], clicked: list[Flat], parts: tuple[FieldPair, ...], each: str | None
 ) -> Link:
     def id_of(row: Flat, side: int) -> tuple[str, ...]:
-        return tuple(canonical_text(row.get(pair[side], f"absent from {side}")) for pair in parts)
+        return tuple(id_text(row.get(pair[side], f"absent from {side}")) for pair in parts)
 
     times = {id_of(row, 0): row[TIMESTAMP] for row in reversed(shown)}
     hits = [(id_, row[TIMESTAMP]) for row in clicked if (id_ := id_of(row, 1)) in times]
     delays = [time - times[id_] for id_, time in hits]
+    if zone_offset(np.array(delays, np.int64)):  # the id is right, and `check` blames the times
+        delays = [(delay + _SKEW) % ZONE_STEP - _SKEW for delay in delays]
     worth = sum(
         0 if delay < -_SKEW else 1 / (1 + math.log10(1 + abs(delay) / SECOND) / 5)
         for delay in delays
@@ -190,16 +193,11 @@ def _request(
     shown: list[Flat], clicked: list[Flat], id_: FieldPair, pairs: list[FieldPair]
 ) -> FieldPair | None:
     """A pair that is named as a request is, and agrees wherever the id does."""
-    rows = {canonical_text(row.get(id_[0])): row for row in shown}
-    joined = [
-        (rows[key], row) for row in clicked if (key := canonical_text(row.get(id_[1]))) in rows
-    ]
+    rows = {id_text(row.get(id_[0])): row for row in shown}
+    joined = [(rows[key], row) for row in clicked if (key := id_text(row.get(id_[1]))) in rows]
     for a, b in pairs:
         if (a, b) != id_ and named(a, REQUEST_WORDS) and named(a, r"\w*id"):
-            agree = [
-                canonical_text(first.get(a)) == canonical_text(second.get(b))
-                for first, second in joined
-            ]
+            agree = [id_text(first.get(a)) == id_text(second.get(b)) for first, second in joined]
             if np.mean(agree) > 0.95:
                 return a, b
     return None
@@ -241,7 +239,7 @@ def find_request(rows: list[Flat], favourite: str | None) -> str | None:
         groups = defaultdict(list)
         for number, row in enumerate(rows):
             if row.get(path, "") != "":
-                groups[canonical_text(row[path])].append(number)
+                groups[id_text(row[path])].append(number)
         slates = [group for group in groups.values() if group[1:]]
         if not _are_bursts(slates, len(rows)):
             continue
@@ -272,5 +270,5 @@ def _are_bursts(slates: list[list[int]], rows: int) -> bool:
 
 def _share_of_slates(rows: list[Flat], slates: list[list[int]], path: str, same: bool) -> float:
     """Of the slates in which a field is the same for all items, or differs for all."""
-    counts = [len({canonical_text(rows[number].get(path)) for number in slate}) for slate in slates]
+    counts = [len({id_text(rows[number].get(path)) for number in slate}) for slate in slates]
     return float(np.mean(np.equal(counts, 1 if same else list(map(len, slates)))))
