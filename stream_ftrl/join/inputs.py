@@ -16,6 +16,7 @@ from stream_ftrl.config.events import KEY, TIMESTAMP, as_tuple
 from stream_ftrl.config.settings import Properties, Settings
 from stream_ftrl.config.times import wall_time
 from stream_ftrl.errors import SettingsError
+from stream_ftrl.events.arrays import decode_with_arrays
 from stream_ftrl.events.decoder import Decoder
 from stream_ftrl.events.features import FeatureSpec
 from stream_ftrl.events.parse_errors import ParseError
@@ -105,7 +106,11 @@ def file_feed(
 
 
 def json_decoder(settings: Settings, side: Side) -> Decode:
-    """Return the decoder of a side's JSON records."""
+    """Return the decoder of a side's JSON records, each of which is an object or an array."""
+    return partial(decode_with_arrays, _object_decoder(settings, side))
+
+
+def _object_decoder(settings: Settings, side: Side) -> Decode:
     decoder = Decoder(settings.events(side), FeatureSpec.of(settings).needs_positions)
     only_if = settings.only_if
     if side is not Side.ONLY_IF or not (only_if and only_if.label_id):

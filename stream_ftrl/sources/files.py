@@ -138,10 +138,10 @@ def open_text(path: Path) -> TextIO:
     return file
 
 
-def open_lines(path: Path, stack: ExitStack) -> tuple[BufferedReader, Any]:
+def open_lines(path: Path, stack: ExitStack, arrays: bool = False) -> tuple[BufferedReader, Any]:
     """Open a file until `stack` closes, and return it and its unpacked content.
 
-    Raises if its first bytes show that it is not JSON Lines.
+    Raises if its first bytes show that it is not JSON Lines. With `arrays`, a line may be one.
     """
     try:
         raw = stack.enter_context(path.open("rb"))
@@ -152,11 +152,19 @@ def open_lines(path: Path, stack: ExitStack) -> tuple[BufferedReader, Any]:
         head = lines.peek(64).removeprefix(_BYTE_ORDER_MARK).lstrip()
     except READ_ERRORS as error:
         raise StreamFtrlError(f"cannot read {path}: {error}") from None
-    _refuse_other_formats(path, head)
+    if not (arrays and head.startswith(b"[")):
+        _refuse_other_formats(path, head)
     return raw, lines
 
 
-def _refuse_other_formats(path: Path, head: bytes) -> None:
+def _refuse_one_big_array(name: str, first_line: bytes) -> None:
+    """Raise if a file begins with an array that goes past its line, or is too long for a record."""
+    text = first_line.strip(_BLANK)
+    if text.startswith(b"[") and (len(first_line) > MAX_RECORD_BYTES or not text.endswith(b"]")):
+        _refuse_other_formats(name, text)
+
+
+def _refuse_other_formats(path: Path | str, head: bytes) -> None:
     for start, (form, remedy) in _OTHER_FORMATS.items():
         if head.startswith(start):
             raise StreamFtrlError(f"{path} is {form}, not JSON Lines. {remedy}.")
@@ -195,7 +203,8 @@ class LineSource:
         starts = np.concatenate([[0], ends[:-1] + 1])
         numbers = self.positions + np.arange(len(ends))
         self.positions += len(ends)
-        filled = data[starts] == ord("{")  # nearly every line, so few are left to look at
+        heads = data[starts]
+        filled = (heads == ord("{")) | (heads == ord("["))  # so few lines are left to look at
         for row in np.flatnonzero(~filled).tolist():
             filled[row] = bool(data[starts[row] : ends[row]].tobytes().strip(_BLANK))
         records = Records(
@@ -246,7 +255,7 @@ class FileSource:
         block = max(BLOCK_BYTES // len(paths), _LEAST_BLOCK_BYTES)
         with ExitStack() as stack:
             for path in paths:
-                raw, lines = open_lines(path, stack)
+                raw, lines = open_lines(path, stack, arrays=True)
                 self._files.append(raw)
                 self._sources.append(LineSource(str(path), lines, block=block))
             self._closing = stack.pop_all()
@@ -271,6 +280,8 @@ class FileSource:
         for number in np.flatnonzero(self._wanted & ~self.exhausted).tolist():
             source = self._sources[number]
             records = source.read()
+            if records.size and self.positions[number] == 1:
+                _refuse_one_big_array(source.name, records.values.item(0))
             records.partitions[:] = number
             parts.append(records)
             self.positions[number] = source.positions[0]

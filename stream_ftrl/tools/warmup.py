@@ -13,6 +13,7 @@ import numpy as np
 
 from stream_ftrl.batches import EXEMPT, Events, Features, LabelledRows
 from stream_ftrl.config.loading import build_settings
+from stream_ftrl.events.arrays import split_arrays
 from stream_ftrl.events.candidates import Scanned
 from stream_ftrl.events.decoder import Decoder
 from stream_ftrl.events.features import FeatureSpec
@@ -48,6 +49,7 @@ def run_stage(stage: str) -> None:
     rows = _labelled_rows(batch)
     if stage == "decode":
         Decoder(settings.impressions).decode(records, now=0)
+        split_arrays(records)
         LineSource("warming", BytesIO(b"{}\n")).read()
         exploration.prepare_sampling()
         exploration.prepare_uncertainty()

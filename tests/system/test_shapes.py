@@ -137,7 +137,7 @@ def test_two_shared_topics_with_kills_give_the_twins_model(deployment, commands)
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        (b'[{"a": 1}]', "is a JSON array"),
+        (b'[{"a": 1},\n{"a": 2}]', "is a JSON array"),
         ('{"a": 1}'.encode("utf-16"), "is UTF-16"),
         (gzip.compress(b"{}"), "is gzip, not JSON Lines. End its name in .gz"),
         (b"BZh9", "is bzip2"),

@@ -216,7 +216,7 @@ class Disorder(NamedTuple):
 
 def measure_disorder(side: Side, records: Records, events: Events, grace: int) -> Disorder:
     """Against the watermark of each partition, which the join's own queues keep."""
-    order = np.lexsort((events.items, records.offsets, records.partitions))
+    order = np.lexsort((records.offsets, records.partitions))  # stable, so items keep their order
     order = order[events.parse_errors[order] == 0]
     if not len(order):
         return Disorder(side, order)

@@ -13,6 +13,7 @@ from stream_ftrl.config.base import HOUR
 from stream_ftrl.config.events import as_tuple
 from stream_ftrl.config.settings import Settings
 from stream_ftrl.errors import SettingsError, StreamFtrlError
+from stream_ftrl.events.arrays import OPEN_ARRAY, split_arrays
 from stream_ftrl.sources.files import FileSource, expand
 from stream_ftrl.sources.kafka.topics import InputTopics, TopicOffsets
 from stream_ftrl.sources.schemas.transcoder import Transcoder
@@ -28,7 +29,7 @@ class SourceSample(NamedTuple):
     """None for files."""
     retention: int | None
     records: Records
-    """As JSON, the oldest first."""
+    """As JSON, the oldest first. Each element of an array is a record here."""
     undecodable: Bools
     whole: bool
     """Whether it runs to the end of the source."""
@@ -109,8 +110,19 @@ def _each_once(
             sources.index(source),
             _MOST_SHARED if sources.count(source) > 1 else _MOST[side],
         )
-        samples.append(samples[first] if first < side else read(side, most))
+        samples.append(samples[first] if first < side else _by_element(read(side, most)))
     return samples
+
+
+def _by_element(sample: SourceSample) -> SourceSample:
+    """Return the sample with each array's elements in its place."""
+    records, rows, empty = split_arrays(sample.records)
+    data, starts, ends = records.values
+    filled = np.flatnonzero((starts < ends) & ~empty)
+    nested = filled[data[starts[filled]] == OPEN_ARRAY]
+    nested = nested[starts[nested] != sample.records.values.starts[rows[nested]]]
+    ends[nested] = starts[nested] + 1  # an array in an array is malformed, and must not be split
+    return sample._replace(records=records, undecodable=sample.undecodable[rows])
 
 
 def _read_topic(

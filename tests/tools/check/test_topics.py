@@ -3,9 +3,11 @@
 import json
 import re
 
+import pytest
 import yaml
+from confluent_kafka import Producer
 
-from stream_ftrl.config.base import MINUTE
+from stream_ftrl.config.base import HOUR, MINUTE
 from stream_ftrl.config.loading import build_settings
 from stream_ftrl.tools.check.drafting import draft
 from stream_ftrl.tools.check.report import acls, print_findings
@@ -92,3 +94,18 @@ def test_a_draft_finds_win_notices_in_the_topic_of_the_clicks(deployment, capsys
     assert not print_findings(settings, sample_topics(settings))
     share = re.search(r"are confirmed: ([\d.]+)%", capsys.readouterr().out)[1]
     assert abs(float(share) - 100 * len(wins) / len(bids)) < 0.5
+
+
+@pytest.mark.parametrize(("hours", "code"), [(8, 0), (-5, 1)])
+def test_a_local_time_is_a_problem_unless_the_records_timestamp_caps_it(deployment, hours, code):
+    deployment.write([])
+    producer = Producer(deployment.broker.properties)
+    for time in range(1_700_000_000_000, 1_700_003_000_000, 10_000):
+        shown = {"impression_id": time, "timestamp": time, "features": {"ad": time % 7}}
+        clicks = [{"impression_id": time, "timestamp": time + 4000 + hours * HOUR}]
+        producer.produce(deployment.impressions.name, json.dumps(shown), timestamp=time)
+        producer.produce(deployment.clicks.name, json.dumps(clicks), timestamp=time + 5000)
+    assert producer.flush(30) == 0
+    result = deployment.cli("check", code=code)
+    assert "match an impression: 100.0%" in result.stdout
+    assert ("5 hours before" in result.stderr) == bool(code)
