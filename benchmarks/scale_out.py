@@ -30,6 +30,7 @@ def write(deployment: Deployment, events: int) -> None:
     deployment.cluster.ensure_topic(beacons, PARTITIONS, {"retention.ms": "-1"})
     deployment.configure(
         only_if={"topic": beacons},
+        join={"copartitioned": True},
         sampling={"negative_rate": 0.1},
         checkpoints={"interval": "5m"},
         weights={"interval": "30s"},
@@ -89,7 +90,6 @@ def join(deployment: Deployment, name: str, count: int, events: int) -> Cost:
     pids = [worker.child.pid for worker in workers]
     cost = Cost(sum(map(cpu_seconds, pids)), max(memory("VmHWM", pid) for pid in pids))
     for worker in workers:
-        assert count == 1 or worker.log.count("reading only") == 2, worker.log
         assert "going back" not in worker.log, worker.log
     for worker in workers:
         worker.kill()  # all is committed, and a leaver would set off a new deal

@@ -3,10 +3,12 @@
 from collections.abc import Iterator
 from typing import Any
 
+import msgspec
 import numpy as np
 
 from stream_ftrl.batches import Blobs, Bools, Examples
 from stream_ftrl.errors import NewerFormatError
+from stream_ftrl.metrics.outcomes import Problem
 
 FORMAT = 1
 MAGIC = b"sftx"
@@ -27,29 +29,69 @@ HEADER = np.dtype(
 )
 
 
+class _StoredProblem(msgspec.Struct):
+    reason: str
+    detail: str
+
+
+class _MarkBody(msgspec.Struct):
+    """The JSON after a mark's header, less the members that list the stored fields."""
+
+    problem: _StoredProblem | None = None
+
+
 def example_frames(examples: Examples, tag: int = WHOLE) -> Iterator[bytes]:
-    columns = (examples.watermarks, examples.offsets, examples.weights, examples.draws, tag)
-    heads, size = _headers(examples.size, examples.labels, *columns), HEADER.itemsize
+    """Yield each example's record: a header, and then its impression."""
+    headers = _headers(
+        examples.size,
+        kind=examples.labels,
+        item=tag,
+        watermark=examples.watermarks,
+        offset=examples.offsets,
+        first=examples.weights,
+        second=examples.draws,
+    )
+    size = HEADER.itemsize
     data, starts, ends = examples.values
     for row, (start, end) in enumerate(zip(starts.tolist(), ends.tolist(), strict=True)):
-        yield heads[row * size : (row + 1) * size] + data.data[start:end]
+        yield headers[row * size : (row + 1) * size] + data.data[start:end]
 
 
 def mark_frame(
     watermark: int, offset: int, item: int, due: float, covered: float, live: bool
 ) -> bytes:
     """Return a mark, which says that no later example of the partition is before `watermark`."""
-    return _headers(1, LIVE_MARK if live else MARK, watermark, offset, due, covered, item)
+    kind = LIVE_MARK if live else MARK
+    return _headers(
+        1, kind=kind, item=item, watermark=watermark, offset=offset, first=due, second=covered
+    )
+
+
+def mark_body(fields: msgspec.Struct | None, problem: Problem | None) -> bytes:
+    """Return what follows a mark's header: the stored fields and the worker's problem, if any."""
+    members = msgspec.structs.asdict(fields) if fields else {}
+    if problem:
+        members["problem"] = problem._asdict()
+    return msgspec.json.encode(members) if members else b""
 
 
 def fields_in_mark(value: bytes) -> bytes:
-    """What follows a mark's header. Empty for any other record."""
+    """Return what follows a mark's header, or nothing for any other record."""
     is_mark = value.startswith(MAGIC) and len(value) > HEADER.itemsize and value[5] >= MARK
     return value[HEADER.itemsize :] if is_mark else b""
 
 
+def problem_in_mark(value: bytes) -> Problem | None:
+    """Return the problem that a mark reports, if it has one that can be read."""
+    try:
+        stored = msgspec.json.decode(fields_in_mark(value) or b"{}", type=_MarkBody).problem
+    except (msgspec.DecodeError, UnicodeDecodeError):
+        return None
+    return Problem(stored.reason, stored.detail) if stored else None
+
+
 def read_headers(values: Blobs) -> tuple[Any, Bools]:
-    """Each record's header, and whether it has one."""
+    """Return each record's header, and whether it has one."""
     headers = np.zeros(values.size, HEADER)
     whole = values.ends - values.starts >= HEADER.itemsize
     if whole.any():
@@ -61,11 +103,10 @@ def read_headers(values: Blobs) -> tuple[Any, Bools]:
     return headers, framed
 
 
-def _headers(size: int, *columns: Any) -> bytes:
+def _headers(size: int, **columns: Any) -> bytes:
     headers = np.zeros(size, HEADER)
-    headers["magic"], headers["format"] = MAGIC, FORMAT
-    for name, column in zip(
-        ("kind", "watermark", "offset", "first", "second", "item"), columns, strict=False
-    ):
+    headers["magic"] = MAGIC
+    headers["format"] = FORMAT
+    for name, column in columns.items():
         headers[name] = column
     return headers.tobytes()

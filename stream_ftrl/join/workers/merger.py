@@ -5,6 +5,7 @@ An example leaves once the examples and marks of every partition show that none 
 
 from collections.abc import Sequence
 
+import msgspec
 import numpy as np
 
 from stream_ftrl.batches import (
@@ -28,7 +29,7 @@ from stream_ftrl.join.watermarks import NEVER, NONE, Lists
 from stream_ftrl.join.workers import frames
 from stream_ftrl.join.workers.trimming import FieldCheck
 from stream_ftrl.kernels import kernel
-from stream_ftrl.metrics.outcomes import JoinStats, Wait
+from stream_ftrl.metrics.outcomes import JoinStats, Problem, Wait
 from stream_ftrl.sources.kafka.source import partition_at
 
 
@@ -86,6 +87,8 @@ class Merger:
         """Positives, negatives, clicks due and clicks covered."""
         self._held = 0
         self._malformed = 0
+        self._problems: dict[int, Problem] = {}
+        """What the newest released mark of each partition reports."""
         if state:
             self._restore(state)
 
@@ -97,6 +100,9 @@ class Merger:
         self.queue.extend(offsets)
         self.queue.table["watermark"] = watermarks
         self.queue.table["taken_watermark"] = watermarks
+        if "problems" in state:
+            stored = state["problems"].tobytes()
+            self._problems = msgspec.json.decode(stored, type=dict[int, Problem])
 
     def add(self, side: Side, records: Records, events: Events) -> Bools:
         """Queue frames. All count as new, since a restart goes on from exact offsets."""
@@ -121,7 +127,10 @@ class Merger:
         nodes = nodes[nodes["watermark"] >= self._span.start]
         keys, values = queue.blobs(nodes)
         headers, _ = frames.read_headers(values)
-        kinds, marks = headers["kind"], headers[headers["kind"] >= frames.MARK]
+        kinds = headers["kind"]
+        is_mark = kinds >= frames.MARK
+        marks = headers[is_mark]
+        self._note_problems(nodes["partition"], values, np.flatnonzero(is_mark))
         labelled = [np.count_nonzero(kinds == kind) for kind in (frames.POSITIVE, frames.NEGATIVE)]
         self._held = max(self._held - int(sum(labelled)), 0)
         self._totals += [*labelled, marks["first"].sum(), marks["second"].sum()]
@@ -135,11 +144,20 @@ class Merger:
             requests=np.zeros(len(nodes), np.uint64),
             keys=keys,
             values=Blobs(values.data, values.starts + frames.HEADER.itemsize, values.ends),
-        ).take(kinds < frames.MARK)
+        ).take(~is_mark)
         if self._fields:
             self._fields.check(examples.values)
         # A frame has no request id, so that is read from the event.
         return examples._replace(requests=self._decoder.requests(examples.keys, examples.values))
+
+    def _note_problems(self, partitions: Ints, values: Blobs, mark_rows: Ints) -> None:
+        """Keep the problem of each partition's last mark among these rows, or that it has none."""
+        newest = dict(zip(partitions[mark_rows].tolist(), mark_rows.tolist(), strict=True))
+        for partition, row in newest.items():
+            if problem := frames.problem_in_mark(values.item(row)):
+                self._problems[partition] = problem
+            else:
+                self._problems.pop(partition, None)
 
     def wait(self) -> Wait:
         blocking = self.queue.short()
@@ -148,18 +166,26 @@ class Merger:
 
     def stats(self) -> JoinStats:
         positive, negative, due, covered = map(round, self._totals.tolist())
-        stats = JoinStats(clicks_due=due, clicks_covered=covered, bytes=self.queue.bytes)
+        stats = JoinStats(
+            clicks_due=due,
+            clicks_covered=covered,
+            bytes=self.queue.bytes,
+            reported=self._problems[min(self._problems)] if self._problems else None,
+        )
         counts = {"held": self._held, "malformed": self._malformed}
         return stats.plus({"positive": positive, "negative": negative, **counts}, {})
 
     def state(self) -> State:
         offsets = self.queue.resume_offsets()
-        return {
+        state = {
             "start": np.array([self._span.start]),
             "clock": np.array([self.watermark]),
             "totals": self._totals.copy(),
             "partitions": np.stack([offsets, self.queue.table["taken_watermark"]]),
         }
+        if self._problems:
+            state["problems"] = np.frombuffer(msgspec.json.encode(self._problems), np.uint8)
+        return state
 
 
 @kernel

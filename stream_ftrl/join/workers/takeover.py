@@ -1,7 +1,8 @@
 """Where a worker goes on in the partitions that it has been assigned."""
 
 import logging
-from collections.abc import Callable, Collection
+from collections.abc import Collection
+from typing import NamedTuple
 
 import numpy as np
 
@@ -11,7 +12,7 @@ from stream_ftrl.errors import GapError
 from stream_ftrl.join.joiner import Joiner
 from stream_ftrl.join.opening import FeedOpener, TopicFeed, check_offsets
 from stream_ftrl.join.workers import frames
-from stream_ftrl.join.workers.copartitioning import Copartitioning
+from stream_ftrl.join.workers.assignment import Assignment, check_copartitioned
 from stream_ftrl.snapshots.log import backwards, foreign_topic
 from stream_ftrl.sources.kafka.log import TopicLog
 from stream_ftrl.sources.kafka.member import Progress
@@ -20,72 +21,87 @@ from stream_ftrl.sources.kafka.topics import TopicOffsets
 log = logging.getLogger(__name__)
 
 
-class Takeover:
-    def __init__(self, settings: Settings, feeds: FeedOpener, start: int, accept_gap: bool) -> None:
-        self._settings, self._feeds, self._cluster = settings, feeds, feeds.cluster
-        self._start, self._accept_gap = start, accept_gap
-        self.copartitioning = Copartitioning(settings, feeds)
+class Opened(NamedTuple):
+    """What a worker begins with, each time that it is assigned partitions."""
 
-    def open(
-        self, committed: dict[int, Progress | None], handle: Callable[[], None]
-    ) -> tuple[dict[int, Progress], TopicFeed]:
-        """Return each partition's progress, or else its start, and a feed from there."""
+    assignment: Assignment
+    progress: dict[int, Progress]
+    """Of each partition, or else its start."""
+    feed: TopicFeed
+
+
+class Takeover:
+    """Opens a worker's feed where the last owners of its partitions left off."""
+
+    def __init__(self, settings: Settings, feeds: FeedOpener, start: int, accept_gap: bool) -> None:
+        self._settings = settings
+        self._feeds = feeds
+        self._cluster = feeds.cluster
+        self._start = start
+        self._accept_gap = accept_gap
+
+    def open(self, committed: dict[int, Progress | None]) -> Opened:
+        """Open a feed of these partitions, from their committed progress or their last marks."""
         assigned = {number: at or self._last_mark(number) for number, at in committed.items()}
-        extents, grace = self._feeds.extents(), self._settings.join.grace
+        extents = self._feeds.extents()
+        self.check_partitions(extents)
         shown = extents[Side.IMPRESSIONS]
         starts = self._feeds.offsets_for(shown, self._start)
         # A partition that was added late must not send the others back to the log's start.
         since = self._cluster.oldest_times(shown) if any(assigned.values()) else None
-        ids, progress, times = " ".join(str(each.id) for each in extents), {}, []
+        ids = " ".join(str(each.id) for each in extents)
+        progress = {}
+        times = []
         for number, at in assigned.items():
             if at is None:
                 progress[number] = Progress(int(starts[number]), self._start, ids)
             else:
                 offset = self._resume(extents, number, at)
-                progress[number] = Progress(
-                    offset, at.watermark, ids, at.item * (offset == at.offset)
-                )
+                item = at.item if offset == at.offset else 0
+                progress[number] = Progress(offset, at.watermark, ids, item)
             if at or since is None:
                 times.append(progress[number].watermark)
             elif since[number] != NO_TIMESTAMP:
-                times.append(max(int(since[number]) - grace, self._start))
+                times.append(max(int(since[number]) - self._settings.join.grace, self._start))
         replaced = {name for at in assigned.values() if at for name in _replaced(extents, at)}
-        copartitioned = self.copartitioning.choose(progress, min(times), handle)
-        return progress, self._open_feed(progress, min(times), copartitioned, replaced)
+        return self._open_feed(extents, progress, min(times), replaced)
 
     def _open_feed(
         self,
+        extents: list[TopicOffsets],
         progress: dict[int, Progress],
         watermark: int,
-        copartitioned: Collection[Side],
         replaced: Collection[str],
-    ) -> TopicFeed:
-        """Open a feed that reads again from before `watermark`, and releases only what is new.
-
-        Of `copartitioned` label events it reads only the partitions of its impressions.
-        """
+    ) -> Opened:
+        """Open a feed that reads again from before `watermark`, and releases only what is new."""
+        shown = extents[Side.IMPRESSIONS]
         own = np.array(list(progress))
         offsets = np.array([at.offset for at in progress.values()])
         items = np.array([at.item for at in progress.values()])
+        earlier = self._feeds.offsets_for(shown, watermark)
+        assignment = Assignment(own, self._settings.join.copartitioned, earlier)
+        slots = [own, *(assignment.label_slots(shown, labels) for labels in extents[1:])]
         joiner = Joiner(self._settings, Span(min(at.watermark for at in progress.values())))
-        extents = self._feeds.extents()
-        assigned = {Side.IMPRESSIONS, *copartitioned}
-        slots = [own if side in assigned else extents[side].slots for side in joiner.sides]
-        earlier = self._feeds.offsets_for(extents[Side.IMPRESSIONS], watermark)[own]
-        joiner.queues[Side.IMPRESSIONS].extend(np.minimum(earlier, offsets))
+        joiner.queues[Side.IMPRESSIONS].extend(np.minimum(earlier[own], offsets))
         joiner.take_over(offsets, items, watermark)
         for side in joiner.sides[1:]:
             self._feeds.seek_label_events(
                 joiner, side, extents[side], slots[side], watermark, replaced
             )
         feed = self._feeds.open(joiner, extents, slots)
-        for side in assigned:
-            feed.inputs[side].assigned = True
-        return feed
+        for each in feed.inputs:
+            each.assigned = assignment.copartitioned or each.side is Side.IMPRESSIONS
+        return Opened(assignment, progress, feed)
+
+    def check_partitions(self, extents: list[TopicOffsets]) -> None:
+        """Refuse topics whose partitions break the promise of `join.copartitioned`."""
+        if self._settings.join.copartitioned:
+            check_copartitioned(extents)
 
     def check_owner(self) -> None:
         """Refuse a topic whose marks have another model's name as their key. Old ones have none."""
-        entry, name = self._last_mark_entry(0), self._settings.name
+        entry = self._last_mark_entry(0)
+        name = self._settings.name
         if entry and entry.key and (owner := entry.key.decode(errors="replace")) != name:
             raise foreign_topic(self._settings.topic("examples"), owner, name)
 
@@ -111,7 +127,8 @@ class Takeover:
         return None
 
     def _resume(self, extents: list[TopicOffsets], number: int, at: Progress) -> int:
-        shown, replaced = extents[Side.IMPRESSIONS], _replaced(extents, at)
+        shown = extents[Side.IMPRESSIONS]
+        replaced = _replaced(extents, at)
         offset = int(shown.firsts[number])
         try:
             if shown.topic not in replaced:

@@ -9,13 +9,11 @@ and a topic of its own, so that nothing which happens to it holds up the exact e
 
 import logging
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import partial
 from itertools import repeat
 
-import msgspec
 import numpy as np
 
 from stream_ftrl.batches import Blobs, Examples, Side
@@ -24,13 +22,14 @@ from stream_ftrl.config.base import DAY, HOUR, MINUTE, SECOND
 from stream_ftrl.config.settings import Settings
 from stream_ftrl.config.times import wall_time
 from stream_ftrl.errors import GapError, SettingsError, StreamFtrlError, UnreachableError
-from stream_ftrl.join.diagnosis import Diagnosis
+from stream_ftrl.join.diagnosis import Diagnosis, Lateness
 from stream_ftrl.join.follower import Follower
 from stream_ftrl.join.inputs import event_topics
 from stream_ftrl.join.opening import FeedOpener, TopicFeed
 from stream_ftrl.join.workers import frames
-from stream_ftrl.join.workers.takeover import Takeover
+from stream_ftrl.join.workers.takeover import Opened, Takeover
 from stream_ftrl.join.workers.trimming import StoredFields, Trimmer
+from stream_ftrl.metrics.outcomes import JoinStats, Problem
 from stream_ftrl.metrics.service import StatusHolder
 from stream_ftrl.metrics.status import Phase, Speedometer
 from stream_ftrl.sources.kafka.member import AssignmentLostError, GroupMember, Progress
@@ -45,10 +44,17 @@ _COMMIT_INTERVAL = SECOND // 2
 # A `train` that starts at the end of the topic needs a mark to learn that it has caught up.
 _HEARTBEAT = 10 * SECOND
 _RETRY_SECONDS = 5
+_JUDGING_INTERVAL = 3 * SECOND
+# With fewer clicks due, how they happen to fall among the workers can look like a loss.
+_FEWEST_ESTIMATED_CLICKS = 2000
 
 
 class Worker:
-    _GROUP, _DOING, _COMMIT = "join", "joining", "commit"
+    """Joins the partitions that its group assigns to it, and writes their examples and marks."""
+
+    _GROUP = "join"
+    _DOING = "joining"
+    _COMMIT = "commit"
     _REPLACED = (
         "the topic {} was deleted and made again, so it lacks the examples written so far. "
         "A restarted worker goes on where it was, and `train` then needs --accept-gap."
@@ -58,32 +64,36 @@ class Worker:
         self, settings: Settings, start: int, accept_gap: bool, holder: StatusHolder
     ) -> None:
         self._cluster = InputTopics.connect(settings.client)
-        self._settings, self._holder = settings, holder
+        self._settings = settings
+        self._holder = holder
         self._feeds = FeedOpener(event_topics(settings, Transcoder), self._cluster)
         self._takeover = Takeover(settings, self._feeds, start, accept_gap)
         self._retention = settings.examples.retention or self._cluster.retention(
             settings.input_topics
         )
+        self._takeover.check_partitions(self._feeds.extents())
         self._match_partitions()
         self._takeover.check_owner()
         self._check_retention()
-        self._trimmer, self._tag, self._listing = None, frames.WHOLE, b""
-        if settings.examples.fields == "features":
-            stored, self._trimmer = StoredFields.of(settings), Trimmer(settings)
-            self._tag, self._listing = stored.tag, msgspec.json.encode(stored)
+        trims = settings.examples.fields == "features"
+        self._trimmer = Trimmer(settings) if trims else None
+        self._stored_fields = StoredFields.of(settings) if trims else None
+        self._tag = self._stored_fields.tag if self._stored_fields else frames.WHOLE
         self._examples_id = self._examples_topic_id()
         topics = settings.impressions.topics, settings.topic("examples")
         group = f"stream-ftrl.{settings.name}.{self._GROUP}"
         self._member = GroupMember(settings.client, group, *topics)
 
     def run(self, stop: threading.Event) -> None:
-        standby, check_timer = replace(self._holder.status, phase=Phase.STANDBY), Timer(5 * SECOND)
+        """Work on each assignment in turn, until `stop` is set."""
+        standby = replace(self._holder.status, phase=Phase.STANDBY)
+        check_timer = Timer(5 * SECOND)
         self._holder.show(standby)
         try:
             while not stop.is_set():
                 try:
-                    if assignment := self._member.take_assignment(stop):
-                        self._work(assignment, stop)
+                    if assigned := self._member.take_assignment(stop):
+                        self._work(assigned, stop)
                     elif check_timer.due():
                         self._feeds.extents()  # a member that is cut off has no partitions either
                         self._holder.show(standby)
@@ -95,71 +105,96 @@ class Worker:
                     )
                     self._member.abandon()
         finally:
-            self._takeover.copartitioning.close()
             self._member.close()
 
-    def _work(self, assignment: dict[int, Progress | None], stop: threading.Event) -> None:
-        log.info("%s the partitions %s", self._DOING, ", ".join(map(str, assignment)))
-        partitions = self._match_partitions()
-        progress, feed = self._takeover.open(assignment, partial(self._handle, stop))
+    def _work(self, assigned: dict[int, Progress | None], stop: threading.Event) -> None:
+        """Join these partitions until they are taken away, or `stop` is set."""
+        log.info("%s the partitions %s", self._DOING, ", ".join(map(str, assigned)))
+        self._match_partitions()
+        assignment, progress, feed = self._takeover.open(assigned)
         watch = TopicWatch(self._settings.client, feed.topics, self._settings.join.idle_timeout)
         follower = Follower(feed, watch, self._settings, SYSTEM_CLOCK)
-        speedometer, timer, clicks = Speedometer(), Timer(_COMMIT_INTERVAL), np.zeros(2)
-        diagnosis = Diagnosis(feed.stats())
-        committed, replaced, heartbeat = None, Timer(5 * SECOND), Timer(_HEARTBEAT)
+        speedometer = Speedometer()
+        committed_stats = feed.stats()
+        diagnosis = Diagnosis(committed_stats)
+        lateness = Lateness(committed_stats)
+        commit_timer = Timer(_COMMIT_INTERVAL)
+        topic_timer = Timer(5 * SECOND)
+        judging_timer = Timer(_JUDGING_INTERVAL, due_at_once=True)
+        heartbeat = Timer(_HEARTBEAT)
+        committed = None
+        problem = None
         try:
             while not stop.is_set() and (examples := feed.next()) is not None:
                 follower.update()
-                self._takeover.copartitioning.check(feed.watermark)
-                self._member.send(
-                    _example_records(self._trimmed(examples), list(assignment), self._tag)
-                )
+                records = _example_records(self._trimmed(examples), list(assigned), self._tag)
+                self._member.send(records)
                 self._member.check_assignment()
-                if timer.due():
-                    if replaced.due() and self._examples_topic_id() != self._examples_id:
-                        raise StreamFtrlError(
-                            self._REPLACED.format(self._settings.topic("examples"))
-                        )
-                    stats, progress = (
-                        self._takeover.copartitioning.stats(feed),
-                        _advanced(progress, feed),
-                    )
-                    if committed != (progress, follower.caught_up) or heartbeat.due():
-                        # The clicks due are the whole topic's, and the covered ones this worker's.
-                        totals = np.array([stats.clicks_due, stats.clicks_covered])
-                        new = (totals - clicks) / [partitions, len(assignment)]
-                        self._commit(progress, follower, *new)
-                        committed, clicks = (progress, follower.caught_up), totals
-                        self._takeover.copartitioning.reconsider(feed.watermark)
-                    self._review(follower, diagnosis, speedometer)
+                if not commit_timer.due():
+                    continue
+                if topic_timer.due():
+                    self._check_examples_topic()
+                reading = watch.latest()
+                extents = reading.extents if reading else self._feeds.extents()
+                self._takeover.check_partitions(extents)
+                shown = extents[Side.IMPRESSIONS]
+                stats = feed.stats()
+                own_stats = assignment.own_stats(stats, shown)
+                if judging_timer.due():
+                    estimated = own_stats.clicks_due != stats.clicks_due
+                    problem = self._problem(lateness, own_stats, estimated)
+                progress = _advanced(progress, feed)
+                if committed != (progress, follower.caught_up, problem) or heartbeat.due():
+                    due = own_stats.clicks_due - committed_stats.clicks_due
+                    covered = own_stats.clicks_covered - committed_stats.clicks_covered
+                    self._commit(progress, follower, due, covered, problem)
+                    committed = (progress, follower.caught_up, problem)
+                    committed_stats = own_stats
+                self._review(follower, assignment.topic_stats(stats, shown), diagnosis, speedometer)
         finally:
             follower.close()
 
-    def _handle(self, stop: threading.Event) -> None:
-        self._member.check_assignment()
-        if stop.is_set():
-            raise AssignmentLostError("the worker is stopping")
+    def _problem(self, lateness: Lateness, stats: JoinStats, estimated: bool) -> Problem | None:
+        """Return why this worker's labels cannot be trusted now, if so.
 
-    def _review(self, follower: Follower, diagnosis: Diagnosis, speedometer: Speedometer) -> None:
-        diagnosis.review(stats := self._takeover.copartitioning.stats(follower.feed))
+        The clicks due in `stats` are its own. They are `estimated` if it reads the others' too.
+        """
+        if estimated and stats.clicks_due < _FEWEST_ESTIMATED_CLICKS:
+            return None
+        lateness.review(replace(stats, clicks_due=max(stats.clicks_due, stats.clicks_covered)))
+        return Problem("late_impressions", lateness.problem) if lateness.problem else None
+
+    def _review(
+        self, follower: Follower, stats: JoinStats, diagnosis: Diagnosis, speedometer: Speedometer
+    ) -> None:
+        """Warn of what is wrong with the inputs, and show the worker's status."""
+        diagnosis.review(stats)
         status = speedometer.read(replace(self._holder.status, join=stats), follower.feed.progress)
         self._holder.show(follower.describe(status))
 
     def _commit(
-        self, progress: dict[int, Progress], follower: Follower, due: float, covered: float
+        self,
+        progress: dict[int, Progress],
+        follower: Follower,
+        due: int,
+        covered: int,
+        problem: Problem | None,
     ) -> None:
-        self._takeover.copartitioning.confirm(follower.feed.watermark)
+        """Mark each partition and commit. The marks divide the new clicks evenly among them."""
         name = self._settings.name.encode()
+        due_each = due / len(progress)
+        covered_each = covered / len(progress)
         marks = {
             slot: frames.mark_frame(
-                at.watermark, at.offset, at.item, due, covered, follower.caught_up
+                at.watermark, at.offset, at.item, due_each, covered_each, follower.caught_up
             )
             for slot, at in progress.items()
         }
         if first := progress.get(0):  # `train` must not wait for the slots that have no partition
             blank = frames.mark_frame(first.watermark, 0, 0, 0, 0, follower.caught_up)
             marks |= dict.fromkeys(self._empty_slots, blank)
-        self._member.send((slot, name, mark + self._listing) for slot, mark in marks.items())
+        body = frames.mark_body(self._stored_fields, problem)
+        self._member.send((slot, name, mark + body) for slot, mark in marks.items())
         follower.feed.dead_letters.flush()
         self._member.commit(progress)
 
@@ -171,7 +206,8 @@ class Worker:
 
     def _check_retention(self) -> None:
         """Refuse a topic that keeps examples too long. Shortening it might delete an archive."""
-        topic, allowed = self._settings.topic("examples"), self._retention
+        topic = self._settings.topic("examples")
+        allowed = self._retention
         if (
             allowed
             and self._cluster.config(topic)
@@ -185,6 +221,11 @@ class Worker:
                 f"{allowed} or less, or choose to keep them with a longer examples.retention."
             )
 
+    def _check_examples_topic(self) -> None:
+        """Stop if the examples topic is not the one that this worker began with."""
+        if self._examples_topic_id() != self._examples_id:
+            raise StreamFtrlError(self._REPLACED.format(self._settings.topic("examples")))
+
     def _examples_topic_id(self) -> str | None:
         return self._cluster.topic_id(self._settings.topic("examples"))
 
@@ -194,9 +235,11 @@ class Worker:
             self._retention or _LONGEST_UNASKED, _LONGEST_UNASKED if known else DAY
         )
 
-    def _match_partitions(self) -> int:
+    def _match_partitions(self) -> None:
+        """Give the examples topic a partition for each slot of the impressions."""
         shown = self._feeds.extents()[0]
-        topic, count = self._settings.topic("examples"), len(shown.ends)
+        topic = self._settings.topic("examples")
+        count = len(shown.ends)
         self._empty_slots = sorted(set(range(count)) - set(shown.slots.tolist()))
         config = expiring(self._new_retention()) | {"message.timestamp.type": "CreateTime"}
         if (found := self._cluster.ensure_topic(topic, count, config)) > count:
@@ -206,12 +249,12 @@ class Worker:
             )
         if found < count:
             self._cluster.grow_topic(topic, count)
-        return len(shown.slots)
 
 
 def _advanced(progress: dict[int, Progress], feed: TopicFeed) -> dict[int, Progress]:
     """Return the progress now. While a new owner reads the log again, it stays as committed."""
-    queue, advanced = feed.inputs[Side.IMPRESSIONS].queue, {}
+    queue = feed.inputs[Side.IMPRESSIONS].queue
+    advanced = {}
     reached = zip(queue.resume_offsets().tolist(), queue.resume_items().tolist(), strict=True)
     for (slot, at), place in zip(progress.items(), reached, strict=True):
         offset, item = max((at.offset, at.item), place)
@@ -237,9 +280,7 @@ class _NearTheHead(Takeover):
         super().__init__(settings, feeds, start, accept_gap=True)
         self._history = history
 
-    def open(
-        self, committed: dict[int, Progress | None], handle: Callable[[], None]
-    ) -> tuple[dict[int, Progress], TopicFeed]:
+    def open(self, committed: dict[int, Progress | None]) -> Opened:
         oldest = wall_time() - self._history
         self._start = max(self._start, oldest)
         shown = self._feeds.extents()[Side.IMPRESSIONS]
@@ -249,11 +290,15 @@ class _NearTheHead(Takeover):
             if at and at.watermark < oldest:
                 offset, item = max((at.offset, at.item), (offsets[slot], 0))
                 known[slot] = at._replace(offset=offset, item=item, watermark=oldest)
-        return super().open(known, handle)
+        return super().open(known)
 
 
 class EarlyWorker(Worker):
-    _GROUP, _DOING, _COMMIT = "join.early", "making the early examples of", "early commit"
+    """The worker of the fresh layer's join."""
+
+    _GROUP = "join.early"
+    _DOING = "making the early examples of"
+    _COMMIT = "early commit"
     _REPLACED = "the topic {} was deleted and made again."
 
     def __init__(self, settings: Settings, start: int) -> None:
@@ -264,16 +309,22 @@ class EarlyWorker(Worker):
     def _new_retention(self) -> int:
         return min(super()._new_retention(), max(self._history, HOUR))
 
-    def _review(self, follower: Follower, diagnosis: Diagnosis, speedometer: Speedometer) -> None:
-        """Give up if far behind. What is wrong with the inputs is for the exact join to say."""
+    def _problem(self, lateness: Lateness, stats: JoinStats, estimated: bool) -> Problem | None:
+        """Return none: what is wrong with the inputs is for the exact join to say."""
+        return None
+
+    def _review(
+        self, follower: Follower, stats: JoinStats, diagnosis: Diagnosis, speedometer: Speedometer
+    ) -> None:
+        """Give up if far behind."""
         feed = follower.feed
         reached = max(feed.wait.watermark, self._opened_at - self._history)
         if not feed.starved and reached < wall_time() - 2 * self._history:
             raise AssignmentLostError("the early examples are too far behind to be of use")
 
-    def _work(self, assignment: dict[int, Progress | None], stop: threading.Event) -> None:
+    def _work(self, assigned: dict[int, Progress | None], stop: threading.Event) -> None:
         self._opened_at = wall_time()
-        super()._work(assignment, stop)
+        super()._work(assigned, stop)
 
 
 @contextmanager

@@ -118,16 +118,6 @@ class TopicSource:
         self._index_of_slot[self.slots] = np.arange(len(self.slots))
         self._read_only(np.ones_like(self._reading))
 
-    def clear(self) -> None:
-        """Give up all partitions."""
-        self._read_only(np.zeros_like(self._reading))
-        self.slots = np.zeros(0, np.int64)
-        self.positions = np.zeros(0, np.int64)
-        self.ends = np.zeros(0, np.int64)
-        self._starts = np.zeros(0, np.int64)
-        self._reading = np.zeros(0, np.bool_)
-        self._last_read = np.zeros(0, np.int64)
-
     def throttle(self, queued: Ints, blocking: Bools) -> None:
         """Pause the partitions that have too many records `queued`, unless the join waits for them.
 

@@ -2,12 +2,15 @@
 
 import random
 
+import msgspec
 import numpy as np
 import pytest
 
 from stream_ftrl.batches import ALL_TIME, Blobs, Examples, Records, Span
 from stream_ftrl.join.workers import frames
 from stream_ftrl.join.workers.merger import Merger, decode_frames
+from stream_ftrl.join.workers.trimming import StoredFields
+from stream_ftrl.metrics.outcomes import Problem
 from tests.golden import SETTINGS
 
 
@@ -64,3 +67,42 @@ def test_any_interleaving_batch_size_and_restore_gives_the_sorted_examples(seed)
     examples = sorted(example for log in logs for _, example in log if example)
     assert released == [example for example in examples if span.start <= example[0] < span.stop]
     assert merger.stats().impressions["positive"] == sum(label for *_, label in released)
+
+
+LATE = Problem("late_impressions", "a third is “late”")
+UNCOVERED = Problem("click_coverage", "half are unmatched")
+
+
+def add_mark(merger, partition, watermark, body):
+    values = Blobs.of([frames.mark_frame(watermark, 0, 0, 0, 0, True) + body])
+    offsets = np.array([watermark])
+    merger.add(0, *decode_frames(Records(np.array([partition]), offsets, offsets, values, values)))
+    merger.release()
+    return merger.stats().reported
+
+
+@pytest.mark.parametrize("fields", [None, StoredFields.of(SETTINGS)])
+def test_a_problem_is_reported_until_its_partitions_next_released_mark(fields):
+    merger = Merger(SETTINGS, ALL_TIME)
+    merger.queue.extend(np.zeros(2, np.int64))
+    sound = frames.mark_body(fields, None)
+    assert add_mark(merger, 0, 1, frames.mark_body(fields, LATE)) is None  # it is not released yet
+    assert add_mark(merger, 1, 2, frames.mark_body(fields, UNCOVERED)) == LATE
+    assert add_mark(merger, 0, 3, sound) == LATE
+    assert Merger(SETTINGS, ALL_TIME, merger.state()).stats().reported == LATE
+    assert add_mark(merger, 1, 4, sound) == UNCOVERED
+    assert add_mark(merger, 0, 5, sound) is None
+
+
+def test_a_problem_leaves_the_list_of_fields_readable():
+    fields = StoredFields.of(SETTINGS)
+    assert msgspec.json.decode(frames.mark_body(fields, LATE), type=StoredFields) == fields
+    assert frames.mark_body(fields, None) == msgspec.json.encode(fields)
+    assert frames.mark_body(None, None) == b""
+
+
+@pytest.mark.parametrize(
+    "body", [b"{", b"[]", b'{"problem":3}', b'{"problem":{"reason":"\xff","detail":""}}']
+)
+def test_a_damaged_mark_reports_nothing(body):
+    assert frames.problem_in_mark(frames.mark_frame(1, 0, 0, 0, 0, True) + body) is None
