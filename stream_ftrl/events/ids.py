@@ -64,7 +64,7 @@ def _may_need_lowering(data: Bytes, start: int, end: int) -> bool:
     return bool(common_bits & _ALL_LOWER_CASE != _ALL_LOWER_CASE)
 
 
-@inline
+@subroutine
 def _is_uuid(data: Bytes, start: int, end: int) -> bool:
     """Return whether 32 or 36 bytes are a UUID."""
     if _count_hex(data, start, 4) < 4:  # nearly every other id is known by its start
