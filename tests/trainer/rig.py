@@ -38,6 +38,10 @@ SETTINGS = {
 }
 
 
+def partition_of(key, partitions):
+    return zlib.crc32(key) % partitions
+
+
 class ManualClock:
     def __init__(self):
         self.time = START
@@ -56,16 +60,19 @@ class MemorySource(TopicSource):
         self._reading, self.committed, self._last_read = np.zeros(0, bool), None, self.ends
 
     def read(self, _timeout):
-        rows = []
+        rows, places, offsets = [], [], []
         for place in np.flatnonzero(self._reading).tolist():
             first = int(self.positions[place])
             found = self._partitions[self.slots[place]][first : first + 4096]
-            rows += [(place, first + at, *record) for at, record in enumerate(found)]
+            rows += found
+            places.append(np.full(len(found), place))
+            offsets.append(np.arange(first, first + len(found)))
             self.positions[place] += len(found)
         if not rows:
             return Records.none()
-        *numbers, keys, values = zip(*rows, strict=True)
-        return Records(*map(np.array, numbers), Blobs.of(keys), Blobs.of(values))
+        times, keys, values = ([row[column] for row in rows] for column in range(3))
+        numbers = np.concatenate(places), np.concatenate(offsets), np.array(times)
+        return Records(*numbers, Blobs.of(keys), Blobs.of(values))
 
     def _read_only(self, wanted):
         self._reading = wanted
@@ -89,7 +96,7 @@ class MemoryTopics:
     def write(self, topic, messages):
         partitions = self.topics[topic]
         for key, value, time in zip(*messages[:2], messages.times.tolist(), strict=True):
-            partitions[zlib.crc32(key) % len(partitions)].append((time, key, value))
+            partitions[partition_of(key, len(partitions))].append((time, key, value))
 
     def extent(self, topic, _stable=False):
         ends = np.array(list(map(len, self.topics[topic])))
@@ -140,7 +147,8 @@ class MemoryWriter:
 
 
 class Rig:
-    def __init__(self, *overrides, partitions=2, **traffic):
+    def __init__(self, *overrides, partitions=2, new_gate=QualityGate, **traffic):
+        self.new_gate = new_gate
         self.clock, self.overrides = ManualClock(), list(overrides)
         self.cluster = MemoryTopics(self.clock, partitions)
         self.logs, self.claims, self.trainer = defaultdict(MemoryLog), [], None
@@ -156,7 +164,7 @@ class Rig:
         self.crash()
         self.settings, self.holder = settings, holder
         writer = MemoryWriter(self.logs, self.claims)
-        self.outputs = Outputs(settings, writer, self.clock, QualityGate)
+        self.outputs = Outputs(settings, writer, self.clock, self.new_gate)
         core = Dependencies(feeds, self.cluster.watch, self.outputs, holder, self.clock)
         dependencies = with_optional_parts(core, settings, published=logs[1])
         self.trainer = Trainer(settings, Start(**start), dependencies, loaded)

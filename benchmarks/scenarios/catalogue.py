@@ -1,0 +1,187 @@
+"""The worlds. One is broken if it has a `cause` or is `undecidable`, and else it is sound."""
+
+from functools import partial
+
+from benchmarks.scenarios.behaviour import (
+    bursts,
+    daily_cycle,
+    extra_campaign,
+    launch,
+    main_campaign,
+    nightfall,
+    office_hours,
+    platform,
+    stragglers,
+    unclicked,
+)
+from benchmarks.scenarios.faults import (
+    add_strays,
+    beacons,
+    clicks,
+    clicks_in_arrays,
+    first_partition,
+    hold_back,
+    impressions,
+    leave_macro,
+    lose,
+    mangle_ids,
+    pause,
+    resend,
+    stamp_by_job,
+    truncate,
+    upload,
+    upper_case_ids,
+)
+from benchmarks.scenarios.world import World
+from stream_ftrl.config.base import DAY, HOUR, MINUTE, SECOND
+
+IOS = platform("ios")
+WEB = platform("web")
+
+Dense = partial(World, clicks_a_day=100_000, click_rate=0.1, duration=2 * HOUR, tick=MINUTE)
+Sparse = partial(World, clicks_a_day=1440, duration=12 * HOUR, tick=4 * MINUTE)
+Purchases = partial(
+    World,
+    window=DAY,
+    delay=90 * MINUTE,
+    clicks_a_day=12_000,
+    click_rate=0.2,
+    duration=3 * DAY,
+    tick=20 * MINUTE,
+)
+
+SOUND = [
+    World("steady"),
+    World(
+        "pilot",
+        clicks_a_day=50,
+        window=HOUR,
+        volume=daily_cycle,
+        duration=8 * DAY,
+        tick=HOUR,
+    ),
+    World("daily-cycle", volume=daily_cycle, clicks_a_day=3000, duration=DAY, tick=10 * MINUTE),
+    World("nightfall", volume=nightfall(at=2 * HOUR, level=0.01)),
+    World("push-bursts", volume=bursts(every=HOUR, lasting=2 * MINUTE, factor=300)),
+    World("launch", [launch(at=2 * HOUR, share=0.1, factor=3)], part=extra_campaign),
+    World("slates", slate=8, click_rate=0.03, negative_rate=0.1, partitions=4),
+    World("beacons", seen=0.6, window=3 * MINUTE),
+    World("rare-clicks", click_rate=0.004, clicks_a_day=8000, negative_rate=0.01),
+    World("slow-tail", [stragglers(share=0.05, delay=HOUR)]),
+    World("campaign-off", [main_campaign(off_every_other=HOUR)], duration=5 * HOUR),
+    Sparse("campaign-off-sparse", [main_campaign(off_every_other=3 * HOUR)], duration=15 * HOUR),
+    Purchases(
+        "short-pause",
+        faults=[pause(clicks(since=30 * HOUR, lasting=2 * MINUTE))],
+        clicks_a_day=36_000,
+        click_rate=0.35,
+        duration=60 * HOUR,
+    ),
+    Purchases("office-hours", [office_hours(opens=8 * HOUR)]),
+    World("stamped-by-job", faults=[stamp_by_job(clicks(), every=5 * MINUTE, taking=MINUTE)]),
+    World("backlog", faults=[hold_back(clicks(since=90 * MINUTE, lasting=HOUR))]),
+    World("resent", faults=[resend(impressions(since=90 * MINUTE, lasting=36 * MINUTE))]),
+    World("strays", faults=[add_strays(clicks(share=0.5))]),
+    World(
+        "strays-and-dull-campaign",
+        [launch(at=0, share=0.25, factor=0.1)],
+        faults=[add_strays(clicks(share=0.3))],
+        part=extra_campaign,
+    ),
+    World("upper-case-ids", faults=[upper_case_ids(clicks(IOS))], part=IOS),
+    World("click-arrays", faults=[clicks_in_arrays(every=5 * SECOND)], partitions=1),
+]
+
+# What a refusal must say.
+OUTAGE = "outage|lost"
+UNMATCHED = "unmatched|their impression|no impression"
+UNREADABLE = "malformed|unreadable|be read"
+ON_WEB = "platform.*web"
+GRACE = r"join\.grace"
+WINDOW = r"join\.window"
+
+BROKEN = [
+    Dense(
+        "hour-lost",
+        faults=[lose(clicks(since=HOUR, lasting=HOUR))],
+        duration=3 * HOUR,
+        tick=2 * MINUTE,
+        cause=OUTAGE,
+    ),
+    World(
+        "hour-lost-on-a-partition",
+        faults=[lose(clicks(first_partition(of=3), since=2 * HOUR, lasting=HOUR))],
+        partitions=3,
+        cause=OUTAGE,
+    ),
+    Purchases(
+        "hour-of-purchases-lost",
+        faults=[lose(clicks(since=36 * HOUR, lasting=HOUR))],
+        cause=OUTAGE,
+    ),
+    Sparse(
+        "six-hours-lost-sparse",
+        faults=[lose(clicks(since=14 * HOUR, lasting=6 * HOUR))],
+        clicks_a_day=1000,
+        duration=DAY,
+        tick=5 * MINUTE,
+        cause=OUTAGE,
+    ),
+    Dense("two-minutes-lost", faults=[lose(clicks(since=HOUR, lasting=2 * MINUTE))], cause=OUTAGE),
+    World(
+        "hour-of-beacons-lost",
+        faults=[lose(beacons(since=2 * HOUR, lasting=HOUR))],
+        seen=0.6,
+        cause=OUTAGE,
+    ),
+    World("macro", faults=[leave_macro(clicks(WEB))], part=WEB, cause=ON_WEB),
+    World("mangled-on-web", faults=[mangle_ids(clicks(WEB))], part=WEB, cause=ON_WEB),
+    World(
+        "mangled-on-web-midway",
+        faults=[mangle_ids(clicks(WEB, since=2 * HOUR))],
+        part=WEB,
+        negative_rate=0.1,
+        cause=ON_WEB,
+    ),
+    World(
+        "third-mangled-midway",
+        faults=[mangle_ids(clicks(share=1 / 3, since=2 * HOUR))],
+        cause=UNMATCHED,
+    ),
+    World(
+        "third-mangled",
+        faults=[mangle_ids(clicks(share=1 / 3))],
+        undecidable="no part and no time lacks clicks, so it looks like a lower rate with strays",
+    ),
+    World("third-unreadable", faults=[truncate(clicks(share=1 / 3))], cause=UNREADABLE),
+    Sparse("uploaded-hourly", faults=[upload(clicks(), every=HOUR)], cause=GRACE),
+    Sparse(
+        "uploaded-hourly-sparser",
+        faults=[upload(clicks(), every=HOUR)],
+        clicks_a_day=288,
+        duration=DAY,
+        tick=5 * MINUTE,
+        cause=GRACE,
+    ),
+    Purchases(
+        "beyond-the-window",
+        window=10 * MINUTE,
+        delay=3 * HOUR,
+        duration=12 * HOUR,
+        tick=5 * MINUTE,
+        cause=WINDOW,
+    ),
+    World(
+        "stamped-hourly",
+        faults=[stamp_by_job(clicks(), every=HOUR, taking=MINUTE)],
+        cause=WINDOW,
+    ),
+    World(
+        "late-unless-clicked",
+        faults=[upload(impressions(unclicked(IOS)), every=30 * MINUTE)],
+        part=IOS,
+        cause=GRACE,
+    ),
+]
+
+WORLDS = {world.name: world for world in SOUND + BROKEN}

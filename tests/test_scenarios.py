@@ -1,0 +1,92 @@
+"""A quick subset of `benchmarks/scenarios`, and the rules by which it judges a run."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from benchmarks.scenarios.catalogue import WEB, WORLDS
+from benchmarks.scenarios.results import Refusal, Result, Verdict
+from benchmarks.scenarios.running import run
+from benchmarks.scenarios.world import World
+from stream_ftrl.config.base import HOUR
+
+
+@pytest.mark.parametrize(
+    "name", ["slates", "office-hours", "stamped-by-job", "campaign-off", "resent", "strays"]
+)
+def test_sound_traffic_is_learnt_whole(name):
+    result = run(WORLDS[name])
+    assert result.learnt >= 0.97
+    assert result.wrong_labels == 0
+    assert not result.alarms
+    assert result.ratio == pytest.approx(1, abs=0.1)
+    assert 0 < result.excess_loss < 0.02
+
+
+@pytest.mark.parametrize("name", ["hour-lost", "hour-of-beacons-lost"])
+def test_an_outage_gives_no_wrong_label(name):
+    result = run(WORLDS[name])
+    assert result.wrong_labels == 0
+    assert result.learnt > 0.4
+    assert result.verdict is Verdict.SERVED_RIGHT
+
+
+@pytest.mark.parametrize("name", ["macro", "uploaded-hourly", "late-unless-clicked"])
+def test_labels_that_cannot_be_trusted_are_refused_with_their_cause(name):
+    result = run(WORLDS[name])
+    assert result.verdict in (Verdict.REFUSED, Verdict.SERVED_RIGHT), result.refusals[-1:]
+
+
+def test_without_the_outage_guard_lost_clicks_become_negatives():
+    # The gate would hide much of the harm from the served rates.
+    result = run(WORLDS["hour-lost"], "join.outage_guard=false", "weights.gate.enabled=false")
+    assert result.wrong_labels == pytest.approx(100_000 / 24, rel=0.05)
+    assert result.verdict is Verdict.SERVED_WRONG
+
+
+def served_on_web(factor, refusals=()):
+    """Return a made-up run of four hours, which serves true rates except on the web."""
+    world = World("made-up", part=WEB, cause="web")
+    shown = world.impressions(np.random.default_rng(0))
+    served = shown.rates * np.where(WEB(shown), factor, 1)
+    return Result(world, shown, served, 1.0, 0, list(refusals), [])
+
+
+def shut(reason, message, until=4 * HOUR):
+    return [Refusal(time, reason, message) for time in range(0, until + 1, World.tick)]
+
+
+def test_the_affected_part_is_judged_on_its_own():
+    result = served_on_web(0.7)
+    assert result.ratio == pytest.approx(0.9, abs=0.02)
+    assert result.worst_ratio == pytest.approx(0.7)
+    assert served_on_web(1).excess_loss == 0
+
+
+@pytest.mark.parametrize(
+    ("factor", "refusals", "verdict"),
+    [
+        (0.85, [], Verdict.SERVED_RIGHT),
+        (0.7, [], Verdict.SERVED_WRONG),
+        (0.7, shut("click_coverage", "the web lacks clicks"), Verdict.REFUSED),
+        (0.7, shut("click_coverage", "the web lacks clicks", 3 * HOUR), Verdict.SERVED_WRONG),
+        (0.7, shut("click_coverage", "something is wrong"), Verdict.CAUSE_UNNAMED),
+        (0.7, shut("calibration", "the web lacks clicks"), Verdict.CAUSE_UNNAMED),
+    ],
+)
+def test_wrong_rates_need_a_lasting_refusal_that_names_the_cause(factor, refusals, verdict):
+    assert served_on_web(factor, refusals).verdict is verdict
+
+
+@pytest.mark.parametrize(
+    ("change", "verdict"),
+    [
+        ({"refusals": shut("too_few_clicks", "")}, Verdict.LEARNT),
+        ({"learnt": 0.96}, Verdict.DISCARDED),
+        ({"wrong_labels": 1}, Verdict.MISLABELLED),
+        ({"refusals": shut("click_coverage", "", until=0)}, Verdict.FALSE_ALARM),
+    ],
+)
+def test_a_sound_world_must_be_learnt_without_an_alarm(change, verdict):
+    assert replace(served_on_web(1), world=World("sound"), **change).verdict is verdict
