@@ -142,11 +142,13 @@ BROKEN = [
         part=WEB,
         negative_rate=0.1,
         cause=ON_WEB,
+        broken_since=2 * HOUR,
     ),
     World(
         "third-mangled-midway",
         faults=[mangle_ids(clicks(share=1 / 3, since=2 * HOUR))],
         cause=UNMATCHED,
+        broken_since=2 * HOUR,
     ),
     World(
         "third-mangled",

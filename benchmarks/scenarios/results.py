@@ -108,6 +108,7 @@ class Result:
     def _verdict_if_broken(self) -> Verdict:
         """Ask for right rates, or else for a refusal that lasts as long as they are wrong."""
         wrong = [span for span, ratio in self._ratios_by_span if abs(ratio - 1) > MOST_ERROR]
+        wrong = [span for span in wrong if span.stop > self.world.broken_since]
         if self._judged.any() and not wrong:
             return Verdict.SERVED_RIGHT
         last = wrong[-1] if wrong else self._spans[-1]

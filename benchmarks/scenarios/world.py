@@ -79,6 +79,8 @@ class World:
     """In a broken world, a regular expression that a refusal's message must match."""
     undecidable: str | None = None
     """Why no rule can tell this world from a sound one."""
+    broken_since: int = 0
+    """What is served before this time is no part of a broken world's verdict."""
 
     duration: int = 4 * HOUR
     tick: int = 2 * MINUTE

@@ -25,6 +25,7 @@ from stream_ftrl.batches import (
     State,
 )
 from stream_ftrl.config.times import wall_time
+from stream_ftrl.join.audit import Evidence
 from stream_ftrl.join.dead_letters import DeadLetters
 from stream_ftrl.join.joiner import Joiner
 from stream_ftrl.join.partitions import Partitions
@@ -71,6 +72,9 @@ class Feed(Protocol):
         """Say where an example came from."""
 
     def stats(self) -> JoinStats: ...
+
+    def evidence(self) -> Evidence:
+        """Return what it knows about its labels."""
 
     def state(self) -> State: ...
 
@@ -123,6 +127,8 @@ class Join(Protocol):
         """Say which partitions hold up the next example."""
 
     def stats(self) -> JoinStats: ...
+
+    def evidence(self) -> Evidence: ...
 
     def state(self) -> State: ...
 
@@ -349,6 +355,9 @@ class LogFeed(Feed, Generic[AnySource]):
 
     def stats(self) -> JoinStats:
         return self._join.stats().plus(*(each.left_over for each in self.inputs))
+
+    def evidence(self) -> Evidence:
+        return self._join.evidence()._replace(stats=self.stats(), from_files=not self.topics)
 
     def state(self) -> State:
         state = self._join.state()

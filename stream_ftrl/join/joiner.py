@@ -46,7 +46,9 @@ The parts
     watermarks      each record's watermark, and each partition's frontier
     matching        the index of label events, and whether one counts for an impression
     label_events    all that is remembered of the clicks, or of the confirmations
-    outages         whether a silence of label events is an outage
+    silences        when label events have been silent for too long
+    outages         whether such a silence is an outage, by the `shortfall` of its impressions
+    audit           what became of the clicks that gave no label, for the rules of `trust`
     rules           the loop that releases impressions, the exact outcomes, and sampling
 
 The joiner does no I/O. Its owner extends its `queues` with the partitions, and then repeats:
@@ -71,28 +73,18 @@ from stream_ftrl.batches import (
     nest,
     unnest,
 )
-from stream_ftrl.config.base import DAY, MINUTE
+from stream_ftrl.config.base import DAY
 from stream_ftrl.config.settings import Settings
 from stream_ftrl.join import rules
+from stream_ftrl.join.audit import Audit, Evidence, is_dropped
 from stream_ftrl.join.label_events import Horizon, LabelEvents
 from stream_ftrl.join.matching import RecentIndex
 from stream_ftrl.join.old_formats import upgraded
-from stream_ftrl.join.outages import (
-    HOLD,
-    HOLD_FOR_BOTH,
-    MOST_READ_AHEAD,
-    NEEDS_IMPRESSIONS,
-    NO_OUTAGE,
-    OUTAGE,
-    Scratch,
-    Verdict,
-)
-from stream_ftrl.join.partitions import Partitions, new_tournament
+from stream_ftrl.join.outages import Need, OutageGuard, Undecided
+from stream_ftrl.join.partitions import Partitions
 from stream_ftrl.join.rules import (
-    HISTORY,
     MOST_IDS,
     TOTALS,
-    Halt,
     JoinLimits,
     JoinMemory,
     Released,
@@ -108,7 +100,6 @@ LOOKAHEAD = 4
 _IMPRESSION_RUNS = 400_000
 _LABEL_EVENT_RUNS = 2_000_000
 _PARSE_ERRORS = 256  # a parse error is one byte
-_SAVED_BY_GRACE = 0.99  # the part of the dropped impressions that a suggested grace would keep
 
 
 class Joiner:
@@ -159,18 +150,16 @@ class Joiner:
 
         self._clicked_requests = RecentIndex()
         self._kept_ids = RecentIndex()
-        self._history = np.zeros(1, HISTORY)
-        self._history["first_watermark"] = FOREVER
         self._totals = np.zeros(1, TOTALS)
         self._totals["watermark"] = NEVER
         self._malformed = np.zeros((len(Side), _PARSE_ERRORS), np.int64)
         self._after_quiet = np.zeros(1, np.int64)
-        self._disorder = np.zeros(DAY // MINUTE + 1, np.int64)
-        self._scratch_watermarks = np.empty(MOST_READ_AHEAD, np.int64)
-        self._scratch_delays = np.empty(MOST_READ_AHEAD, np.int64)
-        self._halt = Halt(Verdict(NO_OUTAGE, NEVER), Side.CLICKS, NEVER)
+        self._audit = Audit(settings)
+        self._guard = OutageGuard(settings, self.queues, self._label_events)
+        self._waiting = Undecided([])
+        """With no needs, it is the next impression that is not known yet."""
         if state:
-            self._restore(upgraded(state, join.grace))
+            self._restore(upgraded(state, settings))
 
     @property
     def watermark(self) -> int:
@@ -187,7 +176,7 @@ class Joiner:
 
     def lose(self, side: Side, until: int) -> None:
         """Skip the impressions up to this time, because the label events before it are gone."""
-        self._label_events[side].note_outage(NEVER, until - self._limits.grace)
+        self._label_events[side].skip(NEVER, until)
 
     def add(self, side: Side, records: Records, events: Events) -> Bools:
         """Queue a side's valid records, count the others, and return which records are new.
@@ -203,8 +192,16 @@ class Joiner:
         self._see(side, int(events.times.max(initial=NEVER, where=valid)))
         # These are dated before a time up to which their idle partition was taken to be complete.
         overdue = new & valid & (events.times < table["granted"][records.partitions])
+        if side is Side.CLICKS:
+            self._audit.note_clicks(records, events, new)
+            lags = (table["granted"][records.partitions] - events.times)[
+                overdue
+            ] + self._limits.grace
+            self._audit.overdue_by = int(
+                lags.max(initial=self._audit.overdue_by, where=lags <= DAY)
+            )
         if side is not Side.IMPRESSIONS:
-            if overdue.any() and self._is_holding():
+            if overdue.any() and self._waiting.holding:
                 self.forget_ends()  # a backlog has begun to flow, and may reach other partitions
             overdue &= events.times < self.watermark + self._label_events[side].window
             records = _without_bytes(records)
@@ -240,37 +237,65 @@ class Joiner:
             nodes=np.empty(capacity, np.int64),
             labels=np.empty(capacity, bool),
             draws=np.empty(capacity),
-            disorder=self._disorder,
         )
-        cursors = new_tournament(len(impressions.table))
-        scratch = Scratch(cursors, self._scratch_watermarks, self._scratch_delays)
         size = 0
         while True:
-            memory = self._memory(scratch)
-            size, halt = rules.release(impressions.lists, memory, self._limits, out, size)
-            if halt.verdict.kind != OUTAGE:
+            size, halt = rules.release(impressions.lists, self._memory(), self._limits, out, size)
+            if waiting := self._resolve(halt):
                 break
-            # A kernel cannot grow an array, so it halts to have each outage noted.
-            self._label_events[Side(halt.side)].note_outage(halt.watermark, halt.verdict.time)
-        self._halt = halt
+        self._waiting = waiting
         if self._horizon().watermark == FOREVER:
-            rules.index_all(impressions.lists, memory, self._limits)
+            rules.index_all(self._memory(), self._limits)
         return self._examples(out, size)
+
+    def _resolve(self, halt: rules.Halt) -> Undecided | None:
+        """Judge the silence that the release has halted at, or else say what it waits for."""
+        side = Side(halt.side)
+        if halt.stream == NONE:
+            need = Need(side, self.queues[side].everywhere, halt.until)
+            return Undecided([] if halt.until == NEVER else [need])
+        waiting = self._guard.judge(halt)
+        for first, last, *_ in self._clicks.skips.tolist():
+            self._audit.forgive(first, last)
+        return waiting
 
     def wait(self) -> Wait:
         """Return what held up the last `release`: the partitions that must be read further."""
-        watermark = self.queues[Side.IMPRESSIONS].next_watermark()
-        blocking = [self._blocking_impressions()]
-        awaited = [np.zeros_like(blocking[Side.IMPRESSIONS])]
-        for side in self._label_events:
-            behind = self._blocking_label_events(side, watermark)
-            blocking.append(behind)
-            awaited.append(behind & self._is_holding())
+        impressions = self.queues[Side.IMPRESSIONS]
+        watermark = impressions.next_watermark()
+        # Once no impression is left, the rest is read to be counted.
+        blocking = [queue.not_past(FOREVER) & (watermark == FOREVER) for queue in self.queues]
+        if not self._waiting.needs:
+            blocking[Side.IMPRESSIONS] = impressions.short()
+        for side, partitions, until in self._waiting.needs:
+            behind = self.queues[side].not_past(until)
+            blocking[side][: len(partitions)] |= partitions & behind[: len(partitions)]
+        awaited = [behind & self._waiting.holding for behind in blocking]
+        awaited[Side.IMPRESSIONS][:] = False
         longest = max(each.window for each in self._label_events.values())
         lag = max(
             each.stream_time.lag + each.window - longest for each in self._label_events.values()
         )
         return Wait(watermark, tuple(blocking), tuple(awaited), lag)
+
+    def evidence(self) -> Evidence:
+        """Return a copy of what the audit has noted."""
+        watermark = self._horizon().watermark
+        levels = self._audit.levels()
+        dropped = np.concatenate([level[is_dropped(level)] for level in levels])
+        clicks = self._clicks.unused(watermark, dropped["label"])
+        periods = [period for period in self._audit.periods if period.time < watermark]
+        times = clicks["time"][clicks["time"] >= self._started_at + self._clicks.window]
+        unreadable = [(period.time, period.time, period.unreadable) for period in periods]
+        return Evidence(
+            stats=self.stats(),
+            unmatched=np.vstack([np.stack([times, times, np.ones(len(times))], 1), *unreadable]),
+            levels=tuple(levels),
+            clicks=clicks,
+            confirmations=self._confirmations.unused(watermark, dropped["id"]),
+            periods=tuple(periods),
+            overdue_by=self._audit.overdue_by,
+        )
 
     def stats(self) -> JoinStats:
         """Return the counts of all that was added, by outcome. They go on across restarts."""
@@ -300,9 +325,7 @@ class Joiner:
                 for side, parse_error in np.argwhere(self._malformed[:, :FILTERED]).tolist()
             },
             after_quiet=int(self._after_quiet[0]),
-            clicks_out_of_order=clicks["out_of_order"],
             confirmations_out_of_order=confirmations["out_of_order"],
-            needed_grace=self._needed_grace(),
             clicks_due=clicks["due"],
             clicks_covered=clicks["covered"],
             delay_counts=tuple(matches["delays"].tolist()),
@@ -320,7 +343,6 @@ class Joiner:
             "after_quiet": self._after_quiet.copy(),
             "requests": self._clicked_requests.saved(horizon.oldest),
             "ids": self._kept_ids.saved(horizon.oldest + self._limits.grace),
-            "history": self._history.view(np.int64).copy(),
         }
         for side, each in self._label_events.items():
             state |= nest(side.label, each.state(horizon))
@@ -335,7 +357,6 @@ class Joiner:
         without partitions. The owner then starts them anew.
         """
         self._totals.view(np.int64)[:] = state["totals"]
-        self._history.view(np.int64)[:] = state["history"]
         self._malformed[: len(state["malformed"])] = state["malformed"]
         self._after_quiet[:] = state["after_quiet"]
         self._clicked_requests.restore(state["requests"])
@@ -373,18 +394,17 @@ class Joiner:
             self._clicked_requests.rebuild(clicks, horizon.oldest)
         impressions = self.queues[Side.IMPRESSIONS].size
         if not self._kept_ids.has_capacity(impressions):
-            least_serial = self._history["kept"][0] - MOST_IDS
+            least_serial = self._totals["kept"][0] - MOST_IDS
             self._kept_ids.rebuild(impressions, horizon.oldest + self._limits.grace, least_serial)
 
-    def _memory(self, scratch: Scratch) -> JoinMemory:
+    def _memory(self) -> JoinMemory:
         return JoinMemory(
             clicks=self._clicks.view,
             confirmations=self._confirmations.view,
             clicked_requests=self._clicked_requests.chains,
             kept_ids=self._kept_ids.chains,
             totals=self._totals,
-            history=self._history,
-            scratch=scratch,
+            audited=self._audit.reservoirs,
         )
 
     def _examples(self, out: Released, size: int) -> Examples:
@@ -405,48 +425,10 @@ class Joiner:
             values=values,
         )
 
-    def _is_holding(self) -> bool:
-        """Whether the join waits for silent label events to come back, however long that takes."""
-        return self._halt.verdict.kind in (HOLD, HOLD_FOR_BOTH)
-
-    def _blocking_impressions(self) -> Bools:
-        """Return which partitions of the impressions must be read further."""
-        queue = self.queues[Side.IMPRESSIONS]
-        verdict = self._halt.verdict
-        if verdict.kind == NO_OUTAGE:
-            return queue.short()
-        read_ahead = verdict.kind in (NEEDS_IMPRESSIONS, HOLD_FOR_BOTH)
-        return queue.not_past(verdict.time if read_ahead else NEVER)
-
-    def _blocking_label_events(self, side: Side, next_watermark: int) -> Bools:
-        """Return which partitions of a side's label events must be read further."""
-        queue = self.queues[side]
-        verdict = self._halt.verdict
-        if next_watermark == FOREVER:  # no impression is left, and the rest is read to be counted
-            until = FOREVER
-        elif side == self._halt.side and verdict.kind != NEEDS_IMPRESSIONS:
-            until = verdict.time
-        else:
-            until = NEVER
-        behind = queue.not_past(until)
-        if self._is_holding():
-            # The others have label events in hand, and would be read on without end.
-            behind &= queue.table["size"] - queue.table["pending"] <= 1
-        return behind
-
     def _unqueued(self, side: Side) -> dict[str, int]:
         """Return the counts of a side's records that were never queued."""
         counts = self._malformed[side]
         return {"malformed": int(counts[:FILTERED].sum()), "filtered": int(counts[FILTERED])}
-
-    def _needed_grace(self) -> int | None:
-        """Return the grace that would have kept nearly all the late and early impressions.
-
-        None if there were none, or if it is over a day: then a producer's clock is wrong.
-        """
-        dropped = self._disorder.cumsum()
-        grace = (int(dropped.searchsorted(_SAVED_BY_GRACE * dropped[-1])) + 1) * MINUTE
-        return grace if dropped[-1] and grace <= DAY else None
 
 
 def _without_bytes(records: Records) -> Records:

@@ -1,19 +1,31 @@
 """The join's memory of one kind of label event: the clicks, or the confirmations.
 
 A label event is read into a queue, moves to an index once an impression may need it, and is
-forgotten once none can. `LabelEvents` holds both, with the outages and the counts of that kind.
+forgotten once none can. `LabelEvents` holds both, with the skips and the counts of that kind.
 """
 
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from stream_ftrl.batches import Ints, State
+from stream_ftrl.batches import Bools, Hashes, Ints, State
 from stream_ftrl.config.base import DAY
-from stream_ftrl.join.matching import MATCHES, TALLY, LabelEventsView, RecentIndex, tally
-from stream_ftrl.join.outages import STREAM
+from stream_ftrl.join.audit import LABEL_EVENT, thinned
+from stream_ftrl.join.matching import (
+    MATCHED,
+    MATCHES,
+    REPEATED,
+    SKIP,
+    TALLY,
+    LabelEventsView,
+    RecentIndex,
+    tally,
+)
 from stream_ftrl.join.partitions import Partitions
-from stream_ftrl.join.watermarks import FOREVER, NEVER
+from stream_ftrl.join.shortfall import Silence
+from stream_ftrl.join.silences import STREAM, TOPIC, new_streams
+from stream_ftrl.join.watermarks import FOREVER, NEVER, NONE
 
 
 class Horizon(NamedTuple):
@@ -34,12 +46,16 @@ class LabelEvents:
         self.queue = queue
         self.index = index
         self.window = window
-        self._reach = reach
+        self.reach = reach
         self._grace = queue.lists.grace
         self.stream_time = StreamTime(self._grace)
         self.totals = np.zeros(1, MATCHES)
-        self._outages = np.empty((0, 2), np.int64)
-        self._streams = np.zeros(0, STREAM)
+        self.streams = new_streams(0)
+        self.skips = np.empty(0, SKIP)
+        self.postponed: list[tuple[int, Silence]] = []
+        """The silences to be judged again, each before the first impression after some time."""
+        self._unused = np.empty(0, LABEL_EVENT)
+        """For the audit: a sample of the rows that have left the index without an impression."""
         self._forgotten = np.zeros(len(TALLY), np.int64)
         """The tally of the rows that have left the index."""
 
@@ -49,11 +65,12 @@ class LabelEvents:
         return LabelEventsView(
             queue=self.queue.lists,
             chains=self.index.chains,
-            streams=self._streams,
-            outages=self._outages,
+            streams=self.streams,
+            skips=self.skips,
+            postponed_until=min((due for due, _ in self.postponed), default=FOREVER),
             totals=self.totals,
             window=self.window,
-            reach=self._reach,
+            reach=self.reach,
         )
 
     @property
@@ -63,20 +80,70 @@ class LabelEvents:
         backlog = (table["position"] < table["newer_end"]).any()
         return self.stream_time.idle_until(backlog)
 
-    def note_outage(self, began: int, ended: int) -> None:
-        """Have the impressions skipped whose label events could lie between these times."""
-        self._outages = np.append(self._outages, [[began, ended]], axis=0)
+    def partitions_of(self, stream: int) -> Bools:
+        """Return the mask of a stream's partitions."""
+        partitions: Bools = np.arange(len(self.queue.table)) + 1 == stream
+        return partitions | (stream == TOPIC)
+
+    def seen(self, stream: int, queued: Any) -> Any:
+        """Return a stream's indexed label events, and then these queued nodes."""
+        rows = self.index.rows
+        own = (rows["partition"] + 1 == stream) | (stream == TOPIC)
+        ahead = queued[["id", "time", "watermark", "request"]].astype(LABEL_EVENT)
+        return np.append(self._indexed(own), ahead)
+
+    def unused(self, before: int, naming: Hashes | None = None) -> Any:
+        """Return a sample of the label events that have found no impression.
+
+        They are those before a time, and any later ones with the keys in `naming`.
+        """
+        rows = self.index.rows
+        wanted = rows["time"] < before
+        if naming is not None and len(naming):
+            wanted |= np.isin(rows["key"], naming)
+        used = (rows["outcome"] == MATCHED) | (rows["outcome"] == REPEATED)
+        return np.append(self._unused, self._indexed(wanted & ~used))
+
+    def note_outage(self, silence: Silence, reach: int, spoilt: Sequence[int]) -> None:
+        """Skip the impressions of a silence, and those up to `reach` before it.
+
+        `spoilt` has their partitions. A grace on either side allows for records out of order.
+        """
+        first = silence.began - reach - self._grace
+        for partition in spoilt:
+            self.skip(first, silence.ended + self._grace, partition, silence.stream)
+        stream = self.streams[silence.stream]
+        if stream["last"] == silence.began:
+            stream["clicks_at_outage"] = stream["clicks"]
+            stream["watermarks"] += silence.ended - silence.began  # or its timeout would grow
+
+    def last_spoilt(self, stream: int) -> list[int]:
+        """Return the partitions of the impressions that a stream's last outage is skipping."""
+        skips = self.skips[self.skips["stream"] == stream]
+        spoilt: list[int] = skips["partition"][
+            skips["last"] == skips["last"].max(initial=0)
+        ].tolist()
+        return spoilt
+
+    def set_deadline(self, stream: int, deadline: int) -> None:
+        """Leave a stream's silence alone until this watermark. With FOREVER, it is dealt with."""
+        self.streams[stream]["judged"] = 1
+        self.streams[stream]["deadline"] = deadline
+
+    def skip(self, first: int, last: int, partition: int = NONE, stream: int = NONE) -> None:
+        """Have the impressions between these times skipped."""
+        self.skips = np.append(self.skips, np.array((first, last, partition, stream), SKIP))
 
     def reserve(self, horizon: Horizon) -> None:
         """Grow the arrays to fit all that is queued, and forget what is behind the horizon."""
         if not self.index.has_capacity(self.queue.size):
             self._forgotten = self._tally(horizon, horizon.oldest)
+            self._unused = thinned(self.unused(horizon.oldest))
             self.index.rebuild(self.queue.size, horizon.oldest)
-        ended = self._outages[:, 1]
-        self._outages = self._outages[ended >= horizon.oldest]
-        missing = 1 + len(self.queue.table) - len(self._streams)  # the topic, and each partition
+        self.skips = self.skips[self.skips["last"] >= horizon.oldest]
+        missing = 1 + len(self.queue.table) - len(self.streams)  # the topic, and each partition
         if missing > 0:
-            self._streams = np.append(self._streams, np.zeros(missing, STREAM))
+            self.streams = np.append(self.streams, new_streams(missing))
 
     def counts(self, horizon: Horizon) -> dict[str, int]:
         """Return the counts that TALLY names, with `matched` and `duplicate`."""
@@ -94,16 +161,29 @@ class LabelEvents:
         return state | {
             "totals": self.totals.view(np.int64).copy(),
             "forgotten": self._tally(horizon, horizon.oldest),
-            "outages": self._outages.copy(),
-            "streams": self._streams.view(np.int64).copy(),
+            "skips": self.skips.view(np.int64).copy(),
+            "postponed": np.array([(due, *each) for due, each in self.postponed], np.int64).ravel(),
+            "streams": self.streams.view(np.int64).copy(),
         }
 
     def restore(self, state: State) -> None:
         self.index.restore(state["rows"], state.get("labels"))
         self.totals.view(np.int64)[:] = state["totals"]
         self._forgotten[:] = state["forgotten"]
-        self._outages = state["outages"].copy()
-        self._streams = state["streams"].copy().view(STREAM)
+        self.skips = state["skips"].copy().view(SKIP)
+        rows = state["postponed"].reshape(-1, 1 + len(Silence._fields)).tolist()
+        self.postponed = [(due, Silence(*silence)) for due, *silence in rows]
+        self.streams = state["streams"].copy().view(STREAM)
+
+    def _indexed(self, wanted: Bools) -> Any:
+        """Return a copy of these rows of the index, as rows of LABEL_EVENT."""
+        rows = self.index.rows[wanted]
+        events = np.zeros(len(rows), LABEL_EVENT)
+        for name in ("key", "time", "watermark"):
+            events[name] = rows[name]
+        if len(self.index.chains.labels):
+            events["label"] = self.index.chains.labels[: len(wanted)][wanted]
+        return events
 
     def _tally(self, horizon: Horizon, before: int) -> Ints:
         """Return the tally of the forgotten rows, and of the indexed ones before a time."""

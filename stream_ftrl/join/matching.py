@@ -12,19 +12,26 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from stream_ftrl.batches import Bytes, Hashes, Ints
+from stream_ftrl.batches import Bytes, Hashes
 from stream_ftrl.join.watermarks import NEVER, NONE, Lists
 from stream_ftrl.kernels import inline, kernel
 from stream_ftrl.metrics.outcomes import DELAY_BOUNDS
 
-# A row's outcome. Checkpoints store these numbers, and both dtypes as they are laid out.
+# A row's outcome. Checkpoints store these numbers, and these dtypes as they are laid out.
 UNUSED = 0  # it has not found its impression
 MATCHED = 1  # it is the earliest that counts for its impression
 REPEATED = 2  # it counts too, but is not the earliest
 MISSED_WINDOW = 3  # its impression was found, but it came too late
 
 ROW = np.dtype(
-    [("key", "<u8"), ("time", "<i8"), ("watermark", "<i8"), ("next", "<i4"), ("outcome", "i1")]
+    [
+        ("key", "<u8"),
+        ("time", "<i8"),
+        ("watermark", "<i8"),
+        ("next", "<i4"),
+        ("outcome", "i1"),
+        ("partition", "<i2"),  # of a label event, or else NONE
+    ]
 )
 MATCHES = np.dtype(
     [
@@ -32,6 +39,14 @@ MATCHES = np.dtype(
         ("repeated", "<i8"),
         ("delay_sum", "<i8"),
         ("delays", "<i8", len(DELAY_BOUNDS) + 1),  # a histogram
+    ]
+)
+SKIP = np.dtype(
+    [
+        ("first", "<i8"),  # the times of the impressions that an outage has spoilt
+        ("last", "<i8"),
+        ("partition", "<i8"),  # of those impressions, or NONE for all
+        ("stream", "<i8"),  # that was silent, or NONE
     ]
 )
 TALLY = ("late", "unmatched", "held", "due", "covered", "out_of_order")
@@ -57,9 +72,11 @@ class LabelEventsView(NamedTuple):
     """Those that are read, and not yet indexed."""
     chains: Chains
     streams: Any
-    """How dense they have been: rows of `outages.STREAM`."""
-    outages: Ints
-    """A row for each outage: when it began, and when it ended."""
+    """How dense they have been: rows of `silences.STREAM`."""
+    skips: Any
+    """Rows of SKIP."""
+    postponed_until: int
+    """A silence must be judged before a later impression leaves."""
     totals: Any
     """One row of MATCHES."""
     window: int
@@ -171,13 +188,23 @@ def _find(chains: Chains, start: int, key: np.uint64) -> int:
 
 
 @inline
-def insert(chains: Chains, key: np.uint64, time: int, watermark: int) -> None:
+def holds(chains: Chains, key: np.uint64, label: np.uint64) -> bool:
+    """Whether a row has the key, and also the label id if rows have one."""
+    at = first_with_key(chains, key)
+    while at != NONE and len(chains.labels) and chains.labels[at] != label:
+        at = next_with_key(chains, at)
+    return at != NONE
+
+
+@inline
+def insert(chains: Chains, key: np.uint64, time: int, watermark: int, partition: int) -> None:
     """Append a row. The caller has made sure that it fits."""
     row = chains.rows[chains.used[0]]
     row.key = key
     row.time = time
     row.watermark = watermark
     row.outcome = UNUSED
+    row.partition = partition
     _link(chains, chains.used[0])
     chains.used[0] += 1
 
@@ -220,14 +247,12 @@ def counts_for(label_event: Any, time: int, window: int, grace: int) -> bool:
 
 
 @inline
-def may_be_lost(label_events: LabelEventsView, time: int) -> bool:
-    """Whether an outage may have taken the label events of an impression of this time."""
-    grace = label_events.queue.grace
+def may_be_lost(label_events: LabelEventsView, impression: Any) -> bool:
+    """Whether an outage may have taken this impression's label events."""
     lost = False
-    for outage in range(len(label_events.outages)):
-        began = label_events.outages[outage, 0]
-        ended = label_events.outages[outage, 1]
-        lost |= began <= time + label_events.window + grace and ended >= time - grace
+    for skip in label_events.skips:
+        is_meant = skip.partition in (NONE, impression.partition)
+        lost |= is_meant and skip.first <= impression.time <= skip.last
     return lost
 
 

@@ -17,8 +17,9 @@ from stream_ftrl.join.dead_letters import DeadLetters
 from stream_ftrl.join.feed import Bounds, Input, Join, LogFeed, TopicIds
 from stream_ftrl.join.inputs import FeedSpec
 from stream_ftrl.join.joiner import Joiner
-from stream_ftrl.join.outages import REFERENCE_CLICKS
+from stream_ftrl.join.old_formats import is_old
 from stream_ftrl.join.partitions import Partitions
+from stream_ftrl.join.silences import REFERENCE_CLICKS
 from stream_ftrl.snapshots.manifests import CheckpointInfo
 from stream_ftrl.sources.kafka.source import TopicSource, partition_at
 from stream_ftrl.sources.kafka.topics import InputTopics, TopicOffsets
@@ -99,6 +100,8 @@ class FeedOpener:
             else:
                 saved = None if each.side is None else state.get(f"{each.side.label}.slots")
                 slots.append(_continue_in(queue, extent, saved))
+                if is_old(state) and each.side is not Side.IMPRESSIONS:
+                    queue.rewind(self._label_offsets_for(extent, join.watermark)[slots[-1]])
         feed = self.open(join, extents, slots, restored=True)
         if info.examples:
             self._dead_letters.trust()

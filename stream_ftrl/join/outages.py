@@ -1,498 +1,320 @@
-"""Tells an outage of clicks from a lull, so that neither gives false negatives nor is thrown away.
+"""Tells an outage of clicks from a lull, and says which impressions an outage has spoilt.
 
-Clicks are indexed in the order of their watermarks, and the silence after each is judged before
-the click is. Confirmations are judged by the same rules, apart from the clicks: "click" here means
-either. G is the grace.
+There is one rule. A silence is an *outage* if it lacks clicks beyond chance, and they are not made
+up just afterwards. An impression is skipped if the outage took a real share of its own chance of a
+click. Confirmations are judged in the same way, and "click" here means either.
 
-A *stream* is the whole clicks topic, or one partition of it. To know its recent rate, each keeps
-32 *reference clicks*: distinct clicks, at least G / 128 apart. A silence of more than G after a
-click at the watermark a is an outage if
+`silences` finds a stream that is overdue, before any impression that it could spoil has left. The
+join then waits for the silence to end, and reads on: the clicks, and the impressions that it would
+otherwise leave in Kafka. `shortfall` counts what those lack. It looks again and again, each time
+twice as far past the silence, until nothing is lacking or it has watched as long as that lasted.
 
-  1. the stream was *dense*: its references span at most 2.5 G, so a silence of G is not chance; and
-  2. it is the whole topic, or a partition of a keyed topic that did not have it to itself; and
-  3. the impressions of (a, a + G] lead one to expect at least 10 clicks at the stream's rate, or
-     those of the next G that has any do, and the silence outlasts that too.
-
-A silence that runs to the end of a complete log must also have lasted as long as 10 clicks take.
-The impressions for 3 are read ahead. Where there are too many for that, 1 and 2 are enough.
-
-A silence in which 1 and 2 hold is also an outage if it lasts over half the references' span, or G,
-and 20 clicks are missing in its first G. So is the end of any log, if 10 clicks are missing after
-it. `missing_clicks` says how they are counted.
-
-An outage moves the references on by its length, so that one isolated click does not end it.
+Only so many records are read ahead. If the impressions among them end before the silence does, the
+clicks must show by themselves that they were cut off. Or else it is judged again, further on.
 """
 
+from collections.abc import Sequence
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from stream_ftrl.batches import Ints
-from stream_ftrl.join import matching
-from stream_ftrl.join.matching import Chains
-from stream_ftrl.join.partitions import (
-    WINNER,
-    advance_tournament,
-    begin_tournament,
-    count_settled,
-    frontier_of,
-    is_before_unread,
-    least_frontier,
-)
-from stream_ftrl.join.watermarks import FOREVER, NEVER, NONE, Lists
-from stream_ftrl.kernels import inline, subroutine
+from stream_ftrl.batches import Bools, Ints, Side
+from stream_ftrl.config.settings import Settings
+from stream_ftrl.events.features import FeatureSpec
+from stream_ftrl.events.hasher import Hasher
+from stream_ftrl.join.audit import find
+from stream_ftrl.join.label_events import LabelEvents
+from stream_ftrl.join.partitions import Partitions
+from stream_ftrl.join.rules import Halt
+from stream_ftrl.join.shortfall import Cohort, Silence
+from stream_ftrl.join.silences import POSTPONED, TOPIC
+from stream_ftrl.join.watermarks import FOREVER, NONE
+from stream_ftrl.metrics.chance import BEYOND_CHANCE, surprise
 
-# The kinds of verdict. Those after OUTAGE leave the silence undecided until more is read.
-NO_OUTAGE = 0
-OUTAGE = 1
-NEEDS_CLICKS = 2
-NEEDS_IMPRESSIONS = 3
-HOLD = 4  # an outage has begun, and its end is not known yet
-HOLD_FOR_BOTH = 5  # the clicks and the impressions have both stopped
-
-REFERENCE_CLICKS = 32
-"""How many reference clicks a stream keeps."""
-EXPECTED_CLICKS = 10
-"""A silence that lacks fewer clicks than this may be chance."""
 MOST_READ_AHEAD = 200_000
-"""The most impressions that are read ahead to judge a silence."""
-UNKNOWN = -1.0
-"""In place of a number of missing clicks."""
-_REFERENCES_A_GRACE = 128  # at most, so that one burst of clicks does not make a stream dense
-_SHORTEST_SILENCE = 8  # a silence of up to the grace divided by this is never judged
-_THINNED_OUT = 5  # clicks that come at under their usual rate divided by this were not cut off
-
-STREAM = np.dtype(
-    [
-        ("clicks", "<i8"),  # how many distinct ones it has had
-        ("last_id", "<u8"),
-        (
-            "references",
-            "<i8",
-        ),  # how many it has had. Number n is at n % REFERENCE_CLICKS below.
-        ("ids", "<u8", REFERENCE_CLICKS),
-        ("watermarks", "<i8", REFERENCE_CLICKS),
-        ("clicks_then", "<i8", REFERENCE_CLICKS),
-        ("topic_clicks_then", "<i8", REFERENCE_CLICKS),
-    ]
-)
-"""Stream 0 is the topic, and stream p + 1 its partition p. Checkpoints store this layout."""
+"""The most records of one input that are read ahead to judge a silence."""
+_REAL_SHARE = 0.05  # of an impression's chance of a click
+_EARLY_LOOKS = (8, 4, 2)  # a silence is also looked at after these parts of the longest watch
+_ISOLATED_CLICKS = 3  # so few do not end an outage
+_THINNED_OUT = 0.2  # of their peak rate. Clicks that had fallen so low were not cut off.
+_SURGE = 0.25  # of the clicks that a silence lacks
 
 
-class Verdict(NamedTuple):
-    """What a silence is, or what must be read to tell."""
+class Need(NamedTuple):
+    """The partitions of one input that must be read past a watermark."""
 
-    kind: int
-    time: int
-    """The outage's end, or else how far an input must be read."""
-
-
-class Scratch(NamedTuple):
-    """Buffers to go through the waiting impressions in their order, without taking them."""
-
-    cursors: Any
-    """A tournament among the partitions."""
-    watermarks: Ints
-    delays: Ints
+    side: Side
+    partitions: Bools
+    until: int
 
 
-class Context(NamedTuple):
-    """What a verdict may look at. Every impression in it is still to be released."""
+class Undecided(NamedTuple):
+    """What must be read before the join can go on."""
 
-    impressions: Lists
-    clicks: Lists
-    earlier_clicks: Chains
-    confirmations: Chains
-    by_label: bool
-    """Whether the clicks name the confirmations' label ids."""
-    streams: Any
-    scratch: Scratch
-    window: int
-    grace: int
-    first_watermark: int
-    """Of the first impression. Nothing is known of the traffic before it."""
-    trust_idle: bool
+    needs: list[Need]
+    holding: bool = False
+    """Whether it is the click that ends a silence. That is waited for, however long it takes."""
 
 
-# Judging a silence
+class _Sight(NamedTuple):
+    """What was read ahead around a silence."""
+
+    cohort: Cohort
+    nodes: Any
+    """The cohort's impressions, as they are queued."""
+    clicks: Ints
+    """The watermarks of all the stream's clicks since the first of them, in ascending order."""
+    ends_early: bool
+    """Whether there were too many impressions to get to the end of the silence."""
+
+    @property
+    def is_whole(self) -> bool:
+        """Whether no clicks are lacking, and enough was seen to have shown it."""
+        enough = len(self.cohort.delays) >= BEYOND_CHANCE and not self.ends_early
+        return enough and not self.cohort.lacks_clicks()
 
 
-@inline
-def is_undecided(verdict: Verdict) -> bool:
-    """Whether more must be read before the click can be passed."""
-    return verdict.kind > OUTAGE
+class OutageGuard:
+    """Judges the silences of one join's label events, and notes the outages among them."""
+
+    def __init__(
+        self,
+        settings: Settings,
+        queues: Sequence[Partitions],
+        label_events: dict[Side, LabelEvents],
+    ) -> None:
+        self._settings = settings
+        self._grace = settings.join.grace
+        self._by_label = bool(settings.only_if and settings.only_if.label_id)
+        self._queues = queues
+        self._impressions = queues[Side.IMPRESSIONS]
+        self._label_events = label_events
+        self._lacking: set[tuple[int, Silence]] = set()
+        """The early looks at the current silence that found it lacking. They are not repeated."""
+
+    def judge(self, halt: Halt) -> Undecided | None:
+        """Judge the silence that the release has halted at, or else say what must be read first."""
+        events = self._label_events[Side(halt.side)]
+        if halt.stream == POSTPONED:
+            due, silence = min(events.postponed)
+            waiting = self._judge_ended(halt, silence)
+            if not waiting:
+                events.postponed.remove((due, silence))
+            return waiting
+
+        stream = events.streams[halt.stream]
+        partitions = events.partitions_of(halt.stream)
+        began = int(stream["last"])
+        ended = events.queue.next_settled(partitions)
+        # Made-up clicks count only within the window. Sparse ones need time to show their rate.
+        watch = min(ended - began, max(events.window, int(stream["span"])))
+        watched_until = min(ended + watch, FOREVER - 1)
+        silence = Silence(halt.stream, began, ended, watched_until, int(stream["span"]) // 2)
+        if ended > events.queue.frontiers(partitions, halt.trust_idle).min():
+            return self._await_end(halt, silence)
+        spoilt = events.last_spoilt(halt.stream)
+        if spoilt and stream["clicks"] - stream["clicks_at_outage"] <= _ISOLATED_CLICKS:
+            events.note_outage(silence, 0, spoilt)
+        elif waiting := self._judge_ended(halt, silence):
+            return waiting
+        events.set_deadline(halt.stream, FOREVER)
+        return None
+
+    def _judge_ended(self, halt: Halt, silence: Silence) -> Undecided | None:
+        """Note a silence as an outage, postpone it, or let it pass as a lull."""
+        events = self._label_events[Side(halt.side)]
+        sight = self._watch(halt, silence)
+        if isinstance(sight, Undecided):
+            return sight
+        self._lacking.clear()
+        if self._lacks_clicks(sight) or (sight.ends_early and _were_cut_off(sight)):
+            reach = self._reach(sight.cohort, events.window)
+            if reach is not None:
+                events.note_outage(silence, reach, self._spoilt_partitions(sight))
+        elif sight.ends_early:
+            next_impression = halt.until - events.reach
+            events.postponed.append((max(_next_look(sight.cohort), next_impression), silence))
+        return None
+
+    def _watch(self, halt: Halt, silence: Silence) -> _Sight | Undecided:
+        """Return the first look that shows that nothing is lacking, or else the last look."""
+        longest = silence.watched_until - silence.ended
+        for part in _EARLY_LOOKS if longest > 0 else ():
+            early = silence._replace(watched_until=silence.ended + longest // part)
+            if (halt.side, early) not in self._lacking:
+                sight = self._look(halt, early)
+                if isinstance(sight, Undecided) or sight.is_whole:
+                    return sight
+                self._lacking.add((halt.side, early))
+        return self._look(halt, silence)
+
+    def _await_end(self, halt: Halt, silence: Silence) -> Undecided | None:
+        """Wait for the click that ends a silence, unless sparse traffic has simply stopped.
+
+        Where dense traffic stops on both topics, their backlogs may still come.
+        """
+        side = Side(halt.side)
+        events = self._label_events[side]
+        partitions = events.partitions_of(silence.stream)
+        waiting = Undecided([Need(side, partitions, silence.ended - 1)], silence.ended == FOREVER)
+        is_dense = silence.timeout <= self._grace
+        impressions = self._impressions
+        if not waiting.holding or is_dense or impressions.size >= MOST_READ_AHEAD:
+            return waiting
+
+        waiting.needs.append(Need(Side.IMPRESSIONS, impressions.everywhere, FOREVER))
+        newest = int(impressions.table["watermark"].max())
+        quiet_until = min(
+            impressions.frontiers(impressions.everywhere, halt.trust_idle).min(),
+            events.queue.frontiers(partitions, halt.trust_idle).min(),
+        )
+        if quiet_until <= newest + silence.timeout:
+            return waiting
+        sight = self._look(halt, silence._replace(ended=quiet_until, watched_until=quiet_until - 1))
+        if isinstance(sight, Undecided) or self._lacks_clicks(sight):
+            return waiting
+        events.set_deadline(silence.stream, newest + self._grace + events.reach)
+        return None
+
+    def _look(self, halt: Halt, silence: Silence) -> _Sight | Undecided:
+        """Match the impressions around a silence with their clicks, once enough are read."""
+        side = Side(halt.side)
+        events = self._label_events[side]
+        own = events.partitions_of(silence.stream)
+        queued = self._read_ahead(halt, side, own, own, silence.watched_until)
+        if isinstance(queued, Undecided):
+            return queued
+        clicks = events.seen(silence.stream, queued)
+        clicks = clicks[clicks["watermark"] <= silence.watched_until]
+        # The next silence is not held against this one.
+        last_click = int(clicks["watermark"].max(initial=silence.began))
+        if last_click > silence.began:
+            silence = silence._replace(watched_until=last_click)
+        nodes = self._whatever_there_is(halt, Side.IMPRESSIONS, silence.watched_until)
+        if isinstance(nodes, Undecided):
+            return nodes
+        is_full = len(nodes) == MOST_READ_AHEAD and nodes["watermark"][-1] < silence.ended
+        nodes = nodes[np.abs(nodes["time"] - nodes["watermark"]) <= self._grace]
+        since = int(nodes["watermark"].min(initial=FOREVER))
+
+        if side is Side.CLICKS and self._by_label:
+            queued = self._whatever_there_is(halt, Side.ONLY_IF, silence.watched_until)
+            if isinstance(queued, Undecided):
+                return queued
+            named = self._label_events[Side.ONLY_IF].seen(TOPIC, queued)
+            named = named[named["watermark"] <= silence.watched_until]
+            rows = find(clicks["key"], named["label"])
+            clicks["key"][rows >= 0] = named["key"][rows[rows >= 0]]
+        clicked = self._first_clicks(nodes, clicks, events.window)
+
+        # Impressions that had none of the stream's clicks before the silence cannot lack them.
+        saw_before = since < silence.began - self._grace and not events.last_spoilt(silence.stream)
+        unconcerned = not len(nodes) or (saw_before and (clicked == FOREVER).all())
+        return _Sight(
+            cohort=Cohort(silence, nodes["watermark"].copy(), clicked),
+            nodes=nodes,
+            clicks=np.sort(clicks["watermark"][clicks["time"] >= since]),
+            ends_early=bool(is_full and not unconcerned),
+        )
+
+    def _whatever_there_is(self, halt: Halt, side: Side, until: int) -> Any:
+        """Read ahead in all of a side's partitions. What a replay does not have lacks no click."""
+        queue = self._queues[side]
+        return self._read_ahead(halt, side, queue.everywhere, queue.growing, until)
+
+    def _read_ahead(self, halt: Halt, side: Side, wanted: Bools, awaited: Bools, until: int) -> Any:
+        """Return a side's next nodes up to a watermark, or else Undecided."""
+        queue = self._queues[side]
+        frontiers = queue.frontiers(awaited, halt.trust_idle)
+        nodes = queue.look_ahead(wanted, frontiers, until, MOST_READ_AHEAD)
+        return Undecided([Need(side, awaited, int(frontiers.min()))]) if nodes is None else nodes
+
+    def _first_clicks(self, nodes: Any, clicks: Any, window: int) -> Ints:
+        """Return the watermark of each impression's first click, or FOREVER."""
+        rows = find(clicks["key"], nodes["id"])
+        clicks = clicks[rows >= 0]
+        rows = rows[rows >= 0]
+        delays = clicks["time"] - nodes["time"][rows]
+        counts = (-self._grace <= delays) & (delays <= window)
+        first = np.full(len(nodes), FOREVER)
+        np.minimum.at(first, rows[counts], clicks["watermark"][counts])
+        return first
+
+    def _lacks_clicks(self, sight: _Sight) -> bool:
+        """Whether the impressions lack clicks, even allowing for a change in what was shown."""
+        if not sight.cohort.lacks_clicks():
+            return False
+        _, values = self._impressions.blobs(sight.nodes)
+        features, parse_errors = self._hasher.hash(values)
+        staying = sight.cohort.staying(features.with_blanks(parse_errors))
+        return staying is None or sight.cohort.only(staying).lacks_clicks()
+
+    @cached_property
+    def _hasher(self) -> Hasher:
+        return Hasher(FeatureSpec.of(self._settings))
+
+    def _reach(self, cohort: Cohort, window: int) -> int | None:
+        """Return how long before an outage an impression could lose a real share of its chance.
+
+        None if no impression did. It is a round number, so that workers agree on it.
+        """
+        _, began, ended, *_ = cohort.silence
+        delays = cohort.delays
+        # A whole window costs no more than such an outage has, and leaves no wrong label at all.
+        if not len(delays) or (ended != FOREVER and ended - began >= window):
+            return window
+        taken = delays.searchsorted(delays + (ended - began)) - delays.searchsorted(delays)
+        ages = delays[taken >= _REAL_SHARE * len(delays)]
+        if not len(ages):
+            return None
+        reach = self._grace
+        while reach < ages.max():
+            reach *= 2
+        return min(reach, window)
+
+    def _spoilt_partitions(self, sight: _Sight) -> list[int]:
+        """Return the partitions of the impressions that an outage may have spoilt, or [NONE].
+
+        Where the topics are keyed alike, the clicks of one partition are for only one of them.
+        """
+        count = partial(
+            np.bincount, sight.nodes["partition"], minlength=len(self._impressions.table)
+        )
+        chances = count(sight.cohort.chances_in_reference())
+        clicks = count(sight.cohort.in_reference)
+        busiest = clicks.argmax()
+        expected = chances * clicks[busiest] / max(chances[busiest], 1)
+        spared = (clicks == 0) & (surprise(clicks, expected, clicks[busiest]) >= BEYOND_CHANCE)
+        return np.flatnonzero(~spared).tolist() if spared.any() else [NONE]
 
 
-@inline
-def pass_if_followed(clicks: Lists, streams: Any, partition: int) -> bool:
-    """Note a partition's first click if the next comes so soon that there is nothing to judge.
+def _were_cut_off(sight: _Sight) -> bool:
+    """Whether the clicks show an outage by themselves: they stopped short, and no surge followed.
 
-    Returns whether it did. This is the fast path of `pass_click`.
+    When traffic ends, its clicks thin out over about the spread of their delays.
     """
-    queue = clicks.partitions[partition]
-    click = clicks.nodes[queue.head]
-    if queue.size - queue.pending < 2:
+    cohort = sight.cohort
+    _, began, ended, *_ = cohort.silence
+    if cohort.clicks_made_up:
         return False
-    if clicks.nodes[click.next].watermark > click.watermark + clicks.grace // _SHORTEST_SILENCE:
-        return False
-    _note_both(streams[0], streams[partition + 1], click, clicks.grace)
-    return True
+    delays = cohort.delays
+    if not len(delays):
+        return True
+    before = np.append(cohort.shown[0], sight.clicks[sight.clicks <= began])
+    stretch = int(delays.std() / 2)
+    counts = before.searchsorted(before, "right") - before.searchsorted(before - stretch, "right")
+    stopped_short = counts[-1] >= max(BEYOND_CHANCE, _THINNED_OUT * counts.max())
+    were_steady = np.diff(before).max(initial=0) < stretch  # batches always stop short
+
+    after = sight.clicks[sight.clicks > began]
+    rate = len(before) / max(began - before[0], 1)
+    surplus = np.arange(1, len(after) + 1) - rate * (after - ended)
+    surged = surplus.max(initial=0) >= _SURGE * rate * (ended - began)
+    return bool(stopped_short and were_steady and not surged)
 
 
-@subroutine
-def pass_click(context: Context, partition: int) -> Verdict:
-    """Judge the silence after a partition's first click and, unless that must wait, note the click.
-
-    It is judged for the partition and for the whole topic. Of two outages, the longer is returned.
-    """
-    topic = context.streams[0]
-    stream = context.streams[partition + 1]
-    click = context.clicks.nodes[context.clicks.partitions[partition].head]
-
-    oldest = stream.references % REFERENCE_CLICKS
-    clicks = stream.clicks - stream.clicks_then[oldest]
-    others = topic.clicks - stream.topic_clicks_then[oldest] - clicks
-    keyed = click.value_start > click.key_start
-    own = Verdict(NO_OUTAGE, NEVER)
-    if others > 0 and keyed:
-        share = clicks / (clicks + others)
-        own = _judge(context, stream, share, partition, partition, partition + 1)
-
-    partitions = len(context.clicks.partitions)
-    of_topic = _judge(context, topic, 1.0, partition, 0, partitions)
-    if of_topic.kind == NO_OUTAGE:
-        coming, unread = _next_click(context, partition, 0, partitions)
-        if coming == unread == FOREVER:  # it is the last click of a complete log
-            of_topic = _judge_by_delays(context, click.watermark, FOREVER, EXPECTED_CLICKS)
-
-    if is_undecided(own):
-        return own
-    if is_undecided(of_topic):
-        return of_topic
-    _note_both(topic, stream, click, context.grace)
-    _bridge(topic, of_topic, click.watermark)
-    _bridge(stream, own, click.watermark)
-    return own if own.time > of_topic.time else of_topic
-
-
-@subroutine
-def _judge(
-    context: Context, stream: Any, share: float, partition: int, first: int, stop: int
-) -> Verdict:
-    """Judge one stream's silence after the first click of `partition`.
-
-    The stream has the partitions from `first` up to `stop`, and this share of the clicks.
-    """
-    grace = context.grace
-    began = context.clicks.nodes[context.clicks.partitions[partition].head].watermark
-    until = began + grace
-    oldest = stream.references % REFERENCE_CLICKS
-    span = began - stream.watermarks[oldest]
-    dense = stream.references >= REFERENCE_CLICKS and 2 * span <= 5 * grace
-    if not dense:
-        return Verdict(NO_OUTAGE, NEVER)
-
-    coming, unread = _next_click(context, partition, first, stop)
-    if coming <= min(began + max(span // 2, grace // _SHORTEST_SILENCE), until):
-        return Verdict(NO_OUTAGE, NEVER)
-    ended = min(coming, until + 1)
-    if unread < ended:
-        return Verdict(NEEDS_CLICKS, ended - 1)
-    verdict = _judge_by_delays(context, began, ended, 2 * EXPECTED_CLICKS / share)
-    if verdict.kind == OUTAGE:
-        return _outage(coming, unread)
-    if verdict.kind != NO_OUTAGE or coming <= until:
-        return verdict
-    clicks_a_grace = (stream.clicks - stream.clicks_then[oldest]) * grace / max(span, 1)
-    return _judge_by_rate(context, clicks_a_grace, began, coming, unread)
-
-
-@inline
-def _judge_by_rate(
-    context: Context, clicks_a_grace: float, began: int, coming: int, unread: int
-) -> Verdict:
-    """Judge a dense stream's silence of more than a grace, by the impressions in it: test 3.
-
-    `coming` and `unread` are as `_next_click` returns them.
-    """
-    grace = context.grace
-    until = began + grace
-    no_click_is_left = coming == unread == FOREVER
-    ahead, resumed, frontier = _impressions_after(context, began)
-    if ahead >= MOST_READ_AHEAD and no_click_is_left:  # most likely the log's plain end
-        return Verdict(NO_OUTAGE, NEVER)
-    if ahead >= MOST_READ_AHEAD or began < context.first_watermark:  # the test cannot be made
-        return _outage(coming, unread)
-
-    if frontier <= until:
-        return Verdict(NEEDS_IMPRESSIONS, until)
-    impressions_stopped = resumed == FOREVER and frontier < FOREVER
-    if impressions_stopped and coming > unread:  # both inputs may bring a backlog
-        return Verdict(HOLD_FOR_BOTH, until)
-    if no_click_is_left:  # a dense stream has over 12 clicks in G, so this wait ends
-        end, complete = _end_of_log(context)
-        if clicks_a_grace * (end - began) < EXPECTED_CLICKS * grace:
-            return Verdict(NO_OUTAGE, NEVER) if complete else Verdict(NEEDS_CLICKS, until)
-
-    # Clicks outlast their impressions by up to a window.
-    usual = max(_count(context, began), _count(context, began - context.window), 1)
-    if clicks_a_grace * _count(context, until) < EXPECTED_CLICKS * usual:
-        until = min(resumed, frontier) - 1 + grace  # the impressions may only have paused
-        if coming <= until:
-            return Verdict(NO_OUTAGE, NEVER)
-        if frontier <= until:
-            return Verdict(NEEDS_IMPRESSIONS, until)
-        if clicks_a_grace * _count(context, until) < EXPECTED_CLICKS * usual:
-            return Verdict(NO_OUTAGE, NEVER)
-        if unread <= until:
-            return Verdict(NEEDS_CLICKS, until)
-    return _outage(coming, unread)
-
-
-@subroutine
-def _judge_by_delays(context: Context, began: int, ended: int, enough: float) -> Verdict:
-    """Judge the time between two watermarks an outage if it lacks `enough` clicks."""
-    missing = missing_clicks(context, began, ended)
-    if missing == UNKNOWN:
-        frontier, _ = least_frontier(context.impressions, context.trust_idle)
-        return Verdict(NEEDS_IMPRESSIONS, frontier)
-    return Verdict(OUTAGE, ended) if missing >= enough else Verdict(NO_OUTAGE, NEVER)
-
-
-@inline
-def _outage(coming: int, unread: int) -> Verdict:
-    """Return an outage up to the coming click, or HOLD while an unread one may come before it."""
-    return Verdict(OUTAGE, coming) if coming <= unread else Verdict(HOLD, coming - 1)
-
-
-@inline
-def _next_click(context: Context, partition: int, first: int, stop: int) -> tuple[int, int]:
-    """Return the watermark of the next click that is read, and the least that an unread may have.
-
-    It looks in the partitions from `first` up to `stop`, past the first click of `partition`.
-    """
-    nodes = context.clicks.nodes
-    coming = FOREVER
-    unread = FOREVER
-    for number in range(first, stop):
-        each = context.clicks.partitions[number]
-        passed = 1 if number == partition else 0
-        if each.size - each.pending > passed:
-            at = nodes[each.head].next if passed else each.head
-            coming = min(coming, nodes[at].watermark)
-        else:
-            unread = min(unread, frontier_of(each, context.trust_idle))
-    return coming, unread
-
-
-@inline
-def _impressions_after(context: Context, began: int) -> tuple[int, int, int]:
-    """Return three things of the waiting impressions, about the time a grace after `began`.
-
-    They are how many there are up to then, the watermark of the first after it, and their frontier.
-    """
-    nodes = context.impressions.nodes
-    ahead = 0
-    resumed = FOREVER
-    frontier = FOREVER
-    for partition in context.impressions.partitions:
-        frontier = min(frontier, frontier_of(partition, context.trust_idle))
-        at = partition.head
-        for _ in range(partition.size - partition.pending):
-            watermark = nodes[at].watermark
-            if watermark > began + context.grace:
-                resumed = min(resumed, watermark)
-                break
-            ahead += 1
-            at = nodes[at].next
-    return ahead, resumed, frontier
-
-
-@inline
-def _end_of_log(context: Context) -> tuple[int, bool]:
-    """Return the highest watermark that is read on either side, and whether no more can come."""
-    end = NEVER
-    complete = True
-    for lists in (context.impressions, context.clicks):
-        for partition in lists.partitions:
-            end = max(end, partition.watermark)
-            complete = complete and partition.frontier == FOREVER
-    return end, complete
-
-
-@subroutine
-def _count(context: Context, until: int) -> int:
-    """Count the waiting impressions of the grace that ends at this time."""
-    return count_settled(context.impressions, until - context.grace + 1, until)
-
-
-# Counting the clicks that a silence lacks
-
-
-@subroutine
-def missing_clicks(context: Context, began: int, ended: int) -> float:
-    """Estimate how many clicks the whole topic lacks between two watermarks.
-
-    It goes by the impressions that wait, and their clicks' delays. Take a click that came d after
-    its impression. Had every impression been clicked with that delay, some of those clicks would
-    have come before the silence, and some in it. The ratio of the two, at most 1, is how many
-    missing clicks this one stands for. So traffic that ends or pauses lacks none.
-
-    Where too many impressions wait, only the oldest are read. Clicks thin out after traffic has
-    ended, over about the spread of their delays. If they stop at full rate, they were cut off.
-
-    Returns UNKNOWN until enough impressions are read.
-    """
-    waiting = context.impressions
-    cursors = context.scratch.cursors
-    watermarks = context.scratch.watermarks
-    delays = context.scratch.delays
-    least = least_frontier(waiting, context.trust_idle)
-    frontier, _ = least
-    if frontier < ended and not _enough_up_to(waiting, frontier):
-        return UNKNOWN  # or each batch would put them all in order, in vain
-
-    shown = 0
-    clicked = 0
-    begin_tournament(cursors, waiting)
-    while shown < MOST_READ_AHEAD:
-        first = cursors[WINNER]
-        is_next = is_before_unread(first.watermark, first.partition, least)
-        if first.watermark >= ended or not is_next:
-            break
-        node = waiting.nodes[first.node]
-        advance_tournament(cursors, waiting)
-        if abs(node.time - node.watermark) <= context.grace:  # it is neither late nor early
-            watermarks[shown] = node.watermark
-            shown += 1
-            clicked_at = _first_click(context, node)
-            if clicked_at != FOREVER:
-                delays[clicked] = clicked_at - node.watermark
-                clicked += 1
-    if shown == MOST_READ_AHEAD:
-        return _clicks_at_full_rate(context, began, _spread(delays, clicked) / 2)
-    if frontier < ended:
-        return UNKNOWN
-
-    missing = 0.0
-    for at in range(clicked):
-        before = _count_to(watermarks, shown, began - delays[at])
-        by_end = shown if ended == FOREVER else _count_to(watermarks, shown, ended - 1 - delays[at])
-        missing += min((by_end - before) / before, 1.0)
-    return missing
-
-
-@inline
-def _enough_up_to(waiting: Lists, watermark: int) -> bool:
-    """Whether MOST_READ_AHEAD impressions have this watermark, or an earlier one."""
-    queued = 0
-    for partition in waiting.partitions:
-        queued += partition.size
-    return queued >= MOST_READ_AHEAD and count_settled(waiting, NEVER, watermark) >= MOST_READ_AHEAD
-
-
-@inline
-def _first_click(context: Context, node: Any) -> int:
-    """Return the watermark of an impression's first indexed click, or FOREVER."""
-    if not context.by_label:
-        return _first_naming(context, node.id, node.time)
-    confirmations = context.confirmations
-    watermark = FOREVER
-    at = matching.first_with_key(confirmations, node.id)
-    while at != NONE:
-        if confirmations.rows[at].time >= node.time - context.grace:  # or it may be forgotten
-            watermark = min(watermark, _first_naming(context, confirmations.labels[at], node.time))
-        at = matching.next_with_key(confirmations, at)
-    return watermark
-
-
-@inline
-def _first_naming(context: Context, key: Any, time: int) -> int:
-    """Return the least watermark of the key's clicks in the window of this time, or FOREVER."""
-    clicks = context.earlier_clicks
-    watermark = FOREVER
-    at = matching.first_with_key(clicks, key)
-    while at != NONE:
-        if -context.grace <= clicks.rows[at].time - time <= context.window:
-            watermark = min(watermark, clicks.rows[at].watermark)
-        at = matching.next_with_key(clicks, at)
-    return watermark
-
-
-@inline
-def _count_to(watermarks: Ints, size: int, watermark: int) -> int:
-    """Count those of the first `size` watermarks, which are sorted, that are at most this one."""
-    low = 0
-    high = size
-    while low < high:
-        middle = (low + high) // 2
-        if watermarks[middle] <= watermark:
-            low = middle + 1
-        else:
-            high = middle
-    return low
-
-
-@inline
-def _spread(delays: Ints, size: int) -> float:
-    """Return the standard deviation of the first `size` delays."""
-    mean = 0.0
-    for at in range(size):
-        mean += delays[at] / size
-    variance = 0.0
-    for at in range(size):
-        variance += (delays[at] - mean) ** 2 / size
-    return float(variance**0.5)
-
-
-@inline
-def _clicks_at_full_rate(context: Context, began: int, length: float) -> float:
-    """Count the clicks of the last `length` before a silence. Return 0 if they had thinned out."""
-    clicks = context.earlier_clicks
-    since = context.scratch.watermarks[0]  # of the oldest impression that waits
-    usual = 0
-    last = 0.0
-    for at in range(clicks.used[0]):
-        if clicks.rows[at].time >= since:
-            usual += 1
-            last += began - clicks.rows[at].watermark < length
-    return last if _THINNED_OUT * last * (began - since) >= usual * length else 0.0
-
-
-# Keeping a stream's reference clicks
-
-
-@subroutine
-def _note_both(topic: Any, stream: Any, click: Any, grace: int) -> None:
-    """Count a click for the topic and for its partition, unless it is dated ahead."""
-    if click.time <= click.watermark + grace:
-        _note(topic, topic, click, grace)
-        _note(stream, topic, click, grace)
-
-
-@inline
-def _note(stream: Any, topic: Any, click: Any, grace: int) -> None:
-    """Count a click unless it is a repeat, and keep it as a reference if the last is old enough."""
-    repeated = click.id == stream.last_id
-    for at in range(REFERENCE_CLICKS):
-        repeated |= click.id == stream.ids[at]
-    stream.last_id = click.id
-    if repeated:
-        return
-    stream.clicks += 1
-    gap = click.watermark - stream.watermarks[(stream.references - 1) % REFERENCE_CLICKS]
-    if not stream.references or _REFERENCES_A_GRACE * gap >= grace:
-        at = stream.references % REFERENCE_CLICKS
-        stream.references += 1
-        stream.ids[at] = click.id
-        stream.watermarks[at] = click.watermark
-        stream.clicks_then[at] = stream.clicks
-        stream.topic_clicks_then[at] = topic.clicks
-
-
-@inline
-def _bridge(stream: Any, verdict: Verdict, began: int) -> None:
-    """Move the references on by the length of an outage, so that the stream stays dense."""
-    if verdict.kind == OUTAGE:
-        for at in range(REFERENCE_CLICKS):
-            stream.watermarks[at] += verdict.time - began
+def _next_look(cohort: Cohort) -> int:
+    """Return the time up to which impressions may leave before a silence is judged again."""
+    slowest = cohort.delays.max(initial=0)
+    return max(int(cohort.shown[len(cohort.shown) // 2]), cohort.silence.began - int(slowest))

@@ -29,12 +29,12 @@ from stream_ftrl.join.watermarks import (
     refresh_frontiers,
     settle,
 )
-from stream_ftrl.kernels import copy_bytes, inline, kernel, prefetch, subroutine
+from stream_ftrl.kernels import copy_bytes, inline, kernel
 
 LONGEST_RUN = 12_000
 """The most records of one partition that are read after a jump, to see whether they return."""
 # The rows that `saved` gives after the offsets, by the column into which each is restored.
-_SAVED_COLUMNS = ("watermark", "frozen_to", "granted", "counted_to", "resume_item")
+_SAVED_COLUMNS = ("watermark", "frozen_to", "granted", "counted_to", "resume_item", "emit_from")
 
 
 class Partitions:
@@ -129,6 +129,56 @@ class Partitions:
         behind: Bools = (self.table["watermark"] <= time) & (self.table["finished"] == 0)
         return behind & (time != NEVER)
 
+    @property
+    def everywhere(self) -> Bools:
+        """The mask of all partitions."""
+        return np.ones(len(self.table), np.bool_)
+
+    @property
+    def growing(self) -> Bools:
+        """The mask of all but the partitions that a replay has read to their end."""
+        growing: Bools = self.table["believed"] == NEVER
+        return growing
+
+    def next_settled(self, partitions: Bools) -> int:
+        """Return the least watermark of these partitions' settled records, or FOREVER."""
+        return int(self._settled_watermarks(FOREVER)[partitions].min(initial=FOREVER))
+
+    def frontiers(self, partitions: Bools, trust_idle: bool) -> Ints:
+        """Return each partition's `frontier_of`, or FOREVER if it is not among these."""
+        table = self.table
+        trusted = trust_idle | (table["finished"] > 0)
+        frontiers = np.where(trusted, table["frontier"], table["watermark"])
+        return np.where(partitions, frontiers, FOREVER)
+
+    def look_ahead(self, partitions: Bools, frontiers: Ints, until: int, most: int) -> Any:
+        """Return a copy of the next nodes of these partitions up to a watermark, in their order.
+
+        They stay queued. It returns None until the frontiers show that all of them are read, or
+        the `most` that are wanted.
+        """
+        frontier = frontiers.min()
+        if frontier <= until and self.size < most:
+            return None
+        found = np.empty(self.size, np.int64)
+        found = found[: _settled_until(self.lists, partitions, min(until, frontier), found)]
+        watermarks = self.lists.nodes["watermark"][found]
+        if frontier <= until:  # among equal watermarks, an earlier partition may have more to come
+            known = (watermarks < frontier) | (
+                self.lists.nodes["partition"][found] <= frontiers.argmin()
+            )
+            if np.count_nonzero(known) < most:
+                return None
+        return self.lists.nodes.take(found[np.argsort(watermarks, kind="stable")[:most]])
+
+    def rewind(self, offsets: Ints) -> None:
+        """Read restored partitions from earlier offsets. `emit_from` marks what is read again."""
+        table = self.table
+        table["emit_from"] = np.maximum(table["emit_from"], table["position"])
+        table["position"] = np.minimum(table["position"], offsets)
+        table[["watermark", "taken_watermark"]] = NEVER
+        table[["frozen_to", "taken_frozen_to", "resume_item"]] = 0
+
     def resume_offsets(self) -> Ints:
         """Return the offsets at which reading goes on after a restore. What waits is read again."""
         return self._heads("offset", self.table["size"] > 0, self.table["position"])
@@ -150,6 +200,7 @@ class Partitions:
                 table["granted"],
                 np.maximum(table["counted_to"], table["position"]),
                 self.resume_items(),
+                table["emit_from"],
             ]
         )
 
@@ -268,14 +319,17 @@ def is_before_unread(watermark: int, partition: int, least: tuple[int, int]) -> 
     return watermark < frontier + wins_ties
 
 
-@subroutine
-def count_settled(lists: Lists, first: int, last: int) -> int:
-    """Count the settled records with a watermark from `first` to `last`, both included."""
+@kernel
+def _settled_until(lists: Lists, wanted: Bools, until: int, out: Ints) -> int:
+    """List the settled nodes of these partitions up to a watermark, and return their count."""
     count = 0
-    for partition in lists.partitions:
+    for number, partition in enumerate(lists.partitions):
         at = partition.head
-        for _ in range(partition.size - partition.pending):
-            count += first <= lists.nodes[at].watermark <= last
+        for _ in range(partition.size - partition.pending if wanted[number] else 0):
+            if lists.nodes[at].watermark > until:
+                break
+            out[count] = at
+            count += 1
             at = lists.nodes[at].next
     return count
 
@@ -387,71 +441,3 @@ def _move(old: Lists, old_data: Bytes, new: Lists, data: Bytes) -> tuple[int, in
         partition.first_pending = used - partition.pending
         partition.last_searched = partition.first_pending + partition.searched - 1
     return used, size
-
-
-# Looking through the settled records in the order in which they leave, and taking none
-#
-# The outage tests look at the impressions that wait in this way. Each partition has a cursor. The
-# cursors are the leaves of a tournament tree, which is kept in an array. With P partitions, that of
-# partition p has the index P + p. Each index i below P has a copy of the earlier of those at 2i and
-# 2i + 1. So a step takes log P comparisons, and not P.
-
-WINNER = 1
-"""The index of the earliest cursor. Its watermark is FOREVER once no record is left."""
-_CURSOR = np.dtype(
-    [
-        ("watermark", "i8"),
-        ("partition", "i8"),
-        ("node", "i8"),
-        ("left", "i8"),  # the partition's settled records from this node on
-    ]
-)
-
-
-def new_tournament(partitions: int) -> Any:
-    """Return the array for a tournament among this many partitions."""
-    cursors = np.zeros(2 * max(partitions, 1), _CURSOR)
-    cursors["watermark"] = FOREVER
-    return cursors
-
-
-@inline
-def begin_tournament(cursors: Any, lists: Lists) -> None:
-    """Point each cursor at its partition's head, and find the winner."""
-    for number, partition in enumerate(lists.partitions):
-        cursor = cursors[len(lists.partitions) + number]
-        cursor.partition = number
-        _point(cursor, lists, partition.head, partition.size - partition.pending)
-    for index in range(len(lists.partitions) - 1, 0, -1):
-        _play(cursors, index)
-
-
-@inline
-def advance_tournament(cursors: Any, lists: Lists) -> None:
-    """Move the winner's cursor to its next record, and find the new winner."""
-    index = len(lists.partitions) + cursors[WINNER].partition
-    cursor = cursors[index]
-    _point(cursor, lists, lists.nodes[cursor.node].next, cursor.left - 1)
-    while index > WINNER:
-        index //= 2
-        _play(cursors, index)
-
-
-@inline
-def _point(cursor: Any, lists: Lists, node: int, left: int) -> None:
-    """Set a cursor to a node, and start loading the node after it."""
-    cursor.node = node
-    cursor.left = left
-    cursor.watermark = lists.nodes[node].watermark if left else FOREVER
-    if left > 1:
-        prefetch(lists.nodes, lists.nodes[node].next)
-        prefetch(lists.nodes, lists.nodes[node].next + 1)  # a node ends in the next cache line
-
-
-@inline
-def _play(cursors: Any, index: int) -> None:
-    """Copy the earlier of this index's two children to it."""
-    one = cursors[2 * index]
-    other = cursors[2 * index + 1]
-    other_wins = (other.watermark, other.partition) < (one.watermark, one.partition)
-    cursors[index] = cursors[2 * index + other_wins]

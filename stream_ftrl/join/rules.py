@@ -8,7 +8,7 @@ watermark released, the first outcome that fits is its own:
     late         t < M - G
     early        t > its watermark + G
     duplicate    a kept impression of a time from M - G on had its id, among the last MOST_IDS
-    skipped      an outage (a, b) has a <= H and b >= t - G
+    skipped      an outage may have taken its click: see `outages`
     unconfirmed  no confirmation has its id, within the bounds that hold for a click
     positive     a click has its id, t - G <= click.t <= t + W, and click.watermark <= H
     negative     otherwise, if sampling keeps it
@@ -26,16 +26,24 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stream_ftrl.batches import EXEMPT, NO_REQUEST, Bools, Floats, Ints, Side
-from stream_ftrl.config.base import MINUTE
-from stream_ftrl.join import matching, outages
+from stream_ftrl.join import audit, matching, silences
+from stream_ftrl.join.audit import Reservoirs
 from stream_ftrl.join.matching import Chains, LabelEventsView, counts_for, match, may_be_lost
-from stream_ftrl.join.outages import NEEDS_CLICKS, NO_OUTAGE, OUTAGE, Scratch, Verdict
 from stream_ftrl.join.partitions import earliest, is_before_unread, least_frontier, take
 from stream_ftrl.join.watermarks import FOREVER, NEVER, NONE, Lists
 from stream_ftrl.kernels import inline, kernel, mix64, prefetch, subroutine, unit_interval
-from stream_ftrl.metrics.outcomes import OUTCOMES
+from stream_ftrl.metrics.outcomes import (
+    DUPLICATE,
+    EARLY,
+    LATE,
+    NEGATIVE,
+    OUTCOMES,
+    POSITIVE,
+    SAMPLED_OUT,
+    SKIPPED,
+    UNCONFIRMED,
+)
 
-POSITIVE, NEGATIVE, SAMPLED_OUT, DUPLICATE, LATE, EARLY, SKIPPED, UNCONFIRMED = range(len(OUTCOMES))
 _CLICKS = int(Side.CLICKS)
 _ONLY_IF = int(Side.ONLY_IF)
 
@@ -43,20 +51,15 @@ MOST_IDS = 2**22
 """Duplicates are found among this many of the last impressions that were kept."""
 _AHEAD = 4  # nodes between one stage of prefetching and the next
 
-# Checkpoints store both of these as they are laid out.
 TOTALS = np.dtype(
     [
         ("watermark", "<i8"),  # the highest that was released
         ("outcomes", "<i8", len(OUTCOMES)),
         ("clicked_unconfirmed", "<i8"),
+        ("kept", "<i8"),  # how many impressions were kept, and so the serial number of the last
     ]
 )
-HISTORY = np.dtype(
-    [
-        ("first_watermark", "<i8"),  # of the first impression that was neither late nor early
-        ("kept", "<i8"),  # how many were kept, and so the serial number of the last
-    ]
-)
+"""Checkpoints store this layout."""
 
 
 class JoinLimits(NamedTuple):
@@ -86,34 +89,31 @@ class JoinMemory(NamedTuple):
     """Recent impressions, to find duplicates. A row's `watermark` holds its serial number."""
     totals: Any
     """One row of TOTALS."""
-    history: Any
-    """One row of HISTORY."""
-    scratch: Scratch
+    audited: Reservoirs
 
 
 class Halt(NamedTuple):
-    """Why no more is released. With NO_OUTAGE, the next impression is not known yet."""
+    """Why no more is released."""
 
-    verdict: Verdict
     side: int
-    watermark: int
-    """Of the label event that the verdict is about. An outage begins there."""
+    until: int
+    """That side's label events must be known past this time. NEVER if impressions are awaited."""
+    stream: int
+    """The stream that is overdue, or NONE if they only have to be read."""
+    trust_idle: bool
 
 
 class Released(NamedTuple):
-    """The buffers that `release` fills. The first three have a row for each example."""
+    """The buffers that `release` fills, with a row for each example."""
 
     nodes: Ints
     labels: Bools
     draws: NDArray[np.float64]
-    disorder: Ints
-    """Counts the late and the early, by the minutes that they are off. The last takes the rest."""
 
 
 class _Join(NamedTuple):
     """What the steps of one impression's release share."""
 
-    impressions: Lists
     memory: JoinMemory
     limits: JoinLimits
     trust_idle: bool
@@ -133,7 +133,7 @@ class _Frontiers(NamedTuple):
 def release(
     impressions: Lists, memory: JoinMemory, limits: JoinLimits, out: Released, size: int
 ) -> tuple[int, Halt]:
-    """Take impressions from their queue until one must wait, or an outage is found.
+    """Take impressions from their queue until one must wait, or a silence must be judged.
 
     It adds to the `size` examples in `out`. Returns how many there are then, and why it halted.
     """
@@ -142,7 +142,6 @@ def release(
     click_frontiers = _frontiers(memory.clicks)
     confirmation_frontiers = _frontiers(memory.confirmations)
     totals = memory.totals[0]
-    history = memory.history[0]
     next_click = NEVER
     next_confirmation = NEVER
     while True:
@@ -165,19 +164,16 @@ def release(
         elif node.time > node.watermark + limits.grace:
             outcome = EARLY
         else:
-            history.first_watermark = min(history.first_watermark, node.watermark)
-            join = _Join(impressions, memory, limits, trust_idle)
+            join = _Join(memory, limits, trust_idle)
             if limits.only_if:
-                halt = _catch_up(
+                halt, next_confirmation = _catch_up(
                     join, _ONLY_IF, node.time, confirmation_frontiers, next_confirmation
                 )
-                if halt.verdict.kind != NO_OUTAGE:
+                if halt.until != NEVER:
                     return size, halt
-                next_confirmation = halt.watermark
-            halt = _catch_up(join, _CLICKS, node.time, click_frontiers, next_click)
-            if halt.verdict.kind != NO_OUTAGE:
+            halt, next_click = _catch_up(join, _CLICKS, node.time, click_frontiers, next_click)
+            if halt.until != NEVER:
                 return size, halt
-            next_click = halt.watermark
             outcome, draw = _judge(node, memory, limits)
 
         take(impressions, partition)
@@ -188,15 +184,13 @@ def release(
 
         if node.watermark >= limits.start and _is_ours(node, partition):
             totals.outcomes[outcome] += 1
-            if outcome in (LATE, EARLY):
-                off = max(totals.watermark - node.time, node.time - node.watermark)
-                out.disorder[min(off // MINUTE, len(out.disorder) - 1)] += 1
+            audit.note(memory.audited, node, _named_by_clicks(node, memory, limits), outcome)
             if outcome in (POSITIVE, NEGATIVE):
                 out.nodes[size] = at
                 out.labels[size] = outcome == POSITIVE
                 out.draws[size] = draw
                 size += 1
-    return size, Halt(Verdict(NO_OUTAGE, NEVER), _CLICKS, NEVER)
+    return size, Halt(_CLICKS, NEVER, NONE, False)
 
 
 @inline
@@ -212,6 +206,14 @@ def _is_ours(node: Any, partition: Any) -> bool:
     if node.offset == partition.emit_from:
         return bool(node.item >= partition.emit_from_item)
     return bool(node.offset > partition.emit_from)
+
+
+@inline
+def _named_by_clicks(node: Any, memory: JoinMemory, limits: JoinLimits) -> Any:
+    """Return the id that the impression's clicks have, as far as that is known."""
+    index = memory.confirmations.chains
+    at = matching.first_with_key(index, node.id) if limits.by_label else NONE
+    return node.id if at == NONE else index.labels[at]
 
 
 @inline
@@ -237,83 +239,84 @@ def _prefetch_head(nodes: Any, at: int, chains: Chains) -> None:
 
 
 @kernel
-def index_all(impressions: Lists, memory: JoinMemory, limits: JoinLimits) -> None:
+def index_all(memory: JoinMemory, limits: JoinLimits) -> None:
     """Index the label events that are left after the last impression, so that they are counted."""
     for side in (_CLICKS, _ONLY_IF):
-        _index_until(_Join(impressions, memory, limits, False), side, FOREVER)
+        _index_until(_Join(memory, limits, False), side, FOREVER, False)
 
 
 @inline
-def _catch_up(join: _Join, side: int, time: int, frontiers: _Frontiers, coming: int) -> Halt:
+def _catch_up(
+    join: _Join, side: int, time: int, frontiers: _Frontiers, coming: int
+) -> tuple[Halt, int]:
     """Index a side as far as an impression of this time needs it, or say why it must wait.
 
-    `coming` is the watermark of the side's next label event. With NO_OUTAGE, the halt has its new
-    value. What is read is indexed while the rest is awaited: the index is smaller than the queue.
+    The side has nothing to do before the watermark `coming`, whose new value is returned too. What
+    is read is indexed while the rest is awaited: the index is smaller than the queue.
     """
     memory = join.memory
     reach = memory.clicks.reach if side == _CLICKS else memory.confirmations.reach
     closes = time + reach
+    due = memory.clicks.postponed_until if side == _CLICKS else memory.confirmations.postponed_until
+    if time > due:
+        return Halt(side, closes, silences.POSTPONED, join.trust_idle), coming
     frontier = frontiers.trusting if join.trust_idle else frontiers.firm
     until = min(closes, frontier - 1)
-    verdict = Verdict(NO_OUTAGE, NEVER)
+    overdue = NONE
     if until >= coming:
-        verdict, coming = _index_until(join, side, until)
-    if verdict.kind == NO_OUTAGE and closes >= frontier:
-        verdict = Verdict(NEEDS_CLICKS, closes)
-    return Halt(verdict, side, coming)
+        overdue, coming = _index_until(join, side, until, frontier == FOREVER)
+    must_wait = overdue != NONE or closes >= frontier
+    return Halt(side, closes if must_wait else NEVER, overdue, join.trust_idle), coming
 
 
 @inline
-def _index_until(join: _Join, side: int, until: int) -> tuple[Verdict, int]:
+def _index_until(join: _Join, side: int, until: int, complete: bool) -> tuple[int, int]:
     """Move a side's label events from their queue to their index, up to a watermark.
 
-    Returns NO_OUTAGE and the watermark of the next one. Or else it stops at one that an outage
-    follows, or may follow, and returns that verdict and that one's watermark.
+    It stops early at a stream that is overdue. It returns that stream or NONE, and the watermark at
+    which there is more to do. `complete` says that the whole side is read.
     """
     memory = join.memory
     label_events = memory.clicks if side == _CLICKS else memory.confirmations
     queue = label_events.queue
-    index = label_events.chains
+    streams = label_events.streams
     guarded = join.limits.guarded and until != FOREVER
-    verdict = Verdict(NO_OUTAGE, NEVER)
     while True:
         number = earliest(queue)
-        if number == NONE:
-            return verdict, FOREVER
+        coming = FOREVER if number == NONE else queue.nodes[queue.partitions[number].head].watermark
+        deadline = silences.topic_deadline(streams, complete and number == NONE)
+        if guarded and deadline < min(coming, until):
+            return silences.TOPIC, NEVER
+        if number == NONE or coming > until:
+            return NONE, min(coming, deadline + 1) if guarded else coming
         partition = queue.partitions[number]
         event = queue.nodes[partition.head]
-        if event.watermark > until:
-            return verdict, event.watermark
-        _prefetch_head(queue.nodes, partition.head, index)
-        if guarded and not outages.pass_if_followed(queue, label_events.streams, number):
-            verdict = outages.pass_click(_outage_context(join, label_events, side), number)
-            if outages.is_undecided(verdict):
-                return verdict, event.watermark
-        if len(index.labels):
-            index.labels[index.used[0]] = event.request  # a confirmation has its label id there
-        matching.insert(index, event.id, event.time, event.watermark)
-        if side == _CLICKS and event.request != NO_REQUEST:
-            matching.insert(memory.clicked_requests, event.request, event.time, event.watermark)
+        _prefetch_head(queue.nodes, partition.head, label_events.chains)
+        if guarded:
+            overdue = silences.overdue_partition(streams, event, queue.grace)
+            if overdue != NONE:
+                return overdue, NEVER
+            silences.note_click(streams, event, queue.grace)
+        if event.offset >= partition.emit_from or _was_missed(event, label_events, memory):
+            _index(event, label_events.chains)
+            if side == _CLICKS and event.request != NO_REQUEST:
+                requests = memory.clicked_requests
+                matching.insert(requests, event.request, event.time, event.watermark, NONE)
         take(queue, partition)
-        if verdict.kind == OUTAGE:
-            return verdict, event.watermark
 
 
 @inline
-def _outage_context(join: _Join, label_events: LabelEventsView, side: int) -> outages.Context:
-    return outages.Context(
-        impressions=join.impressions,
-        clicks=label_events.queue,
-        earlier_clicks=label_events.chains,
-        confirmations=join.memory.confirmations.chains,
-        by_label=join.limits.by_label and side == _CLICKS,
-        streams=label_events.streams,
-        scratch=join.memory.scratch,
-        window=label_events.window,
-        grace=join.limits.grace,
-        first_watermark=join.memory.history[0].first_watermark,
-        trust_idle=join.trust_idle,
-    )
+def _index(event: Any, index: Chains) -> None:
+    if len(index.labels):
+        index.labels[index.used[0]] = event.request  # a confirmation has its label id there
+    matching.insert(index, event.id, event.time, event.watermark, event.partition)
+
+
+@subroutine
+def _was_missed(event: Any, label_events: LabelEventsView, memory: JoinMemory) -> bool:
+    """Whether a label event that is read again may be needed, and the index lacks it."""
+    needed = event.time >= memory.totals[0].watermark - 2 * label_events.queue.grace
+    return bool(needed and not matching.holds(label_events.chains, event.id, event.request))
 
 
 # Outcomes
@@ -325,14 +328,14 @@ def _judge(node: Any, memory: JoinMemory, limits: JoinLimits) -> tuple[int, floa
 
     Unless it is unconfirmed or sampled out, it is *kept*: its id makes a later one a duplicate.
     """
-    history = memory.history[0]
+    totals = memory.totals[0]
     kept = memory.kept_ids.rows
     seen = matching.first_with_key(memory.kept_ids, node.id)
     if seen != NONE:
         serial = kept[seen].watermark
-        if serial <= history.kept - MOST_IDS:
+        if serial <= totals.kept - MOST_IDS:
             kept[seen].time = NEVER  # or the outcome would depend on when the index is rebuilt
-    if seen != NONE and kept[seen].time >= memory.totals[0].watermark - limits.grace:
+    if seen != NONE and kept[seen].time >= totals.watermark - limits.grace:
         outcome = DUPLICATE
     else:
         outcome = _label(node, memory, limits)
@@ -345,12 +348,12 @@ def _judge(node: Any, memory: JoinMemory, limits: JoinLimits) -> tuple[int, floa
         if draw >= limits.negative_rate:
             return SAMPLED_OUT, draw
 
-    history.kept += 1
+    totals.kept += 1
     if seen == NONE:
-        matching.insert(memory.kept_ids, node.id, node.time, history.kept)
+        matching.insert(memory.kept_ids, node.id, node.time, totals.kept, NONE)
     else:
         kept[seen].time = max(kept[seen].time, node.time)
-        kept[seen].watermark = history.kept
+        kept[seen].watermark = totals.kept
     return outcome, draw
 
 
@@ -365,7 +368,7 @@ def _label(node: Any, memory: JoinMemory, limits: JoinLimits) -> int:
         clicked = _label_was_clicked(node, memory, limits.grace)
     else:
         clicked = match(memory.clicks, node.id, node.time)
-    if may_be_lost(memory.clicks, node.time) or may_be_lost(memory.confirmations, node.time):
+    if may_be_lost(memory.clicks, node) or may_be_lost(memory.confirmations, node):
         return SKIPPED
     if not confirmed:
         if clicked and node.watermark >= limits.start:

@@ -80,7 +80,7 @@ PARTITION = np.dtype(
             "newer_end",  # and at the last
             # Restarts.
             "counted_to",  # records before this offset were read once before a restart
-            "emit_from",  # those before this offset and item were released by another process
+            "emit_from",  # those before this offset and item were taken by another process
             "emit_from_item",
             "resume_offset",  # before a restart, the slate at this offset was taken up to this item
             "resume_item",

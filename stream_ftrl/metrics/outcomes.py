@@ -23,6 +23,7 @@ OUTCOMES = (
     "skipped",
     "unconfirmed",
 )
+POSITIVE, NEGATIVE, SAMPLED_OUT, DUPLICATE, LATE, EARLY, SKIPPED, UNCONFIRMED = range(len(OUTCOMES))
 CLICK_OUTCOMES = ("matched", "duplicate", "late", "unmatched", "malformed", "filtered", "held")
 # Of the histogram of the time from an impression to its click, in milliseconds.
 DELAY_BOUNDS = 1000 * np.array([1, 2, 5, 10, 30, 60, 120, 300, 600, 1200, 1800, 3600, 21600, 86400])
@@ -66,11 +67,8 @@ class JoinStats:
     """By side and parse error."""
     after_quiet: int = 0
     """Records that arrived more than a grace late on a partition that was marked idle."""
-    clicks_out_of_order: int = 0
-    """Clicks that were out of order by more than the grace."""
     confirmations_out_of_order: int = 0
-    needed_grace: int | None = None
-    """What would have kept 99% of the impressions that this process dropped as late or early."""
+    """Unused confirmations that were out of order by more than the grace."""
     clicks_due: int = 0
     """Clicks whose time the join has passed."""
     clicks_covered: int = 0

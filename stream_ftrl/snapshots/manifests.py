@@ -13,7 +13,7 @@ import msgspec
 from stream_ftrl.batches import Span
 from stream_ftrl.snapshots.tensors import refuse_newer
 
-FORMAT = 3
+FORMAT = 4
 REQUEST_FORMAT = 1
 
 # What the log's keys begin with.

@@ -9,6 +9,7 @@ from stream_ftrl.config.events import FeatureSettings
 from stream_ftrl.config.settings import Settings
 from stream_ftrl.errors import SettingsError
 from stream_ftrl.events.features import FeatureSpec
+from stream_ftrl.join.audit import Evidence
 from stream_ftrl.join.dead_letters import DeadLetters
 from stream_ftrl.join.rules import importance
 from stream_ftrl.metrics.outcomes import JoinStats
@@ -169,6 +170,9 @@ class TableFeed:
         unlearnt["sampled_out"] = self._rows.size - self._kept - sum(unlearnt.values())
         shown |= {outcome: round(count * self.progress) for outcome, count in unlearnt.items()}
         return JoinStats().plus(shown, {"matched": self._positive})
+
+    def evidence(self) -> Evidence:
+        return Evidence(self.stats())
 
     def state(self) -> State:
         """None: a checkpoint without inputs goes on from its watermark."""

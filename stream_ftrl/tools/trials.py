@@ -16,8 +16,9 @@ from stream_ftrl.batches import NO_ROWS, Bools, Examples, Floats, LabelledRows, 
 from stream_ftrl.clock import Timer
 from stream_ftrl.config.base import SECOND
 from stream_ftrl.config.settings import Settings
-from stream_ftrl.join.diagnosis import Diagnosis, refuse_useless
+from stream_ftrl.join.diagnosis import Diagnosis, refuse_nothing_learnt
 from stream_ftrl.join.feed import Feed
+from stream_ftrl.join.label_watch import PassWatch
 from stream_ftrl.metrics.outcomes import JoinStats
 from stream_ftrl.metrics.quality import Evaluator
 from stream_ftrl.metrics.status import Phase, Status
@@ -48,7 +49,13 @@ def run_pass(
     """
     featurizer = learner.featurizer
     leaks = LeakWatch(settings, featurizer.names.field)
-    pipeline = Pipeline(feed, learner, [lambda batch: leaks.follow(batch.rows), *observers])
+    labels = PassWatch(settings, feed.evidence)
+
+    def check(batch: LearntBatch) -> None:
+        leaks.follow(batch.rows)
+        labels.add(batch.learnt.values, batch.rows)
+
+    pipeline = Pipeline(feed, learner, [check, *observers])
     status = Status(settings=settings, role="replay", phase=Phase.BACKFILLING)
     timer = Timer(SECOND)
     diagnosis = Diagnosis(JoinStats())
@@ -67,7 +74,8 @@ def run_pass(
         diagnosis.review(status.join, final=True)
         feed.dead_letters.finish()
         featurizer.presence.finish()
-    refuse_useless(status.join, from_files=not feed.topics)
+    labels.finish()
+    refuse_nothing_learnt(status.join, from_files=not feed.topics)
     leaks.finish()
     return pipeline, status
 

@@ -20,13 +20,10 @@ from stream_ftrl.batches import Bools, Features, Hashes, LabelledRows
 from stream_ftrl.config.settings import Settings
 from stream_ftrl.errors import StreamFtrlError
 from stream_ftrl.events.features import ALL_OTHERS, at_resolution, field_id
+from stream_ftrl.metrics.recent import MOST_EXAMPLES, RecentRows, column, features_at
 
 log = logging.getLogger(__name__)
 
-# The recent examples that are held: enough for this many clicks, up to a limit.
-_CLICKS = 2000
-_MOST_EXAMPLES = 250_000
-_SMALL_BATCH = 512  # smaller ones are joined, so that a trickle does not leave a long list
 # The examples of each label in the quick look at all fields: at most, and at least.
 _SCREENED = 250
 _FEWEST = 20
@@ -83,11 +80,6 @@ class Leak(NamedTuple):
         )
 
 
-class _Batch(NamedTuple):
-    rows: LabelledRows
-    clicks: int
-
-
 class LeakWatch:
     """Looks for leaks in the recent examples, which it holds without a copy.
 
@@ -97,41 +89,16 @@ class LeakWatch:
     def __init__(self, settings: Settings, name_of: Callable[[int], str]) -> None:
         self._fields = settings.features
         self._name_of = name_of
-        self._batches: tuple[_Batch, ...] = ()
-        self._clicks = 0
-        self._examples = 0
-        self._seen = 0
-        """How many examples were ever added. The two counts above are of those that are held."""
+        self._recent = RecentRows()
         self._next_look = 0
-        self._wanted_clicks = float(_CLICKS)
 
     def add(self, rows: LabelledRows) -> None:
-        """Hold a batch, and let go of the oldest ones that are no longer needed."""
-        if not rows.size:
-            return
-        new = _Batch(rows, int(np.count_nonzero(rows.labels)))
-        self._clicks += new.clicks
-        self._examples += rows.size
-        self._seen += rows.size
-        # The fewer negatives are kept, the more clicks it takes to miss them.
-        self._wanted_clicks = max(self._wanted_clicks, _CLICKS * float(rows.weights.max()))
-        batches = list(self._batches)
-        if batches and batches[-1].rows.size + rows.size <= _SMALL_BATCH:
-            last = batches.pop()
-            new = _Batch(LabelledRows.joined([last.rows, rows]), last.clicks + new.clicks)
-        batches.append(new)
-        while self._is_enough(
-            self._clicks - batches[0].clicks, self._examples - batches[0].rows.size
-        ):
-            oldest = batches.pop(0)
-            self._clicks -= oldest.clicks
-            self._examples -= oldest.rows.size
-        self._batches = tuple(batches)
+        self._recent.add(rows)
 
     def leaks(self) -> list[Leak]:
         """Return the leaks that no entry of `features` vouches for, the sure ones first."""
-        batches = [batch.rows for batch in self._batches]
-        needed = _SURE_ONCE if self._seen == self._examples else _SURE_OFTEN
+        batches = self._recent.batches
+        needed = _SURE_ONCE if self._recent.seen == self._recent.held else _SURE_OFTEN
         found = []
         for field in _suspects(batches):
             name = self._name_of(field)
@@ -142,8 +109,9 @@ class LeakWatch:
     def follow(self, rows: LabelledRows) -> None:
         """Add a batch of a pass over a log, and from time to time raise if there is a sure leak."""
         self.add(rows)
-        if self._seen >= self._next_look and self._is_enough(self._clicks, self._examples):
-            self._next_look = self._seen + min(self._seen // 2, _MOST_EXAMPLES)
+        seen = self._recent.seen
+        if seen >= self._next_look and self._recent.is_full:
+            self._next_look = seen + min(seen // 2, MOST_EXAMPLES)
             _refuse(self.leaks())
 
     def finish(self) -> None:
@@ -152,9 +120,6 @@ class LeakWatch:
         _refuse(leaks)
         for leak in leaks:
             log.warning("too few examples were kept to be sure, but %s.", leak.problem)
-
-    def _is_enough(self, clicks: int, examples: int) -> bool:
-        return clicks >= self._wanted_clicks or examples >= _MOST_EXAMPLES
 
     def _is_vouched(self, name: str) -> bool:
         """Whether the field, or one that it is made of, is `known_when_scoring`."""
@@ -171,7 +136,7 @@ def _refuse(leaks: Sequence[Leak]) -> None:
 
 def _suspects(batches: Sequence[LabelledRows]) -> list[int]:
     """Return the ids of the fields that may leak, by a look at a few examples of each label."""
-    labels = np.concatenate([np.zeros(0, np.bool_), *(rows.labels for rows in batches)])
+    labels = column(batches, "labels")
     clicked = np.flatnonzero(labels)
     unclicked = np.flatnonzero(~labels)
     size = min(_SCREENED, len(clicked), len(unclicked))
@@ -180,9 +145,7 @@ def _suspects(batches: Sequence[LabelledRows]) -> list[int]:
     spaced = [side[np.arange(size) * len(side) // size] for side in (clicked, unclicked)]
     picked = np.sort(np.concatenate(spaced))
     labels = labels[picked]
-    firsts = np.cumsum([0, *(rows.size for rows in batches)])
-    parts = zip(batches, np.split(picked, picked.searchsorted(firsts[1:-1])), firsts, strict=False)
-    sample = Features.joined([rows.features.take(at - first) for rows, at, first in parts])
+    sample = features_at(batches, picked)
 
     fewest = _SHARE_IF_BLANK * size / 2
     fields, counts = np.unique(sample.fields[at_resolution(sample, 0)], return_counts=True)
@@ -197,8 +160,8 @@ def _suspects(batches: Sequence[LabelledRows]) -> list[int]:
 
 def _leak(batches: Sequence[LabelledRows], field: int, name: str, needed: float) -> Leak | None:
     """Test one field on all the examples. A leak is sure if its surprise is at least `needed`."""
-    labels = np.concatenate([rows.labels for rows in batches])
-    weights = np.concatenate([rows.weights for rows in batches], dtype=np.float64)
+    labels = column(batches, "labels")
+    weights = column(batches, "weights").astype(np.float64)
     values = np.hstack([_values(rows.features, np.array([field], np.uint32)) for rows in batches])
     (telling,), unclicked = _telling(values, labels, weights, _HONEST_ODDS / 2)
     clicks = int((telling & labels).sum())

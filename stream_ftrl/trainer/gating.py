@@ -6,7 +6,7 @@ from typing import NamedTuple, Protocol, Self, TypeAlias
 
 from stream_ftrl.batches import Blobs, Correction, Floats, LabelledRows
 from stream_ftrl.config.settings import Settings
-from stream_ftrl.metrics.outcomes import JoinStats
+from stream_ftrl.join.audit import Evidence
 from stream_ftrl.snapshots.manifests import CheckpointInfo
 from stream_ftrl.snapshots.weights.log import PublishedVersion, TrafficProfile
 from stream_ftrl.snapshots.weights.sorted_weights import SortedWeights
@@ -75,8 +75,8 @@ class Gate(Protocol):
     def observe(self, events: Blobs, rows: LabelledRows, predictions: Floats) -> None:
         """Take a batch that was learnt. The arrays are kept, so they must not be reused."""
 
-    def observe_join(self, stats: JoinStats) -> None:
-        """Take the join's counts so far."""
+    def observe_join(self, evidence: Evidence) -> None:
+        """Take what the join knows about its labels, for the next `review`."""
 
     def restart(self) -> None:
         """Note that examples and counts now come from a new learner and a new join."""

@@ -179,7 +179,7 @@ class Trainer:
         weights = learner.weights(layer.corrections if layer else None, self._changes_cursor())
         self._exported_to = learner.model.change_cursor()
         self._export = _Export.CHANGES if weights.only_changes else _Export.ALL
-        self.session.review_join()
+        self._publisher.gate.observe_join(self.session.feed.evidence())
         offer = partial(
             self._publisher.offer,
             weights,

@@ -21,7 +21,7 @@ from stream_ftrl.trainer.learner import Learner, Restored
 log = logging.getLogger(__name__)
 
 _TUNABLE = ("impressions", "clicks", "only_if", "features", "join", "sampling", "model")
-_OPERATIONAL = ("join.idle_timeout",)
+_OPERATIONAL = ("join.idle_timeout", "join.copartitioned", "join.max_lost_clicks")
 _REMEMBERED_CHANGES = 100
 
 

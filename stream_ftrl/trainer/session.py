@@ -88,7 +88,6 @@ class Session:
         status = replace(dependencies.holder.status, origin=None, weights=None)
         self._origin = self.pipeline.describe(status)
         self._gate.restart()
-        self.review_join()
 
     @property
     def watermark(self) -> int | None:
@@ -96,10 +95,8 @@ class Session:
         return latest(self.feed.watermark, self._resumed_at)
 
     def review_join(self) -> None:
-        """Show the join's counts to the gate, and warn of what is wrong in them."""
-        stats = self.feed.stats()
-        self._gate.observe_join(stats)
-        self._diagnosis.review(stats)
+        """Warn of what is wrong in the join's counts."""
+        self._diagnosis.review(self.feed.stats())
 
     def describe(self, status: Status) -> Status:
         """Return the status with the figures of all its parts."""

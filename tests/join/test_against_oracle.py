@@ -4,6 +4,7 @@ from collections import Counter
 import pytest
 
 from stream_ftrl.batches import Side, Span
+from stream_ftrl.join import outages
 from tests.join import oracle
 from tests.join.driver import GRACE, WINDOW, Driver, as_examples, logs_of, read_at_random
 from tests.join.oracle import Event
@@ -63,9 +64,9 @@ def arrivals(rng, wild):
 def test_any_interleaving_batch_size_and_restore_gives_the_oracles_result(seed):
     rng = random.Random(seed)
     logs = logs_of(*arrivals(rng, wild=True))
-    rate, guard = rng.choice([1.0, 0.3]), rng.random() < 0.8
-    expected = oracle.join(*logs, WINDOW, GRACE, rate, guard, keyed := rng.random() < 0.7)
-    driver = Driver(*logs, rate, guard, keyed=keyed)
+    rate = rng.choice([1.0, 0.3])
+    expected = oracle.join(*logs, WINDOW, GRACE, rate)
+    driver = Driver(*logs, rate, guard=False)
 
     read_at_random(driver, rng)
     stats = driver.release().joiner.stats()
@@ -80,12 +81,33 @@ def test_any_interleaving_batch_size_and_restore_gives_the_oracles_result(seed):
     assert (sum(clicks.values()), clicks["held"]) == (sum(map(len, logs[1])), 0)
 
 
+def at_one_go(*logs, **options):
+    return Driver(*logs, **options).read_all().flush()
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_the_guard_only_skips_and_the_same_however_the_log_is_read(seed, monkeypatch):
+    rng = random.Random(seed)
+    if seed % 2:
+        monkeypatch.setattr(outages, "MOST_READ_AHEAD", 50)
+    logs = logs_of(*arrivals(rng, wild=True))
+    keyed = rng.random() < 0.7
+    driver = Driver(*logs, keyed=keyed)
+    read_at_random(driver, rng)
+    assert driver.flush().examples == at_one_go(*logs, keyed=keyed).examples
+    unguarded = as_examples(oracle.join(*logs, WINDOW, GRACE))
+    learnt = set(driver.examples)
+    assert driver.examples == [example for example in unguarded if example in learnt]
+    assert len(unguarded) - len(learnt) == driver.counts().get("skipped", 0)
+
+
 def test_the_random_logs_reach_every_outcome():
-    reached = set()
+    reached = Counter()
     for seed in SEEDS:
         logs = logs_of(*arrivals(random.Random(seed), wild=True))
-        reached |= {outcome for _, outcome, _ in oracle.join(*logs, WINDOW, GRACE, 0.3)}
-    assert len(reached) == 7
+        reached.update(at_one_go(*logs, rate=0.3).counts().keys())
+    assert len(reached) == 8
+    assert reached["skipped"] >= 5
 
 
 @pytest.mark.parametrize("seed", SEEDS)
@@ -97,7 +119,7 @@ def test_reading_only_blocking_partitions_never_stalls(seed):
         side, partition = next((s, p) for s, p in driver.unread() if blocking[s][p])
         driver.read(side, partition, 5)
         driver.flush()
-    assert driver.examples == as_examples(oracle.join(*logs, WINDOW, GRACE))
+    assert driver.examples == at_one_go(*logs).examples
 
 
 @pytest.mark.parametrize("seed", SEEDS[:60])
@@ -119,7 +141,7 @@ def test_live_equals_replay_unless_a_record_is_counted_as_after_quiet(seed):
             driver.restart()
     driver.read_all().flush()
     assert driver.joiner.stats().after_quiet == 0
-    assert driver.examples == as_examples(oracle.join(*logs, WINDOW, GRACE))
+    assert driver.examples == at_one_go(*logs).examples
 
 
 @pytest.mark.parametrize("seed", SEEDS)
@@ -137,7 +159,7 @@ def test_a_span_from_mid_log_has_the_labels_of_the_whole_log(seed):
     ]
     driver = Driver(*logs, guard=False, span=span, starts=starts)
     read_at_random(driver, rng)
-    whole = oracle.join(*logs, WINDOW, GRACE, guard=False)
+    whole = oracle.join(*logs, WINDOW, GRACE)
     within = [result for result in whole if span.start <= result[0].watermark < span.stop]
     assert driver.flush().examples == as_examples(within)
     assert driver.joiner.wait().watermark >= span.stop

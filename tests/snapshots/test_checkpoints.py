@@ -129,6 +129,6 @@ def test_a_request_is_handed_out_until_a_checkpoint_records_it():
 
 def test_a_newer_format_is_refused_by_name():
     log, _ = three()
-    log.append([(b"manifest/4", b'{"format": 4, "anything": "else"}')])
-    with pytest.raises(NewerFormatError, match="a checkpoint in format 4"):
+    log.append([(b"manifest/4", b'{"format": 5, "anything": "else"}')])
+    with pytest.raises(NewerFormatError, match="a checkpoint in format 5"):
         Checkpoints(log)

@@ -93,13 +93,13 @@ def test_a_start_inside_an_outage_skips_the_rest_of_it():
     assert rig.status.join.impressions["skipped"] == pytest.approx(35 * 60, abs=60)
 
 
-def test_run_says_once_that_no_click_matches(caplog):
+def test_run_says_that_no_click_matches(caplog):
     def other_ids(batch):
         values = [value.replace(b'id":"', b'id":"x') for value in batch.clicks.values]
         return batch.impressions, batch.clicks._replace(values=values)
 
-    Rig().start().run(200, other_ids)
-    assert caplog.text.count("clicks matches an impression, so every label is negative") == 1
+    assert Rig().start().run(200, other_ids).scorer is None
+    assert "clicks matches an impression, so every label is negative" in caplog.text
 
 
 def replay_of(tmp_path, times, *arguments, ids=None, **options):

@@ -3,7 +3,9 @@
 An example leaves once the examples and marks of every partition show that none can come before it.
 """
 
+from collections import deque
 from collections.abc import Sequence
+from typing import Any
 
 import msgspec
 import numpy as np
@@ -23,6 +25,7 @@ from stream_ftrl.batches import (
 from stream_ftrl.config.settings import Settings
 from stream_ftrl.events.decoder import Decoder
 from stream_ftrl.events.parse_errors import ParseError
+from stream_ftrl.join.audit import Evidence
 from stream_ftrl.join.inputs import FeedSpec, InputTopic
 from stream_ftrl.join.partitions import Partitions, earliest, is_before_unread, least_frontier, take
 from stream_ftrl.join.watermarks import NEVER, NONE, Lists
@@ -31,6 +34,8 @@ from stream_ftrl.join.workers.trimming import FieldCheck
 from stream_ftrl.kernels import kernel
 from stream_ftrl.metrics.outcomes import JoinStats, Problem, Wait
 from stream_ftrl.sources.kafka.source import partition_at
+
+_MOST_MARKS = 2**15  # of those with unmatched clicks, that are kept as evidence
 
 
 def examples_topic(settings: Settings, variants: Sequence[Settings] = ()) -> FeedSpec:
@@ -89,6 +94,10 @@ class Merger:
         self._malformed = 0
         self._problems: dict[int, Problem] = {}
         """What the newest released mark of each partition reports."""
+        self._copartitioned = settings.join.copartitioned
+        self._unmatched: deque[tuple[int, int, float]] = deque(maxlen=_MOST_MARKS)
+        self._counted_to: dict[int, int] = {}
+        """The watermark up to which each partition's clicks are counted."""
         if state:
             self._restore(state)
 
@@ -131,6 +140,7 @@ class Merger:
         is_mark = kinds >= frames.MARK
         marks = headers[is_mark]
         self._note_problems(nodes["partition"], values, np.flatnonzero(is_mark))
+        self._note_unmatched(nodes, headers, is_mark)
         labelled = [np.count_nonzero(kinds == kind) for kind in (frames.POSITIVE, frames.NEGATIVE)]
         self._held = max(self._held - int(sum(labelled)), 0)
         self._totals += [*labelled, marks["first"].sum(), marks["second"].sum()]
@@ -158,6 +168,23 @@ class Merger:
                 self._problems[partition] = problem
             else:
                 self._problems.pop(partition, None)
+
+    def _note_unmatched(self, nodes: Any, headers: Any, is_mark: Bools) -> None:
+        """Keep each mark's unmatched clicks, which are of the time since the mark before it."""
+        partitions, firsts = np.unique(nodes["partition"], return_index=True)
+        begun = dict(zip(partitions.tolist(), nodes["watermark"][firsts].tolist(), strict=True))
+        self._counted_to = begun | self._counted_to
+        for partition, mark in zip(
+            nodes["partition"][is_mark].tolist(), headers[is_mark], strict=True
+        ):
+            watermark = int(mark["watermark"])
+            if unmatched := mark["first"] - mark["second"]:
+                self._unmatched.append((self._counted_to[partition], watermark, unmatched))
+            self._counted_to[partition] = watermark
+
+    def evidence(self) -> Evidence:
+        unmatched = np.array(self._unmatched, np.float64).reshape(-1, 3)
+        return Evidence(self.stats(), unmatched, own_clicks_only=self._copartitioned)
 
     def wait(self) -> Wait:
         blocking = self.queue.short()

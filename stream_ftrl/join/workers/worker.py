@@ -22,9 +22,10 @@ from stream_ftrl.config.base import DAY, HOUR, MINUTE, SECOND
 from stream_ftrl.config.settings import Settings
 from stream_ftrl.config.times import wall_time
 from stream_ftrl.errors import GapError, SettingsError, StreamFtrlError, UnreachableError
-from stream_ftrl.join.diagnosis import Diagnosis, Lateness
+from stream_ftrl.join.diagnosis import Diagnosis
 from stream_ftrl.join.follower import Follower
 from stream_ftrl.join.inputs import event_topics
+from stream_ftrl.join.label_watch import LabelWatch
 from stream_ftrl.join.opening import FeedOpener, TopicFeed
 from stream_ftrl.join.workers import frames
 from stream_ftrl.join.workers.takeover import Opened, Takeover
@@ -45,8 +46,6 @@ _COMMIT_INTERVAL = SECOND // 2
 _HEARTBEAT = 10 * SECOND
 _RETRY_SECONDS = 5
 _JUDGING_INTERVAL = 3 * SECOND
-# With fewer clicks due, how they happen to fall among the workers can look like a loss.
-_FEWEST_ESTIMATED_CLICKS = 2000
 
 
 class Worker:
@@ -117,7 +116,6 @@ class Worker:
         speedometer = Speedometer()
         committed_stats = feed.stats()
         diagnosis = Diagnosis(committed_stats)
-        lateness = Lateness(committed_stats)
         commit_timer = Timer(_COMMIT_INTERVAL)
         topic_timer = Timer(5 * SECOND)
         judging_timer = Timer(_JUDGING_INTERVAL, due_at_once=True)
@@ -141,8 +139,7 @@ class Worker:
                 stats = feed.stats()
                 own_stats = assignment.own_stats(stats, shown)
                 if judging_timer.due():
-                    estimated = own_stats.clicks_due != stats.clicks_due
-                    problem = self._problem(lateness, own_stats, estimated)
+                    problem = self._problem(feed)
                 progress = _advanced(progress, feed)
                 if committed != (progress, follower.caught_up, problem) or heartbeat.due():
                     due = own_stats.clicks_due - committed_stats.clicks_due
@@ -154,15 +151,9 @@ class Worker:
         finally:
             follower.close()
 
-    def _problem(self, lateness: Lateness, stats: JoinStats, estimated: bool) -> Problem | None:
-        """Return why this worker's labels cannot be trusted now, if so.
-
-        The clicks due in `stats` are its own. They are `estimated` if it reads the others' too.
-        """
-        if estimated and stats.clicks_due < _FEWEST_ESTIMATED_CLICKS:
-            return None
-        lateness.review(replace(stats, clicks_due=max(stats.clicks_due, stats.clicks_covered)))
-        return Problem("late_impressions", lateness.problem) if lateness.problem else None
+    def _problem(self, feed: TopicFeed) -> Problem | None:
+        """Return why this worker's labels cannot be trusted. `train` has the rules on examples."""
+        return LabelWatch(self._settings).problem(feed.evidence())
 
     def _review(
         self, follower: Follower, stats: JoinStats, diagnosis: Diagnosis, speedometer: Speedometer
@@ -309,7 +300,7 @@ class EarlyWorker(Worker):
     def _new_retention(self) -> int:
         return min(super()._new_retention(), max(self._history, HOUR))
 
-    def _problem(self, lateness: Lateness, stats: JoinStats, estimated: bool) -> Problem | None:
+    def _problem(self, feed: TopicFeed) -> Problem | None:
         """Return none: what is wrong with the inputs is for the exact join to say."""
         return None
 

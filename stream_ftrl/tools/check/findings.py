@@ -27,6 +27,8 @@ from stream_ftrl.events.hasher import Hasher
 from stream_ftrl.events.names import Names
 from stream_ftrl.events.parse_errors import ParseError
 from stream_ftrl.join.inputs import json_decoder
+from stream_ftrl.join.joiner import Joiner
+from stream_ftrl.join.label_watch import LabelWatch
 from stream_ftrl.tools.check.fields import Flat, columns, flat_rows
 from stream_ftrl.tools.check.matching import (
     NOUNS,
@@ -142,7 +144,29 @@ def examine(settings: Settings, samples: Samples) -> Findings:
     values, ids = shown.records.values.take(valid), shown.events.ids[valid]
     leaks = [] if misshapen else sampled_leaks(settings, values, features, ids, clicks)
     problems += [leak.problem for leak in leaks]
+    problems = problems or _untrusted_labels(settings, samples, readings)
     return Findings(readings, matching, absent, misshapen, problems, leaks, confirmation)
+
+
+def _untrusted_labels(
+    settings: Settings, samples: Samples, readings: list[SideReading]
+) -> list[str]:
+    """Join the sample as a replay would, and return what the rules of trust find in its labels."""
+    joiner = Joiner(settings)
+    for side, queue, (records, events, *_) in zip(
+        settings.sides, joiner.queues, readings, strict=True
+    ):
+        order = np.lexsort((events.items, records.offsets, records.partitions))
+        queue.extend(np.zeros(records.partitions.max(initial=0) + 1, np.int64))
+        joiner.add(side, records.take(order), Events._make(column[order] for column in events))
+        queue.finish(queue.everywhere)
+    examples = joiner.release()
+    features, parse_errors = Hasher(FeatureSpec.of(settings)).hash(examples.values)
+    examples = examples.take(parse_errors == 0)
+    watch = LabelWatch(settings)
+    watch.add(examples.values, LabelledRows.of(examples, features))
+    problem = watch.problem(joiner.evidence()._replace(from_files=not samples.sides[0].partitions))
+    return [problem.detail] if problem else []
 
 
 def malformed(settings: Settings, side: Side, reading: SideReading) -> list[tuple[int, str]]:

@@ -2,8 +2,8 @@
 
 An online learner fits whatever it is fed. After an hour of wrong labels it is well calibrated on
 them and beats the served version, so judging the new version alone is not enough. The gate first
-asks whether the *labels* can be trusted: do clicks still find their impressions, and does the
-served version, which has not learnt them, still recognise them? All that this needs from the past
+asks about the *labels*: does the served version, which has not learnt them, still recognise
+them? All that this needs from the past
 is in the weights topic, so a restart does not open the gate. Only then is the new version judged.
 
 A check fails when the error is both large and beyond chance. It looks at all the recent examples,
@@ -31,8 +31,7 @@ from stream_ftrl.trainer.gate.recent_examples import (
 )
 from stream_ftrl.trainer.gating import Reason, Refusal
 
-_SHIFT = 2.0  # the factor by which coverage must fall, or the odds of a click move
-_FEWER_CLICKS = 1.2  # the factor from which low coverage means lost clicks, not just unknown ids
+_SHIFT = 2.0  # the factor by which the odds of a click must move
 
 
 class ServedVersion(NamedTuple):
@@ -56,26 +55,20 @@ def judge(
     shift: float,
     served_version: ServedVersion | None,
     batches: list[RecentBatch],
-    coverage: float | None,
-    accepting: bool,
 ) -> Refusal | TrafficProfile:
     """Why the candidate is refused, or else the traffic on which it passed.
 
     It is judged without the `shift` of bias calibration, which makes any model look calibrated.
-    `accepting` is the operator's word that the traffic is as it should be.
     """
     usual = served_version.traffic if served_version else TrafficProfile()
-    uncovered = None if accepting else _low_coverage(settings, usual, coverage)
-    if not batches or (uncovered and not served_version):
-        return uncovered or _too_few_clicks(settings, 0)
+    if not batches:
+        return _too_few_clicks(settings, 0)
 
     sample = LabelSample.of(batches)
     size = len(sample.labels)
     if served_version:
         own = served_version.rows_of(batches)
         rival, rival_name = predict_all(served_version.predictor, own), "the served version"
-        if uncovered and _lacks_clicks(sample, rival):
-            return uncovered
         unseen = min(size, batches[-1].stop - served_version.learnt)
         if refusal := _label_shift(sample, rival, usual, max(_SHIFT, settings.max_miscalibration)):
             return refusal
@@ -83,7 +76,7 @@ def judge(
         rival, rival_name = np.full(size, sample.click_rate), "a constant click rate"
         unseen = size // 2  # the older half may hold the model's first steps
     if (clicks := sum(batch.clicks for batch in batches)) < settings.min_clicks:
-        return uncovered or _too_few_clicks(settings, clicks)
+        return _too_few_clicks(settings, clicks)
 
     predictions = predict_all(candidate, [batch.rows.features for batch in batches])
     predictions = moved_by(predictions, -shift)
@@ -99,27 +92,7 @@ def judge(
             if served_version and not served_version.related
             else None
         )
-        or TrafficProfile(sample.click_rate, usual.coverage if coverage is None else coverage)
-    )
-
-
-def _low_coverage(
-    settings: GateSettings, usual: TrafficProfile, coverage: float | None
-) -> Refusal | None:
-    least = max(settings.min_coverage, (usual.coverage or 0) / _SHIFT)
-    if coverage is None or coverage >= least:
-        return None
-    detail = f"{coverage:.1%} of recent clicks found their impression, and {least:.1%} must"
-    return Refusal(Reason.CLICK_COVERAGE, detail)
-
-
-def _lacks_clicks(whole: LabelSample, served: Column) -> bool:
-    """A flood of clicks with unknown ids lowers coverage too, but leaves the labels right."""
-    return any(
-        sample.click_rate < sample.mean(expected)
-        and sample.is_miscalibrated(expected, _FEWER_CLICKS)
-        for size in scales(len(served))
-        for sample, expected in [(whole.newest(size), served[-size:])]
+        or TrafficProfile(sample.click_rate)
     )
 
 

@@ -1,13 +1,11 @@
 """Decides whether a version may be served, and which of its slices are held at their old rate.
 
-The gate keeps the recent examples and the join's counts. It refuses a version whose examples are
-spoilt by a leak or by late impressions, and else judges it against the version that is served.
+The gate keeps the recent examples and the join's evidence. It refuses a version whose examples are
+spoilt by a leak or by wrong labels, and else judges it against the version that is served.
 """
 
 import logging
-from functools import partial
 
-import msgspec
 import numpy as np
 
 from stream_ftrl.batches import Blobs, Correction, Floats, LabelledRows
@@ -15,14 +13,16 @@ from stream_ftrl.config.settings import Settings
 from stream_ftrl.events.features import FeatureSpec
 from stream_ftrl.events.hasher import Hasher
 from stream_ftrl.events.names import Names
-from stream_ftrl.join.diagnosis import Lateness
+from stream_ftrl.join.audit import Evidence
+from stream_ftrl.join.label_watch import LabelWatch
+from stream_ftrl.join.trust import Counts
 from stream_ftrl.metrics.outcomes import JoinStats
 from stream_ftrl.serving.predictor import Predictor
 from stream_ftrl.snapshots.weights.log import PublishedVersion, TrafficProfile
 from stream_ftrl.snapshots.weights.sorted_weights import SortedWeights
 from stream_ftrl.trainer.field_checks import LeakWatch
 from stream_ftrl.trainer.gate.checks import ServedVersion, judge
-from stream_ftrl.trainer.gate.recent_examples import RecentExamples
+from stream_ftrl.trainer.gate.recent_examples import CLICKS, RecentExamples
 from stream_ftrl.trainer.gate.slices import SliceFindings, watch_slices
 from stream_ftrl.trainer.gating import NO_FEATURES, Clearance, Gate, GateState, Reason, Refusal
 from stream_ftrl.trainer.publisher import without_fresh_layer
@@ -39,15 +39,12 @@ class QualityGate(Gate):
         self, settings: Settings, state: GateState, served: PublishedVersion | None
     ) -> None:
         self.state = state
+        self._all_settings = settings
         self._settings = settings.weights.gate
         self._window = settings.join.window
         self._spec = FeatureSpec.of(settings)
         self._names = Names(self._spec)
         self._recent = RecentExamples(self._settings.min_clicks)
-        self._new_leak_watch = partial(LeakWatch, settings, self._names.field)
-        self._leaks = self._new_leak_watch()
-        self._lateness: Lateness | None = None
-        """It begins at the first counts of a join."""
         self._shifted = tuple(served.manifest.traffic.held) if served else ()
         """The keys of the slices whose click rate has jumped."""
         self._served_version: ServedVersion | None = None
@@ -55,6 +52,7 @@ class QualityGate(Gate):
         self._served_examples = 0
         self._served_hasher: Hasher | None = None
         """Set while the served version has other features than ours."""
+        self.restart()
         if served:
             self.now_serving(served)
 
@@ -70,18 +68,18 @@ class QualityGate(Gate):
         self._recent.add(rows, as_served, predictions)
         self._names.learn_fields(events, rows.features)
         self._leaks.add(rows)
+        self._labels.add(events, rows)
         shifted = self._shifted
         self._names.keep_only(shifted)
         self._names.learn_values(shifted, events, rows.features)
 
-    def observe_join(self, stats: JoinStats) -> None:
-        self._recent.add_clicks(stats.clicks_due, stats.clicks_covered)
-        self._lateness = self._lateness or Lateness(stats)
-        self._lateness.review(stats)
+    def observe_join(self, evidence: Evidence) -> None:
+        self._evidence = evidence
 
     def restart(self) -> None:
-        self._leaks = self._new_leak_watch()
-        self._lateness = None
+        self._leaks = LeakWatch(self._all_settings, self._names.field)
+        self._labels = LabelWatch(self._all_settings)
+        self._evidence = Evidence(JoinStats())
 
     def freeze(self) -> None:
         self.state = self.state._replace(frozen=True)
@@ -103,6 +101,7 @@ class QualityGate(Gate):
 
     def forget(self) -> None:
         self._recent.forget()
+        self._labels.forget()
 
     def review(
         self, plain: SortedWeights, shift: float, examples: int, now: int, fresh: Correction | None
@@ -120,8 +119,7 @@ class QualityGate(Gate):
             found = SliceFindings({}, {}, {}, batches)
             return Clearance(plain, _corrections({}, found, fresh), TrafficProfile(), learnt)
 
-        accepting = self.state.accepted_at == self._served_number
-        served = None if accepting else self._served_version
+        served = None if self._is_accepting else self._served_version
         predictor = Predictor(plain)
         found = watch_slices(predictor, served, batches, now, self._window)
         self._shifted = tuple(found.held)
@@ -137,15 +135,20 @@ class QualityGate(Gate):
         is_new_model = self.state.new_at == self._served_number or examples < self._served_examples
         if served and is_new_model:
             served = served._replace(related=False)
-        coverage = self._recent.coverage()
-        verdict = judge(settings, predictor, shift, served, found.others, coverage, accepting)
+        verdict = judge(settings, predictor, shift, served, found.others)
         if isinstance(verdict, Refusal):
             return verdict
-        traffic = msgspec.structs.replace(verdict, past=found.past, jumps=found.jumps, held=held)
+        traffic = TrafficProfile(
+            click_rate=verdict.click_rate,
+            coverage=self._labels.coverage,
+            past=found.past,
+            jumps=found.jumps,
+            held=held,
+        )
         return Clearance(plain, _corrections(held, found, fresh), traffic, learnt)
 
     def _spoilt_examples(self) -> Refusal | None:
-        """Refuse a leak, or labels that late impressions have biased.
+        """Refuse a leak, or labels that cannot be trusted.
 
         A model fits such examples well, so no test of its predictions would show what is wrong.
         """
@@ -155,10 +158,22 @@ class QualityGate(Gate):
             if self._settings.enabled:
                 detail = f"more clicks must show whether the field {leaks[0].cause}"
                 return Refusal(Reason.TOO_FEW_CLICKS, detail)
-        problem = self._lateness and self._lateness.problem
-        if self._settings.enabled and problem:
-            return Refusal(Reason.LATE_IMPRESSIONS, problem)
-        return None
+        if not self._settings.enabled:
+            return None
+        served = None if self._is_accepting else self._served_traffic()
+        problem = self._labels.problem(self._evidence, served, self._is_accepting)
+        return Refusal(Reason(problem.reason), problem.detail) if problem else None
+
+    @property
+    def _is_accepting(self) -> bool:
+        return self.state.accepted_at == self._served_number
+
+    def _served_traffic(self) -> Counts | None:
+        """Return the traffic on which the served version passed, if that is known."""
+        traffic = self._served_version.traffic if self._served_version else TrafficProfile()
+        if not (traffic.click_rate and traffic.coverage):
+            return None
+        return Counts(CLICKS / traffic.click_rate, CLICKS, CLICKS / traffic.coverage - CLICKS)
 
     def now_serving(self, served: PublishedVersion, cleared: Clearance | None = None) -> None:
         spec = served.version.header.spec

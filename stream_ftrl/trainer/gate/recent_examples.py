@@ -1,4 +1,4 @@
-"""The recent examples and click counts that the gate judges by, and the statistics of them.
+"""The recent examples that the gate judges by, and the statistics of them.
 
 One thread adds while another reads. There is no lock: what is shared is a tuple that is replaced
 and never changed, and each attribute has one thread that writes it.
@@ -16,12 +16,10 @@ from stream_ftrl.metrics.quality import losses
 from stream_ftrl.model.calibration import LearntRows, expected_weights
 from stream_ftrl.serving.predictor import Predictor
 
-_CLICKS = 1000  # enough to compare two losses to about a percent
+CLICKS = 1000  # enough to compare two losses to about a percent
 _MOST_EXAMPLES = 250_000
-_EXAMPLES_A_CLICK = _MOST_EXAMPLES // _CLICKS
+_EXAMPLES_A_CLICK = _MOST_EXAMPLES // CLICKS
 _SMALL_BATCH = 512  # smaller ones are joined, so that a trickle does not leave a long list
-_COVERAGE_CLICKS = 200
-_FEWEST_COVERAGE_CLICKS = 50
 
 SIGMAS = 4.0  # by chance about once in 30,000 looks
 _FEWEST_EXAMPLES = 50
@@ -58,20 +56,13 @@ class RecentBatch(NamedTuple):
         )
 
 
-class _Counts(NamedTuple):
-    due: int
-    covered: int
-
-
 class RecentExamples:
     def __init__(self, min_clicks: int) -> None:
-        self._wanted_clicks = max(_CLICKS, min_clicks)
+        self._wanted_clicks = max(CLICKS, min_clicks)
         self._batches: tuple[RecentBatch, ...] = ()
-        self._counts: tuple[_Counts, ...] = ()
         self._totals, self._random = np.zeros(2), np.random.default_rng(0)
         """Recent clicks and examples."""
         self._forgotten = 0
-        self._forgotten_counts: tuple[_Counts, ...] = ()
 
     @property
     def seen(self) -> int:
@@ -81,7 +72,7 @@ class RecentExamples:
     def add(self, rows: LabelledRows, as_served: Features, predictions: Floats) -> None:
         clicks = int(rows.labels.sum())
         new = RecentBatch(self.seen, clicks, rows, as_served, predictions)
-        self._totals = self._totals * math.exp(-clicks / _CLICKS) + (clicks, rows.size)
+        self._totals = self._totals * math.exp(-clicks / CLICKS) + (clicks, rows.size)
         if (thinning := int(self._totals[1] / (self._totals[0] + 1) / _EXAMPLES_A_CLICK)) > 1:
             # Where clicks are this rare, a sample of the others lets enough of them fit.
             weights = (np.where(rows.labels, 1, thinning) * rows.weights).astype(np.float32)
@@ -106,31 +97,12 @@ class RecentExamples:
     def _wants_more(self, clicks: int, examples: int) -> bool:
         return clicks < self._wanted_clicks and examples < _MOST_EXAMPLES
 
-    def add_clicks(self, due: int, covered: int) -> None:
-        """Take the join's cumulative counts. They fall only when a rollback replaces the join."""
-        counts = self._counts
-        if counts and due == counts[-1].due:
-            return
-        if counts and due < counts[-1].due:
-            counts = ()
-        while len(counts) > 1 and due - counts[1].due >= _COVERAGE_CLICKS:
-            counts = counts[1:]
-        self._counts = (*counts, _Counts(due, covered))
-
     def forget(self) -> None:
         """Judge only by what is added from now on."""
-        self._forgotten, self._forgotten_counts = self.seen, self._counts[:-1]
+        self._forgotten = self.seen
 
     def batches(self) -> list[RecentBatch]:
         return [batch for batch in self._batches if batch.first >= self._forgotten]
-
-    def coverage(self) -> float | None:
-        """The share of the latest clicks that found their impression, if there are enough."""
-        forgotten = set(map(id, self._forgotten_counts))
-        counts = [count for count in self._counts if id(count) not in forgotten]
-        if not counts or counts[-1].due - counts[0].due < _FEWEST_COVERAGE_CLICKS:
-            return None
-        return (counts[-1].covered - counts[0].covered) / (counts[-1].due - counts[0].due)
 
 
 def _joined(batches: Sequence[RecentBatch]) -> RecentBatch:

@@ -99,9 +99,13 @@ def test_slow_purchases_and_hourly_batches_are_no_time_zone(run):
     purchases = traffic(lambda rng: HOUR + rng.expovariate(1 / (2 * HOUR)), step=100 * SECOND)
     assert run(*purchases, draft=True)["join"]["window"] == "1d"
     shown, clicked = traffic()
-    assert "100.0%" in run(shown, moved(clicked, lambda time: (time // HOUR + 2) * HOUR), *SHAPE)
+    assert "100.0%" in run(
+        shown, moved(clicked, lambda time: (time // HOUR + 2) * HOUR), *SHAPE, "join.window=1d"
+    )
 
 
 def test_a_few_minutes_of_times_that_are_rounded_to_the_day_are_no_time_zone(run):
     shown, clicked = traffic(step=100, start=T + 8 * HOUR)
-    assert "100.0%" in run(moved(shown, lambda time: time // DAY * DAY), clicked, *SHAPE)
+    assert "100.0%" in run(
+        moved(shown, lambda time: time // DAY * DAY), clicked, *SHAPE, "join.window=1d"
+    )

@@ -7,6 +7,7 @@ from stream_ftrl.batches import Blobs, Correction
 from stream_ftrl.config.base import HOUR, SECOND
 from stream_ftrl.config.loading import build_settings
 from stream_ftrl.errors import NewerFormatError
+from stream_ftrl.join.audit import Evidence
 from stream_ftrl.metrics.outcomes import JoinStats
 from stream_ftrl.model.model import Model
 from stream_ftrl.serving.predictor import Predictor
@@ -25,7 +26,7 @@ class Rig:
     def __init__(self, *overrides, **traffic):
         self.settings = build_settings({"name": "rig", "features": {"*": "category"}}, overrides)
         self.log, self.model = MemoryLog(), Model(self.settings.model)
-        self.traffic, self.now, self.clicks = Traffic(6, **traffic), 0, np.zeros(2, int)
+        self.traffic, self.now, self.unmatched = Traffic(6, **traffic), 0, []
         self._mark = None
         self.restart()
 
@@ -33,11 +34,6 @@ class Rig:
         self.publisher = Publisher(
             self.log, self.settings, time.monotonic, QualityGate, GateState()
         )
-        self.count_clicks()
-
-    def count_clicks(self):
-        due, covered = self.clicks.tolist()
-        self.publisher.gate.observe_join(JoinStats(clicks_due=due, clicks_covered=covered))
 
     def step(self, size=5000, relabel=lambda labels: labels, covered=1.0, seconds=30):
         """Returns why the gate is shut, if it is."""
@@ -45,8 +41,8 @@ class Rig:
         rows = batch.rows()._replace(labels=relabel(batch.labels))
         self.features = rows.features
         self.publisher.gate.observe(Blobs.blank(size), rows, self.model.learn(rows))
-        self.clicks += [batch.labels.sum(), int(batch.labels.sum() * covered)]
-        self.count_clicks()
+        self.unmatched.append((*rows.watermarks[[0, -1]], batch.labels.sum() * (1 - covered)))
+        self.publisher.gate.observe_join(Evidence(JoinStats(), np.array(self.unmatched, float)))
         self.now += seconds * SECOND
         self.offer(self.model.weights(self._mark if self.publisher.takes_changes else None))
         self._mark = self.model.change_cursor()

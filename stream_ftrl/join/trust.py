@@ -1,0 +1,294 @@
+"""The one table of rules for "these labels cannot be trusted".
+
+`check`, `replay` and `compare` fail on a rule that fires, and `run` and `train` publish nothing
+while it does. Each rule goes by evidence of a broken pipeline: clicks that are unreadable, late or
+unmatched, or impressions that are dropped. A click rate that is merely surprising is no evidence,
+and nor are clicks with unknown ids while no impression lacks them.
+
+A rule takes a `Case`, and returns the cause with its remedy, or None.
+"""
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from stream_ftrl.batches import Ints
+from stream_ftrl.config.base import DAY, HOUR, MINUTE, format_duration
+from stream_ftrl.config.settings import Settings
+from stream_ftrl.join.audit import Evidence, Fates
+from stream_ftrl.join.zones import zone_offset
+from stream_ftrl.metrics.chance import BEYOND_CHANCE, falls_short
+from stream_ftrl.metrics.outcomes import Problem
+
+_MANY_UNMATCHED = 0.05  # of the clicks
+_ABOUT = 2  # two counts within this factor are about as many
+_KEPT = 0.99  # the part of what was lost that a suggested setting would keep
+# The part of a file that may be out of order. A late impression or confirmation loses an example,
+# but a late click leaves a wrong label.
+_DISORDER = {"impressions": 0.4, "clicks": 0.02, "confirmations": 0.4}
+
+
+class Counts(NamedTuple):
+    """The counts of some examples, and of the clicks of their time."""
+
+    impressions: float
+    clicks: float
+    unmatched: float
+
+    @property
+    def coverage(self) -> float:
+        return self.clicks / max(self.clicks + self.unmatched, 1)
+
+
+class Part(NamedTuple):
+    """The traffic with some values of one field, which has next to no clicks."""
+
+    name: Callable[[], str]
+    lacking: float
+    """How many clicks it would have had at the rate of the rest."""
+
+
+class Window(NamedTuple):
+    """Some of the latest examples."""
+
+    counts: Counts
+    unclicked_parts: Callable[[], list[Part]]
+
+
+class Case(NamedTuple):
+    """All that the rules may look at."""
+
+    settings: Settings
+    evidence: Evidence
+    fates: list[Fates]
+    reads: list[tuple[int, int]]
+    """How many of the latest clicks were readable and unreadable, over ever shorter times."""
+    windows: list[Window]
+    """Ever fewer, so that a loss that has just begun is not averaged away. Workers have none."""
+    usual: Counts | None
+    """Of an earlier time, at which the labels were trusted."""
+    is_vouched: bool
+    """Whether a version has passed on these topics, or an operator has accepted them."""
+    unmatched_ids: Callable[[], str]
+    """Returns a sentence that shows a few."""
+
+    @property
+    def most_lost(self) -> float:
+        return self.settings.join.max_lost_clicks
+
+    @property
+    def most_by_mistake(self) -> float:
+        """The share that records which come too late may cost. A short window may cost more."""
+        return self.most_lost / 2
+
+
+def _files_are_unsorted(case: Case) -> str | None:
+    if not case.evidence.from_files:
+        return None
+    stats = case.evidence.stats
+    fates = case.fates[-1]
+    confirmations = sum(stats.confirmations.values()) - stats.confirmations.get("filtered", 0)
+    shown = sum(stats.impressions.values()) - stats.impressions["filtered"]
+    shares = {
+        "impressions": stats.impressions["late"] * (1 - fates.copied) / max(shown, 1),
+        "clicks": len(fates.too_late) / max(len(fates.too_late) + fates.positives, 1),
+        "confirmations": stats.confirmations_out_of_order / max(confirmations, 1),
+    }
+    for side, share in shares.items():
+        if share > _DISORDER[side]:
+            return (
+                f"{share:.0%} of the {side} are out of order by more than join.grace. Sort each "
+                "file by time, as `jq -sc 'sort_by(.timestamp)[]'` does, or raise join.grace as "
+                "`stream-ftrl check` suggests"
+            )
+    return None
+
+
+def _clicks_are_the_impressions(case: Case) -> str | None:
+    stats = case.evidence.stats
+    unclicked = stats.impressions["negative"] + stats.impressions["sampled_out"]
+    if stats.impressions["positive"] < BEYOND_CHANCE or unclicked or stats.delay_sum_ms:
+        return None
+    return (
+        "every impression is its own click, so both inputs hold the same events. Tell them "
+        "apart with impressions.where and clicks.where, as `stream-ftrl check --draft` does"
+    )
+
+
+def _clicks_are_unreadable(case: Case) -> str | None:
+    for readable, unreadable in case.reads:
+        if _is_too_many(unreadable, readable, case.most_lost):
+            return (
+                f"{unreadable:,} of {readable + unreadable:,} recent clicks are malformed, so "
+                "their impressions are learnt as unclicked. The log and `stream-ftrl check` say "
+                "why. If they are no clicks, raise join.max_lost_clicks"
+            )
+    return None
+
+
+def _clicks_miss_the_window(case: Case) -> str | None:
+    for fates in reversed(case.fates):  # the longest sample has seen the slowest clicks
+        delays = fates.too_slow
+        if not _is_too_many(len(delays), fates.positives, case.most_lost):
+            continue
+        if not fates.positives and (offset := zone_offset(delays)):
+            return (
+                f"the clicks are dated {format_duration(offset)} after their impressions, as by a "
+                "time zone. Write both times in UTC, or with their offsets"
+            )
+        return (
+            f"{len(delays) / (len(delays) + fates.positives):.0%} of the clicks come after "
+            f"join.window, {format_duration(case.settings.join.window)}, so their impressions are "
+            f"learnt as unclicked. Set join.window to {_enough_for(delays)}. If slower clicks "
+            "are not meant to count, raise join.max_lost_clicks"
+        )
+    return None
+
+
+def _clicks_arrive_too_late(case: Case) -> str | None:
+    for fates in case.fates:
+        lags = fates.too_late
+        if _is_too_many(len(lags), fates.positives, case.most_by_mistake):
+            return (
+                f"{len(lags) / (len(lags) + fates.positives):.0%} of the clicks arrive after "
+                "their impressions were learnt as unclicked. Set join.grace to "
+                f"{_enough_for(lags.clip(min=case.evidence.overdue_by))}, or send them sooner"
+            )
+    return None
+
+
+def _dropped_impressions_bias_the_rate(case: Case) -> str | None:
+    for fates in case.fates:
+        dropped = len(fates.dropped)
+        if not (dropped and fates.positives):
+            continue
+        share = dropped / (dropped + fates.labelled)
+        bias = fates.positives / (fates.positives + fates.dropped_clicks) / (1 - share)
+        ratio = dropped / fates.labelled
+        too_high = falls_short(fates.dropped_clicks, fates.positives * ratio, fates.positives)
+        too_low = falls_short(fates.positives, fates.dropped_clicks / ratio, fates.dropped_clicks)
+        if abs(bias - 1) > case.most_by_mistake and (too_high or too_low):
+            fixable = fates.dropped[fates.dropped <= DAY]  # more than that is a wrong clock
+            remedy = (
+                f"Set join.grace to {_enough_for(fixable)}, or mend" if len(fixable) else "Mend"
+            )
+            return (
+                f"{share:.0%} of the impressions are dropped as late or early, and they are not "
+                f"clicked like the rest, so predictions would be about {abs(bias - 1):.0%} too "
+                f"{'high' if too_high else 'low'}. {remedy} their producer's delay or clock"
+            )
+    return None
+
+
+def _a_part_lacks_the_unmatched(case: Case) -> str | None:
+    for counts, unclicked_parts in case.windows:
+        if counts.unmatched <= _MANY_UNMATCHED * (counts.clicks + counts.unmatched):
+            continue
+        for part in unclicked_parts():
+            if _are_about_as_many(part.lacking, counts.unmatched):
+                return (
+                    f"{counts.unmatched:,.0f} recent clicks found no impression, and the "
+                    f"impressions with {part.name()} lack about as many. Mend the ids that their "
+                    f"clicks carry{case.unmatched_ids()}"
+                )
+    return None
+
+
+def _all_traffic_lacks_the_unmatched(case: Case) -> str | None:
+    usual = case.usual
+    if not usual:
+        return None
+    for counts, _ in case.windows:
+        expected = usual.clicks * counts.impressions / usual.impressions
+        lacking = expected - counts.clicks
+        unmatched = counts.unmatched - usual.unmatched * counts.impressions / usual.impressions
+        if (
+            lacking > case.most_lost * expected
+            and falls_short(counts.clicks, expected, usual.clicks)
+            and _are_about_as_many(lacking, unmatched)
+        ):
+            return (
+                f"the share of clicks that find their impression has fallen from "
+                f"{usual.coverage:.0%} to {counts.coverage:.0%}, and the click rate with it. "
+                f"Mend the ids or the times that the clicks carry{case.unmatched_ids()}"
+            )
+    return None
+
+
+def _workers_miss_clicks(case: Case) -> str | None:
+    for counts, _ in case.windows:
+        if case.evidence.own_clicks_only and _is_too_many(
+            counts.unmatched, counts.clicks, case.most_lost
+        ):
+            return (
+                f"only {counts.coverage:.0%} of recent clicks found their impression, and with "
+                "join.copartitioned no worker looks in other partitions. Turn that off. If the "
+                "others are stray clicks, raise join.max_lost_clicks"
+            )
+    return None
+
+
+def _hardly_a_click_matches(case: Case) -> str | None:
+    stats = case.evidence.stats
+    if case.is_vouched or not case.windows:
+        return None
+    remedy = (
+        "Check that clicks.id and impressions.id name the same thing, spelt the same way, and "
+        f"that both times have one zone{case.unmatched_ids()}"
+    )
+    lost = stats.clicks["unmatched"] + stats.clicks["late"]
+    if lost >= BEYOND_CHANCE and not stats.clicks["matched"]:
+        return (
+            f"none of {lost:,} clicks matches an impression, so every label is negative. {remedy}"
+        )
+    # The clicks of impressions that `where` leaves out cannot match.
+    used = 1 - stats.impressions["filtered"] / max(sum(stats.impressions.values()), 1)
+    least = case.settings.weights.gate.min_coverage * used
+    counts = case.windows[0].counts
+    if counts.unmatched >= BEYOND_CHANCE and counts.coverage < least:
+        return (
+            f"{counts.coverage:.1%} of recent clicks found their impression, and by "
+            f"weights.gate.min_coverage {least:.1%} must. {remedy}"
+        )
+    return None
+
+
+# The first that fires names the cause. Beside each is the gate's reason.
+RULES: dict[Callable[[Case], str | None], str] = {
+    _files_are_unsorted: "late_impressions",
+    _clicks_are_the_impressions: "click_coverage",
+    _clicks_are_unreadable: "click_coverage",
+    _clicks_miss_the_window: "click_coverage",
+    _clicks_arrive_too_late: "click_coverage",
+    _dropped_impressions_bias_the_rate: "late_impressions",
+    _workers_miss_clicks: "click_coverage",
+    _a_part_lacks_the_unmatched: "click_coverage",
+    _all_traffic_lacks_the_unmatched: "click_coverage",
+    _hardly_a_click_matches: "click_coverage",
+}
+
+
+def first_problem(case: Case) -> Problem | None:
+    """Return what a worker has found, or else what the first rule that fires says."""
+    found = (Problem(reason, detail) for rule, reason in RULES.items() if (detail := rule(case)))
+    return case.evidence.stats.reported or next(found, None)
+
+
+def _is_too_many(lost: float, kept: float, most: float) -> bool:
+    """Whether over the share `most` are lost, and beyond chance over half of that."""
+    if lost <= most * (lost + kept):
+        return False
+    return not most or falls_short(kept, lost * (2 / most - 1), lost)
+
+
+def _are_about_as_many(one: float, other: float) -> bool:
+    return other / _ABOUT <= one <= other * _ABOUT
+
+
+def _enough_for(durations: Ints) -> str:
+    """Return a round duration that nearly all of these are within."""
+    needed = np.quantile(durations, _KEPT)
+    unit = HOUR if needed > 2 * HOUR else MINUTE
+    return format_duration(math.ceil(needed / unit) * unit)
