@@ -32,10 +32,16 @@ def test_an_outage_gives_no_wrong_label(name):
     assert result.verdict is Verdict.SERVED_RIGHT
 
 
-@pytest.mark.parametrize("name", ["macro", "uploaded-hourly", "late-unless-clicked"])
+@pytest.mark.parametrize(
+    "name", ["macro", "macro-mended", "uploaded-hourly", "late-unless-clicked"]
+)
 def test_labels_that_cannot_be_trusted_are_refused_with_their_cause(name):
     result = run(WORLDS[name])
     assert result.verdict in (Verdict.REFUSED, Verdict.SERVED_RIGHT), result.refusals[-1:]
+
+
+def test_no_version_is_published_while_a_part_may_be_losing_its_clicks():
+    assert np.isnan(run(WORLDS["mangled-on-web"]).served).all()
 
 
 def test_without_the_outage_guard_lost_clicks_become_negatives():

@@ -155,6 +155,20 @@ BROKEN = [
         faults=[mangle_ids(clicks(share=1 / 3))],
         undecidable="no part and no time lacks clicks, so it looks like a lower rate with strays",
     ),
+    World(
+        "web-mostly-mangled",
+        faults=[mangle_ids(clicks(WEB, share=0.9))],
+        part=WEB,
+        undecidable="it has the counts of `strays-and-dull-campaign`",
+    ),
+    World(
+        "macro-mended",
+        faults=[leave_macro(clicks(WEB, since=HOUR, lasting=2 * HOUR))],
+        part=WEB,
+        duration=12 * HOUR,
+        tick=5 * MINUTE,
+        cause=ON_WEB,
+    ),
     World("third-unreadable", faults=[truncate(clicks(share=1 / 3))], cause=UNREADABLE),
     Sparse("uploaded-hourly", faults=[upload(clicks(), every=HOUR)], cause=GRACE),
     Sparse(

@@ -9,16 +9,16 @@ None of this is in a checkpoint. A new process gathers it anew.
 """
 
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from stream_ftrl.batches import FILTERED, Blobs, Bools, Events, Hashes, Ints, Records
+from stream_ftrl.batches import FILTERED, Blobs, Bools, Bytes, Events, Hashes, Ints, Records, Span
 from stream_ftrl.config.settings import Settings
 from stream_ftrl.events.parse_errors import ParseError
-from stream_ftrl.join.watermarks import FOREVER, NEVER
+from stream_ftrl.join.watermarks import FOREVER, NEVER, NONE
 from stream_ftrl.kernels import inline
 from stream_ftrl.metrics.outcomes import (
     EARLY,
@@ -26,6 +26,8 @@ from stream_ftrl.metrics.outcomes import (
     NEGATIVE,
     POSITIVE,
     SAMPLED_OUT,
+    SKIPPED,
+    UNCONFIRMED,
     JoinStats,
 )
 
@@ -84,7 +86,7 @@ class Period(NamedTuple):
 
     time: int
     readable: int
-    unreadable: int
+    unreadable: float
     ids: Hashes
     records: Records
     """A few of the clicks, with `ids`, so that a message can show the text of an id."""
@@ -101,7 +103,9 @@ class Audit:
         self.overdue_by = 0
         """The longest that a click came after its time, on a partition that was taken for idle."""
         self._period = settings.lag // _PERIODS_A_LAG
-        self._is_filtered = bool(settings.clicks.where)
+        self._id_name = b'"%s"' % settings.clicks.id_parts[0].rpartition(".")[2].encode()
+        self._passed = 0
+        self._filtered = 0
         # Label ids hash otherwise than their impressions' ids, so only level 0 has both.
         self._levels = 1 if settings.only_if and settings.only_if.label_id else _LEVELS
 
@@ -109,11 +113,7 @@ class Audit:
         """Count a batch of clicks that is being read, and keep a few of them."""
         errors = events.parse_errors
         readable = np.flatnonzero(new & (errors == 0))
-        if self._is_filtered:  # what `where` could not be asked about may be any kind of event
-            is_unreadable = np.isin(errors, _OF_KNOWN_CLICKS)
-        else:
-            is_unreadable = ~np.isin(errors, (0, FILTERED, ParseError.EMPTY))
-        unreadable = int(np.count_nonzero(new & is_unreadable))
+        unreadable = self._count_unreadable(records, np.where(new, errors, ParseError.EMPTY))
         last = self.periods[-1] if self.periods else None
         time = int(np.median(events.times[readable])) if len(readable) else NEVER
         if last and time < last.time + self._period:
@@ -125,6 +125,18 @@ class Audit:
         self.periods.append(
             Period(time, len(readable), unreadable, events.ids[few], _copied(records.take(few)))
         )
+
+    def _count_unreadable(self, records: Records, errors: Bytes) -> float:
+        """Estimate how many clicks a batch has lost. A record may have held several, or none."""
+        bad = np.flatnonzero(~np.isin(errors, (ParseError.NONE, FILTERED, ParseError.EMPTY)))
+        clicks = np.array(
+            [max(records.values.item(row).count(self._id_name), 1) for row in bad.tolist()]
+        )
+        # Where `where` could not be asked, a record is as likely to be a click as any other.
+        self._passed += int(np.count_nonzero(errors == ParseError.NONE))
+        self._filtered += int(np.count_nonzero(errors == FILTERED))
+        likely = (self._passed + 1) / (self._passed + self._filtered + 1)
+        return float(clicks @ np.where(np.isin(errors[bad], _OF_KNOWN_CLICKS), 1, likely))
 
     def forgive(self, first: int, last: int) -> None:
         """Forget the clicks that were read between these times, whose impressions are skipped."""
@@ -150,9 +162,23 @@ def _copied(records: Records) -> Records:
     return records._replace(keys=keys, values=Blobs.of([records.values.item(row) for row in rows]))
 
 
-def is_dropped(impressions: Any) -> Bools:
-    """Return which rows of IMPRESSION were left out as late or early."""
-    return np.isin(impressions["outcome"], (LATE, EARLY))
+def harmless(levels: list[Any], clicks: Any) -> Ints:
+    """Return how many harmless clicks each unused one stands for: 0 if it may have cost a label.
+
+    A repeat of an earlier click is harmless, and so is a click of an impression that is not learnt.
+    One that only a higher level knows stands for those that the level has not sampled.
+    """
+    stands_for = np.zeros(len(clicks), np.int64)
+    for level, impressions in reversed(list(enumerate(levels))):
+        outcomes = impressions["outcome"]
+        unharmed = impressions["label"][np.isin(outcomes, (POSITIVE, SKIPPED, UNCONFIRMED))]
+        stands_for[find(clicks["key"], unharmed) >= 0] = 2 ** (_BITS_A_LEVEL * level)
+    return stands_for
+
+
+def is_dropped(outcomes: Any) -> Bools:
+    """Return which impressions were left out as late or early."""
+    return np.asarray((outcomes == LATE) | (outcomes == EARLY))
 
 
 # Reading
@@ -166,7 +192,7 @@ class Fates(NamedTuple):
     too_slow: Ints
     """The delay of each click that would have made a positive, but missed the window."""
     too_late: Ints
-    """The same for those that were within it, but arrived too late: how far out of order."""
+    """The grace that each of the others needed, which arrived too late or was dated too early."""
     dropped: Ints
     """How far out of order each impression was that was dropped, unless it was a copy."""
     dropped_clicks: int
@@ -181,7 +207,7 @@ class Evidence(NamedTuple):
     unmatched: NDArray[np.float64] = np.empty((0, 3))
     """Recent clicks that were unreadable, or found no impression.
 
-    Each row has the first and the last time of some, and how many they are.
+    Each row has the first and the last time of some, and how many they are, less harmless ones.
     """
     own_clicks_only: bool = False
     """Whether workers have read only the clicks in the partitions of their impressions."""
@@ -193,6 +219,21 @@ class Evidence(NamedTuple):
     periods: tuple[Period, ...] = ()
     overdue_by: int = 0
 
+    def without(self, skips: Sequence[Span]) -> "Evidence":
+        """Return it less the times that an operator has skipped, which are not learnt."""
+        evidence = self
+        for skip in skips:
+            evidence = evidence._replace(
+                unmatched=evidence.unmatched[
+                    ~skip.holds(evidence.unmatched[:, 1].astype(np.int64))
+                ],
+                levels=tuple(level[~skip.holds(level["watermark"])] for level in evidence.levels),
+                periods=tuple(
+                    each for each in evidence.periods if not skip.start <= each.time < skip.stop
+                ),
+            )
+        return evidence
+
     def unmatched_between(self, first: int, last: int) -> float:
         """Count the unmatched clicks between two times."""
         firsts, lasts, counts = self.unmatched.T
@@ -201,31 +242,31 @@ class Evidence(NamedTuple):
 
     def fates(self, settings: Settings, since: int) -> Iterator[Fates]:
         """Yield the fates of each level's impressions from a watermark on."""
-        earliest_first = np.sort(self.clicks, order=("key", "time"))
+        earliest_first = self.clicks[np.argsort(self.clicks["time"], kind="stable")]
         for impressions in self.levels:
-            yield self._fates(
-                impressions[impressions["watermark"] >= since], earliest_first, settings
-            )
+            yield self._fates(impressions, since, earliest_first, settings)
 
-    def _fates(self, impressions: Any, clicks: Any, settings: Settings) -> Fates:
-        outcomes = impressions["outcome"]
-        unclicked = impressions[np.isin(outcomes, (NEGATIVE, SAMPLED_OUT))]
-        rows = find(unclicked["label"], clicks["key"])
-        missed = clicks[rows[rows >= 0]]
-        delays = missed["time"] - unclicked["time"][rows >= 0]
-        within = missed[(delays >= -settings.join.grace) & (delays <= settings.join.window)]
-        others = impressions[~is_dropped(impressions)]
-        dropped = impressions[is_dropped(impressions)]
-        is_copy = np.isin(dropped["id"], others["id"])
-        # Of an older one, the level cannot show whether it is a copy.
-        is_known = dropped["time"] >= others["watermark"].min(initial=FOREVER)
-        dropped = self._confirmed(dropped[is_known & ~is_copy], settings)
+    def _fates(self, impressions: Any, since: int, clicks: Any, settings: Settings) -> Fates:
+        outcomes = np.where(impressions["watermark"] >= since, impressions["outcome"], NONE)
         positives = int(np.count_nonzero(outcomes == POSITIVE))
+        unclicked = np.flatnonzero((outcomes == NEGATIVE) | (outcomes == SAMPLED_OUT))
+        rows = find(impressions["label"][unclicked], clicks["key"])
+        missed = clicks[rows[rows >= 0]]
+        delays = missed["time"] - impressions["time"][unclicked[rows >= 0]]
+        lags = np.maximum(missed["watermark"] - missed["time"], -delays)
+
+        is_other = ~is_dropped(impressions["outcome"])
+        dropped = impressions[is_dropped(outcomes)]
+        others = impressions["id"][is_other]
+        is_copy = np.isin(dropped["id"], others[find(others, dropped["id"]) >= 0])
+        # Of an older one, the level cannot show whether it is a copy.
+        is_known = dropped["time"] >= impressions["watermark"].min(initial=FOREVER, where=is_other)
+        dropped = self._confirmed(dropped[is_known & ~is_copy], settings)
         return Fates(
             labelled=positives + len(unclicked),
             positives=positives,
             too_slow=delays[delays > settings.join.window],
-            too_late=within["watermark"] - within["time"],
+            too_late=lags[delays <= settings.join.window],
             dropped=np.abs(dropped["watermark"] - dropped["time"]),
             dropped_clicks=int(np.isin(dropped["label"], clicks["key"]).sum()),
             copied=is_copy.sum() / max(len(is_copy), 1),

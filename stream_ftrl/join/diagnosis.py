@@ -101,10 +101,16 @@ def _since(now: dict[str, int], before: dict[str, int]) -> dict[str, int]:
 
 
 def refuse_nothing_learnt(stats: JoinStats, from_files: bool) -> None:
-    """Raise if a pass has discarded every impression that it has judged."""
+    """Raise if a pass has discarded every impression that it has judged, or has found no click."""
     shown = {outcome: count for outcome, count in stats.impressions.items() if count}
     if "unconfirmed" in shown and not stats.confirmations["matched"]:
         raise StreamFtrlError(_NONE_CONFIRMED % f"{shown['unconfirmed']:,}")
+    unclicked = shown.get("negative", 0) + shown.get("sampled_out", 0)
+    if unclicked >= _SAMPLE and "positive" not in shown:
+        raise StreamFtrlError(
+            f"none of {unclicked:,} impressions is clicked, so the model would predict 0. "
+            "`stream-ftrl check` shows what the clicks' input holds."
+        )
     if shown.keys() - {"sampled_out", "held"} and not shown.keys() & {"positive", "negative"}:
         outcomes = ", ".join(f"{count:,} {outcome}" for outcome, count in shown.items())
         raise StreamFtrlError(

@@ -47,7 +47,7 @@ The parts
     matching        the index of label events, and whether one counts for an impression
     label_events    all that is remembered of the clicks, or of the confirmations
     silences        when label events have been silent for too long
-    outages         whether such a silence is an outage, by the `shortfall` of its impressions
+    outages         whether such a silence is an outage, by `shortfall` and `composition`
     audit           what became of the clicks that gave no label, for the rules of `trust`
     rules           the loop that releases impressions, the exact outcomes, and sampling
 
@@ -76,7 +76,7 @@ from stream_ftrl.batches import (
 from stream_ftrl.config.base import DAY
 from stream_ftrl.config.settings import Settings
 from stream_ftrl.join import rules
-from stream_ftrl.join.audit import Audit, Evidence, is_dropped
+from stream_ftrl.join.audit import Audit, Evidence, harmless, is_dropped
 from stream_ftrl.join.label_events import Horizon, LabelEvents
 from stream_ftrl.join.matching import RecentIndex
 from stream_ftrl.join.old_formats import upgraded
@@ -282,14 +282,15 @@ class Joiner:
         """Return a copy of what the audit has noted."""
         watermark = self._horizon().watermark
         levels = self._audit.levels()
-        dropped = np.concatenate([level[is_dropped(level)] for level in levels])
+        dropped = np.concatenate([level[is_dropped(level["outcome"])] for level in levels])
         clicks = self._clicks.unused(watermark, dropped["label"])
         periods = [period for period in self._audit.periods if period.time < watermark]
-        times = clicks["time"][clicks["time"] >= self._started_at + self._clicks.window]
+        ours = clicks[clicks["time"] >= self._started_at + self._clicks.window]
+        unmatched = np.stack([ours["time"], ours["time"], 1.0 - harmless(levels, ours)], axis=1)
         unreadable = [(period.time, period.time, period.unreadable) for period in periods]
         return Evidence(
             stats=self.stats(),
-            unmatched=np.vstack([np.stack([times, times, np.ones(len(times))], 1), *unreadable]),
+            unmatched=np.vstack([unmatched, *unreadable]),
             levels=tuple(levels),
             clicks=clicks,
             confirmations=self._confirmations.unused(watermark, dropped["id"]),

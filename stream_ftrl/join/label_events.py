@@ -85,12 +85,12 @@ class LabelEvents:
         partitions: Bools = np.arange(len(self.queue.table)) + 1 == stream
         return partitions | (stream == TOPIC)
 
-    def seen(self, stream: int, queued: Any) -> Any:
-        """Return a stream's indexed label events, and then these queued nodes."""
+    def seen(self, stream: int, queued: Any, until: int) -> Any:
+        """Return a stream's indexed label events up to a watermark, and then these queued nodes."""
         rows = self.index.rows
         own = (rows["partition"] + 1 == stream) | (stream == TOPIC)
         ahead = queued[["id", "time", "watermark", "request"]].astype(LABEL_EVENT)
-        return np.append(self._indexed(own), ahead)
+        return np.append(self._indexed(own & (rows["watermark"] <= until)), ahead)
 
     def unused(self, before: int, naming: Hashes | None = None) -> Any:
         """Return a sample of the label events that have found no impression.

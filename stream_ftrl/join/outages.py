@@ -6,8 +6,9 @@ click. Confirmations are judged in the same way, and "click" here means either.
 
 `silences` finds a stream that is overdue, before any impression that it could spoil has left. The
 join then waits for the silence to end, and reads on: the clicks, and the impressions that it would
-otherwise leave in Kafka. `shortfall` counts what those lack. It looks again and again, each time
-twice as far past the silence, until nothing is lacking or it has watched as long as that lasted.
+otherwise leave in Kafka. `shortfall` counts what those lack, and `composition` allows for a change
+in what was shown. It looks several times, each twice as far past the silence, until nothing is
+lacking or it has watched for as long as the silence lasted.
 
 Only so many records are read ahead. If the impressions among them end before the silence does, the
 clicks must show by themselves that they were cut off. Or else it is judged again, further on.
@@ -24,6 +25,7 @@ from stream_ftrl.config.settings import Settings
 from stream_ftrl.events.features import FeatureSpec
 from stream_ftrl.events.hasher import Hasher
 from stream_ftrl.join.audit import find
+from stream_ftrl.join.composition import staying
 from stream_ftrl.join.label_events import LabelEvents
 from stream_ftrl.join.partitions import Partitions
 from stream_ftrl.join.rules import Halt
@@ -105,8 +107,12 @@ class OutageGuard:
 
         stream = events.streams[halt.stream]
         partitions = events.partitions_of(halt.stream)
-        began = int(stream["last"])
         ended = events.queue.next_settled(partitions)
+        began = (
+            int(stream["last"])
+            if stream["clicks"]
+            else min(self._impressions.next_watermark(), ended)
+        )
         # Made-up clicks count only within the window. Sparse ones need time to show their rate.
         watch = min(ended - began, max(events.window, int(stream["span"])))
         watched_until = min(ended + watch, FOREVER - 1)
@@ -178,36 +184,44 @@ class OutageGuard:
         return None
 
     def _look(self, halt: Halt, silence: Silence) -> _Sight | Undecided:
-        """Match the impressions around a silence with their clicks, once enough are read."""
+        """Read ahead around a silence, in every input that has a say in it."""
         side = Side(halt.side)
-        events = self._label_events[side]
-        own = events.partitions_of(silence.stream)
-        queued = self._read_ahead(halt, side, own, own, silence.watched_until)
-        if isinstance(queued, Undecided):
-            return queued
-        clicks = events.seen(silence.stream, queued)
-        clicks = clicks[clicks["watermark"] <= silence.watched_until]
-        # The next silence is not held against this one.
+        own = self._label_events[side].partitions_of(silence.stream)
+        sides = [side, Side.IMPRESSIONS]
+        if side is Side.CLICKS and self._by_label:
+            sides.append(Side.ONLY_IF)
+        ahead = []
+        for each in sides:
+            queue = self._queues[each]
+            # Impressions that a replay does not have cannot lack clicks, so they are not awaited.
+            wanted, awaited = (own, own) if each is side else (queue.everywhere, queue.growing)
+            frontiers = queue.frontiers(awaited, halt.trust_idle)
+            nodes = queue.look_ahead(wanted, frontiers, silence.watched_until, MOST_READ_AHEAD)
+            if nodes is None:
+                return Undecided([Need(each, awaited, int(frontiers.min()))])
+            ahead.append(nodes)
+        return self._match(self._label_events[side], silence, *ahead)
+
+    def _match(
+        self, events: LabelEvents, silence: Silence, queued: Any, nodes: Any, named: Any = None
+    ) -> _Sight:
+        """Match the impressions that were read ahead with the indexed and the queued clicks.
+
+        `named` has the queued confirmations, if the clicks name their label ids.
+        """
+        clicks = events.seen(silence.stream, queued, silence.watched_until)
+        if named is not None:
+            named = self._label_events[Side.ONLY_IF].seen(TOPIC, named, silence.watched_until)
+            rows = find(clicks["key"], named["label"])
+            clicks["key"][rows >= 0] = named["key"][rows[rows >= 0]]
         last_click = int(clicks["watermark"].max(initial=silence.began))
-        if last_click > silence.began:
+        if last_click > silence.began:  # the next silence is not held against this one
             silence = silence._replace(watched_until=last_click)
-        nodes = self._whatever_there_is(halt, Side.IMPRESSIONS, silence.watched_until)
-        if isinstance(nodes, Undecided):
-            return nodes
+
         is_full = len(nodes) == MOST_READ_AHEAD and nodes["watermark"][-1] < silence.ended
         nodes = nodes[np.abs(nodes["time"] - nodes["watermark"]) <= self._grace]
         since = int(nodes["watermark"].min(initial=FOREVER))
-
-        if side is Side.CLICKS and self._by_label:
-            queued = self._whatever_there_is(halt, Side.ONLY_IF, silence.watched_until)
-            if isinstance(queued, Undecided):
-                return queued
-            named = self._label_events[Side.ONLY_IF].seen(TOPIC, queued)
-            named = named[named["watermark"] <= silence.watched_until]
-            rows = find(clicks["key"], named["label"])
-            clicks["key"][rows >= 0] = named["key"][rows[rows >= 0]]
         clicked = self._first_clicks(nodes, clicks, events.window)
-
         # Impressions that had none of the stream's clicks before the silence cannot lack them.
         saw_before = since < silence.began - self._grace and not events.last_spoilt(silence.stream)
         unconcerned = not len(nodes) or (saw_before and (clicked == FOREVER).all())
@@ -217,18 +231,6 @@ class OutageGuard:
             clicks=np.sort(clicks["watermark"][clicks["time"] >= since]),
             ends_early=bool(is_full and not unconcerned),
         )
-
-    def _whatever_there_is(self, halt: Halt, side: Side, until: int) -> Any:
-        """Read ahead in all of a side's partitions. What a replay does not have lacks no click."""
-        queue = self._queues[side]
-        return self._read_ahead(halt, side, queue.everywhere, queue.growing, until)
-
-    def _read_ahead(self, halt: Halt, side: Side, wanted: Bools, awaited: Bools, until: int) -> Any:
-        """Return a side's next nodes up to a watermark, or else Undecided."""
-        queue = self._queues[side]
-        frontiers = queue.frontiers(awaited, halt.trust_idle)
-        nodes = queue.look_ahead(wanted, frontiers, until, MOST_READ_AHEAD)
-        return Undecided([Need(side, awaited, int(frontiers.min()))]) if nodes is None else nodes
 
     def _first_clicks(self, nodes: Any, clicks: Any, window: int) -> Ints:
         """Return the watermark of each impression's first click, or FOREVER."""
@@ -247,8 +249,8 @@ class OutageGuard:
             return False
         _, values = self._impressions.blobs(sight.nodes)
         features, parse_errors = self._hasher.hash(values)
-        staying = sight.cohort.staying(features.with_blanks(parse_errors))
-        return staying is None or sight.cohort.only(staying).lacks_clicks()
+        rows = staying(sight.cohort, features.with_blanks(parse_errors))
+        return rows is None or sight.cohort.only(rows).lacks_clicks()
 
     @cached_property
     def _hasher(self) -> Hasher:
@@ -315,6 +317,10 @@ def _were_cut_off(sight: _Sight) -> bool:
 
 
 def _next_look(cohort: Cohort) -> int:
-    """Return the time up to which impressions may leave before a silence is judged again."""
-    slowest = cohort.delays.max(initial=0)
-    return max(int(cohort.shown[len(cohort.shown) // 2]), cohort.silence.began - int(slowest))
+    """Return the time up to which impressions may leave before a silence is judged again.
+
+    Half of the next look is for impressions that it cannot have touched, to serve as reference.
+    """
+    middle = int(cohort.shown[len(cohort.shown) // 2])
+    untouched_until = cohort.silence.began - cohort.delays.max(initial=0)
+    return max(middle, int(untouched_until - (middle - cohort.shown[0])))

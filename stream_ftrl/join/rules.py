@@ -284,7 +284,7 @@ def _index_until(join: _Join, side: int, until: int, complete: bool) -> tuple[in
     while True:
         number = earliest(queue)
         coming = FOREVER if number == NONE else queue.nodes[queue.partitions[number].head].watermark
-        deadline = silences.topic_deadline(streams, complete and number == NONE)
+        deadline = silences.topic_deadline(streams, number != NONE, complete)
         if guarded and deadline < min(coming, until):
             return silences.TOPIC, NEVER
         if number == NONE or coming > until:

@@ -14,14 +14,12 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from stream_ftrl.batches import Bools, Features, Ints
-from stream_ftrl.events.features import GROUPING, at_resolution
+from stream_ftrl.batches import Bools, Ints
 from stream_ftrl.join.watermarks import FOREVER
-from stream_ftrl.metrics.chance import BEYOND_CHANCE, falls_short, surprise
+from stream_ftrl.metrics.chance import BEYOND_CHANCE, falls_short
 
 # The time looked at is at most twice the silence, so an outage leaves at most half of its clicks.
 _MADE_UP = 0.75
-_GONE = 0.5  # a value is gone if its share of the traffic has fallen to this part of what it was
 
 
 class Silence(NamedTuple):
@@ -103,41 +101,16 @@ class Cohort(NamedTuple):
         # Few impressions had the time for the slowest clicks, so their ratios would be wild.
         return ratios(delays).clip(max=1 + ratios(np.zeros(1, np.int64)))
 
-    def staying(self, features: Features) -> Bools | None:
-        """Return the impressions that are like those in the silence, if the others had the clicks.
-
-        When the campaign with most clicks ends, some value of a field is gone during the silence.
-        The field that shows this most clearly decides. None if no field shows it beyond chance.
-        """
-        entries = np.flatnonzero(at_resolution(features, GROUPING))
-        rows = features.starts.searchsorted(entries, "right") - 1
-        during = (self.silence.began < self.shown) & (self.shown < self.silence.ended)
-        _, values = np.unique(features.keys[entries], return_inverse=True)
-        share_during = np.bincount(values, during[rows]) / max(during.sum(), 1)
-        share_outside = np.bincount(values, ~during[rows]) / max((~during).sum(), 1)
-        gone = (share_during < _GONE * share_outside)[values]
-        if not gone.any():
-            return None
-
-        # A list has several entries, and its row must count once.
-        _, fields = np.unique(features.fields[entries[gone]], return_inverse=True)
-        fields, rows = np.divmod(np.unique(fields * features.size + rows[gone]), features.size)
-        chances = self.chances_in_reference()
-        clicks = self.in_reference
-        gone_chances = np.bincount(fields, chances[rows])
-        gone_clicks = np.bincount(fields, clicks[rows])
-        gone_rate = gone_clicks / np.maximum(gone_chances, 1)
-        expected = gone_rate * (chances.sum() - gone_chances)
-        surprises = surprise(clicks.sum() - gone_clicks, expected, gone_clicks)
-        if surprises.max() < min(BEYOND_CHANCE, clicks.sum() / 2):  # few clicks can show no more
-            return None
-        staying = np.ones(len(self.shown), np.bool_)
-        staying[rows[fields == surprises.argmax()]] = False
-        return staying
+    def chances_in_silence(self) -> NDArray[np.float64]:
+        """Return the share of each impression's chance of a click that lies in the silence."""
+        return self._chances_by(self.silence.ended - 1) - self._chances_by(self.silence.began)
 
     def chances_in_reference(self) -> NDArray[np.float64]:
         """Return the share of each impression's chance of a click that lies in the reference."""
         _, began, ended, watched_until, _ = self.silence
+        return self._chances_by(np.where(self.shown < ended, began, watched_until))
+
+    def _chances_by(self, until: Ints | int) -> NDArray[np.float64]:
+        """Return the share of each impression's chance of a click that has passed by a time."""
         delays = self.delays
-        until = np.where(self.shown < ended, began, watched_until)
         return np.asarray(delays.searchsorted(until - self.shown, "right") / max(len(delays), 1))

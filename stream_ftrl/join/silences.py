@@ -44,18 +44,22 @@ def new_streams(count: int) -> Any:
     """Return streams that have had no click, and so cannot be overdue."""
     streams = np.zeros(count, STREAM)
     streams["deadline"] = FOREVER
+    streams["last"] = NEVER
     streams["clicks_at_outage"] = NEVER
     return streams
 
 
 @inline
-def topic_deadline(streams: Any, no_more: bool) -> int:
+def topic_deadline(streams: Any, has_next: bool, complete: bool) -> int:
     """Return the watermark after which the topic is overdue.
 
-    If `no_more` clicks will come, it is at once: a complete log's clicks may have been cut off.
+    The times before a log's first click and after its last are always judged, since an export of
+    clicks may begin late, or be cut off.
     """
     topic = streams[TOPIC]
-    return int(topic.last if no_more and topic.clicks and not topic.judged else topic.deadline)
+    is_opening = has_next and not topic.clicks
+    is_end = complete and not has_next and topic.clicks
+    return int(topic.last if (is_opening or is_end) and not topic.judged else topic.deadline)
 
 
 @inline

@@ -18,36 +18,18 @@ from stream_ftrl.batches import Ints
 from stream_ftrl.config.base import DAY, HOUR, MINUTE, format_duration
 from stream_ftrl.config.settings import Settings
 from stream_ftrl.join.audit import Evidence, Fates
+from stream_ftrl.join.parts import Part
 from stream_ftrl.join.zones import zone_offset
 from stream_ftrl.metrics.chance import BEYOND_CHANCE, falls_short
-from stream_ftrl.metrics.outcomes import Problem
+from stream_ftrl.metrics.outcomes import Counts, Problem
 
 _MANY_UNMATCHED = 0.05  # of the clicks
-_ABOUT = 2  # two counts within this factor are about as many
+_ABOUT = 2  # counts within this factor are about as many
+_ABOUT_FOR_A_PART = 3  # whose own click rate is not known
 _KEPT = 0.99  # the part of what was lost that a suggested setting would keep
 # The part of a file that may be out of order. A late impression or confirmation loses an example,
 # but a late click leaves a wrong label.
 _DISORDER = {"impressions": 0.4, "clicks": 0.02, "confirmations": 0.4}
-
-
-class Counts(NamedTuple):
-    """The counts of some examples, and of the clicks of their time."""
-
-    impressions: float
-    clicks: float
-    unmatched: float
-
-    @property
-    def coverage(self) -> float:
-        return self.clicks / max(self.clicks + self.unmatched, 1)
-
-
-class Part(NamedTuple):
-    """The traffic with some values of one field, which has next to no clicks."""
-
-    name: Callable[[], str]
-    lacking: float
-    """How many clicks it would have had at the rate of the rest."""
 
 
 class Window(NamedTuple):
@@ -63,7 +45,7 @@ class Case(NamedTuple):
     settings: Settings
     evidence: Evidence
     fates: list[Fates]
-    reads: list[tuple[int, int]]
+    reads: list[tuple[float, float]]
     """How many of the latest clicks were readable and unreadable, over ever shorter times."""
     windows: list[Window]
     """Ever fewer, so that a loss that has just begun is not averaged away. Workers have none."""
@@ -98,10 +80,13 @@ def _files_are_unsorted(case: Case) -> str | None:
     }
     for side, share in shares.items():
         if share > _DISORDER[side]:
+            lags = {"impressions": fates.dropped, "clicks": fates.too_late}.get(
+                side, np.empty(0, np.int64)
+            )
             return (
                 f"{share:.0%} of the {side} are out of order by more than join.grace. Sort each "
-                "file by time, as `jq -sc 'sort_by(.timestamp)[]'` does, or raise join.grace as "
-                "`stream-ftrl check` suggests"
+                f"file by time, as `jq -sc 'sort_by(.timestamp)[]'` does. Or else: "
+                + _grace_remedy(lags)
             )
     return None
 
@@ -121,40 +106,41 @@ def _clicks_are_unreadable(case: Case) -> str | None:
     for readable, unreadable in case.reads:
         if _is_too_many(unreadable, readable, case.most_lost):
             return (
-                f"{unreadable:,} of {readable + unreadable:,} recent clicks are malformed, so "
+                f"{unreadable / (readable + unreadable):.0%} of recent clicks are malformed, so "
                 "their impressions are learnt as unclicked. The log and `stream-ftrl check` say "
                 "why. If they are no clicks, raise join.max_lost_clicks"
             )
     return None
 
 
-def _clicks_miss_the_window(case: Case) -> str | None:
+def _clicks_miss_the_window(case: Case, most: float | None = None) -> str | None:
     for fates in reversed(case.fates):  # the longest sample has seen the slowest clicks
         delays = fates.too_slow
-        if not _is_too_many(len(delays), fates.positives, case.most_lost):
+        if not _is_too_many(len(delays), fates.positives, most or case.most_lost):
             continue
-        if not fates.positives and (offset := zone_offset(delays)):
+        share = len(delays) / (len(delays) + fates.positives)
+        if offset := zone_offset(delays):
             return (
-                f"the clicks are dated {format_duration(offset)} after their impressions, as by a "
-                "time zone. Write both times in UTC, or with their offsets"
+                f"{share:.0%} of the clicks are dated {format_duration(offset)} after their "
+                "impressions, as by a time zone. Write both times in UTC, or with their offsets"
             )
         return (
-            f"{len(delays) / (len(delays) + fates.positives):.0%} of the clicks come after "
-            f"join.window, {format_duration(case.settings.join.window)}, so their impressions are "
-            f"learnt as unclicked. Set join.window to {_enough_for(delays)}. If slower clicks "
-            "are not meant to count, raise join.max_lost_clicks"
+            f"{share:.0%} of the clicks come after join.window, "
+            f"{format_duration(case.settings.join.window)}, so their impressions are learnt as "
+            f"unclicked. Set join.window to {_enough_for(delays)}. If slower clicks are not meant "
+            "to count, raise join.max_lost_clicks"
         )
     return None
 
 
-def _clicks_arrive_too_late(case: Case) -> str | None:
+def _clicks_arrive_too_late(case: Case, most: float | None = None) -> str | None:
     for fates in case.fates:
         lags = fates.too_late
-        if _is_too_many(len(lags), fates.positives, case.most_by_mistake):
+        if _is_too_many(len(lags), fates.positives, most or case.most_by_mistake):
             return (
                 f"{len(lags) / (len(lags) + fates.positives):.0%} of the clicks arrive after "
-                "their impressions were learnt as unclicked. Set join.grace to "
-                f"{_enough_for(lags.clip(min=case.evidence.overdue_by))}, or send them sooner"
+                "their impressions were learnt as unclicked, or are dated long before them. "
+                + _grace_remedy(lags.clip(min=case.evidence.overdue_by))
             )
     return None
 
@@ -170,28 +156,21 @@ def _dropped_impressions_bias_the_rate(case: Case) -> str | None:
         too_high = falls_short(fates.dropped_clicks, fates.positives * ratio, fates.positives)
         too_low = falls_short(fates.positives, fates.dropped_clicks / ratio, fates.dropped_clicks)
         if abs(bias - 1) > case.most_by_mistake and (too_high or too_low):
-            fixable = fates.dropped[fates.dropped <= DAY]  # more than that is a wrong clock
-            remedy = (
-                f"Set join.grace to {_enough_for(fixable)}, or mend" if len(fixable) else "Mend"
-            )
             return (
                 f"{share:.0%} of the impressions are dropped as late or early, and they are not "
                 f"clicked like the rest, so predictions would be about {abs(bias - 1):.0%} too "
-                f"{'high' if too_high else 'low'}. {remedy} their producer's delay or clock"
+                f"{'high' if too_high else 'low'}. {_grace_remedy(fates.dropped)}"
             )
     return None
 
 
 def _a_part_lacks_the_unmatched(case: Case) -> str | None:
-    for counts, unclicked_parts in case.windows:
-        if counts.unmatched <= _MANY_UNMATCHED * (counts.clicks + counts.unmatched):
-            continue
-        for part in unclicked_parts():
-            if _are_about_as_many(part.lacking, counts.unmatched):
+    for window in case.windows:
+        for part in _parts_that_lack(window, case):
+            if part.is_sure:
                 return (
-                    f"{counts.unmatched:,.0f} recent clicks found no impression, and the "
-                    f"impressions with {part.name()} lack about as many. Mend the ids that their "
-                    f"clicks carry{case.unmatched_ids()}"
+                    f"{window.counts.unmatched:,.0f} recent clicks found no impression, and the "
+                    f"impressions with {part.name()} lack about as many. {_remedy(case)}"
                 )
     return None
 
@@ -200,19 +179,22 @@ def _all_traffic_lacks_the_unmatched(case: Case) -> str | None:
     usual = case.usual
     if not usual:
         return None
-    for counts, _ in case.windows:
+    for counts, _ in reversed(case.windows):
+        is_mended = counts.coverage >= (1 - case.most_by_mistake) * usual.coverage
+        if is_mended and counts.clicks >= BEYOND_CHANCE:
+            return None
         expected = usual.clicks * counts.impressions / usual.impressions
         lacking = expected - counts.clicks
         unmatched = counts.unmatched - usual.unmatched * counts.impressions / usual.impressions
         if (
             lacking > case.most_lost * expected
             and falls_short(counts.clicks, expected, usual.clicks)
-            and _are_about_as_many(lacking, unmatched)
+            and _are_about_as_many(lacking, unmatched, _ABOUT)
         ):
             return (
                 f"the share of clicks that find their impression has fallen from "
                 f"{usual.coverage:.0%} to {counts.coverage:.0%}, and the click rate with it. "
-                f"Mend the ids or the times that the clicks carry{case.unmatched_ids()}"
+                f"{_remedy(case)}"
             )
     return None
 
@@ -276,6 +258,30 @@ def first_problem(case: Case) -> Problem | None:
     return case.evidence.stats.reported or next(found, None)
 
 
+def doubt(case: Case) -> str | None:
+    """Return what more clicks must show before a first version, which may be served for long."""
+    parts = case.windows and not case.is_vouched and _parts_that_lack(case.windows[0], case)
+    if not parts:
+        return None
+    return f"more clicks must show whether the impressions with {parts[0].name()} lose theirs"
+
+
+def _parts_that_lack(window: Window, case: Case) -> list[Part]:
+    """Return the parts that lack about as many clicks as are unmatched, if those are many."""
+    counts = window.counts
+    if 1 - counts.coverage <= _MANY_UNMATCHED or case.most_lost == 1:
+        return []
+    parts = window.unclicked_parts()
+    return [p for p in parts if _are_about_as_many(p.lacking, counts.unmatched, _ABOUT_FOR_A_PART)]
+
+
+def _remedy(case: Case) -> str:
+    """Say what to do about many unmatched clicks. They may be late, or else have wrong ids."""
+    rules = _clicks_miss_the_window, _clicks_arrive_too_late
+    late = next(filter(None, (rule(case, _MANY_UNMATCHED) for rule in rules)), None)
+    return late or f"Mend the ids that the clicks carry{case.unmatched_ids()}"
+
+
 def _is_too_many(lost: float, kept: float, most: float) -> bool:
     """Whether over the share `most` are lost, and beyond chance over half of that."""
     if lost <= most * (lost + kept):
@@ -283,8 +289,14 @@ def _is_too_many(lost: float, kept: float, most: float) -> bool:
     return not most or falls_short(kept, lost * (2 / most - 1), lost)
 
 
-def _are_about_as_many(one: float, other: float) -> bool:
-    return other / _ABOUT <= one <= other * _ABOUT
+def _are_about_as_many(one: float, other: float, factor: float) -> bool:
+    return other / factor <= one <= other * factor
+
+
+def _grace_remedy(lags: Ints) -> str:
+    fixable = lags[lags <= DAY]  # more than that is a wrong clock
+    grace = f"Set join.grace to {_enough_for(fixable)}" if len(fixable) else "Raise join.grace"
+    return f"{grace}, or mend their producer's delay or clock"
 
 
 def _enough_for(durations: Ints) -> str:

@@ -42,6 +42,29 @@ class Wait(NamedTuple):
     """How far the head of the log is behind the wall clock."""
 
 
+class Counts(NamedTuple):
+    """The counts of some examples, and of the clicks of their time."""
+
+    impressions: float
+    clicks: float
+    unmatched: float
+
+    @property
+    def coverage(self) -> float:
+        return self.clicks / max(self.clicks + self.unmatched, 1)
+
+
+class LabelHistory(NamedTuple):
+    """What must be remembered of earlier labels to judge later ones. Checkpoints store it."""
+
+    usual: Counts | None = None
+    """Of a time at which the labels were trusted."""
+    spoilt: int = 0
+    """How many examples with untrusted labels have not yet been followed by as many good ones."""
+    reason: str = ""
+    """The gate's, for those."""
+
+
 class Problem(NamedTuple):
     """Why a join's labels cannot be trusted."""
 

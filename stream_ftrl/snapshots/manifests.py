@@ -11,6 +11,7 @@ from typing import Any, Literal, TypeAlias
 import msgspec
 
 from stream_ftrl.batches import Span
+from stream_ftrl.metrics.outcomes import LabelHistory
 from stream_ftrl.snapshots.tensors import refuse_newer
 
 FORMAT = 4
@@ -70,6 +71,7 @@ class CheckpointInfo(msgspec.Struct, frozen=True, kw_only=True):
     """The version that was served at `snapshots resume`. Until the next, the gate is to accept."""
     new_at: int | None = None
     """The version that was served when this model was new. Until the next, it must be no worse."""
+    labels: LabelHistory = LabelHistory()
     promoted: str | None = None
     """What `--promote` last named, so that a restart with the same flag does not repeat it."""
     requests_done: int = 0

@@ -49,7 +49,7 @@ def run_pass(
     """
     featurizer = learner.featurizer
     leaks = LeakWatch(settings, featurizer.names.field)
-    labels = PassWatch(settings, feed.evidence)
+    labels = PassWatch(settings, lambda: feed.evidence().without(featurizer.skips))
 
     def check(batch: LearntBatch) -> None:
         leaks.follow(batch.rows)

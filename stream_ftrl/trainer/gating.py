@@ -7,6 +7,7 @@ from typing import NamedTuple, Protocol, Self, TypeAlias
 from stream_ftrl.batches import Blobs, Correction, Floats, LabelledRows
 from stream_ftrl.config.settings import Settings
 from stream_ftrl.join.audit import Evidence
+from stream_ftrl.metrics.outcomes import LabelHistory
 from stream_ftrl.snapshots.manifests import CheckpointInfo
 from stream_ftrl.snapshots.weights.log import PublishedVersion, TrafficProfile
 from stream_ftrl.snapshots.weights.sorted_weights import SortedWeights
@@ -54,10 +55,11 @@ class GateState(NamedTuple):
     frozen: bool = False
     accepted_at: int | None = None
     new_at: int | None = None
+    labels: LabelHistory = LabelHistory()
 
     @classmethod
     def of(cls, info: CheckpointInfo) -> Self:
-        return cls(info.frozen, info.accepted_at, info.new_at)
+        return cls(info.frozen, info.accepted_at, info.new_at, info.labels)
 
 
 class Gate(Protocol):

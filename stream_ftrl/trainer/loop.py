@@ -179,7 +179,8 @@ class Trainer:
         weights = learner.weights(layer.corrections if layer else None, self._changes_cursor())
         self._exported_to = learner.model.change_cursor()
         self._export = _Export.CHANGES if weights.only_changes else _Export.ALL
-        self._publisher.gate.observe_join(self.session.feed.evidence())
+        evidence = self.session.feed.evidence().without(learner.featurizer.skips)
+        self._publisher.gate.observe_join(evidence)
         offer = partial(
             self._publisher.offer,
             weights,

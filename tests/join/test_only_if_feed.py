@@ -35,7 +35,7 @@ def test_one_beacon_may_list_the_items_that_were_seen(files, caplog):
     counts = {outcome: count for outcome, count in report["impressions"].items() if count}
     assert counts == {"positive": 50, "negative": 150, "unconfirmed": 100}
     assert report["clicked_unconfirmed"] == 50
-    assert "50 of 100 recent impressions that were clicked are unconfirmed" in caplog.text
+    assert "50 of 100 impressions that were clicked are unconfirmed" in caplog.text
 
 
 def test_a_replay_in_which_nothing_is_confirmed_is_refused(files):

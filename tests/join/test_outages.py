@@ -101,6 +101,30 @@ def test_bursts_of_push_traffic(seed, heavy, between):
     assert Log(0, 0, seed, times=times).join() == (0, 0)
 
 
+@pytest.mark.parametrize("push_ad", [0, None], ids=["a feature tells", "none does"])
+def test_bursts_over_traffic_that_is_rarely_clicked(seed, push_ad):
+    random = np.random.default_rng(seed)
+    bursts = random.integers(0, 12, 60_000) * 2 * HOUR + random.integers(0, 2 * MINUTE, 60_000)
+    log = Log(0, 0, seed, times=np.append(bursts, random.integers(0, DAY, 20_000)))
+    is_push = log.times % (2 * HOUR) < 2 * MINUTE
+    log.rates = np.where(is_push, 0.05, 0.002)
+    if push_ad is not None:
+        log.ads[is_push] = push_ad
+    assert log.join() == (0, 0)
+
+
+def test_clicks_that_are_cut_off_as_a_burst_ends(seed):
+    random = np.random.default_rng(seed)
+    burst = HOUR + random.integers(0, 2 * MINUTE, 20_000)
+    log = Log(0, 0, seed, times=np.append(burst, random.integers(0, 3 * HOUR, 5000)))
+    assert log.lose(HOUR + 2 * MINUTE, HOUR).join().wrong_labels == 0
+
+
+def test_an_export_of_clicks_that_begins_late(seed, heavy):
+    skipped, wrong = Log(100_000, 4 * HOUR, seed).lose(0, 2 * HOUR).join()
+    assert (skipped, wrong) == (pytest.approx(0.52, abs=0.01), 0)
+
+
 @pytest.mark.parametrize(("every", "taking"), [(5, MINUTE), (5, 150 * SECOND), (8, SECOND)])
 def test_clicks_that_a_job_stamps(seed, heavy, every, taking):
     assert Log(100_000, 2 * HOUR, seed).batch(every * MINUTE, taking).join() == (0, 0)
@@ -127,6 +151,13 @@ def test_an_hour_of_lost_clicks_gives_no_wrong_label(seed, heavy, window, delay)
     skipped, wrong = Log(400_000, 4 * HOUR, seed, delay).lose(2 * HOUR, HOUR).join(window)
     assert wrong == 0
     assert skipped <= (HOUR + window + 11 * MINUTE) / (4 * HOUR)
+
+
+@pytest.mark.parametrize("seconds", [1, 5, 20, 60])
+def test_a_feature_of_the_time_does_not_explain_an_outage(seed, seconds):
+    log = Log(30_000, 4 * HOUR, seed).lose(2 * HOUR + seconds * SECOND, 50 * MINUTE)
+    log.ads = log.times // HOUR
+    assert log.join().wrong_labels == 0
 
 
 def test_an_outage_is_found_among_batches_and_after_another(seed):

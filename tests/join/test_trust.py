@@ -50,7 +50,10 @@ class Files:
             "mangled-on-web-midway",
             r"""platform = 'web' lack.*such as "[0-9a-f-]+", "[0-9a-f-]+", """,
         ),
-        ("third-mangled-midway", r"has fallen from 100% to \d\d%, and the click rate with it"),
+        (
+            "third-mangled-midway",
+            r"has fallen from (100|9\d)% to \d\d%, and the click rate with it",
+        ),
         ("third-unreadable", r"recent clicks are malformed"),
         ("beyond-the-window", r"9\d% of the clicks come after join.window, 10m"),
     ],
@@ -76,6 +79,93 @@ def test_harmless_faults_are_learnt_from(tmp_path, world):
     files.check()
     outcomes = files.replay()["impressions"]
     assert outcomes["positive"] == pytest.approx(files.shown.clicked.sum(), rel=0.06)
+
+
+def once(click):
+    return [click]
+
+
+def replay_of(folder, web_rate=0.05, web_click=once, app_click=once, web=None, **settings):
+    """Replay four hours, of which the web has a third. Two functions give a click's records."""
+    random = np.random.default_rng(0)
+    shown, clicked = [], []
+    for number in range(30_000):
+        time = 1_700_000_000_000 + 480 * number
+        is_web = number % 3 == 0
+        features = {"os": "web"} if web is None else web
+        features = features if is_web else {"os": f"app{number % 3}"}
+        shown.append({"impression_id": number, "timestamp": time, "features": features})
+        if random.random() < (web_rate if is_web else 0.05):
+            click = {"impression_id": number, "timestamp": time + int(random.exponential(20_000))}
+            for each in (web_click if is_web else app_click)(click):
+                dated = each.get("timestamp", 0) if isinstance(each, dict) else 0
+                clicked.append((max(click["timestamp"], dated), each))
+    clicked = [click for _, click in sorted(clicked, key=lambda pair: pair[0])]
+    for name, events in (("shown", shown), ("clicked", clicked)):
+        lines = (each if isinstance(each, str) else json.dumps(each) for each in events)
+        (folder / name).write_text("\n".join(lines))
+    settings = {"name": "m", "features": {"*": "category"}, **settings}
+    files = {"impressions": folder / "shown", "clicks": folder / "clicked"}
+    return stream_ftrl.replay(settings, flush=True, **files).report
+
+
+def macro(click):
+    return [click | {"impression_id": "${ID}"}]
+
+
+def in_envelopes(click):
+    return [{"events": [click] * 10}] if click["impression_id"] % 10 == 0 else []
+
+
+@pytest.mark.parametrize(
+    ("how", "message"),
+    [
+        ({"web_click": macro, "web_rate": 0.02}, "os = 'web' lack"),
+        ({"web_click": macro, "web_rate": 0.12}, "os = 'web' lack"),
+        ({"web_click": macro, "web": {}}, "with no os lack"),
+        ({"web_click": macro, "web": {"os": "a\x1b\n"}}, r"os = 'a\\x1b\\n' lack"),
+        ({"web_click": in_envelopes}, r"3\d% of recent clicks are malformed"),
+        (
+            {"web_click": lambda _: ['{"impr'], "clicks": {"where": {"bot": {"not": True}}}},
+            "clicks are malformed",
+        ),
+        (
+            {"web_click": lambda click: [click | {"timestamp": click["timestamp"] - HOUR}]},
+            "clicks are out of order",
+        ),
+    ],
+)
+def test_a_part_that_loses_its_clicks_is_refused(tmp_path, how, message):
+    with pytest.raises(StreamFtrlError, match=message):
+        replay_of(tmp_path, **how)
+
+
+def test_unmatched_clicks_beside_events_without_features(tmp_path):
+    report = replay_of(tmp_path, web_click=macro, features={"absent": "category"})
+    assert report["clicks"]["unmatched"] > 400
+
+
+def test_a_replay_without_a_click_is_refused(tmp_path):
+    with pytest.raises(StreamFtrlError, match="none of 30,000 impressions is clicked"):
+        replay_of(tmp_path, clicks={"where": {"kind": "click"}})
+
+
+def later(click):
+    return [
+        click | {"timestamp": click["timestamp"] + HOUR // 2 + 997 * click["impression_id"] % HOUR}
+    ]
+
+
+def test_a_slow_part_is_not_told_to_mend_its_ids(tmp_path):
+    slow = {"web_rate": 0.03, "web_click": later, "join": {"max_lost_clicks": 0.3}}
+    with pytest.raises(StreamFtrlError, match=r"os = 'web' lack.*Set join\.window"):
+        replay_of(tmp_path, **slow)
+    assert replay_of(tmp_path, **slow | {"join": {"max_lost_clicks": 1}})["impressions"]["positive"]
+
+
+def test_repeats_of_clicks_are_not_what_an_unclicked_part_lacks(tmp_path):
+    report = replay_of(tmp_path, web_rate=0, app_click=lambda click: [click, *later(click)])
+    assert report["clicks"]["unmatched"] > 500
 
 
 def test_the_window_in_the_message_keeps_the_clicks(tmp_path):

@@ -47,7 +47,6 @@ class TrafficProfile(msgspec.Struct, frozen=True):
     """What the traffic was like when a version passed the gate. None is unknown."""
 
     click_rate: float | None = None
-    coverage: float | None = None
     past: SliceHistory = {}
     jumps: dict[int, Jump] = {}
     held: dict[int, float] = {}

@@ -15,14 +15,13 @@ from stream_ftrl.events.hasher import Hasher
 from stream_ftrl.events.names import Names
 from stream_ftrl.join.audit import Evidence
 from stream_ftrl.join.label_watch import LabelWatch
-from stream_ftrl.join.trust import Counts
 from stream_ftrl.metrics.outcomes import JoinStats
 from stream_ftrl.serving.predictor import Predictor
 from stream_ftrl.snapshots.weights.log import PublishedVersion, TrafficProfile
 from stream_ftrl.snapshots.weights.sorted_weights import SortedWeights
 from stream_ftrl.trainer.field_checks import LeakWatch
 from stream_ftrl.trainer.gate.checks import ServedVersion, judge
-from stream_ftrl.trainer.gate.recent_examples import CLICKS, RecentExamples
+from stream_ftrl.trainer.gate.recent_examples import RecentExamples
 from stream_ftrl.trainer.gate.slices import SliceFindings, watch_slices
 from stream_ftrl.trainer.gating import NO_FEATURES, Clearance, Gate, GateState, Reason, Refusal
 from stream_ftrl.trainer.publisher import without_fresh_layer
@@ -30,6 +29,10 @@ from stream_ftrl.trainer.publisher import without_fresh_layer
 logger = logging.getLogger(__name__)
 
 _NOTHING_YET = Refusal(Reason.TOO_FEW_CLICKS, "nothing has been learnt yet")
+_NOT_OUTWEIGHED = (
+    ". Until the model has learnt as many good labels, it is not to be served. Roll back and skip "
+    "the bad ones, or accept it with `snapshots resume`"
+)
 
 
 class QualityGate(Gate):
@@ -78,7 +81,7 @@ class QualityGate(Gate):
 
     def restart(self) -> None:
         self._leaks = LeakWatch(self._all_settings, self._names.field)
-        self._labels = LabelWatch(self._all_settings)
+        self._labels = LabelWatch(self._all_settings, self.state.labels)
         self._evidence = Evidence(JoinStats())
 
     def freeze(self) -> None:
@@ -102,6 +105,7 @@ class QualityGate(Gate):
     def forget(self) -> None:
         self._recent.forget()
         self._labels.forget()
+        self.state = self.state._replace(labels=self._labels.history)
 
     def review(
         self, plain: SortedWeights, shift: float, examples: int, now: int, fresh: Correction | None
@@ -114,6 +118,7 @@ class QualityGate(Gate):
             return NO_FEATURES if examples else _NOTHING_YET
         if refusal := self._spoilt_examples():
             return refusal
+        batches = self._recent.batches()  # spoilt ones may just have been forgotten
         if not settings.enabled:
             self._shifted = ()
             found = SliceFindings({}, {}, {}, batches)
@@ -138,13 +143,7 @@ class QualityGate(Gate):
         verdict = judge(settings, predictor, shift, served, found.others)
         if isinstance(verdict, Refusal):
             return verdict
-        traffic = TrafficProfile(
-            click_rate=verdict.click_rate,
-            coverage=self._labels.coverage,
-            past=found.past,
-            jumps=found.jumps,
-            held=held,
-        )
+        traffic = TrafficProfile(verdict.click_rate, found.past, found.jumps, held)
         return Clearance(plain, _corrections(held, found, fresh), traffic, learnt)
 
     def _spoilt_examples(self) -> Refusal | None:
@@ -160,20 +159,21 @@ class QualityGate(Gate):
                 return Refusal(Reason.TOO_FEW_CLICKS, detail)
         if not self._settings.enabled:
             return None
-        served = None if self._is_accepting else self._served_traffic()
-        problem = self._labels.problem(self._evidence, served, self._is_accepting)
-        return Refusal(Reason(problem.reason), problem.detail) if problem else None
+        is_vouched = self._is_accepting or self._served_version is not None
+        problem = self._labels.problem(self._evidence, is_vouched)
+        if self.state.labels.spoilt and not problem:
+            # The served version may have learnt bad labels, and good ones would look like a jump.
+            self.state = self.state._replace(accepted_at=self._served_number)
+            self._recent.forget()
+        self.state = self.state._replace(labels=self._labels.history)
+        if problem:
+            wait = _NOT_OUTWEIGHED if self._labels.has_stopped else ""
+            return Refusal(Reason(problem.reason), problem.detail + wait)
+        return Refusal(Reason.TOO_FEW_CLICKS, self._labels.doubt) if self._labels.doubt else None
 
     @property
     def _is_accepting(self) -> bool:
         return self.state.accepted_at == self._served_number
-
-    def _served_traffic(self) -> Counts | None:
-        """Return the traffic on which the served version passed, if that is known."""
-        traffic = self._served_version.traffic if self._served_version else TrafficProfile()
-        if not (traffic.click_rate and traffic.coverage):
-            return None
-        return Counts(CLICKS / traffic.click_rate, CLICKS, CLICKS / traffic.coverage - CLICKS)
 
     def now_serving(self, served: PublishedVersion, cleared: Clearance | None = None) -> None:
         spec = served.version.header.spec

@@ -16,9 +16,9 @@ from stream_ftrl.metrics.quality import losses
 from stream_ftrl.model.calibration import LearntRows, expected_weights
 from stream_ftrl.serving.predictor import Predictor
 
-CLICKS = 1000  # enough to compare two losses to about a percent
+_CLICKS = 1000  # enough to compare two losses to about a percent
 _MOST_EXAMPLES = 250_000
-_EXAMPLES_A_CLICK = _MOST_EXAMPLES // CLICKS
+_EXAMPLES_A_CLICK = _MOST_EXAMPLES // _CLICKS
 _SMALL_BATCH = 512  # smaller ones are joined, so that a trickle does not leave a long list
 
 SIGMAS = 4.0  # by chance about once in 30,000 looks
@@ -58,7 +58,7 @@ class RecentBatch(NamedTuple):
 
 class RecentExamples:
     def __init__(self, min_clicks: int) -> None:
-        self._wanted_clicks = max(CLICKS, min_clicks)
+        self._wanted_clicks = max(_CLICKS, min_clicks)
         self._batches: tuple[RecentBatch, ...] = ()
         self._totals, self._random = np.zeros(2), np.random.default_rng(0)
         """Recent clicks and examples."""
@@ -72,7 +72,7 @@ class RecentExamples:
     def add(self, rows: LabelledRows, as_served: Features, predictions: Floats) -> None:
         clicks = int(rows.labels.sum())
         new = RecentBatch(self.seen, clicks, rows, as_served, predictions)
-        self._totals = self._totals * math.exp(-clicks / CLICKS) + (clicks, rows.size)
+        self._totals = self._totals * math.exp(-clicks / _CLICKS) + (clicks, rows.size)
         if (thinning := int(self._totals[1] / (self._totals[0] + 1) / _EXAMPLES_A_CLICK)) > 1:
             # Where clicks are this rare, a sample of the others lets enough of them fit.
             weights = (np.where(rows.labels, 1, thinning) * rows.weights).astype(np.float32)
