@@ -90,6 +90,7 @@ from stream_ftrl.join.rules import (
     Released,
     importance,
 )
+from stream_ftrl.join.silences import TOPIC
 from stream_ftrl.join.watermarks import FOREVER, NEVER, NONE
 from stream_ftrl.metrics.outcomes import CLICK_OUTCOMES, OUTCOMES, JoinStats, Wait
 
@@ -177,6 +178,7 @@ class Joiner:
     def lose(self, side: Side, until: int) -> None:
         """Skip the impressions up to this time, because the label events before it are gone."""
         self._label_events[side].skip(NEVER, until)
+        self._label_events[side].set_deadline(TOPIC, FOREVER)  # that explains the first silence
 
     def add(self, side: Side, records: Records, events: Events) -> Bools:
         """Queue a side's valid records, count the others, and return which records are new.

@@ -50,7 +50,7 @@ class LabelEvents:
         self._grace = queue.lists.grace
         self.stream_time = StreamTime(self._grace)
         self.totals = np.zeros(1, MATCHES)
-        self.streams = new_streams(0)
+        self.streams = new_streams(1)
         self.skips = np.empty(0, SKIP)
         self.postponed: list[tuple[int, Silence]] = []
         """The silences to be judged again, each before the first impression after some time."""

@@ -27,13 +27,14 @@ class Rig:
         self.settings = build_settings({"name": "rig", "features": {"*": "category"}}, overrides)
         self.log, self.model = MemoryLog(), Model(self.settings.model)
         self.traffic, self.now, self.unmatched = Traffic(6, **traffic), 0, []
-        self._mark = None
+        self._mark = self.publisher = None
         self.restart()
 
     def restart(self):
-        self.publisher = Publisher(
-            self.log, self.settings, time.monotonic, QualityGate, GateState()
+        state = (
+            GateState(labels=self.publisher.gate.state.labels) if self.publisher else GateState()
         )
+        self.publisher = Publisher(self.log, self.settings, time.monotonic, QualityGate, state)
 
     def step(self, size=5000, relabel=lambda labels: labels, covered=1.0, seconds=30):
         """Returns why the gate is shut, if it is."""
