@@ -16,6 +16,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stream_ftrl.batches import FILTERED, Blobs, Bools, Bytes, Events, Hashes, Ints, Records, Span
+from stream_ftrl.config.base import DAY
 from stream_ftrl.config.settings import Settings
 from stream_ftrl.events.parse_errors import ParseError
 from stream_ftrl.join.watermarks import FOREVER, NEVER, NONE
@@ -125,6 +126,10 @@ class Audit:
         self.periods.append(
             Period(time, len(readable), unreadable, events.ids[few], _copied(records.take(few)))
         )
+
+    def note_overdue(self, lags: Ints) -> None:
+        """Note how late some clicks came on idle partitions. Over a day is a wrong clock."""
+        self.overdue_by = int(lags.max(initial=self.overdue_by, where=lags <= DAY))
 
     def _count_unreadable(self, records: Records, errors: Bytes) -> float:
         """Estimate how many clicks a batch has lost. A record may have held several, or none."""

@@ -73,7 +73,6 @@ from stream_ftrl.batches import (
     nest,
     unnest,
 )
-from stream_ftrl.config.base import DAY
 from stream_ftrl.config.settings import Settings
 from stream_ftrl.join import rules
 from stream_ftrl.join.audit import Audit, Evidence, harmless, is_dropped
@@ -193,15 +192,11 @@ class Joiner:
         )
         self._see(side, int(events.times.max(initial=NEVER, where=valid)))
         # These are dated before a time up to which their idle partition was taken to be complete.
-        overdue = new & valid & (events.times < table["granted"][records.partitions])
+        granted = table["granted"][records.partitions]
+        overdue = new & valid & (events.times < granted)
         if side is Side.CLICKS:
             self._audit.note_clicks(records, events, new)
-            lags = (table["granted"][records.partitions] - events.times)[
-                overdue
-            ] + self._limits.grace
-            self._audit.overdue_by = int(
-                lags.max(initial=self._audit.overdue_by, where=lags <= DAY)
-            )
+            self._audit.note_overdue((granted - events.times)[overdue] + self._limits.grace)
         if side is not Side.IMPRESSIONS:
             if overdue.any() and self._waiting.holding:
                 self.forget_ends()  # a backlog has begun to flow, and may reach other partitions
@@ -270,8 +265,8 @@ class Joiner:
         if not self._waiting.needs:
             blocking[Side.IMPRESSIONS] = impressions.short()
         for side, partitions, until in self._waiting.needs:
-            behind = self.queues[side].not_past(until)
-            blocking[side][: len(partitions)] |= partitions & behind[: len(partitions)]
+            known = slice(len(partitions))  # more may have been added since
+            blocking[side][known] |= partitions & self.queues[side].not_past(until)[known]
         awaited = [behind & self._waiting.holding for behind in blocking]
         awaited[Side.IMPRESSIONS][:] = False
         longest = max(each.window for each in self._label_events.values())

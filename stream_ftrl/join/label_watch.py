@@ -21,8 +21,6 @@ from stream_ftrl.metrics.outcomes import Counts, LabelHistory, Problem
 from stream_ftrl.metrics.recent import MOST_EXAMPLES, RecentRows, column
 
 _SHRINK = 4  # each window is the newest part of the one before
-_SMALLEST_WINDOW = 50
-_STEADY = 0.95  # coverage that is no lower than this part of the usual has not begun to fall
 _LONGEST_ID = 60
 
 
@@ -67,7 +65,7 @@ class LabelWatch:
         counts = partial(_counts, batches, evidence)
         windows = [
             Window(counts(slice(-each, None)), partial(self._parts.find, batches, each))
-            for each in _shrinking(size, min(size, _SMALLEST_WINDOW))
+            for each in _shrinking(size)
         ]
         older = counts(slice(first, first + size // 2 + 1)) if size else None
         usual = usual or older
@@ -82,7 +80,7 @@ class LabelWatch:
 
         self.doubt = doubt(case)
         # A loss that began in the older half would have been found by now, if there are enough.
-        if usual and older and (self._recent.is_full or _is_better_known(older, usual)):
+        if usual and older and (self._recent.is_full or older.clicks > usual.clicks):
             usual = older
         self.history = LabelHistory(usual, max(spoilt - new, 0), reason)
         return Problem(reason, self._detail) if spoilt > new else None
@@ -96,7 +94,7 @@ class LabelWatch:
             settings=self._settings,
             evidence=evidence,
             fates=list(evidence.fates(self._settings, self._since)),
-            reads=[tuple(reads[-each:].sum(axis=0)) for each in _shrinking(len(periods), 1)],
+            reads=[tuple(reads[-each:].sum(axis=0)) for each in _shrinking(len(periods))],
             windows=windows,
             usual=usual,
             is_vouched=is_vouched,
@@ -148,13 +146,9 @@ class PassWatch:
             raise StreamFtrlError(f"{self._problem}. Or leave that time out with --skip.")
 
 
-def _is_better_known(counts: Counts, usual: Counts) -> bool:
-    return counts.clicks > usual.clicks and counts.coverage >= _STEADY * usual.coverage
-
-
-def _shrinking(size: int, smallest: int) -> Iterator[int]:
+def _shrinking(size: int) -> Iterator[int]:
     """Yield a size, and then ever smaller parts of it."""
-    while size >= max(smallest, 1):
+    while size:
         yield size
         size //= _SHRINK
 

@@ -108,11 +108,9 @@ class OutageGuard:
         stream = events.streams[halt.stream]
         partitions = events.partitions_of(halt.stream)
         ended = events.queue.next_settled(partitions)
-        began = (
-            int(stream["last"])
-            if stream["clicks"]
-            else min(self._impressions.next_watermark(), ended)
-        )
+        began = int(stream["last"])
+        if not stream["clicks"]:  # it is the time before the first click
+            began = min(self._impressions.next_watermark(), ended)
         # Made-up clicks count only within the window. Sparse ones need time to show their rate.
         watch = min(ended - began, max(events.window, int(stream["span"])))
         watched_until = min(ended + watch, FOREVER - 1)

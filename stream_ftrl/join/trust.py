@@ -113,10 +113,14 @@ def _clicks_are_unreadable(case: Case) -> str | None:
     return None
 
 
-def _clicks_miss_the_window(case: Case, most: float | None = None) -> str | None:
+def _clicks_miss_the_window(case: Case) -> str | None:
+    return _slow_clicks(case, case.most_lost)
+
+
+def _slow_clicks(case: Case, most: float) -> str | None:
     for fates in reversed(case.fates):  # the longest sample has seen the slowest clicks
         delays = fates.too_slow
-        if not _is_too_many(len(delays), fates.positives, most or case.most_lost):
+        if not _is_too_many(len(delays), fates.positives, most):
             continue
         share = len(delays) / (len(delays) + fates.positives)
         if offset := zone_offset(delays):
@@ -133,10 +137,14 @@ def _clicks_miss_the_window(case: Case, most: float | None = None) -> str | None
     return None
 
 
-def _clicks_arrive_too_late(case: Case, most: float | None = None) -> str | None:
+def _clicks_arrive_too_late(case: Case) -> str | None:
+    return _late_clicks(case, case.most_by_mistake)
+
+
+def _late_clicks(case: Case, most: float) -> str | None:
     for fates in case.fates:
         lags = fates.too_late
-        if _is_too_many(len(lags), fates.positives, most or case.most_by_mistake):
+        if _is_too_many(len(lags), fates.positives, most):
             return (
                 f"{len(lags) / (len(lags) + fates.positives):.0%} of the clicks arrive after "
                 "their impressions were learnt as unclicked, or are dated long before them. "
@@ -277,8 +285,7 @@ def _parts_that_lack(window: Window, case: Case) -> list[Part]:
 
 def _remedy(case: Case) -> str:
     """Say what to do about many unmatched clicks. They may be late, or else have wrong ids."""
-    rules = _clicks_miss_the_window, _clicks_arrive_too_late
-    late = next(filter(None, (rule(case, _MANY_UNMATCHED) for rule in rules)), None)
+    late = _slow_clicks(case, _MANY_UNMATCHED) or _late_clicks(case, _MANY_UNMATCHED)
     return late or f"Mend the ids that the clicks carry{case.unmatched_ids()}"
 
 
@@ -302,5 +309,5 @@ def _grace_remedy(lags: Ints) -> str:
 def _enough_for(durations: Ints) -> str:
     """Return a round duration that nearly all of these are within."""
     needed = np.quantile(durations, _KEPT)
-    unit = HOUR if needed > 2 * HOUR else MINUTE
+    unit = HOUR if needed > HOUR else MINUTE
     return format_duration(math.ceil(needed / unit) * unit)
