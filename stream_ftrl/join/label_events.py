@@ -126,7 +126,7 @@ class LabelEvents:
         return spoilt
 
     def set_deadline(self, stream: int, deadline: int) -> None:
-        """Leave a stream's silence alone until this watermark. With FOREVER, it is dealt with."""
+        """Leave a stream's silence alone until this watermark. With FOREVER, it is settled."""
         self.streams[stream]["judged"] = 1
         self.streams[stream]["deadline"] = deadline
 

@@ -276,7 +276,7 @@ class OutageGuard:
     def _spoilt_partitions(self, sight: _Sight) -> list[int]:
         """Return the partitions of the impressions that an outage may have spoilt, or [NONE].
 
-        Where the topics are keyed alike, the clicks of one partition are for only one of them.
+        Where the topics are co-partitioned, the clicks of one partition are for only one of them.
         """
         count = partial(
             np.bincount, sight.nodes["partition"], minlength=len(self._impressions.table)
@@ -285,8 +285,8 @@ class OutageGuard:
         clicks = count(sight.cohort.in_reference)
         busiest = clicks.argmax()
         expected = chances * clicks[busiest] / max(chances[busiest], 1)
-        spared = (clicks == 0) & (surprise(clicks, expected, clicks[busiest]) >= BEYOND_CHANCE)
-        return np.flatnonzero(~spared).tolist() if spared.any() else [NONE]
+        unaffected = (clicks == 0) & (surprise(clicks, expected, clicks[busiest]) >= BEYOND_CHANCE)
+        return np.flatnonzero(~unaffected).tolist() if unaffected.any() else [NONE]
 
 
 def _were_cut_off(sight: _Sight) -> bool:

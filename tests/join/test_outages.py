@@ -185,7 +185,7 @@ def test_a_day_is_lost_at_a_hundred_clicks_a_day(seed):
     assert wrong < 35
 
 
-def test_a_lost_partition_spoils_only_the_impressions_that_are_keyed_alike(seed):
+def test_a_lost_partition_spoils_only_the_co_partitioned_impressions(seed):
     log = Log(100_000, 4 * HOUR, seed)
     partitions = log.random.integers(0, 4, log.size)
     log.lost = log.clicks_between(2 * HOUR, 3 * HOUR) & (partitions == 1)
