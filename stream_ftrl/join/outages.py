@@ -38,6 +38,7 @@ MOST_READ_AHEAD = 200_000
 """The most records of one input that are read ahead to judge a silence."""
 _REAL_SHARE = 0.05  # of an impression's chance of a click
 _EARLY_LOOKS = (8, 4, 2)  # a silence is also looked at after these parts of the longest watch
+_PARTITION_TIMEOUTS = 8  # after so many, a partition is waited for only if it lacks clicks
 _ISOLATED_CLICKS = 3  # so few do not end an outage
 _THINNED_OUT = 0.2  # of their peak rate. Clicks that had fallen so low were not cut off.
 _SURGE = 0.25  # of the clicks that a silence lacks
@@ -115,15 +116,46 @@ class OutageGuard:
         watch = min(ended - began, max(events.window, int(stream["span"])))
         watched_until = min(ended + watch, FOREVER - 1)
         silence = Silence(halt.stream, began, ended, watched_until, int(stream["span"]) // 2)
-        if ended > events.queue.frontiers(partitions, halt.trust_idle).min():
-            return self._await_end(halt, silence)
         spoilt = events.last_spoilt(halt.stream)
-        if spoilt and stream["clicks"] - stream["clicks_at_outage"] <= _ISOLATED_CLICKS:
+        goes_on = spoilt and stream["clicks"] - stream["clicks_at_outage"] <= _ISOLATED_CLICKS
+        is_unused = not goes_on and self._is_unused(halt, silence)
+        if isinstance(is_unused, Undecided):
+            return is_unused
+        if is_unused:
+            self._lacking.clear()
+        elif ended > events.queue.frontiers(partitions, halt.trust_idle).min():
+            return self._await_end(halt, silence)
+        elif goes_on:
             events.note_outage(silence, 0, spoilt)
         elif waiting := self._judge_ended(halt, silence):
             return waiting
         events.set_deadline(halt.stream, FOREVER)
         return None
+
+    def _is_unused(self, halt: Halt, silence: Silence) -> bool | Undecided:
+        """Whether a partition has long been silent and lacks nothing: its keys may be gone."""
+        until = silence.began + _PARTITION_TIMEOUTS * silence.timeout
+        so_far = silence._replace(ended=until, watched_until=until)
+        if (
+            silence.stream == TOPIC
+            or silence.ended <= until
+            or (halt.side, so_far) in self._lacking
+        ):
+            return False
+        events = self._label_events[Side(halt.side)]
+        if (
+            events.queue.frontiers(events.partitions_of(silence.stream), halt.trust_idle).min()
+            <= until
+        ):
+            return False
+        sight = self._look(halt, so_far)
+        if isinstance(sight, Undecided):
+            return sight
+        self._lacking.add((halt.side, so_far))
+        return not self._is_outage(sight)
+
+    def _is_outage(self, sight: _Sight) -> bool:
+        return self._lacks_clicks(sight) or (sight.ends_early and _were_cut_off(sight))
 
     def _judge_ended(self, halt: Halt, silence: Silence) -> Undecided | None:
         """Note a silence as an outage, postpone it, or let it pass as a lull."""
@@ -132,7 +164,7 @@ class OutageGuard:
         if isinstance(sight, Undecided):
             return sight
         self._lacking.clear()
-        if self._lacks_clicks(sight) or (sight.ends_early and _were_cut_off(sight)):
+        if self._is_outage(sight):
             reach = self._reach(sight.cohort, events.window)
             if reach is not None:
                 events.note_outage(silence, reach, self._spoilt_partitions(sight))

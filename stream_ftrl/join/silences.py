@@ -21,6 +21,7 @@ POSTPONED = -2
 """In place of a stream: it is time to judge a silence that was postponed."""
 REFERENCE_CLICKS = 32
 _REFERENCES_A_GRACE = 128  # at most
+_SPARSE_SPAN = 6  # in graces
 
 STREAM = np.dtype(
     [
@@ -88,13 +89,14 @@ def note_click(streams: Any, click: Any, grace: int) -> None:
     _note(own, topic, click, grace)
 
     # A partition's silence means something only while the others go on getting clicks. It means
-    # nothing if producers take the partitions in turn, as they do without keys.
+    # nothing if producers take the partitions in turn, as they do without keys. Nor is a sparse
+    # partition worth holding up all the others for.
     oldest = own.references % REFERENCE_CLICKS
     own_clicks = own.clicks - own.clicks_then[oldest]
     others = topic.clicks - own.topic_clicks_then[oldest] - own_clicks
     own.deadline_clicks = topic.clicks + others // 2
     has_key = click.value_start > click.key_start
-    if not (has_key and others):
+    if not (has_key and others) or own.span > _SPARSE_SPAN * grace:
         own.deadline = FOREVER
 
 

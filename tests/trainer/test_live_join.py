@@ -121,3 +121,21 @@ def test_replay_names_the_cause_and_fails_if_it_discarded_everything(tmp_path):
     assert "are late. They are more" in replay_of(tmp_path, [*range(500, 600), *range(50)])
     said = replay_of(tmp_path, range(100), "--skip", "2023-01-01..2024-01-01", code=1)
     assert "every impression was discarded: 46 sampled_out, 54 skipped" in said
+
+
+def test_a_partition_whose_campaign_is_over_holds_up_nothing():
+    rig, random = Rig(*DEFAULTS).start(), np.random.default_rng(0)
+    began = rig.clock.time
+    for minute in range(120):
+        rig.clock.time += MINUTE
+        for number in range(300 * minute, 300 * (minute + 1)):
+            time = began + 200 * number
+            campaign = number % 2 * (minute < 40)
+            event = {"impression_id": number, "timestamp": time}
+            shown = json.dumps(event | {"features": {"campaign": campaign}}).encode()
+            rig.cluster.topics["impressions"][number % 2].append((time, b"", shown))
+            if random.random() < 0.1:
+                click = (time, b"%d" % campaign, json.dumps(event).encode())
+                rig.cluster.topics["clicks"][campaign].append(click)
+        rig.turn()
+    assert_all_is_learnt(rig)
