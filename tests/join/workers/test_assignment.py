@@ -21,6 +21,8 @@ from stream_ftrl.sources.kafka.topics import TopicOffsets
 from tests.harness import until
 
 START = 1_700_000_100_000
+# Of 6,000. Those of the first window after a takeover are not counted as due.
+COUNTED_CLICKS = 4800
 PARTITIONS = 4
 
 
@@ -86,6 +88,15 @@ class Log:
             worker.says(r"joining the partitions \d, \d\n")
         return workers
 
+    def write_to_workers(self, minutes, **how):
+        """Return two workers, which join nearly all of this traffic from their own partitions.
+
+        Some is written first. Workers that found the topics empty would take them to be complete.
+        """
+        workers = self.write(2, **how).start_workers()
+        self.write(minutes - 2, **how)
+        return workers
+
     def close(self):
         """Add label events of no impression, so that the last windows close."""
         end = START + self.minutes * MINUTE
@@ -117,8 +128,8 @@ class Log:
 
 def test_slow_clicks_in_other_partitions_are_all_learnt(deployment):
     log = Log(deployment, copartitioned=False)
-    log.start_workers()
-    report = log.write(20, slow=0.25).learnt_as_by_a_replay()
+    log.write_to_workers(20, slow=0.25)
+    report = log.learnt_as_by_a_replay()
     stats = log.merged()
     assert report["impressions"]["positive"] == pytest.approx(6000, rel=0.03)
     assert stats.impressions["positive"] == report["impressions"]["positive"]
@@ -128,31 +139,35 @@ def test_slow_clicks_in_other_partitions_are_all_learnt(deployment):
 
 def test_the_promise_gives_the_same_model_from_half_the_reading(deployment):
     log = Log(deployment, copartitioned=True)
-    workers = log.start_workers()
-    report = log.write(20).learnt_as_by_a_replay()
+    workers = log.write_to_workers(20)
+    report = log.learnt_as_by_a_replay()
     for worker in workers:
         assert worker.metric("clicks_total") < 0.6 * sum(report["clicks"].values())
         assert worker.metric("confirmations_total") < 0.6 * sum(report["confirmations"].values())
     stats = log.merged()
-    assert stats.clicks_due == stats.clicks_covered == pytest.approx(6000, rel=0.03)
+    assert stats.clicks_due == stats.clicks_covered > COUNTED_CLICKS
 
 
 def test_a_broken_promise_shows_in_the_coverage(deployment):
     log = Log(deployment, copartitioned=True)
-    workers = log.start_workers()
-    log.write(20, slow=0.25).close()
-    workers[0].until(lambda: log.merged().clicks_due > 5700)
+    workers = log.write_to_workers(20, slow=0.25)
+    log.close()
+    workers[0].until(lambda: log.merged().clicks_due > COUNTED_CLICKS)
     stats = log.merged()
     assert stats.clicks_covered / stats.clicks_due == pytest.approx(0.76, abs=0.03)
 
 
 def test_a_worker_without_impressions_leaves_the_coverage_true(deployment):
     log = Log(deployment, copartitioned=False)
-    workers = log.start_workers()
-    log.write(20, used=2).close()
-    workers[0].until(lambda: log.merged().clicks_covered > 5700)
-    stats = log.merged()
-    assert stats.clicks_covered / stats.clicks_due == pytest.approx(1, abs=0.02)
+    workers = log.write_to_workers(20, used=2)
+    log.close()
+
+    # Later marks correct a share of the clicks due that was estimated from old end offsets.
+    def is_true():
+        stats = log.merged()
+        return COUNTED_CLICKS < stats.clicks_covered == pytest.approx(stats.clicks_due, rel=0.02)
+
+    assert workers[0].until(is_true)
 
 
 def through_an_outage_and_a_kill(deployment, copartitioned, lost):
@@ -189,8 +204,8 @@ def test_under_the_promise_an_outage_gives_no_wrong_label(deployment):
 def test_a_workers_problem_reaches_train(deployment, copartitioned, fields):
     log = Log(deployment, copartitioned)
     deployment.configure(examples={"fields": fields})
-    workers = log.start_workers()
-    log.write(20, late=0.5).close()
+    workers = log.write_to_workers(20, late=0.5)
+    log.close()
     problem = workers[0].until(lambda: log.merged().reported)
     assert problem.reason == "late_impressions"
     assert "too high" in problem.detail
