@@ -13,7 +13,7 @@ from stream_ftrl.config.base import HOUR
 
 
 @pytest.mark.parametrize(
-    "name", ["slates", "office-hours", "stamped-by-job", "campaign-off", "resent", "strays"]
+    "name", ["slates", "office-hours", "stamped-by-job", "campaign-off", "resent", "bots"]
 )
 def test_sound_traffic_is_learnt_whole(name):
     result = run(WORLDS[name])

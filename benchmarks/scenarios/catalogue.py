@@ -15,7 +15,7 @@ from benchmarks.scenarios.behaviour import (
     unclicked,
 )
 from benchmarks.scenarios.faults import (
-    add_strays,
+    add_bots,
     beacons,
     clicks,
     clicks_in_arrays,
@@ -81,11 +81,11 @@ SOUND = [
     World("stamped-by-job", faults=[stamp_by_job(clicks(), every=5 * MINUTE, taking=MINUTE)]),
     World("backlog", faults=[hold_back(clicks(since=90 * MINUTE, lasting=HOUR))]),
     World("resent", faults=[resend(impressions(since=90 * MINUTE, lasting=36 * MINUTE))]),
-    World("strays", faults=[add_strays(clicks(share=0.5))]),
+    World("bots", faults=[add_bots(clicks(share=0.5))]),
     World(
-        "strays-and-dull-campaign",
+        "bots-and-dull-campaign",
         [launch(at=0, share=0.25, factor=0.1)],
-        faults=[add_strays(clicks(share=0.3))],
+        faults=[add_bots(clicks(share=0.3))],
         part=extra_campaign,
     ),
     World("upper-case-ids", faults=[upper_case_ids(clicks(IOS))], part=IOS),
@@ -153,13 +153,13 @@ BROKEN = [
     World(
         "third-mangled",
         faults=[mangle_ids(clicks(share=1 / 3))],
-        undecidable="no part and no time lacks clicks, so it looks like a lower rate with strays",
+        undecidable="no part and no time lacks clicks, so it looks like a lower rate with bots",
     ),
     World(
         "web-mostly-mangled",
         faults=[mangle_ids(clicks(WEB, share=0.9))],
         part=WEB,
-        undecidable="it has the counts of `strays-and-dull-campaign`",
+        undecidable="it has the counts of `bots-and-dull-campaign`",
     ),
     World(
         "macro-mended",

@@ -73,18 +73,18 @@ def resend(events: Selection) -> Fault:
     return fault
 
 
-def add_strays(events: Selection) -> Fault:
+def add_bots(events: Selection) -> Fault:
     """Add as many events again, at other times, with ids that no impression has."""
 
     def fault(streams: Streams, shown: Impressions, random: Generator) -> None:
         stream, chosen = events.pick(streams, shown, random)
-        strays = stream.take(chosen)
-        size = len(strays.rows)
-        strays.rows[:] = NO_IMPRESSION
-        strays.ids = uuids(size, random)
-        strays.times = random.integers(strays.times.min(), strays.times.max(), size)
-        strays.arrivals = strays.times + SECOND
-        streams[events.topic] = stream.plus(strays)
+        bots = stream.take(chosen)
+        size = len(bots.rows)
+        bots.rows[:] = NO_IMPRESSION
+        bots.ids = uuids(size, random)
+        bots.times = random.integers(bots.times.min(), bots.times.max(), size)
+        bots.arrivals = bots.times + SECOND
+        streams[events.topic] = stream.plus(bots)
 
     return fault
 

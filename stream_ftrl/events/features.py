@@ -289,6 +289,12 @@ def key_of(cell: int, shift: int, name: np.uint64, text: Bytes) -> np.uint64:
     return xxh64(text, 0, 4, name)
 
 
+def grouping_entries(features: Features) -> tuple[Ints, Ints]:
+    """Return the entries by which rows are grouped, and the row of each. A number has one."""
+    entries = np.flatnonzero(at_resolution(features, GROUPING))
+    return entries, features.starts.searchsorted(entries, "right") - 1
+
+
 def at_resolution(features: Features, resolution: int) -> Bools:
     """Return a mask of all entries but those of each number's other resolutions.
 

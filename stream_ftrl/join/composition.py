@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from stream_ftrl.batches import Bools, Features, Ints
-from stream_ftrl.events.features import GROUPING, at_resolution
+from stream_ftrl.events.features import grouping_entries
 from stream_ftrl.join.shortfall import Cohort
 from stream_ftrl.metrics.chance import BEYOND_CHANCE, surprise
 
@@ -63,8 +63,7 @@ def staying(cohort: Cohort, features: Features) -> Bools | None:
 
 def _entries(cohort: Cohort, features: Features) -> _Entries:
     """Return the features' entries, and the value 0 of the field 0 for each row of a burst."""
-    entries = np.flatnonzero(at_resolution(features, GROUPING))
-    rows = features.starts.searchsorted(entries, "right") - 1
+    entries, rows = grouping_entries(features)
     _, values = np.unique(features.keys[entries], return_inverse=True)
     _, fields = np.unique(features.fields[entries], return_inverse=True)
     burst = _burst_rows(cohort)

@@ -120,9 +120,8 @@ class LabelEvents:
     def last_spoilt(self, stream: int) -> list[int]:
         """Return the partitions of the impressions that a stream's last outage is skipping."""
         skips = self.skips[self.skips["stream"] == stream]
-        spoilt: list[int] = skips["partition"][
-            skips["last"] == skips["last"].max(initial=0)
-        ].tolist()
+        is_latest = skips["last"] == skips["last"].max(initial=0)
+        spoilt: list[int] = skips["partition"][is_latest].tolist()
         return spoilt
 
     def set_deadline(self, stream: int, deadline: int) -> None:

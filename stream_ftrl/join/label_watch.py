@@ -62,7 +62,18 @@ class LabelWatch:
         watermarks = column(batches, "watermarks")
         first = int(np.count_nonzero(watermarks < self._since))
         size = len(watermarks) - first
-        counts = partial(_counts, batches, evidence)
+        weights = column(batches, "weights")
+        labels = column(batches, "labels")
+
+        def counts(rows: slice) -> Counts:
+            """Count some of the examples, and the unmatched clicks of the same time."""
+            times = watermarks[rows]
+            return Counts(
+                impressions=float(weights[rows].sum(dtype=np.float64)),
+                clicks=int(labels[rows].sum()),
+                unmatched=evidence.unmatched_between(int(times[0]), int(times[-1])),
+            )
+
         windows = [
             Window(counts(slice(-each, None)), partial(self._parts.find, batches, each))
             for each in _shrinking(size)
@@ -151,13 +162,3 @@ def _shrinking(size: int) -> Iterator[int]:
     while size:
         yield size
         size //= _SHRINK
-
-
-def _counts(batches: list[LabelledRows], evidence: Evidence, rows: slice) -> Counts:
-    """Count some of the batches' examples, and the unmatched clicks of the same time."""
-    watermarks = column(batches, "watermarks")[rows]
-    return Counts(
-        impressions=float(column(batches, "weights")[rows].sum(dtype=np.float64)),
-        clicks=int(column(batches, "labels")[rows].sum()),
-        unmatched=evidence.unmatched_between(int(watermarks[0]), int(watermarks[-1])),
-    )

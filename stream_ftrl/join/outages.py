@@ -118,13 +118,14 @@ class OutageGuard:
         silence = Silence(halt.stream, began, ended, watched_until, int(stream["span"]) // 2)
         spoilt = events.last_spoilt(halt.stream)
         goes_on = spoilt and stream["clicks"] - stream["clicks_at_outage"] <= _ISOLATED_CLICKS
-        is_unused = not goes_on and self._is_unused(halt, silence)
+        frontier = int(events.queue.frontiers(partitions, halt.trust_idle).min())
+        is_unused = not goes_on and self._is_unused(halt, silence, frontier)
         if isinstance(is_unused, Undecided):
             return is_unused
         if is_unused:
             self._lacking.clear()
-        elif ended > events.queue.frontiers(partitions, halt.trust_idle).min():
-            return self._await_end(halt, silence)
+        elif ended > frontier:
+            return self._await_end(halt, silence, frontier)
         elif goes_on:
             events.note_outage(silence, 0, spoilt)
         elif waiting := self._judge_ended(halt, silence):
@@ -132,21 +133,12 @@ class OutageGuard:
         events.set_deadline(halt.stream, FOREVER)
         return None
 
-    def _is_unused(self, halt: Halt, silence: Silence) -> bool | Undecided:
+    def _is_unused(self, halt: Halt, silence: Silence, frontier: int) -> bool | Undecided:
         """Whether a partition has long been silent and lacks nothing: its keys may be gone."""
         until = silence.began + _PARTITION_TIMEOUTS * silence.timeout
         so_far = silence._replace(ended=until, watched_until=until)
-        if (
-            silence.stream == TOPIC
-            or silence.ended <= until
-            or (halt.side, so_far) in self._lacking
-        ):
-            return False
-        events = self._label_events[Side(halt.side)]
-        if (
-            events.queue.frontiers(events.partitions_of(silence.stream), halt.trust_idle).min()
-            <= until
-        ):
+        is_long = min(silence.ended, frontier) > until
+        if silence.stream == TOPIC or not is_long or (halt.side, so_far) in self._lacking:
             return False
         sight = self._look(halt, so_far)
         if isinstance(sight, Undecided):
@@ -155,6 +147,7 @@ class OutageGuard:
         return not self._is_outage(sight)
 
     def _is_outage(self, sight: _Sight) -> bool:
+        """Whether the impressions show an outage or, if too few were read, the clicks do."""
         return self._lacks_clicks(sight) or (sight.ends_early and _were_cut_off(sight))
 
     def _judge_ended(self, halt: Halt, silence: Silence) -> Undecided | None:
@@ -185,7 +178,7 @@ class OutageGuard:
                 self._lacking.add((halt.side, early))
         return self._look(halt, silence)
 
-    def _await_end(self, halt: Halt, silence: Silence) -> Undecided | None:
+    def _await_end(self, halt: Halt, silence: Silence, frontier: int) -> Undecided | None:
         """Wait for the click that ends a silence, unless sparse traffic has simply stopped.
 
         Where dense traffic stops on both topics, their backlogs may still come.
@@ -201,10 +194,8 @@ class OutageGuard:
 
         waiting.needs.append(Need(Side.IMPRESSIONS, impressions.everywhere, FOREVER))
         newest = int(impressions.table["watermark"].max())
-        quiet_until = min(
-            impressions.frontiers(impressions.everywhere, halt.trust_idle).min(),
-            events.queue.frontiers(partitions, halt.trust_idle).min(),
-        )
+        shown_until = int(impressions.frontiers(impressions.everywhere, halt.trust_idle).min())
+        quiet_until = min(shown_until, frontier)
         if quiet_until <= newest + silence.timeout:
             return waiting
         sight = self._look(halt, silence._replace(ended=quiet_until, watched_until=quiet_until - 1))

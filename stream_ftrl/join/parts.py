@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stream_ftrl.batches import Blobs, Features, Hashes, Ints, LabelledRows
-from stream_ftrl.events.features import GROUPING, FeatureSpec, at_resolution
+from stream_ftrl.events.features import FeatureSpec, grouping_entries
 from stream_ftrl.events.hasher import Hasher
 from stream_ftrl.events.names import Names
 from stream_ftrl.metrics.chance import BEYOND_CHANCE, falls_short, surprise
@@ -119,8 +119,7 @@ class _Values:
     """The distinct values of some rows. To be absent is one too, with the field's id for a key."""
 
     def __init__(self, features: Features) -> None:
-        entries = np.flatnonzero(at_resolution(features, GROUPING))
-        self._rows = features.starts.searchsorted(entries, "right") - 1
+        entries, self._rows = grouping_entries(features)
         keys, firsts, self._value_of_entry = np.unique(
             features.keys[entries], return_index=True, return_inverse=True
         )

@@ -10,7 +10,7 @@ import pytest
 import stream_ftrl
 from benchmarks.scenarios.behaviour import platform
 from benchmarks.scenarios.catalogue import WORLDS
-from benchmarks.scenarios.faults import add_strays, clicks, mangle_ids, truncate
+from benchmarks.scenarios.faults import add_bots, clicks, mangle_ids, truncate
 from benchmarks.scenarios.streams import records, sent
 from benchmarks.scenarios.world import World
 from stream_ftrl import StreamFtrlError
@@ -67,9 +67,9 @@ def test_lost_clicks_are_refused_with_their_cause(tmp_path, name, message, comma
 @pytest.mark.parametrize(
     "world",
     [
-        *(WORLDS[name] for name in ("resent", "strays", "strays-and-dull-campaign", "slow-tail")),
-        replace(WORLDS["slates"], faults=[add_strays(clicks(share=0.2))]),
-        World("flood", faults=[add_strays(clicks(since=3 * HOUR))] * 3),
+        *(WORLDS[name] for name in ("resent", "bots", "bots-and-dull-campaign", "slow-tail")),
+        replace(WORLDS["slates"], faults=[add_bots(clicks(share=0.2))]),
+        World("flood", faults=[add_bots(clicks(since=3 * HOUR))] * 3),
         World("few-unreadable", faults=[truncate(clicks(share=0.03))]),
     ],
     ids=lambda world: world.name,

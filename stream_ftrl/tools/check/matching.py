@@ -13,6 +13,7 @@ import numpy as np
 from stream_ftrl.batches import Blobs, Bools, Events, Hashes, Ints, Records, Side
 from stream_ftrl.config.base import DAY, HOUR, MINUTE, SECOND, format_duration
 from stream_ftrl.config.settings import Settings
+from stream_ftrl.join.audit import find
 from stream_ftrl.join.joiner import LOOKAHEAD
 from stream_ftrl.join.partitions import Partitions
 from stream_ftrl.join.watermarks import FOREVER
@@ -133,7 +134,8 @@ def through_labels(clicks: Events, confirmations: Events) -> Events:
     """The clicks, each with the id of the impression whose confirmation it names."""
     valid = confirmations.parse_errors == 0
     labels, first = np.unique(confirmations.requests[valid], return_index=True)
-    indices, found = _find(labels, clicks.ids)
+    indices = find(clicks.ids, labels)
+    found = indices >= 0
     ids = ~clicks.ids  # no impression has these
     ids[found] = confirmations.ids[valid][first][indices[found]]
     return clicks._replace(ids=ids)
@@ -148,7 +150,8 @@ def confirm(
 
     def named(events: Events, window: int) -> Bools:
         valid = events.parse_errors == 0
-        indices, found = _find(ids, events.ids[valid])
+        indices = find(events.ids[valid], ids)
+        found = indices >= 0
         delays = events.times[valid][found] - times[indices[found]]
         return np.isin(np.arange(len(ids)), indices[found][(-grace <= delays) & (delays <= window)])
 
@@ -167,11 +170,6 @@ def confirm(
         int((clicked & settled).sum()),
         int((clicked & settled & ~confirmed).sum()),
     )
-
-
-def _find(known: Hashes, wanted: Hashes) -> tuple[Ints, Bools]:
-    """`known` is sorted."""
-    return np.searchsorted(known, wanted), np.isin(wanted, known)
 
 
 class Disorder(NamedTuple):
