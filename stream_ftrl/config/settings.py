@@ -12,7 +12,7 @@ from typing import Annotated, Any, Literal, Self, TypeAlias
 from pydantic import BeforeValidator, Field, model_validator
 
 from stream_ftrl.batches import Side
-from stream_ftrl.config.base import MINUTE, SECOND, Duration, Section
+from stream_ftrl.config.base import HOUR, MINUTE, SECOND, Duration, Section
 from stream_ftrl.config.events import (
     ClickSettings,
     EventSettings,
@@ -112,6 +112,8 @@ class GateSettings(Section):
     """By what share a version's log loss may exceed that of the served one."""
     slices: Literal["hold", "warn", "shut"] = "hold"
     """When a slice's click rate jumps: `hold` its served rate, only `warn`, or `shut` the gate."""
+    max_hold: Duration | None = HOUR
+    """The longest that surprising labels delay anything, in event time. `null` waits for you."""
 
 
 class WeightsSettings(Section):

@@ -72,6 +72,8 @@ class CheckpointInfo(msgspec.Struct, frozen=True, kw_only=True):
     new_at: int | None = None
     """The version that was served when this model was new. Until the next, it must be no worse."""
     labels: LabelHistory = LabelHistory()
+    refusal: str | None = None
+    """The reason for which the gate last held a version back, unless one has passed since."""
     promoted: str | None = None
     """What `--promote` last named, so that a restart with the same flag does not repeat it."""
     requests_done: int = 0

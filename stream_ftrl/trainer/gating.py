@@ -56,10 +56,11 @@ class GateState(NamedTuple):
     accepted_at: int | None = None
     new_at: int | None = None
     labels: LabelHistory = LabelHistory()
+    refusal: str | None = None
 
     @classmethod
     def of(cls, info: CheckpointInfo) -> Self:
-        return cls(info.frozen, info.accepted_at, info.new_at, info.labels)
+        return cls(info.frozen, info.accepted_at, info.new_at, info.labels, info.refusal)
 
 
 class Gate(Protocol):

@@ -77,6 +77,11 @@ class Publisher:
         return replace(self._stats, frozen=self.gate.state.frozen, shifted=self.gate.shifted)
 
     @property
+    def served(self) -> PublishedVersion | None:
+        """The newest version in the log, with all its corrections."""
+        return self._writer.served
+
+    @property
     def takes_changes(self) -> bool:
         """Whether the next offer may have only the rows that have changed since the last."""
         return self._learnt is not None
@@ -211,6 +216,7 @@ class Publisher:
             logger.log(level, "the gate held the weights back (%s): %s", reason, refusal.detail)
         counts = counts | {reason.value: counts[reason] + 1}
         self._stats = replace(self._stats, refusals=counts, refusal=reason.value)
+        self.gate.state = self.gate.state._replace(refusal=reason.value)
         self.withdraw_fresh_layer(now)
 
     def withdraw_fresh_layer(self, now: int) -> None:
@@ -273,6 +279,7 @@ class Publisher:
     ) -> None:
         """Tell the gate, the log and the metrics of a new version."""
         self.gate.now_serving(served, cleared)
+        self.gate.state = self.gate.state._replace(refusal=None)
         manifest = served.manifest
         totals = self._stats.bytes_by_kind
         kind = "full" if manifest.parent is None else "delta"
