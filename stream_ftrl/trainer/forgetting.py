@@ -38,32 +38,57 @@ def traces(
 ) -> Hashes:
     """Return the forgotten keys, and those of their crosses that are `held`, ascending."""
     found = [all_keys(forgotten)]
+    crosses = {name: cross.of for name, cross in fields.items() if forgotten.keys() & cross.of}
+    if not crosses:
+        return found[0]
     held = np.sort(held)
-    for name, cross in fields.items():
-        for field in forgotten.keys() & cross.of:
-            for keys in _crossings(name, cross.of, field, forgotten[field], model):
+    unknown = held[~among(held, np.sort(model.keys()))]
+    for name, parts in crosses.items():
+        for field in forgotten.keys() & parts:
+            values = _other_values(name, parts, field, forgotten, model, unknown)
+            for keys in _crossings(name, parts, field, forgotten[field], values):
                 found.append(keys[among(keys, held)])
     return np.unique(np.concatenate(found))
 
 
-def _crossings(
-    name: str, parts: tuple[str, ...], field: str, keys: list[int], model: Model
-) -> Iterator[Hashes]:
-    """Yield, for each of a field's keys, the keys that a cross can have with it.
+def _other_values(
+    name: str,
+    parts: tuple[str, ...],
+    field: str,
+    forgotten: Forgotten,
+    model: Model,
+    unknown: Hashes,
+) -> dict[str, Hashes]:
+    """Return the keys to try for each part of a cross but `field`, since its key tells none.
 
-    A cross's key does not tell its parts, so the model's values of the others are all tried.
+    They are the model's, the forgotten ones, and if that is cheap the `unknown` ones: keys of any
+    field that the model lacks, such as those that have expired since a version was published.
     """
-    values = {part: model.keys(field_id(part)) for part in parts if part != field}
-    sizes = list(map(len, values.values()))
-    if not 0 < math.prod(sizes) <= max([_MOST_COMBINATIONS, *sizes]):
+    learnt = {part: model.keys(field_id(part)) for part in parts if part != field}
+    gone = {part: np.array(forgotten.get(part, ()), np.uint64) for part in learnt}
+    known = {part: np.union1d(keys, gone[part]) for part, keys in learnt.items()}
+    sizes = list(map(len, known.values()))
+    are_too_many = math.prod(sizes) > max([_MOST_COMBINATIONS, *sizes])
+    if are_too_many or not all(map(len, learnt.values())):
         log.warning(
             "the cross %s may hold forgotten values of %s until they expire, since the model has "
             "no values of its other parts, or too many to try.",
             name,
             field,
         )
-        return
-    values[field] = np.zeros(1, np.uint64)
+    if are_too_many:
+        return {part: keys[:0] for part, keys in learnt.items()}
+    widened = math.prod(size + len(unknown) for size in sizes)
+    if widened * len(forgotten[field]) > _MOST_COMBINATIONS:
+        return known
+    return {part: np.union1d(keys, unknown) for part, keys in known.items()}
+
+
+def _crossings(
+    name: str, parts: tuple[str, ...], field: str, keys: list[int], others: dict[str, Hashes]
+) -> Iterator[Hashes]:
+    """Yield, for each of a field's keys, its crosses with all values of the other parts."""
+    values = others | {field: np.zeros(1, np.uint64)}
     rows = np.stack(np.meshgrid(*map(values.__getitem__, parts)), -1).reshape(-1, len(parts))
     for key in keys:
         rows[:, np.array(parts) == field] = key

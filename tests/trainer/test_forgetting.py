@@ -1,5 +1,6 @@
 """A forgotten feature is gone, with its crosses, and nothing brings it back."""
 
+import itertools
 import json
 from contextlib import nullcontext
 
@@ -16,21 +17,21 @@ from stream_ftrl.trainer import operations, restoring
 from tests.trainer.rig import Rig
 
 ANN = operations.hashed_features(["person=ann"])
+PAIR = "features.pair={kind: cross, of: [shop, person]}"
 
 
 def with_people(batch):
     values = []
     for n, value in enumerate(batch.impressions.values):
         event = json.loads(value)
-        event["features"] |= {"person": ["ann", "bob"][n % 2], "shop": n % 3}
+        event["features"] |= {"person": ["ann", "bob"][n % 2], "shop": n % 3, "land": "fr"}
         values.append(json.dumps(event).encode())
     return batch.impressions._replace(values=values), batch.clicks
 
 
 @pytest.fixture
 def rig(monkeypatch):
-    cross = "features.pair={kind: cross, of: [shop, person]}"
-    rig = Rig(cross, "weights.gate.enabled=false", events_per_second=30)
+    rig = Rig(PAIR, "weights.gate.enabled=false", events_per_second=30)
     for module in (restoring, operations):
         monkeypatch.setattr(
             module, "checkpoints_log", lambda s: nullcontext(rig.logs[s.topic("checkpoints")])
@@ -97,6 +98,48 @@ def test_an_export_of_an_older_generation_lacks_it(rig, tmp_path):
     operations.export_weights(rig.settings, path, generation)
     keys = keys_in(decode(np.fromfile(path, np.uint8)).weights)
     assert keys & (keys_of(rig, "ann") | keys_of(rig, "bob")) == keys_of(rig, "bob")
+
+
+def keys_with(rig, *pairs):
+    """The keys that go with any of the values, in all events of `with_people`."""
+    hasher = Hasher(FeatureSpec.of(rig.settings))
+    found = set()
+    for person, shop in itertools.product(["ann", "bob"], range(3)):
+        whole = {"person": person, "shop": shop, "land": "fr"}
+        rest = {name: value for name, value in whole.items() if f"{name}={value}" not in pairs}
+        events = [json.dumps({"features": each}).encode() for each in (whole, rest)]
+        all_keys, kept = (set(hasher.hash(Blobs.of([each]))[0].keys.tolist()) for each in events)
+        found |= all_keys - kept
+    return found
+
+
+@pytest.mark.parametrize("requests", [[["person=ann", "shop=1"]], [["person=ann"], ["shop=1"]]])
+@pytest.mark.parametrize("way", ["none", "rollback", "pin"])
+def test_the_crosses_of_two_forgotten_values_go(requests, way):
+    triple = "features.triple={kind: cross, of: [land, shop, person]}"
+    rig = Rig(PAIR, triple, "weights.gate.enabled=false", events_per_second=30)
+    rig.start().run(70, with_people)
+    generation = rig.checkpoint.generation
+    rig.run(20, with_people).ask("freeze")
+    keys = keys_with(rig, "person=ann", "shop=1")
+    before = keys_in(served(rig).version.weights)
+    assert len(keys & before) == 2 + 4 + 4
+    for pairs in requests:
+        assert rig.ask("forget", features=operations.hashed_features(pairs)) is None
+    assert keys_in(served(rig).version.weights) == before - keys
+    rig.start()
+    if way != "none":
+        assert rig.ask(way, generation if way == "rollback" else 1) is None
+    assert not keys & keys_in(served(rig).version.weights)
+    assert not keys & set(rig.trainer.session.pipeline.settled().model.keys().tolist())
+
+
+def test_a_served_cross_goes_though_the_model_has_lost_its_other_part(rig):
+    rig.ask("freeze")
+    shop = operations.hashed_features(["shop=1"])["shop"]
+    rig.trainer.session.pipeline.settled().model.forget(np.array(shop, np.uint64))  # as if expired
+    rig.ask("forget", features=ANN)
+    assert not keys_of(rig, "ann") & keys_in(served(rig).version.weights)
 
 
 def test_a_misspelt_field_is_refused(rig):
