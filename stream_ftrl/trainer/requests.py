@@ -33,16 +33,22 @@ def check_over(skips: Sequence[Span], now: int) -> None:
             )
 
 
+def overlaps_learnt(span: Span, info: CheckpointInfo) -> bool:
+    """Whether a checkpoint has passed a part of the span that its own skips leave in."""
+    if info.learnt_until is None or not info.examples:
+        return False
+    start = span.start
+    for skip in sorted(info.skips):
+        if skip.start <= start:
+            start = max(start, skip.stop)
+    return start < span.stop and start <= info.learnt_until
+
+
 def check_unlearnt(skips: Sequence[Span], manifest: CheckpointManifest) -> None:
     """Refuse a skip of which the checkpoint has learnt a part, since it cannot be taken out."""
     watermark = manifest.info.learnt_until
-    left_out = manifest.info.skips
-    if watermark is None or not manifest.info.examples:
-        return
     for span in skips:
-        learnt = Span(span.start, min(span.stop, watermark + 1))
-        covered = any(old.start <= learnt.start and learnt.stop <= old.stop for old in left_out)
-        if span.start <= watermark and not covered:
+        if watermark is not None and overlaps_learnt(span, manifest.info):
             raise StreamFtrlError(
                 f"checkpoint {manifest.generation} has learnt up to {format_time(watermark)}, "
                 f"which is past the start of {format_span(span)}. "

@@ -9,16 +9,25 @@ from contextlib import closing
 from enum import Enum, auto
 from typing import NamedTuple, Self
 
-from stream_ftrl.batches import ALL_TIME, LogEntry, Span, unnest
+from stream_ftrl.batches import ALL_TIME, NO_TIMESTAMP, LogEntry, Span, unnest
+from stream_ftrl.config.base import SECOND
 from stream_ftrl.config.settings import Settings
 from stream_ftrl.config.times import format_time
+from stream_ftrl.errors import StreamFtrlError
 from stream_ftrl.join.opening import FeedOpener, TopicFeed
 from stream_ftrl.model.model import Model
 from stream_ftrl.snapshots.checkpoints import Checkpoint, Checkpoints
 from stream_ftrl.snapshots.log import Log, foreign_topic, owner_of
-from stream_ftrl.snapshots.manifests import MANIFEST, CheckpointInfo, decode_manifest
+from stream_ftrl.snapshots.manifests import (
+    MANIFEST,
+    CheckpointInfo,
+    CheckpointManifest,
+    decode_manifest,
+)
 from stream_ftrl.snapshots.weights.log import weights_owner
+from stream_ftrl.trainer.gating import Reason
 from stream_ftrl.trainer.learner import Learner
+from stream_ftrl.trainer.requests import format_span, overlaps_learnt
 from stream_ftrl.trainer.restoring import load_fork, load_named, restore_learner, saved_settings
 
 log = logging.getLogger(__name__)
@@ -71,7 +80,8 @@ class Plan(NamedTuple):
             other = loaded or load_fork(settings, start.fork_from)
         else:
             return cls(Origin.NEW, None, [], start)
-        return cls(origin, other.forgetting(found.forgotten), other.manifest.info.skips, start)
+        skips = sorted({*other.manifest.info.skips, *(newest.info.skips if newest else ())})
+        return cls(origin, other.forgetting(found.forgotten), skips, start)
 
     @property
     def info(self) -> CheckpointInfo | None:
@@ -149,9 +159,80 @@ def preflight(
     _check_owners(settings, found, checkpoints, weights)
     Model(settings.model)  # reserves the budget
     plan = Plan.of(settings, start, found, quiet=True)
+    if plan.origin is Origin.PROMOTED and plan.checkpoint:
+        _check_gate(settings, plan.checkpoint.manifest)
+        _check_skips(settings, plan.checkpoint, plan.skips, feeds)
     with closing(plan.feed(feeds, quiet=True)) as feed:
         feed.try_reading()
     return plan.checkpoint
+
+
+def _check_gate(settings: Settings, manifest: CheckpointManifest) -> None:
+    """Refuse to promote a checkpoint that its own gate held back, or was kept from judging.
+
+    One that has never been offered to a gate, or that only waits for clicks, is not refused.
+    """
+    info = manifest.info
+    name = info.settings["name"]
+    is_own = name == settings.name
+    # Older releases recorded no refusal, but they did record untrusted labels.
+    reason = info.refusal or (info.labels.reason if info.labels.spoilt else None)
+    if reason and reason != Reason.TOO_FEW_CLICKS:
+        remedy = (
+            f"`snapshots rollback {manifest.generation}` goes back to it all the same"
+            if is_own
+            else "Its log says why. Promote it once it has published and written a checkpoint again"
+        )
+        raise StreamFtrlError(
+            f"cannot promote {name}@{manifest.generation}: its gate is shut ({reason}). "
+            f"{remedy}. Or name an earlier generation."
+        )
+    if info.frozen and not is_own:  # a model is often frozen just before it is replaced
+        raise StreamFtrlError(
+            f"cannot promote {name}@{manifest.generation}: it is frozen, so its gate has not "
+            "judged what it has learnt since. Promote it once you have run `snapshots resume` for "
+            "it, and it has published. Or name an earlier generation."
+        )
+
+
+def _check_skips(
+    settings: Settings, checkpoint: Checkpoint, skips: list[Span], feeds: FeedOpener
+) -> None:
+    """Refuse to promote a checkpoint that has learnt a span which this model skips.
+
+    No checkpoint says what it had from a table, files or a parent, so that is only a warning.
+    """
+    manifest = checkpoint.manifest
+    info = manifest.info
+    source = f"{info.settings['name']}@{manifest.generation}"
+    for skip in skips:
+        span = Span(skip.start, skip.stop // SECOND * SECOND)  # as it is printed, and typed again
+        if not overlaps_learnt(span, info):
+            continue
+        known = Span(max(span.start, _read_since(checkpoint, feeds)), span.stop)
+        if overlaps_learnt(known, info):
+            text = format_span(span)
+            raise StreamFtrlError(
+                f"cannot promote {source}: it has learnt from {text}, which {settings.name} "
+                f"skips. Name a generation with an earlier clock, or roll it back with --skip "
+                f"{text}. If that span was sound, `snapshots unskip` it for {settings.name}."
+            )
+        log.warning(
+            "%s skips %s. If %s was started from data that had this span, it has learnt it.",
+            settings.name,
+            format_span(span),
+            source,
+        )
+
+
+def _read_since(checkpoint: Checkpoint, feeds: FeedOpener) -> int:
+    """Return the event time from which a checkpoint is known to have read the topics."""
+    if not checkpoint.manifest.info.inputs:
+        return ALL_TIME.stop
+    # It may have begun after retention had deleted what is gone now.
+    oldest = feeds.cluster.oldest_times(feeds.extents()[0])
+    held_since = oldest[oldest != NO_TIMESTAMP].min(initial=ALL_TIME.stop)
+    return int(max(unnest("join", checkpoint.state)["start"][0], held_since))
 
 
 def _check_owners(settings: Settings, found: Checkpoints, checkpoints: Log, weights: Log) -> None:
