@@ -5,6 +5,7 @@
     ftrl         the optimiser, for one weight and for one vector
     logit        the prediction for one example
     fm           the learning step, and the kernel that runs it over a batch
+    sampling     the weight of that step, where negatives are sampled
     tuning       the scales and the decay rate that each field learns
     calibration  the shift of the bias with which a version is published
 

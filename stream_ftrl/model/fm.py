@@ -1,11 +1,12 @@
 """Learning: the step for one example, and the kernel that takes it for each row of a batch.
 
-`logit.py` defines the prediction p and the symbols. With error = importance weight * (p - label):
+`logit.py` defines the prediction p and the symbols. With error = weight * (p - label):
 
     gradient of w_i = error x_i
     gradient of v_i = error c_i x_i (s - c_i v_i x_i) / m
 
 The first leaves a_i out, which makes a_i the field's own alpha. `ftrl` turns gradients into steps.
+The weight is 1, unless negatives are sampled: see `sampling.py`.
 
 Examples are taken in short runs, in three passes: guess each key's row from the index, confirm it
 (admitting features and granting vectors), then predict and update. Each pass asks for memory well
@@ -23,6 +24,7 @@ from stream_ftrl.model import ftrl, simd, tuning
 from stream_ftrl.model.admission import draw
 from stream_ftrl.model.logit import ablate_fields, gather, interact, is_ablated, sigmoid
 from stream_ftrl.model.lookup import admit, guess_rows, look_up
+from stream_ftrl.model.sampling import step_weight
 from stream_ftrl.model.table import ABSENT, Store, index_has_capacity, used_bytes
 from stream_ftrl.model.tuning import DECAY, FACTORS, LINEAR, UNKNOWN_FIELD
 from stream_ftrl.model.workspace import (
@@ -110,7 +112,6 @@ def _step(
     """Predict the example, move every weight that it has, and return the prediction."""
     features = rows.features
     terms = scratch.terms
-    weight = rows.weights[example]
     linear, per_m, vector_count = gather(store, params, features, scratch, example, looked_up)
     linear += ftrl.intercept(bias, params.bias)
     pairs, s = interact(store, terms, vector_count)
@@ -124,10 +125,11 @@ def _step(
         pairs, s = interact(store, terms, vector_count)
         p = sigmoid(linear + per_m * pairs)
 
+    weight = step_weight(store.counts[0], rows, example, p)
     error = np.float32(weight * (p - rows.labels[example]))
     request = rows.requests[example]
     tunes = request == NO_REQUEST or tuning.is_first_of_its_request(store.tuner, request)
-    ftrl.update_bias(bias, rows.labels[example], weight, error, params.bias)
+    ftrl.update_bias(bias, rows.labels[example], rows.weights[example], error, params.bias)
     curvature = np.float32(weight * p * (1 - p))
     _update_linear(store, params, features, scratch, example, error, curvature, tunes)
     _update_factors(store, params, scratch, vector_count, s, error * per_m)

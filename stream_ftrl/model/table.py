@@ -58,6 +58,7 @@ COUNTS = np.dtype(
         ("nonzero_vectors", "<i8"),
         ("evicted", "<i8"),
         ("expired", "<i8"),
+        ("left_out", "<f8"),  # negatives that sampling drops for each that it keeps: W - 1
     ]
 )
 

@@ -1,10 +1,9 @@
 """What is published beside the weights, so that scorers can explore and fill in positions.
 
-*Evidence* is the precision of a value's logit, for the fields that are explored. Without sampling
-that is FTRL's n, about one for each click. Sampling at the rate r makes n larger by the factor
-c = 1 - p + p / r, where p is the value's click rate, though it makes the estimate less precise by
-the same factor. So the evidence is n / c^2. What the fresh layer has from early labels is not
-inflated, and is divided by c once.
+*Evidence* is the precision of a value's logit, for the fields that are explored. That is FTRL's n:
+about one for each click, and less where negatives are sampled. The fresh layer adds what it has
+from early labels. It counts them by their importance weights, so its precision is divided by
+1 - p + p / r, for the click rate p and the sampling rate r.
 
 A model that is not told an item's *position* predicts for some position far down. So scorers fill
 in the first, which treats all candidates the same. It is read off the model, and needs no state.
@@ -12,7 +11,7 @@ in the first, which treats all candidates the same. It is read off the model, an
 
 import re
 from collections.abc import Iterator, Mapping
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -25,7 +24,6 @@ from stream_ftrl.model.model import Model
 
 _WELL_KNOWN = 3.0  # the evidence from which a value counts toward its field's spread
 _LEAST_SPREAD = 0.2
-_INFLATION_ROUNDS = 4
 _STEPS_AN_OCTAVE = 4  # evidence moves in steps, so that deltas stay small
 _LEAST = 2**-6
 
@@ -36,11 +34,6 @@ _COMMON = (
     0.1  # of the busiest position's evidence. A chance 0 in a log that counts from 1 has less.
 )
 _USUAL = 0.8  # of all evidence. Where a field is absent more often, its absence says something.
-
-
-class Sampling(NamedTuple):
-    click_rate: float
-    negative_rate: float
 
 
 class EarlyEvidence(Protocol):
@@ -55,14 +48,17 @@ def with_evidence(
     model: Model,
     early: EarlyEvidence | None,
     names: list[str],
-    sampling: Sampling,
+    early_inflation: float,
 ) -> Weights:
-    """Return the weights with the evidence of each value of these fields, and their spreads."""
+    """Return the weights with the evidence of each value of these fields, and their spreads.
+
+    The precisions of `early` are divided by `early_inflation`.
+    """
     keys = [weights.evidence_keys]
     evidence = [weights.evidence]
     spreads = []
     for name in names:
-        own, precisions, spread = _of_field(field_id(name), model, early, sampling)
+        own, precisions, spread = _of_field(field_id(name), model, early, early_inflation)
         kept = precisions >= _LEAST
         steps = np.rint(_STEPS_AN_OCTAVE * np.log2(precisions[kept]))
         keys.append(own[kept])
@@ -75,7 +71,7 @@ def with_evidence(
 
 
 def _of_field(
-    field: int, model: Model, early: EarlyEvidence | None, sampling: Sampling
+    field: int, model: Model, early: EarlyEvidence | None, early_inflation: float
 ) -> tuple[Hashes, Floats, float]:
     """Return a field's keys, the evidence of each, and the deviation of a new value's logit."""
     keys = model.keys(field)
@@ -83,33 +79,13 @@ def _of_field(
     keys = np.union1d(keys, early_keys)
     linear = model.linear_of(keys)
     w = linear["w"].astype(np.float64)
-    n = linear["n"].astype(np.float64)
-    inflation = _inflation(w, n, sampling)
-    clicks = n / inflation
-    precisions = n / inflation**2
-    usual = w @ clicks / max(clicks.sum(), _LEAST)
+    precisions = linear["n"].astype(np.float64)
+    usual = w @ precisions / max(precisions.sum(), _LEAST)
     # A newcomer starts at 0, and must be able to challenge the values that get the clicks.
     known = w[precisions > _WELL_KNOWN]
     spread = float(max(np.sqrt(known @ known / max(len(known), 1)), usual / 2, _LEAST_SPREAD))
-    early_rows = keys.searchsorted(early_keys)
-    precisions[early_rows] += early_precisions / inflation[early_rows]
+    precisions[keys.searchsorted(early_keys)] += early_precisions / early_inflation
     return keys, precisions, round(spread, 2)
-
-
-def _inflation(w: Any, n: Any, sampling: Sampling) -> Any:
-    """Return each value's c, by which sampling has inflated its n.
-
-    The values' odds go with exp(w). Over their n / c clicks, the mean of 1 / p is known.
-    """
-    inflation = np.ones(len(w))
-    ratios = np.exp(w.clip(-20, 20))
-    usual_odds = sampling.click_rate / max(1 - sampling.click_rate, _LEAST)
-    for _ in range(_INFLATION_ROUNDS):
-        clicks = n / inflation + _LEAST
-        odds = usual_odds * ratios * (clicks / ratios).sum() / (clicks.sum() or 1)
-        p = odds / (1 + odds)
-        inflation = 1 - p + p / sampling.negative_rate
-    return inflation
 
 
 def first_positions(

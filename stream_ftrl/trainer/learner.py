@@ -29,7 +29,7 @@ from stream_ftrl.model.calibration import BiasCalibration
 from stream_ftrl.model.logit import NO_ABLATIONS
 from stream_ftrl.model.model import ChangeCursor, Model
 from stream_ftrl.snapshots.manifests import Forgotten, united
-from stream_ftrl.trainer.export import EarlyEvidence, Sampling, first_positions, with_evidence
+from stream_ftrl.trainer.export import EarlyEvidence, first_positions, with_evidence
 from stream_ftrl.trainer.featurizer import Featurizer, HashedBatch
 from stream_ftrl.trainer.forgetting import purge
 
@@ -136,8 +136,8 @@ class Learner:
         if self.spec.explored:
             labels, importance, _ = self.evaluator.window()
             click_rate = labels.sum() / max(importance.sum(), 1)
-            sampling = Sampling(click_rate, self._settings.sampling.negative_rate)
-            weights = with_evidence(weights, self.model, early, self.spec.explored, sampling)
+            inflation = 1 - click_rate + click_rate / self._settings.sampling.negative_rate
+            weights = with_evidence(weights, self.model, early, self.spec.explored, inflation)
         return weights._replace(
             bias=weights.bias + shift,
             shift=shift,

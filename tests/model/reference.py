@@ -6,7 +6,7 @@ from itertools import combinations
 
 import numpy as np
 
-from stream_ftrl.batches import Features, LabelledRows
+from stream_ftrl.batches import EXEMPT, Features, LabelledRows
 from stream_ftrl.config.model import ModelSettings
 from stream_ftrl.model.model import Model
 from stream_ftrl.model.workspace import PredictionRequests
@@ -96,6 +96,7 @@ def progressive(settings, rows, labels, weights, requests=None, minutes=None):
     linear, vectors, counts = defaultdict(lambda: DecayingWeight(**rates)), {}, Counter()
     a, c = defaultdict(lambda: Scale(4)), defaultdict(lambda: Scale(2.3))
     q, period_start, minutes = defaultdict(Rate), 0, minutes or [0] * len(rows)
+    inverse_rate = 1
     for number, (row, label, weight) in enumerate(zip(rows, labels, weights, strict=True)):
         active = max(sum(interacts for _, _, interacts in row), 1)
         shares = {key: a[key // 100].value * linear[key].w[0] * x for key, x, _ in row}
@@ -108,7 +109,10 @@ def progressive(settings, rows, labels, weights, requests=None, minutes=None):
         logit += sum(one @ other for one, other in combinations(terms.values(), 2)) / active
         yield (prediction := 1 / (1 + math.exp(-logit)))
 
-        error = weight * (prediction - label)
+        # Among the kept rows, the odds of a click are those of the prediction times 1 / r.
+        inverse_rate = inverse_rate if label else weight
+        odds = inverse_rate * prediction / (1 - prediction)
+        error = odds / (1 + odds) - label
         bias.update(error)
         if min(seen) < 100:
             seen[int(label)] += weight
@@ -118,7 +122,9 @@ def progressive(settings, rows, labels, weights, requests=None, minutes=None):
             if settings.half_life == "auto":
                 rate, scale = q[key // 100], a[key // 100].value
                 of_rates[rate] -= error * x * scale * linear[key].r
-                curvature = scale * weight * prediction * (1 - prediction) * x * x
+                curvature = (
+                    scale * error / (prediction - label) * prediction * (1 - prediction) * x * x
+                )
                 linear[key].decay_and_update(error * x, curvature, rate.value, minutes[number] / 60)
             else:
                 linear[key].update(error * x)
@@ -174,7 +180,9 @@ def model(**settings):
 
 def labelled(features, labels, weights=1, watermarks=0, requests=0):
     kinds = bool, np.float32, np.int64, np.uint64, np.float64
-    given = zip((labels, weights, watermarks, requests, 0), kinds, strict=True)
+    given = zip(
+        (labels, weights, watermarks, requests, np.where(labels, EXEMPT, 0)), kinds, strict=True
+    )
     return LabelledRows(features, *(np.full(features.size, each, kind) for each, kind in given))
 
 

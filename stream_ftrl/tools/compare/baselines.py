@@ -12,7 +12,7 @@ each coordinate (`adaptive-sgd`). The others make the latter sparse:
   and Mirror Descent: Equivalence Theorems and L1 Regularization".
 
 A penalty is due on every weight at every step. It is applied when the weight is next read. Features
-are found through the model's kind of table.
+are found through the model's kind of table, and sampled negatives are weighted as the model does.
 """
 
 import math
@@ -28,6 +28,7 @@ from stream_ftrl.config.model import LinearSettings, ModelSettings
 from stream_ftrl.config.settings import Encoding
 from stream_ftrl.kernels import inline, kernel, mix64
 from stream_ftrl.model.logit import sigmoid
+from stream_ftrl.model.sampling import step_weight
 from stream_ftrl.model.table import Table
 from stream_ftrl.model.workspace import PredictionRequests, Predictions
 from stream_ftrl.snapshots.weights import sorted_weights
@@ -72,6 +73,8 @@ class _Coefficients(NamedTuple):
     """Only one of these two holds the coefficients. The other is empty."""
     totals: Ints
     """Steps taken, and coefficients clipped."""
+    counts: Any
+    """The table's."""
 
 
 class Baseline:
@@ -81,7 +84,7 @@ class Baseline:
         numbers = settings.model_dump(exclude={"kind", "encoding"})
         self._optimiser = _Optimiser(kind=kind, coded=coded, **numbers)
         empty = np.zeros(0, _CELL), np.zeros(0, np.float32), np.zeros(0, np.int16)
-        self._memory = _Coefficients(*empty, np.zeros(2, np.int64))
+        self._memory = _Coefficients(*empty, np.zeros(2, np.int64), self._table.store.counts)
         self._size = 1
 
     @property
@@ -149,7 +152,8 @@ def _learn(
             prediction = progressive[example] = _predict(
                 optimiser, memory, features, cells, example
             )
-            error = rows.weights[example] * (prediction - rows.labels[example])
+            weight = step_weight(memory.counts[0], rows, example, prediction)
+            error = weight * (prediction - rows.labels[example])
             _descend(optimiser, memory, _BIAS, error)
             for entry in range(features.starts[example], features.starts[example + 1]):
                 if cells[entry] != _BIAS:

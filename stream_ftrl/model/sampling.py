@@ -1,0 +1,34 @@
+"""Learning from sampled negatives, by the log-odds correction.
+
+A sampled negative has the importance weight W = 1 / r. A gradient W times as large would make the
+step overshoot, and to damp it alone would raise every prediction. So the model follows the
+likelihood of the labels given that their examples were kept. Among those, a
+prediction p is a click with the chance
+
+    q = W p / (1 + (W - 1) p),    whose log odds are those of p, plus log W
+
+and the slope of the log loss is q - label, which is never beyond 1. That equals
+
+    importance weight * (p - label) / (1 + (W - 1) p)
+
+The divisor is the same for both labels, so the true rate is still where the steps cancel, and the
+weights need no correction when they are served. This form also holds for the negatives of a
+clicked request, which are kept at weight 1. Without sampling the divisor is 1.
+"""
+
+from typing import Any
+
+from stream_ftrl.batches import EXEMPT, LabelledRows
+from stream_ftrl.kernels import inline
+
+
+@inline
+def step_weight(counts: Any, rows: LabelledRows, example: int, p: float) -> float:
+    """Return what the example's p - label is multiplied by. `counts` is the table's record.
+
+    An exempt example does not tell W, so it goes by the last negative that was sampled.
+    """
+    weight = rows.weights[example]
+    if rows.draws[example] != EXEMPT:
+        counts.left_out = weight - 1
+    return float(weight / (1 + counts.left_out * p))
