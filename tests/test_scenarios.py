@@ -56,7 +56,7 @@ def served_on_web(factor, refusals=()):
     world = World("made-up", part=WEB, cause="web")
     shown = world.impressions(np.random.default_rng(0))
     served = shown.rates * np.where(WEB(shown), factor, 1)
-    return Result(world, shown, served, 1.0, 0, list(refusals), [])
+    return Result(world, shown, served, 1.0, 0, list(refusals), [], HOUR)
 
 
 def shut(reason, message, until=4 * HOUR):

@@ -11,8 +11,10 @@ from benchmarks.scenarios.world import (
     Part,
     Reals,
     Volume,
+    draw_tastes,
+    everything,
 )
-from stream_ftrl.batches import Bools, Ints
+from stream_ftrl.batches import ALL_TIME, Bools, Ints, Span
 from stream_ftrl.config.base import DAY, HOUR, MINUTE
 
 # Parts of the traffic
@@ -22,12 +24,16 @@ def platform(name: str) -> Part:
     return lambda shown: shown.platforms == PLATFORMS.index(name)
 
 
+def campaign(number: int) -> Part:
+    return lambda shown: shown.campaigns == number
+
+
 def unclicked(part: Part) -> Part:
     return lambda shown: part(shown) & ~shown.clicked
 
 
 def extra_campaign(shown: Impressions) -> Bools:
-    """Pick the campaign that `launch` or `main_campaign` adds."""
+    """Pick the campaign that `launch`, `main_campaign` or a closed loop adds."""
     return shown.campaigns == CAMPAIGNS
 
 
@@ -50,6 +56,57 @@ def bursts(every: int, lasting: int, factor: float) -> Volume:
 
 
 # Behaviours
+
+
+def jump(
+    factor: float, since: int, lasting: int = ALL_TIME.stop, part: Part = everything
+) -> Behaviour:
+    """Multiply the click rate, for good or for a while."""
+
+    def change(shown: Impressions, _random: Generator) -> None:
+        shown.rates[part(shown) & Span(since, since + lasting).holds(shown.times)] *= factor
+
+    return change
+
+
+def new_tastes(at: int) -> Behaviour:
+    """Draw the effect of every campaign, site and platform anew. The mean rate stays."""
+
+    def change(shown: Impressions, random: Generator) -> None:
+        after = shown.times >= at
+        _, rates = draw_tastes(shown.campaigns, shown.sites, shown.platforms, random)
+        shown.rates[after] = rates[after] * shown.rates.mean() / rates.mean()
+
+    return change
+
+
+def daily_rates(shown: Impressions, _random: Generator) -> None:
+    """Give three times the click rate at 06:00 as at 18:00."""
+    shown.rates *= np.exp(0.55 * np.sin(2 * np.pi * shown.times / DAY))
+
+
+def ageing_items(lifetime: int) -> Behaviour:
+    """Let each campaign replace its item once a lifetime, in which its rate falls to a quarter."""
+
+    def change(shown: Impressions, _random: Generator) -> None:
+        generations, ages = np.divmod(shown.times / lifetime + shown.campaigns / CAMPAIGNS, 1)
+        shown.fields["item"] = generations.astype(np.int64) * CAMPAIGNS + shown.campaigns
+        shown.rates *= 2 * 0.25**ages
+
+    return change
+
+
+def large_amounts(shown: Impressions, random: Generator) -> None:
+    """Add a discount that is mostly 0. The few large ones are nearly always clicked."""
+    amounts = random.choice([0, 5, 500], shown.size, p=[0.93, 0.05, 0.02])
+    shown.fields["amount"] = amounts
+    shown.rates[amounts == 5] *= 1.5
+    shown.rates[amounts == 500] = 0.95
+
+
+def first_result_wins(shown: Impressions, _random: Generator) -> None:
+    """Click the first of a slate nearly always and the others hardly, as in a brand's search."""
+    shown.rates = np.where(shown.positions == 0, 0.95, 0.01)
 
 
 def launch(at: int, share: float, factor: float) -> Behaviour:

@@ -10,9 +10,9 @@ from functools import partial
 import numpy as np
 from numpy.random import Generator
 
-from benchmarks.scenarios.streams import NO_IMPRESSION, Fault, Stream, Streams
+from benchmarks.scenarios.streams import NO_IMPRESSION, Fault, Stream, Streams, from_hosts
 from benchmarks.scenarios.world import Impressions, Part, everything, uuids
-from stream_ftrl.batches import ALL_TIME, Bools, Ints
+from stream_ftrl.batches import ALL_TIME, Bools, Ints, Span
 from stream_ftrl.config.base import SECOND
 from tests.trainer.rig import partition_of
 
@@ -85,6 +85,18 @@ def add_bots(events: Selection) -> Fault:
         bots.times = random.integers(bots.times.min(), bots.times.max(), size)
         bots.arrivals = bots.times + SECOND
         streams[events.topic] = stream.plus(bots)
+
+    return fault
+
+
+def flood(part: Part, since: int, lasting: int, share: float) -> Fault:
+    """Let bots click a share of the part's impressions, as quickly as people do."""
+
+    def fault(streams: Streams, shown: Impressions, random: Generator) -> None:
+        chosen = part(shown) & Span(since, since + lasting).holds(shown.times)
+        chosen &= random.random(shown.size) < share
+        bots = from_hosts(shown, chosen, shown.click_times, random)
+        streams["clicks"] = streams["clicks"].plus(bots)
 
     return fault
 
@@ -176,6 +188,17 @@ def truncate(events: Selection) -> Fault:
     def fault(streams: Streams, shown: Impressions, random: Generator) -> None:
         stream, chosen = events.pick(streams, shown, random)
         stream.readable[chosen] = False
+
+    return fault
+
+
+def leak(name: str, since: int) -> Fault:
+    """Add a field that is 0 when an ad is scored, and that the log fills in after a click."""
+
+    def fault(_streams: Streams, shown: Impressions, random: Generator) -> None:
+        is_filled = shown.clicked & (shown.times >= since)
+        shown.fields[name] = np.zeros(shown.size, np.int64)
+        shown.overwritten[name] = is_filled * random.integers(1, 6, shown.size)
 
     return fault
 

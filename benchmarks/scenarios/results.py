@@ -9,14 +9,18 @@ from typing import NamedTuple
 
 import numpy as np
 
-from benchmarks.scenarios.world import Impressions, Reals, World
+from benchmarks.scenarios.world import CAMPAIGNS, Impressions, Reals, World
 from stream_ftrl.batches import Bools, Span
 
 LEAST_LEARNT = 0.97
 MOST_ERROR = 0.2
 """By what share of the true rate the served rate may be off in a broken world."""
-BLAMES_LABELS = frozenset({"click_coverage", "late_impressions"})
-"""The gate's reasons which say that the labels cannot be trusted."""
+MOST_COST = 0.002
+"""By what share the guards may raise the loss in a sound world."""
+LEAST_KEPT = 0.8
+"""The share of the traffic that a good new campaign must keep, in a closed loop."""
+BLAMES_LABELS = frozenset({"click_coverage", "late_impressions", "leak"})
+"""The gate's reasons which say that the examples cannot be trusted."""
 _SPANS = 12
 _WARM_UP = 0.25  # of the time after the first window
 
@@ -29,6 +33,10 @@ class Verdict(StrEnum):
     DISCARDED = "FAILS: discarded"
     MISLABELLED = "FAILS: wrong labels"
     FALSE_ALARM = "FAILS: false alarm"
+    NO_VERSION = "FAILS: no version"
+    HELD_TOO_LONG = "FAILS: held too long"
+    LOST_TRAFFIC = "FAILS: lost its traffic"
+    COSTLY = "FAILS: guards cost"
     SERVED_WRONG = "FAILS: served wrong"
     CAUSE_UNNAMED = "FAILS: cause not named"
 
@@ -58,15 +66,49 @@ class Result:
     wrong_labels: int
     """Examples that were learnt against the truth. Clicks after the window do not count."""
     refusals: list[Refusal]
-    log: list[str]
+    holds: list[int]
+    """The ends of the ticks at which surprising labels held back a version or a slice."""
+    max_hold: int | None
+    unguarded: "Result | None" = None
+    """The same run with every guard off."""
 
     @property
     def excess_loss(self) -> float | None:
         """The share by which the expected log loss exceeds that of the true rates."""
         if not self._judged.any():
             return None
-        rates = self.shown.rates[self._judged]
-        return _expected_loss(rates, self.served[self._judged]) / _expected_loss(rates, rates) - 1
+        return self._loss_over(self.shown.rates, self._judged)
+
+    def loss_over(self, other: "Result") -> float | None:
+        """Return the share by which the loss exceeds another run's, where both served alike.
+
+        The time for which a world's surprises were held is left out.
+        """
+        rows = self._judged & other._judged & ~self._excused
+        rows &= self.shown.campaigns == other.shown.campaigns
+        return self._loss_over(other.served, rows) if rows.any() else None
+
+    @property
+    def cost(self) -> float | None:
+        """The share by which the guards have raised the loss."""
+        return self.loss_over(self.unguarded) if self.unguarded else None
+
+    @property
+    def longest_hold(self) -> int:
+        """The most time held for any one surprise, or in all if the world has none."""
+        surprises = np.searchsorted(self.world.surprises, self.holds)
+        return int(np.bincount(surprises).max(initial=0)) * self.world.tick
+
+    @property
+    def kept(self) -> float | None:
+        """In a closed loop: the new campaign's least share in a span, once it has exact labels."""
+        loop = self.world.closed_loop
+        if not loop:
+            return None
+        is_new = self.shown.campaigns == CAMPAIGNS
+        labelled_at = loop.launch + self.world.window
+        spans = [span for span in self._spans if span.start >= labelled_at]
+        return min(float(is_new[span.holds(self.shown.times)].mean()) for span in spans)
 
     @property
     def ratio(self) -> float | None:
@@ -83,7 +125,7 @@ class Result:
     def reasons(self) -> dict[str, float]:
         """For each reason, the share of the run for which it kept the gate shut."""
         counts = Counter(refusal.reason for refusal in self.refusals)
-        ticks = self.world.duration // self.world.tick
+        ticks = len(self.world.ticks())
         return {reason: count / ticks for reason, count in counts.most_common()}
 
     @property
@@ -103,12 +145,30 @@ class Result:
             return Verdict.DISCARDED
         if self.wrong_labels:
             return Verdict.MISLABELLED
-        return Verdict.FALSE_ALARM if self.alarms else Verdict.LEARNT
+        world = self.world
+        first_served = self.shown.times[~np.isnan(self.served)].min(initial=world.duration)
+        shut_later = any(refusal.time > first_served for refusal in self.refusals)
+        if self.alarms or (world.is_calm and (self.holds or shut_later)):
+            return Verdict.FALSE_ALARM
+        if first_served > (world.first_version_by or world.duration / 2):
+            return Verdict.NO_VERSION
+        if world.surprises and self.max_hold and self.longest_hold > self.max_hold + 2 * world.tick:
+            return Verdict.HELD_TOO_LONG  # a hold is seen to begin and to end only at a tick
+        if self.kept is not None and self.kept < LEAST_KEPT:
+            return Verdict.LOST_TRAFFIC
+        if (self.cost or 0) > MOST_COST:
+            return Verdict.COSTLY
+        loss = self._loss_over(self.shown.rates, self._judged & ~self._excused)
+        return Verdict.SERVED_WRONG if loss > world.most_loss else Verdict.LEARNT
 
     def _verdict_if_broken(self) -> Verdict:
         """Ask for right rates, or else for a refusal that lasts as long as they are wrong."""
-        wrong = [span for span, ratio in self._ratios_by_span if abs(ratio - 1) > MOST_ERROR]
-        wrong = [span for span in wrong if span.stop > self.world.broken_since]
+        world = self.world
+        ratios = [each for each in self._ratios_by_span if each[0].stop > world.broken_since]
+        if world.most_harm:
+            harm = max((max(ratio, 1 / ratio) for _, ratio in ratios), default=np.inf)
+            return Verdict.SERVED_WRONG if harm > world.most_harm else Verdict.SERVED_RIGHT
+        wrong = [span for span, ratio in ratios if abs(ratio - 1) > MOST_ERROR]
         if self._judged.any() and not wrong:
             return Verdict.SERVED_RIGHT
         last = wrong[-1] if wrong else self._spans[-1]
@@ -133,6 +193,13 @@ class Result:
         return is_warm & self.shown.seen & ~np.isnan(self.served)
 
     @cached_property
+    def _excused(self) -> Bools:
+        """The impressions that were served during a hold, after the world's first surprise."""
+        times = self.shown.times
+        is_held = np.isin(times - times % self.world.tick, self.holds)
+        return is_held & (times >= min(self.world.surprises, default=self.world.duration))
+
+    @cached_property
     def _ratios_by_span(self) -> list[tuple[Span, float]]:
         affected = self.world.part(self.shown)
         ratios = []
@@ -140,6 +207,11 @@ class Result:
             rows = self._judged & span.holds(self.shown.times)
             ratios += [(span, self._ratio(each)) for each in (rows, rows & affected) if each.any()]
         return ratios
+
+    def _loss_over(self, predictions: Reals, rows: Bools) -> float:
+        rates = self.shown.rates[rows]
+        loss = _expected_loss(rates, self.served[rows])
+        return loss / _expected_loss(rates, predictions[rows]) - 1
 
     def _ratio(self, rows: Bools) -> float:
         return float(self.served[rows].sum() / self.shown.rates[rows].sum())

@@ -2,27 +2,31 @@
 
 import logging
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, get_args, get_type_hints
 
 import numpy as np
 
 from benchmarks.scenarios.results import Refusal, Result
 from benchmarks.scenarios.streams import MIDNIGHT, records, requests, sent
-from benchmarks.scenarios.world import World
-from stream_ftrl import Scorer
+from benchmarks.scenarios.world import CAMPAIGNS, MOST_RATE, PLATFORMS, ClosedLoop, World
+from stream_ftrl import Chooser, Scorer
 from stream_ftrl.batches import Blobs, Floats, LabelledRows
 from stream_ftrl.config.base import SECOND
 from stream_ftrl.config.loading import build_settings
+from stream_ftrl.snapshots.manifests import Request
 from stream_ftrl.snapshots.weights.log import WeightsReader
-from stream_ftrl.tools.simulate.messages import Messages
 from stream_ftrl.trainer.gate.gate import QualityGate
 from tests.trainer.rig import Rig
 
+UNGUARDED = ("join.outage_guard=false", "weights.gate.enabled=false")
+"""The settings that turn every guard off."""
 _ROW = re.compile(rb'"row":(\d+)')
 _EDGE = 5 * SECOND
 _MOST_STEPS = 500  # in a tick
+_BLOCK = 50  # requests that share one choice, to save time
+_ACCEPT = "accept" if "accept" in get_args(get_type_hints(Request)["action"]) else "resume"
 
 
 def run(world: World, *overrides: str, seed: int = 0) -> Result:
@@ -30,7 +34,7 @@ def run(world: World, *overrides: str, seed: int = 0) -> Result:
     with _captured_log() as log:
         simulation = _Simulation(world, overrides, seed, log)
         try:
-            for now in range(world.tick, world.duration + 1, world.tick):
+            for now in world.ticks():
                 simulation.advance_to(now)
             return simulation.result()
         finally:
@@ -46,21 +50,20 @@ class _Simulation:
         self._log = log
         shown = world.impressions(random)
         self._shown = shown
-        self._records = {
-            topic: records(topic, stream, world, shown)
+        self._streams = {
+            topic: stream.take(stream.arrivals.argsort(kind="stable"))
             for topic, stream in sent(world, shown, random).items()
         }
-        firsts = np.flatnonzero(shown.positions == 0)
-        self._requests = requests(firsts, shown.times[firsts], world, shown)
         self._clicked = shown.clicked
         # A click after the window makes a right negative, and at its edge the clocks decide.
-        self._too_slow = self._clicked & (shown.click_times > shown.times + world.window - _EDGE)
+        self._too_slow = shown.click_times > shown.times + world.window - _EDGE
         self._now = 0
 
         self._served = np.full(shown.size, np.nan)
         self._learnt = np.zeros(shown.size, np.bool_)
-        self._wrong_labels = 0
+        self._mislabelled = np.zeros(shown.size, np.bool_)
         self._refusals: list[Refusal] = []
+        self._holds: list[int] = []
         self._watermarks = [0]
         self._sampled_out = [0]
         """The join's count at each of the watermarks."""
@@ -75,6 +78,7 @@ class _Simulation:
         """Serve the impressions up to `now`, and let the trainer read what has arrived by then."""
         self._serve(self._now, now)
         self._deliver(self._now, now)
+        self._operate(self._now, now)
         self._now = now
         self.rig.clock.time = MIDNIGHT + now
         self._train()
@@ -93,23 +97,61 @@ class _Simulation:
             shown=self._shown,
             served=self._served,
             learnt=min((self._learnt[due].sum() + sampled_out) / due.sum(), 1.0),
-            wrong_labels=self._wrong_labels,
+            wrong_labels=int(self._mislabelled.sum()),
             refusals=self._refusals,
-            log=self._log,
+            holds=self._holds,
+            max_hold=self._settings.weights.gate.max_hold,
         )
 
     def _serve(self, since: int, until: int) -> None:
         first, stop = self._shown.times.searchsorted([since, until])
         published = self._reader.poll()
-        if published and first < stop:
-            slate = self._world.slate
-            events = self._requests[first // slate : stop // slate].tolist()
-            self._served[first:stop] = Scorer(published.version).predict_batch(events)
+        if not published or first == stop:
+            return
+        scorer = Scorer(published.version)
+        loop = self._world.closed_loop
+        if loop and since >= loop.since:
+            self._choose(loop, Chooser({"click": scorer}), first, stop)
+        rows = np.arange(first, stop, self._world.slate)
+        events = requests(rows, self._shown.times[rows], self._world, self._shown)
+        self._served[first:stop] = scorer.predict_batch(events.tolist())
+
+    def _choose(self, loop: ClosedLoop, chooser: Chooser, first: int, stop: int) -> None:
+        """Show the chosen campaigns in these rows, in place of the random ones."""
+        shown = self._shown
+        appeals = np.append(shown.appeals, loop.factor * shown.appeals.max())
+        for row in range(first, stop, _BLOCK):
+            context = {"platform": PLATFORMS[shown.platforms[row]], "site": f"s{shown.sites[row]}"}
+            count = CAMPAIGNS + (shown.times[row] >= loop.launch)
+            candidates = [{"features": {"campaign": f"c{number}"}} for number in range(count)]
+            [chosen] = chooser.choose({"features": context}, candidates, seed=row).chosen
+            block = slice(row, min(row + _BLOCK, stop))
+            shown.rates[block] *= appeals[chosen] / appeals[shown.campaigns[block]]
+            shown.campaigns[block] = chosen
+        shown.rates.clip(max=MOST_RATE, out=shown.rates)
+        self._clicked = shown.clicked
 
     def _deliver(self, since: int, until: int) -> None:
-        for topic, messages in self._records.items():
-            arrived = slice(*messages.times.searchsorted([MIDNIGHT + since, MIDNIGHT + until]))
-            self.rig.cluster.write(topic, Messages(*(column[arrived] for column in messages)))
+        for topic, stream in self._streams.items():
+            arrived = stream.take(np.arange(*stream.arrivals.searchsorted([since, until])))
+            if topic == "clicks" and self._world.closed_loop:
+                arrived = arrived.take(self._clicked[arrived.rows])
+            if len(arrived.rows):
+                self.rig.cluster.write(topic, records(topic, arrived, self._world, self._shown))
+
+    def _operate(self, since: int, until: int) -> None:
+        """Do to the trainer what the world has for this tick."""
+
+        def is_due(times: Sequence[int]) -> bool:
+            return any(since <= time < until for time in times)
+
+        world = self._world
+        if is_due(world.restarts):
+            self.rig.trainer.stop()
+        if is_due(world.restarts) or is_due(world.kills):
+            self.rig.start(settings=self._settings)
+        if is_due(world.accepts):
+            self.rig.ask(_ACCEPT)
 
     def _train(self) -> None:
         self.rig.turn(2)  # one step reads, and the next joins
@@ -120,8 +162,11 @@ class _Simulation:
         raise RuntimeError(f"in {self._world.name}, the trainer does not catch up")
 
     def _take_notes(self) -> None:
-        if reason := self.rig.outputs.publisher.stats().refusal:
-            message = next(line for line in reversed(self._log) if f"({reason})" in line)
+        stats = self.rig.outputs.publisher.stats()
+        if stats.shifted or stats.refusal == "label_shift":
+            self._holds.append(self._now)
+        if reason := stats.refusal:
+            message = next((line for line in reversed(self._log) if f"({reason})" in line), "")
             self._refusals.append(Refusal(self._now, reason, message))
         feed = self.rig.trainer.session.feed
         if feed.watermark is not None:
@@ -143,8 +188,8 @@ class _Simulation:
         text = events.data.data
         rows = [int(_ROW.search(text, start)[1]) for start in events.starts.tolist()]
         self._learnt[rows] = True
-        wrong = (learnt.labels != self._clicked[rows]) & ~self._too_slow[rows]
-        self._wrong_labels += int(wrong.sum())
+        clicked = self._clicked[rows]
+        self._mislabelled[rows] = (learnt.labels != clicked) & ~(clicked & self._too_slow[rows])
 
 
 @contextmanager

@@ -5,7 +5,7 @@ their clocks and in how long their events take.
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TypeAlias
 
 import numpy as np
@@ -53,21 +53,25 @@ Fault: TypeAlias = Callable[[Streams, Impressions, Generator], None]
 
 
 def sent(world: World, shown: Impressions, random: Generator) -> Streams:
-    """Return the world's events as its pipeline delivers them."""
+    """Return the world's events as its pipeline delivers them.
+
+    In a closed loop every impression has a click here, since the choice decides which are sent.
+    """
+    clicked = shown.clicked | bool(world.closed_loop)
     streams = {
-        "impressions": _from_hosts(shown, shown.positions == 0, shown.times, random),
-        "clicks": _from_hosts(shown, shown.clicked, shown.click_times, random),
+        "impressions": from_hosts(shown, shown.positions == 0, shown.times, random),
+        "clicks": from_hosts(shown, clicked, shown.click_times, random),
     }
     if world.seen is not None:
         in_view_at = shown.times + random.integers(3 * SECOND, size=shown.size)
         in_view_at = np.minimum(in_view_at, shown.click_times)
-        streams["beacons"] = _from_hosts(shown, shown.seen, in_view_at, random)
+        streams["beacons"] = from_hosts(shown, shown.seen, in_view_at, random)
     for fault in world.faults:
         fault(streams, shown, random)
     return streams
 
 
-def _from_hosts(shown: Impressions, chosen: Bools, times: Ints, random: Generator) -> Stream:
+def from_hosts(shown: Impressions, chosen: Bools, times: Ints, random: Generator) -> Stream:
     rows = np.flatnonzero(chosen)
     hosts = random.integers(_HOSTS, size=len(rows))
     clock_errors = random.integers(-SECOND, SECOND, _HOSTS)
@@ -85,7 +89,8 @@ def records(topic: str, stream: Stream, world: World, shown: Impressions) -> Mes
     """Return a stream's records in order of arrival, keyed by id and stamped by the broker."""
     stream = stream.take(np.lexsort((stream.times, stream.arrivals)))
     if topic == "impressions":
-        values = requests(stream.rows, stream.times, world, shown)
+        logged = replace(shown, fields=shown.fields | shown.overwritten)
+        values = requests(stream.rows, stream.times, world, logged)
     else:
         values = _label_events(stream, world)
     values = np.where(stream.readable, values, values.astype("S30"))
@@ -115,8 +120,8 @@ def _item(shown: Impressions, rows: Ints) -> Texts:
         shown.sites[rows],
         shown.campaigns[rows],
     )
-    if shown.positions.any():
-        features = _format(b'%,"slot":%', features, shown.positions[rows])
+    for name, values in shown.fields.items():
+        features = _format(b'%,"' + name.encode() + b'":%', features, values[rows])
     return _format(b'"impression_id":"%","row":%,"features":{%}', shown.ids[rows], rows, features)
 
 

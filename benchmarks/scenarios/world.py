@@ -1,14 +1,14 @@
 """A world's description, and the impressions that it shows, with the truth about each."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, TypeAlias
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.random import Generator
 from numpy.typing import NDArray
 
-from stream_ftrl.batches import Bools, Ints
+from stream_ftrl.batches import Bools, Ints, Span
 from stream_ftrl.config.base import DAY, HOUR, MINUTE, SECOND
 
 if TYPE_CHECKING:
@@ -19,7 +19,9 @@ Texts: TypeAlias = NDArray[np.bytes_]
 
 PLATFORMS = ("android", "ios", "web")
 CAMPAIGNS = 12
+MOST_RATE = 0.95
 _SITES = 8
+_NEVER = Span(0, 0)
 _LONGEST_DELAY = 8  # in the world's mean delays
 
 
@@ -40,6 +42,12 @@ class Impressions:
     draws: Reals
     click_times: Ints
     """When it is clicked, if it is."""
+    appeals: Reals
+    """By campaign: its factor in the true rate."""
+    fields: dict[str, Ints] = field(default_factory=dict)
+    """Further features, as the ad server has them."""
+    overwritten: dict[str, Ints] = field(default_factory=dict)
+    """What the log has in place of some of those."""
 
     @property
     def size(self) -> int:
@@ -66,6 +74,15 @@ def everything(shown: Impressions) -> Bools:
     return np.ones(shown.size, np.bool_)
 
 
+class ClosedLoop(NamedTuple):
+    """A `Chooser` picks the campaigns from `since` on, and a new one joins them at `launch`."""
+
+    since: int
+    launch: int
+    factor: float
+    """The new campaign's click rate, over that of the best old one."""
+
+
 @dataclass(frozen=True)
 class World:
     """Simulated traffic, the pipeline that carries it, and what the trainer should make of it."""
@@ -81,10 +98,30 @@ class World:
     """Why no rule can tell this world from a sound one."""
     broken_since: int = 0
     """What is served before this time is no part of a broken world's verdict."""
+    most_harm: float | None = None
+    """In a broken world, a factor that the served rate must stay within, gate shut or not."""
+    surprises: Sequence[int] = ()
+    """When the true rates jump. The guards may delay each jump for `max_hold`."""
+    is_calm: bool = False
+    """Whether nothing changes, so that nothing may be held once a version is out."""
+    most_loss: float = 0.05
+    """In a sound world, the share by which the loss may exceed that of the true rates."""
+    first_version_by: int | None = None
+    """In a sound world. None: by the middle of the run."""
+
+    kills: Sequence[int] = ()
+    """When the trainer dies, and starts again from its last checkpoint."""
+    restarts: Sequence[int] = ()
+    """When it is stopped cleanly, and started again."""
+    accepts: Sequence[int] = ()
+    """When the operator accepts the labels as they are."""
+    closed_loop: ClosedLoop | None = None
 
     duration: int = 4 * HOUR
     tick: int = 2 * MINUTE
     """How often the trainer gets the records that have arrived, and may publish."""
+    closed: Span = _NEVER
+    """A break without traffic, in which a tick is a day."""
     volume: Volume = steady
     clicks_a_day: int = 20_000
     click_rate: float = 0.05
@@ -99,21 +136,32 @@ class World:
 
     window: int = 10 * MINUTE
     negative_rate: float = 1.0
+    features: dict[str, Any] = field(default_factory=dict)
+    """The entries of `features` that are no plain categories."""
 
     @property
     def is_sound(self) -> bool:
-        return self.cause is None and self.undecidable is None
+        return not (self.cause or self.undecidable or self.most_harm)
+
+    def ticks(self) -> list[int]:
+        """Return the time at which each tick ends."""
+        times = np.arange(self.tick, self.duration + 1, self.tick)
+        quiet = Span(self.closed.start + HOUR, self.closed.stop)
+        return times[~quiet.holds(times) | (times % DAY == 0)].tolist()
 
     def settings(self) -> dict[str, Any]:
         """Return the defaults, with the fresh layer on and what this world's events need."""
         settings: dict[str, Any] = {
             "name": "world",
-            "features": {"*": "category"},
+            "features": {"*": "category", **self.features},
             "join": {"window": f"{self.window // SECOND}s"},
             "sampling": {"negative_rate": self.negative_rate},
             "fresh": {"enabled": True},
-            "checkpoints": {"interval": "6h"},  # they take time, and change no result
         }
+        if not self.kills:
+            settings["checkpoints"] = {"interval": "30d"}  # they take time, and change no result
+        if self.closed_loop:
+            settings["features"]["campaign"] = {"explore": True}
         if self.slate > 1:
             settings["impressions"] = {
                 "each": "items",
@@ -135,10 +183,8 @@ class World:
         campaigns = random.integers(CAMPAIGNS, size=size)
         positions = np.arange(size) % self.slate
 
-        effects = random.normal(0, 0.4, CAMPAIGNS)[campaigns]
-        effects += random.normal(0, 0.3, _SITES)[sites]
-        effects += random.normal(0, 0.1, len(PLATFORMS))[platforms]
-        rates = np.exp(effects) / (1 + positions) ** 0.7
+        appeals, rates = draw_tastes(campaigns, sites, platforms, random)
+        rates /= (1 + positions) ** 0.7
         rates *= self.click_rate / rates.mean()
 
         mean_delays = self.delay * random.permutation(np.geomspace(0.4, 2, CAMPAIGNS))
@@ -154,19 +200,33 @@ class World:
             rates=rates,
             draws=random.random(size),
             click_times=times + delays.astype(np.int64),
+            appeals=appeals,
         )
+        if self.slate > 1:
+            shown.fields["slot"] = positions
         for change in self.behaviour:
             change(shown, random)
-        shown.rates = shown.rates.clip(max=0.95)
+        shown.rates = shown.rates.clip(max=MOST_RATE)
         return shown
 
     def _request_times(self, random: Generator) -> Ints:
         clicks_a_request = self.click_rate * self.slate * (self.seen or 1)
-        requests = round(self.clicks_a_day * self.duration / DAY / clicks_a_request)
         seconds = np.arange(0, self.duration, SECOND)
+        seconds = seconds[~self.closed.holds(seconds)]
+        requests = round(self.clicks_a_day * len(seconds) * SECOND / DAY / clicks_a_request)
         volume = self.volume(seconds)
         counts = random.multinomial(requests, volume / volume.sum())
         return np.sort(seconds.repeat(counts) + random.integers(SECOND, size=requests))
+
+
+def draw_tastes(
+    campaigns: Ints, sites: Ints, platforms: Ints, random: Generator
+) -> tuple[Reals, Reals]:
+    """Return each campaign's appeal and each impression's click rate, in any unit."""
+    appeals = np.exp(random.normal(0, 0.4, CAMPAIGNS))
+    effects = random.normal(0, 0.3, _SITES)[sites]
+    effects += random.normal(0, 0.1, len(PLATFORMS))[platforms]
+    return appeals, appeals[campaigns] * np.exp(effects)
 
 
 def uuids(size: int, random: Generator) -> Texts:
