@@ -176,6 +176,7 @@ def compare(
     from stream_ftrl.config.loading import load_settings
     from stream_ftrl.errors import SettingsError
     from stream_ftrl.metrics import logs, terminal
+    from stream_ftrl.output_files import write_whole
     from stream_ftrl.sources.files import expand
     from stream_ftrl.tools import plots
     from stream_ftrl.tools.compare import variants
@@ -212,7 +213,7 @@ def compare(
     if not vary:
         _print_sizes_near_best(comparison)
     if report:
-        report.write_bytes(msgspec.json.format(msgspec.json.encode(results)) + b"\n")
+        write_whole(report, msgspec.json.format(msgspec.json.encode(results)) + b"\n")
     if plot:
         plots.loss_against_size(comparison.sweeps(), plot, comparison.served)
     if curves:

@@ -1,10 +1,8 @@
 """What a pass leaves: its report, and its predictions as a file or as columns for a notebook."""
 
 import math
-import os
 from collections import defaultdict, deque
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -44,22 +42,6 @@ def check_outputs(outputs: Sequence[Path | None], inputs: Sequence[Path | None])
     finally:
         for path in made:
             path.unlink()
-
-
-@contextmanager
-def kept_on_success(path: Path) -> Iterator[BinaryIO]:
-    """Replaces the file once the block has ended well. Pipes and links are written at once."""
-    if path.is_symlink() or (path.exists() and not path.is_file()):
-        with path.open("wb") as file:
-            yield file
-        return
-    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
-    try:
-        with partial.open("wb") as file:
-            yield file
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
 
 
 _TYPES = {

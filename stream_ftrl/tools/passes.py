@@ -16,6 +16,7 @@ from stream_ftrl.events.features import ALL_OTHERS
 from stream_ftrl.metrics.logged import LoggedPredictions
 from stream_ftrl.metrics.quality import Curve, Quality
 from stream_ftrl.metrics.status import Status
+from stream_ftrl.output_files import whole_file, write_whole
 from stream_ftrl.snapshots.checkpoints import Checkpoints, CheckpointWriter
 from stream_ftrl.snapshots.manifests import CheckpointManifest
 from stream_ftrl.snapshots.weights.file import Header, write_weights
@@ -25,7 +26,7 @@ from stream_ftrl.sources.kafka.writer import Writer
 from stream_ftrl.tables.table import table_files
 from stream_ftrl.tools import plots
 from stream_ftrl.tools.inputs import LogSpan, PassInput, TableRows, open_log, open_table
-from stream_ftrl.tools.outputs import PredictionLines, check_outputs, kept_on_success, report
+from stream_ftrl.tools.outputs import PredictionLines, check_outputs, report
 from stream_ftrl.tools.trials import PassLearner, run_pass
 from stream_ftrl.trainer.pipeline import Observer, Pipeline, snapshot
 from stream_ftrl.trainer.requests import check_over
@@ -145,7 +146,7 @@ def _learn(
         observers.append(lambda batch: curve.add(*batch.judged))
     with ExitStack() as stack:
         if outputs.predictions:
-            file = stack.enter_context(kept_on_success(outputs.predictions))
+            file = stack.enter_context(whole_file(outputs.predictions))
             observers.append(PredictionLines(settings, file, source.served).observe)
         pipeline, status = run_pass(settings, source.feed, learner, observers)
     status = replace(
@@ -159,7 +160,7 @@ def _learn(
     digest = learner.model.digest()
     done = FinishedPass(settings, pipeline, status, digest, report(status, digest), unread)
     if outputs.report:
-        outputs.report.write_text(json.dumps(done.report, indent=2) + "\n")
+        write_whole(outputs.report, json.dumps(done.report, indent=2).encode() + b"\n")
     if outputs.weights:
         done.write_weights(outputs.weights)
     if outputs.plot:

@@ -3,10 +3,12 @@
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from importlib.util import find_spec
+from io import BytesIO
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeAlias
 
 from stream_ftrl.errors import SettingsError
+from stream_ftrl.output_files import write_whole
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -72,4 +74,6 @@ def _axes(path: Path, x_label: str, y_label: str, x_scale: str = "linear") -> It
         yield axes
         if len(axes.lines) > 1:
             figure.legend(loc="outside right upper", frameon=False, fontsize="small")
-        figure.savefig(path)
+        image = BytesIO()
+        figure.savefig(image, format=path.suffix[1:])
+    write_whole(path, image.getvalue())

@@ -21,6 +21,7 @@ from stream_ftrl.config.settings import Encoding, Settings
 from stream_ftrl.errors import DamagedError, StreamFtrlError
 from stream_ftrl.events.features import ALL_OTHERS, FeatureSpec
 from stream_ftrl.events.paths import array_in
+from stream_ftrl.output_files import write_whole
 from stream_ftrl.snapshots.tensors import Tensor, parse, pieces, refuse_newer
 from stream_ftrl.snapshots.weights import sorted_weights
 from stream_ftrl.snapshots.weights.rows import EMPTY, Rows
@@ -285,11 +286,7 @@ def write_weights(path: Path, header: Header, weights: Weights) -> None:
     rows = SortedWeights.of(weights)
     if header.encoding == "q2.13":
         rows = rounded(rows)
-    data = encode(Version(header.describing(weights), rows))
-    try:
-        path.write_bytes(data)
-    except OSError as error:
-        raise StreamFtrlError(f"Cannot write {path}: {error.strerror}.") from error
+    write_whole(path, encode(Version(header.describing(weights), rows)))
 
 
 def read_weights(path: Path) -> Version:

@@ -2,13 +2,14 @@
 
 import gzip
 from collections.abc import Iterable, Sequence
-from io import BufferedIOBase
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
-from typing import Literal, NamedTuple, Protocol
+from typing import BinaryIO, Literal, NamedTuple, Protocol
 
 import numpy as np
 
 from stream_ftrl.batches import Blobs, Ints, Records
+from stream_ftrl.output_files import whole_file
 from stream_ftrl.sources.kafka.client import Properties, Sender
 from stream_ftrl.sources.kafka.topics import Cluster
 
@@ -42,16 +43,24 @@ class EventBatch(Protocol):
 def write_lines(batches: Iterable[EventBatch], impressions: Path, clicks: Path) -> tuple[int, int]:
     """Write both streams as JSON Lines, gzipped if the name ends in `.gz`. Returns their sizes."""
     shown = clicked = 0
-    with _create(impressions) as impression_file, _create(clicks) as click_file:
-        for batch in batches:
-            impression_file.write(b"\n".join([*batch.impressions.values, b""]))
-            click_file.write(b"\n".join([*batch.clicks.values, b""]))
-            shown, clicked = shown + batch.impressions.size, clicked + batch.clicks.size
+    with whole_file(impressions) as impression_file, whole_file(clicks) as click_file:
+        with (
+            _compressing(impression_file, impressions) as impression_lines,
+            _compressing(click_file, clicks) as click_lines,
+        ):
+            for batch in batches:
+                impression_lines.write(b"\n".join([*batch.impressions.values, b""]))
+                click_lines.write(b"\n".join([*batch.clicks.values, b""]))
+                shown += batch.impressions.size
+                clicked += batch.clicks.size
+        impression_file.flush()  # if this fails, the clicks must not be replaced either
     return shown, clicked
 
 
-def _create(path: Path) -> BufferedIOBase:
-    return gzip.open(path, "wb", compresslevel=1) if path.suffix == ".gz" else path.open("wb")
+def _compressing(file: BinaryIO, path: Path) -> AbstractContextManager[BinaryIO | gzip.GzipFile]:
+    if path.suffix == ".gz":
+        return gzip.GzipFile(path, "wb", compresslevel=1, fileobj=file)
+    return nullcontext(file)
 
 
 _PARTITIONERS = {"murmur2": "murmur2_random", "crc32": "consistent_random"}
