@@ -112,6 +112,7 @@ def checkpoint_predictions(format):
 def stored_digest(state, format):
     """Over the arrays that it stored, without what an upgrade has added to them."""
     names = sorted(state)
+    state = state | {"counts": state["counts"][:8]}
     if format == 1:
         state = state | {"bias": state["bias"][:2], "rows": state["rows"][:, :28]}
         names = "counts", "bias", "rows", "vectors", "filter", "filter_raised"
@@ -193,7 +194,7 @@ def test_a_checkpoint_with_confirmations_and_a_forgotten_value():
     settings = load_settings(GOLDEN / "config.yaml", ["only_if.topic=seen"])
     checkpoint = Checkpoints(golden_log("checkpoints-3-funnel.log")).load_newest()
     learner = restore_learner(settings, checkpoint, ())
-    assert learner.model.digest() == checkpoint.manifest.model_digest
+    assert stored_digest(learner.model.state(), 3) == checkpoint.manifest.model_digest
     assert learner.forgotten == {"site": [key("site", "7")]}
     features, _ = Hasher(learner.spec).hash(records(*EVENTS).values)
     assert learner.model.predict(features).tolist() == checkpoint_predictions("3-funnel")

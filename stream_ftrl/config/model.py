@@ -80,7 +80,8 @@ class ModelSettings(Section):
     memory_budget: Size = Field(default=_GIB, ge=_MIB, le=64 * _GIB)
     """The most that the model may take. Near it, the least useful features are evicted."""
     expiry: Duration | None = Field(default=30 * DAY, ge=MINUTE)
-    """Forget a feature that has not been seen for this long in event time. `null`: never."""
+    """Forget a feature that has not been seen for this long in event time, of which a gap counts
+    as a day at most. `null`: never."""
     half_life: Annotated[Duration | Literal["auto"] | None, WrapValidator(_auto_or_duration)] = (
         "auto"
     )

@@ -9,6 +9,6 @@
     tuning       the scales and the decay rate that each field learns
     calibration  the shift of the bias with which a version is published
 
-The rest keeps the features: `table`, `lookup`, `admission`, `eviction` and `state`. `workspace`
-and `simd` have the types that the kernels share.
+The rest keeps the features: `table`, `lookup`, `admission`, `clock`, `eviction` and `state`.
+`workspace` and `simd` have the types that the kernels share.
 """

@@ -23,7 +23,7 @@ _GRADES = 2**15  # as many as the top half of a positive float32 has values
 
 
 def expire(table: Table, before: int) -> int:
-    """Remove the features last seen before this event time. Return how many."""
+    """Remove the features last seen before this time of the model's clock. Return how many."""
     return _remove(table, table.rows["seen"] < max(before // 1000, 0))
 
 
@@ -93,7 +93,7 @@ def _bytes_of(store: Store, row: Any) -> int:
 @kernel
 def _pick_least_useful(store: Store, excess: int, bytes_by_grade: Ints, to_delete: Bools) -> None:
     """Set `to_delete` for the lowest grades that free `excess` bytes. A histogram saves a sort."""
-    second = store.counts[0].watermark // 1000
+    second = store.counts[0].clock // 1000
     for number in range(len(to_delete)):
         row = store.rows[number]
         bytes_by_grade[_grade(row, second)] += _bytes_of(store, row)

@@ -20,7 +20,7 @@ import numpy as np
 
 from stream_ftrl.batches import NO_REQUEST, Features, LabelledRows
 from stream_ftrl.kernels import inline, kernel, subroutine
-from stream_ftrl.model import ftrl, simd, tuning
+from stream_ftrl.model import clock, ftrl, simd, tuning
 from stream_ftrl.model.admission import draw
 from stream_ftrl.model.logit import ablate_fields, gather, interact, is_ablated, sigmoid
 from stream_ftrl.model.lookup import admit, guess_rows, look_up
@@ -73,12 +73,17 @@ def learn(
 
         guess_rows(store, rows.features.keys, scratch.rows, starts[learnt], starts[run_end])
         admitted = learnt
-        while admitted < run_end and _may_learn(store, rows, limits, admitted):
+        while admitted < run_end:
+            clock.advance(store.counts[0], rows.watermarks[admitted], params.longest_step)
+            if not _may_learn(store, rows, limits, admitted):
+                break
+            to_learn.clocks[admitted] = store.counts[0].clock
             admit(store, params, rows, scratch, admitted)
             admitted += 1
         for example in range(learnt, admitted):
             prediction = _step(store, bias[0], params, rows, scratch, example, starts[admitted])
             to_learn.progressive[example] = prediction
+            tuning.count_example(store.tuner, to_learn.clocks[example])
 
         if admitted == learnt:
             return admitted, predicted
@@ -90,7 +95,7 @@ def _may_learn(store: Store, rows: LabelledRows, limits: EvictionLimits, example
     """Return whether the example needs no expiry, eviction or larger index first."""
     entries = rows.features.starts[example + 1] - rows.features.starts[example]
     return (
-        rows.watermarks[example] < limits.watermark
+        store.counts[0].clock < limits.clock
         and used_bytes(store) <= limits.used_bytes
         and index_has_capacity(store, entries)
     )
@@ -135,7 +140,6 @@ def _step(
     _update_factors(store, params, scratch, vector_count, s, error * per_m)
     if tunes and params.self_tuning:
         _tune_factor_scales(store, terms, vector_count)
-    tuning.count_example(store.tuner, rows.watermarks[example])
     return progressive
 
 

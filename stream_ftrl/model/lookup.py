@@ -12,7 +12,7 @@ import numpy as np
 from stream_ftrl.batches import NO_REQUEST, RESOLUTIONS, Features, LabelledRows
 from stream_ftrl.config.base import MINUTE
 from stream_ftrl.kernels import inline, prefetch, subroutine
-from stream_ftrl.model import ftrl, tuning
+from stream_ftrl.model import clock, ftrl, tuning
 from stream_ftrl.model.table import (
     ABSENT,
     LAST_SECOND,
@@ -59,12 +59,12 @@ def admit(
 ) -> None:
     """Settle the guessed row and the vector of each entry, and count the example as learnt.
 
-    A new feature gets a row if admission lets it in. Each row is stamped with the time.
+    A new feature gets a row if admission lets it in. Each row is stamped with the clock, which has
+    been advanced to this example.
     """
     features = rows.features
     counts = store.counts[0]
-    counts.watermark = max(counts.watermark, rows.watermarks[example])
-    second = min(counts.watermark // 1000, LAST_SECOND)
+    second = min(counts.clock // 1000, LAST_SECOND)
     # Without a request id, only the time says what was shown together. Times that are rounded to
     # the minute, or further, do not.
     by_time = rows.requests[example] == NO_REQUEST and rows.watermarks[example] % MINUTE != 0
@@ -90,6 +90,7 @@ def admit(
                     _count_toward_vector(store, params, row)
         scratch.vectors[entry] = vector
     counts.examples += 1
+    clock.refill(counts, params.longest_step)
 
 
 @subroutine

@@ -1,6 +1,6 @@
 """The model: learns batches, keeps within its memory, and is saved and restored exactly.
 
-The kernel learns until an example must wait for Python: event time has reached the next *sweep*,
+The kernel learns until an example must wait for Python: the clock has reached the next *sweep*,
 which expires idle features and applies a fixed half-life; the table is nearly full; or the index
 must grow. The first two follow from the examples alone and the third changes no result, so the
 model does not depend on how examples are batched.
@@ -67,7 +67,7 @@ class ChangeCursor(NamedTuple):
     """A moment, from which on the changes of the weights can be found."""
 
     second: int
-    """Of event time. A row that was learnt since has been seen at or after it."""
+    """Of the model's clock. A row that was learnt since has been seen at or after it."""
     scales: Any
     """Each field's two scales. If one moves, so do all the field's weights."""
     layout_changes: int
@@ -150,13 +150,15 @@ class Model:
         if {len(column) for column in columns} != {rows.features.size}:
             raise ValueError("every example needs one label, weight, watermark and request")
         scratch = Scratch.of(features, self.settings.factors, ablation_weights, self._added_loss)
-        to_learn = ToLearn(rows, scratch, progressive=np.empty(rows.size, np.float32))
-        limits = EvictionLimits(watermark=0, used_bytes=0)
+        to_learn = ToLearn(
+            rows=rows,
+            scratch=scratch,
+            progressive=np.empty(rows.size, np.float32),
+            clocks=np.empty(rows.size, np.int64),
+        )
         learnt = predicted = 0
         while learnt < rows.size or predicted < to_predict.requests.rows.size:
-            if learnt < rows.size:
-                limits = self._sweep_and_evict(int(rows.watermarks[learnt]))
-                self._table.reserve(len(scratch.terms))  # the longest row may be all new
+            limits = self._limits()
             learnt, predicted = fm.learn(
                 self._table.store,
                 self._bias,
@@ -168,23 +170,31 @@ class Model:
                 learnt,
                 predicted,
             )
+            if learnt < rows.size:
+                self._sweep_and_evict(limits)
+                self._table.reserve(len(scratch.terms))  # the longest row may be all new
         return to_learn.progressive
 
     # Expiry, eviction and forgetting
 
-    def _sweep_and_evict(self, watermark: int) -> EvictionLimits:
-        """Do what is due before an example of this time, and return when more will be."""
+    def _limits(self) -> EvictionLimits:
+        """Return when the next sweep and the next eviction are due."""
+        interval = self._sweep_interval
+        return EvictionLimits(
+            clock=(int(self._table.counts["clock"]) // interval + 1) * interval,
+            used_bytes=int(self._table.store.block_bytes * _EVICT_ABOVE),
+        )
+
+    def _sweep_and_evict(self, limits: EvictionLimits) -> None:
+        """Do what is due, now that the kernel has stopped at one of these limits."""
         table = self._table
         interval = self._sweep_interval
-        before = int(table.counts["watermark"])
-        now = table.counts["watermark"] = max(before, watermark)
-        sweeps = now // interval - before // interval
-        if sweeps and table.counts["examples"]:
-            self._sweep(now - now % interval, elapsed=sweeps * interval)
-        full = int(table.store.block_bytes * _EVICT_ABOVE)
-        if table.used_bytes > full:
+        now = int(table.counts["clock"])
+        if now >= limits.clock and table.counts["examples"]:
+            time = now - now % interval
+            self._sweep(time, elapsed=time - limits.clock + interval)
+        if table.used_bytes > limits.used_bytes:
             self._evict(int(table.store.block_bytes * _EVICT_DOWN_TO))
-        return EvictionLimits(watermark=(now // interval + 1) * interval, used_bytes=full)
 
     def _sweep(self, time: int, elapsed: int) -> None:
         """Expire the features that are idle at this time, and let n decay by a fixed half-life."""
@@ -238,7 +248,7 @@ class Model:
         """Return a cursor for now, which `weights` takes to give only what changes from here on."""
         table = self._table
         return ChangeCursor(
-            second=min(int(table.counts["watermark"]) // 1000, LAST_SECOND),
+            second=min(int(table.counts["clock"]) // 1000, LAST_SECOND),
             scales=table.store.tuner.scales["value"][:, :DECAY].copy(),
             layout_changes=table.layout_changes,
         )

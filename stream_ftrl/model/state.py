@@ -18,8 +18,10 @@ def upgraded(state: State) -> State:
     """
     new = Tuner.new().views()
     rows = state["rows"]
-    if missing := len(COUNTS) - len(state["counts"]):  # formats 1 to 3 end with `expired`
+    if missing := len(COUNTS) - len(state["counts"]):  # formats 1 to 3 age by event time itself
         state = {**state, "counts": np.pad(state["counts"], (0, missing))}
+        counts = state["counts"].view(COUNTS)
+        counts["clock"] = counts["watermark"]
     if "tuning" not in state:  # format 1 has no fields
         has_learnt = state["counts"].view(COUNTS)["examples"][0] > 0
         seen = ENOUGH_OF_EACH_LABEL if has_learnt else 0.0  # a bias that has learnt needs no start

@@ -41,7 +41,7 @@ ROW = np.dtype(
         ("key", "<u8"),
         ("z", "<f8"),  # in float32, a busy feature's z would round small gradients away
         ("root_n", "<f4"),
-        ("seen", "<u4"),  # when it was last learnt: event time, in seconds
+        ("seen", "<u4"),  # when it was last learnt, by the model's clock, in seconds
         ("vector", "<i4"),  # its vector's number from 1, or minus its count toward earning one
         ("field", "u1"),  # its field's number in the tuner
         ("w_trace", "<f4"),  # r of `ftrl.update_with_decay`
@@ -59,6 +59,8 @@ COUNTS = np.dtype(
         ("evicted", "<i8"),
         ("expired", "<i8"),
         ("left_out", "<f8"),  # negatives that sampling drops for each that it keeps: W - 1
+        ("clock", "<i8"),  # event time without its gaps: see `clock.py`
+        ("allowance_used", "<i8"),
     ]
 )
 

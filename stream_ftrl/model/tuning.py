@@ -57,7 +57,7 @@ _PROGRESS = np.dtype(
         ("fields", "<i8"),  # the last number that was given out
         ("examples", "<i8"),
         ("period_start", "<i8"),  # in examples
-        ("period_watermark", "<i8"),  # at its start
+        ("period_clock", "<i8"),  # at its start
     ]
 )
 
@@ -202,19 +202,19 @@ def add_hypergradient(scale: Any, hypergradient: float, earlier: float) -> float
 
 
 @inline
-def count_example(tuner: Tuner, watermark: int) -> None:
+def count_example(tuner: Tuner, clock: int) -> None:
     """Count a learnt example, and take the steps if it ends a period.
 
-    A period is 2% of all examples, or an hour of event time, and at least 256 examples.
+    A period is 2% of all examples, or an hour of the model's clock, and at least 256 examples.
     """
     progress = tuner.progress[0]
     if progress.examples == progress.period_start:
-        progress.period_watermark = watermark
+        progress.period_clock = clock
     progress.examples += 1
     length = progress.examples - progress.period_start
     if length < _SHORTEST_PERIOD:
         return
-    elapsed = watermark - progress.period_watermark
+    elapsed = clock - progress.period_clock
     if _PERIODS_IN_ALL * length >= progress.examples or elapsed >= HOUR:
         _end_period(tuner, max(elapsed, 0) / HOUR, length / progress.examples)
         progress.period_start = progress.examples

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from stream_ftrl.batches import NO_ROWS, Bools, Features, Floats, Ints, LabelledRows
 from stream_ftrl.config.model import ModelSettings
 from stream_ftrl.kernels import inline
+from stream_ftrl.model.clock import longest_step
 from stream_ftrl.model.ftrl import Rates
 
 SIMD_WIDTH = 8
@@ -66,6 +67,8 @@ class Hyperparameters(NamedTuple):
     self_tuning: bool
     learns_decay: bool
     """Whether each field learns its own half-life."""
+    longest_step: int
+    """Of the model's clock."""
 
     @classmethod
     def of(cls, settings: ModelSettings) -> Self:
@@ -79,13 +82,14 @@ class Hyperparameters(NamedTuple):
             dropout=interactions.dropout,
             self_tuning=settings.self_tuning,
             learns_decay=settings.half_life == "auto",
+            longest_step=longest_step(settings.expiry),
         )
 
 
 class EvictionLimits(NamedTuple):
-    """Learning pauses for expiry at this event time, and for eviction above this many bytes."""
+    """Learning pauses for expiry at this time of its clock, and for eviction above these bytes."""
 
-    watermark: int
+    clock: int
     used_bytes: int
 
 
@@ -176,6 +180,8 @@ class ToLearn(NamedTuple):
     scratch: Scratch
     progressive: Floats
     """Is filled with the prediction for each row just before it is learnt."""
+    clocks: Ints
+    """Is filled with the model's clock at each row."""
 
 
 class ToPredict(NamedTuple):

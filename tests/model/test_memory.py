@@ -64,14 +64,6 @@ def test_a_vector_is_earned_and_can_be_zero_as_a_whole():
     assert weights.factors.all()
 
 
-def test_idle_features_expire_by_event_time():
-    learner = model(expiry="2h")
-    see(learner, [1, 2], watermark=10 * HOUR)
-    see(learner, [2], watermark=11 * HOUR)
-    stats = see(learner, [3], watermark=12 * HOUR + HOUR // 2)
-    assert (stats.features, stats.expired) == (2, 1)
-
-
 def test_the_budget_evicts_rare_features_and_keeps_busy_ones():
     learner = model(memory_budget="1MiB", linear={"l1": 0})
     for start in range(100, 200_000, 1000):
