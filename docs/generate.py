@@ -25,6 +25,12 @@ METRICS_HEAD = f"""# Metrics
 the label `model`. Counters start from zero at each start. Quality covers the last `metrics.window`
 examples, importance-weighted, each predicted before it was learnt. With workers, the join's metrics
 come from them. `make docs` writes this page from the code.
+
+The two calibrations, `calibration_ratio` and `slice_calibration_ratio`, and the one in the log, are
+of the version that is served when an example's label arrives, with all its corrections. So they
+show what scorers get behind a shut gate, in a freeze, or for a held slice. Under heavy traffic they
+are of a sample. Until a trainer has caught up and judged enough clicks in this way, they are the
+model's own, as the other figures of quality always are.
 """
 
 

@@ -160,7 +160,7 @@ groups:
         for: 30m
         labels: {severity: warning}
         annotations:
-          summary: Predicted clicks differ from observed ones by over 15%.
+          summary: The served version's predicted clicks differ from observed ones by over 15%.
           runbook: docs/operations.md#streamftrlcalibrationoff
 
       - alert: StreamFtrlWorseThanConstant
@@ -172,13 +172,18 @@ groups:
           summary: The model predicts worse than the constant click rate.
           runbook: docs/operations.md#streamftrlworsethanconstant
 
+      # Surprising labels go out after weights.gate.max_hold, so `for` must stay well below that.
       - alert: StreamFtrlGateShut
         expr: |
           sum by (model) (stream_ftrl_gate_shut) > 0
-        for: 15m
+        for: 10m
         labels: {severity: critical}
         annotations:
           summary: The gate holds new weights back.
+          description: >-
+            If the reason is label_shift, they go out after weights.gate.max_hold (1h by default).
+            If the change is real, as in a sale, `snapshots accept` lets it through now.
+            If it is bots, run `snapshots freeze`, stop the cause, and roll back with a skip.
           runbook: docs/operations.md#streamftrlgateshut
 
       - alert: StreamFtrlStaleCheckpoint
@@ -223,7 +228,7 @@ groups:
         for: 30m
         labels: {severity: warning}
         annotations:
-          summary: A slice's predicted clicks are far from its observed clicks.
+          summary: The served version's predicted clicks for a slice are far from its observed clicks.
           runbook: docs/operations.md#streamftrlslicemiscalibrated
 
       - alert: StreamFtrlSliceShifted
@@ -231,7 +236,11 @@ groups:
           stream_ftrl_slice_shifted == 1
         labels: {severity: critical}
         annotations:
-          summary: A slice's click rate has jumped, as in a flood of bots.
+          summary: A slice's click rate has jumped, as in a flash sale or a flood of bots.
+          description: >-
+            It is held for at most weights.gate.max_hold (1h by default), and then served as learnt.
+            If the change is real, `snapshots accept` lets it through now.
+            If it is bots, run `snapshots freeze`, stop the cause, and roll back with a skip.
           runbook: docs/operations.md#streamftrlsliceshifted
 
       - alert: StreamFtrlServerErrors

@@ -17,7 +17,7 @@ from stream_ftrl.events.names import Names
 from stream_ftrl.metrics.quality import SliceQuality, losses
 
 SHOWN = 20  # values that get recent figures
-_NAMED = 100  # values that get their text, and overall figures
+NAMED = 100  # values that get their text, and overall figures
 _TRACKED = 5000  # values of each period that are kept when the rare ones are forgotten
 _MOST_KEYS = 3 * _TRACKED  # with more, the rare ones are forgotten
 
@@ -60,14 +60,14 @@ class Slices:
 
     def overall(self) -> dict[str, SliceQuality]:
         """Return the figures of the commonest values, over all examples so far."""
-        return self._figures(_OVERALL, _NAMED, ())
+        return self._figures(_OVERALL, NAMED, ())
 
-    def recent(self, shifted: Collection[int]) -> dict[str, SliceQuality]:
-        """Return the recent figures of the commonest values, and of the keys in `shifted`.
+    def recent(self, shifted: Collection[int], most: int = SHOWN) -> dict[str, SliceQuality]:
+        """Return the recent figures of the `most` commonest values, and of the keys in `shifted`.
 
         Older examples decay, so that the sums cover about `window` of them.
         """
-        return self._figures(_RECENT, SHOWN, shifted)
+        return self._figures(_RECENT, most, shifted)
 
     def _track(self, keys: NDArray[np.uint64]) -> Ints:
         """Give each new key zeroed sums, and return the index of each of `keys`."""
@@ -81,7 +81,7 @@ class Slices:
 
     def _name_commonest(self, examples: Examples, rows: Ints, key_indexes: Ints) -> None:
         """Read the text of each common key that has none yet, from the first row that has it."""
-        for index in np.intersect1d(self._commonest(_NAMED), key_indexes).tolist():
+        for index in np.intersect1d(self._commonest(NAMED), key_indexes).tolist():
             key = int(self._keys[index])
             if not self._names.knows(key):
                 row = int(rows[np.argmax(key_indexes == index)])

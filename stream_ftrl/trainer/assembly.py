@@ -25,6 +25,7 @@ from stream_ftrl.trainer.fresh.layer import FreshLayer
 from stream_ftrl.trainer.gate.gate import QualityGate
 from stream_ftrl.trainer.loop import Trainer
 from stream_ftrl.trainer.outputs import Outputs
+from stream_ftrl.trainer.served_calibration import ServedCalibration
 from stream_ftrl.trainer.served_comparison import ServedComparison
 from stream_ftrl.trainer.session import Dependencies
 from stream_ftrl.trainer.start import Start, preflight
@@ -75,7 +76,7 @@ def live_feeds(settings: Settings, cluster: InputTopics, from_workers: bool = Fa
 def with_optional_parts(
     core: Dependencies, settings: Settings, published: Log, from_workers: bool = False
 ) -> Dependencies:
-    """Add the fresh layer and the comparison with logged predictions, if the settings have them.
+    """Add the served calibration, and the fresh layer and the comparison if the settings have them.
 
     `published` is the weights log, for the comparison's reader, which lags behind.
     """
@@ -89,4 +90,10 @@ def with_optional_parts(
     new_comparison = None
     if path := settings.impressions.logged_prediction:
         new_comparison = partial(ServedComparison, published, path, settings.metrics.window)
-    return core._replace(new_fresh_layer=new_fresh_layer, new_comparison=new_comparison)
+    publisher = core.outputs.publisher
+    new_calibration = partial(ServedCalibration, settings, lambda: publisher.served, core.clock)
+    return core._replace(
+        new_fresh_layer=new_fresh_layer,
+        new_comparison=new_comparison,
+        new_calibration=new_calibration,
+    )

@@ -53,6 +53,14 @@ class Comparison(Protocol):
     def close(self) -> None: ...
 
 
+class Calibration(Protocol):
+    """The calibration of the served version, which the metrics show in place of the model's."""
+
+    def observe(self, batch: LearntBatch) -> None: ...
+
+    def describe(self, status: Status) -> Status: ...
+
+
 class Dependencies(NamedTuple):
     """All that the trainer touches. Tests hand in memory and a clock of their own."""
 
@@ -63,6 +71,7 @@ class Dependencies(NamedTuple):
     clock: Clock
     new_fresh_layer: Callable[[Follower], Layer] | None = None
     new_comparison: Callable[[], Comparison] | None = None
+    new_calibration: Callable[[], Calibration] | None = None
 
 
 class Session:
@@ -83,6 +92,7 @@ class Session:
         self.follower = Follower(feed, watch, settings, dependencies.clock)
         self.pipeline = Pipeline(feed, learner, [self._observe], dependencies.clock)
         self.fresh = self._new_fresh_layer()
+        self._calibration = dependencies.new_calibration() if dependencies.new_calibration else None
         self.comparison = dependencies.new_comparison() if dependencies.new_comparison else None
         self._diagnosis = Diagnosis(feed.stats())
         status = replace(dependencies.holder.status, origin=None, weights=None)
@@ -101,6 +111,8 @@ class Session:
     def describe(self, status: Status) -> Status:
         """Return the status with the figures of all its parts."""
         status = self.follower.describe(self.pipeline.describe(status))
+        if self._calibration:
+            status = self._calibration.describe(status)
         if status.phase is Phase.LEARNING and self._is_skipping():
             status = replace(status, phase=Phase.SKIPPING)
         return replace(
@@ -151,3 +163,5 @@ class Session:
             self.fresh.observe(batch.rows)
         if self.comparison:
             self.comparison.observe(batch.learnt)
+        if self._calibration and self.follower.caught_up:
+            self._calibration.observe(batch)

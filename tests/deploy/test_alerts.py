@@ -137,6 +137,10 @@ CASES = {
     "FeatureMissing": ({"field": "a"}, [('feature_missing{field="a"}', "1x120", "0x120")]),
     "Skipping": ({"state": "skipping"}, [('state{state="skipping"}', "1x120", "0x100 1x20")]),
     "GateShut": ({}, [('gate_shut{reason="worse"}', "1x120", "0x115 1x5")]),
+    "GateShut: early in a hold": (
+        {},
+        [('gate_shut{reason="label_shift"}', "0x108 1x11", "0x115 1x5")],
+    ),
     "StaleCheckpoint": (
         {"kind": "checkpoint"},
         [
@@ -156,6 +160,7 @@ CASES = {
         [("slice_calibration_ratio", "0.7x120", "0.7x120"), ("slice_clicks", "900x120", "20x120")],
     ),
     "SliceShifted": ({}, [("slice_shifted", "1x120", "0x120")]),
+    "SliceShifted: at once": ({}, [("slice_shifted", "0x119 1", "1x119 0")]),
     "ServerErrors": (
         {},
         [
