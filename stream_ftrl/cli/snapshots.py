@@ -106,8 +106,14 @@ def freeze(config: ConfigFile, overrides: Overrides = None) -> None:
 
 @app.command(cls=Command)
 def resume(config: ConfigFile, overrides: Overrides = None) -> None:
-    """End a freeze. If there is none, make the gate accept today's traffic."""
+    """End a freeze. The gate still judges each version."""
     _ask(_load(config, overrides), action="resume")
+
+
+@app.command(cls=Command)
+def accept(config: ConfigFile, overrides: Overrides = None) -> None:
+    """Accept the labels that the gate holds back. Only if you know that they are right."""
+    _ask(_load(config, overrides), action="accept")
 
 
 @app.command(cls=Command)

@@ -18,44 +18,48 @@ from stream_ftrl.join.parts import SHOWN, PartFinder, printable
 from stream_ftrl.join.trust import Case, Window, doubt, first_problem
 from stream_ftrl.join.watermarks import NEVER
 from stream_ftrl.metrics.outcomes import Counts, LabelHistory, Problem
-from stream_ftrl.metrics.recent import MOST_EXAMPLES, RecentRows, column
+from stream_ftrl.metrics.recent import MOST_EXAMPLES, RecentExamples, column
 
 _SHRINK = 4  # each window is the newest part of the one before
 _LONGEST_ID = 60
 
 
 class LabelWatch:
-    """Says whether the latest labels can be trusted. One thread may add while another asks."""
+    """Says whether the labels in a window can be trusted. One thread may add while another asks."""
 
-    def __init__(self, settings: Settings, history: LabelHistory | None = None) -> None:
+    def __init__(
+        self, settings: Settings, recent: RecentExamples, history: LabelHistory | None = None
+    ) -> None:
         self.history = history or LabelHistory()
         self.doubt: str | None = None
         """What the last call of `problem` suspected, and had too few clicks to be sure of."""
         self.has_stopped = False
         """Whether its problem is an earlier one, which good labels have not yet outweighed."""
         self._settings = settings
-        self._recent = RecentRows()
+        self._recent = recent
         self._parts = PartFinder(FeatureSpec.of(settings))
-        self._since = NEVER
-        self._judged = 0
+        self._judged = recent.seen
         self._detail = "before this start, the labels could not be trusted"
 
-    def add(self, events: Blobs, rows: LabelledRows) -> None:
-        """Take a batch that was learnt, with its records."""
-        self._recent.add(rows)
+    def keep(self, events: Blobs) -> None:
+        """Keep a few records of the batch that the window has just got, for messages."""
         self._parts.keep(events, among=self._recent.held)
 
     def forget(self) -> None:
         """Judge only by what comes from now on."""
-        self._since = int(column(self._recent.batches, "watermarks").max(initial=self._since)) + 1
-        self.history = LabelHistory()
+        newest = column(self._recent.batches, "watermarks").max(initial=NEVER)
+        self.history = LabelHistory(since=int(newest) + 1)
+
+    @property
+    def _since(self) -> int:
+        return self.history.since or NEVER
 
     def problem(self, evidence: Evidence, is_vouched: bool = False) -> Problem | None:
         """Return the problem that the rules find, or an earlier one that the model still shows.
 
         `is_vouched` says that a version has passed on these topics, or an operator accepts them.
         """
-        usual, spoilt, reason = self.history
+        usual, spoilt, reason, since = self.history
         new = self._recent.seen - self._judged
         self._judged += new
         batches = self._recent.batches
@@ -86,14 +90,14 @@ class LabelWatch:
         if problem:
             self._detail = problem.detail
             spoilt = max(spoilt, min(spoilt + new, self._recent.held))
-            self.history = LabelHistory(usual, spoilt, problem.reason)
+            self.history = LabelHistory(usual, spoilt, problem.reason, since)
             return problem
 
         self.doubt = doubt(case)
         # A loss that began in the older half would have been found by now, if there are enough.
         if usual and older and (self._recent.is_full or older.clicks > usual.clicks):
             usual = older
-        self.history = LabelHistory(usual, max(spoilt - new, 0), reason)
+        self.history = LabelHistory(usual, max(spoilt - new, 0), reason, since)
         return Problem(reason, self._detail) if spoilt > new else None
 
     def _case(
@@ -127,8 +131,10 @@ class LabelWatch:
 class PassWatch:
     """Fails a pass over a log if its last labels cannot be trusted, or too many before them."""
 
-    def __init__(self, settings: Settings, evidence: Callable[[], Evidence]) -> None:
-        self._watch = LabelWatch(settings)
+    def __init__(
+        self, settings: Settings, recent: RecentExamples, evidence: Callable[[], Evidence]
+    ) -> None:
+        self._watch = LabelWatch(settings, recent)
         self._most_lost = settings.join.max_lost_clicks
         self._evidence = evidence
         self._seen = 0
@@ -138,8 +144,8 @@ class PassWatch:
         """The first that was found, and when."""
 
     def add(self, events: Blobs, rows: LabelledRows) -> None:
-        """Take a batch that was learnt, and from time to time judge those since the last look."""
-        self._watch.add(events, rows)
+        """Take the window's newest batch, and from time to time judge those since the last look."""
+        self._watch.keep(events)
         self._seen += rows.size
         if rows.size and self._seen - self._judged >= min(self._judged // 2, MOST_EXAMPLES):
             if problem := self._watch.problem(self._evidence()):

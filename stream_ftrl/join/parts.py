@@ -5,17 +5,18 @@ A *part* is the examples with some values of one field, or without that field.
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from stream_ftrl.batches import Blobs, Features, Hashes, Ints, LabelledRows
+from stream_ftrl.batches import Blobs, Bools, Features, Hashes, Ints, LabelledRows
 from stream_ftrl.events.features import FeatureSpec, grouping_entries
 from stream_ftrl.events.hasher import Hasher
 from stream_ftrl.events.names import Names
 from stream_ftrl.metrics.chance import BEYOND_CHANCE, falls_short, surprise
 from stream_ftrl.metrics.recent import column, features_at
+from stream_ftrl.metrics.values import ALL, ValueCounter
 
 SHOWN = 3
 """How many values or ids a message shows."""
@@ -57,13 +58,15 @@ class PartFinder:
         """Return each field's part among the newest examples, the one that lacks most first."""
         rows, weights = _sample(batches, newest)
         values = _Values(features_at(batches, rows))
-        own_clicks = weights * column(batches, "labels")[rows]
+        labels = column(batches, "labels")[rows]
+        own_clicks = weights * labels
         shown = values.sums(weights)
         clicks = values.sums(own_clicks)
         other_clicks = own_clicks.sum() - clicks
         expected = shown * other_clicks / np.maximum(weights.sum() - shown, 1)
-        # Where each example stands for many impressions, a value with few has a rough weight.
-        basis = np.minimum(other_clicks, values.sums(np.ones(len(rows))))
+        # Where each request stands for many impressions, a value with few has a rough weight.
+        requests = shown / values.units(labels, weights, column(batches, "requests")[rows])
+        basis = np.minimum(other_clicks, requests)
         unclicked = surprise(clicks, expected, basis) >= BEYOND_CHANCE
         unclicked &= clicks <= _NEXT_TO_NONE * expected
 
@@ -119,16 +122,22 @@ class _Values:
     """The distinct values of some rows. To be absent is one too, with the field's id for a key."""
 
     def __init__(self, features: Features) -> None:
-        entries, self._rows = grouping_entries(features)
-        keys, firsts, self._value_of_entry = np.unique(
+        entries, rows = grouping_entries(features)
+        keys, firsts, indexes = np.unique(
             features.keys[entries], return_index=True, return_inverse=True
         )
+        self._counter = ValueCounter.of_entries(rows, indexes, features.size, len(keys))
         ids, self._field_of_value = np.unique(features.fields[entries[firsts]], return_inverse=True)
         self.keys: Hashes = np.append(keys, ids.astype(np.uint64))
         self.fields = np.append(ids[self._field_of_value], ids)
 
     def sums(self, of_rows: NDArray[np.float64]) -> NDArray[np.float64]:
         """Add up a number of each row, for each value."""
-        present = np.bincount(self._value_of_entry, of_rows[self._rows])
-        absent = of_rows.sum() - np.bincount(self._field_of_value, present)
-        return np.append(present, absent.clip(min=0))  # a list counts its row several times
+        sums = self._counter.sums(of_rows[None])[0]
+        absent = sums[ALL] - np.bincount(self._field_of_value, sums[1:])
+        return np.append(sums[1:], absent.clip(min=0))  # a list counts its row several times
+
+    def units(self, labels: Bools, weights: Any, requests: Hashes) -> NDArray[np.float64]:
+        """Return what one request adds to each value's unclicked impressions."""
+        units = self._counter.units(labels, weights, requests)[1]
+        return np.append(units[1:], np.full(len(self.keys) - len(units) + 1, units[ALL]))

@@ -63,6 +63,8 @@ class LabelHistory(NamedTuple):
     """How many examples with untrusted labels have not yet been followed by as many good ones."""
     reason: str = ""
     """The gate's, for those."""
+    since: int | None = None
+    """Labels before this watermark are not judged, since an operator has accepted them."""
 
 
 class Problem(NamedTuple):

@@ -68,12 +68,18 @@ class CheckpointInfo(msgspec.Struct, frozen=True, kw_only=True):
     changes: list[Change] = []
     frozen: bool = False
     accepted_at: int | None = None
-    """The version that was served at `snapshots resume`. Until the next, the gate is to accept."""
+    """The version that was served at `snapshots accept`. The next is judged as a first one."""
     new_at: int | None = None
     """The version that was served when this model was new. Until the next, it must be no worse."""
     labels: LabelHistory = LabelHistory()
     refusal: str | None = None
     """The reason for which the gate last held a version back, unless one has passed since."""
+    held_since: int | None = None
+    """The watermark since which surprising labels have delayed the next version."""
+    changed_at: int | None = None
+    """The watermark at which the traffic changed. The gate does not judge by earlier examples."""
+    leaks: tuple[int, ...] = ()
+    """The ids of the fields that surely gave the label away at the gate's last look."""
     promoted: str | None = None
     """What `--promote` last named, so that a restart with the same flag does not repeat it."""
     requests_done: int = 0
@@ -141,7 +147,7 @@ class CheckpointManifest(msgspec.Struct, frozen=True, kw_only=True):
 class Request(msgspec.Struct, frozen=True):
     """What an operator has asked the trainer to do."""
 
-    action: Literal["pin", "freeze", "resume", "rollback", "unskip", "forget"]
+    action: Literal["pin", "freeze", "resume", "accept", "rollback", "unskip", "forget"]
     target: int = 0
     """The version to pin, or the generation to go back to."""
     skips: list[Span] = []

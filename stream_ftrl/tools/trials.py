@@ -21,11 +21,12 @@ from stream_ftrl.join.feed import Feed
 from stream_ftrl.join.label_watch import PassWatch
 from stream_ftrl.metrics.outcomes import JoinStats
 from stream_ftrl.metrics.quality import Evaluator
+from stream_ftrl.metrics.recent import RecentExamples
 from stream_ftrl.metrics.status import Phase, Status
 from stream_ftrl.metrics.terminal import progress_bar
 from stream_ftrl.model.logit import ablation_weights
 from stream_ftrl.tools.served import PublishSchedule, Round, ServedVersions
-from stream_ftrl.trainer.field_checks import LeakWatch
+from stream_ftrl.trainer.leaks import LeakWatch
 from stream_ftrl.trainer.learner import Learner, LearntBatch, Restored
 from stream_ftrl.trainer.pipeline import Learns, Observer, Pipeline
 
@@ -48,11 +49,13 @@ def run_pass(
     Raises if the examples were plainly wrong. Returns the closed pipeline, and the last status.
     """
     featurizer = learner.featurizer
-    leaks = LeakWatch(settings, featurizer.names.field)
-    labels = PassWatch(settings, lambda: feed.evidence().without(featurizer.skips))
+    recent = RecentExamples()
+    leaks = LeakWatch(settings, featurizer.names.field, recent)
+    labels = PassWatch(settings, recent, lambda: feed.evidence().without(featurizer.skips))
 
     def check(batch: LearntBatch) -> None:
-        leaks.follow(batch.rows)
+        recent.add(batch.rows)
+        leaks.follow()
         labels.add(batch.learnt.values, batch.rows)
 
     pipeline = Pipeline(feed, learner, [check, *observers])

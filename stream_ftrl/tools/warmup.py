@@ -29,8 +29,7 @@ from stream_ftrl.sources.kafka.source import TopicSource
 from stream_ftrl.tables.objects import to_json
 from stream_ftrl.tools.simulate.traffic import Traffic, TrafficBatch, scramble
 from stream_ftrl.trainer.fresh.corrections import Corrections
-from stream_ftrl.trainer.gate.recent_examples import RecentBatch
-from stream_ftrl.trainer.gate.slices import SliceCounts
+from stream_ftrl.trainer.gate.jumps import SliceCounts
 
 STAGES = ("decode", "hash", "stream", "join", "learn", "fresh")
 
@@ -77,8 +76,7 @@ def run_stage(stage: str) -> None:
         model.learn(rows)
         Corrections(settings.lag).of(model)
         Model.restore(settings.model, model.state(), settings.model)
-        recent = RecentBatch(0, 0, rows, rows.features, batch.probabilities)
-        SliceCounts([recent], []).sums(np.ones(batch.size))
+        SliceCounts([rows], [])
         weights = SortedWeights.of(model.weights()).layered()
         Predictor(weights.updated([weights.changes_since(weights), weights])).predict(rows.features)
 

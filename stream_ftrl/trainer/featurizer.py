@@ -13,8 +13,8 @@ from stream_ftrl.events.names import Names
 from stream_ftrl.events.stream_hasher import StreamHasher
 from stream_ftrl.metrics.outcomes import JoinStats
 from stream_ftrl.snapshots.manifests import Forgotten
-from stream_ftrl.trainer.field_checks import Presence
 from stream_ftrl.trainer.forgetting import Blocklist
+from stream_ftrl.trainer.presence import Presence
 
 _SKIPPED = 255  # the column of `dropped` that is no parse error
 

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from enum import StrEnum, auto
 from typing import NamedTuple, Protocol, Self, TypeAlias
 
-from stream_ftrl.batches import Blobs, Correction, Floats, LabelledRows
+from stream_ftrl.batches import Blobs, Correction, Floats, Hashes, LabelledRows, State
 from stream_ftrl.config.settings import Settings
 from stream_ftrl.join.audit import Evidence
 from stream_ftrl.metrics.outcomes import LabelHistory
@@ -45,8 +45,6 @@ class Clearance(NamedTuple):
     corrections: Correction
     """Those that hold a slice's rate, and those of the fresh layer."""
     traffic: TrafficProfile
-    learnt: int
-    """How many examples had been observed when it was offered."""
 
 
 class GateState(NamedTuple):
@@ -57,10 +55,13 @@ class GateState(NamedTuple):
     new_at: int | None = None
     labels: LabelHistory = LabelHistory()
     refusal: str | None = None
+    held_since: int | None = None
+    changed_at: int | None = None
+    leaks: tuple[int, ...] = ()
 
     @classmethod
     def of(cls, info: CheckpointInfo) -> Self:
-        return cls(info.frozen, info.accepted_at, info.new_at, info.labels, info.refusal)
+        return cls._make(getattr(info, name) for name in cls._fields)
 
 
 class Gate(Protocol):
@@ -81,24 +82,22 @@ class Gate(Protocol):
     def observe_join(self, evidence: Evidence) -> None:
         """Take what the join knows about its labels, for the next `review`."""
 
-    def restart(self) -> None:
-        """Note that examples and counts now come from a new learner and a new join."""
+    def memory(self) -> State:
+        """Return a copy of what it has been shown, for a checkpoint."""
+
+    def restart(self, memory: State) -> None:
+        """Note that a new learner and a new join go on from a checkpoint that has this memory."""
 
     def review(
-        self, plain: SortedWeights, shift: float, examples: int, now: int, fresh: Correction | None
+        self, plain: SortedWeights, examples: int, watermark: int, fresh: Correction | None
     ) -> Refusal | Clearance:
-        """Judge weights without the `fresh` layer. Their bias has been calibrated by `shift`."""
+        """Judge weights as they would be served, with the `fresh` layer and the held slices."""
 
-    def now_serving(self, served: PublishedVersion, cleared: Clearance | None = None) -> None:
+    def now_serving(self, served: PublishedVersion) -> None:
         """Judge later versions against this one."""
 
     def renumber(self, version: int) -> None:
         """Note that the same model is served under a new number."""
-
-    def freeze(self) -> None: ...
-
-    def resume(self) -> None:
-        """Lift a freeze. If there is none, accept the traffic as it now is."""
 
     def accept(self) -> None:
         """Judge the next version as a first one, on the traffic from now on."""
@@ -106,8 +105,8 @@ class Gate(Protocol):
     def expect_new_model(self) -> None:
         """Let the next version pass only if it is no worse than the served one."""
 
-    def forget(self) -> None:
-        """Judge only by what is observed from now on."""
+    def forget(self, traces: Callable[[Hashes], Hashes]) -> None:
+        """Let go of the examples with any of the keys that `traces` picks."""
 
 
 NewGate: TypeAlias = Callable[[Settings, GateState, PublishedVersion | None], Gate]

@@ -21,16 +21,18 @@ from functools import partial
 
 from msgspec import structs
 
-from stream_ftrl.batches import Hashes, Ints, Span
+from stream_ftrl.batches import Hashes, Ints, Span, State, nest, unnest
 from stream_ftrl.clock import Timer
 from stream_ftrl.config.base import SECOND
 from stream_ftrl.config.settings import Settings
 from stream_ftrl.errors import FencedError, StreamFtrlError, UnreachableError
+from stream_ftrl.events.features import FeatureSpec
 from stream_ftrl.metrics.status import Phase, Status
 from stream_ftrl.model.model import ChangeCursor
 from stream_ftrl.snapshots.checkpoints import Checkpoint
 from stream_ftrl.snapshots.manifests import Forgotten, Request
 from stream_ftrl.trainer.forgetting import traces
+from stream_ftrl.trainer.gating import GateState
 from stream_ftrl.trainer.requests import Requests, check_unlearnt, without
 from stream_ftrl.trainer.restoring import restore_learner, saved_settings
 from stream_ftrl.trainer.session import Dependencies, Session
@@ -87,6 +89,7 @@ class Trainer:
         plan = Plan.of(settings, start, self._outputs.found, loaded)
         plan.announce()
         self._publisher.withdraw_fresh_layer(self._clock.now())
+        self._publisher.gate.restart(_gate_memory(plan, settings))
         if plan.origin is Origin.PROMOTED:
             self._publisher.gate.accept()
         elif plan.origin is not Origin.RESUMED:
@@ -195,6 +198,7 @@ class Trainer:
         """Copy the state, and write it on the checkpoints' thread."""
         feed = self.session.feed
         state, info = self.session.snapshot(self._outputs.take_buffer())
+        state |= nest("gate", self._publisher.gate.memory())
         gate = self._publisher.gate.state._asdict()
         info = structs.replace(info, promoted=self._start.promote, **gate)
         info = self._requests.recorded_in(info)
@@ -252,8 +256,9 @@ class Trainer:
         status = self.session.describe(replace(holder.status, weights=self._publisher.stats()))
         for field, value in _shifted(status) - _shifted(holder.status):
             log.warning(
-                "the click rate of %s = %r has jumped (response: %s). If that is real, accept it "
-                "with `snapshots resume`. If not, stop the cause and roll back.",
+                "the click rate of %s = %r has jumped (response: %s). Labels cannot tell a sale "
+                "from bots, so it is served after weights.gate.max_hold. If it is real, `snapshots "
+                "accept` serves it now. If not, freeze, stop the cause and roll back.",
                 field,
                 value,
                 self._settings.weights.gate.slices,
@@ -266,7 +271,10 @@ class Trainer:
             case "freeze":
                 self._publisher.freeze()
             case "resume":
-                self._publisher.gate.resume()
+                self._publisher.resume()
+            case "accept":
+                self.session.pipeline.settled()
+                self._publisher.gate.accept()
             case "pin":
                 forgotten = self.session.pipeline.settled().forgotten
                 self._publisher.pin(request.target, self._clock.now(), self._traces(forgotten))
@@ -299,10 +307,24 @@ class Trainer:
         del self.session.pipeline.learner  # three models at once might not fit in memory
         weights = restore_learner(saved, checkpoint, ()).weights()
         self.session = Session(self._settings, plan, feed, self._dependencies)
+        gate = self._publisher.gate
+        gate.state = GateState.of(info)._replace(frozen=gate.state.frozen)
+        gate.restart(_gate_memory(plan, self._settings))
         self._exported_to = None
         del plan, checkpoint
         self._publisher.force(weights, info.clock, info.examples, self._clock.now(), saved)
         self._show_status()
+
+
+def _gate_memory(plan: Plan, settings: Settings) -> State:
+    """Return the examples that the gate had at the checkpoint, if they are still of use."""
+    if not plan.checkpoint or plan.origin is not Origin.RESUMED:
+        return {}
+    info = plan.checkpoint.manifest.info
+    same_features = FeatureSpec.of(saved_settings(info)).hashes_as(FeatureSpec.of(settings))
+    if info.forgotten_since or not same_features:
+        return {}
+    return unnest("gate", plan.checkpoint.state)
 
 
 def _shifted(status: Status) -> set[tuple[str, str]]:

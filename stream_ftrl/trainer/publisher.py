@@ -34,7 +34,6 @@ from stream_ftrl.trainer.forgetting import among
 from stream_ftrl.trainer.gating import (
     NO_FEATURES,
     NOT_FINITE,
-    Clearance,
     GateState,
     NewGate,
     Reason,
@@ -87,8 +86,19 @@ class Publisher:
         return self._learnt is not None
 
     def freeze(self) -> None:
-        self.gate.freeze()
+        self.gate.state = self.gate.state._replace(frozen=True)
         self._stats = replace(self._stats, refusal=None)
+
+    def resume(self) -> None:
+        """Lift a freeze. It never waves labels through, so it is safe to ask for twice."""
+        state = self.gate.state
+        is_holding = self.gate.shifted or state.refusal not in (None, Reason.TOO_FEW_CLICKS)
+        if is_holding and not state.frozen:
+            raise StreamFtrlError(
+                "publishing is not frozen: it is the gate that holds something back. "
+                "If you know that the labels are right, use `snapshots accept`."
+            )
+        self.gate.state = state._replace(frozen=False)
 
     def offer(
         self,
@@ -100,8 +110,7 @@ class Publisher:
     ) -> None:
         """Publish the weights if they have changed and the gate passes them.
 
-        The gate judges them without the `fresh` corrections. Their arrays are sorted in place, and
-        kept.
+        The `fresh` corrections go with them. Their arrays are sorted in place, and kept.
         """
         started = self._timer()
         served = self._writer.served
@@ -115,7 +124,7 @@ class Publisher:
         plain = Version(header.describing(weights), self._learnt)
         if served and not fresh and _is_served(served, plain):
             return
-        verdict = self.gate.review(plain.weights, weights.shift, examples, now, fresh)
+        verdict = self.gate.review(plain.weights, examples, watermark or 0, fresh)
         if isinstance(verdict, Refusal):
             self._refuse(verdict, now)
             return
@@ -125,7 +134,7 @@ class Publisher:
         is_fresh = len(verdict.corrections.keys) > len(verdict.traffic.held)
         written = self._write(version, verdict.traffic, fresh=is_fresh)
         self._learnt = written.version.weights  # it may have a new base
-        self._published(written, started, verdict)
+        self._published(written, started)
 
     def force(
         self, weights: Weights, watermark: int | None, examples: int, now: int, saved: Settings
@@ -136,7 +145,6 @@ class Publisher:
         """
         started = self._timer()
         self._learnt = None
-        self.gate.forget()
         if not is_finite(weights):
             self._refuse(NOT_FINITE, now)
             return
@@ -153,6 +161,7 @@ class Publisher:
 
         `traces` picks them from a version's keys. No later version has them either.
         """
+        self.gate.forget(traces)
         served = self._writer.served
         held = _keys_of(served.version) if served else self._forgotten
         self._forgotten = np.union1d(self._forgotten, traces(held))
@@ -271,15 +280,10 @@ class Publisher:
         self._count_served(written)
         return written
 
-    def _published(
-        self,
-        served: PublishedVersion,
-        started: float,
-        cleared: Clearance | None = None,
-    ) -> None:
+    def _published(self, served: PublishedVersion, started: float) -> None:
         """Tell the gate, the log and the metrics of a new version."""
-        self.gate.now_serving(served, cleared)
-        self.gate.state = self.gate.state._replace(refusal=None)
+        self.gate.now_serving(served)
+        self.gate.state = self.gate.state._replace(refusal=None, held_since=None)
         manifest = served.manifest
         totals = self._stats.bytes_by_kind
         kind = "full" if manifest.parent is None else "delta"

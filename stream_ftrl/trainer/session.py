@@ -97,7 +97,6 @@ class Session:
         self._diagnosis = Diagnosis(feed.stats())
         status = replace(dependencies.holder.status, origin=None, weights=None)
         self._origin = self.pipeline.describe(status)
-        self._gate.restart()
 
     @property
     def watermark(self) -> int | None:

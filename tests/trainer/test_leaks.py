@@ -13,7 +13,8 @@ from stream_ftrl.batches import Blobs, LabelledRows
 from stream_ftrl.config.loading import build_settings
 from stream_ftrl.events.features import FeatureSpec, field_id
 from stream_ftrl.events.hasher import Hasher
-from stream_ftrl.trainer.field_checks import LeakWatch
+from stream_ftrl.metrics.recent import RecentExamples
+from stream_ftrl.trainer.leaks import LeakWatch
 from tests.harness import cli
 from tests.trainer.rig import START, Rig
 
@@ -26,8 +27,9 @@ def leaks(values, labels, kind="category", rate=1.0):
     events = Blobs.of([json.dumps({"features": {"x": values[at]}}).encode() for at in kept])
     rows = LabelledRows.unlabelled(Hasher(FeatureSpec.of(settings)).hash(events)[0])
     weights = np.where(labels[kept], 1, 1 / rate).astype(np.float32)
-    watch = LeakWatch(settings, {field_id("x"): "x"}.get)
-    watch.add(rows._replace(labels=labels[kept], weights=weights))
+    recent = RecentExamples()
+    recent.add(rows._replace(labels=labels[kept], weights=weights))
+    watch = LeakWatch(settings, {field_id("x"): "x"}.get, recent)
     return [leak.name for leak in watch.leaks() if leak.sure]
 
 
@@ -150,6 +152,6 @@ def test_run_publishes_a_leak_only_once_it_is_vouched_for():
 def test_run_stops_publishing_when_a_leak_begins():
     rig = Rig().start().run(150).run(80, with_landing)
     version = rig.scorer.version
-    rig.ask("resume")
+    rig.ask("accept")
     assert rig.run(40, with_landing).status.weights.refusal == "leak"
     assert rig.scorer.version == version

@@ -69,7 +69,7 @@ def test_a_freeze_and_a_restart_with_other_features_are_judged_as_served(monkeyp
     watched.rig.outputs.publisher.freeze()
     watched.run(80).rig.start("features.field_02=ignore")
     restarted = watched.rig.clock.now()
-    watched.rig.outputs.publisher.gate.resume()
+    watched.rig.outputs.publisher.resume()
     assert watched.run(80).compared_times.max() > restarted + 30_000
     assert watched.largest_error() < 1e-6
 

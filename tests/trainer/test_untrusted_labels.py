@@ -38,7 +38,7 @@ def test_it_opens_once_good_labels_outweigh_the_bad(rig, caplog):
 
 
 def test_an_operator_may_open_it_sooner(rig):
-    rig.run(50).ask("resume")
+    rig.run(50).ask("accept")
     assert rig.run(40).status.weights.refusal is None
 
 

@@ -31,6 +31,7 @@ from stream_ftrl.join.workers import frames
 from stream_ftrl.join.workers.takeover import Opened, Takeover
 from stream_ftrl.join.workers.trimming import StoredFields, Trimmer
 from stream_ftrl.metrics.outcomes import JoinStats, Problem
+from stream_ftrl.metrics.recent import RecentExamples
 from stream_ftrl.metrics.service import StatusHolder
 from stream_ftrl.metrics.status import Phase, Speedometer
 from stream_ftrl.sources.kafka.member import AssignmentLostError, GroupMember, Progress
@@ -153,7 +154,7 @@ class Worker:
 
     def _problem(self, feed: TopicFeed) -> Problem | None:
         """Return why this worker's labels cannot be trusted. `train` has the rules on examples."""
-        return LabelWatch(self._settings).problem(feed.evidence())
+        return LabelWatch(self._settings, RecentExamples()).problem(feed.evidence())
 
     def _review(
         self, follower: Follower, stats: JoinStats, diagnosis: Diagnosis, speedometer: Speedometer

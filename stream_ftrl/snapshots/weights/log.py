@@ -38,15 +38,14 @@ class Jump(msgspec.Struct, frozen=True):
     """A sudden change in a slice's click rate."""
 
     since: int
+    """The watermark at which it was found."""
     rate: float
     """The click rate before it."""
-    flood: bool = False
 
 
 class TrafficProfile(msgspec.Struct, frozen=True):
-    """What the traffic was like when a version passed the gate. None is unknown."""
+    """What the traffic was like when a version passed the gate."""
 
-    click_rate: float | None = None
     past: SliceHistory = {}
     jumps: dict[int, Jump] = {}
     held: dict[int, float] = {}

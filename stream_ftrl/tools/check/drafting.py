@@ -39,7 +39,7 @@ from stream_ftrl.tools.check.personal import personal_fields
 from stream_ftrl.tools.check.sampling import Samples
 from stream_ftrl.tools.check.shape import Guess, guess_shape
 from stream_ftrl.tools.check.table import TableSample, examine_table
-from stream_ftrl.trainer.field_checks import Leak
+from stream_ftrl.trainer.leaks import Leak
 
 _HEAD = """\
 # A draft. Keep only the features that your ad server has when it scores:

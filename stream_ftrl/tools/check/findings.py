@@ -29,6 +29,7 @@ from stream_ftrl.events.parse_errors import ParseError
 from stream_ftrl.join.inputs import json_decoder
 from stream_ftrl.join.joiner import Joiner
 from stream_ftrl.join.label_watch import LabelWatch
+from stream_ftrl.metrics.recent import RecentExamples
 from stream_ftrl.tools.check.fields import Flat, columns, flat_rows
 from stream_ftrl.tools.check.matching import (
     NOUNS,
@@ -42,7 +43,7 @@ from stream_ftrl.tools.check.matching import (
     through_labels,
 )
 from stream_ftrl.tools.check.sampling import Samples, SourceSample
-from stream_ftrl.trainer.field_checks import Leak, LeakWatch
+from stream_ftrl.trainer.leaks import Leak, LeakWatch
 
 _BATCH = 4096
 
@@ -59,10 +60,11 @@ def sampled_leaks(
         np.ones(len(ids), np.float32),
     )
     rows = LabelledRows.unlabelled(features)._replace(labels=labels, weights=weights)
-    watch = LeakWatch(settings, names.field)
+    recent = RecentExamples()
+    watch = LeakWatch(settings, names.field, recent)
     found: dict[str, Leak] = {}
     for start in range(0, rows.size, _BATCH):
-        watch.add(rows.between(start, start + _BATCH))
+        recent.add(rows.between(start, start + _BATCH))
         found |= {leak.name: leak for leak in watch.leaks() if leak.sure}
     return list(found.values())
 
@@ -163,8 +165,10 @@ def _untrusted_labels(
     examples = joiner.release()
     features, parse_errors = Hasher(FeatureSpec.of(settings)).hash(examples.values)
     examples = examples.take(parse_errors == 0)
-    watch = LabelWatch(settings)
-    watch.add(examples.values, LabelledRows.of(examples, features))
+    recent = RecentExamples()
+    recent.add(LabelledRows.of(examples, features))
+    watch = LabelWatch(settings, recent)
+    watch.keep(examples.values)
     problem = watch.problem(joiner.evidence()._replace(from_files=not samples.sides[0].partitions))
     return [problem.detail] if problem else []
 

@@ -21,6 +21,7 @@ from stream_ftrl.errors import SettingsError
 from stream_ftrl.events.explaining import explain_parse_error
 from stream_ftrl.events.features import ALL_OTHERS, field_id
 from stream_ftrl.events.parse_errors import MAX_NUMBER, ParseError
+from stream_ftrl.metrics.recent import RecentExamples
 from stream_ftrl.tables.feed import table_feed
 from stream_ftrl.tables.layout import object_sql
 from stream_ftrl.tables.sql import UNTYPED
@@ -39,7 +40,7 @@ from stream_ftrl.tools.check.fields import (
 )
 from stream_ftrl.tools.check.findings import PROFILED, never_occur
 from stream_ftrl.trainer.featurizer import Featurizer
-from stream_ftrl.trainer.field_checks import Leak, LeakWatch
+from stream_ftrl.trainer.leaks import Leak, LeakWatch
 
 _LABEL = r"((is|was|has) )?(click(ed)?|clk|label|target|y)"
 _ID = r"((imp|impression|event) )?(id|uuid)|impid"
@@ -237,7 +238,9 @@ def examine_table(settings: Settings, sample: TableSample) -> TableFindings:
     """Read every row, since `fit` refuses a leak wherever it shows."""
     featurizer = Featurizer(settings)
     spec = featurizer.spec
-    watch, leaks = LeakWatch(settings, featurizer.names.field), dict[str, Leak]()
+    recent = RecentExamples()
+    watch = LeakWatch(settings, featurizer.names.field, recent)
+    leaks: dict[str, Leak] = {}
     present, counts, causes = set[int](), Counter[int](), dict[int, str]()
     clicked = 0
     for batch in map(featurizer.hash, _examples(settings, sample.data, sample.label)):
@@ -252,7 +255,7 @@ def examine_table(settings: Settings, sample: TableSample) -> TableFindings:
         featurizer.names.learn_fields(batch.examples.values, batch.features)
         present.update(np.unique(batch.features.fields).tolist())
         clicked += int(batch.examples.labels.sum())
-        watch.add(batch.rows)
+        recent.add(batch.rows)
         leaks |= {leak.name: leak for leak in watch.leaks() if leak.sure}
     malformed = sorted(
         ((counts[parse_error], cause) for parse_error, cause in causes.items()), reverse=True

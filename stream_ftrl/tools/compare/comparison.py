@@ -19,6 +19,7 @@ from stream_ftrl.events.hasher import Hasher
 from stream_ftrl.events.names import Names
 from stream_ftrl.join.rules import importance
 from stream_ftrl.metrics.quality import Curve, Difference, Evaluator, Quality, difference
+from stream_ftrl.metrics.recent import RecentExamples
 from stream_ftrl.metrics.status import Status
 from stream_ftrl.model.model import Model
 from stream_ftrl.model.workspace import PredictionRequests
@@ -29,7 +30,7 @@ from stream_ftrl.tools.passes import warn_nothing_served
 from stream_ftrl.tools.served import PublishSchedule, Round, ServedVersions
 from stream_ftrl.tools.trials import NO_PREDICTIONS, Lineup, Predicted, Trial, last_batch, run_pass
 from stream_ftrl.trainer.featurizer import Featurizer, HashedBatch
-from stream_ftrl.trainer.field_checks import LeakWatch
+from stream_ftrl.trainer.leaks import LeakWatch
 from stream_ftrl.trainer.learner import Learner, LearntBatch, Restored
 
 log = logging.getLogger(__name__)
@@ -173,7 +174,8 @@ class _SameFeatures:
         spec = FeatureSpec.of(settings)
         self._hasher = Hasher(spec) if rehash else None
         self._names = Names(spec, settings.features)
-        self.leaks = LeakWatch(settings, self._names.field)
+        self._recent = RecentExamples()
+        self.leaks = LeakWatch(settings, self._names.field, self._recent)
         """It stays empty without `rehash`, since the pass looks for leaks in its own features."""
 
     def learn(self, batch: HashedBatch) -> Predicted:
@@ -183,7 +185,8 @@ class _SameFeatures:
             rows = rows._replace(features=features.with_blanks(parse_errors))
             self.unreadable += int(np.count_nonzero(parse_errors))
             self._names.learn_fields(batch.examples.values, rows.features)
-            self.leaks.follow(rows)
+            self._recent.add(rows)
+            self.leaks.follow()
         for column in (rows.features.keys, rows.features.values, rows.features.interacts):
             self.checksum = zlib.crc32(column.data, self.checksum)
         return self.lineup.learn(rows)

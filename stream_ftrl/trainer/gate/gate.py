@@ -1,37 +1,46 @@
-"""Decides whether a version may be served, and which of its slices are held at their old rate.
+"""Decides whether a version may be served.
 
-The gate keeps the recent examples and the join's evidence. It refuses a version whose examples are
-spoilt by a leak or by wrong labels, and else judges it against the version that is served.
+A learner fits whatever it is fed, so the gate asks about the labels before it judges a version:
+
+1. Is there *evidence* of a broken pipeline, such as lost clicks or a leak? Then nothing is
+   published while that lasts.
+2. Are the labels merely *surprising*? Then a version is delayed, or a slice held, for `max_hold`.
+3. Would the ad server be better off with the version that it has?
+
+All three look at one window of examples, whose newest part is in every checkpoint.
 """
 
-import logging
+from collections.abc import Callable
 
 import numpy as np
 
-from stream_ftrl.batches import Blobs, Correction, Floats, LabelledRows
+from stream_ftrl.batches import Blobs, Correction, Floats, Hashes, LabelledRows, State
+from stream_ftrl.config.base import format_duration
 from stream_ftrl.config.settings import Settings
 from stream_ftrl.events.features import FeatureSpec
 from stream_ftrl.events.hasher import Hasher
 from stream_ftrl.events.names import Names
 from stream_ftrl.join.audit import Evidence
 from stream_ftrl.join.label_watch import LabelWatch
+from stream_ftrl.join.watermarks import NEVER
 from stream_ftrl.metrics.outcomes import JoinStats
+from stream_ftrl.metrics.recent import RecentExamples
+from stream_ftrl.metrics.values import ALL
 from stream_ftrl.serving.predictor import Predictor
 from stream_ftrl.snapshots.weights.log import PublishedVersion, TrafficProfile
 from stream_ftrl.snapshots.weights.sorted_weights import SortedWeights
-from stream_ftrl.trainer.field_checks import LeakWatch
-from stream_ftrl.trainer.gate.checks import ServedVersion, judge
-from stream_ftrl.trainer.gate.recent_examples import RecentExamples
-from stream_ftrl.trainer.gate.slices import SliceFindings, watch_slices
+from stream_ftrl.trainer.gate.holds import HoldClock, is_return
+from stream_ftrl.trainer.gate.jumps import Change
+from stream_ftrl.trainer.gate.labels import Column, sigmoid
+from stream_ftrl.trainer.gate.review import Review, ServedVersion
 from stream_ftrl.trainer.gating import NO_FEATURES, Clearance, Gate, GateState, Reason, Refusal
+from stream_ftrl.trainer.leaks import LeakWatch
 from stream_ftrl.trainer.publisher import without_fresh_layer
-
-logger = logging.getLogger(__name__)
 
 _NOTHING_YET = Refusal(Reason.TOO_FEW_CLICKS, "nothing has been learnt yet")
 _NOT_OUTWEIGHED = (
     ". Until the model has learnt as many good labels, it is not to be served. Roll back and skip "
-    "the bad ones, or accept it with `snapshots resume`"
+    "the bad ones, or accept it with `snapshots accept`"
 )
 
 
@@ -44,152 +53,77 @@ class QualityGate(Gate):
         self.state = state
         self._all_settings = settings
         self._settings = settings.weights.gate
-        self._window = settings.join.window
         self._spec = FeatureSpec.of(settings)
         self._names = Names(self._spec)
-        self._recent = RecentExamples(self._settings.min_clicks)
         self._shifted = tuple(served.manifest.traffic.held) if served else ()
         """The keys of the slices whose click rate has jumped."""
-        self._served_version: ServedVersion | None = None
+        self._served: ServedVersion | None = None
         self._served_number = 0
         self._served_examples = 0
-        self._served_hasher: Hasher | None = None
-        """Set while the served version has other features than ours."""
-        self.restart()
+        self._with_other_features: tuple[Hasher, Predictor] | None = None
+        """The served version, while it has other features than ours."""
+        self.restart({})
         if served:
             self.now_serving(served)
 
-    @property
-    def shifted(self) -> dict[int, tuple[str, str]]:
-        return {key: self._names.label(key) for key in self._shifted}
+    # What it is shown
 
     def observe(self, events: Blobs, rows: LabelledRows, predictions: Floats) -> None:
-        as_served = rows.features
-        if hasher := self._served_hasher:
+        as_served = np.full(rows.size, np.nan, np.float32)
+        if self._with_other_features:
+            hasher, predictor = self._with_other_features
             valid, parse_errors = hasher.hash(events)
-            as_served = valid.with_blanks(parse_errors)
-        self._recent.add(rows, as_served, predictions)
+            as_served[parse_errors == 0] = predictor.predict(valid)
+        self._recent.add(rows, np.column_stack([predictions, as_served]))
+        self._clicks += int(np.count_nonzero(rows.labels))
+        self._labels.keep(events)
         self._names.learn_fields(events, rows.features)
-        self._leaks.add(rows)
-        self._labels.add(events, rows)
         shifted = self._shifted
         self._names.keep_only(shifted)
         self._names.learn_values(shifted, events, rows.features)
 
     def observe_join(self, evidence: Evidence) -> None:
-        self._evidence = evidence
+        # A join knows only the unmatched clicks since its own start.
+        earlier = self._earlier_unmatched
+        is_later = evidence.unmatched[:, 0] > earlier[:, 1].max(initial=NEVER)
+        unmatched = np.vstack([earlier, evidence.unmatched[is_later]])
+        self._evidence = evidence._replace(unmatched=unmatched)
 
-    def restart(self) -> None:
-        self._leaks = LeakWatch(self._all_settings, self._names.field)
-        self._labels = LabelWatch(self._all_settings, self.state.labels)
+    def memory(self) -> State:
+        memory = self._recent.state()
+        if not memory:
+            return {}
+        unmatched = self._evidence.unmatched
+        is_recent = unmatched[:, 1] >= memory["watermarks"][0]
+        return memory | {"unmatched": unmatched[is_recent], "clicks": np.array([self._clicks])}
+
+    def restart(self, memory: State) -> None:
+        self._recent = RecentExamples.restore(memory)
+        self._leaks = LeakWatch(self._all_settings, self._names.field, self._recent)
+        self._labels = LabelWatch(self._all_settings, self._recent, self.state.labels)
         self._evidence = Evidence(JoinStats())
+        self._clicks = 0
+        """How many it has been shown. Where they are rare, the window holds too few."""
+        if memory:
+            self._evidence = Evidence(JoinStats(), memory["unmatched"].copy())
+            self._clicks = int(memory["clicks"][0])
+        self._earlier_unmatched: Column = self._evidence.unmatched
 
-    def freeze(self) -> None:
-        self.state = self.state._replace(frozen=True)
-
-    def resume(self) -> None:
-        # Two steps, so that ending a freeze cannot by accident wave bad labels through.
-        if self.state.frozen:
-            self.state = self.state._replace(frozen=False)
-        else:
-            logger.info("the next version is judged as a first one, on traffic from now on")
-            self.accept()
-
-    def accept(self) -> None:
-        self.state = self.state._replace(accepted_at=self._served_number)
-        self.forget()
-
-    def expect_new_model(self) -> None:
-        self.state = self.state._replace(new_at=self._served_number)
-
-    def forget(self) -> None:
-        self._recent.forget()
-        self._labels.forget()
-        self.state = self.state._replace(labels=self._labels.history)
-
-    def review(
-        self, plain: SortedWeights, shift: float, examples: int, now: int, fresh: Correction | None
-    ) -> Refusal | Clearance:
-        settings = self._settings
-        learnt = self._recent.seen
-        batches = self._recent.batches()
-        featureless = batches and not any(len(batch.rows.features.keys) for batch in batches)
-        if featureless or plain.is_blank:
-            return NO_FEATURES if examples else _NOTHING_YET
-        if refusal := self._spoilt_examples():
-            return refusal
-        batches = self._recent.batches()  # spoilt ones may just have been forgotten
-        if not settings.enabled:
-            self._shifted = ()
-            found = SliceFindings({}, {}, {}, batches)
-            return Clearance(plain, _corrections({}, found, fresh), TrafficProfile(), learnt)
-
-        served = None if self._is_accepting else self._served_version
-        predictor = Predictor(plain)
-        found = watch_slices(predictor, served, batches, now, self._window)
-        self._shifted = tuple(found.held)
-        if found.held and settings.slices == "shut":
-            return Refusal(Reason.LABEL_SHIFT, "the click rate of a slice has jumped")
-        held = found.held if settings.slices == "hold" else {}
-        if held:
-            plain = plain._replace(bias=float(np.float32(plain.bias + found.shift)))
-            plain = plain.with_corrections(*Correction.of(held))
-            shift += found.shift
-            predictor = Predictor(plain)
-
-        is_new_model = self.state.new_at == self._served_number or examples < self._served_examples
-        if served and is_new_model:
-            served = served._replace(related=False)
-        verdict = judge(settings, predictor, shift, served, found.others)
-        if isinstance(verdict, Refusal):
-            return verdict
-        traffic = TrafficProfile(verdict.click_rate, found.past, found.jumps, held)
-        return Clearance(plain, _corrections(held, found, fresh), traffic, learnt)
-
-    def _spoilt_examples(self) -> Refusal | None:
-        """Refuse a leak, or labels that cannot be trusted.
-
-        A model fits such examples well, so no test of its predictions would show what is wrong.
-        """
-        if leaks := self._leaks.leaks():
-            if leaks[0].sure:
-                return Refusal(Reason.LEAK, "; ".join(leak.problem for leak in leaks if leak.sure))
-            if self._settings.enabled:
-                detail = f"more clicks must show whether the field {leaks[0].cause}"
-                return Refusal(Reason.TOO_FEW_CLICKS, detail)
-        if not self._settings.enabled:
-            return None
-        is_vouched = self._is_accepting or self._served_version is not None
-        problem = self._labels.problem(self._evidence, is_vouched)
-        if self.state.labels.spoilt and not problem:
-            # The served version may have learnt bad labels, and good ones would look like a jump.
-            self.state = self.state._replace(accepted_at=self._served_number)
-            self._recent.forget()
-        self.state = self.state._replace(labels=self._labels.history)
-        if problem:
-            wait = _NOT_OUTWEIGHED if self._labels.has_stopped else ""
-            return Refusal(Reason(problem.reason), problem.detail + wait)
-        return Refusal(Reason.TOO_FEW_CLICKS, self._labels.doubt) if self._labels.doubt else None
-
-    @property
-    def _is_accepting(self) -> bool:
-        return self.state.accepted_at == self._served_number
-
-    def now_serving(self, served: PublishedVersion, cleared: Clearance | None = None) -> None:
+    def now_serving(self, served: PublishedVersion) -> None:
+        manifest = served.manifest
         spec = served.version.header.spec
         same_features = spec.hashes_as(self._spec)
-        self._served_version = ServedVersion(
-            predictor=Predictor(without_fresh_layer(served)),
-            traffic=served.manifest.traffic,
-            learnt=cleared.learnt if cleared else self._recent.seen,
+        weights = without_fresh_layer(served)
+        self._served = ServedVersion(
+            weights=weights,
+            traffic=manifest.traffic,
+            watermark=manifest.clock or 0,
             same_features=same_features,
-            related=same_features,
+            is_related=same_features,
         )
-        self._served_number = served.manifest.version
-        self._served_examples = served.manifest.examples
-        self._served_hasher = None if same_features else Hasher(spec)
-        if not same_features:
-            self.forget()
+        self._served_number = manifest.version
+        self._served_examples = manifest.examples
+        self._with_other_features = None if same_features else (Hasher(spec), Predictor(weights))
 
     def renumber(self, version: int) -> None:
         if self.state.accepted_at == self._served_number:
@@ -198,10 +132,110 @@ class QualityGate(Gate):
             self.state = self.state._replace(new_at=version)
         self._served_number = version
 
+    # What it is told
 
-def _corrections(
-    held: dict[int, float], found: SliceFindings, fresh: Correction | None
-) -> Correction:
-    """Return the corrections that hold slices, beside what the fresh layer is allowed."""
-    holding = Correction.of(held)
-    return holding.beside(found.restrain(fresh)) if fresh else holding
+    def accept(self) -> None:
+        self._labels.forget()
+        self._clicks = 0
+        history = self._labels.history
+        self.state = self.state._replace(
+            accepted_at=self._served_number, changed_at=history.since, labels=history
+        )
+
+    def expect_new_model(self) -> None:
+        self.state = self.state._replace(new_at=self._served_number)
+
+    def forget(self, traces: Callable[[Hashes], Hashes]) -> None:
+        self._recent.forget(traces)
+
+    @property
+    def _is_accepting(self) -> bool:
+        return self.state.accepted_at == self._served_number
+
+    # What it decides
+
+    @property
+    def shifted(self) -> dict[int, tuple[str, str]]:
+        return {key: self._names.label(key) for key in self._shifted}
+
+    def review(
+        self, plain: SortedWeights, examples: int, watermark: int, fresh: Correction | None
+    ) -> Refusal | Clearance:
+        settings = self._settings
+        sample = self._recent.sample()
+        has_features = any(len(rows.features.keys) for rows in sample.batches)
+        if plain.is_blank or (sample.batches and not has_features):
+            return NO_FEATURES if examples else _NOTHING_YET
+        if refusal := self._leak():
+            return refusal
+        if not settings.enabled:
+            self._shifted = ()
+            return Clearance(plain, fresh or Correction.of({}), TrafficProfile())
+        if refusal := self._untrusted_labels(watermark):
+            return refusal
+        if self._clicks < settings.min_clicks or not sample.batches:
+            detail = f"it has seen {self._clicks} clicks, and {settings.min_clicks} are needed"
+            return Refusal(Reason.TOO_FEW_CLICKS, detail)
+
+        since = self.state.changed_at or NEVER
+        review = Review(settings, sample, self._rival(examples), since, watermark)
+        verdict = self._surprise(review, watermark) or review.verdict(plain, fresh)
+        self._shifted = review.shifted
+        return verdict
+
+    def _rival(self, examples: int) -> ServedVersion | None:
+        if not self._served or self._is_accepting:
+            return None
+        is_new_model = self.state.new_at == self._served_number or examples < self._served_examples
+        return self._served._replace(is_related=False) if is_new_model else self._served
+
+    def _leak(self) -> Refusal | None:
+        leaks = self._leaks.leaks(known=self.state.leaks)
+        sure = [leak for leak in leaks if leak.sure]
+        self.state = self.state._replace(leaks=tuple(leak.field for leak in sure))
+        if sure:
+            return Refusal(Reason.LEAK, "; ".join(leak.problem for leak in sure))
+        if leaks and self._settings.enabled:
+            detail = f"more clicks must show whether the field {leaks[0].cause}"
+            return Refusal(Reason.TOO_FEW_CLICKS, detail)
+        return None
+
+    def _untrusted_labels(self, watermark: int) -> Refusal | None:
+        is_vouched = self._is_accepting or self._served is not None
+        problem = self._labels.problem(self._evidence, is_vouched)
+        self.state = self.state._replace(labels=self._labels.history)
+        if problem and self._labels.has_stopped:
+            return Refusal(Reason(problem.reason), problem.detail + _NOT_OUTWEIGHED)
+        if problem:
+            # After bad labels, good ones would look like a jump.
+            self.state = self.state._replace(changed_at=watermark)
+            return Refusal(Reason(problem.reason), problem.detail)
+        return Refusal(Reason.TOO_FEW_CLICKS, self._labels.doubt) if self._labels.doubt else None
+
+    def _surprise(self, review: Review, watermark: int) -> Refusal | None:
+        """Delay the version if all the traffic has jumped, or with `slices: shut` any slice."""
+        changes = review.changes
+        if not (self._served and changes and (ALL in changes or self._settings.slices == "shut")):
+            return None
+        since = self.state.held_since or watermark
+        earlier = self._served.traffic.jumps
+        new = {key: each for key, each in changes.items() if not is_return(each, earlier.get(key))}
+        if new and HoldClock(watermark, self._settings.max_hold).is_running(since):
+            self.state = self.state._replace(held_since=since)
+            return Refusal(Reason.LABEL_SHIFT, self._explain(new.get(ALL)))
+        self.state = self.state._replace(changed_at=since)
+        review.let_through(since)
+        return None
+
+    def _explain(self, change: Change | None) -> str:
+        what = "the click rate of a slice has jumped"
+        if change:
+            before = sigmoid(change.before)
+            what = f"the click rate has gone from {before:.2%} to {sigmoid(change.since):.2%}"
+        limit = self._settings.max_hold
+        wait = "while that lasts" if limit is None else f"for at most {format_duration(limit)}"
+        return (
+            f"{what}. Labels cannot tell a real change from bots or a broken tracker, so versions "
+            f"wait {wait}. If it is real, `snapshots accept` ends the wait. If not, freeze, stop "
+            "the cause and roll back"
+        )

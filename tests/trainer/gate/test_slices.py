@@ -151,7 +151,7 @@ def test_with_sampling_a_hold_leaves_the_rest_at_its_true_rate():
 def test_a_flooded_slice_can_shut_the_gate_and_be_accepted():
     flood = Flood("shut")
     assert flood.rig.run(100, flood.send).status.weights.refusal == "label_shift"
-    flood.rig.ask("resume")
+    flood.rig.ask("accept")
     assert flood.rig.run(60, flood.send).status.weights.refusal is None and flood.rates()[0] > 0.4
 
 

@@ -1,0 +1,140 @@
+"""Holds a slice that has jumped at its earlier rate, by a correction to its weight.
+
+Labels cannot tell a sale from bots, so a hold lasts for `max_hold`, and then the traffic wins. The
+model remembers a flood for longer than the labels do. So a slice is also held whenever its newest
+labels fit the earlier rate clearly better than they fit the model.
+"""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from stream_ftrl.batches import Correction
+from stream_ftrl.config.base import DAY
+from stream_ftrl.metrics.chance import BEYOND_CHANCE, exactly, log_odds, stands_out
+from stream_ftrl.metrics.values import ALL
+from stream_ftrl.snapshots.weights.log import Jump, TrafficProfile
+from stream_ftrl.trainer.gate.jumps import RISE, Change, SliceCounts
+from stream_ftrl.trainer.gate.labels import Column, Labels, logit, sigmoid
+
+_NEAR = 1.25  # between odds
+_REMEMBERED_FOR = DAY  # after its hold, so that the end of a sale is no surprise
+_CLEARLY = BEYOND_CHANCE / 2  # both rates are plausible
+_KNOWN_CLICKS = 10
+
+
+class Holds(NamedTuple):
+    """The jumps that are remembered, and what is added to a version to hold some of them."""
+
+    jumps: dict[int, Jump]
+    corrections: dict[int, float]
+    bias: float
+    """The model has raised what the slices share with the others, and this takes it back."""
+    others: Labels
+    """Without the examples of the held slices."""
+
+
+class HoldClock(NamedTuple):
+    """Says how far a hold has run, in event time."""
+
+    watermark: int
+    max_hold: int | None
+
+    def is_running(self, since: int) -> bool:
+        return self.max_hold is None or self.watermark < since + self.max_hold
+
+    def remembers(self, jump: Jump) -> bool:
+        return self.is_running(jump.since + _REMEMBERED_FOR)
+
+
+def is_return(change: Change, earlier: Jump | None) -> bool:
+    """Whether a change only undoes an earlier jump."""
+    if not earlier:
+        return False
+    return bool(abs(change.since - logit(earlier.rate)) < abs(change.since - change.before) / 2)
+
+
+def with_changes(
+    jumps: dict[int, Jump], changes: dict[int, Change], watermark: int
+) -> dict[int, Jump]:
+    """Return the remembered jumps with the new ones."""
+    return jumps | {
+        key: Jump(watermark, float(sigmoid(change.before)))
+        for key, change in changes.items()
+        if not is_return(change, jumps.get(key))
+    }
+
+
+def undisturbed(
+    labels: Labels, counts: SliceCounts, traffic: TrafficProfile, clock: HoldClock
+) -> Labels:
+    """Leave out the slices that are held, and what the others had before they jumped."""
+    for key, jump in traffic.jumps.items():
+        is_held = key in traffic.held or clock.is_running(jump.since)
+        is_disturbed = (counts.values(key) > 0) & (is_held | (labels.watermarks < jump.since))
+        labels = labels.only(~is_disturbed)
+    return labels
+
+
+def hold(
+    traffic: TrafficProfile, labels: Labels, counts: SliceCounts, model: Column, clock: HoldClock
+) -> Holds:
+    """Decide which of the jumps to hold. `model` has the logits of the version without holds."""
+    jumps = {key: jump for key, jump in traffic.jumps.items() if clock.remembers(jump)}
+    corrections: dict[int, float] = {}
+    held: dict[int, Column] = {}
+    others = labels
+    for key, jump in list(jumps.items()):
+        if key == ALL:
+            continue
+        values = counts.values(key)
+        own = labels.only(values > 0)
+        if not own.weights.any():  # the model still has the flood when a paused campaign is back
+            if clock.is_running(jump.since):
+                corrections[key] = traffic.held.get(key, 0.0)
+            continue
+        offset = own.offset_to(jump.rate, model, values)
+        at_earlier_rate = model + offset * values
+        if _is_over(own, model, at_earlier_rate, counts, key):
+            del jumps[key]
+        elif clock.is_running(jump.since) or _fits_better(own, at_earlier_rate, model, counts, key):
+            held[key] = values
+            others = others.only(values == 0)
+
+    bias = others.level(model, counts.units(ALL)) if held else 0.0
+    logits = model + bias
+    for key, values in held.items():
+        corrections[key] = labels.only(values > 0).offset_to(jumps[key].rate, logits, values)
+        logits = logits + corrections[key] * values  # another slice may have these examples
+    return Holds(jumps, corrections, bias, others)
+
+
+def _is_over(own: Labels, model: Column, earlier: Column, counts: SliceCounts, key: int) -> bool:
+    """Whether both the model and the labels are at the earlier rate."""
+    expected = own.by_span(own.expected(earlier))
+    apart = log_odds(own.expected(model).sum(axis=1)) - log_odds(expected[:, -1])
+    units = counts.units(key)[:, None]
+    is_off = stands_out(own.by_span(own.counts), exactly(expected), units, _NEAR, _CLEARLY)
+    return abs(apart) < math.log(_NEAR) and not is_off.any()
+
+
+def _fits_better(own: Labels, ours: Column, theirs: Column, counts: SliceCounts, key: int) -> bool:
+    """Whether the newest labels that can tell two predictions apart favour the first."""
+    gains = own.gains(ours, theirs, counts.units(key))
+    clear = gains[abs(gains) > _CLEARLY]
+    return bool(len(clear) and clear[0] > 0)
+
+
+def restrained(fresh: Correction, traffic: TrafficProfile) -> Correction:
+    """Bound the fresh layer's corrections, since it meets a flood before the gate does."""
+    all_clicks, all_others = traffic.past.get(ALL, (0, 0))
+    known = [  # all but those that may be new and still rising
+        key
+        for key, (clicks, others) in traffic.past.items()
+        if clicks >= _KNOWN_CLICKS or clicks * all_others <= others * all_clicks
+    ]
+    most = np.where(np.isin(fresh.keys, np.array(known, np.uint64)), math.log(RISE), np.inf)
+    values = fresh.values.clip(-most, most).astype(np.float32)
+    is_free = ~np.isin(fresh.keys, np.fromiter(traffic.held, np.uint64))
+    return Correction(fresh.keys[is_free], values[is_free])

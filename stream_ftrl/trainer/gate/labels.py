@@ -1,0 +1,116 @@
+"""The labels of the window, and the sums by which predictions are compared on them.
+
+Every sum is taken over several *spans*. All end at the newest example, and each is twice as long as
+the one before, so that what has just begun is not averaged away.
+
+An example is left out of a test by giving it no weight. Predictions are logits here, so that a
+correction is simply added.
+"""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Self, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from stream_ftrl.batches import Bools, Features, Ints, LabelledRows
+from stream_ftrl.metrics.chance import Tally
+from stream_ftrl.metrics.recent import column
+from stream_ftrl.metrics.values import tally
+from stream_ftrl.serving.predictor import MAX_LOGIT, Predictor
+from stream_ftrl.snapshots.weights.sorted_weights import SortedWeights
+
+Column: TypeAlias = NDArray[np.float64]
+
+_SHORTEST_SPAN = 50
+_NEWTON_STEPS = 20
+
+
+class Labels(NamedTuple):
+    """A column for each of these, with the oldest example first."""
+
+    clicked: Bools
+    weights: Column
+    watermarks: Ints
+    spans: Ints
+    """The number of the shortest span that has the example."""
+
+    @classmethod
+    def of(cls, batches: Sequence[LabelledRows]) -> Self:
+        clicked = column(batches, "labels")
+        ages = np.arange(len(clicked))[::-1]
+        return cls(
+            clicked=clicked,
+            weights=column(batches, "weights").astype(np.float64),
+            watermarks=column(batches, "watermarks"),
+            spans=np.log2(np.maximum(2 * ages // _SHORTEST_SPAN, 1)).astype(np.int64),
+        )
+
+    def only(self, kept: Bools) -> Self:
+        return self._replace(weights=self.weights * kept)
+
+    @property
+    def counts(self) -> Tally:
+        return tally(self.clicked, self.weights)
+
+    def expected(self, logits: Column) -> Tally:
+        """Return the counts that these predictions lead one to expect."""
+        clicks = self.weights * sigmoid(logits)
+        return np.stack([clicks, self.weights - clicks])
+
+    def by_span(self, columns: NDArray[Any]) -> NDArray[np.float64]:
+        """Return each column's sum for each span, the shortest first."""
+        return np.cumsum([np.bincount(self.spans, each) for each in columns], axis=1)
+
+    def losses(self, logits: Column) -> Column:
+        """Return the summed log loss of each span."""
+        losses = np.logaddexp(0, np.where(self.clicked, -logits, logits))
+        return np.bincount(self.spans, self.weights * losses).cumsum()
+
+    def gains(self, ours: Column, theirs: Column, units: Tally) -> Column:
+        """Return for each span the log likelihood ratio of two predictions, counting requests."""
+        requests, offset = self._in_units(units)
+        return requests.losses(theirs + offset) - requests.losses(ours + offset)
+
+    def level(self, logits: Column, units: Tally) -> float:
+        """Return what must be added to all the predictions, so that they fit the labels best."""
+        requests, offset = self._in_units(units)
+        clicks, unclicked = requests.counts.sum(axis=1)
+        if not (clicks and unclicked):
+            return 0.0
+        return requests.offset_to(clicks / (clicks + unclicked), logits + offset)
+
+    def offset_to(self, rate: float, logits: Column, values: Column | float = 1.0) -> float:
+        """Return what to add to a weight with these values, for a mean prediction of `rate`."""
+        rows = self.weights > 0
+        weights = self.weights[rows] / self.weights.sum()
+        values = np.broadcast_to(values, rows.shape)[rows]
+        offset = 0.0
+        for _ in range(_NEWTON_STEPS):
+            moved = sigmoid(logits[rows] + offset * values)
+            step = (rate - weights @ moved) / (weights @ (moved * (1 - moved) * values))
+            offset += min(max(step, -1), 1)
+            if abs(step) < 1e-4:
+                break
+        return float(offset)
+
+    def _in_units(self, units: Tally) -> tuple[Self, float]:
+        """Return the labels counted in requests, and what that adds to the log odds of a click."""
+        weights = self.weights / np.where(self.clicked, *units)
+        return self._replace(weights=weights), float(np.log(units[1] / units[0]))
+
+
+def logits_of(weights: SortedWeights, features: Sequence[Features]) -> Column:
+    """Predict each example."""
+    predictor = Predictor(weights)
+    return np.concatenate([logit(predictor.predict(each)) for each in features])
+
+
+def logit(chances: Any) -> Any:
+    chances = np.asarray(chances, np.float64)
+    with np.errstate(divide="ignore"):
+        return np.log(chances / (1 - chances)).clip(-MAX_LOGIT, MAX_LOGIT)
+
+
+def sigmoid(logits: Any) -> Any:
+    return 1 / (1 + np.exp(-np.clip(logits, -MAX_LOGIT, MAX_LOGIT)))
