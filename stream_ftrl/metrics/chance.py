@@ -18,6 +18,8 @@ _MANY_TIMES = 1e4
 
 BEYOND_CHANCE = 12
 """The surprise that chance gives about once in a million tries."""
+CLEARLY = 6
+"""Enough to choose between two explanations, of which one is known to hold."""
 
 
 def surprise(seen: Any, expected: Any, basis: Any) -> Any:

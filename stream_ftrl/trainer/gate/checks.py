@@ -11,7 +11,7 @@ import numpy as np
 
 from stream_ftrl.batches import Bools
 from stream_ftrl.config.settings import GateSettings
-from stream_ftrl.metrics.chance import BEYOND_CHANCE, Tally, log_odds
+from stream_ftrl.metrics.chance import BEYOND_CHANCE, CLEARLY, Tally, exactly, log_odds, stands_out
 from stream_ftrl.trainer.gate.labels import Column, Labels, sigmoid
 from stream_ftrl.trainer.gating import Reason, Refusal
 
@@ -51,11 +51,11 @@ def _clearly_worse(
         return None
     seen = labels.by_span(labels.counts)
     expected = labels.by_span(labels.expected(ours))
-    most = np.log(settings.max_miscalibration)
-    is_off = abs(log_odds(expected) - log_odds(seen)) > most
+    factor = settings.max_miscalibration
+    is_off = stands_out(seen, exactly(expected), units[:, None], factor, CLEARLY)
     # While the model follows a change, both are off on the older labels.
     apart = log_odds(expected) - log_odds(labels.by_span(labels.expected(rival.logits)))
-    is_off &= abs(apart) > most / 2
+    is_off &= abs(apart) > np.log(factor) / 2
     losses = labels.losses(ours)
     rival_losses = labels.losses(rival.logits)
 

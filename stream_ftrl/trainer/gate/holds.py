@@ -12,7 +12,7 @@ import numpy as np
 
 from stream_ftrl.batches import Correction
 from stream_ftrl.config.base import DAY
-from stream_ftrl.metrics.chance import BEYOND_CHANCE, exactly, log_odds, stands_out
+from stream_ftrl.metrics.chance import CLEARLY, exactly, log_odds, stands_out
 from stream_ftrl.metrics.values import ALL
 from stream_ftrl.snapshots.weights.log import Jump, TrafficProfile
 from stream_ftrl.trainer.gate.jumps import RISE, Change, SliceCounts
@@ -20,7 +20,6 @@ from stream_ftrl.trainer.gate.labels import Column, Labels, logit, sigmoid
 
 _NEAR = 1.25  # between odds
 _REMEMBERED_FOR = DAY  # after its hold, so that the end of a sale is no surprise
-_CLEARLY = BEYOND_CHANCE / 2  # both rates are plausible
 _KNOWN_CLICKS = 10
 
 
@@ -115,14 +114,14 @@ def _is_over(own: Labels, model: Column, earlier: Column, counts: SliceCounts, k
     expected = own.by_span(own.expected(earlier))
     apart = log_odds(own.expected(model).sum(axis=1)) - log_odds(expected[:, -1])
     units = counts.units(key)[:, None]
-    is_off = stands_out(own.by_span(own.counts), exactly(expected), units, _NEAR, _CLEARLY)
+    is_off = stands_out(own.by_span(own.counts), exactly(expected), units, _NEAR, CLEARLY)
     return abs(apart) < math.log(_NEAR) and not is_off.any()
 
 
 def _fits_better(own: Labels, ours: Column, theirs: Column, counts: SliceCounts, key: int) -> bool:
     """Whether the newest labels that can tell two predictions apart favour the first."""
     gains = own.gains(ours, theirs, counts.units(key))
-    clear = gains[abs(gains) > _CLEARLY]
+    clear = gains[abs(gains) > CLEARLY]
     return bool(len(clear) and clear[0] > 0)
 
 
