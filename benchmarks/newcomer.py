@@ -1,6 +1,6 @@
 """A good and a bad new ad, each in a closed loop of its own, on real Kafka and in real time.
 
-Takes the name of a plot, and how many minutes to watch: 10 by default.
+Takes the name of a plot, and how many minutes to watch: 40 by default. Exact labels take 15.
 """
 
 import sys
@@ -22,6 +22,7 @@ from tests.brokers import any_broker
 from tests.traffic import Traffic
 
 RATE, HISTORY, STEP = 100, 60 * MINUTE, 10 * SECOND
+LAG = 15 * MINUTE  # the default window and grace
 NEWCOMERS = {"twice the best click rate": 2.0, "a fifth of the best": 0.2}
 # The harness shortens these.
 DEFAULTS = {
@@ -57,7 +58,9 @@ def watch(broker, appeal: float, minutes: float) -> tuple[Shown, int]:
                     share = market.shown.between(now, wall_time()).share_of(new)
                     layer = "on" if trainer.metric("fresh_state", state="on") else "not served"
                     age = (wall_time() - start) // SECOND
-                    print(f"x{appeal} at {age} s: {share:.1%}, fresh layer {layer}", flush=True)
+                    gate = "shut" if trainer.metric("gate_shut") else "open"
+                    state = f"fresh layer {layer}, gate {gate}"
+                    print(f"x{appeal} at {age} s: {share:.1%}, {state}", flush=True)
         finally:
             stop.set()
         writing.result()
@@ -65,7 +68,7 @@ def watch(broker, appeal: float, minutes: float) -> tuple[Shown, int]:
     return market.shown.between(start, start + minutes * MINUTE), new
 
 
-def main(plot: Path, minutes: float = 10) -> None:
+def main(plot: Path, minutes: float = 40) -> None:
     with any_broker() as broker, ThreadPoolExecutor() as threads:
         runs = list(threads.map(lambda appeal: watch(broker, appeal, minutes), NEWCOMERS.values()))
     curves = {}
@@ -84,6 +87,8 @@ def main(plot: Path, minutes: float = 10) -> None:
             f"\n  under 1% of the traffic: {since(ages, shares < 0.01)}"
             f"\n  has cost under 1% of the clicks so far: {since(ages, so_far > -0.01)}"
         )
+        if len(labelled := shares[ages > LAG]):
+            print(f"  once its exact labels come: {labelled.min():.1%} to {labelled.max():.1%}")
     lines(curves, plot, "minutes since the new ad joined 30 old ones (simulated)", "% of traffic")
 
 

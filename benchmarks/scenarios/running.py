@@ -13,7 +13,7 @@ from benchmarks.scenarios.streams import MIDNIGHT, records, requests, sent
 from benchmarks.scenarios.world import CAMPAIGNS, MOST_RATE, PLATFORMS, ClosedLoop, World
 from stream_ftrl import Chooser, Scorer
 from stream_ftrl.batches import Blobs, Floats, LabelledRows
-from stream_ftrl.config.base import SECOND
+from stream_ftrl.config.base import HOUR, SECOND
 from stream_ftrl.config.loading import build_settings
 from stream_ftrl.snapshots.manifests import Request
 from stream_ftrl.snapshots.weights.log import WeightsReader
@@ -155,6 +155,10 @@ class _Simulation:
 
     def _train(self) -> None:
         self.rig.turn(2)  # one step reads, and the next joins
+        if self._world.tick >= HOUR and not self.rig.trainer.session.follower.caught_up:
+            # It takes a second look to find sparse partitions idle, and the next tick is far off.
+            self.rig.clock.time += self._settings.join.idle_timeout
+            self.rig.turn()
         for _ in range(_MOST_STEPS):
             if self.rig.trainer.session.feed.starved:
                 return
