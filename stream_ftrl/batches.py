@@ -74,8 +74,6 @@ class Weights(NamedTuple):
     factor_keys: Hashes
     factors: Floats
     """One row for each of `factor_keys`, one column for each factor."""
-    shift: float = 0.0
-    """The part of `bias` that bias calibration added."""
     first_places: tuple[tuple[str, int], ...] = ()
     """Each position's name, and the key that scorers give it where an event has none."""
     fields: tuple[int, ...] = ()

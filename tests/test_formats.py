@@ -111,7 +111,7 @@ def checkpoint_predictions(format):
 
 def stored_digest(state, format):
     """Over the arrays that it stored, without what an upgrade has added to them."""
-    names = sorted(state)
+    names = sorted(state.keys() - {"clicks"})
     state = state | {"counts": state["counts"][:8]}
     if format == 1:
         state = state | {"bias": state["bias"][:2], "rows": state["rows"][:, :28]}

@@ -7,7 +7,6 @@
     fm           the learning step, and the kernel that runs it over a batch
     sampling     the weight of that step, where negatives are sampled
     tuning       the scales and the decay rate that each field learns
-    calibration  the shift of the bias with which a version is published
 
 The rest keeps the features: `table`, `lookup`, `admission`, `clock`, `eviction` and `state`.
 `workspace` and `simd` have the types that the kernels share.

@@ -13,7 +13,6 @@ Examples are taken in short runs, in three passes: guess each key's row from the
 before it needs it. The first two never look at a weight, so where a run ends changes nothing.
 """
 
-import math
 from typing import Any
 
 import numpy as np
@@ -28,7 +27,6 @@ from stream_ftrl.model.sampling import step_weight
 from stream_ftrl.model.table import ABSENT, Store, index_has_capacity, used_bytes
 from stream_ftrl.model.tuning import DECAY, FACTORS, LINEAR, UNKNOWN_FIELD
 from stream_ftrl.model.workspace import (
-    Anchors,
     EvictionLimits,
     Hyperparameters,
     Scratch,
@@ -40,6 +38,7 @@ from stream_ftrl.model.workspace import (
 
 _RUN = 16
 """How many examples go through each pass together."""
+_REMEMBERED_CLICKS = 2000
 
 
 @kernel
@@ -49,7 +48,6 @@ def learn(
     params: Hyperparameters,
     to_learn: ToLearn,
     to_predict: ToPredict,
-    anchors: Anchors,
     limits: EvictionLimits,
     learnt: int,
     predicted: int,
@@ -64,10 +62,9 @@ def learn(
     starts = rows.features.starts
     turns = to_predict.requests.turns
     while True:
-        if predicted < len(turns) and turns[predicted] <= learnt:
-            intercept = _calibrated(store, ftrl.intercept(bias[0], params.bias), params, anchors)
-            while predicted < len(turns) and turns[predicted] <= learnt:
-                predicted = _predict_run(store, intercept, params, to_predict, predicted)
+        while predicted < len(turns) and turns[predicted] <= learnt:
+            intercept = ftrl.intercept(bias[0], params.bias)
+            predicted = _predict_run(store, intercept, params, to_predict, predicted)
         next_turn = turns[predicted] if predicted < len(turns) else len(rows.labels)
         run_end = min(learnt + _RUN, next_turn)
 
@@ -140,6 +137,8 @@ def _step(
     _update_factors(store, params, scratch, vector_count, s, error * per_m)
     if tunes and params.self_tuning:
         _tune_factor_scales(store, terms, vector_count)
+    if rows.labels[example]:
+        _count_click(store, features, scratch, example)
     return progressive
 
 
@@ -234,20 +233,23 @@ def _tune_factor_scales(store: Store, terms: Any, vector_count: int) -> None:
             field_sum = tuning.add_hypergradient(scale, term.hypergradient, earlier)
 
 
-# Requested predictions
-
-
 @subroutine
-def _calibrated(store: Store, intercept: float, params: Hyperparameters, anchors: Anchors) -> float:
-    """Return the intercept that gives the anchors their mean logit under the present weights."""
-    predictions = anchors.rows.results.predictions
-    predicted = 0
-    while predicted < len(predictions):
-        predicted = _predict_run(store, intercept, params, anchors.rows, predicted)
-    logits = 0.0
-    for p in predictions:
-        logits += math.log(p / (1.0 - p))
-    return intercept + anchors.mean_logit - logits / predicted if predicted else intercept
+def _count_click(store: Store, features: Features, scratch: Scratch, example: int) -> None:
+    """Count a clicked example, and once each of its fields. Older clicks fade by halving."""
+    clicks = store.tuner.clicks
+    if clicks[UNKNOWN_FIELD] >= _REMEMBERED_CLICKS:
+        for number in range(len(clicks)):
+            clicks[number] /= 2
+    clicks[UNKNOWN_FIELD] += 1
+    last_field = np.uint8(UNKNOWN_FIELD)
+    for entry in entries_of(features, example):
+        if scratch.rows[entry] != ABSENT:
+            field = store.rows[np.uint32(scratch.rows[entry])].field
+            clicks[field] += field != last_field
+            last_field = field
+
+
+# Requested predictions
 
 
 @subroutine

@@ -30,7 +30,6 @@ from stream_ftrl.model.table import LAST_SECOND, ROW, Table, block_bytes
 from stream_ftrl.model.tuning import DECAY, LINEAR, OTHER_FIELDS, UNKNOWN_FIELD
 from stream_ftrl.model.workspace import (
     NO_PREDICTION_REQUESTS,
-    Anchors,
     EvictionLimits,
     Hyperparameters,
     PredictionRequests,
@@ -85,8 +84,6 @@ class Model:
         periods = [period for period in (settings.expiry, settings.fixed_half_life) if period]
         self._sweep_interval = min(periods) // _SWEEPS_A_PERIOD if periods else ALL_TIME.stop
         self._no_requests = self._to_predict(NO_PREDICTION_REQUESTS)
-        self._no_anchors = Anchors(self._no_requests, 0.0)
-        self._anchors = self._no_anchors
 
     # Learning and predicting
 
@@ -95,17 +92,19 @@ class Model:
 
         Rows that have an ablation weight count toward `importance`.
         """
-        return self._run(rows, ablation_weights, self._no_requests, self._no_anchors)
+        return self._run(rows, ablation_weights, self._no_requests)
 
     def predict(self, features: Features) -> Floats:
-        """Return each row's chance of a click by the weights alone, without bias calibration."""
-        to_predict = self._to_predict(PredictionRequests.at_once(LabelledRows.unlabelled(features)))
-        self._run(NO_ROWS, NO_ABLATIONS, to_predict, self._no_anchors)
-        return to_predict.results.predictions
+        """Return each row's chance of a click."""
+        requests = PredictionRequests.at_once(LabelledRows.unlabelled(features))
+        _, results = self.learn_and_predict(NO_ROWS, requests)
+        return results.predictions
 
-    def predict_as_served(self, rows: LabelledRows, with_linear: bool = False) -> Predictions:
-        """Predict the rows as a version that was published now would, with bias calibration."""
-        _, results = self.learn_and_predict(NO_ROWS, PredictionRequests.at_once(rows), with_linear)
+    def predict_with_linear(self, rows: LabelledRows) -> Predictions:
+        """Return each row's chance of a click, and the linear weight of each entry."""
+        _, results = self.learn_and_predict(
+            NO_ROWS, PredictionRequests.at_once(rows), with_linear=True
+        )
         return results
 
     def learn_and_predict(
@@ -124,13 +123,8 @@ class Model:
         if len(turns) != prediction_requests.rows.size or turns.max(initial=0) > rows.size:
             raise ValueError("every prediction request needs one turn among the rows")
         to_predict = self._to_predict(prediction_requests, with_linear, ablation_weights)
-        progressive = self._run(rows, NO_ABLATIONS, to_predict, self._anchors)
+        progressive = self._run(rows, NO_ABLATIONS, to_predict)
         return progressive, to_predict.results
-
-    def set_anchors(self, features: Features, mean_logit: float) -> None:
-        """Shift all later requested predictions so that these rows have this mean logit."""
-        requests = PredictionRequests.at_once(LabelledRows.unlabelled(features))
-        self._anchors = Anchors(self._to_predict(requests), mean_logit)
 
     def _to_predict(
         self,
@@ -142,9 +136,7 @@ class Model:
         scratch = Scratch.of(features, self.settings.factors, ablation_weights, self._added_loss)
         return ToPredict(requests, scratch, Predictions.empty(features, with_linear))
 
-    def _run(
-        self, rows: LabelledRows, ablation_weights: Floats, to_predict: ToPredict, anchors: Anchors
-    ) -> Floats:
+    def _run(self, rows: LabelledRows, ablation_weights: Floats, to_predict: ToPredict) -> Floats:
         """Call the kernel until all is learnt and predicted. Return the progressive predictions."""
         features, *columns = rows
         if {len(column) for column in columns} != {rows.features.size}:
@@ -165,7 +157,6 @@ class Model:
                 self._params,
                 to_learn,
                 to_predict,
-                anchors,
                 limits,
                 learnt,
                 predicted,
@@ -266,9 +257,7 @@ class Model:
             interacts=np.zeros(len(keys), np.bool_),
             fields=np.zeros(len(keys), np.uint32),
         )
-        return self.predict_as_served(
-            LabelledRows.unlabelled(row_for_each), with_linear=True
-        ).linear
+        return self.predict_with_linear(LabelledRows.unlabelled(row_for_each)).linear
 
     def keys(self, field_id: int | None = None) -> Hashes:
         """Return the keys of all features, or of those that may be of one field."""
@@ -332,6 +321,12 @@ class Model:
             field: float(added[ids[1:] == ids[number]].sum())  # over a number's resolutions
             for field, number in self._field_numbers().items()
         }
+
+    def share_with(self, field_id: int) -> float:
+        """Return the share of the recent clicked examples that had the field."""
+        clicks = self._table.store.tuner.clicks
+        number = self._field_numbers().get(field_id)
+        return float(clicks[number] / max(clicks[UNKNOWN_FIELD], 1)) if number else 0.0
 
     def gradient_shares(self, field_id: int) -> dict[int, float]:
         """Return, for each key of the field, its n over that of the bias.

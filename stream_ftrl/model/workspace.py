@@ -192,17 +192,6 @@ class ToPredict(NamedTuple):
     results: Predictions
 
 
-class Anchors(NamedTuple):
-    """A few rows that keep predictions calibrated while the weights go on moving.
-
-    Requested predictions are shifted so that these rows would have `mean_logit`. With no rows,
-    nothing is shifted.
-    """
-
-    rows: ToPredict
-    mean_logit: float
-
-
 @inline
 def unsigned_range(count: int) -> range:
     """Return `range(count)` as unsigned numbers, which saves each access a test for a negative."""

@@ -15,16 +15,12 @@ import numpy as np
 
 from stream_ftrl.batches import ALL_TIME, NO_ROWS, Bools, Floats, Ints, LabelledRows
 from stream_ftrl.config.settings import Settings
-from stream_ftrl.model.calibration import BiasCalibration
 from stream_ftrl.model.logit import ablation_weights
 from stream_ftrl.model.model import Model
 from stream_ftrl.model.workspace import NO_PREDICTION_REQUESTS, PredictionRequests
 from stream_ftrl.trainer.fresh.corrections import Corrections
 
 _MOST_ENTRIES = 2**24  # in memory, which is about 300 MB
-# Calibrating the bias of every version would take longer than learning. In between, it holds.
-_FEWEST_BETWEEN_CALIBRATIONS = 256  # examples
-_MOST_BETWEEN_CALIBRATIONS = 32_768
 
 
 class Round(NamedTuple):
@@ -42,24 +38,6 @@ class Round(NamedTuple):
         """Return the round in which each row is predicted just before it is learnt."""
         every = np.ones(rows.size, np.bool_)
         return cls(rows, PredictionRequests(rows, np.arange(rows.size)), ~every, every)
-
-    def split(self, request: int) -> tuple["Round", "Round"]:
-        """Cut the round in two, just before this request's prediction."""
-        rows, turns = self.prediction_requests
-        turn = int(turns[request])
-        before = Round(
-            self.due.between(0, turn),
-            PredictionRequests(rows.between(0, request), turns[:request]),
-            self.early[:request],
-            self.judged[:request],
-        )
-        after = Round(
-            self.due.between(turn, self.due.size),
-            PredictionRequests(rows.between(request, rows.size), turns[request:] - turn),
-            self.early[request:],
-            self.judged[request:],
-        )
-        return before, after
 
 
 class _Waiting:
@@ -177,40 +155,22 @@ class PublishSchedule:
 
 
 class ServedVersions:
-    """A model's versions: with their bias calibrated, and the fresh layer if that is on."""
+    """A model's versions, with the fresh layer if that is on."""
 
-    def __init__(
-        self, model: Model, bias_calibration: BiasCalibration, schedule: PublishSchedule
-    ) -> None:
-        self._model, self._bias_calibration = model, bias_calibration
+    def __init__(self, model: Model, schedule: PublishSchedule) -> None:
+        self._model = model
         self._layer = Corrections(schedule.lag, schedule.only_if) if schedule.has_layer else None
-        self._until_calibration = self._judged = 0
+        self._judged = 0
 
     def play(self, whole: Round) -> tuple[Floats, Floats]:
         """Return the progressive predictions of the rows, and what is served for each request."""
-        parts = []
-        while True:
-            turns = whole.prediction_requests.turns
-            if (requested := int(turns.searchsorted(self._until_calibration))) == len(turns):
-                break
-            before, whole = whole.split(requested)
-            parts.append(self._play(before))
-            self._bias_calibration.calibrate(self._model)
-            between = max(self._model.stats().examples // 8, _FEWEST_BETWEEN_CALIBRATIONS)
-            self._until_calibration = min(between, _MOST_BETWEEN_CALIBRATIONS)
-        progressive, served = zip(*parts, self._play(whole), strict=True)
-        return np.concatenate(progressive), np.concatenate(served)
-
-    def _play(self, part: Round) -> tuple[Floats, Floats]:
-        due, prediction_requests, early, judged = part
+        due, prediction_requests, early, judged = whole
         ablations = np.zeros(len(judged), np.float32)
         ablations[judged] = ablation_weights(self._judged, prediction_requests.rows.weights[judged])
         layer = self._layer
         progressive, predicted = self._model.learn_and_predict(
             due, prediction_requests, bool(layer), ablations
         )
-        self._bias_calibration.add(due, progressive)
-        self._until_calibration -= due.size
         self._judged += int(np.count_nonzero(judged))
         served = (
             layer.follow(due, prediction_requests, early, predicted)

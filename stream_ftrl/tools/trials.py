@@ -169,7 +169,7 @@ class PassLearner(Learner):
         self._examples = 0
         self._lineup = None
         if schedule:
-            versions = ServedVersions(self.model, self.bias_calibration, schedule)
+            versions = ServedVersions(self.model, schedule)
             self._lineup = Lineup([Trial(versions.play, self._served, self.evaluator)], schedule)
 
     def finish(self) -> LearntBatch:

@@ -19,7 +19,6 @@ from stream_ftrl.batches import Floats, Hashes, Weights
 from stream_ftrl.config.events import POSITION, FeatureSettings
 from stream_ftrl.events.features import ALL_OTHERS, field_id
 from stream_ftrl.events.xxh64 import hash_text
-from stream_ftrl.model.calibration import BiasCalibration
 from stream_ftrl.model.model import Model
 
 _WELL_KNOWN = 3.0  # the evidence from which a value counts toward its field's spread
@@ -89,10 +88,7 @@ def _of_field(
 
 
 def first_positions(
-    model: Model,
-    bias_calibration: BiasCalibration,
-    entries: Mapping[str, FeatureSettings],
-    learnt: list[str],
+    model: Model, entries: Mapping[str, FeatureSettings], learnt: list[str]
 ) -> Iterator[tuple[str, int]]:
     """Yield each position's name, and its first value's key. `learnt` names the model's fields."""
     parts = {part for entry in entries.values() for part in entry.of}
@@ -111,8 +107,8 @@ def first_positions(
         common = (key for key in numbered if shares.get(key, 0) > _COMMON * shares[busiest])
         first = next(common, busiest)
         fits = entry.linear_only or first in numbered[:2]
-        # The evidence decays, and the sample of recent examples may be empty.
-        usual = max(sum(shares.values()), bias_calibration.share_with(field_id(name))) >= _USUAL
+        # The evidence decays, and an older checkpoint has counted no clicks.
+        usual = max(sum(shares.values()), model.share_with(field_id(name))) >= _USUAL
         if declared or (fits and usual):
             yield name, first
 

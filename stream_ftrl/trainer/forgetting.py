@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 
 import numpy as np
 
-from stream_ftrl.batches import Blobs, Bools, Bytes, Features, Hashes, State
+from stream_ftrl.batches import Blobs, Bools, Bytes, Features, Hashes
 from stream_ftrl.config.events import FeatureSettings
 from stream_ftrl.events.canonical import hash_buffer
 from stream_ftrl.events.features import FeatureSpec, field_id
@@ -103,20 +103,9 @@ def _hash_rows(rows: Bytes, seed: np.uint64, keys: Hashes) -> None:
         keys[row] = hash_buffer(rows[row], rows.shape[1], seed)
 
 
-def purge(
-    forgotten: Forgotten,
-    fields: Mapping[str, FeatureSettings],
-    model: Model,
-    bias_calibration: State | None,
-) -> State | None:
-    """Take features out of the model, and return the calibration's state without them."""
-    if not bias_calibration:
-        model.forget(traces(forgotten, fields, model, model.keys()))
-        return None
-    sample = Features._make(bias_calibration[name] for name in Features._fields)
-    to_delete = traces(forgotten, fields, model, np.concatenate([model.keys(), sample.keys]))
-    model.forget(to_delete)
-    return bias_calibration | _without(sample, among(sample.keys, to_delete))._asdict()
+def purge(forgotten: Forgotten, fields: Mapping[str, FeatureSettings], model: Model) -> None:
+    """Take features, and their crosses, out of the model."""
+    model.forget(traces(forgotten, fields, model, model.keys()))
 
 
 def _without(features: Features, to_delete: Bools) -> Features:

@@ -1,4 +1,4 @@
-"""The model with all that is kept beside it: its features, its calibration and its quality."""
+"""The model with all that is kept beside it: its features and its quality."""
 
 import logging
 from collections.abc import Sequence
@@ -25,7 +25,6 @@ from stream_ftrl.errors import StreamFtrlError
 from stream_ftrl.events.features import FeatureSpec, field_id
 from stream_ftrl.metrics.quality import Evaluator
 from stream_ftrl.metrics.slices import Slices
-from stream_ftrl.model.calibration import BiasCalibration
 from stream_ftrl.model.logit import NO_ABLATIONS
 from stream_ftrl.model.model import ChangeCursor, Model
 from stream_ftrl.snapshots.manifests import Forgotten, united
@@ -69,7 +68,6 @@ class Restored(NamedTuple):
     readings: dict[str, str]
     """Each field's kind and transform when it was last learnt. Its weights fit no other."""
     forgotten: Forgotten
-    bias_calibration: State | None = None
     evaluator: State | None = None
     dropped: Ints | None = None
 
@@ -95,7 +93,6 @@ class Learner:
         if restored.dropped is not None:
             self.featurizer.dropped = restored.dropped
         self.spec = self.featurizer.spec
-        self.bias_calibration = BiasCalibration(restored.bias_calibration)
         self.evaluator = Evaluator(settings.metrics.window, restored.evaluator)
         self._settings = settings
         self._warned_of_many_fields = False
@@ -118,29 +115,25 @@ class Learner:
     def _learn_now(self, rows: LabelledRows, ablations: Floats = NO_ABLATIONS) -> Floats:
         """Learn the rows at once, and return their progressive predictions."""
         progressive = self.model.learn(rows, ablations)
-        self.bias_calibration.add(rows, progressive)
         self.evaluator.add(rows.labels, rows.weights, progressive)
         return progressive
 
     def weights(
         self, early: EarlyEvidence | None = None, since: ChangeCursor | None = None
     ) -> Weights:
-        """Return the weights as they are to be served, with the bias calibrated.
+        """Return the weights as they are to be served.
 
         With `since`, only those that have changed. `early` adds to the evidence of explored fields.
         """
-        shift = self.bias_calibration.calibrate(self.model)
         weights = self.model.weights(since)
         entries = self.spec.fields | self._settings.features
-        positions = first_positions(self.model, self.bias_calibration, entries, list(self.scales()))
+        positions = first_positions(self.model, entries, list(self.scales()))
         if self.spec.explored:
             labels, importance, _ = self.evaluator.window()
             click_rate = labels.sum() / max(importance.sum(), 1)
             inflation = 1 - click_rate + click_rate / self._settings.sampling.negative_rate
             weights = with_evidence(weights, self.model, early, self.spec.explored, inflation)
         return weights._replace(
-            bias=weights.bias + shift,
-            shift=shift,
             first_places=tuple(positions),
             fields=self.model.field_ids() if self.spec.takes_others else (),
         )
@@ -149,7 +142,6 @@ class Learner:
         """Return a copy of its arrays. The model's goes into `buffer`, if that is large enough."""
         return {
             **nest("model", self.model.state(buffer)),
-            **nest("centring", self.bias_calibration.state()),
             **nest("evaluator", self.evaluator.state()),
             "dropped": self.featurizer.dropped.copy(),
         }
@@ -188,8 +180,7 @@ class Learner:
                 f"a model can forget at most {_MOST_FORGOTTEN:,} values. Train one under a new "
                 "name from a log that lacks them."
             )
-        sample = purge(features, self.spec.fields, self.model, self.bias_calibration.state())
-        self.bias_calibration = BiasCalibration(sample)
+        purge(features, self.spec.fields, self.model)
         self.forgotten = forgotten
         self.featurizer.block(forgotten)
         for name in features.keys() & self.slices:  # their metrics are labelled with values

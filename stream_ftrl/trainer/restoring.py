@@ -49,15 +49,12 @@ def restored(settings: Settings, checkpoint: Checkpoint, own_quality: bool) -> R
     new = FeatureSpec.of(settings)
     model = Model.restore(settings.model, unnest("model", state), saved.model)
     readings = _reread_fields(model, old, new, info)
-    # The calibration's examples are hashed, so they are of no use with other features.
-    calibration = unnest("centring", state) if old.hashes_as(new) else None
     if info.forgotten_since:
-        calibration = purge(info.forgotten_since, old.fields | new.fields, model, calibration)
+        purge(info.forgotten_since, old.fields | new.fields, model)
     return Restored(
         model=model,
         readings=readings,
         forgotten=united(info.forgotten, info.forgotten_since),
-        bias_calibration=calibration,
         evaluator=unnest("evaluator", state) if own_quality else None,
         dropped=state["dropped"].copy(),
     )

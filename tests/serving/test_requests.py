@@ -84,6 +84,14 @@ def test_other_fields_and_those_often_absent_are_not_filled_in(trained, name, po
     assert name not in scorer.explain(EVENT)["fields"]
 
 
+def test_a_position_is_filled_in_though_its_evidence_has_decayed():
+    rows = table()
+    rows["timestamp"] = 1_700_000_000_000 + np.arange(len(rows)) * 600_000
+    settings = {"name": "m", "features": PLAIN | {"position": "category"}}
+    scorer = fit(settings, rows, label="click").scorer
+    assert scorer.predict(EVENT) == scorer.predict(at(1))
+
+
 def test_a_position_is_learnt_as_a_linear_only_category_is(trained):
     old, new = (
         trained(PLAIN | {"row": entry}, table("row")).to_csr()

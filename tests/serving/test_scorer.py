@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from stream_ftrl import Scorer, StreamFtrlError
-from stream_ftrl.batches import Blobs, LabelledRows
+from stream_ftrl.batches import Blobs
 from stream_ftrl.events.hasher import Hasher
 from stream_ftrl.snapshots.checkpoints import Checkpoints
 from stream_ftrl.sources.kafka.log import TopicLog
@@ -166,9 +166,7 @@ def test_following_through_restarts_evictions_and_compaction(
             learner = restoring.restore_learner(
                 deployment.settings, Checkpoints(log).load_newest(), ()
             )
-        learner.bias_calibration.calibrate(learner.model)
-        rows = LabelledRows.unlabelled(Hasher(learner.spec).hash(Blobs.of(events))[0])
-        truth = learner.model.predict_as_served(rows).predictions
+        truth = learner.model.predict(Hasher(learner.spec).hash(Blobs.of(events))[0])
         full = deployment.directory / "full"
         deployment.cli(
             "snapshots", "export", full, "--generation", deployment.newest()["generation"]

@@ -6,7 +6,6 @@ import pytest
 
 import stream_ftrl
 from stream_ftrl.config.loading import build_settings
-from stream_ftrl.model.calibration import BiasCalibration
 from stream_ftrl.tools.simulate.messages import write_lines
 from tests.harness import cli
 from tests.model.reference import model
@@ -16,11 +15,6 @@ from tests.trainer.rig import SETTINGS, Rig
 
 PLAIN = {"name": "m", "features": {"*": "category"}}
 START, MINUTE = 1_700_000_000_000, 60_000
-
-
-class Uncentred(BiasCalibration):
-    def calibrate(self, model):
-        return 0.0
 
 
 def in_batches(rows, size):
@@ -38,7 +32,7 @@ def test_each_impression_is_predicted_by_the_labels_that_were_final_at_its_versi
             plain.learn(rows.between(learnt, learnt := learnt + 1))
         expected += plain.predict(rows.features.between(row, row + 1)).tolist()
     settings = build_settings(SETTINGS, ["weights.interval=4s"])
-    served = serve(settings, in_batches(rows, size), bias_calibration=Uncentred())
+    served = serve(settings, in_batches(rows, size))
     assert served == pytest.approx(expected, abs=1e-7)
 
 

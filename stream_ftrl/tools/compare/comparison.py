@@ -54,13 +54,8 @@ class TrainedVariant:
     """A variant's model and scores. It learns its own sample, and is judged on all the rows."""
 
     def __init__(
-        self,
-        variant: Variant,
-        restored: Restored | None,
-        schedule: PublishSchedule | None,
-        whole: bool,
+        self, variant: Variant, restored: Restored | None, schedule: PublishSchedule | None
     ) -> None:
-        """If `whole`, it is served as `run` would serve it, and not by its weights alone."""
         self.variant, self._progressive = variant, _Score()
         self._served = _Score() if schedule else None
         self.stored_rate: float | None = None
@@ -73,8 +68,8 @@ class TrainedVariant:
         else:
             self.learner = Learner(variant.settings, (), restored)
             self._model = self.learner.model
-            if schedule and whole:
-                learn = ServedVersions(self._model, self.learner.bias_calibration, schedule).play
+            if schedule:
+                learn = ServedVersions(self._model, schedule).play
         if self._served:
             self.trial = Trial(learn, self._served, self._progressive, self._sampled)
         else:
@@ -198,15 +193,15 @@ class Comparison:
     def __init__(self, settings: Settings, variants: Sequence[Variant], source: PassInput) -> None:
         self.featurizer = Featurizer(settings, source.skips)
         self.examples = 0
-        # A baseline has no bias calibration and no fresh layer, so beside one nobody gets them.
-        whole = not any(variant.baseline for variant in variants)
+        # A baseline has no fresh layer, so beside one nobody gets it.
+        with_layer = not any(variant.baseline for variant in variants)
         specs = [FeatureSpec.of(variant.settings) for variant in variants]
         trained: dict[int, TrainedVariant] = {}
         self._groups = []
         for first in sorted(set(map(specs.index, specs))):
-            schedule = source.schedule(variants[first].settings, whole)
+            schedule = source.schedule(variants[first].settings, with_layer)
             own = {
-                at: TrainedVariant(variant, source.restored(variant.settings), schedule, whole)
+                at: TrainedVariant(variant, source.restored(variant.settings), schedule)
                 for at, variant in enumerate(variants)
                 if specs[at] == specs[first]
             }

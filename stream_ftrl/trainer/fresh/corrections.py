@@ -106,7 +106,7 @@ class Corrections:
 
     def learn_early(self, rows: LabelledRows, model: Model) -> None:
         """Learn rows with early labels, against what the model predicts for them now."""
-        results = model.predict_as_served(rows, with_linear=True)
+        results = model.predict_with_linear(rows)
         requests = PredictionRequests.at_once(rows)
         self.follow(NO_ROWS, requests, np.ones(rows.size, np.bool_), results)
 

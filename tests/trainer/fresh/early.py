@@ -5,9 +5,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from stream_ftrl.batches import Features, LabelledRows
+from stream_ftrl.batches import EXEMPT, Features, LabelledRows
 from stream_ftrl.config.base import MINUTE, SECOND
 from stream_ftrl.config.loading import build_settings
+from stream_ftrl.join.rules import importance
 from stream_ftrl.metrics.quality import evaluate
 from tests.tools.serving import serve
 from tests.traffic import Traffic
@@ -31,8 +32,8 @@ class Log(NamedTuple):
 
     def rows(self, window, rate, size):
         labels = self.labels & (self.delays <= window)
-        draws = np.random.default_rng(0).random(len(labels))
-        weights = np.where(labels, 1, (draws < rate) / rate).astype(np.float32)
+        draws = np.where(labels, EXEMPT, np.random.default_rng(0).random(len(labels)))
+        weights = importance(draws, rate)
         requests = np.zeros(len(labels), np.uint64)
         rows = LabelledRows(self.features, labels, weights, self.times, requests, draws)
         for start in range(0, len(labels), size):
