@@ -291,7 +291,10 @@ class Trainer:
     def _traces(self, forgotten: Forgotten) -> Callable[[Hashes], Hashes]:
         """Return a function that picks forgotten keys, and their crosses, from a version's."""
         learner = self.session.pipeline.settled()
-        return partial(traces, forgotten, learner.spec.fields, learner.model)
+        served = self._publisher.served
+        # A pinned version may have a cross that the model no longer has.
+        fields = (served.version.header.spec.fields if served else {}) | learner.spec.fields
+        return partial(traces, forgotten, fields, learner.model)
 
     def _roll_back(self, generation: int, skips: list[Span]) -> None:
         """Begin a new session at an earlier checkpoint, and serve that checkpoint's weights."""

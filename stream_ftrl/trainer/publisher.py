@@ -130,6 +130,7 @@ class Publisher:
             return
         version = Version(plain.header, verdict.weights.with_corrections(*verdict.corrections))
         if served and _is_served(served, version):
+            self._note_passed()
             return
         is_fresh = len(verdict.corrections.keys) > len(verdict.traffic.held)
         written = self._write(version, verdict.traffic, fresh=is_fresh)
@@ -225,7 +226,8 @@ class Publisher:
             logger.log(level, "the gate held the weights back (%s): %s", reason, refusal.detail)
         counts = counts | {reason.value: counts[reason] + 1}
         self._stats = replace(self._stats, refusals=counts, refusal=reason.value)
-        self.gate.state = self.gate.state._replace(refusal=reason.value)
+        if not (reason is Reason.TOO_FEW_CLICKS and self.gate.state.refusal):  # it clears nothing
+            self.gate.state = self.gate.state._replace(refusal=reason.value)
         self.withdraw_fresh_layer(now)
 
     def withdraw_fresh_layer(self, now: int) -> None:
@@ -283,7 +285,6 @@ class Publisher:
     def _published(self, served: PublishedVersion, started: float) -> None:
         """Tell the gate, the log and the metrics of a new version."""
         self.gate.now_serving(served)
-        self.gate.state = self.gate.state._replace(refusal=None, held_since=None)
         manifest = served.manifest
         totals = self._stats.bytes_by_kind
         kind = "full" if manifest.parent is None else "delta"
@@ -293,8 +294,12 @@ class Publisher:
             self._stats,
             bytes_by_kind=totals | {kind: totals[kind] + manifest.size},
             last_seconds=self._timer() - started,
-            refusal=None,
         )
+        self._note_passed()
+
+    def _note_passed(self) -> None:
+        self._stats = replace(self._stats, refusal=None)
+        self.gate.state = self.gate.state._replace(refusal=None, held_since=None)
 
     def _count_served(self, served: PublishedVersion) -> None:
         manifest = served.manifest

@@ -29,7 +29,7 @@ from stream_ftrl.metrics.values import ALL
 from stream_ftrl.serving.predictor import Predictor
 from stream_ftrl.snapshots.weights.log import PublishedVersion, TrafficProfile
 from stream_ftrl.snapshots.weights.sorted_weights import SortedWeights
-from stream_ftrl.trainer.gate.holds import HoldClock, is_return
+from stream_ftrl.trainer.gate.holds import HoldClock
 from stream_ftrl.trainer.gate.jumps import Change
 from stream_ftrl.trainer.gate.labels import Column, sigmoid
 from stream_ftrl.trainer.gate.review import Review, ServedVersion
@@ -139,7 +139,7 @@ class QualityGate(Gate):
         self._clicks = 0
         history = self._labels.history
         self.state = self.state._replace(
-            accepted_at=self._served_number, changed_at=history.since, labels=history
+            accepted_at=self._served_number, changed_at=history.since, labels=history, refusal=None
         )
 
     def expect_new_model(self) -> None:
@@ -215,11 +215,10 @@ class QualityGate(Gate):
     def _surprise(self, review: Review, watermark: int) -> Refusal | None:
         """Delay the version if all the traffic has jumped, or with `slices: shut` any slice."""
         changes = review.changes
-        if not (self._served and changes and (ALL in changes or self._settings.slices == "shut")):
+        if not (ALL in changes or (changes and self._settings.slices == "shut")):
             return None
         since = self.state.held_since or watermark
-        earlier = self._served.traffic.jumps
-        new = {key: each for key, each in changes.items() if not is_return(each, earlier.get(key))}
+        new = {key: each for key, each in changes.items() if not each.is_return}
         if new and HoldClock(watermark, self._settings.max_hold).is_running(since):
             self.state = self.state._replace(held_since=since)
             return Refusal(Reason.LABEL_SHIFT, self._explain(new.get(ALL)))

@@ -16,7 +16,7 @@ from stream_ftrl.metrics.chance import CLEARLY, exactly, log_odds, stands_out
 from stream_ftrl.metrics.values import ALL
 from stream_ftrl.snapshots.weights.log import Jump, TrafficProfile
 from stream_ftrl.trainer.gate.jumps import RISE, Change, SliceCounts
-from stream_ftrl.trainer.gate.labels import Column, Labels, logit, sigmoid
+from stream_ftrl.trainer.gate.labels import Column, Labels, sigmoid
 
 _NEAR = 1.25  # between odds
 _REMEMBERED_FOR = DAY  # after its hold, so that the end of a sale is no surprise
@@ -47,13 +47,6 @@ class HoldClock(NamedTuple):
         return self.is_running(jump.since + _REMEMBERED_FOR)
 
 
-def is_return(change: Change, earlier: Jump | None) -> bool:
-    """Whether a change only undoes an earlier jump."""
-    if not earlier:
-        return False
-    return bool(abs(change.since - logit(earlier.rate)) < abs(change.since - change.before) / 2)
-
-
 def with_changes(
     jumps: dict[int, Jump], changes: dict[int, Change], watermark: int
 ) -> dict[int, Jump]:
@@ -61,7 +54,7 @@ def with_changes(
     return jumps | {
         key: Jump(watermark, float(sigmoid(change.before)))
         for key, change in changes.items()
-        if not is_return(change, jumps.get(key))
+        if not change.is_return
     }
 
 

@@ -1,16 +1,16 @@
 """Finds the slices whose click rate has jumped. A *slice* is the examples with one feature value.
 
-The traffic as a whole is a slice too, with the key `ALL`. A slice has jumped if the rate in a span
-stands out from its own past, and the served version did not expect that. The first condition
-leaves a new campaign free to find its rate. The second lets a change of the mix through.
+The traffic as a whole is a slice too, with the key `ALL`. A slice has jumped if its rate in a span
+stands out from its own past, and the served version cannot account for that by what was shown. The
+first condition leaves a new campaign free to find its rate. The second lets a new mix through.
 
-A jump shows in every slice that shares its examples. So the slice that surprises the served version
-most is taken for the cause, its examples are left out, and the others are tested again. The cause
-may be a *newcomer*: a slice that has not jumped, but whose traffic has surged.
+A jump shows in every slice that shares its examples. So the slice with the strongest evidence is
+taken for the cause, its examples are left out, and the others are tested again. The cause may be a
+*newcomer*: a slice that has not jumped, but whose traffic has surged, at another rate.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -27,11 +27,11 @@ from stream_ftrl.metrics.chance import (
 )
 from stream_ftrl.metrics.recent import column, features_at, spread
 from stream_ftrl.metrics.values import ALL, ValueCounter
-from stream_ftrl.snapshots.weights.log import SliceHistory
+from stream_ftrl.snapshots.weights.log import Jump, SliceHistory
 from stream_ftrl.snapshots.weights.rows import Indexed, Rows, find
 from stream_ftrl.trainer.gate.labels import Column, Labels
 
-# By what factor the odds must move. The served version, which follows, must be off by its root.
+# By what factor the odds must move.
 RISE = 3.0
 _FALL = 5.0  # items that age fall by less, and lost clicks by more
 _WHOLE = 2.0  # of all the traffic, either way
@@ -54,6 +54,8 @@ class Change(NamedTuple):
 
     before: float
     since: float
+    is_return: bool
+    """Whether it only undoes an earlier jump, as the end of a sale does."""
 
 
 class SliceCounts:
@@ -94,62 +96,92 @@ class SliceCounts:
         counts = map(tuple, totals.T[busiest].round(1).tolist())
         return dict(zip(self.keys[busiest].tolist(), counts, strict=True))
 
-    def jumps(self, older: Tally, labels: Labels, served: Column) -> dict[int, Change]:
+    def jumps(
+        self, older: Tally, labels: Labels, served: Column, earlier: Mapping[int, Jump]
+    ) -> dict[int, Change]:
         """Return the slices that have jumped, without those that only share examples with them."""
         found: dict[int, Change] = {}
         for _ in range(_MOST_CAUSES):
-            index, change = self._cause(older, labels, served)
+            columns = np.concatenate([labels.counts, labels.expected(served)])
+            seen, expected = np.split(self._counter.sums(columns, labels.spans).cumsum(axis=2), 2)
+            tests = _Tests(seen, expected, older[..., None], self._units[..., None])
+            index = tests.cause()
             if index is None:
                 break
             key = int(self.keys[index])
-            if change:
-                found[key] = change
+            if tests.jumped[index].any():
+                found[key] = tests.change(index, earlier.get(key))
             if key == ALL:
                 break
             labels = labels.only(self.values(key) == 0)
         return found
 
-    def _cause(
-        self, older: Tally, labels: Labels, served: Column
-    ) -> tuple[int | None, Change | None]:
-        """Return the index of the slice that best explains a jump, and its own change, if any."""
-        columns = np.concatenate([labels.counts, labels.expected(served)])
-        # By label, slice and span.
-        seen, expected = np.split(self._counter.sums(columns, labels.spans).cumsum(axis=2), 2)
-        before = older[..., None] + seen[..., -1:] - seen
-        units = self._units[..., None]
 
-        move = log_odds(seen) - log_odds(before)
-        factor = np.where(move > 0, RISE, _FALL)
-        factor[ALL] = _WHOLE
-        bar = BEYOND_CHANCE + math.log(len(self.keys))  # each slice is another try
-        error = log_odds(seen) - log_odds(expected)
-        jumped = stands_out(seen, before, units, factor, bar)
-        jumped &= np.sign(move) * error > np.log(factor) / 2
-        totals = (seen + before).sum(axis=0)
+class _Tests:
+    """Tests every span of every slice. Counts are by label, slice and span."""
+
+    def __init__(self, seen: Tally, expected: Tally, older: Tally, units: Tally) -> None:
+        """`expected` is by the served version. `older` is of the time before the window."""
+        self._seen = seen
+        self._expected = expected
+        self._units = units
+        self._before = older + _before_each_span(seen)
+        self._direction = np.sign(log_odds(seen) - log_odds(self._before))
+        self._factor = np.where(self._direction > 0, RISE, _FALL)
+        self._factor[ALL] = _WHOLE
+        self._bar = BEYOND_CHANCE + math.log(seen.shape[1])  # each slice is another try
+
+        # Where versions have followed the jump, their error shows only against their earlier one.
+        mix = log_odds(expected) - log_odds(_before_each_span(expected))
+        at_this_mix = _before_each_span(seen) * np.exp(np.minimum([mix, -mix], 0))
+        self._evidence = np.maximum(self._against(exactly(expected)), self._against(at_this_mix))
+        totals = (seen + self._before).sum(axis=0)
         is_slice = totals < _LARGEST_SHARE * totals[ALL]
-        jumped[ALL + 1 :] &= is_slice[ALL + 1 :]
-        if not jumped.any():
-            return None, None
+        is_slice[ALL] = True
+        self._evidence *= is_slice & (self._against(self._before) > 0)
+        self.jumped: Bools = self._evidence > 0
 
-        surprise = odds_surprise(seen, exactly(expected), units)
-        shown = seen.sum(axis=0)
-        earlier = before.sum(axis=0)
+    def _against(self, usual: Tally) -> Any:
+        """Return the surprise where a span stands out from `usual` as it has moved, and else 0."""
+        stands = stands_out(self._seen, usual, self._units, self._factor, self._bar)
+        stands &= np.sign(log_odds(self._seen) - log_odds(usual)) == self._direction
+        return stands * odds_surprise(self._seen, usual, self._units)
+
+    def cause(self) -> int | None:
+        """Return the index of the slice that best explains a jump, if there is any."""
+        if not self.jumped.any():
+            return None
+        index = int(self._evidence.max(axis=1).argmax())
+        to_beat = self._evidence[index].max() * (_NEWCOMERS_PART if index == ALL else 1)
+        shown = self._seen.sum(axis=0)
+        earlier = self._before.sum(axis=0)
         has_surged = shown * earlier[ALL] > _SURGE * earlier * shown[ALL]
-        of_jumps = (surprise * jumped).max(axis=1)
-        of_newcomers = (surprise * has_surged).max(axis=1) * ~jumped.any(axis=1)
-        index = int(of_jumps.argmax())
-        if of_newcomers.max() > of_jumps[index] * (_NEWCOMERS_PART if index == ALL else 1):
-            return int(of_newcomers.argmax()), None
+        surprise = odds_surprise(self._seen, self._before[:, [index]], self._units)
+        of_newcomers = (surprise * has_surged).max(axis=1) * ~self.jumped.any(axis=1)
+        if of_newcomers.max() > max(to_beat, self._bar / 2):
+            return int(of_newcomers.argmax())
+        return index
 
+    def change(self, index: int, earlier: Jump | None) -> Change:
+        """Describe a slice's jump."""
+        span = self._evidence[index].argmax()
         # A short past says little, so it is drawn towards the usual rate.
-        usual = before[:, ALL] + 1
-        pasts = log_odds(before[:, index] + _PRIOR_CLICKS * usual / usual[0])
+        usual = self._before[:, ALL] + 1
+        pasts = log_odds(self._before[:, index] + _PRIOR_CLICKS * usual / usual[0])
         # A past may have the start of the jump, and the served version may have learnt it.
-        span = np.argmax(surprise[index] * jumped[index])
-        earlier_odds = np.append(pasts[jumped[index]], log_odds(expected[:, index, span]))
-        furthest = earlier_odds.min() if move[index, span] > 0 else earlier_odds.max()
-        return index, Change(float(furthest), float(log_odds(seen[:, index, span])))
+        rates = np.append(pasts[self.jumped[index]], log_odds(self._expected[:, index, span]))
+        before = rates.min() if self._direction[index, span] > 0 else rates.max()
+        is_return = False
+        if earlier:
+            former = np.reshape([earlier.rate, 1 - earlier.rate], (2, 1, 1))
+            goes_beyond = self._against(exactly(former * self._seen.sum(axis=0)))
+            is_return = not goes_beyond[index, span]
+        return Change(float(before), float(log_odds(self._seen[:, index, span])), is_return)
+
+
+def _before_each_span(counts: Tally) -> Tally:
+    """Return the part of the window that is older than each span."""
+    return (counts[..., -1:] - counts).clip(0)
 
 
 def _commonest(batches: Sequence[LabelledRows]) -> Hashes:

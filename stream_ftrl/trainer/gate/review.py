@@ -70,7 +70,9 @@ class Review:
         self.changes: dict[int, Change] = {}
         """The slices that have jumped since the served version."""
         if served:
-            self.changes = self._counts.jumps(self._older, self._watched, self._rival.logits)
+            self.changes = self._counts.jumps(
+                self._older, self._watched, self._rival.logits, self._traffic.jumps
+            )
         self.shifted: tuple[int, ...] = tuple(self.changes.keys() - {ALL})
         """The slices to warn of."""
 

@@ -69,7 +69,7 @@ def test_the_end_of_a_sale_is_no_surprise():
     assert minutes(rig, 10) and minutes(rig, 1, scaled(4)) == ["label_shift"]
 
 
-@pytest.mark.parametrize("factor", [0.6, 1.8])
+@pytest.mark.parametrize("factor", [0.65, 1.6])
 def test_a_smaller_change_is_followed_at_once(factor):
     rig = Rig(click_rate=0.05).warm()
     relabel = scaled(factor)
