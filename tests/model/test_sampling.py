@@ -1,6 +1,8 @@
 import numpy as np
+import pandas as pd
 import pytest
 
+from stream_ftrl import fit
 from stream_ftrl.batches import EXEMPT
 from stream_ftrl.model.model import Model
 from stream_ftrl.model.workspace import NO_PREDICTION_REQUESTS, PredictionRequests
@@ -30,6 +32,13 @@ def test_heavy_negatives_among_common_clicks_leave_the_loss_below_a_constants(ki
         learner = Baseline(BaselineSettings(kind=kind), learner.settings)
     labels, _, predictions = held_out(learner, Traffic(22, click_rate=0.4), 0.01, 400_000)
     assert log_loss(labels, predictions) < log_loss(labels, labels.mean())
+
+
+def test_a_hundredth_of_kuairands_negatives_beats_a_constant(shared_data):
+    table = pd.read_parquet(shared_data / "kuairand" / "log.parquet")
+    settings = {"name": "m", "features": {"*": "category"}, "sampling": {"negative_rate": 0.01}}
+    report = fit(settings, table, label="click", time="time").report
+    assert report["served_log_loss"] < 0.6864
 
 
 @pytest.mark.parametrize("rate", [0.1, 0.01])

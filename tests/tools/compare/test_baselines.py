@@ -22,12 +22,15 @@ def compiled(rows=ROWS, **settings):
 def plain(kind, alpha=0.08, beta=0.5, l1=0, period=10, theta=1e9, min_count=0):
     """Dense vectors, with every penalty applied at every step. Coordinate 0 is the bias."""
     w, squares, sums, seen = np.zeros((4, 1000))
+    inverse_rate = 1
     for t, (row, label, weight) in enumerate(zip(ROWS, LABELS, WEIGHTS, strict=True), start=1):
         x = np.zeros(1000)
         x[[0, *(key + 1 for key, _, _ in row)]] = [1, *(value for _, value, _ in row)]
         yield (prediction := 1 / (1 + math.exp(-w @ x)))
         seen += x != 0
-        g = weight * (prediction - label) * x
+        inverse_rate = inverse_rate if label else weight
+        odds = inverse_rate * prediction / (1 - prediction)  # among the kept rows
+        g = (odds / (1 + odds) - label) * x
         g[1:] *= seen[1:] > min_count
         squares, sums = squares + g**2, sums + g
         rates = alpha / (beta + np.sqrt(np.full(1000, t) if kind == "sgd" else squares))
