@@ -328,7 +328,7 @@ BROKEN = [
     ),
     NightlyPilot("pilot-mangled-on-web", faults=[mangle_ids(clicks(WEB))], part=WEB, cause=ON_WEB),
     BrieflyMangled("briefly-mangled"),
-    BrieflyMangled("briefly-mangled-accepted", accepts=[84 * MINUTE]),
+    BrieflyMangled("briefly-mangled-accepted", accepts=[82 * MINUTE]),
 ]
 
 WORLDS = {world.name: world for world in SOUND + SURPRISING + BROKEN}

@@ -4,7 +4,7 @@ import logging
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, get_args, get_type_hints
+from typing import Any
 
 import numpy as np
 
@@ -15,7 +15,6 @@ from stream_ftrl import Chooser, Scorer
 from stream_ftrl.batches import Blobs, Floats, LabelledRows
 from stream_ftrl.config.base import HOUR, SECOND
 from stream_ftrl.config.loading import build_settings
-from stream_ftrl.snapshots.manifests import Request
 from stream_ftrl.snapshots.weights.log import WeightsReader
 from stream_ftrl.trainer.gate.gate import QualityGate
 from tests.trainer.rig import Rig
@@ -26,7 +25,6 @@ _ROW = re.compile(rb'"row":(\d+)')
 _EDGE = 5 * SECOND
 _MOST_STEPS = 500  # in a tick
 _BLOCK = 50  # requests that share one choice, to save time
-_ACCEPT = "accept" if "accept" in get_args(get_type_hints(Request)["action"]) else "resume"
 
 
 def run(world: World, *overrides: str, seed: int = 0) -> Result:
@@ -151,7 +149,7 @@ class _Simulation:
         if is_due(world.restarts) or is_due(world.kills):
             self.rig.start(settings=self._settings)
         if is_due(world.accepts):
-            self.rig.ask(_ACCEPT)
+            self.rig.ask("accept")
 
     def _train(self) -> None:
         self.rig.turn(2)  # one step reads, and the next joins
