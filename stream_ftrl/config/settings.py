@@ -103,7 +103,7 @@ class GateSettings(Section):
     enabled: bool = True
     """Hold back versions that look wrong. Weights that are not finite are never published."""
     min_clicks: int = Field(default=50, ge=1)
-    """How many clicks the recent examples must hold before a version can be judged."""
+    """How many clicks the gate must have seen before it judges a version."""
     min_coverage: float = Field(default=0.1, ge=0, le=1)
     """The least share of recent clicks that must have found their impression."""
     max_miscalibration: float = Field(default=1.5, gt=1)

@@ -37,15 +37,16 @@ def judge(
 ) -> Refusal | None:
     """Return why a version is refused, if it is. `progressive` is what it had not yet learnt."""
     return (
-        _clearly_worse(settings, labels, units, candidate, rival)
-        or _clearly_worse(settings, labels.only(~rival.has_learnt), units, progressive, rival)
+        clearly_worse(settings, labels, units, candidate, rival)
+        or clearly_worse(settings, labels.only(~rival.has_learnt), units, progressive, rival)
         or (_no_better(labels, progressive, rival) if rival.must_be_matched else None)
     )
 
 
-def _clearly_worse(
+def clearly_worse(
     settings: GateSettings, labels: Labels, units: Tally, ours: Column, rival: Rival
 ) -> Refusal | None:
+    """Refuse predictions that are worse than the rival's, by much and beyond chance."""
     gains = labels.gains(ours, rival.logits, units)
     if gains.min() > -BEYOND_CHANCE:
         return None

@@ -55,7 +55,7 @@ class QualityGate(Gate):
         self._settings = settings.weights.gate
         self._spec = FeatureSpec.of(settings)
         self._names = Names(self._spec)
-        self._shifted = tuple(served.manifest.traffic.held) if served else ()
+        self._shifted: tuple[int, ...] = ()
         """The keys of the slices whose click rate has jumped."""
         self._served: ServedVersion | None = None
         self._served_number = 0
@@ -65,6 +65,8 @@ class QualityGate(Gate):
         self.restart({})
         if served:
             self.now_serving(served)
+            clock = HoldClock(served.manifest.clock or 0, self._settings.max_hold)
+            self._shifted = clock.running(served.manifest.traffic.jumps)
 
     # What it is shown
 
@@ -178,7 +180,7 @@ class QualityGate(Gate):
             return Refusal(Reason.TOO_FEW_CLICKS, detail)
 
         since = self.state.changed_at or NEVER
-        review = Review(settings, sample, self._rival(examples), since, watermark)
+        review = Review(self._all_settings, sample, self._rival(examples), since, watermark)
         verdict = self._surprise(review, watermark) or review.verdict(plain, fresh)
         self._shifted = review.shifted
         return verdict

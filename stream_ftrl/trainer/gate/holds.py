@@ -14,7 +14,7 @@ from stream_ftrl.batches import Correction
 from stream_ftrl.config.base import DAY
 from stream_ftrl.metrics.chance import CLEARLY, exactly, log_odds, stands_out
 from stream_ftrl.metrics.values import ALL
-from stream_ftrl.snapshots.weights.log import Jump, TrafficProfile
+from stream_ftrl.snapshots.weights.log import Jump, SliceHistory, TrafficProfile
 from stream_ftrl.trainer.gate.jumps import RISE, Change, SliceCounts
 from stream_ftrl.trainer.gate.labels import Column, Labels, sigmoid
 
@@ -40,8 +40,15 @@ class HoldClock(NamedTuple):
     watermark: int
     max_hold: int | None
 
+    def can_wait(self, duration: int) -> bool:
+        return self.max_hold is None or duration < self.max_hold
+
     def is_running(self, since: int) -> bool:
-        return self.max_hold is None or self.watermark < since + self.max_hold
+        return self.can_wait(self.watermark - since)
+
+    def running(self, jumps: dict[int, Jump]) -> tuple[int, ...]:
+        """Return the keys of the slices whose hold has not run out."""
+        return tuple(key for key in jumps.keys() - {ALL} if self.is_running(jumps[key].since))
 
     def remembers(self, jump: Jump) -> bool:
         return self.is_running(jump.since + _REMEMBERED_FOR)
@@ -118,15 +125,13 @@ def _fits_better(own: Labels, ours: Column, theirs: Column, counts: SliceCounts,
     return bool(len(clear) and clear[0] > 0)
 
 
-def restrained(fresh: Correction, traffic: TrafficProfile) -> Correction:
-    """Bound the fresh layer's corrections, since it meets a flood before the gate does."""
-    all_clicks, all_others = traffic.past.get(ALL, (0, 0))
+def bounded(fresh: Correction, past: SliceHistory) -> Correction:
+    """Keep the fresh layer from moving a known slice by as much as a jump."""
+    all_clicks, all_others = past.get(ALL, (0, 0))
     known = [  # all but those that may be new and still rising
         key
-        for key, (clicks, others) in traffic.past.items()
+        for key, (clicks, others) in past.items()
         if clicks >= _KNOWN_CLICKS or clicks * all_others <= others * all_clicks
     ]
     most = np.where(np.isin(fresh.keys, np.array(known, np.uint64)), math.log(RISE), np.inf)
-    values = fresh.values.clip(-most, most).astype(np.float32)
-    is_free = ~np.isin(fresh.keys, np.fromiter(traffic.held, np.uint64))
-    return Correction(fresh.keys[is_free], values[is_free])
+    return fresh._replace(values=fresh.values.clip(-most, most).astype(np.float32))

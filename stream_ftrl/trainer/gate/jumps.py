@@ -35,6 +35,7 @@ from stream_ftrl.trainer.gate.labels import Column, Labels
 RISE = 3.0
 _FALL = 5.0  # items that age fall by less, and lost clicks by more
 _WHOLE = 2.0  # of all the traffic, either way
+_UNEXPECTED = 1.7  # by which the served version must still be off
 
 _SURGE = 2.0  # in a slice's share of the traffic
 _NEWCOMERS_PART = 0.1  # of the whole traffic's surprise: several may start together
@@ -135,6 +136,9 @@ class _Tests:
         mix = log_odds(expected) - log_odds(_before_each_span(expected))
         at_this_mix = _before_each_span(seen) * np.exp(np.minimum([mix, -mix], 0))
         self._evidence = np.maximum(self._against(exactly(expected)), self._against(at_this_mix))
+        # What they have followed all the way was no jump, but a drift such as the daily cycle.
+        error = self._direction * (log_odds(seen) - log_odds(expected))
+        self._evidence *= error > math.log(_UNEXPECTED)
         totals = (seen + self._before).sum(axis=0)
         is_slice = totals < _LARGEST_SHARE * totals[ALL]
         is_slice[ALL] = True

@@ -6,27 +6,21 @@ import numpy as np
 from msgspec import structs
 
 from stream_ftrl.batches import Correction
-from stream_ftrl.config.settings import GateSettings
+from stream_ftrl.config.settings import Settings
 from stream_ftrl.metrics.chance import log_odds
 from stream_ftrl.metrics.recent import Sample
 from stream_ftrl.metrics.values import ALL
 from stream_ftrl.snapshots.weights.log import Jump, SliceHistory, TrafficProfile
 from stream_ftrl.snapshots.weights.sorted_weights import SortedWeights
-from stream_ftrl.trainer.gate.checks import Rival, judge
-from stream_ftrl.trainer.gate.holds import (
-    HoldClock,
-    hold,
-    restrained,
-    undisturbed,
-    with_changes,
-)
+from stream_ftrl.trainer.gate.checks import Rival, clearly_worse, judge
+from stream_ftrl.trainer.gate.holds import HoldClock, bounded, hold, undisturbed, with_changes
 from stream_ftrl.trainer.gate.jumps import Change, SliceCounts
-from stream_ftrl.trainer.gate.labels import Labels, logit, logits_of, sigmoid
+from stream_ftrl.trainer.gate.labels import Column, Labels, logit, logits_of, sigmoid
 from stream_ftrl.trainer.gating import Clearance, Refusal
 
 PROGRESSIVE, AS_SERVED = range(2)
 """The window's predictions. The second is NaN unless the served version has other features."""
-_FRESH_SHARES = 1.0, 0.5, 0.0  # of the fresh layer's corrections, tried in this order
+_FRESH_SHARES = 1.0, 0.5  # of the fresh layer's corrections, tried in this order
 
 
 class ServedVersion(NamedTuple):
@@ -41,46 +35,41 @@ class ServedVersion(NamedTuple):
 
 
 class Review:
-    """Judges one version on a window that is not empty, by the examples from `since` on."""
+    """Judges one version by the window's examples from `since` up to its watermark."""
 
     def __init__(
         self,
-        settings: GateSettings,
+        settings: Settings,
         sample: Sample,
         served: ServedVersion | None,
         since: int,
         watermark: int,
     ) -> None:
-        self._settings = settings
-        self._clock = HoldClock(watermark, settings.max_hold)
+        self._settings = settings.weights.gate
+        self._lag = settings.lag
+        self._clock = HoldClock(watermark, self._settings.max_hold)
         self._features = [rows.features for rows in sample.batches]
         self._progressive = logit(sample.predictions[:, PROGRESSIVE])
-        self._traffic = served.traffic if served else TrafficProfile()
-        if served and served.watermark < since:
-            self._traffic = structs.replace(self._traffic, past={})
-        self._counts = SliceCounts(sample.batches, [*self._traffic.past, *self._slices_held])
         labels = Labels.of(sample.batches)
         self._labels = labels.only((since <= labels.watermarks) & (labels.watermarks <= watermark))
         self._rival = self._served(served, sample) if served else self._constant()
-        self._traffic = structs.replace(self._traffic, jumps=self._remembered_jumps())
-        self._watched = undisturbed(self._labels, self._counts, self._traffic, self._clock)
-        self._older = self._counts.before_the_window(
-            self._traffic.past, self._watched, self._rival.has_learnt
-        )
+
+        traffic = served.traffic if served else TrafficProfile()
+        past = traffic.past if served and served.watermark >= since else {}
+        self._counts = SliceCounts(sample.batches, [*past, *traffic.jumps, *traffic.held])
+        self._traffic = structs.replace(traffic, jumps=self._jumps_of(traffic))
+        watched = undisturbed(self._labels, self._counts, self._traffic, self._clock)
+        self._older = self._counts.before_the_window(past, watched, self._rival.has_learnt)
         self.changes: dict[int, Change] = {}
         """The slices that have jumped since the served version."""
         if served:
-            self.changes = self._counts.jumps(
-                self._older, self._watched, self._rival.logits, self._traffic.jumps
-            )
-        self.shifted: tuple[int, ...] = tuple(self.changes.keys() - {ALL})
+            jumps = self._traffic.jumps
+            self.changes = self._counts.jumps(self._older, watched, self._rival.logits, jumps)
+        self.shifted = self._clock.running(self._all_jumps(watermark))
         """The slices to warn of."""
 
-    @property
-    def _slices_held(self) -> set[int]:
-        return {*self._traffic.jumps, *self._traffic.held}
-
     def _served(self, served: ServedVersion, sample: Sample) -> Rival:
+        """Return the served version as the rival, and leave out what it has not predicted."""
         if served.same_features:
             logits = logits_of(served.weights, self._features)
         else:
@@ -96,54 +85,50 @@ class Review:
         first_steps = np.arange(len(logits)) < len(logits) // 2  # are no fair test of a model
         return Rival("a constant click rate", logits, first_steps)
 
-    def _remembered_jumps(self) -> dict[int, Jump]:
+    def _jumps_of(self, traffic: TrafficProfile) -> dict[int, Jump]:
         """Return the served version's jumps. The first release stored only their corrections."""
-        jumps = dict(self._traffic.jumps)
-        for key in self._traffic.held.keys() - jumps.keys():
+        jumps = dict(traffic.jumps)
+        for key in traffic.held.keys() - jumps.keys():
             own = self._labels.only(self._counts.values(key) > 0)
             if own.weights.any():
                 odds = log_odds(own.expected(self._rival.logits).sum(axis=1))
                 jumps[key] = Jump(self._clock.watermark, float(sigmoid(odds)))
         return jumps
 
+    def _all_jumps(self, since: int) -> dict[int, Jump]:
+        return with_changes(self._traffic.jumps, self.changes, since)
+
     def let_through(self, since: int) -> None:
         """Take the traffic from this watermark on for the usual one."""
         self._labels = self._labels.only(self._labels.watermarks >= since)
         self._older = np.zeros_like(self._older)
-        jumps = with_changes(self._traffic.jumps, self.changes, since)
-        self._traffic = structs.replace(self._traffic, jumps=jumps)
+        self._traffic = structs.replace(self._traffic, jumps=self._all_jumps(since))
         self.changes = {}
 
     def verdict(self, plain: SortedWeights, fresh: Correction | None) -> Refusal | Clearance:
-        """Add the holds to a version, and as much of the fresh layer as the labels bear out."""
-        jumps = with_changes(self._traffic.jumps, self.changes, self._clock.watermark)
-        traffic = structs.replace(self._traffic, jumps=jumps)
+        """Judge a version with its holds, and add what is allowed of the fresh layer."""
         model = logits_of(plain, self._features)
+        traffic = structs.replace(self._traffic, jumps=self._all_jumps(self._clock.watermark))
         holds = hold(traffic, self._labels, self._counts, model, self._clock)
-        self.shifted = tuple(holds.corrections)
-        is_holding = self._settings.slices == "hold"
-        traffic = TrafficProfile({}, holds.jumps, holds.corrections if is_holding else {})
-        traffic = structs.replace(traffic, past=self._past(traffic))
-        if is_holding:
+        self.shifted = self._clock.running(holds.jumps)
+        traffic = TrafficProfile(jumps=holds.jumps)
+        candidate = model
+        if self._settings.slices == "hold":
+            traffic = structs.replace(traffic, held=holds.corrections)
             plain = plain._replace(bias=float(np.float32(plain.bias + holds.bias)))
-        held = Correction.of(traffic.held)
-        allowed = restrained(fresh or Correction.of({}), traffic)
+            candidate = model + holds.bias  # only the other examples are judged
 
+        progressive = self._progressive + candidate - model
         units = self._counts.units(ALL)
-        rival = self._rival
-        for share in _FRESH_SHARES if len(allowed.keys) else [0.0]:
-            corrections = held
-            if share:
-                corrections = held.beside(allowed._replace(values=allowed.values * share))
-            candidate = model
-            if len(corrections.keys):
-                candidate = logits_of(plain.with_corrections(*corrections), self._features)
-            progressive = self._progressive + candidate - model
-            refusal = judge(self._settings, holds.others, units, candidate, progressive, rival)
-            if not refusal:
-                return Clearance(plain, corrections, traffic)
-        assert refusal
-        return refusal
+        refusal = judge(self._settings, holds.others, units, candidate, progressive, self._rival)
+        if refusal:
+            return refusal
+        traffic = structs.replace(traffic, past=self._past(traffic))
+        corrections = Correction.of(traffic.held)
+        if fresh:
+            allowed = self._allowed(fresh, traffic, holds.others, plain, candidate)
+            corrections = corrections.beside(allowed)
+        return Clearance(plain, corrections, traffic)
 
     def _past(self, traffic: TrafficProfile) -> SliceHistory:
         """Return the slices' counts. That of a slice which has jumped begins anew."""
@@ -151,3 +136,28 @@ class Review:
         new_clicks = labels.only(~self._rival.has_learnt).counts[0].sum()
         has_jumped = np.isin(self._counts.keys, np.fromiter(self.changes, np.uint64))
         return self._counts.history(self._older * ~has_jumped, labels, new_clicks)
+
+    def _allowed(
+        self,
+        fresh: Correction,
+        traffic: TrafficProfile,
+        labels: Labels,
+        plain: SortedWeights,
+        without: Column,
+    ) -> Correction:
+        """Return as much of the fresh layer as the exact labels bear out.
+
+        It meets a flood before they do. But where they take longer than a hold may, it is free.
+        """
+        is_free = ~np.isin(fresh.keys, np.fromiter(traffic.held, np.uint64))
+        fresh = Correction(fresh.keys[is_free], fresh.values[is_free])
+        if not self._clock.can_wait(self._lag):
+            return fresh
+        fresh = bounded(fresh, traffic.past)
+        added = logits_of(plain.with_corrections(*fresh), self._features) - without
+        units = self._counts.units(ALL)
+        rival = self._rival._replace(logits=without)
+        for share in _FRESH_SHARES:
+            if not clearly_worse(self._settings, labels, units, without + share * added, rival):
+                return fresh._replace(values=fresh.values * np.float32(share))
+        return Correction.of({})

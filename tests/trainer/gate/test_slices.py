@@ -98,7 +98,8 @@ def test_importance_is_the_loss_added_by_predicting_without_the_field():
 class Flood:
     """Bots click most impressions of one campaign in ten."""
 
-    def __init__(self, response, *overrides):
+    def __init__(self, response, *overrides, share=0.6):
+        self.share = share
         traffic = {
             "click_rate": 0.03,
             "interactions": 0,
@@ -118,7 +119,7 @@ class Flood:
         return np.array([predictions[own].mean(), predictions[~own].mean()])
 
     def send(self, batch):
-        rows = np.flatnonzero(batch.of_launch(0) & (self.random.random(batch.size) < 0.6))
+        rows = np.flatnonzero(batch.of_launch(0) & (self.random.random(batch.size) < self.share))
         keys, values, times = ([column[row] for row in rows] for column in batch.impressions)
         self.rig.cluster.write(
             "clicks", (bots := batch.clicks._make((keys, values, np.array(times))))
@@ -161,10 +162,11 @@ def test_a_hold_outlasts_a_change_of_features():
     assert flood.rig.status.weights.shifted and flood.rates()[0] < 1.5 * flood.usual[0]
 
 
+FRESH = "fresh.enabled=true", "fresh.window=4s", "fresh.grace=2s", "join.window=1m"
+
+
 def test_a_start_withdraws_the_fresh_layer_that_a_crash_left():
-    flood = Flood(
-        "hold", "fresh.enabled=true", "fresh.window=4s", "fresh.grace=2s", "join.window=1m"
-    )
+    flood = Flood("hold", *FRESH, share=0.15)
     reader = WeightsReader(flood.rig.run(30, flood.send).logs["m.weights"])
     assert reader.poll().manifest.fresh
     assert flood.rates()[0] > 2 * flood.usual[0]
@@ -173,3 +175,13 @@ def test_a_start_withdraws_the_fresh_layer_that_a_crash_left():
     assert flood.rates() == pytest.approx(flood.usual, rel=0.3)
     flood.rig.run(120, flood.send)
     assert flood.rates()[0] < 1.5 * flood.usual[0]
+
+
+def test_the_fresh_layer_does_not_spread_a_flood_over_all_the_traffic():
+    flood = Flood("hold", *FRESH)
+    assert flood.rig.run(30, flood.send) and flood.rates()[1] < 1.5 * flood.usual[1]
+
+
+def test_the_fresh_layer_does_not_wait_for_labels_that_take_longer_than_max_hold():
+    flood = Flood("hold", *FRESH, "weights.gate.max_hold=30s")
+    assert flood.rig.run(30, flood.send) and flood.rates()[0] > 8 * flood.usual[0]
