@@ -15,6 +15,7 @@ from stream_ftrl.batches import Examples, Features, Floats, Ints
 from stream_ftrl.events.features import FeatureSpec
 from stream_ftrl.events.names import Names
 from stream_ftrl.metrics.quality import SliceQuality, losses
+from stream_ftrl.metrics.values import ALL, ValueCounter
 
 SHOWN = 20  # values that get recent figures
 NAMED = 100  # values that get their text, and overall figures
@@ -46,13 +47,11 @@ class Slices:
         rows = rows[has_prediction]
         key_indexes = self._track(features.keys[entries[has_prediction]])
 
-        labels = examples.labels[rows]
-        weights = examples.weights[rows]
-        predicted = predictions[rows]
+        labels = examples.labels
+        columns = np.broadcast_arrays(1, labels, losses(labels, predictions), predictions)
+        counter = ValueCounter.of_entries(rows, key_indexes, examples.size, len(self._keys))
         self._sums[_RECENT] *= math.exp(-examples.size / self._window)
-        columns = np.broadcast_arrays(1, labels, losses(labels, predicted), predicted)
-        for figure, column in zip(_FIGURES, columns, strict=True):
-            self._sums[:, figure] += np.bincount(key_indexes, weights * column, len(self._keys))
+        self._sums += counter.sums(examples.weights * np.array(columns))[:, ALL + 1 :]
 
         self._name_commonest(examples, rows, key_indexes)
         if len(self._keys) > _MOST_KEYS:

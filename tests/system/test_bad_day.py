@@ -104,6 +104,7 @@ def test_freeze_pin_resume_and_export(deployment):
         assert (trainer.metric("frozen"), scorer.version) == (1, pinned)
         deployment.cli("snapshots", "resume")
         trainer.until(lambda: scorer.version > pinned)
+        assert "Done" in deployment.cli("snapshots", "accept").stdout
 
         deployment.cli("snapshots", "freeze")
         served, newest = deployment.directory / "served", deployment.directory / "newest"

@@ -102,7 +102,7 @@ def test_turning_it_on_or_off_changes_no_weight(first, then):
         rig.start().run(120, with_ads).ask("freeze")
         rig.ask("resume")  # each writes a checkpoint
         rig.start(entry)
-        assert rig.outputs.publisher.gate._served_version.related
+        assert rig.outputs.publisher.gate._served.is_related
         versions.append(served(rig.run(20, with_ads)).version)
     twin, turned = versions
     assert turned.header.examples == twin.header.examples

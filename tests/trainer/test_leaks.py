@@ -64,11 +64,13 @@ def test_a_leak_is_found_in_any_form(form, click_rate, rate):
         ([0.9, 0.1], [0.01, 0.9]),
         ([0.5, 0.5], [0.001, 0.6]),
         ([0.999, 0.001], [0.05, 1]),
+        ([0.1] * 10, [0.95] + [0.01] * 9),
+        ([0.49, 0.49, 0.02], [0.02, 0.05, 0.99]),
         ([0.5, 0.5], [0.9, 0.99]),
         ([0.05] * 20, [0.05] * 19 + [1]),
         ([1e-5] * 100_000, [0.3] * 100_000),
     ],
-    ids=["strong", "decisive", "rare", "high rate", "robot", "id"],
+    ids=["strong", "decisive", "rare", "first result", "top tier", "high rate", "robot", "id"],
 )
 def test_an_honest_field_is_no_leak(shares, click_rates, rate):
     random = np.random.default_rng(2)
@@ -76,6 +78,23 @@ def test_an_honest_field_is_no_leak(shares, click_rates, rate):
         values = random.choice(len(shares), size, p=shares)
         labels = random.random(size) < np.array(click_rates)[values]
         assert leaks(values.tolist(), labels, rate=rate) == []
+
+
+@pytest.mark.parametrize("rate", [1, 0.1])
+@pytest.mark.parametrize("blank", [0, None])
+def test_an_amount_that_is_mostly_blank_and_decisive_when_large_is_no_leak(blank, rate):
+    random = np.random.default_rng(4)
+    amounts = np.where(random.random(40_000) < 0.1, random.lognormal(8.5, 1, 40_000), 0).round()
+    labels = random.random(40_000) < np.where(amounts > 7000, 0.995, 0.1)
+    assert leaks([each or blank for each in amounts.tolist()], labels, "number", rate) == []
+
+
+@pytest.mark.parametrize("slots", [2, 10])
+def test_a_declared_position_is_a_leak_only_if_unclicked_examples_lack_it(slots):
+    positions = np.arange(30_000) % slots
+    labels = np.random.default_rng(5).random(30_000) < np.where(positions == 0, 0.995, 0.005)
+    assert leaks(positions.tolist(), labels, "position") == []
+    assert leaks(np.where(labels, positions, None).tolist(), labels, "position") == ["x"]
 
 
 def table(size=4000, leaking=slice(None)):
@@ -155,3 +174,20 @@ def test_run_stops_publishing_when_a_leak_begins():
     rig.ask("accept")
     assert rig.run(40, with_landing).status.weights.refusal == "leak"
     assert rig.scorer.version == version
+
+
+def test_a_restart_does_not_clear_a_leak_that_the_stored_examples_cannot_prove():
+    def with_rare_landing(batch):
+        events = list(map(json.loads, batch.impressions.values))
+        for number in np.flatnonzero(batch.labels)[::5]:
+            events[number]["features"]["landed"] = True
+        values = [json.dumps(event).encode() for event in events]
+        return batch.impressions._replace(values=values), batch.clicks
+
+    traffic = {"click_rate": 0.3, "events_per_second": 400, "late_clicks": 0}
+    rig = Rig("sampling.negative_rate=0.2", **traffic).start().run(120, with_rare_landing)
+    assert rig.status.weights.refusal == "leak"
+    version = rig.outputs.publisher.stats().version
+    rig.trainer.stop()
+    assert rig.start().run(20, with_rare_landing).status.weights.refusal == "leak"
+    assert rig.outputs.publisher.stats().version == version

@@ -84,7 +84,7 @@ def test_a_new_model_does_not_replace_a_better_one_until_the_operator_says_so():
     assert (predictions(rig), rig.status.weights.refusal) == (served, "worse")
     rig.start("checkpoints.topic=new")
     assert rig.outputs.publisher.gate.state.new_at == rig.scorer.version
-    rig.ask("resume")
+    rig.ask("accept")
     assert predictions(rig.start("checkpoints.topic=new").run(60)) != served, "after a restart too"
 
 
@@ -212,10 +212,12 @@ def test_a_flood_of_stray_clicks_leaves_the_gate_open():
     assert rig.run(50, flooded).scorer.version == version + 5
 
 
-def test_resume_opens_the_gate_for_a_first_version_in_a_flood():
+def test_accept_opens_the_gate_for_a_first_version_in_a_flood():
     rig = Rig().start().run(100, flooded)
     assert rig.status.weights.refusal == "click_coverage"
-    rig.ask("resume")
+    assert "snapshots accept" in rig.ask("resume")
+    assert rig.run(40, flooded).scorer is None
+    rig.ask("accept")
     version = rig.run(40, flooded).scorer.version
     assert rig.run(30, flooded).scorer.version > version
 

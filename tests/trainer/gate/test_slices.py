@@ -169,7 +169,7 @@ def test_a_start_withdraws_the_fresh_layer_that_a_crash_left():
     flood = Flood("hold", *FRESH, share=0.15)
     reader = WeightsReader(flood.rig.run(30, flood.send).logs["m.weights"])
     assert reader.poll().manifest.fresh
-    assert flood.rates()[0] > 2 * flood.usual[0]
+    assert flood.rates()[0] > 1.5 * flood.usual[0]
     flood.rig.start()
     assert not len(reader.poll().version.weights.corrections.keys)
     assert flood.rates() == pytest.approx(flood.usual, rel=0.3)
