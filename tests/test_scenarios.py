@@ -1,5 +1,6 @@
 """A quick subset of `benchmarks/scenarios`, and the rules by which it judges a run."""
 
+import json
 from dataclasses import replace
 
 import numpy as np
@@ -7,9 +8,13 @@ import pytest
 
 from benchmarks.scenarios.catalogue import WEB, WORLDS
 from benchmarks.scenarios.results import Refusal, Result, Verdict
-from benchmarks.scenarios.running import run
+from benchmarks.scenarios.running import UNGUARDED, run
+from benchmarks.scenarios.streams import records, sent
 from benchmarks.scenarios.world import World
-from stream_ftrl.config.base import HOUR
+from stream_ftrl.batches import Span
+from stream_ftrl.config.base import HOUR, MINUTE
+
+NO_FRESH_LAYER = "fresh.enabled=false"
 
 
 @pytest.mark.parametrize(
@@ -49,6 +54,57 @@ def test_without_the_outage_guard_lost_clicks_become_negatives():
     result = run(WORLDS["hour-lost"], "join.outage_guard=false", "weights.gate.enabled=false")
     assert result.wrong_labels == pytest.approx(100_000 / 24, rel=0.05)
     assert result.verdict is Verdict.SERVED_WRONG
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "rise",
+        "flash-sale",
+        "slates-r0.01",
+        "pilot-restarted",
+        "five-weeks-closed",
+        "first-result-wins",
+    ],
+)
+def test_the_guards_cost_nothing_but_a_bounded_hold(name):
+    result = run(WORLDS[name], NO_FRESH_LAYER)
+    result = replace(result, unguarded=run(WORLDS[name], NO_FRESH_LAYER, *UNGUARDED))
+    assert result.verdict is Verdict.LEARNT
+    assert result.cost == pytest.approx(0, abs=0.002)
+
+
+def test_a_good_new_ad_keeps_its_traffic_when_its_exact_labels_come():
+    result = run(WORLDS["great-new-ad"])
+    assert result.kept > 0.95
+    assert not result.holds
+    assert result.ratio == pytest.approx(1, abs=0.1)
+
+
+@pytest.mark.parametrize(
+    "name", ["flood-killed", "leak-midway-killed", "hour-lost-killed", "briefly-mangled-accepted"]
+)
+def test_bad_examples_are_not_served_after_a_kill_or_an_accept(name):
+    assert run(WORLDS[name], NO_FRESH_LAYER).verdict is Verdict.SERVED_RIGHT
+
+
+def test_slates_and_their_clicks_name_their_request():
+    world = replace(WORLDS["slates-r0.01"], duration=MINUTE)
+    random = np.random.default_rng(0)
+    shown = world.impressions(random)
+    events = {
+        topic: list(map(json.loads, records(topic, stream, world, shown).values))
+        for topic, stream in sent(world, shown, random).items()
+    }
+    requests = {
+        item["impression_id"]: slate["request_id"]
+        for slate in events["impressions"]
+        for item in slate["items"]
+    }
+    assert len(set(requests.values())) == shown.size / 20
+    assert events["clicks"]
+    for click in events["clicks"]:
+        assert click["request_id"] == requests[click["impression_id"]]
 
 
 def served_on_web(factor, refusals=()):
@@ -96,3 +152,26 @@ def test_wrong_rates_need_a_lasting_refusal_that_names_the_cause(factor, refusal
 )
 def test_a_sound_world_must_be_learnt_without_an_alarm(change, verdict):
     assert replace(served_on_web(1), world=World("sound"), **change).verdict is verdict
+
+
+@pytest.mark.parametrize(
+    ("surprises", "wrong_for", "held_for", "verdict"),
+    [
+        ([2 * HOUR], HOUR, HOUR, Verdict.LEARNT),
+        ([], HOUR, HOUR, Verdict.COSTLY),
+        ([2 * HOUR], 90 * MINUTE, HOUR, Verdict.COSTLY),
+        ([2 * HOUR], 90 * MINUTE, 90 * MINUTE, Verdict.HELD_TOO_LONG),
+        ([2 * HOUR, 3 * HOUR], 90 * MINUTE, 90 * MINUTE, Verdict.LEARNT),
+    ],
+)
+def test_only_a_bounded_hold_of_a_surprise_may_cost_loss(surprises, wrong_for, held_for, verdict):
+    unguarded = replace(served_on_web(1), world=World("sound", surprises=surprises))
+    start = 2 * HOUR + 10 * MINUTE
+    is_wrong = Span(start, start + wrong_for).holds(unguarded.shown.times)
+    result = replace(
+        unguarded,
+        served=unguarded.served * np.where(is_wrong, 0.5, 1),
+        holds=list(range(start, start + held_for, World.tick)),
+        unguarded=unguarded,
+    )
+    assert result.verdict is verdict

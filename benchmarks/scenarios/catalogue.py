@@ -158,7 +158,13 @@ SOUND = [
     Uneven("first-result-wins", [first_result_wins], slate=10, click_rate=0.1, clicks_a_day=40_000),
 ]
 
-Surprising = partial(Uneven, click_rate=0.04, duration=6 * HOUR, surprises=[2 * HOUR])
+Surprising = partial(
+    Uneven,
+    click_rate=0.04,
+    duration=6 * HOUR,
+    surprises=[2 * HOUR],
+    most_loss=0.15,  # with no guard too, a jump is served wrong until its labels come
+)
 
 SURPRISING = [
     Surprising("rise", [jump(2.5, since=2 * HOUR)]),
