@@ -45,11 +45,6 @@ class LabelWatch:
         """Keep a few records of the batch that the window has just got, for messages."""
         self._parts.keep(events, among=self._recent.held)
 
-    def forget(self) -> None:
-        """Judge only by what comes from now on."""
-        newest = column(self._recent.batches, "watermarks").max(initial=NEVER)
-        self.history = LabelHistory(since=int(newest) + 1)
-
     @property
     def _since(self) -> int:
         return self.history.since or NEVER

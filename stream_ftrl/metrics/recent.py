@@ -13,7 +13,7 @@ MOST_EXAMPLES = 250_000
 _SMALL_BATCH = 512  # smaller ones are joined, so that a trickle does not leave a long list
 # A checkpoint has only the newest. Heavy traffic soon fills the window again.
 _STORED_CLICKS = 500
-_MOST_STORED = 20_000
+_MOST_STORED = 10_000
 _COLUMNS = LabelledRows._fields[1:]
 
 

@@ -29,7 +29,7 @@ from stream_ftrl.sources.kafka.source import TopicSource
 from stream_ftrl.tables.objects import to_json
 from stream_ftrl.tools.simulate.traffic import Traffic, TrafficBatch, scramble
 from stream_ftrl.trainer.fresh.corrections import Corrections
-from stream_ftrl.trainer.gate.jumps import SliceCounts
+from stream_ftrl.trainer.gate.slices import SliceCounts
 
 STAGES = ("decode", "hash", "stream", "join", "learn", "fresh")
 

@@ -99,8 +99,8 @@ class Gate(Protocol):
     def renumber(self, version: int) -> None:
         """Note that the same model is served under a new number."""
 
-    def accept(self) -> None:
-        """Judge the next version as a first one, on the traffic from now on."""
+    def accept(self, watermark: int | None) -> None:
+        """Judge the next version as a first one. Accept the labels up to `watermark`, if any."""
 
     def expect_new_model(self) -> None:
         """Let the next version pass only if it is no worse than the served one."""

@@ -91,7 +91,7 @@ class Trainer:
         self._publisher.withdraw_fresh_layer(self._clock.now())
         self._publisher.gate.restart(_gate_memory(plan, settings))
         if plan.origin is Origin.PROMOTED:
-            self._publisher.gate.accept()
+            self._publisher.gate.accept(None)
         elif plan.origin is not Origin.RESUMED:
             self._publisher.gate.expect_new_model()
         self.session = Session(settings, plan, plan.feed(dependencies.feeds), dependencies)
@@ -274,7 +274,7 @@ class Trainer:
                 self._publisher.resume()
             case "accept":
                 self.session.pipeline.settled()
-                self._publisher.gate.accept()
+                self._publisher.gate.accept(self.session.watermark)
             case "pin":
                 forgotten = self.session.pipeline.settled().forgotten
                 self._publisher.pin(request.target, self._clock.now(), self._traces(forgotten))

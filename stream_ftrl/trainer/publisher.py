@@ -155,7 +155,10 @@ class Publisher:
         if version.weights.is_blank:
             self._refuse(NO_FEATURES, now)
             return
-        self._published(self._write(version, TrafficProfile(), whole=True), started)
+        # The model may learn a flood again, so the gate goes on from what it knew.
+        known = self.served.manifest.traffic if self.served else TrafficProfile()
+        traffic = TrafficProfile(known.past, known.jumps)
+        self._published(self._write(version, traffic, whole=True), started)
 
     def forget(self, traces: Callable[[Hashes], Hashes], now: int) -> None:
         """Serve the same version without some keys, past the gate and past a freeze.

@@ -13,8 +13,9 @@ All three look at one window of examples, whose newest part is in every checkpoi
 from collections.abc import Callable
 
 import numpy as np
+from msgspec import structs
 
-from stream_ftrl.batches import Blobs, Correction, Floats, Hashes, LabelledRows, State
+from stream_ftrl.batches import Blobs, Correction, Floats, Hashes, LabelledRows, Span, State
 from stream_ftrl.config.base import format_duration
 from stream_ftrl.config.settings import Settings
 from stream_ftrl.events.features import FeatureSpec
@@ -23,15 +24,15 @@ from stream_ftrl.events.names import Names
 from stream_ftrl.join.audit import Evidence
 from stream_ftrl.join.label_watch import LabelWatch
 from stream_ftrl.join.watermarks import NEVER
-from stream_ftrl.metrics.outcomes import JoinStats
-from stream_ftrl.metrics.recent import RecentExamples
+from stream_ftrl.metrics.outcomes import JoinStats, LabelHistory
+from stream_ftrl.metrics.recent import RecentExamples, Sample
 from stream_ftrl.metrics.values import ALL
 from stream_ftrl.serving.predictor import Predictor
 from stream_ftrl.snapshots.weights.log import PublishedVersion, TrafficProfile
 from stream_ftrl.snapshots.weights.sorted_weights import SortedWeights
-from stream_ftrl.trainer.gate.holds import HoldClock
+from stream_ftrl.trainer.gate.holds import HoldClock, jumps_of
 from stream_ftrl.trainer.gate.jumps import Change
-from stream_ftrl.trainer.gate.labels import Column, sigmoid
+from stream_ftrl.trainer.gate.labels import Column
 from stream_ftrl.trainer.gate.review import Review, ServedVersion
 from stream_ftrl.trainer.gating import NO_FEATURES, Clearance, Gate, GateState, Reason, Refusal
 from stream_ftrl.trainer.leaks import LeakWatch
@@ -58,6 +59,7 @@ class QualityGate(Gate):
         self._shifted: tuple[int, ...] = ()
         """The keys of the slices whose click rate has jumped."""
         self._served: ServedVersion | None = None
+        self._traffic = TrafficProfile()
         self._served_number = 0
         self._served_examples = 0
         self._with_other_features: tuple[Hasher, Predictor] | None = None
@@ -118,11 +120,11 @@ class QualityGate(Gate):
         weights = without_fresh_layer(served)
         self._served = ServedVersion(
             weights=weights,
-            traffic=manifest.traffic,
             watermark=manifest.clock or 0,
             same_features=same_features,
             is_related=same_features,
         )
+        self._traffic = manifest.traffic
         self._served_number = manifest.version
         self._served_examples = manifest.examples
         self._with_other_features = None if same_features else (Hasher(spec), Predictor(weights))
@@ -136,12 +138,16 @@ class QualityGate(Gate):
 
     # What it is told
 
-    def accept(self) -> None:
-        self._labels.forget()
+    def accept(self, watermark: int | None) -> None:
+        since = None if watermark is None else watermark + 1
+        self._labels.history = LabelHistory(since=since)
         self._clicks = 0
-        history = self._labels.history
         self.state = self.state._replace(
-            accepted_at=self._served_number, changed_at=history.since, labels=history, refusal=None
+            accepted_at=self._served_number,
+            labels=self._labels.history,
+            refusal=None,
+            held_since=None,
+            changed_at=since,
         )
 
     def expect_new_model(self) -> None:
@@ -179,11 +185,52 @@ class QualityGate(Gate):
             detail = f"it has seen {self._clicks} clicks, and {settings.min_clicks} are needed"
             return Refusal(Reason.TOO_FEW_CLICKS, detail)
 
-        since = self.state.changed_at or NEVER
-        review = Review(self._all_settings, sample, self._rival(examples), since, watermark)
-        verdict = self._surprise(review, watermark) or review.verdict(plain, fresh)
-        self._shifted = review.shifted
+        return self._judge(sample, self._rival(examples), plain, fresh, watermark)
+
+    def _judge(
+        self,
+        sample: Sample,
+        served: ServedVersion | None,
+        plain: SortedWeights,
+        fresh: Correction | None,
+        watermark: int,
+    ) -> Refusal | Clearance:
+        """Delay a version or hold its slices if the labels are surprising, and else compare it."""
+        clock = HoldClock(watermark, self._settings.max_hold)
+        review = self._new_review(sample, served, watermark)
+        changes = review.changes() if served else {}
+        new = jumps_of(changes, watermark)
+        self._shifted = clock.running(self._known_traffic().jumps | new)
+        shuts_for_slices = self._settings.slices == "shut"
+        shutting = {key: each for key, each in changes.items() if key == ALL or shuts_for_slices}
+        if shutting:
+            held_since = self.state.held_since or watermark
+            delayed = jumps_of(shutting, held_since)
+            if delayed and clock.is_running(held_since):
+                self.state = self.state._replace(held_since=held_since)
+                return Refusal(Reason.LABEL_SHIFT, self._explain(changes.get(ALL)))
+            # The traffic wins. A slice that has jumped meanwhile gets a hold of its own.
+            self.state = self.state._replace(changed_at=held_since)
+            review = self._new_review(sample, served, watermark)
+            later = {} if shuts_for_slices else jumps_of(review.changes(), watermark)
+            new = new | later | delayed
+
+        verdict = review.verdict(plain, fresh, new)
+        if isinstance(verdict, Clearance):
+            self._shifted = clock.running(verdict.traffic.jumps)
         return verdict
+
+    def _new_review(self, sample: Sample, served: ServedVersion | None, watermark: int) -> Review:
+        span = Span(self.state.changed_at or NEVER, watermark + 1)
+        return Review(self._all_settings, sample, served, self._known_traffic(), span)
+
+    def _known_traffic(self) -> TrafficProfile:
+        """Return the served version's profile, less what has changed or been accepted since."""
+        if not self._served or (self._is_accepting and self.state.labels.since):
+            return TrafficProfile()
+        if self._is_accepting or self._served.watermark < (self.state.changed_at or NEVER):
+            return structs.replace(self._traffic, past={})
+        return self._traffic
 
     def _rival(self, examples: int) -> ServedVersion | None:
         if not self._served or self._is_accepting:
@@ -214,25 +261,10 @@ class QualityGate(Gate):
             return Refusal(Reason(problem.reason), problem.detail)
         return Refusal(Reason.TOO_FEW_CLICKS, self._labels.doubt) if self._labels.doubt else None
 
-    def _surprise(self, review: Review, watermark: int) -> Refusal | None:
-        """Delay the version if all the traffic has jumped, or with `slices: shut` any slice."""
-        changes = review.changes
-        if not (ALL in changes or (changes and self._settings.slices == "shut")):
-            return None
-        since = self.state.held_since or watermark
-        new = {key: each for key, each in changes.items() if not each.is_return}
-        if new and HoldClock(watermark, self._settings.max_hold).is_running(since):
-            self.state = self.state._replace(held_since=since)
-            return Refusal(Reason.LABEL_SHIFT, self._explain(new.get(ALL)))
-        self.state = self.state._replace(changed_at=since)
-        review.let_through(since)
-        return None
-
     def _explain(self, change: Change | None) -> str:
         what = "the click rate of a slice has jumped"
         if change:
-            before = sigmoid(change.before)
-            what = f"the click rate has gone from {before:.2%} to {sigmoid(change.since):.2%}"
+            what = f"the click rate has gone from {change.before:.2%} to {change.after:.2%}"
         limit = self._settings.max_hold
         wait = "while that lasts" if limit is None else f"for at most {format_duration(limit)}"
         return (

@@ -15,8 +15,9 @@ from stream_ftrl.config.base import DAY
 from stream_ftrl.metrics.chance import CLEARLY, exactly, log_odds, stands_out
 from stream_ftrl.metrics.values import ALL
 from stream_ftrl.snapshots.weights.log import Jump, SliceHistory, TrafficProfile
-from stream_ftrl.trainer.gate.jumps import RISE, Change, SliceCounts
-from stream_ftrl.trainer.gate.labels import Column, Labels, sigmoid
+from stream_ftrl.trainer.gate.jumps import RISE, Change
+from stream_ftrl.trainer.gate.labels import Column, Labels
+from stream_ftrl.trainer.gate.slices import SliceCounts
 
 _NEAR = 1.25  # between odds
 _REMEMBERED_FOR = DAY  # after its hold, so that the end of a sale is no surprise
@@ -54,12 +55,10 @@ class HoldClock(NamedTuple):
         return self.is_running(jump.since + _REMEMBERED_FOR)
 
 
-def with_changes(
-    jumps: dict[int, Jump], changes: dict[int, Change], watermark: int
-) -> dict[int, Jump]:
-    """Return the remembered jumps with the new ones."""
-    return jumps | {
-        key: Jump(watermark, float(sigmoid(change.before)))
+def jumps_of(changes: dict[int, Change], watermark: int) -> dict[int, Jump]:
+    """Return what is to be remembered of changes that were found at this watermark."""
+    return {
+        key: Jump(watermark, change.before)
         for key, change in changes.items()
         if not change.is_return
     }

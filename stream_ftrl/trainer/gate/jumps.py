@@ -1,149 +1,114 @@
-"""Finds the slices whose click rate has jumped. A *slice* is the examples with one feature value.
+"""Finds the slices whose click rate has jumped.
 
-The traffic as a whole is a slice too, with the key `ALL`. A slice has jumped if its rate in a span
-stands out from its own past, and the served version cannot account for that by what was shown. The
-first condition leaves a new campaign free to find its rate. The second lets a new mix through.
+A slice has jumped if its rate in a span stands out from its own past, and the served version cannot
+account for that by what was shown. The first condition leaves a new campaign free to find its
+rate. The second lets a new mix of old campaigns through.
 
 A jump shows in every slice that shares its examples. So the slice with the strongest evidence is
 taken for the cause, its examples are left out, and the others are tested again. The cause may be a
 *newcomer*: a slice that has not jumped, but whose traffic has surged, at another rate.
+
+A cause must have other traffic beside it. The value of a field such as the hour has none, and so
+is only another name for all the traffic.
 """
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from stream_ftrl.batches import Bools, Features, Hashes, LabelledRows
-from stream_ftrl.kernels import kernel
+from stream_ftrl.batches import Bools, Ints
 from stream_ftrl.metrics.chance import (
     BEYOND_CHANCE,
+    CLEARLY,
     Tally,
     exactly,
     log_odds,
     odds_surprise,
     stands_out,
 )
-from stream_ftrl.metrics.recent import column, features_at, spread
-from stream_ftrl.metrics.values import ALL, ValueCounter
-from stream_ftrl.snapshots.weights.log import Jump, SliceHistory
-from stream_ftrl.snapshots.weights.rows import Indexed, Rows, find
-from stream_ftrl.trainer.gate.labels import Column, Labels
+from stream_ftrl.metrics.values import ALL
+from stream_ftrl.snapshots.weights.log import Jump
+from stream_ftrl.trainer.gate.labels import Column, Labels, sigmoid
+from stream_ftrl.trainer.gate.slices import SliceCounts
 
 # By what factor the odds must move.
 RISE = 3.0
 _FALL = 5.0  # items that age fall by less, and lost clicks by more
 _WHOLE = 2.0  # of all the traffic, either way
-_UNEXPECTED = 1.7  # by which the served version must still be off
+_UNEXPECTED = 1.7  # from what the served version expects
+_APART = 1.5  # between a newcomer and the traffic beside it
 
 _SURGE = 2.0  # in a slice's share of the traffic
-_NEWCOMERS_PART = 0.1  # of the whole traffic's surprise: several may start together
-_LARGEST_SHARE = 2 / 3  # a slice with more is the traffic as a whole
+_NEWCOMERS_PART = 0.1  # of the evidence for all the traffic: several may start together
+_LARGEST_SHARE = 2 / 3  # of the traffic of its time
 _MOST_CAUSES = 20  # each takes a pass over the window
 _PRIOR_CLICKS = 3
 
-_SAMPLED_ROWS = 1000  # of the newest clicks, where a flood shows, and of all examples
-_FEWEST_SIGHTINGS = 3
-_MOST_WATCHED = 4000
-_REMEMBERED = 1000  # slices: every manifest has them
-_MEMORY = 3000  # clicks, over which the counts decay once they have left the window
-
 
 class Change(NamedTuple):
-    """A slice's log odds of a click before a jump, and since."""
+    """A slice's click rate before a jump, and after it."""
 
     before: float
-    since: float
+    after: float
     is_return: bool
     """Whether it only undoes an earlier jump, as the end of a sale does."""
 
 
-class SliceCounts:
-    """The counts of the commonest values of all fields: in the window, and before it."""
+def find_changes(
+    counts: SliceCounts, older: Tally, labels: Labels, served: Column, earlier: Mapping[int, Jump]
+) -> dict[int, Change]:
+    """Return the slices that have jumped, without those that only share examples with them.
 
-    def __init__(self, batches: Sequence[LabelledRows], also: Sequence[int]) -> None:
-        """The keys in `also` are counted even if they are rare."""
-        self._features = [rows.features for rows in batches]
-        self.keys = np.union1d(_commonest(batches), np.array([ALL, *also], np.uint64))
-        self._counter = _counter(self.keys, self._features)
-        columns = (column(batches, name) for name in ("labels", "weights", "requests"))
-        self._units = self._counter.units(*columns)
-
-    def units(self, key: int) -> Tally:
-        return self._units[:, self.keys.searchsorted(np.uint64(key))]
-
-    def values(self, key: int) -> Column:
-        """Return a feature's value in each example, or 0 if the example is not of its slice."""
-        parts = []
-        for features in self._features:
-            entries = np.flatnonzero(features.keys == np.uint64(key))
-            rows = features.starts.searchsorted(entries, "right") - 1
-            parts.append(np.bincount(rows, features.values[entries].clip(0), features.size))
-        return np.concatenate(parts)
-
-    def before_the_window(self, past: SliceHistory, labels: Labels, is_counted: Bools) -> Tally:
-        """Return the part of `past` that has left the window. It has the examples `is_counted`."""
-        stored = np.zeros((2, len(self.keys)))
-        indexes = self.keys.searchsorted(np.fromiter(past, np.uint64))
-        stored[:, indexes] = np.reshape(list(past.values()), (-1, 2)).T
-        still_held = self._counter.sums(labels.only(is_counted).counts)
-        return (stored - still_held).clip(0)
-
-    def history(self, older: Tally, labels: Labels, new_clicks: float) -> SliceHistory:
-        """Return the counts of the busiest slices, to be stored with a version."""
-        totals = older * math.exp(-new_clicks / _MEMORY) + self._counter.sums(labels.counts)
-        busiest = np.argsort(-totals.sum(axis=0), kind="stable")[:_REMEMBERED]
-        counts = map(tuple, totals.T[busiest].round(1).tolist())
-        return dict(zip(self.keys[busiest].tolist(), counts, strict=True))
-
-    def jumps(
-        self, older: Tally, labels: Labels, served: Column, earlier: Mapping[int, Jump]
-    ) -> dict[int, Change]:
-        """Return the slices that have jumped, without those that only share examples with them."""
-        found: dict[int, Change] = {}
-        for _ in range(_MOST_CAUSES):
-            columns = np.concatenate([labels.counts, labels.expected(served)])
-            seen, expected = np.split(self._counter.sums(columns, labels.spans).cumsum(axis=2), 2)
-            tests = _Tests(seen, expected, older[..., None], self._units[..., None])
-            index = tests.cause()
-            if index is None:
-                break
-            key = int(self.keys[index])
-            if tests.jumped[index].any():
-                found[key] = tests.change(index, earlier.get(key))
-            if key == ALL:
-                break
-            labels = labels.only(self.values(key) == 0)
-        return found
+    `older` has the counts from before the window, and `served` the served version's logits.
+    """
+    found: dict[int, Change] = {}
+    for _ in range(_MOST_CAUSES):
+        tests = _Tests(counts, older, labels, served)
+        index = tests.strongest()
+        if index is None:
+            break
+        newcomer = tests.newcomer_behind(index)
+        key = int(counts.keys[newcomer or index])
+        if not newcomer:
+            found[key] = tests.change(index, earlier.get(key))
+        if key == ALL:
+            break
+        labels = labels.only(counts.values(key) == 0)
+    return found
 
 
 class _Tests:
     """Tests every span of every slice. Counts are by label, slice and span."""
 
-    def __init__(self, seen: Tally, expected: Tally, older: Tally, units: Tally) -> None:
-        """`expected` is by the served version. `older` is of the time before the window."""
-        self._seen = seen
-        self._expected = expected
-        self._units = units
-        self._before = older + _before_each_span(seen)
-        self._direction = np.sign(log_odds(seen) - log_odds(self._before))
+    def __init__(self, counts: SliceCounts, older: Tally, labels: Labels, served: Column) -> None:
+        self._counts = counts
+        self._labels = labels
+        self._units = counts.all_units[..., None]
+        self._seen = counts.by_span(labels, labels.counts)
+        self._expected = counts.by_span(labels, labels.expected(served))
+        self._before = older[..., None] + _before_each_span(self._seen)
+        self._direction = np.sign(log_odds(self._seen) - log_odds(self._before))
         self._factor = np.where(self._direction > 0, RISE, _FALL)
         self._factor[ALL] = _WHOLE
-        self._bar = BEYOND_CHANCE + math.log(seen.shape[1])  # each slice is another try
+        self._bar = BEYOND_CHANCE + math.log(len(counts.keys))  # each slice is another try
+        has_moved = self._against(self._before) > 0
+        self._evidence = has_moved * self._unaccounted_for()
+        """By slice and span: the surprise of a jump, or 0 if there is none."""
 
-        # Where versions have followed the jump, their error shows only against their earlier one.
+    def _unaccounted_for(self) -> Any:
+        """Return the surprise where the served version cannot account for a span, and else 0."""
+        expected = self._expected
+        # Versions follow a jump in part, and then overrate the time before it by as much. So the
+        # span is also set against that time, moved by what the served version makes of the new mix.
         mix = log_odds(expected) - log_odds(_before_each_span(expected))
-        at_this_mix = _before_each_span(seen) * np.exp(np.minimum([mix, -mix], 0))
-        self._evidence = np.maximum(self._against(exactly(expected)), self._against(at_this_mix))
-        # What they have followed all the way was no jump, but a drift such as the daily cycle.
-        error = self._direction * (log_odds(seen) - log_odds(expected))
-        self._evidence *= error > math.log(_UNEXPECTED)
-        totals = (seen + self._before).sum(axis=0)
-        is_slice = totals < _LARGEST_SHARE * totals[ALL]
-        is_slice[ALL] = True
-        self._evidence *= is_slice & (self._against(self._before) > 0)
-        self.jumped: Bools = self._evidence > 0
+        shrinkage = np.exp(np.minimum([mix, -mix], 0))  # no count grows, which would add evidence
+        before_with_this_mix = _before_each_span(self._seen) * shrinkage
+        surprise = np.maximum(self._against(exactly(expected)), self._against(before_with_this_mix))
+        # What they have followed all the way was a drift, such as the daily cycle.
+        error = self._direction * (log_odds(self._seen) - log_odds(expected))
+        return surprise * (error > math.log(_UNEXPECTED))
 
     def _against(self, usual: Tally) -> Any:
         """Return the surprise where a span stands out from `usual` as it has moved, and else 0."""
@@ -151,20 +116,38 @@ class _Tests:
         stands &= np.sign(log_odds(self._seen) - log_odds(usual)) == self._direction
         return stands * odds_surprise(self._seen, usual, self._units)
 
-    def cause(self) -> int | None:
-        """Return the index of the slice that best explains a jump, if there is any."""
-        if not self.jumped.any():
-            return None
-        index = int(self._evidence.max(axis=1).argmax())
-        to_beat = self._evidence[index].max() * (_NEWCOMERS_PART if index == ALL else 1)
+    def strongest(self) -> int | None:
+        """Return the index of the slice with the most evidence of a jump, if any has some."""
+        for index in _ranked(self._evidence, above=0).tolist():
+            if index == ALL:
+                return ALL
+            own, beside = self._side_by_side(index, self._evidence[index].argmax())
+            if own.sum() < _LARGEST_SHARE * (own + beside).sum():
+                return int(index)
+        return None
+
+    def newcomer_behind(self, jumped: int) -> int | None:
+        """Return the index of a newcomer that explains a slice's jump, if there is one."""
         shown = self._seen.sum(axis=0)
         earlier = self._before.sum(axis=0)
         has_surged = shown * earlier[ALL] > _SURGE * earlier * shown[ALL]
-        surprise = odds_surprise(self._seen, self._before[:, [index]], self._units)
-        of_newcomers = (surprise * has_surged).max(axis=1) * ~self.jumped.any(axis=1)
-        if of_newcomers.max() > max(to_beat, self._bar / 2):
-            return int(of_newcomers.argmax())
-        return index
+        is_new = has_surged & ~self._evidence.any(axis=1, keepdims=True)
+        surprise = is_new * odds_surprise(self._seen, self._before[:, [jumped]], self._units)
+        to_beat = self._evidence[jumped].max() * (_NEWCOMERS_PART if jumped == ALL else 1)
+        for index in _ranked(surprise, above=max(to_beat, self._bar / 2)).tolist():
+            # It may have begun with little traffic, in a longer span.
+            own, beside = self._side_by_side(index, surprise[index].argmax() + 2)
+            if stands_out(own, beside, self._units[:, ALL, 0], _APART, CLEARLY):
+                return int(index)
+        return None
+
+    def _side_by_side(self, index: int, span: Any) -> tuple[Tally, Tally]:
+        """Count a slice's examples in a span, and all the others since the first of those."""
+        is_own: Bools = self._counts.values(int(self._counts.keys[index])) > 0
+        is_own &= self._labels.spans <= span
+        is_beside = np.logical_or.accumulate(is_own) & ~is_own
+        counts = self._labels.counts
+        return counts @ is_own, counts @ is_beside
 
     def change(self, index: int, earlier: Jump | None) -> Change:
         """Describe a slice's jump."""
@@ -173,14 +156,16 @@ class _Tests:
         usual = self._before[:, ALL] + 1
         pasts = log_odds(self._before[:, index] + _PRIOR_CLICKS * usual / usual[0])
         # A past may have the start of the jump, and the served version may have learnt it.
-        rates = np.append(pasts[self.jumped[index]], log_odds(self._expected[:, index, span]))
-        before = rates.min() if self._direction[index, span] > 0 else rates.max()
+        expected = log_odds(self._expected[:, index, span])
+        estimates = np.append(pasts[self._evidence[index] > 0], expected)
+        before = estimates.min() if self._direction[index, span] > 0 else estimates.max()
+        after = log_odds(self._seen[:, index, span])
         is_return = False
         if earlier:
             former = np.reshape([earlier.rate, 1 - earlier.rate], (2, 1, 1))
             goes_beyond = self._against(exactly(former * self._seen.sum(axis=0)))
             is_return = not goes_beyond[index, span]
-        return Change(float(before), float(log_odds(self._seen[:, index, span])), is_return)
+        return Change(float(sigmoid(before)), float(sigmoid(after)), is_return)
 
 
 def _before_each_span(counts: Tally) -> Tally:
@@ -188,32 +173,8 @@ def _before_each_span(counts: Tally) -> Tally:
     return (counts[..., -1:] - counts).clip(0)
 
 
-def _commonest(batches: Sequence[LabelledRows]) -> Hashes:
-    """Return the keys that a sample of the examples has most often."""
-    labels = column(batches, "labels")
-    newest_clicks = np.flatnonzero(labels)[-_SAMPLED_ROWS:]
-    picked = np.union1d(newest_clicks, spread(np.arange(len(labels)), _SAMPLED_ROWS))
-    keys, counts = np.unique(features_at(batches, picked).keys, return_counts=True)
-    order = np.argsort(-counts, kind="stable")[:_MOST_WATCHED]
-    return np.asarray(keys[order[counts[order] >= _FEWEST_SIGHTINGS]])
-
-
-def _counter(keys: Hashes, batches: Sequence[Features]) -> ValueCounter:
-    """Return a counter in which each key's index is its number."""
-    watched = Indexed.of(Rows(keys, np.empty((len(keys), 1), np.float32)))
-    starts = np.cumsum(np.concatenate([[0], *(np.diff(features.starts) for features in batches)]))
-    numbers = np.empty(starts[-1], np.int32)
-    filled = 0
-    for features in batches:
-        filled = _number_entries(watched, features, numbers, filled)
-    return ValueCounter(starts, numbers, len(keys))
-
-
-@kernel
-def _number_entries(watched: Indexed, features: Features, numbers: Any, filled: int) -> int:
-    """Append the index of each entry's key, or 0. Return how many `numbers` has then."""
-    for entry in range(features.starts[0], features.starts[-1]):
-        index = find(watched, features.keys[entry])
-        numbers[filled] = index if index > 0 and features.values[entry] > 0 else 0
-        filled += 1
-    return filled
+def _ranked(scores: Any, above: float) -> Ints:
+    """Return the indexes of the few slices with the highest scores in any span, the best first."""
+    best = scores.max(axis=1)
+    order = np.argsort(-best, kind="stable")[:_MOST_CAUSES]
+    return np.asarray(order[best[order] > above])

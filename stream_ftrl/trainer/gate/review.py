@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 from msgspec import structs
 
-from stream_ftrl.batches import Correction
+from stream_ftrl.batches import Correction, Span
 from stream_ftrl.config.settings import Settings
 from stream_ftrl.metrics.chance import log_odds
 from stream_ftrl.metrics.recent import Sample
@@ -13,9 +13,10 @@ from stream_ftrl.metrics.values import ALL
 from stream_ftrl.snapshots.weights.log import Jump, SliceHistory, TrafficProfile
 from stream_ftrl.snapshots.weights.sorted_weights import SortedWeights
 from stream_ftrl.trainer.gate.checks import Rival, clearly_worse, judge
-from stream_ftrl.trainer.gate.holds import HoldClock, bounded, hold, undisturbed, with_changes
-from stream_ftrl.trainer.gate.jumps import Change, SliceCounts
+from stream_ftrl.trainer.gate.holds import HoldClock, bounded, hold, undisturbed
+from stream_ftrl.trainer.gate.jumps import Change, find_changes
 from stream_ftrl.trainer.gate.labels import Column, Labels, logit, logits_of, sigmoid
+from stream_ftrl.trainer.gate.slices import SliceCounts
 from stream_ftrl.trainer.gating import Clearance, Refusal
 
 PROGRESSIVE, AS_SERVED = range(2)
@@ -27,7 +28,6 @@ class ServedVersion(NamedTuple):
     """The version to judge against. It lacks the fresh layer, which may have met a flood."""
 
     weights: SortedWeights
-    traffic: TrafficProfile
     watermark: int
     same_features: bool
     is_related: bool
@@ -35,38 +35,30 @@ class ServedVersion(NamedTuple):
 
 
 class Review:
-    """Judges one version by the window's examples from `since` up to its watermark."""
+    """Judges one version by the window's examples in a span, which ends with its watermark."""
 
     def __init__(
         self,
         settings: Settings,
         sample: Sample,
         served: ServedVersion | None,
-        since: int,
-        watermark: int,
+        traffic: TrafficProfile,
+        span: Span,
     ) -> None:
+        """`traffic` is what the gate knew when the last version passed."""
         self._settings = settings.weights.gate
         self._lag = settings.lag
-        self._clock = HoldClock(watermark, self._settings.max_hold)
+        self._clock = HoldClock(span.stop - 1, self._settings.max_hold)
         self._features = [rows.features for rows in sample.batches]
         self._progressive = logit(sample.predictions[:, PROGRESSIVE])
         labels = Labels.of(sample.batches)
-        self._labels = labels.only((since <= labels.watermarks) & (labels.watermarks <= watermark))
+        self._labels = labels.only(span.holds(labels.watermarks))
         self._rival = self._served(served, sample) if served else self._constant()
-
-        traffic = served.traffic if served else TrafficProfile()
-        past = traffic.past if served and served.watermark >= since else {}
-        self._counts = SliceCounts(sample.batches, [*past, *traffic.jumps, *traffic.held])
+        self._counts = SliceCounts(sample.batches, [*traffic.past, *traffic.jumps, *traffic.held])
         self._traffic = structs.replace(traffic, jumps=self._jumps_of(traffic))
-        watched = undisturbed(self._labels, self._counts, self._traffic, self._clock)
-        self._older = self._counts.before_the_window(past, watched, self._rival.has_learnt)
-        self.changes: dict[int, Change] = {}
-        """The slices that have jumped since the served version."""
-        if served:
-            jumps = self._traffic.jumps
-            self.changes = self._counts.jumps(self._older, watched, self._rival.logits, jumps)
-        self.shifted = self._clock.running(self._all_jumps(watermark))
-        """The slices to warn of."""
+        self._watched = undisturbed(self._labels, self._counts, self._traffic, self._clock)
+        has_learnt = self._rival.has_learnt
+        self._older = self._counts.before_the_window(traffic.past, self._watched, has_learnt)
 
     def _served(self, served: ServedVersion, sample: Sample) -> Rival:
         """Return the served version as the rival, and leave out what it has not predicted."""
@@ -95,22 +87,18 @@ class Review:
                 jumps[key] = Jump(self._clock.watermark, float(sigmoid(odds)))
         return jumps
 
-    def _all_jumps(self, since: int) -> dict[int, Jump]:
-        return with_changes(self._traffic.jumps, self.changes, since)
+    def changes(self) -> dict[int, Change]:
+        """Return the slices that have jumped since the served version."""
+        served = self._rival.logits
+        return find_changes(self._counts, self._older, self._watched, served, self._traffic.jumps)
 
-    def let_through(self, since: int) -> None:
-        """Take the traffic from this watermark on for the usual one."""
-        self._labels = self._labels.only(self._labels.watermarks >= since)
-        self._older = np.zeros_like(self._older)
-        self._traffic = structs.replace(self._traffic, jumps=self._all_jumps(since))
-        self.changes = {}
-
-    def verdict(self, plain: SortedWeights, fresh: Correction | None) -> Refusal | Clearance:
-        """Judge a version with its holds, and add what is allowed of the fresh layer."""
+    def verdict(
+        self, plain: SortedWeights, fresh: Correction | None, new: dict[int, Jump]
+    ) -> Refusal | Clearance:
+        """Judge a version with its holds, the `new` ones too, and add the fresh layer."""
         model = logits_of(plain, self._features)
-        traffic = structs.replace(self._traffic, jumps=self._all_jumps(self._clock.watermark))
+        traffic = structs.replace(self._traffic, jumps=self._traffic.jumps | new)
         holds = hold(traffic, self._labels, self._counts, model, self._clock)
-        self.shifted = self._clock.running(holds.jumps)
         traffic = TrafficProfile(jumps=holds.jumps)
         candidate = model
         if self._settings.slices == "hold":
@@ -123,18 +111,18 @@ class Review:
         refusal = judge(self._settings, holds.others, units, candidate, progressive, self._rival)
         if refusal:
             return refusal
-        traffic = structs.replace(traffic, past=self._past(traffic))
+        traffic = structs.replace(traffic, past=self._past(traffic, new))
         corrections = Correction.of(traffic.held)
         if fresh:
             allowed = self._allowed(fresh, traffic, holds.others, plain, candidate)
             corrections = corrections.beside(allowed)
         return Clearance(plain, corrections, traffic)
 
-    def _past(self, traffic: TrafficProfile) -> SliceHistory:
+    def _past(self, traffic: TrafficProfile, new: dict[int, Jump]) -> SliceHistory:
         """Return the slices' counts. That of a slice which has jumped begins anew."""
         labels = undisturbed(self._labels, self._counts, traffic, self._clock)
         new_clicks = labels.only(~self._rival.has_learnt).counts[0].sum()
-        has_jumped = np.isin(self._counts.keys, np.fromiter(self.changes, np.uint64))
+        has_jumped = np.isin(self._counts.keys, np.fromiter(new, np.uint64))
         return self._counts.history(self._older * ~has_jumped, labels, new_clicks)
 
     def _allowed(

@@ -12,6 +12,7 @@ from stream_ftrl.metrics.outcomes import JoinStats
 from stream_ftrl.model.model import Model
 from stream_ftrl.serving.predictor import Predictor
 from stream_ftrl.snapshots.weights.log import WeightsReader
+from stream_ftrl.tools.simulate.traffic import scramble
 from stream_ftrl.trainer.gate.gate import QualityGate
 from stream_ftrl.trainer.gating import GateState
 from stream_ftrl.trainer.publisher import Publisher
@@ -22,7 +23,9 @@ from tests.traffic import Traffic
 class Rig:
     """Its traffic has 100 impressions a second, so 6,000 take a minute of event time."""
 
-    def __init__(self, *overrides, **traffic):
+    def __init__(self, *overrides, period=None, **traffic):
+        """With a `period`, the first field has the number of the period, as an hour does."""
+        self._period = period
         self.settings = build_settings({"name": "rig", "features": {"*": "category"}}, overrides)
         self.log = MemoryLog()
         self.model = Model(self.settings.model)
@@ -44,6 +47,9 @@ class Rig:
         """Learn a batch and offer a version. Return why the gate is shut, if it is."""
         self.batch = batch = self.traffic.next(size)
         rows = batch.rows()._replace(labels=relabel(batch.labels))
+        if self._period:
+            numbers = (rows.watermarks // self._period).astype(np.uint64)
+            rows.features.keys[rows.features.starts[:-1]] = scramble(numbers)
         self.features = rows.features
         self.watermark = int(rows.watermarks[-1])
         self.publisher.gate.observe(Blobs.blank(size), rows, self.model.learn(rows))

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from stream_ftrl.batches import Correction
+from stream_ftrl.config.base import MINUTE
 from stream_ftrl.errors import StreamFtrlError
 from stream_ftrl.snapshots.weights.log import WeightsReader
 from tests.trainer.gate.offering import Rig
@@ -62,6 +63,14 @@ def test_a_real_change_is_delayed_for_max_hold_and_then_served(factor, restarts,
     assert "for at most 5m" in caplog.text
 
 
+@pytest.mark.parametrize("start", [10, 11, 13])
+def test_a_field_such_as_the_hour_neither_hides_a_change_nor_prolongs_its_delay(start):
+    rig = Rig("weights.gate.max_hold=6m", click_rate=0.05, period=4 * MINUTE)
+    minutes(rig, start)
+    assert minutes(rig, 16, scaled(5)) == ["label_shift"] * 6 + [None] * 10
+    assert rig.served_over_true() == pytest.approx(5, rel=0.15)
+
+
 def test_the_end_of_a_sale_is_no_surprise():
     rig = Rig("weights.gate.max_hold=2m", click_rate=0.05).warm()
     assert minutes(rig, 10, scaled(4))[-1] is None
@@ -84,7 +93,7 @@ def test_without_a_limit_a_change_waits_for_an_operator_to_accept_it():
     rig.publisher.freeze()
     rig.publisher.resume()
     assert minutes(rig, 1, scaled(4)) == ["label_shift"]
-    rig.publisher.gate.accept()
+    rig.publisher.gate.accept(rig.watermark)
     assert set(minutes(rig, 5, scaled(4))) == {None}
 
 
@@ -198,6 +207,17 @@ def test_a_hold_outlasts_max_hold_only_while_the_labels_bear_it_out():
         held = rig.run(1, size=5000)
         assert rig.first_over_true < 1.6
     assert held == [0]
+
+
+def test_a_flood_that_begins_while_all_versions_wait_gets_a_hold_of_its_own():
+    rig = Campaigns("weights.gate.max_hold=6m")
+    rig.run(10, size=A_MINUTE)
+    tripled = scaled(3)
+    assert minutes(rig, 4, tripled) == ["label_shift"] * 4
+    reasons = minutes(rig, 5, lambda labels: tripled(labels) | rig.batch.of_launch(0))
+    assert reasons == ["label_shift"] * 2 + [None] * 3
+    assert rig.first_over_true < 3.5
+    assert rig.served_over_true(~rig.batch.of_launch(0)) == pytest.approx(3, rel=0.15)
 
 
 def test_a_slice_that_loses_its_clicks_is_held_too():

@@ -162,6 +162,20 @@ def test_a_hold_outlasts_a_change_of_features():
     assert flood.rig.status.weights.shifted and flood.rates()[0] < 1.5 * flood.usual[0]
 
 
+@pytest.mark.parametrize("way", ["rollback", "promote"])
+def test_a_hold_outlasts_a_return_to_a_model_that_has_learnt_the_flood(way):
+    flood = Flood("hold")
+    rig = flood.rig.run(100, flood.send)
+    rig.trainer.stop()
+    generation = rig.start().checkpoint.generation
+    if way == "promote":
+        rig.start(promote=f"m@{generation}")
+    else:
+        assert rig.ask("rollback", generation) is None
+    assert rig.run(60, flood.send).status.weights.shifted
+    assert flood.rates()[0] < 1.5 * flood.usual[0]
+
+
 FRESH = "fresh.enabled=true", "fresh.window=4s", "fresh.grace=2s", "join.window=1m"
 
 
