@@ -106,7 +106,7 @@ class Result:
         if not loop:
             return None
         is_new = self.shown.campaigns == CAMPAIGNS
-        labelled_at = loop.launch + self.world.window
+        labelled_at = loop.launch + 2 * self.world.window  # after the grace too
         spans = [span for span in self._spans if span.start >= labelled_at]
         return min(float(is_new[span.holds(self.shown.times)].mean()) for span in spans)
 
