@@ -48,6 +48,7 @@ The parts
     label_events    all that is remembered of the clicks, or of the confirmations
     silences        when label events have been silent for too long
     outages         whether such a silence is an outage, by `shortfall` and `composition`
+    recent_past     which values had the last clicks, where those are sparse
     audit           what became of the clicks that gave no label, for the rules of `trust`
     rules           the loop that releases impressions, the exact outcomes, and sampling
 
@@ -81,6 +82,7 @@ from stream_ftrl.join.matching import RecentIndex
 from stream_ftrl.join.old_formats import upgraded
 from stream_ftrl.join.outages import Need, OutageGuard, Undecided
 from stream_ftrl.join.partitions import Partitions
+from stream_ftrl.join.recent_past import ENTRY
 from stream_ftrl.join.rules import (
     MOST_IDS,
     TOTALS,
@@ -237,7 +239,10 @@ class Joiner:
         )
         size = 0
         while True:
+            first = size
             size, halt = rules.release(impressions.lists, self._memory(), self._limits, out, size)
+            if self._limits.guarded:
+                self._guard.remember(out, slice(first, size))
             if waiting := self._resolve(halt):
                 break
         self._waiting = waiting
@@ -339,6 +344,7 @@ class Joiner:
             "totals": self._totals.view(np.int64).copy(),
             "malformed": self._malformed.copy(),
             "after_quiet": self._after_quiet.copy(),
+            "past": self._guard.past.entries.view(np.uint8).copy(),
             "requests": self._clicked_requests.saved(horizon.oldest),
             "ids": self._kept_ids.saved(horizon.oldest + self._limits.grace),
         }
@@ -359,6 +365,8 @@ class Joiner:
         self._after_quiet[:] = state["after_quiet"]
         self._clicked_requests.restore(state["requests"])
         self._kept_ids.restore(state["ids"])
+        if "past" in state:
+            self._guard.past.entries = state["past"].copy().view(ENTRY)
         for side, queue in zip(self.sides, self.queues, strict=True):
             own = unnest(side.label, state)
             if side is Side.ONLY_IF and (not own or ("labels" in own) != self._limits.by_label):

@@ -10,6 +10,9 @@ otherwise leave in Kafka. `shortfall` counts what those lack, and `composition` 
 in what was shown. It looks several times, each twice as far past the silence, until nothing is
 lacking or it has watched for as long as the silence lasted.
 
+Where clicks are sparse, the next one may be hours away. So if `recent_past` shows that the values
+which had the last clicks are gone, the stream is overdue only at the pace of the others.
+
 Only so many records are read ahead. If the impressions among them end before the silence does, the
 clicks must show by themselves that they were cut off. Or else it is judged again, further on.
 """
@@ -20,7 +23,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from stream_ftrl.batches import Bools, Ints, Side
+from stream_ftrl.batches import Bools, Features, Ints, Side
 from stream_ftrl.config.settings import Settings
 from stream_ftrl.events.features import FeatureSpec
 from stream_ftrl.events.hasher import Hasher
@@ -28,9 +31,10 @@ from stream_ftrl.join.audit import find
 from stream_ftrl.join.composition import staying
 from stream_ftrl.join.label_events import LabelEvents
 from stream_ftrl.join.partitions import Partitions
-from stream_ftrl.join.rules import Halt
+from stream_ftrl.join.recent_past import MOST_EXAMPLES, RecentPast
+from stream_ftrl.join.rules import Halt, Released, importance
 from stream_ftrl.join.shortfall import Cohort, Silence
-from stream_ftrl.join.silences import POSTPONED, TOPIC
+from stream_ftrl.join.silences import POSTPONED, REFERENCE_CLICKS, TOPIC
 from stream_ftrl.join.watermarks import FOREVER, NONE
 from stream_ftrl.metrics.chance import BEYOND_CHANCE, surprise
 
@@ -95,6 +99,22 @@ class OutageGuard:
         self._label_events = label_events
         self._lacking: set[tuple[int, Silence]] = set()
         """The early looks at the current silence that found it lacking. They are not repeated."""
+        self.past = RecentPast()
+
+    def remember(self, out: Released, rows: slice) -> None:
+        """Take the examples just released. Only those since the oldest reference click are kept."""
+        since = int(self._label_events[Side.CLICKS].streams[TOPIC]["watermarks"].min())
+        nodes = self._impressions.lists.nodes
+        places = out.nodes[rows][-MOST_EXAMPLES:]
+        if len(places) and nodes["watermark"][places[-1]] >= since:
+            newest = slice(rows.stop - len(places), rows.stop)
+            released = nodes.take(places)
+            weights = importance(out.draws[newest], self._settings.sampling.negative_rate)
+            self.past.add(
+                self._features(released), released["watermark"], out.labels[newest], weights
+            )
+        if len(self.past.entries):
+            self.past.forget(since)
 
     def judge(self, halt: Halt) -> Undecided | None:
         """Judge the silence that the release has halted at, or else say what must be read first."""
@@ -119,6 +139,11 @@ class OutageGuard:
         spoilt = events.last_spoilt(halt.stream)
         goes_on = spoilt and stream["clicks"] - stream["clicks_at_outage"] <= _ISOLATED_CLICKS
         frontier = int(events.queue.frontiers(partitions, halt.trust_idle).min())
+        is_slower = not goes_on and self._is_slower(halt, silence)
+        if isinstance(is_slower, Undecided):
+            return is_slower
+        if is_slower:
+            return None
         is_unused = not goes_on and self._is_unused(halt, silence, frontier)
         if isinstance(is_unused, Undecided):
             return is_unused
@@ -132,6 +157,34 @@ class OutageGuard:
             return waiting
         events.set_deadline(halt.stream, FOREVER)
         return None
+
+    def _is_slower(self, halt: Halt, silence: Silence) -> bool | Undecided:
+        """Whether the clicks are not overdue at the pace of what is still shown.
+
+        If so, they are looked at again a timeout later.
+        """
+        events = self._label_events[Side(halt.side)]
+        stream = events.streams[halt.stream]
+        deadline = int(stream["deadline"])
+        so_far = silence._replace(ended=deadline, watched_until=deadline)
+        is_all_clicks = halt.side == Side.CLICKS and halt.stream == TOPIC
+        is_due = (
+            deadline < min(halt.until, silence.ended) and (halt.side, so_far) not in self._lacking
+        )
+        if not (is_all_clicks and is_due and len(self.past.entries)):
+            return False
+        sight = self._look(halt, so_far)
+        if isinstance(sight, Undecided):
+            return sight
+        gone = self.past.clicks_gone(silence.began, self._features(sight.nodes))
+        clicks = stream["clicks"] - stream["clicks_then"][stream["references"] % REFERENCE_CLICKS]
+        staying_share = (max(clicks - gone, 0) + 1) / (clicks + 1)
+        next_look = deadline + max(silence.timeout, self._grace)
+        if (next_look - silence.began) * staying_share > silence.timeout:
+            self._lacking.add((halt.side, so_far))
+            return False
+        events.set_deadline(TOPIC, next_look)
+        return True
 
     def _is_unused(self, halt: Halt, silence: Silence, frontier: int) -> bool | Undecided:
         """Whether a partition has long been silent and lacks nothing: its keys may be gone."""
@@ -268,10 +321,13 @@ class OutageGuard:
         """Whether the impressions lack clicks, even allowing for a change in what was shown."""
         if not sight.cohort.lacks_clicks():
             return False
-        _, values = self._impressions.blobs(sight.nodes)
-        features, parse_errors = self._hasher.hash(values)
-        rows = staying(sight.cohort, features.with_blanks(parse_errors))
+        rows = staying(sight.cohort, self._features(sight.nodes))
         return rows is None or sight.cohort.only(rows).lacks_clicks()
+
+    def _features(self, nodes: Any) -> Features:
+        _, values = self._impressions.blobs(nodes)
+        features, parse_errors = self._hasher.hash(values)
+        return features.with_blanks(parse_errors)
 
     @cached_property
     def _hasher(self) -> Hasher:

@@ -197,3 +197,64 @@ def test_a_lost_partition_spoils_only_the_co_partitioned_impressions(seed):
 def test_a_file_for_each_half_hour_is_spoilt_like_any_other(seed):
     log = Log(100_000, 4 * HOUR, seed).lose(2 * HOUR, HOUR)
     assert log.join(shown_in=log.times // (30 * MINUTE)).wrong_labels == 0
+
+
+def sparse_campaign(seed, off_for):
+    """Return a log in which the campaign with a click a minute goes off after three hours."""
+    log = Log(12_000, 10 * HOUR, seed)
+    is_on = (log.times < 3 * HOUR) | (log.times >= 3 * HOUR + off_for)
+    is_main = is_on & (log.random.random(log.size) < 0.3)
+    log.ads[is_main] = 0
+    log.rates = np.where(is_main, 0.17, 0)
+    return log
+
+
+def follow(log, every, restarts=False):
+    """Join a log as it grows. Returns each example's label, and the longest wait."""
+    settings = build_settings({"name": "x", "features": {"*": "category"}})
+    joiner = Joiner(settings)
+    clicks = np.flatnonzero((np.random.default_rng(0).random(log.size) < log.rates) & ~log.lost)
+    clicks = clicks[np.argsort(log.click_times[clicks], kind="stable")]
+    sides = (np.arange(log.size), log.times), (clicks, log.click_times)
+    for queue in joiner.queues:
+        queue.extend(np.zeros(1, np.int64))
+    labels = {}
+    longest_wait = 0
+    for now in range(every, 10 * HOUR + 1, every):
+        if restarts:
+            joiner = Joiner(settings, state=joiner.state())
+        for side, (rows, times) in zip(Side, sides, strict=False):
+            first = joiner.queues[side].table["position"][0]
+            offsets = np.arange(first, times[rows].searchsorted(now))
+            new = rows[offsets]
+            values = RECORDS.take(log.ads[new])
+            ids = new.astype(np.uint64) + 1
+            events = Events.blank(len(new))._replace(ids=ids, times=START + times[new])
+            joiner.add(side, Records(0 * offsets, offsets, events.times, values, values), events)
+        ends = tuple(queue.table["position"].copy() for queue in joiner.queues)
+        for _ in range(2):  # it takes two looks to find a partition idle
+            joiner.observe_ends(ends, START + now)
+        examples = joiner.release()
+        labels.update(zip(examples.offsets.tolist(), examples.labels.tolist(), strict=True))
+        longest_wait = max(longest_wait, START + now - max(joiner.watermark, START))
+    return labels, longest_wait
+
+
+def test_the_join_goes_on_when_the_campaign_with_all_of_few_clicks_ends(seed):
+    labels, longest_wait = follow(sparse_campaign(seed, off_for=4 * HOUR), every=5 * MINUTE)
+    assert longest_wait < 30 * MINUTE
+    assert list(labels) == list(range(len(labels)))
+
+
+def test_an_outage_is_found_when_the_campaign_comes_back_during_it(seed):
+    log = sparse_campaign(seed, off_for=HOUR).lose(3 * HOUR + 30 * MINUTE, 4 * HOUR)
+    skipped, wrong = log.join()
+    assert skipped == pytest.approx(0.35, abs=0.05)
+    assert wrong < 15  # of 210 lost clicks
+
+
+@pytest.mark.parametrize("lost", [0, 3 * HOUR])
+def test_a_campaigns_end_is_judged_alike_in_any_batches_and_through_restarts(seed, lost):
+    log = sparse_campaign(seed, off_for=HOUR).lose(3 * HOUR + 30 * MINUTE, lost)
+    at_once, _ = follow(log, every=10 * HOUR)
+    assert follow(log, every=5 * MINUTE, restarts=True)[0] == at_once
