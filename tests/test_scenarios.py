@@ -14,8 +14,6 @@ from benchmarks.scenarios.world import World
 from stream_ftrl.batches import Span
 from stream_ftrl.config.base import HOUR, MINUTE
 
-NO_FRESH_LAYER = "fresh.enabled=false"
-
 
 @pytest.mark.parametrize(
     "name", ["slates", "office-hours", "stamped-by-job", "campaign-off", "resent", "bots"]
@@ -68,8 +66,8 @@ def test_without_the_outage_guard_lost_clicks_become_negatives():
     ],
 )
 def test_the_guards_cost_nothing_but_a_bounded_hold(name):
-    result = run(WORLDS[name], NO_FRESH_LAYER)
-    result = replace(result, unguarded=run(WORLDS[name], NO_FRESH_LAYER, *UNGUARDED))
+    result = run(WORLDS[name])
+    result = replace(result, unguarded=run(WORLDS[name], *UNGUARDED))
     assert result.verdict is Verdict.LEARNT
     assert result.cost == pytest.approx(0, abs=0.002)
 
@@ -85,7 +83,7 @@ def test_a_good_new_ad_keeps_its_traffic_when_its_exact_labels_come():
     "name", ["flood-killed", "leak-midway-killed", "hour-lost-killed", "briefly-mangled-accepted"]
 )
 def test_bad_examples_are_not_served_after_a_kill_or_an_accept(name):
-    assert run(WORLDS[name], NO_FRESH_LAYER).verdict is Verdict.SERVED_RIGHT
+    assert run(WORLDS[name]).verdict is Verdict.SERVED_RIGHT
 
 
 def test_slates_and_their_clicks_name_their_request():

@@ -74,6 +74,7 @@ NightlyPilot = partial(
 )
 NewAd = partial(
     Uneven,
+    has_fresh_layer=True,
     part=extra_campaign,
     click_rate=0.025,
     clicks_a_day=40_000,
@@ -205,6 +206,7 @@ Flooded = partial(
 )
 BrieflyMangled = partial(
     Dense,
+    has_fresh_layer=True,
     faults=[mangle_ids(clicks(since=HOUR, lasting=7 * MINUTE))],
     broken_since=HOUR,
     most_harm=1.5,

@@ -5,6 +5,7 @@ from collections import Counter
 from dataclasses import dataclass
 from enum import StrEnum
 from functools import cached_property
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -194,10 +195,13 @@ class Result:
 
     @cached_property
     def _excused(self) -> Bools:
-        """The impressions that were served during a hold, after the world's first surprise."""
-        times = self.shown.times
-        is_held = np.isin(times - times % self.world.tick, self.holds)
-        return is_held & (times >= min(self.world.surprises, default=self.world.duration))
+        """The impressions that were served from one of the world's surprises to its hold's end."""
+        surprises = self.world.surprises
+        excused = np.zeros(self.shown.size, np.bool_)
+        for start, next_start in pairwise([*surprises, self.world.duration]):
+            ends = [end + self.world.tick for end in self.holds if start < end <= next_start]
+            excused |= Span(start, max(ends, default=start)).holds(self.shown.times)
+        return excused
 
     @cached_property
     def _ratios_by_span(self) -> list[tuple[Span, float]]:

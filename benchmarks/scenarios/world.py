@@ -116,6 +116,7 @@ class World:
     accepts: Sequence[int] = ()
     """When the operator accepts the labels as they are."""
     closed_loop: ClosedLoop | None = None
+    has_fresh_layer: bool = False
 
     duration: int = 4 * HOUR
     tick: int = 2 * MINUTE
@@ -150,13 +151,13 @@ class World:
         return times[~quiet.holds(times) | (times % DAY == 0)].tolist()
 
     def settings(self) -> dict[str, Any]:
-        """Return the defaults, with the fresh layer on and what this world's events need."""
+        """Return the defaults, with what this world's events need."""
         settings: dict[str, Any] = {
             "name": "world",
             "features": {"*": "category", **self.features},
             "join": {"window": f"{self.window // SECOND}s"},
             "sampling": {"negative_rate": self.negative_rate},
-            "fresh": {"enabled": True},
+            "fresh": {"enabled": self.has_fresh_layer},
         }
         if not self.kills:
             settings["checkpoints"] = {"interval": "30d"}  # they take time, and change no result

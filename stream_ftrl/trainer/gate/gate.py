@@ -67,7 +67,7 @@ class QualityGate(Gate):
         self.restart({})
         if served:
             self.now_serving(served)
-            clock = HoldClock(served.manifest.clock or 0, self._settings.max_hold)
+            clock = HoldClock.of(settings, served.manifest.clock or 0)
             self._shifted = clock.running(served.manifest.traffic.jumps)
 
     # What it is shown
@@ -196,7 +196,7 @@ class QualityGate(Gate):
         watermark: int,
     ) -> Refusal | Clearance:
         """Delay a version or hold its slices if the labels are surprising, and else compare it."""
-        clock = HoldClock(watermark, self._settings.max_hold)
+        clock = HoldClock.of(self._all_settings, watermark)
         review = self._new_review(sample, served, watermark)
         changes = review.changes() if served else {}
         new = jumps_of(changes, watermark)

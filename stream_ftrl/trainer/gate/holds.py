@@ -6,12 +6,13 @@ labels fit the earlier rate clearly better than they fit the model.
 """
 
 import math
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import numpy as np
 
 from stream_ftrl.batches import Correction
 from stream_ftrl.config.base import DAY
+from stream_ftrl.config.settings import Settings
 from stream_ftrl.metrics.chance import CLEARLY, exactly, log_odds, stands_out
 from stream_ftrl.metrics.values import ALL
 from stream_ftrl.snapshots.weights.log import Jump, SliceHistory, TrafficProfile
@@ -39,13 +40,17 @@ class HoldClock(NamedTuple):
     """Says how far a hold has run, in event time."""
 
     watermark: int
-    max_hold: int | None
+    limit: int | None
 
-    def can_wait(self, duration: int) -> bool:
-        return self.max_hold is None or duration < self.max_hold
+    @classmethod
+    def of(cls, settings: Settings, watermark: int) -> Self:
+        limit = settings.weights.gate.max_hold
+        if limit is not None and fresh_layer_waits(settings):
+            limit -= settings.lag  # that wait was the first part of the hold
+        return cls(watermark, limit)
 
     def is_running(self, since: int) -> bool:
-        return self.can_wait(self.watermark - since)
+        return self.limit is None or self.watermark < since + self.limit
 
     def running(self, jumps: dict[int, Jump]) -> tuple[int, ...]:
         """Return the keys of the slices whose hold has not run out."""
@@ -53,6 +58,12 @@ class HoldClock(NamedTuple):
 
     def remembers(self, jump: Jump) -> bool:
         return self.is_running(jump.since + _REMEMBERED_FOR)
+
+
+def fresh_layer_waits(settings: Settings) -> bool:
+    """Whether exact labels come soon enough for surprising early ones to wait for them."""
+    limit = settings.weights.gate.max_hold
+    return settings.fresh.enabled and (limit is None or settings.lag < limit)
 
 
 def jumps_of(changes: dict[int, Change], watermark: int) -> dict[int, Jump]:

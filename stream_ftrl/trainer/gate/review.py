@@ -13,7 +13,7 @@ from stream_ftrl.metrics.values import ALL
 from stream_ftrl.snapshots.weights.log import Jump, SliceHistory, TrafficProfile
 from stream_ftrl.snapshots.weights.sorted_weights import SortedWeights
 from stream_ftrl.trainer.gate.checks import Rival, clearly_worse, judge
-from stream_ftrl.trainer.gate.holds import HoldClock, bounded, hold, undisturbed
+from stream_ftrl.trainer.gate.holds import HoldClock, bounded, fresh_layer_waits, hold, undisturbed
 from stream_ftrl.trainer.gate.jumps import Change, find_changes
 from stream_ftrl.trainer.gate.labels import Column, Labels, logit, logits_of, sigmoid
 from stream_ftrl.trainer.gate.slices import SliceCounts
@@ -47,8 +47,8 @@ class Review:
     ) -> None:
         """`traffic` is what the gate knew when the last version passed."""
         self._settings = settings.weights.gate
-        self._lag = settings.lag
-        self._clock = HoldClock(span.stop - 1, self._settings.max_hold)
+        self._checks_fresh_layer = fresh_layer_waits(settings)
+        self._clock = HoldClock.of(settings, span.stop - 1)
         self._features = [rows.features for rows in sample.batches]
         self._progressive = logit(sample.predictions[:, PROGRESSIVE])
         labels = Labels.of(sample.batches)
@@ -139,7 +139,7 @@ class Review:
         """
         is_free = ~np.isin(fresh.keys, np.fromiter(traffic.held, np.uint64))
         fresh = Correction(fresh.keys[is_free], fresh.values[is_free])
-        if not self._clock.can_wait(self._lag):
+        if not self._checks_fresh_layer:
             return fresh
         fresh = bounded(fresh, traffic.past)
         added = logits_of(plain.with_corrections(*fresh), self._features) - without

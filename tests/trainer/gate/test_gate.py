@@ -71,6 +71,11 @@ def test_a_field_such_as_the_hour_neither_hides_a_change_nor_prolongs_its_delay(
     assert rig.served_over_true() == pytest.approx(5, rel=0.15)
 
 
+def test_the_time_for_which_the_fresh_layer_has_waited_counts_toward_max_hold():
+    rig = Rig("weights.gate.max_hold=18m", "fresh.enabled=true", click_rate=0.05).warm()
+    assert minutes(rig, 5, scaled(4)) == ["label_shift"] * 3 + [None] * 2
+
+
 def test_the_end_of_a_sale_is_no_surprise():
     rig = Rig("weights.gate.max_hold=2m", click_rate=0.05).warm()
     assert minutes(rig, 10, scaled(4))[-1] is None
@@ -143,7 +148,7 @@ def test_bad_weights_are_held_back():
 
 @pytest.mark.parametrize(("added", "served"), [(0.2, 0.2), (0.7, 0.35), (-1, 0)])
 def test_the_fresh_layer_is_served_as_far_as_the_labels_bear_it_out(added, served):
-    rig = Rig(click_rate=0.05).warm()
+    rig = Rig("fresh.enabled=true", click_rate=0.05).warm()
     features = rig.features
     keys = np.unique(features.keys[features.starts[:-1]])  # each example has one of them
     assert rig.step(fresh=Correction(keys, np.full(len(keys), added, np.float32))) is None

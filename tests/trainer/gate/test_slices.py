@@ -2,6 +2,7 @@
 
 import json
 from collections import defaultdict
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
@@ -11,6 +12,7 @@ from stream_ftrl.config.loading import build_settings
 from stream_ftrl.errors import SettingsError
 from stream_ftrl.metrics.catalogue import SLICES
 from stream_ftrl.snapshots.weights.log import WeightsReader
+from stream_ftrl.trainer import restoring
 from tests.cli.replaying import replay
 from tests.model.reference import labelled, model
 from tests.traffic import Traffic
@@ -163,8 +165,11 @@ def test_a_hold_outlasts_a_change_of_features():
 
 
 @pytest.mark.parametrize("way", ["rollback", "promote"])
-def test_a_hold_outlasts_a_return_to_a_model_that_has_learnt_the_flood(way):
+def test_a_hold_outlasts_a_return_to_a_model_that_has_learnt_the_flood(way, monkeypatch):
     flood = Flood("hold")
+    monkeypatch.setattr(
+        restoring, "checkpoints_log", lambda _: nullcontext(rig.logs["m.checkpoints"])
+    )
     rig = flood.rig.run(100, flood.send)
     rig.trainer.stop()
     generation = rig.start().checkpoint.generation
