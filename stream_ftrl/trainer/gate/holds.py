@@ -23,6 +23,7 @@ from stream_ftrl.trainer.gate.slices import SliceCounts
 _NEAR = 1.25  # between odds
 _REMEMBERED_FOR = DAY  # after its hold, so that the end of a sale is no surprise
 _KNOWN_CLICKS = 10
+_LEVEL_CLICKS = 500  # more would lag behind a change of the other traffic
 
 
 class Holds(NamedTuple):
@@ -111,7 +112,7 @@ def hold(
             held[key] = values
             others = others.only(values == 0)
 
-    bias = others.level(model, counts.units(ALL)) if held else 0.0
+    bias = others.newest(_LEVEL_CLICKS).level(model, counts.units(ALL)) if held else 0.0
     logits = model + bias
     for key, values in held.items():
         corrections[key] = labels.only(values > 0).offset_to(jumps[key].rate, logits, values)

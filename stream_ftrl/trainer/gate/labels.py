@@ -49,6 +49,11 @@ class Labels(NamedTuple):
     def only(self, kept: Bools) -> Self:
         return self._replace(weights=self.weights * kept)
 
+    def newest(self, clicks: int) -> Self:
+        """Keep only the newest examples that hold this many clicks."""
+        later_clicks = (self.clicked & (self.weights > 0))[::-1].cumsum()[::-1]
+        return self.only(later_clicks <= clicks)
+
     @property
     def counts(self) -> Tally:
         return tally(self.clicked, self.weights)
