@@ -47,7 +47,7 @@ def clearly_worse(
     settings: GateSettings, labels: Labels, units: Tally, ours: Column, rival: Rival
 ) -> Refusal | None:
     """Refuse predictions that are worse than the rival's, by much and beyond chance."""
-    gains = labels.gains(ours, rival.logits, units)
+    gains = labels.by_span(labels.gains(ours, rival.logits, units))
     if gains.min() > -BEYOND_CHANCE:
         return None
     seen = labels.by_span(labels.counts)
@@ -57,8 +57,8 @@ def clearly_worse(
     # While the model follows a change, both are off on the older labels.
     apart = log_odds(expected) - log_odds(labels.by_span(labels.expected(rival.logits)))
     is_off &= abs(apart) > np.log(factor) / 2
-    losses = labels.losses(ours)
-    rival_losses = labels.losses(rival.logits)
+    losses = labels.by_span(labels.losses(ours))
+    rival_losses = labels.by_span(labels.losses(rival.logits))
 
     for span in np.flatnonzero(abs(gains) > BEYOND_CHANCE):
         if gains[span] > 0:
@@ -77,8 +77,8 @@ def clearly_worse(
 
 def _no_better(labels: Labels, ours: Column, rival: Rival) -> Refusal | None:
     impressions = max(labels.weights.sum(), 1)
-    loss = labels.losses(ours)[-1] / impressions
-    rival_loss = labels.losses(rival.logits)[-1] / impressions
+    loss = labels.losses(ours).sum() / impressions
+    rival_loss = labels.losses(rival.logits).sum() / impressions
     detail = (
         f"it is a new model with the log loss {loss:.4f}, and the served one has {rival_loss:.4f}"
     )

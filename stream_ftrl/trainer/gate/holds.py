@@ -22,6 +22,7 @@ from stream_ftrl.trainer.gate.slices import SliceCounts
 
 _NEAR = 1.25  # between odds
 _REMEMBERED_FOR = DAY  # after its hold, so that the end of a sale is no surprise
+_STILL = CLEARLY / 2  # to go on with a hold takes less evidence than to take it up again
 _KNOWN_CLICKS = 10
 _LEVEL_CLICKS = 500  # more would lag behind a change of the other traffic
 
@@ -106,9 +107,12 @@ def hold(
             continue
         offset = own.offset_to(jump.rate, model, values)
         at_earlier_rate = model + offset * values
+        # How much better the newest labels, back to any point, fit the earlier rate.
+        support = own.gains(at_earlier_rate, model, counts.units(key))[::-1].cumsum().max()
+        needed = _STILL if key in traffic.held else CLEARLY
         if _is_over(own, model, at_earlier_rate, counts, key):
             del jumps[key]
-        elif clock.is_running(jump.since) or _fits_better(own, at_earlier_rate, model, counts, key):
+        elif clock.is_running(jump.since) or support > needed:
             held[key] = values
             others = others.only(values == 0)
 
@@ -127,13 +131,6 @@ def _is_over(own: Labels, model: Column, earlier: Column, counts: SliceCounts, k
     units = counts.units(key)[:, None]
     is_off = stands_out(own.by_span(own.counts), exactly(expected), units, _NEAR, CLEARLY)
     return abs(apart) < math.log(_NEAR) and not is_off.any()
-
-
-def _fits_better(own: Labels, ours: Column, theirs: Column, counts: SliceCounts, key: int) -> bool:
-    """Whether the newest labels that can tell two predictions apart favour the first."""
-    gains = own.gains(ours, theirs, counts.units(key))
-    clear = gains[abs(gains) > CLEARLY]
-    return bool(len(clear) and clear[0] > 0)
 
 
 def bounded(fresh: Correction, past: SliceHistory) -> Correction:

@@ -99,15 +99,18 @@ class _Tests:
 
     def _unaccounted_for(self) -> Any:
         """Return the surprise where the served version cannot account for a span, and else 0."""
+        seen = self._seen
         expected = self._expected
+        seen_before = _before_each_span(seen)
+        expected_before = _before_each_span(expected)
         # Versions follow a jump in part, and then overrate the time before it by as much. So the
-        # span is also set against that time, moved by what the served version makes of the new mix.
-        mix = log_odds(expected) - log_odds(_before_each_span(expected))
-        shrinkage = np.exp(np.minimum([mix, -mix], 0))  # no count grows, which would add evidence
-        before_with_this_mix = _before_each_span(self._seen) * shrinkage
-        surprise = np.maximum(self._against(exactly(expected)), self._against(before_with_this_mix))
+        # span is also set against that time, moved by the new mix and as the other traffic has.
+        mix = log_odds(expected) - log_odds(expected_before)
+        others = _error_of_others(seen, expected) - _error_of_others(seen_before, expected_before)
+        moved = _with_odds_moved(seen_before, mix + others)
+        surprise = np.maximum(self._against(exactly(expected)), self._against(moved))
         # What they have followed all the way was a drift, such as the daily cycle.
-        error = self._direction * (log_odds(self._seen) - log_odds(expected))
+        error = self._direction * (log_odds(seen) - log_odds(expected))
         return surprise * (error > math.log(_UNEXPECTED))
 
     def _against(self, usual: Tally) -> Any:
@@ -171,6 +174,18 @@ class _Tests:
 def _before_each_span(counts: Tally) -> Tally:
     """Return the part of the window that is older than each span."""
     return (counts[..., -1:] - counts).clip(0)
+
+
+def _error_of_others(seen: Tally, expected: Tally) -> Any:
+    """Return for each slice by how much the log odds of the other traffic exceed those expected."""
+    others_seen = seen[:, [ALL]] - seen
+    others_expected = expected[:, [ALL]] - expected
+    return log_odds(others_seen.clip(0) + 1) - log_odds(others_expected.clip(0) + 1)
+
+
+def _with_odds_moved(counts: Tally, logits: Any) -> Tally:
+    """Return counts with other log odds. Neither grows, since that would add evidence."""
+    return np.asarray(counts * np.exp(np.minimum([logits, -logits], 0)))
 
 
 def _ranked(scores: Any, above: float) -> Ints:

@@ -8,6 +8,7 @@ correction is simply added.
 """
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, NamedTuple, Self, TypeAlias
 
 import numpy as np
@@ -64,16 +65,16 @@ class Labels(NamedTuple):
         return np.stack([clicks, self.weights - clicks])
 
     def by_span(self, columns: NDArray[Any]) -> NDArray[np.float64]:
-        """Return each column's sum for each span, the shortest first."""
-        return np.cumsum([np.bincount(self.spans, each) for each in columns], axis=1)
+        """Sum a column, or each of several, for each span. The shortest comes first."""
+        sums = np.apply_along_axis(partial(np.bincount, self.spans), -1, columns)
+        return sums.cumsum(axis=-1)
 
     def losses(self, logits: Column) -> Column:
-        """Return the summed log loss of each span."""
-        losses = np.logaddexp(0, np.where(self.clicked, -logits, logits))
-        return np.bincount(self.spans, self.weights * losses).cumsum()
+        """Return each example's log loss, times its weight."""
+        return self.weights * np.logaddexp(0, np.where(self.clicked, -logits, logits))
 
     def gains(self, ours: Column, theirs: Column, units: Tally) -> Column:
-        """Return for each span the log likelihood ratio of two predictions, counting requests."""
+        """Return each example's part of the log likelihood ratio of two predictions."""
         requests, offset = self._in_units(units)
         return requests.losses(theirs + offset) - requests.losses(ours + offset)
 

@@ -102,12 +102,14 @@ def test_without_a_limit_a_change_waits_for_an_operator_to_accept_it():
     assert set(minutes(rig, 5, scaled(4))) == {None}
 
 
-def test_a_flood_on_all_traffic_that_ends_in_time_is_never_served():
-    rig = Rig("weights.gate.max_hold=5m", click_rate=0.05).warm()
+@pytest.mark.parametrize("seed", range(3))
+def test_a_flood_on_all_traffic_that_ends_in_time_is_never_served(seed):
+    rig = Rig("weights.gate.max_hold=5m", click_rate=0.05, seed=seed).warm()
     minutes(rig, 3, scaled(8))
     for _ in range(40):
         rig.step(2000)
-        assert rig.served_over_true() < 1.6
+        assert rig.served_over_true() < 1.5
+        assert not rig.publisher.stats().shifted  # its end is no slice's jump
     assert rig.publisher.stats().refusal is None
 
 
