@@ -107,12 +107,12 @@ def hold(
             continue
         offset = own.offset_to(jump.rate, model, values)
         at_earlier_rate = model + offset * values
-        # How much better the newest labels, back to any point, fit the earlier rate.
-        support = own.gains(at_earlier_rate, model, counts.units(key))[::-1].cumsum().max()
+        since_then = own.only(own.watermarks >= jump.since)
+        gains = since_then.gains(at_earlier_rate, model, counts.units(key))
         needed = _STILL if key in traffic.held else CLEARLY
         if _is_over(own, model, at_earlier_rate, counts, key):
             del jumps[key]
-        elif clock.is_running(jump.since) or support > needed:
+        elif clock.is_running(jump.since) or _newest_labels_favour(gains, needed):
             held[key] = values
             others = others.only(values == 0)
 
@@ -131,6 +131,13 @@ def _is_over(own: Labels, model: Column, earlier: Column, counts: SliceCounts, k
     units = counts.units(key)[:, None]
     is_off = stands_out(own.by_span(own.counts), exactly(expected), units, _NEAR, CLEARLY)
     return abs(apart) < math.log(_NEAR) and not is_off.any()
+
+
+def _newest_labels_favour(gains: Column, needed: float) -> bool:
+    """Whether the gains, summed from the newest back, reach `needed` before they clearly fail."""
+    sums = gains[::-1].cumsum()
+    decisive = sums[(sums > needed) | (sums < -CLEARLY)]
+    return bool(len(decisive) and decisive[0] > 0)
 
 
 def bounded(fresh: Correction, past: SliceHistory) -> Correction:

@@ -206,6 +206,16 @@ def test_a_flash_sale_is_held_for_max_hold_and_its_end_not_at_all():
     assert rig.first_over_true < 1.5
 
 
+def test_older_labels_in_the_window_prolong_no_hold():
+    """The window has all of this: a quiet time, a sale, another quiet time and a second sale."""
+    rig = Campaigns("weights.gate.max_hold=5m", events_per_second=5)
+    for _ in range(2):
+        rig.run(10, size=1500)
+        rig.run(10, bots=0.4, size=300)
+        assert not rig.publisher.served.manifest.traffic.held
+        assert rig.first_over_true > 3
+
+
 def test_a_hold_outlasts_max_hold_only_while_the_labels_bear_it_out():
     rig = Campaigns("weights.gate.max_hold=2m")
     rig.run(10)
