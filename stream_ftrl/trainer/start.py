@@ -215,7 +215,7 @@ def _check_skips(
             raise StreamFtrlError(
                 f"cannot promote {source}: it has learnt from {text}, which {settings.name} "
                 f"skips. Name a generation with an earlier clock, or roll it back with --skip "
-                f"{text}. If that span was sound, `snapshots unskip` it for {settings.name}."
+                f"{text}. If that span was good, `snapshots unskip` it for {settings.name}."
             )
         log.warning(
             "%s skips %s. If %s was started from data that had this span, it has learnt it.",

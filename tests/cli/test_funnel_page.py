@@ -49,7 +49,7 @@ def test_the_page_leads_to_a_click_model_and_a_purchase_model(tmp_path, monkeypa
     )
     without, click, purchase = map(rates, (naive.scorer, names["click"], names["purchase"]))
     assert click == pytest.approx(dict.fromkeys(funnel.SEEN, 0.1), abs=0.007)
-    assert purchase == pytest.approx(funnel.BOUGHT, abs=0.02)
+    assert purchase == pytest.approx(funnel.BOUGHT, rel=0.15)  # of a few hundred purchases
     assert without == pytest.approx({"top": 0.077, "footer": 0.03}, abs=0.007)
     worth = pytest.approx([50 * 0.13 * 0.05, 30 * 0.13 * 0.2], rel=0.25)
     assert (names["choice"].chosen, names["choice"].scores.tolist()) == ([1, 0], worth)
