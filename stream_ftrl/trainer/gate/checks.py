@@ -1,8 +1,8 @@
 """Compares a version, as it would be served, with the one that is served.
 
 A version is held back only if that leaves the ad server with a better one. So the labels must
-favour the served version beyond chance, and by much. The newest labels that can
-tell the two apart come first, since older ones may be of a world that has changed.
+favour the served version beyond chance, and by much. The newest labels that can tell the two apart
+come first, since older ones may be of a world that has changed.
 """
 
 from typing import NamedTuple
