@@ -77,7 +77,7 @@ def _judge(arguments: argparse.Namespace, guards: list[str], name: str) -> Repor
     if world.is_sound:
         result = replace(result, unguarded=run_with(*UNGUARDED))
         if abs(result.cost or 0) < _NEGLIGIBLE:
-            guards = []  # together they cost nothing, so spare the runs
+            guards = []  # together they cost nothing, so skip the runs
     others = {guard: run_with(GUARDS[guard]) for guard in guards}
     effects = {
         guard: (result.loss_over(other) if world.is_sound else _saving(result, other)) or 0
@@ -104,7 +104,7 @@ def _judge(arguments: argparse.Namespace, guards: list[str], name: str) -> Repor
 
 
 def _saving(result: Result, without: Result) -> float:
-    """Return the loss that a guard spares. If it lets no version out, that is all the excess."""
+    """Return the loss that a guard saves. If it lets no version out, that is all the excess."""
     return (without.excess_loss or 0) - (result.excess_loss or 0)
 
 

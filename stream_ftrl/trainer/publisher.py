@@ -90,7 +90,7 @@ class Publisher:
         self._stats = replace(self._stats, refusal=None)
 
     def resume(self) -> None:
-        """Lift a freeze. It never waves labels through, so it is safe to ask for twice."""
+        """Lift a freeze. If there is none and the gate holds something back, raise."""
         state = self.gate.state
         is_holding = self.gate.shifted or state.refusal not in (None, Reason.TOO_FEW_CLICKS)
         if is_holding and not state.frozen:

@@ -48,6 +48,7 @@ class Labels(NamedTuple):
         )
 
     def only(self, kept: Bools) -> Self:
+        """Return the labels with no weight on the other examples."""
         return self._replace(weights=self.weights * kept)
 
     def newest(self, clicks: int) -> Self:
@@ -107,7 +108,7 @@ class Labels(NamedTuple):
 
 
 def logits_of(weights: SortedWeights, features: Sequence[Features]) -> Column:
-    """Predict each example."""
+    """Return the logit that these weights give each example."""
     predictor = Predictor(weights)
     return np.concatenate([logit(predictor.predict(each)) for each in features])
 

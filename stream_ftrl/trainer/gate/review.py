@@ -135,7 +135,7 @@ class Review:
     ) -> Correction:
         """Return as much of the fresh layer as the exact labels bear out.
 
-        It meets a flood before they do. But where they take longer than a hold may, it is free.
+        It meets a flood before they do. If they take longer than `max_hold`, it is not checked.
         """
         is_free = ~np.isin(fresh.keys, np.fromiter(traffic.held, np.uint64))
         fresh = Correction(fresh.keys[is_free], fresh.values[is_free])
