@@ -21,6 +21,7 @@ from stream_ftrl.config.settings import Encoding, Settings
 from stream_ftrl.errors import DamagedError, StreamFtrlError
 from stream_ftrl.events.features import ALL_OTHERS, FeatureSpec
 from stream_ftrl.events.paths import array_in
+from stream_ftrl.events.schema import Schema
 from stream_ftrl.output_files import write_whole
 from stream_ftrl.snapshots.tensors import Tensor, parse, pieces, refuse_newer
 from stream_ftrl.snapshots.weights import sorted_weights
@@ -38,7 +39,7 @@ _OLD_CHECKED = ("bias", "linear_keys", "linear", "factor_keys", "factors")
 _KINDS = ("category", "number", "dot", "list", "cross")
 _OPTIONS = ("buckets", "separator", "linear_only")
 _OTHERS = ("log", "array_paths", "slates", "first_places", "q2.13", "overflow", "corrections")
-_KNOWN = (*_KINDS, *_OPTIONS, *_OTHERS, "resolutions")
+_KNOWN = (*_KINDS, *_OPTIONS, *_OTHERS, "resolutions", "schema")
 
 
 class UnknownRequirementError(StreamFtrlError):
@@ -64,6 +65,8 @@ class Header(msgspec.Struct, frozen=True, kw_only=True):
     """With `"*"`, the ids of the model's fields. Empty if they are not known."""
     spreads: dict[str, float] = {}
     """By an explored field's name, the standard deviation of a value that has not been seen."""
+    schema: Schema = {}
+    """Of the impressions, if they are Avro or Protobuf."""
 
     @classmethod
     def of(
@@ -134,6 +137,7 @@ class Header(msgspec.Struct, frozen=True, kw_only=True):
             "array_paths": any(map(array_in, paths)),
             "slates": spec.each,
             "first_places": self.first_places,
+            "schema": self.schema,
             "q2.13": self.encoding == "q2.13",
             "overflow": has_overflow,
             "corrections": has_corrections,
