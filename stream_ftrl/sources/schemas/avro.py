@@ -21,40 +21,29 @@ from stream_ftrl.sources.schemas.nodes import (
     write_literal,
 )
 from stream_ftrl.sources.schemas.values import (
-    DAY,
-    FIRST_DAY,
-    HEX,
-    LAST_DAY,
-    MINUS,
-    QUOTE,
-    ZERO,
     close,
-    letters,
-    put,
     read_varint,
     unzigzag,
-    write_base64,
     write_boolean,
-    write_date,
+    write_bytes,
     write_decimal,
+    write_duration,
+    write_fixed_uuid,
     write_float,
     write_integer,
-    write_moment,
-    write_period,
+    write_temporal,
     write_text,
-    write_time,
+    write_uuid,
 )
 
 STRING, KEY, JUMP, RETURN, CALL, OPEN, ITEM, UNION, ENUM = range(9)
 """CALL and RETURN enter and leave a record. OPEN starts an array or map, and ITEM goes on to its
 next item, or else to `target`. UNION and ENUM choose one of `count` nodes from `target` on."""
-LONG, DATE, TIME, TIMESTAMP, LOCAL_TIMESTAMP = range(9, 14)
-"""A time has `count` units in a second."""
-BOOLEAN, FLOAT, BYTES, UUID, DECIMAL, DURATION = range(14, 20)
+LONG, TEMPORAL = range(9, 11)
+"""A TEMPORAL has `count` units in a second, and its `target` tells a date from a time."""
+BOOLEAN, FLOAT, BYTES, UUID, FIXED_UUID, DECIMAL, DURATION = range(11, 18)
 """These take `count` bytes, or are SIZED by the record. A decimal's scale is its `target`."""
 SIZED = -1
-_MOST_DAYS = 999_999_999
-_URN = letters(b"urn:uuid:")
 
 
 @kernel
@@ -125,7 +114,7 @@ def _run(
             stack[depth - 1, 0] = left - 1
             if left == 0:
                 size, index, depth = close(node.closer, out, size), node.target, depth - 1
-        elif kind <= LOCAL_TIMESTAMP:
+        elif kind <= TEMPORAL:
             value, at = _read_long(data, at, end)
             if at > end or (kind <= ENUM and not 0 <= value < node.count):
                 return BROKEN
@@ -136,14 +125,15 @@ def _run(
             elif kind == LONG:
                 size = write_integer(value, out, size)
             else:
-                size = _write_temporal(value, kind, node.count, out, size)
+                size = write_temporal(value, node.target, node.count, out, size)
         else:
             length = node.count
             if length == SIZED:
                 length, at = _read_long(data, at, end)
             if not 0 <= length <= end - at:
                 return BROKEN
-            size, at = _write_bytes(data, at, at + length, node, out, size), at + length
+            size = _write_sized(data, at, at + length, node, out, size)
+            at += length
     return TOO_LARGE
 
 
@@ -154,20 +144,8 @@ def _read_long(data: Bytes, at: int, end: int) -> tuple[int, int]:
 
 
 @subroutine
-def _write_temporal(value: int, kind: int, units: int, out: Bytes, size: int) -> int:
-    """One that is out of range stays a number. It must not cost a record that may not use it."""
-    second, nanos = value // units, value % units * (10**9 // units)
-    if kind == DATE and FIRST_DAY <= value <= LAST_DAY:
-        return put(QUOTE, out, write_date(value, out, put(QUOTE, out, size)))
-    if kind == TIME and 0 <= second < DAY:
-        return put(QUOTE, out, write_time(second, nanos, 6, out, put(QUOTE, out, size)))
-    if kind >= TIMESTAMP and FIRST_DAY <= second // DAY <= LAST_DAY:
-        return write_moment(second, nanos, 6, kind == TIMESTAMP, out, size)
-    return write_integer(value, out, size)
-
-
-@subroutine
-def _write_bytes(data: Bytes, at: int, end: int, node: Any, out: Bytes, size: int) -> int:
+def _write_sized(data: Bytes, at: int, end: int, node: Any, out: Bytes, size: int) -> int:
+    """Write a value that is stored as so many bytes."""
     if node.kind == BOOLEAN:
         return write_boolean(byte(data, at), out, size)
     if node.kind == FLOAT:
@@ -176,34 +154,9 @@ def _write_bytes(data: Bytes, at: int, end: int, node: Any, out: Bytes, size: in
     if node.kind == DECIMAL:
         return write_decimal(data, at, end, node.target + 0, out, size)
     if node.kind == UUID:
-        return _write_uuid(data, at, end, out, size)
+        return write_uuid(data, at, end, out, size)
+    if node.kind == FIXED_UUID:
+        return write_fixed_uuid(data, at, out, size)
     if node.kind == DURATION:
-        millis: Any = np.int64(word(data, at + 8, 4))
-        days = 30 * np.int64(word(data, at, 4)) + np.int64(word(data, at + 4, 4))
-        if days + millis // (1000 * DAY) <= _MOST_DAYS:
-            return write_period(days + millis // (1000 * DAY), millis % (1000 * DAY), out, size)
-    return write_base64(data, at, end, out, size)
-
-
-@inline
-def _write_uuid(data: Bytes, start: int, end: int, out: Bytes, size: int) -> int:
-    """In lower case and with its dashes, however it was written. Other text stays as it is."""
-    at, stop, digits, written = start, end, 0, put(QUOTE, out, size)
-    while at < min(end, start + len(_URN)) and byte(data, at) == _URN[at - start]:
-        at += 1
-    at = at if at == start + len(_URN) else start
-    if stop - at > 2 and byte(data, at) == 0x7B and byte(data, stop - 1) == 0x7D:  # braces
-        at, stop = at + 1, stop - 1
-    while at < stop:
-        symbol = byte(data, at)
-        if symbol != MINUS:
-            value = symbol - ZERO if symbol < 0x3A else (symbol | 0x20) - 0x57
-            if not 10 * (symbol >= 0x3A) <= value < 16:
-                break
-            if 8 <= digits <= 20 and digits % 4 == 0:
-                written = put(MINUS, out, written)
-            written, digits = put(HEX[value], out, written), digits + 1
-        at += 1
-    if at == stop and digits == 32:
-        return put(QUOTE, out, written)
-    return write_text(data, start, end, out, size)[0]
+        return write_duration(data, at, out, size)
+    return write_bytes(data, at, end, out, size)

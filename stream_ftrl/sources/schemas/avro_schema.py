@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from stream_ftrl.sources.schemas import avro
+from stream_ftrl.sources.schemas import avro, values
 from stream_ftrl.sources.schemas.nodes import MAX_NESTING, Table, new_keys
 from stream_ftrl.sources.schemas.transcoder import Registry
 
@@ -21,16 +21,16 @@ _PRIMITIVES = {
     "float": (avro.FLOAT, 4),
     "double": (avro.FLOAT, 8),
 }
-_LOGICAL = {
-    ("string", "uuid"): (avro.UUID, avro.SIZED),
-    ("int", "date"): (avro.DATE, 1),
-    ("int", "time-millis"): (avro.TIME, 10**3),
-    ("long", "time-micros"): (avro.TIME, 10**6),
-    ("long", "timestamp-millis"): (avro.TIMESTAMP, 10**3),
-    ("long", "timestamp-micros"): (avro.TIMESTAMP, 10**6),
-    ("long", "local-timestamp-millis"): (avro.LOCAL_TIMESTAMP, 10**3),
-    ("long", "local-timestamp-micros"): (avro.LOCAL_TIMESTAMP, 10**6),
+_TEMPORAL = {
+    ("int", "date"): (values.DATE, 1),
+    ("int", "time-millis"): (values.TIME, 10**3),
+    ("long", "time-micros"): (values.TIME, 10**6),
+    ("long", "timestamp-millis"): (values.TIMESTAMP, 10**3),
+    ("long", "timestamp-micros"): (values.TIMESTAMP, 10**6),
+    ("long", "local-timestamp-millis"): (values.LOCAL_TIMESTAMP, 10**3),
+    ("long", "local-timestamp-micros"): (values.LOCAL_TIMESTAMP, 10**6),
 }
+"""By the stored type and the logical one: what a number stands for, and its units in a second."""
 
 
 class Reader:
@@ -133,16 +133,22 @@ class Reader:
 
 
 def _scalar(schema: Any, kind: int, count: int) -> dict[str, int]:
-    """A logical type that is unknown or invalid is ignored, as Avro's specification asks."""
-    logical, scale = str(schema.get("logicalType")), schema.get("scale", 0)
-    if (
-        kind == avro.BYTES
-        and logical == "decimal"
-        and isinstance(scale, int)
-        and 0 <= scale < 2**31
-    ):
-        return {"kind": avro.DECIMAL, "count": count, "target": scale}
-    if kind == avro.BYTES and logical == "duration" and count == 12:
-        return {"kind": avro.DURATION, "count": count}
-    kind, count = _LOGICAL.get((schema["type"], logical), (kind, count))
+    """Return the members of the node that reads a stored type, given its logical type.
+
+    A logical type that is unknown or invalid is ignored, as Avro's specification asks.
+    """
+    logical = str(schema.get("logicalType"))
+    scale = schema.get("scale", 0)
+    if temporal := _TEMPORAL.get((schema["type"], logical)):
+        meaning, units = temporal
+        return {"kind": avro.TEMPORAL, "count": units, "target": meaning}
+    match logical, kind, count:
+        case "decimal", avro.BYTES, _ if isinstance(scale, int) and 0 <= scale < 2**31:
+            return {"kind": avro.DECIMAL, "count": count, "target": scale}
+        case "duration", avro.BYTES, 12:
+            kind = avro.DURATION
+        case "uuid", avro.BYTES, 16:
+            kind = avro.FIXED_UUID
+        case "uuid", avro.STRING, _:
+            kind = avro.UUID
     return {"kind": kind, "count": count}

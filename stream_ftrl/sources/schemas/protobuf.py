@@ -37,8 +37,8 @@ from stream_ftrl.sources.schemas.values import (
     put,
     read_varint,
     unzigzag,
-    write_base64,
     write_boolean,
+    write_bytes,
     write_digits,
     write_float,
     write_fraction,
@@ -48,10 +48,10 @@ from stream_ftrl.sources.schemas.values import (
     write_text,
 )
 
-STRING, LAX_STRING, MESSAGE, BYTES, PATH, FLOAT, BOOL, ENUM, NULL = range(9)
-"""The kinds of fields. A LAX_STRING need not be UTF-8, and a PATH is one of a FieldMask."""
-INT32, UINT32, SINT32, INT64, UINT64, SINT64 = range(9, 15)
-TIMESTAMP, DURATION = range(15, 17)
+STRING, BYTES, MESSAGE, PATH, FLOAT, BOOL, ENUM, NULL = range(8)
+"""The kinds of fields. A STRING must be UTF-8, and a PATH is one of a FieldMask."""
+INT32, UINT32, SINT32, INT64, UINT64, SINT64 = range(8, 14)
+TIMESTAMP, DURATION = range(14, 16)
 """With MESSAGE, the kinds of messages."""
 VARINT, FIXED64, DELIMITED, GROUP, GROUP_END, FIXED32 = range(6)
 CELL = np.dtype([("value", "i8"), ("end", "i8"), ("next", "i8")])
@@ -136,13 +136,14 @@ def _walk(data: Bytes, message: int, table: Any, scratch: Any, out: Bytes, size:
             field, cell = (field, found.next) if node.repeated and cell else (field + 1, _UNBEGUN)
             if node.repeated and not current:
                 size = put(COMMA, out, close(node.closer, out, size))
-            elif node.kind <= LAX_STRING:
-                after, valid = write_text(data, found.value, found.end, out, size)
+            elif node.kind == STRING:
+                size, valid = write_text(data, found.value, found.end, out, size)
                 if not valid:
-                    if node.kind == STRING:
-                        return BROKEN
-                    after = write_base64(data, found.value, found.end, out, size)
-                size = put(node.after, out, after)
+                    return BROKEN
+                size = put(node.after, out, size)
+            elif node.kind == BYTES:
+                size = write_bytes(data, found.value, found.end, out, size)
+                size = put(node.after, out, size)
             elif node.kind != MESSAGE:
                 size = _write_value(data, found.value, found.end, node, table, out, size)
                 size = put(node.after, out, size)
@@ -173,12 +174,14 @@ def _write_flat(
             continue
         if at > end or size > limit:
             return 0
-        if node.kind <= LAX_STRING:
-            size, valid = write_text(data, value, stop, out, write_literal(node, text, out, size))
+        size = write_literal(node, text, out, size)
+        if node.kind == STRING:
+            size, valid = write_text(data, value, stop, out, size)
             if not valid:
                 return 0
+        elif node.kind == BYTES:
+            size = write_bytes(data, value, stop, out, size)
         else:
-            size = write_literal(node, text, out, size)
             size = _write_value(data, value, stop, node, table, out, size)
         size = put(COMMA, out, size)
     return size if at == end else 0
@@ -308,8 +311,6 @@ def _write_value(
     kind = node.kind
     if kind == FLOAT:
         return write_float(value, 4 if node.wire == FIXED32 else 8, out, size)
-    if kind == BYTES:
-        return write_base64(data, value, end, out, size)
     if kind == PATH:
         return _camel_case(out, size, write_text(data, value, end, out, size)[0])
     if kind == NULL:

@@ -110,7 +110,7 @@ class Reader:
             elif known == "Value" and field.enum_type:
                 kind = protobuf.NULL
             elif kind == protobuf.STRING and (message.file.pool, message.file.name) in self._lax:
-                kind = protobuf.LAX_STRING
+                kind = protobuf.BYTES
             oneof = field.containing_oneof
             node_index = self.table.add(
                 kind,

@@ -14,7 +14,7 @@ from numba.core import types
 from numba.extending import intrinsic
 
 from stream_ftrl.batches import Bytes
-from stream_ftrl.kernels import WIDTH, byte, copy_bytes, first, inline, specials, subroutine
+from stream_ftrl.kernels import WIDTH, byte, copy_bytes, first, inline, specials, subroutine, word
 
 QUOTE, COMMA, COLON, MINUS, POINT, ZERO, SMALL_E = b'",:-.0e'
 _BACKSLASH, _EQUALS = b"\\="
@@ -24,7 +24,11 @@ _LOWEST_POWER = -292  # of ten, in `_POWERS`
 DAY = 86_400
 FIRST_DAY, LAST_DAY = -719_162, 2_932_896
 """Of the years 1 to 9999, counted from 1970."""
+_MOST_DAYS = 999_999_999  # of a duration
+DATE, TIME, TIMESTAMP, LOCAL_TIMESTAMP = range(4)
+"""What the number that `write_temporal` takes can stand for."""
 _D, _P, _S, _T, _Z = b"DPSTZ"
+_OPEN_BRACE, _CLOSE_BRACE = b"{}"
 
 
 def letters(text: bytes) -> Bytes:
@@ -32,6 +36,7 @@ def letters(text: bytes) -> Bytes:
 
 
 HEX = letters(b"0123456789abcdef")
+_URN = letters(b"urn:uuid:")
 _BASE64 = letters(b"ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz0123456789+/")
 _NULL, _TRUE, _FALSE = letters(b"null"), letters(b"true"), letters(b"false")
 _ESCAPE, _REPLACEMENT = letters(b"\\u00"), letters("\ufffd".encode())
@@ -138,8 +143,15 @@ def _write_escaped(data: Bytes, at: int, end: int, out: Bytes, size: int) -> tup
     return put(QUOTE, out, size), valid
 
 
+@inline
+def write_bytes(data: Bytes, start: int, end: int, out: Bytes, size: int) -> int:
+    """Write bytes as their text if they are UTF-8, and else in padded base64."""
+    after, valid = write_text(data, start, end, out, size)
+    return after if valid else _write_base64(data, start, end, out, size)
+
+
 @subroutine
-def write_base64(data: Bytes, start: int, end: int, out: Bytes, size: int) -> int:
+def _write_base64(data: Bytes, start: int, end: int, out: Bytes, size: int) -> int:
     size = put(QUOTE, out, size)
     for at in range(start, end, 3):
         bits = 0
@@ -155,7 +167,7 @@ def write_base64(data: Bytes, start: int, end: int, out: Bytes, size: int) -> in
 def write_decimal(data: Bytes, start: int, end: int, scale: int, out: Bytes, size: int) -> int:
     """A big-endian integer in two's complement, over 10 to the `scale`."""
     if end - start > _LONGEST_DECIMAL:  # the work grows with the square
-        return write_base64(data, start, end, out, size)
+        return write_bytes(data, start, end, out, size)
     negative = start < end and byte(data, start) >= 0x80
     put(MINUS, out, size)
     low = size + negative
@@ -209,8 +221,41 @@ def write_moment(second: int, nanos: int, step: int, utc: bool, out: Bytes, size
     return put(QUOTE, out, put(_Z, out, size) if utc else size)
 
 
+@subroutine
+def write_temporal(value: int, kind: int, units: int, out: Bytes, size: int) -> int:
+    """Write an Avro DATE, TIME, TIMESTAMP or LOCAL_TIMESTAMP, with `units` in a second.
+
+    A date's `units` are 1. A value that is out of range stays a number, since it must not cost a
+    record that may not use it.
+    """
+    second = value // units
+    nanos = value % units * (10**9 // units)
+    if kind == DATE and FIRST_DAY <= value <= LAST_DAY:
+        return put(QUOTE, out, write_date(value, out, put(QUOTE, out, size)))
+    if kind == TIME and 0 <= second < DAY:
+        return put(QUOTE, out, write_time(second, nanos, 6, out, put(QUOTE, out, size)))
+    if kind >= TIMESTAMP and FIRST_DAY <= second // DAY <= LAST_DAY:
+        return write_moment(second, nanos, 6, kind == TIMESTAMP, out, size)
+    return write_integer(value, out, size)
+
+
+@subroutine
+def write_duration(data: Bytes, start: int, out: Bytes, size: int) -> int:
+    """Write the 12 bytes of an Avro duration, in which a month counts as 30 days.
+
+    One that is out of range stays bytes.
+    """
+    months: Any = np.int64(word(data, start, 4))
+    days: Any = np.int64(word(data, start + 4, 4))
+    millis: Any = np.int64(word(data, start + 8, 4))
+    days += 30 * months + millis // (1000 * DAY)
+    if days > _MOST_DAYS:
+        return write_bytes(data, start, start + 12, out, size)
+    return _write_period(days, millis % (1000 * DAY), out, size)
+
+
 @inline
-def write_period(days: int, millis: int, out: Bytes, size: int) -> int:
+def _write_period(days: int, millis: int, out: Bytes, size: int) -> int:
     size = put(_P, out, put(QUOTE, out, size))
     if days or not millis:
         size = put(_D, out, write_digits(days, 1, out, size))
@@ -218,6 +263,53 @@ def write_period(days: int, millis: int, out: Bytes, size: int) -> int:
         size = write_digits(millis // 1000, 1, out, put(_T, out, size))
         size = put(_S, out, write_fraction(millis % 1000 * 10**6, 1, out, size))
     return put(QUOTE, out, size)
+
+
+@subroutine
+def write_uuid(data: Bytes, start: int, end: int, out: Bytes, size: int) -> int:
+    """Write a UUID's text in lower case and with dashes. Other text stays as it is."""
+    at = start
+    stop = end
+    while at < min(end, start + len(_URN)) and byte(data, at) == _URN[at - start]:
+        at += 1
+    if at < start + len(_URN):
+        at = start
+    if stop - at > 2 and byte(data, at) == _OPEN_BRACE and byte(data, stop - 1) == _CLOSE_BRACE:
+        at += 1
+        stop -= 1
+    digits = 0
+    written = put(QUOTE, out, size)
+    while at < stop:
+        symbol = byte(data, at)
+        if symbol != MINUS:
+            value = symbol - ZERO if symbol < 0x3A else (symbol | 0x20) - 0x57
+            if not 10 * (symbol >= 0x3A) <= value < 16:
+                break
+            written = _write_uuid_digit(value, digits, out, written)
+            digits += 1
+        at += 1
+    if at == stop and digits == 32:
+        return put(QUOTE, out, written)
+    return write_text(data, start, end, out, size)[0]
+
+
+@subroutine
+def write_fixed_uuid(data: Bytes, start: int, out: Bytes, size: int) -> int:
+    """Write the 16 bytes of a UUID as its text, in lower case and with dashes."""
+    size = put(QUOTE, out, size)
+    for index in range(16):
+        bits = byte(data, start + index)
+        size = _write_uuid_digit(bits >> 4, 2 * index, out, size)
+        size = _write_uuid_digit(bits & 15, 2 * index + 1, out, size)
+    return put(QUOTE, out, size)
+
+
+@inline
+def _write_uuid_digit(value: int, index: int, out: Bytes, size: int) -> int:
+    """Write one of a UUID's 32 digits, after a dash if it starts a group."""
+    if 8 <= index <= 20 and index % 4 == 0:
+        size = put(MINUS, out, size)
+    return put(HEX[value], out, size)
 
 
 def _leading_bits(power: int) -> tuple[int, int]:

@@ -31,6 +31,20 @@ def as_json(value):
     return parsed(msgspec.json.Encoder(decimal_format="number").encode(value))
 
 
+def spelt(value):
+    """Bytes are their text, or else base64."""
+    if not isinstance(value, bytes):
+        return value
+    try:
+        return value.decode()
+    except UnicodeDecodeError:
+        return base64.b64encode(value).decode()
+
+
+def some_bytes(rng):
+    return rng.choice([rng.randbytes(rng.randrange(20)), rng.choice(TEXTS).encode()])
+
+
 def integer(rng, bits, signed=True):
     edges = [0, 2**bits - 1, 2 ** (bits - 1)]
     value = rng.choice(
@@ -125,7 +139,7 @@ class Avro:
             "float": real(rng, "f"),
             "double": real(rng, "d"),
             "string": rng.choice([*TEXTS, guid.urn, guid.hex.upper(), f"{{{guid}}}"]),
-            "bytes": rng.randbytes(rng.randrange(20)),
+            "bytes": some_bytes(rng),
             "fixed": struct.pack("<III", *(integer(rng, 32, False) for _ in range(3))),
             "enum": rng.choice("ABC"),
         }[kind]
@@ -133,8 +147,8 @@ class Avro:
             try:
                 return value, read(value, schema, None)
             except (ArithmeticError, ValueError):
-                return value, value
-        return value, shortest_float(value) if kind == "float" else value
+                return value, spelt(value)
+        return value, shortest_float(value) if kind == "float" else spelt(value)
 
     def record(self):
         value, expected = self._value(self.schema, 0)
@@ -159,6 +173,7 @@ class Protobuf:
         ("empty", "Empty"),
         ("field_mask", "FieldMask"),
         *(("wrappers", f"{name}Value") for name in ("Int64", "UInt32", "Bool", "String", "Float")),
+        ("wrappers", "BytesValue"),
     )
     SCALARS = tuple(set(range(1, 19)) - {FIELD.TYPE_GROUP, FIELD.TYPE_MESSAGE, FIELD.TYPE_ENUM})
     KEYS = (FIELD.TYPE_STRING, FIELD.TYPE_BOOL, FIELD.TYPE_SINT32, FIELD.TYPE_UINT64)
@@ -217,7 +232,7 @@ class Protobuf:
             return integer(rng, int(name[-2:]), name[0] in "IS")
         return {
             "STRING": rng.choice(TEXTS),
-            "BYTES": rng.randbytes(rng.randrange(6)),
+            "BYTES": some_bytes(rng),
             "FLOAT": real(rng, "f"),
             "DOUBLE": real(rng, "d"),
             "BOOL": rng.random() < 0.5,
@@ -280,6 +295,8 @@ def plain(message):
     """As Protobuf's JSON, but with 64-bit numbers unquoted, and null for what has no JSON form."""
     if message.DESCRIPTOR.name == "FloatValue":
         return shortest_float(message.value)
+    if message.DESCRIPTOR.name == "BytesValue":
+        return spelt(message.value)
     if message.DESCRIPTOR.full_name.startswith("google.protobuf."):
         try:
             return json_format.MessageToDict(message)
@@ -291,7 +308,7 @@ def plain(message):
             return field.enum_type.values_by_number[value].name
         if field.type == FIELD.TYPE_FLOAT:
             return shortest_float(value)
-        return plain(value) if field.message_type else value
+        return plain(value) if field.message_type else spelt(value)
 
     def whole(field, value):
         if is_map(field):

@@ -7,6 +7,7 @@ import random
 import subprocess
 import sys
 from decimal import Decimal
+from uuid import UUID
 
 import numpy as np
 import pytest
@@ -35,6 +36,10 @@ def avro(schema, *bodies):
 
 def varint(number):
     return bytes([number]) if number < 128 else bytes([number & 127 | 128]) + varint(number >> 7)
+
+
+def delimited(number, body):
+    return varint(8 * number + 2) + varint(len(body)) + body
 
 
 @pytest.mark.parametrize("format", ["avro", "protobuf"])
@@ -66,6 +71,47 @@ def test_avro_text_that_is_not_utf8_is_mended_as_python_does():
     strings = [bytes(rng.choices(symbols, k=6)) for _ in range(5000)]
     texts, _ = avro("string", *(b"\x0c" + string for string in strings))
     assert list(map(parsed, texts)) == [string.decode(errors="replace") for string in strings]
+
+
+SPELLINGS = {
+    b"": "",
+    b"ad-7": "ad-7",
+    'K\xf6ln "\0'.encode(): 'K\xf6ln "\0',
+    b"\xff": "/w==",
+    b"ad\xc3": "YWTD",  # a character that is cut
+    b"\xed\xa0\x80": "7aCA",  # a surrogate
+    b"\xc0\x80": "wIA=",  # an overlong form
+}
+
+
+def test_bytes_are_their_text_or_else_base64_in_both_formats():
+    expected = list(SPELLINGS.values())
+    texts, _ = avro("bytes", *(varint(2 * len(raw)) + raw for raw in SPELLINGS))
+    assert list(map(parsed, texts)) == expected
+    texts, _ = avro({"type": "fixed", "name": "F", "size": 2}, b"ad", b"\xc0\x80")
+    assert texts == [b'"ad"', b'"wIA="']
+
+    fields = [
+        {"name": "raw", "number": 1, "type": FIELD.TYPE_BYTES},
+        {"name": "proto2_text", "number": 2, "type": FIELD.TYPE_STRING},
+        {"name": "wrapped", "number": 3, "type_name": ".google.protobuf.BytesValue"},
+    ]
+    file = descriptor_pb2.FileDescriptorProto(
+        dependency=["google/protobuf/wrappers.proto"], message_type=[{"name": "E", "field": fields}]
+    )
+    bodies = [
+        b"\0" + delimited(1, raw) + delimited(2, raw) + delimited(3, delimited(1, raw))
+        for raw in SPELLINGS
+    ]
+    texts, _ = transcode("protobuf", base64.b64encode(file.SerializeToString()).decode(), *bodies)
+    assert [list(parsed(text).values()) for text in texts] == [[each] * 3 for each in expected]
+
+
+def test_an_avro_uuid_of_16_bytes_has_dashes_and_one_of_another_size_is_bytes():
+    text = "0f8fad5b-d9cb-469f-a165-70867728950e"
+    schema = {"type": "fixed", "name": "U", "size": 16, "logicalType": "uuid"}
+    assert parsed(avro(schema, UUID(text).bytes)[0][0]) == text
+    assert avro(schema | {"size": 2}, b"ad")[0] == [b'"ad"']
 
 
 def test_an_avro_array_may_come_in_blocks_that_tell_their_size():
