@@ -3,6 +3,7 @@
 import base64
 import io
 import json
+from collections import Counter
 from typing import Any
 
 import confluent_kafka.schema_registry.protobuf  # noqa: F401 - registers the well-known types
@@ -43,6 +44,22 @@ _WRAPPED = ("Double", "Float", "Int64", "UInt64", "Int32", "UInt32", "Bool", "St
 _BARE = {"Any", "FieldMask", "Struct", "Value", "ListValue", *_TIMES}
 _BARE |= {f"{name}Value" for name in _WRAPPED}
 """The well-known types that Protobuf's JSON does not write as an object of their fields."""
+
+
+def named_fields(message: Any) -> dict[str, Any]:
+    """Return a message descriptor's fields and then its extensions, by their names in the JSON.
+
+    An extension has its short name, or its full name if a field or another extension has that too.
+    """
+    named = {field.name: field for field in message.fields}
+    extensions = message.file.pool.FindAllExtensions(message)
+    uses = Counter(field.name for field in [*message.fields, *extensions])
+    for extension in sorted(extensions, key=lambda field: field.number):
+        name = extension.name if uses[extension.name] == 1 else extension.full_name
+        if name in named:  # outside any package, the full name is the short one
+            name = f"[{name}]"
+        named[name] = extension
+    return named
 
 
 class Reader:
@@ -87,34 +104,42 @@ class Reader:
         return entry, size
 
     def _message(self, message: Any, pending: list[tuple[int, Any]]) -> int:
-        """Fields whose types need nodes of their own are left `pending`."""
+        """Add a message's nodes, and return the first.
+
+        Fields whose types need nodes of their own are left `pending`.
+        """
         if message in self._first_nodes:
             return self._first_nodes[message]
         known = message.name if message.full_name == f"google.protobuf.{message.name}" else ""
         entry = message.GetOptions().map_entry
-        bare, fields = entry or known in _BARE, [] if known == "Any" else list(message.fields)
+        bare = entry or known in _BARE
+        fields = {} if known == "Any" else named_fields(message)
         if entry:
-            fields.sort(key=lambda field: field.number)
-        kind, closer = _TIMES.get(known, protobuf.MESSAGE), 0 if bare else ord("}")
-        flat = not bare and all(map(_is_single, fields))
+            fields = dict(sorted(fields.items(), key=lambda named: named[1].number))
         head = self.table.add(
-            kind, "" if bare else "{", count=len(fields), closer=closer, flat=flat
+            _TIMES.get(known, protobuf.MESSAGE),
+            "" if bare else "{",
+            count=len(fields),
+            closer=0 if bare else ord("}"),
+            flat=not bare and all(map(_is_single, fields.values())),
         )
-        self._first_nodes[message], self._widest = head, max(self._widest, len(fields))
-        for field in fields:
-            (kind, wire), key = _TYPES[field.type], entry and field.number == 1
+        self._first_nodes[message] = head
+        self._widest = max(self._widest, len(fields))
+        for name, field in fields.items():
+            kind, wire = _TYPES[field.type]
+            key = entry and field.number == 1
             keyed = field.message_type and field.message_type.GetOptions().map_entry
             brackets = "{}" if keyed else "[]"
             if known == "FieldMask":
                 kind, brackets = protobuf.PATH, '""'
             elif known == "Value" and field.enum_type:
                 kind = protobuf.NULL
-            elif kind == protobuf.STRING and (message.file.pool, message.file.name) in self._lax:
+            elif kind == protobuf.STRING and (field.file.pool, field.file.name) in self._lax:
                 kind = protobuf.BYTES
             oneof = field.containing_oneof
             node_index = self.table.add(
                 kind,
-                ("" if bare else f"{json.dumps(field.name)}:") + brackets[0] * field.is_repeated,
+                ("" if bare else f"{json.dumps(name)}:") + brackets[0] * field.is_repeated,
                 number=field.number,
                 wire=wire,
                 repeated=field.is_repeated,
@@ -147,6 +172,8 @@ class Reader:
         file = descriptor_pb2.FileDescriptorProto.FromString(serialized)
         file.name, references = name, {each.name: each for each in schema.references or ()}
         for path in file.dependency:
+            if _has_file(pool, path):  # another file has imported it too
+                continue
             if each := references.get(path):
                 self._add_file(pool, path, self._registry.referenced(each))
             else:
@@ -162,6 +189,14 @@ def _is_single(field: Any) -> bool:
     rivals = field.containing_oneof and len(field.containing_oneof.fields) > 1
     closed = field.enum_type and field.enum_type.is_closed
     return not (field.is_repeated or field.message_type or rivals or closed)
+
+
+def _has_file(pool: Any, path: str) -> bool:
+    try:
+        pool.FindFileByName(path)
+    except KeyError:
+        return False
+    return True
 
 
 def _add_built_in(pool: Any, path: str) -> None:

@@ -100,7 +100,7 @@ class Avro:
     def _type(self, depth):
         rng = self.rng
         kind, means, bits = rng.choice(self.LOGICAL)
-        decimal = {"means": "decimal", "precision": 99, "scale": rng.randrange(5)}
+        decimal = {"means": "decimal", "precision": 999, "scale": rng.randrange(5)}
         makers = [
             lambda: rng.choice(["null", "boolean", "int", "long", "bytes"]),
             lambda: rng.choice(["string", "float", "double"]),
