@@ -85,6 +85,8 @@ class Weights(NamedTuple):
     """For each of `evidence_keys`, an explored field's value: the precision of its logit."""
     spreads: tuple[tuple[str, float], ...] = ()
     """Each explored field's name, and the standard deviation of a value that has no labels yet."""
+    schema: Mapping[str, Any] = {}
+    """The `Schema` of the impressions, if they are Avro or Protobuf."""
 
 
 class Correction(NamedTuple):

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, NamedTuple
 
+import msgspec
 import numpy as np
 
 from stream_ftrl.batches import (
@@ -23,6 +24,7 @@ from stream_ftrl.batches import (
 from stream_ftrl.config.settings import Settings
 from stream_ftrl.errors import StreamFtrlError
 from stream_ftrl.events.features import FeatureSpec, field_id
+from stream_ftrl.events.schema import Schema
 from stream_ftrl.metrics.quality import Evaluator
 from stream_ftrl.metrics.slices import Slices
 from stream_ftrl.model.logit import NO_ABLATIONS
@@ -70,6 +72,7 @@ class Restored(NamedTuple):
     forgotten: Forgotten
     evaluator: State | None = None
     dropped: Ints | None = None
+    schema: Schema | None = None
 
     @classmethod
     def blank(cls, settings: Settings) -> "Restored":
@@ -88,6 +91,8 @@ class Learner:
         self.model = restored.model
         self.readings = restored.readings
         self.forgotten = restored.forgotten
+        self.schema = restored.schema or {}
+        """Of the impressions, if they are Avro or Protobuf. The pipeline keeps it up to date."""
         self.featurizer = Featurizer(settings, skips, known_fields=self.readings)
         self.featurizer.block(self.forgotten)
         if restored.dropped is not None:
@@ -136,6 +141,7 @@ class Learner:
         return weights._replace(
             first_places=tuple(positions),
             fields=self.model.field_ids() if self.spec.takes_others else (),
+            schema=self.schema,
         )
 
     def state(self, buffer: Bytes | None = None) -> State:
@@ -144,6 +150,7 @@ class Learner:
             **nest("model", self.model.state(buffer)),
             **nest("evaluator", self.evaluator.state()),
             "dropped": self.featurizer.dropped.copy(),
+            "schema": np.frombuffer(msgspec.json.encode(self.schema), np.uint8),
         }
 
     def describe(self, status: "Status") -> "Status":

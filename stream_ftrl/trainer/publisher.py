@@ -329,8 +329,10 @@ def _is_served(served: PublishedVersion, new: Version) -> bool:
         return False
     old = served.version.weights
     delta = new.weights.changes_since(old)
-    same_positions = served.version.header.first_places == new.header.first_places
-    return not delta.size and delta.bias == old.bias and same_positions
+    header = served.version.header
+    same_positions = header.first_places == new.header.first_places
+    same_schema = header.schema == new.header.schema
+    return not delta.size and delta.bias == old.bias and same_positions and same_schema
 
 
 def without_fresh_layer(served: PublishedVersion) -> SortedWeights:

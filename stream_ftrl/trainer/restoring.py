@@ -5,11 +5,14 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
+import msgspec
+
 from stream_ftrl.batches import Span, unnest
 from stream_ftrl.config.events import MOST_BUCKETS, stored_fields
 from stream_ftrl.config.settings import Settings
 from stream_ftrl.errors import SettingsError, StreamFtrlError
 from stream_ftrl.events.features import ALL_OTHERS, FeatureSpec, field_id, numeric_keys
+from stream_ftrl.events.schema import Schema
 from stream_ftrl.model.model import Model
 from stream_ftrl.snapshots.checkpoints import Checkpoint, Checkpoints
 from stream_ftrl.snapshots.manifests import Change, CheckpointInfo, united
@@ -51,12 +54,16 @@ def restored(settings: Settings, checkpoint: Checkpoint, own_quality: bool) -> R
     readings = _reread_fields(model, old, new, info)
     if info.forgotten_since:
         purge(info.forgotten_since, old.fields | new.fields, model)
+    schema = None
+    if "schema" in state and settings.impressions.format == saved.impressions.format:
+        schema = msgspec.json.decode(state["schema"].tobytes(), type=Schema)
     return Restored(
         model=model,
         readings=readings,
         forgotten=united(info.forgotten, info.forgotten_since),
         evaluator=unnest("evaluator", state) if own_quality else None,
         dropped=state["dropped"].copy(),
+        schema=schema,
     )
 
 

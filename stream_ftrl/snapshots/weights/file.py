@@ -89,6 +89,7 @@ class Header(msgspec.Struct, frozen=True, kw_only=True):
             first_places=dict(weights.first_places),
             learnt_fields=tuple(sorted(weights.fields)),
             spreads=dict(weights.spreads),
+            schema=dict(weights.schema),
         )
 
     def is_position(self, name: str) -> bool:
