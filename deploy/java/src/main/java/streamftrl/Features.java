@@ -29,7 +29,7 @@ record Features(double value, long... keys) {
     if (rule.is("ignore")) return NONE; // it is read for a cross alone
     if (rule.is("number") && rule.bounds.length == 0) return number(name, rule, value);
     if (value.isArray()) return list(name, rule, items(name, value));
-    if (value.isTextual() && !rule.separator.isEmpty()) return list(name, rule, split(value.asText(), rule.separator));
+    if (Json.isText(value) && !rule.separator.isEmpty()) return list(name, rule, split(Json.text(value), rule.separator));
     return category(name, rule, value);
   }
 
@@ -37,7 +37,7 @@ record Features(double value, long... keys) {
   static boolean isBlank(Spec.Field field) {
     JsonNode value = field.value();
     if (value.isArray()) return items(field.name(), value).isEmpty();
-    return field.rule().bounds.length > 0 && value.isTextual() && Double.isNaN(parse(field.name(), value));
+    return field.rule().bounds.length > 0 && Json.isText(value) && Double.isNaN(parse(field.name(), value));
   }
 
   /** The low half of the hash of a field's name. */
@@ -88,11 +88,11 @@ record Features(double value, long... keys) {
   /** NaN if the text says that there is no number. */
   static double parse(String name, JsonNode value) {
     if (!value.isNumber()) {
-      String text = value.asText();
+      String text = Json.text(value);
       if (text.isEmpty() || text.equals("NaN")) return Double.NaN;
       if (!DECIMAL.matcher(text).matches()) throw misfit(name);
     }
-    double x = value.asDouble();
+    double x = value.isNumber() ? value.doubleValue() : Double.parseDouble(Json.text(value));
     if (Math.abs(x) > MAX_NUMBER) throw new BadEventException("the number in " + name + " is beyond 1e+15");
     return x;
   }

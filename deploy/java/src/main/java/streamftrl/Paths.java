@@ -13,6 +13,7 @@ final class Paths {
   private static final Pattern INTO_ARRAY = Pattern.compile("\\[(\\d+|\\*|[^\\]=]+=[^\\]]*)\\]|\\.(\\d+|\\*)(?=[.\\[]|$)");
   private static final Pattern ALL_ELEMENTS = Pattern.compile("(?:\\[\\*\\]|\\.\\*)(?:\\.|(?=\\[)|$)");
   private static final Pattern ELEMENT = Pattern.compile("\\[?(\\d{1,9})(?:\\]|(?=[.\\[]|$))|\\[([^\\]=]+)=([^\\]]*)\\]");
+  private static final Pattern FIRST_STEP = Pattern.compile("(\\[[^\\]]*\\]|[^.\\[]*)\\.?");
 
   /** The way to a child: a member's name, or else an element's index. It uses up {@code length} of the path. */
   private record Step(String name, int index, int length) {
@@ -29,6 +30,19 @@ final class Paths {
   static String arrayIn(String path) {
     Matcher step = INTO_ARRAY.matcher(path);
     return step.find() ? path.substring(0, step.start()) : null;
+  }
+
+  /** A name, an index, or what stands in brackets with them. */
+  static String firstStep(String path) {
+    return FIRST_STEP.matcher(path).results().findFirst().orElseThrow().group(1);
+  }
+
+  static String afterFirstStep(String path) {
+    return FIRST_STEP.matcher(path).replaceFirst("");
+  }
+
+  static boolean isIntoArray(String step) {
+    return ELEMENT.matcher(step).matches();
   }
 
   static boolean isWithin(String path, String parent) {

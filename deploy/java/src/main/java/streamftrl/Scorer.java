@@ -15,7 +15,8 @@ import java.util.function.Supplier;
  * version from start to end.
  *
  * <p>An event, a context or a candidate is a {@code Map}, a Jackson {@code JsonNode}, or JSON as a
- * {@code String} or {@code byte[]}, in the shape that was learnt.
+ * {@code String} or {@code byte[]}. It has the shape that was learnt, or holds the features alone. If
+ * the impressions were Avro or Protobuf, it may be in that format's own JSON.
  */
 public final class Scorer implements AutoCloseable {
   private final Supplier<Weights> served;
@@ -59,7 +60,8 @@ public final class Scorer implements AutoCloseable {
   public double predict(Object event) {
     Weights weights = served.get();
     Sums sums = new Sums(weights);
-    JsonNode item = weights.slates().onlyItem(Json.object(event));
+    JsonNode given = weights.shapes().event(event, weights);
+    JsonNode item = weights.slates().onlyItem(weights.defaults().added(given));
     weights.spec().fields(item, new Vectors()).forEach(sums::add);
     weights.unread().checkEvent(item);
     return sums.prediction();
@@ -68,18 +70,21 @@ public final class Scorer implements AutoCloseable {
   /**
    * What {@code predict} gives for each candidate, merged over the context. A candidate's member
    * replaces the context's, unless both are objects, so a null takes the context's member away.
-   * A bad candidate gets NaN and a reason, and the others are answered.
+   * With slates, a candidate may be a bare item. A bad candidate gets NaN and a reason, and the
+   * others are answered.
    *
    * @throws BadEventException if the context is no JSON object
    */
   public Ranking rank(Object context, List<?> candidates) {
     Weights weights = served.get();
-    ObjectNode shared = Json.object(context);
+    ObjectNode shared = weights.shapes().event(context, weights);
     Object[] each = candidates.toArray();
-    return new Ranker(weights, shared).rank(each.length, at -> {
-      ObjectNode candidate = Json.object(each[at]);
+    Ranker ranker = new Ranker(weights, weights.defaults().added(shared));
+    return ranker.rank(each.length, at -> {
+      ObjectNode candidate = weights.shapes().candidate(each[at], shared, weights);
       weights.unread().checkCandidate(shared, candidate);
-      return weights.slates().onlyItem(Json.merged(shared, candidate));
+      JsonNode event = weights.defaults().added(Json.merged(shared, candidate));
+      return weights.slates().onlyItem(event);
     });
   }
 
@@ -91,7 +96,7 @@ public final class Scorer implements AutoCloseable {
   public Ranking rank(Object slate) {
     Weights weights = served.get();
     Slates slates = weights.slates();
-    JsonNode event = Json.object(slate);
+    JsonNode event = weights.defaults().added(weights.shapes().event(slate, weights));
     return new Ranker(weights, slates.context(event)).rank(slates.size(event), at -> slates.item(event, at));
   }
 

@@ -49,6 +49,17 @@ final class Spec {
     }
   }
 
+  /** The path of the features' object, which is empty if that is the event. */
+  String path() {
+    return path;
+  }
+
+  /** The paths of the positions that are filled in, from the event's top. */
+  List<String> positionPaths() {
+    String prefix = path.isEmpty() ? "" : path + ".";
+    return firstPlaces.stream().map(first -> prefix + first.name).toList();
+  }
+
   Rule rule(String name) {
     return listed.getOrDefault(name, others);
   }

@@ -14,10 +14,11 @@ final class Unread {
   private final String path, each, item;
   private final Set<String> names = new HashSet<>(), harmless = new HashSet<>();
   private final Set<Long> learnt = new HashSet<>(), wanted = new HashSet<>();
+  private final Set<String> positions = new HashSet<>();
   private final boolean readsAll;
 
   Unread(JsonNode header, Spec spec) {
-    path = header.at("/spec/path").asText().equals("$") ? "" : header.at("/spec/path").asText();
+    path = spec.path();
     each = header.at("/spec/each").textValue();
     header.path("learnt_fields").forEach(id -> learnt.add(id.asLong()));
     JsonNode entries = header.at("/spec/fields"), places = header.path("first_places");
@@ -31,7 +32,10 @@ final class Unread {
       harmless.add(place.getKey());
       learnt.remove(Features.fieldId(place.getKey()));
     }
-    for (String name : spec.inputs()) if (!places.has(name) && !name.endsWith(Slates.POSITION)) names.add(name);
+    for (String name : spec.inputs()) {
+      boolean isPosition = places.has(name) || name.endsWith(Slates.POSITION);
+      (isPosition ? positions : names).add(name);
+    }
     wanted.addAll(learnt);
     for (String name : names) wanted.remove(Features.fieldId(name));
     for (String name : names) wanted.add(Features.fieldId(Objects.requireNonNullElse(Paths.arrayIn(name), name)));
@@ -40,6 +44,16 @@ final class Unread {
     String prefix = path.isEmpty() ? "" : path + ".";
     String within = each != null && each.startsWith(prefix) ? each.substring(prefix.length()) : null;
     item = within != null && names.stream().anyMatch(name -> Paths.isWithin(name, within)) ? within : null;
+  }
+
+  /** Whether any name may be a feature's, since the weights do not list what they have learnt. */
+  boolean readsAll() {
+    return readsAll;
+  }
+
+  /** Whether an event has a field that the model reads by name. Here a position counts. */
+  boolean readsAny(JsonNode event) {
+    return anyField(Paths.find(event, path), "", (name, value) -> isRead(name) || holdsAny(name, positions));
   }
 
   void checkEvent(JsonNode event) {
@@ -70,12 +84,20 @@ final class Unread {
     List<String> strays = new ArrayList<>();
     boolean sound = readsAll || anyField(features, "", (name, value) -> {
       if (parent != null && !Paths.isWithin(name, parent)) return false;
-      if (names.contains(name) || learnt.contains(Features.fieldId(name))) return true;
+      if (isRead(name)) return true;
       boolean meant = name.endsWith(Slates.POSITION) || harmless.stream().anyMatch(other -> Paths.isWithin(name, other));
       if (!meant && !Json.isAbsent(value)) strays.add("'" + name.substring(0, Math.min(name.length(), LONGEST_NAME)) + "'");
-      return names.stream().anyMatch(read -> Paths.isWithin(read, name));
+      return false;
     });
     return sound ? List.of() : strays;
+  }
+
+  private boolean isRead(String name) {
+    return names.contains(name) || learnt.contains(Features.fieldId(name)) || holdsAny(name, names);
+  }
+
+  private static boolean holdsAny(String name, Set<String> paths) {
+    return paths.stream().anyMatch(path -> Paths.isWithin(path, name));
   }
 
   private static void refuse(List<String> strays) {

@@ -17,7 +17,8 @@ record WeightsFile(JsonNode header, float bias, Rows linear, Rows factors, Rows 
   /** The names in a header's {@code requires} that this release implements. */
   private static final Set<String> COMPUTED = Set.of(
       "category", "number", "dot", "list", "cross",
-      "resolutions", "log", "buckets", "separator", "array_paths", "slates", "first_places", "linear_only", "q2.13", "overflow", "corrections");
+      "resolutions", "log", "buckets", "separator", "array_paths", "slates", "first_places", "schema", "linear_only",
+      "q2.13", "overflow", "corrections");
 
   static WeightsFile read(byte[] file) throws IOException {
     try {
