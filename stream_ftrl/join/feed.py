@@ -25,6 +25,7 @@ from stream_ftrl.batches import (
     State,
 )
 from stream_ftrl.config.times import wall_time
+from stream_ftrl.events.schema import Schema
 from stream_ftrl.join.audit import Evidence
 from stream_ftrl.join.dead_letters import DeadLetters
 from stream_ftrl.join.joiner import Joiner
@@ -36,7 +37,10 @@ from stream_ftrl.threads import Stage
 log = logging.getLogger(__name__)
 
 Decode: TypeAlias = Callable[[Records], tuple[Records, Events]]
-"""Turns raw records into JSON, with one row for each event, and finds their ids and times."""
+"""Turns raw records into JSON, with one row for each event, and finds their ids and times.
+
+One that learns the impressions' schema on the way keeps it in its attribute `schema`.
+"""
 Locate: TypeAlias = Callable[[int, int], str]
 """Names a partition and an offset, for messages."""
 TopicIds: TypeAlias = Sequence[tuple[str, str | None]]
@@ -64,6 +68,10 @@ class Feed(Protocol):
     @property
     def progress(self) -> float | None:
         """The share of its input that has been read, if that is known."""
+
+    @property
+    def schema(self) -> Schema:
+        """Of the impressions that it has read. Empty for JSON, and until it knows one."""
 
     def next(self) -> Examples | None:
         """Return the next batch, which may be empty, or None at the end."""
@@ -206,6 +214,10 @@ class LogFeed(Feed, Generic[AnySource]):
     @property
     def progress(self) -> float | None:
         return self.inputs[0].source.progress
+
+    @property
+    def schema(self) -> Schema:
+        return getattr(self.inputs[0].decode, "schema", {})
 
     @property
     def from_workers(self) -> bool:

@@ -20,6 +20,7 @@ from stream_ftrl.events.arrays import decode_with_arrays
 from stream_ftrl.events.decoder import Decoder
 from stream_ftrl.events.features import FeatureSpec
 from stream_ftrl.events.parse_errors import ParseError
+from stream_ftrl.events.schema import Schema
 from stream_ftrl.join.dead_letters import DeadLetters
 from stream_ftrl.join.feed import Bounds, Decode, Input, Join, Locate, LogFeed
 from stream_ftrl.join.joiner import Joiner
@@ -29,6 +30,9 @@ from stream_ftrl.sources.files import FileSource, expand
 class Transcoder(Protocol):
     def to_json(self, records: Records) -> tuple[Records, Bytes]:
         """Return the records as JSON, and the parse error of each."""
+
+    def schema_after(self, events: Events) -> Schema:
+        """Return the schema of all valid events so far, given those of the last batch."""
 
 
 NewTranscoder: TypeAlias = Callable[[str, Properties], Transcoder]
@@ -133,14 +137,24 @@ def topic_decoder(settings: Settings, side: Side, new_transcoder: NewTranscoder)
     format = settings.events(side).format
     if format == "json":
         return decode_json
-    transcoder = new_transcoder(format, settings.schema_registry)
+    return _Transcoding(new_transcoder(format, settings.schema_registry), decode_json, side)
 
-    def decode(raw: Records) -> tuple[Records, Events]:
-        records, parse_errors = transcoder.to_json(raw)
-        records, events = decode_json(records)
+
+class _Transcoding:
+    """Decodes Avro or Protobuf by way of JSON, and keeps the schema of valid impressions."""
+
+    def __init__(self, transcoder: Transcoder, decode_json: Decode, side: Side) -> None:
+        self.schema: Schema = {}
+        self._transcoder = transcoder
+        self._decode_json = decode_json
+        self._side = side
+
+    def __call__(self, raw: Records) -> tuple[Records, Events]:
+        records, parse_errors = self._transcoder.to_json(raw)
+        records, events = self._decode_json(records)
         if parse_errors.any():
             parse_errors = parse_errors[events.record_rows()]
             np.copyto(events.parse_errors, parse_errors, where=parse_errors != ParseError.NONE)
+        if self._side is Side.IMPRESSIONS:
+            self.schema = self._transcoder.schema_after(events)
         return records, events
-
-    return decode

@@ -9,6 +9,7 @@ from stream_ftrl.config.events import FeatureSettings
 from stream_ftrl.config.settings import Settings
 from stream_ftrl.errors import SettingsError
 from stream_ftrl.events.features import FeatureSpec
+from stream_ftrl.events.schema import Schema
 from stream_ftrl.join.audit import Evidence
 from stream_ftrl.join.dead_letters import DeadLetters
 from stream_ftrl.join.rules import importance
@@ -106,6 +107,7 @@ class TableFeed:
     def __init__(
         self, settings: Settings, rows: LabelledTable, event: str, reserved: list[str]
     ) -> None:
+        self.schema: Schema = {}
         self.reserved = reserved
         """What the label, the time and the ids would be called as features."""
         self.dead_letters = DeadLetters(settings, copy=False)

@@ -15,6 +15,7 @@ from typing import Generic, Protocol, TypeAlias, TypeVar
 from stream_ftrl.batches import Bytes, Examples, State, nest
 from stream_ftrl.clock import SYSTEM_CLOCK, Clock
 from stream_ftrl.config.settings import Settings
+from stream_ftrl.events.schema import Schema
 from stream_ftrl.join.feed import Feed
 from stream_ftrl.metrics.status import Speedometer, Status
 from stream_ftrl.snapshots.manifests import CheckpointInfo
@@ -32,6 +33,7 @@ class Learns(Protocol):
     """What a pipeline trains: one `Learner`, or the variants of a comparison."""
 
     featurizer: Featurizer
+    schema: Schema
 
     def learn(self, batch: HashedBatch) -> LearntBatch: ...
 
@@ -63,6 +65,7 @@ class Pipeline(Generic[AnyLearner]):
 
     def add(self, examples: Examples | None) -> None:
         """Send a batch on its way, and hand those that are learnt to the observers."""
+        self.learner.schema = self.feed.schema or self.learner.schema
         if examples is not None and examples.size:
             hashed = self._hashing.submit(partial(self.learner.featurizer.hash, examples))
             self._learning.submit(partial(self._learn, hashed), then=self._deliver)

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from stream_ftrl.sources.schemas import avro, values
+from stream_ftrl.sources.schemas.describing import Description, describe_avro
 from stream_ftrl.sources.schemas.nodes import MAX_NESTING, Table, new_keys
 from stream_ftrl.sources.schemas.transcoder import Registry
 
@@ -39,6 +40,7 @@ class Reader:
     def __init__(self, registry: Registry) -> None:
         self.table, self._registry = Table(), registry
         self._named: dict[str, dict[str, int]] = {}  # the node that reads each named type
+        self.descriptions: dict[int, Description] = {}  # by the first node
 
     def scratch(self) -> tuple[Any, ...]:
         return np.empty((MAX_NESTING, 2), np.int64), new_keys()
@@ -46,15 +48,19 @@ class Reader:
     def entry(self, schema: Any, _rest: bytes) -> tuple[int, int] | None:
         """The first node for a record, and how many bytes after the schema's id chose it."""
         self._named.clear()
-        return self._program(schema, set()), 0
+        decoded: list[Any] = []
+        start = self._program(schema, set(), decoded)
+        self.descriptions[start] = describe_avro(decoded[-1], references=decoded[:-1])
+        return start, 0
 
-    def _program(self, schema: Any, seen: set[tuple[str, int]]) -> int:
+    def _program(self, schema: Any, seen: set[tuple[str, int]], decoded: list[Any]) -> int:
         for each in schema.references or ():
             if (each.subject, each.version) not in seen:
                 seen.add((each.subject, each.version))
-                self._program(self._registry.referenced(each), seen)
+                self._program(self._registry.referenced(each), seen, decoded)
         start = len(self.table.nodes)
-        self._value(json.loads(schema.schema_str), "", "")
+        decoded.append(json.loads(schema.schema_str))
+        self._value(decoded[-1], "", "")
         self.table.add(avro.RETURN)
         return start
 

@@ -4,8 +4,11 @@ A type with a name of its own keeps its full name. The name of any other says al
 of it, with signs that neither format allows in a name. So several schemas can share one map.
 """
 
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
+
+import msgspec
 
 from stream_ftrl.events.schema import ROOT, SAME_RECORD, Kind, Schema, Type
 
@@ -45,11 +48,35 @@ _ONE_FORM = ("Any", "Duration", "FieldMask", "ListValue", "Struct", "Timestamp",
 _AS_THEY_ARE = {f"google.protobuf.{name}" for name in _ONE_FORM}
 
 
-class Description(NamedTuple):
+class Description(msgspec.Struct, frozen=True):
     """The types of one registered schema, and the name of its records' own."""
 
     root: str
     types: Schema
+    id: int | None = None
+    """The schema's id in the registry. None if its records have a GUID."""
+
+
+class SeenSchemas:
+    """The schemas that valid impressions have had."""
+
+    def __init__(self) -> None:
+        self.descriptions: list[Description] = []
+        """The newest of each root, from the oldest to the newest."""
+        self.schema: Schema = {}
+
+    def add(self, new: Description) -> None:
+        """Take in a schema. It is the newest, unless its id is lower than another's."""
+        if new in self.descriptions:
+            return
+        place = len(self.descriptions)
+        if new.id is not None:
+            later = (at for at, each in enumerate(self.descriptions) if (each.id or 0) > new.id)
+            place = next(later, place)
+        in_order = [*self.descriptions[:place], new, *self.descriptions[place:]]
+        newest = {each.root: each for each in in_order}
+        self.descriptions = [each for each in in_order if each is newest[each.root]]
+        self.schema = united(self.descriptions)
 
 
 def united(descriptions: Sequence[Description]) -> Schema:
@@ -57,13 +84,13 @@ def united(descriptions: Sequence[Description]) -> Schema:
 
     The newest type of each name counts. The root has the fields of all roots.
     """
-    types = {name: each for _, own in descriptions for name, each in own.items()}
-    roots = [name for root, _ in descriptions for name in _event_types(root, types)]
+    types = {name: own for each in descriptions for name, own in each.types.items()}
+    roots = [name for each in descriptions for name in _event_types(each.root, types)]
     branches = {
         branch: name
-        for root, _ in descriptions
-        if root in types and types[root].kind == "union"
-        for branch, name in types[root].members.items()
+        for each in descriptions
+        if each.root in types and types[each.root].kind == "union"
+        for branch, name in types[each.root].members.items()
     }
     records = [types[name] for name in roots if types[name].kind == "record"]
     if not roots:
@@ -158,15 +185,14 @@ class _Protobuf:
         return name
 
     def define(self, message: Any) -> None:
-        fields = {field.name: field for field in message.fields}
-        aliases = {field.json_name: name for name, field in fields.items()}
-        extensions = extensions_of(message)
+        fields = named_fields(message)
+        extensions = {name: field for name, field in fields.items() if field.is_extension}
+        aliases = {field.json_name: field.name for field in message.fields}
         aliases |= {f"[{field.full_name}]": name for name, field in extensions.items()}
         if extensions:  # OpenRTB's JSON has them all in one object
             (name, first), *others = extensions.items()
             is_whole = first.message_type and not first.is_repeated and not others
             aliases["ext"] = name if is_whole else SAME_RECORD
-        fields |= extensions
         self.types[message.full_name] = Type(
             "record",
             members={name: self._field(field) for name, field in fields.items()},
@@ -195,13 +221,20 @@ class _Protobuf:
         return _add_scalar(Type(kind), self.types) if kind else PLAIN
 
 
-def extensions_of(message: Any) -> dict[str, Any]:
-    found: dict[str, Any] = {}
+def named_fields(message: Any) -> dict[str, Any]:
+    """Return a message descriptor's fields and then its extensions, by their names in the JSON.
+
+    An extension has its short name, or its full name if a field or another extension has that too.
+    """
+    named = {field.name: field for field in message.fields}
     extensions = message.file.pool.FindAllExtensions(message)
-    for field in sorted(extensions, key=lambda field: field.number):
-        is_taken = field.name in message.fields_by_name or field.name in found
-        found[field.full_name if is_taken else field.name] = field
-    return found
+    uses = Counter(field.name for field in [*message.fields, *extensions])
+    for extension in sorted(extensions, key=lambda field: field.number):
+        name = extension.name if uses[extension.name] == 1 else extension.full_name
+        if name in named:  # outside any package, the full name is the short one
+            name = f"[{name}]"
+        named[name] = extension
+    return named
 
 
 def _symbols(enum: Any) -> dict[str, str]:

@@ -3,7 +3,6 @@
 import base64
 import io
 import json
-from collections import Counter
 from typing import Any
 
 import confluent_kafka.schema_registry.protobuf  # noqa: F401 - registers the well-known types
@@ -14,6 +13,7 @@ from google.protobuf import descriptor_pb2, descriptor_pool
 
 from stream_ftrl.events.parse_errors import MAX_RECORD_BYTES
 from stream_ftrl.sources.schemas import protobuf
+from stream_ftrl.sources.schemas.describing import Description, describe_protobuf, named_fields
 from stream_ftrl.sources.schemas.nodes import MAX_NESTING, Table, new_keys
 from stream_ftrl.sources.schemas.protobuf import DELIMITED, FIXED32, FIXED64, GROUP, VARINT
 from stream_ftrl.sources.schemas.transcoder import Registry, RegistryError
@@ -46,22 +46,6 @@ _BARE |= {f"{name}Value" for name in _WRAPPED}
 """The well-known types that Protobuf's JSON does not write as an object of their fields."""
 
 
-def named_fields(message: Any) -> dict[str, Any]:
-    """Return a message descriptor's fields and then its extensions, by their names in the JSON.
-
-    An extension has its short name, or its full name if a field or another extension has that too.
-    """
-    named = {field.name: field for field in message.fields}
-    extensions = message.file.pool.FindAllExtensions(message)
-    uses = Counter(field.name for field in [*message.fields, *extensions])
-    for extension in sorted(extensions, key=lambda field: field.number):
-        name = extension.name if uses[extension.name] == 1 else extension.full_name
-        if name in named:  # outside any package, the full name is the short one
-            name = f"[{name}]"
-        named[name] = extension
-    return named
-
-
 class Reader:
     transcode = staticmethod(protobuf.transcode)
 
@@ -71,6 +55,7 @@ class Reader:
         self._pools: dict[int, tuple[Any, Any, Any]] = {}  # by the identity of their schema
         self._lax: set[tuple[Any, str]] = set()  # the files whose strings need not be UTF-8
         self._widest = 0
+        self.descriptions: dict[int, Description] = {}  # by the first node
 
     def scratch(self) -> tuple[Any, ...]:
         cells = np.zeros(MAX_RECORD_BYTES + 2, protobuf.CELL)  # each takes a byte or more to fill
@@ -93,7 +78,9 @@ class Reader:
                 return None
             names, types = [*names, types[index].name], types[index].nested_type
         pending: list[tuple[int, Any]] = []
-        entry = self._message(pool.FindMessageTypeByName(".".join(filter(None, names))), pending)
+        message = pool.FindMessageTypeByName(".".join(filter(None, names)))
+        entry = self._message(message, pending)
+        self.descriptions[entry] = describe_protobuf(message)
         while pending:
             node_index, field = pending.pop()
             self.table.nodes[node_index] |= (

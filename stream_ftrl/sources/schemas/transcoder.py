@@ -9,12 +9,15 @@ from typing import Any
 from uuid import UUID
 
 import numpy as np
+from msgspec import structs
 
-from stream_ftrl.batches import Blobs, Bytes, Ints, Records
+from stream_ftrl.batches import Blobs, Bytes, Events, Ints, Records
 from stream_ftrl.errors import SettingsError, StreamFtrlError
 from stream_ftrl.events.parse_errors import MAX_RECORD_BYTES
+from stream_ftrl.events.schema import Schema
 from stream_ftrl.kernels import byte, kernel
 from stream_ftrl.sources.kafka.client import Properties
+from stream_ftrl.sources.schemas.describing import Description, SeenSchemas
 from stream_ftrl.sources.schemas.nodes import NO_SCHEMA, RECORD_CAPACITY, UNREAD
 
 _ID_END = 5  # where a frame's id ends
@@ -95,7 +98,9 @@ def _typed(setting: tuple[str, str]) -> tuple[str, str | int]:
 
 
 class Transcoder:
-    def __init__(self, format: str, properties: Properties) -> None:
+    def __init__(
+        self, format: str, properties: Properties, seen: SeenSchemas | None = None
+    ) -> None:
         try:
             self._registry = Registry(format, properties)
             module = import_module(f"stream_ftrl.sources.schemas.{format}_schema")
@@ -106,6 +111,9 @@ class Transcoder:
         self._format, self._reader = format, module.Reader(self._registry)
         self._entries: dict[bytes, int] = {}  # the first node for each frame
         self._out = np.empty(2 * RECORD_CAPACITY, np.uint8)
+        self._seen = seen or SeenSchemas()
+        self._unseen: dict[int, Description] = {}  # by first node: those without a valid event yet
+        self._last_entries: Ints = np.empty(0, np.int64)
         self._refresh()
 
     def to_json(self, records: Records) -> tuple[Records, Bytes]:
@@ -115,12 +123,21 @@ class Transcoder:
         while (done := _find_frames(values, *self._frames, bodies, entries, done)) < size:
             if not self._learn_frame(values.item(done)):
                 entries[done], done = NO_SCHEMA, done + 1
+        self._last_entries = entries
         bounds, parse_errors, done = np.zeros(size + 1, np.int64), np.empty(size, np.uint8), 0
         transcode, given = self._reader.transcode, (values, bodies, entries, *self._tools)
         while (done := transcode(*given, self._out, bounds, parse_errors, done)) < size:
             self._out = np.concatenate([self._out, self._out])
         data = np.frombuffer(self._out[: bounds[-1]].tobytes(), np.uint8)
         return records._replace(values=Blobs(data, bounds[:-1], bounds[1:].copy())), parse_errors
+
+    def schema_after(self, events: Events) -> Schema:
+        """Return the schema of all valid events so far, given those of the last batch."""
+        if self._unseen:
+            used = self._last_entries[events.record_rows()[events.parse_errors == 0]]
+            for first in [first for first in self._unseen if first in used]:
+                self._seen.add(self._unseen.pop(first))
+        return self._seen.schema
 
     def _learn_frame(self, value: bytes) -> bool:
         """False if the record names no schema of our format."""
@@ -139,6 +156,8 @@ class Transcoder:
             ) from None
         if found:
             self._entries[value[: end + found[1]]] = found[0]
+            number = None if isinstance(schema_id, UUID) else schema_id
+            self._unseen[found[0]] = structs.replace(self._reader.descriptions[found[0]], id=number)
             self._refresh()
         return bool(found)
 

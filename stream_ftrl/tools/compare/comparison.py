@@ -17,6 +17,7 @@ from stream_ftrl.errors import SettingsError, StreamFtrlError
 from stream_ftrl.events.features import FeatureSpec
 from stream_ftrl.events.hasher import Hasher
 from stream_ftrl.events.names import Names
+from stream_ftrl.events.schema import Schema
 from stream_ftrl.join.rules import importance
 from stream_ftrl.metrics.quality import Curve, Difference, Evaluator, Quality, difference
 from stream_ftrl.metrics.recent import RecentExamples
@@ -192,6 +193,7 @@ class Comparison:
 
     def __init__(self, settings: Settings, variants: Sequence[Variant], source: PassInput) -> None:
         self.featurizer = Featurizer(settings, source.skips)
+        self.schema: Schema = {}
         self.examples = 0
         # A baseline has no fresh layer, so beside one nobody gets it.
         with_layer = not any(variant.baseline for variant in variants)
