@@ -155,6 +155,12 @@ class Blobs(NamedTuple):
         """Return the chosen strings, which share this buffer."""
         return Blobs(self.data, self.starts[rows], self.ends[rows])
 
+    def compact(self) -> "Blobs":
+        """Return the strings with only that part of the buffer in which they lie."""
+        first = self.starts.min(initial=len(self.data))
+        data = self.data[first : self.ends.max(initial=0)]
+        return Blobs(data, self.starts - first, self.ends - first)
+
 
 class Records(NamedTuple):
     """Raw records of one topic, in offset order within each partition. A tombstone is empty."""

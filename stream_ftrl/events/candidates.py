@@ -16,7 +16,15 @@ from stream_ftrl.events.canonical import NOWHERE, hash_buffer, new_text, unescap
 from stream_ftrl.events.features import FieldRules
 from stream_ftrl.events.parse_errors import MAX_DEPTH, MAX_FEATURES, MAX_RECORD_BYTES
 from stream_ftrl.events.paths import find, first_field, next_field
-from stream_ftrl.events.row import Row, add_crosses, add_dots, fill_positions, put, read_fields
+from stream_ftrl.events.row import (
+    Row,
+    add_crosses,
+    add_dots,
+    begin_row,
+    fill_positions,
+    put,
+    read_fields,
+)
 from stream_ftrl.events.scanner import ARRAY, NODE, OBJECT, Tape, new_tape, scan
 from stream_ftrl.events.slates import measure
 from stream_ftrl.events.vectors import keep_for_context
@@ -138,10 +146,16 @@ def hash_apart(
 
 @inline
 def _read(data: Bytes, each: Bytes, tape: Tape, rules: FieldRules, row: Row) -> int:
-    """Read one event alone, and return its row's size. Negative for a parse error or a slate."""
+    """Read one event alone, and return its row's size. Negative for a parse error or a slate.
+
+    One that lacks the object of the features has an empty row, since the other may bring it.
+    """
     slate = find(data, tape, 0, each, row.text) if len(each) else NOWHERE
     if slate != NOWHERE and tape[slate].kind == ARRAY:
         return _MUST_MERGE
+    if find(data, tape, 0, rules.path, row.text) == NOWHERE:
+        begin_row(rules, row)
+        return 0
     return read_fields(data, tape, rules, row)
 
 
@@ -205,7 +219,7 @@ def _touches(data: Bytes, tape: Tape, row: Row, known: Hashes, is_context: bool)
     walk = first_field(tape, 0)
     while walk.at < walk.stop:
         node = tape[np.uint64(walk.at)]
-        path = _path_hash(data, node, row.text, np.uint64(walk.prefix))
+        path = hash_own_name(data, node, row.text, np.uint64(walk.prefix))
         is_object = node.kind == OBJECT
         index = _index_of(known, path)
         if is_context:
@@ -229,8 +243,8 @@ def _index_of(known: Hashes, key: np.uint64) -> np.uint64:
 
 
 @inline
-def _path_hash(data: Bytes, node: Any, text: Bytes, parent: np.uint64) -> np.uint64:
-    """Return the hash of a member's name, seeded with that of its parent's path."""
+def hash_own_name(data: Bytes, node: Any, text: Bytes, parent: np.uint64) -> np.uint64:
+    """Return the hash of a member's own name, seeded with what its parent is known by."""
     if node.name_escaped:
         return hash_buffer(text, unescape(data, node.name_start, node.name_end, text, 0), parent)
     return xxh64(data, node.name_start, node.name_end, parent)

@@ -5,6 +5,8 @@ record, with other names, wrappers and spellings. This is what a scorer must kno
 docs/formats.md says what each kind of type does to a request.
 """
 
+import re
+from collections.abc import Iterator, Sequence
 from typing import Literal, TypeAlias
 
 import msgspec
@@ -48,8 +50,50 @@ class Type(msgspec.Struct, frozen=True, omit_defaults=True):
     defaults: dict[str, bool | int | str] = {}
     """What the trainer reads in a record's field that was not set, unless that is nothing."""
     scale: int = 0
-    """The decimal places of a decimal or of a time, or the size of a UUID that is stored as bytes."""
+    """The decimal places of a decimal or a time, or the size of a UUID that is held as bytes."""
 
 
 Schema: TypeAlias = dict[str, Type]
 """The types by their names. Empty for JSON. A type that has one form, such as text, is left out."""
+
+_INTO_ARRAY = re.compile(r"\[[^]]*\]|\.(\d+|\*)(?=[.[]|$)")
+
+
+def field_at(schema: Schema, path: str) -> tuple[str, str] | None:
+    """Return the name of the record's type that has the field at a path, and the field's own."""
+    steps = _INTO_ARRAY.sub("", path).split(".")
+    *_, holder = _holders(schema, steps)
+    is_field = holder is not None and steps[-1] in schema[holder].members
+    return (holder, steps[-1]) if holder is not None and is_field else None
+
+
+def default_at(schema: Schema, path: str) -> bool | int | str | None:
+    """Return what the trainer reads at a path from the top of an event, where nothing was set."""
+    found = field_at(schema, path)
+    return schema[found[0]].defaults.get(found[1]) if found else None
+
+
+def names_along(schema: Schema, steps: Sequence[str]) -> list[list[str]]:
+    """Return all the names that each step of a path may have in a request."""
+    names = []
+    for step, holder in zip(steps, _holders(schema, steps), strict=True):
+        aliases = {} if holder is None else schema[holder].aliases
+        names.append([step, *(alias for alias, field in aliases.items() if field == step)])
+    return names
+
+
+def value_type(schema: Schema, name: str | None) -> str | None:
+    """Return the type of a value or of its items, whether or not it is optional or repeated."""
+    while name in schema and schema[name].kind in ("array", "union"):
+        name = schema[name].items
+    return name if name in schema else None
+
+
+def _holders(schema: Schema, steps: Sequence[str]) -> Iterator[str | None]:
+    """Yield for each step the record or the map that it is a member of, if the schema has it."""
+    holder = value_type(schema, ROOT)
+    for step in steps:
+        yield holder
+        if holder is not None:
+            own = schema[holder]
+            holder = value_type(schema, own.items if own.kind == "map" else own.members.get(step))

@@ -19,9 +19,9 @@ from stream_ftrl.events.scanner import ALIAS, ARRAY, NULL, NUMBER, STRING, Tape
 from stream_ftrl.kernels import kernel, subroutine
 from stream_ftrl.serving.exploration import Candidates, best, sample
 from stream_ftrl.serving.formula import Formula
-from stream_ftrl.serving.requests import Event, Reader, as_json, as_rows, check_context
+from stream_ftrl.serving.requests import Event, Reader, as_rows, check_context
 from stream_ftrl.serving.scorer import Scorer, source_of
-from stream_ftrl.serving.served_model import Ranking, ServedModel
+from stream_ftrl.serving.served_model import Scores, ServedModel, rankings
 
 # What came of reading one of a formula's numbers.
 _VALID, _MISSING, _NULL, _NO_NUMBER, _NOT_FINITE = range(5)
@@ -81,10 +81,10 @@ class Chooser:
         models = {name: source.model for name, source in self._sources.items()}
         if candidates is None and (frame := as_rows(context)) is not None:
             context, candidates = {}, frame
+        reader = Reader(list(models.values()), self._formula.numbers)
         if candidates is None:
-            check_context(text := as_json(context))
+            check_context(text := reader.one(context))
             return decide(self._formula, models, text, count, explore, seed)
-        reader = Reader([model.spec for model in models.values()], self._formula.numbers)
         request, errors = reader.request(context, candidates)
         choice = decide(self._formula, models, request, count, explore, seed)
         choice.errors.update(errors)
@@ -101,15 +101,16 @@ def decide(
 ) -> Choice:
     """The request is a context and its candidates, or else one event as it is logged."""
     if isinstance(request, bytes):
-        scanned, rankings = _rank_logged(models, request, explore)
+        scanned, by_model = _score_logged(list(models.values()), request, explore)
     else:
         scanned = Scanned.of(request)
-        rankings = {name: model.rank(scanned, explore) for name, model in models.items()}
+        by_model = [model.score(scanned, explore) for model in models.values()]
+    ranked = dict(zip(models, rankings(by_model), strict=True))
     numbers, errors = read_numbers(scanned, formula.numbers, [m.spec for m in models.values()])
-    for name, ranking in reversed(rankings.items()):
+    for name, ranking in reversed(ranked.items()):
         prefix = f"{name}: " if len(models) > 1 else ""
         errors |= {index: prefix + cause for index, cause in ranking.errors.items()}
-    predictions = {name: np.asarray(ranking) for name, ranking in rankings.items()}
+    predictions = {name: np.asarray(ranking) for name, ranking in ranked.items()}
     scores = formula(columns := predictions | numbers).copy()  # or it may be a model's own array
     for index in np.flatnonzero(~np.isfinite(scores)).tolist():
         errors.setdefault(index, "its score is not finite")
@@ -120,7 +121,7 @@ def decide(
     propensities = [1.0] * len(plain)
     deviations = {
         name: np.sqrt(ranking.variances, dtype=np.float32)
-        for name, ranking in rankings.items()
+        for name, ranking in ranked.items()
         if ranking.variances is not None and ranking.variances[valid].any()
     }
     if deviations:
@@ -132,31 +133,31 @@ def decide(
         scores=scores,
         predictions=predictions,
         propensities=propensities,
-        versions={name: ranking.version for name, ranking in rankings.items()},
+        versions={name: ranking.version for name, ranking in ranked.items()},
         errors=dict(sorted(errors.items())),
         changed=not np.array_equal(chosen, plain),
     )
 
 
-def _rank_logged(
-    models: Mapping[str, ServedModel], event: bytes, explore: bool
-) -> tuple[Scanned, dict[str, Ranking]]:
-    """The items as candidates of an empty context, and each model's ranking of them."""
-    splitters = {model.spec.each: model for model in models.values() if model.spec.each}
+def _score_logged(
+    models: Sequence[ServedModel], event: bytes, explore: bool
+) -> tuple[Scanned, list[Scores]]:
+    """Return the items as candidates of an empty context, and each model's scores of them."""
+    splitters = {model.spec.each: model for model in models if model.spec.each}
     if len(splitters) > 1:
         paths = " and ".join(map(repr, splitters))
         raise StreamFtrlError(f"the models have their slates at {paths}, so give candidates.")
-    splitter = next(iter((splitters or models).values()))
-    if (items := splitter.logged_items(event)) is None:
+    items = next(iter(splitters.values())).logged_items(event) if splitters else None
+    if items is None:
         items = Blobs.of([event])
-    rankings = {
+    scores = [
         # Each splits for itself if it can, since only some want the items numbered.
-        name: model.rank_logged(event, explore)
-        if model.spec.each
-        else model.rank_items(items, explore)
-        for name, model in models.items()
-    }
-    return Scanned.of(Blobs.joined([Blobs.of([b"{}"]), items])), rankings
+        model.score_items(items, explore)
+        if splitters and not model.spec.each
+        else model.score_logged(event, explore)
+        for model in models
+    ]
+    return Scanned.of(Blobs.joined([Blobs.of([b"{}"]), items])), scores
 
 
 def read_numbers(

@@ -4,13 +4,12 @@
 object by object.
 """
 
+import json
 import re
-from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import closing
-from dataclasses import dataclass
 from functools import reduce
-from typing import Any, TypeAlias
+from typing import Any, Protocol, TypeAlias
 
 import msgspec
 
@@ -18,42 +17,63 @@ from stream_ftrl.batches import Blobs
 from stream_ftrl.config.events import WHOLE_EVENT, FeatureSettings
 from stream_ftrl.errors import StreamFtrlError
 from stream_ftrl.events.features import FeatureSpec
-from stream_ftrl.events.parse_errors import MAX_DEPTH
+from stream_ftrl.events.parse_errors import MAX_DEPTH, MAX_SLATE_BYTES
 from stream_ftrl.tables.layout import Layout, find
-from stream_ftrl.tables.objects import NoJsonError, to_blobs, to_json
+from stream_ftrl.tables.objects import BytesForms, NoJsonError, to_blobs, to_json
 from stream_ftrl.tables.table import SqlTable, is_frame
 
 Event: TypeAlias = Mapping[str, Any] | bytes | str
 _Text: TypeAlias = bytes | msgspec.Raw
 _Members: TypeAlias = dict[str, msgspec.Raw]
-_Path: TypeAlias = tuple[str, ...]
 
 MEMBERS = msgspec.json.Decoder(dict[str, msgspec.Raw])
 _NUMBER = FeatureSettings(kind="number")
 _TEXT_OR_NAN = re.compile(rb'("(?:[^"\\]++|\\.)*+"?)|NaN|-?Infinity', re.DOTALL)
+_GROWTH = 16  # by which copies may multiply a request, beyond what a slate's may take
 
 
-@dataclass(slots=True)
+class Reading(Protocol):
+    """What a `Reader` must know of a model."""
+
+    spec: FeatureSpec
+
+    @property
+    def bytes_forms(self) -> BytesForms:
+        """How a request spells the fields that the model's schema has as bytes."""
+
+    @property
+    def has_plain_items(self) -> bool:
+        """Whether the items of its slates are values, such as ids, and not objects."""
+
+
 class Reader:
     """Reads dicts, JSON and rows of frames, for these models and a formula's `numbers`."""
 
-    specs: Sequence[FeatureSpec]
-    numbers: Sequence[str] = ()
+    def __init__(self, models: Sequence[Reading], numbers: Sequence[str] = ()) -> None:
+        self._models = models
+        self._numbers = numbers
+        self._specs = [model.spec for model in models]
+        self._bytes_forms = {n: form for model in models for n, form in model.bytes_forms.items()}
 
     def one(self, event: Any) -> bytes:
-        if (frame := as_rows(event)) is None:
-            return as_json(event)
-        return only_row(row_events(frame, self.specs, self.numbers))
+        """Return the JSON of one event, or raise a `StreamFtrlError` that says why it has none."""
+        try:
+            return self._json(event)
+        except NoJsonError as error:
+            raise StreamFtrlError(f"cannot score the event: {error}.") from None
 
     def request(self, context: Any, candidates: Any) -> tuple[Blobs, dict[int, str]]:
-        """The context and then the candidates, and by index why one has no form in JSON."""
+        """Return the context and then the candidates, and by index why one has no form in JSON."""
         if type(context) is not dict:
             context = self.one(context)
-        given = as_table_or_list(candidates, self.specs)
+        given = as_table_or_list(candidates, self._specs)
         if not isinstance(given, list):
-            rows = row_events(given, self.specs, self.numbers)
-            events, errors = Blobs.joined([Blobs.of([as_json(context)]), rows]), dict[int, str]()
+            rows = row_events(given, self._specs, self._numbers)
+            events = Blobs.joined([Blobs.of([self.one(context)]), rows])
+            errors: dict[int, str] = {}
         else:
+            if any(model.has_plain_items for model in self._models):
+                given = list(map(_quoted_if_plain, given))
             events, errors = self.many([context, *given])
         if 0 in errors:
             raise StreamFtrlError(f"cannot rank: in the context, {errors[0]}.")
@@ -61,17 +81,35 @@ class Reader:
         return events, {index - 1: cause for index, cause in errors.items()}
 
     def many(self, events: list[Any]) -> tuple[Blobs, dict[int, str]]:
-        """An event that has no form in JSON becomes null, and its index gets the cause."""
-        if set(map(type, events)) == {dict} and (blobs := to_blobs(events)) is not None:
-            return blobs, {}
-        texts, errors = [], {}
+        """Return each event's JSON. One that has none becomes null, and its index gets why."""
+        if set(map(type, events)) == {dict}:
+            blobs = to_blobs(events, self._bytes_forms)
+            if blobs is not None:
+                return blobs, {}
+        texts = []
+        errors = {}
         for index, event in enumerate(events):
             try:
-                texts.append(_json(event) if as_rows(event) is None else self.one(event))
+                texts.append(self._json(event))
             except NoJsonError as error:
                 texts.append(b"null")
                 errors[index] = str(error)
         return Blobs.of(texts), errors
+
+    def _json(self, event: Any) -> bytes:
+        if (frame := as_rows(event)) is not None:
+            return only_row(row_events(frame, self._specs, self._numbers))
+        if not isinstance(event, str | bytes):
+            return to_json(event, self._bytes_forms)
+        try:
+            return without_nan(event.encode() if isinstance(event, str) else event)
+        except UnicodeError:
+            raise NoJsonError("the text is not valid Unicode") from None
+
+
+def copy_budget(request: Blobs) -> int:
+    """Return how many bytes a request may grow to, once each candidate is completed."""
+    return MAX_SLATE_BYTES + _GROWTH * int((request.ends - request.starts).sum())
 
 
 def row_events(frame: Any, specs: Sequence[FeatureSpec], numbers: Sequence[str]) -> Blobs:
@@ -87,7 +125,8 @@ def row_events(frame: Any, specs: Sequence[FeatureSpec], numbers: Sequence[str])
 
 
 def _merged_rows(first: Blobs, second: Blobs) -> Blobs:
-    return Blobs.of([merged(first.item(row), second.item(row)) for row in range(first.size)])
+    rows = range(first.size)
+    return Blobs.of([Underlay(first.item(row)).under(second.item(row)) for row in rows])
 
 
 def as_rows(event: Any) -> Any:
@@ -125,13 +164,6 @@ def only_row(rows: Blobs) -> bytes:
     return rows.item(0)
 
 
-def as_json(event: Event) -> bytes:
-    try:
-        return _json(event)
-    except NoJsonError as error:
-        raise StreamFtrlError(f"cannot score the event: {error}.") from None
-
-
 def without_nan(text: bytes) -> bytes:
     """NaN and Infinity mean absent, but only the hasher's own scanner knows them."""
     if b"NaN" not in text and b"Infinity" not in text:
@@ -156,83 +188,28 @@ def _is_event(value: Any) -> bool:
     )
 
 
-def _json(event: Event) -> bytes:
-    if not isinstance(event, str | bytes):
-        return to_json(event)
-    try:
-        return without_nan(event.encode() if isinstance(event, str) else event)
-    except UnicodeError:
-        raise NoJsonError("the text is not valid Unicode") from None
-
-
-def merged(context: bytes, candidate: bytes) -> bytes:
-    return Underlay(context).under(candidate)
-
-
-def empty_at(path: str) -> bytes:
-    """An event with nothing but an empty object at this path."""
-    event: object = {}
-    for name in reversed(path.split(".") if path else []):
-        event = {name: event}
-    return msgspec.json.encode(event)
+def _quoted_if_plain(candidate: Any) -> Any:
+    """Return text that is no JSON object, such as an item's id, as the JSON of that text."""
+    is_plain = isinstance(candidate, str) and not candidate.lstrip().startswith("{")
+    return json.dumps(candidate) if is_plain else candidate
 
 
 class Underlay:
     """A context, decoded once for all candidates. What is invalid is left for the scanner."""
 
     def __init__(self, text: _Text, depth: int = 0) -> None:
-        self._size, self._depth = len(text), depth
+        self._depth = depth
         self._members = _members(text) if depth <= MAX_DEPTH else None
         self._objects: dict[str, Underlay] = {}
 
     def under(self, candidate: _Text) -> bytes:
+        """Return the candidate, merged over the context."""
         if self._members is None or (added := _members(candidate)) is None:
             return bytes(candidate)
         for name in added.keys() & self._members.keys():
             if _is_object(added[name]):
                 added[name] = msgspec.Raw(self._inner(name).under(added[name]))
         return msgspec.json.encode(self._members | added)
-
-    def batches(self, candidates: Mapping[int, bytes]) -> Iterator[tuple[list[int], set[_Path]]]:
-        """The rows of each batch, and the members of the context that any of them replaces.
-
-        A row needs a copy of the members that only others replace. A batch ends where those copies
-        would outweigh another copy of the context.
-        """
-        by_replaced = defaultdict(list)
-        for row, candidate in candidates.items():
-            by_replaced[frozenset(self._replaced(candidate))].append(row)
-        batch, replaced_by_any, size, own = list[int](), set[tuple[_Path, int]](), 0, 0
-        for replaced in sorted(by_replaced, key=_weight):
-            rows, weight = by_replaced[replaced], _weight(replaced)
-            size, own = size + _weight(replaced - replaced_by_any), own + weight * len(rows)
-            if size * (len(batch) + len(rows)) - own > self._size:
-                yield batch, {path for path, _ in replaced_by_any}
-                batch, replaced_by_any, size, own = [], set(), weight, weight * len(rows)
-            batch += rows
-            replaced_by_any |= replaced
-        yield batch, {path for path, _ in replaced_by_any}
-
-    def parted(self, paths: Collection[_Path]) -> tuple[bytes, bytes]:
-        """The context without the members at these paths, and with them alone."""
-        rest, taken, tails = dict(self._members or {}), {}, defaultdict(list)
-        for path in paths:
-            tails[path[0]].append(path[1:])
-        for name, inner in tails.items():
-            if all(inner):
-                rest[name], taken[name] = map(msgspec.Raw, self._inner(name).parted(inner))
-            else:
-                taken[name] = rest.pop(name)
-        return msgspec.json.encode(rest), msgspec.json.encode(taken)
-
-    def _replaced(self, candidate: _Text, parent: _Path = ()) -> Iterator[tuple[_Path, int]]:
-        """The path and the size of each member that the candidate replaces."""
-        members, added = self._members or {}, _members(candidate) or {}
-        for name in added.keys() & members.keys():
-            if _is_object(added[name]) and self._inner(name)._members is not None:
-                yield from self._inner(name)._replaced(added[name], (*parent, name))
-            else:
-                yield (*parent, name), len(name) + len(members[name]) + len('"":,')
 
     def _inner(self, name: str) -> "Underlay":
         if name not in self._objects:
@@ -249,7 +226,3 @@ def _members(text: _Text) -> _Members | None:
 
 def _is_object(value: msgspec.Raw) -> bool:
     return memoryview(value)[0] == ord("{")
-
-
-def _weight(members: Collection[tuple[_Path, int]]) -> int:
-    return sum(size for _, size in members)

@@ -13,7 +13,7 @@ from stream_ftrl.batches import Blobs, Hashes, Records
 from stream_ftrl.errors import StreamFtrlError
 from stream_ftrl.events.candidates import Scanned
 from stream_ftrl.events.parse_errors import ParseError
-from stream_ftrl.serving.requests import Event, Reader, as_json, as_rows, as_table_or_list, only_row
+from stream_ftrl.serving.requests import Event, Reader, as_rows, as_table_or_list, only_row
 from stream_ftrl.serving.served_model import Ranking, ServedModel
 from stream_ftrl.serving.source import FollowingSource, ModelSource
 from stream_ftrl.snapshots.weights.file import Version, read_weights
@@ -69,7 +69,7 @@ class Scorer:
         model = self._source.model
         if not isinstance(given := as_table_or_list(events, [model.spec]), list):
             return _predict(model, _rows(model, given), "row {}")
-        texts, errors = Reader([model.spec]).many(given)
+        texts, errors = Reader([model]).many(given)
         for index, cause in errors.items():
             raise StreamFtrlError(f"cannot score event {index}: {cause}.")
         return _predict(model, _items(model, texts), "event {}")
@@ -84,13 +84,12 @@ class Scorer:
         model = self._source.model
         if candidates is None:
             if (frame := as_rows(context)) is not None:
-                return model.rank_items(_rows(model, frame), explore=False)
-            return model.rank_logged(as_json(context))
-        events, errors = Reader([model.spec]).request(context, candidates)
-        ranking = model.rank(Scanned.of(events))
-        if errors:
-            ranking.errors = {**ranking.errors, **errors}
-        return ranking
+                return model.score_items(_rows(model, frame)).ranking()
+            return model.score_logged(Reader([model]).one(context)).ranking()
+        events, errors = Reader([model]).request(context, candidates)
+        scores = model.score(Scanned.of(events))
+        scores.errors.update(errors)
+        return scores.ranking()
 
     def explain(self, event: Event) -> dict[str, Any]:
         """The terms whose sum is the logit: `bias`, and by name those of `fields` and `pairs`."""
@@ -135,7 +134,9 @@ def score_lines(source: ModelSource, lines: LineSource, out: BinaryIO, explain: 
         records, parse_errors = model.items(lines.read())
         predictions, unhashed = model.predict(records.values.take(parse_errors == 0))
         parse_errors[parse_errors == 0] = unhashed
-        valid, results, ids = iter(predictions.tolist()), [], model.ids(records)
+        valid = iter(predictions[unhashed == 0].tolist())
+        ids = model.ids(records)
+        results = []
         for row, parse_error in enumerate(parse_errors.tolist()):
             result: dict[str, Any] = {"impression_id": ids[row], "prediction": None}
             if parse_error:
@@ -147,7 +148,7 @@ def score_lines(source: ModelSource, lines: LineSource, out: BinaryIO, explain: 
             results.append(result)
         out.write(encoder.encode_lines(results))
         out.flush()
-        malformed += len(parse_errors) - len(predictions)
+        malformed += int(np.count_nonzero(parse_errors))
     return malformed
 
 
@@ -157,7 +158,7 @@ def source_of(scorer: Scorer) -> ModelSource:
 
 def _items(model: ServedModel, events: Blobs) -> Blobs:
     if not model.spec.each:
-        return events
+        return model.as_logged(events)
     records, parse_errors = model.items(Records.of(events))
     if ParseError.TOO_MANY_ITEMS in parse_errors:
         raise StreamFtrlError(f"cannot score the event: {ParseError.TOO_MANY_ITEMS.cause}.")
@@ -166,13 +167,13 @@ def _items(model: ServedModel, events: Blobs) -> Blobs:
 
 def _rows(model: ServedModel, frame: Any) -> Blobs:
     needed = [name for name in model.spec.inputs if not model.header.is_position(name)]
-    return table_events(frame, model.spec, needed)
+    return model.as_logged(table_events(frame, model.spec, needed))
 
 
 def _one_item(model: ServedModel, event: Event) -> Blobs:
     if (frame := as_rows(event)) is not None:
         return Blobs.of([only_row(_rows(model, frame))])
-    text = as_json(event)
+    text = Reader([model]).one(event)
     events = Blobs(np.frombuffer(text, np.uint8), _ONE_START, np.array([len(text)]))
     if (items := _items(model, events)).size != 1:
         raise StreamFtrlError(f"the event is a slate of {items.size} items: use predict_batch.")
@@ -181,7 +182,7 @@ def _one_item(model: ServedModel, event: Event) -> Blobs:
 
 def _predict(model: ServedModel, events: Blobs, name: str) -> NDArray[np.float64]:
     predictions, parse_errors = model.predict(events)
-    if len(predictions) < len(parse_errors):
+    if np.count_nonzero(parse_errors):
         row = int(np.flatnonzero(parse_errors)[0])
         cause = model.cause(parse_errors[row], events.item(row))
         raise StreamFtrlError(f"cannot score {name.format(row)}: {cause}.")

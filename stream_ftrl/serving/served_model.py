@@ -1,8 +1,12 @@
-"""One version of the weights, ready to score events. Immutable, so threads may share it."""
+"""One version of the weights, ready to score events. Immutable, so threads may share it.
+
+A caller's events are first brought into the shape and the form that the log had. A ranking's
+candidates are then hashed *apart* from their context, or else each is *merged* over a copy of it.
+"""
 
 from collections import defaultdict
-from collections.abc import Mapping
-from functools import cached_property
+from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property, reduce
 from itertools import combinations
 from types import MappingProxyType
 from typing import Any, NamedTuple
@@ -10,20 +14,21 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from stream_ftrl.batches import FILTERED, Blobs, Bytes, Features, Hashes, Ints, Records
-from stream_ftrl.config.events import KEY, WHOLE_EVENT, ImpressionSettings
+from stream_ftrl.batches import FILTERED, Blobs, Bools, Bytes, Features, Hashes, Ints, Records
+from stream_ftrl.config.events import KEY, ImpressionSettings
 from stream_ftrl.events.candidates import Scanned, slate_sizes
 from stream_ftrl.events.decoder import Decoder
 from stream_ftrl.events.explaining import explain_parse_error
 from stream_ftrl.events.hasher import Hasher
-from stream_ftrl.events.listing import value_at
-from stream_ftrl.events.parse_errors import MAX_FEATURES, MAX_ITEMS, MAX_SLATE_BYTES, ParseError
-from stream_ftrl.events.scanner import OBJECT
+from stream_ftrl.events.parse_errors import MAX_FEATURES, MAX_ITEMS, ParseError
 from stream_ftrl.serving.exploration import Uncertainty
+from stream_ftrl.serving.forms import Forms
 from stream_ftrl.serving.predictor import Predictor
-from stream_ftrl.serving.requests import Underlay, empty_at, merged
+from stream_ftrl.serving.requests import Underlay, copy_budget
+from stream_ftrl.serving.shapes import Shapes
 from stream_ftrl.serving.unknown_fields import UnknownFields
 from stream_ftrl.snapshots.weights.file import Version
+from stream_ftrl.tables.objects import BytesForms
 
 _NO_SLATE = FILTERED, ParseError.TOO_MANY_ITEMS
 _FIT_CONTEXT = ParseError.NONE, ParseError.MISSING_FEATURES
@@ -31,8 +36,7 @@ _FIRST = slice(1)
 _NO_KEYS = np.empty(0, np.uint64)
 _UNKNOWN_FIELDS = 200  # in place of a parse error, since only scorers refuse such events
 _EXPLAINED = 3  # finding the malformed field takes far longer than a prediction
-_CHEAP_BYTES = 2**20  # of copies of a context, which are then not worth avoiding
-_GROWTH = 16  # by which copies may multiply a request, beyond what a slate's may take
+_EVENTS_AT_ONCE = 4096  # that are scanned together, since a tape is far larger than its events
 
 
 class Ranking(np.ndarray[tuple[int], np.dtype[np.float64]]):
@@ -45,17 +49,45 @@ class Ranking(np.ndarray[tuple[int], np.dtype[np.float64]]):
     """Of each logit, without what the candidates share. Only for a `Chooser` that explores."""
 
 
-class _Scores(NamedTuple):
-    """A ranking in the making."""
+class Scores(NamedTuple):
+    """What one model makes of some candidates, before those that no model reads are refused."""
 
     predictions: NDArray[np.float64]
     errors: dict[int, str]
     variances: NDArray[np.float64] | None
-    shared: Hashes
-    """The context's keys, which add no variance."""
+    doubts: Bools
+    """The candidates of which the model may read nothing."""
+    why_unread: Callable[[int], str | None]
+    """Says of one of those what it has instead, or None if it is valid after all."""
+    version: int
+
+    def ranking(self) -> Ranking:
+        """Return the ranking of this model alone."""
+        return rankings([self])[0]
+
+
+def rankings(by_model: Sequence[Scores]) -> list[Ranking]:
+    """Return each model's ranking, in which the candidates that no model reads are refused."""
+    doubts = reduce(np.logical_and, [scores.doubts for scores in by_model])
+    for index in doubts.nonzero()[0].tolist():
+        causes = [scores.why_unread(index) for scores in by_model]
+        if all(causes):
+            for scores, cause in zip(by_model, causes, strict=True):
+                scores.predictions[index] = np.nan
+                scores.errors.setdefault(index, cause or "")
+    results = []
+    for scores in by_model:
+        ranking = scores.predictions.view(Ranking)
+        ranking.errors = dict(sorted(scores.errors.items()))
+        ranking.version = scores.version
+        ranking.variances = scores.variances
+        results.append(ranking)
+    return results
 
 
 class ServedModel:
+    """Scores events by one version. *Items* are events as the trainer hashed them."""
+
     def __init__(self, version: Version) -> None:
         self.header, self.weights = version
         self.spec = self.header.spec
@@ -67,12 +99,76 @@ class ServedModel:
         self._each = np.frombuffer((self.spec.each or "").encode(), np.uint8)
         self._events = ImpressionSettings(id=self.spec.id, each=self.spec.each, request_id=None)
 
+    @property
+    def has_plain_items(self) -> bool:
+        return self._shapes.has_plain_items
+
+    @property
+    def bytes_forms(self) -> BytesForms:
+        return self._forms.bytes_forms
+
+    @cached_property
+    def _shapes(self) -> Shapes:
+        return Shapes(self.header)
+
+    @cached_property
+    def _forms(self) -> Forms:
+        return Forms(self.header)
+
     @cached_property
     def _decoder(self) -> Decoder:
         return Decoder(self._events, self.spec.needs_positions)
 
+    # From what a caller gives to what the trainer read
+
+    def as_logged(self, events: Blobs) -> Blobs:
+        """Return whole events in the shape and the form that the log had."""
+        if not (events.size and (self.header.schema or self._shapes.may_be_flat(events))):
+            return events
+        parts = []
+        for start in range(0, events.size, _EVENTS_AT_ONCE):
+            part = Scanned.of(events.take(slice(start, start + _EVENTS_AT_ONCE)))
+            depths = self._shapes.depths(part, has_candidates=False)
+            parts.append(self._rewritten(part, depths, has_candidates=False).events)
+        return parts[0] if len(parts) == 1 else Blobs.joined([part.compact() for part in parts])
+
+    def _request_as_logged(self, request: Scanned) -> Scanned:
+        """Return a context and its candidates so that merging them gives what the log had."""
+        depths = self._shapes.depths(request, has_candidates=True)
+        return self._rewritten(request, depths, has_candidates=True)
+
+    def _rewritten(self, given: Scanned, depths: Ints, has_candidates: bool) -> Scanned:
+        """Put at their depths those events that the model then reads, and rewrite them all."""
+        if not np.count_nonzero(depths):
+            return self._forms.rewritten(given, has_candidates)
+        wrapped = Scanned.of(self._shapes.wrapped(given.events, depths))
+        logged = self._forms.rewritten(wrapped, has_candidates)
+        kept = depths * self._are_read(logged)
+        return (
+            logged if np.array_equal(kept, depths) else self._rewritten(given, kept, has_candidates)
+        )
+
+    def _are_read(self, request: Scanned) -> Bools:
+        """Return which events have a field of the model. If those are not listed, a value."""
+        if not self._unknown.reads_all:
+            return self._unknown.are_read(request)
+        features, parse_errors = Hasher(self.spec).hash(request.events)
+        features = features.with_blanks(parse_errors)
+        known_before = np.append(0, np.cumsum(self._are_known(features.keys)))
+        return np.diff(known_before[features.starts]) > 0
+
     def items(self, records: Records) -> tuple[Records, Bytes]:
-        """Return a record for each item of each slate, and the errors of empty or large slates."""
+        """Return the items of a caller's events, and the errors of empty or large slates."""
+        return self._split(records._replace(values=self.as_logged(records.values)))
+
+    def logged_items(self, event: bytes) -> Blobs | None:
+        """Return the items of a slate, or else the one event. None if there are too many."""
+        records, parse_errors = self.items(Records.of(Blobs.of([event])))
+        if parse_errors[0] == ParseError.TOO_MANY_ITEMS:
+            return None
+        return records.values.take(parse_errors == 0)
+
+    def _split(self, records: Records) -> tuple[Records, Bytes]:
         if not self.spec.each:
             return records, np.zeros(records.size, np.uint8)
         records, events = self._decoder.split(records, now=0)  # a scorer uses no times
@@ -91,132 +187,125 @@ class ServedModel:
         return explain_parse_error(ParseError(parse_error), event, self.spec)
 
     def prepare_causes(self) -> None:
-        """Loads the kernels that only bad events need."""
+        """Load the kernels that only bare or malformed events need."""
         self.cause(ParseError.MISSING_FEATURES, b"{}")
         self.cause(_UNKNOWN_FIELDS, b"{}")
+        self._shapes.wrapped(Blobs.of([b"{}"]), np.zeros(1, np.int64))
+        self._unknown.are_read(Scanned.of(Blobs.of([b"{}"])))
 
-    def predict(self, events: Blobs) -> tuple[NDArray[np.float64], Bytes]:
-        """Return the predictions of the valid events, and every event's parse error."""
-        features, parse_errors = self._hasher.hash(events)
-        predictions = self._predictor.predict(features)
-        valid = events if features.size == events.size else events.take(parse_errors == 0)
-        if refused := self._unknown.events(valid, features):
-            parse_errors[np.flatnonzero(parse_errors == 0)[refused]] = _UNKNOWN_FIELDS
-            predictions = np.delete(predictions, refused)
+    # Predictions
+
+    def predict(self, items: Blobs) -> tuple[NDArray[np.float64], Bytes]:
+        """Return each item's prediction, or NaN, and each one's parse error."""
+        features, parse_errors = self._hasher.hash(items)
+        predictions, unread = self._predict_rows(items, features, parse_errors)
+        if unread:
+            predictions[unread] = np.nan
+            parse_errors[unread] = _UNKNOWN_FIELDS
         return predictions, parse_errors
 
-    def logged_items(self, event: bytes) -> Blobs | None:
-        """The items of a slate, or else the one event. None if there are too many."""
-        records, parse_errors = self.items(Records.of(Blobs.of([event])))
-        return (
-            None
-            if parse_errors[0] == ParseError.TOO_MANY_ITEMS
-            else records.values.take(parse_errors == 0)
-        )
+    def _predict_rows(
+        self, items: Blobs, features: Features, parse_errors: Bytes
+    ) -> tuple[NDArray[np.float64], list[int]]:
+        """Return each item's prediction, or NaN, and the rows of which the model reads nothing."""
+        if features.size == items.size:
+            return self._predictor.predict(features), self._unknown.events(items, features)
+        valid = np.flatnonzero(parse_errors == 0)
+        predictions = np.full(items.size, np.nan)
+        predictions[valid] = self._predictor.predict(features)
+        return predictions, valid[self._unknown.events(items.take(valid), features)].tolist()
 
-    def rank_logged(self, event: bytes, explore: bool = False) -> Ranking:
-        if (items := self.logged_items(event)) is None:
-            return self._ranking(np.full(1, np.nan), {0: ParseError.TOO_MANY_ITEMS.cause})
-        return self.rank_items(items, explore)
+    def score_logged(self, event: bytes, explore: bool = False) -> Scores:
+        """Score a slate as it is logged, or one event."""
+        if (items := self.logged_items(event)) is not None:
+            return self.score_items(items, explore)
+        scores = self.score_items(Blobs.blank(1))
+        scores.errors[0] = ParseError.TOO_MANY_ITEMS.cause
+        return scores
 
-    def rank_items(self, items: Blobs, explore: bool) -> Ranking:
-        """Whole events. The values that all of them have count as their context."""
-        ranking = self._ranking(*self._predict_items(items))
+    def score_items(
+        self, items: Blobs, explore: bool = False, shared: Hashes | None = None
+    ) -> Scores:
+        """Score whole items. The `shared` keys add no variance: by default, those that all have."""
+        features, parse_errors = self._hasher.hash(items)
+        predictions, unread = self._predict_rows(items, features, parse_errors)
+        errors = {
+            row: self.cause(parse_errors[row], items.item(row))
+            if number < _EXPLAINED
+            else ParseError(parse_errors[row]).cause
+            for number, row in enumerate(np.flatnonzero(parse_errors).tolist())
+        }
+        variances = None
         if explore and self._uncertainty.explores:
-            features, parse_errors = self._hasher.hash(items)
-            keys, counts = np.unique(features.keys, return_counts=True)
-            ranking.variances = np.zeros(items.size)
-            ranking.variances[parse_errors == 0] = self._variances(
-                features, keys[counts == features.size]
-            )
-        return ranking
+            if shared is None:
+                keys, counts = np.unique(features.keys, return_counts=True)
+                shared = keys[counts == features.size]
+            variances = np.zeros(items.size)
+            variances[parse_errors == 0] = self._variances(features, shared)
+        doubts = np.zeros(items.size, np.bool_)
+        doubts[unread] = True
 
-    def rank(self, request: Scanned, explore: bool = False) -> Ranking:
-        """The first event is the context, and the others are its candidates."""
-        events, variances, shared = request.events, None, _NO_KEYS
-        features, whole = self._hasher.hash_apart(request, self._each)
-        predictions, errors = self._predictor.predict(features, shared=True)[1:], dict[int, str]()
-        rows = np.flatnonzero(whole[1:])
+        def why_unread(row: int) -> str | None:
+            return self._unknown.cause(items.item(row))
+
+        return Scores(predictions, errors, variances, doubts, why_unread, self.header.version)
+
+    def score(self, request: Scanned, explore: bool = False) -> Scores:
+        """Score candidates. The first event is their context."""
+        request = self._request_as_logged(request)
+        events = request.events
+        features, must_merge = self._hasher.hash_apart(request, self._each)
+        rows = must_merge[1:].nonzero()[0]
+        variances = None
+        shared = _NO_KEYS
         if explore and self._uncertainty.explores:
             # Only a cross or a merge brings the context's values into a candidate's row.
-            mixed = self._explores_crosses or len(rows)
-            shared = self._hasher.hash(events.take(_FIRST))[0].keys if mixed else _NO_KEYS
+            if self._explores_crosses or len(rows):
+                shared = self._hasher.hash(events.take(_FIRST))[0].keys
             variances = self._variances(features, shared)[1:]
-        if len(rows):
-            predictions[rows] = np.nan
-            self._rank_touching(events, rows, _Scores(predictions, errors, variances, shared))
-        for index, cause in self._unknown.candidates(events, features):
-            predictions[index] = np.nan
-            errors.setdefault(index, cause)
-        ranking = self._ranking(predictions, dict(sorted(errors.items())))
-        ranking.variances = variances
-        return ranking
+        scores = Scores(
+            predictions=self._predictor.predict(features, shared=True)[1:],
+            errors={},
+            variances=variances,
+            doubts=self._unknown.doubts(events, features),
+            why_unread=self._unknown.judge_of(events),
+            version=self.header.version,
+        )
+        return self._with_merged(scores, events, rows, shared) if len(rows) else scores
 
-    def _rank_touching(self, events: Blobs, rows: Ints, scores: _Scores) -> None:
-        """The candidates that cannot be hashed beside the context as it is."""
-        context = Underlay(text := events.item(0))
-        left = {row: events.item(row + 1) for row in rows.tolist()}
-        budget = MAX_SLATE_BYTES + _GROWTH * int((events.ends - events.starts).sum())
-        if len(text) * len(left) > _CHEAP_BYTES:
-            # Either side may lack the object that holds the features, if the other has it.
-            path = "" if self.spec.path == WHOLE_EVENT else self.spec.path
-            found, holder = value_at(text, path), empty_at(path)
-            lent = holder if found and found.kind == OBJECT else b"{}"
-            for batch, replaced in list(context.batches(left)):
-                if len(batch) > 2 and budget > 0:
-                    rest, taken = context.parted(replaced)
-                    own = Underlay(merged(lent, taken))
-                    parts = [merged(holder, rest), *(own.under(left[row]) for row in batch)]
-                    budget -= sum(map(len, parts))
-                    for row in self._rank_apart(Blobs.of(parts), np.array(batch), scores).tolist():
-                        del left[row]
-        together = {}
-        for row, candidate in left.items():
-            if budget > 0:
-                together[row] = context.under(candidate)
-                budget -= len(together[row])
-        if together:
-            self._rank_whole(Blobs.of([*together.values()]), np.array([*together]), scores)
-        if len(together) < len(left):
-            cause = "too many candidates would each need their own copy of so large a context"
-            if (parse_error := self._hasher.hash(events.take(_FIRST))[1][0]) not in _FIT_CONTEXT:
-                cause += f", in which {self.cause(parse_error, text)}"
-            scores.errors.update(dict.fromkeys(left.keys() - together.keys(), cause))
+    def _with_merged(self, scores: Scores, events: Blobs, rows: Ints, shared: Hashes) -> Scores:
+        """Return the scores with those of these candidates, each merged over the context."""
+        scores.predictions[rows] = np.nan
+        merged = _merged_within_budget(events, rows)
+        if left := rows[merged.size :].tolist():
+            scores.errors.update(dict.fromkeys(left, self._why_not_merged(events)))
+        single, items, errors = self._single_items(merged)
+        scores.errors.update({int(rows[at]): cause for at, cause in errors.items()})
 
-    def _rank_apart(self, parts: Blobs, rows: Ints, scores: _Scores) -> Ints:
-        """The first part is a context. Returns the rows that could be scored beside it."""
-        single, items, _ = self._single_items(parts.take(slice(1, None)))
-        request = Scanned.of(Blobs.joined([parts.take(_FIRST), items]))
-        features, whole = self._hasher.hash_apart(request, self._each)
-        valid = ~(whole[1:] | self._unknown.doubts(features))
-        rows = rows[single][valid]
-        scores.predictions[rows] = self._predictor.predict(features, shared=True)[1:][valid]
-        if scores.variances is not None:
-            scores.variances[rows] = self._variances(features, scores.shared)[1:][valid]
-        return rows
-
-    def _rank_whole(self, events: Blobs, rows: Ints, scores: _Scores) -> None:
-        single, items, found = self._single_items(events)
-        scores.errors.update({int(rows[index]): cause for index, cause in found.items()})
         rows = rows[single]
-        scores.predictions[rows], found = self._predict_items(items)
-        scores.errors.update({int(rows[index]): cause for index, cause in found.items()})
+        whole = self.score_items(items, scores.variances is not None, shared)
+        scores.predictions[rows] = whole.predictions
+        scores.errors.update({int(rows[at]): cause for at, cause in whole.errors.items()})
         if scores.variances is not None:
-            own, parse_errors = self._hasher.hash(items)
-            scores.variances[rows[parse_errors == 0]] = self._variances(own, scores.shared)
+            scores.variances[rows] = whole.variances
+        unread = {int(rows[at]): whole.why_unread(at) for at in whole.doubts.nonzero()[0].tolist()}
+        scores.doubts[list(unread)] = True
+        return scores._replace(why_unread=lambda row: unread.get(row) or scores.why_unread(row))
+
+    def _why_not_merged(self, events: Blobs) -> str:
+        cause = "too many candidates would each need their own copy of so large a context"
+        _, (parse_error,) = self._hasher.hash(events.take(_FIRST))
+        if parse_error in _FIT_CONTEXT:
+            return cause
+        return f"{cause}, in which {self.cause(parse_error, events.item(0))}"
 
     def _variances(self, features: Features, shared: Hashes) -> NDArray[np.float64]:
         if len(shared):
             features = features._replace(values=features.values * ~np.isin(features.keys, shared))
         return self._uncertainty.variances(features)
 
-    def _ranking(self, predictions: NDArray[np.float64], errors: dict[int, str]) -> Ranking:
-        ranking = predictions.view(Ranking)
-        ranking.errors, ranking.version = errors, self.header.version
-        return ranking
-
     def _single_items(self, events: Blobs) -> tuple[Ints, Blobs, dict[int, str]]:
-        """The rows that have exactly one item, those items, and a cause for each other row."""
+        """Return the rows that have exactly one item, those items, and why each other has not."""
         if not self.spec.each:
             return np.arange(events.size), events, {}
         sizes = slate_sizes(events, self._each)  # first, since each item copies its event
@@ -227,30 +316,28 @@ class ServedModel:
             for row in np.flatnonzero(sizes > 1).tolist()
         }
         rows = np.flatnonzero(sizes <= 1)
-        items, parse_errors = self.items(Records.of(events.take(rows)))
+        items, parse_errors = self._split(Records.of(events.take(rows)))
         errors |= {
             int(rows[at]): self.cause(parse_errors[at], b"") for at in np.flatnonzero(parse_errors)
         }
         return rows[parse_errors == 0], items.values.take(parse_errors == 0), errors
 
-    def _predict_items(self, items: Blobs) -> tuple[NDArray[np.float64], dict[int, str]]:
-        """One prediction or one cause for each item."""
-        predictions, (valid, parse_errors) = np.full(items.size, np.nan), self.predict(items)
-        predictions[parse_errors == 0] = valid
-        errors = {
-            row: self.cause(parse_errors[row], items.item(row))
-            if number < _EXPLAINED or parse_errors[row] == _UNKNOWN_FIELDS
-            else ParseError(parse_errors[row]).cause
-            for number, row in enumerate(np.flatnonzero(parse_errors).tolist())
-        }
-        return predictions, errors
+    # Explanations
 
-    def known(self, event: bytes) -> list[tuple[str, bool]]:
-        """Return the field of each feature of a valid event, and whether the weights have it."""
-        features, names = self._hasher.hash_with_names(event)
-        linear = self.weights.served_linear(features.keys)
-        factors = self.weights.factors.look_up(features.keys).any(axis=1)
-        return list(zip(names, np.logical_or(linear, factors).tolist(), strict=True))
+    def known(self, item: bytes) -> list[tuple[str, bool]]:
+        """Return the field of each feature of a valid item, and whether the weights have it."""
+        features, names = self._hasher.hash_with_names(item)
+        return list(zip(names, self._are_known(features.keys).tolist(), strict=True))
+
+    def _are_known(self, keys: Hashes) -> Bools:
+        has_factors = self.weights.factors.look_up(keys).any(axis=1)
+        return np.logical_or(self.weights.served_linear(keys), has_factors)
+
+    def merged_item(self, context: bytes, candidate: bytes) -> bytes:
+        """Return the item that a valid candidate stands for."""
+        events = self._request_as_logged(Scanned.of(Blobs.of([context, candidate]))).events
+        _, items, _ = self._single_items(_merged_within_budget(events, np.zeros(1, np.int64)))
+        return items.item(0)
 
     def explain(self, event: bytes, most: int = MAX_FEATURES) -> dict[str, Any]:
         """Return what each part of a valid event adds to its logit, the largest first.
@@ -273,6 +360,17 @@ class ServedModel:
             else:
                 pairs[" * ".join(sorted((names[i], names[j])))] += term
         return {"bias": self.weights.bias, "fields": _by_size(fields), "pairs": _by_size(pairs)}
+
+
+def _merged_within_budget(events: Blobs, rows: Ints) -> Blobs:
+    """Merge these candidates over the context, in order, for as long as the copies may grow."""
+    context = Underlay(events.item(0))
+    budget = copy_budget(events)
+    merged: list[bytes] = []
+    while len(merged) < len(rows) and budget > 0:
+        merged.append(context.under(events.item(rows[len(merged)] + 1)))
+        budget -= len(merged[-1])
+    return Blobs.of(merged)
 
 
 def _by_size(terms: dict[str, float]) -> dict[str, float]:

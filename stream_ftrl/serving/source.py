@@ -40,6 +40,13 @@ _LAYERED_TABLES = ("linear", "factors")
 _SMALL_TABLES = ("corrections", "evidence")
 
 
+def _ready(version: Version) -> ServedModel:
+    """Return a version's model, with its tables made and its kernels loaded before any request."""
+    model = ServedModel(version)
+    model.predict(model.as_logged(Blobs.of([b"{}"])))
+    return model
+
+
 class ModelSource:
     """Holds the current model, which here never changes.
 
@@ -47,8 +54,7 @@ class ModelSource:
     """
 
     def __init__(self, version: Version) -> None:
-        self.model = ServedModel(version)
-        self.model.predict(Blobs.of([b"{}"]))  # loads the kernels before the first request does
+        self.model = _ready(version)
 
     @property
     def age(self) -> float:
@@ -80,7 +86,7 @@ class _ChangingSource(ModelSource):
             header = self.model.header
             try:
                 if (version := newest()) and version.header is not header:
-                    self.model = ServedModel(version)
+                    self.model = _ready(version)
                 failing = False
             except Exception as error:  # serving must go on, whatever has failed
                 if not (failing or self._closed.is_set()):

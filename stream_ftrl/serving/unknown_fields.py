@@ -1,21 +1,22 @@
 """Finds the events and candidates of which the model reads nothing, though they hold something.
 
-They would all get one prediction, so scorers refuse them. It goes by the names of fields alone, so
-new values are valid, and so is an event that is merely empty.
+They would all get one prediction, so scorers refuse them, unless another model of a `Chooser` reads
+them. It goes by the names of fields alone, so new values are valid, and so is an empty event.
 
 A row's hashed features clear most events. The rest are read again, to name their unknown fields.
 That is a kernel since each item of a slate repeats the context, so a request has millions of them.
 """
 
 import re
-from collections.abc import Iterable, Iterator
-from typing import NamedTuple
+from collections.abc import Callable, Iterable
+from typing import NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
 from stream_ftrl.batches import Blobs, Bools, Bytes, Features, Ints
 from stream_ftrl.config.events import POSITION, WHOLE_EVENT, prefix_of
+from stream_ftrl.events.candidates import Scanned
 from stream_ftrl.events.canonical import NOWHERE, hash_buffer, new_text, unescape
 from stream_ftrl.events.features import field_id
 from stream_ftrl.events.hasher import Hasher
@@ -62,6 +63,12 @@ class _Work(NamedTuple):
     unknown: Bytes
     """A padded row for the name of each unknown field."""
 
+    @classmethod
+    def new(cls, scanned_bytes: int, longest: int) -> Self:
+        """Return the buffers for events of up to `longest` bytes, and a tape for so many."""
+        unknown = np.empty((_MOST_NAMED, 4 * _LONGEST_NAME), np.uint8)
+        return cls(new_tape(scanned_bytes), new_text(longest), new_stack(), unknown)
+
 
 class UnknownFields:
     """Says which events a model must refuse since it knows none of their fields, and why."""
@@ -76,7 +83,9 @@ class UnknownFields:
         self._crosses = set(map(field_id, crosses))
         self._learnt = set(header.learnt_fields) - set(map(field_id, header.first_places))
         self._learnt -= self._crosses
-        self._reads_all = spec.takes_others and not header.learnt_fields
+        self._positions = len(header.first_places)
+        self.reads_all = spec.takes_others and not header.learnt_fields
+        """Whether any name may be one of the model's fields."""
 
         holders = [n[: end.start()] for n in self._inputs for end in re.finditer(r"[.[]|$", n)]
         ignored = [name for name, field in spec.fields.items() if field.kind == "ignore"]
@@ -85,6 +94,10 @@ class UnknownFields:
             read=_array(sorted({*self._learnt, *map(field_id, holders)})),
             harmless=packed([*ignored, *header.first_places]),
         )
+
+        with_positions = {*self._names.read.tolist(), *map(field_id, spec.inputs)}
+        with_positions |= set(map(field_id, header.first_places))
+        self._with_positions = self._names._replace(read=_array(sorted(with_positions)))
 
         # The fields of which any one clears a candidate's row, and those that clear an event's.
         self._of_candidates = _array({*map(field_id, self._inputs), *self._learnt})
@@ -101,46 +114,53 @@ class UnknownFields:
 
     def events(self, events: Blobs, features: Features) -> list[int]:
         """Return the rows to refuse. `features` has one for each event."""
-        if self._reads_all:
+        if self.reads_all:
             return []
         rows = np.flatnonzero(_lacking(features, self._of_events)).tolist()
         return [row for row in rows if self.cause(events.item(row))]
 
-    def doubts(self, apart: Features) -> Bools:
-        """Return which candidates `events` might refuse, once merged over the first row."""
-        lacking = _lacking(apart, self._of_events)
-        if lacking[0] and not self._reads_all:
-            return lacking[1:]
-        return np.zeros(apart.size - 1, np.bool_)
+    def are_read(self, request: Scanned) -> Bools:
+        """Return which events have a field that the model reads by name, if only a position."""
+        read = np.empty(request.events.size, np.bool_)
+        work = _Work.new(0, len(request.events.data))
+        _flag_read(request, self._with_positions, work, read)
+        return read
 
     def cause(self, event: bytes) -> str | None:
         """Return why an event is refused, if it is."""
         return self._cause(event, self._item)
 
-    def candidates(self, events: Blobs, apart: Features) -> Iterator[tuple[int, str]]:
-        """Yield the index of each candidate to refuse, and why.
-
-        The context is the first event, and the first row.
-        """
-        if self._reads_all:
-            lacking = np.diff(apart.starts) == 0
-        else:
-            lacking = _lacking(apart, self._of_candidates)
-        if not lacking[1:].any():
-            return
-        if self._crosses:  # one that the context lacks has a part from the candidate
-            shared = self._hasher.hash(events.take(np.zeros(1, np.int64)))[0].fields
+    def doubts(self, events: Blobs, apart: Features) -> Bools:
+        """Return which candidates their rows do not clear. The context is the first of both."""
+        if self.reads_all:
+            return np.diff(apart.starts[1:]) <= self._positions
+        lacking = _lacking(apart, self._of_candidates)
+        if self._crosses and lacking[1:].any():
+            # A cross that the context lacks has a part from the candidate.
+            shared = self._hasher.hash(events.take(slice(1)))[0].fields
             lacking &= _lacking(apart, _array(self._crosses - set(shared.tolist())))
-        needed = self._leaves_some_out(events.item(0))
-        for index in np.flatnonzero(lacking[1:]).tolist():
+        return lacking[1:]
+
+    def judge_of(self, events: Blobs) -> Callable[[int], str | None]:
+        """Return a function from a candidate's index to why it is refused, if it is."""
+        of_context: list[bool] = []  # found at the first call, since most requests make none
+
+        def cause(index: int) -> str | None:
             candidate = events.item(index + 1)
             if self._each and (slate := value_at(candidate, self._each)) and slate.kind == ARRAY:
-                continue  # its item is judged as an event
+                return None  # its item is judged as an event
+            if not of_context:
+                context = events.item(0)
+                of_context.append(bool(value_at(context, self._path)))
+                of_context.append(self._leaves_some_out(context))
+            context_has_features, is_needed = of_context
             if value_at(candidate, self._path):
-                if needed and (cause := self._cause(candidate)):
-                    yield index, cause
-            elif any(fields_at(candidate)):
-                yield index, f"it has no {self._path!r}, the object that holds the features"
+                return self._cause(candidate) if is_needed else None
+            if any(fields_at(candidate)) or not context_has_features:
+                return f"it has no {self._path!r}, the object that holds the features"
+            return None
+
+        return cause
 
     def _leaves_some_out(self, context: bytes) -> bool:
         """Return whether the context lacks a field of the model. If not, candidates need none."""
@@ -149,7 +169,7 @@ class UnknownFields:
         return not given >= wanted | (self._learnt - set(map(field_id, self._inputs)))
 
     def _cause(self, event: bytes, item: str = "") -> str | None:
-        if self._reads_all:
+        if self.reads_all:
             return None
         names = ", ".join(map(repr, self._unknown_in(event, item)))
         return f"none of its fields is a feature of the model (it has {names})" if names else None
@@ -159,11 +179,10 @@ class UnknownFields:
 
         If the event has fields within `item`, only they count.
         """
-        unknown = np.empty((_MOST_NAMED, 4 * _LONGEST_NAME), np.uint8)
-        work = _Work(new_tape(len(event)), new_text(len(event)), new_stack(), unknown)
+        work = _Work.new(len(event), len(event))
         scope = np.frombuffer(item.encode(), np.uint8)
         count = _find(np.frombuffer(event, np.uint8), scope, self._names, work)
-        found = unknown[: max(count, 0)]
+        found = work.unknown[: max(count, 0)]
         return [name.tobytes().decode(errors="ignore")[:_LONGEST_NAME] for name in found]
 
 
@@ -193,31 +212,42 @@ def _flag_lacking(
 
 
 @kernel
+def _flag_read(request: Scanned, names: _Names, work: _Work, read: Bools) -> None:
+    data = request.events.data
+    for record in range(len(read)):
+        read[record] = False
+        if request.roots[record] != NOWHERE:
+            tape = request.tape[request.roots[record] :]
+            count = _note_unknown(data, tape, names.path[:0], names, work)
+            read[record] = count == _SOME_READ
+
+
+@kernel
 def _find(data: Bytes, item: Bytes, names: _Names, work: _Work) -> int:
     """Scan an event, and note the unknown fields of its item, or else of the whole."""
     if scan(data, 0, len(data), work.tape):
         return _NO_FIELDS
-    root = find(data, work.tape, 0, names.path, work.name)
-    if root == NOWHERE or work.tape[root].kind != OBJECT:
-        return _NO_FIELDS
-    count = _note_unknown(data, root, item, names, work)
-    return _note_unknown(data, root, item[:0], names, work) if count == _NO_FIELDS else count
+    count = _note_unknown(data, work.tape, item, names, work)
+    return _note_unknown(data, work.tape, item[:0], names, work) if count == _NO_FIELDS else count
 
 
 @subroutine
-def _note_unknown(data: Bytes, root: int, scope: Bytes, names: _Names, work: _Work) -> int:
+def _note_unknown(data: Bytes, tape: Tape, scope: Bytes, names: _Names, work: _Work) -> int:
     """Note the first unknown fields within the scope, and return how many.
 
     Unlike `row.read_fields`, it goes by what the model has learnt, and not only by its rules.
     """
     name = work.name
+    root = find(data, tape, 0, names.path, name)
+    if root == NOWHERE or tape[root].kind != OBJECT:
+        return _NO_FIELDS
     count = _NO_FIELDS
-    walk = first_field(work.tape, root)
+    walk = first_field(tape, root)
     while walk.at < walk.stop:
-        node = work.tape[walk.at]
+        node = tape[walk.at]
         size = unescape(data, node.name_start, node.name_end, name, walk.prefix)
         inner_prefix = min(size, MAX_NAME_BYTES) + 1  # a longer name is no feature's
-        walk = next_field(work.tape, walk, work.stack, node.kind == OBJECT, inner_prefix)
+        walk = next_field(tape, walk, work.stack, node.kind == OBJECT, inner_prefix)
         if node.kind == OBJECT:
             name[inner_prefix - 1] = POINT
             continue

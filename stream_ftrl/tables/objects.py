@@ -6,13 +6,14 @@ to the next. So a value that holds any such thing is converted first, member by 
 """
 
 from base64 import b64encode
-from collections.abc import Mapping, Sequence, Set
+from collections.abc import Callable, Mapping, Sequence, Set
 from contextlib import suppress
 from dataclasses import fields, is_dataclass
 from datetime import date, datetime
 from decimal import Decimal
 from enum import Enum
-from typing import Any
+from types import MappingProxyType
+from typing import Any, TypeAlias
 from uuid import UUID
 
 import msgspec
@@ -23,6 +24,10 @@ from stream_ftrl.batches import Blobs, Bytes
 from stream_ftrl.kernels import kernel
 from stream_ftrl.sources.schemas.values import COMMA, put, write_float
 
+BytesForms: TypeAlias = Mapping[str, Callable[[bytes], str]]
+"""By a field's name: how to write its bytes, if not as their canonical text."""
+
+_CANONICAL: BytesForms = MappingProxyType({})
 _DEEPEST = 250
 _LONGEST_FLOAT32 = 24  # bytes, with its comma
 _NEEDS_NO_CHECK = frozenset({float, bool, type(None), datetime, date, UUID})
@@ -35,17 +40,17 @@ class NoJsonError(Exception):
     """The text names the member and its type."""
 
 
-def to_json(value: Any) -> bytes:
+def to_json(value: Any, forms: BytesForms = _CANONICAL) -> bytes:
     with suppress(TypeError, ValueError, RecursionError):
         if _is_plain(value):
             return _ENCODER.encode(value)
-    return _ENCODER.encode(_converted(value, "", 0))
+    return _ENCODER.encode(_converted(value, "", 0, forms))
 
 
-def to_blobs(values: list[Any]) -> Blobs | None:
+def to_blobs(values: list[Any], forms: BytesForms = _CANONICAL) -> Blobs | None:
     """Return the JSON of each value, written in one call, or None if some value has none."""
     try:
-        data = np.frombuffer(_to_lines(values), np.uint8)
+        data = np.frombuffer(_to_lines(values, forms), np.uint8)
     except NoJsonError:
         return None
     (ends,) = (data == ord("\n")).nonzero()
@@ -54,11 +59,11 @@ def to_blobs(values: list[Any]) -> Blobs | None:
     return Blobs(data, starts, ends)
 
 
-def _to_lines(values: list[Any]) -> bytes:
+def _to_lines(values: list[Any], forms: BytesForms) -> bytes:
     with suppress(TypeError, ValueError, RecursionError):
         if _is_plain(values):
             return _ENCODER.encode_lines(values)
-    return _ENCODER.encode_lines([_converted(value, "", 0) for value in values])
+    return _ENCODER.encode_lines([_converted(value, "", 0, forms) for value in values])
 
 
 def _is_plain(value: Any) -> bool:
@@ -67,7 +72,7 @@ def _is_plain(value: Any) -> bool:
     return bool(msgspec.to_builtins(held, builtin_types=_LEFT_TO_ENCODER, str_keys=True) == held)
 
 
-def _converted(value: Any, path: str, depth: int) -> Any:
+def _converted(value: Any, path: str, depth: int, forms: BytesForms) -> Any:
     """Return a value in the types that the encoder writes as they are, or name what has no JSON."""
     kind = type(value)
     if kind in _NEEDS_NO_CHECK or (kind is str and value.isascii()):
@@ -81,17 +86,22 @@ def _converted(value: Any, path: str, depth: int) -> Any:
         named = {}
         for key, each in value.items():
             name = key if type(key) is str and key.isascii() else _key(key, path)
-            named[name] = _converted(each, prefix + name, depth + 1)
+            named[name] = _converted(each, prefix + name, depth + 1, forms)
         return named
     if isinstance(value, list | tuple):
-        return [_converted(each, path, depth + 1) for each in value]
+        return [_converted(each, path, depth + 1, forms) for each in value]
+    if isinstance(value, bytes | bytearray | memoryview):
+        for name in forms.keys() & path.split("."):  # a map's name is not the last
+            return forms[name](bytes(value))
     try:
         simpler = _simpler(value)
     except UnicodeError:
         raise NoJsonError(f"the text{_within(path)} is not valid Unicode") from None
     except TypeError:
         raise NoJsonError(f"the {kind.__name__}{_within(path)} has no form in JSON") from None
-    return simpler if type(simpler) is msgspec.Raw else _converted(simpler, path, depth + 1)
+    if type(simpler) is msgspec.Raw:
+        return simpler
+    return _converted(simpler, path, depth + 1, forms)
 
 
 def _within(path: str) -> str:
@@ -99,7 +109,7 @@ def _within(path: str) -> str:
 
 
 def _key(key: Any, path: str) -> str:
-    text = _ENCODER.encode(_converted(key, path, 0))
+    text = _ENCODER.encode(_converted(key, path, 0, _CANONICAL))
     return msgspec.json.decode(text, type=str) if text.startswith(b'"') else text.decode()
 
 

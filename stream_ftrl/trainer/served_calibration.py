@@ -91,10 +91,8 @@ class ServedCalibration:
         if not self._loaded or self._loaded[0] is not served:
             self._loaded = served, ServedModel(served.version)
         _, model = self._loaded
-        valid, parse_errors = model.predict(examples.values)
-        predictions = np.full(examples.size, np.nan, np.float32)
-        predictions[parse_errors == 0] = valid
-        return predictions
+        predictions, _ = model.predict(examples.values)
+        return predictions.astype(np.float32)
 
 
 def _as_served(progressive: Figures, calibration: float, clicks: float) -> Figures:

@@ -53,8 +53,7 @@ class ServedHistory:
                 continue  # the next version is gone, so nothing says when this one ended
             if model := self._load(release):
                 rows = np.flatnonzero(numbers == number)
-                valid, parse_errors = model.predict(examples.values.take(rows))
-                predictions[rows[parse_errors == 0]] = valid
+                predictions[rows], _ = model.predict(examples.values.take(rows))
         del releases[: max(numbers.max(), 0)]
         return predictions
 

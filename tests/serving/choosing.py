@@ -12,11 +12,14 @@ from stream_ftrl.snapshots.weights.sorted_weights import SortedWeights
 BIAS = -2.0
 
 
-def model(logits, evidence=None, field="ad", features=None, version=7, **impressions):
+def model(
+    logits, evidence=None, field="ad", features=None, version=7, path="features", **impressions
+):
     """A header and weights. The field's values are 0, 1, 2..., with a spread of 1 if explored."""
     explored = [] if evidence is None else [field]
     explored += [name for name, entry in (features or {}).items() if entry.get("explore")]
     fields = {"site": {}, field: {"explore": evidence is not None}} | (features or {})
+    impressions["features"] = path
     settings = build_settings({"name": "m", "features": fields, "impressions": impressions})
     keys = np.array([hash_text(str(n), hash_text(field)) for n in range(len(logits))], np.uint64)
     weights = Weights(BIAS, keys, np.float32(logits), keys[:0], np.empty((0, 1), np.float32))

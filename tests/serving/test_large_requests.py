@@ -7,7 +7,6 @@ import numpy as np
 import pytest
 
 from stream_ftrl import Chooser
-from stream_ftrl.serving import served_model
 from tests.serving.choosing import scorer
 
 FIELDS, CANDIDATES = {f"f{n}": "a" for n in range(20_000)}, 2000
@@ -31,26 +30,34 @@ def ranked(model, context, candidate):
 @pytest.mark.parametrize(
     ("context", "candidate"),
     [
-        ({"features": FIELDS | {"ad": 0}}, lambda n: {"features": {"ad": n % 7}}),
-        ({"features": FIELDS}, lambda n: {"features": {"ad": n % 7, f"f{n}": None}}),
+        ({"features": FIELDS}, lambda n: {"features": {"ad": n % 7}}),
         ({"features": FIELDS | {"é": 1}}, lambda n: {"features": {"ad": n % 7}}),
         ({"user": FIELDS}, lambda n: {"features": {"ad": n % 7}}),
-        (
-            {"features": {"ad": 0}, "user": FIELDS},
-            lambda n: {"features": {"ad": n % 7}} | ({"user": 1} if n % 2 else {}),
-        ),
-        ({"features": FIELDS | {"ad": 0}}, lambda n: {"features": {"ad": n % 7}} if n % 7 else {}),
+        (FIELDS | {"site": "a"}, lambda n: {"ad": n % 7}),
     ],
-    ids=["one member", "one each", "an escape", "no features", "a large member", "empty"],
+    ids=["apart", "an escape", "no features", "flat"],
 )
-def test_candidates_that_touch_the_context_are_scored(context, candidate):
+def test_candidates_that_only_add_to_the_context_are_all_scored(context, candidate):
     assert ranked(scorer(LOGITS), context, candidate).tolist() == pytest.approx(EXPECTED)
 
 
-def test_slates_of_one_item_are_scored():
-    model = scorer(LOGITS, field="i.ad", each="features.i")
-    ranking = ranked(model, {"features": FIELDS}, lambda n: {"features": {"i": [{"ad": n % 7}]}})
-    assert ranking.tolist() == pytest.approx(EXPECTED)
+@pytest.mark.parametrize(
+    ("options", "context", "candidate"),
+    [
+        ({}, {"ad": 0}, lambda n: {"ad": n % 7}),
+        ({}, {}, lambda n: {"ad": n % 7, f"f{n}": None}),
+        ({"field": "i.ad", "each": "features.i"}, {}, lambda n: {"i": [{"ad": n % 7}]}),
+    ],
+    ids=["one member", "one each", "slates of one item"],
+)
+def test_candidates_that_need_a_copy_of_it_are_scored_up_to_the_cap(options, context, candidate):
+    model = scorer(LOGITS, **options)
+    ranking = ranked(model, {"features": FIELDS | context}, lambda n: {"features": candidate(n)})
+    scored = min(ranking.errors)
+    assert 16 * 2**20 < scored * len(json.dumps(FIELDS)) < 32 * 2**20
+    assert ranking[:scored].tolist() == pytest.approx(EXPECTED[:scored])
+    assert np.isnan(ranking[scored:]).all()
+    assert all("copy of so large a context" in cause for cause in ranking.errors.values())
 
 
 @pytest.mark.parametrize(
@@ -77,11 +84,10 @@ def test_a_long_name_is_not_repeated_for_each_field_within_it():
     assert "name over 1024 bytes" in ranking.errors[0]
 
 
-def test_batches_explore_as_merged_events_do(monkeypatch):
+def test_merged_candidates_explore_as_those_apart_do():
     chooser = Chooser({"m": scorer(LOGITS, evidence=range(7))})
-    request = {"features": {"site": "a", "ad": 3}}, [{"features": {"ad": n}} for n in range(7)]
-    whole = chooser.choose(*request, count=3, seed=1)
-    monkeypatch.setattr(served_model, "_CHEAP_BYTES", 0)
-    apart = chooser.choose(*request, count=3, seed=1)
-    assert min(whole.propensities) < 1
-    assert (apart.chosen, apart.propensities) == (whole.chosen, whole.propensities)
+    candidates = [{"features": {"ad": n}} for n in range(7)]
+    apart = chooser.choose({"features": {"site": "a"}}, candidates, count=3, seed=1)
+    merged = chooser.choose({"features": {"site": "a", "ad": "x"}}, candidates, count=3, seed=1)
+    assert min(apart.propensities) < 1
+    assert (merged.chosen, merged.propensities) == (apart.chosen, apart.propensities)

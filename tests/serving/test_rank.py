@@ -12,7 +12,6 @@ from stream_ftrl.batches import Weights
 from stream_ftrl.config.loading import build_settings
 from stream_ftrl.events.features import FeatureSpec
 from stream_ftrl.events.hasher import Hasher
-from stream_ftrl.serving import served_model
 from stream_ftrl.snapshots.weights.file import Header, Version
 from stream_ftrl.snapshots.weights.sorted_weights import SortedWeights
 from tests.events.reference import records
@@ -58,14 +57,8 @@ def prediction_or_nan(scorer, event):
         return math.nan
 
 
-@pytest.fixture(params=["merged", "in batches"])
-def either_way(request, monkeypatch):
-    if request.param == "in batches":
-        monkeypatch.setattr(served_model, "_CHEAP_BYTES", 0)
-
-
 @pytest.mark.parametrize("spell", [dict, json.dumps])
-def test_rank_equals_predict_on_the_merged_events(spell, either_way):
+def test_rank_equals_predict_on_the_merged_events(spell):
     rng = random.Random(0)
     requests = [
         [{"features": some_object(rng)} if rng.random() < 0.95 else {} for _ in range(20)]
@@ -107,7 +100,7 @@ def test_a_slate_is_scored_as_it_is_logged():
     assert list(ranking.errors) == [2]
 
 
-def test_a_candidate_that_is_no_slate_of_one_item_gets_a_reason(either_way):
+def test_a_candidate_that_is_no_slate_of_one_item_gets_a_reason():
     context, valid = {"features": {"a": "x"}}, {"features": {"i": ["p"]}}
     scorer = scorer_knowing(
         [{"features": {"a": "x", "i": "p"}}], impressions={"each": "features.i"}

@@ -119,8 +119,9 @@ VALID = [
     {"features": {"position": 3}},
     {"features": {"site": None}},
     {},
+    {"ad": 1},
 ]
-UNREAD = [{"ad": 1}, {"features": {"Ad": 1}}, {"features": {"Ad": 1, "position": 2}}]
+UNREAD = [{"Ad": 1}, {"features": {"Ad": 1}}, {"features": {"Ad": 1, "position": 2}}]
 
 
 @pytest.mark.parametrize("features", [PLAIN, CROSSED, {"*": "category"}])
@@ -151,10 +152,11 @@ def test_the_items_of_slates(trained, java_scorer, tmp_path):
     features = dict.fromkeys(["site", "items.ad", "items.$position"], "category")
     scorer = trained(features, rows, each="items", features="$")
     slate = {"site": "a", "items": [{"ad": 1}, {"ad": 1}, {"Ad": 1}]}
-    candidates = [{"items": {"ad": 1}}, {"items": [{"ad": 1}]}, {"items": {"Ad": 1}}, {"ad": 1}]
+    candidates = [{"items": {"ad": 1}}, {"items": [{"ad": 1}]}, {"ad": 1}, {"items": {"Ad": 1}}]
+    candidates += [{"Ad": 1}]
     logged, ranking = scorer.rank(slate), scorer.rank({"site": "a"}, candidates)
     assert list(logged) == pytest.approx([0.4, 0.2, np.nan], abs=0.07, nan_ok=True)
-    assert list(ranking) == pytest.approx([logged[0]] * 2 + [np.nan] * 2, nan_ok=True)
+    assert list(ranking) == pytest.approx([logged[0]] * 3 + [np.nan] * 2, nan_ok=True)
     request = {"context": {"site": "a"}, "candidates": candidates}
     rankings = java_rankings(java_scorer, tmp_path / "weights", slate, request)
     assert_same(rankings[0], logged)

@@ -40,7 +40,7 @@ def test_a_malformed_event_is_named(scorer):
     with pytest.raises(StreamFtrlError, match="event 1: a feature's value does not fit"):
         scorer.predict_batch([EVENTS[0], {"features": {"price": "dear"}}])
     with pytest.raises(StreamFtrlError, match="holds the features is missing"):
-        scorer.predict({"site": 7})
+        scorer.predict({"feature": {"site": 7}})
 
 
 def test_a_file_that_is_not_whole_is_refused(tmp_path):

@@ -213,7 +213,7 @@ def _warm_up(sources: Mapping[str, ModelSource], formula: Formula) -> None:
     models = {name: source.model for name, source in sources.items()}
     decide(formula, models, Blobs.of([b"{}", b"[]", b"{}"]), 1, True, None)
     for model in models.values():
-        model.rank_logged(b"{}")
+        model.score_logged(b"{}")
         model.prepare_causes()
     dict(fields_at(rb'{"\n": 0}'))  # an escape, as a sampled event may have
     exploration.prepare_sampling()

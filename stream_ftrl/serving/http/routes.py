@@ -27,7 +27,7 @@ from stream_ftrl.events.candidates import Scanned
 from stream_ftrl.serving.chooser import decide
 from stream_ftrl.serving.formula import Formula
 from stream_ftrl.serving.http.metrics import ServerMetrics
-from stream_ftrl.serving.requests import MEMBERS, check_context, decoded, merged, without_nan
+from stream_ftrl.serving.requests import MEMBERS, check_context, decoded, without_nan
 from stream_ftrl.serving.served_model import Ranking, ServedModel
 from stream_ftrl.serving.source import ModelSource
 
@@ -249,11 +249,10 @@ class Routes:
         return _ExplainAnswer(answer.prediction, answer.version, **terms)
 
     def _counted(self, model: ServedModel, context: bytes, candidates: list[Any] | None) -> Ranking:
-        ranking = (
-            model.rank_logged(context)
-            if candidates is None
-            else model.rank(Scanned.of(Blobs.of([context, *candidates])))
-        )
+        if candidates is None:
+            ranking = model.score_logged(context).ranking()
+        else:
+            ranking = model.score(Scanned.of(Blobs.of([context, *candidates]))).ranking()
         self._count({self._first: model}, context, candidates, len(ranking), ranking.errors)
         return ranking
 
@@ -268,16 +267,15 @@ class Routes:
         self._metrics.count_events(size - len(errors), len(errors))
         if not (size and self._sample_timer.due()) or (row := random.randrange(size)) in errors:
             return
-        if candidates:
-            event = merged(context, bytes(candidates[row]))
-            item_index = 0
-        else:
-            event = context
-            item_index = row
-        is_slate = not candidates and any(model.spec.each for model in models.values())
+        has_slates = any(model.spec.each for model in models.values())
         for name, model in models.items():
-            if model.spec.each or not is_slate:
-                self._metrics.count_values(name, model.known(_item(model, event, item_index)))
+            if candidates:
+                item = model.merged_item(context, bytes(candidates[row]))
+            elif model.spec.each or not has_slates:
+                item = _item(model, context, row)
+            else:
+                continue
+            self._metrics.count_values(name, model.known(item))
 
 
 def _listed(errors: Mapping[int, str]) -> list[_CandidateError]:

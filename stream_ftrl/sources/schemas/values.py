@@ -37,7 +37,7 @@ def letters(text: bytes) -> Bytes:
 
 HEX = letters(b"0123456789abcdef")
 _URN = letters(b"urn:uuid:")
-_BASE64 = letters(b"ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz0123456789+/")
+BASE64 = letters(b"ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz0123456789+/")
 _NULL, _TRUE, _FALSE = letters(b"null"), letters(b"true"), letters(b"false")
 _ESCAPE, _REPLACEMENT = letters(b"\\u00"), letters("\ufffd".encode())
 
@@ -158,7 +158,7 @@ def _write_base64(data: Bytes, start: int, end: int, out: Bytes, size: int) -> i
         for index in range(at, at + 3):
             bits = bits << 8 | (byte(data, index) if index < end else 0)
         for digit in range(4):
-            symbol = byte(_BASE64, bits >> 18 - 6 * digit & 63)
+            symbol = byte(BASE64, bits >> 18 - 6 * digit & 63)
             size = put(symbol if at + digit <= end else _EQUALS, out, size)
     return put(QUOTE, out, size)
 
