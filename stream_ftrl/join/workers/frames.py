@@ -1,6 +1,6 @@
 """The records of the examples topic: examples, and marks that say how far a partition has got."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import msgspec
@@ -9,6 +9,7 @@ import numpy as np
 from stream_ftrl.batches import Blobs, Bools, Examples
 from stream_ftrl.errors import NewerFormatError
 from stream_ftrl.metrics.outcomes import Problem
+from stream_ftrl.sources.schemas.describing import Description
 
 FORMAT = 1
 MAGIC = b"sftx"
@@ -40,6 +41,10 @@ class _MarkBody(msgspec.Struct):
     problem: _StoredProblem | None = None
 
 
+class _MarkSchemas(msgspec.Struct):
+    schemas: list[Description] = []
+
+
 def example_frames(examples: Examples, tag: int = WHOLE) -> Iterator[bytes]:
     """Yield each example's record: a header, and then its impression."""
     headers = _headers(
@@ -67,11 +72,15 @@ def mark_frame(
     )
 
 
-def mark_body(fields: msgspec.Struct | None, problem: Problem | None) -> bytes:
-    """Return what follows a mark's header: the stored fields and the worker's problem, if any."""
+def mark_body(
+    fields: msgspec.Struct | None, problem: Problem | None, schemas: Sequence[Description] = ()
+) -> bytes:
+    """Return what follows a mark's header: the stored fields, a problem and schemas, if any."""
     members = msgspec.structs.asdict(fields) if fields else {}
     if problem:
         members["problem"] = problem._asdict()
+    if schemas:
+        members["schemas"] = schemas
     return msgspec.json.encode(members) if members else b""
 
 
@@ -88,6 +97,14 @@ def problem_in_mark(value: bytes) -> Problem | None:
     except (msgspec.DecodeError, UnicodeDecodeError):
         return None
     return Problem(stored.reason, stored.detail) if stored else None
+
+
+def schemas_in_mark(value: bytes) -> list[Description]:
+    """Return the impressions' schemas that a mark lists, if it has any that can be read."""
+    try:
+        return msgspec.json.decode(fields_in_mark(value) or b"{}", type=_MarkSchemas).schemas
+    except (msgspec.DecodeError, UnicodeDecodeError):
+        return []
 
 
 def read_headers(values: Blobs) -> tuple[Any, Bools]:

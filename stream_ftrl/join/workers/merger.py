@@ -25,6 +25,7 @@ from stream_ftrl.batches import (
 from stream_ftrl.config.settings import Settings
 from stream_ftrl.events.decoder import Decoder
 from stream_ftrl.events.parse_errors import ParseError
+from stream_ftrl.events.schema import Schema
 from stream_ftrl.join.audit import Evidence
 from stream_ftrl.join.inputs import FeedSpec, InputTopic
 from stream_ftrl.join.partitions import Partitions, earliest, is_before_unread, least_frontier, take
@@ -34,6 +35,7 @@ from stream_ftrl.join.workers.trimming import FieldCheck
 from stream_ftrl.kernels import kernel
 from stream_ftrl.metrics.outcomes import JoinStats, Problem, Wait
 from stream_ftrl.sources.kafka.source import partition_at
+from stream_ftrl.sources.schemas.describing import SeenSchemas
 
 _MOST_MARKS = 2**15  # of those with unmatched clicks, that are kept as evidence
 
@@ -55,7 +57,7 @@ def examples_topic(settings: Settings, variants: Sequence[Settings] = ()) -> Fee
     topic = InputTopic(
         name=settings.topic("examples"),
         side=None,
-        new_decoder=lambda: decode_frames,
+        new_decoder=(lambda: decode_frames) if impressions.format == "json" else FramesWithSchemas,
         needs_keys=impressions.uses_key,
     )
     return FeedSpec(settings, [topic], new_merger, locate)
@@ -67,6 +69,24 @@ def decode_frames(records: Records) -> tuple[Records, Events]:
     times = np.where(headers["kind"] < frames.MARK, headers["watermark"], ALL_TIME.stop)
     parse_errors = np.where(framed, ParseError.NONE, ParseError.UNDECODABLE).astype(np.uint8)
     return records, Events.blank(records.size)._replace(times=times, parse_errors=parse_errors)
+
+
+class FramesWithSchemas:
+    """Decodes frames, and keeps the impressions' schemas that the workers' marks list."""
+
+    def __init__(self) -> None:
+        self._seen = SeenSchemas()
+
+    @property
+    def schema(self) -> Schema:
+        return self._seen.schema
+
+    def __call__(self, raw: Records) -> tuple[Records, Events]:
+        records, events = decode_frames(raw)
+        for row in np.flatnonzero(events.times == ALL_TIME.stop).tolist():  # the marks
+            for description in frames.schemas_in_mark(records.values.item(row)):
+                self._seen.add(description)
+        return records, events
 
 
 class Merger:

@@ -12,6 +12,7 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from itertools import repeat
 
 import numpy as np
@@ -22,6 +23,7 @@ from stream_ftrl.config.base import DAY, HOUR, MINUTE, SECOND
 from stream_ftrl.config.settings import Settings
 from stream_ftrl.config.times import wall_time
 from stream_ftrl.errors import GapError, SettingsError, StreamFtrlError, UnreachableError
+from stream_ftrl.events.parse_errors import MAX_RECORD_BYTES
 from stream_ftrl.join.diagnosis import Diagnosis
 from stream_ftrl.join.follower import Follower
 from stream_ftrl.join.inputs import event_topics
@@ -37,6 +39,7 @@ from stream_ftrl.metrics.status import Phase, Speedometer
 from stream_ftrl.sources.kafka.member import AssignmentLostError, GroupMember, Progress
 from stream_ftrl.sources.kafka.topics import InputTopics, expiring
 from stream_ftrl.sources.kafka.watch import TopicWatch
+from stream_ftrl.sources.schemas.describing import Description, SeenSchemas
 from stream_ftrl.sources.schemas.transcoder import Transcoder
 
 log = logging.getLogger(__name__)
@@ -45,6 +48,7 @@ _LONGEST_UNASKED = 90 * DAY  # for inputs that never expire
 _COMMIT_INTERVAL = SECOND // 2
 # A `train` that starts at the end of the topic needs a mark to learn that it has caught up.
 _HEARTBEAT = 10 * SECOND
+_SCHEMA_INTERVAL = MINUTE
 _RETRY_SECONDS = 5
 _JUDGING_INTERVAL = 3 * SECOND
 
@@ -66,7 +70,9 @@ class Worker:
         self._cluster = InputTopics.connect(settings.client)
         self._settings = settings
         self._holder = holder
-        self._feeds = FeedOpener(event_topics(settings, Transcoder), self._cluster)
+        self._seen = SeenSchemas()
+        new_transcoder = partial(Transcoder, seen=self._seen)
+        self._feeds = FeedOpener(event_topics(settings, new_transcoder), self._cluster)
         self._takeover = Takeover(settings, self._feeds, start, accept_gap)
         self._retention = settings.examples.retention or self._cluster.retention(
             settings.input_topics
@@ -121,11 +127,19 @@ class Worker:
         topic_timer = Timer(5 * SECOND)
         judging_timer = Timer(_JUDGING_INTERVAL, due_at_once=True)
         heartbeat = Timer(_HEARTBEAT)
+        # A trainer reads from over a window and a grace before its first example was written.
+        join = self._settings.join
+        schema_timer = Timer(min(join.window + join.grace, _SCHEMA_INTERVAL))
+        listed: list[Description] = []
         committed = None
         problem = None
         try:
             while not stop.is_set() and (examples := feed.next()) is not None:
                 follower.update()
+                schemas = self._seen.descriptions
+                if examples.size and schemas and (schema_timer.due() or schemas != listed):
+                    self._list_schemas(examples, progress, follower, problem)
+                    listed = schemas
                 records = _example_records(self._trimmed(examples), list(assigned), self._tag)
                 self._member.send(records)
                 self._member.check_assignment()
@@ -189,6 +203,27 @@ class Worker:
         self._member.send((slot, name, mark + body) for slot, mark in marks.items())
         follower.feed.dead_letters.flush()
         self._member.commit(progress)
+
+    def _list_schemas(
+        self,
+        examples: Examples,
+        progress: dict[int, Progress],
+        follower: Follower,
+        problem: Problem | None,
+    ) -> None:
+        """Write a mark with the impressions' schemas, ahead of the first of these examples."""
+        slot = list(progress)[examples.partitions[0]]
+        at = progress[slot]
+        watermark = int(examples.watermarks[0])
+        mark = frames.mark_frame(watermark, at.offset, at.item, 0, 0, follower.caught_up)
+        body = frames.mark_body(self._stored_fields, problem, self._seen.descriptions)
+        if len(body) > MAX_RECORD_BYTES:
+            log.warning(
+                "the impressions' schema is too large for the examples topic, so the weights lack "
+                "it. Scorers must be asked in the JSON that the trainer reads."
+            )
+            return
+        self._member.send(iter([(slot, self._settings.name.encode(), mark + body)]))
 
     def _trimmed(self, examples: Examples) -> Examples:
         if not (self._trimmer and examples.size):
@@ -304,6 +339,15 @@ class EarlyWorker(Worker):
     def _problem(self, feed: TopicFeed) -> Problem | None:
         """Return none: what is wrong with the inputs is for the exact join to say."""
         return None
+
+    def _list_schemas(
+        self,
+        examples: Examples,
+        progress: dict[int, Progress],
+        follower: Follower,
+        problem: Problem | None,
+    ) -> None:
+        """Write none: the weights get their schema from the exact join."""
 
     def _review(
         self, follower: Follower, stats: JoinStats, diagnosis: Diagnosis, speedometer: Speedometer
