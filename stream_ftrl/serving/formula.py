@@ -2,6 +2,7 @@
 
 import ast
 import math
+import re
 from collections.abc import Callable, Mapping, Sequence
 from difflib import SequenceMatcher
 from typing import Any, TypeAlias
@@ -15,6 +16,7 @@ Columns: TypeAlias = Mapping[str, NDArray[np.float64]]
 _Term: TypeAlias = Callable[[Columns], Any]
 _LONGEST, _MOST_TERMS = 1000, 100
 _NEAR_MISS = 0.8  # difflib's likeness: `clik` has 0.89 with `click`, and `click_bid` 0.71
+_NUMBER = r"(?:\d+\.?\d*|\.\d+)(?:[eE][+-]?\d+)?"
 _SIGNS = {ast.UAdd: np.positive, ast.USub: np.negative}
 _OPERATORS = {
     ast.Add: np.add,
@@ -30,6 +32,8 @@ class Formula:
 
     Those cannot be known at the start. So a slip is caught by what it does to the models: each must
     be used, and no other name may be nearly a model's.
+
+    A model may have any name, such as `ads-ctr`, and that name always means the model.
     """
 
     def __init__(self, text: str | None, models: Sequence[str]) -> None:
@@ -40,8 +44,9 @@ class Formula:
         self.text = models[0] if text is None else text.strip()
         self._names: list[str] = []
         self._terms = 0
-        # A model that stands alone may have any name, such as `ads-ctr`.
-        self._root = self._term(ast.Name(self.text) if self.text in models else self._parsed())
+        self._placeholders: dict[str, str] = {}
+        """The models' names, by the identifiers that Python is shown in their places."""
+        self._root = self._term(self._parsed(models))
         self.numbers = [name for name in dict.fromkeys(self._names) if name not in models]
         self._check_names(models)
 
@@ -50,15 +55,51 @@ class Formula:
         with np.errstate(all="ignore"):
             return np.asarray(self._root(columns))
 
-    def _parsed(self) -> ast.expr:
+    def _parsed(self, models: Sequence[str]) -> ast.expr:
         if len(self.text) > _LONGEST:
             raise SettingsError(f"the score is over {_LONGEST} characters long")
-        if "#" in self.text:  # Python would drop the rest
+        text = self._with_placeholders(models)
+        if "#" in text:  # Python would drop the rest
             raise self._refusal("has a '#'")
         try:
-            return ast.parse(" ".join(self.text.split()), mode="eval").body
+            return ast.parse(" ".join(text.split()), mode="eval").body
         except (SyntaxError, ValueError, RecursionError, MemoryError):
             raise self._refusal("is not a formula, such as 'bid * click'") from None
+
+    def _with_placeholders(self, models: Sequence[str]) -> str:
+        """Return the text with an identifier in the place of each model's name."""
+        prefix = "model_"
+        while prefix in self.text:
+            prefix += "_"
+        text = self.text
+        for start, end in reversed(self._model_spans(models)):
+            placeholder = f"{prefix}{start}"
+            self._placeholders[placeholder] = text[start:end]
+            text = f"{text[:start]} {placeholder} {text[end:]}"
+        return text
+
+    def _model_spans(self, models: Sequence[str]) -> list[tuple[int, int]]:
+        """Return where models are named. A name within a longer one, or in a number, is none."""
+        whole_words = (
+            rf"(?<![\w.])(?=({word})(?![\w.\[]))" for word in [*map(re.escape, models), _NUMBER]
+        )
+        found = {match.span(1) for word in whole_words for match in re.finditer(word, self.text)}
+        spans = []
+        last_start = 0
+        last_end = 0
+        for start, end in sorted(found, key=lambda span: (span[0], -span[1])):
+            if end <= last_end:
+                continue
+            if start < last_end:
+                raise self._refusal(
+                    f"is ambiguous, since {self.text[last_start:last_end]!r} and "
+                    f"{self.text[start:end]!r} overlap. Put spaces around the operator"
+                )
+            last_start = start
+            last_end = end
+            if self.text[start:end] in models:
+                spans.append((start, end))
+        return spans
 
     def _term(self, node: ast.expr) -> _Term:
         self._count_term()
@@ -80,7 +121,7 @@ class Formula:
     def _path(self, node: ast.expr) -> str:
         match node:
             case ast.Name(name):
-                return name
+                return self._placeholders.get(name, name)
             case ast.Attribute(parent, name):
                 self._count_term()
                 return f"{self._path(parent)}.{name}"
@@ -104,10 +145,12 @@ class Formula:
                     )
         for model in models:
             if model not in self._names:
-                fix = "Use it, or do not load it"
-                if not model.isidentifier():
-                    fix = "Give it a name of letters, digits and underscores"
-                raise self._refusal(f"leaves out the model {model!r}. {fix}")
+                raise self._refusal(f"leaves out the model {model!r}. Use it, or do not load it")
+            if re.fullmatch(_NUMBER, model) and self._names.count(model) > 1:
+                raise self._refusal(
+                    f"is ambiguous, since each {model} may be the model or a number. "
+                    "Give the model another name"
+                )
 
     def _refusal(self, cause: str) -> SettingsError:
         return SettingsError(f"the score {self.text!r} {cause}.")
