@@ -95,7 +95,7 @@ def json_keys(body):
 
 
 def routes():
-    for route in Routes({"x": None}, None, Guards("", 1, 1)).application().routes:
+    for route in Routes({"x": None}, None, Guards("", 1, 1), None).application().routes:
         yield from (f"{method} {route.path}" for method in sorted(route.methods - {"HEAD"}))
     for path, methods in description(1, guarded=True)["paths"].items():
         if post := methods.get("post"):
@@ -105,7 +105,7 @@ def routes():
 
 
 def server_metrics():
-    metrics = ServerMetrics("x")
+    metrics = ServerMetrics({"x": "x"})
     metrics.count_request("/v1/rank", 200, 0)
     metrics.count_values("x", [("site", True), ("site", False)])
     for family in text_string_to_metric_families(metrics.page({"x": (1, 0)}).decode()):

@@ -256,7 +256,7 @@ groups:
           summary: Over 1% of requests or candidates get no prediction.
           runbook: docs/operations.md#streamftrlservererrors
 
-      # With --model, servers may know a model by another name than its trainer does.
+      # Servers are also compared with each other, since a weights file has no trainer.
       - alert: StreamFtrlServerBehind
         expr: |
           min by (model) (stream_ftrl_serve_version)

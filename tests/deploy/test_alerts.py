@@ -223,7 +223,9 @@ def test_promtool_accepts_the_configuration_and_the_rules(program):
 def test_the_rules_use_real_metrics_and_each_has_a_runbook_entry():
     known = {metric.name for group in CATALOGUE for metric in group.metrics}
     known |= set(
-        re.findall(r"TYPE stream_ftrl_(\w+)", ServerMetrics("m").page({"m": (1, 1)}).decode())
+        re.findall(
+            r"TYPE stream_ftrl_(\w+)", ServerMetrics({"m": "m"}).page({"m": (1, 1)}).decode()
+        )
     )
     assert set(re.findall(r"(?<!:)stream_ftrl_(\w+)", RULES.read_text())) <= known
     runbook = (ROOT / "docs/operations.md").read_text()

@@ -15,6 +15,9 @@ import pytest
 
 from stream_ftrl import Chooser, Scorer, StreamFtrlError
 from stream_ftrl.cli.serving import serve
+from stream_ftrl.config.loading import build_settings
+from stream_ftrl.serving.http.launch import metric_labels
+from stream_ftrl.serving.http.metrics import ServerMetrics
 from stream_ftrl.snapshots.weights.file import write_weights
 from tests.golden import EVENTS, GOLDEN
 from tests.harness import until
@@ -254,9 +257,21 @@ def _is_refused(server):
         return True
 
 
+def test_metrics_have_the_trainers_name_and_a_file_never_takes_it():
+    ads = build_settings({"name": "ads", "features": {"ad": "category"}})
+    labels = metric_labels({"click": ads, "again": ads, "ads": WEIGHTS, "old": WEIGHTS})
+    assert labels == {"click": "ads", "again": "ads", "ads": "ads (file)", "old": "old"}
+    metrics = ServerMetrics(labels)
+    metrics.count_values("again", [("ad", True)])
+    page = metrics.page({"click": (7, 9.0), "again": (8, 1.0), "ads": (1, 99.0)}).decode()
+    assert set(re.findall(r'model="(.*?)"', page)) == {"ads", "ads (file)"}
+    assert 'serve_version{model="ads"} 7' in page
+    assert 'serve_age_seconds{model="ads"} 9' in page
+
+
 @pytest.mark.parametrize("workers", [1, 2])
 def test_it_waits_for_weights_and_follows_them(deployment, workers):
-    models = "--model", f"new={deployment.config}", "--model", f"old={WEIGHTS}", "--score=new+old"
+    models = "--model", f"new={deployment.config}", "--model", f"o-1={WEIGHTS}", "--score=new+o-1"
     models += (f"--workers={workers}",)
     with live_traffic(deployment), serving(deployment.directory, *models) as server:
         server.says("waiting for weights")
@@ -265,3 +280,5 @@ def test_it_waits_for_weights_and_follows_them(deployment, workers):
         server.until(lambda: server.post("/v1/predict", {"features": {}})[1]["version"] > first)
         choose = "/v1/choose", {"context": {"features": {}}}
         server.until(lambda: server.post(*choose)[1]["versions"]["new"] > first)
+        assert server.metric("serve_version", model=deployment.name) >= first
+        assert set(re.findall(r'model="(.*?)"', server.get("/metrics"))) == {deployment.name, "o-1"}

@@ -37,7 +37,7 @@ from stream_ftrl.serving import exploration
 from stream_ftrl.serving.chooser import decide
 from stream_ftrl.serving.formula import Formula
 from stream_ftrl.serving.http.connection import IDLE_SECONDS, Connection, listen
-from stream_ftrl.serving.http.metrics import SHARED_FOLDER
+from stream_ftrl.serving.http.metrics import SHARED_FOLDER, ServerMetrics
 from stream_ftrl.serving.http.routes import Guards, Routes
 from stream_ftrl.serving.source import FollowingSource, MappedSource, ModelSource, store_mapped
 from stream_ftrl.snapshots.weights.file import Version, read_weights
@@ -103,11 +103,25 @@ class Plan(msgspec.Struct):
             origins[name] = settings or path
         return origins
 
-    def application(self, sources: Mapping[str, ModelSource], formula: Formula) -> Starlette:
+    def application(
+        self, sources: Mapping[str, ModelSource], formula: Formula, labels: dict[str, str]
+    ) -> Starlette:
         guards = Guards(token(), self.max_body_bytes, self.max_candidates)
         gc.freeze()  # a walk through all of Numba would stall a request
         sys.setswitchinterval(0.0005)
-        return Routes(sources, formula, guards).application()
+        return Routes(sources, formula, guards, ServerMetrics(labels)).application()
+
+
+def metric_labels(origins: Mapping[str, Settings | Path]) -> dict[str, str]:
+    """Return each model's label in the metrics: its trainer's name, or for a file its own.
+
+    A file never takes a followed model's label, or that model would seem to be behind.
+    """
+    followed = {name: each.name for name, each in origins.items() if isinstance(each, Settings)}
+    return {
+        name: followed.get(name, f"{name} (file)" if name in followed.values() else name)
+        for name in origins
+    }
 
 
 class _Orders(msgspec.Struct):
@@ -116,6 +130,7 @@ class _Orders(msgspec.Struct):
     plan: Plan
     paths: dict[str, str]
     """Where each model is stored, by its name."""
+    labels: dict[str, str]
     folder: str
     logs: str
 
@@ -126,6 +141,7 @@ def serve(plan: Plan, host: str, port: int, workers: int) -> None:
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
     origins = plan.origins()
     formula = Formula(plan.score, list(origins))
+    labels = metric_labels(origins)
     followed = (each.logs for each in origins.values() if isinstance(each, Settings))
     logs.configure(log_settings := next(followed, LogSettings()))
     if formula.numbers:
@@ -136,7 +152,7 @@ def serve(plan: Plan, host: str, port: int, workers: int) -> None:
             folder = Path(stack.enter_context(TemporaryDirectory(prefix="stream-ftrl-")))
             (weights := folder / "weights").mkdir()
             paths = {name: str(weights / str(index)) for index, name in enumerate(origins)}
-            orders = _Orders(plan, paths, str(weights), log_settings.model_dump_json())
+            orders = _Orders(plan, paths, labels, str(weights), log_settings.model_dump_json())
         files_first = sorted(origins, key=lambda name: isinstance(origins[name], Settings))
         opened = {
             name: stack.enter_context(closing(_open(origins[name], paths.get(name))))
@@ -146,7 +162,9 @@ def serve(plan: Plan, host: str, port: int, workers: int) -> None:
         _warm_up(sources, formula)  # workers then find the kernels compiled
         listener = stack.enter_context(listen(host, port))
         config = uvicorn.Config(
-            f"{__name__}:worker" if workers > 1 else lambda: plan.application(sources, formula),
+            f"{__name__}:worker"
+            if workers > 1
+            else lambda: plan.application(sources, formula, labels),
             factory=True,
             workers=workers,
             log_config=None,
@@ -180,7 +198,7 @@ def worker() -> Starlette:
         sys.exit(STARTUP_FAILURE)  # ends the server, whose port would accept and never answer
     formula = Formula(orders.plan.score, list(sources))
     _warm_up(sources, formula)
-    return orders.plan.application(sources, formula)
+    return orders.plan.application(sources, formula, orders.labels)
 
 
 def _end_with_supervisor(weights_folder: str) -> None:

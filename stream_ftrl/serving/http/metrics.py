@@ -12,9 +12,14 @@ _SECONDS = 0.0002, 0.0005, 0.001, 0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.5
 
 
 class ServerMetrics:
-    def __init__(self, model: str) -> None:
-        """What belongs to no one model, such as a request, is labelled with the first."""
-        self._model, self._registry = model, CollectorRegistry()
+    def __init__(self, labels: Mapping[str, str]) -> None:
+        """`labels` has each model's label, by its name in answers.
+
+        What belongs to no one model, such as a request, is labelled with the first.
+        """
+        self._labels = labels
+        self._model = model = next(iter(labels.values()))
+        self._registry = CollectorRegistry()
         self._fields: set[str] = set()
         self._requests = self._counter("requests", "Requests by answer.", "route", "code")
         self._events = self._counter(
@@ -56,13 +61,14 @@ class ServerMetrics:
             if len(self._fields) < _MOST_FIELDS:
                 self._fields.add(field)
             label = field if field in self._fields else "*"
-            self._values.labels(model, label, "known" if known else "unknown").inc()
+            self._values.labels(self._labels[model], label, "known" if known else "unknown").inc()
 
     def page(self, models: Mapping[str, tuple[int, float]]) -> bytes:
-        """`models` has the version and the age of each."""
-        for model, (version, age) in models.items():
-            self._version.labels(model).set(version)
-            self._age.labels(model).set(age)
+        """Return the metrics as text. `models` has the version and the age of each."""
+        # Of two models with one label, the one that is further behind is set last.
+        for model, (version, age) in sorted(models.items(), key=lambda named: -named[1][0]):
+            self._version.labels(self._labels[model]).set(version)
+            self._age.labels(self._labels[model]).set(age)
         if SHARED_FOLDER not in os.environ:
             return generate_latest(self._registry)
         MultiProcessCollector(together := CollectorRegistry())  # type: ignore[no-untyped-call]

@@ -132,12 +132,16 @@ class Guards(NamedTuple):
 
 class Routes:
     def __init__(
-        self, sources: Mapping[str, ModelSource], formula: Formula, guards: Guards
+        self,
+        sources: Mapping[str, ModelSource],
+        formula: Formula,
+        guards: Guards,
+        metrics: ServerMetrics,
     ) -> None:
         """Only /v1/choose uses more than the first model."""
         self._sources, self._formula, self._guards = sources, formula, guards
         self._first = next(iter(sources))
-        self._metrics = ServerMetrics(self._first)
+        self._metrics = metrics
         self._sample_timer = Timer(_SAMPLE_MILLISECONDS, due_at_once=True)
 
     def application(self) -> Starlette:
