@@ -19,9 +19,10 @@ from stream_ftrl.events.scanner import ALIAS, ARRAY, NULL, NUMBER, STRING, Tape
 from stream_ftrl.kernels import kernel, subroutine
 from stream_ftrl.serving.exploration import Candidates, best, sample
 from stream_ftrl.serving.formula import Formula
-from stream_ftrl.serving.requests import Event, Reader, as_rows, check_context
+from stream_ftrl.serving.ranking import Scores, rankings
+from stream_ftrl.serving.reading.requests import Event, Reader, as_rows, check_context
 from stream_ftrl.serving.scorer import Scorer, source_of
-from stream_ftrl.serving.served_model import Scores, ServedModel, rankings
+from stream_ftrl.serving.served_model import ServedModel
 
 # What came of reading one of a formula's numbers.
 _VALID, _MISSING, _NULL, _NO_NUMBER, _NOT_FINITE = range(5)
@@ -81,7 +82,7 @@ class Chooser:
         models = {name: source.model for name, source in self._sources.items()}
         if candidates is None and (frame := as_rows(context)) is not None:
             context, candidates = {}, frame
-        reader = Reader(list(models.values()), self._formula.numbers)
+        reader = Reader([model.as_logged for model in models.values()], self._formula.numbers)
         if candidates is None:
             check_context(text := reader.one(context))
             return decide(self._formula, models, text, count, explore, seed)

@@ -13,8 +13,9 @@ from stream_ftrl.batches import Blobs, Hashes, Records
 from stream_ftrl.errors import StreamFtrlError
 from stream_ftrl.events.candidates import Scanned
 from stream_ftrl.events.parse_errors import ParseError
-from stream_ftrl.serving.requests import Event, Reader, as_rows, as_table_or_list, only_row
-from stream_ftrl.serving.served_model import Ranking, ServedModel
+from stream_ftrl.serving.ranking import Ranking
+from stream_ftrl.serving.reading.requests import Event, Reader, as_rows, as_table_or_list, only_row
+from stream_ftrl.serving.served_model import ServedModel
 from stream_ftrl.serving.source import FollowingSource, ModelSource
 from stream_ftrl.snapshots.weights.file import Version, read_weights
 from stream_ftrl.sources.files import LineSource
@@ -24,7 +25,7 @@ _ONE_START = np.zeros(1, np.int64)
 
 
 class Scorer:
-    """Predicts clicks for impressions, given as dicts or as JSON, in the shape that was learnt.
+    """Predicts clicks for impressions, given as dicts or as JSON.
 
     Make one with `load` or `follow`. Any number of threads may call it, and each call uses one
     version of the weights from start to end. A malformed event raises `StreamFtrlError`.
@@ -69,7 +70,7 @@ class Scorer:
         model = self._source.model
         if not isinstance(given := as_table_or_list(events, [model.spec]), list):
             return _predict(model, _rows(model, given), "row {}")
-        texts, errors = Reader([model]).many(given)
+        texts, errors = Reader([model.as_logged]).many(given)
         for index, cause in errors.items():
             raise StreamFtrlError(f"cannot score event {index}: {cause}.")
         return _predict(model, _items(model, texts), "event {}")
@@ -85,8 +86,8 @@ class Scorer:
         if candidates is None:
             if (frame := as_rows(context)) is not None:
                 return model.score_items(_rows(model, frame)).ranking()
-            return model.score_logged(Reader([model]).one(context)).ranking()
-        events, errors = Reader([model]).request(context, candidates)
+            return model.score_logged(Reader([model.as_logged]).one(context)).ranking()
+        events, errors = Reader([model.as_logged]).request(context, candidates)
         scores = model.score(Scanned.of(events))
         scores.errors.update(errors)
         return scores.ranking()
@@ -158,7 +159,7 @@ def source_of(scorer: Scorer) -> ModelSource:
 
 def _items(model: ServedModel, events: Blobs) -> Blobs:
     if not model.spec.each:
-        return model.as_logged(events)
+        return model.as_logged.events(events)
     records, parse_errors = model.items(Records.of(events))
     if ParseError.TOO_MANY_ITEMS in parse_errors:
         raise StreamFtrlError(f"cannot score the event: {ParseError.TOO_MANY_ITEMS.cause}.")
@@ -167,13 +168,13 @@ def _items(model: ServedModel, events: Blobs) -> Blobs:
 
 def _rows(model: ServedModel, frame: Any) -> Blobs:
     needed = [name for name in model.spec.inputs if not model.header.is_position(name)]
-    return model.as_logged(table_events(frame, model.spec, needed))
+    return model.as_logged.events(table_events(frame, model.spec, needed))
 
 
 def _one_item(model: ServedModel, event: Event) -> Blobs:
     if (frame := as_rows(event)) is not None:
         return Blobs.of([only_row(_rows(model, frame))])
-    text = Reader([model]).one(event)
+    text = Reader([model.as_logged]).one(event)
     events = Blobs(np.frombuffer(text, np.uint8), _ONE_START, np.array([len(text)]))
     if (items := _items(model, events)).size != 1:
         raise StreamFtrlError(f"the event is a slate of {items.size} items: use predict_batch.")

@@ -5,11 +5,9 @@ candidates are then hashed *apart* from their context, or else each is *merged* 
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
-from functools import cached_property, reduce
+from functools import cached_property
 from itertools import combinations
-from types import MappingProxyType
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -22,13 +20,12 @@ from stream_ftrl.events.explaining import explain_parse_error
 from stream_ftrl.events.hasher import Hasher
 from stream_ftrl.events.parse_errors import MAX_FEATURES, MAX_ITEMS, ParseError
 from stream_ftrl.serving.exploration import Uncertainty
-from stream_ftrl.serving.forms import Forms
 from stream_ftrl.serving.predictor import Predictor
-from stream_ftrl.serving.requests import Underlay, copy_budget
-from stream_ftrl.serving.shapes import Shapes
-from stream_ftrl.serving.unknown_fields import UnknownFields
+from stream_ftrl.serving.ranking import Scores
+from stream_ftrl.serving.reading.as_logged import AsLogged
+from stream_ftrl.serving.reading.requests import Underlay, copy_budget
+from stream_ftrl.serving.reading.unknown_fields import UnknownFields
 from stream_ftrl.snapshots.weights.file import Version
-from stream_ftrl.tables.objects import BytesForms
 
 _NO_SLATE = FILTERED, ParseError.TOO_MANY_ITEMS
 _FIT_CONTEXT = ParseError.NONE, ParseError.MISSING_FEATURES
@@ -36,53 +33,6 @@ _FIRST = slice(1)
 _NO_KEYS = np.empty(0, np.uint64)
 _UNKNOWN_FIELDS = 200  # in place of a parse error, since only scorers refuse such events
 _EXPLAINED = 3  # finding the malformed field takes far longer than a prediction
-_EVENTS_AT_ONCE = 4096  # that are scanned together, since a tape is far larger than its events
-
-
-class Ranking(np.ndarray[tuple[int], np.dtype[np.float64]]):
-    """The chance of a click for each candidate, in order. NaN for one that cannot be scored."""
-
-    errors: Mapping[int, str] = MappingProxyType({})
-    """By a candidate's index: why it has no prediction."""
-    version: int = 0
-    variances: NDArray[np.float64] | None = None
-    """Of each logit, without what the candidates share. Only for a `Chooser` that explores."""
-
-
-class Scores(NamedTuple):
-    """What one model makes of some candidates, before those that no model reads are refused."""
-
-    predictions: NDArray[np.float64]
-    errors: dict[int, str]
-    variances: NDArray[np.float64] | None
-    doubts: Bools
-    """The candidates of which the model may read nothing."""
-    why_unread: Callable[[int], str | None]
-    """Says of one of those what it has instead, or None if it is valid after all."""
-    version: int
-
-    def ranking(self) -> Ranking:
-        """Return the ranking of this model alone."""
-        return rankings([self])[0]
-
-
-def rankings(by_model: Sequence[Scores]) -> list[Ranking]:
-    """Return each model's ranking, in which the candidates that no model reads are refused."""
-    doubts = reduce(np.logical_and, [scores.doubts for scores in by_model])
-    for index in doubts.nonzero()[0].tolist():
-        causes = [scores.why_unread(index) for scores in by_model]
-        if all(causes):
-            for scores, cause in zip(by_model, causes, strict=True):
-                scores.predictions[index] = np.nan
-                scores.errors.setdefault(index, cause or "")
-    results = []
-    for scores in by_model:
-        ranking = scores.predictions.view(Ranking)
-        ranking.errors = dict(sorted(scores.errors.items()))
-        ranking.version = scores.version
-        ranking.variances = scores.variances
-        results.append(ranking)
-    return results
 
 
 class ServedModel:
@@ -99,67 +49,20 @@ class ServedModel:
         self._each = np.frombuffer((self.spec.each or "").encode(), np.uint8)
         self._events = ImpressionSettings(id=self.spec.id, each=self.spec.each, request_id=None)
 
-    @property
-    def has_plain_items(self) -> bool:
-        return self._shapes.has_plain_items
-
-    @property
-    def bytes_forms(self) -> BytesForms:
-        return self._forms.bytes_forms
-
     @cached_property
-    def _shapes(self) -> Shapes:
-        return Shapes(self.header)
-
-    @cached_property
-    def _forms(self) -> Forms:
-        return Forms(self.header)
+    def as_logged(self) -> AsLogged:
+        """What rewrites a caller's events. The trainer's own need none."""
+        return AsLogged(self.header, self._unknown, self._are_known)
 
     @cached_property
     def _decoder(self) -> Decoder:
         return Decoder(self._events, self.spec.needs_positions)
 
-    # From what a caller gives to what the trainer read
-
-    def as_logged(self, events: Blobs) -> Blobs:
-        """Return whole events in the shape and the form that the log had."""
-        if not (events.size and (self.header.schema or self._shapes.may_be_flat(events))):
-            return events
-        parts = []
-        for start in range(0, events.size, _EVENTS_AT_ONCE):
-            part = Scanned.of(events.take(slice(start, start + _EVENTS_AT_ONCE)))
-            depths = self._shapes.depths(part, has_candidates=False)
-            parts.append(self._rewritten(part, depths, has_candidates=False).events)
-        return parts[0] if len(parts) == 1 else Blobs.joined([part.compact() for part in parts])
-
-    def _request_as_logged(self, request: Scanned) -> Scanned:
-        """Return a context and its candidates so that merging them gives what the log had."""
-        depths = self._shapes.depths(request, has_candidates=True)
-        return self._rewritten(request, depths, has_candidates=True)
-
-    def _rewritten(self, given: Scanned, depths: Ints, has_candidates: bool) -> Scanned:
-        """Put at their depths those events that the model then reads, and rewrite them all."""
-        if not np.count_nonzero(depths):
-            return self._forms.rewritten(given, has_candidates)
-        wrapped = Scanned.of(self._shapes.wrapped(given.events, depths))
-        logged = self._forms.rewritten(wrapped, has_candidates)
-        kept = depths * self._are_read(logged)
-        return (
-            logged if np.array_equal(kept, depths) else self._rewritten(given, kept, has_candidates)
-        )
-
-    def _are_read(self, request: Scanned) -> Bools:
-        """Return which events have a field of the model. If those are not listed, a value."""
-        if not self._unknown.reads_all:
-            return self._unknown.are_read(request)
-        features, parse_errors = Hasher(self.spec).hash(request.events)
-        features = features.with_blanks(parse_errors)
-        known_before = np.append(0, np.cumsum(self._are_known(features.keys)))
-        return np.diff(known_before[features.starts]) > 0
+    # Items
 
     def items(self, records: Records) -> tuple[Records, Bytes]:
         """Return the items of a caller's events, and the errors of empty or large slates."""
-        return self._split(records._replace(values=self.as_logged(records.values)))
+        return self._split(records._replace(values=self.as_logged.events(records.values)))
 
     def logged_items(self, event: bytes) -> Blobs | None:
         """Return the items of a slate, or else the one event. None if there are too many."""
@@ -190,8 +93,7 @@ class ServedModel:
         """Load the kernels that only bare or malformed events need."""
         self.cause(ParseError.MISSING_FEATURES, b"{}")
         self.cause(_UNKNOWN_FIELDS, b"{}")
-        self._shapes.wrapped(Blobs.of([b"{}"]), np.zeros(1, np.int64))
-        self._unknown.are_read(Scanned.of(Blobs.of([b"{}"])))
+        self.as_logged.prepare()
 
     # Predictions
 
@@ -252,7 +154,7 @@ class ServedModel:
 
     def score(self, request: Scanned, explore: bool = False) -> Scores:
         """Score candidates. The first event is their context."""
-        request = self._request_as_logged(request)
+        request = self.as_logged.request(request)
         events = request.events
         features, must_merge = self._hasher.hash_apart(request, self._each)
         rows = must_merge[1:].nonzero()[0]
@@ -335,7 +237,7 @@ class ServedModel:
 
     def merged_item(self, context: bytes, candidate: bytes) -> bytes:
         """Return the item that a valid candidate stands for."""
-        events = self._request_as_logged(Scanned.of(Blobs.of([context, candidate]))).events
+        events = self.as_logged.request(Scanned.of(Blobs.of([context, candidate]))).events
         _, items, _ = self._single_items(_merged_within_budget(events, np.zeros(1, np.int64)))
         return items.item(0)
 

@@ -43,7 +43,7 @@ _SMALL_TABLES = ("corrections", "evidence")
 def _ready(version: Version) -> ServedModel:
     """Return a version's model, with its tables made and its kernels loaded before any request."""
     model = ServedModel(version)
-    model.predict(model.as_logged(Blobs.of([b"{}"])))
+    model.predict(model.as_logged.events(Blobs.of([b"{}"])))
     return model
 
 

@@ -5,11 +5,13 @@
 
 import subprocess
 import sys
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from io import BytesIO
 
 import numpy as np
+from msgspec import structs
 
 from stream_ftrl.batches import EXEMPT, Events, Features, LabelledRows
 from stream_ftrl.config.loading import build_settings
@@ -18,11 +20,14 @@ from stream_ftrl.events.candidates import Scanned
 from stream_ftrl.events.decoder import Decoder
 from stream_ftrl.events.features import FeatureSpec
 from stream_ftrl.events.hasher import Hasher
+from stream_ftrl.events.schema import ROOT, Type
 from stream_ftrl.events.stream_hasher import StreamHasher
 from stream_ftrl.join.joiner import Joiner
 from stream_ftrl.model.model import Model
 from stream_ftrl.serving import exploration
 from stream_ftrl.serving.predictor import Predictor
+from stream_ftrl.serving.served_model import ServedModel
+from stream_ftrl.snapshots.weights.file import Header, Version
 from stream_ftrl.snapshots.weights.sorted_weights import SortedWeights
 from stream_ftrl.sources.files import LineSource
 from stream_ftrl.sources.kafka.source import TopicSource
@@ -32,12 +37,13 @@ from stream_ftrl.trainer.fresh.corrections import Corrections
 from stream_ftrl.trainer.gate.slices import SliceCounts
 
 STAGES = ("decode", "hash", "stream", "join", "learn", "fresh")
+_FOR_SCORERS = "read"  # the demo does not wait for this one
 
 
-def compile_kernels() -> None:
+def compile_kernels(stages: Sequence[str] = STAGES) -> None:
     print("Loading the kernels. The first time, they take a while to compile.", flush=True)
-    with ThreadPoolExecutor(len(STAGES)) as threads:
-        commands = [[sys.executable, "-m", __spec__.name, stage] for stage in STAGES]
+    with ThreadPoolExecutor(len(stages)) as threads:
+        commands = [[sys.executable, "-m", __spec__.name, stage] for stage in stages]
         list(threads.map(subprocess.check_call, commands))
 
 
@@ -57,6 +63,11 @@ def run_stage(stage: str) -> None:
         (hasher := Hasher(FeatureSpec.of(settings))).hash(records.values)
         hasher.hash_with_names(rb'{"features": {"\u00e9": 1}}')
         hasher.hash_apart(Scanned.of(records.values), np.frombuffer(b"", np.uint8))
+    elif stage == _FOR_SCORERS:
+        header = structs.replace(Header.of(settings, 0, None, 0, 0), schema={ROOT: Type("record")})
+        served = ServedModel(Version(header, SortedWeights.of(Model(settings.model).weights())))
+        served.as_logged.events(records.values)
+        served.as_logged.prepare()
     elif stage == "stream":
         StreamHasher(FeatureSpec.of(settings)).hash_batch(records.values)
     elif stage == "join":
@@ -93,4 +104,4 @@ def _labelled_rows(batch: TrafficBatch) -> LabelledRows:
 
 
 if __name__ == "__main__":
-    run_stage(sys.argv[1]) if sys.argv[1:] else compile_kernels()
+    run_stage(sys.argv[1]) if sys.argv[1:] else compile_kernels((*STAGES, _FOR_SCORERS))

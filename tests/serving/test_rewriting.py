@@ -9,7 +9,7 @@ from stream_ftrl import Scorer, StreamFtrlError
 from stream_ftrl.batches import Blobs
 from stream_ftrl.events.candidates import Scanned
 from stream_ftrl.events.schema import SAME_RECORD, Type, default_at
-from stream_ftrl.serving.forms import Forms
+from stream_ftrl.serving.reading.forms import Forms
 from stream_ftrl.snapshots.weights.file import Version
 from stream_ftrl.snapshots.weights.sorted_weights import SortedWeights
 from tests.serving.choosing import model

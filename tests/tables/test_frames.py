@@ -16,7 +16,7 @@ import pyarrow as pa
 import pytest
 
 from stream_ftrl import Chooser, StreamFtrlError, fit
-from stream_ftrl.serving.requests import without_nan
+from stream_ftrl.serving.reading.requests import without_nan
 from stream_ftrl.tables.objects import to_blobs, to_json
 
 SIZE = 60

@@ -27,8 +27,9 @@ from stream_ftrl.events.candidates import Scanned
 from stream_ftrl.serving.chooser import decide
 from stream_ftrl.serving.formula import Formula
 from stream_ftrl.serving.http.metrics import ServerMetrics
-from stream_ftrl.serving.requests import MEMBERS, check_context, decoded, without_nan
-from stream_ftrl.serving.served_model import Ranking, ServedModel
+from stream_ftrl.serving.ranking import Ranking
+from stream_ftrl.serving.reading.requests import MEMBERS, check_context, decoded, without_nan
+from stream_ftrl.serving.served_model import ServedModel
 from stream_ftrl.serving.source import ModelSource
 
 _SAMPLE_MILLISECONDS = 250  # between the events whose values are looked up by name

@@ -36,14 +36,10 @@ class Reading(Protocol):
     """What a `Reader` must know of a model."""
 
     spec: FeatureSpec
-
-    @property
-    def bytes_forms(self) -> BytesForms:
-        """How a request spells the fields that the model's schema has as bytes."""
-
-    @property
-    def has_plain_items(self) -> bool:
-        """Whether the items of its slates are values, such as ids, and not objects."""
+    bytes_forms: BytesForms
+    """How a request spells the fields that the model's schema has as bytes."""
+    has_plain_items: bool
+    """Whether the items of its slates are values, such as ids, and not objects."""
 
 
 class Reader:

@@ -15,7 +15,7 @@ from stream_ftrl.config.events import prefix_of
 from stream_ftrl.events.schema import ROOT, SAME_RECORD, Schema, field_at, value_type
 from stream_ftrl.events.xxh64 import hash_text
 from stream_ftrl.kernels import inline
-from stream_ftrl.serving.scalar_forms import KINDS
+from stream_ftrl.serving.reading.scalar_forms import KINDS
 from stream_ftrl.snapshots.weights.file import Header
 
 PLAIN = -1

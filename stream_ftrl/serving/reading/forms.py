@@ -22,9 +22,15 @@ from stream_ftrl.events.parse_errors import MAX_DEPTH, MAX_RECORD_BYTES
 from stream_ftrl.events.scanner import ARRAY, NULL, OBJECT, STRING, TO_CLOSING, Tape
 from stream_ftrl.events.schema import Schema
 from stream_ftrl.kernels import copy_bytes, inline, kernel, subroutine
-from stream_ftrl.serving.form_table import MORE_FIELDS, PLAIN, UNKNOWN, FormTable, member_named
-from stream_ftrl.serving.requests import copy_budget
-from stream_ftrl.serving.scalar_forms import AS_IT_IS, KINDS, write_scalar
+from stream_ftrl.serving.reading.form_table import (
+    MORE_FIELDS,
+    PLAIN,
+    UNKNOWN,
+    FormTable,
+    member_named,
+)
+from stream_ftrl.serving.reading.requests import copy_budget
+from stream_ftrl.serving.reading.scalar_forms import AS_IT_IS, KINDS, write_scalar
 from stream_ftrl.snapshots.weights.file import Header
 from stream_ftrl.sources.schemas.values import COLON, COMMA, close, put
 from stream_ftrl.tables.objects import BytesForms

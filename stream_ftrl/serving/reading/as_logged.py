@@ -1,0 +1,84 @@
+"""Brings a caller's events into the shape and the form that the log had.
+
+`shapes` puts a flat row or a bare item where it belongs, and `forms` undoes the JSON of Avro's and
+Protobuf's libraries. An event stays in the shape that it was given if the model would read nothing
+of it in the other.
+"""
+
+from collections.abc import Callable
+from functools import cached_property
+
+import numpy as np
+
+from stream_ftrl.batches import Blobs, Bools, Hashes, Ints
+from stream_ftrl.events.candidates import Scanned
+from stream_ftrl.events.hasher import Hasher
+from stream_ftrl.serving.reading.forms import Forms
+from stream_ftrl.serving.reading.shapes import Shapes
+from stream_ftrl.serving.reading.unknown_fields import UnknownFields
+from stream_ftrl.snapshots.weights.file import Header
+
+_EVENTS_AT_ONCE = 4096  # that are scanned together, since a tape is far larger than its events
+
+
+class AsLogged:
+    """Rewrites events for one version of the weights. Threads may share it."""
+
+    def __init__(
+        self, header: Header, unknown: UnknownFields, are_known: Callable[[Hashes], Bools]
+    ) -> None:
+        """`are_known` says which keys have a weight."""
+        self.spec = header.spec
+        self._has_schema = bool(header.schema)
+        self._unknown = unknown
+        self._are_known = are_known
+        self._shapes = Shapes(header)
+        self._forms = Forms(header)
+        self.has_plain_items = self._shapes.has_plain_items
+        self.bytes_forms = self._forms.bytes_forms
+
+    def events(self, given: Blobs) -> Blobs:
+        """Return whole events, or slates, as they would have been logged."""
+        if not (given.size and (self._has_schema or self._shapes.may_be_flat(given))):
+            return given
+        parts = []
+        for start in range(0, given.size, _EVENTS_AT_ONCE):
+            part = Scanned.of(given.take(slice(start, start + _EVENTS_AT_ONCE)))
+            depths = self._shapes.depths(part, has_candidates=False)
+            parts.append(self._rewritten(part, depths, has_candidates=False).events)
+        return parts[0] if len(parts) == 1 else Blobs.joined([part.compact() for part in parts])
+
+    def request(self, given: Scanned) -> Scanned:
+        """Return a context and its candidates so that merging them gives what the log had."""
+        depths = self._shapes.depths(given, has_candidates=True)
+        return self._rewritten(given, depths, has_candidates=True)
+
+    def prepare(self) -> None:
+        """Load the kernels that only flat rows and bare items need."""
+        empty = Blobs.of([b"{}"])
+        self._are_read(Scanned.of(self._shapes.wrapped(empty, np.zeros(1, np.int64))))
+
+    def _rewritten(self, given: Scanned, depths: Ints, has_candidates: bool) -> Scanned:
+        """Put at their depths those events that the model then reads, and rewrite them all."""
+        if not np.count_nonzero(depths):
+            return self._forms.rewritten(given, has_candidates)
+        wrapped = Scanned.of(self._shapes.wrapped(given.events, depths))
+        logged = self._forms.rewritten(wrapped, has_candidates)
+        kept = depths * self._are_read(logged)
+        if np.array_equal(kept, depths):
+            return logged
+        return self._rewritten(given, kept, has_candidates)
+
+    def _are_read(self, request: Scanned) -> Bools:
+        """Return which events have a field of the model or, if any name may be one, a value."""
+        if not self._unknown.reads_all:
+            return self._unknown.are_read(request)
+        features, parse_errors = self._hasher.hash(request.events)
+        features = features.with_blanks(parse_errors)
+        known_before = np.append(0, np.cumsum(self._are_known(features.keys)))
+        return np.diff(known_before[features.starts]) > 0
+
+    @cached_property
+    def _hasher(self) -> Hasher:
+        """One that fills in no position, which every event would then seem to have."""
+        return Hasher(self.spec)
