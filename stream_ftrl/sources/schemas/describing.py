@@ -64,11 +64,13 @@ class SeenSchemas:
         self.descriptions: list[Description] = []
         """The newest of each root, from the oldest to the newest."""
         self.schema: Schema = {}
+        self._added: list[Description] = []
 
     def add(self, new: Description) -> None:
-        """Take in a schema. It is the newest, unless its id is lower than another's."""
-        if new in self.descriptions:
+        """Take in a schema. It is the newest, unless it is known or another's id is higher."""
+        if new in self._added:
             return
+        self._added.append(new)
         place = len(self.descriptions)
         if new.id is not None:
             later = (at for at, each in enumerate(self.descriptions) if (each.id or 0) > new.id)
