@@ -10,7 +10,7 @@ state, sample or logarithm, so every scorer gets the same keys. The five entries
 and stand from coarse to fine.
 """
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -62,6 +62,11 @@ _ALL_BUT_SIGN = 0x7FFFFFFF
 def field_id(name: str) -> int:
     """Return what `Features.fields` holds for a field: the low half of its name's hash."""
     return hash_text(name) & 0xFFFFFFFF
+
+
+def absence_key(name: str) -> int:
+    """Return the key that the trainer gives a position that an event lacks: that of empty text."""
+    return hash_text("", hash_text(name))
 
 
 def numeric_keys(name: str, buckets: int) -> list[int]:
@@ -177,15 +182,20 @@ class FieldRules(NamedTuple):
     reach_paths: Bytes
 
     @classmethod
-    def of(cls, spec: FeatureSpec, first_places: Mapping[str, int]) -> Self:
-        """Build the rules. `first_places` has the key of each position that an event lacks."""
+    def of(
+        cls, spec: FeatureSpec, first_places: Mapping[str, int], unread: Collection[str] = ()
+    ) -> Self:
+        """Build the rules. `first_places` has the key of each position that an event lacks.
+
+        The fields in `unread` count as absent from every event.
+        """
         others = spec.fields.get(ALL_OTHERS, FeatureSettings(kind="ignore"))
         crosses = {name: f for name, f in spec.fields.items() if f.kind == "cross"}
         crossed = {part for cross in crosses.values() for part in cross.of}
         plain = {name: field for name, field in spec.fields.items() if name not in crosses}
         vectors = spec.vectors
         # Parts of other fields, and arrays that paths go into, need rules though none is listed.
-        fields = dict.fromkeys(sorted({*crossed, *first_places, *vectors}), others) | plain
+        fields = dict.fromkeys(sorted({*crossed, *first_places, *unread, *vectors}), others) | plain
         entered = {array for array in map(array_in, fields) if array} - fields.keys()
         fields = {ALL_OTHERS: others} | dict.fromkeys(sorted(entered), others) | fields | crosses
 
@@ -210,7 +220,7 @@ class FieldRules(NamedTuple):
                 rule["first"] = 2 * vectors.index(name)
             rule["name"] = hash_text(name)
             rule["default_key"] = first_places.get(name, 0)
-            rule["kind"] = kind
+            rule["kind"] = IGNORE if name in unread else kind
             rule["max_items"] = field.max_items
             rule["separator"] = ord(field.separator or "\0")
             rule["emits"] = kind == _kind(field) and kind != IGNORE

@@ -4,7 +4,7 @@ Each record is scanned, read into a `row.Row`, sorted by field and appended to t
 sorted so that the order of an event's members changes no sum's rounding.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import numpy as np
@@ -28,9 +28,17 @@ class Hasher:
     No result depends on an earlier call, so threads may share it.
     """
 
-    def __init__(self, spec: FeatureSpec, first_places: Mapping[str, int] | None = None) -> None:
-        """Prepare a spec's rules. `first_places` has the key of each position, if it is absent."""
-        self._rules = FieldRules.of(spec, first_places or {})
+    def __init__(
+        self,
+        spec: FeatureSpec,
+        first_places: Mapping[str, int] | None = None,
+        unread: Collection[str] = (),
+    ) -> None:
+        """Prepare a spec's rules. `first_places` has the key of each position, if it is absent.
+
+        The fields in `unread` count as absent from every event.
+        """
+        self._rules = FieldRules.of(spec, first_places or {}, unread)
         self._listed = [*spec.fields, *(first_places or ())]
         self._pool: list[tuple[Tape, Row]] = []  # making them takes longer than one event does
         self._width = _FIRST_WIDTH

@@ -78,7 +78,8 @@ class Names:
             entries = np.flatnonzero(features.keys == np.uint64(key))
             if len(entries):
                 event = _event_of(int(entries[0]), events, features)
-                if name := self._field_in(event, int(features.fields[entries[0]])):
+                number = int(features.fields[entries[0]])
+                if name := self._fields.get(number) or self._field_in(event, number):
                     self.learn_value(name, key, event)
 
     def learn_value(self, name: str, key: int, event: bytes) -> None:
@@ -151,6 +152,7 @@ def _value_in(event: bytes, name: str, field: FeatureSettings, key: int) -> str:
         shown = {str(number): "..".join(pair) for number, pair in enumerate(pairwise(bounds))}
     else:
         shown = {text: text for text in _texts_in(event, field.separator)}
+    shown.setdefault("", "(absent)")  # of a position
     seed = hash_text(name)
     return next((shown[text] for text in shown if hash_text(text, seed) == key), _unnamed(key))
 

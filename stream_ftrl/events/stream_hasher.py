@@ -8,6 +8,7 @@ field's entries at its rank, and writing the row is one pass over the ranks.
 The rows are those of `Hasher`: a record with anything unusual about it goes the plain way.
 """
 
+from collections.abc import Mapping
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -27,6 +28,7 @@ from stream_ftrl.events.row import (
     add_dots,
     add_value,
     begin_row,
+    fill_positions,
     holds_fields,
     is_read,
     put,
@@ -60,7 +62,7 @@ class _KnownFields(NamedTuple):
     ranks: Ints
     """By member: the index of its field, or NOWHERE."""
     computed: Ints
-    """The ranks of the crosses and the dots."""
+    """The ranks of the crosses, the dots, and the positions that are filled in."""
     root: int
     """The member that holds the features. With NOWHERE, every record goes the plain way."""
 
@@ -80,7 +82,9 @@ class _KnownFields(NamedTuple):
                 name_by_member[members[member]] = hash_text(name.decode())
         member_names = np.array(list(name_by_member.values()), np.uint64)
         is_cross = rules.rules["kind"] == kinds.CROSS
-        computed_names = rules.rules["name"][is_cross | rules.rules["is_dot"]]
+        is_computed = is_cross | rules.rules["is_dot"]
+        is_computed[rules.positions] = True
+        computed_names = rules.rules["name"][is_computed]
         names = np.unique(np.append(member_names, computed_names))
 
         numbers = {name: at for at, name in enumerate(rules.rules["name"][~is_cross].tolist())}
@@ -104,8 +108,8 @@ def _dotted(member: Member) -> bytes:
 class StreamHasher(Hasher):
     """A hasher that learns its stream's layouts. One thread at a time may call `hash_batch`."""
 
-    def __init__(self, spec: FeatureSpec) -> None:
-        super().__init__(spec)
+    def __init__(self, spec: FeatureSpec, first_places: Mapping[str, int] | None = None) -> None:
+        super().__init__(spec, first_places)
         self._layouts = Layouts()
         self._known = _KnownFields.of({}, self._rules)
 
@@ -223,7 +227,11 @@ def _read(
         if size < 0:
             return False
         size = add_crosses(rules, row, size)
-        for entry in range(first_computed, size):  # note the dots and crosses in their fields
+        if len(rules.positions):
+            size = fill_positions(rules, row, size)
+        if size < 0:
+            return False
+        for entry in range(first_computed, size):  # note these in their fields
             for rank in known.computed:
                 field = known.fields[rank]
                 if field.name == row.fields[entry]:
