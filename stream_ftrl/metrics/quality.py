@@ -26,6 +26,7 @@ _EXAMPLES, _CLICKS, _LOSS, _PREDICTED = range(4)
 _STEPS = 64  # of a curve
 _FIRST_STEP_WIDTH = 64  # examples
 _FEWEST_BLOCKS = 8  # of two curves, for an interval of their difference
+_ROUNDING = 1e-5  # of the loss. One model may differ from itself by this, once it is stored.
 
 
 class Quality(NamedTuple):
@@ -259,6 +260,7 @@ def difference(variant: Curve, first: Curve) -> Difference:
     # The 97.5% quantile of Student's t, within 0.002 from 7 degrees of freedom on.
     quantile = 1.96 + 2.373 / freedom + 3.24 / freedom**2
     margin = quantile * math.sqrt(squares) / float(weights.sum())
+    margin = max(margin, _ROUNDING * float(theirs.sum() / weights.sum()))
     if abs(mean) <= margin:
         verdict = "cannot tell"
     elif mean < 0:
