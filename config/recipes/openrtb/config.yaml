@@ -16,7 +16,7 @@ clicks:
 features:
   imp.tagid: category
   imp.banner.h: category
-  imp.banner.pos: {kind: position}
+  imp.banner.pos: category # no `position`: a bid request has it before the ad is chosen
   imp.bidfloor: number
   site.domain: category
   site.cat: list
