@@ -223,6 +223,11 @@ class FeatureSettings(Section):
         return self.kind in NUMERIC and self.transform == "auto" and not self.buckets
 
 
+def is_position(name: str, entry: FeatureSettings) -> bool:
+    """Return whether a field is a position: it is declared as one, or is a slate's `$position`."""
+    return entry.kind == "position" or name.endswith(POSITION)
+
+
 def stored_fields(fields: dict[str, Any]) -> dict[str, Any]:
     """Return the `features` of stored weights or a checkpoint, with each transform written out.
 

@@ -38,7 +38,6 @@ from stream_ftrl.model.workspace import (
 
 _RUN = 16
 """How many examples go through each pass together."""
-_REMEMBERED_CLICKS = 2000
 
 
 @kernel
@@ -137,8 +136,6 @@ def _step(
     _update_factors(store, params, scratch, vector_count, s, error * per_m)
     if tunes and params.self_tuning:
         _tune_factor_scales(store, terms, vector_count)
-    if rows.labels[example]:
-        _count_click(store, features, scratch, example)
     return progressive
 
 
@@ -231,22 +228,6 @@ def _tune_factor_scales(store: Store, terms: Any, vector_count: int) -> None:
             field = term.field
             scale = store.tuner.scales[field, FACTORS]
             field_sum = tuning.add_hypergradient(scale, term.hypergradient, earlier)
-
-
-@subroutine
-def _count_click(store: Store, features: Features, scratch: Scratch, example: int) -> None:
-    """Count a clicked example, and once each of its fields. Older clicks fade by halving."""
-    clicks = store.tuner.clicks
-    if clicks[UNKNOWN_FIELD] >= _REMEMBERED_CLICKS:
-        for number in range(len(clicks)):
-            clicks[number] /= 2
-    clicks[UNKNOWN_FIELD] += 1
-    last_field = np.uint8(UNKNOWN_FIELD)
-    for entry in entries_of(features, example):
-        if scratch.rows[entry] != ABSENT:
-            field = store.rows[np.uint32(scratch.rows[entry])].field
-            clicks[field] += field != last_field
-            last_field = field
 
 
 # Requested predictions

@@ -322,12 +322,6 @@ class Model:
             for field, number in self._field_numbers().items()
         }
 
-    def share_with(self, field_id: int) -> float:
-        """Return the share of the recent clicked examples that had the field."""
-        clicks = self._table.store.tuner.clicks
-        number = self._field_numbers().get(field_id)
-        return float(clicks[number] / max(clicks[UNKNOWN_FIELD], 1)) if number else 0.0
-
     def gradient_shares(self, field_id: int) -> dict[int, float]:
         """Return, for each key of the field, its n over that of the bias.
 

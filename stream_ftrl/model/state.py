@@ -18,9 +18,9 @@ def upgraded(state: State) -> State:
     """
     new = Tuner.new().views()
     rows = state["rows"]
-    if "clicks" not in state:  # formats 1 to 3 age by event time itself
-        missing = COUNTS.itemsize // 8 - len(state["counts"])
-        state = {**state, "counts": np.pad(state["counts"], (0, missing)), "clicks": new["clicks"]}
+    missing = COUNTS.itemsize // 8 - len(state["counts"])
+    if missing:  # formats 1 to 3 age by event time itself
+        state = {**state, "counts": np.pad(state["counts"], (0, missing))}
         counts = state["counts"].view(COUNTS)
         counts["clock"] = counts["watermark"]
     if "tuning" not in state:  # format 1 has no fields

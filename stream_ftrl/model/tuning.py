@@ -28,7 +28,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from stream_ftrl.batches import RESOLUTIONS, Floats, State
+from stream_ftrl.batches import RESOLUTIONS, State
 from stream_ftrl.config.base import HOUR
 from stream_ftrl.kernels import inline, kernel, subroutine
 
@@ -91,8 +91,6 @@ class Tuner(NamedTuple):
     """One record of _PROGRESS."""
     requests: NDArray[np.uint32]
     """Half of the hash of each recent request, placed by the other half."""
-    clicks: Floats
-    """By the field's number: the recent clicked examples that had it. Element 0 counts them all."""
 
     @classmethod
     def new(cls) -> Self:
@@ -107,7 +105,6 @@ class Tuner(NamedTuple):
             scales=scales,
             progress=np.zeros(1, _PROGRESS),
             requests=np.zeros(_REMEMBERED_REQUESTS, np.uint32),
-            clicks=np.zeros(len(scales), np.float32),
         )
 
     def views(self) -> State:
@@ -117,7 +114,6 @@ class Tuner(NamedTuple):
             "scales": self.scales.view(np.float64),
             "tuning": self.progress.view(np.int64),
             "requests": self.requests,
-            "clicks": self.clicks,
         }
 
 

@@ -74,7 +74,7 @@ class PredictionLines:
         learnt = batch.learnt
         ids = msgspec.json.encode(self._decoder.ids(learnt.keys, learnt.values))
         self._waiting.append(
-            (ids, learnt.labels.astype(np.int8), learnt.weights, batch.predictions)
+            (ids, learnt.labels.astype(np.int8), learnt.weights, batch.without_position)
         )
         known = np.append(self._progressive, batch.progressive)
         while self._waiting and (size := len(self._waiting[0][1])) <= len(known):
@@ -102,7 +102,7 @@ class PredictionColumns:
             msgspec.json.encode(self._decoder.ids(learnt.keys, learnt.values))
         )
         own: list[NDArray[Any]] = [np.fromiter(ids, object), learnt.watermarks, learnt.labels]
-        own += [learnt.weights, batch.progressive, batch.predictions]
+        own += [learnt.weights, batch.progressive, batch.without_position]
         for (name, kind), column in zip(_TYPES.items(), own, strict=True):
             self._parts[name].append(column.astype(kind))
         for heading, name in self._slices.items():

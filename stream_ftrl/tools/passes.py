@@ -5,8 +5,11 @@ import logging
 from collections.abc import Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from stream_ftrl.config.events import FeatureSettings
 from stream_ftrl.config.settings import Settings
@@ -28,6 +31,7 @@ from stream_ftrl.tools import plots
 from stream_ftrl.tools.inputs import LogSpan, PassInput, TableRows, open_log, open_table
 from stream_ftrl.tools.outputs import PredictionLines, check_outputs, report
 from stream_ftrl.tools.trials import PassLearner, run_pass
+from stream_ftrl.trainer.learner import LearntBatch
 from stream_ftrl.trainer.pipeline import Observer, Pipeline, snapshot
 from stream_ftrl.trainer.requests import check_over
 
@@ -136,14 +140,15 @@ def _learn(
 ) -> FinishedPass:
     settings, curve = settings.renamed(outputs.name or settings.name), Curve()
     start, schedule = source.restored(settings), source.schedule(settings)
-    learner = PassLearner(settings, source.skips, start, schedule)
+    has_lines = bool(outputs.predictions or outputs.observers)
+    learner = PassLearner(settings, source.skips, start, schedule, has_lines)
     observers = list(outputs.observers)
     logged = None
     if path := settings.impressions.logged_prediction:
         logged = LoggedPredictions(path, 1)
-        observers.append(lambda batch: logged.add(batch.learnt, batch.predictions))
+        observers.append(lambda batch: logged.add(batch.learnt, batch.comparable))
     if outputs.plot:
-        observers.append(lambda batch: curve.add(*batch.judged))
+        observers.append(partial(_add_to_curve, curve, source.served))
     with ExitStack() as stack:
         if outputs.predictions:
             file = stack.enter_context(whole_file(outputs.predictions))
@@ -168,6 +173,13 @@ def _learn(
     if outputs.fields_plot:
         plots.field_bars(status.importance, outputs.fields_plot)
     return done
+
+
+def _add_to_curve(curve: Curve, served: bool, batch: LearntBatch) -> None:
+    """Add the examples that the served loss covers, or else the progressive one."""
+    predictions = batch.comparable if served else batch.predictions
+    known = ~np.isnan(predictions)
+    curve.add(batch.learnt.labels[known], batch.learnt.weights[known], predictions[known])
 
 
 def warn_nothing_served(settings: Settings) -> None:

@@ -8,12 +8,13 @@ and then learnt. The order of learning is unchanged, and so is the model.
 import pickle
 from collections import deque
 from collections.abc import Iterator
+from enum import IntEnum
 from tempfile import TemporaryFile
 from typing import IO, NamedTuple
 
 import numpy as np
 
-from stream_ftrl.batches import ALL_TIME, NO_ROWS, Bools, Floats, Ints, LabelledRows
+from stream_ftrl.batches import ALL_TIME, NO_ROWS, Bools, Bytes, Floats, Ints, LabelledRows
 from stream_ftrl.config.settings import Settings
 from stream_ftrl.model.logit import ablation_weights
 from stream_ftrl.model.model import Model
@@ -23,21 +24,48 @@ from stream_ftrl.trainer.fresh.corrections import Corrections
 _MOST_ENTRIES = 2**24  # in memory, which is about 300 MB
 
 
+class Role(IntEnum):
+    """What a requested prediction is of."""
+
+    AT_FIRST = 0
+    """An impression at the first place, or of a model with no position. It has a served loss."""
+    ELSEWHERE = 1
+    """An impression at another place."""
+    WITHOUT_POSITION = 2
+    """The same again, as an ad server would have asked for it."""
+    EARLY = 3
+    """An early label for the fresh layer."""
+
+
 class Round(NamedTuple):
     """Rows to learn, and predictions to make among them."""
 
     due: LabelledRows
     prediction_requests: PredictionRequests = NO_PREDICTION_REQUESTS
-    early: Bools = NO_ROWS.labels
-    """For each request: whether it is an early label for the fresh layer, and no impression."""
-    judged: Bools = NO_ROWS.labels
-    """For each request: whether it is an impression for which a version would have been there."""
+    roles: Bytes = np.zeros(0, np.uint8)
+    """A `Role` for each request."""
+    has_version: Bools = NO_ROWS.labels
+    """For each request: whether a version would have been there."""
 
     @classmethod
     def at_once(cls, rows: LabelledRows) -> "Round":
-        """Return the round in which each row is predicted just before it is learnt."""
-        every = np.ones(rows.size, np.bool_)
-        return cls(rows, PredictionRequests(rows, np.arange(rows.size)), ~every, every)
+        """Return the round in which each row is predicted just before it is learnt, and judged."""
+        requests = PredictionRequests(rows, np.arange(rows.size))
+        return cls(rows, requests, _roles(rows, Role.AT_FIRST), np.ones(rows.size, np.bool_))
+
+    @property
+    def early(self) -> Bools:
+        """Which requests are early labels."""
+        return np.equal(self.roles, Role.EARLY)
+
+    @property
+    def impressions(self) -> Bools:
+        """Which requests are impressions, as they were logged."""
+        return np.less_equal(self.roles, Role.ELSEWHERE)
+
+
+def _roles(rows: LabelledRows, role: Role) -> Bytes:
+    return np.full(rows.size, role, np.uint8)
 
 
 class _Waiting:
@@ -103,23 +131,32 @@ class PublishSchedule:
         if learnt_until is not None:  # its last labels were not known until a lag later
             self._missing_clicks, self._first_version = 0, learnt_until + self.lag
 
-    def rounds(self, new: LabelledRows) -> Iterator[Round]:
-        """Yield the rounds up to the last of these impressions."""
+    def rounds(
+        self,
+        new: LabelledRows,
+        at_first: Bools | None = None,
+        without_position: LabelledRows = NO_ROWS,
+    ) -> Iterator[Round]:
+        """Yield the rounds up to the last of these impressions.
+
+        `without_position` has some of them again, to be predicted and not learnt.
+        """
         if not new.size:
             return
         self._exact.hold(new)
-        requested, times, early = self._with_early(new)
-        judged, done = ~early & (times >= self._first_version), 0
+        requested, times, roles = self._requests(new, at_first, without_position)
+        has_version = times >= self._first_version
+        done = 0
         for due in self._exact.due(int(times[-1])):
             known = due.watermarks + self.lag
             own = slice(done, done := int(times.searchsorted(known[-1], "right")))
             prediction_requests = PredictionRequests(
                 requested.between(own.start, done), known.searchsorted(times[own])
             )
-            yield self._round(due, prediction_requests, early[own], judged[own])
+            yield self._round(due, prediction_requests, roles[own], has_version[own])
         if done < requested.size:
             rest = PredictionRequests.at_once(requested.between(done, requested.size))
-            yield self._round(NO_ROWS, rest, early[done:], judged[done:])
+            yield self._round(NO_ROWS, rest, roles[done:], has_version[done:])
 
     def last_rounds(self) -> Iterator[Round]:
         return map(Round, self._exact.due(ALL_TIME.stop))
@@ -128,27 +165,39 @@ class PublishSchedule:
         self,
         due: LabelledRows,
         prediction_requests: PredictionRequests,
-        early: Bools,
-        judged: Bools,
+        roles: Bytes,
+        has_version: Bools,
     ) -> Round:
         if self._missing_clicks > 0:
             clicks = np.append(0, np.cumsum(due.labels))
-            judged = judged & (clicks[prediction_requests.turns] >= self._missing_clicks)
+            has_version = has_version & (clicks[prediction_requests.turns] >= self._missing_clicks)
             self._missing_clicks -= int(clicks[-1])
-        return Round(due, prediction_requests, early, judged)
+        return Round(due, prediction_requests, roles, has_version)
 
-    def _with_early(self, new: LabelledRows) -> tuple[LabelledRows, Ints, Bools]:
-        """Merge early labels in. Return all rows, their versions' times, and which are early."""
+    def _requests(
+        self, new: LabelledRows, at_first: Bools | None, without_position: LabelledRows
+    ) -> tuple[LabelledRows, Ints, Bytes]:
+        """Merge all rows to predict. Return them, their versions' times, and their roles."""
         times = self._version_of(new.watermarks)
-        while self._early_watermark < times[-1] and (more := next(self._coming, None)):
+        roles = _roles(new, Role.AT_FIRST)
+        if at_first is not None:
+            roles[~at_first] = Role.ELSEWHERE
+        early = self._early_until(int(times[-1]))
+        if not (early or without_position.size):
+            return new, times, roles
+        rows = LabelledRows.joined([new, without_position, *early])
+        more = _roles(without_position, Role.WITHOUT_POSITION)
+        roles = np.concatenate([roles, more, *(_roles(part, Role.EARLY) for part in early)])
+        times = self._version_of(rows.watermarks + self._early.lag * (roles == Role.EARLY))
+        order = np.argsort(times, kind="stable")
+        return rows.take(order), times[order], roles[order]
+
+    def _early_until(self, time: int) -> list[LabelledRows]:
+        """Return the rows whose early labels have become known by this time."""
+        while self._early_watermark < time and (more := next(self._coming, None)):
             self._early.hold(more)
             self._early_watermark = int(more.watermarks[-1])
-        if not (parts := list(self._early.due(int(times[-1])))):
-            return new, times, np.zeros(new.size, np.bool_)
-        both = LabelledRows.joined([new, *parts])
-        times = np.append(times, self._version_of(both.watermarks[new.size :] + self._early.lag))
-        order = np.argsort(times, kind="stable")
-        return both.take(order), times[order], order >= new.size
+        return list(self._early.due(time))
 
     def _version_of(self, watermarks: Ints) -> Ints:
         return watermarks - watermarks % self._interval
@@ -164,7 +213,9 @@ class ServedVersions:
 
     def play(self, whole: Round) -> tuple[Floats, Floats]:
         """Return the progressive predictions of the rows, and what is served for each request."""
-        due, prediction_requests, early, judged = whole
+        due = whole.due
+        prediction_requests = whole.prediction_requests
+        judged = whole.has_version & whole.impressions
         ablations = np.zeros(len(judged), np.float32)
         ablations[judged] = ablation_weights(self._judged, prediction_requests.rows.weights[judged])
         layer = self._layer
@@ -173,7 +224,7 @@ class ServedVersions:
         )
         self._judged += int(np.count_nonzero(judged))
         served = (
-            layer.follow(due, prediction_requests, early, predicted)
+            layer.follow(due, prediction_requests, whole.early, predicted)
             if layer
             else predicted.predictions
         )

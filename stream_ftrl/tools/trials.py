@@ -16,6 +16,7 @@ from stream_ftrl.batches import NO_ROWS, Bools, Examples, Floats, LabelledRows, 
 from stream_ftrl.clock import Timer
 from stream_ftrl.config.base import SECOND
 from stream_ftrl.config.settings import Settings
+from stream_ftrl.events.hasher import Hasher
 from stream_ftrl.join.diagnosis import Diagnosis, refuse_nothing_learnt
 from stream_ftrl.join.feed import Feed
 from stream_ftrl.join.label_watch import PassWatch
@@ -25,10 +26,12 @@ from stream_ftrl.metrics.recent import RecentExamples
 from stream_ftrl.metrics.status import Phase, Status
 from stream_ftrl.metrics.terminal import progress_bar
 from stream_ftrl.model.logit import ablation_weights
-from stream_ftrl.tools.served import PublishSchedule, Round, ServedVersions
+from stream_ftrl.tools.served import PublishSchedule, Role, Round, ServedVersions
+from stream_ftrl.trainer.featurizer import HashedBatch
 from stream_ftrl.trainer.leaks import LeakWatch
-from stream_ftrl.trainer.learner import Learner, LearntBatch, Restored
+from stream_ftrl.trainer.learner import Learner, LearntBatch, Predicted, Restored
 from stream_ftrl.trainer.pipeline import Learns, Observer, Pipeline
+from stream_ftrl.trainer.positions import Placed
 
 _TRIAL_THREADS = 4
 
@@ -87,16 +90,7 @@ class Score(Protocol):
     def add(self, labels: Bools, weights: Floats, predictions: Floats) -> None: ...
 
 
-class Predicted(NamedTuple):
-    """What a model predicted while it learnt some rows."""
-
-    served: Floats
-    """For each impression that arrived. NaN where no version would have been there."""
-    progressive: Floats
-    """For each row that was learnt."""
-
-
-NO_PREDICTIONS = Predicted(NO_ROWS.weights, NO_ROWS.weights)
+NO_PREDICTIONS = Predicted(NO_ROWS.weights, NO_ROWS.weights, NO_ROWS.weights)
 
 
 class Trial(NamedTuple):
@@ -116,22 +110,32 @@ class Trial(NamedTuple):
         if self.progressive:
             self.progressive.add(own.due.labels, own.due.weights, progressive)
         requested = own.prediction_requests.rows
-        judged = own.judged
+        judged = own.has_version & (own.roles == Role.AT_FIRST)
         self.served.add(requested.labels[judged], requested.weights[judged], predictions[judged])
-        served = np.where(judged, predictions, np.float32(np.nan))
-        return Predicted(served[~own.early], progressive)
+        served = np.where(own.has_version, predictions, np.float32(np.nan))
+        return Predicted(
+            served[own.impressions], progressive, served[own.roles == Role.WITHOUT_POSITION]
+        )
 
 
 class Lineup:
-    """Trials that are shown the same rows. It returns the predictions of the first."""
+    """Trials that are shown the same rows. It returns the predictions of the first.
+
+    They are NaN where no version would have been there.
+    """
 
     def __init__(self, trials: Sequence[Trial], schedule: PublishSchedule | None) -> None:
         """Without a schedule, each row is predicted just before it is learnt."""
         self._trials = trials
         self._schedule = schedule
 
-    def learn(self, rows: LabelledRows) -> Predicted:
-        return self._play(self._schedule.rounds(rows) if self._schedule else [Round.at_once(rows)])
+    def learn(
+        self, rows: LabelledRows, at_first: Bools, without_position: LabelledRows = NO_ROWS
+    ) -> Predicted:
+        """Learn the rows. Served predictions are judged by those `at_first` alone."""
+        if self._schedule:
+            return self._play(self._schedule.rounds(rows, at_first, without_position))
+        return self._play([Round.at_once(rows)])
 
     def finish(self) -> Predicted:
         return self._play(self._schedule.last_rounds() if self._schedule else ())
@@ -150,7 +154,7 @@ class Lineup:
 
 def last_batch(predicted: Predicted) -> LearntBatch:
     """Return the batch that ends a pass: no new example, and the last progressive predictions."""
-    return LearntBatch(Examples.none(), NO_ROWS.features, NO_ROWS.weights, predicted.progressive)
+    return predicted.of(Examples.none(), NO_ROWS.features, NO_ROWS.labels)
 
 
 class PassLearner(Learner):
@@ -162,11 +166,17 @@ class PassLearner(Learner):
         skips: Sequence[Span],
         restored: Restored | None = None,
         schedule: PublishSchedule | None = None,
+        without_position: bool = False,
     ) -> None:
-        """Without a `schedule`, examples are judged by their progressive predictions."""
+        """Without a `schedule`, examples are judged by their progressive predictions.
+
+        `without_position` asks for what an ad server was served for each, which takes more time.
+        """
         super().__init__(settings, skips, restored)
         self._served = Evaluator(1)
         self._examples = 0
+        self._without_position = without_position
+        self._scorer: tuple[dict[str, int], Hasher] | None = None
         self._lineup = None
         if schedule:
             versions = ServedVersions(self.model, schedule)
@@ -186,9 +196,27 @@ class PassLearner(Learner):
             importance={self.featurizer.names.field(field): loss for field, loss in importance},
         )
 
-    def _predict_and_learn(self, rows: LabelledRows) -> tuple[Floats, Floats]:
-        if self._lineup:
-            return self._lineup.learn(rows)
-        progressive = self._learn_now(rows, ablation_weights(self._examples, rows.weights))
-        self._examples += rows.size
-        return progressive, progressive
+    def _predict_and_learn(self, batch: HashedBatch, placed: Placed) -> Predicted:
+        rows = batch.rows
+        if not self._lineup:
+            progressive = self._learn_now(rows, ablation_weights(self._examples, rows.weights))
+            self._examples += rows.size
+            return Predicted(progressive, progressive, NO_ROWS.weights)
+        if not self._without_position:
+            return self._lineup.learn(rows, placed.at_first)
+        predicted = self._lineup.learn(rows, placed.at_first, self._as_requested(batch, placed))
+        served = predicted.predictions.copy()
+        served[~placed.at_first] = predicted.without_position
+        return predicted._replace(without_position=served)
+
+    def _as_requested(self, batch: HashedBatch, placed: Placed) -> LabelledRows:
+        """Return the examples that stood elsewhere, as a scorer reads them without positions."""
+        parts = []
+        for stretch, places in placed.stretches:
+            if not self._scorer or self._scorer[0] != places:
+                self._scorer = places, Hasher(self.spec, places, unread=places)
+            _, hasher = self._scorer
+            elsewhere = batch.examples.take(stretch).take(~placed.at_first[stretch])
+            features, parse_errors = hasher.hash(elsewhere.values)
+            parts.append(LabelledRows.of(elsewhere, features.with_blanks(parse_errors)))
+        return LabelledRows.joined(parts)

@@ -89,7 +89,7 @@ def with_optional_parts(
         new_fresh_layer = partial(FreshLayer, settings, open_early, core.watch, core.clock)
     new_comparison = None
     if path := settings.impressions.logged_prediction:
-        new_comparison = partial(ServedComparison, published, path, settings.metrics.window)
+        new_comparison = partial(ServedComparison, published, path, settings)
     publisher = core.outputs.publisher
     new_calibration = partial(ServedCalibration, settings, lambda: publisher.served, core.clock)
     return core._replace(

@@ -14,6 +14,7 @@ from stream_ftrl.events.stream_hasher import StreamHasher
 from stream_ftrl.metrics.outcomes import JoinStats
 from stream_ftrl.snapshots.manifests import Forgotten
 from stream_ftrl.trainer.forgetting import Blocklist
+from stream_ftrl.trainer.positions import absence_keys
 from stream_ftrl.trainer.presence import Presence
 
 _SKIPPED = 255  # the column of `dropped` that is no parse error
@@ -45,10 +46,12 @@ class Featurizer:
         self.spec = FeatureSpec.of(settings)
         self.skips = sorted(set(skips))
         self.names = Names(self.spec, known_fields)
-        self.presence = Presence(list(dict.fromkeys([*self.spec.listed, *settings.metrics.slices])))
+        self.absences = absence_keys(settings)
+        watched = list(dict.fromkeys([*self.spec.listed, *settings.metrics.slices]))
+        self.presence = Presence(watched, self.absences)
         self.dropped: Ints = np.zeros((2, _SKIPPED + 1), np.int64)
         """How many examples were left out, by label and parse error."""
-        self._hasher = StreamHasher(self.spec)
+        self._hasher = StreamHasher(self.spec, self.absences)
         self._blocklist = Blocklist(self.spec, {})
 
     def block(self, forgotten: Forgotten) -> None:

@@ -19,10 +19,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from stream_ftrl.batches import Bools, Features, Hashes, LabelledRows
-from stream_ftrl.config.events import POSITION, FeatureSettings
+from stream_ftrl.config.events import FeatureSettings, is_position
 from stream_ftrl.config.settings import Settings
 from stream_ftrl.errors import StreamFtrlError
-from stream_ftrl.events.features import ALL_OTHERS, at_resolution
+from stream_ftrl.events.features import ALL_OTHERS, absence_key, at_resolution
 from stream_ftrl.metrics.chance import Tally, exactly, log_odds, stands_out
 from stream_ftrl.metrics.recent import MOST_EXAMPLES, RecentExamples, column, features_at, spread
 from stream_ftrl.metrics.values import ALL, ValueCounter, tally
@@ -109,9 +109,9 @@ class LeakWatch:
             name = self._name_of(field)
             entries = dict(self._entries(name))
             if not any(entry.known_when_scoring for entry in entries.values()):
-                is_position = any(map(_is_position, entries, entries.values()))
+                positions = [part for part, entry in entries.items() if is_position(part, entry)]
                 own_bar = 0 if field in known else bar
-                found.append(_leak(batches, field, name, is_position, own_bar))
+                found.append(_leak(batches, field, name, positions, own_bar))
         return sorted(filter(None, found), key=lambda leak: (not leak.sure, leak.name))
 
     def follow(self) -> None:
@@ -134,10 +134,6 @@ class LeakWatch:
         yield name, entry
         for part in entry.of:
             yield from self._entries(part)
-
-
-def _is_position(name: str, entry: FeatureSettings) -> bool:
-    return entry.kind == "position" or name.endswith(POSITION)
 
 
 def _refuse(leaks: Sequence[Leak]) -> None:
@@ -171,9 +167,12 @@ def _suspects(batches: Sequence[LabelledRows]) -> list[int]:
 
 
 def _leak(
-    batches: Sequence[LabelledRows], field: int, name: str, is_position: bool, bar: float
+    batches: Sequence[LabelledRows], field: int, name: str, positions: list[str], bar: float
 ) -> Leak | None:
-    """Test one field on all the examples. A leak is sure if its surprise reaches `bar`."""
+    """Test one field on all the examples. A leak is sure if its surprise reaches `bar`.
+
+    `positions` names those that the field is, or is made of.
+    """
     labels = column(batches, "labels")
     if labels.all() or not labels.any():
         return None
@@ -182,8 +181,9 @@ def _leak(
     values = np.hstack([_values(rows.features, np.array([field], np.uint32)) for rows in batches])
     totals = _totals(values, own)[:, 0]
     is_present = values[0] != field
-    if is_position:  # scorers fill it in, so it misleads them only if unclicked examples lack it
-        signs = {_FILLED_IN: is_present}
+    if positions:  # scorers fill it in, so it misleads them only if unclicked examples lack it
+        lacking = [_lacks_position(rows.features, positions) for rows in batches]
+        signs = {_FILLED_IN: is_present & ~np.concatenate(lacking)}
     else:
         others = totals - own
         signs = {
@@ -208,6 +208,15 @@ def _leak(
             if sure or share > _SHARE_IF_UNSURE:
                 found.append(Leak(field, name, share, seen[0] / seen.sum(), sure))
     return max(found, key=lambda leak: leak.sure, default=None)
+
+
+def _lacks_position(features: Features, positions: list[str]) -> Bools:
+    """Return which rows are of events that lacked any of these positions."""
+    absences = np.array(list(map(absence_key, positions)), np.uint64)
+    entries = np.flatnonzero(np.isin(features.keys, absences))
+    lacks = np.zeros(features.size, np.bool_)
+    lacks[features.starts.searchsorted(entries, "right") - 1] = True
+    return lacks
 
 
 def _is_blank(values: Hashes, is_present: Bools, totals: Tally) -> Bools:

@@ -9,6 +9,7 @@ import msgspec
 import numpy as np
 
 from stream_ftrl.batches import (
+    NO_ROWS,
     Bools,
     Bytes,
     Examples,
@@ -30,9 +31,10 @@ from stream_ftrl.metrics.slices import Slices
 from stream_ftrl.model.logit import NO_ABLATIONS
 from stream_ftrl.model.model import ChangeCursor, Model
 from stream_ftrl.snapshots.manifests import Forgotten, united
-from stream_ftrl.trainer.export import EarlyEvidence, first_positions, with_evidence
+from stream_ftrl.trainer.export import EarlyEvidence, with_evidence
 from stream_ftrl.trainer.featurizer import Featurizer, HashedBatch
 from stream_ftrl.trainer.forgetting import purge
+from stream_ftrl.trainer.positions import Placed, Positions
 
 if TYPE_CHECKING:  # its module reads the wall clock
     from stream_ftrl.metrics.status import Status
@@ -51,16 +53,38 @@ class LearntBatch(NamedTuple):
     """One for each example: progressive, or in a pass perhaps served, and then NaN at first."""
     progressive: Floats
     """One for each row that was learnt meanwhile. With served predictions, those are earlier."""
+    at_first: Bools
+    """Which examples stood at the first place, where a request without a position is scored."""
+    without_position: Floats
+    """The served predictions for such requests, in a pass that was asked for them."""
 
     @property
     def rows(self) -> LabelledRows:
         return LabelledRows.of(self.learnt, self.features)
 
     @property
-    def judged(self) -> tuple[Bools, Floats, Floats]:
-        """The labels, weights and predictions of the examples that have a prediction."""
-        known = ~np.isnan(self.predictions)
-        return self.learnt.labels[known], self.learnt.weights[known], self.predictions[known]
+    def comparable(self) -> Floats:
+        """The predictions that are also an ad server's, with NaN for the others."""
+        return np.where(self.at_first, self.predictions, np.float32(np.nan))
+
+
+class Predicted(NamedTuple):
+    """What a model predicted while it learnt some rows. The columns are as in `LearntBatch`."""
+
+    predictions: Floats
+    progressive: Floats
+    without_position: Floats
+
+    def of(self, examples: Examples, features: Features, at_first: Bools) -> LearntBatch:
+        """Return the batch of these examples with these predictions."""
+        return LearntBatch(
+            learnt=examples,
+            features=features,
+            predictions=self.predictions,
+            progressive=self.progressive,
+            at_first=at_first,
+            without_position=self.without_position,
+        )
 
 
 class Restored(NamedTuple):
@@ -72,6 +96,7 @@ class Restored(NamedTuple):
     forgotten: Forgotten
     evaluator: State | None = None
     dropped: Ints | None = None
+    positions: State | None = None
     schema: Schema | None = None
 
     @classmethod
@@ -99,6 +124,7 @@ class Learner:
             self.featurizer.dropped = restored.dropped
         self.spec = self.featurizer.spec
         self.evaluator = Evaluator(settings.metrics.window, restored.evaluator)
+        self.positions = Positions.restore(settings, restored.positions or {}, self.model)
         self._settings = settings
         self._warned_of_many_fields = False
         self.slices = {name: self._new_slices(name) for name in settings.metrics.slices}
@@ -106,16 +132,17 @@ class Learner:
 
     def learn(self, batch: HashedBatch) -> LearntBatch:
         """Predict each example, learn it, and add it to the quality metrics."""
-        predictions, progressive = self._predict_and_learn(batch.rows)
+        placed = self.positions.follow(batch.examples, batch.features, self.schema)
+        predicted = self._predict_and_learn(batch, placed)
         self.warn_of_many_fields()
         for slices in self.slices.values():
-            slices.add(batch.examples, batch.features, predictions)
-        return LearntBatch(batch.examples, batch.features, predictions, progressive)
+            slices.add(batch.examples, batch.features, predicted.predictions)
+        return predicted.of(batch.examples, batch.features, placed.at_first)
 
-    def _predict_and_learn(self, rows: LabelledRows) -> tuple[Floats, Floats]:
-        """Return the `predictions` and the `progressive` ones, which are the same in a live run."""
-        progressive = self._learn_now(rows)
-        return progressive, progressive
+    def _predict_and_learn(self, batch: HashedBatch, placed: Placed) -> Predicted:
+        """Learn a batch. In a live run, its `predictions` are the progressive ones."""
+        progressive = self._learn_now(batch.rows)
+        return Predicted(progressive, progressive, NO_ROWS.weights)
 
     def _learn_now(self, rows: LabelledRows, ablations: Floats = NO_ABLATIONS) -> Floats:
         """Learn the rows at once, and return their progressive predictions."""
@@ -131,15 +158,13 @@ class Learner:
         With `since`, only those that have changed. `early` adds to the evidence of explored fields.
         """
         weights = self.model.weights(since)
-        entries = self.spec.fields | self._settings.features
-        positions = first_positions(self.model, entries, list(self.scales()))
         if self.spec.explored:
             labels, importance, _ = self.evaluator.window()
             click_rate = labels.sum() / max(importance.sum(), 1)
             inflation = 1 - click_rate + click_rate / self._settings.sampling.negative_rate
             weights = with_evidence(weights, self.model, early, self.spec.explored, inflation)
         return weights._replace(
-            first_places=tuple(positions),
+            first_places=tuple(self.positions.first_places().items()),
             fields=self.model.field_ids() if self.spec.takes_others else (),
             schema=self.schema,
         )
@@ -149,6 +174,7 @@ class Learner:
         return {
             **nest("model", self.model.state(buffer)),
             **nest("evaluator", self.evaluator.state()),
+            **nest("positions", self.positions.state()),
             "dropped": self.featurizer.dropped.copy(),
             "schema": np.frombuffer(msgspec.json.encode(self.schema), np.uint8),
         }

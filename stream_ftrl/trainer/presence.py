@@ -1,11 +1,11 @@
 """Notices a listed feature or a slice that never occurs, or has stopped: often a mistyped name."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from stream_ftrl.batches import Features
+from stream_ftrl.batches import Bools, Features
 from stream_ftrl.events.features import field_id
 
 log = logging.getLogger(__name__)
@@ -19,9 +19,11 @@ _GLANCE = 1024  # entries, among which most fields are found
 class Presence:
     """Warns when one of the named fields has been in no example for too long."""
 
-    def __init__(self, names: Sequence[str]) -> None:
+    def __init__(self, names: Sequence[str], absences: Mapping[str, int]) -> None:
+        """`absences` has the key that stands for each position where an event lacks it."""
         self._names = names
         self._ids = np.array(list(map(field_id, names)), np.uint32)
+        self._absences = np.array([absences.get(name, 0) for name in names], np.uint64)
         self._absent = np.zeros(len(names), np.int64)
         """For how many examples each has been absent."""
         self._longest = np.zeros(len(names), np.int64)
@@ -31,15 +33,22 @@ class Presence:
     def observe(self, features: Features) -> None:
         """Take a batch, and warn of each field that has gone missing with it."""
         before = self.missing()
-        found = (self._ids[:, None] == features.fields[:_GLANCE]).any(axis=1)
+        found = self._occur(features, slice(None), slice(_GLANCE))
         for number in np.flatnonzero(~found).tolist():
-            found[number] = (features.fields == self._ids[number]).any()
+            [found[number]] = self._occur(features, slice(number, number + 1), slice(None))
         np.maximum(self._longest, self._absent, out=self._longest, where=found & self._seen)
         self._absent = np.where(found, 0, self._absent + features.size)
         self._seen |= found
         for number, (name, missing) in enumerate(self.missing().items()):
             if missing and not before[name]:
                 self._warn(number)
+
+    def _occur(self, features: Features, names: slice, entries: slice) -> Bools:
+        """Return which of some named fields have a value among some entries."""
+        matches = self._ids[names, None] == features.fields[entries]
+        if self._absences[names].any():
+            matches &= self._absences[names, None] != features.keys[entries]
+        return np.asarray(matches.any(axis=1))
 
     def missing(self) -> dict[str, bool]:
         """Return for each name whether its field is missing now."""

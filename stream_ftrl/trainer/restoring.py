@@ -63,6 +63,7 @@ def restored(settings: Settings, checkpoint: Checkpoint, own_quality: bool) -> R
         forgotten=united(info.forgotten, info.forgotten_since),
         evaluator=unnest("evaluator", state) if own_quality else None,
         dropped=state["dropped"].copy(),
+        positions=unnest("positions", state),
         schema=schema,
     )
 

@@ -10,13 +10,16 @@ from typing import NamedTuple
 
 import numpy as np
 
-from stream_ftrl.batches import Examples, Floats
+from stream_ftrl.batches import Blobs, Bools, Examples, Floats
+from stream_ftrl.config.settings import Settings
 from stream_ftrl.errors import StreamFtrlError
+from stream_ftrl.events.features import FeatureSpec, absence_key
 from stream_ftrl.metrics.logged import LoggedComparison, LoggedPredictions
 from stream_ftrl.serving.served_model import ServedModel
 from stream_ftrl.snapshots.log import Log, backwards
 from stream_ftrl.snapshots.weights.log import WeightsReader, manifest_in
 from stream_ftrl.threads import Stage
+from stream_ftrl.trainer.positions import PlaceReader, declared_positions
 
 log = logging.getLogger(__name__)
 
@@ -32,15 +35,19 @@ class _Release(NamedTuple):
 class ServedHistory:
     """What the weights log was serving, at times that only move forward."""
 
-    def __init__(self, weights: Log) -> None:
+    def __init__(self, weights: Log, settings: Settings) -> None:
         self._log = weights
+        self._places = PlaceReader(FeatureSpec.of(settings), declared_positions(settings))
         self._releases: list[_Release] = []
         self._looked_to, self._reader = 0, WeightsReader(weights)
         self._loaded: _Release | None = None
         self._model: ServedModel | None = None
 
     def predict(self, examples: Examples) -> Floats:
-        """Predict each example by the version of its time. NaN where that is unknown."""
+        """Predict each example by the version of its time, as an ad server had it predicted.
+
+        That is NaN if the version is unknown, or if the example did not stand at its first place.
+        """
         predictions = np.full(examples.size, np.nan, np.float32)
         releases = self._releases
         if not releases or releases[-1].since <= examples.watermarks.max():
@@ -53,9 +60,17 @@ class ServedHistory:
                 continue  # the next version is gone, so nothing says when this one ended
             if model := self._load(release):
                 rows = np.flatnonzero(numbers == number)
+                rows = rows[self._at_first(examples.values.take(rows), model)]
                 predictions[rows], _ = model.predict(examples.values.take(rows))
         del releases[: max(numbers.max(), 0)]
         return predictions
+
+    def _at_first(self, events: Blobs, model: ServedModel) -> Bools:
+        """Return which events stood where a version scores a request without positions."""
+        at_first = np.ones(events.size, np.bool_)
+        for name, places in self._places.read(events).items():
+            at_first &= places == np.uint64(model.header.first_places.get(name, absence_key(name)))
+        return at_first
 
     def _look_ahead(self, earliest: int) -> None:
         first, stop = self._log.bounds()
@@ -85,9 +100,9 @@ class ServedHistory:
 class ServedComparison:
     """Judges on a thread of its own, since it reads Kafka and builds a scorer for each version."""
 
-    def __init__(self, weights: Log, path: str, window: int) -> None:
-        self._history = ServedHistory(weights)
-        self._logged = LoggedPredictions(path, window)
+    def __init__(self, weights: Log, path: str, settings: Settings) -> None:
+        self._history = ServedHistory(weights, settings)
+        self._logged = LoggedPredictions(path, settings.metrics.window)
         self._judging = Stage("comparison")
         self._failing = False
         self._recent = self._logged.recent()

@@ -118,7 +118,6 @@ def test_gaps_give_the_same_model_and_predictions_wherever_batches_end():
 def test_a_state_without_a_clock_goes_on_from_its_watermark():
     learner = taught()
     state = learner.state()
-    del state["clicks"]
     older = Model.restore(
         learner.settings, state | {"counts": state["counts"][:8]}, learner.settings
     )

@@ -87,13 +87,3 @@ def test_a_full_model_of_format_1_opens_whole_and_tunes_from_there():
     assert len(set(new.scales().values())) == 6
     served = Predictor(SortedWeights.of(new.weights())).predict(batch.features())
     assert served == pytest.approx(new.predict(batch.features()), abs=1e-5)
-
-
-def test_the_share_of_clicks_with_a_field_follows_the_recent_ones_and_counts_a_list_once():
-    learner = model()
-    without, with_list = [(1, 1.0, True)], [(1, 1.0, True), (101, 0.5, True), (102, 0.5, True)]
-    learner.learn(labelled(as_features([without] * 20_000), True))
-    assert (learner.share_with(0), learner.share_with(1)) == (1, 0)
-    learner.learn(labelled(as_features([with_list, without] * 6000), True))
-    learner.learn(labelled(as_features([without] * 6000), False))
-    assert learner.share_with(1) == pytest.approx(0.5, abs=0.01)

@@ -49,10 +49,6 @@ def at(position, name="position"):
         ("row", {"row": "position"}, (0, 1, 2, 3)),
         ("row", {"row": "position"}, (1, 2, 3, 4)),
         ("row", {"row": "position"}, ("top", "upper", "lower", "foot")),
-        ("position", {"position": "category"}, (1, 2, 3, 4)),
-        ("ad_rank", {"ad_rank": {"linear_only": True}}, (0, 1, 2, 3)),
-        ("adPosition", {"*": "category"}, (1, 2, 3, 4)),
-        ("pos", {"pos": {"kind": "number", "buckets": [2, 3]}}, (1, 2, 3, 4)),
         ("row", {"row": "position", "x": {"kind": "cross", "of": ["row", "site"]}}, (1, 2, 3, 4)),
     ],
 )
@@ -76,18 +72,10 @@ def test_an_occasional_zero_is_not_the_first_position(trained):
     assert scorer.predict(EVENT) == scorer.predict(at(1))
 
 
-@pytest.mark.parametrize(
-    ("name", "positions"), [("user_rank", (0, 1, 2, 3)), ("position", (None, 1, 2, 3))]
-)
-def test_other_fields_and_those_often_absent_are_not_filled_in(trained, name, positions):
-    scorer = trained(PLAIN | {name: "category"}, table(name, positions))
-    assert name not in scorer.explain(EVENT)["fields"]
-
-
 def test_a_position_is_filled_in_though_its_evidence_has_decayed():
     rows = table()
     rows["timestamp"] = 1_700_000_000_000 + np.arange(len(rows)) * 600_000
-    settings = {"name": "m", "features": PLAIN | {"position": "category"}}
+    settings = {"name": "m", "features": PLAIN | {"position": "position"}}
     scorer = fit(settings, rows, label="click").scorer
     assert scorer.predict(EVENT) == scorer.predict(at(1))
 

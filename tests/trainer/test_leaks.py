@@ -15,6 +15,7 @@ from stream_ftrl.events.features import FeatureSpec, field_id
 from stream_ftrl.events.hasher import Hasher
 from stream_ftrl.metrics.recent import RecentExamples
 from stream_ftrl.trainer.leaks import LeakWatch
+from stream_ftrl.trainer.positions import absence_keys
 from tests.harness import cli
 from tests.trainer.rig import START, Rig
 
@@ -25,7 +26,8 @@ def leaks(values, labels, kind="category", rate=1.0):
     settings = build_settings(SETTINGS | {"features": {"x": kind}})
     kept = np.flatnonzero(labels | (np.random.default_rng(len(labels)).random(len(labels)) < rate))
     events = Blobs.of([json.dumps({"features": {"x": values[at]}}).encode() for at in kept])
-    rows = LabelledRows.unlabelled(Hasher(FeatureSpec.of(settings)).hash(events)[0])
+    hasher = Hasher(FeatureSpec.of(settings), absence_keys(settings))
+    rows = LabelledRows.unlabelled(hasher.hash(events)[0])
     weights = np.where(labels[kept], 1, 1 / rate).astype(np.float32)
     recent = RecentExamples()
     recent.add(rows._replace(labels=labels[kept], weights=weights))

@@ -97,3 +97,60 @@ def test_ours_loses_to_the_truth_and_beats_a_poor_incumbent(monkeypatch, factor,
     assert exported["logged_prediction_verdict"][verdict]
     assert bounds["mean"] == pytest.approx(losses["ours"] - losses["logged"], rel=1e-3)
     assert bounds["low"] < bounds["mean"] < bounds["high"]
+
+
+class Slots:
+    """A trainer on simulated ads in three places, whose ad server asks for no place."""
+
+    RATES = np.linspace(0.2, 0.6, 5)  # at the top
+
+    def __init__(self, logged, top):
+        features = "features={ad: category, slot: position}"
+        self.rig = Rig("impressions.logged_prediction=theirs", features, events_per_second=150)
+        self._logged = logged
+        self._top = top
+        self._random = np.random.default_rng(0)
+        self.rig.start()
+        for _ in range(120):
+            self.rig.run(2, self._send).trainer.session.comparison.wait()
+
+    def _send(self, batch):
+        keys, values, times = batch.impressions
+        ads = self._random.integers(5, size=len(keys))
+        slots = self._random.integers(3, size=len(keys))
+        real = self.RATES[ads] / (1 + slots)
+        own = self.RATES
+        if scorer := self.rig.scorer:
+            own = scorer.rank({"features": {}}, [{"features": {"ad": ad}} for ad in range(5)])
+        theirs = self._logged(own=own[ads], top=self.RATES[ads], real=real)
+        shown = []
+        for value, ad, slot, p in zip(values, ads.tolist(), slots.tolist(), theirs, strict=True):
+            features = {"ad": ad, "slot": slot or self._top}
+            event = json.loads(value) | {"features": features, "theirs": float(p)}
+            shown.append(json.dumps(event).encode())
+        hit = np.flatnonzero(self._random.random(len(keys)) < real)
+        clicks = [[keys[at] for at in hit], [shown[at] for at in hit], times[hit]]
+        return batch.impressions._replace(values=shown), batch.clicks._make(clicks)
+
+
+@pytest.mark.parametrize("top", [0, None])
+def test_with_a_position_a_model_does_not_beat_itself(top):
+    qualities, difference = Slots(lambda own, **_: own, top).rig.status.logged
+    assert qualities["ours"].examples > 5000
+    assert qualities["ours"].click_rate == pytest.approx(Slots.RATES.mean(), abs=0.02)
+    assert difference.difference == pytest.approx(0, abs=1e-6)
+    assert difference.verdict == "cannot tell"
+
+
+@pytest.mark.parametrize(
+    ("logged", "is_beaten"),
+    [
+        (lambda top, **_: top, False),
+        (lambda real, **_: real, False),
+        (lambda top, **_: 0.6 * top, True),
+    ],
+)
+def test_with_a_position_only_a_worse_model_is_beaten(logged, is_beaten):
+    difference = Slots(logged, 0).rig.status.logged.difference
+    assert difference.low is not None
+    assert (difference.verdict == "better") == is_beaten

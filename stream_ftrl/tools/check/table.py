@@ -238,6 +238,7 @@ def examine_table(settings: Settings, sample: TableSample) -> TableFindings:
     """Read every row, since `fit` refuses a leak wherever it shows."""
     featurizer = Featurizer(settings)
     spec = featurizer.spec
+    absences = np.array(list(featurizer.absences.values()), np.uint64)
     recent = RecentExamples()
     watch = LeakWatch(settings, featurizer.names.field, recent)
     leaks: dict[str, Leak] = {}
@@ -253,7 +254,8 @@ def examine_table(settings: Settings, sample: TableSample) -> TableFindings:
                 event = batch.rejected.values.item(first)
                 causes[error] = explain_parse_error(ParseError(error), event, spec)
         featurizer.names.learn_fields(batch.examples.values, batch.features)
-        present.update(np.unique(batch.features.fields).tolist())
+        is_given = ~np.isin(batch.features.keys, absences)
+        present.update(np.unique(batch.features.fields[is_given]).tolist())
         clicked += int(batch.examples.labels.sum())
         recent.add(batch.rows)
         leaks |= {leak.name: leak for leak in watch.leaks() if leak.sure}

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from stream_ftrl.batches import Bools, Floats, LabelledRows
+from stream_ftrl.config.events import FeatureSettings
 from stream_ftrl.config.settings import Settings
 from stream_ftrl.errors import SettingsError, StreamFtrlError
 from stream_ftrl.events.features import FeatureSpec
@@ -29,10 +30,11 @@ from stream_ftrl.tools.compare.variants import Variant
 from stream_ftrl.tools.inputs import LogSpan, PassInput, TableRows, open_log, open_table
 from stream_ftrl.tools.passes import warn_nothing_served
 from stream_ftrl.tools.served import PublishSchedule, Round, ServedVersions
-from stream_ftrl.tools.trials import NO_PREDICTIONS, Lineup, Predicted, Trial, last_batch, run_pass
+from stream_ftrl.tools.trials import NO_PREDICTIONS, Lineup, Trial, last_batch, run_pass
 from stream_ftrl.trainer.featurizer import Featurizer, HashedBatch
 from stream_ftrl.trainer.leaks import LeakWatch
-from stream_ftrl.trainer.learner import Learner, LearntBatch, Restored
+from stream_ftrl.trainer.learner import Learner, LearntBatch, Predicted, Restored
+from stream_ftrl.trainer.positions import PlaceCounts, Positions, absence_keys, declared_positions
 
 log = logging.getLogger(__name__)
 
@@ -106,7 +108,8 @@ class TrainedVariant:
 
     def _sampled(self, shared: Round) -> Round:
         """Return the round without the rows that this variant's sampling drops."""
-        due, (requested, turns), early, judged = shared
+        due, (requested, turns), roles, has_version = shared
+        early = shared.early
         due = due._replace(weights=self._weights(due))
         if len(kept := np.flatnonzero(due.weights)) < due.size:
             due, turns = due.take(kept), kept.searchsorted(turns)
@@ -115,13 +118,11 @@ class TrainedVariant:
                 weights=np.where(early, self._weights(requested), requested.weights)
             )
             if len(kept := np.flatnonzero(requested.weights)) < requested.size:
-                requested, turns, early, judged = (
-                    requested.take(kept),
-                    turns[kept],
-                    early[kept],
-                    judged[kept],
-                )
-        return Round(due, PredictionRequests(requested, turns), early, judged)
+                requested = requested.take(kept)
+                turns = turns[kept]
+                roles = roles[kept]
+                has_version = has_version[kept]
+        return Round(due, PredictionRequests(requested, turns), roles, has_version)
 
     def _weights(self, rows: LabelledRows) -> Floats:
         """Return the rows' importance weights. Stored examples may be sampled more thinly."""
@@ -168,13 +169,13 @@ class _SameFeatures:
         self.unreadable = 0
         settings = trained[0].variant.settings
         spec = FeatureSpec.of(settings)
-        self._hasher = Hasher(spec) if rehash else None
+        self._hasher = Hasher(spec, absence_keys(settings)) if rehash else None
         self._names = Names(spec, settings.features)
         self._recent = RecentExamples()
         self.leaks = LeakWatch(settings, self._names.field, self._recent)
         """It stays empty without `rehash`, since the pass looks for leaks in its own features."""
 
-    def learn(self, batch: HashedBatch) -> Predicted:
+    def learn(self, batch: HashedBatch, at_first: Bools) -> Predicted:
         rows = batch.rows
         if self._hasher:
             features, parse_errors = self._hasher.hash(batch.examples.values)
@@ -185,7 +186,7 @@ class _SameFeatures:
             self.leaks.follow()
         for column in (rows.features.keys, rows.features.values, rows.features.interacts):
             self.checksum = zlib.crc32(column.data, self.checksum)
-        return self.lineup.learn(rows)
+        return self.lineup.learn(rows, at_first)
 
 
 class Comparison:
@@ -197,20 +198,33 @@ class Comparison:
         self.examples = 0
         # A baseline has no fresh layer, so beside one nobody gets it.
         with_layer = not any(variant.baseline for variant in variants)
-        specs = [FeatureSpec.of(variant.settings) for variant in variants]
+        readings = [
+            (FeatureSpec.of(each.settings), absence_keys(each.settings)) for each in variants
+        ]
         trained: dict[int, TrainedVariant] = {}
         self._groups = []
-        for first in sorted(set(map(specs.index, specs))):
+        for first in sorted(set(map(readings.index, readings))):
             schedule = source.schedule(variants[first].settings, with_layer)
             own = {
                 at: TrainedVariant(variant, source.restored(variant.settings), schedule)
                 for at, variant in enumerate(variants)
-                if specs[at] == specs[first]
+                if readings[at] == readings[first]
             }
-            rehash = specs[first] != self.featurizer.spec
+            rehash = readings[first] != (self.featurizer.spec, self.featurizer.absences)
             self._groups.append(_SameFeatures(list(own.values()), schedule, rehash))
             trained |= own
         self._trained = [trained[at] for at in range(len(variants))]
+        self._positions = self._shared_positions()
+
+    def _shared_positions(self) -> Positions:
+        """Return the positions that any variant declares, so that all are judged alike."""
+        declared: dict[str, FeatureSettings] = {}
+        counts: dict[str, PlaceCounts] = {}
+        for each in reversed(self._trained):
+            declared |= declared_positions(each.variant.settings)
+            if each.learner:
+                counts |= each.learner.positions.counts
+        return Positions(self.featurizer.spec, declared, counts)
 
     @property
     def served(self) -> bool:
@@ -220,10 +234,11 @@ class Comparison:
     def learn(self, batch: HashedBatch) -> LearntBatch:
         """Train every variant on a batch, and return the first one's predictions."""
         if not batch.examples.size:
-            return LearntBatch(batch.examples, batch.features, *NO_PREDICTIONS)
+            return last_batch(NO_PREDICTIONS)
         self.examples += batch.examples.size
-        predicted = [group.learn(batch) for group in self._groups]
-        return LearntBatch(batch.examples, batch.features, *predicted[0])
+        at_first = self._positions.follow(batch.examples, batch.features, self.schema).at_first
+        predicted = [group.learn(batch, at_first) for group in self._groups]
+        return predicted[0].of(batch.examples, batch.features, at_first)
 
     def describe(self, status: Status) -> Status:
         """Return the status with the figures of the first variant."""

@@ -18,7 +18,7 @@ from msgspec import structs
 from stream_ftrl.batches import Blobs, Correction, Floats, Hashes, LabelledRows, Span, State
 from stream_ftrl.config.base import format_duration
 from stream_ftrl.config.settings import Settings
-from stream_ftrl.events.features import FeatureSpec
+from stream_ftrl.events.features import FeatureSpec, absence_key
 from stream_ftrl.events.hasher import Hasher
 from stream_ftrl.events.names import Names
 from stream_ftrl.join.audit import Evidence
@@ -127,7 +127,10 @@ class QualityGate(Gate):
         self._traffic = manifest.traffic
         self._served_number = manifest.version
         self._served_examples = manifest.examples
-        self._with_other_features = None if same_features else (Hasher(spec), Predictor(weights))
+        self._with_other_features = None
+        if not same_features:
+            absences = {name: absence_key(name) for name in served.version.header.first_places}
+            self._with_other_features = Hasher(spec, absences), Predictor(weights)
 
     def renumber(self, version: int) -> None:
         if self.state.accepted_at == self._served_number:
