@@ -73,6 +73,31 @@ def default_at(schema: Schema, path: str) -> bool | int | str | None:
     return schema[found[0]].defaults.get(found[1]) if found else None
 
 
+def without_default(schema: Schema, path: str) -> Schema:
+    """Return the schema with no default at a path. Other fields of the same type keep theirs."""
+    types = dict(schema)
+
+    def copied(name: str, steps: list[str]) -> str:
+        """Add a copy of a type that lacks the default, and return its name."""
+        if name not in types or not steps:
+            return name
+        own = types[name]
+        step, *rest = steps
+        if own.kind == "record" and step in own.members:
+            members = own.members | {step: copied(own.members[step], rest)}
+            defaults = {field: value for field, value in own.defaults.items() if field != step}
+            own = msgspec.structs.replace(own, members=members, defaults=defaults)
+        elif own.items:
+            items = copied(own.items, rest if own.kind == "map" else steps)
+            own = msgspec.structs.replace(own, items=items)
+        copy = name if name == ROOT else f"{name} without {'.'.join(steps)}"
+        types[copy] = own
+        return copy
+
+    copied(ROOT, _INTO_ARRAY.sub("", path).split("."))
+    return types
+
+
 def names_along(schema: Schema, steps: Sequence[str]) -> list[list[str]]:
     """Return all the names that each step of a path may have in a request."""
     names = []

@@ -12,7 +12,7 @@ import numpy as np
 
 from stream_ftrl.batches import Bytes
 from stream_ftrl.config.events import prefix_of
-from stream_ftrl.events.schema import ROOT, SAME_RECORD, Schema, field_at, value_type
+from stream_ftrl.events.schema import ROOT, SAME_RECORD, Schema, value_type, without_default
 from stream_ftrl.events.xxh64 import hash_text
 from stream_ftrl.kernels import inline
 from stream_ftrl.serving.reading.scalar_forms import KINDS
@@ -112,9 +112,11 @@ def _as_needed(header: Header) -> Schema:
     spec = header.spec
     paths = [spec.path, spec.each or "", *spec.id, *spec.inputs]
     steps = {step for path in paths for step in re.split(r"[.\[\]=]", path)}
-    filled = {field_at(header.schema, prefix_of(spec.path) + name) for name in header.first_places}
-    needed = dict(header.schema)
-    for name, own in header.schema.items():
+    schema = header.schema
+    for position in header.first_places:
+        schema = without_default(schema, prefix_of(spec.path) + position)
+    needed = dict(schema)
+    for name, own in schema.items():
         if own.kind == "record":
             read = {f for f in own.members if spec.takes_others or steps.issuperset(f.split("."))}
             needed[name] = msgspec.structs.replace(
@@ -122,11 +124,7 @@ def _as_needed(header: Header) -> Schema:
                 members={
                     field: inner if field in read else "?" for field, inner in own.members.items()
                 },
-                defaults={
-                    field: value
-                    for field, value in own.defaults.items()
-                    if field in read and (name, field) not in filled
-                },
+                defaults={field: value for field, value in own.defaults.items() if field in read},
             )
     return needed
 
