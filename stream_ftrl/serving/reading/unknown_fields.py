@@ -95,16 +95,18 @@ class UnknownFields:
             harmless=packed([*ignored, *header.first_places]),
         )
 
+        prefix = prefix_of(spec.path)
+        item = spec.each.removeprefix(prefix) if spec.each and spec.each.startswith(prefix) else ""
         with_positions = {*self._names.read.tolist(), *map(field_id, spec.inputs)}
         with_positions |= set(map(field_id, header.first_places))
+        if item:  # under "*", a slate's own name is not among the learnt ones
+            with_positions.add(field_id(item))
         self._with_positions = self._names._replace(read=_array(sorted(with_positions)))
 
         # The fields of which any one clears a candidate's row, and those that clear an event's.
         self._of_candidates = _array({*map(field_id, self._inputs), *self._learnt})
         self._of_events = self._of_candidates
         # A slate's context is always there, so each item needs a field of its own.
-        prefix = prefix_of(spec.path)
-        item = spec.each.removeprefix(prefix) if spec.each and spec.each.startswith(prefix) else ""
         of_items = {name for name in self._inputs if item and is_within(name, item)}
         self._item = item if of_items else ""
         names = of_items or (set() if spec.takes_others else set(self._inputs))
