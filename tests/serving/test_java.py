@@ -13,7 +13,7 @@ from confluent_kafka import Producer
 
 from stream_ftrl import Scorer, StreamFtrlError
 from stream_ftrl.config.loading import build_settings
-from stream_ftrl.events.features import FeatureSpec
+from stream_ftrl.events.features import FeatureSpec, field_id
 from stream_ftrl.events.hasher import Hasher
 from stream_ftrl.snapshots.weights.file import Header, Version, encode
 from stream_ftrl.snapshots.weights.log import TrafficProfile
@@ -21,7 +21,7 @@ from stream_ftrl.snapshots.weights.rows import Rows
 from stream_ftrl.snapshots.weights.sorted_weights import SortedWeights
 from stream_ftrl.snapshots.weights.writer import WeightsWriter
 from stream_ftrl.sources.kafka.topics import Cluster
-from tests.events.reference import records
+from tests.events.reference import key, records
 from tests.harness import until
 from tests.snapshots.memory_log import MemoryLog
 
@@ -227,6 +227,54 @@ def test_a_slate_is_scored_as_it_is_logged(ranking, plain):
     assert long == {"error": "the slate has more than 1000 items"}
 
 
+SHAPES = [
+    {},
+    {"site": "a"},
+    {"sku": 1},
+    {"sku": 1, "bid": 2},
+    {"bid": 2},
+    {"slot": 1},
+    {"items": {"sku": 1}},
+    {"items": [{"sku": 1}]},
+    {"items": 1},
+    {"items.sku": 1},
+    {"page": {"site": "a"}},
+    {"page": {"items": {"sku": 1}}},
+    {"page.site": "a"},
+]
+
+
+@pytest.mark.parametrize("listing", ["listed", "learnt", "not listed"])
+@pytest.mark.parametrize(
+    ("path", "each", "features"),
+    [
+        ("page", None, {"site": "a", "sku": 1, "slot": 1}),
+        ("page", "page.items", {"site": "a", "items.sku": 1, "items.slot": 1}),
+        ("$", "items", {"site": "a", "items.sku": 1, "items.slot": 1}),
+        ("$", "items", {"site": "a", "items": 1}),
+        ("items", "items", {"sku": 1, "slot": 1}),
+    ],
+)
+def test_flat_rows_and_bare_items_are_read_as_in_python(ranking, path, each, features, listing):
+    event = features if path == "$" else {path: features}
+    fields = dict.fromkeys(features if listing == "listed" else "*", "category")
+    header, weights = model([event], fields, features=path, each=each)
+    header = msgspec.structs.replace(
+        header,
+        first_places={name: key(name, 0) for name in features if name.endswith("slot")},
+        learnt_fields=tuple(map(field_id, features)) if listing == "learnt" else (),
+    )
+    version = Version(header, weights)
+    candidates = [*SHAPES, 1, "1", None]
+    contexts = [{}, {"site": "a", "bid": 2}, {"site": "a", "page": {"site": "a"}}]
+    lines = [{"context": context, "candidates": candidates} for context in contexts]
+    for context, answer in zip(contexts, ranking(version, *lines), strict=True):
+        in_python = Scorer(version).rank(context, candidates).tolist()
+        in_java = list(map(float, answer["predictions"]))
+        assert in_java == pytest.approx(in_python, abs=1e-6, nan_ok=True), context
+        assert len(set(answer["predictions"])) > 2
+
+
 def changed(rows, random):
     """A few rows get new values, and a few are removed."""
     values, places = rows.values.copy(), random.choice(len(rows.keys), 12, replace=False)
@@ -253,8 +301,8 @@ def test_following_deltas_past_damage_and_newer_weights(
         manifest, _ = writer.write(
             version, TrafficProfile(), None if full else new.changes_since(old)
         )
-        for _, key, value in log.entries[written + damaged :]:
-            producer.produce(unique_name, value, key)
+        for _, name, value in log.entries[written + damaged :]:
+            producer.produce(unique_name, value, name)
         producer.flush()
         return manifest
 

@@ -32,7 +32,30 @@ final class Defaults {
   }
 
   JsonNode added(JsonNode event) {
-    return added(event, Type.ROOT);
+    return added(event, event);
+  }
+
+  /** {@code own} is the part of the event that is not from a context. Defaults must not hide that it is foreign. */
+  JsonNode added(JsonNode event, JsonNode own) {
+    if (holders.isEmpty()) return event;
+    boolean isForeign = !hasNamedValue(own, Type.ROOT) && hasValue(own);
+    return isForeign ? event : added(event, Type.ROOT);
+  }
+
+  private boolean hasNamedValue(JsonNode value, String typeName) {
+    Type type = types.get(typeName);
+    if (type == null || type.is("map") || !value.isObject() || value.isEmpty()) return !value.isNull();
+    if (!type.is("record")) return hasNamedValue(value, type.items());
+    for (Map.Entry<String, JsonNode> member : value.properties()) {
+      String inner = type.members().get(member.getKey());
+      if (inner != null && hasNamedValue(member.getValue(), inner)) return true;
+    }
+    return false;
+  }
+
+  private static boolean hasValue(JsonNode value) {
+    if (!value.isObject() || value.isEmpty()) return !value.isNull();
+    return value.valueStream().anyMatch(Defaults::hasValue);
   }
 
   private JsonNode added(JsonNode value, String typeName) {
@@ -47,18 +70,12 @@ final class Defaults {
   }
 
   private JsonNode record(JsonNode object, Type type) {
-    boolean isForeign = !object.isEmpty() && object.propertyStream().noneMatch(member -> isField(member.getKey(), type));
-    if (isForeign) return object;
     ObjectNode record = Json.TEXT.createObjectNode();
     object.forEachEntry((name, value) -> record.set(name, added(value, type.members().get(name))));
     type.defaults().forEach((name, value) -> {
       if (!record.hasNonNull(name)) record.set(name, value);
     });
     return record;
-  }
-
-  private static boolean isField(String name, Type type) {
-    return type.members().containsKey(name) || type.defaults().containsKey(name);
   }
 
   private JsonNode map(JsonNode object, Type type) {
@@ -94,7 +111,7 @@ final class Defaults {
     String rest = Paths.afterFirstStep(path);
     switch (type.kind()) {
       case "record" -> {
-        if (defaults.remove(path) != null) members.putIfAbsent(path, null); // it is still a field
+        defaults.remove(path);
         members.computeIfPresent(step, (field, inner) -> without(inner, rest));
       }
       case "map" -> items = without(items, rest);
@@ -102,7 +119,7 @@ final class Defaults {
       default -> items = without(items, path);
     }
     String name = typeName + " without " + path;
-    types.put(name, new Type(type.kind(), members, items, type.aliases(), defaults, type.scale()));
+    types.put(name, new Type(type.kind(), members, items, type.aliases(), type.extensions(), defaults, type.scale()));
     return name;
   }
 }

@@ -10,7 +10,7 @@ import java.util.Map;
  * It adds no defaults, since a candidate's would replace the context's values.
  */
 final class Schema {
-  /** As the field of an alias: the member is an object that holds more fields of the same record. */
+  /** As the field of an alias: the member is an object that holds the record's extensions. */
   private static final String SAME_RECORD = "";
 
   private final Map<String, Type> types;
@@ -37,24 +37,25 @@ final class Schema {
 
   private JsonNode record(JsonNode object, Type type) {
     ObjectNode record = Json.TEXT.createObjectNode();
-    addFields(object, type, record);
+    for (Map.Entry<String, JsonNode> member : object.properties()) {
+      JsonNode value = member.getValue();
+      String field = type.field(member.getKey());
+      if (SAME_RECORD.equals(field) && value.isObject()) {
+        addExtensions(value, type, record);
+      } else if (type.members().containsKey(field)) {
+        record.set(field, rewritten(value, type.members().get(field)));
+      } else {
+        record.set(member.getKey(), value);
+      }
+    }
     return record;
   }
 
-  private void addFields(JsonNode object, Type type, ObjectNode record) {
+  /** Any other member is dropped, since it must not pass for one of the record's own fields. */
+  private void addExtensions(JsonNode object, Type type, ObjectNode record) {
     for (Map.Entry<String, JsonNode> member : object.properties()) {
-      String name = member.getKey();
-      JsonNode value = member.getValue();
-      String field = type.members().containsKey(name) ? name : type.aliases().get(name);
-      if (field == null) {
-        record.set(name, value);
-      } else if (!field.equals(SAME_RECORD)) {
-        record.set(field, rewritten(value, type.members().get(field)));
-      } else if (value.isObject()) {
-        addFields(value, type, record);
-      } else {
-        record.set(name, value);
-      }
+      String field = type.field(member.getKey());
+      if (type.extensions().contains(field)) record.set(field, rewritten(member.getValue(), type.members().get(field)));
     }
   }
 

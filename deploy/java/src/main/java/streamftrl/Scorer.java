@@ -83,7 +83,7 @@ public final class Scorer implements AutoCloseable {
     return ranker.rank(each.length, at -> {
       ObjectNode candidate = weights.shapes().candidate(each[at], shared, weights);
       weights.unread().checkCandidate(shared, candidate);
-      JsonNode event = weights.defaults().added(Json.merged(shared, candidate));
+      JsonNode event = weights.defaults().added(Json.merged(shared, candidate), candidate);
       return weights.slates().onlyItem(event);
     });
   }

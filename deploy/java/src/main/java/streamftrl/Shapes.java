@@ -31,7 +31,8 @@ final class Shapes {
   /** {@code context} is what {@code event} gave. */
   ObjectNode candidate(Object candidate, JsonNode context, Weights weights) {
     if (toItem == null || hasItem(context)) return event(candidate, weights);
-    return shaped(Json.item(candidate), toItem, weights);
+    JsonNode item = weights.unread().hasPlainItems() ? Json.item(candidate) : Json.object(Json.tree(candidate));
+    return shaped(item, toItem, weights);
   }
 
   private boolean hasItem(JsonNode context) {

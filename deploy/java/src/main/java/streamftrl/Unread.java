@@ -12,6 +12,8 @@ final class Unread {
   private static final int NAMED = 3, LONGEST_NAME = 60;
 
   private final String path, each, item;
+  /** The name of the slate among the features, or null. */
+  private final String slate;
   private final Set<String> names = new HashSet<>(), harmless = new HashSet<>();
   private final Set<Long> learnt = new HashSet<>(), wanted = new HashSet<>();
   private final Set<String> positions = new HashSet<>();
@@ -42,8 +44,8 @@ final class Unread {
 
     // A slate's context is always there, so each item needs a field of its own.
     String prefix = path.isEmpty() ? "" : path + ".";
-    String within = each != null && each.startsWith(prefix) ? each.substring(prefix.length()) : null;
-    item = within != null && names.stream().anyMatch(name -> Paths.isWithin(name, within)) ? within : null;
+    slate = each != null && each.startsWith(prefix) ? each.substring(prefix.length()) : null;
+    item = slate != null && holdsAny(slate, names) ? slate : null;
   }
 
   /** Whether any name may be a feature's, since the weights do not list what they have learnt. */
@@ -51,9 +53,14 @@ final class Unread {
     return readsAll;
   }
 
-  /** Whether an event has a field that the model reads by name. Here a position counts. */
+  /** Whether an event has a field that the model reads by name. Here a position counts, and so does a slate. */
   boolean readsAny(JsonNode event) {
-    return anyField(Paths.find(event, path), "", (name, value) -> isRead(name) || holdsAny(name, positions));
+    return anyField(Paths.find(event, path), "", (name, value) -> isRead(name) || positions.contains(name) || name.equals(slate));
+  }
+
+  /** Whether the model reads a slate's items as values, such as ids, and not as objects. */
+  boolean hasPlainItems() {
+    return slate != null && (names.contains(slate) || learnt.contains(Features.fieldId(slate)));
   }
 
   void checkEvent(JsonNode event) {
