@@ -119,7 +119,13 @@ MESSAGES = {
         "ad_items": "repeated Ad",
     },
     "Device": {"device_kind": "Kind", "has_js": "bool", "pixel_ratio": "float"},
-    "Ad": {"ad_id": "uint32", "ad_kind": "Kind", "is_video": "bool", "slot_number": "int32"},
+    "Ad": {
+        "ad_id": "uint32",
+        "ad_kind": "Kind",
+        "is_video": "bool",
+        "slot_number": "int32",
+        "creative_url": "string",
+    },
 }
 EXTENSIONS = {
     "Features": {"ad_unit": "string", "billing_kind": "Kind", "is_test": "bool"},
@@ -154,7 +160,8 @@ class Protobuf:
         del message.features.ad_items[:]
         for _ in range(rng.randint(1, 3)):
             ad = self._fill(message.features.ad_items.add(), rng)
-            ad.ad_id = rng.randint(1, 5)
+            ad.ad_id = rng.randrange(2)
+            ad.creative_url = "u"  # no feature, and all that is written of some items
             ad.slot_number = FIRST_PLACE + rng.randrange(2)
         numbered = json_format.MessageToDict(
             message, preserving_proto_field_name=True, use_integers_for_enums=True

@@ -73,6 +73,16 @@ final class Json {
     return merged;
   }
 
+  /** The members of {@code whole} that {@code part} lacks, at any depth of objects. */
+  static ObjectNode beyond(JsonNode whole, JsonNode part) {
+    ObjectNode rest = TEXT.createObjectNode();
+    whole.forEachEntry((name, value) -> {
+      if (!part.has(name)) rest.set(name, value);
+      else if (value.isObject()) rest.set(name, beyond(value, part.get(name)));
+    });
+    return rest;
+  }
+
   static boolean isAbsent(JsonNode value) {
     return value.isMissingNode() || value.isNull()
         || (value.isDouble() || value.isFloat()) && !Double.isFinite(value.doubleValue());

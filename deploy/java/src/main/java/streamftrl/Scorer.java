@@ -82,8 +82,11 @@ public final class Scorer implements AutoCloseable {
     Ranker ranker = new Ranker(weights, weights.defaults().added(shared));
     return ranker.rank(each.length, at -> {
       ObjectNode candidate = weights.shapes().candidate(each[at], shared, weights);
-      weights.unread().checkCandidate(shared, candidate);
-      JsonNode event = weights.defaults().added(Json.merged(shared, candidate), candidate);
+      ObjectNode merged = Json.merged(shared, candidate);
+      JsonNode event = weights.defaults().added(merged, candidate);
+      // A candidate's only features may be its defaults.
+      JsonNode own = event == merged ? candidate : Json.merged(Json.beyond(event, merged), candidate);
+      weights.unread().checkCandidate(shared, own);
       return weights.slates().onlyItem(event);
     });
   }

@@ -51,7 +51,8 @@ final class Shapes {
       depth++;
       event = schema.rewritten(wrapped(value, steps.subList(0, depth)));
     }
-    return Json.object(depth > 0 && weights.readsAny(event) ? event : asGiven);
+    boolean isKept = depth > 0 && weights.readsAny(weights.defaults().added(event));
+    return Json.object(isKept ? event : asGiven);
   }
 
   /** Whether what is wrapped in {@code depth} steps has the next, alone or at the start of a dotted name. */
