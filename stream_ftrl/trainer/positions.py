@@ -129,8 +129,10 @@ class PlaceCounts:
     def add(self, places: Hashes, examples: Examples) -> None:
         """Count examples one at a time, so that rounding does not depend on where batches end."""
         rows = self._rows_of(places)
-        np.add.at(self._counts[:, 0], rows, examples.weights.astype(np.float64))
-        np.add.at(self._counts[:, 1], rows, (examples.weights * examples.labels).astype(np.float64))
+        weights = examples.weights.astype(np.float64)
+        clicked = np.flatnonzero(examples.labels)
+        np.add.at(self._counts[:, 0], rows, weights)
+        np.add.at(self._counts[:, 1], rows[clicked], weights[clicked])
 
     def choose(self, default: int | None) -> None:
         """Choose the first place, let the counts decay, and drop the rarest places.

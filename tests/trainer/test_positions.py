@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from stream_ftrl import fit
+from stream_ftrl import fit, replay
 from stream_ftrl.batches import Blobs, Examples, unnest
 from stream_ftrl.config.loading import build_settings
 from stream_ftrl.events.features import FeatureSpec, absence_key
@@ -243,6 +243,23 @@ def test_served_figures_of_a_field_that_is_only_named_rank_cover_all_examples():
     answers = fit(given, first, label="click").scorer.predict_batch(second)
     result = fit(given, pd.concat([first, second]), label="click")
     assert_served_figures(result.report, second.assign(answer=answers))
+
+
+def test_with_the_fresh_layer_too_a_requests_answer_does_not_depend_on_the_logged_place(tmp_path):
+    rows = log(30_000).rename_axis("impression_id").reset_index()
+    rows["click"] |= (rows.index > 20_000) & (rows["ad"] == 0)  # for the layer to correct
+    rows["features"] = rows[["ad", "slot"]].to_dict("records")
+    files = {"impressions": tmp_path / "impressions.jsonl", "clicks": tmp_path / "clicks.jsonl"}
+    rows.to_json(files["impressions"], orient="records", lines=True)
+    rows[rows["click"]].to_json(files["clicks"], orient="records", lines=True)
+    results = []
+    for enabled in (False, True):
+        given = settings({"slot": "position"}, fresh={"enabled": enabled})
+        results.append(replay(given, **files, flush=True))
+    assert results[1].report["served_log_loss"] < results[0].report["served_log_loss"]
+    rows["served"] = results[1].predictions["served_prediction"]
+    version = rows["timestamp"] // build_settings(given).weights.interval
+    assert rows.groupby([version, "ad"])["served"].std().max() < 1e-6
 
 
 def assert_served_figures(report, rows):

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from stream_ftrl.batches import Examples
+from stream_ftrl.events.features import absence_key
 from stream_ftrl.metrics.catalogue import LOGGED
 from stream_ftrl.metrics.logged import LoggedPredictions
 from stream_ftrl.snapshots.weights.log import WeightsReader, manifest_in
@@ -111,7 +112,10 @@ class Slots:
         self._top = top
         self._random = np.random.default_rng(0)
         self.rig.start()
-        for _ in range(120):
+        self.run(240)
+
+    def run(self, seconds):
+        for _ in range(0, seconds, 2):
             self.rig.run(2, self._send).trainer.session.comparison.wait()
 
     def _send(self, batch):
@@ -154,3 +158,11 @@ def test_with_a_position_only_a_worse_model_is_beaten(logged, is_beaten):
     difference = Slots(logged, 0).rig.status.logged.difference
     assert difference.low is not None
     assert (difference.verdict == "better") == is_beaten
+
+
+def test_a_restart_keeps_an_absence_as_the_first_place():
+    slots = Slots(lambda own, **_: own, None)
+    restarted = slots.rig.start().trainer.session.pipeline.settled()
+    assert restarted.positions.first_places() == {"slot": absence_key("slot")}
+    slots.run(60)
+    assert slots.rig.scorer.predict({"features": {"ad": 2}}) == pytest.approx(0.4, abs=0.06)
