@@ -66,7 +66,8 @@ def test_extreme_values_leave_the_model_finite():
     rows = [[(key, x * 1e15 ** (key % 2), both) for key, x, both in row] for row in rows]
     learner = model()
     predictions = learn(learner, rows, labels, weights * 1e4)
-    assert all(np.isfinite(part).all() for part in learner.weights())
+    weights = learner.weights()
+    assert all(np.isfinite(part).all() for part in (weights.bias, weights.linear, weights.factors))
     assert ((predictions > 0) & (predictions < 1)).all()
 
 
