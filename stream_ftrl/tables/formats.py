@@ -18,7 +18,7 @@ from stream_ftrl.errors import SettingsError
 from stream_ftrl.sources.files import READ_ERRORS, fixed_part, open_bytes, open_lines
 from stream_ftrl.tables.csv_files import text_parts
 from stream_ftrl.tables.parts import Column, Part, Scan, parquet_parts
-from stream_ftrl.tables.sql import PACKED, UNTYPED, literal, packing, path_list, pointer
+from stream_ftrl.tables.sql import PACKED, UNTYPED, blob_text, literal, packing, path_list, pointer
 
 if TYPE_CHECKING:
     from duckdb import DuckDBPyConnection
@@ -235,4 +235,4 @@ def _json(name: str, column: Column) -> str:
             ELSE {cell}::VARCHAR::JSON END"""
     if column.type.startswith("DECIMAL"):
         return f"{cell}::VARCHAR::JSON"
-    return f"to_json(decode({cell}))" if column.type == "BLOB" else f"to_json({cell})"
+    return f"to_json({blob_text(cell)})" if column.type == "BLOB" else f"to_json({cell})"

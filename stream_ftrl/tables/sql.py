@@ -94,7 +94,7 @@ class Cell(NamedTuple):
     @property
     def text(self) -> str:
         if self.type == "BLOB":
-            return _decoded(self.sql)
+            return blob_text(self.sql)
         return f"({self.sql} ->> '$')" if self.type == "JSON" else f"({self.sql}::VARCHAR)"
 
     def feature(self, field: FeatureSettings) -> str:
@@ -169,7 +169,7 @@ def number_json(plain: str, text: str) -> str:
     return f"coalesce(to_json(try_cast({plain} AS DOUBLE)), to_json({text}))::VARCHAR"
 
 
-def _decoded(blob: str) -> str:
+def blob_text(blob: str) -> str:
     """Bytes that are not UTF-8 become base64, as in a dict given to a scorer."""
     return f"coalesce(try(decode({blob})), to_base64({blob}))"
 
@@ -185,7 +185,7 @@ def _as_events_have_it(sql: str, type_name: str) -> str:
             case "float":
                 return f"{sql}::VARCHAR::DOUBLE"
             case "blob":
-                return _decoded(sql)
+                return blob_text(sql)
             case "list" | "array":
                 return f"list_transform({sql}, lambda x: {plain('x', type_.children[0][1])})"
             case "map":

@@ -150,6 +150,12 @@ def test_parts_of_different_types_keep_their_values(tmp_path):
     assert values == [2**53, 2**53 + 1, 0.1, "a", None]
 
 
+def test_bytes_are_text_or_else_base64_beside_a_part_of_another_type(tmp_path):
+    write(tmp_path / "a.parquet", {"x": [b"ad", b"\xff"], "y": [0, 1]})
+    write(tmp_path / "b.parquet", {"x": [7], "y": [0]})
+    assert read(tmp_path, "x") == [["x"], ['"ad"'], ['"/w=="'], ["7"]]
+
+
 def test_wide_decimals_are_exact_or_refused_when_used(tmp_path):
     small = [Decimal(random.Random(n).randrange(10**14)) for n in range(200)]
     kind = pa.decimal256(76, 38)
