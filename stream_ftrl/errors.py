@@ -31,6 +31,15 @@ class UnreachableError(StreamFtrlError):
     """No broker answers. Trying again later may help."""
 
 
+class RegistryAwayError(StreamFtrlError):
+    """The Schema Registry does not answer. No record is to blame, and trying again may help."""
+
+    def __init__(self, message: str, at_start: bool) -> None:
+        super().__init__(message)
+        self.at_start = at_start
+        """Whether it has never answered, so that the settings may be wrong."""
+
+
 class FencedError(StreamFtrlError):
     """A newer writer has taken over this model's name."""
 

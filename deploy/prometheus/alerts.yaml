@@ -49,7 +49,7 @@ groups:
         for: 5m
         labels: {severity: critical}
         annotations:
-          summary: Kafka does not answer.
+          summary: Kafka or the Schema Registry does not answer.
           runbook: docs/operations.md#streamftrldisconnected
 
       - alert: StreamFtrlFallingBehind

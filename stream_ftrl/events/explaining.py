@@ -7,6 +7,7 @@ value, since messages go to logs.
 from stream_ftrl.batches import Blobs
 from stream_ftrl.config.events import EventSettings, FeatureSettings, prefix_of
 from stream_ftrl.events.features import ALL_OTHERS, FeatureSpec
+from stream_ftrl.events.framing import foreign_framing
 from stream_ftrl.events.hasher import Hasher
 from stream_ftrl.events.listing import fields_at, value_at
 from stream_ftrl.events.parse_errors import ParseError
@@ -30,6 +31,8 @@ def explain_parse_error(
     """Return the cause of a record's parse error, with its details where they can be found."""
     detail = None
     if parse_error is ParseError.NOT_JSON:
+        if cause := foreign_framing(record):
+            return cause
         forms = (form for head, form in _FORMS.items() if record.startswith(head))
         detail = next((f"it is {form}" for form in forms), None)
     elif parse_error is ParseError.MISSING_FEATURES:

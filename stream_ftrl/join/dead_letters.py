@@ -44,6 +44,8 @@ class DeadLetters:
             self._sender = Sender(settings.client, topic, message_timeout_ms=0)  # outlasts outages
         self._samples: defaultdict[str, Counter[int]] = defaultdict(Counter)
         """By subject: how many records of its current sample had each parse error, or none."""
+        self._undecodable: defaultdict[str, Counter[str]] = defaultdict(Counter)
+        """By subject: the causes of its current sample's undecodable records."""
         self._proven: set[str] = set()
         """The subjects that have passed a sample."""
         self._trusting = False
@@ -68,17 +70,20 @@ class DeadLetters:
         bad: Records | Examples,
         parse_errors: Bytes,
         locate: Callable[[int, int], str],
+        causes: Counter[str] | None = None,
     ) -> None:
         """Take one batch: how many records were valid, and the others with their parse errors.
 
-        `locate` names a partition and an offset for messages. Raises if too many are malformed.
+        `locate` names a partition and an offset for messages, and `causes` counts why records were
+        undecodable. Raises if too many are malformed.
         """
         sample = self._samples[subject]
         sample[ParseError.NONE] += valid
+        self._undecodable[subject].update(causes)
         for row, parse_error in enumerate(map(ParseError, parse_errors.tolist())):
             sample[parse_error] += 1
             where = locate(int(bad.partitions[row]), int(bad.offsets[row]))
-            self._log(subject, parse_error, where, bad.values.item(row))
+            self._log(subject, parse_error, where, bad.values.item(row), causes)
             if self._sender:
                 # A compacted topic refuses a record without a key.
                 key = bad.keys.item(row)[:_MAX_KEY_BYTES] or where.encode()
@@ -105,7 +110,14 @@ class DeadLetters:
         for subject in set(self._samples) - self._proven:
             self._judge(subject)
 
-    def _log(self, subject: str, parse_error: ParseError, where: str, record: bytes) -> None:
+    def _log(
+        self,
+        subject: str,
+        parse_error: ParseError,
+        where: str,
+        record: bytes,
+        causes: Counter[str] | None,
+    ) -> None:
         """Explain a parse error in the log, or only count it if its kind was just logged."""
         kind = subject, parse_error
         if kind not in self._timers:
@@ -118,21 +130,26 @@ class DeadLetters:
         side = {side.label: side for side in Side}.get(subject, Side.IMPRESSIONS)
         events = self._settings.events(side)
         cause = explain_parse_error(parse_error, record, FeatureSpec.of(self._settings), events)
+        if parse_error is ParseError.UNDECODABLE and causes:
+            cause = next(iter(causes))  # that of the batch's first
         self._causes[kind] = cause
         log.warning("malformed (%s) at %s: %s.%s", parse_error.name.lower(), where, cause, more)
 
     def _judge(self, subject: str) -> None:
         """End the subject's sample, and raise if too much of it was malformed."""
         sample = self._samples.pop(subject)
+        undecodable = self._undecodable.pop(subject)
         total = sample.total()
         malformed = total - sample.pop(ParseError.NONE)
         if self._stop_at and sample and malformed >= self._stop_at * total:
             self.flush()
             commonest, _ = sample.most_common(1)[0]
+            cause = self._causes[subject, commonest]
+            if commonest == ParseError.UNDECODABLE and undecodable:
+                cause, _ = undecodable.most_common(1)[0]
             raise StreamFtrlError(
                 f"{malformed:,} of the last {total:,} {subject} are malformed, most because "
-                f"{self._causes[subject, commonest]}. "
-                "Check the format and the field paths "
+                f"{cause}. Check the format and the field paths "
                 "in the settings: `stream-ftrl check` helps. dead_letters.stop_at=null goes on."
             )
         self._proven.add(subject)

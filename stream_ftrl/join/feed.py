@@ -2,10 +2,14 @@
 
 Each input has a queue in the join. The feed reads an input only when the join waits for it, or its
 queue is nearly empty. So impressions stay in Kafka until their labels are known.
+
+While the Schema Registry is away, what was read waits undecoded, and nothing more is read. The
+join knows nothing of those records, so a checkpoint goes on from before them.
 """
 
 import logging
-from collections import Counter
+import time
+from collections import Counter, deque
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Generic, NamedTuple, Protocol, TypeAlias, TypeVar
@@ -24,7 +28,10 @@ from stream_ftrl.batches import (
     Span,
     State,
 )
+from stream_ftrl.clock import Timer
+from stream_ftrl.config.base import MINUTE
 from stream_ftrl.config.times import wall_time
+from stream_ftrl.errors import RegistryAwayError
 from stream_ftrl.events.schema import Schema
 from stream_ftrl.join.audit import Evidence
 from stream_ftrl.join.dead_letters import DeadLetters
@@ -39,7 +46,8 @@ log = logging.getLogger(__name__)
 Decode: TypeAlias = Callable[[Records], tuple[Records, Events]]
 """Turns raw records into JSON, with one row for each event, and finds their ids and times.
 
-One that learns the impressions' schema on the way keeps it in its attribute `schema`.
+One that learns the impressions' schema on the way keeps it in its attribute `schema`. One that
+knows why records of its last batch were undecodable counts that in its attribute `causes`.
 """
 Locate: TypeAlias = Callable[[int, int], str]
 """Names a partition and an offset, for messages."""
@@ -206,6 +214,8 @@ class LogFeed(Feed, Generic[AnySource]):
         self._joining = Stage("joiner")
         self._fetched: list[_Fetch] = []
         self._finished = False
+        self._outage_timer: Timer | None = None
+        """Says when to log that the Schema Registry is away. None while it is not."""
 
     @property
     def watermark(self) -> int | None:
@@ -224,8 +234,15 @@ class LogFeed(Feed, Generic[AnySource]):
         return self.inputs[0].side is None
 
     @property
+    def awaits_registry(self) -> bool:
+        """Whether it has records that cannot be decoded until the Schema Registry is back."""
+        return self._outage_timer is not None
+
+    @property
     def starved(self) -> bool:
         """Whether every partition that holds the join up is read to its end."""
+        if self.awaits_registry:
+            return False
         pairs = zip(self.wait.blocking, self.inputs, strict=True)
         return not any((blocking & ~each.ended).any() for blocking, each in pairs)
 
@@ -234,14 +251,16 @@ class LogFeed(Feed, Generic[AnySource]):
         if self._finished:
             return None
         was_starved = self.starved
-        fetched = self._fetched
+        may_read = not self.awaits_registry
+        fetched = deque(self._fetched)
         flowing = sum(fetch.records.size for fetch in fetched) >= _FLOWING_FROM
         queued = [each.queue.table["size"].copy() for each in self.inputs]
         joined = self._joining.submit(partial(self._add_and_release, fetched))
         try:
-            self._fetched = list(self._read(queued, flowing))
+            read = list(self._read(queued, flowing)) if may_read else []
         finally:
             self._joining.wait()
+        self._fetched = [*fetched, *read]
         self.wait = self._join.wait()
         if self._bounds:
             self._finish_if_done(self._bounds, was_starved)
@@ -258,11 +277,16 @@ class LogFeed(Feed, Generic[AnySource]):
             records = source.read(_READ_TIMEOUT_SECONDS if nothing_else_to_do else 0.0)
             yield _Fetch(number, records, source.positions.copy(), source.exhausted.copy())
 
-    def _add_and_release(self, fetched: list[_Fetch]) -> Examples:
-        """Queue what was read, and take out the examples that it completes."""
-        for fetch in fetched:
-            if fetch.records.size:
-                self._add(fetch.number, fetch.records)
+    def _add_and_release(self, fetched: deque[_Fetch]) -> Examples:
+        """Queue what was read, and take out the examples that it completes.
+
+        What has to wait for the Schema Registry stays in `fetched`.
+        """
+        while fetched:
+            fetch = fetched[0]
+            if fetch.records.size and not self._add(fetch.number, fetch.records):
+                break
+            fetched.popleft()
             each = self.inputs[fetch.number]
             each.queue.advance(fetch.positions)
             each.ended[: len(fetch.exhausted)] = fetch.exhausted
@@ -272,15 +296,42 @@ class LogFeed(Feed, Generic[AnySource]):
                 each.queue.believe(each.ended, wall_time())
         return self._join.release()
 
-    def _add(self, number: int, raw: Records) -> None:
-        """Decode an input's records into the join, and report those that are malformed."""
+    def _add(self, number: int, raw: Records) -> bool:
+        """Decode an input's records into the join, and report those that are malformed.
+
+        Returns False, with nothing done, if the Schema Registry is away.
+        """
         each = self.inputs[number]
-        records, events = each.decode(raw)
+        decoded = self._decode(each, raw)
+        if not decoded:
+            return False
+        records, events = decoded
         new = self._join.add(Side(number), records, events)
         errors = events.parse_errors
         valid = int(np.count_nonzero(new & (errors == 0)))
         bad = np.flatnonzero(new & (errors != 0) & (errors != FILTERED))
-        self.dead_letters.note(each.name, valid, records.take(bad), errors[bad], each.source.locate)
+        causes = getattr(each.decode, "causes", None)
+        self.dead_letters.note(
+            each.name, valid, records.take(bad), errors[bad], each.source.locate, causes
+        )
+        return True
+
+    def _decode(self, each: Input[AnySource], raw: Records) -> tuple[Records, Events] | None:
+        """Decode an input's records, or pause and return None if the Schema Registry is away."""
+        try:
+            decoded = each.decode(raw)
+        except RegistryAwayError as error:
+            if self._bounds and error.at_start:  # a live start is tested by `try_reading`
+                raise
+            self._outage_timer = self._outage_timer or Timer(MINUTE, due_at_once=True)
+            if self._outage_timer.due():
+                log.warning("waiting to read the %s: %s", each.name, error)
+            time.sleep(_READ_TIMEOUT_SECONDS)
+            return None
+        if self.awaits_registry:
+            log.info("the Schema Registry answers again")
+            self._outage_timer = None
+        return decoded
 
     def _finish_if_done(self, bounds: Bounds, was_starved: bool) -> None:
         """End a replay at the end of its span, or when its inputs can give no more examples."""
@@ -293,12 +344,18 @@ class LogFeed(Feed, Generic[AnySource]):
 
     def _count_left_over(self, span: Span) -> None:
         """Count what lies behind the wait as held, without keeping it."""
-        self._add_and_release(self._fetched)
+        fetched = deque(self._fetched)
+        self._add_and_release(fetched)
+        while fetched:
+            self._add_and_release(fetched)
         for each in self.inputs:
             source = each.source
             source.throttle(np.zeros_like(source.positions), ~source.exhausted)
             while not source.exhausted.all():
-                _, events = each.decode(source.read(_READ_TIMEOUT_SECONDS))
+                raw = source.read(_READ_TIMEOUT_SECONDS)
+                while not (decoded := self._decode(each, raw)):
+                    pass
+                _, events = decoded
                 errors = events.parse_errors
                 each.left_over.update(
                     held=int(span.holds(events.times[errors == 0]).sum()),
@@ -335,7 +392,7 @@ class LogFeed(Feed, Generic[AnySource]):
         never idle, since each worker keeps writing its watermark.
         """
         if isinstance(self._join, Joiner):
-            if not unbroken:
+            if not unbroken or self.awaits_registry:
                 self._join.forget_ends()
             self._join.observe_ends(tuple(ends), asked_at)
 

@@ -44,7 +44,7 @@ class Follower:
 
     @property
     def is_holding(self) -> bool:
-        """Whether an input has stopped, or Kafka does not answer."""
+        """Whether an input has stopped, or Kafka or the Schema Registry does not answer."""
         return self._phase() in (Phase.HOLDING, Phase.DISCONNECTED)
 
     @property
@@ -134,7 +134,7 @@ class Follower:
         return (needed_since + retention - self._clock.now()) / SECOND
 
     def _phase(self) -> Phase:
-        if not self.watch.connected:
+        if not self.watch.connected or self.feed.awaits_registry:
             return Phase.DISCONNECTED
         still_for = (self._clock.monotonic() - self._moved_at) * SECOND
         if still_for > 2 * self._idle_timeout and self._is_awaiting():

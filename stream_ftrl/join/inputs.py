@@ -4,6 +4,7 @@ The core reads JSON events. Avro and Protobuf need a transcoder to be handed in,
 describe their topic of examples in the same terms.
 """
 
+from collections import Counter
 from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
@@ -25,11 +26,15 @@ from stream_ftrl.join.dead_letters import DeadLetters
 from stream_ftrl.join.feed import Bounds, Decode, Input, Join, Locate, LogFeed
 from stream_ftrl.join.joiner import Joiner
 from stream_ftrl.sources.files import FileSource, expand
+from stream_ftrl.sources.kafka.source import TopicSource
 
 
 class Transcoder(Protocol):
-    def to_json(self, records: Records) -> tuple[Records, Bytes]:
-        """Return the records as JSON, and the parse error of each."""
+    causes: Counter[str]
+    """Why records of the last batch were undecodable, and how many for each cause."""
+
+    def to_json(self, records: Records, topics: Sequence[str]) -> tuple[Records, Bytes]:
+        """Return the records as JSON, and the parse error of each, given each partition's topic."""
 
     def schema_after(self, events: Events) -> Schema:
         """Return the schema of all valid events so far, given those of the last batch."""
@@ -137,20 +142,27 @@ def topic_decoder(settings: Settings, side: Side, new_transcoder: NewTranscoder)
     format = settings.events(side).format
     if format == "json":
         return decode_json
-    return _Transcoding(new_transcoder(format, settings.schema_registry), decode_json, side)
+    return Transcoding(new_transcoder(format, settings.schema_registry), decode_json, side)
 
 
-class _Transcoding:
+class Transcoding:
     """Decodes Avro or Protobuf by way of JSON, and keeps the schema of valid impressions."""
 
     def __init__(self, transcoder: Transcoder, decode_json: Decode, side: Side) -> None:
         self.schema: Schema = {}
+        self.source: TopicSource | None = None
+        """Where the records come from, once that is open. It knows their topics."""
         self._transcoder = transcoder
         self._decode_json = decode_json
         self._side = side
 
+    @property
+    def causes(self) -> Counter[str]:
+        return self._transcoder.causes
+
     def __call__(self, raw: Records) -> tuple[Records, Events]:
-        records, parse_errors = self._transcoder.to_json(raw)
+        topics = self.source.topics if self.source else ()
+        records, parse_errors = self._transcoder.to_json(raw, topics)
         records, events = self._decode_json(records)
         if parse_errors.any():
             parse_errors = parse_errors[events.record_rows()]

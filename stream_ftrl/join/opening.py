@@ -15,7 +15,7 @@ from stream_ftrl.config.times import format_time, wall_time
 from stream_ftrl.errors import GapError, SettingsError
 from stream_ftrl.join.dead_letters import DeadLetters
 from stream_ftrl.join.feed import Bounds, Input, Join, LogFeed, TopicIds
-from stream_ftrl.join.inputs import FeedSpec
+from stream_ftrl.join.inputs import FeedSpec, Transcoding
 from stream_ftrl.join.joiner import Joiner
 from stream_ftrl.join.old_formats import is_old
 from stream_ftrl.join.partitions import Partitions
@@ -122,7 +122,10 @@ class FeedOpener:
             source.schema_headers = each.has_schemas
             if each.has_slates:
                 source.read_less()  # each record becomes many
-            inputs.append(Input(each.side, source, decoders[number], queue))
+            decode = decoders[number]
+            if isinstance(decode, Transcoding):
+                decode.source = source
+            inputs.append(Input(each.side, source, decode, queue))
         topics = [(extent.topic, extent.id) for extent in extents]
         return LogFeed(
             join, inputs, self._dead_letters, self._bounds, topics, restored, self._spec.locate

@@ -50,7 +50,9 @@ _MEANINGS = {
     Phase.LEARNING: "caught up with the log",
     Phase.HOLDING: "an input has stopped or stalled; nothing is labelled until it is back",
     Phase.SKIPPING: "event time is in a skip, so nothing is learnt; `snapshots unskip` removes one",
-    Phase.DISCONNECTED: "Kafka does not answer; nothing is labelled until it does",
+    Phase.DISCONNECTED: (
+        "Kafka or the Schema Registry does not answer; nothing is labelled until it does"
+    ),
     Phase.STANDBY: "a worker that has no partitions just now",
     Phase.STOPPING: "writing the last checkpoint",
 }

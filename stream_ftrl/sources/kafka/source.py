@@ -83,6 +83,12 @@ class TopicSource:
         return self.positions >= self.ends
 
     @property
+    def topics(self) -> list[str]:
+        """The topic of each partition."""
+        names = self.name.split(",")
+        return [names[slot % len(names)] for slot in self.slots.tolist()]
+
+    @property
     def lag(self) -> int:
         """How many offsets are left before the ends."""
         return int(np.maximum(self.ends - self.positions, 0).sum())

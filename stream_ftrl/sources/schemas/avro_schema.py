@@ -11,7 +11,7 @@ import numpy as np
 from stream_ftrl.sources.schemas import avro, values
 from stream_ftrl.sources.schemas.describing import Description, describe_avro
 from stream_ftrl.sources.schemas.nodes import MAX_NESTING, Table, new_keys
-from stream_ftrl.sources.schemas.transcoder import Registry
+from stream_ftrl.sources.schemas.registry import RegisteredSchema
 
 _PRIMITIVES = {
     "string": (avro.STRING, avro.SIZED),
@@ -37,15 +37,15 @@ _TEMPORAL = {
 class Reader:
     transcode = staticmethod(avro.transcode)
 
-    def __init__(self, registry: Registry) -> None:
-        self.table, self._registry = Table(), registry
+    def __init__(self) -> None:
+        self.table = Table()
         self._named: dict[str, dict[str, int]] = {}  # the node that reads each named type
         self.descriptions: dict[int, Description] = {}  # by the first node
 
     def scratch(self) -> tuple[Any, ...]:
         return np.empty((MAX_NESTING, 2), np.int64), new_keys()
 
-    def entry(self, schema: Any, _rest: bytes) -> tuple[int, int] | None:
+    def entry(self, schema: RegisteredSchema, _rest: bytes) -> tuple[int, int] | None:
         """The first node for a record, and how many bytes after the schema's id chose it."""
         self._named.clear()
         decoded: list[Any] = []
@@ -53,13 +53,14 @@ class Reader:
         self.descriptions[start] = describe_avro(decoded[-1], references=decoded[:-1])
         return start, 0
 
-    def _program(self, schema: Any, seen: set[tuple[str, int]], decoded: list[Any]) -> int:
-        for each in schema.references or ():
-            if (each.subject, each.version) not in seen:
-                seen.add((each.subject, each.version))
-                self._program(self._registry.referenced(each), seen, decoded)
+    def _program(self, schema: RegisteredSchema, seen: set[int], decoded: list[Any]) -> int:
+        """Add the nodes of a schema, after those of its references, and return its first."""
+        for reference in schema.references.values():
+            if id(reference) not in seen:
+                seen.add(id(reference))
+                self._program(reference, seen, decoded)
         start = len(self.table.nodes)
-        decoded.append(json.loads(schema.schema_str))
+        decoded.append(json.loads(schema.text))
         self._value(decoded[-1], "", "")
         self.table.add(avro.RETURN)
         return start

@@ -3,9 +3,11 @@
 import base64
 import io
 import json
+import re
+from contextlib import suppress
+from importlib import import_module
 from typing import Any
 
-import confluent_kafka.schema_registry.protobuf  # noqa: F401 - registers the well-known types
 import numpy as np
 from confluent_kafka.schema_registry.serde import SchemaId
 from confluent_kafka.serialization import SerializationError
@@ -16,7 +18,7 @@ from stream_ftrl.sources.schemas import protobuf
 from stream_ftrl.sources.schemas.describing import Description, describe_protobuf, named_fields
 from stream_ftrl.sources.schemas.nodes import MAX_NESTING, Table, new_keys
 from stream_ftrl.sources.schemas.protobuf import DELIMITED, FIXED32, FIXED64, GROUP, VARINT
-from stream_ftrl.sources.schemas.transcoder import Registry, RegistryError
+from stream_ftrl.sources.schemas.registry import NoSchemaError, RegisteredSchema
 
 _FIELD = descriptor_pb2.FieldDescriptorProto
 _TYPES = {
@@ -44,13 +46,22 @@ _WRAPPED = ("Double", "Float", "Int64", "UInt64", "Int32", "UInt32", "Bool", "St
 _BARE = {"Any", "FieldMask", "Struct", "Value", "ListValue", *_TIMES}
 _BARE |= {f"{name}Value" for name in _WRAPPED}
 """The well-known types that Protobuf's JSON does not write as an object of their fields."""
+_CONFLUENT = "confluent_kafka.schema_registry.confluent"
+_BUILT_IN = {
+    "google/protobuf": ["google.protobuf"],
+    "google/type": ["google.type"],
+    "confluent": [_CONFLUENT],
+    "confluent/type": [f"{_CONFLUENT}.type", f"{_CONFLUENT}.types"],  # the second in version 2.15
+    "confluent/types": [f"{_CONFLUENT}.types"],
+}
+"""The folders whose files need no reference, and the Python packages that have them."""
 
 
 class Reader:
     transcode = staticmethod(protobuf.transcode)
 
-    def __init__(self, registry: Registry) -> None:
-        self.table, self._registry = Table(), registry
+    def __init__(self) -> None:
+        self.table = Table()
         self._first_nodes: dict[Any, int] = {}  # of the descriptors of messages and enums
         self._pools: dict[int, tuple[Any, Any, Any]] = {}  # by the identity of their schema
         self._lax: set[tuple[Any, str]] = set()  # the files whose strings need not be UTF-8
@@ -62,7 +73,7 @@ class Reader:
         chains = np.zeros((MAX_NESTING + 1) * (self._widest + 1), protobuf.CHAIN)
         return cells, chains, np.zeros((MAX_NESTING, 3), np.int64), new_keys()
 
-    def entry(self, schema: Any, rest: bytes) -> tuple[int, int] | None:
+    def entry(self, schema: RegisteredSchema, rest: bytes) -> tuple[int, int] | None:
         """The first node for a record, and how many bytes after the schema's id chose it."""
         if id(schema) not in self._pools:
             pool = descriptor_pool.DescriptorPool()
@@ -148,23 +159,22 @@ class Reader:
                 self.table.add(protobuf.ENUM, json.dumps(name), number=number)
         return {"target": self._first_nodes[enum], "count": len(names), "closed": enum.is_closed}
 
-    def _add_file(self, pool: Any, name: str, schema: Any) -> Any:
+    def _add_file(self, pool: Any, name: str, schema: RegisteredSchema) -> Any:
+        """Add a schema to the pool, after the files that it imports, and return its descriptor."""
         try:
-            serialized = base64.b64decode(schema.schema_str, validate=True)
+            serialized = base64.b64decode(schema.text, validate=True)
         except ValueError:
-            raise RegistryError(
+            raise NoSchemaError(
                 "the Schema Registry ignores format=serialized, and gives Protobuf schemas as "
-                "text. Use one that can serialize them, as Confluent's does."
+                "text. Use one that can serialize them, as Confluent's does"
             ) from None
         file = descriptor_pb2.FileDescriptorProto.FromString(serialized)
-        file.name, references = name, {each.name: each for each in schema.references or ()}
+        file.name = name
         for path in file.dependency:
-            if _has_file(pool, path):  # another file has imported it too
-                continue
-            if each := references.get(path):
-                self._add_file(pool, path, self._registry.referenced(each))
-            else:
+            if path not in schema.references:
                 _add_built_in(pool, path)
+            elif not _has_file(pool, path):  # another file may have imported it too
+                self._add_file(pool, path, schema.references[path])
         if file.syntax in ("", "proto2"):
             self._lax.add((pool, name))
         pool.Add(file)
@@ -187,12 +197,19 @@ def _has_file(pool: Any, path: str) -> bool:
 
 
 def _add_built_in(pool: Any, path: str) -> None:
-    try:
-        file = descriptor_pool.Default().FindFileByName(path)
-    except KeyError:
-        raise RegistryError(
-            f"a Protobuf schema imports {path!r}. Register it among the schema's references."
-        ) from None
-    for dependency in file.dependencies:
-        _add_built_in(pool, dependency.name)
-    pool.AddSerializedFile(file.serialized_pb)
+    """Add a file that the registry has built in, after those that it imports."""
+    if _has_file(pool, path):
+        return
+    file = descriptor_pb2.FileDescriptorProto.FromString(_built_in(path).serialized_pb)
+    file.name = path
+    for dependency in file.dependency:
+        _add_built_in(pool, dependency)
+    pool.Add(file)
+
+
+def _built_in(path: str) -> Any:
+    if parts := re.fullmatch(r"(.+)/(\w+)\.proto", path):
+        for package in _BUILT_IN.get(parts[1], ()):
+            with suppress(ImportError):
+                return import_module(f"{package}.{parts[2]}_pb2").DESCRIPTOR
+    raise NoSchemaError(f"it imports {path!r}. Register that among the schema's references")

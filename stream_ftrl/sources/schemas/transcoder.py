@@ -1,103 +1,47 @@
 """Finds each record's schema by its *frame*, and has a kernel turn the record into JSON.
 
 Confluent's frame is 0 and a 4-byte id, or 1 and a GUID. For Protobuf, a message's index follows.
+An id belongs to a context of the registry, so the same frame may mean another schema in each topic.
 """
 
-import time
+from collections import Counter
+from collections.abc import Sequence
 from importlib import import_module
-from typing import Any
+from typing import NamedTuple
 from uuid import UUID
 
 import numpy as np
 from msgspec import structs
 
 from stream_ftrl.batches import Blobs, Bytes, Events, Ints, Records
-from stream_ftrl.errors import SettingsError, StreamFtrlError
-from stream_ftrl.events.parse_errors import MAX_RECORD_BYTES
+from stream_ftrl.errors import SettingsError
+from stream_ftrl.events.framing import foreign_framing
+from stream_ftrl.events.parse_errors import MAX_RECORD_BYTES, ParseError
 from stream_ftrl.events.schema import Schema
-from stream_ftrl.kernels import byte, kernel
+from stream_ftrl.kernels import byte, inline, kernel
 from stream_ftrl.sources.kafka.client import Properties
 from stream_ftrl.sources.schemas.describing import Description, SeenSchemas
 from stream_ftrl.sources.schemas.nodes import NO_SCHEMA, RECORD_CAPACITY, UNREAD
+from stream_ftrl.sources.schemas.registry import NoSchemaError, Registry, SchemaId
 
 _ID_END = 5  # where a frame's id ends
 _GUID_END = 17
-_NO_SUCH_SCHEMA = 40403
-_TIMEOUT_SECONDS = 10
-_LAG_SECONDS = 3.0  # for which a replica may lack a schema that a producer already uses
-_UNKNOWN_SECONDS = 60.0  # for which an unknown schema is not asked for again
+_IDS = range(1, 2**31)  # that a registry can give out
 
 
-class RegistryError(StreamFtrlError):
-    """The registry or a schema is to blame, so the record must not be counted as malformed."""
+class _Frames(NamedTuple):
+    """The frames whose schemas are known."""
 
-
-class Registry:
-    """The Schema Registry, through Confluent's client. Its failures are never parse errors."""
-
-    def __init__(self, format: str, properties: Properties) -> None:
-        from confluent_kafka.schema_registry import SchemaRegistryClient
-
-        typed = {"timeout": _TIMEOUT_SECONDS, **dict(map(_typed, properties.items()))}
-        self._client: Any = SchemaRegistryClient.new_client(typed)
-        self._form = "serialized" if format == "protobuf" else None
-        self._known: dict[int | UUID, Any] = {}
-        self._unknown: set[int | UUID] = set()
-        self._unknown_since = 0.0
-
-    def schema(self, schema_id: int | UUID) -> Any:
-        """None if the registry says that it has no such schema."""
-        if time.monotonic() - self._unknown_since > _UNKNOWN_SECONDS:
-            self._unknown.clear()
-        if schema_id in self._known or schema_id in self._unknown:
-            return self._known.get(schema_id)
-        # Garbage has countless ids, and must not make each of them wait.
-        deadline = time.monotonic() + (_LAG_SECONDS if len(self._unknown) < 3 else 0)
-        while not (schema := self._fetch(schema_id)):
-            if time.monotonic() >= deadline:
-                self._unknown_since = self._unknown_since if self._unknown else time.monotonic()
-                self._unknown.add(schema_id)
-                return None
-            time.sleep(_LAG_SECONDS / 6)
-        self._known[schema_id] = schema
-        return schema
-
-    def referenced(self, reference: Any) -> Any:
-        try:
-            found = self._client.get_version(reference.subject, reference.version, True, self._form)
-        except Exception as error:
-            raise _failure(error) from None
-        return found.schema
-
-    def _fetch(self, schema_id: int | UUID) -> Any:
-        try:
-            if isinstance(schema_id, UUID):
-                schema = self._client.get_schema_by_guid(str(schema_id), fmt=self._form)
-            else:
-                schema = self._client.get_schema(schema_id, fmt=self._form)
-            return schema.schema_str[0] and schema  # an answer without a schema is a failure
-        except Exception as error:
-            code = getattr(error, "error_code", None)
-            # An older registry has no route for GUIDs, and garbage can start like one.
-            if code == _NO_SUCH_SCHEMA or (code == 404 and isinstance(schema_id, UUID)):
-                return None
-            raise _failure(error) from None
-
-
-def _failure(error: Exception) -> RegistryError:
-    status = getattr(error, "http_status_code", None)
-    cause = f"HTTP {status}" if status else type(error).__name__
-    return RegistryError(f"the Schema Registry failed ({cause}). Check `schema_registry`.")
-
-
-def _typed(setting: tuple[str, str]) -> tuple[str, str | int]:
-    """Settings are text, and this client wants its numbers as numbers."""
-    name, value = setting
-    numeric = name.endswith(("retries", ".ms", ".sec", "timeout", "capacity")) and value.isdecimal()
-    return name, int(value) if numeric else value
+    prefixes: Blobs
+    topics: Ints
+    """The number of the topic in which each was met."""
+    entries: Ints
+    """The first node for each."""
 
 
 class Transcoder:
+    """Turns batches of one format into JSON."""
+
     def __init__(
         self, format: str, properties: Properties, seen: SeenSchemas | None = None
     ) -> None:
@@ -108,26 +52,37 @@ class Transcoder:
             raise SettingsError(f"{format} needs: pip install 'stream-ftrl[{format}]'") from None
         except (TypeError, ValueError) as error:
             raise SettingsError(f"schema_registry: {error}") from None
-        self._format, self._reader = format, module.Reader(self._registry)
-        self._entries: dict[bytes, int] = {}  # the first node for each frame
+        self.causes: Counter[str] = Counter()
+        """Why records of the last batch were undecodable, and how many for each cause."""
+        self._format = format
+        self._reader = module.Reader()
+        self._topics: list[str] = []
+        self._entries: dict[tuple[int, bytes], int] = {}  # the first node, by topic and frame
+        self._unreadable: dict[tuple[int, SchemaId], str] = {}  # the cause, by topic and id
         self._out = np.empty(2 * RECORD_CAPACITY, np.uint8)
         self._seen = seen or SeenSchemas()
         self._unseen: dict[int, Description] = {}  # by first node: those without a valid event yet
         self._last_entries: Ints = np.empty(0, np.int64)
         self._refresh()
 
-    def to_json(self, records: Records) -> tuple[Records, Bytes]:
-        """Return the records as JSON, and the parse errors of those that keep their bytes."""
-        values, size, done = records.values, records.size, 0
-        bodies, entries = np.empty(size, np.int64), np.empty(size, np.int64)
-        while (done := _find_frames(values, *self._frames, bodies, entries, done)) < size:
-            if not self._learn_frame(values.item(done)):
-                entries[done], done = NO_SCHEMA, done + 1
+    def to_json(self, records: Records, topics: Sequence[str] = ()) -> tuple[Records, Bytes]:
+        """Return the records as JSON, and the parse errors of those that keep their bytes.
+
+        `topics` has the topic of each partition, if that is known. After a `RegistryAwayError`, the
+        same batch can be given again.
+        """
+        values = records.values
+        bodies, entries, causes = self._match_frames(values, self._topic_numbers(records, topics))
         self._last_entries = entries
-        bounds, parse_errors, done = np.zeros(size + 1, np.int64), np.empty(size, np.uint8), 0
-        transcode, given = self._reader.transcode, (values, bodies, entries, *self._tools)
-        while (done := transcode(*given, self._out, bounds, parse_errors, done)) < size:
+        bounds = np.zeros(records.size + 1, np.int64)
+        parse_errors = np.empty(records.size, np.uint8)
+        given = values, bodies, entries, *self._tools
+        transcode = self._reader.transcode
+        done = 0
+        while (done := transcode(*given, self._out, bounds, parse_errors, done)) < records.size:
             self._out = np.concatenate([self._out, self._out])
+        undecodable = np.flatnonzero(parse_errors == ParseError.UNDECODABLE.value).tolist()
+        self.causes = Counter(causes.get(row, ParseError.UNDECODABLE.cause) for row in undecodable)
         data = np.frombuffer(self._out[: bounds[-1]].tobytes(), np.uint8)
         return records._replace(values=Blobs(data, bounds[:-1], bounds[1:].copy())), parse_errors
 
@@ -139,60 +94,102 @@ class Transcoder:
                 self._seen.add(self._unseen.pop(first))
         return self._seen.schema
 
-    def _learn_frame(self, value: bytes) -> bool:
-        """False if the record names no schema of our format."""
-        end = _GUID_END if value[0] else _ID_END
-        schema_id = UUID(bytes=value[1:end]) if value[0] else int.from_bytes(value[1:end])
-        schema = self._registry.schema(schema_id)
-        if not schema or (schema.schema_type or "AVRO") != self._format.upper():
-            return False
+    def _topic_numbers(self, records: Records, topics: Sequence[str]) -> Ints:
+        """Return the place of each record's topic in `_topics`, where "" is an unknown one."""
+        names = list(dict.fromkeys(topics)) or [""]
+        self._topics += [name for name in names if name not in self._topics]
+        if len(names) == 1:
+            return np.full(records.size, self._topics.index(names[0]))
+        return np.array([self._topics.index(name) for name in topics])[records.partitions]
+
+    def _match_frames(self, values: Blobs, topics: Ints) -> tuple[Ints, Ints, dict[int, str]]:
+        """Return where each body starts, its first node, and by row why one has none."""
+        bodies = np.empty(values.size, np.int64)
+        entries = np.full(values.size, NO_SCHEMA)
+        causes = {}
+        _find_frames(values, topics, self._frames, bodies, entries)
+        for row in np.flatnonzero(entries == NO_SCHEMA).tolist():
+            if entries[row] != NO_SCHEMA:  # its frame has just been learnt
+                continue
+            try:
+                self._learn_frame(values.item(row), int(topics[row]))
+            except NoSchemaError as error:
+                causes[row] = str(error)
+            else:
+                _find_frames(values, topics, self._frames, bodies, entries)
+        return bodies, entries, {row: causes[row] for row in causes if entries[row] == NO_SCHEMA}
+
+    def _learn_frame(self, value: bytes, topic: int) -> None:
+        """Add the record's frame to the known ones, or raise `NoSchemaError`."""
+        schema_id, end = _schema_id(value)
+        if cause := self._unreadable.get((topic, schema_id)):
+            raise NoSchemaError(cause)
+        name = self._topics[topic]
+        schema = self._registry.schema(schema_id, f"{name}-value" if name else None)
+        if schema.format != self._format:
+            raise NoSchemaError(f"the schema {schema_id} is {schema.format}, not {self._format}")
         try:
             found = self._reader.entry(schema, value[end:])
-        except RegistryError:
-            raise
         except Exception as error:  # JSON of any shape, or Protobuf's own parser
-            raise RegistryError(
-                f"the schema {schema_id} cannot be read as {self._format}: {error!r:.300}"
-            ) from None
-        if found:
-            self._entries[value[: end + found[1]]] = found[0]
-            number = None if isinstance(schema_id, UUID) else schema_id
-            self._unseen[found[0]] = structs.replace(self._reader.descriptions[found[0]], id=number)
-            self._refresh()
-        return bool(found)
+            detail = str(error) if isinstance(error, NoSchemaError) else f"{error!r:.300}"
+            cause = f"the schema {schema_id} cannot be read as {self._format}: {detail}"
+            self._unreadable[topic, schema_id] = cause
+            raise NoSchemaError(cause) from None
+        if not found:
+            raise NoSchemaError(f"the record names no message of the schema {schema_id}")
+        entry, index_size = found
+        self._entries[topic, value[: end + index_size]] = entry
+        number = None if isinstance(schema_id, UUID) else schema_id
+        self._unseen[entry] = structs.replace(self._reader.descriptions[entry], id=number)
+        self._refresh()
 
     def _refresh(self) -> None:
-        self._frames = Blobs.of(list(self._entries)), np.fromiter(self._entries.values(), np.int64)
+        """Make the arrays that the kernels read."""
+        self._frames = _Frames(
+            prefixes=Blobs.of([prefix for _, prefix in self._entries]),
+            topics=np.array([topic for topic, _ in self._entries], np.int64),
+            entries=np.fromiter(self._entries.values(), np.int64),
+        )
         self._tools = self._reader.table.arrays(), self._reader.scratch()
 
 
+def _schema_id(value: bytes) -> tuple[SchemaId, int]:
+    """Return the id or GUID in a record's frame and where it ends, or raise `NoSchemaError`."""
+    if value[0] == 0 and len(value) >= _ID_END:
+        schema_id = int.from_bytes(value[1:_ID_END])
+        if schema_id in _IDS:
+            return schema_id, _ID_END
+    elif value[0] == 1 and len(value) >= _GUID_END:
+        return UUID(bytes=value[1:_GUID_END]), _GUID_END
+    raise NoSchemaError(foreign_framing(value) or "the record lacks Confluent's framing")
+
+
 @kernel
-def _find_frames(
-    values: Blobs, frames: Blobs, firsts: Ints, bodies: Ints, entries: Ints, done: int
-) -> int:
-    """Note where each body starts, and its first node. Returns the first row with a new frame."""
-    (data, starts, ends), frame = values, 0
-    for row in range(done, len(starts)):
-        start, size = starts[row], ends[row] - starts[row]
+def _find_frames(values: Blobs, topics: Ints, frames: _Frames, bodies: Ints, entries: Ints) -> None:
+    """Give each row that has NO_SCHEMA and a known frame its first node, and its body's start."""
+    frame = 0
+    for row in range(len(entries)):
+        if entries[row] != NO_SCHEMA:
+            continue
+        start = values.starts[row]
+        size = values.ends[row] - start
         if not 0 < size <= MAX_RECORD_BYTES:
             entries[row] = UNREAD
-        elif byte(data, start) > 1 or size < (_GUID_END if byte(data, start) else _ID_END):
-            entries[row] = NO_SCHEMA
-        else:
-            for _ in range(len(firsts)):  # most often it is that of the row before
-                at, length, same = (
-                    frames.starts[frame],
-                    frames.ends[frame] - frames.starts[frame],
-                    0,
-                )
-                while (
-                    same < min(length, size) and byte(data, start + same) == frames.data[at + same]
-                ):
-                    same += 1
-                if same == length:
-                    bodies[row], entries[row] = start + length, firsts[frame]
-                    break
-                frame = (frame + 1) % len(firsts)
-            else:
-                return row
-    return len(starts)
+            continue
+        for _ in range(len(frames.entries)):  # most often it is that of the row before
+            at = frames.prefixes.starts[frame]
+            length = frames.prefixes.ends[frame] - at
+            fits = frames.topics[frame] == topics[row] and length <= size
+            if fits and _same(values.data, start, frames.prefixes.data, at, length):
+                bodies[row] = start + length
+                entries[row] = frames.entries[frame]
+                break
+            frame = (frame + 1) % len(frames.entries)
+
+
+@inline
+def _same(data: Bytes, at: int, other: Bytes, other_at: int, length: int) -> bool:
+    same = 0
+    while same < length and byte(data, at + same) == byte(other, other_at + same):
+        same += 1
+    return same == length

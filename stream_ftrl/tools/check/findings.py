@@ -81,6 +81,7 @@ class SideReading(NamedTuple):
     parse_errors: Bytes
     """The events' own, and those of their features."""
     disorder: Disorder
+    undecodable_cause: str
 
     def rows(self) -> list[Flat]:
         """The first that are in the topic's format, and not filtered."""
@@ -180,13 +181,13 @@ def malformed(settings: Settings, side: Side, reading: SideReading) -> list[tupl
     for parse_error, count in Counter(
         parse_errors[(parse_errors != 0) & (parse_errors != FILTERED)].tolist()
     ).items():
-        record = reading.records.values.item(int(np.argmax(parse_errors == parse_error)))
-        causes.append(
-            (
-                count,
-                explain_parse_error(ParseError(parse_error), record, spec, settings.events(side)),
-            )
-        )
+        if parse_error == ParseError.UNDECODABLE:
+            cause = reading.undecodable_cause
+        else:
+            record = reading.records.values.item(int(np.argmax(parse_errors == parse_error)))
+            events = settings.events(side)
+            cause = explain_parse_error(ParseError(parse_error), record, spec, events)
+        causes.append((count, cause))
     return sorted(causes, reverse=True)
 
 
@@ -198,7 +199,7 @@ def _read(settings: Settings, side: Side, sample: SourceSample) -> SideReading:
     records, events = json_decoder(settings, side)(sample.records)
     events.parse_errors[sample.undecodable[events.record_rows()]] = ParseError.UNDECODABLE
     disorder = measure_disorder(side, records, events, settings.join.grace)
-    return SideReading(records, events, events.parse_errors.copy(), disorder)
+    return SideReading(records, events, events.parse_errors.copy(), disorder, sample.cause)
 
 
 def _mostly_malformed(parse_errors: Bytes) -> bool:

@@ -14,7 +14,9 @@ from stream_ftrl.config.events import as_tuple
 from stream_ftrl.config.settings import Settings
 from stream_ftrl.errors import SettingsError, StreamFtrlError
 from stream_ftrl.events.arrays import OPEN_ARRAY, split_arrays
+from stream_ftrl.events.parse_errors import ParseError
 from stream_ftrl.sources.files import FileSource, expand
+from stream_ftrl.sources.kafka.source import partition_at
 from stream_ftrl.sources.kafka.topics import InputTopics, TopicOffsets
 from stream_ftrl.sources.schemas.transcoder import Transcoder
 
@@ -33,6 +35,8 @@ class SourceSample(NamedTuple):
     undecodable: Bools
     whole: bool
     """Whether it runs to the end of the source."""
+    cause: str = ParseError.UNDECODABLE.cause
+    """Why most of the undecodable records are so."""
 
     def decoded(self) -> Records:
         return self.records.take(np.flatnonzero(~self.undecodable))
@@ -77,7 +81,11 @@ def sample_topics(settings: Settings) -> Samples:
         sample = _read_topic(cluster, extents[side], starts[side], most, format != "json")
         if format == "json":
             return sample
-        records, parse_errors = Transcoder(format, settings.schema_registry).to_json(sample.records)
+        topics = [partition_at(sample.name, slot)[0] for slot in extents[side].slots]
+        transcoder = Transcoder(format, settings.schema_registry)
+        records, parse_errors = transcoder.to_json(sample.records, topics)
+        if transcoder.causes:
+            sample = sample._replace(cause=transcoder.causes.most_common(1)[0][0])
         return sample._replace(records=records, undecodable=parse_errors != 0)
 
     sides = _each_once([(events.topics, events.format) for events in inputs], read)

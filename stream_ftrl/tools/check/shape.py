@@ -176,7 +176,7 @@ def _unread(side: Side, sample: SourceSample) -> str:
     if not sample.records.size:
         return f"{sample.name} has no records in the sampled span"
     if sample.undecodable.any():
-        return f"none of the sample fits a schema of the registry: check {side.label}.format"
+        return f"none of the sample can be read, as {sample.cause}: check {side.label}.format"
     remedy = f": for Avro or Protobuf, set {side.label}.format and schema_registry.url"
     return "none of the sample is a JSON object" + (remedy if sample.partitions else "")
 

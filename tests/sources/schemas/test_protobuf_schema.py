@@ -98,3 +98,40 @@ def test_an_extension_whose_name_is_taken_has_its_full_name():
     message_type {{ name: "B" {extension("ext", 103)} }}"""
     found = read('id: "q" [id]: 1 [A.id]: 2 [A.ext]: 3 [B.ext]: 4', file)
     assert found == {"id": "q", "[id]": 1, "A.id": 2, "A.ext": 3, "B.ext": 4}
+
+
+@pytest.mark.parametrize(
+    ("path", "name", "body", "expected"),
+    [
+        (
+            "google/type/money",
+            "google.type.Money",
+            b"\n\3EUR\x10\7",
+            {"currency_code": "EUR", "units": 7, "nanos": 0},
+        ),
+        ("google/type/decimal", "google.type.Decimal", b"\n\0031.5", {"value": "1.5"}),
+        (
+            "google/type/interval",
+            "google.type.Interval",
+            b"\n\0",
+            {"start_time": "1970-01-01T00:00:00Z"},
+        ),
+        ("google/type/phone_number", "google.type.PhoneNumber", b"", {"extension": ""}),
+        (
+            "confluent/type/decimal",
+            "confluent.type.Decimal",
+            b"\n\1\xff\x18\2",
+            {"value": "/w==", "precision": 0, "scale": 2},
+        ),
+        (
+            "confluent/types/decimal",
+            "confluent.type.Decimal",
+            b"",
+            {"value": "", "precision": 0, "scale": 0},
+        ),
+    ],
+)
+def test_the_registrys_built_in_files_need_no_reference(path, name, body, expected):
+    file = file_of(f"""dependency: "confluent/meta.proto" dependency: "{path}.proto"
+    message_type {{ name: "E" field {{ name: "v" number: 1 type_name: ".{name}" }} }}""")
+    assert transcode([file], b"\n" + bytes([len(body)]) + body) == {"v": expected}

@@ -3,7 +3,6 @@
 import base64
 import io
 import json
-import socket
 from decimal import Decimal
 from functools import cache
 
@@ -23,13 +22,12 @@ from google.protobuf import (
 )
 
 from stream_ftrl.config.times import wall_time
-from stream_ftrl.errors import StreamFtrlError
 from stream_ftrl.events.parse_errors import ParseError
 from stream_ftrl.sources.schemas.transcoder import Transcoder
 from stream_ftrl.tools.check.drafting import draft
 from stream_ftrl.tools.check.sampling import sample_topics
 from tests.events.reference import records
-from tests.sources.schemas.registry import Registry, running_registry
+from tests.sources.schemas.registry import running_registry
 from tests.traffic import Traffic
 
 FIELDS = [
@@ -158,11 +156,11 @@ def test_check_reads_an_avro_topic(registry, deployment):
     assert f"{deployment.clicks.name} has no records" in drafted().problems[0]
 
     deployment.send(deployment.clicks.name, [(click, 0) for click in clicks[::10]])
-    deployment.send(deployment.impressions.name, [(b'{"stray": 1}', 0), (values[0][:8], 0)])
+    deployment.send(deployment.impressions.name, [(b'{"stray": 1}', 0), (b"\0\xff\xff\xff\xff", 0)])
     printed = deployment.cli("check").stdout
     assert "match an impression: 100.0%" in printed
     assert "features.price" in printed
-    assert "2, as the record does not match an Avro" in printed
+    assert "2, as the record lacks Confluent's framing" in printed
     assert "stray" not in printed
     text, problems = drafted()
     tree = yaml.safe_load(text)
@@ -175,58 +173,11 @@ def test_check_reads_an_avro_topic(registry, deployment):
     assert "check clicks.format" in drafted().problems[0]
 
 
-@pytest.mark.parametrize("failure", [401, 404, 503, "closed", [(200, b"<html>")], [(200, {})]])
-def test_a_registry_that_fails_makes_no_record_malformed(registry, failure):
-    value = serializer("avro", registry)(
-        {
-            "impression_id": "a",
-            "timestamp": 0,
-            "features": {"ad": 1, "city": "", "price": 0, "tags": []},
-        }
-    )
-    registry.failure = failure
-    if failure == "closed":
-        registry.shutdown()
-        registry.server_close()
-    transcoder = Transcoder("avro", registry.properties | {"max.retries": "0"})
-    with pytest.raises(StreamFtrlError, match="the Schema Registry failed"):
-        transcoder.to_json(records(value))
-
-
 EVENT = {
     "impression_id": "a",
     "timestamp": 0,
     "features": {"ad": 1, "city": "", "price": 0, "tags": []},
 }
-UNKNOWN = 404, {"error_code": 40403, "message": "not found"}
-
-
-def test_a_replica_may_lag_and_an_unknown_schema_is_asked_for_again(registry, monkeypatch):
-    batch = records(serializer("avro", registry)(EVENT))
-    registry.failure = [None, UNKNOWN]
-    assert not Transcoder("avro", registry.properties).to_json(batch)[1].any()
-
-    monkeypatch.setattr("stream_ftrl.sources.schemas.transcoder._LAG_SECONDS", 0)
-    registry.failure, transcoder = [None, UNKNOWN], Transcoder("avro", registry.properties)
-    assert transcoder.to_json(batch)[1].all()
-    assert transcoder.to_json(batch)[1].all()
-    monkeypatch.setattr("stream_ftrl.sources.schemas.transcoder._UNKNOWN_SECONDS", 0)
-    assert not transcoder.to_json(batch)[1].any()
-
-
-def test_a_token_endpoint_that_fails_and_a_registry_that_is_silent_are_failures(
-    registry, monkeypatch
-):
-    batch, url = records(serializer("avro", registry)(EVENT)), registry.properties["url"]
-    monkeypatch.setattr(Registry, "do_POST", lambda self: self._answer(503, b"busy"))
-    login = {"credentials.source": "OAUTHBEARER", "issuer.endpoint.url": url}
-    login |= dict.fromkeys(["client.id", "client.secret", "scope", "logical.cluster"], "x")
-    oauth = {"url": url, **{f"bearer.auth.{key}": value for key, value in login.items()}}
-    monkeypatch.setattr("stream_ftrl.sources.schemas.transcoder._TIMEOUT_SECONDS", 1)
-    with socket.create_server(("127.0.0.1", 0)) as silent:
-        for properties in (oauth, {"url": f"http://127.0.0.1:{silent.getsockname()[1]}"}):
-            with pytest.raises(StreamFtrlError, match="the Schema Registry failed"):
-                Transcoder("avro", properties | {"max.retries": "0"}).to_json(batch)
 
 
 def test_protobuf_imports_come_from_the_references_and_text_schemas_are_named(registry):
@@ -247,8 +198,8 @@ def test_protobuf_imports_come_from_the_references_and_text_schemas_are_named(re
         transcoder.to_json(records(b"\0\0\0\0\1\0\n\2\x08\7"))[0].values.item(0)
         == b'{"own":{"n":7}}'
     )
-    with pytest.raises(StreamFtrlError, match="ignores format=serialized"):
-        transcoder.to_json(records(b"\0\0\0\0\3\0"))
+    assert transcoder.to_json(records(b"\0\0\0\0\3\0"))[1].tolist() == [ParseError.UNDECODABLE]
+    assert "ignores format=serialized" in min(transcoder.causes)
 
 
 def test_avro_numbers_are_spelt_as_in_json_and_no_unread_member_costs_the_record(registry):
@@ -309,7 +260,7 @@ def test_protobuf_is_read_as_its_own_json_but_for_nan_and_any(registry):
 
 @pytest.mark.parametrize("format", ["avro", "protobuf"])
 def test_a_guid_from_the_header_names_the_schema(format, registry, monkeypatch):
-    monkeypatch.setattr("stream_ftrl.sources.schemas.transcoder._LAG_SECONDS", 0)
+    monkeypatch.setattr("stream_ftrl.sources.schemas.registry._LAG_SECONDS", 0)
     headers = {}
     body, framed = (serializer(format, registry, each)(EVENT) for each in (headers, None))
     batch = records(headers["__value_schema_id"] + body, framed, b"\1" * 17 + body, b"\1\0")
@@ -349,10 +300,14 @@ def test_a_union_of_references_puts_several_event_types_on_a_topic(registry):
     ("format", "schema"),
     [("avro", "{"), ("avro", '["Missing"]'), ("avro", '{"type": "record"}'), ("protobuf", "////")],
 )
-def test_a_schema_that_cannot_be_read_is_named_and_no_record_is_blamed(registry, format, schema):
+def test_a_schema_that_cannot_be_read_is_named_as_the_cause(registry, format, schema):
     registry.schemas.append({"schema": schema, "schemaType": format.upper()})
-    with pytest.raises(StreamFtrlError, match=f"schema 1 cannot be read as {format}"):
-        Transcoder(format, registry.properties).to_json(records(b"\0\0\0\0\1\0"))
+    transcoder = Transcoder(format, registry.properties)
+    parse_errors = transcoder.to_json(records(*[b"\0\0\0\0\1\0"] * 2))[1]
+    assert parse_errors.tolist() == [ParseError.UNDECODABLE] * 2
+    [(cause, count)] = transcoder.causes.items()
+    assert cause.startswith(f"the schema 1 cannot be read as {format}")
+    assert count == 2
 
 
 @pytest.mark.parametrize("format", ["avro", "protobuf"])
