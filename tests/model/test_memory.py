@@ -89,7 +89,9 @@ def test_new_rates_keep_the_weights():
     teach(old, Traffic(6).next(20_000))
     faster = model(linear={"alpha": 0.5}, interactions={"alpha": 0.05, "beta": 1}).settings
     new = Model.restore(faster, old.state(), old.settings)
-    for before, after in zip(old.weights(), new.weights(), strict=True):
+    for name in ("bias", "linear_keys", "linear", "factor_keys", "factors"):
+        before = getattr(old.weights(), name)
+        after = getattr(new.weights(), name)
         np.testing.assert_allclose(after, before, rtol=1e-3, atol=1e-6)
 
 
