@@ -22,6 +22,7 @@ Kind: TypeAlias = Literal[
     "map",
     "union",
     "enum",
+    "null",
     "boolean",
     "float",
     "double",

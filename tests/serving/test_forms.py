@@ -157,7 +157,7 @@ def split(event, rng):
 
 def is_divisible(name, value):
     """A union's wrapper around a plain value is not."""
-    # Python completes a map's messages before the merge, so each must be given in one piece.
+    # Nor is a map's message, which Protobuf does not merge either.
     if not isinstance(value, dict) or name in ("device_by_id", "deviceById"):
         return False
     return len(value) > 1 or any(isinstance(inner, dict) for inner in value.values())

@@ -44,6 +44,7 @@ def rewritten(schema, *events, **options):
 @pytest.mark.parametrize(
     ("own", "given", "expected"),
     [
+        (Type("null"), [{"@type": "a/b"}], [None]),
         (Type("boolean"), [0, 1.0, 2, "1", -1], [False, True, 2, "1", -1]),
         (Type("enum", {"4": "PHONE"}), [4, "4", 5, "PC"], ["PHONE", "PHONE", 5, "PC"]),
         (Type("float"), [0.10000000149011612, "NaN", 1e39, "x"], [0.1, None, None, "x"]),
@@ -69,6 +70,14 @@ def test_values(own, given, expected):
 def test_a_whole_event_gets_names_and_defaults_but_no_message_that_it_lacks():
     (event,) = rewritten(SCHEMA, {"adSlots": [{}, {"kind": 1}], "tier": None, "other": 1})
     assert event == {"ad_slots": [{"kind": "TEXT"}, {"kind": "VIDEO"}], "tier": 0, "other": 1}
+
+
+def test_the_null_of_a_float_is_nan_and_gets_no_default():
+    schema = {
+        "": Type("record", {"x": "x", "y": "x"}, defaults={"x": 0, "y": 0}),
+        "x": Type("float"),
+    }
+    assert rewritten(schema, {"x": None}) == [{"x": None, "y": 0}]
 
 
 def test_ext_holds_extensions_and_no_fields():

@@ -30,7 +30,7 @@ from stream_ftrl.serving.reading.form_table import (
     member_named,
 )
 from stream_ftrl.serving.reading.requests import copy_budget
-from stream_ftrl.serving.reading.scalar_forms import AS_IT_IS, KINDS, write_scalar
+from stream_ftrl.serving.reading.scalar_forms import AS_IT_IS, DOUBLE, FLOAT, KINDS, write_scalar
 from stream_ftrl.snapshots.weights.file import Header
 from stream_ftrl.sources.schemas.values import COLON, COMMA, close, put
 from stream_ftrl.tables.objects import BytesForms
@@ -237,7 +237,8 @@ def _write_field(data: Bytes, tape: Tape, frame: Any, table: FormTable, work: _W
 
     member = table.members[number]
     has_default = member.default < member.end
-    if node.kind == NULL and has_default:
+    may_be_nan = member.type != PLAIN and table.types[member.type].kind in (FLOAT, DOUBLE)
+    if node.kind == NULL and has_default and not may_be_nan:
         _write_text(table, member.start, member.end, work)
         note = _GIVEN
     else:

@@ -19,9 +19,10 @@ from stream_ftrl.sources.schemas import values
 AS_IT_IS = -1
 KINDS: tuple[Kind, ...] = get_args(Kind)
 """A kind's number is its index here."""
+_NULL = KINDS.index("null")
 _BOOLEAN = KINDS.index("boolean")
-_FLOAT = KINDS.index("float")
-_DOUBLE = KINDS.index("double")
+FLOAT = KINDS.index("float")
+DOUBLE = KINDS.index("double")
 _BASE64 = KINDS.index("base64")
 _LATIN1 = KINDS.index("latin1")
 _DECIMAL = KINDS.index("decimal")
@@ -43,13 +44,15 @@ _SEXTETS = np.array([values.BASE64.tobytes().find(symbol) for symbol in range(25
 def write_scalar(
     data: Bytes, node: Any, kind: int, scale: int, text: Bytes, out: Bytes, size: int
 ) -> int:
-    """Append a number or a text that is of this kind in the schema."""
+    """Append a value that is of this kind in the schema."""
+    if kind == _NULL:
+        return values.write_null(out, size)
     if node.kind == NUMBER:
         return _write_number(data, node, kind, scale, text, out, size)
     if node.kind != STRING:
         return AS_IT_IS
     length = unescape(data, node.start, node.end, text, 0)
-    if kind in (_FLOAT, _DOUBLE):
+    if kind in (FLOAT, DOUBLE):
         is_null = hash_buffer(text, length, NO_SEED) in _NOT_FINITE
         return values.write_null(out, size) if is_null else AS_IT_IS
     if kind == _BASE64:
@@ -67,7 +70,7 @@ def _write_number(
 ) -> int:
     if kind == _BOOLEAN and decimal_of(data, node, text) == 1 and text[0] <= ZERO + 1:
         return values.write_boolean(byte(text, 0) - ZERO, out, size)
-    if kind == _FLOAT:  # a library may have widened it, which gives it more digits
+    if kind == FLOAT:  # a library may have widened it, which gives it more digits
         single = np.float32(to_float(text, decimal_of(data, node, text)))
         return values.write_float(int(np.int64(single.view(np.uint32))), 4, out, size)
     if kind < _DATE:

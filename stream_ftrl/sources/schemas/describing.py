@@ -44,7 +44,7 @@ _PROTOBUF_KINDS: dict[int, Kind] = {
 _ZEROS: dict[int, bool | int | str] = {_BOOL: False, _STRING: "", _BYTES: ""}
 _WRAPPED = ("Double", "Float", "Int64", "UInt64", "Int32", "UInt32", "Bool", "String", "Bytes")
 _WRAPPERS = {f"google.protobuf.{name}Value" for name in _WRAPPED}
-_ONE_FORM = ("Any", "Duration", "FieldMask", "ListValue", "Struct", "Timestamp", "Value")
+_ONE_FORM = ("Duration", "FieldMask", "ListValue", "Struct", "Timestamp", "Value")
 _AS_THEY_ARE = {f"google.protobuf.{name}" for name in _ONE_FORM}
 
 
@@ -177,6 +177,8 @@ class _Protobuf:
     def message(self, message: Any) -> str:
         """Return the name of a message's type."""
         name: str = message.full_name
+        if name == "google.protobuf.Any":  # the trainer does not unpack it
+            return _add_scalar(Type("null"), self.types)
         if name in _AS_THEY_ARE:
             return PLAIN
         if name in _WRAPPERS:

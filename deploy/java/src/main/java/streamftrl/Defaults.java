@@ -73,9 +73,16 @@ final class Defaults {
     ObjectNode record = Json.TEXT.createObjectNode();
     object.forEachEntry((name, value) -> record.set(name, added(value, type.members().get(name))));
     type.defaults().forEach((name, value) -> {
-      if (!record.hasNonNull(name)) record.set(name, value);
+      boolean isSet = isFloat(type.members().get(name)) ? record.has(name) : record.hasNonNull(name);
+      if (!isSet) record.set(name, value);
     });
     return record;
+  }
+
+  /** The null of such a type stands for NaN, and so is a value. */
+  private boolean isFloat(String typeName) {
+    Type type = types.get(typeName);
+    return type != null && (type.is("float") || type.is("double"));
   }
 
   private JsonNode map(JsonNode object, Type type) {

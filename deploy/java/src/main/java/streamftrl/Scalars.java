@@ -7,8 +7,8 @@ import com.fasterxml.jackson.databind.JsonNode;
 import com.fasterxml.jackson.databind.node.BinaryNode;
 import com.fasterxml.jackson.databind.node.BooleanNode;
 import com.fasterxml.jackson.databind.node.DecimalNode;
-import com.fasterxml.jackson.databind.node.DoubleNode;
 import com.fasterxml.jackson.databind.node.FloatNode;
+import com.fasterxml.jackson.databind.node.NullNode;
 import com.fasterxml.jackson.databind.node.TextNode;
 import java.math.BigDecimal;
 import java.math.BigInteger;
@@ -30,6 +30,7 @@ final class Scalars {
 
   static JsonNode rewritten(JsonNode value, Type type) {
     return switch (type.kind()) {
+      case "null" -> NullNode.getInstance();
       case "enum" -> symbol(value, type);
       case "boolean" -> truth(value);
       case "float" -> value.isNumber() ? FloatNode.valueOf(value.floatValue()) : finite(value);
@@ -60,9 +61,8 @@ final class Scalars {
     return value.canConvertToLong() && value.canConvertToExactIntegral();
   }
 
-  /** NaN gives no feature, as null does. But the field was set, so it must not get its default. */
   private static JsonNode finite(JsonNode value) {
-    return value.isTextual() && NOT_FINITE.contains(value.textValue()) ? DoubleNode.valueOf(Double.NaN) : value;
+    return value.isTextual() && NOT_FINITE.contains(value.textValue()) ? NullNode.getInstance() : value;
   }
 
   private static JsonNode base64(JsonNode value) {

@@ -81,7 +81,7 @@ public final class Scorer implements AutoCloseable {
     Object[] each = candidates.toArray();
     Ranker ranker = new Ranker(weights, weights.defaults().added(shared));
     return ranker.rank(each.length, at -> {
-      ObjectNode candidate = weights.shapes().candidate(each[at], shared, weights);
+      ObjectNode candidate = weights.shapes().candidate(each[at], weights);
       ObjectNode merged = Json.merged(shared, candidate);
       JsonNode event = weights.defaults().added(merged, candidate);
       // A candidate's only features may be its defaults.

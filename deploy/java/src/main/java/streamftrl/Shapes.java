@@ -10,14 +10,12 @@ import java.util.List;
  */
 final class Shapes {
   private final Schema schema;
-  private final String each;
   private final List<String> toFeatures;
   /** Null unless the slate lies within the features. */
   private final List<String> toItem;
 
   Shapes(String features, String each, Schema schema) {
     this.schema = schema;
-    this.each = each;
     toFeatures = steps(features);
     boolean isWithin = each != null && (features.isEmpty() || each.startsWith(features + "."));
     toItem = isWithin ? steps(each) : null;
@@ -28,16 +26,11 @@ final class Shapes {
     return shaped(Json.object(Json.tree(event)), toFeatures, weights);
   }
 
-  /** {@code context} is what {@code event} gave. */
-  ObjectNode candidate(Object candidate, JsonNode context, Weights weights) {
-    if (toItem == null || hasItem(context)) return event(candidate, weights);
+  /** With slates, a candidate may be a bare item. */
+  ObjectNode candidate(Object candidate, Weights weights) {
+    if (toItem == null) return event(candidate, weights);
     JsonNode item = weights.unread().hasPlainItems() ? Json.item(candidate) : Json.object(Json.tree(candidate));
     return shaped(item, toItem, weights);
-  }
-
-  private boolean hasItem(JsonNode context) {
-    JsonNode items = Paths.find(context, each);
-    return items.isArray() ? !items.isEmpty() : !Json.isAbsent(items);
   }
 
   /** Wraps a value in the first steps of a path, up to the first that it has itself. */
