@@ -57,6 +57,7 @@ TopicIds: TypeAlias = Sequence[tuple[str, str | None]]
 _READ_TIMEOUT_SECONDS = 0.05
 _READ_AHEAD_BELOW = 1000  # records in an input's queue
 _FLOWING_FROM = 1000  # records of one call. After fewer, the next read may wait for more.
+_FIRST_ANSWER_SECONDS = 20  # that a replay waits for a Schema Registry whose address may be wrong
 _TRIAL_READS = 100
 _TRIAL_RECORDS = 10
 
@@ -216,6 +217,7 @@ class LogFeed(Feed, Generic[AnySource]):
         self._finished = False
         self._outage_timer: Timer | None = None
         """Says when to log that the Schema Registry is away. None while it is not."""
+        self._opened_at = time.monotonic()
 
     @property
     def watermark(self) -> int | None:
@@ -321,7 +323,8 @@ class LogFeed(Feed, Generic[AnySource]):
         try:
             decoded = each.decode(raw)
         except RegistryAwayError as error:
-            if self._bounds and error.at_start:  # a live start is tested by `try_reading`
+            is_overdue = time.monotonic() - self._opened_at > _FIRST_ANSWER_SECONDS
+            if self._bounds and error.at_start and is_overdue:
                 raise
             self._outage_timer = self._outage_timer or Timer(MINUTE, due_at_once=True)
             if self._outage_timer.due():
@@ -370,13 +373,17 @@ class LogFeed(Feed, Generic[AnySource]):
                 self.blocked_at(),
             )
 
-    def try_reading(self) -> None:
-        """Raise now what reading and decoding would raise. The feed is of no use afterwards."""
+    def try_reading(self, is_stopping: Callable[[], bool]) -> None:
+        """Raise now what reading and decoding would raise. The feed is of no use afterwards.
+
+        It waits for a Schema Registry that is away, until the process is to stop.
+        """
         for each in self.inputs:
             for _ in range(_TRIAL_READS):
-                records = each.source.read(_READ_TIMEOUT_SECONDS)
+                records = each.source.read(_READ_TIMEOUT_SECONDS).take(slice(_TRIAL_RECORDS))
                 if records.size or each.source.exhausted.all():
-                    each.decode(records.take(slice(_TRIAL_RECORDS)))
+                    while not (self._decode(each, records) or is_stopping()):
+                        pass
                     break
 
     def extend(self, grown: Input[AnySource]) -> None:

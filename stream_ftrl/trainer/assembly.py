@@ -51,7 +51,9 @@ def train(
         TopicLog(settings.client, weights_topic) as weights,
     ):
         # In a list, to be handed over and not shared: a checkpoint is as large as the model.
-        loaded = [preflight(settings, start, feeds, checkpoints, weights)]
+        loaded = [preflight(settings, start, feeds, checkpoints, weights, stop.is_set)]
+    if stop.is_set():
+        return
     # This fences the trainer that is running.
     writer = Writer(settings.client, settings.name, checkpoints_topic, weights_topic)
     with (

@@ -5,6 +5,7 @@ trainer is fenced, so that a start which must be refused disturbs nobody.
 """
 
 import logging
+from collections.abc import Callable
 from contextlib import closing
 from enum import Enum, auto
 from typing import NamedTuple, Self
@@ -149,7 +150,12 @@ class Plan(NamedTuple):
 
 
 def preflight(
-    settings: Settings, start: Start, feeds: FeedOpener, checkpoints: Log, weights: Log
+    settings: Settings,
+    start: Start,
+    feeds: FeedOpener,
+    checkpoints: Log,
+    weights: Log,
+    is_stopping: Callable[[], bool],
 ) -> Checkpoint | None:
     """Check all that can refuse a start, before the trainer that is running is fenced.
 
@@ -163,7 +169,7 @@ def preflight(
         _check_gate(settings, plan.checkpoint.manifest)
         _check_skips(settings, plan.checkpoint, plan.skips, feeds)
     with closing(plan.feed(feeds, quiet=True)) as feed:
-        feed.try_reading()
+        feed.try_reading(is_stopping)
     return plan.checkpoint
 
 

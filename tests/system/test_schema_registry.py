@@ -72,6 +72,33 @@ def test_run_waits_for_the_registry_and_loses_nothing(deployment, registry, stop
     trainer.stop()
 
 
+def test_a_start_waits_for_the_registry_and_replaces_no_trainer_meanwhile(deployment, registry):
+    write(deployment, lambda _: (1).to_bytes(5))
+    report = deployment.replay("--flush")
+    running = deployment.start()
+    deployment.learns_all_of(running, report)
+    write(deployment, lambda _: (1).to_bytes(5))  # for the next start to try
+    registry.failure = 503
+    waiting = deployment.start()
+    waiting.says("waiting to read the .*HTTP 503")
+    waiting.stop()
+    assert "stopped cleanly" in running.stop()
+
+
+def test_a_first_start_and_a_replay_go_on_once_the_registry_is_there(deployment, registry):
+    write(deployment, lambda _: (1).to_bytes(5))
+    path = deployment.directory / "waited.json"
+    registry.failure = 503
+    trainer = deployment.start()
+    trainer.says("waiting to read")
+    replay = deployment.start("replay", "--flush", "--report", path)
+    replay.says("waiting to read")
+    registry.failure = None
+    replay.ends(0)
+    deployment.learns_all_of(trainer, json.loads(path.read_text()))
+    trainer.stop()
+
+
 def test_a_worker_waits_for_the_registry(deployment, registry):
     report = write_two_schemas(deployment, registry)
     worker = deployment.start("join").reaches("disconnected")

@@ -160,7 +160,7 @@ class Rig:
         settings = settings or build_settings(SETTINGS, [*self.overrides, *overrides])
         feeds, holder = live_feeds(settings, self.cluster), StatusHolder(settings, "run")
         logs = [self.logs[settings.topic(kind)] for kind in ("checkpoints", "weights")]
-        loaded = preflight(settings, Start(**start), feeds, *logs)
+        loaded = preflight(settings, Start(**start), feeds, *logs, lambda: False)
         self.crash()
         self.settings, self.holder = settings, holder
         writer = MemoryWriter(self.logs, self.claims)

@@ -10,14 +10,14 @@ and a topic of its own, so that nothing which happens to it holds up the exact e
 import logging
 import threading
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from itertools import repeat
 
 import numpy as np
 
-from stream_ftrl.batches import Blobs, Examples, Side, Span
+from stream_ftrl.batches import Blobs, Examples, Side
 from stream_ftrl.clock import SYSTEM_CLOCK, Timer
 from stream_ftrl.config.base import DAY, HOUR, MINUTE, SECOND
 from stream_ftrl.config.settings import Settings
@@ -81,10 +81,6 @@ class Worker:
         self._match_partitions()
         self._takeover.check_owner()
         self._check_retention()
-        if any(settings.events(side).format != "json" for side in settings.sides):
-            # Once at work, it would take wrong settings of the registry for an outage.
-            with closing(self._feeds.at(Span(start))) as feed:
-                feed.try_reading()
         trims = settings.examples.fields == "features"
         self._trimmer = Trimmer(settings) if trims else None
         self._stored_fields = StoredFields.of(settings) if trims else None

@@ -5,7 +5,7 @@ A lookup ends in one of four ways:
 - with the schema and all that it refers to, which are then kept for good;
 - with `NoSchemaError`: the registry has no such schema for us, so the record is to blame;
 - with `RegistryAwayError`, after which the caller may ask again as often as it likes;
-- with `StreamFtrlError`, if the login is refused.
+- with `StreamFtrlError`, if the login is refused, or the URL is not a registry's.
 
 Any bytes can look like a frame, so junk names countless schemas. `_Misses` bounds what they cost.
 """
@@ -251,12 +251,18 @@ class _Client:
         if _is_unknown(error):
             self._has_answered = True
             raise _UnknownSchemaError(f"the Schema Registry has no {name}") from None
-        if 400 <= status < 500 and status not in _PASSING and self._is_for_one_schema(status, path):
+        is_refusal = 400 <= status < 500 and status not in _PASSING
+        if is_refusal and self._is_for_one_schema(status, path):
             self._has_answered = True
             cause = f"the Schema Registry refuses {name} (HTTP {status})"
             if status == HTTPStatus.FORBIDDEN:
                 cause += ": if it is yours, let the user in `schema_registry` read its subject"
             raise NoSchemaError(cause) from None
+        if not self._has_answered and (is_refusal or isinstance(error, ValueError)):
+            raise StreamFtrlError(
+                f"no Schema Registry is at that address ({_in_words(error)}). "
+                "Check `schema_registry.url`."
+            ) from None
 
     def _is_for_one_schema(self, status: int, path: str) -> bool:
         """Whether a refusal is the registry's, and not what a gateway says to every request."""

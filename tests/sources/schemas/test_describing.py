@@ -79,7 +79,8 @@ def test_a_message_has_its_json_names_its_defaults_and_its_types():
         {"ad_id": 0, "kind": "BANNER", "paid": False, "token": ""}
     )
     assert field_types(schema) == {
-        **dict.fromkeys(["ad_id", "tags", "at", "more", "city"]),
+        **dict.fromkeys(["ad_id", "tags", "at", "city"]),
+        "more": Type("null"),
         "kind": Type("enum", {"0": "BANNER", "-2": "VIDEO"}),
         "paid": Type("boolean"),
         "token": Type("base64"),

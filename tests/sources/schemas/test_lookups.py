@@ -183,10 +183,11 @@ def test_a_wrong_login_and_a_wrong_url_are_named(registry):
     assert not isinstance(failure(), RegistryAwayError)
     registry.failure = 404
     assert "HTTP 404" in str(failure())
-    assert failure().at_start
+    assert not isinstance(failure(), RegistryAwayError)
     registry.shutdown()
     registry.server_close()
     assert "Connection refused" in str(failure())
+    assert failure().at_start
 
 
 def test_a_token_endpoint_that_fails_and_a_silent_registry_are_away(registry, monkeypatch):
