@@ -112,6 +112,12 @@ class FeatureSpec(Section):
         return any(name.endswith(POSITION) for name in self.inputs)
 
     @property
+    def item(self) -> str:
+        """The name of a slate's item among the features. Empty unless it lies within them."""
+        prefix = prefix_of(self.path)
+        return self.each.removeprefix(prefix) if self.each and self.each.startswith(prefix) else ""
+
+    @property
     def listed(self) -> list[str]:
         """The fields that are features by their own name."""
         return [n for n, f in self.fields.items() if n != ALL_OTHERS and f.kind != "ignore"]

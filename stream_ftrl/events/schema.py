@@ -14,7 +14,10 @@ import msgspec
 ROOT = ""
 """The name of the event's own type."""
 SAME_RECORD = ""
-"""As the field of an alias: the member is an object that holds more fields of the same record."""
+"""As the field of an alias: the member is an object that holds more fields of the same record.
+
+Those have aliases too, such as `ext.zone`.
+"""
 
 Kind: TypeAlias = Literal[
     "record",

@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Integral
+from typing import TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -23,6 +24,8 @@ from stream_ftrl.serving.ranking import Scores, rankings
 from stream_ftrl.serving.reading.requests import Event, Reader, as_rows, check_context
 from stream_ftrl.serving.scorer import Scorer, source_of
 from stream_ftrl.serving.served_model import ServedModel
+
+_Numbers: TypeAlias = dict[str, NDArray[np.float64]]
 
 # What came of reading one of a formula's numbers.
 _VALID, _MISSING, _NULL, _NO_NUMBER, _NOT_FINITE = range(5)
@@ -107,7 +110,12 @@ def decide(
         scanned = Scanned.of(request)
         by_model = [model.score(scanned, explore) for model in models.values()]
     ranked = dict(zip(models, rankings(by_model), strict=True))
-    numbers, errors = read_numbers(scanned, formula.numbers, [m.spec for m in models.values()])
+    specs = [model.spec for model in models.values()]
+    numbers, errors = read_numbers(scanned, formula.numbers, specs)
+    if errors and not isinstance(request, bytes):  # the formula may use the names of the log
+        logged = next(iter(models.values())).as_logged.request(scanned)
+        others, _ = read_numbers(logged, formula.numbers, specs)
+        numbers, errors = _with_others(numbers, errors, others)
     for name, ranking in reversed(ranked.items()):
         prefix = f"{name}: " if len(models) > 1 else ""
         errors |= {index: prefix + cause for index, cause in ranking.errors.items()}
@@ -161,9 +169,18 @@ def _score_logged(
     return Scanned.of(Blobs.joined([Blobs.of([b"{}"]), items])), scores
 
 
+def _with_others(
+    numbers: _Numbers, errors: dict[int, str], others: _Numbers
+) -> tuple[_Numbers, dict[int, str]]:
+    """Return the numbers, with those of a second reading where the first found none."""
+    filled = {name: np.where(np.isnan(own), others[name], own) for name, own in numbers.items()}
+    sums = np.sum(list(filled.values()), axis=0)
+    return filled, {index: cause for index, cause in errors.items() if not np.isfinite(sums[index])}
+
+
 def read_numbers(
     request: Scanned, names: Sequence[str], specs: Sequence[FeatureSpec]
-) -> tuple[dict[str, NDArray[np.float64]], dict[int, str]]:
+) -> tuple[_Numbers, dict[int, str]]:
     """Read a formula's numbers, such as bids, from a scanned request.
 
     Returns a column for each name, and by index the reason why a candidate lacks a number. A name

@@ -132,11 +132,17 @@ def score_lines(source: ModelSource, lines: LineSource, out: BinaryIO, explain: 
     malformed, encoder = 0, msgspec.json.Encoder()
     while not lines.exhausted.all():
         model = source.model  # one version for the whole batch
-        records, parse_errors = model.items(lines.read())
+        given = lines.read()
+        records, parse_errors = model.items(given)
         predictions, unhashed = model.predict(records.values.take(parse_errors == 0))
         parse_errors[parse_errors == 0] = unhashed
         valid = iter(predictions[unhashed == 0].tolist())
         ids = model.ids(records)
+        if None in ids and not model.spec.each:  # a flat row's id has gone among its features
+            ids = [
+                logged if own is None else own
+                for own, logged in zip(model.ids(given), ids, strict=True)
+            ]
         results = []
         for row, parse_error in enumerate(parse_errors.tolist()):
             result: dict[str, Any] = {"impression_id": ids[row], "prediction": None}

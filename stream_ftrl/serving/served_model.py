@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stream_ftrl.batches import FILTERED, Blobs, Bools, Bytes, Features, Hashes, Ints, Records
-from stream_ftrl.config.events import KEY, ImpressionSettings
+from stream_ftrl.config.events import KEY, WHOLE_EVENT, ImpressionSettings
 from stream_ftrl.events.candidates import Scanned, slate_sizes
 from stream_ftrl.events.decoder import Decoder
 from stream_ftrl.events.explaining import explain_parse_error
@@ -57,6 +57,15 @@ class ServedModel:
     @cached_property
     def _decoder(self) -> Decoder:
         return Decoder(self._events, self.spec.needs_positions)
+
+    @cached_property
+    def _blank_prediction(self) -> float:
+        """That of an event without a feature."""
+        hasher = Hasher(
+            self.spec.model_copy(update={"path": WHOLE_EVENT}), self.header.first_places
+        )
+        features, _ = hasher.hash(Blobs.of([b"{}"]))
+        return float(self._predictor.predict(features)[0])
 
     # Items
 
@@ -131,11 +140,15 @@ class ServedModel:
         """Score whole items. The `shared` keys add no variance: by default, those that all have."""
         features, parse_errors = self._hasher.hash(items)
         predictions, unread = self._predict_rows(items, features, parse_errors)
+        # Another model may read an event in which this one finds no features.
+        featureless = parse_errors == ParseError.MISSING_FEATURES.value
+        if featureless.any():
+            predictions[featureless] = self._blank_prediction
         errors = {
             row: self.cause(parse_errors[row], items.item(row))
             if number < _EXPLAINED
             else ParseError(parse_errors[row]).cause
-            for number, row in enumerate(np.flatnonzero(parse_errors).tolist())
+            for number, row in enumerate(np.flatnonzero(parse_errors * ~featureless).tolist())
         }
         variances = None
         if explore and self._uncertainty.explores:
@@ -144,11 +157,12 @@ class ServedModel:
                 shared = keys[counts == features.size]
             variances = np.zeros(items.size)
             variances[parse_errors == 0] = self._variances(features, shared)
-        doubts = np.zeros(items.size, np.bool_)
+        doubts = featureless.copy()
         doubts[unread] = True
 
         def why_unread(row: int) -> str | None:
-            return self._unknown.cause(items.item(row))
+            parse_error = ParseError.MISSING_FEATURES if featureless[row] else _UNKNOWN_FIELDS
+            return self.cause(parse_error, items.item(row))
 
         return Scores(predictions, errors, variances, doubts, why_unread, self.header.version)
 

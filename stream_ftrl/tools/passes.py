@@ -184,9 +184,9 @@ def _add_to_curve(curve: Curve, served: bool, batch: LearntBatch) -> None:
 
 def warn_nothing_served(settings: Settings) -> None:
     log.warning(
-        "no version could have been published within this span, so nothing has a served loss. "
-        "That takes %d clicks, and then a window and a grace. --no-served judges by the "
-        "progressive loss.",
+        "no version could have been published and judged in this span, so it has no served loss. "
+        "That takes %d clicks, then a window and a grace, and with positions an impression at the "
+        "first place of all. --no-served judges by the progressive loss.",
         settings.weights.gate.min_clicks,
     )
 

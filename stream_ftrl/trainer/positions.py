@@ -13,12 +13,14 @@ fixed counts of examples, so no result depends on where a batch ends.
 """
 
 import json
+import logging
 from collections.abc import Mapping
 from typing import NamedTuple, Self
 
 import numpy as np
 
 from stream_ftrl.batches import Blobs, Bools, Examples, Features, Hashes, Ints, State, nest, unnest
+from stream_ftrl.config.base import DAY
 from stream_ftrl.config.events import POSITION, FeatureSettings, is_position, prefix_of
 from stream_ftrl.config.settings import Settings
 from stream_ftrl.events.features import ALL_OTHERS, FeatureSpec, absence_key, field_id
@@ -27,13 +29,16 @@ from stream_ftrl.events.schema import Schema, default_at
 from stream_ftrl.events.xxh64 import hash_text
 from stream_ftrl.model.model import Model
 
+log = logging.getLogger(__name__)
+
 _NUMBERED = 100  # places that are tried
 _COMMON = 0.1  # of the busiest place. A chance 0 in a log that counts from 1 has less.
 _OFTEN_ABSENT = 0.05  # of all impressions
 _OMITTED_ZERO = 0.5  # of the busiest place's clicks
 _HYSTERESIS = 1.25  # favours the present choice, since a change moves every prediction
 _LONGEST_PERIOD = 8192  # examples between two choices
-_REMEMBERED_CLICKS = 2000
+_HALF_LIFE = DAY  # of the counts, so that a short fault of the logger moves no prediction
+_REMEMBERED_CLICKS = 2000  # however old they are
 _MOST_PLACES = 256
 _PRIOR_CLICKS = 100  # what a model's weights count for, where there are no counts
 _PRIOR_IMPRESSIONS = 1000
@@ -116,7 +121,7 @@ class PlaceCounts:
             rows = counts._rows_of(np.array(list(shares), np.uint64))
             prior = np.array([_PRIOR_IMPRESSIONS, _PRIOR_CLICKS]) / total
             counts._counts[rows] = np.outer(list(shares.values()), prior)
-            counts.choose(None)
+            counts.choose(None, 0)
         return counts
 
     def state(self) -> State:
@@ -134,13 +139,15 @@ class PlaceCounts:
         np.add.at(self._counts[:, 0], rows, weights)
         np.add.at(self._counts[:, 1], rows[clicked], weights[clicked])
 
-    def choose(self, default: int | None) -> None:
+    def choose(self, default: int | None, elapsed: int) -> None:
         """Choose the first place, let the counts decay, and drop the rarest places.
 
-        `default` is the place that a schema gives an unset field: one more way to be absent.
+        `elapsed` is the event time since the last choice. `default` is the place that a schema
+        gives an unset field: one more way to be absent.
         """
         self.first = self._first_place(default)
-        self._counts *= _REMEMBERED_CLICKS / max(self._counts[:, 1].sum(), _REMEMBERED_CLICKS)
+        least = _REMEMBERED_CLICKS / max(self._counts[:, 1].sum(), _REMEMBERED_CLICKS)
+        self._counts *= max(0.5 ** (elapsed / _HALF_LIFE), least)
         kept = np.sort(np.argsort(-self._counts[:, 0], kind="stable")[:_MOST_PLACES])
         self._places = self._places[kept]
         self._counts = self._counts[kept]
@@ -194,30 +201,35 @@ class Positions:
         positions: dict[str, FeatureSettings],
         counts: Mapping[str, PlaceCounts],
         examples: int = 0,
+        chosen_at: int = 0,
     ) -> None:
-        """A position starts from its `counts`, if it has any. `examples` have been counted."""
+        """A position starts from its `counts`, if it has any.
+
+        `examples` have been counted, and the last choice was at the watermark `chosen_at`.
+        """
         self.counts = {name: counts.get(name) or PlaceCounts(name) for name in positions}
         self._spec = spec
         self._reader = PlaceReader(spec, positions)
         self._examples = examples
+        self._chosen_at = chosen_at
 
     @classmethod
     def restore(cls, settings: Settings, state: State, model: Model) -> Self:
         """Go on from a checkpoint's counts, and from the model for a position that has none."""
         positions = declared_positions(settings)
         counts = {}
-        examples = int(state["examples"][0]) if state else 0
+        examples, chosen_at = state["progress"].tolist() if state else (0, 0)
         for name in positions:
             if saved := unnest(_prefix(name), state):
                 counts[name] = PlaceCounts.restore(name, saved)
             else:
                 counts[name] = PlaceCounts.from_model(name, model)
                 examples = 0
-        return cls(FeatureSpec.of(settings), positions, counts, examples)
+        return cls(FeatureSpec.of(settings), positions, counts, examples, chosen_at)
 
     def state(self) -> State:
         """Return copies of the arrays that a checkpoint holds."""
-        state = {"examples": np.array([self._examples])} if self.counts else {}
+        state = {"progress": np.array([self._examples, self._chosen_at])} if self.counts else {}
         for name, counts in self.counts.items():
             state |= nest(_prefix(name), counts.state())
         return state
@@ -245,10 +257,24 @@ class Positions:
                 own = places[name][stretch]
                 placed.at_first[stretch] &= own == np.uint64(counts.first)
                 counts.add(own, examples.take(stretch))
-                if self._examples == next_choice:
-                    counts.choose(self._default_place(name, schema))
+            if self._examples == next_choice:
+                self._choose(int(examples.watermarks[stretch.stop - 1]), schema)
             start = stretch.stop
         return placed
+
+    def _choose(self, watermark: int, schema: Schema) -> None:
+        elapsed = max(watermark - self._chosen_at, 0) if self._chosen_at else 0
+        self._chosen_at = watermark
+        for name, counts in self.counts.items():
+            before = counts.first
+            counts.choose(self._default_place(name, schema), elapsed)
+            if counts.first != before and self._examples > _LONGEST_PERIOD:
+                log.warning(
+                    "a request without %r is now scored at %s, since the logged places have "
+                    "changed. That moves its prediction.",
+                    name,
+                    "its absence" if counts.first == absence_key(name) else "another place",
+                )
 
     def _default_place(self, name: str, schema: Schema) -> int | None:
         """Return the place that the trainer reads where the field was not set, if there is one."""

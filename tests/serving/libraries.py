@@ -161,7 +161,7 @@ class Protobuf:
         for _ in range(rng.randint(1, 3)):
             ad = self._fill(message.features.ad_items.add(), rng)
             ad.ad_id = rng.randrange(2)
-            ad.creative_url = "u"  # no feature, and all that is written of some items
+            ad.creative_url = rng.choice(["u", ""])  # no feature, and all that some items have
             ad.slot_number = FIRST_PLACE + rng.randrange(2)
         numbered = json_format.MessageToDict(
             message, preserving_proto_field_name=True, use_integers_for_enums=True
@@ -244,14 +244,17 @@ def with_extensions(message):
 
 
 def as_openrtb(value):
-    """Return Protobuf's JSON with numbers for booleans, and with its extensions in `ext`."""
+    """Return Protobuf's JSON with numbers for booleans, and with its extensions in `ext`.
+
+    A message stands there under its name, or as its own fields.
+    """
     if isinstance(value, list):
         return list(map(as_openrtb, value))
     if not isinstance(value, dict):
         return int(value) if isinstance(value, bool) else value
     members = {}
     for name, inner in value.items():
-        if name == "[ads.device_ext]":
+        if name == "[ads.device_ext]" and len(value) % 2:
             members["ext"] = as_openrtb(inner)
         elif name.startswith("[ads."):
             members.setdefault("ext", {})[name[len("[ads.") : -1]] = as_openrtb(inner)

@@ -5,7 +5,7 @@ import json
 import pytest
 from msgspec import structs
 
-from stream_ftrl import Scorer, StreamFtrlError
+from stream_ftrl import Chooser, Scorer, StreamFtrlError
 from stream_ftrl.batches import Blobs
 from stream_ftrl.events.candidates import Scanned
 from stream_ftrl.events.schema import SAME_RECORD, Type, default_at
@@ -18,7 +18,12 @@ SCHEMA = {
     "": Type(
         "record",
         {"tier": "-", "ad_slots": "[Ad]", "user": "User", "ad_unit": "-", "site": "-"},
-        aliases={"adSlots": "ad_slots", "[rtb.ad_unit]": "ad_unit", "ext": SAME_RECORD},
+        aliases={
+            "adSlots": "ad_slots",
+            "[rtb.ad_unit]": "ad_unit",
+            "ext": SAME_RECORD,
+            "ext.ad_unit": "ad_unit",
+        },
         defaults={"tier": 0},
     ),
     "[Ad]": Type("array", items="Ad"),
@@ -106,6 +111,31 @@ def test_defaults_do_not_hide_a_candidate_of_another_kind():
     ranking = scorer.rank({"site": "a"}, [{"Tier": 1}, {"name": "x"}, {"tier": 1}])
     assert list(ranking.errors) == [0]
     assert ranking[1:].tolist() == pytest.approx([0.1192, 0.2689], abs=1e-4)
+
+
+def test_what_has_only_defaults_may_be_empty():
+    ad = Type("record", {"kind": "-"}, defaults={"kind": 1})
+    scorer = Scorer(version(SCHEMA | {"Ad": ad}, field="ad_slots.kind"))
+    assert scorer.rank({"site": "a"}, [{}, {"kind": 0}]).tolist() == pytest.approx(
+        [0.2689, 0.1192], abs=1e-4
+    )
+
+
+def test_a_flat_context_may_hold_only_a_message_of_defaults():
+    schema = SCHEMA | {"": Type("record", {"features": "all"}), "all": SCHEMA[""]}
+    header, weights = model([1.0], field="user.age")
+    scorer = Scorer(Version(structs.replace(header, schema=schema), SortedWeights.of(weights)))
+    assert scorer.rank({"user": {}}, [{"site": "a"}])[0] == pytest.approx(0.2689, abs=1e-4)
+
+
+def test_a_formula_has_the_names_of_the_schema():
+    ad = Type("record", {"kind": "-", "bid_price": "-"}, aliases={"bidPrice": "bid_price"})
+    scorer = Scorer(version(SCHEMA | {"Ad": ad}, field="ad_slots.kind"))
+    chooser = Chooser({"click": scorer}, "ad_slots.bid_price * click")
+    ads = [{"kind": 1, "bidPrice": 1}, {"kind": 0, "bidPrice": 9}, {"kind": 0}]
+    for choice in (chooser.choose({"site": "a"}, ads), chooser.choose({"adSlots": ads})):
+        assert choice.scores[:2].tolist() == pytest.approx([0.2689, 9 * 0.1192], abs=1e-3)
+        assert list(choice.errors) == [2]
 
 
 def test_defaults_cannot_grow_a_request_without_bound():

@@ -2,12 +2,14 @@
 
 import json
 import math
+import subprocess
 
 import numpy as np
 import pandas as pd
 import pytest
 
-from stream_ftrl import Chooser, StreamFtrlError, fit
+from stream_ftrl import Chooser, Scorer, StreamFtrlError, fit
+from tests.harness import cli
 from tests.serving.choosing import BIAS, scorer
 
 LOGITS = [0.0, 1.0, -1.0]
@@ -93,6 +95,52 @@ def test_an_optional_field_of_one_model_costs_no_candidate(optional, wrap):
         choice = chooser.choose(context, ads)
         assert (choice.chosen, choice.errors) == ([1], {})
         assert choice.scores[1] == pytest.approx(9 * CHANCES[0] ** 2)
+
+
+def test_a_flat_request_needs_no_field_of_one_of_the_models():
+    buy = scorer(LOGITS, field="age", features={"site": {"kind": "ignore"}})
+    chooser = Chooser({"click": scorer(LOGITS), "buy": buy}, "bid * click * buy")
+    choice = chooser.choose({"site": "a", "bid": 1}, [{"ad": 0, "bid": 9}, {"ad": 1}])
+    assert choice.scores.tolist() == pytest.approx([9 * CHANCES[0] ** 2, CHANCES[1] * CHANCES[0]])
+    assert chooser.choose({"ad": 0, "bid": 9}).scores[0] == choice.scores[0]
+
+
+def test_a_table_may_hold_bare_items():
+    features = {"ad": {}, "items.price": {"kind": "number"}}
+    model = scorer(LOGITS, field="items.ad", features=features, each="features.items")
+    ranking = model.rank({"site": "a"}, pd.DataFrame({"ad": [0, 1, 2], "note": "x"}))
+    assert ranking.tolist() == pytest.approx(CHANCES)
+
+
+def test_a_bid_or_an_id_in_a_flat_row_is_no_feature_under_the_star(table, java_scorer, tmp_path):
+    table = table.assign(click=table["click"] | (table["site"] == table["ad"]))
+    table.to_csv(tmp_path / "log.csv", index=False)
+    (tmp_path / "m.yaml").write_text('{name: m, features: {"*": category}}')
+    weights = tmp_path / "weights"
+    cli(
+        "fit",
+        "-c",
+        tmp_path / "m.yaml",
+        tmp_path / "log.csv",
+        "--label",
+        "click",
+        "--weights-out",
+        weights,
+    )
+    model = Scorer.load(weights)
+    expected = model.predict({"features": {"site": 1, "ad": 1}})
+    assert model.predict({"features": {"site": 1, "ad": 1, "bid": 2}}) < expected - 0.01
+
+    row = {"impression_id": 7, "site": 1, "o": {"x": "a", "y": [1]}, "ad": 1, "bid": 2}
+    assert model.predict(json.dumps(row, indent=1)) == expected
+    request = {"context": {"site": 1, "request_id": "r"}, "candidates": [{"bid": 2, "ad": 1}]}
+    assert model.rank(**request)[0] == pytest.approx(expected)
+    java = subprocess.check_output(
+        [*java_scorer, "--rank", weights], input=json.dumps(request), text=True
+    )
+    assert json.loads(java)["predictions"] == [pytest.approx(expected, abs=1e-6)]
+    line = cli("score", "--weights", weights, stdin=json.dumps(row)).stdout
+    assert json.loads(line) == {"impression_id": 7, "prediction": expected}
 
 
 def test_only_what_no_model_reads_is_refused():

@@ -153,12 +153,25 @@ def test_the_first_place_follows_a_change_of_the_logger_and_does_not_flap():
     found = []
     for seed, lost in enumerate([0, 0.3, *[0.045] * 8, 0, 0, *[0.045] * 4]):
         rows = log(20_000, seed=seed)
+        rows["timestamp"] = MIDNIGHT + 1000 * 86_400 * 4 * (seed * 20_000 + rows.index) // 20_000
         rows["slot"] = rows["slot"].mask(np.random.default_rng(seed + 99).random(len(rows)) < lost)
         teach(learner, rows)
         found.append(first_place(learner))
     assert found[0] == key(0)
     assert set(found[1:10]) == {absence_key("slot")}
     assert set(found[11:]) == {key(0)}
+
+
+def test_a_short_fault_of_the_logger_moves_no_prediction_and_a_long_one_is_logged(caplog):
+    learner = learner_of()
+    rows = log(80_000)
+    rows["slot"] = rows["slot"].mask(rows.index >= 55_800)
+    teach(learner, rows[:57_344])
+    assert first_place(learner) == key(0)
+    assert not caplog.text
+    teach(learner, rows[57_344:])
+    assert first_place(learner) == absence_key("slot")
+    assert "without 'slot' is now scored at its absence" in caplog.text
 
 
 def test_batches_and_restarts_change_nothing_and_the_counts_are_bounded():

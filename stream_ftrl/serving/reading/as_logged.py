@@ -64,10 +64,17 @@ class AsLogged:
             return self._forms.rewritten(given, has_candidates)
         wrapped = Scanned.of(self._shapes.wrapped(given.events, depths))
         logged = self._forms.rewritten(wrapped, has_candidates)
-        kept = depths * self._are_read(logged)
-        if np.array_equal(kept, depths):
-            return logged
-        return self._rewritten(given, kept, has_candidates)
+        is_read = self._are_read(logged)
+        if has_candidates and self._has_schema and depths[0] and not is_read[0]:
+            # All that the model reads of a context may be defaults, which its candidates get.
+            alone = Scanned.of(wrapped.events.take(slice(1)))
+            is_read[0] = self._are_read(self._forms.rewritten(alone, has_candidates=False))[0]
+        if depths[~is_read].any():
+            return self._rewritten(given, depths * is_read, has_candidates)
+        if self.spec.takes_others and not self._unknown.reads_all:
+            # A bare event has no other place for a bid or an id, which `"*"` would take.
+            return self._unknown.without_unread(logged, depths > 0)
+        return logged
 
     def _are_read(self, request: Scanned) -> Bools:
         """Return which events have a field of the model or, if any name may be one, a value."""

@@ -1,7 +1,8 @@
 """The schema of the weights, as the arrays that `forms` walks.
 
 A *member* is a record's field, a union's branch or an enum's symbol. One hash table finds them all,
-by the hash of a name that is seeded with its type's number.
+by the hash of a name that is seeded with its type's number. Within an object such as `ext`, the
+seed is higher by the count of types, so that nothing there passes for the record's own field.
 """
 
 import re
@@ -12,7 +13,7 @@ import numpy as np
 
 from stream_ftrl.batches import Bytes
 from stream_ftrl.config.events import prefix_of
-from stream_ftrl.events.schema import ROOT, SAME_RECORD, Schema, value_type, without_default
+from stream_ftrl.events.schema import ROOT, SAME_RECORD, Schema, Type, value_type, without_default
 from stream_ftrl.events.xxh64 import hash_text
 from stream_ftrl.kernels import inline
 from stream_ftrl.serving.reading.scalar_forms import KINDS
@@ -39,7 +40,6 @@ _MEMBER = np.dtype(
         ("start", "i8"),  # in `text`: a field's name and colon, or a symbol
         ("default", "i8"),  # then its default, if it has one
         ("end", "i8"),
-        ("is_extension", "i8"),
     ]
 )
 _CELL = np.dtype([("name", "u8"), ("member", "i8")])
@@ -75,7 +75,6 @@ class FormTable(NamedTuple):
             items = numbers.get(own.items, PLAIN) if own.items else PLAIN
             types.append((KINDS.index(own.kind), own.scale, items, first, len(tracked)))
 
-            extensions = {name for alias, name in own.aliases.items() if alias.startswith("[")}
             names = {
                 name: first + at for at, name in enumerate(dict.fromkeys([*tracked, *own.members]))
             }
@@ -85,12 +84,8 @@ class FormTable(NamedTuple):
                 text += _json(inner) if own.kind == "enum" else _json(name) + b":"
                 default = len(text)
                 text += _json(own.defaults[name]) if name in own.defaults else b""
-                members.append(
-                    (numbers.get(inner, PLAIN), start, default, len(text), name in extensions)
-                )
-            fields = names | {SAME_RECORD: MORE_FIELDS}
-            aliases = {alias: fields.get(name, UNKNOWN) for alias, name in own.aliases.items()}
-            by_name |= {hash_text(name, number): at for name, at in (aliases | names).items()}
+                members.append((numbers.get(inner, PLAIN), start, default, len(text)))
+            by_name |= _hashed_names(own, names, number, len(schema))
         return cls(
             types=np.array(types, _TYPE),
             members=np.array(members, _MEMBER),
@@ -101,6 +96,19 @@ class FormTable(NamedTuple):
 
 
 _json = msgspec.json.encode
+
+
+def _hashed_names(own: Type, members: dict[str, int], number: int, types: int) -> dict[int, int]:
+    """Return a type's members by the hashes of all their names. It is `number` of all `types`."""
+    by_name = {}
+    for alias, name in own.aliases.items():
+        outer, _, inner = alias.partition(".")
+        member = MORE_FIELDS if name == SAME_RECORD else members.get(name, UNKNOWN)
+        if inner and own.aliases.get(outer) == SAME_RECORD:
+            by_name[hash_text(inner, types + number)] = member
+        else:
+            by_name[hash_text(alias, number)] = member
+    return by_name | {hash_text(name, number): member for name, member in members.items()}
 
 
 def _as_needed(header: Header) -> Schema:

@@ -222,9 +222,11 @@ def _write_field(data: Bytes, tape: Tape, frame: Any, table: FormTable, work: _W
     at = frame.at
     node = tape[at]
     frame.at = node.after
-    number = member_named(table, hash_own_name(data, node, work.text, np.uint64(frame.type)))
-    if at < frame.extensions_stop and not (number >= 0 and table.members[number].is_extension):
-        return  # it must not pass for one of the record's own fields
+    is_extension = at < frame.extensions_stop
+    seed = np.uint64(frame.type + is_extension * len(table.types))
+    number = member_named(table, hash_own_name(data, node, work.text, seed))
+    if is_extension and number == UNKNOWN:
+        return
     if number == MORE_FIELDS and node.kind == OBJECT:
         frame.at = at + 1
         frame.extensions_stop = node.after

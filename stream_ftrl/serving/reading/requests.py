@@ -18,6 +18,7 @@ from stream_ftrl.config.events import WHOLE_EVENT, FeatureSettings
 from stream_ftrl.errors import StreamFtrlError
 from stream_ftrl.events.features import FeatureSpec
 from stream_ftrl.events.parse_errors import MAX_DEPTH, MAX_SLATE_BYTES
+from stream_ftrl.events.paths import is_within
 from stream_ftrl.tables.layout import Layout, find
 from stream_ftrl.tables.objects import BytesForms, NoJsonError, to_blobs, to_json
 from stream_ftrl.tables.table import SqlTable, is_frame
@@ -64,7 +65,7 @@ class Reader:
             context = self.one(context)
         given = as_table_or_list(candidates, self._specs)
         if not isinstance(given, list):
-            rows = row_events(given, self._specs, self._numbers)
+            rows = row_events(given, self._specs, self._numbers, are_candidates=True)
             events = Blobs.joined([Blobs.of([self.one(context)]), rows])
             errors: dict[int, str] = {}
         else:
@@ -108,9 +109,13 @@ def copy_budget(request: Blobs) -> int:
     return MAX_SLATE_BYTES + _GROWTH * int((request.ends - request.starts).sum())
 
 
-def row_events(frame: Any, specs: Sequence[FeatureSpec], numbers: Sequence[str]) -> Blobs:
+def row_events(
+    frame: Any, specs: Sequence[FeatureSpec], numbers: Sequence[str], are_candidates: bool = False
+) -> Blobs:
     """Return a frame's rows as events: every model's features, and the columns in `numbers`."""
     with closing(SqlTable(frame)) as table:
+        if are_candidates:
+            specs = [_for_bare_items(spec, table.columns) for spec in specs]
         found = {path: name for path in numbers if (name := find(table, path, WHOLE_EVENT))}
         beside = {path: table.cell(name).feature(_NUMBER) for path, name in found.items()}
         shapes = []
@@ -118,6 +123,23 @@ def row_events(frame: Any, specs: Sequence[FeatureSpec], numbers: Sequence[str])
             event = Layout(table, [first, *specs], numbers).event_sql(beside, found.values())
             shapes.append(table.texts(f"SELECT {event} FROM source"))
     return reduce(_merged_rows, shapes)
+
+
+def _for_bare_items(spec: FeatureSpec, columns: Sequence[str]) -> FeatureSpec:
+    """Return the spec by which rows become bare items, unless some column is named as logged."""
+    item = spec.item
+    if not item or any(is_within(name, outer) for name in columns for outer in (item, spec.path)):
+        return spec
+
+    def bare(name: str) -> str:
+        return name.removeprefix(f"{item}.")
+
+    items_last = sorted(spec.fields.items(), key=lambda entry: is_within(entry[0], item))
+    fields = {
+        bare(name): field.model_copy(update={"of": tuple(map(bare, field.of))})
+        for name, field in items_last
+    }
+    return spec.model_copy(update={"path": WHOLE_EVENT, "fields": fields})
 
 
 def _merged_rows(first: Blobs, second: Blobs) -> Blobs:

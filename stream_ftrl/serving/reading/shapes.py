@@ -15,7 +15,7 @@ import msgspec
 import numpy as np
 
 from stream_ftrl.batches import Blobs, Bytes, Ints
-from stream_ftrl.config.events import WHOLE_EVENT, prefix_of
+from stream_ftrl.config.events import WHOLE_EVENT
 from stream_ftrl.events.candidates import Scanned
 from stream_ftrl.events.canonical import NOWHERE, new_text, unescape
 from stream_ftrl.events.features import field_id
@@ -37,6 +37,17 @@ class _Path(NamedTuple):
     """The step of each name."""
     openers: Blobs
     """For each depth: the text that goes before such an event."""
+    feature_steps: int
+    item_steps: int
+    has_plain_items: bool
+
+
+class _Kinds(NamedTuple):
+    """Where in a batch each kind of event begins."""
+
+    first_candidate: int
+    first_with_defaults: int
+    """From here on, an empty event may be one that has only its schema's defaults."""
 
 
 class Shapes:
@@ -45,13 +56,10 @@ class Shapes:
     def __init__(self, header: Header) -> None:
         spec = header.spec
         features = [] if spec.path == WHOLE_EVENT or array_in(spec.path) else spec.path.split(".")
-        each = spec.each or ""
-        item = each.removeprefix(prefix_of(spec.path))
-        has_items = item and each.startswith(prefix_of(spec.path)) and not array_in(each)
-        steps = each.split(".") if has_items else features
-        self._feature_steps = len(features)
-        self._item_steps = len(steps)
-        self.has_plain_items = bool(has_items) and (
+        item = "" if array_in(spec.each or "") else spec.item
+        steps = [*features, *item.split(".")] if item else features
+        self._has_defaults = any(own.defaults for own in header.schema.values())
+        self.has_plain_items = bool(item) and (
             item in spec.inputs or field_id(item) in header.learnt_fields
         )
         """Whether the model reads a slate's items as values, such as ids, and not as objects."""
@@ -60,21 +68,25 @@ class Shapes:
             names=packed([name for of_step in names for name in of_step]),
             steps=np.repeat(np.arange(len(names)), [len(of_step) for of_step in names]),
             openers=Blobs.of([_opener(steps[:depth]) for depth in range(len(steps) + 1)]),
+            feature_steps=len(features),
+            item_steps=len(steps),
+            has_plain_items=self.has_plain_items,
         )
         self._first_member = np.frombuffer(_opener(features[:1])[1:], np.uint8)
 
     def may_be_flat(self, events: Blobs) -> bool:
         """Return whether some event may lack the object of the features. It scans none."""
-        return bool(self._feature_steps) and not _all_begin_with(events, self._first_member)
+        return bool(self._path.feature_steps) and not _all_begin_with(events, self._first_member)
 
     def depths(self, request: Scanned, has_candidates: bool) -> Ints:
         """Return the depth of each event. With candidates, the first is their context."""
         depths = np.zeros(request.events.size, np.int64)
-        if self._item_steps:
-            whole_events = 1 if has_candidates else len(depths)
-            limits = (self._feature_steps, self._item_steps)
-            text = new_text(len(request.events.data))
-            _measure(request, self._path, limits, whole_events, self.has_plain_items, text, depths)
+        if self._path.item_steps:
+            kinds = _Kinds(
+                first_candidate=1 if has_candidates else len(depths),
+                first_with_defaults=int(has_candidates) if self._has_defaults else len(depths),
+            )
+            _measure(request, self._path, kinds, new_text(len(request.events.data)), depths)
         return depths
 
     def wrapped(self, events: Blobs, depths: Ints) -> Blobs:
@@ -117,21 +129,21 @@ def _has_at(data: Bytes, at: int, end: int, text: Bytes) -> bool:
 def _measure(
     request: Scanned,
     path: _Path,
-    limits: tuple[int, int],
-    whole_events: int,
-    has_plain_items: bool,
+    kinds: _Kinds,
     text: Bytes,
     depths: Ints,
 ) -> None:
-    """Write each event's depth. `limits` has the most for a whole event, and for a candidate."""
+    """Write each event's depth."""
     events = request.events
     for record in range(len(depths)):
-        is_candidate = record >= whole_events
-        limit = limits[1] if is_candidate else limits[0]
+        is_candidate = record >= kinds.first_candidate
+        limit = path.item_steps if is_candidate else path.feature_steps
         root = request.roots[record]
-        if root != NOWHERE:
+        if root != NOWHERE and request.tape[root].after == 1:
+            depths[record] = limit if record >= kinds.first_with_defaults else 0
+        elif root != NOWHERE:
             depths[record] = _depth(events.data, request.tape[root:], path, limit, text)
-        elif is_candidate and has_plain_items:
+        elif is_candidate and path.has_plain_items:
             symbol = peek(events.data, events.starts[record], events.ends[record])
             is_plain = symbol in (QUOTE, MINUS) or is_digit(symbol)
             depths[record] = limit if is_plain else 0
@@ -140,7 +152,7 @@ def _measure(
 @inline
 def _depth(data: Bytes, tape: Tape, path: _Path, limit: int, text: Bytes) -> int:
     """Return the first step that one of an event's members is, or starts with. Else the limit."""
-    depth = limit if tape[0].after > 1 else 0  # an empty event is empty at any depth
+    depth = limit
     member = 1
     while member < tape[0].after and depth:
         size = unescape(data, tape[member].name_start, tape[member].name_end, text, 0)

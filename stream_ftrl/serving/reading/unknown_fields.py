@@ -15,7 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stream_ftrl.batches import Blobs, Bools, Bytes, Features, Ints
-from stream_ftrl.config.events import POSITION, WHOLE_EVENT, prefix_of
+from stream_ftrl.config.events import POSITION, WHOLE_EVENT
 from stream_ftrl.events.candidates import Scanned
 from stream_ftrl.events.canonical import NOWHERE, hash_buffer, new_text, unescape
 from stream_ftrl.events.features import field_id
@@ -23,6 +23,7 @@ from stream_ftrl.events.hasher import Hasher
 from stream_ftrl.events.listing import fields_at, value_at
 from stream_ftrl.events.parse_errors import MAX_NAME_BYTES
 from stream_ftrl.events.paths import (
+    Walk,
     array_in,
     find,
     first_field,
@@ -31,7 +32,7 @@ from stream_ftrl.events.paths import (
     next_field,
     packed,
 )
-from stream_ftrl.events.scanner import ARRAY, NULL, OBJECT, POINT, Tape, new_tape, scan
+from stream_ftrl.events.scanner import ARRAY, NULL, OBJECT, POINT, STRING, Tape, new_tape, scan
 from stream_ftrl.events.xxh64 import NO_SEED
 from stream_ftrl.kernels import inline, kernel, subroutine
 from stream_ftrl.snapshots.weights.file import Header
@@ -40,6 +41,8 @@ _MOST_NAMED = 3  # fields in one message
 _LONGEST_NAME = 60  # characters of each
 _PADDING = 0xFF  # no UTF-8 has this byte
 _OPEN = ord("[")
+_COMMA = ord(",")
+_SPACE = ord(" ")
 _POSITION = np.frombuffer(POSITION.encode(), np.uint8)
 # In place of a count of unknown fields.
 _SOME_READ = -1
@@ -95,8 +98,7 @@ class UnknownFields:
             harmless=packed([*ignored, *header.first_places]),
         )
 
-        prefix = prefix_of(spec.path)
-        item = spec.each.removeprefix(prefix) if spec.each and spec.each.startswith(prefix) else ""
+        item = spec.item
         with_positions = {*self._names.read.tolist(), *map(field_id, spec.inputs)}
         with_positions |= set(map(field_id, header.first_places))
         if item:  # under "*", a slate's own name is not among the learnt ones
@@ -127,6 +129,15 @@ class UnknownFields:
         work = _Work.new(0, len(request.events.data))
         _flag_read(request, self._with_positions, work, read)
         return read
+
+    def without_unread(self, request: Scanned, rows: Bools) -> Scanned:
+        """Return the events, of which these have only the fields that the model reads by name."""
+        data = request.events.data.copy()
+        work = _Work.new(0, len(data))
+        if not _erase_unread(request, rows, self._with_positions, work, data):
+            return request
+        data.flags.writeable = False
+        return Scanned.of(request.events._replace(data=data))
 
     def cause(self, event: bytes) -> str | None:
         """Return why an event is refused, if it is."""
@@ -225,6 +236,56 @@ def _flag_read(request: Scanned, names: _Names, work: _Work, read: Bools) -> Non
 
 
 @kernel
+def _erase_unread(request: Scanned, rows: Bools, names: _Names, work: _Work, out: Bytes) -> bool:
+    """Put spaces over those fields in `out`, a copy of the events. Return whether there are any."""
+    data = request.events.data
+    erased = False
+    for record in range(len(rows)):
+        if not rows[record]:
+            continue
+        tape = request.tape[request.roots[record] :]
+        walk = first_field(tape, find(data, tape, 0, names.path, work.name))
+        while walk.at < walk.stop:
+            node = tape[walk.at]
+            walk, size = _next_name(data, tape, walk, work)
+            if node.kind != OBJECT and not _is_read(work.name, size, names):
+                _erase_member(out, node.name_start - 1, node.end + (node.kind == STRING))
+                erased = True
+    return erased
+
+
+@inline
+def _erase_member(data: Bytes, start: int, end: int) -> None:
+    """Put spaces over a member, and over the comma after it or else before it."""
+    while data[end] <= _SPACE:
+        end += 1
+    while data[start - 1] <= _SPACE:
+        start -= 1
+    if data[end] == _COMMA:
+        end += 1
+    elif data[start - 1] == _COMMA:
+        start -= 1
+    for at in range(start, end):
+        data[at] = _SPACE
+
+
+@inline
+def _next_name(data: Bytes, tape: Tape, walk: Walk, work: _Work) -> tuple[Walk, int]:
+    """Write the current member's dotted name, and step on. Return the walk and the name's size."""
+    node = tape[walk.at]
+    size = unescape(data, node.name_start, node.name_end, work.name, walk.prefix)
+    inner_prefix = min(size, MAX_NAME_BYTES) + 1  # a longer name is no feature's
+    if node.kind == OBJECT:
+        work.name[inner_prefix - 1] = POINT
+    return next_field(tape, walk, work.stack, node.kind == OBJECT, inner_prefix), size
+
+
+@inline
+def _is_read(name: Bytes, size: int, names: _Names) -> bool:
+    return _has(names.read, np.uint32(hash_buffer(name, size, NO_SEED)))
+
+
+@kernel
 def _find(data: Bytes, item: Bytes, names: _Names, work: _Work) -> int:
     """Scan an event, and note the unknown fields of its item, or else of the whole."""
     if scan(data, 0, len(data), work.tape):
@@ -247,15 +308,10 @@ def _note_unknown(data: Bytes, tape: Tape, scope: Bytes, names: _Names, work: _W
     walk = first_field(tape, root)
     while walk.at < walk.stop:
         node = tape[walk.at]
-        size = unescape(data, node.name_start, node.name_end, name, walk.prefix)
-        inner_prefix = min(size, MAX_NAME_BYTES) + 1  # a longer name is no feature's
-        walk = next_field(tape, walk, work.stack, node.kind == OBJECT, inner_prefix)
-        if node.kind == OBJECT:
-            name[inner_prefix - 1] = POINT
+        walk, size = _next_name(data, tape, walk, work)
+        if node.kind == OBJECT or (len(scope) and not _is_within(name[:size], scope)):
             continue
-        if len(scope) and not _is_within(name[:size], scope):
-            continue
-        if _has(names.read, np.uint32(hash_buffer(name, size, NO_SEED))):
+        if _is_read(name, size, names):
             return _SOME_READ
         count = max(count, 0)
         wanted = count < _MOST_NAMED and node.kind != NULL

@@ -15,6 +15,9 @@ from stream_ftrl.events.schema import ROOT, SAME_RECORD, Kind, Schema, Type
 PLAIN = "-"
 """The name of every type that has one form, such as text. It is not in the map."""
 
+_EXT = "ext"
+"""The object in which OpenRTB's JSON has a message's extensions, or their fields."""
+
 _AVRO_KINDS: dict[str, Kind] = {
     "float": "float",
     "double": "double",
@@ -193,13 +196,17 @@ class _Protobuf:
         extensions = {name: field for name, field in fields.items() if field.is_extension}
         aliases = {field.json_name: field.name for field in message.fields}
         aliases |= {f"[{field.full_name}]": name for name, field in extensions.items()}
-        if extensions:  # OpenRTB's JSON has them all in one object
-            (name, first), *others = extensions.items()
-            is_whole = first.message_type and not first.is_repeated and not others
-            aliases["ext"] = name if is_whole else SAME_RECORD
+        members = {name: self._field(field) for name, field in fields.items()}
+        if extensions and _EXT not in fields:
+            aliases[_EXT] = SAME_RECORD
+            for name, extension in extensions.items():
+                for inner, field in _flattened(extension).items():
+                    members.setdefault(f"{name}.{inner}", self._field(field))
+                    aliases.setdefault(f"{_EXT}.{inner}", f"{name}.{inner}")
+            aliases |= {f"{_EXT}.{name}": name for name in extensions}
         self.types[message.full_name] = Type(
             "record",
-            members={name: self._field(field) for name, field in fields.items()},
+            members=members,
             aliases={alias: name for alias, name in aliases.items() if alias not in fields},
             defaults={
                 name: _zero(field)
@@ -223,6 +230,14 @@ class _Protobuf:
             return str(enum.full_name)
         kind = _PROTOBUF_KINDS.get(field.type)
         return _add_scalar(Type(kind), self.types) if kind else PLAIN
+
+
+def _flattened(extension: Any) -> dict[str, Any]:
+    """Return the fields of an extension that may stand directly in `ext`, by their names."""
+    message = extension.message_type
+    if not message or extension.is_repeated or message.full_name.startswith("google.protobuf."):
+        return {}
+    return {field.name: field for field in message.fields}
 
 
 def named_fields(message: Any) -> dict[str, Any]:

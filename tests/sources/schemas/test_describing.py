@@ -99,8 +99,15 @@ def test_extensions_have_the_names_of_protobufs_json_and_of_openrtbs():
         "[rtb.test]": "rtb.test",
         "[rtb.zone]": "zone",
         "ext": SAME_RECORD,
+        "ext.rtb.test": "rtb.test",
+        "ext.zone": "zone",
     }
-    assert schema["rtb.Imp"].aliases == {"[rtb.extra]": "extra", "ext": "extra"}
+    assert schema["rtb.Imp"].aliases == {
+        "[rtb.extra]": "extra",
+        "ext": SAME_RECORD,
+        "ext.extra": "extra",
+        "ext.deal": "extra.deal",
+    }
     assert schema["rtb.Extra"] == Type("record", {"deal": PLAIN})
     assert not schema[ROOT].defaults
 

@@ -126,7 +126,7 @@ final class Defaults {
       default -> items = without(items, path);
     }
     String name = typeName + " without " + path;
-    types.put(name, new Type(type.kind(), members, items, type.aliases(), type.extensions(), defaults, type.scale()));
+    types.put(name, new Type(type.kind(), members, items, type.aliases(), defaults, type.scale()));
     return name;
   }
 }

@@ -41,7 +41,7 @@ final class Schema {
       JsonNode value = member.getValue();
       String field = type.field(member.getKey());
       if (SAME_RECORD.equals(field) && value.isObject()) {
-        addExtensions(value, type, record);
+        addExtensions(member.getKey(), value, type, record);
       } else if (type.members().containsKey(field)) {
         record.set(field, rewritten(value, type.members().get(field)));
       } else {
@@ -52,10 +52,10 @@ final class Schema {
   }
 
   /** Any other member is dropped, since it must not pass for one of the record's own fields. */
-  private void addExtensions(JsonNode object, Type type, ObjectNode record) {
+  private void addExtensions(String name, JsonNode object, Type type, ObjectNode record) {
     for (Map.Entry<String, JsonNode> member : object.properties()) {
-      String field = type.field(member.getKey());
-      if (type.extensions().contains(field)) record.set(field, rewritten(member.getValue(), type.members().get(field)));
+      String field = type.aliases().get(name + "." + member.getKey());
+      if (field != null) record.set(field, rewritten(member.getValue(), type.members().get(field)));
     }
   }
 

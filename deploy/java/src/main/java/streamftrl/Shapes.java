@@ -36,7 +36,7 @@ final class Shapes {
   /** Wraps a value in the first steps of a path, up to the first that it has itself. */
   private ObjectNode shaped(JsonNode value, List<String> steps, Weights weights) {
     JsonNode asGiven = schema.rewritten(value);
-    boolean isSomething = value.isObject() ? !value.isEmpty() : value.isValueNode() && !Json.isAbsent(value);
+    boolean isSomething = value.isObject() || value.isValueNode() && !Json.isAbsent(value);
     if (!isSomething) return Json.object(asGiven);
     JsonNode event = asGiven;
     int depth = 0;
@@ -45,7 +45,7 @@ final class Shapes {
       event = schema.rewritten(wrapped(value, steps.subList(0, depth)));
     }
     boolean isKept = depth > 0 && weights.readsAny(weights.defaults().added(event));
-    return Json.object(isKept ? event : asGiven);
+    return Json.object(isKept ? weights.unread().withoutUnread(event) : asGiven);
   }
 
   /** Whether what is wrapped in {@code depth} steps has the next, alone or at the start of a dotted name. */

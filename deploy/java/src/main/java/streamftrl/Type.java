@@ -2,9 +2,7 @@ package streamftrl;
 
 import com.fasterxml.jackson.databind.JsonNode;
 import java.util.HashMap;
-import java.util.HashSet;
 import java.util.Map;
-import java.util.Set;
 
 /** One type of the impressions' schema. It refers to the others by their names. See docs/formats.md. */
 record Type(
@@ -12,7 +10,6 @@ record Type(
     Map<String, String> members,
     String items,
     Map<String, String> aliases,
-    Set<String> extensions,
     Map<String, JsonNode> defaults,
     int scale) {
   /** The name of the event's own type. */
@@ -37,19 +34,13 @@ record Type(
   }
 
   private static Type of(JsonNode stored) {
-    Map<String, String> aliases = texts(stored.path("aliases"));
-    Set<String> extensions = new HashSet<>();
-    aliases.forEach((alias, field) -> {
-      if (alias.startsWith("[")) extensions.add(field);
-    });
     Map<String, JsonNode> defaults = new HashMap<>();
     stored.path("defaults").forEachEntry(defaults::put);
     return new Type(
         stored.path("kind").asText(),
         texts(stored.path("members")),
         stored.path("items").textValue(),
-        aliases,
-        extensions,
+        texts(stored.path("aliases")),
         defaults,
         stored.path("scale").asInt());
   }

@@ -1,6 +1,7 @@
 package streamftrl;
 
 import com.fasterxml.jackson.databind.JsonNode;
+import com.fasterxml.jackson.databind.node.ObjectNode;
 import java.util.*;
 import java.util.function.BiPredicate;
 
@@ -32,6 +33,7 @@ final class Unread {
     }
     for (Map.Entry<String, JsonNode> place : places.properties()) {
       harmless.add(place.getKey());
+      positions.add(place.getKey());
       learnt.remove(Features.fieldId(place.getKey()));
     }
     for (String name : spec.inputs()) {
@@ -55,7 +57,27 @@ final class Unread {
 
   /** Whether an event has a field that the model reads by name. Here a position counts, and so does a slate. */
   boolean readsAny(JsonNode event) {
-    return anyField(Paths.find(event, path), "", (name, value) -> isRead(name) || positions.contains(name) || name.equals(slate));
+    return anyField(Paths.find(event, path), "", (name, value) -> isReadOrPlaced(name));
+  }
+
+  /** A bare event has no other place for a bid or an id, which "*" would take. So it keeps only what is read by name. */
+  JsonNode withoutUnread(JsonNode event) {
+    if (learnt.isEmpty()) return event;
+    JsonNode features = withoutUnread(Paths.find(event, path), "");
+    return path.isEmpty() ? features : Paths.with(event, path, features);
+  }
+
+  private JsonNode withoutUnread(JsonNode object, String prefix) {
+    ObjectNode kept = Json.TEXT.createObjectNode();
+    object.forEachEntry((member, value) -> {
+      if (value.isObject()) kept.set(member, withoutUnread(value, prefix + member + "."));
+      else if (isReadOrPlaced(prefix + member)) kept.set(member, value);
+    });
+    return kept;
+  }
+
+  private boolean isReadOrPlaced(String name) {
+    return isRead(name) || positions.contains(name) || name.equals(slate);
   }
 
   /** Whether the model reads a slate's items as values, such as ids, and not as objects. */
