@@ -108,7 +108,7 @@ def decide(
         scanned, by_model = _score_logged(list(models.values()), request, explore)
     else:
         scanned = Scanned.of(request)
-        by_model = [model.score(scanned, explore) for model in models.values()]
+        by_model = [model.score(scanned, explore, formula.numbers) for model in models.values()]
     ranked = dict(zip(models, rankings(by_model), strict=True))
     specs = [model.spec for model in models.values()]
     numbers, errors = read_numbers(scanned, formula.numbers, specs)

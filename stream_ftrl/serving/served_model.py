@@ -5,6 +5,7 @@ candidates are then hashed *apart* from their context, or else each is *merged* 
 """
 
 from collections import defaultdict
+from collections.abc import Sequence
 from functools import cached_property
 from itertools import combinations
 from typing import Any
@@ -166,9 +167,9 @@ class ServedModel:
 
         return Scores(predictions, errors, variances, doubts, why_unread, self.header.version)
 
-    def score(self, request: Scanned, explore: bool = False) -> Scores:
-        """Score candidates. The first event is their context."""
-        request = self.as_logged.request(request)
+    def score(self, request: Scanned, explore: bool = False, numbers: Sequence[str] = ()) -> Scores:
+        """Score candidates. The first event is their context. A formula reads their `numbers`."""
+        request = self.as_logged.request(request, numbers)
         events = request.events
         features, must_merge = self._hasher.hash_apart(request, self._each)
         rows = must_merge[1:].nonzero()[0]

@@ -116,6 +116,8 @@ def test_defaults_do_not_hide_a_candidate_of_another_kind():
 def test_what_has_only_defaults_may_be_empty():
     ad = Type("record", {"kind": "-"}, defaults={"kind": 1})
     scorer = Scorer(version(SCHEMA | {"Ad": ad}, field="ad_slots.kind"))
+    choice = Chooser({"m": scorer}, "bid * m").choose({}, [{"bid": 9}, {"bid": 1, "kind": 0}])
+    assert choice.scores.tolist() == pytest.approx([9 * 0.2689, 0.1192], abs=1e-3)
     assert scorer.rank({"site": "a"}, [{}, {"kind": 0}]).tolist() == pytest.approx(
         [0.2689, 0.1192], abs=1e-4
     )

@@ -5,7 +5,7 @@ Protobuf's libraries. An event stays in the shape that it was given if the model
 of it in the other.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cached_property
 
 import numpy as np
@@ -14,9 +14,11 @@ from stream_ftrl.batches import Blobs, Bools, Hashes, Ints
 from stream_ftrl.events.candidates import Scanned
 from stream_ftrl.events.hasher import Hasher
 from stream_ftrl.serving.reading.forms import Forms
+from stream_ftrl.serving.reading.scalar_forms import bytes_forms
 from stream_ftrl.serving.reading.shapes import Shapes
 from stream_ftrl.serving.reading.unknown_fields import UnknownFields
 from stream_ftrl.snapshots.weights.file import Header
+from stream_ftrl.tables.objects import BytesForms
 
 _EVENTS_AT_ONCE = 4096  # that are scanned together, since a tape is far larger than its events
 
@@ -35,7 +37,7 @@ class AsLogged:
         self._shapes = Shapes(header)
         self._forms = Forms(header)
         self.has_plain_items = self._shapes.has_plain_items
-        self.bytes_forms = self._forms.bytes_forms
+        self.bytes_forms: BytesForms = dict(bytes_forms(header.schema))
 
     def events(self, given: Blobs) -> Blobs:
         """Return whole events, or slates, as they would have been logged."""
@@ -48,29 +50,34 @@ class AsLogged:
             parts.append(self._rewritten(part, depths, has_candidates=False).events)
         return parts[0] if len(parts) == 1 else Blobs.joined([part.compact() for part in parts])
 
-    def request(self, given: Scanned) -> Scanned:
-        """Return a context and its candidates so that merging them gives what the log had."""
+    def request(self, given: Scanned, numbers: Sequence[str] = ()) -> Scanned:
+        """Return a context and its candidates so that merging them gives what the log had.
+
+        `numbers` are the paths that a formula reads in them.
+        """
         depths = self._shapes.depths(given, has_candidates=True)
-        return self._rewritten(given, depths, has_candidates=True)
+        return self._rewritten(given, depths, has_candidates=True, numbers=numbers)
 
     def prepare(self) -> None:
         """Load the kernels that only flat rows and bare items need."""
         empty = Blobs.of([b"{}"])
         self._are_read(Scanned.of(self._shapes.wrapped(empty, np.zeros(1, np.int64))))
 
-    def _rewritten(self, given: Scanned, depths: Ints, has_candidates: bool) -> Scanned:
+    def _rewritten(
+        self, given: Scanned, depths: Ints, has_candidates: bool, numbers: Sequence[str] = ()
+    ) -> Scanned:
         """Put at their depths those events that the model then reads, and rewrite them all."""
         if not np.count_nonzero(depths):
-            return self._forms.rewritten(given, has_candidates)
+            return self._forms.rewritten(given, has_candidates, numbers)
         wrapped = Scanned.of(self._shapes.wrapped(given.events, depths))
-        logged = self._forms.rewritten(wrapped, has_candidates)
+        logged = self._forms.rewritten(wrapped, has_candidates, numbers)
         is_read = self._are_read(logged)
         if has_candidates and self._has_schema and depths[0] and not is_read[0]:
             # All that the model reads of a context may be defaults, which its candidates get.
             alone = Scanned.of(wrapped.events.take(slice(1)))
             is_read[0] = self._are_read(self._forms.rewritten(alone, has_candidates=False))[0]
         if depths[~is_read].any():
-            return self._rewritten(given, depths * is_read, has_candidates)
+            return self._rewritten(given, depths * is_read, has_candidates, numbers)
         if self.spec.takes_others and not self._unknown.reads_all:
             # A bare event has no other place for a bid or an id, which `"*"` would take.
             return self._unknown.without_unread(logged, depths > 0)

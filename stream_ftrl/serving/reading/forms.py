@@ -6,21 +6,24 @@ wrappers, scalars get their one spelling, and fields that were left out get thei
 In a ranking, a field is left out only if both the context and the candidate lack it. So the context
 gets no defaults, but leaves a note of the fields that it gave, and each candidate gets all the
 others. Arrays and maps are not merged field by field, so their records are completed in place.
+With the defaults `tier: 0` and `user.is_new: false`:
+
+    context     {"user": {"age": 30}}   stays as it is
+    candidate   {"adId": 7}             becomes {"ad_id": 7, "tier": 0, "user": {"is_new": false}}
 """
 
-from base64 import b64encode
-from collections.abc import Callable, Iterator
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from stream_ftrl.batches import Blobs, Bytes, Ints
+from stream_ftrl.batches import Blobs, Bytes, Hashes, Ints
 from stream_ftrl.errors import StreamFtrlError
 from stream_ftrl.events.candidates import Scanned, hash_own_name
 from stream_ftrl.events.canonical import NOWHERE, hash_value, new_text
 from stream_ftrl.events.parse_errors import MAX_DEPTH, MAX_RECORD_BYTES
 from stream_ftrl.events.scanner import ARRAY, NULL, OBJECT, STRING, TO_CLOSING, Tape
-from stream_ftrl.events.schema import Schema
+from stream_ftrl.events.xxh64 import NO_SEED, hash_text
 from stream_ftrl.kernels import copy_bytes, inline, kernel, subroutine
 from stream_ftrl.serving.reading.form_table import (
     MORE_FIELDS,
@@ -33,7 +36,6 @@ from stream_ftrl.serving.reading.requests import copy_budget
 from stream_ftrl.serving.reading.scalar_forms import AS_IT_IS, DOUBLE, FLOAT, KINDS, write_scalar
 from stream_ftrl.snapshots.weights.file import Header
 from stream_ftrl.sources.schemas.values import COLON, COMMA, close, put
-from stream_ftrl.tables.objects import BytesForms
 
 _RECORD = KINDS.index("record")
 _ARRAY = KINDS.index("array")
@@ -61,8 +63,15 @@ _FRAME = np.dtype(
     ]
 )
 """An object or an array that is being written."""
-_STATE = np.dtype([(name, "i8") for name in ("size", "depth", "notes", "known", "unknown")])
-"""How much of `out`, the frames and the notes is used, and how many values the schema names."""
+_STATE = np.dtype(
+    [
+        ("size", "i8"),  # how much is in use of `out`
+        ("depth", "i8"),  # and of the frames
+        ("notes", "i8"),  # and of the notes
+        ("known", "i8"),  # how many of the event's values the schema names
+        ("unknown", "i8"),
+    ]
+)
 
 
 class _Work(NamedTuple):
@@ -71,6 +80,8 @@ class _Work(NamedTuple):
     notes: Ints
     text: Bytes
     out: Bytes
+    expected: Hashes
+    """The hashes of the names that are not `unknown`, though the schema may lack them."""
 
 
 class Forms:
@@ -80,14 +91,18 @@ class Forms:
         self._table = FormTable.of(header) if header.schema else None
         self._widest = 0 if self._table is None else int(self._table.types["tracked"].max())
         self._pool: list[_Work] = []
-        self.bytes_forms: BytesForms = dict(_bytes_forms(header.schema))
-        """How Python's bytes must be written for this to read them back."""
 
-    def rewritten(self, given: Scanned, has_candidates: bool) -> Scanned:
-        """Return the events in the trainer's form. With candidates, the first is their context."""
+    def rewritten(
+        self, given: Scanned, has_candidates: bool, numbers: Sequence[str] = ()
+    ) -> Scanned:
+        """Return the events in the trainer's form.
+
+        With candidates, the first is their context. `numbers` are the paths that a formula reads.
+        """
         if self._table is None:
             return given
-        work = self._work(given)
+        expected = np.array([hash_text(path.rpartition(".")[2]) for path in numbers], np.uint64)
+        work = self._work(given)._replace(expected=expected)
         bounds = np.zeros(given.events.size + 1, np.int64)
         size = given.events.size
         done = 0
@@ -114,34 +129,13 @@ class Forms:
                 notes=np.empty(0, np.int64),
                 text=new_text(MAX_RECORD_BYTES),
                 out=np.empty(2 * _EVENT_CAPACITY, np.uint8),
+                expected=np.empty(0, np.uint64),
             )
         first_bytes = int(given.events.ends[0] - given.events.starts[0])
         records = min(first_bytes, MAX_RECORD_BYTES) // len('"":{}') + 2 * MAX_DEPTH
         if len(work.notes) < records * self._widest:
             return work._replace(notes=np.empty(records * self._widest, np.int64))
         return work
-
-
-def _bytes_forms(schema: Schema) -> Iterator[tuple[str, Callable[[bytes], str]]]:
-    """Yield each name of a field that holds bytes, and how its library's JSON writes them."""
-    for own in schema.values():
-        if own.kind != "record":
-            continue
-        for name, field in {**own.aliases, **{field: field for field in own.members}}.items():
-            kinds = _scalar_kinds(schema, own.members.get(field))
-            if "base64" in kinds:
-                yield name, lambda raw: b64encode(raw).decode()
-            elif kinds & {"latin1", "decimal", "uuid", "duration"}:
-                yield name, lambda raw: raw.decode("latin-1")
-
-
-def _scalar_kinds(schema: Schema, name: str | None) -> set[str]:
-    """Return the kinds that a field's values may have, through unions, arrays and maps."""
-    if name not in schema or schema[name].kind == "record":
-        return set()
-    own = schema[name]
-    inner = own.members.values() if own.kind == "union" else [own.items]
-    return {own.kind}.union(*(_scalar_kinds(schema, each) for each in inner))
 
 
 @kernel
@@ -232,7 +226,7 @@ def _write_field(data: Bytes, tape: Tape, frame: Any, table: FormTable, work: _W
         frame.extensions_stop = node.after
         return
     if number < 0:
-        state.unknown += node.kind != NULL
+        state.unknown += node.kind != NULL and not _is_expected(data, node, work)
         _copy_name(data, node, work)
         _copy_value(data, node, work)
         return
@@ -247,10 +241,20 @@ def _write_field(data: Bytes, tape: Tape, frame: Any, table: FormTable, work: _W
         state.size = copy_bytes(table.text, member.start, member.default, work.out, state.size)
         under = max(_note_under(frame, number, table, work), NOWHERE)
         note = _write_value(data, tape, at, member.type, under, frame.in_context != 0, table, work)
-    state.known += note == _GIVEN or node.after == at + 1
+    is_empty = node.after == at + 1
+    state.known += note == _GIVEN or is_empty  # a record's own members count for it
     field = number - table.types[frame.type].first
     if field < table.types[frame.type].tracked:
         work.notes[frame.notes + field] = note
+
+
+@inline
+def _is_expected(data: Bytes, node: Any, work: _Work) -> bool:
+    name = hash_own_name(data, node, work.text, NO_SEED)
+    found = False
+    for expected in work.expected:
+        found |= name == expected
+    return found
 
 
 @inline

@@ -4,6 +4,8 @@ Each step appends to `out` and returns its new size, or `AS_IT_IS` if the value 
 already, or in none that it knows. docs/formats.md has the rule for each kind.
 """
 
+from base64 import b64encode
+from collections.abc import Callable, Iterator
 from typing import Any, get_args
 
 import numpy as np
@@ -11,7 +13,7 @@ import numpy as np
 from stream_ftrl.batches import Bytes
 from stream_ftrl.events.canonical import decimal_of, hash_buffer, to_float, unescape
 from stream_ftrl.events.scanner import MINUS, NUMBER, POINT, STRING, ZERO, is_digit, number_end
-from stream_ftrl.events.schema import Kind
+from stream_ftrl.events.schema import Kind, Schema
 from stream_ftrl.events.xxh64 import NO_SEED, hash_text
 from stream_ftrl.kernels import byte, copy_bytes, inline, subroutine
 from stream_ftrl.sources.schemas import values
@@ -38,6 +40,28 @@ _PERIOD = ord("P")
 _PADDING = ord("=")
 _NOT_FINITE = tuple(np.uint64(hash_text(word)) for word in ("NaN", "Infinity", "-Infinity"))
 _SEXTETS = np.array([values.BASE64.tobytes().find(symbol) for symbol in range(256)])
+
+
+def bytes_forms(schema: Schema) -> Iterator[tuple[str, Callable[[bytes], str]]]:
+    """Yield each name of a field that holds bytes, and how to write Python's bytes there."""
+    for own in schema.values():
+        if own.kind != "record":
+            continue
+        for name, field in {**own.aliases, **{field: field for field in own.members}}.items():
+            kinds = _scalar_kinds(schema, own.members.get(field))
+            if "base64" in kinds:
+                yield name, lambda raw: b64encode(raw).decode()
+            elif kinds & {"latin1", "decimal", "uuid", "duration"}:
+                yield name, lambda raw: raw.decode("latin-1")
+
+
+def _scalar_kinds(schema: Schema, name: str | None) -> set[str]:
+    """Return the kinds that a field's values may have, through unions, arrays and maps."""
+    if name not in schema or schema[name].kind == "record":
+        return set()
+    own = schema[name]
+    inner = own.members.values() if own.kind == "union" else [own.items]
+    return {own.kind}.union(*(_scalar_kinds(schema, each) for each in inner))
 
 
 @subroutine
