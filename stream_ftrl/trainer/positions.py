@@ -76,7 +76,7 @@ class PlaceReader:
         self._in_rows = all(spec.reading(name) == own.reading(name) for name in positions)
 
     def read(self, events: Blobs, features: Features | None = None) -> dict[str, Hashes]:
-        """Return each event's place, by position. The spec's `features` may spare the hashing."""
+        """Return each event's place, by position. The spec's `features` may save the hashing."""
         if not self._names:
             return {}
         if features is None or not self._in_rows:
