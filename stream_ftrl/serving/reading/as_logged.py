@@ -61,7 +61,8 @@ class AsLogged:
     def prepare(self) -> None:
         """Load the kernels that only flat rows and bare items need."""
         empty = Blobs.of([b"{}"])
-        self._are_read(Scanned.of(self._shapes.wrapped(empty, np.zeros(1, np.int64))))
+        scanned = Scanned.of(self._shapes.wrapped(empty, np.zeros(1, np.int64)))
+        self._unknown.without_unread(scanned, self._unknown.are_read(scanned))
 
     def _rewritten(
         self, given: Scanned, depths: Ints, has_candidates: bool, numbers: Sequence[str] = ()
