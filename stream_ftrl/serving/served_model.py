@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from stream_ftrl.batches import FILTERED, Blobs, Bools, Bytes, Features, Hashes, Ints, Records
+from stream_ftrl.batches import FILTERED, Blobs, Bytes, Features, Hashes, Ints, Records
 from stream_ftrl.config.events import KEY, WHOLE_EVENT, ImpressionSettings
 from stream_ftrl.events.candidates import Scanned, slate_sizes
 from stream_ftrl.events.decoder import Decoder
@@ -52,8 +52,8 @@ class ServedModel:
 
     @cached_property
     def as_logged(self) -> AsLogged:
-        """What rewrites a caller's events. The trainer's own need none."""
-        return AsLogged(self.header, self._unknown, self._are_known)
+        """The rewriter of a caller's events. The trainer's own need none."""
+        return AsLogged(self.header, self.weights, self._unknown)
 
     @cached_property
     def _decoder(self) -> Decoder:
@@ -61,7 +61,7 @@ class ServedModel:
 
     @cached_property
     def _blank_prediction(self) -> float:
-        """That of an event without a feature."""
+        """The prediction for an event without a feature."""
         hasher = Hasher(
             self.spec.model_copy(update={"path": WHOLE_EVENT}), self.header.first_places
         )
@@ -99,7 +99,7 @@ class ServedModel:
             return self._unknown.cause(event) or ""
         return explain_parse_error(ParseError(parse_error), event, self.spec)
 
-    def prepare_causes(self) -> None:
+    def prepare(self) -> None:
         """Load the kernels that only bare or malformed events need."""
         self.cause(ParseError.MISSING_FEATURES, b"{}")
         self.cause(_UNKNOWN_FIELDS, b"{}")
@@ -244,11 +244,7 @@ class ServedModel:
     def known(self, item: bytes) -> list[tuple[str, bool]]:
         """Return the field of each feature of a valid item, and whether the weights have it."""
         features, names = self._hasher.hash_with_names(item)
-        return list(zip(names, self._are_known(features.keys).tolist(), strict=True))
-
-    def _are_known(self, keys: Hashes) -> Bools:
-        has_factors = self.weights.factors.look_up(keys).any(axis=1)
-        return np.logical_or(self.weights.served_linear(keys), has_factors)
+        return list(zip(names, self.weights.knows(features.keys).tolist(), strict=True))
 
     def merged_item(self, context: bytes, candidate: bytes) -> bytes:
         """Return the item that a valid candidate stands for."""

@@ -1,14 +1,17 @@
 """Bare items, flat rows, and requests that only some of several models read."""
 
+import gc
 import json
 import math
 import subprocess
+import weakref
 
 import numpy as np
 import pandas as pd
 import pytest
 
 from stream_ftrl import Chooser, Scorer, StreamFtrlError, fit
+from stream_ftrl.serving.scorer import source_of
 from tests.harness import cli
 from tests.serving.choosing import BIAS, scorer
 
@@ -43,6 +46,20 @@ def test_a_candidate_may_lack_what_the_log_has_around_it(events, field, context,
 def test_a_plain_value_is_no_item_where_items_are_objects():
     model = scorer(LOGITS, field="items.ad", path="$", each="items")
     assert list(model.rank({"site": "a"}, [1, {"ad": 1}, None]).errors) == [0, 2]
+
+
+def test_a_model_that_has_served_is_freed_without_waiting_for_the_collector():
+    model = scorer(LOGITS)
+    model.rank({"site": "a"}, [{"ad": 1}])  # compiling makes cycles of its own
+    model = scorer(LOGITS)
+    gc.disable()
+    try:
+        model.rank({"site": "a"}, [{"ad": 1}])
+        served = weakref.ref(source_of(model).model)
+        del model
+        assert served() is None
+    finally:
+        gc.enable()
 
 
 def test_a_bare_item_has_its_bid():

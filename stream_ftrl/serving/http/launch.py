@@ -232,7 +232,7 @@ def _warm_up(sources: Mapping[str, ModelSource], formula: Formula) -> None:
     decide(formula, models, Blobs.of([b"{}", b"[]", b"{}"]), 1, True, None)
     for model in models.values():
         model.score_logged(b"{}")
-        model.prepare_causes()
+        model.prepare()
     dict(fields_at(rb'{"\n": 0}'))  # an escape, as a sampled event may have
     exploration.prepare_sampling()
     exploration.prepare_uncertainty()

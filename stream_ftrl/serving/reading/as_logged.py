@@ -5,12 +5,12 @@ Protobuf's libraries. An event stays in the shape that it was given if the model
 of it in the other.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import cached_property
 
 import numpy as np
 
-from stream_ftrl.batches import Blobs, Bools, Hashes, Ints
+from stream_ftrl.batches import Blobs, Bools, Ints
 from stream_ftrl.events.candidates import Scanned
 from stream_ftrl.events.hasher import Hasher
 from stream_ftrl.serving.reading.forms import Forms
@@ -18,6 +18,7 @@ from stream_ftrl.serving.reading.scalar_forms import bytes_forms
 from stream_ftrl.serving.reading.shapes import Shapes
 from stream_ftrl.serving.reading.unknown_fields import UnknownFields
 from stream_ftrl.snapshots.weights.file import Header
+from stream_ftrl.snapshots.weights.sorted_weights import SortedWeights
 from stream_ftrl.tables.objects import BytesForms
 
 _EVENTS_AT_ONCE = 4096  # that are scanned together, since a tape is far larger than its events
@@ -26,14 +27,11 @@ _EVENTS_AT_ONCE = 4096  # that are scanned together, since a tape is far larger 
 class AsLogged:
     """Rewrites events for one version of the weights. Threads may share it."""
 
-    def __init__(
-        self, header: Header, unknown: UnknownFields, are_known: Callable[[Hashes], Bools]
-    ) -> None:
-        """`are_known` says which keys have a weight."""
+    def __init__(self, header: Header, weights: SortedWeights, unknown: UnknownFields) -> None:
         self.spec = header.spec
         self._has_schema = bool(header.schema)
         self._unknown = unknown
-        self._are_known = are_known
+        self._weights = weights
         self._shapes = Shapes(header)
         self._forms = Forms(header)
         self.has_plain_items = self._shapes.has_plain_items
@@ -90,10 +88,10 @@ class AsLogged:
             return self._unknown.are_read(request)
         features, parse_errors = self._hasher.hash(request.events)
         features = features.with_blanks(parse_errors)
-        known_before = np.append(0, np.cumsum(self._are_known(features.keys)))
+        known_before = np.append(0, np.cumsum(self._weights.knows(features.keys)))
         return np.diff(known_before[features.starts]) > 0
 
     @cached_property
     def _hasher(self) -> Hasher:
-        """One that fills in no position, which every event would then seem to have."""
+        """A hasher that fills in no position, which every event would then seem to have."""
         return Hasher(self.spec)

@@ -92,6 +92,10 @@ class SortedWeights(NamedTuple):
         """Return the linear weight of each key, with its correction added."""
         return (self.linear.look_up(keys) + self.corrections.look_up(keys))[:, 0]
 
+    def knows(self, keys: Hashes) -> Bools:
+        """Return which keys have a linear weight, a correction or factors."""
+        return np.logical_or(self.served_linear(keys), self.factors.look_up(keys).any(axis=1))
+
     def changes_since(self, old: "SortedWeights") -> "SortedWeights":
         """Return the delta that turns `old` into these weights."""
         return SortedWeights(
