@@ -42,6 +42,11 @@ def array_in(path: str) -> str | None:
     return path[: step.start()] if step else None
 
 
+def member_names(path: str) -> list[str]:
+    """Return the names that a path goes through, without its steps into arrays."""
+    return _INTO_ARRAY.sub("", path).split(".")
+
+
 def is_within(path: str, parent: str) -> bool:
     """Return whether a path is `parent`, or leads into it."""
     return path == parent or path.startswith((f"{parent}.", f"{parent}["))

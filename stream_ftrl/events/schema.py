@@ -5,11 +5,12 @@ record, with other names, wrappers and spellings. This is what a scorer must kno
 docs/formats.md says what each kind of type does to a request.
 """
 
-import re
 from collections.abc import Iterator, Sequence
 from typing import Literal, TypeAlias
 
 import msgspec
+
+from stream_ftrl.events.paths import member_names
 
 ROOT = ""
 """The name of the event's own type."""
@@ -60,21 +61,12 @@ class Type(msgspec.Struct, frozen=True, omit_defaults=True):
 Schema: TypeAlias = dict[str, Type]
 """The types by their names. Empty for JSON. A type that has one form, such as text, is left out."""
 
-_INTO_ARRAY = re.compile(r"\[[^]]*\]|\.(\d+|\*)(?=[.[]|$)")
-
-
-def field_at(schema: Schema, path: str) -> tuple[str, str] | None:
-    """Return the name of the record's type that has the field at a path, and the field's own."""
-    steps = _INTO_ARRAY.sub("", path).split(".")
-    *_, holder = _holders(schema, steps)
-    is_field = holder is not None and steps[-1] in schema[holder].members
-    return (holder, steps[-1]) if holder is not None and is_field else None
-
 
 def default_at(schema: Schema, path: str) -> bool | int | str | None:
     """Return what the trainer reads at a path from the top of an event, where nothing was set."""
-    found = field_at(schema, path)
-    return schema[found[0]].defaults.get(found[1]) if found else None
+    steps = member_names(path)
+    *_, holder = _holders(schema, steps)
+    return None if holder is None else schema[holder].defaults.get(steps[-1])
 
 
 def without_default(schema: Schema, path: str) -> Schema:
@@ -98,7 +90,7 @@ def without_default(schema: Schema, path: str) -> Schema:
         types[copy] = own
         return copy
 
-    copied(ROOT, _INTO_ARRAY.sub("", path).split("."))
+    copied(ROOT, member_names(path))
     return types
 
 

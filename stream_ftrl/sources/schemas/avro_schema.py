@@ -8,8 +8,9 @@ from typing import Any
 
 import numpy as np
 
+from stream_ftrl.events.schema import Type
 from stream_ftrl.sources.schemas import avro, values
-from stream_ftrl.sources.schemas.describing import Description, describe_avro
+from stream_ftrl.sources.schemas.describing import Description, avro_scalar, describe_avro
 from stream_ftrl.sources.schemas.nodes import MAX_NESTING, Table, new_keys
 from stream_ftrl.sources.schemas.registry import RegisteredSchema
 
@@ -23,15 +24,11 @@ _PRIMITIVES = {
     "double": (avro.FLOAT, 8),
 }
 _TEMPORAL = {
-    ("int", "date"): (values.DATE, 1),
-    ("int", "time-millis"): (values.TIME, 10**3),
-    ("long", "time-micros"): (values.TIME, 10**6),
-    ("long", "timestamp-millis"): (values.TIMESTAMP, 10**3),
-    ("long", "timestamp-micros"): (values.TIMESTAMP, 10**6),
-    ("long", "local-timestamp-millis"): (values.LOCAL_TIMESTAMP, 10**3),
-    ("long", "local-timestamp-micros"): (values.LOCAL_TIMESTAMP, 10**6),
+    "date": values.DATE,
+    "time": values.TIME,
+    "timestamp": values.TIMESTAMP,
+    "local-timestamp": values.LOCAL_TIMESTAMP,
 }
-"""By the stored type and the logical one: what a number stands for, and its units in a second."""
 
 
 class Reader:
@@ -140,22 +137,14 @@ class Reader:
 
 
 def _scalar(schema: Any, kind: int, count: int) -> dict[str, int]:
-    """Return the members of the node that reads a stored type, given its logical type.
-
-    A logical type that is unknown or invalid is ignored, as Avro's specification asks.
-    """
-    logical = str(schema.get("logicalType"))
-    scale = schema.get("scale", 0)
-    if temporal := _TEMPORAL.get((schema["type"], logical)):
-        meaning, units = temporal
-        return {"kind": avro.TEMPORAL, "count": units, "target": meaning}
-    match logical, kind, count:
-        case "decimal", avro.BYTES, _ if isinstance(scale, int) and 0 <= scale < 2**31:
+    """Return the members of the node that reads a stored type, given its logical type."""
+    match avro_scalar(schema):
+        case Type(kind=meaning, scale=scale) if meaning in _TEMPORAL:
+            return {"kind": avro.TEMPORAL, "count": 10**scale, "target": _TEMPORAL[meaning]}
+        case Type(kind="decimal", scale=scale):
             return {"kind": avro.DECIMAL, "count": count, "target": scale}
-        case "duration", avro.BYTES, 12:
+        case Type(kind="duration"):
             kind = avro.DURATION
-        case "uuid", avro.BYTES, 16:
-            kind = avro.FIXED_UUID
-        case "uuid", avro.STRING, _:
-            kind = avro.UUID
+        case Type(kind="uuid", scale=size):
+            kind = avro.FIXED_UUID if size else avro.UUID
     return {"kind": kind, "count": count}

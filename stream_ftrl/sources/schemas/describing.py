@@ -49,6 +49,9 @@ _WRAPPED = ("Double", "Float", "Int64", "UInt64", "Int32", "UInt32", "Bool", "St
 _WRAPPERS = {f"google.protobuf.{name}Value" for name in _WRAPPED}
 _ONE_FORM = ("Duration", "FieldMask", "ListValue", "Struct", "Timestamp", "Value")
 _AS_THEY_ARE = {f"google.protobuf.{name}" for name in _ONE_FORM}
+_ANY = "google.protobuf.Any"
+BARE_MESSAGES = {_ANY, *_WRAPPERS, *_AS_THEY_ARE}
+"""The well-known types that Protobuf's JSON does not write as an object of their fields."""
 
 
 class Description(msgspec.Struct, frozen=True):
@@ -180,7 +183,7 @@ class _Protobuf:
     def message(self, message: Any) -> str:
         """Return the name of a message's type."""
         name: str = message.full_name
-        if name == "google.protobuf.Any":  # the trainer does not unpack it
+        if name == _ANY:  # the trainer does not unpack it
             return _add_scalar(Type("null"), self.types)
         if name in _AS_THEY_ARE:
             return PLAIN
@@ -338,26 +341,23 @@ class _Avro:
         return name
 
     def _scalar(self, schema: Any) -> str:
-        """A logical type that is unknown or invalid is ignored, as in the transcoder."""
-        kind = _AVRO_KINDS.get(schema["type"])
-        logical = str(schema.get("logicalType"))
-        scale = schema.get("scale", 0)
-        size = int(schema["size"]) if schema["type"] == "fixed" else None
-        if (
-            kind == "latin1"
-            and logical == "decimal"
-            and isinstance(scale, int)
-            and 0 <= scale < 2**31
-        ):
-            own = Type("decimal", scale=scale)
-        elif (logical, size) == ("uuid", 16):
-            own = Type("uuid", scale=16)
-        elif (logical, size) == ("duration", 12):
-            own = Type("duration")
-        elif (schema["type"], logical) in _AVRO_LOGICAL:
-            own = _AVRO_LOGICAL[schema["type"], logical]
-        elif kind:
-            own = Type(kind)
-        else:
-            return PLAIN
-        return _add_scalar(own, self.types)
+        own = avro_scalar(schema)
+        return _add_scalar(own, self.types) if own else PLAIN
+
+
+def avro_scalar(schema: Any) -> Type | None:
+    """Return the type of an Avro value that has no members, or None if it has one form.
+
+    A logical type that is unknown or invalid is ignored, as Avro's specification asks.
+    """
+    kind = _AVRO_KINDS.get(schema["type"])
+    logical = str(schema.get("logicalType"))
+    scale = schema.get("scale", 0)
+    size = int(schema["size"]) if schema["type"] == "fixed" else None
+    if (kind, logical) == ("latin1", "decimal") and isinstance(scale, int) and 0 <= scale < 2**31:
+        return Type("decimal", scale=scale)
+    if (logical, size) == ("uuid", 16):
+        return Type("uuid", scale=16)
+    if (logical, size) == ("duration", 12):
+        return Type("duration")
+    return _AVRO_LOGICAL.get((schema["type"], logical), Type(kind) if kind else None)

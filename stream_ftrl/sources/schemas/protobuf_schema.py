@@ -15,7 +15,12 @@ from google.protobuf import descriptor_pb2, descriptor_pool
 
 from stream_ftrl.events.parse_errors import MAX_RECORD_BYTES
 from stream_ftrl.sources.schemas import protobuf
-from stream_ftrl.sources.schemas.describing import Description, describe_protobuf, named_fields
+from stream_ftrl.sources.schemas.describing import (
+    BARE_MESSAGES,
+    Description,
+    describe_protobuf,
+    named_fields,
+)
 from stream_ftrl.sources.schemas.nodes import MAX_NESTING, Table, new_keys
 from stream_ftrl.sources.schemas.protobuf import DELIMITED, FIXED32, FIXED64, GROUP, VARINT
 from stream_ftrl.sources.schemas.registry import NoSchemaError, RegisteredSchema
@@ -42,10 +47,6 @@ _TYPES = {
     _FIELD.TYPE_SFIXED64: (protobuf.INT64, FIXED64),
 }
 _TIMES = {"Timestamp": protobuf.TIMESTAMP, "Duration": protobuf.DURATION}
-_WRAPPED = ("Double", "Float", "Int64", "UInt64", "Int32", "UInt32", "Bool", "String", "Bytes")
-_BARE = {"Any", "FieldMask", "Struct", "Value", "ListValue", *_TIMES}
-_BARE |= {f"{name}Value" for name in _WRAPPED}
-"""The well-known types that Protobuf's JSON does not write as an object of their fields."""
 _CONFLUENT = "confluent_kafka.schema_registry.confluent"
 _BUILT_IN = {
     "google/protobuf": ["google.protobuf"],
@@ -110,7 +111,7 @@ class Reader:
             return self._first_nodes[message]
         known = message.name if message.full_name == f"google.protobuf.{message.name}" else ""
         entry = message.GetOptions().map_entry
-        bare = entry or known in _BARE
+        bare = entry or message.full_name in BARE_MESSAGES
         fields = {} if known == "Any" else named_fields(message)
         if entry:
             fields = dict(sorted(fields.items(), key=lambda named: named[1].number))
