@@ -23,7 +23,8 @@ from stream_ftrl.events.features import FeatureSpec
 from stream_ftrl.events.parse_errors import ParseError
 from stream_ftrl.events.schema import Schema
 from stream_ftrl.join.dead_letters import DeadLetters
-from stream_ftrl.join.feed import Bounds, Decode, Input, Join, Locate, LogFeed
+from stream_ftrl.join.feed import Bounds, Input, LogFeed
+from stream_ftrl.join.interfaces import Decode, Join, Locate
 from stream_ftrl.join.joiner import Joiner
 from stream_ftrl.sources.files import FileSource, expand
 from stream_ftrl.sources.kafka.source import TopicSource

@@ -14,8 +14,9 @@ from stream_ftrl.batches import ALL_TIME, NO_TIMESTAMP, Ints, Side, Span, State
 from stream_ftrl.config.times import format_time, wall_time
 from stream_ftrl.errors import GapError, SettingsError
 from stream_ftrl.join.dead_letters import DeadLetters
-from stream_ftrl.join.feed import Bounds, Input, Join, LogFeed, TopicIds
+from stream_ftrl.join.feed import Bounds, Input, LogFeed
 from stream_ftrl.join.inputs import FeedSpec, Transcoding
+from stream_ftrl.join.interfaces import Join, TopicIds
 from stream_ftrl.join.joiner import Joiner
 from stream_ftrl.join.old_formats import is_old
 from stream_ftrl.join.partitions import Partitions

@@ -13,8 +13,9 @@ from stream_ftrl.config.settings import Settings
 from stream_ftrl.config.times import format_time, parse_bounds, parse_span, wall_time
 from stream_ftrl.errors import SettingsError
 from stream_ftrl.events.features import FeatureSpec
-from stream_ftrl.join.feed import Bounds, Feed
+from stream_ftrl.join.feed import Bounds
 from stream_ftrl.join.inputs import event_topics, file_feed
+from stream_ftrl.join.interfaces import Feed
 from stream_ftrl.join.opening import FeedOpener
 from stream_ftrl.join.workers.merger import examples_topic
 from stream_ftrl.snapshots.checkpoints import Checkpoint

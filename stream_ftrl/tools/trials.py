@@ -18,7 +18,7 @@ from stream_ftrl.config.base import SECOND
 from stream_ftrl.config.settings import Settings
 from stream_ftrl.events.hasher import Hasher
 from stream_ftrl.join.diagnosis import Diagnosis, refuse_nothing_learnt
-from stream_ftrl.join.feed import Feed
+from stream_ftrl.join.interfaces import Feed
 from stream_ftrl.join.label_watch import PassWatch
 from stream_ftrl.metrics.outcomes import JoinStats
 from stream_ftrl.metrics.quality import Evaluator

@@ -16,7 +16,7 @@ from stream_ftrl.batches import Bytes, Examples, State, nest
 from stream_ftrl.clock import SYSTEM_CLOCK, Clock
 from stream_ftrl.config.settings import Settings
 from stream_ftrl.events.schema import Schema
-from stream_ftrl.join.feed import Feed
+from stream_ftrl.join.interfaces import Feed
 from stream_ftrl.metrics.status import Speedometer, Status
 from stream_ftrl.snapshots.manifests import CheckpointInfo
 from stream_ftrl.threads import Stage
