@@ -289,6 +289,11 @@ class Model:
         for field_id in field_ids:
             tuning.register(self._table.store.tuner, field_id)
 
+    @property
+    def shares_scales(self) -> bool:
+        """Whether there are fields past the limit."""
+        return bool(self._table.store.tuner.progress["fields"][0] == OTHER_FIELDS)
+
     def field_ids(self) -> tuple[int, ...]:
         """Return the ids of the model's fields, or none at all unless every one is known.
 

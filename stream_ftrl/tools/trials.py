@@ -196,10 +196,14 @@ class PassLearner(Learner):
             importance={self.featurizer.names.field(field): loss for field, loss in importance},
         )
 
+    def _evaluate(self, batch: LearntBatch) -> None:
+        if not self._lineup:  # its trial has done so
+            super()._evaluate(batch)
+
     def _predict_and_learn(self, batch: HashedBatch, placed: Placed) -> Predicted:
         rows = batch.rows
         if not self._lineup:
-            progressive = self._learn_now(rows, ablation_weights(self._examples, rows.weights))
+            progressive = self.model.learn(rows, ablation_weights(self._examples, rows.weights))
             self._examples += rows.size
             return Predicted(progressive, progressive, NO_ROWS.weights)
         if not self._without_position:

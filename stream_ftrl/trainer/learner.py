@@ -28,7 +28,6 @@ from stream_ftrl.events.features import FeatureSpec, field_id
 from stream_ftrl.events.schema import Schema
 from stream_ftrl.metrics.quality import Evaluator
 from stream_ftrl.metrics.slices import Slices
-from stream_ftrl.model.logit import NO_ABLATIONS
 from stream_ftrl.model.model import ChangeCursor, Model
 from stream_ftrl.snapshots.manifests import Forgotten, united
 from stream_ftrl.trainer.export import EarlyEvidence, with_evidence
@@ -130,25 +129,30 @@ class Learner:
         self.slices = {name: self._new_slices(name) for name in settings.metrics.slices}
         self.model.reserve_fields(map(field_id, sorted(self.spec.listed)))
 
-    def learn(self, batch: HashedBatch) -> LearntBatch:
-        """Predict each example, learn it, and add it to the quality metrics."""
-        placed = self.positions.follow(batch.examples, batch.features, self.schema)
+    def place(self, batch: HashedBatch) -> Placed:
+        """Count the examples' places, and return where they stood."""
+        return self.positions.follow(batch.examples, batch.features, self.schema)
+
+    def learn(self, batch: HashedBatch, placed: Placed) -> LearntBatch:
+        """Predict each example, and learn it."""
         predicted = self._predict_and_learn(batch, placed)
-        self.warn_of_many_fields()
-        for slices in self.slices.values():
-            slices.add(batch.examples, batch.features, predicted.predictions)
         return predicted.of(batch.examples, batch.features, placed.at_first)
 
     def _predict_and_learn(self, batch: HashedBatch, placed: Placed) -> Predicted:
         """Learn a batch. In a live run, its `predictions` are the progressive ones."""
-        progressive = self._learn_now(batch.rows)
+        progressive = self.model.learn(batch.rows)
         return Predicted(progressive, progressive, NO_ROWS.weights)
 
-    def _learn_now(self, rows: LabelledRows, ablations: Floats = NO_ABLATIONS) -> Floats:
-        """Learn the rows at once, and return their progressive predictions."""
-        progressive = self.model.learn(rows, ablations)
-        self.evaluator.add(rows.labels, rows.weights, progressive)
-        return progressive
+    def measure(self, batch: LearntBatch) -> None:
+        """Add a batch to the quality metrics. The model may be learning later ones meanwhile."""
+        self._evaluate(batch)
+        for slices in self.slices.values():
+            slices.add(batch.learnt, batch.features, batch.predictions)
+        self.warn_of_many_fields()
+
+    def _evaluate(self, batch: LearntBatch) -> None:
+        """Add the progressive predictions to the evaluator."""
+        self.evaluator.add(batch.learnt.labels, batch.learnt.weights, batch.progressive)
 
     def weights(
         self, early: EarlyEvidence | None = None, since: ChangeCursor | None = None
@@ -232,11 +236,10 @@ class Learner:
 
     def warn_of_many_fields(self) -> None:
         """Warn once if there are more fields than the model tunes one by one."""
-        fields = self.model.scales().keys()
-        if None in fields and not self._warned_of_many_fields:
+        if self.model.shares_scales and not self._warned_of_many_fields:
             self._warned_of_many_fields = True
             log.warning(
                 "there are more than %d fields, so the later ones share their scales. "
                 "List the fields that matter under `features`.",
-                len(fields) - 1,
+                len(self.model.scales()) - 1,
             )

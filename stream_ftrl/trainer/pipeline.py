@@ -1,6 +1,8 @@
 """Takes a feed's examples through hashing and learning, each on a thread of its own.
 
-    feed.next() ─> add ─> hasher ─> learner ─> observers, on the main thread
+    feed.next() ─> add ─> hasher: hash, place ─> learner: learn ─> main thread: measure, observe
+
+Learning cannot be split among threads, so all else is kept off the learner's.
 
 `run`, `train`, `demo`, `replay`, `fit` and `compare` differ only in the feed, the learner and the
 observers that they hand in. No result depends on where a batch ends.
@@ -22,6 +24,7 @@ from stream_ftrl.snapshots.manifests import CheckpointInfo
 from stream_ftrl.threads import Stage
 from stream_ftrl.trainer.featurizer import Featurizer, HashedBatch
 from stream_ftrl.trainer.learner import Learner, LearntBatch
+from stream_ftrl.trainer.positions import Placed
 
 Observer: TypeAlias = Callable[[LearntBatch], None]
 """Sees each batch once it is learnt, as the gate or a file of predictions does."""
@@ -35,7 +38,14 @@ class Learns(Protocol):
     featurizer: Featurizer
     schema: Schema
 
-    def learn(self, batch: HashedBatch) -> LearntBatch: ...
+    def place(self, batch: HashedBatch) -> Placed:
+        """Find where the examples stood. It runs on the hasher's thread, ahead of `learn`."""
+
+    def learn(self, batch: HashedBatch, placed: Placed) -> LearntBatch:
+        """Predict and learn the examples, on the learner's thread."""
+
+    def measure(self, batch: LearntBatch) -> None:
+        """Add the predictions to the quality metrics. It runs on the main thread, after `learn`."""
 
     def describe(self, status: Status) -> Status: ...
 
@@ -67,19 +77,24 @@ class Pipeline(Generic[AnyLearner]):
         """Send a batch on its way, and hand those that are learnt to the observers."""
         self.learner.schema = self.feed.schema or self.learner.schema
         if examples is not None and examples.size:
-            hashed = self._hashing.submit(partial(self.learner.featurizer.hash, examples))
+            hashed = self._hashing.submit(partial(self._hash, examples))
             self._learning.submit(partial(self._learn, hashed), then=self._deliver)
         self._learning.collect(most_left=_MOST_BATCHES_IN_FLIGHT)
         self._hashing.collect()
 
-    def _learn(self, hashed: Future[HashedBatch]) -> tuple[HashedBatch, LearntBatch]:
-        batch = hashed.result()
-        self.learner.featurizer.count(batch)
-        return batch, self.learner.learn(batch)
+    def _hash(self, examples: Examples) -> tuple[HashedBatch, Placed]:
+        batch = self.learner.featurizer.hash(examples)
+        return batch, self.learner.place(batch)
+
+    def _learn(self, hashed: Future[tuple[HashedBatch, Placed]]) -> tuple[HashedBatch, LearntBatch]:
+        batch, placed = hashed.result()
+        return batch, self.learner.learn(batch, placed)
 
     def _deliver(self, batches: tuple[HashedBatch, LearntBatch]) -> None:
-        """Report a batch's malformed examples, and show the others to the observers."""
+        """Count and measure a batch, report its malformed examples, and call the observers."""
         hashed, learnt = batches
+        self.learner.featurizer.count(hashed)
+        self.learner.measure(learnt)
         self.feed.dead_letters.note(
             "examples' features",
             hashed.examples.size,
@@ -91,13 +106,16 @@ class Pipeline(Generic[AnyLearner]):
             observe(learnt)
 
     def settled(self) -> AnyLearner:
-        """Return the learner, once it has learnt all that was added."""
+        """Return the learner, once it has learnt and measured all that was added."""
         self._learning.wait()
         return self.learner
 
     def describe(self, status: Status) -> Status:
-        """Return the status with the counts of outcomes, the learner's figures and the speed."""
-        learner = self.settled()
+        """Return the status with the counts of outcomes, the learner's figures and the speed.
+
+        It waits for no batch, so the figures are of one instant only after `settled`.
+        """
+        learner = self.learner
         status = replace(
             learner.describe(status),
             join=learner.featurizer.with_dropped(self.feed.stats()),

@@ -109,6 +109,7 @@ class Session:
 
     def describe(self, status: Status) -> Status:
         """Return the status with the figures of all its parts."""
+        self.pipeline.settled()
         status = self.follower.describe(self.pipeline.describe(status))
         if self._calibration:
             status = self._calibration.describe(status)

@@ -107,7 +107,8 @@ class Market:
 
         self._exact.append(labelled(settings.join.window))
         if len(self._exact) > settings.lag // MINUTE:
-            self.learner._learn_now(rows := self._exact.popleft())
+            rows = self._exact.popleft()
+            self.learner.evaluator.add(rows.labels, rows.weights, self.learner.model.learn(rows))
             self.layer.learn_exact(rows)
         self.layer.learn_early(labelled(settings.fresh.window), self.learner.model)
         self.minutes += 1

@@ -110,7 +110,8 @@ def teach(learner, rows, batch=5000):
     """Return which rows stood at the first place."""
     examples = examples_of(rows)
     parts = (examples.take(slice(at, at + batch)) for at in range(0, len(rows), batch))
-    return np.concatenate([learner.learn(learner.featurizer.hash(p)).at_first for p in parts])
+    batches = map(learner.featurizer.hash, parts)
+    return np.concatenate([learner.learn(b, learner.place(b)).at_first for b in batches])
 
 
 def first_place(learner):

@@ -34,7 +34,13 @@ from stream_ftrl.tools.trials import NO_PREDICTIONS, Lineup, Trial, last_batch, 
 from stream_ftrl.trainer.featurizer import Featurizer, HashedBatch
 from stream_ftrl.trainer.leaks import LeakWatch
 from stream_ftrl.trainer.learner import Learner, LearntBatch, Predicted, Restored
-from stream_ftrl.trainer.positions import PlaceCounts, Positions, absence_keys, declared_positions
+from stream_ftrl.trainer.positions import (
+    PlaceCounts,
+    Placed,
+    Positions,
+    absence_keys,
+    declared_positions,
+)
 
 log = logging.getLogger(__name__)
 
@@ -231,14 +237,20 @@ class Comparison:
         """Whether variants are judged by the served loss."""
         return self._trained[0].was_served
 
-    def learn(self, batch: HashedBatch) -> LearntBatch:
+    def place(self, batch: HashedBatch) -> Placed:
+        return self._positions.follow(batch.examples, batch.features, self.schema)
+
+    def learn(self, batch: HashedBatch, placed: Placed) -> LearntBatch:
         """Train every variant on a batch, and return the first one's predictions."""
         if not batch.examples.size:
             return last_batch(NO_PREDICTIONS)
         self.examples += batch.examples.size
-        at_first = self._positions.follow(batch.examples, batch.features, self.schema).at_first
+        at_first = placed.at_first
         predicted = [group.learn(batch, at_first) for group in self._groups]
         return predicted[0].of(batch.examples, batch.features, at_first)
+
+    def measure(self, batch: LearntBatch) -> None:
+        """Do nothing, since each trial keeps its own scores."""
 
     def describe(self, status: Status) -> Status:
         """Return the status with the figures of the first variant."""
