@@ -12,7 +12,7 @@ import numpy as np
 from google.protobuf import descriptor_pool, message_factory
 from google.protobuf.descriptor_pb2 import FieldDescriptorProto, FileDescriptorProto
 
-from benchmarks.common import STREAM_FTRL, Cost, deployed, race
+from benchmarks.common import STREAM_FTRL, Cost, delete_topics, deployed, race
 from stream_ftrl.tools.simulate.messages import Messages, produce
 from tests.brokers.base import Broker
 from tests.sources.schemas.registry import running_registry
@@ -109,4 +109,6 @@ def replay_formats(broker: Broker, events: int, repeats: int) -> dict[str, Cost]
         digests = {deployment.replay(*each)["model_digest"] for each in options.values()}
         assert len(digests) == 1, "every format gives the same model"
         replay = [*STREAM_FTRL, "replay", "-c", deployment.config]
-        return race({name: [*replay, *each] for name, each in options.items()}, repeats)
+        costs = race({name: [*replay, *each] for name, each in options.items()}, repeats)
+        delete_topics(deployment)
+        return costs

@@ -7,12 +7,12 @@ from itertools import islice
 from pathlib import Path
 
 
-def vowpal_wabbit(rows: str) -> None:
+def vowpal_wabbit(rows: str, *more_options: str) -> None:
     """Its C++ driver reads and learns the file, with no Python in the loop."""
     from vowpalwabbit import Workspace
 
     options = "--ftrl --loss_function logistic -b 24 --quiet --holdout_off"
-    workspace = Workspace(f"{options} -d {rows}")
+    workspace = Workspace(" ".join([options, *more_options, "-d", rows]))
     learnt = workspace.get_weighted_examples()
     workspace.finish()
     print(learnt)

@@ -52,7 +52,7 @@ def frame(directory, config, rows: int = 300_000) -> None:
             digests[name] = learn().report["model_digest"][:8]
             costs[name].append(Cost(time.perf_counter() - wall, time.process_time() - cpu))
     for name, (_, *warm) in costs.items():
-        wall, cpu = (1e6 * seconds / rows for seconds in median(warm))
+        wall, cpu = (1e6 * seconds / rows for seconds in median(warm)[:2])
         print(f"{name}: {digests[name]}, {wall:.2f} µs a row, {cpu:.2f} µs of CPU", flush=True)
 
 

@@ -1,38 +1,48 @@
-"""Events a second beside the peers, as whole processes: `make bench`."""
+"""Speed and memory beside the peers and the targets, as whole processes: `make bench`.
+
+The sides of a row take turns, and each figure is a median. Name parts to run only those.
+"""
 
 import argparse
-import compileall
 import re
 import statistics
-import subprocess
 import sys
 import time
-from datetime import UTC, datetime
+import uuid
+from argparse import Namespace
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
-from benchmarks import large_model, logs
+from benchmarks import logs
 from benchmarks.common import (
     MINIMAL,
     ROOT,
     STREAM_FTRL,
+    Command,
     Cost,
     cpu_seconds,
+    delete_topics,
     deployed,
-    kafka,
+    kafka_at,
     median,
+    print_header,
+    print_row,
     race,
     run,
+    run_for_peak,
     scratch,
+    warm_up,
 )
 from benchmarks.formats import replay_formats
-from stream_ftrl.tools.simulate.messages import write_lines
-from stream_ftrl.tools.warmup import compile_kernels
-from tests.brokers.base import Broker
+from stream_ftrl.config.loading import load_settings
 from tests.harness import Deployment
 from tests.traffic import Traffic
 
 PEER = [sys.executable, "-m", "benchmarks.peers"]
-RIVER_SLICE = 2000
+BARE_LOOP = "a confluent-kafka loop that only reads"
+RIVER_EVENTS = 2000
+SLATES_TARGET = 600  # MiB
 KEYED = [
     f"--set={side}.{setting}"
     for side in ("impressions", "clicks")
@@ -40,184 +50,249 @@ KEYED = [
 ]
 
 
-def show(
-    name: str, cost: Cost, events: int, beside: Cost | None = None, target: float | None = None
-) -> None:
-    times = f"{cost.seconds:5.1f} s wall {cost.cpu_seconds:5.1f} s CPU"
-    ratio = f"  {beside.seconds / cost.seconds:.2f} times the speed" if beside else ""
-    goal = f" (target {target})" if target else ""
-    print(f"{name:<44}{times} {events / cost.seconds:>10,.0f} events/s{ratio}{goal}", flush=True)
+# Rows of the table
 
 
-def replay_command(impressions: Path, clicks: Path) -> list[object]:
-    inputs = "--impressions", impressions, "--clicks", clicks
-    return [*STREAM_FTRL, "replay", "-c", MINIMAL, "--flush", *inputs]
+def print_speed(work: str, ours: Cost, peer: str, theirs: Cost, target: float = 0) -> None:
+    """Print a row whose target, if any, is the least speed beside the peer's."""
+    ratio = theirs.seconds / ours.seconds
+    verdict = (f"at least {target}", yes_or_no(ratio >= target)) if target else ("", "")
+    print_row(work, ours, peer, theirs, f"{ratio:.2f} times its speed", *verdict)
 
 
-def plainly(command: list[object]) -> list[object]:
-    return [*command[:-4], "--no-served", *command[-4:]]
+def print_slowdown(work: str, ours: Cost, base: str, theirs: Cost, target: float = 0) -> None:
+    """Print a row whose target, if any, is the longest time beside the base's."""
+    ratio = ours.seconds / theirs.seconds
+    verdict = (f"at most {target}", yes_or_no(ratio <= target)) if target else ("", "")
+    print_row(work, ours, base, theirs, f"{ratio:.2f} times as long", *verdict)
 
 
-def replay_of(directory: Path, name: str, traffic: Traffic, events: int) -> list[object]:
-    impressions, clicks = directory / f"{name}.impressions", directory / f"{name}.clicks"
-    write_lines(traffic.batches(events), impressions, clicks)
-    return plainly(replay_command(impressions, clicks))
+def yes_or_no(met: bool) -> str:
+    return "yes" if met else "**no**"
 
 
-def with_iso_times(command: list[object]) -> list[object]:
-    def as_text(found: re.Match[bytes]) -> bytes:
-        moment = datetime.fromtimestamp(int(found[1]) / 1000, UTC)
-        return b'"timestamp":"%s"' % moment.isoformat(timespec="milliseconds").encode()
-
-    copies = {path: Path(f"{path}.iso") for path in (command[-3], command[-1])}
-    for path, copy in copies.items():
-        copy.write_bytes(re.sub(rb'"timestamp":(\d+)', as_text, Path(path).read_bytes()))
-    return [copies.get(part, part) for part in command]
+# Commands
 
 
-def cold_scorer(repeats: int) -> None:
-    program = (
-        "import sys, stream_ftrl; stream_ftrl.Scorer.load(sys.argv[1]).predict({'features': {}})"
-    )
-    weights = ROOT / "tests/golden/weights-1-float32.safetensors"
-    with scratch() as caches:
-        command = sys.executable, "-c", program, weights
-        cost = median(
-            [run(["env", f"NUMBA_CACHE_DIR={caches}/{n}", *command]) for n in range(repeats)]
+def replay(files: tuple[Path, Path], *options: str, config: Path = MINIMAL) -> Command:
+    inputs = ["--impressions", files[0], "--clicks", files[1]]
+    return [*STREAM_FTRL, "replay", "-c", config, "--flush", *inputs, *options]
+
+
+def check_digests(replays: Iterable[Cost]) -> None:
+    """Exit unless all of these printed the same model digest."""
+    digests = {re.search(r"digest\W+([0-9a-f]+)", cost.output)[1] for cost in replays}
+    if len(digests) != 1:
+        sys.exit(f"the same events gave different models: {sorted(digests)}")
+
+
+@contextmanager
+def loaded_topics(sizes: Namespace) -> Iterator[tuple[Deployment, Command]]:
+    """Write a simulated log to Kafka. Yield its deployment, and the bare loop that reads it."""
+    defaults = load_settings(MINIMAL)
+    with kafka_at(sizes.broker) as broker, deployed(broker) as deployment:
+        deployment.impressions = deployment.impressions._replace(partitions=6)
+        deployment.clicks = deployment.clicks._replace(partitions=4)
+        deployment.configure(
+            sampling={"negative_rate": 0.1},
+            checkpoints={"interval": f"{defaults.checkpoints.interval}ms"},
+            weights={"interval": f"{defaults.weights.interval}ms"},
         )
-    print(
-        f"A scorer's first prediction with a cold cache: {cost.seconds:.1f} s wall, "
-        f"{cost.cpu_seconds:.1f} s CPU (target 6 s)"
-    )
+        traffic = Traffic(click_rate=0.02, events_per_second=1000)
+        records = sum(deployment.write(traffic.batches(sizes.events)))
+        deployment.close_clicks(int(traffic.time_of(sizes.events)))
+        topics = [deployment.impressions.name, deployment.clicks.name]
+        bare_loop = [*PEER, "bare_loop", broker.address, records, *topics]
+        try:
+            run(bare_loop)  # warms the broker
+            yield deployment, bare_loop
+        finally:
+            delete_topics(deployment)
 
 
-def files(events: int, repeats: int) -> None:
-    name, rows = logs.labelled_rows()
-    with scratch() as directory:
-        served = replay_command(*logs.write_streams(rows, events, directory / "one"))
-        mixed = replay_command(*logs.write_streams(rows, events, directory / "mixed", mixed=True))
-        ours = plainly(served)
-        theirs = [*PEER, "vowpal_wabbit", str(logs.write_joined(rows, events, directory / "rows"))]
-        assert float(subprocess.check_output(theirs)) == events
-        works = {"mixed": plainly(mixed), "served": served, "ISO": with_iso_times(ours)}
-        costs = race({"theirs": theirs, "ours": ours, **works}, repeats)
-        show("Vowpal Wabbit --ftrl, linear", costs["theirs"], events)
-        show(f"replay of {name} rows, 8 factors", costs["ours"], events, costs["theirs"], 1.5)
-        show("with optional members and three layouts", costs["mixed"], events, costs["ours"], 0.8)
-        show("with the served loss", costs["served"], events, costs["ours"], 0.75)
-        show("with ISO times", costs["ISO"], events, costs["ours"])
-        river = [*PEER, "river", str(ours[-3]), str(ours[-1]), str(RIVER_SLICE)]
-        slow = statistics.median(float(subprocess.check_output(river)) for _ in range(repeats))
-        ratio = slow * events / costs["ours"].seconds
-        print(f"River: {1 / slow:,.0f} events/s. The replay is {ratio:,.0f} times as fast.")
-
-        start = race(
-            {"help": [*STREAM_FTRL, "--help"], "tiny": replay_of(directory, "tiny", Traffic(), 10)},
-            5,
-        )
-        print(f"--help: {start['help'].seconds:.2f} s. Ten events: {start['tiny'].seconds:.2f} s.")
-
-
-def growth(events: int, repeats: int) -> None:
-    """Start-up is taken off, since it would flatter the longer run."""
-    with scratch() as directory:
-        dense = replay_of(
-            directory, "dense", Traffic(events_per_second=200, click_rate=0.3), events
-        )
-        commands = {
-            "start": replay_of(directory, "tiny", Traffic(), 10),
-            "base": replay_of(directory, "base", Traffic(), events),
-            "long": replay_of(directory, "long", Traffic(), 10 * events),
-            "few clicks": dense,
-            "many clicks": [*dense, "--set=join.window=100m", "--set=join.grace=50m"],
-        }
-        costs = race(commands, repeats)
-    net = {name: cost.seconds - costs["start"].seconds for name, cost in costs.items()}
-    print(f"10 times the events: cost an event {net['long'] / 10 / net['base'] - 1:+.0%}")
-    print(
-        f"10 times the clicks held: cost an event {net['many clicks'] / net['few clicks'] - 1:+.0%}"
-    )
-
-
-def backfill(deployment: Deployment, events: int, options: list[str]) -> Cost:
-    """From the start of `run` until it has labelled all and written its last checkpoint."""
-    name, started = f"{deployment.name}-{len(deployment.processes)}", time.perf_counter()
+def backfill(deployment: Deployment, events: int, *options: str) -> Cost:
+    """Time `run` from its start until it has labelled the log and written its checkpoint."""
+    name = f"{deployment.name}-{uuid.uuid4().hex[:8]}"
+    started = time.perf_counter()
     trainer = deployment.start("run", f"--set=name={name}", *options)
     trainer.says("caught up with the log")
     cpu = cpu_seconds(trainer.child.pid)
     labelled = trainer.metric("impressions_total")
     trainer.stop()
-    assert labelled > 0.99 * events and "wrote checkpoint" in trainer.log
-    return Cost(time.perf_counter() - started, cpu)
+    seconds = time.perf_counter() - started
+    assert labelled == events, trainer.log
+    return Cost(seconds, cpu, f"digest {deployment.newest(name)['model_digest']}")
 
 
-def through_kafka(broker: Broker, events: int, repeats: int, partitions: int) -> Cost:
-    with deployed(broker) as deployment:
-        deployment.impressions = deployment.impressions._replace(partitions=6 * partitions)
-        deployment.clicks = deployment.clicks._replace(partitions=4 * partitions)
-        deployment.configure(
-            sampling={"negative_rate": 0.1},
-            checkpoints={"interval": "2s"},
-        )
-        total = sum(
-            deployment.write(Traffic(click_rate=0.02, events_per_second=1000).batches(events))
-        )
-        deployment.close_clicks(int(Traffic(events_per_second=1000).time_of(events)))
-        bare = [
-            *PEER,
-            "bare_loop",
-            broker.address,
-            total,
-            deployment.impressions.name,
-            deployment.clicks.name,
-        ]
-        run(bare)  # warms the broker
-        rounds = [
-            (run(bare), backfill(deployment, events, []), backfill(deployment, events, KEYED))
-            for _ in range(repeats)
-        ]
-        loop, plain, keyed = map(median, zip(*rounds, strict=True))
-        show(
-            f"bare confluent-kafka loop, {6 * partitions} + {4 * partitions} partitions",
-            loop,
-            events,
-        )
-        show("run, r = 0.1", plain, events, loop, 0.7)
-        show("run, id from the key, time from the record", keyed, events, loop)
-        for topic in (deployment.impressions.name, deployment.clicks.name):
-            deployment.cluster.client.delete_topics([topic])[topic].result()
-        return plain
+# The parts that have targets
+
+
+def files(sizes: Namespace) -> None:
+    """Replay files beside Vowpal Wabbit, then with the served loss and the fresh layer."""
+    origin, rows = logs.labelled_rows()
+    part_size = sizes.events // 4  # Vowpal Wabbit is slow with interactions
+    with scratch() as directory:
+        whole = logs.write_streams(rows, sizes.events, directory / "whole")
+        part = logs.write_streams(rows, part_size, directory / "part")
+        whole_joined = logs.write_joined(rows, sizes.events, directory / "whole.vw")
+        part_joined = logs.write_joined(rows, part_size, directory / "part.vw")
+        sides = {
+            "linear": [*PEER, "vowpal_wabbit", whole_joined],
+            "plain": replay(whole, "--no-served"),
+            "served": replay(whole),
+            "fresh": replay(whole, "--set=fresh.enabled=true"),
+            "quadratic": [*PEER, "vowpal_wabbit", part_joined, "-q", "::"],
+            "part": replay(part, "--no-served"),
+        }
+        costs = race(sides, sizes.repeats)
+    assert float(costs["linear"].output) == sizes.events
+    assert float(costs["quadratic"].output) == part_size
+    plain = costs["plain"]
+    check_digests([plain, costs["served"], costs["fresh"]])
+    work = f"{sizes.events:,} {origin} rows from files, 8 factors, `--no-served`"
+    print_speed(work, plain, "Vowpal Wabbit `--ftrl`, linear", costs["linear"], 1.25)
+    work = f"{part_size:,} of them"
+    print_speed(work, costs["part"], "Vowpal Wabbit `--ftrl -q ::`", costs["quadratic"], 6)
+    print_slowdown("all of them with the served loss", costs["served"], "without", plain, 1.15)
+    print_slowdown("with the fresh layer too", costs["fresh"], "without either", plain, 1.7)
+
+
+def kafka(sizes: Namespace) -> None:
+    """Read Kafka with `replay` and with `run`, beside a loop that only reads."""
+    with loaded_topics(sizes) as (deployment, bare_loop):
+        sides = {
+            "loop": bare_loop,
+            "replay": [*STREAM_FTRL, "replay", "-c", deployment.config, "--flush"],
+            "run": lambda: backfill(deployment, sizes.events),
+        }
+        costs = race(sides, sizes.repeats)
+    check_digests([costs["replay"], costs["run"]])
+    work = f"`replay` of {sizes.events:,} from Kafka, 2% clicked, r = 0.1"
+    print_speed(work, costs["replay"], BARE_LOOP, costs["loop"], 0.8)
+    print_speed("`run` on the same", costs["run"], BARE_LOOP, costs["loop"], 0.8)
+
+
+def slates(sizes: Namespace) -> None:
+    """Measure the peak resident memory of a replay of slates, with the default settings."""
+    work = f"{sizes.slates:,} slates of {logs.SLATE_ITEMS} items, with 4 kB of context"
+    with scratch() as directory:
+        config = directory / "slates.yaml"
+        config.write_text(logs.SLATE_SETTINGS)
+        for fields, context in ((40, "40 fields and a long text"), (211, "211 short fields")):
+            streams = logs.write_slates(sizes.slates, fields, directory / "slates")
+            runs = [run_for_peak(replay(streams, config=config)) for _ in range(sizes.repeats)]
+            cost = median([cost for cost, _ in runs])
+            peak = statistics.median(peak for _, peak in runs)
+            verdict = f"at most {SLATES_TARGET} MiB", yes_or_no(peak <= SLATES_TARGET)
+            print_row(f"{work}: {context}", cost, "", "", f"{peak:,.0f} MiB", *verdict)
+
+
+def fields(sizes: Namespace) -> None:
+    """Replay the same number of features under "*", from 2,000 fields and from 200."""
+    features = 4 * sizes.events
+    shapes = {"narrow": (200, 200), "wide": (2000, 2000), "sparse": (2000, 200)}
+    with scratch() as directory:
+        sides = {}
+        for shape, (names, present) in shapes.items():
+            rows = logs.wide_rows(names, present)
+            sides[shape] = replay(logs.write_streams(rows, features // present, directory / shape))
+        costs = race(sides, sizes.repeats)
+    work = f'{features:,} features under `"*"`, in events of 2,000 fields'
+    print_slowdown(work, costs["wide"], "of 200 fields", costs["narrow"])
+    work = "the same, in events that each have 200 of the 2,000"
+    print_slowdown(work, costs["sparse"], "of 200 fields", costs["narrow"])
+
+
+# Further parts
+
+
+def layouts(sizes: Namespace) -> None:
+    """Replay the same rows as other producers would write them."""
+    _, rows = logs.labelled_rows()
+    with scratch() as directory:
+        plain = logs.write_streams(rows, sizes.events, directory / "plain")
+        mixed = logs.write_streams(rows, sizes.events, directory / "mixed", mixed=True)
+        iso = logs.with_iso_times(plain[0]), logs.with_iso_times(plain[1])
+        streams = {"plain": plain, "mixed": mixed, "iso": iso}
+        sides = {name: replay(each, "--no-served") for name, each in streams.items()}
+        costs = race(sides, sizes.repeats)
+    check_digests([costs["plain"], costs["iso"]])
+    work = f"{sizes.events:,} rows from files, with optional members and three layouts"
+    print_slowdown(work, costs["mixed"], "one layout", costs["plain"])
+    print_slowdown("with ISO 8601 times", costs["iso"], "epoch times", costs["plain"])
+
+
+def river(sizes: Namespace) -> None:
+    """Replay files beside River's factorization machine, whose time is scaled up from a part."""
+    _, rows = logs.labelled_rows()
+    with scratch() as directory:
+        streams = logs.write_streams(rows, sizes.events, directory / "rows")
+        sides = {
+            "ours": replay(streams, "--no-served"),
+            "river": [*PEER, "river", *streams, RIVER_EVENTS],
+        }
+        costs = race(sides, sizes.repeats)
+    seconds = float(costs["river"].output) * sizes.events
+    peer = f"River's `FMClassifier`, scaled up from {RIVER_EVENTS:,}"
+    print_speed(f"{sizes.events:,} rows from files", costs["ours"], peer, Cost(seconds, seconds))
+
+
+def keyed(sizes: Namespace) -> None:
+    """Read Kafka with `run`, which takes the id from the key and the time from the record."""
+    with loaded_topics(sizes) as (deployment, bare_loop):
+        sides = {"loop": bare_loop, "run": lambda: backfill(deployment, sizes.events, *KEYED)}
+        costs = race(sides, sizes.repeats)
+    work = f"`run` on {sizes.events:,}, with the id from the key and the time from the record"
+    print_speed(work, costs["run"], BARE_LOOP, costs["loop"])
+
+
+def formats(sizes: Namespace) -> None:
+    """Replay the same events from Kafka as JSON, Avro and Protobuf."""
+    with kafka_at(sizes.broker) as broker:
+        costs = replay_formats(broker, sizes.events, sizes.repeats)
+    work = f"`replay` of {sizes.events:,} from Kafka, as Avro"
+    print_slowdown(work, costs["avro"], "as JSON", costs["json"])
+    print_slowdown("the same as Protobuf", costs["protobuf"], "as JSON", costs["json"])
+
+
+def cold(sizes: Namespace) -> None:
+    """Time a scorer's first prediction, with an empty kernel cache and with a full one."""
+    program = (
+        "import sys, stream_ftrl; stream_ftrl.Scorer.load(sys.argv[1]).predict({'features': {}})"
+    )
+    command = [sys.executable, "-c", program, ROOT / "tests/golden/weights-1-float32.safetensors"]
+
+    def with_empty_cache() -> Cost:
+        with scratch() as cache:
+            return run(["env", f"NUMBA_CACHE_DIR={cache}", *command])
+
+    costs = race({"cold": with_empty_cache, "warm": command}, sizes.repeats)
+    work = "a scorer's first prediction, with a cold kernel cache"
+    print_slowdown(work, costs["cold"], "a warm one", costs["warm"])
+
+
+DEFAULT_PARTS = (files, kafka, slates, fields)
+PARTS = {part.__name__: part for part in (*DEFAULT_PARTS, layouts, river, keyed, formats, cold)}
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="*", default=["files", "kafka", "checkpoint", "cold"])
-    parser.add_argument("--events", type=int, default=2_000_000)
-    parser.add_argument("--kafka-events", type=int, default=3_000_000)
+    parser = argparse.ArgumentParser(
+        description=__doc__,
+        epilog="\n".join(f"{name:<9}{part.__doc__}" for name, part in PARTS.items()),
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    parser.add_argument("parts", nargs="*", metavar="PART", help="by default, the first four")
+    parser.add_argument("--events", type=int, default=8_000_000)
+    parser.add_argument("--slates", type=int, default=4000)
     parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--broker", metavar="HOST:PORT", help="by default, one is started")
     arguments = parser.parse_args()
-    compileall.compile_dir(ROOT / "stream_ftrl", quiet=1)  # as installing it does
-    compile_kernels()
-    if "files" in arguments.parts:
-        files(arguments.events, arguments.repeats)
-    if "kafka" in arguments.parts:
-        with kafka() as broker:
-            few = through_kafka(broker, arguments.kafka_events, arguments.repeats, 1)
-            costs = replay_formats(broker, arguments.kafka_events, arguments.repeats)
-            for name, cost in costs.items():
-                beside = () if name == "json" else (costs["json"], 0.8)
-                show(f"replay from Kafka, {name}", cost, arguments.kafka_events, *beside)
-            if "growth" in arguments.parts:
-                many = through_kafka(broker, arguments.kafka_events, arguments.repeats, 10)
-                print(
-                    f"10 times the partitions: cost an event {many.seconds / few.seconds - 1:+.0%}"
-                )
-    if "checkpoint" in arguments.parts:
-        large_model.main()
-    if "cold" in arguments.parts:
-        cold_scorer(arguments.repeats)
-    if "growth" in arguments.parts:
-        growth(arguments.events, arguments.repeats)
+    if unknown := set(arguments.parts) - PARTS.keys():
+        parser.error(f"no such part: {', '.join(sorted(unknown))}")
+    warm_up()
+    print_header("work", "time", "beside", "its time", "measured", "target", "met")
+    for part in [PARTS[name] for name in arguments.parts] or DEFAULT_PARTS:
+        part(arguments)
 
 
 if __name__ == "__main__":
