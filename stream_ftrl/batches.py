@@ -29,6 +29,8 @@ NO_TIMESTAMP = -1
 NO_REQUEST = 0
 EXEMPT = -1.0
 """In place of a sampling draw: the example is kept at any rate."""
+NEVER_KEPT = 1.0
+"""In place of a sampling draw: the example is dropped at any rate."""
 RESOLUTIONS = 5
 """How many entries a plain number becomes. All have its field and the value 1, as no list's do."""
 FILTERED = 254
@@ -245,6 +247,19 @@ class Events(NamedTuple):
         return rows
 
 
+class EarlyLabels(NamedTuple):
+    """What the fresh layer's short window says of some examples. Columns are as in `Examples`."""
+
+    labels: Bools
+    weights: Floats
+    """0 for an example that has no early label, or that sampling drops by its early label."""
+    draws: NDArray[np.float64]
+    """NEVER_KEPT for an example that has no early label."""
+
+    def take(self, rows: Ints | Bools | slice) -> "EarlyLabels":
+        return EarlyLabels(self.labels[rows], self.weights[rows], self.draws[rows])
+
+
 class Examples(NamedTuple):
     """Labelled, sampled impressions in learning order, with their records still raw."""
 
@@ -260,6 +275,8 @@ class Examples(NamedTuple):
     requests: Hashes
     keys: Blobs
     values: Blobs
+    early: EarlyLabels | None = None
+    """Only in a pass that serves the fresh layer."""
 
     @classmethod
     def none(cls) -> Self:
@@ -292,6 +309,7 @@ class Examples(NamedTuple):
             requests=self.requests[rows],
             keys=self.keys.take(rows),
             values=self.values.take(rows),
+            early=self.early and self.early.take(rows),
         )
 
 

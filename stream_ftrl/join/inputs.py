@@ -67,8 +67,13 @@ class FeedSpec(NamedTuple):
     locate: Locate | None = None
 
 
-def event_topics(settings: Settings, new_transcoder: NewTranscoder) -> FeedSpec:
-    """Describe the feed that joins impressions, clicks and any confirmations."""
+def event_topics(
+    settings: Settings, new_transcoder: NewTranscoder, early: bool = False
+) -> FeedSpec:
+    """Describe the feed that joins impressions, clicks and any confirmations.
+
+    With `early`, its examples have early labels too.
+    """
     sides = {side: settings.events(side) for side in settings.sides}
     settings.check_sides_differ(
         [[f"the topic {name}" for name in as_tuple(events.topic)] for events in sides.values()]
@@ -85,7 +90,7 @@ def event_topics(settings: Settings, new_transcoder: NewTranscoder) -> FeedSpec:
         )
         for side, events in sides.items()
     ]
-    return FeedSpec(settings, inputs, lambda span, state, _: Joiner(settings, span, state))
+    return FeedSpec(settings, inputs, lambda span, state, _: Joiner(settings, span, state, early))
 
 
 def file_feed(
@@ -94,6 +99,7 @@ def file_feed(
     impressions: Sequence[Path],
     clicks: Sequence[Path],
     only_if: Sequence[Path] = (),
+    early: bool = False,
 ) -> LogFeed[FileSource]:
     """Open the feed that joins JSON Lines files, each of which stands for a partition."""
     settings = settings.for_files(only_if_given=bool(only_if))
@@ -106,7 +112,7 @@ def file_feed(
     settings.check_sides_differ(
         [[str(path.resolve()) for path in paths if path.stat().st_size] for paths in files]
     )
-    joiner = Joiner(settings, bounds.span)
+    joiner = Joiner(settings, bounds.span, early=early)
     inputs = []
     for side, paths, queue in zip(settings.sides, files, joiner.queues, strict=True):
         source = FileSource(*paths)

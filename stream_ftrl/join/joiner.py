@@ -51,6 +51,7 @@ The parts
     recent_past     which values had the last clicks, where those are sparse
     audit           what became of the clicks that gave no label, for the rules of `trust`
     rules           the loop that releases impressions, the exact outcomes, and sampling
+    early           the labels within the fresh layer's window, for a pass over the past
 
 The joiner does no I/O. Its owner extends its `queues` with the partitions, and then repeats:
 `add` what it has read, `release`, and read the partitions that `wait` names. A live owner also
@@ -77,6 +78,7 @@ from stream_ftrl.batches import (
 from stream_ftrl.config.settings import Settings
 from stream_ftrl.join import rules
 from stream_ftrl.join.audit import Audit, Evidence, harmless, is_dropped
+from stream_ftrl.join.early import EarlyLimits, early_labels
 from stream_ftrl.join.label_events import Horizon, LabelEvents
 from stream_ftrl.join.matching import RecentIndex
 from stream_ftrl.join.old_formats import upgraded
@@ -108,10 +110,15 @@ class Joiner:
     """The join of one model's inputs. It labels the impressions with a watermark in `span`.
 
     With the `state` of an earlier joiner it goes on from there, and keeps that one's start.
+    With `early`, each example also gets its early label.
     """
 
     def __init__(
-        self, settings: Settings, span: Span = ALL_TIME, state: State | None = None
+        self,
+        settings: Settings,
+        span: Span = ALL_TIME,
+        state: State | None = None,
+        early: bool = False,
     ) -> None:
         join = settings.join
         start = int(state["start"][0]) if state else span.start
@@ -127,6 +134,7 @@ class Joiner:
             only_if=bool(settings.only_if),
             by_label=by_label,
         )
+        self._early_limits = EarlyLimits.of(settings) if early else None
 
         read_from = FOREVER if start == NEVER else start - 2 * join.grace
         impressions = Partitions(LOOKAHEAD, join.grace, _IMPRESSION_RUNS, read_from)
@@ -248,7 +256,10 @@ class Joiner:
         self._waiting = waiting
         if self._horizon().watermark == FOREVER:
             rules.index_all(self._memory(), self._limits)
-        return self._examples(out, size)
+        early = None
+        if limits := self._early_limits:
+            early = early_labels(impressions.lists.nodes, out, size, self._memory(), limits)
+        return self._examples(out, size)._replace(early=early)
 
     def _resolve(self, halt: rules.Halt) -> Undecided | None:
         """Judge the silence that the release has halted at, or else say what it waits for."""

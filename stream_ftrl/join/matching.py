@@ -247,6 +247,15 @@ def counts_for(label_event: Any, time: int, window: int, grace: int) -> bool:
 
 
 @inline
+def any_counts(chains: Chains, key: np.uint64, time: int, window: int, grace: int) -> bool:
+    """Whether a row with the key counts for an impression of this time. It changes no outcome."""
+    at = first_with_key(chains, key)
+    while at != NONE and not counts_for(chains.rows[at], time, window, grace):
+        at = next_with_key(chains, at)
+    return at != NONE
+
+
+@inline
 def may_be_lost(label_events: LabelEventsView, impression: Any) -> bool:
     """Whether an outage may have taken this impression's label events."""
     lost = False

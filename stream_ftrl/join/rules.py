@@ -344,7 +344,7 @@ def _judge(node: Any, memory: JoinMemory, limits: JoinLimits) -> tuple[int, floa
     if outcome == UNCONFIRMED:
         return outcome, draw
     if outcome == NEGATIVE and not _request_was_clicked(node, memory, limits.grace):
-        draw = _draw(node)
+        draw = sampling_draw(node)
         if draw >= limits.negative_rate:
             return SAMPLED_OUT, draw
 
@@ -402,7 +402,7 @@ def _label_was_clicked(node: Any, memory: JoinMemory, grace: int) -> bool:
 
 
 @inline
-def _draw(node: Any) -> float:
+def sampling_draw(node: Any) -> float:
     """Return a hash of the request id as a number from 0 to 1, or of the id if there is none.
 
     So a request is kept or dropped whole, and every run keeps the same ones.
@@ -416,12 +416,8 @@ def _request_was_clicked(node: Any, memory: JoinMemory, grace: int) -> bool:
     """Whether a click within the impression's bounds of time has its request id."""
     if node.request == NO_REQUEST:
         return False
-    requests = memory.clicked_requests
     window = memory.clicks.window
-    at = matching.first_with_key(requests, node.request)
-    while at != NONE and not counts_for(requests.rows[at], node.time, window, grace):
-        at = matching.next_with_key(requests, at)
-    return at != NONE
+    return matching.any_counts(memory.clicked_requests, node.request, node.time, window, grace)
 
 
 def importance(draws: NDArray[np.float64], negative_rate: float) -> Floats:

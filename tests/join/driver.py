@@ -22,8 +22,13 @@ class Driver:
         times=(WINDOW, GRACE),
         confirmations=None,
         only_if=None,
+        early=None,
     ):
-        """A confirmation's `request` is its label id, if `only_if` has one."""
+        """A confirmation's `request` is its label id, if `only_if` has one.
+
+        `early` is the window and the grace of the labels in `early_examples`.
+        """
+        fresh = {"window": f"{early[0]}ms", "grace": f"{early[1]}ms"} if early else {}
         self.logs = (impressions, clicks, confirmations)[: 2 if confirmations is None else 3]
         self.span, self.keyed = span, keyed
         self.settings = build_settings(
@@ -35,17 +40,18 @@ class Driver:
                     "grace": f"{times[1]}ms",
                     "outage_guard": guard,
                 },
-                "fresh": {"enabled": False},
+                "fresh": fresh,
                 "sampling": {"negative_rate": rate},
                 "only_if": None if confirmations is None else only_if or {},
             }
         )
-        self.sides, self.joiner = self.settings.sides, Joiner(self.settings, span)
-        self.examples = []
+        self.sides, self.early = self.settings.sides, bool(early)
+        self.joiner = Joiner(self.settings, span, early=self.early)
+        self.examples, self.early_examples = [], []
         self._open(starts or [[0] * len(log) for log in self.logs])
 
     def restart(self):
-        self.joiner = Joiner(self.settings, self.span, self.joiner.state())
+        self.joiner = Joiner(self.settings, self.span, self.joiner.state(), self.early)
         self._open([[] for _ in self.sides])
 
     def read(self, side, partition, most=10**9):
@@ -98,6 +104,11 @@ class Driver:
             self.examples.append(
                 (*source, bool(out.labels[row]), round(float(out.weights[row]), 4))
             )
+        if out.early:
+            weights = out.early.weights.tolist()
+            columns = out.partitions.tolist(), out.offsets.tolist(), out.early.labels.tolist()
+            rows = zip(*columns, weights, strict=True)
+            self.early_examples += [(*row, round(weight, 4)) for *row, weight in rows if weight]
         return self
 
     def counts(self):
