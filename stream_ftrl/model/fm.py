@@ -7,10 +7,6 @@
 
 The first leaves a_i out, which makes a_i the field's own alpha. `ftrl` turns gradients into steps.
 The weight is 1, unless negatives are sampled: see `sampling.py`.
-
-Examples are taken in short runs, in three passes: guess each key's row from the index, confirm it
-(admitting features and granting vectors), then predict and update. Each pass asks for memory well
-before it needs it. The first two never look at a weight, so where a run ends changes nothing.
 """
 
 from typing import Any
@@ -21,23 +17,29 @@ from stream_ftrl.batches import NO_REQUEST, Features, LabelledRows
 from stream_ftrl.kernels import inline, kernel, subroutine
 from stream_ftrl.model import clock, ftrl, simd, tuning
 from stream_ftrl.model.admission import draw
-from stream_ftrl.model.logit import ablate_fields, gather, interact, is_ablated, sigmoid
-from stream_ftrl.model.lookup import admit, guess_rows, look_up
+from stream_ftrl.model.logit import (
+    ablate_fields,
+    gather,
+    gathered_weight,
+    interact,
+    is_ablated,
+    sigmoid,
+)
+from stream_ftrl.model.lookup import admit, begin_guessing, look_up
 from stream_ftrl.model.sampling import step_weight
 from stream_ftrl.model.table import ABSENT, Store, index_has_capacity, used_bytes
 from stream_ftrl.model.tuning import DECAY, FACTORS, LINEAR, UNKNOWN_FIELD
 from stream_ftrl.model.workspace import (
+    GROUP_SIZE,
     EvictionLimits,
     Hyperparameters,
     Scratch,
     ToLearn,
     ToPredict,
     entries_of,
+    place_in_groups,
     unsigned_range,
 )
-
-_RUN = 16
-"""How many examples go through each pass together."""
 
 
 @kernel
@@ -58,32 +60,23 @@ def learn(
     """
     rows = to_learn.rows
     scratch = to_learn.scratch
-    starts = rows.features.starts
     turns = to_predict.requests.turns
+    counts = store.counts[0]
+    begin_guessing(store, rows.features, scratch, learnt)
+    begin_guessing(store, to_predict.requests.rows.features, to_predict.scratch, predicted)
     while True:
-        while predicted < len(turns) and turns[predicted] <= learnt:
+        if predicted < len(turns) and turns[predicted] <= learnt:
             intercept = ftrl.intercept(bias[0], params.bias)
-            predicted = _predict_run(store, intercept, params, to_predict, predicted)
-        next_turn = turns[predicted] if predicted < len(turns) else len(rows.labels)
-        run_end = min(learnt + _RUN, next_turn)
-
-        guess_rows(store, rows.features.keys, scratch.rows, starts[learnt], starts[run_end])
-        admitted = learnt
-        while admitted < run_end:
-            clock.advance(store.counts[0], rows.watermarks[admitted], params.longest_step)
-            if not _may_learn(store, rows, limits, admitted):
-                break
-            to_learn.clocks[admitted] = store.counts[0].clock
-            admit(store, params, rows, scratch, admitted)
-            admitted += 1
-        for example in range(learnt, admitted):
-            prediction = _step(store, bias[0], params, rows, scratch, example, starts[admitted])
-            to_learn.progressive[example] = prediction
-            tuning.count_example(store.tuner, to_learn.clocks[example])
-
-        if admitted == learnt:
-            return admitted, predicted
-        learnt = admitted
+            predicted = _predict_due(store, intercept, params, to_predict, predicted, learnt)
+        if learnt == len(rows.labels):
+            return learnt, predicted
+        clock.advance(counts, rows.watermarks[learnt], params.longest_step)
+        if not _may_learn(store, rows, limits, learnt):
+            return learnt, predicted
+        admit(store, params, rows, scratch, learnt)
+        to_learn.progressive[learnt] = _step(store, bias[0], params, rows, scratch, learnt)
+        tuning.count_example(store.tuner, counts.clock)
+        learnt += 1
 
 
 @inline
@@ -108,12 +101,11 @@ def _step(
     rows: LabelledRows,
     scratch: Scratch,
     example: int,
-    looked_up: int,
 ) -> float:
     """Predict the example, move every weight that it has, and return the prediction."""
     features = rows.features
     terms = scratch.terms
-    linear, per_m, vector_count = gather(store, params, features, scratch, example, looked_up)
+    linear, per_m, vector_count = gather(store, params, features, scratch, example)
     linear += ftrl.intercept(bias, params.bias)
     pairs, s = interact(store, terms, vector_count)
     progressive = sigmoid(linear + per_m * pairs)
@@ -132,8 +124,11 @@ def _step(
     tunes = request == NO_REQUEST or tuning.is_first_of_its_request(store.tuner, request)
     ftrl.update_bias(bias, rows.labels[example], rows.weights[example], error, params.bias)
     curvature = np.float32(weight * p * (1 - p))
-    _update_linear(store, params, features, scratch, example, error, curvature, tunes)
+    entry_count = features.starts[example + 1] - features.starts[example]
+    for number in unsigned_range((entry_count + GROUP_SIZE - 1) // GROUP_SIZE):
+        _step_linear(scratch.groups[number], error, curvature, params.linear)
     _update_factors(store, params, scratch, vector_count, s, error * per_m)
+    _update_linear(store, params, scratch, entry_count, tunes)
     if tunes and params.self_tuning:
         _tune_factor_scales(store, terms, vector_count)
     return progressive
@@ -148,46 +143,51 @@ def _drop_out(terms: Any, vector_count: int, dropout: float, salt: Any) -> None:
 
 
 @inline
+def _step_linear(group: Any, error: np.float32, curvature: np.float32, rates: ftrl.Rates) -> None:
+    """Work out a group's steps, and the hypergradients of its fields' scales and decay rates."""
+    x = simd.load(group.x)
+    a = simd.load(group.a)
+    g = error * x
+    ftrl.step_with_decay(group, g, a * curvature * x * x, rates)
+    slope = -1 * a * g
+    simd.store(group.scale_hypergradient, slope * simd.load(group.w))
+    simd.store(group.decay_hypergradient, slope * simd.load(group.w_trace))
+
+
+@inline
 def _update_linear(
-    store: Store,
-    params: Hyperparameters,
-    features: Features,
-    scratch: Scratch,
-    example: int,
-    error: np.float32,
-    curvature: np.float32,
-    example_tunes: bool,
+    store: Store, params: Hyperparameters, scratch: Scratch, entry_count: int, example_tunes: bool
 ) -> None:
-    """Move each linear weight, and give its field the hypergradients of its scale and decay."""
+    """Move each linear weight by its step, and give its field the hypergradients."""
     more_nonzero = 0
     field = np.uint8(UNKNOWN_FIELD)
     scale_sum = decay_sum = 0.0  # of the hypergradients of the field's entries so far
-    for i, entry in enumerate(entries_of(features, example)):
-        if scratch.rows[entry] == ABSENT:
+    for i in unsigned_range(entry_count):
+        lookup = scratch.lookups[i]
+        if lookup.row == ABSENT:
             continue
-        row = store.rows[np.uint32(scratch.rows[entry])]
-        term = scratch.terms[np.uint64(i)]
+        row = store.rows[np.uint32(lookup.row)]
+        number, at = place_in_groups(i)
+        group = scratch.groups[number]
         if row.field != field:
             field = row.field
             scale_sum = decay_sum = 0.0
-        scales = store.tuner.scales[field]
-        x = features.values[entry]
-        w = term.w
-        a = np.float32(scales[LINEAR].value)
-        g = error * x
-        tunes = example_tunes and term.w_tunes
-
         more_nonzero -= ftrl.is_nonzero(row, params.linear)
-        if params.learns_decay:
-            if tunes:
-                decay_sum = tuning.add_hypergradient(scales[DECAY], -a * g * row.w_trace, decay_sum)
-            decay = np.float32(scales[DECAY].value) * scratch.idle_seconds[entry]
-            ftrl.update_with_decay(row, w, g, a * curvature * x * x, decay, params.linear)
-        else:
-            ftrl.update_weight(row, w, g, params.linear)
+        row.z += group.step_of_z[at]
         more_nonzero += ftrl.is_nonzero(row, params.linear)
-        if tunes and params.self_tuning:
-            scale_sum = tuning.add_hypergradient(scales[LINEAR], -a * g * w, scale_sum)
+        row.root_n = group.new_root_n[at]
+        if params.learns_decay:
+            row.w_trace = group.new_w_trace[at]
+            row.n_trace = group.new_n_trace[at]
+
+        if example_tunes and lookup.tunes:
+            scales = store.tuner.scales[field]
+            if params.learns_decay:
+                hypergradient = group.decay_hypergradient[at]
+                decay_sum = tuning.add_hypergradient(scales[DECAY], hypergradient, decay_sum)
+            if params.self_tuning:
+                hypergradient = group.scale_hypergradient[at]
+                scale_sum = tuning.add_hypergradient(scales[LINEAR], hypergradient, scale_sum)
     store.counts[0].nonzero_rows += more_nonzero
 
 
@@ -223,7 +223,7 @@ def _tune_factor_scales(store: Store, terms: Any, vector_count: int) -> None:
     field_sum = 0.0
     for i in unsigned_range(vector_count):
         term = terms[i]
-        if term.v_tunes:
+        if term.tunes:
             earlier = field_sum if term.field == field else 0.0
             field = term.field
             scale = store.tuner.scales[field, FACTORS]
@@ -234,29 +234,31 @@ def _tune_factor_scales(store: Store, terms: Any, vector_count: int) -> None:
 
 
 @subroutine
-def _predict_run(
-    store: Store, intercept: float, params: Hyperparameters, to_predict: ToPredict, first: int
+def _predict_due(
+    store: Store,
+    intercept: float,
+    params: Hyperparameters,
+    to_predict: ToPredict,
+    example: int,
+    learnt: int,
 ) -> int:
-    """Predict a run of requests that share a turn, from `first` on. Return the next request."""
+    """Predict the requests whose turn has come, from `example` on. Return the next request."""
     rows = to_predict.requests.rows
     turns = to_predict.requests.turns
     scratch = to_predict.scratch
     results = to_predict.results
     features = rows.features
-    stop = first + 1
-    while stop < min(first + _RUN, len(turns)) and turns[stop] == turns[first]:
-        stop += 1
-    looked_up = features.starts[stop]
-    look_up(store, features, scratch, features.starts[first], looked_up)
-    for example in range(first, stop):
-        linear, per_m, vector_count = gather(store, params, features, scratch, example, looked_up)
+    while example < len(turns) and turns[example] <= learnt:
+        look_up(store, features, scratch, example)
+        linear, per_m, vector_count = gather(store, params, features, scratch, example)
         pairs, _ = interact(store, scratch.terms, vector_count)
         results.predictions[example] = sigmoid(intercept + linear + per_m * pairs)
         if is_ablated(scratch, example):
             ablate_fields(store, rows, scratch, example, vector_count, intercept + linear)
         if len(results.linear):
             _read_linear(store, features, scratch, example, results.linear)
-    return stop
+        example += 1
+    return example
 
 
 @inline
@@ -265,7 +267,8 @@ def _read_linear(
 ) -> None:
     """Fill in the LINEAR_WEIGHT of each entry that the model knows."""
     for i, entry in enumerate(entries_of(features, example)):
-        if scratch.rows[entry] != ABSENT:
-            row = store.rows[scratch.rows[entry]]
-            linear[entry].w = store.tuner.scales[row.field, LINEAR].value * scratch.terms[i].w
+        if scratch.lookups[i].row != ABSENT:
+            row = store.rows[scratch.lookups[i].row]
+            a = store.tuner.scales[row.field, LINEAR].value
+            linear[entry].w = a * gathered_weight(scratch, i)
             linear[entry].n = row.root_n * row.root_n

@@ -91,21 +91,23 @@ def is_nonzero(row: Any, rates: Rates) -> bool:
 
 
 @inline
-def update_weight(row: Any, w: np.float32, gradient: Any, rates: Rates) -> None:
-    """Take one step. `w` is the weight with which the example was predicted."""
-    g = _clip(gradient)
-    _move(row, w, g, np.sqrt(row.root_n * row.root_n + g * g), rates)
+def _step_of_z(w: Any, g: Any, old_root_n: Any, root_n: Any, rates: Rates) -> Any:
+    """Return g - sigma w, for one coordinate or for a SIMD vector of them."""
+    sigma = (root_n - old_root_n) * rates.slope
+    return g - sigma * w
+
+
+# Several weights, side by side
 
 
 @inline
-def update_with_decay(
-    row: Any, w: np.float32, gradient: Any, curvature: Any, decay: Any, rates: Rates
-) -> None:
-    """Take one step after n has decayed, so that the learning rate does not fall to nothing.
+def step_with_decay(group: Any, gradient: simd.Vector, curvature: Any, rates: Rates) -> None:
+    """Work out one step for each weight of a LINEAR_GROUP, after its n has decayed.
 
-    `decay` is q, the field's decay rate per hour, times the seconds since the feature was last
-    learnt, and t is the same in hours. z moves from the old sqrt(n) to the new as in any step, so
-    decay alone leaves a weight where it was.
+    Decay keeps the learning rate from falling to nothing. The group's `decay` is q, the field's
+    decay rate per hour, times the seconds since the feature was last learnt, and t is the same in
+    hours. z moves from the old sqrt(n) to the new as in any step, so decay alone leaves a weight
+    where it was.
 
     So that q can be learnt, a row keeps two traces: r, the derivative of its weight by log q, and
     f, that of -log n. f goes from 0 to 1 as decay comes to set the feature's learning rate. With
@@ -117,31 +119,22 @@ def update_with_decay(
 
     The hypergradient of log q is -g a r, with the r from before the step. `tuning` follows it.
     """
-    g = _clip(gradient)
-    t = decay * _HOURS_A_SECOND
+    g = simd.clip(gradient, MAX_GRADIENT)
+    t = simd.load(group.decay) * _HOURS_A_SECOND
     exp_t = _ONE + t * (_ONE + t * (_HALF + t * _SIXTH))  # exp would take ten times as long
-    kept = row.root_n * row.root_n / exp_t
+    old_root_n = simd.load(group.root_n)
+    kept = old_root_n * old_root_n / exp_t
     n = kept + g * g
-    root_n = np.sqrt(n)
-    _move(row, w, g, root_n, rates)
+    root_n = simd.sqrt(n)
+    simd.store(group.step_of_z, _step_of_z(simd.load(group.w), g, old_root_n, root_n, rates))
+    simd.store(group.new_root_n, root_n)
 
-    row.n_trace = (row.n_trace + t) * kept / (n + _TINY)
+    n_trace = (simd.load(group.n_trace) + t) * kept / (n + _TINY)
     eta = _ONE / (rates.base + rates.slope * root_n)
-    step = g * (_HALF * rates.slope) * root_n * row.n_trace * (eta * eta)
-    row.w_trace = row.w_trace * max(_ONE - eta * curvature, _ZERO) - step
-
-
-@inline
-def _move(row: Any, w: np.float32, g: np.float32, root_n: Any, rates: Rates) -> None:
-    """Set sqrt(n) to `root_n`, and add g - sigma w to z."""
-    sigma = (root_n - row.root_n) * rates.slope
-    row.z += g - sigma * w
-    row.root_n = root_n
-
-
-@inline
-def _clip(gradient: Any) -> np.float32:
-    return min(max(np.float32(gradient), -MAX_GRADIENT), MAX_GRADIENT)
+    step = g * (_HALF * rates.slope) * root_n * n_trace * (eta * eta)
+    w_trace = simd.load(group.w_trace) * simd.at_least(_ONE - eta * curvature, _ZERO) - step
+    simd.store(group.new_n_trace, n_trace)
+    simd.store(group.new_w_trace, w_trace)
 
 
 # One factor vector
@@ -179,8 +172,7 @@ def update_factors(vector: Any, v: simd.Vector, gradient: simd.Vector, rates: Ra
     g = simd.clip(gradient, MAX_GRADIENT)
     old_root_n = simd.load(vector.root_n)
     root_n = simd.sqrt(old_root_n * old_root_n + g * g)
-    sigma = (root_n - old_root_n) * rates.slope
-    simd.store(vector.z, simd.load(vector.z) + (g - sigma * v))
+    simd.store(vector.z, simd.load(vector.z) + _step_of_z(v, g, old_root_n, root_n, rates))
     simd.store(vector.root_n, root_n)
 
 
@@ -217,7 +209,10 @@ def update_bias(bias: Any, clicked: bool, weight: float, error: Any, rates: Rate
     A bias that started at zero would predict one half, and while it fell every feature would learn
     to pull that down.
     """
-    update_weight(bias, linear_weight(bias, rates), error, rates)
+    g = min(max(np.float32(error), -MAX_GRADIENT), MAX_GRADIENT)
+    root_n = np.sqrt(bias.root_n * bias.root_n + g * g)
+    bias.z += _step_of_z(linear_weight(bias, rates), g, bias.root_n, root_n, rates)
+    bias.root_n = root_n
     if min(bias.clicked, bias.unclicked) < ENOUGH_OF_EACH_LABEL:
         bias.clicked += weight * clicked
         bias.unclicked += weight * (not clicked)

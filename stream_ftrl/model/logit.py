@@ -4,7 +4,7 @@ Rendle 2010, "Factorization Machines", with two scales for each field:
 
     logit = bias + sum_i a_i w_i x_i + (1 / m) sum_{i<j} <c_i v_i, c_j v_j> x_i x_j
 
-LogEntry i has the value x_i, the linear weight w_i and the factor vector v_i. a_i and c_i are the
+Entry i has the value x_i, the linear weight w_i and the factor vector v_i. a_i and c_i are the
 scales of its field, and the pairs are those of the m entries that interact. A running sum s of
 c_i v_i x_i gives all pairs in one pass over the entries.
 
@@ -21,15 +21,16 @@ from typing import Any
 import numpy as np
 
 from stream_ftrl.batches import Features, Floats, LabelledRows
-from stream_ftrl.kernels import inline, prefetch, subroutine
-from stream_ftrl.model import ftrl, simd, tuning
-from stream_ftrl.model.table import ABSENT, LOOKAHEAD, Store
-from stream_ftrl.model.tuning import FACTORS, LINEAR, UNKNOWN_FIELD
+from stream_ftrl.kernels import inline, subroutine
+from stream_ftrl.model import ftrl, simd
+from stream_ftrl.model.table import ABSENT, Store
+from stream_ftrl.model.tuning import DECAY, FACTORS, LINEAR, UNKNOWN_FIELD
 from stream_ftrl.model.workspace import (
     SIMD_WIDTH,
     Hyperparameters,
     Scratch,
     entries_of,
+    place_in_groups,
     unsigned_range,
 )
 
@@ -54,58 +55,54 @@ def _clip(logit: Any) -> float:
 
 @inline
 def gather(
-    store: Store,
-    params: Hyperparameters,
-    features: Features,
-    scratch: Scratch,
-    example: int,
-    looked_up: int,
+    store: Store, params: Hyperparameters, features: Features, scratch: Scratch, example: int
 ) -> tuple[float, np.float32, int]:
-    """Derive the example's w and v from the table, into `scratch.terms`.
+    """Derive the w and v of an example that was looked up, into `scratch.groups` and `terms`.
 
-    Return sum(a w x), 1 / m, and how many vectors the example has. The vectors of the next entries
-    are prefetched, short of entry `looked_up`: the first that has not been looked up yet.
+    Return sum(a w x), 1 / m, and how many vectors the example has.
     """
-    linear, vector_count = _gather_linear(store, params, features, scratch, example)
-    _gather_factors(store, params, scratch, vector_count)
+    linear = 0.0
     m = 0
-    last = np.uint64(looked_up - 1)
-    for entry in entries_of(features, example):
-        prefetch(store.vectors, scratch.vectors[min(entry + np.uint64(LOOKAHEAD), last)])
+    vector_count = 0
+    for i, entry in enumerate(entries_of(features, example)):
         m += features.interacts[entry]
+        lookup = scratch.lookups[np.uint64(i)]
+        if lookup.row == ABSENT:
+            continue
+        row = store.rows[np.uint32(lookup.row)]
+        x = features.values[entry]
+        field = row.field
+        scales = store.tuner.scales[field]
+        a = scales[LINEAR].value
+        w = ftrl.linear_weight(row, params.linear)
+        linear += a * (w * x)
+
+        number, at = place_in_groups(i)
+        group = scratch.groups[number]
+        group.x[at] = x
+        group.w[at] = w
+        group.a[at] = a
+        group.root_n[at] = row.root_n
+        if params.learns_decay:
+            group.decay[at] = np.float32(scales[DECAY].value) * lookup.idle_seconds
+            group.w_trace[at] = row.w_trace
+            group.n_trace[at] = row.n_trace
+        if lookup.vector != ABSENT:
+            term = scratch.terms[np.uint64(vector_count)]
+            term.x = scales[FACTORS].value * x
+            term.vector = lookup.vector
+            term.field = field
+            term.tunes = lookup.tunes
+            vector_count += 1
+    _gather_factors(store, params, scratch, vector_count)
     return linear, np.float32(1 / max(m, 1)), vector_count
 
 
 @inline
-def _gather_linear(
-    store: Store, params: Hyperparameters, features: Features, scratch: Scratch, example: int
-) -> tuple[float, int]:
-    """Derive each w, and list the entries that have a vector. Return sum(a w x) and their count."""
-    linear = 0.0
-    vector_count = 0
-    for i, entry in enumerate(entries_of(features, example)):
-        if scratch.rows[entry] == ABSENT:
-            continue
-        row = store.rows[np.uint32(scratch.rows[entry])]
-        x = features.values[entry]
-        field = row.field
-        vector = scratch.vectors[entry]
-        scales = store.tuner.scales[field]
-        tunes = tuning.may_tune(row, scratch.just_seen[entry])
-        w = ftrl.linear_weight(row, params.linear)
-        linear += scales[LINEAR].value * (w * x)
-
-        linear_term = scratch.terms[np.uint64(i)]
-        linear_term.w = w
-        linear_term.w_tunes = tunes
-        if vector != ABSENT:
-            term = scratch.terms[np.uint64(vector_count)]
-            term.x = scales[FACTORS].value * x
-            term.vector = vector
-            term.field = field
-            term.v_tunes = tunes
-            vector_count += 1
-    return linear, vector_count
+def gathered_weight(scratch: Scratch, i: int) -> np.float32:
+    """Return the w of the example's i-th entry."""
+    number, at = place_in_groups(i)
+    return np.float32(scratch.groups[number].w[at])
 
 
 @inline
@@ -204,11 +201,12 @@ def _split_by_field(
     others = s  # without the field's vectors so far, so that no pair counts twice
     for i, entry in enumerate(entries_of(features, example)):
         interacting += features.interacts[entry]
-        if scratch.rows[entry] != ABSENT:
-            field = int(store.rows[np.uint32(scratch.rows[entry])].field)
+        lookup = scratch.lookups[np.uint64(i)]
+        if lookup.row != ABSENT:
+            field = int(store.rows[np.uint32(lookup.row)].field)
             a = store.tuner.scales[np.uint8(field), LINEAR].value
-            linear += a * terms[np.uint64(i)].w * features.values[entry]
-            if scratch.vectors[entry] != ABSENT:
+            linear += a * gathered_weight(scratch, i) * features.values[entry]
+            if lookup.vector != ABSENT:
                 term = terms[np.uint64(vector_count)]
                 vector_count += 1
                 cvx = simd.load(term.v) * term.x

@@ -1,8 +1,11 @@
-"""Lookup: finds the row and the vector of each entry, and notes them in the batch's `Scratch`.
+"""Lookup: finds the row and the vector of each entry of an example, for `Scratch.lookups`.
 
-`guess_rows` reads only the index, and asks for the rows that it finds. By the time that a guess is
-checked against its row's key, that row is in the cache. `look_up` checks for a prediction, and
-changes nothing. `admit` checks for learning, so it also lets new features in and grants vectors.
+An entry takes three reads that may each miss the cache: its cell of the index, its row and its
+vector. So each is asked for LOOKAHEAD entries before the next, and the row is *guessed* from the
+index alone. By the time that a guess is checked against its row's key, all three are in the cache.
+
+`look_up` checks for a prediction, and changes nothing. `admit` checks for learning, so it also lets
+new features in and grants vectors.
 """
 
 from typing import Any
@@ -25,39 +28,58 @@ from stream_ftrl.model.table import (
     used_bytes,
 )
 from stream_ftrl.model.tuning import UNKNOWN_FIELD
-from stream_ftrl.model.workspace import Hyperparameters, Scratch, entries_of
+from stream_ftrl.model.workspace import GUESSES, Hyperparameters, Scratch, entries_of
+
+_ONE_AHEAD = np.uint64(LOOKAHEAD)
+_TWO_AHEAD = np.uint64(2 * LOOKAHEAD)
+_THREE_AHEAD = np.uint64(3 * LOOKAHEAD)
+_RING = np.uint64(GUESSES)
+
+
+@subroutine
+def begin_guessing(store: Store, features: Features, scratch: Scratch, example: int) -> None:
+    """Guess the rows of the first entries from this example on, as `_next_guess` would have."""
+    start = features.starts[example]
+    for entry in range(start, min(start + 2 * LOOKAHEAD, len(features.keys))):
+        scratch.guesses[entry % GUESSES] = guess_row(store.lookup, features.keys[entry])
 
 
 @inline
-def guess_rows(store: Store, keys: Any, rows: Any, start: int, stop: int) -> None:
-    """Write the likely row of each of these entries to `rows`, and start loading that row."""
-    for entry in range(start, stop):
-        prefetch_cell(store.lookup, keys[np.uint64(min(entry + LOOKAHEAD, len(keys) - 1))])
-        row = guess_row(store.lookup, keys[np.uint64(entry)])
-        prefetch(store.rows, row)
-        prefetch(store.rows, row + 1)  # a row may end in the next cache line
-        rows[np.uint64(entry)] = row
+def _next_guess(store: Store, keys: Any, guesses: Any, entry: np.uint64) -> int:
+    """Return the entry's likely row, and ask for the memory of later entries."""
+    last = np.uint64(len(keys) - 1)
+    prefetch_cell(store.lookup, keys[min(entry + _THREE_AHEAD, last)])
+
+    row = guess_row(store.lookup, keys[min(entry + _TWO_AHEAD, last)])
+    prefetch(store.rows, row)
+    prefetch(store.rows, row + 1)  # a row may end in the next cache line
+    guesses[(entry + _TWO_AHEAD) % _RING] = row
+
+    row = max(guesses[(entry + _ONE_AHEAD) % _RING], 0)
+    prefetch(store.vectors, len(store.vectors) - max(store.rows[np.uint64(row)].vector, 1))
+    return int(np.int64(guesses[entry % _RING]))
 
 
 @inline
-def look_up(store: Store, features: Features, scratch: Scratch, start: int, stop: int) -> None:
-    """Find the row and the vector of each of these entries, without changing the table."""
-    guess_rows(store, features.keys, scratch.rows, start, stop)
-    for entry in range(np.uint64(start), np.uint64(stop)):
+def look_up(store: Store, features: Features, scratch: Scratch, example: int) -> None:
+    """Find the row and the vector of each entry, without changing the table."""
+    for i, entry in enumerate(entries_of(features, example)):
         key = features.keys[entry]
-        row = int(np.int64(scratch.rows[entry]))
-        if row != ABSENT and store.rows[np.uint64(row)].key != key:
-            row = scratch.rows[entry] = find_row(store.lookup, store.rows, key)
+        row = _next_guess(store, features.keys, scratch.guesses, entry)
+        if row == ABSENT or store.rows[np.uint64(row)].key != key:
+            row = find_row(store.lookup, store.rows, key)
         interacts = row != ABSENT and features.interacts[entry]
         number = store.rows[np.uint64(row)].vector if interacts else 0
-        scratch.vectors[entry] = len(store.vectors) - number if number > 0 else ABSENT
+        lookup = scratch.lookups[np.uint64(i)]
+        lookup.row = row
+        lookup.vector = len(store.vectors) - number if number > 0 else ABSENT
 
 
 @inline
 def admit(
     store: Store, params: Hyperparameters, rows: LabelledRows, scratch: Scratch, example: int
 ) -> None:
-    """Settle the guessed row and the vector of each entry, and count the example as learnt.
+    """Find the row and the vector of each entry, and count the example as learnt.
 
     A new feature gets a row if admission lets it in. Each row is stamped with the clock, which has
     been advanced to this example.
@@ -69,17 +91,18 @@ def admit(
     # the minute, or further, do not.
     by_time = rows.requests[example] == NO_REQUEST and rows.watermarks[example] % MINUTE != 0
     slate_start = max(second - tuning.SIBLING_SECONDS, 0) if by_time else second
-    for entry in entries_of(features, example):
+    for i, entry in enumerate(entries_of(features, example)):
         key = features.keys[entry]
-        found = int(np.int64(scratch.rows[entry]))
+        found = _next_guess(store, features.keys, scratch.guesses, entry)
         if found == ABSENT or store.rows[np.uint64(found)].key != key:
-            found = scratch.rows[entry] = find_or_admit(store, key)
+            found = find_or_admit(store, key)
+        lookup = scratch.lookups[np.uint64(i)]
         vector = ABSENT
         if found != ABSENT:
             row = store.rows[np.uint64(found)]
             last_seen = row.seen
-            scratch.just_seen[entry] = last_seen > slate_start
-            scratch.idle_seconds[entry] = second - last_seen
+            lookup.tunes = tuning.may_tune(row, last_seen > slate_start)
+            lookup.idle_seconds = second - last_seen
             row.seen = second
             if row.field == UNKNOWN_FIELD:
                 row.field = _field_number(store, features, example, int(np.int64(entry)))
@@ -88,7 +111,8 @@ def admit(
                     vector = len(store.vectors) - row.vector
                 elif params.min_count > 0:
                     _count_toward_vector(store, params, row)
-        scratch.vectors[entry] = vector
+        lookup.row = found
+        lookup.vector = vector
     counts.examples += 1
     clock.refill(counts, params.longest_step)
 

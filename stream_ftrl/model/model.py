@@ -146,7 +146,6 @@ class Model:
             rows=rows,
             scratch=scratch,
             progressive=np.empty(rows.size, np.float32),
-            clocks=np.empty(rows.size, np.int64),
         )
         learnt = predicted = 0
         while learnt < rows.size or predicted < to_predict.requests.rows.size:

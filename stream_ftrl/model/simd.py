@@ -113,6 +113,15 @@ def _clip(_typing: Any, vector: Any, limit: Any) -> Any:
     return vector(vector, limit), generate
 
 
+def _at_least(_typing: Any, vector: Any, limit: Any) -> Any:
+    def generate(context: Any, builder: Any, _signature: Any, arguments: Any) -> Any:
+        values = arguments[0]
+        low = _broadcast(context, builder, vector, limit, arguments[1])
+        return builder.select(builder.fcmp_ordered(">", low, values), low, values)
+
+    return vector(vector, limit), generate
+
+
 def _define_operator(symbol: Callable[[Any, Any], Any], instruction: str) -> None:
     """Define an operator between two vectors, and between a vector and a number."""
 
@@ -144,5 +153,7 @@ zeros_like: Callable[[Any], Vector] = intrinsic(_zeros_like)
 sqrt: Callable[[Vector], Vector] = intrinsic(_sqrt)
 total: Callable[[Vector], Any] = intrinsic(_total)
 """`total(vector)` sums the elements, as a float32."""
+at_least: Callable[[Vector, Any], Vector] = intrinsic(_at_least)
+"""`at_least(vector, limit)` raises each element that is below the limit to it."""
 clip: Callable[[Vector, Any], Vector] = intrinsic(_clip)
 """`clip(vector, limit)` keeps each element within plus and minus the limit, even a NaN."""

@@ -44,7 +44,7 @@ ROW = np.dtype(
         ("seen", "<u4"),  # when it was last learnt, by the model's clock, in seconds
         ("vector", "<i4"),  # its vector's number from 1, or minus its count toward earning one
         ("field", "u1"),  # its field's number in the tuner
-        ("w_trace", "<f4"),  # r of `ftrl.update_with_decay`
+        ("w_trace", "<f4"),  # r of `ftrl.step_with_decay`
         ("n_trace", "<f4"),  # and f
     ]
 )

@@ -10,7 +10,7 @@ their squares. Q, which starts at 0.01, gains the squares too. At the period's e
 A scale that moves changes every published weight of its field. So it stands still within a period,
 and takes its steps only once they add up to 5%.
 
-The decay rate q, whose hypergradient `ftrl.update_with_decay` gives, is learnt in the same way. Its
+The decay rate q, whose hypergradient `ftrl.step_with_decay` gives, is learnt in the same way. Its
 Q starts at 1e-12, and
 
     log q += 0.5 T / (sqrt(Q) + B), by at most 1

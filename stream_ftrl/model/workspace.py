@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from stream_ftrl.batches import NO_ROWS, Bools, Features, Floats, Ints, LabelledRows
+from stream_ftrl.batches import NO_ROWS, Features, Floats, Ints, LabelledRows
 from stream_ftrl.config.model import ModelSettings
 from stream_ftrl.kernels import inline
 from stream_ftrl.model.clock import longest_step
@@ -19,6 +19,32 @@ SIMD_WIDTH = 8
 
 LINEAR_WEIGHT = np.dtype([("w", "f4"), ("n", "f4")])
 """A feature's linear weight as it would be published, and the sum of its squared gradients."""
+
+GUESSES = 128
+"""How many guessed rows are kept. It is a power of two, and more than lookup runs ahead."""
+
+_LOOKUP = np.dtype(
+    [
+        ("row", "i4"),  # in the table, or ABSENT
+        ("vector", "i4"),  # its index in `Store.vectors`, or ABSENT
+        ("idle_seconds", "f4"),  # since its feature was last learnt
+        ("tunes", "?"),  # whether it may give its field hypergradients
+    ],
+    align=True,
+)
+
+GROUP_SIZE = 16
+_GROUP_COLUMNS = (
+    *("x", "w", "root_n", "w_trace", "n_trace"),  # of the entry and its row
+    *("a", "decay"),  # its field's scale, and its decay rate times its idle seconds
+    *("step_of_z", "new_root_n", "new_w_trace", "new_n_trace"),  # what the step gives
+    *("scale_hypergradient", "decay_hypergradient"),
+)
+LINEAR_GROUP = np.dtype([(name, "f4", (GROUP_SIZE,)) for name in _GROUP_COLUMNS])
+"""The linear weights of some entries, as SIMD vectors, so that their steps are taken at once.
+
+No step overwrites its inputs, so an unused element never drifts into numbers that are slow.
+"""
 
 _ABLATION = np.dtype(
     [
@@ -33,21 +59,15 @@ _ABLATION = np.dtype(
 
 @cache
 def _term_dtype(factors: int) -> np.dtype[np.void]:
-    """Return the record for what a prediction derives and the update needs again.
-
-    It holds two lists side by side. `w` and `w_tunes` of term i belong to the example's i-th entry.
-    The rest belongs to the i-th of those entries that have a vector.
-    """
+    """Return the record for what a prediction derives of a vector, and the update needs again."""
     return np.dtype(
         [
             ("v", "f4", (max(factors, 1),)),
             ("x", "f4"),  # the entry's value, times its field's scale c
             ("hypergradient", "f4"),  # of c
             ("vector", "u4"),  # its index in `Store.vectors`
-            ("w", "f4"),
             ("field", "u1"),
-            ("v_tunes", "?"),  # whether the vector may give its field a hypergradient
-            ("w_tunes", "?"),  # and whether the linear weight may
+            ("tunes", "?"),  # whether the vector may give its field a hypergradient
         ],
         align=True,
     )
@@ -127,16 +147,14 @@ class Predictions(NamedTuple):
 class Scratch(NamedTuple):
     """The buffers in which a kernel works on one batch."""
 
-    rows: NDArray[np.int32]
-    """For each entry of the batch: its row in the table, or ABSENT."""
-    vectors: NDArray[np.int32]
-    """For each entry of the batch: its index in `Store.vectors`, or ABSENT."""
-    just_seen: Bools
-    """For each entry of the batch: whether another item of its slate may just have had it."""
-    idle_seconds: Floats
-    """For each entry of the batch: the time since its feature was last learnt."""
+    guesses: NDArray[np.int32]
+    """The likely rows of the next entries of the batch, as a ring."""
+    lookups: Any
+    """For each entry of one example: a _LOOKUP."""
     terms: Any
-    """For each entry of one example: a record of `_term_dtype`."""
+    """For each vector of one example: a record of `_term_dtype`."""
+    groups: Any
+    """For each GROUP_SIZE entries of one example: a LINEAR_GROUP."""
     shrinkages: Floats
     """For each vector of one example. Padded, so that SIMD leaves no few to be done singly."""
     ablations: Any
@@ -157,15 +175,12 @@ class Scratch(NamedTuple):
         """Allocate for these rows. `added_loss` is the model's own array, which outlives them."""
         if len(ablation_weights) not in (0, features.size):
             raise ValueError("every row needs one ablation weight")
-        entries = len(features.keys)
-        rows, vectors, idle_seconds = np.empty((3, entries), np.int32)  # in one allocation
         longest_row = np.diff(features.starts).max(initial=0)
         return cls(
-            rows=rows,
-            vectors=vectors,
-            just_seen=np.empty(entries, np.bool_),
-            idle_seconds=idle_seconds.view(np.float32),
+            guesses=np.zeros(GUESSES, np.int32),
+            lookups=np.zeros(longest_row, _LOOKUP),
             terms=np.empty(longest_row, _term_dtype(factors)),
+            groups=np.zeros(longest_row // GROUP_SIZE + 1, LINEAR_GROUP),
             shrinkages=np.zeros(longest_row + SIMD_WIDTH, np.float32),
             ablations=np.empty(longest_row, _ABLATION),
             ablation_weights=ablation_weights,
@@ -180,8 +195,6 @@ class ToLearn(NamedTuple):
     scratch: Scratch
     progressive: Floats
     """Is filled with the prediction for each row just before it is learnt."""
-    clocks: Ints
-    """Is filled with the model's clock at each row."""
 
 
 class ToPredict(NamedTuple):
@@ -196,6 +209,13 @@ class ToPredict(NamedTuple):
 def unsigned_range(count: int) -> range:
     """Return `range(count)` as unsigned numbers, which saves each access a test for a negative."""
     return range(np.uint64(0), np.uint64(count))
+
+
+@inline
+def place_in_groups(i: int) -> tuple[np.uint64, np.uint64]:
+    """Return the number of the group that has an example's i-th entry, and its index there."""
+    size = np.uint64(GROUP_SIZE)
+    return np.uint64(i) // size, np.uint64(i) % size
 
 
 @inline
