@@ -1,0 +1,1 @@
+"""The time of every command and public call, with the default settings."""
