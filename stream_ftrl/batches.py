@@ -445,6 +445,11 @@ class LabelledRows(NamedTuple):
     def size(self) -> int:
         return len(self.labels)
 
+    @property
+    def bytes(self) -> int:
+        columns: list[Any] = [*self.features, *self[1:]]
+        return sum(column.nbytes for column in columns)
+
     def between(self, start: int, stop: int) -> "LabelledRows":
         """Return the rows from `start` up to `stop`, as views of these."""
         return self._with_rows(self.features.between(start, stop), slice(start, stop))

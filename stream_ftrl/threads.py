@@ -19,7 +19,7 @@ class _Job(NamedTuple):
 
 
 class Stage:
-    """A thread that does jobs in order. Only the thread that made it may call it."""
+    """A thread that does jobs in order. One thread at a time may call it."""
 
     def __init__(self, name: str) -> None:
         self._thread = ThreadPoolExecutor(1, name)

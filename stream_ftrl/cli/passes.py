@@ -210,6 +210,9 @@ def compare(
 
     results = comparison.results()
     terminal.print_table(results)
+    if sample := comparison.sample:
+        judged, served_examples = sample
+        print(f"Served figures are of a sample: {judged:,} of {served_examples:,} examples.")
     if not vary:
         _print_sizes_near_best(comparison)
     if report:

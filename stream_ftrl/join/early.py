@@ -51,7 +51,7 @@ def early_labels(
     nodes: Any, released: Released, size: int, memory: JoinMemory, limits: EarlyLimits
 ) -> EarlyLabels:
     """Return the early labels of the first `size` examples that have just been released."""
-    early = Released(*(column[:size].copy() for column in released))
+    early = Released._make(column[:size].copy() for column in released)
     _shorten(nodes, memory, limits, early)
     return EarlyLabels(early.labels, importance(early.draws, limits.negative_rate), early.draws)
 

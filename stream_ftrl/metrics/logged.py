@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from stream_ftrl.batches import Examples, Floats
+from stream_ftrl.batches import Examples, Floats, Ints
 from stream_ftrl.config.events import WHOLE_EVENT, FeatureSettings
 from stream_ftrl.events.features import FeatureSpec
 from stream_ftrl.events.hasher import Hasher
@@ -43,14 +43,27 @@ class LoggedPredictions:
         self._usable = 0
         self._warned = False
 
-    def add(self, examples: Examples, ours: Floats) -> None:
-        """Evaluate both predictions of a batch. `ours` is NaN where there was no model yet."""
+    def add(self, examples: Examples, ours: Floats, strides: Ints | None = None) -> None:
+        """Evaluate both predictions of a batch. `ours` is NaN where there was no model yet.
+
+        With the `strides` of a sample, both are judged by that sample alone.
+        """
+        if strides is None:
+            strides = np.ones(examples.size, np.int64)
+        else:
+            sample = np.flatnonzero(strides)
+            examples = examples.take(sample)
+            ours = ours[sample]
+            strides = strides[sample]
         theirs = self._read(examples)
         usable = (theirs > 0) & (theirs <= 1)
         both = usable & ~np.isnan(ours)
-        for name, predictions in {"logged": theirs, "ours": ours}.items():
-            for score in (self._evaluators[name], self._curves[name]):
-                score.add(examples.labels[both], examples.weights[both], predictions[both])
+        labels = examples.labels[both]
+        weights = examples.weights[both]
+        stands_for = weights * strides[both].astype(np.float32)
+        for name, predictions in {"logged": theirs[both], "ours": ours[both]}.items():
+            self._evaluators[name].add(labels, stands_for, predictions)
+            self._curves[name].add(labels, weights, predictions, strides[both])
         self._seen += examples.size
         self._usable += int(usable.sum())
         self._warn_if_most_are_unusable()

@@ -13,8 +13,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from stream_ftrl.batches import Bools, Floats, State
-from stream_ftrl.kernels import kernel
+from stream_ftrl.batches import Bools, Floats, Ints, State
+from stream_ftrl.kernels import inline, kernel
 
 _EPSILON = 2.0**-24  # a prediction counts as no closer than this to 0 or 1
 # The bits of a positive float32 sort as it does. Its top 16 give 128 bins for each doubling.
@@ -79,7 +79,7 @@ class Evaluator:
     """Keeps totals of all examples, and the last `window` examples themselves."""
 
     def __init__(self, window: int, state: State | None = None) -> None:
-        self._sums, self._histogram = _blank_totals()
+        self._sums, self._histogram = blank_totals()
         # Ring buffers of the labels, the weights and the predictions.
         self._rings: tuple[NDArray[Any], ...] = (
             np.zeros(window, np.bool_),
@@ -100,7 +100,7 @@ class Evaluator:
 
     def overall(self) -> Quality:
         """Return the quality of all examples so far."""
-        return _quality(self._sums, self._histogram)
+        return quality_of(self._sums, self._histogram)
 
     def recent(self) -> Quality:
         """Return the quality of the last `window` examples."""
@@ -139,12 +139,12 @@ class Evaluator:
 
 def evaluate(labels: Bools, weights: Floats, predictions: Floats) -> Quality:
     """Return the quality of these predictions alone."""
-    sums, histogram = _blank_totals()
+    sums, histogram = blank_totals()
     _accumulate(labels, weights, predictions, sums, histogram)
-    return _quality(sums, histogram)
+    return quality_of(sums, histogram)
 
 
-def _blank_totals() -> tuple[NDArray[np.float64], NDArray[np.float64]]:
+def blank_totals() -> tuple[NDArray[np.float64], NDArray[np.float64]]:
     """Return zeroed sums, and a zeroed histogram of weight by label and predicted odds."""
     return np.zeros(4), np.zeros((2, _BINS))
 
@@ -162,18 +162,28 @@ def _accumulate(
     It adds one at a time, so that rounding does not depend on where batches end.
     """
     for example in range(len(labels)):
-        clicked = labels[example]
-        weight = weights[example]
-        p = min(max(np.float64(predictions[example]), _EPSILON), 1 - _EPSILON)
-        sums[_EXAMPLES] += 1
-        sums[_CLICKS] += clicked
-        sums[_LOSS] -= weight * math.log(p if clicked else 1 - p)
-        sums[_PREDICTED] += weight * p
-        odds_bin = int(np.float32(p / (1 - p)).view(np.uint32) >> 16) - _FIRST_BIN
-        histogram[int(clicked), min(odds_bin, _BINS - 1)] += weight
+        add_example(labels[example], weights[example], predictions[example], sums, histogram)
 
 
-def _quality(sums: NDArray[np.float64], histogram: NDArray[np.float64]) -> Quality:
+@inline
+def add_example(
+    clicked: bool,
+    weight: float,
+    prediction: float,
+    sums: NDArray[np.float64],
+    histogram: NDArray[np.float64],
+) -> None:
+    """Add one example to totals that `blank_totals` has made."""
+    p = min(max(np.float64(prediction), _EPSILON), 1 - _EPSILON)
+    sums[_EXAMPLES] += 1
+    sums[_CLICKS] += clicked
+    sums[_LOSS] -= weight * math.log(p if clicked else 1 - p)
+    sums[_PREDICTED] += weight * p
+    odds_bin = int(np.float32(p / (1 - p)).view(np.uint32) >> 16) - _FIRST_BIN
+    histogram[int(clicked), min(odds_bin, _BINS - 1)] += weight
+
+
+def quality_of(sums: NDArray[np.float64], histogram: NDArray[np.float64]) -> Quality:
     """Return the figures that follow from these totals."""
     negatives, positives = histogram
     unclicked = float(negatives.sum())
@@ -210,16 +220,22 @@ class Curve:
         self._width = _FIRST_STEP_WIDTH
         self._seen = 0
 
-    def add(self, labels: Bools, weights: Floats, predictions: Floats) -> None:
-        numbers = np.arange(self._seen, self._seen + len(labels))
-        self._seen += len(labels)
+    def add(
+        self, labels: Bools, weights: Floats, predictions: Floats, strides: Ints | None = None
+    ) -> None:
+        """Add the next examples. If they are a sample, each stands for its stride of them."""
+        if strides is None:
+            strides = np.ones(len(labels), np.int64)
+        numbers = self._seen + np.cumsum(strides) - 1
+        self._seen += int(strides.sum())
         while self._seen > self._width * _STEPS:
             self._losses = np.pad(_pair_sums(self._losses), (0, _STEPS // 2))
             self._weights = np.pad(_pair_sums(self._weights), (0, _STEPS // 2))
             self._width *= 2
         steps = numbers // self._width
-        self._losses += np.bincount(steps, weights * losses(labels, predictions), _STEPS)
-        self._weights += np.bincount(steps, weights, _STEPS)
+        stands_for = weights * strides
+        self._losses += np.bincount(steps, stands_for * losses(labels, predictions), _STEPS)
+        self._weights += np.bincount(steps, stands_for, _STEPS)
 
     def blocks(self) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
         """Return the sums of loss and of weight in up to 32 stretches of the stream."""

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from stream_ftrl.metrics.logged import LoggedComparison
     from stream_ftrl.metrics.outcomes import JoinStats
     from stream_ftrl.metrics.quality import Quality, SliceQuality
+    from stream_ftrl.metrics.sample import Estimate
     from stream_ftrl.model.model import ModelStats
 
 STUCK_SECONDS = 300  # without a heartbeat, after which /healthz fails
@@ -138,7 +139,7 @@ class Status:
     join: JoinStats | None = None
     model: ModelStats | None = None
     quality: Quality | None = None
-    served: Quality | None = None
+    served: Estimate | None = None
     """In a replay: of what could have been served at each impression's own time."""
     slices: Mapping[str, Mapping[str, SliceQuality]] = field(default_factory=dict)
     """By field, then value."""

@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from stream_ftrl.metrics.logged import LoggedComparison
     from stream_ftrl.metrics.outcomes import JoinStats
     from stream_ftrl.metrics.quality import Quality
+    from stream_ftrl.metrics.sample import Estimate
 
 DEMO_LINE_SECONDS = 2  # between plain lines
 DEMO_WIDTH = 100
@@ -171,7 +172,10 @@ def _figures(status: Status, floor: float | None = None) -> Table:
             table.add_row("confirmed", _confirmed(join))
     served = status.served
     if served and served.examples:
-        table.add_row("served", f"log loss {_number(served.log_loss, 4)}, {_quality(served)}")
+        loss = f"log loss {_number(served.quality.log_loss, 4)}"
+        table.add_row("served", f"{loss}, {_quality(served.quality)}")
+        if served.is_sampled:
+            table.add_row("sample", _sample(served))
     if quality := status.quality:
         target = "" if floor is None else f" (floor {floor:.4f})"
         loss = f"log loss {_number(quality.log_loss, 4)}{target}"
@@ -199,6 +203,15 @@ def _quality(quality: "Quality") -> str:
     return (
         f"AUC {_number(quality.auc, 3)}, calibration {_number(quality.calibration, 3)}, "
         f"normalised entropy {_number(quality.normalized_entropy, 3)}"
+    )
+
+
+def _sample(served: "Estimate") -> str:
+    """Describe the sample that the served figures come from."""
+    low, high = served.intervals["log_loss"]
+    return (
+        f"{served.quality.examples:,} of {served.examples:,} examples judged; "
+        f"95% interval of the served log loss {low:.4f} to {high:.4f}"
     )
 
 

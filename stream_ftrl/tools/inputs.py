@@ -1,14 +1,12 @@
 """What a pass reads, the model that it starts from, and whether it can say what was served."""
 
 import logging
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import closing
+from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from stream_ftrl.batches import ALL_TIME, LabelledRows, Span
+from stream_ftrl.batches import ALL_TIME, Span
 from stream_ftrl.config.settings import Settings
 from stream_ftrl.config.times import format_time, parse_bounds, parse_span, wall_time
 from stream_ftrl.errors import SettingsError
@@ -24,7 +22,6 @@ from stream_ftrl.sources.kafka.topics import InputTopics
 from stream_ftrl.sources.schemas.transcoder import Transcoder
 from stream_ftrl.tables.feed import TableFeed, table_feed
 from stream_ftrl.tools.served import PublishSchedule
-from stream_ftrl.trainer.featurizer import Featurizer
 from stream_ftrl.trainer.learner import Restored
 from stream_ftrl.trainer.restoring import load_named, restored
 
@@ -64,16 +61,19 @@ class PassInput(NamedTuple):
     served: bool
     fork: Checkpoint | None
     skips: Sequence[Span] = ()
-    early_feed: Callable[[], Feed] | None = None
+    has_early_labels: bool = False
 
     def restored(self, settings: Settings) -> Restored | None:
         return self.fork and restored(settings, self.fork, own_quality=False)
 
-    def schedule(self, settings: Settings, with_layer: bool = True) -> PublishSchedule | None:
-        early = None
-        if self.early_feed and with_layer:
-            early = _rows(self.early_feed, Featurizer(settings, self.skips))
-        return PublishSchedule(settings, early, _learnt_until(self.fork)) if self.served else None
+    def schedule(
+        self, settings: Settings, with_layer: bool = True, judges_all: bool = False
+    ) -> PublishSchedule | None:
+        """Return a new schedule for this input, or None if the pass has no served loss."""
+        if not self.served:
+            return None
+        has_layer = with_layer and self.has_early_labels
+        return PublishSchedule(settings, has_layer, _learnt_until(self.fork), judges_all)
 
 
 def bounded_feed(
@@ -84,21 +84,24 @@ def bounded_feed(
     only_if: Sequence[Path] = (),
     examples: bool = False,
     variants: Sequence[Settings] = (),
-    quiet: bool = False,
+    early: bool = False,
 ) -> Feed:
     """Open the feed of a replay: files if they are given, and else topics.
 
-    `quiet` is for a second feed of a span, whose start the first has remarked on.
+    With `early`, the examples of a join have early labels too.
     """
     if impressions or clicks or only_if:
         if not (impressions and clicks) or examples:
             raise SettingsError(
                 "give both --impressions and --clicks, and not --examples with them"
             )
-        return file_feed(settings, bounds, impressions, clicks, only_if)
-    spec = examples_topic(settings, variants) if examples else event_topics(settings, Transcoder)
+        return file_feed(settings, bounds, impressions, clicks, only_if, early)
+    if examples:
+        spec = examples_topic(settings, variants)
+    else:
+        spec = event_topics(settings, Transcoder, early)
     feeds = FeedOpener(spec, InputTopics.connect(settings.client), bounds)
-    return feeds.at(bounds.span) if quiet else feeds.start(bounds.span)
+    return feeds.start(bounds.span)
 
 
 def open_log(
@@ -108,11 +111,10 @@ def open_log(
     fork_from: str | None,
     variants: Sequence[Settings] = (),
 ) -> PassInput:
-    now, files = wall_time(), (span.impressions, span.clicks, span.only_if)
-    times, skips = (
-        parse_bounds(span.start, span.stop, now),
-        [parse_span(s, now) for s in span.skips],
-    )
+    now = wall_time()
+    files = span.impressions, span.clicks, span.only_if
+    times = parse_bounds(span.start, span.stop, now)
+    skips = [parse_span(text, now) for text in span.skips]
     fork = load_named(settings, fork_from) if fork_from else None
     if (learnt_until := _learnt_until(fork)) is not None:
         if (span.start and times.start <= learnt_until) or times.stop <= learnt_until:
@@ -121,13 +123,11 @@ def open_log(
                 "on labels that it knows. Name a later span, or an older NAME@GENERATION."
             )
         times = times._replace(start=max(times.start, learnt_until + 1))
-    bounds, early = Bounds(times, span.flush), None
-    if served and settings.fresh.enabled:
-        if span.examples or not all(map(Path.is_file, span.files)):
-            _leave_layer_out("the examples topic" if span.examples else "a pipe")
-        else:
-            early = partial(bounded_feed, settings.early(), bounds, *files, quiet=True)
-    feed = bounded_feed(settings, bounds, *files, span.examples, variants)
+    early = served and settings.fresh.enabled
+    if early and span.examples:
+        _leave_layer_out("the examples topic")
+        early = False
+    feed = bounded_feed(settings, Bounds(times, span.flush), *files, span.examples, variants, early)
     return PassInput(feed, served, fork, skips, early)
 
 
@@ -139,7 +139,8 @@ def open_table(
     variants: Sequence[FeatureSpec] = (),
 ) -> tuple[TableFeed, PassInput]:
     fork = load_named(settings, fork_from) if fork_from else None
-    feed, learnt_until = table_feed(settings, *rows, variants), _learnt_until(fork)
+    feed = table_feed(settings, *rows, variants)
+    learnt_until = _learnt_until(fork)
     if feed.last_time is None:
         if served:
             log.warning(
@@ -158,10 +159,3 @@ def _leave_layer_out(source: str) -> None:
 
 def _learnt_until(fork: Checkpoint | None) -> int | None:
     return fork.manifest.info.learnt_until if fork else None
-
-
-def _rows(open_feed: Callable[[], Feed], featurizer: Featurizer) -> Iterator[LabelledRows]:
-    with closing(open_feed()) as feed:
-        while (examples := feed.next()) is not None:
-            if examples.size and (rows := featurizer.hash(examples).rows).size:
-                yield rows

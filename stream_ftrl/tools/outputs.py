@@ -16,6 +16,7 @@ from stream_ftrl.errors import SettingsError
 from stream_ftrl.events.decoder import Decoder
 from stream_ftrl.events.features import FeatureSpec
 from stream_ftrl.events.names import Names
+from stream_ftrl.metrics.sample import FIGURES, Estimate
 from stream_ftrl.metrics.status import Status
 from stream_ftrl.trainer.learner import LearntBatch
 
@@ -117,13 +118,9 @@ class PredictionColumns:
         }
 
 
-_QUALITY = "log_loss", "auc", "normalized_entropy", "calibration"
-
-
 def report(status: Status, digest: str) -> dict[str, Any]:
     """Return what `--report` writes."""
     assert status.join and status.model and status.quality
-    served = _figures(status.served, *_QUALITY, "examples") if status.served else {}
     extras: dict[str, Any] = {}
     if status.logged:
         qualities, difference = status.logged
@@ -143,15 +140,29 @@ def report(status: Status, digest: str) -> dict[str, Any]:
             for field, values in status.slices.items()
         }
     return {
-        **{f"served_{name}": figure for name, figure in served.items()},
+        **(_served(status.served) if status.served else {}),
         "impressions": status.join.impressions,
         "clicks": status.join.clicks,
-        **_figures(status.quality, *_QUALITY),
+        **_figures(status.quality, *FIGURES),
         "features": status.model.features,
         "nonzero_weights": status.model.nonzero_weights,
         "model_digest": digest,
         "field_importance": status.importance,
         **extras,
+    }
+
+
+def _served(served: Estimate) -> dict[str, Any]:
+    """Return the report's keys for what was served."""
+    figures = _figures(served.quality, *FIGURES)
+    return {
+        **{f"served_{name}": figure for name, figure in figures.items()},
+        "served_examples": served.examples,
+        "served_judged": served.quality.examples,
+        "served_intervals": {
+            name: list(bounds) if all(map(math.isfinite, bounds)) else None
+            for name, bounds in served.intervals.items()
+        },
     }
 
 

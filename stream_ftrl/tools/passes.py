@@ -138,15 +138,17 @@ def replay_log(
 def _learn(
     settings: Settings, source: PassInput, outputs: PassOutputs, unread: Sequence[str] = ()
 ) -> FinishedPass:
-    settings, curve = settings.renamed(outputs.name or settings.name), Curve()
-    start, schedule = source.restored(settings), source.schedule(settings)
+    settings = settings.renamed(outputs.name or settings.name)
     has_lines = bool(outputs.predictions or outputs.observers)
-    learner = PassLearner(settings, source.skips, start, schedule, has_lines)
+    # A sample would have too few examples of a small slice.
+    schedule = source.schedule(settings, judges_all=has_lines or bool(settings.metrics.slices))
+    learner = PassLearner(settings, source.skips, source.restored(settings), schedule, has_lines)
+    curve = Curve()
     observers = list(outputs.observers)
     logged = None
     if path := settings.impressions.logged_prediction:
         logged = LoggedPredictions(path, 1)
-        observers.append(lambda batch: logged.add(batch.learnt, batch.comparable))
+        observers.append(lambda batch: logged.add(batch.learnt, batch.comparable, batch.strides))
     if outputs.plot:
         observers.append(partial(_add_to_curve, curve, source.served))
     with ExitStack() as stack:
@@ -158,7 +160,7 @@ def _learn(
         learner.describe_whole_pass(status), logged=logged.overall() if logged else None
     )
 
-    served = status.served if status.served and status.served.examples else None
+    served = status.served.quality if status.served and status.served.examples else None
     if status.served and not served:
         warn_nothing_served(settings)
     _warn_if_worse_than_constant(served or status.quality)
@@ -179,7 +181,8 @@ def _add_to_curve(curve: Curve, served: bool, batch: LearntBatch) -> None:
     """Add the examples that the served loss covers, or else the progressive one."""
     predictions = batch.comparable if served else batch.predictions
     known = ~np.isnan(predictions)
-    curve.add(batch.learnt.labels[known], batch.learnt.weights[known], predictions[known])
+    strides = None if batch.strides is None else batch.strides[known]
+    curve.add(batch.learnt.labels[known], batch.learnt.weights[known], predictions[known], strides)
 
 
 def warn_nothing_served(settings: Settings) -> None:

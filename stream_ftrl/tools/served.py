@@ -3,25 +3,35 @@
 An impression is served by the newest version, and that has learnt only the labels that were final
 when it was published. So an example is predicted when it arrives, held for a window and a grace,
 and then learnt. The order of learning is unchanged, and so is the model.
+
+For each version in turn, the model learns what has become final. It then predicts the impressions
+that the version serves, or a sample of them, and last the rows whose early labels come meanwhile.
 """
 
-import pickle
-from collections import deque
 from collections.abc import Iterator
 from enum import IntEnum
-from tempfile import TemporaryFile
-from typing import IO, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-from stream_ftrl.batches import ALL_TIME, NO_ROWS, Bools, Bytes, Floats, Ints, LabelledRows
+from stream_ftrl.batches import (
+    ALL_TIME,
+    NO_ROWS,
+    Bools,
+    Bytes,
+    EarlyLabels,
+    Floats,
+    Ints,
+    LabelledRows,
+)
 from stream_ftrl.config.settings import Settings
+from stream_ftrl.metrics.sample import Sampler
 from stream_ftrl.model.logit import ablation_weights
 from stream_ftrl.model.model import Model
-from stream_ftrl.model.workspace import NO_PREDICTION_REQUESTS, PredictionRequests
+from stream_ftrl.model.workspace import NO_PREDICTION_REQUESTS, PredictionRequests, Predictions
+from stream_ftrl.tools.copying import merged, picked
+from stream_ftrl.tools.waiting import WaitingRows
 from stream_ftrl.trainer.fresh.corrections import Corrections
-
-_MOST_ENTRIES = 2**24  # in memory, which is about 300 MB
 
 
 class Role(IntEnum):
@@ -37,6 +47,17 @@ class Role(IntEnum):
     """An early label for the fresh layer."""
 
 
+class Arrivals(NamedTuple):
+    """The next examples of a pass."""
+
+    rows: LabelledRows
+    at_first: Bools
+    """Which of them stood at the first place."""
+    early: EarlyLabels | None = None
+    without_position: LabelledRows = NO_ROWS
+    """Those that stood elsewhere again, to be predicted and not learnt."""
+
+
 class Round(NamedTuple):
     """Rows to learn, and predictions to make among them."""
 
@@ -44,68 +65,89 @@ class Round(NamedTuple):
     prediction_requests: PredictionRequests = NO_PREDICTION_REQUESTS
     roles: Bytes = np.zeros(0, np.uint8)
     """A `Role` for each request."""
-    has_version: Bools = NO_ROWS.labels
-    """For each request: whether a version would have been there."""
+    strides: Ints = np.zeros(0, np.int64)
+    """For each request: how many examples it stands for in the sample."""
 
     @classmethod
     def at_once(cls, rows: LabelledRows) -> "Round":
         """Return the round in which each row is predicted just before it is learnt, and judged."""
         requests = PredictionRequests(rows, np.arange(rows.size))
-        return cls(rows, requests, _roles(rows, Role.AT_FIRST), np.ones(rows.size, np.bool_))
+        roles = np.full(rows.size, Role.AT_FIRST, np.uint8)
+        return cls(rows, requests, roles, np.ones(rows.size, np.int64))
 
     @property
     def early(self) -> Bools:
         """Which requests are early labels."""
-        return np.equal(self.roles, Role.EARLY)
+        return np.equal(self.roles, Role.EARLY.value)
 
     @property
     def impressions(self) -> Bools:
         """Which requests are impressions, as they were logged."""
-        return np.less_equal(self.roles, Role.ELSEWHERE)
+        return np.less_equal(self.roles, Role.ELSEWHERE.value)
+
+    @property
+    def bytes(self) -> int:
+        return self.due.bytes + self.prediction_requests.rows.bytes
 
 
-def _roles(rows: LabelledRows, role: Role) -> Bytes:
-    return np.full(rows.size, role, np.uint8)
+class Plan(NamedTuple):
+    """What is to be done with some arrivals."""
+
+    judged: Ints
+    """The indexes of those that are predicted."""
+    strides: Ints
+    """For each: how many examples it stands for, or 0 if the sample passes it over."""
+    rounds: Iterator[Round]
+    """They must be taken to their end before the next plan is made."""
+
+    @classmethod
+    def at_once(cls, rows: LabelledRows) -> "Plan":
+        """Return the plan of a pass that is judged by its progressive predictions."""
+        whole = Round.at_once(rows)
+        return cls(np.arange(rows.size), whole.strides, iter([whole]))
 
 
-class _Waiting:
-    """Rows until their labels are known. What does not fit in memory waits in a file."""
+class _Requests(NamedTuple):
+    """Rows to predict, in the order of their versions. The last two columns are as in `Round`."""
 
-    def __init__(self, lag: int) -> None:
-        self.lag, self._entries = lag, 0
-        self._parts = deque[LabelledRows | IO[bytes]]()
+    rows: LabelledRows
+    versions: Ints
+    """The time of the version that predicts each."""
+    roles: Bytes
+    strides: Ints
 
-    def hold(self, rows: LabelledRows) -> None:
-        if self._entries < _MOST_ENTRIES:
-            self._entries += len(rows.features.keys)
-            self._parts.append(rows)
-            return
-        last = self._parts[-1]
-        if isinstance(last, LabelledRows) or last.tell() > 8 * _MOST_ENTRIES:
-            self._parts.append(last := TemporaryFile())  # noqa: SIM115
-        pickle.dump(rows, last)
+    @classmethod
+    def of(cls, rows: LabelledRows, versions: Ints, role: Role) -> "_Requests":
+        """Return requests with one role, which stand for themselves alone."""
+        return cls(rows, versions, np.full(rows.size, role, np.uint8), np.ones(rows.size, np.int64))
 
-    def due(self, now: int) -> Iterator[LabelledRows]:
-        while self._parts:
-            if not isinstance(oldest := self._parts.popleft(), LabelledRows):
-                self._read_back(oldest)
-                continue
-            count = int(oldest.watermarks.searchsorted(now - self.lag))
-            if count < oldest.size:
-                self._parts.appendleft(oldest.between(count, oldest.size))
-            if not count:
-                return
-            self._entries -= int(oldest.features.starts[count] - oldest.features.starts[0])
-            yield oldest.between(0, count)
+    def split(self, time: int) -> tuple["_Requests", "_Requests"]:
+        """Return the requests of the versions up to this time, and the later ones."""
+        count = int(self.versions.searchsorted(time, "right"))
+        return self._between(0, count), self._between(count, self.rows.size)
 
-    def _read_back(self, file: IO[bytes]) -> None:
-        with file:
-            size, parts = file.tell(), []
-            file.seek(0)
-            while file.tell() < size:
-                parts.append(pickle.load(file))
-        self._entries += sum(len(rows.features.keys) for rows in parts)
-        self._parts.extendleft(reversed(parts))
+    def followed_by(self, others: "_Requests") -> "_Requests":
+        """Return both as one. Within a version, these come first."""
+        if not (self.rows.size and others.rows.size):
+            return self if self.rows.size else others
+        versions = np.append(self.versions, others.versions)
+        order = np.argsort(versions, kind="stable")
+        return _Requests(
+            rows=merged(self.rows, others.rows, order),
+            versions=versions[order],
+            roles=np.append(self.roles, others.roles)[order],
+            strides=np.append(self.strides, others.strides)[order],
+        )
+
+    def among(self, due: LabelledRows, final_at: Ints) -> Round:
+        """Return the round of these requests, with rows whose labels are final at these times."""
+        turns = final_at.searchsorted(self.versions)
+        return Round(due, PredictionRequests(self.rows, turns), self.roles, self.strides)
+
+    def _between(self, start: int, stop: int) -> "_Requests":
+        own = slice(start, stop)
+        rows = self.rows.between(start, stop)
+        return _Requests(rows, self.versions[own], self.roles[own], self.strides[own])
 
 
 class PublishSchedule:
@@ -114,118 +156,120 @@ class PublishSchedule:
     def __init__(
         self,
         settings: Settings,
-        early: Iterator[LabelledRows] | None = None,
+        has_layer: bool = False,
         learnt_until: int | None = None,
+        judges_all: bool = False,
     ) -> None:
-        """`early` gives the same impressions with their early labels, for the fresh layer.
+        """Prepare for a pass. Unless it `judges_all`, a long one predicts only a sample.
 
         `learnt_until` is the watermark of the saved model that the pass starts from.
         """
-        self.lag, self.has_layer = settings.lag, early is not None
+        self.lag = settings.lag
+        self.has_layer = has_layer
         self.only_if = bool(settings.only_if)
-        self._interval, gate = settings.weights.interval, settings.weights.gate
-        self._exact, self._early = _Waiting(self.lag), _Waiting(settings.early().lag)
-        self._coming, self._early_watermark = early or iter(()), ALL_TIME.start
+        self.sampler = Sampler(judges_all)
+        self._interval = settings.weights.interval
+        self._exact = WaitingRows(self.lag)
+        self._early = WaitingRows(settings.early().lag)
+        gate = settings.weights.gate
         self._missing_clicks = gate.min_clicks if gate.enabled else 1
-        self._first_version = ALL_TIME.start
-        if learnt_until is not None:  # its last labels were not known until a lag later
-            self._missing_clicks, self._first_version = 0, learnt_until + self.lag
+        """Before a first version is published."""
+        self._first_version = ALL_TIME.stop if self._missing_clicks else ALL_TIME.start
+        if learnt_until is not None:
+            self._missing_clicks = 0
+            self._first_version = learnt_until + self.lag  # when its last labels were known
 
-    def rounds(
-        self,
-        new: LabelledRows,
-        at_first: Bools | None = None,
-        without_position: LabelledRows = NO_ROWS,
-    ) -> Iterator[Round]:
-        """Yield the rounds up to the last of these impressions.
+    def plan(self, new: Arrivals) -> Plan:
+        """Hold at least one new example, and plan the rounds up to the version of the last."""
+        rows = new.rows
+        self._exact.hold(rows)
+        if self.has_layer and new.early:
+            self._early.hold(_early_rows(rows, new.early))
+        self._await_first_version(rows)
 
-        `without_position` has some of them again, to be predicted and not learnt.
-        """
-        if not new.size:
-            return
-        self._exact.hold(new)
-        requested, times, roles = self._requests(new, at_first, without_position)
-        has_version = times >= self._first_version
-        done = 0
-        for due in self._exact.due(int(times[-1])):
-            known = due.watermarks + self.lag
-            own = slice(done, done := int(times.searchsorted(known[-1], "right")))
-            prediction_requests = PredictionRequests(
-                requested.between(own.start, done), known.searchsorted(times[own])
-            )
-            yield self._round(due, prediction_requests, roles[own], has_version[own])
-        if done < requested.size:
-            rest = PredictionRequests.at_once(requested.between(done, requested.size))
-            yield self._round(NO_ROWS, rest, roles[done:], has_version[done:])
+        versions = self._version_at(rows.watermarks)
+        first = int(versions.searchsorted(self._first_version))
+        strides = np.ones(rows.size, np.int64)
+        strides[first:] = self.sampler.strides(rows.labels[first:], new.at_first[first:])
+        judged = first + np.flatnonzero(strides[first:])
+        roles = np.where(new.at_first[judged], Role.AT_FIRST, Role.ELSEWHERE).astype(np.uint8)
+        requests = _Requests(picked(rows, judged), versions[judged], roles, strides[judged])
+        if (again := new.without_position).size:
+            asked = _Requests.of(again, self._version_at(again.watermarks), Role.WITHOUT_POSITION)
+            requests = requests.followed_by(asked)
+        return Plan(judged, strides, self._rounds(requests, int(versions[-1])))
 
     def last_rounds(self) -> Iterator[Round]:
+        """Return the rounds that learn all that is still held."""
         return map(Round, self._exact.due(ALL_TIME.stop))
 
-    def _round(
-        self,
-        due: LabelledRows,
-        prediction_requests: PredictionRequests,
-        roles: Bytes,
-        has_version: Bools,
-    ) -> Round:
+    def close(self) -> None:
+        self._exact.close()
+        self._early.close()
+
+    def _await_first_version(self, rows: LabelledRows) -> None:
+        """Count the clicks that a first version needs. It can come once the last one is final."""
         if self._missing_clicks > 0:
-            clicks = np.append(0, np.cumsum(due.labels))
-            has_version = has_version & (clicks[prediction_requests.turns] >= self._missing_clicks)
-            self._missing_clicks -= int(clicks[-1])
-        return Round(due, prediction_requests, roles, has_version)
+            clicks = rows.watermarks[rows.labels]
+            if len(clicks) >= self._missing_clicks:
+                self._first_version = int(clicks[self._missing_clicks - 1]) + self.lag + 1
+            self._missing_clicks -= len(clicks)
 
-    def _requests(
-        self, new: LabelledRows, at_first: Bools | None, without_position: LabelledRows
-    ) -> tuple[LabelledRows, Ints, Bytes]:
-        """Merge all rows to predict. Return them, their versions' times, and their roles."""
-        times = self._version_of(new.watermarks)
-        roles = _roles(new, Role.AT_FIRST)
-        if at_first is not None:
-            roles[~at_first] = Role.ELSEWHERE
-        early = self._early_until(int(times[-1]))
-        if not (early or without_position.size):
-            return new, times, roles
-        rows = LabelledRows.joined([new, without_position, *early])
-        more = _roles(without_position, Role.WITHOUT_POSITION)
-        roles = np.concatenate([roles, more, *(_roles(part, Role.EARLY) for part in early)])
-        times = self._version_of(rows.watermarks + self._early.lag * (roles == Role.EARLY))
-        order = np.argsort(times, kind="stable")
-        return rows.take(order), times[order], roles[order]
+    def _rounds(self, requests: _Requests, now: int) -> Iterator[Round]:
+        """Yield the rounds of these requests, and of the early labels that have come by `now`."""
+        for rows in self._early.due(now):
+            versions = self._version_at(rows.watermarks + self._early.lag)
+            last = int(versions[-1])
+            sooner, requests = requests.split(last)
+            early = _Requests.of(rows, versions, Role.EARLY)
+            yield from self._learning_until(last, sooner.followed_by(early))
+        yield from self._learning_until(now, requests)
 
-    def _early_until(self, time: int) -> list[LabelledRows]:
-        """Return the rows whose early labels have become known by this time."""
-        while self._early_watermark < time and (more := next(self._coming, None)):
-            self._early.hold(more)
-            self._early_watermark = int(more.watermarks[-1])
-        return list(self._early.due(time))
+    def _learning_until(self, time: int, requests: _Requests) -> Iterator[Round]:
+        """Yield the rounds that lead to the version of this time, with these requests in them."""
+        for due in self._exact.due(time):
+            final_at = due.watermarks + self.lag
+            # A version of a later time may have to learn from the next batch too.
+            own, requests = requests.split(int(final_at[-1]))
+            yield own.among(due, final_at)
+        if requests.rows.size:
+            yield requests.among(NO_ROWS, NO_ROWS.watermarks)
 
-    def _version_of(self, watermarks: Ints) -> Ints:
-        return watermarks - watermarks % self._interval
+    def _version_at(self, times: Ints) -> Ints:
+        """Return the time of the version that is served at each of these."""
+        return times // self._interval * self._interval
+
+
+def _early_rows(rows: LabelledRows, early: EarlyLabels) -> LabelledRows:
+    """Return the rows that the fresh layer learns, with their early labels."""
+    relabelled = rows._replace(labels=early.labels, weights=early.weights, draws=early.draws)
+    return picked(relabelled, np.flatnonzero(early.weights))
 
 
 class ServedVersions:
-    """A model's versions, with the fresh layer if that is on."""
+    """A model's versions, with the fresh layer if that is on.
+
+    Each round goes through `learn` and then `serve`. The two share nothing, so each may have a
+    thread of its own.
+    """
 
     def __init__(self, model: Model, schedule: PublishSchedule) -> None:
         self._model = model
         self._layer = Corrections(schedule.lag, schedule.only_if) if schedule.has_layer else None
         self._judged = 0
 
-    def play(self, whole: Round) -> tuple[Floats, Floats]:
-        """Return the progressive predictions of the rows, and what is served for each request."""
-        due = whole.due
-        prediction_requests = whole.prediction_requests
-        judged = whole.has_version & whole.impressions
-        ablations = np.zeros(len(judged), np.float32)
-        ablations[judged] = ablation_weights(self._judged, prediction_requests.rows.weights[judged])
-        layer = self._layer
-        progressive, predicted = self._model.learn_and_predict(
-            due, prediction_requests, bool(layer), ablations
-        )
-        self._judged += int(np.count_nonzero(judged))
-        served = (
-            layer.follow(due, prediction_requests, whole.early, predicted)
-            if layer
-            else predicted.predictions
-        )
-        return progressive, served
+    def learn(self, whole: Round) -> tuple[Floats, Predictions]:
+        """Return the progressive predictions of the rows, and the model's for the requests."""
+        requests = whole.prediction_requests
+        judged = np.flatnonzero(whole.impressions)
+        weights = requests.rows.weights[judged] * whole.strides[judged].astype(np.float32)
+        ablations = np.zeros(requests.rows.size, np.float32)
+        ablations[judged] = ablation_weights(self._judged, weights)
+        self._judged += len(judged)
+        return self._model.learn_and_predict(whole.due, requests, bool(self._layer), ablations)
+
+    def serve(self, whole: Round, predicted: Predictions) -> Floats:
+        """Return what is served for each request, given what the model has predicted."""
+        if not self._layer:
+            return predicted.predictions
+        return self._layer.follow(whole.due, whole.prediction_requests, whole.early, predicted)

@@ -2,17 +2,25 @@
 
 A *trial* is one model that learns and is judged. A *lineup* is the trials that share their features
 and their publish schedule. `replay` and `fit` have one trial, and `compare` has many.
+
+A lineup has stages of its own, since a batch that arrives is not the one that is learnt:
+
+    the pipeline's hasher: plan the rounds ─> learner: learn, predict ─> judge: correct, score
+
+The pipeline's own learner then only waits for a batch's predictions.
 """
 
+from collections import deque
 from collections.abc import Callable, Iterable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future
 from contextlib import closing
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple, Protocol, TypeVar
 
 import numpy as np
 
-from stream_ftrl.batches import NO_ROWS, Bools, Examples, Floats, LabelledRows, Span
+from stream_ftrl.batches import NO_ROWS, Bools, Examples, Floats, Ints, LabelledRows, Span
 from stream_ftrl.clock import Timer
 from stream_ftrl.config.base import SECOND
 from stream_ftrl.config.settings import Settings
@@ -21,12 +29,14 @@ from stream_ftrl.join.diagnosis import Diagnosis, refuse_nothing_learnt
 from stream_ftrl.join.interfaces import Feed
 from stream_ftrl.join.label_watch import PassWatch
 from stream_ftrl.metrics.outcomes import JoinStats
-from stream_ftrl.metrics.quality import Evaluator
 from stream_ftrl.metrics.recent import RecentExamples
+from stream_ftrl.metrics.sample import SampleEvaluator
 from stream_ftrl.metrics.status import Phase, Status
 from stream_ftrl.metrics.terminal import progress_bar
 from stream_ftrl.model.logit import ablation_weights
-from stream_ftrl.tools.served import PublishSchedule, Role, Round, ServedVersions
+from stream_ftrl.model.workspace import Predictions
+from stream_ftrl.threads import Stage
+from stream_ftrl.tools.served import Arrivals, Plan, PublishSchedule, Role, Round, ServedVersions
 from stream_ftrl.trainer.featurizer import HashedBatch
 from stream_ftrl.trainer.leaks import LeakWatch
 from stream_ftrl.trainer.learner import Learner, LearntBatch, Predicted, Restored
@@ -34,11 +44,15 @@ from stream_ftrl.trainer.pipeline import Learns, Observer, Pipeline
 from stream_ftrl.trainer.positions import Placed
 
 _TRIAL_THREADS = 4
+_MOST_BYTES_IN_FLIGHT = 2**25  # of a lineup's rounds
 
 
 class LearnsAPass(Learns, Protocol):
     def finish(self) -> LearntBatch:
         """Learn the examples that are still held, and return their progressive predictions."""
+
+    def close(self) -> None:
+        """End its threads, and delete its temporary files."""
 
 
 AnyLearner = TypeVar("AnyLearner", bound=LearnsAPass)
@@ -65,7 +79,7 @@ def run_pass(
     status = Status(settings=settings, role="replay", phase=Phase.BACKFILLING)
     timer = Timer(SECOND)
     diagnosis = Diagnosis(JoinStats())
-    with closing(pipeline), progress_bar(settings.logs.interval) as show:
+    with closing(learner), closing(pipeline), progress_bar(settings.logs.interval) as show:
         for examples in iter(feed.next, None):
             pipeline.add(examples)
             if timer.due():
@@ -90,66 +104,133 @@ class Score(Protocol):
     def add(self, labels: Bools, weights: Floats, predictions: Floats) -> None: ...
 
 
+class SampleScore(Protocol):
+    def add(self, labels: Bools, weights: Floats, predictions: Floats, strides: Ints) -> None: ...
+
+
 NO_PREDICTIONS = Predicted(NO_ROWS.weights, NO_ROWS.weights, NO_ROWS.weights)
+
+
+class _Played(NamedTuple):
+    """A round as one model has learnt it."""
+
+    own: Round
+    progressive: Floats
+    requested: Predictions
 
 
 class Trial(NamedTuple):
     """One model in a pass."""
 
-    learn: Callable[[Round], tuple[Floats, Floats]]
+    learn: Callable[[Round], tuple[Floats, Predictions]]
     """Returns the progressive predictions of a round's rows, and those that it requests."""
-    served: Score
+    served: SampleScore
     progressive: Score | None
+    serve: Callable[[Round, Predictions], Floats] | None = None
+    """Returns what is served for the requests, if that may differ from the model's predictions."""
     sample: Callable[[Round], Round] | None = None
     """Picks the rows that this model learns, if that is not all."""
 
-    def play(self, shared: Round) -> Predicted:
-        """Learn a round, and add it to the scores."""
+    def play(self, shared: Round) -> _Played:
+        """Learn a round."""
         own = self.sample(shared) if self.sample else shared
-        progressive, predictions = self.learn(own)
+        return _Played(own, *self.learn(own))
+
+    def judge(self, played: Future[_Played]) -> Predicted:
+        """Add a round to the scores, once it is learnt. Return the predictions of its requests."""
+        own, progressive, requested = played.result()
         if self.progressive:
             self.progressive.add(own.due.labels, own.due.weights, progressive)
-        requested = own.prediction_requests.rows
-        judged = own.has_version & (own.roles == Role.AT_FIRST)
-        self.served.add(requested.labels[judged], requested.weights[judged], predictions[judged])
-        served = np.where(own.has_version, predictions, np.float32(np.nan))
-        return Predicted(
-            served[own.impressions], progressive, served[own.roles == Role.WITHOUT_POSITION]
-        )
+        served = self.serve(own, requested) if self.serve else requested.predictions
+        rows = own.prediction_requests.rows
+        judged = np.flatnonzero(own.roles == Role.AT_FIRST.value)
+        strides = own.strides[judged]
+        self.served.add(rows.labels[judged], rows.weights[judged], served[judged], strides)
+        without_position = served[own.roles == Role.WITHOUT_POSITION.value]
+        return Predicted(served[own.impressions], progressive, without_position)
+
+
+class _Submitted(NamedTuple):
+    """A batch whose rounds are under way."""
+
+    plan: Plan
+    parts: list[Future[Predicted]]
+    """The first trial's predictions in each round."""
 
 
 class Lineup:
-    """Trials that are shown the same rows. It returns the predictions of the first.
+    """Trials that are shown the same rows.
 
-    They are NaN where no version would have been there.
+    One thread may `submit` batches while another takes each one's `result`.
     """
 
     def __init__(self, trials: Sequence[Trial], schedule: PublishSchedule | None) -> None:
         """Without a schedule, each row is predicted just before it is learnt."""
+        self.schedule = schedule
         self._trials = trials
-        self._schedule = schedule
+        threads = min(len(trials), _TRIAL_THREADS)
+        self._learning = [Stage("learner") for _ in range(threads)]
+        self._judging = [Stage("judge") for _ in range(threads)]
+        self._submitted = deque[_Submitted]()
+        self._bytes_in_flight = deque[int]()
+        """Of each of the last rounds. All before them are done."""
 
-    def learn(
-        self, rows: LabelledRows, at_first: Bools, without_position: LabelledRows = NO_ROWS
-    ) -> Predicted:
-        """Learn the rows. Served predictions are judged by those `at_first` alone."""
-        if self._schedule:
-            return self._play(self._schedule.rounds(rows, at_first, without_position))
-        return self._play([Round.at_once(rows)])
+    def submit(self, new: Arrivals) -> None:
+        """Start the rounds of at least one new example. It waits while too many are under way."""
+        plan = self.schedule.plan(new) if self.schedule else Plan.at_once(new.rows)
+        self._submitted.append(_Submitted(plan, list(map(self._start, plan.rounds))))
+
+    def result(self) -> Predicted:
+        """Wait for the oldest batch, and return the first trial's predictions.
+
+        They are NaN for an example that has no version, or that the sample passes over.
+        """
+        plan, parts = self._submitted.popleft()
+        predicted = _joined(parts)
+        served = np.full(len(plan.strides), np.nan, np.float32)
+        served[plan.judged] = predicted.predictions
+        return predicted._replace(predictions=served, strides=plan.strides)
 
     def finish(self) -> Predicted:
-        return self._play(self._schedule.last_rounds() if self._schedule else ())
+        """Learn what is still held, and wait for all the trials."""
+        rounds = self.schedule.last_rounds() if self.schedule else ()
+        parts = list(map(self._start, rounds))
+        for stage in self._judging:
+            stage.wait()
+        return _joined(parts)
 
-    def _play(self, rounds: Iterable[Round]) -> Predicted:
-        first, *others = self._trials
-        parts = [NO_PREDICTIONS]
-        with ThreadPoolExecutor(_TRIAL_THREADS - 1) as threads:
-            for each in rounds:
-                playing = [threads.submit(trial.play, each) for trial in others]
-                parts.append(first.play(each))
-                for other in playing:
-                    other.result()
-        return Predicted(*map(np.concatenate, zip(*parts, strict=True)))
+    def close(self) -> None:
+        for stage in (*self._learning, *self._judging):
+            stage.close()
+        if self.schedule:
+            self.schedule.close()
+
+    def _start(self, shared: Round) -> Future[Predicted]:
+        """Hand a round to each trial's stages, and return the first one's result."""
+        judged = []
+        threads = len(self._learning)
+        for number, trial in enumerate(self._trials):
+            played = self._learning[number % threads].submit(partial(trial.play, shared))
+            judged.append(self._judging[number % threads].submit(partial(trial.judge, played)))
+
+        in_flight = self._bytes_in_flight
+        in_flight.append(shared.bytes)
+        while len(in_flight) > 2 and sum(in_flight) > _MOST_BYTES_IN_FLIGHT:
+            in_flight.popleft()
+        for number, stage in enumerate(self._judging):
+            stage.collect(most_left=len(in_flight) * len(self._trials[number::threads]))
+            self._learning[number].collect()
+        return judged[0]
+
+
+def _joined(parts: Iterable[Future[Predicted]]) -> Predicted:
+    """Wait for the predictions of some rounds, and concatenate them."""
+    done = [NO_PREDICTIONS, *(part.result() for part in parts)]
+    return Predicted(
+        predictions=np.concatenate([part.predictions for part in done]),
+        progressive=np.concatenate([part.progressive for part in done]),
+        without_position=np.concatenate([part.without_position for part in done]),
+    )
 
 
 def last_batch(predicted: Predicted) -> LearntBatch:
@@ -173,26 +254,42 @@ class PassLearner(Learner):
         `without_position` asks for what an ad server was served for each, which takes more time.
         """
         super().__init__(settings, skips, restored)
-        self._served = Evaluator(1)
+        self._served = SampleEvaluator()
         self._examples = 0
         self._without_position = without_position
         self._scorer: tuple[dict[str, int], Hasher] | None = None
         self._lineup = None
         if schedule:
             versions = ServedVersions(self.model, schedule)
-            self._lineup = Lineup([Trial(versions.play, self._served, self.evaluator)], schedule)
+            trial = Trial(versions.learn, self._served, self.evaluator, versions.serve)
+            self._lineup = Lineup([trial], schedule)
+
+    def place(self, batch: HashedBatch) -> Placed:
+        """Find where the examples stood, and start the rounds that they lead to."""
+        placed = super().place(batch)
+        if self._lineup and batch.examples.size:
+            again = self._as_requested(batch, placed) if self._without_position else NO_ROWS
+            self._lineup.submit(Arrivals(batch.rows, placed.at_first, batch.examples.early, again))
+        return placed
 
     def finish(self) -> LearntBatch:
         return last_batch(self._lineup.finish() if self._lineup else NO_PREDICTIONS)
 
+    def close(self) -> None:
+        if self._lineup:
+            self._lineup.close()
+
     def describe_whole_pass(self, status: Status) -> Status:
         """Return the status with the quality of all examples, and the importance of each field."""
         importance = sorted(self.model.importance().items(), key=lambda item: -item[1])
+        served = None
+        if self._lineup and (schedule := self._lineup.schedule):
+            served = self._served.estimate(schedule.sampler.examples_at_first)
         return replace(
             status,
             quality=self.evaluator.overall(),
             slices={name: each.overall() for name, each in self.slices.items()},
-            served=self._served.overall() if self._lineup else None,
+            served=served,
             importance={self.featurizer.names.field(field): loss for field, loss in importance},
         )
 
@@ -206,11 +303,14 @@ class PassLearner(Learner):
             progressive = self.model.learn(rows, ablation_weights(self._examples, rows.weights))
             self._examples += rows.size
             return Predicted(progressive, progressive, NO_ROWS.weights)
+        if not rows.size:
+            return NO_PREDICTIONS
+        predicted = self._lineup.result()
         if not self._without_position:
-            return self._lineup.learn(rows, placed.at_first)
-        predicted = self._lineup.learn(rows, placed.at_first, self._as_requested(batch, placed))
+            return predicted
         served = predicted.predictions.copy()
         served[~placed.at_first] = predicted.without_position
+        served[np.isnan(predicted.predictions)] = np.nan
         return predicted._replace(without_position=served)
 
     def _as_requested(self, batch: HashedBatch, placed: Placed) -> LabelledRows:

@@ -56,6 +56,8 @@ class LearntBatch(NamedTuple):
     """Which examples stood at the first place, where a request without a position is scored."""
     without_position: Floats
     """The served predictions for such requests, in a pass that was asked for them."""
+    strides: Ints | None = None
+    """In a pass: how many examples each stands for. One with 0 has no served prediction."""
 
     @property
     def rows(self) -> LabelledRows:
@@ -73,6 +75,7 @@ class Predicted(NamedTuple):
     predictions: Floats
     progressive: Floats
     without_position: Floats
+    strides: Ints | None = None
 
     def of(self, examples: Examples, features: Features, at_first: Bools) -> LearntBatch:
         """Return the batch of these examples with these predictions."""
@@ -83,6 +86,7 @@ class Predicted(NamedTuple):
             progressive=self.progressive,
             at_first=at_first,
             without_position=self.without_position,
+            strides=self.strides,
         )
 
 

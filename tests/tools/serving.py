@@ -2,13 +2,19 @@
 
 import numpy as np
 
+from stream_ftrl.batches import ALL_TIME
 from stream_ftrl.model.model import Model
-from stream_ftrl.tools.served import PublishSchedule, ServedVersions
+from stream_ftrl.tools.served import Arrivals, PublishSchedule, ServedVersions
 
 
 def serve(settings, batches, early=None):
-    """One for each row, those that came before any version too."""
-    schedule = PublishSchedule(settings, early)
+    """One for each row, as if a version were there at once. `early` has each batch's labels."""
+    schedule = PublishSchedule(settings, early is not None, ALL_TIME.start, judges_all=True)
     versions = ServedVersions(Model(settings.model), schedule)
-    rounds = (each for rows in batches for each in schedule.rounds(rows))
-    return np.concatenate([versions.play(each)[1][~each.early] for each in rounds])
+    served = []
+    for rows in batches:
+        arrivals = Arrivals(rows, np.ones(rows.size, np.bool_), early and next(early))
+        for each in schedule.plan(arrivals).rounds:
+            served.append(versions.serve(each, versions.learn(each)[1])[each.impressions])
+    schedule.close()
+    return np.concatenate(served)

@@ -1,4 +1,6 @@
 import json
+import tracemalloc
+from copy import deepcopy
 
 import numpy as np
 import pandas as pd
@@ -6,9 +8,16 @@ import pytest
 
 import stream_ftrl
 from stream_ftrl.config.loading import build_settings
+from stream_ftrl.metrics.terminal import print_summary
+from stream_ftrl.tools.compare.comparison import compare_variants
+from stream_ftrl.tools.compare.variants import grid
+from stream_ftrl.tools.copying import merged
+from stream_ftrl.tools.inputs import TableRows
+from stream_ftrl.tools.passes import PassOutputs, fit_table
 from stream_ftrl.tools.simulate.messages import write_lines
+from stream_ftrl.tools.waiting import WaitingRows
 from tests.harness import cli
-from tests.model.reference import model
+from tests.model.reference import as_features, labelled, model, random_rows
 from tests.tools.serving import serve
 from tests.traffic import Traffic
 from tests.trainer.rig import SETTINGS, Rig
@@ -39,7 +48,8 @@ def test_each_impression_is_predicted_by_the_labels_that_were_final_at_its_versi
 def test_neither_batches_nor_waiting_in_a_file_change_what_is_served(monkeypatch):
     rows, settings = Traffic(6, events_per_second=5).next(30_000).rows(0.5), build_settings(PLAIN)
     whole = serve(settings, [rows])
-    monkeypatch.setattr("stream_ftrl.tools.served._MOST_ENTRIES", 2000)
+    monkeypatch.setattr("stream_ftrl.tools.waiting._MOST_BYTES", 40_000)
+    monkeypatch.setattr("stream_ftrl.tools.waiting._LEAST_FILE_BYTES", 40_000)
     assert np.array_equal(serve(settings, in_batches(rows, 111)), whole)
 
 
@@ -94,6 +104,73 @@ def test_examples_from_before_any_version_are_left_out():
     plain = stream_ftrl.fit(PLAIN, table, label="click", served=False)
     assert np.array_equal(plain.predictions["prediction"], found.prediction)
     assert plain.report["model_digest"] == result.report["model_digest"]
+
+
+def test_a_long_pass_judges_a_sample_and_says_so(monkeypatch, capsys):
+    monkeypatch.setattr("stream_ftrl.metrics.sample._WHOLE", 4096)
+    table, tree = sessions(), {**PLAIN, "impressions": {"logged_prediction": "best"}}
+    whole = stream_ftrl.fit(tree, table, label="click").report
+    done = fit_table(build_settings(tree), TableRows(table, "click"), True, PassOutputs())
+    report = done.report
+    assert whole["served_judged"] == whole["served_examples"] == report["served_examples"]
+    assert report["served_judged"] < 0.2 * report["served_examples"]
+    for name, (low, high) in report["served_intervals"].items():
+        assert whole["served_intervals"][name] == pytest.approx([whole[f"served_{name}"]] * 2)
+        assert low < whole[f"served_{name}"] < high < 1.15 * low
+    for name in ("model_digest", "log_loss", "impressions"):
+        assert report[name] == whole[name]
+    assert report["field_importance"]["ad"] == pytest.approx(whole["field_importance"]["ad"], 0.2)
+
+    ours = report["logged_prediction"]["ours"]
+    assert ours["examples"] == report["served_judged"]
+    assert ours["log_loss"] == pytest.approx(report["served_log_loss"])
+    assert ours["low"] < whole["logged_prediction"]["ours"]["difference"] < ours["high"]
+    print_summary(done.status, done.digest, 1.0)
+    assert (
+        f"{report['served_judged']:,} of {report['served_examples']:,}" in capsys.readouterr().out
+    )
+
+
+def test_slices_are_of_every_example_and_variants_share_a_sample(monkeypatch):
+    monkeypatch.setattr("stream_ftrl.metrics.sample._WHOLE", 4096)
+    rows = TableRows(sessions().drop(columns="best"), "click")
+    sliced = {**PLAIN, "metrics": {"slices": ["ad"]}}
+    report = fit_table(build_settings(sliced), rows, True, PassOutputs()).report
+    assert report["served_judged"] == report["served_examples"]
+    assert report["slices"] == stream_ftrl.fit(sliced, rows.data, label="click").report["slices"]
+
+    settings = build_settings(PLAIN)
+    variants = grid(["features.ad=category,ignore"], lambda more: build_settings(PLAIN, more))
+    comparison = compare_variants(settings, variants, rows, True, None)
+    with_it, without = comparison.results()
+    alone = fit_table(settings, rows, True, PassOutputs()).report
+    assert comparison.sample == (alone["served_judged"], alone["served_examples"])
+    assert with_it["served_log_loss"] == alone["served_log_loss"]
+    assert without["served_judged"] == alone["served_judged"]
+    assert without["verdict"] == "worse"
+
+
+def test_what_waits_in_memory_is_bounded_by_bytes(monkeypatch):
+    monkeypatch.setattr("stream_ftrl.tools.waiting._MOST_BYTES", 2**20)
+    traffic, waiting = Traffic(20), WaitingRows(10**9)
+    batches = [traffic.next(1000).rows() for _ in range(50)]
+    tracemalloc.start()
+    for rows in batches:
+        waiting.hold(deepcopy(rows))
+    for rows, due in zip(batches, waiting.due(2**62), strict=True):
+        assert np.array_equal(due.features.keys, rows.features.keys)
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    waiting.close()
+    assert peak < 3 * 2**20 < sum(rows.bytes for rows in batches) / 5
+
+
+@pytest.mark.parametrize("order", [[], [4], [0, 1, 2, 3, 4, 5, 6, 7], [5, 6, 0, 1, 7, 3, 3]])
+def test_rows_are_merged_as_numpy_would(order):
+    entries, labels, weights = random_rows(0, 8)
+    rows = labelled(as_features(entries), labels, weights, np.arange(8))
+    order = np.array(order, np.int64)
+    np.testing.assert_equal(merged(rows.between(0, 5), rows.between(5, 8), order), rows.take(order))
 
 
 def test_a_table_without_times_says_that_it_has_only_the_progressive_loss(caplog):

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from stream_ftrl.batches import Bools, Floats, LabelledRows
+from stream_ftrl.batches import Bools, Floats, Ints, LabelledRows
 from stream_ftrl.config.events import FeatureSettings
 from stream_ftrl.config.settings import Settings
 from stream_ftrl.errors import SettingsError, StreamFtrlError
@@ -20,20 +20,22 @@ from stream_ftrl.events.hasher import Hasher
 from stream_ftrl.events.names import Names
 from stream_ftrl.events.schema import Schema
 from stream_ftrl.join.rules import importance
-from stream_ftrl.metrics.quality import Curve, Difference, Evaluator, Quality, difference
+from stream_ftrl.metrics.quality import Curve, Difference, Quality, difference
 from stream_ftrl.metrics.recent import RecentExamples
+from stream_ftrl.metrics.sample import SampleEvaluator
 from stream_ftrl.metrics.status import Status
 from stream_ftrl.model.model import Model
-from stream_ftrl.model.workspace import PredictionRequests
+from stream_ftrl.model.workspace import PredictionRequests, Predictions
 from stream_ftrl.tools.compare.baselines import Baseline
 from stream_ftrl.tools.compare.variants import Variant
+from stream_ftrl.tools.copying import picked
 from stream_ftrl.tools.inputs import LogSpan, PassInput, TableRows, open_log, open_table
 from stream_ftrl.tools.passes import warn_nothing_served
-from stream_ftrl.tools.served import PublishSchedule, Round, ServedVersions
+from stream_ftrl.tools.served import Arrivals, PublishSchedule, Round, ServedVersions
 from stream_ftrl.tools.trials import NO_PREDICTIONS, Lineup, Trial, last_batch, run_pass
 from stream_ftrl.trainer.featurizer import Featurizer, HashedBatch
 from stream_ftrl.trainer.leaks import LeakWatch
-from stream_ftrl.trainer.learner import Learner, LearntBatch, Predicted, Restored
+from stream_ftrl.trainer.learner import Learner, LearntBatch, Restored
 from stream_ftrl.trainer.positions import (
     PlaceCounts,
     Placed,
@@ -52,11 +54,17 @@ class _Score:
     """The quality of all predictions, and how it changed along the way."""
 
     def __init__(self) -> None:
-        self.evaluator, self.curve = Evaluator(1), Curve()
+        self.evaluator = SampleEvaluator()
+        self.curve = Curve()
 
-    def add(self, labels: Bools, weights: Floats, predictions: Floats) -> None:
-        self.evaluator.add(labels, weights, predictions)
-        self.curve.add(labels, weights, predictions)
+    def add(
+        self, labels: Bools, weights: Floats, predictions: Floats, strides: Ints | None = None
+    ) -> None:
+        """Add the next examples. If they are a sample, each stands for its stride of them."""
+        if strides is None:
+            strides = np.ones(len(labels), np.int64)
+        self.evaluator.add(labels, weights, predictions, strides)
+        self.curve.add(labels, weights, predictions, strides)
 
 
 class TrainedVariant:
@@ -65,28 +73,37 @@ class TrainedVariant:
     def __init__(
         self, variant: Variant, restored: Restored | None, schedule: PublishSchedule | None
     ) -> None:
-        self.variant, self._progressive = variant, _Score()
+        self.variant = variant
+        self._progressive = _Score()
         self._served = _Score() if schedule else None
         self.stored_rate: float | None = None
         """Set if the examples were sampled at a lower rate than this variant's."""
         self.learner: Learner | None = None
         self._model: Model | Baseline
-        learn = self._learn_plainly
+        versions = None
         if variant.baseline:
             self._model = Baseline(variant.baseline, variant.settings.model)
         else:
             self.learner = Learner(variant.settings, (), restored)
             self._model = self.learner.model
             if schedule:
-                learn = ServedVersions(self._model, schedule).play
-        if self._served:
-            self.trial = Trial(learn, self._served, self._progressive, self._sampled)
-        else:
-            self.trial = Trial(learn, self._progressive, None, self._sampled)
+                versions = ServedVersions(self._model, schedule)
+        self.trial = Trial(
+            learn=versions.learn if versions else self._learn_plainly,
+            served=self._served or self._progressive,
+            progressive=self._progressive if self._served else None,
+            serve=versions.serve if versions else None,
+            sample=self._sampled,
+        )
+
+    @property
+    def judged(self) -> int:
+        """How many served predictions have been scored."""
+        return self._served.evaluator.overall().examples if self._served else 0
 
     @property
     def was_served(self) -> bool:
-        return bool(self._served and self._served.evaluator.overall().examples)
+        return self.judged > 0
 
     def progressive_quality(self) -> Quality:
         return self._progressive.evaluator.overall()
@@ -107,28 +124,27 @@ class TrainedVariant:
     def _headline(self) -> _Score:
         return self._served if self._served and self.was_served else self._progressive
 
-    def _learn_plainly(self, whole: Round) -> tuple[Floats, Floats]:
-        """Learn a round, and serve by the weights alone."""
-        progressive, predicted = self._model.learn_and_predict(whole.due, whole.prediction_requests)
-        return progressive, predicted.predictions
+    def _learn_plainly(self, whole: Round) -> tuple[Floats, Predictions]:
+        """Learn a round, and make the predictions that it requests."""
+        return self._model.learn_and_predict(whole.due, whole.prediction_requests)
 
     def _sampled(self, shared: Round) -> Round:
         """Return the round without the rows that this variant's sampling drops."""
-        due, (requested, turns), roles, has_version = shared
-        early = shared.early
-        due = due._replace(weights=self._weights(due))
-        if len(kept := np.flatnonzero(due.weights)) < due.size:
-            due, turns = due.take(kept), kept.searchsorted(turns)
-        if early.any():
-            requested = requested._replace(
-                weights=np.where(early, self._weights(requested), requested.weights)
-            )
-            if len(kept := np.flatnonzero(requested.weights)) < requested.size:
-                requested = requested.take(kept)
-                turns = turns[kept]
-                roles = roles[kept]
-                has_version = has_version[kept]
-        return Round(due, PredictionRequests(requested, turns), roles, has_version)
+        due = shared.due._replace(weights=self._weights(shared.due))
+        learnt = np.flatnonzero(due.weights)
+        requested, turns = shared.prediction_requests
+        if (early := shared.early).any():
+            weights = np.where(early, self._weights(requested), requested.weights)
+            requested = requested._replace(weights=weights)
+        asked = np.flatnonzero(requested.weights)
+        if len(learnt) < due.size:
+            turns = learnt.searchsorted(turns)
+        return Round(
+            due=picked(due, learnt),
+            prediction_requests=PredictionRequests(picked(requested, asked), turns[asked]),
+            roles=shared.roles[asked],
+            strides=shared.strides[asked],
+        )
 
     def _weights(self, rows: LabelledRows) -> Floats:
         """Return the rows' importance weights. Stored examples may be sampled more thinly."""
@@ -142,10 +158,14 @@ class TrainedVariant:
     def result(self) -> dict[str, Any]:
         if isinstance(self._model, Model):
             stats = self._model.stats()
-            features, nonzero, clipped = stats.features, stats.nonzero_weights, 0
+            features = stats.features
+            nonzero = stats.nonzero_weights
+            clipped = 0
         else:
-            weights, clipped = self._model.weights(), self._model.clipped
-            features, nonzero = len(weights), int(np.count_nonzero(weights))
+            weights = self._model.weights()
+            features = len(weights)
+            nonzero = int(np.count_nonzero(weights))
+            clipped = self._model.clipped
         scores = {"served_": self._served, "": self._progressive}
         qualities = {prefix: each.evaluator.overall() for prefix, each in scores.items() if each}
         return {
@@ -156,6 +176,7 @@ class TrainedVariant:
                 for prefix, quality in qualities.items()
                 for name in ("log_loss", "auc", "calibration")
             },
+            **({"served_judged": self.judged} if self._served else {}),
             "features": features,
             "nonzero_weights": nonzero,
             "clipped": clipped,
@@ -181,7 +202,8 @@ class _SameFeatures:
         self.leaks = LeakWatch(settings, self._names.field, self._recent)
         """It stays empty without `rehash`, since the pass looks for leaks in its own features."""
 
-    def learn(self, batch: HashedBatch, at_first: Bools) -> Predicted:
+    def submit(self, batch: HashedBatch, at_first: Bools) -> None:
+        """Start the variants on a batch."""
         rows = batch.rows
         if self._hasher:
             features, parse_errors = self._hasher.hash(batch.examples.values)
@@ -192,7 +214,7 @@ class _SameFeatures:
             self.leaks.follow()
         for column in (rows.features.keys, rows.features.values, rows.features.interacts):
             self.checksum = zlib.crc32(column.data, self.checksum)
-        return self.lineup.learn(rows, at_first)
+        self.lineup.submit(Arrivals(rows, at_first, batch.examples.early))
 
 
 class Comparison:
@@ -237,17 +259,28 @@ class Comparison:
         """Whether variants are judged by the served loss."""
         return self._trained[0].was_served
 
+    @property
+    def sample(self) -> tuple[int, int] | None:
+        """How many examples the served loss has judged, and of how many. None if that is all."""
+        schedule = self._groups[0].lineup.schedule
+        examples = schedule.sampler.examples_at_first if schedule else 0
+        judged = self._trained[0].judged
+        return (judged, examples) if judged != examples else None
+
     def place(self, batch: HashedBatch) -> Placed:
-        return self._positions.follow(batch.examples, batch.features, self.schema)
+        """Find where the examples stood, and start every variant on them."""
+        placed = self._positions.follow(batch.examples, batch.features, self.schema)
+        for group in self._groups if batch.examples.size else ():
+            group.submit(batch, placed.at_first)
+        return placed
 
     def learn(self, batch: HashedBatch, placed: Placed) -> LearntBatch:
-        """Train every variant on a batch, and return the first one's predictions."""
+        """Return the first variant's predictions for a batch, once they are made."""
         if not batch.examples.size:
             return last_batch(NO_PREDICTIONS)
         self.examples += batch.examples.size
-        at_first = placed.at_first
-        predicted = [group.learn(batch, at_first) for group in self._groups]
-        return predicted[0].of(batch.examples, batch.features, at_first)
+        predicted = [group.lineup.result() for group in self._groups]
+        return predicted[0].of(batch.examples, batch.features, placed.at_first)
 
     def measure(self, batch: LearntBatch) -> None:
         """Do nothing, since each trial keeps its own scores."""
@@ -261,6 +294,10 @@ class Comparison:
     def finish(self) -> LearntBatch:
         predicted = [group.lineup.finish() for group in self._groups]
         return last_batch(predicted[0])
+
+    def close(self) -> None:
+        for group in self._groups:
+            group.lineup.close()
 
     def check(self) -> None:
         """Refuse a leak in any variant's features, and warn of what makes the comparison unfair."""

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from stream_ftrl.batches import EXEMPT, Features, LabelledRows
+from stream_ftrl.batches import EXEMPT, EarlyLabels, Features, LabelledRows
 from stream_ftrl.config.base import MINUTE, SECOND
 from stream_ftrl.config.loading import build_settings
 from stream_ftrl.join.rules import importance
@@ -31,13 +31,24 @@ class Log(NamedTuple):
         return cls(batch.features(), batch.labels, batch.times, delays)
 
     def rows(self, window, rate, size):
+        requests = np.zeros(len(self.labels), np.uint64)
+        labels, weights, draws = self._labelled(window, rate)
+        rows = LabelledRows(self.features, labels, weights, self.times, requests, draws)
+        return map(rows.take, self._kept(window, rate, size))
+
+    def early_labels(self, short_window, window, rate, size):
+        """For each batch of `rows`."""
+        return map(self._labelled(short_window, rate).take, self._kept(window, rate, size))
+
+    def _labelled(self, window, rate):
         labels = self.labels & (self.delays <= window)
         draws = np.where(labels, EXEMPT, np.random.default_rng(0).random(len(labels)))
-        weights = importance(draws, rate)
-        requests = np.zeros(len(labels), np.uint64)
-        rows = LabelledRows(self.features, labels, weights, self.times, requests, draws)
-        for start in range(0, len(labels), size):
-            yield rows.take(start + np.flatnonzero(weights[start : start + size]))
+        return EarlyLabels(labels, importance(draws, rate), draws)
+
+    def _kept(self, window, rate, size):
+        weights = self._labelled(window, rate).weights
+        for start in range(0, len(weights), size):
+            yield start + np.flatnonzero(weights[start : start + size])
 
 
 class Served(NamedTuple):
@@ -52,8 +63,9 @@ class Served(NamedTuple):
 def served(log, *overrides, size=20_000):
     settings = build_settings({"name": "m", "features": {"*": "category"}}, overrides)
     rate, started = settings.sampling.negative_rate, time.process_time()
-    early = log.rows(settings.fresh.window, rate, size) if settings.fresh.enabled else None
-    predictions = serve(settings, log.rows(settings.join.window, rate, size), early)
+    batching = settings.join.window, rate, size
+    early = log.early_labels(settings.fresh.window, *batching) if settings.fresh.enabled else None
+    predictions = serve(settings, log.rows(*batching), early)
     cpu = time.process_time() - started
     [truth] = log.rows(np.inf, rate, len(log.labels))
     quality = evaluate(*(each[len(each) // 3 :] for each in (*truth[1:3], predictions)))

@@ -1,0 +1,60 @@
+"""Picks and merges hashed rows. A kernel copies their entries, many times faster than NumPy."""
+
+from typing import Any
+
+import numpy as np
+
+from stream_ftrl.batches import Features, Ints, LabelledRows
+from stream_ftrl.kernels import inline, kernel
+
+
+def picked(rows: LabelledRows, indexes: Ints) -> LabelledRows:
+    """Return the rows at these ascending indexes. If those are all, nothing is copied."""
+    return rows if len(indexes) == rows.size else merged(rows, rows.between(0, 0), indexes)
+
+
+def merged(first: LabelledRows, second: LabelledRows, order: Ints) -> LabelledRows:
+    """Return what `LabelledRows.joined([first, second]).take(order)` does."""
+    sizes = np.append(np.diff(first.features.starts), np.diff(second.features.starts))
+    features = Features.empty(len(order), sizes[order].sum())
+    _merge(first.features, second.features, order, features)
+    pairs = zip(first[1:], second[1:], strict=True)
+    return LabelledRows(features, *(np.append(*pair)[order] for pair in pairs))
+
+
+@kernel
+def _merge(first: Features, second: Features, order: Ints, out: Features) -> None:
+    """Copy the rows into `out`. Those that follow each other in one source go together."""
+    first_size = len(first.starts) - 1
+    out.starts[0] = 0
+    at = 0
+    while at < len(order):
+        row = order[at]
+        count = 1
+        while at + count < len(order) and order[at + count] == row + count != first_size:
+            count += 1
+        if row < first_size:
+            _copy_rows(first, row, count, out, at)
+        else:
+            _copy_rows(second, row - first_size, count, out, at)
+        at += count
+
+
+@inline
+def _copy_rows(source: Features, row: int, count: int, out: Features, at: int) -> None:
+    """Copy `count` rows from `row` on, so that they begin at the row `at`."""
+    start = source.starts[row]
+    target = out.starts[at]
+    for i in range(1, count + 1):
+        out.starts[at + i] = target + source.starts[row + i] - start
+    size = source.starts[row + count] - start
+    _copy(source.keys, start, size, out.keys, target)
+    _copy(source.values, start, size, out.values, target)
+    _copy(source.interacts, start, size, out.interacts, target)
+    _copy(source.fields, start, size, out.fields, target)
+
+
+@inline
+def _copy(source: Any, start: int, size: int, out: Any, at: int) -> None:
+    for i in range(size):
+        out[np.uint64(at + i)] = source[np.uint64(start + i)]

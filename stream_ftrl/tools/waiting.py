@@ -1,0 +1,110 @@
+"""A queue in which hashed rows wait for a fixed lag: in memory up to a limit, and then in files."""
+
+import pickle
+from collections import deque
+from collections.abc import Iterator
+from tempfile import TemporaryFile
+from typing import IO, NamedTuple
+
+from stream_ftrl.batches import LabelledRows
+
+_MOST_BYTES = 2**26  # in memory
+_LEAST_FILE_BYTES = 2**26
+_FILES = 8  # a file takes this part of all that is spilled, so that few are open
+
+
+class _Held(NamedTuple):
+    """What is left of a batch in memory."""
+
+    rows: LabelledRows
+    bytes: int
+    """Of the whole batch, whose arrays live as long as any of its rows."""
+
+
+class _Spilled(NamedTuple):
+    """A batch in a file."""
+
+    file: IO[bytes]
+    offset: int
+    bytes: int
+
+
+class WaitingRows:
+    """Holds rows until `lag` has passed since their watermarks."""
+
+    def __init__(self, lag: int) -> None:
+        self.lag = lag
+        self._batches = deque[_Held | _Spilled]()
+        self._held_bytes = 0
+        self._spill = _Spill()
+
+    def hold(self, rows: LabelledRows) -> None:
+        """Add rows to the end of the queue."""
+        if not rows.size:
+            return
+        if self._held_bytes + rows.bytes <= _MOST_BYTES or not self._batches:
+            self._batches.append(self._in_memory(rows))
+        else:
+            self._batches.append(self._spill.write(rows))
+
+    def due(self, now: int) -> Iterator[LabelledRows]:
+        """Take out the rows whose lag has ended before this time, at most a batch at a time."""
+        while self._batches:
+            oldest = self._batches[0]
+            if isinstance(oldest, _Spilled):
+                oldest = self._batches[0] = self._in_memory(self._spill.read(oldest))
+            rows = oldest.rows
+            count = int(rows.watermarks.searchsorted(now - self.lag))
+            if not count:
+                return
+            if count < rows.size:
+                self._batches[0] = oldest._replace(rows=rows.between(count, rows.size))
+            else:
+                self._batches.popleft()
+                self._held_bytes -= oldest.bytes
+            yield rows.between(0, count)
+
+    def close(self) -> None:
+        self._spill.close()
+
+    def _in_memory(self, rows: LabelledRows) -> _Held:
+        self._held_bytes += rows.bytes
+        return _Held(rows, rows.bytes)
+
+
+class _Spill:
+    """Temporary files of batches, which are read back in the order of writing."""
+
+    def __init__(self) -> None:
+        self._files = deque[IO[bytes]]()
+        self._spare: IO[bytes] | None = None
+        """A file that has been read. To write over it takes less time than to grow a new one."""
+        self._end = 0
+        """Of what has been written to the last file."""
+        self._unread_bytes = 0
+
+    def write(self, rows: LabelledRows) -> _Spilled:
+        if not self._files or self._end > max(_LEAST_FILE_BYTES, self._unread_bytes // _FILES):
+            self._files.append(self._spare or TemporaryFile())  # noqa: SIM115
+            self._spare = None
+            self._end = 0
+        file = self._files[-1]
+        offset = file.seek(self._end)
+        pickle.dump(rows, file, protocol=5)  # which copies no large array on the way
+        self._end = file.tell()
+        self._unread_bytes += rows.bytes
+        return _Spilled(file, offset, rows.bytes)
+
+    def read(self, batch: _Spilled) -> LabelledRows:
+        if self._files[0] is not batch.file:
+            if self._spare:
+                self._spare.close()
+            self._spare = self._files.popleft()
+        self._unread_bytes -= batch.bytes
+        batch.file.seek(batch.offset)
+        rows: LabelledRows = pickle.load(batch.file)
+        return rows
+
+    def close(self) -> None:
+        for file in filter(None, (*self._files, self._spare)):
+            file.close()
