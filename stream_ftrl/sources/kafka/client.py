@@ -10,6 +10,7 @@ import os
 import re
 import time
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from typing import Any, TypeAlias, TypeVar
 
 from confluent_kafka import Consumer, KafkaError, KafkaException, Message, Producer
@@ -32,6 +33,7 @@ since the cluster would let such requests time out. librdkafka never sees it."""
 _DEFAULTS = {
     "client.id": "stream-ftrl",
     "allow.auto.create.topics": False,  # a broker's default topic would expire its snapshots
+    "reconnect.backoff.ms": 20,  # a new client also waits half of this between two connections
     "reconnect.backoff.max.ms": 2000,
 }
 _CONSUMER_DEFAULTS = {"group.id": "stream-ftrl", "fetch.queue.backoff.ms": 10}
@@ -62,6 +64,19 @@ def consumer(properties: Properties, **overrides: Any) -> Consumer:
 
 def producer(properties: Properties, **overrides: Any) -> Producer:
     return _build(Producer, properties, overrides)
+
+
+def transactional_producer(properties: Properties, name: str, topic: str) -> Producer:
+    """Return a producer with the transactional id `name`, ready for `init_transactions`.
+
+    That call sleeps for half a second if no broker is connected. So two requests go before it: the
+    first finds the brokers, and the second waits for a connection to one.
+    """
+    client = producer(properties, transactional_id=name)
+    with suppress(KafkaException):  # the caller meets the same failure, and knows what to do
+        client.list_topics(topic, timeout=_FIRST_REQUEST_SECONDS)
+        client.list_topics(topic, timeout=_FIRST_REQUEST_SECONDS)
+    return client
 
 
 def admin(properties: Properties, **overrides: Any) -> AdminClient:

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 from confluent_kafka import KafkaException, Producer, TopicPartition
 
-from stream_ftrl.sources.kafka.client import Properties, consumer, producer
+from stream_ftrl.sources.kafka.client import Properties, consumer, transactional_producer
 from stream_ftrl.sources.kafka.failures import explain, is_refusal
 from stream_ftrl.sources.kafka.source import partition_at, slot_of
 
@@ -62,7 +62,8 @@ class GroupMember:
             if not (self._taken and self._taken[0]) or stop.is_set():
                 return {}
             if self._producer is None:  # this ends any transaction of the one before
-                started = producer({**_WRITING, **self._properties}, transactional_id=self._id)
+                properties = {**_WRITING, **self._properties}
+                started = transactional_producer(properties, self._id, self._target)
                 started.init_transactions(_CALL_SECONDS)
                 self._producer = started
             wanted = [

@@ -22,7 +22,7 @@ from typing import Self, TypeVar
 from confluent_kafka import KafkaError, KafkaException, Message, Producer, TopicPartition
 
 from stream_ftrl.errors import FencedError, StreamFtrlError, UnreachableError
-from stream_ftrl.sources.kafka.client import Properties, consumer, producer
+from stream_ftrl.sources.kafka.client import Properties, consumer, transactional_producer
 from stream_ftrl.sources.kafka.failures import attempts, explain, is_moving, is_outage, is_refusal
 from stream_ftrl.sources.kafka.log import CALL_SECONDS, TopicLog
 from stream_ftrl.sources.kafka.topics import Cluster
@@ -137,7 +137,7 @@ class Writer:
 
     def _check_permissions(self, topics: list[str]) -> None:
         """Raise if an ACL is missing. It writes under another id, to fence nobody, and aborts."""
-        trial = producer({**_DEFAULTS, **self._properties}, transactional_id=f"{self._id}.check")
+        trial = self._new_producer(f"{self._id}.check")
         errors: list[KafkaError | None] = []
         try:
             self._until_answered(trial.init_transactions)
@@ -170,10 +170,13 @@ class Writer:
         finally:
             self._producer_lock.release()
 
+    def _new_producer(self, name: str) -> Producer:
+        return transactional_producer({**_DEFAULTS, **self._properties}, name, self._topic)
+
     def _start_producer(self) -> Producer:
         """Return a new transactional producer. The claim is checked before and after it fences."""
         self.verify()
-        started = producer({**_DEFAULTS, **self._properties}, transactional_id=self._id)
+        started = self._new_producer(self._id)
         self._until_answered(started.init_transactions)
         self.verify()
         return started
