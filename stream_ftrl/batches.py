@@ -36,6 +36,7 @@ RESOLUTIONS = 5
 FILTERED = 254
 """The `parse_errors` value of a valid event that `where` leaves out, or whose slate is empty."""
 
+_COLUMN_BYTES = 56  # of a record's row in `Records`
 _MOST_POOLED_BYTES = 2**27  # a queue is that long only for a while, as at the opening of a log
 
 
@@ -146,9 +147,13 @@ class Blobs(NamedTuple):
         return len(self.starts)
 
     @property
+    def lengths(self) -> Ints:
+        return self.ends - self.starts
+
+    @property
     def longest(self) -> int:
         """The length of the longest string."""
-        return int((self.ends - self.starts).max(initial=0))
+        return int(self.lengths.max(initial=0))
 
     def item(self, row: int) -> bytes:
         return self.data[self.starts[row] : self.ends[row]].tobytes()
@@ -164,6 +169,16 @@ class Blobs(NamedTuple):
         return Blobs(data, self.starts - first, self.ends - first)
 
 
+class Context(NamedTuple):
+    """The text before and after each item of a slate. A slate's items share it."""
+
+    before: Blobs
+    after: Blobs
+
+    def take(self, rows: Ints | Bools | slice) -> "Context":
+        return Context(self.before.take(rows), self.after.take(rows))
+
+
 class Records(NamedTuple):
     """Raw records of one topic, in offset order within each partition. A tombstone is empty."""
 
@@ -172,10 +187,12 @@ class Records(NamedTuple):
     timestamps: Ints
     keys: Blobs
     values: Blobs
+    context: Context | None = None
+    """Set once slates are split. A value is then only its item's part of the record."""
 
     @classmethod
     def joined(cls, parts: Sequence["Records"]) -> Self:
-        """Concatenate the parts."""
+        """Concatenate the parts, which have no context."""
         return cls(
             partitions=np.concatenate([part.partitions for part in parts]),
             offsets=np.concatenate([part.offsets for part in parts]),
@@ -204,6 +221,32 @@ class Records(NamedTuple):
     def size(self) -> int:
         return len(self.offsets)
 
+    @property
+    def pieces(self) -> tuple[Blobs, ...]:
+        """The strings that make up the whole values, in order."""
+        if self.context is None:
+            return (self.values,)
+        return self.context.before, self.values, self.context.after
+
+    @property
+    def sizes(self) -> Ints:
+        """The bytes of each key and whole value."""
+        return sum((piece.lengths for piece in self.pieces), self.keys.lengths)
+
+    @property
+    def memory(self) -> int:
+        """About how many bytes the batch keeps alive."""
+        buffers = {id(blobs.data): len(blobs.data) for blobs in (self.keys, *self.pieces)}
+        return sum(buffers.values()) + _COLUMN_BYTES * self.size
+
+    def value(self, row: int) -> bytes:
+        """Return one whole value."""
+        return b"".join(piece.item(row) for piece in self.pieces)
+
+    def first_bytes(self, most: int) -> "Records":
+        """Return the first records that have about this many bytes: at least one."""
+        return self.take(slice(int(np.cumsum(self.sizes).searchsorted(most)) + 1))
+
     def take(self, rows: Ints | Bools | slice) -> "Records":
         return Records(
             partitions=self.partitions[rows],
@@ -211,6 +254,7 @@ class Records(NamedTuple):
             timestamps=self.timestamps[rows],
             keys=self.keys.take(rows),
             values=self.values.take(rows),
+            context=self.context and self.context.take(rows),
         )
 
 
@@ -240,6 +284,11 @@ class Events(NamedTuple):
             parse_errors=np.zeros(size, np.uint8),
             items=np.zeros(size, np.int64),
         )
+
+    @property
+    def records(self) -> int:
+        """How many records the events came from."""
+        return int(np.count_nonzero(self.items == 0))
 
     def record_rows(self) -> Ints:
         """Return the row that each event's record had before slates were split into items."""
@@ -297,6 +346,9 @@ class Examples(NamedTuple):
     @property
     def size(self) -> int:
         return len(self.offsets)
+
+    def value(self, row: int) -> bytes:
+        return self.values.item(row)
 
     def take(self, rows: Ints | Bools | slice) -> "Examples":
         return Examples(

@@ -190,11 +190,40 @@ def _first(_typing: Any, _mask_type: Any) -> Any:
     return types.int64(types.int64), generate
 
 
+def _equals(_typing: Any, data_type: Any, _at_type: Any, _symbol_type: Any) -> Any:
+    def generate(context: Any, builder: Any, _signature: Any, arguments: Any) -> Any:
+        data, at, symbol = arguments
+        vector = _load_vector(context, builder, data_type, data, at)
+        one = builder.insert_element(vector, builder.trunc(symbol, _VECTOR.element), _INT32(0))
+        everywhere = builder.shuffle_vector(one, one, ir.VectorType(_INT32, WIDTH)(None))
+        return builder.bitcast(builder.icmp_signed("==", vector, everywhere), _MASK)
+
+    return types.int64(data_type, types.int64, types.int64), generate
+
+
+def _last(_typing: Any, _mask_type: Any) -> Any:
+    def generate(_context: Any, builder: Any, _signature: Any, arguments: Any) -> Any:
+        (mask,) = arguments
+        return builder.sub(_MASK(WIDTH - 1), builder.ctlz(mask, ir.IntType(1)(0)))
+
+    return types.int64(types.int64), generate
+
+
+def _count_bits(_typing: Any, _mask_type: Any) -> Any:
+    def generate(_context: Any, builder: Any, _signature: Any, arguments: Any) -> Any:
+        return builder.ctpop(*arguments)
+
+    return types.int64(types.int64), generate
+
+
 specials = _mask_of(("==", ord('"')), ("==", ord("\\")), ("<", 0x20))
 """`specials(data, at)` returns the mask of what is not plain in a JSON string, non-ASCII too."""
-newlines = _mask_of(("==", ord("\n")))
-"""`newlines(data, at)` returns the mask of the line feeds."""
+equals: Callable[[Any, int, int], int] = intrinsic(_equals)
+"""`equals(data, at, symbol)` returns the mask of the bytes that are `symbol`."""
 differences: Callable[[Any, int, Any, int], int] = intrinsic(_differences)
 """`differences(data, at, other, other_at)` returns the mask of the bytes that differ."""
 first: Callable[[int], int] = intrinsic(_first)
 """`first(mask)` returns the index of the lowest bit that is set, or WIDTH if none is."""
+last: Callable[[int], int] = intrinsic(_last)
+"""`last(mask)` returns the index of the highest bit that is set, or -1 if none is."""
+count_bits: Callable[[int], int] = intrinsic(_count_bits)

@@ -22,6 +22,7 @@ _CLOSE_OBJECT = _OPEN_OBJECT + TO_CLOSING
 _COMMA = ord(",")
 _BYTE_ORDER_MARK = np.uint64(0xBFBBEF)
 _MOST_EVENTS = 2**16 - 1  # of a record, since workers store an item's number in two bytes
+_MOST_ELEMENTS = 2**17  # of a batch, unless it is a single record
 _ELEMENT = np.dtype([("row", "i8"), ("start", "i8"), ("end", "i8"), ("empty", "?")], align=True)
 
 
@@ -52,12 +53,16 @@ def decode_with_arrays(
 ) -> tuple[Records, Events]:
     """Decode a batch that may have arrays, by a function that reads only objects.
 
-    Arrays are looked for only once a record has failed, so a batch of objects pays nothing.
+    Arrays are looked for only once a record has failed, so a batch of objects pays nothing. Of a
+    batch with very many elements, only the first records are decoded.
     """
     records, events = decode(raw)
     if not (events.parse_errors == ParseError.NOT_JSON.value).any():
         return records, events
-    elements = split_arrays(raw)
+    first = raw
+    while first.size > 1 and _find_elements(first.values, np.empty(0, _ELEMENT)) > _MOST_ELEMENTS:
+        first = first.take(slice(first.size // 2))
+    elements = split_arrays(first)
     unchanged = np.array_equal(elements.records.values.starts, raw.values.starts)
     if unchanged and not elements.empty.any():
         return records, events

@@ -1,8 +1,9 @@
 """Reads of each record what the join needs: whether it counts, its id, its request and its time.
 
 One kernel goes through a batch. It scans each record, applies `where`, hashes the ids and parses
-the time. A record usually gives one event. A slate gives one for each item, with a record of its
-own (see `slates`). Features are not read here, since sampling may yet drop the event.
+the time. A record usually gives one event. A slate gives one for each item (see `slates`).
+Features are not read here, since sampling may yet drop the event. For the same reason, the scan
+of an impression may stop early: see `head`.
 
 Two things are left to Python: growing the buffers, which a kernel cannot do, and the times whose
 form `times` does not know.
@@ -22,6 +23,7 @@ from stream_ftrl.batches import (
     Blobs,
     Bools,
     Bytes,
+    Context,
     Events,
     Hashes,
     Ints,
@@ -39,13 +41,25 @@ from stream_ftrl.events.canonical import (
     write_count,
 )
 from stream_ftrl.events.filters import Filter, passes
+from stream_ftrl.events.gathering import whole
+from stream_ftrl.events.head import NO_NAMES, head_end, top_level_names
 from stream_ftrl.events.ids import hash_id, hash_id_bytes
 from stream_ftrl.events.layouts import Graph, Layouts, is_missed, scan_by_layout
 from stream_ftrl.events.parse_errors import MAX_RECORD_BYTES, ParseError
 from stream_ftrl.events.paths import find, find_nth, packed
-from stream_ftrl.events.scanner import ALIAS, ARRAY, NULL, NUMBER, STRING, Tape, new_tape, scan
-from stream_ftrl.events.slates import Bounds, Slate
-from stream_ftrl.kernels import copy_bytes, inline, kernel, subroutine
+from stream_ftrl.events.scanner import (
+    ALIAS,
+    ARRAY,
+    NULL,
+    NUMBER,
+    STRING,
+    Tape,
+    new_tape,
+    scan,
+    scan_until,
+)
+from stream_ftrl.events.slates import Slate
+from stream_ftrl.kernels import inline, kernel, subroutine
 
 _TIME, _REQUEST, _FIRST_ID = range(3)
 """The order of a shape's paths. The id may have more parts, which follow."""
@@ -60,8 +74,10 @@ _EVENT = np.dtype(
         ("time", "i8"),
         ("row", "i8"),  # of its record in the batch
         ("item", "i8"),  # its position in a slate
-        ("start", "i8"),  # the bytes of an item's own record
+        ("start", "i8"),  # the bytes of an item's element, as it was written out
         ("end", "i8"),
+        ("array_start", "i8"),  # the bytes of the record that the element replaces
+        ("array_end", "i8"),
         ("text_start", "i8"),  # the bytes of a time that is left to Python
         ("text_end", "i8"),
         ("parse_error", "u1"),
@@ -80,6 +96,7 @@ class _Shape(NamedTuple):
     time_format: Bytes
     where: Filter
     slate: Slate
+    head_names: Blobs
     parsed: bool
     """False if nothing is needed of the value."""
 
@@ -99,14 +116,21 @@ class _Work(NamedTuple):
 class Decoder:
     """Decodes the records of one topic."""
 
-    def __init__(self, settings: EventSettings, numbered: bool = False) -> None:
-        """Prepare a side's paths. With `numbered`, a slate's items get their `$position`."""
+    def __init__(
+        self, settings: EventSettings, numbered: bool = False, stops_early: bool = False
+    ) -> None:
+        """Prepare a side's paths. With `numbered`, a slate's items get their `$position`.
+
+        `stops_early` leaves it to a later scan to find what is wrong after a record's head.
+        """
         each = getattr(settings, "each", None)
         paths = [settings.time, settings.request_id, *settings.id_parts]
         special = {None: _UNUSED, KEY: _ON_RECORD, TIMESTAMP: _ON_RECORD}
         if each:
             special[f"{each}.{POSITION}"] = _ITEM_POSITION
         sources = np.array([special.get(path, _IN_VALUE) for path in paths])
+        in_value = [path for path in paths if path is not None and path not in special]
+        head_names = top_level_names([*in_value, *settings.where])
         self._format = settings.time_format
         self._shape = _Shape(
             paths=packed([path or "" for path in paths]),
@@ -114,17 +138,23 @@ class Decoder:
             time_format=np.frombuffer((self._format or "").encode(), np.uint8),
             where=Filter.of(settings),
             slate=Slate.of(each, numbered or _ITEM_POSITION in sources),
+            head_names=head_names if stops_early and not each else NO_NAMES,
             parsed=bool(_IN_VALUE in sources or settings.where or each),
         )
         self._layouts = Layouts([path or "" for path in (*paths, *settings.where, each)])
         self._no_filter = Filter.of(settings.model_copy(update={"where": {}}))
 
     def decode(self, records: Records, now: int) -> Events:
-        """Return the events of `split`, without their records."""
-        _, events = self.split(records, now)
+        """Return the events of `read`, without their records."""
+        _, events = self.read(records, now)
         return events
 
     def split(self, records: Records, now: int) -> tuple[Records, Events]:
+        """Return what `read` does, with a whole record for each item of a slate."""
+        records, events = self.read(records, now)
+        return whole(records), events
+
+    def read(self, records: Records, now: int) -> tuple[Records, Events]:
         """Return a record and an event for each impression, or for each click.
 
         `now` is the wall time, which tells an hour such as 2026010103 from an epoch time.
@@ -145,9 +175,7 @@ class Decoder:
             events.times[row] = time
             events.parse_errors[row] = ParseError.NONE if valid else ParseError.BAD_TIME
         if len(self._shape.slate.path):
-            written.flags.writeable = False
-            values = Blobs(written, found["start"].copy(), found["end"].copy())
-            records = records.take(found["row"])._replace(values=values)
+            records = _items(records.take(found["row"]), found, written)
         stamped = records.timestamps != NO_TIMESTAMP
         np.minimum(events.times, records.timestamps, out=events.times, where=stamped)
         return records, events
@@ -197,6 +225,17 @@ def values_at(values: Blobs, path: str) -> list[Any]:
     return [msgspec.Raw(data[start:end].tobytes()) if end else None for start, end in spans]
 
 
+def _items(records: Records, found: Any, elements: Bytes) -> Records:
+    """Return each event's element, in the context of its slate."""
+    elements.flags.writeable = False
+    context = Context(
+        before=records.values._replace(ends=found["array_start"].copy()),
+        after=records.values._replace(starts=found["array_end"].copy()),
+    )
+    values = Blobs(elements, found["start"].copy(), found["end"].copy())
+    return records._replace(values=values, context=context)
+
+
 @lru_cache(4096)
 def _parse_time(text: bytes, pattern: str | None) -> int:
     """Return the time in a JSON value that the kernels could not read, or -1."""
@@ -207,7 +246,7 @@ def _parse_time(text: bytes, pattern: str | None) -> int:
 
 
 def _decode(records: Records, shape: _Shape, layouts: Layouts, now: int) -> tuple[Any, Bytes]:
-    """Return an `_EVENT` for each event, and for slates the bytes of their items' records."""
+    """Return an `_EVENT` for each event, and for slates the bytes of their items' elements."""
     longest = records.values.longest
     tape = new_tape(longest)
     work = _Work(
@@ -259,15 +298,14 @@ def _fill(
     """
     data = records.values.data
     tape = work.tape
-    has_slates = len(shape.slate.path) > 0
     for row in range(first, len(records.values.starts)):
         start = records.values.starts[row]
         end = records.values.ends[row]
         parse_error, array = _scan(records, row, shape, work)
         items = 1
-        size = end - start if has_slates else 0
+        size = 0
         if array != NOWHERE:
-            length, needed = slates.measure(tape, array, size)
+            length, needed = slates.measure(tape, array, end - start)
             if not needed:
                 parse_error = ParseError.TOO_MANY_ITEMS.value
                 array = NOWHERE
@@ -280,7 +318,8 @@ def _fill(
         if count + items > len(events) or used + size > len(out):
             return row, count, used, items, size
         node = tape[max(array, 0)]
-        bounds = Bounds(start=start, array_start=node.start, array_end=node.end, end=end)
+        array_start = end if array == NOWHERE else node.start
+        array_end = end if array == NOWHERE else node.end
         element = array + 1
         for item in range(items):
             event = events[count]
@@ -291,12 +330,12 @@ def _fill(
                 element = tape[element].after
             _read(records, row, item, parse_error, shape, tape, work.text, work.now, event)
             event.start = used
-            if array == NOWHERE and has_slates:
-                used = copy_bytes(data, start, end, out, used)
-            elif array != NOWHERE and event.parse_error != FILTERED:
+            if array != NOWHERE and event.parse_error != FILTERED:
                 position = item if shape.slate.numbered else -1
-                used = slates.write_item(data, bounds, tape, array, position, out, used)
+                used = slates.write_item(data, tape, array, position, out, used)
             event.end = used
+            event.array_start = array_start
+            event.array_end = array_end
     return len(records.values.starts), count, used, 0, 0
 
 
@@ -316,6 +355,9 @@ def _scan(records: Records, row: int, shape: _Shape, work: _Work) -> tuple[int, 
     if not shape.parsed:
         return 0, NOWHERE
     tape = work.tape
+    until = head_end(data, start, end, shape.head_names)
+    if until < end:
+        return scan_until(data, start, until, end, tape), NOWHERE
     parse_error, walked = scan_by_layout(data, start, end, tape, work.graph, work.members)
     work.missed[row] = is_missed(data, end, parse_error, walked)
     if parse_error or not len(shape.slate.path):

@@ -92,9 +92,15 @@ def new_tape(longest: int) -> Tape:
     return np.empty(min(longest, MAX_RECORD_BYTES) // 2 + MAX_DEPTH + 2, NODE)
 
 
-@subroutine
+@inline
 def scan(data: Bytes, start: int, end: int, tape: Tape) -> int:
-    """Fill the tape, and return the record's parse error: 0 if it is valid.
+    """Fill the tape, and return the record's parse error: 0 if it is valid."""
+    return scan_until(data, start, end, end, tape)
+
+
+@subroutine
+def scan_until(data: Bytes, start: int, until: int, end: int, tape: Tape) -> int:
+    """Scan a record as if it ended with the top-level member that has the byte at `until`.
 
     It needs no stack: until a container closes, its `after` holds the node of its parent.
     """
@@ -114,7 +120,7 @@ def scan(data: Bytes, start: int, end: int, tape: Tape) -> int:
     in_object = False
     while True:
         if in_object and symbol == QUOTE:
-            at, count = _plain_members(data, at, end, tape, count)
+            at, count = _plain_members(data, at, until, tape, count)
         node = tape[np.uint64(count)]
         if in_object:
             at = _name(data, at, end, node)
@@ -153,6 +159,10 @@ def scan(data: Bytes, start: int, end: int, tape: Tape) -> int:
             if depth == 0:
                 return ParseError.NONE.value if at == end else ParseError.NOT_JSON.value
             in_object = tape[np.uint64(parent)].kind == OBJECT
+        if at > until and depth == 1:
+            tape[0].after = count
+            tape[0].end = end
+            return ParseError.NONE.value
         at, symbol = next_symbol(data, at + 1, end)
 
 

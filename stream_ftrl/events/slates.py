@@ -2,7 +2,8 @@
 
 The setting `each` names the array. An item's record is the slate's own text, with the element in
 place of the array: `{"user":1,"ads":[{"id":7},{"id":8}]}` gives `{"user":1,"ads":{"id":7}}` and
-`{"user":1,"ads":{"id":8}}`. So nothing after the decoder needs to know of slates.
+`{"user":1,"ads":{"id":8}}`. Only the elements are written here. The text around the array is the
+`Context`, which all items share until `gathering` makes examples of them.
 """
 
 from typing import NamedTuple, Self
@@ -35,18 +36,9 @@ class Slate(NamedTuple):
         return cls(np.frombuffer((path or "").encode(), np.uint8), numbered)
 
 
-class Bounds(NamedTuple):
-    """The byte offsets of a slate's record, and of the array in it."""
-
-    start: int
-    array_start: int
-    array_end: int
-    end: int
-
-
 @inline
 def measure(tape: Tape, array: int, size: int) -> tuple[int, int]:
-    """Return how many items a slate of `size` bytes has, and enough bytes for their records.
+    """Return how many items a slate of `size` bytes has, and enough bytes for their elements.
 
     The bytes are 0 if the slate is over the limits.
     """
@@ -58,22 +50,20 @@ def measure(tape: Tape, array: int, size: int) -> tuple[int, int]:
         element = tape[element].after
     context = size - (node.end - node.start)
     name = min(max(node.name_end - node.name_start, 0), size)  # unset for an array in an array
-    needed = items * (context + name + _POSITION_BYTES) + size
-    return items, needed if items <= MAX_ITEMS and needed <= MAX_SLATE_BYTES else 0
+    needed = items * (name + _POSITION_BYTES) + size
+    fits = items <= MAX_ITEMS and needed + items * context <= MAX_SLATE_BYTES
+    return items, needed if fits else 0
 
 
 @subroutine
-def write_item(
-    data: Bytes, bounds: Bounds, tape: Tape, array: int, position: int, out: Bytes, at: int
-) -> int:
-    """Append the record of the element that the array is an alias of, and return its end.
+def write_item(data: Bytes, tape: Tape, array: int, position: int, out: Bytes, at: int) -> int:
+    """Append the element that the array is an alias of, and return its end.
 
     With a `position` of -1, the element gains no `$position`.
     """
     member = tape[array]
     element = tape[member.start]
     quote = element.kind == STRING
-    at = copy_bytes(data, bounds.start, bounds.array_start, out, at)
     if position < 0:
         at = copy_bytes(data, element.start - quote, element.end + quote, out, at)
     elif element.kind == OBJECT:  # as its last member
@@ -89,4 +79,4 @@ def write_item(
         at = copy_bytes(data, member.name_start - 1, member.name_end, out, at + 1)
         at = copy_bytes(_SUFFIX, 0, len(_SUFFIX), out, at)
         at += write_count(position, out[at:])
-    return copy_bytes(data, bounds.array_end, bounds.end, out, at)
+    return at

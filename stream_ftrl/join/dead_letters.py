@@ -83,7 +83,7 @@ class DeadLetters:
         for row, parse_error in enumerate(map(ParseError, parse_errors.tolist())):
             sample[parse_error] += 1
             where = locate(int(bad.partitions[row]), int(bad.offsets[row]))
-            self._log(subject, parse_error, where, bad.values.item(row), causes)
+            self._log(subject, parse_error, where, bad.value(row), causes)
             if self._sender:
                 # A compacted topic refuses a record without a key.
                 key = bad.keys.item(row)[:_MAX_KEY_BYTES] or where.encode()
@@ -92,7 +92,7 @@ class DeadLetters:
                     "source": where,
                     "model": self._settings.name,
                 }
-                value = bad.values.item(row)[:MAX_RECORD_BYTES] or None
+                value = bad.value(row)[:MAX_RECORD_BYTES] or None
                 self._sender.send(key, value, headers=headers)
         if self._sender and bad.size:
             self._sender.poll()

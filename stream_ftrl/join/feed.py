@@ -1,17 +1,18 @@
 """The feed: from the records of topics or files to labelled, sampled examples.
 
 Each input has a queue in the join. The feed reads an input only when the join waits for it, or its
-queue is nearly empty. So impressions stay in Kafka until their labels are known.
+queue is nearly empty. So impressions stay in Kafka until their labels are known. The `reader` has
+a thread of its own, and the feed's caller decodes and joins.
 
-While the Schema Registry is away, what was read waits undecoded, and nothing more is read. The
-join knows nothing of those records, so a checkpoint goes on from before them.
+While the Schema Registry is away, what was read waits undecoded. The join knows nothing of those
+records, so a checkpoint goes on from before them.
 """
 
 import logging
 import time
-from collections import Counter, deque
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from functools import partial
+from contextlib import contextmanager
 from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
@@ -19,7 +20,6 @@ import numpy as np
 from stream_ftrl.batches import (
     ALL_TIME,
     FILTERED,
-    Bools,
     Events,
     Examples,
     Ints,
@@ -38,15 +38,14 @@ from stream_ftrl.join.dead_letters import DeadLetters
 from stream_ftrl.join.interfaces import Decode, Feed, Join, Locate, Source, TopicIds
 from stream_ftrl.join.joiner import Joiner
 from stream_ftrl.join.partitions import Partitions
+from stream_ftrl.join.reader import READ_TIMEOUT_SECONDS, Reader
 from stream_ftrl.join.watermarks import NEVER
 from stream_ftrl.metrics.outcomes import JoinStats
-from stream_ftrl.threads import Stage
 
 log = logging.getLogger(__name__)
 
-_READ_TIMEOUT_SECONDS = 0.05
-_READ_AHEAD_BELOW = 1000  # records in an input's queue
-_FLOWING_FROM = 1000  # records of one call. After fewer, the next read may wait for more.
+_READ_AHEAD_BELOW = 2**19  # bytes in an input's queue
+_MOST_DECODED = 2**16  # records at a time
 _FIRST_ANSWER_SECONDS = 20  # that a replay waits for a Schema Registry whose address may be wrong
 _TRIAL_READS = 100
 _TRIAL_RECORDS = 10
@@ -83,15 +82,6 @@ class Input(Generic[AnySource]):
         """Whether it has only a worker's partitions, and so does not follow the topic's growth."""
 
 
-class _Fetch(NamedTuple):
-    """What one read gave, and where it left its source."""
-
-    number: int
-    records: Records
-    positions: Ints
-    exhausted: Bools
-
-
 class LogFeed(Feed, Generic[AnySource]):
     """Reads partitioned logs into a join. Without bounds it is live, and has no end."""
 
@@ -114,8 +104,7 @@ class LogFeed(Feed, Generic[AnySource]):
         self._join = join
         self._bounds = bounds
         self._locate = locate or inputs[0].source.locate
-        self._joining = Stage("joiner")
-        self._fetched: list[_Fetch] = []
+        self._reader = Reader()
         self._finished = False
         self._outage_timer: Timer | None = None
         """Says when to log that the Schema Registry is away. None while it is not."""
@@ -145,70 +134,67 @@ class LogFeed(Feed, Generic[AnySource]):
     @property
     def starved(self) -> bool:
         """Whether every partition that holds the join up is read to its end."""
-        if self.awaits_registry:
+        if self.awaits_registry or self.wait.has_more:
             return False
         pairs = zip(self.wait.blocking, self.inputs, strict=True)
         return not any((blocking & ~each.ended).any() for blocking, each in pairs)
 
     def next(self) -> Examples | None:
-        """Join what the last call read, while reading on. Between calls nothing is running."""
+        """Join the next of what has been read, and return the examples that it completes."""
         if self._finished:
             return None
         was_starved = self.starved
-        may_read = not self.awaits_registry
-        fetched = deque(self._fetched)
-        flowing = sum(fetch.records.size for fetch in fetched) >= _FLOWING_FROM
-        queued = [each.queue.table["size"].copy() for each in self.inputs]
-        joined = self._joining.submit(partial(self._add_and_release, fetched))
-        try:
-            read = list(self._read(queued, flowing)) if may_read else []
-        finally:
-            self._joining.wait()
-        self._fetched = [*fetched, *read]
-        self.wait = self._join.wait()
+        self._ask_for_more()
+        self._reader.collect(has_work=self.wait.has_more)
+        if not self.wait.has_more:
+            self._add_fetched()
+        examples = self._release()
         if self._bounds:
             self._finish_if_done(self._bounds, was_starved)
-        return joined.result()
+        return examples
 
-    def _read(self, queued: list[Ints], flowing: bool) -> Iterator[_Fetch]:
-        """Read once from each input that the join waits for, or that is nearly used up."""
+    def _ask_for_more(self) -> None:
+        """Have each input read that the join waits for, or that is nearly used up."""
         for number, blocking in enumerate(self.wait.blocking):
-            if not blocking.any() and queued[number].sum() >= _READ_AHEAD_BELOW:
-                continue
-            source = self.inputs[number].source
-            source.throttle(queued[number], blocking)
-            nothing_else_to_do = blocking.any() and not flowing
-            records = source.read(_READ_TIMEOUT_SECONDS if nothing_else_to_do else 0.0)
-            yield _Fetch(number, records, source.positions.copy(), source.exhausted.copy())
+            each = self.inputs[number]
+            queued = each.queue.table["bytes"].copy()
+            if blocking.any() or queued.sum() < _READ_AHEAD_BELOW:
+                self._reader.ask(number, each.source, queued, blocking)
 
-    def _add_and_release(self, fetched: deque[_Fetch]) -> Examples:
-        """Queue what was read, and take out the examples that it completes.
-
-        What has to wait for the Schema Registry stays in `fetched`.
-        """
+    def _add_fetched(self) -> None:
+        """Queue what was read, up to the first large batch. What is not decoded yet stays."""
+        fetched = self._reader.fetched
         while fetched:
-            fetch = fetched[0]
-            if fetch.records.size and not self._add(fetch.number, fetch.records):
-                break
-            fetched.popleft()
+            fetch = fetched.popleft()
+            raw = fetch.records
+            done = raw.size and self._add(fetch.number, raw.take(slice(_MOST_DECODED)))
+            if done < raw.size:
+                fetched.appendleft(fetch._replace(records=raw.take(slice(done, None))))
+                return
             each = self.inputs[fetch.number]
             each.queue.advance(fetch.positions)
             each.ended[: len(fetch.exhausted)] = fetch.exhausted
+            if fetch.is_flowing:
+                return
+
+    def _release(self) -> Examples:
         if self._bounds:
             for each in self.inputs:
                 each.queue.finish(each.ended & self._bounds.flush)
                 each.queue.believe(each.ended, wall_time())
-        return self._join.release()
+        examples = self._join.release()
+        self.wait = self._join.wait()
+        return examples
 
-    def _add(self, number: int, raw: Records) -> bool:
-        """Decode an input's records into the join, and report those that are malformed.
+    def _add(self, number: int, raw: Records) -> int:
+        """Decode the first of an input's records into the join, and report the malformed ones.
 
-        Returns False, with nothing done, if the Schema Registry is away.
+        Returns how many it took, which is none if the Schema Registry is away.
         """
         each = self.inputs[number]
         decoded = self._decode(each, raw)
         if not decoded:
-            return False
+            return 0
         records, events = decoded
         new = self._join.add(Side(number), records, events)
         errors = events.parse_errors
@@ -218,7 +204,7 @@ class LogFeed(Feed, Generic[AnySource]):
         self.dead_letters.note(
             each.name, valid, records.take(bad), errors[bad], each.source.locate, causes
         )
-        return True
+        return events.records
 
     def _decode(self, each: Input[AnySource], raw: Records) -> tuple[Records, Events] | None:
         """Decode an input's records, or pause and return None if the Schema Registry is away."""
@@ -231,7 +217,7 @@ class LogFeed(Feed, Generic[AnySource]):
             self._outage_timer = self._outage_timer or Timer(MINUTE, due_at_once=True)
             if self._outage_timer.due():
                 log.warning("waiting to read the %s: %s", each.name, error)
-            time.sleep(_READ_TIMEOUT_SECONDS)
+            time.sleep(READ_TIMEOUT_SECONDS)
             return None
         if self.awaits_registry:
             log.info("the Schema Registry answers again")
@@ -249,24 +235,14 @@ class LogFeed(Feed, Generic[AnySource]):
 
     def _count_left_over(self, span: Span) -> None:
         """Count what lies behind the wait as held, without keeping it."""
-        fetched = deque(self._fetched)
-        self._add_and_release(fetched)
-        while fetched:
-            self._add_and_release(fetched)
+        self._reader.wait()
+        for fetch in self._reader.fetched:
+            self._count_held(self.inputs[fetch.number], fetch.records, span)
         for each in self.inputs:
             source = each.source
             source.throttle(np.zeros_like(source.positions), ~source.exhausted)
             while not source.exhausted.all():
-                raw = source.read(_READ_TIMEOUT_SECONDS)
-                while not (decoded := self._decode(each, raw)):
-                    pass
-                _, events = decoded
-                errors = events.parse_errors
-                each.left_over.update(
-                    held=int(span.holds(events.times[errors == 0]).sum()),
-                    filtered=int(np.count_nonzero(errors == FILTERED)),
-                    malformed=int(np.count_nonzero((errors != 0) & (errors != FILTERED))),
-                )
+                self._count_held(each, source.read(READ_TIMEOUT_SECONDS), span)
         if held := self.stats().impressions["held"]:
             log.warning(
                 "%s impressions are held: their labels need records past the end of %s. "
@@ -275,6 +251,19 @@ class LogFeed(Feed, Generic[AnySource]):
                 self.blocked_at(),
             )
 
+    def _count_held(self, each: Input[AnySource], raw: Records, span: Span) -> None:
+        while raw.size:
+            if not (decoded := self._decode(each, raw.take(slice(_MOST_DECODED)))):
+                continue
+            _, events = decoded
+            errors = events.parse_errors
+            each.left_over.update(
+                held=int(span.holds(events.times[errors == 0]).sum()),
+                filtered=int(np.count_nonzero(errors == FILTERED)),
+                malformed=int(np.count_nonzero((errors != 0) & (errors != FILTERED))),
+            )
+            raw = raw.take(slice(events.records, None))
+
     def try_reading(self, is_stopping: Callable[[], bool]) -> None:
         """Raise now what reading and decoding would raise. The feed is of no use afterwards.
 
@@ -282,14 +271,17 @@ class LogFeed(Feed, Generic[AnySource]):
         """
         for each in self.inputs:
             for _ in range(_TRIAL_READS):
-                records = each.source.read(_READ_TIMEOUT_SECONDS).take(slice(_TRIAL_RECORDS))
+                records = each.source.read(READ_TIMEOUT_SECONDS).take(slice(_TRIAL_RECORDS))
                 if records.size or each.source.exhausted.all():
                     while not (self._decode(each, records) or is_stopping()):
                         pass
                     break
 
-    def extend(self, grown: Input[AnySource]) -> None:
-        """Take in the partitions that have been added to an input's source."""
+    @contextmanager
+    def extending(self, grown: Input[AnySource]) -> Iterator[None]:
+        """Stop reading while partitions are added to an input's source, and then take them in."""
+        self._reader.wait()
+        yield
         grown.queue.extend(grown.source.positions)
         grown.ended = np.pad(grown.ended, (0, len(grown.queue.table) - len(grown.ended)))
         self.wait = self._join.wait()
@@ -344,6 +336,6 @@ class LogFeed(Feed, Generic[AnySource]):
         return state
 
     def close(self) -> None:
-        self._joining.close()
+        self._reader.close()
         for each in self.inputs:
             each.source.close()

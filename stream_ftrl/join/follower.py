@@ -97,8 +97,8 @@ class Follower:
             new = np.setdiff1d(extent.slots, source.slots)
             if len(new) and not each.assigned:
                 log.info("%s now has %d partitions", source.name, len(extent.slots))
-                source.add(new, extent.firsts[new], extent.ends[new])
-                self.feed.extend(each)
+                with self.feed.extending(each):
+                    source.add(new, extent.firsts[new], extent.ends[new])
             known = source.slots < len(extent.ends)  # brokers learn of partitions one by one
             source.ends[known] = extent.ends[source.slots[known]]
 

@@ -20,7 +20,8 @@ from stream_ftrl.errors import SettingsError
 from stream_ftrl.events.arrays import decode_with_arrays
 from stream_ftrl.events.decoder import Decoder
 from stream_ftrl.events.features import FeatureSpec
-from stream_ftrl.events.parse_errors import ParseError
+from stream_ftrl.events.gathering import whole
+from stream_ftrl.events.parse_errors import MAX_RECORD_BYTES, ParseError
 from stream_ftrl.events.schema import Schema
 from stream_ftrl.join.dead_letters import DeadLetters
 from stream_ftrl.join.feed import Bounds, Input, LogFeed
@@ -54,7 +55,6 @@ class InputTopic(NamedTuple):
     new_decoder: Callable[[], Decode]
     needs_keys: bool
     has_schemas: bool = False
-    has_slates: bool = False
 
 
 class FeedSpec(NamedTuple):
@@ -86,7 +86,6 @@ def event_topics(
             # Outages are judged by whether label events have keys.
             needs_keys=events.uses_key or side is not Side.IMPRESSIONS,
             has_schemas=events.format != "json",
-            has_slates=side is Side.IMPRESSIONS and bool(settings.impressions.each),
         )
         for side, events in sides.items()
     ]
@@ -121,21 +120,44 @@ def file_feed(
     return LogFeed(joiner, inputs, DeadLetters(settings, copy=False), bounds)
 
 
-def json_decoder(settings: Settings, side: Side) -> Decode:
-    """Return the decoder of a side's JSON records, each of which is an object or an array."""
-    return partial(decode_with_arrays, _object_decoder(settings, side))
+def json_decoder(settings: Settings, side: Side, scans_all: bool = False) -> Decode:
+    """Return the decoder of a side's JSON records, each of which is an object or an array.
+
+    Unless it `scans_all`, it may read only an impression's head. Hashing reads the rest.
+    """
+    stops_early = side is Side.IMPRESSIONS and not scans_all
+    decode = partial(decode_with_arrays, _object_decoder(settings, side, stops_early))
+    if side is Side.IMPRESSIONS and settings.impressions.each:  # an item may have only two bytes
+        return lambda raw: decode(raw.first_bytes(MAX_RECORD_BYTES))
+    return decode
 
 
-def _object_decoder(settings: Settings, side: Side) -> Decode:
-    decoder = Decoder(settings.events(side), FeatureSpec.of(settings).needs_positions)
+def decode_all(decode: Decode, raw: Records) -> tuple[Records, Events]:
+    """Decode a whole batch, however much it grows, and write out its slates' items."""
+    records, events = decode(raw)
+    all_records = [whole(records)]
+    all_events = [events]
+    while events.records < raw.size:
+        raw = raw.take(slice(events.records, None))
+        records, events = decode(raw)
+        all_records.append(whole(records))
+        all_events.append(events)
+    if len(all_records) == 1:
+        return all_records[0], events
+    columns = zip(*all_events, strict=True)
+    return Records.joined(all_records), Events(*map(np.concatenate, columns))
+
+
+def _object_decoder(settings: Settings, side: Side, stops_early: bool) -> Decode:
+    decoder = Decoder(settings.events(side), FeatureSpec.of(settings).needs_positions, stops_early)
     only_if = settings.only_if
     if side is not Side.ONLY_IF or not (only_if and only_if.label_id):
-        return lambda records: decoder.split(records, wall_time())
+        return lambda records: decoder.read(records, wall_time())
     label_decoder = Decoder(only_if.model_copy(update={"id": only_if.label_id}))
 
     def decode_with_label_ids(records: Records) -> tuple[Records, Events]:
         labels = label_decoder.decode(records, wall_time())
-        records, events = decoder.split(records, wall_time())
+        records, events = decoder.read(records, wall_time())
         valid = events.parse_errors == ParseError.NONE
         parse_errors = np.where(valid, labels.parse_errors, events.parse_errors)
         return records, events._replace(requests=labels.ids, parse_errors=parse_errors)

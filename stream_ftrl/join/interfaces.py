@@ -21,6 +21,8 @@ from stream_ftrl.metrics.outcomes import JoinStats, Wait
 Decode: TypeAlias = Callable[[Records], tuple[Records, Events]]
 """Turns raw records into JSON, with one row for each event, and finds their ids and times.
 
+Where records grow much, it decodes only the first of a batch: see `Events.records`.
+
 One that learns the impressions' schema on the way keeps it in its attribute `schema`. One that
 knows why records of its last batch were undecodable counts that in its attribute `causes`.
 """
@@ -85,7 +87,7 @@ class Source(Protocol):
         """Return the next batch, waiting up to `timeout` seconds for it."""
 
     def throttle(self, queued: Ints, blocking: Bools) -> None:
-        """Hold back the partitions that are far ahead of the others."""
+        """Hold back the partitions with many bytes `queued`, unless they are `blocking`."""
 
     def locate(self, partition: int, offset: int) -> str: ...
 
@@ -106,7 +108,7 @@ class Join(Protocol):
         """Queue an input's records, and return which were not yet counted before a restart."""
 
     def release(self) -> Examples:
-        """Take out the examples that no later record can change."""
+        """Take out the next batch of the examples that no later record can change."""
 
     def wait(self) -> Wait:
         """Say which partitions hold up the next example."""

@@ -42,7 +42,7 @@ The others are `late`, `early`, `duplicate`, `skipped` for an outage, `unconfirm
 
 The parts
 ---------
-    partitions      the queues
+    partitions      the queues, whose records' bytes stay in the batches that `held` has
     watermarks      each record's watermark, and each partition's frontier
     matching        the index of label events, and whether one counts for an impression
     label_events    all that is remembered of the clicks, or of the confirmations
@@ -63,7 +63,6 @@ import numpy as np
 from stream_ftrl.batches import (
     ALL_TIME,
     FILTERED,
-    Blobs,
     Bools,
     Events,
     Examples,
@@ -83,7 +82,7 @@ from stream_ftrl.join.label_events import Horizon, LabelEvents
 from stream_ftrl.join.matching import RecentIndex
 from stream_ftrl.join.old_formats import upgraded
 from stream_ftrl.join.outages import Need, OutageGuard, Undecided
-from stream_ftrl.join.partitions import Partitions
+from stream_ftrl.join.partitions import MOST_RELEASED_BYTES, Partitions
 from stream_ftrl.join.recent_past import ENTRY
 from stream_ftrl.join.rules import (
     MOST_IDS,
@@ -138,8 +137,10 @@ class Joiner:
 
         read_from = FOREVER if start == NEVER else start - 2 * join.grace
         impressions = Partitions(LOOKAHEAD, join.grace, _IMPRESSION_RUNS, read_from)
-        clicks = Partitions(LOOKAHEAD, join.grace, _LABEL_EVENT_RUNS, read_from)
-        confirmations = Partitions(LOOKAHEAD, join.grace, _LABEL_EVENT_RUNS, read_from)
+        clicks, confirmations = (
+            Partitions(LOOKAHEAD, join.grace, _LABEL_EVENT_RUNS, read_from, keeps_bytes=False)
+            for _ in range(2)
+        )
         self.queues = (impressions, clicks, confirmations)[: len(self.sides)]
 
         self._clicks = LabelEvents(
@@ -168,6 +169,7 @@ class Joiner:
         self._guard = OutageGuard(settings, self.queues, self._label_events)
         self._waiting = Undecided([])
         """With no needs, it is the next impression that is not known yet."""
+        self._has_more = False
         if state:
             self._restore(upgraded(state, settings))
 
@@ -211,7 +213,6 @@ class Joiner:
             if overdue.any() and self._waiting.holding:
                 self.forget_ends()  # a backlog has begun to flow, and may reach other partitions
             overdue &= events.times < self.watermark + self._label_events[side].window
-            records = _without_bytes(records)
         self._after_quiet += np.count_nonzero(overdue)
         self.queues[side].push(records, events)
         return new
@@ -233,7 +234,7 @@ class Joiner:
             partitions.table[["older_end", "newer_end"]] = NONE
 
     def release(self) -> Examples:
-        """Give every impression that can leave its outcome, and return the examples among them."""
+        """Give the impressions that can leave their outcomes, up to a full batch of examples."""
         impressions = self.queues[Side.IMPRESSIONS]
         impressions.refresh(self._clicks.idle_until)
         for each in self._label_events.values():
@@ -244,6 +245,7 @@ class Joiner:
             nodes=np.empty(capacity, np.int64),
             labels=np.empty(capacity, bool),
             draws=np.empty(capacity),
+            bytes=np.zeros(1, np.int64),
         )
         size = 0
         while True:
@@ -254,6 +256,7 @@ class Joiner:
             if waiting := self._resolve(halt):
                 break
         self._waiting = waiting
+        self._has_more = bool(out.bytes[0] >= MOST_RELEASED_BYTES)
         if self._horizon().watermark == FOREVER:
             rules.index_all(self._memory(), self._limits)
         early = None
@@ -289,7 +292,7 @@ class Joiner:
         lag = max(
             each.stream_time.lag + each.window - longest for each in self._label_events.values()
         )
-        return Wait(watermark, tuple(blocking), tuple(awaited), lag)
+        return Wait(watermark, tuple(blocking), tuple(awaited), lag, self._has_more)
 
     def evidence(self) -> Evidence:
         """Return a copy of what the audit has noted."""
@@ -446,10 +449,3 @@ class Joiner:
         """Return the counts of a side's records that were never queued."""
         counts = self._malformed[side]
         return {"malformed": int(counts[:FILTERED].sum()), "filtered": int(counts[FILTERED])}
-
-
-def _without_bytes(records: Records) -> Records:
-    """Return label events with no value, and one byte of the key, which shows that there is one."""
-    keys = records.keys
-    first_bytes = Blobs(keys.data, keys.starts, np.minimum(keys.ends, keys.starts + 1))
-    return records._replace(keys=first_bytes, values=Blobs.blank(records.size))

@@ -121,8 +121,6 @@ class FeedOpener:
             source = self.cluster.source(each.name, len(own), keys, self._bounds is not None)
             source.add(own, queue.resume_offsets(), extents[number].ends[own])
             source.schema_headers = each.has_schemas
-            if each.has_slates:
-                source.read_less()  # each record becomes many
             decode = decoders[number]
             if isinstance(decode, Transcoding):
                 decode.source = source

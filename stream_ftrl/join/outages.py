@@ -30,7 +30,7 @@ from stream_ftrl.events.hasher import Hasher
 from stream_ftrl.join.audit import find
 from stream_ftrl.join.composition import staying
 from stream_ftrl.join.label_events import LabelEvents
-from stream_ftrl.join.partitions import Partitions
+from stream_ftrl.join.partitions import Amount, Partitions
 from stream_ftrl.join.recent_past import MOST_EXAMPLES, RecentPast
 from stream_ftrl.join.rules import Halt, Released, importance
 from stream_ftrl.join.shortfall import Cohort, Silence
@@ -38,8 +38,8 @@ from stream_ftrl.join.silences import POSTPONED, REFERENCE_CLICKS, TOPIC
 from stream_ftrl.join.watermarks import FOREVER, NONE
 from stream_ftrl.metrics.chance import BEYOND_CHANCE, surprise
 
-MOST_READ_AHEAD = 200_000
-"""The most records of one input that are read ahead to judge a silence."""
+MOST_READ_AHEAD = Amount(records=200_000, bytes=128 * 2**20)
+"""The most of one input that is read ahead to judge a silence."""
 _REAL_SHARE = 0.05  # of an impression's chance of a click
 _EARLY_LOOKS = (8, 4, 2)  # a silence is also looked at after these parts of the longest watch
 _PARTITION_TIMEOUTS = 8  # after so many, a partition is waited for only if it lacks clicks
@@ -242,7 +242,7 @@ class OutageGuard:
         waiting = Undecided([Need(side, partitions, silence.ended - 1)], silence.ended == FOREVER)
         is_dense = silence.timeout <= self._grace
         impressions = self._impressions
-        if not waiting.holding or is_dense or impressions.size >= MOST_READ_AHEAD:
+        if not waiting.holding or is_dense or impressions.holds(MOST_READ_AHEAD):
             return waiting
 
         waiting.needs.append(Need(Side.IMPRESSIONS, impressions.everywhere, FOREVER))
@@ -292,7 +292,7 @@ class OutageGuard:
         if last_click > silence.began:  # the next silence is not held against this one
             silence = silence._replace(watched_until=last_click)
 
-        is_full = len(nodes) == MOST_READ_AHEAD and nodes["watermark"][-1] < silence.ended
+        is_full = MOST_READ_AHEAD.is_reached_by(nodes) and nodes["watermark"][-1] < silence.ended
         nodes = nodes[np.abs(nodes["time"] - nodes["watermark"]) <= self._grace]
         since = int(nodes["watermark"].min(initial=FOREVER))
         clicked = self._first_clicks(nodes, clicks, events.window)

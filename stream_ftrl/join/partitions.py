@@ -1,24 +1,17 @@
 """Queues the records of one topic that are read and not yet used.
 
-Records are nodes of one linked list for each partition, and leave from its head. Nodes and bytes
-are only appended. Once a buffer is full, those that are still queued move to a new one.
+Records are nodes of one linked list for each partition, and leave from its head. Nodes are only
+appended. Once their buffer is full, those that are still queued move to a new one. A record's bytes
+stay in the batch that it came in, and are copied only if it becomes an example.
 `watermarks` says when a record is pending and when it is settled, and has the shared types.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from stream_ftrl.batches import (
-    Blobs,
-    Bools,
-    BufferPool,
-    Bytes,
-    Events,
-    Ints,
-    Records,
-    Span,
-)
+from stream_ftrl.batches import Blobs, Bools, Events, Ints, Records, Span
+from stream_ftrl.join.held import HeldBatches
 from stream_ftrl.join.watermarks import (
     FOREVER,
     NEVER,
@@ -29,35 +22,73 @@ from stream_ftrl.join.watermarks import (
     refresh_frontiers,
     settle,
 )
-from stream_ftrl.kernels import copy_bytes, inline, kernel
+from stream_ftrl.kernels import inline, kernel
 
 LONGEST_RUN = 12_000
 """The most records of one partition that are read after a jump, to see whether they return."""
+MOST_RUN_BYTES = 192 * 2**20
+"""The same in bytes, of all partitions together."""
+MOST_RELEASED_BYTES = 6 * 2**20
+"""A batch of examples ends with the one that takes it past this."""
+_MOST_WASTED_BYTES = 64 * 2**20  # of held batches, beyond half as much again as is queued
+_NODE_BYTES = NODE.itemsize
 # The rows that `saved` gives after the offsets, by the column into which each is restored.
 _SAVED_COLUMNS = ("watermark", "frozen_to", "granted", "counted_to", "resume_item", "emit_from")
+
+
+class Amount(NamedTuple):
+    """A limit on records, which is reached by their number or by their bytes."""
+
+    records: int
+    bytes: int
+
+    def is_reached_by(self, nodes: Any) -> bool:
+        return len(nodes) >= self.records or bool(nodes["size"].sum() >= self.bytes)
+
+    def first_of(self, nodes: Any) -> Any:
+        """Return the nodes up to the one that reaches it."""
+        fitting = int(np.cumsum(nodes["size"]).searchsorted(self.bytes))
+        return nodes[: min(fitting + 1, self.records)]
+
+
+class _Arrivals(NamedTuple):
+    """A batch's columns, beside its `Events`."""
+
+    batch: int
+    partitions: Ints
+    offsets: Ints
+    sizes: Ints
+    key_lengths: Ints
 
 
 class Partitions:
     """The queues of one topic. It has no partitions until `extend` is called.
 
-    `runs` is how many records all partitions together may read ahead after jumps.
+    `runs` is how many records all partitions together may read ahead after jumps. Without
+    `keeps_bytes`, only the records' ids and times are queued.
     """
 
-    def __init__(self, lookahead: int, grace: int = 0, runs: int = 0, start: int = FOREVER) -> None:
+    def __init__(
+        self,
+        lookahead: int,
+        grace: int = 0,
+        runs: int = 0,
+        start: int = FOREVER,
+        keeps_bytes: bool = True,
+    ) -> None:
         self.lists = Lists(
             nodes=np.empty(0, NODE),
             partitions=np.zeros(0, PARTITION),
             lookahead=lookahead,
             grace=grace,
             run=0,
+            run_bytes=0,
             start=start,
         )
         self._runs = runs
-        self._bytes = np.empty(0, np.uint8)
+        self._keeps_bytes = keeps_bytes
+        self._held = HeldBatches()
         self._nodes_used = 0
-        self._bytes_used = 0
-        self._node_pool = BufferPool(NODE)
-        self._byte_pool = BufferPool(np.uint8)
 
     @property
     def table(self) -> Any:
@@ -71,8 +102,8 @@ class Partitions:
 
     @property
     def bytes(self) -> int:
-        """How much of the buffers is filled, with the records that left since the last move."""
-        return self._nodes_used * NODE.itemsize + self._bytes_used
+        """The memory in use, with that of the records that have left and are not yet freed."""
+        return self._nodes_used * _NODE_BYTES + self._held.bytes
 
     def extend(self, offsets: Ints) -> None:
         """Add the partitions that are new. `offsets` has a start for every partition."""
@@ -81,16 +112,30 @@ class Partitions:
         new[["watermark", "taken_watermark", "frontier", "granted", "believed"]] = NEVER
         new["position"] = offsets[len(self.table) :]
         table = np.concatenate([self.table, new])
-        run = min(LONGEST_RUN, self._runs // max(len(table), 1))
-        self.lists = self.lists._replace(partitions=table, run=run)
+        count = max(len(table), 1)
+        self.lists = self.lists._replace(
+            partitions=table,
+            run=min(LONGEST_RUN, self._runs // count),
+            run_bytes=MOST_RUN_BYTES // count,
+        )
 
     def push(self, records: Records, events: Events) -> None:
-        """Queue the valid records. Their bytes are copied, so a batch is not kept alive."""
-        sizes = ((blobs.ends - blobs.starts).sum() for blobs in (records.keys, records.values))
-        self._reserve(records.size, int(sum(sizes)))
-        self._nodes_used, self._bytes_used = _push(
-            self.lists, self._bytes, self._nodes_used, self._bytes_used, records, events
+        """Queue the valid records."""
+        self._reserve(records.size)
+        arrivals = _Arrivals(
+            batch=self._held.add(records) if self._keeps_bytes else NONE,
+            partitions=records.partitions,
+            offsets=records.offsets,
+            sizes=records.sizes if self._keeps_bytes else np.zeros(records.size, np.int64),
+            key_lengths=records.keys.lengths,
         )
+        self._nodes_used = _push(self.lists, self._nodes_used, arrivals, events)
+
+    def holds(self, amount: Amount) -> bool:
+        """Return whether at least this much is queued."""
+        size = self.size
+        held = int(self.table["bytes"].sum()) - size * _NODE_BYTES
+        return size >= amount.records or held >= amount.bytes
 
     def finish(self, complete: Bools) -> None:
         """Say which partitions have no more to come, ever."""
@@ -151,25 +196,24 @@ class Partitions:
         frontiers = np.where(trusted, table["frontier"], table["watermark"])
         return np.where(partitions, frontiers, FOREVER)
 
-    def look_ahead(self, partitions: Bools, frontiers: Ints, until: int, most: int) -> Any:
+    def look_ahead(self, partitions: Bools, frontiers: Ints, until: int, most: Amount) -> Any:
         """Return a copy of the next nodes of these partitions up to a watermark, in their order.
 
         They stay queued. It returns None until the frontiers show that all of them are read, or
         the `most` that are wanted.
         """
         frontier = frontiers.min()
-        if frontier <= until and self.size < most:
+        if frontier <= until and not self.holds(most):
             return None
         found = np.empty(self.size, np.int64)
         found = found[: _settled_until(self.lists, partitions, min(until, frontier), found)]
-        watermarks = self.lists.nodes["watermark"][found]
+        found = found[np.argsort(self.lists.nodes["watermark"][found], kind="stable")]
+        nodes = self.lists.nodes.take(found[: most.records])
         if frontier <= until:  # among equal watermarks, an earlier partition may have more to come
-            known = (watermarks < frontier) | (
-                self.lists.nodes["partition"][found] <= frontiers.argmin()
-            )
-            if np.count_nonzero(known) < most:
+            known = (nodes["watermark"] < frontier) | (nodes["partition"] <= frontiers.argmin())
+            if not most.is_reached_by(nodes[known]):
                 return None
-        return self.lists.nodes.take(found[np.argsort(watermarks, kind="stable")[:most]])
+        return most.first_of(nodes)
 
     def rewind(self, offsets: Ints) -> None:
         """Read restored partitions from earlier offsets. `emit_from` marks what is read again."""
@@ -220,16 +264,8 @@ class Partitions:
         return _count_within(self.lists, span.start, span.stop)
 
     def blobs(self, nodes: Any) -> tuple[Blobs, Blobs]:
-        """Return the keys and the values of these nodes, without a copy.
-
-        They stay valid: no byte is overwritten while a view of it lives.
-        """
-        data = self._bytes.view()
-        data.flags.writeable = False
-        value_starts = nodes["value_start"].copy()
-        keys = Blobs(data, nodes["key_start"].copy(), value_starts)
-        values = Blobs(data, value_starts, nodes["value_end"].copy())
-        return keys, values
+        """Return a copy of these nodes' keys and values. Those that have left last until `push`."""
+        return self._held.gather(nodes)
 
     def _settled_watermarks(self, otherwise: Ints | int) -> Ints:
         """Return the watermark of each partition's head, or `otherwise` where none is settled."""
@@ -241,16 +277,20 @@ class Partitions:
         values[where] = self.lists.nodes[column][self.table["head"][where]]
         return values
 
-    def _reserve(self, nodes: int, size: int) -> None:
-        """Move the queued records to new buffers, unless this many more nodes and bytes fit."""
+    def _reserve(self, more: int) -> None:
+        """Make room for more nodes, and free the memory of the records that have left."""
+        table = self.table
+        oldest = self._heads("batch", table["size"] > 0, self._held.next_number)
+        self._held.drop_before(int(oldest.min(initial=self._held.next_number)))
+        # A partition that is ahead of the others keeps alive every batch since its head's.
+        is_wasteful = self._held.bytes > 3 * table["bytes"].sum() // 2 + _MOST_WASTED_BYTES
         old = self.lists
-        old_bytes = self._bytes
-        if self._nodes_used + nodes > len(old.nodes) or self._bytes_used + size > len(old_bytes):
+        if is_wasteful or self._nodes_used + more > len(old.nodes):
             # Half as much again as is queued, and three such batches, so that moves are rare.
-            buffer = self._node_pool.empty(3 * self.size // 2 + 3 * nodes + 64)
-            self.lists = old._replace(nodes=buffer)
-            self._bytes = self._byte_pool.empty(3 * _live_bytes(old) // 2 + 3 * size + 4096)
-            self._nodes_used, self._bytes_used = _move(old, old_bytes, self.lists, self._bytes)
+            self.lists = old._replace(nodes=np.empty(3 * self.size // 2 + 3 * more + 64, NODE))
+            self._nodes_used = _move(old, self.lists)
+        if is_wasteful:
+            self._held.compact(self.lists.nodes[: self._nodes_used])
 
 
 # Taking records in order
@@ -287,6 +327,7 @@ def take(lists: Lists, partition: Any) -> None:
     partition.taken_frozen_to = node.frozen_to
     partition.head = node.next
     partition.size -= 1
+    partition.bytes -= _NODE_BYTES + node.size
 
 
 @inline
@@ -349,15 +390,10 @@ def _count_within(lists: Lists, start: int, stop: int) -> int:
 
 
 @kernel
-def _push(
-    lists: Lists, data: Bytes, used: int, size: int, records: Records, events: Events
-) -> tuple[int, int]:
-    """Append the valid records after `used` nodes and `size` bytes, and return both anew."""
-    keys = records.keys
-    values = records.values
-    for row in range(len(records.offsets)):
-        number = records.partitions[row]
-        offset = records.offsets[row]
+def _push(lists: Lists, used: int, arrivals: _Arrivals, events: Events) -> int:
+    """Append the valid records after `used` nodes, and return how many there are then."""
+    for row, offset in enumerate(arrivals.offsets):
+        number = arrivals.partitions[row]
         item = events.items[row]
         partition = lists.partitions[number]
         partition.position = offset + 1
@@ -374,16 +410,16 @@ def _push(
         node.time = events.times[row]
         node.watermark = node.time
         node.next = NONE
-        node.key_start = size
-        node.value_start = copy_bytes(keys.data, keys.starts[row], keys.ends[row], data, size)
-        size = copy_bytes(values.data, values.starts[row], values.ends[row], data, node.value_start)
-        node.value_end = size
+        node.batch = arrivals.batch
+        node.row = row
+        node.size = arrivals.sizes[row]
+        node.has_key = arrivals.key_lengths[row] > 0
         _append(lists, partition, used)
         used += 1
         while partition.pending >= lists.lookahead:
             if not settle(lists, partition, NEVER, False):
                 break
-    return used, size
+    return used
 
 
 @inline
@@ -397,47 +433,26 @@ def _append(lists: Lists, partition: Any, at: int) -> None:
         partition.first_pending = at
     partition.tail = at
     partition.size += 1
+    partition.bytes += _NODE_BYTES + lists.nodes[at].size
     partition.pending += 1
 
 
-# Moving to new buffers
-
-
 @kernel
-def _live_bytes(lists: Lists) -> int:
-    """Return the size of the queued records' keys and values."""
-    size = 0
-    for partition in lists.partitions:
-        at = partition.head
-        for _ in range(partition.size):
-            size += lists.nodes[at].value_end - lists.nodes[at].key_start
-            at = lists.nodes[at].next
-    return size
+def _move(old: Lists, new: Lists) -> int:
+    """Copy the queued nodes to a new buffer, and return how many there are.
 
-
-@kernel
-def _move(old: Lists, old_data: Bytes, new: Lists, data: Bytes) -> tuple[int, int]:
-    """Copy the queued records to new buffers, and return how many nodes and bytes they fill.
-
-    Each partition's records then stand together. Both lists have the same table of partitions.
+    Each partition's nodes then stand together. Both lists have the same table of partitions.
     """
     used = 0
-    size = 0
     for partition in new.partitions:
         at = partition.head
         partition.head = used
         for _ in range(partition.size):
             new.nodes[used] = old.nodes[at]
-            node = new.nodes[used]
+            new.nodes[used].next = used + 1
             at = old.nodes[at].next
             used += 1
-            shift = size - node.key_start
-            size = copy_bytes(old_data, node.key_start, node.value_end, data, size)
-            node.key_start += shift
-            node.value_start += shift
-            node.value_end = size
-            node.next = used
         partition.tail = used - 1
         partition.first_pending = used - partition.pending
         partition.last_searched = partition.first_pending + partition.searched - 1
-    return used, size
+    return used

@@ -44,15 +44,16 @@ class PartFinder:
     def __init__(self, spec: FeatureSpec) -> None:
         self._spec = spec
         self._events: tuple[bytes, ...] = ()
-        self._seen = 0
+        self._random = np.random.default_rng(0)
 
     def keep(self, events: Blobs, among: int) -> None:
         """Keep a few of a batch's records, so that all are spread over `among` examples."""
         wanted = max(_KEPT_EVENTS - len(self._events), _EVENTS_A_BATCH)
         step = max(among // _KEPT_EVENTS, events.size // wanted, 1)
-        few = map(events.item, range(-self._seen % step, events.size, step))
+        # Not every n-th, which in traffic that takes turns could all be of one kind.
+        rows = np.flatnonzero(self._random.random(events.size) < 1 / step)
+        few = map(events.item, rows.tolist())
         self._events = (*self._events, *few)[-_KEPT_EVENTS:]
-        self._seen += events.size
 
     def find(self, batches: Sequence[LabelledRows], newest: int) -> list[Part]:
         """Return each field's part among the newest examples, the one that lacks most first."""

@@ -13,6 +13,7 @@ from stream_ftrl.events.features import grouping_entries
 from stream_ftrl.metrics.chance import BEYOND_CHANCE, surprise
 
 MOST_EXAMPLES = 10_000
+_MOST_ENTRIES = 2**21  # so there are fewer examples if they are wide
 _MOST = 0.5  # a value is gone if it has lost most of its share
 
 ENTRY = np.dtype(
@@ -46,6 +47,9 @@ class RecentPast:
         new["value"] = features.keys[chosen].astype(np.uint16)
         self.entries["age"] += features.size
         self.entries = np.append(self.entries[self.entries["age"] < MOST_EXAMPLES], new)
+        if len(self.entries) > _MOST_ENTRIES:
+            ages = self.entries["age"]
+            self.entries = self.entries[ages < ages[-_MOST_ENTRIES - 1]]
 
     def forget(self, before: int) -> None:
         self.entries = self.entries[self.entries["watermark"] >= before]

@@ -29,7 +29,13 @@ from stream_ftrl.batches import EXEMPT, NO_REQUEST, Bools, Floats, Ints, Side
 from stream_ftrl.join import audit, matching, silences
 from stream_ftrl.join.audit import Reservoirs
 from stream_ftrl.join.matching import Chains, LabelEventsView, counts_for, match, may_be_lost
-from stream_ftrl.join.partitions import earliest, is_before_unread, least_frontier, take
+from stream_ftrl.join.partitions import (
+    MOST_RELEASED_BYTES,
+    earliest,
+    is_before_unread,
+    least_frontier,
+    take,
+)
 from stream_ftrl.join.watermarks import FOREVER, NEVER, NONE, Lists
 from stream_ftrl.kernels import inline, kernel, mix64, prefetch, subroutine, unit_interval
 from stream_ftrl.metrics.outcomes import (
@@ -109,6 +115,8 @@ class Released(NamedTuple):
     nodes: Ints
     labels: Bools
     draws: NDArray[np.float64]
+    bytes: Ints
+    """One number: the size of all their records."""
 
 
 class _Join(NamedTuple):
@@ -133,7 +141,7 @@ class _Frontiers(NamedTuple):
 def release(
     impressions: Lists, memory: JoinMemory, limits: JoinLimits, out: Released, size: int
 ) -> tuple[int, Halt]:
-    """Take impressions from their queue until one must wait, or a silence must be judged.
+    """Take impressions from their queue until one must wait, a silence is due or `out` is full.
 
     It adds to the `size` examples in `out`. Returns how many there are then, and why it halted.
     """
@@ -144,7 +152,7 @@ def release(
     totals = memory.totals[0]
     next_click = NEVER
     next_confirmation = NEVER
-    while True:
+    while out.bytes[0] < MOST_RELEASED_BYTES:
         number = earliest(impressions)
         if number == NONE:
             break
@@ -189,6 +197,7 @@ def release(
                 out.nodes[size] = at
                 out.labels[size] = outcome == POSITIVE
                 out.draws[size] = draw
+                out.bytes[0] += node.size
                 size += 1
     return size, Halt(_CLICKS, NEVER, NONE, False)
 

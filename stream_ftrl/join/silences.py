@@ -95,8 +95,7 @@ def note_click(streams: Any, click: Any, grace: int) -> None:
     own_clicks = own.clicks - own.clicks_then[oldest]
     others = topic.clicks - own.topic_clicks_then[oldest] - own_clicks
     own.deadline_clicks = topic.clicks + others // 2
-    has_key = click.value_start > click.key_start
-    if not (has_key and others) or own.span > _SPARSE_SPAN * grace:
+    if not (click.has_key and others) or own.span > _SPARSE_SPAN * grace:
         own.deadline = FOREVER
 
 

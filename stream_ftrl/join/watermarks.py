@@ -44,9 +44,10 @@ NODE = np.dtype(
         ("watermark", "i8"),  # its time, while it is pending
         ("frozen_to", "i8"),  # its partition's, when it was settled
         ("next", "i8"),
-        ("key_start", "i8"),
-        ("value_start", "i8"),  # the key ends here
-        ("value_end", "i8"),
+        ("batch", "i8"),  # its number in `HeldBatches`
+        ("row", "i8"),
+        ("size", "i4"),  # the bytes of its key and whole value, if those are held
+        ("has_key", "i4"),
     ]
 )
 PARTITION = np.dtype(
@@ -58,6 +59,7 @@ PARTITION = np.dtype(
             "tail",
             "first_pending",
             "size",
+            "bytes",  # the nodes' own, and their sizes
             "pending",
             "position",  # the next offset to read
             # The watermark.
@@ -67,6 +69,7 @@ PARTITION = np.dtype(
             "taken_frozen_to",
             # The search for a return from a jump.
             "searched",  # how many pending records were searched
+            "searched_bytes",
             "last_searched",
             "returning",  # how many of the last of them have returned
             "return_offset",  # the first of those
@@ -102,6 +105,8 @@ class Lists(NamedTuple):
     grace: int
     run: int
     """How many records must stay after a jump. With 0, every jump is believed."""
+    run_bytes: int
+    """A run of large records ends sooner, once it has this many bytes."""
     start: int
     """What a partition's first record jumps from. FOREVER at the opening of the log."""
 
@@ -147,14 +152,16 @@ def settle(lists: Lists, partition: Any, believed: int, ended: bool) -> bool:
     jumps = opening or watermark - lists.grace > before
     if node.offset >= partition.frozen_to and lists.run and jumps:
         returned = _returns(lists, partition, watermark, opening)
-        cut_short = ended and partition.returning > 0 and partition.pending < lists.run
+        is_unfinished = _is_run_open(lists, partition)
+        cut_short = ended and partition.returning > 0 and is_unfinished
         if returned or (cut_short and not opening):
             partition.frozen_to = partition.return_offset
             if opening:
                 partition.watermark = partition.return_time
-        elif partition.pending < lists.run and watermark > believed:
+        elif is_unfinished and watermark > believed:
             return False
         partition.searched = 0
+        partition.searched_bytes = 0
     if node.offset >= partition.frozen_to:
         partition.watermark = watermark
     node.watermark = partition.watermark
@@ -175,13 +182,19 @@ def _least_pending(lists: Lists, partition: Any, most: int) -> int:
     return least
 
 
+@inline
+def _is_run_open(lists: Lists, partition: Any) -> bool:
+    """Whether less than a whole run has been searched."""
+    return bool(partition.searched < lists.run and partition.searched_bytes < lists.run_bytes)
+
+
 @subroutine
 def _returns(lists: Lists, partition: Any, jump: int, opening: bool) -> bool:
     """Whether the run after a jump to this time comes back to the old time.
 
     The search goes on where the last call left it.
     """
-    while partition.searched < min(partition.pending, lists.run):
+    while partition.searched < partition.pending and _is_run_open(lists, partition):
         if partition.searched:
             at = lists.nodes[partition.last_searched].next
         else:
@@ -191,6 +204,7 @@ def _returns(lists: Lists, partition: Any, jump: int, opening: bool) -> bool:
         partition.last_searched = at
         partition.searched += 1
         node = lists.nodes[at]
+        partition.searched_bytes += node.size
         if partition.watermark - lists.grace <= node.time < jump - lists.grace:
             partition.returning += 1
             partition.returned += 1

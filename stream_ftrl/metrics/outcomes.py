@@ -40,6 +40,8 @@ class Wait(NamedTuple):
     """Of the blocking ones, those that it will wait for however long they are silent."""
     lag: int = 0
     """How far the head of the log is behind the wall clock."""
+    has_more: bool = False
+    """Whether nothing held it up, and its last batch of examples was just full."""
 
 
 class Counts(NamedTuple):

@@ -23,7 +23,7 @@ import numpy as np
 from stream_ftrl.batches import NO_TIMESTAMP, Blobs, Bools, Bytes, Ints, Records
 from stream_ftrl.errors import SettingsError, StreamFtrlError
 from stream_ftrl.events.parse_errors import MAX_RECORD_BYTES
-from stream_ftrl.kernels import WIDTH, first, kernel, newlines
+from stream_ftrl.kernels import WIDTH, equals, first, kernel
 
 if sys.version_info >= (3, 14):
     from compression import zstd
@@ -32,7 +32,7 @@ else:
 
 BLOCK_BYTES = 4 * 2**20  # of one read, from all files together
 _LEAST_BLOCK_BYTES = 2**16  # of each file, however many there are
-_QUEUED = 1000  # records in all: a file with more than its even part in memory is not read on
+_QUEUED = 2**20  # bytes in all: a file with more than its even part in memory is not read on
 _SHORT_LINE_BYTES = 32  # a block whose lines are shorter on average is searched twice
 _NEWLINE = ord("\n")
 _BYTE_ORDER_MARK = b"\xef\xbb\xbf"
@@ -271,7 +271,7 @@ class FileSource:
         return f"{self._sources[partition].name}, line {offset}"
 
     def throttle(self, queued: Ints, blocking: Bools) -> None:
-        """Read on only in the files that the join waits for, or that have few records `queued`."""
+        """Read on only in the files that the join waits for, or that have few bytes `queued`."""
         self._wanted = blocking | (queued < _QUEUED // len(queued))
 
     def read(self, _timeout: float) -> Records:
@@ -309,7 +309,7 @@ def _find_line_ends(data: Bytes, ends: Ints) -> int:
     for at in range(0, len(data), WIDTH):
         mask = 0  # bit i is set if byte `at + i` is a newline
         if at + WIDTH <= len(data):
-            mask = newlines(data, at)
+            mask = equals(data, at, _NEWLINE)
         else:
             for bit in range(len(data) - at):
                 mask |= (data[at + bit] == _NEWLINE) << bit

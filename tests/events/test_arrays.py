@@ -90,7 +90,7 @@ def test_slates_in_an_array_keep_their_positions_and_are_numbered_through():
     found_records, found = decoded(slates, **shape)
     _, expected = decoded(*slates, **shape)
     assert (found.ids.tolist(), found.items.tolist()) == (expected.ids.tolist(), [0, 1, 2, 3])
-    assert json.loads(found_records.values.item(2))["ads"] == {"ad": 1, "$position": 0}
+    assert json.loads(found_records.value(2))["ads"] == {"ad": 1, "$position": 0}
 
     _, many = decoded([event(n, ads=[0] * 1000) for n in range(70)], **shape)
     assert many.items[many.parse_errors == OK].max() == 2**16 - 2

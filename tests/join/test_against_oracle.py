@@ -89,7 +89,7 @@ def at_one_go(*logs, **options):
 def test_the_guard_only_skips_and_the_same_however_the_log_is_read(seed, monkeypatch):
     rng = random.Random(seed)
     if seed % 2:
-        monkeypatch.setattr(outages, "MOST_READ_AHEAD", 50)
+        monkeypatch.setattr(outages, "MOST_READ_AHEAD", outages.Amount(50, 2**30))
     logs = logs_of(*arrivals(rng, wild=True))
     keyed = rng.random() < 0.7
     driver = Driver(*logs, keyed=keyed)

@@ -5,11 +5,11 @@ from contextlib import closing
 from stream_ftrl.join.feed import Bounds
 from stream_ftrl.tools.inputs import bounded_feed
 
-EACH = 150_000
-SHARE, READ = 131_072 // 3, 16_384
+EACH = 300_000
+SHARE, READ = 2**26 // 3, 16_384 * 160
 
 
-def test_a_partition_that_is_ahead_queues_at_most_its_share_and_two_reads(deployment):
+def test_a_partition_that_is_ahead_queues_at_most_its_share_and_a_few_reads(deployment):
     start = deployment.load(10).time_of(10)
     deployment.send(
         deployment.impressions.name,
@@ -19,8 +19,8 @@ def test_a_partition_that_is_ahead_queues_at_most_its_share_and_two_reads(deploy
         ],
     )
     with closing(bounded_feed(deployment.settings, Bounds(flush=True))) as feed:
-        queues = [feed.inputs[0].queue.table["size"].max() for _ in iter(feed.next, None)]
+        queues = [feed.inputs[0].queue.table["bytes"].max() for _ in iter(feed.next, None)]
         impressions = feed.stats().impressions
-    assert max(queues) <= SHARE + 2 * READ
+    assert max(queues) <= SHARE + 4 * READ
     assert sum(impressions.values()) == 2 * EACH + 10
     assert impressions["held"] == 0

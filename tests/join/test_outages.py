@@ -79,7 +79,7 @@ def seed(request):
 @pytest.fixture(params=[False, True], ids=["", "too heavy to read ahead"])
 def heavy(request, monkeypatch):
     if request.param:
-        monkeypatch.setattr(outages, "MOST_READ_AHEAD", 4000)
+        monkeypatch.setattr(outages, "MOST_READ_AHEAD", outages.Amount(4000, 2**30))
     return request.param
 
 

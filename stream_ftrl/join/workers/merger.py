@@ -28,7 +28,14 @@ from stream_ftrl.events.parse_errors import ParseError
 from stream_ftrl.events.schema import Schema
 from stream_ftrl.join.audit import Evidence
 from stream_ftrl.join.inputs import FeedSpec, InputTopic
-from stream_ftrl.join.partitions import Partitions, earliest, is_before_unread, least_frontier, take
+from stream_ftrl.join.partitions import (
+    MOST_RELEASED_BYTES,
+    Partitions,
+    earliest,
+    is_before_unread,
+    least_frontier,
+    take,
+)
 from stream_ftrl.join.watermarks import NEVER, NONE, Lists
 from stream_ftrl.join.workers import frames
 from stream_ftrl.join.workers.trimming import FieldCheck
@@ -110,6 +117,7 @@ class Merger:
         """The partitions whose worker has caught up."""
         self._totals = np.zeros(4)
         """Positives, negatives, clicks due and clicks covered."""
+        self._has_more = False
         self._held = 0
         self._malformed = 0
         self._problems: dict[int, Problem] = {}
@@ -152,6 +160,7 @@ class Merger:
         queue.refresh(NEVER)
         order = np.empty(queue.size, np.int64)
         nodes = queue.lists.nodes.take(order[: _merge(queue.lists, self._span.stop, order)])
+        self._has_more = bool(nodes["size"].sum() >= MOST_RELEASED_BYTES)
         self.watermark = int(nodes["watermark"].max(initial=self.watermark))
         nodes = nodes[nodes["watermark"] >= self._span.start]
         keys, values = queue.blobs(nodes)
@@ -209,7 +218,8 @@ class Merger:
     def wait(self) -> Wait:
         blocking = self.queue.short()
         live = np.isin(np.arange(len(blocking)), list(self._live))
-        return Wait(self.queue.next_watermark(), (blocking,), (blocking & live,))
+        watermark = self.queue.next_watermark()
+        return Wait(watermark, (blocking,), (blocking & live,), has_more=self._has_more)
 
     def stats(self) -> JoinStats:
         positive, negative, due, covered = map(round, self._totals.tolist())
@@ -237,10 +247,14 @@ class Merger:
 
 @kernel
 def _merge(lists: Lists, stop: int, order: Ints) -> int:
-    """Take the records that nothing unread can come before, up to `stop`. Return their count."""
+    """Take the records that nothing unread can come before, up to `stop` or a full batch.
+
+    Returns their count.
+    """
     size = 0
+    taken_bytes = 0
     least = least_frontier(lists, False)
-    while True:
+    while taken_bytes < MOST_RELEASED_BYTES:
         number = earliest(lists)
         if number == NONE:
             return size
@@ -249,5 +263,7 @@ def _merge(lists: Lists, stop: int, order: Ints) -> int:
         if watermark >= stop or not is_before_unread(watermark, number, least):
             return size
         order[size] = partition.head
+        taken_bytes += lists.nodes[partition.head].size
         take(lists, partition)
         size += 1
+    return size

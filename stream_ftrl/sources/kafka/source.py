@@ -21,8 +21,8 @@ from stream_ftrl.sources.kafka.failures import explain, is_passing
 from stream_ftrl.sources.kafka.native import BatchReader, Notice
 
 _PARTS = 16  # how many times `native.PART` records one read may give
-_FEWER_PARTS = 2
-_QUEUED = 131_072  # records in all: a partition with more than its even part in memory is paused
+_USUAL_RECORD_BYTES = 512
+_QUEUED = 2**26  # bytes in all: a partition with more than its even part in memory is paused
 _FETCH_BYTES = 24 * 2**20  # of all partitions together
 _PARTITION_FETCH_BYTES = 2**20  # well below a partition's part of the queue, so pauses are rare
 _DEFAULTS = {"fetch.wait.max.ms": 50, "queued.max.messages.kbytes": 32_768}
@@ -65,9 +65,8 @@ class TopicSource:
         self._index_of_slot = np.zeros(0, np.int64)
         self._reading = np.zeros(0, np.bool_)
         self._last_read = np.zeros(0, np.int64)
-        """How many records the last read gave of each partition."""
+        """How many bytes the last read gave of each partition."""
         self._most_queued = _QUEUED
-        self._parts = _PARTS
         self._bounded = bounded
         fetch_bytes = min(_FETCH_BYTES // partitions, _PARTITION_FETCH_BYTES)
         self._consumer = consumer(
@@ -104,10 +103,6 @@ class TopicSource:
     def aim_at(self, goals: Ints) -> None:
         self.goals = goals
 
-    def read_less(self) -> None:
-        """Give smaller batches from now on."""
-        self._parts = _FEWER_PARTS
-
     def locate(self, partition: int, offset: int) -> str:
         """Return a record's topic, partition and offset as text, for a message."""
         topic, number = partition_at(self.name, self.slots[partition])
@@ -125,7 +120,7 @@ class TopicSource:
         self._read_only(np.ones_like(self._reading))
 
     def throttle(self, queued: Ints, blocking: Bools) -> None:
-        """Pause the partitions that have too many records `queued`, unless the join waits for them.
+        """Pause the partitions that have too many bytes `queued`, unless the join waits for them.
 
         Pausing throws away what was fetched ahead, so a partition stays paused until half is gone.
         """
@@ -142,13 +137,15 @@ class TopicSource:
         """Return the next batch, for which it waits up to `timeout` seconds, and move on."""
         records, notices = self._reader.read(
             timeout,
-            self._parts,
+            _PARTS,
             len(self._index_of_slot),
-            2 * self._most_queued,
+            2 * self._most_queued // _USUAL_RECORD_BYTES,
             self.schema_headers,
         )
         records = records._replace(partitions=self._index_of_slot[records.partitions])
-        self._last_read = np.bincount(records.partitions, minlength=len(self.positions))
+        self._last_read = np.bincount(
+            records.partitions, records.sizes, len(self.positions)
+        ).astype(np.int64)
         wanted = records.offsets >= self.positions[records.partitions]
         np.maximum.at(self.positions, records.partitions, records.offsets + 1)
         for notice in notices:

@@ -26,7 +26,7 @@ from stream_ftrl.events.features import FeatureSpec, field_id
 from stream_ftrl.events.hasher import Hasher
 from stream_ftrl.events.names import Names
 from stream_ftrl.events.parse_errors import ParseError
-from stream_ftrl.join.inputs import json_decoder
+from stream_ftrl.join.inputs import decode_all, json_decoder
 from stream_ftrl.join.joiner import Joiner
 from stream_ftrl.join.label_watch import LabelWatch
 from stream_ftrl.metrics.recent import RecentExamples
@@ -163,13 +163,17 @@ def _untrusted_labels(
         queue.extend(np.zeros(records.partitions.max(initial=0) + 1, np.int64))
         joiner.add(side, records.take(order), Events._make(column[order] for column in events))
         queue.finish(queue.everywhere)
-    examples = joiner.release()
-    features, parse_errors = Hasher(FeatureSpec.of(settings)).hash(examples.values)
-    examples = examples.take(parse_errors == 0)
+    hasher = Hasher(FeatureSpec.of(settings))
     recent = RecentExamples()
-    recent.add(LabelledRows.of(examples, features))
     watch = LabelWatch(settings, recent)
-    watch.keep(examples.values)
+    has_more = True
+    while has_more:
+        examples = joiner.release()
+        has_more = joiner.wait().has_more
+        features, parse_errors = hasher.hash(examples.values)
+        examples = examples.take(parse_errors == 0)
+        recent.add(LabelledRows.of(examples, features))
+        watch.keep(examples.values)
     problem = watch.problem(joiner.evidence()._replace(from_files=not samples.sides[0].partitions))
     return [problem.detail] if problem else []
 
@@ -196,7 +200,8 @@ def restart_needs(settings: Settings) -> int:
 
 
 def _read(settings: Settings, side: Side, sample: SourceSample) -> SideReading:
-    records, events = json_decoder(settings, side)(sample.records)
+    decode = json_decoder(settings, side, scans_all=True)
+    records, events = decode_all(decode, sample.records)
     events.parse_errors[sample.undecodable[events.record_rows()]] = ParseError.UNDECODABLE
     disorder = measure_disorder(side, records, events, settings.join.grace)
     return SideReading(records, events, events.parse_errors.copy(), disorder, sample.cause)

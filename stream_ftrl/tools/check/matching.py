@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from stream_ftrl.batches import Blobs, Bools, Events, Hashes, Ints, Records, Side
+from stream_ftrl.batches import Bools, Events, Hashes, Ints, Records, Side
 from stream_ftrl.config.base import DAY, HOUR, MINUTE, SECOND, format_duration
 from stream_ftrl.config.settings import Settings
 from stream_ftrl.join.audit import find
@@ -218,11 +218,10 @@ def measure_disorder(side: Side, records: Records, events: Events, grace: int) -
     order = order[events.parse_errors[order] == 0]
     if not len(order):
         return Disorder(side, order)
-    blank = Blobs.blank(len(order))
-    queues = Partitions(LOOKAHEAD, grace, runs=FOREVER)
+    queues = Partitions(LOOKAHEAD, grace, runs=FOREVER, keeps_bytes=False)
     queues.extend(np.zeros(records.partitions.max() + 1, np.int64))
     queues.push(
-        records.take(order)._replace(keys=blank, values=blank),
+        records.take(order),
         Events._make(column[order] for column in events),
     )
     queues.finish(np.ones(len(queues.table), np.bool_))
