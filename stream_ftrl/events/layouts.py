@@ -72,7 +72,7 @@ _TOKEN = re.compile(rb"([\s,]*(?:(%s)\s*:\s*)?([][{}])?)(?(3)|(?:(%s)|[^]\s,}]+)
 _MOST_EDGES = 4096  # a graph that has grown past this is forgotten when it next learns
 _MOST_CHOICES = 24  # edges from one state, which a walk tries in turn
 _MOST_LEARNT = 32  # records to learn from in a batch
-_PAUSE = 500_000  # records to wait, after learning that added nothing or too much
+_PAUSE = 500_000  # records to wait, after learning that added nothing or filled the graph
 
 
 class Graph(NamedTuple):
@@ -124,7 +124,8 @@ class Layouts:
         before = self._size
         for row in rows[:: len(rows) // _MOST_LEARNT + 1].tolist():
             self._add(records.item(row))
-        self._pause = 0 if before < self._size <= _MOST_EDGES else _PAUSE
+        fullness = self._size / _MOST_EDGES if before < self._size else 1
+        self._pause = int(_PAUSE * fullness**2)  # a large graph is slow to pack
         self.graph = self._graph()
         return True
 
