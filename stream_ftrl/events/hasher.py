@@ -149,23 +149,39 @@ def _has_other_fields(row: Row, size: int) -> bool:
 def _sort(row: Row, size: int) -> int:
     """Fill `row.order` with the entries, by field and then as they came. Return `size`.
 
-    It is Shellsort, since Numba's own sorts take seconds to compile.
+    Fields are hashes, so a counting sort by their high bits leaves an insertion sort little to do.
     """
     order = row.order
-    for at in range(size):
-        order[at, _ENTRY] = at
-        order[at, _FIELD] = row.fields[at]
-    gap = size
-    while gap > 1:
-        gap = gap // 3 | 1
-        for last in range(gap, size):
-            entry = order[last, _ENTRY]
-            field = order[last, _FIELD]
-            at = last
-            while at >= gap and (field, entry) < (order[at - gap, _FIELD], order[at - gap, _ENTRY]):
-                order[at, _ENTRY] = order[at - gap, _ENTRY]
-                order[at, _FIELD] = order[at - gap, _FIELD]
-                at -= gap
-            order[at, _ENTRY] = entry
-            order[at, _FIELD] = field
+    buckets = row.buckets[: 2 * size]
+    for bucket in range(len(buckets)):
+        buckets[bucket] = 0
+    for entry in range(size):
+        buckets[_bucket_of(row.fields[entry], len(buckets))] += 1
+    start = 0
+    for bucket in range(len(buckets)):
+        count = buckets[bucket]
+        buckets[bucket] = start
+        start += count
+    for entry in range(size):
+        own = _bucket_of(row.fields[entry], len(buckets))
+        order[buckets[own], _ENTRY] = entry
+        order[buckets[own], _FIELD] = row.fields[entry]
+        buckets[own] += 1
+
+    for last in range(1, size):
+        entry = order[last, _ENTRY]
+        field = order[last, _FIELD]
+        at = last
+        while at and field < order[at - 1, _FIELD]:
+            order[at, _ENTRY] = order[at - 1, _ENTRY]
+            order[at, _FIELD] = order[at - 1, _FIELD]
+            at -= 1
+        order[at, _ENTRY] = entry
+        order[at, _FIELD] = field
     return size
+
+
+@inline
+def _bucket_of(field: np.uint64, buckets: int) -> np.uint64:
+    """Return a field's bucket. A greater field never has a lower one."""
+    return (field >> np.uint64(32)) * np.uint64(buckets) >> np.uint64(32)

@@ -62,13 +62,13 @@ class Names:
     def learn_fields(self, events: Blobs, features: Features) -> None:
         """Find the names of a batch's new fields."""
         entry = -1
-        while len(self._fields) < _MOST_FIELDS:
+        while self._spec.takes_others and len(self._fields) < _MOST_FIELDS:
             entry = _next_unseen(features.fields, self._seen, entry + 1)
             if entry == len(features.fields):
                 return
             number = int(features.fields[entry])
             if number not in self._fields:
-                self._fields[number] = self._field_in(_event_of(entry, events, features), number)
+                self._fields = self._fields_in(_event_of(entry, events, features)) | self._fields
 
     def learn_values(self, keys: Iterable[int], events: Blobs, features: Features) -> None:
         """Find the field and the value of each of these keys that is new, if the batch has it."""
@@ -79,7 +79,7 @@ class Names:
             if len(entries):
                 event = _event_of(int(entries[0]), events, features)
                 number = int(features.fields[entries[0]])
-                if name := self._fields.get(number) or self._field_in(event, number):
+                if name := self._fields.get(number) or self._fields_in(event).get(number):
                     self.learn_value(name, key, event)
 
     def learn_value(self, name: str, key: int, event: bytes) -> None:
@@ -129,10 +129,10 @@ class Names:
     def _settings_of(self, name: str) -> FeatureSettings:
         return self._spec.fields.get(name) or self._spec.fields[ALL_OTHERS]
 
-    def _field_in(self, event: bytes, number: int) -> str:
-        """Return the name of the event's field that has this id, or an empty one."""
+    def _fields_in(self, event: bytes) -> dict[int, str]:
+        """Return the names of the event's fields, by their ids."""
         own, names = self._hasher.hash_with_names(event)
-        return dict(zip(own.fields.tolist(), names, strict=True)).get(number, "")
+        return dict(zip(own.fields.tolist(), names, strict=True))
 
 
 def _event_of(entry: int, events: Blobs, features: Features) -> bytes:

@@ -51,9 +51,8 @@ from stream_ftrl.events.vectors import (
 from stream_ftrl.events.xxh64 import NO_SEED, xxh64
 from stream_ftrl.kernels import inline, subroutine
 
-_STAMP_BITS = 11  # so many of a key's high bits choose its stamp
-_STAMP_SHIFT = np.uint64(64 - _STAMP_BITS)
-_STAMPS = 2**_STAMP_BITS
+_CHAIN_BITS = 13  # so many of a key's high bits choose its chain
+_CHAIN_SHIFT = np.uint64(64 - _CHAIN_BITS)
 _SPACE = ord(" ")
 
 
@@ -65,9 +64,10 @@ class Row(NamedTuple):
     interacts: Bools
     fields: Hashes
     """The hash of the name of each entry's field."""
-    stamps: NDArray[np.uint16]
-    """By a key's high bits: the last row that had such a key, so most new keys need no search.
-    One more stamp, at the end, is this row's."""
+    newest: NDArray[np.uint16]
+    """By a key's high bits: the last entry that had such a key, in this row or an earlier one."""
+    earlier: NDArray[np.uint16]
+    """For each entry: the one before it in this row whose key has the same high bits, or itself."""
     part_keys: Hashes
     """For each rule: the key that a cross takes from it, a vector's handle, or 0."""
     vectors: Floats
@@ -79,6 +79,8 @@ class Row(NamedTuple):
     """For `paths.next_field`."""
     order: Hashes
     """The index and the field of each entry, once they are sorted."""
+    buckets: NDArray[np.uint16]
+    """For sorting: two for each entry."""
 
     @classmethod
     def new(cls, rules: FieldRules) -> Self:
@@ -89,20 +91,21 @@ class Row(NamedTuple):
             values=np.empty(capacity, np.float32),
             interacts=np.empty(capacity, np.bool_),
             fields=np.empty(capacity, np.uint64),
-            stamps=np.zeros(_STAMPS + 1, np.uint16),
+            newest=np.zeros(2**_CHAIN_BITS, np.uint16),
+            earlier=np.empty(capacity, np.uint16),
             part_keys=np.empty(len(rules.rules), np.uint64),
             vectors=new_vectors(int((rules.rules["kind"] == kinds.VECTOR).sum())),
             text=new_text(MAX_RECORD_BYTES),
             name=np.empty(MAX_NAME_BYTES + 1, np.uint8),
             stack=new_stack(),
             order=np.empty((capacity, 2), np.uint64),
+            buckets=np.empty(2 * capacity, np.uint16),
         )
 
 
 @inline
 def begin_row(rules: FieldRules, row: Row) -> None:
-    """Forget the keys of the record before."""
-    row.stamps[-1] += 1
+    """Forget the parts of the record before."""
     for part in rules.parts:
         row.part_keys[part] = 0
 
@@ -200,14 +203,17 @@ def _add(row: Row, size: int, name: np.uint64, key: np.uint64, value: float, rul
     """Append an entry, unless the row has its key or the field is only a part of others."""
     if not rule.emits or size > MAX_FEATURES:
         return size
-    high_bits = key >> _STAMP_SHIFT
-    stamp = row.stamps[_STAMPS]
-    if row.stamps[high_bits] == stamp:
-        for entry in range(size):
-            if row.keys[entry] == key:
-                return size
     at = np.uint64(size)
-    row.stamps[high_bits] = stamp
+    high_bits = key >> _CHAIN_SHIFT
+    entry = np.uint64(row.newest[high_bits])
+    row.earlier[at] = at
+    if (entry < at) & (row.keys[entry] >> _CHAIN_SHIFT == high_bits):  # it is of this row
+        row.earlier[at] = entry
+        while row.keys[entry] != key and row.earlier[entry] != entry:
+            entry = np.uint64(row.earlier[entry])
+        if row.keys[entry] == key:
+            return size
+    row.newest[high_bits] = at
     row.fields[at] = name
     row.keys[at] = key
     row.values[at] = value

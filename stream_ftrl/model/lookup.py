@@ -45,7 +45,7 @@ def begin_guessing(store: Store, features: Features, scratch: Scratch, example: 
 
 
 @inline
-def _next_guess(store: Store, keys: Any, guesses: Any, entry: np.uint64) -> int:
+def _next_guess(store: Store, keys: Any, guesses: Any, entry: Any) -> int:
     """Return the entry's likely row, and ask for the memory of later entries."""
     last = np.uint64(len(keys) - 1)
     prefetch_cell(store.lookup, keys[min(entry + _THREE_AHEAD, last)])

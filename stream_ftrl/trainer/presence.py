@@ -23,7 +23,7 @@ class Presence:
         """`absences` has the key that stands for each position where an event lacks it."""
         self._names = names
         self._ids = np.array(list(map(field_id, names)), np.uint32)
-        self._absences = np.array([absences.get(name, 0) for name in names], np.uint64)
+        self._absences = list(absences.values())
         self._absent = np.zeros(len(names), np.int64)
         """For how many examples each has been absent."""
         self._longest = np.zeros(len(names), np.int64)
@@ -33,9 +33,9 @@ class Presence:
     def observe(self, features: Features) -> None:
         """Take a batch, and warn of each field that has gone missing with it."""
         before = self.missing()
-        found = self._occur(features, slice(None), slice(_GLANCE))
-        for number in np.flatnonzero(~found).tolist():
-            [found[number]] = self._occur(features, slice(number, number + 1), slice(None))
+        found = self._occur(features, slice(_GLANCE))
+        if not found.all():
+            found = self._occur(features, slice(None))
         np.maximum(self._longest, self._absent, out=self._longest, where=found & self._seen)
         self._absent = np.where(found, 0, self._absent + features.size)
         self._seen |= found
@@ -43,12 +43,13 @@ class Presence:
             if missing and not before[name]:
                 self._warn(number)
 
-    def _occur(self, features: Features, names: slice, entries: slice) -> Bools:
-        """Return which of some named fields have a value among some entries."""
-        matches = self._ids[names, None] == features.fields[entries]
-        if self._absences[names].any():
-            matches &= self._absences[names, None] != features.keys[entries]
-        return np.asarray(matches.any(axis=1))
+    def _occur(self, features: Features, entries: slice) -> Bools:
+        """Return which of the named fields have a value among some entries."""
+        fields = features.fields[entries]
+        if self._absences:
+            fields = fields[~np.isin(features.keys[entries], np.array(self._absences, np.uint64))]
+        fields = np.sort(fields)
+        return fields.searchsorted(self._ids) < fields.searchsorted(self._ids, "right")
 
     def missing(self) -> dict[str, bool]:
         """Return for each name whether its field is missing now."""
