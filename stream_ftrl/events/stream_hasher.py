@@ -3,7 +3,7 @@
 When a record follows a layout (see `layouts`), each node of its tape comes with the number of its
 member. What `Hasher` works out for each field of each record is here worked out once for each
 member: the hash of its name, its rule, and its rank in a sorted row. Reading a record notes each
-field's entries at its rank, and writing the row is one pass over the ranks.
+field's entries at its rank, and writing the row is one pass over the ranks that it had.
 
 The rows are those of `Hasher`: a record with anything unusual about it goes the plain way.
 """
@@ -35,14 +35,13 @@ from stream_ftrl.events.row import (
 )
 from stream_ftrl.events.scanner import ARRAY, NULL, OBJECT, Tape
 from stream_ftrl.events.xxh64 import hash_text
-from stream_ftrl.kernels import inline, kernel
+from stream_ftrl.kernels import WIDTH, first, inline, kernel
 
 _FIELD = np.dtype(
     [
         ("name", "u8"),
         ("key", "u8"),  # its one entry, if `first` is _IN_KEY
         ("rule", "i4"),
-        ("record", "i4"),  # the last record that had the field, which the entries are from
         ("first", "i4"),  # its entries in the `Row`
         ("stop", "i4"),
         ("is_category", "?"),  # this and the next two are from its rule
@@ -63,6 +62,8 @@ class _KnownFields(NamedTuple):
     """By member: the index of its field, or NOWHERE."""
     computed: Ints
     """The ranks of the crosses, the dots, and the positions that are filled in."""
+    present: Ints
+    """A bit for each rank: whether the record that was last read has the field."""
     root: int
     """The member that holds the features. With NOWHERE, every record goes the plain way."""
 
@@ -72,7 +73,8 @@ class _KnownFields(NamedTuple):
         outside_arrays = [member for member in members if None not in member]
         root = next((member for member in outside_arrays if _dotted(member) == path), None)
         if root is None or len(rules.reaches):
-            return cls(np.zeros(0, _FIELD), np.zeros(0, np.int64), np.zeros(0, np.int64), NOWHERE)
+            nothing = np.zeros(0, np.int64)
+            return cls(np.zeros(0, _FIELD), nothing, nothing, nothing, NOWHERE)
 
         name_by_member = {}
         for member in outside_arrays:
@@ -98,7 +100,8 @@ class _KnownFields(NamedTuple):
 
         ranks = np.full(len(members), NOWHERE)
         ranks[list(name_by_member)] = names.searchsorted(member_names)
-        return cls(fields, ranks, names.searchsorted(computed_names), members[root])
+        present = np.zeros(len(fields) // WIDTH + 1, np.int64)
+        return cls(fields, ranks, names.searchsorted(computed_names), present, members[root])
 
 
 def _dotted(member: Member) -> bytes:
@@ -148,17 +151,16 @@ def _hash(
     used = 0
     out.starts[0] = 0
     sorted_size = -1
-    for field in known.fields:
-        field.record = NOWHERE
     for record in range(len(starts)):
         parse_error, walked = scan_by_layout(
             data, starts[record], ends[record], tape, graph, members
         )
         missed[record] = is_missed(data, ends[record], parse_error, walked)
         size = -parse_error
-        if walked and _read(data, tape, members, rules, known, row, record):
-            size = _write(known.fields, row, record, out, used)
-        elif not parse_error:
+        is_written = walked and _read(data, tape, members, rules, known, row)
+        if is_written:
+            size = _write(known, row, out, used)
+        if not parse_error and (not is_written or size > MAX_FEATURES):
             size, sorted_size = write_sorted(data, tape, rules, row, sorted_size, out, used)
         parse_errors[record] = max(-size, 0)
         if size >= 0:
@@ -176,7 +178,6 @@ def _read(
     rules: FieldRules,
     known: _KnownFields,
     row: Row,
-    record: int,
 ) -> bool:
     """Note a record's entries in the known fields, as `read_fields` would read them.
 
@@ -187,6 +188,8 @@ def _read(
     if root == NOWHERE or tape[root].kind != OBJECT or members[root] != known.root:
         return False
     begin_row(rules, row)
+    for word in range(len(known.present)):
+        known.present[word] = 0
     at = root + 1
     stop = tape[root].after
     size = 0
@@ -196,15 +199,14 @@ def _read(
         if rank == NOWHERE:
             return False
         field = known.fields[np.uint64(rank)]
-        if field.record == record:
+        if _is_present(known, rank):
             return False
         if field.is_category and NULL < node.kind < ARRAY:
             field.key = hash_value(data, node, row.text, field.name)
             if len(rules.parts):
                 row.part_keys[np.uint32(field.rule)] = field.key
-            first = _IN_KEY if field.emits else 0
-            field.record = record
-            field.first = first
+            _set_present(known, rank)
+            field.first = _IN_KEY if field.emits else 0
             field.stop = 0
             at += 1
             continue
@@ -212,7 +214,7 @@ def _read(
         if holds_fields(node, rule):
             at += 1
             continue
-        field.record = record
+        _set_present(known, rank)
         field.first = size
         if is_read(node, rule):
             size = add_value(data, tape, at, field.name, rules, field.rule, row, size)
@@ -235,34 +237,51 @@ def _read(
             for rank in known.computed:
                 field = known.fields[rank]
                 if field.name == row.fields[entry]:
-                    if field.record != record:
-                        field.record = record
+                    if not _is_present(known, rank):
+                        _set_present(known, rank)
                         field.first = entry
                     elif field.first < first_computed or field.stop != entry:
                         return False  # a member has its name, or its entries are not adjacent
                     field.stop = entry + 1
-    return size + len(known.fields) <= MAX_FEATURES
+    return size <= MAX_FEATURES
 
 
 @inline
-def _write(fields: Any, row: Row, record: int, out: Features, used: int) -> int:
+def _is_present(known: _KnownFields, rank: int) -> bool:
+    return bool(known.present[np.uint64(rank // WIDTH)] >> rank % WIDTH & 1)
+
+
+@inline
+def _set_present(known: _KnownFields, rank: int) -> None:
+    known.present[np.uint64(rank // WIDTH)] |= 1 << rank % WIDTH
+
+
+@inline
+def _write(known: _KnownFields, row: Row, out: Features, used: int) -> int:
     """Append the record's entries to `out`, and return their count, even if they do not fit."""
     at = np.uint64(used)
-    capacity = np.uint64(len(out.keys))
-    for field in fields:
-        if field.record != record:
-            continue
-        if field.first == _IN_KEY:
-            if at < capacity:
-                out.keys[at] = field.key
-                out.values[at] = 1.0
-                name = field.name  # read before the writes, which is faster
-                out.interacts[at] = field.interacts
-                out.fields[at] = name
-            at += np.uint64(1)
-            continue
-        for entry in range(field.first, field.stop):
-            if at < capacity:
-                put(row, entry, out, int(np.int64(at)))
-            at += np.uint64(1)
+    for word, present in enumerate(known.present):
+        left = present
+        while left:
+            at = _write_field(known.fields[np.uint64(word * WIDTH + first(left))], row, out, at)
+            left &= left - 1
     return int(np.int64(at)) - used
+
+
+@inline
+def _write_field(field: Any, row: Row, out: Features, at: np.uint64) -> np.uint64:
+    """Write those of a field's entries that fit, from `at` on. Return the index after them all."""
+    capacity = np.uint64(len(out.keys))
+    if field.first == _IN_KEY:
+        if at < capacity:
+            out.keys[at] = field.key
+            out.values[at] = 1.0
+            name = field.name  # read before the writes, which is faster
+            out.interacts[at] = field.interacts
+            out.fields[at] = name
+        return at + np.uint64(1)
+    for entry in range(field.first, field.stop):
+        if at < capacity:
+            put(row, entry, out, int(np.int64(at)))
+        at += np.uint64(1)
+    return at
