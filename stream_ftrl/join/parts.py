@@ -15,7 +15,7 @@ from stream_ftrl.events.features import FeatureSpec, grouping_entries
 from stream_ftrl.events.hasher import Hasher
 from stream_ftrl.events.names import Names
 from stream_ftrl.metrics.chance import BEYOND_CHANCE, falls_short, surprise
-from stream_ftrl.metrics.recent import column, features_at
+from stream_ftrl.metrics.recent import column, features_at, most_sampled
 from stream_ftrl.metrics.values import ALL, ValueCounter
 
 SHOWN = 3
@@ -25,6 +25,7 @@ _NEXT_TO_NONE = 0.05
 _DULL = 0.15
 _SAMPLED_ROWS = 4000  # of each label
 _KEPT_EVENTS = 1024
+_KEPT_BYTES = 2**22  # if the records are long, fewer are kept
 _EVENTS_A_BATCH = 32  # once that many are kept
 
 
@@ -48,12 +49,13 @@ class PartFinder:
 
     def keep(self, events: Blobs, among: int) -> None:
         """Keep a few of a batch's records, so that all are spread over `among` examples."""
-        wanted = max(_KEPT_EVENTS - len(self._events), _EVENTS_A_BATCH)
-        step = max(among // _KEPT_EVENTS, events.size // wanted, 1)
+        most = min(_KEPT_EVENTS, _KEPT_BYTES // max(events.longest, 1) + 1)
+        wanted = max(most - len(self._events), _EVENTS_A_BATCH)
+        step = max(among // most, events.size // wanted, 1)
         # Not every n-th, which in traffic that takes turns could all be of one kind.
         rows = np.flatnonzero(self._random.random(events.size) < 1 / step)
         few = map(events.item, rows.tolist())
-        self._events = (*self._events, *few)[-_KEPT_EVENTS:]
+        self._events = (*self._events, *few)[-most:]
 
     def find(self, batches: Sequence[LabelledRows], newest: int) -> list[Part]:
         """Return each field's part among the newest examples, the one that lacks most first."""
@@ -109,10 +111,11 @@ def _sample(batches: Sequence[LabelledRows], newest: int) -> tuple[Ints, NDArray
     """Return some of the newest examples of each label, and how many each stands for."""
     labels = column(batches, "labels")
     weights = column(batches, "weights").astype(np.float64)
+    most = min(_SAMPLED_ROWS, most_sampled(batches) // 2)
     picked = []
     for label in (False, True):
         rows = np.flatnonzero(labels[-newest:] == label) + len(labels) - newest
-        step = len(rows) // _SAMPLED_ROWS + 1
+        step = len(rows) // most + 1
         weights[rows] *= step
         picked.append(rows[::step])
     rows = np.sort(np.concatenate(picked))

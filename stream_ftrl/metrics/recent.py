@@ -1,5 +1,6 @@
 """The window: the latest examples that were learnt, which every guard of the labels looks at."""
 
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Self
 
@@ -7,20 +8,40 @@ import numpy as np
 
 from stream_ftrl.batches import NO_ROWS, Features, Floats, Hashes, Ints, LabelledRows, State
 
-# Enough are held for this many clicks, up to a limit.
+# Enough are held for this many clicks, up to a limit of examples and one of entries.
 _CLICKS = 2000
 MOST_EXAMPLES = 250_000
-_SMALL_BATCH = 512  # smaller ones are joined, so that a trickle does not leave a long list
+_MOST_ENTRIES = 10_000_000  # which take 170 MB
+# Batches that are smaller in both are joined, so that a trickle does not leave a long list.
+_SMALL_BATCH = 512
+_SMALL_BATCH_ENTRIES = 2**16
+_SAMPLED_ENTRIES = 1_000_000  # in the rows that are copied out of the window
 # A checkpoint has only the newest. Heavy traffic soon fills the window again.
 _STORED_CLICKS = 500
 _MOST_STORED = 10_000
 _COLUMNS = LabelledRows._fields[1:]
 
 
+class _Size(NamedTuple):
+    examples: int = 0
+    entries: int = 0
+    clicks: int = 0
+
+    @classmethod
+    def of(cls, rows: LabelledRows) -> Self:
+        return cls(rows.size, _entries_in(rows), int(np.count_nonzero(rows.labels)))
+
+    def plus(self, other: "_Size") -> "_Size":
+        return _Size._make(map(operator.add, self, other))
+
+    def minus(self, other: "_Size") -> "_Size":
+        return _Size._make(map(operator.sub, self, other))
+
+
 class _Batch(NamedTuple):
     rows: LabelledRows
     predictions: Floats
-    clicks: int
+    size: _Size
 
 
 class Sample(NamedTuple):
@@ -37,9 +58,8 @@ class RecentExamples:
     def __init__(self) -> None:
         self.seen = 0
         """How many examples were ever added."""
-        self.held = 0
         self._batches: tuple[_Batch, ...] = ()
-        self._clicks = 0
+        self._size = _Size()
         self._wanted_clicks = float(_CLICKS)
 
     @classmethod
@@ -58,8 +78,13 @@ class RecentExamples:
         return [batch.rows for batch in self._batches]
 
     @property
+    def held(self) -> int:
+        """How many examples it holds."""
+        return self._size.examples
+
+    @property
     def is_full(self) -> bool:
-        return self._is_enough(self._clicks, self.held)
+        return self._is_enough(self._size)
 
     def sample(self) -> Sample:
         batches = self._batches
@@ -72,25 +97,23 @@ class RecentExamples:
             return
         if predictions is None:
             predictions = np.empty((rows.size, 0), np.float32)
-        new = _Batch(rows, predictions, int(np.count_nonzero(rows.labels)))
-        self._clicks += new.clicks
-        self.held += rows.size
+        new = _Batch(rows, predictions, _Size.of(rows))
+        self._size = self._size.plus(new.size)
         self.seen += rows.size
         # The fewer negatives are kept, the more clicks it takes to miss them.
         self._wanted_clicks = max(self._wanted_clicks, _CLICKS * float(rows.weights.max()))
         batches = list(self._batches)
-        if batches and batches[-1].rows.size + rows.size <= _SMALL_BATCH:
+        if batches and _is_small(batches[-1].size.plus(new.size)):
             last = batches.pop()
             new = _Batch(
                 rows=LabelledRows.joined([last.rows, rows]),
                 predictions=np.concatenate([last.predictions, predictions]),
-                clicks=last.clicks + new.clicks,
+                size=last.size.plus(new.size),
             )
         batches.append(new)
-        while self._is_enough(self._clicks - batches[0].clicks, self.held - batches[0].rows.size):
-            oldest = batches.pop(0)
-            self._clicks -= oldest.clicks
-            self.held -= oldest.rows.size
+        while self._is_enough(rest := self._size.minus(batches[0].size)):
+            batches.pop(0)
+            self._size = rest
         self._batches = tuple(batches)
 
     def forget(self, traces: Callable[[Hashes], Hashes]) -> None:
@@ -99,8 +122,7 @@ class RecentExamples:
         keys = traces(np.concatenate([each.features.keys for each in (NO_ROWS, *self.batches)]))
         seen = self.seen
         self._batches = ()
-        self._clicks = 0
-        self.held = 0
+        self._size = _Size()
         for rows, predictions, _ in batches:
             found = np.append(0, np.isin(rows.features.keys, keys).cumsum())
             kept = np.flatnonzero(np.diff(found[rows.features.starts]) == 0)
@@ -113,7 +135,9 @@ class RecentExamples:
         if not batches:
             return {}
         later_clicks = column(batches, "labels")[::-1].cumsum()
-        size = min(int(later_clicks.searchsorted(_STORED_CLICKS)) + 1, _MOST_STORED)
+        size = min(
+            int(later_clicks.searchsorted(_STORED_CLICKS)) + 1, _MOST_STORED, most_sampled(batches)
+        )
         newest = np.arange(len(later_clicks))[-size:]
         return {
             **features_at(batches, newest)._asdict(),
@@ -121,8 +145,24 @@ class RecentExamples:
             "predictions": predictions[newest],
         }
 
-    def _is_enough(self, clicks: int, examples: int) -> bool:
-        return clicks >= self._wanted_clicks or examples >= MOST_EXAMPLES
+    def _is_enough(self, size: _Size) -> bool:
+        is_at_limit = size.examples >= MOST_EXAMPLES or size.entries >= _MOST_ENTRIES
+        return is_at_limit or size.clicks >= self._wanted_clicks
+
+
+def _is_small(size: _Size) -> bool:
+    return size.examples <= _SMALL_BATCH and size.entries <= _SMALL_BATCH_ENTRIES
+
+
+def _entries_in(rows: LabelledRows) -> int:
+    return int(rows.features.starts[-1] - rows.features.starts[0])
+
+
+def most_sampled(batches: Sequence[LabelledRows]) -> int:
+    """Return how many rows of these batches may be copied, by how wide they are on average."""
+    examples = sum(rows.size for rows in batches)
+    entries = sum(map(_entries_in, batches))
+    return _SAMPLED_ENTRIES * max(examples, 1) // max(entries, 1)
 
 
 def column(batches: Sequence[LabelledRows], name: str) -> Any:

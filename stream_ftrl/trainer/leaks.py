@@ -24,7 +24,14 @@ from stream_ftrl.config.settings import Settings
 from stream_ftrl.errors import StreamFtrlError
 from stream_ftrl.events.features import ALL_OTHERS, absence_key, at_resolution
 from stream_ftrl.metrics.chance import Tally, exactly, log_odds, stands_out
-from stream_ftrl.metrics.recent import MOST_EXAMPLES, RecentExamples, column, features_at, spread
+from stream_ftrl.metrics.recent import (
+    MOST_EXAMPLES,
+    RecentExamples,
+    column,
+    features_at,
+    most_sampled,
+    spread,
+)
 from stream_ftrl.metrics.values import ALL, ValueCounter, tally
 
 log = logging.getLogger(__name__)
@@ -32,6 +39,7 @@ log = logging.getLogger(__name__)
 # The examples of each label in the quick look at all fields: at most, and at least.
 _SCREENED = 250
 _FEWEST = 20
+_FIELDS_AT_ONCE = 2048  # each takes a number for every screened example
 _SCREENED_LIFT = 5  # a suspect's telling values are this many times as common in clicks
 # An honest value may be clicked 9 times in 10, or be 20 times as common in clicks as elsewhere.
 _HONEST_ODDS = 9
@@ -147,7 +155,7 @@ def _suspects(batches: Sequence[LabelledRows]) -> list[int]:
     """Return the ids of the fields that may leak, by a look at a few examples of each label."""
     labels = column(batches, "labels")
     sides = np.flatnonzero(labels), np.flatnonzero(~labels)
-    size = min(_SCREENED, *map(len, sides))
+    size = min(_SCREENED, most_sampled(batches) // 2, *map(len, sides))
     if size < _FEWEST:
         return []
     picked = np.sort(np.concatenate([spread(side, size) for side in sides]))
@@ -157,13 +165,20 @@ def _suspects(batches: Sequence[LabelledRows]) -> list[int]:
     fewest = _FILLED_IN.share * size / 2
     fields, counts = np.unique(sample.fields[at_resolution(sample, 0)], return_counts=True)
     fields = fields[counts >= fewest]
-    if not len(fields):
-        return []
+    suspects = []
+    for start in range(0, len(fields), _FIELDS_AT_ONCE):
+        some = fields[start : start + _FIELDS_AT_ONCE]
+        suspects += some[_are_telling(sample, labels, some, fewest)].tolist()
+    return suspects
+
+
+def _are_telling(sample: Features, labels: Bools, fields: Any, fewest: float) -> Bools:
+    """Return which fields have values that `fewest` clicks have, and hardly any other example."""
     own = tally(labels, np.ones(len(labels)))
     others = _totals(_values(sample, fields), own) - own[:, None]
     telling = others[0] >= _HONEST_LIFT / 2 * others[1]
     clicks, unclicked = own @ telling.T
-    return list(map(int, fields[(clicks >= fewest) & (_SCREENED_LIFT * unclicked <= clicks)]))
+    return np.asarray((clicks >= fewest) & (_SCREENED_LIFT * unclicked <= clicks))
 
 
 def _leak(

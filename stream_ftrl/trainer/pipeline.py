@@ -30,6 +30,7 @@ Observer: TypeAlias = Callable[[LearntBatch], None]
 """Sees each batch once it is learnt, as the gate or a file of predictions does."""
 
 _MOST_BATCHES_IN_FLIGHT = 4
+_MOST_BYTES_IN_FLIGHT = 2**26  # as far as the last batch's size tells, and beyond one batch
 
 
 class Learns(Protocol):
@@ -70,6 +71,7 @@ class Pipeline(Generic[AnyLearner]):
         self._hashing = Stage("hasher")
         self._learning = Stage("learner")
         self._speedometer = Speedometer(clock)
+        self._most_in_flight = 1
         if not feed.restored:  # the feed's own counts start from zero too
             learner.featurizer.dropped[:] = 0
 
@@ -79,7 +81,7 @@ class Pipeline(Generic[AnyLearner]):
         if examples is not None and examples.size:
             hashed = self._hashing.submit(partial(self._hash, examples))
             self._learning.submit(partial(self._learn, hashed), then=self._deliver)
-        self._learning.collect(most_left=_MOST_BATCHES_IN_FLIGHT)
+        self._learning.collect(most_left=self._most_in_flight)
         self._hashing.collect()
 
     def _hash(self, examples: Examples) -> tuple[HashedBatch, Placed]:
@@ -93,6 +95,8 @@ class Pipeline(Generic[AnyLearner]):
     def _deliver(self, batches: tuple[HashedBatch, LearntBatch]) -> None:
         """Count and measure a batch, report its malformed examples, and call the observers."""
         hashed, learnt = batches
+        fitting = _MOST_BYTES_IN_FLIGHT // max(hashed.nbytes, 1)
+        self._most_in_flight = min(max(fitting, 1), _MOST_BATCHES_IN_FLIGHT)
         self.learner.featurizer.count(hashed)
         self.learner.measure(learnt)
         self.feed.dead_letters.note(

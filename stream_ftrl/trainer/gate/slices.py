@@ -12,7 +12,7 @@ import numpy as np
 from stream_ftrl.batches import Bools, Features, Hashes, LabelledRows
 from stream_ftrl.kernels import kernel
 from stream_ftrl.metrics.chance import Tally
-from stream_ftrl.metrics.recent import column, features_at, spread
+from stream_ftrl.metrics.recent import column, features_at, most_sampled, spread
 from stream_ftrl.metrics.values import ALL, ValueCounter
 from stream_ftrl.snapshots.weights.log import SliceHistory
 from stream_ftrl.snapshots.weights.rows import Indexed, Rows, find
@@ -72,8 +72,9 @@ class SliceCounts:
 def _commonest(batches: Sequence[LabelledRows]) -> Hashes:
     """Return the keys that a sample of the examples has most often."""
     labels = column(batches, "labels")
-    newest_clicks = np.flatnonzero(labels)[-_SAMPLED_ROWS:]
-    picked = np.union1d(newest_clicks, spread(np.arange(len(labels)), _SAMPLED_ROWS))
+    size = min(_SAMPLED_ROWS, most_sampled(batches) // 2)
+    newest_clicks = np.flatnonzero(labels)[-size:]
+    picked = np.union1d(newest_clicks, spread(np.arange(len(labels)), size))
     keys, counts = np.unique(features_at(batches, picked).keys, return_counts=True)
     order = np.argsort(-counts, kind="stable")[:_MOST_WATCHED]
     return np.asarray(keys[order[counts[order] >= _FEWEST_SIGHTINGS]])
