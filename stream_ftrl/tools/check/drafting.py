@@ -31,7 +31,7 @@ from stream_ftrl.tools.check.fields import (
     with_sole_elements,
     words,
 )
-from stream_ftrl.tools.check.findings import PROFILED, Findings, examine
+from stream_ftrl.tools.check.findings import PROFILED, Findings, all_problems, examine
 from stream_ftrl.tools.check.funnel import has_types, winners
 from stream_ftrl.tools.check.linking import REQUEST_WORDS, find_request
 from stream_ftrl.tools.check.matching import round_window
@@ -65,8 +65,9 @@ class Draft(NamedTuple):
 
 
 def draft(settings: Settings, samples: Samples) -> Draft:
-    shaped, samples, doubts, _, hints = _shaped(settings, samples)
-    surveyed = examine(shaped, samples)
+    as_given = examine(settings, samples)
+    shaped, samples, doubts, _, hints = _shaped(settings, samples, as_given)
+    surveyed = as_given if shaped is settings else examine(shaped, samples)
     if (narrowed := _with_only_if_window(_with_winners(shaped, surveyed), surveyed)) is not shaped:
         shaped, surveyed = narrowed, examine(narrowed, samples)
     rows = _impressions(surveyed, shaped.impressions.each)
@@ -97,7 +98,9 @@ def draft(settings: Settings, samples: Samples) -> Draft:
             notes += "# The fresh layer stays off, since records arrive too far out of order.\n"
     clients = {name: getattr(settings, name) for name in CLIENT_SECTIONS}
     problems = [f"could not work out {doubt}" for doubt in doubts]
-    problems = problems or examine(build_settings(tree | clients), samples).problems
+    if not problems:
+        written = build_settings(tree | clients)
+        problems = all_problems(written, samples, examine(written, samples))
     return Draft(_text(settings, tree, left_out + notes), problems)
 
 
@@ -188,19 +191,17 @@ def _public_url(url: str) -> str | None:
     return None if "@" in url or parts.query or parts.fragment else url
 
 
-def _shaped(settings: Settings, samples: Samples) -> Guess:
+def _shaped(settings: Settings, samples: Samples, findings: Findings) -> Guess:
     """A shape that works is kept, unless it misses a slate's items or a third kind of event."""
-    findings = examine(settings, samples)
     if findings.misshapen:
         return guess_shape(settings, samples)
-    slates = not settings.impressions.each and slate_paths(findings.readings[0].rows())
+    rows = [reading.rows() for reading in findings.readings]
+    slates = not settings.impressions.each and slate_paths(rows[Side.IMPRESSIONS])
     others = "only_if" not in settings.model_fields_set and any(
-        (reading.parse_errors == FILTERED).any() or has_types(reading.rows())
-        for reading in findings.readings
+        (reading.parse_errors == FILTERED).any() or has_types(own)
+        for reading, own in zip(findings.readings, rows, strict=True)
     )
-    unsorted = (
-        settings.only_if and not settings.only_if.where and has_types(findings.readings[-1].rows())
-    )
+    unsorted = settings.only_if and not settings.only_if.where and has_types(rows[-1])
     if slates or others or unsorted:
         guess = guess_shape(settings, samples)
         if (guess.staged and (others or unsorted)) or (

@@ -8,6 +8,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import datetime
 from itertools import product
+from sys import intern
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -82,7 +83,8 @@ def flat_rows(records: Records) -> list[Flat]:
         text, key = records.values.item(number), records.keys.item(number)
         if (key, text) not in seen and (event := value_at(text)):
             seen.add((key, text))
-            row = {path: value for path, value in _cells(event, "") if path[:1] not in "$"}
+            # Rows that share their paths are smaller, and far quicker to gather into columns.
+            row = {intern(path): value for path, value in _cells(event, "") if path[:1] not in "$"}
             row |= {RECORD: number, TIMESTAMP: int(records.timestamps[number])}
             rows.append(row | {KEY: key.decode(errors="replace")} if key else row)
     return rows

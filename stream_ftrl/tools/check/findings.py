@@ -97,7 +97,7 @@ class Findings(NamedTuple):
     misshapen: bool
     """Whether a problem lies in `where`, `each`, the id or the time."""
     problems: list[str]
-    """What would keep a model from learning, each with its remedy."""
+    """What would keep a model from learning, each with its remedy. See `all_problems`."""
     leaks: list[Leak]
     confirmation: Confirmation | None
 
@@ -147,8 +147,12 @@ def examine(settings: Settings, samples: Samples) -> Findings:
     values, ids = shown.records.values.take(valid), shown.events.ids[valid]
     leaks = [] if misshapen else sampled_leaks(settings, values, features, ids, clicks)
     problems += [leak.problem for leak in leaks]
-    problems = problems or _untrusted_labels(settings, samples, readings)
     return Findings(readings, matching, absent, misshapen, problems, leaks, confirmation)
+
+
+def all_problems(settings: Settings, samples: Samples, findings: Findings) -> list[str]:
+    """Return the problems that were found, or else those that only a join of the sample shows."""
+    return findings.problems or _untrusted_labels(settings, samples, findings.readings)
 
 
 def _untrusted_labels(

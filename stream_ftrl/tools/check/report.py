@@ -15,7 +15,13 @@ from stream_ftrl.tools.check.fields import (
     time_unit,
     with_sole_elements,
 )
-from stream_ftrl.tools.check.findings import SideReading, examine, malformed, restart_needs
+from stream_ftrl.tools.check.findings import (
+    SideReading,
+    all_problems,
+    examine,
+    malformed,
+    restart_needs,
+)
 from stream_ftrl.tools.check.matching import NOUNS, Confirmation, Disorder, Matching
 from stream_ftrl.tools.check.personal import is_keyed_by_person, personal_fields
 from stream_ftrl.tools.check.sampling import Samples, SourceSample
@@ -51,7 +57,8 @@ def print_findings(settings: Settings, samples: Samples) -> list[str]:
         print("\nACLs, where the cluster has them:")
         heads = ("resource", "name", "operations", "for")
         print_table([dict(zip(heads, row, strict=True)) for row in acls(settings)])
-    problems = findings.problems + _personal_by_default(settings, findings.readings[0].rows())
+    personal = _personal_by_default(settings, findings.readings[0].rows())
+    problems = all_problems(settings, samples, findings) + personal
     return problems + ([f"{', and '.join(hints)} (see --draft)"] if hints else [])
 
 

@@ -140,16 +140,17 @@ def _confirming(
     settings: Settings, samples: Samples, bases: list[EventKind], shown: Stage, clicked: Stage
 ) -> list[Stage]:
     """The kinds of the third source, or without one, those that the two sides leave over."""
+
+    def unfiltered(side: Side) -> EventKind:
+        if not settings.events(side).where:
+            return bases[side]
+        return _passing(ClickSettings(), samples.sides[side].decoded())._replace(source=side)
+
     if not settings.only_if:
         return [
             stage
             for side in {samples.first_with(side) for side in _TWO}
-            for stage in _others(
-                _passing(ClickSettings(), samples.sides[side].decoded())._replace(source=side),
-                settings.events(side),
-                shown,
-                clicked,
-            )
+            for stage in _others(unfiltered(side), settings.events(side), shown, clicked)
         ]
     base = bases[Side.ONLY_IF]
     if settings.only_if.where and base.where:

@@ -65,16 +65,24 @@ class Numbers(NamedTuple):
 
 def find_label(table: SqlTable) -> str:
     """The one column that has nothing but labels, and is named as a label is."""
-    tests = (f"min({table.cell(n).label()}), max({table.cell(n).label()})" for n in table.cells)
-    [ends] = table.rows(f"SELECT {', '.join(tests)} FROM source")
-    choices = [name for n, name in enumerate(table.cells) if ends[2 * n : 2 * n + 2] == (0, 1)]
-    if len(plain := [name for name in choices if _is_called(name, _LABEL)]) == 1:
+    plain = _with_only_labels(table, [name for name in table.cells if _is_called(name, _LABEL)])
+    if len(plain) == 1:
         return plain[0]
-    known = f"These have only 0 and 1: {', '.join(map(repr, (plain or choices)[:30]))}."
+    choices = plain or _with_only_labels(table, list(table.cells))
+    known = f"These have only 0 and 1: {', '.join(map(repr, choices[:30]))}."
     raise SettingsError(
         f"say which column of {table.name} is the label, with --label. "
         + (known if choices else f"None has just 0 and 1. {table.describe_columns()}")
     )
+
+
+def _with_only_labels(table: SqlTable, names: list[str]) -> list[str]:
+    """Return those of these columns that have both labels, and nothing else."""
+    if not names:
+        return []
+    tests = (f"min({table.cell(n).label()}), max({table.cell(n).label()})" for n in names)
+    [ends] = table.rows(f"SELECT {', '.join(tests)} FROM source")
+    return [name for n, name in enumerate(names) if ends[2 * n : 2 * n + 2] == (0, 1)]
 
 
 def find_id(table: SqlTable, events: ImpressionSettings) -> str | tuple[str, ...]:
@@ -130,11 +138,19 @@ def whole_columns(table: SqlTable, names: list[str], rows: list[Flat]) -> dict[s
             only += f" AND NOT ({padded} AND min({places}) < max({places}))"
         return f"{only}, bool_or({number} <> floor({number}))"
 
-    found = table.rows(f"SELECT {', '.join(map(tests, names))} FROM source")[0] if names else ()
-    return {
-        name: Numbers(bool(only) and not (is_id(name) or named(name, "version")), bool(fractions))
-        for name, only, fractions in zip(names, found[::2], found[1::2], strict=True)
-    }
+    def tested(names: list[str], source: str) -> Iterator[tuple[str, bool | None, bool | None]]:
+        query = f"SELECT {', '.join(map(tests, names))} FROM {source}"
+        found = table.rows(query)[0] if names else ()
+        return zip(names, found[::2], found[1::2], strict=True)
+
+    # Most columns of text show it in their first rows, and need not be read to the end.
+    unnamed = [name for name in names if not (is_id(name) or named(name, "version"))]
+    at_first = tested(unnamed, f"(FROM source LIMIT {_SPREAD})")
+    undecided = [name for name, only, _ in at_first if only is not False]
+    numbers = dict.fromkeys(names, Numbers(only=False, fractions=False))
+    for name, only, fractions in tested(undecided, "source"):
+        numbers[name] = Numbers(bool(only), bool(fractions))
+    return numbers
 
 
 def readings(numbers: dict[str, Numbers], rows: list[Flat]) -> dict[str, FeatureSettings]:
