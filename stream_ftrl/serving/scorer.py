@@ -14,7 +14,7 @@ from stream_ftrl.errors import StreamFtrlError
 from stream_ftrl.events.candidates import Scanned
 from stream_ftrl.events.parse_errors import ParseError
 from stream_ftrl.serving.ranking import Ranking
-from stream_ftrl.serving.reading.requests import Event, Reader, as_rows, as_table_or_list, only_row
+from stream_ftrl.serving.reading.requests import Event, as_rows, as_table_or_list, only_row
 from stream_ftrl.serving.served_model import ServedModel
 from stream_ftrl.serving.source import FollowingSource, ModelSource
 from stream_ftrl.snapshots.weights.file import Version, read_weights
@@ -70,7 +70,7 @@ class Scorer:
         model = self._source.model
         if not isinstance(given := as_table_or_list(events, [model.spec]), list):
             return _predict(model, _rows(model, given), "row {}")
-        texts, errors = Reader([model.as_logged]).many(given)
+        texts, errors = model.reader.many(given)
         for index, cause in errors.items():
             raise StreamFtrlError(f"cannot score event {index}: {cause}.")
         return _predict(model, _items(model, texts), "event {}")
@@ -86,8 +86,8 @@ class Scorer:
         if candidates is None:
             if (frame := as_rows(context)) is not None:
                 return model.score_items(_rows(model, frame)).ranking()
-            return model.score_logged(Reader([model.as_logged]).one(context)).ranking()
-        events, errors = Reader([model.as_logged]).request(context, candidates)
+            return model.score_logged(model.reader.one(context)).ranking()
+        events, errors = model.reader.request(context, candidates)
         scores = model.score(Scanned.of(events))
         scores.errors.update(errors)
         return scores.ranking()
@@ -180,7 +180,7 @@ def _rows(model: ServedModel, frame: Any) -> Blobs:
 def _one_item(model: ServedModel, event: Event) -> Blobs:
     if (frame := as_rows(event)) is not None:
         return Blobs.of([only_row(_rows(model, frame))])
-    text = Reader([model.as_logged]).one(event)
+    text = model.reader.one(event)
     events = Blobs(np.frombuffer(text, np.uint8), _ONE_START, np.array([len(text)]))
     if (items := _items(model, events)).size != 1:
         raise StreamFtrlError(f"the event is a slate of {items.size} items: use predict_batch.")

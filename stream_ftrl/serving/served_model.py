@@ -24,7 +24,7 @@ from stream_ftrl.serving.exploration import Uncertainty
 from stream_ftrl.serving.predictor import Predictor
 from stream_ftrl.serving.ranking import Scores
 from stream_ftrl.serving.reading.as_logged import AsLogged
-from stream_ftrl.serving.reading.requests import Underlay, copy_budget
+from stream_ftrl.serving.reading.requests import Reader, Underlay, copy_budget
 from stream_ftrl.serving.reading.unknown_fields import UnknownFields
 from stream_ftrl.snapshots.weights.file import Version
 
@@ -54,6 +54,11 @@ class ServedModel:
     def as_logged(self) -> AsLogged:
         """The rewriter of a caller's events. The trainer's own need none."""
         return AsLogged(self.header, self.weights, self._unknown)
+
+    @cached_property
+    def reader(self) -> Reader:
+        """What turns a caller's dicts, texts and frames into JSON for this model alone."""
+        return Reader([self.as_logged])
 
     @cached_property
     def _decoder(self) -> Decoder:
@@ -266,12 +271,15 @@ class ServedModel:
         pairs: defaultdict[str, float] = defaultdict(float)
         for name, term in zip(names, linear.tolist(), strict=True):
             fields[name] += term
-        for i, j in combinations(np.flatnonzero(features.interacts & vectors.any(axis=1)), 2):
-            term = float(vectors[i] @ vectors[j] / features.interacts.sum())
-            if names[i] == names[j] and self.spec.has_resolutions(names[i]):
-                fields[names[i]] += term
+        interacting = int(features.interacts.sum())
+        rows = np.flatnonzero(features.interacts & vectors.any(axis=1))
+        named = [(names[row], vectors[row]) for row in rows.tolist()]
+        for (name, vector), (other_name, other) in combinations(named, 2):
+            term = float(vector.dot(other)) / interacting
+            if name == other_name and self.spec.has_resolutions(name):
+                fields[name] += term
             else:
-                pairs[" * ".join(sorted((names[i], names[j])))] += term
+                pairs[" * ".join(sorted((name, other_name)))] += term
         return {"bias": self.weights.bias, "fields": _by_size(fields), "pairs": _by_size(pairs)}
 
 

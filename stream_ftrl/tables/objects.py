@@ -29,6 +29,7 @@ BytesForms: TypeAlias = Mapping[str, Callable[[bytes], str]]
 
 _CANONICAL: BytesForms = MappingProxyType({})
 _DEEPEST = 250
+_CHECKED_AT_ONCE = 64  # the check copies them, and a large copy sets off the garbage collector
 _LONGEST_FLOAT32 = 24  # bytes, with its comma
 _NEEDS_NO_CHECK = frozenset({float, bool, type(None), datetime, date, UUID})
 _NUMPY_TYPES = np.ndarray, np.float64, np.float32, np.int64, np.int32, np.bool_, np.str_
@@ -61,7 +62,8 @@ def to_blobs(values: list[Any], forms: BytesForms = _CANONICAL) -> Blobs | None:
 
 def _to_lines(values: list[Any], forms: BytesForms) -> bytes:
     with suppress(TypeError, ValueError, RecursionError):
-        if _is_plain(values):
+        starts = range(0, len(values), _CHECKED_AT_ONCE)
+        if all(_is_plain(values[start : start + _CHECKED_AT_ONCE]) for start in starts):
             return _ENCODER.encode_lines(values)
     return _ENCODER.encode_lines([_converted(value, "", 0, forms) for value in values])
 
