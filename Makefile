@@ -45,8 +45,10 @@ lint: .venv/.dev
 docs: .venv/.dev
 	.venv/bin/python -m docs.generate
 
+# make bench ARGS="kafka --events 1000000" runs one part of the first table, and nothing else.
 bench: .venv/.dev .venv/.bench
 	.venv/bin/python -m benchmarks.throughput $(ARGS)
+	$(if $(ARGS),,.venv/bin/python -m benchmarks.interface)
 
 # Pins the newest versions. Use the oldest supported Python, so that they install on all.
 constraints:

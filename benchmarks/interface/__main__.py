@@ -4,10 +4,13 @@ A command runs once, as a whole process. A call runs in this process, with its k
 """
 
 import argparse
+import os
+import time
 from contextlib import ExitStack
 from functools import cache
+from pathlib import Path
 
-from benchmarks.common import Cost, kafka_at, print_header, print_row, warm_up
+from benchmarks.common import ROOT, Cost, kafka_at, print_header, print_row, warm_up
 from benchmarks.interface.entries import ENTRIES, Entry
 from benchmarks.interface.workload import Sizes, Workload
 
@@ -31,20 +34,29 @@ def chosen_entries(starts: list[str]) -> list[Entry]:
     return [entry for name, entry in ENTRIES.items() if name in names]
 
 
+def measured(entry: Entry, work: Workload) -> tuple[Cost, str]:
+    """Return an entry's cost, and its time as text, which says if kernels were compiled."""
+    started = time.time()
+    cost = entry.measure(work)
+    cached = Path(os.environ.get("NUMBA_CACHE_DIR", ROOT / "stream_ftrl")).rglob("*.kernel")
+    compiled = any(file.stat().st_mtime > started for file in cached)
+    return cost, duration(cost.seconds) + (", compiling" if compiled else "")
+
+
 def print_entries(entries: list[Entry], small: Workload, large: Workload) -> None:
     print_header("command or call", "small", "large", "its CPU", "a row", "beside")
     costs: dict[str, Cost] = {}
     for entry in entries:
-        on_small = entry.measure(small)
+        _, on_small = measured(entry, small)
         if not entry.is_sized:
-            print_row(entry.name, duration(on_small.seconds), "", "", "", "")
+            print_row(entry.name, on_small, "", "", "", "")
             continue
-        cost = costs[entry.name] = entry.measure(large)
-        times = map(duration, (on_small.seconds, cost.seconds, cost.cpu_seconds))
+        cost, on_large = measured(entry, large)
+        costs[entry.name] = cost
         a_row = duration(cost.seconds / getattr(large.sizes, entry.per)) if entry.per else ""
         yardstick = costs.get(entry.beside)
         beside = f"{cost.seconds / yardstick.seconds:.1f} times {entry.beside}" if yardstick else ""
-        print_row(entry.name, *times, a_row, beside)
+        print_row(entry.name, on_small, on_large, duration(cost.cpu_seconds), a_row, beside)
 
 
 def main() -> None:
