@@ -1,15 +1,19 @@
 """Takes a consumer's messages from librdkafka into columns, with no Python object for each.
 
-A kernel calls the librdkafka that confluent-kafka has loaded, as `Consumer.consume` does. It takes
-`PART` messages at a time from the consumer's queue, copies their keys and values into one buffer
-and their numbers into columns, and frees them. A kernel cannot allocate, so when the buffer is full
-it returns, and is called again with a larger one.
+A kernel calls the librdkafka that confluent-kafka has loaded, as `Consumer.consume` does. It takes a
+*part* of the consumer's queue at a time, copies the messages' keys and values into one buffer and
+their numbers into columns, and frees them. A kernel cannot allocate, so when the buffer is full it
+returns, and is called again with a larger one.
+
+A read ends at a number of bytes. But a message's size is known only once it is taken, and none can
+be put back. So a part has only as many messages as would fit if each were the largest seen lately.
 
 This is the only module that uses what is private to confluent-kafka, whose version therefore has
 an upper bound:
 
 - A consumer's first member is its *handle*, librdkafka's `rd_kafka_t *`. It is null once closed.
 - A call that may run callbacks stands between `CallState_begin` and `CallState_end`.
+- librdkafka looks up `fetch.max.bytes` for each request, so that can be changed while it runs.
 
 `check_layout` tests the first, and that those functions exist, before any pointer is followed.
 Their signatures cannot be tested from here: read them before you raise the bound.
@@ -29,10 +33,15 @@ from numba.extending import intrinsic
 
 from stream_ftrl.batches import Blobs, BufferPool, Bytes, Ints, Records
 from stream_ftrl.errors import StreamFtrlError
+from stream_ftrl.events.parse_errors import MAX_RECORD_BYTES
 from stream_ftrl.kernels import inline, kernel
 
 WORKING_VERSIONS = ">=2.15,<2.17"  # of confluent-kafka, as in pyproject.toml
-PART = 1024  # messages are taken apart a few at a time, while they are in the cache
+READ_RECORDS = 16_384
+READ_BYTES = 8 * 2**20
+"""A read ends at whichever of these it reaches first."""
+RECORD_OVERHEAD = 100  # bytes that a record takes in the join's queue, beside its key and value
+_LARGEST_PART = 256  # messages are taken apart a few at a time, while they are in the cache
 _SCHEMA_HEADER = b"__value_schema_id"
 _FIRST_BUFFER_BYTES = 4096
 _CALL_STATE_WORDS = 16  # several times the size of confluent-kafka's `CallState`
@@ -57,7 +66,10 @@ _PROGRESS = np.dtype(
     [
         ("rows", "i8"),  # filled in the columns
         ("bytes", "i8"),  # filled in the buffer
-        ("taken", "i8"),  # messages in the current part
+        ("fullest", "i8"),  # the bytes of the slot that has got most
+        ("largest", "i8"),  # the bytes of the largest record
+        ("asked", "i8"),  # how many messages the current part was to have
+        ("taken", "i8"),  # how many it has
         ("copied", "i8"),  # how many of those are done
         ("needed", "i8"),  # the size that the buffer must have to go on, or 0
     ]
@@ -83,7 +95,10 @@ class _Request(NamedTuple):
     header: Bytes
     """The name of a header whose bytes go in front of the value. Empty for none."""
     timeout_ms: int
-    most_in_a_slot: int
+    slot_bytes: int
+    """The read ends once a slot has got so many."""
+    largest: int
+    """The bytes of the largest record of the read before."""
 
 
 class _Scratch(NamedTuple):
@@ -91,8 +106,8 @@ class _Scratch(NamedTuple):
 
     messages: Ints
     """The addresses of the current part's messages."""
-    counts: Ints
-    """How many records each slot has got."""
+    slot_bytes: Ints
+    """How many each slot has got."""
     progress: Any
     """One row of `_PROGRESS`."""
     call_state: Ints
@@ -121,17 +136,18 @@ class BatchReader:
         self._keys = keys
         names = np.array(topics, f"S{max(map(len, topics)) + 1}")
         self._topics = names.view(np.uint8).reshape(len(topics), -1)
-        self._messages = np.empty(PART, np.int64)
+        self._messages = np.empty(_LARGEST_PART, np.int64)
+        self._largest = MAX_RECORD_BYTES
         self._buffer_pool = BufferPool(np.uint8)
         self._buffer_bytes = _FIRST_BUFFER_BYTES
 
     def read(
-        self, timeout: float, parts: int, slots: int, most_in_a_slot: int, schema_headers: bool
+        self, timeout: float, slots: int, slot_bytes: int, schema_headers: bool
     ) -> tuple[Records, list[Notice]]:
-        """Return up to `parts` parts of records, with slots as their partitions, and any notices.
+        """Return a batch of records, with slots as their partitions, and any notices.
 
         It waits up to `timeout` seconds for the first part to fill. No part follows one in which
-        any of the `slots` slots reached `most_in_a_slot` records.
+        any of the `slots` slots reached `slot_bytes`, with each record's overhead.
         """
         if not _handle_of(self._consumer):
             raise RuntimeError("the consumer is closed")
@@ -141,9 +157,10 @@ class BatchReader:
             keys=self._keys,
             header=np.frombuffer(_SCHEMA_HEADER + b"\0" if schema_headers else b"", np.uint8),
             timeout_ms=int(1000 * timeout),
-            most_in_a_slot=most_in_a_slot,
+            slot_bytes=slot_bytes,
+            largest=self._largest,
         )
-        found, data = self._consume(request, parts * PART, slots)
+        found, data = self._consume(request, slots)
         keys = Blobs(data, found.key_starts, found.value_starts)
         values = Blobs(data, found.value_starts, found.value_ends)
         records = Records(found.slots, found.offsets, found.timestamps, keys, values)
@@ -159,17 +176,25 @@ class BatchReader:
             records = records.take(found.errors == 0)
         return records, notices
 
-    def _consume(self, request: _Request, most_rows: int, slots: int) -> tuple[_Columns, Bytes]:
+    def limit_fetches(self, size: int) -> None:
+        """Ask each broker for no more than so many bytes at a time. It gives at least one batch."""
+        settings_of = _LIBRARY["rd_kafka_conf"]
+        settings_of.restype = ctypes.c_void_p
+        settings = ctypes.c_void_p(settings_of(ctypes.c_void_p(_handle_of(self._consumer))))
+        no_message = None, ctypes.c_size_t(0)
+        _LIBRARY["rd_kafka_conf_set"](settings, b"fetch.max.bytes", b"%d" % size, *no_message)
+
+    def _consume(self, request: _Request, slots: int) -> tuple[_Columns, Bytes]:
         """Run the kernel, growing its buffer as it asks. Return the columns and bytes it filled."""
         progress = np.zeros(1, _PROGRESS)
         scratch = _Scratch(
             messages=self._messages,
-            counts=np.zeros(slots, np.int64),
+            slot_bytes=np.zeros(slots, np.int64),
             progress=progress,
             call_state=np.zeros(_CALL_STATE_WORDS, np.int64),
             results=np.zeros(3, np.int64),
         )
-        table = np.empty((len(_Columns._fields), most_rows), np.int64)
+        table = np.empty((len(_Columns._fields), READ_RECORDS), np.int64)
         data = self._buffer_pool.empty(self._buffer_bytes)
         while needed := _read(request, scratch, _Columns(*table), data):
             filled = data[: progress["bytes"][0]]
@@ -177,12 +202,13 @@ class BatchReader:
             data[: len(filled)] = filled
         rows = int(progress["rows"][0])
         used = int(progress["bytes"][0])
+        self._largest = int(progress["largest"][0]) or self._largest
         # The next buffer grows at once, and shrinks slowly.
         self._buffer_bytes = max(used, self._buffer_bytes - self._buffer_bytes // 64)
         # A small batch that is kept must not hold the memory of a full one.
         data = data[:used].copy() if 8 * used < len(data) else data[:used]
         data.flags.writeable = False
-        if rows < most_rows:
+        if rows < READ_RECORDS:
             table = table[:, :rows].copy()
         return _Columns(*table), data
 
@@ -350,8 +376,11 @@ def _copy(
         return False
 
     slot = _slot(request, message)
-    if not error and 0 <= slot < len(scratch.counts):
-        scratch.counts[slot] += 1
+    if not error and 0 <= slot < len(scratch.slot_bytes):
+        size = end - at + RECORD_OVERHEAD
+        scratch.slot_bytes[slot] += size
+        progress.fullest = max(progress.fullest, scratch.slot_bytes[slot])
+        progress.largest = max(progress.largest, size)
     columns.errors[row] = error
     columns.slots[row] = slot
     columns.offsets[row] = _load(message + _OFFSET)
@@ -368,13 +397,13 @@ def _copy(
 
 
 @inline
-def _wants_more(request: _Request, scratch: _Scratch, columns: _Columns) -> bool:
-    """Return whether to take another part: the last was full, and no slot or column is."""
-    progress = scratch.progress[0]
-    for count in scratch.counts:
-        if count >= request.most_in_a_slot:
-            return False
-    return bool(progress.taken == PART and progress.rows < len(columns.slots))
+def _next_part(request: _Request, progress: Any) -> int:
+    """Return how many messages to take next, or 0 if the queue is empty or the read is full."""
+    bytes_left = min(READ_BYTES - progress.bytes, request.slot_bytes - progress.fullest)
+    if progress.taken < progress.asked or bytes_left <= 0:
+        return 0
+    fitting = bytes_left // max(request.largest, progress.largest) + 1
+    return int(min(fitting, _LARGEST_PART, READ_RECORDS - progress.rows))
 
 
 @kernel
@@ -386,7 +415,6 @@ def _read(request: _Request, scratch: _Scratch, columns: _Columns, data: Bytes) 
     progress = scratch.progress[0]
     messages = scratch.messages
     call_state = _address(scratch.call_state, 0)
-    first = progress.taken == 0
     progress.needed = 0
     _release_gil(request.consumer, call_state)
     queue = _get_queue(_load(request.consumer + _HANDLE))
@@ -395,13 +423,13 @@ def _read(request: _Request, scratch: _Scratch, columns: _Columns, data: Bytes) 
             if _copy(request, scratch, columns, data, messages[progress.copied]):
                 _destroy_message(messages[progress.copied])
                 progress.copied += 1
-        elif first or _wants_more(request, scratch, columns):
-            timeout = request.timeout_ms if first else 0
-            progress.taken = _consume_batch(queue, timeout, _address(messages, 0), PART)
-            progress.copied = 0
-            first = False
-        else:
+            continue
+        timeout = 0 if progress.asked else request.timeout_ms
+        progress.asked = _next_part(request, progress)
+        if not progress.asked:
             break
+        progress.taken = _consume_batch(queue, timeout, _address(messages, 0), progress.asked)
+        progress.copied = 0
     _destroy_queue(queue)
     fine = _regain_gil(request.consumer, call_state) != 0
     if not fine:  # a callback or a signal handler has raised

@@ -18,14 +18,24 @@ from stream_ftrl.batches import Bools, Ints, Records
 from stream_ftrl.errors import GapError
 from stream_ftrl.sources.kafka.client import Properties, consumer
 from stream_ftrl.sources.kafka.failures import explain, is_passing
-from stream_ftrl.sources.kafka.native import BatchReader, Notice
+from stream_ftrl.sources.kafka.fetching import FIRST_FETCH_BYTES, FetchSizer
+from stream_ftrl.sources.kafka.native import (
+    READ_BYTES,
+    READ_RECORDS,
+    RECORD_OVERHEAD,
+    BatchReader,
+    Notice,
+)
 
-_PARTS = 16  # how many times `native.PART` records one read may give
-_USUAL_RECORD_BYTES = 512
 _QUEUED = 2**26  # bytes in all: a partition with more than its even part in memory is paused
 _FETCH_BYTES = 24 * 2**20  # of all partitions together
 _PARTITION_FETCH_BYTES = 2**20  # well below a partition's part of the queue, so pauses are rare
-_DEFAULTS = {"fetch.wait.max.ms": 50, "queued.max.messages.kbytes": 32_768}
+_DEFAULTS = {
+    "fetch.wait.max.ms": 50,
+    # librdkafka fetches ahead until it holds this much, after decompression.
+    "queued.max.messages.kbytes": 2 * READ_BYTES // 1024,
+    "queued.min.messages": 2 * READ_RECORDS,
+}
 
 
 def slot_of(topics: str, topic: str, partition: int) -> int:
@@ -49,7 +59,13 @@ class TopicSource:
     """
 
     def __init__(
-        self, properties: Properties, topic: str, partitions: int, keys: bool, bounded: bool
+        self,
+        properties: Properties,
+        topic: str,
+        partitions: int,
+        keys: bool,
+        bounded: bool,
+        brokers: int = 1,
     ) -> None:
         self.name = topic
         self.schema_headers = False
@@ -66,7 +82,7 @@ class TopicSource:
         self._reading = np.zeros(0, np.bool_)
         self._last_read = np.zeros(0, np.int64)
         """How many bytes the last read gave of each partition."""
-        self._most_queued = _QUEUED
+        self._most_queued = _QUEUED // partitions
         self._bounded = bounded
         fetch_bytes = min(_FETCH_BYTES // partitions, _PARTITION_FETCH_BYTES)
         self._consumer = consumer(
@@ -75,6 +91,10 @@ class TopicSource:
             auto_offset_reset="error",
         )
         self._reader = BatchReader(self._consumer, topic.split(","), keys)
+        self._fetch_sizer = None
+        if "fetch.max.bytes" not in properties:
+            self._fetch_sizer = FetchSizer(min(brokers, partitions))
+            self._reader.limit_fetches(FIRST_FETCH_BYTES)
 
     @property
     def exhausted(self) -> Bools:
@@ -136,16 +156,13 @@ class TopicSource:
     def read(self, timeout: float) -> Records:
         """Return the next batch, for which it waits up to `timeout` seconds, and move on."""
         records, notices = self._reader.read(
-            timeout,
-            _PARTS,
-            len(self._index_of_slot),
-            2 * self._most_queued // _USUAL_RECORD_BYTES,
-            self.schema_headers,
+            timeout, len(self._index_of_slot), 2 * self._most_queued, self.schema_headers
         )
+        if self._fetch_sizer and records.size:
+            self._reader.limit_fetches(self._fetch_sizer.size_after(records))
         records = records._replace(partitions=self._index_of_slot[records.partitions])
-        self._last_read = np.bincount(
-            records.partitions, records.sizes, len(self.positions)
-        ).astype(np.int64)
+        sizes = records.sizes + RECORD_OVERHEAD
+        self._last_read = np.bincount(records.partitions, sizes, len(self.positions)).astype(int)
         wanted = records.offsets >= self.positions[records.partitions]
         np.maximum.at(self.positions, records.partitions, records.offsets + 1)
         for notice in notices:

@@ -81,6 +81,8 @@ class Cluster:
         self.timeout = timeout
         self.client = admin(properties)
         self._describes_topics = NO_ADMIN_API not in properties
+        self._brokers = 1
+        """How many there were at the last request for metadata."""
 
     @classmethod
     def connect(cls, properties: Properties) -> Self:
@@ -152,9 +154,11 @@ class Cluster:
     def _metadata(self, name: str) -> ClusterMetadata:
         self.client.poll(0)  # hands librdkafka's log lines on
         try:
-            return self.client.list_topics(name, timeout=self.timeout)
+            metadata = self.client.list_topics(name, timeout=self.timeout)
         except KafkaException as failure:
             raise explain(failure.args[0], name) from None
+        self._brokers = max(len(metadata.brokers), 1)
+        return metadata
 
     def _await_partitions(self, name: str, least: int) -> int:
         """Wait until the topic has at least so many partitions, and return how many it has."""
@@ -212,7 +216,7 @@ class InputTopics(Cluster):
         super().__init__(properties, timeout)
 
     def source(self, topic: str, partitions: int, keys: bool, bounded: bool) -> TopicSource:
-        return TopicSource(self.properties, topic, partitions, keys, bounded)
+        return TopicSource(self.properties, topic, partitions, keys, bounded, self._brokers)
 
     def extent(self, topic: str, stable: bool = False) -> TopicOffsets:
         """Return where the input's partitions start and end now. Raises `MissingTopicError`.

@@ -1,8 +1,10 @@
 """The compiled reader, against what confluent-kafka itself gives for the same records."""
 
 import ctypes
+import json
 import logging
 import random
+import time
 import tomllib
 from contextlib import closing
 from pathlib import Path
@@ -14,8 +16,15 @@ from confluent_kafka import Consumer, KafkaError, Producer, TopicPartition, cimp
 from confluent_kafka.admin import AdminClient, NewTopic
 
 from stream_ftrl.errors import StreamFtrlError
+from stream_ftrl.events.parse_errors import MAX_RECORD_BYTES
 from stream_ftrl.sources.kafka import native
-from stream_ftrl.sources.kafka.native import WORKING_VERSIONS, BatchReader, check_layout
+from stream_ftrl.sources.kafka.fetching import FETCH_MEMORY
+from stream_ftrl.sources.kafka.native import (
+    READ_BYTES,
+    WORKING_VERSIONS,
+    BatchReader,
+    check_layout,
+)
 from stream_ftrl.sources.kafka.source import TopicSource
 from stream_ftrl.sources.kafka.topics import InputTopics
 
@@ -33,8 +42,8 @@ def topics(broker, unique_name):
         deleted.result()
 
 
-def write(broker, records):
-    producer = Producer(broker.properties | {"enable.idempotence": True})
+def write(broker, records, **properties):
+    producer = Producer(broker.properties | {"enable.idempotence": True} | properties)
     for record in records:
         producer.produce(**record)
     assert producer.flush(60) == 0
@@ -48,7 +57,7 @@ def consumer_of(broker, partitions, **properties):
 
 
 def read(reader, timeout=0.05):
-    return reader.read(timeout, 2, 4, 10_000, schema_headers=False)
+    return reader.read(timeout, 4, 2**24, schema_headers=False)
 
 
 def first_notice(reader):
@@ -90,7 +99,7 @@ def test_it_gives_what_the_python_client_gives(broker, topics):
             records, notices = read(reader)
             batches.append(records)
             ends |= {slot: (offset, error.code()) for error, slot, offset in notices}
-    for *numbers, keys, values in batches:
+    for *numbers, keys, values, _ in batches:
         blobs = [map(each.item, range(each.size)) for each in (keys, values)]
         found += zip(*numbers, *blobs, strict=True)
     assert len(expected) == 6000
@@ -118,6 +127,39 @@ def test_a_schema_id_in_the_header_goes_in_front_of_the_value(broker, topics):
             values = source.read(0.05).values
             found += map(values.item, range(values.size))
     assert found == [value for *_, value in cases]
+
+
+@pytest.mark.parametrize("slot_bytes", [2**30, 2**20])
+def test_a_read_ends_at_a_number_of_bytes(broker, topics, slot_bytes):
+    record = {"topic": topics[0], "partition": 0, "value": bytes(MAX_RECORD_BYTES)}
+    write(broker, [record] * 100, **{"compression.type": "zstd"})
+    with consumer_of(broker, [(topics[0], 0, 0)]) as consumer:
+        reader = BatchReader(consumer, topics, keys=False)
+        sizes = []
+        while sum(sizes) < 100 * MAX_RECORD_BYTES:
+            records, _ = reader.read(0.5, 4, slot_bytes, schema_headers=False)
+            sizes.append(len(records.values.data))
+    assert max(sizes) <= min(READ_BYTES, slot_bytes) + MAX_RECORD_BYTES
+
+
+@pytest.mark.parametrize("codec", ["zstd", "gzip", "lz4"])
+def test_librdkafka_holds_few_bytes_however_well_they_were_compressed(broker, topics, codec):
+    """All of the topic would fit into one fetch of the usual size."""
+    size, count = 20_000, 10_000
+    record = {"topic": topics[0], "partition": 0, "value": b"x" * size}
+    write(broker, [record] * count, **{"compression.type": codec, "linger.ms": 100})
+    held = []
+
+    def on_statistics(text):
+        held.append(json.loads(text)["rxmsg_bytes"] - size * int(source.positions[0]))
+
+    properties = broker.properties | {"stats_cb": on_statistics, "statistics.interval.ms": 5}
+    with closing(TopicSource(properties, topics[0], 1, keys=False, bounded=True)) as source:
+        source.add([0], np.array([0]), np.array([count]))
+        while not source.exhausted.all():
+            source.read(0.05)
+            time.sleep(0.02)  # so that fetching gets ahead
+    assert 0 < max(held) <= 2 * READ_BYTES + 1.25 * FETCH_MEMORY
 
 
 def test_an_error_comes_with_its_slot_and_text(broker, topics):
