@@ -11,11 +11,11 @@ from stream_ftrl.sources.schemas.nodes import (
     BROKEN,
     MAX_NESTING,
     NO_SCHEMA,
-    RECORD_CAPACITY,
     TOO_DEEP,
     TOO_LARGE,
     Nodes,
     forget_keys,
+    is_full,
     note_key,
     settle,
     write_literal,
@@ -56,18 +56,20 @@ def transcode(
     out: Bytes,
     bounds: Ints,
     parse_errors: Bytes,
-    done: int,
 ) -> int:
-    """Go on after `done` records, while `out` can hold another. Returns how many are done."""
+    """Write records to `out` until the batch is full. Returns how many are done."""
     data, starts, ends = values
-    for row in range(done, len(starts)):
-        size, result = bounds[row], BROKEN if entries[row] == NO_SCHEMA else 0
-        if size + max(RECORD_CAPACITY, ends[row] - starts[row]) > len(out):
+    too_large = 0
+    for row in range(len(starts)):
+        size = bounds[row]
+        if is_full(size, too_large):
             return row
+        result = BROKEN if entries[row] == NO_SCHEMA else 0
         if entries[row] >= 0:
             result = _run(data, bodies[row], ends[row], entries[row], table, scratch, out, size)
         bounds[row + 1] = settle(data, starts[row], ends[row], out, size, result)
         parse_errors[row] = max(-result, 0)
+        too_large += result == TOO_LARGE
     return len(starts)
 
 
@@ -75,7 +77,11 @@ def transcode(
 def _run(
     data: Bytes, at: int, end: int, index: int, table: Any, scratch: Any, out: Bytes, size: int
 ) -> int:
-    """The stack holds where a record returns to, or a collection's number and its items left."""
+    """Write one record's JSON, and return the size of the output, or a negated parse error.
+
+    A row of the stack holds where a record returns to. For a collection it holds the items left,
+    its number, and where its current item began in `data` and in `out`.
+    """
     (nodes, text), (stack, keys) = table, scratch
     depth, opened, limit = 0, 0, size + MAX_RECORD_BYTES
     forget_keys(keys)
@@ -101,7 +107,9 @@ def _run(
             if kind == CALL:
                 stack[depth, 0], index = index, node.target
             else:
-                stack[depth, 0], stack[depth, 1], opened = 0, opened, opened + 1
+                stack[depth, 0] = 0
+                stack[depth, 1] = opened
+                opened += 1
             depth += 1
         elif kind == ITEM:
             left = stack[depth - 1, 0]
@@ -111,7 +119,12 @@ def _run(
                     left, at = -left, _read_long(data, at, end)[1]
                 if at > end:
                     return BROKEN
+            elif at == stack[depth - 1, 2]:  # items that take no bytes are all the same
+                if left > (limit + 1 - size) // (size - stack[depth - 1, 3]):
+                    return TOO_LARGE
             stack[depth - 1, 0] = left - 1
+            stack[depth - 1, 2] = at
+            stack[depth - 1, 3] = size
             if left == 0:
                 size, index, depth = close(node.closer, out, size), node.target, depth - 1
         elif kind <= TEMPORAL:

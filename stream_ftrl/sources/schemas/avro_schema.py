@@ -40,7 +40,7 @@ class Reader:
         self.descriptions: dict[int, Description] = {}  # by the first node
 
     def scratch(self) -> tuple[Any, ...]:
-        return np.empty((MAX_NESTING, 2), np.int64), new_keys()
+        return np.empty((MAX_NESTING, 4), np.int64), new_keys()
 
     def entry(self, schema: RegisteredSchema, _rest: bytes) -> tuple[int, int] | None:
         """The first node for a record, and how many bytes after the schema's id chose it."""

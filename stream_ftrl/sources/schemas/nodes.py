@@ -25,6 +25,7 @@ MAX_NESTING = 256  # a level of JSON can take three of Protobuf
 RECORD_CAPACITY = 8 * MAX_RECORD_BYTES
 """The output that one record may need.
 Its size is checked between values, and escapes make text six times longer."""
+BATCH_BYTES = 16 * 2**20  # of JSON: the record that passes this is a batch's last
 # A step gives the size of the output, or else a parse error, negated.
 BROKEN, TOO_LARGE, TOO_DEEP = (
     -int(ParseError.UNDECODABLE),
@@ -69,8 +70,19 @@ def write_literal(node: Any, text: Bytes, out: Bytes, size: int) -> int:
 
 @inline
 def settle(data: Bytes, start: int, end: int, out: Bytes, size: int, result: int) -> int:
-    """The size after a record. One that gave no JSON keeps its bytes, for the dead letters."""
-    return result if result > 0 else copy_bytes(data, start, end, out, size)
+    """Return the size after a record. One that gave no JSON keeps its bytes, for the dead letters.
+
+    Of one that is too large, just enough is kept to show that.
+    """
+    if result > 0:
+        return result
+    return copy_bytes(data, start, min(end, start + MAX_RECORD_BYTES + 1), out, size)
+
+
+@inline
+def is_full(size: int, too_large: int) -> bool:
+    """Return whether a batch ends here. A record that grew too large left only its time spent."""
+    return size + too_large * MAX_RECORD_BYTES >= BATCH_BYTES
 
 
 def new_keys() -> Any:

@@ -16,11 +16,11 @@ from stream_ftrl.sources.schemas.nodes import (
     BROKEN,
     MAX_NESTING,
     NO_SCHEMA,
-    RECORD_CAPACITY,
     TOO_DEEP,
     TOO_LARGE,
     Nodes,
     forget_keys,
+    is_full,
     note_key,
     settle,
     write_literal,
@@ -73,20 +73,22 @@ def transcode(
     out: Bytes,
     bounds: Ints,
     parse_errors: Bytes,
-    done: int,
 ) -> int:
-    """Go on after `done` records, while `out` can hold another. Returns how many are done."""
+    """Write records to `out` until the batch is full. Returns how many are done."""
     data, starts, ends = values
-    for row in range(done, len(starts)):
-        size, result = bounds[row], BROKEN if entries[row] == NO_SCHEMA else 0
-        if size + max(RECORD_CAPACITY, ends[row] - starts[row]) > len(out):
+    too_large = 0
+    for row in range(len(starts)):
+        size = bounds[row]
+        if is_full(size, too_large):
             return row
+        result = BROKEN if entries[row] == NO_SCHEMA else 0
         if entries[row] >= 0:
             whole = scratch[0][1]
             whole.value, whole.end, whole.next = bodies[row], ends[row], 0
             result = _walk(data, entries[row], table, scratch, out, size)
         bounds[row + 1] = settle(data, starts[row], ends[row], out, size, result)
         parse_errors[row] = max(-result, 0)
+        too_large += result == TOO_LARGE
     return len(starts)
 
 

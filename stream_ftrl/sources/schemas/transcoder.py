@@ -21,7 +21,7 @@ from stream_ftrl.events.schema import Schema
 from stream_ftrl.kernels import byte, inline, kernel
 from stream_ftrl.sources.kafka.client import Properties
 from stream_ftrl.sources.schemas.describing import Description, SeenSchemas
-from stream_ftrl.sources.schemas.nodes import NO_SCHEMA, RECORD_CAPACITY, UNREAD
+from stream_ftrl.sources.schemas.nodes import BATCH_BYTES, NO_SCHEMA, RECORD_CAPACITY, UNREAD
 from stream_ftrl.sources.schemas.registry import NoSchemaError, Registry, SchemaId
 
 _ID_END = 5  # where a frame's id ends
@@ -59,15 +59,16 @@ class Transcoder:
         self._topics: list[str] = []
         self._entries: dict[tuple[int, bytes], int] = {}  # the first node, by topic and frame
         self._unreadable: dict[tuple[int, SchemaId], str] = {}  # the cause, by topic and id
-        self._out = np.empty(2 * RECORD_CAPACITY, np.uint8)
+        self._out = np.empty(BATCH_BYTES + RECORD_CAPACITY, np.uint8)
         self._seen = seen or SeenSchemas()
         self._unseen: dict[int, Description] = {}  # by first node: those without a valid event yet
         self._last_entries: Ints = np.empty(0, np.int64)
         self._refresh()
 
     def to_json(self, records: Records, topics: Sequence[str] = ()) -> tuple[Records, Bytes]:
-        """Return the records as JSON, and the parse errors of those that keep their bytes.
+        """Return the first records as JSON, and the parse errors of those that keep their bytes.
 
+        It stops at `BATCH_BYTES` of JSON, and the caller gives the rest again.
         `topics` has the topic of each partition, if that is known. After a `RegistryAwayError`, the
         same batch can be given again.
         """
@@ -77,14 +78,13 @@ class Transcoder:
         bounds = np.zeros(records.size + 1, np.int64)
         parse_errors = np.empty(records.size, np.uint8)
         given = values, bodies, entries, *self._tools
-        transcode = self._reader.transcode
-        done = 0
-        while (done := transcode(*given, self._out, bounds, parse_errors, done)) < records.size:
-            self._out = np.concatenate([self._out, self._out])
+        done = self._reader.transcode(*given, self._out, bounds, parse_errors)
+        parse_errors = parse_errors[:done]
         undecodable = np.flatnonzero(parse_errors == ParseError.UNDECODABLE.value).tolist()
         self.causes = Counter(causes.get(row, ParseError.UNDECODABLE.cause) for row in undecodable)
-        data = np.frombuffer(self._out[: bounds[-1]].tobytes(), np.uint8)
-        return records._replace(values=Blobs(data, bounds[:-1], bounds[1:].copy())), parse_errors
+        data = np.frombuffer(self._out[: bounds[done]].tobytes(), np.uint8)
+        texts = Blobs(data, bounds[:done], bounds[1 : done + 1].copy())
+        return records.take(slice(done))._replace(values=texts), parse_errors
 
     def schema_after(self, events: Events) -> Schema:
         """Return the schema of all valid events so far, given those of the last batch."""

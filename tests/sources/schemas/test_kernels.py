@@ -15,6 +15,7 @@ from google.protobuf import descriptor_pb2
 
 from stream_ftrl.batches import Blobs, Records
 from stream_ftrl.events.parse_errors import MAX_RECORD_BYTES, ParseError
+from stream_ftrl.sources.schemas.nodes import BATCH_BYTES
 from stream_ftrl.sources.schemas.transcoder import Transcoder
 from tests.sources.schemas.oracles import FIELD, parsed
 from tests.sources.schemas.registry import running_registry
@@ -22,12 +23,22 @@ from tests.sources.schemas.registry import running_registry
 FRAME = b"\0\0\0\0\1"
 
 
-def transcode(format, schema, *bodies):
+def in_batches(format, schema, *bodies):
     with running_registry() as registry:
         registry.schemas.append({"schema": schema, "schemaType": format.upper()})
-        batch = Records.of(Blobs.of([FRAME + body for body in bodies]))
-        records, parse_errors = Transcoder(format, registry.properties).to_json(batch)
-    return list(map(records.values.item, range(len(bodies)))), parse_errors.tolist()
+        rest = Records.of(Blobs.of([FRAME + body for body in bodies]))
+        transcoder = Transcoder(format, registry.properties)
+        while rest.size:
+            records, parse_errors = transcoder.to_json(rest)
+            assert records.offsets.tolist() == rest.offsets[: len(parse_errors)].tolist()
+            yield records.values, parse_errors
+            rest = rest.take(slice(records.size, None))
+
+
+def transcode(format, schema, *bodies):
+    batches = list(in_batches(format, schema, *bodies))
+    texts = [values.item(row) for values, _ in batches for row in range(values.size)]
+    return texts, np.concatenate([parse_errors for _, parse_errors in batches]).tolist()
 
 
 def avro(schema, *bodies):
@@ -134,14 +145,48 @@ def test_avro_that_would_never_end_is_refused_and_keeps_its_bytes():
     assert avro(loop, b"")[1] == [ParseError.TOO_DEEP]
 
 
-def test_the_output_grows_with_the_batch_and_oversized_records_are_left_to_the_decoder():
+EMPTY = {"type": "record", "name": "Empty", "fields": []}
+
+
+@pytest.mark.parametrize(("items", "text"), [("null", b"null"), (EMPTY, b"{}")])
+def test_items_that_take_no_bytes_may_fill_a_record_to_its_limit(items, text):
+    most = (MAX_RECORD_BYTES - 1) // (len(text) + 1)
+    bodies = [varint(2 * count) + b"\0" for count in (most, most + 1)]
+    texts, parse_errors = avro({"type": "array", "items": items}, *bodies)
+    assert texts[0] == b"[%b]" % b",".join([text] * most)
+    assert parse_errors == [0, ParseError.TOO_LARGE]
+
+
+def nulls():
+    return "avro", json.dumps({"type": "array", "items": "null"}), varint(200_000) + b"\0"
+
+
+def long_names():
+    fields = [{"name": "n" * 1000 + str(n), "number": n, "type": FIELD.TYPE_INT32} for n in (1, 2)]
+    items = {"name": "items", "number": 1, "type_name": ".I", "label": FIELD.LABEL_REPEATED}
+    messages = [{"name": "E", "field": [items]}, {"name": "I", "field": fields}]
+    file = descriptor_pb2.FileDescriptorProto(syntax="proto3", message_type=messages)
+    schema = base64.b64encode(file.SerializeToString()).decode()
+    return "protobuf", schema, b"\0" + delimited(1, b"") * 240
+
+
+@pytest.mark.parametrize("expanding", [nulls, long_names])
+def test_a_batch_ends_at_a_number_of_bytes_however_much_its_records_expand(expanding):
+    format, schema, body = expanding()
+    batches = list(in_batches(format, schema, *[body] * 100))
+    assert len(batches) == 3
+    assert max(len(values.data) for values, _ in batches) <= BATCH_BYTES + MAX_RECORD_BYTES
+    assert [error for _, parse_errors in batches for error in parse_errors] == [0] * 100
+
+
+def test_oversized_records_are_left_to_the_decoder():
     def string(symbol, size):
         return varint(2 * size) + symbol * size
 
     large, huge = string(b"a", MAX_RECORD_BYTES - 9), string(b"a", 9 * 2**20)
     texts, parse_errors = avro("string", string(b"\0", MAX_RECORD_BYTES - 9), huge, *[large] * 20)
     assert parse_errors == [ParseError.TOO_LARGE] + [0] * 21
-    assert texts[1:] == [FRAME + huge] + [b'"%b"' % large[3:]] * 20
+    assert texts[1:] == [(FRAME + huge)[: MAX_RECORD_BYTES + 1]] + [b'"%b"' % large[3:]] * 20
 
 
 def test_protobuf_at_its_limits():
