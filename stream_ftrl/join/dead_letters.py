@@ -27,6 +27,7 @@ log = logging.getLogger(__name__)
 FIRST_SAMPLE = 1000
 LATER_SAMPLE = 50_000
 _MAX_KEY_BYTES = MAX_RECORD_BYTES // 8
+_MOST_UNSENT = 1024  # records: librdkafka bounds the bytes of their values, but not of their keys
 
 
 class DeadLetters:
@@ -41,7 +42,13 @@ class DeadLetters:
             cluster = InputTopics(settings.client)
             retention = cluster.retention(settings.input_topics)
             cluster.ensure_topic(topic, config=expiring(retention) if retention else {})
-            self._sender = Sender(settings.client, topic, message_timeout_ms=0)  # outlasts outages
+            self._sender = Sender(
+                settings.client,
+                topic,
+                message_timeout_ms=0,  # outlasts outages
+                queue_buffering_max_messages=_MOST_UNSENT,
+                linger_ms=2,
+            )
         self._samples: defaultdict[str, Counter[int]] = defaultdict(Counter)
         """By subject: how many records of its current sample had each parse error, or none."""
         self._undecodable: defaultdict[str, Counter[str]] = defaultdict(Counter)

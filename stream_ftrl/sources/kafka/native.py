@@ -1,9 +1,9 @@
 """Takes a consumer's messages from librdkafka into columns, with no Python object for each.
 
-A kernel calls the librdkafka that confluent-kafka has loaded, as `Consumer.consume` does. It takes a
-*part* of the consumer's queue at a time, copies the messages' keys and values into one buffer and
-their numbers into columns, and frees them. A kernel cannot allocate, so when the buffer is full it
-returns, and is called again with a larger one.
+A kernel calls the librdkafka that confluent-kafka has loaded, as `Consumer.consume` does. It takes
+a *part* of the consumer's queue at a time, copies the messages' keys and values into one buffer
+and their numbers into columns, and frees them. A kernel cannot allocate, so when the buffer is full
+it returns, and is called again with a larger one.
 
 A read ends at a number of bytes. But a message's size is known only once it is taken, and none can
 be put back. So a part has only as many messages as would fit if each were the largest seen lately.

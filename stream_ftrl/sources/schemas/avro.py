@@ -120,7 +120,8 @@ def _run(
                 if at > end:
                     return BROKEN
             elif at == stack[depth - 1, 2]:  # items that take no bytes are all the same
-                if left > (limit + 1 - size) // (size - stack[depth - 1, 3]):
+                item_size = size - stack[depth - 1, 3]
+                if left > (limit + 1 - size) // item_size:
                     return TOO_LARGE
             stack[depth - 1, 0] = left - 1
             stack[depth - 1, 2] = at

@@ -1,5 +1,6 @@
 """Takes a sample of each side, from topics or from files. It writes nothing."""
 
+from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import closing
 from itertools import combinations
@@ -8,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from stream_ftrl.batches import Bools, Ints, Records, Side
+from stream_ftrl.batches import Blobs, Bools, Ints, Records, Side
 from stream_ftrl.config.base import HOUR
 from stream_ftrl.config.events import as_tuple
 from stream_ftrl.config.settings import Settings
@@ -22,7 +23,9 @@ from stream_ftrl.sources.schemas.transcoder import Transcoder
 
 LOOK_BACK = 2 * HOUR
 _MOST = (100_000, 1_000_000, 300_000)  # records of each side
-_MOST_SHARED, _MOST_FILE_BYTES, _COMPARED = 300_000, 2**28, 5000
+_MOST_SHARED = 300_000
+_MOST_BYTES = 2**28  # of each side
+_COMPARED = 5000
 
 
 class SourceSample(NamedTuple):
@@ -82,16 +85,33 @@ def sample_topics(settings: Settings) -> Samples:
         if format == "json":
             return sample
         topics = [partition_at(sample.name, slot)[0] for slot in extents[side].slots]
-        transcoder = Transcoder(format, settings.schema_registry)
-        records, parse_errors = transcoder.to_json(sample.records, topics)
-        if transcoder.causes:
-            sample = sample._replace(cause=transcoder.causes.most_common(1)[0][0])
-        return sample._replace(records=records, undecodable=parse_errors != 0)
+        return _as_json(sample, Transcoder(format, settings.schema_registry), topics)
 
     sides = _each_once([(events.topics, events.format) for events in inputs], read)
     origins = [{f"the topic {name}" for name in as_tuple(events.topic)} for events in inputs]
     from_start = not extents[0].firsts.any() and not starts[0].any()
     return Samples(sides, _with_copies(origins, sides), from_start)
+
+
+def _as_json(sample: SourceSample, transcoder: Transcoder, topics: list[str]) -> SourceSample:
+    """Return the sample as JSON, without its newest records if that is too large."""
+    rest = sample.records
+    batches = [Records.none()]
+    undecodable = [np.zeros(0, np.bool_)]
+    causes: Counter[str] = Counter()
+    while rest.size and sum(batch.memory for batch in batches) < _MOST_BYTES:
+        records, parse_errors = transcoder.to_json(rest, topics)
+        batches.append(records._replace(keys=Blobs.blank(records.size)))
+        undecodable.append(parse_errors != 0)
+        causes += transcoder.causes
+        rest = rest.take(slice(records.size, None))
+    records = Records.joined(batches)
+    return sample._replace(
+        records=records._replace(keys=sample.records.keys.take(slice(records.size))),
+        undecodable=np.concatenate(undecodable),
+        whole=sample.whole and not rest.size,
+        cause=causes.most_common(1)[0][0] if causes else sample.cause,
+    )
 
 
 def sample_files(
@@ -134,28 +154,40 @@ def _by_element(sample: SourceSample) -> SourceSample:
 
 
 def _read_topic(
-    cluster: InputTopics, extent: TopicOffsets, starts: Ints, most: int, schema_headers: bool
+    cluster: InputTopics, extent: TopicOffsets, all_starts: Ints, most: int, schema_headers: bool
 ) -> SourceSample:
-    """Every partition gives the same share of its records, so all reach about the same time."""
-    starts, ends = starts[extent.slots], extent.ends[extent.slots]
+    """Read up to `most` records, or fewer if they are large.
+
+    Every partition gives the same share of its records, so all reach about the same time.
+    """
+    starts = all_starts[extent.slots]
+    ends = extent.ends[extent.slots]
     share = min(most / max((ends - starts).sum(), 1), 1)
     batches = [Records.none()]
+    size = 0
     with closing(cluster.source(extent.topic, len(starts), keys=True, bounded=True)) as source:
         source.schema_headers = schema_headers
         source.add(extent.slots, starts, starts + np.ceil((ends - starts) * share).astype(np.int64))
-        while not source.exhausted.all():
+        while not source.exhausted.all() and size < _MOST_BYTES:
             batches.append(source.read(0.1))
+            size += len(batches[-1].values.data)
+        fitting = sum(batch.size for batch in batches)
+        is_too_large = not source.exhausted.all()
+    if is_too_large and fitting > 2 * len(starts):
+        batches.clear()
+        return _read_topic(cluster, extent, all_starts, fitting // 2, schema_headers)
     records = Records.joined(batches)
     records = records.take(np.argsort(records.timestamps, kind="stable"))
     valid, retention = np.zeros(records.size, np.bool_), cluster.retention(extent.topic)
-    return SourceSample(extent.topic, len(starts), retention, records, valid, bool(share == 1))
+    whole = bool(share == 1) and not is_too_large
+    return SourceSample(extent.topic, len(starts), retention, records, valid, whole)
 
 
 def _read_files(paths: list[Path], most: int) -> SourceSample:
     """The head of each file."""
     batches, count, size = [Records.none()], 0, 0
     with closing(FileSource(*paths)) as source:
-        while not source.exhausted.all() and count < most and size < _MOST_FILE_BYTES:
+        while not source.exhausted.all() and count < most and size < _MOST_BYTES:
             batches.append(source.read(0))
             count, size = count + batches[-1].size, size + len(batches[-1].values.data)
         whole = bool(source.exhausted.all())

@@ -9,6 +9,8 @@ from confluent_kafka import Producer
 
 from stream_ftrl.config.base import HOUR, MINUTE
 from stream_ftrl.config.loading import build_settings
+from stream_ftrl.sources.kafka.native import READ_BYTES
+from stream_ftrl.tools.check import sampling
 from stream_ftrl.tools.check.drafting import draft
 from stream_ftrl.tools.check.report import acls, print_findings
 from stream_ftrl.tools.check.sampling import sample_topics
@@ -109,3 +111,17 @@ def test_a_local_time_is_a_problem_unless_the_records_timestamp_caps_it(deployme
     result = deployment.cli("check", code=code)
     assert "match an impression: 100.0%" in result.stdout
     assert ("5 hours before" in result.stderr) == bool(code)
+
+
+def test_a_sample_of_large_records_is_cut_to_a_number_of_bytes(deployment, monkeypatch):
+    monkeypatch.setattr(sampling, "_MOST_BYTES", 2**20)
+    start = int(deployment.load(10).time_of(10))
+    events = [
+        ({"impression_id": str(n), "timestamp": start + n, "text": "x" * 20_000}, n % 3)
+        for n in range(1500)
+    ]
+    deployment.send(deployment.impressions.name, events)
+    sample = sampling.sample_topics(deployment.settings).sides[0]
+    assert not sample.whole
+    assert 2**17 < sample.records.sizes.sum() <= 2**20 + READ_BYTES
+    assert set(sample.records.partitions.tolist()) == {0, 1, 2}
