@@ -27,6 +27,7 @@ ENTRY = np.dtype(
     ]
 )
 """One value of one example. Checkpoints store this layout."""
+_RAW = np.dtype((np.void, ENTRY.itemsize))  # NumPy would copy an ENTRY one field at a time
 
 
 class RecentPast:
@@ -46,13 +47,17 @@ class RecentPast:
         new["field"] = features.fields[chosen]
         new["value"] = features.keys[chosen].astype(np.uint16)
         self.entries["age"] += features.size
-        self.entries = np.append(self.entries[self.entries["age"] < MOST_EXAMPLES], new)
-        if len(self.entries) > _MOST_ENTRIES:
-            ages = self.entries["age"]
-            self.entries = self.entries[ages < ages[-_MOST_ENTRIES - 1]]
+        self.entries = np.append(self.entries.view(_RAW), new.view(_RAW)).view(ENTRY)
+        ages = self.entries["age"]  # they descend
+        too_old = MOST_EXAMPLES
+        if len(ages) > _MOST_ENTRIES:
+            too_old = min(too_old, ages[-_MOST_ENTRIES - 1])
+        self.entries = self.entries[np.count_nonzero(ages >= too_old) :]
 
     def forget(self, before: int) -> None:
-        self.entries = self.entries[self.entries["watermark"] >= before]
+        kept = self.entries["watermark"] >= before
+        if not kept.all():
+            self.entries = self.entries.view(_RAW)[kept].view(ENTRY)
 
     def clicks_gone(self, until: int, shown: Features) -> int:
         """Return how many clicks up to a watermark were on values that are hardly `shown` now.
