@@ -14,6 +14,7 @@ from stream_ftrl.batches import (
     Features,
     Floats,
     Hashes,
+    Ints,
     LabelledRows,
 )
 from stream_ftrl.kernels import inline, kernel
@@ -36,21 +37,29 @@ from stream_ftrl.trainer.fresh.early_rates import (
     learn_reach,
     reach_of,
 )
-from stream_ftrl.trainer.fresh.feature_stats import FeatureStats
-from stream_ftrl.trainer.fresh.validation import log_loss
+from stream_ftrl.trainer.fresh.feature_stats import (
+    FeatureStats,
+    blank_terms,
+    entry_count,
+    served_shift,
+)
+from stream_ftrl.trainer.fresh.validation import loss_saved
 
 _IGNORANCE = 0.5  # what a model predicts that has learnt nothing
-_STEP = 1 / 128  # corrections move in steps, so that deltas stay small
-_REQUESTS = 4096
-_TERM = np.dtype([("slot", "i8"), ("d", "f8"), ("e", "f8"), ("stiffness", "f8"), ("kind", "i8")])
-_SCORE = np.dtype([("gain", "f8"), ("heaviest", "f8")])
+_AHEAD = 8  # exact rows between asking for memory and needing it
+_REQUESTS = 4096  # that are remembered, to know the first item of each
 _MOST_EARLINESS = 5.0  # in the log of the early share
 _MOST_EARLY_RATE = 0.95  # that a share of over 1 may lead one to expect
-_TIMED, _MOST_MISSED = 1000, 100  # early clicks of a feature: remembered, and enough to trust
+_SCORE = np.dtype(
+    [
+        ("gain", "f8"),  # the loss on recent early labels that the layer has saved
+        ("heaviest", "f8"),  # the highest importance weight so far
+    ]
+)
 
 
 class Fitness(IntEnum):
-    """Only ON is served."""
+    """Whether the layer is fit to be served, which only ON is."""
 
     ON = 0
     WARMING = 1
@@ -59,8 +68,11 @@ class Fitness(IntEnum):
 
 
 class _Memory(NamedTuple):
+    """The layer's arrays, which the kernels change in place."""
+
     stats: FeatureStats
     cells: Any
+    """Of `validation.CELL`, by stretch."""
     verdict: Any
     requests: Hashes
     share: Any
@@ -69,21 +81,35 @@ class _Memory(NamedTuple):
     reach: Any
 
 
+class _Rows(NamedTuple):
+    """Rows, with the hashes by which an exact label finds its early one."""
+
+    rows: LabelledRows
+    hashes: Hashes
+
+    @classmethod
+    def of(cls, rows: LabelledRows) -> "_Rows":
+        return cls(rows, validation.row_hashes(rows))
+
+
 class Corrections:
+    """Learns early labels beside a model, and gives what is to be added to its linear weights."""
+
     def __init__(self, lag: int, only_if: bool = False) -> None:
         """`lag` is how long an exact label takes."""
-        self._memory = memory = _Memory(
-            FeatureStats.blank(lag / 2),
-            np.zeros((STRETCHES, validation.CELLS), validation.CELL),
-            np.zeros(1, validation.VERDICT),
-            np.zeros(_REQUESTS, np.uint64),
-            np.zeros(1, SHARE),
-            np.zeros(STRETCHES, STRETCH),
-            np.zeros(1, _SCORE),
-            blank_reach(only_if),
+        share = np.zeros(1, SHARE)
+        share["most"] = 1 / LEAST_REACH if only_if else 1
+        share["width"] = math.ceil(2 * lag / STRETCHES)
+        self._memory = _Memory(
+            stats=FeatureStats.blank(lag / 2),
+            cells=np.zeros((STRETCHES, validation.CELLS), validation.CELL),
+            verdict=np.zeros(1, validation.VERDICT),
+            requests=np.zeros(_REQUESTS, np.uint64),
+            share=share,
+            stretches=np.zeros(STRETCHES, STRETCH),
+            score=np.zeros(1, _SCORE),
+            reach=blank_reach(only_if),
         )
-        memory.share["most"] = 1 / LEAST_REACH if only_if else 1
-        memory.share["width"] = -(-2 * lag // STRETCHES)
 
     @property
     def fitness(self) -> Fitness:
@@ -122,24 +148,25 @@ class Corrections:
         The `early` requests are learnt. Return the predictions, with the others corrected.
         """
         corrected = results._replace(predictions=results.predictions.copy())
-        widest = max(
-            np.diff(r.features.starts).max(initial=0) for r in (exact, prediction_requests.rows)
-        )
-        terms = np.empty(widest, _TERM)
-        _follow(self._memory, exact, prediction_requests, early, corrected, terms)
+        both = exact.features, prediction_requests.rows.features
+        terms = blank_terms(max(np.diff(each.starts).max(initial=0) for each in both))
+        requested = _Rows.of(prediction_requests.rows)
+        turns = prediction_requests.turns
+        _follow(self._memory, _Rows.of(exact), requested, turns, early, corrected, terms)
         return corrected.predictions
 
     def of(self, model: Model) -> Correction:
-        """What is to be added to the model's linear weights now."""
-        slots = self._memory.stats.slots
-        slots = slots[slots["h"] > 0]
-        keys, values = slots["key"].copy(), np.empty(len(slots), np.float32)
-        _serve(self._memory, slots, model.linear_of(keys), values)
+        """Return what is to be added to the model's linear weights now."""
+        stats = self._memory.stats
+        slots = np.flatnonzero(stats.slots["h"] > 0)
+        keys = stats.keys[slots]
+        values = np.empty(len(slots), np.float32)
+        _serve(stats, slots, model.linear_of(keys), blank_terms(0), values)
         order = np.flatnonzero(values)[np.argsort(keys[values != 0])]
         return Correction(keys[order], values[order])
 
     def precisions(self, field: int) -> tuple[Hashes, Floats]:
-        """How sure the early labels are of the field's features, whether or not they are served."""
+        """Return how sure the early labels are of a field's features, served or not."""
         return feature_stats.precisions(self._memory.stats, field)
 
 
@@ -149,54 +176,39 @@ def _summary(memory: _Memory) -> tuple[int, float]:
 
 
 @kernel
-def _serve(memory: _Memory, slots: Any, linear: Any, values: Floats) -> None:
-    for at in range(len(slots)):
-        values[at] = _served(memory.stats, slots[at], linear[at])
+def _serve(stats: FeatureStats, slots: Ints, linear: Any, terms: Any, values: Floats) -> None:
+    feature_stats.serve_slots(stats, slots, linear, terms, values)
 
 
 @kernel
 def _follow(
     memory: _Memory,
-    exact: LabelledRows,
-    prediction_requests: PredictionRequests,
+    exact: _Rows,
+    requested: _Rows,
+    turns: Ints,
     early: Bools,
     results: Predictions,
     terms: Any,
 ) -> None:
-    rows = prediction_requests.rows
-    turns = prediction_requests.turns
+    """Take the exact rows, and each request at its turn among them."""
+    features = requested.rows.features
     counted = 0
     for row in range(len(turns) + 1):
-        while counted < (turns[row] if row < len(turns) else len(exact.labels)):
+        while counted < (turns[row] if row < len(turns) else len(exact.hashes)):
             _take_exact(memory, exact, counted, terms)
             counted += 1
         if row == len(turns):
             break
         if early[row]:
-            _take_early(memory, rows, results, row, terms)
+            _take_early(memory, requested, results, row, terms)
         elif _fitness(memory) == Fitness.ON.value:
-            results.predictions[row] = _corrected(memory.stats, rows.features, results, row)
-
-
-@inline
-def _corrected(stats: FeatureStats, features: Features, results: Predictions, row: int) -> float:
-    logit = _logit(results.predictions[row])
-    for entry in range(features.starts[row], features.starts[row + 1]):
-        slot = stats.slots[feature_stats.find_slot(stats, features.keys[entry])]
-        if slot.key == features.keys[entry]:
-            logit += _served(stats, slot, results.linear[entry]) * features.values[entry]
-    return sigmoid(logit)
-
-
-@inline
-def _served(stats: FeatureStats, slot: Any, weight: Any) -> float:
-    d = feature_stats.trust(slot) * feature_stats.correction(stats, slot, weight)[0]
-    return float(np.rint(d / _STEP) * _STEP)
+            shift = served_shift(memory.stats, features, row, results.linear, terms)
+            results.predictions[row] = sigmoid(_logit(results.predictions[row]) + shift)
 
 
 @inline
 def _fitness(memory: _Memory) -> int:
-    """Early labels turn the layer on, since they are in time. Exact ones can outweigh them."""
+    """Return the Fitness. Early labels turn the layer on, and exact ones can outweigh them."""
     if not early_share(memory.share[0]):
         return Fitness.WARMING.value
     if is_implausible(memory.share[0]):
@@ -207,23 +219,30 @@ def _fitness(memory: _Memory) -> int:
 
 
 @inline
-def _take_exact(memory: _Memory, rows: LabelledRows, row: int, terms: Any) -> None:
-    share, clicked, weight = memory.share[0], rows.labels[row], rows.weights[row]
+def _take_exact(memory: _Memory, exact: _Rows, row: int, terms: Any) -> None:
+    """Set a row's exact label beside its early one."""
+    rows = exact.rows
+    share = memory.share[0]
+    clicked = rows.labels[row]
+    weight = rows.weights[row]
     number = rows.watermarks[row] // share.width
     if number > share.number:
         elapsed = float(number - share.number) * share.width
         validation.decay(memory.verdict[0], math.exp(-elapsed / memory.stats.time[0].tau))
     reach = reach_of(memory.reach, rows.features, row)
-    count_exact(share, memory.stretches, rows.watermarks[row], reach * clicked)
+    count_exact(share, memory.stretches, number, reach * clicked)
     if not is_comparable(share, memory.stretches, number):
         return
-    at, fingerprint = validation.cell_and_fingerprint(rows, row)
+    ahead = min(row + _AHEAD, len(rows.labels) - 1)
+    validation.prefetch_cell(memory.cells, number, exact.hashes[ahead])
+    if rows.labels[ahead]:
+        feature_stats.prefetch_row(memory.stats, rows.features, ahead)
+    at, fingerprint = validation.cell_and_fingerprint(exact.hashes[row])
     cell = memory.cells[number % STRETCHES, at]
     early = validation.was_early(cell, fingerprint) if clicked else validation.UNKNOWN
     validation.judge(memory.verdict[0], cell, fingerprint, clicked, early == 0, weight, reach)
     if early != validation.UNKNOWN and early_share(share):
-        usual = reach * early_share(share)
-        _learn_earliness(memory.stats, rows.features, row, early, usual, share.most, terms)
+        _learn_earliness(memory, rows.features, row, early, reach, terms)
     if len(memory.reach) and fingerprint >= cell.fingerprint:
         found = max(cell.weight / weight, 1.0) if fingerprint == cell.fingerprint else 0.0
         heaviest = max(memory.score[0].heaviest, weight)
@@ -232,41 +251,23 @@ def _take_exact(memory: _Memory, rows: LabelledRows, row: int, terms: Any) -> No
 
 @inline
 def _learn_earliness(
-    stats: FeatureStats,
-    features: Features,
-    row: int,
-    early: int,
-    usual: float,
-    most: float,
-    terms: Any,
+    memory: _Memory, features: Features, row: int, early: int, reach: float, terms: Any
 ) -> None:
-    """One step of Newton's method on whether a click was early, as in a Poisson regression."""
-    first, stop = features.starts[row], features.starts[row + 1]
-    earliness = spread = 0.0
-    for entry in range(first, stop):
-        term, x = terms[entry - first], features.values[entry]
-        term.slot = feature_stats.claim(
-            stats, features.keys[entry], features.fields[entry], stop - first
-        )
-        term.e, term.stiffness = feature_stats.earliness(stats, stats.slots[term.slot])
-        term.kind = feature_stats.EARLINESS
-        earliness, spread = earliness + term.e * x, spread + x * x / term.stiffness
-    share = _own_share(usual, earliness, most)
-    g, damping = early - share, 1 + share * spread
-    for entry in range(first, stop):
-        term, x = terms[entry - first], features.values[entry]
-        slot, u = stats.slots[term.slot], share * x * x / damping
-        if term.e:
-            feature_stats.tune(stats, slot.field, term, g * term.e * x)
-        kept = 1 / (1 + u / _TIMED)
-        slot.early_z = kept * (slot.early_z + g * x / damping + u * term.e)
-        slot.early_h = kept * (slot.early_h + u)
+    """Take a step of Newton's method on whether a click was early, as in a Poisson regression."""
+    earliness, spread = feature_stats.read_earliness(memory.stats, features, row, terms)
+    usual = reach * early_share(memory.share[0])
+    share = _own_share(usual, earliness, memory.share[0].most)
+    damping = 1 + share * spread
+    entries = entry_count(features, row)
+    feature_stats.learn_earliness(memory.stats, terms, entries, early - share, share, damping)
 
 
 @inline
 def _take_early(
-    memory: _Memory, rows: LabelledRows, results: Predictions, row: int, terms: Any
+    memory: _Memory, requested: _Rows, results: Predictions, row: int, terms: Any
 ) -> None:
+    """Learn a row's early label, and keep what is needed when its exact one comes."""
+    rows = requested.rows
     share = memory.share[0]
     watermark = rows.watermarks[row]
     alone = results.predictions[row]
@@ -274,19 +275,23 @@ def _take_early(
     time = memory.stats.time[0]
     if memory.stretches[number % STRETCHES].number != number:
         validation.forget_stretch(memory.cells, number)
-    count_early(share, memory.stretches, watermark, rows.labels[row])
-    at, fingerprint = validation.cell_and_fingerprint(rows, row)
+    count_early(share, memory.stretches, number, rows.labels[row])
+    at, fingerprint = validation.cell_and_fingerprint(requested.hashes[row])
+    ahead = min(row + 1, len(rows.labels) - 1)
+    validation.prefetch_cell(memory.cells, number, requested.hashes[ahead])
     cell = memory.cells[number % STRETCHES, at]
     if rows.labels[row]:
         validation.keep_click(cell, fingerprint)
     if alone == _IGNORANCE:
         if rows.labels[row]:
-            _miss_click(memory.stats, rows.features, row)
+            feature_stats.miss_click(memory.stats, rows.features, row)
         if len(memory.reach):
             validation.keep_predictions(cell, fingerprint, rows.weights[row], 0.0, 0.0)
         return
     if watermark > time.watermark:
-        memory.score[0].gain *= math.exp((time.watermark - watermark) / time.tau)
+        kept = math.exp((time.watermark - watermark) / time.tau)
+        memory.score[0].gain *= kept
+        feature_stats.decay(memory.stats, kept)
         time.watermark = watermark
     # The items of a request come together, so no server could have learnt one from another.
     judges = _is_first_of(memory.requests, rows.requests[row])
@@ -296,83 +301,56 @@ def _take_early(
 
 
 @inline
-def _miss_click(stats: FeatureStats, features: Features, row: int) -> None:
-    """A feature that is older than the model is no newcomer, though the model takes it for one."""
-    first, stop = features.starts[row], features.starts[row + 1]
-    for entry in range(first, stop):
-        at = feature_stats.claim(stats, features.keys[entry], features.fields[entry], stop - first)
-        stats.slots[at].missed += 1
-
-
-@inline
 def _learn_rate(
     memory: _Memory, rows: LabelledRows, results: Predictions, row: int, judges: bool, terms: Any
 ) -> float:
-    """One step of Newton's method on the early label, whose chance is q = F p.
+    """Take a step of Newton's method on the early label, whose chance is q = F p.
 
-    Returns what the early labels would have had served for this row.
+    Return what the early labels would have had served for this row.
     """
-    features = rows.features
-    stats = memory.stats
     score = memory.score[0]
-    first, stop = features.starts[row], features.starts[row + 1]
     clicked = rows.labels[row]
     weight = rows.weights[row]
     alone = results.predictions[row]
-    shift = trusted = earliness = spread = 0.0
-    for entry in range(first, stop):
-        feature_stats.prefetch_set(stats, features.keys[min(entry + 16, len(features.keys) - 1)])
-        term = terms[entry - first]
-        x = features.values[entry]
-        linear = results.linear[entry]
-        term.slot = feature_stats.claim(
-            stats, features.keys[entry], features.fields[entry], stop - first
-        )
-        slot = stats.slots[term.slot]
-        if not slot.h:
-            slot.missed = min(max(slot.missed, linear.n / 4), _MOST_MISSED)
-        term.d, term.stiffness, term.kind = feature_stats.correction(stats, slot, linear)
-        term.e = feature_stats.earliness(stats, slot)[0]
-        shift, trusted = shift + term.d * x, trusted + feature_stats.trust(slot) * term.d * x
-        earliness, spread = earliness + term.e * x, spread + x * x / term.stiffness
+    logit = _logit(alone)
+    sums = feature_stats.read_corrections(memory.stats, rows.features, row, results.linear, terms)
     usual = early_share(memory.share[0])
-    p = sigmoid(_logit(alone) + shift)
+    p = sigmoid(logit + sums.shift)
     most = min(memory.share[0].most, max(_MOST_EARLY_RATE / max(p, alone), 1.0))
-    share = _own_share(usual, earliness, most)
+    share = _own_share(usual, sums.earliness, most)
     q = share * p
-    compare_early(
-        memory.share[0], clicked, weight * alone * (share / usual if usual else 1.0), weight * q
-    )
+    predicted = weight * alone * (share / usual if usual else 1.0)
+    compare_early(memory.share[0], clicked, predicted, weight * q)
     if not share or is_implausible(memory.share[0]):
         return float(alone)
-    served = sigmoid(_logit(alone) + trusted) if score.gain > 0 else float(alone)
-    slope = (1 - p) / (1 - q)
-    g, u = weight * (clicked - q) * slope, weight * q * (1 - q) * slope * slope
+
+    served = sigmoid(logit + sums.trusted_shift) if score.gain > 0 else float(alone)
     if judges:
-        score.gain += weight * (log_loss(share * alone, clicked) - log_loss(q, clicked))
+        score.gain += weight * loss_saved(share * alone, q, clicked)
+    slope = (1 - p) / (1 - q)
+    g = weight * (clicked - q) * slope
+    u = weight * q * (1 - q) * slope * slope
     # Were heavy negatives damped more than clicks, predictions would be too high.
     score.heaviest = max(score.heaviest, weight)
-    damping = 1 + u / weight * score.heaviest * spread
-    for entry in range(first, stop):
-        term, x = terms[entry - first], features.values[entry]
-        slot = stats.slots[term.slot]
-        if judges and term.d:
-            feature_stats.tune(stats, slot.field, term, g * term.d * x)
-        slot.z += (g * x + u * x * x * (term.d + term.e + results.linear[entry].w)) / damping
-        slot.h += u * x * x / damping
+    damping = 1 + u / weight * score.heaviest * sums.spread
+    entries = entry_count(rows.features, row)
+    feature_stats.learn_corrections(memory.stats, terms, entries, g, u, damping, judges)
     return served
 
 
 @inline
 def _own_share(usual: float, earliness: float, most: float) -> float:
+    """Return the share of a row's clicks that come early."""
     return min(usual * math.exp(min(max(earliness, -_MOST_EARLINESS), _MOST_EARLINESS)), most)
 
 
 @inline
 def _is_first_of(requests: Hashes, request: np.uint64) -> bool:
+    """Note a row's request, and return whether the row is its first."""
     cell = request % np.uint64(_REQUESTS)
-    first, requests[cell] = requests[cell] != request, request
-    return bool(first or request == NO_REQUEST)
+    is_new = requests[cell] != request
+    requests[cell] = request
+    return bool(is_new or request == NO_REQUEST)
 
 
 @inline

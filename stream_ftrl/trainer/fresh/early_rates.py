@@ -31,8 +31,11 @@ SHARE = np.dtype(
 )
 _FEWEST_CLICKS = 30
 _STAND_IN_CLICKS = 200
-_LONG, _SHORT = 20_000, 100  # clicks that are remembered
-_FEWER, _MORE, _SIGMAS = 0.7, 2.0, 4.0
+_LONG = 20_000  # clicks that are remembered for F
+_SHORT = 100  # and for what is plausible
+_FEWER = 0.7
+_MORE = 2.0
+_SIGMAS = 4.0
 
 LEAST_REACH = 0.02
 _WEIGHTS = 2**18
@@ -66,11 +69,13 @@ def _exceeds(one: float, other: float, factor: float) -> bool:
 
 
 @inline
-def count_early(share: Any, stretches: Any, watermark: int, clicked: bool) -> None:
-    number = watermark // share.width
+def count_early(share: Any, stretches: Any, number: int, clicked: bool) -> None:
+    """Count an early label in the stretch of this number."""
     stretch = stretches[number % STRETCHES]
     if stretch.number != number:
-        stretch.number, stretch.early, stretch.doubted = number, 0, False
+        stretch.number = number
+        stretch.early = 0
+        stretch.doubted = False
     stretch.early += clicked
     stretch.doubted |= is_implausible(share)
 
@@ -98,14 +103,16 @@ def is_comparable(share: Any, stretches: Any, number: int) -> bool:
 
 
 @inline
-def count_exact(share: Any, stretches: Any, watermark: int, clicks: float) -> None:
-    if watermark // share.width > share.number:
+def count_exact(share: Any, stretches: Any, number: int, clicks: float) -> None:
+    """Count an exact label in the stretch of this number. The one before it is then complete."""
+    if number > share.number:
         stretch = stretches[share.number % STRETCHES]
         if is_comparable(share, stretches, share.number):
             kept = math.exp(-share.clicks / (_STAND_IN_CLICKS if stretch.doubted else _LONG))
             share.early = kept * share.early + stretch.early
             share.exact = kept * share.exact + share.clicks
-        share.number, share.clicks = watermark // share.width, 0
+        share.number = number
+        share.clicks = 0
     share.clicks += clicks
 
 
@@ -123,8 +130,10 @@ def reach_of(weights: Any, features: Features, row: int) -> float:
 @inline
 def learn_reach(weights: Any, features: Features, row: int, found: float, weight: float) -> None:
     """One step of Newton's method. `found` is over 1 for a row that stands for unsampled ones."""
-    first, stop = features.starts[row], features.starts[row + 1]
-    reach, spread = _predict(weights, features, row), 0.0
+    first = features.starts[row]
+    stop = features.starts[row + 1]
+    reach = _predict(weights, features, row)
+    spread = 0.0
     curvature = max(reach * (1 - reach), _LEAST_CURVATURE)
     for entry in range(first, stop + 1):
         at, x = _term(features, entry, stop)
@@ -139,7 +148,8 @@ def learn_reach(weights: Any, features: Features, row: int, found: float, weight
 
 @inline
 def _predict(weights: Any, features: Features, row: int) -> float:
-    logit, stop = 0.0, features.starts[row + 1]
+    logit = 0.0
+    stop = features.starts[row + 1]
     for entry in range(features.starts[row], stop + 1):
         at, x = _term(features, entry, stop)
         logit += weights[at].w * x

@@ -2,8 +2,8 @@
 
 Those tell which clicks were early, and whether the layer did better than the model alone.
 
-Both joins give an impression the same watermark, request and features, so a hash of those is its
-fingerprint. Of the rows that meet in a cell, the highest fingerprint stays. So heavy traffic is
+An impression has the same watermark, request and features with either label, so a hash of those is
+its fingerprint. Of the rows that meet in a cell, the highest fingerprint stays. So heavy traffic is
 sampled, whatever its labels, and a row whose fingerprint is above its cell's was never there.
 """
 
@@ -12,8 +12,9 @@ from typing import Any
 
 import numpy as np
 
-from stream_ftrl.batches import LabelledRows
-from stream_ftrl.kernels import inline, mix64
+from stream_ftrl.batches import Hashes, LabelledRows
+from stream_ftrl.kernels import inline, kernel, mix64, prefetch
+from stream_ftrl.model.workspace import entries_of
 from stream_ftrl.trainer.fresh.early_rates import STRETCHES
 
 CELLS = 2048
@@ -35,14 +36,33 @@ def forget_stretch(cells: Any, number: int) -> None:
         cell.click_fingerprint = cell.fingerprint = 0
 
 
+def row_hashes(rows: LabelledRows) -> Hashes:
+    """Return a hash of each row that leaves out its label, for `cell_and_fingerprint`."""
+    hashes = np.empty(rows.size, np.uint64)
+    _hash_rows(rows, hashes)
+    return hashes
+
+
+@kernel
+def _hash_rows(rows: LabelledRows, hashes: Hashes) -> None:
+    for row in range(len(hashes)):
+        bits = mix64(np.uint64(rows.watermarks[row])) + rows.requests[row]
+        for entry in entries_of(rows.features, row):
+            bits += rows.features.keys[entry]
+        hashes[row] = mix64(bits)
+
+
 @inline
-def cell_and_fingerprint(rows: LabelledRows, row: int) -> tuple[int, int]:
-    """Return the row's cell among those of its stretch, and its fingerprint, which is never 0."""
-    bits = mix64(np.uint64(rows.watermarks[row])) + rows.requests[row]
-    for entry in range(rows.features.starts[row], rows.features.starts[row + 1]):
-        bits += rows.features.keys[entry]
-    bits = mix64(bits)
+def cell_and_fingerprint(bits: np.uint64) -> tuple[int, int]:
+    """Return a row's cell among those of its stretch, and its fingerprint, which is never 0."""
     return int(np.int64(bits % np.uint64(CELLS))), int(np.int64(bits >> np.uint64(32))) | 1
+
+
+@inline
+def prefetch_cell(cells: Any, number: int, bits: np.uint64) -> None:
+    """Start loading a row's cell in the stretch of this number."""
+    at, _ = cell_and_fingerprint(bits)
+    prefetch(cells, number % STRETCHES * CELLS + at)
 
 
 @inline
@@ -102,9 +122,8 @@ def judge(
     elif not clicked:
         weight = max(weight, cell.weight)
     weight /= reach
-    loss = weight * log_loss(cell.alone, clicked)
-    gain = loss - weight * log_loss(cell.served, clicked)
-    verdict.loss += loss
+    gain = weight * loss_saved(cell.alone, cell.served, clicked)
+    verdict.loss -= weight * math.log(_likelihood(cell.alone, clicked))
     verdict.gain += gain
     verdict.squares += gain * gain
 
@@ -112,8 +131,10 @@ def judge(
 @inline
 def decay(verdict: Any, kept: float) -> None:
     """Scale the verdict's sums down to the share `kept`."""
-    verdict.gain, verdict.loss = kept * verdict.gain, kept * verdict.loss
-    verdict.late, verdict.found = kept * verdict.late, kept * verdict.found
+    verdict.gain *= kept
+    verdict.loss *= kept
+    verdict.late *= kept
+    verdict.found *= kept
     verdict.squares *= kept * kept
 
 
@@ -124,5 +145,11 @@ def proven_harm(verdict: Any) -> float:
 
 
 @inline
-def log_loss(p: float, clicked: bool) -> float:
-    return -math.log(max(p if clicked else 1 - p, 1e-12))
+def loss_saved(p: float, better: float, clicked: bool) -> float:
+    """Return the log loss of p, less that of another prediction."""
+    return math.log(_likelihood(better, clicked) / _likelihood(p, clicked))
+
+
+@inline
+def _likelihood(p: float, clicked: bool) -> float:
+    return max(p if clicked else 1 - p, 1e-12)
