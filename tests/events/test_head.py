@@ -14,10 +14,10 @@ from stream_ftrl.events.parse_errors import ParseError
 NOW = 1_800_000_000_000
 SHAPES = [
     {},
-    {"id": "h.id", "time": "h.t", "request_id": "r"},
-    {"id": ["impression_id", "list[0].id"], "where": {"type": {"not": "x"}}},
+    {"id": "hd.id", "time": "hd.t", "request_id": "rq"},
+    {"id": ["impression_id", "list[0].id"], "request_id": None, "where": {"type": {"not": "x"}}},
 ]
-NAMES = ["impression_id", "timestamp", "request_id", "r", "h", "h.id", "h.t", "type", "list"]
+NAMES = ["impression_id", "timestamp", "request_id", "rq", "hd", "hd.id", "hd.t", "type", "list"]
 NAMES += ["im", "timestamps", "rr", "region", "tim", "a", "b", "c", "d"]
 HEAD = b'{"impression_id":"a","timestamp":1700000000000,'
 FIELDS = b",".join(b'"f%d":"value"' % number for number in range(30))
