@@ -11,7 +11,7 @@ from stream_ftrl.batches import NO_ROWS, Features, Floats, Hashes, Ints, Labelle
 # Enough are held for this many clicks, up to a limit of examples and one of entries.
 _CLICKS = 2000
 MOST_EXAMPLES = 250_000
-_MOST_ENTRIES = 10_000_000  # which take 170 MB
+_MOST_ENTRIES = 2**23  # of 17 bytes each
 # Batches that are smaller in both are joined, so that a trickle does not leave a long list.
 _SMALL_BATCH = 512
 _SMALL_BATCH_ENTRIES = 2**16
