@@ -1,7 +1,10 @@
 """Writes the two reference pages that come from the code: `make docs`."""
 
+import ast
+import inspect
 import json
 from collections.abc import Iterator
+from itertools import pairwise
 from pathlib import Path
 from typing import Literal, get_args, get_origin
 
@@ -38,16 +41,28 @@ def table(columns: list[str], rows: list[list[str]]) -> str:
     return "".join(f"| {' | '.join(row)} |\n" for row in [columns, ["---"] * len(columns), *rows])
 
 
+def docstrings(section: type[BaseModel]) -> dict[str, str]:
+    """Return each setting's docstring. Pydantic could read them, but would at every start."""
+    found = {}
+    for each in reversed(section.__mro__[: section.__mro__.index(BaseModel)]):
+        [definition] = ast.parse(inspect.getsource(each)).body
+        for statement, following in pairwise(definition.body):
+            if isinstance(statement, ast.AnnAssign) and isinstance(following, ast.Expr):
+                found[statement.target.id] = following.value.value
+    return found
+
+
 def setting_rows(section: BaseModel, prefix: str = "") -> Iterator[list[str]]:
     section.model_rebuild()
     defaults = section.model_dump(mode="json")
+    meanings = docstrings(type(section))
     for name, field in type(section).model_fields.items():
         if isinstance(inner := getattr(section, name), BaseModel):
             yield from setting_rows(inner, f"{prefix}{name}.")
             continue
         default = json.dumps(defaults.get(name)).strip('"')
         choices = get_args(field.annotation) if get_origin(field.annotation) is Literal else ()
-        meaning = " ".join(field.description.split())  # a line break would end the table's row
+        meaning = " ".join(meanings[name].split())  # a line break would end the table's row
         meaning += f" One of `{'`, `'.join(choices)}`." if choices else ""
         yield [f"`{prefix}{name}`", "required" if field.is_required() else f"`{default}`", meaning]
 

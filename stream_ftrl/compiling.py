@@ -35,7 +35,8 @@ from typing import Any
 import llvmlite
 import numba
 import numpy as np
-from llvmlite.binding import Linkage
+from llvmlite import ir
+from llvmlite.binding import Linkage, parse_assembly
 from numba.core import config, serialize
 from numba.core.caching import CompileResultCacheImpl, NullCache
 from numba.core.codegen import JITCodeLibrary
@@ -47,6 +48,7 @@ from numba.core.types.misc import unliteral
 from numba.core.untyped_passes import InlineClosureLikes
 
 _PACKAGE = Path(__file__).parent
+_IMPORT = re.compile(rb"import\b")
 _DEFINITION = re.compile(rb"\n\n\n(?:def |class |@)")
 _NEEDLESS_PASSES = InlineClosureLikes, NopythonRewrites, IRLegalization
 """For closures, array expressions and the release of references, of which kernels have none."""
@@ -147,6 +149,20 @@ class _KernelLibrary(_Library):
                 function.linkage = Linkage.internal
         super()._optimize_final_module()
 
+    def serialize_using_object_code(self) -> Any:
+        """Return the machine code, with only the names of its functions in place of the IR.
+
+        Parsing the IR would take most of the time to load, and only a compiled caller needs it.
+        """
+        name, kind, (machine_code, _) = super().serialize_using_object_code()
+        names = ir.Module()
+        for function in self._final_module.functions:
+            if not function.is_declaration:
+                ir.GlobalVariable(names, ir.IntType(8), function.name).initializer = ir.IntType(8)(
+                    0
+                )
+        return name, kind, (machine_code, parse_assembly(str(names)).as_bitcode())
+
 
 def for_all_constants(step: Any) -> Any:
     """Make one compiled step serve all constant arguments. Numba would compile it for each."""
@@ -156,7 +172,12 @@ def for_all_constants(step: Any) -> Any:
 
 
 def cached(kernel: Any) -> Any:
-    """Give a kernel a cache on disk, if any folder is writable."""
+    """Give a kernel a cache on disk, if any folder is writable. Only Python may call it."""
+
+    def refuse(*_: Any) -> None:
+        raise TypeError(f"compiled code cannot call the kernel {kernel.__name__}: make it a step")
+
+    kernel.get_call_template = refuse
     with suppress(RuntimeError):  # none is
         kernel._cache = _KernelCache(kernel.py_func)
     return kernel
@@ -269,35 +290,62 @@ def _build_of(file: Path) -> str:
     The source is the module's and that of all it imports from this package, however indirectly.
     Numba would look only at the kernel's own file, and miss the steps inlined from others.
     """
-    files = {file}
-    while new := {imported for each in files for imported in _imports(each)} - files:
+    files = {str(file)}
+    while new := set().union(*map(_imports, files)) - files:
         files |= new
-    source = hashlib.sha256(b"\0".join(each.read_bytes() for each in sorted(files))).digest()
+    source = hashlib.sha256(b"\0".join(map(_source_of, sorted(files)))).digest()
     return _short_hash(source, numba.__version__, llvmlite.__version__, np.__version__)
 
 
 @cache
-def _imports(file: Path) -> list[Path]:
+def _source_of(file: str) -> bytes:
+    """Return a file's text. Files go by strings here, since paths are slow to hash and to join."""
+    return Path(file).read_bytes()
+
+
+@cache
+def _imports(file: str) -> set[str]:
     """Return the files of this package that a module imports directly."""
     modules = []
-    for node in _statements(_parse_imports(file.read_bytes())):
+    for node in _statements(_parse_imports(_source_of(file))):
         if isinstance(node, ast.Import):  # `import a.b` also binds `a`
             for parts in (alias.name.split(".") for alias in node.names):
-                modules += [_PACKAGE.parent.joinpath(*parts[: n + 1]) for n in range(len(parts))]
+                modules += [".".join(parts[: n + 1]) for n in range(len(parts))]
         elif isinstance(node, ast.ImportFrom):
-            base = file.parents[node.level - 1] if node.level else _PACKAGE.parent
-            parent = base.joinpath(*(node.module or "").split("."))
+            parent = ".".join(filter(None, [_base_of(file, node.level), node.module]))
             modules.append(parent)
-            if parent.is_dir():  # the names may be modules too
-                modules += [parent / alias.name for alias in node.names]
-    own = (module for module in modules if module.is_relative_to(_PACKAGE))
-    files = (file for module in own for file in (module.with_suffix(".py"), module / "__init__.py"))
-    return list(filter(Path.is_file, files))
+            if _is_package(parent):  # the names may be modules too
+                modules += [f"{parent}.{alias.name}" for alias in node.names]
+    return set().union(*map(_files_of, modules))
+
+
+def _base_of(file: str, level: int) -> str:
+    """Return the package that an import's leading dots stand for, or none if it is not this one."""
+    folder = Path(file).parents[level - 1] if level else None
+    if not folder or not folder.is_relative_to(_PACKAGE):
+        return ""
+    return ".".join(folder.relative_to(_PACKAGE.parent).parts)
+
+
+@cache
+def _is_package(module: str) -> bool:
+    return _PACKAGE.parent.joinpath(*module.split(".")).is_dir()
+
+
+@cache
+def _files_of(module: str) -> list[str]:
+    """Return the file of a module or a package by its dotted name, if it is a part of this one."""
+    top, *inner = module.split(".")
+    if top != _PACKAGE.name:
+        return []
+    path = _PACKAGE.joinpath(*inner)
+    return [str(file) for file in (path.with_suffix(".py"), path / "__init__.py") if file.is_file()]
 
 
 def _parse_imports(source: bytes) -> ast.AST:
     """Parse a module as far as its last `import`. The rest would take most of the time."""
-    if rest := _DEFINITION.search(source, source.rfind(b"import")):
+    last = max((found.start() for found in _IMPORT.finditer(source)), default=0)
+    if rest := _DEFINITION.search(source, last):
         with suppress(SyntaxError):  # the cut fell inside a string
             return ast.parse(source[: rest.start()])
     return ast.parse(source)

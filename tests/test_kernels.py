@@ -97,6 +97,13 @@ def test_a_subroutine_is_not_copied_into_an_inline_caller(tmp_path):
     assert printed.split() == [b"7", b"False", b"True"]
 
 
+def test_compiled_code_may_not_call_a_kernel(tmp_path):
+    """A kernel from the cache has no IR to link with."""
+    (tmp_path / "calls.py").write_text(CALLS.replace("@subroutine", "@kernel"))
+    done = subprocess.run([sys.executable, tmp_path / "calls.py"], capture_output=True, check=False)
+    assert b"compiled code cannot call the kernel rare" in done.stderr
+
+
 def test_raw_reads_are_checked_when_bounds_are(tmp_path):
     """The fuzzer relies on it."""
     (tmp_path / "reads.py").write_text(READS)
