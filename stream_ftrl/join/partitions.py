@@ -205,15 +205,15 @@ class Partitions:
         frontier = frontiers.min()
         if frontier <= until and not self.holds(most):
             return None
-        found = np.empty(self.size, np.int64)
-        found = found[: _settled_until(self.lists, partitions, min(until, frontier), found)]
-        found = found[np.argsort(self.lists.nodes["watermark"][found], kind="stable")]
-        nodes = self.lists.nodes.take(found[: most.records])
+        known_until = np.full(len(partitions), min(until, frontier))
         if frontier <= until:  # among equal watermarks, an earlier partition may have more to come
-            known = (nodes["watermark"] < frontier) | (nodes["partition"] <= frontiers.argmin())
-            if not most.is_reached_by(nodes[known]):
-                return None
-        return most.first_of(nodes)
+            known_until[frontiers.argmin() + 1 :] -= 1
+        found = np.empty(self.size, np.int64)
+        count, size = _settled_until(self.lists, partitions, known_until, found)
+        if frontier <= until and count < most.records and size < most.bytes:
+            return None
+        order = np.argsort(self.lists.nodes["watermark"][found[:count]], kind="stable")
+        return most.first_of(self.lists.nodes.take(found[order[: most.records]]))
 
     def rewind(self, offsets: Ints) -> None:
         """Read restored partitions from earlier offsets. `emit_from` marks what is read again."""
@@ -361,18 +361,20 @@ def is_before_unread(watermark: int, partition: int, least: tuple[int, int]) -> 
 
 
 @kernel
-def _settled_until(lists: Lists, wanted: Bools, until: int, out: Ints) -> int:
-    """List the settled nodes of these partitions up to a watermark, and return their count."""
+def _settled_until(lists: Lists, wanted: Bools, until: Ints, out: Ints) -> tuple[int, int]:
+    """List these partitions' settled nodes up to each one's watermark. Return count and bytes."""
     count = 0
+    size = 0
     for number, partition in enumerate(lists.partitions):
         at = partition.head
         for _ in range(partition.size - partition.pending if wanted[number] else 0):
-            if lists.nodes[at].watermark > until:
+            if lists.nodes[at].watermark > until[number]:
                 break
             out[count] = at
             count += 1
+            size += lists.nodes[at]["size"]
             at = lists.nodes[at].next
-    return count
+    return count, size
 
 
 @kernel
