@@ -498,7 +498,7 @@ class LabelledRows(NamedTuple):
         return len(self.labels)
 
     @property
-    def bytes(self) -> int:
+    def nbytes(self) -> int:
         columns: list[Any] = [*self.features, *self[1:]]
         return sum(column.nbytes for column in columns)
 

@@ -18,8 +18,8 @@ def merged(first: LabelledRows, second: LabelledRows, order: Ints) -> LabelledRo
     sizes = np.append(np.diff(first.features.starts), np.diff(second.features.starts))
     features = Features.empty(len(order), sizes[order].sum())
     _merge(first.features, second.features, order, features)
-    pairs = zip(first[1:], second[1:], strict=True)
-    return LabelledRows(features, *(np.append(*pair)[order] for pair in pairs))
+    pairs: list[Any] = list(zip(first[1:], second[1:], strict=True))
+    return LabelledRows(features, *(np.concatenate(pair)[order] for pair in pairs))
 
 
 @kernel

@@ -86,8 +86,8 @@ class Round(NamedTuple):
         return np.less_equal(self.roles, Role.ELSEWHERE.value)
 
     @property
-    def bytes(self) -> int:
-        return self.due.bytes + self.prediction_requests.rows.bytes
+    def nbytes(self) -> int:
+        return self.due.nbytes + self.prediction_requests.rows.nbytes
 
 
 class Plan(NamedTuple):

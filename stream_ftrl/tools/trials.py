@@ -214,7 +214,7 @@ class Lineup:
             judged.append(self._judging[number % threads].submit(partial(trial.judge, played)))
 
         in_flight = self._bytes_in_flight
-        in_flight.append(shared.bytes)
+        in_flight.append(shared.nbytes)
         while len(in_flight) > 2 and sum(in_flight) > _MOST_BYTES_IN_FLIGHT:
             in_flight.popleft()
         for number, stage in enumerate(self._judging):

@@ -17,7 +17,7 @@ class _Held(NamedTuple):
     """What is left of a batch in memory."""
 
     rows: LabelledRows
-    bytes: int
+    nbytes: int
     """Of the whole batch, whose arrays live as long as any of its rows."""
 
 
@@ -26,7 +26,7 @@ class _Spilled(NamedTuple):
 
     file: IO[bytes]
     offset: int
-    bytes: int
+    nbytes: int
 
 
 class WaitingRows:
@@ -42,7 +42,7 @@ class WaitingRows:
         """Add rows to the end of the queue."""
         if not rows.size:
             return
-        if self._held_bytes + rows.bytes <= _MOST_BYTES or not self._batches:
+        if self._held_bytes + rows.nbytes <= _MOST_BYTES or not self._batches:
             self._batches.append(self._in_memory(rows))
         else:
             self._batches.append(self._spill.write(rows))
@@ -61,15 +61,15 @@ class WaitingRows:
                 self._batches[0] = oldest._replace(rows=rows.between(count, rows.size))
             else:
                 self._batches.popleft()
-                self._held_bytes -= oldest.bytes
+                self._held_bytes -= oldest.nbytes
             yield rows.between(0, count)
 
     def close(self) -> None:
         self._spill.close()
 
     def _in_memory(self, rows: LabelledRows) -> _Held:
-        self._held_bytes += rows.bytes
-        return _Held(rows, rows.bytes)
+        self._held_bytes += rows.nbytes
+        return _Held(rows, rows.nbytes)
 
 
 class _Spill:
@@ -92,15 +92,15 @@ class _Spill:
         offset = file.seek(self._end)
         pickle.dump(rows, file, protocol=5)  # which copies no large array on the way
         self._end = file.tell()
-        self._unread_bytes += rows.bytes
-        return _Spilled(file, offset, rows.bytes)
+        self._unread_bytes += rows.nbytes
+        return _Spilled(file, offset, rows.nbytes)
 
     def read(self, batch: _Spilled) -> LabelledRows:
         if self._files[0] is not batch.file:
             if self._spare:
                 self._spare.close()
             self._spare = self._files.popleft()
-        self._unread_bytes -= batch.bytes
+        self._unread_bytes -= batch.nbytes
         batch.file.seek(batch.offset)
         rows: LabelledRows = pickle.load(batch.file)
         return rows

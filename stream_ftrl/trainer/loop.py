@@ -121,7 +121,7 @@ class Trainer:
         session.pipeline.add(examples)
         session.follower.update()
         if session.fresh:
-            session.fresh.step(session.pipeline.settled)
+            session.fresh.step(session.pipeline)
 
     def _write(self) -> None:
         """Give each of the two writing threads its next job, if it has none."""

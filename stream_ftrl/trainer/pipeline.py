@@ -14,12 +14,13 @@ from dataclasses import replace
 from functools import partial
 from typing import Generic, Protocol, TypeAlias, TypeVar
 
-from stream_ftrl.batches import Bytes, Examples, State, nest
+from stream_ftrl.batches import Bytes, Examples, LabelledRows, State, nest
 from stream_ftrl.clock import SYSTEM_CLOCK, Clock
 from stream_ftrl.config.settings import Settings
 from stream_ftrl.events.schema import Schema
 from stream_ftrl.join.interfaces import Feed
 from stream_ftrl.metrics.status import Speedometer, Status
+from stream_ftrl.model.workspace import Predictions
 from stream_ftrl.snapshots.manifests import CheckpointInfo
 from stream_ftrl.threads import Stage
 from stream_ftrl.trainer.featurizer import Featurizer, HashedBatch
@@ -28,6 +29,8 @@ from stream_ftrl.trainer.positions import Placed
 
 Observer: TypeAlias = Callable[[LearntBatch], None]
 """Sees each batch once it is learnt, as the gate or a file of predictions does."""
+PredictionObserver: TypeAlias = Callable[[LabelledRows, Predictions], None]
+"""Sees rows that were only predicted, with the model's predictions and linear weights."""
 
 _MOST_BATCHES_IN_FLIGHT = 4
 _MOST_BYTES_IN_FLIGHT = 2**26  # as far as the last batch's size tells, and beyond one batch
@@ -81,6 +84,24 @@ class Pipeline(Generic[AnyLearner]):
         if examples is not None and examples.size:
             hashed = self._hashing.submit(partial(self._hash, examples))
             self._learning.submit(partial(self._learn, hashed), then=self._deliver)
+        self._collect()
+
+    def predict(self: "Pipeline[Learner]", examples: Examples, then: PredictionObserver) -> None:
+        """Have examples predicted, and not learnt, once all that was added has been learnt.
+
+        `then` gets them in turn with the observers, so nothing waits for the learner meanwhile.
+        """
+        hashed = self._hashing.submit(partial(self.learner.featurizer.hash, examples))
+
+        def predict() -> tuple[LabelledRows, Predictions]:
+            rows = hashed.result().rows
+            return rows, self.learner.model.predict_with_linear(rows)
+
+        self._learning.submit(predict, then=lambda predicted: then(*predicted))
+        self._collect()
+
+    def _collect(self) -> None:
+        """Take the results of finished jobs, and wait while too many are in flight."""
         self._learning.collect(most_left=self._most_in_flight)
         self._hashing.collect()
 

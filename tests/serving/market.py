@@ -110,7 +110,8 @@ class Market:
             rows = self._exact.popleft()
             self.learner.evaluator.add(rows.labels, rows.weights, self.learner.model.learn(rows))
             self.layer.learn_exact(rows)
-        self.layer.learn_early(labelled(settings.fresh.window), self.learner.model)
+        early = labelled(settings.fresh.window)
+        self.layer.learn_early(early, self.learner.model.predict_with_linear(early))
         self.minutes += 1
 
 

@@ -162,7 +162,7 @@ def test_what_waits_in_memory_is_bounded_by_bytes(monkeypatch):
     _, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()
     waiting.close()
-    assert peak < 3 * 2**20 < sum(rows.bytes for rows in batches) / 5
+    assert peak < 3 * 2**20 < sum(rows.nbytes for rows in batches) / 5
 
 
 @pytest.mark.parametrize("order", [[], [4], [0, 1, 2, 3, 4, 5, 6, 7], [5, 6, 0, 1, 7, 3, 3]])

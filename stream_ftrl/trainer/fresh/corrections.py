@@ -130,9 +130,8 @@ class Corrections:
         none = Predictions.empty(NO_ROWS.features)
         self.follow(rows, NO_PREDICTION_REQUESTS, np.zeros(0, np.bool_), none)
 
-    def learn_early(self, rows: LabelledRows, model: Model) -> None:
-        """Learn rows with early labels, against what the model predicts for them now."""
-        results = model.predict_with_linear(rows)
+    def learn_early(self, rows: LabelledRows, results: Predictions) -> None:
+        """Learn rows with early labels, against what `Model.predict_with_linear` gives for them."""
         requests = PredictionRequests.at_once(rows)
         self.follow(NO_ROWS, requests, np.ones(rows.size, np.bool_), results)
 

@@ -219,7 +219,8 @@ def _take_over(stats: FeatureStats, key: np.uint64, field: int, entries: int) ->
     """Give a new key the slot of its set that knows least, and a new field its priors."""
     first = _first_way(key)
     weakest = first
-    for at in range(first + np.uint64(1), first + np.uint64(_WAYS)):
+    for way in range(1, _WAYS):
+        at = first + np.uint64(way)
         weakest = at if stats.slots[at].h < stats.slots[weakest].h else weakest
     stats.keys[weakest] = key
     slot = stats.slots[weakest]

@@ -18,6 +18,7 @@ from stream_ftrl.sources.kafka.topics import MissingTopicError
 from stream_ftrl.sources.kafka.watch import Watch
 from stream_ftrl.trainer.fresh.corrections import Corrections
 from stream_ftrl.trainer.learner import Learner
+from stream_ftrl.trainer.pipeline import Pipeline
 
 log = logging.getLogger(__name__)
 
@@ -30,12 +31,20 @@ EarlyFeeds: TypeAlias = Callable[[Span], TopicFeed]
 
 
 class FreshLayer:
+    """Follows the early examples, and keeps the corrections. It does nothing during a backfill."""
+
     def __init__(
         self, settings: Settings, feeds: EarlyFeeds, watch: Watch, clock: Clock, main: Follower
     ) -> None:
-        self._feeds, self._watch, self._main, self._clock = feeds, watch, main, clock
-        self._early, self._exact_lag = settings.early(), settings.lag
-        self.corrections, self._size = self._blank(), 0
+        self._feeds = feeds
+        self._watch = watch
+        self._main = main
+        self._clock = clock
+        self._early = settings.early()
+        self._exact_lag = settings.lag
+        self.corrections = self._blank()
+        self._size = 0
+        """How many corrections were last served."""
         self._follower: Follower | None = None
         self._timer = Timer(min(SECOND, self._early.join.grace), clock)
         self._retry_timer = Timer(5 * SECOND, clock, due_at_once=True)
@@ -43,7 +52,9 @@ class FreshLayer:
         self._logged = ""
         self._history = settings.fresh_history
         self._by_workers = main.feed.from_workers
-        self._end, self._grew_at = -1, clock.monotonic()
+        self._end = -1
+        """The sum of the early topic's end offsets."""
+        self._grew_at = clock.monotonic()
         self._problem: str | None = None
         """Why there are no early examples."""
 
@@ -52,23 +63,24 @@ class FreshLayer:
         if self._follower:
             self.corrections.learn_exact(rows)
 
-    def step(self, settled: Callable[[], Learner]) -> None:
-        """Learn the early examples that have come, once the model has caught up."""
+    def step(self, pipeline: Pipeline[Learner]) -> None:
+        """Send the early examples that have come on their way, once the model has caught up."""
         if not (self._main.caught_up and self._timer.due()):
             return
         if self._follower or self._retry_timer.due():
             # The learner's own failures must pass, so it is called outside the generator.
             for examples in self._read_on():
-                learner = settled()
-                self.corrections.learn_early(learner.featurizer.hash(examples).rows, learner.model)
+                pipeline.predict(examples, then=self.corrections.learn_early)
         self._log_state()
 
     def _blank(self) -> Corrections:
         return Corrections(self._exact_lag, bool(self._early.only_if))
 
     def _read_on(self) -> Iterator[Examples]:
+        """Yield the early examples that are there. If they cannot be read, note why."""
         try:
-            follower, still = self._follower or self._open(), 0
+            follower = self._follower or self._open()
+            still = 0
             for turn in range(_MOST_TURNS):
                 awaited = _awaited(follower.feed)
                 examples = follower.feed.next()
@@ -86,7 +98,8 @@ class FreshLayer:
                 self._problem += f" {_WORKERS_NEEDED}"
             if self._follower:
                 self.close()
-                self._follower, self.corrections = None, self._blank()
+                self._follower = None
+                self.corrections = self._blank()
 
     def _open(self) -> Follower:
         start = max(self._main.feed.watermark or 0, self._clock.now() - self._history)
@@ -97,15 +110,18 @@ class FreshLayer:
 
     def _silence(self, feed: TopicFeed) -> str | None:
         """Say so if the topic does not grow. Workers repeat their marks, so then none runs."""
-        source, now = feed.inputs[0].source, self._clock.monotonic()
+        source = feed.inputs[0].source
+        now = self._clock.monotonic()
         if (end := int(source.ends.sum())) != self._end:
-            self._end, self._grew_at = end, now
+            self._end = end
+            self._grew_at = now
         if self._by_workers and now - self._grew_at > _SILENT_SECONDS:
             return f"nothing is written to {source.name}. {_WORKERS_NEEDED}"
         return None
 
     def _log_state(self) -> None:
-        state, level = self._state(), WARNING if self._problem else INFO
+        state = self._state()
+        level = WARNING if self._problem else INFO
         if state is FreshState.REBUILDING:
             return
         line = f"{'on' if state is FreshState.ON else 'off'}: {self._problem or state.meaning}"
@@ -119,8 +135,9 @@ class FreshLayer:
         return correction
 
     def stats(self) -> FreshStats:
-        clock, layer = self._follower.feed.watermark if self._follower else None, self.corrections
-        age = None if clock is None else (self._clock.now() - clock) / SECOND
+        watermark = self._follower.feed.watermark if self._follower else None
+        age = None if watermark is None else (self._clock.now() - watermark) / SECOND
+        layer = self.corrections
         return FreshStats(self._state(), age, self._size, layer.early_share, layer.gain)
 
     def close(self) -> None:
