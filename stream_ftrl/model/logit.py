@@ -144,9 +144,15 @@ def ablation_weights(before: int, weights: Floats) -> Floats:
 
     `before` examples came before these. The more there were, the fewer are ablated.
     """
-    numbers = np.arange(before, before + len(weights))
-    strides = 1 + numbers // _EXAMPLES_A_STRIDE
-    return np.where(numbers % strides, 0, strides * weights).astype(np.float32)
+    ablated = np.zeros(len(weights), np.float32)
+    start = 0
+    while start < len(weights):
+        stride = 1 + (before + start) // _EXAMPLES_A_STRIDE
+        stop = stride * _EXAMPLES_A_STRIDE - before
+        picked = slice(start + -(before + start) % stride, stop, stride)
+        ablated[picked] = stride * weights[picked]
+        start = stop
+    return ablated
 
 
 @inline
