@@ -108,7 +108,7 @@ class _Work(NamedTuple):
     text: Bytes
     now: int
     graph: Graph
-    members: NDArray[np.int16]
+    edges: NDArray[np.int16]
     missed: Bools
     """The records that the layouts may learn from."""
 
@@ -254,7 +254,7 @@ def _decode(records: Records, shape: _Shape, layouts: Layouts, now: int) -> tupl
         text=new_text(longest),
         now=now,
         graph=layouts.graph,
-        members=np.empty(len(tape), np.int16),
+        edges=np.empty(len(tape), np.int16),
         missed=np.zeros(records.size, np.bool_),
     )
     events = np.empty(records.size, _EVENT)
@@ -358,7 +358,7 @@ def _scan(records: Records, row: int, shape: _Shape, work: _Work) -> tuple[int, 
     until = head_end(data, start, end, shape.head_names)
     if until < end:
         return scan_until(data, start, until, end, tape), NOWHERE
-    parse_error, walked = scan_by_layout(data, start, end, tape, work.graph, work.members)
+    parse_error, walked = scan_by_layout(data, start, end, tape, work.graph, work.edges)
     work.missed[row] = is_missed(data, end, parse_error, walked)
     if parse_error or not len(shape.slate.path):
         return parse_error, NOWHERE

@@ -39,8 +39,8 @@ _State: TypeAlias = tuple[Member, int]
 """A member, and the kind of container that it has just opened, or _SCALAR once it is over."""
 
 _SCALAR, _CLOSE = range(2)  # an edge's step is one of these, or the kind of container that it opens
-_END = -1
-_START: _State = ((), _END)
+_OUTSIDE = -1  # the parent of the value that a walk reads
+_START: _State = ((), _OUTSIDE)
 _FINISH: _State = ((), _SCALAR)
 _NO_NAME = (0, 0)
 _EDGE = np.dtype(
@@ -48,7 +48,7 @@ _EDGE = np.dtype(
         ("mask", "i8"),  # a bit for each byte of the piece
         ("quotes", "i8"),
         ("inside", "i8"),
-        ("next", "i2"),  # the state that it leads to, or _END
+        ("next", "i2"),  # the state that it leads to
         ("member", "i2"),  # the member's number in `Layouts.members`
         ("size", "u1"),  # of the piece
         ("width", "u1"),
@@ -168,7 +168,6 @@ class Layouts:
         """Pack the edges into arrays. One more edge stands for the states that have none yet."""
         starts = np.cumsum([0, *map(len, self._states.values())]).tolist()
         first_edges = dict(zip(self._states, starts, strict=False))
-        first_edges[_FINISH] = _END
         edges: list[Any] = []
         pieces = []
         for choices in self._states.values():
@@ -216,15 +215,14 @@ def _edge_of(token: re.Match[bytes], parent: Member) -> tuple[bytes, _Edge]:
 
 @inline
 def scan_by_layout(
-    data: Bytes, start: int, end: int, tape: Tape, graph: Graph, members: NDArray[np.int16]
+    data: Bytes, start: int, end: int, tape: Tape, graph: Graph, edges: NDArray[np.int16]
 ) -> tuple[int, bool]:
     """Fill the tape. Return the record's parse error, and whether it followed the graph.
 
-    If it did, `members` has the number of each node's member.
+    If it did, `edges` has the number of each node's edge.
     """
-    if _can_read_past(data, end) and end - start <= MAX_RECORD_BYTES:  # noqa: SIM102
-        if _walk(data, start, end, tape, graph, members):
-            return 0, True
+    if is_walkable(data, start, end) and walk(data, start, end, tape, graph, edges, 0):
+        return 0, True
     return scan(data, start, end, tape), False
 
 
@@ -235,20 +233,27 @@ def is_missed(data: Bytes, end: int, parse_error: int, walked: bool) -> bool:
 
 
 @inline
+def is_walkable(data: Bytes, start: int, end: int) -> bool:
+    return _can_read_past(data, end) and end - start <= MAX_RECORD_BYTES
+
+
+@inline
 def _can_read_past(data: Bytes, end: int) -> bool:
     """Return whether a SIMD load at a record's end stays within the buffer."""
     return end + WIDTH <= len(data)
 
 
 @inline
-def _walk(
-    data: Bytes, at: int, end: int, tape: Tape, graph: Graph, members: NDArray[np.int16]
+def walk(
+    data: Bytes, at: int, end: int, tape: Tape, graph: Graph, edges: NDArray[np.int16], number: int
 ) -> bool:
-    """Fill the tape by following the graph. Return False if the record leaves it."""
-    number = 0  # of the edge to try
+    """Fill the tape with the one value before `end`. Return False if that leaves the graph.
+
+    `number` is the first edge to try: 0 for a record, or that of a member whose piece is at `at`.
+    """
     count = 0
-    parent = 0
-    while number != _END:
+    parent = _OUTSIDE
+    while parent != _OUTSIDE or not count:
         if number == len(graph.edges) - 1:
             return False
         edge = graph.edges[np.uint64(number)]
@@ -261,6 +266,7 @@ def _walk(
             continue
         began = at
         at += edge.size
+        taken = number
         number = int(edge.next)
         node = tape[np.uint64(count)]
         if edge.width and not (different & edge.quotes) | (special & edge.inside):
@@ -286,10 +292,9 @@ def _walk(
         name_end = began + edge.name_end
         node.name_start = name_start
         node.name_end = name_end
-        member = edge.member
         node.name_escaped = False
         node.after = count + 1
-        members[np.uint64(count)] = member
+        edges[np.uint64(count)] = taken
         if edge.step != _SCALAR:
             node.kind = edge.step
             node.start = at - 1
