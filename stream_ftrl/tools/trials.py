@@ -44,7 +44,7 @@ from stream_ftrl.trainer.pipeline import Learns, Observer, Pipeline
 from stream_ftrl.trainer.positions import Placed
 
 _TRIAL_THREADS = 4
-_MOST_BYTES_IN_FLIGHT = 2**25  # of a lineup's rounds
+_MOST_BYTES_IN_FLIGHT = 2**24  # of a lineup's rounds
 
 
 class LearnsAPass(Learns, Protocol):

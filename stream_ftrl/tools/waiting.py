@@ -8,9 +8,9 @@ from typing import IO, NamedTuple
 
 from stream_ftrl.batches import LabelledRows
 
-_MOST_BYTES = 2**26  # in memory
+_MOST_BYTES = 48 * 2**20  # of a queue in memory
 _LEAST_FILE_BYTES = 2**26
-_FILES = 8  # a file takes this part of all that is spilled, so that few are open
+_FILES = 8  # a file takes this part of the queue, so that few are open
 
 
 class _Held(NamedTuple):
@@ -35,24 +35,29 @@ class WaitingRows:
     def __init__(self, lag: int) -> None:
         self.lag = lag
         self._batches = deque[_Held | _Spilled]()
-        self._held_bytes = 0
+        self._bytes = 0
+        """Of all the batches, wherever they are."""
         self._spill = _Spill()
 
     def hold(self, rows: LabelledRows) -> None:
-        """Add rows to the end of the queue."""
+        """Add rows to the end of the queue.
+
+        A long queue goes to files altogether, since the part that fits would save little time.
+        """
         if not rows.size:
             return
-        if self._held_bytes + rows.nbytes <= _MOST_BYTES or not self._batches:
-            self._batches.append(self._in_memory(rows))
+        self._bytes += rows.nbytes
+        if self._bytes <= _MOST_BYTES or not self._batches:
+            self._batches.append(_Held(rows, rows.nbytes))
         else:
-            self._batches.append(self._spill.write(rows))
+            self._batches.append(self._spill.write(rows, self._bytes // _FILES))
 
     def due(self, now: int) -> Iterator[LabelledRows]:
         """Take out the rows whose lag has ended before this time, at most a batch at a time."""
         while self._batches:
             oldest = self._batches[0]
             if isinstance(oldest, _Spilled):
-                oldest = self._batches[0] = self._in_memory(self._spill.read(oldest))
+                oldest = self._batches[0] = _Held(self._spill.read(oldest), oldest.nbytes)
             rows = oldest.rows
             count = int(rows.watermarks.searchsorted(now - self.lag))
             if not count:
@@ -61,15 +66,11 @@ class WaitingRows:
                 self._batches[0] = oldest._replace(rows=rows.between(count, rows.size))
             else:
                 self._batches.popleft()
-                self._held_bytes -= oldest.nbytes
+                self._bytes -= oldest.nbytes
             yield rows.between(0, count)
 
     def close(self) -> None:
         self._spill.close()
-
-    def _in_memory(self, rows: LabelledRows) -> _Held:
-        self._held_bytes += rows.nbytes
-        return _Held(rows, rows.nbytes)
 
 
 class _Spill:
@@ -81,10 +82,10 @@ class _Spill:
         """A file that has been read. To write over it takes less time than to grow a new one."""
         self._end = 0
         """Of what has been written to the last file."""
-        self._unread_bytes = 0
 
-    def write(self, rows: LabelledRows) -> _Spilled:
-        if not self._files or self._end > max(_LEAST_FILE_BYTES, self._unread_bytes // _FILES):
+    def write(self, rows: LabelledRows, file_bytes: int) -> _Spilled:
+        """Append a batch to the last file, or to the next if that has so many bytes already."""
+        if not self._files or self._end > max(_LEAST_FILE_BYTES, file_bytes):
             self._files.append(self._spare or TemporaryFile())  # noqa: SIM115
             self._spare = None
             self._end = 0
@@ -92,7 +93,6 @@ class _Spill:
         offset = file.seek(self._end)
         pickle.dump(rows, file, protocol=5)  # which copies no large array on the way
         self._end = file.tell()
-        self._unread_bytes += rows.nbytes
         return _Spilled(file, offset, rows.nbytes)
 
     def read(self, batch: _Spilled) -> LabelledRows:
@@ -100,7 +100,6 @@ class _Spill:
             if self._spare:
                 self._spare.close()
             self._spare = self._files.popleft()
-        self._unread_bytes -= batch.nbytes
         batch.file.seek(batch.offset)
         rows: LabelledRows = pickle.load(batch.file)
         return rows
