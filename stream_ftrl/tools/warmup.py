@@ -9,6 +9,8 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from io import BytesIO
+from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import numpy as np
 from msgspec import structs
@@ -32,6 +34,8 @@ from stream_ftrl.snapshots.weights.sorted_weights import SortedWeights
 from stream_ftrl.sources.files import LineSource
 from stream_ftrl.sources.kafka.source import TopicSource
 from stream_ftrl.tables.objects import to_json
+from stream_ftrl.tools.api import replay
+from stream_ftrl.tools.simulate.messages import write_lines
 from stream_ftrl.tools.simulate.traffic import Traffic, TrafficBatch, scramble
 from stream_ftrl.trainer.fresh.corrections import Corrections
 from stream_ftrl.trainer.gate.slices import SliceCounts
@@ -103,5 +107,27 @@ def _labelled_rows(batch: TrafficBatch) -> LabelledRows:
     return LabelledRows(features, batch.labels, ones, batch.times, requests, draws)
 
 
+def _replay_and_score() -> None:
+    """Compile the small kernels between the stages, by replaying a short log and scoring it."""
+    settings = {
+        "name": "warming",
+        "features": {"field_00": "category", "*": "category"},
+        "fresh": {"enabled": True},
+    }
+    traffic = Traffic(2, events_per_second=1)
+    with TemporaryDirectory(prefix="stream-ftrl-") as directory:
+        impressions = Path(directory, "impressions")
+        clicks = Path(directory, "clicks")
+        write_lines([traffic.next(5000)], impressions, clicks)
+        scorer = replay(settings, impressions=impressions, clicks=clicks, flush=True).scorer
+    event = {"features": {"field_00": "a"}}
+    scorer.predict(event)
+    scorer.rank({}, [event, {"features": {"unknown": "a"}}])
+
+
 if __name__ == "__main__":
-    run_stage(sys.argv[1]) if sys.argv[1:] else compile_kernels((*STAGES, _FOR_SCORERS))
+    if sys.argv[1:]:
+        run_stage(sys.argv[1])
+    else:
+        compile_kernels((*STAGES, _FOR_SCORERS))
+        _replay_and_score()
