@@ -199,7 +199,7 @@ COMMANDS = [
     Entry("replay, 200 partitions", many_partitions, "rows", "replay, topics"),
     Entry("fit, Parquet", on_table("parquet", "fit"), "rows", "replay"),
     Entry("fit, CSV", on_table("csv", "fit"), "rows", "replay"),
-    Entry("compare, optimisers", on_files("compare", "--flush"), "rows", "replay"),
+    Entry("compare, 63 optimisers", on_files("compare", "--flush"), "rows", "replay"),
     Entry(
         "compare, 3 variants",
         on_files("compare", "--flush", "--vary=model.factors=0,4,8"),
