@@ -10,15 +10,20 @@ from stream_ftrl.kernels import inline, kernel
 
 def picked(rows: LabelledRows, indexes: Ints) -> LabelledRows:
     """Return the rows at these ascending indexes. If those are all, nothing is copied."""
-    return rows if len(indexes) == rows.size else merged(rows, rows.between(0, 0), indexes)
+    if len(indexes) == rows.size:
+        return rows
+    starts = rows.features.starts
+    features = Features.empty(len(indexes), (starts[indexes + 1] - starts[indexes]).sum())
+    _merge(rows.features, rows.features, indexes, features)
+    columns: Any = rows[1:]
+    return LabelledRows(features, *(column[indexes] for column in columns))
 
 
 def merged(first: LabelledRows, second: LabelledRows, order: Ints) -> LabelledRows:
-    """Return what `LabelledRows.joined([first, second]).take(order)` does."""
-    sizes = np.append(np.diff(first.features.starts), np.diff(second.features.starts))
-    features = Features.empty(len(order), sizes[order].sum())
+    """Return the rows of both, in an order that numbers those of `second` after the first's."""
+    features = Features.empty(len(order), len(first.features.keys) + len(second.features.keys))
     _merge(first.features, second.features, order, features)
-    pairs: list[Any] = list(zip(first[1:], second[1:], strict=True))
+    pairs: Any = zip(first[1:], second[1:], strict=True)
     return LabelledRows(features, *(np.concatenate(pair)[order] for pair in pairs))
 
 

@@ -26,7 +26,7 @@ from stream_ftrl.batches import (
 )
 from stream_ftrl.config.settings import Settings
 from stream_ftrl.metrics.sample import Sampler
-from stream_ftrl.model.logit import ablation_weights
+from stream_ftrl.model.logit import NO_ABLATIONS, ablation_weights
 from stream_ftrl.model.model import Model
 from stream_ftrl.model.workspace import NO_PREDICTION_REQUESTS, PredictionRequests, Predictions
 from stream_ftrl.tools.copying import merged, picked
@@ -139,9 +139,9 @@ class _Requests(NamedTuple):
             strides=np.append(self.strides, others.strides)[order],
         )
 
-    def among(self, due: LabelledRows, final_at: Ints) -> Round:
-        """Return the round of these requests, with rows whose labels are final at these times."""
-        turns = final_at.searchsorted(self.versions)
+    def among(self, due: LabelledRows, lag: int) -> Round:
+        """Return the round of these requests, with rows whose labels are final after the lag."""
+        turns = due.watermarks.searchsorted(self.versions - lag)
         return Round(due, PredictionRequests(self.rows, turns), self.roles, self.strides)
 
     def _between(self, start: int, stop: int) -> "_Requests":
@@ -227,13 +227,15 @@ class PublishSchedule:
 
     def _learning_until(self, time: int, requests: _Requests) -> Iterator[Round]:
         """Yield the rounds that lead to the version of this time, with these requests in them."""
-        for due in self._exact.due(time):
-            final_at = due.watermarks + self.lag
-            # A version of a later time may have to learn from the next batch too.
-            own, requests = requests.split(int(final_at[-1]))
-            yield own.among(due, final_at)
-        if requests.rows.size:
-            yield requests.among(NO_ROWS, NO_ROWS.watermarks)
+        batches = self._exact.due(time)
+        due = next(batches, NO_ROWS)
+        for following in batches:
+            # A version of a later time has to learn from the following batch too.
+            own, requests = requests.split(int(due.watermarks[-1]) + self.lag)
+            yield own.among(due, self.lag)
+            due = following
+        if due.size or requests.rows.size:
+            yield requests.among(due, self.lag)
 
     def _version_at(self, times: Ints) -> Ints:
         """Return the time of the version that is served at each of these."""
@@ -253,19 +255,17 @@ class ServedVersions:
     thread of its own.
     """
 
-    def __init__(self, model: Model, schedule: PublishSchedule) -> None:
+    def __init__(self, model: Model, schedule: PublishSchedule, ablates: bool = False) -> None:
+        """If it `ablates`, the judged impressions count toward the model's `importance`."""
         self._model = model
+        self._ablates = ablates
         self._layer = Corrections(schedule.lag, schedule.only_if) if schedule.has_layer else None
         self._judged = 0
 
     def learn(self, whole: Round) -> tuple[Floats, Predictions]:
         """Return the progressive predictions of the rows, and the model's for the requests."""
+        ablations = self._ablation_weights(whole) if self._ablates else NO_ABLATIONS
         requests = whole.prediction_requests
-        judged = np.flatnonzero(whole.impressions)
-        weights = requests.rows.weights[judged] * whole.strides[judged].astype(np.float32)
-        ablations = np.zeros(requests.rows.size, np.float32)
-        ablations[judged] = ablation_weights(self._judged, weights)
-        self._judged += len(judged)
         return self._model.learn_and_predict(whole.due, requests, bool(self._layer), ablations)
 
     def serve(self, whole: Round, predicted: Predictions) -> Floats:
@@ -273,3 +273,13 @@ class ServedVersions:
         if not self._layer:
             return predicted.predictions
         return self._layer.follow(whole.due, whole.prediction_requests, whole.early, predicted)
+
+    def _ablation_weights(self, whole: Round) -> Floats:
+        """Return what each request's ablations stand for."""
+        rows = whole.prediction_requests.rows
+        judged = np.flatnonzero(whole.impressions)
+        weights = rows.weights[judged] * whole.strides[judged].astype(np.float32)
+        ablations = np.zeros(rows.size, np.float32)
+        ablations[judged] = ablation_weights(self._judged, weights)
+        self._judged += len(judged)
+        return ablations

@@ -260,7 +260,7 @@ class PassLearner(Learner):
         self._scorer: tuple[dict[str, int], Hasher] | None = None
         self._lineup = None
         if schedule:
-            versions = ServedVersions(self.model, schedule)
+            versions = ServedVersions(self.model, schedule, ablates=True)
             trial = Trial(versions.learn, self._served, self.evaluator, versions.serve)
             self._lineup = Lineup([trial], schedule)
 

@@ -11,7 +11,7 @@ from stream_ftrl.config.loading import build_settings
 from stream_ftrl.metrics.terminal import print_summary
 from stream_ftrl.tools.compare.comparison import compare_variants
 from stream_ftrl.tools.compare.variants import grid
-from stream_ftrl.tools.copying import merged
+from stream_ftrl.tools.copying import merged, picked
 from stream_ftrl.tools.inputs import TableRows
 from stream_ftrl.tools.passes import PassOutputs, fit_table
 from stream_ftrl.tools.simulate.messages import write_lines
@@ -165,11 +165,13 @@ def test_what_waits_in_memory_is_bounded_by_bytes(monkeypatch):
     assert peak < 3 * 2**20 < sum(rows.nbytes for rows in batches) / 5
 
 
-@pytest.mark.parametrize("order", [[], [4], [0, 1, 2, 3, 4, 5, 6, 7], [5, 6, 0, 1, 7, 3, 3]])
-def test_rows_are_merged_as_numpy_would(order):
-    entries, labels, weights = random_rows(0, 8)
+@pytest.mark.parametrize("seed", range(10))
+def test_rows_are_picked_and_merged_as_numpy_would(seed):
+    entries, labels, weights = random_rows(seed, 8)
     rows = labelled(as_features(entries), labels, weights, np.arange(8))
-    order = np.array(order, np.int64)
+    chosen = np.random.default_rng(seed).random(8) < seed / 9
+    indexes, order = np.flatnonzero(chosen), np.argsort(chosen, kind="stable")
+    np.testing.assert_equal(picked(rows, indexes), rows.take(indexes))
     np.testing.assert_equal(merged(rows.between(0, 5), rows.between(5, 8), order), rows.take(order))
 
 

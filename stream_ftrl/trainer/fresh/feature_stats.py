@@ -22,6 +22,7 @@ A row's entries are first copied into *terms*, so that the formulas work on 16 o
 from typing import Any, NamedTuple, Self
 
 import numpy as np
+from numpy.typing import NDArray
 
 from stream_ftrl.batches import Features, Floats, Hashes
 from stream_ftrl.kernels import inline, prefetch, subroutine
@@ -60,7 +61,7 @@ _SLOT = np.dtype(
         ("early_z", "f4"),
         ("early_h", "f4"),
         ("missed", "f4"),  # clicks that the model has learnt, and the layer has not timed
-        ("field", "u4"),
+        ("priors", "u4"),  # the index of its field's first
     ],
     align=True,
 )
@@ -91,6 +92,8 @@ class FeatureStats(NamedTuple):
 
     keys: Hashes
     """Of each slot."""
+    fields: NDArray[np.uint32]
+    """Of each slot."""
     slots: Any
     priors: Any
     """Three for each field, which it finds by its hash."""
@@ -104,7 +107,8 @@ class FeatureStats(NamedTuple):
         keys = _aligned_zeros(_SETS * _WAYS, np.dtype(np.uint64))
         keys[:_WAYS] = 1  # an unused slot has a key of another set, which nothing looks for there
         slots = _aligned_zeros(_SETS * _WAYS, _SLOT)
-        return cls(keys, slots, priors, np.array([(0, tau, 1)], _TIME))
+        fields = np.zeros(_SETS * _WAYS, np.uint32)
+        return cls(keys, fields, slots, priors, np.array([(0, tau, 1)], _TIME))
 
 
 class RowSums(NamedTuple):
@@ -138,7 +142,7 @@ def precisions(stats: FeatureStats, field: int) -> tuple[Hashes, Floats]:
 
     They give w + e, so what is unsure of e counts too.
     """
-    own = stats.slots["field"] == field
+    own = stats.fields == field
     slots = stats.slots[own]
     h = slots["h"] * stats.time["kept"][0]
     of_earliness = stats.priors["value"][3 * (field % _FIELDS) + _EARLINESS] + slots["early_h"]
@@ -223,20 +227,16 @@ def _take_over(stats: FeatureStats, key: np.uint64, field: int, entries: int) ->
         at = first + np.uint64(way)
         weakest = at if stats.slots[at].h < stats.slots[weakest].h else weakest
     stats.keys[weakest] = key
+    stats.fields[weakest] = field
     slot = stats.slots[weakest]
     slot.z = slot.h = slot.early_z = slot.early_h = slot.missed = 0.0
-    slot.field = field
-    priors = _first_prior(slot)
+    priors = 3 * (field % _FIELDS)
+    slot.priors = priors
     if not stats.priors[priors + _USUAL].value:
         stats.priors[priors + _USUAL].value = 2 * entries
         stats.priors[priors + _NEWCOMER].value = _FIRST_NEWCOMER
         stats.priors[priors + _EARLINESS].value = _FIRST_MU
     return weakest
-
-
-@inline
-def _first_prior(slot: Any) -> int:
-    return 3 * int(np.uint32(slot.field % np.uint32(_FIELDS)))
 
 
 @inline
@@ -282,7 +282,7 @@ def _copy_earliness(stats: FeatureStats, at: np.uint64, x: float, terms: Any, in
     term = terms[_record(index)]
     lane = _lane(index)
     slot = stats.slots[at]
-    mu = np.uint64(_first_prior(slot) + _EARLINESS)
+    mu = np.uint64(slot.priors + _EARLINESS)
     term.x[lane] = x
     term.slot[lane] = at
     term.early_z[lane] = slot.early_z
@@ -300,7 +300,7 @@ def _copy_all(
     term = terms[_record(index)]
     lane = _lane(index)
     slot = stats.slots[at]
-    priors = _first_prior(slot)
+    priors = np.int64(slot.priors)
     usual = stats.priors[np.uint64(priors + _USUAL)].value
     newcomer = stats.priors[np.uint64(priors + _NEWCOMER)].value + weight.n / 8
     term.lambda_[lane] = min(usual, newcomer)
