@@ -42,6 +42,7 @@ READ_BYTES = 8 * 2**20
 """A read ends at whichever of these it reaches first."""
 RECORD_OVERHEAD = 100  # bytes that a record takes in the join's queue, beside its key and value
 _LARGEST_PART = 256  # messages are taken apart a few at a time, while they are in the cache
+_AWAITED_RECORDS = 4 * _LARGEST_PART  # so that steady traffic does not come in tiny batches
 _SCHEMA_HEADER = b"__value_schema_id"
 _FIRST_BUFFER_BYTES = 4096
 _CALL_STATE_WORDS = 16  # several times the size of confluent-kafka's `CallState`
@@ -68,6 +69,7 @@ _PROGRESS = np.dtype(
         ("bytes", "i8"),  # filled in the buffer
         ("fullest", "i8"),  # the bytes of the slot that has got most
         ("largest", "i8"),  # the bytes of the largest record
+        ("emptied", "i8"),  # how many of the paused partitions' own queues
         ("asked", "i8"),  # how many messages the current part was to have
         ("taken", "i8"),  # how many it has
         ("copied", "i8"),  # how many of those are done
@@ -99,6 +101,8 @@ class _Request(NamedTuple):
     """The read ends once a slot has got so many."""
     largest: int
     """The bytes of the largest record of the read before."""
+    paused: Ints
+    """The slots that are not read for now."""
 
 
 class _Scratch(NamedTuple):
@@ -142,12 +146,13 @@ class BatchReader:
         self._buffer_bytes = _FIRST_BUFFER_BYTES
 
     def read(
-        self, timeout: float, slots: int, slot_bytes: int, schema_headers: bool
+        self, timeout: float, slots: int, slot_bytes: int, paused: Ints, schema_headers: bool
     ) -> tuple[Records, list[Notice]]:
         """Return a batch of records, with slots as their partitions, and any notices.
 
-        It waits up to `timeout` seconds for the first part to fill. No part follows one in which
-        any of the `slots` slots reached `slot_bytes`, with each record's overhead.
+        It waits up to `timeout` seconds for the first part to fill, and briefly for a few more. No
+        part follows one in which any of the `slots` slots reached `slot_bytes`, with overheads.
+        It frees what was fetched for the `paused` slots.
         """
         if not _handle_of(self._consumer):
             raise RuntimeError("the consumer is closed")
@@ -159,6 +164,7 @@ class BatchReader:
             timeout_ms=int(1000 * timeout),
             slot_bytes=slot_bytes,
             largest=self._largest,
+            paused=paused,
         )
         found, data = self._consume(request, slots)
         keys = Blobs(data, found.key_starts, found.value_starts)
@@ -205,8 +211,8 @@ class BatchReader:
         self._largest = int(progress["largest"][0]) or self._largest
         # The next buffer grows at once, and shrinks slowly.
         self._buffer_bytes = max(used, self._buffer_bytes - self._buffer_bytes // 64)
-        # A small batch that is kept must not hold the memory of a full one.
-        data = data[:used].copy() if 8 * used < len(data) else data[:used]
+        # The join keeps the batch and counts its bytes, so it must not hold much more than those.
+        data = data[:used].copy() if 3 * used < 2 * len(data) else data[:used]
         data.flags.writeable = False
         if rows < READ_RECORDS:
             table = table[:, :rows].copy()
@@ -274,6 +280,7 @@ def _function(name: str, arguments: int, result: Any = types.int64) -> Any:
 _release_gil = _function("CallState_begin", 2, types.void)
 _regain_gil = _function("CallState_end", 2, types.int32)
 _get_queue = _function("rd_kafka_queue_get_consumer", 1)
+_get_partition_queue = _function("rd_kafka_queue_get_partition", 3)
 _destroy_queue = _function("rd_kafka_queue_destroy", 1, types.void)
 _consume_batch = _function("rd_kafka_consume_batch_queue", 4)
 _destroy_message = _function("rd_kafka_message_destroy", 1, types.void)
@@ -397,6 +404,32 @@ def _copy(
 
 
 @inline
+def _empty_own_queue(request: _Request, slot: int, messages: Ints) -> int:
+    """Free what a paused partition has in its own queue, and return how many messages were taken.
+
+    A fetch that was under way at the pause ends there, and would stay until the partition resumes.
+    librdkafka drops those messages when they are asked for. But for a moment after the pause that
+    queue still leads to the consumer's, and then it gives another partition's message.
+    """
+    count = len(request.topics)
+    topic = _address(request.topics, slot % count)
+    queue = _get_partition_queue(_load(request.consumer + _HANDLE), topic, slot // count)
+    if not queue:
+        return 0
+    taken = _consume_batch(queue, 0, _address(messages, 0), 1)
+    _destroy_queue(queue)
+    return int(taken)
+
+
+@inline
+def _timeout(request: _Request, progress: Any) -> int:
+    """Return how many milliseconds to wait for the next part to fill."""
+    if not progress.asked:
+        return request.timeout_ms
+    return request.timeout_ms // 4 if progress.rows < _AWAITED_RECORDS else 0
+
+
+@inline
 def _next_part(request: _Request, progress: Any) -> int:
     """Return how many messages to take next, or 0 if the queue is empty or the read is full."""
     bytes_left = min(READ_BYTES - progress.bytes, request.slot_bytes - progress.fullest)
@@ -424,12 +457,17 @@ def _read(request: _Request, scratch: _Scratch, columns: _Columns, data: Bytes) 
                 _destroy_message(messages[progress.copied])
                 progress.copied += 1
             continue
-        timeout = 0 if progress.asked else request.timeout_ms
+        progress.copied = 0
+        if progress.emptied < len(request.paused) and progress.rows < READ_RECORDS:
+            progress.taken = _empty_own_queue(request, request.paused[progress.emptied], messages)
+            progress.emptied += 1
+            continue
+        timeout = _timeout(request, progress)
         progress.asked = _next_part(request, progress)
         if not progress.asked:
+            progress.taken = 0
             break
         progress.taken = _consume_batch(queue, timeout, _address(messages, 0), progress.asked)
-        progress.copied = 0
     _destroy_queue(queue)
     fine = _regain_gil(request.consumer, call_state) != 0
     if not fine:  # a callback or a signal handler has raised

@@ -156,7 +156,11 @@ class TopicSource:
     def read(self, timeout: float) -> Records:
         """Return the next batch, for which it waits up to `timeout` seconds, and move on."""
         records, notices = self._reader.read(
-            timeout, len(self._index_of_slot), 2 * self._most_queued, self.schema_headers
+            timeout,
+            len(self._index_of_slot),
+            2 * self._most_queued,
+            self.slots[~self._reading],
+            self.schema_headers,
         )
         if self._fetch_sizer and records.size:
             self._reader.limit_fetches(self._fetch_sizer.size_after(records))

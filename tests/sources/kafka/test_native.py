@@ -29,6 +29,7 @@ from stream_ftrl.sources.kafka.source import TopicSource
 from stream_ftrl.sources.kafka.topics import InputTopics
 
 SCHEMA_ID = "__value_schema_id"
+NONE_PAUSED = np.zeros(0, np.int64)
 
 
 @pytest.fixture
@@ -57,7 +58,7 @@ def consumer_of(broker, partitions, **properties):
 
 
 def read(reader, timeout=0.05):
-    return reader.read(timeout, 4, 2**24, schema_headers=False)
+    return reader.read(timeout, 4, 2**24, NONE_PAUSED, schema_headers=False)
 
 
 def first_notice(reader):
@@ -137,7 +138,7 @@ def test_a_read_ends_at_a_number_of_bytes(broker, topics, slot_bytes):
         reader = BatchReader(consumer, topics, keys=False)
         sizes = []
         while sum(sizes) < 100 * MAX_RECORD_BYTES:
-            records, _ = reader.read(0.5, 4, slot_bytes, schema_headers=False)
+            records, _ = reader.read(0.5, 4, slot_bytes, NONE_PAUSED, schema_headers=False)
             sizes.append(len(records.values.data))
     assert max(sizes) <= min(READ_BYTES, slot_bytes) + MAX_RECORD_BYTES
 
