@@ -35,17 +35,18 @@ from stream_ftrl.errors import RegistryAwayError
 from stream_ftrl.events.schema import Schema
 from stream_ftrl.join.audit import Evidence
 from stream_ftrl.join.dead_letters import DeadLetters
+from stream_ftrl.join.deferred import Deferred
 from stream_ftrl.join.interfaces import Decode, Feed, Join, Locate, Source, TopicIds
 from stream_ftrl.join.joiner import Joiner
 from stream_ftrl.join.partitions import Partitions
-from stream_ftrl.join.reader import READ_TIMEOUT_SECONDS, Reader
+from stream_ftrl.join.reader import READ_TIMEOUT_SECONDS, Fetch, Reader
 from stream_ftrl.join.watermarks import NEVER
 from stream_ftrl.metrics.outcomes import JoinStats
 
 log = logging.getLogger(__name__)
 
 _READ_AHEAD_BELOW = 2**19  # bytes in an input's queue
-_MOST_DECODED = 2**16  # records at a time
+_FAR_AHEAD = 2**60  # bytes: a source pauses a partition that is said to have this many queued
 _FIRST_ANSWER_SECONDS = 20  # that a replay waits for a Schema Registry whose address may be wrong
 _TRIAL_READS = 100
 _TRIAL_RECORDS = 10
@@ -80,6 +81,16 @@ class Input(Generic[AnySource]):
         """The outcomes of the records that a replay counted and never queued."""
         self.assigned = False
         """Whether it has only a worker's partitions, and so does not follow the topic's growth."""
+        self.deferred = Deferred()
+        self.last_fetch: Fetch | None = None
+        """The last one whose records are all queued or deferred."""
+
+    def advance(self) -> None:
+        """Tell the queue how far each partition is read, less what is deferred."""
+        if fetch := self.last_fetch:
+            count = len(fetch.exhausted)
+            self.queue.advance(self.deferred.before(fetch.positions))
+            self.ended[:count] = fetch.exhausted & ~self.deferred.mask(len(self.ended))[:count]
 
 
 class LogFeed(Feed, Generic[AnySource]):
@@ -145,8 +156,9 @@ class LogFeed(Feed, Generic[AnySource]):
             return None
         was_starved = self.starved
         self._ask_for_more()
-        self._reader.collect(has_work=self.wait.has_more)
-        if not self.wait.has_more:
+        has_worked = self.wait.has_more or self._add_deferred()
+        self._reader.collect(has_work=has_worked)
+        if not has_worked:
             self._add_fetched()
         examples = self._release()
         if self._bounds:
@@ -159,21 +171,33 @@ class LogFeed(Feed, Generic[AnySource]):
             each = self.inputs[number]
             queued = each.queue.table["bytes"].copy()
             if blocking.any() or queued.sum() < _READ_AHEAD_BELOW:
-                self._reader.ask(number, each.source, queued, blocking)
+                deferred = each.deferred.mask(len(queued))
+                queued[deferred] = _FAR_AHEAD
+                self._reader.ask(number, each.source, queued, blocking & ~deferred)
+
+    def _add_deferred(self) -> bool:
+        """Queue some deferred records that the join waits for. Return whether there were any."""
+        for number, each in enumerate(self.inputs):
+            if batch := each.deferred.awaited(self.wait.blocking[number]):
+                each.deferred.drop_first(batch, self._add(number, batch))
+                each.advance()
+                return True
+        return False
 
     def _add_fetched(self) -> None:
         """Queue what was read, up to the first large batch. What is not decoded yet stays."""
         fetched = self._reader.fetched
         while fetched:
             fetch = fetched.popleft()
-            raw = fetch.records
-            done = raw.size and self._add(fetch.number, raw.take(slice(_MOST_DECODED)))
+            each = self.inputs[fetch.number]
+            blocking = self.wait.blocking[fetch.number]
+            raw = each.deferred.defer(fetch.records, each.queue.table["bytes"], blocking)
+            done = raw.size and self._add(fetch.number, raw)
             if done < raw.size:
                 fetched.appendleft(fetch._replace(records=raw.take(slice(done, None))))
                 return
-            each = self.inputs[fetch.number]
-            each.queue.advance(fetch.positions)
-            each.ended[: len(fetch.exhausted)] = fetch.exhausted
+            each.last_fetch = fetch._replace(records=Records.none())
+            each.advance()
             if fetch.is_flowing:
                 return
 
@@ -207,9 +231,9 @@ class LogFeed(Feed, Generic[AnySource]):
         return events.records
 
     def _decode(self, each: Input[AnySource], raw: Records) -> tuple[Records, Events] | None:
-        """Decode an input's records, or pause and return None if the Schema Registry is away."""
+        """Decode the first records, or pause and return None if the Schema Registry is away."""
         try:
-            decoded = each.decode(raw)
+            records, events = each.decode(each.deferred.next_of(raw, len(each.ended)))
         except RegistryAwayError as error:
             is_overdue = time.monotonic() - self._opened_at > _FIRST_ANSWER_SECONDS
             if self._bounds and error.at_start and is_overdue:
@@ -222,7 +246,8 @@ class LogFeed(Feed, Generic[AnySource]):
         if self.awaits_registry:
             log.info("the Schema Registry answers again")
             self._outage_timer = None
-        return decoded
+        each.deferred.measure(raw.take(slice(events.records)), records)
+        return records, events
 
     def _finish_if_done(self, bounds: Bounds, was_starved: bool) -> None:
         """End a replay at the end of its span, or when its inputs can give no more examples."""
@@ -239,6 +264,8 @@ class LogFeed(Feed, Generic[AnySource]):
         for fetch in self._reader.fetched:
             self._count_held(self.inputs[fetch.number], fetch.records, span)
         for each in self.inputs:
+            for batch in each.deferred.all():
+                self._count_held(each, batch, span)
             source = each.source
             source.throttle(np.zeros_like(source.positions), ~source.exhausted)
             while not source.exhausted.all():
@@ -253,7 +280,7 @@ class LogFeed(Feed, Generic[AnySource]):
 
     def _count_held(self, each: Input[AnySource], raw: Records, span: Span) -> None:
         while raw.size:
-            if not (decoded := self._decode(each, raw.take(slice(_MOST_DECODED)))):
+            if not (decoded := self._decode(each, raw)):
                 continue
             _, events = decoded
             errors = events.parse_errors
