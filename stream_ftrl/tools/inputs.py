@@ -21,7 +21,7 @@ from stream_ftrl.sources.files import expand
 from stream_ftrl.sources.kafka.topics import InputTopics
 from stream_ftrl.sources.schemas.transcoder import Transcoder
 from stream_ftrl.tables.feed import TableFeed, table_feed
-from stream_ftrl.tools.served import PublishSchedule
+from stream_ftrl.tools.served import PublishSchedule, Wanted
 from stream_ftrl.trainer.learner import Restored
 from stream_ftrl.trainer.restoring import load_named, restored
 
@@ -67,13 +67,13 @@ class PassInput(NamedTuple):
         return self.fork and restored(settings, self.fork, own_quality=False)
 
     def schedule(
-        self, settings: Settings, with_layer: bool = True, judges_all: bool = False
+        self, settings: Settings, with_layer: bool = True, wanted: Wanted = Wanted.SCORES
     ) -> PublishSchedule | None:
         """Return a new schedule for this input, or None if the pass has no served loss."""
         if not self.served:
             return None
         has_layer = with_layer and self.has_early_labels
-        return PublishSchedule(settings, has_layer, _learnt_until(self.fork), judges_all)
+        return PublishSchedule(settings, has_layer, _learnt_until(self.fork), wanted)
 
 
 def bounded_feed(

@@ -30,6 +30,7 @@ from stream_ftrl.tables.table import table_files
 from stream_ftrl.tools import plots
 from stream_ftrl.tools.inputs import LogSpan, PassInput, TableRows, open_log, open_table
 from stream_ftrl.tools.outputs import PredictionLines, check_outputs, report
+from stream_ftrl.tools.served import Wanted
 from stream_ftrl.tools.trials import PassLearner, run_pass
 from stream_ftrl.trainer.learner import LearntBatch
 from stream_ftrl.trainer.pipeline import Observer, Pipeline, snapshot
@@ -140,8 +141,12 @@ def _learn(
 ) -> FinishedPass:
     settings = settings.renamed(outputs.name or settings.name)
     has_lines = bool(outputs.predictions or outputs.observers)
-    # A sample would have too few examples of a small slice.
-    schedule = source.schedule(settings, judges_all=has_lines or bool(settings.metrics.slices))
+    wanted = Wanted.SCORES
+    if has_lines or settings.metrics.slices:  # a sample would have too little of a small slice
+        wanted = Wanted.ALL
+    elif outputs.plot or settings.impressions.logged_prediction:
+        wanted = Wanted.SAMPLE
+    schedule = source.schedule(settings, wanted=wanted)
     learner = PassLearner(settings, source.skips, source.restored(settings), schedule, has_lines)
     curve = Curve()
     observers = list(outputs.observers)

@@ -6,6 +6,11 @@ and then learnt. The order of learning is unchanged, and so is the model.
 
 For each version in turn, the model learns what has become final. It then predicts the impressions
 that the version serves, or a sample of them, and last the rows whose early labels come meanwhile.
+
+In heavy traffic a version serves many batches. If each is predicted as it arrives, the model stands
+still meanwhile, and then all else does while it learns for the next version. So unless predictions
+are wanted with their batch, the schedule keeps one interval behind: the requests wait too, and the
+model learns a little with every batch. The predictions are the same.
 """
 
 from collections.abc import Iterator
@@ -93,8 +98,8 @@ class Round(NamedTuple):
 class Plan(NamedTuple):
     """What is to be done with some arrivals."""
 
-    judged: Ints
-    """The indexes of those that are predicted."""
+    judged: Ints | None
+    """The indexes of those that its rounds predict. None if they may be predicted later."""
     strides: Ints
     """For each: how many examples it stands for, or 0 if the sample passes it over."""
     rounds: Iterator[Round]
@@ -121,15 +126,28 @@ class _Requests(NamedTuple):
         """Return requests with one role, which stand for themselves alone."""
         return cls(rows, versions, np.full(rows.size, role, np.uint8), np.ones(rows.size, np.int64))
 
+    @property
+    def size(self) -> int:
+        return self.rows.size
+
+    @property
+    def nbytes(self) -> int:
+        return self.rows.nbytes
+
+    @property
+    def watermarks(self) -> Ints:
+        """The times for which they wait in a queue."""
+        return self.versions
+
     def split(self, time: int) -> tuple["_Requests", "_Requests"]:
         """Return the requests of the versions up to this time, and the later ones."""
         count = int(self.versions.searchsorted(time, "right"))
-        return self._between(0, count), self._between(count, self.rows.size)
+        return self.between(0, count), self.between(count, self.size)
 
     def followed_by(self, others: "_Requests") -> "_Requests":
         """Return both as one. Within a version, these come first."""
-        if not (self.rows.size and others.rows.size):
-            return self if self.rows.size else others
+        if not (self.size and others.size):
+            return self if self.size else others
         versions = np.append(self.versions, others.versions)
         order = np.argsort(versions, kind="stable")
         return _Requests(
@@ -144,10 +162,24 @@ class _Requests(NamedTuple):
         turns = due.watermarks.searchsorted(self.versions - lag)
         return Round(due, PredictionRequests(self.rows, turns), self.roles, self.strides)
 
-    def _between(self, start: int, stop: int) -> "_Requests":
+    def between(self, start: int, stop: int) -> "_Requests":
         own = slice(start, stop)
         rows = self.rows.between(start, stop)
         return _Requests(rows, self.versions[own], self.roles[own], self.strides[own])
+
+
+_NO_REQUESTS = _Requests.of(NO_ROWS, NO_ROWS.watermarks, Role.AT_FIRST)
+
+
+class Wanted(IntEnum):
+    """Which served predictions a pass needs."""
+
+    SCORES = 0
+    """Only their scores. In a long pass, those are of a sample."""
+    SAMPLE = 1
+    """Also the predictions of that sample, each with its batch."""
+    ALL = 2
+    """That of every example, with its batch."""
 
 
 class PublishSchedule:
@@ -158,19 +190,18 @@ class PublishSchedule:
         settings: Settings,
         has_layer: bool = False,
         learnt_until: int | None = None,
-        judges_all: bool = False,
+        wanted: Wanted = Wanted.SCORES,
     ) -> None:
-        """Prepare for a pass. Unless it `judges_all`, a long one predicts only a sample.
-
-        `learnt_until` is the watermark of the saved model that the pass starts from.
-        """
+        """`learnt_until` is the watermark of the saved model that the pass starts from."""
         self.lag = settings.lag
         self.has_layer = has_layer
         self.only_if = bool(settings.only_if)
-        self.sampler = Sampler(judges_all)
+        self.sampler = Sampler(takes_all=wanted is Wanted.ALL)
+        self._may_wait = wanted is Wanted.SCORES
         self._interval = settings.weights.interval
-        self._exact = WaitingRows(self.lag)
-        self._early = WaitingRows(settings.early().lag)
+        self._exact = WaitingRows[LabelledRows](self.lag)
+        self._early = WaitingRows[LabelledRows](settings.early().lag)
+        self._requests = WaitingRows[_Requests](0)
         gate = settings.weights.gate
         self._missing_clicks = gate.min_clicks if gate.enabled else 1
         """Before a first version is published."""
@@ -180,7 +211,7 @@ class PublishSchedule:
             self._first_version = learnt_until + self.lag  # when its last labels were known
 
     def plan(self, new: Arrivals) -> Plan:
-        """Hold at least one new example, and plan the rounds up to the version of the last."""
+        """Hold at least one new example, and plan the rounds that have become possible."""
         rows = new.rows
         self._exact.hold(rows)
         if self.has_layer and new.early:
@@ -197,15 +228,24 @@ class PublishSchedule:
         if (again := new.without_position).size:
             asked = _Requests.of(again, self._version_at(again.watermarks), Role.WITHOUT_POSITION)
             requests = requests.followed_by(asked)
-        return Plan(judged, strides, self._rounds(requests, int(versions[-1])))
+        self._requests.hold(requests)
+
+        now = int(rows.watermarks[-1])
+        version = int(versions[-1])
+        if not self._may_wait:
+            return Plan(judged, strides, self._rounds_until(version, version))
+        is_heavy = now - rows.watermarks[0] < self._interval
+        time = now - self._interval if is_heavy else version
+        return Plan(None, strides, self._rounds_until(time, version))
 
     def last_rounds(self) -> Iterator[Round]:
-        """Return the rounds that learn all that is still held."""
-        return map(Round, self._exact.due(ALL_TIME.stop))
+        """Return the rounds of all that is still held, but for early labels that serve nobody."""
+        return self._rounds_until(ALL_TIME.stop, ALL_TIME.start)
 
     def close(self) -> None:
         self._exact.close()
         self._early.close()
+        self._requests.close()
 
     def _await_first_version(self, rows: LabelledRows) -> None:
         """Count the clicks that a first version needs. It can come once the last one is final."""
@@ -215,18 +255,25 @@ class PublishSchedule:
                 self._first_version = int(clicks[self._missing_clicks - 1]) + self.lag + 1
             self._missing_clicks -= len(clicks)
 
-    def _rounds(self, requests: _Requests, now: int) -> Iterator[Round]:
-        """Yield the rounds of these requests, and of the early labels that have come by `now`."""
-        for rows in self._early.due(now):
+    def _rounds_until(self, time: int, early_time: int) -> Iterator[Round]:
+        """Yield the rounds up to a time. Early labels are taken up to `early_time`."""
+        for requests in self._requests.due(time + 1):
+            version = int(requests.versions[-1])
+            yield from self._rounds(requests, version, version)
+        yield from self._rounds(_NO_REQUESTS, time, early_time)
+
+    def _rounds(self, requests: _Requests, time: int, early_time: int) -> Iterator[Round]:
+        """Yield the rounds of these requests, and of the labels that are known by those times."""
+        for rows in self._early.due(early_time):
             versions = self._version_at(rows.watermarks + self._early.lag)
             last = int(versions[-1])
             sooner, requests = requests.split(last)
             early = _Requests.of(rows, versions, Role.EARLY)
             yield from self._learning_until(last, sooner.followed_by(early))
-        yield from self._learning_until(now, requests)
+        yield from self._learning_until(time, requests)
 
     def _learning_until(self, time: int, requests: _Requests) -> Iterator[Round]:
-        """Yield the rounds that lead to the version of this time, with these requests in them."""
+        """Yield the rounds that learn what is final by this time, with these requests in them."""
         batches = self._exact.due(time)
         due = next(batches, NO_ROWS)
         for following in batches:
@@ -234,7 +281,7 @@ class PublishSchedule:
             own, requests = requests.split(int(due.watermarks[-1]) + self.lag)
             yield own.among(due, self.lag)
             due = following
-        if due.size or requests.rows.size:
+        if due.size or requests.size:
             yield requests.among(due, self.lag)
 
     def _version_at(self, times: Ints) -> Ints:

@@ -183,21 +183,24 @@ class Lineup:
     def result(self) -> Predicted:
         """Wait for the oldest batch, and return the first trial's predictions.
 
-        They are NaN for an example that has no version, or that the sample passes over.
+        They are NaN for an example that has no version, or that the sample passes over. If only
+        scores are wanted, they all are, and it waits for nothing.
         """
         plan, parts = self._submitted.popleft()
-        predicted = _joined(parts)
         served = np.full(len(plan.strides), np.nan, np.float32)
+        if plan.judged is None:
+            return NO_PREDICTIONS._replace(predictions=served)
+        predicted = _joined(parts)
         served[plan.judged] = predicted.predictions
         return predicted._replace(predictions=served, strides=plan.strides)
 
     def finish(self) -> Predicted:
-        """Learn what is still held, and wait for all the trials."""
+        """Learn what is still held, and return the first trial's last progressive predictions."""
         rounds = self.schedule.last_rounds() if self.schedule else ()
         parts = list(map(self._start, rounds))
         for stage in self._judging:
             stage.wait()
-        return _joined(parts)
+        return NO_PREDICTIONS._replace(progressive=_joined(parts).progressive)
 
     def close(self) -> None:
         for stage in (*self._learning, *self._judging):

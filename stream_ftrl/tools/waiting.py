@@ -4,19 +4,37 @@ import pickle
 from collections import deque
 from collections.abc import Iterator
 from tempfile import TemporaryFile
-from typing import IO, NamedTuple
+from typing import IO, Any, Generic, NamedTuple, Protocol, TypeVar
 
-from stream_ftrl.batches import LabelledRows
+from stream_ftrl.batches import Ints
 
 _MOST_BYTES = 48 * 2**20  # of a queue in memory
 _LEAST_FILE_BYTES = 2**26
 _FILES = 8  # a file takes this part of the queue, so that few are open
 
 
+class _Batch(Protocol):
+    """What the queue needs of its rows, as `LabelledRows` has it."""
+
+    @property
+    def size(self) -> int: ...
+
+    @property
+    def nbytes(self) -> int: ...
+
+    @property
+    def watermarks(self) -> Ints: ...
+
+    def between(self, start: int, stop: int) -> Any: ...
+
+
+Rows = TypeVar("Rows", bound=_Batch)
+
+
 class _Held(NamedTuple):
     """What is left of a batch in memory."""
 
-    rows: LabelledRows
+    rows: Any
     nbytes: int
     """Of the whole batch, whose arrays live as long as any of its rows."""
 
@@ -29,7 +47,7 @@ class _Spilled(NamedTuple):
     nbytes: int
 
 
-class WaitingRows:
+class WaitingRows(Generic[Rows]):
     """Holds rows until `lag` has passed since their watermarks."""
 
     def __init__(self, lag: int) -> None:
@@ -39,7 +57,7 @@ class WaitingRows:
         """Of all the batches, wherever they are."""
         self._spill = _Spill()
 
-    def hold(self, rows: LabelledRows) -> None:
+    def hold(self, rows: Rows) -> None:
         """Add rows to the end of the queue.
 
         A long queue goes to files altogether, since the part that fits would save little time.
@@ -52,7 +70,7 @@ class WaitingRows:
         else:
             self._batches.append(self._spill.write(rows, self._bytes // _FILES))
 
-    def due(self, now: int) -> Iterator[LabelledRows]:
+    def due(self, now: int) -> Iterator[Rows]:
         """Take out the rows whose lag has ended before this time, at most a batch at a time."""
         while self._batches:
             oldest = self._batches[0]
@@ -83,7 +101,7 @@ class _Spill:
         self._end = 0
         """Of what has been written to the last file."""
 
-    def write(self, rows: LabelledRows, file_bytes: int) -> _Spilled:
+    def write(self, rows: _Batch, file_bytes: int) -> _Spilled:
         """Append a batch to the last file, or to the next if that has so many bytes already."""
         if not self._files or self._end > max(_LEAST_FILE_BYTES, file_bytes):
             self._files.append(self._spare or TemporaryFile())  # noqa: SIM115
@@ -95,14 +113,13 @@ class _Spill:
         self._end = file.tell()
         return _Spilled(file, offset, rows.nbytes)
 
-    def read(self, batch: _Spilled) -> LabelledRows:
+    def read(self, batch: _Spilled) -> Any:
         if self._files[0] is not batch.file:
             if self._spare:
                 self._spare.close()
             self._spare = self._files.popleft()
         batch.file.seek(batch.offset)
-        rows: LabelledRows = pickle.load(batch.file)
-        return rows
+        return pickle.load(batch.file)
 
     def close(self) -> None:
         for file in filter(None, (*self._files, self._spare)):

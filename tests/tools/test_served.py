@@ -1,12 +1,15 @@
 import json
 import tracemalloc
+from contextlib import closing
 from copy import deepcopy
+from itertools import pairwise
 
 import numpy as np
 import pandas as pd
 import pytest
 
 import stream_ftrl
+from stream_ftrl.batches import EarlyLabels
 from stream_ftrl.config.loading import build_settings
 from stream_ftrl.metrics.terminal import print_summary
 from stream_ftrl.tools.compare.comparison import compare_variants
@@ -14,6 +17,7 @@ from stream_ftrl.tools.compare.variants import grid
 from stream_ftrl.tools.copying import merged, picked
 from stream_ftrl.tools.inputs import TableRows
 from stream_ftrl.tools.passes import PassOutputs, fit_table
+from stream_ftrl.tools.served import Arrivals, PublishSchedule, Wanted
 from stream_ftrl.tools.simulate.messages import write_lines
 from stream_ftrl.tools.waiting import WaitingRows
 from tests.harness import cli
@@ -51,6 +55,24 @@ def test_neither_batches_nor_waiting_in_a_file_change_what_is_served(monkeypatch
     monkeypatch.setattr("stream_ftrl.tools.waiting._MOST_BYTES", 40_000)
     monkeypatch.setattr("stream_ftrl.tools.waiting._LEAST_FILE_BYTES", 40_000)
     assert np.array_equal(serve(settings, in_batches(rows, 111)), whole)
+
+
+def test_keeping_an_interval_behind_spreads_the_learning_and_changes_no_prediction(monkeypatch):
+    monkeypatch.setattr("stream_ftrl.tools.waiting._MOST_BYTES", 100_000)
+    rng, rows = np.random.default_rng(0), Traffic(3, item_lifetime=20_000).next(60_000).rows()
+    settings = build_settings(PLAIN, ["join.window=1m", "join.grace=20s"])
+    early = EarlyLabels(rows.labels & (rng.random(rows.size) < 0.6), rows.weights, rows.draws)
+    ends = np.cumsum([0, *rng.choice([1, 300, 700, 4000], 200, p=[0.2, 0.4, 0.3, 0.1])])
+    spans = list(pairwise([*ends[ends < rows.size], rows.size]))
+    batches = [rows.between(*span) for span in spans]
+    behind = serve(settings, batches, (early.take(slice(*span)) for span in spans), Wanted.SCORES)
+    assert np.array_equal(behind, serve(settings, [rows], iter([early])))
+    assert not np.array_equal(behind, serve(settings, [rows]))
+
+    with closing(PublishSchedule(settings)) as schedule:
+        plans = (schedule.plan(Arrivals(b, b.weights > 0)) for b in in_batches(rows, 300))
+        learnt = [sum(each.due.size for each in plan.rounds) for plan in plans]
+    assert max(learnt) < 400 and min(learnt[50:]) > 200
 
 
 def sessions(size=100_000, bias=-2.0):

@@ -275,7 +275,7 @@ class Comparison:
         return placed
 
     def learn(self, batch: HashedBatch, placed: Placed) -> LearntBatch:
-        """Return the first variant's predictions for a batch, once they are made."""
+        """Return the batch for the observers. `place` has started the variants on it."""
         if not batch.examples.size:
             return last_batch(NO_PREDICTIONS)
         self.examples += batch.examples.size

@@ -1,7 +1,9 @@
 """The fresh layer: what it gains, and that it does no harm."""
 
 import json
+import os
 from pathlib import Path
+from threading import Thread
 
 import numpy as np
 import pytest
@@ -78,6 +80,11 @@ def test_replay_serves_it_and_keeps_its_model(tmp_path):
     )
     assert fresh["served_log_loss"] < 0.997 * alone["served_log_loss"]
     assert fresh["model_digest"] == alone["model_digest"]
+
+    os.mkfifo(pipe := tmp_path / "pipe")  # which can be read only once
+    Thread(target=pipe.write_bytes, args=[files[0].read_bytes()], daemon=True).start()
+    piped = replay(tmp_path, pipe, files[1], "--flush", "--served", "--set", ON, config=config)
+    assert piped["served_log_loss"] == fresh["served_log_loss"]
 
 
 class Launch:
