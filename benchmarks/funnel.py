@@ -4,12 +4,13 @@ from pathlib import Path
 
 import duckdb
 
-from benchmarks.common import MINIMAL, STREAM_FTRL, race, scratch
-from benchmarks.join_memory import SMALL_MODEL, peak
+from benchmarks.common import MINIMAL, STREAM_FTRL, race, run_for_peak, scratch
 from stream_ftrl.tools.simulate.messages import write_lines
 from tests.traffic import Traffic
 
 EVENTS = 1_000_000
+REPLAY = [*STREAM_FTRL, "replay", "--flush", "--no-served"]
+SMALL_MODEL = "--set=model.memory_budget=16MiB", "--set=sampling.negative_rate=0.1"
 
 
 def written(directory: Path, events: int, fields: int) -> list[object]:
@@ -24,9 +25,8 @@ def written(directory: Path, events: int, fields: int) -> list[object]:
 
 
 def cost(directory: Path) -> None:
-    replay = [*STREAM_FTRL, "replay", "--flush", "--no-served"]
     few, many = written(directory, 1000, 22), written(directory, 2 * EVENTS, 22)
-    commands = {"start": [*replay, *few], "two": [*replay, *many[:-2]], "three": [*replay, *many]}
+    commands = {"start": [*REPLAY, *few], "two": [*REPLAY, *many[:-2]], "three": [*REPLAY, *many]}
     start, two, three = (each.cpu_seconds / 2 / EVENTS * 1e6 for each in race(commands, 3).values())
     print(f"µs of CPU: an impression {two - start:.2f}, a beacon {three - two:.2f}", flush=True)
 
@@ -34,7 +34,8 @@ def cost(directory: Path) -> None:
 def backlog(directory: Path) -> None:
     for events in (2 * EVENTS, 20 * EVENTS):
         inputs = written(directory, events, 2)
-        print(f"{events:,} impressions:", peak(*inputs, *SMALL_MODEL, "--no-served"), flush=True)
+        _, peak = run_for_peak([*REPLAY, *inputs, *SMALL_MODEL])
+        print(f"{events:,} impressions: {peak:,.0f} MiB", flush=True)
 
 
 if __name__ == "__main__":
