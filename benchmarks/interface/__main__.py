@@ -62,7 +62,7 @@ def print_entries(entries: list[Entry], small: Workload, large: Workload) -> Non
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.interface", description=__doc__)
     parser.add_argument("names", nargs="*", metavar="NAME", help="how the entries' names start")
-    parser.add_argument("--rows", type=int, default=400_000, help="of the large input")
+    parser.add_argument("--rows", type=int, default=300_000, help="of the large input")
     parser.add_argument("--broker", metavar="HOST:PORT", help="by default, one is started")
     arguments = parser.parse_args()
     entries = chosen_entries(arguments.names)
