@@ -3,10 +3,12 @@
 import pickle
 from collections import deque
 from collections.abc import Iterator
+from contextlib import suppress
 from tempfile import TemporaryFile
 from typing import IO, Any, Generic, NamedTuple, Protocol, TypeVar
 
 from stream_ftrl.batches import Ints
+from stream_ftrl.errors import StreamFtrlError
 
 _MOST_BYTES = 48 * 2**20  # of a queue in memory
 _LEAST_FILE_BYTES = 2**26
@@ -67,8 +69,14 @@ class WaitingRows(Generic[Rows]):
         self._bytes += rows.nbytes
         if self._bytes <= _MOST_BYTES or not self._batches:
             self._batches.append(_Held(rows, rows.nbytes))
-        else:
+            return
+        try:
             self._batches.append(self._spill.write(rows, self._bytes // _FILES))
+        except OSError as error:
+            raise StreamFtrlError(
+                f"cannot keep a window of examples in a temporary file ({error.strerror}). "
+                "Set TMPDIR to a directory with more space, or pass --no-served."
+            ) from None
 
     def due(self, now: int) -> Iterator[Rows]:
         """Take out the rows whose lag has ended before this time, at most a batch at a time."""
@@ -110,6 +118,7 @@ class _Spill:
         file = self._files[-1]
         offset = file.seek(self._end)
         pickle.dump(rows, file, protocol=5)  # which copies no large array on the way
+        file.flush()
         self._end = file.tell()
         return _Spilled(file, offset, rows.nbytes)
 
@@ -123,4 +132,5 @@ class _Spill:
 
     def close(self) -> None:
         for file in filter(None, (*self._files, self._spare)):
-            file.close()
+            with suppress(OSError):  # a write that failed is tried again
+                file.close()

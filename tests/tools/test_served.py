@@ -2,6 +2,7 @@ import json
 import tracemalloc
 from contextlib import closing
 from copy import deepcopy
+from functools import partial
 from itertools import pairwise
 
 import numpy as np
@@ -11,6 +12,7 @@ import pytest
 import stream_ftrl
 from stream_ftrl.batches import EarlyLabels
 from stream_ftrl.config.loading import build_settings
+from stream_ftrl.errors import StreamFtrlError
 from stream_ftrl.metrics.terminal import print_summary
 from stream_ftrl.tools.compare.comparison import compare_variants
 from stream_ftrl.tools.compare.variants import grid
@@ -185,6 +187,14 @@ def test_what_waits_in_memory_is_bounded_by_bytes(monkeypatch):
     tracemalloc.stop()
     waiting.close()
     assert peak < 3 * 2**20 < sum(rows.nbytes for rows in batches) / 5
+
+
+def test_a_full_temporary_directory_is_named(monkeypatch):
+    monkeypatch.setattr("stream_ftrl.tools.waiting._MOST_BYTES", 0)
+    monkeypatch.setattr("stream_ftrl.tools.waiting.TemporaryFile", partial(open, "/dev/full", "wb"))
+    batches = in_batches(Traffic(2).next(20).rows(), 10)
+    with pytest.raises(StreamFtrlError, match=r"No space left.*TMPDIR"):
+        serve(build_settings(PLAIN), batches)
 
 
 @pytest.mark.parametrize("seed", range(10))
