@@ -39,11 +39,22 @@ class HeldBatches:
         return gather(self._picks(nodes), nodes["size"].astype(np.int64))
 
     def compact(self, nodes: Any) -> None:
-        """Replace all batches by one that has only these nodes' records, and point them to it."""
-        keys, values = self.gather(nodes)
-        self.drop_before(self.next_number)
-        nodes["batch"] = self.add(Records.of(values)._replace(keys=keys))
-        nodes["row"] = np.arange(len(nodes))
+        """Keep only these nodes' records, and point the nodes to where they then lie.
+
+        Each batch is freed before the next is copied, so this takes hardly any more memory.
+        """
+        order = np.argsort(nodes["batch"], kind="stable")
+        numbers, starts = np.unique(nodes["batch"][order], return_index=True)
+        old_end = self.next_number
+        for number, own in zip(numbers.tolist(), np.split(order, starts)[1:], strict=True):
+            self.drop_before(number)
+            records = self._batches[0]
+            if 4 * nodes["size"][own].sum() < 3 * records.memory:
+                keys, values = self.gather(nodes[own])
+                records = Records.of(values)._replace(keys=keys)
+                nodes["row"][own] = np.arange(len(own))
+            nodes["batch"][own] = self.add(records)
+        self.drop_before(old_end)
 
     def _picks(self, nodes: Any) -> Iterator[Pick]:
         indexes = nodes["batch"] - self._first
