@@ -20,7 +20,7 @@ from stream_ftrl.sources.kafka.source import partition_at, slot_of
 _CALL_SECONDS = 10.0
 # A dead worker holds up its partitions, and its open transaction the trainer, for this long.
 _DEFAULTS = {"session.timeout.ms": 15_000, "transaction.timeout.ms": 15_000}
-_WRITING = {"compression.type": "lz4", "linger.ms": 20, "queue.buffering.max.kbytes": 65_536}
+_WRITING = {"compression.type": "lz4", "linger.ms": 20, "queue.buffering.max.kbytes": 16_384}
 
 
 class Progress(NamedTuple):
