@@ -30,9 +30,10 @@ from tests.harness import Deployment, Process
 from tests.sources.schemas.registry import running_registry
 
 BUDGET = 16 * 2**20  # so small that the model hides nothing
-RULE = 3 * BUDGET + 2**30
+RECORDS_A_PARTITION = 8  # that the rule allows for
 CLICKED_ONE_IN = 10
-PATIENCE_SECONDS = 600
+PATIENCE_SECONDS = 180
+TRAINER_IS_DONE = r"(?s)\A(?=.*published version)(?=.*the fresh layer is)"
 FROM_FILES = ("file", "gz", "zst", "fit")
 FROM_KAFKA = ("kafka", "run", "workers")
 OPENERS = {"gz": partial(gzip.open, compresslevel=1), "zst": zstd.open}
@@ -105,6 +106,12 @@ class Case(NamedTuple):
     times: Callable[[int], np.ndarray] = evenly
     """Before the end of the log."""
 
+    @property
+    def rule(self) -> int:
+        """The bytes that the sizing rule allows."""
+        record = len(self.impression(0, 0))
+        return 3 * BUDGET + 2**30 + RECORDS_A_PARTITION * self.partitions * record
+
 
 WHOLE_EXAMPLES = {"examples": {"fields": "all"}}
 SLATES = {
@@ -154,6 +161,13 @@ def click(number: int, at: int) -> bytes:
     return b'{"impression_id":"%d","timestamp":%d,"ad":0}' % (number, at)
 
 
+def closing_clicks(end: int, partitions: int) -> Iterator[tuple[dict[str, Any], int]]:
+    """Yield clicks of no impression on each partition, so that the last windows close."""
+    for at in range(end + 1000, end + 20 * MINUTE, 10_000):
+        for partition in range(partitions):
+            yield {"impression_id": "none", "timestamp": at, "ad": 0}, partition
+
+
 def messages(rows: list[tuple[int, int]], make: Callable[[int, int], bytes]) -> Messages:
     keys = [b"%d" % number for number, _ in rows]
     values = [make(number, at) for number, at in rows]
@@ -187,7 +201,7 @@ class FailedError(Exception):
     """A process failed, or took too long. The text is its last line."""
 
 
-def peak_of(process: Process, until: str | None = None) -> int:
+def peak_of(process: Process, rule: int, until: str | None = None) -> int:
     """Return the peak memory of a process: to its end, or until it says something and is stopped.
 
     It is killed if it passes the rule.
@@ -197,45 +211,46 @@ def peak_of(process: Process, until: str | None = None) -> int:
     while process.child.poll() is None:
         with suppress(OSError, StopIteration):  # it has just ended
             peak = memory("VmHWM", process.child.pid)
-        if peak > RULE or time.monotonic() > deadline:
+        if peak > rule or time.monotonic() > deadline:
             process.kill()
         elif until and re.search(until, process.log):
             process.child.terminate()
             until = None
         time.sleep(0.02)
-    if process.child.returncode and peak <= RULE:
+    if process.child.returncode and peak <= rule:
         raise FailedError(process.log.strip().rpartition("\n")[2])
     return peak
 
 
-def measure(deployment: Deployment, *arguments: object) -> tuple[int, str]:
+def measure(deployment: Deployment, rule: int, *arguments: object) -> tuple[int, str]:
     """Run a command over the whole log. Return its peak, and what became of the impressions."""
     if arguments[0] in ("run", "join", "train"):
         process = deployment.start(*arguments)
-        peak = peak_of(process, "caught up" if arguments[0] == "join" else "published version")
+        peak = peak_of(process, rule, "caught up" if arguments[0] == "join" else TRAINER_IS_DONE)
         learnt = max(process.checkpointed_examples(), default=None)
         return peak, "" if learnt is None else f"{learnt:,} examples"
     report = deployment.directory / "report.json"
-    peak = peak_of(deployment.start(*arguments, "--report", report))
-    outcomes = json.loads(report.read_text())["impressions"] if peak <= RULE else {}
+    peak = peak_of(deployment.start(*arguments, "--report", report), rule)
+    outcomes = json.loads(report.read_text())["impressions"] if peak <= rule else {}
     return peak, ", ".join(f"{count:,} {outcome}" for outcome, count in outcomes.items() if count)
 
 
 def try_case(name: str, case: Case, commands: list[str], deployment: Deployment) -> bool:
     """Print the peak of each command, and return whether all kept to the rule."""
+    rule = case.rule
     peaks: list[float] = []
 
     def show(label: str, *arguments: object) -> None:
         started = time.monotonic()
         try:
-            peak, outcomes = measure(deployment, *arguments)
+            peak, outcomes = measure(deployment, rule, *arguments)
         except FailedError as error:
             peaks.append(math.inf)
             print(f"{name:<22}{label:<6} FAILED: {error}")
             return
         peaks.append(peak)
-        figures = f"{peak >> 20:>6,} of {RULE >> 20:,} MiB {time.monotonic() - started:4.0f} s"
-        print(f"{name:<22}{label:<6}{figures}  {'KILLED' if peak > RULE else outcomes}")
+        figures = f"{peak >> 20:>6,} of {rule >> 20:,} MiB {time.monotonic() - started:4.0f} s"
+        print(f"{name:<22}{label:<6}{figures}  {'KILLED' if peak > rule else outcomes}")
 
     end = wall_time() - 20 * MINUTE  # so recent that the fresh layer of a live run reads it
     for command in (command for command in commands if command in FROM_FILES):
@@ -247,17 +262,17 @@ def try_case(name: str, case: Case, commands: list[str], deployment: Deployment)
         deployment.clicks = deployment.clicks._replace(partitions=case.partitions)
         producer = {"compression.type": case.compression, "linger.ms": 500}
         deployment.write(batches(case, end), producer)
-        deployment.close_clicks(end + 1000)
+        deployment.send(deployment.clicks.name, closing_clicks(end, case.partitions))
     if "kafka" in commands:
         show("kafka", "replay", "--flush")
     if "run" in commands:
         show("run", "run", f"--set=name={deployment.name}.alone")
     if "workers" in commands:
         show("join", "join")
-        if peaks[-1] <= RULE:
+        if peaks[-1] <= rule:
             deployment.start("join")  # `train` has caught up only once a live worker has
             show("train", "train")
-    return max(peaks, default=0) <= RULE
+    return max(peaks, default=0) <= rule
 
 
 def delete_topics(deployment: Deployment) -> None:
