@@ -21,7 +21,7 @@ _LARGEST_FETCH_BYTES = 8 * 2**20
 _MESSAGE_MEMORY = 400  # bytes that librdkafka takes for a message, beside its key and value
 _MESSAGE_FRAMING = 2  # bytes that a message takes in any compressed batch
 _SAMPLE_BYTES = 2**20  # as much as a producer compresses at once
-_SAMPLED_ONE_IN = 128  # of the bytes that are read
+_SAMPLED_ONE_IN = 512  # of the bytes that are read, and more at first
 
 
 class FetchSizer:
@@ -43,9 +43,8 @@ class FetchSizer:
             count = max(int(records.values.ends.searchsorted(len(sample), "right")), 1)
             memory = len(sample) + _MESSAGE_MEMORY * count
             self._expansion = memory / (len(zstd.compress(sample.data)) + _MESSAGE_FRAMING * count)
-            self._next_sample_at = self._read_bytes + min(
-                _SAMPLED_ONE_IN * len(sample), self._read_bytes
-            )
+            later = self._read_bytes + _SAMPLED_ONE_IN * len(sample)
+            self._next_sample_at = min(later, 4 * self._read_bytes)
         # The first few records say little of the rest, so fetches grow with what has been read.
         size = min(self._read_bytes, FETCH_MEMORY) / self._brokers / self._expansion
         return int(min(max(size, FIRST_FETCH_BYTES), _LARGEST_FETCH_BYTES))
