@@ -7,7 +7,6 @@ import argparse
 import gzip
 import json
 import math
-import re
 import sys
 import time
 from collections.abc import Callable, Iterator, Mapping
@@ -33,7 +32,7 @@ BUDGET = 16 * 2**20  # so small that the model hides nothing
 RECORDS_A_PARTITION = 8  # that the rule allows for
 CLICKED_ONE_IN = 10
 PATIENCE_SECONDS = 180
-TRAINER_IS_DONE = r"(?s)\A(?=.*published version)(?=.*the fresh layer is)"
+LINGER_SECONDS = 5  # after a live process has caught up, so that its fresh layer reads too
 FROM_FILES = ("file", "gz", "zst", "fit")
 FROM_KAFKA = ("kafka", "run", "workers")
 OPENERS = {"gz": partial(gzip.open, compresslevel=1), "zst": zstd.open}
@@ -201,21 +200,25 @@ class FailedError(Exception):
     """A process failed, or took too long. The text is its last line."""
 
 
-def peak_of(process: Process, rule: int, until: str | None = None) -> int:
-    """Return the peak memory of a process: to its end, or until it says something and is stopped.
+def peak_of(process: Process, rule: int) -> int:
+    """Return the peak memory of a process, to its end. A live one is stopped once it has caught up.
 
     It is killed if it passes the rule.
     """
     peak = 0
     deadline = time.monotonic() + PATIENCE_SECONDS
+    stop_at = None
     while process.child.poll() is None:
+        now = time.monotonic()
         with suppress(OSError, StopIteration):  # it has just ended
             peak = memory("VmHWM", process.child.pid)
-        if peak > rule or time.monotonic() > deadline:
+        if peak > rule or now > deadline:
             process.kill()
-        elif until and re.search(until, process.log):
+        elif stop_at is None and "caught up with the log" in process.log:
+            stop_at = now + LINGER_SECONDS
+        elif stop_at and now > stop_at:
             process.child.terminate()
-            until = None
+            stop_at = math.inf
         time.sleep(0.02)
     if process.child.returncode and peak <= rule:
         raise FailedError(process.log.strip().rpartition("\n")[2])
@@ -226,7 +229,7 @@ def measure(deployment: Deployment, rule: int, *arguments: object) -> tuple[int,
     """Run a command over the whole log. Return its peak, and what became of the impressions."""
     if arguments[0] in ("run", "join", "train"):
         process = deployment.start(*arguments)
-        peak = peak_of(process, rule, "caught up" if arguments[0] == "join" else TRAINER_IS_DONE)
+        peak = peak_of(process, rule)
         learnt = max(process.checkpointed_examples(), default=None)
         return peak, "" if learnt is None else f"{learnt:,} examples"
     report = deployment.directory / "report.json"
