@@ -7,27 +7,15 @@ from typing import Annotated
 
 import typer
 
-from stream_ftrl.cli import options
+from stream_ftrl.cli import allocator, options
 from stream_ftrl.cli.options import AcceptGap, ConfigFile, ForkFrom, From, Overrides, output
 
-_M_ARENA_MAX = -8  # of mallopt(3)
 _SIMULATED_RATE = 1000  # impressions a second
 
 Promote = Annotated[
     str | None,
     typer.Option(metavar="NAME[@GENERATION]", help="Put that model in this one's place, once."),
 ]
-
-
-def _share_freed_memory() -> None:
-    """Have all threads allocate from one heap, where the allocator is glibc's.
-
-    Otherwise each keeps what it has freed, and the batches of two feeds take twice their memory.
-    """
-    import ctypes
-
-    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
-        mallopt(_M_ARENA_MAX, 1)
 
 
 def _trainer(role: str, summary: str) -> Callable[..., None]:
@@ -49,7 +37,7 @@ def _trainer(role: str, summary: str) -> Callable[..., None]:
 
         settings = load_settings(config, overrides)
         span = parse_bounds(start, None, wall_time())
-        _share_freed_memory()
+        allocator.share_freed_memory()
         with service(settings, role) as (holder, stop):
             flags = Start(span.start, fork_from, accept_gap, promote)
             train(settings, flags, holder, stop, from_workers=role == "train")
@@ -77,7 +65,7 @@ def join(
 
     settings = load_settings(config, overrides)
     span = parse_bounds(start, None, wall_time())
-    _share_freed_memory()
+    allocator.share_freed_memory()
     with service(settings, "join") as (holder, stop):
         worker = Worker(settings, span.start, accept_gap, holder)
         with (

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from stream_ftrl.cli import options
+from stream_ftrl.cli import allocator, options
 from stream_ftrl.cli.options import (
     ClicksFile,
     ImpressionsFile,
@@ -37,17 +37,6 @@ SaveAs = Annotated[
 
 _CHECKED_TABLES = "A table of labelled rows, as for `fit`, in place of the topics."
 _TABLES = "Parquet, CSV, TSV or JSON Lines (or .gz, .zst): files, globs or folders."
-_LARGE_BLOCK = 31 * 2**20  # bytes: glibc does not adapt to a block of 32 MiB or more
-
-
-def _reuse_freed_memory() -> None:
-    """Allocate and free one large block, so that the allocator keeps freed batches for reuse.
-
-    glibc gives large blocks back to the system, which must zero them for the next batch. But it
-    raises its thresholds to the largest block that has been freed: see M_MMAP_THRESHOLD in
-    mallopt(3). The block is never touched, so it costs nothing with any allocator.
-    """
-    bytes(_LARGE_BLOCK)
 
 
 def _conclude(done: "FinishedPass", started: float, name: str | None, command: str = "run") -> None:
@@ -85,7 +74,7 @@ def fit(
     settings = load_settings(config, overrides)
     started = monotonic()
     logs.configure(settings.logs)
-    _reuse_freed_memory()
+    allocator.reuse_freed_memory()
     outputs = PassOutputs(report, predictions, weights_out, plot, fields_plot, name, config)
     rows = TableRows(tables, label, time, request)
     done = fit_table(settings, rows, served, outputs)
@@ -122,7 +111,8 @@ def replay(
     settings = load_settings(config, overrides)
     started = monotonic()
     logs.configure(settings.logs)
-    _reuse_freed_memory()
+    allocator.share_freed_memory()
+    allocator.reuse_freed_memory()
     span = LogSpan(
         start=start,
         stop=stop,
