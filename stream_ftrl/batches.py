@@ -8,8 +8,6 @@ object for a record, and a kernel can take a batch as it is. On a record's way t
 All times are epoch milliseconds.
 """
 
-import weakref
-from collections import deque
 from collections.abc import Mapping, Sequence
 from enum import IntEnum
 from typing import Any, NamedTuple, Self, TypeAlias
@@ -37,7 +35,6 @@ FILTERED = 254
 """The `parse_errors` value of a valid event that `where` leaves out, or whose slate is empty."""
 
 _COLUMN_BYTES = 56  # of a record's row in `Records`
-_MOST_POOLED_BYTES = 2**27  # a queue is that long only for a while, as at the opening of a log
 
 
 class Side(IntEnum):
@@ -542,29 +539,3 @@ def unnest(prefix: str, state: State) -> State:
     """Return the arrays that `nest` put under this prefix, by their own names."""
     head = f"{prefix}."
     return {name.removeprefix(head): a for name, a in state.items() if name.startswith(head)}
-
-
-class BufferPool:
-    """Hands out large arrays of one dtype, and keeps the memory of the last one that was dropped.
-
-    New memory is slow, since the system clears every new page first.
-    """
-
-    def __init__(self, kind: Any) -> None:
-        self._kind = np.dtype(kind)
-        self._free: deque[Bytes] = deque(maxlen=1)
-
-    def empty(self, least: int) -> Any:
-        """Return an uninitialised array of at least this many items.
-
-        Its memory returns to the pool once no view of it is left.
-        """
-        size = least * self._kind.itemsize
-        memory = self._free.pop() if self._free else None
-        if memory is None or not size <= len(memory) <= 2 * size:
-            memory = np.empty((least + least // 4) * self._kind.itemsize, np.uint8)
-        # Behind a memoryview, it is `array` that views keep alive, and not only `memory`.
-        array = np.frombuffer(memory.data, self._kind)
-        if len(memory) <= _MOST_POOLED_BYTES:
-            weakref.finalize(array, self._free.append, memory)
-        return array

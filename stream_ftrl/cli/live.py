@@ -37,7 +37,7 @@ def _trainer(role: str, summary: str) -> Callable[..., None]:
 
         settings = load_settings(config, overrides)
         span = parse_bounds(start, None, wall_time())
-        allocator.share_freed_memory()
+        allocator.reuse_freed_memory()
         with service(settings, role) as (holder, stop):
             flags = Start(span.start, fork_from, accept_gap, promote)
             train(settings, flags, holder, stop, from_workers=role == "train")
@@ -65,7 +65,7 @@ def join(
 
     settings = load_settings(config, overrides)
     span = parse_bounds(start, None, wall_time())
-    allocator.share_freed_memory()
+    allocator.reuse_freed_memory()
     with service(settings, "join") as (holder, stop):
         worker = Worker(settings, span.start, accept_gap, holder)
         with (

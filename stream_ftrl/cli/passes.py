@@ -111,7 +111,6 @@ def replay(
     settings = load_settings(config, overrides)
     started = monotonic()
     logs.configure(settings.logs)
-    allocator.share_freed_memory()
     allocator.reuse_freed_memory()
     span = LogSpan(
         start=start,

@@ -35,13 +35,16 @@ def gather(picks: Iterable[Pick], sizes: Ints) -> tuple[Blobs, Blobs]:
     return Blobs(data, starts, key_ends), Blobs(data, key_ends, ends)
 
 
-def whole(records: Records) -> Records:
-    """Return the records with each item's context written out around it."""
-    if records.context is None:
-        return records
+def copied(records: Records) -> Records:
+    """Return the records in a buffer of their own, with each item's context written around it."""
     rows = np.arange(records.size)
-    _, values = gather([Pick(records, rows, rows)], records.sizes)
-    return records._replace(values=values, context=None)
+    keys, values = gather([Pick(records, rows, rows)], records.sizes)
+    return records._replace(keys=keys, values=values, context=None)
+
+
+def whole(records: Records) -> Records:
+    """Return records whose values are whole. Only a slate's items are copied for that."""
+    return records if records.context is None else copied(records)
 
 
 @kernel

@@ -87,9 +87,13 @@ _GAPS = (_as_word(b'":"'), _as_word(b'","'))
 _SPACED_GAPS = (_as_word(b'": "'), _as_word(b'", "'))
 
 
+def tape_length(longest: int) -> int:
+    """Return how many nodes any record of up to `longest` bytes may take, valid or not."""
+    return min(longest, MAX_RECORD_BYTES) // 2 + MAX_DEPTH + 2
+
+
 def new_tape(longest: int) -> Tape:
-    """Return a tape that is long enough for any record of up to `longest` bytes."""
-    return np.empty(min(longest, MAX_RECORD_BYTES) // 2 + MAX_DEPTH + 2, NODE)
+    return np.empty(tape_length(longest), NODE)
 
 
 @inline

@@ -29,7 +29,7 @@ from stream_ftrl.events.layouts import Graph, Layouts, is_missed, is_walkable, s
 from stream_ftrl.events.parse_errors import MAX_FEATURES
 from stream_ftrl.events.paths import find
 from stream_ftrl.events.row import Row
-from stream_ftrl.events.scanner import STRING, Tape
+from stream_ftrl.events.scanner import STRING, Tape, tape_length
 from stream_ftrl.kernels import WIDTH, differences, first, inline, kernel
 
 _CONTEXT = np.dtype(
@@ -70,7 +70,7 @@ class StreamHasher(Hasher):
         layouts = self._layouts
         parse_errors = np.empty(values.size, np.uint8)
         missed = np.zeros(values.size, np.bool_)
-        edges = np.empty(values.longest // 2 + 2, np.int16)
+        edges = np.empty(tape_length(values.longest), np.int16)
         slates = _Slates(
             each=self._each,
             context=np.empty(1, _CONTEXT),

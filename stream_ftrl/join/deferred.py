@@ -10,6 +10,7 @@ from collections import deque
 import numpy as np
 
 from stream_ftrl.batches import Bools, Ints, Records
+from stream_ftrl.events.gathering import copied
 from stream_ftrl.join.watermarks import NODE
 
 _QUEUED_BYTES = 2**26  # of all partitions together
@@ -47,7 +48,7 @@ class Deferred:
         deferred = ahead[raw.partitions]
         for partition in np.unique(raw.partitions[deferred]).tolist():
             batches = self._batches.setdefault(partition, deque())
-            batches.append(raw.take(raw.partitions == partition))
+            batches.append(copied(raw.take(raw.partitions == partition)))
         return raw.take(~deferred) if deferred.any() else raw
 
     def awaited(self, blocking: Bools) -> Records | None:

@@ -192,9 +192,11 @@ class LogFeed(Feed, Generic[AnySource]):
             each = self.inputs[fetch.number]
             blocking = self.wait.blocking[fetch.number]
             raw = each.deferred.defer(fetch.records, each.queue.table["bytes"], blocking)
-            done = raw.size and self._add(fetch.number, raw)
+            done = self._add(fetch.number, raw) if raw.size else 0
             if done < raw.size:
-                fetched.appendleft(fetch._replace(records=raw.take(slice(done, None))))
+                rest = raw.take(slice(done, None))
+                each.ended[rest.partitions] = False
+                fetched.appendleft(fetch._replace(records=rest))
                 return
             each.last_fetch = fetch._replace(records=Records.none())
             each.advance()
@@ -267,8 +269,8 @@ class LogFeed(Feed, Generic[AnySource]):
             for batch in each.deferred.all():
                 self._count_held(each, batch, span)
             source = each.source
-            source.throttle(np.zeros_like(source.positions), ~source.exhausted)
             while not source.exhausted.all():
+                source.throttle(np.zeros_like(source.positions), ~source.exhausted)
                 self._count_held(each, source.read(READ_TIMEOUT_SECONDS), span)
         if held := self.stats().impressions["held"]:
             log.warning(

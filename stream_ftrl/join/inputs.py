@@ -35,7 +35,9 @@ class Transcoder(Protocol):
     causes: Counter[str]
     """Why records of the last batch were undecodable, and how many for each cause."""
 
-    def to_json(self, records: Records, topics: Sequence[str]) -> tuple[Records, Bytes]:
+    def to_json(
+        self, records: Records, topics: Sequence[str], most_bytes: int | None
+    ) -> tuple[Records, Bytes]:
         """Return the records as JSON, and the parse error of each, given each partition's topic."""
 
     def schema_after(self, events: Events) -> Schema:
@@ -127,9 +129,14 @@ def json_decoder(settings: Settings, side: Side, scans_all: bool = False) -> Dec
     """
     stops_early = side is Side.IMPRESSIONS and not scans_all
     decode = partial(decode_with_arrays, _object_decoder(settings, side, stops_early))
-    if side is Side.IMPRESSIONS and settings.impressions.each:  # an item may have only two bytes
-        return lambda raw: decode(raw.first_bytes(MAX_RECORD_BYTES))
+    if most_bytes := _most_decoded_bytes(settings, side):
+        return lambda raw: decode(raw.first_bytes(most_bytes))
     return decode
+
+
+def _most_decoded_bytes(settings: Settings, side: Side) -> int | None:
+    """Return how much JSON is decoded at a time, if it is slates: an item may have two bytes."""
+    return MAX_RECORD_BYTES if side is Side.IMPRESSIONS and settings.impressions.each else None
 
 
 def decode_all(decode: Decode, raw: Records) -> tuple[Records, Events]:
@@ -171,19 +178,23 @@ def topic_decoder(settings: Settings, side: Side, new_transcoder: NewTranscoder)
     format = settings.events(side).format
     if format == "json":
         return decode_json
-    return Transcoding(new_transcoder(format, settings.schema_registry), decode_json, side)
+    transcoder = new_transcoder(format, settings.schema_registry)
+    return Transcoding(transcoder, decode_json, side, _most_decoded_bytes(settings, side))
 
 
 class Transcoding:
     """Decodes Avro or Protobuf by way of JSON, and keeps the schema of valid impressions."""
 
-    def __init__(self, transcoder: Transcoder, decode_json: Decode, side: Side) -> None:
+    def __init__(
+        self, transcoder: Transcoder, decode_json: Decode, side: Side, most_bytes: int | None
+    ) -> None:
         self.schema: Schema = {}
         self.source: TopicSource | None = None
         """Where the records come from, once that is open. It knows their topics."""
         self._transcoder = transcoder
         self._decode_json = decode_json
         self._side = side
+        self._most_bytes = most_bytes
 
     @property
     def causes(self) -> Counter[str]:
@@ -191,7 +202,7 @@ class Transcoding:
 
     def __call__(self, raw: Records) -> tuple[Records, Events]:
         topics = self.source.topics if self.source else ()
-        records, parse_errors = self._transcoder.to_json(raw, topics)
+        records, parse_errors = self._transcoder.to_json(raw, topics, self._most_bytes)
         records, events = self._decode_json(records)
         if parse_errors.any():
             parse_errors = parse_errors[events.record_rows()]

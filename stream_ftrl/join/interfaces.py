@@ -76,6 +76,8 @@ class Source(Protocol):
     """Each partition's number among those of all the topics that are read as one."""
     positions: Ints
     """The next offset to read."""
+    may_stall: bool
+    """Whether a read may wait without end, as that of a pipe does."""
 
     @property
     def exhausted(self) -> Bools: ...

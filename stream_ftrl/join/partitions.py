@@ -28,7 +28,7 @@ LONGEST_RUN = 12_000
 """The most records of one partition that are read after a jump, to see whether they return."""
 MOST_RUN_BYTES = 192 * 2**20
 """The same in bytes, of all partitions together."""
-MOST_RELEASED_BYTES = 6 * 2**20
+MOST_RELEASED_BYTES = 9 * 2**20
 """A batch of examples ends with the one that takes it past this."""
 _MOST_WASTED_BYTES = 64 * 2**20  # of held batches, beyond half as much again as is queued
 _NODE_BYTES = NODE.itemsize

@@ -53,7 +53,8 @@ class PartFinder:
         wanted = max(most - len(self._events), _EVENTS_A_BATCH)
         step = max(among // most, events.size // wanted, 1)
         # Not every n-th, which in traffic that takes turns could all be of one kind.
-        rows = np.flatnonzero(self._random.random(events.size) < 1 / step)
+        count = self._random.binomial(events.size, 1 / step)
+        rows = self._random.choice(events.size, count, replace=False)
         few = map(events.item, rows.tolist())
         self._events = (*self._events, *few)[-most:]
 

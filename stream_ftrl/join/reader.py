@@ -48,9 +48,13 @@ class Reader:
         ahead = self._reading[number] + sum(fetch.number == number for fetch in self.fetched)
         is_flowing = self._flowing.get(number)
         timeout = READ_TIMEOUT_SECONDS if blocking.any() and not is_flowing else 0.0
-        for _ in range(ahead, _MOST_AHEAD if is_flowing else 1):
+        read = partial(_read, number, source, queued, blocking, timeout)
+        for _ in range(ahead, _MOST_AHEAD if is_flowing and not source.may_stall else 1):
             self._reading[number] += 1
-            self._stage.submit(partial(_read, number, source, queued, blocking, timeout), self._add)
+            if source.may_stall:  # only the main thread can be interrupted
+                self._add(read())
+            else:
+                self._stage.submit(read, then=self._add)
 
     def collect(self, has_work: bool) -> None:
         """Take what has been read. Unless the feed `has_work`, wait for a large batch or all."""

@@ -30,7 +30,7 @@ if sys.version_info >= (3, 14):
 else:
     from backports import zstd
 
-BLOCK_BYTES = 4 * 2**20  # of one read, from all files together
+BLOCK_BYTES = 8 * 2**20  # of one read, from all files together
 _LEAST_BLOCK_BYTES = 2**16  # of each file, however many there are
 _QUEUED = 2**20  # bytes in all: a file with more than its even part in memory is not read on
 _SHORT_LINE_BYTES = 32  # a block whose lines are shorter on average is searched twice
@@ -249,6 +249,7 @@ class FileSource:
         self.slots = np.arange(len(paths))
         self.positions = np.ones(len(paths), np.int64)
         self.exhausted = np.zeros(len(paths), np.bool_)
+        self.may_stall = not all(path.is_file() for path in paths)
         self._wanted = np.ones(len(paths), np.bool_)
         self._files: list[BufferedReader] = []
         self._sources: list[LineSource] = []

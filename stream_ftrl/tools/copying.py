@@ -36,7 +36,8 @@ def _merge(first: Features, second: Features, order: Ints, out: Features) -> Non
     while at < len(order):
         row = order[at]
         count = 1
-        while at + count < len(order) and order[at + count] == row + count != first_size:
+        most = min(len(order) - at, first_size - row if row < first_size else len(order))
+        while count < most and order[at + count] == row + count:
             count += 1
         if row < first_size:
             _copy_rows(first, row, count, out, at)

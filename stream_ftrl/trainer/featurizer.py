@@ -36,13 +36,6 @@ class HashedBatch(NamedTuple):
     def rows(self) -> LabelledRows:
         return LabelledRows.of(self.examples, self.features)
 
-    @property
-    def nbytes(self) -> int:
-        """The size of its records and its features."""
-        records = self.examples.values
-        features = sum(column.nbytes for column in self.features)
-        return int((records.ends - records.starts).sum()) + features
-
 
 class Featurizer:
     """Hashes examples, except for skipped spans and forgotten values."""

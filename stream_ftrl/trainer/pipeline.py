@@ -8,7 +8,7 @@ Learning cannot be split among threads, so all else is kept off the learner's.
 observers that they hand in. No result depends on where a batch ends.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from dataclasses import replace
 from functools import partial
@@ -32,8 +32,9 @@ Observer: TypeAlias = Callable[[LearntBatch], None]
 PredictionObserver: TypeAlias = Callable[[LabelledRows, Predictions], None]
 """Sees rows that were only predicted, with the model's predictions and linear weights."""
 
-_MOST_BATCHES_IN_FLIGHT = 4
-_MOST_BYTES_IN_FLIGHT = 2**26  # as far as the last batch's size tells, and beyond one batch
+_MOST_BATCHES_IN_FLIGHT = 3
+_MOST_FEATURE_BYTES = 10 * 2**20  # of a batch, as far as the last one tells
+_MOST_GROWTH = 12.0  # from an event's text to its features, which is reached by short numbers
 
 
 class Learns(Protocol):
@@ -74,16 +75,18 @@ class Pipeline(Generic[AnyLearner]):
         self._hashing = Stage("hasher")
         self._learning = Stage("learner")
         self._speedometer = Speedometer(clock)
-        self._most_in_flight = 1
+        self._growth = _MOST_GROWTH
+        """The bytes of features that a byte of text has lately become."""
         if not feed.restored:  # the feed's own counts start from zero too
             learner.featurizer.dropped[:] = 0
 
     def add(self, examples: Examples | None) -> None:
         """Send a batch on its way, and hand those that are learnt to the observers."""
         self.learner.schema = self.feed.schema or self.learner.schema
-        if examples is not None and examples.size:
-            hashed = self._hashing.submit(partial(self._hash, examples))
+        for part in self._parts_of(examples) if examples else ():
+            hashed = self._hashing.submit(partial(self._hash, part))
             self._learning.submit(partial(self._learn, hashed), then=self._deliver)
+            self._collect()
         self._collect()
 
     def predict(self: "Pipeline[Learner]", examples: Examples, then: PredictionObserver) -> None:
@@ -91,18 +94,26 @@ class Pipeline(Generic[AnyLearner]):
 
         `then` gets them in turn with the observers, so nothing waits for the learner meanwhile.
         """
-        hashed = self._hashing.submit(partial(self.learner.featurizer.hash, examples))
 
-        def predict() -> tuple[LabelledRows, Predictions]:
+        def predict(hashed: Future[HashedBatch]) -> tuple[LabelledRows, Predictions]:
             rows = hashed.result().rows
             return rows, self.learner.model.predict_with_linear(rows)
 
-        self._learning.submit(predict, then=lambda predicted: then(*predicted))
-        self._collect()
+        for part in self._parts_of(examples):
+            hashed = self._hashing.submit(partial(self.learner.featurizer.hash, part))
+            self._learning.submit(partial(predict, hashed), then=lambda result: then(*result))
+            self._collect()
+
+    def _parts_of(self, examples: Examples) -> Iterator[Examples]:
+        """Cut a batch whose features would take too much memory."""
+        parts = int(self._growth * examples.values.lengths.sum() / _MOST_FEATURE_BYTES) + 1
+        size = examples.size // parts + 1
+        for start in range(0, examples.size, size):
+            yield examples.take(slice(start, start + size))
 
     def _collect(self) -> None:
         """Take the results of finished jobs, and wait while too many are in flight."""
-        self._learning.collect(most_left=self._most_in_flight)
+        self._learning.collect(most_left=_MOST_BATCHES_IN_FLIGHT)
         self._hashing.collect()
 
     def _hash(self, examples: Examples) -> tuple[HashedBatch, Placed]:
@@ -116,8 +127,8 @@ class Pipeline(Generic[AnyLearner]):
     def _deliver(self, batches: tuple[HashedBatch, LearntBatch]) -> None:
         """Count and measure a batch, report its malformed examples, and call the observers."""
         hashed, learnt = batches
-        fitting = _MOST_BYTES_IN_FLIGHT // max(hashed.nbytes, 1)
-        self._most_in_flight = min(max(fitting, 1), _MOST_BATCHES_IN_FLIGHT)
+        if text_bytes := hashed.examples.values.lengths.sum():
+            self._growth = hashed.rows.nbytes / text_bytes
         self.learner.featurizer.count(hashed)
         self.learner.measure(learnt)
         self.feed.dead_letters.note(

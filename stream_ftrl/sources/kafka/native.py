@@ -31,14 +31,14 @@ from llvmlite import binding
 from numba.core import types
 from numba.extending import intrinsic
 
-from stream_ftrl.batches import Blobs, BufferPool, Bytes, Ints, Records
+from stream_ftrl.batches import Blobs, Bytes, Ints, Records
 from stream_ftrl.errors import StreamFtrlError
 from stream_ftrl.events.parse_errors import MAX_RECORD_BYTES
 from stream_ftrl.kernels import inline, kernel
 
 WORKING_VERSIONS = ">=2.15,<2.17"  # of confluent-kafka, as in pyproject.toml
-READ_RECORDS = 16_384
-READ_BYTES = 8 * 2**20
+READ_RECORDS = 32_768
+READ_BYTES = 12 * 2**20
 """A read ends at whichever of these it reaches first."""
 RECORD_OVERHEAD = 100  # bytes that a record takes in the join's queue, beside its key and value
 _LARGEST_PART = 256  # messages are taken apart a few at a time, while they are in the cache
@@ -132,7 +132,7 @@ class _Columns(NamedTuple):
 
 
 class BatchReader:
-    """Reads a consumer in batches. It is for one thread, which also is the one that closes that."""
+    """Reads a consumer in batches. One thread at a time may read it, or close it."""
 
     def __init__(self, consumer: Consumer, topics: list[str], keys: bool) -> None:
         check_layout(type(consumer))  # type: ignore[arg-type]  # a class is hashable
@@ -142,7 +142,6 @@ class BatchReader:
         self._topics = names.view(np.uint8).reshape(len(topics), -1)
         self._messages = np.empty(_LARGEST_PART, np.int64)
         self._largest = MAX_RECORD_BYTES
-        self._buffer_pool = BufferPool(np.uint8)
         self._buffer_bytes = _FIRST_BUFFER_BYTES
 
     def read(
@@ -201,10 +200,10 @@ class BatchReader:
             results=np.zeros(3, np.int64),
         )
         table = np.empty((len(_Columns._fields), READ_RECORDS), np.int64)
-        data = self._buffer_pool.empty(self._buffer_bytes)
+        data = np.empty(self._buffer_bytes * 5 // 4, np.uint8)
         while needed := _read(request, scratch, _Columns(*table), data):
             filled = data[: progress["bytes"][0]]
-            data = self._buffer_pool.empty(2 * needed)
+            data = np.empty(2 * needed, np.uint8)
             data[: len(filled)] = filled
         rows = int(progress["rows"][0])
         used = int(progress["bytes"][0])

@@ -58,6 +58,8 @@ class TopicSource:
     Keys are read only if asked for.
     """
 
+    may_stall = False
+
     def __init__(
         self,
         properties: Properties,

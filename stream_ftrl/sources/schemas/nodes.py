@@ -80,9 +80,9 @@ def settle(data: Bytes, start: int, end: int, out: Bytes, size: int, result: int
 
 
 @inline
-def is_full(size: int, too_large: int) -> bool:
+def is_full(out: Bytes, size: int, too_large: int) -> bool:
     """Return whether a batch ends here. A record that grew too large left only its time spent."""
-    return size + too_large * MAX_RECORD_BYTES >= BATCH_BYTES
+    return size + too_large * MAX_RECORD_BYTES >= len(out) - RECORD_CAPACITY
 
 
 def new_keys() -> Any:

@@ -79,7 +79,7 @@ def transcode(
     too_large = 0
     for row in range(len(starts)):
         size = bounds[row]
-        if is_full(size, too_large):
+        if is_full(out, size, too_large):
             return row
         result = BROKEN if entries[row] == NO_SCHEMA else 0
         if entries[row] >= 0:

@@ -65,10 +65,12 @@ class Transcoder:
         self._last_entries: Ints = np.empty(0, np.int64)
         self._refresh()
 
-    def to_json(self, records: Records, topics: Sequence[str] = ()) -> tuple[Records, Bytes]:
+    def to_json(
+        self, records: Records, topics: Sequence[str] = (), most_bytes: int | None = None
+    ) -> tuple[Records, Bytes]:
         """Return the first records as JSON, and the parse errors of those that keep their bytes.
 
-        It stops at `BATCH_BYTES` of JSON, and the caller gives the rest again.
+        It stops at `most_bytes` of JSON, or else `BATCH_BYTES`. The caller gives the rest again.
         `topics` has the topic of each partition, if that is known. After a `RegistryAwayError`, the
         same batch can be given again.
         """
@@ -78,7 +80,8 @@ class Transcoder:
         bounds = np.zeros(records.size + 1, np.int64)
         parse_errors = np.empty(records.size, np.uint8)
         given = values, bodies, entries, *self._tools
-        done = self._reader.transcode(*given, self._out, bounds, parse_errors)
+        out = self._out[: (most_bytes or BATCH_BYTES) + RECORD_CAPACITY]
+        done = self._reader.transcode(*given, out, bounds, parse_errors)
         parse_errors = parse_errors[:done]
         undecodable = np.flatnonzero(parse_errors == ParseError.UNDECODABLE.value).tolist()
         self.causes = Counter(causes.get(row, ParseError.UNDECODABLE.cause) for row in undecodable)

@@ -157,4 +157,5 @@ class FreshLayer:
 def _awaited(feed: TopicFeed) -> list[int]:
     """Return the feed's watermark, and how far the partitions that hold it up are read."""
     pairs = zip(feed.inputs, feed.wait.blocking, strict=True)
-    return [feed.wait.watermark, *(int(each.source.positions[held].sum()) for each, held in pairs)]
+    positions = [int(each.queue.table["position"][held].sum()) for each, held in pairs]
+    return [feed.wait.watermark, *positions]
