@@ -81,6 +81,8 @@ class Input(Generic[AnySource]):
         """The outcomes of the records that a replay counted and never queued."""
         self.assigned = False
         """Whether it has only a worker's partitions, and so does not follow the topic's growth."""
+        self.outage_timer: Timer | None = None
+        """Says when to log that the Schema Registry is away. None while it is not."""
         self.deferred = Deferred()
         self.last_fetch: Fetch | None = None
         """The last one whose records are all queued or deferred."""
@@ -115,10 +117,8 @@ class LogFeed(Feed, Generic[AnySource]):
         self._join = join
         self._bounds = bounds
         self._locate = locate or inputs[0].source.locate
-        self._reader = Reader()
+        self._reader = Reader(len(inputs))
         self._finished = False
-        self._outage_timer: Timer | None = None
-        """Says when to log that the Schema Registry is away. None while it is not."""
         self._opened_at = time.monotonic()
 
     @property
@@ -140,7 +140,7 @@ class LogFeed(Feed, Generic[AnySource]):
     @property
     def awaits_registry(self) -> bool:
         """Whether it has records that cannot be decoded until the Schema Registry is back."""
-        return self._outage_timer is not None
+        return any(each.outage_timer for each in self.inputs)
 
     @property
     def starved(self) -> bool:
@@ -155,25 +155,32 @@ class LogFeed(Feed, Generic[AnySource]):
         if self._finished:
             return None
         was_starved = self.starved
-        self._ask_for_more()
-        has_worked = self.wait.has_more or self._add_deferred()
-        self._reader.collect(has_work=has_worked)
-        if not has_worked:
-            self._add_fetched()
+        wanted = list(filter(self._wants_more, range(len(self.inputs))))
+        for number in wanted:
+            self._ask(number)
+        if self.wait.has_more or self._add_deferred():
+            self._reader.collect()
+        else:
+            self._reader.collect(awaited=wanted)
+            for number in wanted:
+                self._add_fetched(number)
         examples = self._release()
         if self._bounds:
             self._finish_if_done(self._bounds, was_starved)
         return examples
 
-    def _ask_for_more(self) -> None:
-        """Have each input read that the join waits for, or that is nearly used up."""
-        for number, blocking in enumerate(self.wait.blocking):
-            each = self.inputs[number]
-            queued = each.queue.table["bytes"].copy()
-            if blocking.any() or queued.sum() < _READ_AHEAD_BELOW:
-                deferred = each.deferred.mask(len(queued))
-                queued[deferred] = _FAR_AHEAD
-                self._reader.ask(number, each.source, queued, blocking & ~deferred)
+    def _wants_more(self, number: int) -> bool:
+        """Return whether an input is waited for, nearly used up, or to be decoded again."""
+        each = self.inputs[number]
+        is_low = each.queue.table["bytes"].sum() < _READ_AHEAD_BELOW
+        return bool(self.wait.blocking[number].any() or is_low or each.outage_timer)
+
+    def _ask(self, number: int) -> None:
+        """Have an input read on, except for the partitions that have deferred records."""
+        each = self.inputs[number]
+        deferred = each.deferred.mask(len(each.queue.table))
+        queued = np.where(deferred, _FAR_AHEAD, each.queue.table["bytes"])
+        self._reader.ask(number, each.source, queued, self.wait.blocking[number] & ~deferred)
 
     def _add_deferred(self) -> bool:
         """Queue some deferred records that the join waits for. Return whether there were any."""
@@ -184,15 +191,15 @@ class LogFeed(Feed, Generic[AnySource]):
                 return True
         return False
 
-    def _add_fetched(self) -> None:
-        """Queue what was read, up to the first large batch. What is not decoded yet stays."""
-        fetched = self._reader.fetched
+    def _add_fetched(self, number: int) -> None:
+        """Queue what was read of an input, up to a large batch. What is not decoded yet stays."""
+        each = self.inputs[number]
+        blocking = self.wait.blocking[number]
+        fetched = self._reader.fetched[number]
         while fetched:
             fetch = fetched.popleft()
-            each = self.inputs[fetch.number]
-            blocking = self.wait.blocking[fetch.number]
             raw = each.deferred.defer(fetch.records, each.queue.table["bytes"], blocking)
-            done = self._add(fetch.number, raw) if raw.size else 0
+            done = self._add(number, raw) if raw.size else 0
             if done < raw.size:
                 rest = raw.take(slice(done, None))
                 each.ended[rest.partitions] = False
@@ -240,14 +247,14 @@ class LogFeed(Feed, Generic[AnySource]):
             is_overdue = time.monotonic() - self._opened_at > _FIRST_ANSWER_SECONDS
             if self._bounds and error.at_start and is_overdue:
                 raise
-            self._outage_timer = self._outage_timer or Timer(MINUTE, due_at_once=True)
-            if self._outage_timer.due():
+            each.outage_timer = each.outage_timer or Timer(MINUTE, due_at_once=True)
+            if each.outage_timer.due():
                 log.warning("waiting to read the %s: %s", each.name, error)
             time.sleep(READ_TIMEOUT_SECONDS)
             return None
-        if self.awaits_registry:
+        if each.outage_timer:
             log.info("the Schema Registry answers again")
-            self._outage_timer = None
+            each.outage_timer = None
         each.deferred.measure(raw.take(slice(events.records)), records)
         return records, events
 
@@ -263,10 +270,8 @@ class LogFeed(Feed, Generic[AnySource]):
     def _count_left_over(self, span: Span) -> None:
         """Count what lies behind the wait as held, without keeping it."""
         self._reader.wait()
-        for fetch in self._reader.fetched:
-            self._count_held(self.inputs[fetch.number], fetch.records, span)
-        for each in self.inputs:
-            for batch in each.deferred.all():
+        for each, fetched in zip(self.inputs, self._reader.fetched, strict=True):
+            for batch in (*each.deferred.all(), *(fetch.records for fetch in fetched)):
                 self._count_held(each, batch, span)
             source = each.source
             while not source.exhausted.all():

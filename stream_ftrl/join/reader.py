@@ -5,6 +5,7 @@ batches to take. Once they only trickle, each read is waited for, and nothing ru
 """
 
 from collections import Counter, deque
+from collections.abc import Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -20,8 +21,6 @@ _FLOWING_FROM = 2**16  # bytes of a batch
 class Fetch(NamedTuple):
     """What one read gave, and where it left its source."""
 
-    number: int
-    """Of the input."""
     records: Records
     positions: Ints
     exhausted: Bools
@@ -35,9 +34,9 @@ class Fetch(NamedTuple):
 class Reader:
     """The reads that a feed has asked for, and the batches that they gave."""
 
-    def __init__(self) -> None:
-        self.fetched: deque[Fetch] = deque()
-        """In the order of reading. The feed takes them from the left."""
+    def __init__(self, inputs: int) -> None:
+        self.fetched = [deque[Fetch]() for _ in range(inputs)]
+        """For each input, in the order of reading. The feed takes them from the left."""
         self._stage = Stage("reader")
         self._reading: Counter[int] = Counter()
         self._flowing: dict[int, bool] = {}
@@ -45,22 +44,22 @@ class Reader:
 
     def ask(self, number: int, source: Source, queued: Ints, blocking: Bools) -> None:
         """Have an input read on, unless it is far enough ahead. See `Source.throttle`."""
-        ahead = self._reading[number] + sum(fetch.number == number for fetch in self.fetched)
+        ahead = self._reading[number] + len(self.fetched[number])
         is_flowing = self._flowing.get(number)
         timeout = READ_TIMEOUT_SECONDS if blocking.any() and not is_flowing else 0.0
-        read = partial(_read, number, source, queued, blocking, timeout)
+        read = partial(_read, source, queued, blocking, timeout)
         for _ in range(ahead, _MOST_AHEAD if is_flowing and not source.may_stall else 1):
             self._reading[number] += 1
             if source.may_stall:  # only the main thread can be interrupted
-                self._add(read())
+                self._add(number, read())
             else:
-                self._stage.submit(read, then=self._add)
+                self._stage.submit(read, then=partial(self._add, number))
 
-    def collect(self, has_work: bool) -> None:
-        """Take what has been read. Unless the feed `has_work`, wait for a large batch or all."""
+    def collect(self, awaited: Sequence[int] = ()) -> None:
+        """Take what has been read. Wait for a large batch of an `awaited` input, or for all."""
         self._stage.collect()
-        while self._stage.backlog and not has_work:
-            if any(fetch.is_flowing for fetch in self.fetched):
+        while any(self._reading[number] for number in awaited):
+            if any(fetch.is_flowing for number in awaited for fetch in self.fetched[number]):
                 return
             self._stage.collect(most_left=self._stage.backlog - 1)
 
@@ -71,13 +70,13 @@ class Reader:
     def close(self) -> None:
         self._stage.close()
 
-    def _add(self, fetch: Fetch) -> None:
-        self._reading[fetch.number] -= 1
-        self._flowing[fetch.number] = fetch.is_flowing
-        self.fetched.append(fetch)
+    def _add(self, number: int, fetch: Fetch) -> None:
+        self._reading[number] -= 1
+        self._flowing[number] = fetch.is_flowing
+        self.fetched[number].append(fetch)
 
 
-def _read(number: int, source: Source, queued: Ints, blocking: Bools, timeout: float) -> Fetch:
+def _read(source: Source, queued: Ints, blocking: Bools, timeout: float) -> Fetch:
     source.throttle(queued, blocking)
     records = source.read(timeout)
-    return Fetch(number, records, source.positions.copy(), source.exhausted.copy())
+    return Fetch(records, source.positions.copy(), source.exhausted.copy())

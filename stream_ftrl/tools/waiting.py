@@ -10,7 +10,7 @@ from typing import IO, Any, Generic, NamedTuple, Protocol, TypeVar
 from stream_ftrl.batches import Ints
 from stream_ftrl.errors import StreamFtrlError
 
-_MOST_BYTES = 48 * 2**20  # of a queue in memory
+_MOST_BYTES = 64 * 2**20  # of a queue in memory
 _LEAST_FILE_BYTES = 2**26
 _FILES = 8  # a file takes this part of the queue, so that few are open
 

@@ -67,3 +67,14 @@ def test_records_that_grow_much_wait_undecoded_while_their_partition_is_ahead(de
     assert sum(impressions.values()) == count
     assert impressions["negative"] >= 500
     assert (impressions["held"] == 0) == flush
+
+
+def test_a_replay_counts_large_held_records_of_many_partitions_and_ends(deployment):
+    deployment.impressions = deployment.impressions._replace(partitions=64)
+    start = int(deployment.load(10).time_of(10))
+    shown = {"timestamp": start, "text": "x" * 100_000}
+    late = [(shown | {"impression_id": f"late-{n}"}, 0) for n in range(600)]
+    deployment.send(deployment.impressions.name, late)
+    with closing(bounded_feed(deployment.settings, Bounds())) as feed:
+        list(iter(feed.next, None))
+        assert sum(feed.stats().impressions.values()) == 610

@@ -121,3 +121,10 @@ def test_a_look_ahead_ends_at_its_bytes_or_its_records():
     assert seen(Amount(records=1000, bytes=20_500)) == 21
     assert seen(Amount(records=10, bytes=20_500)) == 10
     assert seen(Amount(records=1000, bytes=200_000)) is None
+
+
+def test_impressions_stay_unqueued_while_the_join_waits_for_clicks(tmp_path):
+    slates = [slate(number, 80, "x" * 4000) | {"timestamp": START} for number in range(3000)]
+    with feed_of(tmp_path, slates, impressions=SLATES, clicks={"id": ["r", "ad"]}) as feed:
+        queued = [feed.inputs[0].queue.size for _ in iter(feed.next, None)]
+    assert max(queued) < 30_000

@@ -2,6 +2,7 @@
 
 import json
 import random
+from contextlib import closing
 
 import numpy as np
 import pytest
@@ -14,9 +15,13 @@ from stream_ftrl.events.names import Names
 from stream_ftrl.events.parse_errors import MAX_FEATURES, ParseError
 from stream_ftrl.events.stream_hasher import StreamHasher
 from stream_ftrl.events.xxh64 import hash_text
+from stream_ftrl.join.feed import Bounds
+from stream_ftrl.join.inputs import file_feed
 from stream_ftrl.join.parts import PartFinder
 from stream_ftrl.metrics.recent import RecentExamples
 from stream_ftrl.trainer.leaks import LeakWatch
+from stream_ftrl.trainer.learner import Learner
+from stream_ftrl.trainer.pipeline import Pipeline
 from stream_ftrl.trainer.presence import Presence
 from tests.model.reference import labelled
 
@@ -124,3 +129,20 @@ def test_few_long_records_are_kept_for_messages():
     for _ in range(10):
         finder.keep(Blobs.of([b"x" * 200_000] * 40), among=400)
     assert MIB < sum(map(len, finder._events)) < 5 * MIB
+
+
+def test_a_batch_is_cut_where_its_features_are_much_larger_than_its_text(tmp_path):
+    numbers = {f"{number:x}": 1 for number in range(800)}
+    event = {"timestamp": 1_700_000_000_000, "features": numbers}
+    lines = (json.dumps(event | {"impression_id": number}) for number in range(1000))
+    (tmp_path / "shown").write_text("\n".join(lines))
+    (tmp_path / "clicked").write_text("")
+    settings = build_settings({"name": "m", "features": {"*": "number"}, "model": {"factors": 0}})
+    feed = file_feed(settings, Bounds(flush=True), [tmp_path / "shown"], [tmp_path / "clicked"])
+    learnt = []
+    with closing(Pipeline(feed, Learner(settings), [learnt.append])) as pipeline:
+        for examples in iter(feed.next, None):
+            pipeline.add(examples)
+        pipeline.settled()
+    assert sum(batch.rows.size for batch in learnt) == 1000
+    assert max(batch.rows.nbytes for batch in learnt) < 11 * MIB
