@@ -30,8 +30,9 @@ from tests.sources.schemas.registry import running_registry
 
 BUDGET = 16 * 2**20  # so small that the model hides nothing
 RECORDS_A_PARTITION = 8  # that the rule allows for
+KEPT_IMPRESSION_BYTES = 100
 CLICKED_ONE_IN = 10
-PATIENCE_SECONDS = 180
+TIMEOUT_SECONDS = 180
 LINGER_SECONDS = 5  # after a live process has caught up, so that its fresh layer reads too
 FROM_FILES = ("file", "gz", "zst", "fit")
 FROM_KAFKA = ("kafka", "run", "workers")
@@ -109,7 +110,10 @@ class Case(NamedTuple):
     def rule(self) -> int:
         """The bytes that the sizing rule allows."""
         record = len(self.impression(0, 0))
-        return 3 * BUDGET + 2**30 + RECORDS_A_PARTITION * self.partitions * record
+        partitions = RECORDS_A_PARTITION * self.partitions * record
+        # With one timestamp, all are of one grace, in the join and in the fresh layer's.
+        joins = 2 * KEPT_IMPRESSION_BYTES * self.count if self.times is np.zeros else 0
+        return 3 * BUDGET + 2**30 + partitions + joins
 
 
 WHOLE_EXAMPLES = {"examples": {"fields": "all"}}
@@ -206,7 +210,7 @@ def peak_of(process: Process, rule: int) -> int:
     It is killed if it passes the rule.
     """
     peak = 0
-    deadline = time.monotonic() + PATIENCE_SECONDS
+    deadline = time.monotonic() + TIMEOUT_SECONDS
     stop_at = None
     while process.child.poll() is None:
         now = time.monotonic()

@@ -22,6 +22,7 @@ from stream_ftrl.metrics.recent import MOST_EXAMPLES, RecentExamples, column
 
 _SHRINK = 4  # each window is the newest part of the one before
 _LONGEST_ID = 60
+_FIRST_LOOK = 8192  # examples of a pass
 
 
 class LabelWatch:
@@ -138,11 +139,17 @@ class PassWatch:
         self._problem: str | None = None
         """The first that was found, and when."""
 
+    @property
+    def until_next_look(self) -> int:
+        """How many more examples it takes. A batch must have no more than that."""
+        gap = min(max(self._judged // 2, _FIRST_LOOK), MOST_EXAMPLES)
+        return self._judged + gap - self._seen
+
     def add(self, events: Blobs, rows: LabelledRows) -> None:
         """Take the window's newest batch, and from time to time judge those since the last look."""
         self._watch.keep(events)
         self._seen += rows.size
-        if rows.size and self._seen - self._judged >= min(self._judged // 2, MOST_EXAMPLES):
+        if self.until_next_look <= 0:
             if problem := self._watch.problem(self._evidence()):
                 time = format_time(int(rows.watermarks[-1]))
                 self._problem = self._problem or f"as of {time}, {problem.detail}"

@@ -127,7 +127,10 @@ class SqlTable:
             raise
         except (duckdb.Error, StreamError) as error:
             if (cause := str(error).partition("\n")[0]).startswith("Out of Memory"):
-                message = f"no room to sort {self.name}: {cause}. Check TMPDIR."
+                message = (
+                    f"no room to sort or read {self.name}: {cause}. List fewer columns under "
+                    "`features` if it has many hundreds, and else check TMPDIR."
+                )
                 raise StreamFtrlError(message) from None
             cause = _cause(str(error))
             file = re.search(r"\n\s*file = (.*)", str(error))

@@ -71,9 +71,15 @@ def run_pass(
     labels = PassWatch(settings, recent, lambda: feed.evidence().without(featurizer.skips))
 
     def check(batch: LearntBatch) -> None:
-        recent.add(batch.rows)
-        leaks.follow()
-        labels.add(batch.learnt.values, batch.rows)
+        """Show the guards a batch in parts, so that they look at the same points of any pass."""
+        start = 0
+        while start < batch.learnt.size:
+            stop = min(start + labels.until_next_look, batch.learnt.size)
+            rows = batch.rows.between(start, stop)
+            recent.add(rows)
+            leaks.follow()
+            labels.add(batch.learnt.values.take(slice(start, stop)), rows)
+            start = stop
 
     pipeline = Pipeline(feed, learner, [check, *observers])
     status = Status(settings=settings, role="replay", phase=Phase.BACKFILLING)
