@@ -90,7 +90,7 @@ def _stride(number: int, whole: int) -> int:
 class SampleEvaluator:
     """Keeps totals of a sample's examples.
 
-    Those that stand for others are dealt into groups in turn, so that each group is a like sample.
+    Those that stand for others go to the groups in turn, so that the groups are similar samples.
     The intervals are the jackknife's, which leaves out each group in turn.
     """
 
@@ -99,13 +99,13 @@ class SampleEvaluator:
         sums, histogram = blank_totals()
         self._sums = np.zeros((1 + _GROUPS, *sums.shape))
         self._histograms = np.zeros((1 + _GROUPS, *histogram.shape))
-        self._dealt = np.zeros(2, np.int64)
+        self._assigned = np.zeros(2, np.int64)
         """By label."""
 
     def add(self, labels: Bools, weights: Floats, predictions: Floats, strides: Ints) -> None:
         if not len(labels) == len(weights) == len(predictions) == len(strides):
             raise ValueError("every example needs one label, weight, prediction and stride")
-        _deal(labels, weights, predictions, strides, self._dealt, self._sums, self._histograms)
+        _assign(labels, weights, predictions, strides, self._assigned, self._sums, self._histograms)
 
     def overall(self) -> Quality:
         """Return the quality of the examples that the sample stands for."""
@@ -137,12 +137,12 @@ class SampleEvaluator:
 
 
 @kernel
-def _deal(
+def _assign(
     labels: Bools,
     weights: Floats,
     predictions: Floats,
     strides: Ints,
-    dealt: Ints,
+    assigned: Ints,
     sums: NDArray[np.float64],
     histograms: NDArray[np.float64],
 ) -> None:
@@ -151,7 +151,7 @@ def _deal(
         clicked = labels[example]
         group = 0
         if strides[example] > 1:
-            group = 1 + dealt[int(clicked)] % _GROUPS
-            dealt[int(clicked)] += 1
+            group = 1 + assigned[int(clicked)] % _GROUPS
+            assigned[int(clicked)] += 1
         weight = weights[example] * strides[example]
         add_example(clicked, weight, predictions[example], sums[group], histograms[group])

@@ -21,7 +21,7 @@ from stream_ftrl.kernels import inline, kernel
 from stream_ftrl.model.logit import sigmoid
 from stream_ftrl.model.model import Model
 from stream_ftrl.model.workspace import NO_PREDICTION_REQUESTS, PredictionRequests, Predictions
-from stream_ftrl.trainer.fresh import feature_stats, validation
+from stream_ftrl.trainer.fresh import feature_stats, feature_table, validation
 from stream_ftrl.trainer.fresh.early_rates import (
     LEAST_REACH,
     SHARE,
@@ -37,12 +37,8 @@ from stream_ftrl.trainer.fresh.early_rates import (
     learn_reach,
     reach_of,
 )
-from stream_ftrl.trainer.fresh.feature_stats import (
-    FeatureStats,
-    blank_terms,
-    entry_count,
-    served_shift,
-)
+from stream_ftrl.trainer.fresh.feature_stats import blank_terms, served_shift
+from stream_ftrl.trainer.fresh.feature_table import FeatureStats, entry_count
 from stream_ftrl.trainer.fresh.validation import loss_saved
 
 _IGNORANCE = 0.5  # what a model predicts that has learnt nothing
@@ -166,7 +162,7 @@ class Corrections:
 
     def precisions(self, field: int) -> tuple[Hashes, Floats]:
         """Return how sure the early labels are of a field's features, served or not."""
-        return feature_stats.precisions(self._memory.stats, field)
+        return feature_table.precisions(self._memory.stats, field)
 
 
 @kernel
@@ -235,7 +231,7 @@ def _take_exact(memory: _Memory, exact: _Rows, row: int, terms: Any) -> None:
     ahead = min(row + _AHEAD, len(rows.labels) - 1)
     validation.prefetch_cell(memory.cells, number, exact.hashes[ahead])
     if rows.labels[ahead]:
-        feature_stats.prefetch_row(memory.stats, rows.features, ahead)
+        feature_table.prefetch_row(memory.stats, rows.features, ahead)
     at, fingerprint = validation.cell_and_fingerprint(exact.hashes[row])
     cell = memory.cells[number % STRETCHES, at]
     early = validation.was_early(cell, fingerprint) if clicked else validation.UNKNOWN
@@ -283,14 +279,14 @@ def _take_early(
         validation.keep_click(cell, fingerprint)
     if alone == _IGNORANCE:
         if rows.labels[row]:
-            feature_stats.miss_click(memory.stats, rows.features, row)
+            feature_table.miss_click(memory.stats, rows.features, row)
         if len(memory.reach):
             validation.keep_predictions(cell, fingerprint, rows.weights[row], 0.0, 0.0)
         return
     if watermark > time.watermark:
         kept = math.exp((time.watermark - watermark) / time.tau)
         memory.score[0].gain *= kept
-        feature_stats.decay(memory.stats, kept)
+        feature_table.decay(memory.stats, kept)
         time.watermark = watermark
     # The items of a request come together, so no server could have learnt one from another.
     judges = _is_first_of(memory.requests, rows.requests[row])
