@@ -50,6 +50,9 @@ def warm_up() -> None:
 def run(command: Command, stdin: Path | None = None) -> Cost:
     """Run a command to its end. Its errors are shown only if it fails."""
     words = list(map(str, command))
+    for path in command:
+        if isinstance(path, Path) and path.is_file():
+            _bring_into_memory(path)
     with (
         Path(stdin or os.devnull).open("rb") as source,
         TemporaryFile("w+") as output,
@@ -65,6 +68,14 @@ def run(command: Command, stdin: Path | None = None) -> Cost:
         if child.returncode:
             sys.exit(f"{errors.read()}failed: {shlex.join(words)}")
         return Cost(seconds, usage.ru_utime + usage.ru_stime, output.read())
+
+
+def _bring_into_memory(path: Path) -> None:
+    """Read a file, which the system may have dropped from its cache while the other side ran."""
+    with path.open("rb", buffering=0) as file:
+        buffer = bytearray(2**20)
+        while file.readinto(buffer):
+            pass
 
 
 def race(sides: Mapping[str, Command | Callable[[], Cost]], repeats: int) -> dict[str, Cost]:
