@@ -130,30 +130,25 @@ def backfill(deployment: Deployment, events: int, *options: str) -> Cost:
 def files(sizes: Namespace) -> None:
     """Replay files beside Vowpal Wabbit, then with the served loss and the fresh layer."""
     origin, rows = logs.labelled_rows()
-    part_size = sizes.events // 4  # Vowpal Wabbit is slow with interactions
     with scratch() as directory:
         whole = logs.write_streams(rows, sizes.events, directory / "whole")
-        part = logs.write_streams(rows, part_size, directory / "part")
         whole_joined = logs.write_joined(rows, sizes.events, directory / "whole.vw")
-        part_joined = logs.write_joined(rows, part_size, directory / "part.vw")
         sides = {
             "linear": [*PEER, "vowpal_wabbit", whole_joined],
             "plain": replay(whole, "--no-served"),
             "served": replay(whole),
             "fresh": replay(whole, "--set=fresh.enabled=true"),
-            "quadratic": [*PEER, "vowpal_wabbit", part_joined, "-q", "::"],
-            "part": replay(part, "--no-served"),
+            "quadratic": [*PEER, "vowpal_wabbit", whole_joined, "-q", "::"],
         }
         costs = race(sides, sizes.repeats)
     assert float(costs["linear"].output) == sizes.events
-    assert float(costs["quadratic"].output) == part_size
+    assert float(costs["quadratic"].output) == sizes.events
     plain = costs["plain"]
     check_digests([plain, costs["served"], costs["fresh"]])
     work = f"{sizes.events:,} {origin} rows from files, 8 factors, `--no-served`"
     print_speed(work, plain, "Vowpal Wabbit `--ftrl`, linear", costs["linear"], 1.25)
-    work = f"{part_size:,} of them"
-    print_speed(work, costs["part"], "Vowpal Wabbit `--ftrl -q ::`", costs["quadratic"], 6)
-    print_slowdown("all of them with the served loss", costs["served"], "without", plain, 1.15)
+    print_speed("the same", plain, "Vowpal Wabbit `--ftrl -q ::`", costs["quadratic"], 6)
+    print_slowdown("the same with the served loss", costs["served"], "without", plain, 1.15)
     print_slowdown("with the fresh layer too", costs["fresh"], "without either", plain, 1.7)
 
 

@@ -40,6 +40,7 @@ log = logging.getLogger(__name__)
 _SCREENED = 250
 _FEWEST = 20
 _FIELDS_AT_ONCE = 2048  # each takes a number for every screened example
+_VALUES_AT_ONCE = 2**21  # of the suspects, in all the examples
 _SCREENED_LIFT = 5  # a suspect's telling values are this many times as common in clicks
 # An honest value may be clicked 9 times in 10, or be 20 times as common in clicks as elsewhere.
 _HONEST_ODDS = 9
@@ -113,13 +114,13 @@ class LeakWatch:
         batches = self._recent.batches
         bar = _SURE_ONCE if self._recent.seen == self._recent.held else _SURE_OFTEN
         found = []
-        for field in {*_suspects(batches), *known}:
+        for field, values in _values_by_field(batches, {*_suspects(batches), *known}):
             name = self._name_of(field)
             entries = dict(self._entries(name))
             if not any(entry.known_when_scoring for entry in entries.values()):
                 positions = [part for part, entry in entries.items() if is_position(part, entry)]
                 own_bar = 0 if field in known else bar
-                found.append(_leak(batches, field, name, positions, own_bar))
+                found.append(_leak(batches, field, values, name, positions, own_bar))
         return sorted(filter(None, found), key=lambda leak: (not leak.sure, leak.name))
 
     def follow(self) -> None:
@@ -181,10 +182,29 @@ def _are_telling(sample: Features, labels: Bools, fields: Any, fewest: float) ->
     return np.asarray((clicks >= fewest) & (_SCREENED_LIFT * unclicked <= clicks))
 
 
+def _values_by_field(
+    batches: Sequence[LabelledRows], field_ids: Collection[int]
+) -> Iterator[tuple[int, Hashes]]:
+    """Yield each field with its value in every example. One pass over the rows serves many."""
+    if not batches:
+        return
+    fields = np.array(sorted(field_ids), np.uint32)
+    step = _VALUES_AT_ONCE // sum(rows.size for rows in batches) + 1
+    for start in range(0, len(fields), step):
+        some = fields[start : start + step]
+        values = np.hstack([_values(rows.features, some) for rows in batches])
+        yield from zip(some.tolist(), values, strict=True)
+
+
 def _leak(
-    batches: Sequence[LabelledRows], field: int, name: str, positions: list[str], bar: float
+    batches: Sequence[LabelledRows],
+    field: int,
+    values: Hashes,
+    name: str,
+    positions: list[str],
+    bar: float,
 ) -> Leak | None:
-    """Test one field on all the examples. A leak is sure if its surprise reaches `bar`.
+    """Test one field by its value in each example. A leak is sure if its surprise reaches `bar`.
 
     `positions` names those that the field is, or is made of.
     """
@@ -193,16 +213,15 @@ def _leak(
         return None
     weights = column(batches, "weights")
     own = tally(labels, weights)
-    values = np.hstack([_values(rows.features, np.array([field], np.uint32)) for rows in batches])
-    totals = _totals(values, own)[:, 0]
-    is_present = values[0] != field
+    totals = _totals(values[None], own)[:, 0]
+    is_present = values != field
     if positions:  # scorers fill it in, so it misleads them only if unclicked examples lack it
         lacking = [_lacks_position(rows.features, positions) for rows in batches]
         signs = {_FILLED_IN: is_present & ~np.concatenate(lacking)}
     else:
         others = totals - own
         signs = {
-            _FILLED_IN: ~_is_blank(values[0], is_present, totals),
+            _FILLED_IN: ~_is_blank(values, is_present, totals),
             _OVERWRITTEN: others[0] >= _HONEST_ODDS / 2 * others[1],
         }
 
@@ -246,13 +265,18 @@ def _values(features: Features, fields: Any) -> Hashes:
 
     Numbers count to 5% or 10%.
     """
-    entries = np.flatnonzero(np.isin(features.fields, fields) & at_resolution(features, 2))
+    entries = np.flatnonzero(_is_among(features.fields, fields) & at_resolution(features, 2))
     rows = features.starts.searchsorted(entries, "right") - 1
     field_numbers = fields.searchsorted(features.fields[entries])
     rounded = (features.values[entries].view(np.uint32) >> _DROPPED_BITS).astype(np.uint64)
     values = np.repeat(fields.astype(np.uint64)[:, None], features.size, axis=1)
     np.add.at(values, (field_numbers, rows), features.keys[entries] * (2 * rounded + 1))
     return values
+
+
+def _is_among(entries: Any, fields: Any) -> Bools:
+    """Return which entries have one of these sorted fields. `np.isin` would sort the entries."""
+    return np.asarray(fields.take(fields.searchsorted(entries), mode="clip") == entries)
 
 
 def _totals(values: Hashes, own: Tally) -> Tally:
