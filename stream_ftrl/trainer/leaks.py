@@ -230,13 +230,13 @@ def _leak(
     starts = np.arange(len(labels) + 1) * len(signs)
     counter = ValueCounter(starts, numbers.ravel(), len(signs) + 1)
     counts = counter.sums(own)
-    units = counter.units(labels, weights, column(batches, "requests"))
     honest = np.array([max(_HONEST_ODDS, _HONEST_LIFT * math.exp(log_odds(counts[:, ALL]))), 1])
     found = []
     for number, sign in enumerate(signs, 1):
         seen = counts[:, number]
         share = seen[0] / counts[0, ALL]
         if share >= sign.share and log_odds(seen) > log_odds(honest) + math.log(sign.factor):
+            units = counter.units(labels, weights, column(batches, "requests"))
             usual = exactly(honest * seen.sum())
             sure = bool(stands_out(seen, usual, units[:, number], sign.factor, bar))
             if sure or share > _SHARE_IF_UNSURE:
