@@ -20,7 +20,7 @@ from stream_ftrl.config.loading import build_settings
 from stream_ftrl.config.times import wall_time
 from stream_ftrl.events.features import FeatureSpec
 from stream_ftrl.events.hasher import Hasher
-from stream_ftrl.join.inputs import topic_decoder
+from stream_ftrl.join.inputs import decode_all, topic_decoder
 from stream_ftrl.serving.predictor import Predictor
 from stream_ftrl.snapshots.weights.file import Header, Version, encode
 from stream_ftrl.snapshots.weights.rows import EMPTY, Rows
@@ -113,7 +113,7 @@ def trained(spec, values, **impressions):
     given = Records.of(Blobs.of(values))
     given = given._replace(offsets=np.arange(given.size), timestamps=np.full(given.size, 10**12))
     decode = topic_decoder(settings, Side.IMPRESSIONS, Transcoder)
-    items, events = decode(given)
+    items, events = decode_all(decode, given)
     features, parse_errors = Hasher(FeatureSpec.of(settings)).hash(items.values)
     assert not events.parse_errors.any() and not parse_errors.any()
 
