@@ -22,6 +22,23 @@ Settings are a YAML file, given with `-c`. `--set a.b=value` overrides one, and 
 and sizes as `512MiB`. [Checkpoints](checkpoints.md#changed-settings) says which may change for a
 model that exists. `make docs` writes this page from the code.
 """
+OVERRIDES = """## Overrides
+
+`--set` and `--vary` take a value as it is typed, unless it is `null`, is in quotes, or is a
+`[list]` or `{mapping}` for a setting that takes one. Those are YAML. Client properties, and the
+values of environment variables, are always plain text. Quote these examples for your shell.
+
+| override | sets |
+|---|---|
+| `impressions.time_format=%d/%m/%Y %H:%M` | that pattern, which in a file needs quotes |
+| `kafka.fetch.wait.max.ms=5` | a client property |
+| `features.user.country=ignore` | the whole entry of `user.country` |
+| `features.user.age.buckets=[18,30]` | one option of `user.age`, which keeps the others |
+| `impressions.where.device.type=[phone,tablet]` | the whole condition on `device.type` |
+| `impressions.where.user.bot.not=true` | one operator of the condition on `user.bot` |
+| `features."ad.kind"=ignore` | the entry of `ad.kind` |
+| `features.ad.kind=ignore` | the `kind` of `ad`, unless the settings list `ad.kind` |
+"""
 METRICS_HEAD = f"""# Metrics
 
 `run`, `train` and `join` serve `/metrics`. Every name starts with `{PREFIX}`, and every series has
@@ -74,7 +91,7 @@ def settings_page() -> str:
     )
     feature = table(columns, list(setting_rows(FeatureSettings())))
     keys = table(columns, list(setting_rows(defaults)))
-    return f"{SETTINGS_HEAD}\n{keys}\n## An entry of `features`\n\n{feature}"
+    return f"{SETTINGS_HEAD}\n{keys}\n## An entry of `features`\n\n{feature}\n{OVERRIDES}"
 
 
 def metrics_page() -> str:

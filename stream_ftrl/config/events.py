@@ -6,7 +6,7 @@ for what is not such a member.
 
 import re
 from datetime import UTC, datetime
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self, get_args
 
 from pydantic import BeforeValidator, Field, field_validator, model_validator
 
@@ -17,6 +17,10 @@ TIMESTAMP = "$timestamp"  # the Kafka record's timestamp
 WHOLE_EVENT = "$"
 POSITION = "$position"  # an element's index in the array that `each` names
 
+OPERATORS = ("not",)  # of a condition in `where`
+
+Kind = Literal["category", "position", "number", "dot", "list", "cross", "ignore"]
+KINDS = get_args(Kind)
 MOST_BUCKETS = 1000
 NUMERIC = ("number", "dot")  # the kinds of feature whose value is a number
 
@@ -156,7 +160,7 @@ class ImpressionSettings(_Itemised):
 class FeatureSettings(Section):
     """One entry of `features`: how a field of an impression becomes features."""
 
-    kind: Literal["category", "position", "number", "dot", "list", "cross", "ignore"] = "category"
+    kind: Kind = "category"
     """How the field is read. Scorers fill in a `position`. `ignore` takes it out of `"*"`."""
     linear_only: bool = False
     """Keep the field out of the interactions. With `position`, the default is `true`."""

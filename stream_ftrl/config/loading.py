@@ -9,17 +9,23 @@ what may be a password.
 import difflib
 import os
 import re
-from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, ClassVar, cast
+from typing import Any, ClassVar, cast, get_args
 
 import yaml
 from pydantic import BaseModel, ValidationError
+from pydantic.fields import FieldInfo
 
+from stream_ftrl.config.events import KINDS, OPERATORS, FeatureSettings
 from stream_ftrl.config.settings import CLIENT_SECTIONS, Settings
 from stream_ftrl.errors import SettingsError
 
 _VARIABLE = re.compile(r"\$\{(\w+)(?::-([^}]*))?\}")  # ${NAME} or ${NAME:-default}
+
+_OVERRIDE = re.compile(r"((?:[^=[]|\[[^]]*\])+)=(.*)", re.DOTALL)  # a key may have `[a=b]`
+_NULL_OR_QUOTED = re.compile(r"""|null|Null|NULL|".*"|'.*'""", re.DOTALL)
+_YAML_SIGNS = "%*@!,`"
 
 # What comes with text that is copied from a web page or a word processor.
 _WIDE_AND_THIN_SPACES = "".join(map(chr, range(0x2000, 0x200B)))
@@ -86,19 +92,85 @@ def build_settings(tree: Mapping[str, Any], overrides: Sequence[str] | None = No
     # A section whose lines are all commented out reads as null.
     tree = {key: value for key, value in tree.items() if value is not None}
     for override in overrides or ():
-        key, equals, text = override.partition("=")
-        if not equals:
-            raise SettingsError(f"--set {key!r}: expected KEY=VALUE, as in join.window=5m")
-        section, _, rest = key.partition(".")
-        if section in CLIENT_SECTIONS and rest:  # property names have dots, and values any text
-            tree = _replace(tree, [section, rest], text)
-        else:
-            tree = _replace(tree, key.split("."), _parse(text, f"--set {key}"))
+        tree = _override(tree, override)
     try:
         return Settings.model_validate(_expand(tree))
     except ValidationError as error:
         problems = (_describe(problem) for problem in error.errors())
         raise SettingsError("wrong settings:\n  " + "\n  ".join(problems)) from None
+
+
+def split_override(override: str) -> tuple[str, str] | None:
+    """Return the key and the value of `KEY=VALUE`, or None if it has another form."""
+    match = _OVERRIDE.fullmatch(override)
+    return (match[1], match[2]) if match else None
+
+
+def _override(tree: Mapping[str, Any], override: str) -> Any:
+    """Return a copy of the tree with one `KEY=VALUE` applied."""
+    pair = split_override(override)
+    if not pair:
+        key = override.partition("=")[0]
+        raise SettingsError(f"--set {key!r}: expected KEY=VALUE, as in join.window=5m")
+    key, text = pair
+    section, _, name = key.partition(".")
+    if section in CLIENT_SECTIONS and name:  # a password may be any text, even `null`
+        return _replace(tree, [section, name], text)
+    path = _path_of(tree, key, text)
+    return _replace(tree, path, _value_of(path, text))
+
+
+def _path_of(tree: Mapping[str, Any], key: str, text: str) -> list[str]:
+    """Return the steps from the top of the tree to the setting that a key names.
+
+    A name in `features` or `where` may have dots. Its last part is an option or an operator if it
+    is called like one, unless the whole name is listed or quoted, or the value suits only an entry.
+    """
+    steps = key.split(".")
+    if steps[0] == "features" and steps[1:]:
+        start = 1
+        is_kind = text.strip(" '\"").lower() in KINDS
+        options = ["kind"] if is_kind else list(FeatureSettings.model_fields)
+    elif steps[1:2] == ["where"] and steps[2:]:
+        start = 2
+        options = list(OPERATORS)
+    else:
+        return steps
+    entries: Any = tree
+    for step in steps[:start]:
+        entries = entries.get(step) if isinstance(entries.get(step), Mapping) else {}
+    whole = ".".join(steps[start:])
+    name, _, last = whole.rpartition(".")
+    is_mapping = re.fullmatch(r"\s*\{.+", text, re.DOTALL)
+    if name and last.lower() in options and whole not in entries and not is_mapping:
+        return [*steps[:start], name.strip('"'), last.lower()]
+    return [*steps[:start], whole.strip('"')]
+
+
+def _value_of(path: list[str], typed: str) -> Any:
+    """Return an override's value: the text as it was typed, unless it is `null` or quoted.
+
+    Where the setting is not only text, it may also be a `[list]` or a `{mapping}` in YAML.
+    """
+    origin = f"--set {'.'.join(path)}"
+    text = typed.strip() or typed  # a space may be a separator
+    field = _fields_at(path[:-1]).get(path[-1])
+    only_text = field and field.annotation in (str, str | None)
+    if _NULL_OR_QUOTED.fullmatch(text) or (text.startswith(("[", "{")) and not only_text):
+        return _parse(text, origin)
+    if problem := _pasting_problem(text):
+        raise SettingsError(f"{origin}: {problem}")
+    return text
+
+
+def _replace(tree: Any, path: list[str], value: Any) -> Any:
+    """Return a copy of the tree that has the value at the path."""
+    if not path:
+        return value
+    if isinstance(tree, str) and path[0] in FeatureSettings.model_fields:
+        tree = {"kind": tree}  # `price: number` stays a number when it gets an option
+    branch = tree if isinstance(tree, Mapping) else {}
+    return {**branch, path[0]: _replace(branch.get(path[0]), path[1:], value)}
 
 
 def _parse(source: bytes | str, origin: str) -> Any:
@@ -107,14 +179,22 @@ def _parse(source: bytes | str, origin: str) -> Any:
         text = source if isinstance(source, str) else _decode(source)
         return yaml.load(_tidy_pasted_text(text), _TextLoader)
     except yaml.MarkedYAMLError as error:
-        # The error's own text quotes the line, which may hold a password.
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        tab = ". Use spaces in place of tabs" if "'\\t'" in str(error.problem) else ""
-        raise SettingsError(f"{origin}{line}: not valid YAML: {error.problem}{tab}") from None
+        raise SettingsError(f"{origin}{line}: not valid YAML: {_explain(error)}") from None
     except RecursionError:
         raise SettingsError(f"{origin}: not valid YAML: {_TOO_DEEP}") from None
     except yaml.reader.ReaderError as error:
         raise SettingsError(f"{origin} is not UTF-8 text: {error.reason}") from None
+
+
+def _explain(error: yaml.MarkedYAMLError) -> str:
+    """Return what is wrong. The error's own text quotes the line, which may hold a password."""
+    if "'\\t'" in str(error.problem):
+        return f"{error.problem}. Use spaces in place of tabs"
+    for mark in (error.problem_mark, error.context_mark):
+        if mark and mark.buffer and mark.buffer[mark.pointer] in _YAML_SIGNS:
+            return f"put quotes around text that starts with one of {' '.join(_YAML_SIGNS)}"
+    return str(error.problem)
 
 
 def _decode(source: bytes) -> str:
@@ -160,23 +240,18 @@ def _checked_scalars(text: str) -> Iterator[yaml.ScalarToken]:
 
 
 def _check_unquoted(text: str, start: yaml.Mark) -> None:
-    """Refuse an unquoted name or value that has an invisible character or a curly quote first."""
-    invisible = _INVISIBLE.search(text)
-    if invisible:
-        problem = f"it has the invisible character U+{ord(invisible[0]):04X}. Remove it"
-    elif text.startswith(_CURLY_QUOTES):
-        problem = "it has curly quotes. Use straight ones"
-    else:
-        return
-    raise yaml.MarkedYAMLError(problem=problem, problem_mark=start)
+    """Refuse an unquoted name or value that only looks right."""
+    if problem := _pasting_problem(text):
+        raise yaml.MarkedYAMLError(problem=problem, problem_mark=start)
 
 
-def _replace(tree: Any, path: list[str], value: Any) -> Any:
-    """Return a copy of the tree that has the value at the path."""
-    if not path:
-        return value
-    branch = tree if isinstance(tree, Mapping) else {}
-    return {**branch, path[0]: _replace(branch.get(path[0]), path[1:], value)}
+def _pasting_problem(text: str) -> str | None:
+    """Return a complaint if the text has an invisible character, or a curly quote first."""
+    if invisible := _INVISIBLE.search(text):
+        return f"it has the invisible character U+{ord(invisible[0]):04X}. Remove it"
+    if text.startswith(_CURLY_QUOTES):
+        return "it has curly quotes. Use straight ones"
+    return None
 
 
 def _expand(node: Any) -> Any:
@@ -206,7 +281,7 @@ def _describe(problem: Mapping[str, Any]) -> str:
     ]
     key = ".".join(location)
     if problem["type"] == "extra_forbidden":
-        close = difflib.get_close_matches(location[-1], _keys_at(location[:-1]), n=1)
+        close = difflib.get_close_matches(location[-1], _fields_at(location[:-1]), n=1)
         hint = f"; did you mean {close[0]}?" if close else ""
         return f"{key}: no such setting{hint}"
     if key == "name" and problem["type"] == "string_pattern_mismatch":
@@ -216,12 +291,15 @@ def _describe(problem: Mapping[str, Any]) -> str:
     return f"{message} (got {problem['input']!r})" if quotable else message
 
 
-def _keys_at(location: list[str]) -> Iterable[str]:
-    """Return the keys of the section at a location, or none if it is not a plain section."""
-    section: type[BaseModel] = Settings
+def _fields_at(location: list[str]) -> dict[str, FieldInfo]:
+    """Return the settings of the section at a location, or none if no section is there."""
+    if len(location) == 2 and location[0] == "features":
+        return FeatureSettings.model_fields
+    fields = Settings.model_fields
     for part in location:
-        inner = section.model_fields[part].annotation
-        if not (isinstance(inner, type) and issubclass(inner, BaseModel)):
-            return ()
-        section = inner
-    return section.model_fields
+        inner = fields[part].annotation if part in fields else None
+        section = (get_args(inner) or [inner])[0]  # a section may be optional
+        if not (isinstance(section, type) and issubclass(section, BaseModel)):
+            return {}
+        fields = section.model_fields
+    return fields

@@ -1,11 +1,13 @@
 """What `compare` trains: a sweep of optimisers, or a grid of settings."""
 
+import re
 from collections.abc import Callable, Sequence
 from itertools import product
 from typing import NamedTuple
 
 from pydantic import ValidationError
 
+from stream_ftrl.config.loading import split_override
 from stream_ftrl.config.settings import Settings
 from stream_ftrl.errors import SettingsError
 from stream_ftrl.tools.compare.baselines import BaselineSettings
@@ -13,6 +15,7 @@ from stream_ftrl.tools.compare.baselines import BaselineSettings
 FTRL = "ftrl"
 _BASELINE = "baseline."
 _VARIABLE = ("model.", "sampling.", "features.", _BASELINE)
+_QUOTED_OR_CHARACTER = re.compile(r"""'[^']*'|"(?:\\.|[^"\\])*"|.""", re.DOTALL)
 _LAMBDAS = [1e-8, 1e-7, 3e-7, 1e-6, 3e-6, 1e-5, 3e-5, 1e-4, 3e-4, 1e-3]
 _SWEEPS: dict[str, tuple[str, Sequence[float]]] = {
     "sgd": ("alpha", [0.1, 0.3, 1, 3]),
@@ -56,13 +59,16 @@ def grid(axes: Sequence[str], load: Callable[[list[str]], Settings]) -> list[Var
     """Every combination of axes written `KEY=A,B,C`. `load` applies overrides to the settings."""
     choices = []
     for axis in axes:
-        key, equals, values = axis.partition("=")
-        if not (equals and key.startswith(_VARIABLE)):
+        key, text = split_override(axis) or ("", "")
+        if not key.startswith(_VARIABLE):
             raise SettingsError(
                 f"--vary {axis!r}: expected KEY=A,B,C with a key that starts with "
                 f"{' or '.join(_VARIABLE)}, as in model.factors=0,4,8"
             )
-        choices.append([f"{key}={value}" for value in _split(values)])
+        values = _split(text)
+        if "" in values:
+            raise SettingsError(f"--vary {axis!r}: a value is empty. Put a comma in quotes.")
+        choices.append([f"{key}={value}" for value in values])
     variants = []
     for chosen in product(*choices):
         settings = load([each for each in chosen if not each.startswith(_BASELINE)])
@@ -73,13 +79,15 @@ def grid(axes: Sequence[str], load: Callable[[list[str]], Settings]) -> list[Var
 
 
 def _split(values: str) -> list[str]:
-    """At the commas that are outside brackets."""
-    parts: list[str] = []
-    for piece in values.split(","):
-        if parts and sum(map(parts[-1].count, "[{")) > sum(map(parts[-1].count, "]}")):
-            parts[-1] += f",{piece}"
+    """Split values at the commas that are outside brackets and quotes."""
+    parts = [""]
+    depth = 0
+    for token in _QUOTED_OR_CHARACTER.findall(values):
+        depth += (token in ("[", "{")) - (token in ("]", "}"))
+        if token == "," and depth <= 0:
+            parts.append("")
         else:
-            parts.append(piece)
+            parts[-1] += token
     return parts
 
 
