@@ -280,6 +280,7 @@ CALLS = [
     Entry("stream_ftrl.replay", replay, "rows", "replay"),
     Entry("stream_ftrl.fit, Arrow", fit, "rows", "stream_ftrl.replay"),
     Entry("Scorer.load, and a first prediction", load),
+    Entry("Scorer.save", lambda work: warm(work.scorer.save, work.directory / "saved.weights")),
     Entry("Scorer.follow, and close", follow),
     Entry("Scorer.predict", lambda work: warm(work.scorer.predict, work.events[0])),
     Entry("Scorer.explain", lambda work: warm(work.scorer.explain, work.events[0])),

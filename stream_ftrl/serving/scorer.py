@@ -17,7 +17,7 @@ from stream_ftrl.serving.ranking import Ranking
 from stream_ftrl.serving.reading.requests import Event, as_rows, as_table_or_list, only_row
 from stream_ftrl.serving.served_model import ServedModel
 from stream_ftrl.serving.source import FollowingSource, ModelSource
-from stream_ftrl.snapshots.weights.file import Version, read_weights
+from stream_ftrl.snapshots.weights.file import Version, read_weights, write_version
 from stream_ftrl.sources.files import LineSource
 from stream_ftrl.tables.layout import table_events
 
@@ -36,7 +36,7 @@ class Scorer:
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Self:
-        """Read a file from `snapshots export` or `replay --weights-out`."""
+        """Read a file from `save`, `snapshots export` or `replay --weights-out`."""
         return cls(read_weights(Path(path)))
 
     @classmethod
@@ -46,6 +46,11 @@ class Scorer:
         `kafka` holds librdkafka properties. While Kafka is away, the last version stays in use.
         """
         return cls(FollowingSource(topic, kafka, timeout))
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the weights in use to a file, which `load`, `serve` and the Java scorer read."""
+        model = self._source.model
+        write_version(Path(path), Version(model.header, model.weights))
 
     @property
     def version(self) -> int:

@@ -23,7 +23,7 @@ from stream_ftrl.batches import Blobs, State, nest, unnest
 from stream_ftrl.errors import StreamFtrlError
 from stream_ftrl.serving.served_model import ServedModel
 from stream_ftrl.snapshots.tensors import pieces, views
-from stream_ftrl.snapshots.weights.file import Header, Version
+from stream_ftrl.snapshots.weights.file import Header, Version, decode, encode
 from stream_ftrl.snapshots.weights.log import WeightsReader
 from stream_ftrl.snapshots.weights.rows import EMPTY, Indexed, Layers, Rows
 from stream_ftrl.snapshots.weights.sorted_weights import SortedWeights
@@ -64,6 +64,14 @@ class ModelSource:
     def close(self) -> None:
         """Stop following. The last model can still be used."""
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Pickle as a weights file, which later releases read too."""
+        return _unpickled, (encode(Version(self.model.header, self.model.weights)),)
+
+
+def _unpickled(file: bytes) -> ModelSource:
+    return ModelSource(decode(np.frombuffer(file, np.uint8)))
+
 
 class _ChangingSource(ModelSource):
     """Keeps up in a thread. `newest` gives the same version until there is another."""
@@ -79,6 +87,12 @@ class _ChangingSource(ModelSource):
     def close(self) -> None:
         self._closed.set()
         self._thread.join()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        raise StreamFtrlError(
+            "a scorer that follows a topic cannot be pickled or copied. Make one in each process, "
+            "or `save` its present version."
+        )
 
     def _keep_up(self, newest: Callable[[], Version | None], pause: float) -> None:
         failing = False

@@ -16,11 +16,10 @@ from stream_ftrl.config.settings import Settings
 from stream_ftrl.config.times import format_time, wall_time
 from stream_ftrl.errors import SettingsError, StreamFtrlError
 from stream_ftrl.events.xxh64 import hash_text
-from stream_ftrl.output_files import write_whole
 from stream_ftrl.snapshots.checkpoints import Checkpoints
 from stream_ftrl.snapshots.manifests import REQUEST, CheckpointManifest, Forgotten, Request
 from stream_ftrl.snapshots.weights import log as weights_log
-from stream_ftrl.snapshots.weights.file import Header, Version, encode, write_weights
+from stream_ftrl.snapshots.weights.file import Header, Version, write_version, write_weights
 from stream_ftrl.sources.kafka.client import Sender
 from stream_ftrl.sources.kafka.log import TopicLog
 from stream_ftrl.sources.kafka.topics import Cluster
@@ -96,7 +95,7 @@ def _export_served(settings: Settings, path: Path) -> str:
             f"nothing is published in {topic}. --generation exports a checkpoint."
         )
     header, weights = served.version
-    write_whole(path, encode(Version(msgspec.structs.replace(header, parent=None), weights)))
+    write_version(path, Version(header, weights))
     return f"Wrote version {header.version} to {path}."
 
 

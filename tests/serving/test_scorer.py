@@ -1,5 +1,7 @@
+import copy
 import json
 import math
+import pickle
 import subprocess
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -11,6 +13,7 @@ import pytest
 from stream_ftrl import Scorer, StreamFtrlError
 from stream_ftrl.batches import Blobs
 from stream_ftrl.events.hasher import Hasher
+from stream_ftrl.serving.scorer import source_of
 from stream_ftrl.snapshots.checkpoints import Checkpoints
 from stream_ftrl.sources.kafka.log import TopicLog
 from stream_ftrl.sources.kafka.topics import COMPACTED
@@ -49,6 +52,24 @@ def test_a_file_that_is_not_whole_is_refused(tmp_path):
         path.write_bytes(harmed)
         with pytest.raises(StreamFtrlError, match="annot read"):
             Scorer.load(path)
+
+
+@pytest.mark.parametrize("path", sorted(GOLDEN.glob("*.safetensors")), ids=lambda path: path.stem)
+def test_a_saved_pickled_or_copied_scorer_is_the_same(path, tmp_path):
+    scorer = Scorer.load(path)
+    scorer.save(str(tmp_path / "saved"))
+    first = source_of(scorer).model
+    pickled = pickle.loads(pickle.dumps(scorer))
+    for other in (Scorer.load(tmp_path / "saved"), pickled, copy.deepcopy(scorer)):
+        model = source_of(other).model
+        assert model.header == first.header
+        assert model.weights.bias == first.weights.bias
+        np.testing.assert_equal(model.weights.tables, first.weights.tables)
+
+
+def test_saving_where_no_file_can_be_names_the_cause(scorer, tmp_path):
+    with pytest.raises(StreamFtrlError, match=r"cannot write .*: No such file"):
+        scorer.save(tmp_path / "absent" / "weights")
 
 
 @pytest.mark.parametrize("event", EVENTS)
@@ -174,6 +195,10 @@ def test_following_through_restarts_evictions_and_compaction(
         loaded = Scorer.load(full).predict_batch(events)
         until(lambda: follower.predict_batch(events).tolist() == loaded.tolist(), 20)
         assert 0 < follower.age < 120
+        follower.save(full)
+        assert Scorer.load(full).predict_batch(events).tolist() == loaded.tolist()
+        with pytest.raises(StreamFtrlError, match="follows a topic cannot be pickled"):
+            pickle.dumps(follower)
     assert (
         json.loads(deployment.cli("snapshots", "list", "--weights", "--json").stdout)[-1]["kind"]
         == "delta"

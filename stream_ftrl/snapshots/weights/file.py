@@ -173,6 +173,14 @@ class Version(NamedTuple):
     header: Header
     weights: SortedWeights
 
+    @classmethod
+    def of(cls, header: Header, weights: Weights) -> Self:
+        """Return a model's weights as a full version, rounded as the header says."""
+        rows = SortedWeights.of(weights)
+        if header.encoding == "q2.13":
+            rows = rounded(rows)
+        return cls(header.describing(weights), rows)
+
 
 def encode(version: Version) -> bytes:
     """Return a version's file, in one piece."""
@@ -288,10 +296,13 @@ def write_weights(path: Path, header: Header, weights: Weights) -> None:
     """Write a file that `Scorer.load` reads."""
     if not is_finite(weights):
         raise StreamFtrlError(f"Some weights are not finite, so {path} was not written.")
-    rows = SortedWeights.of(weights)
-    if header.encoding == "q2.13":
-        rows = rounded(rows)
-    write_whole(path, encode(Version(header.describing(weights), rows)))
+    write_version(path, Version.of(header, weights))
+
+
+def write_version(path: Path, version: Version) -> None:
+    """Write whole weights as a full version, even if the last of them came in a delta."""
+    header = msgspec.structs.replace(version.header, parent=None)
+    write_whole(path, encode(version._replace(header=header)))
 
 
 def read_weights(path: Path) -> Version:
