@@ -201,28 +201,45 @@ class Decoder:
 
         An id of several parts is a list of them.
         """
-        numbers = range(_FIRST_ID, len(self._shape.sources))
-        parts = [self._id_part(number, keys, values) for number in numbers]
+        return self.ids_of(self.id_texts(keys, values))
+
+    def id_texts(self, keys: Blobs, values: Blobs) -> list[Blobs]:
+        """Return where each part of the examples' ids is written, in their keys or values."""
+        shape = self._shape
+        return [
+            keys if source == _ON_RECORD else _texts_at(values, shape.paths.item(number))
+            for number, source in enumerate(shape.sources[_FIRST_ID:], _FIRST_ID)
+        ]
+
+    def ids_of(self, texts: list[Blobs]) -> list[Any]:
+        """Return the `ids` of these `id_texts`."""
+        parts = [
+            _key_texts(part) if source == _ON_RECORD else _raw_json(part)
+            for part, source in zip(texts, self._shape.sources[_FIRST_ID:], strict=True)
+        ]
         if len(parts) == 1:
             return parts[0]
         return list(map(list, zip(*parts, strict=True)))
 
-    def _id_part(self, number: int, keys: Blobs, values: Blobs) -> list[Any]:
-        if self._shape.sources[number] == _ON_RECORD:
-            texts = map(keys.item, range(keys.size))
-            return [text.decode(errors="backslashreplace") or None for text in texts]
-        return values_at(values, self._shape.paths.item(number).decode())
 
-
-def values_at(values: Blobs, path: str) -> list[Any]:
-    """Return each record's number or text at a path, as raw JSON, or None."""
+def _texts_at(values: Blobs, path: bytes) -> Blobs:
+    """Return each record's number or text at a path, as JSON. It is empty if there is none."""
     found = Blobs.blank(values.size)._replace(data=values.data)
     tape = new_tape(values.longest)
     text = new_text(values.longest)
-    _locate(values, np.frombuffer(path.encode(), np.uint8), tape, text, found)
-    data = values.data.data
-    spans = zip(found.starts.tolist(), found.ends.tolist(), strict=True)
-    return [msgspec.Raw(data[start:end].tobytes()) if end else None for start, end in spans]
+    _locate(values, np.frombuffer(path, np.uint8), tape, text, found)
+    return found
+
+
+def _key_texts(keys: Blobs) -> list[Any]:
+    texts = map(keys.item, range(keys.size))
+    return [text.decode(errors="backslashreplace") or None for text in texts]
+
+
+def _raw_json(texts: Blobs) -> list[Any]:
+    data = texts.data.data
+    spans = zip(texts.starts.tolist(), texts.ends.tolist(), strict=True)
+    return [msgspec.Raw(data[start:end].tobytes()) if start < end else None for start, end in spans]
 
 
 def _items(records: Records, found: Any, elements: Bytes) -> Records:
