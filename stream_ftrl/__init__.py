@@ -1,6 +1,6 @@
 """An online click-model trainer for Kafka.
 
-The public API is `fit`, `replay`, `Scorer`, `Chooser` and `StreamFtrlError`.
+The public API is `fit`, `replay`, `compare`, `draft`, `Scorer`, `Chooser` and `StreamFtrlError`.
 Every module is internal, and may change.
 """
 
@@ -11,10 +11,10 @@ from stream_ftrl.errors import StreamFtrlError
 if TYPE_CHECKING:
     from stream_ftrl.serving.chooser import Chooser
     from stream_ftrl.serving.scorer import Scorer
-    from stream_ftrl.tools.api import fit, replay
+    from stream_ftrl.tools.api import compare, draft, fit, replay
 
 __version__ = "0.3.0"
-__all__ = ["Chooser", "Scorer", "StreamFtrlError", "fit", "replay"]
+__all__ = ["Chooser", "Scorer", "StreamFtrlError", "compare", "draft", "fit", "replay"]
 
 
 def __getattr__(name: str) -> Any:
@@ -27,7 +27,7 @@ def __getattr__(name: str) -> Any:
         from stream_ftrl.serving.chooser import Chooser
 
         return Chooser
-    if name in ("fit", "replay"):
+    if name in ("compare", "draft", "fit", "replay"):
         from stream_ftrl.tools import api
 
         return getattr(api, name)

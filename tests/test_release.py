@@ -1,6 +1,5 @@
 """What a release made public stays, unless CHANGELOG.md gives the upgrade step."""
 
-import dataclasses
 import inspect
 import json
 import re
@@ -61,14 +60,14 @@ def members(public_class):
 
 
 def functions():
-    for name in ("fit", "replay"):
+    for name in ("fit", "replay", "compare", "draft"):
         for each in parameters(name, getattr(stream_ftrl, name)):
             yield re.sub(r"(keyword-only), at \d+", r"\1", each)  # their order is free
 
 
 def results(result):
     ranking = result.scorer.rank({}, [])
-    yield from (f"result.{field.name}" for field in dataclasses.fields(result))
+    yield from (f"result.{name}" for name in dir(result) if not name.startswith("_"))
     yield from (f"result.predictions.{name}" for name in result.predictions)
     yield from (f"ranking.{name}" for name in vars(ranking))
     choice = Chooser({"click": result.scorer}).choose({}, [{"features": {"ad": 24}}])

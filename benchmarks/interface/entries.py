@@ -252,6 +252,15 @@ def replay(work: Workload) -> Cost:
     return warm(stream_ftrl.replay, work.config, **work.streams, flush=True)
 
 
+def compare(work: Workload) -> Cost:
+    vary = {"model.factors": [0, 4, 8]}
+    return warm(stream_ftrl.compare, work.config, work.shop.table, vary=vary, time="timestamp")
+
+
+def draft(work: Workload) -> Cost:
+    return warm(stream_ftrl.draft, work.shop.table, label="click", time="timestamp")
+
+
 def load(work: Workload) -> Cost:
     return warm(lambda: Scorer.load(work.weights).predict(work.events[0]))
 
@@ -279,6 +288,8 @@ DICTS = "Scorer.predict_batch, dicts"
 CALLS = [
     Entry("stream_ftrl.replay", replay, "rows", "replay"),
     Entry("stream_ftrl.fit, Arrow", fit, "rows", "stream_ftrl.replay"),
+    Entry("stream_ftrl.compare, 3 variants", compare, "rows", "stream_ftrl.fit, Arrow"),
+    Entry("stream_ftrl.draft, Arrow", draft, "rows", "stream_ftrl.fit, Arrow"),
     Entry("Scorer.load, and a first prediction", load),
     Entry("Scorer.save", lambda work: warm(work.scorer.save, work.directory / "saved.weights")),
     Entry("Scorer.follow, and close", follow),

@@ -58,6 +58,7 @@ def fit(
     request: options.RequestColumn = None,
     overrides: options.Overrides = None,
     served: options.Served = True,
+    fork_from: options.ForkFrom = None,
     report: ReportFile = None,
     predictions: PredictionsFile = None,
     weights_out: WeightsFile = None,
@@ -77,7 +78,7 @@ def fit(
     allocator.reuse_freed_memory()
     outputs = PassOutputs(report, predictions, weights_out, plot, fields_plot, name, config)
     rows = TableRows(tables, label, time, request)
-    done = fit_table(settings, rows, served, outputs)
+    done = fit_table(settings, rows, served, outputs, fork_from)
     _conclude(done, started, name)
 
 
@@ -125,7 +126,7 @@ def replay(
     )
     outputs = PassOutputs(report, predictions, weights_out, plot, fields_plot, name, config)
     command = f"train --set examples.topic={settings.topic('examples')}" if examples else "run"
-    done = replay_log(settings, span, served, fork_from, outputs)
+    done = replay_log(settings, span, served, outputs, fork_from)
     _conclude(done, started, name, command)
 
 
@@ -163,13 +164,12 @@ def compare(
     import msgspec
 
     from stream_ftrl.config.loading import load_settings
-    from stream_ftrl.errors import SettingsError
     from stream_ftrl.metrics import logs, terminal
     from stream_ftrl.output_files import write_whole
     from stream_ftrl.sources.files import expand
     from stream_ftrl.tools import plots
     from stream_ftrl.tools.compare import variants
-    from stream_ftrl.tools.compare.comparison import compare_variants
+    from stream_ftrl.tools.compare.running import compare_variants, table_or_log
     from stream_ftrl.tools.inputs import LogSpan, TableRows
     from stream_ftrl.tools.outputs import check_outputs
 
@@ -188,13 +188,11 @@ def compare(
     check_outputs([report, plot, curves], inputs=[config, *span.files, *expand(tables or [])])
     for path in filter(None, (plot, curves)):
         plots.check_plot(path)
-    if tables and (start or stop or impressions or clicks or only_if or examples):
-        raise SettingsError("a table is read whole, and in place of impressions and clicks")
+    source = table_or_log(TableRows(tables or None, label, time, request), span)
     if vary:
         chosen = variants.grid(vary, lambda more: load_settings(config, fixed + more))
     else:
         chosen = variants.optimisers(settings)
-    source = TableRows(tables, label, time, request) if tables else span
     comparison = compare_variants(settings, chosen, source, served, fork_from)
 
     results = comparison.results()
@@ -251,34 +249,28 @@ def check(
 ) -> None:
     """Sample your topics, files or table and say what is in them. Writes nothing."""
     from stream_ftrl.config.loading import build_settings, load_settings
-    from stream_ftrl.errors import SettingsError, StreamFtrlError
+    from stream_ftrl.errors import StreamFtrlError
     from stream_ftrl.metrics import logs
-    from stream_ftrl.tools.check import drafting, report, sampling, table
+    from stream_ftrl.tools.check import drafting, report
+    from stream_ftrl.tools.check.inputs import DEFAULT_SETTINGS, take_sample
+    from stream_ftrl.tools.check.sampling import Samples
+    from stream_ftrl.tools.inputs import LogSpan
 
-    defaults = {"name": "clicks", "features": {"*": "category"}}
-    settings = load_settings(config, overrides) if config else build_settings(defaults, overrides)
+    if config:
+        settings = load_settings(config, overrides)
+    else:
+        settings = build_settings(DEFAULT_SETTINGS, overrides)
     logs.configure(settings.logs)
-    if tables and (impressions or clicks or only_if):
-        raise SettingsError("give either a table, or --impressions and --clicks")
-    if not tables and (label or time or request):
-        raise SettingsError("--label, --time and --request name columns, so give a table too")
-    if tables:
-        sample = table.sample_table(settings, tables, label, time, request, guess=draft)
-    elif impressions or clicks or only_if:
-        settings = settings.for_files(only_if_given=bool(only_if))
-        samples = sampling.sample_files(impressions or [], clicks or [], only_if or [])
-    else:
-        samples = sampling.sample_topics(settings)
+    span = LogSpan(impressions=impressions or (), clicks=clicks or (), only_if=only_if or ())
+    settings, sample = take_sample(settings, tables or None, label, time, request, span, draft)
     if draft:
-        if tables:
-            text, problems = drafting.draft_table(sample)
-        else:
-            text, problems = drafting.draft(settings, samples)
-        sys.stdout.buffer.write(text.encode())  # settings are UTF-8 in every locale
-    elif tables:
-        problems = report.print_table_findings(sample)
+        drafted = drafting.draft(settings, sample)
+        sys.stdout.buffer.write(drafted.text.encode())  # settings are UTF-8 in every locale
+        problems = drafted.problems
+    elif isinstance(sample, Samples):
+        problems = report.print_findings(settings, sample)
     else:
-        problems = report.print_findings(settings, samples)
+        problems = report.print_table_findings(sample)
     if problems:
-        lead = "the draft needs an edit: " if draft else ""
+        lead = drafting.NEEDS_EDIT if draft else ""
         raise StreamFtrlError(lead + ";\n  ".join(problems) + ".")

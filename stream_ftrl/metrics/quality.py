@@ -217,6 +217,7 @@ class Curve:
     def __init__(self) -> None:
         self._losses = np.zeros(_STEPS)  # weighted
         self._weights = np.zeros(_STEPS)
+        self._clicks = np.zeros(_STEPS)  # weighted
         self._width = _FIRST_STEP_WIDTH
         self._seen = 0
 
@@ -229,13 +230,14 @@ class Curve:
         numbers = self._seen + np.cumsum(strides) - 1
         self._seen += int(strides.sum())
         while self._seen > self._width * _STEPS:
-            self._losses = np.pad(_pair_sums(self._losses), (0, _STEPS // 2))
-            self._weights = np.pad(_pair_sums(self._weights), (0, _STEPS // 2))
+            for sums in (self._losses, self._weights, self._clicks):
+                sums[:] = np.pad(_pair_sums(sums), (0, _STEPS // 2))
             self._width *= 2
         steps = numbers // self._width
         stands_for = weights * strides
         self._losses += np.bincount(steps, stands_for * losses(labels, predictions), _STEPS)
         self._weights += np.bincount(steps, stands_for, _STEPS)
+        self._clicks += np.bincount(steps, stands_for * labels, _STEPS)
 
     def blocks(self) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
         """Return the sums of loss and of weight in up to 32 stretches of the stream."""
@@ -244,13 +246,25 @@ class Curve:
         return _pair_sums(self._losses)[filled], weights[filled]
 
     def points(self) -> list[tuple[float, float]]:
-        """Return for each step the number of examples up to its end, and its log loss.
+        """Return for each step the number of examples up to its end, and the log loss of them all.
 
-        A step that is not full is left out: the last few examples would only add noise.
+        The loss of one step alone would mostly show how many clicks chance has put into it.
         """
-        full = self._seen // self._width
-        means = self._losses[:full] / self._weights[:full]
-        return [((step + 1) * self._width, float(loss)) for step, loss in enumerate(means)]
+        return self._means_so_far(self._losses)
+
+    def constant_points(self) -> list[tuple[float, float]]:
+        """Return the same for a model that always predicts the whole stream's click rate."""
+        rate = _ratio(self._clicks.sum(), self._weights.sum())
+        clicked, unclicked = losses(np.array([True, False]), np.full(2, rate))
+        return self._means_so_far(
+            clicked * self._clicks + unclicked * (self._weights - self._clicks)
+        )
+
+    def _means_so_far(self, sums: NDArray[np.float64]) -> list[tuple[float, float]]:
+        steps = np.flatnonzero(self._weights)
+        ends = np.minimum((steps + 1) * self._width, self._seen)
+        means = sums.cumsum()[steps] / self._weights.cumsum()[steps]
+        return list(zip(ends.tolist(), means.tolist(), strict=True))
 
 
 def _pair_sums(steps: NDArray[np.float64]) -> NDArray[np.float64]:

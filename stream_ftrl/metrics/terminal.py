@@ -6,6 +6,7 @@ Where the output is a pipe or a file, the moving displays become plain lines.
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from io import StringIO
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -30,6 +31,7 @@ if TYPE_CHECKING:
 DEMO_LINE_SECONDS = 2  # between plain lines
 DEMO_WIDTH = 100
 _PANEL_MARGINS = 4  # the columns of a panel's border and padding
+_UNCUT = 1000  # a width that no table reaches
 
 # The chart of the loss. A character shows from zero to eight eighths of a row.
 EIGHTHS = " ▁▂▃▄▅▆▇█"
@@ -132,21 +134,41 @@ def print_summary(status: Status, digest: str, seconds: float) -> None:
     Console(highlight=False).print(table)
 
 
+def summary_text(status: Status) -> str:
+    """Return the figures of that summary as plain text."""
+    return _plain_text(_figures(status))
+
+
 def print_table(rows: Sequence[Mapping[str, object]], otherwise: str = "") -> None:
     """Print rows with the same keys as aligned columns, or `otherwise` if there are none.
 
     No terminal's width cuts them.
     """
-    if not rows:
+    if rows:
+        Console(width=_UNCUT).print(_table(rows))
+    else:
         print(otherwise)
-        return
+
+
+def table_text(rows: Sequence[Mapping[str, object]]) -> str:
+    """Return such columns as plain text."""
+    return _plain_text(_table(rows))
+
+
+def _plain_text(table: Table) -> str:
+    text = StringIO()
+    Console(file=text, width=_UNCUT, color_system=None, force_jupyter=False).print(table)
+    return "\n".join(line.rstrip() for line in text.getvalue().splitlines())
+
+
+def _table(rows: Sequence[Mapping[str, object]]) -> Table:
     table = Table(box=None, pad_edge=False)
     for name in rows[0]:
         numeric = any(isinstance(row[name], int | float) for row in rows)
         table.add_column(Text(name.replace("_", " ")), justify="right" if numeric else "left")
     for row in rows:
         table.add_row(*map(_cell, row.values()))
-    Console(width=1000).print(table)
+    return table
 
 
 def _cell(value: object) -> Text:

@@ -1,102 +1,261 @@
-"""`stream_ftrl.fit` and `stream_ftrl.replay`."""
+"""`stream_ftrl.fit`, `replay`, `compare` and `draft`.
 
+Each turns Python's arguments into those of its command, and leaves the work to the same code.
+"""
+
+import json
+import logging
 import os
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Mapping, Sequence
+from datetime import date, timedelta
+from functools import partial
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any, TypeAlias
 
-from numpy.typing import NDArray
+import numpy as np
 
 from stream_ftrl.config.loading import build_settings, load_settings
 from stream_ftrl.config.settings import Settings
+from stream_ftrl.errors import SettingsError
 from stream_ftrl.serving.scorer import Scorer
-from stream_ftrl.tools.inputs import LogSpan, TableRows
+from stream_ftrl.tools.check import drafting
+from stream_ftrl.tools.check.inputs import DEFAULT_SETTINGS, take_sample
+from stream_ftrl.tools.compare import variants
+from stream_ftrl.tools.compare.running import compare_variants, table_or_log
+from stream_ftrl.tools.inputs import WEIGHTS_CANNOT_LEARN, ForkFrom, LogSpan, TableRows
 from stream_ftrl.tools.outputs import PredictionColumns
 from stream_ftrl.tools.passes import FinishedPass, PassOutputs, fit_table, replay_log
+from stream_ftrl.tools.results import ComparisonResult, Result, model_of
+
+log = logging.getLogger(__name__)
 
 _Path: TypeAlias = str | os.PathLike[str]
-
-
-@dataclass(frozen=True)
-class Result:
-    report: dict[str, Any]
-    """What `--report` writes."""
-    predictions: dict[str, NDArray[Any]] = field(repr=False)
-    """Columns with a row for each example learnt, with its progressive and served prediction.
-    `pandas.DataFrame`, `polars.DataFrame` and `pyarrow.table` take them as they are."""
-    scorer: Scorer = field(repr=False)
-    """With the final weights, rounded as published ones are."""
+_Paths: TypeAlias = _Path | Iterable[_Path] | None
+_Settings: TypeAlias = _Path | Mapping[str, Any]
+_Time: TypeAlias = str | date | timedelta | np.datetime64 | None
 
 
 def fit(
-    settings: _Path | Mapping[str, Any],
+    settings: _Settings,
     table: Any,
     *,
     label: str,
     time: str | None = None,
     request: str | None = None,
     served: bool = True,
+    fork_from: str | Result | None = None,
     save_as: str | None = None,
 ) -> Result:
     """Learn labelled rows in time order, as `stream-ftrl fit` does.
 
     `table` is a path, a list of paths, or a table of pandas, Polars or Arrow. `label`, `time` and
-    `request` name its columns. `save_as` names a new model for `run` to go on with.
+    `request` name its columns. `fork_from` is an earlier result to go on from, or a saved model's
+    name. `save_as` names a new model for `run` to go on with.
     """
+    _check_order(settings, table)
     checked = _settings(settings)
-    kept = PredictionColumns(checked)
-    outputs = PassOutputs(name=save_as, observers=[kept.observe])
     rows = TableRows(table, label, time, request)
-    return _result(fit_table(checked, rows, served, outputs), kept, save_as)
+    outputs = _outputs(checked, save_as)
+    return _result(fit_table(checked, rows, served, outputs, _fork(fork_from)), outputs)
 
 
 def replay(
-    settings: _Path | Mapping[str, Any],
+    settings: _Settings,
     *,
-    impressions: _Path | Sequence[_Path] = (),
-    clicks: _Path | Sequence[_Path] = (),
-    only_if: _Path | Sequence[_Path] = (),
-    start: str | None = None,
-    stop: str | None = None,
+    impressions: _Paths = (),
+    clicks: _Paths = (),
+    only_if: _Paths = (),
+    start: _Time = None,
+    stop: _Time = None,
     flush: bool = False,
     served: bool = True,
-    fork_from: str | None = None,
+    fork_from: str | Result | None = None,
     save_as: str | None = None,
 ) -> Result:
     """Join and learn a span of the topics, or files of events, as `stream-ftrl replay` does.
 
-    `start` and `stop` are ISO 8601, or ages such as `3d`. `flush` says that the input is complete.
-    `fork_from` names a saved model to start from.
+    `start` and `stop` are datetimes, ISO 8601, or ages such as `3d`. `flush` says that the input is
+    complete. `fork_from` and `save_as` are as in `fit`.
     """
     checked = _settings(settings)
-    kept = PredictionColumns(checked)
-    span = LogSpan(
-        start=start,
-        stop=stop,
-        impressions=_paths(impressions),
-        clicks=_paths(clicks),
-        only_if=_paths(only_if),
+    span = _span(impressions, clicks, only_if, start, stop, flush)
+    outputs = _outputs(checked, save_as)
+    return _result(replay_log(checked, span, served, outputs, _fork(fork_from)), outputs)
+
+
+def compare(
+    settings: _Settings,
+    table: Any = None,
+    *,
+    vary: Mapping[str, Any] | None = None,
+    label: str = "click",
+    time: str | None = None,
+    request: str | None = None,
+    impressions: _Paths = (),
+    clicks: _Paths = (),
+    only_if: _Paths = (),
+    start: _Time = None,
+    stop: _Time = None,
+    flush: bool = False,
+    served: bool = True,
+    fork_from: str | Result | None = None,
+) -> ComparisonResult:
+    """Train many variants in one pass, as `stream-ftrl compare` does.
+
+    `vary` has the values of each setting to try, as in `{"model.factors": [0, 8]}`. Without it,
+    optimisers are compared. The input is a table as for `fit`, or else a log as for `replay`.
+    """
+    _check_order(settings, table)
+    checked = _settings(settings)
+    span = _span(impressions, clicks, only_if, start, stop, flush)
+    source = table_or_log(TableRows(table, label, time, request), span)
+    if axes := _axes(vary):
+        chosen = variants.grid(axes, partial(_settings, settings))
+    else:
+        chosen = variants.optimisers(checked)
+    return ComparisonResult(compare_variants(checked, chosen, source, served, _fork(fork_from)))
+
+
+def draft(
+    table: Any = None,
+    settings: _Settings | None = None,
+    *,
+    label: str | None = None,
+    time: str | None = None,
+    request: str | None = None,
+    impressions: _Paths = (),
+    clicks: _Paths = (),
+    only_if: _Paths = (),
+) -> drafting.Draft:
+    """Return settings that fit a table, files of events or topics, as `check --draft` prints them.
+
+    They are a dict, which shows as YAML. Its `problems` say what needs an edit, and are logged.
+    """
+    if _is_settings(table):
+        raise SettingsError("draft takes the table first: give these settings as settings=...")
+    for name, column in {"label": label, "time": time, "request": request}.items():
+        if not isinstance(column, str | None):
+            raise _wrong(name, column, "a column's name, since the draft has to name it")
+    given = _settings(DEFAULT_SETTINGS if settings is None else settings)
+    span = _span(impressions, clicks, only_if)
+    given, sample = take_sample(given, table, label, time, request, span, guess=True)
+    drafted = drafting.draft(given, sample)
+    for problem in drafted.problems:
+        log.warning("%s%s.", drafting.NEEDS_EDIT, problem)
+    return drafted
+
+
+def _outputs(settings: Settings, save_as: str | None) -> PassOutputs:
+    if not isinstance(save_as, str | None):
+        raise _wrong("save_as", save_as, "a new model's name (result.scorer.save writes a file)")
+    return PassOutputs(name=save_as, columns=PredictionColumns(settings))
+
+
+def _result(done: FinishedPass, outputs: PassOutputs) -> Result:
+    assert outputs.columns
+    result = Result(done, outputs.columns)
+    if outputs.name:
+        done.save()
+    return result
+
+
+# Arguments
+
+
+def _wrong(name: str, given: object, expected: str) -> SettingsError:
+    """Return the error for an argument. It does not quote the value, which may hold a secret."""
+    return SettingsError(f"{name} must be {expected}, and not this {type(given).__name__}")
+
+
+def _is_settings(given: object) -> bool:
+    if isinstance(given, Mapping):
+        return isinstance(given.get("features"), Mapping)
+    return isinstance(given, str | os.PathLike) and Path(given).suffix in (".yaml", ".yml")
+
+
+def _check_order(settings: object, table: object) -> None:
+    if _is_settings(table) and not _is_settings(settings):
+        raise SettingsError("the settings come first, and then the table")
+
+
+def _settings(given: _Settings, overrides: Sequence[str] = ()) -> Settings:
+    if isinstance(given, Mapping):
+        return build_settings(given, overrides)
+    if not isinstance(given, str | os.PathLike):
+        raise _wrong("settings", given, "a dict or a file's path")
+    if "\n" in str(given):
+        raise _wrong("settings", given, "a dict or a file's path (write YAML text to a file)")
+    return load_settings(Path(given), overrides)
+
+
+def _fork(given: object) -> ForkFrom:
+    if isinstance(given, Result):
+        return model_of(given)
+    if isinstance(given, Scorer | os.PathLike):
+        raise SettingsError(f"cannot fork from a scorer or a file: {WEIGHTS_CANNOT_LEARN}")
+    if not isinstance(given, str | None):
+        raise _wrong("fork_from", given, "the result of fit or replay, or a saved model's name")
+    return given
+
+
+def _span(
+    impressions: _Paths,
+    clicks: _Paths,
+    only_if: _Paths,
+    start: _Time = None,
+    stop: _Time = None,
+    flush: bool = False,
+) -> LogSpan:
+    return LogSpan(
+        start=_time("start", start),
+        stop=_time("stop", stop),
+        impressions=_paths("impressions", impressions),
+        clicks=_paths("clicks", clicks),
+        only_if=_paths("only_if", only_if),
         flush=flush,
     )
-    outputs = PassOutputs(name=save_as, observers=[kept.observe])
-    return _result(replay_log(checked, span, served, fork_from, outputs), kept, save_as)
 
 
-def _settings(given: _Path | Mapping[str, Any]) -> Settings:
-    return build_settings(given) if isinstance(given, Mapping) else load_settings(Path(given))
+def _time(name: str, given: _Time) -> str | None:
+    """Return a time or an age as it would be typed."""
+    if isinstance(given, timedelta):
+        return f"{abs(given) // timedelta(milliseconds=1)}ms"
+    if isinstance(given, date | np.datetime64):
+        return str(given)
+    if not isinstance(given, str | None):
+        raise _wrong(name, given, "a datetime, ISO 8601 text, or an age such as '3d'")
+    return given
 
 
-def _paths(given: _Path | Sequence[_Path]) -> list[Path]:
-    return [Path(given)] if isinstance(given, str | os.PathLike) else list(map(Path, given))
+def _paths(name: str, given: _Paths) -> list[Path]:
+    if given is None:
+        return []
+    is_one = isinstance(given, str | Mapping) or hasattr(given, "columns")  # a frame gives names
+    paths: list[Any] = list(given) if isinstance(given, Iterable) and not is_one else [given]
+    for path in paths:
+        if not isinstance(path, str | os.PathLike):
+            raise _wrong(name, path, "the path of a file of events, or a list of paths")
+    return list(map(Path, paths))
 
 
-def _result(done: FinishedPass, kept: PredictionColumns, save_as: str | None) -> Result:
-    with TemporaryDirectory(prefix="stream-ftrl-") as directory:
-        done.write_weights(path := Path(directory, "weights"))
-        scorer = Scorer.load(path)
-    if save_as:
-        done.save()
-    timed, served = done.pipeline.feed.watermark is not None, done.status.served is not None
-    return Result(done.report, kept.columns(timed, served), scorer)
+def _axes(vary: Mapping[str, Any] | None) -> list[str]:
+    """Return each setting and its values as `--vary` takes them."""
+    if not isinstance(vary, Mapping | None):
+        raise _wrong("vary", vary, "a dict such as {'model.factors': [0, 8]}")
+    axes = []
+    for key, values in (vary or {}).items():
+        if isinstance(values, str | Mapping) or not isinstance(values, Iterable):
+            raise _wrong(f"vary[{key!r}]", values, "a list of the values to try")
+        texts = list(map(_as_typed, values))
+        if not texts:
+            raise SettingsError(f"vary[{key!r}] has no values")
+        axes.append(f"{key}={','.join(texts)}")
+    return axes
+
+
+def _as_typed(value: object) -> str:
+    """Return a setting's value as it would be typed. What has a comma is written as JSON."""
+    text = str(value)
+    if value is None or isinstance(value, Mapping | list | tuple) or "," in text:
+        return json.dumps(value, default=str, ensure_ascii=False)
+    return text

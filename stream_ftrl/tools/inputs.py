@@ -1,12 +1,13 @@
 """What a pass reads, the model that it starts from, and whether it can say what was served."""
 
 import logging
-from collections.abc import Sequence
+import os
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
-from stream_ftrl.batches import ALL_TIME, Span
+from stream_ftrl.batches import ALL_TIME, Span, State
 from stream_ftrl.config.settings import Settings
 from stream_ftrl.config.times import format_time, parse_bounds, parse_span, wall_time
 from stream_ftrl.errors import SettingsError
@@ -16,7 +17,7 @@ from stream_ftrl.join.inputs import event_topics, file_feed
 from stream_ftrl.join.interfaces import Feed
 from stream_ftrl.join.opening import FeedOpener
 from stream_ftrl.join.workers.merger import examples_topic
-from stream_ftrl.snapshots.checkpoints import Checkpoint
+from stream_ftrl.snapshots.manifests import CheckpointInfo
 from stream_ftrl.sources.files import expand
 from stream_ftrl.sources.kafka.topics import InputTopics
 from stream_ftrl.sources.schemas.transcoder import Transcoder
@@ -26,6 +27,12 @@ from stream_ftrl.trainer.learner import Restored
 from stream_ftrl.trainer.restoring import load_named, restored
 
 log = logging.getLogger(__name__)
+
+WEIGHTS_CANNOT_LEARN = (
+    "weights lack the optimiser's state, so learning cannot go on from them. Fork from the NAME "
+    "of a model that `run` or --as has saved, or in Python from the result of `fit` or `replay`."
+)
+_IF_NEW = "If those rows are new to it, fit them together with the earlier ones, or without times."
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -56,15 +63,35 @@ class TableRows(NamedTuple):
     request: str | None = None
 
 
+class SavedModel(NamedTuple):
+    """All that learning can go on from: a checkpoint's contents, or what a pass has left."""
+
+    state: State
+    info: CheckpointInfo
+
+
+ForkFrom: TypeAlias = str | SavedModel | None
+"""The model that a pass starts from. Text is `NAME` or `NAME@GENERATION`."""
+
+
 class PassInput(NamedTuple):
     feed: Feed
     served: bool
-    fork: Checkpoint | None
+    fork: SavedModel | None
     skips: Sequence[Span] = ()
     has_early_labels: bool = False
 
+    @property
+    def is_table(self) -> bool:
+        return isinstance(self.feed, TableFeed)
+
+    @property
+    def learnt_until(self) -> int | None:
+        """The last time that the fork has learnt."""
+        return _learnt_until(self.fork)
+
     def restored(self, settings: Settings) -> Restored | None:
-        return self.fork and restored(settings, self.fork, own_quality=False)
+        return self.fork and restored(settings, self.fork.state, self.fork.info, own_quality=False)
 
     def schedule(
         self, settings: Settings, with_layer: bool = True, wanted: Wanted = Wanted.SCORES
@@ -73,7 +100,7 @@ class PassInput(NamedTuple):
         if not self.served:
             return None
         has_layer = with_layer and self.has_early_labels
-        return PublishSchedule(settings, has_layer, _learnt_until(self.fork), wanted)
+        return PublishSchedule(settings, has_layer, self.learnt_until, wanted)
 
 
 def bounded_feed(
@@ -108,19 +135,20 @@ def open_log(
     settings: Settings,
     span: LogSpan,
     served: bool,
-    fork_from: str | None,
+    fork_from: ForkFrom,
     variants: Sequence[Settings] = (),
 ) -> PassInput:
     now = wall_time()
     files = span.impressions, span.clicks, span.only_if
     times = parse_bounds(span.start, span.stop, now)
     skips = [parse_span(text, now) for text in span.skips]
-    fork = load_named(settings, fork_from) if fork_from else None
+    fork = _load_fork(settings, fork_from)
+    _warn_if_repeats_are_unknown(fork, timed=True)
     if (learnt_until := _learnt_until(fork)) is not None:
         if (span.start and times.start <= learnt_until) or times.stop <= learnt_until:
             raise SettingsError(
-                f"{fork_from} has learnt up to {format_time(learnt_until)}, so it would be judged "
-                "on labels that it knows. Name a later span, or an older NAME@GENERATION."
+                f"{_describe(fork)}, so it would be judged on labels that it knows. "
+                "Name a later span, or an older NAME@GENERATION."
             )
         times = times._replace(start=max(times.start, learnt_until + 1))
     early = served and settings.fresh.enabled
@@ -135,18 +163,22 @@ def open_table(
     settings: Settings,
     rows: TableRows,
     served: bool,
-    fork_from: str | None = None,
+    fork_from: ForkFrom = None,
     variants: Sequence[FeatureSpec] = (),
 ) -> tuple[TableFeed, PassInput]:
-    fork = load_named(settings, fork_from) if fork_from else None
+    fork = _load_fork(settings, fork_from)
     feed = table_feed(settings, *rows, variants)
     learnt_until = _learnt_until(fork)
+    _warn_if_repeats_are_unknown(fork, timed=feed.last_time is not None)
     if feed.last_time is None:
         if served:
             log.warning(
                 "the table has no times, so it has only the progressive loss, which flatters"
             )
         return feed, PassInput(feed, False, fork)
+    if learnt_until is not None and feed.last_time <= learnt_until:
+        feed.close()
+        raise SettingsError(f"{_describe(fork)}, and the table has no later row. {_IF_NEW}")
     if served and settings.fresh.enabled:
         _leave_layer_out("a table")
     known = [] if learnt_until is None else [Span(ALL_TIME.start, learnt_until + 1)]
@@ -157,5 +189,43 @@ def _leave_layer_out(source: str) -> None:
     log.info("the served loss is without the fresh layer, since %s gives no early labels", source)
 
 
-def _learnt_until(fork: Checkpoint | None) -> int | None:
-    return fork.manifest.info.learnt_until if fork else None
+def _load_fork(settings: Settings, source: ForkFrom) -> SavedModel | None:
+    if not isinstance(source, str):
+        return source
+    if not source:
+        return None
+    if os.sep in source or source.endswith(".safetensors") or Path(source).is_file():
+        raise SettingsError(
+            f"cannot fork from the file {source}: {WEIGHTS_CANNOT_LEARN} "
+            "If a model has that name too, give NAME@GENERATION."
+        )
+    checkpoint = load_named(settings, source)
+    return SavedModel(checkpoint.state, checkpoint.manifest.info)
+
+
+def _learnt_until(fork: SavedModel | None) -> int | None:
+    return fork.info.learnt_until if fork else None
+
+
+def _describe(fork: SavedModel | None) -> str:
+    """Say how far a model has learnt."""
+    assert fork and fork.info.learnt_until is not None
+    return f"{fork.info.settings['name']} has learnt up to {format_time(fork.info.learnt_until)}"
+
+
+def _warn_if_repeats_are_unknown(fork: SavedModel | None, timed: bool) -> None:
+    if fork and not (timed and fork.info.learnt_until is not None):
+        log.warning(
+            "without times, the examples that %s has learnt before cannot be told from new ones. "
+            "If the input has any, they are learnt twice.",
+            fork.info.settings["name"],
+        )
+
+
+def warn_of_known_rows(source: PassInput, outcomes: Mapping[str, int]) -> None:
+    """Say how many of a table's rows were left out, since the fork had reached their time."""
+    if source.is_table and (skipped := outcomes["skipped"]):
+        count = f"{skipped:,}"
+        log.warning(
+            "%s, so %s rows up to then are skipped. %s", _describe(source.fork), count, _IF_NEW
+        )

@@ -3,18 +3,20 @@
 import math
 from collections import defaultdict, deque
 from collections.abc import Sequence
+from itertools import repeat
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, NamedTuple
 
 import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from stream_ftrl.batches import Floats
+from stream_ftrl.batches import Blobs, Bools, Floats, Ints, Records
 from stream_ftrl.config.settings import Settings
 from stream_ftrl.errors import SettingsError
 from stream_ftrl.events.decoder import Decoder
 from stream_ftrl.events.features import FeatureSpec
+from stream_ftrl.events.gathering import copied
 from stream_ftrl.events.names import Names
 from stream_ftrl.metrics.sample import FIGURES, Estimate
 from stream_ftrl.metrics.status import Status
@@ -46,6 +48,7 @@ def check_outputs(outputs: Sequence[Path | None], inputs: Sequence[Path | None])
 
 
 _TYPES = {
+    "row": "i8",
     "impression_id": "O",
     "time": "datetime64[ms]",
     "label": "i1",
@@ -55,67 +58,105 @@ _TYPES = {
 }
 
 
-class _Line(msgspec.Struct, omit_defaults=True):
+class _Line(msgspec.Struct):
+    row: int | msgspec.UnsetType
     impression_id: msgspec.Raw
     label: int
     weight: float
     prediction: float
-    served_prediction: float | msgspec.UnsetType = msgspec.UNSET
+    served_prediction: float | msgspec.UnsetType
+
+
+class _WaitingLines(NamedTuple):
+    """A batch that is not all learnt yet."""
+
+    rows: Ints
+    ids: bytes
+    """A JSON array."""
+    labels: Bools
+    weights: Floats
+    served: Floats
 
 
 class PredictionLines:
-    """An example's line waits for its progressive prediction."""
+    """Writes a line of JSON for each example, once it has its progressive prediction."""
 
-    def __init__(self, settings: Settings, file: BinaryIO, served: bool) -> None:
-        self._decoder, self._file, self._served = Decoder(settings.impressions), file, served
-        self._waiting = deque[tuple[bytes, NDArray[Any], Floats, Floats]]()
+    def __init__(self, settings: Settings, file: BinaryIO, served: bool, is_table: bool) -> None:
+        self._decoder = Decoder(settings.impressions)
+        self._file = file
+        self._served = served
+        self._is_table = is_table
+        self._waiting = deque[_WaitingLines]()
         self._progressive = np.zeros(0, np.float32)
 
     def observe(self, batch: LearntBatch) -> None:
         learnt = batch.learnt
         ids = msgspec.json.encode(self._decoder.ids(learnt.keys, learnt.values))
         self._waiting.append(
-            (ids, learnt.labels.astype(np.int8), learnt.weights, batch.without_position)
+            _WaitingLines(
+                learnt.offsets, ids, learnt.labels, learnt.weights, batch.without_position
+            )
         )
         known = np.append(self._progressive, batch.progressive)
-        while self._waiting and (size := len(self._waiting[0][1])) <= len(known):
-            ids, labels, weights, served = self._waiting.popleft()
-            columns = [labels, weights, known[:size], served][: 4 if self._served else 3]
-            each_id = msgspec.json.decode(ids, type=list[msgspec.Raw])
-            lines = map(_Line, each_id, *(column.tolist() for column in columns))
-            self._file.write(msgspec.json.Encoder().encode_lines(lines))
+        while self._waiting and (size := len(self._waiting[0].rows)) <= len(known):
+            self._write(self._waiting.popleft(), known[:size])
             known = known[size:]
         self._progressive = known
 
+    def _write(self, waiting: _WaitingLines, progressive: Floats) -> None:
+        left_out = repeat(msgspec.UNSET)
+        lines = map(
+            _Line,
+            waiting.rows.tolist() if self._is_table else left_out,
+            msgspec.json.decode(waiting.ids, type=list[msgspec.Raw]),
+            waiting.labels.astype(np.int8).tolist(),
+            waiting.weights.tolist(),
+            progressive.tolist(),
+            waiting.served.tolist() if self._served else left_out,
+        )
+        self._file.write(msgspec.json.Encoder().encode_lines(lines))
+
 
 class PredictionColumns:
+    """Keeps the predictions of a pass in memory. Ids stay bytes until the columns are asked for."""
+
     def __init__(self, settings: Settings) -> None:
         self._decoder = Decoder(settings.impressions)
         self._names = Names(FeatureSpec.of(settings))
         self._slices = {
             f"features.{name}" if name in _TYPES else name: name for name in settings.metrics.slices
         }
-        self._parts: defaultdict[str, list[Any]] = defaultdict(list)
+        self._ids: list[list[Blobs]] = []
+        self._parts: defaultdict[str, list[NDArray[Any]]] = defaultdict(list)
 
     def observe(self, batch: LearntBatch) -> None:
         learnt = batch.learnt
-        ids = msgspec.json.decode(
-            msgspec.json.encode(self._decoder.ids(learnt.keys, learnt.values))
-        )
-        own: list[NDArray[Any]] = [np.fromiter(ids, object), learnt.watermarks, learnt.labels]
-        own += [learnt.weights, batch.progressive, batch.without_position]
-        for (name, kind), column in zip(_TYPES.items(), own, strict=True):
-            self._parts[name].append(column.astype(kind))
+        texts = self._decoder.id_texts(learnt.keys, learnt.values)
+        self._ids.append([copied(Records.of(part)).values for part in texts])
+        own: dict[str, NDArray[Any]] = {
+            "row": learnt.offsets,
+            "time": learnt.watermarks,
+            "label": learnt.labels,
+            "weight": learnt.weights,
+            "prediction": batch.progressive,
+            "served_prediction": batch.without_position,
+        }
+        for name, column in own.items():
+            self._parts[name].append(column.astype(_TYPES[name]))
         for heading, name in self._slices.items():
             self._parts[heading].append(self._names.column(name, learnt.values, batch.features))
 
-    def columns(self, timed: bool, served: bool) -> dict[str, NDArray[Any]]:
-        types = _TYPES | dict.fromkeys(self._slices, "O")
-        return {
-            name: np.concatenate([np.empty(0, kind), *self._parts[name]])
-            for name, kind in types.items()
-            if (timed or name != "time") and (served or name != "served_prediction")
-        }
+    def columns(self, is_table: bool, timed: bool, served: bool) -> dict[str, NDArray[Any]]:
+        """Return the columns: a table's in the order of its rows, and a log's as it was learnt."""
+        parts = self._parts | {"impression_id": list(map(self._id_objects, self._ids))}
+        order = np.argsort(np.concatenate(parts["row"])) if is_table else slice(None)
+        known = {"row": is_table, "time": timed, "served_prediction": served}
+        names = [name for name in _TYPES if known.get(name, True)]
+        return {name: np.concatenate(parts[name])[order] for name in (*names, *self._slices)}
+
+    def _id_objects(self, texts: list[Blobs]) -> NDArray[Any]:
+        as_json = msgspec.json.encode(self._decoder.ids_of(texts))
+        return np.fromiter(msgspec.json.decode(as_json), object)
 
 
 def report(status: Status, digest: str) -> dict[str, Any]:

@@ -5,38 +5,48 @@ import logging
 from collections.abc import Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
-from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import numpy as np
+from msgspec import structs
 
 from stream_ftrl.config.events import FeatureSettings
 from stream_ftrl.config.settings import Settings
 from stream_ftrl.config.times import format_time, parse_span, wall_time
-from stream_ftrl.errors import SettingsError
+from stream_ftrl.errors import SettingsError, StreamFtrlError
 from stream_ftrl.events.features import ALL_OTHERS
 from stream_ftrl.metrics.logged import LoggedPredictions
 from stream_ftrl.metrics.quality import Curve, Quality
 from stream_ftrl.metrics.status import Status
 from stream_ftrl.output_files import whole_file, write_whole
 from stream_ftrl.snapshots.checkpoints import Checkpoints, CheckpointWriter
-from stream_ftrl.snapshots.manifests import CheckpointManifest
+from stream_ftrl.snapshots.manifests import latest
 from stream_ftrl.snapshots.weights.file import Header, write_weights
 from stream_ftrl.sources.kafka.log import TopicLog
 from stream_ftrl.sources.kafka.topics import Cluster
 from stream_ftrl.sources.kafka.writer import Writer
 from stream_ftrl.tables.table import table_files
 from stream_ftrl.tools import plots
-from stream_ftrl.tools.inputs import LogSpan, PassInput, TableRows, open_log, open_table
-from stream_ftrl.tools.outputs import PredictionLines, check_outputs, report
+from stream_ftrl.tools.inputs import (
+    ForkFrom,
+    LogSpan,
+    PassInput,
+    SavedModel,
+    TableRows,
+    open_log,
+    open_table,
+    warn_of_known_rows,
+)
+from stream_ftrl.tools.outputs import PredictionColumns, PredictionLines, check_outputs, report
 from stream_ftrl.tools.served import Wanted
 from stream_ftrl.tools.trials import PassLearner, run_pass
-from stream_ftrl.trainer.learner import LearntBatch
 from stream_ftrl.trainer.pipeline import Observer, Pipeline, snapshot
 from stream_ftrl.trainer.requests import check_over
 
 log = logging.getLogger(__name__)
+
+_NO_IMPRESSION = "The input has no impression in this span, or after what a fork has learnt."
+_HELD = " Those that are held could still be clicked: if the input is complete, give --flush."
 
 
 def check_name_is_free(settings: Settings) -> None:
@@ -50,15 +60,6 @@ def check_name_is_free(settings: Settings) -> None:
             )
 
 
-def save_as(settings: Settings, pipeline: Pipeline[PassLearner]) -> CheckpointManifest:
-    check_name_is_free(settings)
-    topic = settings.topic("checkpoints")
-    with Writer(settings.client, settings.name, topic) as writer:
-        topic_log = writer.log(topic)
-        checkpoints = CheckpointWriter(topic_log, Checkpoints(topic_log), settings.checkpoints.keep)
-        return checkpoints.save(*snapshot(pipeline, settings), wall_time())
-
-
 @dataclass(frozen=True)
 class PassOutputs:
     report: Path | None = None
@@ -70,7 +71,8 @@ class PassOutputs:
     """Of the model that will be saved."""
     config: Path | None = None
     """The settings file, which no output may replace."""
-    observers: Sequence[Observer] = ()
+    columns: PredictionColumns | None = None
+    """Set for a result in Python, which also has the weights and the learning curve."""
 
     def check(self, settings: Settings, inputs: Sequence[Path]) -> None:
         files = [self.report, self.predictions, self.weights, self.plot, self.fields_plot]
@@ -84,12 +86,36 @@ class PassOutputs:
 class FinishedPass(NamedTuple):
     settings: Settings
     """Under the name that the model is saved as."""
+    source: PassInput
     pipeline: Pipeline[PassLearner]
     status: Status
     digest: str
     report: dict[str, Any]
     unread: Sequence[str]
     """Columns that the weights are to ignore."""
+
+    @property
+    def was_served(self) -> bool:
+        """Whether it has a served loss."""
+        return bool(self.status.served and self.status.served.examples)
+
+    @property
+    def curves(self) -> dict[str, Curve]:
+        """The learning curve by the model's name: of the served loss, or else the progressive."""
+        learner = self.pipeline.learner
+        curve = learner.served_curve if self.was_served else learner.progressive_curve
+        return {self.settings.name: curve}
+
+    def check_model(self) -> None:
+        """Refuse to hand out a model that has learnt no example, or only ever one label."""
+        shown = self.report["impressions"]
+        lacking = [label for label in ("positive", "negative") if not shown[label]]
+        if len(lacking) == 2 or (lacking and not self.source.fork):
+            what = "example" if len(lacking) == 2 else f"{lacking[0]} example"
+            counts = ", ".join(f"{count:,} {outcome}" for outcome, count in shown.items() if count)
+            cause = f"The impressions are: {counts}." if counts else _NO_IMPRESSION
+            remedy = _HELD if shown["held"] else ""
+            raise StreamFtrlError(f"no {what} was learnt, so there are no weights. {cause}{remedy}")
 
     def write_weights(self, path: Path) -> None:
         learner, watermark = self.pipeline.settled(), self.pipeline.feed.watermark
@@ -100,15 +126,36 @@ class FinishedPass(NamedTuple):
         header = Header.of(settings, 0, watermark, learner.model.stats().examples, wall_time())
         write_weights(path, header, learner.weights())
 
+    def model(self) -> SavedModel:
+        """Return a copy of all that learning can go on from."""
+        state, info = snapshot(self.pipeline, self.settings)
+        if self.source.is_table:
+            # It may have no times, and its only skip is what the fork had learnt.
+            clock = latest(info.clock, self.source.learnt_until)
+            info = structs.replace(info, clock=clock, skips=[])
+        return SavedModel(state, info)
+
     def save(self) -> None:
-        save_as(self.settings, self.pipeline)
+        """Write the first checkpoint of a new model."""
+        settings = self.settings
+        check_name_is_free(settings)
+        topic = settings.topic("checkpoints")
+        with Writer(settings.client, settings.name, topic) as writer:
+            topic_log = writer.log(topic)
+            found = Checkpoints(topic_log)
+            checkpoints = CheckpointWriter(topic_log, found, settings.checkpoints.keep)
+            checkpoints.save(*self.model(), wall_time())
 
 
 def fit_table(
-    settings: Settings, rows: TableRows, served: bool, outputs: PassOutputs
+    settings: Settings,
+    rows: TableRows,
+    served: bool,
+    outputs: PassOutputs,
+    fork_from: ForkFrom = None,
 ) -> FinishedPass:
     outputs.check(settings, table_files(rows.data))
-    feed, source = open_table(settings, rows, served)
+    feed, source = open_table(settings, rows, served, fork_from)
     with closing(feed):
         if outputs.name:
             _check_run_can_go_on(feed.last_time, settings)
@@ -128,7 +175,11 @@ def _check_run_can_go_on(last: int | None, settings: Settings) -> None:
 
 
 def replay_log(
-    settings: Settings, span: LogSpan, served: bool, fork_from: str | None, outputs: PassOutputs
+    settings: Settings,
+    span: LogSpan,
+    served: bool,
+    outputs: PassOutputs,
+    fork_from: ForkFrom = None,
 ) -> FinishedPass:
     if outputs.name and not span.force:
         check_over([parse_span(text, wall_time()) for text in span.skips], wall_time())
@@ -140,54 +191,58 @@ def _learn(
     settings: Settings, source: PassInput, outputs: PassOutputs, unread: Sequence[str] = ()
 ) -> FinishedPass:
     settings = settings.renamed(outputs.name or settings.name)
-    has_lines = bool(outputs.predictions or outputs.observers)
-    wanted = Wanted.SCORES
-    if has_lines or settings.metrics.slices:  # a sample would have too little of a small slice
-        wanted = Wanted.ALL
-    elif outputs.plot or settings.impressions.logged_prediction:
-        wanted = Wanted.SAMPLE
-    schedule = source.schedule(settings, wanted=wanted)
-    learner = PassLearner(settings, source.skips, source.restored(settings), schedule, has_lines)
-    curve = Curve()
-    observers = list(outputs.observers)
+    learner = _learner(settings, source, outputs)
+    observers: list[Observer] = [outputs.columns.observe] if outputs.columns else []
     logged = None
     if path := settings.impressions.logged_prediction:
         logged = LoggedPredictions(path, 1)
         observers.append(lambda batch: logged.add(batch.learnt, batch.comparable, batch.strides))
-    if outputs.plot:
-        observers.append(partial(_add_to_curve, curve, source.served))
     with ExitStack() as stack:
         if outputs.predictions:
             file = stack.enter_context(whole_file(outputs.predictions))
-            observers.append(PredictionLines(settings, file, source.served).observe)
+            lines = PredictionLines(settings, file, source.served, source.is_table)
+            observers.append(lines.observe)
         pipeline, status = run_pass(settings, source.feed, learner, observers)
     status = replace(
         learner.describe_whole_pass(status), logged=logged.overall() if logged else None
     )
-
-    served = status.served.quality if status.served and status.served.examples else None
-    if status.served and not served:
-        warn_nothing_served(settings)
-    _warn_if_worse_than_constant(served or status.quality)
     digest = learner.model.digest()
-    done = FinishedPass(settings, pipeline, status, digest, report(status, digest), unread)
+    done = FinishedPass(settings, source, pipeline, status, digest, report(status, digest), unread)
+
     if outputs.report:
         write_whole(outputs.report, json.dumps(done.report, indent=2).encode() + b"\n")
+    warn_of_known_rows(source, done.report["impressions"])
+    if outputs.weights or outputs.name or outputs.columns:
+        done.check_model()
+    if source.served and not done.was_served:
+        warn_nothing_served(settings)
+    served = status.served.quality if status.served and done.was_served else None
+    _warn_if_worse_than_constant(served or status.quality)
     if outputs.weights:
         done.write_weights(outputs.weights)
     if outputs.plot:
-        plots.learning_curves({settings.name: curve.points()}, outputs.plot, source.served)
+        plots.learning_curves(done.curves, outputs.plot, done.was_served)
     if outputs.fields_plot:
         plots.field_bars(status.importance, outputs.fields_plot)
     return done
 
 
-def _add_to_curve(curve: Curve, served: bool, batch: LearntBatch) -> None:
-    """Add the examples that the served loss covers, or else the progressive one."""
-    predictions = batch.comparable if served else batch.predictions
-    known = ~np.isnan(predictions)
-    strides = None if batch.strides is None else batch.strides[known]
-    curve.add(batch.learnt.labels[known], batch.learnt.weights[known], predictions[known], strides)
+def _learner(settings: Settings, source: PassInput, outputs: PassOutputs) -> PassLearner:
+    """Return a learner that predicts and keeps no more than the outputs need."""
+    predicts_all = bool(outputs.predictions or outputs.columns)
+    wanted = Wanted.SCORES
+    if predicts_all or settings.metrics.slices:  # a sample would have too little of a small slice
+        wanted = Wanted.ALL
+    elif settings.impressions.logged_prediction:
+        wanted = Wanted.SAMPLE
+    return PassLearner(
+        settings,
+        source.skips,
+        source.restored(settings),
+        source.schedule(settings, wanted=wanted),
+        without_position=predicts_all,
+        with_curves=bool(outputs.plot or outputs.columns),
+    )
 
 
 def warn_nothing_served(settings: Settings) -> None:

@@ -2,12 +2,14 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from importlib import import_module
 from importlib.util import find_spec
 from io import BytesIO
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeAlias
 
 from stream_ftrl.errors import SettingsError
+from stream_ftrl.metrics.quality import Curve
 from stream_ftrl.output_files import write_whole
 
 if TYPE_CHECKING:
@@ -18,17 +20,23 @@ FORMATS = (".png", ".svg", ".pdf")
 _MARKERS = "os^Dv<>P"
 
 
-def check_plot(path: Path) -> None:
-    """Refuse a plot that could not be written, before the work that it would show is done."""
+def check_plot(path: Path | None) -> None:
+    """Refuse a plot that could not be made, before the work that it would show is done."""
     if find_spec("matplotlib") is None:
         raise SettingsError("plots need matplotlib: pip install 'stream-ftrl[plot]'")
-    if path.suffix not in FORMATS:
+    if path and path.suffix not in FORMATS:
         raise SettingsError(f"cannot plot to {path}: its name must end in {', '.join(FORMATS)}")
 
 
-def learning_curves(curves: Mapping[str, Points], path: Path, served: bool) -> None:
-    """Plot each model's (examples, recent log loss)."""
-    lines(curves, path, "examples", _loss_name(served))
+def learning_curves(curves: Mapping[str, Curve], path: Path | None, served: bool) -> "Axes":
+    """Plot each model's log loss so far, and that of the constant rate on the same examples."""
+    constant = next(iter(curves.values())).constant_points()
+    marker = "o" if len(constant) == 1 else ""  # one point makes no line
+    with _axes(path, "examples", f"{_loss_name(served)} so far") as axes:
+        for label, curve in curves.items():
+            axes.plot(*zip(*curve.points(), strict=True), label=label, marker=marker)
+        axes.plot(*zip(*constant, strict=True), f"k{marker}--", label="constant rate")
+    return axes
 
 
 def _loss_name(served: bool) -> str:
@@ -59,14 +67,18 @@ def field_bars(added: Mapping[str, float], path: Path) -> None:
 
 
 @contextmanager
-def _axes(path: Path, x_label: str, y_label: str, x_scale: str = "linear") -> Iterator["Axes"]:
+def _axes(
+    path: Path | None, x_label: str, y_label: str, x_scale: str = "linear"
+) -> Iterator["Axes"]:
+    """Yield axes to draw on, and write them. Without a path they are pyplot's, to be shown."""
     check_plot(path)
     from matplotlib import rc_context
     from matplotlib.figure import Figure
     from matplotlib.ticker import EngFormatter
 
+    new_figure = Figure if path else import_module("matplotlib.pyplot").figure
     with rc_context({"text.parse_math": False}):
-        figure = Figure(figsize=(8, 4.2), dpi=110, layout="constrained")
+        figure = new_figure(figsize=(8, 4.2), dpi=110, layout="constrained")
         axes = figure.add_subplot(xlabel=x_label, ylabel=y_label, xscale=x_scale)
         axes.xaxis.set_major_formatter(EngFormatter(sep=""))
         axes.spines[["top", "right"]].set_visible(False)
@@ -74,6 +86,7 @@ def _axes(path: Path, x_label: str, y_label: str, x_scale: str = "linear") -> It
         yield axes
         if len(axes.lines) > 1:
             figure.legend(loc="outside right upper", frameon=False, fontsize="small")
-        image = BytesIO()
-        figure.savefig(image, format=path.suffix[1:])
-    write_whole(path, image.getvalue())
+        if path:
+            image = BytesIO()
+            figure.savefig(image, format=path.suffix[1:])
+            write_whole(path, image.getvalue())

@@ -16,7 +16,7 @@ from concurrent.futures import Future
 from contextlib import closing
 from dataclasses import replace
 from functools import partial
-from typing import NamedTuple, Protocol, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 
@@ -29,6 +29,7 @@ from stream_ftrl.join.diagnosis import Diagnosis, refuse_nothing_learnt
 from stream_ftrl.join.interfaces import Feed
 from stream_ftrl.join.label_watch import PassWatch
 from stream_ftrl.metrics.outcomes import JoinStats
+from stream_ftrl.metrics.quality import Curve
 from stream_ftrl.metrics.recent import RecentExamples
 from stream_ftrl.metrics.sample import SampleEvaluator
 from stream_ftrl.metrics.status import Phase, Status
@@ -91,13 +92,13 @@ def run_pass(
             if timer.due():
                 status = pipeline.describe(status)
                 show(status)
-                diagnosis.review(status.join or JoinStats())
+                diagnosis.review(feed.stats())  # without the skips that were asked for
         last = pipeline.settled().finish()
         for observe in observers:
             observe(last)
         status = pipeline.describe(status)
         assert status.join
-        diagnosis.review(status.join, final=True)
+        diagnosis.review(feed.stats(), final=True)
         feed.dead_letters.finish()
         featurizer.presence.finish()
     labels.finish()
@@ -112,6 +113,18 @@ class Score(Protocol):
 
 class SampleScore(Protocol):
     def add(self, labels: Bools, weights: Floats, predictions: Floats, strides: Ints) -> None: ...
+
+
+class _Traced(NamedTuple):
+    """A score whose examples also go into a curve, if one is wanted."""
+
+    score: Score | SampleScore
+    curve: Curve | None
+
+    def add(self, *columns: Any) -> None:
+        self.score.add(*columns)
+        if self.curve:
+            self.curve.add(*columns)
 
 
 NO_PREDICTIONS = Predicted(NO_ROWS.weights, NO_ROWS.weights, NO_ROWS.weights)
@@ -257,20 +270,26 @@ class PassLearner(Learner):
         restored: Restored | None = None,
         schedule: PublishSchedule | None = None,
         without_position: bool = False,
+        with_curves: bool = False,
     ) -> None:
         """Without a `schedule`, examples are judged by their progressive predictions.
 
         `without_position` asks for what an ad server was served for each, which takes more time.
+        So does `with_curves`, without which the curves stay empty.
         """
         super().__init__(settings, skips, restored)
         self._served = SampleEvaluator()
+        self.served_curve = Curve()
+        self.progressive_curve = Curve()
+        served = _Traced(self._served, self.served_curve if with_curves else None)
+        self._progressive = _Traced(self.evaluator, self.progressive_curve if with_curves else None)
         self._examples = 0
         self._without_position = without_position
         self._scorer: tuple[dict[str, int], Hasher] | None = None
         self._lineup = None
         if schedule:
             versions = ServedVersions(self.model, schedule, ablates=True)
-            trial = Trial(versions.learn, self._served, self.evaluator, versions.serve)
+            trial = Trial(versions.learn, served, self._progressive, versions.serve)
             self._lineup = Lineup([trial], schedule)
 
     def place(self, batch: HashedBatch) -> Placed:
@@ -304,7 +323,7 @@ class PassLearner(Learner):
 
     def _evaluate(self, batch: LearntBatch) -> None:
         if not self._lineup:  # its trial has done so
-            super()._evaluate(batch)
+            self._progressive.add(batch.learnt.labels, batch.learnt.weights, batch.progressive)
 
     def _predict_and_learn(self, batch: HashedBatch, placed: Placed) -> Predicted:
         rows = batch.rows

@@ -7,7 +7,7 @@ from typing import Any
 
 import msgspec
 
-from stream_ftrl.batches import Span, unnest
+from stream_ftrl.batches import Span, State, unnest
 from stream_ftrl.config.events import MOST_BUCKETS, stored_fields
 from stream_ftrl.config.settings import Settings
 from stream_ftrl.errors import SettingsError, StreamFtrlError
@@ -37,16 +37,15 @@ def saved_settings(info: CheckpointInfo) -> Settings:
 def restore_learner(
     settings: Settings, checkpoint: Checkpoint, skips: Sequence[Span], own_quality: bool = True
 ) -> Learner:
-    return Learner(settings, skips, restored(settings, checkpoint, own_quality))
+    info = checkpoint.manifest.info
+    return Learner(settings, skips, restored(settings, checkpoint.state, info, own_quality))
 
 
-def restored(settings: Settings, checkpoint: Checkpoint, own_quality: bool) -> Restored:
+def restored(settings: Settings, state: State, info: CheckpointInfo, own_quality: bool) -> Restored:
     """Return a checkpoint's model, adapted to the settings and without what was forgotten since.
 
     Without `own_quality`, the figures of recent examples start afresh.
     """
-    info = checkpoint.manifest.info
-    state = checkpoint.state
     saved = saved_settings(info)
     old = FeatureSpec.of(saved)
     new = FeatureSpec.of(settings)

@@ -107,7 +107,7 @@ def test_outputs_and_what_is_held_without_flush(tmp_path):
 
 def test_empty_files_give_a_report_in_valid_json(tmp_path):
     (empty := tmp_path / "empty").touch()
-    report = replay(tmp_path, empty, empty, "--flush", "--weights-out", tmp_path / "w")
+    report = replay(tmp_path, empty, empty, "--flush", "--plot", tmp_path / "curve.png")
     assert (report["log_loss"], nonzero(report["impressions"])) == (None, {})
 
 

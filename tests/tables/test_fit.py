@@ -8,8 +8,11 @@ import pytest
 
 import stream_ftrl
 from stream_ftrl.config.base import MINUTE
+from stream_ftrl.config.loading import build_settings
 from stream_ftrl.config.times import wall_time
 from stream_ftrl.errors import SettingsError
+from stream_ftrl.tools.inputs import TableRows
+from stream_ftrl.tools.passes import PassOutputs, fit_table
 from tests.harness import cli
 
 START = 1_700_000_000_000
@@ -48,7 +51,8 @@ def test_a_table_gives_the_model_that_its_rows_give_through_the_join(tmp_path):
     fitted = stream_ftrl.fit(SETTINGS, frame, label="click")
     assert fitted.report == joined.report
     assert fitted.report["impressions"]["sampled_out"] > 1000
-    pd.testing.assert_frame_equal(*(pd.DataFrame(each.predictions) for each in (fitted, joined)))
+    predictions = pd.DataFrame(fitted.predictions).drop(columns="row")
+    pd.testing.assert_frame_equal(predictions, pd.DataFrame(joined.predictions))
     low, high = fitted.scorer.predict_batch({"features": {"site": site}} for site in (0, 8))
     assert high > 2 * low
 
@@ -82,8 +86,8 @@ def test_files_in_any_order_are_sorted(tmp_path):
     ],
 )
 def test_forms_of_time(time, pattern):
-    frame = pd.DataFrame({"at": [time], "site": ["a"], "y": [1]})
-    settings = SETTINGS | {"impressions": {"time_format": pattern}}
+    frame = pd.DataFrame({"at": [time, time], "site": "a", "y": [1, 0]})
+    settings = SETTINGS | {"impressions": {"time_format": pattern}, "sampling": {}}
     result = stream_ftrl.fit(settings, frame, label="y", time="at")
     assert result.predictions["time"][0] == np.datetime64("2026-01-01")
 
@@ -178,7 +182,7 @@ def mean_prediction(result):
 @pytest.mark.parametrize(
     "kept", [[], ["impression_id"], ["timestamp"], ["timestamp", "request_id"]]
 )
-def test_a_table_that_is_sorted_by_label_gives_the_true_rate(kept):
+def test_a_table_that_is_sorted_by_label_gives_the_true_rate(kept, tmp_path):
     frame = simulated(30_000).sort_values("click", ascending=False, kind="stable")
     frame["timestamp"] -= frame.timestamp % (24 * 60 * MINUTE)
     first, again = (
@@ -188,7 +192,10 @@ def test_a_table_that_is_sorted_by_label_gives_the_true_rate(kept):
     assert first.report["auc"] < 0.75
     assert first.report == again.report
     if "request_id" in kept:
-        order = np.array(first.predictions["impression_id"]) - 1
+        lines = tmp_path / "predictions"
+        rows = TableRows(frame[["site", "click", *kept]], "click")
+        fit_table(build_settings(SETTINGS), rows, False, PassOutputs(predictions=lines))
+        order = pd.read_json(lines, lines=True).row
         requests = frame.request_id.iloc[order].dropna()
         assert (requests != requests.shift()).sum() == requests.nunique()
 

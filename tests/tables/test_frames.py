@@ -211,7 +211,7 @@ def test_times_of_every_unit(unit, zone):
     frame = ads().assign(timestamp=times.dt.as_unit(unit))
     for table in frame, pl.from_pandas(frame), pa.table(frame):
         result = fit(settings(PLAIN), table, label="click")
-        assert list(result.predictions["time"].astype(int)) == sorted(seconds * 1000)
+        assert list(result.predictions["time"].astype(int)) == list(seconds * 1000)
 
 
 def test_polars_needs_no_pyarrow():

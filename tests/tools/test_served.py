@@ -14,7 +14,7 @@ from stream_ftrl.batches import EarlyLabels
 from stream_ftrl.config.loading import build_settings
 from stream_ftrl.errors import StreamFtrlError
 from stream_ftrl.metrics.terminal import print_summary
-from stream_ftrl.tools.compare.comparison import compare_variants
+from stream_ftrl.tools.compare.running import compare_variants
 from stream_ftrl.tools.compare.variants import grid
 from stream_ftrl.tools.copying import merged, picked
 from stream_ftrl.tools.inputs import TableRows
@@ -119,7 +119,7 @@ def test_examples_from_before_any_version_are_left_out():
     table = sessions(bias=-5.5).drop(columns=["session", "best"])
     result = stream_ftrl.fit(PLAIN, table, label="click")
     found = pd.DataFrame(result.predictions)
-    enough = found.time[found.label.cumsum() >= 50].iloc[0]
+    enough = found.time[found.label == 1].sort_values().iloc[49]
     lag = pd.Timedelta(milliseconds=build_settings(PLAIN).lag)
     blind = found.time.dt.floor("30s") <= enough + lag
     assert found.served_prediction.isna().equals(blind)

@@ -15,7 +15,7 @@ from stream_ftrl.events.schema import ROOT, Type
 from stream_ftrl.events.stream_hasher import StreamHasher
 from stream_ftrl.events.xxh64 import hash_text
 from stream_ftrl.metrics.quality import evaluate
-from stream_ftrl.tools.compare.comparison import compare_variants
+from stream_ftrl.tools.compare.running import compare_variants
 from stream_ftrl.tools.compare.variants import Variant
 from stream_ftrl.tools.inputs import TableRows
 from stream_ftrl.trainer.learner import Learner, Restored

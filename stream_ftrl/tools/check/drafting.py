@@ -1,6 +1,7 @@
 """`check --draft`: settings that fit a sample, which are then checked as a user's would be."""
 
-from typing import Any, NamedTuple
+import textwrap
+from typing import Any
 from urllib.parse import urlsplit
 
 import numpy as np
@@ -41,6 +42,7 @@ from stream_ftrl.tools.check.shape import Guess, guess_shape
 from stream_ftrl.tools.check.table import TableSample, examine_table
 from stream_ftrl.trainer.leaks import Leak
 
+NEEDS_EDIT = "the draft needs an edit: "
 _HEAD = """\
 # A draft. Keep only the features that your ad server has when it scores:
 # a field that is filled in after the click would leak the label.
@@ -58,13 +60,34 @@ _NO_FEATURE = "any feature, since each field is an id, a time or a constant: lis
 _ALWAYS_SHOWN = {"topic", "format", "id", "time", "features"}
 
 
-class Draft(NamedTuple):
-    text: str
-    problems: list[str]
-    """Empty if the draft passes `check`."""
+class Draft(dict[str, Any]):
+    """Drafted settings, as a dict that `fit` takes. It shows as YAML, with its problems."""
+
+    def __init__(self, tree: dict[str, Any], notes: str, problems: list[str]) -> None:
+        super().__init__(tree)
+        self._notes = notes
+        self.problems = problems
+        """Empty if the draft passes `check`."""
+
+    @property
+    def text(self) -> str:
+        """The settings file, with its notes."""
+        tree = yaml.safe_dump(dict(self), sort_keys=False, allow_unicode=True, width=100)
+        return _HEAD + self._notes + tree
+
+    def __repr__(self) -> str:
+        problems = "".join(f"{NEEDS_EDIT}{problem}.\n" for problem in self.problems)
+        return self.text + textwrap.indent(problems, "# ")
 
 
-def draft(settings: Settings, samples: Samples) -> Draft:
+def draft(settings: Settings, sample: TableSample | Samples) -> Draft:
+    """Return the settings that fit a sample. What `settings` has chosen is kept where it works."""
+    if isinstance(sample, TableSample):
+        return _draft_table(sample)
+    return _draft_events(settings, sample)
+
+
+def _draft_events(settings: Settings, samples: Samples) -> Draft:
     as_given = examine(settings, samples)
     shaped, samples, doubts, _, hints = _shaped(settings, samples, as_given)
     surveyed = as_given if shaped is settings else examine(shaped, samples)
@@ -101,10 +124,10 @@ def draft(settings: Settings, samples: Samples) -> Draft:
     if not problems:
         written = build_settings(tree | clients)
         problems = all_problems(written, samples, examine(written, samples))
-    return Draft(_text(settings, tree, left_out + notes), problems)
+    return _finished(settings, tree, left_out + notes, problems)
 
 
-def draft_table(sample: TableSample) -> Draft:
+def _draft_table(sample: TableSample) -> Draft:
     settings, rows = sample.settings, sample.rows
     listed = settings.features.keys() - {ALL_OTHERS}
     absent = examine_table(settings, sample).absent if listed else []
@@ -117,7 +140,7 @@ def draft_table(sample: TableSample) -> Draft:
         notes += "# No column is plainly the time. If one is, draft again with --time.\n"
     problems = (examine_table(drafted, sample) if leaks else findings).problems
     problems = problems if found else [f"could not work out {_NO_FEATURE}"]
-    return Draft(_text(settings, _tree(drafted, None), notes), problems)
+    return _finished(settings, _tree(drafted, None), notes, problems)
 
 
 def _by_whole_columns(sample: TableSample) -> list[Flat]:
@@ -145,10 +168,10 @@ def _explore_note(settings: Settings) -> str:
     return note if any(field.explore for field in settings.features.values()) else ""
 
 
-def _text(settings: Settings, tree: dict[str, Any], notes: str) -> str:
+def _finished(settings: Settings, tree: dict[str, Any], notes: str, problems: list[str]) -> Draft:
     if settings.schema_registry and "schema_registry" not in tree:
         notes += "# Add schema_registry.url again. It is left out, since it may hold a secret.\n"
-    return _HEAD + notes + yaml.safe_dump(tree, sort_keys=False, allow_unicode=True, width=100)
+    return Draft(tree, notes, problems)
 
 
 def _without_leaks(settings: Settings, leaks: list[Leak]) -> tuple[Settings, str]:

@@ -4,7 +4,6 @@ import logging
 import math
 import zlib
 from collections.abc import Sequence
-from contextlib import closing
 from dataclasses import replace
 from itertools import combinations, pairwise
 from typing import Any
@@ -14,7 +13,6 @@ import numpy as np
 from stream_ftrl.batches import Bools, Floats, Ints, LabelledRows
 from stream_ftrl.config.events import FeatureSettings
 from stream_ftrl.config.settings import Settings
-from stream_ftrl.errors import SettingsError, StreamFtrlError
 from stream_ftrl.events.features import FeatureSpec
 from stream_ftrl.events.hasher import Hasher
 from stream_ftrl.events.names import Names
@@ -29,10 +27,9 @@ from stream_ftrl.model.workspace import PredictionRequests, Predictions
 from stream_ftrl.tools.compare.baselines import Baseline
 from stream_ftrl.tools.compare.variants import Variant
 from stream_ftrl.tools.copying import picked
-from stream_ftrl.tools.inputs import LogSpan, PassInput, TableRows, open_log, open_table
-from stream_ftrl.tools.passes import warn_nothing_served
+from stream_ftrl.tools.inputs import PassInput
 from stream_ftrl.tools.served import Arrivals, PublishSchedule, Round, ServedVersions
-from stream_ftrl.tools.trials import NO_PREDICTIONS, Lineup, Trial, last_batch, run_pass
+from stream_ftrl.tools.trials import NO_PREDICTIONS, Lineup, Trial, last_batch
 from stream_ftrl.trainer.featurizer import Featurizer, HashedBatch
 from stream_ftrl.trainer.leaks import LeakWatch
 from stream_ftrl.trainer.learner import Learner, LearntBatch, Restored
@@ -332,16 +329,14 @@ class Comparison:
             *(each.result() | each.difference_from(first)._asdict() for each in others),
         ]
 
-    def curves(self) -> dict[str, list[tuple[float, float]]]:
+    def curves(self) -> dict[str, Curve]:
         """Every variant's learning curve, or if there are too many, that of each family's best."""
         shown = self._trained
         if len(shown) > _MOST_CURVES:
             worst_first = sorted(shown, key=lambda each: -each.loss)
             best = {each.variant.family: each for each in worst_first}
             shown = list(best.values())[-_MOST_CURVES:]
-        return {
-            f"{each.variant.family} {each.variant.setting}": each.curve.points() for each in shown
-        }
+        return {f"{each.variant.family} {each.variant.setting}": each.curve for each in shown}
 
     def sweeps(self) -> dict[str, list[tuple[float, float]]]:
         """Each family's (non-zero weights, log loss), from the sparsest up."""
@@ -361,32 +356,3 @@ def size_to_reach(points: Sequence[tuple[float, float]], loss: float) -> int | N
             share, small = (worse - loss) / (worse - better), max(small, 1)
             return round(small * math.exp(share * math.log(max(large, 1) / small)))
     return None
-
-
-def compare_variants(
-    settings: Settings,
-    variants: Sequence[Variant],
-    rows: LogSpan | TableRows,
-    served: bool,
-    fork_from: str | None,
-) -> Comparison:
-    """Run the pass of `compare`, at the highest sampling rate that any variant has."""
-    if fork_from and any(variant.baseline for variant in variants):
-        raise SettingsError("--fork-from needs --vary, and no baseline: they have no saved model")
-    densest = max((each.settings.sampling for each in variants), key=lambda s: s.negative_rate)
-    settings = settings.model_copy(update={"sampling": densest})
-    if isinstance(rows, TableRows):
-        specs = [FeatureSpec.of(variant.settings) for variant in variants]
-        source = open_table(settings, rows, served, fork_from, specs)[1]
-    else:
-        source = open_log(settings, rows, served, fork_from, [each.settings for each in variants])
-    with closing(source.feed):
-        comparison = Comparison(settings, variants, source)
-        run_pass(settings, source.feed, comparison)
-    if not comparison.examples:
-        after = f" after what {fork_from} has learnt" if fork_from else ""
-        raise StreamFtrlError(f"no impression got a label{after}, so there is nothing to compare.")
-    comparison.check()
-    if source.served and not comparison.served:
-        warn_nothing_served(settings)
-    return comparison
