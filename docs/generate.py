@@ -35,7 +35,7 @@ values of environment variables, are always plain text. Quote these examples for
 | `features.user.country=ignore` | the whole entry of `user.country` |
 | `features.user.age.buckets=[18,30]` | one option of `user.age`, which keeps the others |
 | `impressions.where.device.type=[phone,tablet]` | the whole condition on `device.type` |
-| `impressions.where.user.bot.not=true` | one operator of the condition on `user.bot` |
+| `clicks.where.video.ms.above=10000` | one operator of the condition on `video.ms` |
 | `features."ad.kind"=ignore` | the entry of `ad.kind` |
 | `features.ad.kind=ignore` | the `kind` of `ad`, unless the settings list `ad.kind` |
 """

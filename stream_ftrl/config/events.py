@@ -6,6 +6,8 @@ for what is not such a member.
 
 import re
 from datetime import UTC, datetime
+from decimal import Context, Decimal
+from itertools import product
 from typing import Annotated, Any, Literal, Self, get_args
 
 from pydantic import BeforeValidator, Field, field_validator, model_validator
@@ -17,7 +19,9 @@ TIMESTAMP = "$timestamp"  # the Kafka record's timestamp
 WHOLE_EVENT = "$"
 POSITION = "$position"  # an element's index in the array that `each` names
 
-OPERATORS = ("not",)  # of a condition in `where`
+BOUNDS = ("above", "at_least", "at_most", "below")
+OPERATORS = ("not", *BOUNDS)  # of a condition in `where`
+_EXACT = Context(prec=999, Emin=-399, Emax=399)  # its exponents are past any float's
 
 Kind = Literal["category", "position", "number", "dot", "list", "cross", "ignore"]
 KINDS = get_args(Kind)
@@ -44,8 +48,39 @@ def _as_text(value: object) -> object:
     return str(value).lower() if isinstance(value, bool) else value
 
 
+def canonical_number(text: str) -> str | None:
+    """Return a number as its shortest plain decimal, or None if the text is no finite number."""
+    try:
+        number = _EXACT.plus(Decimal(text))  # which takes the sign off a zero
+    except ArithmeticError:
+        return None
+    return f"{_EXACT.normalize(number):f}" if number.is_finite() else None
+
+
+def _with_checked_operators(condition: object) -> object:
+    """Return a condition of `where`, with operators in lower case and bounds in canonical form."""
+    if not isinstance(condition, dict):
+        return condition
+    checked = {str(operator).lower(): operand for operator, operand in condition.items()}
+    for operator, operand in checked.items():
+        if operator not in OPERATORS:
+            raise ValueError(f"{operator!r} is none of the operators {', '.join(OPERATORS)}")
+        if operator in BOUNDS:
+            checked[operator] = canonical_number(str(operand))
+            if not checked[operator]:
+                raise ValueError(f"`{operator}` needs a number (got {operand!r})")
+        elif isinstance(operand, dict):
+            raise ValueError("`not` takes a value or a list of them")
+    for lower, upper in product(("above", "at_least"), ("at_most", "below")):
+        if lower in checked and upper in checked:
+            width = Decimal(checked[upper]) - Decimal(checked[lower])
+            if width < 0 or (width == 0 and (lower, upper) != ("at_least", "at_most")):
+                raise ValueError(f"no number meets both `{lower}` and `{upper}`")
+    return checked
+
+
 Values = Annotated[str | tuple[str, ...], BeforeValidator(_as_text)]
-Not = Annotated[Literal["not"], BeforeValidator(lambda word: str(word).lower())]
+Condition = Annotated[Values | dict[str, Values], BeforeValidator(_with_checked_operators)]
 IdPath = Annotated[str, Field(pattern=r"^(\$key|[^$].*)$")]
 IdPaths = IdPath | Annotated[tuple[IdPath, ...], Field(min_length=1, max_length=8)]
 TopicName = Annotated[str, Field(pattern=r"^[A-Za-z0-9._-]+$")]
@@ -69,8 +104,9 @@ class EventSettings(Section):
     """The topic to read, or a list of them."""
     format: Literal["json", "avro", "protobuf"] = "json"
     """How values are encoded. Avro and Protobuf need `schema_registry`."""
-    where: dict[str, Values | dict[Not, Values]] = Field(default={})
-    """Use only events with `{path: value}`, `{path: [values]}` or `{path: {not: values}}`."""
+    where: dict[str, Condition] = Field(default={})
+    """Use only events with `{path: value}`, `{path: [values]}` or `{path: {operator: value}}`. The
+    operators are `not`, `above`, `at_least`, `at_most` and `below`."""
     id: IdPaths = "impression_id"
     """Path of the impression's id, a list of paths to its parts, or `$key` for the record's key."""
     time: str = Field(default="timestamp", pattern=r"^(\$timestamp|[^$].*)$")

@@ -365,10 +365,7 @@ def _scan(records: Records, row: int, shape: _Shape, work: _Work) -> tuple[int, 
     if end - start + records.keys.ends[row] - records.keys.starts[row] > MAX_RECORD_BYTES:
         return ParseError.TOO_LARGE.value, NOWHERE
     if start == end:  # a tombstone has no field, so only `not` would let it pass
-        needs_a_field = False
-        for negated in shape.where.negated:
-            needs_a_field |= not negated
-        return FILTERED if needs_a_field else ParseError.EMPTY.value, NOWHERE
+        return FILTERED if shape.where.needs_a_field else ParseError.EMPTY.value, NOWHERE
     if not shape.parsed:
         return 0, NOWHERE
     tape = work.tape
@@ -409,7 +406,7 @@ def _read(
     event.parse_error = parse_error
     if parse_error:
         return
-    if len(shape.where.negated) and not passes(shape.where, data, tape, text):
+    if len(shape.where.conditions) and not passes(shape.where, data, tape, text):
         event.parse_error = FILTERED
         return
     for part in range(_REQUEST, len(shape.sources)):

@@ -12,7 +12,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from stream_ftrl.batches import Side
-from stream_ftrl.config.events import TIMESTAMP, WHOLE_EVENT, EventSettings, ImpressionSettings
+from stream_ftrl.config.events import (
+    BOUNDS,
+    TIMESTAMP,
+    WHOLE_EVENT,
+    EventSettings,
+    ImpressionSettings,
+)
 from stream_ftrl.tools.check.features import choose_features
 from stream_ftrl.tools.check.fields import (
     RECORD,
@@ -51,6 +57,15 @@ class EventKind(NamedTuple):
     """How much its name suggests its side."""
     source: Side = Side.IMPRESSIONS
     """The first side whose sample has it."""
+
+    @property
+    def type_paths(self) -> list[str]:
+        """The paths in `where` that may hold a type. One that has a bound holds an amount."""
+        return [
+            path
+            for path, test in self.where.items()
+            if not (isinstance(test, dict) and test.keys() & BOUNDS)
+        ]
 
     def overlaps(self, other: "EventKind") -> bool:
         ours, theirs = ({row[RECORD] for row in kind.rows} for kind in (self, other))

@@ -80,7 +80,7 @@ def _options(
     if mixed:
         yield from funnel.of_shared_source(shown, clicked)
         if bases[Side.CLICKS].where:
-            yield _possibly_shown(shown, [*bases[Side.CLICKS].where]), [EventKind({}, clicked)]
+            yield _possibly_shown(shown, bases[Side.CLICKS].type_paths), [EventKind({}, clicked)]
         return
     second = funnel.of_own_source(clicked, Side.CLICKS)
     yield funnel.of_own_source(shown, Side.IMPRESSIONS), second
@@ -93,7 +93,12 @@ def _possibly_shown(rows: list[Flat], paths: list[str]) -> list[EventKind]:
 
 
 def _within(base: EventKind, parts: list[EventKind]) -> list[EventKind]:
-    return [kind._replace(where=base.where | kind.where, source=base.source) for kind in parts]
+    amounts = base.where.keys() - base.type_paths
+    return [
+        kind._replace(where=base.where | kind.where, source=base.source)
+        for kind in parts
+        if amounts.isdisjoint(kind.where)
+    ]
 
 
 def _completed(
@@ -167,7 +172,8 @@ def _confirming(
 
 def _others(base: EventKind, events: EventSettings, *taken: Stage) -> list[Stage]:
     own = [stage.kind for stage in taken if stage.kind.source is base.source]
-    if not (paths := [path for kind in own[::-1] for path in kind.where if path not in base.where]):
+    paths = [path for kind in own[::-1] for path in kind.type_paths if path not in base.where]
+    if not paths:
         return []
     parts = _within(base, funnel.of_any_type(base.rows, paths))
     return funnel.stages((k for k in parts if not any(map(k.overlaps, own))), events)

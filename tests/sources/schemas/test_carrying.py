@@ -83,6 +83,12 @@ def test_only_the_schemas_of_valid_impressions_count(registry):
     assert schema_after(registry, others, [framed(NEW)], where=where) == schema_of(NEW)
 
 
+def test_a_bound_reads_a_32_bit_float_as_it_was_written(registry):
+    batch = [framed(OLD, features={"ad": 1, "price": 0.3})]
+    assert schema_after(registry, batch, where={"features.price": {"at_most": 0.3}})
+    assert not schema_after(registry, batch, where={"features.price": {"above": 0.3}})
+
+
 def test_the_highest_id_wins_or_else_the_guid_that_came_last(registry):
     assert schema_after(registry, [framed(NEW)], [framed(OLD)]) == schema_of(NEW)
     assert schema_after(registry, [framed(OLD), framed(NEW)], [framed(OLD)]) == schema_of(NEW)

@@ -66,6 +66,24 @@ def test_one_source_needs_conditions_that_exclude_each_other(run):
     assert "usable: 600. filtered: 200." in printed
 
 
+def test_a_field_with_a_bound_is_kept_and_is_no_type(run):
+    shown, clicked = plain()
+    played = [event | {"ms": 5} for event in clicked]
+    played += [event | {"ms": 10 + n % 2} for n, event in enumerate(clicked[::2])]
+    played.sort(key=lambda event: event["timestamp"])
+    bound = "clicks.where.ms.above=5"
+    assert "usable: 100. filtered: 200." in run(shown, played, bound)
+    assert run(shown, played, bound, draft=True)["clicks"]["where"] == {"ms": {"above": "5"}}
+
+    events = sorted(shown + played, key=lambda event: event["timestamp"])
+    with pytest.raises(StreamFtrlError, match=r"set impressions\.where"):
+        run(events, None, bound, draft=True)
+    typed = [event | {"type": "play" if "ms" in event else "view"} for event in events]
+    drafted = run(typed, None, bound, draft=True)
+    assert drafted["clicks"]["where"] == {"ms": {"above": "5"}, "type": "play"}
+    assert "only_if" not in drafted
+
+
 def test_types_are_found_by_their_ids_but_not_guessed(run):
     drafted = run(one_stream("a", "b"), None, draft=True)
     assert (drafted["impressions"]["where"], drafted["clicks"]["where"]) == ({"k": "a"}, {"k": "b"})
