@@ -2,7 +2,10 @@
 
 from pathlib import Path
 
-import duckdb
+import msgspec
+import numpy as np
+import pyarrow as pa
+import pyarrow.json
 
 from benchmarks.common import MINIMAL, STREAM_FTRL, race, run_for_peak, scratch
 from stream_ftrl.tools.simulate.messages import write_lines
@@ -17,11 +20,19 @@ def written(directory: Path, events: int, fields: int) -> list[object]:
     """Every impression has a beacon within 5 seconds, so the same examples are learnt."""
     shown, clicks, seen = (directory / f"{name}-{events}" for name in ("shown", "clicks", "seen"))
     write_lines(Traffic(fields, events_per_second=1000).batches(events), shown, clicks)
-    duckdb.sql(
-        f"""COPY (SELECT impression_id, timestamp + (hash(impression_id) % 5000)::INT AS timestamp
-        FROM read_ndjson('{shown}') ORDER BY 2) TO '{seen}' (FORMAT json)"""
-    )
+    write_beacons(shown, seen)
     return ["-c", MINIMAL, "--impressions", shown, "--clicks", clicks, "--only-if", seen]
+
+
+def write_beacons(shown: Path, seen: Path) -> None:
+    heads = pa.schema({"impression_id": pa.large_string(), "timestamp": pa.int64()})
+    options = pyarrow.json.ParseOptions(explicit_schema=heads, unexpected_field_behavior="ignore")
+    impressions = pyarrow.json.read_json(shown, parse_options=options)
+    delays = np.random.default_rng(0).integers(5000, size=len(impressions))
+    beacons = impressions.set_column(1, "timestamp", [impressions["timestamp"].to_numpy() + delays])
+    with seen.open("wb") as file:
+        for batch in beacons.sort_by("timestamp").to_batches(2**16):
+            file.write(msgspec.json.Encoder().encode_lines(batch.to_pylist()))
 
 
 def cost(directory: Path) -> None:

@@ -9,10 +9,12 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from itertools import product
 
-import duckdb
 import lightgbm
 import msgspec
 import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.parquet
 from vowpalwabbit import Workspace
 
 import stream_ftrl
@@ -31,13 +33,6 @@ from tests.traffic import Traffic
 
 DATA = ROOT.parent / "shared/data"
 EVENTS = 1_000_000
-LOGS = {
-    # Most of Avazu's rows share the first hour, so it has no times from which to serve.
-    "Avazu": "SELECT click = '1', 0, * EXCLUDE (click, id) REPLACE (hour[-2:] AS hour) "
-    f"FROM read_csv('{DATA}/avazu/train.csv.gz', all_varchar = true)",
-    "KuaiRand": f"SELECT click = 1, epoch_ms(time), * EXCLUDE (click, time) "
-    f"FROM '{DATA}/kuairand/log.parquet'",
-}
 AMOUNTS = (  # KuaiRand's. Avazu has none.
     *("duration_ms", "server_width", "server_height", "register_days"),
     *("follow_user_num", "fans_user_num", "friend_user_num"),
@@ -56,6 +51,22 @@ FIXED_RATES = [
 ]
 FIXED = "model.self_tuning=false"
 CHANGES = "model.half_life=null", FIXED, "model.factors=0", "model.admission.kind=bloom"
+
+
+def avazu() -> pa.Table:
+    """Most of its rows share the first hour, so it has no times from which to serve."""
+    log = pd.read_csv(DATA / "avazu/train.csv.gz", dtype=str).drop(columns="id")
+    return pa.table(log.assign(click=log["click"] == "1", time=0, hour=log["hour"].str[-2:]))
+
+
+def kuairand() -> pa.Table:
+    log = pyarrow.parquet.read_table(DATA / "kuairand/log.parquet")
+    features = log.drop_columns(["click", "time"])
+    times = log["time"].cast(pa.timestamp("ms")).cast(pa.int64())
+    return features.append_column("click", log["click"].cast("bool")).append_column("time", times)
+
+
+LOGS = {"Avazu": avazu, "KuaiRand": kuairand}
 
 
 def settings(*overrides: str):
@@ -83,9 +94,10 @@ def simulated(traffic: Traffic, rate: float = 1.0) -> LabelledRows:
 
 
 def real_log(name: str) -> tuple[LabelledRows, list[dict]]:
-    table = duckdb.sql(LOGS[name])
-    labels, times, *columns = zip(*table.fetchall(), strict=True)
-    events = [dict(zip(table.columns[2:], row, strict=True)) for row in zip(*columns, strict=True)]
+    table = LOGS[name]()
+    labels = table["click"].to_pylist()
+    times = table["time"].to_pylist()
+    events = table.drop_columns(["click", "time"]).to_pylist()
     texts = Blobs.of([msgspec.json.encode({"features": event}) for event in events])
     features, ones = Hasher(FeatureSpec.of(settings())).hash(texts)[0], np.ones(len(labels))
     columns = np.array(labels), ones.astype("f4"), np.array(times), (0 * ones).astype("u8"), ones
@@ -201,9 +213,8 @@ def numbers() -> None:
 
 def trees() -> None:
     for name in LOGS if DATA.is_dir() else ():
-        frame = duckdb.sql(LOGS[name]).df()
-        names = list(frame.columns[2:])
-        frame = frame[names].assign(click=frame.iloc[:, 0])
+        frame = LOGS[name]().drop_columns("time").to_pandas(ignore_metadata=True)
+        names = frame.columns.drop("click")
         features = {each: "number" if each in AMOUNTS else "category" for each in names}
         print(
             "{}: {:.4f} (learning on {:.4f}),".format(name, *split_losses(frame, features)),
