@@ -310,6 +310,12 @@ CALLS = [
         "batch",
         DICTS,
     ),
+    Entry(
+        "Scorer.effects",
+        lambda work: warm(work.scorer.effects, work.shop.table),
+        "rows",
+        "stream_ftrl.fit, Arrow",
+    ),
     Entry("Scorer.rank", lambda work: warm(work.scorer.rank, *work.request), "candidates"),
     Entry(
         "Scorer.rank, with a Protobuf schema",

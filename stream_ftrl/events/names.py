@@ -13,12 +13,13 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from stream_ftrl.batches import Blobs, Features, Ints
-from stream_ftrl.config.events import FeatureSettings
+from stream_ftrl.batches import Blobs, Features, Hashes, Ints
+from stream_ftrl.config.events import FeatureSettings, prefix_of
 from stream_ftrl.events.features import (
     ALL_OTHERS,
     GROUPING,
     FeatureSpec,
+    absence_key,
     at_resolution,
     field_id,
     range_of,
@@ -59,10 +60,10 @@ class Names:
             return ALL_OTHERS
         return self._fields.get(number) or f"#{number:08x}"
 
-    def learn_fields(self, events: Blobs, features: Features) -> None:
-        """Find the names of a batch's new fields."""
+    def learn_fields(self, events: Blobs, features: Features, most: float = _MOST_FIELDS) -> None:
+        """Find the names of a batch's new fields, until the `most` are known."""
         entry = -1
-        while self._spec.takes_others and len(self._fields) < _MOST_FIELDS:
+        while self._spec.takes_others and len(self._fields) < most:
             entry = _next_unseen(features.fields, self._seen, entry + 1)
             if entry == len(features.fields):
                 return
@@ -84,7 +85,9 @@ class Names:
 
     def learn_value(self, name: str, key: int, event: bytes) -> None:
         """Find the value behind a key of this field, in an event that has it."""
-        self._values[key] = Label(name, _value_in(event, name, self._settings_of(name), key))
+        field = self._settings_of(name)
+        texts = _texts_in(event, prefix_of(self._spec.path) + name, field.separator)
+        self._values[key] = Label(name, _value_among(texts, name, field, key))
 
     def knows(self, key: int) -> bool:
         return key in self._values
@@ -111,6 +114,13 @@ class Names:
             return entries[kept], rows[kept]
         return entries, rows
 
+    def values(self, name: str, keys: Hashes, events: Blobs) -> list[str]:
+        """Return the value behind each key of a field. The event at its index has it."""
+        for row, key in enumerate(keys.tolist()):
+            if not self.knows(key):
+                self.learn_value(name, key, events.item(row))
+        return [self._values[key].value for key in keys.tolist()]
+
     def column(self, name: str, events: Blobs, features: Features) -> NDArray[np.object_]:
         """Return each example's value of a field, or None. Of a list it is the first item."""
         entries, rows = self.entries(name, features)
@@ -118,10 +128,7 @@ class Names:
         keys, first_seen, key_numbers = np.unique(
             features.keys[entries[first_entries]], return_index=True, return_inverse=True
         )
-        for key, row in zip(keys.tolist(), rows[first_seen].tolist(), strict=True):
-            if not self.knows(key):
-                self.learn_value(name, key, events.item(row))
-        values = [self._values[key].value for key in keys.tolist()]
+        values = self.values(name, keys, events.take(rows[first_seen]))
         column = np.full(features.size, None, object)
         column[rows] = np.array(values, object)[key_numbers]
         return column
@@ -143,28 +150,30 @@ def _unnamed(key: int) -> str:
     return f"#{key:016x}"
 
 
-def _value_in(event: bytes, name: str, field: FeatureSettings, key: int) -> str:
-    """Find the text in the event that hashes to the key. For a number, return its range."""
+def _value_among(texts: Iterable[str], name: str, field: FeatureSettings, key: int) -> str:
+    """Find the text that hashes to the key. For a number, return its range."""
     if field.has_resolutions:
         return range_of(name, key) or _unnamed(key)
+    shown = {}
     if field.buckets:
         bounds = ["", *(f"{bound:g}" for bound in field.buckets), ""]
         shown = {str(number): "..".join(pair) for number, pair in enumerate(pairwise(bounds))}
-    else:
-        shown = {text: text for text in _texts_in(event, field.separator)}
-    shown.setdefault("", "(absent)")  # of a position
     seed = hash_text(name)
-    return next((shown[text] for text in shown if hash_text(text, seed) == key), _unnamed(key))
+    for text in shown or texts:
+        if hash_text(text, seed) == key:
+            return shown.get(text, text)
+    return "(absent)" if key == absence_key(name) else _unnamed(key)  # of a position
 
 
-def _texts_in(event: bytes, separator: str | None) -> Iterator[str]:
+def _texts_in(event: bytes, likely_path: str, separator: str | None) -> Iterator[str]:
     """Yield the canonical form of every value in the event, and of its items."""
-    root = value_at(event)
-    for value in root.scalars() if root else ():
-        text = value.text
-        yield text
-        if separator:
-            yield from (item.strip(" ") for item in text.split(separator))
+    for path in (likely_path, ""):
+        root = value_at(event, path)
+        for value in root.scalars() if root else ():
+            text = value.text
+            yield text
+            if separator:
+                yield from (item.strip(" ") for item in text.split(separator))
 
 
 @kernel

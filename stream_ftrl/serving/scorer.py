@@ -13,6 +13,7 @@ from stream_ftrl.batches import Blobs, Hashes, Records
 from stream_ftrl.errors import StreamFtrlError
 from stream_ftrl.events.candidates import Scanned
 from stream_ftrl.events.parse_errors import ParseError
+from stream_ftrl.serving.effects import effects
 from stream_ftrl.serving.ranking import Ranking
 from stream_ftrl.serving.reading.requests import Event, as_rows, as_table_or_list, only_row
 from stream_ftrl.serving.served_model import ServedModel
@@ -73,12 +74,7 @@ class Scorer:
         It also takes a table of pandas, Polars or Arrow, whose columns are the features.
         """
         model = self._source.model
-        if not isinstance(given := as_table_or_list(events, [model.spec]), list):
-            return _predict(model, _rows(model, given), "row {}")
-        texts, errors = model.reader.many(given)
-        for index, cause in errors.items():
-            raise StreamFtrlError(f"cannot score event {index}: {cause}.")
-        return _predict(model, _items(model, texts), "event {}")
+        return _predict(model, *_batch(model, events))
 
     def rank(self, context: Event, candidates: Iterable[Event] | None = None) -> Ranking:
         """The chance of a click for each candidate, merged over the context object by object.
@@ -103,6 +99,17 @@ class Scorer:
         item = _one_item(model, event)
         _predict(model, item, "the event")
         return model.explain(item.item(0))
+
+    def effects(self, table: Iterable[Event] | Any) -> dict[str, NDArray[Any]]:
+        """What was learnt of each value in a table or in events, as columns for a data frame.
+
+        They are `field`, `value`, `count` and `effect`. An effect is how much higher the table's
+        mean logit would be if every row had that value, and not the field's average one.
+        """
+        model = self._source.model
+        items, name = _batch(model, table)
+        _predict(model, items, name)
+        return effects(model.header, model.weights, items)
 
     def to_csr(self) -> tuple[Hashes, Any]:
         """Feature keys, ascending, and a SciPy CSR array with a row for each.
@@ -166,6 +173,16 @@ def score_lines(source: ModelSource, lines: LineSource, out: BinaryIO, explain: 
 
 def source_of(scorer: Scorer) -> ModelSource:
     return scorer._source
+
+
+def _batch(model: ServedModel, events: Iterable[Event] | Any) -> tuple[Blobs, str]:
+    """Return the items of a table or of events, and what a message calls one of them."""
+    if not isinstance(given := as_table_or_list(events, [model.spec]), list):
+        return _rows(model, given), "row {}"
+    texts, errors = model.reader.many(given)
+    for index, cause in errors.items():
+        raise StreamFtrlError(f"cannot score event {index}: {cause}.")
+    return _items(model, texts), "event {}"
 
 
 def _items(model: ServedModel, events: Blobs) -> Blobs:
