@@ -132,7 +132,8 @@ def test_a_model_is_saved_only_with_a_time_to_go_on_from(deployment):
         )
 
 
-def test_the_example_runs(capsys):
+def test_the_example_runs(capsys, monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
     runpy.run_path(str(Path(__file__).parents[2] / "examples/warm_start.py"), run_name="__main__")
     learnt, constant = map(float, capsys.readouterr().out.split()[2:7:4])
     assert learnt < constant
