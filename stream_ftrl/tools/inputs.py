@@ -225,7 +225,5 @@ def _warn_if_repeats_are_unknown(fork: SavedModel | None, timed: bool) -> None:
 def warn_of_known_rows(source: PassInput, outcomes: Mapping[str, int]) -> None:
     """Say how many of a table's rows were left out, since the fork had reached their time."""
     if source.is_table and (skipped := outcomes["skipped"]):
-        count = f"{skipped:,}"
-        log.warning(
-            "%s, so %s rows up to then are skipped. %s", _describe(source.fork), count, _IF_NEW
-        )
+        known = _describe(source.fork)
+        log.warning("%s, so rows up to then are skipped: %s. %s", known, f"{skipped:,}", _IF_NEW)

@@ -36,6 +36,7 @@ def learning_curves(curves: Mapping[str, Curve], path: Path | None, served: bool
         for label, curve in curves.items():
             axes.plot(*zip(*curve.points(), strict=True), label=label, marker=marker)
         axes.plot(*zip(*constant, strict=True), f"k{marker}--", label="constant rate")
+        axes.set_xlim(left=0)
     return axes
 
 
