@@ -214,11 +214,11 @@ class Curve:
     When the steps are full, each pair of them becomes one that is twice as wide.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, first_width: int = _FIRST_STEP_WIDTH) -> None:
         self._losses = np.zeros(_STEPS)  # weighted
         self._weights = np.zeros(_STEPS)
         self._clicks = np.zeros(_STEPS)  # weighted
-        self._width = _FIRST_STEP_WIDTH
+        self._width = first_width
         self._seen = 0
 
     def add(
@@ -248,23 +248,24 @@ class Curve:
     def points(self) -> list[tuple[float, float]]:
         """Return for each step the number of examples up to its end, and the log loss of them all.
 
-        The loss of one step alone would mostly show how many clicks chance has put into it.
+        A loss follows the number of clicks more than the model. So each is scaled by as much as
+        the constant rate's on the same examples differs from its last, which makes that one flat.
         """
-        return self._means_so_far(self._losses)
-
-    def constant_points(self) -> list[tuple[float, float]]:
-        """Return the same for a model that always predicts the whole stream's click rate."""
-        rate = _ratio(self._clicks.sum(), self._weights.sum())
-        clicked, unclicked = losses(np.array([True, False]), np.full(2, rate))
-        return self._means_so_far(
-            clicked * self._clicks + unclicked * (self._weights - self._clicks)
-        )
-
-    def _means_so_far(self, sums: NDArray[np.float64]) -> list[tuple[float, float]]:
         steps = np.flatnonzero(self._weights)
         ends = np.minimum((steps + 1) * self._width, self._seen)
-        means = sums.cumsum()[steps] / self._weights.cumsum()[steps]
-        return list(zip(ends.tolist(), means.tolist(), strict=True))
+        constant = self._constant_losses().cumsum()[steps]
+        ratios = self._losses.cumsum()[steps] / constant
+        return list(zip(ends.tolist(), (ratios * self.constant_loss()).tolist(), strict=True))
+
+    def constant_loss(self) -> float:
+        """Return the log loss of always predicting the whole stream's click rate."""
+        return _ratio(self._constant_losses().sum(), self._weights.sum())
+
+    def _constant_losses(self) -> NDArray[np.float64]:
+        """Return that loss in each step, as a weighted sum."""
+        rate = np.clip(_ratio(self._clicks.sum(), self._weights.sum()), _EPSILON, 1 - _EPSILON)
+        unclicked = self._weights - self._clicks
+        return -math.log(rate) * self._clicks - math.log1p(-rate) * unclicked
 
 
 def _pair_sums(steps: NDArray[np.float64]) -> NDArray[np.float64]:

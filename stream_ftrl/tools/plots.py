@@ -29,13 +29,14 @@ def check_plot(path: Path | None) -> None:
 
 
 def learning_curves(curves: Mapping[str, Curve], path: Path | None, served: bool) -> "Axes":
-    """Plot each model's log loss so far, and that of the constant rate on the same examples."""
-    constant = next(iter(curves.values())).constant_points()
-    marker = "o" if len(constant) == 1 else ""  # one point makes no line
-    with _axes(path, "examples", f"{_loss_name(served)} so far") as axes:
+    """Plot each model's log loss so far, and that of the constant rate."""
+    first = next(iter(curves.values()))
+    with _axes(path, "examples", f"{_loss_name(served)} so far, at the overall click rate") as axes:
         for label, curve in curves.items():
-            axes.plot(*zip(*curve.points(), strict=True), label=label, marker=marker)
-        axes.plot(*zip(*constant, strict=True), f"k{marker}--", label="constant rate")
+            points = curve.points()
+            marker = "o" if len(points) == 1 else ""  # one point makes no line
+            axes.plot(*zip(*points, strict=True), label=label, marker=marker)
+        axes.axhline(first.constant_loss(), color="black", linestyle="--", label="constant rate")
         axes.set_xlim(left=0)
     return axes
 

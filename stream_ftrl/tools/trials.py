@@ -45,6 +45,7 @@ from stream_ftrl.trainer.pipeline import Learns, Observer, Pipeline
 from stream_ftrl.trainer.positions import Placed
 
 _TRIAL_THREADS = 4
+_FIRST_CURVE_STEP = 8  # examples, so that a small table's curve has enough points
 _MOST_BYTES_IN_FLIGHT = 2**24  # of a lineup's rounds
 
 
@@ -279,8 +280,8 @@ class PassLearner(Learner):
         """
         super().__init__(settings, skips, restored)
         self._served = SampleEvaluator()
-        self.served_curve = Curve()
-        self.progressive_curve = Curve()
+        self.served_curve = Curve(_FIRST_CURVE_STEP)
+        self.progressive_curve = Curve(_FIRST_CURVE_STEP)
         served = _Traced(self._served, self.served_curve if with_curves else None)
         self._progressive = _Traced(self.evaluator, self.progressive_curve if with_curves else None)
         self._examples = 0

@@ -244,13 +244,17 @@ def test_the_curve_is_the_loss_so_far_beside_the_constant_rates(size, column, tm
     result = fit(SAMPLED, frame.assign(timestamp=START + 1000 * frame.index), label="click")
     rows = pd.DataFrame(result.predictions).dropna(subset=column)
     rate = np.average(rows.label, weights=rows.weight)
-    lines = result.plot(tmp_path / "curve.svg").lines
-    for line, predictions in zip(lines, (rows[column], rate), strict=True):
-        losses = -np.log(abs(1 - rows.label - predictions))
-        so_far = ((losses * rows.weight).cumsum() / rows.weight.cumsum()).to_numpy()
-        examples, drawn = line.get_data()
-        assert examples[-1] == len(rows)
-        np.testing.assert_allclose(drawn, so_far[examples - 1], rtol=1e-4)
+    own, constant = (
+        (-np.log(abs(1 - rows.label - predictions)) * rows.weight).cumsum().to_numpy()
+        for predictions in (rows[column], rate)
+    )
+    level = constant[-1] / rows.weight.sum()
+    curve, flat = result.plot(tmp_path / "curve.svg").lines
+    examples, drawn = curve.get_data()
+    assert examples[-1] == len(rows)
+    np.testing.assert_allclose(drawn, (own / constant * level)[examples - 1], rtol=1e-4)
+    assert drawn[-1] == pytest.approx(result.report[column.replace("prediction", "log_loss")], 1e-4)
+    assert flat.get_ydata() == pytest.approx([level, level], 1e-4)
     assert "constant rate" in (tmp_path / "curve.svg").read_text()
 
 
