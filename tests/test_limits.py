@@ -50,7 +50,6 @@ def test_the_table_has_the_figures_of_the_code():
         "an Avro decimal": f"{values._LONGEST_DECIMAL} bytes",
         "a dead letter": size(parse_errors.MAX_RECORD_BYTES),
         "a row of a CSV file": size(csv_files.LONGEST_ROW),
-        "the precision": "38 digits",  # DuckDB's
         "parts of an id": bound(feature, "of"),
         "a feature's `buckets`": bound(feature, "buckets"),
         "a list's `max_items`": bound(feature, "max_items"),

@@ -111,7 +111,6 @@ def produce(
 ) -> None:
     """Write simulated traffic, live until stopped, or a labelled CSV log."""
     from collections.abc import Iterable
-    from contextlib import ExitStack, closing
 
     from stream_ftrl.config.base import SECOND
     from stream_ftrl.config.events import as_tuple
@@ -122,7 +121,7 @@ def produce(
     from stream_ftrl.metrics.service import stop_on_signals
     from stream_ftrl.sources.kafka.client import connect
     from stream_ftrl.tables.labelled import Columns
-    from stream_ftrl.tables.table import SqlTable
+    from stream_ftrl.tables.table import Table
     from stream_ftrl.tools.outputs import check_outputs
     from stream_ftrl.tools.simulate import messages as topics
     from stream_ftrl.tools.simulate.labelled_csv import LabelledCsv
@@ -143,12 +142,11 @@ def produce(
         raise SettingsError("--events and --from are for simulated traffic, not for --csv")
     check_outputs([impressions, clicks], inputs=[config, csv])
 
-    with stop_on_signals() as stop, ExitStack() as stack:
+    with stop_on_signals() as stop:
         batches: Iterable[EventBatch]
         if csv:
-            table = stack.enter_context(closing(SqlTable(csv)))
             columns = Columns(label, time, id=(id_column,) if id_column else ())
-            batches = LabelledCsv(table, columns, settings, rate, now)
+            batches = LabelledCsv(Table(csv), columns, settings, rate, now)
         else:
             if start:
                 first = parse_time(start, now)

@@ -72,6 +72,9 @@ RequestColumn = Annotated[
     str | None,
     typer.Option("--request", metavar="COLUMN", help="The id of rows that were shown together."),
 ]
+WeightColumn = Annotated[
+    str | None, typer.Option("--weight", metavar="COLUMN", help="Each row's importance weight.")
+]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 
@@ -135,5 +138,5 @@ def exit_on_signals() -> Iterator[None]:
     finally:
         for number, handler in before.items():
             signal.signal(number, handler)
-        if received:  # DuckDB and Numba turn the exception into ones of their own
+        if received:  # Numba turns the exception into one of its own
             raise SystemExit(_KILLED_BY_SIGNAL + received[0]) from None

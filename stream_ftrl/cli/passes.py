@@ -56,6 +56,7 @@ def fit(
     label: Annotated[str, typer.Option(metavar="COLUMN", help="The column of 0 and 1.")],
     time: options.TimeColumn = None,
     request: options.RequestColumn = None,
+    weight: options.WeightColumn = None,
     overrides: options.Overrides = None,
     served: options.Served = True,
     fork_from: options.ForkFrom = None,
@@ -77,7 +78,7 @@ def fit(
     logs.configure(settings.logs)
     allocator.reuse_freed_memory()
     outputs = PassOutputs(report, predictions, weights_out, plot, fields_plot, name, config)
-    rows = TableRows(tables, label, time, request)
+    rows = TableRows(tables, label, time, request, weight)
     done = fit_table(settings, rows, served, outputs, fork_from)
     _conclude(done, started, name)
 
@@ -142,6 +143,7 @@ def compare(
     ] = "click",
     time: options.TimeColumn = None,
     request: options.RequestColumn = None,
+    weight: options.WeightColumn = None,
     overrides: options.Overrides = None,
     vary: Annotated[
         list[str] | None,
@@ -188,7 +190,7 @@ def compare(
     check_outputs([report, plot, curves], inputs=[config, *span.files, *expand(tables or [])])
     for path in filter(None, (plot, curves)):
         plots.check_plot(path)
-    source = table_or_log(TableRows(tables or None, label, time, request), span)
+    source = table_or_log(TableRows(tables or None, label, time, request, weight), span)
     if vary:
         chosen = variants.grid(vary, lambda more: load_settings(config, fixed + more))
     else:

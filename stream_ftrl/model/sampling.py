@@ -21,14 +21,18 @@ from typing import Any
 from stream_ftrl.batches import EXEMPT, LabelledRows
 from stream_ftrl.kernels import inline
 
+_RECENT = 256  # negatives
+
 
 @inline
 def step_weight(counts: Any, rows: LabelledRows, example: int, p: float) -> float:
     """Return what the example's p - label is multiplied by. `counts` is the table's record.
 
-    An exempt example does not tell W, so it goes by the last negative that was sampled.
+    W is the mean weight of recent sampled negatives. An exempt example does not tell W, and the
+    rows of a table may have any weights: by an example's own, the divisor would differ by label.
     """
     weight = rows.weights[example]
     if rows.draws[example] != EXEMPT:
-        counts.left_out = weight - 1
+        mean = counts.left_out + 1
+        counts.left_out = mean + (weight - mean) / (_RECENT if counts.left_out else 1) - 1
     return float(weight / (1 + counts.left_out * p))

@@ -20,7 +20,6 @@ from stream_ftrl.serving.served_model import ServedModel
 from stream_ftrl.serving.source import FollowingSource, ModelSource
 from stream_ftrl.snapshots.weights.file import Version, read_weights, write_version
 from stream_ftrl.sources.files import LineSource
-from stream_ftrl.tables.layout import table_events
 
 _ONE_START = np.zeros(1, np.int64)
 
@@ -195,6 +194,8 @@ def _items(model: ServedModel, events: Blobs) -> Blobs:
 
 
 def _rows(model: ServedModel, frame: Any) -> Blobs:
+    from stream_ftrl.tables.layout import table_events  # dicts need no PyArrow
+
     needed = [name for name in model.spec.inputs if not model.header.is_position(name)]
     return model.as_logged.events(table_events(frame, model.spec, needed))
 

@@ -1,35 +1,42 @@
-"""CSV and TSV as parts. DuckDB reads them strictly, as text, with every option given.
+"""Reads CSV and TSV as text, with PyArrow.
 
-Its sniffer is asked only for the delimiter. Left to choose the rest, it passes over rows in
-silence: those before a ragged one, those that start with #, and those between two apostrophes.
-
-DuckDB also refuses mixed line ends and lines of spaces, and reads all between two bare quotes as a
-cell. So a file that has anything but well-quoted rows is first copied into one that is tidy.
+PyArrow takes any quote in silence, and knows no titles or repeated headers. So a file that has
+anything but well-quoted rows is first copied into one that is tidy.
 """
 
 import csv
 import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+import weakref
+from collections import Counter
+from collections.abc import Callable, Collection, Iterable, Iterator
+from io import TextIOWrapper
 from itertools import groupby, islice
 from pathlib import Path
 from statistics import mode
-from typing import TYPE_CHECKING, BinaryIO, NamedTuple
+from tempfile import TemporaryFile
+from typing import IO, NamedTuple
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from pyarrow.csv import ConvertOptions, ParseOptions, ReadOptions, read_csv
 
 from stream_ftrl.errors import SettingsError
-from stream_ftrl.sources.files import READ_ERRORS, open_bytes, open_text
-from stream_ftrl.tables.parts import Column, Part, check_repeats
-from stream_ftrl.tables.sql import UNTYPED, literal, packing, path_list
-
-if TYPE_CHECKING:
-    from duckdb import DuckDBPyConnection
+from stream_ftrl.sources.files import open_bytes, open_text
+from stream_ftrl.tables.columns import (
+    ABSENT,
+    TEXT,
+    Column,
+    Kind,
+    from_arrow,
+    matches,
+    texts_of,
+    without_words,
+)
+from stream_ftrl.tables.parts import BATCH_BYTES, Part, Rows
 
 LONGEST_ROW = 2**21
 _BOM = "\ufeff"
-_CHUNK = 2**20
-_QUOTE, _LF, _CR = b'"\n\r'
 _DELIMITERS = {",": "commas", "\t": "tabs", ";": "semicolons", "|": "pipes"}
 _SAMPLE_LINES = 100
 _NUMBER = re.compile(r"-?\d+(\.\d+)?")
@@ -43,13 +50,6 @@ class Header(NamedTuple):
     line: int
 
 
-class _File(NamedTuple):
-    path: Path
-    header: Header
-    read: Path
-    """The file itself, or its tidy copy."""
-
-
 class _MisfitError(Exception):
     """One way of reading quotes does not fit the file."""
 
@@ -58,58 +58,68 @@ class _MisfitError(Exception):
         self.line = line
 
 
-def text_parts(database: "DuckDBPyConnection", paths: Sequence[Path]) -> tuple[list[Part], str]:
-    """With a hint of how the names were found."""
-    [(scratch,)] = database.sql("SELECT current_setting('temp_directory')").fetchall()
+def csv_part(path: Path) -> Part:
     csv.field_size_limit(max(csv.field_size_limit(), LONGEST_ROW))
-    files = []
-    for number, path in enumerate(paths):
-        copy = Path(scratch, f"{number}.csv")
-        with _reading(path):
-            if header := _header(database, path, copy):
-                read = path if is_tidy(path, header) else tidy(path, header, copy)
-                files.append(_File(path, header, read))
-    if not files:
-        return [], ""
-    first, parts = files[0], []
-    for _, group in groupby(files, lambda f: (f.header.delimiter, f.header.names, packing(f.read))):
-        same_header = list(group)
-        if odd := (set(same_header[0].header.names) ^ set(first.header.names)) - {""}:
-            raise SettingsError(
-                f"only one of {first.path} and {same_header[0].path} has a column {min(odd)!r}. "
-                "Each file needs a header, with the same names."
-            )
-        parts.append(_part(same_header))
-    line = f"line {first.header.line}" if first.header.line > 1 else "first line"
-    hint = f"Split at {_DELIMITERS.get(first.header.delimiter, 'its separator')}, its {line}"
-    if any(map(_NUMBER.fullmatch, first.header.names)):
+    header, is_even = _header(path)
+    copy = None if not header.names or (is_even and is_tidy(path, header)) else tidy(path, header)
+
+    def read(names: Collection[str]) -> Iterator[Rows]:
+        with open(copy.fileno(), "rb", closefd=False) if copy else open_bytes(path) as file:
+            file.seek(0)
+            if not copy:
+                file.readline()
+            try:
+                yield from (_parsed(chunk, header, names) for chunk in _chunks(file))
+            except pa.ArrowInvalid:
+                tidy(path, header).close()  # it names the line
+                raise
+
+    if copy:
+        weakref.finalize(read, copy.close)
+    line = f"line {header.line}" if header.line > 1 else "first line"
+    hint = f"Split at {_DELIMITERS.get(header.delimiter, 'its separator')}, its {line}"
+    if any(map(_NUMBER.fullmatch, header.names)):
         hint = f"It seems to have no header: add a line that names the columns. {hint}"
-    return parts, hint
+    return Part(str(path), list(filter(None, header.names)), read, hint=hint)
 
 
-def _part(files: list[_File]) -> Part:
-    header = files[0].header
-    columns = ", ".join(f"t{n}: 'VARCHAR'" for n in range(len(header.names)))
-    source = f"""read_csv({path_list(file.read for file in files)}, {packing(files[0].read)},
-        auto_detect = false, header = true, columns = {{{columns}}}, quote = '"', escape = '"',
-        delim = {literal(header.delimiter)}, buffer_size = {2 * LONGEST_ROW})"""
-    cells = {name: Column(f"trim(t{n})", UNTYPED) for n, name in enumerate(header.names) if name}
-    return Part([file.path for file in files], source, cells)
+def _chunks(file: IO[bytes]) -> Iterator[bytes]:
+    """Yield whole lines, and a few more if those close a quoted cell."""
+    while chunk := file.read(BATCH_BYTES) + file.readline():
+        lines = [chunk]
+        is_open = b'"' in chunk and chunk.count(b'"') % 2
+        limit = file.tell() + LONGEST_ROW
+        while is_open and file.tell() < limit and (line := file.readline()):
+            lines.append(line)
+            is_open ^= line.count(b'"') % 2
+        yield b"".join(lines)
 
 
-@contextmanager
-def _reading(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except UnicodeDecodeError as error:
-        found = f"it has the byte {error.object[error.start]:#x}, as Windows-1252 or Latin-1 might"
-        raise SettingsError(f"{path} is not UTF-8 text: {found}. Save it as UTF-8.") from None
-    except (*READ_ERRORS, csv.Error) as error:
-        raise SettingsError(f"cannot read {path}: {error}") from None
+def _parsed(chunk: bytes, header: Header, names: Collection[str]) -> Rows:
+    numbered = [name or f"\0{number}" for number, name in enumerate(header.names)]
+    table = read_csv(
+        pa.BufferReader(chunk),
+        ReadOptions(column_names=numbered, block_size=len(chunk) + 1, use_threads=False),
+        ParseOptions(delimiter=header.delimiter, newlines_in_values=True),
+        ConvertOptions(
+            check_utf8=False,
+            column_types=dict.fromkeys(numbered, TEXT),
+            include_columns=list(names),
+            null_values=ABSENT,
+            strings_can_be_null=True,
+        ),
+    )
+    columns = {}
+    for name in names:
+        texts = from_arrow(table[name]).values
+        if (np.frombuffer(texts.buffers()[2], np.uint8) == ord(" ")).any():
+            texts = without_words(pc.ascii_trim(texts, " "), ABSENT)
+        columns[name] = Column(texts, Kind.CELLS)
+    return Rows(table.num_rows, columns)
 
 
-def _header(database: "DuckDBPyConnection", path: Path, scratch: Path) -> Header | None:
-    """The first line that names most columns. Those above it are a title."""
+def _header(path: Path) -> tuple[Header, bool]:
+    """Return the first line that names most columns, and whether the next rows are as long."""
     with open_text(path) as file:
         filled = ((n, line) for n, line in enumerate(file, 1) if line.strip(' \t\r\n,;|"'))
         lines = {n: line.rstrip("\r\n") + "\n" for n, line in islice(filled, _SAMPLE_LINES)}
@@ -117,140 +127,87 @@ def _header(database: "DuckDBPyConnection", path: Path, scratch: Path) -> Header
         delimiter = stated[1]
         del lines[min(lines)]
     else:
-        delimiter = _delimiter(database, path, list(lines.values()), scratch)
-    rows = _rows(list(lines.values()), delimiter)
+        delimiter = _delimiter(path, "".join(lines.values()))
+    reader = csv.reader(lines.values(), delimiter=delimiter, skipinitialspace=True)
+    rows = {}
+    for number in lines:  # a row is known by the line on which it starts
+        if reader.line_num < len(lines) and number == list(lines)[reader.line_num]:
+            rows[number] = [cell.strip() for cell in next(reader)]
     if not rows:
-        return None
-    widths = [len(row) for row in rows.values() if len(row) > 1]
-    width = mode(widths or [1])
+        return Header(delimiter, [], 1), True
+    width = mode([len(row) for row in rows.values() if len(row) > 1] or [1])
     used = max(_reach(row) for row in rows.values() if len(row) == width)
     # pandas leaves its index without a name.
     full = (n for n, r in rows.items() if len(r) >= used and 2 * r[1:used].count("") < max(used, 1))
-    start = next((n for n in full if _reach(rows[n]) > used // 2), 0)
+    start = next((n for n in full if _reach(rows[n]) > used // 2), min(rows))
     names = rows[start]
-    if not (len(set(names)) < len(names) and any(map(_NUMBER.fullmatch, names))):
-        check_repeats(names, path)
-    elif any(names.count(name) > 1 for name in names if name):
-        raise SettingsError(
-            f"{path} seems to have no header: line {list(lines)[start]} holds values. "
-            "Add a line that names the columns."
-        )
-    return Header(delimiter, names, list(lines)[start])
+    for name, count in Counter(filter(None, names)).items():
+        if count > 1 and any(map(_NUMBER.fullmatch, names)):
+            raise SettingsError(
+                f"{path} seems to have no header: line {start} holds values. "
+                "Add a line that names the columns."
+            )
+        if count > 1:
+            raise SettingsError(f"{path} has two columns named {name!r}")
+    return Header(delimiter, names, start), all(len(row) == len(names) for row in rows.values())
 
 
 def _reach(row: list[str]) -> int:
     return max((n for n, cell in enumerate(row, 1) if cell), default=0)
 
 
-def _rows(lines: list[str], delimiter: str) -> dict[int, list[str]]:
-    """By the line on which each starts."""
-    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
-    rows, start = {}, 0
-    for row in reader:
-        rows[start], start = [cell.strip() for cell in row], reader.line_num
-    return rows
+def _delimiter(path: Path, text: str) -> str:
+    """Return the separator that most lines in a row have, and then that most have as often."""
+    lines = re.sub(r'(?<![^\n\t ,;|])"(?:[^"]|"")*+"', "x", text).split("\n")
 
-
-def _delimiter(database: "DuckDBPyConnection", path: Path, lines: list[str], sample: Path) -> str:
-    import duckdb
+    def fit(delimiter: str) -> tuple[int, int]:
+        counts = [line.count(delimiter) for line in lines]
+        run = max((list(run) for has, run in groupby(counts, bool) if has), key=len, default=[])
+        return len(run), max(Counter(run).values(), default=0)
 
     usual = "\t" if {".tsv", ".tab"} & set(map(str.lower, path.suffixes)) else ","
-    quoted = r'(?<![^\n\t ,;|])"(?:[^"]|"")*+"'
-    bare = re.sub(quoted, "x", "".join(lines)).split("\n")
-    # What separates only a title's words, or a list's items, is not in the header and every row.
-    runs = {each: _longest_run(bare, each) for each in (usual, *_DELIMITERS)}
-    run = max(runs.values(), key=len)
-    likely = [each for each in runs if len(runs[each]) == len(run)]
-    if len(likely) == 1 or not run:
-        return likely[0]
-    sample.write_text("\n".join(run), encoding="utf-8")
-    query = f"""SELECT Delimiter FROM sniff_csv({literal(str(sample))},
-        quote = '', comment = '', all_varchar = true, skip = 0)"""
-    with suppress(duckdb.InvalidInputException):  # the strict reading will name the line
-        [(sniffed,)] = database.sql(query).fetchall()
-        return str(sniffed) if sniffed in likely else likely[0]
-    return likely[0]
-
-
-def _longest_run(lines: list[str], delimiter: str) -> list[str]:
-    runs = (list(run) for has, run in groupby(lines, lambda line: delimiter in line) if has)
-    return max(runs, key=len, default=[])
+    return max((usual, *_DELIMITERS), key=fit)
 
 
 def is_tidy(path: Path, header: Header) -> bool:
-    """Works on whole chunks, so that an ordinary file costs no object per row."""
+    """Tell whether a file has only its header and well-quoted rows, with no object for a row."""
     if header.line > 1 or len(header.names) == 1 or not header.names[-1]:
         return False
-    delimiter = header.delimiter.encode()
+    mark = rf"\x{ord(header.delimiter):02x}"
+    # Lines within a cell that have separators may be rows between two bare quotes.
+    cell = rf'"([^"\r\n]|"")*"|"([^"{mark}]|"")*"|[ ]*([^" {mark}\r\n][^{mark}\r\n]*)?'
+    rows = rf"(({cell})({mark}({cell}))*(\r?\n|$))*"
     with open_bytes(path) as file:
         first = file.readline(LONGEST_ROW).removeprefix(_BOM.encode())
-        crlf = first.endswith(b"\r\n")
-        blank = rb'[ \t"%s]+\r?\n' % re.escape(delimiter)
-        odd = re.compile(
-            rb"\n(?:%s|%s|%s)" % (blank, re.escape(first.rstrip(b"\r\n")), _BOM.encode())
-        )
-        if not _are_rows(b"\n" + first, header, crlf):
-            return False
-        while chunk := _chunk(file):
-            chunk = b"\n" + chunk + (b"" if chunk.endswith(b"\n") else b"\r\n" if crlf else b"\n")
-            if odd.search(chunk) or not _are_rows(chunk, header, crlf):
+        names = first.rstrip(b"\r\n")
+        blank = rf'[ \t"{mark}]+\r?(\n|$)'.encode()
+        odd = re.compile(rb"\n(?:%s|%s|%s)" % (blank, re.escape(names), _BOM.encode()))
+        for chunk in _chunks(file):
+            if odd.search(chunk) or odd.match(b"\n" + chunk[: len(first) + 9]):
+                return False
+            whole = texts_of(chunk, np.array([0, len(chunk)]))
+            if b'"' in chunk and not matches(whole, rows).true_count:
                 return False
             if not chunk.isascii():
                 chunk.decode()
-    return True
+    return b"\r" not in names and names.count(b'"') % 2 == 0
 
 
-def _chunk(file: BinaryIO) -> bytes:
-    """Whole lines, and a few more if those close a quoted cell."""
-    pieces = [file.read(_CHUNK), file.readline()]
-    quotes = sum(int(np.count_nonzero(np.frombuffer(each, np.uint8) == _QUOTE)) for each in pieces)
-    while quotes % 2 and len(pieces) < 1000 and (line := file.readline()):
-        pieces.append(line)
-        quotes += line.count(b'"')
-    return b"".join(pieces)
-
-
-def _are_rows(lines: bytes, header: Header, crlf: bool) -> bool:
-    """Whether the lines end alike, and close their quotes. A line feed comes before the first."""
-    if not lines.endswith(b"\n") or (not crlf and b"\r" in lines):
-        return False
-    text = np.frombuffer(lines, np.uint8)
-    if crlf and not np.array_equal(text[1:-1] == _CR, text[2:] == _LF):
-        return False
-    if b'"' not in lines:
-        return True
-    delimiter, quotes = header.delimiter.encode(), np.flatnonzero(text == _QUOTE)
-    before, after = text[quotes - 1], text[quotes + 1]
-    starts = (before == delimiter[0]) | (before == _LF)
-    if not starts.any() and delimiter + b' "' not in lines and b'  "' not in lines:
-        return b'\n "' not in lines  # quotes within cells, as of JSON in a TSV, are only text
-    ends = (after == delimiter[0]) | (after == _LF) | (after == _CR)
-    paired = (starts | (before == _QUOTE))[::2].all() and (ends | (after == _QUOTE))[1::2].all()
-    if len(quotes) % 2 or not paired:
-        return False
-    feeds = np.flatnonzero(text == _LF)
-    quoted = np.searchsorted(quotes, feeds) % 2 == 1
-    if not quoted.any():
-        return True
-    # Lines within a cell that have a row's separators may be rows between two bare quotes.
-    separators = np.diff(np.searchsorted(np.flatnonzero(text == delimiter[0]), feeds))
-    spanned = separators[(quoted[:-1] | quoted[1:]) & (np.diff(feeds) > 2)]
-    return bool(2 * np.count_nonzero(spanned == len(header.names) - 1) <= len(spanned))
-
-
-def tidy(path: Path, header: Header, copy: Path) -> Path:
-    """Reads quotes in the first way that gives every row its cells."""
+def tidy(path: Path, header: Header) -> IO[bytes]:
+    """Return the rows as a file with no name. Quotes are read in the first way that fits all."""
     misfits = []
     for reading in (_quoted, _escaped, _padded, _bare):
-        with open_text(path) as file, copy.open("w", encoding="utf-8", newline="") as out:
+        out = TextIOWrapper(TemporaryFile(), "utf-8", newline="")  # noqa: SIM115
+        with open_text(path) as file:
             title = {line.strip() for line in islice(file, header.line - 1)}
             lines = (line.removeprefix(_BOM) for line in file)
             try:
                 rows = _fitted(reading(lines, header), header, title)
                 csv.writer(out, delimiter=header.delimiter, quoting=csv.QUOTE_ALL).writerows(rows)
-                return copy
+                return out.detach()
             except _MisfitError as misfit:
                 misfits.append(misfit)
+                out.close()
     raise SettingsError(f"cannot read {path}: {max(misfits, key=lambda misfit: misfit.line)}")
 
 
@@ -258,7 +215,6 @@ def _fitted(rows: _Rows, header: Header, title: set[str]) -> Iterator[list[str]]
     """Without blank rows, nor the titles and headers of files that were joined end to end."""
     names, width = header.names, len(header.names)
     named = max(n for n, name in enumerate(names, 1) if name)
-    yield names
     for line, row in islice(rows, 1, None):
         if not (row and row[0].strip()) and not "".join(row).strip():
             continue

@@ -1,103 +1,73 @@
 """The feed of rows that have their labels already. It samples as the join does."""
 
-from collections.abc import Mapping, Sequence
-from contextlib import ExitStack
-from typing import Any
+import logging
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, cast
 
-from stream_ftrl.batches import EXEMPT, NO_REQUEST, Blobs, Examples, State
-from stream_ftrl.config.events import FeatureSettings
-from stream_ftrl.config.settings import Settings
+import numpy as np
+import pyarrow as pa
+
+from stream_ftrl.batches import EXEMPT, NO_REQUEST, Blobs, Bools, Examples, Hashes, Ints, State
+from stream_ftrl.config.events import TIMESTAMP
+from stream_ftrl.config.settings import JoinSettings, Settings
 from stream_ftrl.errors import SettingsError
 from stream_ftrl.events.features import FeatureSpec
 from stream_ftrl.events.schema import Schema
 from stream_ftrl.join.audit import Evidence
 from stream_ftrl.join.dead_letters import DeadLetters
 from stream_ftrl.join.rules import importance
+from stream_ftrl.kernels import mix64
 from stream_ftrl.metrics.outcomes import JoinStats
-from stream_ftrl.tables.labelled import DUPLICATE, FILTERED_OUT, Columns, LabelledTable
-from stream_ftrl.tables.layout import Layout, find
-from stream_ftrl.tables.table import SqlTable
+from stream_ftrl.sources.objects import is_frame
+from stream_ftrl.tables.columns import Array, Batch, Column
+from stream_ftrl.tables.labelled import Columns, Heads, in_order, read_heads
+from stream_ftrl.tables.layout import NUMBER, Layout, find
+from stream_ftrl.tables.survey import Survey, by_cell
+from stream_ftrl.tables.table import Table
 
-_MOST_DIFFERING = 0.1
+log = logging.getLogger(__name__)
+
+_MOST_DIFFERING = 0.1  # of all rows
+_MOST_DRIFT = 5  # by which the rate of a label may fall over time
+_MOST_IN_RUNS = 0.05  # of a label's rows
+_mixed: Callable[[Hashes], Hashes] = cast(Any, mix64).py_func
 
 
 def table_feed(
     settings: Settings,
     data: Any,
-    label: str,
-    time: str | None = None,
-    request: str | None = None,
+    label: Any,
+    time: Any = None,
+    request: Any = None,
+    weight: Any = None,
     variants: Sequence[FeatureSpec] = (),
 ) -> "TableFeed":
-    """`data` is paths or a data frame. Events have the features of the `variants` too."""
-    with ExitStack() as stack:
-        table, events = SqlTable(data), settings.impressions
-        stack.callback(table.close)
-        specs = [FeatureSpec.of(settings), *variants]
-        own = [path for path in (label, time or events.time, request or events.request_id) if path]
-        layout = Layout(table, specs, own, settings.metrics.slices)
-        features = {path for spec in specs for path in spec.inputs}
+    """Return the feed of paths or a frame. Its events have the features of the `variants` too.
 
-        def named(path: str | None) -> str | None:
-            """Left as it is if no column has it, to be refused by that name."""
-            return path and (find(table, path, events.features) or path)
-
-        # A column that is named as the settings name an event's own field is that field.
-        paths = events.time, events.request_id, events.logged_prediction, *events.id_parts
-        found = {
-            p: name for p in paths if p and (name := find(table, p, events.features, features))
-        }
-        ids = tuple(found[p] for p in events.id_parts) if found.keys() >= {*events.id_parts} else ()
-        columns = Columns(
-            named(label) or label,
-            named(time) or found.get(events.time),
-            named(request) or found.get(events.request_id or ""),
-            ids,
-        )
-        if layout.feature_name(columns.label) in features:
-            raise SettingsError(f"{label} is the label, so it cannot be under `features`")
-        rows = LabelledTable(table, columns, events)
-        # What live events have among their features stays one, though it is an id as well.
-        inner = {name for path, name in found.items() if path.startswith(f"{events.features}.")}
-        reserved = [name for name in columns.names if name not in inner]
-        others = [found[p] for p in (events.time, events.logged_prediction) if p in found]
-        unread = [*reserved, *(name for name in others if name not in inner)]
-        event = layout.event_sql(_beside(settings, table, found), unread)
-        if ids and rows.drop_repeats(settings.join.grace):
-            _check_ids_are_rows(rows, event)
-        names = [name for cell in reserved if (name := layout.feature_name(cell))]
-        feed = TableFeed(settings, rows, event, names)
-        stack.pop_all()
-    return feed
+    The label, time, request and weight are each a column's name, or values for a frame's rows.
+    """
+    given = {"label": label, "time": time, "request": request, "weight": weight}
+    added = {
+        f"({role})": _values(role, values, data)
+        for role, values in given.items()
+        if not isinstance(values, str | int | None)
+    }
+    names = {role: str(name) for role, name in given.items() if isinstance(name, str | int)}
+    names |= {name[1:-1]: name for name in added}
+    return TableFeed(settings, Table(data, added), names, [FeatureSpec.of(settings), *variants])
 
 
-def _check_ids_are_rows(rows: LabelledTable, event: str) -> None:
-    """An id that names a request or a user would drop most rows, and give the rest its clicks."""
-    [(differing,)] = rows.table.rows(
-        f"""SELECT sum(others) FROM (
-            SELECT count(DISTINCT event) - 1 AS others FROM (
-                SELECT number, hash({event}) AS event FROM source POSITIONAL JOIN heads
-            ) JOIN repeats USING (number) GROUP BY first)"""
-    )
-    if differing > _MOST_DIFFERING * rows.size:
+def _values(role: str, values: Any, frame: Any) -> Any:
+    if not is_frame(frame):
+        raise SettingsError(f"with files, `{role}` is the name of a column")
+    if not hasattr(values, "__len__") or len(getattr(values, "shape", "1")) != 1:
         raise SettingsError(
-            f"{differing:,} of {rows.size:,} rows: each repeats an id with other features, so "
-            f"{', '.join(rows.columns.id)} does not name one impression. Set impressions.id to "
-            "the columns that do, or to a name that no column has."
+            f"`{role}` is the name of a column, or a value for each row, "
+            f"and not this {type(values).__name__}"
         )
-
-
-def _beside(settings: Settings, table: SqlTable, found: Mapping[str, str]) -> dict[str, str]:
-    """The SQL of an event's id and logged prediction, by their paths."""
-    parts, logged = settings.impressions.id_parts, settings.impressions.logged_prediction
-    members = {}
-    if found.keys() >= set(parts):
-        members = {path: table.cell(found[path]).category() for path in parts}
-    elif len(parts) == 1 and parts[0] not in FeatureSpec.of(settings).listed:
-        members = {part: "(number + 1)::VARCHAR" for part in parts if part[0] != "$"}
-    if logged and logged in found:
-        members[logged] = table.cell(found[logged]).feature(FeatureSettings(kind="number"))
-    return members
+    if len(values) != len(frame):
+        raise SettingsError(f"`{role}` has {len(values):,} values for {len(frame):,} rows")
+    return values
 
 
 class TableFeed:
@@ -105,80 +75,204 @@ class TableFeed:
     restored = False
 
     def __init__(
-        self, settings: Settings, rows: LabelledTable, event: str, reserved: list[str]
+        self, settings: Settings, table: Table, given: Mapping[str, str], specs: list[FeatureSpec]
     ) -> None:
         self.schema: Schema = {}
-        self.reserved = reserved
-        """What the label, the time and the ids would be called as features."""
         self.dead_letters = DeadLetters(settings, copy=False)
-        self._rows, self._rate = rows, settings.sampling.negative_rate
-        heads, exempt = "heads", "label"
-        if rows.columns.request:
-            # A click is taken to come at once, so its time is its row's.
-            near = f"""RANGE BETWEEN {settings.join.grace} PRECEDING
-                AND {settings.join.window} FOLLOWING"""
-            rows.table.rows(
-                f"""CREATE TABLE marked AS SELECT *, false AS clicked FROM heads
-                WHERE request = {NO_REQUEST} UNION ALL
-                SELECT *, bool_or(label AND outcome = 0) OVER (
-                    PARTITION BY request {f"ORDER BY time {near}" if rows.columns.time else ""}
-                ) FROM heads WHERE request <> {NO_REQUEST} ORDER BY number"""
-            )
-            heads, exempt = "marked", "label OR clicked"
-        draw = f"CASE WHEN {exempt} THEN {EXEMPT} ELSE draw END"
-        kept = f"outcome = 0 AND {draw} < {self._rate}::DOUBLE"
-        self._filtered, self._repeats = rows.table.rows(
-            f"""SELECT count(*) FILTER (outcome = {FILTERED_OUT}),
-            count(*) FILTER (outcome = {DUPLICATE}) FROM heads"""
-        )[0]
-        self._kept: int = rows.table.rows(f"SELECT count(*) FROM {heads} WHERE {kept}")[0][0]
-        select = f"number, time, label, {draw}, request, {event}"
-        self._batches = rows.batches(select, kept, heads)
-        self._positive = self._released = self._reached = 0
+        self.name = table.name
+        self._settings = settings
+        self._table = table
+        events = settings.impressions
+        defaults = {"time": events.time, "request": events.request_id}
+        own = list(filter(None, {**defaults, **given}.values()))
+        self._layout = layout = Layout(table, specs, own, settings.metrics.slices)
+        inputs = {path for spec in specs for path in spec.inputs}
+        # A column that is named as the settings name an event's own field is that field.
+        paths = events.time, events.request_id, events.logged_prediction, *events.id_parts
+        found = {p: name for p in paths if p and (name := find(table, p, events.features, inputs))}
+        self._found = found
+        self.columns = columns = _columns(table, settings, given, found)
+        if layout.feature_name(columns.label) in inputs:
+            raise SettingsError(f"{columns.label} is the label, so it cannot be under `features`")
+        # What live events have among their features stays one, though it is an id as well.
+        inner = {name for path, name in found.items() if path.startswith(f"{events.features}.")}
+        reserved = [name for name in (*columns.names, *table.unlisted) if name not in inner]
+        others = [found[path] for path in (events.time, events.logged_prediction) if path in found]
+        self.reserved = [name for each in reserved if (name := layout.feature_name(each))]
+        """What the label, the time and the ids would be called as features."""
+        self._features = layout.survey({*reserved, *others} - inner)
+        logged = found.get(events.logged_prediction or "")
+        self._logged = Survey(table, {logged: NUMBER} if logged else {})
+        self._heads = heads = read_heads(table, columns, events, [self._features, self._logged])
 
-    @property
-    def last_time(self) -> int | None:
-        """Of the whole table, if it has times."""
-        return self._rows.last_time if self._rows.columns.time else None
+        counted = heads.weights > 0
+        self.last_time = int(heads.times.max()) if columns.time else None
+        self._unlearnt = {"filtered": len(counted) - int(counted.sum())}
+        self._unlearnt["duplicate"] = self._drop_repeats(counted) if columns.id else 0
+        self.positives = int((heads.labels & counted).sum())
+        self.negatives = int(counted.sum()) - self.positives
+        together = _mixed(np.where(heads.requests == NO_REQUEST, heads.ids, heads.requests))
+        self._draws = (together >> np.uint64(11)) * 2.0**-53  # as the join's
+        self._draws[heads.labels | _in_clicked_request(heads, counted, settings.join)] = EXEMPT
+        order = np.flatnonzero(counted & (self._draws < settings.sampling.negative_rate))
+        self._unlearnt["sampled_out"] = int(counted.sum()) - len(order)
+        must_sort = columns.time or _follows_label(heads.labels[counted], table.name)
+        if must_sort and not (np.diff(heads.times[order]) > 0).all():
+            # By the draw itself, the kept negatives would come first.
+            order = order[np.lexsort((_mixed(together[order]), heads.times[order]))]
+        self._batches = self._events(order)
+        self._size = len(order)
+        self._positive = 0
+        self._released = 0
+        self._reached = 0
+
+    def _events(self, order: Ints) -> Iterator[tuple[Ints, Blobs]]:
+        names = [*self._features.fields, *self._logged.fields, *self.columns.id]
+        return in_order(self._table.batches(names), order, len(self._heads.labels), self._write)
+
+    def _write(self, batch: Batch, rows: Ints) -> Array:
+        """Return the rows' events, with their ids and logged predictions."""
+        events = self._settings.impressions
+        first, *others = events.id_parts
+        beside = {}
+        if self.columns.id:
+            beside = {path: by_cell(batch[self._found[path]]) for path in events.id_parts}
+        elif not (others or first[0] == "$" or first in self._settings.features):
+            beside = {first: Column(pa.array(rows + 1))}
+        for column in self._logged.read(batch).values():
+            beside[str(events.logged_prediction)] = column
+        return self._layout.events(self._features.read(batch), beside)
+
+    def _drop_repeats(self, counted: Bools) -> int:
+        """Count an id once within a grace, as the join does, and as clicked if any repeat is."""
+        labels, _, times, ids, _ = self._heads
+        ordered = np.sort(ids[counted])
+        rows = np.flatnonzero(counted & np.isin(ids, ordered[1:][ordered[1:] == ordered[:-1]]))
+        rows = rows[np.lexsort((times[rows], ids[rows]))]
+        repeats = np.zeros(len(rows), np.bool_)
+        repeats[1:] = (np.diff(ids[rows]) == 0) & (
+            np.diff(times[rows]) <= self._settings.join.grace
+        )
+        if repeats.sum() > _MOST_DIFFERING * len(ids):
+            self._check_ids_are_rows(rows, repeats)
+        labels[rows[~repeats]] = np.logical_or.reduceat(labels[rows], np.flatnonzero(~repeats))
+        counted[rows[repeats]] = False
+        return int(repeats.sum())
+
+    def _check_ids_are_rows(self, rows: Ints, repeats: Bools) -> None:
+        """Refuse an id of a request or a user: it would drop most rows, and merge their clicks."""
+        hashes = np.zeros(len(self._heads.ids), np.int64)
+        for numbers, events in self._events(np.sort(rows)):
+            hashes[numbers] = [hash(events.item(row)) for row in range(events.size)]
+        groups = np.cumsum(~repeats)
+        differing = len(np.unique(hashes[rows] + groups)) - groups[-1]
+        if differing > _MOST_DIFFERING * len(hashes):
+            raise SettingsError(
+                f"{differing:,} of {len(hashes):,} rows: each repeats an id with other features, "
+                f"so {', '.join(self.columns.id)} does not name one impression. Set impressions.id "
+                "to the columns that do, or to a name that no column has."
+            )
 
     @property
     def watermark(self) -> int | None:
         # The last rows may be sampled out, and `run` must not count them again.
-        ended = self._released == self._kept
+        ended = self._released == self._size
         return self.last_time if ended or self.last_time is None else self._reached
 
     @property
     def progress(self) -> float:
-        return self._released / self._kept if self._kept else 1.0
+        return self._released / self._size if self._size else 1.0
 
     def next(self) -> Examples | None:
         if not (batch := next(self._batches, None)):
             return None
-        numbers, times, labels, draws, requests, events = batch
-        self._released += len(labels)
-        self._positive += int(labels.sum())
-        self._reached = int(times[-1])
-        sampled = labels, importance(draws, self._rate), draws
-        blobs = Blobs.blank(len(labels)), events
-        return Examples(0 * numbers, numbers, times, *sampled, requests, *blobs)
+        rows, events = batch
+        heads = self._heads
+        draws = self._draws[rows]
+        self._released += len(rows)
+        self._positive += int(heads.labels[rows].sum())
+        self._reached = int(heads.times[rows[-1]])
+        return Examples(
+            partitions=np.zeros_like(rows),
+            offsets=rows,
+            watermarks=heads.times[rows],
+            labels=heads.labels[rows],
+            weights=heads.weights[rows] * importance(draws, self._settings.sampling.negative_rate),
+            draws=draws,
+            requests=heads.requests[rows],
+            keys=Blobs.blank(len(rows)),
+            values=events,
+        )
 
     def locate(self, partition: int, offset: int) -> str:
-        return f"row {offset + 1} of {self._rows.table.name}"
+        return f"row {offset + 1} of {self.name}"
 
     def stats(self) -> JoinStats:
-        """Rows that sampling drops are never fetched, so they are counted in step with the rest."""
+        """Count the rows that are not learnt in step with the rest."""
         shown = {"positive": self._positive, "negative": self._released - self._positive}
-        unlearnt = {"filtered": self._filtered, "duplicate": self._repeats}
-        unlearnt["sampled_out"] = self._rows.size - self._kept - sum(unlearnt.values())
-        shown |= {outcome: round(count * self.progress) for outcome, count in unlearnt.items()}
+        shown |= {outcome: round(n * self.progress) for outcome, n in self._unlearnt.items()}
         return JoinStats().plus(shown, {"matched": self._positive})
 
     def evidence(self) -> Evidence:
         return Evidence(self.stats())
 
     def state(self) -> State:
-        """None: a checkpoint without inputs goes on from its watermark."""
+        """Return nothing: a checkpoint without inputs goes on from its watermark."""
         return {}
 
     def close(self) -> None:
-        self._rows.table.close()
+        self._batches = iter(())
+
+
+def _columns(
+    table: Table, settings: Settings, given: Mapping[str, str], found: Mapping[str, str]
+) -> Columns:
+    """Return the columns that were given, and else those that are named as the settings' paths."""
+    events = settings.impressions
+    named = {role: find(table, path, events.features) or path for role, path in given.items()}
+    time = named.get("time") or found.get(events.time)
+    if not time and "time" in events.model_fields_set and events.time != TIMESTAMP:
+        raise SettingsError(
+            f"impressions.time is {events.time!r}, but {table.name} has no such column. Name the "
+            f"column with --time, or take the setting out. {table.describe_columns()}"
+        )
+    if "label" not in named:
+        raise SettingsError("`label` is the name of a column, or a value for each row")
+    has_ids = found.keys() >= set(events.id_parts)
+    return Columns(
+        label=named["label"],
+        time=time,
+        request=named.get("request") or found.get(events.request_id or ""),
+        id=tuple(found[path] for path in events.id_parts) if has_ids else (),
+        weight=named.get("weight"),
+    )
+
+
+def _in_clicked_request(heads: Heads, counted: Bools, join: JoinSettings) -> Bools:
+    """Return which rows sampling keeps for a click on their request, taken to come at once."""
+    labels, _, times, _, requests = heads
+    clicked = labels & counted & (requests != NO_REQUEST)
+    rows = np.flatnonzero(np.isin(requests, requests[clicked]))
+    rows = rows[np.lexsort((times[rows], requests[rows]))]
+    clicks = rows[clicked[rows]]
+    found = np.zeros(len(labels), np.bool_)
+    clicks_so_far = np.cumsum(clicked[rows])
+    for nearest in clicks_so_far - 1, clicks_so_far:
+        click = clicks.take(nearest, mode="clip")
+        delay = times[click] - times[rows]
+        is_near = (-join.grace <= delay) & (delay <= join.window)
+        found[rows] |= is_near & (requests[click] == requests[rows])
+    return found
+
+
+def _follows_label(labels: Bools, table: str) -> bool:
+    """Return whether rows come in runs of one label that neither chance nor drift would give."""
+    starts = np.flatnonzero(np.diff(labels, prepend=~labels[:1]))
+    lengths = np.diff(starts, append=len(labels))
+    for label in (True, False) if len(starts) > 1 else ():
+        runs = lengths[labels[starts] == label]
+        surprise = -runs * np.log(runs.sum() / len(labels))
+        if runs[surprise > _MOST_DRIFT * np.log(len(labels))].sum() > _MOST_IN_RUNS * runs.sum():
+            log.warning("%s has no times, and its order follows the label: it is shuffled", table)
+            return True
+    return False

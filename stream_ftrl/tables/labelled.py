@@ -1,37 +1,48 @@
-"""Labelled rows in time order. Rows of one time are shuffled, since they may be sorted by label.
+"""What decides whether and when each row is learnt: its label, weight, time and ids.
 
-A first pass reads each row's label, time and ids through the events' own decoder, into the narrow
-table `heads`. So a bad row is refused before anything is learnt, and a second pass can sort.
+A first pass reads these through the events' own decoder. So a bad row is refused before anything
+is learnt, and a second pass can give the rows in any order.
 """
 
 import logging
-from collections.abc import Iterable, Iterator
-from itertools import pairwise
-from tempfile import TemporaryFile, gettempdir
-from typing import Any, NamedTuple, cast
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
+from typing import Any, NamedTuple
 
 import numpy as np
+import pyarrow as pa
 from numpy.typing import NDArray
 
-from stream_ftrl.batches import FILTERED, NO_REQUEST, Blobs, Bytes, Events, Hashes, Ints, Records
-from stream_ftrl.config.events import ClickSettings, FeatureSettings, ImpressionSettings
+from stream_ftrl.batches import FILTERED, Blobs, Bools, Events, Floats, Hashes, Ints, Records
+from stream_ftrl.config.events import ClickSettings, ImpressionSettings
 from stream_ftrl.config.times import wall_time
-from stream_ftrl.errors import SettingsError, StreamFtrlError
+from stream_ftrl.errors import SettingsError
 from stream_ftrl.events.decoder import Decoder
 from stream_ftrl.events.parse_errors import ParseError
-from stream_ftrl.kernels import copy_bytes, kernel, mix64
-from stream_ftrl.tables.layout import column_at, object_sql
-from stream_ftrl.tables.survey import feature_sqls, read_dates, unpack
-from stream_ftrl.tables.table import SqlTable
+from stream_ftrl.tables import dates
+from stream_ftrl.tables.columns import (
+    TEXT,
+    Array,
+    Batch,
+    Column,
+    blobs_of,
+    each_distinct,
+    matches,
+    objects,
+    text_of,
+)
+from stream_ftrl.tables.layout import CATEGORY, NUMBER, column_at
+from stream_ftrl.tables.sorting import by_rank
+from stream_ftrl.tables.survey import Survey, by_cell, floats_of
+from stream_ftrl.tables.table import Table
 
 log = logging.getLogger(__name__)
 
-FILTERED_OUT, DUPLICATE = 1, 2
-_HEAD_ROWS = 2**17  # each INSERT takes milliseconds
-_BATCH_BYTES = 2**23
-_ANY_TIME, _TESTED = "1000000000", "tested"
-RUN_BYTES = 2**25
-_SPAN_ROWS, _MOST_SPANS = 8192, 2048  # each run remembers where each span starts
+NO_LABEL = -1
+_LABELS = dict.fromkeys(["true", "t", "yes", "y", "1,0", "1,00", 1], 1)
+_LABELS |= dict.fromkeys(["false", "f", "no", "n", "0,0", "0,00", 0, -1], 0)
+_ANY_TIME = 10**12
+MAX_WEIGHT = 1e9
 
 
 class Columns(NamedTuple):
@@ -39,165 +50,137 @@ class Columns(NamedTuple):
     time: str | None = None
     request: str | None = None
     id: tuple[str, ...] = ()
+    weight: str | None = None
 
     @property
     def names(self) -> list[str]:
-        return [name for name in (self.label, self.time, self.request, *self.id) if name]
+        return list(filter(None, (self.label, self.time, self.request, *self.id, self.weight)))
 
 
-class LabelledTable:
-    """`heads` has `number`, `label`, `time`, `id`, `request`, `draw`, `shuffle` and `outcome`.
+class Heads(NamedTuple):
+    """A row for each of the table's. Without ids, its number from 1 stands in."""
 
-    Without ids, a row's number stands in. `outcome` is set if the row is not to be learnt.
-    """
+    labels: Bools
+    weights: Floats
+    """0 for a row that `where` leaves out."""
+    times: Ints
+    ids: Hashes
+    requests: Hashes
 
-    def __init__(self, table: SqlTable, columns: Columns, events: ImpressionSettings) -> None:
-        self.table, self.columns, self.size = table, columns, 0
-        self._in_order, self.last_time = True, 0
-        for name in columns.names:
-            table.cell(name)
-        # The reader's own connection is busy with the rows.
-        with table.reading(), table.database.cursor() as writer:
-            writer.execute(
-                """CREATE TABLE heads (number BIGINT, label BOOLEAN, time BIGINT,
-                id UBIGINT, request UBIGINT, draw DOUBLE, shuffle UBIGINT, outcome TINYINT)"""
-            )
-            for batch in self._heads(events):
-                writer.register("batch", batch)
-                writer.execute("INSERT INTO heads FROM batch")
-        if not self.size:
-            raise SettingsError(f"{table.name} has no rows")
 
-    def batches(
-        self, select: str, where: str = "true", heads: str = "heads", ties: str = "shuffle"
-    ) -> Iterator[list[Any]]:
-        rows = f"{select} FROM source POSITIONAL JOIN {heads}"
-        if self._in_order:
-            return _bounded(self.table.batches(f"SELECT {rows} WHERE {where}"))
-        # DuckDB sorts only the heads: it runs out of memory on wide rows, however much may spill.
-        self.table.rows(
-            f"""CREATE OR REPLACE TABLE ranks AS SELECT rank FROM (
-                SELECT number, row_number() OVER (
-                    ORDER BY NOT ({where}), time, {ties}, number) - 1 AS rank FROM {heads}
-            ) ORDER BY number"""
-        )
-        [(size,)] = self.table.rows(f"SELECT count(*) FROM {heads} WHERE {where}")
-        ranked = self.table.batches(f"SELECT rank, {rows} POSITIONAL JOIN ranks WHERE {where}")
-        return _bounded(by_rank(ranked, size))
+def labels_of(column: Column) -> NDArray[np.int8]:
+    """Return 1, 0 or NO_LABEL for each row."""
 
-    def first_repeat(self) -> int | None:
-        """The first row whose id an earlier row has."""
-        later = "SELECT number FROM heads QUALIFY number > min(number) OVER (PARTITION BY id)"
-        row: int | None = self.table.rows(f"SELECT min(number) FROM ({later})")[0][0]
-        return row
+    def label(text: str) -> int:
+        with suppress(ValueError):
+            return _LABELS.get(float(text), NO_LABEL)
+        return _LABELS.get(text.lower(), NO_LABEL)
 
-    def drop_repeats(self, grace: int) -> bool:
-        """As in the join, an id counts once within a grace, and is clicked if any repeat is.
+    return np.asarray(each_distinct(text_of(column), label, pa.int8()).fill_null(NO_LABEL))
 
-        False if none repeats. Otherwise `repeats` has the `first` row of each row's group.
-        """
-        kept = "FROM heads WHERE outcome = 0"
-        if not self.table.rows(f"SELECT count(*) > count(DISTINCT id) {kept}")[0][0]:
-            return False
-        self.table.rows(
-            f"""CREATE TABLE repeats AS
-            WITH gaps AS (
-                SELECT *, time - lag(time) OVER (PARTITION BY id ORDER BY time, number) AS gap
-                FROM (SELECT * {kept} QUALIFY count(*) OVER (PARTITION BY id) > 1)
-            ), runs AS (
-                SELECT *, count(*) FILTER (gap > {grace}) OVER (
-                    PARTITION BY id ORDER BY time, number) AS run FROM gaps
-            )
-            SELECT number, coalesce(gap <= {grace}, false) AS repeats,
-                min(number) OVER own AS first, bool_or(label) OVER own AS clicked
-            FROM runs WINDOW own AS (PARTITION BY id, run);
-            UPDATE heads SET label = CASE WHEN repeats.repeats THEN label ELSE clicked END,
-                outcome = {DUPLICATE} * repeats.repeats::INT
-            FROM repeats WHERE heads.number = repeats.number"""
-        )
-        return True
 
-    def _heads(self, events: ImpressionSettings) -> Iterator[dict[str, NDArray[Any]]]:
-        table, (label, time, request, ids) = self.table, self.columns
-        parts = {f"id{n}": table.cell(name).category() for n, name in enumerate(ids)} or {"id": "1"}
-        members = parts | {"timestamp": self._time(time, events) if time else _ANY_TIME}
-        members |= {"request_id": table.cell(request).category()} if request else {}
-        pattern = events.time_format if time and not table.cell(time).is_moment else None
+def read_heads(
+    table: Table, columns: Columns, events: ImpressionSettings, surveys: Sequence[Survey]
+) -> Heads:
+    """Read every row's head. The same pass completes the `surveys` of other columns."""
+    reader = _HeadReader(table, columns, events)
+    surveyed = [name for survey in surveys for name in survey.needed]
+    parts = []
+    for batch in table.batches([*columns.names, *reader.tested.fields, *surveyed]):
+        parts.append(reader.read(batch))
+        for survey in surveys:
+            survey.add(batch)
+    if not parts:
+        raise SettingsError(f"{table.name} has no rows")
+    return Heads(*map(np.concatenate, zip(*parts, strict=True)))
+
+
+class _HeadReader:
+    def __init__(self, table: Table, columns: Columns, events: ImpressionSettings) -> None:
+        self._table = table
+        self._columns = columns
+        self._size = 0
+        self._weights = Survey(table, {columns.weight: NUMBER} if columns.weight else {}).complete()
         tested, where = _where(table, events)
-        members |= {_TESTED: object_sql(tested)} if tested else {}
-        decoder = Decoder(ClickSettings(id=tuple(parts), time_format=pattern, where=where))
-        only_labels = not (time or request or ids or tested)
-        head = "''" if only_labels else object_sql(members)
-        query = f"SELECT {table.cell(label).label()}, {head} FROM source"
-        last, batches = None, table.batches(query, _HEAD_ROWS)
-        for labels, texts in batches:
-            found = Events.blank(texts.size)
-            if not only_labels:
-                found = decoder.decode(Records.of(texts), wall_time())
-            numbers, counts = self.size + np.arange(len(labels)), found.parse_errors != FILTERED
-            for row in np.flatnonzero(counts & ((labels < 0) | (found.parse_errors != 0))):
-                batches.close()
-                raise self._refusal(numbers[row], ParseError(found.parse_errors[row]), pattern)
-            times = found.times if time else 0 * numbers
-            hashes = found.ids if ids else numbers.astype(np.uint64) + 1
-            together = np.where(found.requests == NO_REQUEST, hashes, found.requests)
-            if counts.any():
-                steps = np.diff(times[counts], prepend=-1 if last is None else last[0])
-                same = np.diff(together[counts], prepend=np.uint64(last[1] if last else 0)) == 0
-                self._in_order &= bool(((steps > 0) | (steps == 0) & same).all())
-                last = times[counts][-1], together[counts][-1]
-                self.last_time = max(self.last_time, int(times.max()))
-            self.size += len(labels)
-            mixed = _mixed(together)
-            yield {
-                "number": numbers,
-                "label": labels == 1,
-                "time": times,
-                "id": hashes,
-                "request": found.requests,
-                "draw": (mixed >> np.uint64(11)).astype(np.float64) * 2.0**-53,  # as the join's
-                "shuffle": _mixed(mixed),  # by the draw itself, the kept negatives would come first
-                "outcome": np.where(counts, 0, FILTERED_OUT).astype(np.int8),
-            }
+        self.tested = Survey(table, dict.fromkeys(tested, CATEGORY)).complete()
+        self._pattern = events.time_format
+        ids = tuple(f"id{number}" for number in range(len(columns.id) or 1))
+        self._decoders = {
+            pattern: Decoder(ClickSettings(id=ids, time_format=pattern, where=where))
+            for pattern in {None, events.time_format}
+        }
+        self._day_first = None
+        if (time := columns.time) and not events.time_format:
+            first = table.first(time)
+            if not _is_moment(first) and matches(text_of(first), dates.AS_EVENTS).false_count:
+                texts = (text_of(batch[time]) for batch in table.batches([time]))
+                self._day_first = dates.is_day_first(texts, f"{table.name}: the column {time!r}")
 
-    def _time(self, name: str, events: ImpressionSettings) -> str:
-        cell = self.table.cell(name)
-        return (cell if events.time_format else read_dates(self.table, name, cell)).time()
-
-    def _refusal(self, row: int, parse_error: ParseError, pattern: str | None) -> SettingsError:
-        label, time, _, ids = self.columns
-        if not parse_error:
-            return self.table.refusal(row, "the label {} is not 0 or 1", self.table.cell(label))
-        if parse_error in (ParseError.BAD_TIME, ParseError.MISSING_TIME) and time:
-            unfit = pattern and parse_error == ParseError.BAD_TIME
-            cause = f"the time does not fit time_format, {pattern}" if unfit else parse_error.cause
-            return self.table.refusal(row, f"{cause} ({time} is {{}})", self.table.cell(time))
-        name = (*ids, label)[0]
-        return self.table.refusal(
-            row, f"{parse_error.cause} ({name} is {{}})", self.table.cell(name)
+    def read(self, batch: Batch) -> Heads:
+        label, time, _, ids, weight = self._columns
+        labels = labels_of(batch[label])
+        size = len(labels)
+        pattern = self._pattern if time and not _is_moment(batch[time]) else None
+        found = self._decoded(batch, size, pattern)
+        counts = found.parse_errors != FILTERED
+        weights = floats_of(self._weights.read(batch)[weight]) if weight else np.ones(size)
+        for row in np.flatnonzero(counts & (found.parse_errors != 0)):
+            error = ParseError(found.parse_errors[row])
+            is_time = time and error in (ParseError.BAD_TIME, ParseError.MISSING_TIME)
+            name = time if time and is_time else (*ids, label)[0]
+            unfit = pattern and error == ParseError.BAD_TIME
+            cause = f"the time does not fit time_format, {pattern}" if unfit else error.cause
+            raise self._table.refusal(self._size + row, f"{cause} ({name} is {{}})", name)
+        for row in np.flatnonzero(counts & (labels == NO_LABEL)):
+            raise self._table.refusal(self._size + row, "the label {} is not 0 or 1", label)
+        for row in np.flatnonzero(counts & ~((weights >= 0) & (weights <= MAX_WEIGHT))):
+            cause = f"the weight {{}} is not a number from 0 to {MAX_WEIGHT:,.0f}"
+            raise self._table.refusal(self._size + row, cause, weight or label)
+        numbers = np.arange(self._size + 1, self._size + size + 1, dtype=np.uint64)
+        self._size += size
+        return Heads(
+            labels=labels == 1,
+            weights=np.where(counts, weights, 0).astype(np.float32),
+            times=found.times * counts if time else np.zeros(size, np.int64),
+            ids=found.ids if ids else numbers,
+            requests=found.requests,
         )
 
+    def _decoded(self, batch: Batch, size: int, pattern: str | None) -> Events:
+        _, time, request, ids, _ = self._columns
+        members = {f"id{number}": by_cell(batch[name]) for number, name in enumerate(ids)}
+        for number, column in enumerate(self.tested.read(batch).values()):
+            members[f"tested{number}"] = column
+        if request:
+            members["request_id"] = by_cell(batch[request])
+        if not (members or time):
+            return Events.blank(size)
+        members.setdefault("id0", Column(pa.repeat(pa.scalar("1", TEXT), size)))
+        members["timestamp"] = (
+            self._time(batch[time]) if time else Column(pa.repeat(_ANY_TIME, size))
+        )
+        records = Records.of(blobs_of(objects(members, size)))
+        return self._decoders[pattern].decode(records, wall_time())
 
-def _bounded(batches: Iterator[list[Any]]) -> Iterator[list[Any]]:
-    """Wide rows go in fewer at a time, since their features take several times their text."""
-    for batch in batches:
-        size = sum(len(column.data) for column in batch if isinstance(column, Blobs))
-        rows = batch[0].size
-        step = -(-rows // (1 + size // _BATCH_BYTES))
-        for first in range(0, rows, step):
-            part = slice(first, first + step)
-            yield [each.take(part) if isinstance(each, Blobs) else each[part] for each in batch]
+    def _time(self, column: Column) -> Column:
+        if _is_moment(column):
+            return Column(column.values.cast(pa.timestamp("ms"), safe=False).view(pa.int64()))
+        if self._day_first is None:
+            return column
+        return Column(dates.as_iso_8601(text_of(column), self._day_first))
 
 
-def _where(table: SqlTable, events: ImpressionSettings) -> tuple[dict[str, str], dict[str, Any]]:
-    """The SQL of the columns that `where` tests, and its conditions on them."""
-    columns, conditions = {}, {}
-    for number, (path, test) in enumerate(events.where.items()):
-        if found := column_at(table, path, events.features):
-            name, rest = found
-            unpack(table, [name] if rest else [])
-            columns[f"c{number}"] = feature_sqls(table, {name: FeatureSettings()})[name]
-            conditions[f"{_TESTED}.c{number}{rest}"] = test
+def _is_moment(column: Column) -> bool:
+    return bool(pa.types.is_timestamp(column.values.type) or pa.types.is_date(column.values.type))
+
+
+def _where(table: Table, events: ImpressionSettings) -> tuple[list[str], dict[str, Any]]:
+    """Return the columns that `where` tests, and its conditions on them by their numbers."""
+    numbers: dict[str, int] = {}
+    conditions = {}
+    for path, test in events.where.items():
+        if match := column_at(table, path, events.features):
+            conditions[f"tested{numbers.setdefault(match.name, len(numbers))}{match.rest}"] = test
         elif isinstance(test, dict):
             raise SettingsError(
                 f"impressions.where leaves rows out by {path!r}, but {table.name} has no such "
@@ -205,118 +188,31 @@ def _where(table: SqlTable, events: ImpressionSettings) -> tuple[dict[str, str],
             )
         else:  # such as `type: impression`, which only tells events apart in a topic
             log.info("%s has no column %r, so every row counts as passing it", table.name, path)
-    return columns, conditions
+    return list(numbers), conditions
 
 
-def _mixed(hashes: Hashes) -> Hashes:
-    mixed: Hashes = cast(Any, mix64).py_func(hashes)
-    return mixed
+def in_order(
+    batches: Iterable[Batch], order: Ints, size: int, write: Callable[[Batch, Ints], Array]
+) -> Iterator[tuple[Ints, Blobs]]:
+    """Yield the numbers of the rows in `order`, and what `write` makes of them, batch by batch."""
+    ranks = np.full(size, -1)
+    ranks[order] = np.arange(len(order))
 
+    def written() -> Iterator[Array]:
+        start = 0
+        for batch in batches:
+            stop = start + len(next(iter(batch.values())).values)
+            kept = np.flatnonzero(ranks[start:stop] >= 0)
+            if len(kept) == stop - start:
+                yield write(batch, start + kept)
+            elif len(kept):
+                yield write({name: each.take(kept) for name, each in batch.items()}, start + kept)
+            start = stop
+        if start != size:
+            raise SettingsError("the table has changed while it was being read")
 
-class _Rows(NamedTuple):
-    """A record has a row's rank and numbers, and the length of each of its texts."""
-
-    records: Any
-    data: Bytes
-    """Each row's texts, one row after another."""
-
-
-class _Run(NamedTuple):
-    records: Ints
-    """Where in the file each span's records start, and where the last ends."""
-    data: Ints
-
-
-def by_rank(batches: Iterable[list[Any]], size: int) -> Iterator[list[Any]]:
-    """Yield rows of any width in the order of their ranks, through a file and in bounded memory.
-
-    The first column is the rank, which takes each value below `size` once. It is left out. Rows are
-    written in runs, each sorted by rank. A span of ranks is then one stretch of each run.
-    """
-    span = max(_SPAN_ROWS, size // _MOST_SPANS)
-    bounds, runs = np.arange(0, size + span, span), []
-    try:
-        with TemporaryFile() as file:  # it has no name, so it ends with the process
-            for columns in _gathered(batches):
-                texts = [n for n, column in enumerate(columns) if isinstance(column, Blobs)]
-                records, data = _sorted(columns)
-                cuts = np.searchsorted(records["f0"], bounds)
-                ends = np.concatenate([[0], np.cumsum(_lengths(records, texts).sum(axis=1))])
-                start, kind = file.tell(), records.dtype
-                runs.append(_Run(start + cuts * kind.itemsize, start + records.nbytes + ends[cuts]))
-                file.writelines([records.view(np.uint8).data, data.data])
-            for number in range(len(bounds) - 1):
-                records = _read(file, [run.records[number : number + 2] for run in runs]).view(kind)
-                data = _read(file, [run.data[number : number + 2] for run in runs])
-                yield _columns(_Rows(records, data), texts)[1:]
-    except OSError as error:
-        raise StreamFtrlError(
-            f"no room to sort the table in {gettempdir()}: {error.strerror}. Check TMPDIR."
-        ) from None
-
-
-def _gathered(batches: Iterable[list[Any]]) -> Iterator[list[Any]]:
-    """Batches of about RUN_BYTES."""
-    held, size = [], 0
-    for batch in batches:
-        held.append(batch)
-        size += sum((each.data if isinstance(each, Blobs) else each).nbytes for each in batch)
-        if size >= RUN_BYTES:
-            yield _joined(held)
-            held, size = [], 0
-    if held:
-        yield _joined(held)
-
-
-def _joined(batches: list[list[Any]]) -> list[Any]:
-    return [
-        Blobs.joined(parts) if isinstance(parts[0], Blobs) else np.concatenate(parts)
-        for parts in zip(*batches, strict=True)
-    ]
-
-
-def _sorted(columns: list[Any]) -> _Rows:
-    order = np.argsort(columns[0])
-    numbers = [each.ends - each.starts if isinstance(each, Blobs) else each for each in columns]
-    records = np.asarray(np.rec.fromarrays([each[order] for each in numbers]))
-    texts = [n for n, column in enumerate(columns) if isinstance(column, Blobs)]
-    starts, ends = _text_bounds(records, texts)
-    data = np.empty(ends.max(initial=0), np.uint8)
-    for text_number, number in enumerate(texts):
-        own = columns[number].take(order)
-        _copy(own.data, own.starts, own.ends, data, starts[:, text_number].copy())
-    return _Rows(records, data)
-
-
-def _columns(rows: _Rows, texts: list[int]) -> list[Any]:
-    order, (starts, ends) = np.argsort(rows.records["f0"]), _text_bounds(rows.records, texts)
-    columns = [rows.records[name][order] for name in rows.records.dtype.names]
-    rows.data.flags.writeable = False
-    for text_number, number in enumerate(texts):
-        columns[number] = Blobs(rows.data, starts[order, text_number], ends[order, text_number])
-    return columns
-
-
-def _lengths(records: Any, texts: list[int]) -> Ints:
-    return np.column_stack([records[f"f{number}"] for number in texts])
-
-
-def _text_bounds(records: Any, texts: list[int]) -> tuple[Ints, Ints]:
-    lengths = _lengths(records, texts)
-    ends = np.cumsum(lengths).reshape(lengths.shape)
-    return ends - lengths, ends
-
-
-def _read(file: Any, stretches: list[Ints]) -> Bytes:
-    offsets = np.cumsum([0, *(end - start for start, end in stretches)])
-    data = np.empty(offsets[-1], np.uint8)
-    for (start, _), (first, stop) in zip(stretches, pairwise(offsets), strict=True):
-        file.seek(start)
-        file.readinto(data[first:stop])
-    return data
-
-
-@kernel
-def _copy(source: Bytes, starts: Ints, ends: Ints, target: Bytes, offsets: Ints) -> None:
-    for row in range(len(starts)):
-        copy_bytes(source, starts[row], ends[row], target, offsets[row])
+    is_sorted = (order[:-1] < order[1:]).all()
+    done = 0
+    for texts in written() if is_sorted else by_rank(written(), ranks[ranks >= 0]):
+        yield order[done : done + len(texts)], blobs_of(texts)
+        done += len(texts)

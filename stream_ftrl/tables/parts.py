@@ -1,133 +1,125 @@
-"""What every reader of files and frames gives, its checks of column names, and Parquet's reader."""
+"""What each reader gives for a file, and the reader of frames of pandas, Polars and Arrow."""
 
-from collections import Counter
-from collections.abc import Collection, Iterable, Iterator, Sequence
-from itertools import groupby
-from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+import csv
+import re
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import cache
+from typing import Any, NamedTuple
+
+import pyarrow as pa
 
 from stream_ftrl.errors import SettingsError
-from stream_ftrl.tables.sql import identifier, literal, path_list
+from stream_ftrl.sources.files import READ_ERRORS
+from stream_ftrl.sources.objects import NoJsonError
+from stream_ftrl.tables.columns import TEXT, Array, Column, Kind, from_arrow, from_objects
 
-if TYPE_CHECKING:
-    from duckdb import DuckDBPyConnection
-
-_Schema = tuple[tuple[Any, ...], ...]
-_WIDEST_DECIMAL = 38  # DuckDB reads wider ones as doubles
-
-
-class Scan(NamedTuple):
-    """The query gives `file`, then `c0`, `c1` and so on, since SQL's names ignore case."""
-
-    query: str
-    types: dict[str, str]
-    """By the columns' own names, in order."""
-    hint: str = ""
-    """How the names were found, for one who misses a column."""
-    united: bool = False
-    """Whether the query is a UNION of several."""
+BATCH_BYTES = 2**22
+_CELL_BYTES = 8  # besides its value
 
 
-class Column(NamedTuple):
-    sql: str
-    type: str
-
-
-class Part(NamedTuple):
-    """Files that one call of DuckDB reads."""
-
-    paths: Sequence[Path]
-    source: str
-    """Follows FROM, and has `file_index`, which counts in `paths`."""
+class Rows(NamedTuple):
+    size: int
     columns: dict[str, Column]
 
 
-def check_case(names: Iterable[str]) -> None:
-    """DuckDB would rename one of two such columns, or read them as one."""
-    seen: dict[str, str] = {}
-    for name in names:
-        if (other := seen.setdefault(name.lower(), name)) != name:
-            raise SettingsError(
-                f"the columns {other!r} and {name!r} differ only in case, which is not told apart "
-                "in Parquet. Rename one."
-            )
+class Part(NamedTuple):
+    """A file or a frame."""
+
+    name: str
+    columns: Sequence[str]
+    read: Callable[[Collection[str]], Iterator[Rows]]
+    """Reads some of the columns."""
+    exact: Collection[str] = ()
+    """Columns that are known to have neither floats nor text without a type."""
+    unlisted: Collection[str] = ()
+    """Columns that `"*"` does not take, such as the index of pandas."""
+    folders: Mapping[str, str | None] = {}
+    hint: str = "It"
+    """How the names were found, for one who misses a column."""
 
 
-def check_repeats(names: Iterable[str], table: object) -> None:
-    if repeated := [name for name, count in Counter(names).items() if name and count > 1]:
-        raise SettingsError(f"{table} has two columns named {repeated[0]!r}")
-
-
-def parquet_parts(
-    database: "DuckDBPyConnection", paths: Sequence[Path], partitioned: Collection[str]
-) -> list[Part]:
-    """Return Parquet files as parts, so that no column is read in a type that merges its values."""
-    schemas = _schemas(database, paths)
-    paths = list(schemas)
-    samples = {schemas[path]: path for path in reversed(paths)}
-    check_case(".".join(names) for schema in reversed(samples) for names, _ in _fields(schema))
-    columns = {schema: _columns(database, samples[schema], schema) for schema in reversed(samples)}
-    every = {name: column for each in columns.values() for name, column in each.items()}
-    same_types = all(
-        each[name].type == column.type if name in each else name not in partitioned
-        for each in columns.values()
-        for name, column in every.items()
-    )
-    if paths and same_types:
-        return [Part(paths, _source(paths), every)]
-    groups = ((schema, list(group)) for schema, group in groupby(paths, schemas.__getitem__))
-    return [Part(group, _source(group), columns[schema]) for schema, group in groups]
-
-
-def _schemas(database: "DuckDBPyConnection", paths: Sequence[Path]) -> dict[Path, _Schema]:
-    """Without the files that have no column, as an empty data frame leaves."""
-    import duckdb
-
-    query = f"""SELECT file_name, name, coalesce(num_children, 0), coalesce(precision, 0),
-        duckdb_type, repetition_type FROM parquet_schema({path_list(paths)})"""
+@contextmanager
+def reading(name: object) -> Iterator[None]:
     try:
-        files = groupby(database.execute(query).fetchall(), lambda row: row[0])
-    except duckdb.Error as error:
-        if "at least one non-root column" not in str(error):
-            raise
-        if len(paths) == 1:
-            return {}
-        half = len(paths) // 2
-        return _schemas(database, paths[:half]) | _schemas(database, paths[half:])
-    found = {file: tuple(row[1:] for row in rows) for file, rows in files}
-    return {path: found[str(path.absolute())] for path in paths}
+        yield
+    except UnicodeDecodeError as error:
+        found = f"it has the byte {error.object[error.start]:#x}, as Windows-1252 or Latin-1 might"
+        raise SettingsError(f"{name} is not UTF-8 text: {found}. Save it as UTF-8.") from None
+    except (*READ_ERRORS, csv.Error, pa.ArrowException, NoJsonError) as error:
+        cause = re.sub(r"(?s)(columns, got \d+):.*", r"\1", str(error))  # it quotes the row
+        raise SettingsError(f"cannot read {name}: {cause}") from None
 
 
-def _source(paths: Sequence[Path]) -> str:
-    return f"read_parquet({path_list(paths)}, union_by_name = true, hive_partitioning = false)"
+def batch_rows(columns: Sequence[Array]) -> int:
+    """Return how many rows like these make a batch."""
+    row_bytes = sum(each.nbytes / max(len(each), 1) + _CELL_BYTES for each in columns)
+    return 1 + int(2 * BATCH_BYTES / max(row_bytes, 128))
 
 
-def _fields(schema: _Schema) -> Iterator[tuple[tuple[str, ...], int]]:
-    """Each field's path and precision. A schema lists its tree depth first."""
-    parents: list[tuple[str, ...]] = [()] * schema[0][1]  # one for each child still to come
-    for name, children, precision, *_ in schema[1:]:
-        yield (names := (*parents.pop(), name)), precision
-        parents += [names] * children
+def index_of(schema: Any) -> list[str]:
+    """Return the columns in which pandas has saved an index."""
+    saved = (schema.pandas_metadata or {}).get("index_columns", [])
+    return [name for name in schema.names if name in saved or name.startswith("__index_level_")]
 
 
-def _columns(database: "DuckDBPyConnection", path: Path, schema: _Schema) -> dict[str, Column]:
-    found = database.sql(f"FROM {_source([path])}")
-    columns = {
-        name: Column(identifier(name), str(kind))
-        for name, kind in zip(found.columns, found.types, strict=True)
-    }
-    for (name, *_), precision in _fields(schema):
-        if precision > _WIDEST_DECIMAL:
-            columns[name] = _wide_decimal(name, columns[name].type)
-    return columns
+def frame_part(frame: Any, added: Mapping[str, Any]) -> Part:
+    """Return a frame with some more columns. One that is not used cannot fail."""
+    unlisted = []
+    if hasattr(type(frame), "iloc"):
+        given = [(_name(label), series) for label, series in frame.items()]
+    elif hasattr(type(frame), "get_columns"):
+        given = [(series.name, series) for series in frame.get_columns()]
+    else:
+        frame = pa.table(frame)
+        given = list(zip(frame.column_names, frame.columns, strict=True))
+        unlisted = index_of(frame.schema)
+    names = [name for name, _ in given] + list(added)
+    series = {**dict(given), **added}
+
+    @cache
+    def converted(name: str) -> Column:
+        return _column(series[name])
+
+    def cells(name: str, start: int, size: int) -> Column:
+        try:
+            values, kind = converted(name)
+            part = values.slice(start, size)
+            return Column(part, kind) if kind == Kind.JSON else from_arrow(part)
+        except NoJsonError as error:
+            raise NoJsonError(f"in the column {name!r}, {error}") from None
+
+    def read(wanted: Collection[str]) -> Iterator[Rows]:
+        step = batch_rows([cells(name, 0, 16).values for name in wanted if len(frame) > 256])
+        for start in range(0, len(frame), step):
+            size = min(step, len(frame) - start)
+            yield Rows(size, {name: cells(name, start, size) for name in wanted})
+
+    # A Series that is the label is most likely one of the frame's own columns, or made of it.
+    unlisted += [_name(each.name) for each in added.values() if hasattr(each, "name")]
+    return Part("the table", names, read, unlisted=unlisted)
 
 
-def _wide_decimal(name: str, kind: str) -> Column:
-    """Fifteen digits survive. The error is in SQL, so that only a column that is used fails."""
-    cell = identifier(name)
-    cause = f"the column {name!r} has decimals of more than {_WIDEST_DECIMAL} digits, which are "
-    refusal = f"error({literal(cause + 'rounded, so ids would merge. Export it as text.')})"
-    if kind != "DOUBLE":
-        return Column(f"CASE WHEN {cell} IS NOT NULL THEN {refusal} ELSE {cell} END", kind)
-    exact = f"printf('%.14e', {cell})::DOUBLE"
-    return Column(f"CASE WHEN abs({cell}) >= 1e15 THEN {refusal} ELSE {exact} END", kind)
+def _name(label: Any) -> str:
+    """Return a column's name. Those of columns in levels are a path."""
+    if isinstance(label, tuple):
+        return ".".join(filter(None, map(_name, label)))
+    return label.decode(errors="replace") if isinstance(label, bytes) else str(label)
+
+
+def _column(series: Any) -> Column:
+    """Leave to Arrow what it converts faithfully, and read the rest as Python's values."""
+    if isinstance(series, pa.Array | pa.ChunkedArray):
+        return Column(series)
+    if hasattr(series, "to_arrow"):  # of Polars
+        is_foreign = re.search("Int128|Object", str(series.dtype))
+        return from_objects(series.to_list()) if is_foreign else Column(series.to_arrow())
+    try:
+        if str(getattr(series, "dtype", "object")) != "object":
+            return Column(pa.array(series, from_pandas=True))
+        kinds = set(map(type, series)) - {type(None)}
+        if kinds <= {str, float}:  # floats may be ids that have lost digits, or gaps among text
+            return Column(pa.array(series, TEXT if str in kinds else None, from_pandas=True))
+    except (pa.ArrowException, TypeError, UnicodeError):
+        pass
+    return from_objects(series.to_numpy() if hasattr(series, "to_numpy") else series)

@@ -1,221 +1,277 @@
-"""Decides by the whole column how its cells are read, in one pass over the columns in use.
+"""Decides by the whole column how its text is read.
 
-`1.10` is a price among `2.50`, and a version among `1.9`. So the pass notes which forms each column
-holds, and the column gets SQL for those forms alone. Likewise for dates as people and spreadsheets
-write them: the whole column says which number is the day.
+`1.10` is a price among `2.50`, and a version among `1.9`. So a first pass notes which forms each
+column holds, and its cells are then read as those forms say.
 """
 
-from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Mapping
 from enum import IntFlag, auto
+from typing import Self
 
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+from stream_ftrl.batches import Blobs, Bools, Bytes
 from stream_ftrl.config.events import FeatureSettings
 from stream_ftrl.errors import SettingsError
-from stream_ftrl.tables import sql
-from stream_ftrl.tables.sql import (
-    ABSENT,
-    FLOAT,
-    NO_NUMBER,
-    TRUTHS,
-    UNTYPED,
-    Cell,
-    as_json,
-    float_json,
-    let,
-    literal,
-    literals,
-    number_json,
+from stream_ftrl.events.scanner import MINUS, POINT, ZERO, is_digit, number_end, peek
+from stream_ftrl.kernels import byte, inline, kernel
+from stream_ftrl.tables import columns, printed
+from stream_ftrl.tables.columns import (
+    MISSING,
+    Array,
+    Batch,
+    Column,
+    Kind,
+    matches,
+    only,
+    without_words,
 )
-from stream_ftrl.tables.table import SqlTable
+from stream_ftrl.tables.table import Table
 
 
 class Form(IntFlag):
     TEXT = auto()
-    ABSENT = auto()
-    LOOSE = auto()  # .5 or 5., which JSON does not take
     MISSING = auto()  # NA: absent among numbers, and else text
     TRUTH = auto()
     T = auto()
     F = auto()
     WHOLE = auto()
-    TWO_DIGITS = auto()
-    PADDED = auto()  # 08
     WHOLE_FLOAT = auto()  # 7.0
     FRACTION = auto()
     END_ZERO = auto()  # 1.10
-    VERSION = auto()  # 1.2.3
     ROUNDED = auto()  # a float too large to hold each whole number
+    VERSION = auto()  # 1.2.3
     LIST = auto()
     SHORTENED = auto()  # [0 1 2 ... 7 8 9]
     OBJECT = auto()
+    LOOSE = auto()  # .5 or 5., which JSON does not take
     POINT = auto()  # the decimal mark is surely a point
     COMMA = auto()
     EITHER_POINT = auto()  # 1.234
     EITHER_COMMA = auto()
-    GROUPED = auto()  # 1,234.5
 
 
-_MISSING = "'NA', '<NA>', '#N/A'"
+FLOATS = Form.WHOLE_FLOAT | Form.FRACTION | Form.ROUNDED
+NUMBERS = Form.WHOLE | FLOATS
+_MARKS = Form.LOOSE | Form.POINT | Form.EITHER_POINT
+_TRUTHS = "True", "TRUE", "true", "False", "FALSE", "false"
+_WORDS = dict.fromkeys(MISSING, Form.MISSING) | dict.fromkeys(_TRUTHS, Form.TRUTH)
+_WORDS |= {"t": Form.T, "f": Form.F}
+_WORD_BITS = np.array([[int.from_bytes(word.encode()), form] for word, form in _WORDS.items()])
+_NO_NUMBER = r"(?i)\s*(|\\n|null|none|n/?a|#n/a|<na>|[-+]?(nan|inf|infinity))\s*"
+
+# Only what a float is printed as. `007`, `+49` and `1e5` are more likely ids.
+_FLOAT = r"-?((0|[1-9]\d*)\.\d*|\.\d+)([eE][-+]?\d{1,3})?|-?[1-9][eE][-+]\d{2,3}"
+_ANY_NUMBER = r"\s*[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?\s*"
 _SPACES = r" '\x{a0}\x{202f}\x{2019}"  # between thousands
-_FLOATS = Form.WHOLE_FLOAT | Form.FRACTION | Form.ROUNDED
-_WHOLES = Form.WHOLE | Form.TWO_DIGITS
-
-
-def _matches(pattern: str, cell: str = "cell") -> str:
-    return f"regexp_full_match({cell}, {literal(pattern)})"
-
-
-def _grouped(separators: str, decimal: str) -> str:
-    return rf"[-+]?[1-9]\d{{0,2}}([{separators}]\d{{2,3}})*[{separators}]\d{{3}}([{decimal}]\d*)?"
-
-
-_WITH_COMMA = rf"[-+]?\d*,\d+([eE][-+]?\d+)?|{_grouped('.' + _SPACES, ',')}"
-_WITH_POINT = _grouped("," + _SPACES, ".")
-_ROUNDED = r"-?\d\.\d+(e\+(1[6-9]|[23]\d)|E\+1\d)"  # by Python, or by a spreadsheet
-_EITHER = r"[-+]?[1-9]\d{0,2}[.,]\d{3}"
-# The form of a `cell`, for each way to read a column. Cheap tests come first.
-_FORMS = {
-    "category": f"""CASE
-        WHEN ascii(cell) BETWEEN 45 AND 57 THEN CASE
-            WHEN NOT contains(cell, '.') THEN CASE
-                WHEN {_matches("-?(0|[1-9][0-9]*)")} THEN
-                    if(strlen(cell) = 2, {Form.TWO_DIGITS}, {Form.WHOLE})
-                WHEN strlen(cell) = 2 AND {_matches("0[0-9]")} THEN {Form.PADDED}
-                WHEN contains(cell, '-') OR contains(cell, '+') THEN
-                    if({_matches(FLOAT)}, {Form.FRACTION}, {Form.TEXT})
-                ELSE {Form.TEXT} END
-            WHEN {_matches("-?(0|[1-9][0-9]*)[.][0-9]*[1-9]")} THEN {Form.FRACTION}
-            WHEN {_matches("-?(0|[1-9][0-9]*)[.]0*")} THEN
-                if(suffix(cell, '.'), {Form.WHOLE_FLOAT | Form.LOOSE}, {Form.WHOLE_FLOAT})
-            WHEN {_matches(_ROUNDED)} THEN {Form.ROUNDED}
-            WHEN {_matches("-?(0|[1-9][0-9]*)[.][0-9]+")} THEN {Form.FRACTION | Form.END_ZERO}
-            WHEN {_matches(FLOAT)} THEN {Form.FRACTION | Form.LOOSE}
-            ELSE {Form.TEXT | Form.VERSION} END
-        WHEN ascii(cell) = 91 AND {_matches(sql.PLAINLY_A_LIST)} AND suffix(cell, ']')
-            THEN {Form.LIST}
-        WHEN ascii(cell) = 123 AND {_matches(sql.OBJECT)} THEN {Form.OBJECT}
-        WHEN strlen(cell) > 5 THEN {Form.TEXT}
-        WHEN cell IN ({ABSENT}) THEN {Form.ABSENT}
-        WHEN cell IN ({_MISSING}) THEN {Form.MISSING}
-        WHEN cell IN ({TRUTHS}, 'true', 'false') THEN {Form.TRUTH}
-        WHEN cell = 't' THEN {Form.T} WHEN cell = 'f' THEN {Form.F}
-        ELSE {Form.TEXT} END""",
-    "number": f"""CASE
-        WHEN try_cast(cell AS DOUBLE) IS NOT NULL THEN CASE WHEN NOT contains(cell, '.') THEN 0
-            WHEN cell[-4] = '.' AND {_matches(_EITHER)} THEN {Form.EITHER_POINT}
-            ELSE {Form.POINT} END
-        WHEN {_matches(_EITHER)} THEN {Form.EITHER_COMMA}
-        WHEN {_matches(_WITH_POINT)} THEN
-            if(regexp_matches(cell, '[.,]'), {Form.GROUPED | Form.POINT}, {Form.GROUPED})
-        WHEN {_matches(_WITH_COMMA)} THEN {Form.COMMA} ELSE 0 END""",
-    "list": f"""CASE WHEN cell IN ({ABSENT}, {_MISSING}, 'None') THEN 0
-        WHEN contains(cell, '...') AND {_matches(sql.SHORTENED)} THEN {Form.SHORTENED}
-        WHEN {_matches(sql.LIST)} THEN {Form.LIST} ELSE {Form.TEXT} END""",
+_GROUPED = r"[-+]?[1-9]\d{{0,2}}([{0}]\d{{2,3}})*[{0}]\d{{3}}([{1}]\d*)?"
+_WITH_POINT = _GROUPED.format("," + _SPACES, ".")
+_WITH_COMMA = r"[-+]?\d*,\d+([eE][-+]?\d+)?|" + _GROUPED.format("." + _SPACES, ",")
+# For each kind of feature: the forms of the cells that the kernel leaves. The first match counts.
+_PATTERNS = {
+    "category": {
+        r"-?(0|[1-9]\d*)\.": Form.WHOLE_FLOAT | Form.LOOSE,
+        r"-?\d\.\d+(e\+(1[6-9]|[23]\d)|E\+1\d)": Form.ROUNDED,  # by Python, or by a spreadsheet
+        _FLOAT: Form.FRACTION | Form.LOOSE,
+        printed.PLAINLY_A_LIST: Form.LIST,
+        printed.OBJECT: Form.OBJECT,
+        r"[-.\d].*\..*": Form.TEXT | Form.VERSION,
+    },
+    "number": {
+        r"[-+]?[1-9]\d{0,2}\.\d{3}": Form.EITHER_POINT | Form.LOOSE,
+        r"[-+]?[1-9]\d{0,2},\d{3}": Form.EITHER_COMMA,
+        r"[-+]?\d*\.\d*([eE][-+]?\d+)?": Form.POINT | Form.LOOSE,
+        rf"[-+]?\d+([{_SPACES}]\d+)*": Form.LOOSE,
+        _WITH_POINT: Form.POINT | Form.LOOSE,
+        _WITH_COMMA: Form.COMMA,
+    },
+    "list": {
+        "|".join([*MISSING, "None", "NULL", "null", "NaN", "nan", r"\\N", ""]): Form(0),
+        printed.SHORTENED: Form.SHORTENED,
+        printed.LIST: Form.LIST,
+    },
 }
 
-_MONTHS = "jan feb mar apr may jun jul aug sep oct nov dec".split()  # noqa: SIM905
-_PART = rf"\d{{1,4}}|(?:{'|'.join(_MONTHS)})[a-z]*"
-_DATE = (
-    rf"^(?:(?:mon|tue|wed|thu|fri|sat|sun)[a-z]*,? +)?({_PART})([-/. ]) ?({_PART})(?:st|nd|rd|th)?"
-    r"[-/., ]+(\d{1,4})(?:(?:[t:]|,? +(?:at )?)(\d\d?)[:.](\d\d)(?:[:.](\d\d)([.,]\d+)?)?"
-    r"[ \x{202f}]?([ap]m)?)? ?(?:z|utc|gmt)?(?:([-+]\d\d):?(\d\d)?)?$"
-)
-_NAMES = literals(
-    ["a", "mark", "b", "c", "hour", "minute", "second", "fraction", "half", "zone", "zone_minute"]
-)
-_YEAR_LAST = r"^(\w+ \w+) +(\d+) ([\d:.]+(?: \S+)?) (\d{4})$"  # as `date` prints it
-_AS_EVENTS = r"\d{4}-\d\d-\d\d([T ]\d\d:\d\d[^aApPgG]*)?(\[.*\])?|[\d.]*\d{6}[\d.]*"
-_GLANCE = 2048
 
+class Survey:
+    """The forms in some columns. A column that is `listed` as one field cannot hold objects."""
 
-def feature_sqls(table: SqlTable, fields: Mapping[str, FeatureSettings]) -> dict[str, str]:
-    """For each column, the SQL of the JSON that a live event has for its cell."""
-    cells = {name: table.cell(name) for name in fields}
-    ways = {name: _way(cells[name], field) for name, field in fields.items()}
-    found = _survey(table, {name: (cells[name], way) for name, way in ways.items() if way})
-    feature_sql = {}
-    for name, cell in cells.items():
-        forms, way = found.get(name, Form(0)), ways[name]
-        if cause := _ambiguity(forms):
-            raise SettingsError(f"{table.name}: the column {name!r} {cause}")
-        if way == "category":
-            feature_sql[name] = _category(
-                cell, forms, Form.PADDED in forms and _is_folder(table, name)
+    def __init__(
+        self, table: Table, fields: Mapping[str, FeatureSettings], listed: Collection[str] = ()
+    ) -> None:
+        self.fields = fields
+        self.needed = [
+            name
+            for name, field in fields.items()
+            if _way(field) in ("number", "list") or not table.is_exact(name)
+        ]
+        """The columns that `add` must see in full."""
+        self._table = table
+        self._listed = listed
+        self._forms = dict.fromkeys(fields, 0)
+        self._places = dict.fromkeys(fields, 0)
+
+    def complete(self) -> Self:
+        """Survey the columns in a pass of their own."""
+        for batch in self._table.batches(self.needed) if self.needed else ():
+            self.add(batch)
+        return self
+
+    def add(self, batch: Batch) -> None:
+        for name in self.needed:
+            values, kind = column = batch[name]
+            way = _way(self.fields[name])
+            if way == "category" and pa.types.is_floating(values.type):
+                self._forms[name] |= _forms_of_floats(values.to_numpy(False))
+            elif way in _PATTERNS and column.is_text and (way != "category" or kind == Kind.CELLS):
+                forms, places = _forms_of_text(values, way)
+                self._forms[name] |= forms
+                self._places[name] |= places
+
+    def forms(self, name: str) -> Form:
+        """Return a column's forms, unless they leave open what it holds."""
+        forms = Form(self._forms[name])
+        if forms and (cause := _ambiguity(forms)):
+            raise SettingsError(f"{self._table.name}: the column {name!r} {cause}")
+        # Where all have as many places, zeros at the end are padding, and no two values merge.
+        return forms if self._places[name].bit_count() > 1 else forms & ~Form.END_ZERO
+
+    def read(self, batch: Batch) -> dict[str, Column]:
+        """Return the surveyed columns of a batch as live events have them."""
+        return {name: self.column(name, batch[name]) for name in self.fields}
+
+    def column(self, name: str, column: Column) -> Column:
+        forms = self.forms(name) if self._forms[name] else Form(0)
+        if not column.is_text:
+            return column
+        texts, kind = column
+        way = _way(self.fields[name])
+        if way == "number":
+            return _numbers(texts, forms)
+        if way == "dot":
+            texts = only(texts, pc.invert(matches(texts, rf"{_NO_NUMBER}|\[\]|\{{\}}")))
+            return _lists_or(texts, columns.quoted(texts))
+        if way == "list" and (kind == Kind.CELLS or forms == Form.LIST):
+            return _lists_or(
+                texts, columns.json_of(by_cell(column)) if Form.TEXT in forms else None
             )
-        elif way == "number":
-            feature_sql[name] = _number(cell, forms)
-        elif way == "list" and forms and (cell.type == UNTYPED or forms == Form.LIST):
-            feature_sql[name] = f"""CASE WHEN {_matches(sql.LIST, cell.text)}
-                THEN {sql.list_json(cell.text)}
-                WHEN {"true" if Form.TEXT in forms else "false"} THEN {cell.category()} END"""
+        if way == "category" and kind == Kind.CELLS:
+            return _categories(texts, forms, name in self._listed)
+        return column
+
+
+def by_cell(column: Column) -> Column:
+    """Read each cell by itself, which suits ids."""
+    if column.kind != Kind.CELLS:
+        return column
+    forms, _ = _forms_of_text(column.values, "category")
+    return _mixed(column.values, forms, with_floats=True)
+
+
+def floats_of(column: Column) -> NDArray[np.float64]:
+    """Return a column that was read as numbers, with NaN for all that is absent or no number."""
+    texts = columns.text_of(column)
+    return np.asarray(only(texts, matches(texts, _ANY_NUMBER)).cast(pa.float64()))
+
+
+def _way(field: FeatureSettings) -> str:
+    if field.separator:
+        return "text"
+    return field.kind if field.kind in ("number", "list", "dot") else "category"
+
+
+def _forms_of_floats(numbers: Array) -> Form:
+    numbers = numbers[np.isfinite(numbers)]
+    if (numbers != np.floor(numbers)).any():
+        return Form.FRACTION
+    is_rounded = np.abs(numbers).max(initial=0) > 2 ** (np.finfo(numbers.dtype).nmant + 1)
+    return Form.ROUNDED if is_rounded else Form(0)
+
+
+def _forms_of_text(texts: Array, way: str) -> tuple[Form, int]:
+    """Return the cells' forms, and a bit for each number of decimal places among them."""
+    forms = 0
+    places = 0
+    if way != "list":
+        texts = texts.drop_null()
+        left = np.zeros(len(texts), np.bool_)
+        forms, places = _common_forms(columns.blobs_of(texts), way == "number", left)
+        if not left.any():
+            return Form(forms), places
+        texts = texts.filter(pa.array(left))
+    texts = texts.unique().drop_null()
+    for pattern, form in (_PATTERNS[way] | {".*": Form.TEXT}).items():
+        if len(texts) and (found := matches(texts, pattern)).true_count:
+            forms |= form
+            texts = texts.filter(pc.invert(found))
+    return Form(forms), places
+
+
+@kernel
+def _common_forms(cells: Blobs, leave_text: bool, left: Bools) -> tuple[int, int]:
+    """Tell plain numbers, words and text, and mark the other cells as `left` to the patterns."""
+    data = cells.data
+    forms = 0
+    places = 0
+    for row in range(len(left)):
+        start = cells.starts[row]
+        end = cells.ends[row]
+        digits = start + (peek(data, start, end) == MINUS)
+        point = digits
+        while is_digit(peek(data, point, end)):
+            point += 1
+        if digits < point == end and (point == digits + 1 or byte(data, digits) != ZERO):
+            forms |= Form.WHOLE.value
+        elif peek(data, point, end) == POINT:
+            form = _decimal_form(data, digits, point, end)
+            places |= 1 << min(end - point - 1, 62)
+            forms |= form
+            left[row] = not form
+        elif leave_text or _may_have_a_form(data, digits, point, end):
+            left[row] = True
         else:
-            feature_sql[name] = cell.feature(fields[name])
-    return feature_sql
+            forms |= _word_form(data, start, end)
+    return forms, places
 
 
-def unpack(table: SqlTable, names: Iterable[str]) -> None:
-    """Makes JSON of those columns, which paths go into, that hold their objects as text."""
-    for name in names:
-        if not (cell := table.cell(name)).may_be_text:
-            continue
-        present = f"{cell.text} NOT IN ({ABSENT}, {_MISSING}, 'None')"
-        start = literal(r'^"\s*[{[]' if cell.type == "JSON" else r"^\s*[{[]")
-        packed = f"regexp_matches({cell.sql if cell.type == 'JSON' else cell.text}, {start})"
-        if table.rows(f"SELECT {packed} FROM source WHERE {present} LIMIT 1") == [(True,)]:
-            unpacked = f"(CASE WHEN {present} THEN {_object(name, cell)} END)::JSON"
-            table.cells[name] = Cell(unpacked, "JSON")
+@inline
+def _decimal_form(data: Bytes, start: int, point: int, end: int) -> int:
+    """Return the form of a decimal as JSON has it, without an exponent, or else 0."""
+    fraction = 0
+    for at in range(point + 1, end):
+        if not is_digit(byte(data, at)):
+            return 0
+        fraction |= byte(data, at) - ZERO
+    if number_end(data, start, end) != end:
+        return 0
+    may_be_thousands = end - point == 4 and point - start <= 3 and byte(data, start) != ZERO
+    mark = Form.EITHER_POINT.value if may_be_thousands else Form.POINT.value
+    if not fraction:
+        return mark | Form.WHOLE_FLOAT.value
+    return mark | Form.FRACTION.value | Form.END_ZERO.value * (byte(data, end - 1) == ZERO)
 
 
-def _is_folder(table: SqlTable, name: str) -> bool:
-    [(file,)] = table.rows("SELECT file FROM source LIMIT 1")
-    return f"/{name.lower()}=" in (file or "").lower()
+@inline
+def _may_have_a_form(data: Bytes, start: int, after_digits: int, end: int) -> bool:
+    """Return whether a cell starts as a list, an object or `1e-05` does."""
+    if after_digits == start + 1:
+        return peek(data, start + 2, end) in (ord("-"), ord("+"))
+    return peek(data, start, end) in (ord("["), ord("{"))
 
 
-def _object(name: str, cell: Cell) -> str:
-    cause = literal(f"the column {name!r} has text that is not JSON")
-    return f"""coalesce({sql.object_json(cell.text)},
-        error({cause} || coalesce(', in ' || file, '')))"""
-
-
-def _way(cell: Cell, field: FeatureSettings) -> str | None:
-    """None if the type says all."""
-    if field.kind == "dot" or field.separator:
-        return None
-    if field.kind in ("number", "list"):
-        return field.kind if cell.is_text else None
-    return {UNTYPED: "category", "DOUBLE": "float", "FLOAT": "float"}.get(cell.type)
-
-
-def _survey(table: SqlTable, columns: Mapping[str, tuple[Cell, str]]) -> dict[str, Form]:
-    """The columns are stacked, since DuckDB gives each expression buffers of its own."""
-    stacks = defaultdict(list)
-    for name, (cell, way) in sorted(columns.items(), key=lambda each: each[1][1]):
-        stacks[cell.type if way == "float" else "text"].append(name)
-    found = {}
-    for type_, names in stacks.items():
-        cells = ", ".join(
-            columns[n][0].text if type_ == "text" else columns[n][0].sql for n in names
-        )
-        if type_ == "text":
-            ends = {columns[name][1]: n for n, name in enumerate(names)}
-            cases = " ".join(f"WHEN n <= {end} THEN {_FORMS[way]}" for way, end in ends.items())
-            form = f"CASE {cases} END"
-            places = f"CASE WHEN form & {_FLOATS} > 0 THEN strlen(cell) - strpos(cell, '.') END"
-        else:
-            form = f"""CASE WHEN NOT isfinite(cell) THEN 0
-                WHEN abs(cell) > {2 ** (53 if type_ == "DOUBLE" else 24)} THEN {Form.ROUNDED}
-                WHEN cell <> floor(cell) THEN {Form.FRACTION} ELSE 0 END"""
-            places = "0"
-        stacked = f"SELECT unnest([{cells}]) AS cell, unnest(range({len(names)})) AS n FROM source"
-        for n, bits, even in table.rows(
-            f"""SELECT n, bit_or(form), min(places) = max(places) FROM (
-                SELECT n, form, {places} AS places FROM (
-                    SELECT n, cell, {form} AS form FROM ({stacked}) WHERE cell IS NOT NULL)
-            ) GROUP BY n"""
-        ):
-            # Where all have as many places, zeros at the end are padding, and no two values merge.
-            found[names[n]] = Form(bits) & ~Form.END_ZERO if even else Form(bits)
-    return found
+@inline
+def _word_form(data: Bytes, start: int, end: int) -> int:
+    if end - start < 8:
+        bits = 0
+        for at in range(start, end):
+            bits = bits << 8 | byte(data, at)
+        for word in range(len(_WORD_BITS)):
+            if _WORD_BITS[word, 0] == bits:
+                return int(_WORD_BITS[word, 1])
+    return Form.TEXT.value
 
 
 def _ambiguity(forms: Form) -> str | None:
@@ -226,7 +282,8 @@ def _ambiguity(forms: Form) -> str | None:
         )
     if Form.SHORTENED in forms:
         return "has lists that NumPy cut short with `...`. Write them as JSON, or use Parquet."
-    point, comma = Form.POINT in forms, Form.COMMA in forms
+    point = Form.POINT in forms
+    comma = Form.COMMA in forms
     if (Form.EITHER_COMMA in forms and point == comma) or (
         Form.EITHER_POINT in forms and point and comma
     ):
@@ -237,90 +294,61 @@ def _ambiguity(forms: Form) -> str | None:
     return None
 
 
-def _category(cell: Cell, forms: Form, padded_folder: bool) -> str:
-    text, others = cell.sql, forms & ~(Form.MISSING | Form.ABSENT | Form.LOOSE)
-    absent, value = f"{ABSENT}, {_MISSING}", as_json(text)
-    if Form.T in forms and others in Form.T | Form.F | Form.TRUTH:
-        value = f"(lower({text}[1]) = 't')::VARCHAR"
-    elif padded_folder and others in Form.PADDED | _WHOLES:
-        value = f"{text}::HUGEINT::VARCHAR"  # hour=08
-    elif others and others in (Form.LIST if cell.listed else Form.LIST | Form.OBJECT):
-        value = f"""CASE WHEN {text}[1] = '[' THEN {sql.list_json(text)}
-            ELSE coalesce({sql.object_json(text)}, {value}) END"""
-    elif others and others in _WHOLES | _FLOATS and Form.LOOSE not in forms:
-        value = text
-    else:
-        numbers = others in _FLOATS | _WHOLES | Form.TRUTH
-        if not (others and numbers):
-            absent = ABSENT
+def _categories(texts: Array, forms: Form, is_listed: bool) -> Column:
+    others = forms & ~(Form.MISSING | _MARKS)
+    are_truths = Form.T in others and others in Form.T | Form.F | Form.TRUTH
+    are_printed = others in (Form.LIST if is_listed else Form.LIST | Form.OBJECT)
+    if not others or not (are_truths or are_printed or others in NUMBERS | Form.TRUTH):
         # Whole floats beside words are what `fillna("other")` leaves of integers.
-        whole = not forms & (Form.FRACTION | Form.VERSION)
-        if forms & _FLOATS and (numbers or whole):
-            value = f"if({_matches(FLOAT, text)}, {float_json(text)}, {value})"
-        if Form.TRUTH in forms:
-            value = f"if({text} IN ({TRUTHS}), lower({text}), {value})"
-    if not forms & (Form.ABSENT | Form.MISSING):
-        return value
-    return f"CASE WHEN {text} NOT IN ({absent}) THEN {value} END"
+        return _mixed(texts, forms, with_floats=not forms & (Form.FRACTION | Form.VERSION))
+    if Form.MISSING in forms:
+        texts = without_words(texts, MISSING)
+    if are_truths:
+        return Column(pc.starts_with(texts, "t", ignore_case=True))
+    if are_printed:
+        objects = printed.objects(only(texts, pc.starts_with(texts, "{")))
+        lists = printed.lists(only(texts, pc.starts_with(texts, "[")))
+        return Column(pc.coalesce(lists, objects, columns.quoted(texts)), Kind.JSON)
+    if Form.TRUTH in forms:
+        texts = pc.ascii_lower(texts)
+    return Column(_as_json_has_them(texts) if Form.LOOSE in forms else texts, Kind.JSON)
 
 
-def _number(cell: Cell, forms: Form) -> str:
-    text = plain = cell.text
-    spaces = f"regexp_replace({text}, {literal(f'[{_SPACES}]')}, '', 'g')"
-    if forms & (Form.GROUPED | Form.EITHER_COMMA):
-        plain = f"if({_matches(_WITH_POINT, text)}, replace({spaces}, ',', ''), {plain})"
+def _mixed(texts: Array, forms: Form, with_floats: bool) -> Column:
+    if Form.TRUTH in forms:
+        texts = pc.if_else(matches(texts, "|".join(_TRUTHS)), pc.ascii_lower(texts), texts)
+    return _numbers_where(_FLOAT, texts) if with_floats and forms & FLOATS else Column(texts)
+
+
+def _numbers(texts: Array, forms: Form) -> Column:
+    """Text that is no number goes on, for the hasher to refuse by the field's name."""
+    if forms in NUMBERS | Form.END_ZERO | Form.POINT | Form.EITHER_POINT:
+        return Column(texts, Kind.JSON)
+    texts = only(texts, pc.invert(matches(texts, _NO_NUMBER)))
     if Form.COMMA in forms:
-        plain = f"if({_matches(_WITH_COMMA, text)}, translate({spaces}, ',.', '.'), {plain})"
-    return f"CASE WHEN lower({text}) NOT IN ({NO_NUMBER}) THEN {number_json(plain, text)} END"
+        plain = pc.replace_substring(_without(texts, f"[.{_SPACES}]"), ",", ".")
+        texts = pc.if_else(matches(texts, _WITH_COMMA), plain, texts)
+    ungrouped = _without(only(texts, matches(texts, _WITH_POINT)), f"[,{_SPACES}]")
+    return _numbers_where(_ANY_NUMBER, pc.coalesce(ungrouped, texts))
 
 
-def read_dates(table: SqlTable, name: str, cell: Cell) -> Cell:
-    """The cell in ISO 8601. What is no date stays as it is, for the decoder to read or refuse."""
-    if not cell.may_be_text:
-        return cell
-    # Most tables write times as events do, and need no pass.
-    first = f"SELECT {cell.text} AS cell FROM source LIMIT {_GLANCE}"
-    if not table.rows(f"FROM ({first}) WHERE NOT regexp_full_match(cell, '{_AS_EVENTS}') LIMIT 1"):
-        return cell
-    text = rf"regexp_replace(lower({cell.text}), '{_YEAR_LAST}', '\1 \2 \4 \3')"
-    parts = f"regexp_extract({text}, {literal(_DATE)}, [{_NAMES}])"
-    day_first = str(_is_day_first(table, name, cell, parts)).lower()
-    year = "CASE length(p.c) WHEN 2 THEN '20' || p.c WHEN 4 THEN p.c END"
-    date = f"""CASE WHEN regexp_full_match(p.a, '\\d{{4}}') THEN {_date("p.a", "p.b", "p.c")}
-        WHEN p.b >= 'a' OR (p.a < 'a' AND {day_first}) THEN {_date(year, "p.b", "p.a")}
-        ELSE {_date(year, "p.a", "p.b")} END"""
-    hour = "('0' || p.hour)::INT"
-    hour = f"CASE p.half WHEN '' THEN {hour} WHEN 'am' THEN {hour} % 12 ELSE {hour} % 12 + 12 END"
-    iso = f"""{date} || printf('T%02d:%s:%s%s', {hour}, lpad(p.minute, 2, '0'),
-        lpad(p.second, 2, '0'), p.fraction)
-        || CASE WHEN p.zone = '' THEN '' ELSE p.zone || lpad(p.zone_minute, 2, '0') END"""
-    return Cell(f"coalesce({let('p', parts, iso)}, {cell.text})", "VARCHAR")
+def _without(texts: Array, pattern: str) -> Array:
+    return pc.replace_substring_regex(texts, pattern, "")
 
 
-def _date(year: str, month: str, day: str) -> str:
-    number = (
-        f"coalesce(try_cast({month} AS INT), list_position([{literals(_MONTHS)}], {month}[:3]))"
-    )
-    return f"try(make_date(({year})::INT, {number}::INT, {day}::INT))::VARCHAR"
+def _numbers_where(pattern: str, texts: Array) -> Column:
+    numbers = _as_json_has_them(only(texts, matches(texts, pattern)))
+    return Column(pc.coalesce(numbers, columns.quoted(texts)), Kind.JSON)
 
 
-def _is_day_first(table: SqlTable, name: str, cell: Cell, parts: str) -> bool:
-    [(days, months, open_case, short_year)] = table.rows(
-        f"""SELECT min(cell) FILTER (a > 12), min(cell) FILTER (b > 12),
-            min(cell) FILTER (a <> b AND mark <> '.'), min(cell) FILTER (short AND mark <> '.')
-        FROM (SELECT cell, try_cast(p.a AS INT) AS a, try_cast(p.b AS INT) AS b, p.mark AS mark,
-            length(p.c) < 4 AS short FROM (SELECT {cell.text} AS cell, {parts} AS p FROM source))
-        WHERE a < 100 AND b IS NOT NULL"""
-    )
-    if days and months:
-        cause = f"has the day first in {days!r}, and the month first in {months!r}"
-    elif days and short_year:
-        cause = f"does not show whether the day or the year is first, as in {short_year!r}"
-    elif open_case and not (days or months):
-        cause = f"does not show whether the day or the month is first, as in {open_case!r}"
-    else:
-        return not months  # with dots, the day is first wherever they are used
-    raise SettingsError(
-        f"{table.name}: the column {name!r} {cause}. Write it as ISO 8601, or set "
-        "impressions.time_format, such as '%d/%m/%Y %H:%M:%S'."
-    )
+def _as_json_has_them(numbers: Array) -> Array:
+    """Mend `+2`, `007`, `.5` and `5.`. No float is made, so long ids stay whole."""
+    loose = only(numbers, matches(numbers, r"[\s+].*|-?(\.|0\d).*|.*\.(\D.*)?|.*\s"))
+    loose = pc.replace_substring_regex(pc.ascii_trim_whitespace(loose), r"^\+?(-?)", r"\10")
+    loose = pc.replace_substring_regex(loose, r"^(-?)0+(\d)", r"\1\2")
+    return pc.coalesce(pc.replace_substring_regex(loose, r"\.($|[eE])", r"\1"), numbers)
+
+
+def _lists_or(texts: Array, others: Array | None) -> Column:
+    lists = printed.lists(only(texts, matches(texts, printed.LIST)))
+    return Column(lists if others is None else pc.coalesce(lists, others), Kind.JSON)

@@ -39,22 +39,23 @@ def fit(
     settings: _Settings,
     table: Any,
     *,
-    label: str,
-    time: str | None = None,
-    request: str | None = None,
+    label: Any,
+    time: Any = None,
+    request: Any = None,
+    weight: Any = None,
     served: bool = True,
     fork_from: str | Result | None = None,
     save_as: str | None = None,
 ) -> Result:
     """Learn labelled rows in time order, as `stream-ftrl fit` does.
 
-    `table` is a path, a list of paths, or a table of pandas, Polars or Arrow. `label`, `time` and
-    `request` name its columns. `fork_from` is an earlier result to go on from, or a saved model's
-    name. `save_as` names a new model for `run` to go on with.
+    `table` is a path, a list of paths, or a table of pandas, Polars or Arrow. `label`, `time`,
+    `request` and `weight` name its columns, or have a value for each row of a frame. `fork_from` is
+    an earlier result to go on from, or a saved model's name. `save_as` names a new model for `run`.
     """
     _check_order(settings, table)
     checked = _settings(settings)
-    rows = TableRows(table, label, time, request)
+    rows = TableRows(table, label, time, request, weight)
     outputs = _outputs(checked, save_as)
     return _result(fit_table(checked, rows, served, outputs, _fork(fork_from)), outputs)
 
@@ -88,9 +89,10 @@ def compare(
     table: Any = None,
     *,
     vary: Mapping[str, Any] | None = None,
-    label: str = "click",
-    time: str | None = None,
-    request: str | None = None,
+    label: Any = "click",
+    time: Any = None,
+    request: Any = None,
+    weight: Any = None,
     impressions: _Paths = (),
     clicks: _Paths = (),
     only_if: _Paths = (),
@@ -108,7 +110,7 @@ def compare(
     _check_order(settings, table)
     checked = _settings(settings)
     span = _span(impressions, clicks, only_if, start, stop, flush)
-    source = table_or_log(TableRows(table, label, time, request), span)
+    source = table_or_log(TableRows(table, label, time, request, weight), span)
     if axes := _axes(vary):
         chosen = variants.grid(axes, partial(_settings, settings))
     else:

@@ -55,12 +55,13 @@ class LogSpan:
 
 
 class TableRows(NamedTuple):
-    """Paths or a data frame, and the names of its columns."""
+    """Paths or a data frame, and the names of its columns, or else values for a frame's rows."""
 
     data: Any
-    label: str
-    time: str | None = None
-    request: str | None = None
+    label: Any
+    time: Any = None
+    request: Any = None
+    weight: Any = None
 
 
 class SavedModel(NamedTuple):
@@ -168,6 +169,12 @@ def open_table(
 ) -> tuple[TableFeed, PassInput]:
     fork = _load_fork(settings, fork_from)
     feed = table_feed(settings, *rows, variants)
+    if not (feed.positives and feed.negatives):
+        raise SettingsError(
+            f"{feed.name} has {feed.positives:,} positives and {feed.negatives:,} negatives to "
+            f"learn in {feed.columns.label!r}, and a model needs both. A positive is 1 or true. "
+            "0, -1 and false are negatives."
+        )
     learnt_until = _learnt_until(fork)
     _warn_if_repeats_are_unknown(fork, timed=feed.last_time is not None)
     if feed.last_time is None:

@@ -33,7 +33,7 @@ from stream_ftrl.snapshots.weights.file import Header, Version
 from stream_ftrl.snapshots.weights.sorted_weights import SortedWeights
 from stream_ftrl.sources.files import LineSource
 from stream_ftrl.sources.kafka.source import TopicSource
-from stream_ftrl.tables.objects import to_json
+from stream_ftrl.sources.objects import to_json
 from stream_ftrl.tools.api import replay
 from stream_ftrl.tools.simulate.messages import write_lines
 from stream_ftrl.tools.simulate.traffic import Traffic, TrafficBatch, scramble

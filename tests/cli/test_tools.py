@@ -10,7 +10,7 @@ import pytest
 from stream_ftrl.config.loading import load_settings
 from stream_ftrl.errors import SettingsError
 from stream_ftrl.tables.labelled import Columns
-from stream_ftrl.tables.table import SqlTable
+from stream_ftrl.tables.table import Table
 from stream_ftrl.tools.simulate.labelled_csv import LabelledCsv
 from tests.cli.replaying import replay
 from tests.golden import GOLDEN
@@ -64,7 +64,7 @@ def test_a_csv_log_goes_through_kafka_with_its_labels(deployment):
     [
         (b"clicked,t\n1,1700000000", "no column 'click'"),
         (b"click,t\nmaybe,1700000000", "row 1: the label 'maybe' is not"),
-        (b"click,t\n1,1700000000\n1", "Line: 3 Expected Number of Columns: 2 Found: 1"),
+        (b"click,t\n1,1700000000\n1", "line 3 has 1 cells, and the header on line 1 has 2"),
         (b"click,t\n1,14102100", "row 1: the time is not ISO 8601"),
         (b"click,t\n1,1700009000\n0,1700000000", "row 2: the time goes back"),
         (b"click,t,a\n1,1700000000,caf\xe9", "not UTF-8"),
@@ -74,7 +74,7 @@ def test_a_bad_csv_is_refused_before_anything_is_written(text, message, tmp_path
     (tmp_path / "log.csv").write_bytes(text)
     with pytest.raises(SettingsError, match=message):
         LabelledCsv(
-            SqlTable(tmp_path / "log.csv"), Columns("click", "t"), load_settings(MINIMAL), 1, 0
+            Table(tmp_path / "log.csv"), Columns("click", "t"), load_settings(MINIMAL), 1, 0
         )
 
 

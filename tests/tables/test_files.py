@@ -5,7 +5,6 @@ import gzip
 import io
 import json
 import random
-from contextlib import closing
 from decimal import Decimal
 
 import pyarrow as pa
@@ -13,16 +12,18 @@ import pyarrow.parquet as pq
 import pytest
 
 from stream_ftrl.errors import SettingsError
-from stream_ftrl.tables.table import SqlTable
+from stream_ftrl.tables.columns import text_of
+from stream_ftrl.tables.table import Table
 
 
 def read(data, *names):
     """The cells as text, before any is judged."""
-    with closing(SqlTable(data)) as table:
-        order = list(table.cells)
-        cells = [f"c{order.index(name)}::VARCHAR" for name in names or order]
-        rows = table.rows(f"SELECT {', '.join(cells)} FROM source")
-        return [list(names or order), *([cell or "" for cell in row] for row in rows)]
+    table = Table(data)
+    rows = [list(names or table.columns)]
+    for batch in table.batches(rows[0]):
+        texts = (text_of(column).fill_null("").to_pylist() for column in batch.values())
+        rows += map(list, zip(*texts, strict=True))
+    return rows
 
 
 def write(path, content):
@@ -138,7 +139,7 @@ def test_partitions_in_every_format_among_markers(content, tmp_path):
 def test_a_folder_fills_in_only_for_files_without_the_column(tmp_path):
     write(tmp_path / "site=a/0.parquet", {"x": [1], "site": ["own"]})
     write(tmp_path / "site=b/0.parquet", {"x": [2]})
-    assert [json.loads(site) for (site,) in read(tmp_path, "site")[1:]] == ["own", "b"]
+    assert read(tmp_path, "site") == [["site"], ["own"], ["b"]]
 
 
 def test_parts_of_different_types_keep_their_values(tmp_path):
@@ -146,28 +147,26 @@ def test_parts_of_different_types_keep_their_values(tmp_path):
     for number, column in enumerate(columns):
         write(tmp_path / f"{number}.parquet.gz", {"ad": column})
     write(tmp_path / "empty.parquet", {})
-    values = [json.loads(ad or "null") for (ad,) in read(tmp_path)[1:]]
-    assert values == [2**53, 2**53 + 1, 0.1, "a", None]
+    assert [ad for (ad,) in read(tmp_path)[1:]] == [str(2**53), str(2**53 + 1), "0.1", "a", ""]
 
 
 def test_bytes_are_text_or_else_base64_beside_a_part_of_another_type(tmp_path):
     write(tmp_path / "a.parquet", {"x": [b"ad", b"\xff"], "y": [0, 1]})
     write(tmp_path / "b.parquet", {"x": [7], "y": [0]})
-    assert read(tmp_path, "x") == [["x"], ['"ad"'], ['"/w=="'], ["7"]]
+    assert read(tmp_path, "x") == [["x"], ["ad"], ["/w=="], ["7"]]
 
 
-def test_wide_decimals_are_exact_or_refused_when_used(tmp_path):
+def test_wide_decimals_are_exact(tmp_path):
     small = [Decimal(random.Random(n).randrange(10**14)) for n in range(200)]
     kind = pa.decimal256(76, 38)
     columns = {"small": pa.array(small, kind), "ad": pa.array([Decimal(2**60)] * 200, kind)}
     path = write(tmp_path / "t.parquet", columns)
     assert [Decimal(value) for (value,) in read(path, "small")[1:]] == small
-    with pytest.raises(SettingsError, match=r"t\.parquet.*'ad' has decimals.*as text"):
-        read(path, "ad")
+    assert {Decimal(value) for (value,) in read(path, "ad")[1:]} == {2**60}
 
 
 def test_cells_of_several_lines_are_read_in_place_across_chunks(tmp_path, monkeypatch):
-    monkeypatch.setattr("stream_ftrl.tables.csv_files._CHUNK", 50)
+    monkeypatch.setattr("stream_ftrl.tables.csv_files.BATCH_BYTES", 50)
     monkeypatch.delattr("stream_ftrl.tables.csv_files.tidy")
     path = write(tmp_path / "t.csv", "x,y,z\n" + '1,"a\nb\nc",0\n' * 40)
     assert read(path)[1:] == [["1", "a\nb\nc", "0"]] * 40

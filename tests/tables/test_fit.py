@@ -11,6 +11,7 @@ from stream_ftrl.config.base import MINUTE
 from stream_ftrl.config.loading import build_settings
 from stream_ftrl.config.times import wall_time
 from stream_ftrl.errors import SettingsError
+from stream_ftrl.tables.feed import table_feed
 from stream_ftrl.tools.inputs import TableRows
 from stream_ftrl.tools.passes import PassOutputs, fit_table
 from tests.harness import cli
@@ -233,3 +234,142 @@ def test_an_id_that_names_a_request_is_refused():
     frame["impression_id"] = frame.index // 3
     with pytest.raises(SettingsError, match="repeats an id with other features"):
         stream_ftrl.fit(SETTINGS, frame, label="click")
+
+
+def rare_clicks(size=200_000):
+    """Two sites, whose true rates are 1% and 4%."""
+    rng = np.random.default_rng(0)
+    site = rng.integers(0, 2, size)
+    clicks = rng.random(size) < np.array([0.01, 0.04])[site]
+    return pd.DataFrame({"timestamp": START + np.arange(size), "site": site, "click": clicks})
+
+
+def by_site(result):
+    return result.scorer.predict_batch({"features": {"site": site}} for site in (0, 1))
+
+
+KEPT = {
+    "a tenth of the negatives": lambda frame, draws: np.where(frame.click, 1, 0.1),
+    "negatives by site": lambda frame, draws: np.where(frame.click, 1, 0.5 - 0.45 * frame.site),
+    "any row at any rate": lambda frame, draws: np.where(draws < 0.5, 0.1, 0.9),
+}
+
+
+@pytest.mark.parametrize("rate", [1, 0.3])
+@pytest.mark.parametrize("kept", KEPT)
+def test_weights_give_a_downsampled_table_its_true_rates(kept, rate):
+    frame, rng = rare_clicks(), np.random.default_rng(1)
+    chance = KEPT[kept](frame, rng.random(len(frame)))
+    table = frame.assign(w=1 / chance)[rng.random(len(frame)) < chance]
+    result = stream_ftrl.fit(
+        SETTINGS | {"sampling": {"negative_rate": rate}}, table, label="click", weight="w"
+    )
+    assert by_site(result) == pytest.approx([0.01, 0.04], rel=0.2)
+    assert list(result.report["field_importance"]) == ["site"]
+    learnt = table.iloc[result.predictions["row"]]
+    expected = learnt.w * np.where(learnt.click, 1, 1 / rate)
+    assert result.predictions["weight"] == pytest.approx(expected.to_numpy())
+
+
+def test_a_weight_of_zero_leaves_the_row_out_and_each_form_of_weights_agrees(tmp_path):
+    frame = simulated().assign(w=lambda frame: frame.index % 4 / 2)
+    expected = stream_ftrl.fit(SETTINGS, frame[frame.w > 0], label="click", weight="w")
+    frame.to_csv(tmp_path / "t.csv", sep=";", decimal=",", index=False)
+    for table, label, weight in [
+        (tmp_path / "t.csv", "click", "w"),
+        (frame, frame.click, frame.w),
+        (frame.drop(columns=["click", "w"]), frame.click.tolist(), frame.w.to_numpy()),
+    ]:
+        found = stream_ftrl.fit(SETTINGS, table, label=label, weight=weight)
+        assert found.report["model_digest"] == expected.report["model_digest"]
+
+
+def test_each_variant_of_a_comparison_multiplies_the_weights_by_its_own_sampling():
+    frame = simulated().assign(w=lambda frame: 0.5 + frame.index % 3)
+    rates = [0.25, 0.5]
+    found = stream_ftrl.compare(SETTINGS, frame, weight="w", vary={"sampling.negative_rate": rates})
+    for rate, row in zip(rates, found.report, strict=True):
+        settings = SETTINGS | {"sampling": {"negative_rate": rate}}
+        alone = stream_ftrl.fit(settings, frame, label="click", weight="w").report
+        assert row["log_loss"] == pytest.approx(alone["log_loss"], rel=1e-6)
+
+
+@pytest.mark.parametrize("weight", [-1, None, "heavy", float("inf"), 1e30])
+def test_a_bad_weight_is_refused(weight):
+    frame = simulated(30).assign(w=pd.Series([1, weight, *[1] * 28], dtype=object))
+    with pytest.raises(SettingsError, match=r"row 2: the weight '.*' is not a number from 0 to"):
+        stream_ftrl.fit(SETTINGS, frame, label="click", weight="w")
+
+
+@pytest.mark.parametrize(
+    ("label", "cause"),
+    [([0, 1], "has 2 values for 30 rows"), (np.zeros((30, 2)), "not this ndarray"), (None, "name")],
+)
+def test_values_that_cannot_be_the_labels_are_refused(label, cause):
+    with pytest.raises(SettingsError, match=f"`label` .*{cause}"):
+        stream_ftrl.fit(SETTINGS, simulated(30), label=label)
+
+
+@pytest.mark.parametrize(("click", "other"), [(-1, 0), (1, 1)])
+def test_a_table_of_one_class_is_refused_and_writes_no_weights(click, other, tmp_path):
+    frame = simulated()
+    frame.assign(click=np.where(frame.click, click, other)).to_csv(tmp_path / "t.csv", index=False)
+    (tmp_path / "c").write_text(json.dumps(SETTINGS))
+    options = "--label", "click", "--weights-out", tmp_path / "w"
+    done = cli("fit", "-c", tmp_path / "c", tmp_path / "t.csv", *options, code=2)
+    assert "a model needs both" in done.stderr
+    assert not (tmp_path / "w").exists()
+
+
+def test_a_time_that_the_settings_name_must_be_in_the_table():
+    settings, frame = SETTINGS | {"impressions": {"time": "shown_at"}}, simulated(300)
+    with pytest.raises(SettingsError, match=r"time is 'shown_at', but the table has no"):
+        stream_ftrl.fit(settings, frame, label="click")
+    assert "time" in stream_ftrl.fit(settings, frame, label="click", time="timestamp").predictions
+
+
+def learnt_rows(labels):
+    settings = build_settings(SETTINGS | {"sampling": {"negative_rate": 1}})
+    feed = table_feed(settings, pd.DataFrame({"site": "a", "click": labels}), "click")
+    return np.concatenate([examples.offsets for examples in iter(feed.next, None)])
+
+
+def in_time_order(rate, size=60_000):
+    return np.random.default_rng(0).random(size) < np.resize(rate, size)
+
+
+def with_rows(labels, rows, label):
+    labels[rows] = label
+    return labels
+
+
+@pytest.mark.parametrize(
+    "labels",
+    [
+        in_time_order(0.02),
+        in_time_order(0.5, 40),
+        in_time_order(np.geomspace(0.3, 0.01, 60_000)),
+        in_time_order(np.repeat([0.1, 0.01], 5000)),  # by day and by night
+        in_time_order(np.random.default_rng(1).beta(2, 3, 3000).repeat(20)),  # users' sessions
+        with_rows(in_time_order(0.05), slice(9000, 9040), True),  # a bot
+        np.resize([True, *[False] * 9], 60_000),  # the clicked item of each request comes first
+    ],
+)
+def test_a_table_without_times_keeps_its_order(labels):
+    assert (learnt_rows(labels) == np.arange(len(labels))).all()
+
+
+@pytest.mark.parametrize(
+    "labels",
+    [
+        np.sort(in_time_order(0.02)),
+        np.sort(in_time_order(0.5, 100))[::-1],
+        np.sort(in_time_order(0.02).reshape(30, -1)).ravel(),  # each day by itself
+        np.append(in_time_order(0.02), [True] * 200),  # late clicks
+        np.append(in_time_order(0.1), [False] * 9000),  # added negatives
+    ],
+)
+def test_a_table_whose_order_follows_the_label_is_shuffled(labels):
+    last = labels[learnt_rows(labels)[-len(labels) // 2 :]]
+    assert last.mean() == pytest.approx(labels.mean(), rel=0.2)
+    assert (learnt_rows(labels) != np.arange(len(labels))).mean() > 0.9

@@ -17,7 +17,7 @@ import pytest
 
 from stream_ftrl import Chooser, StreamFtrlError, fit
 from stream_ftrl.serving.reading.requests import without_nan
-from stream_ftrl.tables.objects import to_blobs, to_json
+from stream_ftrl.sources.objects import to_blobs, to_json
 
 SIZE = 60
 CLICKS = (np.random.default_rng(0).random(SIZE) < np.tile([0.8, 0.2, 0.5], SIZE // 3)).tolist()
@@ -144,10 +144,12 @@ def test_a_column_of_pandas(live, values, dtype, same):
     assert digest(column(values, dtype)) == live(same)
 
 
-def test_types_that_duckdb_lacks(live):
+def test_narrow_and_wide_numbers(live, tmp_path):
     halves, expected = np.array(repeated([4.3, 0.1, 2]), "f2"), live([4.3, 0.1, 2])
     assert digest(pa.table({"x": halves, "click": CLICKS})) == expected
     assert digest(pl.DataFrame({"x": halves, "click": CLICKS, "none": None})) == expected
+    pd.DataFrame({"x": halves, "click": CLICKS}).to_parquet(tmp_path / "t.parquet")
+    assert digest(tmp_path / "t.parquet") == expected
     wide = pl.Series(repeated([2**70, 2**70 + 1, None]), dtype=pl.Int128)
     assert digest(pl.DataFrame({"x": wide, "click": CLICKS})) == live([2**70, 2**70 + 1, None])
 
@@ -198,9 +200,12 @@ def test_names_of_columns(live):
         digest(twice, PLAIN)
 
 
-def test_an_index_is_no_feature():
-    frame, every = ads().set_axis([f"r{n}" for n in range(SIZE)]), {"*": "category"}
-    assert digest(frame, every) == digest(pa.table(frame), every) == digest(ads(), every)
+@pytest.mark.parametrize("name", [None, "row"])
+def test_an_index_is_no_feature(name, tmp_path):
+    frame = ads().set_axis(pd.Index([f"r{n}" for n in range(SIZE)], name=name))
+    frame.to_parquet(tmp_path / "t.parquet")
+    tables = frame, pa.table(frame), tmp_path / "t.parquet", ads()
+    assert len({digest(table, {"*": "category"}) for table in tables}) == 1
 
 
 @pytest.mark.parametrize("zone", [None, "Asia/Tokyo"])
@@ -214,14 +219,17 @@ def test_times_of_every_unit(unit, zone):
         assert list(result.predictions["time"].astype(int)) == list(seconds * 1000)
 
 
-def test_polars_needs_no_pyarrow():
+def test_scoring_dicts_does_not_import_pyarrow(scorer, tmp_path):
+    scorer.save(tmp_path / "weights")
     program = f"""
-import sys; sys.modules["pyarrow"] = None
-import polars, stream_ftrl
-frame = polars.DataFrame({ads().to_dict("list")})
-print(stream_ftrl.fit({settings(PLAIN)}, frame, label="click").report["model_digest"])"""
-    out = subprocess.check_output([sys.executable, "-c", program], text=True)
-    assert out.strip() == digest(ads(), PLAIN)
+import sys, stream_ftrl, stream_ftrl.serving.http.launch
+scorer, event = stream_ftrl.Scorer.load(sys.argv[1]), {CONTEXT}
+scorer.predict(event), scorer.predict_batch([event]), scorer.rank(event, [event])
+stream_ftrl.Chooser({{"p": scorer}}).choose(event, [event])
+print("pyarrow" in sys.modules)"""
+    assert (
+        subprocess.check_output([sys.executable, "-c", program, tmp_path / "weights"]) == b"False\n"
+    )
 
 
 @pytest.mark.parametrize("make", [pd.DataFrame, pl.DataFrame, pa.table])

@@ -107,16 +107,11 @@ def test_refusals_name_their_cause(files, message, tmp_path):
         table_events(tmp_path, spec_of({"x": "category"}))
 
 
-@pytest.mark.parametrize(
-    ("rows", "names"),
-    [
-        ([{"ad": 1, "Ad": 2}], "'ad' and 'Ad'"),
-        ([{"ad": 1}, {"Ad": 2}], "'ad' and 'Ad'"),
-        ([{"ID": 0, "user": {"tags": [1], "id": 1, "Id": 2}}], "'user.id' and 'user.Id'"),
-    ],
-)
-def test_parquet_whose_names_differ_only_in_case_is_refused(rows, names, tmp_path):
-    for number, row in enumerate(rows):
-        pq.write_table(pa.Table.from_pylist([row]), tmp_path / f"{number}.parquet")
-    with pytest.raises(SettingsError, match=f"{names} differ only in case"):
-        table_events(tmp_path, spec_of({"*": "category"}))
+def test_parquet_names_may_differ_in_case_within_a_file_but_not_between_files(tmp_path):
+    spec, row = spec_of({"*": "category"}), {"ad": 1, "Ad": 2, "user": {"id": 1, "Id": 2}}
+    pq.write_table(pa.Table.from_pylist([row]), tmp_path / "0.parquet")
+    assert hashed(spec, table_events(tmp_path, spec)) == live(spec, {"features": row})
+    for name in ("ad", "Ad"):
+        pq.write_table(pa.table({name: [1]}), tmp_path / f"{int(name == 'Ad')}.parquet")
+    with pytest.raises(SettingsError, match="'ad' and 'Ad' differ only in case"):
+        table_events(tmp_path, spec)

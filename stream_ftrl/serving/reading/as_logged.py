@@ -19,7 +19,7 @@ from stream_ftrl.serving.reading.shapes import Shapes
 from stream_ftrl.serving.reading.unknown_fields import UnknownFields
 from stream_ftrl.snapshots.weights.file import Header
 from stream_ftrl.snapshots.weights.sorted_weights import SortedWeights
-from stream_ftrl.tables.objects import BytesForms
+from stream_ftrl.sources.objects import BytesForms
 
 _EVENTS_AT_ONCE = 4096  # that are scanned together, since a tape is far larger than its events
 

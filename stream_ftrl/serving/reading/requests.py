@@ -7,28 +7,24 @@ object by object.
 import json
 import re
 from collections.abc import Iterable, Mapping, Sequence
-from contextlib import closing
 from functools import reduce
 from typing import Any, Protocol, TypeAlias
 
 import msgspec
 
 from stream_ftrl.batches import Blobs
-from stream_ftrl.config.events import WHOLE_EVENT, FeatureSettings
+from stream_ftrl.config.events import WHOLE_EVENT
 from stream_ftrl.errors import StreamFtrlError
 from stream_ftrl.events.features import FeatureSpec
 from stream_ftrl.events.parse_errors import MAX_DEPTH, MAX_SLATE_BYTES
 from stream_ftrl.events.paths import is_within
-from stream_ftrl.tables.layout import Layout, find
-from stream_ftrl.tables.objects import BytesForms, NoJsonError, to_blobs, to_json
-from stream_ftrl.tables.table import SqlTable, is_frame
+from stream_ftrl.sources.objects import BytesForms, NoJsonError, is_frame, to_blobs, to_json
 
 Event: TypeAlias = Mapping[str, Any] | bytes | str
 _Text: TypeAlias = bytes | msgspec.Raw
 _Members: TypeAlias = dict[str, msgspec.Raw]
 
 MEMBERS = msgspec.json.Decoder(dict[str, msgspec.Raw])
-_NUMBER = FeatureSettings(kind="number")
 _TEXT_OR_NAN = re.compile(rb'("(?:[^"\\]++|\\.)*+"?)|NaN|-?Infinity', re.DOTALL)
 _GROWTH = 16  # by which copies may multiply a request, beyond what a slate's may take
 
@@ -113,15 +109,15 @@ def row_events(
     frame: Any, specs: Sequence[FeatureSpec], numbers: Sequence[str], are_candidates: bool = False
 ) -> Blobs:
     """Return a frame's rows as events: every model's features, and the columns in `numbers`."""
-    with closing(SqlTable(frame)) as table:
-        if are_candidates:
-            specs = [_for_bare_items(spec, table.columns) for spec in specs]
-        found = {path: name for path in numbers if (name := find(table, path, WHOLE_EVENT))}
-        beside = {path: table.cell(name).feature(_NUMBER) for path, name in found.items()}
-        shapes = []
-        for first in {spec.path: spec for spec in specs}.values():
-            event = Layout(table, [first, *specs], numbers).event_sql(beside, found.values())
-            shapes.append(table.texts(f"SELECT {event} FROM source"))
+    from stream_ftrl.tables.layout import Layout, find  # dicts need no PyArrow
+    from stream_ftrl.tables.table import Table
+
+    table = Table(frame)
+    if are_candidates:
+        specs = [_for_bare_items(spec, table.columns) for spec in specs]
+    found = {path: name for path in numbers if (name := find(table, path, WHOLE_EVENT))}
+    firsts = {spec.path: spec for spec in specs}.values()
+    shapes = [Layout(table, [first, *specs], numbers).all_events(found) for first in firsts]
     return reduce(_merged_rows, shapes)
 
 
@@ -170,7 +166,7 @@ def as_table_or_list(events: Iterable[Any], specs: Sequence[FeatureSpec]) -> Any
     elif listed and all(hasattr(type(each), "iloc") and each.ndim == 1 for each in listed):
         import pandas as pd
 
-        # One query for all. No column is made wider, which would round its ids.
+        # One table for all. No column is made wider, which would round its ids.
         rows = [dict(zip(each.index, each.to_numpy(), strict=True)) for each in listed]
         return pd.DataFrame(rows, dtype=object)
     return listed

@@ -68,7 +68,7 @@ def print_table_findings(sample: TableSample) -> list[str]:
     print(f"table: {sample.size:,} rows from {sample.name}")
     made_up = (events.request_id, *events.id_parts)
     _print_fields([{p: v for p, v in row.items() if p not in made_up} for row in sample.rows])
-    time = repr(events.time) if sample.timed else "none, so rows are shuffled (see --time)"
+    time = repr(events.time) if sample.timed else "none (see --time)"
     print(f"label: {sample.label!r}. time: {time}.")
     print(f"usable: {findings.usable:,}. clicked: {findings.clicked:,}.")
     if unlearnt := sample.size - findings.usable - sum(count for count, _ in findings.malformed):

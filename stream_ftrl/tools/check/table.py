@@ -3,10 +3,11 @@
 import re
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import closing, suppress
+from contextlib import closing
 from typing import Any, NamedTuple
 
 import numpy as np
+import pyarrow as pa
 
 from stream_ftrl.batches import NO_REQUEST, Blobs, Examples, Records
 from stream_ftrl.config.events import (
@@ -22,11 +23,12 @@ from stream_ftrl.events.explaining import explain_parse_error
 from stream_ftrl.events.features import ALL_OTHERS, field_id
 from stream_ftrl.events.parse_errors import MAX_NUMBER, ParseError
 from stream_ftrl.metrics.recent import RecentExamples
+from stream_ftrl.tables.columns import Column, Kind, blobs_of, json_of, matches, objects
 from stream_ftrl.tables.feed import table_feed
-from stream_ftrl.tables.layout import object_sql
-from stream_ftrl.tables.sql import UNTYPED
-from stream_ftrl.tables.survey import feature_sqls
-from stream_ftrl.tables.table import SqlTable
+from stream_ftrl.tables.labelled import labels_of
+from stream_ftrl.tables.layout import NUMBER
+from stream_ftrl.tables.survey import Form, Survey, by_cell, floats_of
+from stream_ftrl.tables.table import Table
 from stream_ftrl.tools.check.features import features_path, is_amount, is_id
 from stream_ftrl.tools.check.fields import (
     RECORD,
@@ -50,8 +52,8 @@ _TIME = (
     r"(time|time ?stamp|date ?time|ts|at|date)( (utc|ms|millis|micros))?"
 )
 _PRINTED = re.compile(r"\[.*\]|\{[^:]*\}", re.DOTALL)
-_WITH_COMMA = re.compile(r"[-+]?[\d.]+,[\d.]+")
-_NUMBER, _LIST = FeatureSettings(kind="number"), FeatureSettings(kind="list")
+_NUMERIC = re.compile(r"(?i)[-+\d\s.,'\u2019e]*|#?n/?a|<na>|none|null|nan")
+_LIST = FeatureSettings(kind="list")
 _VECTOR = FeatureSettings(kind="dot", of=("", ""))
 _SPREAD = 2000  # rows
 
@@ -63,12 +65,12 @@ class Numbers(NamedTuple):
     fractions: bool
 
 
-def find_label(table: SqlTable) -> str:
+def find_label(table: Table) -> str:
     """The one column that has nothing but labels, and is named as a label is."""
-    plain = _with_only_labels(table, [name for name in table.cells if _is_called(name, _LABEL)])
+    plain = _with_only_labels(table, [name for name in table.columns if _is_called(name, _LABEL)])
     if len(plain) == 1:
         return plain[0]
-    choices = plain or _with_only_labels(table, list(table.cells))
+    choices = plain or _with_only_labels(table, list(table.columns))
     known = f"These have only 0 and 1: {', '.join(map(repr, choices[:30]))}."
     raise SettingsError(
         f"say which column of {table.name} is the label, with --label. "
@@ -76,32 +78,41 @@ def find_label(table: SqlTable) -> str:
     )
 
 
-def _with_only_labels(table: SqlTable, names: list[str]) -> list[str]:
+def _with_only_labels(table: Table, names: list[str]) -> list[str]:
     """Return those of these columns that have both labels, and nothing else."""
-    if not names:
-        return []
-    tests = (f"min({table.cell(n).label()}), max({table.cell(n).label()})" for n in names)
-    [ends] = table.rows(f"SELECT {', '.join(tests)} FROM source")
-    return [name for n, name in enumerate(names) if ends[2 * n : 2 * n + 2] == (0, 1)]
+    seen = {name: set[int]() for name in names}
+    for batch in table.batches(names) if names else ():
+        for name in names:
+            if seen[name] <= {0, 1}:
+                seen[name].update(np.unique(labels_of(batch[name])).tolist())
+    return [name for name in names if seen[name] == {0, 1}]
 
 
-def find_id(table: SqlTable, events: ImpressionSettings) -> str | tuple[str, ...]:
-    if "id" in events.model_fields_set or events.id in table.cells:
+def find_id(table: Table, events: ImpressionSettings) -> str | tuple[str, ...]:
+    if "id" in events.model_fields_set or events.id in table.columns:
         return events.id
-    for name in sorted(table.cells, key=len, reverse=True):
+    for name in sorted(table.columns, key=len, reverse=True):
         if _is_called(name, _ID):
-            unique = f"count(DISTINCT nullif({table.cell(name).category()}, 'null')) = count(*)"
-            if table.rows(f"SELECT {unique} FROM source")[0][0]:
+            ids = pa.chunked_array(json_of(by_cell(each[name])) for each in table.batches([name]))
+            if len(ids.drop_null().unique()) == len(ids):
                 return name
     return events.id
 
 
-def spread_rows(table: SqlTable, size: int) -> list[Flat]:
-    """A few from all over the table, with every cell as a category."""
-    event = object_sql({name: table.cell(name).category() for name in table.cells})
-    rows = "SELECT *, row_number() OVER () AS place FROM source"
-    query = f"SELECT {event} FROM ({rows}) WHERE hash(place) % {size // _SPREAD + 1} = 0"
-    return flat_rows(Records.of(table.texts(query)))
+def spread_rows(table: Table) -> tuple[list[Flat], int]:
+    """Return rows from all over the table, with every cell as a category, and how many it has."""
+    rng = np.random.default_rng(0)
+    drawn: list[tuple[float, bytes]] = []
+    size = 0
+    for batch in table.batches(table.columns):
+        draws = rng.random(len(batch[table.columns[0]].values))
+        size += len(draws)
+        rows = np.flatnonzero(draws * size < _SPREAD)
+        cells = {name: by_cell(column.take(rows)) for name, column in batch.items()}
+        events = blobs_of(objects(cells, len(rows)))
+        drawn += zip(draws[rows].tolist(), map(events.item, range(len(rows))), strict=True)
+        drawn = [(draw, event) for draw, event in drawn if draw * size < _SPREAD]
+    return flat_rows(Records.of(Blobs.of([event for _, event in drawn]))), size
 
 
 def with_time(events: ImpressionSettings, rows: list[Flat], given: bool) -> ImpressionSettings:
@@ -114,49 +125,52 @@ def with_time(events: ImpressionSettings, rows: list[Flat], given: bool) -> Impr
     return events.model_copy(update={"time": found.path, "time_format": pattern})
 
 
-def whole_columns(table: SqlTable, names: list[str], rows: list[Flat]) -> dict[str, Numbers]:
+def whole_columns(table: Table, names: list[str], rows: list[Flat]) -> dict[str, Numbers]:
     """One word in a million rows makes a column a category, and one fraction makes it a number."""
-    with_commas: dict[str, str] = {}
-    for name, values in columns(rows).items():
-        untyped = name in names and table.cell(name).type == UNTYPED
-        if untyped and any(_WITH_COMMA.fullmatch(str(value)) for value in values):
-            with suppress(SettingsError):  # what could be either of two numbers stays text
-                with_commas |= feature_sqls(table, {name: _NUMBER})
+    sampled = columns(rows)
+    # Most columns of text show it in the sample, and need not be read to the end.
+    undecided = [
+        name
+        for name in names
+        if not (is_id(name) or named(name, "version"))
+        and all(_NUMERIC.fullmatch(str(value)) for value in sampled.get(name, ()))
+    ]
+    survey = Survey(table, dict.fromkeys(undecided, NUMBER)).complete()
+    found: dict[str, list[Numbers]] = {name: [] for name in names}
+    for batch in table.batches(undecided) if undecided else ():
+        for name in undecided:
+            found[name] += _numbers(survey, name, batch[name])
+    return {
+        name: Numbers(
+            only=bool(parts) and all(part.only for part in parts),
+            fractions=any(part.fractions for part in parts),
+        )
+        for name, parts in found.items()
+    }
 
-    def tests(name: str) -> str:
-        cell = table.cell(name)
-        plain = cell.feature(_NUMBER) if cell.type == UNTYPED else cell.category()
-        as_sql = f"nullif({with_commas.get(name, plain)}, 'null')"
-        number = f"try_cast({as_sql} AS DOUBLE)"
-        only = f"count({as_sql}) = count({number}) AND max(abs({number})) <= {MAX_NUMBER}"
-        if cell.type == UNTYPED:
-            only += rf" AND NOT bool_or(regexp_matches({cell.text}, '^0\d+$'))"  # a code
-        if cell.type == UNTYPED and not is_amount(name):
+
+def _numbers(survey: Survey, name: str, column: Column) -> list[Numbers]:
+    """Return what a batch of a column holds, unless all of it is absent."""
+    text = [Numbers(only=False, fractions=False)]
+    if column.kind == Kind.CELLS:
+        try:
             # No program prints both 1.10 and 1.2 for numbers, so these are versions.
-            places = rf"length(nullif(regexp_extract({cell.text}, '\.(\d+)$', 1), ''))"
-            padded = rf"bool_or(regexp_matches({cell.text}, '\.\d+0$'))"
-            only += f" AND NOT ({padded} AND min({places}) < max({places}))"
-        return f"{only}, bool_or({number} <> floor({number}))"
-
-    def tested(names: list[str], source: str) -> Iterator[tuple[str, bool | None, bool | None]]:
-        query = f"SELECT {', '.join(map(tests, names))} FROM {source}"
-        found = table.rows(query)[0] if names else ()
-        return zip(names, found[::2], found[1::2], strict=True)
-
-    # Most columns of text show it in their first rows, and need not be read to the end.
-    unnamed = [name for name in names if not (is_id(name) or named(name, "version"))]
-    at_first = tested(unnamed, f"(FROM source LIMIT {_SPREAD})")
-    undecided = [name for name, only, _ in at_first if only is not False]
-    numbers = dict.fromkeys(names, Numbers(only=False, fractions=False))
-    for name, only, fractions in tested(undecided, "source"):
-        numbers[name] = Numbers(bool(only), bool(fractions))
-    return numbers
+            are_versions = Form.END_ZERO in survey.forms(name) and not is_amount(name)
+        except SettingsError:  # what could be either of two numbers stays text
+            return text
+        if are_versions or matches(column.values, r"0\d+").true_count:  # or codes
+            return text
+        column = survey.column(name, column)
+    texts = json_of(column).drop_null()
+    values = floats_of(Column(texts))
+    only = (np.abs(values) <= MAX_NUMBER).all()
+    return [Numbers(bool(only), bool((values % 1 > 0).any()))] if len(values) else []
 
 
 def readings(numbers: dict[str, Numbers], rows: list[Flat]) -> dict[str, FeatureSettings]:
     """Entries for the columns whose text a live event would have as a number or an array."""
     fields = {
-        name: _NUMBER
+        name: NUMBER
         for name, found in numbers.items()
         if found.only and (found.fractions or is_amount(name))
     }
@@ -217,19 +231,20 @@ def sample_table(
     """Without `guess`, only the label is looked for, and the rest is as in `fit`."""
     given = {key: name for key, name in (("time", time), ("request_id", request)) if name}
     events = settings.impressions.model_copy(update=given)
-    with closing(SqlTable(data)) as table:
-        name, size = table.name, table.rows("SELECT count(*) FROM source")[0][0]
-        if not size:
-            raise SettingsError(f"{name} has no rows")
-        label = label or find_label(table)
-        spread = spread_rows(table, size)
-        if guess:
-            events = with_time(events, spread, bool(time))
-            events = events.model_copy(update={"id": find_id(table, events)})
-        own = {label, events.time, events.request_id, *events.id_parts}
-        others = [column for column in table.cells if column not in own]
-        numbers = whole_columns(table, others, spread)
-        wanted = min(_MOST_ROWS, _MOST_CELLS // len(table.cells))
+    table = Table(data)
+    name = table.name
+    spread, size = spread_rows(table)
+    if not size:
+        raise SettingsError(f"{name} has no rows")
+    label = label or find_label(table)
+    if guess:
+        events = with_time(events, spread, bool(time))
+        events = events.model_copy(update={"id": find_id(table, events)})
+    own = {label, events.time, events.request_id, *events.id_parts}
+    numbers = whole_columns(
+        table, [column for column in table.columns if column not in own], spread
+    )
+    wanted = min(_MOST_ROWS, _MOST_CELLS // len(table.columns))
 
     path = events.features if "features" in events.model_fields_set else WHOLE_EVENT
     everything = {

@@ -68,9 +68,15 @@ class TrainedVariant:
     """A variant's model and scores. It learns its own sample, and is judged on all the rows."""
 
     def __init__(
-        self, variant: Variant, restored: Restored | None, schedule: PublishSchedule | None
+        self,
+        variant: Variant,
+        restored: Restored | None,
+        schedule: PublishSchedule | None,
+        table_rate: float | None = None,
     ) -> None:
+        """`table_rate` is the rate at which a table was sampled, whose rows have own weights."""
         self.variant = variant
+        self._table_rate = table_rate
         self._progressive = _Score()
         self._served = _Score() if schedule else None
         self.stored_rate: float | None = None
@@ -146,6 +152,8 @@ class TrainedVariant:
     def _weights(self, rows: LabelledRows) -> Floats:
         """Return the rows' importance weights. Stored examples may be sampled more thinly."""
         weights = importance(rows.draws, self.variant.settings.sampling.negative_rate)
+        if self._table_rate:
+            return rows.weights / importance(rows.draws, self._table_rate) * weights
         thinner = (weights > 0) & (rows.weights > weights)
         weights[thinner] = rows.weights[thinner]
         if thinner.any() and self.stored_rate is None:
@@ -228,10 +236,11 @@ class Comparison:
         ]
         trained: dict[int, TrainedVariant] = {}
         self._groups = []
+        rate = settings.sampling.negative_rate if source.is_table else None
         for first in sorted(set(map(readings.index, readings))):
             schedule = source.schedule(variants[first].settings, with_layer)
             own = {
-                at: TrainedVariant(variant, source.restored(variant.settings), schedule)
+                at: TrainedVariant(variant, source.restored(variant.settings), schedule, rate)
                 for at, variant in enumerate(variants)
                 if readings[at] == readings[first]
             }

@@ -41,6 +41,11 @@ class NoJsonError(Exception):
     """The text names the member and its type."""
 
 
+def is_frame(value: object) -> bool:
+    """Return whether it is a table of pandas, Polars or Arrow, none of which need be loaded."""
+    return hasattr(value, "__arrow_c_stream__") and hasattr(value, "columns")
+
+
 def to_json(value: Any, forms: BytesForms = _CANONICAL) -> bytes:
     with suppress(TypeError, ValueError, RecursionError):
         if _is_plain(value):

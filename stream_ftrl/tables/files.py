@@ -1,0 +1,188 @@
+"""Tells the files' format, and reads Parquet, JSON Lines and partition folders."""
+
+import os
+import re
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import ExitStack, suppress
+from functools import partial
+from pathlib import Path
+from urllib.parse import unquote
+from uuid import UUID
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from stream_ftrl.config.encoding import check_encoding
+from stream_ftrl.errors import SettingsError
+from stream_ftrl.events.parse_errors import ParseError
+from stream_ftrl.sources.files import LineSource, fixed_part, open_bytes, open_lines
+from stream_ftrl.tables.columns import Column, Kind, from_arrow, from_objects
+from stream_ftrl.tables.csv_files import csv_part
+from stream_ftrl.tables.nested import Members, scanned
+from stream_ftrl.tables.parts import BATCH_BYTES, Part, Rows, batch_rows, index_of, reading
+
+_FORMATS = {".parquet": "Parquet", ".pq": "Parquet", ".csv": "CSV", ".tsv": "CSV", ".tab": "CSV"}
+_FORMATS |= dict.fromkeys((".jsonl", ".ndjson", ".json"), "JSON Lines")
+_PACKED = ".gz", ".zst", ".zstd"
+_READ = "Give Parquet, CSV, TSV or JSON Lines, plain or as .gz or .zst"
+_UNREAD = {
+    rb"\xff\xfe\0\0|\0\0\xfe\xff": "UTF-32. Save it as UTF-8",
+    rb"\xff\xfe|\xfe\xff": "UTF-16. Save it as UTF-8",
+    rb"\x1f\x8b": "gzip. End its name in .gz",
+    rb"\x28\xb5\x2f\xfd": "zstd. End its name in .zst",
+    rb"PAR1\x15": "Parquet that is packed or cut short. Unpack it, or copy it again",
+    rb"PK\x03\x04|\xd0\xcf\x11\xe0": f"a zip file or a spreadsheet. {_READ}",
+    rb"BZh9|\xfd7zXZ|\x04\x22\x4d\x18": f"bzip2, xz or LZ4. {_READ}",
+    rb"Obj\x01|ORC[\n\x11]|ARROW1": f"Avro, ORC or Arrow. {_READ}",
+    rb"[^\0]{0,7}\0": "UTF-16, or not text. Save it as UTF-8",
+}
+_LOGS = {"_delta_log": "a Delta", "metadata/*.metadata.json*": "an Iceberg", ".hoodie": "a Hudi"}
+
+
+def file_parts(named: Sequence[Path], paths: Sequence[Path]) -> list[Part]:
+    """Return a part for each of the `paths`, which the `named` files, globs and folders hold."""
+    if len(paths) > 1 or not named[0].is_file():  # one file, named by itself, is what it is
+        _refuse_logged_tables(paths)
+    forms = {path: form for path in paths if (form := _format(path))}
+    examples = {form: path for path, form in forms.items()}
+    if len(examples) > 1:
+        (one, first), (other, second), *_ = examples.items()
+        raise SettingsError(
+            f"the files mix {one} and {other}, as {first} and {second} do: give files of one format"
+        )
+    parts = []
+    readers = {"Parquet": _parquet_part, "JSON Lines": _json_part, "CSV": csv_part}
+    for path, folders in _partitions(named, list(forms)).items():
+        with reading(path):
+            part = readers[forms[path]](path)
+        parts += [part._replace(folders=folders)] if part.columns else []
+    if not parts:
+        raise SettingsError(f"{paths[0]} is empty")
+    _check_names(parts, "CSV" in examples)
+    return parts
+
+
+def _refuse_logged_tables(paths: Sequence[Path]) -> None:
+    folders = {path.parent.resolve() for path in paths}
+    for folder in sorted({above for each in folders for above in (each, *each.parents)}):
+        for log, kind in _LOGS.items():
+            if any(folder.glob(log)):
+                raise SettingsError(
+                    f"{folder} is {kind} table, whose files also hold replaced and deleted rows. "
+                    "Export its current rows as plain Parquet, or read it with its own library "
+                    "and give the frame to stream_ftrl.fit."
+                )
+
+
+def _check_names(parts: list[Part], must_be_equal: bool) -> None:
+    """Refuse files in which one column would be read as two."""
+    first = parts[0]
+    for part in parts:
+        odd = sorted({*part.columns} ^ {*first.columns})
+        if must_be_equal and odd:
+            raise SettingsError(
+                f"only one of {first.name} and {part.name} has a column {odd[0]!r}. "
+                "Each file needs a header, with the same names."
+            )
+        lacking = {name.lower(): name for name in odd if name in first.columns}
+        for name in odd:
+            if (other := lacking.get(name.lower(), name)) != name and name in part.columns:
+                raise SettingsError(
+                    f"the columns {other!r} and {name!r} differ only in case, in {first.name} "
+                    f"and {part.name}. Rename one."
+                )
+
+
+def _partitions(named: Sequence[Path], paths: list[Path]) -> dict[Path, dict[str, str | None]]:
+    """Return each file's `name=value` folders, beneath the one that holds all that was named."""
+    root = os.path.commonpath([os.path.normpath(fixed_part(each).absolute()) for each in named])
+    relative = {path: f"/{os.path.relpath(path, root)}" for path in paths}
+    names = dict.fromkeys(re.findall(r"/([^/=\n]+)=[^/\n]*(?=/)", "\n".join(relative.values())))
+    if not names:
+        return {path: {} for path in paths}
+    from pyarrow import dataset
+
+    hive = dataset.HivePartitioning(pa.schema((unquote(name), pa.string()) for name in names))
+    with reading(root):
+        keys = {path: dataset.get_partition_keys(hive.parse(relative[path])) for path in paths}
+    found: dict[Path, dict[str, str | None]] = {path: {} for path in paths}
+    for name in hive.schema.names:
+        values = {path: keys[path].get(name) for path in paths}
+        # Hours and days are padded so that folders sort. Beside `007`, they may be ids.
+        are_whole = all(re.fullmatch(r"0?\d|[1-9]\d*", each or "0") for each in values.values())
+        for path, value in values.items():
+            found[path][name] = str(int(value)) if value and are_whole else value
+    return found
+
+
+def _format(path: Path) -> str | None:
+    """Tell a format by its content, since warehouses write parts with no extension."""
+    if not path.is_file():
+        raise SettingsError(f"{path} is not a regular file, and a table is read twice")
+    check_encoding(str(path.absolute()), f"the path {path.absolute()}")
+    with suppress(OSError), path.open("rb") as file:
+        start = file.read(4)
+        file.seek(-4, os.SEEK_END)
+        if start == file.read() == b"PAR1":
+            return "Parquet"
+    with reading(path), open_bytes(path) as file:
+        head = file.read(256)
+    for pattern, cause in _UNREAD.items():
+        if re.match(pattern, head):
+            raise SettingsError(f"cannot read {path}: it is {cause}.")
+    suffix = Path(path.stem if path.suffix in _PACKED else path).suffix.lower()
+    is_json = head.removeprefix(b"\xef\xbb\xbf").lstrip().startswith(b"{")
+    return _FORMATS.get(suffix, "JSON Lines" if is_json else "CSV") if head else None
+
+
+def _parquet_part(path: Path) -> Part:
+    schema = pq.read_schema(path)
+    exact = {field.name for field in schema if not pa.types.is_floating(field.type)}
+    return Part(str(path), schema.names, partial(_read_parquet, path), exact, index_of(schema))
+
+
+def _read_parquet(path: Path, names: Collection[str]) -> Iterator[Rows]:
+    with pq.ParquetFile(
+        path, buffer_size=2**16, pre_buffer=False, coerce_int96_timestamp_unit="us"
+    ) as file:
+        read = partial(file.iter_batches, columns=list(names), use_threads=False)
+        # The first rows show how wide rows are. The file's sizes hide that behind dictionaries.
+        first = next(read(16), None)
+        logical = {column.path: column.logical_type.type for column in file.schema}
+        for batch in read(batch_rows(first.columns)) if first is not None else ():
+            found = {name: _parquet_column(batch[name], logical.get(name)) for name in names}
+            yield Rows(batch.num_rows, found)
+
+
+def _parquet_column(values: pa.Array, logical_type: str | None) -> Column:
+    """Read JSON and UUIDs in one way, whether or not this PyArrow has types for them."""
+    if logical_type == "UUID" and values.type == pa.binary(16):
+        return from_objects(each and UUID(bytes=each) for each in values.to_pylist())
+    column = from_arrow(values)
+    return column._replace(kind=Kind.JSON) if logical_type == "JSON" else column
+
+
+def _json_part(path: Path) -> Part:
+    def read(names: Collection[str]) -> Iterator[Rows]:
+        return (Rows(len(each.parse_errors), each.named(names)) for each in _json_lines(path))
+
+    names = sorted({name for each in _json_lines(path) for name in each.names})
+    return Part(str(path), names, read, exact=set(names))
+
+
+def _json_lines(path: Path) -> Iterator[Members]:
+    with ExitStack() as stack:
+        _, content = open_lines(path, stack)  # it names an array, or indented JSON
+        if content.peek(1).startswith((b"#", b"//", b"```")):
+            raise SettingsError(f"{path}, line 1: JSON has no comments or fences. Remove them.")
+        lines = LineSource(str(path), content, block=BATCH_BYTES)
+        while not lines.exhausted.all():
+            records = lines.read()
+            members = scanned(records.values)
+            for row in np.flatnonzero(members.parse_errors):
+                cause = ParseError(members.parse_errors[row]).cause
+                raise SettingsError(
+                    f"Malformed JSON in {path}, line {records.offsets[row]}: {cause}"
+                )
+            yield members
