@@ -77,9 +77,9 @@ def test_a_draft_splits_shared_topics_of_unequal_sizes(deployment):
     samples = sample_topics(settings)
     assert (samples.sides[0].partitions, samples.sides[0].records.size) == (5, len(lines))
     assert "holds both impressions and clicks" in " ".join(print_findings(settings, samples))
-    text, problems = draft(settings, samples)
-    assert not problems
-    deployment.config.write_text(text)
+    drafted = draft(settings, samples)
+    assert not drafted.problems
+    deployment.config.write_text(drafted.text)
     assert deployment.replay("--flush")["impressions"]["positive"] == positive
 
 
@@ -89,9 +89,9 @@ def test_a_draft_finds_win_notices_in_the_topic_of_the_clicks(deployment, capsys
     tracked = sorted(wins + clicks, key=lambda event: event["timestamp"])
     for topic, events in ((deployment.impressions, bids), (deployment.clicks, tracked)):
         deployment.send(topic.name, [(json.dumps(event).encode(), 0) for event in events])
-    text, problems = draft(deployment.settings, sample_topics(deployment.settings))
-    assert not problems
-    settings = build_settings(yaml.safe_load(text))
+    drafted = draft(deployment.settings, sample_topics(deployment.settings))
+    assert not drafted.problems
+    settings = build_settings(yaml.safe_load(drafted.text))
     assert (settings.only_if.topic, settings.only_if.label_id) == (deployment.clicks.name, "token")
     assert not print_findings(settings, sample_topics(settings))
     share = re.search(r"are confirmed: ([\d.]+)%", capsys.readouterr().out)[1]
