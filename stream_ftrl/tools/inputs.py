@@ -169,7 +169,7 @@ def open_table(
 ) -> tuple[TableFeed, PassInput]:
     fork = _load_fork(settings, fork_from)
     feed = table_feed(settings, *rows, variants)
-    if not (feed.positives and feed.negatives):
+    if not (fork or (feed.positives and feed.negatives)):
         raise SettingsError(
             f"{feed.name} has {feed.positives:,} positives and {feed.negatives:,} negatives to "
             f"learn in {feed.columns.label!r}, and a model needs both. A positive is 1 or true. "

@@ -183,8 +183,13 @@ def test_a_fork_may_go_on_with_one_label(tmp_path):
     frame = simulated()
     first = fit(SETTINGS, frame, label="click")
     files = events(tmp_path, 20, 0, start=int(frame.timestamp.max()) + 1)
-    second = replay(SETTINGS, **files, flush=True, fork_from=first)
-    assert second.scorer.predict_batch(frame).mean() < first.scorer.predict_batch(frame).mean()
+    unclicked = frame[:20].assign(click=False, timestamp=frame.timestamp.max() + 1)
+    before = first.scorer.predict_batch(frame).mean()
+    for second in (
+        replay(SETTINGS, **files, flush=True, fork_from=first),
+        fit(SETTINGS, unclicked, label="click", fork_from=first),
+    ):
+        assert second.scorer.predict_batch(frame).mean() < before
 
 
 # Comparisons and drafts
