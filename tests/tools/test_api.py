@@ -223,6 +223,12 @@ def test_a_draft_shows_as_the_commands_and_goes_into_fit(on_disk):
     assert yaml.safe_load(str(drafted))["features"] == {"site": "category", "ad": "ignore"}
 
 
+def test_a_draft_of_a_table_without_times_goes_into_fit():
+    frame = simulated().drop(columns="timestamp")
+    drafted, listed = (fit(each, frame, label="click") for each in (draft(frame), SETTINGS))
+    assert digest(drafted) == digest(listed)
+
+
 def test_a_draft_of_files_goes_into_replay():
     assert replay(draft(**FILES), **FILES, flush=True).report["impressions"]["positive"] > 0
 

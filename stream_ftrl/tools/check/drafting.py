@@ -136,11 +136,14 @@ def _draft_table(sample: TableSample) -> Draft:
     findings = examine_table(drafted, sample)
     drafted, leaks = _without_leaks(_with_same_names_for_clicks(drafted), findings.leaks)
     notes += leaks + _explore_note(drafted) + _TABLE.format(label=sample.label)
+    tree = _tree(drafted, None)
     if not sample.timed:
+        if "time" not in settings.impressions.model_fields_set:
+            del tree["impressions"]["time"]  # `fit` would insist on that column
         notes += "# No column is plainly the time. If one is, draft again with --time.\n"
     problems = (examine_table(drafted, sample) if leaks else findings).problems
     problems = problems if found else [f"could not work out {_NO_FEATURE}"]
-    return _finished(settings, _tree(drafted, None), notes, problems)
+    return _finished(settings, tree, notes, problems)
 
 
 def _by_whole_columns(sample: TableSample) -> list[Flat]:
