@@ -1,6 +1,7 @@
 """An online click-model trainer for Kafka.
 
 The public API is `fit`, `replay`, `compare`, `draft`, `Scorer`, `Chooser` and `StreamFtrlError`.
+`FTRLClassifier` is public too, but needs scikit-learn, so `import *` leaves it out.
 Every module is internal, and may change.
 """
 
@@ -12,6 +13,7 @@ if TYPE_CHECKING:
     from stream_ftrl.serving.chooser import Chooser
     from stream_ftrl.serving.scorer import Scorer
     from stream_ftrl.tools.api import compare, draft, fit, replay
+    from stream_ftrl.tools.estimator import FTRLClassifier as FTRLClassifier
 
 __version__ = "0.3.0"
 __all__ = ["Chooser", "Scorer", "StreamFtrlError", "compare", "draft", "fit", "replay"]
@@ -27,6 +29,10 @@ def __getattr__(name: str) -> Any:
         from stream_ftrl.serving.chooser import Chooser
 
         return Chooser
+    if name == "FTRLClassifier":
+        from stream_ftrl.tools.estimator import FTRLClassifier
+
+        return FTRLClassifier
     if name in ("compare", "draft", "fit", "replay"):
         from stream_ftrl.tools import api
 

@@ -28,6 +28,12 @@ def calls():
             yield from (f"{name}.{method}" for method, _ in methods if method[0] != "_")
         else:
             yield f"stream_ftrl.{name}"
+    own = inspect.getmembers_static(stream_ftrl.FTRLClassifier, inspect.isfunction)
+    yield from (each.__qualname__ for name, each in own if _is_ours(name, each))
+
+
+def _is_ours(name, function):
+    return name[0] != "_" and function.__module__.startswith("stream_ftrl")
 
 
 def test_every_command_and_public_call_has_an_entry():

@@ -12,7 +12,8 @@ from typing import NamedTuple
 import stream_ftrl
 from benchmarks.common import STREAM_FTRL, Cost, cpu_seconds, run
 from benchmarks.interface.workload import Workload
-from stream_ftrl import Chooser, Scorer
+from stream_ftrl import Chooser, FTRLClassifier, Scorer
+from stream_ftrl.config.loading import load_settings
 from stream_ftrl.trainer.operations import list_weights
 from tests.harness import Process
 from tests.serving.server import serving
@@ -284,6 +285,20 @@ def choose(work: Workload) -> Cost:
     return warm(chooser.choose, *work.request, count=3)
 
 
+def classifier(method: str, per: str, beside: str | None = None) -> Entry:
+    """Return the entry of a method of a classifier that has learnt the whole table."""
+
+    def measure(work: Workload) -> Cost:
+        table = work.shop.table
+        labels = table["click"].to_numpy()
+        fitted = FTRLClassifier(load_settings(work.config).features).fit(table, labels)
+        size = getattr(work.sizes, per)
+        given = [table[:size]] if method.startswith("predict") else [table[:size], labels[:size]]
+        return warm(getattr(fitted, method), *given)
+
+    return Entry(f"FTRLClassifier.{method}", measure, per, beside)
+
+
 DICTS = "Scorer.predict_batch, dicts"
 CALLS = [
     Entry("stream_ftrl.replay", replay, "rows", "replay"),
@@ -323,6 +338,10 @@ CALLS = [
         "candidates",
         "Scorer.rank",
     ),
+    classifier("fit", "rows", "stream_ftrl.fit, Arrow"),
+    classifier("partial_fit", "batch"),
+    classifier("predict_proba", "batch", "Scorer.predict_batch, Arrow"),
+    classifier("predict", "batch", "Scorer.predict_batch, Arrow"),
     Entry("Chooser.choose", choose, "candidates", "Scorer.rank"),
 ]
 
