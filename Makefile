@@ -73,7 +73,7 @@ $(LOWEST)/.installed: pyproject.toml
 	$(PYTHON) -m venv $(LOWEST)
 	$(LOWEST)/bin/pip install --quiet --disable-pip-version-check uv
 	$(LOWEST)/bin/uv pip compile --quiet --python $(LOWEST) --resolution lowest-direct --no-deps \
-		$(addprefix --extra=,plot scipy avro msk protobuf serve) pyproject.toml > $(LOWEST)/lowest.txt
+		$(addprefix --extra=,plot scipy sklearn avro msk protobuf serve) pyproject.toml > $(LOWEST)/lowest.txt
 	$(LOWEST)/bin/uv pip install --quiet --python $(LOWEST) --constraint $(LOWEST)/lowest.txt \
 		--editable '.[dev]'
 	@touch $@

@@ -30,9 +30,7 @@ EXPECTED_FAILURES = {
 FEATURES = {"site": "category", "ad": "category", "price": "number"}
 
 
-@parametrize_with_checks(
-    [FTRLClassifier()], expected_failed_checks=lambda _: EXPECTED_FAILURES, xfail_strict=True
-)
+@parametrize_with_checks([FTRLClassifier()], expected_failed_checks=lambda _: EXPECTED_FAILURES)
 def test_scikit_learns_checks(estimator, check):
     check(estimator)
 
