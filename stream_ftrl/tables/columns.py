@@ -16,7 +16,7 @@ import pyarrow.compute as pc
 from pyarrow import types
 
 from stream_ftrl.batches import Blobs, Bools, Bytes, Ints
-from stream_ftrl.kernels import WIDTH, copy_bytes, kernel
+from stream_ftrl.kernels import WIDTH, copy_bytes, inline, kernel
 from stream_ftrl.sources.objects import to_json
 from stream_ftrl.sources.schemas.values import close, put, write_bytes
 
@@ -26,6 +26,7 @@ ABSENT = "", "\\N", "NULL", "null", "NaN", "nan"
 MISSING = "NA", "<NA>", "#N/A"
 """These are absent among numbers, but NA is Namibia too."""
 _OPEN, _CLOSE, _COMMA = b"{},"
+_SHORT = 32  # bytes
 _LONGEST_ESCAPE = len(r"\u0000")
 
 
@@ -157,23 +158,27 @@ def quoted(texts: Array) -> Array:
     return only(pc.utf8_slice_codeunits(members, len('{"":'), -1), texts.is_valid())
 
 
-def objects(members: Batch, size: int) -> Array:
-    """Return a JSON object for each row, of the members that are not null."""
-    columns = [_text_or_json(column) for column in members.values()]
+def objects(members: Batch, size: int, last: tuple[str, Batch] | None = None) -> Array:
+    """Return a JSON object for each row, of the members that are not null.
+
+    `last` has the name and the members of an object within it, which so needs no copy.
+    """
+    last_name, inner = last or ("", {})
+    columns = [_text_or_json(column) for column in (*members.values(), *inner.values())]
     stacked = pa.concat_arrays([pa.nulls(0, TEXT), *(column.values for column in columns)])
     cells = blobs_of(stacked)
-    names = Blobs.of([to_json(name) + b":" for name in members])
+    names = Blobs.of([to_json(name) + b":" for name in (*members, *inner, last_name)])
     is_text = np.array([column.kind != Kind.JSON for column in columns], np.bool_)
-    around = len(names.data) + len('"",') * names.size + len("{}")
+    around = len(names.data) + len('"",') * names.size + len("{{}}")
     out = np.empty(_LONGEST_ESCAPE * len(cells.data) + size * around + WIDTH, np.uint8)
     offsets = np.zeros(size + 1, np.int64)
-    _write_objects(names, is_text, cells, is_set(stacked.is_valid()), out, offsets)
+    _write_objects(names, len(members), is_text, cells, is_set(stacked.is_valid()), out, offsets)
     return texts_of(out[: offsets[-1]], offsets)
 
 
 @kernel
 def _write_objects(
-    names: Blobs, is_text: Bools, cells: Blobs, present: Bools, out: Bytes, offsets: Ints
+    names: Blobs, outer: int, is_text: Bools, cells: Blobs, given: Bools, out: Bytes, offsets: Ints
 ) -> None:
     """Write each row, and note where it ends. `cells` has one column after another."""
     rows = len(offsets) - 1
@@ -181,21 +186,36 @@ def _write_objects(
     for row in range(rows):
         size = put(_OPEN, out, size)
         for column in range(len(is_text)):
+            if column == outer:
+                size = put(_OPEN, out, _copy(names, len(is_text), out, size))
             cell = np.uint64(column * rows + row)
-            if present[cell]:
-                size = copy_bytes(names.data, names.starts[column], names.ends[column], out, size)
+            if given[cell]:
+                size = _copy(names, column, out, size)
                 if is_text[column]:
                     size = write_bytes(cells.data, cells.starts[cell], cells.ends[cell], out, size)
                 else:
-                    size = copy_bytes(cells.data, cells.starts[cell], cells.ends[cell], out, size)
+                    size = _copy(cells, cell, out, size)
                 size = put(_COMMA, out, size)
+        if outer < len(is_text):
+            size = close(_CLOSE, out, size)
         size = close(_CLOSE, out, size)
         offsets[row + 1] = size
 
 
+@inline
+def _copy(texts: Blobs, number: Any, out: Bytes, size: int) -> int:
+    start = texts.starts[number]
+    end = texts.ends[number]
+    if end - start <= _SHORT <= len(texts.data) - start:
+        copy_bytes(texts.data, start, start + _SHORT, out, size)  # a constant size needs no call
+        return int(size + end - start)
+    return copy_bytes(texts.data, start, end, out, size)
+
+
 def blobs_of(texts: Array) -> Blobs:
     _, offsets, data = texts.buffers()
-    bounds = np.frombuffer(offsets, np.int64, len(texts) + 1, 8 * texts.offset).copy()
+    bounds = np.frombuffer(offsets, np.int64, len(texts) + 1, 8 * texts.offset)
+    bounds = bounds if bounds.flags.writeable else bounds.copy()  # or kernels would compile twice
     return Blobs(np.frombuffer(memoryview(data or b"").toreadonly(), "u1"), bounds[:-1], bounds[1:])
 
 

@@ -9,11 +9,11 @@ import re
 import weakref
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator
-from io import TextIOWrapper
+from contextlib import closing
 from itertools import groupby, islice
 from pathlib import Path
 from statistics import mode
-from tempfile import TemporaryFile
+from tempfile import NamedTemporaryFile
 from typing import IO, NamedTuple
 
 import numpy as np
@@ -33,9 +33,10 @@ from stream_ftrl.tables.columns import (
     texts_of,
     without_words,
 )
-from stream_ftrl.tables.parts import BATCH_BYTES, Part, Rows
+from stream_ftrl.tables.parts import BATCH_BYTES, Part, Rows, read_ahead
 
 LONGEST_ROW = 2**21
+_QUOTE = ord('"')
 _BOM = "\ufeff"
 _DELIMITERS = {",": "commas", "\t": "tabs", ";": "semicolons", "|": "pipes"}
 _SAMPLE_LINES = 100
@@ -64,10 +65,8 @@ def csv_part(path: Path) -> Part:
     copy = None if not header.names or (is_even and is_tidy(path, header)) else tidy(path, header)
 
     def read(names: Collection[str]) -> Iterator[Rows]:
-        with open(copy.fileno(), "rb", closefd=False) if copy else open_bytes(path) as file:
-            file.seek(0)
-            if not copy:
-                file.readline()
+        with open_bytes(Path(copy.name) if copy else path) as file:
+            file.readline()
             try:
                 yield from (_parsed(chunk, header, names) for chunk in _chunks(file))
             except pa.ArrowInvalid:
@@ -87,7 +86,7 @@ def _chunks(file: IO[bytes]) -> Iterator[bytes]:
     """Yield whole lines, and a few more if those close a quoted cell."""
     while chunk := file.read(BATCH_BYTES) + file.readline():
         lines = [chunk]
-        is_open = b'"' in chunk and chunk.count(b'"') % 2
+        is_open = b'"' in chunk and np.count_nonzero(np.frombuffer(chunk, "u1") == _QUOTE) % 2
         limit = file.tell() + LONGEST_ROW
         while is_open and file.tell() < limit and (line := file.readline()):
             lines.append(line)
@@ -182,29 +181,32 @@ def is_tidy(path: Path, header: Header) -> bool:
         names = first.rstrip(b"\r\n")
         blank = rf'[ \t"{mark}]+\r?(\n|$)'.encode()
         odd = re.compile(rb"\n(?:%s|%s|%s)" % (blank, re.escape(names), _BOM.encode()))
-        for chunk in _chunks(file):
-            if odd.search(chunk) or odd.match(b"\n" + chunk[: len(first) + 9]):
-                return False
-            whole = texts_of(chunk, np.array([0, len(chunk)]))
-            if b'"' in chunk and not matches(whole, rows).true_count:
-                return False
-            if not chunk.isascii():
-                chunk.decode()
+        # The search holds the GIL, and the match does not. So the two run side by side.
+        chunks = ((chunk, odd.search(b"\n" + chunk)) for chunk in _chunks(file))
+        with closing(read_ahead(chunks)) as searched:
+            for chunk, has_odd_line in searched:
+                whole = texts_of(chunk, np.array([0, len(chunk)]))
+                if has_odd_line or (b'"' in chunk and not matches(whole, rows).true_count):
+                    return False
+                if not chunk.isascii():
+                    chunk.decode()
     return b"\r" not in names and names.count(b'"') % 2 == 0
 
 
-def tidy(path: Path, header: Header) -> IO[bytes]:
-    """Return the rows as a file with no name. Quotes are read in the first way that fits all."""
+def tidy(path: Path, header: Header) -> IO[str]:
+    """Return a temporary copy of the rows. Quotes are read in the first way that fits all."""
     misfits = []
     for reading in (_quoted, _escaped, _padded, _bare):
-        out = TextIOWrapper(TemporaryFile(), "utf-8", newline="")  # noqa: SIM115
+        out = NamedTemporaryFile("w", encoding="utf-8", newline="", prefix="stream-ftrl-")  # noqa: SIM115
         with open_text(path) as file:
             title = {line.strip() for line in islice(file, header.line - 1)}
             lines = (line.removeprefix(_BOM) for line in file)
             try:
                 rows = _fitted(reading(lines, header), header, title)
+                out.write("\n")  # in place of the header
                 csv.writer(out, delimiter=header.delimiter, quoting=csv.QUOTE_ALL).writerows(rows)
-                return out.detach()
+                out.flush()
+                return out
             except _MisfitError as misfit:
                 misfits.append(misfit)
                 out.close()

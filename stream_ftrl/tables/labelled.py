@@ -32,6 +32,7 @@ from stream_ftrl.tables.columns import (
     text_of,
 )
 from stream_ftrl.tables.layout import CATEGORY, NUMBER, column_at
+from stream_ftrl.tables.parts import read_ahead
 from stream_ftrl.tables.sorting import by_rank
 from stream_ftrl.tables.survey import Survey, by_cell, floats_of
 from stream_ftrl.tables.table import Table
@@ -86,7 +87,7 @@ def read_heads(
     reader = _HeadReader(table, columns, events)
     surveyed = [name for survey in surveys for name in survey.needed]
     parts = []
-    for batch in table.batches([*columns.names, *reader.tested.fields, *surveyed]):
+    for batch in read_ahead(table.batches([*columns.names, *reader.tested.fields, *surveyed])):
         parts.append(reader.read(batch))
         for survey in surveys:
             survey.add(batch)

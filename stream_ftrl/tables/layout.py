@@ -14,7 +14,7 @@ from stream_ftrl.config.events import WHOLE_EVENT, FeatureSettings
 from stream_ftrl.errors import SettingsError
 from stream_ftrl.events.features import ALL_OTHERS, FeatureSpec
 from stream_ftrl.events.paths import is_within
-from stream_ftrl.tables.columns import Array, Batch, Column, Kind, blobs_of, json_of, objects
+from stream_ftrl.tables.columns import Array, Batch, Column, blobs_of, json_of, objects
 from stream_ftrl.tables.nested import Match, match_among, starts_of, without
 from stream_ftrl.tables.survey import Survey
 from stream_ftrl.tables.table import Table
@@ -151,7 +151,7 @@ class Layout:
         named = {self.names[column]: values for column, values in features.items()}
         if self._root == WHOLE_EVENT:
             return objects({**beside, **named}, size)
-        return objects({**beside, self._root: Column(objects(named, size), Kind.JSON)}, size)
+        return objects(beside, size, last=(self._root, named))
 
     def all_events(self, numbers: Mapping[str, str]) -> Blobs:
         """Return every row's event. `numbers` has more columns to put in it, by their paths."""

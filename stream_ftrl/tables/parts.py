@@ -2,10 +2,11 @@
 
 import csv
 import re
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Generator, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import cache
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import pyarrow as pa
 
@@ -16,6 +17,7 @@ from stream_ftrl.tables.columns import TEXT, Array, Column, Kind, from_arrow, fr
 
 BATCH_BYTES = 2**22
 _CELL_BYTES = 8  # besides its value
+_Item = TypeVar("_Item")
 
 
 class Rows(NamedTuple):
@@ -37,6 +39,15 @@ class Part(NamedTuple):
     folders: Mapping[str, str | None] = {}
     hint: str = "It"
     """How the names were found, for one who misses a column."""
+
+
+def read_ahead(items: Iterator[_Item]) -> Generator[_Item, None, None]:
+    """Yield the items, each made on another thread while the one before it is in use."""
+    with ThreadPoolExecutor(1, "table") as thread:
+        coming = thread.submit(next, items, None)
+        while (item := coming.result()) is not None:
+            coming = thread.submit(next, items, None)
+            yield item
 
 
 @contextmanager

@@ -51,7 +51,7 @@ class _Run(NamedTuple):
 def _sorted(runs: list[_Run]) -> _Run:
     ranks = np.concatenate([run.ranks for run in runs])
     texts = pa.concat_arrays([run.texts for run in runs]) if len(runs) > 1 else runs[0].texts
-    order = ranks.argsort(kind="stable")
+    order = ranks.argsort()
     return _Run(ranks[order], texts.take(order))
 
 

@@ -5,7 +5,7 @@ import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 from stream_ftrl.batches import ALL_TIME, Span, State
 from stream_ftrl.config.settings import Settings
@@ -21,10 +21,12 @@ from stream_ftrl.snapshots.manifests import CheckpointInfo
 from stream_ftrl.sources.files import expand
 from stream_ftrl.sources.kafka.topics import InputTopics
 from stream_ftrl.sources.schemas.transcoder import Transcoder
-from stream_ftrl.tables.feed import TableFeed, table_feed
 from stream_ftrl.tools.served import PublishSchedule, Wanted
 from stream_ftrl.trainer.learner import Restored
 from stream_ftrl.trainer.restoring import load_named, restored
+
+if TYPE_CHECKING:
+    from stream_ftrl.tables.feed import TableFeed
 
 log = logging.getLogger(__name__)
 
@@ -81,10 +83,7 @@ class PassInput(NamedTuple):
     fork: SavedModel | None
     skips: Sequence[Span] = ()
     has_early_labels: bool = False
-
-    @property
-    def is_table(self) -> bool:
-        return isinstance(self.feed, TableFeed)
+    is_table: bool = False
 
     @property
     def learnt_until(self) -> int | None:
@@ -166,7 +165,9 @@ def open_table(
     served: bool,
     fork_from: ForkFrom = None,
     variants: Sequence[FeatureSpec] = (),
-) -> tuple[TableFeed, PassInput]:
+) -> tuple["TableFeed", PassInput]:
+    from stream_ftrl.tables.feed import table_feed  # a replay does not wait for PyArrow
+
     fork = _load_fork(settings, fork_from)
     feed = table_feed(settings, *rows, variants)
     if not (fork or (feed.positives and feed.negatives)):
@@ -182,14 +183,14 @@ def open_table(
             log.warning(
                 "the table has no times, so it has only the progressive loss, which flatters"
             )
-        return feed, PassInput(feed, False, fork)
+        return feed, PassInput(feed, False, fork, is_table=True)
     if learnt_until is not None and feed.last_time <= learnt_until:
         feed.close()
         raise SettingsError(f"{_describe(fork)}, and the table has no later row. {_IF_NEW}")
     if served and settings.fresh.enabled:
         _leave_layer_out("a table")
     known = [] if learnt_until is None else [Span(ALL_TIME.start, learnt_until + 1)]
-    return feed, PassInput(feed, served, fork, known)
+    return feed, PassInput(feed, served, fork, known, is_table=True)
 
 
 def _leave_layer_out(source: str) -> None:

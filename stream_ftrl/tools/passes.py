@@ -25,7 +25,6 @@ from stream_ftrl.snapshots.weights.file import Header, write_weights
 from stream_ftrl.sources.kafka.log import TopicLog
 from stream_ftrl.sources.kafka.topics import Cluster
 from stream_ftrl.sources.kafka.writer import Writer
-from stream_ftrl.tables.table import table_files
 from stream_ftrl.tools import plots
 from stream_ftrl.tools.inputs import (
     ForkFrom,
@@ -154,6 +153,8 @@ def fit_table(
     outputs: PassOutputs,
     fork_from: ForkFrom = None,
 ) -> FinishedPass:
+    from stream_ftrl.tables.table import table_files  # a replay does not wait for PyArrow
+
     outputs.check(settings, table_files(rows.data))
     feed, source = open_table(settings, rows, served, fork_from)
     with closing(feed):
