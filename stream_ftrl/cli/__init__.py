@@ -58,12 +58,21 @@ def _global_options(
     """Declare the options that stand before a command."""
 
 
+class _WithoutPandas:
+    """Hides pandas. No command sees a frame, but PyArrow would wait for that import to check."""
+
+    def find_spec(self, name: str, *_: object) -> None:
+        if name == "pandas":
+            raise ModuleNotFoundError(name)
+
+
 def main() -> None:
     """Run the command line. An expected error becomes a message and an exit code."""
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # unused here, and they spin at start-up
     # Imports and Kafka messages come in great numbers, and hardly ever form cycles.
     gc.set_threshold(200_000)
     sys.setswitchinterval(0.0005)  # a thread that returns from a kernel soon gets the GIL back
+    sys.meta_path.insert(0, _WithoutPandas())  # type: ignore[arg-type]
     try:
         app(prog_name="stream-ftrl")
     except (StreamFtrlError, OSError) as error:

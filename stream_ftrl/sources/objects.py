@@ -56,7 +56,7 @@ def to_json(value: Any, forms: BytesForms = _CANONICAL) -> bytes:
 def to_blobs(values: list[Any], forms: BytesForms = _CANONICAL) -> Blobs | None:
     """Return the JSON of each value, written in one call, or None if some value has none."""
     try:
-        data = np.frombuffer(_to_lines(values, forms), np.uint8)
+        data = np.frombuffer(to_lines(values, forms), np.uint8)
     except NoJsonError:
         return None
     (ends,) = (data == ord("\n")).nonzero()
@@ -65,7 +65,7 @@ def to_blobs(values: list[Any], forms: BytesForms = _CANONICAL) -> Blobs | None:
     return Blobs(data, starts, ends)
 
 
-def _to_lines(values: list[Any], forms: BytesForms) -> bytes:
+def to_lines(values: list[Any], forms: BytesForms = _CANONICAL) -> bytes:
     with suppress(TypeError, ValueError, RecursionError):
         starts = range(0, len(values), _CHECKED_AT_ONCE)
         if all(_is_plain(values[start : start + _CHECKED_AT_ONCE]) for start in starts):

@@ -17,7 +17,7 @@ from pyarrow import types
 
 from stream_ftrl.batches import Blobs, Bools, Bytes, Ints
 from stream_ftrl.kernels import WIDTH, copy_bytes, inline, kernel
-from stream_ftrl.sources.objects import to_json
+from stream_ftrl.sources.objects import to_json, to_lines
 from stream_ftrl.sources.schemas.values import close, put, write_bytes
 
 Array: TypeAlias = Any
@@ -78,8 +78,8 @@ def from_arrow(values: Array) -> Column:
 
 
 def from_objects(values: Iterable[Any]) -> Column:
-    texts = [None if text == b"null" else text for text in map(to_json, values)]
-    return Column(pa.array(texts, TEXT), Kind.JSON)
+    texts = pa.array(to_lines(list(values)).splitlines(), TEXT)
+    return Column(without_words(texts, ["null"]), Kind.JSON)
 
 
 @cache

@@ -22,6 +22,7 @@ from stream_ftrl.sources.objects import is_frame
 from stream_ftrl.tables.columns import Array, Batch, Column
 from stream_ftrl.tables.labelled import Columns, Heads, in_order, read_heads
 from stream_ftrl.tables.layout import NUMBER, Layout, find
+from stream_ftrl.tables.sorting import sorted_by
 from stream_ftrl.tables.survey import Survey, by_cell
 from stream_ftrl.tables.table import Table
 
@@ -119,7 +120,7 @@ class TableFeed:
         must_sort = columns.time or _follows_label(heads.labels[counted], table.name)
         if must_sort and not (np.diff(heads.times[order]) > 0).all():
             # By the draw itself, the kept negatives would come first.
-            order = order[np.lexsort((_mixed(together[order]), heads.times[order]))]
+            order = sorted_by(order, heads.times[order], _mixed(together[order]))
         self._batches = self._events(order)
         self._size = len(order)
         self._positive = 0
@@ -148,7 +149,7 @@ class TableFeed:
         labels, _, times, ids, _ = self._heads
         ordered = np.sort(ids[counted])
         rows = np.flatnonzero(counted & np.isin(ids, ordered[1:][ordered[1:] == ordered[:-1]]))
-        rows = rows[np.lexsort((times[rows], ids[rows]))]
+        rows = sorted_by(rows, ids[rows], times[rows])
         repeats = np.zeros(len(rows), np.bool_)
         repeats[1:] = (np.diff(ids[rows]) == 0) & (
             np.diff(times[rows]) <= self._settings.join.grace
@@ -253,7 +254,7 @@ def _in_clicked_request(heads: Heads, counted: Bools, join: JoinSettings) -> Boo
     labels, _, times, _, requests = heads
     clicked = labels & counted & (requests != NO_REQUEST)
     rows = np.flatnonzero(np.isin(requests, requests[clicked]))
-    rows = rows[np.lexsort((times[rows], requests[rows]))]
+    rows = sorted_by(rows, requests[rows], times[rows])
     clicks = rows[clicked[rows]]
     found = np.zeros(len(labels), np.bool_)
     clicks_so_far = np.cumsum(clicked[rows])

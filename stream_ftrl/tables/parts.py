@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from functools import cache
 from typing import Any, NamedTuple, TypeVar
 
+import numpy as np
 import pyarrow as pa
 
 from stream_ftrl.errors import SettingsError
@@ -122,7 +123,7 @@ def _column(series: Any) -> Column:
     """Leave to Arrow what it converts faithfully, and read the rest as Python's values."""
     if isinstance(series, pa.Array | pa.ChunkedArray):
         return Column(series)
-    if hasattr(series, "to_arrow"):  # of Polars
+    if hasattr(type(series), "to_arrow"):  # of Polars
         is_foreign = re.search("Int128|Object", str(series.dtype))
         return from_objects(series.to_list()) if is_foreign else Column(series.to_arrow())
     try:
@@ -131,6 +132,8 @@ def _column(series: Any) -> Column:
         kinds = set(map(type, series)) - {type(None)}
         if kinds <= {str, float}:  # floats may be ids that have lost digits, or gaps among text
             return Column(pa.array(series, TEXT if str in kinds else None, from_pandas=True))
+        if kinds <= {list, np.ndarray}:
+            return Column(pa.array(series, pa.list_(TEXT), from_pandas=True))
     except (pa.ArrowException, TypeError, UnicodeError):
         pass
     return from_objects(series.to_numpy() if hasattr(series, "to_numpy") else series)

@@ -12,15 +12,22 @@ from typing import IO, NamedTuple
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from stream_ftrl.batches import Ints
 from stream_ftrl.errors import StreamFtrlError
 from stream_ftrl.tables.columns import Array, blobs_of, texts_of
 
-RUN_BYTES = 2**26
+RUN_BYTES = 2**27
 _BATCH_BYTES = 2**22
 _READ_BYTES = 2**16  # from each run at a time, on average
 _MOST_ROWS = 2**18
+
+
+def sorted_by(rows: Ints, first: Array, second: Array) -> Ints:
+    """Return the rows in the order of two keys, stably. NumPy's `lexsort` takes longer."""
+    keys = pa.record_batch({"first": first, "second": second})
+    return rows[pc.sort_indices(keys, [(name, "ascending") for name in keys.column_names])]
 
 
 class _Stored:
@@ -70,7 +77,9 @@ def by_rank(batches: Iterable[Array], ranks: Ints) -> Iterator[Array]:
             sizes[run.ranks] = blobs_of(texts).lengths
             held.append(_sorted([run]))
             read += len(texts)
-            while done < first_unread[read]:
+            # Rows leave about as fast as they come, so that reading and learning overlap.
+            enough = done + len(texts) if read < len(ranks) else read
+            while done < min(first_unread[read], enough):
                 ready = sizes[done : min(first_unread[read], done + _MOST_ROWS)].cumsum()
                 most_bytes = max(_BATCH_BYTES, _READ_BYTES * len(stored))
                 stop = done + max(1, int(ready.searchsorted(most_bytes, "right")))
