@@ -13,7 +13,7 @@ from stream_ftrl.serving import formula
 from stream_ftrl.serving.http import connection, routes
 from stream_ftrl.serving.reading import requests
 from stream_ftrl.sources.schemas import values
-from stream_ftrl.tables import csv_files
+from stream_ftrl.tables import csv_files, labelled
 from stream_ftrl.trainer import forgetting, learner
 
 PAGE = Path(__file__).parents[1] / "docs" / "limits.md"
@@ -50,6 +50,8 @@ def test_the_table_has_the_figures_of_the_code():
         "an Avro decimal": f"{values._LONGEST_DECIMAL} bytes",
         "a dead letter": size(parse_errors.MAX_RECORD_BYTES),
         "a row of a CSV file": size(csv_files.LONGEST_ROW),
+        "a line of a table": size(parse_errors.MAX_RECORD_BYTES),
+        "a row's weight": int(labelled.MAX_WEIGHT),
         "parts of an id": bound(feature, "of"),
         "a feature's `buckets`": bound(feature, "buckets"),
         "a list's `max_items`": bound(feature, "max_items"),
