@@ -34,7 +34,7 @@ from stream_ftrl.snapshots.weights.sorted_weights import SortedWeights
 from stream_ftrl.sources.files import LineSource
 from stream_ftrl.sources.kafka.source import TopicSource
 from stream_ftrl.sources.objects import to_json
-from stream_ftrl.tools.api import fit, replay
+from stream_ftrl.tools.api import replay
 from stream_ftrl.tools.simulate.messages import write_lines
 from stream_ftrl.tools.simulate.traffic import Traffic, TrafficBatch, scramble
 from stream_ftrl.trainer.fresh.corrections import Corrections
@@ -125,13 +125,15 @@ def _replay_and_score() -> None:
     scorer.rank({}, [event, {"features": {"unknown": "a"}}])
 
 
-def _fit_table() -> None:
-    """Compile the kernels of tables, by fitting a file of text with a path into its JSON."""
-    settings = {"name": "warming", "features": {"site": "category"}}
+def _read_table() -> None:
+    """Compile the kernels of tables, by reading a file of text with a path into its JSON."""
+    from stream_ftrl.tables.feed import table_feed  # the other stages do not wait for PyArrow
+
+    settings = build_settings({"name": "warming", "features": {"site": "category"}})
     with TemporaryDirectory(prefix="stream-ftrl-") as directory:
         table = Path(directory, "table.tsv")
         table.write_text('site\tevent\na\t{"click": 0}\nb\t{"click": 1}\n')
-        fit(settings, table, label="event.click", served=False)
+        table_feed(settings, table, "event.click").next()
 
 
 if __name__ == "__main__":
@@ -140,4 +142,4 @@ if __name__ == "__main__":
     else:
         compile_kernels((*STAGES, _FOR_SCORERS))
         _replay_and_score()
-        _fit_table()
+        _read_table()
