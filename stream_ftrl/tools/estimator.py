@@ -37,7 +37,8 @@ except ImportError as error:
 
 # Only a Kafka record has these, so no column is taken for an id or a time.
 _NO_OWN_COLUMNS = {"id": KEY, "time": TIMESTAMP, "request_id": None}
-_ROWS_AT_ONCE = 8192
+_ONE_TIME = np.datetime64("2000-01-01", "ms")  # rows of one time are shuffled
+_BEYOND_CHANCE = 1e-4
 
 
 class FTRLClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
@@ -163,7 +164,8 @@ class _TableLearner(Learner):
 
     def learn_table(self, table: Any, labels: Bools, weights: NDArray[np.float64]) -> None:
         self._scorer = None
-        with closing(table_feed(self._settings, table, labels, weight=weights)) as feed:
+        times = np.full(len(labels), _ONE_TIME) if _ends_in_run(labels) else None
+        with closing(table_feed(self._settings, table, labels, times, weight=weights)) as feed:
             for examples in iter(feed.next, None):
                 batch = self.featurizer.hash(examples)
                 self._refuse_any(batch.parse_errors, batch.rejected.values, batch.rejected.offsets)
@@ -176,14 +178,9 @@ class _TableLearner(Learner):
     def predict_table(self, table: Any) -> NDArray[np.float64]:
         """Predict by the model itself, since a scorer would take a copy of it after each batch."""
         events = self.events(table)
-        hasher = Hasher(self.spec, self.positions.first_places())
-        chances = np.empty(events.size)
-        for start in range(0, events.size, _ROWS_AT_ONCE):
-            rows = np.arange(start, min(start + _ROWS_AT_ONCE, events.size))
-            features, parse_errors = hasher.hash(events.take(rows))
-            self._refuse_any(parse_errors, events.take(rows), rows)
-            chances[rows] = self.model.predict(features)
-        return chances
+        features, parse_errors = Hasher(self.spec, self.positions.first_places()).hash(events)
+        self._refuse_any(parse_errors, events, np.arange(events.size))
+        return self.model.predict(features).astype(np.float64)
 
     def scorer(self) -> Scorer:
         if not self._scorer:
@@ -212,15 +209,20 @@ def _two_classes(y: NDArray[Any], classes: Any) -> NDArray[Any]:
     if classes is None and set(found) <= {0, 1}:
         return np.array([0, 1], found.dtype)
     if len(found) > 2:
-        raise ValueError(
-            f"Only binary classification is supported: there are {len(found)} classes."
-        )
+        raise ValueError(f"Only binary classification is supported, not {len(found)} classes.")
     if len(found) < 2:
         remedy = " Give both as `classes`." if classes is None else ""
-        raise ValueError(
-            f"two classes are needed, and there is at most one class: {found}.{remedy}"
-        )
+        raise ValueError(f"there is at most one class, {found}, and two are needed.{remedy}")
     return found
+
+
+def _ends_in_run(labels: Bools) -> bool:
+    """Return whether the last rows have one label beyond chance, as a stratified fold's do.
+
+    An online learner would follow them, and be far off for any other rows.
+    """
+    as_last = labels[::-1] == labels[-1:]
+    return not as_last.all() and as_last.mean() ** as_last.argmin() < _BEYOND_CHANCE
 
 
 def _weights(given: Any, y: NDArray[Any]) -> NDArray[np.float64]:

@@ -194,6 +194,14 @@ def test_model_selection():
     assert search.best_params_["factors"] == 4
 
 
+def test_a_fold_that_ends_in_one_label_is_calibrated():
+    """The last stratified fold learns the first rows of each class, and one class ends sooner."""
+    order = np.r_[:2000, 2000 + np.flatnonzero(~Y[2000:])[:50]]
+    rows = pd.get_dummies(X.assign(row=X.index % 40), columns=["row"])
+    chances = FTRLClassifier().fit(rows.iloc[order], Y[order]).predict_proba(rows)[:, 1]
+    assert chances.mean() == pytest.approx(Y.mean(), rel=0.2)
+
+
 def test_bad_input_is_named():
     with pytest.raises(ValueError, match="one class"):
         FTRLClassifier().fit(X, np.zeros(len(X)))
