@@ -5,6 +5,7 @@ The public API is `fit`, `replay`, `compare`, `draft`, `Scorer`, `Chooser` and `
 Every module is internal, and may change.
 """
 
+from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from stream_ftrl.errors import StreamFtrlError
@@ -17,24 +18,16 @@ if TYPE_CHECKING:
 
 __version__ = "0.3.0"
 __all__ = ["Chooser", "Scorer", "StreamFtrlError", "compare", "draft", "fit", "replay"]
+_MODULES = {
+    "Chooser": "serving.chooser",
+    "Scorer": "serving.scorer",
+    "FTRLClassifier": "tools.estimator",
+    **dict.fromkeys(["compare", "draft", "fit", "replay"], "tools.api"),
+}
 
 
 def __getattr__(name: str) -> Any:
     """Numba takes a while to load, and `--help` should not wait for it."""
-    if name == "Scorer":
-        from stream_ftrl.serving.scorer import Scorer
-
-        return Scorer
-    if name == "Chooser":
-        from stream_ftrl.serving.chooser import Chooser
-
-        return Chooser
-    if name == "FTRLClassifier":
-        from stream_ftrl.tools.estimator import FTRLClassifier
-
-        return FTRLClassifier
-    if name in ("compare", "draft", "fit", "replay"):
-        from stream_ftrl.tools import api
-
-        return getattr(api, name)
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    if name not in _MODULES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_MODULES[name]}"), name)

@@ -171,7 +171,7 @@ def compare(
     from stream_ftrl.sources.files import expand
     from stream_ftrl.tools import plots
     from stream_ftrl.tools.compare import variants
-    from stream_ftrl.tools.compare.running import compare_variants, table_or_log
+    from stream_ftrl.tools.compare.running import compare_variants
     from stream_ftrl.tools.inputs import LogSpan, TableRows
     from stream_ftrl.tools.outputs import check_outputs
 
@@ -190,12 +190,12 @@ def compare(
     check_outputs([report, plot, curves], inputs=[config, *span.files, *expand(tables or [])])
     for path in filter(None, (plot, curves)):
         plots.check_plot(path)
-    source = table_or_log(TableRows(tables or None, label, time, request, weight), span)
+    rows = TableRows(tables or None, label, time, request, weight)
     if vary:
         chosen = variants.grid(vary, lambda more: load_settings(config, fixed + more))
     else:
         chosen = variants.optimisers(settings)
-    comparison = compare_variants(settings, chosen, source, served, fork_from)
+    comparison = compare_variants(settings, chosen, rows, span, served, fork_from)
 
     results = comparison.results()
     terminal.print_table(results)

@@ -113,7 +113,8 @@ def refuse_nothing_learnt(stats: JoinStats, from_files: bool) -> None:
         )
     if shown.keys() - {"sampled_out", "held"} and not shown.keys() & {"positive", "negative"}:
         outcomes = ", ".join(f"{count:,} {outcome}" for outcome, count in shown.items())
+        may_be_unsorted = from_files and shown.keys() - {"filtered", "malformed"}
         raise StreamFtrlError(
             f"nothing was learnt, since every impression was discarded: {outcomes}."
-            + (" Are the files sorted by time, the oldest first?" if from_files else "")
+            + (" Are the files sorted by time, the oldest first?" if may_be_unsorted else "")
         )

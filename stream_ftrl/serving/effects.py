@@ -28,15 +28,7 @@ from stream_ftrl.snapshots.weights.file import Header
 from stream_ftrl.snapshots.weights.sorted_weights import SortedWeights
 
 _Reals: TypeAlias = NDArray[np.float64]
-
-
-class _Effect(NamedTuple):
-    field: str
-    value: str | None
-    rows: int
-    effect: float
-
-
+_Effect: TypeAlias = tuple[str, str | None, int, float]
 _COLUMNS = {"field": object, "value": object, "count": np.int64, "effect": np.float64}
 
 
@@ -48,9 +40,8 @@ class _ByField:
         if parse_errors.any():
             raise StreamFtrlError(f"cannot list effects: {ParseError(parse_errors.max()).cause}.")
         order = np.argsort(self.features.fields, kind="stable")
-        fields = self.features.fields[order]
-        firsts = np.flatnonzero(np.append(True, fields[1:] != fields[:-1])[: len(fields)])
-        self.entries = dict(zip(fields[firsts].tolist(), np.split(order, firsts)[1:], strict=True))
+        fields, firsts = np.unique(self.features.fields[order], return_index=True)
+        self.entries = dict(zip(fields.tolist(), np.split(order, firsts)[1:], strict=True))
         """By a field's id."""
 
     def only(self, field: int | None) -> Features:
@@ -164,10 +155,10 @@ def _of_field(
     order: Ints = np.argsort(-counts, kind="stable")
     if field.buckets or field.has_resolutions:
         order = np.argsort([float(value.partition("..")[0] or -math.inf) for value in values])
-    lines = [_Effect(name, values[at], counts[at], means[at]) for at in order]
+    lines = [(name, values[at], counts[at], means[at]) for at in order]
     absent = np.delete(dependence, rows)
     if len(absent):
-        lines.append(_Effect(name, None, len(absent), absent.mean()))
+        lines.append((name, None, len(absent), absent.mean()))
     return lines
 
 

@@ -3,7 +3,6 @@
 Each turns Python's arguments into those of its command, and leaves the work to the same code.
 """
 
-import json
 import logging
 import os
 from collections.abc import Iterable, Mapping, Sequence
@@ -18,14 +17,15 @@ from stream_ftrl.config.loading import build_settings, load_settings
 from stream_ftrl.config.settings import Settings
 from stream_ftrl.errors import SettingsError
 from stream_ftrl.serving.scorer import Scorer
+from stream_ftrl.sources.objects import is_frame, to_json
 from stream_ftrl.tools.check import drafting
 from stream_ftrl.tools.check.inputs import DEFAULT_SETTINGS, take_sample
 from stream_ftrl.tools.compare import variants
-from stream_ftrl.tools.compare.running import compare_variants, table_or_log
+from stream_ftrl.tools.compare.running import compare_variants
 from stream_ftrl.tools.inputs import WEIGHTS_CANNOT_LEARN, ForkFrom, LogSpan, TableRows
 from stream_ftrl.tools.outputs import PredictionColumns
 from stream_ftrl.tools.passes import FinishedPass, PassOutputs, fit_table, replay_log
-from stream_ftrl.tools.results import ComparisonResult, Result, model_of
+from stream_ftrl.tools.results import ComparisonResult, Result
 
 log = logging.getLogger(__name__)
 
@@ -53,7 +53,6 @@ def fit(
     `request` and `weight` name its columns, or have a value for each row of a frame. `fork_from` is
     an earlier result to go on from, or a saved model's name. `save_as` names a new model for `run`.
     """
-    _check_order(settings, table)
     checked = _settings(settings)
     rows = TableRows(table, label, time, request, weight)
     outputs = _outputs(checked, save_as)
@@ -107,15 +106,14 @@ def compare(
     `vary` has the values of each setting to try, as in `{"model.factors": [0, 8]}`. Without it,
     optimisers are compared. The input is a table as for `fit`, or else a log as for `replay`.
     """
-    _check_order(settings, table)
     checked = _settings(settings)
     span = _span(impressions, clicks, only_if, start, stop, flush)
-    source = table_or_log(TableRows(table, label, time, request, weight), span)
+    rows = TableRows(table, label, time, request, weight)
     if axes := _axes(vary):
         chosen = variants.grid(axes, partial(_settings, settings))
     else:
         chosen = variants.optimisers(checked)
-    return ComparisonResult(compare_variants(checked, chosen, source, served, _fork(fork_from)))
+    return ComparisonResult(compare_variants(checked, chosen, rows, span, served, _fork(fork_from)))
 
 
 def draft(
@@ -133,8 +131,6 @@ def draft(
 
     They are a dict, which shows as YAML. Its `problems` say what needs an edit, and are logged.
     """
-    if _is_settings(table):
-        raise SettingsError("draft takes the table first: give these settings as settings=...")
     for name, column in {"label": label, "time": time, "request": request}.items():
         if not isinstance(column, str | None):
             raise _wrong(name, column, "a column's name, since the draft has to name it")
@@ -169,30 +165,17 @@ def _wrong(name: str, given: object, expected: str) -> SettingsError:
     return SettingsError(f"{name} must be {expected}, and not this {type(given).__name__}")
 
 
-def _is_settings(given: object) -> bool:
-    if isinstance(given, Mapping):
-        return isinstance(given.get("features"), Mapping)
-    return isinstance(given, str | os.PathLike) and Path(given).suffix in (".yaml", ".yml")
-
-
-def _check_order(settings: object, table: object) -> None:
-    if _is_settings(table) and not _is_settings(settings):
-        raise SettingsError("the settings come first, and then the table")
-
-
 def _settings(given: _Settings, overrides: Sequence[str] = ()) -> Settings:
     if isinstance(given, Mapping):
         return build_settings(given, overrides)
-    if not isinstance(given, str | os.PathLike):
+    if not isinstance(given, str | os.PathLike) or "\n" in str(given):  # as YAML text has
         raise _wrong("settings", given, "a dict or a file's path")
-    if "\n" in str(given):
-        raise _wrong("settings", given, "a dict or a file's path (write YAML text to a file)")
     return load_settings(Path(given), overrides)
 
 
 def _fork(given: object) -> ForkFrom:
     if isinstance(given, Result):
-        return model_of(given)
+        return given._model
     if isinstance(given, Scorer | os.PathLike):
         raise SettingsError(f"cannot fork from a scorer or a file: {WEIGHTS_CANNOT_LEARN}")
     if not isinstance(given, str | None):
@@ -232,7 +215,7 @@ def _time(name: str, given: _Time) -> str | None:
 def _paths(name: str, given: _Paths) -> list[Path]:
     if given is None:
         return []
-    is_one = isinstance(given, str | Mapping) or hasattr(given, "columns")  # a frame gives names
+    is_one = isinstance(given, str | Mapping) or is_frame(given)
     paths: list[Any] = list(given) if isinstance(given, Iterable) and not is_one else [given]
     for path in paths:
         if not isinstance(path, str | os.PathLike):
@@ -248,16 +231,13 @@ def _axes(vary: Mapping[str, Any] | None) -> list[str]:
     for key, values in (vary or {}).items():
         if isinstance(values, str | Mapping) or not isinstance(values, Iterable):
             raise _wrong(f"vary[{key!r}]", values, "a list of the values to try")
-        texts = list(map(_as_typed, values))
-        if not texts:
-            raise SettingsError(f"vary[{key!r}] has no values")
-        axes.append(f"{key}={','.join(texts)}")
+        axes.append(f"{key}={','.join(map(_as_typed, values))}")
     return axes
 
 
 def _as_typed(value: object) -> str:
     """Return a setting's value as it would be typed. What has a comma is written as JSON."""
     text = str(value)
-    if value is None or isinstance(value, Mapping | list | tuple) or "," in text:
-        return json.dumps(value, default=str, ensure_ascii=False)
+    if value is None or isinstance(value, Mapping | list | np.ndarray) or "," in text:
+        return to_json(value).decode()
     return text

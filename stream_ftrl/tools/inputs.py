@@ -170,6 +170,8 @@ def open_table(
 
     fork = _load_fork(settings, fork_from)
     feed = table_feed(settings, *rows, variants)
+    if not (feed.positives or feed.negatives):
+        raise SettingsError(f"each row of {feed.name} has a weight of 0 or fails impressions.where")
     if not (fork or (feed.positives and feed.negatives)):
         raise SettingsError(
             f"{feed.name} has {feed.positives:,} positives and {feed.negatives:,} negatives to "

@@ -21,7 +21,7 @@ from stream_ftrl.metrics.status import Status
 from stream_ftrl.output_files import whole_file, write_whole
 from stream_ftrl.snapshots.checkpoints import Checkpoints, CheckpointWriter
 from stream_ftrl.snapshots.manifests import latest
-from stream_ftrl.snapshots.weights.file import Header, write_weights
+from stream_ftrl.snapshots.weights.file import Header, Version, write_version
 from stream_ftrl.sources.kafka.log import TopicLog
 from stream_ftrl.sources.kafka.topics import Cluster
 from stream_ftrl.sources.kafka.writer import Writer
@@ -116,14 +116,16 @@ class FinishedPass(NamedTuple):
             remedy = _HELD if shown["held"] else ""
             raise StreamFtrlError(f"no {what} was learnt, so there are no weights. {cause}{remedy}")
 
-    def write_weights(self, path: Path) -> None:
-        learner, watermark = self.pipeline.settled(), self.pipeline.feed.watermark
+    def version(self) -> Version:
+        """Return the final weights, rounded as published ones are."""
+        learner = self.pipeline.settled()
+        watermark = self.pipeline.feed.watermark
         features = (
             dict.fromkeys(self.unread, FeatureSettings(kind="ignore")) | self.settings.features
         )
         settings = self.settings.model_copy(update={"features": features})
         header = Header.of(settings, 0, watermark, learner.model.stats().examples, wall_time())
-        write_weights(path, header, learner.weights())
+        return Version.of(header, learner.weights())
 
     def model(self) -> SavedModel:
         """Return a copy of all that learning can go on from."""
@@ -220,7 +222,7 @@ def _learn(
     served = status.served.quality if status.served and done.was_served else None
     _warn_if_worse_than_constant(served or status.quality)
     if outputs.weights:
-        done.write_weights(outputs.weights)
+        write_version(outputs.weights, done.version())
     if outputs.plot:
         plots.learning_curves(done.curves, outputs.plot, done.was_served)
     if outputs.fields_plot:

@@ -3,18 +3,15 @@
 import os
 from functools import cached_property
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Any
 
 from numpy.typing import NDArray
 
-from stream_ftrl.errors import SettingsError
 from stream_ftrl.metrics import terminal
 from stream_ftrl.metrics.quality import Curve
 from stream_ftrl.serving.scorer import Scorer
 from stream_ftrl.tools import plots
 from stream_ftrl.tools.compare.comparison import Comparison
-from stream_ftrl.tools.inputs import SavedModel
 from stream_ftrl.tools.outputs import PredictionColumns
 from stream_ftrl.tools.passes import FinishedPass
 
@@ -35,8 +32,6 @@ class _Shown:
 
     def plot(self, path: str | os.PathLike[str] | None = None) -> "Axes":
         """Draw the learning curve, in a notebook or into a file. Needs the `plot` extra."""
-        if not isinstance(path, str | os.PathLike | None):
-            raise SettingsError(f"plot takes a file's path, and not this {type(path).__name__}")
         return plots.learning_curves(self._curves, Path(path) if path else None, self._was_served)
 
 
@@ -47,7 +42,7 @@ class Result(_Shown):
         super().__init__(terminal.summary_text(done.status), done.curves, done.was_served)
         self.report = done.report
         """What `--report` writes."""
-        self.scorer = _scorer(done)
+        self.scorer = Scorer(done.version())
         """With the final weights, rounded as published ones are."""
         self._model = done.model()
         self._columns = columns
@@ -63,17 +58,6 @@ class Result(_Shown):
         `polars.DataFrame` and `pyarrow.table` take them as they are.
         """
         return self._columns.columns(self._is_table, self._timed, self._served)
-
-
-def model_of(result: Result) -> SavedModel:
-    return result._model
-
-
-def _scorer(done: FinishedPass) -> Scorer:
-    with TemporaryDirectory(prefix="stream-ftrl-") as directory:
-        path = Path(directory, "weights")
-        done.write_weights(path)
-        return Scorer.load(path)
 
 
 class ComparisonResult(_Shown):

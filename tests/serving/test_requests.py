@@ -8,7 +8,6 @@ import pandas as pd
 import pytest
 
 from stream_ftrl import Scorer, StreamFtrlError, fit
-from stream_ftrl.tools.passes import FinishedPass
 from tests.serving.server import serving
 
 RATES = np.array([0.4, 0.2, 0.1, 0.05])
@@ -26,15 +25,14 @@ def table(name="position", positions=(1, 2, 3, 4)):
 
 
 @pytest.fixture
-def trained(tmp_path, monkeypatch):
+def trained(tmp_path):
     """Fits a scorer, and leaves its weights in the file `weights`."""
-    write = FinishedPass.write_weights
-    twice = lambda done, path: [write(done, each) for each in (path, tmp_path / "weights")]  # noqa: E731
-    monkeypatch.setattr(FinishedPass, "write_weights", twice)
 
     def scorer(features, rows, /, **impressions):
         settings = {"name": "m", "features": features, "impressions": impressions}
-        return fit(settings | {"model": {"memory_budget": "64MiB"}}, rows, label="click").scorer
+        result = fit(settings | {"model": {"memory_budget": "64MiB"}}, rows, label="click")
+        result.scorer.save(tmp_path / "weights")
+        return result.scorer
 
     return scorer
 

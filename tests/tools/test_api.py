@@ -12,7 +12,6 @@ import yaml
 
 from stream_ftrl import StreamFtrlError, compare, draft, fit, replay
 from stream_ftrl.config.loading import load_settings
-from stream_ftrl.tools.results import model_of
 from stream_ftrl.trainer.restoring import load_named
 from tests.harness import cli
 
@@ -115,9 +114,16 @@ def test_a_table_without_times_is_learnt_whole_and_the_last_time_is_kept(caplog)
     first = fit(SETTINGS, frame[:2000], label="click")
     second = fit(SETTINGS, frame[2000:].drop(columns="timestamp"), label="click", fork_from=first)
     assert "learnt twice" in caplog.text
-    assert model_of(second).info.examples == 4000
+    assert second._model.info.examples == 4000
     with pytest.raises(StreamFtrlError, match="the table has no later row"):
         fit(SETTINGS, frame[:2000], label="click", fork_from=second)
+
+
+def test_a_fork_with_no_row_to_learn_is_told_why():
+    frame = simulated()
+    first = fit(SETTINGS, frame[:2000], label="click")
+    with pytest.raises(StreamFtrlError, match="each row of the table has a weight of 0"):
+        fit(SETTINGS, frame[2000:], label="click", weight=np.zeros(2000), fork_from=first)
 
 
 def test_a_fork_of_a_saved_model_is_saved_with_its_time_and_no_skip(deployment):
@@ -168,6 +174,12 @@ def test_a_pass_without_both_labels_gives_no_scorer(shown, clicked, flush, cause
         replay(SETTINGS, **events(tmp_path, shown, clicked), flush=flush)
 
 
+def test_filtered_files_are_not_said_to_be_unsorted(tmp_path):
+    settings = SETTINGS | {"impressions": {"where": {"kind": "shown"}}}
+    with pytest.raises(StreamFtrlError, match=r"20 filtered\.$"):
+        replay(settings, **events(tmp_path, 20, 5), flush=True)
+
+
 def test_such_a_pass_has_a_report_but_no_weights_and_no_saved_model(deployment):
     directory = deployment.directory
     files = [f"--{side}={path}" for side, path in events(directory, 20, 0).items()]
@@ -212,6 +224,13 @@ def test_compare_takes_files_and_values_of_any_kind():
     tree = SETTINGS | {"features": {"site": site, "ad": "category"}, "model": {"half_life": None}}
     alone = replay(tree, **FILES, flush=True).report
     assert variant["log_loss"] == pytest.approx(alone["log_loss"])
+
+
+def test_a_value_to_try_may_be_an_array():
+    settings = SETTINGS | {"features": {"site": "number"}}
+    vary = {"features.site.buckets": [np.array([2, 5]), [np.int64(2), 5]]}
+    first, second = compare(settings, simulated(500), vary=vary).report
+    assert first["setting"] == second["setting"] == "features.site.buckets=[2,5]"
 
 
 def test_a_draft_shows_as_the_commands_and_goes_into_fit(on_disk):
@@ -288,18 +307,17 @@ def test_a_start_may_be_a_time_of_any_type():
 @pytest.mark.parametrize(
     ("call", "message"),
     [
-        (lambda frame: fit(frame, SETTINGS, label="click"), "settings come first"),
-        (lambda _: compare("t.csv", CONFIG), "settings come first"),
-        (lambda frame: draft(SETTINGS, frame), "table first"),
+        (lambda frame: fit(frame, SETTINGS, label="click"), "settings must be .* DataFrame"),
+        (lambda frame: draft(SETTINGS, frame), "settings must be .* DataFrame"),
         (lambda frame: fit(None, frame, label="click"), "settings must be .* NoneType"),
-        (lambda frame: fit("name: t\nsecret", frame, label="click"), "YAML text to a file.* str$"),
+        (lambda frame: fit("name: t\nsecret", frame, label="click"), "a file's path.* str$"),
         (lambda frame: fit(SETTINGS, frame, label="click", fork_from={}), "fork_from must be"),
         (lambda frame: fit(SETTINGS, frame, label="click", save_as=CONFIG), "save_as must be"),
         (lambda frame: replay(SETTINGS, impressions=frame, clicks=frame), "impressions must be"),
         (lambda _: replay(CONFIG, **FILES, start=START), "start must be"),
         (lambda frame: compare(SETTINGS, frame, vary=["model.factors=0,8"]), "vary must be a dict"),
         (lambda frame: compare(SETTINGS, frame, vary={"model.factors": 8}), "list of the values"),
-        (lambda frame: compare(SETTINGS, frame, vary={"model.factors": []}), "has no values"),
+        (lambda frame: compare(SETTINGS, frame, vary={"model.factors": []}), "a value is empty"),
         (lambda frame: compare(SETTINGS, frame, start="3d"), "a table is read whole"),
         (lambda frame: draft(frame, label=frame.click), "label must be a column's name"),
     ],

@@ -17,7 +17,7 @@ from stream_ftrl.metrics.terminal import print_summary
 from stream_ftrl.tools.compare.running import compare_variants
 from stream_ftrl.tools.compare.variants import grid
 from stream_ftrl.tools.copying import merged, picked
-from stream_ftrl.tools.inputs import TableRows
+from stream_ftrl.tools.inputs import LogSpan, TableRows
 from stream_ftrl.tools.passes import PassOutputs, fit_table
 from stream_ftrl.tools.served import Arrivals, PublishSchedule, Wanted
 from stream_ftrl.tools.simulate.messages import write_lines
@@ -165,7 +165,7 @@ def test_slices_are_of_every_example_and_variants_share_a_sample(monkeypatch):
 
     settings = build_settings(PLAIN)
     variants = grid(["features.ad=category,ignore"], lambda more: build_settings(PLAIN, more))
-    comparison = compare_variants(settings, variants, rows, True, None)
+    comparison = compare_variants(settings, variants, rows, LogSpan(), True, None)
     with_it, without = comparison.results()
     alone = fit_table(settings, rows, True, PassOutputs()).report
     assert comparison.sample == (alone["served_judged"], alone["served_examples"])

@@ -17,7 +17,7 @@ from stream_ftrl.events.xxh64 import hash_text
 from stream_ftrl.metrics.quality import evaluate
 from stream_ftrl.tools.compare.running import compare_variants
 from stream_ftrl.tools.compare.variants import Variant
-from stream_ftrl.tools.inputs import TableRows
+from stream_ftrl.tools.inputs import LogSpan, TableRows
 from stream_ftrl.trainer.learner import Learner, Restored
 
 MIDNIGHT = 1_767_225_600_000
@@ -320,7 +320,9 @@ def test_compare_judges_all_variants_at_the_first_place(name):
     declared = {name: "position"} if name == "slot" else cross
     without, with_position = (build_settings(settings(each)) for each in ({}, declared))
     variants = [Variant("ftrl", "without", without), Variant("ftrl", "with", with_position)]
-    comparison = compare_variants(without, variants, TableRows(rows, "click"), True, None)
+    comparison = compare_variants(
+        without, variants, TableRows(rows, "click"), LogSpan(), True, None
+    )
     blind, told = comparison.results()
     assert blind["served_calibration"] == pytest.approx(rows["real"].mean() / ADS.mean(), rel=0.1)
     assert told["served_calibration"] == pytest.approx(1, rel=0.1)

@@ -176,6 +176,8 @@ class Version(NamedTuple):
     @classmethod
     def of(cls, header: Header, weights: Weights) -> Self:
         """Return a model's weights as a full version, rounded as the header says."""
+        if not is_finite(weights):
+            raise StreamFtrlError("some weights are not finite, so the model cannot be served.")
         rows = SortedWeights.of(weights)
         if header.encoding == "q2.13":
             rows = rounded(rows)
@@ -294,8 +296,6 @@ def _checksum(header: str, tensors: State, is_old: bool = False) -> int:
 
 def write_weights(path: Path, header: Header, weights: Weights) -> None:
     """Write a file that `Scorer.load` reads."""
-    if not is_finite(weights):
-        raise StreamFtrlError(f"Some weights are not finite, so {path} was not written.")
     write_version(path, Version.of(header, weights))
 
 

@@ -20,32 +20,26 @@ from stream_ftrl.tools.passes import warn_nothing_served
 from stream_ftrl.tools.trials import run_pass
 
 
-def table_or_log(rows: TableRows, span: LogSpan) -> TableRows | LogSpan:
-    """Return the table if one is given, and else the span of the log."""
-    if rows.data is None:
-        return span
-    if span.start or span.stop or span.examples or span.files:
-        raise SettingsError("a table is read whole, and in place of impressions and clicks")
-    return rows
-
-
 def compare_variants(
     settings: Settings,
     variants: Sequence[Variant],
-    rows: LogSpan | TableRows,
+    rows: TableRows,
+    span: LogSpan,
     served: bool,
     fork_from: ForkFrom,
 ) -> Comparison:
-    """Run the pass of `compare`, at the highest sampling rate that any variant has."""
+    """Train on the table if there is one, or else on the log, at the highest sampling rate."""
     if fork_from and any(variant.baseline for variant in variants):
         raise SettingsError("--fork-from needs --vary, and no baseline: they have no saved model")
     densest = max((each.settings.sampling for each in variants), key=lambda s: s.negative_rate)
     settings = settings.model_copy(update={"sampling": densest})
-    if isinstance(rows, TableRows):
+    if rows.data is None:
+        source = open_log(settings, span, served, fork_from, [each.settings for each in variants])
+    elif span.start or span.stop or span.examples or span.files:
+        raise SettingsError("a table is read whole, and in place of impressions and clicks")
+    else:
         specs = [FeatureSpec.of(variant.settings) for variant in variants]
         _, source = open_table(settings, rows, served, fork_from, specs)
-    else:
-        source = open_log(settings, rows, served, fork_from, [each.settings for each in variants])
     with closing(source.feed):
         comparison = Comparison(settings, variants, source)
         _, status = run_pass(settings, source.feed, comparison)
