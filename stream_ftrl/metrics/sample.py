@@ -102,7 +102,11 @@ class SampleEvaluator:
         self._assigned = np.zeros(2, np.int64)
         """By label."""
 
-    def add(self, labels: Bools, weights: Floats, predictions: Floats, strides: Ints) -> None:
+    def add(
+        self, labels: Bools, weights: Floats, predictions: Floats, strides: Ints | None = None
+    ) -> None:
+        if strides is None:
+            strides = np.ones(len(labels), np.int64)
         if not len(labels) == len(weights) == len(predictions) == len(strides):
             raise ValueError("every example needs one label, weight, prediction and stride")
         _assign(labels, weights, predictions, strides, self._assigned, self._sums, self._histograms)

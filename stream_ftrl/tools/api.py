@@ -131,6 +131,8 @@ def draft(
 
     They are a dict, which shows as YAML. Its `problems` say what needs an edit, and are logged.
     """
+    if isinstance(table, str | os.PathLike) and Path(table).suffix in (".yaml", ".yml"):
+        raise SettingsError("draft takes the table first: give these settings as settings=...")
     for name, column in {"label": label, "time": time, "request": request}.items():
         if not isinstance(column, str | None):
             raise _wrong(name, column, "a column's name, since the draft has to name it")

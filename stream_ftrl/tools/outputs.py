@@ -3,7 +3,8 @@
 import math
 from collections import defaultdict, deque
 from collections.abc import Sequence
-from itertools import repeat
+from contextlib import suppress
+from itertools import chain, repeat
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
@@ -148,15 +149,20 @@ class PredictionColumns:
 
     def columns(self, is_table: bool, timed: bool, served: bool) -> dict[str, NDArray[Any]]:
         """Return the columns: a table's in the order of its rows, and a log's as it was learnt."""
-        parts = self._parts | {"impression_id": list(map(self._id_objects, self._ids))}
+        parts = self._parts | {"impression_id": [self._id_column()]}
         order = np.argsort(np.concatenate(parts["row"])) if is_table else slice(None)
         known = {"row": is_table, "time": timed, "served_prediction": served}
         names = [name for name in _TYPES if known.get(name, True)]
         return {name: np.concatenate(parts[name])[order] for name in (*names, *self._slices)}
 
-    def _id_objects(self, texts: list[Blobs]) -> NDArray[Any]:
-        as_json = msgspec.json.encode(self._decoder.ids_of(texts))
-        return np.fromiter(msgspec.json.decode(as_json), object)
+    def _id_column(self) -> NDArray[Any]:
+        as_json = (msgspec.json.encode(self._decoder.ids_of(texts)) for texts in self._ids)
+        ids = np.fromiter(chain.from_iterable(map(msgspec.json.decode, as_json)), object)
+        if set(map(type, ids)) == {int}:  # Polars cannot join on objects
+            for kind in np.int64, np.uint64:
+                with suppress(OverflowError):
+                    return ids.astype(kind)
+        return ids
 
 
 def report(status: Status, digest: str) -> dict[str, Any]:

@@ -102,8 +102,8 @@ class FinishedPass(NamedTuple):
     def curves(self) -> dict[str, Curve]:
         """The learning curve by the model's name: of the served loss, or else the progressive."""
         learner = self.pipeline.learner
-        curve = learner.served_curve if self.was_served else learner.progressive_curve
-        return {self.settings.name: curve}
+        score = learner.served if self.was_served else learner.progressive
+        return {self.settings.name: score.curve}
 
     def check_model(self) -> None:
         """Refuse to hand out a model that has learnt no example, or only ever one label."""

@@ -1,12 +1,13 @@
 """What `fit`, `replay` and `compare` return in Python. Each shows as a short summary."""
 
 import os
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from numpy.typing import NDArray
 
+from stream_ftrl.errors import SettingsError
 from stream_ftrl.metrics import terminal
 from stream_ftrl.metrics.quality import Curve
 from stream_ftrl.serving.scorer import Scorer
@@ -32,6 +33,8 @@ class _Shown:
 
     def plot(self, path: str | os.PathLike[str] | None = None) -> "Axes":
         """Draw the learning curve, in a notebook or into a file. Needs the `plot` extra."""
+        if not isinstance(path, str | os.PathLike | None):
+            raise SettingsError(f"plot takes a file's path, and not this {type(path).__name__}")
         return plots.learning_curves(self._curves, Path(path) if path else None, self._was_served)
 
 
@@ -45,10 +48,9 @@ class Result(_Shown):
         self.scorer = Scorer(done.version())
         """With the final weights, rounded as published ones are."""
         self._model = done.model()
-        self._columns = columns
-        self._is_table = done.source.is_table
-        self._timed = done.source.feed.watermark is not None
-        self._served = done.source.served
+        source = done.source
+        timed = source.feed.watermark is not None
+        self._columns = partial(columns.columns, source.is_table, timed, source.served)
 
     @cached_property
     def predictions(self) -> dict[str, NDArray[Any]]:
@@ -57,7 +59,7 @@ class Result(_Shown):
         Those of a table are in its order, and `row` is the position in it. `pandas.DataFrame`,
         `polars.DataFrame` and `pyarrow.table` take them as they are.
         """
-        return self._columns.columns(self._is_table, self._timed, self._served)
+        return self._columns()
 
 
 class ComparisonResult(_Shown):

@@ -20,7 +20,7 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 
-from stream_ftrl.batches import NO_ROWS, Bools, Examples, Floats, Ints, LabelledRows, Span
+from stream_ftrl.batches import NO_ROWS, Examples, Floats, LabelledRows, Span
 from stream_ftrl.clock import Timer
 from stream_ftrl.config.base import SECOND
 from stream_ftrl.config.settings import Settings
@@ -29,7 +29,7 @@ from stream_ftrl.join.diagnosis import Diagnosis, refuse_nothing_learnt
 from stream_ftrl.join.interfaces import Feed
 from stream_ftrl.join.label_watch import PassWatch
 from stream_ftrl.metrics.outcomes import JoinStats
-from stream_ftrl.metrics.quality import Curve
+from stream_ftrl.metrics.quality import Curve, Evaluator
 from stream_ftrl.metrics.recent import RecentExamples
 from stream_ftrl.metrics.sample import SampleEvaluator
 from stream_ftrl.metrics.status import Phase, Status
@@ -108,23 +108,18 @@ def run_pass(
     return pipeline, status
 
 
-class Score(Protocol):
-    def add(self, labels: Bools, weights: Floats, predictions: Floats) -> None: ...
+class Score:
+    """The quality of all predictions, and if it is `traced`, how that changed along the way."""
 
-
-class SampleScore(Protocol):
-    def add(self, labels: Bools, weights: Floats, predictions: Floats, strides: Ints) -> None: ...
-
-
-class _Traced(NamedTuple):
-    """A score whose examples also go into a curve, if one is wanted."""
-
-    score: Score | SampleScore
-    curve: Curve | None
+    def __init__(self, evaluator: Evaluator | SampleEvaluator, curve: Curve, traced: bool = True):
+        self.evaluator = evaluator
+        self.curve = curve
+        self._traced = traced
 
     def add(self, *columns: Any) -> None:
-        self.score.add(*columns)
-        if self.curve:
+        """Add labels, weights, predictions, and for a sample their strides."""
+        self.evaluator.add(*columns)
+        if self._traced:
             self.curve.add(*columns)
 
 
@@ -144,7 +139,7 @@ class Trial(NamedTuple):
 
     learn: Callable[[Round], tuple[Floats, Predictions]]
     """Returns the progressive predictions of a round's rows, and those that it requests."""
-    served: SampleScore
+    served: Score
     progressive: Score | None
     serve: Callable[[Round, Predictions], Floats] | None = None
     """Returns what is served for the requests, if that may differ from the model's predictions."""
@@ -280,17 +275,15 @@ class PassLearner(Learner):
         """
         super().__init__(settings, skips, restored)
         self._served = SampleEvaluator()
-        self.served_curve = Curve(_FIRST_CURVE_STEP)
-        self.progressive_curve = Curve(_FIRST_CURVE_STEP)
-        served = _Traced(self._served, self.served_curve if with_curves else None)
-        self._progressive = _Traced(self.evaluator, self.progressive_curve if with_curves else None)
+        self.served = Score(self._served, Curve(_FIRST_CURVE_STEP), with_curves)
+        self.progressive = Score(self.evaluator, Curve(_FIRST_CURVE_STEP), with_curves)
         self._examples = 0
         self._without_position = without_position
         self._scorer: tuple[dict[str, int], Hasher] | None = None
         self._lineup = None
         if schedule:
             versions = ServedVersions(self.model, schedule, ablates=True)
-            trial = Trial(versions.learn, served, self._progressive, versions.serve)
+            trial = Trial(versions.learn, self.served, self.progressive, versions.serve)
             self._lineup = Lineup([trial], schedule)
 
     def place(self, batch: HashedBatch) -> Placed:
@@ -324,7 +317,7 @@ class PassLearner(Learner):
 
     def _evaluate(self, batch: LearntBatch) -> None:
         if not self._lineup:  # its trial has done so
-            self._progressive.add(batch.learnt.labels, batch.learnt.weights, batch.progressive)
+            self.progressive.add(batch.learnt.labels, batch.learnt.weights, batch.progressive)
 
     def _predict_and_learn(self, batch: HashedBatch, placed: Placed) -> Predicted:
         rows = batch.rows

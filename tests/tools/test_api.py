@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
+import polars as pl
 import pytest
 import yaml
 
@@ -72,6 +73,14 @@ def test_rows_that_were_left_out_get_no_prediction():
     frame["p"] = pd.Series(found["prediction"], found["row"]).reindex(range(len(frame))).values
     by_id = dict(zip(found["impression_id"], found["prediction"], strict=True))
     assert frame.dropna().set_index("impression_id").p.to_dict() == by_id
+
+
+@pytest.mark.parametrize("first", [np.int64(-5), np.uint64(2**63 - 5)])
+def test_predictions_can_be_joined_on_whole_numbers(first):
+    ids = first + np.arange(200, dtype=first.dtype)
+    frame = pl.from_pandas(simulated(200).assign(impression_id=ids))
+    found = pl.DataFrame(fit(SETTINGS, frame, label="click").predictions)
+    assert len(frame.join(found, on="impression_id")) == 200
 
 
 def test_a_tables_lines_name_their_rows(on_disk, tmp_path):
@@ -309,6 +318,7 @@ def test_a_start_may_be_a_time_of_any_type():
     [
         (lambda frame: fit(frame, SETTINGS, label="click"), "settings must be .* DataFrame"),
         (lambda frame: draft(SETTINGS, frame), "settings must be .* DataFrame"),
+        (lambda _: draft(CONFIG), "table first"),
         (lambda frame: fit(None, frame, label="click"), "settings must be .* NoneType"),
         (lambda frame: fit("name: t\nsecret", frame, label="click"), "a file's path.* str$"),
         (lambda frame: fit(SETTINGS, frame, label="click", fork_from={}), "fork_from must be"),

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from stream_ftrl.batches import Bools, Floats, Ints, LabelledRows
+from stream_ftrl.batches import Bools, Floats, LabelledRows
 from stream_ftrl.config.events import FeatureSettings
 from stream_ftrl.config.settings import Settings
 from stream_ftrl.events.features import FeatureSpec
@@ -29,7 +29,7 @@ from stream_ftrl.tools.compare.variants import Variant
 from stream_ftrl.tools.copying import picked
 from stream_ftrl.tools.inputs import PassInput
 from stream_ftrl.tools.served import Arrivals, PublishSchedule, Round, ServedVersions
-from stream_ftrl.tools.trials import NO_PREDICTIONS, Lineup, Trial, last_batch
+from stream_ftrl.tools.trials import NO_PREDICTIONS, Lineup, Score, Trial, last_batch
 from stream_ftrl.trainer.featurizer import Featurizer, HashedBatch
 from stream_ftrl.trainer.leaks import LeakWatch
 from stream_ftrl.trainer.learner import Learner, LearntBatch, Restored
@@ -47,23 +47,6 @@ NEAR = 1.005  # a loss within this factor of the best counts as reaching it
 _MOST_CURVES = 10
 
 
-class _Score:
-    """The quality of all predictions, and how it changed along the way."""
-
-    def __init__(self) -> None:
-        self.evaluator = SampleEvaluator()
-        self.curve = Curve()
-
-    def add(
-        self, labels: Bools, weights: Floats, predictions: Floats, strides: Ints | None = None
-    ) -> None:
-        """Add the next examples. If they are a sample, each stands for its stride of them."""
-        if strides is None:
-            strides = np.ones(len(labels), np.int64)
-        self.evaluator.add(labels, weights, predictions, strides)
-        self.curve.add(labels, weights, predictions, strides)
-
-
 class TrainedVariant:
     """A variant's model and scores. It learns its own sample, and is judged on all the rows."""
 
@@ -77,8 +60,8 @@ class TrainedVariant:
         """`table_rate` is the rate at which a table was sampled, whose rows have own weights."""
         self.variant = variant
         self._table_rate = table_rate
-        self._progressive = _Score()
-        self._served = _Score() if schedule else None
+        self._progressive = Score(SampleEvaluator(), Curve())
+        self._served = Score(SampleEvaluator(), Curve()) if schedule else None
         self.stored_rate: float | None = None
         """Set if the examples were sampled at a lower rate than this variant's."""
         self.learner: Learner | None = None
@@ -124,7 +107,7 @@ class TrainedVariant:
         return self._headline.evaluator.overall().log_loss
 
     @property
-    def _headline(self) -> _Score:
+    def _headline(self) -> Score:
         return self._served if self._served and self.was_served else self._progressive
 
     def _learn_plainly(self, whole: Round) -> tuple[Floats, Predictions]:
