@@ -72,7 +72,7 @@ def main() -> None:
     # Imports and Kafka messages come in great numbers, and hardly ever form cycles.
     gc.set_threshold(200_000)
     sys.setswitchinterval(0.0005)  # a thread that returns from a kernel soon gets the GIL back
-    sys.meta_path.insert(0, _WithoutPandas())  # type: ignore[arg-type]
+    sys.meta_path.insert(0, _WithoutPandas())
     try:
         app(prog_name="stream-ftrl")
     except (StreamFtrlError, OSError) as error:

@@ -109,10 +109,8 @@ def progressive(settings, rows, labels, weights, requests=None, minutes=None):
         logit += sum(one @ other for one, other in combinations(terms.values(), 2)) / active
         yield (prediction := 1 / (1 + math.exp(-logit)))
 
-        # Among the kept rows, the odds of a click are those of the prediction times 1 / r.
-        inverse_rate = inverse_rate if label else weight
-        odds = inverse_rate * prediction / (1 - prediction)
-        error = odds / (1 + odds) - label
+        inverse_rate = inverse_rate if label else recent_mean(inverse_rate, weight)
+        error = corrected_error(prediction, label, weight, inverse_rate)
         bias.update(error)
         if min(seen) < 100:
             seen[int(label)] += weight
@@ -159,6 +157,18 @@ def as_features(rows):
     starts = np.cumsum([0, *map(len, rows)])
     columns = np.array(keys, np.uint64), np.array(values, np.float32), np.array(interacts)
     return Features(starts, *columns, np.array(keys, np.uint32) // 100)
+
+
+def recent_mean(mean, weight):
+    """Of the negatives' weights. It starts at the first that is not 1."""
+    return float(weight) if mean == 1 else (255 * mean + float(weight)) / 256
+
+
+def corrected_error(prediction, label, weight, inverse_rate):
+    """Among the kept rows, the odds of a click are those of the prediction times 1 / r."""
+    odds = inverse_rate * prediction / (1 - prediction)
+    beyond_sampling = float(weight) / (1 if label else inverse_rate)
+    return beyond_sampling * (odds / (1 + odds) - label)
 
 
 def random_rows(seed, size=600):

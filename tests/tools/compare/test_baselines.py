@@ -6,7 +6,15 @@ import pytest
 from stream_ftrl.config.model import ModelSettings
 from stream_ftrl.tools.compare.baselines import Baseline, BaselineSettings
 from stream_ftrl.tools.compare.comparison import size_to_reach
-from tests.model.reference import as_features, labelled, model, progressively, random_rows
+from tests.model.reference import (
+    as_features,
+    corrected_error,
+    labelled,
+    model,
+    progressively,
+    random_rows,
+    recent_mean,
+)
 
 ROWS, LABELS, WEIGHTS = random_rows(1)
 
@@ -28,9 +36,8 @@ def plain(kind, alpha=0.08, beta=0.5, l1=0, period=10, theta=1e9, min_count=0):
         x[[0, *(key + 1 for key, _, _ in row)]] = [1, *(value for _, value, _ in row)]
         yield (prediction := 1 / (1 + math.exp(-w @ x)))
         seen += x != 0
-        inverse_rate = inverse_rate if label else weight
-        odds = inverse_rate * prediction / (1 - prediction)  # among the kept rows
-        g = (odds / (1 + odds) - label) * x
+        inverse_rate = inverse_rate if label else recent_mean(inverse_rate, weight)
+        g = corrected_error(prediction, label, weight, inverse_rate) * x
         g[1:] *= seen[1:] > min_count
         squares, sums = squares + g**2, sums + g
         rates = alpha / (beta + np.sqrt(np.full(1000, t) if kind == "sgd" else squares))
