@@ -1,53 +1,43 @@
 """Dates as people and spreadsheets write them. The whole column says which number is the day."""
 
+import re
 from collections.abc import Iterable
-from typing import Any
 
-import pyarrow as pa
 import pyarrow.compute as pc
 
 from stream_ftrl.errors import SettingsError
-from stream_ftrl.tables.columns import TEXT, Array, each_distinct, joined, matches
+from stream_ftrl.tables.columns import Array
 
 _MONTHS = "jan feb mar apr may jun jul aug sep oct nov dec".split()  # noqa: SIM905
+_WEEKDAY = r"(?:(?:mon|tue|wed|thu|fri|sat|sun)[a-z]*,? +)?"
 _PART = rf"\d{{1,4}}|(?:{'|'.join(_MONTHS)})[a-z]*"
-_DATE = (
-    r"^(?:(?:mon|tue|wed|thu|fri|sat|sun)[a-z]*,? +)?"
-    rf"(?P<first>{_PART})(?P<mark>[-/. ]) ?(?P<second>{_PART})(?:st|nd|rd|th)?"
+_IN_NUMBERS = rf"(?i)^{_WEEKDAY}(?P<date>\d\d?[-/. ] ?\d\d?[-/., ]+\d{{1,4}})"
+_DATE = re.compile(
+    rf"(?a){_WEEKDAY}(?P<first>{_PART})[-/. ] ?(?P<second>{_PART})(?:st|nd|rd|th)?"
     r"[-/., ]+(?P<third>\d{1,4})"
     r"(?:(?:[t:]|,? +(?:at )?)(?P<hour>\d\d?)[:.](?P<minute>\d\d)"
-    r"(?:[:.](?P<seconds>\d\d(?:[.,]\d+)?))?[ \x{202f}]?(?P<half>[ap]m)?)?"
-    r" ?(?:z|utc|gmt)?(?:(?P<zone>[-+]\d\d):?(?P<zone_minute>\d\d)?)?$"
+    r"(?:[:.](?P<seconds>\d\d(?:[.,]\d+)?))?[ \u202f]?(?P<half>[ap]m)?)?"
+    r" ?(?:z|utc|gmt)?(?:(?P<zone>[-+]\d\d):?(?P<zone_minute>\d\d)?)?"
 )
-_YEAR_LAST = r"^(\w+ \w+) +(\d+) ([\d:.]+(?: \S+)?) (\d{4})$"  # as `date` prints it
+_YEAR_LAST = re.compile(r"^(\w+ \w+) +(\d+) ([\d:.]+(?: \S+)?) (\d{4})$")  # as `date` prints it
 AS_EVENTS = r"\d{4}-\d\d-\d\d([T ]\d\d:\d\d[^aApPgG]*)?(\[.*\])?|[\d.]*\d{6}[\d.]*"
 """Times that the decoder reads as they are."""
 
 
-def _parts(texts: Array) -> dict[str, Array]:
-    texts = pc.replace_substring_regex(pc.ascii_lower(texts), _YEAR_LAST, r"\1 \2 \4 \3")
-    found = pc.extract_regex(texts, _DATE)
-    return {field.name: part for field, part in zip(found.type, found.flatten(), strict=True)}
-
-
-def _dates(parts: dict[str, Array]) -> Array:
-    """Return the dates alone, of which even a long column has few."""
-    return joined(parts["first"], "|", parts["second"], "|", parts["third"], "|", parts["mark"])
-
-
 def is_day_first(batches: Iterable[Array], column: str) -> bool:
-    examples: dict[str, Any] = {}
+    examples: dict[str, str] = {}
     for texts in batches:
-        dates = _dates(_parts(texts))
-        for sign, pattern in {
-            "day": r"(1[3-9]|[2-9]\d)\|\d+\|.*",
-            "month": r"\d\d?\|(1[3-9]|[2-9]\d)\|.*",
-            "short year": r"\d\d?\|\d+\|\d{1,3}\|[^.]",
-        }.items():
-            for example in texts.filter(matches(dates, pattern))[:1].to_pylist():
-                examples.setdefault(sign, example)
-        for example in texts.filter(each_distinct(dates, _reads_both_ways, pa.bool_()))[:1]:
-            examples.setdefault("both", example.as_py())
+        [dates] = pc.extract_regex(texts, _IN_NUMBERS).flatten()
+        for date in dates.unique().drop_null().to_pylist():
+            first, second, year = re.findall(r"\d+", date)
+            has_dots = date[len(first)] == "."
+            signs = {
+                "day": int(first) > 12,
+                "month": int(second) > 12,
+                "short year": len(year) < 4 and not has_dots,
+                "both": int(first) != int(second) and not has_dots,
+            }
+            examples = {sign: date for sign, shows in signs.items() if shows} | examples
     if "day" in examples and "month" in examples:
         cause = "has the day first in {day!r}, and the month first in {month!r}"
     elif "day" in examples and "short year" in examples:
@@ -62,27 +52,11 @@ def is_day_first(batches: Iterable[Array], column: str) -> bool:
     )
 
 
-def _reads_both_ways(date: str) -> bool:
-    first, second, _, mark = date.split("|")
-    are_numbers = first.isdigit() and second.isdigit() and len(first) <= 2
-    return are_numbers and int(first) != int(second) and mark != "."
-
-
-def as_iso_8601(texts: Array, day_first: bool) -> Array:
-    """Return dates in ISO 8601. Other text stays as it is, for the decoder to read or refuse."""
-    parts = _parts(texts)
-    dates = each_distinct(_dates(parts), lambda date: _iso_date(date, day_first))
-    hours = each_distinct(joined(parts["hour"], "|", parts["half"]), _iso_hour)
-    minutes, seconds, zone_minutes = (
-        pc.utf8_lpad(parts[name], 2, "0") for name in ("minute", "seconds", "zone_minute")
-    )
-    has_zone = pc.not_equal(parts["zone"], "")
-    zones = pc.if_else(has_zone, joined(parts["zone"], zone_minutes), pa.scalar("", TEXT))
-    return pc.coalesce(joined(dates, "T", hours, ":", minutes, ":", seconds, zones), texts)
-
-
-def _iso_date(date: str, day_first: bool) -> str:
-    first, second, third, _ = date.split("|")
+def as_iso_8601(text: str, day_first: bool) -> str:
+    """Return a date in ISO 8601. Other text stays as it is, for the decoder to read or refuse."""
+    if not (found := _DATE.fullmatch(_YEAR_LAST.sub(r"\1 \2 \4 \3", text.lower()))):
+        return text
+    first, second, third, hour, minute, seconds, half, zone, zone_minute = found.groups("")
     if len(first) == 4 and first.isdigit():
         year, month, day = first, second, third
     elif second.isalpha() or (first.isdigit() and day_first):
@@ -91,10 +65,8 @@ def _iso_date(date: str, day_first: bool) -> str:
         month, day, year = first, second, third
     if month.isalpha():
         month = str(_MONTHS.index(month[:3]) + 1)
-    return f"{'20' if len(year) == 2 else ''}{year}-{month:0>2}-{day:0>2}"
-
-
-def _iso_hour(text: str) -> str:
-    digits, half = text.split("|")
-    hour = int(digits or 0)
-    return f"{hour % 12 + 12 * (half == 'pm') if half else hour:02}"
+    if half:
+        hour = str(int(hour) % 12 + 12 * (half == "pm"))
+    date = f"{'20' if len(year) == 2 else ''}{year}-{month:0>2}-{day:0>2}"
+    offset = f"{zone}{zone_minute:0>2}" if zone else ""
+    return f"{date}T{hour:0>2}:{minute:0>2}:{seconds:0>2}{offset}"

@@ -7,6 +7,7 @@ is learnt, and a second pass can give the rows in any order.
 import logging
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -168,7 +169,8 @@ class _HeadReader:
             return Column(column.values.cast(pa.timestamp("ms"), safe=False).view(pa.int64()))
         if self._day_first is None:
             return column
-        return Column(dates.as_iso_8601(text_of(column), self._day_first))
+        convert = partial(dates.as_iso_8601, day_first=self._day_first)
+        return Column(each_distinct(text_of(column), convert))
 
 
 def _is_moment(column: Column) -> bool:
