@@ -42,23 +42,25 @@ READ_ERRORS = (OSError, EOFError, zlib.error, zstd.ZstdError)
 _OPENERS: dict[str, Any] = {".gz": gzip.open, ".zst": zstd.open, ".zstd": zstd.open}
 _UNPACK = "Unpack it: only .gz and .zst are read"
 _UTF_8 = "Save it as UTF-8"
-# What a file is, and what to do about it, by how it starts.
-_OTHER_FORMATS = {
-    b"[": ("a JSON array", "Write one event a line, as `jq -c '.[]'` does"),
-    b"{\n": ("indented JSON", "Write one event a line, as `jq -c .` does"),
-    b"{\r": ("indented JSON", "Write one event a line, as `jq -c .` does"),
-    b"\xff\xfe": ("UTF-16", _UTF_8),
-    b"\xfe\xff": ("UTF-16", _UTF_8),
-    b"{\0": ("UTF-16", _UTF_8),
-    b"\0{": ("UTF-16", _UTF_8),
-    b"\x1f\x8b": ("gzip", "End its name in .gz"),
-    b"\x28\xb5\x2f\xfd": ("zstd", "End its name in .zst"),
-    b"BZh": ("bzip2", _UNPACK),
-    b"\xfd7zXZ": ("xz", _UNPACK),
-    b"PK\3\4": ("zip", _UNPACK),
-    b"\4\x22\x4d\x18": ("LZ4", _UNPACK),
-    b"PAR1": ("Parquet", "Export it as JSON Lines"),
-    b"Obj\1": ("Avro", "Export it as JSON Lines"),
+_EXPORT = "Export it as JSON Lines"
+# What a file is, and what to do about it, by a pattern of how it starts.
+NOT_TEXT = {
+    rb"\xff\xfe\0\0|\0\0\xfe\xff": ("UTF-32", _UTF_8),
+    rb"\xff\xfe|\xfe\xff": ("UTF-16", _UTF_8),
+    rb"\x1f\x8b": ("gzip", "End its name in .gz"),
+    rb"\x28\xb5\x2f\xfd": ("zstd", "End its name in .zst"),
+    rb"BZh\d": ("bzip2", _UNPACK),
+    rb"\xfd7zXZ": ("xz", _UNPACK),
+    rb"\x04\x22\x4d\x18": ("LZ4", _UNPACK),
+    rb"PK\x03\x04|\xd0\xcf\x11\xe0": ("a zip file or a spreadsheet", "Unpack it, or export it"),
+    rb"Obj\x01|ORC[\n\x11]|ARROW1": ("Avro, ORC or Arrow", _EXPORT),
+    rb"[^\0]{0,7}\0": ("UTF-16 or binary", _UTF_8),
+}
+_NOT_LINES = {
+    rb"\[": ("a JSON array", "Write one event a line, as `jq -c '.[]'` does"),
+    rb"\{[\r\n]": ("indented JSON", "Write one event a line, as `jq -c .` does"),
+    rb"PAR1": ("Parquet", _EXPORT),
+    **NOT_TEXT,
 }
 # What Spark, Hadoop, Athena and Redshift leave beside their parts. `_day=1` is a partition.
 _MARKER = re.compile(
@@ -165,8 +167,8 @@ def _refuse_one_big_array(name: str, first_line: bytes) -> None:
 
 
 def _refuse_other_formats(path: Path | str, head: bytes) -> None:
-    for start, (form, remedy) in _OTHER_FORMATS.items():
-        if head.startswith(start):
+    for start, (form, remedy) in _NOT_LINES.items():
+        if re.match(start, head):
             raise StreamFtrlError(f"{path} is {form}, not JSON Lines. {remedy}.")
     if b"}\r{" in head.partition(b"\n")[0]:
         raise StreamFtrlError(

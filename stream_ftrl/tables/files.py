@@ -16,7 +16,7 @@ import pyarrow.parquet as pq
 from stream_ftrl.config.encoding import check_encoding
 from stream_ftrl.errors import SettingsError
 from stream_ftrl.events.parse_errors import ParseError
-from stream_ftrl.sources.files import LineSource, fixed_part, open_bytes, open_lines
+from stream_ftrl.sources.files import NOT_TEXT, LineSource, fixed_part, open_bytes, open_lines
 from stream_ftrl.tables.columns import Column, Kind, from_arrow, from_objects
 from stream_ftrl.tables.csv_files import csv_part
 from stream_ftrl.tables.nested import Members, scanned
@@ -25,17 +25,9 @@ from stream_ftrl.tables.parts import BATCH_BYTES, Part, Rows, batch_rows, index_
 _FORMATS = {".parquet": "Parquet", ".pq": "Parquet", ".csv": "CSV", ".tsv": "CSV", ".tab": "CSV"}
 _FORMATS |= dict.fromkeys((".jsonl", ".ndjson", ".json"), "JSON Lines")
 _PACKED = ".gz", ".zst", ".zstd"
-_READ = "Give Parquet, CSV, TSV or JSON Lines, plain or as .gz or .zst"
 _UNREAD = {
-    rb"\xff\xfe\0\0|\0\0\xfe\xff": "UTF-32. Save it as UTF-8",
-    rb"\xff\xfe|\xfe\xff": "UTF-16. Save it as UTF-8",
-    rb"\x1f\x8b": "gzip. End its name in .gz",
-    rb"\x28\xb5\x2f\xfd": "zstd. End its name in .zst",
-    rb"PAR1\x15": "Parquet that is packed or cut short. Unpack it, or copy it again",
-    rb"PK\x03\x04|\xd0\xcf\x11\xe0": f"a zip file or a spreadsheet. {_READ}",
-    rb"BZh9|\xfd7zXZ|\x04\x22\x4d\x18": f"bzip2, xz or LZ4. {_READ}",
-    rb"Obj\x01|ORC[\n\x11]|ARROW1": f"Avro, ORC or Arrow. {_READ}",
-    rb"[^\0]{0,7}\0": "UTF-16, or not text. Save it as UTF-8",
+    rb"PAR1\x15": ("Parquet that is packed or cut short", "Unpack it, or copy it again"),
+    **NOT_TEXT,
 }
 _LOGS = {"_delta_log": "a Delta", "metadata/*.metadata.json*": "an Iceberg", ".hoodie": "a Hudi"}
 
@@ -128,9 +120,9 @@ def _format(path: Path) -> str | None:
             return "Parquet"
     with reading(path), open_bytes(path) as file:
         head = file.read(256)
-    for pattern, cause in _UNREAD.items():
+    for pattern, (form, remedy) in _UNREAD.items():
         if re.match(pattern, head):
-            raise SettingsError(f"cannot read {path}: it is {cause}.")
+            raise SettingsError(f"cannot read {path}: it is {form}. {remedy}.")
     suffix = Path(path.stem if path.suffix in _PACKED else path).suffix.lower()
     is_json = head.removeprefix(b"\xef\xbb\xbf").lstrip().startswith(b"{")
     return _FORMATS.get(suffix, "JSON Lines" if is_json else "CSV") if head else None
