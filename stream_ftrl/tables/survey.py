@@ -58,9 +58,8 @@ FLOATS = Form.WHOLE_FLOAT | Form.FRACTION | Form.ROUNDED
 NUMBERS = Form.WHOLE | FLOATS
 _MARKS = Form.LOOSE | Form.POINT | Form.EITHER_POINT
 _TRUTHS = "True", "TRUE", "true", "False", "FALSE", "false"
-_WORDS = dict.fromkeys(MISSING, Form.MISSING) | dict.fromkeys(_TRUTHS, Form.TRUTH)
-_WORDS |= {"t": Form.T, "f": Form.F}
-_WORD_BITS = np.array([[int.from_bytes(word.encode()), form] for word, form in _WORDS.items()])
+_LONGEST_WORD = len("false")
+_INITIALS = tuple(b"TtFfN<#")  # of truths and of `MISSING`
 _NO_NUMBER = r"(?i)\s*(|\\n|null|none|n/?a|#n/a|<na>|[-+]?(nan|inf|infinity))\s*"
 
 # Only what a float is printed as. `007`, `+49` and `1e5` are more likely ids.
@@ -73,6 +72,10 @@ _WITH_COMMA = r"[-+]?\d*,\d+([eE][-+]?\d+)?|" + _GROUPED.format("." + _SPACES, "
 # For each kind of feature: the forms of the cells that the kernel leaves. The first match counts.
 _PATTERNS = {
     "category": {
+        "|".join(MISSING): Form.MISSING,
+        "|".join(_TRUTHS): Form.TRUTH,
+        "t": Form.T,
+        "f": Form.F,
         r"-?(0|[1-9]\d*)\.": Form.WHOLE_FLOAT | Form.LOOSE,
         r"-?\d\.\d+(e\+(1[6-9]|[23]\d)|E\+1\d)": Form.ROUNDED,  # by Python, or by a spreadsheet
         _FLOAT: Form.FRACTION | Form.LOOSE,
@@ -212,7 +215,7 @@ def _forms_of_text(texts: Array, way: str) -> tuple[Form, int]:
 
 @kernel
 def _common_forms(cells: Blobs, leave_text: bool, left: Bools) -> tuple[int, int]:
-    """Tell plain numbers, words and text, and mark the other cells as `left` to the patterns."""
+    """Tell plain numbers and plain text, and mark the other cells as `left` to the patterns."""
     data = cells.data
     forms = 0
     places = 0
@@ -233,7 +236,7 @@ def _common_forms(cells: Blobs, leave_text: bool, left: Bools) -> tuple[int, int
         elif leave_text or _may_have_a_form(data, digits, point, end):
             left[row] = True
         else:
-            forms |= _word_form(data, start, end)
+            forms |= Form.TEXT.value
     return forms, places
 
 
@@ -256,22 +259,13 @@ def _decimal_form(data: Bytes, start: int, point: int, end: int) -> int:
 
 @inline
 def _may_have_a_form(data: Bytes, start: int, after_digits: int, end: int) -> bool:
-    """Return whether a cell starts as a list, an object or `1e-05` does."""
+    """Return whether a cell starts as a list, an object, `1e-05`, `true` or `NA` does."""
     if after_digits == start + 1:
         return peek(data, start + 2, end) in (ord("-"), ord("+"))
-    return peek(data, start, end) in (ord("["), ord("{"))
-
-
-@inline
-def _word_form(data: Bytes, start: int, end: int) -> int:
-    if end - start < 8:
-        bits = 0
-        for at in range(start, end):
-            bits = bits << 8 | byte(data, at)
-        for word in range(len(_WORD_BITS)):
-            if _WORD_BITS[word, 0] == bits:
-                return int(_WORD_BITS[word, 1])
-    return Form.TEXT.value
+    initial = peek(data, start, end)
+    return initial in (ord("["), ord("{")) or (
+        end - start <= _LONGEST_WORD and initial in _INITIALS
+    )
 
 
 def _ambiguity(forms: Form) -> str | None:
