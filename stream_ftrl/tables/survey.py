@@ -5,6 +5,7 @@ column holds, and its cells are then read as those forms say.
 """
 
 from collections.abc import Collection, Mapping
+from decimal import Decimal
 from enum import IntFlag, auto
 from typing import Self
 
@@ -64,7 +65,7 @@ _NO_NUMBER = r"(?i)\s*(|\\n|null|none|n/?a|#n/a|<na>|[-+]?(nan|inf|infinity))\s*
 
 # Only what a float is printed as. `007`, `+49` and `1e5` are more likely ids.
 _FLOAT = r"-?((0|[1-9]\d*)\.\d*|\.\d+)([eE][-+]?\d{1,3})?|-?[1-9][eE][-+]\d{2,3}"
-_ANY_NUMBER = r"\s*[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?\s*"
+_ANY_NUMBER = r"\s*[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d{1,9})?\s*"
 _SPACES = r" '\x{a0}\x{202f}\x{2019}"  # between thousands
 _GROUPED = r"[-+]?[1-9]\d{{0,2}}([{0}]\d{{2,3}})*[{0}]\d{{3}}([{1}]\d*)?"
 _WITH_POINT = _GROUPED.format("," + _SPACES, ".")
@@ -338,9 +339,7 @@ def _numbers_where(pattern: str, texts: Array) -> Column:
 def _as_json_has_them(numbers: Array) -> Array:
     """Mend `+2`, `007`, `.5` and `5.`. No float is made, so long ids stay whole."""
     loose = only(numbers, matches(numbers, r"[\s+].*|-?(\.|0\d).*|.*\.(\D.*)?|.*\s"))
-    loose = pc.replace_substring_regex(pc.ascii_trim_whitespace(loose), r"^\+?(-?)", r"\10")
-    loose = pc.replace_substring_regex(loose, r"^(-?)0+(\d)", r"\1\2")
-    return pc.coalesce(pc.replace_substring_regex(loose, r"\.($|[eE])", r"\1"), numbers)
+    return pc.coalesce(columns.each_distinct(loose, lambda text: str(Decimal(text))), numbers)
 
 
 def _lists_or(texts: Array, others: Array | None) -> Column:
