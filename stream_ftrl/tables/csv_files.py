@@ -8,7 +8,7 @@ import csv
 import re
 import weakref
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import closing
 from itertools import groupby, islice
 from pathlib import Path
@@ -267,20 +267,14 @@ def _escaped(lines: Iterable[str], header: Header) -> _Rows:
         inside ^= found[0] == '"'
         return {'\\"': '""', "\\\\": "\\", '"': '"'}[found[0]] if inside else found[0]
 
-    return _quoted(_replaced(lines, r'\\[\\"]|"', requote), header)
+    return _quoted((re.sub(r'\\[\\"]|"', requote, line) for line in lines), header)
 
 
 def _padded(lines: Iterable[str], header: Header) -> _Rows:
     """With spaces after a closing quote, as in columns that were lined up."""
-    pattern = r'("(?:[^"]|"")*+") *'
-    return _quoted(_replaced(lines, pattern, lambda found: found[1]), header)
-
-
-def _replaced(
-    lines: Iterable[str], pattern: str, replacement: Callable[[re.Match[str]], str]
-) -> Iterator[str]:
-    replace = re.compile(pattern).sub
-    return (replace(replacement, line) for line in lines)
+    mark = re.escape(header.delimiter)
+    padded = re.compile(rf'((?:^|{mark}) *"(?:[^"]|"")*+") *')
+    return _quoted((padded.sub(r"\1", line) for line in lines), header)
 
 
 def _bare(lines: Iterable[str], header: Header) -> _Rows:

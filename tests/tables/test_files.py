@@ -81,6 +81,7 @@ def test_bare_quotes_are_text_however_late_they_come(delimiter, texts, tmp_path)
         ('x,y\n"27\\" \\\\ \\N",1\n', '27" \\ \\N'),
         ('x,y\n"C:\\",1\n', "C:\\"),
         ('x , y\n "a, b" , 1\n', "a, b"),
+        ('x , y\n say "a" now , "1" \n', 'say "a" now'),
         ("sep=;\nx;y\n0,5;1\n", "0,5"),
         ("Report,\nx,y\na,1\n,\n", "a"),
         ("x,y\na|b|c|d,1\n", "a|b|c|d"),
