@@ -164,9 +164,12 @@ def follow(column: Column, path: str) -> Column:
 
 def without(column: Column, path: str) -> Column:
     """Return objects without the member at a path. A path into an array takes the whole array."""
-    inner = members(column)
-    if path[:1] != "." or not (found := match_among(inner.names, path[1:])):
+    if path[:1] != ".":
         return Column(pa.nulls(len(column.values)))
+    inner = members(column)
+    if not (found := match_among(inner.names, path[1:])):
+        texts = json_of(column)
+        return Column(columns.only(texts, columns.matches(texts, r"\s*\{.*")), Kind.JSON)
     is_found = pc.equal(inner.keys, found.name)
     less = without(Column(columns.only(inner.values.values, is_found), Kind.JSON), found.rest)
     values = Column(pc.if_else(is_found, json_of(less), inner.values.values), Kind.JSON)

@@ -109,3 +109,18 @@ def test_names_stay_in_upper_case_where_the_settings_have_them_so():
         {"name": "t", "features": ALL, "impressions": own}, table, label="click"
     )
     assert set(result.report["field_importance"]) == {"SITE", "USER.OS"}
+
+
+def test_a_part_without_the_request_keeps_the_rest_of_its_column(tmp_path):
+    def digest(no_request):
+        for part in 0, 1:
+            rows = (
+                {"click": n % 7 == 0, "meta": {"os": n % 3} | ({"req": n} if part else no_request)}
+                for n in range(50)
+            )
+            (tmp_path / f"{part}.jsonl").write_text("\n".join(map(json.dumps, rows)))
+        settings = {"name": "t", "features": ALL}
+        result = stream_ftrl.fit(settings, tmp_path, label="click", request="meta.req")
+        return result.report["model_digest"]
+
+    assert digest({}) == digest({"req": None})
