@@ -68,11 +68,11 @@ class Members(NamedTuple):
 
     def named(self, names: Collection[str]) -> dict[str, Column]:
         """Return a column for each of these names that some row has."""
-        found = {name: code for code, name in enumerate(self.names) if name in names}
-        codes = self.keys.indices.to_numpy()
-        places = np.full((len(self.names), len(self.parse_errors)), -1)
-        places[codes, self.rows] = np.arange(len(codes))
-        return {name: self.values.take(places[code]) for name, code in found.items()}
+        found = [name for name in self.names if name in names]
+        codes = pc.index_in(self.keys, pa.array(found, columns.TEXT)).fill_null(len(found))
+        places = np.full((len(found) + 1, len(self.parse_errors)), -1)  # the last is for all others
+        places[codes.to_numpy(), self.rows] = np.arange(len(codes))
+        return {name: self.values.take(places[code]) for code, name in enumerate(found)}
 
     def first(self, chosen: Ints) -> Column:
         """Return each row's first of the chosen members."""
@@ -142,7 +142,7 @@ def _member(column: Column, path: str) -> tuple[Match, Column] | None:
         return found and (found, fields[found.name])
     inner = members(column)
     found = match_among(inner.names, path)
-    return found and (found, inner.first(np.flatnonzero(is_set(pc.equal(inner.keys, found.name)))))
+    return found and (found, inner.named([found.name])[found.name])
 
 
 def follow(column: Column, path: str) -> Column:
