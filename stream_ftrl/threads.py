@@ -6,11 +6,20 @@ Kernels and Kafka's clients release the GIL, so stages really run side by side.
 """
 
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Generator, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, NamedTuple, TypeVar
 
 Result = TypeVar("Result")
+
+
+def read_ahead(items: Iterator[Result]) -> Generator[Result, None, None]:
+    """Yield the items, each made on another thread while the one before it is in use."""
+    with ThreadPoolExecutor(1, "ahead") as thread:
+        coming = thread.submit(next, items, None)
+        while (item := coming.result()) is not None:
+            coming = thread.submit(next, items, None)
+            yield item
 
 
 class _Job(NamedTuple):

@@ -21,6 +21,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stream_ftrl.batches import Blobs, Bytes
+from stream_ftrl.errors import StreamFtrlError
 from stream_ftrl.kernels import kernel
 from stream_ftrl.sources.schemas.values import COMMA, put, write_float
 
@@ -37,7 +38,7 @@ _NUMPY_TYPES = np.ndarray, np.float64, np.float32, np.int64, np.int32, np.bool_,
 _LEFT_TO_ENCODER = *_NUMPY_TYPES, datetime, date, UUID
 
 
-class NoJsonError(Exception):
+class NoJsonError(StreamFtrlError):
     """The text names the member and its type."""
 
 

@@ -59,6 +59,12 @@ def from_arrow(values: Array) -> Column:
     type_ = values.type
     if types.is_dictionary(type_):
         return from_arrow(values.dictionary_decode())
+    if types.is_run_end_encoded(type_):
+        return from_arrow(pc.run_end_decode(values))
+    if types.is_duration(type_):  # Python's have no nanoseconds
+        return Column(values.cast(pa.duration("us"), safe=False))
+    if isinstance(type_, pa.FixedShapeTensorType):
+        return Column(values.storage)
     if isinstance(type_, pa.BaseExtensionType):
         if type_.extension_name == "arrow.json":
             return Column(values.storage.cast(TEXT), Kind.JSON)
@@ -106,7 +112,7 @@ def _text_or_json(column: Column) -> Column:
     if types.is_map(type_):
         keys = text_of(from_arrow(values.keys))
         return Column(maps(values.offsets, keys, from_arrow(values.items), values), Kind.JSON)
-    if types.is_list(type_) or types.is_large_list(type_) or types.is_fixed_size_list(type_):
+    if types.is_nested(type_) and not types.is_union(type_):  # a list of some kind
         offsets = np.append(0, pc.list_value_length(values).fill_null(0)).cumsum()
         items = json_of(from_arrow(values.flatten())).fill_null("null")
         return Column(only(_bracketed("[]", offsets, items), values.is_valid()), Kind.JSON)

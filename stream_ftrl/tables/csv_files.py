@@ -33,11 +33,13 @@ from stream_ftrl.tables.columns import (
     texts_of,
     without_words,
 )
-from stream_ftrl.tables.parts import BATCH_BYTES, Part, Rows, read_ahead
+from stream_ftrl.tables.parts import BATCH_BYTES, Part, Rows
+from stream_ftrl.threads import read_ahead
 
 LONGEST_ROW = 2**21
 _QUOTE = ord('"')
 _BOM = "\ufeff"
+_SPACES = " \xa0\u202f\u205f\u3000" + "".join(map(chr, range(0x2000, 0x200B)))
 _DELIMITERS = {",": "commas", "\t": "tabs", ";": "semicolons", "|": "pipes"}
 _SAMPLE_LINES = 100
 _NUMBER = re.compile(r"-?\d+(\.\d+)?")
@@ -65,13 +67,17 @@ def csv_part(path: Path) -> Part:
     copy = None if not header.names or (is_even and is_tidy(path, header)) else tidy(path, header)
 
     def read(names: Collection[str]) -> Iterator[Rows]:
-        with open_bytes(Path(copy.name) if copy else path) as file:
-            file.readline()
-            try:
-                yield from (_parsed(chunk, header, names) for chunk in _chunks(file))
-            except pa.ArrowInvalid:
-                tidy(path, header).close()  # it names the line
-                raise
+        if copy:
+            yield from _read(Path(copy.name), ",", header, names)
+            return
+        done = 0
+        try:
+            for rows in _read(path, header.delimiter, header, names):
+                done += rows.size
+                yield rows
+        except pa.ArrowInvalid:  # a row of another length, which is mended or named
+            with tidy(path, header, done) as rest:
+                yield from _read(Path(rest.name), ",", header, names)
 
     if copy:
         weakref.finalize(read, copy.close)
@@ -94,27 +100,31 @@ def _chunks(file: IO[bytes]) -> Iterator[bytes]:
         yield b"".join(lines)
 
 
-def _parsed(chunk: bytes, header: Header, names: Collection[str]) -> Rows:
-    numbered = [name or f"\0{number}" for number, name in enumerate(header.names)]
-    table = read_csv(
-        pa.BufferReader(chunk),
-        ReadOptions(column_names=numbered, block_size=len(chunk) + 1, use_threads=False),
-        ParseOptions(delimiter=header.delimiter, newlines_in_values=True),
-        ConvertOptions(
-            check_utf8=False,
-            column_types=dict.fromkeys(numbered, TEXT),
-            include_columns=list(names),
-            null_values=ABSENT,
-            strings_can_be_null=True,
-        ),
+def _read(path: Path, delimiter: str, header: Header, names: Collection[str]) -> Iterator[Rows]:
+    """Yield the rows of a tidy file, after its first line."""
+    unique = [name or f"\0{number}" for number, name in enumerate(header.names)]
+    parsing = ParseOptions(delimiter=delimiter, newlines_in_values=True)
+    converting = ConvertOptions(
+        check_utf8=False,
+        column_types=dict.fromkeys(unique, TEXT),
+        include_columns=list(names),
+        null_values=ABSENT,
+        strings_can_be_null=True,
     )
-    columns = {}
-    for name in names:
-        texts = from_arrow(table[name]).values
-        if (np.frombuffer(texts.buffers()[2], np.uint8) == ord(" ")).any():
-            texts = without_words(pc.ascii_trim(texts, " "), ABSENT)
-        columns[name] = Column(texts, Kind.CELLS)
-    return Rows(table.num_rows, columns)
+    with open_bytes(path) as file:
+        file.readline()
+        for chunk in _chunks(file):
+            whole = ReadOptions(column_names=unique, block_size=len(chunk) + 1, use_threads=False)
+            table = read_csv(pa.BufferReader(chunk), whole, parsing, converting)
+            yield Rows(len(table), {name: _trimmed(from_arrow(table[name])) for name in names})
+
+
+def _trimmed(cells: Column) -> Column:
+    texts = cells.values
+    data = np.frombuffer(texts.buffers()[2], np.int8)
+    if data.min(initial=127) <= ord(" "):  # so is a byte that is not ASCII, with its sign
+        texts = without_words(pc.utf8_trim(texts, _SPACES), ABSENT)
+    return Column(texts, Kind.CELLS)
 
 
 def _header(path: Path) -> tuple[Header, bool]:
@@ -172,6 +182,8 @@ def is_tidy(path: Path, header: Header) -> bool:
     """Tell whether a file has only its header and well-quoted rows, with no object for a row."""
     if header.line > 1 or len(header.names) == 1 or not header.names[-1]:
         return False
+    if not header.delimiter.isascii():
+        return False
     mark = rf"\x{ord(header.delimiter):02x}"
     # Lines within a cell that have separators may be rows between two bare quotes.
     cell = rf'"([^"\r\n]|"")*"|"([^"{mark}]|"")*"|[ ]*([^" {mark}\r\n][^{mark}\r\n]*)?'
@@ -188,13 +200,15 @@ def is_tidy(path: Path, header: Header) -> bool:
                 whole = texts_of(chunk, np.array([0, len(chunk)]))
                 if has_odd_line or (b'"' in chunk and not matches(whole, rows).true_count):
                     return False
+                if b"\r" in chunk and re.search(rb"\r(?!\n)", chunk):
+                    return False
                 if not chunk.isascii():
                     chunk.decode()
     return b"\r" not in names and names.count(b'"') % 2 == 0
 
 
-def tidy(path: Path, header: Header) -> IO[str]:
-    """Return a temporary copy of the rows. Quotes are read in the first way that fits all."""
+def tidy(path: Path, header: Header, skipped: int = 0) -> IO[str]:
+    """Return a temporary copy with commas. Quotes are read in the first way that fits all rows."""
     misfits = []
     for reading in (_quoted, _escaped, _padded, _bare):
         out = NamedTemporaryFile("w", encoding="utf-8", newline="", prefix="stream-ftrl-")  # noqa: SIM115
@@ -202,9 +216,9 @@ def tidy(path: Path, header: Header) -> IO[str]:
             title = {line.strip() for line in islice(file, header.line - 1)}
             lines = (line.removeprefix(_BOM) for line in file)
             try:
-                rows = _fitted(reading(lines, header), header, title)
+                rows = islice(_fitted(reading(lines, header), header, title), skipped, None)
                 out.write("\n")  # in place of the header
-                csv.writer(out, delimiter=header.delimiter, quoting=csv.QUOTE_ALL).writerows(rows)
+                csv.writer(out, quoting=csv.QUOTE_ALL).writerows(rows)
                 out.flush()
                 return out
             except _MisfitError as misfit:

@@ -20,8 +20,6 @@ _DATE = re.compile(
     r" ?(?:z|utc|gmt)?(?:(?P<zone>[-+]\d\d):?(?P<zone_minute>\d\d)?)?"
 )
 _YEAR_LAST = re.compile(r"^(\w+ \w+) +(\d+) ([\d:.]+(?: \S+)?) (\d{4})$")  # as `date` prints it
-AS_EVENTS = r"\d{4}-\d\d-\d\d([T ]\d\d:\d\d[^aApPgG]*)?(\[.*\])?|[\d.]*\d{6}[\d.]*"
-"""Times that the decoder reads as they are."""
 
 
 def is_day_first(batches: Iterable[Array], column: str) -> bool:

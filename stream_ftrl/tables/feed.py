@@ -6,6 +6,7 @@ from typing import Any, cast
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from stream_ftrl.batches import EXEMPT, NO_REQUEST, Blobs, Bools, Examples, Hashes, Ints, State
 from stream_ftrl.config.events import TIMESTAMP
@@ -19,7 +20,7 @@ from stream_ftrl.join.rules import importance
 from stream_ftrl.kernels import mix64
 from stream_ftrl.metrics.outcomes import JoinStats
 from stream_ftrl.sources.objects import is_frame
-from stream_ftrl.tables.columns import Array, Batch, Column
+from stream_ftrl.tables.columns import Array, Batch, Column, is_set
 from stream_ftrl.tables.labelled import Columns, Heads, in_order, read_heads
 from stream_ftrl.tables.layout import NUMBER, Layout, find
 from stream_ftrl.tables.sorting import sorted_by
@@ -55,7 +56,13 @@ def table_feed(
     }
     names = {role: str(name) for role, name in given.items() if isinstance(name, str | int)}
     names |= {name[1:-1]: name for name in added}
-    return TableFeed(settings, Table(data, added), names, [FeatureSpec.of(settings), *variants])
+    table = Table(data, added)
+    for role, values in given.items():
+        # A Series is named as the column that it was made of, which for a weight may be a feature.
+        name = getattr(values, "name", None)
+        if name in table.columns and (role != "weight" or np.array_equal(values, data[name])):
+            table.unlisted.add(str(name))
+    return TableFeed(settings, table, names, [FeatureSpec.of(settings), *variants])
 
 
 def _values(role: str, values: Any, frame: Any) -> Any:
@@ -105,27 +112,35 @@ class TableFeed:
         logged = found.get(events.logged_prediction or "")
         self._logged = Survey(table, {logged: NUMBER} if logged else {})
         self._heads = heads = read_heads(table, columns, events, [self._features, self._logged])
-
-        counted = heads.weights > 0
         self.last_time = int(heads.times.max()) if columns.time else None
-        self._unlearnt = {"filtered": len(counted) - int(counted.sum())}
-        self._unlearnt["duplicate"] = self._drop_repeats(counted) if columns.id else 0
-        self.positives = int((heads.labels & counted).sum())
-        self.negatives = int(counted.sum()) - self.positives
-        together = _mixed(np.where(heads.requests == NO_REQUEST, heads.ids, heads.requests))
-        self._draws = (together >> np.uint64(11)) * 2.0**-53  # as the join's
-        self._draws[heads.labels | _in_clicked_request(heads, counted, settings.join)] = EXEMPT
-        order = np.flatnonzero(counted & (self._draws < settings.sampling.negative_rate))
-        self._unlearnt["sampled_out"] = int(counted.sum()) - len(order)
-        must_sort = columns.time or _follows_label(heads.labels[counted], table.name)
-        if must_sort and not (np.diff(heads.times[order]) > 0).all():
-            # By the draw itself, the kept negatives would come first.
-            order = sorted_by(order, heads.times[order], _mixed(together[order]))
+        order = self._learning_order()
         self._batches = self._events(order)
         self._size = len(order)
         self._positive = 0
         self._released = 0
         self._reached = 0
+
+    def _learning_order(self) -> Ints:
+        """Return the rows to learn, in order, and count the others."""
+        heads = self._heads
+        counted = heads.weights > 0
+        self._unlearnt = {"filtered": len(counted) - int(counted.sum())}
+        self._unlearnt["duplicate"] = self._drop_repeats(counted) if self.columns.id else 0
+        self.positives = int((heads.labels & counted).sum())
+        self.negatives = int(counted.sum()) - self.positives
+
+        exempt = heads.labels | _in_clicked_request(heads, counted, self._settings.join)
+        together = _mixed(np.where(heads.requests == NO_REQUEST, heads.ids, heads.requests))
+        self._draws = (together >> np.uint64(11)) * 2.0**-53  # as the join's
+        self._draws[exempt] = EXEMPT
+        rows = np.flatnonzero(counted & (self._draws < self._settings.sampling.negative_rate))
+        self._unlearnt["sampled_out"] = int(counted.sum()) - len(rows)
+
+        must_sort = self.columns.time or _follows_label(heads.labels[counted], self.name)
+        if not must_sort or (np.diff(heads.times[rows]) > 0).all():
+            return rows
+        # Ties are shuffled. By the draw itself, the kept negatives would come first.
+        return sorted_by(rows, heads.times[rows], _mixed(together[rows]))
 
     def _events(self, order: Ints) -> Iterator[tuple[Ints, Blobs]]:
         names = [*self._features.fields, *self._logged.fields, *self.columns.id]
@@ -146,9 +161,9 @@ class TableFeed:
 
     def _drop_repeats(self, counted: Bools) -> int:
         """Count an id once within a grace, as the join does, and as clicked if any repeat is."""
-        labels, _, times, ids, _ = self._heads
+        labels, weights, times, ids, _ = self._heads
         ordered = np.sort(ids[counted])
-        rows = np.flatnonzero(counted & np.isin(ids, ordered[1:][ordered[1:] == ordered[:-1]]))
+        rows = np.flatnonzero(counted & _are_among(ids, ordered[1:][ordered[1:] == ordered[:-1]]))
         rows = sorted_by(rows, ids[rows], times[rows])
         repeats = np.zeros(len(rows), np.bool_)
         repeats[1:] = (np.diff(ids[rows]) == 0) & (
@@ -156,7 +171,10 @@ class TableFeed:
         )
         if repeats.sum() > _MOST_DIFFERING * len(ids):
             self._check_ids_are_rows(rows, repeats)
-        labels[rows[~repeats]] = np.logical_or.reduceat(labels[rows], np.flatnonzero(~repeats))
+        firsts = rows[~repeats][np.cumsum(~repeats) - 1]
+        clicked = labels[rows]
+        labels[firsts[clicked]] = True
+        weights[firsts[clicked]] = weights[rows[clicked]]
         counted[rows[repeats]] = False
         return int(repeats.sum())
 
@@ -249,11 +267,16 @@ def _columns(
     )
 
 
+def _are_among(hashes: Hashes, others: Hashes) -> Bools:
+    """Return what NumPy's `isin` does, without sorting a copy of all the hashes."""
+    return is_set(pc.is_in(hashes, pa.array(others)))
+
+
 def _in_clicked_request(heads: Heads, counted: Bools, join: JoinSettings) -> Bools:
     """Return which rows sampling keeps for a click on their request, taken to come at once."""
     labels, _, times, _, requests = heads
     clicked = labels & counted & (requests != NO_REQUEST)
-    rows = np.flatnonzero(np.isin(requests, requests[clicked]))
+    rows = np.flatnonzero(_are_among(requests, requests[clicked]))
     rows = sorted_by(rows, requests[rows], times[rows])
     clicks = rows[clicked[rows]]
     found = np.zeros(len(labels), np.bool_)
@@ -272,8 +295,9 @@ def _follows_label(labels: Bools, table: str) -> bool:
     lengths = np.diff(starts, append=len(labels))
     for label in (True, False) if len(starts) > 1 else ():
         runs = lengths[labels[starts] == label]
-        surprise = -runs * np.log(runs.sum() / len(labels))
-        if runs[surprise > _MOST_DRIFT * np.log(len(labels))].sum() > _MOST_IN_RUNS * runs.sum():
+        too_long = -runs * np.log(runs.sum() / len(labels)) > _MOST_DRIFT * np.log(len(labels))
+        ends_so = label == labels[-1] and too_long[-1]  # the model would keep what it learnt last
+        if ends_so or runs[too_long].sum() > _MOST_IN_RUNS * runs.sum():
             log.warning("%s has no times, and its order follows the label: it is shuffled", table)
             return True
     return False

@@ -5,6 +5,7 @@ import re
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import ExitStack, suppress
 from functools import partial
+from itertools import islice
 from pathlib import Path
 from urllib.parse import unquote
 from uuid import UUID
@@ -17,10 +18,19 @@ from stream_ftrl.config.encoding import check_encoding
 from stream_ftrl.errors import SettingsError
 from stream_ftrl.events.parse_errors import ParseError
 from stream_ftrl.sources.files import NOT_TEXT, LineSource, fixed_part, open_bytes, open_lines
+from stream_ftrl.sources.objects import NoJsonError
 from stream_ftrl.tables.columns import Column, Kind, from_arrow, from_objects
 from stream_ftrl.tables.csv_files import csv_part
 from stream_ftrl.tables.nested import Members, scanned
-from stream_ftrl.tables.parts import BATCH_BYTES, Part, Rows, batch_rows, index_of, reading
+from stream_ftrl.tables.parts import (
+    BATCH_BYTES,
+    CELL_BYTES,
+    Part,
+    Rows,
+    batch_rows,
+    index_of,
+    reading,
+)
 
 _FORMATS = {".parquet": "Parquet", ".pq": "Parquet", ".csv": "CSV", ".tsv": "CSV", ".tab": "CSV"}
 _FORMATS |= dict.fromkeys((".jsonl", ".ndjson", ".json"), "JSON Lines")
@@ -139,12 +149,18 @@ def _read_parquet(path: Path, names: Collection[str]) -> Iterator[Rows]:
         path, buffer_size=2**16, pre_buffer=False, coerce_int96_timestamp_unit="us"
     ) as file:
         read = partial(file.iter_batches, columns=list(names), use_threads=False)
-        # The first rows show how wide rows are. The file's sizes hide that behind dictionaries.
-        first = next(read(16), None)
         logical = {column.path: column.logical_type.type for column in file.schema}
-        for batch in read(batch_rows(first.columns)) if first is not None else ():
-            found = {name: _parquet_column(batch[name], logical.get(name)) for name in names}
-            yield Rows(batch.num_rows, found)
+        types = {field.name: field.type for field in file.schema_arrow}
+        for name in names:
+            is_variant = "<metadata: binary not null, value: binary" in str(types[name])
+            if is_variant or logical.get(name) == "INTERVAL":
+                raise NoJsonError(f"the column {name!r} is a VARIANT or INTERVAL. Cast it to text.")
+        groups = map(file.metadata.row_group, range(file.num_row_groups))
+        row_bytes = sum(group.total_byte_size for group in groups) / max(file.metadata.num_rows, 1)
+        for first in islice(read(16), 1):
+            for batch in read(batch_rows(map(from_arrow, first.columns), row_bytes)):
+                found = {name: _parquet_column(batch[name], logical.get(name)) for name in names}
+                yield Rows(batch.num_rows, found)
 
 
 def _parquet_column(values: pa.Array, logical_type: str | None) -> Column:
@@ -157,13 +173,14 @@ def _parquet_column(values: pa.Array, logical_type: str | None) -> Column:
 
 def _json_part(path: Path) -> Part:
     def read(names: Collection[str]) -> Iterator[Rows]:
-        return (Rows(len(each.parse_errors), each.named(names)) for each in _json_lines(path))
+        batches = _json_lines(path, most_rows=BATCH_BYTES // CELL_BYTES // max(len(names), 1) + 1)
+        return (Rows(len(each.parse_errors), each.named(names)) for each in batches)
 
     names = sorted({name for each in _json_lines(path) for name in each.names})
     return Part(str(path), names, read, exact=set(names))
 
 
-def _json_lines(path: Path) -> Iterator[Members]:
+def _json_lines(path: Path, most_rows: int = BATCH_BYTES) -> Iterator[Members]:
     with ExitStack() as stack:
         _, content = open_lines(path, stack)  # it names an array, or indented JSON
         if content.peek(1).startswith((b"#", b"//", b"```")):
@@ -171,10 +188,10 @@ def _json_lines(path: Path) -> Iterator[Members]:
         lines = LineSource(str(path), content, block=BATCH_BYTES)
         while not lines.exhausted.all():
             records = lines.read()
-            members = scanned(records.values)
-            for row in np.flatnonzero(members.parse_errors):
-                cause = ParseError(members.parse_errors[row]).cause
-                raise SettingsError(
-                    f"Malformed JSON in {path}, line {records.offsets[row]}: {cause}"
-                )
-            yield members
+            for start in range(0, records.size, most_rows):
+                members = scanned(records.values.take(slice(start, start + most_rows)))
+                for row in np.flatnonzero(members.parse_errors):
+                    cause = ParseError(members.parse_errors[row]).cause
+                    line = records.offsets[start + row]
+                    raise SettingsError(f"Malformed JSON in {path}, line {line}: {cause}")
+                yield members

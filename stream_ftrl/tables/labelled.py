@@ -7,7 +7,7 @@ is learnt, and a second pass can give the rows in any order.
 import logging
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,7 +15,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from stream_ftrl.batches import FILTERED, Blobs, Bools, Events, Floats, Hashes, Ints, Records
-from stream_ftrl.config.events import ClickSettings, ImpressionSettings
+from stream_ftrl.config.events import BOUNDS, ClickSettings, FeatureSettings, ImpressionSettings
 from stream_ftrl.config.times import wall_time
 from stream_ftrl.errors import SettingsError
 from stream_ftrl.events.decoder import Decoder
@@ -28,15 +28,14 @@ from stream_ftrl.tables.columns import (
     Column,
     blobs_of,
     each_distinct,
-    matches,
     objects,
     text_of,
 )
 from stream_ftrl.tables.layout import CATEGORY, NUMBER, column_at
-from stream_ftrl.tables.parts import read_ahead
 from stream_ftrl.tables.sorting import by_rank
 from stream_ftrl.tables.survey import Survey, by_cell, floats_of
 from stream_ftrl.tables.table import Table
+from stream_ftrl.threads import read_ahead
 
 log = logging.getLogger(__name__)
 
@@ -104,19 +103,19 @@ class _HeadReader:
         self._size = 0
         self._weights = Survey(table, {columns.weight: NUMBER} if columns.weight else {}).complete()
         tested, where = _where(table, events)
-        self.tested = Survey(table, dict.fromkeys(tested, CATEGORY)).complete()
+        self.tested = Survey(table, tested).complete()
         self._pattern = events.time_format
         ids = tuple(f"id{number}" for number in range(len(columns.id) or 1))
         self._decoders = {
             pattern: Decoder(ClickSettings(id=ids, time_format=pattern, where=where))
             for pattern in {None, events.time_format}
         }
-        self._day_first = None
-        if (time := columns.time) and not events.time_format:
-            first = table.first(time)
-            if not _is_moment(first) and matches(text_of(first), dates.AS_EVENTS).false_count:
-                texts = (text_of(batch[time]) for batch in table.batches([time]))
-                self._day_first = dates.is_day_first(texts, f"{table.name}: the column {time!r}")
+
+    @cached_property
+    def _day_first(self) -> bool:
+        time = str(self._columns.time)
+        texts = (text_of(batch[time]) for batch in self._table.batches([time]))
+        return dates.is_day_first(texts, f"{self._table.name}: the column {time!r}")
 
     def read(self, batch: Batch) -> Heads:
         label, time, _, ids, weight = self._columns
@@ -124,6 +123,10 @@ class _HeadReader:
         size = len(labels)
         pattern = self._pattern if time and not _is_moment(batch[time]) else None
         found = self._decoded(batch, size, pattern)
+        if time and not pattern and ParseError.BAD_TIME in found.parse_errors:
+            rewrite = partial(dates.as_iso_8601, day_first=self._day_first)
+            in_iso = Column(each_distinct(text_of(batch[time]), rewrite))
+            found = self._decoded({**batch, time: in_iso}, size, pattern)
         counts = found.parse_errors != FILTERED
         weights = floats_of(self._weights.read(batch)[weight]) if weight else np.ones(size)
         for row in np.flatnonzero(counts & (found.parse_errors != 0)):
@@ -158,32 +161,29 @@ class _HeadReader:
         if not (members or time):
             return Events.blank(size)
         members.setdefault("id0", Column(pa.repeat(pa.scalar("1", TEXT), size)))
-        members["timestamp"] = (
-            self._time(batch[time]) if time else Column(pa.repeat(_ANY_TIME, size))
-        )
+        times = batch[time] if time else Column(pa.repeat(_ANY_TIME, size))
+        if _is_moment(times):
+            times = Column(times.values.cast(pa.timestamp("ms"), safe=False).view(pa.int64()))
+        members["timestamp"] = times
         records = Records.of(blobs_of(objects(members, size)))
         return self._decoders[pattern].decode(records, wall_time())
-
-    def _time(self, column: Column) -> Column:
-        if _is_moment(column):
-            return Column(column.values.cast(pa.timestamp("ms"), safe=False).view(pa.int64()))
-        if self._day_first is None:
-            return column
-        convert = partial(dates.as_iso_8601, day_first=self._day_first)
-        return Column(each_distinct(text_of(column), convert))
 
 
 def _is_moment(column: Column) -> bool:
     return bool(pa.types.is_timestamp(column.values.type) or pa.types.is_date(column.values.type))
 
 
-def _where(table: Table, events: ImpressionSettings) -> tuple[list[str], dict[str, Any]]:
+def _where(
+    table: Table, events: ImpressionSettings
+) -> tuple[dict[str, FeatureSettings], dict[str, Any]]:
     """Return the columns that `where` tests, and its conditions on them by their numbers."""
-    numbers: dict[str, int] = {}
+    fields: dict[str, FeatureSettings] = {}
     conditions = {}
     for path, test in events.where.items():
         if match := column_at(table, path, events.features):
-            conditions[f"tested{numbers.setdefault(match.name, len(numbers))}{match.rest}"] = test
+            has_bound = isinstance(test, dict) and test.keys() & BOUNDS
+            fields[match.name] = NUMBER if has_bound and not match.rest else CATEGORY
+            conditions[f"tested{list(fields).index(match.name)}{match.rest}"] = test
         elif isinstance(test, dict):
             raise SettingsError(
                 f"impressions.where leaves rows out by {path!r}, but {table.name} has no such "
@@ -191,7 +191,7 @@ def _where(table: Table, events: ImpressionSettings) -> tuple[list[str], dict[st
             )
         else:  # such as `type: impression`, which only tells events apart in a topic
             log.info("%s has no column %r, so every row counts as passing it", table.name, path)
-    return list(numbers), conditions
+    return fields, conditions
 
 
 def in_order(

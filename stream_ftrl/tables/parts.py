@@ -2,23 +2,22 @@
 
 import csv
 import re
-from collections.abc import Callable, Collection, Generator, Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cache
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
-import numpy as np
 import pyarrow as pa
 
 from stream_ftrl.errors import SettingsError
 from stream_ftrl.sources.files import READ_ERRORS
 from stream_ftrl.sources.objects import NoJsonError
-from stream_ftrl.tables.columns import TEXT, Array, Column, Kind, from_arrow, from_objects
+from stream_ftrl.tables.columns import TEXT, Column, Kind, from_arrow, from_objects
 
 BATCH_BYTES = 2**22
-_CELL_BYTES = 8  # besides its value
-_Item = TypeVar("_Item")
+CELL_BYTES = 8  # besides its value
+_FEW_ROWS = 256
+_ABSENT_TYPES = {"NoneType", "NAType", "NaTType"}
 
 
 class Rows(NamedTuple):
@@ -42,15 +41,6 @@ class Part(NamedTuple):
     """How the names were found, for one who misses a column."""
 
 
-def read_ahead(items: Iterator[_Item]) -> Generator[_Item, None, None]:
-    """Yield the items, each made on another thread while the one before it is in use."""
-    with ThreadPoolExecutor(1, "table") as thread:
-        coming = thread.submit(next, items, None)
-        while (item := coming.result()) is not None:
-            coming = thread.submit(next, items, None)
-            yield item
-
-
 @contextmanager
 def reading(name: object) -> Iterator[None]:
     try:
@@ -63,9 +53,10 @@ def reading(name: object) -> Iterator[None]:
         raise SettingsError(f"cannot read {name}: {cause}") from None
 
 
-def batch_rows(columns: Sequence[Array]) -> int:
-    """Return how many rows like these make a batch."""
-    row_bytes = sum(each.nbytes / max(len(each), 1) + _CELL_BYTES for each in columns)
+def batch_rows(first: Iterable[Column], mean_row_bytes: float) -> int:
+    """Return how many rows make a batch. The `first` rows show what dictionaries hide."""
+    sizes = [values.nbytes / max(len(values), 1) for values, _ in first]
+    row_bytes = max(sum(sizes), mean_row_bytes) + CELL_BYTES * len(sizes)
     return 1 + int(2 * BATCH_BYTES / max(row_bytes, 128))
 
 
@@ -102,13 +93,14 @@ def frame_part(frame: Any, added: Mapping[str, Any]) -> Part:
             raise NoJsonError(f"in the column {name!r}, {error}") from None
 
     def read(wanted: Collection[str]) -> Iterator[Rows]:
-        step = batch_rows([cells(name, 0, 16).values for name in wanted if len(frame) > 256])
+        step = _FEW_ROWS
+        if len(frame) > _FEW_ROWS:
+            first = [cells(name, 0, 16) for name in wanted]
+            step = batch_rows(first, sum(converted(n).values.nbytes for n in wanted) / len(frame))
         for start in range(0, len(frame), step):
             size = min(step, len(frame) - start)
             yield Rows(size, {name: cells(name, start, size) for name in wanted})
 
-    # A Series that is the label is most likely one of the frame's own columns, or made of it.
-    unlisted += [_name(each.name) for each in added.values() if hasattr(each, "name")]
     return Part("the table", names, read, unlisted=unlisted)
 
 
@@ -124,15 +116,18 @@ def _column(series: Any) -> Column:
     if isinstance(series, pa.Array | pa.ChunkedArray):
         return Column(series)
     if hasattr(type(series), "to_arrow"):  # of Polars
-        is_foreign = re.search("Int128|Object", str(series.dtype))
+        is_foreign = re.search(r"Int128\b|\bObject\b", str(series.dtype))
         return from_objects(series.to_list()) if is_foreign else Column(series.to_arrow())
     try:
-        if str(getattr(series, "dtype", "object")) != "object":
+        dtype = type(getattr(series, "dtype", None)).__name__
+        if dtype == "SparseDtype":
+            return _column(series.sparse.to_dense())
+        if dtype not in ("ObjectDType", "NoneType"):
             return Column(pa.array(series, from_pandas=True))
-        kinds = set(map(type, series)) - {type(None)}
-        if kinds <= {str, float}:  # floats may be ids that have lost digits, or gaps among text
-            return Column(pa.array(series, TEXT if str in kinds else None, from_pandas=True))
-        if kinds <= {list, np.ndarray}:
+        kinds = {kind.__name__ for kind in set(map(type, series))} - _ABSENT_TYPES
+        if kinds <= {"str", "float"}:  # floats may be ids that have lost digits, or gaps in text
+            return Column(pa.array(series, TEXT if "str" in kinds else None, from_pandas=True))
+        if kinds <= {"list", "ndarray"}:
             return Column(pa.array(series, pa.list_(TEXT), from_pandas=True))
     except (pa.ArrowException, TypeError, UnicodeError):
         pass

@@ -16,7 +16,8 @@ _QUOTED = r"'(?:[^'\\]|\\.)*'" + r'|"(?:[^"\\]|\\.)*"'
 _NUMBER = r"[-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?"
 _SCALAR = f"(?:{_QUOTED}|{_NUMBER}|True|False|true|false|None|NULL|null|nan|NaN)"
 LIST = r"\[.*\]|\{.*\}|\(.*\)|array\(.*\)"
-PLAINLY_A_LIST = rf"\[\s*(?:(?:{_SCALAR}|np\.\w+\({_SCALAR}\))(?:,\s*|\s+|\]$))*\]?"
+_ITEM = rf"(?:{_SCALAR}|np\.\w+\({_SCALAR}\))"
+PLAINLY_A_LIST = rf"\[\s*(?:{_ITEM}(?:,\s*|\s+))*{_ITEM}?\]"
 OBJECT = rf"\{{\s*(?:(?:{_QUOTED})\s*:.*)?\}}"
 SHORTENED = rf"\[\s*(?:{_SCALAR},?\s+){{3}}\.\.\.(?:,?\s+{_SCALAR}){{3}}\s*\]"
 # NumPy 2 prints `np.int64(7)` within a list. Quoted text is matched first, so that it is kept.

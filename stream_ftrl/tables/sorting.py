@@ -27,7 +27,8 @@ _MOST_ROWS = 2**18
 def sorted_by(rows: Ints, first: Array, second: Array) -> Ints:
     """Return the rows in the order of two keys, stably. NumPy's `lexsort` takes longer."""
     keys = pa.record_batch({"first": first, "second": second})
-    return rows[pc.sort_indices(keys, [(name, "ascending") for name in keys.column_names])]
+    order = pc.sort_indices(keys, [(name, "ascending") for name in keys.column_names])
+    return rows[np.asarray(order, np.uint64)]
 
 
 class _Stored:

@@ -171,3 +171,44 @@ def test_cells_of_several_lines_are_read_in_place_across_chunks(tmp_path, monkey
     monkeypatch.delattr("stream_ftrl.tables.csv_files.tidy")
     path = write(tmp_path / "t.csv", "x,y,z\n" + '1,"a\nb\nc",0\n' * 40)
     assert read(path)[1:] == [["1", "a\nb\nc", "0"]] * 40
+
+
+@pytest.mark.parametrize(
+    "late", ["7,a,\n", "7,a\rx,y\r", "7,a\r,\r", "7,a\n  \n", " \n7 , a\n", '"7","a",\n']
+)
+def test_an_odd_line_far_into_a_file_is_read_as_at_its_start(late, tmp_path, monkeypatch):
+    monkeypatch.setattr("stream_ftrl.tables.csv_files.BATCH_BYTES", 200)
+    rows = [[str(n), "b"] for n in range(300)]
+    text = "".join(f"{x},{y}\n" for x, y in rows)
+    path = write(tmp_path / "t.csv", f"x,y\n{text}{late}{text}")
+    assert read(path) == [["x", "y"], *rows, ["7", "a"], *rows]
+
+
+def test_a_stated_separator_may_be_any_character(tmp_path):
+    assert read(write(tmp_path / "t.csv", "sep=§\nx§y\na,b§1\n")) == [["x", "y"], ["a,b", "1"]]
+
+
+def batch_sizes(path):
+    table = Table(path)
+    return [len(batch[table.columns[0]].values) for batch in table.batches(table.columns)]
+
+
+def test_a_batch_is_bounded_by_what_its_rows_hold(tmp_path):
+    ids = pa.array([f"id{n:030}" for n in range(50_000)]).dictionary_encode()
+    assert len(batch_sizes(write(tmp_path / "ids.parquet", {"x": ids}))) == 1
+    for name, texts in {
+        "late": [None] * 16 + [f"{n:5000}" for n in range(5000)],
+        "repeated": ["x" * 5000] * 5000,
+    }.items():
+        assert max(batch_sizes(write(tmp_path / f"{name}.parquet", {"x": texts}))) < 2000
+    sparse = "".join(json.dumps({f"k{n % 1000}": 1}) + "\n" for n in range(3000))
+    assert max(batch_sizes(write(tmp_path / "t.jsonl", sparse))) < 1000
+
+
+def test_a_variant_is_refused_if_it_is_used(tmp_path):
+    kind = pa.struct([pa.field("metadata", pa.binary(), False), ("value", pa.binary())])
+    variants = pa.array([{"metadata": b"\1\0\0", "value": b"\x0c\1"}], kind)
+    path = write(tmp_path / "t.parquet", {"x": [1], "v": variants})
+    assert read(path, "x") == [["x"], ["1"]]
+    with pytest.raises(SettingsError, match="'v' is a VARIANT"):
+        read(path)

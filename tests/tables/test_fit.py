@@ -366,6 +366,7 @@ def test_a_table_without_times_keeps_its_order(labels):
         np.sort(in_time_order(0.5, 100))[::-1],
         np.sort(in_time_order(0.02).reshape(30, -1)).ravel(),  # each day by itself
         np.append(in_time_order(0.02), [True] * 200),  # late clicks
+        np.append(in_time_order(0.1), [True] * 100),  # few, but the model would end on them
         np.append(in_time_order(0.1), [False] * 9000),  # added negatives
     ],
 )
@@ -373,3 +374,27 @@ def test_a_table_whose_order_follows_the_label_is_shuffled(labels):
     last = labels[learnt_rows(labels)[-len(labels) // 2 :]]
     assert last.mean() == pytest.approx(labels.mean(), rel=0.2)
     assert (learnt_rows(labels) != np.arange(len(labels))).mean() > 0.9
+
+
+def test_a_weight_that_is_made_of_a_feature_leaves_it_a_feature():
+    frame = simulated()
+    result = stream_ftrl.fit(SETTINGS, frame, label="click", weight=1 / (frame.site + 1))
+    assert list(result.report["field_importance"]) == ["site"]
+
+
+def test_a_repeated_id_has_the_weight_of_its_clicked_row():
+    frame = simulated().assign(w=lambda frame: np.where(frame.click, 1, 10))
+    both = pd.concat([frame[frame.click].assign(click=False, w=10), frame])
+    clean, found = (stream_ftrl.fit(SETTINGS, t, label="click", weight="w") for t in (frame, both))
+    assert found.report["log_loss"] == pytest.approx(clean.report["log_loss"], rel=0.01)
+    assert set(found.predictions["weight"][found.predictions["label"] == 1]) == {1}
+
+
+def test_a_bound_reads_its_column_as_numbers(tmp_path):
+    cells = ["7,5", "007", "1,7e18", "4,5", "N/A"]
+    rows = "".join(f"{cell};a;{n % 2}\n" for n, cell in enumerate(cells))
+    (tmp_path / "t.csv").write_text(f"seconds;site;click\n{rows}")
+    where = {"impressions": {"where": {"seconds": {"above": 5}}}}
+    settings = {"name": "t", "features": {"site": "category"}} | where
+    result = stream_ftrl.fit(settings, tmp_path / "t.csv", label="click")
+    assert list(result.predictions["row"]) == [0, 1, 2]

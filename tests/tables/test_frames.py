@@ -137,6 +137,10 @@ def test_events_written_in_one_call_are_told_apart():
         ([True, False, None], "category", [True, False, None]),
         (["a", "b", None], "category", ["a", "b", None]),
         ([1, 0, 2], "Sparse[int]", [1, 0, 2]),
+        ([4.3, 0.1, None], "Sparse[float32]", [4.3, 0.1, None]),
+        ([1_500_000_000, 2_000_000_000, None], "timedelta64[ns]", ["PT1.5S", "PT2S", None]),
+        ([["a", "b"], np.array(["c"], object), None], object, [["a", "b"], ["c"], None]),
+        ([["a"], [1.5, 2], np.array([3])], object, [["a"], [1.5, 2], [3]]),
         ([4.3, 0.1, None], "float32[pyarrow]", [4.3, 0.1, None]),
     ],
 )

@@ -6,6 +6,7 @@ from datetime import UTC, datetime
 from decimal import Decimal
 
 import numpy as np
+import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -37,6 +38,8 @@ COLUMNS = {
         texts("f"),
         texts("08", "10", "NA"),
         texts("[deleted]", "[removed]"),
+        texts("[1, 2,"),
+        {"7.0\xa0": 7, " 8": 8, "\xa0": None},
         {"7.0": 7, "8": 8, "": None, "NA": None},
         {"7.0": 7, "other": "other", "True": True},
         {"1.10": 1.1, "2.50": 2.5, "3": 3, "4.00": 4},
@@ -210,3 +213,16 @@ def test_timestamps(unit, zone, tmp_path):
 def test_labels(cells, tmp_path):
     labels = fitted(written(tmp_path / "t.csv", [*cells, cells[0]]), "x", None)["label"]
     assert sorted(labels) == [0, 1, 1]
+
+
+def test_dates_may_change_their_form_in_a_later_file(tmp_path):
+    written(tmp_path / "a.csv", [MOMENTS[0].isoformat()])
+    (tmp_path / "b.csv").write_text("x,site,click\n3/13/2026 12:05:09 PM,a,1\n")
+    assert_times(tmp_path)
+
+
+@pytest.mark.parametrize("gap", [None, np.nan, pd.NA, pd.NaT])
+def test_a_gap_does_not_change_how_text_in_objects_is_read(gap):
+    frame = pd.DataFrame({"x": ["['p']", gap], "y": ["1,5", gap]}, dtype=object)
+    spec, events = spec_of({"x": "list", "y": "number"}), ({"x": ["p"], "y": 1.5}, {})
+    assert hashed(spec, table_events(frame, spec)) == live(spec, *({"features": e} for e in events))
