@@ -149,11 +149,11 @@ def _read_parquet(path: Path, names: Collection[str]) -> Iterator[Rows]:
         path, buffer_size=2**16, pre_buffer=False, coerce_int96_timestamp_unit="us"
     ) as file:
         read = partial(file.iter_batches, columns=list(names), use_threads=False)
-        logical = {column.path: column.logical_type.type for column in file.schema}
+        logical = {column.path: str(column.logical_type) for column in file.schema}
         types = {field.name: field.type for field in file.schema_arrow}
         for name in names:
             is_variant = "<metadata: binary not null, value: binary" in str(types[name])
-            if is_variant or logical.get(name) == "INTERVAL":
+            if is_variant or logical.get(name) == "Interval":
                 raise NoJsonError(f"the column {name!r} is a VARIANT or INTERVAL. Cast it to text.")
         groups = map(file.metadata.row_group, range(file.num_row_groups))
         row_bytes = sum(group.total_byte_size for group in groups) / max(file.metadata.num_rows, 1)

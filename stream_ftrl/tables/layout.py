@@ -142,7 +142,7 @@ class Layout:
     def events(self, features: dict[str, Column], beside: Batch) -> Array:
         """Return events of what a survey has read, and of members that are no features."""
         for name in self._table.nested.keys() & self._reserved:
-            if self.feature_name(name) not in self._inputs:
+            if self._inputs.isdisjoint(starts_of(self.feature_name(name) or name)):
                 for outer in features.keys() & starts_of(name)[1:]:
                     features[outer] = without(features[outer], name[len(outer) :])
         size = len(next(iter(features.values())).values)

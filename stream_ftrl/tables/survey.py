@@ -159,9 +159,8 @@ class Survey:
             texts = only(texts, pc.invert(matches(texts, rf"{_NO_NUMBER}|\[\]|\{{\}}")))
             return _lists_or(texts, columns.quoted(texts))
         if way == "list" and (kind == Kind.CELLS or forms == Form.LIST):
-            return _lists_or(
-                texts, columns.json_of(by_cell(column)) if Form.TEXT in forms else None
-            )
+            others = None if forms == Form.LIST else columns.json_of(by_cell(column))
+            return _lists_or(texts, others)
         if way == "category" and kind == Kind.CELLS:
             return _categories(texts, forms, name in self._listed)
         return column

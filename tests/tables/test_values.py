@@ -62,6 +62,7 @@ COLUMNS = {
         {str(list(np.array(each))): each for each in LISTS},
         {str(np.arange(100, 130)): list(range(100, 130)), "('a',)": ["a"], "": None},
         {r'{a,"b, \"c\"",NULL,007}': ["a", 'b, "c"', "007"], "{}": [], "{1,2}": [1, 2]},
+        {"NA": ["NA"]},
         {"[New York, Lyon]": ["New York", "Lyon"], "{1.10,1.1}": ["1.10", "1.1"]},
     ],
 }
