@@ -129,6 +129,6 @@ def test_a_part_without_the_request_keeps_the_rest_of_its_column(tmp_path):
 def test_a_listed_array_stays_a_feature_when_a_path_goes_into_it():
     table = plain().assign(tags=lambda frame: [[each, "x"] for each in frame.impression_id])
     by_path, by_name = (
-        fit(table, {"tags": "list"}, request=r) for r in ("tags[0]", "impression_id")
+        fit(table, LISTED | {"tags": "list"}, request=r) for r in ("tags[0]", "impression_id")
     )
     assert by_path.report["model_digest"] == by_name.report["model_digest"]

@@ -137,6 +137,8 @@ def _draft_table(sample: TableSample) -> Draft:
     drafted, leaks = _without_leaks(_with_same_names_for_clicks(drafted), findings.leaks)
     notes += leaks + _explore_note(drafted) + _TABLE.format(label=sample.label)
     tree = _tree(drafted, None)
+    for name in sorted(leak.name for leak in findings.leaks if named(leak.name, "weights?")):
+        notes += f"# If {name!a} weighs rows that were downsampled, give it to `fit` as --weight.\n"
     if not sample.timed:
         if "time" not in settings.impressions.model_fields_set:
             del tree["impressions"]["time"]  # `fit` would insist on that column

@@ -123,3 +123,11 @@ def test_what_is_not_json_lines_is_named(tmp_path, text, cause):
     (path := tmp_path / "log.jsonl").write_bytes(text)
     with pytest.raises(StreamFtrlError, match=cause):
         check(tables=[path])
+
+
+def test_a_draft_says_how_to_fit_a_downsampled_table(tmp_path, capsys):
+    rows = [row | {"sample_weight": 1 if row["clicked"] else 10} for row in simulated()]
+    check(tables=[written(tmp_path / "log.csv", rows)], draft=True)
+    notes = [line for line in capsys.readouterr().out.splitlines() if "--weight" in line]
+    assert len(notes) == 1
+    assert "'sample_weight'" in notes[0]
