@@ -18,7 +18,7 @@ from stream_ftrl.batches import Ints
 from stream_ftrl.errors import StreamFtrlError
 from stream_ftrl.tables.columns import Array, blobs_of, texts_of
 
-RUN_BYTES = 2**27
+RUN_BYTES = 2**25
 _BATCH_BYTES = 2**22
 _READ_BYTES = 2**16  # from each run at a time, on average
 _MOST_ROWS = 2**18
