@@ -86,14 +86,17 @@ def read_heads(
     """Read every row's head. The same pass completes the `surveys` of other columns."""
     reader = _HeadReader(table, columns, events)
     surveyed = [name for survey in surveys for name in survey.needed]
-    parts = []
+    buffers = [bytearray() for _ in Heads._fields]  # these grow without a second copy
+    heads = None
     for batch in read_ahead(table.batches([*columns.names, *reader.tested.fields, *surveyed])):
-        parts.append(reader.read(batch))
+        heads = reader.read(batch)
+        for buffer, column in zip(buffers, heads, strict=True):
+            buffer.extend(np.asarray(column).data)
         for survey in surveys:
             survey.add(batch)
-    if not parts:
+    if not heads:
         raise SettingsError(f"{table.name} has no rows")
-    return Heads(*map(np.concatenate, zip(*parts, strict=True)))
+    return Heads._make(map(np.frombuffer, buffers, [np.asarray(each).dtype for each in heads]))
 
 
 class _HeadReader:
