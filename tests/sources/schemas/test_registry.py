@@ -162,9 +162,9 @@ def test_check_reads_an_avro_topic(registry, deployment):
     assert "features.price" in printed
     assert "2, as the record lacks Confluent's framing" in printed
     assert "stray" not in printed
-    text, problems = drafted()
-    tree = yaml.safe_load(text)
-    assert not problems
+    found = drafted()
+    tree = yaml.safe_load(found.text)
+    assert not found.problems
     assert tree["impressions"]["format"] == "avro"
     assert tree["schema_registry"] == registry.properties
     assert tree["features"] == {"ad": {"explore": True}, "price": "number", "tags": "list"}
