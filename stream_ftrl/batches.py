@@ -31,8 +31,13 @@ NEVER_KEPT = 1.0
 """In place of a sampling draw: the example is dropped at any rate."""
 RESOLUTIONS = 5
 """How many entries a plain number becomes. All have its field and the value 1, as no list's do."""
+HISTORY_PARTS = 6
+"""And how many the history of a value becomes."""
 FILTERED = 254
 """The `parse_errors` value of a valid event that `where` leaves out, or whose slate is empty."""
+
+PAST_WIDTH = 3
+"""The numbers in a value's past."""
 
 _COLUMN_BYTES = 56  # of a record's row in `Records`
 
@@ -65,6 +70,15 @@ class Span(NamedTuple):
 ALL_TIME = Span()
 
 
+class Pasts(NamedTuple):
+    """What is known of the values that have history. `events/history.py` has the columns."""
+
+    keys: Hashes = np.empty(0, np.uint64)
+    values: NDArray[np.uint32] = np.empty((0, PAST_WIDTH), np.uint32)
+    now: int = 0
+    """The second from which their idle times and ages are taken."""
+
+
 class Weights(NamedTuple):
     """A model's non-zero weights, in no particular order."""
 
@@ -87,6 +101,7 @@ class Weights(NamedTuple):
     """Each explored field's name, and the standard deviation of a value that has no labels yet."""
     schema: Mapping[str, Any] = {}
     """The `Schema` of the impressions, if they are Avro or Protobuf."""
+    history: Pasts = Pasts()
 
 
 class Correction(NamedTuple):
@@ -422,6 +437,13 @@ class Features(NamedTuple):
         entries = np.repeat(self.starts[rows] - starts[:-1], sizes) + np.arange(starts[-1])
         return self._with_entries(starts, entries)
 
+    def without(self, to_delete: Bools) -> "Features":
+        """Return the rows without some of their entries."""
+        if not to_delete.any():
+            return self
+        starts = self.starts - np.flatnonzero(to_delete).searchsorted(self.starts)
+        return self._with_entries(starts, ~to_delete)
+
     def of_field(self, field: int) -> tuple[Ints, Ints]:
         """Return the field's entries, and the row of each."""
         entries = np.flatnonzero(self.fields == field)
@@ -432,7 +454,7 @@ class Features(NamedTuple):
         valid_before = np.cumsum(np.append(0, parse_errors == 0))
         return self._replace(starts=self.starts[valid_before])
 
-    def _with_entries(self, starts: Ints, entries: Ints | slice) -> "Features":
+    def _with_entries(self, starts: Ints, entries: Ints | Bools | slice) -> "Features":
         return Features(
             starts=starts,
             keys=self.keys[entries],

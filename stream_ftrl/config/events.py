@@ -202,6 +202,8 @@ class FeatureSettings(Section):
     """Keep the field out of the interactions. With `position`, the default is `true`."""
     explore: bool = False
     """Publish how sure the model is of each value, so that a `Chooser` gives new ones a chance."""
+    history: bool = False
+    """Also learn from each value's age, idle time, and recent impressions and clicks."""
     known_when_scoring: bool = False
     """Vouch that the ad server has the field when it scores, though it gives the label away."""
     transform: Literal["auto", "none", "log"] = "auto"
@@ -244,6 +246,8 @@ class FeatureSettings(Section):
                 raise ValueError(f"{option} needs `kind: {kinds[0]}`")
         if self.explore and self.kind not in ("category", "list", "cross"):
             raise ValueError("explore needs a category, a list or a cross")
+        if self.history and self.kind not in ("category", "cross"):
+            raise ValueError("history needs a category or a cross")
         if self.kind == "cross" and len(self.of) < 2:
             raise ValueError("a cross needs two or more fields, as in `of: [site, app]`")
         if list(self.buckets) != sorted(set(self.buckets)):
@@ -266,6 +270,11 @@ class FeatureSettings(Section):
 def is_position(name: str, entry: FeatureSettings) -> bool:
     """Return whether a field is a position: it is declared as one, or is a slate's `$position`."""
     return entry.kind == "position" or name.endswith(POSITION)
+
+
+def history_name(name: str) -> str:
+    """Return the name of the field that holds the history of another."""
+    return f"history of {name}"
 
 
 def stored_fields(fields: dict[str, Any]) -> dict[str, Any]:

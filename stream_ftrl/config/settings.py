@@ -19,6 +19,8 @@ from stream_ftrl.config.events import (
     FeatureSettings,
     ImpressionSettings,
     OnlyIfSettings,
+    history_name,
+    is_position,
 )
 from stream_ftrl.config.model import ModelSettings
 from stream_ftrl.errors import SettingsError
@@ -222,6 +224,12 @@ class Settings(Section):
                 raise ValueError(f'features: "*" cannot be a {feature.kind}')
             if name == "*" and feature.explore:
                 raise ValueError('features: "*" cannot be explored. Name the item\'s field.')
+            if name == "*" and feature.history:
+                raise ValueError('features: "*" cannot have history. Name the id\'s field.')
+            if feature.history and history_name(name) in self.features:
+                raise ValueError(f"features.{history_name(name)}: {name}'s history has that name")
+            if feature.history and is_position(name, feature):
+                raise ValueError(f"features.{name}: a position cannot have history")
             if feature.kind != "cross":
                 continue
             for part in feature.of:

@@ -17,7 +17,14 @@ import numpy as np
 
 from stream_ftrl.batches import RESOLUTIONS, Bools, Bytes, Features, Floats, Ints
 from stream_ftrl.config.base import Section
-from stream_ftrl.config.events import NUMERIC, POSITION, WHOLE_EVENT, FeatureSettings, prefix_of
+from stream_ftrl.config.events import (
+    NUMERIC,
+    POSITION,
+    WHOLE_EVENT,
+    FeatureSettings,
+    history_name,
+    prefix_of,
+)
 from stream_ftrl.config.settings import Settings
 from stream_ftrl.events.paths import array_in, split_at_all
 from stream_ftrl.events.xxh64 import hash_text, xxh64
@@ -132,6 +139,16 @@ class FeatureSpec(Section):
     def explored(self) -> list[str]:
         """The fields whose new values a `Chooser` gives a chance."""
         return [name for name, field in self.fields.items() if field.explore]
+
+    @property
+    def with_history(self) -> list[str]:
+        """The fields that have history, in an order that does not depend on the settings'."""
+        return sorted(name for name, field in self.fields.items() if field.history)
+
+    @property
+    def histories(self) -> list[str]:
+        """The names of their histories, which are fields too."""
+        return list(map(history_name, self.with_history))
 
     @property
     def vectors(self) -> list[str]:

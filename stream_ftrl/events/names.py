@@ -45,7 +45,7 @@ class Names:
     def __init__(self, spec: FeatureSpec, known: Iterable[str] = ()) -> None:
         """`known` names fields that may not turn up in any event, beside the listed ones."""
         self._spec = spec
-        self._fields = {field_id(name): name for name in (*known, *spec.listed)}
+        self._fields = {field_id(name): name for name in (*known, *spec.listed, *spec.histories)}
         self._seen = np.zeros(_SEEN_CELLS, np.uint32)
         self._values: dict[int, Label] = {}
         """By a feature's key."""

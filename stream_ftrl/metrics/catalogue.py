@@ -207,6 +207,9 @@ MODEL = Group[ModelStats]("Model", lambda status: status.model, [
            lambda m: m.budget_bytes),
     Metric("counter", "features_removed_total", "Features `evicted` for room or `expired` as idle.",
            lambda m: {"evicted": m.evicted, "expired": m.expired}, ("reason",)),
+    Metric("gauge", "history_values", "Values that have a history.", lambda m: m.history_values),
+    Metric("counter", "history_evicted_total", "Values whose history was evicted for room.",
+           lambda m: m.history_evicted),
 ])
 
 FIELDS = Group[Status]("Fields", lambda status: status if status.scales else None, [

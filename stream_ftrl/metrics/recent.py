@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from stream_ftrl.batches import NO_ROWS, Features, Floats, Hashes, Ints, LabelledRows, State
+from stream_ftrl.events.history import without_history
 
 # Enough are held for this many clicks, up to a limit of examples and one of entries.
 _CLICKS = 2000
@@ -140,7 +141,7 @@ class RecentExamples:
         )
         newest = np.arange(len(later_clicks))[-size:]
         return {
-            **features_at(batches, newest)._asdict(),
+            **_whole_rows(batches, newest)._asdict(),
             **{name: column(batches, name)[newest] for name in _COLUMNS},
             "predictions": predictions[newest],
         }
@@ -171,6 +172,11 @@ def column(batches: Sequence[LabelledRows], name: str) -> Any:
 
 
 def features_at(batches: Sequence[LabelledRows], picked: Ints) -> Features:
+    """Return what the events of some rows had. Their history is no part of the traffic."""
+    return without_history(_whole_rows(batches, picked))
+
+
+def _whole_rows(batches: Sequence[LabelledRows], picked: Ints) -> Features:
     """Return the features of some rows. Their numbers ascend, and run on through the batches."""
     firsts = np.cumsum([0, *(rows.size for rows in batches)])
     parts = zip(batches, np.split(picked, picked.searchsorted(firsts[1:-1])), firsts, strict=False)

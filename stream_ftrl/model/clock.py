@@ -10,17 +10,29 @@ a gap ages it by one step, and a few rows with scattered dates by little more.
 
 from typing import Any
 
+from stream_ftrl.batches import ALL_TIME
 from stream_ftrl.config.base import DAY
 from stream_ftrl.kernels import inline
 
 _STEPS_AN_EXPIRY = 4  # at least
 _EXAMPLES_A_STEP = 24  # that refill the whole allowance
+_SWEEPS_A_PERIOD = 16
 _LATEST_START = 2**31 * 1000  # leaves decades until a row's `seen` is full
 
 
 def longest_step(expiry: int | None) -> int:
     """Return the most by which one example may move the clock."""
     return min(DAY, expiry // _STEPS_AN_EXPIRY) if expiry else DAY
+
+
+def sweep_interval(*periods: int | None) -> int:
+    """Return the time between sweeps, by the shortest of the periods that are set."""
+    return min((period // _SWEEPS_A_PERIOD for period in periods if period), default=ALL_TIME.stop)
+
+
+def next_sweep(now: int, interval: int) -> int:
+    """Return the time of the first sweep after this one of the clock."""
+    return (now // interval + 1) * interval
 
 
 @inline

@@ -9,17 +9,26 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from stream_ftrl.batches import Bools, Floats, Hashes, Ints, Weights
+from stream_ftrl.batches import Bools, Floats, Hashes, Ints, State, Weights
+from stream_ftrl.config.model import ModelSettings
 from stream_ftrl.kernels import inline, kernel
 from stream_ftrl.model import ftrl, simd
-from stream_ftrl.model.table import Store, Table
+from stream_ftrl.model.table import INDEX_BYTES_A_ROW, ROW, Store, Table
 from stream_ftrl.model.tuning import FACTORS, LINEAR, OTHER_FIELDS, UNKNOWN_FIELD, Tuner
 from stream_ftrl.model.workspace import Hyperparameters
 
 _GRADES = 2**15  # as many as the top half of a positive float32 has values
+EVICT_ABOVE = 0.98  # of the block
+EVICT_DOWN_TO = 0.88
 
 
 # Removing features
+
+
+def budget_for(state: State, settings: ModelSettings) -> int:
+    """Return about the least memory budget in which a saved model's features all stay."""
+    block = (state["rows"].nbytes + state["vectors"].nbytes) / EVICT_DOWN_TO
+    return int(block * (1 + INDEX_BYTES_A_ROW / ROW.itemsize)) + settings.admission.filter_bytes
 
 
 def expire(table: Table, before: int) -> int:

@@ -27,7 +27,7 @@ from stream_ftrl.model.logit import (
 )
 from stream_ftrl.model.lookup import admit, begin_guessing, look_up
 from stream_ftrl.model.sampling import step_weight
-from stream_ftrl.model.table import ABSENT, Store, index_has_capacity, used_bytes
+from stream_ftrl.model.table import ABSENT, Store, has_capacity, used_bytes
 from stream_ftrl.model.tuning import DECAY, FACTORS, LINEAR, UNKNOWN_FIELD
 from stream_ftrl.model.workspace import (
     GROUP_SIZE,
@@ -86,7 +86,7 @@ def _may_learn(store: Store, rows: LabelledRows, limits: EvictionLimits, example
     return (
         store.counts[0].clock < limits.clock
         and used_bytes(store) <= limits.used_bytes
-        and index_has_capacity(store, entries)
+        and has_capacity(store.lookup, store.counts[0].rows + entries, len(store.rows))
     )
 
 

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from stream_ftrl.batches import NO_REQUEST, RESOLUTIONS, Features, LabelledRows
+from stream_ftrl.batches import HISTORY_PARTS, NO_REQUEST, RESOLUTIONS, Features, LabelledRows
 from stream_ftrl.config.base import MINUTE
 from stream_ftrl.kernels import inline, prefetch, subroutine
 from stream_ftrl.model import clock, ftrl, tuning
@@ -121,7 +121,8 @@ def admit(
 def _field_number(store: Store, features: Features, example: int, entry: int) -> int:
     """Return the number under which the tuner keeps the entry's scales.
 
-    Each resolution of a numeric field has its own. Such a field has RESOLUTIONS entries.
+    Each resolution of a number has its own, and so has each part of a history. Those are known by
+    how many entries they have.
     """
     fields = features.fields
     first = entry
@@ -131,8 +132,9 @@ def _field_number(store: Store, features: Features, example: int, entry: int) ->
             first -= 1
         while stop < features.starts[example + 1] and fields[stop] == fields[entry]:
             stop += 1
-    resolution = entry - first if stop - first == RESOLUTIONS else 0
-    return tuning.number_of_resolution(store.tuner, fields[entry], resolution)
+    parts = stop - first
+    part = entry - first if parts in (RESOLUTIONS, HISTORY_PARTS) else 0
+    return tuning.number_of_part(store.tuner, fields[entry], part, parts)
 
 
 @inline

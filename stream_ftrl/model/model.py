@@ -12,7 +12,6 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from stream_ftrl.batches import (
-    ALL_TIME,
     NO_ROWS,
     Bytes,
     Features,
@@ -21,9 +20,12 @@ from stream_ftrl.batches import (
     LabelledRows,
     State,
     Weights,
+    nest,
 )
 from stream_ftrl.config.model import ModelSettings
-from stream_ftrl.model import eviction, fm, ftrl, tuning
+from stream_ftrl.model import clock, eviction, fm, ftrl, tuning
+from stream_ftrl.model.eviction import EVICT_ABOVE, EVICT_DOWN_TO
+from stream_ftrl.model.history import History, saved_budget
 from stream_ftrl.model.logit import NO_ABLATIONS
 from stream_ftrl.model.state import digest, upgraded, without_vectors
 from stream_ftrl.model.table import LAST_SECOND, ROW, Table, block_bytes
@@ -39,9 +41,6 @@ from stream_ftrl.model.workspace import (
     ToPredict,
 )
 
-_SWEEPS_A_PERIOD = 16  # in the expiry or the fixed half-life, whichever is shorter
-_EVICT_ABOVE = 0.98  # of the block
-_EVICT_DOWN_TO = 0.88
 _RETUNE_CHUNK = 2**15  # bounds NumPy's temporaries
 
 
@@ -60,6 +59,8 @@ class ModelStats(NamedTuple):
     budget_bytes: int
     evicted: int
     expired: int
+    history_values: int = 0
+    history_evicted: int = 0
 
 
 class ChangeCursor(NamedTuple):
@@ -70,19 +71,23 @@ class ChangeCursor(NamedTuple):
     scales: Any
     """Each field's two scales. If one moves, so do all the field's weights."""
     layout_changes: int
+    history_second: int
 
 
 class Model:
     """A factorization machine that learns hashed rows, one at a time and in order."""
 
-    def __init__(self, settings: ModelSettings, least_bytes: int = 0) -> None:
+    def __init__(
+        self, settings: ModelSettings, history: History | None = None, least_bytes: int = 0
+    ) -> None:
         self.settings = settings
+        self.history = history
+        """It is saved and published with the weights. Rows must go through it before they come."""
         self._params = Hyperparameters.of(settings)
-        self._table = Table(settings, least_bytes)
+        self._table = Table(_less_budget(settings, history.budget if history else 0), least_bytes)
         self._bias = np.zeros(1, ftrl.BIAS)
         self._added_loss = np.zeros(OTHER_FIELDS + 1)
-        periods = [period for period in (settings.expiry, settings.fixed_half_life) if period]
-        self._sweep_interval = min(periods) // _SWEEPS_A_PERIOD if periods else ALL_TIME.stop
+        self._sweep_interval = clock.sweep_interval(settings.expiry, settings.fixed_half_life)
         self._no_requests = self._to_predict(NO_PREDICTION_REQUESTS)
 
     # Learning and predicting
@@ -169,10 +174,9 @@ class Model:
 
     def _limits(self) -> EvictionLimits:
         """Return when the next sweep and the next eviction are due."""
-        interval = self._sweep_interval
         return EvictionLimits(
-            clock=(int(self._table.counts["clock"]) // interval + 1) * interval,
-            used_bytes=int(self._table.store.block_bytes * _EVICT_ABOVE),
+            clock=clock.next_sweep(int(self._table.counts["clock"]), self._sweep_interval),
+            used_bytes=int(self._table.store.block_bytes * EVICT_ABOVE),
         )
 
     def _sweep_and_evict(self, limits: EvictionLimits) -> None:
@@ -184,7 +188,7 @@ class Model:
             time = now - now % interval
             self._sweep(time, elapsed=time - limits.clock + interval)
         if table.used_bytes > limits.used_bytes:
-            self._evict(int(table.store.block_bytes * _EVICT_DOWN_TO))
+            self._evict(int(table.store.block_bytes * EVICT_DOWN_TO))
 
     def _sweep(self, time: int, elapsed: int) -> None:
         """Expire the features that are idle at this time, and let n decay by a fixed half-life."""
@@ -212,12 +216,16 @@ class Model:
                     ftrl.retune(records[start : start + _RETUNE_CHUNK], before, after, decay)
 
     def forget(self, keys: Hashes) -> None:
-        """Remove these features."""
+        """Remove these features, and their history."""
+        if self.history:
+            self.history.forget(keys)
         eviction.forget_keys(self._table, keys)
         eviction.count_nonzero(self._table.store, self._params)
 
     def forget_field(self, field_id: int, keys: Iterable[int]) -> None:
         """Start a field afresh. `keys` finds those of its rows that do not know their field."""
+        if self.history:
+            self.history.forget_field(field_id)
         eviction.forget_field(self._table, field_id, np.fromiter(keys, np.uint64))
         eviction.count_nonzero(self._table.store, self._params)
 
@@ -228,11 +236,14 @@ class Model:
         if since and self.knows_changes_since(since):
             rescaled = (self.change_cursor().scales != since.scales).any(axis=1)
             selection = eviction.Selection(since.second, rescaled, zeros_too=True)
+            seen_since = since.history_second
         else:
             selection = eviction.Selection.all_nonzero()
-        return eviction.export_weights(
+            seen_since = 0
+        weights = eviction.export_weights(
             self._table, self._bias, self._params, self.settings.factors, selection
         )
+        return weights._replace(history=self.history.pasts(seen_since)) if self.history else weights
 
     def change_cursor(self) -> ChangeCursor:
         """Return a cursor for now, which `weights` takes to give only what changes from here on."""
@@ -240,12 +251,13 @@ class Model:
         return ChangeCursor(
             second=min(int(table.counts["clock"]) // 1000, LAST_SECOND),
             scales=table.store.tuner.scales["value"][:, :DECAY].copy(),
-            layout_changes=table.layout_changes,
+            layout_changes=table.layout_changes + (self.history.removals if self.history else 0),
+            history_second=self.history.last_second if self.history else 0,
         )
 
     def knows_changes_since(self, cursor: ChangeCursor) -> bool:
         """Return False if rows have gone since, or have changed without being learnt."""
-        return cursor.layout_changes == self._table.layout_changes
+        return cursor.layout_changes == self.change_cursor().layout_changes
 
     def linear_of(self, keys: Hashes) -> Any:
         """Return a LINEAR_WEIGHT for each key, with zeros for one that the model lacks."""
@@ -266,6 +278,7 @@ class Model:
 
     def stats(self) -> ModelStats:
         counts = self._table.counts
+        history = self.history
         nonzero_rows = int(counts["nonzero_rows"])
         nonzero_vectors = int(counts["nonzero_vectors"])
         return ModelStats(
@@ -275,10 +288,12 @@ class Model:
             nonzero_linear=nonzero_rows,
             nonzero_factors=nonzero_vectors,
             nonzero_weights=nonzero_rows + nonzero_vectors * self.settings.factors,
-            bytes=self._table.total_bytes,
+            bytes=self._table.total_bytes + (history.total_bytes if history else 0),
             budget_bytes=self.settings.memory_budget,
             evicted=int(counts["evicted"]),
             expired=int(counts["expired"]),
+            history_values=history.size if history else 0,
+            history_evicted=history.evicted if history else 0,
         )
 
     # Fields. Figures are by the field's id, and None stands for all fields past the limit.
@@ -376,7 +391,13 @@ class Model:
         return state
 
     @classmethod
-    def restore(cls, settings: ModelSettings, state: State, saved: ModelSettings) -> Self:
+    def restore(
+        cls,
+        settings: ModelSettings,
+        state: State,
+        saved: ModelSettings,
+        history: History | None = None,
+    ) -> Self:
         """Continue under `settings` from a state that was taken under `saved`.
 
         Another number of factors drops the vectors, and a smaller budget evicts down to it.
@@ -385,14 +406,16 @@ class Model:
         if settings.factors != saved.factors:
             state = without_vectors(state, settings)
             saved = saved.model_copy(update={"factors": settings.factors})
-        allowed = block_bytes(settings)
+        saved = _less_budget(saved, saved_budget(state))
+        allowed = block_bytes(_less_budget(settings, history.budget if history else 0))
         size = state["rows"].nbytes + state["vectors"].nbytes
         if allowed < min(size, block_bytes(saved)):
-            larger = cls.restore(saved, state, saved)
-            larger._evict(int(allowed * _EVICT_DOWN_TO))
+            own = {name: array for name, array in state.items() if not name.startswith("history.")}
+            larger = cls.restore(saved, own, saved)
+            larger._evict(int(allowed * EVICT_DOWN_TO))
             state = larger._views()
             size = 0
-        model = cls(settings, least_bytes=size)
+        model = cls(settings, history, least_bytes=size)
         model._load(state)
         # New learning rates must not move the weights. New penalties are meant to.
         with_new_rates = _with_learning_rates(saved, of=settings)
@@ -412,6 +435,7 @@ class Model:
             "filter": table.store.admission.counters,
             "filter_raised": table.store.admission.raised,
             **table.store.tuner.views(),
+            **nest("history", self.history.views() if self.history else {}),
         }
 
     def _load(self, state: State) -> None:
@@ -422,6 +446,11 @@ class Model:
             names += ["filter", "filter_raised"]
         for name in names:
             views[name][:] = state[name]
+
+
+def _less_budget(settings: ModelSettings, taken: int) -> ModelSettings:
+    """Return the settings with what is left of the memory budget."""
+    return settings.model_copy(update={"memory_budget": settings.memory_budget - taken})
 
 
 def _with_learning_rates(settings: ModelSettings, of: ModelSettings) -> ModelSettings:

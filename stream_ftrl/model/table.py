@@ -13,12 +13,12 @@ saved, and its size has no effect on the model.
 """
 
 from functools import cache
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple, Self, cast
 
 import numpy as np
 from numpy.typing import NDArray
 
-from stream_ftrl.batches import Features, Ints
+from stream_ftrl.batches import Bytes, Features, Ints
 from stream_ftrl.config.base import format_size
 from stream_ftrl.config.model import ModelSettings
 from stream_ftrl.errors import SettingsError
@@ -33,8 +33,8 @@ LOOKAHEAD = 24
 LAST_SECOND = 2**32 - 1
 """The latest time that a row's `seen` can hold."""
 
-_CACHE_LINE = 64
-_INDEX_BYTES_A_ROW = 5  # at its largest, the index has five cells of 4 bytes for every four rows
+CACHE_LINE = 64
+INDEX_BYTES_A_ROW = 5  # at its largest, the index has five cells of 4 bytes for every four rows
 
 ROW = np.dtype(
     [
@@ -77,9 +77,20 @@ def vector_dtype(factors: int) -> np.dtype[np.void]:
 
 def block_bytes(settings: ModelSettings) -> int:
     """Return what the budget leaves for rows and vectors, beside the filter and a full index."""
-    available = settings.memory_budget - settings.admission.filter_bytes - _CACHE_LINE
-    size = available * ROW.itemsize // (ROW.itemsize + _INDEX_BYTES_A_ROW)
+    available = settings.memory_budget - settings.admission.filter_bytes - CACHE_LINE
+    size = available * ROW.itemsize // (ROW.itemsize + INDEX_BYTES_A_ROW)
     return size - size % vector_dtype(settings.factors).itemsize
+
+
+def reserve_block(size: int, settings: ModelSettings) -> Bytes:
+    """Return zeros that begin with a cache line. They take memory only as they are touched."""
+    try:
+        block = np.zeros(size + CACHE_LINE, np.uint8)
+    except MemoryError:
+        budget = format_size(settings.memory_budget)
+        raise SettingsError(f"model.memory_budget: cannot reserve {budget} here") from None
+    aligned_start = -block.ctypes.data % CACHE_LINE
+    return block[aligned_start : aligned_start + size]
 
 
 class Index(NamedTuple):
@@ -97,6 +108,21 @@ class Index(NamedTuple):
     @classmethod
     def empty(cls, size: int) -> Self:
         return cls(np.zeros(size, np.uint32), 2 ** size.bit_length() - 1)
+
+    @classmethod
+    def with_capacity(cls, rows: int, most_rows: int) -> Self:
+        """Return an empty index for so many rows, of a table that can have `most_rows`."""
+        two_fifths_full = 5 * rows // 2
+        largest = 5 * most_rows // 4
+        return cls.empty(min(two_fifths_full, largest) + 2)
+
+    def fits(self, rows: int, most_rows: int) -> bool:
+        """Call `has_capacity` from Python."""
+        return bool(cast(Any, has_capacity).py_func(self, rows, most_rows))
+
+    def fill(self, rows: Any) -> None:
+        """Enter the key of each of these records."""
+        _index_all_rows(self, rows)
 
 
 class Store(NamedTuple):
@@ -122,13 +148,7 @@ class Table:
         vector = vector_dtype(settings.factors)
         allowed = block_bytes(settings)
         size = max(allowed, least_bytes + -least_bytes % vector.itemsize)
-        try:
-            block = np.zeros(size + _CACHE_LINE, np.uint8)
-        except MemoryError:
-            budget = format_size(settings.memory_budget)
-            raise SettingsError(f"model.memory_budget: cannot reserve {budget} here") from None
-        aligned_start = -block.ctypes.data % _CACHE_LINE
-        block = block[aligned_start : aligned_start + size]
+        block = reserve_block(size, settings)
         self.store = Store(
             lookup=Index.empty(1),
             rows=block[: size - size % ROW.itemsize].view(ROW),
@@ -172,16 +192,13 @@ class Table:
 
     def reindex(self, extra: int = 0) -> None:
         """Build the index afresh, with capacity for at least `extra` more rows."""
-        two_fifths_full = 5 * (self.size + extra) // 2
-        largest = 5 * len(self.store.rows) // 4
-        index = Index.empty(min(two_fifths_full, largest) + 2)
+        index = Index.with_capacity(self.size + extra, len(self.store.rows))
         self.store = self.store._replace(lookup=index)  # frees the old one before this is filled
-        _index_all_rows(index, self.rows)
+        index.fill(self.rows)
 
     def reserve(self, extra: int) -> None:
-        """Grow the index unless `index_has_capacity` for `extra` more rows."""
-        cells = len(self.store.lookup.cells)
-        if 3 * (self.size + extra) > 2 * cells and 4 * cells < 5 * len(self.store.rows):
+        """Grow the index unless it has capacity for `extra` more rows."""
+        if not self.store.lookup.fits(self.size + extra, len(self.store.rows)):
             self.reindex(extra)
 
     def locate(self, features: Features, learnt: bool) -> Ints:
@@ -219,7 +236,7 @@ def find_or_admit(store: Store, key: np.uint64) -> int:
     row.key = key
     row.z = row.root_n = row.w_trace = row.n_trace = 0.0
     row.seen = row.vector = row.field = 0
-    _index_row(store.lookup, key, number)
+    index_row(store.lookup, key, number)
     return number
 
 
@@ -240,10 +257,10 @@ def _locate(store: Store, features: Features, learnt: bool, rows: Ints) -> None:
 
 
 @inline
-def index_has_capacity(store: Store, extra: int) -> bool:
-    """Return False if `extra` more rows would fill over two thirds of an index that may grow."""
-    cells = len(store.lookup.cells)
-    return bool(3 * (store.counts[0].rows + extra) <= 2 * cells or 4 * cells >= 5 * len(store.rows))
+def has_capacity(index: Index, rows: int, most_rows: int) -> bool:
+    """Return False if so many rows would fill over two thirds of an index that may still grow."""
+    cells = len(index.cells)
+    return bool(3 * rows <= 2 * cells or 4 * cells >= 5 * most_rows)
 
 
 @inline
@@ -277,7 +294,7 @@ def find_row(index: Index, rows: Any, key: np.uint64) -> int:
 
 
 @inline
-def _index_row(index: Index, key: np.uint64, row: int) -> None:
+def index_row(index: Index, key: np.uint64, row: int) -> None:
     """Enter a key that the index lacks."""
     at, tag = _home_and_tag(index, key)
     while index.cells[np.uint64(at)] != 0:
@@ -289,7 +306,7 @@ def _index_row(index: Index, key: np.uint64, row: int) -> None:
 def _index_all_rows(index: Index, rows: Any) -> None:
     for row in range(len(rows)):
         prefetch_cell(index, rows[min(row + LOOKAHEAD, len(rows) - 1)].key)
-        _index_row(index, rows[row].key, row)
+        index_row(index, rows[row].key, row)
 
 
 @inline

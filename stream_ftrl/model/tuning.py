@@ -28,7 +28,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from stream_ftrl.batches import RESOLUTIONS, State
+from stream_ftrl.batches import State
 from stream_ftrl.config.base import HOUR
 from stream_ftrl.kernels import inline, kernel, subroutine
 
@@ -36,7 +36,7 @@ UNKNOWN_FIELD = 0
 """The number in a row from a checkpoint of format 1, until it is next learnt. Its scales stay 1."""
 OTHER_FIELDS = 255
 """The number that new fields share, once those below it are taken."""
-_LAST_FOR_RESOLUTIONS = 200  # the numbers above are kept for whole fields
+_LAST_FOR_PARTS = 200  # the numbers above are kept for whole fields
 
 # The columns of `Tuner.scales`.
 LINEAR = 0
@@ -134,25 +134,25 @@ def number_of(tuner: Tuner, field_id: int) -> int:
 
 
 @subroutine
-def number_of_resolution(tuner: Tuner, field_id: int, resolution: int) -> int:
-    """Return the number of one resolution of a numeric field.
+def number_of_part(tuner: Tuner, field_id: int, part: int, parts: int) -> int:
+    """Return the number of one of a field's `parts`, such as the resolutions of a number.
 
-    The coarsest has the field's own. The finer ones take numbers in a row, or share the field's if
-    too few would be left for other fields.
+    The first has the field's own. The others take numbers in a row, or share the field's if too
+    few would be left for other fields.
     """
-    coarsest = number_of(tuner, field_id)
+    own = number_of(tuner, field_id)
     progress = tuner.progress[0]
-    if resolution == 0:
-        return coarsest
-    for number in range(coarsest + 1, min(progress.fields + 1, OTHER_FIELDS)):
+    if part == 0:
+        return own
+    for number in range(own + 1, min(progress.fields + 1, OTHER_FIELDS)):
         if tuner.field_ids[number] == field_id:
-            return number + resolution - 1
-    if progress.fields + RESOLUTIONS - 1 > _LAST_FOR_RESOLUTIONS:
-        return coarsest
-    for _ in range(RESOLUTIONS - 1):
+            return number + part - 1
+    if progress.fields + parts - 1 > _LAST_FOR_PARTS:
+        return own
+    for _ in range(parts - 1):
         progress.fields += 1
         tuner.field_ids[progress.fields] = field_id
-    return int(progress.fields) - RESOLUTIONS + 1 + resolution
+    return int(progress.fields) - parts + 1 + part
 
 
 @kernel

@@ -24,7 +24,8 @@ from stream_ftrl.events.features import ALL_OTHERS, FeatureSpec, field_id
 from stream_ftrl.events.hasher import Hasher
 from stream_ftrl.events.names import Names
 from stream_ftrl.events.parse_errors import ParseError
-from stream_ftrl.snapshots.weights.file import Header
+from stream_ftrl.serving.history import PublishedHistory
+from stream_ftrl.snapshots.weights.file import Header, Version
 from stream_ftrl.snapshots.weights.sorted_weights import SortedWeights
 
 _Reals: TypeAlias = NDArray[np.float64]
@@ -35,10 +36,8 @@ _COLUMNS = {"field": object, "value": object, "count": np.int64, "effect": np.fl
 class _ByField:
     """Hashed events, of which one field can be taken without a pass over the others."""
 
-    def __init__(self, hasher: Hasher, events: Blobs) -> None:
-        self.features, parse_errors = hasher.hash(events)
-        if parse_errors.any():
-            raise StreamFtrlError(f"cannot list effects: {ParseError(parse_errors.max()).cause}.")
+    def __init__(self, features: Features) -> None:
+        self.features = features
         order = np.argsort(self.features.fields, kind="stable")
         fields, firsts = np.unique(self.features.fields[order], return_index=True)
         self.entries = dict(zip(fields.tolist(), np.split(order, firsts)[1:], strict=True))
@@ -88,11 +87,11 @@ class _Sums(NamedTuple):
 
 def effects(header: Header, weights: SortedWeights, events: Blobs) -> dict[str, NDArray[Any]]:
     """Return the columns `field`, `value`, `count` and `effect`, for the values of valid events."""
-    scored = _ByField(Hasher(header.spec, header.first_places), events)
+    scored = _ByField(_as_scored(Version(header, weights), events))
     spec = _with_ranges(header.spec)
     grouped = scored
-    if spec != header.spec or header.first_places:
-        grouped = _ByField(Hasher(spec), events)
+    if spec != header.spec or header.first_places or spec.with_history:
+        grouped = _ByField(_hashed(Hasher(spec), events))
     names = Names(spec)
     names.learn_fields(events, grouped.features, most=math.inf)
 
@@ -110,6 +109,23 @@ def effects(header: Header, weights: SortedWeights, events: Blobs) -> dict[str, 
         heading: np.fromiter((line[at] for line in table), kind, len(table))
         for at, (heading, kind) in enumerate(_COLUMNS.items())
     }
+
+
+def _hashed(hasher: Hasher, events: Blobs) -> Features:
+    features, parse_errors = hasher.hash(events)
+    if parse_errors.any():
+        raise StreamFtrlError(f"cannot list effects: {ParseError(parse_errors.max()).cause}.")
+    return features
+
+
+def _as_scored(version: Version, events: Blobs) -> Features:
+    """Return the events' rows. A value brings its history along, so that is of its field here."""
+    spec = version.header.spec
+    own = _hashed(Hasher(spec, version.header.first_places), events)
+    features = PublishedHistory(version).added_to(own)
+    for name, history in zip(spec.with_history, spec.histories, strict=True):
+        features.fields[features.fields == field_id(history)] = field_id(name)
+    return features
 
 
 def _with_ranges(spec: FeatureSpec) -> FeatureSpec:

@@ -49,7 +49,7 @@ class Uncertainty:
 
 def prepare_uncertainty() -> None:
     """Loads the kernel, which the first request would wait for."""
-    _add_variances(NO_ROWS.features, 0, 1.0, Indexed.none(1), np.zeros(0))
+    _add_variances(NO_ROWS.features, 0, 1.0, Indexed.none(), np.zeros(0))
 
 
 @kernel

@@ -117,7 +117,7 @@ class Scorer:
         """
         from scipy.sparse import coo_array
 
-        linear, factors, corrections, _ = self._source.model.weights.tables
+        linear, factors, corrections, *_ = self._source.model.weights.tables
         width = factors.values.shape[1]
         owners = np.concatenate([factors.keys.repeat(width), linear.keys, corrections.keys])
         keys, rows = np.unique(owners, return_inverse=True)

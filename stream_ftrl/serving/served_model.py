@@ -18,9 +18,11 @@ from stream_ftrl.config.events import KEY, WHOLE_EVENT, ImpressionSettings
 from stream_ftrl.events.candidates import Scanned, slate_sizes
 from stream_ftrl.events.decoder import Decoder
 from stream_ftrl.events.explaining import explain_parse_error
+from stream_ftrl.events.features import field_id
 from stream_ftrl.events.hasher import Hasher
 from stream_ftrl.events.parse_errors import MAX_FEATURES, MAX_ITEMS, ParseError
 from stream_ftrl.serving.exploration import Uncertainty
+from stream_ftrl.serving.history import PublishedHistory
 from stream_ftrl.serving.predictor import Predictor
 from stream_ftrl.serving.ranking import Scores
 from stream_ftrl.serving.reading.as_logged import AsLogged
@@ -44,6 +46,7 @@ class ServedModel:
         self.spec = self.header.spec
         self._hasher = Hasher(self.spec, self.header.first_places)
         self._predictor = Predictor(self.weights)
+        self._history = PublishedHistory(version)
         self._unknown = UnknownFields(self.header, self._hasher)
         self._uncertainty = Uncertainty(version)
         self._explores_crosses = any(self.spec.fields[name].of for name in self.spec.explored)
@@ -125,11 +128,12 @@ class ServedModel:
         self, items: Blobs, features: Features, parse_errors: Bytes
     ) -> tuple[NDArray[np.float64], list[int]]:
         """Return each item's prediction, or NaN, and the rows of which the model reads nothing."""
+        of_valid = self._predictor.predict(self._history.added_to(features))
         if features.size == items.size:
-            return self._predictor.predict(features), self._unknown.events(items, features)
+            return of_valid, self._unknown.events(items, features)
         valid = np.flatnonzero(parse_errors == 0)
         predictions = np.full(items.size, np.nan)
-        predictions[valid] = self._predictor.predict(features)
+        predictions[valid] = of_valid
         return predictions, valid[self._unknown.events(items.take(valid), features)].tolist()
 
     def score_logged(self, event: bytes, explore: bool = False) -> Scores:
@@ -186,7 +190,7 @@ class ServedModel:
                 shared = self._hasher.hash(events.take(_FIRST))[0].keys
             variances = self._variances(features, shared)[1:]
         scores = Scores(
-            predictions=self._predictor.predict(features, shared=True)[1:],
+            predictions=self._predictor.predict(self._history.added_to(features), shared=True)[1:],
             errors={},
             variances=variances,
             doubts=self._unknown.doubts(events, features),
@@ -265,6 +269,9 @@ class ServedModel:
         features, names = self._hasher.hash_with_names(event)
         if len(names) > most:
             return {"error": f"it has too many features to explain: over {most}"}
+        features = self._history.added_to(features)
+        histories = {field_id(name): name for name in self.spec.histories}
+        names += [histories[field] for field in features.fields[len(names) :].tolist()]
         linear = self.weights.served_linear(features.keys) * features.values
         vectors = self.weights.factors.look_up(features.keys) * features.values[:, None]
         fields: defaultdict[str, float] = defaultdict(float)
@@ -276,7 +283,8 @@ class ServedModel:
         named = [(names[row], vectors[row]) for row in rows.tolist()]
         for (name, vector), (other_name, other) in combinations(named, 2):
             term = float(vector.dot(other)) / interacting
-            if name == other_name and self.spec.has_resolutions(name):
+            has_parts = self.spec.has_resolutions(name) or name in histories.values()
+            if name == other_name and has_parts:
                 fields[name] += term
             else:
                 pairs[" * ".join(sorted((name, other_name)))] += term

@@ -2,8 +2,8 @@
 
 Mapped files let several processes share one copy of a version. One process follows the topic and
 calls `store_mapped`, and each of the others has a `MappedSource`. One file has the header and all
-that changes from version to version. It names a file for the base of the linear weights, and one
-for that of the factors, which are written only when they are new.
+that changes from version to version. It names a file for the base of each large table, which is
+written only when it is new.
 """
 
 import logging
@@ -26,7 +26,7 @@ from stream_ftrl.snapshots.tensors import pieces, views
 from stream_ftrl.snapshots.weights.file import Header, Version, decode, encode
 from stream_ftrl.snapshots.weights.log import WeightsReader
 from stream_ftrl.snapshots.weights.rows import EMPTY, Indexed, Layers, Rows
-from stream_ftrl.snapshots.weights.sorted_weights import SortedWeights
+from stream_ftrl.snapshots.weights.sorted_weights import LAYERED, NO_HISTORY, SortedWeights
 from stream_ftrl.sources.kafka.client import connect
 from stream_ftrl.sources.kafka.log import TopicLog
 from stream_ftrl.sources.kafka.topics import Cluster
@@ -36,7 +36,6 @@ log = logging.getLogger(__name__)
 _POLL_SECONDS = 0.5  # a look costs the broker two requests, for each of many scorers
 _STAT_SECONDS = 0.05
 _RETRY_SECONDS = 1.0
-_LAYERED_TABLES = ("linear", "factors")
 _SMALL_TABLES = ("corrections", "evidence")
 
 
@@ -134,7 +133,8 @@ class FollowingSource(_ChangingSource):
         except BaseException:
             self._log.close()
             raise
-        EMPTY.updated(EMPTY)  # or the first delta would compile a kernel among requests
+        for rows in (EMPTY, NO_HISTORY):  # or the first delta would compile kernels among requests
+            rows.updated(rows)
         super().__init__(first, self._newest, _POLL_SECONDS)
 
     def close(self) -> None:
@@ -188,7 +188,7 @@ def _write_version(version: Version, path: Path) -> set[Path]:
     weights = version.weights.layered()
     arrays: State = {"bias": np.array([weights.bias])}
     notes = {"header": header.text(has_corrections=False, has_overflow=False).decode()}
-    for name in _LAYERED_TABLES:
+    for name in LAYERED:
         layers = getattr(weights, name)
         file = layers.file
         if not file:
@@ -199,7 +199,7 @@ def _write_version(version: Version, path: Path) -> set[Path]:
     for name in _SMALL_TABLES:
         arrays |= nest(name, getattr(weights, name)._asdict())
     _write(path, pieces(arrays, notes))
-    return {path.with_name(notes[name]) for name in _LAYERED_TABLES}
+    return {path.with_name(notes[name]) for name in LAYERED}
 
 
 def _files_of(path: Path) -> set[Path]:
@@ -228,6 +228,7 @@ def load_mapped(path: Path, previous: Version | None = None) -> Version:
         factors=layers("factors"),
         corrections=Rows(**unnest("corrections", arrays)),
         evidence=Rows(**unnest("evidence", arrays)),
+        history=layers("history"),
     )
     return Version(Header.parse(msgspec.json.decode(notes["header"])), weights)
 

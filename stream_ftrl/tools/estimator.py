@@ -15,6 +15,7 @@ from stream_ftrl.config.settings import Settings
 from stream_ftrl.config.times import wall_time
 from stream_ftrl.errors import StreamFtrlError
 from stream_ftrl.events.explaining import explain_parse_error
+from stream_ftrl.events.features import FeatureSpec
 from stream_ftrl.events.hasher import Hasher
 from stream_ftrl.events.parse_errors import ParseError
 from stream_ftrl.model.model import Model
@@ -23,6 +24,7 @@ from stream_ftrl.snapshots.weights.file import Header, Version
 from stream_ftrl.sources.objects import is_frame
 from stream_ftrl.tables.feed import table_feed
 from stream_ftrl.tables.layout import table_events
+from stream_ftrl.tools.inputs import refuse_history
 from stream_ftrl.trainer.learner import Learner, Restored
 
 try:
@@ -136,7 +138,10 @@ class FTRLClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
             "linear.l2": self.l2,
         }
         overrides = [f"model.{key}={value}" for key, value in replaced.items() if value is not None]
-        return build_settings(tree | {"features": features, "model": self.model}, overrides)
+        settings = build_settings(tree | {"features": features, "model": self.model}, overrides)
+        remedy = "FTRLClassifier takes none. Use `stream_ftrl.fit` with `time`"
+        refuse_history([FeatureSpec.of(settings)], remedy)
+        return settings
 
     def _table(self, X: Any, reset: bool) -> Any:
         """Return a frame with the first one's names. Unnamed columns go by their positions."""

@@ -178,6 +178,9 @@ def open_table(
             f"learn in {feed.columns.label!r}, and a model needs both. A positive is 1 or true. "
             "0, -1 and false are negatives."
         )
+    if feed.last_time is None:
+        remedy = f"{feed.name} has none. Name its column of times with --time"
+        refuse_history([FeatureSpec.of(settings), *variants], remedy)
     learnt_until = _learnt_until(fork)
     _warn_if_repeats_are_unknown(fork, timed=feed.last_time is not None)
     if feed.last_time is None:
@@ -193,6 +196,15 @@ def open_table(
         _leave_layer_out("a table")
     known = [] if learnt_until is None else [Span(ALL_TIME.start, learnt_until + 1)]
     return feed, PassInput(feed, served, fork, known, is_table=True)
+
+
+def refuse_history(specs: Sequence[FeatureSpec], remedy: str) -> None:
+    """Refuse a field with history, for rows that have no times."""
+    for name in (name for spec in specs for name in spec.with_history):
+        raise SettingsError(
+            f"features.{name}: history needs each row's time, to know which labels came before "
+            f"it. {remedy}, or take `history` out."
+        )
 
 
 def _leave_layer_out(source: str) -> None:

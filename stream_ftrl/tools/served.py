@@ -30,11 +30,12 @@ from stream_ftrl.batches import (
     LabelledRows,
 )
 from stream_ftrl.config.settings import Settings
+from stream_ftrl.events.entries import merged, picked
 from stream_ftrl.metrics.sample import Sampler
+from stream_ftrl.model.history import History
 from stream_ftrl.model.logit import NO_ABLATIONS, ablation_weights
 from stream_ftrl.model.model import Model
 from stream_ftrl.model.workspace import NO_PREDICTION_REQUESTS, PredictionRequests, Predictions
-from stream_ftrl.tools.copying import merged, picked
 from stream_ftrl.tools.waiting import WaitingRows
 from stream_ftrl.trainer.fresh.corrections import Corrections
 
@@ -79,6 +80,13 @@ class Round(NamedTuple):
         requests = PredictionRequests(rows, np.arange(rows.size))
         roles = np.full(rows.size, Role.AT_FIRST, np.uint8)
         return cls(rows, requests, roles, np.ones(rows.size, np.int64))
+
+    def with_history(self, history: History | None) -> "Round":
+        """Count the rows into a history, if there is one. Return the round with what it adds."""
+        if not history:
+            return self
+        due, requests = history.follow(self.due, self.prediction_requests)
+        return self._replace(due=due, prediction_requests=requests)
 
     @property
     def early(self) -> Bools:

@@ -34,6 +34,7 @@ from stream_ftrl.metrics.recent import RecentExamples
 from stream_ftrl.metrics.sample import SampleEvaluator
 from stream_ftrl.metrics.status import Phase, Status
 from stream_ftrl.metrics.terminal import progress_bar
+from stream_ftrl.model.history import History
 from stream_ftrl.model.logit import ablation_weights
 from stream_ftrl.model.workspace import Predictions
 from stream_ftrl.threads import Stage
@@ -143,12 +144,12 @@ class Trial(NamedTuple):
     progressive: Score | None
     serve: Callable[[Round, Predictions], Floats] | None = None
     """Returns what is served for the requests, if that may differ from the model's predictions."""
-    sample: Callable[[Round], Round] | None = None
-    """Picks the rows that this model learns, if that is not all."""
+    own_round: Callable[[Round], Round] | None = None
+    """Picks the rows that this model learns, and adds its history, if the lineup does not."""
 
     def play(self, shared: Round) -> _Played:
         """Learn a round."""
-        own = self.sample(shared) if self.sample else shared
+        own = self.own_round(shared) if self.own_round else shared
         return _Played(own, *self.learn(own))
 
     def judge(self, played: Future[_Played]) -> Predicted:
@@ -179,9 +180,18 @@ class Lineup:
     One thread may `submit` batches while another takes each one's `result`.
     """
 
-    def __init__(self, trials: Sequence[Trial], schedule: PublishSchedule | None) -> None:
-        """Without a schedule, each row is predicted just before it is learnt."""
+    def __init__(
+        self,
+        trials: Sequence[Trial],
+        schedule: PublishSchedule | None,
+        history: History | None = None,
+    ) -> None:
+        """Without a schedule, each row is predicted just before it is learnt.
+
+        A `history` is added to each round before it is handed on, which spares the learner.
+        """
         self.schedule = schedule
+        self._history = history
         self._trials = trials
         threads = min(len(trials), _TRIAL_THREADS)
         self._learning = [Stage("learner") for _ in range(threads)]
@@ -225,6 +235,7 @@ class Lineup:
 
     def _start(self, shared: Round) -> Future[Predicted]:
         """Hand a round to each trial's stages, and return the first one's result."""
+        shared = shared.with_history(self._history)
         judged = []
         threads = len(self._learning)
         for number, trial in enumerate(self._trials):
@@ -284,7 +295,11 @@ class PassLearner(Learner):
         if schedule:
             versions = ServedVersions(self.model, schedule, ablates=True)
             trial = Trial(versions.learn, self.served, self.progressive, versions.serve)
-            self._lineup = Lineup([trial], schedule)
+            self._lineup = Lineup([trial], schedule, self.model.history)
+
+    def with_history(self, batch: HashedBatch) -> HashedBatch:
+        """Add the history, unless the lineup will, once the rows are due."""
+        return batch if self._lineup else super().with_history(batch)
 
     def place(self, batch: HashedBatch) -> Placed:
         """Find where the examples stood, and start the rounds that they lead to."""

@@ -104,16 +104,9 @@ def _hash_rows(rows: Bytes, seed: np.uint64, keys: Hashes) -> None:
 
 
 def purge(forgotten: Forgotten, fields: Mapping[str, FeatureSettings], model: Model) -> None:
-    """Take features, and their crosses, out of the model."""
-    model.forget(traces(forgotten, fields, model, model.keys()))
-
-
-def _without(features: Features, to_delete: Bools) -> Features:
-    """Return the rows without some of their entries."""
-    if not to_delete.any():
-        return features
-    starts = features.starts - np.flatnonzero(to_delete).searchsorted(features.starts)
-    return Features._make([starts, *(column[~to_delete] for column in features[1:])])
+    """Take features, their crosses and their history out of the model."""
+    held = np.append(model.keys(), model.history.keys()) if model.history else model.keys()
+    model.forget(traces(forgotten, fields, model, held))
 
 
 class Blocklist:
@@ -145,4 +138,4 @@ class Blocklist:
                 for cross in crosses if len(theirs) else ():
                     entries, rows = features.of_field(cross)
                     to_delete[entries[np.isin(rows, theirs)]] = True
-        return _without(features, to_delete)
+        return features.without(to_delete)

@@ -28,6 +28,7 @@ from stream_ftrl.events.features import FeatureSpec, field_id
 from stream_ftrl.events.schema import Schema
 from stream_ftrl.metrics.quality import Evaluator
 from stream_ftrl.metrics.slices import Slices
+from stream_ftrl.model.history import new_history
 from stream_ftrl.model.model import ChangeCursor, Model
 from stream_ftrl.snapshots.manifests import Forgotten, united
 from stream_ftrl.trainer.export import EarlyEvidence, with_evidence
@@ -106,7 +107,8 @@ class Restored(NamedTuple):
     def blank(cls, settings: Settings) -> "Restored":
         """Return the start of a model that has learnt nothing."""
         spec = FeatureSpec.of(settings)
-        return cls(Model(settings.model), {name: spec.reading(name) for name in spec.fields}, {})
+        model = Model(settings.model, new_history(settings))
+        return cls(model, {name: spec.reading(name) for name in spec.fields}, {})
 
 
 class Learner:
@@ -131,7 +133,14 @@ class Learner:
         self._settings = settings
         self._warned_of_many_fields = False
         self.slices = {name: self._new_slices(name) for name in settings.metrics.slices}
-        self.model.reserve_fields(map(field_id, sorted(self.spec.listed)))
+        self.model.reserve_fields(map(field_id, [*sorted(self.spec.listed), *self.spec.histories]))
+
+    def with_history(self, batch: HashedBatch) -> HashedBatch:
+        """Count a batch into the model's history, and return it with the history of its rows."""
+        if not self.model.history:
+            return batch
+        rows, _ = self.model.history.follow(batch.rows)
+        return batch._replace(features=rows.features)
 
     def place(self, batch: HashedBatch) -> Placed:
         """Count the examples' places, and return where they stood."""
@@ -233,7 +242,9 @@ class Learner:
         crosses = [field for field in self.spec.fields.values() if field.kind == "cross"]
         is_crossed = any(name in cross.of for cross in crosses)
         is_learnt = bool(self.model.scales().keys() & {field_id(name), None})
-        return reading == "category" and (is_crossed or is_learnt)
+        return (
+            reading == "category" and (is_crossed or is_learnt) and name not in self.spec.histories
+        )
 
     def _new_slices(self, name: str) -> Slices:
         return Slices(name, self.spec, self._settings.metrics.window)

@@ -1,6 +1,7 @@
 """Takes a feed's examples through hashing and learning, each on a thread of its own.
 
-    feed.next() ─> add ─> hasher: hash, place ─> learner: learn ─> main thread: measure, observe
+    feed.next() ─> add ─> hasher: hash, add history, place ─> learner: learn
+                                                ─> main thread: measure, observe
 
 Learning cannot be split among threads, so all else is kept off the learner's.
 
@@ -42,6 +43,9 @@ class Learns(Protocol):
 
     featurizer: Featurizer
     schema: Schema
+
+    def with_history(self, batch: HashedBatch) -> HashedBatch:
+        """Return the batch as it is to be learnt. It runs on the hasher's thread."""
 
     def place(self, batch: HashedBatch) -> Placed:
         """Find where the examples stood. It runs on the hasher's thread, ahead of `learn`."""
@@ -94,13 +98,18 @@ class Pipeline(Generic[AnyLearner]):
 
         `then` gets them in turn with the observers, so nothing waits for the learner meanwhile.
         """
+        model = self.learner.model
 
-        def predict(hashed: Future[HashedBatch]) -> tuple[LabelledRows, Predictions]:
-            rows = hashed.result().rows
-            return rows, self.learner.model.predict_with_linear(rows)
+        def as_served(part: Examples) -> LabelledRows:
+            rows = self.learner.featurizer.hash(part).rows
+            return model.history.as_served(rows) if model.history else rows
+
+        def predict(hashed: Future[LabelledRows]) -> tuple[LabelledRows, Predictions]:
+            rows = hashed.result()
+            return rows, model.predict_with_linear(rows)
 
         for part in self._parts_of(examples):
-            hashed = self._hashing.submit(partial(self.learner.featurizer.hash, part))
+            hashed = self._hashing.submit(partial(as_served, part))
             self._learning.submit(partial(predict, hashed), then=lambda result: then(*result))
             self._collect()
 
@@ -117,7 +126,7 @@ class Pipeline(Generic[AnyLearner]):
         self._hashing.collect()
 
     def _hash(self, examples: Examples) -> tuple[HashedBatch, Placed]:
-        batch = self.learner.featurizer.hash(examples)
+        batch = self.learner.with_history(self.learner.featurizer.hash(examples))
         return batch, self.learner.place(batch)
 
     def _learn(self, hashed: Future[tuple[HashedBatch, Placed]]) -> tuple[HashedBatch, LearntBatch]:

@@ -8,7 +8,7 @@ ask for its `stats`.
 import logging
 from collections.abc import Callable
 from dataclasses import replace
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 from msgspec import structs
@@ -28,7 +28,7 @@ from stream_ftrl.snapshots.weights.log import (
     weights_owner,
 )
 from stream_ftrl.snapshots.weights.rows import Layers, Rows
-from stream_ftrl.snapshots.weights.sorted_weights import SortedWeights, is_finite, rounded
+from stream_ftrl.snapshots.weights.sorted_weights import LAYERED, SortedWeights, is_finite, rounded
 from stream_ftrl.snapshots.weights.writer import WeightsWriter
 from stream_ftrl.trainer.forgetting import among
 from stream_ftrl.trainer.gating import (
@@ -214,10 +214,10 @@ class Publisher:
         if not old or old.factor_count != rows.factor_count:
             return rows.layered()
         take = Layers.with_changes if weights.only_changes else Layers.with_rows
-        linear, factors, *_ = rows.tables
-        linear_layers = take(Layers.of(old.linear), linear)
-        factor_layers = take(Layers.of(old.factors), factors)
-        return rows._replace(linear=linear_layers, factors=factor_layers)
+        layers: Any = {
+            name: take(Layers.of(getattr(old, name)), getattr(rows, name)) for name in LAYERED
+        }
+        return rows._replace(**layers)
 
     def _refuse(self, refusal: Refusal, now: int) -> None:
         """Count and log a refusal."""
@@ -362,9 +362,7 @@ def _erased(
         return dict(item for item, gone in zip(by_key.items(), to_delete, strict=True) if not gone)
 
     weights = version.weights
-    tables = weights.linear, weights.factors, weights.corrections, weights.evidence
-    if any(table.look_up(keys).any() for table in tables):
-        linear, factors, corrections, evidence = map(of_rows, weights.tables)
-        weights = SortedWeights(weights.bias, linear, factors, corrections, evidence)
+    if any(table.look_up(keys).any() for table in weights[1:]):
+        weights = SortedWeights(weights.bias, *map(of_rows, weights.tables))
     slices = {name: of_slices(getattr(traffic, name)) for name in ("past", "jumps", "held")}
     return Version(version.header, weights), structs.replace(traffic, **slices)

@@ -8,11 +8,12 @@ from typing import Any
 import msgspec
 
 from stream_ftrl.batches import Span, State, unnest
-from stream_ftrl.config.events import MOST_BUCKETS, stored_fields
+from stream_ftrl.config.events import MOST_BUCKETS, history_name, stored_fields
 from stream_ftrl.config.settings import Settings
 from stream_ftrl.errors import SettingsError, StreamFtrlError
 from stream_ftrl.events.features import ALL_OTHERS, FeatureSpec, field_id, numeric_keys
 from stream_ftrl.events.schema import Schema
+from stream_ftrl.model.history import restored_history
 from stream_ftrl.model.model import Model
 from stream_ftrl.snapshots.checkpoints import Checkpoint, Checkpoints
 from stream_ftrl.snapshots.manifests import Change, CheckpointInfo, united
@@ -49,7 +50,9 @@ def restored(settings: Settings, state: State, info: CheckpointInfo, own_quality
     saved = saved_settings(info)
     old = FeatureSpec.of(saved)
     new = FeatureSpec.of(settings)
-    model = Model.restore(settings.model, unnest("model", state), saved.model)
+    own = unnest("model", state)
+    history = restored_history(settings, own, saved.model)
+    model = Model.restore(settings.model, own, saved.model, history)
     readings = _reread_fields(model, old, new, info)
     if info.forgotten_since:
         purge(info.forgotten_since, old.fields | new.fields, model)
@@ -72,10 +75,16 @@ def _reread_fields(
 ) -> dict[str, str]:
     """Drop the weights of fields that are now read in another way, and return every reading.
 
-    A field that is only left out keeps its weights, since that may be a mistake.
+    A field that is only left out keeps its weights, since that may be a mistake. Its history goes,
+    with the weights that fit it: after a pause, every value would look idle or new.
     """
+    for name in old.with_history:
+        if name not in new.with_history or old.reading(name) != new.reading(name):
+            log.warning("the history of %s is dropped, since the field has changed", name)
+            model.forget_field(field_id(history_name(name)), ())
     readings = {}
-    for name in sorted({*info.scales, *info.readings, *old.fields, *new.fields}):
+    names = {*info.scales, *info.readings, *old.fields, *new.fields} - {*old.histories}
+    for name in sorted(names):
         was = old.reading(name) or info.readings.get(name)
         now = new.reading(name)
         readings[name] = now or was or ""

@@ -16,6 +16,7 @@ from stream_ftrl.config.settings import Settings
 from stream_ftrl.config.times import format_time
 from stream_ftrl.errors import StreamFtrlError
 from stream_ftrl.join.opening import FeedOpener, TopicFeed
+from stream_ftrl.model.history import new_history
 from stream_ftrl.model.model import Model
 from stream_ftrl.snapshots.checkpoints import Checkpoint, Checkpoints
 from stream_ftrl.snapshots.log import Log, foreign_topic, owner_of
@@ -163,7 +164,7 @@ def preflight(
     """
     found = Checkpoints(checkpoints)
     _check_owners(settings, found, checkpoints, weights)
-    Model(settings.model)  # reserves the budget
+    Model(settings.model, new_history(settings))  # reserves the budget
     plan = Plan.of(settings, start, found, quiet=True)
     if plan.origin is Origin.PROMOTED and plan.checkpoint:
         _check_gate(settings, plan.checkpoint.manifest)

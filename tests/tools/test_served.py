@@ -13,10 +13,10 @@ import stream_ftrl
 from stream_ftrl.batches import EarlyLabels
 from stream_ftrl.config.loading import build_settings
 from stream_ftrl.errors import StreamFtrlError
+from stream_ftrl.events.entries import merged, picked
 from stream_ftrl.metrics.terminal import print_summary
 from stream_ftrl.tools.compare.running import compare_variants
 from stream_ftrl.tools.compare.variants import grid
-from stream_ftrl.tools.copying import merged, picked
 from stream_ftrl.tools.inputs import LogSpan, TableRows
 from stream_ftrl.tools.passes import PassOutputs, fit_table
 from stream_ftrl.tools.served import Arrivals, PublishSchedule, Wanted

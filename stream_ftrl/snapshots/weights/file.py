@@ -26,7 +26,12 @@ from stream_ftrl.output_files import write_whole
 from stream_ftrl.snapshots.tensors import Tensor, parse, pieces, refuse_newer
 from stream_ftrl.snapshots.weights import sorted_weights
 from stream_ftrl.snapshots.weights.rows import EMPTY, Rows
-from stream_ftrl.snapshots.weights.sorted_weights import SortedWeights, is_finite, rounded
+from stream_ftrl.snapshots.weights.sorted_weights import (
+    NO_HISTORY,
+    SortedWeights,
+    is_finite,
+    rounded,
+)
 
 FORMAT = 3
 _HEADER_KEY = "stream_ftrl.weights"
@@ -37,7 +42,7 @@ _OLD_CHECKED = ("bias", "linear_keys", "linear", "factor_keys", "factors")
 
 # The names in `requires` that this release implements.
 _KINDS = ("category", "number", "dot", "list", "cross")
-_OPTIONS = ("buckets", "separator", "linear_only")
+_OPTIONS = ("buckets", "separator", "linear_only", "history")
 _OTHERS = ("log", "array_paths", "slates", "first_places", "q2.13", "overflow", "corrections")
 _KNOWN = (*_KINDS, *_OPTIONS, *_OTHERS, "resolutions", "schema")
 
@@ -67,6 +72,8 @@ class Header(msgspec.Struct, frozen=True, kw_only=True):
     """By an explored field's name, the standard deviation of a value that has not been seen."""
     schema: Schema = {}
     """Of the impressions, if they are Avro or Protobuf."""
+    history_now: int | None = None
+    """The second from which the idle times and the ages of its history are taken."""
 
     @classmethod
     def of(
@@ -90,6 +97,7 @@ class Header(msgspec.Struct, frozen=True, kw_only=True):
             learnt_fields=tuple(sorted(weights.fields)),
             spreads=dict(weights.spreads),
             schema=dict(weights.schema),
+            history_now=weights.history.now if self.spec.with_history else None,
         )
 
     def is_position(self, name: str) -> bool:
@@ -122,6 +130,8 @@ class Header(msgspec.Struct, frozen=True, kw_only=True):
         positions = {name: f"{key:016x}" for name, key in self.first_places.items()}
         own = msgspec.structs.asdict(self) | {"spec": spec, "first_places": positions}
         kept = {name: value for name, value in own.items() if value not in ({}, ())}
+        if self.history_now is None:
+            del kept["history_now"]
         return msgspec.json.encode(stamp | kept)
 
     def _requires(self, has_corrections: bool, has_overflow: bool) -> list[str]:
@@ -213,6 +223,9 @@ def encoded_parts(version: Version) -> list[memoryview]:
     if len(weights.evidence.keys):
         tensors["evidence_keys"] = weights.evidence.keys
         tensors["evidence"] = weights.evidence.values.ravel()
+    if len(weights.history.keys):
+        tensors["history_keys"] = weights.history.keys
+        tensors["history"] = weights.history.values
     has_overflow = any(name.startswith(_OVERFLOW) for name in tensors)
     text = header.text(has_corrections, has_overflow).decode()
     tensors["crc32"] = np.array([_checksum(text, tensors)], np.uint32)
@@ -257,23 +270,25 @@ def decode(data: Bytes) -> Version:
 def _weights_in(tensors: dict[str, Tensor], fixed_point: bool) -> SortedWeights:
     """Return the weights among a file's tensors. Those with unknown names are ignored."""
 
-    def float_rows(keys_name: str, name: str, width: int = 1) -> Rows:
+    def exact_rows(keys_name: str, name: str, width: int = 1, kind: Any = np.float32) -> Rows:
         keys = tensors[keys_name].array(np.uint64)
-        return Rows(keys, tensors[name].array(np.float32).reshape(len(keys), width))
+        return Rows(keys, tensors[name].array(kind).reshape(len(keys), width))
 
     def fixed_point_rows(keys_name: str, name: str, width: int = 1) -> Rows:
         keys = tensors[keys_name].array(np.uint64)
         codes = tensors[name].array(np.int16).reshape(len(keys), width)
         values = sorted_weights.decode_fixed_point(codes)
         if _OVERFLOW + name in tensors:
-            exact = float_rows(_OVERFLOW + keys_name, _OVERFLOW + name, width)
+            exact = exact_rows(_OVERFLOW + keys_name, _OVERFLOW + name, width)
             values[np.searchsorted(keys, exact.keys)] = exact.values
         return Rows(keys, values)
 
-    def optional_rows(keys_name: str, name: str) -> Rows:
-        return float_rows(keys_name, name) if name in tensors else EMPTY
+    def optional_rows(keys_name: str, name: str, absent: Rows = EMPTY) -> Rows:
+        if name not in tensors:
+            return absent
+        return exact_rows(keys_name, name, absent.width, absent.values.dtype)
 
-    rows = fixed_point_rows if fixed_point else float_rows
+    rows = fixed_point_rows if fixed_point else exact_rows
     _, factor_count = tensors["factors"].shape
     return SortedWeights(
         bias=tensors["bias"].array(np.float32).item(),
@@ -281,6 +296,7 @@ def _weights_in(tensors: dict[str, Tensor], fixed_point: bool) -> SortedWeights:
         factors=rows("factor_keys", "factors", factor_count),
         corrections=optional_rows("correction_keys", "corrections"),
         evidence=optional_rows("evidence_keys", "evidence"),
+        history=optional_rows("history_keys", "history", NO_HISTORY),
     )
 
 

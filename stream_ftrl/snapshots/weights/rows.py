@@ -31,10 +31,11 @@ class Rows(NamedTuple):
     """One row of `values` for each of `keys`, which ascend."""
 
     keys: Hashes
-    values: Floats
+    values: NDArray[Any]
+    """Float32, but for the whole numbers of a history."""
 
     @classmethod
-    def sort(cls, keys: Hashes, values: Floats, in_place: bool = False) -> Self:
+    def sort(cls, keys: Hashes, values: NDArray[Any], in_place: bool = False) -> Self:
         """Return rows in the order of their keys. With `in_place`, the arrays are reused."""
         order = np.argsort(keys)
         if not in_place:
@@ -60,7 +61,7 @@ class Rows(NamedTuple):
 
     def look_up(self, keys: Hashes) -> Floats:
         """Return a row for each key, with zeros for one that is absent."""
-        values = np.zeros((len(keys), self.width), np.float32)
+        values = np.zeros((len(keys), self.width), self.values.dtype)
         self.copy_to(values, keys)
         return values
 
@@ -88,7 +89,7 @@ class Indexed(NamedTuple):
     """Rows with an index, so that kernels can `find` a key in about one step."""
 
     keys: Hashes
-    values: Floats
+    values: NDArray[Any]
     starts: NDArray[np.uint32]
     """By a key's `home`: the first row that may have it."""
 
@@ -101,9 +102,9 @@ class Indexed(NamedTuple):
         return cls(rows.keys, rows.values, _read_only(starts))
 
     @classmethod
-    def none(cls, width: int) -> Self:
-        """Return a table of this width with no rows."""
-        return cls.of(Rows(EMPTY.keys, np.empty((0, width), np.float32)))
+    def none(cls, like: Rows = EMPTY) -> Self:
+        """Return a table with no rows, of the width and the type of another."""
+        return cls.of(Rows(EMPTY.keys, np.empty((0, like.width), like.values.dtype)))
 
     @property
     def rows(self) -> Rows:
@@ -128,7 +129,7 @@ class Layers:
     @classmethod
     def of(cls, rows: "Rows | Layers") -> "Layers":
         """Return plain rows as a base with nothing on top, and layers as they are."""
-        return rows if isinstance(rows, Layers) else cls(Indexed.of(rows), Indexed.none(rows.width))
+        return rows if isinstance(rows, Layers) else cls(Indexed.of(rows), Indexed.none(rows))
 
     @property
     def keys(self) -> Hashes:
@@ -199,9 +200,9 @@ def changes(old: Table, new: Table) -> Rows:
         older = old.top.rows
         newer = new.top.rows
     else:
-        base = Indexed.none(new.width)
         older = old.flat()
         newer = new.flat()
+        base = Indexed.none(newer)
     out = _buffer_for(older, newer)
     size = _changes(older.read_only(), newer.read_only(), base, out)
     return _first(out, size)
@@ -216,7 +217,7 @@ def _read_only(array: Any) -> Any:
 def _buffer_for(old: Rows, new: Rows) -> Rows:
     """Return unfilled rows, enough for any merge of the two."""
     most = len(old.keys) + len(new.keys)  # unused pages take no memory
-    return Rows(np.empty(most, np.uint64), np.empty((most, new.width), np.float32))
+    return Rows(np.empty(most, np.uint64), np.empty((most, new.width), new.values.dtype))
 
 
 def _first(rows: Rows, size: int) -> Rows:

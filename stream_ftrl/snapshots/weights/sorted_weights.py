@@ -10,23 +10,26 @@ code. A weight's salt comes from its key, so an unchanged weight never enters a 
 """
 
 from collections.abc import Sequence
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
-from stream_ftrl.batches import Bools, Floats, Hashes, Weights
+from stream_ftrl.batches import Bools, Floats, Hashes, Pasts, Weights
 from stream_ftrl.kernels import inline, kernel, mix64, unit_interval
 from stream_ftrl.snapshots.weights.rows import EMPTY, Layers, Rows, Table, changes, share_base
 
 STEP = 2.0**-13
 LOWEST = -(2**15) * STEP
 HIGHEST = (2**15 - 1) * STEP
+NO_HISTORY = Rows(EMPTY.keys, Pasts().values)
+LAYERED = ("linear", "factors", "history")
+"""The tables that may be large, of which a version shares what has not changed with the last."""
 _ROUNDING_BLOCK = 1 << 16  # rows at a time: salts take twice the memory of the weights
 
 
 class SortedWeights(NamedTuple):
-    """The bias, and four tables of rows that are sorted by feature key."""
+    """The bias, and five tables of rows that are sorted by feature key."""
 
     bias: float
     linear: Table
@@ -35,6 +38,8 @@ class SortedWeights(NamedTuple):
     """Added to the linear weights when they are served. Never rounded."""
     evidence: Rows = EMPTY
     """For each value of an explored field, the precision of its logit. It changes no prediction."""
+    history: Table = NO_HISTORY
+    """The past of each value of a field that has history."""
 
     @classmethod
     def of(cls, weights: Weights, in_place: bool = False) -> Self:
@@ -44,6 +49,7 @@ class SortedWeights(NamedTuple):
             Rows.sort(weights.linear_keys, weights.linear.reshape(-1, 1), in_place),
             Rows.sort(weights.factor_keys, weights.factors, in_place),
             evidence=Rows.sort(weights.evidence_keys, weights.evidence.reshape(-1, 1)),
+            history=Rows.sort(weights.history.keys, weights.history.values, in_place),
         )
 
     @property
@@ -51,9 +57,9 @@ class SortedWeights(NamedTuple):
         return self.factors.width
 
     @property
-    def tables(self) -> tuple[Rows, Rows, Rows, Rows]:
-        """The linear weights, factors, corrections and evidence, with any layers merged."""
-        return self.linear.flat(), self.factors.flat(), self.corrections, self.evidence
+    def tables(self) -> list[Rows]:
+        """All that follows the bias, with any layers merged."""
+        return [table.flat() for table in self[1:]]
 
     @property
     def size(self) -> int:
@@ -66,16 +72,17 @@ class SortedWeights(NamedTuple):
         return not (self.linear.total(np.count_nonzero) or self.nonzero())
 
     def layered(self) -> Self:
-        """Return these weights with the two large tables as `Layers`, which kernels can search."""
-        return self._replace(linear=Layers.of(self.linear), factors=Layers.of(self.factors))
+        """Return these weights with the large tables as `Layers`, which kernels can search."""
+        layers: Any = {name: Layers.of(getattr(self, name)) for name in LAYERED}
+        return self._replace(**layers)
 
     def flat(self) -> "SortedWeights":
-        """Return these weights with the two large tables as plain `Rows`."""
-        return self._replace(linear=self.linear.flat(), factors=self.factors.flat())
+        """Return these weights with the large tables as plain `Rows`."""
+        return SortedWeights(self.bias, *self.tables)
 
     def is_near(self, old: "SortedWeights") -> bool:
         """Return whether this is `old`'s base, with few enough changes for a delta."""
-        pairs = (old.linear, self.linear), (old.factors, self.factors)
+        pairs = [(getattr(old, name), getattr(self, name)) for name in LAYERED]
         return all(share_base(was, now) and not Layers.of(now).is_crowded for was, now in pairs)
 
     def nonzero(self) -> int:
@@ -98,13 +105,7 @@ class SortedWeights(NamedTuple):
 
     def changes_since(self, old: "SortedWeights") -> "SortedWeights":
         """Return the delta that turns `old` into these weights."""
-        return SortedWeights(
-            bias=self.bias,
-            linear=changes(old.linear, self.linear),
-            factors=changes(old.factors, self.factors),
-            corrections=changes(old.corrections, self.corrections),
-            evidence=changes(old.evidence, self.evidence),
-        )
+        return SortedWeights(self.bias, *map(changes, old[1:], self[1:]))
 
     def with_corrections(self, keys: Hashes, values: Floats) -> Self:
         """Return these weights with these corrections and no others. The keys must ascend."""
@@ -118,13 +119,16 @@ class SortedWeights(NamedTuple):
         """
         if not deltas:
             return self
-        linear, factors, corrections, evidence = _folded([delta.tables for delta in deltas])
+        linear, factors, corrections, evidence, history = _folded(
+            [delta.tables for delta in deltas]
+        )
         return SortedWeights(
             bias=deltas[-1].bias,
             linear=self.linear.updated(linear),
             factors=self.factors.updated(factors),
             corrections=self.corrections.updated(corrections),
             evidence=self.evidence.updated(evidence),
+            history=self.history.updated(history),
         )
 
 

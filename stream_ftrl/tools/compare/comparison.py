@@ -13,6 +13,7 @@ import numpy as np
 from stream_ftrl.batches import Bools, Floats, LabelledRows
 from stream_ftrl.config.events import FeatureSettings
 from stream_ftrl.config.settings import Settings
+from stream_ftrl.events.entries import picked
 from stream_ftrl.events.features import FeatureSpec
 from stream_ftrl.events.hasher import Hasher
 from stream_ftrl.events.names import Names
@@ -22,11 +23,11 @@ from stream_ftrl.metrics.quality import Curve, Difference, Quality, difference
 from stream_ftrl.metrics.recent import RecentExamples
 from stream_ftrl.metrics.sample import SampleEvaluator
 from stream_ftrl.metrics.status import Status
+from stream_ftrl.model.history import new_history
 from stream_ftrl.model.model import Model
 from stream_ftrl.model.workspace import PredictionRequests, Predictions
 from stream_ftrl.tools.compare.baselines import Baseline
 from stream_ftrl.tools.compare.variants import Variant
-from stream_ftrl.tools.copying import picked
 from stream_ftrl.tools.inputs import PassInput
 from stream_ftrl.tools.served import Arrivals, PublishSchedule, Round, ServedVersions
 from stream_ftrl.tools.trials import NO_PREDICTIONS, Lineup, Score, Trial, last_batch
@@ -69,9 +70,11 @@ class TrainedVariant:
         versions = None
         if variant.baseline:
             self._model = Baseline(variant.baseline, variant.settings.model)
+            self._history = new_history(variant.settings)
         else:
             self.learner = Learner(variant.settings, (), restored)
             self._model = self.learner.model
+            self._history = self._model.history
             if schedule:
                 versions = ServedVersions(self._model, schedule)
         self.trial = Trial(
@@ -79,7 +82,7 @@ class TrainedVariant:
             served=self._served or self._progressive,
             progressive=self._progressive if self._served else None,
             serve=versions.serve if versions else None,
-            sample=self._sampled,
+            own_round=lambda shared: self._sampled(shared).with_history(self._history),
         )
 
     @property
@@ -180,10 +183,11 @@ class _SameFeatures:
         """With `rehash`, their features are not those of the pass."""
         self.lineup = Lineup([each.trial for each in trained], schedule)
         self.name = trained[0].variant.setting
-        self.checksum = 0
         self.unreadable = 0
         settings = trained[0].variant.settings
         spec = FeatureSpec.of(settings)
+        self.checksum = 0
+        self.histories = spec.histories
         self._hasher = Hasher(spec, absence_keys(settings)) if rehash else None
         self._names = Names(spec, settings.features)
         self._recent = RecentExamples()
@@ -256,6 +260,10 @@ class Comparison:
         judged = self._trained[0].judged
         return (judged, examples) if judged != examples else None
 
+    def with_history(self, batch: HashedBatch) -> HashedBatch:
+        """Return the batch as it is, since each variant counts its own sample."""
+        return batch
+
     def place(self, batch: HashedBatch) -> Placed:
         """Find where the examples stood, and start every variant on them."""
         placed = self._positions.follow(batch.examples, batch.features, self.schema)
@@ -306,7 +314,7 @@ class Comparison:
                 unreadable,
             )
         for one, other in combinations(self._groups, 2):
-            if one.checksum == other.checksum != 0:
+            if one.checksum == other.checksum != 0 and one.histories == other.histories:
                 log.warning(
                     "%s and %s give the same features on these events. "
                     "Check the field's name: `stream-ftrl check` lists those that events have.",

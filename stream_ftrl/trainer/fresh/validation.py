@@ -13,8 +13,8 @@ from typing import Any
 import numpy as np
 
 from stream_ftrl.batches import Hashes, LabelledRows
+from stream_ftrl.events.history import history_start
 from stream_ftrl.kernels import inline, kernel, mix64, prefetch
-from stream_ftrl.model.workspace import entries_of
 from stream_ftrl.trainer.fresh.early_rates import STRETCHES
 
 CELLS = 2048
@@ -37,7 +37,7 @@ def forget_stretch(cells: Any, number: int) -> None:
 
 
 def row_hashes(rows: LabelledRows) -> Hashes:
-    """Return a hash of each row that leaves out its label, for `cell_and_fingerprint`."""
+    """Return a hash of each row, less its label and its history, which change as time passes."""
     hashes = np.empty(rows.size, np.uint64)
     _hash_rows(rows, hashes)
     return hashes
@@ -47,8 +47,8 @@ def row_hashes(rows: LabelledRows) -> Hashes:
 def _hash_rows(rows: LabelledRows, hashes: Hashes) -> None:
     for row in range(len(hashes)):
         bits = mix64(np.uint64(rows.watermarks[row])) + rows.requests[row]
-        for entry in entries_of(rows.features, row):
-            bits += rows.features.keys[entry]
+        for entry in range(rows.features.starts[row], history_start(rows.features, row)):
+            bits += rows.features.keys[np.uint64(entry)]
         hashes[row] = mix64(bits)
 
 

@@ -27,6 +27,7 @@ from stream_ftrl.join.watermarks import NEVER
 from stream_ftrl.metrics.outcomes import JoinStats, LabelHistory
 from stream_ftrl.metrics.recent import RecentExamples, Sample
 from stream_ftrl.metrics.values import ALL
+from stream_ftrl.serving.history import PublishedHistory
 from stream_ftrl.serving.predictor import Predictor
 from stream_ftrl.snapshots.weights.log import PublishedVersion, TrafficProfile
 from stream_ftrl.snapshots.weights.sorted_weights import SortedWeights
@@ -62,7 +63,7 @@ class QualityGate(Gate):
         self._traffic = TrafficProfile()
         self._served_number = 0
         self._served_examples = 0
-        self._with_other_features: tuple[Hasher, Predictor] | None = None
+        self._with_other_features: tuple[Hasher, PublishedHistory, Predictor] | None = None
         """The served version, while it has other features than ours."""
         self.restart({})
         if served:
@@ -75,9 +76,9 @@ class QualityGate(Gate):
     def observe(self, events: Blobs, rows: LabelledRows, predictions: Floats) -> None:
         as_served = np.full(rows.size, np.nan, np.float32)
         if self._with_other_features:
-            hasher, predictor = self._with_other_features
+            hasher, history, predictor = self._with_other_features
             valid, parse_errors = hasher.hash(events)
-            as_served[parse_errors == 0] = predictor.predict(valid)
+            as_served[parse_errors == 0] = predictor.predict(history.added_to(valid))
         self._recent.add(rows, np.column_stack([predictions, as_served]))
         self._clicks += int(np.count_nonzero(rows.labels))
         self._labels.keep(events)
@@ -130,7 +131,8 @@ class QualityGate(Gate):
         self._with_other_features = None
         if not same_features:
             absences = {name: absence_key(name) for name in served.version.header.first_places}
-            self._with_other_features = Hasher(spec, absences), Predictor(weights)
+            history = PublishedHistory(served.version)
+            self._with_other_features = Hasher(spec, absences), history, Predictor(weights)
 
     def renumber(self, version: int) -> None:
         if self.state.accepted_at == self._served_number:

@@ -53,11 +53,18 @@ def _copy_rows(source: Features, row: int, count: int, out: Features, at: int) -
     target = out.starts[at]
     for i in range(1, count + 1):
         out.starts[at + i] = target + source.starts[row + i] - start
-    size = source.starts[row + count] - start
-    _copy(source.keys, start, size, out.keys, target)
-    _copy(source.values, start, size, out.values, target)
-    _copy(source.interacts, start, size, out.interacts, target)
-    _copy(source.fields, start, size, out.fields, target)
+    copy_entries(source, start, source.starts[row + count], out, target)
+
+
+@inline
+def copy_entries(source: Features, start: int, stop: int, out: Features, at: int) -> int:
+    """Copy a range of entries, so that they begin at `at`. Return where they end."""
+    size = stop - start
+    _copy(source.keys, start, size, out.keys, at)
+    _copy(source.values, start, size, out.values, at)
+    _copy(source.interacts, start, size, out.interacts, at)
+    _copy(source.fields, start, size, out.fields, at)
+    return at + size
 
 
 @inline
