@@ -12,7 +12,8 @@ lately. Their weights are shared by all values, so they also help one that has h
 n and c are its impressions and clicks. `model/history.py` counts them, and works out the first four
 parts. A *past* is those four, as the bytes of one number, and the two times.
 
-A row's history stands after its other entries. A value with no past has none.
+A row's history stands after its other entries, and a value with no past has none. It interacts, but
+does not count toward the m by which pairs are divided: a past would else weaken all other pairs.
 """
 
 from collections.abc import Sequence
@@ -84,33 +85,40 @@ def with_history(features: Features, fields: HistoryFields, lookups: Lookups) ->
 
 
 @inline
-def history_start(features: Features, row: int) -> int:
-    """Return the entry at which a row's history begins, or else the row's end.
+def history_size(features: Features, row: int) -> int:
+    """Return how many of a row's last entries are history.
 
-    A history is known by its run of six entries of one field, with the value 1.
+    Each history is known by its run of six entries of one field, with the value 1.
     """
+    fields = features.fields
     stop = int(features.starts[row + 1])
     while (
-        stop - features.starts[row] >= HISTORY_PARTS
-        and features.fields[stop - HISTORY_PARTS] == features.fields[stop - 1]
+        stop - HISTORY_PARTS > features.starts[row]
+        and fields[stop - 1] == fields[stop - HISTORY_PARTS] != fields[stop - HISTORY_PARTS - 1]
         and features.values[stop - 1] == 1
     ):
         stop -= HISTORY_PARTS
-    return stop
+    return int(features.starts[row + 1] - stop)
 
 
 def without_history(features: Features) -> Features:
     """Return the rows as they were hashed."""
-    is_own = np.zeros(len(features.keys), np.bool_)
-    _mark_own(features, is_own)
-    return features.without(~is_own)
+    return features.without(is_history(features))
+
+
+def is_history(features: Features) -> Bools:
+    """Return which entries are parts of a history."""
+    mask = np.zeros(len(features.keys), np.bool_)
+    _mark_history(features, mask)
+    return mask
 
 
 @kernel
-def _mark_own(features: Features, is_own: Bools) -> None:
+def _mark_history(features: Features, mask: Bools) -> None:
     for row in range(len(features.starts) - 1):
-        for entry in range(features.starts[row], history_start(features, row)):
-            is_own[entry] = True
+        stop = features.starts[row + 1]
+        for entry in range(stop - history_size(features, row), stop):
+            mask[entry] = True
 
 
 @kernel

@@ -14,7 +14,14 @@ from stream_ftrl.config.model import ModelSettings
 from stream_ftrl.kernels import inline, kernel
 from stream_ftrl.model import ftrl, simd
 from stream_ftrl.model.table import INDEX_BYTES_A_ROW, ROW, Store, Table
-from stream_ftrl.model.tuning import FACTORS, LINEAR, OTHER_FIELDS, UNKNOWN_FIELD, Tuner
+from stream_ftrl.model.tuning import (
+    FACTORS,
+    LINEAR,
+    OTHER_FIELDS,
+    UNKNOWN_FIELD,
+    Tuner,
+    own_numbers,
+)
 from stream_ftrl.model.workspace import Hyperparameters
 
 _GRADES = 2**15  # as many as the top half of a positive float32 has values
@@ -59,7 +66,7 @@ def forget_field(table: Table, field_id: int, keys: Hashes) -> int:
     """
     tuner = table.store.tuner
     to_delete = np.isin(table.rows["key"], keys)
-    for number in _own_numbers(tuner, field_id):
+    for number in own_numbers(tuner, field_id):
         to_delete |= table.rows["field"] == number
         tuner.scales[number] = Tuner.new().scales[number]
     return _remove(table, to_delete)
@@ -67,15 +74,9 @@ def forget_field(table: Table, field_id: int, keys: Hashes) -> int:
 
 def keys_of_field(table: Table, field_id: int) -> Hashes:
     """Return the keys that may be the field's, which include those of rows that know no field."""
-    numbers = _own_numbers(table.store.tuner, field_id) or [OTHER_FIELDS]
+    numbers = own_numbers(table.store.tuner, field_id) or [OTHER_FIELDS]
     keys: Hashes = table.rows["key"][np.isin(table.rows["field"], [UNKNOWN_FIELD, *numbers])]
     return keys
-
-
-def _own_numbers(tuner: Tuner, field_id: int) -> list[int]:
-    """Return the numbers that the field shares with no other."""
-    numbers: list[int] = (np.flatnonzero(tuner.field_ids[1:OTHER_FIELDS] == field_id) + 1).tolist()
-    return numbers
 
 
 def _remove(table: Table, to_delete: Bools) -> int:

@@ -201,6 +201,12 @@ class History:
     # What it holds
 
     @property
+    def ids(self) -> dict[int, int]:
+        """The id of each history, by that of its field."""
+        fields = self._counters.fields
+        return dict(zip(fields.sources.tolist(), fields.ids.tolist(), strict=True))
+
+    @property
     def size(self) -> int:
         """How many values have a past."""
         return int(self._counts["values"])

@@ -5,8 +5,8 @@ Rendle 2010, "Factorization Machines", with two scales for each field:
     logit = bias + sum_i a_i w_i x_i + (1 / m) sum_{i<j} <c_i v_i, c_j v_j> x_i x_j
 
 Entry i has the value x_i, the linear weight w_i and the factor vector v_i. a_i and c_i are the
-scales of its field, and the pairs are those of the m entries that interact. A running sum s of
-c_i v_i x_i gives all pairs in one pass over the entries.
+scales of its field. The pairs are those of the entries that interact, and m is their number without
+any history. A running sum s of c_i v_i x_i gives all pairs in one pass over the entries.
 
 An *ablation* predicts the example again without one field. The loss that this adds, over many
 examples, is the field's importance.
@@ -21,6 +21,7 @@ from typing import Any
 import numpy as np
 
 from stream_ftrl.batches import Features, Floats, LabelledRows
+from stream_ftrl.events.history import history_size
 from stream_ftrl.kernels import inline, subroutine
 from stream_ftrl.model import ftrl, simd
 from stream_ftrl.model.table import ABSENT, Store
@@ -62,7 +63,7 @@ def gather(
     Return sum(a w x), 1 / m, and how many vectors the example has.
     """
     linear = 0.0
-    m = 0
+    m = -history_size(features, example)
     vector_count = 0
     for i, entry in enumerate(entries_of(features, example)):
         m += features.interacts[entry]
@@ -177,7 +178,7 @@ def ablate_fields(
     features = rows.features
     clicked = rows.labels[example]
     pairs, s = interact(store, scratch.terms, vector_count)
-    m = 0
+    m = -history_size(features, example)
     for entry in entries_of(features, example):
         m += features.interacts[entry]
     field_count = _split_by_field(store, features, scratch, example, s)
@@ -201,12 +202,13 @@ def _split_by_field(
     """
     terms = scratch.terms
     last = np.uint64(features.starts[example + 1] - 1)
+    before_history = len(entries_of(features, example)) - history_size(features, example)
     field_count = vector_count = 0
     field = interacting = 0
     linear = pairs = 0.0
     others = s  # without the field's vectors so far, so that no pair counts twice
     for i, entry in enumerate(entries_of(features, example)):
-        interacting += features.interacts[entry]
+        interacting += features.interacts[entry] and i < before_history
         lookup = scratch.lookups[np.uint64(i)]
         if lookup.row != ABSENT:
             field = int(store.rows[np.uint32(lookup.row)].field)

@@ -299,9 +299,12 @@ class Model:
     # Fields. Figures are by the field's id, and None stands for all fields past the limit.
 
     def reserve_fields(self, field_ids: Iterable[int]) -> None:
-        """Give these fields scales of their own before any that merely turn up."""
+        """Give these fields and the histories scales of their own, before any that merely turn up."""
+        tuner = self._table.store.tuner
         for field_id in field_ids:
-            tuning.register(self._table.store.tuner, field_id)
+            tuning.register(tuner, field_id, 1)
+        histories = self.history.ids if self.history else {}
+        tuning.set_histories(tuner, histories, self.settings.self_tuning)
 
     @property
     def shares_scales(self) -> bool:
@@ -356,7 +359,7 @@ class Model:
     def _field_numbers(self) -> dict[int | None, int]:
         """Return each field's number in the tuner.
 
-        Of a numeric field's resolutions, the tuned one with the largest linear scale stands for it.
+        Of a field's parts, the tuned one with the largest linear scale stands for it.
         """
         tuner = self._table.store.tuner
         ids = [*tuner.field_ids[:OTHER_FIELDS].tolist(), None]

@@ -23,12 +23,13 @@ A field's *id* is the hash of its name. Its *number* fits in a byte of a row, an
 """
 
 import math
+from collections.abc import Mapping
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
-from stream_ftrl.batches import State
+from stream_ftrl.batches import HISTORY_PARTS, State
 from stream_ftrl.config.base import HOUR
 from stream_ftrl.kernels import inline, kernel, subroutine
 
@@ -63,6 +64,7 @@ _PROGRESS = np.dtype(
 
 _LOWEST_SCALE = math.exp(-4)
 _HIGHEST_SCALES = (math.exp(4), math.exp(2.3))  # LINEAR and FACTORS
+_HISTORY_SCALES = (0.25, 0.1)  # small, so that a history which says nothing costs next to nothing
 _LEAST_MOVE = 0.05  # in the logarithm of a scale
 _HISTORY_KEPT = 0.98  # from one period to the next
 
@@ -156,9 +158,36 @@ def number_of_part(tuner: Tuner, field_id: int, part: int, parts: int) -> int:
 
 
 @kernel
-def register(tuner: Tuner, field_id: int) -> int:
-    """Call `number_of` from Python."""
-    return number_of(tuner, field_id)
+def register(tuner: Tuner, field_id: int, parts: int) -> None:
+    """Give out the numbers of a field and of its parts."""
+    number_of_part(tuner, field_id, parts - 1, parts)
+
+
+def own_numbers(tuner: Tuner, field_id: int) -> list[int]:
+    """Return the numbers that the field shares with no other."""
+    numbers: list[int] = (np.flatnonzero(tuner.field_ids[1:OTHER_FIELDS] == field_id) + 1).tolist()
+    return numbers
+
+
+def set_histories(tuner: Tuner, histories: Mapping[int, int], self_tuning: bool) -> None:
+    """Start the scales of any new history. `histories` has the id of each, by its field's id.
+
+    Such a field keeps its first decay rate, for which Q is infinite. Left to learn one, its weights
+    would chase the same recent labels as its history, and far less well.
+    """
+    decays = tuner.scales[:, DECAY]
+    new = Tuner.new().scales[0, DECAY]
+    was_fixed = np.isinf(decays["history"])
+    decays["history"][was_fixed] = new["history"]
+    for field_id, history_id in histories.items():
+        register(tuner, history_id, HISTORY_PARTS)
+        own = own_numbers(tuner, field_id)
+        if not was_fixed[own].all():
+            decays[own] = new
+            parts = own_numbers(tuner, history_id) if self_tuning else []
+            for name in ("value", "target"):
+                tuner.scales[name][parts, :DECAY] = _HISTORY_SCALES
+        decays["history"][own] = np.inf
 
 
 # Gathering hypergradients

@@ -22,6 +22,7 @@ from stream_ftrl.config.events import FeatureSettings
 from stream_ftrl.errors import StreamFtrlError
 from stream_ftrl.events.features import ALL_OTHERS, FeatureSpec, field_id
 from stream_ftrl.events.hasher import Hasher
+from stream_ftrl.events.history import is_history
 from stream_ftrl.events.names import Names
 from stream_ftrl.events.parse_errors import ParseError
 from stream_ftrl.serving.history import PublishedHistory
@@ -36,10 +37,13 @@ _COLUMNS = {"field": object, "value": object, "count": np.int64, "effect": np.fl
 class _ByField:
     """Hashed events, of which one field can be taken without a pass over the others."""
 
-    def __init__(self, features: Features) -> None:
+    def __init__(self, features: Features, spec: FeatureSpec) -> None:
         self.features = features
-        order = np.argsort(self.features.fields, kind="stable")
-        fields, firsts = np.unique(self.features.fields[order], return_index=True)
+        owners = features.fields.copy()
+        for name, history in zip(spec.with_history, spec.histories, strict=True):
+            owners[owners == field_id(history)] = field_id(name)  # a value brings its history along
+        order = np.argsort(owners, kind="stable")
+        fields, firsts = np.unique(owners[order], return_index=True)
         self.entries = dict(zip(fields.tolist(), np.split(order, firsts)[1:], strict=True))
         """By a field's id."""
 
@@ -76,7 +80,7 @@ class _Sums(NamedTuple):
             linear=by_row(weights.served_linear(keys)[numbers] * features.values),
             vectors=by_row(vectors),
             squares=by_row(np.vecdot(vectors, vectors)),
-            interacting=by_row(features.interacts),
+            interacting=by_row(features.interacts & ~is_history(features)),
         )
 
     @property
@@ -87,11 +91,12 @@ class _Sums(NamedTuple):
 
 def effects(header: Header, weights: SortedWeights, events: Blobs) -> dict[str, NDArray[Any]]:
     """Return the columns `field`, `value`, `count` and `effect`, for the values of valid events."""
-    scored = _ByField(_as_scored(Version(header, weights), events))
+    own = _hashed(Hasher(header.spec, header.first_places), events)
+    scored = _ByField(PublishedHistory(Version(header, weights)).added_to(own), header.spec)
     spec = _with_ranges(header.spec)
     grouped = scored
     if spec != header.spec or header.first_places or spec.with_history:
-        grouped = _ByField(_hashed(Hasher(spec), events))
+        grouped = _ByField(_hashed(Hasher(spec), events), spec)
     names = Names(spec)
     names.learn_fields(events, grouped.features, most=math.inf)
 
@@ -115,16 +120,6 @@ def _hashed(hasher: Hasher, events: Blobs) -> Features:
     features, parse_errors = hasher.hash(events)
     if parse_errors.any():
         raise StreamFtrlError(f"cannot list effects: {ParseError(parse_errors.max()).cause}.")
-    return features
-
-
-def _as_scored(version: Version, events: Blobs) -> Features:
-    """Return the events' rows. A value brings its history along, so that is of its field here."""
-    spec = version.header.spec
-    own = _hashed(Hasher(spec, version.header.first_places), events)
-    features = PublishedHistory(version).added_to(own)
-    for name, history in zip(spec.with_history, spec.histories, strict=True):
-        features.fields[features.fields == field_id(history)] = field_id(name)
     return features
 
 

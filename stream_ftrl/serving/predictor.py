@@ -2,8 +2,9 @@
 
     logit = bias + sum_i w_i x_i + (1/m) sum_{i<j} <v_i, v_j> x_i x_j
 
-The pairs are those of the m entries that interact, whether or not the model knows them. Their sum
-is taken in O(k n) as ((sum_i v_i x_i)^2 - sum_i (v_i x_i)^2) / 2 (Rendle 2010, Lemma 3.1).
+The pairs are those of the entries that interact. m counts them, known to the model or not, but for
+any history. Their sum is taken in O(k n) as ((sum_i v_i x_i)^2 - sum_i (v_i x_i)^2) / 2
+(Rendle 2010, Lemma 3.1).
 """
 
 import math
@@ -12,6 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stream_ftrl.batches import Features, Hashes
+from stream_ftrl.events.history import history_size
 from stream_ftrl.kernels import inline, kernel, prefetch, subroutine
 from stream_ftrl.snapshots.weights.rows import ABSENT, Indexed, Layers, find, home
 from stream_ftrl.snapshots.weights.sorted_weights import SortedWeights
@@ -89,7 +91,8 @@ def _predict(
         for number in range(len(tables)):
             _look_up(tables[number], keys, starts[first], starts[last], found[number])
         for example in range(first, last):
-            logit, active = bias, base_active
+            logit = bias
+            active = base_active - history_size(features, example)
             for k in range(width):
                 sums[k], squares[k] = base_sums[k], base_squares[k]
             for entry in range(np.uint64(starts[example]), np.uint64(starts[example + 1])):

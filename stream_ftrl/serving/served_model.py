@@ -269,6 +269,7 @@ class ServedModel:
         features, names = self._hasher.hash_with_names(event)
         if len(names) > most:
             return {"error": f"it has too many features to explain: over {most}"}
+        interacting = max(int(features.interacts.sum()), 1)
         features = self._history.added_to(features)
         histories = {field_id(name): name for name in self.spec.histories}
         names += [histories[field] for field in features.fields[len(names) :].tolist()]
@@ -278,7 +279,6 @@ class ServedModel:
         pairs: defaultdict[str, float] = defaultdict(float)
         for name, term in zip(names, linear.tolist(), strict=True):
             fields[name] += term
-        interacting = int(features.interacts.sum())
         rows = np.flatnonzero(features.interacts & vectors.any(axis=1))
         named = [(names[row], vectors[row]) for row in rows.tolist()]
         for (name, vector), (other_name, other) in combinations(named, 2):

@@ -133,7 +133,7 @@ class Learner:
         self._settings = settings
         self._warned_of_many_fields = False
         self.slices = {name: self._new_slices(name) for name in settings.metrics.slices}
-        self.model.reserve_fields(map(field_id, [*sorted(self.spec.listed), *self.spec.histories]))
+        self.model.reserve_fields(map(field_id, sorted(self.spec.listed)))
 
     def with_history(self, batch: HashedBatch) -> HashedBatch:
         """Count a batch into the model's history, and return it with the history of its rows."""

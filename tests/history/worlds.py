@@ -18,6 +18,8 @@ class World(NamedTuple):
     """What an item's log odds lose each time that its age doubles."""
     moods: float = 0.0
     """The standard deviation of a user's mood, in log odds."""
+    tastes: float = 0.0
+    """The standard deviation of what two pairs of the context's fields add together."""
     rows: int = 400_000
     days: int = 8
     users: int = 1000
@@ -33,6 +35,9 @@ class World(NamedTuple):
         logits = np.full(self.rows, np.log(self.click_rate / (1 - self.click_rate)))
         for name, size in CONTEXT.items():
             logits += rng.normal(0, 0.3, size)[columns[name]]
+        for pair in (("site", "country"), ("device", "slot")):
+            one, other = (rng.normal(0, 1, (CONTEXT[name], 2))[columns[name]] for name in pair)
+            logits += self.tastes / 2 * (one * other).sum(axis=1)
 
         # Some items are shown several times as often as others.
         births = np.sort(rng.uniform(-self.lifetime, self.days * DAY, self.items))

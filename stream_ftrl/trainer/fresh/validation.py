@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from stream_ftrl.batches import Hashes, LabelledRows
-from stream_ftrl.events.history import history_start
+from stream_ftrl.events.history import history_size
 from stream_ftrl.kernels import inline, kernel, mix64, prefetch
 from stream_ftrl.trainer.fresh.early_rates import STRETCHES
 
@@ -47,7 +47,8 @@ def row_hashes(rows: LabelledRows) -> Hashes:
 def _hash_rows(rows: LabelledRows, hashes: Hashes) -> None:
     for row in range(len(hashes)):
         bits = mix64(np.uint64(rows.watermarks[row])) + rows.requests[row]
-        for entry in range(rows.features.starts[row], history_start(rows.features, row)):
+        stop = rows.features.starts[row + 1] - history_size(rows.features, row)
+        for entry in range(rows.features.starts[row], stop):
             bits += rows.features.keys[np.uint64(entry)]
         hashes[row] = mix64(bits)
 
