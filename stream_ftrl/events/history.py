@@ -6,11 +6,12 @@ lately. Their weights are shared by all values, so they also help one that has h
 
     count, by the hour and by the week    round(2 log2(n + 1))
     lift, by the hour and by the week     round(6 ln((c + 1) / (n * the overall click rate + 1)))
-    idle                                  the bit length of the seconds since it was last seen
-    age                                   the bit length of the seconds since it was first seen
+    idle                                  the bit length of the minutes since it was last seen
+    age                                   the bit length of the minutes since it was first seen
 
 n and c are its impressions and clicks. `model/history.py` counts them, and works out the first four
-parts. A *past* is those four, as the bytes of one number, and the two times.
+parts. A *past* is those four, as the bytes of one number, and the two times. Counts decay only when
+the value is seen, so the hour's parts also say for how many hours it has been idle since.
 
 A row's history stands after its other entries, and a value with no past has none. It interacts, but
 does not count toward the m by which pairs are divided: a past would else weaken all other pairs.
@@ -34,7 +35,9 @@ FIRST_SEEN, LAST_SEEN, COUNTED = range(3)
 NO_VALUE = np.uint64(0)
 
 _IDLE, _AGE = 4, 5  # the parts before them are the bytes of COUNTED, from the lowest
-_CATEGORIES = 256  # of a part
+_BY_THE_HOUR = (0, 2)
+_MOST_IDLE_HOURS = 2
+_CATEGORIES = 256 * (_MOST_IDLE_HOURS + 1)  # of a part
 
 
 class HistoryFields(NamedTuple):
@@ -164,10 +167,17 @@ def _append_parts(
 
 
 @inline
-def _category(past: NDArray[np.uint32], part: int, now: int) -> np.uint8:
+def _category(past: NDArray[np.uint32], part: int, now: int) -> np.uint64:
     """Return the category of one part."""
+    idle_minutes = (now - past[LAST_SEEN]) // 60
     if part == _IDLE:
-        return np.uint8(last(now - past[LAST_SEEN]) + 1)
+        return np.uint64(_bit_length(idle_minutes))
     if part == _AGE:
-        return np.uint8(last(now - past[FIRST_SEEN]) + 1)
-    return np.uint8(past[COUNTED] >> 8 * part & 0xFF)
+        return np.uint64(_bit_length((now - past[FIRST_SEEN]) // 60))
+    idle_hours = min(idle_minutes // 60, _MOST_IDLE_HOURS) if part in _BY_THE_HOUR else 0
+    return np.uint64(256 * idle_hours + (past[COUNTED] >> 8 * part & 0xFF))
+
+
+@inline
+def _bit_length(number: int) -> int:
+    return last(number) + 1

@@ -9,7 +9,7 @@ version carries all that is counted. Each value therefore has two pasts:
 
 The queue has one entry for a value and a *step* of time, which is filled in when the step ends. So
 a busy value needs few entries, and an example sees just what a version would that was published as
-a step began. For either past, *now* is one lag after the last example in it.
+a step began. For either past, *now* is the time of the last value that was counted in it.
 """
 
 import math
@@ -163,7 +163,7 @@ def _prefetch_values(counters: Counters, lookups: Lookups, row: int) -> None:
 def _look_up_latest(counters: Counters, lookups: Lookups, row: int) -> None:
     """Fill in a row's pasts as a version would have them now."""
     _prefetch_values(counters, lookups, row)
-    lookups.nows[row] = counters.counts[0].latest + counters.lag // SECOND
+    lookups.nows[row] = counters.counts[0].latest
     for field in range(len(counters.fields.ids)):
         number = find_row(counters.lookup, counters.values, lookups.values[row, field])
         if number != ABSENT:
@@ -215,7 +215,7 @@ def _count_example(
     counts.clicks += clicks
     click_rate = counts.clicks / counts.impressions
     _prefetch_values(counters, lookups, row)
-    lookups.nows[row] = counts.delayed + counters.lag // SECOND
+    lookups.nows[row] = counts.delayed
     for field in range(len(counters.fields.ids)):
         key = lookups.values[row, field]
         if key == NO_VALUE:

@@ -249,7 +249,7 @@ class History:
         keys = np.empty(self.size, np.uint64)  # unused pages take no memory
         pasts = np.empty((self.size, PAST_WIDTH), np.uint32)
         size = read_latest(self._values, since, keys, pasts)
-        return Pasts(keys[:size], pasts[:size], self.last_second + self._counters.lag // SECOND)
+        return Pasts(keys[:size], pasts[:size], self.last_second)
 
     # Saving and restoring
 
