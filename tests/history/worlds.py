@@ -17,16 +17,17 @@ class World(NamedTuple):
     ageing: float = 0.0
     """What an item's log odds lose each time that its age doubles."""
     moods: float = 0.0
-    """The standard deviation of a user's mood, in log odds."""
+    """What a user's mood adds to the log odds, or takes from them, for the whole of a visit."""
     tastes: float = 0.0
     """The standard deviation of what two pairs of the context's fields add together."""
     rows: int = 400_000
-    days: int = 8
-    users: int = 1000
-    items: int = 4000
+    days: float = 8
     click_rate: float = 0.08
+    items: int = 4000
     lifetime: int = 12 * HOUR
-    mood_lasts: int = 12 * HOUR
+    users: int = 500
+    visits: int = 2000
+    visit: int = 6 * HOUR
 
     def table(self, seed=0):
         rng = np.random.default_rng(seed)
@@ -39,21 +40,15 @@ class World(NamedTuple):
             one, other = (rng.normal(0, 1, (CONTEXT[name], 2))[columns[name]] for name in pair)
             logits += self.tastes / 2 * (one * other).sum(axis=1)
 
-        # Some items are shown several times as often as others.
-        births = np.sort(rng.uniform(-self.lifetime, self.days * DAY, self.items))
-        shares = np.append(0, rng.lognormal(0, 0.8, self.items).cumsum())
-        oldest, newest = shares[births.searchsorted([times - self.lifetime, times])]
-        items = shares.searchsorted(rng.uniform(oldest, newest), "right") - 1
-        doublings = np.log2(1 + (times - births[items]) / (HOUR / 2))
-        logits += rng.normal(0, 0.3, self.items)[items]
+        items, ages = _among_living(rng, times, self.items, self.lifetime)
+        doublings = np.log2(1 + ages / (HOUR / 2))
+        logits += rng.normal(0, 0.2, self.items)[items]
         logits -= self.ageing * (doublings - doublings.mean())
 
-        # Each user's moods change at a pace of their own.
-        users = _skewed(rng, self.users, self.rows)
-        lengths = self.mood_lasts * rng.uniform(0.5, 1.5, self.users)
-        spells = (times / lengths[users] + rng.random(self.users)[users]).astype(int)
-        logits += rng.normal(0, 0.3, self.users)[users]
-        logits += self.moods * rng.normal(0, 1, (self.users, spells.max() + 1))[users, spells]
+        visits, _ = _among_living(rng, times, self.visits, self.visit)
+        users = rng.permutation(self.users)[visits % self.users]
+        logits += rng.normal(0, 0.2, self.users)[users]
+        logits += rng.choice([-self.moods, self.moods], self.visits)[visits]
 
         rates = 1 / (1 + np.exp(-logits))
         clicks = rng.random(self.rows) < rates
@@ -64,6 +59,18 @@ class World(NamedTuple):
         """Return ascending times, of which a day's peak has three times what its night has."""
         even = np.sort(rng.uniform(0, self.days, self.rows))
         return (DAY * (even + np.sin(2 * np.pi * even) / (4 * np.pi))).astype(np.int64)
+
+
+def _among_living(rng, times, count, lifetime):
+    """Pick for each time one of the things that live then, and return it and its age.
+
+    Some are picked several times as often as others.
+    """
+    births = np.sort(rng.uniform(-lifetime, times[-1], count))
+    shares = np.append(0, rng.lognormal(0, 0.8, count).cumsum())
+    oldest, newest = shares[births.searchsorted([times - lifetime, times])]
+    picked = shares.searchsorted(rng.uniform(oldest, newest), "right") - 1
+    return picked, times - births[picked]
 
 
 def _skewed(rng, values, size):
