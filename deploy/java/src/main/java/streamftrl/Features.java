@@ -64,8 +64,7 @@ record Features(double value, long... keys) {
 
   private static Features resolutions(String name, float x) {
     int bits = x == 0 ? 0 : Float.floatToIntBits(x);
-    ByteBuffer spelling = ByteBuffer.allocate(4).order(ByteOrder.LITTLE_ENDIAN);
-    return new Features(1, Arrays.stream(SHIFTS).mapToLong(shift -> key(name, spelling.putInt(0, bits >>> shift | shift << 24).array())).toArray());
+    return new Features(1, Arrays.stream(SHIFTS).mapToLong(shift -> key(name, bits >>> shift, shift)).toArray());
   }
 
   private static Features list(String name, Rule rule, List<String> items) {
@@ -120,6 +119,11 @@ record Features(double value, long... keys) {
 
   static BadEventException misfit(String name) {
     return new BadEventException("the value of " + name + " does not fit its kind");
+  }
+
+  /** The key of a category of three bytes. The tag tells a field's several features apart. */
+  static long key(String name, int category, int tag) {
+    return key(name, ByteBuffer.allocate(4).order(ByteOrder.LITTLE_ENDIAN).putInt(category | tag << 24).array());
   }
 
   private static long key(String name, String spelling) {

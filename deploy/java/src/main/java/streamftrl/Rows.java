@@ -2,16 +2,19 @@ package streamftrl;
 
 import java.util.Arrays;
 
-/** A row of floats for each key, in flat arrays. Keys ascend as unsigned numbers. Never changed. */
+/**
+ * A row of 32-bit words for each key, in flat arrays: the bits of floats, or the whole numbers of a
+ * past. Keys ascend as unsigned numbers. Never changed.
+ */
 final class Rows {
   final int width;
   private final long[] keys;
-  private final float[] values;
+  private final int[] values;
   /** Where the keys with the same leading bits start. Hashes are even, so only a few share a run. */
   private final int[] starts;
   private final int shift;
 
-  Rows(long[] keys, float[] values, int width) {
+  Rows(long[] keys, int[] values, int width) {
     this.keys = keys;
     this.values = values;
     this.width = width;
@@ -22,7 +25,7 @@ final class Rows {
   }
 
   static Rows empty(int width) {
-    return new Rows(new long[0], new float[0], width);
+    return new Rows(new long[0], new int[0], width);
   }
 
   int size() {
@@ -30,7 +33,7 @@ final class Rows {
   }
 
   /** Copies the key's row, if there is one. */
-  boolean read(long key, float[] row) {
+  boolean read(long key, int[] row) {
     int run = (int) (key >>> shift);
     int at = Arrays.binarySearch(keys, starts[run], starts[run + 1], key); // a run has one sign
     if (at >= 0) System.arraycopy(values, at * width, row, 0, width);
@@ -40,7 +43,7 @@ final class Rows {
   /** These rows, replaced by the newer ones. A row of zeros is kept only to hide a row beneath. */
   Rows with(Rows newer, boolean keepZeros) {
     long[] allKeys = new long[size() + newer.size()];
-    float[] allValues = new float[allKeys.length * width];
+    int[] allValues = new int[allKeys.length * width];
     int count = 0;
     for (int old = 0, next = 0; old < size() || next < newer.size(); ) {
       int order = old == size() ? 1 : next == newer.size() ? -1 : Long.compareUnsigned(keys[old], newer.keys[next]);
@@ -56,8 +59,9 @@ final class Rows {
     return new Rows(Arrays.copyOf(allKeys, count), Arrays.copyOf(allValues, count * width), width);
   }
 
+  /** Leaves out the sign bit, since -0 is zero too. A past always has other bits. */
   private boolean isZero(int at) {
-    for (int k = 0; k < width; k++) if (values[at * width + k] != 0) return false;
+    for (int k = 0; k < width; k++) if (values[at * width + k] << 1 != 0) return false;
     return true;
   }
 }

@@ -9,7 +9,7 @@ final class Rule {
   private static final int DEFAULT_MAX_ITEMS = 32;
 
   final String kind, separator;
-  final boolean isDot, interacts, log, hasResolutions;
+  final boolean isDot, interacts, log, hasResolutions, hasHistory;
   final int maxItems;
   final float[] bounds;
   final List<String> parts = new ArrayList<>();
@@ -22,6 +22,7 @@ final class Rule {
     interacts = !entry.path("linear_only").asBoolean();
     log = entry.path("transform").asText().equals("log");
     hasResolutions = entry.path("transform").asText().equals("auto");
+    hasHistory = entry.path("history").asBoolean();
     maxItems = entry.path("max_items").asInt(DEFAULT_MAX_ITEMS);
     bounds = new float[entry.path("buckets").size()];
     for (int at = 0; at < bounds.length; at++) bounds[at] = (float) entry.get("buckets").get(at).asDouble();

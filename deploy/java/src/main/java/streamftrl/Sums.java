@@ -17,22 +17,29 @@ final class Sums {
 
   Sums add(Spec.Field field) {
     Features features = Features.of(field, weights.spec());
-    double x = (float) features.value(); // as the trainer holds it
-    float[] row = new float[Math.max(vector.length, 1)];
-    for (long key : features.keys()) {
-      count++;
-      float weight = weights.linear().read(key, row) ? row[0] : 0;
-      if (weights.corrections().read(key, row)) weight += row[0]; // the format adds them as floats
+    long[] keys = features.keys();
+    Rule rule = field.rule();
+    addTerms(keys, (float) features.value(), rule.interacts); // as the trainer holds the value
+    count += keys.length;
+    if (rule.interacts) interacting += keys.length;
+    // A history always interacts, and is in neither count.
+    if (rule.hasHistory && keys.length > 0) addTerms(weights.history().keys(field.name(), keys[0]), 1, true);
+    return this;
+  }
+
+  private void addTerms(long[] keys, double x, boolean interacts) {
+    int[] row = new int[Math.max(vector.length, 1)];
+    for (long key : keys) {
+      float weight = weights.linear().read(key, row) ? Float.intBitsToFloat(row[0]) : 0;
+      if (weights.corrections().read(key, row)) weight += Float.intBitsToFloat(row[0]); // the format adds them as floats
       linear += weight * x;
-      if (!field.rule().interacts) continue;
-      interacting++;
-      if (!weights.factors().read(key, row)) continue;
+      if (!interacts || !weights.factors().read(key, row)) continue;
       for (int k = 0; k < vector.length; k++) {
-        pairs += vector[k] * row[k] * x;
-        vector[k] += row[k] * x;
+        float factor = Float.intBitsToFloat(row[k]);
+        pairs += vector[k] * factor * x;
+        vector[k] += factor * x;
       }
     }
-    return this;
   }
 
   Sums add(Sums other) {

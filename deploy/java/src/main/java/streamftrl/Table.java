@@ -14,7 +14,7 @@ record Table(Rows base, Rows overlay) {
     return changes.size() > base.size() / 8 ? new Table(base.with(changes, false)) : new Table(base, changes);
   }
 
-  boolean read(long key, float[] row) {
+  boolean read(long key, int[] row) {
     return overlay.read(key, row) || base.read(key, row);
   }
 }

@@ -27,10 +27,12 @@ record Tensors(JsonNode metadata, JsonNode layout, ByteBuffer body) {
     boolean fixedPoint = layout.get(valuesName).get("dtype").asText().equals("I16");
     int width = layout.get(valuesName).get("shape").path(1).asInt(1);
     long[] keys = new long[keyBytes.remaining() / 8];
-    float[] values = new float[valueBytes.remaining() / (fixedPoint ? 2 : 4)];
+    int[] values = new int[valueBytes.remaining() / (fixedPoint ? 2 : 4)];
     if (values.length != (long) keys.length * width) throw new IOException("the weights' shape does not match their keys");
     keyBytes.asLongBuffer().get(keys);
-    for (int at = 0; at < values.length; at++) values[at] = fixedPoint ? valueBytes.getShort() / 8192f : valueBytes.getFloat();
+    for (int at = 0; at < values.length; at++) {
+      values[at] = fixedPoint ? Float.floatToRawIntBits(valueBytes.getShort() / 8192f) : valueBytes.getInt();
+    }
     return new Rows(keys, values, width);
   }
 }

@@ -16,13 +16,15 @@ record Weights(
     float bias,
     Table linear,
     Table factors,
-    Table corrections) {
+    Table corrections,
+    History history) {
   static Weights of(WeightsFile full) {
-    return of(full, new Table(full.linear()), new Table(full.factors()), new Table(full.corrections()));
+    return of(full, new Table(full.linear()), new Table(full.factors()), new Table(full.corrections()), new Table(full.pasts()));
   }
 
   Weights with(WeightsFile delta) {
-    return of(delta, linear.with(delta.linear()), factors.with(delta.factors()), corrections.with(delta.corrections()));
+    Table pasts = history.pasts().with(delta.pasts());
+    return of(delta, linear.with(delta.linear()), factors.with(delta.factors()), corrections.with(delta.corrections()), pasts);
   }
 
   /** Whether the model reads any field of an event. Where names cannot tell, it must have a weight for one. */
@@ -39,11 +41,11 @@ record Weights(
   }
 
   private boolean has(long key) {
-    float[] row = new float[Math.max(factors.base().width, 1)];
+    int[] row = new int[Math.max(factors.base().width, 1)];
     return linear.read(key, row) || corrections.read(key, row) || factors.read(key, row);
   }
 
-  private static Weights of(WeightsFile file, Table linear, Table factors, Table corrections) {
+  private static Weights of(WeightsFile file, Table linear, Table factors, Table corrections, Table pasts) {
     JsonNode header = file.header();
     Spec spec = new Spec(header.get("spec"), header.path("first_places"));
     String each = header.at("/spec/each").textValue();
@@ -59,6 +61,7 @@ record Weights(
         file.bias(),
         linear,
         factors,
-        corrections);
+        corrections,
+        new History(pasts, header.path("history_now").asLong()));
   }
 }

@@ -12,13 +12,13 @@ import java.util.Set;
 import java.util.zip.CRC32;
 
 /** A full version or a delta, read from its safetensors file as docs/formats.md describes. */
-record WeightsFile(JsonNode header, float bias, Rows linear, Rows factors, Rows corrections) {
+record WeightsFile(JsonNode header, float bias, Rows linear, Rows factors, Rows corrections, Rows pasts) {
   private static final int FORMAT = 3;
   /** The names in a header's {@code requires} that this release implements. */
   private static final Set<String> COMPUTED = Set.of(
       "category", "number", "dot", "list", "cross",
       "resolutions", "log", "buckets", "separator", "array_paths", "slates", "first_places", "schema", "linear_only",
-      "q2.13", "overflow", "corrections");
+      "history", "q2.13", "overflow", "corrections");
 
   static WeightsFile read(byte[] file) throws IOException {
     try {
@@ -30,7 +30,8 @@ record WeightsFile(JsonNode header, float bias, Rows linear, Rows factors, Rows 
           tensors.bytes("bias").getFloat(),
           withOverflow(tensors, "linear_keys", "linear"),
           withOverflow(tensors, "factor_keys", "factors"),
-          tensors.layout().has("corrections") ? tensors.rows("correction_keys", "corrections") : Rows.empty(1));
+          optional(tensors, "correction_keys", "corrections", 1),
+          optional(tensors, "history_keys", "history", History.WIDTH));
     } catch (JsonProcessingException | RuntimeException error) {
       throw new IOException("the layout is not that of stream-ftrl's weights", error);
     }
@@ -46,6 +47,12 @@ record WeightsFile(JsonNode header, float bias, Rows linear, Rows factors, Rows 
 
   boolean isDelta() {
     return header.hasNonNull("parent");
+  }
+
+  private static Rows optional(Tensors tensors, String keys, String values, int width) throws IOException {
+    Rows rows = tensors.layout().has(values) ? tensors.rows(keys, values) : Rows.empty(width);
+    if (rows.width != width) throw new IOException("the weights' shape does not match their keys");
+    return rows;
   }
 
   /** Rows that do not fit in q2.13 are stored again as floats. Zeros stay, since a delta removes with them. */
