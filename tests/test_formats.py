@@ -2,7 +2,9 @@
 
 import hashlib
 import json
+import math
 import subprocess
+from itertools import combinations
 
 import msgspec
 import numpy as np
@@ -26,7 +28,7 @@ from stream_ftrl.snapshots.weights.file import read_weights
 from stream_ftrl.snapshots.weights.log import WeightsReader
 from stream_ftrl.sources.files import FileSource
 from stream_ftrl.trainer.restoring import changes_since, restore_learner
-from tests.events.reference import key, records
+from tests.events.reference import cross, key, records
 from tests.golden import EVENTS, GOLDEN, SETTINGS, VECTORS, expected, golden_log, json_lines
 
 START = 1_700_000_000_000
@@ -69,7 +71,14 @@ def test_a_weights_file_gives_the_predictions_beside_it_in_python_and_in_java(na
 
 
 @pytest.mark.parametrize(
-    "name", ["weights-2-numbers", "weights-3-float32", "weights-3-overflow", "weights-3-explored"]
+    "name",
+    [
+        "weights-2-numbers",
+        "weights-3-float32",
+        "weights-3-overflow",
+        "weights-3-explored",
+        "weights-3-history",
+    ],
 )
 def test_a_weights_topic_gives_the_predictions_beside_it(name):
     served = WeightsReader(golden_log(f"{name}.log")).poll()
@@ -90,6 +99,61 @@ def test_the_evidence_in_a_file_and_after_a_delta():
         keys, values = weights.evidence
         assert dict(zip(keys.tolist(), values.ravel().tolist(), strict=True)) == written
         assert header.spreads == {"ad": 0.5, "tags": 0.25}
+
+
+def history_keys(name, past, now):
+    """Return the keys of a past's six parts, as docs/formats.md gives them."""
+    first_seen, last_seen, counted = past
+    b0, b1, b2, b3 = counted.to_bytes(4, "little")
+    idle = (now - last_seen) // 60
+    age = (now - first_seen) // 60
+    hours = min(idle // 60, 2)
+    categories = 256 * hours + b0, b1, 256 * hours + b2, b3, idle.bit_length(), age.bit_length()
+    return [
+        key(f"history of {name}", (category | part << 24).to_bytes(4, "little"))
+        for part, category in enumerate(categories)
+    ]
+
+
+def documented_prediction(path, event):
+    """Score categories and crosses in q2.13 by docs/formats.md, with none of the package's code."""
+    with safetensors.safe_open(path, "numpy") as file:
+        header = json.loads(file.metadata()["stream_ftrl.weights"])
+    tensors = safetensors.numpy.load_file(path)
+    linear = dict(zip(tensors["linear_keys"].tolist(), tensors["linear"] / 8192, strict=True))
+    factors = dict(zip(tensors["factor_keys"].tolist(), tensors["factors"] / 8192, strict=True))
+    pasts = dict(zip(tensors["history_keys"].tolist(), tensors["history"].tolist(), strict=True))
+
+    values, paired, m = {}, [], 0
+    for name, field in header["spec"]["fields"].items():
+        if parts := field.get("of"):
+            is_whole = event.keys() >= set(parts)
+            keys = [cross(name, *(key(part, event[part]) for part in parts))] if is_whole else []
+        else:
+            items = event[name] if isinstance(event.get(name), list) else [event.get(name)]
+            keys = [key(name, item) for item in items if item is not None]
+        values |= {each: 1 / math.sqrt(len(keys)) for each in keys}
+        if not field.get("linear_only"):
+            paired += keys
+            m += len(keys)
+        if field.get("history") and keys and keys[0] in pasts:
+            six = history_keys(name, pasts[keys[0]], header["history_now"])
+            values |= dict.fromkeys(six, 1)
+            paired += six
+
+    vectors = [factors[each] * values[each] for each in paired if each in factors]
+    logit = tensors["bias"].item() + sum(linear.get(each, 0) * x for each, x in values.items())
+    logit += sum(one @ other for one, other in combinations(vectors, 2)) / max(m, 1)
+    return 1 / (1 + math.exp(-logit))
+
+
+def test_history_is_as_documented():
+    path = GOLDEN / "weights-3-history.safetensors"
+    events = [line["features"] for line in json_lines("weights-3-history.jsonl")]
+    assert [documented_prediction(path, event) for event in events] == predictions(path.stem)
+
+    example = history_keys("ad", (1700000000, 1700006000, 0x7E830905), 1700010000)
+    assert f"`{example[2]:016x}`" in (GOLDEN.parents[1] / "docs/formats.md").read_text()
 
 
 def test_a_weights_topic_with_a_delta():
