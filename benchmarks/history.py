@@ -99,7 +99,11 @@ def size() -> None:
     print_header("", "memory", "a full version", "the next, a delta")
     for has_history in (False, True):
         user = {"history": has_history}
-        tree = {"name": "users", "features": {"user": user}, "weights": {"gate": {"enabled": False}}}
+        tree = {
+            "name": "users",
+            "features": {"user": user},
+            "weights": {"gate": {"enabled": False}},
+        }
         settings = build_settings(tree)
         learner = Learner(settings)
         publisher = Publisher(MemoryLog(), settings, time.perf_counter, QualityGate, GateState())

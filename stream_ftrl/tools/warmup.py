@@ -111,7 +111,7 @@ def _replay_and_score() -> None:
     """Compile the small kernels between the stages, by replaying a short log and scoring it."""
     settings = {
         "name": "warming",
-        "features": {"field_00": "category", "*": "category"},
+        "features": {"field_00": "category", "field_01": {"history": True}, "*": "category"},
         "fresh": {"enabled": True},
     }
     traffic = Traffic(2, events_per_second=1)

@@ -180,9 +180,10 @@ class Learner:
             click_rate = labels.sum() / max(importance.sum(), 1)
             inflation = 1 - click_rate + click_rate / self._settings.sampling.negative_rate
             weights = with_evidence(weights, self.model, early, self.spec.explored, inflation)
+        fields = set(self.model.field_ids()) if self.spec.takes_others else set()
         return weights._replace(
             first_places=tuple(self.positions.first_places().items()),
-            fields=self.model.field_ids() if self.spec.takes_others else (),
+            fields=tuple(fields - set(map(field_id, self.spec.histories))),  # no event has those
             schema=self.schema,
         )
 
