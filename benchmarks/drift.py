@@ -19,13 +19,13 @@ class Run:
 
     def learn(self, rows, number: int) -> None:
         """Sorting a model is slow, so where no scale moves, only every 50th delta is measured."""
-        scales = self.model.scales()
+        scales = self.model.fields.scales()
         before = (
             self.model.weights() if self.model.settings.self_tuning or not number % 50 else None
         )
         predictions = self.model.learn(rows)
         self.evaluator.add(rows.labels, rows.weights, predictions)
-        size, moved = self._usual, self.model.scales() != scales
+        size, moved = self._usual, self.model.fields.scales() != scales
         if moved or not number % 50:
             size = (
                 SortedWeights.of(self.model.weights()).changes_since(SortedWeights.of(before)).size
@@ -43,7 +43,7 @@ def main() -> None:
             run.learn(rows, number)
         if traffic.position % STEP == 0:
             ours, theirs = tuned.evaluator.recent(), fixed.evaluator.recent()
-            scales = " ".join(f"{a:.2f}/{c:.2f}" for a, c in tuned.model.scales().values())
+            scales = " ".join(f"{a:.2f}/{c:.2f}" for a, c in tuned.model.fields.scales().values())
             print(
                 f"{traffic.position / 1e6:4.1f}M: loss {ours.log_loss:.4f} (fixed "
                 f"{theirs.log_loss:.4f}), calibration {ours.calibration:.3f}, scales {scales}",

@@ -15,7 +15,7 @@ def losses(name: str, memories: tuple, rate: float) -> None:
         learner = model(half_life=half_life)
         found[half_life] = log_loss(rows.labels, progressively(learner, rows))
     best = min(FIXED, key=found.get)
-    days = ", ".join(f"{each / 86_400:.1f}" for each in learner.half_lives().values())
+    days = ", ".join(f"{each / 86_400:.1f}" for each in learner.fields.half_lives().values())
     print(
         f"{name}, r = {rate}: {found['auto'] / found[best] - 1:+.2%} against {best}. Days: {days}",
         flush=True,

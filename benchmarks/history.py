@@ -19,7 +19,7 @@ from stream_ftrl.trainer.gate.gate import QualityGate
 from stream_ftrl.trainer.gating import GateState
 from stream_ftrl.trainer.learner import Learner
 from stream_ftrl.trainer.publisher import Publisher
-from tests.history.worlds import START, Losses, World
+from tests.history.worlds import REGULARS, START, Losses, World
 from tests.snapshots.memory_log import MemoryLog
 
 KUAIRAND = logs.AVAZU.parents[1] / "kuairand/log.parquet"
@@ -28,8 +28,10 @@ RATES = 1, 0.1
 MOVING = {
     "items that age fast": World(ageing=0.8),
     "items that age slowly": World(ageing=0.4),
-    "moods, visits of 6 hours and 200 impressions": World(moods=1.5),
-    "moods, visits of an hour and 40": World(moods=1.5, visit=HOUR, visits=10_000),
+    "moods, in 20 visits of 3 hours and 100 impressions": REGULARS,
+    "moods, in 4 visits of 6 hours and 200": World(moods=1.5),
+    "moods, in 20 visits of an hour and 40": World(moods=1.5, visit=HOUR, visits=10_000),
+    "moods, in one visit of 6 hours and 200": World(moods=1.5, users=2000),
 }
 STEADY = {
     "neither": World(),
@@ -98,13 +100,15 @@ def size() -> None:
     """The cost of the versions of a model with five million users."""
     print_header("", "memory", "a full version", "the next, a delta")
     for has_history in (False, True):
-        user = {"history": has_history}
-        tree = {
-            "name": "users",
-            "features": {"user": user},
-            "weights": {"gate": {"enabled": False}},
-        }
-        settings = build_settings(tree)
+        settings = build_settings(
+            {
+                "name": "users",
+                "features": {"user": {"history": has_history}},
+                # A scale that moves puts its field's weights into a delta, with history or without.
+                "model": {"memory_budget": "2GiB", "self_tuning": False},
+                "weights": {"gate": {"enabled": False}},
+            }
+        )
         learner = Learner(settings)
         publisher = Publisher(MemoryLog(), settings, time.perf_counter, QualityGate, GateState())
         for users in np.split(np.arange(USERS), 50):

@@ -9,6 +9,6 @@
     tuning       the scales and the decay rate that each field learns
 
 The rest keeps the features: `table`, `lookup`, `admission`, `clock`, `eviction` and `state`.
-`history` and `counters` keep the past of values.
+`history` and `counters` keep the past of values, and `fields` reports on each field.
 `workspace` and `simd` have the types that the kernels share.
 """

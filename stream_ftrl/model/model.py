@@ -23,13 +23,14 @@ from stream_ftrl.batches import (
     nest,
 )
 from stream_ftrl.config.model import ModelSettings
-from stream_ftrl.model import clock, eviction, fm, ftrl, tuning
+from stream_ftrl.model import clock, eviction, fm, ftrl
 from stream_ftrl.model.eviction import EVICT_ABOVE, EVICT_DOWN_TO
+from stream_ftrl.model.fields import Fields
 from stream_ftrl.model.history import History, saved_budget
 from stream_ftrl.model.logit import NO_ABLATIONS
 from stream_ftrl.model.state import digest, upgraded, without_vectors
 from stream_ftrl.model.table import LAST_SECOND, ROW, Table, block_bytes
-from stream_ftrl.model.tuning import DECAY, LINEAR, OTHER_FIELDS, UNKNOWN_FIELD
+from stream_ftrl.model.tuning import DECAY
 from stream_ftrl.model.workspace import (
     NO_PREDICTION_REQUESTS,
     EvictionLimits,
@@ -86,7 +87,7 @@ class Model:
         self._params = Hyperparameters.of(settings)
         self._table = Table(_less_budget(settings, history.budget if history else 0), least_bytes)
         self._bias = np.zeros(1, ftrl.BIAS)
-        self._added_loss = np.zeros(OTHER_FIELDS + 1)
+        self.fields = Fields(settings, self._table, self._bias, history)
         self._sweep_interval = clock.sweep_interval(settings.expiry, settings.fixed_half_life)
         self._no_requests = self._to_predict(NO_PREDICTION_REQUESTS)
 
@@ -138,15 +139,18 @@ class Model:
         ablation_weights: Floats = NO_ABLATIONS,
     ) -> ToPredict:
         features = requests.rows.features
-        scratch = Scratch.of(features, self.settings.factors, ablation_weights, self._added_loss)
+        scratch = self._scratch(features, ablation_weights)
         return ToPredict(requests, scratch, Predictions.empty(features, with_linear))
+
+    def _scratch(self, features: Features, ablation_weights: Floats) -> Scratch:
+        return Scratch.of(features, self.settings.factors, ablation_weights, self.fields.added_loss)
 
     def _run(self, rows: LabelledRows, ablation_weights: Floats, to_predict: ToPredict) -> Floats:
         """Call the kernel until all is learnt and predicted. Return the progressive predictions."""
         features, *columns = rows
         if {len(column) for column in columns} != {rows.features.size}:
             raise ValueError("every example needs one label, weight, watermark and request")
-        scratch = Scratch.of(features, self.settings.factors, ablation_weights, self._added_loss)
+        scratch = self._scratch(features, ablation_weights)
         to_learn = ToLearn(
             rows=rows,
             scratch=scratch,
@@ -295,83 +299,6 @@ class Model:
             history_values=history.size if history else 0,
             history_evicted=history.evicted if history else 0,
         )
-
-    # Fields. Figures are by the field's id, and None stands for all fields past the limit.
-
-    def reserve_fields(self, field_ids: Iterable[int]) -> None:
-        """Give these fields and the histories scales of their own, before any that merely turn up."""
-        tuner = self._table.store.tuner
-        for field_id in field_ids:
-            tuning.register(tuner, field_id, 1)
-        histories = self.history.ids if self.history else {}
-        tuning.set_histories(tuner, histories, self.settings.self_tuning)
-
-    @property
-    def shares_scales(self) -> bool:
-        """Whether there are fields past the limit."""
-        return bool(self._table.store.tuner.progress["fields"][0] == OTHER_FIELDS)
-
-    def field_ids(self) -> tuple[int, ...]:
-        """Return the ids of the model's fields, or none at all unless every one is known.
-
-        Some are not if they are past the limit, or came from a checkpoint that had no fields.
-        """
-        ids = self._field_numbers().keys()
-        if None in ids or (self._table.rows["field"] == UNKNOWN_FIELD).any():
-            return ()
-        return tuple(each for each in ids if each is not None)
-
-    def scales(self) -> dict[int | None, tuple[float, float]]:
-        """Return each field's scale of linear weights, and that of factors."""
-        scales = self._table.store.tuner.scales["value"][:, :DECAY].tolist()
-        return {field: tuple(scales[number]) for field, number in self._field_numbers().items()}
-
-    def half_lives(self) -> dict[int | None, float]:
-        """Return each field's half-life in seconds, or nothing if they are not learnt."""
-        if not self._params.learns_decay:
-            return {}
-        hourly_rates = self._table.store.tuner.scales["value"][:, DECAY]
-        seconds = (3600 * np.log(2) / hourly_rates).tolist()
-        return {field: seconds[number] for field, number in self._field_numbers().items()}
-
-    def importance(self) -> dict[int | None, float]:
-        """Return the mean log loss that leaving each field out has added to the ablated rows."""
-        ids = self._table.store.tuner.field_ids
-        total_weight = self._added_loss[UNKNOWN_FIELD]
-        added = self._added_loss[1:] / max(total_weight, 1)
-        return {
-            field: float(added[ids[1:] == ids[number]].sum())  # over a number's resolutions
-            for field, number in self._field_numbers().items()
-        }
-
-    def gradient_shares(self, field_id: int) -> dict[int, float]:
-        """Return, for each key of the field, its n over that of the bias.
-
-        That is its share of all squared gradients, which is about its share of the clicks.
-        """
-        number = self._field_numbers().get(field_id)
-        if number is None:
-            return {}
-        rows = self._table.rows[self._table.rows["field"] == number]
-        shares = (rows["root_n"] / (self._bias["root_n"][0] or 1)) ** 2
-        return dict(zip(rows["key"].tolist(), shares.tolist(), strict=True))
-
-    def _field_numbers(self) -> dict[int | None, int]:
-        """Return each field's number in the tuner.
-
-        Of a field's parts, the tuned one with the largest linear scale stands for it.
-        """
-        tuner = self._table.store.tuner
-        ids = [*tuner.field_ids[:OTHER_FIELDS].tolist(), None]
-        linear = tuner.scales[:, LINEAR]
-        is_tuned = linear["history"] != linear["history"][UNKNOWN_FIELD]
-        sizes = (linear["value"] * is_tuned).tolist()
-        numbers: dict[int | None, int] = {}
-        for number in range(1, tuner.progress["fields"][0] + 1):
-            largest = numbers.setdefault(ids[number], number)
-            if sizes[number] > sizes[largest]:
-                numbers[ids[number]] = number
-        return numbers
 
     # Saving and restoring
 

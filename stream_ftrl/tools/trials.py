@@ -318,7 +318,7 @@ class PassLearner(Learner):
 
     def describe_whole_pass(self, status: Status) -> Status:
         """Return the status with the quality of all examples, and the importance of each field."""
-        importance = sorted(self.model.importance().items(), key=lambda item: -item[1])
+        importance = sorted(self.model.fields.importance().items(), key=lambda item: -item[1])
         served = None
         if self._lineup and (schedule := self._lineup.schedule):
             served = self._served.estimate(schedule.sampler.examples_at_first)

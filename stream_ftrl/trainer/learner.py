@@ -133,7 +133,7 @@ class Learner:
         self._settings = settings
         self._warned_of_many_fields = False
         self.slices = {name: self._new_slices(name) for name in settings.metrics.slices}
-        self.model.reserve_fields(map(field_id, sorted(self.spec.listed)))
+        self.model.fields.reserve(map(field_id, sorted(self.spec.listed)))
 
     def with_history(self, batch: HashedBatch) -> HashedBatch:
         """Count a batch into the model's history, and return it with the history of its rows."""
@@ -180,7 +180,7 @@ class Learner:
             click_rate = labels.sum() / max(importance.sum(), 1)
             inflation = 1 - click_rate + click_rate / self._settings.sampling.negative_rate
             weights = with_evidence(weights, self.model, early, self.spec.explored, inflation)
-        fields = set(self.model.field_ids()) if self.spec.takes_others else set()
+        fields = set(self.model.fields.ids()) if self.spec.takes_others else set()
         return weights._replace(
             first_places=tuple(self.positions.first_places().items()),
             fields=tuple(fields - set(map(field_id, self.spec.histories))),  # no event has those
@@ -212,12 +212,14 @@ class Learner:
     def scales(self) -> dict[str, tuple[float, float]]:
         """Return the scales of each field's linear weights and factors, by its name."""
         name_of = self.featurizer.names.field
-        return dict(sorted((name_of(field), pair) for field, pair in self.model.scales().items()))
+        return dict(
+            sorted((name_of(field), pair) for field, pair in self.model.fields.scales().items())
+        )
 
     def half_lives(self) -> dict[str, float]:
         """Return each field's half-life in seconds, by its name."""
         name_of = self.featurizer.names.field
-        half_lives = self.model.half_lives().items()
+        half_lives = self.model.fields.half_lives().items()
         return dict(sorted((name_of(field), seconds) for field, seconds in half_lives))
 
     def forget(self, features: Forgotten) -> None:
@@ -242,7 +244,7 @@ class Learner:
         reading = self.spec.reading(name) or self.readings.get(name) or "category"
         crosses = [field for field in self.spec.fields.values() if field.kind == "cross"]
         is_crossed = any(name in cross.of for cross in crosses)
-        is_learnt = bool(self.model.scales().keys() & {field_id(name), None})
+        is_learnt = bool(self.model.fields.scales().keys() & {field_id(name), None})
         return (
             reading == "category" and (is_crossed or is_learnt) and name not in self.spec.histories
         )
@@ -252,10 +254,10 @@ class Learner:
 
     def warn_of_many_fields(self) -> None:
         """Warn once if there are more fields than the model tunes one by one."""
-        if self.model.shares_scales and not self._warned_of_many_fields:
+        if self.model.fields.share_scales and not self._warned_of_many_fields:
             self._warned_of_many_fields = True
             log.warning(
                 "there are more than %d fields, so the later ones share their scales. "
                 "List the fields that matter under `features`.",
-                len(self.model.scales()) - 1,
+                len(self.model.fields.scales()) - 1,
             )

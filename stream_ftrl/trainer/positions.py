@@ -114,7 +114,7 @@ class PlaceCounts:
     def from_model(cls, name: str, model: Model) -> Self:
         """Start from the places that a model has learnt, if any."""
         counts = cls(name)
-        shares = model.gradient_shares(field_id(name))
+        shares = model.fields.gradient_shares(field_id(name))
         if not shares and name.endswith(POSITION) and model.stats().examples:
             shares = {counts._numbered[0]: 1.0}  # it is read for a cross alone
         if total := sum(shares.values()):

@@ -11,7 +11,7 @@ from stream_ftrl.config.loading import build_settings
 from stream_ftrl.errors import SettingsError
 from stream_ftrl.tools.estimator import FTRLClassifier
 from tests.funnel import Funnel, sometimes
-from tests.history.worlds import CONTEXT, IDS, START, Losses, World, settings
+from tests.history.worlds import CONTEXT, IDS, REGULARS, START, Losses, World, settings
 
 SMALL = World(ageing=0.8, moods=1, rows=20_000, days=1, items=300, users=50, visits=100).table()
 EXACT = {"weights": {"encoding": "float32"}}
@@ -22,7 +22,7 @@ def fit(given, table=SMALL, **options):
 
 
 @pytest.mark.parametrize("rate", [1, 0.1])
-@pytest.mark.parametrize("world", [World(ageing=0.8)])
+@pytest.mark.parametrize("world", [World(ageing=0.8), REGULARS])
 def test_it_closes_half_of_the_gap_to_the_true_rates(world, rate):
     assert Losses.of(world.table(), rate=rate).gap_closed >= 0.5
 

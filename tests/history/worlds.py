@@ -61,6 +61,9 @@ class World(NamedTuple):
         return (DAY * (even + np.sin(2 * np.pi * even) / (4 * np.pi))).astype(np.int64)
 
 
+REGULARS = World(moods=1.5, users=200, visits=4000, visit=3 * HOUR)
+
+
 def _among_living(rng, times, count, lifetime):
     """Pick for each time one of the things that live then, and return it and its age.
 

@@ -25,7 +25,9 @@ def test_the_kernel_matches_the_plain_algorithm_over_weeks(seed):
     expected = list(progressive(learner.settings, rows, labels, weights, minutes=minutes.tolist()))
     predicted = learner.learn(labelled(as_features(rows), labels, weights, minutes * MINUTE))
     assert predicted == pytest.approx(expected, abs=2e-4)
-    assert max(abs(np.log(each / (7 * 86_400))) for each in learner.half_lives().values()) > 0.3
+    assert (
+        max(abs(np.log(each / (7 * 86_400))) for each in learner.fields.half_lives().values()) > 0.3
+    )
 
 
 def losses(memories, rate, half_lives, daily=10_000):
@@ -54,4 +56,4 @@ def test_restores_and_batch_sizes_change_no_byte():
         pieces.learn(rows.take(part))
         pieces = Model.restore(pieces.settings, pieces.state(), pieces.settings)
     assert pieces.digest() == whole.digest()
-    assert min(whole.half_lives().values()) * 1000 < 7 * DAY
+    assert min(whole.fields.half_lives().values()) * 1000 < 7 * DAY

@@ -103,7 +103,7 @@ def test_other_factors_keep_the_linear_weights_and_scales_and_the_vectors_start_
     teach(old, traffic.next(20_000))
     new = Model.restore(model(factors=after).settings, old.state(), old.settings)
     assert new.weights().linear.tolist() == old.weights().linear.tolist()
-    assert (new.weights().bias, new.scales()) == (old.weights().bias, old.scales())
+    assert (new.weights().bias, new.fields.scales()) == (old.weights().bias, old.fields.scales())
     assert new.weights().factors.shape == (0, after)
     teach(new, traffic.next(20_000))
     assert bool(new.weights().factors.size) == bool(after)

@@ -30,14 +30,14 @@ def test_the_kernel_matches_the_plain_algorithm_with_lists_and_slates(seed, tuni
     expected = list(progressive(learner.settings, rows, labels, weights, requests.tolist()))
     predicted = learner.learn(labelled(as_features(rows), labels, weights, watermarks, hashes))
     assert predicted == pytest.approx(expected, abs=1e-4)
-    assert (set(learner.scales().values()) != {(1, 1)}) == tuning
+    assert (set(learner.fields.scales().values()) != {(1, 1)}) == tuning
 
 
 def test_useful_fields_grow_noise_shrinks_and_the_scales_fold_into_the_weights():
     batch, tuned = Traffic(22, uneven=True).next(300_000), model()
     losses = [log_loss(batch.labels, teach(m, batch)) for m in (tuned, model(self_tuning=False))]
     assert losses[0] < 0.99 * losses[1]
-    scales = tuned.scales()
+    scales = tuned.fields.scales()
     assert scales[0][1] > 1 > 0.5 > scales[16][1] and scales[16][0] < 0.5
     served = Predictor(SortedWeights.of(tuned.weights())).predict(batch.features())
     assert served == pytest.approx(tuned.predict(batch.features()), abs=1e-5)
@@ -57,10 +57,10 @@ def test_scales_stand_still_within_a_period_which_an_hour_ends():
 
 def test_fields_past_the_limit_share_their_scales():
     learner, ones = model(), np.ones(600, np.float32)
-    learner.reserve_fields([299])
+    learner.fields.reserve([299])
     rows = [[(100 * field, 1, True) for field in range(300)]] * 600
     learner.learn(labelled(as_features(rows), np.arange(600) % 3 == 0, ones))
-    assert list(learner.scales()) == [299, *range(253), None]
+    assert list(learner.fields.scales()) == [299, *range(253), None]
     assert learner.stats().features == 300
 
 
@@ -82,8 +82,8 @@ def test_a_full_model_of_format_1_opens_whole_and_tunes_from_there():
     state["counts"][2] = full
     state |= {"rows": rows, "bias": old.state()["bias"][:2]}
     new = Model.restore(old.settings.model_copy(update={"self_tuning": True}), state, old.settings)
-    assert (new.stats().features, new.stats().evicted, new.scales()) == (full, 0, {})
+    assert (new.stats().features, new.stats().evicted, new.fields.scales()) == (full, 0, {})
     teach(new, batch := traffic.next(5000))
-    assert len(set(new.scales().values())) == 6
+    assert len(set(new.fields.scales().values())) == 6
     served = Predictor(SortedWeights.of(new.weights())).predict(batch.features())
     assert served == pytest.approx(new.predict(batch.features()), abs=1e-5)

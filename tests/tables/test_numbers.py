@@ -110,4 +110,4 @@ def test_the_resolutions_that_say_nothing_shrink():
 def test_many_numbers_leave_scales_for_other_fields():
     event = {f"n{at}": math.pi * at for at in range(90)}
     model = learnt({"*": "number"}, [event] * 20, np.arange(20) % 2 == 0)
-    assert set(model.scales()) == set(map(field_id, event))
+    assert set(model.fields.scales()) == set(map(field_id, event))

@@ -92,7 +92,7 @@ def test_importance_is_the_loss_added_by_predicting_without_the_field():
             p = learner.predict(less)[0]
             added[at] -= np.log(p if batch.labels[row] else 1 - p)
         learner.learn(labelled(one, batch.labels[row]), np.ones(1, np.float32))
-    assert list(learner.importance().values()) == pytest.approx(
+    assert list(learner.fields.importance().values()) == pytest.approx(
         (added[1:] - added[0]) / 1500, abs=1e-6
     )
 
