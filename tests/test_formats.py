@@ -12,7 +12,7 @@ import pytest
 import safetensors.numpy
 
 from stream_ftrl import Scorer
-from stream_ftrl.batches import ALL_TIME, Blobs, Span, unnest
+from stream_ftrl.batches import ALL_TIME, Blobs, LabelledRows, Span, unnest
 from stream_ftrl.config.loading import load_settings
 from stream_ftrl.errors import NewerFormatError
 from stream_ftrl.events.features import FeatureSpec
@@ -269,6 +269,31 @@ def test_a_checkpoint_with_confirmations_and_a_forgotten_value():
     assert sum(outcomes.values()) == 120
     assert outcomes["unconfirmed"] == 120 - len(confirmed)
     assert outcomes["positive"] == len(clicked & confirmed)
+
+
+def test_a_checkpoint_with_history():
+    history = "features.site={history: true}", "features.site_by_age.history=true"
+    settings = load_settings(GOLDEN / "config.yaml", history)
+    checkpoint = Checkpoints(golden_log("checkpoints-4.log")).load_newest()
+    learner = restore_learner(settings, checkpoint, ())
+    assert learner.model.digest() == checkpoint.manifest.model_digest
+    features, _ = Hasher(learner.spec).hash(records(*EVENTS).values)
+    rows = learner.model.history.as_served(LabelledRows.unlabelled(features))
+    assert learner.model.predict(rows.features).tolist() == checkpoint_predictions(4)
+
+    outcomes = finished_join(settings, checkpoint).stats().impressions
+    assert (sum(outcomes.values()), outcomes["positive"]) == (120, len(json_lines("clicks.jsonl")))
+
+
+@pytest.mark.parametrize("format", [1, 2, 3])
+def test_a_released_checkpoint_keeps_its_predictions_when_history_is_turned_on(format):
+    score = "features.score={kind: number, transform: none}"
+    settings = load_settings(GOLDEN / "config.yaml", [score, "features.site={history: true}"])
+    checkpoint = Checkpoints(golden_log(f"checkpoints-{format}.log")).load_newest()
+    learner = restore_learner(settings, checkpoint, ())
+    features, _ = Hasher(learner.spec).hash(records(*EVENTS).values)
+    rows = learner.model.history.as_served(LabelledRows.unlabelled(features))
+    assert learner.model.predict(rows.features).tolist() == checkpoint_predictions(format)
 
 
 def test_trimmed_examples_and_the_mark_that_lists_their_fields():

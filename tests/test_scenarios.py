@@ -86,6 +86,11 @@ def test_bad_examples_are_not_served_after_a_kill_or_an_accept(name):
     assert run(WORLDS[name]).verdict is Verdict.SERVED_RIGHT
 
 
+def test_a_flooded_campaign_is_held_with_the_history_that_is_served():
+    history = "features.campaign.history=true", "features.site.history=true"
+    assert run(WORLDS["flood-on-slates"], *history).verdict is Verdict.SERVED_RIGHT
+
+
 def test_slates_and_their_clicks_name_their_request():
     world = replace(WORLDS["slates-r0.01"], duration=MINUTE)
     random = np.random.default_rng(0)

@@ -9,6 +9,7 @@ from stream_ftrl.config.settings import Settings
 from stream_ftrl.join.audit import Evidence
 from stream_ftrl.metrics.outcomes import LabelHistory
 from stream_ftrl.snapshots.manifests import CheckpointInfo
+from stream_ftrl.snapshots.weights.file import Version
 from stream_ftrl.snapshots.weights.log import PublishedVersion, TrafficProfile
 from stream_ftrl.snapshots.weights.sorted_weights import SortedWeights
 
@@ -88,10 +89,8 @@ class Gate(Protocol):
     def restart(self, memory: State) -> None:
         """Note that a new learner and a new join go on from a checkpoint that has this memory."""
 
-    def review(
-        self, plain: SortedWeights, examples: int, watermark: int, fresh: Correction | None
-    ) -> Refusal | Clearance:
-        """Judge weights as they would be served, with the `fresh` layer and the held slices."""
+    def review(self, version: Version, fresh: Correction | None) -> Refusal | Clearance:
+        """Judge a version as it would be served, with the `fresh` layer and the held slices."""
 
     def now_serving(self, served: PublishedVersion) -> None:
         """Judge later versions against this one."""

@@ -124,7 +124,7 @@ class Publisher:
         plain = Version(header.describing(weights), self._learnt)
         if served and not fresh and _is_served(served, plain):
             return
-        verdict = self.gate.review(plain.weights, examples, watermark or 0, fresh)
+        verdict = self.gate.review(plain, fresh)
         if isinstance(verdict, Refusal):
             self._refuse(verdict, now)
             return

@@ -235,14 +235,14 @@ def test_workers_map_one_copy_and_restart_without_its_origin(tmp_path):
 
 
 def _mapped_bases(server):
-    """By the id of each worker that has mapped the two large tables: their files."""
+    """By the id of each worker that has mapped the three large tables: their files."""
     pid, found = server.child.pid, {}
     for child in Path(f"/proc/{pid}/task/{pid}/children").read_text().split():
         with suppress(OSError):
             found[int(child)] = set(
                 re.findall(r"\S+\.base", Path(f"/proc/{child}/maps").read_text())
             )
-    return {child: files for child, files in found.items() if len(files) == 2}
+    return {child: files for child, files in found.items() if len(files) == 3}
 
 
 def _is_closed(host, port):

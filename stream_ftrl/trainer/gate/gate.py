@@ -29,8 +29,8 @@ from stream_ftrl.metrics.recent import RecentExamples, Sample
 from stream_ftrl.metrics.values import ALL
 from stream_ftrl.serving.history import PublishedHistory
 from stream_ftrl.serving.predictor import Predictor
+from stream_ftrl.snapshots.weights.file import Version
 from stream_ftrl.snapshots.weights.log import PublishedVersion, TrafficProfile
-from stream_ftrl.snapshots.weights.sorted_weights import SortedWeights
 from stream_ftrl.trainer.gate.holds import HoldClock, jumps_of
 from stream_ftrl.trainer.gate.jumps import Change
 from stream_ftrl.trainer.gate.labels import Column
@@ -171,10 +171,11 @@ class QualityGate(Gate):
     def shifted(self) -> dict[int, tuple[str, str]]:
         return {key: self._names.label(key) for key in self._shifted}
 
-    def review(
-        self, plain: SortedWeights, examples: int, watermark: int, fresh: Correction | None
-    ) -> Refusal | Clearance:
+    def review(self, version: Version, fresh: Correction | None) -> Refusal | Clearance:
         settings = self._settings
+        plain = version.weights
+        examples = version.header.examples
+        watermark = version.header.clock or 0
         sample = self._recent.sample()
         has_features = any(len(rows.features.keys) for rows in sample.batches)
         if plain.is_blank or (sample.batches and not has_features):
@@ -190,13 +191,13 @@ class QualityGate(Gate):
             detail = f"it has seen {self._clicks} clicks, and {settings.min_clicks} are needed"
             return Refusal(Reason.TOO_FEW_CLICKS, detail)
 
-        return self._judge(sample, self._rival(examples), plain, fresh, watermark)
+        return self._judge(sample, self._rival(examples), version, fresh, watermark)
 
     def _judge(
         self,
         sample: Sample,
         served: ServedVersion | None,
-        plain: SortedWeights,
+        version: Version,
         fresh: Correction | None,
         watermark: int,
     ) -> Refusal | Clearance:
@@ -220,7 +221,7 @@ class QualityGate(Gate):
             later = {} if shuts_for_slices else jumps_of(review.changes(), watermark)
             new = new | later | delayed
 
-        verdict = review.verdict(plain, fresh, new)
+        verdict = review.verdict(version, fresh, new)
         if isinstance(verdict, Clearance):
             self._shifted = clock.running(verdict.traffic.jumps)
         return verdict

@@ -7,9 +7,12 @@ from msgspec import structs
 
 from stream_ftrl.batches import Correction, Span
 from stream_ftrl.config.settings import Settings
+from stream_ftrl.events.history import without_history
 from stream_ftrl.metrics.chance import log_odds
 from stream_ftrl.metrics.recent import Sample
 from stream_ftrl.metrics.values import ALL
+from stream_ftrl.serving.history import PublishedHistory
+from stream_ftrl.snapshots.weights.file import Version
 from stream_ftrl.snapshots.weights.log import Jump, SliceHistory, TrafficProfile
 from stream_ftrl.snapshots.weights.sorted_weights import SortedWeights
 from stream_ftrl.trainer.gate.checks import Rival, clearly_worse, judge
@@ -93,12 +96,14 @@ class Review:
         return find_changes(self._counts, self._older, self._watched, served, self._traffic.jumps)
 
     def verdict(
-        self, plain: SortedWeights, fresh: Correction | None, new: dict[int, Jump]
+        self, version: Version, fresh: Correction | None, new: dict[int, Jump]
     ) -> Refusal | Clearance:
         """Judge a version with its holds, the `new` ones too, and add the fresh layer."""
+        plain = version.weights
         model = logits_of(plain, self._features)
         traffic = structs.replace(self._traffic, jumps=self._traffic.jumps | new)
-        holds = hold(traffic, self._labels, self._counts, model, self._clock)
+        to_hold = self._with_latest_history(version, model, traffic.jumps.keys() - {ALL})
+        holds = hold(traffic, self._labels, self._counts, to_hold, self._clock)
         traffic = TrafficProfile(jumps=holds.jumps)
         candidate = model
         if self._settings.slices == "hold":
@@ -117,6 +122,18 @@ class Review:
             allowed = self._allowed(fresh, traffic, holds.others, plain, candidate)
             corrections = corrections.beside(allowed)
         return Clearance(plain, corrections, traffic)
+
+    def _with_latest_history(self, version: Version, logits: Column, slices: set[int]) -> Column:
+        """Return the logits, with the version's own history for the examples of these slices.
+
+        Examples have the history of a lag before them, which knows less of a jump than is served.
+        """
+        if not (slices and version.header.spec.with_history):
+            return logits
+        history = PublishedHistory(version)
+        rows = [history.added_to(without_history(each)) for each in self._features]
+        has_jumped = sum(map(self._counts.values, slices)) > 0
+        return np.where(has_jumped, logits_of(version.weights, rows), logits)
 
     def _past(self, traffic: TrafficProfile, new: dict[int, Jump]) -> SliceHistory:
         """Return the slices' counts. That of a slice which has jumped begins anew."""

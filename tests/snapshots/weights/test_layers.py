@@ -56,7 +56,7 @@ def test_mapped_versions_predict_the_same_and_share_their_base(tmp_path):
         assert np.array_equal(Predictor(loaded.weights).predict(features), expected)
         bases |= set(tmp_path.glob("*.base"))
     assert loaded.header == header
-    assert len(bases) == 2
+    assert len(bases) == 3
     source.store_mapped(Version(header, weights(0)), path)
     assert not bases & set(tmp_path.iterdir())
     assert np.array_equal(Predictor(loaded.weights).predict(features), expected)
