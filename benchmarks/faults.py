@@ -16,6 +16,7 @@ def main() -> None:
         keep, model = {"hourly": 0, "daily": 0}, {"memory_budget": "4MiB"}
         deployment.configure(
             checkpoints={"interval": "20ms", "keep": keep},
+            features={"field_05": {"history": True}},
             model=model,
             sampling={"negative_rate": 0.5},
         )

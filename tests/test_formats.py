@@ -185,12 +185,13 @@ def stored_digest(state, format):
     return hashlib.sha256(b"".join(state[name].tobytes() for name in names)).hexdigest()[:32]
 
 
-def finished_join(settings, checkpoint):
-    """Go on from a checkpoint to the end of the golden events."""
+def finished_join(settings, checkpoint, first_offset=1):
+    """Go on from a checkpoint to the end of the golden events. A topic's offsets start at 0."""
     joiner = Joiner(settings, state=unnest("join", checkpoint.state))
     for side in settings.sides:
         source, decode = FileSource(GOLDEN / f"{side.label}.jsonl"), json_decoder(settings, side)
         lines = source.read(0)
+        lines = lines._replace(offsets=np.arange(lines.size) + first_offset)
         joiner.add(side, *decode(lines.take(lines.offsets >= joiner.queues[side].resume_offsets())))
         joiner.queues[side].finish(np.array([True]))
         source.close()
@@ -281,7 +282,7 @@ def test_a_checkpoint_with_history():
     rows = learner.model.history.as_served(LabelledRows.unlabelled(features))
     assert learner.model.predict(rows.features).tolist() == checkpoint_predictions(4)
 
-    outcomes = finished_join(settings, checkpoint).stats().impressions
+    outcomes = finished_join(settings, checkpoint, first_offset=0).stats().impressions
     assert (sum(outcomes.values()), outcomes["positive"]) == (120, len(json_lines("clicks.jsonl")))
 
 

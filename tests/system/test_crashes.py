@@ -26,6 +26,7 @@ main()
 @pytest.mark.new_interpreter
 def test_kill_9_at_any_moment_ends_in_the_model_of_a_clean_replay(deployment):
     deployment.configure(checkpoints={"interval": "20ms"}, sampling={"negative_rate": 0.5})
+    deployment.configure(features={"field_05": {"history": True}})
     deployment.load(1_000_000)
     report, rng, reached = deployment.replay("--flush"), random.Random(0), set()
     for _ in range(8):

@@ -16,6 +16,7 @@ QUICK_TO_NOTICE = {
 def test_workers_added_killed_and_frozen_give_the_model_of_a_single_run(deployment):
     deployment.impressions = deployment.impressions._replace(partitions=6)
     deployment.configure(kafka=QUICK_TO_NOTICE, sampling={"negative_rate": 0.3})
+    deployment.configure(features={"field_05": {"history": True}})
     traffic = Traffic(6, events_per_second=50, request_size=4)
 
     def more_traffic(worker):
