@@ -58,6 +58,11 @@ def quality() -> None:
             more = f"{closed:.0%} of the gap" if name in MOVING else f"at most {max(changes):+.2%}"
             cells.append(f"{np.mean(changes):+.2%}, {more}")
         print_row(name, *cells)
+    table = World(ageing=0.8).table()
+    for interval in ("1h", "6h"):
+        losses = [Losses.of(table, rate=rate, weights={"interval": interval}) for rate in RATES]
+        changes = (f"{each.change:+.2%}" for each in losses)
+        print_row(f"items that age fast, with a version every {interval}", *changes)
     if KUAIRAND.exists():
         table = pyarrow.parquet.read_table(KUAIRAND)
         print_row("KuaiRand", *(_on_kuairand(table, rate) for rate in RATES))

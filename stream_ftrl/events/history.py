@@ -91,7 +91,7 @@ def with_history(features: Features, fields: HistoryFields, lookups: Lookups) ->
 def history_size(features: Features, row: int) -> int:
     """Return how many of a row's last entries are history.
 
-    Each history is known by its run of six entries of one field, with the value 1.
+    Each history is known by its run of six entries of one field, which interact and are 1.
     """
     fields = features.fields
     stop = int(features.starts[row + 1])
@@ -99,6 +99,7 @@ def history_size(features: Features, row: int) -> int:
         stop - HISTORY_PARTS > features.starts[row]
         and fields[stop - 1] == fields[stop - HISTORY_PARTS] != fields[stop - HISTORY_PARTS - 1]
         and features.values[stop - 1] == 1
+        and features.interacts[stop - 1]
     ):
         stop -= HISTORY_PARTS
     return int(features.starts[row + 1] - stop)

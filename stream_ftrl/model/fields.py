@@ -92,7 +92,7 @@ class Fields:
         tuner = self._table.store.tuner
         ids = [*tuner.field_ids[:OTHER_FIELDS].tolist(), None]
         linear = tuner.scales[:, LINEAR]
-        is_tuned = linear["history"] != linear["history"][UNKNOWN_FIELD]
+        is_tuned = linear["past_squares"] != linear["past_squares"][UNKNOWN_FIELD]
         sizes = (linear["value"] * is_tuned).tolist()
         numbers: dict[int | None, int] = {}
         for number in range(1, tuner.progress["fields"][0] + 1):

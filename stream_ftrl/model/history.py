@@ -91,6 +91,7 @@ class History:
         size = (budget - CACHE_LINE) * VALUE_BYTES // (VALUE_BYTES + INDEX_BYTES_A_ROW)
         size -= size % math.lcm(VALUE_BYTES, QUEUED_BYTES)
         block = reserve_block(size, settings.model)
+        step = max(settings.lag // (_STEPS_A_LAG * SECOND), 1)
         self._counters = Counters(
             lookup=Index.empty(1),
             values=block.view(VALUE),
@@ -99,8 +100,9 @@ class History:
             counts=np.zeros(1, COUNTS),
             fields=HistoryFields.of(names),
             lag=settings.lag,
-            step=max(settings.lag // (_STEPS_A_LAG * SECOND), 1),
-            longest_step=clock.longest_step(self._expiry),
+            step=step,
+            # The clock must not shorten a gap in which labels have become final.
+            longest_step=max(clock.longest_step(self._expiry), settings.lag + step * SECOND),
         )
         self._counts = self._counters.counts[0]
         self._counts["budget"] = budget
@@ -265,13 +267,16 @@ class History:
     def restore(cls, settings: Settings, budget: int, state: State) -> Self:
         """Go on from a saved state, if there is one. A smaller budget evicts down to it."""
         history = cls(settings, budget)
+        if not state:
+            return history
         if budget < _budget_of(state):
             larger = cls.restore(settings, _budget_of(state), state)
             larger._most_bytes = history._most_bytes
             larger._evict()
             state = larger.views()
-        for name in ("counts", "values", "queue") if state else ():  # the first sizes the others
-            history.views()[name][:] = state[name]
+        history.views()["counts"][:] = state["counts"]  # which gives the other views their sizes
+        for name, view in history.views().items():
+            view[:] = state[name]
         history._counts["budget"] = budget
         history._reindex()
         return history

@@ -50,7 +50,7 @@ _SCALE = np.dtype(
         ("target", "<f8"),  # the scale with all its steps taken, or K
         ("hypergradients", "<f8"),  # T
         ("squares", "<f8"),  # B
-        ("history", "<f8"),  # Q
+        ("past_squares", "<f8"),  # Q
     ]
 )
 _PROGRESS = np.dtype(
@@ -66,7 +66,7 @@ _LOWEST_SCALE = math.exp(-4)
 _HIGHEST_SCALES = (math.exp(4), math.exp(2.3))  # LINEAR and FACTORS
 _HISTORY_SCALES = (0.25, 0.1)  # small, so that a history which says nothing costs next to nothing
 _LEAST_MOVE = 0.05  # in the logarithm of a scale
-_HISTORY_KEPT = 0.98  # from one period to the next
+_PAST_KEPT = 0.98  # from one period to the next
 
 # Decay rates are per hour.
 _FIRST_DECAY = math.log(2) / (7 * 24)  # a half-life of a week
@@ -99,9 +99,9 @@ class Tuner(NamedTuple):
         scales = np.zeros((OTHER_FIELDS + 1, 3), _SCALE)
         scales["value"] = 1
         scales["target"] = 1
-        scales["history"] = 0.01
+        scales["past_squares"] = 0.01
         scales["value"][:, DECAY] = _FIRST_DECAY
-        scales["history"][:, DECAY] = 1e-12
+        scales["past_squares"][:, DECAY] = 1e-12
         return cls(
             field_ids=np.zeros(len(scales), np.uint32),
             scales=scales,
@@ -177,8 +177,8 @@ def set_histories(tuner: Tuner, histories: Mapping[int, int], self_tuning: bool)
     """
     decays = tuner.scales[:, DECAY]
     new = Tuner.new().scales[0, DECAY]
-    was_fixed = np.isinf(decays["history"])
-    decays["history"][was_fixed] = new["history"]
+    was_fixed = np.isinf(decays["past_squares"])
+    decays["past_squares"][was_fixed] = new["past_squares"]
     for field_id, history_id in histories.items():
         register(tuner, history_id, HISTORY_PARTS)
         own = own_numbers(tuner, field_id)
@@ -187,7 +187,7 @@ def set_histories(tuner: Tuner, histories: Mapping[int, int], self_tuning: bool)
             parts = own_numbers(tuner, history_id) if self_tuning else []
             for name in ("value", "target"):
                 tuner.scales[name][parts, :DECAY] = _HISTORY_SCALES
-        decays["history"][own] = np.inf
+        decays["past_squares"][own] = np.inf
 
 
 # Gathering hypergradients
@@ -264,13 +264,14 @@ def _end_period(tuner: Tuner, hours: float, share: float) -> None:
 def _tune_scale(scale: Any, damping: float, highest: float) -> None:
     """Take the step log scale += damping * 0.25 T / (sqrt(Q) + 0.5 B), and clear T and B."""
     if 0 < scale.squares < math.inf:
-        scale.history += scale.squares
-        step = 0.25 * scale.hypergradients / (math.sqrt(scale.history) + 0.5 * scale.squares)
+        scale.past_squares += scale.squares
+        size = math.sqrt(scale.past_squares) + 0.5 * scale.squares
+        step = 0.25 * scale.hypergradients / size
         step *= damping
         scale.target = min(max(scale.target * math.exp(step), _LOWEST_SCALE), highest)
         if abs(math.log(scale.target / scale.value)) > _LEAST_MOVE:
             scale.value = scale.target
-        scale.history *= _HISTORY_KEPT
+        scale.past_squares *= _PAST_KEPT
     scale.hypergradients = scale.squares = 0.0
 
 
@@ -279,9 +280,9 @@ def _tune_decay(rate: Any, hours: float, share: float) -> None:
     """Bring K up to date, take the step log q += 0.5 T / (sqrt(Q) + B), and clear T and B."""
     if 0 < rate.squares < math.inf:
         rate.target = rate.target * math.exp(-rate.value * hours) * (1 - share) + share
-        rate.history += rate.squares
-        step = 0.5 * rate.hypergradients / (math.sqrt(rate.history) + rate.squares)
+        rate.past_squares += rate.squares
+        step = 0.5 * rate.hypergradients / (math.sqrt(rate.past_squares) + rate.squares)
         step = min(max(step, -1), 1)
         rate.value = min(max(rate.value * math.exp(step), _SLOWEST_DECAY), _FASTEST_DECAY)
-        rate.history *= _HISTORY_KEPT
+        rate.past_squares *= _PAST_KEPT
     rate.hypergradients = rate.squares = 0.0

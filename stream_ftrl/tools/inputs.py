@@ -200,10 +200,10 @@ def open_table(
 
 def refuse_history(specs: Sequence[FeatureSpec], remedy: str) -> None:
     """Refuse a field with history, for rows that have no times."""
-    for name in (name for spec in specs for name in spec.with_history):
+    if names := [name for spec in specs for name in spec.with_history]:
         raise SettingsError(
-            f"features.{name}: history needs each row's time, to know which labels came before "
-            f"it. {remedy}, or take `history` out."
+            f"features.{names[0]}: history needs each row's time, to know which labels came "
+            f"before it. {remedy}, or take `history` out."
         )
 
 

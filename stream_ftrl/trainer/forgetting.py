@@ -19,6 +19,10 @@ from stream_ftrl.snapshots.manifests import Forgotten
 log = logging.getLogger(__name__)
 
 _MOST_COMBINATIONS = 2**22
+_MAY_HOLD = (
+    "the cross %s may hold forgotten values of %s until they expire, since the model lacks values "
+    "of its other parts, or has too many to try."
+)
 
 
 def all_keys(forgotten: Forgotten) -> Hashes:
@@ -44,11 +48,20 @@ def traces(
     held = np.sort(held)
     unknown = held[~among(held, np.sort(model.keys()))]
     for name, parts in crosses.items():
+        if _outlives_parts(fields[name], model):
+            log.warning(_MAY_HOLD, name, ", ".join(sorted(forgotten.keys() & parts)))
         for field in forgotten.keys() & parts:
             values = _other_values(name, parts, field, forgotten, model, unknown)
             for keys in _crossings(name, parts, field, forgotten[field], values):
                 found.append(keys[among(keys, held)])
     return np.unique(np.concatenate(found))
+
+
+def _outlives_parts(cross: FeatureSettings, model: Model) -> bool:
+    """Return whether the model may hold the cross for values of a part that it lacks."""
+    admission = model.settings.admission.kind
+    lacks_values = admission != "all" or model.stats().evicted > 0
+    return admission == "poisson" or (cross.history and lacks_values)
 
 
 def _other_values(
@@ -70,12 +83,7 @@ def _other_values(
     sizes = list(map(len, known.values()))
     are_too_many = math.prod(sizes) > max([_MOST_COMBINATIONS, *sizes])
     if are_too_many or not all(map(len, learnt.values())):
-        log.warning(
-            "the cross %s may hold forgotten values of %s until they expire, since the model has "
-            "no values of its other parts, or too many to try.",
-            name,
-            field,
-        )
+        log.warning(_MAY_HOLD, name, field)
     if are_too_many:
         return {part: keys[:0] for part, keys in learnt.items()}
     widened = math.prod(size + len(unknown) for size in sizes)

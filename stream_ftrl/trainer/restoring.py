@@ -80,10 +80,10 @@ def _reread_fields(
     """
     for name in old.with_history:
         if name not in new.with_history or old.reading(name) != new.reading(name):
-            log.warning("the history of %s is dropped, since the field has changed", name)
+            log.warning("the history of %s is dropped: it is off, or read anew", name)
             model.forget_field(field_id(history_name(name)), ())
     readings = {}
-    names = {*info.scales, *info.readings, *old.fields, *new.fields} - {*old.histories}
+    names = {*info.scales, *info.readings, *old.fields, *new.fields} - {*new.histories}
     for name in sorted(names):
         was = old.reading(name) or info.readings.get(name)
         now = new.reading(name)

@@ -147,6 +147,14 @@ def test_a_long_break_expires_nothing():
     assert has_past(history, 1, 2) == [True, True]
 
 
+@pytest.mark.parametrize("window", ["10m", "2d", "6d"])
+def test_rows_that_are_dated_by_the_week_see_the_last_week_under_any_shorter_window(window):
+    weeks = np.repeat(np.arange(6), 50)
+    log = steady_log(weeks - np.arange(300) % 2, 0)._replace(times=START + 7 * DAY * weeks)
+    rows, _ = new_history(settings_with(f"join.window={window}")).follow(rows_of(log))
+    assert list(map(bool, history_keys(rows)[50:])) == [False, True] * 125
+
+
 def test_values_that_come_once_make_way_for_busy_ones():
     history = History(settings_with(), 100_000)
     values = np.arange(20_000)

@@ -6,10 +6,15 @@ import numpy as np
 import pytest
 
 from stream_ftrl.events.features import field_id
+from stream_ftrl.events.history import without_history
 from stream_ftrl.metrics.catalogue import MODEL
+from stream_ftrl.serving.history import PublishedHistory
+from stream_ftrl.serving.predictor import Predictor
 from stream_ftrl.snapshots.weights.log import WeightsReader
 from stream_ftrl.snapshots.weights.sorted_weights import SortedWeights
 from stream_ftrl.trainer import operations, restoring
+from stream_ftrl.trainer.gate.labels import sigmoid
+from stream_ftrl.trainer.gate.review import Review
 from tests.trainer.readings import predictions
 from tests.trainer.rig import Rig
 from tests.trainer.test_forgetting import ANN, held, keys_of, served, with_people
@@ -119,6 +124,29 @@ def test_turning_it_on_keeps_the_weights_and_turning_it_off_drops_only_its_own(c
     assert np.array_equal(np.sort(model_of(rig.start()).keys()), others)
     assert "the history of field_05 is dropped" in caplog.text
     assert not pasts_in(served(rig.run(60)).version.weights)
+    assert not [name for name in rig.start().run(10).status.scales if name.startswith("#")]
+
+
+def test_the_gate_judges_an_old_version_with_the_history_that_it_serves(monkeypatch):
+    rig = Rig(*HISTORY, id_lifetime=2000).start().run(100)
+    rig.ask("freeze")
+    old = served(rig)
+    rig.run(100)
+    reviews = []
+    verdict = Review.verdict
+
+    def note(review, *given):
+        reviews.append(review)
+        return verdict(review, *given)
+
+    monkeypatch.setattr(Review, "verdict", note)
+    rig.ask("resume")
+    rig.run(10)
+    newest = without_history(reviews[0]._features[-1])
+    as_served = Predictor(old.version.weights).predict(
+        PublishedHistory(old.version).added_to(newest)
+    )
+    assert sigmoid(reviews[0]._rival.logits[-newest.size :]) == pytest.approx(as_served)
 
 
 def test_a_pinned_version_serves_the_history_that_it_had():
@@ -151,6 +179,14 @@ def test_a_forgotten_person_has_no_history_and_gets_none(monkeypatch, way):
         rig.run(seconds, with_people)
         assert held(rig, "ann") == (0, 0)
         assert pasts_in(served(rig).version.weights).keys() == bob
+
+
+@pytest.mark.parametrize("admission", ["all", "bloom", "poisson"])
+def test_forgetting_says_when_a_cross_may_keep_a_persons_history(admission, caplog):
+    pair = "features.pair={kind: cross, of: [shop, person], history: true}"
+    rig = Rig(pair, f"model.admission.kind={admission}").start().run(70, with_people)
+    rig.ask("forget", features=ANN)
+    assert ("the cross pair may hold" in caplog.text) == (admission != "all")
 
 
 def test_the_budget_holds_weights_and_history_together():

@@ -9,7 +9,9 @@ import stream_ftrl
 from stream_ftrl.config.base import DAY, MINUTE
 from stream_ftrl.config.loading import build_settings
 from stream_ftrl.errors import SettingsError
+from stream_ftrl.tools.check.inputs import take_sample
 from stream_ftrl.tools.estimator import FTRLClassifier
+from stream_ftrl.tools.inputs import LogSpan
 from tests.funnel import Funnel, sometimes
 from tests.history.worlds import CONTEXT, IDS, REGULARS, START, Losses, World, settings
 
@@ -67,6 +69,14 @@ def test_each_variant_of_a_comparison_equals_its_own_pass():
     assert [variant["nonzero_weights"] for variant in report] == alone
     assert report[2]["served_log_loss"] == pytest.approx(fit(settings()).report["served_log_loss"])
     assert report[2]["served_log_loss"] < report[0]["served_log_loss"]
+
+
+@pytest.mark.parametrize("name", ["item", "typo"])
+def test_a_comparison_warns_of_history_for_a_field_that_never_occurs(name, caplog):
+    vary = {f"features.{name}.history": [False, True]}
+    given = {"name": "past", "features": {"item": "category"}}
+    stream_ftrl.compare(given, SMALL[:2000], vary=vary, time="time")
+    assert ("give the same features" in caplog.text) == (name == "typo")
 
 
 def test_it_is_one_field_in_the_report():
@@ -127,6 +137,8 @@ def test_a_table_without_times_is_refused_with_the_cause():
         stream_ftrl.fit(settings(), timeless, label="click")
     with pytest.raises(SettingsError, match=cause):
         stream_ftrl.compare(settings(()), timeless, vary={"features.item.history": [False, True]})
+    with pytest.raises(SettingsError, match=cause):
+        take_sample(build_settings(settings()), timeless, "click", None, None, LogSpan(), False)
     with pytest.raises(SettingsError, match=cause):
         FTRLClassifier(features={"item": {"history": True}}).fit(timeless, timeless["click"])
 

@@ -95,8 +95,10 @@ class Losses(NamedTuple):
     with_history: float
 
     @classmethod
-    def of(cls, table, history=IDS, rate=1.0):
-        return cls(*_losses(table, (), rate), _losses(table, history, rate)[1])
+    def of(cls, table, history=IDS, rate=1.0, **sections):
+        floor, without = _losses(table, settings((), rate, **sections))
+        _, with_history = _losses(table, settings(history, rate, **sections))
+        return cls(floor, without, with_history)
 
     @property
     def gap_closed(self):
@@ -107,9 +109,9 @@ class Losses(NamedTuple):
         return self.with_history / self.without - 1
 
 
-def _losses(table, history, rate):
+def _losses(table, given):
     """Return the loss of the true rates, and that of what was served."""
-    result = stream_ftrl.fit(settings(history, rate), table, label="click", time="time")
+    result = stream_ftrl.fit(given, table, label="click", time="time")
     columns = result.predictions
     served = ~np.isnan(columns["served_prediction"])
     true = table["rate"].to_numpy()[columns["row"][served]]

@@ -20,7 +20,7 @@ from stream_ftrl.config.events import (
 from stream_ftrl.config.settings import MetricsSettings, SamplingSettings, Settings
 from stream_ftrl.errors import SettingsError
 from stream_ftrl.events.explaining import explain_parse_error
-from stream_ftrl.events.features import ALL_OTHERS, field_id
+from stream_ftrl.events.features import ALL_OTHERS, FeatureSpec, field_id
 from stream_ftrl.events.parse_errors import MAX_NUMBER, ParseError
 from stream_ftrl.metrics.recent import RecentExamples
 from stream_ftrl.tables.columns import Column, Kind, blobs_of, json_of, matches, objects
@@ -41,6 +41,7 @@ from stream_ftrl.tools.check.fields import (
     words,
 )
 from stream_ftrl.tools.check.findings import PROFILED, never_occur
+from stream_ftrl.tools.inputs import refuse_history
 from stream_ftrl.trainer.featurizer import Featurizer
 from stream_ftrl.trainer.leaks import Leak, LeakWatch
 
@@ -262,6 +263,9 @@ def sample_table(
         numbers = {f"{path}.{column}": found for column, found in numbers.items()}
     settings = settings.model_copy(update={"impressions": events})
     timed = any(row[TIMESTAMP] for row in rows)
+    if not timed:
+        remedy = f"{name} has none. Name its column of times with --time"
+        refuse_history([FeatureSpec.of(settings)], remedy)
     return TableSample(data, name, size, label, settings, timed, rows, numbers)
 
 

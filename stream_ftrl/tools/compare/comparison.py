@@ -14,7 +14,7 @@ from stream_ftrl.batches import Bools, Floats, LabelledRows
 from stream_ftrl.config.events import FeatureSettings
 from stream_ftrl.config.settings import Settings
 from stream_ftrl.events.entries import picked
-from stream_ftrl.events.features import FeatureSpec
+from stream_ftrl.events.features import FeatureSpec, field_id
 from stream_ftrl.events.hasher import Hasher
 from stream_ftrl.events.names import Names
 from stream_ftrl.events.schema import Schema
@@ -187,7 +187,9 @@ class _SameFeatures:
         settings = trained[0].variant.settings
         spec = FeatureSpec.of(settings)
         self.checksum = 0
-        self.histories = spec.histories
+        self.with_history: set[str] = set()
+        """The fields with history that have occurred."""
+        self._spec = spec
         self._hasher = Hasher(spec, absence_keys(settings)) if rehash else None
         self._names = Names(spec, settings.features)
         self._recent = RecentExamples()
@@ -206,6 +208,9 @@ class _SameFeatures:
             self.leaks.follow()
         for column in (rows.features.keys, rows.features.values, rows.features.interacts):
             self.checksum = zlib.crc32(column.data, self.checksum)
+        for name in set(self._spec.with_history) - self.with_history:
+            if field_id(name) in rows.features.fields:
+                self.with_history.add(name)
         self.lineup.submit(Arrivals(rows, at_first, batch.examples.early))
 
 
@@ -314,7 +319,7 @@ class Comparison:
                 unreadable,
             )
         for one, other in combinations(self._groups, 2):
-            if one.checksum == other.checksum != 0 and one.histories == other.histories:
+            if one.checksum == other.checksum != 0 and one.with_history == other.with_history:
                 log.warning(
                     "%s and %s give the same features on these events. "
                     "Check the field's name: `stream-ftrl check` lists those that events have.",

@@ -119,8 +119,10 @@ class QualityGate(Gate):
         spec = served.version.header.spec
         same_features = spec.hashes_as(self._spec)
         weights = without_fresh_layer(served)
+        history = PublishedHistory(served.version)
         self._served = ServedVersion(
             weights=weights,
+            history=history,
             watermark=manifest.clock or 0,
             same_features=same_features,
             is_related=same_features,
@@ -131,7 +133,6 @@ class QualityGate(Gate):
         self._with_other_features = None
         if not same_features:
             absences = {name: absence_key(name) for name in served.version.header.first_places}
-            history = PublishedHistory(served.version)
             self._with_other_features = Hasher(spec, absences), history, Predictor(weights)
 
     def renumber(self, version: int) -> None:

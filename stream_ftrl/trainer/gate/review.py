@@ -31,6 +31,7 @@ class ServedVersion(NamedTuple):
     """The version to judge against. It lacks the fresh layer, which may have met a flood."""
 
     weights: SortedWeights
+    history: PublishedHistory
     watermark: int
     same_features: bool
     is_related: bool
@@ -50,8 +51,10 @@ class Review:
     ) -> None:
         """`traffic` is what the gate knew when the last version passed."""
         self._settings = settings.weights.gate
+        self._lag = settings.lag
         self._checks_fresh_layer = fresh_layer_waits(settings)
         self._clock = HoldClock.of(settings, span.stop - 1)
+        self._has_history = any(field.history for field in settings.features.values())
         self._features = [rows.features for rows in sample.batches]
         self._progressive = logit(sample.predictions[:, PROGRESSIVE])
         labels = Labels.of(sample.batches)
@@ -67,12 +70,21 @@ class Review:
         """Return the served version as the rival, and leave out what it has not predicted."""
         if served.same_features:
             logits = logits_of(served.weights, self._features)
+            is_beyond = self._labels.watermarks > served.watermark + self._lag
+            if self._has_history and is_beyond.any():  # they have a newer history than it serves
+                own = self._with_own_history(served.weights, served.history)
+                logits = np.where(is_beyond, own, logits)
         else:
             logits = logit(sample.predictions[:, AS_SERVED])
             self._labels = self._labels.only(~np.isnan(logits))
             logits = np.nan_to_num(logits)
         has_learnt = self._labels.watermarks <= served.watermark
         return Rival("the served version", logits, has_learnt, not served.is_related)
+
+    def _with_own_history(self, weights: SortedWeights, history: PublishedHistory) -> Column:
+        """Return a version's logits, with its history in place of that of the examples."""
+        rows = [history.added_to(without_history(each)) for each in self._features]
+        return logits_of(weights, rows)
 
     def _constant(self) -> Rival:
         labels = self._labels
@@ -102,7 +114,7 @@ class Review:
         plain = version.weights
         model = logits_of(plain, self._features)
         traffic = structs.replace(self._traffic, jumps=self._traffic.jumps | new)
-        to_hold = self._with_latest_history(version, model, traffic.jumps.keys() - {ALL})
+        to_hold = self._logits_to_hold(version, model, traffic.jumps.keys() - {ALL})
         holds = hold(traffic, self._labels, self._counts, to_hold, self._clock)
         traffic = TrafficProfile(jumps=holds.jumps)
         candidate = model
@@ -123,17 +135,15 @@ class Review:
             corrections = corrections.beside(allowed)
         return Clearance(plain, corrections, traffic)
 
-    def _with_latest_history(self, version: Version, logits: Column, slices: set[int]) -> Column:
+    def _logits_to_hold(self, version: Version, logits: Column, slices: set[int]) -> Column:
         """Return the logits, with the version's own history for the examples of these slices.
 
         Examples have the history of a lag before them, which knows less of a jump than is served.
         """
-        if not (slices and version.header.spec.with_history):
+        if not (self._has_history and slices):
             return logits
-        history = PublishedHistory(version)
-        rows = [history.added_to(without_history(each)) for each in self._features]
-        has_jumped = sum(map(self._counts.values, slices)) > 0
-        return np.where(has_jumped, logits_of(version.weights, rows), logits)
+        own = self._with_own_history(version.weights, PublishedHistory(version))
+        return np.where(sum(map(self._counts.values, slices)) > 0, own, logits)
 
     def _past(self, traffic: TrafficProfile, new: dict[int, Jump]) -> SliceHistory:
         """Return the slices' counts. That of a slice which has jumped begins anew."""
