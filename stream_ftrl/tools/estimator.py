@@ -139,8 +139,8 @@ class FTRLClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
         }
         overrides = [f"model.{key}={value}" for key, value in replaced.items() if value is not None]
         settings = build_settings(tree | {"features": features, "model": self.model}, overrides)
-        remedy = "FTRLClassifier takes none. Use `stream_ftrl.fit` with `time`"
-        refuse_history([FeatureSpec.of(settings)], remedy)
+        remedy = "Use `stream_ftrl.fit` with `time`"
+        refuse_history([FeatureSpec.of(settings)], "FTRLClassifier", remedy)
         return settings
 
     def _table(self, X: Any, reset: bool) -> Any:

@@ -179,8 +179,7 @@ def open_table(
             "0, -1 and false are negatives."
         )
     if feed.last_time is None:
-        remedy = f"{feed.name} has none. Name its column of times with --time"
-        refuse_history([FeatureSpec.of(settings), *variants], remedy)
+        refuse_history([FeatureSpec.of(settings), *variants], feed.name)
     learnt_until = _learnt_until(fork)
     _warn_if_repeats_are_unknown(fork, timed=feed.last_time is not None)
     if feed.last_time is None:
@@ -198,12 +197,14 @@ def open_table(
     return feed, PassInput(feed, served, fork, known, is_table=True)
 
 
-def refuse_history(specs: Sequence[FeatureSpec], remedy: str) -> None:
-    """Refuse a field with history, for rows that have no times."""
+def refuse_history(
+    specs: Sequence[FeatureSpec], source: str, remedy: str = "Name its column of times with --time"
+) -> None:
+    """Refuse a field with history, for a source whose rows have no times."""
     if names := [name for spec in specs for name in spec.with_history]:
         raise SettingsError(
             f"features.{names[0]}: history needs each row's time, to know which labels came "
-            f"before it. {remedy}, or take `history` out."
+            f"before it. {source} has none. {remedy}, or take `history` out."
         )
 
 

@@ -19,10 +19,6 @@ from stream_ftrl.snapshots.manifests import Forgotten
 log = logging.getLogger(__name__)
 
 _MOST_COMBINATIONS = 2**22
-_MAY_HOLD = (
-    "the cross %s may hold forgotten values of %s until they expire, since the model lacks values "
-    "of its other parts, or has too many to try."
-)
 
 
 def all_keys(forgotten: Forgotten) -> Hashes:
@@ -48,10 +44,8 @@ def traces(
     held = np.sort(held)
     unknown = held[~among(held, np.sort(model.keys()))]
     for name, parts in crosses.items():
-        if _outlives_parts(fields[name], model):
-            log.warning(_MAY_HOLD, name, ", ".join(sorted(forgotten.keys() & parts)))
         for field in forgotten.keys() & parts:
-            values = _other_values(name, parts, field, forgotten, model, unknown)
+            values = _other_values(name, fields[name], field, forgotten, model, unknown)
             for keys in _crossings(name, parts, field, forgotten[field], values):
                 found.append(keys[among(keys, held)])
     return np.unique(np.concatenate(found))
@@ -66,7 +60,7 @@ def _outlives_parts(cross: FeatureSettings, model: Model) -> bool:
 
 def _other_values(
     name: str,
-    parts: tuple[str, ...],
+    cross: FeatureSettings,
     field: str,
     forgotten: Forgotten,
     model: Model,
@@ -77,13 +71,18 @@ def _other_values(
     They are the model's, the forgotten ones, and if that is cheap the `unknown` ones: keys of any
     field that the model lacks, such as those that have expired since a version was published.
     """
-    learnt = {part: model.keys(field_id(part)) for part in parts if part != field}
+    learnt = {part: model.keys(field_id(part)) for part in cross.of if part != field}
     gone = {part: np.array(forgotten.get(part, ()), np.uint64) for part in learnt}
     known = {part: np.union1d(keys, gone[part]) for part, keys in learnt.items()}
     sizes = list(map(len, known.values()))
     are_too_many = math.prod(sizes) > max([_MOST_COMBINATIONS, *sizes])
-    if are_too_many or not all(map(len, learnt.values())):
-        log.warning(_MAY_HOLD, name, field)
+    if are_too_many or not all(map(len, learnt.values())) or _outlives_parts(cross, model):
+        log.warning(
+            "the cross %s may hold forgotten values of %s until they expire, since the model lacks "
+            "values of its other parts, or has too many to try.",
+            name,
+            field,
+        )
     if are_too_many:
         return {part: keys[:0] for part, keys in learnt.items()}
     widened = math.prod(size + len(unknown) for size in sizes)

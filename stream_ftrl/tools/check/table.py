@@ -264,8 +264,7 @@ def sample_table(
     settings = settings.model_copy(update={"impressions": events})
     timed = any(row[TIMESTAMP] for row in rows)
     if not timed:
-        remedy = f"{name} has none. Name its column of times with --time"
-        refuse_history([FeatureSpec.of(settings)], remedy)
+        refuse_history([FeatureSpec.of(settings)], name)
     return TableSample(data, name, size, label, settings, timed, rows, numbers)
 
 

@@ -63,7 +63,7 @@ class QualityGate(Gate):
         self._traffic = TrafficProfile()
         self._served_number = 0
         self._served_examples = 0
-        self._with_other_features: tuple[Hasher, PublishedHistory, Predictor] | None = None
+        self._with_other_features: tuple[Hasher, Predictor] | None = None
         """The served version, while it has other features than ours."""
         self.restart({})
         if served:
@@ -75,10 +75,10 @@ class QualityGate(Gate):
 
     def observe(self, events: Blobs, rows: LabelledRows, predictions: Floats) -> None:
         as_served = np.full(rows.size, np.nan, np.float32)
-        if self._with_other_features:
-            hasher, history, predictor = self._with_other_features
+        if self._served and self._with_other_features:
+            hasher, predictor = self._with_other_features
             valid, parse_errors = hasher.hash(events)
-            as_served[parse_errors == 0] = predictor.predict(history.added_to(valid))
+            as_served[parse_errors == 0] = predictor.predict(self._served.history.added_to(valid))
         self._recent.add(rows, np.column_stack([predictions, as_served]))
         self._clicks += int(np.count_nonzero(rows.labels))
         self._labels.keep(events)
@@ -119,10 +119,9 @@ class QualityGate(Gate):
         spec = served.version.header.spec
         same_features = spec.hashes_as(self._spec)
         weights = without_fresh_layer(served)
-        history = PublishedHistory(served.version)
         self._served = ServedVersion(
             weights=weights,
-            history=history,
+            history=PublishedHistory(served.version),
             watermark=manifest.clock or 0,
             same_features=same_features,
             is_related=same_features,
@@ -133,7 +132,7 @@ class QualityGate(Gate):
         self._with_other_features = None
         if not same_features:
             absences = {name: absence_key(name) for name in served.version.header.first_places}
-            self._with_other_features = Hasher(spec, absences), history, Predictor(weights)
+            self._with_other_features = Hasher(spec, absences), Predictor(weights)
 
     def renumber(self, version: int) -> None:
         if self.state.accepted_at == self._served_number:

@@ -7,6 +7,7 @@ from msgspec import structs
 
 from stream_ftrl.batches import Correction, Span
 from stream_ftrl.config.settings import Settings
+from stream_ftrl.events.features import FeatureSpec
 from stream_ftrl.events.history import without_history
 from stream_ftrl.metrics.chance import log_odds
 from stream_ftrl.metrics.recent import Sample
@@ -54,7 +55,7 @@ class Review:
         self._lag = settings.lag
         self._checks_fresh_layer = fresh_layer_waits(settings)
         self._clock = HoldClock.of(settings, span.stop - 1)
-        self._has_history = any(field.history for field in settings.features.values())
+        self._has_history = bool(FeatureSpec.of(settings).with_history)
         self._features = [rows.features for rows in sample.batches]
         self._progressive = logit(sample.predictions[:, PROGRESSIVE])
         labels = Labels.of(sample.batches)
