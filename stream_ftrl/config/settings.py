@@ -22,6 +22,7 @@ from stream_ftrl.config.events import (
     history_name,
     is_position,
 )
+from stream_ftrl.config.experiment import ExperimentSettings
 from stream_ftrl.config.model import ModelSettings
 from stream_ftrl.errors import SettingsError
 
@@ -198,6 +199,7 @@ class Settings(Section):
     examples: ExamplesSettings = ExamplesSettings()
     dead_letters: DeadLetterSettings = DeadLetterSettings()
     metrics: MetricsSettings = MetricsSettings()
+    experiment: ExperimentSettings = ExperimentSettings()
     logs: LogSettings = LogSettings()
 
     @model_validator(mode="after")
