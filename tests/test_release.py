@@ -94,7 +94,7 @@ def json_keys(body):
 
 
 def routes():
-    for route in Routes({"x": None}, None, Guards("", 1, 1), None).application().routes:
+    for route in Routes({"x": None}, None, 0, Guards("", 1, 1), None).application().routes:
         yield from (f"{method} {route.path}" for method in sorted(route.methods - {"HEAD"}))
     for path, methods in description(1, guarded=True)["paths"].items():
         if post := methods.get("post"):

@@ -33,6 +33,7 @@ _COMMANDS = (
     passes.compare,
     serving.score,
     serving.serve,
+    serving.evaluate,
     live.produce,
     live.join,
     live.train,

@@ -18,6 +18,7 @@ from pydantic import BaseModel, ValidationError
 from pydantic.fields import FieldInfo
 
 from stream_ftrl.config.events import KINDS, OPERATORS, FeatureSettings
+from stream_ftrl.config.experiment import ArmSettings, ExperimentSettings
 from stream_ftrl.config.settings import CLIENT_SECTIONS, Settings
 from stream_ftrl.errors import SettingsError
 
@@ -78,13 +79,29 @@ class _TextLoader(yaml.SafeLoader):
 
 def load_settings(path: Path, overrides: Sequence[str] | None = None) -> Settings:
     """Read and check a settings file, with `KEY=VALUE` overrides applied."""
+    return build_settings(_read_tree(path), overrides)
+
+
+def load_experiment(path: Path, overrides: Sequence[str] | None = None) -> ExperimentSettings:
+    """Read and check the `experiment` of a settings file, which need hold nothing else."""
+    tree = _read_tree(path)
+    for override in overrides or ():
+        tree = _override(tree, override)
+    any_model = {"name": "any", "features": {"*": "category"}}
+    experiment = build_settings(any_model | {"experiment": tree.get("experiment")}).experiment
+    if not experiment.arms:
+        raise SettingsError(f"{path} has no experiment.arms")
+    return experiment
+
+
+def _read_tree(path: Path) -> dict[str, Any]:
     try:
         tree = _parse(path.read_bytes(), str(path))
     except OSError as error:
         raise SettingsError(f"cannot read {path}: {error.strerror}") from None
     if not isinstance(tree, dict):
         raise SettingsError(f"{path} must hold settings as `key: value` lines")
-    return build_settings(tree, overrides)
+    return tree
 
 
 def build_settings(tree: Mapping[str, Any], overrides: Sequence[str] | None = None) -> Settings:
@@ -295,6 +312,8 @@ def _fields_at(location: list[str]) -> dict[str, FieldInfo]:
     """Return the settings of the section at a location, or none if no section is there."""
     if len(location) == 2 and location[0] == "features":
         return FeatureSettings.model_fields
+    if len(location) == 3 and location[:2] == ["experiment", "arms"]:
+        return ArmSettings.model_fields
     fields = Settings.model_fields
     for part in location:
         inner = fields[part].annotation if part in fields else None

@@ -1,76 +1,48 @@
-"""Thompson sampling over a formula, and the chance that it chooses what it chose.
+"""Thompson sampling over a formula, and the chance that it puts a candidate at a place.
 
 Each model adds one normal draw to each candidate's logit. Scores are then independent across
-candidates, so a candidate is chosen with the chance that its score beats the count-th best of the
-others. That is estimated by comparing each of its own draws with that bar in each of many rounds.
+candidates, so a candidate is among the first k with the chance that its score beats the k-th best
+of the others. That is estimated by comparing each of many draws of its own with that bar, in each
+of many *rounds* in which all candidates are drawn.
 
-The size of a draw comes from the candidate's explored fields. The weights give each value the
-precision n that its examples lend to its log odds, and each field the spread s of its values. The
-value then has the variance 1 / (1 / s^2 + 4 n), and a row's variance is the sum over its entries,
-each times x^2.
-
-So a newcomer's draws have their full size, and a well-known value's half of it. Full draws for all
-spend more clicks on values that are known to be second best than they win back.
+A *uniform share* of the requests gets a random slate instead, so that no chance is near 0.
 """
 
 from functools import cache
+from numbers import Real
 from statistics import NormalDist
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
-from stream_ftrl.batches import NO_ROWS, Features, Floats, Ints
-from stream_ftrl.events.features import field_id
-from stream_ftrl.kernels import inline, kernel
+from stream_ftrl.batches import Floats, Ints
+from stream_ftrl.errors import SettingsError
+from stream_ftrl.kernels import inline, kernel, subroutine
 from stream_ftrl.serving.formula import Columns, Formula
-from stream_ftrl.snapshots.weights.file import Version
-from stream_ftrl.snapshots.weights.rows import ABSENT, Indexed, find
 
-_CONFIDENCE = 4  # the factor of n
-_OWN_DRAWS = 1024
+NO_ROW = -1
+"""In place of a chosen row: the candidate is not among those that can be chosen."""
+
 _SHUFFLES = 2**17  # draws that are made once, since making them costs more than all the rest
+_LONG_SLATE = 16
 
 
-class Uncertainty:
-    """How unsure a version is of each row's logit, going by its explored fields."""
+class Effort(NamedTuple):
+    """How many draws an estimate of chances takes."""
 
-    def __init__(self, version: Version) -> None:
-        self._precisions = Indexed.of(version.weights.evidence)
-        self._spreads = {field_id(name): s for name, s in version.header.spreads.items()}
-        self.explores = bool(self._spreads)
-
-    def variances(self, features: Features) -> NDArray[np.float64]:
-        total = np.zeros(features.size)
-        for field, spread in self._spreads.items():
-            _add_variances(features, field, spread, self._precisions, total)
-        return total
+    rounds: int
+    own_draws: int
 
 
-def prepare_uncertainty() -> None:
-    """Loads the kernel, which the first request would wait for."""
-    _add_variances(NO_ROWS.features, 0, 1.0, Indexed.none(), np.zeros(0))
-
-
-@kernel
-def _add_variances(
-    features: Features,
-    field: int,
-    spread: float,
-    precisions: Indexed,
-    total: NDArray[np.float64],
-) -> None:
-    for row in range(len(total)):
-        for entry in range(features.starts[row], features.starts[row + 1]):
-            if features.fields[entry] == field:
-                at = find(precisions, features.keys[entry])
-                known = 0.0 if at == ABSENT else precisions.values[at, 0]
-                precision = 1 / spread**2 + _CONFIDENCE * known
-                total[row] += features.values[entry] ** 2 / precision
+ROUGH = Effort(rounds=16, own_draws=128)
+_FEW_CANDIDATES = Effort(rounds=256, own_draws=1024)
+_MANY_CANDIDATES = Effort(rounds=64, own_draws=1024)  # the bar that many set varies less
+_NO_DRAWS = Effort(rounds=1, own_draws=1)
 
 
 class Candidates(NamedTuple):
-    """The candidates that can be chosen."""
+    """Candidates, of one request or of several."""
 
     formula: Formula
     columns: Columns
@@ -78,22 +50,48 @@ class Candidates(NamedTuple):
     deviations: dict[str, Floats]
     """Of each candidate's logit, by the name of a model that is unsure."""
 
+    @classmethod
+    def of(cls, formula: Formula, columns: Columns, variances: Columns, valid: Ints) -> Self:
+        """Return the `valid` candidates. A model that is sure of them all gets no draws."""
+        deviations = {
+            name: np.sqrt(each[valid], dtype=np.float32)
+            for name, each in variances.items()
+            if each[valid].any()
+        }
+        return cls(formula, {name: each[valid] for name, each in columns.items()}, deviations)
+
+    @property
+    def size(self) -> int:
+        return len(self.columns[self.formula.models[0]])
+
     def take(self, rows: Ints) -> "Candidates":
         columns = {name: column[rows] for name, column in self.columns.items()}
         return Candidates(self.formula, columns, {n: d[rows] for n, d in self.deviations.items()})
 
     def scores(self, draws: Floats) -> NDArray[np.float64]:
-        """By candidate and round, from standard normal draws by model, candidate and round."""
+        """Return scores by candidate and round, of normal draws by model, candidate and round."""
         columns = {name: column[:, None] for name, column in self.columns.items()}
         for (name, deviation), draw in zip(self.deviations.items(), draws, strict=True):
-            shrinks, drawn = draw * -deviation[:, None], np.empty((len(deviation), draw.shape[1]))
+            shrinks = draw * -deviation[:, None]
             with np.errstate(over="ignore"):
                 np.exp(shrinks, out=shrinks)  # in float32, which is several times as fast
-            _move(self.columns[name], shrinks, drawn)
-            columns[name] = drawn
-        scores = self.formula(columns)
+            columns[name] = np.empty(shrinks.shape)
+            _move(self.columns[name], shrinks, columns[name])
+        scores = np.ascontiguousarray(self.formula(columns))
         _demote_undefined(scores.reshape(-1))
         return scores
+
+    def stratified_scores(self, width: int, rng: np.random.Generator) -> NDArray[np.float64]:
+        """Return `width` scores of each candidate, from the normal's quantiles in random orders."""
+        shape = len(self.deviations), self.size
+        orders = max(_SHUFFLES // width, 1 << (shape[0] * shape[1]).bit_length())
+        return self.scores(_shuffles(orders, width)[rng.choice(orders, shape, replace=False)])
+
+
+@cache
+def _shuffles(rows: int, width: int) -> Floats:
+    quantiles = np.array([NormalDist().inv_cdf((at + 0.5) / width) for at in range(width)], "f4")
+    return np.random.default_rng(0).permuted(np.tile(quantiles, (rows, 1)), axis=1)
 
 
 @kernel
@@ -110,35 +108,185 @@ def _demote_undefined(scores: NDArray[np.float64]) -> None:
         scores[at] = scores[at] if abs(scores[at]) < np.inf else -np.inf
 
 
+class Slates(NamedTuple):
+    """What was chosen in some requests, whose candidates stand one after another."""
+
+    starts: Ints
+    """The row of each request's first candidate, and then the end of the last."""
+    chosen: Ints
+    """The rows of each request's slate, best first."""
+    chosen_starts: Ints
+    """Where each request's slate starts in `chosen`, and then the end of the last."""
+
+
+class Chances(NamedTuple):
+    """How likely a policy is to show some slates' items, and any candidate at all."""
+
+    at_place: NDArray[np.float64]
+    """For each chosen row: the chance that it is at the place where it was."""
+    in_slate: NDArray[np.float64]
+    """For each chosen row: the chance that it is at any place of a slate as long."""
+    shown: NDArray[np.float64]
+    """For each candidate: a rougher estimate of the same, which is the share of the rounds."""
+    places: NDArray[np.float64]
+    """For each candidate: the mean over the rounds of its place, or of 0 if it has none."""
+
+
+def checked_share(uniform: object) -> float:
+    """Return a caller's uniform share, or refuse it."""
+    if not (isinstance(uniform, Real) and 0 <= float(uniform) <= 1):
+        raise SettingsError(f"uniform must be a share from 0 to 1, and is {uniform!r}.")
+    return float(uniform)
+
+
 def best(scores: NDArray[np.float64], count: int) -> Ints:
-    """Of equal scores, the earlier wins."""
+    """Return the rows of the highest scores. Of equal ones, the earlier wins."""
     return np.argsort(-scores, kind="stable")[:count]
 
 
 def sample(
-    candidates: Candidates, count: int, rng: np.random.Generator
-) -> tuple[Ints, list[float]]:
-    """The chosen rows, best first, and the chance of each to be among the chosen."""
-    models, size = len(candidates.deviations), len(next(iter(candidates.deviations.values())))
-    draws = rng.standard_normal((models, size, 1), np.float32)
-    chosen = best(candidates.scores(draws)[:, 0], count)
-    if count >= size:
-        return chosen, [1.0] * size
-    turns = 256 if size <= 60 else 64  # the bar that many candidates set varies less
-    rounds = candidates.scores(_stratified(models, size, turns, rng))
-    own = np.sort(candidates.take(chosen).scores(_stratified(models, 1, _OWN_DRAWS, rng)))
-    wins, heaps = np.zeros(count, np.int64), np.empty((turns, count + 1), np.int64)
-    _find_leaders(rounds, heaps, np.empty(turns))
-    _count_wins(rounds, heaps, chosen, own, wins)
-    # The draw that won counts too, so that no estimate is 0.
-    return chosen, ((wins / turns + 1) / (_OWN_DRAWS + 1)).tolist()
+    candidates: Candidates, count: int, uniform: float, rng: np.random.Generator
+) -> tuple[Ints, list[float], list[float]]:
+    """Return the chosen rows, best first, the chance of each to be chosen, and at its place."""
+    size = candidates.size
+    count = min(count, size)
+    if uniform and rng.random() < uniform:
+        chosen = rng.choice(size, count, replace=False)
+    else:
+        draws = rng.standard_normal((len(candidates.deviations), size, 1), np.float32)
+        chosen = best(candidates.scores(draws)[:, 0], count)
+    effort = _FEW_CANDIDATES if size <= 60 else _MANY_CANDIDATES
+    if count == size > _LONG_SLATE:  # all are chosen for certain, and only their order is drawn
+        effort = ROUGH
+    slate = Slates(np.array([0, size]), chosen, np.array([0, count]))
+    found = chances(candidates, slate, uniform, effort, rng)
+    least = 0 if uniform else 1 / (effort.own_draws + 1)  # it was chosen, so its chance is not 0
+    return chosen, found.in_slate.clip(least, 1).tolist(), found.at_place.clip(least, 1).tolist()
+
+
+def chances(
+    candidates: Candidates, slates: Slates, uniform: float, effort: Effort, rng: np.random.Generator
+) -> Chances:
+    """Estimate how likely these slates' items are. Without draws, the chances are exact."""
+    if not candidates.deviations:
+        effort = _NO_DRAWS
+    rounds = candidates.stratified_scores(effort.rounds, rng)
+    own = np.sort(candidates.take(slates.chosen).stratified_scores(effort.own_draws, rng))
+    found = Chances(*np.zeros((2, len(own))), *np.zeros((2, len(rounds))))
+    leaders = np.empty(len(rounds) + 1, np.int64)
+    _add_chances(rounds, own, slates, uniform, leaders, found)
+    return found
 
 
 def prepare_sampling() -> None:
-    """Loads the kernels and makes the draws, which the first request would wait for."""
-    for size in (2, 100):
-        columns, deviations = {"p": np.full(size, 0.5)}, {"p": np.ones(size, np.float32)}
-        sample(Candidates(Formula(None, ["p"]), columns, deviations), 1, np.random.default_rng(0))
+    """Load the kernels and make the draws, which the first request would wait for."""
+    formula = Formula(None, ["p"])
+    for size, count in (2, 1), (100, 1), (100, 100):
+        candidates = Candidates(formula, {"p": np.full(size, 0.5)}, {"p": np.ones(size, "f4")})
+        sample(candidates, count, 0.0, np.random.default_rng(0))
+
+
+@kernel
+def _add_chances(
+    rounds: NDArray[np.float64],
+    own: NDArray[np.float64],
+    slates: Slates,
+    uniform: float,
+    buffer: Ints,
+    out: Chances,
+) -> None:
+    """Add up each request's chances. `own` has the sorted draws of each chosen row."""
+    of_round = (1 - uniform) / rounds.shape[1]
+    of_draw = of_round / own.shape[1]
+    for request in range(len(slates.starts) - 1):
+        start = slates.starts[request]
+        size = slates.starts[request + 1] - start
+        first = slates.chosen_starts[request]
+        count = min(slates.chosen_starts[request + 1] - first, size)
+        leaders = buffer[: min(count + 1, size)]
+        for turn in range(rounds.shape[1] if count else 0):
+            scores = rounds[:, turn]
+            _find_leaders(scores, start, start + size, leaders)
+            for place in range(count):
+                out.shown[leaders[place]] += of_round
+                out.places[leaders[place]] += of_round * place
+            for item in range(first, slates.chosen_starts[request + 1]):
+                row = slates.chosen[item]
+                if row != NO_ROW:
+                    place = item - first
+                    wins = _wins(own[item], row, scores, leaders, place)
+                    higher = _wins(own[item], row, scores, leaders, place - 1) if place else 0
+                    out.at_place[item] += of_draw * (wins - higher)
+                    if place != count - 1:
+                        wins = _wins(own[item], row, scores, leaders, count - 1)
+                    out.in_slate[item] += of_draw * wins
+        _add_uniform(slates, request, count, uniform, out)
+
+
+@inline
+def _add_uniform(slates: Slates, request: int, count: int, uniform: float, out: Chances) -> None:
+    """Add the chances of a random slate, in which any candidate is as likely at any place."""
+    start = slates.starts[request]
+    stop = slates.starts[request + 1]
+    chance = uniform / (stop - start)
+    for row in range(start, stop):
+        out.shown[row] += chance * count
+        out.places[row] += chance * count * (count - 1) / 2
+    first = slates.chosen_starts[request]
+    for item in range(first, slates.chosen_starts[request + 1]):
+        if slates.chosen[item] != NO_ROW:
+            out.at_place[item] += chance * (item - first < count)
+            out.in_slate[item] += chance * count
+
+
+@inline
+def _wins(
+    draws: NDArray[np.float64], row: int, scores: NDArray[np.float64], leaders: Ints, place: int
+) -> int:
+    """Count a row's sorted draws that would put it at this place of a round, or higher."""
+    if place >= len(leaders) - 1:  # there are too few others to keep it out
+        return len(draws)
+    is_ahead = not _is_worse(scores, row, leaders[place])
+    rival = leaders[place + is_ahead]
+    low = 0
+    high = len(draws)
+    while low < high:
+        middle = (low + high) // 2
+        if _beats(draws[middle], row, scores[rival], rival):
+            high = middle
+        else:
+            low = middle + 1
+    return len(draws) - low
+
+
+@subroutine
+def _find_leaders(scores: NDArray[np.float64], start: int, stop: int, leaders: Ints) -> None:
+    """Fill `leaders` with the best of the rows from `start` up to `stop`, in order: a heap sort."""
+    for at in range(len(leaders) - 1, -1, -1):
+        _sink(scores, leaders, at, start + at)
+    bar = scores[leaders[0]]
+    for row in range(start + len(leaders), stop):
+        if scores[row] > bar:
+            _sink(scores, leaders, 0, row)
+            bar = scores[leaders[0]]
+    for last in range(len(leaders) - 1, 0, -1):
+        row = leaders[last]
+        leaders[last] = leaders[0]
+        _sink(scores, leaders[:last], 0, row)
+
+
+@inline
+def _sink(scores: NDArray[np.float64], heap: Ints, at: int, row: int) -> None:
+    """Put the row at this index of a heap whose root is its worst, or as far below as it must."""
+    while 2 * at + 1 < len(heap):
+        child = 2 * at + 1
+        if child + 1 < len(heap) and _is_worse(scores, heap[child + 1], heap[child]):
+            child += 1
+        if _is_worse(scores, row, heap[child]):
+            break
+        heap[at] = heap[child]
+        at = child
+    heap[at] = row
 
 
 @inline
@@ -149,63 +297,3 @@ def _beats(score: float, row: int, other_score: float, other: int) -> bool:
 @inline
 def _is_worse(scores: NDArray[np.float64], row: int, other: int) -> bool:
     return _beats(scores[other], other, scores[row], row)
-
-
-@inline
-def _sink(scores: NDArray[np.float64], heap: Ints, at: int, row: int) -> None:
-    """Puts the row at this index of a heap whose root is its worst, or as far below as it must."""
-    while 2 * at + 1 < len(heap):
-        child = 2 * at + 1
-        if child + 1 < len(heap) and _is_worse(scores, heap[child + 1], heap[child]):
-            child += 1
-        if _is_worse(scores, row, heap[child]):
-            break
-        heap[at], at = heap[child], child
-    heap[at] = row
-
-
-@kernel
-def _find_leaders(rounds: NDArray[np.float64], heaps: Ints, bars: NDArray[np.float64]) -> None:
-    """Fills each round's heap with its best rows: the chosen, and at the root the next one."""
-    for turn in range(len(heaps)):
-        for row in range(heaps.shape[1] - 1, -1, -1):
-            _sink(rounds[:, turn], heaps[turn], row, row)
-        bars[turn] = rounds[heaps[turn, 0], turn]
-    for row in range(heaps.shape[1], len(rounds)):
-        for turn in range(len(heaps)):
-            if rounds[row, turn] > bars[turn]:
-                _sink(rounds[:, turn], heaps[turn], 0, row)
-                bars[turn] = rounds[heaps[turn, 0], turn]
-
-
-@kernel
-def _count_wins(
-    rounds: NDArray[np.float64], heaps: Ints, chosen: Ints, own: NDArray[np.float64], wins: Ints
-) -> None:
-    """For each chosen row, over all rounds: how many of its own sorted scores would be chosen."""
-    for turn in range(len(heaps)):
-        scores, first_out, last_in = rounds[:, turn], heaps[turn, 0], heaps[turn, 1]
-        if heaps.shape[1] > 2 and _is_worse(scores, heaps[turn, 2], last_in):
-            last_in = heaps[turn, 2]
-        for at, row in enumerate(chosen):
-            rival = first_out if _is_worse(scores, first_out, row) else last_in
-            low, high = 0, own.shape[1]
-            while low < high:
-                middle = (low + high) // 2
-                if _beats(own[at, middle], row, scores[rival], rival):
-                    high = middle
-                else:
-                    low = middle + 1
-            wins[at] += own.shape[1] - low
-
-
-def _stratified(models: int, size: int, width: int, rng: np.random.Generator) -> Floats:
-    """For each model and candidate, the normal's quantiles in an order of their own."""
-    shuffles = _shuffles(max(_SHUFFLES // width, 1 << (models * size).bit_length()), width)
-    return shuffles[rng.choice(len(shuffles), (models, size), replace=False)]
-
-
-@cache
-def _shuffles(rows: int, width: int) -> Floats:
-    quantiles = np.array([NormalDist().inv_cdf((at + 0.5) / width) for at in range(width)], "f4")
-    return np.random.default_rng(0).permuted(np.tile(quantiles, (rows, 1)), axis=1)

@@ -30,8 +30,8 @@ _OPERATORS = {
 class Formula:
     """Any name that is no model's is the path of a number in the request.
 
-    Those cannot be known at the start. So a slip is caught by what it does to the models: each must
-    be used, and no other name may be nearly a model's.
+    Those cannot be known at the start. So a slip is caught by what it does to the models: no other
+    name may be nearly a model's, and `check_all_used` finds a model that is left out.
 
     A model may have any name, such as `ads-ctr`, and that name always means the model.
     """
@@ -47,6 +47,7 @@ class Formula:
         self._placeholders: dict[str, str] = {}
         """The models' names, by the identifiers that Python is shown in their places."""
         self._root = self._term(self._parsed(models))
+        self.models = [name for name in models if name in self._names]
         self.numbers = [name for name in dict.fromkeys(self._names) if name not in models]
         self._check_names(models)
 
@@ -143,9 +144,9 @@ class Formula:
                         f"has {name!r}, which is no model. Did you mean {model!r}? "
                         "If it is a number of the request, give the model a name less like it"
                     )
+        if not self.models:
+            raise self._refusal(f"leaves out the model {models[0]!r}, and must use one")
         for model in models:
-            if model not in self._names:
-                raise self._refusal(f"leaves out the model {model!r}. Use it, or do not load it")
             if re.fullmatch(_NUMBER, model) and self._names.count(model) > 1:
                 raise self._refusal(
                     f"is ambiguous, since each {model} may be the model or a number. "
@@ -154,3 +155,13 @@ class Formula:
 
     def _refusal(self, cause: str) -> SettingsError:
         return SettingsError(f"the score {self.text!r} {cause}.")
+
+
+def check_all_used(models: Sequence[str], formulas: Sequence[Formula]) -> None:
+    """Refuse a model that none of the formulas uses."""
+    for model in models:
+        if not any(model in formula.models for formula in formulas):
+            texts = " or ".join(dict.fromkeys(repr(formula.text) for formula in formulas))
+            raise SettingsError(
+                f"the score {texts} leaves out the model {model!r}. Use it, or do not load it."
+            )

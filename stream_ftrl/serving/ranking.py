@@ -17,8 +17,6 @@ class Ranking(np.ndarray[tuple[int], np.dtype[np.float64]]):
     errors: Mapping[int, str] = MappingProxyType({})
     """By a candidate's index: why it has no prediction."""
     version: int = 0
-    variances: NDArray[np.float64] | None = None
-    """Of each logit, without what the candidates share. Only for a `Chooser` that explores."""
 
 
 class Scores(NamedTuple):
@@ -27,6 +25,7 @@ class Scores(NamedTuple):
     predictions: NDArray[np.float64]
     errors: dict[int, str]
     variances: NDArray[np.float64] | None
+    """Of each logit, without what the candidates share. Only for a `Chooser` that explores."""
     doubts: Bools
     """The candidates of which the model may read nothing."""
     why_unread: Callable[[int], str | None]
@@ -35,11 +34,15 @@ class Scores(NamedTuple):
 
     def ranking(self) -> Ranking:
         """Return the ranking of this model alone."""
-        return rankings([self])[0]
+        refuse_unread([self])
+        ranking = self.predictions.view(Ranking)
+        ranking.errors = dict(sorted(self.errors.items()))
+        ranking.version = self.version
+        return ranking
 
 
-def rankings(by_model: Sequence[Scores]) -> list[Ranking]:
-    """Return each model's ranking, in which the candidates that no model reads are refused."""
+def refuse_unread(by_model: Sequence[Scores]) -> None:
+    """Give the candidates that no model reads an error, and no prediction."""
     doubts = reduce(np.logical_and, [scores.doubts for scores in by_model])
     for index in doubts.nonzero()[0].tolist():
         causes = [scores.why_unread(index) for scores in by_model]
@@ -47,11 +50,3 @@ def rankings(by_model: Sequence[Scores]) -> list[Ranking]:
             for scores, cause in zip(by_model, causes, strict=True):
                 scores.predictions[index] = np.nan
                 scores.errors.setdefault(index, cause or "")
-    results = []
-    for scores in by_model:
-        ranking = scores.predictions.view(Ranking)
-        ranking.errors = dict(sorted(scores.errors.items()))
-        ranking.version = scores.version
-        ranking.variances = scores.variances
-        results.append(ranking)
-    return results

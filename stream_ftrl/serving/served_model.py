@@ -21,13 +21,13 @@ from stream_ftrl.events.explaining import explain_parse_error
 from stream_ftrl.events.features import field_id
 from stream_ftrl.events.hasher import Hasher
 from stream_ftrl.events.parse_errors import MAX_FEATURES, MAX_ITEMS, ParseError
-from stream_ftrl.serving.exploration import Uncertainty
 from stream_ftrl.serving.history import PublishedHistory
 from stream_ftrl.serving.predictor import Predictor
 from stream_ftrl.serving.ranking import Scores
 from stream_ftrl.serving.reading.as_logged import AsLogged
 from stream_ftrl.serving.reading.requests import Reader, Underlay, copy_budget
 from stream_ftrl.serving.reading.unknown_fields import UnknownFields
+from stream_ftrl.serving.uncertainty import Uncertainty
 from stream_ftrl.snapshots.weights.file import Version
 
 _NO_SLATE = FILTERED, ParseError.TOO_MANY_ITEMS

@@ -26,7 +26,7 @@ from stream_ftrl.events.schema import ROOT, Type
 from stream_ftrl.events.stream_hasher import StreamHasher
 from stream_ftrl.join.joiner import Joiner
 from stream_ftrl.model.model import Model
-from stream_ftrl.serving import exploration
+from stream_ftrl.serving import exploration, uncertainty
 from stream_ftrl.serving.predictor import Predictor
 from stream_ftrl.serving.served_model import ServedModel
 from stream_ftrl.snapshots.weights.file import Header, Version
@@ -61,7 +61,7 @@ def run_stage(stage: str) -> None:
         split_arrays(records)
         LineSource("warming", BytesIO(b"{}\n")).read()
         exploration.prepare_sampling()
-        exploration.prepare_uncertainty()
+        uncertainty.prepare_uncertainty()
         to_json(np.ones(1, np.float32))
     elif stage == "hash":
         (hasher := Hasher(FeatureSpec.of(settings))).hash(records.values)

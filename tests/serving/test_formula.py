@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from stream_ftrl import StreamFtrlError
-from stream_ftrl.serving.formula import Formula
+from stream_ftrl.serving.formula import Formula, check_all_used
 
 MODELS = ["click", "buy"]
 
@@ -93,4 +93,4 @@ def test_a_score_that_does_not_name_its_models_plainly_is_refused(text, models, 
 )
 def test_a_wrong_score_is_refused(text, cause):
     with pytest.raises(StreamFtrlError, match=cause):
-        Formula(text, MODELS)
+        check_all_used(MODELS, [Formula(text, MODELS)])

@@ -15,11 +15,12 @@ import shutil
 import signal
 import sys
 import threading
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import ExitStack, closing
 from ipaddress import ip_address
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import Any
 
 import msgspec
 import uvicorn
@@ -28,14 +29,15 @@ from uvicorn.config import STARTUP_FAILURE
 from uvicorn.supervisors import Multiprocess
 
 from stream_ftrl.batches import Blobs
+from stream_ftrl.config.experiment import ExperimentSettings
 from stream_ftrl.config.loading import load_settings
 from stream_ftrl.config.settings import LogSettings, Settings
 from stream_ftrl.errors import SettingsError, StreamFtrlError
 from stream_ftrl.events.listing import fields_at
 from stream_ftrl.metrics import logs
-from stream_ftrl.serving import exploration
+from stream_ftrl.serving import exploration, uncertainty
+from stream_ftrl.serving.arms import Arms
 from stream_ftrl.serving.chooser import decide
-from stream_ftrl.serving.formula import Formula
 from stream_ftrl.serving.http.connection import IDLE_SECONDS, Connection, listen
 from stream_ftrl.serving.http.metrics import SHARED_FOLDER, ServerMetrics
 from stream_ftrl.serving.http.routes import Guards, Routes
@@ -88,6 +90,9 @@ class Model(msgspec.Struct):
 class Plan(msgspec.Struct):
     models: list[Model]
     score: str | None
+    uniform: float
+    experiment: dict[str, Any]
+    """The section of the settings, as plain data."""
     overrides: list[str]
     max_body_bytes: int
     max_candidates: int
@@ -103,13 +108,16 @@ class Plan(msgspec.Struct):
             origins[name] = settings or path
         return origins
 
+    def arms(self, models: Iterable[str]) -> Arms:
+        return Arms(ExperimentSettings.model_validate(self.experiment), self.score, list(models))
+
     def application(
-        self, sources: Mapping[str, ModelSource], formula: Formula, labels: dict[str, str]
+        self, sources: Mapping[str, ModelSource], arms: Arms, labels: dict[str, str]
     ) -> Starlette:
         guards = Guards(token(), self.max_body_bytes, self.max_candidates)
         gc.freeze()  # a walk through all of Numba would stall a request
         sys.setswitchinterval(0.0005)
-        return Routes(sources, formula, guards, ServerMetrics(labels)).application()
+        return Routes(sources, arms, self.uniform, guards, ServerMetrics(labels)).application()
 
 
 def metric_labels(origins: Mapping[str, Settings | Path]) -> dict[str, str]:
@@ -140,12 +148,14 @@ def serve(plan: Plan, host: str, port: int, workers: int) -> None:
     # Uvicorn drains, and then passes the signal on to this handler.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
     origins = plan.origins()
-    formula = Formula(plan.score, list(origins))
+    arms = plan.arms(origins)
     labels = metric_labels(origins)
     followed = (each.logs for each in origins.values() if isinstance(each, Settings))
     logs.configure(log_settings := next(followed, LogSettings()))
-    if formula.numbers:
-        log.info("the score takes %s from each request", ", ".join(formula.numbers))
+    if numbers := dict.fromkeys(name for formula in arms.formulas for name in formula.numbers):
+        log.info("the score takes %s from each request", ", ".join(numbers))
+    for arm in arms.arms:
+        log.info("the arm %r chooses by %r", arm.name, arm.formula.text)
     with ExitStack() as stack:
         paths = {}
         if workers > 1:
@@ -159,12 +169,12 @@ def serve(plan: Plan, host: str, port: int, workers: int) -> None:
             for name in files_first
         }
         sources = {name: opened[name] for name in origins}
-        _warm_up(sources, formula)  # workers then find the kernels compiled
+        _warm_up(sources, arms)  # workers then find the kernels compiled
         listener = stack.enter_context(listen(host, port))
         config = uvicorn.Config(
             f"{__name__}:worker"
             if workers > 1
-            else lambda: plan.application(sources, formula, labels),
+            else lambda: plan.application(sources, arms, labels),
             factory=True,
             workers=workers,
             log_config=None,
@@ -196,9 +206,9 @@ def worker() -> Starlette:
     except OSError as error:
         log.error("cannot map the weights: %s", error)
         sys.exit(STARTUP_FAILURE)  # ends the server, whose port would accept and never answer
-    formula = Formula(orders.plan.score, list(sources))
-    _warm_up(sources, formula)
-    return orders.plan.application(sources, formula, orders.labels)
+    arms = orders.plan.arms(sources)
+    _warm_up(sources, arms)
+    return orders.plan.application(sources, arms, orders.labels)
 
 
 def _end_with_supervisor(weights_folder: str) -> None:
@@ -226,13 +236,15 @@ def _open(origin: Settings | Path, shared_path: str | None) -> ModelSource:
     return FollowingSource(topic, origin.client, math.inf, keep)
 
 
-def _warm_up(sources: Mapping[str, ModelSource], formula: Formula) -> None:
+def _warm_up(sources: Mapping[str, ModelSource], arms: Arms) -> None:
     """Score valid and malformed events once, so that no request compiles a kernel."""
     models = {name: source.model for name, source in sources.items()}
-    decide(formula, models, Blobs.of([b"{}", b"[]", b"{}"]), 1, True, None)
+    for formula in arms.formulas:
+        decide(formula, models, Blobs.of([b"{}", b"[]", b"{}"]), 1, True, None, 0.0)
     for model in models.values():
         model.score_logged(b"{}")
         model.prepare()
     dict(fields_at(rb'{"\n": 0}'))  # an escape, as a sampled event may have
     exploration.prepare_sampling()
-    exploration.prepare_uncertainty()
+    uncertainty.prepare_uncertainty()
+    arms.prepare()

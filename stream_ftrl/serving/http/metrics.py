@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterable, Mapping
+from functools import cache, partial
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, generate_latest
 from prometheus_client.multiprocess import MultiProcessCollector
@@ -32,6 +33,8 @@ class ServerMetrics:
         self._changed = self._counter(
             "changed_choices", "Choices that exploration changed."
         ).labels(model)
+        arms = self._counter("arm_requests", "Requests to choose, by their arm.", "arm")
+        self._of_arm = cache(partial(arms.labels, model))  # finding a label is slow
         self._seconds = Histogram(
             f"{_PREFIX}request_seconds",
             "Time to answer.",
@@ -54,6 +57,9 @@ class ServerMetrics:
     def count_choice(self, changed: bool) -> None:
         self._choices.inc()
         self._changed.inc(changed)
+
+    def count_arm(self, name: str | None) -> None:
+        self._of_arm(name or "").inc()
 
     def count_values(self, model: str, values: Iterable[tuple[str, bool]]) -> None:
         for name, known in values:

@@ -24,8 +24,8 @@ from stream_ftrl.batches import Blobs, Records
 from stream_ftrl.clock import Timer
 from stream_ftrl.errors import StreamFtrlError
 from stream_ftrl.events.candidates import Scanned
+from stream_ftrl.serving.arms import Arms
 from stream_ftrl.serving.chooser import decide
-from stream_ftrl.serving.formula import Formula
 from stream_ftrl.serving.http.metrics import ServerMetrics
 from stream_ftrl.serving.ranking import Ranking
 from stream_ftrl.serving.reading.requests import MEMBERS, check_context, decoded, without_nan
@@ -58,6 +58,7 @@ _Candidates = Annotated[
 _Chance = Annotated[
     Annotated[float, Meta(ge=0, le=1)] | None, Meta(description="Null if it cannot be scored.")
 ]
+_Propensity = Annotated[float, Meta(gt=0, le=1)]
 _Version = Annotated[int, Meta(description="Of the weights.")]
 _BY_MODEL = Meta(description="By a model's name.")
 
@@ -91,7 +92,7 @@ class _ChooseAnswer(Struct):
     scores: Annotated[list[float | None], Meta(description="The formula on the plain predictions.")]
     predictions: Annotated[dict[str, list[_Chance]], _BY_MODEL]
     propensities: Annotated[
-        list[Annotated[float, Meta(gt=0, le=1)]],
+        list[_Propensity],
         Meta(
             description="For each chosen candidate, "
             "an estimate of its chance to be among the chosen."
@@ -99,6 +100,14 @@ class _ChooseAnswer(Struct):
     ]
     versions: Annotated[dict[str, _Version], _BY_MODEL]
     errors: list[_CandidateError]
+    place_propensities: Annotated[
+        list[_Propensity] | UnsetType,
+        Meta(description="With a count over 1: each one's chance to be at its place."),
+    ] = UNSET
+    arm: Annotated[
+        str | UnsetType | None,
+        Meta(description="In an experiment: the arm's name, or null if the context has no id."),
+    ] = UNSET
 
 
 class _PredictAnswer(Struct, kw_only=True):
@@ -135,12 +144,16 @@ class Routes:
     def __init__(
         self,
         sources: Mapping[str, ModelSource],
-        formula: Formula,
+        arms: Arms,
+        uniform: float,
         guards: Guards,
         metrics: ServerMetrics,
     ) -> None:
         """Only /v1/choose uses more than the first model."""
-        self._sources, self._formula, self._guards = sources, formula, guards
+        self._sources = sources
+        self._arms = arms
+        self._uniform = uniform
+        self._guards = guards
         self._first = next(iter(sources))
         self._metrics = metrics
         self._sample_timer = Timer(_SAMPLE_MILLISECONDS, due_at_once=True)
@@ -204,15 +217,20 @@ class Routes:
             413, f"the body is over {most} bytes: see --max-body-bytes", {"connection": "close"}
         )
 
-    def _choose(self, first: ServedModel, body: bytes) -> _ChooseAnswer:
+    def _choose(self, _: ServedModel, body: bytes) -> _ChooseAnswer:
         request = decoded(_CHOOSE, body, _UNFIT)
         context, candidates = self._events(request)
-        models = {name: each.model for name, each in self._sources.items()} | {self._first: first}
+        arm = self._arms.of(context)
+        models = {name: self._sources[name].model for name in arm.formula.models}
         events = context if candidates is None else Blobs.of([context, *candidates])
-        choice = decide(self._formula, models, events, request.count, request.explore, request.seed)
+        choice = decide(
+            arm.formula, models, events, request.count, request.explore, request.seed, self._uniform
+        )
         self._count(models, context, candidates, len(choice.scores), choice.errors)
         if choice.chosen:
             self._metrics.count_choice(choice.changed)
+        if self._arms.arms:
+            self._metrics.count_arm(arm.name)
         return _ChooseAnswer(
             chosen=choice.chosen,
             scores=choice.scores.tolist(),
@@ -220,6 +238,8 @@ class Routes:
             propensities=choice.propensities,
             versions=choice.versions,
             errors=_listed(choice.errors),
+            place_propensities=choice.place_propensities if request.count > 1 else UNSET,
+            arm=arm.name if self._arms.arms else UNSET,
         )
 
     def _rank(self, model: ServedModel, body: bytes) -> _RankAnswer:

@@ -55,6 +55,17 @@ class Reader:
         except NoJsonError as error:
             raise StreamFtrlError(f"cannot score the event: {error}.") from None
 
+    def request_or_event(
+        self, context: Any, candidates: Any
+    ) -> tuple[Blobs | bytes, dict[int, str]]:
+        """Return a `request`. Without candidates, it is a frame's rows or one event as logged."""
+        if candidates is not None:
+            return self.request(context, candidates)
+        if (frame := as_rows(context)) is not None:
+            return self.request({}, frame)
+        check_context(event := self.one(context))
+        return event, {}
+
     def request(self, context: Any, candidates: Any) -> tuple[Blobs, dict[int, str]]:
         """Return the context and then the candidates, and by index why one has no form in JSON."""
         if type(context) is not dict:

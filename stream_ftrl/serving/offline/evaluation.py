@@ -1,0 +1,160 @@
+"""Takes logged decisions one by one, and accounts for those that an estimate must leave out."""
+
+import logging
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
+from os import PathLike
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from stream_ftrl.batches import Bools, Hashes, Ints
+from stream_ftrl.config.times import format_time
+from stream_ftrl.errors import StreamFtrlError
+from stream_ftrl.serving.columns import read_columns
+from stream_ftrl.serving.formula import Formula
+from stream_ftrl.serving.offline.decisions import NO_TIME, DecisionReader
+from stream_ftrl.serving.offline.estimators import Estimate, Log, estimate
+from stream_ftrl.serving.offline.weighing import Scored, weighed
+from stream_ftrl.serving.reading.requests import Reader
+from stream_ftrl.serving.served_model import ServedModel
+from stream_ftrl.sources.objects import is_frame
+
+log = logging.getLogger(__name__)
+
+Labeller: TypeAlias = Callable[[Hashes, Ints], tuple[Bools, Bools]]
+"""Takes the ids and times of shown items. Returns which were clicked, and for which it can tell."""
+
+_BATCH_CANDIDATES = 8192
+_MOST_ERRORS = 20
+
+
+class Evaluation:
+    """Judges one version of each model on logged decisions."""
+
+    def __init__(
+        self,
+        formula: Formula,
+        models: Mapping[str, ServedModel],
+        explore: bool,
+        uniform: float,
+        id_parts: int = 0,
+    ) -> None:
+        """With `id_parts`, decisions name their impressions by ids of so many parts."""
+        self._formula = formula
+        self._models = models
+        self._explore = explore
+        self._uniform = uniform if explore else 0.0
+        requests = Reader([model.as_logged for model in models.values()], formula.numbers)
+        self._reader = DecisionReader(requests, id_parts)
+        self._rng = np.random.default_rng(0)  # so that a log has one estimate
+
+        self._batch: list[Scored] = []
+        self._batch_names: list[str] = []
+        self._batch_candidates = 0
+        self._parts: list[Log] = []
+        self._causes = Counter[str]()
+        self._first_with_cause: dict[str, str] = {}
+
+    def add_all(self, decisions: Iterable[Any]) -> None:
+        """Add decisions that have no name but their index. Blank lines are none."""
+        if isinstance(decisions, str | bytes | Mapping | PathLike) or is_frame(decisions):
+            kind = type(decisions).__name__
+            raise StreamFtrlError(f"give a list of decisions or an open file, not one {kind}.")
+        for index, record in enumerate(decisions):
+            if not (isinstance(record, str | bytes) and record.isspace()):
+                self.add(record, f"decision {index}")
+
+    def add(self, record: Any, name: str) -> None:
+        """Add a decision, or count it under its `name` if it is malformed."""
+        try:
+            decision, request = self._reader.read(record)
+            read = read_columns(self._formula, self._models, request, self._explore)
+            scored = Scored(decision, read, size=len(read.columns[self._formula.models[0]]))
+            _check_candidates(scored)
+        except StreamFtrlError as error:
+            self._count_malformed(str(error).removesuffix("."), name)
+            return
+        self._batch.append(scored)
+        self._batch_names.append(name)
+        self._batch_candidates += scored.size + 1
+        if self._batch_candidates >= _BATCH_CANDIDATES:
+            self._weigh_batch()
+
+    def estimate(self, labeller: Labeller | None = None) -> Estimate:
+        """Return the estimate. The `labeller` finds the clicks of decisions that have ids."""
+        self._weigh_batch()
+        errors = tuple(
+            f"{cause} ({count:,} like this, first {self._first_with_cause[cause]})"
+            for cause, count in self._causes.most_common(_MOST_ERRORS)
+        )
+        for error in errors:
+            log.warning("malformed: %s", error)
+        result = self._estimate_valid(labeller)
+        malformed = self._causes.total()
+        if malformed > result.decisions + result.already_learnt + result.unlabelled:
+            reason = f"most decisions are malformed: {errors[0]}"
+            result = replace(result, verdict="cannot tell", reason=reason)
+        return replace(result, malformed=malformed, errors=errors)
+
+    def _estimate_valid(self, labeller: Labeller | None) -> Estimate:
+        """Return the estimate of the decisions that no model has learnt, and that have rewards."""
+        if not self._parts:
+            return Estimate(verdict="cannot tell", reason="there is no decision")
+        whole = Log.joined(self._parts)
+        # A model that has seen a decision's click would seem to have foreseen it.
+        learnt_until = max(model.header.clock or NO_TIME for model in self._models.values())
+        times = whole.requests.times
+        new = whole.take((times == NO_TIME) | (times > learnt_until))
+        labelled = _with_labels(new, labeller) if labeller and new.size else new
+        if labelled.requests.filled.any():
+            result = estimate(labelled)
+        elif not new.size:
+            reason = (
+                f"a model has learnt up to {format_time(learnt_until)}, so it knows the clicks of "
+                "all these decisions. Give later decisions, or earlier weights"
+            )
+            result = Estimate(verdict="cannot tell", reason=reason)
+        else:
+            result = Estimate(verdict="cannot tell", reason="no decision has a choice to judge")
+        return replace(
+            result, already_learnt=whole.size - new.size, unlabelled=new.size - labelled.size
+        )
+
+    def _weigh_batch(self) -> None:
+        if not self._batch:
+            return
+        keys = self._reader.keys([each.decision for each in self._batch])
+        part = weighed(self._batch, keys, self._formula, self._uniform, self._rng)
+        is_valid = np.ones(part.size, np.bool_)
+        for row, cause in keys.errors.items():
+            is_valid[row] = False
+            self._count_malformed(cause, self._batch_names[row])
+        if is_valid.any():
+            self._parts.append(part.take(is_valid))
+        self._batch = []
+        self._batch_names = []
+        self._batch_candidates = 0
+
+    def _count_malformed(self, cause: str, name: str) -> None:
+        self._causes[cause] += 1
+        self._first_with_cause.setdefault(cause, name)
+
+
+def _check_candidates(scored: Scored) -> None:
+    """Refuse a choice that is no candidate, and a request in which nothing can be scored."""
+    for index in scored.decision.chosen:
+        if not 0 <= index < scored.size:
+            raise StreamFtrlError("`chosen` has an index that no candidate has")
+    errors = scored.read.errors
+    if errors and len(errors) == scored.size:
+        raise StreamFtrlError(f"no candidate can be scored. As for the first, {errors[0]}")
+
+
+def _with_labels(decisions: Log, labeller: Labeller) -> Log:
+    """Return the decisions that have labels, in which only a clicked item keeps its reward."""
+    requests, items = decisions
+    clicked, is_known = labeller(items.ids, requests.times.repeat(requests.counts))
+    rewarded = Log(requests, items._replace(rewards=items.rewards * clicked))
+    return rewarded.take(decisions.sums(~is_known) == 0)
