@@ -191,6 +191,8 @@ class ImpressionSettings(_Itemised):
     """Path of the object that holds the features, or `$` for the event itself."""
     logged_prediction: str | None = Field(default=None, pattern=r"^[^$].*$")
     """Path of the prediction that was served, to be judged beside ours. `"*"` leaves it out."""
+    arm: str | None = Field(default=None, pattern=r"^[^$].*$")
+    """Path of the name of an experiment's arm, by which clicks are compared. It is no feature."""
 
 
 class FeatureSettings(Section):

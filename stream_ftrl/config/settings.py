@@ -21,6 +21,7 @@ from stream_ftrl.config.events import (
     OnlyIfSettings,
     history_name,
     is_position,
+    prefix_of,
 )
 from stream_ftrl.config.experiment import ExperimentSettings
 from stream_ftrl.config.model import ModelSettings
@@ -161,7 +162,7 @@ class ExamplesSettings(Section):
     topic: str | None = None
     """Where `join` writes and `train` reads. Defaults to `NAME.examples`."""
     fields: Literal["features", "all"] = "features"
-    """What workers store of an event: `features`, with ids and the logged prediction, or `all`."""
+    """What workers store of an event: `features`, with what else a trainer reads, or `all`."""
     retention: Duration | None = Field(default=None, gt=0)
     """The longest that the topic may keep examples. Defaults to the input topics' shortest."""
 
@@ -208,6 +209,7 @@ class Settings(Section):
         if self.fresh.enabled and self.fresh.window >= self.join.window:
             raise ValueError("fresh.window must be shorter than join.window")
         self._check_slices()
+        self._check_arm_is_no_feature()
         formats = {self.events(side).format for side in self.sides}
         if formats != {"json"} and "url" not in self.schema_registry:
             raise ValueError("Avro and Protobuf need schema_registry.url")
@@ -252,6 +254,13 @@ class Settings(Section):
             has_ranges = field and (field.buckets or field.has_resolutions)
             if not (has_categories or has_ranges):
                 raise ValueError(f"metrics.slices: {name} must be a feature with categories")
+
+    def _check_arm_is_no_feature(self) -> None:
+        read = {name for name, field in self.features.items() if field.kind != "ignore"}
+        read.update(self.metrics.slices, *(field.of for field in self.features.values()))
+        for name in read:
+            if prefix_of(self.impressions.features) + name == self.impressions.arm:
+                raise ValueError(f"{name} is impressions.arm, so it cannot be a feature or a slice")
 
     def _check_ids_pair_up(self) -> None:
         """Refuse ids that could never match, because they differ in their number of parts."""

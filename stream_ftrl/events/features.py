@@ -108,9 +108,9 @@ class FeatureSpec(Section):
             ignored = [path for path in own if path and not path.startswith("$")]
             fields = dict.fromkeys(ignored, FeatureSettings(kind="ignore")) | fields
         prefix = prefix_of(events.features)
-        logged = events.logged_prediction
-        if logged and logged.startswith(prefix):
-            fields = {logged.removeprefix(prefix): FeatureSettings(kind="ignore")} | fields
+        for path in events.logged_prediction, events.arm:
+            if path and path.startswith(prefix):
+                fields = {path.removeprefix(prefix): FeatureSettings(kind="ignore")} | fields
         return cls(id=events.id_parts, each=events.each, path=events.features, fields=fields)
 
     @property

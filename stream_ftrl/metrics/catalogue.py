@@ -18,6 +18,7 @@ from prometheus_client.utils import floatToGoString
 from stream_ftrl import __version__
 from stream_ftrl.batches import Side
 from stream_ftrl.events.parse_errors import ParseError
+from stream_ftrl.metrics.experiment import ExperimentResult
 from stream_ftrl.metrics.logged import LoggedComparison
 from stream_ftrl.metrics.outcomes import DELAY_BOUNDS, JoinStats
 from stream_ftrl.metrics.quality import Quality
@@ -65,6 +66,25 @@ class Group(Generic[Part]):
 def _settled(outcomes: dict[str, int]) -> dict[str, int]:
     """Return the counts without `held`, which can fall, and so is no counter."""
     return {outcome: count for outcome, count in outcomes.items() if outcome != "held"}
+
+
+def _by_arm(figure: str) -> Callable[[ExperimentResult], dict[str, float]]:
+    """Return a reader of one figure of each arm that has it."""
+
+    def read(experiment: ExperimentResult) -> dict[str, float]:
+        values = {name: getattr(arm, figure) for name, arm in experiment.arms.items()}
+        return {name: value for name, value in values.items() if value is not None}
+
+    return read
+
+
+def _arm_differences(experiment: ExperimentResult) -> dict[tuple[str, str], float]:
+    """Return each arm's difference from the control, and its bounds."""
+    return {
+        (name, bound): value
+        for bound, figure in {"mean": "difference", "low": "low", "high": "high"}.items()
+        for name, value in _by_arm(figure)(experiment).items()
+    }
 
 
 def _held(join: JoinStats) -> dict[str, int]:
@@ -254,6 +274,30 @@ LOGGED = Group[LoggedComparison]("Logged predictions", lambda status: status.log
            ("verdict",)),
 ])
 
+EXPERIMENT = Group[ExperimentResult]("Experiment", lambda status: status.experiment, [
+    Metric("gauge", "experiment_info",
+           "Always 1, with the experiment's name, its control and the unit of its intervals.",
+           lambda e: {(e.name, e.control or "", e.unit): 1}, ("experiment", "control", "unit")),
+    Metric("gauge", "experiment_split_broken",
+           "1 while the arms' sizes do not fit their shares. Absent without `experiment.arms`.",
+           lambda e: None if e.split == "untested" else e.split == "broken"),
+    Metric("gauge", "experiment_uncounted_impressions",
+           "Impressions `without_arm`, or `in_other_arms` than those that there is room for.",
+           lambda e: {"without_arm": e.without_arm, "in_other_arms": e.in_other_arms}, ("reason",)),
+    Metric("gauge", "arm_impressions", "An arm's impressions since the experiment began.",
+           _by_arm("impressions"), ("arm",)),
+    Metric("gauge", "arm_clicks", "Their clicks.", _by_arm("clicks"), ("arm",)),
+    Metric("gauge", "arm_click_rate", "Their click rate.", _by_arm("click_rate"), ("arm",)),
+    Metric("gauge", "arm_difference",
+           "Its click rate minus the control's: the `mean`, and an always valid 95% interval, "
+           "`low` to `high`.",
+           _arm_differences, ("arm", "bound")),
+    Metric("gauge", "arm_verdict", "1 for what the arm is: `better`, `worse` or `cannot tell`.",
+           lambda e: {(name, each): each == arm.verdict
+                      for name, arm in e.arms.items() for each in _VERDICTS},
+           ("arm", "verdict")),
+])
+
 # The workers export these, and a sum over a model's processes must not count them twice.
 JOIN = Group[JoinStats]("Join", lambda status: None if status.role == "train" else status.join, [
     Metric("counter", "impressions_total", "Impressions by outcome.",
@@ -331,6 +375,7 @@ CATALOGUE: list[Group[Any]] = [
     QUALITY,
     SLICES,
     LOGGED,
+    EXPERIMENT,
     MODEL,
     FIELDS,
     JOIN,

@@ -16,6 +16,7 @@ from stream_ftrl.clock import SYSTEM_CLOCK, Clock
 
 if TYPE_CHECKING:
     from stream_ftrl.config.settings import Settings
+    from stream_ftrl.metrics.experiment import ExperimentResult
     from stream_ftrl.metrics.logged import LoggedComparison
     from stream_ftrl.metrics.outcomes import JoinStats
     from stream_ftrl.metrics.quality import Quality, SliceQuality
@@ -144,6 +145,7 @@ class Status:
     slices: Mapping[str, Mapping[str, SliceQuality]] = field(default_factory=dict)
     """By field, then value."""
     logged: LoggedComparison | None = None
+    experiment: ExperimentResult | None = None
     importance: Mapping[str, float] = field(default_factory=dict)
     """In a replay: the loss added by leaving each field out, the most first."""
     scales: Mapping[str, tuple[float, float]] | None = None

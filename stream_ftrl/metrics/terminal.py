@@ -23,6 +23,7 @@ from stream_ftrl.metrics.logs import format_seconds, log_progress, progress_line
 from stream_ftrl.metrics.status import Status
 
 if TYPE_CHECKING:
+    from stream_ftrl.metrics.experiment import Arm, ExperimentResult
     from stream_ftrl.metrics.logged import LoggedComparison
     from stream_ftrl.metrics.outcomes import JoinStats
     from stream_ftrl.metrics.quality import Quality
@@ -204,6 +205,10 @@ def _figures(status: Status, floor: float | None = None) -> Table:
         table.add_row("progressive", f"{loss}, {_quality(quality)}")
     if status.logged:
         table.add_row("compared", _comparison(status.logged))
+    if experiment := status.experiment:
+        table.add_row("experiment", _cell(_experiment(experiment)))
+        for name, arm in experiment.arms.items():
+            table.add_row("arm", _cell(name) + ": " + _cell(_arm(arm)))
     if model := status.model:
         table.add_row("model", f"{model.features:,} features in {decimal(model.bytes)}")
         table.add_row(
@@ -244,6 +249,27 @@ def _comparison(comparison: "LoggedComparison") -> str:
     pair = ", ".join(f"{_number(each.log_loss, 4)} {name}" for name, each in qualities.items())
     interval = "" if gap.low is None else f" ({gap.low:+.4f} to {gap.high:+.4f})"
     return f"log loss {pair}, on {qualities['ours'].examples:,} examples: {gap.verdict}{interval}"
+
+
+def _experiment(experiment: "ExperimentResult") -> str:
+    """Describe how the arms were compared, and what was in none of them."""
+    parts = [f"clustered by {experiment.unit}", f"split {experiment.split}"]
+    if experiment.without_arm:
+        parts.append(f"{experiment.without_arm:,.0f} impressions without an arm")
+    if experiment.in_other_arms:
+        parts.append(f"{experiment.in_other_arms:,.0f} impressions in arms beyond the limit")
+    return ", ".join(parts)
+
+
+def _arm(arm: "Arm") -> str:
+    """Describe an arm's click rate, and how it compares with the control's."""
+    text = f"{arm.clicks:,.0f} clicks in {arm.impressions:,.0f} impressions"
+    if arm.click_rate is not None:
+        text += f", {arm.click_rate:.3%}"
+    if arm.difference is None or arm.low is None or arm.high is None:
+        return f"{text}; {arm.reason}"
+    interval = f"{100 * arm.low:+.3f} to {100 * arm.high:+.3f}"
+    return f"{text}; {100 * arm.difference:+.3f} points ({interval}): {arm.verdict}"
 
 
 def _confirmed(join: "JoinStats") -> str:

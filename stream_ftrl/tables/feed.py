@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from typing import Any, cast
 
 import numpy as np
@@ -20,7 +21,7 @@ from stream_ftrl.join.rules import importance
 from stream_ftrl.kernels import mix64
 from stream_ftrl.metrics.outcomes import JoinStats
 from stream_ftrl.sources.objects import is_frame
-from stream_ftrl.tables.columns import Array, Batch, Column, is_set
+from stream_ftrl.tables.columns import Array, Batch, Column, Kind, is_set
 from stream_ftrl.tables.labelled import Columns, Heads, in_order, read_heads
 from stream_ftrl.tables.layout import NUMBER, Layout, find
 from stream_ftrl.tables.sorting import sorted_by
@@ -96,7 +97,8 @@ class TableFeed:
         self._layout = layout = Layout(table, specs, own, settings.metrics.slices)
         inputs = {path for spec in specs for path in spec.inputs}
         # A column that is named as the settings name an event's own field is that field.
-        paths = events.time, events.request_id, events.logged_prediction, *events.id_parts
+        no_features = events.time, events.logged_prediction, events.arm
+        paths = *no_features, events.request_id, *events.id_parts
         found = {p: name for p in paths if p and (name := find(table, p, events.features, inputs))}
         self._found = found
         self.columns = columns = _columns(table, settings, given, found)
@@ -105,10 +107,13 @@ class TableFeed:
         # What live events have among their features stays one, though it is an id as well.
         inner = {name for path, name in found.items() if path.startswith(f"{events.features}.")}
         reserved = [name for name in (*columns.names, *table.unlisted) if name not in inner]
-        others = [found[path] for path in (events.time, events.logged_prediction) if path in found]
+        if events.arm in found:
+            reserved.append(found[events.arm])
+        others = [found[path] for path in no_features if path in found]
         self.reserved = [name for each in reserved if (name := layout.feature_name(each))]
-        """What the label, the time and the ids would be called as features."""
+        """What the label, the time, the ids and the arm would be called as features."""
         self._features = layout.survey({*reserved, *others} - inner)
+        self._of_experiment = self._experiment_columns({*reserved, *others}) if events.arm else {}
         logged = found.get(events.logged_prediction or "")
         self._logged = Survey(table, {logged: NUMBER} if logged else {})
         self._heads = heads = read_heads(table, columns, events, [self._features, self._logged])
@@ -119,6 +124,22 @@ class TableFeed:
         self._positive = 0
         self._released = 0
         self._reached = 0
+
+    def _experiment_columns(self, reserved: set[str]) -> dict[str, str]:
+        """Return the columns of the arm and of all that may be its unit, by their paths."""
+        table = self._table
+        events = self._settings.impressions
+        unit = self._settings.experiment.unit
+        columns = {}
+        if not unit:
+            unread = {*table.columns} - {*self._features.fields, *reserved}
+            possible = (name for name in table.columns if name in unread and _has_ids(table, name))
+            columns = {self._layout.names.get(name, name): name for name in possible}
+        elif name := find(table, unit, events.features):
+            columns[unit] = name
+        if events.arm in self._found:
+            columns[events.arm] = self._found[events.arm]
+        return columns
 
     def _learning_order(self) -> Ints:
         """Return the rows to learn, in order, and count the others."""
@@ -144,10 +165,11 @@ class TableFeed:
 
     def _events(self, order: Ints) -> Iterator[tuple[Ints, Blobs]]:
         names = [*self._features.fields, *self._logged.fields, *self.columns.id]
+        names += self._of_experiment.values()
         return in_order(self._table.batches(names), order, len(self._heads.labels), self._write)
 
     def _write(self, batch: Batch, rows: Ints) -> Array:
-        """Return the rows' events, with their ids and logged predictions."""
+        """Return the rows' events, with their ids, logged predictions and arms."""
         events = self._settings.impressions
         first, *others = events.id_parts
         beside = {}
@@ -157,7 +179,8 @@ class TableFeed:
             beside = {first: Column(pa.array(rows + 1))}
         for column in self._logged.read(batch).values():
             beside[str(events.logged_prediction)] = column
-        return self._layout.events(self._features.read(batch), beside)
+        of_experiment = {path: by_cell(batch[name]) for path, name in self._of_experiment.items()}
+        return self._layout.events(self._features.read(batch), of_experiment | beside)
 
     def _drop_repeats(self, counted: Bools) -> int:
         """Count an id once within a grace, as the join does, and as clicked if any repeat is."""
@@ -265,6 +288,15 @@ def _columns(
         id=tuple(found[path] for path in events.id_parts) if has_ids else (),
         weight=named.get("weight"),
     )
+
+
+def _has_ids(table: Table, name: str) -> bool:
+    """Return whether a column can be read, and has a type that ids may have."""
+    with suppress(SettingsError):
+        values, kind = table.first(name)
+        is_list = pa.types.is_nested(values.type) and not pa.types.is_struct(values.type)
+        return kind != Kind.TYPED or not is_list
+    return False
 
 
 def _are_among(hashes: Hashes, others: Hashes) -> Bools:

@@ -177,6 +177,10 @@ def report(status: Status, digest: str) -> dict[str, Any]:
         }
         both["ours"] |= _figures(difference, *difference._fields)
         extras["logged_prediction"] = both
+    if status.experiment:
+        whole = status.experiment._asdict()
+        extras["arms"] = {name: arm._asdict() for name, arm in whole.pop("arms").items()}
+        extras["experiment"] = whole
     if status.join.confirmations:
         extras["confirmations"] = status.join.confirmations
         extras["clicked_unconfirmed"] = status.join.clicked_unconfirmed

@@ -15,6 +15,7 @@ from stream_ftrl.config.settings import Settings
 from stream_ftrl.config.times import format_time, parse_span, wall_time
 from stream_ftrl.errors import SettingsError, StreamFtrlError
 from stream_ftrl.events.features import ALL_OTHERS
+from stream_ftrl.metrics.experiment import Experiment
 from stream_ftrl.metrics.logged import LoggedPredictions
 from stream_ftrl.metrics.quality import Curve, Quality
 from stream_ftrl.metrics.status import Status
@@ -200,6 +201,9 @@ def _learn(
     if path := settings.impressions.logged_prediction:
         logged = LoggedPredictions(path, 1)
         observers.append(lambda batch: logged.add(batch.learnt, batch.comparable, batch.strides))
+    experiment = Experiment(settings) if settings.impressions.arm else None
+    if experiment:
+        observers.append(lambda batch: experiment.add(batch.learnt))
     with ExitStack() as stack:
         if outputs.predictions:
             file = stack.enter_context(whole_file(outputs.predictions))
@@ -207,7 +211,9 @@ def _learn(
             observers.append(lines.observe)
         pipeline, status = run_pass(settings, source.feed, learner, observers)
     status = replace(
-        learner.describe_whole_pass(status), logged=logged.overall() if logged else None
+        learner.describe_whole_pass(status),
+        logged=logged.overall() if logged else None,
+        experiment=experiment.result() if experiment else None,
     )
     digest = learner.model.digest()
     done = FinishedPass(settings, source, pipeline, status, digest, report(status, digest), unread)

@@ -27,6 +27,7 @@ from stream_ftrl.config.base import SECOND
 from stream_ftrl.config.settings import Settings
 from stream_ftrl.errors import FencedError, StreamFtrlError, UnreachableError
 from stream_ftrl.events.features import FeatureSpec
+from stream_ftrl.metrics.experiment import Experiment
 from stream_ftrl.metrics.status import Phase, Status
 from stream_ftrl.model.model import ChangeCursor
 from stream_ftrl.snapshots.checkpoints import Checkpoint
@@ -94,7 +95,9 @@ class Trainer:
             self._publisher.gate.accept(None)
         elif plan.origin is not Origin.RESUMED:
             self._publisher.gate.expect_new_model()
-        self.session = Session(settings, plan, plan.feed(dependencies.feeds), dependencies)
+        experiment = plan.experiment(settings, self._outputs.found, self._clock.now())
+        feed = plan.feed(dependencies.feeds)
+        self.session = Session(settings, plan, feed, dependencies, experiment)
         self._show_status()
         self._look_for_requests()  # before a checkpoint can retire the target of a rollback
 
@@ -309,7 +312,11 @@ class Trainer:
         self.session.close()
         del self.session.pipeline.learner  # three models at once might not fit in memory
         weights = restore_learner(saved, checkpoint, ()).weights()
-        self.session = Session(self._settings, plan, feed, self._dependencies)
+        experiment = self.session.experiment
+        if experiment:  # its counts go back with the feed
+            starts = experiment.starts
+            experiment = Experiment(self._settings, unnest("experiment", checkpoint.state), starts)
+        self.session = Session(self._settings, plan, feed, self._dependencies, experiment)
         gate = self._publisher.gate
         gate.state = GateState.of(info)._replace(frozen=gate.state.frozen)
         gate.restart(_gate_memory(plan, self._settings))

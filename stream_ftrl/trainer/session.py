@@ -6,12 +6,13 @@ from typing import NamedTuple, Protocol
 
 from msgspec import structs
 
-from stream_ftrl.batches import Bytes, Correction, Examples, LabelledRows, State
+from stream_ftrl.batches import Bytes, Correction, Examples, LabelledRows, State, nest
 from stream_ftrl.clock import Clock
 from stream_ftrl.config.settings import Settings
 from stream_ftrl.join.diagnosis import Diagnosis
 from stream_ftrl.join.follower import Follower
 from stream_ftrl.join.opening import FeedOpener, TopicFeed
+from stream_ftrl.metrics.experiment import Experiment
 from stream_ftrl.metrics.logged import LoggedComparison
 from stream_ftrl.metrics.service import StatusHolder
 from stream_ftrl.metrics.status import FreshStats, Phase, Status
@@ -78,8 +79,14 @@ class Session:
     """A live feed, the pipeline that learns it, and the optional parts that watch them."""
 
     def __init__(
-        self, settings: Settings, plan: Plan, feed: TopicFeed, dependencies: Dependencies
+        self,
+        settings: Settings,
+        plan: Plan,
+        feed: TopicFeed,
+        dependencies: Dependencies,
+        experiment: Experiment | None,
     ) -> None:
+        self.experiment = experiment
         self._settings = settings
         self._dependencies = dependencies
         self._gate = dependencies.outputs.publisher.gate
@@ -119,12 +126,15 @@ class Session:
             status,
             fresh=self.fresh.stats() if self.fresh else None,
             logged=self.comparison.recent() if self.comparison else None,
+            experiment=self.experiment.result() if self.experiment else None,
             origin=self._origin,
         )
 
     def snapshot(self, buffer: Bytes | None) -> tuple[State, CheckpointInfo]:
         """Copy its state for a checkpoint."""
         state, info = snapshot(self.pipeline, self._settings, buffer)
+        if self.experiment:
+            state |= nest("experiment", self.experiment.state())
         is_rewound = latest(self.watermark, self._learnt_until) != self.watermark
         return state, structs.replace(
             info,
@@ -161,6 +171,8 @@ class Session:
         self._gate.observe(batch.learnt.values, batch.rows, batch.predictions)
         if self.fresh:
             self.fresh.observe(batch.rows)
+        if self.experiment:
+            self.experiment.add(batch.learnt)
         if self.comparison:
             self.comparison.observe(batch.learnt)
         if self._calibration and self.follower.caught_up:

@@ -6,7 +6,7 @@ trainer is fenced, so that a start which must be refused disturbs nobody.
 
 import logging
 from collections.abc import Callable
-from contextlib import closing
+from contextlib import closing, suppress
 from enum import Enum, auto
 from typing import NamedTuple, Self
 
@@ -14,8 +14,9 @@ from stream_ftrl.batches import ALL_TIME, NO_TIMESTAMP, LogEntry, Span, unnest
 from stream_ftrl.config.base import SECOND
 from stream_ftrl.config.settings import Settings
 from stream_ftrl.config.times import format_time
-from stream_ftrl.errors import StreamFtrlError
+from stream_ftrl.errors import DamagedError, StreamFtrlError
 from stream_ftrl.join.opening import FeedOpener, TopicFeed
+from stream_ftrl.metrics.experiment import Experiment, Starts
 from stream_ftrl.model.history import new_history
 from stream_ftrl.model.model import Model
 from stream_ftrl.snapshots.checkpoints import Checkpoint, Checkpoints
@@ -126,6 +127,24 @@ class Plan(NamedTuple):
             manifest.model_digest,
         )
         return learner
+
+    def experiment(self, settings: Settings, found: Checkpoints, now: int) -> Experiment | None:
+        """Restore the counts of the arms, or begin them, if impressions name an arm.
+
+        They describe this model's log, so a fork or a promotion takes none from the other model.
+        """
+        if not settings.impressions.arm:
+            return None
+        own = self.checkpoint if self.origin is Origin.RESUMED else None
+        if self.origin is Origin.PROMOTED:
+            with suppress(DamagedError):  # a promotion may be the way out of that
+                own = found.load_newest(quiet=True)
+        saved = unnest("experiment", own.state) if own else {}
+        # What is still to be learnt was served under the settings that the checkpoint had.
+        experiment = Experiment(settings, saved, Starts(now, now) if saved else None)
+        if self.origin is Origin.PROMOTED:
+            experiment.skip_counted()
+        return experiment
 
     def announce(self) -> None:
         """Say what became of the flags."""

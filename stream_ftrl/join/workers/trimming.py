@@ -63,8 +63,20 @@ _NOT_JSON = ord("?")  # all that is stored of a record that the scanner refuses
 def own_paths(settings: Settings) -> list[str]:
     """What a trainer reads of an event beside its features."""
     events = settings.impressions
-    paths = (*events.id_parts, events.request_id, events.logged_prediction)
+    paths = [*events.id_parts, events.request_id, events.logged_prediction]
+    if events.arm:
+        paths += events.arm, settings.experiment.unit
     return [path for path in paths if path and not path.startswith("$")]
+
+
+def check_unit_is_named(settings: Settings) -> None:
+    """Refuse trimmed examples for an experiment whose unit must be found among all the fields."""
+    if settings.impressions.arm and not settings.experiment.unit:
+        raise SettingsError(
+            "impressions.arm needs the id that arms are split by, which workers may trim from "
+            "their examples. Set experiment.unit to its path, or give the workers "
+            "`examples.fields: all`."
+        )
 
 
 class StoredFields(msgspec.Struct, frozen=True):
@@ -126,6 +138,8 @@ class FieldCheck:
             events._replace(starts=events.starts - frames.HEADER.itemsize)
         )
         for tag in set(np.flatnonzero(np.bincount(headers["item"])).tolist()) - self._passed:
+            if not self._tolerant:
+                check_unit_is_named(self._settings)
             if lacking := {n for each in self._wanted for n in self._stored[tag].lacks(each)}:
                 topic = self._settings.topic("examples")
                 names = ", ".join(map(repr, sorted(lacking)))
@@ -166,6 +180,7 @@ class Trimmer:
     """Trims impressions, for one thread at a time."""
 
     def __init__(self, settings: Settings) -> None:
+        check_unit_is_named(settings)
         self._rules = FieldRules.of(FeatureSpec.of(settings), {})
         self._paths = packed(own_paths(settings))
         tape = new_tape(MAX_RECORD_BYTES)

@@ -315,6 +315,8 @@ def _with_features(
     if logged:
         events = events.model_copy(update={"logged_prediction": logged[0]})
         unfit |= dict.fromkeys(logged, "the prediction of the model that this one would replace")
+    if events.arm:
+        unfit[events.arm] = "the experiment's arm"
     chances = [p for p in columns(rows) if words(p) in (["propensity"], ["propensity", "score"])]
     unfit |= dict.fromkeys(chances, "the chance of being shown, which is known only after scoring")
     inner = prefix_of(events.features)

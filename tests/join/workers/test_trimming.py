@@ -5,6 +5,7 @@ import pytest
 
 from stream_ftrl.batches import Blobs, Records
 from stream_ftrl.config.loading import build_settings
+from stream_ftrl.errors import SettingsError
 from stream_ftrl.events.decoder import Decoder
 from stream_ftrl.events.features import FeatureSpec
 from stream_ftrl.events.hasher import Hasher
@@ -64,6 +65,17 @@ def test_only_what_is_read_is_left():
     left = json.loads(Trimmer(settings).trim(Blobs.of([json.dumps(event).encode()])).item(0))
     learnt = {"geo": {"city": "c"}, "tags": ["t"], "params": [0, page]}
     assert left == kept | {"served": {"p": 0.1}, "features": learnt}
+
+
+def test_an_experiment_keeps_its_arm_and_needs_its_unit_named():
+    tree = {"name": "m", "features": {"*": C}, "impressions": {"arm": "features.arm"}}
+    with pytest.raises(SettingsError, match=r"Set experiment\.unit"):
+        Trimmer(build_settings(tree))
+    settings = build_settings(tree, ["experiment.unit=user.id"])
+    kept = {"user": {"id": 7}, "features": {"arm": "b", "ad": 1}}
+    event = json.dumps(kept | {"user": {"id": 7, "mail": "m"}}).encode()
+    assert json.loads(Trimmer(settings).trim(Blobs.of([event])).item(0)) == kept
+    assert "user.id" in StoredFields.of(build_settings(tree)).lacks(StoredFields.of(settings))
 
 
 def test_an_item_of_a_slate_keeps_its_position():
