@@ -243,6 +243,15 @@ groups:
             If it is bots, run `snapshots freeze`, stop the cause, and roll back with a skip.
           runbook: docs/operations.md#streamftrlsliceshifted
 
+      - alert: StreamFtrlSplitBroken
+        expr: |
+          stream_ftrl_experiment_split_broken == 1
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: The sizes of an experiment's arms do not fit their shares, so it gives no verdict.
+          runbook: docs/operations.md#streamftrlsplitbroken
+
       - alert: StreamFtrlServerErrors
         expr: |
           sum by (model) (rate(stream_ftrl_serve_requests_total{code!="200"}[10m]))

@@ -161,6 +161,7 @@ CASES = {
     ),
     "SliceShifted": ({}, [("slice_shifted", "1x120", "0x120")]),
     "SliceShifted: at once": ({}, [("slice_shifted", "0x119 1", "1x119 0")]),
+    "SplitBroken": ({}, [("experiment_split_broken", "0x100 1x20", "0x110 1x10")]),
     "ServerErrors": (
         {},
         [

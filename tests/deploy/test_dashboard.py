@@ -12,6 +12,7 @@ import yaml
 from stream_ftrl.config.base import DAY
 from stream_ftrl.config.times import wall_time
 from tests.brokers.apache import free_ports
+from tests.experiments import EVEN
 from tests.harness import until
 from tests.serving.server import serving
 from tests.system.topics import FRESH, live_traffic
@@ -51,7 +52,7 @@ def test_prometheus_scrapes_a_trainer_and_every_query_has_data(deployment, progr
 
     def all_answered():
         logged = {"timestamp": wall_time(), "served": 0.1, "features": {}}
-        events = [(logged | {"impression_id": uuid4().hex}, 0) for _ in range(100)]
+        events = [(logged | {"impression_id": uuid4().hex, "arm": arm}, 0) for arm in "ab" * 50]
         deployment.send(deployment.impressions.name, events)
         ranker.post("/v1/predict", {"features": {"field_00": "unheard of"}})
         ranker.post("/v1/choose", {"context": {}, "candidates": [{"features": {"field_02": 1}}]})
@@ -62,7 +63,8 @@ def test_prometheus_scrapes_a_trainer_and_every_query_has_data(deployment, progr
         deployment.configure(
             fresh=FRESH,
             metrics={"slices": ["field_02"]},
-            impressions={"logged_prediction": "served", "where": EVERY},
+            impressions={"logged_prediction": "served", "arm": "arm", "where": EVERY},
+            experiment={"arms": EVEN},
             only_if={"topic": deployment.impressions.name, "where": EVERY},  # each confirms itself
         )
         trainer = deployment.start().reaches("learning")
