@@ -208,7 +208,8 @@ def _figures(status: Status, floor: float | None = None) -> Table:
     if experiment := status.experiment:
         table.add_row("experiment", _cell(_experiment(experiment)))
         for name, arm in experiment.arms.items():
-            table.add_row("arm", _cell(name) + ": " + _cell(_arm(arm)))
+            comparison = "the control" if name == experiment.control else _against_control(arm)
+            table.add_row("arm", _cell(name) + f": {_click_rate(arm)}; " + _cell(comparison))
     if model := status.model:
         table.add_row("model", f"{model.features:,} features in {decimal(model.bytes)}")
         table.add_row(
@@ -261,15 +262,17 @@ def _experiment(experiment: "ExperimentResult") -> str:
     return ", ".join(parts)
 
 
-def _arm(arm: "Arm") -> str:
-    """Describe an arm's click rate, and how it compares with the control's."""
-    text = f"{arm.clicks:,.0f} clicks in {arm.impressions:,.0f} impressions"
-    if arm.click_rate is not None:
-        text += f", {arm.click_rate:.3%}"
+def _click_rate(arm: "Arm") -> str:
+    counts = f"{arm.clicks:,.0f} clicks in {arm.impressions:,.0f} impressions"
+    return counts if arm.click_rate is None else f"{counts}, {arm.click_rate:.3%}"
+
+
+def _against_control(arm: "Arm") -> str:
+    """Describe an arm's verdict, with its difference in percentage points or else the reason."""
     if arm.difference is None or arm.low is None or arm.high is None:
-        return f"{text}; {arm.reason}"
+        return f"{arm.verdict}, since {arm.reason}"
     interval = f"{100 * arm.low:+.3f} to {100 * arm.high:+.3f}"
-    return f"{text}; {100 * arm.difference:+.3f} points ({interval}): {arm.verdict}"
+    return f"{100 * arm.difference:+.3f} points ({interval}): {arm.verdict}"
 
 
 def _confirmed(join: "JoinStats") -> str:
