@@ -33,14 +33,16 @@ def coverage() -> None:
     for count in (1, 3):
         logs = [market.closed_loop(logger, RUN_SIZE, count, seed) for seed in range(RUNS)]
         pooled = [sum(logs[at : at + RUNS_POOLED], []) for at in range(0, RUNS, RUNS_POOLED)]
-        logged = market.true_value(logger, count, explore=True, repeats=100)
+        logged = market.true_value(logger, count, explore=True, repeats=400)
+        challengers = [market.chooser(size, knows_sites=True) for size in range(800, 2700, 50)]
+        gains = np.array([market.true_value(each, count) / logged - 1 for each in challengers])
         policies = {
             "the logger, greedy": (market.chooser(LOGGER), False),
-            "a challenger": (market.chooser(CHALLENGER, knows_sites=True), False),
-            "a weak one, exploring": (market.chooser(1000, knows_sites=True), True),
+            "a challenger": (challengers[abs(gains - 0.1).argmin()], False),
+            "the logger itself": (logger, True),
         }
         for name, (policy, explore) in policies.items():
-            truth = market.true_value(policy, count, explore, repeats=100 if explore else 1)
+            truth = logged if policy is logger else market.true_value(policy, count)
             results = [policy.evaluate(log, explore) for log in logs]
             gain = truth - logged
             verdicts = [policy.evaluate(log, explore).verdict for log in pooled]

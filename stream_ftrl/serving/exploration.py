@@ -23,8 +23,10 @@ from stream_ftrl.serving.formula import Columns, Formula
 
 NO_ROW = -1
 """In place of a chosen row: the candidate is not among those that can be chosen."""
+NOT_SHOWN = -1
 
 _SHUFFLES = 2**17  # draws that are made once, since making them costs more than all the rest
+_QUANTILES = 2**15
 _LONG_SLATE = 16
 
 
@@ -82,7 +84,7 @@ class Candidates(NamedTuple):
         return scores
 
     def stratified_scores(self, width: int, rng: np.random.Generator) -> NDArray[np.float64]:
-        """Return `width` scores of each candidate, from the normal's quantiles in random orders."""
+        """Return `width` scores of each candidate, from stratified draws in a random order."""
         shape = len(self.deviations), self.size
         orders = max(_SHUFFLES // width, 1 << (shape[0] * shape[1]).bit_length())
         return self.scores(_shuffles(orders, width)[rng.choice(orders, shape, replace=False)])
@@ -90,8 +92,20 @@ class Candidates(NamedTuple):
 
 @cache
 def _shuffles(rows: int, width: int) -> Floats:
-    quantiles = np.array([NormalDist().inv_cdf((at + 0.5) / width) for at in range(width)], "f4")
-    return np.random.default_rng(0).permuted(np.tile(quantiles, (rows, 1)), axis=1)
+    """Return rows that have one draw from each of `width` equally likely ranges of the normal.
+
+    The ranges' midpoints would not do: a few of them spread less than the normal does.
+    """
+    rng = np.random.default_rng(0)
+    ranges = _quantiles().reshape(width, -1)
+    draws = ranges[np.arange(width), rng.integers(ranges.shape[1], size=(rows, width))]
+    return rng.permuted(draws, axis=1)
+
+
+@cache
+def _quantiles() -> Floats:
+    levels = (np.arange(_QUANTILES) + 0.5) / _QUANTILES
+    return np.fromiter(map(NormalDist().inv_cdf, levels.tolist()), np.float32)
 
 
 @kernel
@@ -128,8 +142,8 @@ class Chances(NamedTuple):
     """For each chosen row: the chance that it is at any place of a slate as long."""
     shown: NDArray[np.float64]
     """For each candidate: a rougher estimate of the same, which is the share of the rounds."""
-    places: NDArray[np.float64]
-    """For each candidate: the mean over the rounds of its place, or of 0 if it has none."""
+    places: Ints
+    """For each candidate: its place in one of the rounds that show it, or else NOT_SHOWN."""
 
 
 def checked_share(uniform: object) -> float:
@@ -172,7 +186,12 @@ def chances(
         effort = _NO_DRAWS
     rounds = candidates.stratified_scores(effort.rounds, rng)
     own = np.sort(candidates.take(slates.chosen).stratified_scores(effort.own_draws, rng))
-    found = Chances(*np.zeros((2, len(own))), *np.zeros((2, len(rounds))))
+    found = Chances(
+        at_place=np.zeros(len(own)),
+        in_slate=np.zeros(len(own)),
+        shown=np.zeros(len(rounds)),
+        places=np.full(len(rounds), NOT_SHOWN),
+    )
     leaders = np.empty(len(rounds) + 1, np.int64)
     _add_chances(rounds, own, slates, uniform, leaders, found)
     return found
@@ -209,7 +228,7 @@ def _add_chances(
             _find_leaders(scores, start, start + size, leaders)
             for place in range(count):
                 out.shown[leaders[place]] += of_round
-                out.places[leaders[place]] += of_round * place
+                out.places[leaders[place]] = place
             for item in range(first, slates.chosen_starts[request + 1]):
                 row = slates.chosen[item]
                 if row != NO_ROW:
@@ -231,7 +250,6 @@ def _add_uniform(slates: Slates, request: int, count: int, uniform: float, out: 
     chance = uniform / (stop - start)
     for row in range(start, stop):
         out.shown[row] += chance * count
-        out.places[row] += chance * count * (count - 1) / 2
     first = slates.chosen_starts[request]
     for item in range(first, slates.chosen_starts[request + 1]):
         if slates.chosen[item] != NO_ROW:

@@ -48,7 +48,7 @@ class Items(NamedTuple):
     predicted: Column
     """With the same columns as for requests."""
     places: Ints
-    new_places: Column
+    new_places: Ints
     """Where the new policy would put it, if its weight is only that of being in the slate."""
     rewards: Column
 
@@ -215,8 +215,7 @@ def _place_ratios(items: Items) -> Column:
     rewarded = np.bincount(items.places, items.rewards != 0) + 1
     predicted = np.bincount(items.places, items.predicted[:, 0])
     effects = rewarded / (predicted + predicted.sum() / rewarded.sum())
-    at_new_place = np.interp(items.new_places, np.arange(len(effects)), effects)
-    ratios: Column = at_new_place / effects[items.places]
+    ratios: Column = effects[items.new_places] / effects[items.places]
     return ratios
 
 

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stream_ftrl.serving.columns import RequestColumns
-from stream_ftrl.serving.exploration import NO_ROW, ROUGH, Candidates, Slates, chances
+from stream_ftrl.serving.exploration import NO_ROW, NOT_SHOWN, ROUGH, Candidates, Slates, chances
 from stream_ftrl.serving.formula import Formula
 from stream_ftrl.serving.offline.decisions import Decision, Keys
 from stream_ftrl.serving.offline.estimators import Items, Log, Requests
@@ -62,14 +62,13 @@ def weighed(
     places = np.arange(len(chosen)) - slates.chosen_starts[:-1].repeat(counts)
     by_place = np.repeat([each.place_propensities is not None for each in decisions], counts)
     logged = _flat((each.place_propensities or each.propensities for each in decisions), np.float64)
-    shown = found.shown[slates.chosen]
-    new_places = found.places[slates.chosen] / np.where(shown, shown, 1)
+    new_places = found.places[slates.chosen]
     items = Items(
         ids=keys.ids,
         weights=np.where(by_place, found.at_place, found.in_slate) / logged,
         predicted=np.where(is_valid[chosen, None], predicted[chosen], 0),
         places=places,
-        new_places=np.where(by_place | (shown == 0), places, new_places),
+        new_places=np.where(by_place | (new_places == NOT_SHOWN), places, new_places),
         rewards=_flat((each.rewards or [] for each in decisions), np.float64),
     )
     return Log(requests, items)
