@@ -34,7 +34,7 @@ EXCESS, RESIDUAL = range(2)
 REPEATS, CROSSINGS, BY_CHANCE = range(3)
 
 _CELLS = 1024
-_VALUE, _ARM, _RUN = range(3)  # of a cell
+_VALUE, _ARM, _RUN, _HAS_MOVED = range(4)  # of a cell
 _LAST_REQUEST, _LAST_ARM, _RUNS, _TICK, _STRATUM_CLICKS = range(5)  # of the cursor
 _LEAST_CLICKS = 32  # of a stratum
 _TICK_LENGTH = 10 * SECOND  # a stratum ends only where one of these does
@@ -69,7 +69,7 @@ class ArmCounts(NamedTuple):
     greatest: Hashes
     """By field and bucket: its greatest value, whose repeats show however long they take."""
     cells: NDArray[np.uint32]
-    """By field and cell: a part of a recent value's hash, its last arm, and the run of that."""
+    """By field and cell: a part of a recent value's hash, and what is remembered of it."""
     repeats: Sums
     """By field: the REPEATS of values, their CROSSINGS, and how many would cross BY_CHANCE."""
     last_crossed: Hashes
@@ -88,7 +88,7 @@ class ArmCounts(NamedTuple):
             pairs=np.zeros((pairs, 2, fields, BUCKETS)),
             sizes=np.zeros((arms, fields, BUCKETS)),
             greatest=np.zeros((fields, BUCKETS), np.uint64),
-            cells=np.zeros((fields, _CELLS, 3), np.uint32),
+            cells=np.zeros((fields, _CELLS, 4), np.uint32),
             repeats=np.zeros((fields, 3)),
             last_crossed=np.zeros(fields, np.uint64),
             cursor=np.zeros(_STRATUM_CLICKS + 1, np.int64),
@@ -214,19 +214,22 @@ def _count(counts: ArmCounts, rows: _Rows, start: int, stop: int) -> None:
 def _note_value(counts: ArmCounts, field: int, value: Any, arm: int, examples: int) -> None:
     """Remember a value's arm, and count whether it has kept to the one that it had before.
 
-    A *run* is a stretch of the log with one arm. Within it, any value keeps to its arm.
+    A *run* is a stretch of the log with one arm. Within it, any value keeps to its arm. A value's
+    first move is no crossing, since units do move when the shares change.
     """
     cell = counts.cells[field, value % np.uint64(_CELLS)]
     short_value = np.uint32(value >> np.uint64(32))
     run = np.uint32(counts.cursor[_RUNS])
-    # One value in all arms, such as "unknown", says little about the field's others.
-    if cell[_VALUE] == short_value and value != counts.last_crossed[field]:
+    if cell[_VALUE] != short_value:
+        cell[_HAS_MOVED] = False
+    elif value != counts.last_crossed[field]:  # one such as "unknown" says little of the others
         counts.repeats[field, REPEATS] += 1
         if cell[_RUN] != run:
             counts.repeats[field, BY_CHANCE] += 1 - counts.stratum_examples[cell[_ARM]] / examples
-        if cell[_ARM] != arm:
+        if cell[_ARM] != arm and cell[_HAS_MOVED]:
             counts.repeats[field, CROSSINGS] += 1
             counts.last_crossed[field] = value
+        cell[_HAS_MOVED] |= cell[_ARM] != arm
     cell[_VALUE] = short_value
     cell[_ARM] = arm
     cell[_RUN] = run

@@ -19,7 +19,7 @@ _PRIOR_OF_CLICKS = 50
 _PRIOR_OF_SIZES = 1000
 _SLACK = 0.01  # of a share: an arm may change a little how many impressions its users get
 
-_MOST_CROSSINGS = 0.1  # of those that chance would give. Users move when the shares change.
+_MOST_CROSSINGS = 0.1  # of those that chance would give
 _LEAST_VALUES = 4  # for each arm. A field with no more only describes the arm, as a model's name.
 _MOST_CLUSTERING = 100  # the requests that a unit is taken to have, while nothing can show it
 

@@ -78,6 +78,12 @@ def test_arms_are_compared_only_while_they_run_together(first_share):
     assert not any(map(has_verdict, results))
 
 
+def test_users_stay_the_unit_when_a_ramp_moves_many_of_them():
+    for seed in range(3):
+        results = list(readings(simulate(seed, **ramp(0.1)).examples(0.1), HOUR))
+        assert {result.unit for result in results[12:]} == {"user.id"}
+
+
 def test_an_arm_that_replaces_the_control_gets_no_verdict():
     traffic = ramp(0.0) | {"shares": lambda passed: (passed < 0.5, passed >= 0.5)}
     result = final(simulate(5, **traffic).examples())
