@@ -12,7 +12,8 @@ from pydantic import BaseModel
 
 from stream_ftrl.config.events import FeatureSettings
 from stream_ftrl.config.loading import build_settings
-from stream_ftrl.metrics.catalogue import CATALOGUE, PREFIX
+from stream_ftrl.metrics.catalogue import CATALOGUE
+from stream_ftrl.metrics.collector import PREFIX
 from stream_ftrl.metrics.status import Phase
 
 SETTINGS_HEAD = """# Settings

@@ -1,23 +1,17 @@
 """Every metric of a trainer or a worker, declared once.
 
-A `Metric` has a name, a meaning, and a function that reads its value from one part of the `Status`.
-A `Group` holds the metrics of one part, and `CATALOGUE` lists the groups. `StatusCollector` makes
-/metrics from that list, and `make docs` makes the tables of docs/metrics.md from it.
+`CATALOGUE` lists the groups of metrics. `collector.py` makes /metrics from that list, and
+`make docs` makes the tables of docs/metrics.md from it.
 """
 
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from itertools import accumulate
-from typing import Any, Generic, Literal, NamedTuple, TypeAlias, TypeVar
-
-from prometheus_client import Metric as Family
-from prometheus_client.registry import Collector
-from prometheus_client.utils import floatToGoString
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 from stream_ftrl import __version__
 from stream_ftrl.batches import Side
 from stream_ftrl.events.parse_errors import ParseError
+from stream_ftrl.metrics.collector import Buckets, Group, Metric
 from stream_ftrl.metrics.experiment import ExperimentResult
 from stream_ftrl.metrics.logged import LoggedComparison
 from stream_ftrl.metrics.outcomes import DELAY_BOUNDS, JoinStats
@@ -25,42 +19,7 @@ from stream_ftrl.metrics.quality import Quality
 from stream_ftrl.metrics.status import FreshState, FreshStats, Phase, PublishStats, Status
 from stream_ftrl.model.model import ModelStats
 
-PREFIX = "stream_ftrl_"
 _VERDICTS = ("better", "worse", "cannot tell")
-
-Part = TypeVar("Part")
-
-
-class Buckets(NamedTuple):
-    """A histogram. The last count, one more than there are bounds, is of all larger values."""
-
-    bounds: Sequence[float]
-    counts: Sequence[int]
-    total: float
-
-
-Reading: TypeAlias = float | Mapping[Any, float] | Buckets | None
-"""One value, values by label (a tuple if there are several), a histogram, or nothing yet."""
-
-
-@dataclass(frozen=True)
-class Metric(Generic[Part]):
-    """One metric. Its name lacks `PREFIX`, and its labels lack `model`, which all have."""
-
-    kind: Literal["counter", "gauge", "histogram"]
-    name: str
-    meaning: str
-    read: Callable[[Part], Reading]
-    labels: tuple[str, ...] = ()
-
-
-@dataclass(frozen=True)
-class Group(Generic[Part]):
-    """The metrics of one part of the status. They are absent while that part is."""
-
-    title: str
-    part: Callable[[Status], Part | None]
-    metrics: Sequence[Metric[Part]]
 
 
 def _settled(outcomes: dict[str, int]) -> dict[str, int]:
@@ -383,66 +342,3 @@ CATALOGUE: list[Group[Any]] = [
     SERVING,
     FRESH,
 ]
-
-
-class _Series(NamedTuple):
-    """What tells one of a metric's lines on the page from the others."""
-
-    suffix: str
-    labels: tuple[tuple[str, str], ...]
-
-
-class StatusCollector(Collector):
-    """Reads the status when it is scraped, so the hot path never touches a metric."""
-
-    def __init__(self, groups: Iterable[Group[Any]], status: Callable[[], Status]) -> None:
-        self._groups = groups
-        self._status = status
-
-    def collect(self) -> Iterator[Family]:
-        """Yield each metric that has a value. All but gauges count from the status's `origin`."""
-        status = self._status()
-        for group in self._groups:
-            for metric in group.metrics:
-                values = _sample(group, metric, status)
-                if values:
-                    origin = None if metric.kind == "gauge" else status.origin
-                    before = _sample(group, metric, origin)
-                    values = {key: value - before.get(key, 0) for key, value in values.items()}
-                    yield _family(metric, values, status.settings.name)
-
-
-def _sample(
-    group: Group[Part], metric: Metric[Part], status: Status | None
-) -> dict[_Series, float]:
-    """Return the value of each series of a metric, or nothing if the status lacks it."""
-    part = group.part(status) if status else None
-    reading = None if part is None else metric.read(part)
-    if reading is None:
-        return {}
-    if isinstance(reading, Buckets):
-        bounds = [*map(floatToGoString, reading.bounds), "+Inf"]
-        pairs = zip(bounds, accumulate(reading.counts), strict=True)
-        return {
-            **{_Series("_bucket", (("le", bound),)): count for bound, count in pairs},
-            _Series("_count", ()): sum(reading.counts),
-            _Series("_sum", ()): reading.total,
-        }
-    if not isinstance(reading, Mapping):
-        return {_Series("", ()): reading}
-    return {_Series("", _labelled(metric.labels, key)): value for key, value in reading.items()}
-
-
-def _labelled(names: tuple[str, ...], key: object) -> tuple[tuple[str, str], ...]:
-    """Pair the names of labels with their values, which a reading's key holds."""
-    values = key if isinstance(key, tuple) else (key,)
-    return tuple(zip(names, map(str, values), strict=True))
-
-
-def _family(metric: Metric[Any], values: Mapping[_Series, float], model: str) -> Family:
-    """Return a metric and its values in the form that prometheus_client writes out."""
-    name = PREFIX + metric.name
-    family = Family(name.removesuffix("_total"), metric.meaning, metric.kind)
-    for series, value in values.items():
-        family.add_sample(name + series.suffix, {"model": model, **dict(series.labels)}, value)
-    return family

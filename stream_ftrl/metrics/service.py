@@ -22,7 +22,8 @@ from stream_ftrl.clock import Timer
 from stream_ftrl.config.settings import MetricsSettings, Settings
 from stream_ftrl.errors import SettingsError
 from stream_ftrl.metrics import logs
-from stream_ftrl.metrics.catalogue import CATALOGUE, StatusCollector
+from stream_ftrl.metrics.catalogue import CATALOGUE
+from stream_ftrl.metrics.collector import StatusCollector
 from stream_ftrl.metrics.status import Phase, Status
 
 log = logging.getLogger(__name__)

@@ -7,7 +7,8 @@ from contextlib import nullcontext
 import pytest
 from prometheus_client import CollectorRegistry, generate_latest
 
-from stream_ftrl.metrics.catalogue import CATALOGUE, StatusCollector
+from stream_ftrl.metrics.catalogue import CATALOGUE
+from stream_ftrl.metrics.collector import StatusCollector
 from stream_ftrl.trainer import restoring
 from tests.trainer.rig import Rig
 
