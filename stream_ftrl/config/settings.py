@@ -258,9 +258,8 @@ class Settings(Section):
     def _check_arm_is_no_feature(self) -> None:
         read = {name for name, field in self.features.items() if field.kind != "ignore"}
         read.update(self.metrics.slices, *(field.of for field in self.features.values()))
-        for name in read:
-            if prefix_of(self.impressions.features) + name == self.impressions.arm:
-                raise ValueError(f"{name} is impressions.arm, so it cannot be a feature or a slice")
+        if self.impressions.arm in {prefix_of(self.impressions.features) + name for name in read}:
+            raise ValueError("the field at impressions.arm cannot be a feature or a slice")
 
     def _check_ids_pair_up(self) -> None:
         """Refuse ids that could never match, because they differ in their number of parts."""

@@ -90,5 +90,5 @@ def test_a_draft_keeps_the_arm_and_does_not_list_it(files):
     "entry", [{"arm": "category"}, {"x": {"kind": "cross", "of": ["arm", "ad"]}}]
 )
 def test_the_arm_cannot_be_listed_as_a_feature(entry):
-    with pytest.raises(SettingsError, match=r"arm is impressions\.arm"):
+    with pytest.raises(SettingsError, match=r"impressions\.arm cannot be a feature"):
         build_settings(tree(entry, arm="features.arm"))
