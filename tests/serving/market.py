@@ -13,8 +13,8 @@ from stream_ftrl.batches import EXEMPT, Features, LabelledRows
 from stream_ftrl.config.base import MINUTE
 from stream_ftrl.config.loading import build_settings
 from stream_ftrl.events.features import field_id
-from stream_ftrl.serving.uncertainty import Uncertainty
 from stream_ftrl.serving.predictor import Predictor
+from stream_ftrl.serving.uncertainty import Uncertainty
 from stream_ftrl.snapshots.weights.file import Header, Version
 from stream_ftrl.snapshots.weights.sorted_weights import SortedWeights
 from stream_ftrl.trainer.fresh.corrections import Corrections, Fitness

@@ -63,6 +63,38 @@ def test_propensities_match_the_frequencies_of_repeated_draws(both, count):
         assert np.std(given[index]) < 0.02
 
 
+@pytest.mark.parametrize(("count", "uniform"), [(3, 0), (3, 0.3), (6, 0.3)])
+def test_the_propensities_of_places_match_the_frequencies_too(count, uniform):
+    logits, precisions = CLICK
+    rng = np.random.default_rng(1)
+    drawn = BIAS + rng.normal(logits, (1 + 4 * np.array(precisions)) ** -0.5, (200_000, 6))
+    order = np.argsort(-np.array(BIDS) / (1 + np.exp(-drawn)))[:, :count]
+    exact = (1 - uniform) * np.eye(6)[order].mean(axis=0) + uniform / 6  # by place and candidate
+    chooser = Chooser({"click": scorer(*CLICK)}, "bid * click", uniform)
+    seen = np.zeros_like(exact)
+    errors = []
+    for seed in range(1000):
+        choice = chooser.choose(CONTEXT, ads(*BIDS), count, seed=seed)
+        seen[range(count), choice.chosen] += 1 / 1000
+        errors.append(choice.place_propensities - exact[range(count), choice.chosen])
+        assert choice.propensities == pytest.approx(exact.sum(axis=0)[choice.chosen], abs=0.07)
+    assert seen == pytest.approx(exact, abs=0.05)
+    assert np.mean(errors, axis=0) == pytest.approx(0, abs=0.002)
+    assert np.std(errors) < 0.015
+
+
+def test_a_uniform_share_gives_every_valid_candidate_a_chance():
+    chooser = Chooser({"p": scorer([1, 0, 0, 0, 0])}, "bid * p", uniform=0.2)
+    seen, given = frequencies(chooser, 1, CONTEXT, ads(1, 1, 1, 1, None), draws=600)
+    exact = {0: 0.85, 1: 0.05, 2: 0.05, 3: 0.05}
+    assert {index: each[0] for index, each in given.items()} == pytest.approx(exact)
+    assert seen == pytest.approx(exact, abs=0.04)
+    assert chooser.choose(CONTEXT, ads(1, 1), explore=False).propensities == [1]
+    for wrong in (-0.1, 5, math.nan, "0.1"):
+        with pytest.raises(StreamFtrlError, match="uniform must be a share"):
+            Chooser({"p": scorer([0])}, uniform=wrong)
+
+
 @pytest.mark.parametrize("count", [1, 2, 3])
 def test_ties_go_to_the_earlier_index_in_the_propensities_too(count):
     # Four bids of 0 always tie, and the fifth score is above them half of the time.

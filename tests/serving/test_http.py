@@ -160,6 +160,7 @@ def test_choices_equal_the_python_choosers(tmp_path, workers):
                 "scores": [*choice.scores[:3], None],
                 "predictions": {name: list(each) for name, each in choice.predictions.items()},
                 "propensities": choice.propensities,
+                "place_propensities": choice.place_propensities,
                 "versions": {"click": 3, "buy": 4},
                 "errors": [{"index": 3, "error": "its 'bid' is not a number"}],
             }

@@ -25,7 +25,8 @@ _Z_95 = 1.96
 _Z_BEYOND_CHANCE = 3.5
 _LEAST_COVERAGE = 0.8
 _LEAST_SAMPLE = 100  # effective decisions
-_LEAST_REWARDED = 10  # effective items with a reward
+_FEW = 10  # effective items, below which their spread says little
+_ROUNDING = 1e-9
 
 
 class Requests(NamedTuple):
@@ -119,77 +120,98 @@ class Estimate:
     """Decisions that are left out, since the join has no labels for their time."""
 
 
-class _Interval(NamedTuple):
-    low: float
-    high: float
+class _Support(NamedTuple):
+    """How much a log can say of the new policy's choices."""
+
+    coverage: float
+    missing: float
+    """The new policy's choices for a decision that the log could not have made, or else 0."""
+    is_overweight: bool
+    """Whether the weights are larger than true propensities could make them."""
+    sample_size: float
+    rewarded: float
+    """The effective number of items with a reward: those seen, or else those to be expected."""
 
 
 def estimate(log: Log) -> Estimate:
     """Return the estimate of a log in which the new policy shows something."""
-    items = log.items
+    weights = log.items.weights
+    rewards = log.items.rewards
     expected, predicted = _best_prediction(log)
-    terms = expected + log.sums(items.weights * (items.rewards - predicted))
-    moves = log.sums(items.weights * items.rewards * (_place_ratios(items) - 1))
-    logged = log.sums(items.rewards)
+    unchecked = expected - log.sums(weights * predicted)  # 0 on average, if the log lacks nothing
+    weighted = log.sums(weights * rewards)
+    of_places = log.sums(weights * rewards * (_place_ratios(log.items) - 1))
+    logged = log.sums(rewards)
 
-    # How much of the new policy the log lacks, and what the model has supposed of that part.
-    shortfalls = log.requests.filled - log.sums(items.weights)
-    is_partial = _exceeds_zero(shortfalls)
-    unknown = _Interval(0.0, 0.0)
-    if is_partial:
-        supposed = (expected - log.sums(items.weights * predicted)).mean()
-        possible = shortfalls.mean() * np.array([items.rewards.min(), items.rewards.max()])
-        unknown = _Interval(min(min(possible[0], 0) - supposed, 0), max(possible[1] - supposed, 0))
+    # A missing choice may have earned anything from the least reward to the greatest.
+    support = _support(log)
+    slack = np.zeros(2)
+    if support.missing:
+        possible = support.missing * np.array([min(rewards.min(), 0), rewards.max()])
+        slack = np.clip(possible - unchecked.mean(), [-np.inf, 0], [0, np.inf])
 
-    def interval(of_decisions: Column, factors: Column) -> _Interval:
+    def interval(terms: Column, factors: Column) -> list[float]:
         """Bound a mean in which each reward has a factor, whether or not places matter."""
-        one_more = _typical(factors) * _typical(items.rewards) / log.size
-        ends = [_interval(each, one_more) for each in (of_decisions, of_decisions + moves)]
-        return _Interval(np.min(ends) + unknown.low, np.max(ends) + unknown.high)
+        one_more = _typical(factors) * (_typical(rewards) or 1) / log.size
+        ends = [*_interval(terms, one_more), *_interval(terms + of_places, one_more)]
+        return [float(min(ends) + slack[0]), float(max(ends) + slack[1])]
 
-    value = float((terms + moves).mean())
-    bounds = interval(terms, items.weights)
-    gain = interval(terms - logged, items.weights - 1)
-    coverage = float(items.weights.sum() / log.requests.filled.sum())
-    sample = _effective_size(items.weights) / log.requests.counts.mean()
-    rewarded = max(
-        _effective_size(items.weights) * np.mean(items.rewards != 0),
-        _effective_size(items.weights[items.rewards != 0]),
-    )
-
-    reason = None
-    if sample < _LEAST_SAMPLE or (is_partial and coverage < _LEAST_COVERAGE):
-        reason = _hardly_held(coverage if is_partial else None, sample)
-    elif _exceeds_zero(-shortfalls) and coverage > 1 / _LEAST_COVERAGE:
-        reason = f"the propensities are too low: the weights average {coverage:.2f}, and not 1"
-    elif rewarded < _LEAST_REWARDED:
-        reason = "too few of the new policy's choices in the log have a reward"
-    elif gain.low <= 0 <= gain.high:
-        reason = "the interval of the difference includes 0"
-        if is_partial:
-            reason += f", and the log lacks {1 - coverage:.1%} of the new policy's choices"
-    weighted = float(items.weights @ items.rewards + moves.sum())
+    value = float((unchecked + weighted + of_places).mean())
+    low, high = interval(unchecked + weighted, weights)
+    gain_low, gain_high = interval(unchecked + weighted - logged, weights - 1)
+    reason = _doubt(support, is_clear=gain_low > 0 or gain_high < 0)
     return Estimate(
-        verdict="cannot tell" if reason else "better" if gain.low > 0 else "worse",
+        verdict="cannot tell" if reason else "better" if gain_low > 0 else "worse",
         reason=reason,
         value=value,
-        low=float(bounds.low),
-        high=float(bounds.high),
-        self_normalised=weighted / log.size / coverage if coverage else math.nan,
+        low=low,
+        high=high,
+        self_normalised=float((weighted + of_places).mean()) / (support.coverage or math.nan),
         logged=float(logged.mean()),
         difference=value - float(logged.mean()),
-        difference_low=float(gain.low),
-        difference_high=float(gain.high),
+        difference_low=gain_low,
+        difference_high=gain_high,
         decisions=log.size,
-        effective_sample_size=float(sample),
-        coverage=coverage,
+        effective_sample_size=support.sample_size,
+        coverage=support.coverage,
     )
 
 
-def _hardly_held(coverage: float | None, sample: float) -> str:
-    if coverage is None:
-        return f"the log hardly holds the new policy's choices: it is worth {sample:.0f} decisions"
-    return f"the log hardly holds the new policy's choices: it lacks {1 - coverage:.0%} of them"
+def _support(log: Log) -> _Support:
+    """Judge by the weights. Where they fall short of 1 by chance, others make up for it."""
+    weights = log.items.weights
+    has_reward = log.items.rewards != 0
+    shortfalls = log.requests.filled - log.sums(weights)
+    chance = _Z_BEYOND_CHANCE * shortfalls.std() / math.sqrt(log.size)
+    can_be_chance = _effective_size(np.maximum(weights - 1, 0)) >= _FEW
+    is_missing = shortfalls.mean() > (chance if can_be_chance else 0) + _ROUNDING
+    effective_items = _effective_size(weights)
+    return _Support(
+        coverage=float(weights.sum() / log.requests.filled.sum()),
+        missing=float(shortfalls.mean()) if is_missing else 0.0,
+        is_overweight=bool(shortfalls.mean() < -chance - _ROUNDING),
+        sample_size=effective_items / float(log.requests.counts.mean()),
+        rewarded=max(_effective_size(weights[has_reward]), effective_items * has_reward.mean()),
+    )
+
+
+def _doubt(support: _Support, is_clear: bool) -> str | None:
+    """Return why there is no verdict, if there is none. `is_clear` goes by the interval alone."""
+    hardly_holds = "the log hardly holds the new policy's choices"
+    lacks = f"{100 * (1 - support.coverage):.3g}%"
+    if support.missing and support.coverage < _LEAST_COVERAGE:
+        return f"{hardly_holds}: it lacks {lacks} of them"
+    if support.sample_size < _LEAST_SAMPLE:
+        return f"{hardly_holds}: its effective sample size is {support.sample_size:.0f}"
+    if support.is_overweight and support.coverage > 1 / _LEAST_COVERAGE:
+        return f"the propensities are too low: the weights average {support.coverage:.2f}, not 1"
+    if support.rewarded < _FEW:
+        return "too few of the new policy's choices in the log have a reward"
+    if is_clear:
+        return None
+    if support.missing:
+        return f"the log lacks {lacks} of the new policy's choices, so the difference may be 0"
+    return "the interval of the difference includes 0"
 
 
 def _best_prediction(log: Log) -> tuple[Column, Column]:
@@ -202,7 +224,7 @@ def _best_prediction(log: Log) -> tuple[Column, Column]:
     scales = np.ones(predicted.shape[1])
     if not np.isin(rewards, (0, 1)).all():
         squares = np.square(predicted).sum(axis=0)
-        scales = rewards @ predicted / np.where(squares, squares, 1)
+        scales = (predicted * rewards[:, None]).sum(axis=0) / np.where(squares, squares, 1)
     column = np.square(scales * predicted - rewards[:, None]).sum(axis=0).argmin()
     return scales[column] * log.requests.predicted[:, column], scales[column] * predicted[:, column]
 
@@ -219,27 +241,22 @@ def _place_ratios(items: Items) -> Column:
     return ratios
 
 
-def _interval(terms: Column, one_more: float) -> _Interval:
+def _interval(terms: Column, one_more: float) -> tuple[float, float]:
     """Return the 95% interval of a mean, which one more reward would move by `one_more`.
 
     Where rewards are few, their spread understates the error. So two more are supposed, as in the
     interval of Agresti and Coull.
     """
     margin = _Z_95 * math.sqrt(terms.var() / len(terms) + 2 * one_more**2)
-    return _Interval(terms.mean() - margin, terms.mean() + margin)
-
-
-def _exceeds_zero(terms: Column) -> bool:
-    """Return whether a mean is above 0 by more than chance, and more than rounding."""
-    return bool(terms.mean() > _Z_BEYOND_CHANCE * terms.std() / math.sqrt(len(terms)) + 1e-9)
+    return terms.mean() - margin, terms.mean() + margin
 
 
 def _typical(values: Column) -> float:
     """Return the size of the values that make up most of their sum of squares."""
     squares = np.square(values)
-    return float(squares @ np.abs(values) / squares.sum()) if squares.any() else 0.0
+    return float(np.average(np.abs(values), weights=squares)) if squares.any() else 0.0
 
 
 def _effective_size(weights: Column) -> float:
     """Return Kish's effective sample size."""
-    return float(weights.sum() ** 2 / (weights @ weights)) if weights.any() else 0.0
+    return float(weights.sum() ** 2 / np.square(weights).sum()) if weights.any() else 0.0
