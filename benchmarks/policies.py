@@ -9,6 +9,9 @@ import json
 import subprocess
 import sys
 import time
+from contextlib import closing
+from http.client import HTTPConnection
+from itertools import chain
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -32,7 +35,7 @@ def coverage() -> None:
     logger = market.chooser(LOGGER, uniform=0.2)
     for count in (1, 3):
         logs = [market.closed_loop(logger, RUN_SIZE, count, seed) for seed in range(RUNS)]
-        pooled = [sum(logs[at : at + RUNS_POOLED], []) for at in range(0, RUNS, RUNS_POOLED)]
+        pooled = [list(chain(*logs[at : at + RUNS_POOLED])) for at in range(0, RUNS, RUNS_POOLED)]
         logged = market.true_value(logger, count, explore=True, repeats=400)
         challengers = [market.chooser(size, knows_sites=True) for size in range(800, 2700, 50)]
         gains = np.array([market.true_value(each, count) / logged - 1 for each in challengers])
@@ -142,6 +145,14 @@ def speed() -> None:
             )
 
 
+def ask(server, bodies: list[str]) -> None:
+    """Send requests on one connection, as an ad server does."""
+    with closing(HTTPConnection(server.address)) as connection:
+        for body in bodies:
+            connection.request("POST", "/v1/choose", body.encode())
+            assert json.load(connection.getresponse())["chosen"]
+
+
 def arms() -> None:
     """Time a request with and without arms. Two servers take turns, so that both meet any noise."""
     rng = np.random.default_rng(0)
@@ -164,7 +175,7 @@ def arms() -> None:
                 for turn in range(-1, 100):
                     for at, server in enumerate((plain, armed)):
                         before = cpu_seconds(server)
-                        assert all(server.post("/v1/choose", body)[0] == 200 for body in bodies)
+                        ask(server, bodies)
                         spent[at] += (cpu_seconds(server) - before) * (turn >= 0)
                 without, with_arms = 1e6 * spent / (100 * len(bodies))
                 print(

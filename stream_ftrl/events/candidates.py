@@ -39,33 +39,42 @@ _OTHER_TAG = np.uint64(2)
 
 
 class Scanned(NamedTuple):
-    """A context and its candidates, scanned once for any number of models."""
+    """Requests, each a context and then its candidates, scanned once for any number of models."""
 
     events: Blobs
     tape: Tape
     roots: Ints
     """Where each event's own tape starts, or NOWHERE if it has a parse error."""
+    is_context: Bools
+    context_nodes: int
+    """The length of the longest context's tape."""
 
     @classmethod
-    def of(cls, events: Blobs) -> Self:
-        """Scan the events. The first is the context."""
+    def of(cls, events: Blobs, is_context: Bools | None = None) -> Self:
+        """Scan the events. By default they are one request, so only the first is a context."""
+        if is_context is None:
+            is_context = np.zeros(events.size, np.bool_)
+            is_context[:1] = True
         roots = np.empty(events.size, np.int64)
         # Enough for any JSON. The pages that stay unused take no memory.
         nodes = int((events.ends - events.starts).sum()) // 2 + events.size + MAX_DEPTH + 2
         tape = np.empty(nodes, NODE)
-        _scan_all(events, tape, roots)
-        return cls(events, tape, roots)
+        return cls(events, tape, roots, is_context, _scan_all(events, is_context, tape, roots))
 
 
 @kernel
-def _scan_all(events: Blobs, tape: Tape, roots: Ints) -> None:
+def _scan_all(events: Blobs, is_context: Bools, tape: Tape, roots: Ints) -> int:
+    """Fill the tape and the roots, and return the length of the longest context's tape."""
     used = 0
+    longest = 0
     for record in range(len(roots)):
         if scan(events.data, events.starts[record], events.ends[record], tape[used:]):
             roots[record] = NOWHERE
         else:
             roots[record] = used
             used += tape[used].after
+            longest = max(longest, used - roots[record] if is_context[record] else 0)
+    return longest
 
 
 def slate_sizes(events: Blobs, each: Bytes) -> Ints:
@@ -96,8 +105,7 @@ class Context(NamedTuple):
     @classmethod
     def new(cls, request: Scanned, rules: FieldRules) -> Self:
         """Return the buffers, which `hash_apart` fills."""
-        nodes = 0 if request.roots[0] == NOWHERE else int(request.tape[0]["after"])
-        known = np.zeros(4 << (nodes + len(rules.rules)).bit_length(), np.uint64)
+        known = np.empty(4 << (request.context_nodes + len(rules.rules)).bit_length(), np.uint64)
         return cls(np.empty(len(rules.rules), np.uint64), known)
 
 
@@ -119,19 +127,25 @@ def hash_apart(
     starts = request.events.starts
     ends = request.events.ends
     used = 0
+    first = 0  # the request's context
+    context_size = 0
     out.starts[0] = 0
     for record in range(len(starts)):
-        is_context = record == 0
+        is_context = request.is_context[record]
+        if is_context:
+            first = record
+            context.known[:] = 0
         tape = request.tape[max(request.roots[record], 0) :]
         size = _MUST_MERGE
-        if request.roots[record] != NOWHERE and (is_context or not whole[0]):
+        if request.roots[record] != NOWHERE and (is_context or not whole[first]):
             size = _read(data, each, tape, rules, row)
         if size >= 0 and is_context:
             size -= _crosses_in(rules, row, size)  # they stand last, and candidates get their own
             _remember(rules, row, size, context)
+            context_size = size
         elif size >= 0:
-            size = _complete(rules, row, size, context, out.starts[1])
-            if ends[record] - starts[record] + ends[0] - starts[0] > MAX_RECORD_BYTES:
+            size = _complete(rules, row, size, context, context_size)
+            if ends[record] - starts[record] + ends[first] - starts[first] > MAX_RECORD_BYTES:
                 size = _MUST_MERGE
         if size >= 0 and _touches(data, tape, row, context.known, is_context):
             size = _MUST_MERGE

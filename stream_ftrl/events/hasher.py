@@ -49,7 +49,7 @@ class Hasher:
         return self._filled(_hash, values, parse_errors), parse_errors
 
     def hash_apart(self, request: candidates.Scanned, each: Bytes) -> tuple[Features, Bools]:
-        """Return a row for the context and for each candidate, and which must be merged instead.
+        """Return a row for each context and for each candidate, and which must be merged instead.
 
         `each` is the path of a slate's array, or empty. See `candidates`.
         """

@@ -1,6 +1,7 @@
 """What a formula takes of a request: each model's predictions, and the request's own numbers."""
 
 from collections.abc import Mapping, Sequence
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -51,6 +52,39 @@ def read_columns(
         variances={name: s.variances for name, s in named.items() if s.variances is not None},
         errors=errors,
     )
+
+
+def read_plain_columns(
+    formula: Formula, models: Mapping[str, ServedModel], requests: Sequence[Blobs], explore: bool
+) -> list[RequestColumns | None]:
+    """Return what `read_columns` gives for each of many requests, in far fewer calls.
+
+    It is None for a request that may have an error, or whose candidates must be merged.
+    """
+    starts = np.cumsum([0, *(request.size for request in requests)])
+    is_context = np.zeros(starts[-1], np.bool_)
+    is_context[starts[:-1]] = True
+    scanned = Scanned.of(Blobs.joined(requests), is_context)
+    try:
+        named = {n: m.score_apart(scanned, explore, formula.numbers) for n, m in models.items()}
+    except StreamFtrlError:  # one of them is too large
+        return [None] * len(requests)
+    numbers, errors = read_numbers(scanned, formula.numbers, [m.spec for m in models.values()])
+    is_special = np.all([each.doubts for each in named.values()], axis=0)
+    is_special |= np.any([each.needs_context for each in named.values()], axis=0)
+    is_special[1:][list(errors)] = True
+    columns = {name: each.predictions[1:] for name, each in named.items()} | numbers
+    variances = {n: each.variances[1:] for n, each in named.items() if each.variances is not None}
+
+    def of_request(rows: slice) -> RequestColumns:
+        own_columns = {name: column[rows] for name, column in columns.items()}
+        return RequestColumns(own_columns, {n: each[rows] for n, each in variances.items()}, {})
+
+    are_special = np.logical_or.reduceat(is_special, starts[:-1]).tolist()
+    return [
+        None if special else of_request(slice(start, stop - 1))
+        for special, (start, stop) in zip(are_special, pairwise(starts.tolist()), strict=True)
+    ]
 
 
 def _score_logged(

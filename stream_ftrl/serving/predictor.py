@@ -12,13 +12,14 @@ import math
 import numpy as np
 from numpy.typing import NDArray
 
-from stream_ftrl.batches import Features, Hashes
+from stream_ftrl.batches import Bools, Features, Hashes
 from stream_ftrl.events.history import history_size
 from stream_ftrl.kernels import inline, kernel, prefetch, subroutine
 from stream_ftrl.snapshots.weights.rows import ABSENT, Indexed, Layers, find, home
 from stream_ftrl.snapshots.weights.sorted_weights import SortedWeights
 
 MAX_LOGIT = 16.0
+_NONE = np.zeros(0, np.bool_)
 _BLOCK = 8  # examples whose memory is fetched together
 _LINEAR_TOP, _LINEAR, _CORRECTION, _FACTORS_TOP, _FACTORS = range(5)
 
@@ -31,8 +32,8 @@ class Predictor:
         tables = linear.top, linear.base, Indexed.of(weights.corrections), factors.top, factors.base
         self._bias, self._tables, self._width = weights.bias, tables, factors.width
 
-    def predict(self, features: Features, shared: bool = False) -> NDArray[np.float64]:
-        """If `shared`, the first row is part of all the others, and is summed only once."""
+    def predict(self, features: Features, shared: Bools = _NONE) -> NDArray[np.float64]:
+        """Predict each row. A `shared` one is part of those after it, and is summed only once."""
         found, out = (
             np.empty((len(self._tables), len(features.keys)), np.int32),
             np.empty(features.size),
@@ -78,7 +79,7 @@ def _predict(
     bias: float,
     tables: tuple[Indexed, ...],
     features: Features,
-    shared: bool,
+    shared: Bools,
     found: NDArray[np.int32],
     all_sums: NDArray[np.float64],
     predictions: NDArray[np.float64],
@@ -86,12 +87,18 @@ def _predict(
     starts, keys, values, interacts, _ = features
     size, width, base_active = len(predictions), all_sums.shape[1], 0
     sums, squares, base_sums, base_squares = all_sums[0], all_sums[1], all_sums[2], all_sums[3]
+    base_logit = bias
     for first in range(0, size, _BLOCK):
         last = min(first + _BLOCK, size)
         for number in range(len(tables)):
             _look_up(tables[number], keys, starts[first], starts[last], found[number])
         for example in range(first, last):
-            logit = bias
+            is_shared = len(shared) > 0 and shared[example]
+            if is_shared:
+                base_logit = bias
+                base_active = 0
+                all_sums[2:] = 0
+            logit = base_logit
             active = base_active - history_size(features, example)
             for k in range(width):
                 sums[k], squares[k] = base_sums[k], base_squares[k]
@@ -107,8 +114,8 @@ def _predict(
                     _add_vector(tables[_FACTORS_TOP], rows[_FACTORS_TOP], x, sums, squares)
                 elif interacts[entry] and rows[_FACTORS] != ABSENT:
                     _add_vector(tables[_FACTORS], rows[_FACTORS], x, sums, squares)
-            if shared and example == 0:
-                bias, base_active = logit, active
+            if is_shared:
+                base_logit, base_active = logit, active
                 for k in range(width):
                     base_sums[k], base_squares[k] = sums[k], squares[k]
             pairs = 0.0

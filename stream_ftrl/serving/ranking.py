@@ -41,6 +41,16 @@ class Scores(NamedTuple):
         return ranking
 
 
+class Apart(NamedTuple):
+    """What one model makes of several requests, with an element for each context and candidate."""
+
+    predictions: NDArray[np.float64]
+    variances: NDArray[np.float64] | None
+    needs_context: Bools
+    """The events whose figures are not right until their request is scored alone."""
+    doubts: Bools
+
+
 def refuse_unread(by_model: Sequence[Scores]) -> None:
     """Give the candidates that no model reads an error, and no prediction."""
     doubts = reduce(np.logical_and, [scores.doubts for scores in by_model])

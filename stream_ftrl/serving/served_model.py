@@ -23,7 +23,7 @@ from stream_ftrl.events.hasher import Hasher
 from stream_ftrl.events.parse_errors import MAX_FEATURES, MAX_ITEMS, ParseError
 from stream_ftrl.serving.history import PublishedHistory
 from stream_ftrl.serving.predictor import Predictor
-from stream_ftrl.serving.ranking import Scores
+from stream_ftrl.serving.ranking import Apart, Scores
 from stream_ftrl.serving.reading.as_logged import AsLogged
 from stream_ftrl.serving.reading.requests import Reader, Underlay, copy_budget
 from stream_ftrl.serving.reading.unknown_fields import UnknownFields
@@ -190,7 +190,7 @@ class ServedModel:
                 shared = self._hasher.hash(events.take(_FIRST))[0].keys
             variances = self._variances(features, shared)[1:]
         scores = Scores(
-            predictions=self._predictor.predict(self._history.added_to(features), shared=True)[1:],
+            predictions=self._predict_apart(features, request)[1:],
             errors={},
             variances=variances,
             doubts=self._unknown.doubts(events, features),
@@ -198,6 +198,21 @@ class ServedModel:
             version=self.header.version,
         )
         return self._with_merged(scores, events, rows, shared) if len(rows) else scores
+
+    def score_apart(self, requests: Scanned, explore: bool, numbers: Sequence[str]) -> Apart:
+        """Score many requests at once, as far as `score` would do no more than that for each."""
+        requests = self.as_logged.request(requests, numbers)
+        features, must_merge = self._hasher.hash_apart(requests, self._each)
+        explores = explore and self._uncertainty.explores
+        return Apart(
+            predictions=self._predict_apart(features, requests),
+            variances=self._uncertainty.variances(features) if explores else None,
+            needs_context=must_merge | (explores and self._explores_crosses),
+            doubts=self._unknown.uncleared(features) & ~requests.is_context,
+        )
+
+    def _predict_apart(self, features: Features, requests: Scanned) -> NDArray[np.float64]:
+        return self._predictor.predict(self._history.added_to(features), requests.is_context)
 
     def _with_merged(self, scores: Scores, events: Blobs, rows: Ints, shared: Hashes) -> Scores:
         """Return the scores with those of these candidates, each merged over the context."""

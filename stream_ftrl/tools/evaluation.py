@@ -45,7 +45,9 @@ def join_labels(settings: Settings, log: LogSpan, ids: Hashes, times: Ints) -> t
     settings = settings.model_copy(update={"sampling": SamplingSettings()})
     grace = settings.join.grace
     bounds = Bounds(Span(int(times.min()) - grace, int(times.max()) + settings.lag), log.flush)
-    decoder = Decoder(ImpressionSettings(id=settings.impressions.id, time=TIMESTAMP, request_id=None))
+    decoder = Decoder(
+        ImpressionSettings(id=settings.impressions.id, time=TIMESTAMP, request_id=None)
+    )
     wanted, of_item = np.unique(ids, return_inverse=True)
     is_labelled = np.zeros(len(wanted), np.bool_)
     is_clicked = np.zeros(len(wanted), np.bool_)

@@ -3,6 +3,7 @@
 `python -m stream_ftrl.tools.warmup` does it ahead of time, as the Dockerfile does.
 """
 
+import logging
 import subprocess
 import sys
 from collections.abc import Sequence
@@ -112,8 +113,10 @@ def _replay_and_score() -> None:
     settings = {
         "name": "warming",
         "features": {"field_00": "category", "field_01": {"history": True}, "*": "category"},
+        "impressions": {"arm": "arm"},
         "fresh": {"enabled": True},
     }
+    logging.disable(logging.WARNING)  # the traffic has no arms, and nobody need act on that
     traffic = Traffic(2, events_per_second=1)
     with TemporaryDirectory(prefix="stream-ftrl-") as directory:
         impressions = Path(directory, "impressions")

@@ -6,6 +6,9 @@ from stream_ftrl import Scorer
 from stream_ftrl.batches import Weights
 from stream_ftrl.config.loading import build_settings
 from stream_ftrl.events.xxh64 import hash_text
+from stream_ftrl.serving.columns import read_plain_columns
+from stream_ftrl.serving.formula import Formula
+from stream_ftrl.serving.scorer import source_of
 from stream_ftrl.snapshots.weights.file import Header, Version
 from stream_ftrl.snapshots.weights.sorted_weights import SortedWeights
 
@@ -32,6 +35,14 @@ def model(
 def scorer(*arguments, **options):
     header, weights = model(*arguments, **options)
     return Scorer(Version(header, SortedWeights.of(weights)))
+
+
+def plain_predictions(scorer, requests):
+    """What one call makes of many pairs of a context and candidates. None where it gives way."""
+    model = source_of(scorer).model
+    events = [model.reader.request(*request)[0] for request in requests]
+    read = read_plain_columns(Formula(None, ["p"]), {"p": model}, events, explore=False)
+    return [each and each.columns["p"].tolist() for each in read]
 
 
 def ads(*bids):

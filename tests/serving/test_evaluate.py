@@ -249,6 +249,15 @@ def test_a_slate_as_it_is_logged_gives_the_result_of_candidates():
     assert apart.decisions == 90
 
 
+def test_each_request_of_a_batch_has_its_own_numbers():
+    policy = Chooser({"click": scorer([0, 1])}, "sign * click")
+    answer = {"candidates": ads(1, 1), "chosen": [1], "propensities": [1], "rewards": [0]}
+    contexts = [CONTEXT | {"sign": 1}, CONTEXT | {"sign": -1}, CONTEXT, CONTEXT | {"sign": 1}]
+    result = policy.evaluate(answer | {"context": each} for each in contexts)
+    assert result.coverage == pytest.approx(2 / 3)
+    assert "it has no 'sign'" in result.errors[0] and "decision 2" in result.errors[0]
+
+
 def test_candidates_that_the_chooser_cannot_score_are_never_its_choice():
     policy = Chooser({"click": scorer([2, 0, 1])}, "bid * click")
     request = {"context": CONTEXT, "candidates": ads(None, 1, None)}

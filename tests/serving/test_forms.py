@@ -27,6 +27,7 @@ from stream_ftrl.snapshots.weights.rows import EMPTY, Rows
 from stream_ftrl.snapshots.weights.sorted_weights import SortedWeights
 from stream_ftrl.sources.schemas.transcoder import Transcoder
 from tests.events.reference import key
+from tests.serving.choosing import plain_predictions
 from tests.serving.libraries import (
     FIRST_PLACE,
     Avro,
@@ -257,6 +258,13 @@ def test_python(world):
     batch = scorer.predict_batch([request.context for request in whole(requests)])
     right = [each for request in whole(requests) for each in request.predictions.expected]
     assert batch.tolist() == pytest.approx(right, abs=1e-6)
+
+
+def test_many_requests_at_once(world):
+    requests = [request for request in world.requests if request.candidates]
+    pairs = [(request.context, request.candidates) for request in requests]
+    answers = zip(requests, plain_predictions(Scorer.load(world.path), pairs), strict=True)
+    assert_right(*zip(*(pair for pair in answers if pair[1]), strict=True))
 
 
 def test_http(world, tmp_path):

@@ -15,6 +15,7 @@ from stream_ftrl.events.hasher import Hasher
 from stream_ftrl.snapshots.weights.file import Header, Version
 from stream_ftrl.snapshots.weights.sorted_weights import SortedWeights
 from tests.events.reference import records
+from tests.serving.choosing import plain_predictions
 
 FEATURES = {
     "*": "category",
@@ -73,6 +74,18 @@ def test_rank_equals_predict_on_the_merged_events(spell):
         assert sorted(ranking.errors) == np.flatnonzero(np.isnan(expected)).tolist()
         bad += len(ranking.errors)
     assert 50 < bad < 3000
+
+
+@pytest.mark.parametrize("wrap", [dict, lambda flat: {"features": flat}], ids=["flat", "whole"])
+def test_many_requests_at_once_get_what_each_gets_alone(wrap):
+    rng = random.Random(1)
+    objects = [[some_object(rng) for _ in range(rng.randint(1, 4))] for _ in range(1000)]
+    scorer = scorer_knowing([{"features": each} for request in objects for each in request])
+    requests = [(wrap(context), list(map(wrap, candidates))) for context, *candidates in objects]
+    together = plain_predictions(scorer, requests)
+    alone = [scorer.rank(*request).tolist() for request in requests]
+    assert [each or own for each, own in zip(together, alone, strict=True)] == alone
+    assert 100 < sum(map(bool, together)) < 900
 
 
 def test_bad_candidates_get_reasons_and_the_others_are_answered():

@@ -2,19 +2,19 @@
 
 import logging
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from os import PathLike
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from stream_ftrl.batches import Bools, Hashes, Ints
+from stream_ftrl.batches import Blobs, Bools, Hashes, Ints
 from stream_ftrl.config.times import format_time
 from stream_ftrl.errors import StreamFtrlError
-from stream_ftrl.serving.columns import read_columns
+from stream_ftrl.serving.columns import read_columns, read_plain_columns
 from stream_ftrl.serving.formula import Formula
-from stream_ftrl.serving.offline.decisions import NO_TIME, DecisionReader
+from stream_ftrl.serving.offline.decisions import NO_TIME, Decision, DecisionReader
 from stream_ftrl.serving.offline.estimators import Estimate, Log, estimate
 from stream_ftrl.serving.offline.weighing import Scored, weighed
 from stream_ftrl.serving.reading.requests import Reader
@@ -26,8 +26,14 @@ log = logging.getLogger(__name__)
 Labeller: TypeAlias = Callable[[Hashes, Ints], tuple[Bools, Bools]]
 """Takes the ids and times of shown items. Returns which were clicked, and for which it can tell."""
 
-_BATCH_CANDIDATES = 8192
+_BATCH_BYTES = 2**19
 _MOST_ERRORS = 20
+
+
+class _Waiting(NamedTuple):
+    name: str
+    decision: Decision
+    request: Blobs | bytes
 
 
 class Evaluation:
@@ -50,9 +56,8 @@ class Evaluation:
         self._reader = DecisionReader(requests, id_parts)
         self._rng = np.random.default_rng(0)  # so that a log has one estimate
 
-        self._batch: list[Scored] = []
-        self._batch_names: list[str] = []
-        self._batch_candidates = 0
+        self._batch: list[_Waiting] = []
+        self._batch_bytes = 0
         self._parts: list[Log] = []
         self._causes = Counter[str]()
         self._first_with_cause: dict[str, str] = {}
@@ -70,16 +75,12 @@ class Evaluation:
         """Add a decision, or count it under its `name` if it is malformed."""
         try:
             decision, request = self._reader.read(record)
-            read = read_columns(self._formula, self._models, request, self._explore)
-            scored = Scored(decision, read, size=len(read.columns[self._formula.models[0]]))
-            _check_candidates(scored)
         except StreamFtrlError as error:
-            self._count_malformed(str(error).removesuffix("."), name)
+            self._count_malformed(str(error), name)
             return
-        self._batch.append(scored)
-        self._batch_names.append(name)
-        self._batch_candidates += scored.size + 1
-        if self._batch_candidates >= _BATCH_CANDIDATES:
+        self._batch.append(_Waiting(name, decision, request))
+        self._batch_bytes += len(request.data if isinstance(request, Blobs) else request)
+        if self._batch_bytes >= _BATCH_BYTES:
             self._weigh_batch()
 
     def estimate(self, labeller: Labeller | None = None) -> Estimate:
@@ -100,7 +101,7 @@ class Evaluation:
 
     def _estimate_valid(self, labeller: Labeller | None) -> Estimate:
         """Return the estimate of the decisions that no model has learnt, and that have rewards."""
-        if not self._parts:
+        if not any(part.size for part in self._parts):
             return Estimate(verdict="cannot tell", reason="there is no decision")
         whole = Log.joined(self._parts)
         # A model that has seen a decision's click would seem to have foreseen it.
@@ -123,21 +124,35 @@ class Evaluation:
         )
 
     def _weigh_batch(self) -> None:
-        if not self._batch:
-            return
-        keys = self._reader.keys([each.decision for each in self._batch])
-        part = weighed(self._batch, keys, self._formula, self._uniform, self._rng)
-        is_valid = np.ones(part.size, np.bool_)
-        for row, cause in keys.errors.items():
-            is_valid[row] = False
-            self._count_malformed(cause, self._batch_names[row])
-        if is_valid.any():
-            self._parts.append(part.take(is_valid))
+        batch = dict(self._scored_batch())
+        if batch:
+            keys = self._reader.keys([each.decision for each in batch.values()])
+            part = weighed(list(batch.values()), keys, self._formula, self._uniform, self._rng)
+            rows = list(batch)
+            for at, cause in keys.errors.items():
+                self._count_malformed(cause, self._batch[rows[at]].name)
+            self._parts.append(part.take(~np.isin(np.arange(part.size), list(keys.errors))))
         self._batch = []
-        self._batch_names = []
-        self._batch_candidates = 0
+        self._batch_bytes = 0
 
-    def _count_malformed(self, cause: str, name: str) -> None:
+    def _scored_batch(self) -> Iterator[tuple[int, Scored]]:
+        """Yield each waiting decision that can be scored, with its row in the batch."""
+        score_by = self._formula, self._models
+        ranked = [each.request for each in self._batch if isinstance(each.request, Blobs)]
+        plain = iter(read_plain_columns(*score_by, ranked, self._explore) if ranked else ())
+        for row, (name, decision, request) in enumerate(self._batch):
+            read = next(plain) if isinstance(request, Blobs) else None
+            try:
+                read = read or read_columns(*score_by, request, self._explore)
+                scored = Scored(decision, read, size=len(read.columns[self._formula.models[0]]))
+                _check_candidates(scored)
+            except StreamFtrlError as error:
+                self._count_malformed(str(error), name)
+            else:
+                yield row, scored
+
+    def _count_malformed(self, error: str, name: str) -> None:
+        cause = error.removesuffix(".")
         self._causes[cause] += 1
         self._first_with_cause.setdefault(cause, name)
 

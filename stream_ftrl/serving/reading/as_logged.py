@@ -49,7 +49,7 @@ class AsLogged:
         return parts[0] if len(parts) == 1 else Blobs.joined([part.compact() for part in parts])
 
     def request(self, given: Scanned, numbers: Sequence[str] = ()) -> Scanned:
-        """Return a context and its candidates so that merging them gives what the log had.
+        """Return contexts and their candidates so that merging them gives what the log had.
 
         `numbers` are the paths that a formula reads in them.
         """
@@ -68,13 +68,13 @@ class AsLogged:
         """Put at their depths those events that the model then reads, and rewrite them all."""
         if not np.count_nonzero(depths):
             return self._forms.rewritten(given, has_candidates, numbers)
-        wrapped = Scanned.of(self._shapes.wrapped(given.events, depths))
+        wrapped = Scanned.of(self._shapes.wrapped(given.events, depths), given.is_context)
         logged = self._forms.rewritten(wrapped, has_candidates, numbers)
         is_read = self._are_read(logged)
-        if has_candidates and self._has_schema and depths[0] and not is_read[0]:
+        if has_candidates and self._has_schema and (unread := given.is_context & ~is_read).any():
             # All that the model reads of a context may be defaults, which its candidates get.
-            alone = Scanned.of(wrapped.events.take(slice(1)))
-            is_read[0] = self._are_read(self._forms.rewritten(alone, has_candidates=False))[0]
+            alone = Scanned.of(wrapped.events.take(unread))
+            is_read[unread] = self._are_read(self._forms.rewritten(alone, has_candidates=False))
         if depths[~is_read].any():
             return self._rewritten(given, depths * is_read, has_candidates, numbers)
         if self.spec.takes_others and not self._unknown.reads_all:

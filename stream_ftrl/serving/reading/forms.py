@@ -97,7 +97,7 @@ class Forms:
     ) -> Scanned:
         """Return the events in the trainer's form.
 
-        With candidates, the first is their context. `numbers` are the paths that a formula reads.
+        Without candidates, each is a whole event. `numbers` are the paths that a formula reads.
         """
         if self._table is None:
             return given
@@ -116,7 +116,7 @@ class Forms:
         data = np.frombuffer(work.out[: bounds[-1]].tobytes(), np.uint8)
         if len(work.out) <= 4 * _EVENT_CAPACITY:
             self._pool.append(work)
-        return Scanned.of(Blobs(data, bounds[:-1], bounds[1:]))
+        return Scanned.of(Blobs(data, bounds[:-1], bounds[1:]), given.is_context)
 
     def _work(self, given: Scanned) -> _Work:
         """Return buffers that an earlier call has left, or else new ones."""
@@ -131,8 +131,8 @@ class Forms:
                 out=np.empty(2 * _EVENT_CAPACITY, np.uint8),
                 expected=np.empty(0, np.uint64),
             )
-        first_bytes = int(given.events.ends[0] - given.events.starts[0])
-        records = min(first_bytes, MAX_RECORD_BYTES) // len('"":{}') + 2 * MAX_DEPTH
+        context_bytes = given.events.take(given.is_context).longest
+        records = min(context_bytes, MAX_RECORD_BYTES) // len('"":{}') + 2 * MAX_DEPTH
         if len(work.notes) < records * self._widest:
             return work._replace(notes=np.empty(records * self._widest, np.int64))
         return work
@@ -145,21 +145,21 @@ def _rewrite(
     """Go on after `done` events, while the buffer can hold another. Return how many are done."""
     events = given.events
     state = work.state[0]
-    if done == 0:
-        state.notes = 0
     for record in range(done, len(given.roots)):
         start = bounds[record]
         if start + max(_EVENT_CAPACITY, events.ends[record] - events.starts[record]) > len(
             work.out
         ):
             return record
+        if given.is_context[record]:
+            state.notes = 0
         if given.roots[record] == NOWHERE:  # the hasher names what is wrong with it
             state.size = copy_bytes(
                 events.data, events.starts[record], events.ends[record], work.out, start
             )
         else:
             tape = given.tape[given.roots[record] :]
-            is_context = has_candidates and record == 0
+            is_context = has_candidates and given.is_context[record]
             _write_event(events.data, tape, table, work, start, is_context, True)
             if state.unknown and not state.known and not is_context:
                 # Defaults would hide that the model reads nothing of it.

@@ -36,7 +36,10 @@ _CAUSES = {
 def read_numbers(
     request: Scanned, names: Sequence[str], specs: Sequence[FeatureSpec]
 ) -> tuple[Numbers, dict[int, str]]:
-    """Return a column for each name, and by index the reason why a candidate lacks a number."""
+    """Return a column for each name, and by index the reason why a candidate lacks a number.
+
+    Like a candidate's index, a column leaves out the first context.
+    """
     columns: Numbers = {}
     errors: dict[int, str] = {}
     features = tuple(spec.path for spec in specs)
@@ -68,7 +71,9 @@ def _read(
     values: NDArray[np.float64],
     outcomes: Bytes,
 ) -> None:
+    """Read one number of each event. A context's own outcome is no error, and counts as valid."""
     data = request.events.data
+    of_context = math.nan, _MISSING
     for record in range(len(values)):
         value, outcome = math.nan, _MISSING
         if request.roots[record] != NOWHERE:
@@ -80,10 +85,12 @@ def _read(
                 size = decimal_of(data, tape[node], text) if NUMBER <= kind <= STRING else 0
                 if size:
                     value, outcome = to_float(text, size), _NOT_FINITE
-        if record and outcome == _MISSING:
-            value, outcome = values[0], outcomes[0]
+        if request.is_context[record]:
+            of_context = value, outcome
+        elif outcome == _MISSING:
+            value, outcome = of_context
         values[record] = value
-        outcomes[record] = _VALID if math.isfinite(value) else outcome
+        outcomes[record] = _VALID if math.isfinite(value) or request.is_context[record] else outcome
 
 
 @subroutine

@@ -40,14 +40,8 @@ class _Path(NamedTuple):
     feature_steps: int
     item_steps: int
     has_plain_items: bool
-
-
-class _Kinds(NamedTuple):
-    """Where in a batch each kind of event begins."""
-
-    first_candidate: int
-    first_with_defaults: int
-    """From here on, an empty event may be one that has only its schema's defaults."""
+    has_defaults: bool
+    """Whether an empty event may be one that has only its schema's defaults."""
 
 
 class Shapes:
@@ -58,7 +52,6 @@ class Shapes:
         features = [] if spec.path == WHOLE_EVENT or array_in(spec.path) else spec.path.split(".")
         item = "" if array_in(spec.each or "") else spec.item
         steps = [*features, *item.split(".")] if item else features
-        self._has_defaults = any(own.defaults for own in header.schema.values())
         self.has_plain_items = bool(item) and (
             item in spec.inputs or field_id(item) in header.learnt_fields
         )
@@ -71,6 +64,7 @@ class Shapes:
             feature_steps=len(features),
             item_steps=len(steps),
             has_plain_items=self.has_plain_items,
+            has_defaults=any(own.defaults for own in header.schema.values()),
         )
         self._first_member = np.frombuffer(_opener(features[:1])[1:], np.uint8)
 
@@ -79,14 +73,11 @@ class Shapes:
         return bool(self._path.feature_steps) and not _all_begin_with(events, self._first_member)
 
     def depths(self, request: Scanned, has_candidates: bool) -> Ints:
-        """Return the depth of each event. With candidates, the first is their context."""
+        """Return the depth of each event. Without candidates, each is a whole event."""
         depths = np.zeros(request.events.size, np.int64)
         if self._path.item_steps:
-            kinds = _Kinds(
-                first_candidate=1 if has_candidates else len(depths),
-                first_with_defaults=int(has_candidates) if self._has_defaults else len(depths),
-            )
-            _measure(request, self._path, kinds, new_text(len(request.events.data)), depths)
+            text = new_text(len(request.events.data))
+            _measure(request, self._path, has_candidates, text, depths)
         return depths
 
     def wrapped(self, events: Blobs, depths: Ints) -> Blobs:
@@ -129,18 +120,19 @@ def _has_at(data: Bytes, at: int, end: int, text: Bytes) -> bool:
 def _measure(
     request: Scanned,
     path: _Path,
-    kinds: _Kinds,
+    has_candidates: bool,
     text: Bytes,
     depths: Ints,
 ) -> None:
     """Write each event's depth."""
     events = request.events
     for record in range(len(depths)):
-        is_candidate = record >= kinds.first_candidate
+        is_context = has_candidates and request.is_context[record]
+        is_candidate = has_candidates and not is_context
         limit = path.item_steps if is_candidate else path.feature_steps
         root = request.roots[record]
         if root != NOWHERE and request.tape[root].after == 1:
-            depths[record] = limit if record >= kinds.first_with_defaults else 0
+            depths[record] = limit if path.has_defaults and not is_context else 0
         elif root != NOWHERE:
             depths[record] = _depth(events.data, request.tape[root:], path, limit, text)
         elif is_candidate and path.has_plain_items:

@@ -137,18 +137,22 @@ class UnknownFields:
         if not _erase_unread(request, rows, self._with_positions, work, data):
             return request
         data.flags.writeable = False
-        return Scanned.of(request.events._replace(data=data))
+        return Scanned.of(request.events._replace(data=data), request.is_context)
 
     def cause(self, event: bytes) -> str | None:
         """Return why an event is refused, if it is."""
         return self._cause(event, self._item)
 
+    def uncleared(self, apart: Features) -> Bools:
+        """Return which rows have none of the model's own fields, other than crosses."""
+        if self.reads_all:
+            return np.diff(apart.starts) <= self._positions
+        return _lacking(apart, self._of_candidates)
+
     def doubts(self, events: Blobs, apart: Features) -> Bools:
         """Return which candidates their rows do not clear. The context is the first of both."""
-        if self.reads_all:
-            return np.diff(apart.starts[1:]) <= self._positions
-        lacking = _lacking(apart, self._of_candidates)
-        if self._crosses and lacking[1:].any():
+        lacking = self.uncleared(apart)
+        if self._crosses and not self.reads_all and lacking[1:].any():
             # A cross that the context lacks has a part from the candidate.
             shared = self._hasher.hash(events.take(slice(1)))[0].fields
             lacking &= _lacking(apart, _array(self._crosses - set(shared.tolist())))
