@@ -25,7 +25,7 @@ from tests.serving.server import serving
 
 RUNS = 100
 RUN_SIZE = 3000
-RUNS_POOLED = 20
+POOLED = 20, 50  # runs that are also judged as one log
 LOGGER = 3000  # the impressions that its model has learnt
 CHALLENGER = 20_000
 
@@ -35,7 +35,6 @@ def coverage() -> None:
     logger = market.chooser(LOGGER, uniform=0.2)
     for count in (1, 3):
         logs = [market.closed_loop(logger, RUN_SIZE, count, seed) for seed in range(RUNS)]
-        pooled = [list(chain(*logs[at : at + RUNS_POOLED])) for at in range(0, RUNS, RUNS_POOLED)]
         logged = market.true_value(logger, count, explore=True, repeats=400)
         challengers = [market.chooser(size, knows_sites=True) for size in range(800, 2700, 50)]
         gains = np.array([market.true_value(each, count) / logged - 1 for each in challengers])
@@ -48,15 +47,16 @@ def coverage() -> None:
             truth = logged if policy is logger else market.true_value(policy, count)
             results = [policy.evaluate(log, explore) for log in logs]
             gain = truth - logged
-            verdicts = [policy.evaluate(log, explore).verdict for log in pooled]
             print(
                 f"count {count}, {name} ({gain / logged:+.1%}): of {RUNS} runs, "
                 f"{sum(r.low <= truth <= r.high for r in results)} cover the value and "
                 f"{sum(r.difference_low <= gain <= r.difference_high for r in results)} the gain. "
-                f"The mean is off by {np.mean([r.value for r in results]) / truth - 1:+.1%}. "
-                f"On {len(pooled[0]):,} decisions: {', '.join(verdicts)}",
-                flush=True,
+                f"The mean is off by {np.mean([r.value for r in results]) / truth - 1:+.1%}."
             )
+            for runs in POOLED:
+                pools = (chain(*logs[at : at + runs]) for at in range(0, RUNS, runs))
+                verdicts = [policy.evaluate(log, explore).verdict for log in pools]
+                print(f"  on {runs * RUN_SIZE:,} decisions: {', '.join(verdicts)}", flush=True)
 
 
 def obp() -> None:

@@ -30,7 +30,7 @@ class Gap(NamedTuple):
     difference: float
     margin: float
     field: int
-    """The field that it is clustered by."""
+    """The possible unit with the widest interval, or the request if there is none."""
 
 
 def possible_units(counts: ArmCounts) -> Ints:
@@ -53,10 +53,11 @@ def gap(counts: ArmCounts, arm: int, control: int, fields: Ints) -> Gap | None:
         return None
     variances = _variance(sums).max(axis=0)
     level = _FALSE_VERDICTS / (len(counts.totals) - 1)
+    widest_unit = variances[1:].argmax() + 1 if len(fields) > 1 else REQUEST
     return Gap(
         difference=float(sums[EXCESS, REQUEST].sum() / overlap),
         margin=float(_boundary(variances.max(), _PRIOR_OF_CLICKS, level) / overlap),
-        field=int(fields[variances.argmax()]),
+        field=int(fields[widest_unit]),
     )
 
 

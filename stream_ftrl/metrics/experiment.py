@@ -185,7 +185,7 @@ class Experiment:
                 arms = {name: arm._replace(reason="it is the control")} | arms
                 continue
             found = gap(counts, number, names.index(control or ""), fields)
-            arms[name] = _judged(arm, found, doubt)
+            arms[name] = self._judged(arm, found, doubt)
             if found and clustered_by == REQUEST:
                 clustered_by = found.field
         return ExperimentResult(
@@ -197,6 +197,23 @@ class Experiment:
             without_arm=float(self._lacking[_NO_ARM]),
             in_other_arms=float(self._lacking[_NO_ROOM]),
         )
+
+    def _judged(self, arm: Arm, found: Gap | None, doubt: str | None) -> Arm:
+        """Return an arm with its interval and verdict. With a `doubt`, it gets neither."""
+        if not found:
+            return arm._replace(reason=doubt or "it has not run beside the control")
+        if doubt:
+            return arm._replace(difference=found.difference, reason=doubt)
+        low = found.difference - found.margin
+        high = found.difference + found.margin
+        arm = arm._replace(difference=found.difference, low=low, high=high)
+        if low > 0 or high < 0:
+            return arm._replace(verdict="better" if low > 0 else "worse")
+        reason = "the interval includes 0"
+        if found.field != REQUEST and not self._settings.unit:
+            unit = self._reader.fields[found.field - 1]
+            reason += f". Unless the arms are split by {unit!r}, set experiment.unit"
+        return arm._replace(reason=reason)
 
     def _mismatch(self, names: list[str], fields: Ints) -> str | None:
         """Say how the split is broken, if it is."""
@@ -245,18 +262,6 @@ class Experiment:
         if remedy not in self._warned:
             self._warned.add(remedy)
             log.warning("%s. %s.", problem, remedy)
-
-
-def _judged(arm: Arm, found: Gap | None, doubt: str | None) -> Arm:
-    """Return an arm with its interval and verdict. With a `doubt`, it gets neither."""
-    if not found:
-        return arm._replace(reason=doubt or "it has not run beside the control")
-    if doubt:
-        return arm._replace(difference=found.difference, reason=doubt)
-    low = found.difference - found.margin
-    high = found.difference + found.margin
-    verdict = "better" if low > 0 else "worse" if high < 0 else "cannot tell"
-    return arm._replace(difference=found.difference, low=low, high=high, verdict=verdict)
 
 
 def _from(time: int) -> str:

@@ -268,11 +268,12 @@ def _click_rate(arm: "Arm") -> str:
 
 
 def _against_control(arm: "Arm") -> str:
-    """Describe an arm's verdict, with its difference in percentage points or else the reason."""
+    """Describe an arm's verdict, with its difference in percentage points and any reason."""
+    verdict = f"{arm.verdict}, since {arm.reason}" if arm.reason else arm.verdict
     if arm.difference is None or arm.low is None or arm.high is None:
-        return f"{arm.verdict}, since {arm.reason}"
+        return verdict
     interval = f"{100 * arm.low:+.3f} to {100 * arm.high:+.3f}"
-    return f"{100 * arm.difference:+.3f} points ({interval}): {arm.verdict}"
+    return f"{100 * arm.difference:+.3f} points ({interval}): {verdict}"
 
 
 def _confirmed(join: "JoinStats") -> str:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from stream_ftrl.batches import Bools, Examples, Features, Hashes, Ints, LabelledRows, Records, Span
+from stream_ftrl.batches import Examples, Features, Hashes, Ints, LabelledRows, Records, Span
 from stream_ftrl.config.base import SECOND
 from stream_ftrl.config.events import TIMESTAMP, ImpressionSettings
 from stream_ftrl.config.settings import SamplingSettings, Settings
@@ -19,7 +19,7 @@ from stream_ftrl.join.label_watch import PassWatch
 from stream_ftrl.metrics.outcomes import JoinStats
 from stream_ftrl.metrics.recent import RecentExamples
 from stream_ftrl.serving.offline.estimators import Estimate
-from stream_ftrl.serving.offline.evaluation import Evaluation
+from stream_ftrl.serving.offline.evaluation import Evaluation, Labels
 from stream_ftrl.sources.files import LineSource, expand, open_lines
 from stream_ftrl.tools.inputs import LogSpan, bounded_feed
 
@@ -36,8 +36,8 @@ def add_files(evaluation: Evaluation, patterns: Sequence[Path]) -> None:
                     evaluation.add(records.values.item(row), f"{path}, line {number}")
 
 
-def join_labels(settings: Settings, log: LogSpan, ids: Hashes, times: Ints) -> tuple[Bools, Bools]:
-    """Return which of some chosen items were clicked, and for which the join can tell.
+def join_labels(settings: Settings, log: LogSpan, ids: Hashes, times: Ints) -> Labels:
+    """Join the log of some chosen items' time, and return what it says of them.
 
     An item that has no impression was not shown, and so not clicked. But that is known only for a
     time in which the join has labelled other impressions.
@@ -68,7 +68,8 @@ def join_labels(settings: Settings, log: LogSpan, ids: Hashes, times: Ints) -> t
     labelled_times = np.unique(np.concatenate(seconds)) * SECOND
     gaps = np.diff(labelled_times, prepend=-np.inf, append=np.inf)
     is_amid_labels = gaps[labelled_times.searchsorted(times, "right")] <= grace
-    return is_clicked[of_item], is_labelled[of_item] | is_amid_labels
+    was_shown = is_labelled[of_item]
+    return Labels(was_shown, is_clicked[of_item], is_known=was_shown | is_amid_labels)
 
 
 def _ids_of(examples: Examples, decoder: Decoder) -> Hashes:
@@ -109,6 +110,8 @@ def summary(result: Estimate) -> str:
             "decisions": f"{result.decisions:,}, with an effective sample size of "
             f"{result.effective_sample_size:,.0f} and a coverage of {result.coverage:.2f}",
         }
+    if result.not_shown:
+        lines["not shown"] = f"{result.not_shown:,} chosen items, which have no impression"
     left_out = {
         "malformed": result.malformed,
         "already learnt": result.already_learnt,

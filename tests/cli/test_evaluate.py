@@ -101,13 +101,24 @@ def test_a_bad_line_is_named_and_the_others_are_judged():
 
 def test_the_join_gives_the_rewards_that_were_earned():
     joined = result_of("decisions.jsonl", *WEIGHTS, "-c", "join.yaml", *FILES, "--flush")
-    assert joined == in_python(LOG.with_rewards)
+    assert joined["not_shown"] == 2 * SIZE - len(LOG.impressions)
+    assert joined | {"not_shown": 0} == in_python(LOG.with_rewards)
+
+
+def test_a_log_of_which_little_was_shown_gets_a_warning():
+    unknown = [each | {"impression_ids": [at, -at]} for at, each in enumerate(LOG.with_ids)]
+    write("decisions.jsonl", LOG.with_ids[:300] + unknown[300:])
+    printed = cli("evaluate", "decisions.jsonl", *WEIGHTS, "-c", "join.yaml", *FILES, "--flush")
+    assert "most chosen items have no impression" in printed.stderr
+    assert "not shown        5,4" in printed.stdout
 
 
 def test_decisions_whose_clicks_may_still_come_are_left_out():
     joined = result_of("decisions.jsonl", *WEIGHTS, "-c", "join.yaml", *FILES)
     assert 100 < joined["unlabelled"] == SIZE - joined["decisions"] < 1000
-    assert joined | {"unlabelled": 0} == in_python(LOG.with_rewards[: joined["decisions"]])
+    assert joined | {"unlabelled": 0, "not_shown": 0} == in_python(
+        LOG.with_rewards[: joined["decisions"]]
+    )
 
 
 def test_the_items_of_a_logged_slate_are_named_by_the_parts_of_their_id():
@@ -140,7 +151,7 @@ def test_clicks_come_from_the_topics(deployment):
     deployment.send(deployment.impressions.name, [(each, 0) for each in LOG.impressions])
     deployment.send(deployment.clicks.name, [(each, 0) for each in LOG.clicks])
     joined = result_of("decisions.jsonl", *WEIGHTS, "-c", deployment.config, "--flush")
-    assert joined == in_python(LOG.with_rewards)
+    assert joined | {"not_shown": 0} == in_python(LOG.with_rewards)
 
 
 @pytest.mark.parametrize(

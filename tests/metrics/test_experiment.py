@@ -111,6 +111,12 @@ def test_a_field_that_only_describes_the_arm_costs_no_power(lifted):
     assert final(described, arms=EVEN).arms == final(lifted, arms=EVEN).arms
 
 
+def test_a_field_that_may_be_taken_for_the_unit_is_named_with_the_remedy(lifted):
+    hosts = edited(lifted, lambda row, event: event | {"host": f"{event['arm']}{row % 6}"})
+    assert "split by 'host', set experiment.unit" in final(hosts, arms=EVEN).arms["b"].reason
+    assert final(hosts, arms=EVEN, unit="user.id").arms["b"].verdict == "better"
+
+
 def test_the_unit_is_found_though_many_impressions_share_a_placeholder():
     def anonymous(row, event):
         return event | {"user": {"id": "unknown"}} if row % 3 == 0 else event

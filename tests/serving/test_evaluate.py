@@ -126,7 +126,8 @@ def test_the_intervals_cover_the_truth_even_if_the_model_is_far_off(predicted, c
         gain = truth - log.truth
         covered[0] += result.low <= truth <= result.high
         covered[1] += result.difference_low <= gain <= result.difference_high
-    assert covered / 400 == pytest.approx([0.955, 0.955], abs=0.03)
+    assert covered.min() / 400 > 0.925
+    assert covered.max() / 400 < 0.985 or bias > 1  # a wrong model is believed less
 
 
 @pytest.mark.parametrize("count", [1, 3])
@@ -178,6 +179,31 @@ def test_a_models_hope_for_choices_that_were_never_made_is_no_evidence(share):
         result = estimate(log.against(hopeful))
         assert result.verdict == "cannot tell"
         assert result.difference_low <= log.value_of(best(hopeful, 1)) - log.truth
+
+
+@pytest.mark.parametrize("share", [0.004, 0.01, 0.04])
+def test_nor_is_it_among_many_choices_that_were_made_at_random(share):
+    hopeful = OLD.copy()
+    hopeful[: round(share * REQUESTS), 0] = 1
+    missed = 0
+    for seed in range(40):
+        log = Logged(20_000, 1, seed, at_random=1, attention=np.array([0.1]))
+        weighed = log.against(np.where(hopeful == 1, 1, hopeful / 10))
+        weighed.items.weights[hopeful[log.numbers, 0] == 1] = 0  # it never showed that ad
+        missed += estimate(weighed).low > log.value_of(best(hopeful, 1))
+    assert missed <= 3
+
+
+@pytest.mark.parametrize("count", [1, 3, 5])
+def test_a_chooser_that_does_not_explore_is_no_better_than_itself(challenger, predicted, count):
+    rng = np.random.default_rng(0)
+    answers = [{"chosen": each, "propensities": [1] * count} for each in best(predicted, count)]
+    for _ in range(3):
+        result = challenger.evaluate(
+            market.request(number) | answer | {"rewards": rng.random(count) < 0.1}
+            for number, answer in enumerate(answers)
+        )
+        assert (result.verdict, result.value) == ("cannot tell", pytest.approx(result.logged))
 
 
 def test_a_few_clicks_give_no_verdict(predicted):
@@ -285,6 +311,8 @@ MALFORMED = [
         {"chosen": [1, 1], "propensities": [1, 1], "place_propensities": None, "rewards": [0, 0]},
         "`chosen` has a candidate twice",
     ),
+    ({"timestamp": "01/04/2020 10:00"}, "it has no `timestamp` in epoch time or ISO 8601"),
+    ({"candidates": np.array(1)}, "candidates"),
     ({"context": [1]}, "the context is not a JSON object"),
     ({"candidates": 7}, "candidates"),
     ({"candidates": [{"features": {"colour": 1}}] * 10}, "no candidate can be scored"),
@@ -308,8 +336,9 @@ def test_mostly_malformed_decisions_give_no_verdict(challenger, few):
         assert (result.verdict, result.malformed, len(result.errors)) == ("cannot tell", 1800, 3)
         assert result.reason.startswith("most decisions are malformed: it is not valid JSON")
     assert challenger.evaluate([]).reason == "there is no decision"
-    with pytest.raises(StreamFtrlError, match="a list of decisions or an open file"):
-        challenger.evaluate("decisions.jsonl")
+    for wrong in "decisions.jsonl", few[0], None:
+        with pytest.raises(StreamFtrlError, match="a list of decisions or an open file"):
+            challenger.evaluate(wrong)
 
 
 def test_decisions_that_a_model_has_learnt_are_left_out():

@@ -14,7 +14,7 @@ from stream_ftrl.errors import StreamFtrlError
 from stream_ftrl.events.decoder import Decoder
 from stream_ftrl.events.parse_errors import ParseError
 from stream_ftrl.serving.reading.requests import Reader, check_context, without_nan
-from stream_ftrl.sources.objects import is_frame, to_json
+from stream_ftrl.sources.objects import to_json
 
 NO_TIME = -1
 
@@ -51,11 +51,11 @@ class Keys(NamedTuple):
     """What ties some decisions to the rest of the log."""
 
     times: Ints
-    """For each decision. NO_TIME if it has none that can be read."""
+    """For each decision. NO_TIME if it has none."""
     ids: Hashes
     """For each shown item: the hash of its impression's id, or else 0."""
     errors: dict[int, str]
-    """By a decision's row: why it cannot be joined."""
+    """By a decision's row: why it is malformed."""
 
 
 class DecisionReader:
@@ -88,14 +88,17 @@ class DecisionReader:
         any_id = [0] * self._id_parts if self._id_parts > 1 else 0
         timed = self._decode([{"id": any_id, "time": each.timestamp} for each in decisions])
         times = np.where(timed.parse_errors, NO_TIME, timed.times)
+        errors = {
+            row: "it has no `timestamp` in epoch time or ISO 8601"
+            for row in np.flatnonzero(times == NO_TIME).tolist()
+            if self._id_parts or decisions[row].timestamp is not None
+        }
         if not self._id_parts:
-            return Keys(times, np.zeros(sum(counts), np.uint64), {})
+            return Keys(times, np.zeros(sum(counts), np.uint64), errors)
         ids = [each for decision in decisions for each in decision.impression_ids or []]
         named = self._decode([{"id": each, "time": 0} for each in ids])
         rows = np.arange(len(decisions)).repeat(counts)[named.parse_errors == ParseError.BAD_ID]
-        errors = dict.fromkeys(rows.tolist(), "an impression's id does not fit impressions.id")
-        untimed = np.flatnonzero(times == NO_TIME).tolist()
-        errors |= dict.fromkeys(untimed, "it has no `timestamp` in epoch time or ISO 8601")
+        errors |= dict.fromkeys(rows.tolist(), "an impression's id does not fit impressions.id")
         return Keys(times, named.ids, errors)
 
     def _decode(self, events: list[dict[str, Any]]) -> Events:
@@ -109,10 +112,12 @@ class DecisionReader:
             raise StreamFtrlError("it has no `context`")
         members = {name: record[name] for name in Decision.__struct_fields__ if name in record}
         decision = _decoded(_DECISION, to_json(members))
-        candidates = record.get("candidates")
-        if not (candidates is None or hasattr(candidates, "__iter__") or is_frame(candidates)):
-            raise StreamFtrlError("its `candidates` are not a list or a table")
-        request, _ = self._requests.request_or_event(record["context"], candidates)
+        try:
+            request, _ = self._requests.request_or_event(
+                record["context"], record.get("candidates")
+            )
+        except TypeError:
+            raise StreamFtrlError("its `candidates` are not a list or a table") from None
         return decision, request
 
     def _refuse_repeats(self, ids: Sequence[msgspec.Raw]) -> None:

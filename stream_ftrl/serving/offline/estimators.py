@@ -7,6 +7,9 @@ chance to show it there, over the logged propensity. The doubly robust estimate 
 
 (Dudik, Langford and Li 2011). It is unbiased whatever q is, provided that the logged policy could
 have made each choice of the new one. Then w is 1 on average, so the weights show when it could not.
+
+If a slate's log has only the chances of being among the chosen, w ignores the place. Each reward is
+then also scaled by how much more the item's new place earns than its logged one.
 """
 
 import math
@@ -118,6 +121,8 @@ class Estimate:
     """Decisions that are left out, since a model has learnt up to their `timestamp`."""
     unlabelled: int = 0
     """Decisions that are left out, since the join has no labels for their time."""
+    not_shown: int = 0
+    """Chosen items that earn nothing, since the join has no impression of them."""
 
 
 class _Support(NamedTuple):
@@ -133,66 +138,107 @@ class _Support(NamedTuple):
     """The effective number of items with a reward: those seen, or else those to be expected."""
 
 
+class _Terms(NamedTuple):
+    """The parts of the estimate, for each decision."""
+
+    weighted: Column
+    """The sum of w r."""
+    unchecked: Column
+    """The expected q, less the sum of w q. It is 0 on average, unless the log lacks choices."""
+    of_places: Column
+    """What the items gain at their new places, where w is only that of being in the slate."""
+    logged: Column
+
+
 def estimate(log: Log) -> Estimate:
     """Return the estimate of a log in which the new policy shows something."""
+    terms = _terms(log)
+    support = _support(log, terms.unchecked)
+    slack = _slack(terms.unchecked, support.missing, log.items.rewards)
+    robust = terms.weighted + terms.unchecked
     weights = log.items.weights
-    rewards = log.items.rewards
-    expected, predicted = _best_prediction(log)
-    unchecked = expected - log.sums(weights * predicted)  # 0 on average, if the log lacks nothing
-    weighted = log.sums(weights * rewards)
-    of_places = log.sums(weights * rewards * (_place_ratios(log.items) - 1))
-    logged = log.sums(rewards)
+    low, high = _interval(log, robust, terms.of_places, weights) + slack
+    gain_low, gain_high = (
+        _interval(log, robust - terms.logged, terms.of_places, weights - 1) + slack
+    )
 
-    # A missing choice may have earned anything from the least reward to the greatest.
-    support = _support(log)
-    slack = np.zeros(2)
-    if support.missing:
-        possible = support.missing * np.array([min(rewards.min(), 0), rewards.max()])
-        slack = np.clip(possible - unchecked.mean(), [-np.inf, 0], [0, np.inf])
-
-    def interval(terms: Column, factors: Column) -> list[float]:
-        """Bound a mean in which each reward has a factor, whether or not places matter."""
-        one_more = _typical(factors) * (_typical(rewards) or 1) / log.size
-        ends = [*_interval(terms, one_more), *_interval(terms + of_places, one_more)]
-        return [float(min(ends) + slack[0]), float(max(ends) + slack[1])]
-
-    value = float((unchecked + weighted + of_places).mean())
-    low, high = interval(unchecked + weighted, weights)
-    gain_low, gain_high = interval(unchecked + weighted - logged, weights - 1)
     reason = _doubt(support, is_clear=gain_low > 0 or gain_high < 0)
+    value = float((robust + terms.of_places).mean())
+    weighted = float((terms.weighted + terms.of_places).mean())
+    logged = float(terms.logged.mean())
     return Estimate(
         verdict="cannot tell" if reason else "better" if gain_low > 0 else "worse",
         reason=reason,
         value=value,
-        low=low,
-        high=high,
-        self_normalised=float((weighted + of_places).mean()) / (support.coverage or math.nan),
-        logged=float(logged.mean()),
-        difference=value - float(logged.mean()),
-        difference_low=gain_low,
-        difference_high=gain_high,
+        low=float(low),
+        high=float(high),
+        self_normalised=weighted / (support.coverage or math.nan),
+        logged=logged,
+        difference=value - logged,
+        difference_low=float(gain_low),
+        difference_high=float(gain_high),
         decisions=log.size,
         effective_sample_size=support.sample_size,
         coverage=support.coverage,
     )
 
 
-def _support(log: Log) -> _Support:
-    """Judge by the weights. Where they fall short of 1 by chance, others make up for it."""
+def _terms(log: Log) -> _Terms:
+    items = log.items
+    expected, predicted = _best_prediction(log)
+    weighted = items.weights * items.rewards
+    return _Terms(
+        weighted=log.sums(weighted),
+        unchecked=expected - log.sums(items.weights * predicted),
+        of_places=log.sums(weighted * (_place_ratios(items) - 1)),
+        logged=log.sums(items.rewards),
+    )
+
+
+def _support(log: Log, unchecked: Column) -> _Support:
+    """Judge by the weights. Where they fall short of 1 by chance, others make up for it.
+
+    A few missing choices may hold much of what the model expects, so that is tested too.
+    """
     weights = log.items.weights
     has_reward = log.items.rewards != 0
     shortfalls = log.requests.filled - log.sums(weights)
-    chance = _Z_BEYOND_CHANCE * shortfalls.std() / math.sqrt(log.size)
     can_be_chance = _effective_size(np.maximum(weights - 1, 0)) >= _FEW
-    is_missing = shortfalls.mean() > (chance if can_be_chance else 0) + _ROUNDING
+    is_real = not can_be_chance or _is_positive(shortfalls) or _is_positive(unchecked)
     effective_items = _effective_size(weights)
     return _Support(
         coverage=float(weights.sum() / log.requests.filled.sum()),
-        missing=float(shortfalls.mean()) if is_missing else 0.0,
-        is_overweight=bool(shortfalls.mean() < -chance - _ROUNDING),
+        missing=float(shortfalls.mean()) if is_real and shortfalls.mean() > _ROUNDING else 0.0,
+        is_overweight=_is_positive(-shortfalls),
         sample_size=effective_items / float(log.requests.counts.mean()),
         rewarded=max(_effective_size(weights[has_reward]), effective_items * has_reward.mean()),
     )
+
+
+def _slack(unchecked: Column, missing: float, rewards: Column) -> Column:
+    """Return how far each end of an interval must move, for what no logged reward has checked."""
+    supposed = unchecked.mean()
+    if missing:  # those choices may have earned anything from the least reward to the greatest
+        ends = missing * np.array([min(rewards.min(), 0), rewards.max()]) - supposed
+    else:  # some may still be missing, so the model is believed only as far as chance explains
+        error = _standard_error(unchecked)
+        ends = np.array([error, -error]) - supposed
+    return np.array([min(ends[0], 0), max(ends[1], 0)])
+
+
+def _interval(log: Log, terms: Column, of_places: Column, factors: Column) -> Column:
+    """Return the 95% interval of a mean, whether or not places matter.
+
+    Each reward is in the terms with a factor. Where rewards are few, their spread understates the
+    error, so two more are supposed, as in the interval of Agresti and Coull.
+    """
+    reward = _typical(log.items.rewards) or 1
+    one_more = _typical(factors) * reward / log.size
+    ends = []
+    for each in terms, terms + of_places:
+        margin = _Z_95 * math.hypot(_standard_error(each), one_more, one_more) + _ROUNDING * reward
+        ends += [each.mean() - margin, each.mean() + margin]
+    return np.array([min(ends), max(ends)])
 
 
 def _doubt(support: _Support, is_clear: bool) -> str | None:
@@ -241,14 +287,13 @@ def _place_ratios(items: Items) -> Column:
     return ratios
 
 
-def _interval(terms: Column, one_more: float) -> tuple[float, float]:
-    """Return the 95% interval of a mean, which one more reward would move by `one_more`.
+def _standard_error(terms: Column) -> float:
+    return float(terms.std() / math.sqrt(len(terms)))
 
-    Where rewards are few, their spread understates the error. So two more are supposed, as in the
-    interval of Agresti and Coull.
-    """
-    margin = _Z_95 * math.sqrt(terms.var() / len(terms) + 2 * one_more**2)
-    return terms.mean() - margin, terms.mean() + margin
+
+def _is_positive(terms: Column) -> bool:
+    """Return whether a mean is above 0 by more than chance."""
+    return bool(terms.mean() > _Z_BEYOND_CHANCE * _standard_error(terms))
 
 
 def _typical(values: Column) -> float:

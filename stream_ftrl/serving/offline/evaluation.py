@@ -4,7 +4,6 @@ import logging
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
-from os import PathLike
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -23,11 +22,21 @@ from stream_ftrl.sources.objects import is_frame
 
 log = logging.getLogger(__name__)
 
-Labeller: TypeAlias = Callable[[Hashes, Ints], tuple[Bools, Bools]]
-"""Takes the ids and times of shown items. Returns which were clicked, and for which it can tell."""
-
 _BATCH_BYTES = 2**19
 _MOST_ERRORS = 20
+
+
+class Labels(NamedTuple):
+    """What the join says of each chosen item."""
+
+    was_shown: Bools
+    was_clicked: Bools
+    is_known: Bools
+    """False where the join can tell neither."""
+
+
+Labeller: TypeAlias = Callable[[Hashes, Ints], Labels]
+"""Takes the ids and the times of chosen items."""
 
 
 class _Waiting(NamedTuple):
@@ -64,7 +73,8 @@ class Evaluation:
 
     def add_all(self, decisions: Iterable[Any]) -> None:
         """Add decisions that have no name but their index. Blank lines are none."""
-        if isinstance(decisions, str | bytes | Mapping | PathLike) or is_frame(decisions):
+        is_one = isinstance(decisions, str | bytes | Mapping) or is_frame(decisions)
+        if is_one or not isinstance(decisions, Iterable):
             kind = type(decisions).__name__
             raise StreamFtrlError(f"give a list of decisions or an open file, not one {kind}.")
         for index, record in enumerate(decisions):
@@ -108,7 +118,7 @@ class Evaluation:
         learnt_until = max(model.header.clock or NO_TIME for model in self._models.values())
         times = whole.requests.times
         new = whole.take((times == NO_TIME) | (times > learnt_until))
-        labelled = _with_labels(new, labeller) if labeller and new.size else new
+        labelled, not_shown = _with_labels(new, labeller) if labeller and new.size else (new, 0)
         if labelled.requests.filled.any():
             result = estimate(labelled)
         elif not new.size:
@@ -120,7 +130,10 @@ class Evaluation:
         else:
             result = Estimate(verdict="cannot tell", reason="no decision has a choice to judge")
         return replace(
-            result, already_learnt=whole.size - new.size, unlabelled=new.size - labelled.size
+            result,
+            already_learnt=whole.size - new.size,
+            unlabelled=new.size - labelled.size,
+            not_shown=not_shown,
         )
 
     def _weigh_batch(self) -> None:
@@ -167,9 +180,20 @@ def _check_candidates(scored: Scored) -> None:
         raise StreamFtrlError(f"no candidate can be scored. As for the first, {errors[0]}")
 
 
-def _with_labels(decisions: Log, labeller: Labeller) -> Log:
-    """Return the decisions that have labels, in which only a clicked item keeps its reward."""
+def _with_labels(decisions: Log, labeller: Labeller) -> tuple[Log, int]:
+    """Return the decisions that have labels, and how many of their items were not shown.
+
+    Only a clicked item keeps its reward.
+    """
     requests, items = decisions
-    clicked, is_known = labeller(items.ids, requests.times.repeat(requests.counts))
-    rewarded = Log(requests, items._replace(rewards=items.rewards * clicked))
-    return rewarded.take(decisions.sums(~is_known) == 0)
+    labels = labeller(items.ids, requests.times.repeat(requests.counts))
+    rewarded = Log(requests, items._replace(rewards=items.rewards * labels.was_clicked))
+    has_labels = decisions.sums(~labels.is_known) == 0
+    labelled = rewarded.take(has_labels)
+    not_shown = int(decisions.sums(~labels.was_shown)[has_labels].sum())
+    if 2 * not_shown > len(labelled.items.ids):
+        log.warning(
+            "most chosen items have no impression, and earn nothing. Unless they lost their "
+            "auctions or were not seen, check their `impression_ids`."
+        )
+    return labelled, not_shown
