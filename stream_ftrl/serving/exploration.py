@@ -182,18 +182,17 @@ def chances(
     candidates: Candidates, slates: Slates, uniform: float, effort: Effort, rng: np.random.Generator
 ) -> Chances:
     """Estimate how likely these slates' items are. Without draws, the chances are exact."""
-    if not candidates.deviations:
-        effort = _NO_DRAWS
-    rounds = candidates.stratified_scores(effort.rounds, rng)
-    own = np.sort(candidates.take(slates.chosen).stratified_scores(effort.own_draws, rng))
     found = Chances(
-        at_place=np.zeros(len(own)),
-        in_slate=np.zeros(len(own)),
-        shown=np.zeros(len(rounds)),
-        places=np.full(len(rounds), NOT_SHOWN),
+        at_place=np.zeros(len(slates.chosen)),
+        in_slate=np.zeros(len(slates.chosen)),
+        shown=np.zeros(candidates.size),
+        places=np.full(candidates.size, NOT_SHOWN),
     )
-    leaders = np.empty(len(rounds) + 1, np.int64)
-    _add_chances(rounds, own, slates, uniform, leaders, found)
+    if candidates.size:
+        effort = effort if candidates.deviations else _NO_DRAWS
+        rounds = candidates.stratified_scores(effort.rounds, rng)
+        own = np.sort(candidates.take(slates.chosen).stratified_scores(effort.own_draws, rng))
+        _add_chances(rounds, own, slates, uniform, np.empty(candidates.size, np.int64), found)
     return found
 
 

@@ -112,7 +112,7 @@ def test_a_field_that_only_describes_the_arm_costs_no_power(lifted):
 
 
 def test_a_field_that_may_be_taken_for_the_unit_is_named_with_the_remedy(lifted):
-    hosts = edited(lifted, lambda row, event: event | {"host": f"{event['arm']}{row % 6}"})
+    hosts = edited(lifted, lambda row, event: event | {"host": f"{event['arm']}{row % 5}"})
     assert "split by 'host', set experiment.unit" in final(hosts, arms=EVEN).arms["b"].reason
     assert final(hosts, arms=EVEN, unit="user.id").arms["b"].verdict == "better"
 

@@ -295,6 +295,18 @@ def test_candidates_that_the_chooser_cannot_score_are_never_its_choice():
     assert (result.value, result.logged, result.coverage) == pytest.approx((0.5, 1, 1))
 
 
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(("bids", "chosen"), [((0, 0), [1]), ((1, 0), [1]), ((1,), []), ((), [])])
+def test_a_log_that_has_no_choice_of_the_chooser_gives_no_verdict(bids, chosen):
+    policy = Chooser({"click": scorer([0, 0], [1, 1])}, "click / bid")
+    decision = {"context": CONTEXT, "candidates": ads(*bids), "chosen": chosen}
+    decision |= {"propensities": [0.5] * len(chosen), "rewards": [1] * len(chosen)}
+    for explore in (False, True):
+        result = policy.evaluate([decision] * 5, explore)
+        assert (result.verdict, result.malformed) == ("cannot tell", 0)
+        assert not (result.decisions and math.isnan(result.value))
+
+
 MALFORMED = [
     *(({"propensities": [each]}, "a propensity is outside (0, 1]") for each in (0, -0.1, 1.01)),
     ({"place_propensities": [2]}, "a propensity is outside (0, 1]"),

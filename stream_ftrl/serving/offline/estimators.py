@@ -281,7 +281,7 @@ def _place_ratios(items: Items) -> Column:
     A place's effect is its rewards over its predictions, with one more reward so that none is 0.
     """
     rewarded = np.bincount(items.places, items.rewards != 0) + 1
-    predicted = np.bincount(items.places, items.predicted[:, 0])
+    predicted = np.bincount(items.places, items.predicted[:, 0]) + _ROUNDING
     effects = rewarded / (predicted + predicted.sum() / rewarded.sum())
     ratios: Column = effects[items.new_places] / effects[items.places]
     return ratios

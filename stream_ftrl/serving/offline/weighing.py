@@ -62,7 +62,7 @@ def weighed(
     places = np.arange(len(chosen)) - slates.chosen_starts[:-1].repeat(counts)
     by_place = np.repeat([each.place_propensities is not None for each in decisions], counts)
     logged = _flat((each.place_propensities or each.propensities for each in decisions), np.float64)
-    new_places = found.places[slates.chosen]
+    new_places = np.append(found.places, NOT_SHOWN)[slates.chosen]  # NO_ROW is the last
     items = Items(
         ids=keys.ids,
         weights=np.where(by_place, found.at_place, found.in_slate) / logged,
