@@ -27,7 +27,7 @@ RUNS = 100
 RUN_SIZE = 3000
 POOLED = 20, 50  # runs that are also judged as one log
 LOGGER = 3000  # the impressions that its model has learnt
-CHALLENGER = 20_000
+CHALLENGER = 20_000  # and those of the model that is compared with obp
 
 
 def coverage() -> None:
