@@ -24,7 +24,7 @@ settings.load_profile("seeded")
 
 def pytest_collection_modifyitems(items):
     """Long tests go first, so that quick ones fill the workers up to the end."""
-    long = "system", "workers", "serving", "test_hasher.py", "test_fresh.py"
+    long = "system", "workers", "serving", "test_hasher.py", "test_fresh.py", "test_scenarios.py"
     items.sort(key=lambda item: set(item.path.parts[-2:]).isdisjoint(long))
 
 

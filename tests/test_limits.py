@@ -5,10 +5,12 @@ from pathlib import Path
 
 from stream_ftrl.cli.serving import serve
 from stream_ftrl.config import events as event_settings
+from stream_ftrl.config.experiment import LONGEST_ARM_NAME, MOST_ARMS
 from stream_ftrl.config.model import ModelSettings
 from stream_ftrl.config.settings import Settings
-from stream_ftrl.events import arrays, parse_errors
+from stream_ftrl.events import arrays, parse_errors, units
 from stream_ftrl.join import rules
+from stream_ftrl.metrics.experiment import MOST_COUNTED_ARMS
 from stream_ftrl.serving import formula
 from stream_ftrl.serving.http import connection, routes
 from stream_ftrl.serving.reading import requests
@@ -67,6 +69,9 @@ def test_the_table_has_the_figures_of_the_code():
         "a request's copies": f"{slate} plus {requests._GROWTH} times its size",
         "features of an event that": routes._MOST_EXPLAINED,
         "a [formula]": f"{formula._LONGEST:,} characters, {formula._MOST_TERMS} terms",
+        "arms in": f"{MOST_ARMS}, with names of {LONGEST_ARM_NAME} characters",
+        "arms that a trainer counts": MOST_COUNTED_ARMS,
+        "fields among which": units.MOST_FIELDS,
     }
     rows = [line[2:].split(" | ") for line in PAGE.read_text().splitlines() if line[:2] == "| "]
     for (what, figure, _), (start, limit) in zip(rows[1:], expected.items(), strict=True):

@@ -111,6 +111,12 @@ def score_explained(work: Workload) -> Cost:
     return run([*STREAM_FTRL, "score", "--weights", work.weights, "--explain"], path)
 
 
+def evaluate_file(work: Workload) -> Cost:
+    path = work.directory / "decisions.jsonl"
+    path.write_text("".join(json.dumps(each) + "\n" for each in work.decisions))
+    return run([*STREAM_FTRL, "evaluate", path, "--weights", work.weights])
+
+
 def serve_start(work: Workload) -> Cost:
     weights = work.weights
     started = time.perf_counter()
@@ -224,6 +230,7 @@ COMMANDS = [
     Entry("produce, topics", produce_topics, "rows", "replay"),
     Entry("score", score, "rows", "replay"),
     Entry("score, --explain", score_explained, "candidates"),
+    Entry("evaluate", evaluate_file, "rows", "score"),
     Entry("serve, its start", serve_start),
     Entry("serve, /v1/rank", serve_rank, "candidates"),
     Entry("run", live("run", has_caught_up, "alone"), "rows", "replay, topics"),
@@ -285,6 +292,10 @@ def choose(work: Workload) -> Cost:
     return warm(chooser.choose, *work.request, count=3)
 
 
+def evaluate(work: Workload) -> Cost:
+    return warm(Chooser({"click": work.scorer}, "bid * click").evaluate, work.decisions)
+
+
 def classifier(method: str, per: str, beside: str | None = None) -> Entry:
     """Return the entry of a method of a classifier that has learnt the whole table."""
 
@@ -343,6 +354,7 @@ CALLS = [
     classifier("predict_proba", "batch", "Scorer.predict_batch, Arrow"),
     classifier("predict", "batch", "Scorer.predict_batch, Arrow"),
     Entry("Chooser.choose", choose, "candidates", "Scorer.rank"),
+    Entry("Chooser.evaluate", evaluate, "rows"),
 ]
 
 ENTRIES = {entry.name: entry for entry in COMMANDS + CALLS}

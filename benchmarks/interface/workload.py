@@ -90,6 +90,17 @@ class Workload(ExitStack):
     def request(self) -> tuple[dict, list[dict]]:
         return self.shop.request(self.sizes.candidates)
 
+    @cached_property
+    def decisions(self) -> list[dict]:
+        """Random choices for that request, with as many candidates in all as there are rows."""
+        context, candidates = self.request
+        size = len(candidates)
+        return [
+            {"context": context, "candidates": candidates, "chosen": [at % size]}
+            | {"propensities": [1 / size], "rewards": [at % 7 == 0]}
+            for at in range(self.sizes.rows // size)
+        ]
+
     # Kafka
 
     @cached_property
