@@ -145,6 +145,14 @@ class PassWatch:
         gap = min(max(self._judged // 2, _FIRST_LOOK), MOST_EXAMPLES)
         return self._judged + gap - self._seen
 
+    def parts(self, size: int) -> Iterator[slice]:
+        """Cut a batch where the looks fall. Each part must be added before the next is taken."""
+        start = 0
+        while start < size:
+            stop = min(start + self.until_next_look, size)
+            yield slice(start, stop)
+            start = stop
+
     def add(self, events: Blobs, rows: LabelledRows) -> None:
         """Take the window's newest batch, and from time to time judge those since the last look."""
         self._watch.keep(events)

@@ -83,9 +83,7 @@ def _trusted_examples(settings: Settings, feed: Feed) -> Iterator[Examples]:
     watch = PassWatch(settings, recent, feed.evidence)
     for examples in iter(feed.next, None):
         yield examples
-        while examples.size:
-            part = examples.take(slice(watch.until_next_look))
-            examples = examples.take(slice(part.size, None))
+        for part in map(examples.take, watch.parts(examples.size)):
             no_features = Features.empty(0, 0)._replace(starts=np.zeros(part.size + 1, np.int64))
             rows = LabelledRows.of(part, no_features)
             recent.add(rows)

@@ -75,14 +75,11 @@ def run_pass(
 
     def check(batch: LearntBatch) -> None:
         """Show the guards a batch in parts, so that they look at the same points of any pass."""
-        start = 0
-        while start < batch.learnt.size:
-            stop = min(start + labels.until_next_look, batch.learnt.size)
-            rows = batch.rows.between(start, stop)
+        for part in labels.parts(batch.learnt.size):
+            rows = batch.rows.between(part.start, part.stop)
             recent.add(rows)
             leaks.follow()
-            labels.add(batch.learnt.values.take(slice(start, stop)), rows)
-            start = stop
+            labels.add(batch.learnt.values.take(part), rows)
 
     pipeline = Pipeline(feed, learner, [check, *observers])
     status = Status(settings=settings, role="replay", phase=Phase.BACKFILLING)

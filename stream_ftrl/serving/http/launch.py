@@ -109,6 +109,7 @@ class Plan(msgspec.Struct):
         return origins
 
     def arms(self, models: Iterable[str]) -> Arms:
+        """Return the arms over these models, or refuse a wrong formula or experiment."""
         return Arms(ExperimentSettings.model_validate(self.experiment), self.score, list(models))
 
     def application(

@@ -1,6 +1,7 @@
 """Reads logged decisions: a request, the answer that it got, and what came of it."""
 
 import re
+from codecs import BOM_UTF8
 from collections.abc import Mapping, Sequence, Sized
 from typing import Any, NamedTuple
 
@@ -21,7 +22,6 @@ NO_TIME = -1
 # Within these, no sum of the powers of weights and rewards overflows.
 _LARGEST_REWARD = 1e50
 _LEAST_PROPENSITY = 1e-20
-_BYTE_ORDER_MARK = "\ufeff".encode()
 
 
 class Decision(msgspec.Struct):
@@ -129,7 +129,7 @@ class DecisionReader:
 
 
 def _of_json(text: bytes) -> tuple[Decision, Blobs | bytes]:
-    line = _decoded(_LINE, without_nan(text).removeprefix(_BYTE_ORDER_MARK))
+    line = _decoded(_LINE, without_nan(text).removeprefix(BOM_UTF8))
     check_context(context := bytes(line.context))
     return line, context if line.candidates is None else Blobs.of([context, *line.candidates])
 
