@@ -253,9 +253,9 @@ def check(
     from stream_ftrl.config.loading import build_settings, load_settings
     from stream_ftrl.errors import StreamFtrlError
     from stream_ftrl.metrics import logs
+    from stream_ftrl.sources.samples import Samples
     from stream_ftrl.tools.check import drafting, report
     from stream_ftrl.tools.check.inputs import DEFAULT_SETTINGS, take_sample
-    from stream_ftrl.tools.check.sampling import Samples
     from stream_ftrl.tools.inputs import LogSpan
 
     if config:

@@ -52,6 +52,7 @@ The parts
     audit           what became of the clicks that gave no label, for the rules of `trust`
     rules           the loop that releases impressions, the exact outcomes, and sampling
     early           the labels within the fresh layer's window, for a pass over the past
+    delays          how long each label took, for `check`
 
 The joiner does no I/O. Its owner extends its `queues` with the partitions, and then repeats:
 `add` what it has read, `release`, and read the partitions that `wait` names. A live owner also
@@ -77,6 +78,7 @@ from stream_ftrl.batches import (
 from stream_ftrl.config.settings import Settings
 from stream_ftrl.join import rules
 from stream_ftrl.join.audit import Audit, Evidence, harmless, is_dropped
+from stream_ftrl.join.delays import label_delays
 from stream_ftrl.join.early import EarlyLimits, early_labels
 from stream_ftrl.join.label_events import Horizon, LabelEvents
 from stream_ftrl.join.matching import RecentIndex
@@ -170,6 +172,8 @@ class Joiner:
         self._waiting = Undecided([])
         """With no needs, it is the next impression that is not known yet."""
         self._has_more = False
+        self._released = np.empty(0, np.int64)
+        """The nodes of the last examples."""
         if state:
             self._restore(upgraded(state, settings))
 
@@ -256,6 +260,7 @@ class Joiner:
             if waiting := self._resolve(halt):
                 break
         self._waiting = waiting
+        self._released = out.nodes[:size]
         self._has_more = bool(out.bytes[0] >= MOST_RELEASED_BYTES)
         if self._horizon().watermark == FOREVER:
             rules.index_all(self._memory(), self._limits)
@@ -263,6 +268,11 @@ class Joiner:
         if limits := self._early_limits:
             early = early_labels(impressions.lists.nodes, out, size, self._memory(), limits)
         return self._examples(out, size)._replace(early=early)
+
+    def delays(self, side: Side) -> Ints:
+        """Return how long the examples that were just released waited for that side's events."""
+        nodes = self.queues[Side.IMPRESSIONS].lists.nodes[self._released]
+        return label_delays(nodes, self._memory(), self._limits, side is Side.CLICKS)
 
     def _resolve(self, halt: rules.Halt) -> Undecided | None:
         """Judge the silence that the release has halted at, or else say what it waits for."""

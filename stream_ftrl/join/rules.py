@@ -192,7 +192,7 @@ def release(
 
         if node.watermark >= limits.start and _is_ours(node, partition):
             totals.outcomes[outcome] += 1
-            audit.note(memory.audited, node, _named_by_clicks(node, memory, limits), outcome)
+            audit.note(memory.audited, node, named_by_clicks(node, memory, limits), outcome)
             if outcome in (POSITIVE, NEGATIVE):
                 out.nodes[size] = at
                 out.labels[size] = outcome == POSITIVE
@@ -218,7 +218,7 @@ def _is_ours(node: Any, partition: Any) -> bool:
 
 
 @inline
-def _named_by_clicks(node: Any, memory: JoinMemory, limits: JoinLimits) -> Any:
+def named_by_clicks(node: Any, memory: JoinMemory, limits: JoinLimits) -> Any:
     """Return the id that the impression's clicks have, as far as that is known."""
     index = memory.confirmations.chains
     at = matching.first_with_key(index, node.id) if limits.by_label else NONE

@@ -1,12 +1,15 @@
 """Tells the files' format, and reads Parquet, JSON Lines and partition folders."""
 
+import math
 import os
 import re
+import weakref
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import ExitStack, suppress
 from functools import partial
 from itertools import islice
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from urllib.parse import unquote
 from uuid import UUID
 
@@ -31,6 +34,7 @@ from stream_ftrl.tables.parts import (
     index_of,
     reading,
 )
+from stream_ftrl.tables.sampling import sample_of, spread, with_fewer_lines
 
 _FORMATS = {".parquet": "Parquet", ".pq": "Parquet", ".csv": "CSV", ".tsv": "CSV", ".tab": "CSV"}
 _FORMATS |= dict.fromkeys((".jsonl", ".ndjson", ".json"), "JSON Lines")
@@ -39,11 +43,16 @@ _UNREAD = {
     rb"PAR1\x15": ("Parquet that is packed or cut short", "Unpack it, or copy it again"),
     **NOT_TEXT,
 }
+_SKIMMED_FILES = 32
+_SKIMMED_CELLS = 2**25  # of Parquet
 _LOGS = {"_delta_log": "a Delta", "metadata/*.metadata.json*": "an Iceberg", ".hoodie": "a Hudi"}
 
 
-def file_parts(named: Sequence[Path], paths: Sequence[Path]) -> list[Part]:
-    """Return a part for each of the `paths`, which the `named` files, globs and folders hold."""
+def file_parts(named: Sequence[Path], paths: Sequence[Path], skims: bool = False) -> list[Part]:
+    """Return a part for each of the `paths`, which the `named` files, globs and folders hold.
+
+    If it `skims`, the parts have only some of the files, and stretches of the large ones.
+    """
     if len(paths) > 1 or not named[0].is_file():  # one file, named by itself, is what it is
         _refuse_logged_tables(paths)
     forms = {path: form for path in paths if (form := _format(path))}
@@ -54,15 +63,38 @@ def file_parts(named: Sequence[Path], paths: Sequence[Path]) -> list[Part]:
             f"the files mix {one} and {other}, as {first} and {second} do: give files of one format"
         )
     parts = []
-    readers = {"Parquet": _parquet_part, "JSON Lines": _json_part, "CSV": csv_part}
-    for path, folders in _partitions(named, list(forms)).items():
+    folders = _partitions(named, list(forms))
+    chosen = spread(list(forms), _SKIMMED_FILES) if skims else list(forms)
+    for path in chosen:
         with reading(path):
-            part = readers[forms[path]](path)
-        parts += [part._replace(folders=folders)] if part.columns else []
+            form = forms[path]
+            part = _skimmed(path, form, 1 / len(chosen)) if skims else _part(path, form)
+        parts += [part._replace(folders=folders[path])] if part.columns else []
     if not parts:
         raise SettingsError(f"{paths[0]} is empty")
     _check_names(parts, "CSV" in examples)
     return parts
+
+
+def _part(path: Path, form: str) -> Part:
+    return {"Parquet": _parquet_part, "JSON Lines": _json_part, "CSV": csv_part}[form](path)
+
+
+def _skimmed(path: Path, form: str, share: float) -> Part:
+    """Return as much of a file as its `share` of a sample allows."""
+    if form == "Parquet":
+        file = pq.read_metadata(path)
+        fitting = share * _SKIMMED_CELLS / max(file.num_rows * file.num_columns, 1)
+        groups = spread(range(file.num_row_groups), math.ceil(fitting * file.num_row_groups))
+        part = _parquet_part(path)._replace(read=partial(_read_parquet, path, chosen=groups))
+        is_whole = len(groups) == file.num_row_groups
+    else:
+        folder = TemporaryDirectory(prefix="stream-ftrl-")
+        copy = with_fewer_lines(path, path.suffix in _PACKED, share, Path(folder.name))
+        part = _part(copy, form)
+        weakref.finalize(part.read, folder.cleanup)
+        is_whole = copy is path
+    return part if is_whole else part._replace(name=sample_of(str(path)))
 
 
 def _refuse_logged_tables(paths: Sequence[Path]) -> None:
@@ -144,11 +176,14 @@ def _parquet_part(path: Path) -> Part:
     return Part(str(path), schema.names, partial(_read_parquet, path), exact, index_of(schema))
 
 
-def _read_parquet(path: Path, names: Collection[str]) -> Iterator[Rows]:
+def _read_parquet(
+    path: Path, names: Collection[str], chosen: list[int] | None = None
+) -> Iterator[Rows]:
+    """Yield these columns of all row groups, or of the `chosen` ones."""
     with pq.ParquetFile(
         path, buffer_size=2**16, pre_buffer=False, coerce_int96_timestamp_unit="us"
     ) as file:
-        read = partial(file.iter_batches, columns=list(names), use_threads=False)
+        read = partial(file.iter_batches, row_groups=chosen, columns=list(names), use_threads=False)
         logical = {column.path: str(column.logical_type) for column in file.schema}
         types = {field.name: field.type for field in file.schema_arrow}
         for name in names:

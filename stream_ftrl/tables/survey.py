@@ -166,6 +166,26 @@ class Survey:
         return column
 
 
+def has_fractions(table: Table, name: str, is_amount: bool) -> bool:
+    """Return whether a column holds only numbers, not all whole, and no codes or versions.
+
+    No program prints both 1.10 and 1.2 for numbers. People may type them for an amount.
+    """
+    survey = Survey(table, {name: FeatureSettings(kind="number")}).complete()
+    try:
+        is_text = Form.END_ZERO in survey.forms(name) and not is_amount
+    except SettingsError:  # what could be either of two numbers stays text
+        return False
+    found = False
+    for batch in table.batches([name]):
+        cells = batch[name]
+        is_text |= cells.is_text and matches(cells.values, r"0\d+").true_count > 0
+        numbers = floats_of(Column(columns.json_of(survey.column(name, cells)).drop_null()))
+        is_text |= bool(np.isnan(numbers).any())
+        found |= bool((numbers % 1 > 0).any())
+    return found and not is_text
+
+
 def by_cell(column: Column) -> Column:
     """Read each cell by itself, which suits ids."""
     if column.kind != Kind.CELLS:

@@ -26,6 +26,7 @@ from stream_ftrl.tables.columns import (
 from stream_ftrl.tables.files import file_parts
 from stream_ftrl.tables.nested import Match, follow
 from stream_ftrl.tables.parts import Part, Rows, frame_part, reading
+from stream_ftrl.tables.sampling import with_fewer_rows
 
 _NO_OBJECT = *ABSENT, *MISSING, "None"
 
@@ -48,11 +49,11 @@ def _named(data: Any) -> list[Path]:
 class Table:
     """Each part keeps its own types, so a column's type may differ from one batch to the next."""
 
-    def __init__(self, data: Any, added: Mapping[str, Any] = {}) -> None:
-        """`added` has more columns for a frame."""
+    def __init__(self, data: Any, added: Mapping[str, Any] = {}, skims: bool = False) -> None:
+        """`added` has more columns for a frame. If it `skims`, it skips most of large files."""
         paths = table_files(data)
         self.name = str(paths[0]) if len(paths) == 1 else "the table"
-        self._parts = file_parts(_named(data), paths) if paths else [frame_part(data, added)]
+        self._parts = file_parts(_named(data), paths, skims) if paths else [frame_part(data, added)]
         own = dict.fromkeys(name for part in self._parts for name in part.columns)
         lowered = {name.lower(): name for name in own}
         folders = (name for part in self._parts for name in part.folders)
@@ -62,6 +63,10 @@ class Table:
         self.nested: dict[str, Match] = {}
         """Values within a column, which are read as columns are: by their path, where they lie."""
         self._packed: dict[str, bool] = {}
+
+    def thin_out(self, most_rows: int) -> None:
+        """Keep only runs of rows from all over the table, and hold them in memory."""
+        self._parts = with_fewer_rows(self._parts, most_rows)
 
     def describe_columns(self) -> str:
         return f"{self._parts[0].hint} has {', '.join(map(repr, self.columns[:30]))[:600]}."

@@ -16,7 +16,7 @@ from tempfile import TemporaryDirectory
 import numpy as np
 from msgspec import structs
 
-from stream_ftrl.batches import EXEMPT, Events, Features, LabelledRows
+from stream_ftrl.batches import ALL_TIME, EXEMPT, Events, Features, LabelledRows, Side
 from stream_ftrl.config.loading import build_settings
 from stream_ftrl.events.arrays import split_arrays
 from stream_ftrl.events.candidates import Scanned
@@ -26,6 +26,8 @@ from stream_ftrl.events.hasher import Hasher
 from stream_ftrl.events.schema import ROOT, Type
 from stream_ftrl.events.stream_hasher import StreamHasher
 from stream_ftrl.join.joiner import Joiner
+from stream_ftrl.join.workers.merger import Merger
+from stream_ftrl.join.workers.trimming import Trimmer
 from stream_ftrl.model.model import Model
 from stream_ftrl.serving import exploration, uncertainty
 from stream_ftrl.serving.predictor import Predictor
@@ -43,6 +45,7 @@ from stream_ftrl.trainer.gate.slices import SliceCounts
 
 STAGES = ("decode", "hash", "stream", "join", "learn", "fresh")
 _FOR_SCORERS = "read"  # the demo does not wait for this one
+_FOR_WORKERS = "workers"  # nor for this
 
 
 def compile_kernels(stages: Sequence[str] = STAGES) -> None:
@@ -73,6 +76,9 @@ def run_stage(stage: str) -> None:
         served = ServedModel(Version(header, SortedWeights.of(Model(settings.model).weights())))
         served.as_logged.events(records.values)
         served.as_logged.prepare()
+    elif stage == _FOR_WORKERS:
+        Trimmer(settings).trim(records.values)
+        Merger(settings, ALL_TIME).release()
     elif stage == "stream":
         StreamHasher(FeatureSpec.of(settings)).hash_batch(records.values)
     elif stage == "join":
@@ -81,6 +87,7 @@ def run_stage(stage: str) -> None:
             joiner.queues[side].extend(np.zeros(1, np.int64))
             joiner.add(side, records, Events.blank(records.size))
         joiner.release()
+        joiner.delays(Side.CLICKS)
         joiner.stats()
         with closing(TopicSource({}, "warming", 1, keys=False, bounded=False)) as brokerless:
             brokerless.read(0)
@@ -143,6 +150,6 @@ if __name__ == "__main__":
     if sys.argv[1:]:
         run_stage(sys.argv[1])
     else:
-        compile_kernels((*STAGES, _FOR_SCORERS))
+        compile_kernels((*STAGES, _FOR_SCORERS, _FOR_WORKERS))
         _replay_and_score()
         _read_table()

@@ -12,7 +12,7 @@ from stream_ftrl.events.hasher import Hasher
 from stream_ftrl.events.listing import fields_at, value_at
 from stream_ftrl.events.names import Names
 from stream_ftrl.events.xxh64 import hash_text
-from stream_ftrl.tools.check.fields import canonical_text, flat_rows
+from stream_ftrl.tools.check.fields import canonical_text, rows_of
 
 SPEC = FeatureSpec(id=("id",), path="f", fields={"*": FeatureSettings()})
 HASHER = Hasher(SPEC)
@@ -55,7 +55,7 @@ def test_slices_and_surveys_spell_a_value_as_the_hasher_does(written, spelt):
     records = Blobs.of([f'{{"f":{{"x":{written}}}}}'.encode()])
     column = Names(SPEC).column("x", records, HASHER.hash(records)[0])
     assert column.tolist() == [spelt]
-    assert canonical_text(flat_rows(Records.of(records))[0]["f.x"]) == spelt
+    assert canonical_text(next(rows_of(Records.of(records)))["f.x"]) == spelt
 
 
 def test_both_members_of_one_name_are_named():

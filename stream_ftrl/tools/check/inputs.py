@@ -4,7 +4,7 @@ from typing import Any
 
 from stream_ftrl.config.settings import Settings
 from stream_ftrl.errors import SettingsError
-from stream_ftrl.tools.check.sampling import Samples, sample_files, sample_topics
+from stream_ftrl.sources.samples import Samples, sample_files, sample_topics
 from stream_ftrl.tools.check.table import TableSample, sample_table
 from stream_ftrl.tools.inputs import LogSpan
 

@@ -1,14 +1,14 @@
-"""Tells which fields of a sample identify a person: by their values, and else by their names."""
+"""Tells by their values which fields identify a person, or hold secrets."""
 
 import ipaddress
 import re
 import unicodedata
 from collections.abc import Callable
 from enum import Enum
-from typing import Any
 from urllib.parse import unquote
 
-from stream_ftrl.tools.check.fields import Flat, ObjectArray, canonical_text, columns, named, words
+from stream_ftrl.tools.check.fields import Field, Fields
+from stream_ftrl.tools.check.vocabulary import Word, ends_with, means, mentions, words
 
 # Given and family names that are common somewhere, and are seldom a place or a plain word.
 _GIVEN = """
@@ -52,27 +52,7 @@ class Personal(Enum):
     PHONE = "phone numbers"
     IP = "IP addresses"
     SECRET = "secrets"
-    ID = "ids of people or their devices"
-    ALIAS = "a value of its own for each person"
 
-    @property
-    def is_id(self) -> bool:
-        return self in (Personal.ID, Personal.ALIAS)
-
-
-_SECRETS = r"password|secret|token"
-# Where the values do not give it away, a field of such a name holds a hash or another id.
-_IDS = (
-    r"email|phone|telephone|msisdn|ip|ipv|ipaddress"
-    r"|ifa|idfa|idfv|gaid|aaid|imei|userid|deviceid|d?p?id(sha|md)|mac(sha|md)"
-)
-_PHONES = r"(tele)?phone|msisdn|mobile|tel|cell|fax|whatsapp|caller"
-_PEOPLE = r"user|customer|member|visitor|viewer|person|subscriber|contact|recipient|profile|traits"
-_HOLDERS = rf"{_PEOPLE}|anonymous|cookie|device|android|advertising|install(ation)?|pseudo"
-# A field such as `phone_model` or `ip_country` only describes.
-_TRAITS = r"model|brand|type|os|country|region|city|campaign|domain|provider|version|count|template"
-_THINGS = r"brand|city|town|place|product|title|store|shop|team|campaign|category"
-_CODES = r"\w*id|sku|isbn|asin|ean|upc|gtin|code"
 
 _MAIL = re.compile(
     r"[\w.+-]@(?:[\w-]{1,63}\.)+(?!(?:png|jpe?g|gif|webp|svg|avif)\b)[a-z]{2,}\b", re.IGNORECASE
@@ -83,60 +63,77 @@ _PHONE = re.compile(
     r"|\(?0\d{1,4}\)?([ ./-]{1,3}\d{2,8}){1,4})"
 )
 _DATE = re.compile(r"\d\d[ ./-]\d\d[ ./-](19|20)\d\d\b")
-_MAC = re.compile(r"[\da-f]{2}([:-][\da-f]{2}){5}", re.IGNORECASE)
-_JUDGED, _LONGEST, _FEW = 500, 2000, 20
+_SECRET = re.compile(
+    r"\beyJ[\w-]+\.[\w-]+\.|^(Bearer|Basic) [\w+/=.~-]{12,}$|PRIVATE KEY-|^\$(2[aby]|argon2\w*)\$"
+    r"|\b([sr]k[-_](live|test|proj)[-_]|sk-|gh[pousr]_|xox[abp]-|AKIA|AIza)[\w-]{12}"
+    rf"|://[^/\s:]+:[^/\s]+@|(?i:[?&;]\w*({Word.SECRET.value}|api_key)=[^&]{{6}})"
+)
+_JUDGED = 300  # distinct values of a field
+_LONGEST = 2000
+_CROWD = 10  # fewer names than this are a category, such as of stars
 
 
-def personal_fields(rows: list[Flat]) -> dict[str, Personal]:
-    fields = {p: values for p, values in columns(rows).items() if not is_keyed_by_person(p)}
-    found = {path: what for path in fields if (what := _judge(path, fields[path]))}
-    keys = [path for path in found if found[path] in (Personal.ID, Personal.MAIL, Personal.PHONE)]
-    for path, values in fields.items():
-        is_text = path not in found and all(isinstance(value, str) for value in values)
-        if is_text and any(_stands_for(rows, path, key) for key in keys[:5]):
-            found[path] = Personal.ALIAS
+def personal_fields(fields: Fields) -> dict[str, Personal]:
+    """Return what each personal field holds, by its path."""
+    found = {path: what for path, field in fields.items() if (what := _judge(field))}
+    people = [field for path, field in fields.items() if path in found or is_user_id(field)]
+    for path, field in fields.items():
+        is_words = field.types == {str} and not re.fullmatch(r"[!-~]*\d[!-~]*", field.texts[0])
+        if (
+            is_words
+            and not is_user_id(field)
+            and any(_stands_for(field, key) for key in people[:5])
+        ):
+            found.setdefault(path, Personal.NAME)  # such as in a script that the list lacks
     return found
 
 
+def is_user_id(field: Field) -> bool:
+    """Return whether a field has many values, and is named as the id of a user or a device."""
+    owner = re.sub(rf" ?\b(pseudo )?({Word.ID.value})$", "", field.name) or field.name
+    return field.is_scalar and ends_with(owner, Word.USER) and len(field.texts) > 20
+
+
 def is_keyed_by_person(path: str) -> bool:
-    """Whether the path itself holds an address, as that of a map's member may."""
+    """Return whether a path itself holds an address, as that of a map's member may."""
     numbers = re.findall(r"\d+(?:\.\d+){3}|\+\d{8,}", path)
     return bool(_MAIL.search(path)) or any(_is_ip(n) or _is_phone(n) for n in numbers)
 
 
-def _judge(path: str, values: list[Any]) -> Personal | None:
-    lists = (v if isinstance(v, list) else [v] for v in values if not isinstance(v, ObjectArray))
-    distinct = dict.fromkeys(canonical_text(item) for each in lists for item in each)
-    texts = [text[:_LONGEST].strip() for text in list(distinct)[:_JUDGED] if text.strip()]
-    if set(texts) <= {"true", "false", "0", "1"}:
+def _judge(field: Field) -> Personal | None:
+    """Judge a field by its values. Its name settles what could be either of two things."""
+    if field.types <= {bool, float} or not field.texts:
         return None
+    texts = [text[:_LONGEST].strip() for text in field.texts[:: len(field.texts) // _JUDGED + 1]]
+    is_thing = mentions(words(field.path), Word.THING, Word.VERSION)
 
     def share(test: Callable[[str], object]) -> float:
         return sum(bool(test(text)) for text in texts) / len(texts)
 
-    own, whole = " ".join(words(path)), " ".join(words(path.replace(".", "_")))
-    if share(lambda text: _MAIL.search(unquote(text))) > 0.02:
+    # Bare digits could as well be an id, unless the name or a leading zero says otherwise.
+    bare = r"\d{7,15}" if mentions(field.name, Word.PHONE) else r"0[1-9]\d{8,10}"
+    if share(re.compile(bare).fullmatch) > 0.8 and not ends_with(field.name, Word.ID, Word.CODE):
+        return Personal.PHONE
+    if field.is_numeric:
+        return None
+    if share(_SECRET.search) > 0.02:
+        return Personal.SECRET
+    if any(
+        _MAIL.search(unquote(text[:_LONGEST]))
+        for text in field.texts
+        if "@" in text or "%40" in text
+    ):
         return Personal.MAIL
-    if share(_is_ip) > 0.3 and not named(path, r"\w*version|ver|build|release|firmware"):
+    if share(_is_ip) > 0.3 and not mentions(field.name, Word.VERSION):
         return Personal.IP
     if share(_is_phone) > 0.3:
         return Personal.PHONE
-    # Bare digits could as well be an id, unless the name or a leading zero says otherwise.
-    bare = r"\d{7,15}" if named(path, _PHONES) else r"0[1-9]\d{8,10}"
-    if share(re.compile(bare).fullmatch) > 0.8 and not named(path, _CODES):
-        return Personal.PHONE
-    if re.search(rf"\b({_PEOPLE}|first|last|full|given|family|sur|nick) ?(display )?name$", whole):
-        return Personal.NAME
-    if len(texts) >= 5 and share(_is_name) > 0.25 and not re.search(rf"\b({_THINGS})\b", whole):
-        return Personal.NAME
-    is_id = re.search(rf"\b({_HOLDERS}) (id|uid|uuid|guid)$", whole) and len(texts) > _FEW
-    if is_id or share(_MAC.fullmatch) > 0.5:
-        return Personal.ID
-    if re.search(rf"\b({_TRAITS})( id| name| code)?$", own):
-        return None
-    if named(path, _SECRETS):
+    if ends_with(field.name, Word.SECRET) and share(lambda text: len(text) > 5) > 0.5:
         return Personal.SECRET
-    return Personal.ID if named(path, _IDS) else None
+    if means(field.name, Word.NAME) and len(texts) > 2:
+        return Personal.NAME
+    is_crowd = share(_is_name) > max(0.25, (_CROWD - 1) / len(texts))
+    return Personal.NAME if is_crowd and not is_thing else None
 
 
 def _is_ip(text: str) -> bool:
@@ -168,10 +165,11 @@ def _is_name(text: str) -> bool:
     return len(parts) <= 5 and all(map(str.isalpha, parts)) and not COMMON_NAMES.isdisjoint(parts)
 
 
-def _stands_for(rows: list[Flat], path: str, key: str) -> bool:
-    """Whether each person keeps one value that few others have, as with a name or a hash."""
-    both = [(canonical_text(row[key]), row[path]) for row in rows if key in row and path in row]
-    pairs = set(both)
-    people, values = ({pair[side] for pair in pairs} for side in (0, 1))
-    recur = _FEW < len(people) < 0.8 * len(both)
-    return recur and len(pairs) < 1.02 * len(people) and len(values) > 0.85 * len(people)
+def _stands_for(field: Field, key: Field) -> bool:
+    """Return whether each person keeps one value that few others have."""
+    both = [
+        pair for pair in zip(key.codes.tolist(), field.codes.tolist(), strict=True) if all(pair)
+    ]
+    people = {person for person, _ in both}
+    is_kept = 20 < len(people) < 0.8 * len(both) and len(set(both)) < 1.02 * len(people)
+    return is_kept and len(field.distinct) > 0.85 * len(people)

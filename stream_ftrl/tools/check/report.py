@@ -1,85 +1,95 @@
 """What `check` prints."""
 
+from collections import Counter
+
 import numpy as np
 
-from stream_ftrl.batches import FILTERED, Side
+from stream_ftrl.batches import FILTERED, Ints, Side
 from stream_ftrl.config.base import format_duration
 from stream_ftrl.config.events import TIMESTAMP, EventSettings, as_tuple, prefix_of
 from stream_ftrl.config.settings import Settings
 from stream_ftrl.events.features import ALL_OTHERS, FeatureSpec
+from stream_ftrl.events.parse_errors import ParseError
+from stream_ftrl.join.rehearsal import NOUNS, Disorder, Matching
+from stream_ftrl.metrics.outcomes import JoinStats
 from stream_ftrl.metrics.terminal import print_table
-from stream_ftrl.tools.check.fields import (
-    FieldProfile,
-    Flat,
-    profile,
-    time_unit,
-    with_sole_elements,
-)
-from stream_ftrl.tools.check.findings import (
-    SideReading,
-    all_problems,
-    examine,
-    malformed,
-    restart_needs,
-)
-from stream_ftrl.tools.check.matching import NOUNS, Confirmation, Disorder, Matching
+from stream_ftrl.sources.samples import Samples
+from stream_ftrl.tools.check.fields import Fields, Objects, rows_of
+from stream_ftrl.tools.check.findings import examine, restart_needs
 from stream_ftrl.tools.check.personal import is_keyed_by_person, personal_fields
-from stream_ftrl.tools.check.sampling import Samples, SourceSample
-from stream_ftrl.tools.check.shape import Guess, guess_shape
+from stream_ftrl.tools.check.roles import features_path
+from stream_ftrl.tools.check.shape import find_shape
 from stream_ftrl.tools.check.table import TableSample, examine_table
+
+_PROFILED = 5000
+_TYPES = {
+    str: "text",
+    int: "integer",
+    float: "number",
+    bool: "boolean",
+    list: "list",
+    Objects: "objects",
+}
+_UNITS = {3: "seconds", 4: "milliseconds", 5: "microseconds", 6: "nanoseconds"}
 
 
 def print_findings(settings: Settings, samples: Samples) -> list[str]:
-    """Returns the problems that would keep a model from learning."""
+    """Print what a sample of events holds. Return what would keep a model from learning."""
     findings = examine(settings, samples)
-    guess = guess_shape(settings, samples) if findings.misshapen else Guess(settings, samples, [])
-    guessed = guess.settings
-    hints = []
-    for side, sample, reading in zip(settings.sides, samples.sides, findings.readings, strict=True):
+    problems = findings.problems
+    for side, sample, (records, events) in zip(
+        settings.sides, samples.sides, findings.sides, strict=True
+    ):
         parts = f"{sample.partitions} partitions of " if sample.partitions else ""
         print(f"{side.label}: {sample.records.size:,} records from {parts}{sample.name}")
-        ours, theirs = settings.events(side), guessed.events(side)
-        _print_reading(theirs, _print_fields(with_sole_elements(reading.rows())))
-        _print_counts(settings, side, reading)
-        _print_disorder(settings.join.grace, reading.disorder)
+        is_read = ~np.isin(events.parse_errors, (FILTERED, ParseError.UNDECODABLE))
+        fields = Fields(list(rows_of(records.take(np.flatnonzero(is_read)[:_PROFILED]))))
+        _print_fields(fields)
+        _print_id_and_time(settings.events(side), fields)
+        usable, filtered = (np.count_nonzero(events.parse_errors == each) for each in (0, FILTERED))
+        print(f"usable: {usable:,}. filtered: {filtered:,}.")
+        _print_malformed(findings.malformed[side])
+        _print_disorder(settings.join.grace, findings.disorders[side])
         if sample.partitions:
-            _print_retention(settings, sample)
-        if (ours.id, ours.time) != (theirs.id, theirs.time):
-            hints.append(
-                f"the {NOUNS[side]}' id and time seem to be {theirs.id!r} and {theirs.time!r}"
+            needed = format_duration(restart_needs(settings))
+            kept = (
+                format_duration(sample.retention)
+                if sample.retention
+                else "unlimited, or not visible"
             )
+            print(f"retention: {kept}. A restart needs {needed}, plus the time it was down.")
         print()
-    as_guessed = findings if guessed is settings else examine(guessed, guess.samples)
-    if settings.only_if and as_guessed.confirmation:
-        _print_confirmation(settings, as_guessed.confirmation)
-    _print_matching(as_guessed.matching, "click", "window", settings.join.window)
+        if side is Side.IMPRESSIONS:
+            problems += _personal_by_default(settings, fields)
+    if settings.only_if:
+        _print_confirmed(findings.stats)
+        _print_matching(findings.matchings[Side.ONLY_IF], "only_if.window", settings.only_if_window)
+        print()
+    _print_matching(findings.matchings[Side.CLICKS], "window", settings.join.window)
     if samples.sides[0].partitions:
         print("\nACLs, where the cluster has them:")
         heads = ("resource", "name", "operations", "for")
         print_table([dict(zip(heads, row, strict=True)) for row in acls(settings)])
-    personal = _personal_by_default(settings, findings.readings[0].rows())
-    problems = all_problems(settings, samples, findings) + personal
-    return problems + ([f"{', and '.join(hints)} (see --draft)"] if hints else [])
+    return problems + (_hints(settings, samples) if findings.misshapen else [])
 
 
 def print_table_findings(sample: TableSample) -> list[str]:
-    settings = sample.settings
-    findings, events = examine_table(settings, sample), settings.impressions
-    print(f"table: {sample.size:,} rows from {sample.name}")
-    made_up = (events.request_id, *events.id_parts)
-    _print_fields([{p: v for p, v in row.items() if p not in made_up} for row in sample.rows])
-    time = repr(events.time) if sample.timed else "none (see --time)"
+    """Print what a sample of a table holds. Return what would keep a model from learning."""
+    learnt = examine_table(sample.settings, sample)
+    fields, _ = sample.profile()
+    print(f"table: {sum(batch.size for batch in sample.examples):,} rows from {sample.table.name}")
+    _print_fields(fields)
+    time = repr(sample.settings.impressions.time) if sample.timed else "none (see --time)"
     print(f"label: {sample.label!r}. time: {time}.")
-    print(f"usable: {findings.usable:,}. clicked: {findings.clicked:,}.")
-    if unlearnt := sample.size - findings.usable - sum(count for count, _ in findings.malformed):
-        print(f"filtered or repeated: {unlearnt:,}.")
-    for count, cause in findings.malformed:
-        print(f"malformed under these settings: {count:,}, as {cause}")
-    return findings.problems + _personal_by_default(settings, sample.rows)
+    print(f"usable: {learnt.size:,}. clicked: {learnt.clicks:,}.")
+    _print_malformed(learnt.malformed)
+    return learnt.problems + _personal_by_default(sample.settings, fields)
 
 
 def acls(settings: Settings) -> list[tuple[str, str, str, str]]:
-    prefix, reading = f"stream-ftrl.{settings.name}", "Describe, DescribeConfigs, Read"
+    """Return each resource, its name, the operations on it, and the commands that need them."""
+    prefix = f"stream-ftrl.{settings.name}"
+    reading = "Describe, DescribeConfigs, Read"
     inputs = dict.fromkeys(
         name for side in settings.sides for name in as_tuple(settings.events(side).topic)
     )
@@ -98,95 +108,101 @@ def acls(settings: Settings) -> list[tuple[str, str, str, str]]:
     return rows
 
 
-def _personal_by_default(settings: Settings, rows: list[Flat]) -> list[str]:
-    """A field that is listed by name is the user's choice."""
+def _hints(settings: Settings, samples: Samples) -> list[str]:
+    """Return what a draft would make of events that these settings cannot join."""
+    shape = find_shape(settings, samples)
+    pairs = (
+        (NOUNS[side], settings.events(side), shape.settings.events(side)) for side in settings.sides
+    )
+    return [f"--draft cannot work out {doubt}" for doubt in shape.doubts] + [
+        f"the {noun}' id and time seem to be {found.id!r} and {found.time!r} (see --draft)"
+        for noun, given, found in pairs
+        if (given.id, given.time) != (found.id, found.time)
+    ]
+
+
+def _personal_by_default(settings: Settings, fields: Fields) -> list[str]:
+    """Return a problem if `"*"` takes in personal fields. One that is listed is the user's choice."""
     spec = FeatureSpec.of(settings)
     if not spec.reading(ALL_OTHERS):
         return []
-    inner = prefix_of(spec.path)
-    ignored = tuple(f"{inner}{n}." for n, field in spec.fields.items() if field.kind == "ignore")
+    inner = prefix_of(features_path(fields, settings.impressions))
+    ignored = tuple(f"{inner}{n}." for n, entry in spec.fields.items() if entry.kind == "ignore")
     learnt = [
         f"{name!r} ({what.value})"
-        for path, what in personal_fields(rows).items()
-        if path.startswith(inner) and not (what.is_id or path.startswith(ignored))
+        for path, what in personal_fields(fields).items()
+        if path.startswith(inner) and not path.startswith(ignored)
         if (name := path.removeprefix(inner)) not in spec.fields and "[" not in name
     ]
     remedy = "List your features in its place (see --draft), or set these to `ignore`"
     return [f'"*" would learn {", ".join(learnt)}. {remedy}'] if learnt else []
 
 
+def _print_fields(fields: Fields) -> None:
+    rows = [
+        {
+            "field": path,
+            "type": ", ".join(name for kind, name in _TYPES.items() if kind in field.types),
+            "present": f"{field.presence:.0%}",
+            f"distinct in {fields.size:,}": len(field.texts) or None,
+        }
+        for path, field in fields.items()
+        if not is_keyed_by_person(path)
+    ]
+    print_table(rows, "no fields could be read")
+
+
+def _print_id_and_time(events: EventSettings, fields: Fields) -> None:
+    def unit(text: str) -> str:
+        whole = text.partition(".")[0]
+        return f"epoch {_UNITS.get(len(whole) // 3, 'units')}" if whole.isdigit() else "ISO 8601"
+
+    form = "the Kafka timestamp" if events.time == TIMESTAMP else "which is absent"
+    if events.time in fields:
+        form = events.time_format or " and ".join(sorted(set(map(unit, fields[events.time].texts))))
+    print(f"id: {events.id!r}. time: {events.time!r}, {form}.")
+
+
+def _print_malformed(causes: Counter[str]) -> None:
+    for cause, count in causes.most_common():
+        print(f"malformed under these settings: {count:,}, as {cause}")
+
+
 def _print_disorder(grace: int, disorder: Disorder) -> None:
     if len(disorder.lags):
-        points = zip((99, 99.9), np.percentile(disorder.lags, (99, 99.9)) / 1000, strict=True)
         needed = disorder.suggested(grace)
         print(
-            f"out of order: {', '.join(f'p{rank} {seconds:,.1f}s' for rank, seconds in points)}. "
+            f"out of order: {_percentiles(disorder.lags, 99, 99.9)}. "
             f"grace: {format_duration(grace)} takes in {1 - disorder.beyond(grace):.1%}."
             + (f" Suggested: {format_duration(needed)}." if needed > grace else "")
         )
 
 
-def _print_fields(events: list[Flat]) -> dict[str, FieldProfile]:
-    fields = profile(events)
-    rows = [
-        {
-            "field": path,
-            "type": ", ".join(found.types),
-            "present": f"{found.types.total() / len(events):.0%}",
-            f"distinct in {len(events):,}": len(found.values) or None,
-        }
-        for path, found in list(fields.items())[:500]
-        if not is_keyed_by_person(path)
-    ]
-    print_table(rows, "no fields could be read")
-    return fields
-
-
-def _print_reading(events: EventSettings, fields: dict[str, FieldProfile]) -> None:
-    if events.time == TIMESTAMP:
-        unit = "the Kafka timestamp"
-    elif events.time not in fields:
-        unit = "which is absent"
-    else:
-        unit = events.time_format or time_unit(fields[events.time].values)
-    print(f"id: {events.id!r}. time: {events.time!r}, {unit}.")
-
-
-def _print_counts(settings: Settings, side: Side, reading: SideReading) -> None:
-    filtered = np.count_nonzero(reading.parse_errors == FILTERED)
-    if filtered or settings.events(side).where or getattr(settings.events(side), "each", None):
-        print(f"usable: {np.count_nonzero(reading.parse_errors == 0):,}. filtered: {filtered:,}.")
-    for count, cause in malformed(settings, side, reading):
-        print(f"malformed under these settings: {count:,}, as {cause}")
-
-
-def _print_retention(settings: Settings, sample: SourceSample) -> None:
-    needed = format_duration(restart_needs(settings))
-    kept = format_duration(sample.retention) if sample.retention else "unlimited, or not visible"
-    print(f"retention: {kept}. A restart needs {needed}, plus the time it was down.")
-
-
-def _print_confirmation(settings: Settings, found: Confirmation) -> None:
-    print(f"impressions that are confirmed: {found.share:.1%}")
-    lost = f"{found.clicked_unconfirmed:,} of {found.clicked:,} clicked impressions"
+def _print_confirmed(stats: JoinStats) -> None:
+    shown = stats.impressions
+    confirmed = shown["positive"] + shown["negative"]
+    clicked = shown["positive"] + stats.clicked_unconfirmed
+    print(
+        f"impressions that are confirmed: {confirmed / max(confirmed + shown['unconfirmed'], 1):.1%}"
+    )
+    lost = f"{stats.clicked_unconfirmed:,} of {clicked:,} clicked impressions"
     print(f"clicked but unconfirmed, and so not learnt: {lost}")
-    _print_matching(found.matching, "confirmation", "only_if.window", settings.only_if_window)
-    print()
 
 
-def _print_matching(matching: Matching, event: str, setting: str, window: int) -> None:
-    if not len(delays := matching.delays):
+def _print_matching(matching: Matching, setting: str, window: int) -> None:
+    if not len(matching.delays):
         return
-    about = "about " if matching.estimated else ""
-    print(f"{matching.noun} that match an impression: {about}{matching.share:.1%}")
-    points = zip((50, 90, 99), np.percentile(delays, (50, 90, 99)) / 1000, strict=True)
-    print(f"{event} delay: " + ", ".join(f"p{rank} {seconds:,.1f}s" for rank, seconds in points))
+    noun = NOUNS[matching.side]
+    print(f"{noun} that match an impression: {'about ' * matching.is_estimate}{matching.share:.1%}")
+    print(f"{noun.removesuffix('s')} delay: {_percentiles(matching.delays, 50, 90, 99)}")
     advice = f"No window is suggested, since the sample is {matching.shortfall}"
     if matching.window:
         advice = f"Suggested: {format_duration(matching.window)}"
-    if matching.fresh_window and event == "click":
+    if matching.fresh_window and matching.side is Side.CLICKS:
         advice += f", and fresh.window: {format_duration(matching.fresh_window)}"
-    print(
-        f"{setting}: {format_duration(window)} takes in "
-        f"{np.mean(delays <= window):.1%} of them. {advice}."
-    )
+    share = matching.within(window)
+    print(f"{setting}: {format_duration(window)} takes in {share:.1%} of them. {advice}.")
+
+
+def _percentiles(durations: Ints, *ranks: float) -> str:
+    return ", ".join(f"p{rank} {np.percentile(durations, rank) / 1000:,.1f}s" for rank in ranks)

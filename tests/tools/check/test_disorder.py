@@ -19,7 +19,7 @@ def traffic(upload=0, share=0.5, click_upload=0, skew=0):
         time, app, click = T + 3 * n, rng.random() < share, rng.random() < 0.1
         event = {"impression_id": f"i{n}", "timestamp": time + app * skew}
         wait = rng.uniform(0, upload) * (app and not click)
-        shown.append((time + wait, event | {"features": {"app": app}}))
+        shown.append((time + wait, event | {"features": {"app": app, "ad": n % 3}}))
         if click:
             wait = rng.uniform(0, click_upload) * app
             clicked.append((time + wait, event | {"timestamp": event["timestamp"] + 9}))

@@ -80,7 +80,8 @@ def test_a_field_with_a_bound_is_kept_and_is_no_type(run):
         run(events, None, bound, draft=True)
     typed = [event | {"type": "play" if "ms" in event else "view"} for event in events]
     drafted = run(typed, None, bound, draft=True)
-    assert drafted["clicks"]["where"] == {"ms": {"above": "5"}, "type": "play"}
+    assert drafted["clicks"]["where"] == {"ms": {"above": "5"}}
+    assert drafted["impressions"]["where"] == {"type": "view"}
     assert "only_if" not in drafted
 
 

@@ -4,7 +4,8 @@ import pytest
 import yaml
 
 from stream_ftrl.errors import StreamFtrlError
-from stream_ftrl.tools.check.personal import Personal, personal_fields
+from stream_ftrl.tools.check.fields import RECORD, TIMESTAMP, Fields
+from stream_ftrl.tools.check.personal import COMMON_NAMES, Personal, personal_fields
 
 T = 1_767_225_600
 GIVEN = ["Maria", "José", "Wei", "Tendai", "Priya", "John", "Oluwaseun"]
@@ -14,7 +15,8 @@ CITIES += ["Cape Town", "Leeds"]
 
 
 def judged(name, value):
-    return personal_fields([{name: value(k)} for k in range(60)]).get(name)
+    rows = [{name: value(k), RECORD: k, TIMESTAMP: 0} for k in range(60)]
+    return personal_fields(Fields(rows)).get(name)
 
 
 @pytest.mark.parametrize(
@@ -24,7 +26,11 @@ def judged(name, value):
         (Personal.MAIL, lambda k: ["news", f"U{k}@Example.org"]),
         (Personal.MAIL, lambda k: f"/p{k}" if k % 9 else f"/in?as=u{k}%40example.com"),
         (Personal.NAME, lambda k: f"{GIVEN[k % 7]} {FAMILY[k % 5]}"),
-        (Personal.NAME, lambda k: GIVEN[k % 7].upper()),
+        (Personal.NAME, lambda k: sorted(COMMON_NAMES)[k].upper()),
+        (Personal.SECRET, lambda k: f"eyJhbGciOiJIUzI1NiJ9.e30{k}.c2ln"),
+        (Personal.SECRET, lambda k: f"Bearer {k:020}"),
+        (Personal.SECRET, lambda k: f"/reset?user=7&access_token=abcdef{k}"),
+        (Personal.SECRET, lambda k: f"sk_test_{k:024}"),
         (Personal.PHONE, lambda k: f"+49170{k:07}"),
         (Personal.PHONE, lambda k: f"(415) 555-01{k:02}"),
         (Personal.PHONE, lambda k: f"415.555.01{k:02}"),
@@ -60,14 +66,30 @@ def test_values_give_a_field_away(what, value):
         ("ip_country", lambda k: "DE" if k % 2 else "FR"),
         ("has_email", lambda k: k % 2 == 0),
         ("device_type_id", lambda k: k),
+        ("x", lambda k: ["Calvin Klein", "Hugo Boss", "Michael Kors", "Zara"][k % 4]),
+        ("artist", lambda k: f"{GIVEN[k % 7]} {FAMILY[k % 5]}"),
+        ("email_client", lambda k: ["gmail", "outlook", "apple"][k % 3]),
+        ("has_phone", lambda k: "yes" if k % 2 else "no"),
+        ("phone", lambda k: ["iPhone", "Pixel"][k % 2]),
+        ("token_count", lambda k: 100_000 + k),
+        ("email_hash", lambda k: f"{k * 2654435761 % 2**32:08x}"),
     ],
 )
 def test_look_alikes_stay(name, value):
     assert judged(name, value) is None
 
 
-def test_a_hashed_address_is_an_id():
-    assert judged("device_ip", lambda k: f"{k * 2654435761 % 2**32:08x}") is Personal.ID
+@pytest.mark.parametrize(
+    ("name", "what", "value"),
+    [
+        ("password", Personal.SECRET, lambda k: f"hunter{k}"),
+        ("session_token", Personal.SECRET, lambda k: f"{k * 2654435761:016x}"),
+        ("mobile", Personal.PHONE, lambda k: 4_155_550_100 + k),
+        ("first_name", Personal.NAME, lambda k: GIVEN[k % 7]),
+    ],
+)
+def test_a_name_settles_what_the_values_leave_open(name, what, value):
+    assert (judged(name, value), judged("x", value)) == (what, None)
 
 
 def events():
@@ -85,10 +107,11 @@ def events():
 def test_the_draft_leaves_them_out_and_says_why_without_their_values(run):
     text = run(*events(), draft=True, text=True)
     drafted = yaml.safe_load(text)
-    assert drafted["features"] == {"user.city": "category"}
+    assert drafted["features"] == {"user.city": "category", "device_id": "category"}
+    assert "'device_id' is an id of people or their devices. `stream-ftrl snapshots forget`" in text
     assert drafted["impressions"]["logged_prediction"] == "features.pctr"
     assert "'a' holds IP addresses" in text
-    assert text.count("# Left out") == 6
+    assert text.count("# Left out") == 8
     assert not [value for value in ("@example", "192.0", "Person ", "山田") if value in text]
 
 

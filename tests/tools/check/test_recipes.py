@@ -65,7 +65,7 @@ def test_a_draft_from_the_bare_files_learns_it_too(name, tmp_path, capsys):
     for side in files_of(name):
         for key in ("each", "id", "label_id", "request_id", "time"):
             assert drafted[side].get(key) == shipped[side].get(key)
-    assert len(drafted["features"]) <= len(shipped["features"]) + 1
+    assert len(drafted["features"]) <= len(shipped["features"]) + 2  # the user's id is one
     assert explored(drafted) == explored(shipped)
     assert len(explored(drafted)) == (0 if "openrtb" in name else 1)  # a bid request has no ad
 
@@ -115,7 +115,7 @@ def test_deleted_rows_and_their_tombstones_are_not_malformed(deployment, capsys)
 
 
 def test_serial_ids_do_not_win_where_the_impressions_are_cut_short(monkeypatch, capsys):
-    monkeypatch.setattr("stream_ftrl.tools.check.shape.SEARCHED", 400)
+    monkeypatch.setattr("stream_ftrl.tools.check.fields._MOST_ROWS", 400)
     check(**files_of("debezium"), draft=True)
     assert yaml.safe_load(capsys.readouterr().out)["clicks"]["id"] == "after.impression_id"
 

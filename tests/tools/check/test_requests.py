@@ -62,13 +62,25 @@ def test_a_session_that_is_part_of_the_id_is_no_request(run):
     assert "request_id" not in drafted["clicks"]
 
 
-@pytest.mark.parametrize(
-    ("name", "entry"),
-    [
-        ("position", {"kind": "position"}),
-        ("rank", {"kind": "position"}),
-        ("sales_rank", {"linear_only": True}),
-    ],
-)
-def test_a_position_is_marked(run, name, entry):
-    assert run(*slates(place=name), draft=True)["features"][name] == entry
+@pytest.mark.parametrize("name", ["position", "rank", "x"])
+@pytest.mark.parametrize("request_id", [{}, {"page": "page_id"}])
+def test_what_numbers_each_slate_is_a_position(run, name, request_id):
+    drafted = run(*slates(place=name, **request_id), draft=True)
+    assert drafted["features"][name] == {"kind": "position"}
+
+
+@pytest.mark.parametrize("name", ["rank", "job_position", "pos_terminal", "position"])
+def test_a_loyalty_tier_is_no_position(run, name):
+    shown, clicked = slates(user=name, page="page_id")
+    for event in shown:
+        event["features"][name] = int(event["features"][name][1:]) % 4 + 1
+    assert run(shown, clicked, draft=True)["features"][name] == "category"
+
+
+def test_a_rank_that_no_slate_explains_is_a_category_with_a_note(run):
+    shown, clicked = slates(scroll=1400)
+    for n, event in enumerate(shown):
+        event["features"] |= {"rank": n * n % 7 + 1} if n % 3 else {}
+    text = run(shown, clicked, draft=True, text=True)
+    assert "  rank: category\n" in text
+    assert "# If 'rank' is where an item was shown, give it `kind: position`." in text

@@ -3,7 +3,10 @@
 import csv
 import json
 import random
+import re
 
+import numpy as np
+import pandas as pd
 import pytest
 import yaml
 
@@ -75,14 +78,14 @@ def test_a_draft_fits_the_table_and_live_events(tmp_path, capsys, name):
     assert news > 2 * sport
 
 
-def test_the_whole_table_decides(tmp_path, capsys, monkeypatch):
-    monkeypatch.setattr("stream_ftrl.tools.check.table._MOST_ROWS", 400)
+def test_the_whole_sample_decides(tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr("stream_ftrl.tools.check.fields._MOST_ROWS", 1000)
     draw = random.Random(1)
     rows = [
         {
             "click": draw.randrange(2),
             "ts": 1_770_000_000 + n,
-            "size": "large" if n == 1999 else draw.choice([0.5, 1.5]),
+            "size": "large" if n == 999 else draw.choice([0.5, 1.5]),
             "weight": 2.5 if n == 1999 else draw.randrange(4),
             "late": "a" if n < 900 else "b",
         }
@@ -131,3 +134,43 @@ def test_a_draft_says_how_to_fit_a_downsampled_table(tmp_path, capsys):
     notes = [line for line in capsys.readouterr().out.splitlines() if "--weight" in line]
     assert len(notes) == 1
     assert "'sample_weight'" in notes[0]
+
+
+@pytest.mark.parametrize("name", ["log.csv", "log.csv.gz", "log.jsonl", "log.parquet", "parts"])
+def test_a_large_table_is_sampled_from_all_over(tmp_path, capsys, monkeypatch, name):
+    monkeypatch.setattr("stream_ftrl.tables.sampling._MOST_TEXT_BYTES", 2**16)
+    monkeypatch.setattr("stream_ftrl.tables.files._SKIMMED_CELLS", 20_000)
+    monkeypatch.setattr("stream_ftrl.tools.check.table._MOST_ROWS", 2000)
+    rows = np.arange(40_000)
+    frame = pd.DataFrame({"click": rows >= 38_000, "site": rows % 7, "late": rows // 20_000})
+    path = tmp_path / name
+    if name == "parts":
+        path.mkdir()
+        for number in range(100):
+            frame[400 * number :][:400].to_csv(path / f"{number:03}.csv", index=False)
+    elif name.endswith("parquet"):
+        frame.to_parquet(path, row_group_size=1000)
+    elif name.endswith("jsonl"):
+        frame.to_json(path, orient="records", lines=True)
+    else:
+        frame.to_csv(path, index=False)
+    check(tables=[path])
+    printed = capsys.readouterr().out
+    usable, clicked = re.search(r"usable: ([\d,]+)\. clicked: (\d+)", printed).groups()
+    assert 500 < int(usable.replace(",", "")) <= 2200
+    assert int(clicked) > 0
+    assert re.search(r"late +integer +100% +2\b", printed)
+
+
+def test_a_skimmed_table_gives_what_the_whole_one_does(tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr("stream_ftrl.tables.sampling._MOST_TEXT_BYTES", 2**14)
+    rows = [{"click": n % 2, "site": n % 7, "title": f"one,\ntwo\n{n % 3}"} for n in range(9000)]
+    check(tables=[written(tmp_path / "lines.csv", rows)], draft=True)
+    assert yaml.safe_load(capsys.readouterr().out)["features"].keys() == {"site", "title"}
+    rare = [{"click": int(n == 4321), "site": n % 7} for n in range(9000)]
+    check(tables=[written(tmp_path / "rare.csv", rare)])
+    assert "clicked: 1." in capsys.readouterr().out
+    with (path := tmp_path / "rare.csv").open("a") as file:
+        file.write("1,2,3\n")
+    with pytest.raises(StreamFtrlError, match=r"rare\.csv: line 9002 has 3 cells"):
+        check(tables=[path])
