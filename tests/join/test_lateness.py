@@ -63,6 +63,6 @@ def test_run_publishes_only_once_the_grace_takes_in_the_late():
         keys, values, times = zip(*sent, strict=True)
         return Messages(keys, values, np.array(times)), batch.clicks
 
-    rig = Rig().start().run(120, send)
+    rig = Rig().start().run(120, send, tick=2)
     assert rig.status.weights.refusal == "late_impressions"
-    assert rig.start("join.grace=30s").run(160, send).status.weights.refusal is None
+    assert rig.start("join.grace=30s").run(160, send, tick=2).status.weights.refusal is None

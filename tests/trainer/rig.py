@@ -176,12 +176,18 @@ class Rig:
             self.outputs.close()
         self.trainer = None
 
-    def run(self, seconds, send=None, tick=2):
-        """Let traffic happen. `send(batch)` gives the impressions and clicks that are written."""
-        for _ in range(0, seconds, tick):
-            self.clock.time += tick * SECOND
+    def run(self, seconds, send=None, tick=None):
+        """Let traffic happen. `send(batch)` gives the impressions and clicks that are written.
+
+        The trainer gets a turn every `tick` seconds, and a turn costs far more than its events.
+        By default there is one for each version, or more for the fresh layer's short window.
+        """
+        tick = tick or (2 if self.settings.fresh.enabled else 10)
+        for done in range(0, seconds, tick):
+            length = min(tick, seconds - done)
+            self.clock.time += length * SECOND
             if self.traffic:
-                batch = self.traffic.next(round(tick * self.traffic.events_per_second))
+                batch = self.traffic.next(round(length * self.traffic.events_per_second))
                 both = send(batch) if send else (batch.impressions, batch.clicks)
                 for topic, messages in zip(("impressions", "clicks"), both, strict=True):
                     self.cluster.write(topic, messages)

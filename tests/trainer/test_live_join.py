@@ -80,7 +80,7 @@ def test_an_outage_holds_and_its_backlog_changes_no_label(both, caplog):
     for batch in backlog:
         rig.cluster.write("impressions", batch.impressions if both else NONE)
         rig.cluster.write("clicks", batch.clicks)
-    steady = rig_with(partitions=3).start().run(7800, tick=30)
+    steady = rig_with(partitions=3).start().run(7500, tick=300).run(300, tick=30)
     assert (
         rig.run(1200, tick=30).status.join.clicks["matched"] == steady.status.join.clicks["matched"]
     )

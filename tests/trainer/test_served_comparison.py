@@ -115,8 +115,8 @@ class Slots:
         self.run(240)
 
     def run(self, seconds):
-        for _ in range(0, seconds, 2):
-            self.rig.run(2, self._send).trainer.session.comparison.wait()
+        for _ in range(0, seconds, 10):
+            self.rig.run(10, self._send).trainer.session.comparison.wait()
 
     def _send(self, batch):
         keys, values, times = batch.impressions

@@ -233,8 +233,8 @@ def test_a_fork_starts_its_own_quality_window(monkeypatch):
 
 def test_a_healthy_trainer_reports_the_rate_of_its_traffic():
     rig = Rig(events_per_second=50)
-    rig.run(100).start().run(10)
-    rates = [rig.run(10).status.events_per_second for _ in range(60)]
+    rig.run(100).start().run(10, tick=2)
+    rates = [rig.run(10, tick=2).status.events_per_second for _ in range(60)]
     assert min(rates) > 40 and rates[-1] == pytest.approx(50, rel=0.1)
 
 

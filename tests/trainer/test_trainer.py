@@ -49,7 +49,7 @@ def test_slow_readings_of_all_the_weights_leave_checkpoints_their_turn():
 
     rig.turn, generation, version = turn, rig.checkpoint.generation, rig.scorer.version
     try:
-        rig.run(300)
+        rig.run(300, tick=2)
     finally:
         done.release(2)
     assert rig.checkpoint.generation >= generation + 4
@@ -90,7 +90,7 @@ def test_a_rollback_is_applied_once_and_leaves_its_span_out():
     rig = Rig().start().run(200)
     span = Span(START + 100 * SECOND, START + 130 * SECOND)
     assert rig.ask("rollback", 1, [span]) is None
-    rig.run(10).start().run(10)
+    rig.run(10, tick=2).start().run(10, tick=2)
     assert rig.status.join.impressions["skipped"] == 3000
     assert rig.checkpoint.info.skips == [span]
 

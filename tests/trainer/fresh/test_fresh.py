@@ -96,7 +96,7 @@ class Launch:
         self.later = Traffic(6, click_rate=0.06, interactions=0, **traffic)
         self.later.next(200 * 420)
         self.later = self.later.next(10_000)
-        self.rig.start().run(420)
+        self.rig.start().run(400, tick=20).run(20)
 
     def ratio(self, rows=None):
         """The served rate over the true one: of the campaign, or of these rows."""
@@ -111,10 +111,10 @@ def no_clicks(batch):
 
 def test_a_new_campaign_is_found_and_not_overshot_and_the_model_is_untouched():
     fresh, alone = Launch(ON), Launch()
-    ratios = [fresh.rig.run(30) and fresh.ratio() for _ in range(16)]
+    ratios = [fresh.rig.run(30, tick=6) and fresh.ratio() for _ in range(16)]
     assert ratios[2:] == pytest.approx([1] * 14, abs=0.2)
-    assert alone.rig.run(240) and alone.ratio() < 0.5
-    alone.rig.run(240)
+    assert alone.rig.run(240, tick=20) and alone.ratio() < 0.5
+    alone.rig.run(240, tick=20)
     assert fresh.rig.status.fresh.early_share == pytest.approx((20 / 180) ** (1 / 3), abs=0.03)
     assert fresh.rig.checkpoint.model_digest == alone.rig.checkpoint.model_digest
 
@@ -136,7 +136,8 @@ def test_it_is_rebuilt_after_a_restart_obeys_a_freeze_and_goes_when_clicks_stop(
 
 def test_a_restart_does_not_take_the_speed_of_old_campaigns_for_their_rate():
     traffic = {"interactions": 0, "window": 3 * MINUTE, "mean_delays": THIRTYFOLD / 3}
-    rig = Rig(*LIVE, ON, events_per_second=200, click_rate=0.1, **traffic).start().run(600).start()
+    rig = Rig(*LIVE, ON, events_per_second=200, click_rate=0.1, **traffic)
+    rig.start().run(600, tick=20).start()
     later = Traffic(6, **traffic).next(5000)
     campaigns = np.unique(later.codes[-1], return_inverse=True)[1]
     for _ in range(10):
