@@ -1,3 +1,4 @@
+import gc
 import os
 import re
 import shutil
@@ -8,6 +9,9 @@ from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
+
+# As the command does, and before NumPy loads: idle threads would spin on the other tests' cores.
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 
 from tests.brokers import ADDRESS_VARIABLE, any_broker
 from tests.brokers.apache import JAVA, apache_kafka, jars
@@ -26,6 +30,12 @@ def pytest_collection_modifyitems(items):
     """Long tests go first, so that quick ones fill the workers up to the end."""
     long = "system", "workers", "serving", "test_hasher.py", "test_fresh.py", "test_scenarios.py"
     items.sort(key=lambda item: set(item.path.parts[-2:]).isdisjoint(long))
+
+
+def pytest_collection_finish():
+    """Spare the garbage collector its walks through the modules, and through lists of events."""
+    gc.freeze()
+    gc.set_threshold(20_000)
 
 
 @pytest.fixture(autouse=True)
@@ -117,8 +127,17 @@ def kafka_classpath():
 @pytest.fixture(scope="session")
 def java_scorer(program, kafka_classpath, tmp_path_factory):
     """The Java scorer's command line. The broker's jars hold all that it needs."""
-    javac, classes = program("javac"), tmp_path_factory.mktemp("classes")
-    classpath = f"{kafka_classpath}{os.pathsep}{classes}"
+    folder = tmp_path_factory.mktemp("java")
+    classes = folder / "classes"
     sources = (Path(__file__).parents[1] / "deploy/java/src/main/java").rglob("*.java")
-    subprocess.run([javac, "-proc:none", "-cp", classpath, "-d", classes, *sources], check=True)
-    return [*JAVA, "-cp", classpath, "streamftrl.Score"]
+    javac = [program("javac"), "-J-XX:TieredStopAtLevel=1", "-J-XX:+UseSerialGC", "-proc:none"]
+    subprocess.run([*javac, "-cp", kafka_classpath, "-d", classes, *sources], check=True)
+
+    # An archive of the loaded classes halves each start. It needs them in a jar.
+    jar = shutil.make_archive(folder / "scorer", "zip", classes)
+    scorer = ["-Xlog:disable", "-cp", f"{jar}{os.pathsep}{kafka_classpath}", "streamftrl.Score"]
+    archive = folder / "classes.jsa"
+    weights = Path(__file__).with_name("golden") / "weights-1-float32.safetensors"
+    first_run = [*JAVA, f"-XX:ArchiveClassesAtExit={archive}", *scorer, weights]
+    subprocess.run(first_run, input=b'{"features": {"a": 1}}\n', capture_output=True, check=False)
+    return [*JAVA, f"-XX:SharedArchiveFile={archive}", *scorer]  # a missing one is ignored
