@@ -12,11 +12,8 @@ from stream_ftrl.serving.http.metrics import ServerMetrics
 
 ROOT = Path(__file__).parents[2]
 RULES = ROOT / "deploy/prometheus/alerts.yaml"
-ALERTS = {
-    rule["alert"]: rule
-    for rule in yaml.safe_load(RULES.read_text())["groups"][0]["rules"]
-    if "alert" in rule
-}
+[GROUP] = yaml.safe_load(RULES.read_text())["groups"]
+ALERTS = {rule["alert"]: rule for rule in GROUP["rules"] if "alert" in rule}
 KEPT = 'impressions_total{outcome="negative"}'
 CLICKED = 'impressions_total{outcome="positive"}'
 UNCONFIRMED = 'impressions_total{outcome="unconfirmed"}'
@@ -208,8 +205,12 @@ def test_it_fires_and_stays_silent(case, program, tmp_path):
         }
         for column, expected in ((1, [firing]), (2, []))
     ]
+    # promtool would evaluate all the other alerts too, for every minute.
+    needed = [each for each in GROUP["rules"] if each is rule or "record" in each]
+    rules = tmp_path / "rules.yaml"
+    rules.write_text(yaml.safe_dump({"groups": [GROUP | {"rules": needed}]}))
     path = tmp_path / "test.yaml"
-    path.write_text(yaml.safe_dump({"rule_files": [str(RULES)], "tests": tests}))
+    path.write_text(yaml.safe_dump({"rule_files": [str(rules)], "tests": tests}))
     result = subprocess.run(
         [program("promtool"), "test", "rules", path], capture_output=True, text=True
     )
