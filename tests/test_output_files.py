@@ -43,7 +43,7 @@ def contents(folder):
         (["replay", *LOG, "--flush", "--report"], "report.json"),
         (["replay", *LOG, "--flush", "--predictions"], "predictions.jsonl"),
         (["replay", *LOG, "--flush", "--plot"], "plot.png"),
-        (["compare", *LOG, "--flush", "--vary", "model.factors=0,2", "--report"], "report.json"),
+        (["compare", *LOG, "--flush", "--vary", "model.factors=0,8", "--report"], "report.json"),
         (["produce", *CONFIG, "--events", 500, "--clicks", "/dev/null", "--impressions"], "i.gz"),
     ],
 )

@@ -95,7 +95,7 @@ def test_new_rates_keep_the_weights():
         np.testing.assert_allclose(after, before, rtol=1e-3, atol=1e-6)
 
 
-@pytest.mark.parametrize(("before", "after"), [(8, 4), (8, 0), (0, 8)])
+@pytest.mark.parametrize(("before", "after"), [(8, 3), (8, 0), (0, 8)])
 def test_other_factors_keep_the_linear_weights_and_scales_and_the_vectors_start_afresh(
     before, after
 ):

@@ -66,7 +66,7 @@ def test_changed_settings_apply_and_are_recorded(deployment):
     deployment.load(36_000, events_per_second=10)
     deployment.replay("--to", at(30), "--as", deployment.name)
     deployment.configure(
-        model={"linear": {"alpha": 0.3}, "factors": 4},
+        model={"linear": {"alpha": 0.3}, "factors": 3},
         join={"window": "5m"},
         logs={"interval": "5s"},
     )
@@ -75,7 +75,7 @@ def test_changed_settings_apply_and_are_recorded(deployment):
     assert change["settings"] == {
         "join.window": ["10m", "5m"],
         "model.linear.alpha": [0.08, 0.3],
-        "model.factors": [8, 4],
+        "model.factors": [8, 3],
     }
     assert change["examples"] == 18_000
 

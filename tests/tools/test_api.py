@@ -217,9 +217,9 @@ def test_a_fork_may_go_on_with_one_label(tmp_path):
 
 
 def test_compare_gives_what_the_command_gives(on_disk, tmp_path):
-    axes = "--vary=model.factors=0,4", "--vary=features.site=category,ignore"
+    axes = "--vary=model.factors=0,3", "--vary=features.site=category,ignore"
     cli("compare", *on_disk, *axes, "--report", tmp_path / "r")
-    vary = {"model.factors": np.array([0, 4]), "features.site": ("category", "ignore")}
+    vary = {"model.factors": np.array([0, 3]), "features.site": ("category", "ignore")}
     result = compare(SETTINGS, pd.read_csv(on_disk[2]), vary=vary)
     assert result.report == json.loads((tmp_path / "r").read_text())
     assert len(repr(result).splitlines()) == 5

@@ -70,9 +70,9 @@ def test_the_same_rows_and_settings_give_the_model_of_fit():
     features = {"*": "category", "both": {"kind": "cross", "of": ["site", "ad"]}}
     model = {"factors": 16, "linear": {"beta": 1}}
     weights = np.arange(len(X)) % 3
-    classifier = FTRLClassifier(features, factors=2, alpha=0.2, l1=0, l2=1e-05, model=model)
+    classifier = FTRLClassifier(features, factors=3, alpha=0.2, l1=0, l2=1e-05, model=model)
     classifier.fit(X, Y, sample_weight=weights)
-    same = {"factors": 2, "linear": {"alpha": 0.2, "beta": 1, "l1": 0, "l2": 1e-05}}
+    same = {"factors": 3, "linear": {"alpha": 0.2, "beta": 1, "l1": 0, "l2": 1e-05}}
     assert digest(classifier) == digest_of_fit(features, X, same, weight=weights)
     assert model == {"factors": 16, "linear": {"beta": 1}}
 
@@ -189,9 +189,9 @@ def test_weights_undo_the_sampling_of_negatives():
 def test_model_selection():
     pipeline = make_pipeline(FunctionTransformer(), FTRLClassifier(FEATURES))
     assert cross_val_score(clone(pipeline), X, Y, cv=3, scoring="roc_auc").min() > 0.7
-    grid = {"factors": np.array([0, 4]), "l2": np.logspace(-5, 0, 2)}
+    grid = {"factors": np.array([0, 3]), "l2": np.logspace(-5, 0, 2)}
     search = GridSearchCV(FTRLClassifier(), grid, scoring="neg_log_loss", cv=2).fit(X, Y)
-    assert search.best_params_["factors"] == 4
+    assert search.best_params_["factors"] == 3
 
 
 def test_a_fold_that_ends_in_one_label_is_calibrated():
