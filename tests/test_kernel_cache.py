@@ -69,6 +69,23 @@ def project(tmp_path):
     return Project(tmp_path)
 
 
+@pytest.fixture(scope="module")
+def first_run(tmp_path_factory):
+    """A project that has run once, and a copy of its folder as it was then."""
+    project = Project(tmp_path_factory.mktemp("project"))
+    assert project.run() == "14 compiled"
+    return project, shutil.copytree(project.folder, tmp_path_factory.mktemp("saved") / "project")
+
+
+@pytest.fixture
+def compiled(first_run):
+    """A project whose kernel is in its cache. It keeps its path, by which Numba finds that."""
+    project, saved = first_run
+    shutil.rmtree(project.folder)
+    shutil.copytree(saved, project.folder)
+    return project
+
+
 @pytest.mark.parametrize(
     "damage",
     [
@@ -78,12 +95,11 @@ def project(tmp_path):
     ],
     ids=["emptied", "truncated", "a zeroed sector"],
 )
-def test_a_damaged_file_is_compiled_and_saved_anew(project, damage):
-    assert project.run() == "14 compiled"
-    file = max(project.files(), key=os.path.getsize)
+def test_a_damaged_file_is_compiled_and_saved_anew(compiled, damage):
+    file = max(compiled.files(), key=os.path.getsize)
     file.write_bytes(damage(file.read_bytes()))
-    assert project.run() == "14 compiled"
-    assert project.run() == "14 loaded"
+    assert compiled.run() == "14 compiled"
+    assert compiled.run() == "14 loaded"
 
 
 def test_a_failure_to_save_is_harmless_and_leaves_nothing(project):
@@ -91,22 +107,20 @@ def test_a_failure_to_save_is_harmless_and_leaves_nothing(project):
     assert project.files() == []
 
 
-def test_the_previous_release_does_not_run_after_a_failed_save(project):
-    assert project.run() == "14 compiled"
-    project.release(factor=3)
-    assert project.run(largest_file=4 * SECTOR) == "21 compiled"
-    assert project.run() == "21 compiled"
+def test_the_previous_release_does_not_run_after_a_failed_save(compiled):
+    compiled.release(factor=3)
+    assert compiled.run(largest_file=4 * SECTOR) == "21 compiled"
+    assert compiled.run() == "21 compiled"
 
 
-def test_a_whole_file_does_not_load_under_the_name_of_another(project):
-    project.run()
-    [old] = project.files()
+def test_a_whole_file_does_not_load_under_the_name_of_another(compiled):
+    [old] = compiled.files()
     previous_release = old.read_bytes()
-    project.release(factor=3)
-    project.run()
-    [new] = project.files()
+    compiled.release(factor=3)
+    compiled.run()
+    [new] = compiled.files()
     new.write_bytes(previous_release)
-    assert project.run() == "21 compiled"
+    assert compiled.run() == "21 compiled"
 
 
 @pytest.mark.parametrize(
@@ -118,18 +132,16 @@ def test_a_whole_file_does_not_load_under_the_name_of_another(project):
     ],
     ids=["cpu", "bounds checks", "signature"],
 )
-def test_each_variant_has_a_file_of_its_own(project, other):
-    project.run()
-    assert project.run(**other).endswith("compiled")
-    assert len(project.files()) == 2
-    assert project.run() == "14 loaded"
+def test_each_variant_has_a_file_of_its_own(compiled, other):
+    assert compiled.run(**other).endswith("compiled")
+    assert len(compiled.files()) == 2
+    assert compiled.run() == "14 loaded"
 
 
-def test_another_numba_compiles_again(project):
-    project.run()
+def test_another_numba_compiles_again(compiled):
     upgraded = "import numba; numba.__version__ += '.1'; import tiny; tiny.run(7)"
-    assert project.run(upgraded) == "14 compiled"
-    assert len(project.files()) == 1
+    assert compiled.run(upgraded) == "14 compiled"
+    assert len(compiled.files()) == 1
 
 
 def test_the_fields_of_a_named_tuple_are_part_of_the_signature(project):
@@ -149,32 +161,29 @@ def test_processes_that_compile_at_once_lose_nothing(project):
     assert len(project.files()) == 2
 
 
-def test_old_files_go_and_those_of_others_stay(project):
-    project.run()
-    [old] = project.files()
-    (project.folder / "neighbour.py").touch()
+def test_old_files_go_and_those_of_others_stay(compiled):
+    [old] = compiled.files()
+    (compiled.folder / "neighbour.py").touch()
     outdated = [f"{old.name}.0123.part", "tiny.scale-6.py311.nbi", "removed.step.01.23.kernel"]
     staying = ["neighbour.step.01.23.kernel", "tiny.cpython-311.pyc"]
     for name in outdated + staying:
         old.with_name(name).touch()
-    project.release(factor=2, name="renamed")
-    project.run()
-    [new] = {file.name for file in project.files()} - set(staying)
+    compiled.release(factor=2, name="renamed")
+    compiled.run()
+    [new] = {file.name for file in compiled.files()} - set(staying)
     assert "renamed" in new
-    assert len(project.files()) == 1 + len(staying)
+    assert len(compiled.files()) == 1 + len(staying)
 
 
-def test_a_writer_that_was_killed_leaves_nothing_for_good(project):
-    project.run()
-    [file] = project.files()
+def test_a_writer_that_was_killed_leaves_nothing_for_good(compiled):
+    [file] = compiled.files()
     file.rename(f"{file}.0123.part")
-    assert project.run() == "14 compiled"
-    assert project.files() == [file]
+    assert compiled.run() == "14 compiled"
+    assert compiled.files() == [file]
 
 
-def test_a_copy_of_the_cache_serves_another_user(project):
+def test_a_copy_of_the_cache_serves_another_user(compiled):
     """The Dockerfile compiles as root, and deploy/start copies the result as another user."""
-    project.run()
-    assert all(file.stat().st_mode & 0o004 for file in project.files())
-    copy = shutil.copytree(project.cache, project.folder / "copy", copy_function=shutil.copy)
-    assert project.run(NUMBA_CACHE_DIR=str(copy)) == "14 loaded"
+    assert all(file.stat().st_mode & 0o004 for file in compiled.files())
+    copy = shutil.copytree(compiled.cache, compiled.folder / "copy", copy_function=shutil.copy)
+    assert compiled.run(NUMBA_CACHE_DIR=str(copy)) == "14 loaded"
