@@ -15,6 +15,12 @@ from stream_ftrl.batches import Span
 from stream_ftrl.config.base import HOUR, MINUTE
 
 
+@pytest.fixture(autouse=True)
+def few_records_for_layouts(monkeypatch):
+    """Each tick's scorer learns the layout of slates anew, which changes only its speed."""
+    monkeypatch.setattr("stream_ftrl.events.layouts._MOST_LEARNT", 2)
+
+
 @pytest.mark.parametrize(
     "name", ["slates", "office-hours", "stamped-by-job", "campaign-off", "resent", "bots"]
 )

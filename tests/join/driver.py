@@ -1,5 +1,7 @@
 """Feeds logs of plain events to a joiner, as a reader would."""
 
+from itertools import compress
+
 import numpy as np
 
 from stream_ftrl.batches import ALL_TIME, Blobs, Events, Records, Side
@@ -58,7 +60,7 @@ class Driver:
         first = self.positions[side][partition]
         events = self.logs[side][partition][first : first + most]
         offsets = np.arange(first, first + len(events))
-        values = Blobs.of([b"%d/%d" % (partition, offset) for offset in offsets])
+        values = Blobs.of([b"%d/%d" % (partition, offset) for offset in offsets.tolist()])
         keys = values if self.keyed or side is Side.IMPRESSIONS else Blobs.blank(len(events))
         records = Records(np.full_like(offsets, partition), offsets, offsets, keys, values)
         kinds = {"id": np.uint64, "request": np.uint64, "time": np.int64, "malformed": np.uint8}
@@ -98,17 +100,12 @@ class Driver:
 
     def release(self):
         out = self.joiner.release()
-        for row in range(out.size):
-            source = int(out.partitions[row]), int(out.offsets[row])
-            assert out.values.item(row) == out.keys.item(row) == b"%d/%d" % source
-            self.examples.append(
-                (*source, bool(out.labels[row]), round(float(out.weights[row]), 4))
-            )
+        sources = list(zip(out.partitions.tolist(), out.offsets.tolist(), strict=True))
+        assert _texts(out.values) == _texts(out.keys) == [b"%d/%d" % each for each in sources]
+        self.examples += _examples(sources, out.labels, out.weights)
         if out.early:
-            weights = out.early.weights.tolist()
-            columns = out.partitions.tolist(), out.offsets.tolist(), out.early.labels.tolist()
-            rows = zip(*columns, weights, strict=True)
-            self.early_examples += [(*row, round(weight, 4)) for *row, weight in rows if weight]
+            early = _examples(sources, out.early.labels, out.early.weights)
+            self.early_examples += compress(early, out.early.weights.tolist())
         return self
 
     def counts(self):
@@ -118,6 +115,18 @@ class Driver:
         for side in self.sides:
             self.joiner.queues[side].extend(np.array(starts[side], np.int64))
         self.positions = [self.joiner.queues[side].resume_offsets().tolist() for side in self.sides]
+
+
+def _texts(blobs):
+    data = blobs.data.data
+    bounds = zip(blobs.starts.tolist(), blobs.ends.tolist(), strict=True)
+    return [data[start:end].tobytes() for start, end in bounds]
+
+
+def _examples(sources, labels, weights):
+    rounded = {weight: round(weight, 4) for weight in set(weights.tolist())}
+    rows = zip(sources, labels.tolist(), weights.tolist(), strict=True)
+    return [(*source, bool(label), rounded[weight]) for source, label, weight in rows]
 
 
 def as_examples(results):

@@ -13,7 +13,7 @@ from tests.trainer.gate.offering import Rig
 
 def arrays(served):
     weights = served.version.weights
-    return [[weights.bias], *(part.tolist() for part in (*weights.linear, *weights.factors))]
+    return [weights.bias, *(part.tobytes() for part in (*weights.linear, *weights.factors))]
 
 
 @pytest.mark.parametrize(("encoding", "tolerance"), [("float32", 1e-6), ("q2.13", 1e-3)])
