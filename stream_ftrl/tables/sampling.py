@@ -3,7 +3,6 @@
 Runs keep a request's rows together. They are spread, since an export may be sorted by its label.
 """
 
-import math
 from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple, TypeVar
@@ -76,11 +75,13 @@ def with_fewer_rows(parts: list[Part], most_rows: int) -> list[Part]:
     for part in parts:
         with reading(part.name):
             for rows in part.read(part.columns):
-                held.append(_Runs(part, rows, (seen + np.arange(rows.size)) // _RUN))
+                runs = _Runs(part, rows, (seen + np.arange(rows.size)) // _RUN)
+                held.append(runs.every(step))
                 seen += rows.size
-                step = 2 ** math.ceil(math.log2(max(seen / most_rows, 1)))
-                held = [runs.every(step) for runs in held]
-                held = [runs for runs in held if runs.rows.size]
+                while seen > step * most_rows:
+                    step *= 2
+                    held = [each.every(step) for each in held]
+    held = [runs for runs in held if runs.rows.size]
 
     def from_memory(part: Part) -> Part:
         def read(_: Collection[str]) -> Iterator[Rows]:

@@ -182,7 +182,7 @@ def has_fractions(table: Table, name: str, is_amount: bool) -> bool:
         is_text |= cells.is_text and matches(cells.values, r"0\d+").true_count > 0
         numbers = floats_of(Column(columns.json_of(survey.column(name, cells)).drop_null()))
         is_text |= bool(np.isnan(numbers).any())
-        found |= bool((numbers % 1 > 0).any())
+        found |= bool((numbers > np.floor(numbers)).any())
     return found and not is_text
 
 

@@ -11,8 +11,8 @@ from confluent_kafka.admin import (
     ResourceType,
 )
 
+from stream_ftrl.sources.kafka.acls import acls
 from stream_ftrl.sources.kafka.topics import Cluster
-from stream_ftrl.tools.check.report import acls
 from tests.brokers.apache import free_ports
 from tests.harness import until
 from tests.system.topics import live_traffic

@@ -7,11 +7,11 @@ import numpy as np
 import yaml
 
 from stream_ftrl.batches import Side
-from stream_ftrl.config.base import MINUTE
-from stream_ftrl.config.events import POSITION, WHOLE_EVENT, FeatureSettings
+from stream_ftrl.config.events import POSITION, FeatureSettings
 from stream_ftrl.config.loading import build_settings
 from stream_ftrl.config.settings import CLIENT_SECTIONS, Settings
-from stream_ftrl.join.rehearsal import decode, join, match, measure_disorder, round_window
+from stream_ftrl.join.rehearsal import decode, join
+from stream_ftrl.join.timing import with_timing
 from stream_ftrl.sources.samples import Samples
 from stream_ftrl.tools.check.features import FeatureDraft
 from stream_ftrl.tools.check.fields import Fields, profile
@@ -61,38 +61,36 @@ def draft(settings: Settings, sample: TableSample | Samples) -> Draft:
     if isinstance(sample, TableSample):
         return _draft_table(sample, notes)
     shape = find_shape(settings, sample)
-    if _only_restates(shape, settings) and not examine(settings, sample).misshapen:
-        shape = Shape(settings, sample, [], shape.funnel, shape.notes)
+    if _is_needless(shape, settings):
+        shape = shape._replace(settings=settings, doubts=[])
     return _draft_events(shape, [*notes, *shape.notes])
 
 
-def _only_restates(shape: Shape, given: Settings) -> bool:
-    """Return whether the search has found no other events than the given settings read."""
-
-    def events(settings: Settings) -> list[object]:
-        return [
-            settings.impressions.each,
-            *(settings.events(side).where for side in settings.sides),
-        ]
-
-    return events(shape.settings) == events(given) and not (shape.funnel and shape.doubts)
+def _is_needless(shape: Shape, given: Settings) -> bool:
+    """Return whether the given settings join what the search does, by other ids or times."""
+    ours, theirs = (list(map(each.events, each.sides)) for each in (given, shape.settings))
+    if [e.where for e in ours] != [e.where for e in theirs] or (shape.funnel and shape.doubts):
+        return False
+    differ = shape.doubts or any(
+        a.model_dump() != b.model_dump() for a, b in zip(ours, theirs, strict=True)
+    )
+    is_same_slate = given.impressions.each == shape.settings.impressions.each
+    return bool(differ and is_same_slate and not examine(given, shape.samples).misshapen)
 
 
 def _draft_table(sample: TableSample, notes: list[str]) -> Draft:
     settings = sample.settings
-    fields, labels = sample.profile()
+    fields = sample.profile()
     if sample.timed:
         settings = _with_request(settings, fields, Fields([]))
-    features = FeatureDraft(settings, sample.examples, fields, labels)
+    features = FeatureDraft(settings, sample.examples, fields)
     # A table shows no click events, so they are taken to name things as its columns do.
     names = {"id", "time", "time_format", "request_id"} - settings.clicks.model_fields_set
     settings = with_changes(features.settings, [{}, settings.impressions.model_dump(include=names)])
     tree = _tree(settings)
     notes += features.notes
-    notes.append(
-        f"The label is {sample.label!a}. A table shows no topics, clicks or delays: before"
-    )
-    notes.append("you run, name the topics and draft again from them, with -c and this file.")
+    notes.append(f"The label is {sample.label!a}. A table shows no topics, clicks or delays:")
+    notes.append("before you run, name the topics and draft again, with -c and this file.")
     if not sample.timed:
         if "time" not in settings.impressions.model_fields_set:
             del tree["impressions"]["time"]  # `fit` would insist on that column
@@ -103,16 +101,15 @@ def _draft_table(sample: TableSample, notes: list[str]) -> Draft:
 
 
 def _draft_events(shape: Shape, notes: list[str]) -> Draft:
-    settings, timing_notes = _with_timing(shape.settings, shape.samples)
+    settings, timing_notes = with_timing(shape.settings, shape.samples)
     # A slate's items are given their positions only if those are a feature.
     position = {f"{settings.impressions.each}.{POSITION}": FeatureSettings()}
-    surveying = with_changes(settings, [{"features": WHOLE_EVENT}])
-    surveying = surveying.model_copy(update={"features": position})
+    surveying = _unguarded(settings).model_copy(update={"features": position})
     examples = join(surveying, decode(surveying, shape.samples)).examples
-    fields, labels = profile(examples)
+    fields = profile(examples)
     clicks = shape.funnel.clicked.fields if shape.funnel else Fields([])
     settings = _with_request(settings, fields, clicks)
-    features = FeatureDraft(settings, examples, fields, labels)
+    features = FeatureDraft(settings, examples, fields)
     doubts = shape.doubts or [_NO_FEATURE] * (features.is_empty and bool(fields))
     if not doubts and (where := _rewards(features, shape.samples, clicks)):
         note = f"Only events with {where!a} are clicks. The others stand for no click."
@@ -125,6 +122,13 @@ def _draft_events(shape: Shape, notes: list[str]) -> Draft:
         clients = {name: getattr(settings, name) for name in CLIENT_SECTIONS}
         problems = examine(build_settings(tree | clients), shape.samples).problems
     return Draft(tree, features.notes + notes + timing_notes, problems)
+
+
+def _unguarded(settings: Settings) -> Settings:
+    """Return the settings under which the join skips no impression of a sample."""
+    return settings.model_copy(
+        update={"join": settings.join.model_copy(update={"outage_guard": False})}
+    )
 
 
 def _rewards(features: FeatureDraft, samples: Samples, clicks: Fields) -> dict[str, Any]:
@@ -143,58 +147,11 @@ def _rewards(features: FeatureDraft, samples: Samples, clicks: Fields) -> dict[s
         if ends_with(clicks[path].name, Word.REWARD):
             return where
         rewarded = with_changes(settings, [{}, {"where": settings.clicks.where | where}])
-        update = {"join": settings.join.model_copy(update={"outage_guard": False})}
-        both = (each.model_copy(update=update) for each in (settings, rewarded))
+        both = map(_unguarded, (settings, rewarded))
         ours, theirs = (Trials(each, join(each, decode(each, samples)).examples) for each in both)
         if ours.are_unclicked(settings.features, ours.labels & ~theirs.labels):
             return where
     return {}
-
-
-def _with_timing(settings: Settings, samples: Samples) -> tuple[Settings, list[str]]:
-    """Return the windows and graces that the sample asks for. A user's stay unless they lose much."""
-    sides = decode(settings, samples)
-    matchings = match(settings, samples, sides)
-    disorders = [
-        measure_disorder(side, sides[side], settings.join.grace) for side in settings.sides
-    ]
-    clicks = matchings[Side.CLICKS]
-    notes = []
-    changes: dict[str, dict[str, Any]] = {"join": {}, "fresh": {}}
-    for name, change in changes.items():
-        section = getattr(settings, name)
-        loses_much = any(each.loses_much(section.grace) for each in disorders)
-        is_kept = "grace" in section.model_fields_set and not loses_much
-        change["grace"] = (
-            section.grace if is_kept else max(each.suggested(section.grace) for each in disorders)
-        )
-    is_kept = (
-        "window" in settings.join.model_fields_set and clicks.within(settings.join.window) >= 0.99
-    )
-    window = changes["join"]["window"] = (
-        settings.join.window if is_kept else clicks.window or settings.join.window
-    )
-    if clicks.shortfall:
-        notes.append(f"No window is suggested, since the sample is {clicks.shortfall}.")
-
-    early = clicks.fresh_window or settings.fresh.window
-    if settings.fresh.model_fields_set or early >= window:
-        changes["fresh"] = changes["fresh"] if settings.fresh.enabled else {}
-    elif changes["fresh"]["grace"] >= max(changes["join"]["grace"], settings.fresh.grace + 1):
-        changes["fresh"] = {}
-        notes.append("The fresh layer stays off, since records arrive too far out of order.")
-    else:
-        changes["fresh"] |= {"enabled": True, "window": early}
-
-    if settings.only_if and len((found := matchings[Side.ONLY_IF]).delays) and not found.zone:
-        if found.within(settings.only_if.window or 0) < 0.99 or not settings.only_if.window:
-            # A poor sample suggests none, but join.window may be too short to stand in.
-            ample = 2 * found.delays.max()
-            changes["only_if"] = {
-                "window": found.window or (round_window(ample) if ample > MINUTE else None)
-            }
-    update = {name: getattr(settings, name).model_copy(update=changes[name]) for name in changes}
-    return settings.model_copy(update=update), notes
 
 
 def _with_request(settings: Settings, shown: Fields, clicks: Fields) -> Settings:
@@ -208,6 +165,7 @@ def _with_request(settings: Settings, shown: Fields, clicks: Fields) -> Settings
     if not path:
         return settings
     changes = [{"request_id": path}, {}]
+    partner: str | None
     if path in events.id_parts:
         partner = settings.clicks.id_parts[events.id_parts.index(path)]
     else:

@@ -11,7 +11,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from stream_ftrl.batches import Blobs, Bools, Examples, Ints, Records
+from stream_ftrl.batches import Blobs, Examples, Ints, Records
 from stream_ftrl.config.events import KEY, POSITION, TIMESTAMP, canonical_number
 from stream_ftrl.events.ids import canonical_id
 from stream_ftrl.events.parse_errors import MAX_ITEMS
@@ -21,8 +21,9 @@ from stream_ftrl.tools.check.vocabulary import own_name
 Row: TypeAlias = dict[str, Any]
 """An event's values by their paths, with its RECORD, its TIMESTAMP and perhaps its KEY."""
 RECORD = "$record"  # the number of the row's record, which the items of a slate share
-REQUEST = "$request"  # the hash of an example's request id
-MOST_FIELDS = 500
+_REQUEST = "$request"  # the hash of an example's request id
+_LABEL = "$label"
+_MOST_FIELDS = 500
 _RUN = 500  # examples in a row, so that a request's stay together
 _MOST_ROWS = 20_000
 _MOST_CELLS = 300_000
@@ -91,13 +92,14 @@ class Fields(dict[str, Field]):
         self.size = len(rows)
         self.times = np.array([row[TIMESTAMP] for row in rows], np.int64)
         self.records = np.array([row[RECORD] for row in rows], np.int64)
+        self.labels = np.array([row.get(_LABEL, False) for row in rows], np.bool_)
         self.key = Field(KEY, [row.get(KEY) for row in rows])
-        self.request = Field(REQUEST, [row.get(REQUEST) for row in rows])
+        self.request = Field(_REQUEST, [row.get(_REQUEST) for row in rows])
         counts = Counter(chain.from_iterable(rows))
         paths = [path for path in counts if not path.startswith("$")]
-        self.rarer = max(len(paths) - MOST_FIELDS, 0)
+        self.rarer = max(len(paths) - _MOST_FIELDS, 0)
         """How many more fields there are."""
-        common = set(sorted(paths, key=counts.__getitem__, reverse=True)[:MOST_FIELDS])
+        common = set(sorted(paths, key=counts.__getitem__, reverse=True)[:_MOST_FIELDS])
         for path in filter(common.__contains__, paths):
             self[path] = Field(path, [row.get(path) for row in rows])
 
@@ -134,23 +136,26 @@ def rows_of(records: Records) -> Iterator[Row]:
             return
 
 
-def profile(examples: list[Examples]) -> tuple[Fields, Bools]:
-    """Return the fields of runs of examples from all over a sample, and their labels."""
-    runs = [each.take(slice(n, n + _RUN)) for each in examples for n in range(0, each.size, _RUN)]
+def in_runs(examples: list[Examples], size: int) -> list[Examples]:
+    """Return the examples in batches of at most this size."""
+    return [each.take(slice(n, n + size)) for each in examples for n in range(0, each.size, size)]
+
+
+def profile(examples: list[Examples]) -> Fields:
+    """Return the fields of runs of examples from all over a sample."""
+    runs = in_runs(examples, _RUN)
     widest = max(
         (len(row) for run in runs[:1] for row in rows_of(Records.of(run.values))), default=1
     )
     rows = []
-    labels = []
     for run in spread(runs, max(min(_MOST_ROWS, _MOST_CELLS // widest) // _RUN, 1)):
         for row in rows_of(
             Records.of(run.values)._replace(keys=run.keys, timestamps=run.watermarks)
         ):
             at = row[RECORD]
             row[RECORD] = int(run.partitions[at]) << 48 | int(run.offsets[at])
-            rows.append(row | {REQUEST: int(run.requests[at]) or None})
-            labels.append(run.labels[at])
-    return Fields(rows), np.array(labels, np.bool_)
+            rows.append(row | {_LABEL: run.labels[at], _REQUEST: int(run.requests[at]) or None})
+    return Fields(rows)
 
 
 def canonical_text(value: Any) -> str:

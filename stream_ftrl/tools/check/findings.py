@@ -17,20 +17,12 @@ from stream_ftrl.events.hasher import Hasher
 from stream_ftrl.events.listing import fields_at
 from stream_ftrl.events.parse_errors import ParseError
 from stream_ftrl.join.label_watch import LabelWatch
-from stream_ftrl.join.rehearsal import (
-    NOUNS,
-    Decoded,
-    Disorder,
-    Matching,
-    decode,
-    join,
-    match,
-    measure_disorder,
-    round_window,
-)
+from stream_ftrl.join.rehearsal import Decoded, decode, join
+from stream_ftrl.join.timing import NOUNS, Disorder, Matching, match, measure_disorder, round_window
 from stream_ftrl.metrics.outcomes import JoinStats
 from stream_ftrl.metrics.recent import RecentExamples
 from stream_ftrl.sources.samples import Samples
+from stream_ftrl.tools.check.fields import in_runs
 from stream_ftrl.trainer.featurizer import Featurizer
 from stream_ftrl.trainer.leaks import Leak, LeakWatch
 
@@ -38,6 +30,10 @@ _BATCH = 16_384  # examples between two looks for leaks
 # Shares of the impressions. A few retries differ, and many may differ in when they were sent.
 _FEW = 0.02
 _MANY = 0.25
+_NO_MATCH = {
+    Side.CLICKS: "no sampled click matches a sampled impression",
+    Side.ONLY_IF: "no impression is confirmed, since no sampled event of only_if names one",
+}
 
 
 class Learnt:
@@ -52,21 +48,15 @@ class Learnt:
         self.leaks: dict[str, Leak] = {}
         self.malformed = Counter[str]()
         """How many were left out for their features, by cause."""
-        self.size = self.clicks = 0
+        self.size = 0
+        self.clicks = 0
         present = set[int]()
-        parts = (
-            each.take(slice(n, n + _BATCH))
-            for each in examples
-            for n in range(0, each.size, _BATCH)
-        )
-        for batch in map(featurizer.hash, parts):
+        for batch in map(featurizer.hash, in_runs(examples, _BATCH)):
             featurizer.count(batch)
             recent.add(batch.rows)
             self.labels.keep(batch.examples.values)
             self.leaks |= {leak.name: leak for leak in watch.leaks() if leak.sure}
-            self.malformed += _causes(
-                settings, Side.IMPRESSIONS, batch.rejected.values, batch.parse_errors
-            )
+            self.malformed += _causes(settings, batch.rejected.values, batch.parse_errors)
             self.size += batch.examples.size
             self.clicks += int(batch.examples.labels.sum())
             is_given = ~np.isin(batch.features.keys, absences)
@@ -108,7 +98,7 @@ def examine(settings: Settings, samples: Samples) -> Findings:
     disorders = []
     for side, (records, events) in zip(settings.sides, sides, strict=True):
         errors = events.parse_errors
-        malformed.append(_causes(settings, side, records.values, errors, samples.sides[side].cause))
+        malformed.append(_causes(settings, records.values, errors, side, samples.sides[side].cause))
         if len(errors) and (errors == FILTERED).all():
             shape.append(f"{side.label}.where leaves out every sampled record (see --draft)")
         elif malformed[side].total() > np.count_nonzero(errors == 0):
@@ -118,8 +108,7 @@ def examine(settings: Settings, samples: Samples) -> Findings:
     for side, matching in matchings.items():
         problems += matching.problems
         if not len(matching.delays):
-            what = "click matches" if side is Side.CLICKS else "event of only_if names one that is"
-            shape.append(f"no sampled {what} a sampled impression (see --draft)")
+            shape.append(f"{_NO_MATCH[side]} (see --draft)")
     problems += shape + learnt.problems * (not shape) + _short_retention(settings, samples)
     evidence = joined.evidence._replace(from_files=not samples.sides[0].partitions)
     if not problems and (distrust := learnt.labels.problem(evidence)):
@@ -134,22 +123,21 @@ def restart_needs(settings: Settings) -> int:
 
 
 def _causes(
-    settings: Settings, side: Side, values: Blobs, errors: Bytes, undecodable: str = ""
+    settings: Settings, values: Blobs, errors: Bytes, side: Side = Side.IMPRESSIONS, other: str = ""
 ) -> Counter[str]:
-    """Count the malformed events by their cause, which the first of each parse error shows."""
+    """Count malformed events by their cause. `other` is that of the undecodable ones."""
     causes = Counter[str]()
-    for error in set(np.unique(errors).tolist()) - {ParseError.NONE, FILTERED}:
+    spec = FeatureSpec.of(settings)
+    for error in map(ParseError, set(np.unique(errors).tolist()) - {ParseError.NONE, FILTERED}):
         rows = np.flatnonzero(errors == error)
-        spec = FeatureSpec.of(settings)
-        cause = explain_parse_error(
-            ParseError(error), values.item(rows[0]), spec, settings.events(side)
-        )
-        causes[undecodable if error == ParseError.UNDECODABLE else cause] += len(rows)
+        cause = explain_parse_error(error, values.item(rows[0]), spec, settings.events(side))
+        causes[other if error is ParseError.UNDECODABLE else cause] += len(rows)
     return causes
 
 
 def _mostly_malformed(side: Side, causes: Counter[str]) -> str:
-    return f"most {NOUNS[side]} are malformed under these settings, as {max(causes, key=causes.__getitem__)}"
+    [(cause, _)] = causes.most_common(1)
+    return f"most {NOUNS[side]} are malformed under these settings, as {cause}"
 
 
 def _never_confirmed(settings: Settings, matching: Matching | None, stats: JoinStats) -> list[str]:
@@ -191,11 +179,9 @@ def _shared_ids(settings: Settings, shown: Decoded, stats: JoinStats) -> list[st
             f"{positives:,} would be learnt as clicked, though only {stats.clicks['matched']:,} "
             "have a click of their own, and predictions would be too high"
         )
-    if stats.impressions["duplicate"] > _FEW * len(shown.times):
-        if share := min(
-            _differing(settings, shown), stats.impressions["duplicate"] / len(shown.times)
-        ):
-            harms.append(f"{share:.0%} of them would be dropped as duplicates")
+    dropped = stats.impressions["duplicate"] / max(len(shown.times), 1)
+    if dropped > _FEW and (share := _differing(settings, shown)):
+        harms.append(f"{min(share, dropped):.0%} of them would be dropped as duplicates")
     problem = (
         f"the id {settings.impressions.id!r} is shared by impressions that differ, so "
         f"{'; and '.join(harms)}. Log an id of each impression with its click, give an id of "

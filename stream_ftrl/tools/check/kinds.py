@@ -98,7 +98,7 @@ class Kind:
 
         return sorted(found, key=merit, reverse=True)
 
-    def _split(self, path: str | None) -> list["Kind"]:
+    def _split(self, path: str) -> list["Kind"]:
         """Return a kind for each value at a path, and last one for the events that lack it."""
         if path not in self.fields or path in self.where:
             return []
@@ -110,22 +110,21 @@ class Kind:
         kinds.sort(key=lambda kind: (kind.is_called(*_EVENTS[:2]), len(kind.rows)), reverse=True)
         if not untyped:
             return kinds[:_MOST_KINDS]
-        # `not` would also take in the types that the sample lacks, so a value of their own is better.
-        is_untyped = [text is None for text in self.fields[path].cell_texts]
-        texts = ((f, f.cell_texts[is_untyped.index(True)]) for f in self.fields.values())
-        own = (
-            {f.path: text}
-            for f, text in texts
-            if text and [t == text for t in f.cell_texts] == is_untyped
-        )
-        where = next(own, {path: {"not": sorted(map(str, groups))}})
+        # `not` would also take in types that the sample lacks, so a value of their own is better.
+        where: dict[str, Any] = {path: {"not": sorted(map(str, groups))}}
+        for other, value in untyped[0].items():
+            if (
+                type(value) is str
+                and [row for row in self.rows if row.get(other) == value] == untyped
+            ):
+                where = {other: value}
         return [*kinds[:_MOST_KINDS], self._part(where, untyped)]
 
     def _part(self, where: dict[str, Any], rows: list[Row]) -> "Kind":
         return Kind(self.where | where, rows, self.source, self.events)
 
     def is_split_by(self, field: Field) -> bool:
-        """Return whether a field is plainly the type: its name says so, or its kinds have other fields."""
+        """Return whether a field is plainly the type, by its name or by its kinds' shapes."""
         kinds = [kind for kind in self.split(field.path) if kind.is_typed]
         if means(field.name, Word.TYPE) and any(kind.is_called(*_EVENTS) for kind in kinds):
             return True

@@ -17,7 +17,7 @@ from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
-from stream_ftrl.batches import Ints
+from stream_ftrl.batches import Hashes, Ints
 from stream_ftrl.config.base import SECOND
 from stream_ftrl.config.events import KEY, POSITION
 from stream_ftrl.join.audit import find
@@ -43,6 +43,8 @@ class Link(NamedTuple):
     """For each later event: the row of the earlier one that it names, or -1."""
     containment: float
     uniqueness: float
+    spread: float
+    """The share of the earlier events that are named."""
     score: float
     """The containment, in which events that come late or too early count for less."""
     delay: float
@@ -75,11 +77,7 @@ def find_link(earlier: Kind, later: Kind, given: Collection[str], each: str | No
     links = [link for link in links if link.is_unique] or links
     if earlier.source is later.source and not later.is_called(Word.CLICK):
         # Every click has its impression, so the reverse link is the less contained one.
-        links = [
-            link
-            for link in links
-            if link.reach / earlier.timed(link.each).size < link.containment + 0.1
-        ]
+        links = [link for link in links if link.spread < link.containment + 0.1]
     best = max((link.score for link in links), default=0)
 
     def merit(link: Link) -> tuple[float, ...]:
@@ -111,9 +109,8 @@ def _links(one: Kind, other: Kind, each: str | None) -> Iterator[Link]:
     later = other.timed(None)
     pairs = list(product(one.id_fields(each), other.id_fields(None)))
     common = {pair: len(pair[0].distinct & pair[1].distinct) for pair in filter(_may_pair, pairs)}
-    pairs = sorted(
-        filter(common.get, common), key=lambda p: (common[p], _likeness(p)), reverse=True
-    )
+    pairs = [pair for pair in common if common[pair]]
+    pairs.sort(key=lambda pair: (common[pair], _likeness(pair)), reverse=True)
     anchors = [pair for pair in pairs if len(pair[0].distinct) > earlier.size / 1000]
     partners = [pair for pair in pairs if common[pair] > 1]
     partners.sort(key=lambda p: (_is_in(each, p[0]), common[p] / len(p[1].distinct)), reverse=True)
@@ -125,6 +122,10 @@ def _links(one: Kind, other: Kind, each: str | None) -> Iterator[Link]:
 
 def _completed(earlier: Fields, later: Fields, anchor: _Pair, partners: list[_Pair]) -> Link:
     """Add parts to an id while they tell more events apart, and lose hardly any match."""
+
+    def merit(link: Link) -> tuple[float, ...]:
+        return _rounded(link.uniqueness), link.containment, _likeness(link.pairs[-1])
+
     near = np.flatnonzero(np.isin(anchor[0].codes, anchor[1].codes[anchor[1].codes != 0][:1000]))
     link = _measure(earlier, later, near, (anchor,))
     while link.uniqueness < 0.98 and len(link.pairs) < _MOST_PARTS:
@@ -135,9 +136,7 @@ def _completed(earlier: Fields, later: Fields, anchor: _Pair, partners: list[_Pa
         longer = [each for each in longer if each.uniqueness > 1.02 * link.uniqueness]
         if not longer:
             break
-        link = max(
-            longer, key=lambda l: (_rounded(l.uniqueness), l.containment, _likeness(l.pairs[-1]))
-        )
+        link = max(longer, key=merit)
     whole = _measure(earlier, later, np.arange(earlier.size), link.pairs)
     return whole._replace(uniqueness=link.uniqueness)
 
@@ -165,12 +164,13 @@ def _measure(earlier: Fields, later: Fields, rows: Ints, pairs: tuple[_Pair, ...
         named=named,
         containment=len(hits) / judged.sum(),
         uniqueness=len(np.unique(ours)) / max(len(ours), 1),
+        spread=len(np.unique(named[named >= 0])) / earlier.size,
         score=is_varied * worth.sum() / judged.sum(),
         delay=float(np.median(delays)) if len(hits) else 0,
     )
 
 
-def _joined(parts: list[Field]) -> Ints:
+def _joined(parts: list[Field]) -> Hashes:
     """Return one code for each row's values of these fields."""
     codes = np.zeros(len(parts[0].cells), np.int64)
     for part in parts:

@@ -1,4 +1,4 @@
-"""Says from one field's values how it can be read as a feature, or why it is none."""
+"""Says from a field's values how it can be read as a feature, or why it is none."""
 
 import re
 from itertools import product
@@ -6,10 +6,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from stream_ftrl.batches import Bools
 from stream_ftrl.config.events import FeatureSettings
 from stream_ftrl.events.parse_errors import MAX_NUMBER
+from stream_ftrl.tools.check import roles
 from stream_ftrl.tools.check.fields import Field, Fields, Objects
+from stream_ftrl.tools.check.personal import is_user_id
 from stream_ftrl.tools.check.times import holds_times
 from stream_ftrl.tools.check.vocabulary import Word, ends_with, means, mentions, words
 
@@ -20,6 +21,10 @@ _SEPARATORS = ",|;^"
 _RARER_SEPARATORS = " #~+&"  # text has these for other reasons too
 _SHORTEST_VECTOR = 4
 _MOST_DOTS = 8
+_WEIGHTS = (
+    "seems to weigh rows that were downsampled. "
+    "Give it to `fit` as --weight, or predictions will be too high"
+)
 
 
 class Reading(NamedTuple):
@@ -28,80 +33,85 @@ class Reading(NamedTuple):
     """Another entry that the values allow. It takes a trial to choose it."""
 
 
-def read(field: Field, fields: Fields, labels: Bools) -> Reading | str:
-    """Return how to read a field, or what it holds that makes it no feature."""
+def read(field: Field, fields: Fields) -> Reading | str:
+    """Return how to read one of the fields, or else why it is no feature."""
     if Objects in field.types:
         return "is an array of objects. If they are the shown items, set impressions.each"
+    if _vector_length(field) is not None:
+        return "holds arrays of numbers with no clear partner"
     if field.packed:
         return "holds JSON as text. Have its producer write it as an object"
     if holds_times(field, fields.times[0]):
         return "holds times"
-    if len(field.texts) < 2 and field.presence > 0.98 and field.is_scalar:
-        return "has only one value"
+    if roles.is_prediction(field):
+        return f"holds {roles.PREDICTION}"
     if means(field.name, Word.PROPENSITY):
         return "holds the chance of being shown, which is known only after scoring"
     if not field.is_scalar:
         return Reading(FeatureSettings(kind="list"))
-    if cause := _follows_label(field, labels):
-        return cause
-    if field.is_numeric and not ends_with(field.name, Word.ID):
+    if len(field.texts) < 2 and field.presence > 0.98:
+        return "has only one value"
+    if why := _follows_label(field, fields):
+        return why
+    if field.is_numeric:
         return _numbers(field)
-    separators = _SEPARATORS + _RARER_SEPARATORS * (not recurs(field, fields))
-    for separator in separators if str in field.types else "":
+    for separator in _SEPARATORS + _RARER_SEPARATORS * (not _recurs(field, fields)):
         if _is_list(field.texts, separator):
             return Reading(FeatureSettings(kind="list", separator=separator), CATEGORY)
     return Reading(CATEGORY)
 
 
-def recurs(field: Field, fields: Fields) -> bool:
+def why_never_seen_again(field: Field, entry: FeatureSettings, fields: Fields) -> str | None:
+    """Return why a field's weights would be of no use, if its values do not come back."""
+    if entry.kind == "number" or entry.separator or is_user_id(field):
+        return None  # a sample may be too short for a user to come back
+    if ends_with(field.name, Word.ID) and mentions(field.name, Word.SESSION):
+        return "holds ids that are gone before they can be learnt"
+    return None if _recurs(field, fields) else "has values that do not recur"
+
+
+def _recurs(field: Field, fields: Fields) -> bool:
     """Return whether values come again. A slate's repeats of its context do not count."""
-    if not field.is_scalar:
-        return len(field.texts) < 0.95 * len(field.elements)
     uses = np.unique((field.codes + fields.records)[field.codes != 0])
-    return len(field.distinct) < 0.95 * len(uses)
+    return len(field.texts) < 0.95 * (len(uses) if field.is_scalar else len(field.elements))
 
 
-def _follows_label(field: Field, labels: Bools) -> str | None:
-    """Return what a field holds, if the label decides its values."""
+def _follows_label(field: Field, fields: Fields) -> str | None:
+    """Return what a field is, if the label decides its values: weights, or another outcome."""
+    labels = fields.labels
     if labels.all() or not labels.any():
         return None
-    if field.is_numeric and field.presence == 1 and min(field.values) > 0:
+    if field.is_numeric and field.presence == 1 and len(field.texts) <= _FEW:
         values = np.array(field.values, float)
-        if (
-            not np.ptp(values[labels])
-            and np.mean(values[~labels] > values[labels][0]) > 0.5
-            and len(field.texts) <= _FEW
-        ):
-            return (
-                "holds the weights of rows that were downsampled, it seems. Give it to `fit` as "
-                "--weight, or predictions will be too high"
-            )
+        weight, *others = set(values[labels])
+        if not others and values.min() == weight > 0 and np.mean(values[~labels] > weight) > 0.5:
+            return _WEIGHTS
     codes, counts = np.unique(field.codes[~labels], return_counts=True)
     is_set = ~np.isin(field.codes, (0, codes[counts.argmax()]))  # not blank, as 0 or absent is
-    rate = labels[is_set].mean() if is_set.any() else 0
-    if is_set.sum() * np.log(labels.mean()) > np.log(0.001) or counts.max() < 0.9 * counts.sum():
+    if counts.max() < 0.9 * counts.sum() or labels.mean() ** is_set.sum() > 0.001:
         return None
-    is_named = ends_with(field.name, Word.OUTCOME) and rate > (1 + labels.mean()) / 2
-    if rate > 0.99 or is_named:
-        return f"gives the label away, as another outcome does: {rate:.0%} of the rows that have it set are clicked"
+    rate = labels[is_set].mean()
+    if rate > 0.99 or (ends_with(field.name, Word.OUTCOME) and rate > (1 + labels.mean()) / 2):
+        return f"gives the label away: {rate:.0%} of the rows that have it set are clicked"
     return None
 
 
-def _numbers(field: Field) -> Reading | str:
+def _numbers(field: Field) -> Reading:
     """Read fractions as numbers. Whole numbers may be codes, unless they have a long tail."""
+    # A sample underrates an id: few of its values have been learnt yet.
+    is_id = ends_with(field.name, Word.ID) or means(field.name, Word.USER, *roles.ITEMS)
     if max(map(abs, field.values)) > MAX_NUMBER:
         return Reading(CATEGORY)
-    if float in field.types:
-        return Reading(_NUMBER)
-    if len(field.texts) <= _FEW:
-        return Reading(CATEGORY)
+    if float in field.types or is_id or len(field.texts) <= _FEW:
+        return Reading(_NUMBER if float in field.types else CATEGORY)
     values = np.array(field.values, float)
-    if np.corrcoef(np.argsort(np.argsort(values)), np.arange(len(values)))[0, 1] > 0.99:
-        return Reading(CATEGORY)  # it counts the rows, and as a number would only tell the time
+    ranks = np.unique(values, return_inverse=True)[1]
+    is_amount = mentions(field.name, Word.AMOUNT)
+    if np.corrcoef(ranks, np.arange(len(ranks)))[0, 1] > 0.5 and not is_amount:
+        return Reading(CATEGORY)  # as a number, a serial id would only tell the time
     least, median, high = np.quantile(values, (0, 0.5, 0.99))
-    if high - median > 4 * (median - least) or mentions(field.name, Word.AMOUNT):
-        return Reading(_NUMBER, CATEGORY)
-    return Reading(CATEGORY, _NUMBER)
+    has_tail = high - median > 4 * (median - least)
+    return Reading(_NUMBER, CATEGORY) if has_tail or is_amount else Reading(CATEGORY, _NUMBER)
 
 
 def _is_list(texts: list[str], separator: str) -> bool:
@@ -112,7 +122,7 @@ def _is_list(texts: list[str], separator: str) -> bool:
     return len(set(pieces)) < 0.6 * len(pieces) and max(map(len, pieces)) <= 40
 
 
-def vector_length(field: Field) -> int | None:
+def _vector_length(field: Field) -> int | None:
     """Return an embedding's length, 0 for another array of measurements, or else None."""
     items = [] if field.is_scalar else field.elements
     if not items or not all(type(item) in (int, float) for item in items):
@@ -127,18 +137,14 @@ def vector_length(field: Field) -> int | None:
     return None
 
 
-def dots(lengths: dict[str, int]) -> dict[str, FeatureSettings]:
+def dots(fields: dict[str, Field]) -> dict[str, FeatureSettings]:
     """Pair two embeddings of one length. Among more, pair the context's with the rest."""
+    lengths = {name: _vector_length(field) or 0 for name, field in sorted(fields.items())}
     pairs: list[tuple[str, ...]] = []
     for length in sorted(set(lengths.values()) - {0}):
-        names = sorted(name for name in lengths if lengths[name] == length)
-        owners = Word.USER, Word.SESSION, Word.PAGE, Word.CONTEXT
-        of_context = [name for name in names if mentions(words(name), *owners)]
+        names = [name for name in lengths if lengths[name] == length]
+        of_context = [name for name in names if mentions(words(name), *roles.NOT_THE_ITEM)]
         others = [name for name in names if name not in of_context]
         pairs += [(*of_context, *others)] if len(names) == 2 else list(product(of_context, others))
-    return {
-        re.sub(r"[.[=]", "_", "_dot_".join(pair)).replace("]", ""): FeatureSettings(
-            kind="dot", of=pair
-        )
-        for pair in pairs[:_MOST_DOTS]
-    }
+    named = {re.sub(r"[.[=]", "_", "_dot_".join(of)).replace("]", ""): of for of in pairs}
+    return {name: FeatureSettings(kind="dot", of=named[name]) for name in list(named)[:_MOST_DOTS]}

@@ -6,13 +6,14 @@ import numpy as np
 
 from stream_ftrl.batches import FILTERED, Ints, Side
 from stream_ftrl.config.base import format_duration
-from stream_ftrl.config.events import TIMESTAMP, EventSettings, as_tuple, prefix_of
+from stream_ftrl.config.events import TIMESTAMP, EventSettings, prefix_of
 from stream_ftrl.config.settings import Settings
 from stream_ftrl.events.features import ALL_OTHERS, FeatureSpec
 from stream_ftrl.events.parse_errors import ParseError
-from stream_ftrl.join.rehearsal import NOUNS, Disorder, Matching
+from stream_ftrl.join.timing import NOUNS, Disorder, Matching
 from stream_ftrl.metrics.outcomes import JoinStats
 from stream_ftrl.metrics.terminal import print_table
+from stream_ftrl.sources.kafka.acls import acls
 from stream_ftrl.sources.samples import Samples
 from stream_ftrl.tools.check.fields import Fields, Objects, rows_of
 from stream_ftrl.tools.check.findings import examine, restart_needs
@@ -76,7 +77,7 @@ def print_findings(settings: Settings, samples: Samples) -> list[str]:
 def print_table_findings(sample: TableSample) -> list[str]:
     """Print what a sample of a table holds. Return what would keep a model from learning."""
     learnt = examine_table(sample.settings, sample)
-    fields, _ = sample.profile()
+    fields = sample.profile()
     print(f"table: {sum(batch.size for batch in sample.examples):,} rows from {sample.table.name}")
     _print_fields(fields)
     time = repr(sample.settings.impressions.time) if sample.timed else "none (see --time)"
@@ -84,28 +85,6 @@ def print_table_findings(sample: TableSample) -> list[str]:
     print(f"usable: {learnt.size:,}. clicked: {learnt.clicks:,}.")
     _print_malformed(learnt.malformed)
     return learnt.problems + _personal_by_default(sample.settings, fields)
-
-
-def acls(settings: Settings) -> list[tuple[str, str, str, str]]:
-    """Return each resource, its name, the operations on it, and the commands that need them."""
-    prefix = f"stream-ftrl.{settings.name}"
-    reading = "Describe, DescribeConfigs, Read"
-    inputs = dict.fromkeys(
-        name for side in settings.sides for name in as_tuple(settings.events(side).topic)
-    )
-    rows = [("topic", name, reading, "run, join, replay") for name in inputs]
-    rows += [
-        ("topic", settings.topic("checkpoints"), f"{reading}, Write", "run, train, snapshots"),
-        ("topic", settings.topic("weights"), f"{reading}, Write", "run, train; scorers only read"),
-        ("topic", settings.topic("examples"), f"{reading}, Write", "join, train"),
-        ("group", f"{prefix} (prefixed)", "Read", "run, join, train"),
-        ("transactional id", f"{prefix} (prefixed)", "Describe, Write", "run, join, train"),
-    ]
-    if settings.fresh.enabled:
-        rows.append(("topic", settings.early_topic, f"{reading}, Write", "join, train"))
-    if settings.dead_letters.topic:
-        rows.append(("topic", settings.dead_letters.topic, "Describe, Write", "run, join, train"))
-    return rows
 
 
 def _hints(settings: Settings, samples: Samples) -> list[str]:
@@ -122,7 +101,7 @@ def _hints(settings: Settings, samples: Samples) -> list[str]:
 
 
 def _personal_by_default(settings: Settings, fields: Fields) -> list[str]:
-    """Return a problem if `"*"` takes in personal fields. One that is listed is the user's choice."""
+    """Return a problem if `"*"` takes in personal fields. A listed one is the user's choice."""
     spec = FeatureSpec.of(settings)
     if not spec.reading(ALL_OTHERS):
         return []
@@ -182,9 +161,8 @@ def _print_confirmed(stats: JoinStats) -> None:
     shown = stats.impressions
     confirmed = shown["positive"] + shown["negative"]
     clicked = shown["positive"] + stats.clicked_unconfirmed
-    print(
-        f"impressions that are confirmed: {confirmed / max(confirmed + shown['unconfirmed'], 1):.1%}"
-    )
+    share = confirmed / max(confirmed + shown["unconfirmed"], 1)
+    print(f"impressions that are confirmed: {share:.1%}")
     lost = f"{stats.clicked_unconfirmed:,} of {clicked:,} clicked impressions"
     print(f"clicked but unconfirmed, and so not learnt: {lost}")
 

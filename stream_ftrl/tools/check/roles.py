@@ -10,6 +10,9 @@ from stream_ftrl.tools.check.personal import is_user_id
 from stream_ftrl.tools.check.times import holds_times
 from stream_ftrl.tools.check.vocabulary import Word, ends_with, means, mentions, words
 
+PREDICTION = "the prediction of the model that this one would replace"
+ITEMS = Word.AD, Word.GOODS, Word.CONTENT
+NOT_THE_ITEM = Word.USER, Word.SESSION, Word.PAGE, Word.CONTEXT, Word.PAST
 _AT_ONCE = 2 * SECOND
 _SCROLLED = 10 * MINUTE  # items may be logged as they come into view
 _FEWEST_GROUPS = 10
@@ -25,6 +28,16 @@ def features_path(fields: Fields, events: ImpressionSettings) -> str:
     is_present = any(path.startswith(inner) and fields[path].presence > 0.5 for path in fields)
     holds_items = not events.each or each.startswith(inner) or inner.startswith(each)
     return events.features if is_present and holds_items else WHOLE_EVENT
+
+
+def is_prediction(field: Field) -> bool:
+    """Return whether a field holds what the ad server's own model said."""
+    is_named = mentions(field.name, Word.PREDICTION) and field.is_numeric and float in field.types
+    return is_named and all(0 <= value <= 1 for value in field.values)
+
+
+def prediction(fields: Fields) -> str | None:
+    return next((path for path, field in fields.items() if is_prediction(field)), None)
 
 
 def find_request(fields: Fields, favourite: str) -> str | None:
@@ -74,19 +87,19 @@ def numbers_slates(field: Field, slates: list[Ints]) -> bool:
         return False
     if not all(map(str.isdecimal, field.texts)) or (top := min(field.texts, key=int)) > "1":
         return False
-    places = [[str(field.cells[row]) for row in slate] for slate in slates]
+    places = [[str(field.cells[row]) for row in slate] for slate in slates[:_JUDGED]]
     differ = np.mean([len(set(each)) == len(each) for each in places]) > _NEARLY_ALL
     return bool(differ and np.mean([top in each for each in places]) > 0.7)
 
 
 def is_position(field: Field, slates: list[Ints]) -> bool:
-    """Return whether a field holds where an item was shown. Without slates, its name must say so."""
+    """Return whether a field holds where an item was shown, by the slates or by its name."""
     if field.path.endswith(POSITION) or numbers_slates(field, slates):
         return not ends_with(field.name, Word.ID)
-    is_named = means(field.name, Word.POSITION) or (
-        ends_with(field.name, Word.POSITION) and all(map(str.isdecimal, field.texts))
-    )
-    return is_named and not variation(field, slates) < 0.1
+    is_named = ends_with(field.name, Word.POSITION) and all(map(str.isdecimal, field.texts))
+    # Scorers fill a position in, which would be wrong for a field that many events lack.
+    is_possible = field.presence > _NEARLY_ALL and not variation(field, slates) < 0.1
+    return is_possible and (is_named or means(field.name, Word.POSITION))
 
 
 def find_item(
@@ -96,13 +109,12 @@ def find_item(
     slates = slates_of(fields, events)
     users = [groups_of(field.codes) for field in fields.values() if is_user_id(field)]
     each = f"{events.each}." if events.each else ""
-    others = Word.USER, Word.SESSION, Word.PAGE, Word.CONTEXT, Word.PAST
     own = [
         field
         for field in categories
         if f"{field.path}.".startswith(each)
         and len(field.texts) > 2  # `ad: true` marks a kind of item
-        and not mentions(words(field.path.removeprefix(each)), *others)
+        and not mentions(words(field.path.removeprefix(each)), *NOT_THE_ITEM)
         # A phone's advertising id is often called an ad id, but it stays with its user.
         and not any(variation(field, groups) < 0.1 for groups in (slates, *users))
     ]

@@ -50,11 +50,6 @@ class Funnel(NamedTuple):
         """How many impressions it has."""
         return self.shown.timed(self.first.each).size
 
-    @property
-    def confirmed(self) -> float:
-        """The share of the impressions that are confirmed."""
-        return self.confirmation.reach / self.size if self.confirmation else 1
-
 
 class Search:
     """The kinds of event in a sample, and the links between them."""
@@ -106,7 +101,7 @@ class Search:
         self._doubt_merged_clicks(best)
         if not best.confirming:
             self._doubt_all_were_shown(best)
-        elif not (self._settings.only_if or best.by_label) and best.confirmed > _NEARLY_ALL:
+        elif not (self._settings.only_if or best.by_label) and best.first.spread > _NEARLY_ALL:
             return Funnel(best.shown, best.clicked, best.link)  # the notices would change nothing
         return best
 
@@ -144,7 +139,7 @@ class Search:
         return None
 
     def _parts(self, whole: Kind) -> list[Kind]:
-        parts = whole.split(self._type(whole.source))
+        parts = whole.split(path) if (path := self._type(whole.source)) else []
         return parts if len(parts) > 1 else []
 
     def _funnels(self) -> Iterator[Funnel]:
@@ -211,10 +206,10 @@ class Search:
             return True
         if first.reach < 1.1 * direct.reach:  # it follows the clicks, as a purchase does
             return False
-        if funnel.confirmed > _NEARLY_ALL:
+        if first.spread > _NEARLY_ALL:
             richness = funnel.shown.richness(first.each)
             return richness > funnel.confirming.richness(None)
-        if 1 - funnel.coverage > min(0.2, (1 - funnel.confirmed) / 2):
+        if 1 - funnel.coverage > min(0.2, (1 - first.spread) / 2):
             self._unsure += [funnel] * is_named
             return False
         return is_named or first.delay < direct.delay

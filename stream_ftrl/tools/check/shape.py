@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from stream_ftrl.batches import Side
 from stream_ftrl.config.events import OnlyIfSettings
 from stream_ftrl.config.settings import Settings
-from stream_ftrl.join.rehearsal import NOUNS
+from stream_ftrl.join.timing import NOUNS
 from stream_ftrl.sources.samples import Samples, SourceSample
 from stream_ftrl.tools.check.kinds import Kind
 from stream_ftrl.tools.check.search import Funnel, Search, winners

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from stream_ftrl.batches import Bools, Examples, Records
+from stream_ftrl.batches import Examples, Records
 from stream_ftrl.config.events import WHOLE_EVENT, FeatureSettings, ImpressionSettings
 from stream_ftrl.config.settings import MetricsSettings, SamplingSettings, Settings
 from stream_ftrl.errors import SettingsError, StreamFtrlError
@@ -15,7 +15,7 @@ from stream_ftrl.events.features import ALL_OTHERS, FeatureSpec
 from stream_ftrl.tables.columns import blobs_of, json_of, objects
 from stream_ftrl.tables.feed import TableFeed
 from stream_ftrl.tables.labelled import labels_of
-from stream_ftrl.tables.layout import NUMBER
+from stream_ftrl.tables.layout import NUMBER, find
 from stream_ftrl.tables.survey import by_cell, has_fractions
 from stream_ftrl.tables.table import Table
 from stream_ftrl.tools.check.fields import Field, Fields, profile, rows_of
@@ -27,6 +27,7 @@ from stream_ftrl.tools.inputs import refuse_history
 _MOST_ROWS = 100_000
 _MOST_CELLS = 2_500_000
 _GLANCED = 1000  # rows, for the columns' forms
+_NUMERIC = re.compile(r"(?i)[-+\d\s.,'\u2019e]*|#?n/?a|<na>|none|null|nan")
 _PRINTED = re.compile(r"\[.*\]|\{[^:]*\}", re.DOTALL)
 
 
@@ -42,12 +43,12 @@ class TableSample(NamedTuple):
     def timed(self) -> bool:
         return any(batch.watermarks.any() for batch in self.examples)
 
-    def profile(self) -> tuple[Fields, Bools]:
-        """Return the fields of some rows, and their labels. The id that `fit` makes up is none."""
-        fields, labels = profile(self.examples)
+    def profile(self) -> Fields:
+        """Return the fields of some rows. The id that `fit` makes up is none."""
+        fields = profile(self.examples)
         for path in set(self.settings.impressions.id_parts) - set(self.table.columns):
             fields.pop(path, None)
-        return fields, labels
+        return fields
 
 
 def sample_table(
@@ -73,7 +74,8 @@ def sample_table(
 
     own = {label, events.time, events.request_id, *events.id_parts}
     entries = (_entry(table, cells[name]) for name in table.columns if name in cells.keys() - own)
-    path = events.features if "features" in events.model_fields_set else WHOLE_EVENT
+    is_listed = any(f.kind != "ignore" for n, f in settings.features.items() if n != ALL_OTHERS)
+    path = events.features if is_listed or "features" in events.model_fields_set else WHOLE_EVENT
     everything = {
         "impressions": events.model_copy(update={"features": path}),
         "features": dict(filter(None, entries)) | {ALL_OTHERS: FeatureSettings()},
@@ -110,18 +112,19 @@ def _examples(
 def _with_label(table: Table, label: str | None) -> tuple[Table, str]:
     """Thin a table out, and return it with the column that has both labels and is named as one."""
     table.thin_out(min(_MOST_ROWS, _MOST_CELLS // len(table.columns)))
+    label = label and (find(table, label, WHOLE_EVENT) or label)
     if not (batches := list(table.batches([label] if label else table.columns))):
         raise SettingsError(f"{table.name} has no rows")
 
     def labels(name: str) -> set[int]:
         return set(np.unique(np.concatenate([labels_of(each[name]) for each in batches])).tolist())
 
-    named = [label] if label else [name for name in table.columns if means(words(name), Word.LABEL)]
-    plain = [name for name in named if labels(name) == {0, 1} or labels(name) - {0, 1} and label]
+    if label and labels(label) in ({0}, {1}):
+        raise StreamFtrlError(f"every row has the same label in {label!r}.")
+    named = (name for name in table.columns if means(words(name), Word.LABEL))
+    plain = [label] if label else [name for name in named if labels(name) == {0, 1}]
     if len(plain) == 1:
         return table, plain[0]
-    if label:
-        raise StreamFtrlError(f"every row has the same label in {label!r}.")
     choices = plain or [name for name in table.columns if labels(name) == {0, 1}]
     known = f"These have only 0 and 1: {', '.join(map(repr, choices[:30]))}."
     raise SettingsError(
@@ -176,8 +179,6 @@ def _entry(table: Table, field: Field) -> tuple[str, FeatureSettings] | None:
         has_items = any(re.search(r"""[,'"]|\d +-?\d""", text) for text in field.texts)
         return (name, FeatureSettings(kind="list")) if has_items else None
     is_code = ends_with(field.name, Word.ID, Word.VERSION)
-    has_digits = all(re.search(r"\d", text) or len(text) < 5 for text in field.texts[:50])
-    if field.types & {str, float} and has_digits and not is_code:
-        if has_fractions(table, name, is_amount=mentions(field.name, Word.AMOUNT)):
-            return name, NUMBER
-    return None
+    if is_code or field.types == {int} or not all(map(_NUMERIC.fullmatch, field.texts)):
+        return None
+    return (name, NUMBER) if has_fractions(table, name, mentions(field.name, Word.AMOUNT)) else None

@@ -7,17 +7,21 @@ from numpy.typing import NDArray
 
 from stream_ftrl.batches import Bools, Examples, Features, LabelledRows
 from stream_ftrl.config.events import FeatureSettings
-from stream_ftrl.config.settings import ModelSettings, Settings
+from stream_ftrl.config.model import ModelSettings
+from stream_ftrl.config.settings import Settings
 from stream_ftrl.events.features import FeatureSpec, field_id
 from stream_ftrl.events.stream_hasher import StreamHasher
 from stream_ftrl.model.history import new_history
 from stream_ftrl.model.model import Model
+from stream_ftrl.tools.check.readings import Reading
 
 Entries: TypeAlias = dict[str, FeatureSettings]
 _Numbers: TypeAlias = NDArray[np.float64]
-_MODEL = ModelSettings(factors=0, memory_budget="256MiB")
+_MODEL = ModelSettings(factors=0)
 _FEWEST_CLICKS = 200
-_HARMLESS = 0.003  # of the log loss
+# Shares of the log loss.
+_HARMLESS = 0.003
+_SLIGHT = 0.0005
 
 
 class Trials:
@@ -28,19 +32,24 @@ class Trials:
         self._examples = examples
         self.labels = np.concatenate([batch.labels for batch in examples])
 
-    def winners(self, entries: Entries, rivals: Entries) -> Entries:
-        """Return the rival entries with which their field alone predicts clearly better."""
+    def choose(self, readings: dict[str, Reading]) -> Entries:
+        """Return each field's entry, or its rival if the field then predicts clearly better."""
+        entries = {name: reading.entry for name, reading in readings.items()}
+        rivals = {name: reading.rival for name, reading in readings.items() if reading.rival}
+        if not rivals:
+            return entries
         ours = self._hashed({name: entries[name] for name in rivals})
         theirs = self._hashed(rivals)
-        winners = {}
         # Of two readings of noise the duller one is better, so a rival must beat no field too.
-        without = self._losses(_only(ours, ""))
+        without = _losses(_only(ours, ""))
         for name, rival in rivals.items():
-            losses = self._losses(_only(theirs, name))
-            if _upper_bound(losses - without) < 0:
-                if _upper_bound(losses - self._losses(_only(ours, name))) < 0:
-                    winners[name] = rival
-        return winners
+            losses = _losses(_only(theirs, name))
+            if (
+                _excess(losses, without) < -_SLIGHT
+                and _excess(losses, _losses(_only(ours, name))) < 0
+            ):
+                entries[name] = rival
+        return entries
 
     def is_history_harmless(self, entries: Entries, marked: Entries) -> bool:
         """Return whether the sample shows that these entries with history do no harm."""
@@ -49,10 +58,7 @@ class Trials:
         rows = self._hashed(entries)
         history = new_history(self._with(entries | marked))
         assert history
-        plain = self._losses(rows)
-        return (
-            _upper_bound(self._losses(history.follow(rows)[0]) - plain) < _HARMLESS * plain.mean()
-        )
+        return _excess(_losses(history.follow(rows)[0]), _losses(rows)) < _HARMLESS
 
     def are_unclicked(self, entries: Entries, doubtful: Bools) -> bool:
         """Return whether some of the clicked look like the unclicked, and unlike the rest."""
@@ -76,16 +82,20 @@ class Trials:
         hashed = (Features.with_blanks(*hasher.hash_batch(each.values)) for each in self._examples)
         return LabelledRows.joined(list(map(LabelledRows.of, self._examples, hashed)))
 
-    def _losses(self, rows: LabelledRows) -> _Numbers:
-        """Return the progressive log loss of each row in the second half, once much is learnt."""
-        predictions = Model(_MODEL).learn(rows).astype(np.float64)
-        return -np.log(np.where(rows.labels, predictions, 1 - predictions))[rows.size // 2 :]
-
 
 def _only(rows: LabelledRows, name: str) -> LabelledRows:
     return rows._replace(features=rows.features.without(rows.features.fields != field_id(name)))
 
 
-def _upper_bound(changes: _Numbers) -> float:
-    """Return the mean, plus what chance could have taken from it."""
-    return float(changes.mean() + 2.5 * changes.std() / np.sqrt(len(changes)))
+def _losses(rows: LabelledRows) -> _Numbers:
+    """Return the progressive log loss of each row in the second half, once much is learnt."""
+    predictions = Model(_MODEL).learn(rows).astype(np.float64)
+    return np.asarray(
+        -np.log(np.where(rows.labels, predictions, 1 - predictions))[rows.size // 2 :]
+    )
+
+
+def _excess(losses: _Numbers, others: _Numbers) -> float:
+    """Return by what share one loss may exceed another, allowing for chance."""
+    changes = losses - others
+    return float((changes.mean() + 2.5 * changes.std() / np.sqrt(len(changes))) / others.mean())

@@ -23,9 +23,9 @@ from google.protobuf import (
 
 from stream_ftrl.config.times import wall_time
 from stream_ftrl.events.parse_errors import ParseError
+from stream_ftrl.sources.samples import sample_topics
 from stream_ftrl.sources.schemas.transcoder import Transcoder
 from stream_ftrl.tools.check.drafting import draft
-from stream_ftrl.sources.samples import sample_topics
 from tests.events.reference import records
 from tests.sources.schemas.registry import running_registry
 from tests.traffic import Traffic

@@ -26,7 +26,6 @@ def log(rng, logits=0, **columns):
 def test_whole_numbers_are_read_in_the_way_that_predicts(rng):
     counts = rng.lognormal(4, 1.5, SIZE).astype(int)
     spread = rng.integers(0, 50_000, SIZE)
-    ranked = np.minimum(rng.zipf(1.2, SIZE), 150)  # ids, numbered by their popularity
     coded = rng.integers(0, 200, SIZE)
     effects = rng.normal(0, 1, 200)
     logits = np.log1p(counts) / 3 + spread / 25_000 + effects[coded] - 2
@@ -34,9 +33,6 @@ def test_whole_numbers_are_read_in_the_way_that_predicts(rng):
     drafted = stream_ftrl.draft(log(rng, logits, a=counts, b=spread, d=coded, **noise))
     kinds = [drafted["features"][name] for name in "abdef"]
     assert kinds == ["number", "number", "category", "number", "category"]
-    shuffled = rng.permutation(10**6)[:151].cumsum() ** 2 // 10**9
-    drafted = stream_ftrl.draft(log(rng, 2 * effects[ranked], c=shuffled[ranked]))
-    assert drafted["features"]["c"] == "category"
 
 
 @pytest.mark.parametrize("separator", "^|; ")

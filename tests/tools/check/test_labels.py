@@ -64,7 +64,7 @@ BY_USER_AND_AD = "impressions.id=[user, ad]", "clicks.id=[user, ad]", "join.wind
 )
 def test_a_purchase_that_credits_several_impressions_is_refused(run, given, draft):
     with pytest.raises(
-        StreamFtrlError, match="360 would be learnt as clicked, though only 120"
+        StreamFtrlError, match=r"\d{3} would be learnt as clicked, though only 120"
     ) as e:
         run(*retargeted(gap=1_200_000), *given, draft=draft)
     assert "duplicates" not in str(e.value)

@@ -77,10 +77,11 @@ def test_a_loyalty_tier_is_no_position(run, name):
     assert run(shown, clicked, draft=True)["features"][name] == "category"
 
 
-def test_a_rank_that_no_slate_explains_is_a_category_with_a_note(run):
+@pytest.mark.parametrize("name", ["rank", "job_position"])
+def test_a_rank_that_no_slate_explains_is_a_category_with_a_note(run, name):
     shown, clicked = slates(scroll=1400)
     for n, event in enumerate(shown):
-        event["features"] |= {"rank": n * n % 7 + 1} if n % 3 else {}
+        event["features"] |= {name: n * n % 7 + 1} if n % 3 else {}
     text = run(shown, clicked, draft=True, text=True)
-    assert "  rank: category\n" in text
-    assert "# If 'rank' is where an item was shown, give it `kind: position`." in text
+    assert f"  {name}: category\n" in text
+    assert f"# If '{name}' is where it was shown, give it `kind: position`." in text

@@ -9,11 +9,12 @@ from confluent_kafka import Producer
 
 from stream_ftrl.config.base import HOUR, MINUTE
 from stream_ftrl.config.loading import build_settings
-from stream_ftrl.sources.kafka.native import READ_BYTES
 from stream_ftrl.sources import samples as sampling
-from stream_ftrl.tools.check.drafting import draft
-from stream_ftrl.tools.check.report import acls, print_findings
+from stream_ftrl.sources.kafka.acls import acls
+from stream_ftrl.sources.kafka.native import READ_BYTES
 from stream_ftrl.sources.samples import sample_topics
+from stream_ftrl.tools.check.drafting import draft
+from stream_ftrl.tools.check.report import print_findings
 from tests.tools.check.samples import simulate
 from tests.tools.check.test_funnels import funnel
 from tests.traffic import Traffic

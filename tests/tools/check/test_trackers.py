@@ -18,7 +18,7 @@ TIMES = [
 
 
 class Tracker:
-    """Logs requests, their items and clicks, and perhaps kinds of event that could pass for those."""
+    """Logs requests, their items and clicks, and perhaps events that could pass for those."""
 
     def __init__(self, seed):
         self.draw = draw = random.Random(seed)

@@ -1,0 +1,26 @@
+"""The ACLs that a model needs, on a cluster that has them."""
+
+from stream_ftrl.config.events import as_tuple
+from stream_ftrl.config.settings import Settings
+
+
+def acls(settings: Settings) -> list[tuple[str, str, str, str]]:
+    """Return each resource, its name, the operations on it, and the commands that need them."""
+    prefix = f"stream-ftrl.{settings.name}"
+    reading = "Describe, DescribeConfigs, Read"
+    inputs = dict.fromkeys(
+        name for side in settings.sides for name in as_tuple(settings.events(side).topic)
+    )
+    rows = [("topic", name, reading, "run, join, replay") for name in inputs]
+    rows += [
+        ("topic", settings.topic("checkpoints"), f"{reading}, Write", "run, train, snapshots"),
+        ("topic", settings.topic("weights"), f"{reading}, Write", "run, train; scorers only read"),
+        ("topic", settings.topic("examples"), f"{reading}, Write", "join, train"),
+        ("group", f"{prefix} (prefixed)", "Read", "run, join, train"),
+        ("transactional id", f"{prefix} (prefixed)", "Describe, Write", "run, join, train"),
+    ]
+    if settings.fresh.enabled:
+        rows.append(("topic", settings.early_topic, f"{reading}, Write", "join, train"))
+    if settings.dead_letters.topic:
+        rows.append(("topic", settings.dead_letters.topic, "Describe, Write", "run, join, train"))
+    return rows
