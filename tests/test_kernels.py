@@ -112,24 +112,32 @@ def test_raw_reads_are_checked_when_bounds_are(tmp_path):
     assert printed.split() == b"ok bad bad ok bad ok bad ok bad".split()
 
 
-@pytest.mark.parametrize(
-    ("imports", "file"),
-    [
-        ("import stream_ftrl.extra.step\nSTEP = stream_ftrl.extra.step.STEP", "step.py"),
-        ("import os, stream_ftrl.extra.step as step\nSTEP = step.STEP", "step.py"),
-        ("if True:\n    from stream_ftrl.extra.step import STEP", "step.py"),
-        ("def f():\n    pass\n\n\ndef g():\n    from . import step\n    return step.STEP\n"
-         "STEP = g()", "step.py"),
-        ("from ..extra.step import STEP\nTEXT = '''\n\n\ndef f(): ...'''", "step.py"),
-        ("from stream_ftrl.extra import STEP", "__init__.py"),
-    ],
-    ids=["plain", "renamed", "indented", "in a function", "relative", "from a package"],
-)  # fmt: skip
-def test_no_form_of_import_lets_a_stale_kernel_load(package, imports, file):
-    (extra := package / "extra").mkdir()
-    (extra / "user.py").write_text(f"from stream_ftrl.kernels import kernel\n{imports}\n{USER}")
-    command = [sys.executable, "-B", "-m", "stream_ftrl.extra.user"]
+IMPORTS = {
+    "plain": ("import stream_ftrl.EXTRA.step\nSTEP = stream_ftrl.EXTRA.step.STEP", "step.py"),
+    "renamed": ("import os, stream_ftrl.EXTRA.step as step\nSTEP = step.STEP", "step.py"),
+    "indented": ("if True:\n    from stream_ftrl.EXTRA.step import STEP", "step.py"),
+    "in_a_function": (
+        "def f():\n    pass\n\n\ndef g():\n    from . import step\n    return step.STEP\n"
+        "STEP = g()",
+        "step.py",
+    ),
+    "relative": ("from ..EXTRA.step import STEP\nTEXT = '''\n\n\ndef f(): ...'''", "step.py"),
+    "from_a_package": ("from stream_ftrl.EXTRA import STEP", "__init__.py"),
+}
+
+
+def test_no_form_of_import_lets_a_stale_kernel_load(package):
+    """Each form has a subpackage of its own, so that one interpreter serves them all."""
+    for form, (imports, _) in IMPORTS.items():
+        (package / form).mkdir()
+        user = f"from stream_ftrl.kernels import kernel\n{imports.replace('EXTRA', form)}\n{USER}"
+        (package / form / "user.py").write_text(user)
+    program = "; ".join(f"import stream_ftrl.{form}.user" for form in IMPORTS)
+    command = [sys.executable, "-B", "-c", program]
     environment = os.environ | {"NUMBA_CACHE_DIR": ""}
     for step in (1, 2):
-        (extra / file).write_text(f"STEP = {step}")
-        assert int(subprocess.check_output(command, cwd=package.parent, env=environment)) == step
+        for form, (_, file) in IMPORTS.items():
+            (package / form / file).write_text(f"STEP = {step}")
+        printed = subprocess.check_output(command, cwd=package.parent, env=environment)
+        read = dict(zip(IMPORTS, map(int, printed.split()), strict=True))
+        assert read == dict.fromkeys(IMPORTS, step)

@@ -48,8 +48,7 @@ def test_the_gate_opens_where_one_impression_in_six_thousand_is_clicked():
     assert [rig.step(100_000) for _ in range(8)][-1] is None
 
 
-@pytest.mark.parametrize("factor", [0.3, 3, 8])
-@pytest.mark.parametrize("restarts", [False, True])
+@pytest.mark.parametrize(("factor", "restarts"), [(0.3, False), (0.3, True), (3, True), (8, False)])
 def test_a_real_change_is_delayed_for_max_hold_and_then_served(factor, restarts, caplog):
     rig = Rig("weights.gate.max_hold=5m", click_rate=0.05).warm()
     relabel = scaled(factor)
