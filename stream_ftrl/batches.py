@@ -423,26 +423,26 @@ class Features(NamedTuple):
 
     def first(self, rows: int) -> "Features":
         """Return the first rows, without a copy."""
-        return self._with_entries(self.starts[: rows + 1], slice(self.starts[rows]))
+        return self.with_entries(self.starts[: rows + 1], slice(self.starts[rows]))
 
     def between(self, start: int, stop: int) -> "Features":
         """Return the rows from `start` up to `stop`, without a copy of their entries."""
         starts = self.starts[start : stop + 1]
-        return self._with_entries(starts - starts[0], slice(starts[0], starts[-1]))
+        return self.with_entries(starts - starts[0], slice(starts[0], starts[-1]))
 
     def take(self, rows: Ints) -> "Features":
         """Return a copy of these rows, in this order."""
         sizes = np.diff(self.starts)[rows]
         starts = np.concatenate([[0], np.cumsum(sizes)])
         entries = np.repeat(self.starts[rows] - starts[:-1], sizes) + np.arange(starts[-1])
-        return self._with_entries(starts, entries)
+        return self.with_entries(starts, entries)
 
     def without(self, to_delete: Bools) -> "Features":
         """Return the rows without some of their entries."""
         if not to_delete.any():
             return self
         starts = self.starts - np.flatnonzero(to_delete).searchsorted(self.starts)
-        return self._with_entries(starts, ~to_delete)
+        return self.with_entries(starts, ~to_delete)
 
     def of_field(self, field: int) -> tuple[Ints, Ints]:
         """Return the field's entries, and the row of each."""
@@ -454,7 +454,8 @@ class Features(NamedTuple):
         valid_before = np.cumsum(np.append(0, parse_errors == 0))
         return self._replace(starts=self.starts[valid_before])
 
-    def _with_entries(self, starts: Ints, entries: Ints | Bools | slice) -> "Features":
+    def with_entries(self, starts: Ints, entries: Ints | Bools | slice) -> "Features":
+        """Return these entries, in rows that have these starts."""
         return Features(
             starts=starts,
             keys=self.keys[entries],

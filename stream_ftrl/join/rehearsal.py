@@ -60,3 +60,10 @@ def join(settings: Settings, sides: list[Decoded]) -> Joined:
         for side, batches in delays.items():
             batches.append(joiner.delays(side))
     return Joined(examples, joiner.evidence(), {s: np.concatenate(delays[s]) for s in delays})
+
+
+def examples_of(settings: Settings, samples: "Samples") -> list[Examples]:
+    """Return a sample's examples, of which none is skipped for an outage."""
+    unguarded = settings.join.model_copy(update={"outage_guard": False})
+    settings = settings.model_copy(update={"join": unguarded})
+    return join(settings, decode(settings, samples)).examples

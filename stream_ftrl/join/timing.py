@@ -202,9 +202,9 @@ def with_timing(settings: Settings, samples: "Samples") -> tuple[Settings, list[
         return max(each.suggested(section.grace) for each in disorders)
 
     clicks = matchings[Side.CLICKS]
-    notes = [f"No window is suggested, since the sample is {clicks.shortfall}."] * bool(
-        clicks.shortfall
-    )
+    notes = []
+    if clicks.shortfall:
+        notes.append(f"No window is suggested, since the sample is {clicks.shortfall}.")
     window = settings.join.window
     if "window" not in settings.join.model_fields_set or clicks.within(window) < 1 - _MUCH:
         window = clicks.window or window

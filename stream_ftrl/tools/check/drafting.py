@@ -3,24 +3,23 @@
 import textwrap
 from typing import Any
 
-import numpy as np
 import yaml
 
 from stream_ftrl.batches import Side
 from stream_ftrl.config.events import POSITION, FeatureSettings
 from stream_ftrl.config.loading import build_settings
 from stream_ftrl.config.settings import CLIENT_SECTIONS, Settings
-from stream_ftrl.join.rehearsal import decode, join
+from stream_ftrl.join.rehearsal import examples_of
 from stream_ftrl.join.timing import with_timing
 from stream_ftrl.sources.samples import Samples
-from stream_ftrl.tools.check.features import FeatureDraft
+from stream_ftrl.tools.check.features import FeatureDraft, draft_features
 from stream_ftrl.tools.check.fields import Fields, profile
 from stream_ftrl.tools.check.findings import examine
+from stream_ftrl.tools.check.rewards import find_rewards
 from stream_ftrl.tools.check.roles import find_request
 from stream_ftrl.tools.check.shape import Shape, find_shape, with_changes
 from stream_ftrl.tools.check.table import TableSample, examine_table
-from stream_ftrl.tools.check.trials import Trials
-from stream_ftrl.tools.check.vocabulary import Word, ends_with, mentions, words
+from stream_ftrl.tools.check.vocabulary import Word, mentions, words
 
 NEEDS_EDIT = "the draft needs an edit: "
 _HEAD = (
@@ -30,7 +29,6 @@ _HEAD = (
 )
 _NO_FEATURE = "any feature, since each field is left out for the reason above: list some"
 _ALWAYS_SHOWN = {"topic", "format", "id", "time", "features"}
-_MOST_REWARDS = 3  # fields that are tried
 
 
 class Draft(dict[str, Any]):
@@ -61,21 +59,59 @@ def draft(settings: Settings, sample: TableSample | Samples) -> Draft:
     if isinstance(sample, TableSample):
         return _draft_table(sample, notes)
     shape = find_shape(settings, sample)
-    if _is_needless(shape, settings):
+    if _is_no_better(shape, settings):
         shape = shape._replace(settings=settings, doubts=[])
-    return _draft_events(shape, [*notes, *shape.notes])
+    notes += shape.notes
+    features, timing_notes = _fit_events(shape)
+    doubts = shape.doubts
+    # `where: {}` says that all are clicks. Any other was set to choose a kind of event.
+    is_given = "where" in settings.clicks.model_fields_set
+    if shape.funnel and not (
+        doubts or features.is_empty or (is_given and not settings.clicks.where)
+    ):
+        clicks = shape.funnel.clicked.fields
+        where, doubt = find_rewards(features.settings, shape.samples, features.fields, clicks)
+        doubts = [doubt] if doubt and not is_given else []
+        if where:
+            notes.append(f"Only events with {where} are clicks. The others stand for no click.")
+            changes = [{}, {"where": shape.settings.clicks.where | where}]
+            features, timing_notes = _fit_events(
+                shape._replace(settings=with_changes(shape.settings, changes))
+            )
+    if features.is_empty and features.fields and not doubts:
+        doubts = [_NO_FEATURE]
+
+    tree = _tree(features.settings)
+    problems = [f"could not work out {doubt}" for doubt in doubts]
+    if not problems:
+        clients = {name: getattr(settings, name) for name in CLIENT_SECTIONS}
+        problems = examine(build_settings(tree | clients), shape.samples).problems
+    return Draft(tree, features.notes + notes + timing_notes, problems)
 
 
-def _is_needless(shape: Shape, given: Settings) -> bool:
-    """Return whether the given settings join what the search does, by other ids or times."""
-    ours, theirs = (list(map(each.events, each.sides)) for each in (given, shape.settings))
-    if [e.where for e in ours] != [e.where for e in theirs] or (shape.funnel and shape.doubts):
-        return False
-    differ = shape.doubts or any(
-        a.model_dump() != b.model_dump() for a, b in zip(ours, theirs, strict=True)
+def _is_no_better(shape: Shape, given: Settings) -> bool:
+    """Return whether the given settings work, and the search has only found other ids or times."""
+    ours, theirs = (
+        [each.events(side).model_dump() for side in each.sides] for each in (given, shape.settings)
     )
-    is_same_slate = given.impressions.each == shape.settings.impressions.each
-    return bool(differ and is_same_slate and not examine(given, shape.samples).misshapen)
+
+    def events(sides: list[dict[str, Any]]) -> list[Any]:
+        return [(side["where"], side.get("each")) for side in sides]
+
+    if events(ours) != events(theirs) or (shape.funnel and shape.doubts):
+        return False
+    return (ours != theirs or not shape.funnel) and not examine(given, shape.samples).misshapen
+
+
+def _fit_events(shape: Shape) -> tuple[FeatureDraft, list[str]]:
+    """Return the windows, the request and the features for a shape, and notes on the windows."""
+    settings, notes = with_timing(shape.settings, shape.samples)
+    # A slate's items are given their positions only if those are a feature.
+    position = {f"{settings.impressions.each}.{POSITION}": FeatureSettings()}
+    examples = examples_of(settings.model_copy(update={"features": position}), shape.samples)
+    fields = profile(examples)
+    clicks = shape.funnel.clicked.fields if shape.funnel else Fields([])
+    return draft_features(_with_request(settings, fields, clicks), examples, fields), notes
 
 
 def _draft_table(sample: TableSample, notes: list[str]) -> Draft:
@@ -83,13 +119,13 @@ def _draft_table(sample: TableSample, notes: list[str]) -> Draft:
     fields = sample.profile()
     if sample.timed:
         settings = _with_request(settings, fields, Fields([]))
-    features = FeatureDraft(settings, sample.examples, fields)
+    features = draft_features(settings, sample.examples, fields)
     # A table shows no click events, so they are taken to name things as its columns do.
     names = {"id", "time", "time_format", "request_id"} - settings.clicks.model_fields_set
     settings = with_changes(features.settings, [{}, settings.impressions.model_dump(include=names)])
     tree = _tree(settings)
     notes += features.notes
-    notes.append(f"The label is {sample.label!a}. A table shows no topics, clicks or delays:")
+    notes.append(f"The label is {sample.label!r}. A table shows no topics, clicks or delays:")
     notes.append("before you run, name the topics and draft again, with -c and this file.")
     if not sample.timed:
         if "time" not in settings.impressions.model_fields_set:
@@ -100,68 +136,13 @@ def _draft_table(sample: TableSample, notes: list[str]) -> Draft:
     return Draft(tree, notes, examine_table(settings, sample).problems)
 
 
-def _draft_events(shape: Shape, notes: list[str]) -> Draft:
-    settings, timing_notes = with_timing(shape.settings, shape.samples)
-    # A slate's items are given their positions only if those are a feature.
-    position = {f"{settings.impressions.each}.{POSITION}": FeatureSettings()}
-    surveying = _unguarded(settings).model_copy(update={"features": position})
-    examples = join(surveying, decode(surveying, shape.samples)).examples
-    fields = profile(examples)
-    clicks = shape.funnel.clicked.fields if shape.funnel else Fields([])
-    settings = _with_request(settings, fields, clicks)
-    features = FeatureDraft(settings, examples, fields)
-    doubts = shape.doubts or [_NO_FEATURE] * (features.is_empty and bool(fields))
-    if not doubts and (where := _rewards(features, shape.samples, clicks)):
-        note = f"Only events with {where!a} are clicks. The others stand for no click."
-        rewarded = with_changes(shape.settings, [{}, {"where": settings.clicks.where | where}])
-        return _draft_events(shape._replace(settings=rewarded), [*notes, note])
-
-    tree = _tree(features.settings)
-    problems = [f"could not work out {doubt}" for doubt in doubts]
-    if not problems:
-        clients = {name: getattr(settings, name) for name in CLIENT_SECTIONS}
-        problems = examine(build_settings(tree | clients), shape.samples).problems
-    return Draft(tree, features.notes + notes + timing_notes, problems)
-
-
-def _unguarded(settings: Settings) -> Settings:
-    """Return the settings under which the join skips no impression of a sample."""
-    return settings.model_copy(
-        update={"join": settings.join.model_copy(update={"outage_guard": False})}
-    )
-
-
-def _rewards(features: FeatureDraft, samples: Samples, clicks: Fields) -> dict[str, Any]:
-    """Return the condition for clicks, if some of those events only report a reward of 0."""
-    settings = features.settings
-    taken = {*settings.clicks.where, *settings.clicks.id_parts}
-    zeros = {
-        path: np.mean([value <= 0 for value in field.values])
-        for path, field in clicks.items()
-        if field.types <= {int, float, bool} and field.presence > 0.9 and path not in taken
-    }
-    paths = [path for path in zeros if 0.02 < zeros[path] < 1]
-    paths.sort(key=lambda path: (ends_with(clicks[path].name, Word.REWARD), zeros[path]))
-    for path in paths[::-1][:_MOST_REWARDS]:
-        where = {path: {"above": "0"} if clicks[path].is_numeric else "true"}
-        if ends_with(clicks[path].name, Word.REWARD):
-            return where
-        rewarded = with_changes(settings, [{}, {"where": settings.clicks.where | where}])
-        both = map(_unguarded, (settings, rewarded))
-        ours, theirs = (Trials(each, join(each, decode(each, samples)).examples) for each in both)
-        if ours.are_unclicked(settings.features, ours.labels & ~theirs.labels):
-            return where
-    return {}
-
-
 def _with_request(settings: Settings, shown: Fields, clicks: Fields) -> Settings:
     """Return the settings with the request's id, in the impressions and in any clicks."""
     events = settings.impressions
     if events.request_id is None:
         return settings
-    path = (
-        events.request_id if events.request_id in shown else find_request(shown, events.id_parts[0])
-    )
+    is_given = events.request_id in shown
+    path = events.request_id if is_given else find_request(shown, events.id_parts[0])
     if not path:
         return settings
     changes = [{"request_id": path}, {}]

@@ -1,6 +1,7 @@
 """A few thousand events as Python values, by row and by field."""
 
 import json
+import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
@@ -10,11 +11,13 @@ from itertools import chain
 from typing import Any, TypeAlias
 
 import numpy as np
+from numpy.typing import NDArray
 
 from stream_ftrl.batches import Blobs, Examples, Ints, Records
 from stream_ftrl.config.events import KEY, POSITION, TIMESTAMP, canonical_number
+from stream_ftrl.events.features import ALL_OTHERS
 from stream_ftrl.events.ids import canonical_id
-from stream_ftrl.events.parse_errors import MAX_ITEMS
+from stream_ftrl.events.parse_errors import MAX_ITEMS, MAX_NUMBER
 from stream_ftrl.tables.sampling import spread
 from stream_ftrl.tools.check.vocabulary import own_name
 
@@ -23,10 +26,12 @@ Row: TypeAlias = dict[str, Any]
 RECORD = "$record"  # the number of the row's record, which the items of a slate share
 _REQUEST = "$request"  # the hash of an example's request id
 _LABEL = "$label"
+_OURS = RECORD, TIMESTAMP, KEY, _REQUEST, _LABEL, ALL_OTHERS, ""
 _MOST_FIELDS = 500
 _RUN = 500  # examples in a row, so that a request's stay together
 _MOST_ROWS = 20_000
 _MOST_CELLS = 300_000
+_NUMBER = re.compile(r"-?(0|[1-9]\d{0,20})(\.\d+)?")
 _PAIR_KEYS = "key", "Key", "name", "Name", "k", "K"
 
 
@@ -45,7 +50,6 @@ class Field:
         self.types = set(map(type, self.values))
         self.presence = len(self.values) / max(len(cells), 1)
         self.is_scalar = self.types.isdisjoint((list, Objects))
-        self.is_numeric = bool(self.types) and self.types <= {int, float}
 
     @cached_property
     def elements(self) -> list[Any]:
@@ -59,6 +63,14 @@ class Field:
     def texts(self) -> list[str]:
         """The distinct elements in canonical form, in the order in which they come."""
         return list(dict.fromkeys(map(canonical_text, dict.fromkeys(self.elements))))
+
+    @cached_property
+    def numbers(self) -> NDArray[np.float64] | None:
+        """The values, if a `number` can read them all. That may be from text."""
+        if not (self.values and self.is_scalar and all(map(_NUMBER.fullmatch, self.texts))):
+            return None
+        numbers = np.array(self.values, float)
+        return numbers if np.abs(numbers).max() <= MAX_NUMBER else None
 
     @cached_property
     def cell_texts(self) -> list[str | None]:
@@ -96,7 +108,7 @@ class Fields(dict[str, Field]):
         self.key = Field(KEY, [row.get(KEY) for row in rows])
         self.request = Field(_REQUEST, [row.get(_REQUEST) for row in rows])
         counts = Counter(chain.from_iterable(rows))
-        paths = [path for path in counts if not path.startswith("$")]
+        paths = [path for path in counts if path not in _OURS]
         self.rarer = max(len(paths) - _MOST_FIELDS, 0)
         """How many more fields there are."""
         common = set(sorted(paths, key=counts.__getitem__, reverse=True)[:_MOST_FIELDS])
@@ -126,7 +138,7 @@ def rows_of(records: Records) -> Iterator[Row]:
         with suppress(ValueError, RecursionError):
             event = _DECODER.decode(records.values.item(number).decode())
             if isinstance(event, dict) and cells < _MOST_CELLS:
-                row = {path: value for path, value in _cells(event, "") if path[:1] not in "$"}
+                row = {path: value for path, value in _cells(event, "") if path not in _OURS}
                 row |= {RECORD: number, TIMESTAMP: int(records.timestamps[number])}
                 if key := records.keys.item(number):
                     row[KEY] = key.decode(errors="replace")

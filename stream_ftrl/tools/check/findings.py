@@ -109,7 +109,7 @@ def examine(settings: Settings, samples: Samples) -> Findings:
         problems += matching.problems
         if not len(matching.delays):
             shape.append(f"{_NO_MATCH[side]} (see --draft)")
-    problems += shape + learnt.problems * (not shape) + _short_retention(settings, samples)
+    problems += (shape or learnt.problems) + _short_retention(settings, samples)
     evidence = joined.evidence._replace(from_files=not samples.sides[0].partitions)
     if not problems and (distrust := learnt.labels.problem(evidence)):
         problems.append(distrust.detail)

@@ -15,9 +15,9 @@ from stream_ftrl.tools.check.fields import RECORD, Field, Fields, Row, rows_of
 from stream_ftrl.tools.check.times import Times, find_times, holds_times
 from stream_ftrl.tools.check.vocabulary import Word, means, mentions, words
 
-_MOST_TYPES = 300  # values of a field that may be the type
-_MOST_KINDS = 12  # of them that are tried
-_FEWEST_EVENTS = 10  # that show a kind's shape
+_MOST_VALUES = 300  # values of a field that may be the type
+_MOST_KINDS = 12  # that are tried: values of a type, and fields as the type
+FEWEST_EVENTS = 10  # that show a kind's shape
 _EVENTS = Word.CLICK, Word.IMPRESSION, Word.SEEN, Word.WON, Word.LOST, Word.BID, Word.OUTCOME
 
 
@@ -43,6 +43,11 @@ class Kind:
 
     def is_called(self, *meanings: Word) -> bool:
         return mentions(self.name, *meanings)
+
+    @property
+    def is_click(self) -> bool:
+        """Whether it is called a click, and not a click on a close button."""
+        return self.is_called(Word.CLICK) and not self.is_called(Word.GESTURE)
 
     @property
     def is_typed(self) -> bool:
@@ -71,7 +76,8 @@ class Kind:
         for field in (*fields.values(), fields.key):
             if field.types == {list} and len(field.elements) < 1.05 * len(field.values):
                 field = Field(f"{field.path}[0]", [cell and cell[0] for cell in field.cells])
-            if field.presence > 0.5 and field.types <= {str, int}:
+            is_settable = field is fields.key or not field.path.startswith("$")
+            if field.presence > 0.5 and field.types <= {str, int} and is_settable:
                 found.append(field)
         return [field for field in found if not holds_times(field, fields.times[0])]
 
@@ -83,7 +89,7 @@ class Kind:
 
     def types(self) -> list[Field]:
         """Return the fields that have few enough values to be a type, the likeliest first."""
-        most = min(_MOST_TYPES, len(self.rows) / 2 + 1)
+        most = min(_MOST_VALUES, len(self.rows) / 2 + 1)
         found = [
             field
             for field in self.fields.values()
@@ -96,7 +102,7 @@ class Kind:
             has_clicks = any(mentions(words(text), Word.CLICK) for text in field.texts)
             return means(field.name, Word.TYPE), has_clicks, field.presence, -len(field.texts)
 
-        return sorted(found, key=merit, reverse=True)
+        return sorted(found, key=merit, reverse=True)[:_MOST_KINDS]
 
     def _split(self, path: str) -> list["Kind"]:
         """Return a kind for each value at a path, and last one for the events that lack it."""
@@ -128,7 +134,7 @@ class Kind:
         kinds = [kind for kind in self.split(field.path) if kind.is_typed]
         if means(field.name, Word.TYPE) and any(kind.is_called(*_EVENTS) for kind in kinds):
             return True
-        heads = [kind.rows[:100] for kind in kinds if len(kind.rows) >= _FEWEST_EVENTS]
+        heads = [kind.rows[:100] for kind in kinds if len(kind.rows) >= FEWEST_EVENTS]
         shapes = [(Counter(chain.from_iterable(rows)), len(rows)) for rows in heads]
         return any(
             count == size and path not in others

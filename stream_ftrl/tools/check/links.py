@@ -24,7 +24,7 @@ from stream_ftrl.join.audit import find
 from stream_ftrl.join.zones import ZONE_STEP, zone_offset
 from stream_ftrl.tools.check.fields import Field, Fields
 from stream_ftrl.tools.check.kinds import Kind
-from stream_ftrl.tools.check.vocabulary import Word, mentions, words
+from stream_ftrl.tools.check.vocabulary import Word, means, mentions, words
 
 _Pair: TypeAlias = tuple[Field, Field]
 _ANCHORS = 5  # pairs that may start an id
@@ -68,16 +68,21 @@ class Link(NamedTuple):
         return len(np.unique(self.named[self.named >= 0]))
 
 
-def find_link(earlier: Kind, later: Kind, given: Collection[str], each: str | None) -> Link | None:
-    """Return the best id, if any is good enough. The paths that are `given` win a tie."""
+def find_link(
+    earlier: Kind, later: Kind, given: Collection[str], arrays: list[str | None]
+) -> Link | None:
+    """Return the best id, if any is good enough. The paths that are `given` win a tie.
+
+    It is an id of the elements of one of the `arrays`, where None stands for the events themselves.
+    """
     if not (earlier.times and later.times) or earlier.overlaps(later):
         return None
-    arrays = [each] if each in earlier.timed(None) else [None, *_slates(earlier.timed(None))]
     links = [link for path in arrays for link in _links(earlier, later, path)]
     links = [link for link in links if link.is_unique] or links
-    if earlier.source is later.source and not later.is_called(Word.CLICK):
+    if earlier.source is later.source and not later.is_click:
         # Every click has its impression, so the reverse link is the less contained one.
         links = [link for link in links if link.spread < link.containment + 0.1]
+        links = [link for link in links if link.delay >= 0]
     best = max((link.score for link in links), default=0)
 
     def merit(link: Link) -> tuple[float, ...]:
@@ -93,12 +98,12 @@ def find_link(earlier: Kind, later: Kind, given: Collection[str], each: str | No
     return max((link for link in links if link.score > 0.9 * best), key=merit, default=None)
 
 
-def _slates(fields: Fields) -> list[str]:
+def slates(fields: Fields) -> list[str]:
     """Return the arrays that most events have, and that could be lists of shown items."""
     return [
         path
         for path, field in fields.items()
-        if "[" not in path and field.presence > 0.5 and not field.is_scalar
+        if "[" not in path and path[0] != "$" and field.presence > 0.5 and not field.is_scalar
         if any(isinstance(value, list) and len(value) > 1 for value in field.values)
     ]
 
@@ -116,8 +121,23 @@ def _links(one: Kind, other: Kind, each: str | None) -> Iterator[Link]:
     partners.sort(key=lambda p: (_is_in(each, p[0]), common[p] / len(p[1].distinct)), reverse=True)
     for anchor in anchors[:_ANCHORS]:
         link = _completed(earlier, later, anchor, partners[:_PARTNERS])
-        if link.score > _LEAST_SCORE and (not each or any(_is_in(each, p[0]) for p in link.pairs)):
+        if link.score > _LEAST_SCORE and (not each or _names_items(link, earlier, each)):
             yield link._replace(each=each)
+
+
+def _names_items(link: Link, items: Fields, each: str) -> bool:
+    """Return whether the later events choose among an array's elements, and not just echo one."""
+    chosen = [later for earlier, later in link.pairs if _is_in(each, earlier)]
+    places = items[f"{each}.{POSITION}"].codes[link.named[link.named >= 0]]
+    context = [field for field in items.values() if not _is_in(each, field)]
+    # Beside an ad's id, an array describes the ad or the user.
+    is_beside_ad = any(means(field.name, Word.AD) and field.texts[2:] for field in context)
+    is_echo = any(
+        own.name == other.name and own.distinct <= other.distinct
+        for own in chosen
+        for other in context
+    )
+    return bool(chosen) and len(set(places.tolist())) > 1 and not (is_beside_ad or is_echo)
 
 
 def _completed(earlier: Fields, later: Fields, anchor: _Pair, partners: list[_Pair]) -> Link:

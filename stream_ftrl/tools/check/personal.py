@@ -24,7 +24,7 @@ class Personal(Enum):
 
 
 _MAIL = re.compile(
-    r"[\w.+-]@(?:[\w-]{1,63}\.)+(?!(?:png|jpe?g|gif|webp|svg|avif)\b)[a-z]{2,}\b", re.IGNORECASE
+    r"[\w.+-]@(?:[\w-]{1,63}\.)+(?!(?:png|jpe?g|gif|webp|svg|avif)\b)[^\W\d]{2,}\b", re.IGNORECASE
 )
 _PHONE = re.compile(
     r"(tel:)?(\+(?!\d+\.\d+$)[1-9][\d ().-]+"  # international, and no signed decimal
@@ -33,10 +33,12 @@ _PHONE = re.compile(
 )
 _DATE = re.compile(r"\d\d[ ./-]\d\d[ ./-](19|20)\d\d\b")
 _SECRET = re.compile(
-    r"\beyJ[\w-]+\.[\w-]+\.|^(Bearer|Basic) [\w+/=.~-]{12,}$|PRIVATE KEY-|^\$(2[aby]|argon2\w*)\$"
-    r"|\b([sr]k[-_](live|test|proj)[-_]|sk-|gh[pousr]_|xox[abp]-|AKIA|AIza)[\w-]{12}"
-    rf"|://[^/\s:]+:[^/\s]+@|(?i:[?&;]\w*({Word.SECRET.value}|api_key)=[^&]{{6}})"
+    r"\beyJ[\w-]+\.[\w-]+\.|^(Bearer|Basic) (?![a-z]+$)[\w+/=.~-]{12,}$|PRIVATE KEY-"
+    r"|^\$?(2[aby]|argon2\w*|pbkdf2\S*|scrypt)\$|^\d{3}-\d\d-\d{4}$"
+    r"|\b([sr]k[-_](live|test|proj)[-_]|sk-(?=\w{20})|gh[pousr]_|xox[abp]-|AKIA|AIza)[\w-]{12}"
+    rf"|://[^/\s:]+:[^/\s]+@|(?i:({Word.SECRET.value}|api_key|session_?id)=[^&]{{6}})"
 )
+_WORDS = re.compile(r"(?=.*[^!-~]|[A-Z][a-z]+$)[\w.'-]+( [\w.'-]+){0,3}")
 _JUDGED = 300  # distinct values of a field
 _LONGEST = 2000
 _CROWD = 10  # fewer names than this are a category, such as of stars
@@ -47,12 +49,8 @@ def personal_fields(fields: Fields) -> dict[str, Personal]:
     found = {path: what for path, field in fields.items() if (what := _judge(field))}
     people = [field for path, field in fields.items() if path in found or is_user_id(field)]
     for path, field in fields.items():
-        is_words = field.types == {str} and not re.fullmatch(r"[!-~]*\d[!-~]*", field.texts[0])
-        if (
-            is_words
-            and not is_user_id(field)
-            and any(_stands_for(field, key) for key in people[:5])
-        ):
+        is_words = field.types == {str} and all(map(_WORDS.fullmatch, field.texts[:_JUDGED]))
+        if is_words and not _is_thing(field) and any(_stands_for(field, key) for key in people[:5]):
             found.setdefault(path, Personal.NAME)  # such as in a script that the list lacks
     return found
 
@@ -64,9 +62,10 @@ def is_user_id(field: Field) -> bool:
 
 
 def is_keyed_by_person(path: str) -> bool:
-    """Return whether a path itself holds an address, as that of a map's member may."""
+    """Return whether a path itself holds an address or a secret, as that of a map's member may."""
     numbers = re.findall(r"\d+(?:\.\d+){3}|\+\d{8,}", path)
-    return bool(_MAIL.search(path)) or any(_is_ip(n) or _is_phone(n) for n in numbers)
+    has_pattern = _MAIL.search(path) or _SECRET.search(path)
+    return bool(has_pattern) or any(_is_ip(n) or _is_phone(n) for n in numbers)
 
 
 def _judge(field: Field) -> Personal | None:
@@ -74,35 +73,40 @@ def _judge(field: Field) -> Personal | None:
     if field.types <= {bool, float} or not field.texts:
         return None
     texts = [text[:_LONGEST].strip() for text in field.texts[:: len(field.texts) // _JUDGED + 1]]
-    is_thing = mentions(words(field.path), Word.THING, Word.VERSION)
 
     def share(test: Callable[[str], object]) -> float:
         return sum(bool(test(text)) for text in texts) / len(texts)
 
+    def has(pattern: str, test: Callable[[str], object]) -> float:
+        return share(lambda text: any(map(test, re.findall(pattern, unquote(text)))))
+
     # Bare digits could as well be an id, unless the name or a leading zero says otherwise.
-    bare = r"\d{7,15}" if mentions(field.name, Word.PHONE) else r"0[1-9]\d{8,10}"
+    bare = r"(\d[ .-]?){7,15}" if ends_with(field.name, Word.PHONE) else r"0[1-9]\d{8,10}"
     if share(re.compile(bare).fullmatch) > 0.8 and not ends_with(field.name, Word.ID, Word.CODE):
         return Personal.PHONE
-    if field.is_numeric:
-        return None
+    if field.types == {int}:
+        is_packed = mentions(field.name, Word.IP) and share(lambda text: len(text) > 7) > 0.8
+        return Personal.IP if is_packed else None
     if share(_SECRET.search) > 0.02:
         return Personal.SECRET
-    if any(
-        _MAIL.search(unquote(text[:_LONGEST]))
-        for text in field.texts
-        if "@" in text or "%40" in text
-    ):
+    suspects = (text[:_LONGEST] for text in field.texts if "@" in text or "%40" in text)
+    if any(_MAIL.search(unquote(text)) for text in suspects):
         return Personal.MAIL
-    if share(_is_ip) > 0.3 and not mentions(field.name, Word.VERSION):
+    if has(r"^[^=]+$|(?<==)[\d.]{7,}", _is_ip) > 0.3 and not mentions(field.name, Word.VERSION):
         return Personal.IP
-    if share(_is_phone) > 0.3:
+    if share(_is_phone) > 0.3 or has(r"(?<=[:=])\+\d{8,15}", _is_phone) > 0.3:
         return Personal.PHONE
-    if ends_with(field.name, Word.SECRET) and share(lambda text: len(text) > 5) > 0.5:
+    if ends_with(field.name, Word.SECRET) and share(re.compile(r"(?=.*\d).{6}|.{16}").match) > 0.3:
         return Personal.SECRET
     if means(field.name, Word.NAME) and len(texts) > 2:
         return Personal.NAME
     is_crowd = share(_is_name) > max(0.25, (_CROWD - 1) / len(texts))
-    return Personal.NAME if is_crowd and not is_thing else None
+    return Personal.NAME if is_crowd and not _is_thing(field) else None
+
+
+def _is_thing(field: Field) -> bool:
+    """Return whether a field is named as something that may be called like a person."""
+    return mentions(words(field.path), Word.THING) and not ends_with(field.name, Word.USER)
 
 
 def _is_ip(text: str) -> bool:

@@ -5,9 +5,10 @@ from itertools import product
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
+from stream_ftrl.batches import Bools
 from stream_ftrl.config.events import FeatureSettings
-from stream_ftrl.events.parse_errors import MAX_NUMBER
 from stream_ftrl.tools.check import roles
 from stream_ftrl.tools.check.fields import Field, Fields, Objects
 from stream_ftrl.tools.check.personal import is_user_id
@@ -22,8 +23,8 @@ _RARER_SEPARATORS = " #~+&"  # text has these for other reasons too
 _SHORTEST_VECTOR = 4
 _MOST_DOTS = 8
 _WEIGHTS = (
-    "seems to weigh rows that were downsampled. "
-    "Give it to `fit` as --weight, or predictions will be too high"
+    "seems to weigh rows that were downsampled. Give `fit` a --weight "
+    "of how many rows each stands for, or predictions will be too high"
 )
 
 
@@ -31,12 +32,16 @@ class Reading(NamedTuple):
     entry: FeatureSettings
     rival: FeatureSettings | None = None
     """Another entry that the values allow. It takes a trial to choose it."""
+    doubt: str | None = None
 
 
 def read(field: Field, fields: Fields) -> Reading | str:
     """Return how to read one of the fields, or else why it is no feature."""
     if Objects in field.types:
         return "is an array of objects. If they are the shown items, set impressions.each"
+    members = (other for path, other in fields.items() if path.startswith(f"{field.path}."))
+    if any(field.presence + member.presence <= 1 for member in members):
+        return "is an object in other events"
     if _vector_length(field) is not None:
         return "holds arrays of numbers with no clear partner"
     if field.packed:
@@ -51,14 +56,15 @@ def read(field: Field, fields: Fields) -> Reading | str:
         return Reading(FeatureSettings(kind="list"))
     if len(field.texts) < 2 and field.presence > 0.98:
         return "has only one value"
-    if why := _follows_label(field, fields):
-        return why
-    if field.is_numeric:
-        return _numbers(field)
-    for separator in _SEPARATORS + _RARER_SEPARATORS * (not _recurs(field, fields)):
-        if _is_list(field.texts, separator):
-            return Reading(FeatureSettings(kind="list", separator=separator), CATEGORY)
-    return Reading(CATEGORY)
+    if _is_weight(field, fields.labels):
+        return _WEIGHTS
+    rate = _rate_when_set(field, fields.labels)
+    is_often = rate > (1 + fields.labels.mean()) / 2
+    if rate > 0.99 or (is_often and ends_with(field.name, Word.OUTCOME)):
+        return f"gives the label away: {rate:.0%} of the rows with some values of it are clicked"
+    doubt = f"has values that are {rate:.0%} clicked. Delete it if it is known only after the click"
+    reading = _text(field, fields) if field.numbers is None else _numbers(field, field.numbers)
+    return reading._replace(doubt=doubt if is_often and rate > 0.8 else None)
 
 
 def why_never_seen_again(field: Field, entry: FeatureSettings, fields: Fields) -> str | None:
@@ -76,42 +82,53 @@ def _recurs(field: Field, fields: Fields) -> bool:
     return len(field.texts) < 0.95 * (len(uses) if field.is_scalar else len(field.elements))
 
 
-def _follows_label(field: Field, fields: Fields) -> str | None:
-    """Return what a field is, if the label decides its values: weights, or another outcome."""
-    labels = fields.labels
-    if labels.all() or not labels.any():
-        return None
-    if field.is_numeric and field.presence == 1 and len(field.texts) <= _FEW:
-        values = np.array(field.values, float)
-        weight, *others = set(values[labels])
-        if not others and values.min() == weight > 0 and np.mean(values[~labels] > weight) > 0.5:
-            return _WEIGHTS
+def _is_weight(field: Field, labels: Bools) -> bool:
+    """Return whether a field is one positive number if clicked, and mostly another if not."""
+    if field.numbers is None or field.numbers.min() <= 0 or labels.all() or not labels.any():
+        return False
+    clicked, *others = set(field.codes[labels].tolist())
+    return not others and bool(np.mean(field.codes[~labels] != clicked) > 0.5)
+
+
+def _rate_when_set(field: Field, labels: Bools) -> float:
+    """Return the click rate of the values that only a click may have set, or 0 if it is chance.
+
+    Such values stand beside a blank that nearly all unclicked rows have, or a few usual ones.
+    """
     codes, counts = np.unique(field.codes[~labels], return_counts=True)
-    is_set = ~np.isin(field.codes, (0, codes[counts.argmax()]))  # not blank, as 0 or absent is
-    if counts.max() < 0.9 * counts.sum() or labels.mean() ** is_set.sum() > 0.001:
-        return None
-    rate = labels[is_set].mean()
-    if rate > 0.99 or (ends_with(field.name, Word.OUTCOME) and rate > (1 + labels.mean()) / 2):
-        return f"gives the label away: {rate:.0%} of the rows that have it set are clicked"
-    return None
+    if not (len(codes) and labels.any()) or (
+        len(codes) > _FEW and counts.max() < 0.9 * counts.sum()
+    ):
+        return 0
+    is_set = ~np.isin(field.codes, (0, *codes[counts > 0.02 * counts.sum()]))
+    return float(labels[is_set].mean()) if labels.mean() ** is_set.sum() < 0.001 else 0
 
 
-def _numbers(field: Field) -> Reading:
-    """Read fractions as numbers. Whole numbers may be codes, unless they have a long tail."""
+def _numbers(field: Field, numbers: NDArray[np.float64]) -> Reading:
+    """Read fractions as numbers. Whole numbers and text may be codes, unless they have a tail."""
     # A sample underrates an id: few of its values have been learnt yet.
-    is_id = ends_with(field.name, Word.ID) or means(field.name, Word.USER, *roles.ITEMS)
-    if max(map(abs, field.values)) > MAX_NUMBER:
-        return Reading(CATEGORY)
+    is_id = ends_with(field.name, Word.ID, Word.VERSION) or means(
+        field.name, Word.USER, *roles.ITEMS
+    )
     if float in field.types or is_id or len(field.texts) <= _FEW:
         return Reading(_NUMBER if float in field.types else CATEGORY)
-    values = np.array(field.values, float)
-    ranks = np.unique(values, return_inverse=True)[1]
+    ranks = np.unique(numbers, return_inverse=True)[1]
     is_amount = mentions(field.name, Word.AMOUNT)
     if np.corrcoef(ranks, np.arange(len(ranks)))[0, 1] > 0.5 and not is_amount:
         return Reading(CATEGORY)  # as a number, a serial id would only tell the time
-    least, median, high = np.quantile(values, (0, 0.5, 0.99))
+    least, median, high = np.quantile(numbers, (0, 0.5, 0.99))
     has_tail = high - median > 4 * (median - least)
     return Reading(_NUMBER, CATEGORY) if has_tail or is_amount else Reading(CATEGORY, _NUMBER)
+
+
+def _text(field: Field, fields: Fields) -> Reading:
+    """Read text as a category, or as a list if a character joins its pieces."""
+    for separator in _SEPARATORS + _RARER_SEPARATORS:
+        if _is_list(field.texts, separator):
+            entry = FeatureSettings(kind="list", separator=separator)
+            is_likely = separator in _SEPARATORS or not _recurs(field, fields)
+            return Reading(entry, CATEGORY) if is_likely else Reading(CATEGORY, entry)
+    return Reading(CATEGORY)
 
 
 def _is_list(texts: list[str], separator: str) -> bool:
@@ -119,7 +136,9 @@ def _is_list(texts: list[str], separator: str) -> bool:
     if sum(separator in text for text in texts) < len(texts) / 3:
         return False
     pieces = [piece.strip() for text in texts for piece in text.split(separator)]
-    return len(set(pieces)) < 0.6 * len(pieces) and max(map(len, pieces)) <= 40
+    # Each text would have a piece of its own, if it were an id with a prefix.
+    most = 0.6 * len(pieces) if separator in _SEPARATORS else 0.9 * len(texts)
+    return len(set(pieces)) < most and max(map(len, pieces)) <= 40
 
 
 def _vector_length(field: Field) -> int | None:

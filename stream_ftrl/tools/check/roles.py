@@ -32,12 +32,18 @@ def features_path(fields: Fields, events: ImpressionSettings) -> str:
 
 def is_prediction(field: Field) -> bool:
     """Return whether a field holds what the ad server's own model said."""
-    is_named = mentions(field.name, Word.PREDICTION) and field.is_numeric and float in field.types
-    return is_named and all(0 <= value <= 1 for value in field.values)
+    is_named = mentions(field.name, Word.PREDICTION) and float in field.types
+    return (
+        is_named
+        and field.numbers is not None
+        and 0 <= min(field.numbers) <= max(field.numbers) <= 1
+    )
 
 
 def prediction(fields: Fields) -> str | None:
-    return next((path for path, field in fields.items() if is_prediction(field)), None)
+    return next(
+        (path for path, field in fields.items() if is_prediction(field) and path[0] != "$"), None
+    )
 
 
 def find_request(fields: Fields, favourite: str) -> str | None:
@@ -128,5 +134,8 @@ def find_item(
     # An ad is never the context. A product may be, and content often is: the ad stands beside it.
     items = [field for field in own if means(field.name, Word.GOODS, Word.CONTENT)]
     goods = [field for field in items if means(field.name, Word.GOODS)]
-    sure += items if len(slates) >= _FEWEST_GROUPS else goods * (len(goods) == 1)
+    if len(slates) >= _FEWEST_GROUPS:
+        sure += items
+    elif len(goods) == 1:
+        sure += goods
     return next(iter(sure or items), None), bool(sure)

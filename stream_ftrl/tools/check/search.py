@@ -18,14 +18,16 @@ from stream_ftrl.config.events import ClickSettings
 from stream_ftrl.config.settings import Settings
 from stream_ftrl.sources.samples import Samples
 from stream_ftrl.tools.check.fields import groups_of
-from stream_ftrl.tools.check.kinds import Kind, whole_source
-from stream_ftrl.tools.check.links import Link, find_link
-from stream_ftrl.tools.check.vocabulary import Word, ends_with, means, words
+from stream_ftrl.tools.check.kinds import FEWEST_EVENTS, Kind, whole_source
+from stream_ftrl.tools.check.links import Link, find_link, slates
+from stream_ftrl.tools.check.roles import variation
+from stream_ftrl.tools.check.vocabulary import Word, ends_with, means, own_name, words
 
 _MOST_TYPES = 3  # fields that are tried as the type
 _FEW_KINDS = 6
-_FEWEST_EVENTS = 10
 _NEARLY_ALL = 0.98
+_ARE_CLICKS = "are clicks: set clicks.where"
+_ARE_IMPRESSIONS = "are impressions: set impressions.where"
 _REMEDY = "set only_if.where and only_if.id, or `only_if: null` if every impression was shown"
 
 
@@ -49,6 +51,20 @@ class Funnel(NamedTuple):
     def size(self) -> int:
         """How many impressions it has."""
         return self.shown.timed(self.first.each).size
+
+
+# What makes one funnel of the same clicks better than another, from the weightiest on. Each has the
+# share by which a funnel may fall short of the best, and still be judged by the next.
+_MERITS: list[tuple[Callable[[Funnel], float], float]] = [
+    (lambda f: f.link.containment, 0.3),
+    (lambda f: max(map(_shown_merit, (f.shown, f.confirming))), 0),
+    (lambda f: f.size, 0.2),  # a page's items, and not the page
+    (lambda f: f.shown.richness(f.first.each), 0),  # what has the features, and not its notice
+    (lambda f: f.confirming is not None, 0),
+    (lambda f: f.coverage, 0.1),
+    (lambda f: _confirming_merit(f.confirming), 0),
+    (lambda f: _shown_merit(f.shown), 0),
+]
 
 
 class Search:
@@ -82,23 +98,21 @@ class Search:
         if not funnels:
             return None
         funnels = _leading(funnels, lambda f: f.link.is_unique and f.first.is_unique)
-        funnels = _leading(funnels, lambda f: f.clicked.is_called(Word.CLICK))
-        self._doubt([f.clicked for f in funnels], "are clicks: set clicks.where")
+        funnels = _leading(funnels, lambda f: f.clicked.is_click)
+        self._doubt([f.clicked for f in funnels], _ARE_CLICKS)
         clicked = max(funnels, key=lambda f: f.link.reach).clicked
-        funnels = [funnel for funnel in funnels if funnel.clicked is clicked]
-        funnels = _leading(funnels, lambda f: f.link.containment, within=0.3)
-        funnels = [f for f in funnels if not any(_is_better_cut(other, f) for other in funnels)]
-        funnels = _leading(funnels, lambda f: max(map(_shown_merit, (f.shown, f.confirming))))
-        funnels = _leading(funnels, lambda f: f.size, within=0.2)
-        funnels = _leading(funnels, lambda f: f.shown.richness(f.first.each))
-        funnels = _leading(funnels, lambda f: f.confirming is not None)
-        funnels = _leading(funnels, lambda f: f.coverage, within=0.1)
-        funnels = _leading(funnels, lambda f: _confirming_merit(f.confirming))
-        funnels = _leading(funnels, lambda f: _shown_merit(f.shown))
-        self._doubt([f.shown for f in funnels], "are impressions: set impressions.where")
+        candidates = [funnel for funnel in funnels if funnel.clicked is clicked]
+        funnels = [
+            f for f in candidates if not any(_is_better_cut(other, f) for other in candidates)
+        ]
+        for merit, tolerance in _MERITS:
+            funnels = _leading(funnels, merit, tolerance)
+        self._doubt([f.shown for f in funnels], _ARE_IMPRESSIONS)
         self._doubt([f.confirming for f in funnels], "confirm an impression: set only_if.where")
         best = funnels[0]
         self._doubt_merged_clicks(best)
+        self._doubt_other_impressions(best, candidates)
+        self._doubt_slates(best)
         if not best.confirming:
             self._doubt_all_were_shown(best)
         elif not (self._settings.only_if or best.by_label) and best.first.spread > _NEARLY_ALL:
@@ -113,7 +127,11 @@ class Search:
         return whole_source(self._samples.sides[source].decoded(), source, events)
 
     def _find_link(self, earlier: Kind, later: Kind, given: tuple[str, ...] = ()) -> Link | None:
-        return find_link(earlier, later, {*self._given, *given}, self._settings.impressions.each)
+        events = self._settings.impressions
+        fields = earlier.timed(None)
+        is_set = events.each in fields or (not events.each and "each" in events.model_fields_set)
+        arrays = [events.each] if is_set else [None, *slates(fields)]
+        return find_link(earlier, later, {*self._given, *given}, arrays)
 
     def _find_type(self, source: Side) -> str | None:
         """Return the path of a source's type. If it has both sides, that links the most events."""
@@ -130,9 +148,7 @@ class Search:
             return max((size * link.containment * link.score for size, link in found), default=0)
 
         others = [field.path for field in fields if len(field.texts) <= _FEW_KINDS]
-        called = [
-            path for path in evident if any(k.is_called(Word.CLICK) for k in whole.split(path))
-        ]
+        called = [path for path in evident if any(k.is_click for k in whole.split(path))]
         for paths in called, evident, others:
             if paths and linked(best := max(paths[:_MOST_TYPES], key=linked)):
                 return best
@@ -147,8 +163,14 @@ class Search:
         shown = self.whole(Side.IMPRESSIONS)
         clicked = self.whole(Side.CLICKS)
         parts = [kind for kind in self._parts(clicked) if kind.is_typed]
+        if not shown.overlaps(clicked):
+            # A source of clicks is cut only by a field that is named as a type, unless that is set.
+            is_set = "where" in self._settings.clicks.model_fields_set
+            parts = [
+                k for k in parts if means(own_name(list(k.where)[-1]), Word.TYPE) and not is_set
+            ]
         # Where a type is called a click, no other may stand in for it.
-        called = [kind for kind in parts if kind.is_called(Word.CLICK)]
+        called = [kind for kind in parts if kind.is_click]
         others = [kind for kind in parts if not kind.is_called(Word.WON, Word.LOST, Word.BID)]
         clicks = called or (others if parts and shown.overlaps(clicked) else [clicked])
         for first, last in product([shown, *self._parts(shown)], clicks):
@@ -185,7 +207,7 @@ class Search:
             return None
         direct = self._link(shown, clicked, first.paths(0))
         coverage = min(second.containment / direct.containment, 1) if direct else 1
-        funnel = Funnel(shown, clicked, second, confirming, first, True, coverage)
+        funnel = Funnel(shown, clicked, second, confirming, first, by_label=True, coverage=coverage)
         for link, end in (direct, 0), (second, 1):
             if link and set(link.paths(0)) == set(first.paths(end)):
                 theirs = {earlier.path: later for earlier, later in link.pairs}
@@ -210,7 +232,8 @@ class Search:
             richness = funnel.shown.richness(first.each)
             return richness > funnel.confirming.richness(None)
         if 1 - funnel.coverage > min(0.2, (1 - first.spread) / 2):
-            self._unsure += [funnel] * is_named
+            if is_named:
+                self._unsure.append(funnel)
             return False
         return is_named or first.delay < direct.delay
 
@@ -227,17 +250,45 @@ class Search:
             return
         clicks = funnel.clicked.timed(None)
         ids = funnel.link.pairs[0][1].codes
-        shown = funnel.shown.timed(funnel.first.each).values()
+        shown = funnel.shown.timed(funnel.first.each)
         for field in (clicks[each.path] for each in funnel.clicked.types() if each.path in clicks):
-            kinds = [rows for rows in groups_of(field.codes) if len(rows) >= _FEWEST_EVENTS]
+            kinds = [rows for rows in groups_of(field.codes) if len(rows) >= FEWEST_EVENTS]
             named = [set(funnel.link.named[rows].tolist()) - {-1} for rows in kinds[:_FEW_KINDS]]
             is_repeat = any(
                 len(a & b) > max(min(len(a), len(b)) / 2, 5) for a, b in combinations(named, 2)
             )
-            is_own = not any(field.distinct <= other.distinct for other in shown)
-            is_type = means(field.name, Word.TYPE) or any(not ids[rows].any() for rows in kinds)
+            is_own = not any(field.distinct <= other.distinct for other in shown.values())
+            is_type = (
+                means(field.name, Word.TYPE)
+                or (field.path in shown and len(shown[field.path].texts) == 1)
+                or any("click" in text.lower() for text in field.texts)
+                or any(not ids[rows].any() for rows in kinds)
+            )
             if is_repeat or (is_own and is_type):
-                self._doubt(funnel.clicked.split(field.path), "are clicks: set clicks.where")
+                self._doubt(funnel.clicked.split(field.path), _ARE_CLICKS)
+                return
+
+    def _doubt_other_impressions(self, best: Funnel, others: list[Funnel]) -> None:
+        """Doubt impressions that lack some clicks, if another kind has those."""
+        for other in others:
+            gained = np.mean((other.link.named >= 0) & (best.link.named < 0))
+            is_rival = not (other.confirming or best.confirming) and _shown_merit(other.shown) >= 0
+            if is_rival and gained > 0.02 and not other.shown.overlaps(best.shown):
+                self._doubt([best.shown, other.shown], _ARE_IMPRESSIONS)
+
+    def _doubt_slates(self, funnel: Funnel) -> None:
+        """Doubt impressions with an array, if their clicks seem to be of different items."""
+        arrays = slates(funnel.shown.timed(None))
+        if funnel.first.each or "each" in self._settings.impressions.model_fields_set or not arrays:
+            return
+        repeats = groups_of(funnel.link.named + 1)
+        clicks = funnel.clicked.timed(None)
+        for field in funnel.clicked.id_fields(None):
+            if variation(field, repeats) > 0.9 and len(field.texts) < clicks.size / 2:
+                self.doubts.append(
+                    f"which item of {arrays[0]!r} a click's {field.path!r} names: set "
+                    "impressions.each and both ids, or `each: null` if that is no list of items"
+                )
                 return
 
     def _doubt_all_were_shown(self, funnel: Funnel) -> None:

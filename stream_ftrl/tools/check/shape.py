@@ -1,5 +1,6 @@
 """Turns what the search finds into each side's `where`, `each`, id and time."""
 
+import json
 import shlex
 from typing import Any, NamedTuple
 
@@ -8,6 +9,7 @@ from stream_ftrl.config.events import OnlyIfSettings
 from stream_ftrl.config.settings import Settings
 from stream_ftrl.join.timing import NOUNS
 from stream_ftrl.sources.samples import Samples, SourceSample
+from stream_ftrl.tools.check.fields import Fields
 from stream_ftrl.tools.check.kinds import Kind
 from stream_ftrl.tools.check.search import Funnel, Search, winners
 from stream_ftrl.tools.check.times import holds_times
@@ -31,7 +33,11 @@ def find_shape(settings: Settings, samples: Samples) -> Shape:
     for side, whole in zip(settings.sides, wholes, strict=True):
         if cause := _unreadable(side, whole, samples.sides[side]):
             return Shape(settings, samples, [f"the {NOUNS[side]}: {cause}"])
-    if not (funnel := search.best()):
+    funnel = search.best()
+    for side, whole in zip(settings.sides, wholes, strict=True):
+        if cause := _envelope(whole, is_linked=bool(funnel)):
+            return Shape(settings, samples, [f"the {NOUNS[side]}: {cause}"])
+    if not funnel:
         return _without_funnel(settings, samples, wholes)
 
     kinds = list(filter(None, (funnel.shown, funnel.clicked, funnel.confirming)))
@@ -106,13 +112,22 @@ def _unreadable(side: Side, whole: Kind, sample: SourceSample) -> str | None:
     if not whole.rows:
         remedy = f": for Avro or Protobuf, set {side.label}.format and schema_registry.url"
         return "none of the sample is a JSON object" + (remedy if sample.partitions else "")
+    return None
+
+
+def _envelope(whole: Kind, is_linked: bool) -> str | None:
+    """Return why events cannot be read, if they are JSON text. Such text has an id and a time."""
     for path, field in whole.fields.items():
-        # An object with a time of its own is an event, and not just one of its values.
-        inner = field.packed.values() if field.presence > 0.9 else ()
-        if any(holds_times(each, None) for each in inner):
+        inner = field.packed if field.presence > 0.9 else Fields([])
+        times = [each for each in inner.values() if holds_times(each, None)]
+        has_id = any(len(each.texts) == inner.size for each in inner.values() if each not in times)
+        if inner and (not is_linked or (has_id and times)):
+            steps = "".join(
+                f".{key if key.isidentifier() else json.dumps(key)}" for key in path.split(".")
+            )
             return (
                 f"each is JSON text under {path!r}, inside an envelope. Unpack a file with "
-                f"`jq -c {shlex.quote(f'.{path} | fromjson')}`, or dump its topic without "
+                f"`jq -c {shlex.quote(f'{steps} | fromjson')}`, or dump its topic without "
                 "kcat's -J. On Kafka, have the producer write the event itself"
             )
     return None

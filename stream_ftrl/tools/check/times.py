@@ -61,6 +61,7 @@ def find_times(
         if np.mean(given.values >= 0) > 0.5:
             return given
     common = (field for field in fields.values() if field.presence > 0.9 and may_be(field))
+    common = (field for field in common if not field.path.startswith("$"))  # settings refuse those
     found = [times for field in common if (times := _as_times(field.path, field.cells))]
     distinct = {times.path: len(np.unique(times.values)) for times in found}
 

@@ -1,11 +1,12 @@
 """Settles what values leave open, by learning the sample in both ways with the real model."""
 
+from collections.abc import Callable
 from typing import TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
-from stream_ftrl.batches import Bools, Examples, Features, LabelledRows
+from stream_ftrl.batches import Bools, Examples, Features, Floats, LabelledRows
 from stream_ftrl.config.events import FeatureSettings
 from stream_ftrl.config.model import ModelSettings
 from stream_ftrl.config.settings import Settings
@@ -38,16 +39,13 @@ class Trials:
         rivals = {name: reading.rival for name, reading in readings.items() if reading.rival}
         if not rivals:
             return entries
-        ours = self._hashed({name: entries[name] for name in rivals})
-        theirs = self._hashed(rivals)
+        ours = _by_field(self._hashed({name: entries[name] for name in rivals}))
+        theirs = _by_field(self._hashed(rivals))
         # Of two readings of noise the duller one is better, so a rival must beat no field too.
-        without = _losses(_only(ours, ""))
+        without = _losses(ours(""))
         for name, rival in rivals.items():
-            losses = _losses(_only(theirs, name))
-            if (
-                _excess(losses, without) < -_SLIGHT
-                and _excess(losses, _losses(_only(ours, name))) < 0
-            ):
+            losses = _losses(theirs(name))
+            if _excess(losses, without) < -_SLIGHT and _excess(losses, _losses(ours(name))) < 0:
                 entries[name] = rival
         return entries
 
@@ -60,19 +58,22 @@ class Trials:
         assert history
         return _excess(_losses(history.follow(rows)[0]), _losses(rows)) < _HARMLESS
 
-    def are_unclicked(self, entries: Entries, doubtful: Bools) -> bool:
-        """Return whether some of the clicked look like the unclicked, and unlike the rest."""
-        clicked = self.labels & ~doubtful
-        predictions = Model(_MODEL).learn(self._hashed(entries)._replace(labels=clicked))
+    def resemblance(self, clicked: Bools) -> tuple[bool, bool]:
+        """Return whether the other positives could pass for these, and for the negatives."""
+        rows = self._hashed(self._settings.features)._replace(labels=clicked)
+        predictions = Model(_MODEL).learn(rows)
+        doubtful = predictions[self.labels & ~clicked]
 
-        def distance(others: Bools) -> float:
-            one, other = predictions[doubtful], predictions[others]
-            error = np.sqrt(one.var() / len(one) + other.var() / len(other))
-            return float((other.mean() - one.mean()) / max(error, 1e-9))
+        def is_within(errors: float, others: Floats) -> bool:
+            if min(len(doubtful), len(others)) < 2:
+                return True
+            error = np.sqrt(doubtful.var() / len(doubtful) + others.var() / len(others))
+            return bool(abs(others.mean() - doubtful.mean()) <= errors * error)
 
-        if self.labels.mean() > 0.95:
-            return True
-        return distance(clicked) > 5 and abs(distance(~self.labels)) < 3
+        has_negatives = self.labels.mean() < 0.95
+        return is_within(4, predictions[clicked]), has_negatives and is_within(
+            3, predictions[~self.labels]
+        )
 
     def _with(self, entries: Entries) -> Settings:
         return self._settings.model_copy(update={"features": entries})
@@ -83,8 +84,18 @@ class Trials:
         return LabelledRows.joined(list(map(LabelledRows.of, self._examples, hashed)))
 
 
-def _only(rows: LabelledRows, name: str) -> LabelledRows:
-    return rows._replace(features=rows.features.without(rows.features.fields != field_id(name)))
+def _by_field(rows: LabelledRows) -> Callable[[str], LabelledRows]:
+    """Return a function that gives the rows with only one field."""
+    order = np.argsort(rows.features.fields, kind="stable")
+    fields = rows.features.fields[order]
+
+    def only(name: str) -> LabelledRows:
+        field = np.uint32(field_id(name))
+        entries = order[fields.searchsorted(field) : fields.searchsorted(field, "right")]
+        own = rows.features.with_entries(entries.searchsorted(rows.features.starts), entries)
+        return rows._replace(features=own)
+
+    return only
 
 
 def _losses(rows: LabelledRows) -> _Numbers:

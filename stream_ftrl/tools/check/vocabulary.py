@@ -18,8 +18,12 @@ class Word(Enum):
     OUTCOME = (
         r"purchas\w*|order\w*|conver\w*|cart|basket|checkout|buy|bought|sale|transaction|pay\w*"
         r"|install\w*|signup|subscri\w*|refund\w*|liked?|shared?|follow(ed)?|comment|forward"
+        r"|saved?|wishlist"
     )
-    GESTURE = r"hover\w*|mouse\w*|focus\w*|scroll\w*|dwell|quartile|midpoint|complete\w*"
+    GESTURE = (
+        r"hover\w*|mouse\w*|focus\w*|scroll\w*|dwell|quartile|midpoint|complete\w*"
+        r"|dismiss\w*|closed?|skip\w*"
+    )
     PAGE = r"page\w*|screen\w*"
 
     # What an id is of
@@ -31,7 +35,7 @@ class Word(Enum):
     SESSION = r"session\w*|sess|sid|visit|trace"
     USER = (
         r"users?|userid|uid|viewer|visitor|customer|member|subscriber|person|profile|traits"
-        r"|anonymous|cookie|device(id)?|contact|recipient|idf[av]|ifa|[ga]aid"
+        r"|anonymous|cookie|device(id)?|contact|recipient|reviewer|idf[av]|ifa|[ga]aid"
     )
     AD = r"(ad|advert|advertisement|creative|banner)s?( id)?|(creative|banner|cr)id|bid adid"
     GOODS = r"(item|product|sku|listing|offer|promotion|promo)s?( ?id)?"
@@ -39,7 +43,8 @@ class Word(Enum):
     CONTEXT = r"context|query|site|app|publisher|referr?er|seed|anchor|source|current|cart|basket"
     THING = (
         r"advertiser|artist|actor|author|creator|brand|title|store|shop|team|campaign|category"
-        r"|city|town|place|dma|product|query|keywords?"
+        r"|city|town|place|dma|product|query|keywords?|seller|merchant|publisher|channel|headline"
+        r"|director|singer|performer|designer"
     )
 
     # What a value is
@@ -58,15 +63,16 @@ class Word(Enum):
     )
     VECTOR = r"vec(tor)?s?|emb(ed(ding)?)?s?|factors|latent"
     LABEL = r"((is|was|has) )?(click(ed)?|clk|label|target|y)"
-    REWARD = r"rewards?|label|outcome|clicked|converted|feedback"
+    REWARD = r"rewards?( value)?|label|outcome|feedback|((is|was) )?click(ed)?"
     PREDICTION = (
         r"p ?(ctr|click)|(pred|predicted|expected|estimated) (ctr|click\w*)|prediction"
         r"|(click|ctr) (pred|prob\w*)|model score"
     )
     PROPENSITY = r"propensity( score)?"
     NAME = r"(first|last|full|given|family|sur|nick|user|customer|member) ?(display )?name"
-    PHONE = r"(tele)?phone|msisdn|mobile|tel|cell|fax|whatsapp|caller"
-    SECRET = r"passw(or)?d|pwd|secret|token|api ?key|authorization|credentials?"
+    PHONE = r"((tele)?phone|msisdn|mobile|tel|cell|fax|whatsapp|caller)( ?(number|no))?|contact no"
+    IP = r"ip|ipv|ipaddress"
+    SECRET = r"passw(or)?d( hash)?|pwd|secret|token|(api|access|private|session) ?key|authorization"
 
 
 def words(name: str) -> str:

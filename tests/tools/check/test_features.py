@@ -49,8 +49,10 @@ def test_what_happens_only_after_a_click_is_left_out(rng):
     for name, chance in after.items():
         frame[name] = (frame.click & (rng.random(SIZE) < chance)).astype(int)
     frame["spent"] = np.where(frame.spent, rng.uniform(1, 90, SIZE).round(2), np.nan)
+    frame["status"] = np.where(frame.like, "done", rng.choice(["served", "viewed"], SIZE))
     drafted = stream_ftrl.draft(frame)
     assert list(drafted["features"]) == ["site", "wanted"]
+    assert "# 'wanted' has values that are 9" in str(drafted)
     assert all(f"# Left out, since '{name}' gives the label away" in str(drafted) for name in after)
 
 
@@ -82,6 +84,33 @@ def test_every_column_is_a_feature_or_has_a_note(rng):
     drafted = stream_ftrl.draft(log(rng, **columns))
     assert list(drafted["features"]) == ["site"]
     assert [name for name in columns if f"# Left out, since '{name}' " not in str(drafted)] == []
+
+
+def test_odd_values_and_names_are_read_as_the_hasher_reads_them(run):
+    heads = [{"impression_id": f"i{n}", "timestamp": START + 900 * n} for n in range(900)]
+    odd = [
+        {"$os": n % 3, "*": n % 4, "huge": 10**400 + n % 20, "price": f"{n * n % 997}.5"}
+        | {"geo": {"city": n % 7} if n % 9 else "unknown", "request": f"req {n}"}
+        for n in range(900)
+    ]
+    drafted = run(
+        [head | own for head, own in zip(heads, odd, strict=True)], heads[::7], draft=True
+    )
+    categories = dict.fromkeys(["$os", "huge", "geo.city"], "category")
+    assert drafted["features"] == categories | {"price": "number"}
+
+
+def test_ids_beside_the_object_of_features_are_kept(run):
+    heads = [{"impression_id": f"i{n}", "timestamp": START + 900 * n} for n in range(900)]
+    shown = [head | {"user_id": n % 99, "features": {"os": n % 3}} for n, head in enumerate(heads)]
+    assert list(run(shown, heads[::7], draft=True)["features"]) == ["user_id", "features.os"]
+
+
+def test_a_table_keeps_the_features_that_are_listed(rng):
+    given = {"name": "t", "features": {"site": {"linear_only": True}}}
+    assert (
+        stream_ftrl.draft(log(rng, other=rng.random(SIZE)), given)["features"] == given["features"]
+    )
 
 
 def test_a_user_who_has_not_come_back_yet_is_kept(rng):

@@ -32,7 +32,14 @@ def decisions(feedback):
         lambda rng, hit, _: {"q": hit * rng.randint(1, 9)} if hit or rng.random() < 0.3 else None,
         lambda _, hit, __: {"q": hit},
         lambda _, hit, __: {"q": 1 if hit else -1},
+        lambda _, hit, __: {"reward": str(int(hit)), "retried": False},
+        lambda _, hit, __: {"q": 1 if hit else None},
         # These are all clicks, whatever is 0 in them.
+        lambda rng, hit, _: {"converted": rng.random() < 0.1} if hit else None,
+        lambda rng, hit, _: {"label": rng.randrange(3)} if hit else None,
+        lambda rng, hit, _: (
+            rng.choice([{"input": "tap", "force": 1}, {"input": "mouse"}]) if hit else None
+        ),
         lambda rng, hit, _: {"button": rng.randrange(2)} if hit else None,
         lambda _, hit, features: {"q": features["mobile"], "r": features["ad"]} if hit else None,
     ],
@@ -43,6 +50,53 @@ def test_only_true_clicks_are_learnt_as_clicks(run, tmp_path, feedback):
     files = {"impressions": tmp_path / "shown.jsonl", "clicks": tmp_path / "clicked.jsonl"}
     counts = stream_ftrl.replay(drafted, **files, flush=True).report["impressions"]
     assert (counts["positive"], counts["negative"]) == (clicks, len(shown) - clicks)
+
+
+@pytest.mark.parametrize(
+    "feedback",
+    [
+        lambda rng, hit, _: {"q": "a" if hit else "b"} if hit or rng.random() < 0.3 else None,
+        lambda rng, hit, _: {"q": int(hit), "r": rng.random() < 0.1},
+        lambda _, hit, __: {"cost": -int(hit)},
+    ],
+)
+def test_events_that_may_be_no_clicks_are_a_doubt_that_the_user_can_settle(run, feedback):
+    sides = decisions(feedback)[:2]
+    with pytest.raises(StreamFtrlError, match=r"are clicks.*set clicks\.where"):
+        run(*sides, draft=True)
+    key, value = next((k, v) for k, v in feedback(random.Random(0), True, {}).items())
+    settled = run(*sides, f"clicks.where.{key}={value}", draft=True)
+    assert settled["clicks"]["where"] == {key: str(value)}
+
+
+def test_a_second_kind_of_impression_is_not_dropped_in_silence(run):
+    shown, clicked, _ = decisions(lambda _, hit, __: {"type": "click"} if hit else None)
+    shown = [
+        e | {"type": f"{'banner' if n % 9 else 'video'}_impression"} for n, e in enumerate(shown)
+    ]
+    with pytest.raises(StreamFtrlError, match=r"banner.*video.*set impressions\.where"):
+        run(sorted(shown + clicked, key=lambda event: event["timestamp"]), None, draft=True)
+
+
+def test_an_array_that_clicks_echo_is_no_slate(run):
+    shown, clicked, _ = decisions(lambda _, hit, own: {"tag": f"t{own['ad']}"} if hit else None)
+    for event in shown:
+        event["features"]["tags"] = [f"t{event['features']['ad']}", "all"]
+    assert "each" not in run(shown, clicked, draft=True)["impressions"]
+
+
+def test_a_slate_whose_items_cannot_be_linked_is_a_doubt(run):
+    rng, shown, clicked = random.Random(2), [], []
+    for n in range(600):
+        head = {"impression_id": f"r{n}", "timestamp": T + 900 * n}
+        items = [{"sku": f"s{k}"} for k in rng.sample(range(40), 4)]
+        shown.append(head | {"os": n % 3, "items": items})
+        clicked += [head | {"place": k} for k in range(1, 5) if rng.random() < 0.2]
+    with pytest.raises(StreamFtrlError, match="which item of 'items' a click's 'place' names"):
+        run(shown, clicked, draft=True)
+    assert run(shown, clicked, "impressions.each=null", draft=True)["features"] == {
+        "os": "category"
+    }
 
 
 def retargeted(gap):
@@ -91,7 +145,7 @@ def test_events_in_an_envelope_are_named(run, draft):
 def test_json_text_beside_the_features_is_only_noted(run):
     shown, clicked, _ = decisions(lambda _, hit, __: {} if hit else None)
     for n, event in enumerate(shown):
-        event["features"]["extra"] = json.dumps({"a": n % 3})
+        event["features"]["extra"] = json.dumps({"a": n % 3, "since": "2025-01-02T03:04:05Z"})
     assert "# Left out, since 'extra' holds JSON as text" in run(
         shown, clicked, draft=True, text=True
     )

@@ -28,6 +28,10 @@ def judged(name, value):
         (Personal.NAME, lambda k: f"{GIVEN[k % 7]} {FAMILY[k % 5]}"),
         (Personal.NAME, lambda k: sorted(COMMON_NAMES)[k].upper()),
         (Personal.SECRET, lambda k: f"eyJhbGciOiJIUzI1NiJ9.e30{k}.c2ln"),
+        (Personal.SECRET, lambda k: f"theme=dark; sessionid=abcdef{k}"),
+        (Personal.PHONE, lambda k: f"/call?to=%2B4477009000{k:02}"),
+        (Personal.IP, lambda k: f"for=198.51.100.{k};proto=https"),
+        (Personal.MAIL, lambda k: f"иван{k}@почта.рф"),
         (Personal.SECRET, lambda k: f"Bearer {k:020}"),
         (Personal.SECRET, lambda k: f"/reset?user=7&access_token=abcdef{k}"),
         (Personal.SECRET, lambda k: f"sk_test_{k:024}"),
@@ -71,6 +75,7 @@ def test_values_give_a_field_away(what, value):
         ("email_client", lambda k: ["gmail", "outlook", "apple"][k % 3]),
         ("has_phone", lambda k: "yes" if k % 2 else "no"),
         ("phone", lambda k: ["iPhone", "Pixel"][k % 2]),
+        ("plan", lambda k: ["Basic subscription", "Premium"][k % 2]),
         ("token_count", lambda k: 100_000 + k),
         ("email_hash", lambda k: f"{k * 2654435761 % 2**32:08x}"),
     ],
@@ -84,6 +89,8 @@ def test_look_alikes_stay(name, value):
     [
         ("password", Personal.SECRET, lambda k: f"hunter{k}"),
         ("session_token", Personal.SECRET, lambda k: f"{k * 2654435761:016x}"),
+        ("telephone", Personal.PHONE, lambda k: f"138-1234-56{k:02}"),
+        ("ip", Personal.IP, lambda k: 3_221_225_984 + k),
         ("mobile", Personal.PHONE, lambda k: 4_155_550_100 + k),
         ("first_name", Personal.NAME, lambda k: GIVEN[k % 7]),
     ],
@@ -97,7 +104,13 @@ def events():
     for n in range(900):
         k = n * 7 % 60
         user = {"mail": f"u{k}@example.com", "name": f"Person {k}", "city": CITIES[k % 10]}
-        features = {"user": user, "a": f"192.0.2.{k}", "b": f"山田{k}", "device_id": f"d{k}"}
+        features = {
+            "user": user,
+            "a": f"192.0.2.{k}",
+            "b": f"山田{k}",
+            "likes": f"t{k}|t{k + 1}|t{k + 2}",
+            "device_id": f"d{k}",
+        }
         features |= {"pctr": n % 41 / 100, "seen": {f"u{k % 2}@example.com": n % 3}}
         shown.append({"impression_id": f"i{n}", "timestamp": T + 5 * n, "features": features})
     clicked = [{"impression_id": f"i{n}", "timestamp": T + 5 * n + 9} for n in range(0, 900, 7)]
@@ -107,7 +120,11 @@ def events():
 def test_the_draft_leaves_them_out_and_says_why_without_their_values(run):
     text = run(*events(), draft=True, text=True)
     drafted = yaml.safe_load(text)
-    assert drafted["features"] == {"user.city": "category", "device_id": "category"}
+    assert drafted["features"] == {
+        "user.city": "category",
+        "device_id": "category",
+        "likes": {"kind": "list", "separator": "|"},
+    }
     assert "'device_id' is an id of people or their devices. `stream-ftrl snapshots forget`" in text
     assert drafted["impressions"]["logged_prediction"] == "features.pctr"
     assert "'a' holds IP addresses" in text

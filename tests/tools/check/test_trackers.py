@@ -30,7 +30,7 @@ class Tracker:
         self.keeps_names = draw.random() < 0.5
         self.copied = [name for name in ("user", "device", "topic") if draw.random() < 0.5]
         self.others = {
-            kind for kind in ("visit", "purchase", "win", "zero") if draw.random() < 0.15
+            kind for kind in ("visit", "purchase", "win", "zero", "hover") if draw.random() < 0.15
         }
         self.is_serial = draw.random() < 0.3
         self.is_nested = draw.random() < 0.4
@@ -45,7 +45,7 @@ class Tracker:
     @property
     def is_plain(self):
         """Whether the log has only one reading."""
-        return not self.others - {"visit"}
+        return not self.others
 
     def name(self, role):
         if role not in self.names:
@@ -88,6 +88,8 @@ class Tracker:
             if draw.random() < 0.5:
                 return
             self.log("win", time + draw.randrange(1000, 1900), fields)
+        if "hover" in self.others and draw.random() < 0.3:
+            self.log("hover", time + 2000, fields)
         is_clicked = draw.random() < (0.6 if is_liked else 0.08)
         self.positive += is_clicked
         self.negative += not is_clicked
