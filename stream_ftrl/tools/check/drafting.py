@@ -58,49 +58,53 @@ def draft(settings: Settings, sample: TableSample | Samples) -> Draft:
         notes.append("Add schema_registry.url again. It is left out, since it may hold a secret.")
     if isinstance(sample, TableSample):
         return _draft_table(sample, notes)
-    shape = find_shape(settings, sample)
-    if _is_no_better(shape, settings):
-        shape = shape._replace(settings=settings, doubts=[])
-    notes += shape.notes
+    return _draft_events(settings, sample, notes)
+
+
+def _draft_events(given: Settings, samples: Samples, notes: list[str]) -> Draft:
+    shape = find_shape(given, samples)
+    if _is_no_better(shape, given):
+        shape = shape._replace(settings=given, doubts=[])
     features, timing_notes = _fit_events(shape)
     doubts = shape.doubts
-    # `where: {}` says that all are clicks. Any other was set to choose a kind of event.
-    is_given = "where" in settings.clicks.model_fields_set
-    if shape.funnel and not (
-        doubts or features.is_empty or (is_given and not settings.clicks.where)
-    ):
+    notes += shape.notes
+    if features.is_empty and features.fields:
+        doubts = doubts or [_NO_FEATURE]
+
+    # `where: {}` says that all are clicks. Any other that is given settles a doubt.
+    is_given = "where" in given.clicks.model_fields_set
+    are_all_clicks = is_given and not given.clicks.where
+    if shape.funnel and features.fields and not (doubts or are_all_clicks):
         clicks = shape.funnel.clicked.fields
         where, doubt = find_rewards(features.settings, shape.samples, features.fields, clicks)
         doubts = [doubt] if doubt and not is_given else []
         if where:
             notes.append(f"Only events with {where} are clicks. The others stand for no click.")
-            changes = [{}, {"where": shape.settings.clicks.where | where}]
-            features, timing_notes = _fit_events(
-                shape._replace(settings=with_changes(shape.settings, changes))
+            narrowed = with_changes(
+                shape.settings, [{}, {"where": shape.settings.clicks.where | where}]
             )
-    if features.is_empty and features.fields and not doubts:
-        doubts = [_NO_FEATURE]
+            features, timing_notes = _fit_events(shape._replace(settings=narrowed))
 
     tree = _tree(features.settings)
     problems = [f"could not work out {doubt}" for doubt in doubts]
     if not problems:
-        clients = {name: getattr(settings, name) for name in CLIENT_SECTIONS}
+        clients = {name: getattr(given, name) for name in CLIENT_SECTIONS}
         problems = examine(build_settings(tree | clients), shape.samples).problems
     return Draft(tree, features.notes + notes + timing_notes, problems)
 
 
 def _is_no_better(shape: Shape, given: Settings) -> bool:
     """Return whether the given settings work, and the search has only found other ids or times."""
-    ours, theirs = (
-        [each.events(side).model_dump() for side in each.sides] for each in (given, shape.settings)
-    )
-
-    def events(sides: list[dict[str, Any]]) -> list[Any]:
-        return [(side["where"], side.get("each")) for side in sides]
-
-    if events(ours) != events(theirs) or (shape.funnel and shape.doubts):
+    found = shape.settings
+    if (shape.funnel and shape.doubts) or found.sides != given.sides:
         return False
-    return (ours != theirs or not shape.funnel) and not examine(given, shape.samples).misshapen
+    ours, theirs = ([each.events(side) for side in given.sides] for each in (given, found))
+    if any(a.where != b.where for a, b in zip(ours, theirs, strict=True)):
+        return False
+    if given.impressions.each != found.impressions.each:
+        return False
+    is_same = list(map(dict, ours)) == list(map(dict, theirs))
+    return not (shape.funnel and is_same) and not examine(given, shape.samples).misshapen
 
 
 def _fit_events(shape: Shape) -> tuple[FeatureDraft, list[str]]:

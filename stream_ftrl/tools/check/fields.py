@@ -119,11 +119,9 @@ class Fields(dict[str, Field]):
         """Return a row for each element of an array, as `each` makes them."""
         items: list[Row] = []
         for row in self.rows:
-            context = dict(row)
-            elements = context.pop(each, None)
-            for position, item in enumerate(
-                elements[:MAX_ITEMS] if isinstance(elements, list) else []
-            ):
+            context = {p: value for p, value in row.items() if p.partition("[")[0] != each}
+            elements = row[each] if isinstance(row.get(each), list) else []
+            for position, item in enumerate(elements[:MAX_ITEMS]):
                 own = item if isinstance(item, dict) else {each: item}
                 items.append(context | own | {f"{each}.{POSITION}": position})
             if len(items) > 2 * _MOST_ROWS:
@@ -137,7 +135,7 @@ def rows_of(records: Records) -> Iterator[Row]:
     for number in range(min(records.size, _MOST_ROWS)):
         with suppress(ValueError, RecursionError):
             event = _DECODER.decode(records.values.item(number).decode())
-            if isinstance(event, dict) and cells < _MOST_CELLS:
+            if isinstance(event, dict):
                 row = {path: value for path, value in _cells(event, "") if path not in _OURS}
                 row |= {RECORD: number, TIMESTAMP: int(records.timestamps[number])}
                 if key := records.keys.item(number):
@@ -156,14 +154,12 @@ def in_runs(examples: list[Examples], size: int) -> list[Examples]:
 def profile(examples: list[Examples]) -> Fields:
     """Return the fields of runs of examples from all over a sample."""
     runs = in_runs(examples, _RUN)
-    widest = max(
-        (len(row) for run in runs[:1] for row in rows_of(Records.of(run.values))), default=1
-    )
+    first = next(rows_of(Records.of(runs[0].values)), {}) if runs else {}
+    wanted = min(_MOST_ROWS, _MOST_CELLS // (len(first) + 1))
     rows = []
-    for run in spread(runs, max(min(_MOST_ROWS, _MOST_CELLS // widest) // _RUN, 1)):
-        for row in rows_of(
-            Records.of(run.values)._replace(keys=run.keys, timestamps=run.watermarks)
-        ):
+    for run in spread(runs, max(wanted // _RUN, 1)):
+        records = Records.of(run.values)._replace(keys=run.keys, timestamps=run.watermarks)
+        for row in rows_of(records):
             at = row[RECORD]
             row[RECORD] = int(run.partitions[at]) << 48 | int(run.offsets[at])
             rows.append(row | {_LABEL: run.labels[at], _REQUEST: int(run.requests[at]) or None})
@@ -172,23 +168,21 @@ def profile(examples: list[Examples]) -> Fields:
 
 def canonical_text(value: Any) -> str:
     """Return a scalar as categories are compared: 7, 7.0 and "7" are one value."""
+    if isinstance(value, str) and value.isascii():
+        return value
     if isinstance(value, str):  # half a surrogate pair becomes U+FFFD
-        return (
-            value
-            if value.isascii()
-            else value.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
-        )
+        return value.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
     if isinstance(value, float):
         return canonical_number(repr(value)) or "inf"
     return str(value).lower()
 
 
 def groups_of(codes: Ints) -> list[Ints]:
-    """Return the rows of each code that several have. The code 0 makes no group."""
+    """Return the rows of each code that several have, the earliest first. 0 makes no group."""
     rows = np.flatnonzero(codes)
     rows = rows[np.argsort(codes[rows], kind="stable")]
     groups = np.split(rows, np.flatnonzero(np.diff(codes[rows])) + 1)
-    return [group for group in groups if len(group) > 1]
+    return sorted((group for group in groups if len(group) > 1), key=lambda group: group[0])
 
 
 def _number(text: str) -> int | float:
@@ -241,7 +235,7 @@ def _with_sole_objects(rows: list[Row]) -> list[Row]:
         row = dict(row)
         for path in wrappers:
             if type(row.get(path)) is Objects:
-                first = row.pop(path)[0]
+                first = row[path][0] if sizes[path, False] else row.pop(path)[0]
                 row |= {f"{path}[0]{name.removeprefix(path)}": first[name] for name in first}
         return row
 

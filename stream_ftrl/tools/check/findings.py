@@ -45,7 +45,7 @@ class Learnt:
         recent = RecentExamples()
         watch = LeakWatch(settings, featurizer.names.field, recent)
         self.labels = LabelWatch(settings, recent)
-        self.leaks: dict[str, Leak] = {}
+        leaks: list[Leak] = []
         self.malformed = Counter[str]()
         """How many were left out for their features, by cause."""
         self.size = 0
@@ -55,12 +55,14 @@ class Learnt:
             featurizer.count(batch)
             recent.add(batch.rows)
             self.labels.keep(batch.examples.values)
-            self.leaks |= {leak.name: leak for leak in watch.leaks() if leak.sure}
+            if recent.seen // _BATCH > self.size // _BATCH:
+                leaks += watch.leaks()
             self.malformed += _causes(settings, batch.rejected.values, batch.parse_errors)
             self.size += batch.examples.size
             self.clicks += int(batch.examples.labels.sum())
             is_given = ~np.isin(batch.features.keys, absences)
             present.update(np.unique(batch.features.fields[is_given]).tolist())
+        self.leaks = {leak.name: leak for leak in leaks + watch.leaks() if leak.sure}
         listed = featurizer.spec.listed if self.size else ()
         self.absent = [name for name in listed if field_id(name) not in present]
         self.problems = [leak.problem for leak in self.leaks.values()]

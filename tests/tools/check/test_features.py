@@ -90,7 +90,7 @@ def test_odd_values_and_names_are_read_as_the_hasher_reads_them(run):
     heads = [{"impression_id": f"i{n}", "timestamp": START + 900 * n} for n in range(900)]
     odd = [
         {"$os": n % 3, "*": n % 4, "huge": 10**400 + n % 20, "price": f"{n * n % 997}.5"}
-        | {"geo": {"city": n % 7} if n % 9 else "unknown", "request": f"req {n}"}
+        | {"geo": {"city": n % 5} if n % 9 else "unknown", "request": f"req {n}"}
         for n in range(900)
     ]
     drafted = run(

@@ -85,6 +85,18 @@ def test_an_array_that_clicks_echo_is_no_slate(run):
     assert "each" not in run(shown, clicked, draft=True)["impressions"]
 
 
+def test_a_slate_that_seldom_has_a_second_item_is_one(run):
+    rng, shown, clicked = random.Random(2), [], []
+    for n in range(3000):
+        head = {"impression_id": f"r{n}", "timestamp": T + 900 * n}
+        items = [{"ref": f"s{k}", "topic": k % 3} for k in rng.sample(range(40), 1 + (n % 30 == 0))]
+        shown.append(head | {"items": items})
+        clicked += [head | {"ref": item["ref"]} for item in items if rng.random() < 0.2]
+    drafted = run(shown, clicked, draft=True)
+    assert drafted["impressions"]["each"] == "items"
+    assert {"items.ref", "items.topic"} <= drafted["features"].keys()
+
+
 def test_a_slate_whose_items_cannot_be_linked_is_a_doubt(run):
     rng, shown, clicked = random.Random(2), [], []
     for n in range(600):
