@@ -24,7 +24,7 @@ from stream_ftrl.sources.schemas.transcoder import Transcoder
 LOOK_BACK = 2 * HOUR
 _MOST = (100_000, 1_000_000, 300_000)  # records of each side
 _MOST_SHARED = 300_000
-_MOST_BYTES = 2**28  # of each side
+_MOST_BYTES = 2**26  # of each side
 _COMPARED = 5000
 
 

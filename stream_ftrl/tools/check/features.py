@@ -125,10 +125,11 @@ class _FieldReader:
         usable = {name: each for name, each in read.items() if isinstance(each, Reading)}
         self.notes += [f"{name!r} {each.doubt}." for name, each in usable.items() if each.doubt]
         entries = trials.choose(usable)
-        for name, entry in list(entries.items()):
-            if why := readings.why_never_seen_again(fields[name], entry, self._fields):
-                self.left_out[name] = why
-                del entries[name]
+        # A user may come back only after the sample's end.
+        others = {name: entry for name, entry in entries.items() if not is_user_id(fields[name])}
+        for name in trials.never_recurring(others):
+            self.left_out[name] = "has values that do not recur"
+            del entries[name]
         self._mark_positions(entries, fields)
         names = {fields[name]: name for name, entry in entries.items() if entry == CATEGORY}
         entries |= dots | self._listed

@@ -124,7 +124,7 @@ class Fields(dict[str, Field]):
             for position, item in enumerate(elements[:MAX_ITEMS]):
                 own = item if isinstance(item, dict) else {each: item}
                 items.append(context | own | {f"{each}.{POSITION}": position})
-            if len(items) > 2 * _MOST_ROWS:
+            if len(items) > _MOST_ROWS:
                 break
         return Fields(items)
 
@@ -133,14 +133,15 @@ def rows_of(records: Records) -> Iterator[Row]:
     """Yield a row for each record that is a JSON object, until there are enough."""
     cells = 0
     for number in range(min(records.size, _MOST_ROWS)):
+        text = records.values.item(number)
+        cells += text.count(b",") + text.count(b"{")
         with suppress(ValueError, RecursionError):
-            event = _DECODER.decode(records.values.item(number).decode())
+            event = _DECODER.decode(text.decode())
             if isinstance(event, dict):
                 row = {path: value for path, value in _cells(event, "") if path not in _OURS}
                 row |= {RECORD: number, TIMESTAMP: int(records.timestamps[number])}
                 if key := records.keys.item(number):
                     row[KEY] = key.decode(errors="replace")
-                cells += len(row)
                 yield row
         if cells >= _MOST_CELLS:
             return
@@ -154,8 +155,8 @@ def in_runs(examples: list[Examples], size: int) -> list[Examples]:
 def profile(examples: list[Examples]) -> Fields:
     """Return the fields of runs of examples from all over a sample."""
     runs = in_runs(examples, _RUN)
-    first = next(rows_of(Records.of(runs[0].values)), {}) if runs else {}
-    wanted = min(_MOST_ROWS, _MOST_CELLS // (len(first) + 1))
+    width = runs[0].values.item(0).count(b",") + 1 if runs else 1
+    wanted = min(_MOST_ROWS, _MOST_CELLS // width) // 2  # trials see the rest
     rows = []
     for run in spread(runs, max(wanted // _RUN, 1)):
         records = Records.of(run.values)._replace(keys=run.keys, timestamps=run.watermarks)

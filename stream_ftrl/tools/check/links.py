@@ -31,6 +31,7 @@ _ANCHORS = 5  # pairs that may start an id
 _PARTNERS = 20  # pairs that may complete it
 _MOST_PARTS = 3
 _ENOUGH_EVENTS = 30
+_FIRST = 300  # later events that are judged, if hardly any lies within the earlier ones' span
 _LEAST_SCORE = 0.02
 _SKEW = 5 * SECOND  # by which an event may seem to come before the one that it names
 
@@ -169,7 +170,7 @@ def _measure(earlier: Fields, later: Fields, rows: Ints, pairs: tuple[_Pair, ...
     named = np.append(rows, -1)[find(theirs, ours)]
     # Those after the sample's end name events beyond it, so only a wrong id could match them.
     within = later.times <= earlier.times.max()
-    judged = within if within.sum() >= _ENOUGH_EVENTS else np.ones_like(within)
+    judged = within if within.sum() >= _ENOUGH_EVENTS else np.arange(later.size) < _FIRST
     hits = np.flatnonzero(judged & (named >= 0))
     delays = later.times[hits] - earlier.times[named[hits]]
     if zone_offset(delays):  # the id is right, and `check` blames the times

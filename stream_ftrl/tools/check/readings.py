@@ -11,7 +11,6 @@ from stream_ftrl.batches import Bools
 from stream_ftrl.config.events import FeatureSettings
 from stream_ftrl.tools.check import roles
 from stream_ftrl.tools.check.fields import Field, Fields, Objects
-from stream_ftrl.tools.check.personal import is_user_id
 from stream_ftrl.tools.check.times import holds_times
 from stream_ftrl.tools.check.vocabulary import Word, ends_with, means, mentions, words
 
@@ -56,6 +55,8 @@ def read(field: Field, fields: Fields) -> Reading | str:
         return Reading(FeatureSettings(kind="list"))
     if len(field.texts) < 2 and field.presence > 0.98:
         return "has only one value"
+    if ends_with(field.name, Word.ID) and mentions(field.name, Word.SESSION):
+        return "holds ids that are gone before they can be learnt"
     if _is_weight(field, fields.labels):
         return _WEIGHTS
     rate = _rate_when_set(field, fields.labels)
@@ -63,23 +64,8 @@ def read(field: Field, fields: Fields) -> Reading | str:
     if rate > 0.99 or (is_often and ends_with(field.name, Word.OUTCOME)):
         return f"gives the label away: {rate:.0%} of the rows with some values of it are clicked"
     doubt = f"has values that are {rate:.0%} clicked. Delete it if it is known only after the click"
-    reading = _text(field, fields) if field.numbers is None else _numbers(field, field.numbers)
+    reading = _text(field) if field.numbers is None else _numbers(field, field.numbers)
     return reading._replace(doubt=doubt if is_often and rate > 0.8 else None)
-
-
-def why_never_seen_again(field: Field, entry: FeatureSettings, fields: Fields) -> str | None:
-    """Return why a field's weights would be of no use, if its values do not come back."""
-    if entry.kind == "number" or entry.separator or is_user_id(field):
-        return None  # a sample may be too short for a user to come back
-    if ends_with(field.name, Word.ID) and mentions(field.name, Word.SESSION):
-        return "holds ids that are gone before they can be learnt"
-    return None if _recurs(field, fields) else "has values that do not recur"
-
-
-def _recurs(field: Field, fields: Fields) -> bool:
-    """Return whether values come again. A slate's repeats of its context do not count."""
-    uses = np.unique((field.codes + fields.records)[field.codes != 0])
-    return len(field.texts) < 0.95 * (len(uses) if field.is_scalar else len(field.elements))
 
 
 def _is_weight(field: Field, labels: Bools) -> bool:
@@ -121,12 +107,12 @@ def _numbers(field: Field, numbers: NDArray[np.float64]) -> Reading:
     return Reading(_NUMBER, CATEGORY) if has_tail or is_amount else Reading(CATEGORY, _NUMBER)
 
 
-def _text(field: Field, fields: Fields) -> Reading:
+def _text(field: Field) -> Reading:
     """Read text as a category, or as a list if a character joins its pieces."""
     for separator in _SEPARATORS + _RARER_SEPARATORS:
         if _is_list(field.texts, separator):
             entry = FeatureSettings(kind="list", separator=separator)
-            is_likely = separator in _SEPARATORS or not _recurs(field, fields)
+            is_likely = separator in _SEPARATORS or len(field.texts) > 0.8 * len(field.values)
             return Reading(entry, CATEGORY) if is_likely else Reading(CATEGORY, entry)
     return Reading(CATEGORY)
 

@@ -4,6 +4,7 @@ The impressions that such events name look like the unclicked ones, and unlike t
 """
 
 from collections.abc import Iterator
+from functools import cache
 from itertools import islice
 from typing import Any, NamedTuple
 
@@ -33,18 +34,18 @@ class Rewards(NamedTuple):
 
 def find_rewards(settings: Settings, samples: Samples, shown: Fields, clicks: Fields) -> Rewards:
     """Return what tells true clicks from the other events, if there are such."""
-    everything = Trials(settings, examples_of(settings, samples))
-    is_each_reported = everything.labels.mean() > _NEARLY_ALL
+    is_each_reported = shown.labels.mean() > _NEARLY_ALL
     taken = {*settings.clicks.where, *settings.clicks.id_parts}
-    own = [field for path, field in clicks.items() if path not in taken and path not in shown]
+    own = [f for path, f in clicks.items() if path not in taken and not _is_copy(f, shown)]
     own.sort(key=lambda field: not means(field.name, Word.REWARD))
     conditions = list(islice(_conditions(own), _MOST_TRIED))
     is_sole = is_each_reported and sum(is_zero for *_, is_zero in conditions) == 1
+    everything = cache(lambda: Trials(settings, examples_of(settings, samples)))
     for field, test, is_zero in conditions:
         where = {field.path: test}
         narrowed = with_changes(settings, [{}, {"where": settings.clicks.where | where}])
         clicked = Trials(narrowed, examples_of(narrowed, samples)).labels
-        like_clicked, like_unclicked = everything.resemblance(clicked)
+        like_clicked, like_unclicked = everything().resemblance(clicked)
         is_named = is_zero and means(field.name, Word.REWARD)
         is_shown = (like_unclicked or is_sole) and not like_clicked
         if (is_zero and is_shown) or (is_named and (like_unclicked or is_each_reported)):
@@ -53,6 +54,14 @@ def find_rewards(settings: Settings, samples: Samples, shown: Fields, clicks: Fi
             return Rewards(doubt=f"whether only the events with {where} are clicks: {_REMEDY}")
     doubt = f"which events are clicks, since nearly every impression has one: {_REMEDY}"
     return Rewards(doubt=doubt if is_each_reported else None)
+
+
+def _is_copy(field: Field, shown: Fields) -> bool:
+    """Return whether the clicks only repeat a field of the impressions."""
+    namesakes = (other for other in shown.values() if other.name == field.name)
+    return any(
+        len(field.distinct & other.distinct) > len(field.distinct) / 2 for other in namesakes
+    )
 
 
 def _conditions(fields: list[Field]) -> Iterator[tuple[Field, Any, bool]]:

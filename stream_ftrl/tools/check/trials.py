@@ -49,6 +49,18 @@ class Trials:
                 entries[name] = rival
         return entries
 
+    def never_recurring(self, entries: Entries) -> list[str]:
+        """Return the categories and lists whose values hardly come again in another record."""
+        only = _by_field(self._hashed(entries))
+        records = np.concatenate([each.offsets << 16 | each.partitions for each in self._examples])
+        found = []
+        for name in (name for name, entry in entries.items() if entry.kind != "number"):
+            starts, keys, *_ = only(name).features
+            uses = keys + np.repeat(records, np.diff(starts)).view(np.uint64)
+            if len(np.unique(keys)) >= 0.95 * len(np.unique(uses)):
+                found.append(name)
+        return found
+
     def is_history_harmless(self, entries: Entries, marked: Entries) -> bool:
         """Return whether the sample shows that these entries with history do no harm."""
         if self.labels.sum() < _FEWEST_CLICKS:

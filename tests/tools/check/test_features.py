@@ -113,6 +113,11 @@ def test_a_table_keeps_the_features_that_are_listed(rng):
     )
 
 
+def test_an_id_of_a_large_catalogue_is_judged_by_the_whole_sample(rng, monkeypatch):
+    monkeypatch.setattr("stream_ftrl.tools.check.fields._MOST_ROWS", 1000)
+    assert "q" in stream_ftrl.draft(log(rng, q=rng.integers(0, 30_000, SIZE)))["features"]
+
+
 def test_a_user_who_has_not_come_back_yet_is_kept(rng):
     drafted = stream_ftrl.draft(log(rng, user_id=[f"u{n}" for n in range(SIZE)]))
     assert "user_id" in drafted["features"]

@@ -79,7 +79,7 @@ def test_a_draft_fits_the_table_and_live_events(tmp_path, capsys, name):
 
 
 def test_the_whole_sample_decides(tmp_path, capsys, monkeypatch):
-    monkeypatch.setattr("stream_ftrl.tools.check.fields._MOST_ROWS", 1000)
+    monkeypatch.setattr("stream_ftrl.tools.check.fields._MOST_ROWS", 2000)
     draw = random.Random(1)
     rows = [
         {
