@@ -75,8 +75,7 @@ def _draft_events(given: Settings, samples: Samples, notes: list[str]) -> Draft:
     is_given = "where" in given.clicks.model_fields_set
     are_all_clicks = is_given and not given.clicks.where
     if shape.funnel and features.fields and not (doubts or are_all_clicks):
-        clicks = shape.funnel.clicked.fields
-        where, doubt = find_rewards(features.settings, shape.samples, features.fields, clicks)
+        where, doubt = find_rewards(features.settings, shape.samples, features.fields, shape.funnel)
         doubts = [doubt] if doubt and not is_given else []
         if where:
             notes.append(f"Only events with {where} are clicks. The others stand for no click.")

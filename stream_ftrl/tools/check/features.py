@@ -27,6 +27,8 @@ _HISTORY = "`history` needs fresh versions. Take it out if weights are served fo
 
 
 class FeatureDraft(NamedTuple):
+    """Settings with drafted features, and the fields and notes behind them."""
+
     settings: Settings
     fields: Fields
     notes: list[str]
@@ -70,7 +72,7 @@ def _paths(settings: Settings, fields: Fields, has_listed: bool) -> dict[str, st
         path = WHOLE_EVENT
     return {
         "features": path,
-        "logged_prediction": events.logged_prediction or roles.prediction(fields),
+        "logged_prediction": events.logged_prediction or roles.find_prediction(fields),
     }
 
 

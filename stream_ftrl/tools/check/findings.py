@@ -73,6 +73,8 @@ class Learnt:
 
 
 class Findings(NamedTuple):
+    """What the decoder, the join and the hasher make of a sample."""
+
     sides: list[Decoded]
     malformed: list[Counter[str]]
     """For each side: how many events cannot be read, by cause."""

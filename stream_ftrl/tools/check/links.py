@@ -37,9 +37,12 @@ _SKEW = 5 * SECOND  # by which an event may seem to come before the one that it 
 
 
 class Link(NamedTuple):
+    """An id, with how well it links the later events to the earlier ones."""
+
     each: str | None
     """The array whose elements are named."""
     pairs: tuple[_Pair, ...]
+    earlier: Fields
     named: Ints
     """For each later event: the row of the earlier one that it names, or -1."""
     containment: float
@@ -182,6 +185,7 @@ def _measure(earlier: Fields, later: Fields, rows: Ints, pairs: tuple[_Pair, ...
     return Link(
         each=None,
         pairs=pairs,
+        earlier=earlier,
         named=named,
         containment=len(hits) / judged.sum(),
         uniqueness=len(np.unique(ours)) / max(len(ours), 1),

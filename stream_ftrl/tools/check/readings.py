@@ -28,6 +28,8 @@ _WEIGHTS = (
 
 
 class Reading(NamedTuple):
+    """An entry of `features` for a field."""
+
     entry: FeatureSettings
     rival: FeatureSettings | None = None
     """Another entry that the values allow. It takes a trial to choose it."""

@@ -14,6 +14,8 @@ from stream_ftrl.config.settings import Settings
 from stream_ftrl.join.rehearsal import examples_of
 from stream_ftrl.sources.samples import Samples
 from stream_ftrl.tools.check.fields import Field, Fields
+from stream_ftrl.tools.check.links import Link
+from stream_ftrl.tools.check.search import Funnel
 from stream_ftrl.tools.check.shape import with_changes
 from stream_ftrl.tools.check.trials import Trials
 from stream_ftrl.tools.check.vocabulary import Word, means
@@ -27,18 +29,21 @@ _REMEDY = "set clicks.where, to {} if all are"
 
 
 class Rewards(NamedTuple):
+    """What was found among the clicks."""
+
     where: dict[str, Any] = {}  # noqa: RUF012
     """The condition that leaves only clicks."""
     doubt: str | None = None
 
 
-def find_rewards(settings: Settings, samples: Samples, shown: Fields, clicks: Fields) -> Rewards:
+def find_rewards(settings: Settings, samples: Samples, shown: Fields, funnel: Funnel) -> Rewards:
     """Return what tells true clicks from the other events, if there are such."""
     is_each_reported = shown.labels.mean() > _NEARLY_ALL
     taken = {*settings.clicks.where, *settings.clicks.id_parts}
-    own = [f for path, f in clicks.items() if path not in taken and not _is_copy(f, shown)]
+    own = [field for path, field in funnel.clicked.timed(None).items() if path not in taken]
     own.sort(key=lambda field: not means(field.name, Word.REWARD))
-    conditions = list(islice(_conditions(own), _MOST_TRIED))
+    free = (each for each in _conditions(own) if not _follows_impression(each[0], funnel.link))
+    conditions = list(islice(free, _MOST_TRIED))
     is_sole = is_each_reported and sum(is_zero for *_, is_zero in conditions) == 1
     everything = cache(lambda: Trials(settings, examples_of(settings, samples)))
     for field, test, is_zero in conditions:
@@ -56,12 +61,15 @@ def find_rewards(settings: Settings, samples: Samples, shown: Fields, clicks: Fi
     return Rewards(doubt=doubt if is_each_reported else None)
 
 
-def _is_copy(field: Field, shown: Fields) -> bool:
-    """Return whether the clicks only repeat a field of the impressions."""
-    namesakes = (other for other in shown.values() if other.name == field.name)
-    return any(
-        len(field.distinct & other.distinct) > len(field.distinct) / 2 for other in namesakes
-    )
+def _follows_impression(field: Field, link: Link) -> bool:
+    """Return whether a field of the impressions decides one of the clicks, as if it were copied."""
+    rows = np.flatnonzero(link.named >= 0)
+    for other in link.earlier.values() if len(set(field.cell_texts)) > 1 else ():
+        causes = other.codes[link.named[rows]].tolist()
+        pairs = set(zip(causes, field.codes[rows].tolist(), strict=True))
+        if len(pairs) <= 1.02 * len(set(causes)) < len(rows) / 3:
+            return True
+    return False
 
 
 def _conditions(fields: list[Field]) -> Iterator[tuple[Field, Any, bool]]:

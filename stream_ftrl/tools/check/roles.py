@@ -40,7 +40,8 @@ def is_prediction(field: Field) -> bool:
     )
 
 
-def prediction(fields: Fields) -> str | None:
+def find_prediction(fields: Fields) -> str | None:
+    """Return the path of the logged prediction, if there is one."""
     return next(
         (path for path, field in fields.items() if is_prediction(field) and path[0] != "$"), None
     )

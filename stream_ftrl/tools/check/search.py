@@ -32,6 +32,8 @@ _REMEDY = "set only_if.where and only_if.id, or `only_if: null` if every impress
 
 
 class Funnel(NamedTuple):
+    """Kinds of event in their roles, with the links between them."""
+
     shown: Kind
     clicked: Kind
     link: Link

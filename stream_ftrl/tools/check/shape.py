@@ -17,6 +17,8 @@ from stream_ftrl.tools.check.vocabulary import Word
 
 
 class Shape(NamedTuple):
+    """The settings under which a sample joins, and what is in doubt about them."""
+
     settings: Settings
     samples: Samples
     """With a third side, if one was found in the source of another."""

@@ -32,6 +32,8 @@ _PRINTED = re.compile(r"\[.*\]|\{[^:]*\}", re.DOTALL)
 
 
 class TableSample(NamedTuple):
+    """Rows of a table, as they are stored and as examples."""
+
     table: Table
     label: str
     settings: Settings
