@@ -67,9 +67,10 @@ def _paths(settings: Settings, fields: Fields, has_listed: bool) -> dict[str, st
     events = settings.impressions
     path = events.features if has_listed else roles.features_path(fields, events)
     outside = (field for own, field in fields.items() if not own.startswith(prefix_of(path)))
+    ids = (field for field in outside if ends_with(field.name, Word.ID))
     is_free = not (has_listed or "features" in events.model_fields_set)
-    if is_free and any(is_user_id(field) or means(field.name, *roles.ITEMS) for field in outside):
-        path = WHOLE_EVENT
+    if is_free and any(is_user_id(field) or means(field.name, *roles.ITEMS) for field in ids):
+        path = WHOLE_EVENT  # the user's and the item's ids are too good to lose
     return {
         "features": path,
         "logged_prediction": events.logged_prediction or roles.find_prediction(fields),

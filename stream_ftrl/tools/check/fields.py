@@ -147,14 +147,9 @@ def rows_of(records: Records) -> Iterator[Row]:
             return
 
 
-def in_runs(examples: list[Examples], size: int) -> list[Examples]:
-    """Return the examples in batches of at most this size."""
-    return [each.take(slice(n, n + size)) for each in examples for n in range(0, each.size, size)]
-
-
 def profile(examples: list[Examples]) -> Fields:
     """Return the fields of runs of examples from all over a sample."""
-    runs = in_runs(examples, _RUN)
+    runs = [each.take(slice(n, n + _RUN)) for each in examples for n in range(0, each.size, _RUN)]
     width = runs[0].values.item(0).count(b",") + 1 if runs else 1
     wanted = min(_MOST_ROWS, _MOST_CELLS // width) // 2  # trials see the rest
     rows = []

@@ -22,7 +22,6 @@ from stream_ftrl.join.timing import NOUNS, Disorder, Matching, match, measure_di
 from stream_ftrl.metrics.outcomes import JoinStats
 from stream_ftrl.metrics.recent import RecentExamples
 from stream_ftrl.sources.samples import Samples
-from stream_ftrl.tools.check.fields import in_runs
 from stream_ftrl.trainer.featurizer import Featurizer
 from stream_ftrl.trainer.leaks import Leak, LeakWatch
 
@@ -44,19 +43,23 @@ class Learnt:
         absences = np.array(list(featurizer.absences.values()), np.uint64)
         recent = RecentExamples()
         watch = LeakWatch(settings, featurizer.names.field, recent)
-        self.labels = LabelWatch(settings, recent)
+        # Whole batches keep more of the sample in view, so its start shows the usual labels.
+        whole = RecentExamples()
+        self.labels = LabelWatch(settings, whole)
         leaks: list[Leak] = []
         self.malformed = Counter[str]()
         """How many were left out for their features, by cause."""
         self.size = 0
         self.clicks = 0
         present = set[int]()
-        for batch in map(featurizer.hash, in_runs(examples, _BATCH)):
+        for batch in map(featurizer.hash, examples):
             featurizer.count(batch)
-            recent.add(batch.rows)
+            whole.add(batch.rows)
             self.labels.keep(batch.examples.values)
-            if recent.seen // _BATCH > self.size // _BATCH:
-                leaks += watch.leaks()
+            for start in range(0, batch.rows.size, _BATCH):
+                looks = recent.seen // _BATCH
+                recent.add(batch.rows.between(start, start + _BATCH))
+                leaks += watch.leaks() if recent.seen // _BATCH > looks else []
             self.malformed += _causes(settings, batch.rejected.values, batch.parse_errors)
             self.size += batch.examples.size
             self.clicks += int(batch.examples.labels.sum())
