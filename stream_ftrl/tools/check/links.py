@@ -47,8 +47,6 @@ class Link(NamedTuple):
     """For each later event: the row of the earlier one that it names, or -1."""
     containment: float
     uniqueness: float
-    spread: float
-    """The share of the earlier events that are named."""
     score: float
     """The containment, in which events that come late or too early count for less."""
     delay: float
@@ -70,6 +68,11 @@ class Link(NamedTuple):
     def reach(self) -> int:
         """How many earlier events are named."""
         return len(np.unique(self.named[self.named >= 0]))
+
+    @property
+    def spread(self) -> float:
+        """The share of the earlier events that are named."""
+        return self.reach / self.earlier.size
 
 
 def find_link(
@@ -125,12 +128,13 @@ def _links(one: Kind, other: Kind, each: str | None) -> Iterator[Link]:
     partners.sort(key=lambda p: (_is_in(each, p[0]), common[p] / len(p[1].distinct)), reverse=True)
     for anchor in anchors[:_ANCHORS]:
         link = _completed(earlier, later, anchor, partners[:_PARTNERS])
-        if link.score > _LEAST_SCORE and (not each or _names_items(link, earlier, each)):
+        if link.score > _LEAST_SCORE and (not each or _names_items(link, each)):
             yield link._replace(each=each)
 
 
-def _names_items(link: Link, items: Fields, each: str) -> bool:
+def _names_items(link: Link, each: str) -> bool:
     """Return whether the later events choose among an array's elements, and not just echo one."""
+    items = link.earlier
     chosen = [later for earlier, later in link.pairs if _is_in(each, earlier)]
     places = items[f"{each}.{POSITION}"].codes[link.named[link.named >= 0]]
     context = [field for field in items.values() if not _is_in(each, field)]
@@ -189,7 +193,6 @@ def _measure(earlier: Fields, later: Fields, rows: Ints, pairs: tuple[_Pair, ...
         named=named,
         containment=len(hits) / judged.sum(),
         uniqueness=len(np.unique(ours)) / max(len(ours), 1),
-        spread=len(np.unique(named[named >= 0])) / earlier.size,
         score=is_varied * worth.sum() / judged.sum(),
         delay=float(np.median(delays)) if len(hits) else 0,
     )
@@ -212,7 +215,7 @@ def _is_in(each: str | None, field: Field) -> bool:
 
 
 def _may_pair(pair: _Pair) -> bool:
-    """Return False for a slate's position and a small number that would match it by chance."""
+    """Return whether two fields may pair up. Any small number matches a position by chance."""
     ours, theirs = pair
     if not ours.path.endswith(POSITION):
         return True

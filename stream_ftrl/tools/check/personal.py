@@ -110,7 +110,7 @@ def _is_thing(field: Field) -> bool:
 
 
 def _is_ip(text: str) -> bool:
-    """Also with a port or a mask, or at the head of a list of proxies."""
+    """Return whether a text is an IP address, perhaps with a port, a mask or more proxies."""
     host = re.sub(r"^\[(.*)\](:\d+)?$|^([\d.]+):\d+$", r"\1\3", re.split(r"[,/ ]", text)[0])
     try:
         address = ipaddress.ip_address(host)

@@ -24,7 +24,7 @@ _MOST_TRIED = 5
 _FEW_VALUES = 4
 _LEAST_SHARE = 0.02  # of the events
 _NEARLY_ALL = 0.95
-_NO = {"0", "false", "no", None}
+_NO = {"0", "false", "no"}
 _REMEDY = "set clicks.where, to {} if all are"
 
 

@@ -77,7 +77,7 @@ def find_request(fields: Fields, favourite: str) -> str | None:
 
 
 def slates_of(fields: Fields, events: ImpressionSettings) -> list[Ints]:
-    """Return the rows of the first slates: which share a record or a request."""
+    """Return the rows of each of the first slates, which share a record or a request."""
     request = fields.get(events.request_id or "", fields.request)
     return groups_of(fields.records + 1 if events.each else request.codes)[:_JUDGED]
 

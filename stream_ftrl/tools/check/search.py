@@ -49,18 +49,13 @@ class Funnel(NamedTuple):
         """The link that starts from the impressions."""
         return self.confirmation or self.link
 
-    @property
-    def size(self) -> int:
-        """How many impressions it has."""
-        return self.shown.timed(self.first.each).size
-
 
 # What makes one funnel of the same clicks better than another, from the weightiest on. Each has the
 # share by which a funnel may fall short of the best, and still be judged by the next.
 _MERITS: list[tuple[Callable[[Funnel], float], float]] = [
     (lambda f: f.link.containment, 0.3),
     (lambda f: max(map(_shown_merit, (f.shown, f.confirming))), 0),
-    (lambda f: f.size, 0.2),  # a page's items, and not the page
+    (lambda f: f.first.earlier.size, 0.2),  # a page's items, and not the page
     (lambda f: f.shown.richness(f.first.each), 0),  # what has the features, and not its notice
     (lambda f: f.confirming is not None, 0),
     (lambda f: f.coverage, 0.1),
@@ -252,7 +247,7 @@ class Search:
             return
         clicks = funnel.clicked.timed(None)
         ids = funnel.link.pairs[0][1].codes
-        shown = funnel.shown.timed(funnel.first.each)
+        shown = funnel.first.earlier
         for field in (clicks[each.path] for each in funnel.clicked.types() if each.path in clicks):
             kinds = [rows for rows in groups_of(field.codes) if len(rows) >= FEWEST_EVENTS]
             named = [set(funnel.link.named[rows].tolist()) - {-1} for rows in kinds[:_FEW_KINDS]]
@@ -329,7 +324,7 @@ def _leading(
 
 
 def _is_better_cut(one: Funnel, other: Funnel) -> bool:
-    """Compare two funnels, if one's impressions are a part of the other's.
+    """Return whether one funnel beats another whose impressions are a part of its own, or more.
 
     The part is better if it has all the clicks, and the rest would have had some by chance.
     """

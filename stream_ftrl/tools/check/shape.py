@@ -77,7 +77,7 @@ def with_changes(settings: Settings, changes: list[dict[str, Any]]) -> Settings:
 
 
 def _where_and_time(kinds: list[Kind]) -> tuple[list[dict[str, Any]], list[str]]:
-    """Return these settings for each side's kind, and the doubts about its time."""
+    """Return each side's `where` and time as its kind has them, and the doubts about the times."""
     changes = []
     doubts = []
     for side, kind in zip(Side, kinds, strict=False):
