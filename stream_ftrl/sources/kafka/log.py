@@ -12,7 +12,7 @@ from typing import Self
 from confluent_kafka import KafkaError, KafkaException, TopicPartition
 
 from stream_ftrl.batches import LogEntry
-from stream_ftrl.errors import UnreachableError
+from stream_ftrl.errors import StreamFtrlError, UnreachableError
 from stream_ftrl.sources.kafka.client import Properties, consumer
 from stream_ftrl.sources.kafka.failures import attempts, explain, is_moving, is_outage, is_passing
 
@@ -75,7 +75,7 @@ class TopicLog:
         position = max(start, 0)
         try:
             while position < stop:
-                entry, position = self._next(position)
+                entry, position = self._next(position, stop)
                 if entry and entry.offset < stop:
                     yield entry
         finally:
@@ -105,9 +105,14 @@ class TopicLog:
             raise KafkaException(KafkaError(KafkaError._TIMED_OUT))
         return offsets
 
-    def _next(self, position: int) -> tuple[LogEntry | None, int]:
-        """Return the next entry from `position` on, if there is one, and where to go on."""
-        for _ in attempts(pause=0, timeout=self._timeout, stop=self._closed):
+    def _next(self, position: int, stop: int) -> tuple[LogEntry | None, int]:
+        """Return the next entry from `position` on, if there is one, and where to go on.
+
+        Raises if the log no longer reaches `stop`, as when its topic is deleted during a read.
+        """
+        for attempt in attempts(pause=0, timeout=self._timeout, stop=self._closed):
+            if attempt and self.bounds()[1] < stop:
+                raise self._lost()
             with self._lock:
                 if self._closed.is_set():  # while this thread waited for the lock
                     break
@@ -119,16 +124,18 @@ class TopicLog:
                     continue
                 error = message.error()
                 offset = message.offset() or 0
-                if error is None:
-                    self._position = offset + 1
-                    entry = LogEntry(offset, message.key() or b"", message.value())
-                    return (entry if offset >= position else None), offset + 1
-                # Only this event steps over the markers and aborted records that a log can end in.
-                if error.code() == KafkaError._PARTITION_EOF:
+                if error and error.code() != KafkaError._PARTITION_EOF:
+                    if not is_passing(error):
+                        raise explain(error, self.topic, "Read")
+                    continue
+                if offset < position:  # the consumer found no such offset, and began again
+                    raise self._lost()
+                # Only the end's event steps over the markers and aborted records before it.
+                if error:
                     self._position = offset
                     return None, offset
-                if not is_passing(error):
-                    raise explain(error, self.topic, "Read")
+                self._position = offset + 1
+                return LogEntry(offset, message.key() or b"", message.value()), offset + 1
         raise self._unreachable()
 
     def _stop_fetching(self) -> None:
@@ -136,6 +143,9 @@ class TopicLog:
             if self._position is not None:
                 self._position = None
                 self._consumer.unassign()
+
+    def _lost(self) -> StreamFtrlError:
+        return StreamFtrlError(f"the topic {self.topic} has lost what was written to it.")
 
     def _unreachable(self) -> UnreachableError:
         """Return the error for a wait that ended without an answer."""

@@ -21,7 +21,7 @@ from typing import Self, TypeVar
 
 from confluent_kafka import KafkaError, KafkaException, Message, Producer, TopicPartition
 
-from stream_ftrl.errors import FencedError, StreamFtrlError, UnreachableError
+from stream_ftrl.errors import FencedError, UnreachableError
 from stream_ftrl.sources.kafka.client import Properties, consumer, transactional_producer
 from stream_ftrl.sources.kafka.failures import attempts, explain, is_moving, is_outage, is_refusal
 from stream_ftrl.sources.kafka.log import CALL_SECONDS, TopicLog
@@ -300,6 +300,3 @@ class _WrittenLog(TopicLog):
             if end > written:
                 return first, end
         raise self._lost()
-
-    def _lost(self) -> StreamFtrlError:
-        return StreamFtrlError(f"the topic {self.topic} has lost what was written to it.")
