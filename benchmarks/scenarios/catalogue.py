@@ -263,6 +263,12 @@ BROKEN = [
         cause=UNMATCHED,
         broken_since=2 * HOUR,
     ),
+    Uneven(
+        "all-mangled-midway",
+        faults=[mangle_ids(clicks(since=2 * HOUR))],
+        cause=UNMATCHED,
+        broken_since=2 * HOUR,
+    ),
     World(
         "third-mangled",
         faults=[mangle_ids(clicks(share=1 / 3))],

@@ -21,7 +21,9 @@ def wall_time() -> int:
 
 
 def parse_time(text: str, now: int) -> int:
-    """Return the epoch milliseconds of an ISO 8601 time, or of an age such as `3d` before `now`."""
+    """Return the epoch milliseconds of an ISO 8601 time, of an age such as `3d`, or of `now`."""
+    if text == "now":
+        return now
     try:
         if text[-1:] in "dhms":
             return now - parse_duration(text)

@@ -1,13 +1,17 @@
-"""Warns when the join discards much, and refuses a pass that has learnt nothing.
+"""Tells when the join discards much, and refuses a pass that has learnt nothing.
 
-Both look only at `JoinStats`. Whether the labels that are learnt can be trusted is for `trust`.
+All look only at `JoinStats`. Whether the labels that are learnt can be trusted is for `trust`.
 """
 
 import logging
+from collections import deque
 
+from stream_ftrl.clock import Clock, Timer
+from stream_ftrl.config.base import MINUTE
 from stream_ftrl.errors import StreamFtrlError
+from stream_ftrl.metrics.causes import Cause
 from stream_ftrl.metrics.chance import BEYOND_CHANCE
-from stream_ftrl.metrics.outcomes import JoinStats
+from stream_ftrl.metrics.outcomes import JoinStats, Problem
 
 log = logging.getLogger(__name__)
 
@@ -16,6 +20,7 @@ _MUCH = 0.05  # of the recent impressions: a warning is given if more have one b
 # events has few clicks, so it takes longer to say that there are none.
 _SAMPLE = 2000
 _LONG_SAMPLE = 20_000
+_RECENT = 30 * MINUTE
 
 _CAUSES = {
     "skipped": "Their clicks or confirmations seem to be lost, or cut off by the end of the input, "
@@ -34,11 +39,11 @@ _NO_IMPRESSION = (
     "`stream-ftrl check` shows what the input holds."
 )
 _NONE_CONFIRMED = (
-    "none of %s impressions is confirmed, so nothing is learnt. Check that the events of only_if "
+    "none of {:,} impressions is confirmed, so nothing is learnt. Check that the events of only_if "
     "arrive and pass its `where`, and that only_if.id and impressions.id name the same thing."
 )
 _LOST_CONFIRMATIONS = (
-    "%s impressions that were clicked are unconfirmed, and are not learnt. Their "
+    "{:,} of {:,} impressions that were clicked are unconfirmed, and are not learnt. Their "
     "confirmations are lost, or come after only_if.window. `stream-ftrl check` shows the delays."
 )
 
@@ -64,7 +69,8 @@ class Diagnosis:
                 self._say(side, _ALL_FILTERED, side, side)
         if final and not any(stats.impressions.values()):
             self._say("no impression", _NO_IMPRESSION)
-        self._review_confirmations(stats)
+        if lost := _lost_confirmations(stats, self._origin):
+            self._say("confirmations", "%s", lost)
 
     def _review_outcomes(self, shown: dict[str, int]) -> None:
         """Warn if many of a sample of impressions are discarded."""
@@ -74,25 +80,51 @@ class Diagnosis:
                 counts = f"{shown[outcome]:,} of {total:,}"
                 self._say(outcome, "%s recent impressions are %s. %s", counts, outcome, cause)
 
-    def _review_confirmations(self, stats: JoinStats) -> None:
-        """Warn if no impression is confirmed, or many clicked ones are not.
-
-        Most bids are never shown, so a low share of confirmed impressions alone is normal.
-        """
-        shown = _since(stats.impressions, self._origin.impressions)
-        confirmed = shown["positive"] + shown["negative"] + shown["sampled_out"]
-        if shown["unconfirmed"] >= _LONG_SAMPLE and not confirmed:
-            self._say("none confirmed", _NONE_CONFIRMED, f"{shown['unconfirmed']:,}")
-        lost = stats.clicked_unconfirmed - self._origin.clicked_unconfirmed
-        clicked = lost + shown["positive"]
-        if lost > max(_MUCH * clicked, BEYOND_CHANCE):
-            self._say("lost confirmations", _LOST_CONFIRMATIONS, f"{lost:,} of {clicked:,}")
-
     def _say(self, kind: str, message: str, *details: str) -> None:
         """Log a warning, unless one of its kind has been."""
         if kind not in self._said:
             self._said.add(kind)
             log.warning(message, *details)
+
+
+class RecentLosses:
+    """Tells what a live join has lately left out, for want of clicks or confirmations."""
+
+    def __init__(self, origin: JoinStats, clock: Clock) -> None:
+        self._clock = clock
+        self._timer = Timer(MINUTE, clock)
+        self._earlier = deque([(clock.now(), origin)])
+        """The counts of each recent minute, and the last from before those."""
+
+    def problem(self, stats: JoinStats) -> Problem | None:
+        """Take the newest counts, and return what was lost in the time before them."""
+        now = self._clock.now()
+        if self._timer.due():
+            self._earlier.append((now, stats))
+        while len(self._earlier) > 2 and self._earlier[1][0] <= now - _RECENT:
+            self._earlier.popleft()
+        _, before = self._earlier[0]
+        if lost := _lost_confirmations(stats, before):
+            return Problem(Cause.CONFIRMATIONS_LOST, lost)
+        if skipped := stats.impressions["skipped"] - before.impressions["skipped"]:
+            return Problem(Cause.OUTAGE, f"{skipped:,} recent impressions are skipped")
+        return None
+
+
+def _lost_confirmations(stats: JoinStats, before: JoinStats) -> str | None:
+    """Return a message if no impression was confirmed since, or many clicked ones were not.
+
+    Most bids are never shown, so a low share of confirmed impressions alone is normal.
+    """
+    shown = _since(stats.impressions, before.impressions)
+    confirmed = shown["positive"] + shown["negative"] + shown["sampled_out"]
+    if shown["unconfirmed"] >= _LONG_SAMPLE and not confirmed:
+        return _NONE_CONFIRMED.format(shown["unconfirmed"])
+    lost = stats.clicked_unconfirmed - before.clicked_unconfirmed
+    clicked = lost + shown["positive"]
+    if lost > max(_MUCH * clicked, BEYOND_CHANCE):
+        return _LOST_CONFIRMATIONS.format(lost, clicked)
+    return None
 
 
 def _since(now: dict[str, int], before: dict[str, int]) -> dict[str, int]:
@@ -104,7 +136,7 @@ def refuse_nothing_learnt(stats: JoinStats, from_files: bool) -> None:
     """Raise if a pass has discarded every impression that it has judged, or has found no click."""
     shown = {outcome: count for outcome, count in stats.impressions.items() if count}
     if "unconfirmed" in shown and not stats.confirmations["matched"]:
-        raise StreamFtrlError(_NONE_CONFIRMED % f"{shown['unconfirmed']:,}")
+        raise StreamFtrlError(_NONE_CONFIRMED.format(shown["unconfirmed"]))
     unclicked = shown.get("negative", 0) + shown.get("sampled_out", 0)
     if unclicked >= _SAMPLE and "positive" not in shown:
         raise StreamFtrlError(

@@ -68,11 +68,14 @@ class Follower:
     def describe(self, status: Status) -> Status:
         """Return the status with this feed's phase, delay and lag."""
         phase = self._phase()
-        if phase is Phase.HOLDING and status.phase is not phase:
-            log.warning("waiting for %s", self.feed.blocked_at())
+        waiting_for = self.feed.blocked_at() if phase is Phase.HOLDING else ""
+        if waiting_for and status.phase is not phase:
+            log.warning("waiting for %s", waiting_for)
         return replace(
             status,
             phase=phase,
+            waiting_for=waiting_for,
+            is_behind=self.is_behind,
             delay_seconds=None if self._watermark == NEVER else self._delay() / SECOND,
             lag={each.name: each.source.lag for each in self.feed.inputs},
             retention_headroom_seconds=self._retention_headroom(),

@@ -20,6 +20,7 @@ from stream_ftrl.config.settings import Settings
 from stream_ftrl.join.audit import Evidence, Fates
 from stream_ftrl.join.parts import Part
 from stream_ftrl.join.zones import zone_offset
+from stream_ftrl.metrics.causes import Cause
 from stream_ftrl.metrics.chance import BEYOND_CHANCE, falls_short
 from stream_ftrl.metrics.outcomes import Counts, Problem
 
@@ -178,7 +179,8 @@ def _a_part_lacks_the_unmatched(case: Case) -> str | None:
             if part.is_sure:
                 return (
                     f"{window.counts.unmatched:,.0f} recent clicks found no impression, and the "
-                    f"impressions with {part.name()} lack about as many. {_remedy(case)}"
+                    f"impressions with {part.name()} lack about as many. "
+                    + _why_unmatched(case).detail
                 )
     return None
 
@@ -202,7 +204,7 @@ def _all_traffic_lacks_the_unmatched(case: Case) -> str | None:
             return (
                 f"the share of clicks that find their impression has fallen from "
                 f"{usual.coverage:.0%} to {counts.coverage:.0%}, and the click rate with it. "
-                f"{_remedy(case)}"
+                + _why_unmatched(case).detail
             )
     return None
 
@@ -245,24 +247,28 @@ def _hardly_a_click_matches(case: Case) -> str | None:
     return None
 
 
-# The first that fires names the cause. Beside each is the gate's reason.
-RULES: dict[Callable[[Case], str | None], str] = {
-    _files_are_unsorted: "late_impressions",
-    _clicks_are_the_impressions: "click_coverage",
-    _clicks_are_unreadable: "click_coverage",
-    _clicks_miss_the_window: "click_coverage",
-    _clicks_arrive_too_late: "click_coverage",
-    _dropped_impressions_bias_the_rate: "late_impressions",
-    _workers_miss_clicks: "click_coverage",
-    _a_part_lacks_the_unmatched: "click_coverage",
-    _all_traffic_lacks_the_unmatched: "click_coverage",
-    _hardly_a_click_matches: "click_coverage",
+# The first that fires names the cause. None: it depends on why the clicks are unmatched.
+RULES: dict[Callable[[Case], str | None], Cause | None] = {
+    _files_are_unsorted: Cause.LATE_IMPRESSIONS,
+    _clicks_are_the_impressions: Cause.SAME_INPUTS,
+    _clicks_are_unreadable: Cause.MALFORMED_CLICKS,
+    _clicks_miss_the_window: Cause.SLOW_CLICKS,
+    _clicks_arrive_too_late: Cause.LATE_CLICKS,
+    _dropped_impressions_bias_the_rate: Cause.LATE_IMPRESSIONS,
+    _workers_miss_clicks: Cause.UNMATCHED_CLICKS,
+    _a_part_lacks_the_unmatched: None,
+    _all_traffic_lacks_the_unmatched: None,
+    _hardly_a_click_matches: Cause.UNMATCHED_CLICKS,
 }
 
 
 def first_problem(case: Case) -> Problem | None:
     """Return what a worker has found, or else what the first rule that fires says."""
-    found = (Problem(reason, detail) for rule, reason in RULES.items() if (detail := rule(case)))
+    found = (
+        Problem(cause or _why_unmatched(case).reason, detail)
+        for rule, cause in RULES.items()
+        if (detail := rule(case))
+    )
     return case.evidence.stats.reported or next(found, None)
 
 
@@ -283,10 +289,14 @@ def _parts_that_lack(window: Window, case: Case) -> list[Part]:
     return [p for p in parts if _are_about_as_many(p.lacking, counts.unmatched, _ABOUT_FOR_A_PART)]
 
 
-def _remedy(case: Case) -> str:
-    """Say what to do about many unmatched clicks. They may be late, or else have wrong ids."""
-    late = _slow_clicks(case, _MANY_UNMATCHED) or _late_clicks(case, _MANY_UNMATCHED)
-    return late or f"Mend the ids that the clicks carry{case.unmatched_ids()}"
+def _why_unmatched(case: Case) -> Problem:
+    """Return why many clicks are unmatched, with the remedy: they are late, or have wrong ids."""
+    if remedy := _slow_clicks(case, _MANY_UNMATCHED):
+        return Problem(Cause.SLOW_CLICKS, remedy)
+    if remedy := _late_clicks(case, _MANY_UNMATCHED):
+        return Problem(Cause.LATE_CLICKS, remedy)
+    remedy = f"Mend the ids that the clicks carry{case.unmatched_ids()}"
+    return Problem(Cause.UNMATCHED_CLICKS, remedy)
 
 
 def _is_too_many(lost: float, kept: float, most: float) -> bool:

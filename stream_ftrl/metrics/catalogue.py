@@ -4,13 +4,13 @@
 `make docs` makes the tables of docs/metrics.md from it.
 """
 
-import time
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from stream_ftrl import __version__
 from stream_ftrl.batches import Side
 from stream_ftrl.events.parse_errors import ParseError
+from stream_ftrl.metrics import health
 from stream_ftrl.metrics.collector import Buckets, Group, Metric
 from stream_ftrl.metrics.experiment import ExperimentResult
 from stream_ftrl.metrics.logged import LoggedComparison
@@ -103,16 +103,16 @@ def _difference(comparison: LoggedComparison) -> dict[str, float]:
     return {name: figure for name, figure in figures.items() if figure is not None}
 
 
-def _age(milliseconds: int) -> float:
+def _age(status: Status, milliseconds: int) -> float:
     """Return the seconds since this wall time."""
-    return time.time() - milliseconds / 1000
+    return (status.clock.now() - milliseconds) / 1000
 
 
 class _Snapshot(NamedTuple):
     """What is shown of a checkpoint and of a version of the weights."""
 
     number: int
-    written_at: int
+    age: float
     size: int
     seconds: float
 
@@ -121,13 +121,15 @@ def _snapshots(status: Status) -> dict[str, _Snapshot]:
     """Return the newest snapshot of each kind."""
     newest = {}
     if checkpoint := status.checkpoint:
+        age = _age(status, checkpoint.written_at)
         newest["checkpoint"] = _Snapshot(
-            checkpoint.generation, checkpoint.written_at, checkpoint.size, checkpoint.seconds
+            checkpoint.generation, age, checkpoint.size, checkpoint.seconds
         )
     weights = status.weights
     if weights and weights.version is not None and weights.published_at is not None:
+        age = _age(status, weights.published_at)
         newest["weights"] = _Snapshot(
-            weights.version, weights.published_at, weights.last_bytes, weights.last_seconds
+            weights.version, age, weights.last_bytes, weights.last_seconds
         )
     return newest
 
@@ -141,6 +143,13 @@ def _by_snapshot(figure: Callable[[_Snapshot], float]) -> Callable[[Status], dic
 HEALTH = Group[Status]("Health", lambda status: status, [
     Metric("gauge", "info", "Always 1. The labels give the command and the release.",
            lambda s: {(s.role, __version__): 1}, ("role", "version")),
+    Metric("gauge", "health",
+           "A series for each thing that is wrong: 2 if critical, and 1 for a warning. "
+           "0 if the process is healthy.",
+           lambda s: {(t.cause, t.cause.meaning): t.cause.level for t in health.current(s)},
+           ("reason", "meaning")),
+    Metric("gauge", "health_duration_seconds", "For how long that has been so.",
+           lambda s: {t.cause: _age(s, t.since) for t in health.current(s)}, ("reason",)),
     Metric("gauge", "state", "1 for the current state and 0 for the others.",
            lambda s: {phase: phase == s.phase for phase in Phase}, ("state",)),
     Metric("gauge", "delay_seconds", "How far learning is behind, beyond window plus grace.",
@@ -288,7 +297,7 @@ SNAPSHOTS = Group[Status]("Snapshots", lambda status: status if status.weights e
            "Generation of the newest `checkpoint`, and version of the served `weights`.",
            _by_snapshot(lambda newest: newest.number), ("kind",)),
     Metric("gauge", "snapshot_age_seconds", "Time since it was written.",
-           _by_snapshot(lambda newest: _age(newest.written_at)), ("kind",)),
+           _by_snapshot(lambda newest: newest.age), ("kind",)),
     Metric("gauge", "snapshot_size_bytes", "Its size on the topic.",
            _by_snapshot(lambda newest: newest.size), ("kind",)),
     Metric("gauge", "snapshot_duration_seconds", "How long it took to write.",

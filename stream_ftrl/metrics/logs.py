@@ -11,6 +11,8 @@ from typing import Any, TextIO
 from rich.filesize import decimal
 
 from stream_ftrl.config.settings import LogSettings
+from stream_ftrl.config.times import format_time
+from stream_ftrl.metrics.causes import Cause, Level
 from stream_ftrl.metrics.status import Status
 
 log = logging.getLogger(__name__)
@@ -28,8 +30,16 @@ def configure(settings: LogSettings) -> None:
 
 
 def log_progress(status: Status) -> None:
-    """Log one line on how the work stands. JSON logs get its figures as fields too."""
-    log.info("%s", progress_line(status), extra={"figures": _figures(status)})
+    """Log one line on how the work stands, and what is wrong. JSON logs get its figures too."""
+    line = progress_line(status)
+    troubles = [trouble for trouble in status.troubles if trouble.cause is not Cause.HEALTHY]
+    for cause, _, since in troubles:
+        line += f". Since {format_time(since)}, {cause.meaning} ({cause})"
+    is_critical = any(trouble.cause.level is Level.CRITICAL for trouble in troubles)
+    if is_critical and status.weights:
+        line += ". `stream-ftrl status` says what to do"
+    level = logging.WARNING if is_critical else logging.INFO
+    log.log(level, "%s", line, extra={"figures": _figures(status)})
 
 
 def progress_line(status: Status) -> str:
@@ -42,6 +52,11 @@ def progress_line(status: Status) -> str:
 def format_seconds(seconds: float) -> str:
     """Return a duration as H:MM:SS."""
     return str(timedelta(seconds=round(seconds)))
+
+
+def escaped(text: str) -> str:
+    """Escape control characters, so that users' records cannot forge a line or steer a terminal."""
+    return _CONTROL.sub(lambda match: repr(match[0])[1:-1], text)
 
 
 # How the progress line writes each figure, in its order.
@@ -57,6 +72,8 @@ _SHOWN: dict[str, Any] = {
     "features": "{:,} features".format,
     "model_bytes": decimal,
     "delay_seconds": lambda seconds: f"delay {format_seconds(seconds)}",
+    "served_version": "version {}".format,
+    "served_age_seconds": lambda seconds: f"published {format_seconds(seconds)} ago",
     "gate_shut": "gate shut ({})".format,
 }
 
@@ -66,9 +83,14 @@ def _figures(status: Status) -> dict[str, Any]:
     join = status.join
     model = status.model
     quality = status.quality
+    weights = status.weights
+    published_at = weights and weights.published_at
+    worst = next(iter(status.troubles), None)
     figures = {
         "model": status.settings.name,
         "state": status.phase,
+        "health": worst and worst.cause,
+        "health_since": worst and format_time(worst.since),
         "progress": status.progress,
         "eta_seconds": status.eta_seconds,
         "impressions": join and sum(join.impressions.values()),
@@ -80,7 +102,9 @@ def _figures(status: Status) -> dict[str, Any]:
         "features": model and model.features,
         "model_bytes": model and model.bytes,
         "delay_seconds": status.delay_seconds,
-        "gate_shut": status.weights and status.weights.refusal,
+        "served_version": weights and weights.version,
+        "served_age_seconds": (status.clock.now() - published_at) / 1000 if published_at else None,
+        "gate_shut": weights and weights.refusal,
     }
     return {
         name: value
@@ -106,9 +130,7 @@ class _Text(logging.Formatter):
     """Writes the time, the level and the message, with control characters escaped."""
 
     def formatMessage(self, record: logging.LogRecord) -> str:
-        # Messages quote users' records, which must not forge a line or steer the terminal.
-        message = _CONTROL.sub(lambda match: repr(match[0])[1:-1], record.message)
-        return f"{_timestamp(record)} {record.levelname:<7} {message}"
+        return f"{_timestamp(record)} {record.levelname:<7} {escaped(record.message)}"
 
 
 class _Json(logging.Formatter):

@@ -64,16 +64,16 @@ class LabelHistory(NamedTuple):
     spoilt: int = 0
     """How many examples with untrusted labels have not yet been followed by as many good ones."""
     reason: str = ""
-    """The gate's, for those."""
+    """That of their `Problem`."""
     since: int | None = None
     """Labels before this watermark are not judged, since an operator has accepted them."""
 
 
 class Problem(NamedTuple):
-    """Why a join's labels cannot be trusted."""
+    """Why a join's labels cannot be trusted, or are missing."""
 
     reason: str
-    """One of the gate's reasons, such as `click_coverage` or `late_impressions`."""
+    """The name of a `Cause`. What earlier releases have stored is one of the gate's reasons."""
     detail: str
     """What was found, and the remedy."""
 

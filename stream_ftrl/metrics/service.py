@@ -18,10 +18,10 @@ from wsgiref.types import StartResponse, WSGIApplication, WSGIEnvironment
 
 from prometheus_client import CollectorRegistry, ProcessCollector, make_wsgi_app, start_wsgi_server
 
-from stream_ftrl.clock import Timer
+from stream_ftrl.clock import SYSTEM_CLOCK, Clock, Timer
 from stream_ftrl.config.settings import MetricsSettings, Settings
 from stream_ftrl.errors import SettingsError
-from stream_ftrl.metrics import logs
+from stream_ftrl.metrics import health, logs
 from stream_ftrl.metrics.catalogue import CATALOGUE
 from stream_ftrl.metrics.collector import StatusCollector
 from stream_ftrl.metrics.status import Phase, Status
@@ -35,13 +35,15 @@ _SIGNALS = (signal.SIGINT, signal.SIGTERM)
 class StatusHolder:
     """Holds the newest status, for other threads to read."""
 
-    def __init__(self, settings: Settings, role: str, logged: bool = True) -> None:
-        self.status = Status(settings=settings, role=role)
-        self._progress_line = Timer(settings.logs.interval) if logged else None
+    def __init__(
+        self, settings: Settings, role: str, logged: bool = True, clock: Clock = SYSTEM_CLOCK
+    ) -> None:
+        self.status = _with_troubles(Status(settings=settings, role=role, clock=clock))
+        self._progress_line = Timer(settings.logs.interval, clock) if logged else None
 
     def enter(self, phase: Phase) -> None:
         """Change the phase, and keep the rest of the status."""
-        self.status = replace(self.status, phase=phase)
+        self.status = _with_troubles(replace(self.status, phase=phase))
 
     def show(self, status: Status) -> None:
         """Replace the status. Log a change of phase, and the progress line if it is due."""
@@ -55,9 +57,13 @@ class StatusHolder:
                 status.phase,
                 status.phase.meaning,
             )
-        self.status = status
+        self.status = _with_troubles(replace(status, troubles=self.status.troubles))
         if self._progress_line and self._progress_line.due():
-            logs.log_progress(status)
+            logs.log_progress(self.status)
+
+
+def _with_troubles(status: Status) -> Status:
+    return replace(status, troubles=health.review(status))
 
 
 @contextmanager

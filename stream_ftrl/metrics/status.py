@@ -13,12 +13,13 @@ from enum import StrEnum, auto
 from typing import TYPE_CHECKING, NamedTuple
 
 from stream_ftrl.clock import SYSTEM_CLOCK, Clock
+from stream_ftrl.metrics.causes import Cause
 
 if TYPE_CHECKING:
     from stream_ftrl.config.settings import Settings
     from stream_ftrl.metrics.experiment import ExperimentResult
     from stream_ftrl.metrics.logged import LoggedComparison
-    from stream_ftrl.metrics.outcomes import JoinStats
+    from stream_ftrl.metrics.outcomes import JoinStats, Problem
     from stream_ftrl.metrics.quality import Quality, SliceQuality
     from stream_ftrl.metrics.sample import Estimate
     from stream_ftrl.model.model import ModelStats
@@ -97,6 +98,15 @@ class FreshStats(NamedTuple):
     gain: float
 
 
+class Trouble(NamedTuple):
+    """Something that is wrong with a running process, or that nothing is."""
+
+    cause: Cause
+    detail: str
+    since: int
+    """Wall time."""
+
+
 class CheckpointStats(NamedTuple):
     """The newest checkpoint: its wall time in milliseconds, its bytes, and the time to write it."""
 
@@ -121,6 +131,12 @@ class PublishStats:
     refusals: dict[str, int] = field(default_factory=dict)
     refusal: str | None = None
     """Why the gate is shut now."""
+    cause: Cause | None = None
+    """What is behind the last refusal, unless a version has passed since. It outlasts a restart."""
+    detail: str = ""
+    """What the gate said of it."""
+    trusted_until: int | None = None
+    """The watermark of the served version, or that at which a slice that it holds has jumped."""
     frozen: bool = False
     shifted: dict[int, tuple[str, str]] = field(default_factory=dict)
     """By key: the field and the value of the slices whose click rate has jumped."""
@@ -136,8 +152,15 @@ class Status:
     settings: Settings
     role: str
     """The command that is running."""
+    clock: Clock = SYSTEM_CLOCK
     phase: Phase = Phase.STARTING
+    troubles: tuple[Trouble, ...] = ()
+    """Of a live process: at least one, and the most urgent first."""
+    started_at: int | None = None
+    """The wall time at which a trainer had restored its model."""
     join: JoinStats | None = None
+    left_out: Problem | None = None
+    """What the join has lately left out, for want of clicks or confirmations."""
     model: ModelStats | None = None
     quality: Quality | None = None
     served: Estimate | None = None
@@ -159,6 +182,9 @@ class Status:
     checkpoint: CheckpointStats | None = None
     delay_seconds: float | None = None
     """How far learning is behind the wall clock, beyond window plus grace."""
+    is_behind: bool = False
+    waiting_for: str = ""
+    """The partitions that hold the join up."""
     lag: Mapping[str, int] = field(default_factory=dict)
     """Unread records of each input."""
     retention_headroom_seconds: float | None = None

@@ -7,6 +7,7 @@ from typing import NamedTuple, Protocol, Self, TypeAlias
 from stream_ftrl.batches import Blobs, Correction, Floats, Hashes, LabelledRows, State
 from stream_ftrl.config.settings import Settings
 from stream_ftrl.join.audit import Evidence
+from stream_ftrl.metrics.causes import Cause
 from stream_ftrl.metrics.outcomes import LabelHistory
 from stream_ftrl.snapshots.manifests import CheckpointInfo
 from stream_ftrl.snapshots.weights.file import Version
@@ -63,6 +64,13 @@ class GateState(NamedTuple):
     @classmethod
     def of(cls, info: CheckpointInfo) -> Self:
         return cls._make(getattr(info, name) for name in cls._fields)
+
+    @property
+    def cause(self) -> Cause | None:
+        """What is behind the refusal. The labels' history tells the ways of losing clicks apart."""
+        if self.refusal == Reason.CLICK_COVERAGE and self.labels.reason:
+            return Cause.of(self.labels.reason)
+        return Cause.of(self.refusal) if self.refusal else None
 
 
 class Gate(Protocol):

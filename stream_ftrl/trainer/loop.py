@@ -98,6 +98,7 @@ class Trainer:
         experiment = plan.experiment(settings, self._outputs.found, self._clock.now())
         feed = plan.feed(dependencies.feeds)
         self.session = Session(settings, plan, feed, dependencies, experiment)
+        self._started_at = self._clock.now()
         self._show_status()
         self._look_for_requests()  # before a checkpoint can retire the target of a rollback
 
@@ -266,7 +267,7 @@ class Trainer:
                 value,
                 self._settings.weights.gate.slices,
             )
-        holder.show(replace(status, checkpoint=self._outputs.newest))
+        holder.show(replace(status, checkpoint=self._outputs.newest, started_at=self._started_at))
 
     def _obey(self, request: Request) -> None:
         """Carry out an operator's request. The weights' thread is idle meanwhile."""

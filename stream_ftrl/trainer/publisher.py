@@ -73,7 +73,20 @@ class Publisher:
             self._count_served(self._writer.served)
 
     def stats(self) -> PublishStats:
-        return replace(self._stats, frozen=self.gate.state.frozen, shifted=self.gate.shifted)
+        state = self.gate.state
+        shifted = self.gate.shifted
+        trusted_until = None
+        if served := self.served:
+            jumps = served.manifest.traffic.jumps
+            jumped_at = [jumps[key].since for key in shifted if key in jumps]
+            trusted_until = min(jumped_at, default=served.manifest.clock)
+        return replace(
+            self._stats,
+            cause=state.cause,
+            frozen=state.frozen,
+            shifted=shifted,
+            trusted_until=trusted_until,
+        )
 
     @property
     def served(self) -> PublishedVersion | None:
@@ -229,8 +242,10 @@ class Publisher:
             logger.log(level, "the gate held the weights back (%s): %s", reason, refusal.detail)
         counts = counts | {reason.value: counts[reason] + 1}
         self._stats = replace(self._stats, refusals=counts, refusal=reason.value)
-        if not (reason is Reason.TOO_FEW_CLICKS and self.gate.state.refusal):  # it clears nothing
+        # A wait for more clicks does not clear an earlier reason.
+        if reason is not Reason.TOO_FEW_CLICKS or self.gate.state.refusal in (None, reason):
             self.gate.state = self.gate.state._replace(refusal=reason.value)
+            self._stats = replace(self._stats, detail=refusal.detail)
         self.withdraw_fresh_layer(now)
 
     def withdraw_fresh_layer(self, now: int) -> None:
@@ -301,7 +316,7 @@ class Publisher:
         self._note_passed()
 
     def _note_passed(self) -> None:
-        self._stats = replace(self._stats, refusal=None)
+        self._stats = replace(self._stats, refusal=None, detail="")
         self.gate.state = self.gate.state._replace(refusal=None, held_since=None)
 
     def _count_served(self, served: PublishedVersion) -> None:

@@ -9,7 +9,7 @@ from msgspec import structs
 from stream_ftrl.batches import Bytes, Correction, Examples, LabelledRows, State, nest
 from stream_ftrl.clock import Clock
 from stream_ftrl.config.settings import Settings
-from stream_ftrl.join.diagnosis import Diagnosis
+from stream_ftrl.join.diagnosis import Diagnosis, RecentLosses
 from stream_ftrl.join.follower import Follower
 from stream_ftrl.join.opening import FeedOpener, TopicFeed
 from stream_ftrl.metrics.experiment import Experiment
@@ -102,6 +102,7 @@ class Session:
         self._calibration = dependencies.new_calibration() if dependencies.new_calibration else None
         self.comparison = dependencies.new_comparison() if dependencies.new_comparison else None
         self._diagnosis = Diagnosis(feed.stats())
+        self._losses = RecentLosses(feed.stats(), dependencies.clock)
         status = replace(dependencies.holder.status, origin=None, weights=None)
         self._origin = self.pipeline.describe(status)
 
@@ -124,6 +125,7 @@ class Session:
             status = replace(status, phase=Phase.SKIPPING)
         return replace(
             status,
+            left_out=self._losses.problem(self.feed.stats()),
             fresh=self.fresh.stats() if self.fresh else None,
             logged=self.comparison.recent() if self.comparison else None,
             experiment=self.experiment.result() if self.experiment else None,

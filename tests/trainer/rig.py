@@ -158,7 +158,8 @@ class Rig:
     def start(self, *overrides, settings=None, **start):
         """A trainer that is running dies without a word, as in a crash."""
         settings = settings or build_settings(SETTINGS, [*self.overrides, *overrides])
-        feeds, holder = live_feeds(settings, self.cluster), StatusHolder(settings, "run")
+        feeds = live_feeds(settings, self.cluster)
+        holder = StatusHolder(settings, "run", clock=self.clock)
         logs = [self.logs[settings.topic(kind)] for kind in ("checkpoints", "weights")]
         loaded = preflight(settings, Start(**start), feeds, *logs, lambda: False)
         self.crash()

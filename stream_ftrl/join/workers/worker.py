@@ -9,7 +9,7 @@ and a topic of its own, so that nothing which happens to it holds up the exact e
 
 import logging
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
@@ -24,7 +24,7 @@ from stream_ftrl.config.settings import Settings
 from stream_ftrl.config.times import wall_time
 from stream_ftrl.errors import GapError, SettingsError, StreamFtrlError, UnreachableError
 from stream_ftrl.events.parse_errors import MAX_RECORD_BYTES
-from stream_ftrl.join.diagnosis import Diagnosis
+from stream_ftrl.join.diagnosis import Diagnosis, RecentLosses
 from stream_ftrl.join.follower import Follower
 from stream_ftrl.join.inputs import event_topics
 from stream_ftrl.join.label_watch import LabelWatch
@@ -120,9 +120,8 @@ class Worker:
         assignment, progress, feed = self._takeover.open(assigned)
         watch = TopicWatch(self._settings.client, feed.topics, self._settings.join.idle_timeout)
         follower = Follower(feed, watch, self._settings, SYSTEM_CLOCK)
-        speedometer = Speedometer()
         committed_stats = feed.stats()
-        diagnosis = Diagnosis(committed_stats)
+        review = self._reviewer(follower)
         commit_timer = Timer(_COMMIT_INTERVAL)
         topic_timer = Timer(5 * SECOND)
         judging_timer = Timer(_JUDGING_INTERVAL, due_at_once=True)
@@ -162,7 +161,7 @@ class Worker:
                     self._commit(progress, follower, due, covered, problem)
                     committed = (progress, follower.caught_up, problem)
                     committed_stats = own_stats
-                self._review(follower, assignment.topic_stats(stats, shown), diagnosis, speedometer)
+                review(assignment.topic_stats(stats, shown))
         finally:
             follower.close()
 
@@ -170,13 +169,19 @@ class Worker:
         """Return why this worker's labels cannot be trusted. `train` has the rules on examples."""
         return LabelWatch(self._settings, RecentExamples()).problem(feed.evidence())
 
-    def _review(
-        self, follower: Follower, stats: JoinStats, diagnosis: Diagnosis, speedometer: Speedometer
-    ) -> None:
-        """Warn of what is wrong with the inputs, and show the worker's status."""
-        diagnosis.review(stats)
-        status = speedometer.read(replace(self._holder.status, join=stats), follower.feed.progress)
-        self._holder.show(follower.describe(status))
+    def _reviewer(self, follower: Follower) -> Callable[[JoinStats], None]:
+        """Return a function that warns of what is wrong with the inputs, and shows the status."""
+        feed = follower.feed
+        diagnosis = Diagnosis(feed.stats())
+        losses = RecentLosses(feed.stats(), SYSTEM_CLOCK)
+        speedometer = Speedometer()
+
+        def review(stats: JoinStats) -> None:
+            diagnosis.review(stats)
+            status = replace(self._holder.status, join=stats, left_out=losses.problem(stats))
+            self._holder.show(follower.describe(speedometer.read(status, feed.progress)))
+
+        return review
 
     def _commit(
         self,
@@ -349,18 +354,17 @@ class EarlyWorker(Worker):
     ) -> None:
         """Write none: the weights get their schema from the exact join."""
 
-    def _review(
-        self, follower: Follower, stats: JoinStats, diagnosis: Diagnosis, speedometer: Speedometer
-    ) -> None:
-        """Give up if far behind."""
+    def _reviewer(self, follower: Follower) -> Callable[[JoinStats], None]:
+        """Return a function that gives up if the feed is far behind."""
         feed = follower.feed
-        reached = max(feed.wait.watermark, self._opened_at - self._history)
-        if not feed.starved and reached < wall_time() - 2 * self._history:
-            raise AssignmentLostError("the early examples are too far behind to be of use")
+        opened_at = wall_time()
 
-    def _work(self, assigned: dict[int, Progress | None], stop: threading.Event) -> None:
-        self._opened_at = wall_time()
-        super()._work(assigned, stop)
+        def review(_stats: JoinStats) -> None:
+            reached = max(feed.wait.watermark, opened_at - self._history)
+            if not feed.starved and reached < wall_time() - 2 * self._history:
+                raise AssignmentLostError("the early examples are too far behind to be of use")
+
+        return review
 
 
 @contextmanager

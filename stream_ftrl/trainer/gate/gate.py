@@ -259,13 +259,16 @@ class QualityGate(Gate):
         is_vouched = self._is_accepting or self._served is not None
         problem = self._labels.problem(self._evidence, is_vouched)
         self.state = self.state._replace(labels=self._labels.history)
-        if problem and self._labels.has_stopped:
-            return Refusal(Reason(problem.reason), problem.detail + _NOT_OUTWEIGHED)
-        if problem:
-            # After bad labels, good ones would look like a jump.
-            self.state = self.state._replace(changed_at=watermark)
-            return Refusal(Reason(problem.reason), problem.detail)
-        return Refusal(Reason.TOO_FEW_CLICKS, self._labels.doubt) if self._labels.doubt else None
+        if not problem:
+            doubt = self._labels.doubt
+            return Refusal(Reason.TOO_FEW_CLICKS, doubt) if doubt else None
+        is_of_impressions = problem.reason == Reason.LATE_IMPRESSIONS
+        reason = Reason.LATE_IMPRESSIONS if is_of_impressions else Reason.CLICK_COVERAGE
+        if self._labels.has_stopped:
+            return Refusal(reason, problem.detail + _NOT_OUTWEIGHED)
+        # After bad labels, good ones would look like a jump.
+        self.state = self.state._replace(changed_at=watermark)
+        return Refusal(reason, problem.detail)
 
     def _explain(self, change: Change | None) -> str:
         what = "the click rate of a slice has jumped"

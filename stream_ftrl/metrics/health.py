@@ -1,0 +1,121 @@
+"""Works out from a `Status` what is wrong with a running process, and since when.
+
+One fault should give one trouble. So each of a few questions gives only its first answer, and a
+mere consequence of another trouble is left out.
+"""
+
+import time
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from stream_ftrl.config.base import HOUR, MINUTE, SECOND, format_duration
+from stream_ftrl.metrics.causes import Cause, Level
+from stream_ftrl.metrics.status import Phase, PublishStats, Status, Trouble
+
+_LEAST_HEADROOM = HOUR
+_ENOUGH_CLICKS = 500  # for the quality figures to be more than noise
+# A snapshot is overdue after so many intervals, and this much more.
+_MISSED_INTERVALS = 3
+_CHECKPOINT_SLACK = 5 * MINUTE
+_WEIGHTS_SLACK = 30 * MINUTE
+
+
+class _Finding(NamedTuple):
+    cause: Cause
+    detail: str = ""
+    since: int | None = None
+    """A wall time, if the status tells it. Or else it is when the finding was first made."""
+
+
+def review(status: Status) -> tuple[Trouble, ...]:
+    """Return the troubles, the most urgent first. Those that the status has keep their start."""
+    now = status.clock.now()
+    began = {trouble.cause: trouble.since for trouble in status.troubles}
+    troubles = [
+        Trouble(cause, detail, began.get(cause, since or now))
+        for cause, detail, since in list(_findings(status, now)) or [_Finding(Cause.HEALTHY)]
+    ]
+    return tuple(sorted(troubles, key=lambda trouble: -trouble.cause.level))
+
+
+def current(status: Status) -> tuple[Trouble, ...]:
+    """Return the status's troubles as of now. A loop that is stuck cannot say so itself."""
+    if status.alive or not status.troubles:
+        return status.troubles
+    still_for = int((time.monotonic() - status.heartbeat) * SECOND)
+    return (Trouble(Cause.STUCK, "", status.clock.now() - still_for),)
+
+
+def _findings(status: Status, now: int) -> Iterator[_Finding]:
+    """Yield what is wrong. Among equally urgent findings, a cause comes before its effects."""
+    if status.phase in (Phase.STARTING, Phase.RESTORING, Phase.STOPPING):
+        yield _Finding(Cause.STARTING, status.phase.meaning)
+        return
+    if status.phase is Phase.DISCONNECTED:
+        yield _Finding(Cause.DISCONNECTED)
+    else:
+        learning = _learning(status)
+        publishing = status.weights and _publishing(status, status.weights)
+        yield from filter(None, [publishing, learning, _checkpoints(status, now)])
+        if status.weights and not (learning or publishing):
+            yield from filter(None, [_waiting(status, status.weights, now)])
+        if status.left_out and status.left_out.reason == Cause.OUTAGE:
+            yield _Finding(Cause.OUTAGE, status.left_out.detail)
+    headroom = status.retention_headroom_seconds
+    if headroom is not None and headroom * SECOND < _LEAST_HEADROOM:
+        yield _Finding(Cause.RETENTION, f"{max(headroom, 0) / 60:.0f} minutes are left")
+
+
+def _learning(status: Status) -> _Finding | None:
+    """Return why the newest traffic is not being learnt."""
+    if status.phase is Phase.HOLDING:
+        return _Finding(Cause.INPUT_STOPPED, f"waiting for {status.waiting_for}")
+    if status.left_out and status.left_out.reason == Cause.CONFIRMATIONS_LOST:
+        return _Finding(Cause.CONFIRMATIONS_LOST, status.left_out.detail)
+    if status.phase is Phase.SKIPPING:
+        return _Finding(Cause.SKIPPING)
+    if status.phase is Phase.BACKFILLING or status.is_behind:
+        delay = format_duration(round(status.delay_seconds or 0) * SECOND)
+        return _Finding(Cause.BEHIND, f"by {delay}" if status.delay_seconds else "")
+    return None
+
+
+def _publishing(status: Status, weights: PublishStats) -> _Finding | None:
+    """Return why what is learnt is not served, or should not be."""
+    if weights.frozen:
+        return _Finding(Cause.FROZEN, since=weights.published_at)
+    if weights.cause and weights.cause.level is Level.CRITICAL:
+        # A jump is given its time to be looked at, so it counts from when it was found.
+        since = None if weights.cause is Cause.LABEL_SHIFT else weights.published_at
+        return _Finding(weights.cause, weights.detail, since)
+    if weights.shifted:
+        slices = ", ".join(f"{field} = {value!r}" for field, value in weights.shifted.values())
+        return _Finding(Cause.LABEL_SHIFT, f"the click rate has jumped for {slices}")
+    quality = status.quality
+    if quality and quality.clicks >= _ENOUGH_CLICKS and quality.normalized_entropy > 1:
+        detail = f"its normalised entropy is {quality.normalized_entropy:.3f}"
+        return _Finding(Cause.WORSE_THAN_CONSTANT, detail)
+    if weights.cause is Cause.WORSE:
+        return _Finding(Cause.WORSE, weights.detail, weights.published_at)
+    return None
+
+
+def _waiting(status: Status, weights: PublishStats, now: int) -> _Finding | None:
+    """Return what a trainer with no other trouble lacks for its next version."""
+    if weights.published_at is None:
+        return _Finding(Cause.WARMING_UP, weights.detail)
+    if weights.cause is Cause.TOO_FEW_CLICKS:
+        return _Finding(Cause.TOO_FEW_CLICKS, weights.detail, weights.published_at)
+    allowed = _MISSED_INTERVALS * status.settings.weights.interval + _WEIGHTS_SLACK
+    if now - weights.published_at > allowed:
+        return _Finding(Cause.NO_EXAMPLES, since=weights.published_at)
+    return None
+
+
+def _checkpoints(status: Status, now: int) -> _Finding | None:
+    """Return that a trainer's checkpoint is overdue, if it is. Its own start counts as one."""
+    if status.started_at is None:
+        return None
+    last = max(status.started_at, status.checkpoint.written_at if status.checkpoint else 0)
+    allowed = _MISSED_INTERVALS * status.settings.checkpoints.interval + _CHECKPOINT_SLACK
+    return _Finding(Cause.STALE_CHECKPOINT, since=last) if now - last > allowed else None
