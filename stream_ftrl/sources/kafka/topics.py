@@ -31,7 +31,7 @@ from confluent_kafka.admin import (
 from stream_ftrl.batches import NO_TIMESTAMP, Ints
 from stream_ftrl.errors import StreamFtrlError, UnreachableError
 from stream_ftrl.sources.kafka.client import NO_ADMIN_API, Properties, admin, connect
-from stream_ftrl.sources.kafka.failures import attempts, explain, is_moving, is_outage
+from stream_ftrl.sources.kafka.failures import attempts, explain, is_moving, is_outage, is_refusal
 from stream_ftrl.sources.kafka.native import check_layout
 from stream_ftrl.sources.kafka.source import TopicSource, partition_at, slot_of
 
@@ -49,7 +49,8 @@ COMPACTED = {
     "max.message.bytes": str(2**20),
 }
 """Settings of a snapshot topic: records go when the writer retires them, and never by age."""
-_SETTING_REFUSED = (KafkaError.POLICY_VIOLATION, KafkaError.INVALID_CONFIG)  # by managed Kafka
+_TUNING = {"segment.bytes", "segment.ms", "min.cleanable.dirty.ratio"}
+"""Settings that only make old records go sooner. Managed Kafka may refuse them."""
 
 
 class MissingTopicError(StreamFtrlError):
@@ -70,7 +71,11 @@ class TopicOffsets(NamedTuple):
 
 def expiring(retention: int) -> dict[str, str]:
     """Return the settings of a topic that copies events. Only closed segments can expire."""
-    return {"retention.ms": str(retention), "segment.ms": str(min(retention, 3_600_000))}
+    return {
+        "cleanup.policy": "delete",  # a broker's default may be to compact
+        "retention.ms": str(retention),
+        "segment.ms": str(min(retention, 3_600_000)),
+    }
 
 
 class Cluster:
@@ -169,24 +174,41 @@ class Cluster:
         raise UnreachableError(f"the topic {name} was created, but no broker serves it.")
 
     def _create(self, name: str, partitions: int, config: Mapping[str, str]) -> None:
-        """Create the topic. If its settings are refused, try again with its cleanup policy only."""
+        """Create the topic, without its tuning if need be. It never lacks another setting."""
+        error = self._request_topic(name, partitions, config)
+        if error is None:
+            return
+        if is_outage(error):
+            raise explain(error, name)
+        failed = f"the topic {name} does not exist and cannot be created ({error.str()})."
+        wanted = "".join(f", {key}={value}" for key, value in config.items())
+        if is_refusal(error):
+            raise StreamFtrlError(
+                f"{failed} Give this user the Create permission, or make it with "
+                f"partitions={partitions}{wanted}."
+            )
+        essential = {key: value for key, value in config.items() if key not in _TUNING}
+        if essential == config:
+            raise StreamFtrlError(
+                f"{failed} It needs partitions={partitions}{wanted}. Have the brokers allow that, "
+                "or make it yourself with the nearest settings that they allow."
+            )
+        self._create(name, partitions, essential)
+        left_out = ", ".join(key for key in config if key in _TUNING)
+        log.warning("made %s without %s, so old records go later: %s", name, left_out, error.str())
+
+    def _request_topic(
+        self, name: str, partitions: int, config: Mapping[str, str]
+    ) -> KafkaError | None:
+        """Ask once for the topic to be created. Return the error, unless the topic now exists."""
         topic = NewTopic(name, partitions, config=dict(config))
         try:
             self.client.create_topics([topic], request_timeout=self.timeout)[name].result()
         except KafkaException as failure:
-            error = failure.args[0]
-            policy = {key: config[key] for key in config if key == "cleanup.policy"}
-            if error.code() in _SETTING_REFUSED and config != policy:
-                left_out = ", ".join(key for key in config if key not in policy)
-                log.warning("making %s without %s: %s", name, left_out, error.str())
-                self._create(name, partitions, policy)
-            elif error.code() != KafkaError.TOPIC_ALREADY_EXISTS:
-                wanted = "".join(f", {key}={value}" for key, value in config.items())
-                raise StreamFtrlError(
-                    f"the topic {name} does not exist and cannot be created ({error.str()}). "
-                    f"Give this user the Create permission, or make it with partitions={partitions}"
-                    f"{wanted}."
-                ) from None
+            error: KafkaError = failure.args[0]
+            if error.code() != KafkaError.TOPIC_ALREADY_EXISTS:
+                return error
+        return None
 
     def _warn_unless_compacted(self, name: str) -> None:
         """Warn if a snapshot topic that already exists can lose records, or never drops any."""
