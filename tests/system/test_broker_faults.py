@@ -1,17 +1,24 @@
 """A broker of its own, to freeze, kill and log in to."""
 
+import re
+import threading
 import time
+from contextlib import closing
 
 import pytest
 from confluent_kafka.admin import (
     AclBinding,
+    AclBindingFilter,
     AclOperation,
     AclPermissionType,
     ResourcePatternType,
     ResourceType,
 )
 
+from stream_ftrl.errors import StreamFtrlError
 from stream_ftrl.sources.kafka.acls import acls
+from stream_ftrl.sources.kafka.client import Sender
+from stream_ftrl.sources.kafka.member import GroupMember
 from stream_ftrl.sources.kafka.topics import Cluster
 from tests.brokers.apache import free_ports
 from tests.harness import until
@@ -40,15 +47,20 @@ def test_a_frozen_and_a_restarted_broker_lead_to_no_false_label(private_deployme
 
 
 def allow(deployment, rows):
-    kinds = {"topic": ResourceType.TOPIC, "group": ResourceType.GROUP}
+    kinds = {
+        "topic": ResourceType.TOPIC,
+        "group": ResourceType.GROUP,
+        "transactional id": ResourceType.TRANSACTIONAL_ID,
+        "cluster": ResourceType.BROKER,
+    }
     bindings = [
         AclBinding(
-            kinds.get(resource, ResourceType.TRANSACTIONAL_ID),
+            kinds[resource],
             name.removesuffix(" (prefixed)"),
             ResourcePatternType.PREFIXED if "prefixed" in name else ResourcePatternType.LITERAL,
             *(deployment.broker.principal, "*"),
             *(
-                AclOperation[operation.upper().replace("CONFIGS", "_CONFIGS")],
+                AclOperation[re.sub(r"\B(?=[A-Z])", "_", operation).upper()],
                 AclPermissionType.ALLOW,
             ),
         )
@@ -86,6 +98,45 @@ def test_each_missing_permission_is_named_and_the_listed_ones_suffice(private_de
         for m in deployment.read(f"{name}.{kind}")
     ]
     assert deployment.broker.password.encode() not in b"".join([*stored, trainer.stop().encode()])
+
+
+@pytest.mark.parametrize("pause", [0, 1])  # the refusal comes after the record, or before it
+def test_a_sender_that_may_not_write_idempotently_is_told(private_deployment, pause):
+    deployment, topic = private_deployment, private_deployment.name
+    every = AclBindingFilter(
+        *(ResourceType.ANY, None, ResourcePatternType.ANY, None, None),
+        *(AclOperation.ANY, AclPermissionType.ANY),
+    )
+    deployment.cluster.client.delete_acls([every])[every].result()
+    allow(deployment, [("topic", topic, "Describe", "")])
+    deployment.cluster.ensure_topic(topic)
+    sender = Sender(deployment.broker.login(), topic, message_timeout_ms=0)
+    time.sleep(pause)
+    with pytest.raises(StreamFtrlError, match=rf"topic {topic}, .*WriteDataIdempotently\) on the"):
+        sender.send(b"key", b"value")
+        sender.flush()
+
+
+def test_a_worker_is_told_each_permission_that_it_lacks(private_deployment):
+    deployment, name = private_deployment, private_deployment.name
+    topics = f"{name}.in", f"{name}.out"
+    allow(deployment, [("topic", f"{name} (prefixed)", "Read", "")])
+    for topic in topics:
+        deployment.cluster.ensure_topic(topic, config={})
+
+    def refusal():
+        member = GroupMember(deployment.broker.login(), name, *topics)
+        with closing(member), pytest.raises(StreamFtrlError) as raised:
+            until(lambda: member.take_assignment(threading.Event()))
+            until(lambda: member.send(iter([(0, None, b"example")])), seconds=20)
+        return str(raised.value)
+
+    read = "Read (in MSK's IAM: DescribeGroup, AlterGroup)"
+    assert f"group {name}: this user needs {read}" in refusal()
+    allow(deployment, [("group", name, "Read", "")])
+    until(lambda: "DescribeTransactionalId, AlterTransactionalId" in refusal(), seconds=20)
+    allow(deployment, [("transactional id", f"{name} (prefixed)", "Write", "")])
+    until(lambda: f"{name}.out: this user needs Read on the first and Write" in refusal(), 20)
 
 
 def test_a_user_who_may_not_see_a_topics_settings_is_told(private_deployment, caplog):

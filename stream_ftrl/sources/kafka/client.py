@@ -9,8 +9,8 @@ import logging
 import os
 import re
 import time
-from collections.abc import Callable, Mapping
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from typing import Any, TypeAlias, TypeVar
 
 from confluent_kafka import Consumer, KafkaError, KafkaException, Message, Producer
@@ -155,7 +155,8 @@ class Sender:
             **{"delivery_report_only_error": True, **overrides},
         )
         # Until it knows the topic, a producer looks for it only once a second.
-        self._producer.list_topics(topic, timeout=SILENT_SECONDS)
+        with self._failures():
+            self._producer.list_topics(topic, timeout=SILENT_SECONDS)
 
     def send(self, key: bytes | None, value: bytes | None, **details: Any) -> None:
         """Queue a record, and wait if the queue is full. `details` go to `Producer.produce`."""
@@ -165,19 +166,29 @@ class Sender:
             except BufferError:
                 self.poll(0.01)
             except KafkaException as failure:
+                self.poll()  # of a fatal error, only this gives the cause
                 raise explain(failure.args[0], self._topic, "Write") from None
 
     def poll(self, seconds: float = 0) -> None:
         """Take in delivery reports, and raise the first failure so far."""
-        self._producer.poll(seconds)
-        if self._failure is not None:
-            raise explain(self._failure, self._topic, "Write")
+        with self._failures():
+            self._producer.poll(seconds)
+            if self._failure is not None:
+                raise KafkaException(self._failure)
 
     def flush(self) -> None:
         """Return once the broker has all that was sent."""
-        while self._producer.flush(0.05):
-            self.poll()
+        with self._failures():
+            while self._producer.flush(0.05):
+                self.poll()
         self.poll()
+
+    @contextmanager
+    def _failures(self) -> Iterator[None]:
+        try:
+            yield
+        except KafkaException as failure:
+            raise explain(failure.args[0], self._topic, "Write") from None
 
     def _report(self, error: KafkaError | None, message: Message) -> None:
         self._failure = self._failure or error

@@ -21,6 +21,21 @@ _PERMISSIONS = {
     KafkaError.TRANSACTIONAL_ID_AUTHORIZATION_FAILED: "transactional id",
     KafkaError.CLUSTER_AUTHORIZATION_FAILED: "cluster",
 }
+_IAM_ACTIONS = {
+    "topic": {
+        "Describe": "DescribeTopic",
+        "DescribeConfigs": "DescribeTopicDynamicConfiguration",
+        "Read": "ReadData",
+        "Write": "WriteData",
+        "Create": "CreateTopic",
+        "Alter": "AlterTopic",
+        "Delete": "DeleteTopic",
+    },
+    "group": {"Describe": "DescribeGroup", "Read": "AlterGroup", "Delete": "DeleteGroup"},
+    "transactional id": {"Describe": "DescribeTransactionalId", "Write": "AlterTransactionalId"},
+    "cluster": {"IdempotentWrite": "WriteDataIdempotently"},
+}
+"""What Amazon MSK's IAM calls each operation on each kind of resource."""
 _NO_TOPIC = {KafkaError.UNKNOWN_TOPIC_OR_PART, KafkaError._UNKNOWN_TOPIC}
 _MOVING = {
     *_NO_TOPIC,
@@ -128,17 +143,34 @@ def is_passing(error: KafkaError) -> bool:
     return no_group or is_outage(error) or is_moving(error)
 
 
+def with_iam_actions(kind: str, operations: str) -> str:
+    """Return a phrase that names ACL operations, followed by their names in MSK's IAM."""
+    named = {"Describe", *operations.replace(",", " ").split()}  # IAM never implies Describe
+    actions = [action for name, action in _IAM_ACTIONS[kind].items() if name in named]
+    return f"{operations} (in MSK's IAM: {', '.join(actions)})" if actions else operations
+
+
 def explain(error: KafkaError, resource: str | None = None, needs: str = "") -> StreamFtrlError:
     """Return the error for the user. `resource` names the topic or id, and `needs` its ACLs."""
     code = error.code()
     if code in BAD_LOGIN:
         return StreamFtrlError(
             f"Kafka refused the login: {error.str()}. "
-            "Check sasl.username, sasl.password and sasl.mechanism under `kafka`."
+            "Check sasl.username, sasl.password and sasl.mechanism under `kafka`. "
+            "MSK's IAM needs the action Connect on the cluster."
+        )
+    if code == KafkaError.CLUSTER_AUTHORIZATION_FAILED and "Write" in needs:
+        # Apache Kafka says this to an idempotent producer that may write to no topic at all.
+        return StreamFtrlError(
+            "Kafka denies permission to write idempotently: this user needs "
+            f"{with_iam_actions('topic', needs)} on the topic {resource}, and some brokers also "
+            f"ask for {with_iam_actions('cluster', 'IdempotentWrite')} on the cluster."
         )
     if kind := _PERMISSIONS.get(code):
         denied = f"Kafka denies permission on the {kind} {resource or 'in use'}"
-        return StreamFtrlError(f"{denied}: it needs {needs or 'an ACL'} for this user.")
+        return StreamFtrlError(
+            f"{denied}: this user needs {with_iam_actions(kind, needs or 'Describe')}."
+        )
     if code in _NO_TOPIC:
         return StreamFtrlError(f"the topic {resource} does not exist.")
     where = f" on {resource}" if resource else ""

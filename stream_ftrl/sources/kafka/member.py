@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple
 
-from confluent_kafka import KafkaException, Producer, TopicPartition
+from confluent_kafka import KafkaError, KafkaException, Producer, TopicPartition
 
 from stream_ftrl.sources.kafka.client import Properties, consumer, transactional_producer
 from stream_ftrl.sources.kafka.failures import explain, is_refusal
@@ -39,6 +39,7 @@ class AssignmentLostError(Exception):
 class GroupMember:
     def __init__(self, properties: Properties, group: str, source: str, target: str) -> None:
         self._properties, self._source, self._target = {**_DEFAULTS, **properties}, source, target
+        self._group = group
         self._id = f"{group}.{secrets.token_hex(6)}"
         self._consumer = consumer(
             {"topic.metadata.refresh.interval.ms": 10_000, **self._properties},
@@ -103,6 +104,10 @@ class GroupMember:
                         break
                     except BufferError:
                         self._producer.poll(0.01)
+                    except KafkaException as failure:
+                        if failure.args[0].code() in (KafkaError._STATE, KafkaError._FATAL):
+                            self._producer.begin_transaction()  # raises what ended the last one
+                        raise
 
     def commit(self, progress: dict[int, Progress]) -> None:
         assert self._producer is not None and self._taken
@@ -150,7 +155,14 @@ class GroupMember:
             yield
         except KafkaException as failure:
             error = failure.args[0]
-            if is_refusal(error):
-                needs = "the ACLs that `stream-ftrl check` lists"
-                raise explain(error, f"{self._id} or {self._target}", needs) from None
-            raise AssignmentLostError(error.str()) from None
+            if not is_refusal(error):
+                raise AssignmentLostError(error.str()) from None
+            raise explain(error, *self._needed_for(error)) from None
+
+    def _needed_for(self, error: KafkaError) -> tuple[str, str]:
+        """Return the resource that a refusal is about, and the operations that are needed on it."""
+        if error.code() == KafkaError.GROUP_AUTHORIZATION_FAILED:
+            return self._group, "Read"
+        if error.code() == KafkaError.TRANSACTIONAL_ID_AUTHORIZATION_FAILED:
+            return f"{self._group} (prefixed)", "Describe and Write"
+        return f"{self._source} or {self._target}", "Read on the first and Write on the second"

@@ -31,7 +31,14 @@ from confluent_kafka.admin import (
 from stream_ftrl.batches import NO_TIMESTAMP, Ints
 from stream_ftrl.errors import StreamFtrlError, UnreachableError
 from stream_ftrl.sources.kafka.client import NO_ADMIN_API, Properties, admin, connect
-from stream_ftrl.sources.kafka.failures import attempts, explain, is_moving, is_outage, is_refusal
+from stream_ftrl.sources.kafka.failures import (
+    attempts,
+    explain,
+    is_moving,
+    is_outage,
+    is_refusal,
+    with_iam_actions,
+)
 from stream_ftrl.sources.kafka.native import check_layout
 from stream_ftrl.sources.kafka.source import TopicSource, partition_at, slot_of
 
@@ -149,10 +156,11 @@ class Cluster:
             wanted = [NewPartitions(name, partitions)]
             self.client.create_partitions(wanted, request_timeout=self.timeout)[name].result()
         except KafkaException as failure:
-            if failure.args[0].code() != KafkaError.INVALID_PARTITIONS:  # it has been grown already
+            error = failure.args[0]
+            if error.code() != KafkaError.INVALID_PARTITIONS:  # it has been grown already
                 raise StreamFtrlError(
-                    f"the topic {name} needs {partitions} partitions, and cannot be given them "
-                    f"({failure.args[0].str()})."
+                    f"the topic {name} needs {partitions} partitions, and cannot be given them. "
+                    f"{explain(error, name, 'Alter')}"
                 ) from None
         self._await_partitions(name, partitions)
 
@@ -184,7 +192,7 @@ class Cluster:
         wanted = "".join(f", {key}={value}" for key, value in config.items())
         if is_refusal(error):
             raise StreamFtrlError(
-                f"{failed} Give this user the Create permission, or make it with "
+                f"{failed} Give this user {with_iam_actions('topic', 'Create')}, or make it with "
                 f"partitions={partitions}{wanted}."
             )
         essential = {key: value for key, value in config.items() if key not in _TUNING}
@@ -215,7 +223,9 @@ class Cluster:
         config = self.config(name)
         if not config and self._describes_topics:
             log.warning(
-                "cannot tell whether %s is compacted: this user lacks DescribeConfigs", name
+                "cannot tell whether %s is compacted: this user lacks %s",
+                name,
+                with_iam_actions("topic", "DescribeConfigs"),
             )
         policy = config.get("cleanup.policy", "compact")
         expires = (config.get("retention.ms"), config.get("retention.bytes")) != ("-1", "-1")
