@@ -28,6 +28,7 @@ _COMMANDS = (
     live.demo,
     passes.check,
     live.run,
+    live.status,
     passes.fit,
     passes.replay,
     passes.compare,

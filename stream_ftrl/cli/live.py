@@ -1,4 +1,4 @@
-"""The commands that work on live traffic: `run`, `train`, `join`, `demo` and `produce`."""
+"""The commands for live traffic: `run`, `train`, `join`, `status`, `demo` and `produce`."""
 
 from collections.abc import Callable
 from contextlib import nullcontext
@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from stream_ftrl.cli import allocator, options
-from stream_ftrl.cli.options import AcceptGap, ConfigFile, ForkFrom, From, Overrides, output
+from stream_ftrl.cli.options import AcceptGap, AsJson, ConfigFile, ForkFrom, From, Overrides, output
 
 _SIMULATED_RATE = 1000  # impressions a second
 
@@ -33,12 +33,13 @@ def _trainer(role: str, summary: str) -> Callable[..., None]:
         from stream_ftrl.config.times import parse_bounds, wall_time
         from stream_ftrl.metrics.service import service
         from stream_ftrl.trainer.assembly import train
+        from stream_ftrl.trainer.reports import reporting
         from stream_ftrl.trainer.start import Start
 
         settings = load_settings(config, overrides)
         span = parse_bounds(start, None, wall_time())
         allocator.reuse_freed_memory()
-        with service(settings, role) as (holder, stop):
+        with service(settings, role) as (holder, stop), reporting(holder):
             flags = Start(span.start, fork_from, accept_gap, promote)
             train(settings, flags, holder, stop, from_workers=role == "train")
 
@@ -72,6 +73,19 @@ def join(
             making_early_examples(settings, span.start) if settings.fresh.enabled else nullcontext()
         ):
             worker.run(stop)
+
+
+def status(config: ConfigFile, overrides: Overrides = None, as_json: AsJson = False) -> None:
+    """Say what a model is doing, and what to do about it. Exit with 0 only if it is healthy."""
+    from stream_ftrl.config.loading import load_settings
+    from stream_ftrl.metrics import logs
+    from stream_ftrl.trainer.overview import look_at, settings_flags
+
+    settings = load_settings(config, overrides)
+    logs.configure(settings.logs)
+    overview = look_at(settings, settings_flags(config, overrides or ()))
+    print(overview.as_json() if as_json else overview.as_text())
+    raise typer.Exit(0 if overview.healthy else 1)
 
 
 def demo() -> None:

@@ -9,13 +9,13 @@ from dataclasses import replace
 
 import numpy as np
 
-from stream_ftrl.batches import Ints
+from stream_ftrl.batches import Ints, Side, Span
 from stream_ftrl.clock import Clock
 from stream_ftrl.config.base import SECOND
 from stream_ftrl.config.settings import Settings
 from stream_ftrl.join.opening import TopicFeed
 from stream_ftrl.join.watermarks import NEVER
-from stream_ftrl.metrics.status import Phase, Status
+from stream_ftrl.metrics.status import Phase, Silence, Status
 from stream_ftrl.sources.kafka.watch import TopicsReading, TopicWatch
 
 log = logging.getLogger(__name__)
@@ -41,6 +41,9 @@ class Follower:
         self._reading_for_idleness: TopicsReading | None = None
         self._watermark = feed.wait.watermark
         self._moved_at = clock.monotonic()
+        self._impressions_end: int | None = None
+        self._traffic: Span | None = None
+        """The first and the last time that impressions came, since the watermark last moved."""
 
     @property
     def is_holding(self) -> bool:
@@ -57,6 +60,7 @@ class Follower:
         if self.feed.wait.watermark != self._watermark:
             self._watermark = self.feed.wait.watermark
             self._moved_at = self._clock.monotonic()
+            self._traffic = None
         if not self.caught_up and self.feed.starved:
             self.caught_up = self._is_awaiting() or self._own_delay() <= self._slack
         reading = self.watch.latest()
@@ -64,17 +68,17 @@ class Follower:
             self._reading = reading
             self._follow_partitions(reading)
             self._report_ends(reading)
+            self._note_traffic(reading)
 
     def describe(self, status: Status) -> Status:
         """Return the status with this feed's phase, delay and lag."""
         phase = self._phase()
-        waiting_for = self.feed.blocked_at() if phase is Phase.HOLDING else ""
-        if waiting_for and status.phase is not phase:
-            log.warning("waiting for %s", waiting_for)
+        if phase is Phase.HOLDING and status.phase is not phase:
+            log.warning("waiting for %s", self.feed.blocked_at())
         return replace(
             status,
             phase=phase,
-            waiting_for=waiting_for,
+            silence=self._silence() if phase is Phase.HOLDING else None,
             is_behind=self.is_behind,
             delay_seconds=None if self._watermark == NEVER else self._delay() / SECOND,
             lag={each.name: each.source.lag for each in self.feed.inputs},
@@ -115,6 +119,21 @@ class Follower:
         self.feed.observe_ends(ends, reading.asked_at, unbroken)
         self._reading_for_idleness = reading
 
+    def _note_traffic(self, reading: TopicsReading) -> None:
+        """Note the time, if impressions have come since the reading before."""
+        end = int(reading.extents[Side.IMPRESSIONS].ends.sum())
+        if self._impressions_end not in (None, end):
+            first = self._traffic.start if self._traffic else reading.asked_at
+            self._traffic = Span(first, reading.asked_at)
+        self._impressions_end = end
+
+    def _silence(self) -> Silence | None:
+        """Return the silent input that the join waits for, if it keeps back labels that are due."""
+        if not (self._is_awaiting() and self._delay()):
+            return None
+        unanswered_for = self._traffic.stop - self._traffic.start if self._traffic else None
+        return Silence(self.feed.blocked_at(), unanswered_for)
+
     def _is_awaiting(self) -> bool:
         """Whether the join waits for a partition that is silent, however long that takes."""
         pairs = zip(self.feed.wait.awaited, self.feed.inputs, strict=True)
@@ -142,6 +161,7 @@ class Follower:
         still_for = (self._clock.monotonic() - self._moved_at) * SECOND
         if still_for > 2 * self._idle_timeout and self._is_awaiting():
             return Phase.HOLDING
-        if self.caught_up and still_for > 2 * (self._grace + self._idle_timeout):
+        is_stalled = still_for > 2 * (self._grace + self._idle_timeout)
+        if self.caught_up and is_stalled and self._delay():  # the first window is no stall
             return Phase.HOLDING
         return Phase.LEARNING if self.caught_up else Phase.BACKFILLING

@@ -15,7 +15,7 @@ from stream_ftrl.events.decoder import Decoder
 from stream_ftrl.events.features import FeatureSpec
 from stream_ftrl.join.audit import Evidence
 from stream_ftrl.join.parts import SHOWN, PartFinder, printable
-from stream_ftrl.join.trust import Case, Window, doubt, first_problem
+from stream_ftrl.join.trust import Case, Window, doubt, first_problem, suspicion
 from stream_ftrl.join.watermarks import NEVER
 from stream_ftrl.metrics.outcomes import Counts, LabelHistory, Problem
 from stream_ftrl.metrics.recent import MOST_EXAMPLES, RecentExamples, column
@@ -34,6 +34,8 @@ class LabelWatch:
         self.history = history or LabelHistory()
         self.doubt: str | None = None
         """What the last call of `problem` suspected, and had too few clicks to be sure of."""
+        self.suspicion: Problem | None = None
+        """What would explain a fall of the click rate, at that call."""
         self.has_stopped = False
         """Whether its problem is an earlier one, which good labels have not yet outweighed."""
         self._settings = settings
@@ -90,6 +92,7 @@ class LabelWatch:
             return problem
 
         self.doubt = doubt(case)
+        self.suspicion = suspicion(case)
         # A loss that began in the older half would have been found by now, if there are enough.
         if usual and older and (self._recent.is_full or older.clicks > usual.clicks):
             usual = older

@@ -21,7 +21,7 @@ from stream_ftrl.join.audit import Evidence, Fates
 from stream_ftrl.join.parts import Part
 from stream_ftrl.join.zones import zone_offset
 from stream_ftrl.metrics.causes import Cause
-from stream_ftrl.metrics.chance import BEYOND_CHANCE, falls_short
+from stream_ftrl.metrics.chance import BEYOND_CHANCE, CLEARLY, falls_short, odds_surprise
 from stream_ftrl.metrics.outcomes import Counts, Problem
 
 _MANY_UNMATCHED = 0.05  # of the clicks
@@ -278,6 +278,21 @@ def doubt(case: Case) -> str | None:
     if not parts:
         return None
     return f"more clicks must show whether the impressions with {parts[0].name()} lose theirs"
+
+
+def suspicion(case: Case) -> Problem | None:
+    """Return why more clicks than usual are unmatched, if they are. They may only be strays."""
+    usual = case.usual
+    if not usual:
+        return None
+    before = np.array([usual.clicks, usual.unmatched])
+    for counts, _ in reversed(case.windows):
+        now = np.array([counts.clicks, counts.unmatched])
+        has_fallen = counts.coverage < (1 - _MANY_UNMATCHED) * usual.coverage
+        if has_fallen and odds_surprise(now, before, np.ones(2)) >= CLEARLY:
+            reason, remedy = _why_unmatched(case)
+            return Problem(reason, f"a click rate has fallen as more clicks go unmatched. {remedy}")
+    return None
 
 
 def _parts_that_lack(window: Window, case: Case) -> list[Part]:

@@ -10,10 +10,12 @@ from typing import NamedTuple
 
 from stream_ftrl.config.base import HOUR, MINUTE, SECOND, format_duration
 from stream_ftrl.metrics.causes import Cause, Level
-from stream_ftrl.metrics.status import Phase, PublishStats, Status, Trouble
+from stream_ftrl.metrics.status import Phase, PublishStats, Silence, Status, Trouble
 
 _LEAST_HEADROOM = HOUR
 _ENOUGH_CLICKS = 500  # for the quality figures to be more than noise
+_MOST_ENTROPY = 1.01  # a model whose features tell nothing is a hair over 1
+_CLICKS_IN_BURSTS = (Cause.LATE_CLICKS, Cause.SLOW_CLICKS)  # with silences between
 # A snapshot is overdue after so many intervals, and this much more.
 _MISSED_INTERVALS = 3
 _CHECKPOINT_SLACK = 5 * MINUTE
@@ -54,13 +56,12 @@ def _findings(status: Status, now: int) -> Iterator[_Finding]:
     if status.phase is Phase.DISCONNECTED:
         yield _Finding(Cause.DISCONNECTED)
     else:
-        learning = _learning(status)
         publishing = status.weights and _publishing(status, status.weights)
+        explains_silence = publishing and publishing.cause in _CLICKS_IN_BURSTS
+        learning = None if explains_silence and status.silence else _learning(status)
         yield from filter(None, [publishing, learning, _checkpoints(status, now)])
         if status.weights and not (learning or publishing):
             yield from filter(None, [_waiting(status, status.weights, now)])
-        if status.left_out and status.left_out.reason == Cause.OUTAGE:
-            yield _Finding(Cause.OUTAGE, status.left_out.detail)
     headroom = status.retention_headroom_seconds
     if headroom is not None and headroom * SECOND < _LEAST_HEADROOM:
         yield _Finding(Cause.RETENTION, f"{max(headroom, 0) / 60:.0f} minutes are left")
@@ -68,16 +69,28 @@ def _findings(status: Status, now: int) -> Iterator[_Finding]:
 
 def _learning(status: Status) -> _Finding | None:
     """Return why the newest traffic is not being learnt."""
-    if status.phase is Phase.HOLDING:
-        return _Finding(Cause.INPUT_STOPPED, f"waiting for {status.waiting_for}")
+    if status.silence:
+        return _Finding(_why_silent(status, status.silence), f"waiting for {status.silence.place}")
     if status.left_out and status.left_out.reason == Cause.CONFIRMATIONS_LOST:
         return _Finding(Cause.CONFIRMATIONS_LOST, status.left_out.detail)
     if status.phase is Phase.SKIPPING:
         return _Finding(Cause.SKIPPING)
-    if status.phase is Phase.BACKFILLING or status.is_behind:
+    if status.left_out and status.left_out.reason == Cause.OUTAGE:
+        return _Finding(Cause.OUTAGE, status.left_out.detail)
+    if status.phase is Phase.BACKFILLING or (status.is_behind and status.delay_seconds):
         delay = format_duration(round(status.delay_seconds or 0) * SECOND)
         return _Finding(Cause.BEHIND, f"by {delay}" if status.delay_seconds else "")
     return None
+
+
+def _why_silent(status: Status, silence: Silence) -> Cause:
+    """Return what a silence means. It is a fault once a whole window has gone unanswered."""
+    if status.role == "train":
+        return Cause.NO_WORKERS
+    if silence.unanswered_for is None:
+        return Cause.NO_TRAFFIC
+    has_stopped = silence.unanswered_for >= status.settings.join.window
+    return Cause.INPUT_STOPPED if has_stopped else Cause.INPUT_SILENT
 
 
 def _publishing(status: Status, weights: PublishStats) -> _Finding | None:
@@ -91,24 +104,31 @@ def _publishing(status: Status, weights: PublishStats) -> _Finding | None:
     if weights.shifted:
         slices = ", ".join(f"{field} = {value!r}" for field, value in weights.shifted.values())
         return _Finding(Cause.LABEL_SHIFT, f"the click rate has jumped for {slices}")
+    return _quality(status)
+
+
+def _quality(status: Status) -> _Finding | None:
+    """Return that the model is worse than none, if it is."""
     quality = status.quality
-    if quality and quality.clicks >= _ENOUGH_CLICKS and quality.normalized_entropy > 1:
+    if not (quality and status.model):
+        return None
+    # Every model begins by guessing, and its first examples stay in the figures for a while.
+    is_settled = status.model.examples >= 2 * quality.examples and quality.clicks >= _ENOUGH_CLICKS
+    if is_settled and quality.normalized_entropy > _MOST_ENTROPY:
         detail = f"its normalised entropy is {quality.normalized_entropy:.3f}"
         return _Finding(Cause.WORSE_THAN_CONSTANT, detail)
-    if weights.cause is Cause.WORSE:
-        return _Finding(Cause.WORSE, weights.detail, weights.published_at)
     return None
 
 
 def _waiting(status: Status, weights: PublishStats, now: int) -> _Finding | None:
     """Return what a trainer with no other trouble lacks for its next version."""
-    if weights.published_at is None:
+    if weights.published_at is None and weights.cause is not Cause.WORSE:
         return _Finding(Cause.WARMING_UP, weights.detail)
-    if weights.cause is Cause.TOO_FEW_CLICKS:
-        return _Finding(Cause.TOO_FEW_CLICKS, weights.detail, weights.published_at)
+    if weights.cause:
+        return _Finding(weights.cause, weights.detail, weights.published_at)
     allowed = _MISSED_INTERVALS * status.settings.weights.interval + _WEIGHTS_SLACK
-    if now - weights.published_at > allowed:
-        return _Finding(Cause.NO_EXAMPLES, since=weights.published_at)
+    if weights.published_at and now - weights.published_at > allowed:
+        return _Finding(Cause.NO_TRAFFIC, since=weights.published_at)
     return None
 
 

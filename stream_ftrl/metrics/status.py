@@ -98,6 +98,14 @@ class FreshStats(NamedTuple):
     gain: float
 
 
+class Silence(NamedTuple):
+    """An input that the join waits for, however long that takes."""
+
+    place: str
+    unanswered_for: int | None
+    """For how long impressions have kept coming meanwhile. None if they have stopped too."""
+
+
 class Trouble(NamedTuple):
     """Something that is wrong with a running process, or that nothing is."""
 
@@ -183,8 +191,7 @@ class Status:
     delay_seconds: float | None = None
     """How far learning is behind the wall clock, beyond window plus grace."""
     is_behind: bool = False
-    waiting_for: str = ""
-    """The partitions that hold the join up."""
+    silence: Silence | None = None
     lag: Mapping[str, int] = field(default_factory=dict)
     """Unread records of each input."""
     retention_headroom_seconds: float | None = None

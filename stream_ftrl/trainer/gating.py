@@ -8,7 +8,7 @@ from stream_ftrl.batches import Blobs, Correction, Floats, Hashes, LabelledRows,
 from stream_ftrl.config.settings import Settings
 from stream_ftrl.join.audit import Evidence
 from stream_ftrl.metrics.causes import Cause
-from stream_ftrl.metrics.outcomes import LabelHistory
+from stream_ftrl.metrics.outcomes import LabelHistory, Problem
 from stream_ftrl.snapshots.manifests import CheckpointInfo
 from stream_ftrl.snapshots.weights.file import Version
 from stream_ftrl.snapshots.weights.log import PublishedVersion, TrafficProfile
@@ -84,6 +84,10 @@ class Gate(Protocol):
     @property
     def shifted(self) -> dict[int, tuple[str, str]]:
         """By key: the field and the value of each slice whose click rate has jumped."""
+
+    @property
+    def suspicion(self) -> Problem | None:
+        """What has probably broken, if a click rate that is held has fallen as clicks are lost."""
 
     def observe(self, events: Blobs, rows: LabelledRows, predictions: Floats) -> None:
         """Take a batch that was learnt. The arrays are kept, so they must not be reused."""

@@ -17,6 +17,7 @@ from stream_ftrl.batches import Correction, Hashes, Weights
 from stream_ftrl.config.base import MINUTE
 from stream_ftrl.config.settings import Settings
 from stream_ftrl.errors import StreamFtrlError
+from stream_ftrl.metrics.causes import Cause
 from stream_ftrl.metrics.status import PublishStats
 from stream_ftrl.snapshots.log import WritableLog, foreign_topic
 from stream_ftrl.snapshots.weights.file import Header, Version
@@ -80,9 +81,12 @@ class Publisher:
             jumps = served.manifest.traffic.jumps
             jumped_at = [jumps[key].since for key in shifted if key in jumps]
             trusted_until = min(jumped_at, default=served.manifest.clock)
+        stats = replace(self._stats, cause=state.cause)
+        suspicion = self.gate.suspicion
+        if suspicion and state.cause in (None, Cause.WORSE, Cause.LABEL_SHIFT):
+            stats = replace(stats, cause=Cause(suspicion.reason), detail=suspicion.detail)
         return replace(
-            self._stats,
-            cause=state.cause,
+            stats,
             frozen=state.frozen,
             shifted=shifted,
             trusted_until=trusted_until,

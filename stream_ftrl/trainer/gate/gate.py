@@ -24,7 +24,7 @@ from stream_ftrl.events.names import Names
 from stream_ftrl.join.audit import Evidence
 from stream_ftrl.join.label_watch import LabelWatch
 from stream_ftrl.join.watermarks import NEVER
-from stream_ftrl.metrics.outcomes import JoinStats, LabelHistory
+from stream_ftrl.metrics.outcomes import JoinStats, LabelHistory, Problem
 from stream_ftrl.metrics.recent import RecentExamples, Sample
 from stream_ftrl.metrics.values import ALL
 from stream_ftrl.serving.history import PublishedHistory
@@ -59,6 +59,8 @@ class QualityGate(Gate):
         self._names = Names(self._spec)
         self._shifted: tuple[int, ...] = ()
         """The keys of the slices whose click rate has jumped."""
+        self._fallen: set[int] = set()
+        """Those that have jumped down, with ALL if the whole traffic has."""
         self._served: ServedVersion | None = None
         self._traffic = TrafficProfile()
         self._served_number = 0
@@ -171,6 +173,10 @@ class QualityGate(Gate):
     def shifted(self) -> dict[int, tuple[str, str]]:
         return {key: self._names.label(key) for key in self._shifted}
 
+    @property
+    def suspicion(self) -> Problem | None:
+        return self._labels.suspicion if self._fallen else None
+
     def review(self, version: Version, fresh: Correction | None) -> Refusal | Clearance:
         settings = self._settings
         plain = version.weights
@@ -207,6 +213,8 @@ class QualityGate(Gate):
         changes = review.changes() if served else {}
         new = jumps_of(changes, watermark)
         self._shifted = clock.running(self._known_traffic().jumps | new)
+        fallen = {key for key, change in changes.items() if change.after < change.before}
+        self._fallen = fallen | self._fallen.intersection(self._shifted)
         shuts_for_slices = self._settings.slices == "shut"
         shutting = {key: each for key, each in changes.items() if key == ALL or shuts_for_slices}
         if shutting:

@@ -1,0 +1,172 @@
+"""How a running trainer tells `status` what it is doing, through Kafka.
+
+Once a second, a thread commits an offset for a group of its own, with the report as the commit's
+metadata. That needs no topic and no address of the trainer, and the brokers keep only the newest.
+A reader knows that a trainer runs when it sees the report change, so no two clocks are compared.
+"""
+
+import logging
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import Self
+
+import msgspec
+from confluent_kafka import (
+    OFFSET_INVALID,
+    ConsumerGroupTopicPartitions,
+    KafkaError,
+    KafkaException,
+    TopicPartition,
+)
+from confluent_kafka.admin import AdminClient
+from msgspec import structs
+
+from stream_ftrl.config.settings import Settings
+from stream_ftrl.errors import StreamFtrlError
+from stream_ftrl.metrics import health
+from stream_ftrl.metrics.causes import Cause
+from stream_ftrl.metrics.service import StatusHolder
+from stream_ftrl.metrics.status import Phase, Status, Trouble
+from stream_ftrl.sources.kafka.client import admin
+from stream_ftrl.sources.kafka.failures import attempts, explain
+
+log = logging.getLogger(__name__)
+
+_INTERVAL_SECONDS = 1
+_REQUEST_SECONDS = 10
+_SILENT_SECONDS = 10  # after which a trainer that has not said goodbye counts as gone
+_LONGEST_DETAIL = 800  # brokers take 4,096 characters of metadata
+
+
+class Report(msgspec.Struct, frozen=True, kw_only=True):
+    """What a trainer says of itself. Times are its wall clock's."""
+
+    written_at: int
+    role: str
+    is_learning: bool
+    is_publishing: bool
+    troubles: list[Trouble]
+    trusted_until: int | None
+    """The watermark up to which the gate found nothing wrong."""
+
+    @classmethod
+    def of(cls, status: Status) -> Self:
+        troubles = health.current(status)
+        causes = {trouble.cause for trouble in troubles}
+        is_reading = status.alive and status.phase in (Phase.LEARNING, Phase.BACKFILLING)
+        is_learning = is_reading and Cause.NO_TRAFFIC not in causes
+        weights = status.weights
+        is_open = bool(weights and weights.version and not (weights.frozen or weights.refusal))
+        return cls(
+            written_at=status.clock.now(),
+            role=status.role,
+            is_learning=is_learning,
+            is_publishing=is_learning and is_open and status.phase is Phase.LEARNING,
+            troubles=[each._replace(detail=each.detail[:_LONGEST_DETAIL]) for each in troubles],
+            trusted_until=weights.trusted_until if weights else None,
+        )
+
+    @property
+    def is_running(self) -> bool:
+        return self.troubles[0].cause is not Cause.NO_TRAINER
+
+    def ended(self, why: str) -> Self:
+        """Return the report of the same trainer, once it is gone."""
+        gone = Trouble(Cause.NO_TRAINER, why[:_LONGEST_DETAIL], self.written_at)
+        return structs.replace(self, is_learning=False, is_publishing=False, troubles=[gone])
+
+
+@contextmanager
+def reporting(holder: StatusHolder) -> Iterator[None]:
+    """Report the holder's status until the block ends, and then why it has ended."""
+    reporter = _Reporter(holder)
+    reporter.start()
+    why = "it has failed. Its log has the traceback"
+    try:
+        yield
+        why = "it was stopped"
+    except StreamFtrlError as error:
+        why = f"it has ended with an error: {error}"
+        raise
+    finally:
+        reporter.end(why)
+
+
+def current_report(settings: Settings) -> Report | None:
+    """Return the running trainer's report, or else the last one as of a trainer that is gone.
+
+    It takes a second if a trainer runs, and several if none does. None if none has ever reported.
+    """
+    client = admin(settings.client)
+    report = first = _read(client, settings)
+    timeout = _SILENT_SECONDS if first and first.is_running else 2 * _INTERVAL_SECONDS
+    for _ in attempts(pause=0.1, timeout=timeout):
+        report = _read(client, settings)
+        # A trainer that is fenced says goodbye while the new one runs.
+        if report and report != first and report.is_running:
+            return report
+    if report and report.is_running:
+        return report.ended("it has fallen silent: it was killed, or cannot reach Kafka")
+    return report
+
+
+class _Reporter(threading.Thread):
+    """Sends the reports. No failure of it may hold up the trainer, or end it."""
+
+    def __init__(self, holder: StatusHolder) -> None:
+        super().__init__(name="reports", daemon=True)
+        self._holder = holder
+        self._ending = threading.Event()
+        self._why_ended = ""
+        self._has_warned = False
+
+    def end(self, why: str) -> None:
+        """Send the last report, unless that takes long."""
+        self._why_ended = why
+        self._ending.set()
+        self.join(2 * _INTERVAL_SECONDS)
+
+    def run(self) -> None:
+        with suppress(StreamFtrlError):  # the trainer meets the same error, and tells it
+            client = admin({**self._holder.status.settings.client, "log_level": 0})
+            while not self._ending.is_set():
+                self._send(client, Report.of(self._holder.status))
+                self._ending.wait(_INTERVAL_SECONDS)
+            self._send(client, Report.of(self._holder.status).ended(self._why_ended))
+
+    def _send(self, client: AdminClient, report: Report) -> None:
+        group = _group(self._holder.status.settings, msgspec.json.encode(report).decode())
+        client.poll(0)  # renews a login's token
+        try:
+            sent = client.alter_consumer_group_offsets([group], request_timeout=_INTERVAL_SECONDS)
+            sent[group.group_id].result()
+        except KafkaException as failure:
+            is_forbidden = failure.args[0].code() == KafkaError.GROUP_AUTHORIZATION_FAILED
+            if is_forbidden and not self._has_warned:
+                self._has_warned = True
+                log.warning("`status` cannot see this trainer: it needs Read on %s", group.group_id)
+
+
+def _read(client: AdminClient, settings: Settings) -> Report | None:
+    """Return the last report that was committed, or None."""
+    group = _group(settings)
+    client.poll(0)
+    try:
+        asked = client.list_consumer_group_offsets([group], request_timeout=_REQUEST_SECONDS)
+        [committed] = asked[group.group_id].result().topic_partitions
+    except KafkaException as failure:
+        raise explain(failure.args[0], group.group_id, "Describe") from None
+    if not committed.metadata:
+        return None
+    try:
+        return msgspec.json.decode(committed.metadata, type=Report)
+    except msgspec.DecodeError:
+        raise StreamFtrlError("the trainer is of a newer release. Ask it with that one.") from None
+
+
+def _group(settings: Settings, metadata: str = "") -> ConsumerGroupTopicPartitions:
+    """Return where the reports are committed, with this one."""
+    offset = 0 if metadata else OFFSET_INVALID
+    partition = TopicPartition(settings.topic("checkpoints"), 0, offset, metadata)
+    return ConsumerGroupTopicPartitions(f"stream-ftrl.{settings.name}.status", [partition])
