@@ -20,6 +20,7 @@ from stream_ftrl.snapshots.checkpoints import Checkpoints
 from stream_ftrl.snapshots.manifests import REQUEST, CheckpointManifest, Forgotten, Request
 from stream_ftrl.snapshots.weights import log as weights_log
 from stream_ftrl.snapshots.weights.file import Header, Version, write_version, write_weights
+from stream_ftrl.snapshots.weights.writer import retained
 from stream_ftrl.sources.kafka.client import Sender
 from stream_ftrl.sources.kafka.log import TopicLog
 from stream_ftrl.sources.kafka.topics import Cluster
@@ -31,7 +32,7 @@ ANSWER_SECONDS = 30
 
 def list_checkpoints(settings: Settings) -> list[dict[str, Any]]:
     """Return a row for each checkpoint that is kept."""
-    with _log_if_any(settings, settings.topic("checkpoints")) as topic_log:
+    with log_if_any(settings, settings.topic("checkpoints")) as topic_log:
         if not topic_log:
             return []
         found = Checkpoints(topic_log)
@@ -43,16 +44,20 @@ def list_checkpoints(settings: Settings) -> list[dict[str, Any]]:
 
 
 def list_weights(settings: Settings) -> list[dict[str, Any]]:
-    """Return a row for each version that is kept."""
-    with _log_if_any(settings, settings.topic("weights")) as topic_log:
-        return list(map(_weights_row, weights_log.list_versions(topic_log))) if topic_log else []
+    """Return a row for each version that can be pinned, now and for some minutes to come."""
+    return list(map(_weights_row, retained(_stored_versions(settings), settings.weights.keep)))
+
+
+def _stored_versions(settings: Settings) -> list[weights_log.WeightsManifest]:
+    with log_if_any(settings, settings.topic("weights")) as topic_log:
+        return weights_log.list_versions(topic_log) if topic_log else []
 
 
 def describe(settings: Settings, generation: int | None) -> dict[str, Any]:
     """Return what `snapshots show` prints of a checkpoint, by default the newest."""
     with checkpoints_log(settings) as topic_log:
         manifest = Checkpoints(topic_log).find(generation)
-    with _log_if_any(settings, settings.topic("weights")) as weights:
+    with log_if_any(settings, settings.topic("weights")) as weights:
         served = weights_log.newest_manifest(weights, *weights.bounds()) if weights else None
     info = manifest.info
     return {
@@ -88,7 +93,7 @@ def export_weights(settings: Settings, path: Path, generation: int | None) -> st
 
 def _export_served(settings: Settings, path: Path) -> str:
     topic = settings.topic("weights")
-    with _log_if_any(settings, topic) as topic_log:
+    with log_if_any(settings, topic) as topic_log:
         served = weights_log.WeightsReader(topic_log).poll() if topic_log else None
     if not served:
         raise StreamFtrlError(
@@ -118,7 +123,7 @@ def ask_writer(settings: Settings, request: Request) -> str:
         if request.action == "rollback":
             check_unlearnt(request.skips, Checkpoints(topic_log).find(request.target))
         if request.action == "pin" and request.target not in [
-            row["version"] for row in list_weights(settings)
+            manifest.version for manifest in _stored_versions(settings)
         ]:
             raise StreamFtrlError(
                 f"there is no version {request.target}: see `snapshots list --weights`."
@@ -137,7 +142,7 @@ def ask_writer(settings: Settings, request: Request) -> str:
     return f"No answer in {ANSWER_SECONDS}s. The writer applies the request when it next runs."
 
 
-def _log_if_any(settings: Settings, topic: str) -> AbstractContextManager[TopicLog | None]:
+def log_if_any(settings: Settings, topic: str) -> AbstractContextManager[TopicLog | None]:
     exists = Cluster.connect(settings.client).partition_count(topic)
     return TopicLog(settings.client, topic) if exists else nullcontext()
 

@@ -127,9 +127,14 @@ def scan_log(log: Log) -> tuple[list[WeightsManifest], set[bytes]]:
 
 
 def list_versions(log: Log) -> list[WeightsManifest]:
-    """Return the versions that can be pinned, oldest first. The last is being served."""
-    manifests, _ = scan_log(log)
-    return manifests
+    """Return the versions that can be pinned, oldest first: those whose chains are whole."""
+    manifests, live = scan_log(log)
+    whole: dict[int, WeightsManifest] = {}
+    for manifest in manifests:
+        chunks = {chunk_key(manifest.version, index) for index in range(manifest.chunks)}
+        if chunks <= live and (manifest.parent is None or manifest.parent in whole):
+            whole[manifest.version] = manifest
+    return list(whole.values())
 
 
 def newest_manifest(log: Log, first: int, stop: int) -> WeightsManifest | None:

@@ -3,14 +3,17 @@
 A new chain starts when the deltas would outweigh their full version, so a late reader never reads
 more than twice the model, and at least once an hour. The served chain and the one before it stay
 whole. Of older chains, the first full version of each of the last few hours stays.
+
+Those are the *retained* versions, which an operator is shown. Any new chain can push one of them
+out, so it is deleted only some minutes later, and can be pinned until then.
 """
 
 from functools import partial
-from itertools import groupby
+from itertools import groupby, takewhile
 
 import msgspec
 
-from stream_ftrl.config.base import HOUR
+from stream_ftrl.config.base import HOUR, MINUTE
 from stream_ftrl.snapshots.log import WritableLog, write_chunks
 from stream_ftrl.snapshots.weights.file import Header, Version, encoded_parts
 from stream_ftrl.snapshots.weights.log import (
@@ -23,6 +26,8 @@ from stream_ftrl.snapshots.weights.log import (
     scan_log,
 )
 from stream_ftrl.snapshots.weights.sorted_weights import SortedWeights
+
+_TIME_TO_PIN = 10 * MINUTE
 
 
 class WeightsWriter:
@@ -86,8 +91,7 @@ class WeightsWriter:
         self._chain = [*self._chain, manifest] if parent else [manifest]
         if self._stock is not None:
             self._stock.append(manifest)
-        if parent is None:
-            self._retire()
+        self._retire(manifest.published_at - _TIME_TO_PIN)
         return self.served
 
     def _as_delta(
@@ -111,14 +115,15 @@ class WeightsWriter:
             and self._log.bounds()[0] <= self._chain[0].start  # not so if the broker deleted it
         )
 
-    def _retire(self) -> None:
-        """Delete the versions that are no longer retained."""
+    def _retire(self, time: int) -> None:
+        """Delete the versions that were no longer retained at this wall time."""
         if self._stock is None:  # once, and it finds the chunks that a crashed writer left too
             manifests, live = scan_log(self._log)
         else:
             manifests = self._stock
             live = _keys(manifests)
-        kept = retained(manifests, self._keep)
+        earlier = list(takewhile(lambda manifest: manifest.published_at < time, manifests))
+        kept = retained(earlier, self._keep) + manifests[len(earlier) :]
         # Reversed, "version/" sorts before "chunk/": no manifest outlasts its chunks.
         if retired := sorted(live - _keys(kept), reverse=True):
             self._log.append((key, None) for key in retired)

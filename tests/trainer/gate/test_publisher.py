@@ -5,7 +5,7 @@ from stream_ftrl.batches import Correction
 from stream_ftrl.config.base import HOUR, SECOND
 from stream_ftrl.errors import NewerFormatError
 from stream_ftrl.serving.predictor import Predictor
-from stream_ftrl.snapshots.weights.log import WeightsReader, list_versions
+from stream_ftrl.snapshots.weights.log import WeightsReader, chunk_key, list_versions
 from stream_ftrl.snapshots.weights.sorted_weights import SortedWeights, rounded
 from tests.snapshots.memory_log import MemoryLog
 from tests.trainer.gate.offering import Rig
@@ -124,3 +124,15 @@ def test_a_reader_keeps_only_the_version_that_it_serves():
     rig.log.entries = [entry for entry in rig.log.entries if entry.key not in lost]
     assert reader.poll().manifest.version == served
     assert kept == [served]
+
+
+def test_a_version_whose_chain_is_broken_is_not_listed():
+    rig = Rig("weights.gate.enabled=false")
+    for examples in (50_000, 100, 100):
+        rig.step(examples)
+    full, first, second = list_versions(rig.log)
+    assert second.parent == first.version
+    rig.log.entries = [each for each in rig.log.entries if each.key != chunk_key(first.version, 0)]
+    assert list_versions(rig.log) == [full]
+    rig.log.truncate(full.start + 1)
+    assert not list_versions(rig.log)
