@@ -9,6 +9,7 @@ from collections import deque
 from stream_ftrl.clock import Clock, Timer
 from stream_ftrl.config.base import MINUTE
 from stream_ftrl.errors import StreamFtrlError
+from stream_ftrl.join.interfaces import Feed
 from stream_ftrl.metrics.causes import Cause
 from stream_ftrl.metrics.chance import BEYOND_CHANCE
 from stream_ftrl.metrics.outcomes import JoinStats, Problem
@@ -23,8 +24,8 @@ _LONG_SAMPLE = 20_000
 _RECENT = 30 * MINUTE
 
 _CAUSES = {
-    "skipped": "Their clicks or confirmations seem to be lost, or cut off by the end of the input, "
-    "or an operator's skip covers them. Check those pipelines.",
+    "skipped": "Their clicks or confirmations seem to be lost: they stop for a while, begin later "
+    "or end earlier than the impressions, or retention has deleted them. Check those pipelines.",
     "late": "They are more than join.grace older than impressions before them. Unless they were "
     "sent twice, raise join.grace, or mend the clock or the delay of their producer. Files must be "
     "sorted by time.",
@@ -34,6 +35,7 @@ _CAUSES = {
     "names a request or a user: `stream-ftrl check --draft` looks for the right one.",
 }
 _ALL_FILTERED = "every record of the %s is filtered. Check %s.where with `stream-ftrl check`."
+_TOO_RECENT = "the newest %s impressions are skipped, since their clicks could still come."
 _NO_IMPRESSION = (
     "there is no impression in the input, or between --from and --to, so nothing is learnt. "
     "`stream-ftrl check` shows what the input holds."
@@ -71,6 +73,13 @@ class Diagnosis:
             self._say("no impression", _NO_IMPRESSION)
         if lost := _lost_confirmations(stats, self._origin):
             self._say("confirmations", "%s", lost)
+
+    def review_pass(self, feed: Feed, final: bool = False) -> None:
+        """Judge a feed that has an end. Impressions that are too recent to label are no trouble."""
+        too_recent = {"skipped": -feed.too_recent, "held": feed.too_recent}
+        self.review(feed.stats().plus(too_recent), final)
+        if final and feed.too_recent:
+            log.info(_TOO_RECENT, f"{feed.too_recent:,}")
 
     def _review_outcomes(self, shown: dict[str, int]) -> None:
         """Warn if many of a sample of impressions are discarded."""

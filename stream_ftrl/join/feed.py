@@ -134,6 +134,10 @@ class LogFeed(Feed, Generic[AnySource]):
         return getattr(self.inputs[0].decode, "schema", {})
 
     @property
+    def too_recent(self) -> int:
+        return self._join.too_recent if isinstance(self._join, Joiner) else 0
+
+    @property
     def from_workers(self) -> bool:
         return self.inputs[0].side is None
 

@@ -52,6 +52,10 @@ class Feed(Protocol):
     def schema(self) -> Schema:
         """The schema of its impressions. Empty for JSON, and until it knows one."""
 
+    @property
+    def too_recent(self) -> int:
+        """How many `skipped` impressions lost nothing: the input ends before their labels."""
+
     def next(self) -> Examples | None:
         """Return the next batch, which may be empty, or None at the end."""
 

@@ -96,7 +96,7 @@ from stream_ftrl.join.rules import (
 )
 from stream_ftrl.join.silences import TOPIC
 from stream_ftrl.join.watermarks import FOREVER, NEVER, NONE
-from stream_ftrl.metrics.outcomes import CLICK_OUTCOMES, OUTCOMES, JoinStats, Wait
+from stream_ftrl.metrics.outcomes import CLICK_OUTCOMES, OUTCOMES, SKIPPED, JoinStats, Wait
 
 LOOKAHEAD = 4
 """How many records in a row it takes to move a watermark."""
@@ -169,6 +169,7 @@ class Joiner:
         self._after_quiet = np.zeros(1, np.int64)
         self._audit = Audit(settings)
         self._guard = OutageGuard(settings, self.queues, self._label_events)
+        self._skipped_before_cut: int | None = None
         self._waiting = Undecided([])
         """With no needs, it is the next impression that is not known yet."""
         self._has_more = False
@@ -181,6 +182,14 @@ class Joiner:
     def watermark(self) -> int:
         """The event time that the join has reached. No example to come has an earlier watermark."""
         return int(self._totals["watermark"][0])
+
+    @property
+    def too_recent(self) -> int:
+        """How many impressions were skipped only because all the inputs end in mid-traffic."""
+        newest = self.queues[Side.IMPRESSIONS].table["watermark"].max(initial=NEVER)
+        if self._skipped_before_cut is None or newest > self._guard.cut_at:
+            return 0
+        return int(self._totals["outcomes"][0, SKIPPED]) - self._skipped_before_cut
 
     def take_over(self, offsets: Ints, items: Ints, watermark: int) -> None:
         """Go on where another joiner got to. Earlier impressions are read, and not released."""
@@ -281,6 +290,8 @@ class Joiner:
             need = Need(side, self.queues[side].everywhere, halt.until)
             return Undecided([] if halt.until == NEVER else [need])
         waiting = self._guard.judge(halt)
+        if self._guard.cut_at != FOREVER and self._skipped_before_cut is None:
+            self._skipped_before_cut = int(self._totals["outcomes"][0, SKIPPED])
         for first, last, *_ in self._clicks.skips.tolist():
             self._audit.forgive(first, last)
         return waiting

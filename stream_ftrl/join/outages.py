@@ -100,6 +100,8 @@ class OutageGuard:
         self._lacking: set[tuple[int, Silence]] = set()
         """The early looks at the current silence that found it lacking. They are not repeated."""
         self.past = RecentPast()
+        self.cut_at = FOREVER
+        """If the input ends in an outage, the watermark by which another click was due."""
 
     def remember(self, out: Released, rows: slice) -> None:
         """Take the examples just released. Only those since the oldest reference click are kept."""
@@ -214,6 +216,8 @@ class OutageGuard:
             reach = self._reach(sight.cohort, events.window)
             if reach is not None:
                 events.note_outage(silence, reach, self._spoilt_partitions(sight))
+                if silence.ended == FOREVER:
+                    self.cut_at = min(self.cut_at, silence.began + silence.timeout + self._grace)
         elif sight.ends_early:
             next_impression = halt.until - events.reach
             events.postponed.append((max(_next_look(sight.cohort), next_impression), silence))

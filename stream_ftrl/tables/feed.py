@@ -82,6 +82,7 @@ def _values(role: str, values: Any, frame: Any) -> Any:
 class TableFeed:
     topics: Sequence[tuple[str, str | None]] = ()
     restored = False
+    too_recent = 0
 
     def __init__(
         self, settings: Settings, table: Table, given: Mapping[str, str], specs: list[FeatureSpec]

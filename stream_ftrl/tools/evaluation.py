@@ -88,7 +88,7 @@ def _trusted_examples(settings: Settings, feed: Feed) -> Iterator[Examples]:
             rows = LabelledRows.of(part, no_features)
             recent.add(rows)
             watch.add(part.values, rows)
-    Diagnosis(JoinStats()).review(feed.stats(), final=True)
+    Diagnosis(JoinStats()).review_pass(feed, final=True)
     feed.dead_letters.finish()
     watch.finish()
     refuse_nothing_learnt(feed.stats(), from_files=not feed.topics)

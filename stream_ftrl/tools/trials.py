@@ -91,13 +91,13 @@ def run_pass(
             if timer.due():
                 status = pipeline.describe(status)
                 show(status)
-                diagnosis.review(feed.stats())  # without the skips that were asked for
+                diagnosis.review_pass(feed)  # without the skips that were asked for
         last = pipeline.settled().finish()
         for observe in observers:
             observe(last)
         status = pipeline.describe(status)
         assert status.join
-        diagnosis.review(feed.stats(), final=True)
+        diagnosis.review_pass(feed, final=True)
         feed.dead_letters.finish()
         featurizer.presence.finish()
     labels.finish()

@@ -189,3 +189,22 @@ def test_a_replay_in_which_no_click_matches_writes_no_weights(tmp_path):
     inputs = "-c", config, "--impressions", files[0], "--clicks", files[1], "--flush"
     assert "error: none of" in cli("replay", *inputs, "--weights-out", weights, code=1).stderr
     assert not weights.exists()
+
+
+@pytest.mark.parametrize(
+    ("lost", "warns"),
+    [(slice(0), False), (slice(-1200, None), True), (slice(1200, 2400), True)],
+    ids=["nothing", "the end", "the middle"],
+)
+def test_a_flush_of_live_traffic_warns_only_of_clicks_that_are_lost(lost, warns, tmp_path):
+    files = tmp_path / "shown", tmp_path / "clicked"
+    write_lines([Traffic(3, events_per_second=10).next(50_000)], *files)
+    clicks = files[1].read_text().splitlines(keepends=True)
+    del clicks[lost]
+    files[1].write_text("".join(clicks))
+    (config := tmp_path / "c").write_text('name: m\nfeatures: {"*": category}')
+    inputs = "-c", config, "--impressions", files[0], "--clicks", files[1]
+    done = cli("replay", *inputs, "--flush", "--no-served")
+    assert "skipped" in done.stdout
+    assert ("seem to be lost" in done.stderr) == warns
+    assert warns or ("could still come" in done.stderr and "WARNING" not in done.stderr)
