@@ -1,7 +1,7 @@
 """Where a worker goes on in the partitions that it has been assigned."""
 
 import logging
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from typing import NamedTuple
 
 import numpy as np
@@ -40,9 +40,28 @@ class Takeover:
         self._start = start
         self._accept_gap = accept_gap
 
-    def open(self, committed: dict[int, Progress | None]) -> Opened:
-        """Open a feed of these partitions, from their committed progress or their last marks."""
-        assigned = {number: at or self._last_mark(number) for number, at in committed.items()}
+    def recall(
+        self, committed: dict[int, Progress | None], poll: Callable[[], None]
+    ) -> dict[int, Progress | None]:
+        """Return each partition's progress: as committed, or else as in its last mark.
+
+        Kafka forgets an idle group, and starting over would write every example again.
+        `poll` is called after each search for a mark, to keep the worker in its group.
+        """
+        forgotten = [number for number, at in committed.items() if at is None]
+        if not forgotten:
+            return committed
+        recalled = dict(committed)
+        with self._examples_log() as examples:
+            for number in forgotten:
+                examples.turn_to(number)
+                if mark := _last_mark(examples):
+                    recalled[number] = _progress_in(mark)
+                poll()
+        return recalled
+
+    def open(self, assigned: dict[int, Progress | None]) -> Opened:
+        """Open a feed of these partitions, each from its progress or else from the start."""
         extents = self._feeds.extents()
         self.check_partitions(extents)
         shown = extents[Side.IMPRESSIONS]
@@ -100,31 +119,14 @@ class Takeover:
 
     def check_owner(self) -> None:
         """Refuse a topic whose marks have another model's name as their key. Old ones have none."""
-        entry = self._last_mark_entry(0)
+        with self._examples_log() as examples:
+            entry = _last_mark(examples)
         name = self._settings.name
         if entry and entry.key and (owner := entry.key.decode(errors="replace")) != name:
             raise foreign_topic(self._settings.topic("examples"), owner, name)
 
-    def _last_mark(self, number: int) -> Progress | None:
-        """Return the progress in a partition's last mark.
-
-        Kafka forgets an idle group, and starting over would write every example again.
-        """
-        if entry := self._last_mark_entry(number):
-            [header], _ = frames.read_headers(Blobs.of([entry.value or b""]))
-            return Progress(
-                int(header["offset"]), int(header["watermark"]), item=int(header["item"])
-            )
-        return None
-
-    def _last_mark_entry(self, number: int) -> LogEntry | None:
-        topic = self._settings.topic("examples")
-        with TopicLog(self._settings.client, topic, partition=number) as examples:
-            for entry in backwards(examples, *examples.bounds()):
-                [header], [framed] = frames.read_headers(Blobs.of([entry.value or b""]))
-                if framed and header["kind"] >= frames.MARK:
-                    return entry
-        return None
+    def _examples_log(self) -> TopicLog:
+        return TopicLog(self._settings.client, self._settings.topic("examples"))
 
     def _resume(self, extents: list[TopicOffsets], number: int, at: Progress) -> int:
         shown = extents[Side.IMPRESSIONS]
@@ -141,6 +143,19 @@ class Takeover:
                 raise
             log.warning("%s. Going on with what is left.", error.gap)
         return offset
+
+
+def _last_mark(examples: TopicLog) -> LogEntry | None:
+    for entry in backwards(examples, *examples.bounds()):
+        [header], [framed] = frames.read_headers(Blobs.of([entry.value or b""]))
+        if framed and header["kind"] >= frames.MARK:
+            return entry
+    return None
+
+
+def _progress_in(mark: LogEntry) -> Progress:
+    [header], _ = frames.read_headers(Blobs.of([mark.value or b""]))
+    return Progress(int(header["offset"]), int(header["watermark"]), item=int(header["item"]))
 
 
 def _replaced(extents: list[TopicOffsets], at: Progress) -> list[str]:

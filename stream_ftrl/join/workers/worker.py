@@ -117,6 +117,7 @@ class Worker:
         """Join these partitions until they are taken away, or `stop` is set."""
         log.info("%s the partitions %s", self._DOING, ", ".join(map(str, assigned)))
         self._match_partitions()
+        assigned = self._takeover.recall(assigned, self._member.check_assignment)
         assignment, progress, feed = self._takeover.open(assigned)
         watch = TopicWatch(self._settings.client, feed.topics, self._settings.join.idle_timeout)
         follower = Follower(feed, watch, self._settings, SYSTEM_CLOCK)
@@ -312,12 +313,12 @@ class _NearTheHead(Takeover):
         super().__init__(settings, feeds, start, accept_gap=True)
         self._history = history
 
-    def open(self, committed: dict[int, Progress | None]) -> Opened:
+    def open(self, assigned: dict[int, Progress | None]) -> Opened:
         oldest = wall_time() - self._history
         self._start = max(self._start, oldest)
         shown = self._feeds.extents()[Side.IMPRESSIONS]
         offsets = self._feeds.offsets_for(shown, oldest).tolist()
-        known = {slot: at or self._last_mark(slot) for slot, at in committed.items()}
+        known = dict(assigned)
         for slot, at in known.items():
             if at and at.watermark < oldest:
                 offset, item = max((at.offset, at.item), (offsets[slot], 0))

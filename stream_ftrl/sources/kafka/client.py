@@ -3,6 +3,9 @@
 A client's configuration has three layers: our defaults, the user's properties over those, and what
 this program depends on over both. All clients share one logger and can log in to Amazon MSK.
 Errors about properties leave out secrets. `connect` checks at the start that a broker answers.
+
+Make few clients, and never one for each partition. With a token callback, as for MSK, each takes a
+second: confluent-kafka's constructor waits for the first token in sleeps of that length.
 """
 
 import logging

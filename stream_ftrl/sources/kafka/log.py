@@ -47,6 +47,11 @@ class TopicLog:
         """The offset that the consumer reads next. None between reads."""
         self._end = 0
 
+    def turn_to(self, partition: int) -> None:
+        """Read another partition with the same client. Call it only between reads."""
+        self._partition = partition
+        self._end = 0
+
     def bounds(self) -> tuple[int, int]:
         """Return the first offset, and the one that follows all that is committed."""
         missing_limit = min(self._timeout / 10, _MOST_MISSING_SECONDS)
