@@ -23,7 +23,7 @@ from stream_ftrl.join.partitions import Partitions
 from stream_ftrl.join.silences import REFERENCE_CLICKS
 from stream_ftrl.snapshots.manifests import CheckpointInfo
 from stream_ftrl.sources.kafka.source import TopicSource, partition_at
-from stream_ftrl.sources.kafka.topics import InputTopics, TopicOffsets
+from stream_ftrl.sources.kafka.topics import InputTopics, KnownId, TopicOffsets
 
 log = logging.getLogger(__name__)
 
@@ -83,7 +83,12 @@ class FeedOpener:
                     raise
                 if not quiet:
                     log.warning("%s. Going on with what is left.", error.gap)
-            replaced = [each.topic for each in extents if (each.topic, each.id) not in info.inputs]
+            saved = dict(info.inputs)
+            replaced = [
+                each.topic
+                for each in extents
+                if each.topic not in saved or KnownId(saved[each.topic]).replaced_by(each.id)
+            ]
         span = ALL_TIME if info.clock is None else Span(info.clock + 1)
         return self.at(span, replaced, accept_gap)
 
@@ -233,7 +238,7 @@ def _check_same_topics(saved: TopicIds, extents: Sequence[TopicOffsets]) -> None
     if any(old != new for old, new in zip(before, now, strict=False)):  # `only_if` may come or go
         raise GapError(f"the checkpoint read {' and '.join(before)}, not {' and '.join(now)}")
     for (name, saved_id), extent in zip(saved, extents, strict=False):
-        if saved_id and extent.id and saved_id != extent.id:
+        if KnownId(saved_id).replaced_by(extent.id):
             raise GapError(f"the topic {name} was deleted and made again since the checkpoint")
 
 

@@ -16,9 +16,11 @@ from stream_ftrl.join.workers.assignment import Assignment, check_copartitioned
 from stream_ftrl.snapshots.log import backwards, foreign_topic
 from stream_ftrl.sources.kafka.log import TopicLog
 from stream_ftrl.sources.kafka.member import Progress
-from stream_ftrl.sources.kafka.topics import TopicOffsets
+from stream_ftrl.sources.kafka.topics import KnownId, TopicOffsets
 
 log = logging.getLogger(__name__)
+
+_NO_ID = "None"  # stands in a commit for an id that the brokers did not give
 
 
 class Opened(NamedTuple):
@@ -68,7 +70,7 @@ class Takeover:
         starts = self._feeds.offsets_for(shown, self._start)
         # A partition that was added late must not send the others back to the log's start.
         since = self._cluster.oldest_times(shown) if any(assigned.values()) else None
-        ids = " ".join(str(each.id) for each in extents)
+        ids = stored_ids(extents)
         progress = {}
         times = []
         for number, at in assigned.items():
@@ -158,7 +160,17 @@ def _progress_in(mark: LogEntry) -> Progress:
     return Progress(int(header["offset"]), int(header["watermark"]), item=int(header["item"]))
 
 
+def stored_ids(extents: list[TopicOffsets]) -> str:
+    """Return the inputs' ids as they are committed with a partition's progress."""
+    return " ".join(each.id or _NO_ID for each in extents)
+
+
 def _replaced(extents: list[TopicOffsets], at: Progress) -> list[str]:
     """Return the topics that were made again since. One added for `only_if` replaces none."""
-    ids = (at.topic_ids or "").split()
-    return [each.topic for each in extents[: len(ids)] if str(each.id) not in ids]
+    ids = [None if stored == _NO_ID else stored for stored in at.topic_ids.split()]
+    return [
+        each.topic
+        for each, before in zip(extents, ids, strict=False)
+        # A side may have moved to a topic that another side read.
+        if KnownId(before).replaced_by(each.id) and each.id not in ids
+    ]

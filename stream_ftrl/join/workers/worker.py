@@ -30,14 +30,14 @@ from stream_ftrl.join.inputs import event_topics
 from stream_ftrl.join.label_watch import LabelWatch
 from stream_ftrl.join.opening import FeedOpener, TopicFeed
 from stream_ftrl.join.workers import frames
-from stream_ftrl.join.workers.takeover import Opened, Takeover
+from stream_ftrl.join.workers.takeover import Opened, Takeover, stored_ids
 from stream_ftrl.join.workers.trimming import StoredFields, Trimmer
 from stream_ftrl.metrics.outcomes import JoinStats, Problem
 from stream_ftrl.metrics.recent import RecentExamples
 from stream_ftrl.metrics.service import StatusHolder
 from stream_ftrl.metrics.status import Phase, Speedometer
 from stream_ftrl.sources.kafka.member import AssignmentLostError, GroupMember, Progress
-from stream_ftrl.sources.kafka.topics import InputTopics, expiring
+from stream_ftrl.sources.kafka.topics import InputTopics, KnownId, expiring
 from stream_ftrl.sources.kafka.watch import TopicWatch
 from stream_ftrl.sources.schemas.describing import Description, SeenSchemas
 from stream_ftrl.sources.schemas.transcoder import Transcoder
@@ -85,7 +85,7 @@ class Worker:
         self._trimmer = Trimmer(settings) if trims else None
         self._stored_fields = StoredFields.of(settings) if trims else None
         self._tag = self._stored_fields.tag if self._stored_fields else frames.WHOLE
-        self._examples_id = self._examples_topic_id()
+        self._examples_id = KnownId(self._examples_topic_id())
         topics = settings.impressions.topics, settings.topic("examples")
         group = f"stream-ftrl.{settings.name}.{self._GROUP}"
         self._member = GroupMember(settings.client, group, *topics)
@@ -156,6 +156,9 @@ class Worker:
                 if judging_timer.due():
                     problem = self._problem(feed)
                 progress = _advanced(progress, feed)
+                if reading:  # its ids have been checked, and an upgrade may just have given them
+                    ids = stored_ids(reading.extents)
+                    progress = {slot: at._replace(topic_ids=ids) for slot, at in progress.items()}
                 if committed != (progress, follower.caught_up, problem) or heartbeat.due():
                     due = own_stats.clicks_due - committed_stats.clicks_due
                     covered = own_stats.clicks_covered - committed_stats.clicks_covered
@@ -256,7 +259,7 @@ class Worker:
 
     def _check_examples_topic(self) -> None:
         """Stop if the examples topic is not the one that this worker began with."""
-        if self._examples_topic_id() != self._examples_id:
+        if self._examples_id.replaced_by(self._examples_topic_id()):
             raise StreamFtrlError(self._REPLACED.format(self._settings.topic("examples")))
 
     def _examples_topic_id(self) -> str | None:

@@ -69,11 +69,27 @@ class TopicOffsets(NamedTuple):
 
     topic: str
     id: str | None
-    """The ids of its topics, joined by commas. None where brokers give no ids."""
+    """The ids of its topics, joined by commas. None unless brokers give all of them."""
     firsts: Ints
     ends: Ints
     slots: Ints
     """The slots that have a partition, in order."""
+
+
+class KnownId:
+    """The first id that was known of a topic, which tells it from a later topic of its name.
+
+    Brokers before Kafka 2.8 give no ids, and an upgrade gives one to every topic. So an id that
+    appears or disappears is no sign of a replacement.
+    """
+
+    def __init__(self, first: str | None) -> None:
+        self._id = first
+
+    def replaced_by(self, now: str | None) -> bool:
+        """Return whether `now` is another topic's id. If none was known, it is remembered."""
+        self._id = self._id or now
+        return now is not None and now != self._id
 
 
 def expiring(retention: int) -> dict[str, str]:
@@ -264,10 +280,11 @@ class InputTopics(Cluster):
                 raise MissingTopicError(str(explain(unknown, name)))
             found += (slot_of(topic, name, number) for number in range(count))
         slots = np.sort(found)
-        ids = ",".join(filter(None, map(self.topic_id, names)))
+        ids = list(filter(None, map(self.topic_id, names)))
+        joined = ",".join(ids) if len(ids) == len(names) else None  # an upgrade may be under way
         firsts, _ = self._look_up(topic, slots, OffsetSpec.earliest())  # type: ignore[no-untyped-call]
         ends, _ = self._look_up(topic, slots, OffsetSpec.latest(), stable)  # type: ignore[no-untyped-call]
-        return TopicOffsets(topic, ids or None, firsts.clip(0), ends.clip(0), slots)
+        return TopicOffsets(topic, joined, firsts.clip(0), ends.clip(0), slots)
 
     def offsets_at(self, extent: TopicOffsets, since: int) -> Ints:
         """Return each slot's first offset with a timestamp from `since` on, or else its end."""

@@ -16,7 +16,7 @@ from stream_ftrl.config.times import wall_time
 from stream_ftrl.errors import GapError, StreamFtrlError
 from stream_ftrl.sources.kafka.client import Properties
 from stream_ftrl.sources.kafka.failures import attempts
-from stream_ftrl.sources.kafka.topics import InputTopics, MissingTopicError, TopicOffsets
+from stream_ftrl.sources.kafka.topics import InputTopics, KnownId, MissingTopicError, TopicOffsets
 
 log = logging.getLogger(__name__)
 
@@ -44,7 +44,7 @@ class TopicWatch:
         self, properties: Properties, topics: Sequence[tuple[str, str | None]], idle_timeout: int
     ) -> None:
         self._cluster = InputTopics(properties, BREAK_SECONDS)
-        self._topics = topics
+        self._topics = [(topic, KnownId(first_id)) for topic, first_id in topics]
         self._period = min(1.0, idle_timeout / 2000)  # seconds: at least twice in each timeout
         self._reading: TopicsReading | None = None
         self._failure: Exception | None = None
@@ -84,7 +84,7 @@ class TopicWatch:
         for _ in attempts(pause=self._period, stop=self._closed):
             asked_at = wall_time()
             try:
-                extents = [self._look_again(topic, first_id) for topic, first_id in self._topics]
+                extents = [self._look_again(topic, known) for topic, known in self._topics]
             except GapError:
                 raise
             except StreamFtrlError as error:
@@ -112,10 +112,10 @@ class TopicWatch:
                 shortest = min((limit for limit in limits if limit is not None), default=None)
                 self._reading = TopicsReading(asked_at, epoch, extents, shortest)
 
-    def _look_again(self, topic: str, first_id: str | None) -> TopicOffsets:
+    def _look_again(self, topic: str, known: KnownId) -> TopicOffsets:
         """Return the topic's offsets, unless it has another id than at first."""
         now = self._cluster.extent(topic)
-        if now.id and first_id and now.id != first_id:
+        if known.replaced_by(now.id):
             raise GapError(f"the topic {topic} was deleted and made again")
         return now
 

@@ -25,7 +25,7 @@ from stream_ftrl.errors import FencedError, UnreachableError
 from stream_ftrl.sources.kafka.client import Properties, consumer, transactional_producer
 from stream_ftrl.sources.kafka.failures import attempts, explain, is_moving, is_outage, is_refusal
 from stream_ftrl.sources.kafka.log import CALL_SECONDS, TopicLog
-from stream_ftrl.sources.kafka.topics import Cluster
+from stream_ftrl.sources.kafka.topics import Cluster, KnownId
 
 log = logging.getLogger(__name__)
 _Result = TypeVar("_Result")
@@ -50,7 +50,7 @@ class Writer:
     ) -> None:
         self._properties = properties
         self._cluster = Cluster(properties, _LONG_CALL_SECONDS)
-        self._topic_ids: dict[str, str | None] = {}
+        self._topic_ids: dict[str, KnownId] = {}
         self._name = name
         self._id = f"stream-ftrl.{name}"
         self._topic = topic or f"{name}.checkpoints"
@@ -77,7 +77,7 @@ class Writer:
         if topic not in self._logs:
             if not self._cluster.partition_count(topic):
                 self._cluster.ensure_topic(topic)
-            self._topic_ids[topic] = self._cluster.topic_id(topic)
+            self._topic_ids[topic] = KnownId(self._cluster.topic_id(topic))
             self._logs[topic] = _WrittenLog(self._properties, topic, self._transact)
         return self._logs[topic]
 
@@ -87,7 +87,7 @@ class Writer:
             return [
                 topic
                 for topic, known in self._topic_ids.items()
-                if self._is_gone(topic) or self._cluster.topic_id(topic) != known
+                if self._is_gone(topic) or known.replaced_by(self._cluster.topic_id(topic))
             ]
         except UnreachableError:
             return []
