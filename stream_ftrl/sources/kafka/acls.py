@@ -17,7 +17,7 @@ def acls(settings: Settings) -> list[tuple[str, str, str, str]]:
         ("topic", settings.topic("checkpoints"), f"{reading}, Write", "run, train, snapshots"),
         ("topic", settings.topic("weights"), f"{reading}, Write", "run, train; scorers only read"),
         ("topic", settings.topic("examples"), examples, "join; train only reads"),
-        ("group", f"{prefix} (prefixed)", "Read", "run, join, train"),
+        ("group", f"{prefix} (prefixed)", "Read", "run, join, train; status only describes"),
         ("transactional id", f"{prefix} (prefixed)", "Describe, Write", "run, join, train"),
     ]
     if settings.fresh.enabled:

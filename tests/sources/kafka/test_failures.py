@@ -1,3 +1,4 @@
+import re
 import subprocess
 import threading
 import time
@@ -7,7 +8,7 @@ import pytest
 from confluent_kafka import KafkaError, KafkaException
 
 from stream_ftrl.errors import StreamFtrlError, UnreachableError
-from stream_ftrl.sources.kafka.failures import attempts, is_passing
+from stream_ftrl.sources.kafka.failures import attempts, is_passing, with_iam_actions
 from stream_ftrl.sources.kafka.log import TopicLog
 from tests.brokers.apache import JAVA
 
@@ -44,6 +45,24 @@ def test_a_request_that_a_dying_broker_cuts_off_is_made_again(name, monkeypatch)
 def test_a_refused_request_is_not(monkeypatch):
     with pytest.raises(StreamFtrlError, match="denies permission on the topic"):
         bounds_after(KafkaError.TOPIC_AUTHORIZATION_FAILED, monkeypatch)
+
+
+@pytest.mark.parametrize(
+    ("kind", "operations", "actions"),
+    [  # from AWS's "Semantics of IAM authorization policy actions and resources"
+        ("cluster", "IdempotentWrite", "WriteDataIdempotently"),
+        ("topic", "DescribeConfigs", "DescribeTopic, DescribeTopicDynamicConfiguration"),
+        ("topic", "Read and Write", "DescribeTopic, ReadData, WriteData"),
+        ("topic", "Create, Alter, Delete", "DescribeTopic, CreateTopic, AlterTopic, DeleteTopic"),
+        ("group", "Read, Delete", "DescribeGroup, AlterGroup, DeleteGroup"),
+        ("transactional id", "Write", "DescribeTransactionalId, AlterTransactionalId"),
+    ],
+)
+def test_errors_and_the_manual_name_the_actions_of_msks_iam(kind, operations, actions):
+    assert with_iam_actions(kind, operations) == f"{operations} (in MSK's IAM: {actions})"
+    manual = (Path(__file__).parents[3] / "docs/operations.md").read_text().splitlines()
+    rows = " ".join(line for line in manual if line.startswith(f"| `{kind.replace(' ', '-')}/"))
+    assert set(actions.split(", ")) <= set(re.findall(r"\w+", rows))
 
 
 def test_attempts_are_spaced_and_end_at_the_timeout():
