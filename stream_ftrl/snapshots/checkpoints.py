@@ -24,8 +24,16 @@ from stream_ftrl.config.base import DAY, HOUR
 from stream_ftrl.config.settings import KeepSettings
 from stream_ftrl.errors import DamagedError, StreamFtrlError
 from stream_ftrl.model.state import digest
-from stream_ftrl.snapshots.log import Log, WritableLog, backwards, read_chunks, write_chunks
+from stream_ftrl.snapshots.log import (
+    Log,
+    WritableLog,
+    backwards,
+    owner_of,
+    read_chunks,
+    write_chunks,
+)
 from stream_ftrl.snapshots.manifests import (
+    MANIFEST,
     REQUEST,
     CheckpointInfo,
     CheckpointManifest,
@@ -250,6 +258,16 @@ class CheckpointWriter:
                 self._request_keys[entry.offset] = entry.key
                 requests[entry.offset] = decode_request(entry.value)
         return requests, end
+
+
+def checkpoints_owner(log: Log) -> str | None:
+    """Return the name of the model that writes the log, or None if it names none."""
+
+    def named_in(entry: LogEntry) -> str | None:
+        manifest = entry.key.startswith(MANIFEST) and decode_manifest(entry.value or b"")
+        return manifest.info.settings["name"] if manifest else None
+
+    return owner_of(log, named_in)
 
 
 def retained(earlier: list[KeptCheckpoint], keep: KeepSettings, now: int) -> list[KeptCheckpoint]:

@@ -10,7 +10,7 @@ from contextlib import closing, suppress
 from enum import Enum, auto
 from typing import NamedTuple, Self
 
-from stream_ftrl.batches import ALL_TIME, NO_TIMESTAMP, LogEntry, Span, unnest
+from stream_ftrl.batches import ALL_TIME, NO_TIMESTAMP, Span, unnest
 from stream_ftrl.config.base import SECOND
 from stream_ftrl.config.settings import Settings
 from stream_ftrl.config.times import format_time
@@ -19,14 +19,9 @@ from stream_ftrl.join.opening import FeedOpener, TopicFeed
 from stream_ftrl.metrics.experiment import Experiment, Starts
 from stream_ftrl.model.history import new_history
 from stream_ftrl.model.model import Model
-from stream_ftrl.snapshots.checkpoints import Checkpoint, Checkpoints
-from stream_ftrl.snapshots.log import Log, foreign_topic, owner_of
-from stream_ftrl.snapshots.manifests import (
-    MANIFEST,
-    CheckpointInfo,
-    CheckpointManifest,
-    decode_manifest,
-)
+from stream_ftrl.snapshots.checkpoints import Checkpoint, Checkpoints, checkpoints_owner
+from stream_ftrl.snapshots.log import Log, foreign_topic
+from stream_ftrl.snapshots.manifests import CheckpointInfo, CheckpointManifest
 from stream_ftrl.snapshots.weights.log import weights_owner
 from stream_ftrl.trainer.gating import Reason
 from stream_ftrl.trainer.learner import Learner
@@ -263,7 +258,7 @@ def _read_since(checkpoint: Checkpoint, feeds: FeedOpener) -> int:
 
 def _check_owners(settings: Settings, found: Checkpoints, checkpoints: Log, weights: Log) -> None:
     """Refuse output topics that another model writes."""
-    owner = owner_of(checkpoints, _named_in)
+    owner = checkpoints_owner(checkpoints)
     if owner not in (None, settings.name):
         raise foreign_topic(settings.topic("checkpoints"), owner or "", settings.name)
     topic = settings.topic("weights")
@@ -273,9 +268,3 @@ def _check_owners(settings: Settings, found: Checkpoints, checkpoints: Log, weig
         owner = settings.name if topic in (written, f"{settings.name}.weights") else ""
     if owner not in (None, settings.name):
         raise foreign_topic(topic, owner or "", settings.name)
-
-
-def _named_in(entry: LogEntry) -> str | None:
-    """Return the name of the model in a checkpoint's manifest."""
-    manifest = entry.key.startswith(MANIFEST) and decode_manifest(entry.value or b"")
-    return manifest.info.settings["name"] if manifest else None

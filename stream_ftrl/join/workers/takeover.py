@@ -120,11 +120,11 @@ class Takeover:
             check_copartitioned(extents)
 
     def check_owner(self) -> None:
-        """Refuse a topic whose marks have another model's name as their key. Old ones have none."""
+        """Refuse an examples topic that another model writes."""
         with self._examples_log() as examples:
-            entry = _last_mark(examples)
+            owner = examples_owner(examples)
         name = self._settings.name
-        if entry and entry.key and (owner := entry.key.decode(errors="replace")) != name:
+        if owner and owner != name:
             raise foreign_topic(self._settings.topic("examples"), owner, name)
 
     def _examples_log(self) -> TopicLog:
@@ -145,6 +145,12 @@ class Takeover:
                 raise
             log.warning("%s. Going on with what is left.", error.gap)
         return offset
+
+
+def examples_owner(examples: TopicLog) -> str | None:
+    """Return the model's name that the last mark has as its key. Old marks have none."""
+    mark = _last_mark(examples)
+    return mark.key.decode(errors="replace") if mark else None
 
 
 def _last_mark(examples: TopicLog) -> LogEntry | None:
