@@ -1,4 +1,4 @@
-"""Writes the two reference pages that come from the code: `make docs`."""
+"""Writes the reference pages that come from the code: `make docs`."""
 
 import ast
 import inspect
@@ -13,6 +13,7 @@ from pydantic import BaseModel
 from stream_ftrl.config.events import FeatureSettings
 from stream_ftrl.config.loading import build_settings
 from stream_ftrl.metrics.catalogue import CATALOGUE
+from stream_ftrl.metrics.causes import ADVICE, Cause
 from stream_ftrl.metrics.collector import PREFIX
 from stream_ftrl.metrics.status import Phase
 
@@ -52,6 +53,17 @@ of the version that is served when an example's label arrives, with all its corr
 show what scorers get behind a shut gate, in a freeze, or for a held slice. Under heavy traffic they
 are of a sample. Until a trainer has caught up and judged enough clicks in this way, they are the
 model's own, as the other figures of quality always are.
+"""
+HEALTH_HEAD = """# What is wrong, and what to do
+
+[`stream-ftrl status`](operations.md#is-it-healthy), the progress lines, the dashboard and the
+alerts name one of these reasons. Prefer the steps as `status` prints them, with the model's own
+generations, times and settings filled in. `make docs` writes this page from the code.
+
+A rollback needs the input topics to reach back to its generation. `status` goes back well before
+the gate's last good version. If you know that the fault began earlier, choose an
+[earlier generation](serving.md#a-bad-day). A model that has never published has nothing to go back
+to, so there `status` has you delete it and start again.
 """
 
 
@@ -104,7 +116,17 @@ def metrics_page() -> str:
     return f"{page}\n## States\n\n{table(['state', 'meaning'], states)}"
 
 
-PAGES = {"settings.md": settings_page, "metrics.md": metrics_page}
+def health_page() -> str:
+    page = HEALTH_HEAD
+    for cause, (level, meaning, steps) in ADVICE.items():
+        if cause is not Cause.HEALTHY:
+            page += f"\n## {cause}\n\n**{level.name.capitalize()}:** {meaning}.\n\n"
+        for number, (text, command) in enumerate(steps, 1):
+            page += f"{number}. {text}" + (f": `stream-ftrl {command}`\n" if command else ".\n")
+    return page
+
+
+PAGES = {"settings.md": settings_page, "metrics.md": metrics_page, "health.md": health_page}
 
 if __name__ == "__main__":
     for file_name, write in PAGES.items():

@@ -2,7 +2,7 @@
 
 import logging
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -15,6 +15,7 @@ from stream_ftrl import Chooser, Scorer
 from stream_ftrl.batches import Blobs, Floats, LabelledRows
 from stream_ftrl.config.base import HOUR, SECOND
 from stream_ftrl.config.loading import build_settings
+from stream_ftrl.metrics.status import Status
 from stream_ftrl.snapshots.weights.log import WeightsReader
 from stream_ftrl.trainer.gate.gate import QualityGate
 from tests.trainer.rig import Rig
@@ -27,19 +28,26 @@ _MOST_STEPS = 500  # in a tick
 _BLOCK = 50  # requests that share one choice, to save time
 
 
-def run(world: World, *overrides: str, seed: int = 0) -> Result:
-    """Run a world, with `overrides` as `--set` takes them."""
+def run(
+    world: World,
+    *overrides: str,
+    seed: int = 0,
+    watch: Callable[["Simulation"], None] | None = None,
+) -> Result:
+    """Run a world, with `overrides` as `--set` takes them. `watch` is called after each tick."""
     with _captured_log() as log:
-        simulation = _Simulation(world, overrides, seed, log)
+        simulation = Simulation(world, overrides, seed, log)
         try:
             for now in world.ticks():
                 simulation.advance_to(now)
+                if watch:
+                    watch(simulation)
             return simulation.result()
         finally:
             simulation.rig.crash()
 
 
-class _Simulation:
+class Simulation:
     """A world's topics, its trainer, and an ad server that follows the published weights."""
 
     def __init__(self, world: World, overrides: tuple[str, ...], seed: int, log: list[str]) -> None:
@@ -55,7 +63,7 @@ class _Simulation:
         self._clicked = shown.clicked
         # A click after the window makes a right negative, and at its edge the clocks decide.
         self._too_slow = shown.click_times > shown.times + world.window - _EDGE
-        self._now = 0
+        self.now = 0
 
         self._served = np.full(shown.size, np.nan)
         self._learnt = np.zeros(shown.size, np.bool_)
@@ -66,18 +74,29 @@ class _Simulation:
         self._sampled_out = [0]
         """The join's count at each of the watermarks."""
 
-        self._settings = build_settings(world.settings(), overrides)
+        self._overrides = list(overrides)
         self.rig = Rig(partitions=world.partitions, new_gate=self._new_gate)
         self.rig.clock.time = MIDNIGHT
-        self.rig.start(settings=self._settings)
+        self.start()
+
+    def start(self, *overrides: str, **flags: Any) -> None:
+        """Start the trainer, with these settings from now on. One that is running is killed."""
+        self._overrides += overrides
+        self._settings = build_settings(self._world.settings(), self._overrides)
+        self.rig.start(settings=self._settings, **flags)
         self._reader = WeightsReader(self.rig.logs[self._settings.topic("weights")])
+
+    def status(self) -> Status:
+        """Return the trainer's status. It would show it within half a second."""
+        self.rig.trainer._show_status()
+        return self.rig.status
 
     def advance_to(self, now: int) -> None:
         """Serve the impressions up to `now`, and let the trainer read what has arrived by then."""
-        self._serve(self._now, now)
-        self._deliver(self._now, now)
-        self._operate(self._now, now)
-        self._now = now
+        self._serve(self.now, now)
+        self._deliver(self.now, now)
+        self._operate(self.now, now)
+        self.now = now
         self.rig.clock.time = MIDNIGHT + now
         self._train()
         self._take_notes()
@@ -147,7 +166,7 @@ class _Simulation:
         if is_due(world.restarts):
             self.rig.trainer.stop()
         if is_due(world.restarts) or is_due(world.kills):
-            self.rig.start(settings=self._settings)
+            self.start()
         if is_due(world.accepts):
             self.rig.ask("accept")
 
@@ -166,10 +185,10 @@ class _Simulation:
     def _take_notes(self) -> None:
         stats = self.rig.outputs.publisher.stats()
         if stats.shifted or stats.refusal == "label_shift":
-            self._holds.append(self._now)
+            self._holds.append(self.now)
         if reason := stats.refusal:
             message = next((line for line in reversed(self._log) if f"({reason})" in line), "")
-            self._refusals.append(Refusal(self._now, reason, message))
+            self._refusals.append(Refusal(self.now, reason, message))
         feed = self.rig.trainer.session.feed
         if feed.watermark is not None:
             self._watermarks.append(feed.watermark - MIDNIGHT)

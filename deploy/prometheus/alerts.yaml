@@ -1,128 +1,246 @@
+# Only `critical` pages. Each process works out what is wrong with it, as `stream_ftrl_health`, so
+# one fault gives one page with its reason. alertmanager.yml silences what follows from that fault.
 # A healthy trainer lags by a whole window plus grace, so nothing here looks at consumer lag.
 groups:
   - name: stream-ftrl
     rules:
+      - record: model:stream_ftrl_health:max
+        expr: |
+          max by (namespace, model, reason, meaning) (stream_ftrl_health)
+
+      # One that dies at every start is no trainer.
+      - record: model:stream_ftrl_trainer:group
+        expr: |
+          group by (namespace, model) (
+            stream_ftrl_info{role=~"run|train"}
+            unless on (namespace, instance) stream_ftrl_health_duration_seconds{reason="starting"} < 60
+          )
+
       # Each worker counts the whole topic's clicks as due, and covers those of its own impressions.
       - record: model:stream_ftrl_click_coverage:ratio15m
         expr: |
-          sum by (model) (rate(stream_ftrl_clicks_covered_total[15m]))
-          / (max by (model) (rate(stream_ftrl_clicks_due_total[15m])) > 0)
+          sum by (namespace, model) (rate(stream_ftrl_clicks_covered_total[15m]))
+          / (max by (namespace, model) (rate(stream_ftrl_clicks_due_total[15m])) > 0)
 
-      - alert: StreamFtrlDown
+      # Pages. `keep_firing_for` lets a restart pass without a second one.
+
+      - alert: StreamFtrlGateShut
         expr: |
-          up{job="stream-ftrl"} == 0 or absent(up{job="stream-ftrl"})
-        for: 5m
+          model:stream_ftrl_health:max{reason=~"unmatched_clicks|malformed_clicks|slow_clicks|late_clicks|late_impressions|same_inputs|leak|no_features|not_finite"}
+        for: 2m
+        keep_firing_for: 5m
         labels: {severity: critical}
-        annotations:
-          summary: A stream-ftrl process cannot be scraped.
-          runbook: docs/operations.md#streamftrldown
+        annotations: &from_health
+          summary: "{{ $labels.model }}: {{ $labels.meaning }}."
+          description: "`stream-ftrl status` gives the details, and the commands to run."
+          runbook: "docs/health.md#{{ $labels.reason }}"
 
-      # A pod that is gone is no target, so `up` says nothing of it. A model of which nothing is
-      # left may have been retired: while another trainer runs, it is forgotten after an hour.
-      - alert: StreamFtrlTrainerGone
+      # Surprising labels go out after weights.gate.max_hold, so `for` must stay well below that.
+      - alert: StreamFtrlLabelShift
         expr: |
-          (
-            group by (model) (last_over_time(stream_ftrl_info{role=~"run|train"}[1h]))
-            or group by (model) (last_over_time(stream_ftrl_info{role=~"run|train"}[7d]))
-            and on (model) (stream_ftrl_serve_version or stream_ftrl_info{role="join"})
-          ) unless on (model) stream_ftrl_info{role=~"run|train"}
-          or on () (absent(stream_ftrl_info{role=~"run|train"}) and on () up{job="stream-ftrl"})
-        for: 5m
+          model:stream_ftrl_health:max{reason="label_shift"}
+        for: 3m
+        keep_firing_for: 5m
         labels: {severity: critical}
-        annotations:
-          summary: A model has no trainer.
-          runbook: docs/operations.md#streamftrltrainergone
-
-      - alert: StreamFtrlServersGone
-        expr: |
-          group by (model) (last_over_time(stream_ftrl_serve_version[1h]))
-          unless on (model) stream_ftrl_serve_version
-        for: 5m
-        labels: {severity: critical}
-        annotations:
-          summary: A model that was served in the last hour has no server.
-          runbook: docs/operations.md#streamftrlserversgone
-
-      - alert: StreamFtrlDisconnected
-        expr: |
-          stream_ftrl_state{state="disconnected"} == 1
-        for: 5m
-        labels: {severity: critical}
-        annotations:
-          summary: Kafka or the Schema Registry does not answer.
-          runbook: docs/operations.md#streamftrldisconnected
-
-      - alert: StreamFtrlFallingBehind
-        expr: |
-          stream_ftrl_delay_seconds > 900
-          and deriv(stream_ftrl_delay_seconds[15m]) > -0.1
-          unless ignoring (state) stream_ftrl_state{state=~"holding|disconnected"} == 1
-        for: 15m
-        labels: {severity: warning}
-        annotations:
-          summary: Learning is over 15 minutes behind window plus grace, and is not catching up.
-          runbook: docs/operations.md#streamftrlfallingbehind
+        annotations: *from_health
 
       - alert: StreamFtrlHoldingForClicks
         expr: |
-          stream_ftrl_state{state="holding"} == 1
-        for: 10m
+          model:stream_ftrl_health:max{reason="input_stopped"}
+        for: 2m
+        keep_firing_for: 5m
         labels: {severity: critical}
-        annotations:
-          summary: A busy input has stopped, so nothing is learnt.
-          runbook: docs/operations.md#streamftrlholdingforclicks
+        annotations: *from_health
 
-      # Most bids lose, so a low share confirmed is no fault. A click shows that an impression was
-      # seen. With label_id no click can show that, so there is also the test that none is confirmed.
+      # Workers that run and wait say so themselves.
+      - alert: StreamFtrlWorkersGone
+        expr: |
+          model:stream_ftrl_health:max{reason="no_workers"}
+          unless on (namespace, model)
+          stream_ftrl_health{reason=~"input_stopped|input_silent|no_traffic|disconnected|stuck"}
+        for: 5m
+        keep_firing_for: 5m
+        labels: {severity: critical}
+        annotations: *from_health
+
+      # A closed shop has no impressions either. But its servers get no requests.
+      - alert: StreamFtrlImpressionsLost
+        expr: |
+          model:stream_ftrl_health:max{reason="no_traffic"}
+          and on (namespace, model)
+          sum by (namespace, model) (rate(stream_ftrl_serve_events_total[5m])) > 10
+        for: 5m
+        keep_firing_for: 5m
+        labels: {severity: critical}
+        annotations: *from_health
+
       - alert: StreamFtrlConfirmationsLost
         expr: |
-          sum by (model) (increase(stream_ftrl_clicked_unconfirmed_total[30m])) > 20
-          > 0.05 * (
-            sum by (model) (increase(stream_ftrl_clicked_unconfirmed_total[30m]))
-            + sum by (model) (increase(stream_ftrl_impressions_total{outcome="positive"}[30m]))
-          )
-          or
-          sum by (model) (increase(stream_ftrl_impressions_total{outcome="unconfirmed"}[30m])) > 20000
-          unless sum by (model) (
-            increase(stream_ftrl_impressions_total{outcome=~"positive|negative|sampled_out"}[30m])
-          ) > 0
-        for: 15m
+          model:stream_ftrl_health:max{reason="confirmations_lost"}
+        for: 10m
+        keep_firing_for: 5m
         labels: {severity: critical}
+        annotations: *from_health
+
+      - alert: StreamFtrlWorseThanConstant
+        expr: |
+          model:stream_ftrl_health:max{reason="worse_than_constant"}
+        for: 30m
+        keep_firing_for: 5m
+        labels: {severity: critical}
+        annotations: *from_health
+
+      - alert: StreamFtrlDisconnected
+        expr: |
+          model:stream_ftrl_health:max{reason="disconnected"}
+        for: 5m
+        keep_firing_for: 5m
+        labels: {severity: critical}
+        annotations: *from_health
+
+      - alert: StreamFtrlStuck
+        expr: |
+          model:stream_ftrl_health:max{reason="stuck"}
+        for: 1m
+        keep_firing_for: 5m
+        labels: {severity: critical}
+        annotations: *from_health
+
+      - alert: StreamFtrlStaleCheckpoint
+        expr: |
+          model:stream_ftrl_health:max{reason="stale_checkpoint"}
+        for: 5m
+        keep_firing_for: 5m
+        labels: {severity: critical}
+        annotations: *from_health
+
+      - alert: StreamFtrlRetentionClose
+        expr: |
+          model:stream_ftrl_health:max{reason="retention"}
+        for: 10m
+        keep_firing_for: 5m
+        labels: {severity: critical}
+        annotations: *from_health
+
+      # A pod that is gone is no target, so `up` says nothing of it. A model of which nothing is
+      # left may have been retired: it is forgotten after an hour.
+      - alert: StreamFtrlTrainerGone
+        expr: |
+          (
+            group by (namespace, model) (last_over_time(stream_ftrl_info{role=~"run|train"}[1h]))
+            or group by (namespace, model) (last_over_time(stream_ftrl_info{role=~"run|train"}[7d]))
+            and on (namespace, model) (stream_ftrl_serve_version or stream_ftrl_info)
+          ) unless model:stream_ftrl_trainer:group
+          or on (namespace) (
+            group by (namespace) (up{job="stream-ftrl"})
+            unless on (namespace) model:stream_ftrl_trainer:group
+          )
+          or on () absent(up{job="stream-ftrl"})
+        for: 5m
+        labels: {severity: critical, reason: no_trainer}
         annotations:
-          summary: Over 5% of clicked impressions lack their confirmation, or none is confirmed.
-          runbook: docs/operations.md#streamftrlconfirmationslost
+          summary: >-
+            {{ or $labels.model $labels.namespace "stream-ftrl" }}: no trainer is running, and
+            scorers keep their version.
+          runbook: docs/health.md#no_trainer
+
+      - alert: StreamFtrlServersGone
+        expr: |
+          group by (namespace, model) (last_over_time(stream_ftrl_serve_version[1h]))
+          unless on (namespace, model) stream_ftrl_serve_version
+        for: 5m
+        labels: {severity: critical, reason: no_server}
+        annotations:
+          summary: >-
+            {{ $labels.model }}: no server is left.
+          runbook: docs/operations.md#streamftrlserversgone
+
+      # Warnings.
+
+      - alert: StreamFtrlClicksLost
+        expr: |
+          model:stream_ftrl_health:max{reason="outage"}
+        for: 0m
+        labels: {severity: warning}
+        annotations: *from_health
+
+      - alert: StreamFtrlStaleWeights
+        expr: |
+          model:stream_ftrl_health:max{reason=~"frozen|worse|too_few_clicks|input_silent|no_traffic"}
+        for: 30m
+        labels: {severity: warning}
+        annotations: *from_health
+
+      - alert: StreamFtrlSkipping
+        expr: |
+          model:stream_ftrl_health:max{reason="skipping"}
+        for: 30m
+        labels: {severity: warning}
+        annotations: *from_health
+
+      - alert: StreamFtrlFallingBehind
+        expr: |
+          model:stream_ftrl_health:max{reason="behind"}
+          and on (namespace, model)
+          (stream_ftrl_delay_seconds > 900 and deriv(stream_ftrl_delay_seconds[15m]) > -0.1)
+        for: 15m
+        labels: {severity: warning}
+        annotations: *from_health
+
+      - alert: StreamFtrlDown
+        expr: |
+          up{job="stream-ftrl"} == 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} cannot be scraped."
+          runbook: docs/operations.md#streamftrldown
+
+      - alert: StreamFtrlCoverageFalling
+        expr: |
+          model:stream_ftrl_click_coverage:ratio15m
+          < clamp_min(0.8 * avg_over_time(model:stream_ftrl_click_coverage:ratio15m[1d]), 0.1)
+        for: 15m
+        labels: {severity: warning, reason: unmatched_clicks}
+        annotations:
+          summary: >-
+            {{ $labels.model }}: fewer clicks than usual find their impression.
+          runbook: docs/operations.md#streamftrlcoveragefalling
 
       - alert: StreamFtrlLateRecords
         expr: |
-          sum by (model) (rate(stream_ftrl_impressions_total{outcome=~"late|early|skipped"}[15m]))
-          / sum by (model) (rate(stream_ftrl_impressions_total[15m])) > 0.01
-          or sum by (model) (rate(stream_ftrl_clicks_total{outcome="late"}[15m]))
-          / sum by (model) (rate(stream_ftrl_clicks_total{outcome=~"matched|late"}[15m])) > 0.1
-          or sum by (model) (rate(stream_ftrl_confirmations_total{outcome="late"}[15m]))
-          / sum by (model) (rate(stream_ftrl_confirmations_total{outcome=~"matched|late"}[15m])) > 0.1
+          sum by (namespace, model) (rate(stream_ftrl_impressions_total{outcome=~"late|early"}[15m]))
+          / sum by (namespace, model) (rate(stream_ftrl_impressions_total[15m])) > 0.01
+          or sum by (namespace, model) (rate(stream_ftrl_clicks_total{outcome="late"}[15m]))
+          / sum by (namespace, model) (rate(stream_ftrl_clicks_total{outcome=~"matched|late"}[15m])) > 0.1
+          or sum by (namespace, model) (rate(stream_ftrl_confirmations_total{outcome="late"}[15m]))
+          / sum by (namespace, model) (rate(stream_ftrl_confirmations_total{outcome=~"matched|late"}[15m])) > 0.1
         for: 15m
         labels: {severity: warning}
         annotations:
-          summary: Over 1% of impressions, or 10% of clicks or confirmations, come too late.
+          summary: >-
+            {{ $labels.model }}: over 1% of impressions, or 10% of clicks or confirmations, come too late.
           runbook: docs/operations.md#streamftrllaterecords
 
       - alert: StreamFtrlRecordsAfterQuiet
         expr: |
-          sum by (model) (increase(stream_ftrl_after_quiet_total[15m])) > 0
+          sum by (namespace, model) (increase(stream_ftrl_after_quiet_total[15m])) > 0
         for: 0m
         labels: {severity: warning}
         annotations:
-          summary: Records came after their partition was taken to be idle, so labels may be wrong.
+          summary: >-
+            {{ $labels.model }}: records came after their partition was taken to be idle, so labels may be wrong.
           runbook: docs/operations.md#streamftrlrecordsafterquiet
 
       - alert: StreamFtrlMalformedRecords
         expr: |
-          sum by (model) (rate(stream_ftrl_malformed_total[15m]))
-          / sum by (model) (rate(stream_ftrl_impressions_total[15m])) > 0.001
+          sum by (namespace, model) (rate(stream_ftrl_malformed_total[15m]))
+          / sum by (namespace, model) (rate(stream_ftrl_impressions_total[15m])) > 0.001
         for: 15m
         labels: {severity: warning}
         annotations:
-          summary: Over 0.1% of records are malformed.
+          summary: >-
+            {{ $labels.model }}: over 0.1% of records are malformed.
           runbook: docs/operations.md#streamftrlmalformedrecords
 
       - alert: StreamFtrlFeatureMissing
@@ -131,27 +249,9 @@ groups:
         for: 10m
         labels: {severity: warning}
         annotations:
-          summary: A listed feature or slice never occurs, or has stopped occurring.
+          summary: >-
+            {{ $labels.model }}: a listed feature or slice never occurs, or has stopped occurring.
           runbook: docs/operations.md#streamftrlfeaturemissing
-
-      - alert: StreamFtrlSkipping
-        expr: |
-          stream_ftrl_state{state="skipping"} == 1
-        for: 30m
-        labels: {severity: warning}
-        annotations:
-          summary: Live traffic falls in a skip, so nothing is learnt.
-          runbook: docs/operations.md#streamftrlskipping
-
-      - alert: StreamFtrlCoverageFalling
-        expr: |
-          model:stream_ftrl_click_coverage:ratio15m
-          < clamp_min(0.8 * avg_over_time(model:stream_ftrl_click_coverage:ratio15m[1d]), 0.1)
-        for: 15m
-        labels: {severity: critical}
-        annotations:
-          summary: Fewer clicks than usual find their impression.
-          runbook: docs/operations.md#streamftrlcoveragefalling
 
       - alert: StreamFtrlCalibrationOff
         expr: |
@@ -160,67 +260,9 @@ groups:
         for: 30m
         labels: {severity: warning}
         annotations:
-          summary: The served version's predicted clicks differ from observed ones by over 15%.
+          summary: >-
+            {{ $labels.model }}: the served version's predicted clicks differ from observed ones by over 15%.
           runbook: docs/operations.md#streamftrlcalibrationoff
-
-      - alert: StreamFtrlWorseThanConstant
-        expr: |
-          stream_ftrl_normalized_entropy > 1 and stream_ftrl_evaluated_clicks >= 500
-        for: 30m
-        labels: {severity: critical}
-        annotations:
-          summary: The model predicts worse than the constant click rate.
-          runbook: docs/operations.md#streamftrlworsethanconstant
-
-      # Surprising labels go out after weights.gate.max_hold, so `for` must stay well below that.
-      - alert: StreamFtrlGateShut
-        expr: |
-          sum by (model) (stream_ftrl_gate_shut) > 0
-        for: 10m
-        labels: {severity: critical}
-        annotations:
-          summary: The gate holds new weights back.
-          description: >-
-            If the reason is label_shift, they go out after weights.gate.max_hold (1h by default).
-            If the change is real, as in a sale, `snapshots accept` lets it through now.
-            If it is bots, run `snapshots freeze`, stop the cause, and roll back with a skip.
-          runbook: docs/operations.md#streamftrlgateshut
-
-      - alert: StreamFtrlStaleCheckpoint
-        expr: |
-          stream_ftrl_snapshot_age_seconds{kind="checkpoint"} > 3 * stream_ftrl_snapshot_interval_seconds + 300
-        for: 5m
-        labels: {severity: critical}
-        annotations:
-          summary: Checkpoints are not being written.
-          runbook: docs/operations.md#streamftrlstalecheckpoint
-
-      - alert: StreamFtrlStaleWeights
-        expr: |
-          stream_ftrl_snapshot_age_seconds{kind="weights"} > 3 * stream_ftrl_snapshot_interval_seconds + 1800
-        for: 5m
-        labels: {severity: warning}
-        annotations:
-          summary: The served weights are old.
-          runbook: docs/operations.md#streamftrlstaleweights
-
-      - alert: StreamFtrlRetentionClose
-        expr: |
-          stream_ftrl_retention_headroom_seconds < 3600
-        for: 10m
-        labels: {severity: critical}
-        annotations:
-          summary: Within an hour, retention could delete records that have not been learnt.
-          runbook: docs/operations.md#streamftrlretentionclose
-
-      - alert: StreamFtrlMemoryNearBudget
-        expr: |
-          stream_ftrl_model_bytes / stream_ftrl_model_budget_bytes > 0.75
-        for: 30m
-        labels: {severity: info}
-        annotations:
-          summary: The model is near its memory budget, where it evicts features.
-          runbook: docs/operations.md#streamftrlmemorynearbudget
 
       - alert: StreamFtrlSliceMiscalibrated
         expr: |
@@ -228,20 +270,9 @@ groups:
         for: 30m
         labels: {severity: warning}
         annotations:
-          summary: The served version's predicted clicks for a slice are far from its observed clicks.
+          summary: >-
+            {{ $labels.model }}: the served version's predicted clicks for a slice are far from its observed clicks.
           runbook: docs/operations.md#streamftrlslicemiscalibrated
-
-      - alert: StreamFtrlSliceShifted
-        expr: |
-          stream_ftrl_slice_shifted == 1
-        labels: {severity: critical}
-        annotations:
-          summary: A slice's click rate has jumped, as in a flash sale or a flood of bots.
-          description: >-
-            It is held for at most weights.gate.max_hold (1h by default), and then served as learnt.
-            If the change is real, `snapshots accept` lets it through now.
-            If it is bots, run `snapshots freeze`, stop the cause, and roll back with a skip.
-          runbook: docs/operations.md#streamftrlsliceshifted
 
       - alert: StreamFtrlSplitBroken
         expr: |
@@ -249,31 +280,54 @@ groups:
         for: 15m
         labels: {severity: warning}
         annotations:
-          summary: The sizes of an experiment's arms do not fit their shares, so it gives no verdict.
+          summary: >-
+            {{ $labels.model }}: the sizes of an experiment's arms do not fit their shares, so it gives no verdict.
           runbook: docs/operations.md#streamftrlsplitbroken
 
       - alert: StreamFtrlServerErrors
         expr: |
-          sum by (model) (rate(stream_ftrl_serve_requests_total{code!="200"}[10m]))
-          / sum by (model) (rate(stream_ftrl_serve_requests_total[10m])) > 0.01
+          sum by (namespace, model) (rate(stream_ftrl_serve_requests_total{code!="200"}[10m]))
+          / sum by (namespace, model) (rate(stream_ftrl_serve_requests_total[10m])) > 0.01
           or
-          sum by (model) (rate(stream_ftrl_serve_events_total{outcome="malformed"}[10m]))
-          / sum by (model) (rate(stream_ftrl_serve_events_total[10m])) > 0.01
+          sum by (namespace, model) (rate(stream_ftrl_serve_events_total{outcome="malformed"}[10m]))
+          / sum by (namespace, model) (rate(stream_ftrl_serve_events_total[10m])) > 0.01
         for: 5m
         labels: {severity: warning}
         annotations:
-          summary: Over 1% of requests or candidates get no prediction.
+          summary: >-
+            {{ $labels.model }}: over 1% of requests or candidates get no prediction.
           runbook: docs/operations.md#streamftrlservererrors
 
       # Servers are also compared with each other, since a weights file has no trainer.
       - alert: StreamFtrlServerBehind
         expr: |
-          min by (model) (stream_ftrl_serve_version)
-          < max by (model) (
+          min by (namespace, model) (stream_ftrl_serve_version)
+          < max by (namespace, model) (
             stream_ftrl_snapshot_version{kind="weights"} offset 5m or stream_ftrl_serve_version offset 5m
           )
         for: 5m
         labels: {severity: warning}
         annotations:
-          summary: A server has stopped following the weights.
+          summary: >-
+            {{ $labels.model }}: a server has stopped following the weights.
           runbook: docs/operations.md#streamftrlserverbehind
+
+      - alert: StreamFtrlMemoryNearBudget
+        expr: |
+          stream_ftrl_model_bytes / stream_ftrl_model_budget_bytes > 0.75
+        for: 30m
+        labels: {severity: info}
+        annotations:
+          summary: >-
+            {{ $labels.model }}: the model is near its memory budget, where it evicts features.
+          runbook: docs/operations.md#streamftrlmemorynearbudget
+
+      # StreamFtrlLabelShift pages for this. Here is the slice's name.
+      - alert: StreamFtrlSliceShifted
+        expr: |
+          stream_ftrl_slice_shifted == 1
+        for: 3m
+        labels: {severity: info, reason: label_shift}
+        annotations:
+          summary: "{{ $labels.model }}: the click rate of {{ $labels.field }} = {{ $labels.value }} has jumped."
+          runbook: docs/health.md#label_shift

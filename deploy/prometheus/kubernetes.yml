@@ -15,3 +15,6 @@ scrape_configs:
       - source_labels: [__meta_kubernetes_pod_phase]
         regex: Failed|Succeeded
         action: drop
+      # The alerts tell staging's model from production's by this.
+      - source_labels: [__meta_kubernetes_namespace]
+        target_label: namespace

@@ -43,7 +43,7 @@ class Follower:
         self._moved_at = clock.monotonic()
         self._impressions_end: int | None = None
         self._traffic: Span | None = None
-        """The first and the last time that impressions came, since the watermark last moved."""
+        """The first and the last time that impressions came, while another input is silent."""
 
     @property
     def is_holding(self) -> bool:
@@ -79,7 +79,7 @@ class Follower:
             status,
             phase=phase,
             silence=self._silence() if phase is Phase.HOLDING else None,
-            is_behind=self.is_behind,
+            is_behind=self._watermark != NEVER and self._delay() > 2 * self._slack,
             delay_seconds=None if self._watermark == NEVER else self._delay() / SECOND,
             lag={each.name: each.source.lag for each in self.feed.inputs},
             retention_headroom_seconds=self._retention_headroom(),
@@ -120,19 +120,23 @@ class Follower:
         self._reading_for_idleness = reading
 
     def _note_traffic(self, reading: TopicsReading) -> None:
-        """Note the time, if impressions have come since the reading before."""
+        """Note the time, if impressions have come since the reading before, and during a silence."""
         end = int(reading.extents[Side.IMPRESSIONS].ends.sum())
-        if self._impressions_end not in (None, end):
+        if self._impressions_end not in (None, end) and self._is_silent():
             first = self._traffic.start if self._traffic else reading.asked_at
             self._traffic = Span(first, reading.asked_at)
         self._impressions_end = end
 
     def _silence(self) -> Silence | None:
-        """Return the silent input that the join waits for, if it keeps back labels that are due."""
-        if not (self._is_awaiting() and self._delay()):
+        """Return the silent input that the join waits for, if there is one."""
+        if not self._is_silent():
             return None
         unanswered_for = self._traffic.stop - self._traffic.start if self._traffic else None
         return Silence(self.feed.blocked_at(), unanswered_for)
+
+    def _is_silent(self) -> bool:
+        """Whether a silent input keeps back labels that are due."""
+        return self._is_awaiting() and self._delay() > 0
 
     def _is_awaiting(self) -> bool:
         """Whether the join waits for a partition that is silent, however long that takes."""

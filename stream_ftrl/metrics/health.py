@@ -77,7 +77,7 @@ def _learning(status: Status) -> _Finding | None:
         return _Finding(Cause.SKIPPING)
     if status.left_out and status.left_out.reason == Cause.OUTAGE:
         return _Finding(Cause.OUTAGE, status.left_out.detail)
-    if status.phase is Phase.BACKFILLING or (status.is_behind and status.delay_seconds):
+    if status.phase is Phase.BACKFILLING or status.is_behind:
         delay = format_duration(round(status.delay_seconds or 0) * SECOND)
         return _Finding(Cause.BEHIND, f"by {delay}" if status.delay_seconds else "")
     return None

@@ -191,6 +191,7 @@ class Status:
     delay_seconds: float | None = None
     """How far learning is behind the wall clock, beyond window plus grace."""
     is_behind: bool = False
+    """Whether that is more than idle partitions explain."""
     silence: Silence | None = None
     lag: Mapping[str, int] = field(default_factory=dict)
     """Unread records of each input."""
