@@ -1,5 +1,12 @@
-"""`python -m stream_ftrl` is the `stream-ftrl` command."""
+"""Where the `stream-ftrl` command and `python -m stream_ftrl` begin."""
 
-from stream_ftrl.cli import main
+import os
+import signal
 
-main()
+# Before any slow import. While they load, and while Python shuts down, there is nothing to undo.
+signal.signal(signal.SIGINT, lambda number, _frame: os._exit(128 + number))
+
+from stream_ftrl.cli import main  # noqa: E402
+
+if __name__ == "__main__":
+    main()

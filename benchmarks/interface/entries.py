@@ -190,6 +190,19 @@ def skipped_span(work: Workload) -> str:
     return span
 
 
+def delete_model(work: Workload) -> Cost:
+    name = f"{work.topics.name}.deleted"
+    on_topics("replay", f"--as={name}")(work)
+    return on_topics("snapshots", "delete", "--yes", f"--set=name={name}")(work)
+
+
+def status(work: Workload) -> Cost:
+    """Time `status` beside a running trainer. Its log has ended, so it may well exit with 1."""
+    assert work.trainer
+    tolerant = "sh", "-c", '"$@" || test $? = 1', "sh"
+    return run([*tolerant, *STREAM_FTRL, "status", "-c", work.topics.config])
+
+
 def plainly(*words: str) -> Measure:
     return lambda _: run([*STREAM_FTRL, *words])
 
@@ -239,6 +252,7 @@ COMMANDS = [
     snapshots("list"),
     snapshots("show"),
     snapshots("export", lambda work: work.directory / "exported.weights"),
+    snapshots("checkpoint"),
     snapshots("freeze"),
     snapshots("pin", newest_version),
     snapshots("resume"),
@@ -246,6 +260,8 @@ COMMANDS = [
     snapshots("forget", lambda _: "user.visitor_id=u1"),
     snapshots("rollback", newest_generation),
     snapshots("unskip", skipped_span),
+    Entry("snapshots delete", delete_model, beside="snapshots list"),
+    Entry("status", status, beside="snapshots list"),
 ]
 
 

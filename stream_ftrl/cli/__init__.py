@@ -14,6 +14,7 @@ import typer
 from stream_ftrl import __version__
 from stream_ftrl.cli import live, passes, serving, snapshots
 from stream_ftrl.cli.options import Command
+from stream_ftrl.cli.signals import exit_on_signals
 from stream_ftrl.errors import StreamFtrlError
 
 app = typer.Typer(
@@ -76,7 +77,8 @@ def main() -> None:
     sys.setswitchinterval(0.0005)  # a thread that returns from a kernel soon gets the GIL back
     sys.meta_path.insert(0, _WithoutPandas())
     try:
-        app(prog_name="stream-ftrl")
+        with exit_on_signals():
+            app(prog_name="stream-ftrl")
     except (StreamFtrlError, OSError) as error:
         print(f"error: {error}", file=sys.stderr)
         sys.exit(getattr(error, "exit_code", 1))

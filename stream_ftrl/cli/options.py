@@ -1,15 +1,12 @@
-"""What the commands have in common: their options, the checks on them, and how they end.
+"""What the commands have in common: their options, the checks on them, and their logs.
 
 Imports stay light here, so that `--help` is quick.
 """
 
 import io
-import signal
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 from typer.core import TyperCommand, TyperOption
@@ -17,7 +14,8 @@ from typer.core import TyperCommand, TyperOption
 from stream_ftrl.config.encoding import check_encoding
 from stream_ftrl.errors import SettingsError
 
-_KILLED_BY_SIGNAL = 128  # a shell's exit code is this plus the signal's number
+if TYPE_CHECKING:
+    from stream_ftrl.config.settings import LogSettings
 
 ConfigFile = Annotated[
     Path, typer.Option("--config", "-c", metavar="FILE", help="The settings file.")
@@ -120,23 +118,14 @@ def _refuse_repeats(given: list[Any]) -> None:
             raise SettingsError(f"{option.opts[0]} is given twice, and takes one value")
 
 
-@contextmanager
-def exit_on_signals() -> Iterator[None]:
-    """Make Ctrl-C and SIGTERM unwind the stack, and exit with the code that a shell would give.
+def configure_logs(settings: "LogSettings") -> None:
+    """Set up the logs of a command that ends by itself.
 
-    This is for a command that has nothing to save, so that it leaves no file behind.
+    It names a failure of Kafka once, as its error. Kafka's clients would log each reconnection.
     """
-    received = []
+    import logging
 
-    def handle(number: int, _frame: object) -> None:
-        received.append(number)
-        raise KeyboardInterrupt
+    from stream_ftrl.metrics import logs
 
-    before = {number: signal.signal(number, handle) for number in (signal.SIGINT, signal.SIGTERM)}
-    try:
-        yield
-    finally:
-        for number, handler in before.items():
-            signal.signal(number, handler)
-        if received:  # Numba turns the exception into one of its own
-            raise SystemExit(_KILLED_BY_SIGNAL + received[0]) from None
+    logs.configure(settings)
+    logging.getLogger("stream_ftrl.librdkafka").disabled = True

@@ -18,7 +18,6 @@ from stream_ftrl.cli.options import (
     Overrides,
     RequestColumn,
     TimeColumn,
-    exit_on_signals,
     output,
 )
 
@@ -49,7 +48,6 @@ def _conclude(done: "FinishedPass", started: float, name: str | None, command: s
         print(f"Saved. Continue with: stream-ftrl {command} -c YOUR_SETTINGS --set name={name}")
 
 
-@exit_on_signals()
 def fit(
     config: options.ConfigFile,
     tables: Annotated[list[Path], typer.Argument(metavar="TABLE...", help=_TABLES)],
@@ -69,13 +67,12 @@ def fit(
 ) -> None:
     """Learn from a table of labelled rows, and report."""
     from stream_ftrl.config.loading import load_settings
-    from stream_ftrl.metrics import logs
     from stream_ftrl.tools.inputs import TableRows
     from stream_ftrl.tools.passes import PassOutputs, fit_table
 
     settings = load_settings(config, overrides)
     started = monotonic()
-    logs.configure(settings.logs)
+    options.configure_logs(settings.logs)
     allocator.reuse_freed_memory()
     outputs = PassOutputs(report, predictions, weights_out, plot, fields_plot, name, config)
     rows = TableRows(tables, label, time, request, weight)
@@ -106,13 +103,12 @@ def replay(
 ) -> None:
     """Learn from a span of the topics, or from files, and report."""
     from stream_ftrl.config.loading import load_settings
-    from stream_ftrl.metrics import logs
     from stream_ftrl.tools.inputs import LogSpan
     from stream_ftrl.tools.passes import PassOutputs, replay_log
 
     settings = load_settings(config, overrides)
     started = monotonic()
-    logs.configure(settings.logs)
+    options.configure_logs(settings.logs)
     allocator.reuse_freed_memory()
     span = LogSpan(
         start=start,
@@ -131,7 +127,6 @@ def replay(
     _conclude(done, started, name, command)
 
 
-@exit_on_signals()
 def compare(
     config: options.ConfigFile,
     tables: Annotated[
@@ -166,7 +161,7 @@ def compare(
     import msgspec
 
     from stream_ftrl.config.loading import load_settings
-    from stream_ftrl.metrics import logs, terminal
+    from stream_ftrl.metrics import terminal
     from stream_ftrl.output_files import write_whole
     from stream_ftrl.sources.files import expand
     from stream_ftrl.tools import plots
@@ -177,7 +172,7 @@ def compare(
 
     fixed = overrides or []
     settings = load_settings(config, fixed)
-    logs.configure(settings.logs)
+    options.configure_logs(settings.logs)
     span = LogSpan(
         start=start,
         stop=stop,
@@ -252,7 +247,6 @@ def check(
     """Sample your topics, files or table and say what is in them. Writes nothing."""
     from stream_ftrl.config.loading import build_settings, load_settings
     from stream_ftrl.errors import StreamFtrlError
-    from stream_ftrl.metrics import logs
     from stream_ftrl.sources.samples import Samples
     from stream_ftrl.tools.check import drafting, report
     from stream_ftrl.tools.check.inputs import DEFAULT_SETTINGS, take_sample
@@ -262,7 +256,7 @@ def check(
         settings = load_settings(config, overrides)
     else:
         settings = build_settings(DEFAULT_SETTINGS, overrides)
-    logs.configure(settings.logs)
+    options.configure_logs(settings.logs)
     span = LogSpan(impressions=impressions or (), clicks=clicks or (), only_if=only_if or ())
     settings, sample = take_sample(settings, tables or None, label, time, request, span, draft)
     if draft:

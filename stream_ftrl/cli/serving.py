@@ -100,7 +100,6 @@ def serve(
     launch.serve(plan, host, port, workers)
 
 
-@options.exit_on_signals()
 def evaluate(
     decisions: Annotated[list[Path], typer.Argument(metavar="DECISIONS...", help=_DECISIONS)],
     weights: options.WeightsFile = None,
@@ -124,7 +123,6 @@ def evaluate(
 
     from stream_ftrl.config.loading import load_settings
     from stream_ftrl.config.settings import LogSettings
-    from stream_ftrl.metrics import logs
     from stream_ftrl.serving.exploration import checked_share
     from stream_ftrl.serving.formula import Formula, check_all_used
     from stream_ftrl.serving.offline.evaluation import Evaluation
@@ -138,7 +136,7 @@ def evaluate(
     if uniform and not explore:
         raise SettingsError("--uniform is a part of exploration, so give --explore too")
     settings = load_settings(config, overrides) if config else None
-    logs.configure(settings.logs if settings else LogSettings())
+    options.configure_logs(settings.logs if settings else LogSettings())
     named = [(weights.stem, str(weights), False)] if weights else map(_parse_model, models or [])
     served = _current_models(named, overrides)
     formula = Formula(score, list(served))

@@ -1,32 +1,37 @@
 """`snapshots`: look at what a model has stored, and steer its running writer.
 
-`list`, `show` and `export` only read the model's topics. The others send a request through Kafka
-to the trainer, which is the model's one writer, and wait for the checkpoint that records it.
+`list`, `show` and `export` only read the model's topics, and `delete` removes them. The others
+send a request through Kafka to the trainer, which is the model's one writer, and wait for the
+checkpoint that records it.
 """
 
 import json
+import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from stream_ftrl.cli import options
 from stream_ftrl.cli.options import AsJson, Command, ConfigFile, Force, Overrides, Skips
+from stream_ftrl.errors import SettingsError, StreamFtrlError
 
 if TYPE_CHECKING:
     from stream_ftrl.config.settings import Settings
 
 app = typer.Typer(
-    help="List, export, pin, roll back and forget.", no_args_is_help=True, rich_markup_mode=None
+    help="List, take, export, pin, roll back, forget and delete.",
+    no_args_is_help=True,
+    rich_markup_mode=None,
 )
 
 
 def _load(config: Path, overrides: list[str] | None) -> "Settings":
     """Return the settings, and set up logging by them."""
     from stream_ftrl.config.loading import load_settings
-    from stream_ftrl.metrics import logs
 
     settings = load_settings(config, overrides)
-    logs.configure(settings.logs)
+    options.configure_logs(settings.logs)
     return settings
 
 
@@ -86,6 +91,14 @@ def export(
 
     check_outputs([file], inputs=[config])
     print(export_weights(_load(config, overrides), file, generation))
+
+
+@app.command(cls=Command)
+def checkpoint(config: ConfigFile, overrides: Overrides = None) -> None:
+    """Have the running trainer write a checkpoint now, and print its generation."""
+    from stream_ftrl.trainer.operations import take_checkpoint
+
+    print(take_checkpoint(_load(config, overrides)))
 
 
 @app.command(cls=Command)
@@ -165,3 +178,43 @@ def forget(
         forgotten = hashed.keys() & cross.of
         if any(unlisted - {field} for field in forgotten):
             print(f"The cross {name} keeps its weights until they expire: a part is no feature.")
+
+
+@app.command(cls=Command)
+def delete(
+    config: ConfigFile,
+    overrides: Overrides = None,
+    yes: Annotated[bool, typer.Option("--yes", help="Do not ask for confirmation.")] = False,
+) -> None:
+    """Delete a stopped model's own topics and consumer groups, for good."""
+    from stream_ftrl.tools.deletion import Deletion
+
+    settings = _load(config, overrides)
+    deletion = Deletion(settings)
+    deletion.check_stopped()
+    belongings = deletion.belongings()
+    for topic, reason in belongings.spared.items():
+        print(f"The topic {topic} stays: {reason}.")
+    if not (belongings.topics or belongings.groups):
+        print(f"The model {settings.name} has nothing to delete.")
+        return
+    print("To delete:")
+    for topic in belongings.topics:
+        print(f"  topic {topic}")
+    for group in belongings.groups:
+        print(f"  group {group}")
+    if not yes:
+        _confirm(settings.name)
+        deletion.check_stopped()  # the question may have stood for long
+    deletion.delete(belongings)
+    print(f"Deleted the model {settings.name}.")
+
+
+def _confirm(name: str) -> None:
+    """Raise unless a person types the model's name."""
+    sys.stdout.flush()  # the list comes first, through a pipe too
+    if not (sys.stdin and sys.stdin.isatty()):
+        raise SettingsError("nothing was deleted: there is no terminal to confirm in. Pass --yes.")
+    print(f"This cannot be undone. Type {name} to go on: ", end="", file=sys.stderr, flush=True)
+    if sys.stdin.readline().strip() != name:
+        raise StreamFtrlError("nothing was deleted: that is not the model's name.")

@@ -147,7 +147,10 @@ class CheckpointManifest(msgspec.Struct, frozen=True, kw_only=True):
 class Request(msgspec.Struct, frozen=True):
     """What an operator has asked the trainer to do."""
 
-    action: Literal["pin", "freeze", "resume", "accept", "rollback", "unskip", "forget"]
+    action: Literal[
+        "checkpoint", "pin", "freeze", "resume", "accept", "rollback", "unskip", "forget"
+    ]
+    """A checkpoint answers every request, so `checkpoint` asks for nothing more."""
     target: int = 0
     """The version to pin, or the generation to go back to."""
     skips: list[Span] = []

@@ -7,8 +7,7 @@ import logging
 import subprocess
 import sys
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
+from contextlib import ExitStack, closing
 from io import BytesIO
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -49,10 +48,19 @@ _FOR_WORKERS = "workers"  # nor for this
 
 
 def compile_kernels(stages: Sequence[str] = STAGES) -> None:
+    """Run each stage in a process of its own, and end those if this one is interrupted."""
     print("Loading the kernels. The first time, they take a while to compile.", flush=True)
-    with ThreadPoolExecutor(len(stages)) as threads:
-        commands = [[sys.executable, "-m", __spec__.name, stage] for stage in stages]
-        list(threads.map(subprocess.check_call, commands))
+    with ExitStack() as stack:
+        children = []
+        for stage in stages:
+            command = [sys.executable, "-m", __spec__.name, stage]
+            # In the terminal's process group, each would answer Ctrl-C with a traceback.
+            child = stack.enter_context(subprocess.Popen(command, process_group=0))
+            stack.callback(child.terminate)
+            children.append(child)
+        for child in children:
+            if child.wait():
+                raise subprocess.CalledProcessError(child.returncode, child.args)
 
 
 def run_stage(stage: str) -> None:

@@ -5,13 +5,13 @@ None of this fences the trainer.
 
 import re
 import secrets
-import time
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any
 
 import msgspec
 
+from stream_ftrl.config.base import SECOND
 from stream_ftrl.config.settings import Settings
 from stream_ftrl.config.times import format_time, wall_time
 from stream_ftrl.errors import SettingsError, StreamFtrlError
@@ -22,12 +22,15 @@ from stream_ftrl.snapshots.weights import log as weights_log
 from stream_ftrl.snapshots.weights.file import Header, Version, write_version, write_weights
 from stream_ftrl.snapshots.weights.writer import retained
 from stream_ftrl.sources.kafka.client import Sender
+from stream_ftrl.sources.kafka.failures import attempts
 from stream_ftrl.sources.kafka.log import TopicLog
 from stream_ftrl.sources.kafka.topics import Cluster
+from stream_ftrl.trainer.reports import current_report
 from stream_ftrl.trainer.requests import check_unlearnt, format_span
 from stream_ftrl.trainer.restoring import checkpoints_log, restore_learner, saved_settings
 
 ANSWER_SECONDS = 30
+_SEND_TIMEOUT = 30 * SECOND  # a producer would wait five minutes for a dead broker
 
 
 def list_checkpoints(settings: Settings) -> list[dict[str, Any]]:
@@ -117,8 +120,7 @@ def hashed_features(pairs: list[str]) -> Forgotten:
 
 
 def ask_writer(settings: Settings, request: Request) -> str:
-    """Leave a request in the checkpoints topic, and wait for the checkpoint that answers it."""
-    key = REQUEST + secrets.token_hex(8).encode()
+    """Leave a request for the trainer, wait for its answer, and return a message."""
     with checkpoints_log(settings) as topic_log:
         if request.action == "rollback":
             check_unlearnt(request.skips, Checkpoints(topic_log).find(request.target))
@@ -128,18 +130,54 @@ def ask_writer(settings: Settings, request: Request) -> str:
             raise StreamFtrlError(
                 f"there is no version {request.target}: see `snapshots list --weights`."
             )
-        sender = Sender(settings.client, topic_log.topic, delivery_report_only_error=False)
-        sender.send(key, msgspec.json.encode(request), partition=0)
-        sender.flush()
-        deadline = time.monotonic() + ANSWER_SECONDS
-        while time.monotonic() < deadline:
-            newest = Checkpoints(topic_log).newest
-            if newest and newest.info.requests_done > sender.last_offset:
-                if refusal := newest.info.refusals.get(sender.last_offset):
-                    raise StreamFtrlError(f"the writer refused the request: {refusal}")
-                return f"Done. Checkpoint {newest.generation} records it."
-            time.sleep(0.3)
+        offset = _send(settings, request)
+        if generation := _await_answer(topic_log, offset):
+            return f"Done. Checkpoint {generation} records it."
     return f"No answer in {ANSWER_SECONDS}s. The writer applies the request when it next runs."
+
+
+def take_checkpoint(settings: Settings) -> int:
+    """Have the running trainer write a checkpoint, however long that takes. Return its number."""
+    with checkpoints_log(settings) as topic_log:
+        offset = _send(settings, Request("checkpoint"))
+        while not (generation := _await_answer(topic_log, offset)):
+            if not is_trainer_running(settings):
+                raise StreamFtrlError(
+                    f"no trainer of {settings.name} is running, so no checkpoint was written. "
+                    "`snapshots list` shows those that there are."
+                )
+    return generation
+
+
+def is_trainer_running(settings: Settings) -> bool:
+    """Return whether a trainer of the model is reporting. It takes a few seconds to tell."""
+    report = current_report(settings)
+    return bool(report and report.is_running)
+
+
+def _send(settings: Settings, request: Request) -> int:
+    """Write a request to the checkpoints topic, and return its offset."""
+    sender = Sender(
+        settings.client,
+        settings.topic("checkpoints"),
+        delivery_report_only_error=False,
+        message_timeout_ms=_SEND_TIMEOUT,
+    )
+    key = REQUEST + secrets.token_hex(8).encode()
+    sender.send(key, msgspec.json.encode(request), partition=0)
+    sender.flush()
+    return sender.last_offset
+
+
+def _await_answer(topic_log: TopicLog, offset: int) -> int | None:
+    """Return the generation that answers the request at an offset, or None if none comes soon."""
+    for _ in attempts(pause=0.3, timeout=ANSWER_SECONDS):
+        newest = Checkpoints(topic_log).newest
+        if newest and newest.info.requests_done > offset:
+            if refusal := newest.info.refusals.get(offset):
+                raise StreamFtrlError(f"the writer refused the request: {refusal}")
+            return newest.generation
+    return None
 
 
 def log_if_any(settings: Settings, topic: str) -> AbstractContextManager[TopicLog | None]:

@@ -15,8 +15,8 @@ import numpy as np
 from confluent_kafka import KafkaError, KafkaException, TopicPartition
 
 from stream_ftrl.batches import Bools, Ints, Records
-from stream_ftrl.errors import GapError
-from stream_ftrl.sources.kafka.client import Properties, consumer
+from stream_ftrl.errors import GapError, UnreachableError
+from stream_ftrl.sources.kafka.client import Properties, connect, consumer
 from stream_ftrl.sources.kafka.failures import explain, is_passing
 from stream_ftrl.sources.kafka.fetching import FIRST_FETCH_BYTES, FetchSizer
 from stream_ftrl.sources.kafka.native import (
@@ -30,6 +30,9 @@ from stream_ftrl.sources.kafka.native import (
 _QUEUED = 2**26  # bytes in all: a partition with more than its even part in memory is paused
 _FETCH_BYTES = 24 * 2**20  # of all partitions together
 _PARTITION_FETCH_BYTES = 2**20  # well below a partition's part of the queue, so pauses are rare
+# Seconds of waiting without a record, for a source that has an end.
+_PROBE_SECONDS = 10  # after each of these, it asks whether any broker answers
+_MOST_SILENT_SECONDS = 120  # a client takes a minute to drop a connection that has gone silent
 _DEFAULTS = {
     "fetch.wait.max.ms": 50,
     # librdkafka fetches ahead until it holds this much, after decompression.
@@ -86,6 +89,8 @@ class TopicSource:
         """How many bytes the last read gave of each partition."""
         self._most_queued = _QUEUED // partitions
         self._bounded = bounded
+        self._properties = properties
+        self._silent_seconds = 0.0
         fetch_bytes = min(_FETCH_BYTES // partitions, _PARTITION_FETCH_BYTES)
         self._consumer = consumer(
             {**_DEFAULTS, "max.partition.fetch.bytes": fetch_bytes, **properties},
@@ -164,6 +169,8 @@ class TopicSource:
             self.slots[~self._reading],
             self.schema_headers,
         )
+        if self._bounded:
+            self._note_wait(timeout, records)
         if self._fetch_sizer and records.size:
             self._reader.limit_fetches(self._fetch_sizer.size_after(records))
         records = records._replace(partitions=self._index_of_slot[records.partitions])
@@ -185,6 +192,19 @@ class TopicSource:
 
     def close(self) -> None:
         self._consumer.close()
+
+    def _note_wait(self, timeout: float, records: Records) -> None:
+        """Raise `UnreachableError` if records that are known to be there do not come."""
+        before = self._silent_seconds
+        is_awaiting = (self._reading & ~self.exhausted).any() and not records.size
+        self._silent_seconds = before + timeout if is_awaiting else 0.0
+        if self._silent_seconds > _MOST_SILENT_SECONDS:
+            raise UnreachableError(
+                f"Kafka has given no record of {self.name} for {_MOST_SILENT_SECONDS}s. "
+                "Check that the topic still exists, and that each partition has a leader."
+            )
+        if self._silent_seconds // _PROBE_SECONDS > before // _PROBE_SECONDS:
+            connect(self._properties)
 
     def _read_only(self, wanted: Bools) -> None:
         """Fetch the wanted partitions, each from its position, and no others."""
