@@ -62,8 +62,8 @@ generations, times and settings filled in. `make docs` writes this page from the
 
 A rollback needs the input topics to reach back to its generation. `status` goes back well before
 the gate's last good version. If you know that the fault began earlier, choose an
-[earlier generation](serving.md#a-bad-day). A model that has never published has nothing to go back
-to, so there `status` has you delete it and start again.
+[earlier generation](serving.md#a-bad-day). A model that went wrong from its start has nothing to
+go back to, so there `status` has you delete it and start again.
 """
 
 

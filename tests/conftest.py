@@ -141,3 +141,9 @@ def java_scorer(program, kafka_classpath, tmp_path_factory):
     first_run = [*JAVA, f"-XX:ArchiveClassesAtExit={archive}", *scorer, weights]
     subprocess.run(first_run, input=b'{"features": {"a": 1}}\n', capture_output=True, check=False)
     return [*JAVA, f"-XX:SharedArchiveFile={archive}", *scorer]  # a missing one is ignored
+
+
+@pytest.fixture
+def few_records_for_layouts(monkeypatch):
+    """In a scenario, each tick's scorer learns the layout of slates anew. That only takes time."""
+    monkeypatch.setattr("stream_ftrl.events.layouts._MOST_LEARNT", 2)

@@ -1,4 +1,7 @@
-"""A quick subset of `benchmarks/scenarios`, and the rules by which it judges a run."""
+"""A quick subset of `benchmarks/scenarios`, and the rules by which it judges a run.
+
+`deploy/test_on_call.py` runs all the broken worlds.
+"""
 
 import json
 from dataclasses import replace
@@ -7,6 +10,7 @@ import numpy as np
 import pytest
 
 from benchmarks.scenarios.catalogue import WEB, WORLDS
+from benchmarks.scenarios.on_call import OnCall
 from benchmarks.scenarios.results import Refusal, Result, Verdict
 from benchmarks.scenarios.running import UNGUARDED, run
 from benchmarks.scenarios.streams import records, sent
@@ -14,43 +18,35 @@ from benchmarks.scenarios.world import World
 from stream_ftrl.batches import Span
 from stream_ftrl.config.base import HOUR, MINUTE
 
+pytestmark = pytest.mark.usefixtures("few_records_for_layouts")
 
-@pytest.fixture(autouse=True)
-def few_records_for_layouts(monkeypatch):
-    """Each tick's scorer learns the layout of slates anew, which changes only its speed."""
-    monkeypatch.setattr("stream_ftrl.events.layouts._MOST_LEARNT", 2)
+
+@pytest.fixture
+def run_quietly(program):
+    """Runs a sound world, which may page only for a change that is held."""
+    program("promtool")
+
+    def run_world(world):
+        on_call = OnCall(world)
+        result = run(world, watch=on_call)
+        alerts, _ = on_call.signals()
+        pages = {alert.reason for alert in alerts if alert.is_page}
+        assert pages == ({"label_shift"} if world.surprises else set())
+        return result
+
+    return run_world
 
 
 @pytest.mark.parametrize(
     "name", ["slates", "office-hours", "stamped-by-job", "campaign-off", "resent", "bots"]
 )
-def test_sound_traffic_is_learnt_whole(name):
-    result = run(WORLDS[name])
+def test_sound_traffic_is_learnt_whole(name, run_quietly):
+    result = run_quietly(WORLDS[name])
     assert result.learnt >= 0.97
     assert result.wrong_labels == 0
     assert not result.alarms
     assert result.ratio == pytest.approx(1, abs=0.1)
     assert 0 < result.excess_loss < 0.02
-
-
-@pytest.mark.parametrize("name", ["hour-lost", "hour-of-beacons-lost"])
-def test_an_outage_gives_no_wrong_label(name):
-    result = run(WORLDS[name])
-    assert result.wrong_labels == 0
-    assert result.learnt > 0.4
-    assert result.verdict is Verdict.SERVED_RIGHT
-
-
-@pytest.mark.parametrize(
-    "name", ["macro", "macro-mended", "uploaded-hourly", "late-unless-clicked"]
-)
-def test_labels_that_cannot_be_trusted_are_refused_with_their_cause(name):
-    result = run(WORLDS[name])
-    assert result.verdict in (Verdict.REFUSED, Verdict.SERVED_RIGHT), result.refusals[-1:]
-
-
-def test_no_version_is_published_while_a_part_may_be_losing_its_clicks():
-    assert np.isnan(run(WORLDS["mangled-on-web"]).served).all()
 
 
 def test_without_the_outage_guard_lost_clicks_become_negatives():
@@ -66,30 +62,24 @@ def test_without_the_outage_guard_lost_clicks_become_negatives():
         "rise",
         "flash-sale",
         "slates-r0.01",
+        "rare-clicks",
         "pilot-restarted",
         "five-weeks-closed",
         "first-result-wins",
     ],
 )
-def test_the_guards_cost_nothing_but_a_bounded_hold(name):
-    result = run(WORLDS[name])
+def test_the_guards_cost_nothing_but_a_bounded_hold(name, run_quietly):
+    result = run_quietly(WORLDS[name])
     result = replace(result, unguarded=run(WORLDS[name], *UNGUARDED))
     assert result.verdict is Verdict.LEARNT
     assert result.cost == pytest.approx(0, abs=0.002)
 
 
-def test_a_good_new_ad_keeps_its_traffic_when_its_exact_labels_come():
-    result = run(WORLDS["great-new-ad"])
+def test_a_good_new_ad_keeps_its_traffic_when_its_exact_labels_come(run_quietly):
+    result = run_quietly(WORLDS["great-new-ad"])
     assert result.kept > 0.95
     assert not result.holds
     assert result.ratio == pytest.approx(1, abs=0.1)
-
-
-@pytest.mark.parametrize(
-    "name", ["flood-killed", "leak-midway-killed", "hour-lost-killed", "briefly-mangled-accepted"]
-)
-def test_bad_examples_are_not_served_after_a_kill_or_an_accept(name):
-    assert run(WORLDS[name]).verdict is Verdict.SERVED_RIGHT
 
 
 def test_a_flooded_campaign_is_held_with_the_history_that_is_served():

@@ -8,6 +8,7 @@ from functools import partial
 from typing import NamedTuple
 
 from benchmarks.scenarios.catalogue import WORLDS
+from benchmarks.scenarios.on_call import OnCall
 from benchmarks.scenarios.results import MOST_COST, Result
 from benchmarks.scenarios.running import UNGUARDED, run
 from stream_ftrl.config.base import MINUTE
@@ -62,6 +63,7 @@ def _parse_arguments() -> argparse.Namespace:
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE")
     parser.add_argument("--messages", action="store_true", help="show why the gate was shut")
+    parser.add_argument("--alerts", action="store_true", help="show the pages; needs promtool")
     parser.add_argument("--jobs", type=int, help="how many processes; by default one for each core")
     arguments = parser.parse_args()
     if unknown := [name for name in arguments.names if name not in WORLDS]:
@@ -73,7 +75,8 @@ def _judge(arguments: argparse.Namespace, guards: list[str], name: str) -> Repor
     """Run a world as it is set, and without each of these guards."""
     world = WORLDS[name]
     run_with = partial(run, world, *arguments.set, seed=arguments.seed)
-    result = run_with()
+    on_call = OnCall(world) if arguments.alerts else None
+    result = run_with(watch=on_call)
     if world.is_sound:
         result = replace(result, unguarded=run_with(*UNGUARDED))
         if abs(result.cost or 0) < _NEGLIGIBLE:
@@ -92,6 +95,10 @@ def _judge(arguments: argparse.Namespace, guards: list[str], name: str) -> Repor
         last = {refusal.reason: refusal.message for refusal in result.refusals}
         last.pop("too_few_clicks", None)  # every run begins with it
         notes += [f"`{name}`: {message}" for message in last.values()]
+    if on_call:
+        alerts, _ = on_call.signals()
+        pages = [f"{each.reason} at {each.first // MINUTE} min" for each in alerts if each.is_page]
+        notes.append(f"`{name}` pages for {', '.join(pages) or 'nothing'}.")
     fails = result.verdict.fails
     return Report(
         name=name,

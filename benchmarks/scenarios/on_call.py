@@ -30,7 +30,7 @@ _FIRING = 'ALERTS{alertstate="firing"}'
 
 
 class Signal(NamedTuple):
-    """An alert, or a tile of the panel: its labels, and the first and last tick at which it shows."""
+    """An alert, or a tile of the panel, with the first and the last tick at which it shows."""
 
     labels: dict[str, str]
     first: int
@@ -39,6 +39,10 @@ class Signal(NamedTuple):
     @property
     def reason(self) -> str | None:
         return self.labels.get("reason")
+
+    @property
+    def is_page(self) -> bool:
+        return self.labels.get("severity") == "critical"
 
 
 class OnCall:
@@ -66,9 +70,12 @@ class OnCall:
             self._causes = causes
             self.overviews[simulation.now] = ask_status(simulation)
 
+    def status_at(self, time: int) -> Overview:
+        return self.overviews[max(each for each in self.overviews if each <= time)]
+
     def signals(self) -> tuple[list[Signal], list[Signal]]:
         """Return the alerts that have fired and the panel's tiles, each the earliest first."""
-        every_tick = f"{self._ticks * self._tick}ms:{self._tick}ms"
+        every_tick = f"{self._ticks * self._tick - 1}ms:{self._tick}ms"
         queries = [
             f"{end}_over_time(timestamp({query})[{every_tick}])"
             for query in (_FIRING, _HEALTH_PANEL)

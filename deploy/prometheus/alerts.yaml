@@ -166,7 +166,7 @@ groups:
 
       - alert: StreamFtrlStaleWeights
         expr: |
-          model:stream_ftrl_health:max{reason=~"frozen|worse|too_few_clicks|input_silent|no_traffic"}
+          model:stream_ftrl_health:max{reason=~"frozen|worse|too_few_clicks|input_silent|no_traffic|no_examples"}
         for: 30m
         labels: {severity: warning}
         annotations: *from_health

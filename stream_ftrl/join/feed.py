@@ -348,10 +348,12 @@ class LogFeed(Feed, Generic[AnySource]):
         ]
 
     def blocked_at(self) -> str:
-        """Name the partitions that the join waits for."""
+        """Name the partitions that the join waits for: the silent ones, if there are any."""
+        wait = self.wait
+        masks = wait.awaited if any(mask.any() for mask in wait.awaited) else wait.blocking
         places = [
             each.source.locate(partition, int(each.source.positions[partition]))
-            for each, blocking in zip(self.inputs, self.wait.blocking, strict=True)
+            for each, blocking in zip(self.inputs, masks, strict=True)
             for partition in np.flatnonzero(blocking).tolist()
         ]
         if len(places) > 1:

@@ -42,6 +42,7 @@ class Follower:
         self._watermark = feed.wait.watermark
         self._moved_at = clock.monotonic()
         self._impressions_end: int | None = None
+        self._impressions_came_at = clock.now()
         self._traffic: Span | None = None
         """The first and the last time that impressions came, while another input is silent."""
 
@@ -69,6 +70,7 @@ class Follower:
             self._follow_partitions(reading)
             self._report_ends(reading)
             self._note_traffic(reading)
+            self._adopt_ids(reading)
 
     def describe(self, status: Status) -> Status:
         """Return the status with this feed's phase, delay and lag."""
@@ -79,6 +81,7 @@ class Follower:
             status,
             phase=phase,
             silence=self._silence() if phase is Phase.HOLDING else None,
+            impressions_came_at=self._impressions_came_at,
             is_behind=self._watermark != NEVER and self._delay() > 2 * self._slack,
             delay_seconds=None if self._watermark == NEVER else self._delay() / SECOND,
             lag={each.name: each.source.lag for each in self.feed.inputs},
@@ -119,19 +122,26 @@ class Follower:
         self.feed.observe_ends(ends, reading.asked_at, unbroken)
         self._reading_for_idleness = reading
 
+    def _adopt_ids(self, reading: TopicsReading) -> None:
+        """Give the feed, and so its checkpoints, the ids that upgraded brokers begin to give."""
+        pairs = zip(self.feed.topics, reading.extents, strict=True)
+        self.feed.topics = [(name, known or extent.id) for (name, known), extent in pairs]
+
     def _note_traffic(self, reading: TopicsReading) -> None:
-        """Note the time, if impressions have come since the reading before, and during a silence."""
+        """Note the time, if impressions have come since the reading before."""
         end = int(reading.extents[Side.IMPRESSIONS].ends.sum())
-        if self._impressions_end not in (None, end) and self._is_silent():
-            first = self._traffic.start if self._traffic else reading.asked_at
-            self._traffic = Span(first, reading.asked_at)
+        if self._impressions_end not in (None, end):
+            now = self._clock.now()
+            self._impressions_came_at = now
+            if self._is_silent():
+                self._traffic = Span(self._traffic.start if self._traffic else now, now)
         self._impressions_end = end
 
     def _silence(self) -> Silence | None:
         """Return the silent input that the join waits for, if there is one."""
         if not self._is_silent():
             return None
-        unanswered_for = self._traffic.stop - self._traffic.start if self._traffic else None
+        unanswered_for = self._traffic.stop - self._traffic.start if self._traffic else 0
         return Silence(self.feed.blocked_at(), unanswered_for)
 
     def _is_silent(self) -> bool:

@@ -168,7 +168,8 @@ def _dropped_impressions_bias_the_rate(case: Case) -> str | None:
             return (
                 f"{share:.0%} of the impressions are dropped as late or early, and they are not "
                 f"clicked like the rest, so predictions would be about {abs(bias - 1):.0%} too "
-                f"{'high' if too_high else 'low'}. {_grace_remedy(fates.dropped)}"
+                f"{'high' if too_high else 'low'}. {_grace_remedy(fates.dropped)}. "
+                "A longer grace does not help if being late depends on being clicked"
             )
     return None
 

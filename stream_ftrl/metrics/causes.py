@@ -46,6 +46,7 @@ class Cause(StrEnum):
     TOO_FEW_CLICKS = auto()
     INPUT_SILENT = auto()
     NO_TRAFFIC = auto()
+    NO_EXAMPLES = auto()
     SKIPPING = auto()
     BEHIND = auto()
     WARMING_UP = auto()
@@ -94,7 +95,6 @@ RELEARN = Step(
 _CHECK = Step("See what the topics hold", "check")
 _ACCEPT = "snapshots accept"
 _RESUME = Step("Publish again", "snapshots resume")
-_WIDER_GRACE = Step("Raise join.grace as the message says, and restart the trainer and any workers")
 
 ADVICE = {
     Cause.HEALTHY: Advice(Level.HEALTHY, "all is well"),
@@ -163,12 +163,15 @@ ADVICE = {
     Cause.LATE_CLICKS: Advice(
         Level.CRITICAL,
         "clicks arrive after the grace, so the labels are wrong",
-        [_WIDER_GRACE, RELEARN],
+        [
+            Step("Raise join.grace as the message says, and restart the trainer and any workers"),
+            RELEARN,
+        ],
     ),
     Cause.LATE_IMPRESSIONS: Advice(
         Level.CRITICAL,
         "impressions arrive after the grace, so the labels are biased",
-        [_WIDER_GRACE, RELEARN],
+        [Step("Mend their producer's delay or clock, or do as the message says"), SKIP],
     ),
     Cause.SAME_INPUTS: Advice(
         Level.CRITICAL,
@@ -235,7 +238,8 @@ ADVICE = {
         Level.WARNING,
         "publishing is frozen",
         [
-            Step("If it was not frozen for wrong labels, take only the last step. Else mend them"),
+            Step("If all is well, publish again, and do nothing more", "snapshots resume"),
+            Step("If it was frozen for wrong labels, stop their cause"),
             SKIP,
             _RESUME,
         ],
@@ -258,8 +262,16 @@ ADVICE = {
     ),
     Cause.NO_TRAFFIC: Advice(
         Level.WARNING,
-        "no impressions come, so there is nothing new to learn",
-        [Step("If there should be some, look at their producer and at impressions.where"), _CHECK],
+        "no impressions come",
+        [Step("If there should be some, mend their producer. Learning goes on by itself")],
+    ),
+    Cause.NO_EXAMPLES: Advice(
+        Level.WARNING,
+        "no example has been ready lately, so there is nothing new to publish",
+        [
+            Step("Wait, if the traffic is sparse or its clicks come in batches"),
+            Step("If not, see whether impressions are malformed or fail their `where`", "check"),
+        ],
     ),
     Cause.SKIPPING: Advice(
         Level.WARNING,

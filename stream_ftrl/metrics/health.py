@@ -8,11 +8,13 @@ import time
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from stream_ftrl.config.base import HOUR, MINUTE, SECOND, format_duration
+from stream_ftrl.config.base import HOUR, MINUTE, SECOND
 from stream_ftrl.metrics.causes import Cause, Level
+from stream_ftrl.metrics.logs import format_seconds
 from stream_ftrl.metrics.status import Phase, PublishStats, Silence, Status, Trouble
 
 _LEAST_HEADROOM = HOUR
+_LONGEST_PAUSE = 15 * MINUTE  # of the impressions
 _ENOUGH_CLICKS = 500  # for the quality figures to be more than noise
 _MOST_ENTROPY = 1.01  # a model whose features tell nothing is a hair over 1
 _CLICKS_IN_BURSTS = (Cause.LATE_CLICKS, Cause.SLOW_CLICKS)  # with silences between
@@ -58,7 +60,7 @@ def _findings(status: Status, now: int) -> Iterator[_Finding]:
     else:
         publishing = status.weights and _publishing(status, status.weights)
         explains_silence = publishing and publishing.cause in _CLICKS_IN_BURSTS
-        learning = None if explains_silence and status.silence else _learning(status)
+        learning = None if explains_silence and status.silence else _learning(status, now)
         yield from filter(None, [publishing, learning, _checkpoints(status, now)])
         if status.weights and not (learning or publishing):
             yield from filter(None, [_waiting(status, status.weights, now)])
@@ -67,10 +69,13 @@ def _findings(status: Status, now: int) -> Iterator[_Finding]:
         yield _Finding(Cause.RETENTION, f"{max(headroom, 0) / 60:.0f} minutes are left")
 
 
-def _learning(status: Status) -> _Finding | None:
+def _learning(status: Status, now: int) -> _Finding | None:
     """Return why the newest traffic is not being learnt."""
     if status.silence:
-        return _Finding(_why_silent(status, status.silence), f"waiting for {status.silence.place}")
+        cause = _why_silent(status, status.silence, now)
+        return _Finding(cause, f"waiting for {status.silence.place}")
+    if status.impressions_came_at and now - status.impressions_came_at > _LONGEST_PAUSE:
+        return _Finding(Cause.NO_TRAFFIC, since=status.impressions_came_at)
     if status.left_out and status.left_out.reason == Cause.CONFIRMATIONS_LOST:
         return _Finding(Cause.CONFIRMATIONS_LOST, status.left_out.detail)
     if status.phase is Phase.SKIPPING:
@@ -78,19 +83,20 @@ def _learning(status: Status) -> _Finding | None:
     if status.left_out and status.left_out.reason == Cause.OUTAGE:
         return _Finding(Cause.OUTAGE, status.left_out.detail)
     if status.phase is Phase.BACKFILLING or status.is_behind:
-        delay = format_duration(round(status.delay_seconds or 0) * SECOND)
-        return _Finding(Cause.BEHIND, f"by {delay}" if status.delay_seconds else "")
+        delay = status.delay_seconds
+        return _Finding(Cause.BEHIND, f"by {format_seconds(delay)}" if delay else "")
     return None
 
 
-def _why_silent(status: Status, silence: Silence) -> Cause:
+def _why_silent(status: Status, silence: Silence, now: int) -> Cause:
     """Return what a silence means. It is a fault once a whole window has gone unanswered."""
     if status.role == "train":
         return Cause.NO_WORKERS
-    if silence.unanswered_for is None:
-        return Cause.NO_TRAFFIC
-    has_stopped = silence.unanswered_for >= status.settings.join.window
-    return Cause.INPUT_STOPPED if has_stopped else Cause.INPUT_SILENT
+    window = status.settings.join.window
+    if silence.unanswered_for >= window:
+        return Cause.INPUT_STOPPED
+    quiet_for = now - (status.impressions_came_at or now)
+    return Cause.NO_TRAFFIC if quiet_for > min(window, _LONGEST_PAUSE) else Cause.INPUT_SILENT
 
 
 def _publishing(status: Status, weights: PublishStats) -> _Finding | None:
@@ -102,8 +108,8 @@ def _publishing(status: Status, weights: PublishStats) -> _Finding | None:
         since = None if weights.cause is Cause.LABEL_SHIFT else weights.published_at
         return _Finding(weights.cause, weights.detail, since)
     if weights.shifted:
-        slices = ", ".join(f"{field} = {value!r}" for field, value in weights.shifted.values())
-        return _Finding(Cause.LABEL_SHIFT, f"the click rate has jumped for {slices}")
+        names = [f"{field} = {value!r}" for field, value in weights.shifted.values() if field]
+        return _Finding(Cause.LABEL_SHIFT, f"it has jumped for {', '.join(names) or 'a slice'}")
     return _quality(status)
 
 
@@ -128,7 +134,7 @@ def _waiting(status: Status, weights: PublishStats, now: int) -> _Finding | None
         return _Finding(weights.cause, weights.detail, weights.published_at)
     allowed = _MISSED_INTERVALS * status.settings.weights.interval + _WEIGHTS_SLACK
     if weights.published_at and now - weights.published_at > allowed:
-        return _Finding(Cause.NO_TRAFFIC, since=weights.published_at)
+        return _Finding(Cause.NO_EXAMPLES, since=weights.published_at)
     return None
 
 

@@ -102,8 +102,8 @@ class Silence(NamedTuple):
     """An input that the join waits for, however long that takes."""
 
     place: str
-    unanswered_for: int | None
-    """For how long impressions have kept coming meanwhile. None if they have stopped too."""
+    unanswered_for: int
+    """For how long impressions have kept coming meanwhile."""
 
 
 class Trouble(NamedTuple):
@@ -193,6 +193,8 @@ class Status:
     is_behind: bool = False
     """Whether that is more than idle partitions explain."""
     silence: Silence | None = None
+    impressions_came_at: int | None = None
+    """The wall time at which their topic last grew, or else of the start."""
     lag: Mapping[str, int] = field(default_factory=dict)
     """Unread records of each input."""
     retention_headroom_seconds: float | None = None

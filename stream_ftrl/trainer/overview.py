@@ -5,7 +5,7 @@ The steps to take are those of `metrics.causes`, with this model's generations a
 
 import json
 import shlex
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -21,7 +21,7 @@ from stream_ftrl.snapshots.weights.log import WeightsManifest, newest_manifest
 from stream_ftrl.trainer.operations import log_if_any
 from stream_ftrl.trainer.reports import Report, current_report
 
-_UNNOTICED = HOUR  # a fault may have begun so long before the gate was sure of it
+_WAIT_IT_OUT = Step("No checkpoint is from before the trouble, so let good labels outweigh the bad")
 _MAY_BE_SECRET = ("kafka", "schema_registry")
 
 
@@ -142,57 +142,69 @@ def overview(
 ) -> Overview:
     """Return the overview of a model with this report and these logs. Commands get the `flags`."""
     served = newest_manifest(weights, *weights.bounds()) if weights else None
-    role = report.role if report else "run"
-    trusted_until = report.trusted_until if report else None
-
-    def fitted(step: Step) -> list[Step]:
-        if step is START:
-            return [step._replace(command=role)]
-        if step is not SKIP and step is not RELEARN:
-            return [step]
-        # The examples that workers have written keep their labels.
-        must_skip = step is SKIP or role == "train"
-        if trusted_until is None or not checkpoints:
-            return _start_afresh(role, must_skip)
-        return [_go_back(Checkpoints(checkpoints).manifests(), trusted_until, must_skip)]
-
-    def advice(cause: Cause) -> list[Step]:
-        steps = [each for step in ADVICE[cause].steps for each in fitted(step)]
-        return [Step(text, command and f"stream-ftrl {command} {flags}") for text, command in steps]
-
     if not report:
         detail = "no trainer of this name has reported to these brokers"
-        item = Item(Cause.NO_TRAINER, detail, None, advice(Cause.NO_TRAINER))
+        steps = _typed(ADVICE[Cause.NO_TRAINER].steps, flags)
+        item = Item(Cause.NO_TRAINER, detail, None, steps)
         return Overview(model, False, False, served, [item], now)
-    items = [Item(*trouble, advice(trouble.cause)) for trouble in report.troubles]
+    items = [
+        Item(cause, detail, since, _typed(_fitted_steps(cause, report, checkpoints), flags))
+        for cause, detail, since in report.troubles
+    ]
     return Overview(model, report.is_learning, report.is_publishing, served, items, now)
 
 
-def _start_afresh(role: str, must_skip: bool) -> list[Step]:
-    """Return the steps for a model that has never passed the gate, and so has nothing to keep."""
+def _typed(steps: Iterable[Step], flags: str) -> list[Step]:
+    """Return the steps with their commands as they are to be typed."""
+    return [Step(text, command and f"stream-ftrl {command} {flags}") for text, command in steps]
+
+
+def _fitted_steps(cause: Cause, report: Report, checkpoints: Log | None) -> Iterator[Step]:
+    """Yield the steps for a cause, fitted to this trainer and its checkpoints."""
+    for step in ADVICE[cause].steps:
+        if step is START:
+            yield step._replace(command=report.role)
+        elif step is SKIP or step is RELEARN:
+            # The examples that workers have written keep their labels.
+            way_back = SKIP if report.role == "train" else step
+            kept = Checkpoints(checkpoints).manifests() if checkpoints else []
+            if rollback := _rollback(way_back, kept, report.safe_until):
+                yield rollback
+            elif report.safe_until and all(each.info.examples for each in kept):
+                yield _WAIT_IT_OUT
+            else:  # it has never published, or is so young that it still has its empty checkpoint
+                yield from _start_afresh(report.role, must_skip=way_back is SKIP)
+                return
+        else:
+            yield step
+
+
+def _rollback(step: Step, kept: list[CheckpointManifest], safe_until: int | None) -> Step | None:
+    """Return the step with its generation and its skip, if a checkpoint is early enough."""
+    if safe_until is None:
+        return None
+    start = safe_until // SECOND * SECOND
+    learnt = [each for each in kept if each.info.examples]
+    safe = [each.generation for each in learnt if (each.info.learnt_until or 0) < start]
+    if not safe:
+        return None
+    # The first of each hour is kept for hours. Any other may be gone before the fault is mended.
+    firsts = {each.written_at // HOUR: each.generation for each in reversed(kept)}
+    target = max(set(safe).intersection(firsts.values()) or safe)
+    command = step.command.replace("GENERATION", str(target)).replace("FROM", format_time(start))
+    return step._replace(command=command)
+
+
+def _start_afresh(role: str, must_skip: bool) -> Iterator[Step]:
+    """Yield the steps that replace the model by a new one."""
     start = " --from now" if must_skip else ""
-    steps = [
-        Step("Once that is done, stop the model's processes, and delete it", "snapshots delete")
-    ]
+    yield Step(
+        "Once that is done, stop the model and delete it, since it has no checkpoint from well "
+        "before the trouble. Scorers keep their version",
+        "snapshots delete",
+    )
     if role == "train":
-        steps.append(Step("Start the workers", f"join{start}"))
-        return [*steps, Step("Start the trainer", "train")]
-    return [*steps, Step("Start the trainer", f"run{start}")]
-
-
-def _go_back(kept: list[CheckpointManifest], trusted_until: int, must_skip: bool) -> Step:
-    """Return the rollback to the last checkpoint that is well before the trouble."""
-
-    def learnt_until(manifest: CheckpointManifest) -> int:
-        return manifest.info.learnt_until or 0
-
-    trusted = [each for each in kept if each.info.examples and learnt_until(each) <= trusted_until]
-    if not trusted:
-        return Step("No checkpoint is from before the trouble. Let the model learn its way back")
-    safe_until = trusted_until - _UNNOTICED
-    safe = [each for each in trusted if learnt_until(each) < safe_until]
-    target = safe[-1] if safe else trusted[0]
-    start = (max(safe_until, learnt_until(target)) // SECOND + 1) * SECOND
-    step = SKIP if must_skip else RELEARN
-    command = step.command.replace("GENERATION", str(target.generation))
-    return step._replace(command=command.replace("FROM", format_time(start)))
+        yield Step("Start the workers", f"join{start}")
+        yield Step("Start the trainer", "train")
+    else:
+        yield Step("Start the trainer", f"run{start}")

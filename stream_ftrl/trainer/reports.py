@@ -22,6 +22,7 @@ from confluent_kafka import (
 from confluent_kafka.admin import AdminClient
 from msgspec import structs
 
+from stream_ftrl.config.base import HOUR
 from stream_ftrl.config.settings import Settings
 from stream_ftrl.errors import StreamFtrlError
 from stream_ftrl.metrics import health
@@ -36,6 +37,7 @@ log = logging.getLogger(__name__)
 _INTERVAL_SECONDS = 1
 _REQUEST_SECONDS = 10
 _SILENT_SECONDS = 10  # after which a trainer that has not said goodbye counts as gone
+_UNNOTICED_LAGS = 4  # a fault may have begun so many windows and graces before the gate was sure
 _LONGEST_DETAIL = 800  # brokers take 4,096 characters of metadata
 
 
@@ -47,8 +49,8 @@ class Report(msgspec.Struct, frozen=True, kw_only=True):
     is_learning: bool
     is_publishing: bool
     troubles: list[Trouble]
-    trusted_until: int | None
-    """The watermark up to which the gate found nothing wrong."""
+    safe_until: int | None
+    """A watermark from well before the gate found anything wrong. None if it has passed nothing."""
 
     @classmethod
     def of(cls, status: Status) -> Self:
@@ -58,13 +60,15 @@ class Report(msgspec.Struct, frozen=True, kw_only=True):
         is_learning = is_reading and Cause.NO_TRAFFIC not in causes
         weights = status.weights
         is_open = bool(weights and weights.version and not (weights.frozen or weights.refusal))
+        trusted_until = weights.trusted_until if weights else None
+        unnoticed = min(_UNNOTICED_LAGS * status.settings.lag, HOUR)
         return cls(
             written_at=status.clock.now(),
             role=status.role,
             is_learning=is_learning,
             is_publishing=is_learning and is_open and status.phase is Phase.LEARNING,
             troubles=[each._replace(detail=each.detail[:_LONGEST_DETAIL]) for each in troubles],
-            trusted_until=weights.trusted_until if weights else None,
+            safe_until=trusted_until and trusted_until - unnoticed,
         )
 
     @property

@@ -8,6 +8,7 @@ import pytest
 import yaml
 
 from stream_ftrl.metrics.catalogue import CATALOGUE
+from stream_ftrl.metrics.causes import Cause, Level
 from stream_ftrl.serving.http.metrics import ServerMetrics
 
 ROOT = Path(__file__).parents[2]
@@ -15,13 +16,21 @@ RULES = ROOT / "deploy/prometheus/alerts.yaml"
 [GROUP] = yaml.safe_load(RULES.read_text())["groups"]
 ALERTS = {rule["alert"]: rule for rule in GROUP["rules"] if "alert" in rule}
 KEPT = 'impressions_total{outcome="negative"}'
-CLICKED = 'impressions_total{outcome="positive"}'
-UNCONFIRMED = 'impressions_total{outcome="unconfirmed"}'
 TRAINER, OTHER_TRAINER = 'info{role="run"}', 'info{role="run",model="other"}'
+
+
+def health(reason):
+    return f'health{{reason="{reason}",meaning="why"}}'
+
+
+def from_health(reason, *more, fires="2x120", silent="2x100 stale"):
+    """Return the case of an alert that follows the process's own reason."""
+    return {"reason": reason, "meaning": "why"}, [(health(reason), fires, silent), *more]
+
 
 # The labels of the alert, and series as (name, values when it fires, values when it is silent).
 CASES = {
-    "Down": ({"job": "stream-ftrl"}, [("up", "0x120", "1x120")]),
+    "Down": ({"job": "stream-ftrl", "model": ""}, [("up", "0x120", "1x120")]),
     "TrainerGone": (
         {},
         [("up", "1x120", "1x120"), (TRAINER, "1x110 stale", "1x110 stale _ 1x8")],
@@ -50,6 +59,50 @@ CASES = {
             (OTHER_TRAINER, "stale", "1x120"),
         ],
     ),
+    "TrainerGone: though staging has one": (
+        {},
+        [
+            ('info{role="run",namespace="staging"}', "1x120", "1x120"),
+            (TRAINER, "1x110 stale", "1x120"),
+        ],
+    ),
+    "TrainerGone: dies at every start": (
+        {},
+        [
+            (TRAINER, "1x110 stale _ 1 stale _ 1 stale _ 1 stale", "1x120"),
+            (
+                'health_duration_seconds{reason="starting"}',
+                "_x111 9x9",
+                "_x110 0+60x10",
+            ),
+        ],
+    ),
+    "GateShut": from_health("leak"),
+    "GateShut: through a restart": from_health("leak", fires="2x117 stale _ 2", silent="_x119 2 2"),
+    "LabelShift": from_health("label_shift", fires="_x115 2x5", silent="_x118 2x2"),
+    "HoldingForClicks": from_health("input_stopped"),
+    "WorkersGone": from_health(
+        "no_workers", (health("no_traffic"), "stale", "1x120"), silent="2x120"
+    ),
+    "ImpressionsLost": from_health(
+        "no_traffic", ("serve_events_total", "0+6000x120", "0+6x120"), silent="1x120"
+    ),
+    "ConfirmationsLost": from_health("confirmations_lost"),
+    "WorseThanConstant": from_health("worse_than_constant"),
+    "Disconnected": from_health("disconnected", silent="_x117 2x3"),
+    "Stuck": from_health("stuck"),
+    "StaleCheckpoint": from_health("stale_checkpoint"),
+    "RetentionClose": from_health("retention"),
+    "ClicksLost": from_health("outage", fires="0x120"),
+    "StaleWeights": from_health("frozen"),
+    "Skipping": from_health("skipping", silent="_x100 1x20"),
+    "FallingBehind": from_health(
+        "behind", ("delay_seconds", "1000+10x120", "90000-300x120"), silent="1x120"
+    ),
+    "SliceShifted": (
+        {"field": "a", "value": "b"},
+        [('slice_shifted{field="a",value="b"}', "1x120", "0x120")],
+    ),
     "ServersGone": (
         {},
         [
@@ -62,39 +115,6 @@ CASES = {
         [
             ('serve_version{instance="a"}', "9x120", "0+1x120"),
             ('serve_version{instance="b"}', "1+1x120", "1+1x120"),
-        ],
-    ),
-    "Disconnected": (
-        {"state": "disconnected"},
-        [('state{state="disconnected"}', "1x120", "0x117 1x3")],
-    ),
-    "FallingBehind": ({}, [("delay_seconds", "1000+10x120", "90000-300x120")]),
-    "HoldingForClicks": ({"state": "holding"}, [('state{state="holding"}', "1x120", "0x120")]),
-    # In each silent case, 99% of the bids lose.
-    "ConfirmationsLost": (
-        {},
-        [
-            (UNCONFIRMED, "0+99000x120", "0+99000x120"),
-            (KEPT, "0+900x120", "0+900x120"),
-            (CLICKED, "0+100x120", "0+100x120"),
-            ("clicked_unconfirmed_total", "0+8x120", "0+3x120"),
-        ],
-    ),
-    "ConfirmationsLost: stopped, with label_id": (
-        {},
-        [
-            (UNCONFIRMED, "0+99000x120", "0+99000x120"),
-            (KEPT, "0+1000x60 60000x59", "0+1000x120"),
-            (CLICKED, "0x120", "0x120"),
-            ("clicked_unconfirmed_total", "0x120", "0x120"),
-        ],
-    ),
-    "ConfirmationsLost: stopped, or too few to tell": (
-        {},
-        [
-            (UNCONFIRMED, "0+100x120", "0+100x120"),
-            (CLICKED, "0x120", "0x120"),
-            ("clicked_unconfirmed_total", "0+2x120", "0x95 3x24"),
         ],
     ),
     "LateRecords: confirmations": (
@@ -127,37 +147,11 @@ CASES = {
         {},
         [("calibration_ratio", "1.3x120", "1.3x120"), ("evaluated_clicks", "900x120", "20x120")],
     ),
-    "WorseThanConstant": (
-        {},
-        [("normalized_entropy", "1.1x120", "0.9x120"), ("evaluated_clicks", "900x120", "900x120")],
-    ),
     "FeatureMissing": ({"field": "a"}, [('feature_missing{field="a"}', "1x120", "0x120")]),
-    "Skipping": ({"state": "skipping"}, [('state{state="skipping"}', "1x120", "0x100 1x20")]),
-    "GateShut": ({}, [('gate_shut{reason="worse"}', "1x120", "0x115 1x5")]),
-    "GateShut: early in a hold": (
-        {},
-        [('gate_shut{reason="label_shift"}', "0x108 1x11", "0x115 1x5")],
-    ),
-    "StaleCheckpoint": (
-        {"kind": "checkpoint"},
-        [
-            ('snapshot_age_seconds{kind="checkpoint"}', "0+60x120", "290x120"),
-            ('snapshot_interval_seconds{kind="checkpoint"}', "300x120", "300x120"),
-        ],
-    ),
-    "StaleWeights": (
-        {"kind": "weights"},
-        [
-            ('snapshot_age_seconds{kind="weights"}', "0+60x120", "25x120"),
-            ('snapshot_interval_seconds{kind="weights"}', "30x120", "30x120"),
-        ],
-    ),
     "SliceMiscalibrated": (
         {},
         [("slice_calibration_ratio", "0.7x120", "0.7x120"), ("slice_clicks", "900x120", "20x120")],
     ),
-    "SliceShifted": ({}, [("slice_shifted", "1x120", "0x120")]),
-    "SliceShifted: at once": ({}, [("slice_shifted", "0x119 1", "1x119 0")]),
     "SplitBroken": ({}, [("experiment_split_broken", "0x100 1x20", "0x110 1x10")]),
     "ServerErrors": (
         {},
@@ -173,7 +167,6 @@ CASES = {
             ('snapshot_version{kind="weights"}', "1+1x120", "1+1x120"),
         ],
     ),
-    "RetentionClose": ({}, [("retention_headroom_seconds", "9000-60x120", "86400x120")]),
     "MemoryNearBudget": (
         {},
         [("model_bytes", "80x120", "50x120"), ("model_budget_bytes", "100x120", "100x120")],
@@ -184,19 +177,31 @@ CASES = {
 def series(name):
     metric, _, labels = name.rstrip("}").partition("{")
     if name == "up":
-        return 'up{job="stream-ftrl",model="m"}'
+        return 'up{job="stream-ftrl",namespace="live"}'
     model = "" if "model=" in labels else 'model="m",'
-    return f"stream_ftrl_{metric}{{{model}{labels}}}"
+    namespace = "" if "namespace=" in labels else 'namespace="live",'
+    return f"stream_ftrl_{metric}{{{model}{namespace}{labels}}}"
+
+
+def filled(text, labels):
+    """Return an annotation with the first label that has a value in place of each template."""
+
+    def value(template):
+        return next(filter(None, map(labels.get, re.findall(r"\$labels\.(\w+)", template[0]))), "")
+
+    return re.sub("{{.*?}}", value, text)
 
 
 @pytest.mark.parametrize("case", sorted({*CASES, *(a.removeprefix("StreamFtrl") for a in ALERTS)}))
 def test_it_fires_and_stays_silent(case, program, tmp_path):
     alert = "StreamFtrl" + case.partition(":")[0]
     (labels, inputs), rule = CASES[case], ALERTS[alert]
-    firing = {
-        "exp_labels": {k: v for k, v in ({"model": "m"} | labels | rule["labels"]).items() if v},
-        "exp_annotations": rule["annotations"],
-    }
+    if not any(name == "up" for name, *_ in inputs):
+        inputs = [*inputs, ("up", "1x120", "1x120")]
+    labels = {"model": "m", "namespace": "live"} | labels | rule["labels"]
+    texts = {name: filled(text, labels) for name, text in rule["annotations"].items()}
+    assert texts["summary"].startswith("m: ") or not labels["model"]
+    firing = {"exp_labels": {k: v for k, v in labels.items() if v}, "exp_annotations": texts}
     tests = [
         {
             "interval": "1m",
@@ -219,7 +224,9 @@ def test_it_fires_and_stays_silent(case, program, tmp_path):
 
 def test_promtool_accepts_the_configuration_and_the_rules(program):
     command = [program("promtool"), "check", "config", RULES.with_name("prometheus.yml")]
-    assert f"SUCCESS: {len(ALERTS) + 1} rules found" in subprocess.check_output(command, text=True)
+    assert f"SUCCESS: {len(GROUP['rules'])} rules found" in subprocess.check_output(
+        command, text=True
+    )
 
 
 def test_the_rules_use_real_metrics_and_each_has_a_runbook_entry():
@@ -231,4 +238,18 @@ def test_the_rules_use_real_metrics_and_each_has_a_runbook_entry():
     )
     assert set(re.findall(r"(?<!:)stream_ftrl_(\w+)", RULES.read_text())) <= known
     runbook = (ROOT / "docs/operations.md").read_text()
-    assert set(re.findall(r"### (StreamFtrl\w+)", runbook)) == set(ALERTS)
+    assert set(re.findall(r"(?:###|\n\|) (StreamFtrl\w+)", runbook)) == set(ALERTS)
+
+
+def test_each_critical_reason_has_one_page_and_its_row_in_the_runbook():
+    runbook = (ROOT / "docs/operations.md").read_text()
+    paged = ["no_trainer"]  # which no process can say of itself
+    for name, rule in ALERTS.items():
+        selector = re.match(r'model:stream_ftrl_health:max{reason=~?"(.*?)"', rule["expr"])
+        if selector:
+            reasons = selector[1].split("|")
+            [row] = re.findall(rf"\n\| {name} .*", runbook)
+            assert re.findall(r"health\.md#(\w+)", row) == reasons
+            paged += reasons if rule["labels"]["severity"] == "critical" else []
+    critical = [cause for cause in Cause if cause.level is Level.CRITICAL]
+    assert sorted(paged) == sorted([*critical, "no_traffic"])

@@ -18,7 +18,10 @@ from tests.serving.server import serving
 from tests.system.topics import FRESH, live_traffic
 
 DASHBOARD = json.loads((Path(__file__).parents[2] / "deploy/grafana/dashboard.json").read_text())
-QUERIES = [target["expr"] for panel in DASHBOARD["panels"] for target in panel.get("targets", ())]
+OPEN = [panel for panel in DASHBOARD["panels"] if panel["type"] != "row"]
+FOLDED = [panel for row in DASHBOARD["panels"] for panel in row.get("panels", ())]
+TARGETS = [target for panel in OPEN + FOLDED for target in panel["targets"]]
+QUERIES = [target["expr"] for target in TARGETS]
 EVERY = {"kind": {"not": "other"}}
 
 
@@ -31,10 +34,29 @@ def has_data(address, query):
         return False
 
 
+def test_it_opens_on_few_panels_and_the_top_row_has_thresholds():
+    assert len(OPEN) <= 20
+    assert all(row["collapsed"] for row in DASHBOARD["panels"] if row.get("panels"))
+    top = [panel for panel in OPEN if panel["gridPos"]["y"] == 1]
+    assert sum(panel["gridPos"]["w"] for panel in top) == 24
+    for panel in top:
+        colours = {
+            step["color"] for step in panel["fieldConfig"]["defaults"]["thresholds"]["steps"]
+        }
+        assert colours == {"green", "orange", "red"}
+    assert len({panel["id"] for panel in DASHBOARD["panels"] + FOLDED}) == len(
+        DASHBOARD["panels"] + FOLDED
+    )
+
+
+def test_no_query_mixes_two_namespaces():
+    for query in QUERIES:
+        assert query.count('namespace=~"$namespace|"') == query.count('model="$model"') > 0, query
+
+
 def test_every_rate_has_two_samples_at_the_default_scrape_of_one_minute():
     """Grafana's window is at least four of a query's least steps, which are 15 s unless set."""
-    targets = [target for panel in DASHBOARD["panels"] for target in panel.get("targets", ())]
-    ranged = [target for target in targets if "[" in target["expr"]]
+    ranged = [target for target in TARGETS if "[" in target["expr"]]
     assert len(ranged) > 10
     for target in ranged:
         assert set(re.findall(r"\[(.*?)\]", target["expr"])) == {"$__rate_interval"}
@@ -44,7 +66,7 @@ def test_every_rate_has_two_samples_at_the_default_scrape_of_one_minute():
 def test_prometheus_scrapes_a_trainer_and_every_query_has_data(deployment, program, tmp_path):
     deployment.clicks = deployment.clicks._replace(retention_ms=DAY)
     address, config = f"127.0.0.1:{free_ports(1)[0]}", tmp_path / "prometheus.yml"
-    variables = {"$model": deployment.name, "$__rate_interval": "1m"}
+    variables = {"$model": deployment.name, "$namespace": "live", "$__rate_interval": "1m"}
     waiting = set(QUERIES)
     for variable, value in variables.items():
         waiting = {query.replace(variable, value) for query in waiting}
@@ -71,7 +93,9 @@ def test_prometheus_scrapes_a_trainer_and_every_query_has_data(deployment, progr
         job = {
             "job_name": "stream-ftrl",
             "scrape_interval": "1s",
-            "static_configs": [{"targets": [trainer.address, ranker.address]}],
+            "static_configs": [
+                {"targets": [trainer.address, ranker.address], "labels": {"namespace": "live"}}
+            ],
         }
         config.write_text(yaml.safe_dump({"scrape_configs": [job]}))
         flags = [
