@@ -64,7 +64,7 @@ def test_a_full_disk_leaves_the_old_file_and_is_named(tmp_path, arguments, name)
 
 def test_a_full_disk_leaves_the_old_export(tmp_path, monkeypatch):
     rig = Rig("weights.gate.enabled=false", events_per_second=20).start().run(70)
-    monkeypatch.setattr(operations, "_log_if_any", lambda _, topic: nullcontext(rig.logs[topic]))
+    monkeypatch.setattr(operations, "log_if_any", lambda _, topic: nullcontext(rig.logs[topic]))
     (path := tmp_path / "weights").write_bytes(b"old")
     with pytest.raises(StreamFtrlError, match=f"cannot write {path}"), full_disk():
         operations.export_weights(rig.settings, path, None)
