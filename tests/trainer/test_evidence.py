@@ -44,7 +44,7 @@ def exported(monkeypatch, tmp_path):
         for module in (restoring, operations):
             log = nullcontext(rig.logs["m.checkpoints"])
             monkeypatch.setattr(module, "checkpoints_log", lambda _, log=log: log)
-        monkeypatch.setattr(operations, "_log_if_any", lambda _, name: nullcontext(rig.logs[name]))
+        monkeypatch.setattr(operations, "log_if_any", lambda _, name: nullcontext(rig.logs[name]))
         operations.export_weights(rig.settings, tmp_path / "weights", generation)
         return read_weights(tmp_path / "weights")
 
