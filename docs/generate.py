@@ -56,7 +56,7 @@ model's own, as the other figures of quality always are.
 """
 HEALTH_HEAD = """# What is wrong, and what to do
 
-[`stream-ftrl status`](operations.md#is-it-healthy), the progress lines, the dashboard and the
+[`stream-ftrl status`](operations.md#status), the progress lines, the dashboard and the
 alerts name one of these reasons. Prefer the steps as `status` prints them, with the model's own
 generations, times and settings filled in. `make docs` writes this page from the code.
 

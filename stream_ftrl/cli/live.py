@@ -78,11 +78,10 @@ def join(
 def status(config: ConfigFile, overrides: Overrides = None, as_json: AsJson = False) -> None:
     """Say what a model is doing, and what to do about it. Exit with 0 only if it is healthy."""
     from stream_ftrl.config.loading import load_settings
-    from stream_ftrl.metrics import logs
     from stream_ftrl.trainer.overview import look_at, settings_flags
 
     settings = load_settings(config, overrides)
-    logs.configure(settings.logs)
+    options.configure_logs(settings.logs)
     overview = look_at(settings, settings_flags(config, overrides or ()))
     print(overview.as_json() if as_json else overview.as_text())
     raise typer.Exit(0 if overview.healthy else 1)
