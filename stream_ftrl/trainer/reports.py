@@ -8,18 +8,11 @@ A reader knows that a trainer runs when it sees the report change, so no two clo
 import logging
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from typing import Self
 
 import msgspec
-from confluent_kafka import (
-    OFFSET_INVALID,
-    ConsumerGroupTopicPartitions,
-    KafkaError,
-    KafkaException,
-    TopicPartition,
-)
-from confluent_kafka.admin import AdminClient
+from confluent_kafka import Consumer, KafkaError, KafkaException, TopicPartition
 from msgspec import structs
 
 from stream_ftrl.config.base import HOUR
@@ -29,7 +22,7 @@ from stream_ftrl.metrics import health
 from stream_ftrl.metrics.causes import Cause
 from stream_ftrl.metrics.service import StatusHolder
 from stream_ftrl.metrics.status import Phase, Status, Trouble
-from stream_ftrl.sources.kafka.client import admin
+from stream_ftrl.sources.kafka.client import consumer
 from stream_ftrl.sources.kafka.failures import attempts, explain
 
 log = logging.getLogger(__name__)
@@ -50,7 +43,7 @@ class Report(msgspec.Struct, frozen=True, kw_only=True):
     is_publishing: bool
     troubles: list[Trouble]
     safe_until: int | None
-    """A watermark from well before the gate found anything wrong. None if it has passed nothing."""
+    """A watermark from well before the first trouble. None if nothing has been published."""
 
     @classmethod
     def of(cls, status: Status) -> Self:
@@ -60,15 +53,13 @@ class Report(msgspec.Struct, frozen=True, kw_only=True):
         is_learning = is_reading and Cause.NO_TRAFFIC not in causes
         weights = status.weights
         is_open = bool(weights and weights.version and not (weights.frozen or weights.refusal))
-        trusted_until = weights.trusted_until if weights else None
-        unnoticed = min(_UNNOTICED_LAGS * status.settings.lag, HOUR)
         return cls(
             written_at=status.clock.now(),
             role=status.role,
             is_learning=is_learning,
             is_publishing=is_learning and is_open and status.phase is Phase.LEARNING,
             troubles=[each._replace(detail=each.detail[:_LONGEST_DETAIL]) for each in troubles],
-            safe_until=trusted_until and trusted_until - unnoticed,
+            safe_until=_safe_until(status, troubles[0]),
         )
 
     @property
@@ -79,6 +70,17 @@ class Report(msgspec.Struct, frozen=True, kw_only=True):
         """Return the report of the same trainer, once it is gone."""
         gone = Trouble(Cause.NO_TRAINER, why[:_LONGEST_DETAIL], self.written_at)
         return structs.replace(self, is_learning=False, is_publishing=False, troubles=[gone])
+
+
+def _safe_until(status: Status, trouble: Trouble) -> int | None:
+    """Return a watermark from well before the trouble and the last version that can be trusted."""
+    if not (status.weights and status.weights.trusted_until):
+        return None
+    lag = status.settings.lag
+    trusted_until = status.weights.trusted_until
+    if trouble.cause is Cause.WORSE_THAN_CONSTANT:  # versions pass, if each is as bad as the last
+        trusted_until = min(trusted_until, trouble.since - lag)
+    return trusted_until - min(_UNNOTICED_LAGS * lag, HOUR)
 
 
 @contextmanager
@@ -102,14 +104,14 @@ def current_report(settings: Settings) -> Report | None:
 
     It takes a second if a trainer runs, and several if none does. None if none has ever reported.
     """
-    client = admin(settings.client)
-    report = first = _read(client, settings)
-    timeout = _SILENT_SECONDS if first and first.is_running else 2 * _INTERVAL_SECONDS
-    for _ in attempts(pause=0.1, timeout=timeout):
-        report = _read(client, settings)
-        # A trainer that is fenced says goodbye while the new one runs.
-        if report and report != first and report.is_running:
-            return report
+    with closing(_client(settings)) as client:
+        report = first = _read(client, settings)
+        timeout = _SILENT_SECONDS if first and first.is_running else 2 * _INTERVAL_SECONDS
+        for _ in attempts(pause=0.1, timeout=timeout):
+            report = _read(client, settings)
+            # A trainer that is fenced says goodbye while the new one runs.
+            if report and report != first and report.is_running:
+                return report
     if report and report.is_running:
         return report.ended("it has fallen silent: it was killed, or cannot reach Kafka")
     return report
@@ -121,6 +123,7 @@ class _Reporter(threading.Thread):
     def __init__(self, holder: StatusHolder) -> None:
         super().__init__(name="reports", daemon=True)
         self._holder = holder
+        self._settings = holder.status.settings
         self._ending = threading.Event()
         self._why_ended = ""
         self._has_warned = False
@@ -132,35 +135,35 @@ class _Reporter(threading.Thread):
         self.join(2 * _INTERVAL_SECONDS)
 
     def run(self) -> None:
-        with suppress(StreamFtrlError):  # the trainer meets the same error, and tells it
-            client = admin({**self._holder.status.settings.client, "log_level": 0})
+        # The trainer meets the same error, and tells it.
+        with suppress(StreamFtrlError), closing(_client(self._settings)) as client:
             while not self._ending.is_set():
                 self._send(client, Report.of(self._holder.status))
                 self._ending.wait(_INTERVAL_SECONDS)
             self._send(client, Report.of(self._holder.status).ended(self._why_ended))
 
-    def _send(self, client: AdminClient, report: Report) -> None:
-        group = _group(self._holder.status.settings, msgspec.json.encode(report).decode())
-        client.poll(0)  # renews a login's token
+    def _send(self, client: Consumer, report: Report) -> None:
+        text = msgspec.json.encode(report).decode()
+        partition = TopicPartition(self._settings.topic("checkpoints"), 0, 0, text)
         try:
-            sent = client.alter_consumer_group_offsets([group], request_timeout=_INTERVAL_SECONDS)
-            sent[group.group_id].result()
+            client.poll(0)  # renews a login's token
+            client.commit(offsets=[partition], asynchronous=False)
         except KafkaException as failure:
             is_forbidden = failure.args[0].code() == KafkaError.GROUP_AUTHORIZATION_FAILED
             if is_forbidden and not self._has_warned:
                 self._has_warned = True
-                log.warning("`status` cannot see this trainer: it needs Read on %s", group.group_id)
+                group = _group(self._settings)
+                log.warning("`status` cannot see this trainer: it needs Read on %s", group)
 
 
-def _read(client: AdminClient, settings: Settings) -> Report | None:
+def _read(client: Consumer, settings: Settings) -> Report | None:
     """Return the last report that was committed, or None."""
-    group = _group(settings)
-    client.poll(0)
+    partition = TopicPartition(settings.topic("checkpoints"), 0)
     try:
-        asked = client.list_consumer_group_offsets([group], request_timeout=_REQUEST_SECONDS)
-        [committed] = asked[group.group_id].result().topic_partitions
+        client.poll(0)
+        [committed] = client.committed([partition], timeout=_REQUEST_SECONDS)
     except KafkaException as failure:
-        raise explain(failure.args[0], group.group_id, "Describe") from None
+        raise explain(failure.args[0], _group(settings), "Describe") from None
     if not committed.metadata:
         return None
     try:
@@ -169,8 +172,14 @@ def _read(client: AdminClient, settings: Settings) -> Report | None:
         raise StreamFtrlError("the trainer is of a newer release. Ask it with that one.") from None
 
 
-def _group(settings: Settings, metadata: str = "") -> ConsumerGroupTopicPartitions:
-    """Return where the reports are committed, with this one."""
-    offset = 0 if metadata else OFFSET_INVALID
-    partition = TopicPartition(settings.topic("checkpoints"), 0, offset, metadata)
-    return ConsumerGroupTopicPartitions(f"stream-ftrl.{settings.name}.status", [partition])
+def _client(settings: Settings) -> Consumer:
+    """Return a client of the reports' group.
+
+    It is no admin client, whose requests about groups can abort the process when a connection
+    breaks (librdkafka's pull request 5397).
+    """
+    return consumer({**settings.client, "log_level": 0}, group_id=_group(settings))
+
+
+def _group(settings: Settings) -> str:
+    return f"stream-ftrl.{settings.name}.status"
