@@ -9,6 +9,8 @@ import os
 import signal
 import sys
 from pathlib import Path
+from typing import ClassVar
+from unittest.mock import patch
 
 _CONTEXT = multiprocessing.get_context("forkserver")
 _IMPORTED = "cli", "config.loading", "trainer.assembly", "tools.passes", "join.workers.worker"
@@ -20,9 +22,12 @@ _CONTEXT.set_forkserver_preload(
 class Fork:
     """As much of `subprocess.Popen` as the tests use."""
 
+    patches: ClassVar = {}
+    """Values that the forks have, by their dotted names."""
+
     def __init__(self, arguments, stdout, stderr):
         self._process = _CONTEXT.Process(
-            target=_run, args=(arguments, stdout.name, stderr.name, dict(os.environ))
+            target=_run, args=(arguments, stdout.name, stderr.name, dict(os.environ), self.patches)
         )
         self._process.start()
 
@@ -45,7 +50,7 @@ class Fork:
         self.send_signal(signal.SIGKILL)
 
 
-def _run(arguments, stdout, stderr, environment):
+def _run(arguments, stdout, stderr, environment, patches):
     from stream_ftrl.cli import main
 
     for path, stream in ((stdout, sys.stdout), (stderr, sys.stderr)):
@@ -53,5 +58,7 @@ def _run(arguments, stdout, stderr, environment):
             os.dup2(file.fileno(), stream.fileno())
     os.environ.clear()
     os.environ.update(environment)
+    for name, value in patches.items():
+        patch(name, value).start()
     sys.argv[1:] = arguments
     main()

@@ -187,7 +187,8 @@ class Simulation:
         if stats.shifted or stats.refusal == "label_shift":
             self._holds.append(self.now)
         if reason := stats.refusal:
-            message = next((line for line in reversed(self._log) if f"({reason})" in line), "")
+            refusals = (line for line in reversed(self._log) if f"back ({reason})" in line)
+            message = next(refusals, "")
             self._refusals.append(Refusal(self.now, reason, message))
         feed = self.rig.trainer.session.feed
         if feed.watermark is not None:

@@ -8,12 +8,16 @@ groups:
         expr: |
           max by (namespace, model, reason, meaning) (stream_ftrl_health)
 
-      # One that dies at every start is no trainer.
+      # One that dies at every start, or again and again before its checkpoint, is no trainer.
       - record: model:stream_ftrl_trainer:group
         expr: |
           group by (namespace, model) (
             stream_ftrl_info{role=~"run|train"}
             unless on (namespace, instance) stream_ftrl_health_duration_seconds{reason="starting"} < 60
+            unless on (namespace, instance) (
+              changes(process_start_time_seconds[30m]) >= 3
+              and on (namespace, instance) changes(stream_ftrl_snapshot_version{kind="checkpoint"}[30m]) == 0
+            )
           )
 
       # Each worker counts the whole topic's clicks as due, and covers those of its own impressions.
@@ -46,18 +50,18 @@ groups:
 
       - alert: StreamFtrlHoldingForClicks
         expr: |
-          model:stream_ftrl_health:max{reason="input_stopped"}
+          model:stream_ftrl_health:max{reason=~"input_stopped|stalled"}
         for: 2m
         keep_firing_for: 5m
         labels: {severity: critical}
         annotations: *from_health
 
-      # Workers that run and wait say so themselves.
+      # A worker that is stuck or cut off says so itself.
       - alert: StreamFtrlWorkersGone
         expr: |
           model:stream_ftrl_health:max{reason="no_workers"}
           unless on (namespace, model)
-          stream_ftrl_health{reason=~"input_stopped|input_silent|no_traffic|disconnected|stuck"}
+          stream_ftrl_health{reason=~"disconnected|stuck"}
         for: 5m
         keep_firing_for: 5m
         labels: {severity: critical}

@@ -41,10 +41,13 @@ class Follower:
         self._reading_for_idleness: TopicsReading | None = None
         self._watermark = feed.wait.watermark
         self._moved_at = clock.monotonic()
+        self._read_all_at = clock.monotonic()
         self._impressions_end: int | None = None
         self._impressions_came_at = clock.now()
         self._traffic: Span | None = None
         """The first and the last time that impressions came, while another input is silent."""
+        self._unanswered = 0
+        """How many came in that time."""
 
     @property
     def is_holding(self) -> bool:
@@ -62,11 +65,13 @@ class Follower:
             self._watermark = self.feed.wait.watermark
             self._moved_at = self._clock.monotonic()
             self._traffic = None
+            self._unanswered = 0
         if not self.caught_up and self.feed.starved:
             self.caught_up = self._is_awaiting() or self._own_delay() <= self._slack
         reading = self.watch.latest()
         if reading and reading is not self._reading:
             self._reading = reading
+            self._note_unread()
             self._follow_partitions(reading)
             self._report_ends(reading)
             self._note_traffic(reading)
@@ -81,6 +86,7 @@ class Follower:
             status,
             phase=phase,
             silence=self._silence() if phase is Phase.HOLDING else None,
+            stalled_at=self._stalled_at() if phase is Phase.HOLDING else None,
             impressions_came_at=self._impressions_came_at,
             is_behind=self._watermark != NEVER and self._delay() > 2 * self._slack,
             delay_seconds=None if self._watermark == NEVER else self._delay() / SECOND,
@@ -130,11 +136,12 @@ class Follower:
     def _note_traffic(self, reading: TopicsReading) -> None:
         """Note the time, if impressions have come since the reading before."""
         end = int(reading.extents[Side.IMPRESSIONS].ends.sum())
-        if self._impressions_end not in (None, end):
+        if self._impressions_end is not None and end > self._impressions_end:
             now = self._clock.now()
             self._impressions_came_at = now
             if self._is_silent():
                 self._traffic = Span(self._traffic.start if self._traffic else now, now)
+                self._unanswered += end - self._impressions_end
         self._impressions_end = end
 
     def _silence(self) -> Silence | None:
@@ -142,7 +149,18 @@ class Follower:
         if not self._is_silent():
             return None
         unanswered_for = self._traffic.stop - self._traffic.start if self._traffic else 0
-        return Silence(self.feed.blocked_at(), unanswered_for)
+        return Silence(self.feed.blocked_at(), unanswered_for, self._unanswered)
+
+    def _stalled_at(self) -> str | None:
+        """Return where the join waits, if that partition has long had records that do not come."""
+        unread_for = (self._clock.monotonic() - self._read_all_at) * SECOND
+        return self.feed.blocked_at() if unread_for > self._slack else None
+
+    def _note_unread(self) -> None:
+        """Note the time, if the partitions that the join waits for are read to their known ends."""
+        pairs = zip(self.feed.wait.blocking, self.feed.inputs, strict=True)
+        if not any((blocking & ~each.source.exhausted).any() for blocking, each in pairs):
+            self._read_all_at = self._clock.monotonic()
 
     def _is_silent(self) -> bool:
         """Whether a silent input keeps back labels that are due."""

@@ -26,6 +26,7 @@ class Cause(StrEnum):
     STUCK = auto()
     DISCONNECTED = auto()
     INPUT_STOPPED = auto()
+    STALLED = auto()
     NO_WORKERS = auto()
     CONFIRMATIONS_LOST = auto()
     UNMATCHED_CLICKS = auto()
@@ -106,7 +107,7 @@ ADVICE = {
     Cause.NO_TRAINER: Advice(
         Level.CRITICAL,
         "the trainer is down or out of reach, and scorers keep their version",
-        [Step("Read its last log line, or look for a pod that is pending or evicted"), START],
+        [Step("Read its last log line, or look for a pod that is pending or is killed"), START],
     ),
     Cause.STUCK: Advice(
         Level.CRITICAL,
@@ -126,13 +127,18 @@ ADVICE = {
             Step("Let its backlog flow. Learning goes on by itself, without what lost its clicks"),
         ],
     ),
+    Cause.STALLED: Advice(
+        Level.CRITICAL,
+        "a partition cannot be read on, so nothing is learnt",
+        [
+            Step("Look for a producer's open transaction there, or a lost leader"),
+            Step("Once that is ended or mended, learning goes on by itself"),
+        ],
+    ),
     Cause.NO_WORKERS: Advice(
         Level.CRITICAL,
         "the workers write no examples, so nothing is learnt",
-        [
-            Step("If they run, their progress lines and their metrics say what they wait for"),
-            Step("If they do not, start them", "join"),
-        ],
+        [Step("Read their last log lines"), Step("Start them again", "join")],
     ),
     Cause.CONFIRMATIONS_LOST: Advice(
         Level.CRITICAL,
@@ -194,7 +200,7 @@ ADVICE = {
     Cause.NOT_FINITE: Advice(
         Level.CRITICAL,
         "some weights are not finite",
-        [Step("Look for a huge number with `transform: none`. Mend it, and restart"), RELEARN],
+        [Step("Take `transform: none` from any huge number, and restart the trainer"), RELEARN],
     ),
     Cause.LABEL_SHIFT: Advice(
         Level.CRITICAL,
@@ -212,8 +218,8 @@ ADVICE = {
         "the model predicts worse than a constant click rate",
         [
             Step(
-                "Look for a feature whose meaning has changed, a large number with `transform: "
-                "none`, or learning rates that are too high. Mend it, and restart the trainer"
+                "Take `transform: none` from any large number, lower learning rates that were "
+                "raised, or `ignore` a feature whose meaning has changed. Restart the trainer"
             ),
             RELEARN,
         ],
@@ -287,7 +293,7 @@ ADVICE = {
         [
             Step("Wait if the delay falls. A trainer that has just started publishes after that"),
             Step("If the CPU is full, lower sampling.negative_rate, or add workers"),
-            Step("If not, look for a producer's open transaction, or lower join.idle_timeout"),
+            Step("If not, lower join.idle_timeout"),
         ],
     ),
     Cause.WARMING_UP: Advice(

@@ -15,6 +15,9 @@ from stream_ftrl.metrics.status import Phase, PublishStats, Silence, Status, Tro
 
 _LEAST_HEADROOM = HOUR
 _LONGEST_PAUSE = 15 * MINUTE  # of the impressions
+_LONGEST_START = 15 * MINUTE
+_MISSED_CLICKS = 10  # which chance does not explain
+_MARKS_STOPPED = MINUTE  # a worker that waits still writes its marks
 _ENOUGH_CLICKS = 500  # for the quality figures to be more than noise
 _MOST_ENTROPY = 1.01  # a model whose features tell nothing is a hair over 1
 _CLICKS_IN_BURSTS = (Cause.LATE_CLICKS, Cause.SLOW_CLICKS)  # with silences between
@@ -43,11 +46,17 @@ def review(status: Status) -> tuple[Trouble, ...]:
 
 
 def current(status: Status) -> tuple[Trouble, ...]:
-    """Return the status's troubles as of now. A loop that is stuck cannot say so itself."""
-    if status.alive or not status.troubles:
-        return status.troubles
-    still_for = int((time.monotonic() - status.heartbeat) * SECOND)
-    return (Trouble(Cause.STUCK, "", status.clock.now() - still_for),)
+    """Return the status's troubles as of now. A process that hangs cannot say so itself."""
+    if not status.troubles:
+        return ()
+    now = status.clock.now()
+    if not status.alive:
+        still_for = int((time.monotonic() - status.heartbeat) * SECOND)
+        return (Trouble(Cause.STUCK, "", now - still_for),)
+    cause, _, since = status.troubles[0]
+    if cause is Cause.STARTING and now - since > _LONGEST_START:
+        return (Trouble(Cause.DISCONNECTED, "the process is still starting", since),)
+    return status.troubles
 
 
 def _findings(status: Status, now: int) -> Iterator[_Finding]:
@@ -72,10 +81,11 @@ def _findings(status: Status, now: int) -> Iterator[_Finding]:
 def _learning(status: Status, now: int) -> _Finding | None:
     """Return why the newest traffic is not being learnt."""
     if status.silence:
-        cause = _why_silent(status, status.silence, now)
-        return _Finding(cause, f"waiting for {status.silence.place}")
+        return _why_silent(status, status.silence, now)
     if status.impressions_came_at and now - status.impressions_came_at > _LONGEST_PAUSE:
         return _Finding(Cause.NO_TRAFFIC, since=status.impressions_came_at)
+    if status.stalled_at and status.is_behind:
+        return _Finding(Cause.STALLED, f"waiting for {status.stalled_at}")
     if status.left_out and status.left_out.reason == Cause.CONFIRMATIONS_LOST:
         return _Finding(Cause.CONFIRMATIONS_LOST, status.left_out.detail)
     if status.phase is Phase.SKIPPING:
@@ -88,15 +98,29 @@ def _learning(status: Status, now: int) -> _Finding | None:
     return None
 
 
-def _why_silent(status: Status, silence: Silence, now: int) -> Cause:
+def _why_silent(status: Status, silence: Silence, now: int) -> _Finding:
     """Return what a silence means. It is a fault once a whole window has gone unanswered."""
-    if status.role == "train":
-        return Cause.NO_WORKERS
-    window = status.settings.join.window
-    if silence.unanswered_for >= window:
-        return Cause.INPUT_STOPPED
+    detail = f"waiting for {silence.place}"
     quiet_for = now - (status.impressions_came_at or now)
-    return Cause.NO_TRAFFIC if quiet_for > min(window, _LONGEST_PAUSE) else Cause.INPUT_SILENT
+    if status.role == "train":
+        if quiet_for > _MARKS_STOPPED:
+            return _Finding(Cause.NO_WORKERS, detail)
+        return _Finding(Cause.INPUT_SILENT, "the workers' progress lines say what they wait for")
+    window = status.settings.join.window
+    clicks_missed = silence.unanswered * _click_rate(status)
+    if silence.unanswered_for >= window and clicks_missed >= _MISSED_CLICKS:
+        return _Finding(Cause.INPUT_STOPPED, detail)
+    is_quiet = quiet_for > min(window, _LONGEST_PAUSE)
+    return _Finding(Cause.NO_TRAFFIC if is_quiet else Cause.INPUT_SILENT, detail)
+
+
+def _click_rate(status: Status) -> float:
+    """Return the share of all impressions so far that were clicked. With none, it is 1."""
+    if not status.join:
+        return 1
+    impressions = status.join.impressions
+    settled = sum(impressions.values()) - impressions["held"]
+    return (impressions["positive"] + 1) / (settled + 1)
 
 
 def _publishing(status: Status, weights: PublishStats) -> _Finding | None:

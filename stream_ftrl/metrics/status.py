@@ -104,6 +104,8 @@ class Silence(NamedTuple):
     place: str
     unanswered_for: int
     """For how long impressions have kept coming meanwhile."""
+    unanswered: int
+    """How many have come."""
 
 
 class Trouble(NamedTuple):
@@ -193,6 +195,8 @@ class Status:
     is_behind: bool = False
     """Whether that is more than idle partitions explain."""
     silence: Silence | None = None
+    stalled_at: str | None = None
+    """A partition that the join waits for, and that does not give the records it has."""
     impressions_came_at: int | None = None
     """The wall time at which their topic last grew, or else of the start."""
     lag: Mapping[str, int] = field(default_factory=dict)

@@ -82,6 +82,8 @@ class CheckpointInfo(msgspec.Struct, frozen=True, kw_only=True):
     """The ids of the fields that surely gave the label away at the gate's last look."""
     promoted: str | None = None
     """What `--promote` last named, so that a restart with the same flag does not repeat it."""
+    abandoned: list[int] = []
+    """The generations that rollbacks have gone back past."""
     requests_done: int = 0
     """The requests before this offset of the log have been applied."""
     refusals: dict[int, str] = {}
@@ -91,6 +93,11 @@ class CheckpointInfo(msgspec.Struct, frozen=True, kw_only=True):
     def learnt_until(self) -> int | None:
         """The highest watermark that the model has ever reached."""
         return latest(self.clock, self.rewound_from)
+
+    @property
+    def is_seed(self) -> bool:
+        """Whether a replay or a fit wrote it. A live trainer has always looked for requests."""
+        return self.requests_done == 0
 
 
 def latest(*watermarks: int | None) -> int | None:

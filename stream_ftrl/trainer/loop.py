@@ -85,6 +85,7 @@ class Trainer:
 
         newest = self._outputs.found.newest
         self._requests = Requests(newest.info.requests_done if newest else 0)
+        self._abandoned = newest.info.abandoned if newest else []
         promoted = newest.info.promoted if newest else None
         self._start = start._replace(promote=start.promote or promoted)
         plan = Plan.of(settings, start, self._outputs.found, loaded)
@@ -204,7 +205,9 @@ class Trainer:
         state, info = self.session.snapshot(self._outputs.take_buffer())
         state |= nest("gate", self._publisher.gate.memory())
         gate = self._publisher.gate.state._asdict()
-        info = structs.replace(info, promoted=self._start.promote, **gate)
+        info = structs.replace(
+            info, promoted=self._start.promote, abandoned=self._abandoned, **gate
+        )
         info = self._requests.recorded_in(info)
         offsets = feed.group_offsets()
 
@@ -322,6 +325,8 @@ class Trainer:
         gate.state = GateState.of(info)._replace(frozen=gate.state.frozen)
         gate.restart(_gate_memory(plan, self._settings))
         self._exported_to = None
+        kept = [each.generation for each in found.manifests()]
+        self._abandoned = [each for each in kept if each > generation or each in info.abandoned]
         del plan, checkpoint
         self._publisher.force(weights, info.clock, info.examples, self._clock.now(), saved)
         self._show_status()

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from stream_ftrl.config.base import HOUR, SECOND
-from stream_ftrl.config.settings import Settings
+from stream_ftrl.config.settings import CLIENT_SECTIONS, Settings
 from stream_ftrl.config.times import format_time, wall_time
 from stream_ftrl.metrics.causes import ADVICE, RELEARN, SKIP, START, Cause, Level, Step
 from stream_ftrl.metrics.logs import escaped, format_seconds
@@ -22,7 +22,8 @@ from stream_ftrl.trainer.operations import log_if_any
 from stream_ftrl.trainer.reports import Report, current_report
 
 _WAIT_IT_OUT = Step("No checkpoint is from before the trouble, so let good labels outweigh the bad")
-_MAY_BE_SECRET = ("kafka", "schema_registry")
+# A longer window or another setting of the workers does not mend the examples that they wrote.
+_SPOILS_EXAMPLES = (Cause.SLOW_CLICKS, Cause.LATE_CLICKS, Cause.SAME_INPUTS, Cause.NO_FEATURES)
 
 
 class Item(NamedTuple):
@@ -117,8 +118,8 @@ def settings_flags(config: Path, overrides: Sequence[str]) -> str:
     words = ["-c", str(config)]
     for override in overrides:
         key = override.partition("=")[0]
-        is_hidden = key.startswith(_MAY_BE_SECRET) and key != "kafka.bootstrap.servers"
-        words += ["--set", f"{key}=..." if is_hidden else override]
+        is_hidden = key.startswith(CLIENT_SECTIONS) and key != "kafka.bootstrap.servers"
+        words += ["--set", f"{key}=FILL_IN" if is_hidden else override]
     return shlex.join(words)
 
 
@@ -165,11 +166,12 @@ def _fitted_steps(cause: Cause, report: Report, checkpoints: Log | None) -> Iter
         if step is START:
             yield step._replace(command=report.role)
         elif step is SKIP or step is RELEARN:
-            # The examples that workers have written keep their labels.
-            way_back = SKIP if report.role == "train" else step
+            way_back = SKIP if report.role == "train" and cause in _SPOILS_EXAMPLES else step
             kept = Checkpoints(checkpoints).manifests() if checkpoints else []
             if rollback := _rollback(way_back, kept, report.safe_until):
                 yield rollback
+            elif kept and kept[0].info.is_seed and not report.safe_until:
+                yield _back_to_seed(way_back, kept[0])
             elif report.safe_until and all(each.info.examples for each in kept):
                 yield _WAIT_IT_OUT
             else:  # it has never published, or is so young that it still has its empty checkpoint
@@ -181,26 +183,41 @@ def _fitted_steps(cause: Cause, report: Report, checkpoints: Log | None) -> Iter
 
 def _rollback(step: Step, kept: list[CheckpointManifest], safe_until: int | None) -> Step | None:
     """Return the step with its generation and its skip, if a checkpoint is early enough."""
-    if safe_until is None:
+    if safe_until is None or not kept:
         return None
     start = safe_until // SECOND * SECOND
-    learnt = [each for each in kept if each.info.examples]
+    abandoned = kept[-1].info.abandoned
+    learnt = [each for each in kept if each.info.examples and each.generation not in abandoned]
     safe = [each.generation for each in learnt if (each.info.learnt_until or 0) < start]
     if not safe:
         return None
     # The first of each hour is kept for hours. Any other may be gone before the fault is mended.
     firsts = {each.written_at // HOUR: each.generation for each in reversed(kept)}
     target = max(set(safe).intersection(firsts.values()) or safe)
-    command = step.command.replace("GENERATION", str(target)).replace("FROM", format_time(start))
-    return step._replace(command=command)
+    return _filled_in(step, target, start)
+
+
+def _back_to_seed(step: Step, seed: CheckpointManifest) -> Step:
+    """Return the step that goes back to what a replay or a fit has stored."""
+    text = (
+        "Once that is done, go back to what a replay or a fit gave the model. "
+        "If that has the same fault, make it again instead"
+    )
+    start = (seed.info.learnt_until or 0) + SECOND
+    return _filled_in(step._replace(text=text), seed.generation, start)
+
+
+def _filled_in(step: Step, generation: int, start: int) -> Step:
+    command = step.command.replace("GENERATION", str(generation))
+    return step._replace(command=command.replace("FROM", format_time(start)))
 
 
 def _start_afresh(role: str, must_skip: bool) -> Iterator[Step]:
     """Yield the steps that replace the model by a new one."""
     start = " --from now" if must_skip else ""
     yield Step(
-        "Once that is done, stop the model and delete it, since it has no checkpoint from well "
-        "before the trouble. Scorers keep their version",
+        "Once that is done, stop the model and delete it with any examples, since it has no "
+        "checkpoint from well before the trouble. Scorers keep their version",
         "snapshots delete",
     )
     if role == "train":

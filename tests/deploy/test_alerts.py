@@ -17,6 +17,7 @@ RULES = ROOT / "deploy/prometheus/alerts.yaml"
 ALERTS = {rule["alert"]: rule for rule in GROUP["rules"] if "alert" in rule}
 KEPT = 'impressions_total{outcome="negative"}'
 TRAINER, OTHER_TRAINER = 'info{role="run"}', 'info{role="run",model="other"}'
+RESTARTS = "1x100 2x4 3x4 4x4 5x4"
 
 
 def health(reason):
@@ -77,13 +78,19 @@ CASES = {
             ),
         ],
     ),
+    "TrainerGone: dies before each checkpoint": (
+        {},
+        [
+            (TRAINER, "1x120", "1x120"),
+            ("process_start_time_seconds", RESTARTS, RESTARTS),
+            ('snapshot_version{kind="checkpoint"}', "7x120", "7x100 8x4 9x4 10x9"),
+        ],
+    ),
     "GateShut": from_health("leak"),
     "GateShut: through a restart": from_health("leak", fires="2x117 stale _ 2", silent="_x119 2 2"),
     "LabelShift": from_health("label_shift", fires="_x115 2x5", silent="_x118 2x2"),
     "HoldingForClicks": from_health("input_stopped"),
-    "WorkersGone": from_health(
-        "no_workers", (health("no_traffic"), "stale", "1x120"), silent="2x120"
-    ),
+    "WorkersGone": from_health("no_workers", (health("stuck"), "stale", "2x120"), silent="2x120"),
     "ImpressionsLost": from_health(
         "no_traffic", ("serve_events_total", "0+6000x120", "0+6x120"), silent="1x120"
     ),
@@ -178,6 +185,8 @@ def series(name):
     metric, _, labels = name.rstrip("}").partition("{")
     if name == "up":
         return 'up{job="stream-ftrl",namespace="live"}'
+    if name.startswith("process_"):
+        return f'{name}{{namespace="live"}}'
     model = "" if "model=" in labels else 'model="m",'
     namespace = "" if "namespace=" in labels else 'namespace="live",'
     return f"stream_ftrl_{metric}{{{model}{namespace}{labels}}}"

@@ -46,7 +46,10 @@ TRUTH = {
     "leak-killed": ("leak", 0, 30 * MINUTE),
     "leak-midway-killed": ("leak", 2 * HOUR, 30 * MINUTE),
 }
-BRIEFLY = {"stamped-hourly": {"label_shift"}}  # for a tick, before the slow clicks are counted
+BRIEFLY = {
+    "stamped-hourly": {"label_shift"},  # for a tick, before the slow clicks are counted
+    "hour-lost-killed": {"input_stopped"},  # while the outage lasts, and too briefly to page
+}
 # A warning on the same records may come a few minutes before the page.
 SAYS_THE_SAME = {
     "StreamFtrlMalformedRecords": "malformed_clicks",
@@ -91,7 +94,7 @@ def test_a_fault_is_named_everywhere_and_pages_at_most_once(name, notified):
         expected = [("pager", page.labels["alertname"])]
         if cause == "label_shift" and any("field" in each.labels for each in beside):
             expected.append(("chat", "StreamFtrlSliceShifted"))
-        assert notified([each.labels for each in beside], expected) == expected
+        assert notified([each.labels for each in beside], expected) == sorted(expected)
 
 
 def test_clicks_that_are_held_up_page_like_lost_ones_until_they_come(program):

@@ -12,11 +12,14 @@ from stream_ftrl.metrics import health, logs
 from stream_ftrl.metrics.causes import Cause
 from stream_ftrl.metrics.outcomes import JoinStats
 from stream_ftrl.metrics.quality import Quality
+from stream_ftrl.metrics.service import StatusHolder
 from stream_ftrl.metrics.status import STUCK_SECONDS, Phase, Silence
 from stream_ftrl.trainer.gating import Reason
 from stream_ftrl.trainer.overview import overview, settings_flags
 from stream_ftrl.trainer.reports import Report
 from tests.trainer.rig import ManualClock, Rig
+
+SILENCE = Silence("clicks", 0, 0)
 
 
 @pytest.fixture(scope="module")
@@ -45,10 +48,13 @@ def test_every_reason_of_the_gate_has_a_cause():
         ({"is_behind": True}, ["behind"]),
         ({"is_behind": True, "retention_headroom_seconds": 600}, ["retention", "behind"]),
         ({"retention_headroom_seconds": 86_400}, ["healthy"]),
-        ({"silence": Silence("clicks", 0)}, ["input_silent"]),
-        ({"silence": Silence("clicks", HOUR)}, ["input_stopped"]),
-        ({"silence": Silence("clicks", 0), "impressions_came_at": 1}, ["no_traffic"]),
-        ({"silence": Silence("examples", 0), "role": "train"}, ["no_workers"]),
+        ({"is_behind": True, "stalled_at": "clicks"}, ["stalled"]),
+        ({"silence": SILENCE}, ["input_silent"]),
+        ({"silence": Silence("clicks", HOUR, 1000)}, ["input_stopped"]),
+        ({"silence": Silence("clicks", HOUR, 20)}, ["input_silent"]),  # a quiet night
+        ({"silence": SILENCE, "impressions_came_at": 1}, ["no_traffic"]),
+        ({"silence": SILENCE, "role": "train"}, ["input_silent"]),  # the workers wait
+        ({"silence": SILENCE, "role": "train", "impressions_came_at": 1}, ["no_workers"]),
         ({"impressions_came_at": 1}, ["no_traffic"]),
         ({"checkpoint": None, "started_at": 1}, ["stale_checkpoint"]),
     ],
@@ -70,6 +76,15 @@ def test_a_loop_that_stands_still_is_reported_as_stuck(healthy):
     report = Report.of(replace(healthy, heartbeat=time.monotonic() - 2 * STUCK_SECONDS))
     assert [trouble.cause for trouble in report.troubles] == ["stuck"]
     assert not report.is_learning
+
+
+@pytest.mark.parametrize(("minutes", "expected"), [(5, "starting"), (20, "disconnected")])
+def test_a_start_that_does_not_end_is_critical(healthy, minutes, expected):
+    clock = ManualClock()
+    holder = StatusHolder(healthy.settings, "run", clock=clock)
+    holder.enter(Phase.RESTORING)
+    clock.time += minutes * MINUTE
+    assert [trouble.cause for trouble in health.current(holder.status)] == [expected]
 
 
 @pytest.mark.parametrize(("lost", "expected"), [(3, None), (8, "confirmations_lost")])

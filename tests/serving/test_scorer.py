@@ -19,6 +19,7 @@ from stream_ftrl.sources.kafka.log import TopicLog
 from stream_ftrl.sources.kafka.topics import COMPACTED
 from stream_ftrl.trainer import restoring
 from tests.events.reference import key
+from tests.forks import Fork
 from tests.golden import EVENTS, GOLDEN, VECTORS
 from tests.harness import cli, until
 from tests.traffic import Traffic
@@ -139,8 +140,9 @@ def test_score_answers_every_line_even_a_broken_one():
 
 @pytest.mark.parametrize(("encoding", "tolerance"), [("float32", 1e-6), ("q2.13", 1e-3)])
 def test_following_through_restarts_evictions_and_compaction(
-    deployment, java_scorer, encoding, tolerance
+    deployment, java_scorer, encoding, tolerance, monkeypatch
 ):
+    monkeypatch.setitem(Fork.patches, "stream_ftrl.snapshots.weights.writer._TIME_TO_PIN", 0)
     topic, kafka = f"{deployment.name}.weights", deployment.broker.properties
     quick = {"segment.ms": "300", "min.cleanable.dirty.ratio": "0.01"}
     deployment.cluster.ensure_topic(topic, config=COMPACTED | quick)
