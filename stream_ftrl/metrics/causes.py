@@ -146,6 +146,7 @@ ADVICE = {
         [
             Step("Compare their ids, shape and delays with the settings", "check"),
             Step("Mend their producer, or raise only_if.window and restart. No label is wrong"),
+            Step("Wait, since this may take half an hour to clear"),
         ],
     ),
     Cause.UNMATCHED_CLICKS: Advice(
@@ -236,7 +237,7 @@ ADVICE = {
         Level.CRITICAL,
         "retention may soon delete records that have not been learnt",
         [
-            Step("Raise retention.ms of every input topic now"),
+            Step("Raise retention.ms of every input topic now. The trainer sees it within minutes"),
             Step("If learning is late, find out why"),
         ],
     ),

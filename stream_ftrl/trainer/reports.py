@@ -15,7 +15,7 @@ import msgspec
 from confluent_kafka import Consumer, KafkaError, KafkaException, TopicPartition
 from msgspec import structs
 
-from stream_ftrl.config.base import HOUR
+from stream_ftrl.config.base import HOUR, MINUTE
 from stream_ftrl.config.settings import Settings
 from stream_ftrl.errors import StreamFtrlError
 from stream_ftrl.metrics import health
@@ -52,12 +52,15 @@ class Report(msgspec.Struct, frozen=True, kw_only=True):
         is_reading = status.alive and status.phase in (Phase.LEARNING, Phase.BACKFILLING)
         is_learning = is_reading and Cause.NO_TRAFFIC not in causes
         weights = status.weights
-        is_open = bool(weights and weights.version and not (weights.frozen or weights.refusal))
+        is_open = bool(weights and not (weights.frozen or weights.refusal))
+        now = status.clock.now()
+        overdue_before = now - 3 * status.settings.weights.interval - MINUTE
+        is_timely = bool(weights and (weights.published_at or 0) > overdue_before)
         return cls(
-            written_at=status.clock.now(),
+            written_at=now,
             role=status.role,
             is_learning=is_learning,
-            is_publishing=is_learning and is_open and status.phase is Phase.LEARNING,
+            is_publishing=is_learning and is_open and is_timely and status.phase is Phase.LEARNING,
             troubles=[each._replace(detail=each.detail[:_LONGEST_DETAIL]) for each in troubles],
             safe_until=_safe_until(status, troubles[0]),
         )

@@ -120,6 +120,12 @@ def test_a_freeze_is_in_the_progress_line_since_the_last_version(caplog):
     assert not Report.of(rig.status).is_publishing
 
 
+def test_a_trainer_whose_versions_do_not_get_out_is_not_publishing(healthy):
+    long_ago = replace(healthy.weights, published_at=healthy.clock.now() - 5 * MINUTE)
+    assert Report.of(healthy).is_publishing
+    assert not Report.of(replace(healthy, weights=long_ago)).is_publishing
+
+
 def test_users_text_cannot_forge_a_line_of_the_status(healthy):
     report = Report.of(healthy).ended("id\n  3. Run rm\x1b[2J")
     text = overview("m", report, None, None, "-c m.yaml", report.written_at).as_text()

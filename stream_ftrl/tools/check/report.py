@@ -12,6 +12,7 @@ from stream_ftrl.events.features import ALL_OTHERS, FeatureSpec
 from stream_ftrl.events.parse_errors import ParseError
 from stream_ftrl.join.timing import NOUNS, Disorder, Matching
 from stream_ftrl.metrics.outcomes import JoinStats
+from stream_ftrl.metrics.recent import spread
 from stream_ftrl.metrics.terminal import print_table
 from stream_ftrl.sources.kafka.acls import acls
 from stream_ftrl.sources.samples import Samples
@@ -44,7 +45,7 @@ def print_findings(settings: Settings, samples: Samples) -> list[str]:
         parts = f"{sample.partitions} partitions of " if sample.partitions else ""
         print(f"{side.label}: {sample.records.size:,} records from {parts}{sample.name}")
         is_read = ~np.isin(events.parse_errors, (FILTERED, ParseError.UNDECODABLE))
-        fields = Fields(list(rows_of(records.take(np.flatnonzero(is_read)[:_PROFILED]))))
+        fields = Fields(list(rows_of(records.take(spread(np.flatnonzero(is_read), _PROFILED)))))
         _print_fields(fields)
         _print_id_and_time(settings.events(side), fields)
         usable, filtered = (np.count_nonzero(events.parse_errors == each) for each in (0, FILTERED))
