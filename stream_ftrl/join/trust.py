@@ -282,7 +282,7 @@ def doubt(case: Case) -> str | None:
 
 
 def suspicion(case: Case) -> Problem | None:
-    """Return why more clicks than usual are unmatched, if they are. They may only be strays."""
+    """Return why more clicks than usual are unmatched, if they are. The labels may be right."""
     usual = case.usual
     if not usual:
         return None

@@ -21,7 +21,6 @@ _MARKS_STOPPED = MINUTE  # a worker that waits still writes its marks
 _ENOUGH_CLICKS = 500  # for the quality figures to be more than noise
 _MOST_ENTROPY = 1.01  # a model whose features tell nothing is a hair over 1
 _CLICKS_IN_BURSTS = (Cause.LATE_CLICKS, Cause.SLOW_CLICKS)  # with silences between
-# A snapshot is overdue after so many intervals, and this much more.
 _MISSED_INTERVALS = 3
 _CHECKPOINT_SLACK = 5 * MINUTE
 _WEIGHTS_SLACK = 30 * MINUTE
@@ -57,6 +56,11 @@ def current(status: Status) -> tuple[Trouble, ...]:
     if cause is Cause.STARTING and now - since > _LONGEST_START:
         return (Trouble(Cause.DISCONNECTED, "the process is still starting", since),)
     return status.troubles
+
+
+def time_allowed(interval: int, slack: int) -> int:
+    """Return the time after which a snapshot that is due at every `interval` is overdue."""
+    return _MISSED_INTERVALS * interval + slack
 
 
 def _findings(status: Status, now: int) -> Iterator[_Finding]:
@@ -156,7 +160,7 @@ def _waiting(status: Status, weights: PublishStats, now: int) -> _Finding | None
         return _Finding(Cause.WARMING_UP, weights.detail)
     if weights.cause:
         return _Finding(weights.cause, weights.detail, weights.published_at)
-    allowed = _MISSED_INTERVALS * status.settings.weights.interval + _WEIGHTS_SLACK
+    allowed = time_allowed(status.settings.weights.interval, _WEIGHTS_SLACK)
     if weights.published_at and now - weights.published_at > allowed:
         return _Finding(Cause.NO_EXAMPLES, since=weights.published_at)
     return None
@@ -167,5 +171,5 @@ def _checkpoints(status: Status, now: int) -> _Finding | None:
     if status.started_at is None:
         return None
     last = max(status.started_at, status.checkpoint.written_at if status.checkpoint else 0)
-    allowed = _MISSED_INTERVALS * status.settings.checkpoints.interval + _CHECKPOINT_SLACK
+    allowed = time_allowed(status.settings.checkpoints.interval, _CHECKPOINT_SLACK)
     return _Finding(Cause.STALE_CHECKPOINT, since=last) if now - last > allowed else None

@@ -1,6 +1,6 @@
 """`snapshots delete`: finds the topics and groups that are one model's alone, and deletes them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from concurrent.futures import Future
 from typing import Any, NamedTuple
 
@@ -69,8 +69,7 @@ class Deletion:
                 spared[topic] = reason
             else:
                 topics.append(topic)
-        groups = [group for group in self._groups() if not self._is_shared(group)]
-        return Belongings(topics, groups, spared)
+        return Belongings(topics, self._own_groups(), spared)
 
     def delete(self, belongings: Belongings) -> None:
         """Delete these groups and topics, and wait until the brokers no longer list the topics."""
@@ -112,15 +111,19 @@ class Deletion:
                 members[group] = len(found.members)
         return members
 
-    def _is_shared(self, group: str) -> bool:
+    def _own_groups(self) -> list[str]:
+        """Return the model's groups that exist, and that no other model shares."""
+        try:
+            topics = self._admin.list_topics(timeout=self._cluster.timeout).topics
+        except KafkaException as failure:
+            raise explain(failure.args[0]) from None
+        return [group for group in self._groups() if not self._is_shared(group, topics)]
+
+    def _is_shared(self, group: str, topics: Container[str]) -> bool:
         """Return whether another model has a group of this name, as `m.join` and `m` do."""
         stem = group.removeprefix("stream-ftrl.")
         others = {stem.removesuffix(suffix) for suffix in _GROUP_SUFFIXES} - {self._settings.name}
-        try:
-            listed = self._admin.list_topics(timeout=self._cluster.timeout).topics
-        except KafkaException as failure:
-            raise explain(failure.args[0]) from None
-        return any(f"{other}.checkpoints" in listed for other in others)
+        return any(f"{other}.checkpoints" in topics for other in others)
 
 
 def _answer(asked: dict[str, Future[Any]], name: str, operation: str) -> Any:

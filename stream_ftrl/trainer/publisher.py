@@ -6,7 +6,7 @@ ask for its `stats`.
 """
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import Any, TypeVar
 
@@ -76,21 +76,26 @@ class Publisher:
     def stats(self) -> PublishStats:
         state = self.gate.state
         shifted = self.gate.shifted
-        trusted_until = None
-        if served := self.served:
-            jumps = served.manifest.traffic.jumps
-            jumped_at = [jumps[key].since for key in shifted if key in jumps]
-            trusted_until = min(jumped_at, default=served.manifest.clock)
-        stats = replace(self._stats, cause=state.cause)
-        suspicion = self.gate.suspicion
-        if suspicion and state.cause in (None, Cause.WORSE, Cause.LABEL_SHIFT):
-            stats = replace(stats, cause=Cause(suspicion.reason), detail=suspicion.detail)
-        return replace(
-            stats,
+        stats = replace(
+            self._stats,
+            cause=state.cause,
             frozen=state.frozen,
             shifted=shifted,
-            trusted_until=trusted_until,
+            trusted_until=self._trusted_until(shifted),
         )
+        suspicion = self.gate.suspicion
+        if suspicion and state.cause in (None, Cause.WORSE, Cause.LABEL_SHIFT):
+            return replace(stats, cause=Cause(suspicion.reason), detail=suspicion.detail)
+        return stats
+
+    def _trusted_until(self, shifted: Iterable[int]) -> int | None:
+        """Return the served version's watermark, or that at which one of these slices jumped."""
+        served = self.served
+        if not served:
+            return None
+        jumps = served.manifest.traffic.jumps
+        jumped_at = [jumps[key].since for key in shifted if key in jumps]
+        return min(jumped_at, default=served.manifest.clock)
 
     @property
     def served(self) -> PublishedVersion | None:

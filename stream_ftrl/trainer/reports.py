@@ -54,7 +54,7 @@ class Report(msgspec.Struct, frozen=True, kw_only=True):
         weights = status.weights
         is_open = bool(weights and not (weights.frozen or weights.refusal))
         now = status.clock.now()
-        overdue_before = now - 3 * status.settings.weights.interval - MINUTE
+        overdue_before = now - health.time_allowed(status.settings.weights.interval, slack=MINUTE)
         is_timely = bool(weights and (weights.published_at or 0) > overdue_before)
         return cls(
             written_at=now,
